@@ -1,0 +1,147 @@
+#include "read_queue.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace offload {
+
+static int read_fully(const Read& read) {
+  for (int64_t done = 0; done < read.required;) {
+    const ssize_t count =
+        pread(read.fd, read.target + done, read.length - done, read.offset + done);
+    if (count > 0) done += count;
+    else if (count == 0) return kEndOfFile;
+    else if (errno != EINTR) return errno;
+  }
+  return 0;
+}
+
+ReadQueue::ReadQueue(int threads, int64_t piece, int64_t window) : piece_(piece), window_(window) {
+  try {
+    for (int i = 0; i < threads; ++i) workers_.emplace_back([this] { work(); });
+  } catch (const std::system_error&) {
+    if (workers_.empty()) throw; // under a limit on threads, a shallower queue still works
+  }
+}
+
+ReadQueue::~ReadQueue() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  startable_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+int64_t ReadQueue::submit(const std::vector<Read>& reads, int priority) {
+  std::lock_guard lock(mutex_);
+  const int64_t ticket = next_ticket_++;
+  Batch& batch = batches_[ticket];
+  for (const Read& read : reads) {
+    // The last piece takes the remainder, so that alignment padding is not a read of its own.
+    for (int64_t start = 0, length; start < read.required; start += length, ++batch.unfinished) {
+      length = read.length - start < piece_ + piece_ / 2 ? read.length - start : piece_;
+      const Read piece{read.fd, read.offset + start, length,
+                       std::min(length, read.required - start), read.target + start};
+      queues_[priority].push_back({piece, ticket});
+    }
+  }
+  if (next_queue()) startable_.notify_one();
+  return ticket;
+}
+
+std::vector<ReadQueue::Piece> ReadQueue::take_queued(int64_t ticket, int from_priority) {
+  std::vector<Piece> taken;
+  for (int priority = from_priority; priority < kPriorities; ++priority) {
+    std::deque<Piece>& queue = queues_[priority];
+    const auto belongs = [&](const Piece& piece) { return piece.ticket == ticket; };
+    const auto first = std::find_if(queue.begin(), queue.end(), belongs);
+    const auto last = std::find_if_not(first, queue.end(), belongs);
+    taken.insert(taken.end(), first, last);
+    queue.erase(first, last);
+  }
+  return taken;
+}
+
+void ReadQueue::promote(int64_t ticket) {
+  std::lock_guard lock(mutex_);
+  if (batches_.at(ticket).unfinished == 0) return;
+  const std::vector<Piece> pieces = take_queued(ticket, 1);
+  queues_[0].insert(queues_[0].end(), pieces.begin(), pieces.end());
+  if (!pieces.empty()) startable_.notify_one();
+}
+
+std::optional<int> ReadQueue::wait(int64_t ticket, double seconds) {
+  std::unique_lock lock(mutex_);
+  const Batch& batch = batches_.at(ticket);
+  const auto done = [&] { return batch.unfinished == 0; };
+  if (!finished_.wait_for(lock, std::chrono::duration<double>(seconds), done)) return std::nullopt;
+  const int status = batch.status;
+  batches_.erase(ticket);
+  return status;
+}
+
+void ReadQueue::cancel(int64_t ticket) {
+  std::unique_lock lock(mutex_);
+  Batch& batch = batches_.at(ticket);
+  batch.unfinished -= take_queued(ticket, 0).size();
+  finished_.wait(lock, [&] { return batch.unfinished == 0; });
+  batches_.erase(ticket);
+}
+
+void ReadQueue::cancel_all() {
+  std::unique_lock lock(mutex_);
+  for (std::deque<Piece>& queue : queues_) {
+    for (const Piece& piece : queue) --batches_.at(piece.ticket).unfinished;
+    queue.clear();
+  }
+  finished_.wait(lock, [&] { return in_flight_ == 0; });
+  batches_.clear();
+}
+
+int64_t ReadQueue::bytes_read() {
+  std::lock_guard lock(mutex_);
+  return bytes_read_;
+}
+
+double ReadQueue::busy_seconds() {
+  std::lock_guard lock(mutex_);
+  const Clock::duration running = in_flight_ ? Clock::now() - busy_since_ : Clock::duration{};
+  return std::chrono::duration<double>(busy_ + running).count();
+}
+
+std::deque<ReadQueue::Piece>* ReadQueue::next_queue() {
+  for (int priority = 0; priority < (in_flight_ < window_ ? kPriorities : 1); ++priority)
+    if (!queues_[priority].empty()) return &queues_[priority];
+  return nullptr;
+}
+
+void ReadQueue::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    startable_.wait(lock, [&] { return stopping_ || next_queue(); });
+    if (stopping_) return;
+    std::deque<Piece>& queue = *next_queue();
+    const Piece piece = queue.front();
+    queue.pop_front();
+    if (in_flight_ == 0) busy_since_ = Clock::now();
+    in_flight_ += piece.read.length;
+    if (next_queue()) startable_.notify_one();
+
+    lock.unlock();
+    const int status = read_fully(piece.read);
+    lock.lock();
+
+    in_flight_ -= piece.read.length;
+    if (in_flight_ == 0) busy_ += Clock::now() - busy_since_;
+    Batch& batch = batches_.at(piece.ticket);
+    if (status == 0) bytes_read_ += piece.read.required;
+    else batch.status = status;
+    if (--batch.unfinished == 0) finished_.notify_all();
+  }
+}
+
+} // namespace offload

@@ -1,0 +1,74 @@
+#pragma once
+
+
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+namespace offload {
+
+struct Read {
+  int fd;
+  int64_t offset;
+  int64_t length;
+  int64_t required; // an aligned read may pass the end of the file; this much of it may not
+  char* target;
+};
+
+constexpr int kPriorities = 3; // 0 goes first
+constexpr int kEndOfFile = -1;
+
+// Blocking reads on a pool of threads. A ticket stands for a batch of reads.
+class ReadQueue {
+public:
+  // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
+  ReadQueue(int threads, int64_t piece, int64_t window);
+  ~ReadQueue();
+
+  int64_t submit(const std::vector<Read>& reads, int priority);
+  // Moves what has not started to priority 0.
+  void promote(int64_t ticket);
+  // Gives 0, an errno or kEndOfFile and forgets the ticket; nothing if the time runs out first.
+  std::optional<int> wait(int64_t ticket, double seconds);
+  // On return from either, nothing more is written for the cancelled tickets.
+  void cancel(int64_t ticket);
+  void cancel_all();
+
+  int64_t bytes_read();
+  double busy_seconds();
+
+private:
+  using Clock = std::chrono::steady_clock;
+  struct Piece {
+    Read read;
+    int64_t ticket;
+  };
+  struct Batch {
+    int64_t unfinished = 0;
+    int status = 0;
+  };
+
+  void work();
+  std::deque<Piece>* next_queue();
+  std::vector<Piece> take_queued(int64_t ticket, int from_priority);
+
+  const int64_t piece_, window_;
+  std::mutex mutex_;
+  std::condition_variable startable_, finished_;
+  std::deque<Piece> queues_[kPriorities];
+  std::unordered_map<int64_t, Batch> batches_;
+  std::vector<std::thread> workers_;
+  int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0;
+  Clock::time_point busy_since_;
+  Clock::duration busy_{};
+  bool stopping_ = false;
+};
+
+} // namespace offload

@@ -1,0 +1,235 @@
+// Inner loops, written once over a vector type V that each instruction set supplies.
+//
+// Everything here has internal linkage and uses no standard template: the linker must never
+// pick a copy that was compiled for a wider instruction set than the caller's.
+#pragma once
+
+#include <cstring>
+
+#include "table.h"
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace offload {
+namespace {
+
+constexpr Index kCacheLine = 64;
+
+template <Format F> constexpr Index kSize = F == Format::f32 ? 4 : 2;
+
+template <class V, Format F> inline typename V::Vector load(const char* source) {
+  if constexpr (F == Format::bf16) return V::load_bf16(source);
+  else if constexpr (F == Format::f16) return V::load_f16(source);
+  else return V::load(source);
+}
+
+template <class V, Format F> inline typename V::Vector load_some(const char* source, Index count) {
+  char padded[V::lanes * kSize<F>] = {};
+  std::memcpy(padded, source, count * kSize<F>);
+  return load<V, F>(padded);
+}
+
+template <class V, Format F> void widen(const char* source, float* target, Index count) {
+  Index i = 0;
+  for (; i + V::lanes <= count; i += V::lanes)
+    V::store(target + i, load<V, F>(source + i * kSize<F>));
+  if (i == count) return;
+  float rest[V::lanes];
+  V::store(rest, load_some<V, F>(source + i * kSize<F>, count - i));
+  std::memcpy(target + i, rest, (count - i) * sizeof(float));
+}
+
+template <class V> void narrow_to_bf16(const float* source, char* target, Index count) {
+  for (Index i = 0; i < count; ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, source + i, 4);
+    const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    const uint16_t nearest_even = is_nan ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    std::memcpy(target + 2 * i, &nearest_even, 2);
+  }
+}
+
+// Every row is summed in the same order whatever R and T are, so neither the split into units
+// nor the thread count changes a result.
+template <class V, Format F, int R, int T>
+inline void dot_block(const char* w, Index stride, Index length, const float* x, Index x_stride,
+                      float* out, Index out_stride) {
+  constexpr Index per_line = kCacheLine / kSize<F>;
+  typename V::Vector sums[R][T];
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int t = 0; t < T; ++t) sums[r][t] = V::splat(0);
+  const auto add = [&](int r, Index i, typename V::Vector weights) {
+    UNROLL for (int t = 0; t < T; ++t) {
+      sums[r][t] = V::fma(weights, V::load(x + t * x_stride + i), sums[r][t]);
+    }
+  };
+  Index i = 0;
+  for (; i + per_line <= length; i += per_line) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      const char* line = w + r * stride + i * kSize<F>;
+      __builtin_prefetch(line + R * stride, 0, 2);
+      UNROLL for (Index j = 0; j < per_line; j += V::lanes) {
+        add(r, i + j, load<V, F>(line + j * kSize<F>));
+      }
+    }
+  }
+  for (; i < length; i += V::lanes) {
+    const Index count = length - i < V::lanes ? length - i : V::lanes;
+    UNROLL for (int r = 0; r < R; ++r) {
+      add(r, i, load_some<V, F>(w + r * stride + i * kSize<F>, count));
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int t = 0; t < T; ++t) {
+    out[t * out_stride + r] = V::sum(sums[r][t]);
+  }
+}
+
+template <class V, Format F, int T>
+void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_stride) {
+  constexpr int fitting = V::accumulators / T;
+  constexpr int R = fitting >= 8 ? 8 : fitting >= 4 ? 4 : 2;
+  Index r = 0;
+  for (; r + R <= w.count; r += R)
+    dot_block<V, F, R, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
+                          out_stride);
+  for (; r < w.count; ++r)
+    dot_block<V, F, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
+                          out_stride);
+}
+
+template <class V, Format F>
+void dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+  using Kernel = void (*)(Rows, const float*, Index, float*, Index);
+  constexpr Kernel by_tokens[] = {dot_tokens<V, F, 1>, dot_tokens<V, F, 2>, dot_tokens<V, F, 3>,
+                                  dot_tokens<V, F, 4>};
+  for (Index t = 0; t < tokens; t += 4)
+    by_tokens[tokens - t < 4 ? tokens - t - 1 : 3](w, x + t * x_stride, x_stride,
+                                                   out + t * out_stride, out_stride);
+}
+
+template <class V, Format F, int R>
+inline void axpy_block(const char* w, Index stride, Index length, const float* x, Index x_stride,
+                       Index tokens, float* out, Index out_stride) {
+  typename V::Vector weights[R];
+  const auto add = [&](Index t, typename V::Vector sum) {
+    UNROLL for (int r = 0; r < R; ++r) sum = V::fma(weights[r], V::splat(x[t * x_stride + r]), sum);
+    return sum;
+  };
+  Index i = 0;
+  for (; i + V::lanes <= length; i += V::lanes) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      const char* source = w + r * stride + i * kSize<F>;
+      __builtin_prefetch(source + R * stride, 0, 2);
+      weights[r] = load<V, F>(source);
+    }
+    for (Index t = 0; t < tokens; ++t) {
+      float* sums = out + t * out_stride + i;
+      V::store(sums, add(t, V::load(sums)));
+    }
+  }
+  if (i == length) return;
+  UNROLL for (int r = 0; r < R; ++r) {
+    weights[r] = load_some<V, F>(w + r * stride + i * kSize<F>, length - i);
+  }
+  for (Index t = 0; t < tokens; ++t) {
+    float rest[V::lanes] = {};
+    std::memcpy(rest, out + t * out_stride + i, (length - i) * sizeof(float));
+    V::store(rest, add(t, V::load(rest)));
+    std::memcpy(out + t * out_stride + i, rest, (length - i) * sizeof(float));
+  }
+}
+
+template <class V, Format F>
+void axpy(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+  Index r = 0;
+  for (; r + 8 <= w.count; r += 8)
+    axpy_block<V, F, 8>(w.data + r * w.stride, w.stride, w.length, x + r, x_stride, tokens, out,
+                        out_stride);
+  for (; r < w.count; ++r)
+    axpy_block<V, F, 1>(w.data + r * w.stride, w.stride, w.length, x + r, x_stride, tokens, out,
+                        out_stride);
+}
+
+// Tokens lie along the vector and weights are broadcast, so weights are never reordered.
+template <class V, int Vectors>
+void tile(const float* panel, const float* x, Index depth, float* out) {
+  constexpr int R = V::tile_rows;
+  constexpr Index width = 2 * V::lanes;
+  typename V::Vector sums[R][Vectors];
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
+    sums[r][v] = V::load(out + r * width + v * V::lanes);
+  }
+  for (Index i = 0; i < depth; ++i) {
+    typename V::Vector tokens[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) tokens[v] = V::load(x + i * width + v * V::lanes);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const typename V::Vector weight = V::splat(panel[r * kPanelStride + i]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = V::fma(tokens[v], weight, sums[r][v]);
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
+    V::store(out + r * width + v * V::lanes, sums[r][v]);
+  }
+}
+
+// Zipping the two halves log2(lanes) times transposes a square of vectors.
+template <class V>
+void transpose(const float* source, Index source_stride, float* target, Index target_stride,
+               Index rows, Index columns) {
+  constexpr int N = V::lanes;
+  for (Index row = 0; row < rows; row += N) {
+    for (Index column = 0; column < columns; column += N) {
+      typename V::Vector square[N], zipped[N];
+      UNROLL for (int i = 0; i < N; ++i) {
+        square[i] = V::load(source + (row + i) * source_stride + column);
+      }
+      UNROLL for (int round = 1; round < N; round *= 2) {
+        UNROLL for (int i = 0; i < N / 2; ++i) {
+          V::zip(square[i], square[i + N / 2], zipped[2 * i], zipped[2 * i + 1]);
+        }
+        UNROLL for (int i = 0; i < N; ++i) square[i] = zipped[i];
+      }
+      UNROLL for (int i = 0; i < N; ++i) {
+        V::store(target + (column + i) * target_stride + row, square[i]);
+      }
+    }
+  }
+}
+
+// Reads eight distant streams at once, which keeps the most loads in flight. The probe times it.
+template <class V> float sum(const float* source, Index count) {
+  constexpr int streams = 8;
+  const Index length = count / streams / kMaxLanes * kMaxLanes;
+  typename V::Vector sums[streams];
+  UNROLL for (int s = 0; s < streams; ++s) sums[s] = V::splat(0);
+  for (Index i = 0; i < length; i += V::lanes) {
+    UNROLL for (int s = 0; s < streams; ++s) {
+      __builtin_prefetch(source + s * length + i + 256, 0, 2);
+      sums[s] = V::fma(V::load(source + s * length + i), V::splat(1), sums[s]);
+    }
+  }
+  float total = 0;
+  UNROLL for (int s = 0; s < streams; ++s) total += V::sum(sums[s]);
+  for (Index i = streams * length; i < count; ++i) total += source[i];
+  return total;
+}
+
+template <class V, Format F> constexpr FormatKernels format_kernels() {
+  return {kSize<F>, widen<V, F>, dot<V, F>, axpy<V, F>};
+}
+
+template <class V> Kernels make_kernels(const char* name) {
+  static_assert(V::lanes <= kMaxLanes && V::tile_rows <= kMaxTileRows);
+  return {name,
+          V::lanes,
+          V::tile_rows,
+          {format_kernels<V, Format::f32>(), format_kernels<V, Format::bf16>(),
+           format_kernels<V, Format::f16>()},
+          {tile<V, 1>, tile<V, 2>},
+          {nullptr, nullptr},
+          narrow_to_bf16<V>,
+          transpose<V>,
+          sum<V>};
+}
+
+} // namespace
+} // namespace offload

@@ -1,0 +1,212 @@
+#include "product.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "parallel.h"
+
+namespace offload {
+namespace {
+
+constexpr Index kTaskTokens = 256;  // a panel's depth of these stays in the L2 cache
+constexpr Index kTaskOutputs = 192; // and so do their sums
+constexpr Index kOutputStep = 48;   // a multiple of every level's lanes and tile rows
+constexpr Index kDotOutputs = 32;
+constexpr Index kSerialWork = 1 << 16; // multiplications that are not worth waking a thread for
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct alignas(64) TileScratch {
+  float panel[kMaxTileRows * kPanelStride];
+  float sums[kTaskTokens * kTaskOutputs];
+  float by_token[2 * kMaxLanes * kPanelDepth];
+};
+static_assert(kTaskOutputs <= kPanelDepth);
+
+TileScratch& tile_scratch() {
+  thread_local const std::unique_ptr<TileScratch> scratch(new TileScratch());
+  return *scratch;
+}
+
+// Writes `words` words: `count` elements, widened or in pairs as they are, then zeros.
+void to_words(const FormatKernels& format, Index per_word, const char* source, Index count,
+              float* target, Index words) {
+  if (per_word == 1) format.widen(source, target, count);
+  else std::memcpy(target, source, count * format.element_size);
+  const Index written = count * 4 / per_word;
+  std::memset(reinterpret_cast<char*>(target) + written, 0, words * 4 - written);
+}
+
+bool uses_pairs(const Kernels& kernels, const Operands& op) {
+  return kernels.pair_tile[0] && op.x_format == Format::bf16 && op.weight_format == Format::bf16 &&
+         !op.transposed;
+}
+
+} // namespace
+
+Product::Product(const Kernels& kernels, int threads, const Operands& op)
+    : kernels_(kernels), weight_(kernels.formats[int(op.weight_format)]), op_(op),
+      threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
+      tiled_(op.tokens > kDotTokens), per_word_(tiled_ && uses_pairs(kernels, op) ? 2 : 1),
+      x_words_(round_up(ceil_div(op.inputs, per_word_), kMaxLanes)),
+      row_stride_((op.transposed ? op.outputs : op.inputs) * weight_.element_size) {
+  const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
+  storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
+  x_ = storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float);
+  tiled_ ? pack_activations() : widen_activations();
+
+  if (op.bias || op.transposed) bias_.resize(op.outputs);
+  if (op.bias) kernels.formats[int(op.x_format)].widen(op.bias, bias_.data(), op.outputs);
+  if (op.transposed)
+    for (Index t = 0; t < op.tokens; ++t)
+      std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
+}
+
+void Product::widen_activations() {
+  const FormatKernels& format = kernels_.formats[int(op_.x_format)];
+  for (Index t = 0; t < op_.tokens; ++t)
+    to_words(format, 1, op_.x + t * op_.inputs * format.element_size, op_.inputs, x_ + t * x_words_,
+             x_words_);
+}
+
+// Lays the activations out as [tile][word][token in the tile].
+void Product::pack_activations() {
+  const FormatKernels& format = kernels_.formats[int(op_.x_format)];
+  const Index width = 2 * kernels_.lanes, panels = ceil_div(x_words_, kPanelDepth);
+  parallel_for(ceil_div(op_.tokens, width) * panels, threads_, [&](Index task) {
+    const Index first_token = task / panels * width, word = task % panels * kPanelDepth;
+    const Index depth = std::min(kPanelDepth, x_words_ - word);
+    const Index count = std::min(depth * per_word_, op_.inputs - word * per_word_);
+    float* rows = tile_scratch().by_token;
+    for (Index t = 0; t < width; ++t) {
+      const Index element = (first_token + t) * op_.inputs + word * per_word_;
+      float* row = rows + t * kPanelDepth;
+      if (first_token + t >= op_.tokens) std::fill_n(row, depth, 0.f);
+      else to_words(format, per_word_, op_.x + element * format.element_size, count, row, depth);
+    }
+    kernels_.transpose(rows, kPanelDepth, x_ + first_token * x_words_ + word * width, width, width,
+                       depth);
+  });
+}
+
+Index Product::outputs_per_task(const std::vector<Block>& blocks, Index token_groups) const {
+  if (!tiled_)
+    return op_.transposed ? round_up(ceil_div(op_.outputs, threads_), 128) : kDotOutputs;
+  Index outputs = 0;
+  for (const Block& block : blocks) outputs += block.rows;
+  if (op_.transposed) outputs = op_.outputs;
+  const Index balanced = ceil_div(outputs * token_groups, 4 * threads_);
+  return std::min(round_up(balanced, kOutputStep), kTaskOutputs);
+}
+
+void Product::multiply(const std::vector<Block>& blocks) {
+  const Index groups = tiled_ ? ceil_div(op_.tokens, kTaskTokens) : 1;
+  const Index step = outputs_per_task(blocks, groups);
+  std::vector<Part> parts;
+  const auto run_parts = [&] {
+    parallel_for(parts.size() * groups, threads_, [&](Index task) {
+      const Part& part = parts[task / groups];
+      if (tiled_) multiply_tiles(part, task % groups * kTaskTokens);
+      else if (op_.transposed) multiply_columns(part);
+      else multiply_rows(part);
+    });
+    parts.clear();
+  };
+  for (const Block& block : blocks) {
+    if (op_.transposed) {
+      for (Index i = 0; i < op_.outputs; i += step)
+        parts.push_back({block.data + i * weight_.element_size, i, std::min(step, op_.outputs - i),
+                         block.first_row, block.rows});
+      run_parts(); // these blocks all add to the same outputs, so they take turns
+    } else {
+      for (Index i = 0; i < block.rows; i += step)
+        parts.push_back({block.data + i * row_stride_, block.first_row + i,
+                         std::min(step, block.rows - i), 0, op_.inputs});
+    }
+  }
+  run_parts();
+}
+
+void Product::multiply_rows(const Part& part) const {
+  float sums[kDotTokens * kDotOutputs];
+  weight_.dot({part.weights, row_stride_, part.outputs, part.inputs}, x_, x_words_, op_.tokens,
+              sums, kDotOutputs);
+  for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
+}
+
+void Product::multiply_columns(const Part& part) const {
+  weight_.axpy({part.weights, row_stride_, part.inputs, part.outputs}, x_ + part.first_input,
+               x_words_, op_.tokens, reinterpret_cast<float*>(op_.out) + part.first_output,
+               op_.outputs);
+}
+
+void Product::multiply_tiles(const Part& part, Index first_token) const {
+  TileScratch& scratch = tile_scratch();
+  const Index width = 2 * kernels_.lanes, rows = kernels_.tile_rows;
+  const Index tokens = std::min(kTaskTokens, op_.tokens - first_token);
+  const Index tiles = ceil_div(tokens, width), padded = round_up(part.outputs, kOutputStep);
+  const Index words = ceil_div(part.inputs, per_word_);
+  const Index panel_bytes = kPanelDepth * per_word_ * weight_.element_size;
+  const Tile* tile = per_word_ == 2 ? kernels_.pair_tile : kernels_.tile;
+  std::fill_n(scratch.sums, tiles * padded * width, 0.f);
+
+  for (Index word = 0; word < words; word += kPanelDepth) {
+    const Index depth = std::min(kPanelDepth, words - word);
+    for (Index output = 0; output < part.outputs; output += rows) {
+      fill_panel(part, output, word, depth, scratch.panel);
+      const bool wraps = output + rows >= part.outputs;
+      const char* next = part.weights + (wraps ? 0 : output + rows) * row_stride_ +
+                         (word / kPanelDepth + wraps) * panel_bytes;
+      for (Index i = 0; i < tiles; ++i) {
+        if (!op_.transposed) // fetch the next panel a little at a time, behind the arithmetic
+          for (Index r = rows * i / tiles; r < rows * (i + 1) / tiles; ++r)
+            for (Index byte = 0; byte < panel_bytes; byte += 64)
+              __builtin_prefetch(next + r * row_stride_ + byte, 0, 2);
+        const float* x =
+            x_ + (first_token + i * width) * x_words_ + (part.first_input + word) * width;
+        tile[tokens - i * width > kernels_.lanes](scratch.panel, x, depth,
+                                                  scratch.sums + (i * padded + output) * width);
+      }
+    }
+  }
+  for (Index i = 0; i < tiles; ++i) {
+    kernels_.transpose(scratch.sums + i * padded * width, width, scratch.by_token, kTaskOutputs,
+                       padded, width);
+    for (Index t = 0; t < std::min(width, tokens - i * width); ++t)
+      write(first_token + i * width + t, part, scratch.by_token + t * kTaskOutputs);
+  }
+}
+
+void Product::fill_panel(const Part& part, Index output, Index word, Index depth,
+                         float* panel) const {
+  const Index rows = std::min(kernels_.tile_rows, part.outputs - output);
+  const Index size = weight_.element_size, input = word * per_word_;
+  if (op_.transposed) {
+    for (Index i = 0; i < depth; ++i) {
+      float column[kMaxTileRows];
+      weight_.widen(part.weights + (input + i) * row_stride_ + output * size, column, rows);
+      for (Index r = 0; r < rows; ++r) panel[r * kPanelStride + i] = column[r];
+    }
+  } else {
+    const Index count = std::min(depth * per_word_, part.inputs - input);
+    for (Index r = 0; r < rows; ++r)
+      to_words(weight_, per_word_, part.weights + (output + r) * row_stride_ + input * size, count,
+               panel + r * kPanelStride, depth);
+  }
+  std::fill(panel + rows * kPanelStride, panel + kernels_.tile_rows * kPanelStride, 0.f);
+}
+
+void Product::write(Index token, const Part& part, float* sums) const {
+  const Index first = token * op_.outputs + part.first_output;
+  float* out = reinterpret_cast<float*>(op_.out);
+  if (!bias_.empty()) {
+    const float* addend = op_.transposed ? out + first : bias_.data() + part.first_output;
+    for (Index i = 0; i < part.outputs; ++i) sums[i] += addend[i];
+  }
+  if (op_.out_format == Format::bf16)
+    kernels_.narrow_to_bf16(sums, op_.out + 2 * first, part.outputs);
+  else std::copy_n(sums, part.outputs, out + first);
+}
+
+} // namespace offload

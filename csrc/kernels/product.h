@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "table.h"
+
+namespace offload {
+
+// Consecutive stored rows of a weight.
+struct Block {
+  const char* data;
+  Index first_row;
+  Index rows;
+};
+
+struct Operands {
+  const char* x;    // [tokens][inputs]
+  const char* bias; // [outputs] in x_format, or null
+  char* out;        // [tokens][outputs], f32 or bf16; f32 when `transposed`
+  Index tokens, inputs, outputs;
+  Format x_format, weight_format, out_format;
+  bool transposed; // the weight is stored [inputs][outputs] instead of [outputs][inputs]
+};
+
+// out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;
+// `out` is complete when every stored row has been passed to `multiply`.
+class Product {
+public:
+  Product(const Kernels& kernels, int threads, const Operands& operands);
+  void multiply(const std::vector<Block>& blocks);
+
+private:
+  // The part of the product that one task computes.
+  struct Part {
+    const char* weights;
+    Index first_output, outputs, first_input, inputs;
+  };
+
+  void widen_activations();
+  void pack_activations();
+  void multiply_rows(const Part& part) const;
+  void multiply_columns(const Part& part) const;
+  void multiply_tiles(const Part& part, Index first_token) const;
+  void fill_panel(const Part& part, Index output, Index word, Index depth, float* panel) const;
+  void write(Index token, const Part& part, float* sums) const;
+  Index outputs_per_task(const std::vector<Block>& blocks, Index token_groups) const;
+
+  const Kernels& kernels_;
+  const FormatKernels& weight_;
+  const Operands op_;
+  const int threads_;
+  const bool tiled_;
+  const Index per_word_;   // elements in a 32-bit word of a tile: two with native bf16
+  const Index x_words_;    // words of one token, padded
+  const Index row_stride_; // bytes of one stored row
+  std::unique_ptr<float[]> storage_;
+  float* x_;
+  std::vector<float> bias_;
+};
+
+} // namespace offload

@@ -1,0 +1,88 @@
+// The Python bindings. Memory crosses as addresses, so the module does not link against torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "io/read_queue.h"
+#include "kernels/levels.h"
+#include "kernels/parallel.h"
+#include "kernels/product.h"
+
+namespace nb = nanobind;
+using namespace offload;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+static char* at(uintptr_t address) { return reinterpret_cast<char*>(address); }
+
+static void bind_kernels(nb::module_& module) {
+  module.def("levels", [] {
+    std::vector<std::string> names;
+    for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
+    return names;
+  });
+  module.def(
+      "sum",
+      [](int level, int threads, uintptr_t address, Index count) {
+        const Kernels& kernels = supported_kernels().at(level);
+        const Index step = 1 << 20;
+        std::vector<float> sums((count + step - 1) / step);
+        parallel_for(sums.size(), threads, [&](Index i) {
+          sums[i] = kernels.sum(reinterpret_cast<const float*>(address) + i * step,
+                                std::min(step, count - i * step));
+        });
+        return std::accumulate(sums.begin(), sums.end(), 0.0);
+      },
+      WithoutGil());
+  nb::class_<Product>(module, "Product")
+      .def(
+          "__init__",
+          [](Product* self, int level, int threads, uintptr_t x, uintptr_t bias, uintptr_t out,
+             Index tokens, Index inputs, Index outputs, int x_format, int weight_format,
+             int out_format, bool transposed) {
+            new (self) Product(supported_kernels().at(level), threads,
+                               {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
+                                Format(weight_format), Format(out_format), transposed});
+          },
+          WithoutGil())
+      .def(
+          "multiply",
+          [](Product& self, const std::vector<std::tuple<uintptr_t, Index, Index>>& listed) {
+            std::vector<Block> blocks;
+            for (const auto& [address, first_row, rows] : listed)
+              blocks.push_back({at(address), first_row, rows});
+            self.multiply(blocks);
+          },
+          WithoutGil());
+}
+
+static void bind_reads(nb::module_& module) {
+  using Listed = std::vector<std::tuple<int, int64_t, int64_t, int64_t, uintptr_t>>;
+  nb::class_<ReadQueue>(module, "ReadQueue")
+      .def(nb::init<int, int64_t, int64_t>())
+      .def(
+          "submit",
+          [](ReadQueue& self, const Listed& listed, int priority) {
+            if (priority < 0 || priority >= kPriorities) throw std::out_of_range("priority");
+            std::vector<Read> reads;
+            for (const auto& [fd, offset, length, required, target] : listed)
+              reads.push_back({fd, offset, length, required, at(target)});
+            return self.submit(reads, priority);
+          },
+          WithoutGil())
+      .def("promote", &ReadQueue::promote, WithoutGil())
+      .def("wait", &ReadQueue::wait, WithoutGil())
+      .def("cancel", &ReadQueue::cancel, WithoutGil())
+      .def("cancel_all", &ReadQueue::cancel_all, WithoutGil())
+      .def("bytes_read", &ReadQueue::bytes_read)
+      .def("busy_seconds", &ReadQueue::busy_seconds);
+}
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false); // a model may well be open when the interpreter exits
+  bind_kernels(module);
+  bind_reads(module);
+}

@@ -1,0 +1,34 @@
+"""Run Hugging Face models that do not fit in memory."""
+
+from typing import TYPE_CHECKING, Any
+
+from offload.base.errors import BudgetError, CheckpointError, OffloadError
+
+if TYPE_CHECKING:
+    from offload.api import Plan, Stats, close, load, plan, stats, wrap
+
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "OffloadError",
+    "Plan",
+    "Stats",
+    "close",
+    "load",
+    "plan",
+    "stats",
+    "wrap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The API brings in torch and transformers, which take seconds to import.
+    if name not in __all__:
+        raise AttributeError(f"module 'offload' has no attribute {name!r}")
+    from offload import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Errors, sizes and the native core: what every other folder may use."""

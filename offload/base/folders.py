@@ -1,0 +1,27 @@
+"""Where offload keeps its own files, and what room a folder has."""
+
+import os
+import shutil
+from pathlib import Path
+
+from offload.base.errors import OffloadError
+from offload.base.sizes import format_size
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OFFLOAD_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "offload"
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
+def require_space(folder: Path, needed: int, purpose: str, mend: str) -> None:
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    if needed > free:
+        raise OffloadError(
+            f"{purpose} needs {format_size(needed)} in {folder}, which has {format_size(free)} "
+            f"free. Free some space, or {mend}."
+        )

@@ -1,0 +1,36 @@
+"""The C++ core, which is absent when the package was built without a compiler."""
+
+import ctypes
+import logging
+from functools import cache
+
+import torch  # noqa: F401  First, so that the core binds to torch's OpenMP runtime.
+
+try:
+    from offload import _native as core
+except ImportError as error:
+    MISSING: str | None = str(error)
+else:
+    MISSING = None
+
+__all__ = ["MISSING", "bytes_at", "core", "warn_if_missing"]
+
+
+@cache
+def warn_if_missing() -> None:
+    if MISSING:
+        logging.getLogger("offload").warning(
+            "offload is running without its native core, so it is slow. Install a C++17 compiler "
+            "and Python's headers, then reinstall it with `pip install --no-cache-dir`."
+        )
+
+
+def bytes_at(address: int, length: int) -> memoryview:
+    """A writable view of memory that the caller keeps alive."""
+    return _view_memory(address, length, _WRITABLE)
+
+
+_WRITABLE = 0x200  # PyBUF_WRITE
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)

@@ -1,0 +1,1 @@
+"""Timed runs of offload and its peers, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""The `offload` command. A verb imports torch only when it runs, so that --help is quick."""

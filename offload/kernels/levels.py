@@ -1,0 +1,38 @@
+"""Which instruction set the kernels use."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from offload.base import native
+from offload.base.errors import UsageError
+
+REFERENCE = "torch"
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    index: int | None  # in the native table; None for the torch reference
+    has_bf16: bool  # bf16 arithmetic is faster than float32
+    has_matrix_unit: bool  # AMX, which only torch's own products use
+
+
+def available_levels() -> list[str]:
+    """What this machine can run, slowest first."""
+    return [REFERENCE] + ([] if native.MISSING else native.core.levels())
+
+
+def choose_level(name: str | None = None) -> Level:
+    """The named level, or the one in OFFLOAD_ISA, or the fastest."""
+    levels = available_levels()
+    forced = name or os.environ.get("OFFLOAD_ISA", "").strip().lower().replace("-", "_")
+    if forced and forced not in levels:
+        raise UsageError(f"OFFLOAD_ISA={forced} cannot run here. Choose from {', '.join(levels)}.")
+    name = forced or levels[-1]
+    if name == REFERENCE:
+        return Level(name, None, torch.cpu._is_avx512_bf16_supported(), False)
+    has_bf16 = name == "avx512_bf16"
+    has_matrix_unit = has_bf16 and not forced and torch.cpu._is_amx_tile_supported()
+    return Level(name, levels.index(name) - 1, has_bf16, has_matrix_unit)

@@ -1,0 +1,104 @@
+"""x @ weight + bias, for a weight that stays as stored and arrives in blocks of rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from offload.base import native
+from offload.kernels.levels import Level
+
+Block = tuple[int, int, int]  # address, first stored row, number of rows
+
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
+_MATRIX_UNIT_TOKENS = 32
+_REFERENCE_ELEMENTS = 2**18  # converted at a time, so that the copy stays in the cache
+
+
+class Matrix(NamedTuple):
+    dtype: torch.dtype
+    inputs: int
+    outputs: int
+    transposed: bool  # stored [inputs, outputs] instead of nn.Linear's [outputs, inputs]
+
+
+class NativeProduct:
+    def __init__(
+        self, level: int, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+    ) -> None:
+        dtype, inputs, outputs, transposed = matrix
+        self._dtype = x.dtype
+        narrows = x.dtype is torch.bfloat16 and not transposed
+        out_dtype = torch.bfloat16 if narrows else torch.float32
+        self._out = x.new_empty((*x.shape[:-1], outputs), dtype=out_dtype)
+        x = x.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        self.multiply = native.core.Product(
+            level,
+            torch.get_num_threads(),
+            x.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            self._out.data_ptr(),
+            x.numel() // inputs,
+            inputs,
+            outputs,
+            _FORMATS[x.dtype],
+            _FORMATS[dtype],
+            _FORMATS[out_dtype],
+            transposed,
+        ).multiply
+
+    def result(self) -> torch.Tensor:
+        return self._out if self._out.dtype is self._dtype else self._out.to(self._dtype)
+
+
+class ReferenceProduct:
+    """The same in torch: the native kernels' oracle, and their stand-in where they do not apply."""
+
+    def __init__(
+        self, level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+    ) -> None:
+        self._matrix = matrix
+        self._dtype = x.dtype
+        self._shape = (*x.shape[:-1], matrix.outputs)
+        keeps_bf16 = x.dtype is torch.bfloat16 and level.has_bf16 and not matrix.transposed
+        compute = x.dtype if keeps_bf16 else torch.promote_types(x.dtype, torch.float32)
+        self._x = x.reshape(-1, matrix.inputs).to(compute)
+        self._out = self._x.new_zeros((len(self._x), matrix.outputs))
+        if bias is not None:
+            self._out += bias
+
+    def multiply(self, blocks: Sequence[Block]) -> None:
+        dtype, inputs, outputs, transposed = self._matrix
+        length = outputs if transposed else inputs
+        for address, first, count in blocks:
+            data = native.bytes_at(address, count * length * dtype.itemsize)
+            stored = torch.frombuffer(data, dtype=torch.uint8)
+            if address % dtype.itemsize:
+                stored = stored.clone()
+            step = count if dtype is self._x.dtype else max(1, _REFERENCE_ELEMENTS // length)
+            for index, rows in enumerate(stored.view(dtype).view(count, length).split(step)):
+                taken = slice(first + index * step, first + index * step + len(rows))
+                rows = rows.to(self._x.dtype)
+                if transposed:
+                    self._out.addmm_(self._x[:, taken], rows)
+                else:
+                    self._out[:, taken] += torch.nn.functional.linear(self._x, rows)
+
+    def result(self) -> torch.Tensor:
+        return self._out.view(self._shape).to(self._dtype)
+
+
+def start_product(
+    level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+) -> NativeProduct | ReferenceProduct:
+    """Pass every stored row to `multiply`, in order, then take `result`.
+
+    `x` is a plain CPU tensor whose last size is `matrix.inputs`; `bias` is a vector of its dtype.
+    """
+    is_native = x.dtype in _FORMATS and matrix.dtype in _FORMATS
+    if level.has_matrix_unit and x.dtype is matrix.dtype is torch.bfloat16:
+        is_native = matrix.transposed or x.numel() < _MATRIX_UNIT_TOKENS * matrix.inputs
+    if is_native and level.index is not None:
+        return NativeProduct(level.index, x, matrix, bias)
+    return ReferenceProduct(level, x, matrix, bias)

@@ -1,0 +1,27 @@
+"""First-fit allocation of ranges."""
+
+import bisect
+
+
+class FreeList:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._gaps = [(0, capacity)]  # (start, end), in order and never touching
+
+    def allocate(self, length: int) -> int | None:
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= length:
+                self._gaps[index : index + 1] = [(start + length, end)] * (end - start > length)
+                return start
+        return None
+
+    def free(self, start: int, length: int) -> None:
+        end = start + length
+        first = last = bisect.bisect(self._gaps, (start, end))
+        if first > 0 and self._gaps[first - 1][1] == start:
+            first -= 1
+            start = self._gaps[first][0]
+        if last < len(self._gaps) and self._gaps[last][0] == end:
+            end = self._gaps[last][1]
+            last += 1
+        self._gaps[first:last] = [(start, end)]

@@ -1,0 +1,40 @@
+"""Address space that is reserved once, and costs memory only where it has been written."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+from offload.base.errors import OffloadError
+from offload.base.sizes import MIB, format_size, round_up
+
+SLAB_BYTES = 2 * MIB  # a huge page: the step in which an arena's memory is committed
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def reserve(length: int, huge_pages: bool) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise OffloadError(
+            f"Cannot reserve {format_size(length)} of address space: {error.strerror}. Lower the "
+            "budget, or raise `ulimit -v`."
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
+class Arena:
+    def __init__(self, capacity: int, huge_pages: bool = True) -> None:
+        self.capacity = capacity
+        self._memory = reserve(round_up(capacity, SLAB_BYTES) + SLAB_BYTES, huge_pages)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._padding = -start % SLAB_BYTES
+        self.address = start + self._padding
+
+    def release_from(self, offset: int) -> None:
+        """Gives every whole slab past `offset` back to the system."""
+        start = self._padding + round_up(offset, SLAB_BYTES)
+        self._memory.madvise(mmap.MADV_DONTNEED, start)

@@ -1,0 +1,131 @@
+"""Holds the budget: whatever nothing else has claimed goes to the weights."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar, TypeVarTuple
+
+from offload.base.errors import OffloadError
+from offload.memory.budget import Budget, margin_for
+from offload.memory.cyclic import CyclicStream
+from offload.memory.system import process_bytes, system_memory, trim_heap
+
+WATCH_SECONDS = 0.25
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Governor:
+    """Every use of the stream goes through `run`."""
+
+    def __init__(self, stream: CyclicStream, budget: Budget, overhead: int) -> None:
+        self.stream = stream
+        self.budget = budget
+        self._first_outside = budget.outside
+        self._overhead = overhead
+        self._claims: dict[object, int] = {}
+        self._lock = threading.RLock()
+        self._is_interrupted = False
+        self._closed = threading.Event()
+        self.peak_bytes = 0
+        self._rebalance()
+        if budget.margin is not None:
+            watched = (weakref.ref(self), self._closed)
+            threading.Thread(target=_watch, args=watched, name="offload-watch", daemon=True).start()
+
+    def run(self, action: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Runs an action alone, on a stream that is whole even if the last one was cut short."""
+        with self._lock:
+            self.require_open()
+            if self._is_interrupted:
+                self.stream.recover()
+                self._rebalance()
+            # A flag, not a `finally`: Ctrl-C can strike between any two lines, cleanup included.
+            self._is_interrupted = True
+            result = action(*arguments)
+            self._is_interrupted = False
+            return result
+
+    def require_open(self) -> None:
+        if self._closed.is_set():
+            raise OffloadError("This model was closed with offload.close. Load it again.")
+
+    def needed_with(self, client: object, length: int) -> int:
+        """The least that the model could hold, were this the client's claim."""
+        others = sum(claim for key, claim in self._claims.copy().items() if key is not client)
+        return self._overhead + others + length + self.stream.demand.least
+
+    def room_for(self, client: object) -> int:
+        return self.budget.limit - self.budget.outside - self.needed_with(client, 0)
+
+    def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
+        """Replaces the client's claim. Weights make way at once, or take up what is given back."""
+        with self._lock:
+            if length > self.room_for(client):
+                raise self.budget.refusal(self.needed_with(client, length), purpose, mend)
+            self.run(self._set_claim, client, length)
+
+    def disclaim(self, client: object) -> None:
+        """Safe to call from a finalizer. The weights gain the room at the next claim."""
+        self._claims.pop(client, None)
+
+    def review(self, in_use: int) -> None:
+        """Corrects the budget by measurement, between passes. `in_use` is the claimed bytes that
+        are really held."""
+        with self._lock:
+            budget, held = self.budget, self.stream.held_bytes + in_use
+            if budget.covers_process and not self.stream.keeps_everything:
+                outside = max(self._first_outside, process_bytes() - held - self._overhead)
+                budget = replace(budget, outside=outside)
+            if budget.margin is not None:
+                usable = self.stream.ready_bytes() + in_use + system_memory().available
+                margin = margin_for(usable)
+                limit = min(budget.ceiling, budget.outside + usable - margin)
+                if limit > budget.limit + margin // 4:
+                    budget = replace(budget, limit=limit, margin=margin)
+            self.budget = budget
+
+    def relieve_pressure(self) -> None:
+        """Gives kept weights back when the system has under half of the margin left."""
+        margin, available = self.budget.margin or 0, system_memory().available
+        if available < margin // 2:
+            self.run(self._shrink_by, margin - available)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self.stream.residency.close()
+        trim_heap()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def _shrink_by(self, length: int) -> None:
+        spare = self.stream.held_bytes - self.stream.demand.least
+        least = self.budget.outside + self.needed_with(None, 0)
+        self.budget = replace(self.budget, limit=least + max(0, spare - length))
+        self._rebalance()
+
+    def _set_claim(self, client: object, length: int) -> None:
+        if length < self._claims.get(client, 0):
+            trim_heap()
+        self._claims[client] = length
+        self._rebalance()
+
+    def _rebalance(self) -> None:
+        least = self.stream.demand.least
+        self.stream.resize(least + max(0, self.room_for(None)))
+        held = self.needed_with(None, 0) - least + self.stream.held_bytes
+        self.peak_bytes = max(self.peak_bytes, self.budget.outside + held)
+
+
+def _watch(reference: weakref.ref[Governor], closed: threading.Event) -> None:
+    while not closed.wait(WATCH_SECONDS) and (governor := reference()):
+        try:
+            governor.relieve_pressure()
+        except OffloadError:  # closed meanwhile
+            return
+        del governor

@@ -1,0 +1,172 @@
+"""Measuring the machine. Results are cached, for each processor setting and each drive."""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from offload.base import native
+from offload.base.errors import OffloadError
+from offload.base.folders import cache_folder, nearest_existing
+from offload.base.sizes import MIB
+from offload.kernels.levels import Level
+from offload.kernels.product import Matrix, start_product
+from offload.memory.arena import Arena
+from offload.memory.cpu import cpu_name
+from offload.memory.system import system_memory
+from offload.storage.files import Extent, LocalFile
+from offload.storage.reader import Priority, Reader, Ticket
+from offload.storage.scratch import write_scratch
+
+FORMAT_VERSION = 1
+
+_RAM_SAMPLE_BYTES = 1024 * MIB  # far larger than any processor's cache
+_LEAST_SAMPLE_BYTES = 16 * MIB
+_DRIVE_SAMPLE_BYTES = 256 * MIB
+_READ_BYTES = 4 * MIB
+_READS_AHEAD = 16
+_MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
+_MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What the cost model knows of a machine. Rates are in bytes a second."""
+
+    ram: float
+    kernel: float  # the matrix-vector product, from RAM
+    step_seconds: float  # a few small torch operations, just after a product has flushed the caches
+    drive: float | None
+
+
+def probe(
+    level: Level, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
+) -> Rates:
+    """The rates of this machine and of the drive under `folder`, using at most `room` bytes."""
+    room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
+    device = files[0].device if files else nearest_existing(folder).stat().st_dev
+    is_direct = all(file.is_direct for file in files)
+    processor = _cached(
+        f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads",
+        min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES * _MATRIX_BYTES,
+        lambda length: measure_processor(level, length),
+        ("ram", "kernel", "step_seconds"),
+        refresh,
+    )
+    drive = _cached(
+        f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}",
+        min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES,
+        lambda length: _measure_drive(folder, device, files, length),
+        ("drive",),
+        refresh,
+    )
+    return Rates(
+        processor["ram"], processor["kernel"], processor["step_seconds"], drive.get("drive")
+    )
+
+
+def measure_processor(level: Level, length: int) -> dict[str, float]:
+    arena = Arena(length)
+    ctypes.memset(arena.address, 0x3C, length)  # a small normal number in every float format
+    values = torch.frombuffer(native.bytes_at(arena.address, length), dtype=torch.float32)
+    x = torch.ones(1, 1, _MATRIX.inputs, dtype=torch.bfloat16 if level.has_bf16 else torch.float32)
+    scans, products, steps = [], [], []
+    deadline = time.perf_counter() + 0.6
+    while len(scans) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        if level.index is None:
+            values.sum()
+        else:
+            native.core.sum(level.index, torch.get_num_threads(), arena.address, len(values))
+        scans.append(time.perf_counter() - start)
+        for offset in range(0, length, _MATRIX_BYTES):
+            product = start_product(level, x, _MATRIX, None)
+            start = time.perf_counter()
+            product.multiply([(arena.address + offset, 0, _MATRIX.outputs)])
+            middle = time.perf_counter()
+            wide = x.to(torch.float32)
+            x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+            steps.append(time.perf_counter() - middle)
+            products.append(middle - start)
+    return {
+        "ram": length / statistics.median(scans),
+        "kernel": _MATRIX_BYTES / statistics.median(products),
+        "step_seconds": statistics.median(steps),
+    }
+
+
+def read_rate(files: Sequence[LocalFile], buffer_bytes: int, seconds: float) -> float:
+    """Reads the files from start to end, again and again, as fast as the drive gives them."""
+    extents = [
+        Extent(file, offset, min(_READ_BYTES, file.size - offset))
+        for file in files
+        for offset in range(0, file.size, _READ_BYTES)
+    ]
+    arena, reader = Arena(buffer_bytes), Reader()
+    ctypes.memset(arena.address, 0, buffer_bytes)
+    slots = range(arena.address, arena.address + buffer_bytes, _READ_BYTES)
+    tickets: deque[Ticket] = deque()
+    start = time.perf_counter()
+    try:
+        for extent, slot in zip(itertools.cycle(extents), itertools.cycle(slots)):
+            if len(tickets) == len(slots):
+                reader.wait(tickets.popleft())
+                if time.perf_counter() - start > seconds:
+                    break
+            tickets.append(reader.submit((extent,), slot, Priority.PREFETCH))
+        return reader.bytes_read / (time.perf_counter() - start)
+    finally:
+        reader.cancel_all()
+
+
+def _measure_drive(
+    folder: Path, device: int, files: Sequence[LocalFile], buffer_bytes: int
+) -> dict[str, float]:
+    """Reads a scratch file on the drive; where none can be written, the checkpoint itself."""
+    for place in (cache_folder(), folder):
+        existing = nearest_existing(place)
+        if existing.stat().st_dev == device:
+            with contextlib.suppress(OffloadError):
+                chunks = (os.urandom(MIB) for _ in range(_DRIVE_SAMPLE_BYTES // MIB))
+                files = [write_scratch(existing, chunks)]
+                break
+    return {"drive": read_rate(files, buffer_bytes, seconds=1)} if files else {}
+
+
+def _cached(
+    name: str,
+    length: int,
+    measure: Callable[[int], dict[str, float]],
+    fields: tuple[str, ...],
+    refresh: bool,
+) -> dict[str, float]:
+    """A result that was measured in a smaller sample than `length` allows is measured again."""
+    path, key = cache_folder() / "probe.json", f"{platform.node()}: {name}"
+    entries = {}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads(path.read_bytes())
+        entries = dict(stored["entries"]) if stored["version"] == FORMAT_VERSION else {}
+        known = {field: float(entries[key][field]) for field in fields}
+        is_sane = all(0 < value < 1e15 for value in known.values())
+        if is_sane and not refresh and 2 * entries[key]["sample_bytes"] > length:
+            return known
+    if measured := measure(length):
+        entries[key] = {**measured, "sample_bytes": length}
+        with contextlib.suppress(OSError):  # without a writable cache, measure each time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+                draft = Path(staging, path.name)
+                draft.write_text(json.dumps({"version": FORMAT_VERSION, "entries": entries}))
+                draft.replace(path)
+    return measured

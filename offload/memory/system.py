@@ -1,0 +1,38 @@
+"""How much memory the machine has free, and how much this process holds."""
+
+import ctypes
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+from offload.memory.cgroups import MemoryLimit, memory_limits, read_text
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def system_memory(root: Path = Path("/")) -> MemoryLimit:
+    """The machine's memory, or the container's if that is less."""
+    machine = psutil.virtual_memory()
+    limits = [MemoryLimit(machine.total, machine.available), *memory_limits(root)]
+    return MemoryLimit(*map(min, zip(*limits, strict=True)))
+
+
+def process_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_process_bytes() -> int:
+    # getrusage starts from the parent's size, so Linux's own count is preferred.
+    for line in read_text(Path("/proc/self/status")).splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def trim_heap() -> None:
+    """Gives freed tensors' pages back to the system; glibc otherwise keeps them."""
+    if _malloc_trim:
+        _malloc_trim(0)

@@ -1,0 +1,1 @@
+"""The adapter between transformers and the runtime."""

@@ -1,0 +1,1 @@
+"""Bytes at rest: checkpoint indexes, the Hub, direct reads and scratch files."""

@@ -1,0 +1,142 @@
+"""From a model's name to the place of each of its tensors."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from offload.base.errors import CheckpointError, UsageError, first_line
+from offload.base.sizes import format_size
+from offload.storage import safetensors_format, torch_format
+from offload.storage.files import File, LocalFile, StoredTensor
+from offload.storage.folder import Folder
+from offload.storage.hub import HubOptions, Repository
+
+_LFS_POINTER = b"version https://git-lfs"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    files: list[File]
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def local_files(self) -> list[LocalFile]:
+        return [file for file in self.files if isinstance(file, LocalFile)]
+
+    @property
+    def is_local(self) -> bool:
+        return len(self.local_files) == len(self.files)
+
+    def close(self) -> None:
+        for file in self.local_files:
+            file.close()
+
+
+def locate(model: str | os.PathLike[str], options: HubOptions) -> tuple[Folder, str | None]:
+    """The model's folder, and the weights file in it if that is what was named."""
+    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+        raise UsageError(
+            f"Name a Hub model or a folder, not {type(model).__name__ if model else repr(model)}. "
+            "For a module that is already built, use offload.wrap."
+        )
+    if name.lower().endswith(".gguf"):
+        raise CheckpointError("offload does not read GGUF files. Use the safetensors checkpoint.")
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        # A named shard stands for its whole checkpoint.
+        is_whole = path.name.endswith(_WEIGHT_SUFFIXES) and "-of-" not in path.name
+        return Folder(name, path.parent.absolute()), path.name if is_whole else None
+    if os.path.isdir(path):
+        return Folder(name, (_snapshot(path, options) / options.subfolder).absolute()), None
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise CheckpointError(f"There is no folder {name}, and it is not a Hub id.") from None
+    return Repository(name, options), None
+
+
+def weight_filenames(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """The files that transformers would look for, in its order."""
+    infix = f".{variant}" if variant else ""
+    safetensors = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    pickled = [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
+    return {None: safetensors + pickled, True: safetensors, False: pickled}[use_safetensors]
+
+
+def read_checkpoint(folder: Folder, candidates: list[str]) -> Checkpoint:
+    """Reads and checks the headers. No weight is read or downloaded."""
+    if (entry := folder.find(candidates)) is None:
+        raise _no_weights(folder, candidates)
+    shard_of = _read_shard_index(folder, entry) if entry.endswith(".json") else {}
+    files = {name: folder.open(name) for name in sorted(set(shard_of.values())) or [entry]}
+    indexes = {name: _read_tensors(name, file) for name, file in files.items()}
+    tensors = {key: tensor for index in indexes.values() for key, tensor in index.items()}
+    # Where two shards hold the same name, the index says which is meant.
+    tensors |= {key: indexes[name][key] for key, name in shard_of.items() if key in indexes[name]}
+    return Checkpoint(folder, list(files.values()), tensors)
+
+
+def _snapshot(path: Path, options: HubOptions) -> Path:
+    """A repository's folder in the Hub cache stands for the snapshot that it refers to."""
+    if not os.path.isdir(path / "snapshots") or os.path.exists(path / "config.json"):
+        return path
+    revision = options.revision or "main"
+    reference = path / "refs" / revision
+    return path / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
+
+
+def _no_weights(folder: Folder, candidates: list[str]) -> CheckpointError:
+    if shard := next(folder.path.glob("*-of-*.safetensors"), None):
+        return CheckpointError(
+            f"{folder.name} has shards such as {shard.name}, but not model.safetensors.index.json, "
+            "which lists them. Download it too."
+        )
+    for name in candidates:
+        if any(path.name.startswith(name) for path in folder.path.iterdir()):
+            return folder.missing(name)
+    return CheckpointError(f"{folder.name} has no weights: none of {', '.join(candidates)}.")
+
+
+def _read_shard_index(folder: Folder, filename: str) -> dict[str, str]:
+    if (path := folder.fetch(filename)) is None:
+        raise folder.missing(filename)
+    file = LocalFile(path)
+    _refuse_pointer(file)
+    try:
+        if file.size > safetensors_format.MAX_HEADER_BYTES:
+            limit = format_size(safetensors_format.MAX_HEADER_BYTES)
+            raise ValueError(f"it passes the limit of {limit}")
+        index = json.loads(file.read(0, file.size))
+        shard_of = index.get("weight_map") if isinstance(index, dict) else None
+        if not shard_of or not isinstance(shard_of, dict):
+            raise ValueError("it has no weight_map")
+        for name in shard_of.values():
+            if not isinstance(name, str) or not _stays_inside(name):
+                raise ValueError(f"{name!r} is not a file in the model's folder")
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not a valid shard index: {first_line(error)}.") from error
+    return shard_of
+
+
+def _stays_inside(filename: str) -> bool:
+    path = PurePosixPath(filename)
+    return "\0" not in filename and not path.is_absolute() and ".." not in path.parts
+
+
+def _read_tensors(filename: str, file: File) -> dict[str, StoredTensor]:
+    _refuse_pointer(file)
+    is_pickled = filename.endswith((".bin", ".pt", ".pth"))
+    return (torch_format if is_pickled else safetensors_format).read_index(file)
+
+
+def _refuse_pointer(file: File) -> None:
+    if file.size < 1024 and _LFS_POINTER in file.read(0, 32):
+        raise CheckpointError(
+            f"{file.name} is a git-lfs pointer, not the file itself. Run `git lfs pull` in its folder."
+        )

@@ -1,0 +1,170 @@
+"""Open checkpoint files, and the byte ranges in them."""
+
+import errno
+import io
+import math
+import mmap
+import os
+import stat
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.base.errors import CheckpointError
+
+ALIGNMENT = 4096  # of a direct read's offset, length and address
+END_OF_FILE = -1  # a read's status, beside 0 and the errno values
+
+
+class File(ABC):
+    """Enough of a file to parse its header, wherever it lies."""
+
+    name: str
+    size: int
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes:
+        """These bytes, or as many of them as the file has."""
+
+
+class Extent(NamedTuple):
+    file: File
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A tensor in a file. `extent` runs from its first element to its last."""
+
+    extent: Extent
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+class LocalFile(File):
+    """A file that is held open, so that deleting or replacing it does not affect a model."""
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path = path
+        self.name = name or str(path)
+        self._descriptors: list[int] = []
+        self.close = weakref.finalize(self, _close_all, self._descriptors)
+        self.close.atexit = False  # reads may still be in flight
+        try:
+            self._buffered = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang
+        except OSError as error:
+            raise CheckpointError(f"Cannot open {self.name}: {error.strerror}.") from error
+        self._descriptors.append(self._buffered)
+        status = os.fstat(self._buffered)
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{self.name} is not a regular file.")
+        self.size = status.st_size
+        self.device = status.st_dev
+        self._modified = status.st_mtime_ns
+        direct = self._open_direct()
+        self.is_direct = direct is not None
+        self.descriptor = self._buffered if direct is None else direct
+
+    def _open_direct(self) -> int | None:
+        if not hasattr(os, "O_DIRECT") or os.environ.get("OFFLOAD_DIRECT_IO") == "0":
+            return None
+        try:
+            direct = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            self._descriptors.append(direct)
+            # Some file systems accept the flag and then refuse the read.
+            with mmap.mmap(-1, ALIGNMENT) as page:
+                os.preadv(direct, [page], 0)
+        except OSError:
+            return None
+        return direct if os.path.sameopenfile(direct, self._buffered) else None
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = bytearray(max(0, min(length, self.size - offset)))
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """A buffered read, for what is small or read once."""
+        is_open = self.close.alive
+        self.check(read_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF)
+
+    def check(self, status: int) -> None:
+        """Raises unless a finished read succeeded, and gave the bytes that the header described."""
+        if status > 0:
+            raise CheckpointError(f"Reading {self.name} failed: {os.strerror(status)}.")
+        try:
+            now = os.fstat(self._buffered)
+        except OSError as error:
+            raise CheckpointError(f"Reading {self.name} failed: {error.strerror}.") from error
+        if status == END_OF_FILE or (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
+            raise CheckpointError(
+                f"{self.name} changed while it was in use. Load the model again once nothing is "
+                "writing to it."
+            )
+
+    def forget_cached(self, offset: int, length: int) -> None:
+        """Drops pages that a buffered read left in the page cache, where they would only churn."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._buffered, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
+
+
+def read_fully(descriptor: int, offset: int, target: memoryview, required: int) -> int:
+    """Reads at least `required` bytes. Gives 0, an errno or END_OF_FILE."""
+    done = 0
+    while done < required:
+        try:
+            count = os.preadv(descriptor, [target[done:]], offset + done)
+        except OSError as error:
+            return error.errno or errno.EIO
+        if count == 0:
+            return END_OF_FILE
+        done += count
+    return 0
+
+
+class Stream(io.RawIOBase):
+    """A `File` as the seekable stream that the standard library's parsers want."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, target: Any) -> int:
+        data = self._file.read(self._position, len(target))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,49 @@
+"""A model's files in a local folder."""
+
+from pathlib import Path
+
+from offload.base.errors import CheckpointError
+from offload.storage.files import File, LocalFile
+
+# What browsers and download tools leave beside a file that they have not finished.
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2")
+
+
+class Folder:
+    """`name` is what the user calls the model; `path` is where its files lie or will lie."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path
+
+    def find(self, candidates: list[str]) -> str | None:
+        """The first of these files that the model has."""
+        return next((name for name in candidates if self._is_here(name)), None)
+
+    def fetch(self, filename: str) -> Path | None:
+        """The path of a small file, if the model has it."""
+        return self.path / filename if self._is_here(filename) else None
+
+    def open(self, filename: str) -> File:
+        path = self.path / filename
+        # aria2 allocates the whole file first, so only its control file tells.
+        if self._is_here(filename) and not self._is_here(filename + ".aria2"):
+            return LocalFile(path)
+        raise self.missing(filename)
+
+    def download(self, files: list[File]) -> None:
+        """Makes every one of these a local file."""
+
+    def missing(self, filename: str) -> CheckpointError:
+        path = self.path / filename
+        if any(self._is_here(filename + suffix) for suffix in _UNFINISHED_SUFFIXES):
+            return CheckpointError(f"{path} is still downloading. Try again when it has finished.")
+        if path.is_symlink():
+            return CheckpointError(f"{path} is a link to a missing file. Download it again.")
+        return CheckpointError(f"{path} is missing. Download it, or wait for its download to end.")
+
+    def _is_here(self, filename: str) -> bool:
+        try:
+            return (self.path / filename).exists()
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path / filename}: {error.strerror}.") from error
