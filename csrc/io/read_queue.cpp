@@ -66,9 +66,14 @@ std::vector<ReadQueue::Piece> ReadQueue::take_queued(int64_t ticket, int from_pr
   return taken;
 }
 
+bool ReadQueue::is_over(int64_t ticket) const {
+  const auto batch = batches_.find(ticket);
+  return batch == batches_.end() || batch->second.unfinished == 0;
+}
+
 void ReadQueue::promote(int64_t ticket) {
   std::lock_guard lock(mutex_);
-  if (batches_.at(ticket).unfinished == 0) return;
+  if (is_over(ticket)) return;
   const std::vector<Piece> pieces = take_queued(ticket, 1);
   queues_[0].insert(queues_[0].end(), pieces.begin(), pieces.end());
   if (!pieces.empty()) startable_.notify_one();
@@ -76,19 +81,16 @@ void ReadQueue::promote(int64_t ticket) {
 
 std::optional<int> ReadQueue::wait(int64_t ticket, double seconds) {
   std::unique_lock lock(mutex_);
-  const Batch& batch = batches_.at(ticket);
-  const auto done = [&] { return batch.unfinished == 0; };
+  const auto done = [&] { return is_over(ticket); };
   if (!finished_.wait_for(lock, std::chrono::duration<double>(seconds), done)) return std::nullopt;
-  const int status = batch.status;
-  batches_.erase(ticket);
-  return status;
+  const auto batch = batches_.extract(ticket);
+  return batch ? batch.mapped().status : ECANCELED;
 }
 
 void ReadQueue::cancel(int64_t ticket) {
   std::unique_lock lock(mutex_);
-  Batch& batch = batches_.at(ticket);
-  batch.unfinished -= take_queued(ticket, 0).size();
-  finished_.wait(lock, [&] { return batch.unfinished == 0; });
+  if (!is_over(ticket)) batches_.at(ticket).unfinished -= take_queued(ticket, 0).size();
+  finished_.wait(lock, [&] { return is_over(ticket); });
   batches_.erase(ticket);
 }
 
@@ -100,6 +102,7 @@ void ReadQueue::cancel_all() {
   }
   finished_.wait(lock, [&] { return in_flight_ == 0; });
   batches_.clear();
+  finished_.notify_all();
 }
 
 int64_t ReadQueue::bytes_read() {
@@ -140,7 +143,7 @@ void ReadQueue::work() {
     Batch& batch = batches_.at(piece.ticket);
     if (status == 0) bytes_read_ += piece.read.required;
     else batch.status = status;
-    if (--batch.unfinished == 0) finished_.notify_all();
+    if (--batch.unfinished == 0 || in_flight_ == 0) finished_.notify_all();
   }
 }
 

@@ -56,6 +56,7 @@ private:
   };
 
   void work();
+  bool is_over(int64_t ticket) const;
   std::deque<Piece>* next_queue();
   std::vector<Piece> take_queued(int64_t ticket, int from_priority);
 

@@ -19,6 +19,7 @@ class ProcessSize:
     """A budget that covers the whole process, as on the command line. None is automatic."""
 
     size: Size | None
+    outside: int = 0  # what the process takes besides the model
 
 
 _SIZE = re.compile(r"(\d{1,24}\.?\d*|\.\d+)\s*(?:(%)|([kmgt])(i?)b?|b?)", re.IGNORECASE | re.ASCII)

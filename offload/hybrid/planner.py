@@ -85,7 +85,7 @@ class Plan:
 
 def require_room(needs: Needs, budget: Budget) -> None:
     if needs.least > budget.limit - budget.outside:
-        raise budget.refusal(needs.least, needs.name)
+        raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
 
 
 def make_plan(needs: Needs, budget: Budget, rates: Rates) -> Plan:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import MB, ProcessSize, Size, format_size, parse_size, round_up_for_print
-from offload.memory.system import process_bytes, system_memory
+from offload.memory.system import system_memory
 
 _MARGIN_SHARE = 0.15
 _LEAST_MARGIN = 300 * MB
@@ -50,22 +50,24 @@ def check_size(ram: Size | ProcessSize | None) -> int | None:
     return None if size is None else parse_size(size, "ram", system_memory().total)
 
 
-def make_budget(ram: Size | ProcessSize | None, useful: int | None) -> Budget:
+def make_budget(ram: Size | ProcessSize | None, useful: int | None, freed: int = 0) -> Budget:
     """A budget as asked, or from what is free now.
 
     `useful` is the most that the model could use. Where that much of the asked budget is not free,
-    the budget is lowered to what is; None leaves it as asked, for a plan.
+    the budget is lowered to what is; None leaves it as asked, for a plan. `freed` is memory that
+    is about to be given back.
     """
     asked, memory = check_size(ram), system_memory()
+    available = memory.available + freed
     covers_process = isinstance(ram, ProcessSize)
-    outside = process_bytes() if covers_process else 0
-    if asked is not None and (useful is None or min(asked - outside, useful) <= memory.available):
+    outside = ram.outside if isinstance(ram, ProcessSize) else 0
+    if asked is not None and (useful is None or min(asked - outside, useful) <= available):
         return Budget(asked, asked, outside, None, covers_process)
-    margin = margin_for(memory.available)
-    limit = outside + memory.available - margin
+    margin = margin_for(available)
+    limit = outside + available - margin
     if asked is not None:
         logging.getLogger("offload").warning(
-            f"The budget is {format_size(asked)}, but only {format_size(memory.available)} is "
+            f"The budget is {format_size(asked)}, but only {format_size(available)} is "
             f"free, so offload starts with {format_size(limit)}."
         )
     return Budget(limit, asked or memory.total, outside, margin, covers_process)

@@ -5,6 +5,7 @@ import platform
 from pathlib import Path
 
 import psutil
+import torch
 
 from offload.memory.cgroups import cpu_quotas, read_number, read_text
 
@@ -23,6 +24,15 @@ def cpu_name() -> str:
     if "cpu family" in fields and not any(character.isdigit() for character in name):
         name += f" (family {fields['cpu family']}, model {fields.get('model')})"
     return name
+
+
+def use_threads(asked: int | None) -> None:
+    """Sets the size of the pool that torch and the kernels share. Unasked, it is only lowered."""
+    if asked is None and os.environ.get("OMP_NUM_THREADS"):
+        return
+    count = asked or min(torch.get_num_threads(), best_thread_count())
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 def best_thread_count(root: Path = Path("/"), allowed: set[int] | None = None) -> int:

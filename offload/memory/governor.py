@@ -30,7 +30,6 @@ class Governor:
         self._is_interrupted = False
         self._closed = threading.Event()
         self.peak_bytes = 0
-        self._rebalance()
         if budget.margin is not None:
             watched = (weakref.ref(self), self._closed)
             threading.Thread(target=_watch, args=watched, name="offload-watch", daemon=True).start()

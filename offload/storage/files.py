@@ -102,7 +102,9 @@ class LocalFile(File):
     def read_into(self, offset: int, target: memoryview) -> None:
         """A buffered read, for what is small or read once."""
         is_open = self.close.alive
-        self.check(read_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF)
+        self.check(
+            read_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF
+        )
 
     def check(self, status: int) -> None:
         """Raises unless a finished read succeeded, and gave the bytes that the header described."""

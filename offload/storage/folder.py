@@ -1,6 +1,7 @@
 """A model's files in a local folder."""
 
 from pathlib import Path
+from typing import Any
 
 from offload.base.errors import CheckpointError
 from offload.storage.files import File, LocalFile
@@ -34,6 +35,10 @@ class Folder:
     def download(self, files: list[File]) -> None:
         """Makes every one of these a local file."""
 
+    def source(self) -> tuple[str, dict[str, Any]]:
+        """The arguments with which `from_pretrained` finds the same files."""
+        return str(self.path), {}
+
     def missing(self, filename: str) -> CheckpointError:
         path = self.path / filename
         if any(self._is_here(filename + suffix) for suffix in _UNFINISHED_SUFFIXES):
@@ -46,4 +51,6 @@ class Folder:
         try:
             return (self.path / filename).exists()
         except OSError as error:
-            raise CheckpointError(f"Cannot read {self.path / filename}: {error.strerror}.") from error
+            raise CheckpointError(
+                f"Cannot read {self.path / filename}: {error.strerror}."
+            ) from error

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -90,6 +91,9 @@ class Repository(Folder):
         for file in remote:
             with self._explained(file.filename):
                 self._download(file.filename)
+
+    def source(self) -> tuple[str, dict[str, Any]]:
+        return self.name, asdict(self.options)
 
     def missing(self, filename: str) -> CheckpointError:
         return CheckpointError(

@@ -1,0 +1,116 @@
+"""The public functions: the one place that wires the parts together."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedModel
+
+from offload.base.errors import UsageError
+from offload.base.folders import cache_folder
+from offload.base.sizes import Size
+from offload.hybrid.planner import Plan
+from offload.memory.budget import check_size
+from offload.memory.system import trim_heap
+from offload.models.opening import Draft, Opening, budget_for, prepare_kernels
+from offload.models.runtime import Stats, find_runtime, runtime_of
+from offload.models.spill import Spill
+from offload.models.store import Store
+
+__all__ = ["Plan", "Stats", "close", "load", "plan", "stats", "wrap"]
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    ram: Size | None = None,
+    gpu: Size | None = None,
+    dtype: torch.dtype | str | None = None,
+    ctx_size: int | None = None,
+    threads: int | None = None,
+    model_class: type | None = None,
+    **keywords: Any,
+) -> PreTrainedModel:
+    """Opens a checkpoint in place, as a model of its own transformers class.
+
+    Args:
+        model: A Hub id or a folder.
+        ram: The most that the model may add to the process, KV cache and activations included:
+            bytes, "12GB", "11.5 GiB" or "60%". By default, what is free less a margin.
+        gpu: Only 0 or None.
+        dtype: Of activations; weights stay as stored. By default, the fastest that is no coarser
+            than the checkpoint.
+        ctx_size: The longest prompt to accept. The budget must hold a context this long.
+        threads: For torch and the kernels. By default, one for each physical core.
+        model_class: A model class or Auto class to use instead of the one that the config names.
+        **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`
+            and `attn_implementation`, and settings of the model's config.
+    """
+    keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
+    return Opening(model, ram=ram, gpu=gpu, dtype=dtype, **keywords).load()
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    ram: Size | None = None,
+    gpu: Size | None = None,
+    dtype: torch.dtype | str | None = None,
+    ctx_size: int | None = None,
+    threads: int | None = None,
+    model_class: type | None = None,
+    **keywords: Any,
+) -> Plan:
+    """What `load` would do with these arguments, from the checkpoint's headers alone."""
+    keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
+    return Opening(model, ram=ram, gpu=gpu, dtype=dtype, **keywords).plan()
+
+
+def wrap(
+    module: Module,
+    *,
+    ram: Size | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> Module:
+    """Brings a module that is already built under a budget, in place, and returns it.
+
+    Its matrices move to a nameless file in `scratch` (by default offload's cache folder), which
+    disappears with the module. They are frozen: `requires_grad` becomes False.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(
+            "offload.wrap takes a torch.nn.Module. For a checkpoint, use offload.load."
+        )
+    if find_runtime(module):
+        raise UsageError("This module is offloaded already.")
+    check_size(ram)
+    store = Store(prepare_kernels(threads))
+    name = getattr(module, "name_or_path", None) or type(module).__name__
+    spill = Spill(module, store, Path(scratch).expanduser() if scratch else cache_folder())
+    try:
+        spill.sketch()
+        needs = Draft.of(name, module, store).needs
+        # The module's own weights are about to be freed.
+        budget = budget_for(needs, ram, freed=needs.demand.total)
+        file = spill.write()
+    except BaseException:
+        spill.restore()
+        raise
+    del spill
+    trim_heap()
+    Draft.of(name, module, store).start(budget, [file])
+    return module
+
+
+def stats(model: torch.nn.Module) -> Stats:
+    """Bytes moved, hit rate, stalls and peaks of a model from `load` or `wrap`."""
+    return runtime_of(model).stats()
+
+
+def close(model: torch.nn.Module) -> None:
+    """Frees the model's weights and files now, rather than when it is garbage collected."""
+    runtime_of(model).close()

@@ -1,0 +1,64 @@
+"""Starting one timed run, in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+
+from offload.base.errors import OffloadError
+from offload.benchmarking.job import Job, Measurement
+
+
+def measure(job: Job, llama_bench: list[str] | None) -> Measurement:
+    """`llama_bench` is the binary and any extra flags; without it, llama-cpp-python is used."""
+    if job.engine == "llama.cpp" and llama_bench:
+        return _measure_llama_bench(job, llama_bench)
+    command = [sys.executable, "-P", "-m", "offload.benchmarking.worker"]
+    output, _ = _run(command, json.dumps(asdict(job)))
+    return Measurement(**json.loads(output.splitlines()[-1]))
+
+
+def _measure_llama_bench(job: Job, binary_and_flags: list[str]) -> Measurement:
+    binary, *extra = binary_and_flags
+    command = [binary, "-m", job.model, "-t", str(job.threads), "-r", "1", "-o", "json", *extra]
+    rates, peak = [], 0
+    for test in (
+        ["-p", len(job.prompt), "-n", 0],
+        ["-p", 0, "-n", job.new_tokens, "-d", job.context],
+    ):
+        output, used = _run([*command, *map(str, test)], "")
+        try:
+            # Flags with several values give several results, of which the best counts.
+            rates.append(max(float(result["avg_ts"]) for result in json.loads(output)))
+        except (ValueError, LookupError, TypeError) as error:
+            raise OffloadError(f"{binary} did not print llama-bench's JSON.") from error
+        peak = max(peak, used)
+    return Measurement(rates[0], len(job.prompt) / rates[0], rates[1], peak)
+
+
+def _run(command: list[str], given: str) -> tuple[str, int]:
+    """The command's output, and its peak RSS."""
+    with (
+        tempfile.TemporaryFile("w+") as stdin,
+        tempfile.TemporaryFile("w+", errors="replace") as stdout,
+        tempfile.TemporaryFile("w+", errors="replace") as stderr,
+    ):
+        stdin.write(given)
+        stdin.seek(0)
+        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
+        try:
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        if process.returncode < 0:
+            raise OffloadError(
+                f"It was ended by signal {-process.returncode}; 9 means out of memory."
+            )
+        if process.returncode:
+            raise OffloadError(stderr.read().strip().rpartition("\n")[2] or "It failed silently.")
+        return stdout.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

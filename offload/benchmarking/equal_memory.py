@@ -1,0 +1,50 @@
+"""Leaves only so much memory free, page cache included.
+
+A limit on RSS does not bind an engine that maps its weights, since the page cache keeps them. So
+this process occupies all the other memory instead.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from offload.base.errors import UsageError
+from offload.base.sizes import MB, MIB, format_size
+from offload.memory.arena import Arena
+from offload.memory.system import system_memory
+from offload.storage.files import LocalFile
+
+_LEAST_FREE = 1000 * MB
+_STEP = 32 * MIB
+
+
+def check_possible(free: int) -> None:
+    if free < _LEAST_FREE:
+        raise UsageError(f"--free must leave at least {format_size(_LEAST_FREE)}.")
+    if free > (available := system_memory().available):
+        raise UsageError(f"--free asks for more than the {format_size(available)} that is free.")
+    if psutil.swap_memory().total:
+        raise UsageError("--free needs a machine without swap, or the memory would not stay taken.")
+
+
+@contextmanager
+def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
+    """`cold` files are dropped from the page cache first."""
+    for path in cold:
+        file = LocalFile(path)
+        os.fsync(file.descriptor)
+        file.forget_cached(0, file.size)
+    with suppress(OSError):  # if memory runs out, the benchmark dies and not the user's programs
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    arena, used = Arena(system_memory().total), 0
+    try:
+        while system_memory().available - _STEP // 2 > free and used + _STEP <= arena.capacity:
+            ctypes.memset(arena.address + used, 1, _STEP)
+            used += _STEP
+        yield
+    finally:
+        arena.release_from(0)

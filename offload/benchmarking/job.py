@@ -1,0 +1,31 @@
+"""What one timed run is asked to do, and what it reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    engine: str
+    model: str  # a local folder, or a GGUF file for llama.cpp
+    prompt: list[int]  # for prefill
+    context: int  # decoding starts after this much of the prompt
+    new_tokens: int
+    ram: str | None
+    dtype: str
+    threads: int
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    prefill_tokens_per_second: float
+    first_token_seconds: float
+    tokens_per_second: float
+    peak_rss_bytes: float
+    # Only offload reports these. They describe decoding, and the limits are measured just after it.
+    predicted_tokens_per_second: float | None = None
+    kernel_bytes_per_second: float | None = None
+    ram_limit_bytes_per_second: float | None = None
+    drive_bytes_per_second: float | None = None
+    drive_limit_bytes_per_second: float | None = None
+    share_of_limit: float | None = None

@@ -1,0 +1,56 @@
+"""A benchmark's result as a table."""
+
+from typing import Any
+
+from offload.base.sizes import format_size
+
+_HEADINGS = (
+    ("", "", "prefill", "first", "decode", "plan", "peak", "kernels", "drive", "share of"),
+    ("engine", "memory", "tok/s", "token", "tok/s", "tok/s", "RSS", "GB/s", "GB/s", "limit"),
+)
+
+
+def format_report(result: dict[str, Any]) -> str:
+    table = [*_HEADINGS, *(_cells(row) for row in result["results"] if not row["error"])]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        f"{result['model']}: {format_size(result['weight_bytes'])}, {result['dtype']} activations",
+        f"{result['cpu']}, {result['threads']} threads, {result['kernels']}",
+        f"Prefill of {result['prompt_tokens']} tokens; decode of {result['new_tokens']} after "
+        f"{result['context']}; median of {result['repeats']}",
+        "",
+    ]
+    for row in table:
+        cells = enumerate(zip(row, widths, strict=True))
+        line = "  ".join(
+            cell.ljust(width) if i < 2 else cell.rjust(width) for i, (cell, width) in cells
+        )
+        lines.append(line.rstrip())
+    for row in result["results"]:
+        if row["error"]:
+            lines.append(f"{row['engine']}, {row['memory']}, failed: {row['error']}")
+    has_peers = any(row["engine"] != "offload" for row in result["results"])
+    if has_peers and any(row["memory"].startswith("--ram") for row in result["results"]):
+        lines.append(
+            "\n--ram does not stop a peer from using the page cache. --free gives equal memory."
+        )
+    return "\n".join(lines)
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    def number(name: str, scale: float = 1) -> str:
+        value = row[name] and row[name] / scale
+        return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+    return (
+        row["engine"],
+        row["memory"],
+        number("prefill_tokens_per_second"),
+        number("first_token_seconds") + " s",
+        number("tokens_per_second"),
+        number("predicted_tokens_per_second"),
+        format_size(row["peak_rss_bytes"]),
+        number("kernel_bytes_per_second", 1e9),
+        number("drive_bytes_per_second", 1e9),
+        "" if row["share_of_limit"] is None else f"{row['share_of_limit']:.0%}",
+    )

@@ -1,0 +1,219 @@
+"""A benchmark: each engine at each memory setting, in turn, several times over."""
+
+import importlib.util
+import random
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload.base.errors import CheckpointError, OffloadError, UsageError
+from offload.base.folders import cache_folder
+from offload.base.sizes import ProcessSize, format_size, parse_size
+from offload.benchmarking import engines, equal_memory, llama_gguf
+from offload.benchmarking.job import Job, Measurement
+from offload.benchmarking.synthetic import write_synthetic
+from offload.memory.cpu import cpu_name
+from offload.memory.system import system_memory
+from offload.models.opening import Opening
+
+PEERS = ("llama.cpp", "accelerate", "transformers")
+
+_TEXT = (
+    "The lighthouse keeper kept a notebook of the weather. Each morning she wrote down the wind, "
+    "the height of the waves and the colour of the sky, and each evening she compared what had "
+    "happened with what she had expected. After some years she noticed that a red dawn was often "
+    "followed by rain, that the gulls came inland before a gale, and that fog arrived when warm "
+    "air crossed cold water. The fishermen began to ask her advice before they sailed, and she "
+    "explained to them, as simply as she could, why each of these signs could be trusted. "
+)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    model: str | None = None  # None makes a synthetic one
+    synthetic_size: str = "1GB"
+    budgets: list[str] = field(default_factory=list)
+    free: list[str] = field(default_factory=list)
+    peers: list[str] = field(default_factory=list)
+    prompt_tokens: int = 512
+    context: int = 32
+    new_tokens: int = 48
+    repeats: int = 3
+    dtype: str = "auto"
+    threads: int | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    gguf: Path | None = None
+    llama_bench: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class _Setting:
+    ram: str | None = None
+    free: int | None = None
+
+    def label(self, engine: str) -> str:
+        if self.free:
+            return f"{format_size(self.free)} free"
+        return (
+            f"--ram {self.ram}" if self.ram and engine in ("offload", "accelerate") else "no limit"
+        )
+
+
+def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict[str, Any]:
+    """Gives the medians, with every run beside them."""
+    _check_peers(benchmark)
+    total = system_memory().total
+    settings = [_Setting(ram=size) for size in benchmark.budgets]
+    settings += [_Setting(free=parse_size(size, "--free", total)) for size in benchmark.free]
+    for setting in settings:
+        if setting.free is not None:
+            equal_memory.check_possible(setting.free)
+    with ExitStack() as stack:
+
+        def scratch() -> Path:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
+
+        if (model := benchmark.model) is None:
+            on_run("Writing a synthetic model")
+            write_synthetic(
+                folder := scratch(), parse_size(benchmark.synthetic_size, "--synthetic")
+            )
+            model = str(folder)
+        opening, prompt = _open(model, benchmark)
+        if not settings and benchmark.model is None:
+            plan = opening.plan()
+            settings = [
+                _Setting(),
+                _Setting(ram=format_size(plan.least_budget_bytes + plan.weight_bytes / 2)),
+            ]
+        gguf = benchmark.gguf
+        if "llama.cpp" in benchmark.peers and not gguf:
+            on_run("Copying the model to GGUF")
+            gguf = scratch() / "model.gguf"
+            llama_gguf.write_gguf(gguf, opening.config, opening.checkpoint, opening.level)
+        rows = _alternate(benchmark, settings or [_Setting()], opening, prompt, gguf, on_run)
+    return {
+        "model": benchmark.model or "synthetic",
+        "weight_bytes": opening.needs.weight_bytes,
+        "dtype": opening.needs.dtype,
+        "cpu": cpu_name(),
+        "kernels": opening.level.name,
+        "threads": torch.get_num_threads(),
+        "prompt_tokens": len(prompt),
+        "context": min(benchmark.context, len(prompt)),
+        "new_tokens": benchmark.new_tokens,
+        "repeats": benchmark.repeats,
+        "results": rows,
+    }
+
+
+def _check_peers(benchmark: Benchmark) -> None:
+    for peer in benchmark.peers:
+        if peer not in PEERS:
+            raise UsageError(f"--against {peer} is not one of {', '.join(PEERS)}.")
+    needed = {"accelerate"} & set(benchmark.peers)
+    if "llama.cpp" in benchmark.peers:
+        if benchmark.llama_bench and not shutil.which(benchmark.llama_bench[0]):
+            raise UsageError(f"{benchmark.llama_bench[0]} is not a program that can be run.")
+        if not benchmark.llama_bench and not importlib.util.find_spec("llama_cpp"):
+            raise UsageError(
+                "--against llama.cpp needs --llama-bench PATH, or `pip install llama-cpp-python`."
+            )
+        needed |= set() if benchmark.gguf else {"gguf"}
+    for package in needed:
+        if not importlib.util.find_spec(package):
+            raise UsageError(f"This comparison needs {package}: run `pip install {package}`.")
+
+
+def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
+    opening = Opening(
+        model,
+        ram=ProcessSize(None),
+        dtype=benchmark.dtype,
+        threads=benchmark.threads,
+        revision=benchmark.revision,
+        trust_remote_code=benchmark.trust_remote_code,
+    )
+    opening.require_text_model()
+    longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)
+    if opening.context and longest > opening.context:
+        raise UsageError(
+            f"The benchmark needs {longest} tokens, and the context holds {opening.context}. "
+            "Lower --prompt-tokens or --max-tokens."
+        )
+    if "llama.cpp" in benchmark.peers and not benchmark.gguf:
+        llama_gguf.require_convertible(opening.config)
+    count = benchmark.prompt_tokens
+    try:
+        text = _TEXT * (count // len(_TEXT.split()) + 1)
+        prompt = opening.tokenizer(text, verbose=False)["input_ids"][:count]
+    except CheckpointError:  # without a tokenizer, any tokens cost a dense model the same
+        prompt = random.Random(0).choices(
+            range(opening.config.get_text_config().vocab_size), k=count
+        )
+    opening.download()
+    return opening, prompt
+
+
+def _alternate(
+    benchmark: Benchmark,
+    settings: list[_Setting],
+    opening: Opening,
+    prompt: list[int],
+    gguf: Path | None,
+    on_run: Callable[[str], object],
+) -> list[dict[str, Any]]:
+    # A peer that a budget does not bind is run once for all budgets.
+    cases = {
+        (engine, setting.label(engine)): setting
+        for setting in settings
+        for engine in ("offload", *benchmark.peers)
+    }
+    runs: dict[tuple[str, str], list[Measurement]] = {case: [] for case in cases}
+    failures = {}
+    files = [file.path for file in opening.checkpoint.local_files] + ([gguf] if gguf else [])
+    for repeat in range(benchmark.repeats):
+        for case, setting in cases.items():
+            if case in failures:
+                continue
+            engine, label = case
+            on_run(f"Run {repeat + 1} of {benchmark.repeats}: {engine}, {label}")
+            job = Job(
+                engine=engine,
+                model=str(gguf if engine == "llama.cpp" else opening.folder.path),
+                prompt=prompt,
+                context=min(benchmark.context, len(prompt)),
+                new_tokens=benchmark.new_tokens,
+                ram=setting.ram,
+                dtype=opening.needs.dtype,
+                threads=torch.get_num_threads(),
+                trust_remote_code=benchmark.trust_remote_code,
+            )
+            with equal_memory.leaving_free(setting.free, files) if setting.free else nullcontext():
+                try:
+                    runs[case].append(engines.measure(job, benchmark.llama_bench))
+                except OffloadError as error:
+                    failures[case] = str(error)
+    return [
+        {"engine": case[0], "memory": case[1], "error": failures.get(case)}
+        | _medians(runs[case])
+        | {"runs": [asdict(run) for run in runs[case]]}
+        for case in cases
+    ]
+
+
+def _medians(runs: list[Measurement]) -> dict[str, float | None]:
+    columns = {each.name: [getattr(run, each.name) for run in runs] for each in fields(Measurement)}
+    known = {
+        name: [value for value in values if value is not None] for name, values in columns.items()
+    }
+    return {name: statistics.median(values) if values else None for name, values in known.items()}

@@ -1,0 +1,42 @@
+"""A Llama-shaped checkpoint of random weights, for measuring a machine with no network."""
+
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from offload.base.folders import require_space
+from offload.models.saving import slices_of
+from offload.storage.safetensors_format import encode_header
+
+_HEAD_SIZE = 64
+_WIDTH_PER_LAYER = 96  # roughly the proportions of published models
+
+
+def write_synthetic(folder: Path, size: int) -> None:
+    """About `size` bytes of bf16, written one matrix at a time."""
+    require_space(folder, 2 * size, "The synthetic model", "set OFFLOAD_CACHE to another drive")
+    # A layer holds 16 squares of the width, in two bytes each.
+    heads = max(1, round((size * _WIDTH_PER_LAYER / 32) ** (1 / 3) / _HEAD_SIZE))
+    width = heads * _HEAD_SIZE
+    config = LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype=torch.bfloat16,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=heads,
+        num_hidden_layers=max(1, round(size / (32 * width**2)) - 1),
+        vocab_size=8 * width,
+        max_position_embeddings=32768,
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = LlamaForCausalLM(config).to(torch.bfloat16).state_dict()
+    generator = torch.Generator().manual_seed(0)
+    with (folder / "model.safetensors").open("wb") as output:
+        output.write(encode_header(shapes))
+        for meta in shapes.values():
+            values = torch.ones(meta.shape, dtype=meta.dtype)
+            if meta.ndim > 1:
+                values.uniform_(-0.03, 0.03, generator=generator)
+            output.writelines(slices_of(values))

@@ -1,0 +1,153 @@
+"""One timed run. Takes a Job as JSON on stdin, and prints a Measurement as its last line."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from offload.base.errors import OffloadError
+from offload.base.folders import cache_folder
+from offload.base.sizes import MB, MIB, ProcessSize
+from offload.benchmarking.job import Job, Measurement
+from offload.decoding.timing import TokenClock
+from offload.memory.system import peak_process_bytes, process_bytes, system_memory
+
+_ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
+_DRIVE_SECONDS = 3
+
+
+def time_model(model: Any, job: Job, on_decoded: Callable[[], object] | None = None) -> Measurement:
+    import torch
+
+    def generate(ids: list[int], count: int, on_token: Any = None) -> TokenClock:
+        clock = TokenClock(on_token=on_token)
+        with torch.inference_mode():
+            model.generate(
+                input_ids=torch.tensor([ids]),
+                attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+                min_new_tokens=count,
+                max_new_tokens=count,
+                do_sample=False,
+                num_beams=1,
+                streamer=clock,
+            )
+        return clock
+
+    generate(job.prompt, 1)  # as llama-bench warms up
+    prefill = generate(job.prompt, 1).first_token_seconds
+    decode = generate(job.prompt[: job.context], job.new_tokens + 1, on_decoded).decode_seconds
+    return Measurement(
+        len(job.prompt) / prefill, prefill, job.new_tokens / decode, peak_process_bytes()
+    )
+
+
+def run_offload(job: Job) -> Measurement:
+    import offload
+    from offload.memory.probe import measure_processor, read_rate
+    from offload.models.opening import Opening
+    from offload.storage.files import LocalFile
+
+    opening = Opening(
+        job.model,
+        ram=ProcessSize(job.ram),
+        dtype=job.dtype,
+        threads=job.threads,
+        trust_remote_code=job.trust_remote_code,
+    )
+    if opening.folder.fetch("tokenizer_config.json"):
+        opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
+    predicted = opening.plan(loads_next=True).tokens_per_second
+    model, seen = opening.load(), []
+    result = time_model(model, job, lambda: seen.append(offload.stats(model)))
+    offload.close(model)
+
+    first, last, seconds = seen[0], seen[-1], job.new_tokens / result.tokens_per_second
+    multiplied, read = last.kernel_bytes - first.kernel_bytes, last.bytes_read - first.bytes_read
+    sample = min(1024, system_memory().available // 2 // MIB // 16 * 16) * MIB
+    ram = measure_processor(opening.level, sample)["ram"]
+    files = [LocalFile(file.path) for file in opening.checkpoint.local_files]
+    drive = read_rate(files, 64 * MIB, _DRIVE_SECONDS) if last.hit_rate < 1 else None
+    return replace(
+        result,
+        predicted_tokens_per_second=predicted,
+        kernel_bytes_per_second=multiplied / (last.kernel_seconds - first.kernel_seconds),
+        ram_limit_bytes_per_second=ram,
+        drive_bytes_per_second=read / seconds if drive else None,
+        drive_limit_bytes_per_second=drive,
+        share_of_limit=max(multiplied / ram, read / drive if drive else 0) / seconds,
+    )
+
+
+def run_transformers(job: Job) -> Measurement:
+    """All in RAM, or with accelerate's offloading."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    from offload.memory.budget import check_size
+
+    torch.set_num_threads(job.threads)
+    options: dict[str, Any] = {"trust_remote_code": job.trust_remote_code}
+    is_seq2seq = AutoConfig.from_pretrained(job.model, **options).is_encoder_decoder
+    auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
+    if job.engine == "transformers":
+        return time_model(auto.from_pretrained(job.model, dtype=job.dtype, **options), job)
+    budget = check_size(job.ram)
+    room = system_memory().available if budget is None else budget - process_bytes()
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        # In the stored dtype, which lets it read the checkpoint in place and keep the most.
+        model = auto.from_pretrained(
+            job.model,
+            device_map="auto",
+            max_memory={"cpu": max(MB, room - _ACCELERATE_WORKSPACE)},
+            offload_folder=folder,
+            **options,
+        )
+        return time_model(model, job)
+
+
+def run_llama_cpp(job: Job) -> Measurement:
+    """Through llama-cpp-python. torch is not imported, since it would take memory from it."""
+    import llama_cpp
+    import numpy
+
+    model = llama_cpp.Llama(
+        job.model,
+        n_ctx=max(len(job.prompt), job.context + job.new_tokens) + 1,
+        n_threads=job.threads,
+        n_threads_batch=job.threads,
+        flash_attn=True,
+        verbose=False,
+    )
+
+    def prefill(ids: list[int]) -> float:
+        model.reset()
+        start = time.perf_counter()
+        model.eval(ids)
+        return time.perf_counter() - start
+
+    prefill(job.prompt)
+    seconds = prefill(job.prompt)
+    prefill(job.prompt[: job.context])
+    start = time.perf_counter()
+    for _ in range(job.new_tokens):
+        logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
+        model.eval([int(numpy.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
+    rate = job.new_tokens / (time.perf_counter() - start)
+    return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
+
+
+def main() -> None:
+    job = Job(**json.load(sys.stdin))
+    run = {"offload": run_offload, "llama.cpp": run_llama_cpp}.get(job.engine, run_transformers)
+    try:
+        print(json.dumps(asdict(run(job))))
+    except OffloadError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from offload.cli import common
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        Argument(metavar="[MODEL]", help="A Hub id or a folder. Left out: a synthetic model."),
+    ] = None,
+    ram: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE", help="A budget for the whole process. Repeat it, or use 1GB,2GB."),
+    ] = None,
+    free: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SIZE",
+            help="Occupy all but this much memory, so that every engine has the same.",
+        ),
+    ] = None,
+    against: Annotated[
+        list[str] | None, Option(metavar="PEER", help="llama.cpp, accelerate or transformers.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int, Option("--prompt-tokens", "-p", min=1, help="For prefill.")
+    ] = 512,
+    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For decode.")] = 48,
+    depth: Annotated[int, Option(min=1, help="Prompt tokens that precede the decoding.")] = 32,
+    repeats: Annotated[int, Option("--repeats", "-r", min=1, help="The median is shown.")] = 3,
+    synthetic: Annotated[str, Option(metavar="SIZE", help="Of the synthetic model.")] = "1GB",
+    llama_bench: Annotated[
+        str | None,
+        Option(
+            metavar="PATH", help="llama.cpp's llama-bench. By default, llama-cpp-python is used."
+        ),
+    ] = None,
+    llama_flags: Annotated[str, Option(help="More flags for llama-bench.")] = "",
+    gguf: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="The model for llama.cpp. A Llama is converted."),
+    ] = None,
+    dtype: common.Dtype = "auto",
+    threads: common.Threads = None,
+    revision: common.Revision = None,
+    trust_remote_code: common.TrustRemoteCode = False,
+    as_json: common.Json = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """Measure prefill and decode at one or more budgets, alone or beside other engines.
+
+    Example: offload bench HuggingFaceTB/SmolLM2-1.7B-Instruct --free 2.2GB --against accelerate
+    """
+    for flag, sizes in (
+        ("--ram", _split(ram)),
+        ("--free", _split(free)),
+        ("--synthetic", [synthetic]),
+    ):
+        for size in sizes:
+            common.check_size(size, flag)
+    from offload.benchmarking.report import format_report
+    from offload.benchmarking.suite import Benchmark, run_benchmark
+
+    benchmark = Benchmark(
+        model=model,
+        synthetic_size=synthetic,
+        budgets=_split(ram),
+        free=_split(free),
+        peers=_split(against),
+        prompt_tokens=prompt_tokens,
+        context=depth,
+        new_tokens=max_tokens,
+        repeats=repeats,
+        dtype=dtype,
+        threads=threads,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        gguf=gguf,
+        llama_bench=[os.path.expanduser(llama_bench), *shlex.split(llama_flags)]
+        if llama_bench
+        else None,
+    )
+    result = run_benchmark(benchmark, common.note)
+    if as_json:
+        common.emit_json(result)
+    else:
+        common.emit(format_report(result))
+    if any(row["error"] for row in result["results"]):
+        raise Exit(1)
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]

@@ -1,0 +1,68 @@
+"""The flags that the verbs share, and where their output goes."""
+
+import json
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from offload.base.sizes import ProcessSize, parse_size
+
+if TYPE_CHECKING:
+    from offload.models.opening import Opening
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
+Ram = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The most that the whole process may hold: 2GB, 1.5GiB, 60%. By default, what is free.",
+    ),
+]
+Dtype = Annotated[
+    str, Option(metavar="NAME", help="Of activations: auto, float32, bfloat16 or float16.")
+]
+CtxSize = Annotated[
+    int | None, Option("--ctx-size", "-c", min=1, help="A context that the budget must hold.")
+]
+Threads = Annotated[
+    int | None, Option("--threads", "-t", min=1, max=1024, help="By default, the physical cores.")
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+# `main` looks for this flag itself, since it applies to errors in any verb.
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show a traceback with an error.")]
+
+
+def check_size(size: str | None, flag: str = "--ram") -> None:
+    """Before the seconds that importing torch takes."""
+    if size is not None:
+        parse_size(size, flag, whole=100)
+
+
+def open_model(model: str, ram: str | None, **keywords: Any) -> "Opening":
+    check_size(ram)
+    from offload.models.opening import Opening
+
+    return Opening(model, ram=ProcessSize(ram), **keywords)
+
+
+def note(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def emit(text: object, end: str = "\n") -> None:
+    """Writes to stdout. A reader that has left, such as `head`, ends the command quietly."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise Exit from None
+
+
+def emit_json(value: dict[str, Any]) -> None:
+    emit(json.dumps(value))

@@ -1,0 +1,50 @@
+"""The entry point: the verbs, and how errors are shown."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from offload.base.errors import OffloadError, first_line
+from offload.cli import bench, plan, probe, run
+from offload.cli.common import Verbose, note
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for verb in (run.run, plan.plan, probe.probe, bench.bench):
+    app.command()(verb)
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    shows_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run Hugging Face models that do not fit in memory."""
+    if shows_version:
+        print(version("offload"))
+        raise typer.Exit
+
+
+def main() -> None:
+    is_verbose = not {"--verbose", "-v"}.isdisjoint(sys.argv[1:])
+    if not is_verbose:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Leaving by an exception lets temporary folders and child processes be cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="offload")
+    except Exception as error:
+        if is_verbose:
+            traceback.print_exc()
+        elif isinstance(error, OffloadError):
+            note(f"error: {error}")
+        else:
+            note(f"error: {type(error).__name__}: {first_line(error)} (--verbose shows where)")
+        sys.exit(1)

@@ -1,0 +1,168 @@
+"""Prompts and replies, with the KV cache kept from one turn to the next."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from offload.base.errors import BudgetError, UsageError, first_line
+from offload.decoding.timing import TokenClock
+from offload.models.passes import chunkable_length
+
+_log = logging.getLogger("offload")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What is None is left to the model's generation config."""
+
+    max_tokens: int
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def as_keywords(self) -> dict[str, Any]:
+        if self.temperature == 0:
+            return {"do_sample": False}
+        chosen = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        return chosen | {"do_sample": True} if chosen else {}
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop", "length", "context" or "budget"
+    prompt_tokens: int
+    cached_tokens: int
+    first_token_seconds: float
+    prefill_tokens_per_second: float
+    tokens_per_second: float | None
+
+
+class Conversation:
+    def __init__(self, tokenizer: Any, context: int | None, system: str | None, raw: bool) -> None:
+        self._tokenizer = tokenizer
+        self._context = context
+        self._uses_template = bool(tokenizer.chat_template) and not raw
+        self._system = [{"role": "system", "content": system}] if system else []
+        self.reset()
+
+    def reset(self) -> None:
+        self._turns: list[dict[str, str]] = []
+        self._cache: dict[str, Any] = {}  # as a keyword of `generate`
+        self._cached_ids: list[int] = []
+
+    def encode(self, prompt: str) -> list[int]:
+        """The whole input for this turn. The oldest turns make way if the context is full."""
+        turns = self._turns
+        while True:
+            ids = self._tokenize([*self._system, *turns, {"role": "user", "content": prompt}])
+            if not self._context or len(ids) < self._context:
+                break
+            if not turns:
+                raise UsageError(
+                    f"The prompt has {len(ids)} tokens, and the context holds {self._context}, "
+                    "answer included. Shorten it."
+                )
+            turns = turns[2:]
+        if not ids or not prompt.strip():
+            raise UsageError("The prompt is empty.")
+        if len(turns) < len(self._turns):
+            _log.warning("The context is full, so the oldest turns are forgotten.")
+            self._turns = turns
+        return ids
+
+    def ask(
+        self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[str], object]
+    ) -> Reply:
+        ids = self.encode(prompt)
+        cached, cache = self._take_cache(model, ids)
+        room = min(sampling.max_tokens, self._context - len(ids) if self._context else 2**31)
+        clock = TokenClock(_Printer(self._tokenizer, on_text))
+        try:
+            with torch.inference_mode():
+                output = model.generate(
+                    input_ids=torch.tensor([ids]),
+                    attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+                    max_new_tokens=room,
+                    num_beams=1,
+                    streamer=clock,
+                    return_dict_in_generate=True,
+                    **sampling.as_keywords(),
+                    **cache,
+                )
+        except BudgetError as error:
+            if not clock.token_ids:
+                raise
+            clock.end()
+            _log.warning(f"\nThe answer was cut short. {error}")
+            reason = "budget"
+        else:
+            self._cache = {
+                name: output[name] for name in ("cache", "past_key_values") if name in output
+            }
+            self._cached_ids = ids + clock.token_ids[:-1]
+            reason = _finish_reason(model, clock.token_ids, sampling.max_tokens, room)
+        text = self._tokenizer.decode(clock.token_ids, skip_special_tokens=True)
+        self._turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
+        return Reply(
+            text=text,
+            token_ids=clock.token_ids,
+            finish_reason=reason,
+            prompt_tokens=len(ids),
+            cached_tokens=cached,
+            first_token_seconds=clock.first_token_seconds,
+            prefill_tokens_per_second=(len(ids) - cached) / clock.first_token_seconds,
+            tokens_per_second=clock.tokens_per_second,
+        )
+
+    def _tokenize(self, messages: list[dict[str, str]]) -> list[int]:
+        if not self._uses_template:
+            text = "\n".join(message["content"] for message in messages)
+            return list(self._tokenizer(text, verbose=False)["input_ids"])
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template raises what its author chose
+            raise UsageError(
+                f"The chat template failed: {first_line(error)}. Try --raw."
+            ) from error
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
+        """The cache, cut back to what it shares with `ids`. A turn that fails leaves none behind."""
+        cache, self._cache = self._cache, {}
+        pairs = enumerate(zip(self._cached_ids, ids[:-1], strict=False))
+        shared = next(
+            (i for i, (old, new) in pairs if old != new), min(len(self._cached_ids), len(ids) - 1)
+        )
+        if not cache or not shared or len(ids) > chunkable_length(model):
+            return 0, {}
+        if surplus := len(self._cached_ids) - shared:
+            try:
+                next(iter(cache.values())).crop(-surplus)
+            except (RuntimeError, ValueError):  # a sliding window has moved past that point
+                return 0, {}
+        return shared, cache
+
+
+def _finish_reason(model: Any, token_ids: list[int], most: int, room: int) -> str:
+    ends = model.generation_config.eos_token_id
+    if len(token_ids) < room or token_ids[-1] in (ends if isinstance(ends, list) else [ends]):
+        return "stop"
+    return "length" if room == most else "context"
+
+
+class _Printer(TextStreamer):
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._on_text = on_text
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._on_text(text)

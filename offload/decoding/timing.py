@@ -1,0 +1,43 @@
+"""Timing the tokens of `generate`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+class TokenClock:
+    """A streamer for one sequence that notes each new token and when it came."""
+
+    def __init__(self, inner: Any = None, on_token: Callable[[], object] | None = None) -> None:
+        self.token_ids: list[int] = []
+        self._inner = inner
+        self._on_token = on_token
+        self._times = [time.perf_counter()]
+        self._has_seen_prompt = False
+
+    def put(self, tokens: Any) -> None:
+        if self._has_seen_prompt:
+            self._times.append(time.perf_counter())
+            self.token_ids += tokens.flatten().tolist()
+            if self._inner:
+                self._inner.put(tokens)
+            if self._on_token:
+                self._on_token()
+        self._has_seen_prompt = True
+
+    def end(self) -> None:
+        if self._inner:
+            self._inner.end()
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self._times[1] - self._times[0]
+
+    @property
+    def decode_seconds(self) -> float:
+        return self._times[-1] - self._times[1]
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """After the first token."""
+        return (len(self.token_ids) - 1) / self.decode_seconds if self.decode_seconds else None

@@ -1,0 +1,170 @@
+"""From a checkpoint's config.json to a transformers config, class and dtype."""
+
+import copy
+import difflib
+import json
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import (
+    _get_model_class,
+    add_generation_mixin_to_remote_model,
+)
+
+from offload.base.errors import CheckpointError, UsageError, first_line
+from offload.kernels.levels import Level
+from offload.storage.checkpoint import Checkpoint
+from offload.storage.folder import Folder
+
+_AUTO_CLASSES = (
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForCausalLM",
+    "AutoModel",
+)
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
+    **dict.fromkeys(("float64", "double"), torch.float64),
+}
+
+
+def read_config(folder: Folder, given: Any, trusts_code: bool, overrides: dict[str, Any]) -> Any:
+    """`overrides` are the keywords that nothing else knew; each must be a setting of the config."""
+    config = copy.deepcopy(given) if given else _parse_config(folder, trusts_code)
+    if not isinstance(config, PreTrainedConfig):
+        raise UsageError("`config` must be a transformers config object.")
+    for name, value in overrides.items():
+        if name.startswith("_") or not hasattr(config, name):
+            known = ("ram", "dtype", "revision", "token", "trust_remote_code", *vars(config))
+            hint = "".join(
+                f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1)
+            )
+            raise UsageError(f"{name!r} is not an option of offload or of this model.{hint}")
+        setattr(config, name, value)
+    for each in (config, config.get_text_config(decoder=True)):
+        if quantization := getattr(each, "quantization_config", None):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            raise CheckpointError(
+                f"{folder.name} is quantized ({method or 'unknown method'}), which offload does "
+                "not read. Use its bfloat16, float16 or float32 checkpoint."
+            )
+    return config
+
+
+def _parse_config(folder: Folder, trusts_code: bool) -> Any:
+    if (path := folder.fetch("config.json")) is None:
+        if folder.fetch("adapter_config.json"):
+            raise CheckpointError(f"{folder.name} is an adapter. Load its base model instead.")
+        raise folder.missing("config.json")
+    try:
+        settings = json.loads(path.read_bytes())
+        model_type = settings.get("model_type")
+        has_code = "AutoConfig" in settings.get("auto_map", {})
+        if has_code and trusts_code:
+            source, options = folder.source()
+            return AutoConfig.from_pretrained(source, trust_remote_code=True, **options)
+        if model_type in transformers.CONFIG_MAPPING:
+            # transformers cannot read the byte-order mark that some Windows editors write.
+            if json.detect_encoding(path.read_bytes()) != "utf-8":
+                return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+            return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise CheckpointError(f"{path} is not a usable config: {first_line(error)}") from error
+    if has_code:
+        raise _needs_trust(folder)
+    raise CheckpointError(
+        f"{folder.name} has the architecture {model_type!r}, which transformers "
+        f"{transformers.__version__} does not know. A newer transformers may."
+    )
+
+
+def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) -> tuple[Any, Any]:
+    """The model class, and the config that it takes. `asked` may be a model class or an Auto one."""
+    if isinstance(asked, type) and issubclass(asked, PreTrainedModel):
+        return asked, _config_for(asked, config) or config
+    if asked is not None and not hasattr(asked, "_model_mapping"):
+        raise UsageError("`model_class` must be a transformers model class or Auto class.")
+    named = next(iter(config.architectures or ()), "") if asked is None else ""
+    autos = _AUTO_CLASSES if asked is None else (asked.__name__,)
+
+    remote = getattr(config, "auto_map", None) or {}
+    references = [each for each in remote.values() if named and str(each).endswith(f".{named}")]
+    references += [remote[auto] for auto in autos if auto in remote]
+    if references and trusts_code:
+        source, options = folder.source()
+        try:
+            found = get_class_from_dynamic_module(references[0], source, **options)
+        except Exception as error:  # the model's own code can raise anything
+            raise CheckpointError(
+                f"The code of {folder.name} failed: {first_line(error)}"
+            ) from error
+        found.register_for_auto_class(next(k for k, v in remote.items() if v == references[0]))
+        return add_generation_mixin_to_remote_model(found), config
+
+    candidates = [getattr(transformers, named, None)] if named.isidentifier() else []
+    for mapping in (getattr(transformers, auto, asked)._model_mapping for auto in autos):
+        if type(config) in mapping:
+            candidates.append(_get_model_class(config, mapping))
+    for found in candidates:
+        is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
+        if is_model and (fitting := _config_for(found, config)) is not None:
+            return found, fitting
+    if references:
+        raise _needs_trust(folder)
+    raise CheckpointError(f"transformers has no {named or autos[-1]} for {config.model_type!r}.")
+
+
+def _config_for(model_class: Any, config: Any) -> Any:
+    wanted = model_class.config_class or PreTrainedConfig
+    children = (getattr(config, name, None) for name in config.sub_configs)
+    return next((each for each in (config, *children) if isinstance(each, wanted)), None)
+
+
+def _needs_trust(folder: Folder) -> CheckpointError:
+    return CheckpointError(
+        f"{folder.name} runs its own Python code. If you trust it, pass trust_remote_code=True "
+        "(--trust-remote-code)."
+    )
+
+
+def read_generation_config(folder: Folder) -> Any:
+    """As transformers does, falls back on the settings that older configs hold."""
+    path = folder.fetch("generation_config.json")
+    extra = {} if path else {"_from_model_config": True}
+    if (path := path or folder.fetch("config.json")) is None:
+        return None
+    try:
+        return GenerationConfig.from_dict(json.loads(path.read_bytes()) | extra)
+    except (OSError, ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a usable config: {first_line(error)}") from error
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype in (None, "auto"):
+        return None
+    if (found := _DTYPES.get(str(dtype).lower().removeprefix("torch."))) is None:
+        raise UsageError(f"dtype={dtype} is not one of auto, float32, bfloat16 and float16.")
+    return found
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The floating-point dtype that most of the bytes have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in checkpoint.tensors.values():
+        if tensor.dtype.is_floating_point:
+            sizes[tensor.dtype] += tensor.extent.length
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def fastest_dtype(stored: torch.dtype, level: Level) -> torch.dtype:
+    """For activations, and no coarser than the checkpoint."""
+    if stored is torch.bfloat16 and level.has_bf16:
+        return stored
+    return torch.promote_types(stored, torch.float32)

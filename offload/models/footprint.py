@@ -1,0 +1,180 @@
+"""Estimates of the memory that a forward pass needs besides weights. They err on the high side."""
+
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedConfig
+
+_SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
+
+
+@dataclass(frozen=True)
+class Call:
+    """The size of a forward pass over text."""
+
+    batch: int
+    length: int
+    past: int = 0
+    logit_rows: int = 1  # for each sequence
+    source_length: int = 0  # of an encoder's output whose keys and values are not cached yet
+    computes_loss: bool = False
+    keeps_hidden_states: bool = False
+    keeps_attentions: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The default describes a module without a config, of which only the products are known."""
+
+    hidden: int = 0
+    widest: int = 0
+    heads: int = 0
+    head_size: int = 0
+    layers: int = 0
+    vocabulary: int = 0
+    cached_heads: int = 0
+    windows: list[int | None] = field(default_factory=list)  # for each layer that caches keys
+    state_size: int = 0  # of a state-space layer
+    builds_scores: bool = False
+    rescales_logits: bool = False
+    encoder_length: int = 0  # where the config fixes it, as for audio and images
+
+    def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
+        """A block around products between these two widths."""
+        return rows * (
+            wide * (4 * itemsize + 4) + narrow * (8 * itemsize + 16 + 32 * self.state_size)
+        )
+
+    def attention(self, batch: int, length: int, context: int, itemsize: int) -> int:
+        if not self.heads:
+            return 0
+        scores = self.heads * (2 * itemsize + 8) if self.builds_scores else 0
+        repeated = 2 * self.heads * self.head_size * itemsize
+        return batch * context * (length * (scores + 2 * itemsize + 2) + repeated)
+
+    def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
+        return rows * vocabulary * (3 * itemsize if self.rescales_logits else itemsize + 2)
+
+    def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
+        if not tokens:
+            return 0
+        row = self.head_size * itemsize
+        held = (
+            tokens if window is None else min(tokens, window + chunk) for window in self.windows
+        )
+        return 2 * batch * self.cached_heads * sum(count * row + mmap.PAGESIZE for count in held)
+
+    def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
+        after = self.cache(call.batch, call.past + call.length, chunk, itemsize)
+        cross = self.cache(call.batch, call.source_length, 0, itemsize)
+        return after - self.cache(call.batch, call.past, 0, itemsize) + cross
+
+    def activations(self, call: Call, chunk: int, itemsize: int) -> int:
+        block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
+        return block + self.attention(call.batch, chunk, call.past + call.length, itemsize)
+
+    def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
+        rows, tokens = call.batch * call.logit_rows, call.batch * call.length
+        total = self.logits(rows, self.vocabulary, itemsize)
+        total += call.batch * self.vocabulary * _SAMPLING_BYTES
+        if call.computes_loss:
+            total += rows * self.vocabulary * 12
+        if chunk < call.length:
+            total += self.logits(
+                call.batch * min(chunk, call.logit_rows), self.vocabulary, itemsize
+            )
+        if call.keeps_hidden_states:
+            total += (self.layers + 2) * tokens * self.hidden * itemsize
+        if call.keeps_attentions:
+            total += self.layers * self.heads * tokens * (call.past + call.length) * itemsize
+        return total
+
+    def workspace(self, call: Call, chunk: int, itemsize: int) -> int:
+        parts = (self.cache_growth, self.activations, self.outputs)
+        return sum(part(call, chunk, itemsize) for part in parts)
+
+
+def footprint_of(model: torch.nn.Module) -> Footprint:
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        return Footprint()
+    text, configs = config.get_text_config(decoder=True), list(_with_sub_configs(config))
+    head = output_head(model)
+    hidden = _number(text, "hidden_size", "d_model")
+    heads = _number(text, "num_attention_heads", "decoder_attention_heads")
+    latent = _number(text, "qk_nope_head_dim") + _number(text, "qk_rope_head_dim")
+    layers = _number(text, "num_decoder_layers", "decoder_layers", "num_hidden_layers")
+    is_multi_query = getattr(text, "multi_query", False) is True
+    widths = [
+        max(parameter.shape[-2:])
+        for module in model.modules()
+        if module is not head and not isinstance(module, torch.nn.Embedding)
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim in (2, 3) and hidden in parameter.shape[-2:]
+    ]
+    return Footprint(
+        hidden=hidden,
+        widest=max(widths, default=hidden),
+        heads=max(heads, *(_number(each, "num_attention_heads", "num_heads") for each in configs)),
+        head_size=latent or _number(text, "head_dim", "d_kv") or hidden // max(1, heads),
+        layers=layers,
+        vocabulary=0 if head is None else _number(text, "vocab_size"),
+        cached_heads=_number(text, "num_key_value_heads") or (1 if is_multi_query else heads),
+        windows=_windows(config, layers) if generates(model) else [],
+        state_size=_number(text, "state_size", "mamba_d_state", "ssm_state_size"),
+        builds_scores=any(
+            each._attn_implementation == "eager" or hasattr(each, "relative_attention_num_buckets")
+            for each in configs
+        ),
+        rescales_logits=any("logit" in key and value for key, value in vars(text).items()),
+        encoder_length=max(map(_fixed_length, configs)),
+    )
+
+
+def generates(model: Any) -> bool:
+    return hasattr(model, "can_generate") and model.can_generate()
+
+
+def output_head(model: Any) -> torch.nn.Module | None:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def default_cache_layers(config: Any) -> list[Any]:
+    try:
+        return DynamicCache(config=config.get_text_config(decoder=True)).layers
+    except (AttributeError, KeyError, TypeError, ValueError):  # a model with a cache of its own
+        return []
+
+
+def _windows(config: Any, layers: int) -> list[int | None]:
+    found = default_cache_layers(config)
+    windows = [getattr(layer, "sliding_window", None) for layer in found if hasattr(layer, "keys")]
+    return windows if found else [None] * layers
+
+
+def _fixed_length(config: Any) -> int:
+    side = _number(config, "image_size") // (_number(config, "patch_size") or 2**31)
+    return max(_number(config, "max_source_positions"), side**2 + 2 if side else 0)
+
+
+def _with_sub_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if isinstance(child := getattr(config, name, None), PreTrainedConfig):
+            yield from _with_sub_configs(child)
+
+
+def _number(config: Any, *names: str) -> int:
+    """The first of these settings that the config has; the largest, if it differs by layer."""
+    for name in names:
+        value = getattr(config, name, None)
+        values = value if isinstance(value, list | tuple) else [value]
+        if numbers := [each for each in values if type(each) is int and each > 0]:
+            return max(numbers)
+    return 0

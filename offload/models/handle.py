@@ -1,0 +1,177 @@
+"""A tensor whose elements are not in memory.
+
+Products go to the kernels, views and casts stay lazy, and any other use reads a copy.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.nn.functional import linear
+
+from offload.kernels.product import Matrix
+from offload.memory.cyclic import Span
+from offload.models.contents import Contents, Layout
+from offload.models.store import Store
+from offload.models.weight import Weight
+from offload.storage.files import StoredTensor
+
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Operand(NamedTuple):
+    """A handle as the kernels take it."""
+
+    weight: Weight
+    span: Span
+    matrix: Matrix
+
+
+class Handle(torch.Tensor):
+    contents: Contents
+    view_of: Layout
+    _operand: Operand | None
+
+    @staticmethod
+    def __new__(cls: type["Handle"], contents: Contents, layout: Layout) -> "Handle":
+        # A view that is made in inference mode must not be an inference tensor if its base is not.
+        with torch.inference_mode(False):
+            handle = torch.Tensor._make_wrapper_subclass(
+                cls, layout.shape, layout.stride, layout.offset, dtype=contents.dtype, device="cpu"
+            )
+        handle._point_at(contents, layout)
+        return handle
+
+    def __init__(self, contents: Contents, layout: Layout) -> None:
+        pass
+
+    @classmethod
+    def of(cls, store: Store, stored: StoredTensor) -> "Handle":
+        weight = Weight([stored.extent], stored.dtype, stored.shape[-1] if stored.shape else 1)
+        return cls(Contents(store, weight, stored.dtype), Layout(stored.shape, stored.stride))
+
+    def _point_at(self, contents: Contents, layout: Layout) -> None:
+        self.contents, self.view_of, self._operand = contents, layout, None
+
+    def read(self) -> torch.Tensor:
+        """The values as a plain tensor: a copy, unless the handle has been written to."""
+        return self.contents.read(self.view_of)
+
+    def lazy_copy(self, dtype: torch.dtype | None = None) -> "Handle":
+        old = self.contents
+        new = Contents(old.store, old.origin, dtype or old.dtype)
+        if old.written is not None:
+            new.write(old.written.to(new.dtype, copy=True))
+        return Handle(new, self.view_of)
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
+        contents = self.contents
+        operand = self._operand or self._as_operand()
+        if operand is None or contents.written is not None:
+            return None
+        weight, span, matrix = operand
+        if type(x) not in _PLAIN or x.dtype is not contents.dtype or not x.is_cpu:
+            return None
+        if x.shape[-1:] != (matrix.inputs,) or x.layout is not torch.strided:
+            return None
+        if bias is not None and not (
+            type(bias) in _PLAIN
+            and bias.is_cpu
+            and bias.dtype is x.dtype
+            and bias.shape == (matrix.outputs,)
+        ):
+            return None
+        if x.numel() == 0:
+            return x.new_empty((*x.shape[:-1], matrix.outputs))
+        return contents.store.multiply(x, weight, span, matrix, bias)
+
+    def _as_operand(self) -> Operand | None:
+        weight, (shape, stride, offset) = self.contents.weight, self.view_of
+        if weight is None or not weight.units or len(shape) != 2 or 0 in shape:
+            return None
+        (outputs, inputs), length = shape, weight.row_length
+        transposed = (inputs, *stride) != (length, length, 1)
+        first, misalignment = divmod(offset, length)
+        if misalignment or (transposed and (outputs, *stride) != (length, 1, length)):
+            return None
+        if not self.contents.store.is_started:
+            return None
+        span = weight.span(first, first + (inputs if transposed else outputs))
+        self._operand = Operand(weight, span, Matrix(weight.dtype, inputs, outputs, transposed))
+        return self._operand
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is linear and not kwargs and type(weight := args[1]) is Handle:
+                # The hot path: it skips the dispatcher, which would call back three times.
+                x, bias = args[0], args[2] if len(args) > 2 else None
+                if not _needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
+                    return out
+            if func == _SET_DATA and isinstance(args[0], Handle):
+                return args[0]._set_data(args[1])
+            if (func is linear or func in _MATMULS) and len(args) > 1 and type(args[0]) in _PLAIN:
+                # torch would copy the weight for each row of a batch that it cannot flatten.
+                args = (args[0].contiguous(), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        from offload.models.operators import dispatch  # it imports this module
+
+        return dispatch(func, args, kwargs or {})
+
+    def _set_data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Handle):
+            contents = Contents(self.contents.store, None, value.dtype)
+            contents.write(value.detach().contiguous())
+            value = Handle(contents, Layout.contiguous(value.shape))
+        _SET_DATA(self, value)
+        self._point_at(value.contents, value.view_of)
+
+    # What follows reaches a tensor's memory without the dispatcher, so each needs an answer.
+
+    def __repr__(self, **_: Any) -> str:
+        return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.contents.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.lazy_copy()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
+        array = self.read().numpy(force=force)
+        array.flags.writeable = self.contents.written is not None  # a write to a copy would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def data_ptr(self) -> int:
+        return self._in_ram().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._in_ram().untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._in_ram().__dlpack__(*args, **kwargs)
+
+    def _in_ram(self) -> torch.Tensor:
+        self.contents.make_writable()
+        return self.read()
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    if torch.is_autocast_enabled("cpu"):
+        return True
+    return torch.is_grad_enabled() and any(arg is not None and arg.requires_grad for arg in args)

@@ -1,0 +1,114 @@
+"""A KV cache layer that grows in place, and measuring any transformers cache."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer
+
+from offload.memory.arena import reserve
+
+_LEAST_CAPACITY = 1024
+
+
+class GrowingLayer(DynamicLayer):
+    """transformers' layer copies all of its keys and values for every token, and the freed copies
+    fragment the heap. This one appends to reserved pages, which cost nothing until written."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    _buffers: tuple[torch.Tensor, ...] = ()
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        if not self._can_append(key_states, value_states, start):
+            self._buffers = ()
+            return super().update(key_states, value_states, *args, **kwargs)
+        if not self._is_in_buffers(start) or end > self._buffers[0].shape[-2]:
+            self._move_to_new_buffers(key_states, value_states, start, end)
+        keys, values = self._buffers
+        keys[..., start:end, :] = key_states
+        values[..., start:end, :] = value_states
+        self.keys, self.values = keys[..., :end, :], values[..., :end, :]
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if self._is_in_buffers(self.get_seq_length()) and len(beam_idx) == len(self.keys):
+            self.keys.copy_(self.keys.index_select(0, beam_idx))
+            self.values.copy_(self.values.index_select(0, beam_idx))
+        else:
+            super().reorder_cache(beam_idx)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes what is in use, not the whole reservation."""
+        used = {"keys": self.keys.clone(), "values": self.values.clone()} if self._buffers else {}
+        return vars(self) | used | {"_buffers": ()}
+
+    def reset(self) -> None:
+        self._buffers = ()
+        super().reset()
+
+    def _can_append(self, keys: torch.Tensor, values: torch.Tensor, start: int) -> bool:
+        if keys.requires_grad or values.requires_grad or not (keys.numel() and values.numel()):
+            return False
+        if keys.shape[-2] != values.shape[-2] or not keys.is_cpu:
+            return False
+        return not start or (
+            keys.shape[:-2] == self.keys.shape[:-2]
+            and keys.dtype is self.keys.dtype
+            and not self.keys.requires_grad
+            and not self.values.requires_grad
+        )
+
+    def _is_in_buffers(self, length: int) -> bool:
+        """False once something else has replaced the keys or values."""
+        return bool(length and self._buffers) and all(
+            held.data_ptr() == buffer.data_ptr() and held.shape[:-2] == buffer.shape[:-2]
+            for held, buffer in zip((self.keys, self.values), self._buffers, strict=True)
+        )
+
+    def _move_to_new_buffers(
+        self, keys: torch.Tensor, values: torch.Tensor, start: int, end: int
+    ) -> None:
+        # An odd capacity keeps the heads from sharing cache sets.
+        capacity = max(_LEAST_CAPACITY, 2 * end) + 1
+        buffers = []
+        for new, held in ((keys, self.keys), (values, self.values)):
+            shape = (*new.shape[:-2], capacity, new.shape[-1])
+            memory = reserve(math.prod(shape) * new.itemsize, huge_pages=False)
+            with torch.inference_mode(False):
+                buffers.append(torch.frombuffer(memory, dtype=new.dtype).view(shape))
+            if start:
+                buffers[-1][..., :start, :] = held
+        self._buffers = tuple(buffers)
+
+
+def layers_of(cache: Any) -> Iterator[Any]:
+    for name in ("self_attention_cache", "cross_attention_cache"):
+        yield from getattr(getattr(cache, name, None), "layers", ())
+    yield from getattr(cache, "layers", ())
+
+
+def grow_in_place(cache: Any) -> None:
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        if type(layer) is DynamicLayer:
+            layer.__class__ = GrowingLayer
+
+
+def held_bytes(cache: Any) -> int:
+    total = 0
+    for layer in layers_of(cache):
+        if type(layer) is GrowingLayer and layer._buffers:
+            total += layer.keys.nbytes + layer.values.nbytes
+            continue
+        for value in vars(layer).values():
+            values = value.values() if isinstance(value, dict) else [value]
+            tensors = (item for item in values if isinstance(item, torch.Tensor))
+            total += sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    return total

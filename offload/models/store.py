@@ -1,0 +1,116 @@
+"""The three things that are done with a weight: multiply by it, copy it, and look up its rows."""
+
+import ctypes
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+
+from offload.base.native import bytes_at
+from offload.kernels.levels import Level
+from offload.kernels.product import Block, Matrix, start_product
+from offload.memory.cyclic import Span
+from offload.memory.governor import Governor
+from offload.memory.residency import STAGING_BYTES, State
+from offload.models.weight import Weight
+from offload.models.workspace import Workspace
+from offload.storage.files import Extent, LocalFile
+
+
+class Store:
+    """Until `start`, and for weights without units, only `read` works, straight from the files."""
+
+    governor: Governor
+    workspace: Workspace
+
+    def __init__(self, level: Level, has_data: bool = True) -> None:
+        self.level = level
+        self.has_data = has_data  # without it, as in a plan, every weight reads as zeros
+        self.is_started = False
+        self.is_recording = False
+        self.kernel_seconds = 0.0
+        self.kernel_bytes = 0
+
+    def start(self, governor: Governor, workspace: Workspace) -> None:
+        self.governor, self.workspace = governor, workspace
+        self.is_started = True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """While transformers converts a checkpoint, operations on handles are only written down."""
+        self.is_recording = True
+        try:
+            yield
+        finally:
+            self.is_recording = False
+
+    def multiply(
+        self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        self.workspace.cover_product(x, matrix, weight.is_head)
+        return self.governor.run(self._multiply, x, span, matrix, bias)
+
+    def read(self, weight: Weight, start: int, stop: int) -> torch.Tensor:
+        """A flat copy of these elements, as stored."""
+        if not self.has_data or start == stop:
+            return torch.zeros((), dtype=weight.dtype, device="cpu").expand(stop - start)
+        out = torch.empty(stop - start, dtype=weight.dtype, device="cpu")
+        if self.is_started and weight.units and self.workspace.is_in_pass:
+            self.governor.run(self._read_streamed, weight, start, out)
+            return out
+        if self.is_started:
+            self.governor.require_open()
+        address = out.data_ptr()
+        for file, offset, length in weight.extents_of(start, stop):
+            cast(LocalFile, file).read_into(offset, bytes_at(address, length))
+            address += length
+        return out
+
+    def can_look_up(self, weight: Weight) -> bool:
+        return self.is_started and bool(weight.units) and weight.row_bytes <= STAGING_BYTES // 2
+
+    def look_up(self, weight: Weight, rows: list[int]) -> torch.Tensor:
+        """A copy of these rows, as stored. Of those that are not in RAM, nothing else is read."""
+        out = torch.empty((len(rows), weight.row_length), dtype=weight.dtype, device="cpu")
+        self.governor.run(self._look_up, weight, rows, out.data_ptr())
+        return out
+
+    def _multiply(
+        self, x: torch.Tensor, span: Span, matrix: Matrix, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        product = start_product(self.level, x, matrix, bias)
+
+        def consume(blocks: list[Block]) -> None:
+            start = time.perf_counter()
+            product.multiply(blocks)
+            self.kernel_seconds += time.perf_counter() - start
+
+        self.governor.stream.read(span, consume)
+        self.kernel_bytes += span.length
+        return product.result()
+
+    def _read_streamed(self, weight: Weight, start: int, out: torch.Tensor) -> None:
+        first_row, skipped = divmod(start * weight.dtype.itemsize, weight.row_bytes)
+        rows = -(-(skipped + out.nbytes) // weight.row_bytes)
+
+        def consume(blocks: list[Block]) -> None:
+            for address, row, count in blocks:
+                position = row * weight.row_bytes - skipped
+                begin, end = max(0, position), min(out.nbytes, position + count * weight.row_bytes)
+                ctypes.memmove(out.data_ptr() + begin, address + begin - position, end - begin)
+
+        self.governor.stream.read(weight.span(first_row, first_row + rows), consume)
+
+    def _look_up(self, weight: Weight, rows: list[int], address: int) -> None:
+        absent = []
+        for index, row in enumerate(rows):
+            unit, skipped = weight.locate(row)
+            target = address + index * weight.row_bytes
+            if unit.state is State.READY:
+                ctypes.memmove(target, unit.address + skipped, weight.row_bytes)
+            else:
+                file, offset, _ = unit.extent
+                absent.append((Extent(file, offset + skipped, weight.row_bytes), target))
+        self.governor.stream.residency.copy_out(absent)

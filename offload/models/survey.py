@@ -1,0 +1,155 @@
+"""Sorts a model's tensors: those that stay plain, and those that are tiered, in order of use."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from offload.memory.residency import Unit
+from offload.models.contents import Contents, Layout, Recipe
+from offload.models.footprint import generates, output_head
+from offload.models.handle import Handle
+from offload.models.weight import Weight
+
+_LEAST_TIERED_BYTES = 4096
+
+
+class Use(IntEnum):
+    """From most to least worth keeping in RAM."""
+
+    EVERY_TOKEN = 0
+    EVERY_PROMPT = 1
+    BY_ROW = 2
+
+
+@dataclass(frozen=True)
+class Survey:
+    tiers: list[list[Weight]]  # by `Use`
+    plain_bytes: int
+    weight_bytes: int
+    largest_copy: int  # of a weight that the kernels cannot use in place
+
+    @property
+    def units(self) -> list[list[Unit]]:
+        return [[unit for weight in tier for unit in weight.units] for tier in self.tiers]
+
+    def link(self) -> None:
+        """Guesses that weights are used in the order of the modules, until a pass shows better."""
+        order = self.tiers[Use.EVERY_PROMPT] + self.tiers[Use.EVERY_TOKEN]
+        order += self.tiers[Use.EVERY_TOKEN][:1]
+        for span, successor in itertools.pairwise(w.span(0, w.rows) for w in order):
+            span.successor = successor
+
+
+def is_worth_tiering(tensor: torch.Tensor) -> bool:
+    is_matrix = tensor.ndim >= 2 and tensor.is_floating_point()
+    return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
+
+
+def survey(model: nn.Module) -> Survey:
+    """Also divides each tiered weight into units."""
+    decoding, head = _decoding_modules(model), output_head(model)
+    uses: dict[Weight, Use] = {}
+    shared: dict[Any, Weight] = {}
+    largest_copy = 0
+    for module in model.modules():
+        use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
+        for parameter in module.parameters(recurse=False):
+            if not _is_tiered(parameter):
+                continue
+            assert isinstance(parameter, Handle)
+            weights = list(_own_weights(parameter, shared))
+            is_stored = parameter.contents.weight is not None
+            is_table = is_stored and isinstance(module, nn.Embedding)
+            if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
+                largest_copy = max(largest_copy, _copied_bytes(module, parameter))
+            for weight in weights:
+                weight.is_head |= module is head
+                # A tied weight takes the place of its most frequent use.
+                if (own := Use.BY_ROW if is_table else use) < uses.get(weight, len(Use)):
+                    uses.pop(weight, None)
+                    uses[weight] = own
+    for weight in uses:
+        weight.divide()
+    plain = [each for each in model.parameters() if not _is_tiered(each)]
+    return Survey(
+        tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
+        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())),
+        weight_bytes=sum(weight.nbytes for weight in uses) + sum(map(_stored_bytes, plain)),
+        largest_copy=largest_copy,
+    )
+
+
+def read_small_tensors(model: nn.Module) -> None:
+    """Replaces every handle that is not tiered, and every buffer, with a plain tensor."""
+
+    def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        if not isinstance(tensor, Handle) or (is_parameter and _is_tiered(tensor)):
+            return tensor
+        values = tensor.read().contiguous()
+        return nn.Parameter(values, requires_grad=False) if is_parameter else values
+
+    replace_tensors(model, read)
+
+
+def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tensor]) -> None:
+    """Calls `replace(tensor, is_parameter)` once for each, so that tied tensors stay tied."""
+    replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for module in model.modules():
+        for name, old in (*module._parameters.items(), *module._buffers.items()):
+            if old is None:
+                continue
+            if id(old) not in replaced:
+                replaced[id(old)] = old, replace(old, name in module._parameters)
+            if (new := replaced[id(old)][1]) is not old:
+                new._is_hf_initialized = True  # type: ignore[attr-defined]
+                setattr(module, name, new)
+
+
+def _is_tiered(tensor: torch.Tensor) -> bool:
+    is_unread = isinstance(tensor, Handle) and tensor.contents.written is None
+    return is_unread and is_worth_tiering(tensor)
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    weight = tensor.contents.weight if isinstance(tensor, Handle) else None
+    return tensor.numel() * (weight or tensor).dtype.itemsize
+
+
+def _copied_bytes(module: nn.Module, parameter: Handle) -> int:
+    is_expert_stack = parameter.ndim == 3 and hasattr(module, "num_experts")
+    if is_expert_stack and parameter.contents.weight is not None:
+        return 0
+    return parameter.contents.bytes_to_read(parameter.view_of)
+
+
+def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
+    """The weights that a handle reads. One that is a slice of a stored tensor gets its own."""
+    contents, layout = handle.contents, handle.view_of
+    if isinstance(contents.origin, Recipe):
+        for source in contents.origin.inputs:
+            yield from _own_weights(source, shared)
+    elif (weight := contents.weight) is not None:
+        if (stored := layout.in_storage_order()).is_contiguous:
+            extents = tuple(weight.extents_of(layout.offset, layout.end))
+            row_length = next((size for size in stored.shape[::-1] if size > 1), 1)
+            if len(layout.shape) == 2 and layout.is_contiguous:
+                row_length = layout.shape[1]
+            key = (extents, weight.dtype, row_length)
+            weight = shared.setdefault(key, Weight(*key))
+            own = Contents(contents.store, weight, contents.dtype)
+            handle.data = Handle(own, Layout(layout.shape, layout.stride))
+        yield weight
+
+
+def _decoding_modules(model: Any) -> set[nn.Module]:
+    """Those that run for every token: all but an encoder, or a vision or audio tower."""
+    if generates(model) and (model.config.is_encoder_decoder or model.config.sub_configs):
+        parts = [part for part in (model.get_decoder(), output_head(model)) if part is not None]
+        return {module for part in parts for module in part.modules()}
+    return set(model.modules())

@@ -1,0 +1,70 @@
+"""A weight as a description: its dtype, and the extents that hold its elements in order."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from offload.base.sizes import MIB
+from offload.memory.cyclic import Piece, Span
+from offload.memory.residency import Unit
+from offload.storage.files import Extent
+
+UNIT_BYTES = 4 * MIB
+_ROW_STEP = 96  # the kernels work on whole multiples of this without waste
+
+
+class Weight:
+    def __init__(self, extents: Sequence[Extent], dtype: torch.dtype, row_length: int) -> None:
+        self.extents = tuple(extent for extent in extents if extent.length)
+        self.dtype = dtype
+        self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
+        self.nbytes = self._starts[-1]
+        row_bytes = max(1, row_length) * dtype.itemsize
+        has_whole_rows = all(extent.length % row_bytes == 0 for extent in self.extents)
+        self.row_bytes = row_bytes if has_whole_rows else dtype.itemsize
+        self.row_length = self.row_bytes // dtype.itemsize
+        self.rows = self.nbytes // self.row_bytes
+        self.is_head = False  # its product is the logits
+        self.units: list[Unit] = []
+        self._first_rows = [0]
+        self._spans: dict[tuple[int, int], Span] = {}
+
+    def extents_of(self, start: int, stop: int) -> list[Extent]:
+        """Where these elements lie."""
+        start, stop = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        index, found = bisect.bisect(self._starts, start) - 1, []
+        while start < stop:
+            file, offset, _ = self.extents[index]
+            end = min(stop, self._starts[index + 1])
+            found.append(Extent(file, offset + start - self._starts[index], end - start))
+            start, index = end, index + 1
+        return found
+
+    def divide(self) -> None:
+        """Cuts the weight into units of whole rows."""
+        rows = max(1, UNIT_BYTES // self.row_bytes)
+        step = (rows // _ROW_STEP * _ROW_STEP or rows) * self.row_bytes
+        for file, offset, length in self.extents:
+            for start in range(0, length, step):
+                extent = Extent(file, offset + start, min(step, length - start))
+                self.units.append(Unit(extent))
+                self._first_rows.append(self._first_rows[-1] + extent.length // self.row_bytes)
+
+    def locate(self, row: int) -> tuple[Unit, int]:
+        """The unit that holds a row, and the bytes before the row in it."""
+        index = bisect.bisect(self._first_rows, row) - 1
+        return self.units[index], (row - self._first_rows[index]) * self.row_bytes
+
+    def span(self, start: int, stop: int) -> Span:
+        """These rows, numbered from 0. Always the same object, which remembers what follows it."""
+        if (span := self._spans.get((start, stop))) is None:
+            pieces, row = [], start
+            while row < stop:
+                unit, skipped = self.locate(row)
+                rows = min(stop - row, (unit.extent.length - skipped) // self.row_bytes)
+                pieces.append(Piece(unit, skipped, row - start, rows))
+                row += rows
+            span = self._spans[start, stop] = Span(pieces, (stop - start) * self.row_bytes)
+        return span

@@ -1,0 +1,133 @@
+"""Claims memory for the KV cache, activations and logits before they are allocated.
+
+A pass over text is sized in advance. Anything else is sized from the operands of each operation on
+a weight, just before it runs.
+"""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from offload.kernels.product import Matrix
+from offload.memory.governor import Governor
+from offload.memory.system import trim_heap
+from offload.models import kv_cache
+from offload.models.footprint import Call, Footprint
+
+LEAST_CHUNK = 16
+FETCH_COPIES = 2  # a convolution reorders its weight
+_EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
+_LIVE_ACTIVATIONS = 6  # around an operation that is not a product
+_REVIEW_PASSES = 64
+_SHORTER = ", or use a shorter input or a smaller batch"
+
+
+@dataclass(frozen=True)
+class _Claim:
+    cache: int = 0
+    activations: int = 0
+    outputs: int = 0
+    fetched: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.cache + self.activations + self.outputs + self.fetched
+
+
+class Workspace:
+    def __init__(self, governor: Governor, footprint: Footprint) -> None:
+        self._governor = governor
+        self._footprint = footprint
+        self._claim = _Claim()
+        self._cache: weakref.ref[Any] | None = None
+        self._signature: Hashable = None
+        self._covered: set[tuple[torch.Size, Matrix]] = set()
+        self._is_new = True
+        self.is_in_pass = False
+        self.passes = 0
+
+    def expect(self, length: int) -> None:
+        """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
+        governor = self._governor
+        governor.claim(self, min(length, governor.room_for(self)), "The model")
+
+    def begin(self, signature: Hashable) -> None:
+        """Starts a pass. One with the same signature as the last needs the same again."""
+        if signature != self._signature:
+            self._signature, self._claim = signature, _Claim()
+            self._covered.clear()
+            self._is_new = True
+        self.passes += 1
+
+    def cover_call(self, call: Call, cache: Any, itemsize: int, can_chunk: bool) -> int:
+        """Claims what a pass over text needs, and says how many tokens to run at a time."""
+        footprint, held = self._footprint, kv_cache.held_bytes(cache)
+        self._review(held)
+        chunk = self._choose_chunk(call, held, itemsize) if can_chunk else call.length
+        self._cache = None if cache is None else weakref.ref(cache)
+        sequences = f"{call.batch} sequences" if call.batch > 1 else "A sequence"
+        self._raise_to(
+            f"{sequences} of {call.past + call.length} tokens",
+            cache=held + footprint.cache_growth(call, chunk, itemsize),
+            activations=footprint.activations(call, chunk, itemsize),
+            outputs=footprint.outputs(call, chunk, itemsize),
+        )
+        return chunk
+
+    def cover_other_call(self) -> None:
+        self._review(0)
+
+    def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> None:
+        if (x.shape, matrix) in self._covered:
+            return
+        footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
+        if is_head:
+            self._raise_to("This input", outputs=footprint.logits(rows, matrix.outputs, itemsize))
+        else:
+            narrow, wide = sorted((matrix.inputs, matrix.outputs))
+            length = x.shape[-2] if x.ndim > 2 else 1
+            needed = footprint.product(rows, narrow, wide, itemsize)
+            if length > 1:
+                needed += footprint.attention(rows // length, length, length, itemsize)
+            self._raise_to("This input", activations=needed)
+        self._covered.add((x.shape, matrix))
+
+    def cover_fetch(self, fetched: int, activation: int) -> None:
+        """Outside a pass, a copy of a weight is the caller's own tensor."""
+        if self.is_in_pass:
+            activations = _LIVE_ACTIVATIONS * activation
+            self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
+
+    def _review(self, held: int) -> None:
+        if self._is_new or self.passes % _REVIEW_PASSES == 0:
+            trim_heap()
+            self._governor.review(held)
+
+    def _raise_to(self, purpose: str, **needed: int) -> None:
+        claim = self._claim
+        if self._cache is not None and self._cache() is None:
+            claim, self._cache = replace(claim, cache=0), None
+        cache = needed.pop("cache", claim.cache)
+        raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
+        claim = replace(claim, cache=cache, **raised)
+        if claim != self._claim or self._is_new:
+            self._governor.claim(self, claim.total, purpose, _SHORTER)
+            self._claim, self._is_new = claim, False
+
+    def _choose_chunk(self, call: Call, held: int, itemsize: int) -> int:
+        """Longer chunks evict more weights; shorter ones read those that stream more often."""
+        room = self._governor.room_for(self) - held
+        demand = self._governor.stream.demand
+        options, count = [], 1
+        while True:
+            chunk = -(-call.length // count)
+            spare = room - self._footprint.workspace(call, chunk, itemsize)
+            if spare >= 0:
+                streamed = max(0, demand.cycle - demand.least - spare)
+                options.append((count * streamed, -chunk))
+            if chunk <= (2 * _EFFICIENT_CHUNK if options else LEAST_CHUNK):
+                return -min(options)[1] if options else chunk
+            count += 1 + count // 8
