@@ -7,7 +7,7 @@ from functools import cache
 import torch  # noqa: F401  First, so that the core binds to torch's OpenMP runtime.
 
 try:
-    from offload import _native as core
+    import offload._native as core
 except ImportError as error:
     MISSING: str | None = str(error)
 else:

@@ -17,7 +17,7 @@ Ram = Annotated[
     str | None,
     Option(
         metavar="SIZE",
-        help="The most that the whole process may hold: 2GB, 1.5GiB, 60%. By default, what is free.",
+        help="The most for the whole process: 2GB, 1.5GiB, 60%. By default, what is free.",
     ),
 ]
 Dtype = Annotated[

@@ -3,6 +3,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -84,7 +85,7 @@ def run(
 
     def answer(text: str) -> None:
         before = offload.stats(loaded)
-        reply = conversation.ask(loaded, text, sampling, lambda part: as_json or emit(part, end=""))
+        reply = conversation.ask(loaded, text, sampling, None if as_json else partial(emit, end=""))
         after, peak = offload.stats(loaded), peak_process_bytes()
         if as_json:
             figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(plan)}

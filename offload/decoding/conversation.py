@@ -78,12 +78,12 @@ class Conversation:
         return ids
 
     def ask(
-        self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[str], object]
+        self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[str], object] | None
     ) -> Reply:
         ids = self.encode(prompt)
         cached, cache = self._take_cache(model, ids)
         room = min(sampling.max_tokens, self._context - len(ids) if self._context else 2**31)
-        clock = TokenClock(_Printer(self._tokenizer, on_text))
+        clock = TokenClock(_Printer(self._tokenizer, on_text) if on_text else None)
         try:
             with torch.inference_mode():
                 output = model.generate(
@@ -136,7 +136,7 @@ class Conversation:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
-        """The cache, cut back to what it shares with `ids`. A turn that fails leaves none behind."""
+        """The cache, cut back to what it shares with `ids`. A failed turn leaves none."""
         cache, self._cache = self._cache, {}
         pairs = enumerate(zip(self._cached_ids, ids[:-1], strict=False))
         shared = next(

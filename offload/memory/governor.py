@@ -25,6 +25,7 @@ class Governor:
         self.budget = budget
         self._first_outside = budget.outside
         self._overhead = overhead
+        self._baseline = process_bytes()  # the process, without weights and what is claimed
         self._claims: dict[object, int] = {}
         self._lock = threading.RLock()
         self._is_interrupted = False
@@ -75,8 +76,9 @@ class Governor:
         are really held."""
         with self._lock:
             budget, held = self.budget, self.stream.held_bytes + in_use
-            if budget.covers_process and not self.stream.keeps_everything:
-                outside = max(self._first_outside, process_bytes() - held - self._overhead)
+            self._baseline = process_bytes() - held
+            if budget.covers_process:
+                outside = max(self._first_outside, self._baseline - self._overhead)
                 budget = replace(budget, outside=outside)
             if budget.margin is not None:
                 usable = self.stream.ready_bytes() + in_use + system_memory().available
@@ -85,6 +87,12 @@ class Governor:
                 if limit > budget.limit + margin // 4:
                     budget = replace(budget, limit=limit, margin=margin)
             self.budget = budget
+
+    def trim_unless_room(self, client: object, length: int) -> None:
+        """Trims the heap unless the process, as measured, can grow by this much within budget."""
+        allowed = self._baseline + self.stream.demand.least + self.room_for(client)
+        if process_bytes() + length > allowed:
+            trim_heap()
 
     def relieve_pressure(self) -> None:
         """Gives kept weights back when the system has under half of the margin left."""

@@ -81,7 +81,8 @@ def measure_processor(level: Level, length: int) -> dict[str, float]:
     ctypes.memset(arena.address, 0x3C, length)  # a small normal number in every float format
     values = torch.frombuffer(native.bytes_at(arena.address, length), dtype=torch.float32)
     x = torch.ones(1, 1, _MATRIX.inputs, dtype=torch.bfloat16 if level.has_bf16 else torch.float32)
-    scans, products, steps = [], [], []
+    scans: list[float] = []
+    products, steps = [], []
     deadline = time.perf_counter() + 0.6
     while len(scans) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()

@@ -86,7 +86,7 @@ def _parse_config(folder: Folder, trusts_code: bool) -> Any:
 
 
 def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) -> tuple[Any, Any]:
-    """The model class, and the config that it takes. `asked` may be a model class or an Auto one."""
+    """The model class, and the config that it takes. `asked` is a model or Auto class."""
     if isinstance(asked, type) and issubclass(asked, PreTrainedModel):
         return asked, _config_for(asked, config) or config
     if asked is not None and not hasattr(asked, "_model_mapping"):
@@ -108,14 +108,14 @@ def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) ->
         found.register_for_auto_class(next(k for k, v in remote.items() if v == references[0]))
         return add_generation_mixin_to_remote_model(found), config
 
-    candidates = [getattr(transformers, named, None)] if named.isidentifier() else []
-    for mapping in (getattr(transformers, auto, asked)._model_mapping for auto in autos):
-        if type(config) in mapping:
-            candidates.append(_get_model_class(config, mapping))
-    for found in candidates:
-        is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
-        if is_model and (fitting := _config_for(found, config)) is not None:
-            return found, fitting
+    mappings = [getattr(transformers, auto, asked)._model_mapping for auto in autos]
+    mapped = [_get_model_class(config, each) for each in mappings if type(config) in each]
+    found = getattr(transformers, named, None) if named.isidentifier() else None
+    is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
+    if is_model and (found in mapped or _config_for(found, config) is not None):
+        mapped.insert(0, found)
+    if mapped:
+        return mapped[0], _config_for(mapped[0], config) or config
     if references:
         raise _needs_trust(folder)
     raise CheckpointError(f"transformers has no {named or autos[-1]} for {config.model_type!r}.")

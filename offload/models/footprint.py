@@ -56,7 +56,7 @@ class Footprint:
         return batch * context * (length * (scores + 2 * itemsize + 2) + repeated)
 
     def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
-        return rows * vocabulary * (3 * itemsize if self.rescales_logits else itemsize + 2)
+        return rows * vocabulary * itemsize * (3 if self.rescales_logits else 1)
 
     def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
         if not tokens:
@@ -171,10 +171,10 @@ def _with_sub_configs(config: Any) -> Iterator[Any]:
 
 
 def _number(config: Any, *names: str) -> int:
-    """The first of these settings that the config has; the largest, if it differs by layer."""
+    """The first of these settings that the config has; the first stage's, if it has several."""
     for name in names:
         value = getattr(config, name, None)
         values = value if isinstance(value, list | tuple) else [value]
         if numbers := [each for each in values if type(each) is int and each > 0]:
-            return max(numbers)
+            return numbers[0]
     return 0

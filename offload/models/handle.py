@@ -18,6 +18,7 @@ from offload.storage.files import StoredTensor
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -39,7 +40,7 @@ class Handle(torch.Tensor):
         # A view that is made in inference mode must not be an inference tensor if its base is not.
         with torch.inference_mode(False):
             handle = torch.Tensor._make_wrapper_subclass(
-                cls, layout.shape, layout.stride, layout.offset, dtype=contents.dtype, device="cpu"
+                cls, layout.shape, layout.stride, layout.offset, dtype=contents.dtype, device=_CPU
             )
         handle._point_at(contents, layout)
         return handle
@@ -138,7 +139,7 @@ class Handle(torch.Tensor):
 
     # What follows reaches a tensor's memory without the dispatcher, so each needs an answer.
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.contents.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

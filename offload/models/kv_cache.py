@@ -1,6 +1,7 @@
 """A KV cache layer that grows in place, and measuring any transformers cache."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ class GrowingLayer(DynamicLayer):
     keys: torch.Tensor
     values: torch.Tensor
     _buffers: tuple[torch.Tensor, ...] = ()
+    _most = 0  # tokens that the buffers have held
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -33,6 +35,7 @@ class GrowingLayer(DynamicLayer):
         if not self._is_in_buffers(start) or end > self._buffers[0].shape[-2]:
             self._move_to_new_buffers(key_states, value_states, start, end)
         keys, values = self._buffers
+        self._most = max(self._most, end)
         keys[..., start:end, :] = key_states
         values[..., start:end, :] = value_states
         self.keys, self.values = keys[..., :end, :], values[..., :end, :]
@@ -49,6 +52,13 @@ class GrowingLayer(DynamicLayer):
         """A copy takes what is in use, not the whole reservation."""
         used = {"keys": self.keys.clone(), "values": self.values.clone()} if self._buffers else {}
         return vars(self) | used | {"_buffers": ()}
+
+    def written_bytes(self) -> int:
+        """Pages stay committed after a crop, and each head ends in a partly used one."""
+        return sum(
+            math.prod(buffer.shape[:-2]) * (self._most * buffer.shape[-1] * buffer.itemsize + mmap.PAGESIZE)
+            for buffer in self._buffers
+        )
 
     def reset(self) -> None:
         self._buffers = ()
@@ -86,7 +96,7 @@ class GrowingLayer(DynamicLayer):
                 buffers.append(torch.frombuffer(memory, dtype=new.dtype).view(shape))
             if start:
                 buffers[-1][..., :start, :] = held
-        self._buffers = tuple(buffers)
+        self._buffers, self._most = tuple(buffers), 0
 
 
 def layers_of(cache: Any) -> Iterator[Any]:
@@ -105,7 +115,7 @@ def held_bytes(cache: Any) -> int:
     total = 0
     for layer in layers_of(cache):
         if type(layer) is GrowingLayer and layer._buffers:
-            total += layer.keys.nbytes + layer.values.nbytes
+            total += layer.written_bytes()
             continue
         for value in vars(layer).values():
             values = value.values() if isinstance(value, dict) else [value]

@@ -14,9 +14,11 @@ from offload.models.workspace import FETCH_COPIES, LEAST_CHUNK
 
 DEFAULT_CONTEXT = 256
 _SCORED_TOKENS = 64  # the least budget allows a plain forward of this many, with all their logits
+_ENCODER_SLACK = 32 * MB  # a config says little about what convolutions and padding take
 
 # Measured: the parts of torch that a first pass pages in, and the arenas' last, partly used slabs.
 _RUNTIME_BYTES = 32 * MB
+_CONVOLUTION_BYTES = 20 * MB
 _THREAD_BYTES = MB
 _MODULE_BYTES = 6000
 _UNIT_BYTES = 600
@@ -44,7 +46,7 @@ def describe(
         uses.append(held + footprint.workspace(prompt, min(chunk, prompt.length), itemsize))
     encoding = 0
     if is_seq2seq or footprint.encoder_length or not generates(model):
-        encoding = footprint.activations(Call(1, source), source, itemsize)
+        encoding = _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)
     step = Call(1, 1, context - 1)
     return Needs(
         name=name,
@@ -55,6 +57,7 @@ def describe(
         products=len(survey.tiers[Use.EVERY_TOKEN]),
         overhead=survey.plain_bytes
         + _RUNTIME_BYTES
+        + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
         + _UNIT_BYTES * sum(map(len, units)),

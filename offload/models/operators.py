@@ -33,7 +33,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     store = handles[0].contents.store
     if store.is_recording and (result := _record(func, args, kwargs)) is not None:
         return result
-    if store.is_started:
+    # Outside a pass a copy is the caller's own tensor, but `generate` runs encoders directly.
+    if store.is_started and (store.workspace.is_in_pass or func is aten.convolution.default):
         fetched = sum(handle.contents.bytes_to_read(handle.view_of) for handle in handles)
         store.workspace.cover_fetch(fetched, _largest_activation(func, args))
     return _run_on_copies(func, args, kwargs)

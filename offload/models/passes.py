@@ -49,16 +49,19 @@ def chunkable_length(model: Any) -> float:
         return 0
     text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
     names = inspect.signature(type(model).forward).parameters
-    is_causal = getattr(text, "is_causal", True) and all(
-        getattr(module, "is_causal", True) for module in model.get_decoder().modules()
+    decoder = model.get_decoder().modules()
+    is_causal = getattr(text, "is_decoder", True) and all(
+        getattr(each, "is_causal", True) for each in (text, *decoder)
+    )
+    # Older models mask in their own ways, and some take only one token after a cache.
+    is_modern = (
+        model._supports_sdpa or model._supports_attention_backend or model._can_compile_fullgraph
     )
     if (
-        not (layers and all(type(layer) in _APPENDING_LAYERS for layer in layers))
+        not (is_causal and is_modern and model._supports_default_dynamic_cache())
+        or not (layers and all(type(layer) in _APPENDING_LAYERS for layer in layers))
         or not ("cache" in names or "past_key_values" in names)
         or getattr(model, "_is_stateful", False)
-        or not model._supports_default_dynamic_cache()
-        or not is_causal
-        or getattr(text, "expert_capacity", None)
     ):
         return 0
     # These rotary embeddings change with the longest position of each call.
@@ -97,7 +100,7 @@ class Passes:
             with self._lock:
                 return self._run(module, own or MethodType(inner, module), args, kwargs)
 
-        model.forward = MethodType(forward, model)  # type: ignore[method-assign]
+        model.forward = MethodType(forward, model)
 
     def _run(
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -38,7 +38,7 @@ def save_pretrained(
     push_to_hub: bool = False,
     **others: Any,
 ) -> None:
-    """With `stored_dtype`, weights are saved as the checkpoint had them, not in the model's dtype."""
+    """With `stored_dtype`, weights are saved as they were stored, not in the model's dtype."""
     if push_to_hub:
         raise UsageError("Call model.push_to_hub(repo_id) instead of passing push_to_hub=True.")
     if not is_main_process:
@@ -123,7 +123,7 @@ def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, infix: str, mo
             used = 0
         shards[-1][name] = tensor
         used += tensor.nbytes
-    shard_of = {}
+    shard_of: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         filename = f"model{infix}{suffix}.safetensors"

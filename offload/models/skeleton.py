@@ -75,7 +75,7 @@ def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
         for source in origin.inputs if isinstance(origin, Recipe) else ():
             if parameter.is_floating_point() and not source.is_floating_point():
                 raise CheckpointError(
-                    f"{name} stores {key} as {source.dtype}, where a floating-point weight belongs. "
+                    f"{name} stores {key} as {source.dtype}, where a float belongs. "
                     "offload does not read quantized weights."
                 )
     if report["unexpected_keys"]:

@@ -122,7 +122,8 @@ def _stored_bytes(tensor: torch.Tensor) -> int:
 
 
 def _copied_bytes(module: nn.Module, parameter: Handle) -> int:
-    is_expert_stack = parameter.ndim == 3 and hasattr(module, "num_experts")
+    # transformers' experts interface sets this, and multiplies by one expert at a time.
+    is_expert_stack = parameter.ndim == 3 and hasattr(module, "is_transposed")
     if is_expert_stack and parameter.contents.weight is not None:
         return 0
     return parameter.contents.bytes_to_read(parameter.view_of)

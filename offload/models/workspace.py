@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from offload.base.sizes import MB
 from offload.kernels.product import Matrix
 from offload.memory.governor import Governor
 from offload.memory.system import trim_heap
@@ -22,6 +23,7 @@ FETCH_COPIES = 2  # a convolution reorders its weight
 _EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
+_UNTIDY_BYTES = 4 * MB
 _SHORTER = ", or use a shorter input or a smaller batch"
 
 
@@ -81,10 +83,12 @@ class Workspace:
         self._review(0)
 
     def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> None:
+        self._tidy_heap()
         if (x.shape, matrix) in self._covered:
             return
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
+            itemsize += 4 * (x.dtype is torch.float16)  # it is computed in float32
             self._raise_to("This input", outputs=footprint.logits(rows, matrix.outputs, itemsize))
         else:
             narrow, wide = sorted((matrix.inputs, matrix.outputs))
@@ -96,10 +100,14 @@ class Workspace:
         self._covered.add((x.shape, matrix))
 
     def cover_fetch(self, fetched: int, activation: int) -> None:
-        """Outside a pass, a copy of a weight is the caller's own tensor."""
-        if self.is_in_pass:
-            activations = _LIVE_ACTIVATIONS * activation
-            self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
+        activations = _LIVE_ACTIVATIONS * activation
+        self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
+        self._tidy_heap()
+
+    def _tidy_heap(self) -> None:
+        """Freed activations fragment the heap, which can grow to several times what is in use."""
+        if (churn := self._claim.activations + self._claim.fetched) > _UNTIDY_BYTES:
+            self._governor.trim_unless_room(self, churn * 3 // 4)
 
     def _review(self, held: int) -> None:
         if self._is_new or self.passes % _REVIEW_PASSES == 0:

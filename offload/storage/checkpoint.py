@@ -138,5 +138,5 @@ def _read_tensors(filename: str, file: File) -> dict[str, StoredTensor]:
 def _refuse_pointer(file: File) -> None:
     if file.size < 1024 and _LFS_POINTER in file.read(0, 32):
         raise CheckpointError(
-            f"{file.name} is a git-lfs pointer, not the file itself. Run `git lfs pull` in its folder."
+            f"{file.name} is a git-lfs pointer, not the file. Run `git lfs pull` in its folder."
         )
