@@ -2,6 +2,12 @@
 
 namespace offload {
 
+#if defined(OFFLOAD_X86)
+const bool bypasses_caches = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool bypasses_caches = false;
+#endif
+
 static std::vector<Kernels> detect() {
   std::vector<Kernels> levels{portable_kernels()};
 #if defined(OFFLOAD_X86)

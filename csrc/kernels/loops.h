@@ -15,6 +15,11 @@ namespace {
 
 constexpr Index kCacheLine = 64;
 
+inline void prefetch(const void* address) {
+  if (bypasses_caches) __builtin_prefetch(address, 0, 0);
+  else __builtin_prefetch(address, 0, 2);
+}
+
 template <Format F> constexpr Index kSize = F == Format::f32 ? 4 : 2;
 
 template <class V, Format F> inline typename V::Vector load(const char* source) {
@@ -66,7 +71,8 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   for (; i + per_line <= length; i += per_line) {
     UNROLL for (int r = 0; r < R; ++r) {
       const char* line = w + r * stride + i * kSize<F>;
-      __builtin_prefetch(line + R * stride, 0, 2);
+      // The next R rows are fetched in address order, which DRAM serves fastest.
+      prefetch(w + R * stride + (i * R + r * per_line) * kSize<F>);
       UNROLL for (Index j = 0; j < per_line; j += V::lanes) {
         add(r, i + j, load<V, F>(line + j * kSize<F>));
       }
@@ -203,7 +209,7 @@ template <class V> float sum(const float* source, Index count) {
   UNROLL for (int s = 0; s < streams; ++s) sums[s] = V::splat(0);
   for (Index i = 0; i < length; i += V::lanes) {
     UNROLL for (int s = 0; s < streams; ++s) {
-      __builtin_prefetch(source + s * length + i + 256, 0, 2);
+      prefetch(source + s * length + i + 256);
       sums[s] = V::fma(V::load(source + s * length + i), V::splat(1), sums[s]);
     }
   }

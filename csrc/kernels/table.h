@@ -17,6 +17,10 @@ constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use dif
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
+// Whether weights that are read once are fetched with the non-temporal hint. Measured on Zen 5,
+// that is 7% faster; on Intel's servers the hint skips the L2 cache that the prefetch relies on.
+extern const bool bypasses_caches;
+
 // Weights as stored. `data` need not be aligned, not even to an element.
 struct Rows {
   const char* data;
