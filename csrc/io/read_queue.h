@@ -1,7 +1,5 @@
 #pragma once
 
-
-
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>

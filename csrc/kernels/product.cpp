@@ -91,8 +91,7 @@ void Product::pack_activations() {
 }
 
 Index Product::outputs_per_task(const std::vector<Block>& blocks, Index token_groups) const {
-  if (!tiled_)
-    return op_.transposed ? round_up(ceil_div(op_.outputs, threads_), 128) : kDotOutputs;
+  if (!tiled_) return op_.transposed ? round_up(ceil_div(op_.outputs, threads_), 128) : kDotOutputs;
   Index outputs = 0;
   for (const Block& block : blocks) outputs += block.rows;
   if (op_.transposed) outputs = op_.outputs;

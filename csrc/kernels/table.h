@@ -11,8 +11,8 @@ using Index = std::ptrdiff_t;
 enum class Format { f32, bf16, f16 };
 constexpr int kFormatCount = 3;
 
-constexpr Index kDotTokens = 8;    // larger batches are multiplied in tiles
-constexpr Index kPanelDepth = 256; // 32-bit words of a weight row in one panel
+constexpr Index kDotTokens = 8;                  // larger batches are multiplied in tiles
+constexpr Index kPanelDepth = 256;               // 32-bit words of a weight row in one panel
 constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use different cache sets
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;

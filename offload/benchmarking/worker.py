@@ -59,7 +59,7 @@ def run_offload(job: Job) -> Measurement:
     )
     if opening.folder.fetch("tokenizer_config.json"):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
-    predicted = opening.plan(loads_next=True).tokens_per_second
+    predicted = opening.plan(loads_next=True, refresh=True).tokens_per_second
     model, seen = opening.load(), []
     result = time_model(model, job, lambda: seen.append(offload.stats(model)))
     offload.close(model)

@@ -36,6 +36,8 @@ _LEAST_SAMPLE_BYTES = 16 * MIB
 _DRIVE_SAMPLE_BYTES = 256 * MIB
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
+_PROCESSOR_SECONDS = 1.0
+_DRIVE_SECONDS = 1.5
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
 
@@ -83,7 +85,7 @@ def measure_processor(level: Level, length: int) -> dict[str, float]:
     x = torch.ones(1, 1, _MATRIX.inputs, dtype=torch.bfloat16 if level.has_bf16 else torch.float32)
     scans: list[float] = []
     products, steps = [], []
-    deadline = time.perf_counter() + 0.6
+    deadline = time.perf_counter() + _PROCESSOR_SECONDS
     while len(scans) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         if level.index is None:
@@ -142,7 +144,7 @@ def _measure_drive(
                 chunks = (os.urandom(MIB) for _ in range(_DRIVE_SAMPLE_BYTES // MIB))
                 files = [write_scratch(existing, chunks)]
                 break
-    return {"drive": read_rate(files, buffer_bytes, seconds=1)} if files else {}
+    return {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)} if files else {}
 
 
 def _cached(

@@ -56,7 +56,8 @@ class GrowingLayer(DynamicLayer):
     def written_bytes(self) -> int:
         """Pages stay committed after a crop, and each head ends in a partly used one."""
         return sum(
-            math.prod(buffer.shape[:-2]) * (self._most * buffer.shape[-1] * buffer.itemsize + mmap.PAGESIZE)
+            math.prod(buffer.shape[:-2])
+            * (self._most * buffer.shape[-1] * buffer.itemsize + mmap.PAGESIZE)
             for buffer in self._buffers
         )
 

@@ -120,12 +120,12 @@ class Opening:
     def needs(self) -> Needs:
         return self._build(has_data=False).needs
 
-    def plan(self, loads_next: bool = False) -> Plan:
+    def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs = self.needs
         budget = budget_for(needs, self._ram, is_real=loads_next)
         room = budget.limit - budget.outside - needs.overhead
-        rates = probe(self.level, self.folder.path, self.checkpoint.local_files, room)
+        rates = probe(self.level, self.folder.path, self.checkpoint.local_files, room, refresh)
         return make_plan(needs, budget, rates)
 
     def download(self) -> None:

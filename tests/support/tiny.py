@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedConfig
 
 VOCABULARY = 200
@@ -67,3 +68,17 @@ def token_ids(batch=1, length=12, seed=0):
 def relative_error(ours, reference):
     assert ours.shape == reference.shape
     return ((ours.double() - reference.double()).abs().max() / reference.abs().max()).item()
+
+
+def write_tokenizer(folder):
+    """One token for each of the first characters of Latin-1."""
+    names = ["<pad>", "<s>", "</s>", "<unk>", *map(chr, range(VOCABULARY - 4))]
+    tokenizer = Tokenizer(
+        models.BPE({name: i for i, name in enumerate(names)}, [], unk_token="<unk>")
+    )
+    tokenizer.decoder = decoders.Fuse()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, **special
+    ).save_pretrained(folder)

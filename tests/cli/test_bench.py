@@ -1,0 +1,59 @@
+import json
+import sys
+
+import gguf
+import torch
+from support.commands import invoke
+
+from offload.benchmarking.llama_gguf import write_gguf
+from offload.benchmarking.report import format_report
+from offload.models.opening import Opening
+
+QUICK = ("--prompt-tokens", 16, "--max-tokens", 3, "--repeats", 1)
+
+
+def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
+    stand_in = tmp_path / "llama bench"
+    stand_in.write_text(
+        f"#!{sys.executable}\nimport json, sys\n"
+        "assert open(sys.argv[2], 'rb').read(4) == b'GGUF'\n"
+        "print(json.dumps([{'avg_ts': 1 + int(sys.argv[sys.argv.index('-n') + 1])}]))"
+    )
+    stand_in.chmod(0o755)
+    peers = ("--against", "accelerate,llama.cpp", "--llama-bench", stand_in)
+    outcome = invoke("bench", "--synthetic", "20MB", "--ram", "2GB", *peers, *QUICK, "--json")
+    assert outcome.status == 0, outcome
+    result = json.loads(outcome.out)
+    ours, accelerate, llama = result["results"]
+    assert 10e6 < result["weight_bytes"] < 30e6
+    assert ours["peak_rss_bytes"] < 2e9
+    assert ours["share_of_limit"] > 0
+    assert accelerate["tokens_per_second"] > 0
+    assert (llama["prefill_tokens_per_second"], llama["tokens_per_second"]) == (1, 4)
+    assert "--ram 2GB" in format_report(result)
+    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["probe.json"]
+
+
+def test_a_budget_or_a_peer_that_cannot_work(llama):
+    assert "needs at least" in invoke("bench", llama, "--ram", "10MB", *QUICK).err
+    assert "is not one of" in invoke("bench", llama, "--against", "vllm").err
+    assert (
+        "not a program" in invoke("bench", "--against", "llama.cpp", "--llama-bench", "/none").err
+    )
+
+
+def test_the_gguf_copy_holds_the_same_weights(llama, reference, tmp_path):
+    opening = Opening(llama)
+    write_gguf(tmp_path / "a.gguf", opening.config, opening.checkpoint, opening.level)
+    tensors = {
+        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type))
+        for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors
+    }
+    layer = reference.model.layers[1]
+    assert torch.equal(tensors["blk.1.ffn_up.weight"], layer.mlp.up_proj.weight)
+    assert torch.equal(tensors["output_norm.weight"], reference.model.norm.weight)
+    assert torch.equal(
+        tensors["blk.1.attn_q.weight"][:4], layer.self_attn.q_proj.weight[[0, 8, 1, 9]]
+    )

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from support.tiny import write_tiny, write_tokenizer
+
+from offload.memory.cyclic import CyclicStream
+from offload.models import weight
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["OFFLOAD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A folder with a tiny Llama and a tokenizer. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("llama")
+    write_tiny(folder, tie_word_embeddings=True, max_position_embeddings=1024)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(llama):
+    model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    return model.requires_grad_(False)
+
+
+@pytest.fixture
+def streaming(monkeypatch):
+    """A tiny model fits in the slack of any budget. This cuts it up and keeps a third at most."""
+    resize = CyclicStream.resize
+
+    def resize_to_a_third(stream, allowance):
+        resize(stream, min(allowance, max(stream.demand.least, stream.demand.total // 3)))
+
+    monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
+    monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Downloads a model and returns its name. Skips without the Hub, unless CI requires it."""
+
+    def download(name):
+        patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
+        try:
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        except Exception as error:
+            if os.environ.get("OFFLOAD_TESTS_REQUIRE_HUB"):
+                raise
+            pytest.skip(f"{name} is out of reach: {type(error).__name__}")
+        return name
+
+    return download

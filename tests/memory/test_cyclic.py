@@ -1,0 +1,151 @@
+import itertools
+import random
+import time
+
+import pytest
+import torch
+from support.interrupts import interrupt_at
+
+from offload.base.native import bytes_at
+from offload.memory import governor as governor_module
+from offload.memory.budget import Budget
+from offload.memory.cgroups import MemoryLimit
+from offload.memory.cyclic import CyclicStream, spread
+from offload.memory.governor import Governor
+from offload.memory.residency import State
+from offload.models import weight as weight_module
+from offload.models.weight import Weight
+from offload.storage.files import Extent, LocalFile
+
+ROW = 100
+
+
+class Cycle:
+    """Twenty weights of random bytes under a governor."""
+
+    def __init__(self, folder, seed, margin=None):
+        self.rng = random.Random(seed)
+        sizes = [ROW * self.rng.randint(1, 900) for _ in range(20)]
+        self.data = self.rng.randbytes(sum(sizes) + 13)
+        (folder / "data").write_bytes(self.data)
+        file, starts = LocalFile(folder / "data"), itertools.accumulate([13, *sizes])
+        extents = [Extent(file, *pair) for pair in zip(starts, sizes, strict=False)]
+        self.weights = [Weight([extent], torch.uint8, ROW) for extent in extents]
+        for weight in self.weights:
+            weight.divide()
+        self.units = [unit for weight in self.weights for unit in weight.units]
+        self.stream = CyclicStream([self.units], 10**7)
+        self.governor = Governor(self.stream, Budget(10**7, 10**7, margin=margin), 0)
+
+    def allow(self, length):
+        self.governor.claim(self, 10**7 - max(length, self.stream.demand.least), "The test")
+
+    def check(self, weight, start=0, stop=None):
+        stop, seen = stop or weight.rows, bytearray()
+
+        def consume(blocks):
+            for address, first, rows in blocks:
+                assert first * ROW == len(seen)
+                seen.extend(bytes_at(address, rows * ROW))
+
+        self.governor.run(self.stream.read, weight.span(start, stop), consume)
+        offset = weight.extents[0].offset
+        assert seen == self.data[offset + start * ROW : offset + stop * ROW]
+
+    def go_round(self):
+        for weight in self.weights:
+            self.check(weight)
+
+    def in_memory(self):
+        return sum(unit.size for unit in self.units if unit.state is not State.ABSENT)
+
+
+@pytest.fixture(autouse=True)
+def small_units(monkeypatch):
+    monkeypatch.setattr(weight_module, "UNIT_BYTES", 20_000)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_order_and_any_budget_give_the_right_bytes(tmp_path, seed):
+    cycle = Cycle(tmp_path, seed)
+    rng, position = cycle.rng, 0
+    for step in range(500):
+        if step % 23 == 0:
+            cycle.allow(allowance := rng.randint(cycle.stream.demand.least, 1_300_000))
+        position = rng.randrange(20) if rng.random() < 0.2 else (position + 1) % 20
+        weight = cycle.weights[position]
+        start = rng.randrange(weight.rows) if rng.random() < 0.1 else 0
+        cycle.check(weight, start)
+        assert cycle.in_memory() <= cycle.stream.held_bytes <= allowance
+
+
+def test_a_learned_cycle_reads_only_what_is_not_kept_and_runs_across_its_end(tmp_path):
+    cycle = Cycle(tmp_path, 0)
+    cycle.rng.shuffle(cycle.weights)
+    cycle.allow(cycle.stream.demand.total // 2)
+    cycle.go_round()
+    cycle.go_round()
+    reader, submitted = cycle.stream.residency.reader, []
+    submit = reader.submit
+    reader.submit = lambda extents, *rest: submitted.extend(extents) or submit(extents, *rest)
+    cycle.go_round()
+    streamed = [unit for weight in cycle.weights for unit in weight.units if unit.home is None]
+    assert sorted(submitted) == sorted(unit.extent for unit in streamed)
+    assert all(unit.state is State.LOADING for unit in streamed[:2])
+
+
+def test_what_fits_is_read_once(tmp_path):
+    cycle = Cycle(tmp_path, 0)
+    cycle.allow(cycle.stream.demand.total)
+    for _ in range(3):
+        cycle.go_round()
+    assert cycle.stream.residency.ring_bytes == 0
+    assert cycle.stream.residency.reader.bytes_read <= cycle.stream.demand.total
+
+
+@pytest.mark.parametrize("kept", [10, 300, 900, 990])
+def test_what_is_kept_and_what_streams_are_spread_evenly(kept):
+    order = spread(range(1000))
+    for part in (order[:kept], order[kept:]):
+        gaps = [b - a for a, b in itertools.pairwise(sorted(part))]
+        assert max(gaps) <= 3 * 1000 / len(part)
+
+
+def test_ctrl_c_at_any_line_leaves_the_stream_whole(tmp_path):
+    cycle = Cycle(tmp_path, 0)
+    del cycle.weights[6:]
+    interrupted = 0
+    for _ in range(400):
+        try:
+            with interrupt_at(cycle.rng.randrange(1, 2500)):
+                cycle.allow(cycle.rng.randrange(1_000_000))
+                cycle.go_round()
+        except KeyboardInterrupt:
+            interrupted += 1
+        if cycle.rng.random() < 0.7:
+            cycle.go_round()
+            assert cycle.in_memory() <= cycle.stream.held_bytes
+    assert interrupted > 100
+
+
+def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
+    free = [10**7]
+    monkeypatch.setattr(governor_module, "system_memory", lambda: MemoryLimit(10**8, free[0]))
+    monkeypatch.setattr(governor_module, "WATCH_SECONDS", 0.01)
+    cycle = Cycle(tmp_path, 0, margin=400_000)
+    cycle.governor.claim(cycle, 0, "The test")
+    cycle.go_round()
+    assert cycle.stream.keeps_everything
+
+    free[0] = 0  # nothing calls the model now: the watcher must act by itself
+    while cycle.stream.kept_bytes:
+        time.sleep(0.01)
+    cycle.go_round()
+    assert cycle.in_memory() <= cycle.stream.demand.least
+
+    free[0] = 10**7
+    time.sleep(0.05)
+    cycle.governor.review(0)
+    cycle.governor.claim(cycle, 0, "The test")
+    cycle.go_round()
+    assert cycle.stream.keeps_everything

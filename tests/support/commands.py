@@ -1,0 +1,37 @@
+"""Running the `offload` command, in this process or in its own."""
+
+import io
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from offload.cli.main import main
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def invoke(*arguments, stdin=b""):
+    """In this process, which saves the seconds of importing torch."""
+    out, err = io.StringIO(), io.StringIO()
+    streams = {"stdin": io.TextIOWrapper(io.BytesIO(stdin)), "stdout": out, "stderr": err}
+    with (
+        mock.patch.multiple(sys, argv=["offload", *map(str, arguments)], **streams),
+        mock.patch.object(signal, "signal"),
+    ):
+        try:
+            main()
+        except SystemExit as leaving:
+            return Outcome(leaving.code or 0, out.getvalue(), err.getvalue())
+    raise AssertionError("the command did not exit")
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)

@@ -1,0 +1,30 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = {
+    "demo.py": (SMALL, r"(?s)Budget 89\.7 MB.*Predicted.*sky.*tokens at"),
+    "translate.py": ("google-t5/t5-small", "Das Haus ist klein"),
+    "wrap_module.py": (None, "same answer: True"),
+}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_example(path, from_hub, capsys):
+    model, expected = EXAMPLES[path.name]
+    if model:
+        from_hub(model)
+    runpy.run_path(str(path))
+    assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_readme_python_on_a_smaller_model(from_hub, capsys):
+    [code] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", from_hub(SMALL)), {})
+    assert "scatter" in capsys.readouterr().out
