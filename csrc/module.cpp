@@ -77,6 +77,7 @@ static void bind_reads(nb::module_& module) {
       .def("wait", &ReadQueue::wait, WithoutGil())
       .def("cancel", &ReadQueue::cancel, WithoutGil())
       .def("cancel_all", &ReadQueue::cancel_all, WithoutGil())
+      .def("stop", &ReadQueue::stop, WithoutGil())
       .def("bytes_read", &ReadQueue::bytes_read)
       .def("busy_seconds", &ReadQueue::busy_seconds);
 }

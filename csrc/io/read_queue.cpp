@@ -27,13 +27,14 @@ ReadQueue::ReadQueue(int threads, int64_t piece, int64_t window) : piece_(piece)
   }
 }
 
-ReadQueue::~ReadQueue() {
+void ReadQueue::stop() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   startable_.notify_all();
   for (std::thread& worker : workers_) worker.join();
+  workers_.clear();
 }
 
 int64_t ReadQueue::submit(const std::vector<Read>& reads, int priority) {

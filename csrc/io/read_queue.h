@@ -28,7 +28,7 @@ class ReadQueue {
 public:
   // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
   ReadQueue(int threads, int64_t piece, int64_t window);
-  ~ReadQueue();
+  ~ReadQueue() { stop(); }
 
   int64_t submit(const std::vector<Read>& reads, int priority);
   // Moves what has not started to priority 0.
@@ -38,6 +38,8 @@ public:
   // On return from either, nothing more is written for the cancelled tickets.
   void cancel(int64_t ticket);
   void cancel_all();
+  // Ends the threads. Nothing may be submitted afterwards.
+  void stop();
 
   int64_t bytes_read();
   double busy_seconds();

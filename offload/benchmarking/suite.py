@@ -7,9 +7,9 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +21,7 @@ from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
 from offload.memory.cpu import cpu_name
 from offload.memory.system import system_memory
-from offload.models.opening import Opening
+from offload.models.opening import Opening, budget_for
 
 PEERS = ("llama.cpp", "accelerate", "transformers")
 
@@ -160,6 +160,8 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
         prompt = random.Random(0).choices(
             range(opening.config.get_text_config().vocab_size), k=count
         )
+    for size in benchmark.budgets:
+        budget_for(opening.needs, replace(cast(ProcessSize, opening.ram), size=size), is_real=False)
     opening.download()
     return opening, prompt
 

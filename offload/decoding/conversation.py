@@ -10,7 +10,7 @@ from transformers import TextStreamer
 
 from offload.base.errors import BudgetError, UsageError, first_line
 from offload.decoding.timing import TokenClock
-from offload.models.passes import chunkable_length
+from offload.models.passes import CACHE_NAMES, chunkable_length
 
 _log = logging.getLogger("offload")
 
@@ -103,9 +103,7 @@ class Conversation:
             _log.warning(f"\nThe answer was cut short. {error}")
             reason = "budget"
         else:
-            self._cache = {
-                name: output[name] for name in ("cache", "past_key_values") if name in output
-            }
+            self._cache = {name: output[name] for name in output if name in CACHE_NAMES}
             self._cached_ids = ids + clock.token_ids[:-1]
             reason = _finish_reason(model, clock.token_ids, sampling.max_tokens, room)
         text = self._tokenizer.decode(clock.token_ids, skip_special_tokens=True)

@@ -25,6 +25,10 @@ class Needs:
     step_bytes: int  # the activations and logits of one token
     least_workspace: int  # for any use that the least budget must allow, cache included
 
+    def without_padding(self, length: int) -> int:
+        """Units take a little more RAM than their weights, for alignment."""
+        return min(length, length * self.weight_bytes // max(1, self.demand.total))
+
     @property
     def least(self) -> int:
         return self.overhead + self.least_workspace + self.demand.least
@@ -94,8 +98,8 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates) -> Plan:
     allowance = max(demand.least, budget.limit - other - needs.cache_bytes)
     ring = demand.ring_for(allowance)
     kept = min(demand.total, allowance - ring)
-    streamed = max(0, demand.cycle - kept)
-    on_demand = demand.total - kept - streamed
+    streamed = needs.without_padding(max(0, demand.cycle - kept))
+    on_demand = needs.without_padding(demand.total - max(kept, demand.cycle))
     # Half-way through the context, on average.
     work = TokenWork(needs.products, demand.cycle, streamed, needs.cache_bytes // 2)
     tokens_per_second, bottleneck = predict(work, rates)
@@ -107,7 +111,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates) -> Plan:
         budget_bytes=budget.limit,
         least_budget_bytes=budget.least_for(needs.least),
         weight_bytes=needs.weight_bytes,
-        resident_bytes=max(0, needs.weight_bytes - streamed - on_demand),
+        resident_bytes=needs.weight_bytes - streamed - on_demand,
         streamed_bytes=streamed,
         on_demand_bytes=on_demand,
         buffer_bytes=ring,

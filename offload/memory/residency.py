@@ -166,6 +166,6 @@ class Residency:
 
 
 def _shut_down(reader: Reader, arenas: list[Arena]) -> None:
-    reader.cancel_all()
+    reader.close()
     for arena in arenas:
         arena.release_from(0)

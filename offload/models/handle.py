@@ -139,7 +139,7 @@ class Handle(torch.Tensor):
 
     # What follows reaches a tensor's memory without the dispatcher, so each needs an answer.
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.contents.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -123,28 +123,28 @@ class Opening:
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs = self.needs
-        budget = budget_for(needs, self._ram, is_real=loads_next)
+        budget = budget_for(needs, self.ram, is_real=loads_next)
         room = budget.limit - budget.outside - needs.overhead
         rates = probe(self.level, self.folder.path, self.checkpoint.local_files, room, refresh)
         return make_plan(needs, budget, rates)
 
     def download(self) -> None:
         if not self.checkpoint.is_local:
-            budget_for(self.needs, self._ram)
+            budget_for(self.needs, self.ram)
             self.folder.download(self.checkpoint.files)
             self.checkpoint = read_checkpoint(self.folder, self._filenames)
 
     def load(self) -> Any:
         self.download()
         draft = self._build(has_data=True)
-        budget = budget_for(draft.needs, self._ram)
+        budget = budget_for(draft.needs, self.ram)
         read_small_tensors(draft.model)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
         draft.start(budget, self.checkpoint.local_files, self._options.ctx_size, stored)
         return draft.model
 
     @cached_property
-    def _ram(self) -> Size | ProcessSize | None:
+    def ram(self) -> Size | ProcessSize | None:
         """The rest of the process is measured once, so that the plan and the load agree."""
         if not isinstance(ram := self._options.ram, ProcessSize):
             return ram

@@ -95,6 +95,7 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
     try:
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
+        meta_kwargs.pop("device", None)
         result = func(*meta_args, **meta_kwargs)
     except (RuntimeError, NotImplementedError):  # the result's shape depends on the values
         return None

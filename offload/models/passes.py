@@ -15,11 +15,11 @@ from offload.models import kv_cache
 from offload.models.footprint import Call, Footprint, default_cache_layers, generates
 from offload.models.workspace import Workspace
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
 _CHUNKABLE = {
     *_TOKEN_AXES,
-    *_CACHE_NAMES,
+    *CACHE_NAMES,
     *("attention_mask", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states"),
 }
 _APPENDING_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, kv_cache.GrowingLayer)
@@ -107,7 +107,7 @@ class Passes:
     ) -> Any:
         workspace = self._workspace
         given = dict(zip(self._positional, args, strict=False)) | kwargs
-        cache = next((given[name] for name in _CACHE_NAMES if given.get(name) is not None), None)
+        cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         cache = cache if hasattr(cache, "get_seq_length") else None
         call = self._describe(model, given, cache) if self._generates else None
         try:
@@ -190,7 +190,7 @@ class Passes:
         chunk: int,
     ) -> Any:
         cache_name = "cache" if "cache" in self._parameters else "past_key_values"
-        common = {name: value for name, value in given.items() if name not in _CACHE_NAMES}
+        common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows
         logits, states = _Joined(call.logit_rows), list[_Joined]()

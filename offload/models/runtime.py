@@ -107,12 +107,12 @@ class Runtime:
 
     def stats(self) -> Stats:
         stream, store, needs = self._stream, self._store, self.needs
-        absent = needs.demand.total - stream.kept_bytes
+        absent = needs.without_padding(needs.demand.total - stream.kept_bytes)
         return Stats(
             budget_bytes=self._governor.budget.limit,
             peak_bytes=self._governor.peak_bytes,
             weight_bytes=needs.weight_bytes,
-            resident_bytes=0 if self._governor.is_closed else max(0, needs.weight_bytes - absent),
+            resident_bytes=0 if self._governor.is_closed else needs.weight_bytes - absent,
             passes=store.workspace.passes,
             bytes_read=stream.residency.reader.bytes_read,
             read_seconds=stream.residency.reader.busy_seconds,

@@ -83,6 +83,12 @@ class Reader:
         if not self._is_inherited:
             self._queue.cancel_all()
 
+    def close(self) -> None:
+        """Ends the threads. The counters stay readable."""
+        if not self._is_inherited:
+            self._queue.cancel_all()
+            self._queue.stop()
+
     @property
     def bytes_read(self) -> int:
         return self._queue.bytes_read()

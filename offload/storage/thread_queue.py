@@ -70,6 +70,10 @@ class ThreadQueue:
             self._batches.clear()
             self._changed.wait_for(lambda: not self._running)
 
+    def stop(self) -> None:
+        for worker in list(self._workers):
+            worker.join()
+
     def bytes_read(self) -> int:
         return self._bytes_read
 

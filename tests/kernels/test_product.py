@@ -13,7 +13,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def multiply(level, x, weight, bias=None, transposed=False, cuts=(), skew=0):
-    """`weight` is [outputs, inputs]. It is stored `skew` bytes off alignment, and cut into blocks."""
+    """`weight` is [outputs, inputs]. It is stored `skew` bytes off alignment, in blocks."""
     stored = (weight.t() if transposed else weight).contiguous()
     memory = torch.cat([torch.zeros(skew, dtype=torch.uint8), stored.flatten().view(torch.uint8)])
     matrix = Matrix(weight.dtype, weight.shape[1], weight.shape[0], transposed)

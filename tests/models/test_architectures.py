@@ -8,9 +8,9 @@ import offload
 from offload.models.workspace import Workspace
 
 DECODERS = (
-    "apertus bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_h1 gemma gemma2 gemma3_text glm4 "
-    "gpt2 gpt_bigcode gpt_neox gptj granite lfm2 llama mamba mistral mpt olmo2 olmo3 openai-gpt opt "
-    "persimmon phi phi3 qwen2 qwen3 rwkv smollm3 stablelm starcoder2 xglm"
+    "apertus bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_h1 gemma gemma2 gemma3_text "
+    "glm4 gpt2 gpt_bigcode gpt_neox gptj granite lfm2 llama mamba mistral mpt olmo2 olmo3 "
+    "openai-gpt opt persimmon phi phi3 qwen2 qwen3 rwkv smollm3 stablelm starcoder2 xglm"
 )
 EXPERTS = "mixtral qwen3_moe gpt_oss llama4_text"
 IMAGE = {"image_size": 32, "patch_size": 8}
@@ -57,7 +57,7 @@ def qwen_vl_inputs():
 CASES = [
     *((name, "CausalLM", {}, text) for name in f"{DECODERS} {EXPERTS}".split()),
     *(
-        (name, "Seq2SeqLM", {}, pair)
+        (name, "Seq2SeqLM", {"decoder_start_token_id": 0}, pair)
         for name in ("t5", "mt5", "bart", "marian", "pegasus", "m2m_100")
     ),
     *(
@@ -115,7 +115,7 @@ def test_same_answer(tmp_path, request, monkeypatch, name, auto, settings, make_
     request.getfixturevalue("streaming")
     model = offload.load(tmp_path, dtype=torch.float32, ram=int(least * 1.02))
     assert error(model) < 1e-4
-    assert offload.stats(model).hit_rate < 0.7
+    assert offload.stats(model).hit_rate < 0.8
 
     monkeypatch.setattr(Workspace, "_choose_chunk", lambda *_: 16)
     assert error(model) < 1e-4

@@ -46,7 +46,10 @@ def test_a_pipeline_and_a_streamer(model, reference, llama):
     expected = transformers.pipeline("text-generation", reference, tokenizer=tokenizer)(
         "Hi", **options
     )
-    assert transformers.pipeline("text-generation", model)("Hi", **options) == expected
+    assert (
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer)("Hi", **options)
+        == expected
+    )
 
     streamer = transformers.TextIteratorStreamer(tokenizer, skip_special_tokens=True, timeout=60)
     arguments = {**tokenizer("Hi", return_tensors="pt"), **options, "streamer": streamer}

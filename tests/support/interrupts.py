@@ -12,7 +12,7 @@ _PACKAGE = str(Path(offload.__file__).parent)
 
 @contextmanager
 def interrupt_at(line):
-    """Raises KeyboardInterrupt at the given count of offload's own lines. Yields those it passed."""
+    """Raises KeyboardInterrupt at the given count of offload's own lines. Yields those passed."""
     passed = []
 
     def trace(frame, event, _):
