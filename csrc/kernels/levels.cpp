@@ -1,12 +1,18 @@
 #include "levels.h"
 
+#include <cstdlib>
+
 namespace offload {
 
+bool prefers_one_stream() {
+  // The variable lets one machine test and time both ways.
+  if (const char* forced = std::getenv("OFFLOAD_ONE_STREAM")) return *forced == '1';
 #if defined(OFFLOAD_X86)
-const bool bypasses_caches = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+  return __builtin_cpu_is("amd");
 #else
-const bool bypasses_caches = false;
+  return false;
 #endif
+}
 
 static std::vector<Kernels> detect() {
   std::vector<Kernels> levels{portable_kernels()};

@@ -14,11 +14,7 @@ namespace offload {
 namespace {
 
 constexpr Index kCacheLine = 64;
-
-inline void prefetch(const void* address) {
-  if (bypasses_caches) __builtin_prefetch(address, 0, 0);
-  else __builtin_prefetch(address, 0, 2);
-}
+constexpr Index kLead = 3072; // bytes by which a single stream's prefetch runs further ahead
 
 template <Format F> constexpr Index kSize = F == Format::f32 ? 4 : 2;
 
@@ -56,7 +52,7 @@ template <class V> void narrow_to_bf16(const float* source, char* target, Index 
 
 // Every row is summed in the same order whatever R and T are, so neither the split into units
 // nor the thread count changes a result.
-template <class V, Format F, int R, int T>
+template <class V, Format F, bool OneStream, int R, int T>
 inline void dot_block(const char* w, Index stride, Index length, const float* x, Index x_stride,
                       float* out, Index out_stride) {
   constexpr Index per_line = kCacheLine / kSize<F>;
@@ -71,8 +67,9 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   for (; i + per_line <= length; i += per_line) {
     UNROLL for (int r = 0; r < R; ++r) {
       const char* line = w + r * stride + i * kSize<F>;
-      // The next R rows are fetched in address order, which DRAM serves fastest.
-      prefetch(w + R * stride + (i * R + r * per_line) * kSize<F>);
+      if constexpr (OneStream)
+        __builtin_prefetch(w + R * stride + kLead + (i * R + r * per_line) * kSize<F>, 0, 0);
+      else __builtin_prefetch(line + R * stride, 0, 2);
       UNROLL for (Index j = 0; j < per_line; j += V::lanes) {
         add(r, i + j, load<V, F>(line + j * kSize<F>));
       }
@@ -89,24 +86,25 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   }
 }
 
-template <class V, Format F, int T>
+template <class V, Format F, bool OneStream, int T>
 void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_stride) {
   constexpr int fitting = V::accumulators / T;
-  constexpr int R = fitting >= 8 ? 8 : fitting >= 4 ? 4 : 2;
+  constexpr int most = !OneStream ? 8 : T == 1 ? 2 : 4;
+  constexpr int R = fitting >= most ? most : fitting >= 4 ? 4 : 2;
   Index r = 0;
   for (; r + R <= w.count; r += R)
-    dot_block<V, F, R, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
-                          out_stride);
+    dot_block<V, F, OneStream, R, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride,
+                                     out + r, out_stride);
   for (; r < w.count; ++r)
-    dot_block<V, F, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
-                          out_stride);
+    dot_block<V, F, OneStream, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride,
+                                     out + r, out_stride);
 }
 
-template <class V, Format F>
+template <class V, Format F, bool OneStream>
 void dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
   using Kernel = void (*)(Rows, const float*, Index, float*, Index);
-  constexpr Kernel by_tokens[] = {dot_tokens<V, F, 1>, dot_tokens<V, F, 2>, dot_tokens<V, F, 3>,
-                                  dot_tokens<V, F, 4>};
+  constexpr Kernel by_tokens[] = {dot_tokens<V, F, OneStream, 1>, dot_tokens<V, F, OneStream, 2>,
+                                  dot_tokens<V, F, OneStream, 3>, dot_tokens<V, F, OneStream, 4>};
   for (Index t = 0; t < tokens; t += 4)
     by_tokens[tokens - t < 4 ? tokens - t - 1 : 3](w, x + t * x_stride, x_stride,
                                                    out + t * out_stride, out_stride);
@@ -202,14 +200,14 @@ void transpose(const float* source, Index source_stride, float* target, Index ta
 }
 
 // Reads eight distant streams at once, which keeps the most loads in flight. The probe times it.
-template <class V> float sum(const float* source, Index count) {
+template <class V, int Locality> float sum(const float* source, Index count) {
   constexpr int streams = 8;
   const Index length = count / streams / kMaxLanes * kMaxLanes;
   typename V::Vector sums[streams];
   UNROLL for (int s = 0; s < streams; ++s) sums[s] = V::splat(0);
   for (Index i = 0; i < length; i += V::lanes) {
     UNROLL for (int s = 0; s < streams; ++s) {
-      prefetch(source + s * length + i + 256);
+      __builtin_prefetch(source + s * length + i + 256, 0, Locality);
       sums[s] = V::fma(V::load(source + s * length + i), V::splat(1), sums[s]);
     }
   }
@@ -219,8 +217,9 @@ template <class V> float sum(const float* source, Index count) {
   return total;
 }
 
-template <class V, Format F> constexpr FormatKernels format_kernels() {
-  return {kSize<F>, widen<V, F>, dot<V, F>, axpy<V, F>};
+template <class V, Format F> FormatKernels format_kernels() {
+  return {kSize<F>, widen<V, F>, prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
+          axpy<V, F>};
 }
 
 template <class V> Kernels make_kernels(const char* name) {
@@ -234,7 +233,7 @@ template <class V> Kernels make_kernels(const char* name) {
           {nullptr, nullptr},
           narrow_to_bf16<V>,
           transpose<V>,
-          sum<V>};
+          prefers_one_stream() ? sum<V, 0> : sum<V, 2>};
 }
 
 } // namespace

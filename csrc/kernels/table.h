@@ -17,9 +17,9 @@ constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use dif
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
-// Whether weights that are read once are fetched with the non-temporal hint. Measured on Zen 5,
-// that is 7% faster; on Intel's servers the hint skips the L2 cache that the prefetch relies on.
-extern const bool bypasses_caches;
+// How weights are best drawn from RAM. AMD's cores are fastest on few rows, prefetched in address
+// order with the non-temporal hint; Intel's on eight rows at once, prefetched into L2.
+bool prefers_one_stream();
 
 // Weights as stored. `data` need not be aligned, not even to an element.
 struct Rows {

@@ -1,6 +1,8 @@
 """One timed run. Takes a Job as JSON on stdin, and prints a Measurement as its last line."""
 
+import itertools
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -16,39 +18,39 @@ from offload.decoding.timing import TokenClock
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 
 _ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
-_DRIVE_SECONDS = 3
+_DRIVE_SECONDS = 5
+_COMPARED_TOKENS = 16
+
+
+def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> TokenClock:
+    import torch
+
+    clock = TokenClock(on_token=on_token)
+    with torch.inference_mode():
+        model.generate(
+            input_ids=torch.tensor([ids]),
+            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+            min_new_tokens=count,
+            max_new_tokens=count,
+            do_sample=False,
+            num_beams=1,
+            streamer=clock,
+        )
+    return clock
 
 
 def time_model(model: Any, job: Job, on_decoded: Callable[[], object] | None = None) -> Measurement:
-    import torch
-
-    def generate(ids: list[int], count: int, on_token: Any = None) -> TokenClock:
-        clock = TokenClock(on_token=on_token)
-        with torch.inference_mode():
-            model.generate(
-                input_ids=torch.tensor([ids]),
-                attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-                min_new_tokens=count,
-                max_new_tokens=count,
-                do_sample=False,
-                num_beams=1,
-                streamer=clock,
-            )
-        return clock
-
-    generate(job.prompt, 1)  # as llama-bench warms up
-    prefill = generate(job.prompt, 1).first_token_seconds
-    decode = generate(job.prompt[: job.context], job.new_tokens + 1, on_decoded).decode_seconds
-    return Measurement(
-        len(job.prompt) / prefill, prefill, job.new_tokens / decode, peak_process_bytes()
-    )
+    generate(model, job.prompt, 1)  # as llama-bench warms up
+    prefill = generate(model, job.prompt, 1).first_token_seconds
+    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, on_decoded)
+    rate = job.new_tokens / clock.decode_seconds
+    return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes())
 
 
 def run_offload(job: Job) -> Measurement:
     import offload
-    from offload.memory.probe import measure_processor, read_rate
+    from offload.memory.probe import RamSample, read_rate
     from offload.models.opening import Opening
-    from offload.storage.files import LocalFile
 
     opening = Opening(
         job.model,
@@ -62,18 +64,30 @@ def run_offload(job: Job) -> Measurement:
     predicted = opening.plan(loads_next=True, refresh=True).tokens_per_second
     model, seen = opening.load(), []
     result = time_model(model, job, lambda: seen.append(offload.stats(model)))
-    offload.close(model)
-
     first, last, seconds = seen[0], seen[-1], job.new_tokens / result.tokens_per_second
     multiplied, read = last.kernel_bytes - first.kernel_bytes, last.bytes_read - first.bytes_read
-    sample = min(1024, system_memory().available // 2 // MIB // 16 * 16) * MIB
-    ram = measure_processor(opening.level, sample)["ram"]
-    files = [LocalFile(file.path) for file in opening.checkpoint.local_files]
-    drive = read_rate(files, 64 * MIB, _DRIVE_SECONDS) if last.hit_rate < 1 else None
+
+    drive = None
+    if last.hit_rate < 1:
+        drive = read_rate(opening.checkpoint.local_files, 64 * MIB, _DRIVE_SECONDS)
+    # On a shared machine RAM's rate drifts within seconds, so it is timed between tokens.
+    sample, scans = RamSample(opening.level, system_memory().available // 2), []
+
+    def compare() -> None:
+        seen.append(offload.stats(model))
+        scans.append(sample.read_rate())
+
+    seen.clear()
+    generate(model, job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS) + 1, compare)
+    kernel = statistics.median(
+        (new.kernel_bytes - old.kernel_bytes) / (new.kernel_seconds - old.kernel_seconds)
+        for old, new in itertools.pairwise(seen)
+    )
+    ram = statistics.median(scans)
     return replace(
         result,
         predicted_tokens_per_second=predicted,
-        kernel_bytes_per_second=multiplied / (last.kernel_seconds - first.kernel_seconds),
+        kernel_bytes_per_second=kernel,
         ram_limit_bytes_per_second=ram,
         drive_bytes_per_second=read / seconds if drive else None,
         drive_limit_bytes_per_second=drive,

@@ -61,8 +61,8 @@ def probe(
     is_direct = all(file.is_direct for file in files)
     processor = _cached(
         f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads",
-        min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES * _MATRIX_BYTES,
-        lambda length: measure_processor(level, length),
+        _sample_bytes(room),
+        lambda length: _measure_processor(level, length),
         ("ram", "kernel", "step_seconds"),
         refresh,
     )
@@ -78,32 +78,45 @@ def probe(
     )
 
 
-def measure_processor(level: Level, length: int) -> dict[str, float]:
-    arena = Arena(length)
-    ctypes.memset(arena.address, 0x3C, length)  # a small normal number in every float format
-    values = torch.frombuffer(native.bytes_at(arena.address, length), dtype=torch.float32)
+class RamSample:
+    def __init__(self, level: Level, room: int) -> None:
+        self._level = level
+        self.length = _sample_bytes(room)
+        self.arena = Arena(self.length)
+        ctypes.memset(self.arena.address, 0x3C, self.length)  # a small normal number in any format
+
+    def read_rate(self) -> float:
+        address, start = self.arena.address, time.perf_counter()
+        if self._level.index is None:
+            torch.frombuffer(native.bytes_at(address, self.length), dtype=torch.float32).sum()
+        else:
+            native.core.sum(self._level.index, torch.get_num_threads(), address, self.length // 4)
+        return self.length / (time.perf_counter() - start)
+
+
+def _sample_bytes(room: int) -> int:
+    return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
+
+
+def _measure_processor(level: Level, length: int) -> dict[str, float]:
+    sample = RamSample(level, length)
     x = torch.ones(1, 1, _MATRIX.inputs, dtype=torch.bfloat16 if level.has_bf16 else torch.float32)
     scans: list[float] = []
     products, steps = [], []
     deadline = time.perf_counter() + _PROCESSOR_SECONDS
     while len(scans) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        if level.index is None:
-            values.sum()
-        else:
-            native.core.sum(level.index, torch.get_num_threads(), arena.address, len(values))
-        scans.append(time.perf_counter() - start)
+        scans.append(sample.read_rate())
         for offset in range(0, length, _MATRIX_BYTES):
             product = start_product(level, x, _MATRIX, None)
             start = time.perf_counter()
-            product.multiply([(arena.address + offset, 0, _MATRIX.outputs)])
+            product.multiply([(sample.arena.address + offset, 0, _MATRIX.outputs)])
             middle = time.perf_counter()
             wide = x.to(torch.float32)
             x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
             steps.append(time.perf_counter() - middle)
             products.append(middle - start)
     return {
-        "ram": length / statistics.median(scans),
+        "ram": statistics.median(scans),
         "kernel": _MATRIX_BYTES / statistics.median(products),
         "step_seconds": statistics.median(steps),
     }

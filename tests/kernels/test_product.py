@@ -1,8 +1,10 @@
 import itertools
+import os
 import random
 
 import pytest
 import torch
+from support.commands import python
 
 from offload import OffloadError
 from offload.base import native
@@ -77,6 +79,15 @@ def test_the_probe_reads_every_value(level):
     values = torch.ones(3 * 2**20 + 77)
     index = choose_level(level).index
     assert native.core.sum(index, 2, values.data_ptr(), len(values)) == len(values)
+
+
+@pytest.mark.parametrize("one_stream", "01")
+def test_both_ways_of_prefetching(one_stream):
+    """The choice is made once in a process, by the processor's vendor."""
+    environment = os.environ | {"OFFLOAD_ONE_STREAM": one_stream}
+    environment.pop("PYTEST_ADDOPTS", None)
+    outcome = python("-m", "pytest", __file__, "-k", "float64", env=environment)
+    assert outcome.status == 0, outcome.out
 
 
 def test_the_environment_forces_a_level(monkeypatch):
