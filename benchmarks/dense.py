@@ -69,7 +69,11 @@ def budgets(_: list[str]) -> None:
         target(f"peak RSS / budget, {row['memory']}", peak / budget, 0.85, 1)
         plan_target(row)
     run = ("run", MODEL, "Why is the sky blue?", "--dtype", "float32", "--max-tokens", "48")
-    answers = {tuple(offload_json(*run, "--ram", size)["token_ids"]) for size in BUDGETS}
+    answers = set()
+    for size, budget in BUDGETS.items():  # these use the cached probe, so the peak is the model's
+        result = offload_json(*run, "--ram", size)
+        answers.add(tuple(result["token_ids"]))
+        target(f"peak RSS / budget, run --ram {size}", result["peak_rss_bytes"] / budget, 0.85, 1)
     target("different answers in float32", len(answers), 1, 1)
 
 

@@ -7,11 +7,11 @@ from transformers import AutoTokenizer, TextStreamer
 import offload
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUDGET = "90MB"  # its weights take 269 MB
 
-budget = offload.plan(NAME).weight_bytes // 3
-print(offload.plan(NAME, ram=budget), end="\n\n")
+print(offload.plan(NAME, ram=BUDGET), end="\n\n")
 
-model = offload.load(NAME, ram=budget)
+model = offload.load(NAME, ram=BUDGET)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 inputs = tokenizer.apply_chat_template(
     [{"role": "user", "content": "Why is the sky blue?"}],

@@ -79,7 +79,7 @@ def wrap(
     """Brings a module that is already built under a budget, in place, and returns it.
 
     Its matrices move to a nameless file in `scratch` (by default offload's cache folder), which
-    disappears with the module. They are frozen: `requires_grad` becomes False.
+    disappears with the module. All of its parameters are frozen.
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(
@@ -101,6 +101,7 @@ def wrap(
         spill.restore()
         raise
     del spill
+    module.requires_grad_(False)
     trim_heap()
     Draft.of(name, module, store).start(budget, [file])
     return module

@@ -7,7 +7,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = {
-    "demo.py": (SMALL, r"(?s)Budget 89\.7 MB.*Predicted.*sky.*tokens at"),
+    "demo.py": (SMALL, r"(?s)269 MB of weights.*Budget 90 MB.*Predicted.*sky.*tokens at"),
     "translate.py": ("google-t5/t5-small", "Das Haus ist klein"),
     "wrap_module.py": (None, "same answer: True"),
 }

@@ -63,6 +63,12 @@ class Governor:
     def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
         """Replaces the client's claim. Weights make way at once, or take up what is given back."""
         with self._lock:
+            shortfall, budget = length - self.room_for(client), self.budget
+            # An automatic budget dips into its margin rather than fail in mid-answer.
+            if shortfall > 0 and budget.margin is not None:
+                extra = min(budget.ceiling - budget.limit, system_memory().available // 2)
+                if shortfall <= extra:
+                    self.budget = replace(budget, limit=budget.limit + shortfall)
             if length > self.room_for(client):
                 raise self.budget.refusal(self.needed_with(client, length), purpose, mend)
             self.run(self._set_claim, client, length)

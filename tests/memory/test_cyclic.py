@@ -143,6 +143,9 @@ def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
     cycle.go_round()
     assert cycle.in_memory() <= cycle.stream.demand.least
 
+    free[0] = 100_000
+    cycle.governor.claim(cycle, 40_000, "The cache")  # grows although no weight is left to evict
+
     free[0] = 10**7
     time.sleep(0.05)
     cycle.governor.review(0)
