@@ -7,6 +7,7 @@ Needs a machine without swap, with nothing else running. Takes about 25 minutes 
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 from typing import Any
@@ -39,14 +40,19 @@ def target(name: str, value: float, least: float, most: float = float("inf")) ->
     print(f"{verdict:>6}  {name}: {value:.2f} (target: {wanted})", flush=True)
 
 
+def paired(row: Row, numerator: str, denominator: str) -> float:
+    """The median of a ratio whose two sides were measured in the same process."""
+    return statistics.median(run[numerator] / run[denominator] for run in row["runs"])
+
+
 def plan_target(row: Row) -> None:
-    ratio = row["predicted_tokens_per_second"] / row["tokens_per_second"]
+    ratio = paired(row, "predicted_tokens_per_second", "tokens_per_second")
     target(f"plan / measured, {row['memory']}", ratio, 0.8, 1.2)
 
 
 def fits(llama_cpp: list[str]) -> None:
     ours, *peers = bench("--against", "llama.cpp,transformers", *llama_cpp)
-    kernels = ours["kernel_bytes_per_second"] / ours["ram_limit_bytes_per_second"]
+    kernels = paired(ours, "kernel_bytes_per_second", "ram_limit_bytes_per_second")
     target("kernels / RAM read rate", kernels, 0.9)
     target("decode / llama.cpp", ours["tokens_per_second"] / peers[0]["tokens_per_second"], 0.85)
     fastest = max(peer["prefill_tokens_per_second"] for peer in peers)
@@ -58,7 +64,7 @@ def free(llama_cpp: list[str]) -> None:
     peers = ("--against", "llama.cpp,accelerate", *llama_cpp)
     ours, llama, _ = bench("--free", "2.2GB", "--prompt-tokens", "32", *peers)
     target("decode / llama.cpp", ours["tokens_per_second"] / llama["tokens_per_second"], 1.4)
-    drive = ours["drive_bytes_per_second"] / ours["drive_limit_bytes_per_second"]
+    drive = paired(ours, "drive_bytes_per_second", "drive_limit_bytes_per_second")
     target("drive / its direct-read rate", drive, 0.85)
     plan_target(ours)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/read_engines.py FILE
 
-All three read 2 MiB pieces directly, eight at a time, into huge pages.
+All three read 4 MiB pieces directly, eight at a time, into huge pages.
 """
 
 import json
@@ -22,7 +22,7 @@ REPEATS = 7
 
 def fio(file: LocalFile, *options: str) -> float:
     command = ["fio", "--name=read", "--filename=" + file.name.replace(":", r"\:"), "--readonly"]
-    command += ["--direct=1", "--rw=read", "--bs=2M", f"--runtime={SECONDS}", "--time_based"]
+    command += ["--direct=1", "--rw=read", "--bs=4M", f"--runtime={SECONDS}", "--time_based"]
     command += ["--iomem_align=2M", "--thread", "--group_reporting", "--output-format=json"]
     huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     output = subprocess.check_output([*command, *options], env=huge_pages)

@@ -1,14 +1,19 @@
 """Starting one timed run, in a fresh process."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from dataclasses import asdict
+
+import psutil
 
 from offload.base.errors import OffloadError
 from offload.benchmarking.job import Job, Measurement
+
+_SAMPLE_SECONDS = 0.25
 
 
 def measure(job: Job, llama_bench: list[str] | None) -> Measurement:
@@ -48,9 +53,13 @@ def _run(command: list[str], given: str) -> tuple[str, int]:
         stdin.write(given)
         stdin.seek(0)
         process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
+        peak = 0
         try:
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
+            # Sampled, because the kernel's own figure for a child starts at its parent's size.
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+                time.sleep(_SAMPLE_SECONDS)
         finally:
             process.kill()
         stdout.seek(0)
@@ -61,4 +70,4 @@ def _run(command: list[str], given: str) -> tuple[str, int]:
             )
         if process.returncode:
             raise OffloadError(stderr.read().strip().rpartition("\n")[2] or "It failed silently.")
-        return stdout.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return stdout.read(), peak

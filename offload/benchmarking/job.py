@@ -22,7 +22,7 @@ class Measurement:
     first_token_seconds: float
     tokens_per_second: float
     peak_rss_bytes: float
-    # Only offload reports these. They describe decoding, and the limits are measured just after it.
+    # Only offload reports these. They describe decoding, measured in turn with each limit.
     predicted_tokens_per_second: float | None = None
     kernel_bytes_per_second: float | None = None
     ram_limit_bytes_per_second: float | None = None

@@ -6,7 +6,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,8 +17,8 @@ from offload.decoding.timing import TokenClock
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 
 _ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
-_DRIVE_SECONDS = 5
-_COMPARED_TOKENS = 16
+_DRIVE_ROUNDS = 5
+_COMPARED_TOKENS = 12
 
 
 def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> TokenClock:
@@ -39,10 +38,10 @@ def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> To
     return clock
 
 
-def time_model(model: Any, job: Job, on_decoded: Callable[[], object] | None = None) -> Measurement:
+def time_model(model: Any, job: Job) -> Measurement:
     generate(model, job.prompt, 1)  # as llama-bench warms up
     prefill = generate(model, job.prompt, 1).first_token_seconds
-    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, on_decoded)
+    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1)
     rate = job.new_tokens / clock.decode_seconds
     return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes())
 
@@ -62,36 +61,49 @@ def run_offload(job: Job) -> Measurement:
     if opening.folder.fetch("tokenizer_config.json"):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
     predicted = opening.plan(loads_next=True, refresh=True).tokens_per_second
-    model, seen = opening.load(), []
-    result = time_model(model, job, lambda: seen.append(offload.stats(model)))
-    first, last, seconds = seen[0], seen[-1], job.new_tokens / result.tokens_per_second
-    multiplied, read = last.kernel_bytes - first.kernel_bytes, last.bytes_read - first.bytes_read
+    model = opening.load()
+    result = replace(time_model(model, job), predicted_tokens_per_second=predicted)
+    prompt, count = job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS)
 
-    drive = None
-    if last.hit_rate < 1:
-        drive = read_rate(opening.checkpoint.local_files, 64 * MIB, _DRIVE_SECONDS)
-    # On a shared machine RAM's rate drifts within seconds, so it is timed between tokens.
-    sample, scans = RamSample(opening.level, system_memory().available // 2), []
+    # On a shared machine the limits drift within seconds, so they are timed in turn with decoding.
+    sample, scans, seen = RamSample(opening.level, system_memory().available // 2), [], []
 
-    def compare() -> None:
+    def scan() -> None:
         seen.append(offload.stats(model))
         scans.append(sample.read_rate())
 
-    seen.clear()
-    generate(model, job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS) + 1, compare)
-    kernel = statistics.median(
-        (new.kernel_bytes - old.kernel_bytes) / (new.kernel_seconds - old.kernel_seconds)
+    generate(model, prompt, count + 1, scan)
+    steps = [
+        (new.kernel_bytes - old.kernel_bytes, new.kernel_seconds - old.kernel_seconds)
         for old, new in itertools.pairwise(seen)
-    )
+    ]
     ram = statistics.median(scans)
+    share = steps[0][0] * result.tokens_per_second / ram
+    result = replace(
+        result,
+        kernel_bytes_per_second=statistics.median(size / seconds for size, seconds in steps),
+        ram_limit_bytes_per_second=ram,
+        share_of_limit=share,
+    )
+    if seen[-1].bytes_read == seen[0].bytes_read:
+        return result
+
+    rates, limits = [], []
+    for _ in range(_DRIVE_ROUNDS):
+        seen.clear()
+        clock = generate(
+            model, prompt[:1], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
+        )
+        rates.append((seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds)
+        limits.append(
+            read_rate(opening.checkpoint.local_files, 64 * MIB, min(1.5, clock.decode_seconds))
+        )
+    drive, limit = statistics.mean(rates), statistics.mean(limits)
     return replace(
         result,
-        predicted_tokens_per_second=predicted,
-        kernel_bytes_per_second=kernel,
-        ram_limit_bytes_per_second=ram,
-        drive_bytes_per_second=read / seconds if drive else None,
-        drive_limit_bytes_per_second=drive,
-        share_of_limit=max(multiplied / ram, read / drive if drive else 0) / seconds,
+        drive_bytes_per_second=drive,
+        drive_limit_bytes_per_second=limit,
+        share_of_limit=max(share, drive / limit),
     )
 
 

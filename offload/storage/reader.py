@@ -15,8 +15,8 @@ from offload.storage.thread_queue import ThreadQueue
 
 _THREADS = 32
 _PYTHON_THREADS = 4
-_PIECE_BYTES = 2 * MIB
-_WINDOW_BYTES = 16 * MIB  # enough to keep a drive busy; a demand read waits behind no more
+_PIECE_BYTES = 4 * MIB
+_WINDOW_BYTES = 32 * MIB  # enough to keep a drive busy; a demand read waits behind no more
 _SIGNAL_CHECK_SECONDS = 0.1
 
 
