@@ -53,13 +53,13 @@ def _run(command: list[str], given: str) -> tuple[str, int]:
         stdin.write(given)
         stdin.seek(0)
         process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
-        peak = 0
+        peak, pause = 0, 0.005
         try:
             # Sampled, because the kernel's own figure for a child starts at its parent's size.
             while process.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-                time.sleep(_SAMPLE_SECONDS)
+                time.sleep(pause := min(1.1 * pause, _SAMPLE_SECONDS))
         finally:
             process.kill()
         stdout.seek(0)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 from offload.base.errors import OffloadError
 from offload.base.folders import cache_folder
@@ -48,24 +48,34 @@ def time_model(model: Any, job: Job) -> Measurement:
 
 def run_offload(job: Job) -> Measurement:
     import offload
-    from offload.memory.probe import RamSample, read_rate
     from offload.models.opening import Opening
 
-    opening = Opening(
-        job.model,
-        ram=ProcessSize(job.ram),
-        dtype=job.dtype,
-        threads=job.threads,
-        trust_remote_code=job.trust_remote_code,
-    )
+    options: dict[str, Any] = {
+        "dtype": job.dtype,
+        "threads": job.threads,
+        "trust_remote_code": job.trust_remote_code,
+    }
+    opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
     if opening.folder.fetch("tokenizer_config.json"):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
     predicted = opening.plan(loads_next=True, refresh=True).tokens_per_second
     model = opening.load()
     result = replace(time_model(model, job), predicted_tokens_per_second=predicted)
+    # The same share again, as a budget for the model alone: the limits' samples do not count.
+    share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, opening.ram).outside
+    offload.close(model)
+    opening = Opening(job.model, ram=share_of_budget, **options)
+    return _beside_limits(result, opening, job)
+
+
+def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
+    """On a shared machine the limits drift within seconds, so they are timed between tokens."""
+    import offload
+    from offload.memory.probe import RamSample, read_rate
+
+    model = opening.load()
     prompt, count = job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS)
 
-    # On a shared machine the limits drift within seconds, so they are timed in turn with decoding.
     sample, scans, seen = RamSample(opening.level, system_memory().available // 2), [], []
 
     def scan() -> None:

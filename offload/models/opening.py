@@ -124,7 +124,8 @@ class Opening:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs = self.needs
         budget = budget_for(needs, self.ram, is_real=loads_next)
-        room = budget.limit - budget.outside - needs.overhead
+        # Probing never takes more memory than the model itself would.
+        room = min(budget.limit - budget.outside - needs.overhead, needs.demand.total)
         rates = probe(self.level, self.folder.path, self.checkpoint.local_files, room, refresh)
         return make_plan(needs, budget, rates)
 

@@ -36,6 +36,14 @@ def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["probe.json"]
 
 
+def test_the_default_settings_include_one_that_streams():
+    outcome = invoke("bench", "--synthetic", "120MB", *QUICK, "--json")
+    assert outcome.status == 0, outcome
+    fits, streams = json.loads(outcome.out)["results"]
+    assert fits["drive_bytes_per_second"] is None
+    assert streams["drive_bytes_per_second"] > 0
+
+
 def test_a_budget_or_a_peer_that_cannot_work(llama):
     assert "needs at least" in invoke("bench", llama, "--ram", "10MB", *QUICK).err
     assert "is not one of" in invoke("bench", llama, "--against", "vllm").err
