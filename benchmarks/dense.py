@@ -61,8 +61,8 @@ def fits(llama_cpp: list[str]) -> None:
 
 
 def free(llama_cpp: list[str]) -> None:
-    peers = ("--against", "llama.cpp,accelerate", *llama_cpp)
-    ours, llama, _ = bench("--free", "2.2GB", "--prompt-tokens", "32", *peers)
+    peers = ("--against", "llama.cpp", *llama_cpp)
+    ours, llama = bench("--free", "2.2GB", "--prompt-tokens", "32", *peers)
     target("decode / llama.cpp", ours["tokens_per_second"] / llama["tokens_per_second"], 1.4)
     drive = paired(ours, "drive_bytes_per_second", "drive_limit_bytes_per_second")
     target("drive / its direct-read rate", drive, 0.85)

@@ -14,7 +14,7 @@ from offload.hybrid.planner import Plan
 from offload.memory.budget import check_size
 from offload.memory.system import trim_heap
 from offload.models.opening import Draft, Opening, budget_for, prepare_kernels
-from offload.models.runtime import Stats, find_runtime, runtime_of
+from offload.models.runtime import Stats, find_runtimes, runtimes_of
 from offload.models.spill import Spill
 from offload.models.store import Store
 
@@ -85,7 +85,7 @@ def wrap(
         raise UsageError(
             "offload.wrap takes a torch.nn.Module. For a checkpoint, use offload.load."
         )
-    if find_runtime(module):
+    if find_runtimes(module):
         raise UsageError("This module is offloaded already.")
     check_size(ram)
     store = Store(prepare_kernels(threads))
@@ -109,9 +109,10 @@ def wrap(
 
 def stats(model: torch.nn.Module) -> Stats:
     """Bytes moved, hit rate, stalls and peaks of a model from `load` or `wrap`."""
-    return runtime_of(model).stats()
+    return runtimes_of(model)[0].stats()
 
 
 def close(model: torch.nn.Module) -> None:
     """Frees the model's weights and files now, rather than when it is garbage collected."""
-    runtime_of(model).close()
+    for runtime in runtimes_of(model):
+        runtime.close()

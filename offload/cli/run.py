@@ -54,6 +54,7 @@ def run(
     chat = chat or (prompt is None and sys.stdin.isatty())
     if prompt == "-" or (prompt is None and not chat):
         prompt = _read_standard_input()
+    system = system and _valid_text(system)
     if prompt is not None:
         prompt = _valid_text(prompt)
         if not prompt.strip():

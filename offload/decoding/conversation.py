@@ -10,8 +10,10 @@ from transformers import TextStreamer
 
 from offload.base.errors import BudgetError, UsageError, first_line
 from offload.decoding.timing import TokenClock
-from offload.models.passes import CACHE_NAMES, chunkable_length
+from offload.models.context import chunkable_length
+from offload.models.passes import CACHE_NAMES
 
+_SLICE_CHARACTERS = 20_000
 _log = logging.getLogger("offload")
 
 
@@ -59,6 +61,7 @@ class Conversation:
 
     def encode(self, prompt: str) -> list[int]:
         """The whole input for this turn. The oldest turns make way if the context is full."""
+        self._refuse_far_too_long(prompt)
         turns = self._turns
         while True:
             ids = self._tokenize([*self._system, *turns, {"role": "user", "content": prompt}])
@@ -118,6 +121,20 @@ class Conversation:
             prefill_tokens_per_second=(len(ids) - cached) / clock.first_token_seconds,
             tokens_per_second=clock.tokens_per_second,
         )
+
+    def _refuse_far_too_long(self, prompt: str) -> None:
+        """In slices: tokenizing megabytes at once takes more memory than many a budget."""
+        if not self._context or len(prompt) <= _SLICE_CHARACTERS:
+            return
+        count = 0
+        for start in range(0, len(prompt), _SLICE_CHARACTERS):
+            text = prompt[start : start + _SLICE_CHARACTERS]
+            count += len(self._tokenizer(text, verbose=False)["input_ids"])
+            if count > 2 * self._context:
+                raise UsageError(
+                    f"The prompt has over {count} tokens, and the context holds {self._context}. "
+                    "Shorten it."
+                )
 
     def _tokenize(self, messages: list[dict[str, str]]) -> list[int]:
         if not self._uses_template:

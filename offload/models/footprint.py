@@ -20,6 +20,7 @@ class Call:
     past: int = 0
     logit_rows: int = 1  # for each sequence
     source_length: int = 0  # of an encoder's output whose keys and values are not cached yet
+    has_encoded: bool = False
     computes_loss: bool = False
     keeps_hidden_states: bool = False
     keeps_attentions: bool = False
@@ -102,6 +103,8 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
     if not isinstance(config, PreTrainedConfig):
         return Footprint()
     text, configs = config.get_text_config(decoder=True), list(_with_sub_configs(config))
+    if _is_staged(config) and not generates(model):
+        return Footprint()
     head = output_head(model)
     hidden = _number(text, "hidden_size", "d_model")
     heads = _number(text, "num_attention_heads", "decoder_attention_heads")
@@ -158,7 +161,14 @@ def _windows(config: Any, layers: int) -> list[int | None]:
     return windows if found else [None] * layers
 
 
+def _is_staged(config: Any) -> bool:
+    """Such a vision model attends within windows, or at a lower resolution than its patches."""
+    return hasattr(config, "depths") or hasattr(config, "hidden_sizes")
+
+
 def _fixed_length(config: Any) -> int:
+    if _is_staged(config):
+        return 0
     side = _number(config, "image_size") // (_number(config, "patch_size") or 2**31)
     return max(_number(config, "max_source_positions"), side**2 + 2 if side else 0)
 

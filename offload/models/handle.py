@@ -3,6 +3,7 @@
 Products go to the kernels, views and casts stay lazy, and any other use reads a copy.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy
@@ -148,7 +149,14 @@ class Handle(torch.Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)
+        values, store = self.read(), self.contents.store
+        if store.is_started and self.contents.written is None:
+            # `torch.save` holds every copy until it has written the last.
+            storage, client = values.untyped_storage(), object()
+            mend = ", or use save_pretrained, which streams"
+            store.governor.claim(client, storage.nbytes(), "Pickling these weights", mend)
+            weakref.finalize(storage, store.governor.disclaim, client)
+        return values.__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
         array = self.read().numpy(force=force)

@@ -112,6 +112,12 @@ def grow_in_place(cache: Any) -> None:
             layer.__class__ = GrowingLayer
 
 
+def unallocated_tokens(cache: Any) -> int:
+    """What a static cache will allocate at its first update."""
+    waiting = (layer for layer in layers_of(cache) if not getattr(layer, "is_initialized", True))
+    return max((getattr(layer, "max_cache_len", 0) for layer in waiting), default=0)
+
+
 def held_bytes(cache: Any) -> int:
     total = 0
     for layer in layers_of(cache):

@@ -7,8 +7,8 @@ import torch
 from offload.base.sizes import MB
 from offload.hybrid.planner import Needs
 from offload.memory.cyclic import Demand
+from offload.models.context import chunkable_length, context_limit
 from offload.models.footprint import Call, Footprint, generates
-from offload.models.passes import chunkable_length, context_limit
 from offload.models.survey import Survey, Use
 from offload.models.workspace import FETCH_COPIES, LEAST_CHUNK
 

@@ -20,10 +20,10 @@ from offload.memory.cpu import use_threads
 from offload.memory.probe import probe
 from offload.memory.system import process_bytes, trim_heap
 from offload.models import architecture, skeleton
+from offload.models.context import context_limit
 from offload.models.footprint import Footprint, footprint_of
 from offload.models.needs import DEFAULT_CONTEXT, describe
 from offload.models.options import require_count, sort_options
-from offload.models.passes import context_limit
 from offload.models.runtime import Runtime, open_runtimes
 from offload.models.store import Store
 from offload.models.survey import Survey, read_small_tensors, survey

@@ -111,6 +111,13 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle 
 
 
 def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> Handle | None:
+    contents = handle.contents
+    if not (contents.store.is_recording or contents.store.is_converting):
+        # A copy that was asked for is real, and so is one that must keep an earlier rounding.
+        stored = contents.weight.dtype if contents.weight else contents.dtype
+        is_rounded = stored is not contents.dtype and contents.dtype.itemsize <= stored.itemsize
+        if dtype in (None, contents.dtype) or is_rounded:
+            return None
     stays = (options.get("device") or torch.device("cpu")).type == "cpu"
     is_float = handle.is_floating_point() and (dtype or handle.dtype).is_floating_point
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)

@@ -1,4 +1,7 @@
-"""What happens around a model's forward: its memory is claimed, and a long prompt is split."""
+"""What happens around a model's forward: its memory is claimed, and a long prompt is split.
+
+Calls take turns: the lock is held for a whole forward or a whole `generate`.
+"""
 
 import functools
 import inspect
@@ -8,69 +11,22 @@ from types import MethodType
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.base.errors import UsageError
 from offload.models import kv_cache
-from offload.models.footprint import Call, Footprint, default_cache_layers, generates
+from offload.models.context import APPENDING_LAYERS, chunkable_length, context_limit, position_limit
+from offload.models.footprint import Call, Footprint, generates
+from offload.models.retained import Retained
 from offload.models.workspace import Workspace
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
+_SOURCES = ("input_ids", "inputs_embeds", "input_features", "pixel_values")
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
 _CHUNKABLE = {
     *_TOKEN_AXES,
     *CACHE_NAMES,
     *("attention_mask", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states"),
 }
-_APPENDING_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, kv_cache.GrowingLayer)
-
-
-def context_limit(config: Any) -> int | None:
-    """The most tokens that a decoder was built for."""
-    text = config.get_text_config(decoder=True)
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    if type(limit) is not int or limit <= 0 or config.is_encoder_decoder:
-        return None
-    for rope in _rope_settings(text):
-        if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
-            base = rope.get("original_max_position_embeddings") or text.max_position_embeddings
-            limit = max(limit, int(base * rope["factor"]))
-    return limit
-
-
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
-    settings = getattr(config, "rope_parameters", None) or {}
-    return [each for each in (settings, *settings.values()) if isinstance(each, dict)]
-
-
-def chunkable_length(model: Any) -> float:
-    """Up to what context a prompt gives the same answer in chunks as whole; 0 if it never does."""
-    if not generates(model) or model.config.is_encoder_decoder:
-        return 0
-    text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
-    names = inspect.signature(type(model).forward).parameters
-    decoder = model.get_decoder().modules()
-    is_causal = getattr(text, "is_decoder", True) and all(
-        getattr(each, "is_causal", True) for each in (text, *decoder)
-    )
-    # Older models mask in their own ways, and some take only one token after a cache.
-    is_modern = (
-        model._supports_sdpa or model._supports_attention_backend or model._can_compile_fullgraph
-    )
-    if (
-        not (is_causal and is_modern and model._supports_default_dynamic_cache())
-        or not (layers and all(type(layer) in _APPENDING_LAYERS for layer in layers))
-        or not ("cache" in names or "past_key_values" in names)
-        or getattr(model, "_is_stateful", False)
-    ):
-        return 0
-    # These rotary embeddings change with the longest position of each call.
-    switches = [
-        rope.get("original_max_position_embeddings") or text.max_position_embeddings
-        for rope in _rope_settings(text)
-        if rope.get("rope_type") in ("dynamic", "longrope")
-    ]
-    return min(switches, default=float("inf"))
 
 
 class Passes:
@@ -80,6 +36,7 @@ class Passes:
         self._workspace = workspace
         self._footprint = footprint
         self._lock = threading.RLock()
+        self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
         self._positional = [
             name
@@ -88,19 +45,71 @@ class Passes:
         ]
         self._generates = generates(model)
         self._chunkable_length = chunkable_length(model)
-        self.context = ctx_size or (context_limit(model.config) if self._generates else None)
+        self._positions = position_limit(model)
+        self._context = ctx_size or (context_limit(model.config) if self._generates else None)
+        self._retained = Retained(workspace, footprint)
 
-    def install(self, model: torch.nn.Module) -> None:
-        own = vars(model).get("forward")
-        inner: Callable[..., Any] = type(model).forward
+    def install(self, model: Any) -> None:
+        self._surround(model, "forward", self._run)
+        if self._generates and hasattr(model, "generate"):
+            self._surround(model, "generate", self._generate)
+            if model.config.is_encoder_decoder and (encoder := model.get_encoder()) is not model:
+                self._surround(encoder, "forward", self._encode)
+
+    def _surround(self, module: torch.nn.Module, name: str, around: Callable[..., Any]) -> None:
+        own, inner = vars(module).get(name), getattr(type(module), name)
 
         # `wraps` keeps the signature, which `generate` and the pipelines inspect.
         @functools.wraps(inner)
-        def forward(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def method(bound: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(around, bound, own or MethodType(inner, bound), args, kwargs)
             with self._lock:
-                return self._run(module, own or MethodType(inner, module), args, kwargs)
+                if self._outermost.locked():
+                    return call()
+                with self._outermost:
+                    try:
+                        self._retained.reset()
+                        return call()
+                    finally:
+                        self._retained.reset()
 
-        model.forward = MethodType(forward, model)
+        setattr(module, name, MethodType(method, module))
+
+    def _generate(
+        self,
+        model: Any,
+        generate: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        inputs = args[0] if args else kwargs.get(model.main_input_name, kwargs.get("inputs"))
+        self._retained.begin_generation(model, inputs, kwargs)
+        return generate(*args, **kwargs)
+
+    def _encode(
+        self,
+        encoder: Any,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """`generate` calls the encoder by itself, outside any pass."""
+        inputs = next((each for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
+        inputs = next((kwargs[name] for name in _SOURCES if kwargs.get(name) is not None), inputs)
+        if inputs is not None and inputs.ndim > 1:
+            if not inputs.is_floating_point():
+                self._check_length(inputs.shape[1], is_prompt=True)
+            self._retained.add_encoding(encoder, inputs, kwargs)
+        return forward(*args, **kwargs)
+
+    def _check_length(self, tokens: int, is_prompt: bool) -> None:
+        limit = min(filter(None, (self._positions, is_prompt and self._context)), default=tokens)
+        if tokens > limit and is_prompt:
+            raise UsageError(
+                f"The prompt has {tokens} tokens, and the context holds {limit}. Shorten it."
+            )
+        if tokens > limit:
+            raise UsageError(f"The context of {limit} tokens is full. Lower max_new_tokens.")
 
     def _run(
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -113,11 +122,14 @@ class Passes:
         try:
             workspace.is_in_pass = True
             if call is None:
+                if self._positions and torch.is_tensor(ids := given.get("input_ids")):
+                    self._check_length(ids.shape[-1], is_prompt=True)
                 workspace.begin(tuple(getattr(each, "shape", None) for each in given.values()))
                 workspace.cover_other_call()
                 return forward(*args, **kwargs)
             kv_cache.grow_in_place(cache)
             workspace.begin((call.batch, call.length, call.logit_rows, call.past == 0))
+            self._retained.add_step(call, model.dtype.itemsize)
             can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
             chunk = workspace.cover_call(call, cache, model.dtype.itemsize, can_chunk)
             if chunk < call.length:
@@ -137,11 +149,8 @@ class Passes:
             return None
         batch, length = tokens.shape[:2]
         past = _past_length(cache)
-        if self.context and past + length > self.context and (length > 1 or not past):
-            raise UsageError(
-                f"The prompt has {past + length} tokens, and the context holds {self.context}. "
-                "Shorten it."
-            )
+        is_prompt = (length > 1 or not past) and not self._retained.is_answering
+        self._check_length(past + length, is_prompt)
         kept = given.get("logits_to_keep", 0) if "logits_to_keep" in self._parameters else 0
         return Call(
             batch,
@@ -149,6 +158,7 @@ class Passes:
             past,
             logit_rows=len(kept) if isinstance(kept, torch.Tensor) else min(kept or length, length),
             source_length=self._source_length(given) if prefix and not past else 0,
+            has_encoded=given.get("encoder_outputs") is not None,
             computes_loss=given.get("labels") is not None,
             keeps_hidden_states=_asks(model, given, "output_hidden_states"),
             keeps_attentions=_asks(model, given, "output_attentions"),
@@ -173,7 +183,7 @@ class Passes:
             and (
                 mask is None or getattr(mask, "shape", ()) == (call.batch, call.past + call.length)
             )
-            and all(type(layer) in _APPENDING_LAYERS for layer in kv_cache.layers_of(cache))
+            and all(type(layer) in APPENDING_LAYERS for layer in kv_cache.layers_of(cache))
             # A multimodal model works out positions from the whole input.
             and (positions is not None or not model.config.sub_configs)
             # Without a mask, positions that restart mark sequences that are packed together.

@@ -98,7 +98,17 @@ class Runtime:
             dtype = stored_dtype if model.dtype is chosen else None
             return save_pretrained(model, store, dtype, *args, **kwargs)
 
-        methods: dict[str, Callable[..., Any]] = {"to": _to, "cuda": _cuda}
+        def apply(model: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Every `.to`, `.half` and `.cuda` ends here, a wrapper's too."""
+            if not (probe := convert(torch.empty(0))).is_cpu:
+                _refuse_move(probe.device)
+            try:
+                store.is_converting = True
+                return type(model)._apply(model, convert, *args, **kwargs)
+            finally:
+                store.is_converting = False
+
+        methods: dict[str, Callable[..., Any]] = {"to": _to, "cuda": _cuda, "_apply": apply}
         if isinstance(model, PreTrainedModel):
             methods["save_pretrained"] = save
         for name, method in methods.items():
@@ -137,16 +147,16 @@ class Runtime:
         raise UsageError("An offloaded model cannot be pickled. Use save_pretrained.")
 
 
-def find_runtime(model: Any) -> Runtime | None:
+def find_runtimes(model: Any) -> list[Runtime]:
     """Also looks inside wrappers, such as PEFT's."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return next((vars(each)[_ATTRIBUTE] for each in modules if _ATTRIBUTE in vars(each)), None)
+    return [vars(each)[_ATTRIBUTE] for each in modules if _ATTRIBUTE in vars(each)]
 
 
-def runtime_of(model: Any) -> Runtime:
-    if (runtime := find_runtime(model)) is None:
+def runtimes_of(model: Any) -> list[Runtime]:
+    if not (runtimes := find_runtimes(model)):
         raise UsageError(f"This {type(model).__name__} is not from offload.load or offload.wrap.")
-    return runtime
+    return runtimes
 
 
 def open_runtimes() -> list[Runtime]:

@@ -28,6 +28,8 @@ class Spill:
 
     def __init__(self, module: nn.Module, store: Store, folder: Path) -> None:
         self._module, self._store, self._folder = module, store, folder
+        if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+            raise UsageError("offload.wrap cannot take a TorchScript module. Wrap the original.")
         for name, parameter in module.named_parameters():
             if type(parameter) is not nn.Parameter or not parameter.is_cpu:
                 raise UsageError(

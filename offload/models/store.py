@@ -30,6 +30,7 @@ class Store:
         self.has_data = has_data  # without it, as in a plan, every weight reads as zeros
         self.is_started = False
         self.is_recording = False
+        self.is_converting = False  # the whole model is changing its dtype
         self.kernel_seconds = 0.0
         self.kernel_bytes = 0
 

@@ -41,20 +41,28 @@ class _Claim:
 
 class Workspace:
     def __init__(self, governor: Governor, footprint: Footprint) -> None:
-        self._governor = governor
+        self.governor = governor
         self._footprint = footprint
         self._claim = _Claim()
         self._cache: weakref.ref[Any] | None = None
         self._signature: Hashable = None
         self._covered: set[tuple[torch.Size, Matrix]] = set()
         self._is_new = True
+        self._has_encoded = False  # so a long operand is the source's keys, not self-attention
         self.is_in_pass = False
         self.passes = 0
 
     def expect(self, length: int) -> None:
         """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
-        governor = self._governor
+        governor = self.governor
         governor.claim(self, min(length, governor.room_for(self)), "The model")
+
+    def clear_for(self, length: int, purpose: str) -> None:
+        """Drops the last pass's claim, and checks that this much could be claimed."""
+        self._signature, self._claim, self._is_new, self._has_encoded = None, _Claim(), True, False
+        self._covered.clear()
+        self.governor.claim(self, length, purpose, _SHORTER)
+        self.governor.disclaim(self)
 
     def begin(self, signature: Hashable) -> None:
         """Starts a pass. One with the same signature as the last needs the same again."""
@@ -62,12 +70,15 @@ class Workspace:
             self._signature, self._claim = signature, _Claim()
             self._covered.clear()
             self._is_new = True
+        self._has_encoded = False
         self.passes += 1
 
     def cover_call(self, call: Call, cache: Any, itemsize: int, can_chunk: bool) -> int:
         """Claims what a pass over text needs, and says how many tokens to run at a time."""
         footprint, held = self._footprint, kv_cache.held_bytes(cache)
         self._review(held)
+        self._has_encoded = call.has_encoded
+        held += footprint.cache(call.batch, kv_cache.unallocated_tokens(cache), 0, itemsize)
         chunk = self._choose_chunk(call, held, itemsize) if can_chunk else call.length
         self._cache = None if cache is None else weakref.ref(cache)
         sequences = f"{call.batch} sequences" if call.batch > 1 else "A sequence"
@@ -94,7 +105,7 @@ class Workspace:
             narrow, wide = sorted((matrix.inputs, matrix.outputs))
             length = x.shape[-2] if x.ndim > 2 else 1
             needed = footprint.product(rows, narrow, wide, itemsize)
-            if length > 1:
+            if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
         self._covered.add((x.shape, matrix))
@@ -107,12 +118,12 @@ class Workspace:
     def _tidy_heap(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         if (churn := self._claim.activations + self._claim.fetched) > _UNTIDY_BYTES:
-            self._governor.trim_unless_room(self, churn * 3 // 4)
+            self.governor.trim_unless_room(self, churn * 3 // 4)
 
     def _review(self, held: int) -> None:
         if self._is_new or self.passes % _REVIEW_PASSES == 0:
             trim_heap()
-            self._governor.review(held)
+            self.governor.review(held)
 
     def _raise_to(self, purpose: str, **needed: int) -> None:
         claim = self._claim
@@ -122,13 +133,13 @@ class Workspace:
         raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
         claim = replace(claim, cache=cache, **raised)
         if claim != self._claim or self._is_new:
-            self._governor.claim(self, claim.total, purpose, _SHORTER)
+            self.governor.claim(self, claim.total, purpose, _SHORTER)
             self._claim, self._is_new = claim, False
 
     def _choose_chunk(self, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
-        room = self._governor.room_for(self) - held
-        demand = self._governor.stream.demand
+        room = self.governor.room_for(self) - held
+        demand = self.governor.stream.demand
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)

@@ -8,7 +8,7 @@ import offload
 from offload.models.workspace import Workspace
 
 DECODERS = (
-    "apertus bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_h1 gemma gemma2 gemma3_text "
+    "apertus bloom codegen cohere cohere2 ctrl exaone4 falcon moshi gemma gemma2 gemma3_text "
     "glm4 gpt2 gpt_bigcode gpt_neox gptj granite lfm2 llama mamba mistral mpt olmo2 olmo3 "
     "openai-gpt opt persimmon phi phi3 qwen2 qwen3 rwkv smollm3 stablelm starcoder2 xglm"
 )

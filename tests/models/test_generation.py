@@ -8,7 +8,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
 from offload.kernels.levels import available_levels
-from offload.models.passes import chunkable_length
+from offload.models.context import chunkable_length
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A parameter behaves like the tensor that it stands for."""
 
 import copy
+import gc
 import io
 import random
 
@@ -36,6 +37,8 @@ USES = {
     "embedding of a slice": lambda w: functional.embedding(torch.tensor([0, 9]), w[20:]),
     "cat": lambda w: torch.cat([w, w * 2]),
     "reinterpreted": lambda w: w.view(torch.int32) + 0,
+    "rounded": lambda w: w * 1 - w.to(torch.float8_e5m2).float(),
+    "copied": lambda w: w.to("cpu", copy=True),
     "cast": lambda w: w.double().norm(),
     "item": lambda w: torch.tensor(w[5, 6].item()),
     "tolist": lambda w: torch.tensor(w[:2].tolist()),
@@ -107,6 +110,15 @@ def test_a_write_that_the_budget_cannot_hold_raises(tmp_path):
         [parameter.zero_() for parameter in model.parameters()]
 
 
+def test_pickling_more_than_the_budget_raises(tmp_path):
+    write_tiny(tmp_path, intermediate_size=50_000, num_hidden_layers=6)
+    model = offload.load(tmp_path, ram=offload.plan(tmp_path).least_budget_bytes)
+    with pytest.raises(offload.BudgetError, match="save_pretrained"):
+        torch.save(model.state_dict(), io.BytesIO())
+    gc.collect()
+    assert model(token_ids()).logits.isfinite().all()
+
+
 def test_a_deep_copy_is_lazy_and_independent(model, reference):
     twin = copy.deepcopy(model)
     assert twin.lm_head.weight is twin.model.embed_tokens.weight
@@ -141,6 +153,7 @@ def test_casts_read_nothing_and_moves_explain(model, reference, monkeypatch):
     assert logits.dtype is torch.float16
     assert relative_error(logits, reference(token_ids()).logits) < 0.01
     for move in (
+        lambda: torch.nn.Sequential(model).to("meta"),
         model.cuda,
         lambda: model.to("cuda"),
         lambda: model.to(0),

@@ -147,6 +147,13 @@ def test_wrap_a_transformers_model(reference, streaming):
     assert torch.equal(ours, reference.generate(token_ids(), max_new_tokens=5))
 
 
+def test_closing_a_parent_closes_every_wrapped_child():
+    parent = torch.nn.Sequential(*(offload.wrap(torch.nn.Linear(64, 64)) for _ in range(2)))
+    offload.close(parent)
+    with pytest.raises(offload.OffloadError, match="closed"):
+        parent[1](torch.ones(64))
+
+
 def test_wrap_frees_the_memory():
     module = torch.nn.Sequential(*(torch.nn.Linear(3000, 3000) for _ in range(8)))
     x = torch.randn(2, 3000)
