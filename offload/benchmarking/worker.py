@@ -82,13 +82,14 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
         seen.append(offload.stats(model))
         scans.append(sample.read_rate())
 
-    generate(model, prompt, count + 1, scan)
+    clock = generate(model, prompt, count + 1, scan)
+    decoding = clock.decode_seconds - sum(sample.length / rate for rate in scans[:-1])
     steps = [
         (new.kernel_bytes - old.kernel_bytes, new.kernel_seconds - old.kernel_seconds)
         for old, new in itertools.pairwise(seen)
     ]
     ram = statistics.median(scans)
-    share = steps[0][0] * result.tokens_per_second / ram
+    share = sum(size for size, _ in steps) / decoding / ram
     result = replace(
         result,
         kernel_bytes_per_second=statistics.median(size / seconds for size, seconds in steps),

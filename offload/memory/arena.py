@@ -34,6 +34,11 @@ class Arena:
         self._padding = -start % SLAB_BYTES
         self.address = start + self._padding
 
+    def commit(self, length: int) -> None:
+        """Touches each slab up to `length`, whose contents are lost."""
+        for offset in range(0, length, SLAB_BYTES):
+            self._memory[self._padding + offset] = 0
+
     def release_from(self, offset: int) -> None:
         """Gives every whole slab past `offset` back to the system."""
         start = self._padding + round_up(offset, SLAB_BYTES)

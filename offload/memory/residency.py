@@ -69,6 +69,8 @@ class Residency:
             self.empty_ring()
             self._slots = FreeList(length)
             self._ring.release_from(length)
+            # Before kept units use up the huge pages: reads into small pages are much slower.
+            self._ring.commit(length)
 
     def empty_ring(self, sparing: Iterable[Unit] = ()) -> None:
         for unit in self.in_ring.difference(sparing):
