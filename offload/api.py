@@ -10,16 +10,23 @@ from transformers import PreTrainedModel
 from offload.base.errors import UsageError
 from offload.base.folders import cache_folder
 from offload.base.sizes import Size
-from offload.hybrid.planner import Plan
+from offload.hybrid.machine import read_machine
+from offload.hybrid.plan import Plan
 from offload.memory.budget import check_size
 from offload.memory.system import trim_heap
-from offload.models.opening import Draft, Opening, budget_for, prepare_kernels
-from offload.models.runtime import Stats, find_runtimes, runtimes_of
+from offload.models.budgets import budget_for, choose_use
+from offload.models.draft import Draft
+from offload.models.hardware import Hardware, prepare_kernels
+from offload.models.opening import Opening
+from offload.models.options import gpu_request, require_count
+from offload.models.runtime import find_runtimes, runtimes_of
 from offload.models.spill import Spill
+from offload.models.stats import Stats
 from offload.models.store import Store
 
 __all__ = ["Plan", "Stats", "close", "load", "plan", "stats", "wrap"]
 
+Device = str | int | torch.device
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
@@ -28,6 +35,7 @@ def load(
     *,
     ram: Size | None = None,
     gpu: Size | None = None,
+    device: Device | None = None,
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
     threads: int | None = None,
@@ -40,7 +48,9 @@ def load(
         model: A Hub id or a folder.
         ram: The most that the model may add to the process, KV cache and activations included:
             bytes, "12GB", "11.5 GiB" or "60%". By default, what is free less a margin.
-        gpu: Only 0 or None.
+        gpu: The same for VRAM. 0 means the CPU only. By default, what is free on the GPU, if there
+            is one that works.
+        device: "cuda:1", "cuda" or "cpu". By default, the GPU if it has room for the activations.
         dtype: Of activations; weights stay as stored. By default, the fastest that is no coarser
             than the checkpoint.
         ctx_size: The longest prompt to accept. The budget must hold a context this long.
@@ -50,7 +60,9 @@ def load(
             and `attn_implementation`, and settings of the model's config.
     """
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
-    return Opening(model, ram=ram, gpu=gpu, dtype=dtype, **keywords).load()
+    if "machine" in keywords:
+        raise UsageError("Only offload.plan takes `machine`.")
+    return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).load()
 
 
 def plan(
@@ -58,21 +70,29 @@ def plan(
     *,
     ram: Size | None = None,
     gpu: Size | None = None,
+    device: Device | None = None,
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
     threads: int | None = None,
     model_class: type | None = None,
+    machine: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Plan:
-    """What `load` would do with these arguments, from the checkpoint's headers alone."""
+    """What `load` would do with these arguments, from the checkpoint's headers alone.
+
+    `machine` is another one to plan for: a file from `offload probe --save`, or "rtx4090".
+    """
+    keywords["machine"] = None if machine is None else read_machine(machine)
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
-    return Opening(model, ram=ram, gpu=gpu, dtype=dtype, **keywords).plan()
+    return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).plan()
 
 
 def wrap(
     module: Module,
     *,
     ram: Size | None = None,
+    gpu: Size | None = None,
+    device: Device | None = None,
     scratch: str | os.PathLike[str] | None = None,
     threads: int | None = None,
 ) -> Module:
@@ -80,6 +100,9 @@ def wrap(
 
     Its matrices move to a nameless file in `scratch` (by default offload's cache folder), which
     disappears with the module. All of its parameters are frozen.
+
+    A GPU is used only when asked for. With `gpu` it helps with the products; with `device` the
+    module moves there, so its code must make no tensors on the CPU.
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(
@@ -88,14 +111,18 @@ def wrap(
     if find_runtimes(module):
         raise UsageError("This module is offloaded already.")
     check_size(ram)
+    require_count("threads", threads)
     store = Store(prepare_kernels(threads))
+    hardware = Hardware(store.level, gpu_request(0 if gpu is device is None else gpu, device))
+    card, is_named = hardware.find_card(), hardware.request.is_named
     name = getattr(module, "name_or_path", None) or type(module).__name__
     spill = Spill(module, store, Path(scratch).expanduser() if scratch else cache_folder())
     try:
         spill.sketch()
         needs = Draft.of(name, module, store).needs
+        use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
         # The module's own weights are about to be freed.
-        budget = budget_for(needs, ram, freed=needs.demand.total)
+        budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.demand.total)
         file = spill.write()
     except BaseException:
         spill.restore()
@@ -103,7 +130,7 @@ def wrap(
     del spill
     module.requires_grad_(False)
     trim_heap()
-    Draft.of(name, module, store).start(budget, [file])
+    Draft.of(name, module, store).start(hardware, budget, use, [file])
     return module
 
 

@@ -6,8 +6,9 @@ import transformers
 from huggingface_hub import snapshot_download
 from support.tiny import write_tiny, write_tokenizer
 
+from offload.base.errors import NoGpuError
 from offload.memory.cyclic import CyclicStream
-from offload.models import weight
+from offload.models import hardware, weight
 
 transformers.logging.disable_progress_bar()
 
@@ -15,6 +16,16 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["OFFLOAD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def without_gpu(monkeypatch):
+    """Tests run on the CPU unless they ask for `gpu`, whatever the machine has."""
+
+    def find_none(index):
+        raise NoGpuError("The tests hide the GPU.", is_expected=True)
+
+    monkeypatch.setattr(hardware, "find_gpu", find_none)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,14 @@ class CheckpointError(OffloadError):
     """A checkpoint cannot be found, fetched, understood or read."""
 
 
+class NoGpuError(OffloadError):
+    """No GPU can be used. That `is_expected` on a machine which has none, or hides it."""
+
+    def __init__(self, message: str, is_expected: bool = False) -> None:
+        super().__init__(message)
+        self.is_expected = is_expected
+
+
 class UsageError(OffloadError, ValueError):
     """An argument or an input is wrong, or asks for something that offload does not do."""
 

@@ -4,7 +4,7 @@ import ctypes
 import logging
 from functools import cache
 
-import torch  # noqa: F401  First, so that the core binds to torch's OpenMP runtime.
+import torch  # First, so that the core binds to torch's OpenMP runtime.
 
 try:
     import offload._native as core
@@ -13,7 +13,7 @@ except ImportError as error:
 else:
     MISSING = None
 
-__all__ = ["MISSING", "bytes_at", "core", "warn_if_missing"]
+__all__ = ["MISSING", "bytes_at", "core", "tensor_at", "warn_if_missing"]
 
 
 @cache
@@ -28,6 +28,10 @@ def warn_if_missing() -> None:
 def bytes_at(address: int, length: int) -> memoryview:
     """A writable view of memory that the caller keeps alive."""
     return _view_memory(address, length, _WRITABLE)
+
+
+def tensor_at(address: int, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytes_at(address, length), dtype=torch.uint8)
 
 
 _WRITABLE = 0x200  # PyBUF_WRITE

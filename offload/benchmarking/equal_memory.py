@@ -47,4 +47,4 @@ def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
             used += _STEP
         yield
     finally:
-        arena.release_from(0)
+        arena.release(0)

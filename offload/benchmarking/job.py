@@ -14,6 +14,7 @@ class Job:
     dtype: str
     threads: int
     trust_remote_code: bool = False
+    gpu: str | None = None  # a budget; None is the CPU only
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Measurement:
     first_token_seconds: float
     tokens_per_second: float
     peak_rss_bytes: float
+    peak_vram_bytes: float | None = None  # that torch reserved
     # Only offload reports these. They describe decoding, measured in turn with each limit.
     predicted_tokens_per_second: float | None = None
     kernel_bytes_per_second: float | None = None

@@ -15,7 +15,8 @@ def format_report(result: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         f"{result['model']}: {format_size(result['weight_bytes'])}, {result['dtype']} activations",
-        f"{result['cpu']}, {result['threads']} threads, {result['kernels']}",
+        f"{result['cpu']}, {result['threads']} threads, {result['kernels']}"
+        + (f"; --gpu {result['gpu_budget']}" if result["gpu_budget"] else ""),
         f"Prefill of {result['prompt_tokens']} tokens; decode of {result['new_tokens']} after "
         f"{result['context']}; median of {result['repeats']}",
         "",
@@ -27,6 +28,9 @@ def format_report(result: dict[str, Any]) -> str:
         )
         lines.append(line.rstrip())
     for row in result["results"]:
+        if row["peak_vram_bytes"]:
+            peak = format_size(row["peak_vram_bytes"])
+            lines.append(f"{row['engine']}, {row['memory']}, peak VRAM: {peak}")
         if row["error"]:
             lines.append(f"{row['engine']}, {row['memory']}, failed: {row['error']}")
     has_peers = any(row["engine"] != "offload" for row in result["results"])

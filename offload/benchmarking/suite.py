@@ -21,7 +21,8 @@ from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
 from offload.memory.cpu import cpu_name
 from offload.memory.system import system_memory
-from offload.models.opening import Opening, budget_for
+from offload.models.budgets import budget_for
+from offload.models.opening import Opening
 
 PEERS = ("llama.cpp", "accelerate", "transformers")
 
@@ -41,6 +42,7 @@ class Benchmark:
     synthetic_size: str = "1GB"
     budgets: list[str] = field(default_factory=list)
     free: list[str] = field(default_factory=list)
+    gpu: str | None = None
     peers: list[str] = field(default_factory=list)
     prompt_tokens: int = 512
     context: int = 32
@@ -106,6 +108,7 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
         "weight_bytes": opening.needs.weight_bytes,
         "dtype": opening.needs.dtype,
         "cpu": cpu_name(),
+        "gpu_budget": benchmark.gpu,
         "kernels": opening.level.name,
         "threads": torch.get_num_threads(),
         "prompt_tokens": len(prompt),
@@ -120,6 +123,11 @@ def _check_peers(benchmark: Benchmark) -> None:
     for peer in benchmark.peers:
         if peer not in PEERS:
             raise UsageError(f"--against {peer} is not one of {', '.join(PEERS)}.")
+    if benchmark.gpu and "llama.cpp" in benchmark.peers and not benchmark.llama_bench:
+        raise UsageError(
+            "With --gpu, llama.cpp needs a CUDA build's --llama-bench, and the layers that fit the "
+            "same budget, as in --llama-flags '-ngl 12'."
+        )
     needed = {"accelerate"} & set(benchmark.peers)
     if "llama.cpp" in benchmark.peers:
         if benchmark.llama_bench and not shutil.which(benchmark.llama_bench[0]):
@@ -138,6 +146,7 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
     opening = Opening(
         model,
         ram=ProcessSize(None),
+        gpu=benchmark.gpu or 0,
         dtype=benchmark.dtype,
         threads=benchmark.threads,
         revision=benchmark.revision,
@@ -199,6 +208,7 @@ def _alternate(
                 dtype=opening.needs.dtype,
                 threads=torch.get_num_threads(),
                 trust_remote_code=benchmark.trust_remote_code,
+                gpu=benchmark.gpu,
             )
             with equal_memory.leaving_free(setting.free, files) if setting.free else nullcontext():
                 try:

@@ -1,5 +1,6 @@
 """A Llama-shaped checkpoint of random weights, for measuring a machine with no network."""
 
+import random
 from pathlib import Path
 
 import torch
@@ -10,12 +11,14 @@ from offload.models.saving import slices_of
 from offload.storage.safetensors_format import encode_header
 
 _HEAD_SIZE = 64
+_POOL_ELEMENTS = 2**23
+_PURPOSE, _MEND = "The synthetic model", "set OFFLOAD_CACHE to another drive"
 _WIDTH_PER_LAYER = 96  # roughly the proportions of published models
 
 
 def write_synthetic(folder: Path, size: int) -> None:
-    """About `size` bytes of bf16, written one matrix at a time."""
-    require_space(folder, 2 * size, "The synthetic model", "set OFFLOAD_CACHE to another drive")
+    """About `size` bytes of bf16."""
+    require_space(folder, 2 * size, _PURPOSE, _MEND)  # llama.cpp may need a copy
     # A layer holds 16 squares of the width, in two bytes each.
     heads = max(1, round((size * _WIDTH_PER_LAYER / 32) ** (1 / 3) / _HEAD_SIZE))
     width = heads * _HEAD_SIZE
@@ -29,14 +32,23 @@ def write_synthetic(folder: Path, size: int) -> None:
         vocab_size=8 * width,
         max_position_embeddings=32768,
     )
-    config.save_pretrained(folder)
+    write_random_llama(folder, config)
+
+
+def write_random_llama(folder: Path, config: LlamaConfig) -> None:
+    """Matrices are cut from one pool of random numbers, since drawing billions takes minutes."""
     with torch.device("meta"):
         shapes = LlamaForCausalLM(config).to(torch.bfloat16).state_dict()
-    generator = torch.Generator().manual_seed(0)
+    require_space(folder, sum(meta.nbytes for meta in shapes.values()), _PURPOSE, _MEND)
+    config.save_pretrained(folder)
+    pool, starts = torch.empty(_POOL_ELEMENTS, dtype=torch.bfloat16), random.Random(0)
+    pool.uniform_(-0.03, 0.03, generator=torch.Generator().manual_seed(0))
     with (folder / "model.safetensors").open("wb") as output:
         output.write(encode_header(shapes))
         for meta in shapes.values():
-            values = torch.ones(meta.shape, dtype=meta.dtype)
-            if meta.ndim > 1:
-                values.uniform_(-0.03, 0.03, generator=generator)
-            output.writelines(slices_of(values))
+            if meta.ndim == 1:
+                output.writelines(slices_of(torch.ones(meta.shape, dtype=meta.dtype)))
+                continue
+            for done in range(0, meta.numel(), step := _POOL_ELEMENTS // 8):
+                start = starts.randrange(_POOL_ELEMENTS - step)
+                output.writelines(slices_of(pool[start : start + min(step, meta.numel() - done)]))

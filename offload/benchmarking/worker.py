@@ -11,9 +11,9 @@ from typing import Any, cast
 
 from offload.base.errors import OffloadError
 from offload.base.folders import cache_folder
-from offload.base.sizes import MB, MIB, ProcessSize
+from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
-from offload.decoding.timing import TokenClock
+from offload.decoding.timing import TokenClock, without_gradients
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 
 _ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
@@ -25,10 +25,10 @@ def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> To
     import torch
 
     clock = TokenClock(on_token=on_token)
-    with torch.inference_mode():
+    with without_gradients(model):
         model.generate(
-            input_ids=torch.tensor([ids]),
-            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+            input_ids=torch.tensor([ids], device=model.device),
+            attention_mask=torch.ones(1, len(ids), dtype=torch.long, device=model.device),
             min_new_tokens=count,
             max_new_tokens=count,
             do_sample=False,
@@ -39,11 +39,14 @@ def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> To
 
 
 def time_model(model: Any, job: Job) -> Measurement:
+    import torch
+
     generate(model, job.prompt, 1)  # as llama-bench warms up
     prefill = generate(model, job.prompt, 1).first_token_seconds
     clock = generate(model, job.prompt[: job.context], job.new_tokens + 1)
     rate = job.new_tokens / clock.decode_seconds
-    return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes())
+    vram = torch.cuda.max_memory_reserved() if job.gpu and torch.cuda.is_available() else None
+    return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes(), vram)
 
 
 def run_offload(job: Job) -> Measurement:
@@ -51,6 +54,7 @@ def run_offload(job: Job) -> Measurement:
     from offload.models.opening import Opening
 
     options: dict[str, Any] = {
+        "gpu": job.gpu or 0,
         "dtype": job.dtype,
         "threads": job.threads,
         "trust_remote_code": job.trust_remote_code,
@@ -58,9 +62,11 @@ def run_offload(job: Job) -> Measurement:
     opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
     if opening.folder.fetch("tokenizer_config.json"):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
-    predicted = opening.plan(loads_next=True, refresh=True).tokens_per_second
+    predicted = opening.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
     model = opening.load()
     result = replace(time_model(model, job), predicted_tokens_per_second=predicted)
+    if job.gpu:
+        return result
     # The same share again, as a budget for the model alone: the limits' samples do not count.
     share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, opening.ram).outside
     offload.close(model)
@@ -130,16 +136,20 @@ def run_transformers(job: Job) -> Measurement:
     is_seq2seq = AutoConfig.from_pretrained(job.model, **options).is_encoder_decoder
     auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
     if job.engine == "transformers":
-        return time_model(auto.from_pretrained(job.model, dtype=job.dtype, **options), job)
+        model = auto.from_pretrained(job.model, dtype=job.dtype, **options)
+        return time_model(model.cuda() if job.gpu else model, job)
     budget = check_size(job.ram)
     room = system_memory().available if budget is None else budget - process_bytes()
+    limits: dict[int | str, int] = {"cpu": max(MB, room - _ACCELERATE_WORKSPACE)}
+    if job.gpu:  # all of it for weights, though offload's must hold the activations too
+        limits = {0: parse_size(job.gpu, "--gpu", torch.cuda.mem_get_info()[1]), **limits}
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         # In the stored dtype, which lets it read the checkpoint in place and keep the most.
         model = auto.from_pretrained(
             job.model,
             device_map="auto",
-            max_memory={"cpu": max(MB, room - _ACCELERATE_WORKSPACE)},
+            max_memory=limits,
             offload_folder=folder,
             **options,
         )

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from offload.base.sizes import parse_size
 from offload.cli import common
 
 
@@ -23,6 +24,10 @@ def bench(
             metavar="SIZE",
             help="Occupy all but this much memory, so that every engine has the same.",
         ),
+    ] = None,
+    gpu: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="VRAM for offload and accelerate. By default, the CPU only."),
     ] = None,
     against: Annotated[
         list[str] | None, Option(metavar="PEER", help="llama.cpp, accelerate or transformers.")
@@ -63,6 +68,7 @@ def bench(
     ):
         for size in sizes:
             common.check_size(size, flag)
+    uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
     from offload.benchmarking.report import format_report
     from offload.benchmarking.suite import Benchmark, run_benchmark
 
@@ -71,6 +77,7 @@ def bench(
         synthetic_size=synthetic,
         budgets=_split(ram),
         free=_split(free),
+        gpu=gpu if uses_gpu else None,
         peers=_split(against),
         prompt_tokens=prompt_tokens,
         context=depth,

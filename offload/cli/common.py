@@ -20,6 +20,13 @@ Ram = Annotated[
         help="The most for the whole process: 2GB, 1.5GiB, 60%. By default, what is free.",
     ),
 ]
+Gpu = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="The most VRAM: 8GB, 60%; 0 is the CPU only. By default, what is free."
+    ),
+]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[
     str, Option(metavar="NAME", help="Of activations: auto, float32, bfloat16 or float16.")
 ]
@@ -44,11 +51,12 @@ def check_size(size: str | None, flag: str = "--ram") -> None:
         parse_size(size, flag, whole=100)
 
 
-def open_model(model: str, ram: str | None, **keywords: Any) -> "Opening":
+def open_model(model: str, ram: str | None, gpu: str | None, **keywords: Any) -> "Opening":
     check_size(ram)
+    check_size(gpu, "--gpu")
     from offload.models.opening import Opening
 
-    return Opening(model, ram=ProcessSize(ram), **keywords)
+    return Opening(model, ram=ProcessSize(ram), gpu=gpu, **keywords)
 
 
 def note(text: object) -> None:

@@ -1,11 +1,34 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from offload.base.errors import UsageError
+from offload.base.sizes import parse_size
 from offload.cli import common
+
+if TYPE_CHECKING:
+    from offload.hybrid.machine import Machine
 
 
 def plan(
     model: common.Model,
     ram: common.Ram = None,
+    gpu: common.Gpu = None,
+    device: common.Device = "auto",
+    machine: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Plan for another machine: from `probe --save`, or laptop-8gb, rtx3060, rtx4090.",
+        ),
+    ] = None,
+    drive: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE", help="With --machine: what its drive reads in a second, such as 12GB."
+        ),
+    ] = None,
     dtype: common.Dtype = "auto",
     ctx_size: common.CtxSize = None,
     threads: common.Threads = None,
@@ -21,6 +44,9 @@ def plan(
     result = common.open_model(
         model,
         ram,
+        gpu,
+        device=device,
+        machine=_described(machine, drive),
         dtype=dtype,
         ctx_size=ctx_size,
         threads=threads,
@@ -31,3 +57,15 @@ def plan(
         common.emit_json(asdict(result))
     else:
         common.emit(result)
+
+
+def _described(name: str | None, drive: str | None) -> "Machine | None":
+    rate = None if drive is None else parse_size(drive.removesuffix("/s"), "--drive")
+    if rate is not None and not (name and rate):
+        raise UsageError("--drive takes a rate above zero, and changes the machine of --machine.")
+    if name is None:
+        return None
+    from offload.hybrid.machine import read_machine
+
+    machine = read_machine(name)
+    return replace(machine, rates=replace(machine.rates, drive=rate)) if rate else machine

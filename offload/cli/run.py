@@ -27,6 +27,8 @@ def run(
         Argument(metavar="[PROMPT]", help="Left out: standard input, or a chat in a terminal."),
     ] = None,
     ram: common.Ram = None,
+    gpu: common.Gpu = None,
+    device: common.Device = "auto",
     max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For each answer.")] = 512,
     temperature: Annotated[
         float | None,
@@ -62,6 +64,8 @@ def run(
     opening = common.open_model(
         model,
         ram,
+        gpu,
+        device=device,
         dtype=dtype,
         ctx_size=ctx_size,
         threads=threads,
@@ -93,7 +97,7 @@ def run(
             common.emit_json(asdict(reply) | figures)
         else:
             emit("")
-            note(_summary(reply, after.bytes_read - before.bytes_read, peak))
+            note(_summary(reply, after.bytes_read - before.bytes_read, peak, after.gpu_peak_bytes))
 
     if prompt is not None:
         answer(prompt)
@@ -140,7 +144,7 @@ def _valid_text(text: str) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _summary(reply: "Reply", bytes_read: int, peak: int) -> str:
+def _summary(reply: "Reply", bytes_read: int, peak: int, vram: int) -> str:
     rate, count = reply.tokens_per_second, len(reply.token_ids)
     seconds = reply.first_token_seconds + ((count - 1) / rate if rate else 0)
     cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
@@ -151,5 +155,6 @@ def _summary(reply: "Reply", bytes_read: int, peak: int) -> str:
         + f"{_ENDINGS.get(reply.finish_reason, '')}.",
         f"Drive: {format_size(bytes_read / seconds)}/s." if bytes_read else "",
         f"Peak RAM: {format_size(peak)}.",
+        f"VRAM: up to {format_size(vram)}." if vram else "",
     ]
     return " ".join(filter(None, parts))

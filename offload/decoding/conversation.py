@@ -9,7 +9,7 @@ import torch
 from transformers import TextStreamer
 
 from offload.base.errors import BudgetError, UsageError, first_line
-from offload.decoding.timing import TokenClock
+from offload.decoding.timing import TokenClock, without_gradients
 from offload.models.context import chunkable_length
 from offload.models.passes import CACHE_NAMES
 
@@ -88,7 +88,7 @@ class Conversation:
         room = min(sampling.max_tokens, self._context - len(ids) if self._context else 2**31)
         clock = TokenClock(_Printer(self._tokenizer, on_text) if on_text else None)
         try:
-            with torch.inference_mode():
+            with without_gradients(model):
                 output = model.generate(
                     input_ids=torch.tensor([ids]),
                     attention_mask=torch.ones(1, len(ids), dtype=torch.long),

@@ -5,6 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 
+def without_gradients(model: Any) -> Any:
+    """Inference mode is quicker, but drops the version counters that let products on a GPU share
+    one copy of their input."""
+    import torch  # not above: llama.cpp's benchmark worker must not pay for it
+
+    return torch.inference_mode() if model.device.type == "cpu" else torch.no_grad()
+
+
 class TokenClock:
     """A streamer for one sequence that notes each new token and when it came."""
 

@@ -1,90 +1,16 @@
-"""Dividing a budget, from a description of what a model needs."""
+"""Dividing the budgets, and predicting the speed that follows."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from offload.base.sizes import format_size
-from offload.hybrid.cost import TokenWork, predict
+from offload.hybrid.cost import Setting, Share, Timing, simulate
+from offload.hybrid.gpu_use import GpuUse, setting_for
+from offload.hybrid.needs import Needs
+from offload.hybrid.placement import with_ram
+from offload.hybrid.plan import PROMPT_TOKENS, Plan
+from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
-from offload.memory.cyclic import Demand
-from offload.memory.probe import Rates
-
-
-@dataclass(frozen=True)
-class Needs:
-    """A model, as far as planning goes. Sizes are in bytes."""
-
-    name: str
-    architecture: str
-    dtype: str
-    weight_bytes: int
-    demand: Demand
-    products: int  # for each token
-    overhead: int  # small tensors, Python objects and threads
-    context: int
-    cache_bytes: int  # at that context
-    step_bytes: int  # the activations and logits of one token
-    least_workspace: int  # for any use that the least budget must allow, cache included
-
-    def without_padding(self, length: int) -> int:
-        """Units take a little more RAM than their weights, for alignment."""
-        return min(length, length * self.weight_bytes // max(1, self.demand.total))
-
-    @property
-    def least(self) -> int:
-        return self.overhead + self.least_workspace + self.demand.least
-
-    @property
-    def most(self) -> int:
-        return self.overhead + self.least_workspace + self.demand.total
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Where a model's weights live under a budget, and how fast it should decode."""
-
-    model: str
-    architecture: str
-    dtype: str
-    context_tokens: int
-    budget_bytes: int
-    least_budget_bytes: int
-    weight_bytes: int
-    resident_bytes: int
-    """Weights that stay in RAM."""
-    streamed_bytes: int
-    """Weights that are read from the drive for every token."""
-    on_demand_bytes: int
-    """Weights on the drive that are read once for a prompt, or by row."""
-    buffer_bytes: int
-    kv_cache_bytes: int
-    other_bytes: int
-    """Activations, logits, small tensors and, for a command, Python and torch."""
-    tokens_per_second: float | None
-    """For a model that does not generate, an upper bound on passes a second. None if the drive is
-    the limit and could not be measured."""
-    bottleneck: str
-
-    def __str__(self) -> str:
-        rows = [
-            ("RAM", self.resident_bytes, "weights that stay"),
-            ("RAM", self.buffer_bytes, "read-ahead buffer"),
-            ("RAM", self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens"),
-            ("RAM", self.other_bytes, "activations and runtime"),
-            ("drive", self.streamed_bytes, "weights read for every token"),
-            ("drive", self.on_demand_bytes, "weights read on demand"),
-        ]
-        rate = self.tokens_per_second
-        speed = "unknown speed" if rate is None else f"{rate:.3g} tokens/s"
-        return "\n".join(
-            [
-                f"{self.model}: {self.architecture}, {format_size(self.weight_bytes)} of weights, "
-                f"{self.dtype} activations",
-                f"Budget {format_size(self.budget_bytes)} "
-                f"(the least that works is {format_size(self.least_budget_bytes)})",
-                *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),
-                f"Predicted: {speed}, bound by {self.bottleneck}",
-            ]
-        )
+from offload.memory.rates import Rates
+from offload.memory.shelves import Demand
 
 
 def require_room(needs: Needs, budget: Budget) -> None:
@@ -92,31 +18,88 @@ def require_room(needs: Needs, budget: Budget) -> None:
         raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
 
 
-def make_plan(needs: Needs, budget: Budget, rates: Rates) -> Plan:
-    demand = needs.demand
-    other = budget.outside + needs.overhead + needs.step_bytes
-    allowance = max(demand.least, budget.limit - other - needs.cache_bytes)
-    ring = demand.ring_for(allowance)
-    kept = min(demand.total, allowance - ring)
-    streamed = needs.without_padding(max(0, demand.cycle - kept))
-    on_demand = needs.without_padding(demand.total - max(kept, demand.cycle))
-    # Half-way through the context, on average.
-    work = TokenWork(needs.products, demand.cycle, streamed, needs.cache_bytes // 2)
-    tokens_per_second, bottleneck = predict(work, rates)
-    return Plan(
+def ram_allowance(needs: Needs, budget: Budget) -> int:
+    """For weights, while decoding at the planned context."""
+    others = budget.outside + needs.overhead + needs.in_ram.step + needs.in_ram.cache
+    return max(needs.demand.least, budget.limit - others)
+
+
+def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = None) -> Plan:
+    in_ram = use.ram_needs if use else needs
+    allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
+    setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
+    resident, others, vram_ring = [0] * len(needs.matrices), 0, 0
+    if use:
+        placement = use.place(rates, allowance)
+        room = use.budget.limit - use.overhead - use.working.cache - use.working.step
+        resident = placement.within(room, needs.matrices)
+        setting = replace(setting, ring=placement.ring)
+        spare = min(room, use.weight_allowance) - sum(resident)
+        if sum(resident) < sum(matrix.length for matrix in needs.matrices):
+            vram_ring = placement.ring.bytes
+        elif spare < needs.prompt_bytes:
+            vram_ring, others = placement.ring.bytes, max(0, spare - placement.ring.bytes)
+        else:
+            others = needs.prompt_bytes + needs.table_bytes * (
+                spare >= needs.prompt_bytes + needs.table_bytes
+            )
+    setting = with_ram(setting, resident, needs.demand, allowance)
+    shares, decoding = _predict(setting, resident, 1)
+    prefill = _predict(setting, resident, PROMPT_TOKENS)[1]
+
+    absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
+    streamed = int(absent * setting.drive_share)
+    rest = needs.prompt_bytes + needs.table_bytes - others
+    demand = Demand(absent + rest, absent, needs.demand.largest_unit)
+    ring = demand.ring_for(
+        needs.without_padding(allowance) if allowance < needs.demand.total else allowance
+    )
+    on_demand = max(0, min(rest, absent + rest - (allowance - ring)))
+    in_vram = sum(resident) + others + (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
+    is_known = rates.drive is not None or not streamed
+    plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
         dtype=needs.dtype,
         context_tokens=needs.context,
         budget_bytes=budget.limit,
-        least_budget_bytes=budget.least_for(needs.least),
+        least_budget_bytes=budget.least_for(in_ram.least),
         weight_bytes=needs.weight_bytes,
-        resident_bytes=needs.weight_bytes - streamed - on_demand,
+        resident_bytes=max(0, needs.weight_bytes - in_vram - streamed - on_demand),
         streamed_bytes=streamed,
         on_demand_bytes=on_demand,
         buffer_bytes=ring,
-        kv_cache_bytes=needs.cache_bytes,
-        other_bytes=other,
-        tokens_per_second=tokens_per_second,
-        bottleneck=bottleneck,
+        kv_cache_bytes=(needs.in_vram if is_on_gpu else needs.in_ram).cache,
+        other_bytes=budget.outside + in_ram.overhead + in_ram.in_ram.step,
+        tokens_per_second=1 / decoding.seconds if is_known and decoding.seconds else None,
+        bottleneck=decoding.bottleneck if is_known else "drive",
+        prefill_tokens_per_second=(
+            PROMPT_TOKENS / prefill.seconds if is_known and prefill.seconds else None
+        ),
+        cpu_bytes=absent - sum(share.streamed for share in shares),
     )
+    if not use:
+        return plan
+    return replace(
+        plan,
+        gpu=use.card.name,
+        gpu_budget_bytes=use.budget.limit,
+        least_gpu_budget_bytes=use.budget.least_for(use.least),
+        gpu_holds_activations=is_on_gpu,
+        vram_bytes=in_vram,
+        vram_buffer_bytes=vram_ring,
+        vram_other_bytes=use.overhead + use.working.step,
+        link_bytes=absent - plan.cpu_bytes,
+        launches=decoding.launches,
+        syncs=decoding.syncs,
+    )
+
+
+def _predict(setting: Setting, resident: list[int], tokens: int) -> tuple[list[Share], Timing]:
+    """With the decisions of the scheduler that would run."""
+    shares = [Share()] * len(resident)
+    if setting.rates.gpu:
+        scheduler = Scheduler(setting)
+        scheduler.update(resident, setting.drive_share, setting.read_ahead_bytes, is_pinned=True)
+        shares = scheduler.shares(tokens)
+    return shares, simulate(replace(setting, tokens=tokens), shares)

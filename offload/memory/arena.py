@@ -39,7 +39,9 @@ class Arena:
         for offset in range(0, length, SLAB_BYTES):
             self._memory[self._padding + offset] = 0
 
-    def release_from(self, offset: int) -> None:
-        """Gives every whole slab past `offset` back to the system."""
-        start = self._padding + round_up(offset, SLAB_BYTES)
-        self._memory.madvise(mmap.MADV_DONTNEED, start)
+    def release(self, start: int = 0, end: int | None = None) -> None:
+        """Gives back to the system every slab that begins in this range."""
+        end = round_up(self.capacity if end is None else end, SLAB_BYTES)
+        start = round_up(start, SLAB_BYTES)
+        if start < end:
+            self._memory.madvise(mmap.MADV_DONTNEED, self._padding + start, end - start)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import MB, ProcessSize, Size, format_size, parse_size, round_up_for_print
-from offload.memory.system import system_memory
+from offload.memory.system import is_wsl, system_memory
 
 _MARGIN_SHARE = 0.15
 _LEAST_MARGIN = 300 * MB
 _MOST_MARGIN = 4000 * MB
+_VRAM_MARGIN_SHARE = 0.04  # for a desktop's windows, and kernels that CUDA loads later
+_LEAST_VRAM_MARGIN = 350 * MB
+_WSL_VRAM_MARGIN = 750 * MB  # more, since Windows moves what overflows to RAM instead of failing
 _PROCESS_JITTER = 4 * MB  # how much an interpreter's size varies from run to run
 
 
@@ -20,6 +23,7 @@ class Budget:
     outside: int = 0  # the part of the limit that the rest of the process takes
     margin: int | None = None  # for a limit that follows free memory, what it leaves free
     covers_process: bool = False
+    tier: str = "RAM"
 
     def least_for(self, needed: int) -> int:
         """The budget to ask for, so that a model gets `needed` bytes."""
@@ -31,10 +35,11 @@ class Budget:
         if self.margin is not None and self.limit < self.ceiling:
             has, action = f"only {format_size(self.limit)} can be spared", "Close other programs"
         else:
-            has, action = f"the budget is {format_size(self.limit)}", "Raise the budget"
+            which = "budget" if self.tier == "RAM" else "GPU budget"
+            has, action = f"the {which} is {format_size(self.limit)}", f"Raise the {which}"
         scope = ", counting Python and torch" if self.covers_process else ""
         return BudgetError(
-            f"{purpose} needs at least {format_size(least)} of RAM{scope}, and {has}. "
+            f"{purpose} needs at least {format_size(least)} of {self.tier}{scope}, and {has}. "
             f"{action}{mend}.",
             least,
         )
@@ -71,3 +76,30 @@ def make_budget(ram: Size | ProcessSize | None, useful: int | None, freed: int =
             f"free, so offload starts with {format_size(limit)}."
         )
     return Budget(limit, asked or memory.total, outside, margin, covers_process)
+
+
+def described_budget(ram: Size | ProcessSize | None, total: int, free: int) -> Budget:
+    """For another machine, where a budget may be more than it has now."""
+    size, outside = (ram.size, ram.outside) if isinstance(ram, ProcessSize) else (ram, 0)
+    limit = free - margin_for(free) if size is None else parse_size(size, "ram", total)
+    return Budget(limit, limit, outside, None, isinstance(ram, ProcessSize))
+
+
+def vram_margin(total: int) -> int:
+    margin = max(_LEAST_VRAM_MARGIN, int(_VRAM_MARGIN_SHARE * total)) + _WSL_VRAM_MARGIN * is_wsl()
+    return min(margin, total // 2)
+
+
+def make_vram_budget(size: Size | None, total: int, free: int, useful: int | None) -> Budget:
+    """The counterpart of `make_budget`, for a card with this much memory."""
+    asked = None if size is None else parse_size(size, "gpu", total)
+    margin = vram_margin(total)
+    spare = max(0, free - margin)
+    if asked is not None and (useful is None or min(asked, useful) <= spare):
+        return Budget(asked, asked, tier="VRAM")
+    if asked is not None:
+        logging.getLogger("offload").warning(
+            f"The GPU budget is {format_size(asked)}, but the card has only {format_size(free)} "
+            f"free, so offload uses {format_size(spare)}."
+        )
+    return Budget(spare, asked or total, margin=margin, tier="VRAM")

@@ -4,21 +4,15 @@ A fixed subset, spread evenly over the cycle, is kept. The rest streams through 
 in the order that was last seen, and across the end of the cycle too.
 """
 
-import bisect
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from offload.base.sizes import MIB
+from offload.base.device import Event, Gpu
 from offload.kernels.product import Block
 from offload.memory.residency import Residency, State, Unit
+from offload.memory.shelves import MOST_RING_BYTES, Demand, Shelf
 from offload.storage.reader import Priority
-
-MOST_RING_BYTES = 64 * MIB
-_RING_SHARE = 4  # of the allowance, at most; a byte of ring is one more byte to read each cycle
-_GOLDEN_RATIO = 0.6180339887498949
 
 
 class Piece(NamedTuple):
@@ -33,67 +27,42 @@ class Piece(NamedTuple):
 class Span:
     """What one operation reads."""
 
-    __slots__ = ("blocks", "epoch", "length", "pieces", "successor")
+    __slots__ = ("blocks", "epoch", "first_row", "length", "pieces", "successor")
 
-    def __init__(self, pieces: list[Piece], length: int) -> None:
+    def __init__(self, pieces: list[Piece], first_row: int, length: int) -> None:
         self.pieces = pieces
+        self.first_row = first_row  # in the weight; those of the pieces count from it
         self.length = length
         self.successor: Span | None = None
         self.blocks: list[Block] = []  # where it lies, if all of it has been kept since `epoch`
         self.epoch = -1
 
 
-@dataclass(frozen=True)
-class Demand:
-    """What the policy must serve, in bytes of RAM."""
-
-    total: int
-    cycle: int  # the part that every cycle reads
-    largest_unit: int
-
-    @classmethod
-    def of(cls, tiers: Sequence[Sequence[Unit]]) -> "Demand":
-        sizes = [[unit.size for unit in tier] for tier in tiers]
-        largest = max(itertools.chain(*sizes), default=0)
-        return cls(sum(map(sum, sizes)), sum(sizes[0]), largest)
-
-    @property
-    def least(self) -> int:
-        return min(self.total, 2 * self.largest_unit)
-
-    def ring_for(self, allowance: int) -> int:
-        if allowance >= self.total:
-            return 0
-        wanted = min(MOST_RING_BYTES, allowance // _RING_SHARE)
-        if allowance - self.least >= self.cycle:
-            wanted = min(wanted, allowance - self.cycle)
-        # Resizing the ring empties it, so its size changes only in doublings.
-        ring = self.least
-        while 2 * ring <= wanted * 1.01:
-            ring *= 2
-        return ring
-
-
-def spread(units: Sequence[Unit]) -> list[Unit]:
-    """An order of which every prefix is spread evenly over the given one."""
-    return [units[i] for i in sorted(range(len(units)), key=lambda i: i * _GOLDEN_RATIO % 1)]
-
-
 class CyclicStream:
     """Not thread-safe. After any exception from a method, call `recover` before another."""
 
-    def __init__(self, tiers: Sequence[Sequence[Unit]], most_bytes: int) -> None:
-        """Each tier is in order of use, and is kept before any of the next."""
+    _predicted: Iterator[Unit] | None
+
+    def __init__(
+        self,
+        tiers: Sequence[Sequence[Unit]],
+        most_bytes: int,
+        gpu: Gpu | None = None,
+        for_vram: Sequence[Unit] = (),
+    ) -> None:
+        """Each tier is in order of use, and is kept before any of the next. VRAM will hold some
+        prefix of `for_vram`."""
         self._in_use_order = [unit for tier in tiers for unit in tier]
-        self._ranked = [unit for tier in tiers for unit in spread(tier)]
-        self._homes = [0, *itertools.accumulate(unit.size for unit in self._ranked)]
-        self.demand = demand = Demand.of(tiers)
-        self.residency = Residency(
-            min(self._homes[-1], most_bytes), max(2 * MOST_RING_BYTES, demand.least)
-        )
-        self._kept = 0
+        self._shelves: list[Shelf] = []
+        for tier in tiers:
+            start = self._shelves[-1].end if self._shelves else 0
+            self._shelves.append(Shelf(tier, for_vram, start, most_bytes))
+        self.whole_demand = self.demand = Demand.of(tiers)
+        self.least = self.demand.least
+        self.residency = Residency(self._shelves[-1].end, max(2 * MOST_RING_BYTES, self.least), gpu)
+        self._most_bytes = most_bytes
         self._allowance = 0
-        self._epoch = 0
+        self.epoch = 0  # changes whenever a unit's home does
         self._last: Span | None = None
         self._forget_prediction()
         self.bytes_used = 0
@@ -101,100 +70,157 @@ class CyclicStream:
 
     @property
     def kept_bytes(self) -> int:
-        return self._homes[self._kept]
+        return sum(shelf.kept_bytes for shelf in self._shelves)
 
     @property
     def held_bytes(self) -> int:
         return self.kept_bytes + self.residency.ring_bytes
 
+    @property
+    def drive_share(self) -> float:
+        """Of the cycle's bytes that are not in VRAM."""
+        return 1 - self._shelves[0].kept_bytes / self.demand.cycle if self.demand.cycle else 0
+
     def ready_bytes(self) -> int:
         """The kept bytes that have certainly arrived."""
-        return sum(unit.size for unit in self._ranked[: self._kept] if unit.state is State.READY)
+        return sum(unit.size for unit in self._kept_in_use_order() if unit.state is State.READY)
 
     @property
     def keeps_everything(self) -> bool:
-        return self._kept == len(self._ranked)
+        return all(shelf.kept >= shelf.wanted for shelf in self._shelves)
 
     def resize(self, allowance: int) -> None:
         """Holds at most `allowance` bytes from now on. Newly kept units load in the background."""
         assert allowance >= self.demand.least
-        self._allowance = allowance = min(allowance, self.residency.homes.capacity)
-        residency = self.residency
+        self._allowance = allowance = min(allowance, self._most_bytes)
         ring = self.demand.ring_for(allowance)
-        count, before = bisect.bisect(self._homes, allowance - ring) - 1, self._kept
-        if count == before and ring == residency.ring_bytes:
-            return
+        self._arrange(ring, allowance - ring)
+
+    def keep_nothing(self, allowance: int) -> None:
+        """Holds only a ring, for units that are on their way to VRAM."""
+        self._allowance = allowance
+        self._arrange(max(self.least, min(allowance, MOST_RING_BYTES, self.demand.total)), 0)
+
+    def notice_vram(self) -> None:
+        """After `in_vram` has changed. A `resize` must follow before the next read."""
+        self.epoch += 1
         self._forget_prediction()
-        if count < before:
-            self._epoch += 1
-            for unit in self._ranked[count:before]:
-                residency.evict(unit)
-            residency.homes.release_from(self._homes[count])
-        residency.resize_ring(ring)
-        for index in range(before, count):
-            residency.keep(self._ranked[index], self._homes[index])
-        self._kept = count
-        if count > before:
-            for unit in self._kept_in_use_order():
-                residency.prefetch(unit, Priority.BACKGROUND)
+        for shelf in self._shelves:
+            shelf.recount()
+        wanted = [shelf.wanted_bytes for shelf in self._shelves]
+        self.demand = Demand(sum(wanted), wanted[0], self.demand.largest_unit)
 
     def fill(self, on_read: Callable[[int], object]) -> None:
         """Waits until every kept unit is in RAM."""
         for unit in self._kept_in_use_order():
-            self.residency.acquire(unit)
-            self.residency.release(unit)
+            self.address_of(unit)
             on_read(unit.size)
 
-    def read(self, span: Span, consume: Callable[[list[Block]], None]) -> None:
-        """Gives `consume` all of the span's rows, in order. A block is valid only in that call."""
+    def address_of(self, unit: Unit) -> int:
+        """Of a kept unit. Only a new `epoch` moves it, so it needs no lease."""
+        address = self.residency.acquire(unit)
+        self.residency.release(unit)
+        return address
+
+    def pass_by(self, span: Span) -> None:
+        """Notes the use of a span of which nothing comes from the drive."""
         self._follow(span)
         self.bytes_used += span.length
-        if span.epoch == self._epoch:
+
+    def read(self, span: Span, consume: Callable[[list[Block]], Event | None]) -> None:
+        """Gives `consume` the span's rows that are not in VRAM, in order. A block is valid only in
+        that call, or until the event that it returns."""
+        self.pass_by(span)
+        if span.epoch == self.epoch:
             consume(span.blocks)
             return
-        residency = self.residency
         kept: list[Block] = []
         for unit, skipped, first_row, rows in span.pieces:
+            if unit.in_vram:
+                continue
             if unit.home is not None:
-                # Only `resize` evicts, so a kept unit needs no lease while it is consumed.
-                kept.append((residency.acquire(unit) + skipped, first_row, rows))
-                residency.release(unit)
+                kept.append((self.address_of(unit) + skipped, first_row, rows))
                 continue
             if kept:
                 consume(kept)
                 kept = []
-            if not self._claimed:  # what an older prediction left in the ring is in the way
-                residency.empty_ring()
-                self._read_ahead()
-            assert self._claimed[0] is unit
-            consume([(residency.acquire(unit) + skipped, first_row, rows)])
-            residency.release(self._claimed.popleft())
+            self.give_back(unit, consume([(self.take(unit) + skipped, first_row, rows)]))
             self.bytes_missed += min(unit.extent.length, span.length)
-            self._read_ahead()
         if kept:
             consume(kept)
         if len(kept) == len(span.pieces):
             span.blocks = kept
-            span.epoch = self._epoch
+            span.epoch = self.epoch
+
+    def expect(self, units: Iterable[Unit]) -> None:
+        """These will be taken next, once and in this order, whatever the cycle is."""
+        self._forget_prediction()
+        self.residency.empty_ring()
+        self._predicted = (unit for unit in units if unit.home is None)
+        self._read_ahead()
+
+    def take(self, unit: Unit) -> int:
+        """The address of a kept unit, or of the next one in the ring, until `give_back`."""
+        if unit.home is None:
+            while not self._claimed:
+                # Copies, or what an older prediction left in the ring, are in the way.
+                if not self.residency.wait_for_slot():
+                    self.residency.empty_ring()
+                    self._read_ahead()
+                    break
+                self._read_ahead()
+            assert self._claimed[0] is unit
+        return self.residency.acquire(unit)
+
+    def give_back(self, unit: Unit, copied: Event | None) -> None:
+        self.residency.release(unit, copied)
+        if unit.home is None:
+            self._claimed.popleft()
+            self._read_ahead()
 
     def recover(self) -> None:
-        self._epoch += 1
+        self.epoch += 1
         self._forget_prediction()
-        # An interrupted resize may have left gaps among the kept units.
-        homeless = (index for index, unit in enumerate(self._ranked) if unit.home is None)
-        self._kept = next(homeless, len(self._ranked))
-        for unit in self._ranked[self._kept :]:
-            unit.state = State.ABSENT
-            unit.home = None
-        self.residency.recover(self._ranked)
-        self.residency.homes.release_from(self.kept_bytes)
+        self.residency.recover(self._in_use_order)
+        for shelf in self._shelves:
+            shelf.close_gaps()
+            self.residency.release_homes(shelf.homes[shelf.kept], shelf.end)
         self.resize(self._allowance)
+
+    def _arrange(self, ring: int, room: int) -> None:
+        residency, counts = self.residency, []
+        for shelf in self._shelves:
+            counts.append(shelf.count_for(room))
+            room = max(0, room - shelf.wanted_bytes)
+        changes = [
+            (s, s.kept, n) for s, n in zip(self._shelves, counts, strict=True) if n != s.kept
+        ]
+        if not changes and ring == residency.ring_bytes:
+            return
+        self.epoch += 1
+        self._forget_prediction()
+        for shelf, before, count in changes:
+            if count < before:
+                for unit in shelf.ranked[count:before]:
+                    residency.evict(unit)
+                residency.release_homes(shelf.homes[count], shelf.end)
+                shelf.kept = count
+        residency.resize_ring(ring)
+        if grown := [change for change in changes if change[2] > change[1]]:
+            for shelf, before, count in grown:
+                for index in range(before, count):
+                    residency.keep(shelf.ranked[index], shelf.homes[index])
+                shelf.kept = count
+            for unit in self._kept_in_use_order():
+                residency.prefetch(unit, Priority.BACKGROUND)
+            for shelf, before, count in grown:  # while the drive works
+                residency.pin_homes(shelf.homes[before : count + 1])
 
     def _kept_in_use_order(self) -> Iterator[Unit]:
         return (unit for unit in self._in_use_order if unit.home is not None)
 
     def _forget_prediction(self) -> None:
-        self._predicted: Iterator[Unit] | None = None
+        self._predicted = None
         self._next: Unit | None = None  # taken from the prediction, and waiting for room
         self._claimed: deque[Unit] = deque()  # in the ring, in the order that they will be used
 
@@ -228,12 +254,12 @@ class CyclicStream:
 
 
 def _streamed_from(span: Span | None) -> Iterator[Unit]:
-    """The units without a home that will be used if the order repeats; endless in a cycle."""
+    """The units on the drive that will be used if the order repeats; endless in a cycle."""
     barren: set[Span] = set()
     while span is not None and span not in barren:
         barren.add(span)
         for piece in span.pieces:
-            if piece.unit.home is None:
+            if piece.unit.home is None and not piece.unit.in_vram:
                 barren.clear()
                 yield piece.unit
         span = span.successor

@@ -1,14 +1,15 @@
-"""Holds the budget: whatever nothing else has claimed goes to the weights."""
+"""Holds the RAM budget: whatever nothing else has claimed goes to the weights."""
 
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar, TypeVarTuple
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from offload.base.errors import OffloadError
 from offload.memory.budget import Budget, margin_for
 from offload.memory.cyclic import CyclicStream
+from offload.memory.ledger import Ledger
 from offload.memory.system import process_bytes, system_memory, trim_heap
 
 WATCH_SECONDS = 0.25
@@ -17,20 +18,27 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Governor:
+class UpperTier(Protocol):
+    """Whatever else is used under the governor's lock, and can be cut short with it."""
+
+    def recover(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Governor(Ledger):
     """Every use of the stream goes through `run`."""
 
     def __init__(self, stream: CyclicStream, budget: Budget, overhead: int) -> None:
+        super().__init__(budget, overhead + stream.least)
         self.stream = stream
-        self.budget = budget
+        self.upper_tiers: list[UpperTier] = []
         self._first_outside = budget.outside
         self._overhead = overhead
         self._baseline = process_bytes()  # the process, without weights and what is claimed
-        self._claims: dict[object, int] = {}
         self._lock = threading.RLock()
         self._is_interrupted = False
         self._closed = threading.Event()
-        self.peak_bytes = 0
         if budget.margin is not None:
             watched = (weakref.ref(self), self._closed)
             threading.Thread(target=_watch, args=watched, name="offload-watch", daemon=True).start()
@@ -41,7 +49,9 @@ class Governor:
             self.require_open()
             if self._is_interrupted:
                 self.stream.recover()
-                self._rebalance()
+                for tier in self.upper_tiers:
+                    tier.recover()
+                self.rebalance()
             # A flag, not a `finally`: Ctrl-C can strike between any two lines, cleanup included.
             self._is_interrupted = True
             result = action(*arguments)
@@ -52,16 +62,7 @@ class Governor:
         if self._closed.is_set():
             raise OffloadError("This model was closed with offload.close. Load it again.")
 
-    def needed_with(self, client: object, length: int) -> int:
-        """The least that the model could hold, were this the client's claim."""
-        others = sum(claim for key, claim in self._claims.copy().items() if key is not client)
-        return self._overhead + others + length + self.stream.demand.least
-
-    def room_for(self, client: object) -> int:
-        return self.budget.limit - self.budget.outside - self.needed_with(client, 0)
-
     def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
-        """Replaces the client's claim. Weights make way at once, or take up what is given back."""
         with self._lock:
             shortfall, budget = length - self.room_for(client), self.budget
             # An automatic budget dips into its margin rather than fail in mid-answer.
@@ -72,10 +73,6 @@ class Governor:
             if length > self.room_for(client):
                 raise self.budget.refusal(self.needed_with(client, length), purpose, mend)
             self.run(self._set_claim, client, length)
-
-    def disclaim(self, client: object) -> None:
-        """Safe to call from a finalizer. The weights gain the room at the next claim."""
-        self._claims.pop(client, None)
 
     def review(self, in_use: int) -> None:
         """Corrects the budget by measurement, between passes. `in_use` is the claimed bytes that
@@ -96,7 +93,7 @@ class Governor:
 
     def trim_unless_room(self, client: object, length: int) -> None:
         """Trims the heap unless the process, as measured, can grow by this much within budget."""
-        allowed = self._baseline + self.stream.demand.least + self.room_for(client)
+        allowed = self._baseline + self.stream.least + self.room_for(client)
         if process_bytes() + length > allowed:
             trim_heap()
 
@@ -109,6 +106,8 @@ class Governor:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
+            while self.upper_tiers:
+                self.upper_tiers.pop().close()
             self.stream.residency.close()
         trim_heap()
 
@@ -116,23 +115,28 @@ class Governor:
     def is_closed(self) -> bool:
         return self._closed.is_set()
 
+    @property
+    def allowance(self) -> int:
+        """For weights."""
+        return self.stream.least + max(0, self.room_for(None))
+
+    def rebalance(self) -> None:
+        """Only within `run`."""
+        self.stream.resize(self.allowance)
+        held = self.needed_with(None, 0) - self.stream.least + self.stream.held_bytes
+        self.peak_bytes = max(self.peak_bytes, self.budget.outside + held)
+
     def _shrink_by(self, length: int) -> None:
-        spare = self.stream.held_bytes - self.stream.demand.least
+        spare = self.stream.held_bytes - self.stream.least
         least = self.budget.outside + self.needed_with(None, 0)
         self.budget = replace(self.budget, limit=least + max(0, spare - length))
-        self._rebalance()
+        self.rebalance()
 
     def _set_claim(self, client: object, length: int) -> None:
         if length < self._claims.get(client, 0):
             trim_heap()
         self._claims[client] = length
-        self._rebalance()
-
-    def _rebalance(self) -> None:
-        least = self.stream.demand.least
-        self.stream.resize(least + max(0, self.room_for(None)))
-        held = self.needed_with(None, 0) - least + self.stream.held_bytes
-        self.peak_bytes = max(self.peak_bytes, self.budget.outside + held)
+        self.rebalance()
 
 
 def _watch(reference: weakref.ref[Governor], closed: threading.Event) -> None:

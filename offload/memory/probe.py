@@ -3,15 +3,11 @@
 import contextlib
 import ctypes
 import itertools
-import json
 import os
-import platform
 import statistics
-import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -24,32 +20,23 @@ from offload.kernels.levels import Level
 from offload.kernels.product import Matrix, start_product
 from offload.memory.arena import Arena
 from offload.memory.cpu import cpu_name
+from offload.memory.probe_cache import cached
+from offload.memory.rates import Rates
 from offload.memory.system import system_memory
 from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Priority, Reader, Ticket
 from offload.storage.scratch import write_scratch
-
-FORMAT_VERSION = 1
 
 _RAM_SAMPLE_BYTES = 1024 * MIB  # far larger than any processor's cache
 _LEAST_SAMPLE_BYTES = 16 * MIB
 _DRIVE_SAMPLE_BYTES = 256 * MIB
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
+_BATCH_TOKENS = 64
 _PROCESSOR_SECONDS = 1.0
 _DRIVE_SECONDS = 1.5
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
-
-
-@dataclass(frozen=True)
-class Rates:
-    """What the cost model knows of a machine. Rates are in bytes a second."""
-
-    ram: float
-    kernel: float  # the matrix-vector product, from RAM
-    step_seconds: float  # a few small torch operations, just after a product has flushed the caches
-    drive: float | None
 
 
 def probe(
@@ -59,23 +46,22 @@ def probe(
     room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
     device = files[0].device if files else nearest_existing(folder).stat().st_dev
     is_direct = all(file.is_direct for file in files)
-    processor = _cached(
+    processor = cached(
         f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads",
         _sample_bytes(room),
         lambda length: _measure_processor(level, length),
-        ("ram", "kernel", "step_seconds"),
+        ("ram", "kernel", "flops", "step_seconds"),
         refresh,
     )
-    drive = _cached(
+    drive = cached(
         f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}",
         min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES,
         lambda length: _measure_drive(folder, device, files, length),
         ("drive",),
         refresh,
     )
-    return Rates(
-        processor["ram"], processor["kernel"], processor["step_seconds"], drive.get("drive")
-    )
+    names = ("ram", "kernel", "flops", "step_seconds")
+    return Rates(**{name: processor[name] for name in names}, drive=drive.get("drive"), gpu=None)
 
 
 class RamSample:
@@ -93,6 +79,17 @@ class RamSample:
             native.core.sum(self._level.index, torch.get_num_threads(), address, self.length // 4)
         return self.length / (time.perf_counter() - start)
 
+    def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
+        rows = min(self.length, most_bytes or self.length) // (2 * _MATRIX.inputs)
+        x, start = self.activations(tokens), time.perf_counter()
+        product = start_product(self._level, x, _MATRIX._replace(outputs=rows), None)
+        product.multiply([(self.arena.address, 0, rows)])
+        return 2 * rows * _MATRIX.inputs / (time.perf_counter() - start)
+
+    def activations(self, tokens: int) -> torch.Tensor:
+        dtype = torch.bfloat16 if self._level.has_bf16 else torch.float32
+        return torch.ones(1, tokens, _MATRIX.inputs, dtype=dtype)
+
 
 def _sample_bytes(room: int) -> int:
     return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
@@ -100,7 +97,7 @@ def _sample_bytes(room: int) -> int:
 
 def _measure_processor(level: Level, length: int) -> dict[str, float]:
     sample = RamSample(level, length)
-    x = torch.ones(1, 1, _MATRIX.inputs, dtype=torch.bfloat16 if level.has_bf16 else torch.float32)
+    x = sample.activations(1)
     scans: list[float] = []
     products, steps = [], []
     deadline = time.perf_counter() + _PROCESSOR_SECONDS
@@ -115,7 +112,10 @@ def _measure_processor(level: Level, length: int) -> dict[str, float]:
             x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
             steps.append(time.perf_counter() - middle)
             products.append(middle - start)
+    # With two bytes to a weight and two operations on each, a byte is one operation for a token.
+    batched = [sample.kernel_rate(_BATCH_TOKENS, _MATRIX_BYTES) for _ in range(5)]
     return {
+        "flops": _BATCH_TOKENS * statistics.median(batched),
         "ram": statistics.median(scans),
         "kernel": _MATRIX_BYTES / statistics.median(products),
         "step_seconds": statistics.median(steps),
@@ -158,31 +158,3 @@ def _measure_drive(
                 files = [write_scratch(existing, chunks)]
                 break
     return {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)} if files else {}
-
-
-def _cached(
-    name: str,
-    length: int,
-    measure: Callable[[int], dict[str, float]],
-    fields: tuple[str, ...],
-    refresh: bool,
-) -> dict[str, float]:
-    """A result that was measured in a smaller sample than `length` allows is measured again."""
-    path, key = cache_folder() / "probe.json", f"{platform.node()}: {name}"
-    entries = {}
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_bytes())
-        entries = dict(stored["entries"]) if stored["version"] == FORMAT_VERSION else {}
-        known = {field: float(entries[key][field]) for field in fields}
-        is_sane = all(0 < value < 1e15 for value in known.values())
-        if is_sane and not refresh and 2 * entries[key]["sample_bytes"] > length:
-            return known
-    if measured := measure(length):
-        entries[key] = {**measured, "sample_bytes": length}
-        with contextlib.suppress(OSError):  # without a writable cache, measure each time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-                draft = Path(staging, path.name)
-                draft.write_text(json.dumps({"version": FORMAT_VERSION, "entries": entries}))
-                draft.replace(path)
-    return measured

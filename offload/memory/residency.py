@@ -3,12 +3,15 @@
 import ctypes
 import time
 import weakref
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
+from offload.base.device import Event, Gpu
 from offload.base.sizes import MIB
 from offload.memory.allocator import FreeList
 from offload.memory.arena import Arena
+from offload.memory.pins import Pins
 from offload.storage.files import Extent
 from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
 
@@ -24,10 +27,21 @@ class State(Enum):
 class Unit:
     """A range of a file that moves as one.
 
-    A kept unit has a `home` and stays there. Any other passes through a `slot` of the ring.
+    A kept unit has a `home` and stays there. One that is `in_vram` needs no RAM. Any other passes
+    through a `slot` of the ring.
     """
 
-    __slots__ = ("address", "extent", "home", "is_leased", "size", "slot", "state", "ticket")
+    __slots__ = (
+        "address",
+        "extent",
+        "home",
+        "in_vram",
+        "is_leased",
+        "size",
+        "slot",
+        "state",
+        "ticket",
+    )
 
     def __init__(self, extent: Extent) -> None:
         self.extent = extent
@@ -38,22 +52,25 @@ class Unit:
         self.address = 0
         self.ticket: Ticket | None = None
         self.is_leased = False
+        self.in_vram = False
 
 
 class Residency:
     """Not thread-safe. After any exception from a method, call `recover` before another."""
 
-    def __init__(self, home_capacity: int, ring_capacity: int) -> None:
+    def __init__(self, home_capacity: int, ring_capacity: int, gpu: Gpu | None = None) -> None:
         self.reader = Reader()
+        self.pins = Pins(gpu) if gpu else None
         self.homes = Arena(home_capacity)
         self._ring = Arena(ring_capacity)
         self._staging = Arena(STAGING_BYTES, huge_pages=False)
         self._slots = FreeList(0)
         self.in_ring: set[Unit] = set()
+        self._draining: deque[tuple[Event, int, int]] = deque()  # slots that a copy still reads
         self.stall_seconds = 0.0
         # The arenas must outlive the reads into them, also when this object is collected.
         self.close = weakref.finalize(
-            self, _shut_down, self.reader, [self.homes, self._ring, self._staging]
+            self, _shut_down, self.reader, self.pins, [self.homes, self._ring, self._staging]
         )
         self.close.atexit = False
         # At exit the memory is left as it is, since another thread may still be computing from it.
@@ -67,14 +84,38 @@ class Residency:
         assert length <= self._ring.capacity
         if length != self.ring_bytes:
             self.empty_ring()
+            while self.wait_for_slot():
+                pass
             self._slots = FreeList(length)
-            self._ring.release_from(length)
+            self._unpin(self._ring, 0, self._ring.capacity)
+            self._ring.release(length)
             # Before kept units use up the huge pages: reads into small pages are much slower.
             self._ring.commit(length)
+            if self.pins:
+                self.pins.pin([self._ring.address, self._ring.address + length])
 
     def empty_ring(self, sparing: Iterable[Unit] = ()) -> None:
         for unit in self.in_ring.difference(sparing):
             self._drop(unit)
+
+    def wait_for_slot(self) -> bool:
+        """Waits until the oldest copy from the ring has finished. False if there is none."""
+        if not self._draining:
+            return False
+        self._draining[0][0].wait()
+        self._reclaim()
+        return True
+
+    def pin_homes(self, edges: Sequence[int]) -> None:
+        if self.pins:
+            self.pins.pin([self.homes.address + edge for edge in edges])
+
+    def release_homes(self, start: int, end: int) -> None:
+        self._unpin(self.homes, start, end)
+        self.homes.release(start, end)
+
+    def is_pinned(self, address: int) -> bool:
+        return self.pins is not None and self.pins.covers(address)
 
     def keep(self, unit: Unit, home: int) -> None:
         assert home + unit.size <= self.homes.capacity
@@ -89,6 +130,7 @@ class Residency:
         """Starts reading the unit. False if it has no home and the ring has no room."""
         if unit.state is not State.ABSENT:
             return True
+        self._reclaim()
         if unit.home is not None:
             start = self.homes.address + unit.home
         elif (slot := self._slots.allocate(unit.size)) is not None:
@@ -113,10 +155,11 @@ class Residency:
         unit.is_leased = True
         return unit.address
 
-    def release(self, unit: Unit) -> None:
+    def release(self, unit: Unit, copied: Event | None = None) -> None:
+        """A slot is not filled again until the copy that reads it has `copied`."""
         unit.is_leased = False
         if unit.home is None:
-            self._drop(unit)
+            self._drop(unit, copied)
 
     def copy_out(self, copies: Iterable[tuple[Extent, int]]) -> None:
         """Reads extents that are much smaller than a unit, each to its own address."""
@@ -139,8 +182,18 @@ class Residency:
                 unit.state = State.ABSENT
             unit.slot, unit.is_leased = None, False
         self.in_ring.clear()
+        self._unpin(self._ring, 0, self._ring.capacity)
+        self._draining.clear()
         self._slots = FreeList(0)
-        self._ring.release_from(0)
+        self._ring.release()
+
+    def _unpin(self, arena: Arena, start: int, end: int) -> None:
+        if self.pins:
+            self.pins.unpin(arena.address + start, arena.address + end)
+
+    def _reclaim(self) -> None:
+        while self._draining and self._draining[0][0].is_done():
+            self._slots.free(*self._draining.popleft()[1:])
 
     def _copy_batch(self, batch: list[tuple[Extent, int]]) -> None:
         extents, address = [extent for extent, _ in batch], self._staging.address
@@ -155,19 +208,24 @@ class Residency:
         self.reader.wait(ticket)
         self.stall_seconds += time.perf_counter() - start
 
-    def _drop(self, unit: Unit) -> None:
+    def _drop(self, unit: Unit, copied: Event | None = None) -> None:
         assert not unit.is_leased, "a unit in use cannot be dropped"
         if unit.state is State.LOADING:
             assert unit.ticket is not None
             self.reader.cancel(unit.ticket)
         unit.state = State.ABSENT
         if unit.slot is not None:
-            self._slots.free(unit.slot, unit.size)
+            if copied is None:
+                self._slots.free(unit.slot, unit.size)
+            else:
+                self._draining.append((copied, unit.slot, unit.size))
             unit.slot = None
             self.in_ring.remove(unit)
 
 
-def _shut_down(reader: Reader, arenas: list[Arena]) -> None:
+def _shut_down(reader: Reader, pins: Pins | None, arenas: list[Arena]) -> None:
     reader.close()
+    if pins:
+        pins.close()
     for arena in arenas:
-        arena.release_from(0)
+        arena.release()

@@ -1,6 +1,7 @@
 """How much memory the machine has free, and how much this process holds."""
 
 import ctypes
+import platform
 import resource
 import sys
 from pathlib import Path
@@ -17,6 +18,18 @@ def system_memory(root: Path = Path("/")) -> MemoryLimit:
     machine = psutil.virtual_memory()
     limits = [MemoryLimit(machine.total, machine.available), *memory_limits(root)]
     return MemoryLimit(*map(min, zip(*limits, strict=True)))
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def is_on_windows_drive(path: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+    """Under WSL2 such a file is read over a network protocol, at a fraction of the drive's rate."""
+    entries = [line.split()[1:3] for line in read_text(mounts).splitlines()]
+    kinds = {Path(point.replace("\\040", " ")): kind for point, kind in entries}
+    mount = next((folder for folder in path.resolve().parents if folder in kinds), None)
+    return is_wsl() and mount is not None and kinds[mount] in ("9p", "drvfs", "virtiofs")
 
 
 def process_bytes() -> int:

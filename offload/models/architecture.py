@@ -16,7 +16,6 @@ from transformers.models.auto.auto_factory import (
 )
 
 from offload.base.errors import CheckpointError, UsageError, first_line
-from offload.kernels.levels import Level
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
 
@@ -163,8 +162,8 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
-def fastest_dtype(stored: torch.dtype, level: Level) -> torch.dtype:
+def fastest_dtype(stored: torch.dtype, has_bf16: bool, has_float16: bool = False) -> torch.dtype:
     """For activations, and no coarser than the checkpoint."""
-    if stored is torch.bfloat16 and level.has_bf16:
+    if (stored is torch.bfloat16 and has_bf16) or (stored is torch.float16 and has_float16):
         return stored
     return torch.promote_types(stored, torch.float32)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from offload.base.device import CPU
 from offload.models.store import Store
 from offload.models.weight import Weight
 from offload.storage.files import contiguous_stride, elements_spanned
@@ -44,7 +45,7 @@ class Layout(NamedTuple):
 class Recipe(NamedTuple):
     """A conversion that is not a plain gather of bytes. It is applied after each read."""
 
-    compute: Callable[[], torch.Tensor]
+    compute: Callable[[torch.device], torch.Tensor]
     inputs: list[Any]  # the handles that it reads
     numel: int
 
@@ -55,10 +56,16 @@ class Contents:
     The origin never changes, so a cast or a copy is just new contents with the same origin.
     """
 
-    def __init__(self, store: Store, origin: Weight | Recipe | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        store: Store,
+        origin: Weight | Recipe | None,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+    ) -> None:
         self.store = store
         self.origin = origin
-        self.dtype = dtype
+        self.dtype, self.device = dtype, device
         self.written: torch.Tensor | None = None
         self._client = object()  # names the claim without keeping these contents alive
 
@@ -80,20 +87,22 @@ class Contents:
         cast = 0 if self.dtype is self.origin.dtype else self.dtype.itemsize
         return (layout.end - layout.offset) * (self.origin.dtype.itemsize + cast)
 
-    def read(self, layout: Layout) -> torch.Tensor:
+    def read(self, layout: Layout, device: torch.device) -> torch.Tensor:
+        if self.written is not None and self.written.device != device:
+            return self.read(layout, self.written.device).to(device)
         if self.written is not None:
             flat, offset = self.written, int(self.written.storage_offset()) + layout.offset
         elif isinstance(self.origin, Recipe):
-            flat = self.origin.compute().to(self.dtype).contiguous()
+            flat = self.origin.compute(device).to(self.dtype).contiguous()
             offset = int(flat.storage_offset()) + layout.offset
         else:
             assert self.origin is not None
-            flat = self.store.read(self.origin, layout.offset, layout.end).to(self.dtype)
+            flat = self.store.read(self.origin, layout.offset, layout.end, device).to(self.dtype)
             flat, offset = flat.contiguous(), 0
         return flat.as_strided(layout.shape, layout.stride, offset)
 
     def make_writable(self) -> None:
-        """Moves the contents into RAM for good, at the budget's expense. The file is untouched."""
+        """Moves the contents into memory for good, at the budget's expense. The file stays."""
         if self.written is not None:
             return
         origin = self.origin
@@ -102,14 +111,15 @@ class Contents:
         whole = Layout.contiguous((numel,))
         self._claim(self.bytes_to_read(whole))
         with torch.inference_mode(False):
-            self.write(self.read(whole))
+            self.write(self.read(whole, self.device))
 
     def write(self, values: torch.Tensor) -> None:
         self._claim(values.nbytes)
-        self.written = values
+        self.written = values.to(self.device)
 
     def _claim(self, length: int) -> None:
         if self.store.is_started:
-            purpose = "A weight that is changed, or whose address is taken, stays in RAM. That"
-            self.store.governor.claim(self._client, length, purpose)
-            weakref.finalize(self, self.store.governor.disclaim, self._client)
+            purpose = "A weight that is changed, or whose address is taken, stays in memory. That"
+            ledger = self.store.ledger_of(self.device)
+            ledger.claim(self._client, length, purpose)
+            weakref.finalize(self, ledger.disclaim, self._client)

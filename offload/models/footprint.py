@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedConfig
 
+from offload.models.kv_cache import vram_capacity
+
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
 
 
@@ -42,6 +44,7 @@ class Footprint:
     builds_scores: bool = False
     rescales_logits: bool = False
     encoder_length: int = 0  # where the config fixes it, as for audio and images
+    is_on_gpu: bool = False
 
     def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
         """A block around products between these two widths."""
@@ -63,15 +66,17 @@ class Footprint:
         if not tokens:
             return 0
         row = self.head_size * itemsize
-        held = (
-            tokens if window is None else min(tokens, window + chunk) for window in self.windows
-        )
+        room = vram_capacity(batch, tokens) if self.is_on_gpu else tokens
+        held = (room if window is None else min(tokens, window + chunk) for window in self.windows)
         return 2 * batch * self.cached_heads * sum(count * row + mmap.PAGESIZE for count in held)
 
     def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
         after = self.cache(call.batch, call.past + call.length, chunk, itemsize)
         cross = self.cache(call.batch, call.source_length, 0, itemsize)
-        return after - self.cache(call.batch, call.past, 0, itemsize) + cross
+        growth = after - self.cache(call.batch, call.past, 0, itemsize)
+        if growth and self.is_on_gpu:  # one layer at a time is held twice
+            growth += after // len(self.windows)
+        return growth + cross
 
     def activations(self, call: Call, chunk: int, itemsize: int) -> int:
         block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)

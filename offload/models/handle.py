@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch.nn.functional import linear
 
+from offload.base.device import CPU
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
 from offload.models.contents import Contents, Layout
@@ -19,7 +20,6 @@ from offload.storage.files import StoredTensor
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -41,7 +41,12 @@ class Handle(torch.Tensor):
         # A view that is made in inference mode must not be an inference tensor if its base is not.
         with torch.inference_mode(False):
             handle = torch.Tensor._make_wrapper_subclass(
-                cls, layout.shape, layout.stride, layout.offset, dtype=contents.dtype, device=_CPU
+                cls,
+                layout.shape,
+                layout.stride,
+                layout.offset,
+                dtype=contents.dtype,
+                device=contents.device,
             )
         handle._point_at(contents, layout)
         return handle
@@ -57,13 +62,15 @@ class Handle(torch.Tensor):
     def _point_at(self, contents: Contents, layout: Layout) -> None:
         self.contents, self.view_of, self._operand = contents, layout, None
 
-    def read(self) -> torch.Tensor:
+    def read(self, device: torch.device | None = None) -> torch.Tensor:
         """The values as a plain tensor: a copy, unless the handle has been written to."""
-        return self.contents.read(self.view_of)
+        return self.contents.read(self.view_of, device or self.contents.device)
 
-    def lazy_copy(self, dtype: torch.dtype | None = None) -> "Handle":
+    def lazy_copy(
+        self, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> "Handle":
         old = self.contents
-        new = Contents(old.store, old.origin, dtype or old.dtype)
+        new = Contents(old.store, old.origin, dtype or old.dtype, device or old.device)
         if old.written is not None:
             new.write(old.written.to(new.dtype, copy=True))
         return Handle(new, self.view_of)
@@ -75,20 +82,24 @@ class Handle(torch.Tensor):
         if operand is None or contents.written is not None:
             return None
         weight, span, matrix = operand
-        if type(x) not in _PLAIN or x.dtype is not contents.dtype or not x.is_cpu:
+        if type(x) not in _PLAIN or x.dtype is not contents.dtype:
+            return None
+        if not (x.is_cpu or x.device == contents.store.gpu_device):
             return None
         if x.shape[-1:] != (matrix.inputs,) or x.layout is not torch.strided:
             return None
         if bias is not None and not (
             type(bias) in _PLAIN
-            and bias.is_cpu
+            and bias.device in (x.device, contents.device)
             and bias.dtype is x.dtype
             and bias.shape == (matrix.outputs,)
         ):
             return None
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], matrix.outputs))
-        return contents.store.multiply(x, weight, span, matrix, bias)
+        return contents.store.multiply(
+            x, weight, span, matrix, bias if bias is None else bias.to(x.device)
+        )
 
     def _as_operand(self) -> Operand | None:
         weight, (shape, stride, offset) = self.contents.weight, self.view_of
@@ -132,7 +143,7 @@ class Handle(torch.Tensor):
 
     def _set_data(self, value: torch.Tensor) -> None:
         if not isinstance(value, Handle):
-            contents = Contents(self.contents.store, None, value.dtype)
+            contents = Contents(self.contents.store, None, value.dtype, self.contents.device)
             contents.write(value.detach().contiguous())
             value = Handle(contents, Layout.contiguous(value.shape))
         _SET_DATA(self, value)
@@ -149,7 +160,7 @@ class Handle(torch.Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values, store = self.read(), self.contents.store
+        values, store = self.read(CPU), self.contents.store
         if store.is_started and self.contents.written is None:
             # `torch.save` holds every copy until it has written the last.
             storage, client = values.untyped_storage(), object()
@@ -159,28 +170,29 @@ class Handle(torch.Tensor):
         return values.__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
-        array = self.read().numpy(force=force)
-        array.flags.writeable = self.contents.written is not None  # a write to a copy would be lost
+        array = self.read(CPU).numpy(force=force)
+        # A write to a copy would be lost.
+        array.flags.writeable = self.contents.written is not None and self.is_cpu
         return array
 
     def tolist(self) -> Any:
-        return self.read().tolist()
+        return self.read(CPU).tolist()
 
     def data_ptr(self) -> int:
-        return self._in_ram().data_ptr()
+        return self._in_memory().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._in_ram().untyped_storage()
+        return self._in_memory().untyped_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._in_ram().__dlpack__(*args, **kwargs)
+        return self._in_memory().__dlpack__(*args, **kwargs)
 
-    def _in_ram(self) -> torch.Tensor:
+    def _in_memory(self) -> torch.Tensor:
         self.contents.make_writable()
         return self.read()
 
 
 def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
-    if torch.is_autocast_enabled("cpu"):
+    if torch._C._is_any_autocast_enabled():
         return True
     return torch.is_grad_enabled() and any(arg is not None and arg.requires_grad for arg in args)

@@ -1,26 +1,37 @@
 """A KV cache layer that grows in place, and measuring any transformers cache."""
 
+import copy
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicLayer
 
+from offload.base.sizes import round_up
 from offload.memory.arena import reserve
 
 _LEAST_CAPACITY = 1024
+_VRAM_STEP = 256  # tokens, over the batch
+_LEAST_VRAM_STEP = 32
+
+
+def vram_capacity(batch: int, tokens: int) -> int:
+    """VRAM costs as much unwritten as written, so there the cache grows in steps."""
+    return round_up(tokens, max(_LEAST_VRAM_STEP, _VRAM_STEP // batch))
 
 
 class GrowingLayer(DynamicLayer):
     """transformers' layer copies all of its keys and values for every token, and the freed copies
-    fragment the heap. This one appends to reserved pages, which cost nothing until written."""
+    fragment the heap. This one appends to room that was set aside: in RAM, reserved pages, which
+    cost nothing until written."""
 
     keys: torch.Tensor
     values: torch.Tensor
     _buffers: tuple[torch.Tensor, ...] = ()
     _most = 0  # tokens that the buffers have held
+    expected = 0  # tokens that it will hold when the prompt has been read
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -41,8 +52,19 @@ class GrowingLayer(DynamicLayer):
         self.keys, self.values = keys[..., :end, :], values[..., :end, :]
         return self.keys, self.values
 
+    def make_room(self) -> bool:
+        """Grows to what is expected, ahead of `update`. True if that freed the old buffers."""
+        length = self.get_seq_length()
+        if not self._is_in_buffers(length) or self.expected <= self._buffers[0].shape[-2]:
+            return False
+        self._move_to_new_buffers(self.keys, self.values, length, self.expected)
+        self.keys, self.values = (buffer[..., :length, :] for buffer in self._buffers)
+        self._most = length
+        return True
+
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         if self._is_in_buffers(self.get_seq_length()) and len(beam_idx) == len(self.keys):
+            beam_idx = beam_idx.to(self.keys.device)
             self.keys.copy_(self.keys.index_select(0, beam_idx))
             self.values.copy_(self.values.index_select(0, beam_idx))
         else:
@@ -55,6 +77,8 @@ class GrowingLayer(DynamicLayer):
 
     def written_bytes(self) -> int:
         """Pages stay committed after a crop, and each head ends in a partly used one."""
+        if not self._buffers[0].is_cpu:
+            return sum(buffer.nbytes for buffer in self._buffers)
         return sum(
             math.prod(buffer.shape[:-2])
             * (self._most * buffer.shape[-1] * buffer.itemsize + mmap.PAGESIZE)
@@ -68,7 +92,7 @@ class GrowingLayer(DynamicLayer):
     def _can_append(self, keys: torch.Tensor, values: torch.Tensor, start: int) -> bool:
         if keys.requires_grad or values.requires_grad or not (keys.numel() and values.numel()):
             return False
-        if keys.shape[-2] != values.shape[-2] or not keys.is_cpu:
+        if keys.shape[-2] != values.shape[-2]:
             return False
         return not start or (
             keys.shape[:-2] == self.keys.shape[:-2]
@@ -89,15 +113,23 @@ class GrowingLayer(DynamicLayer):
     ) -> None:
         # An odd capacity keeps the heads from sharing cache sets.
         capacity = max(_LEAST_CAPACITY, 2 * end) + 1
+        if not keys.is_cpu:
+            capacity = vram_capacity(len(keys), max(end, self.expected))
         buffers = []
         for new, held in ((keys, self.keys), (values, self.values)):
             shape = (*new.shape[:-2], capacity, new.shape[-1])
-            memory = reserve(math.prod(shape) * new.itemsize, huge_pages=False)
             with torch.inference_mode(False):
-                buffers.append(torch.frombuffer(memory, dtype=new.dtype).view(shape))
+                buffers.append(_reserve(shape, new.dtype, new.device))
             if start:
                 buffers[-1][..., :start, :] = held
         self._buffers, self._most = tuple(buffers), 0
+
+
+def _reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = reserve(math.prod(shape) * dtype.itemsize, huge_pages=False)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def layers_of(cache: Any) -> Iterator[Any]:
@@ -110,6 +142,40 @@ def grow_in_place(cache: Any) -> None:
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
         if type(layer) is DynamicLayer:
             layer.__class__ = GrowingLayer
+
+
+def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:
+    """Layer by layer, so that what one frees can be given back before the next takes more."""
+    for layer in layers_of(getattr(cache, "self_attention_cache", cache)):
+        if type(layer) is GrowingLayer:
+            layer.expected = tokens
+            if layer.make_room():
+                after_each()
+
+
+def prepare_undo(cache: Any) -> Callable[[], None] | None:
+    """What takes a pass back, wherever it stopped. None if a layer overwrites its past."""
+    if cache is not None and not hasattr(cache, "layers"):
+        return None
+    layers = list(layers_of(cache))
+    if any(type(each) is not GrowingLayer and not _is_unused(each) for each in layers):
+        return None
+    before = [copy.deepcopy(each) if _is_unused(each) else each.get_seq_length() for each in layers]
+
+    def undo() -> None:
+        if cache is not None:
+            del cache.layers[len(layers) :]
+        for layer, old in zip(layers, before, strict=True):
+            if isinstance(old, int):
+                layer.keys, layer.values = layer.keys[..., :old, :], layer.values[..., :old, :]
+            else:
+                layer.__dict__ = vars(copy.deepcopy(old))
+
+    return undo
+
+
+def _is_unused(layer: Any) -> bool:
+    return getattr(layer, "is_initialized", True) is False and not hasattr(layer, "conv_states")
 
 
 def unallocated_tokens(cache: Any) -> int:

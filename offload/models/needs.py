@@ -1,18 +1,21 @@
 """Describes a surveyed model to the planner."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from offload.base.sizes import MB
-from offload.hybrid.planner import Needs
-from offload.memory.cyclic import Demand
+from offload.hybrid.cost import MatrixWork
+from offload.hybrid.needs import Needs, Working
+from offload.memory.shelves import Demand
 from offload.models.context import chunkable_length, context_limit
 from offload.models.footprint import Call, Footprint, generates
 from offload.models.survey import Survey, Use
 from offload.models.workspace import FETCH_COPIES, LEAST_CHUNK
 
 DEFAULT_CONTEXT = 256
+_USUAL_PROMPT, _USUAL_CONTEXT = 512, 768
 _SCORED_TOKENS = 64  # the least budget allows a plain forward of this many, with all their logits
 _ENCODER_SLACK = 32 * MB  # a config says little about what convolutions and padding take
 
@@ -33,7 +36,45 @@ def describe(
     context = ctx_size or DEFAULT_CONTEXT
     if not ctx_size and generates(model):
         context = min(context, context_limit(model.config) or context)
+    in_ram, in_vram = (
+        _working(model, survey, replace(footprint, is_on_gpu=is_on_gpu), context, itemsize)
+        for is_on_gpu in (False, True)
+    )
+    multiplied = survey.tiers[Use.EVERY_TOKEN] + survey.tiers[Use.EVERY_PROMPT]
+    widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
+    return Needs(
+        name=name,
+        architecture=type(model).__name__,
+        dtype=str(dtype).removeprefix("torch."),
+        itemsize=itemsize,
+        weight_bytes=survey.weight_bytes,
+        demand=Demand.of(units),
+        matrices=tuple(
+            MatrixWork(
+                each.nbytes, each.units[0].extent.length, each.dtype.itemsize, each.kind or 0
+            )
+            for each in survey.tiers[Use.EVERY_TOKEN]
+        ),
+        prompt_bytes=sum(weight.nbytes for weight in survey.tiers[Use.EVERY_PROMPT]),
+        table_bytes=sum(weight.nbytes for weight in survey.tiers[Use.BY_ROW]),
+        plain_bytes=survey.plain_bytes,
+        overhead=survey.plain_bytes
+        + _RUNTIME_BYTES
+        + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
+        + _THREAD_BYTES * torch.get_num_threads()
+        + _MODULE_BYTES * sum(1 for _ in model.modules())
+        + _UNIT_BYTES * sum(map(len, units)),
+        context=context,
+        in_ram=in_ram,
+        in_vram=in_vram,
+        returned_bytes=min(context, _SCORED_TOKENS) * footprint.vocabulary * itemsize,
+        token_bytes=widest * itemsize,
+    )
 
+
+def _working(
+    model: Any, survey: Survey, footprint: Footprint, context: int, itemsize: int
+) -> Working:
     is_seq2seq = generates(model) and model.config.is_encoder_decoder
     source = footprint.encoder_length or context
     cross = source if is_seq2seq else 0
@@ -44,25 +85,15 @@ def describe(
         prompt = Call(1, 1, context - 1, 1, cross) if is_seq2seq else Call(1, context)
         held = footprint.cache(1, prompt.past, 0, itemsize)
         uses.append(held + footprint.workspace(prompt, min(chunk, prompt.length), itemsize))
-    encoding = 0
+    besides = FETCH_COPIES * survey.largest_copy
     if is_seq2seq or footprint.encoder_length or not generates(model):
-        encoding = _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)
-    step = Call(1, 1, context - 1)
-    return Needs(
-        name=name,
-        architecture=type(model).__name__,
-        dtype=str(dtype).removeprefix("torch."),
-        weight_bytes=survey.weight_bytes,
-        demand=Demand.of(units),
-        products=len(survey.tiers[Use.EVERY_TOKEN]),
-        overhead=survey.plain_bytes
-        + _RUNTIME_BYTES
-        + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
-        + _THREAD_BYTES * torch.get_num_threads()
-        + _MODULE_BYTES * sum(1 for _ in model.modules())
-        + _UNIT_BYTES * sum(map(len, units)),
-        context=context,
-        cache_bytes=footprint.cache(1, context + cross, 0, itemsize),
-        step_bytes=footprint.activations(step, 1, itemsize) + footprint.outputs(step, 1, itemsize),
-        least_workspace=max(uses) + encoding + FETCH_COPIES * survey.largest_copy,
+        besides += _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)
+    step, usual = Call(1, 1, context - 1), Call(1, _USUAL_PROMPT, _USUAL_CONTEXT - _USUAL_PROMPT)
+    return Working(
+        cache=footprint.cache(1, context + cross, 0, itemsize),
+        step=footprint.activations(step, 1, itemsize) + footprint.outputs(step, 1, itemsize),
+        least=max(uses) + besides,
+        usual=footprint.cache(1, usual.past, 0, itemsize)
+        + footprint.workspace(usual, usual.length, itemsize)
+        + besides,
     )

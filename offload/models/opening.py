@@ -1,75 +1,60 @@
 """The steps from a checkpoint's name to a running model. Every check precedes the long work."""
 
-import gc
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
-from offload.base import native
-from offload.base.errors import BudgetError, CheckpointError, UsageError, first_line
-from offload.base.sizes import ProcessSize, Size, format_size
-from offload.hybrid.planner import Needs, Plan, make_plan, require_room
-from offload.kernels.levels import Level, choose_level
-from offload.memory.budget import Budget, make_budget
-from offload.memory.cpu import use_threads
-from offload.memory.probe import probe
-from offload.memory.system import process_bytes, trim_heap
+from offload.base.errors import CheckpointError, UsageError, first_line
+from offload.base.sizes import ProcessSize, Size
+from offload.hybrid.gpu_use import GpuUse
+from offload.hybrid.machine import Card, Machine
+from offload.hybrid.needs import Needs
+from offload.hybrid.plan import Plan
+from offload.hybrid.planner import make_plan
+from offload.memory.budget import Budget
+from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
+from offload.models.budgets import budget_for, choose_use, rates_for
 from offload.models.context import context_limit
-from offload.models.footprint import Footprint, footprint_of
-from offload.models.needs import DEFAULT_CONTEXT, describe
+from offload.models.draft import Draft
+from offload.models.hardware import (
+    CUDA_HOST_BYTES,
+    CUDA_LATER_BYTES,
+    Hardware,
+    prepare_kernels,
+    say_once,
+)
+from offload.models.needs import DEFAULT_CONTEXT
 from offload.models.options import require_count, sort_options
-from offload.models.runtime import Runtime, open_runtimes
 from offload.models.store import Store
-from offload.models.survey import Survey, read_small_tensors, survey
 from offload.storage.checkpoint import locate, read_checkpoint
-from offload.storage.files import LocalFile
 
 _LEAST_ANSWER = 32
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A model of handles, and what it needs."""
-
-    model: Any
-    store: Store
-    survey: Survey
-    footprint: Footprint
-    needs: Needs
-
-    @classmethod
-    def of(cls, name: str, model: Any, store: Store, context: int | None = None) -> "Draft":
-        found, footprint = survey(model), footprint_of(model)
-        needs = describe(name, model, found, footprint, context)
-        return cls(model, store, found, footprint, needs)
-
-    def start(
-        self,
-        budget: Budget,
-        files: list[LocalFile],
-        ctx_size: int | None = None,
-        stored_dtype: torch.dtype | None = None,
-    ) -> None:
-        runtime = Runtime(self.store, self.survey, self.footprint, self.needs, budget, files)
-        runtime.attach(self.model, ctx_size, stored_dtype)
-        runtime.fill()
 
 
 class Opening:
     """A checkpoint whose headers are read and checked. Takes the arguments of `offload.load`."""
 
     def __init__(
-        self, model: str | os.PathLike[str], threads: int | None = None, **keywords: Any
+        self,
+        model: str | os.PathLike[str],
+        threads: int | None = None,
+        machine: Machine | None = None,
+        **keywords: Any,
     ) -> None:
         self._options = options = sort_options(**keywords)
+        require_count("threads", threads)
         self.level = prepare_kernels(threads)
+        self._hardware = Hardware(self.level, options.gpu, machine)
+        self._hardware.check_request()
+        self._sketches: dict[torch.dtype, Needs] = {}
+        self._decided: tuple[Needs, GpuUse | None] | None = None
         self.folder, filename = locate(model, options.hub)
         config = architecture.read_config(
             self.folder, options.config, options.trusts_code, options.config_overrides
@@ -116,32 +101,43 @@ class Opening:
         if tokens + _LEAST_ANSWER > DEFAULT_CONTEXT and not self._options.ctx_size:
             self._planned_context = min(tokens + _LEAST_ANSWER, self.context or 2**31)
 
-    @cached_property
+    @property
     def needs(self) -> Needs:
-        return self._build(has_data=False).needs
+        return self._decide(is_real=False)[0]
 
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
-        needs = self.needs
-        budget = budget_for(needs, self.ram, is_real=loads_next)
-        # Probing never takes more memory than the model itself would.
-        room = min(budget.limit - budget.outside - needs.overhead, needs.demand.total)
-        rates = probe(self.level, self.folder.path, self.checkpoint.local_files, room, refresh)
-        return make_plan(needs, budget, rates)
+        needs, use = self._decide(loads_next)
+        budget = self._budget(needs, use, loads_next)
+        files, machine = self.checkpoint.local_files, self._hardware.machine
+        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, files, refresh)
+        plan = make_plan(needs, budget, rates, use)
+        return replace(
+            plan,
+            machine=machine.name if machine else None,
+            no_gpu_reason=self._hardware.no_gpu_reason,
+        )
 
     def download(self) -> None:
         if not self.checkpoint.is_local:
-            budget_for(self.needs, self.ram)
+            self._budget(*self._decide(is_real=True), is_real=True)
             self.folder.download(self.checkpoint.files)
             self.checkpoint = read_checkpoint(self.folder, self._filenames)
 
     def load(self) -> Any:
         self.download()
-        draft = self._build(has_data=True)
-        budget = budget_for(draft.needs, self.ram)
-        read_small_tensors(draft.model)
+        files = self.checkpoint.local_files
+        if files and is_on_windows_drive(files[0].path):
+            logging.getLogger("offload").warning(
+                f"{self.folder.name} is on a Windows drive, which WSL2 reads far more slowly "
+                "than its own. Copy it under your Linux home folder."
+            )
+        use = self._decide(is_real=True)[1] if self._card else None
+        dtype = self._dtype(use.card if use else None, bool(use and use.holds_activations))
+        draft = self._draft(dtype, has_data=True)
+        budget = self._budget(draft.needs, use, is_real=True)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
-        draft.start(budget, self.checkpoint.local_files, self._options.ctx_size, stored)
+        draft.start(self._hardware, budget, use, files, self._options.ctx_size, stored)
         return draft.model
 
     @cached_property
@@ -150,47 +146,56 @@ class Opening:
         if not isinstance(ram := self._options.ram, ProcessSize):
             return ram
         vocabulary = getattr(self.config.get_text_config(decoder=True), "vocab_size", None) or 0
-        trim_heap()
         to_come = 0 if "tokenizer" in vars(self) else _TOKENIZER_BYTES * vocabulary
+        if self._card and self._decide(is_real=False)[1]:
+            to_come += CUDA_HOST_BYTES if self._hardware.machine else CUDA_LATER_BYTES
+        trim_heap()
         return replace(ram, outside=process_bytes() + to_come)
 
-    def _build(self, has_data: bool) -> Draft:
-        options, store = self._options, Store(self.level, has_data)
-        stored = architecture.stored_dtype(self.checkpoint)
+    @cached_property
+    def _card(self) -> Card | None:
+        return self._hardware.find_card(
+            self._options.ram, lambda: self._sketch(self._dtype(None, False)).least
+        )
+
+    def _decide(self, is_real: bool) -> tuple[Needs, GpuUse | None]:
+        """The first answer stands, so that the plan and the load agree."""
+        if self._decided is None:
+            use = None
+            if card := self._card:
+                needs = self._sketch(self._dtype(card, True))
+                use = choose_use(self._hardware, card, needs, self._options.ram, is_real)
+                if use and not use.holds_activations:
+                    needs = self._sketch(self._dtype(card, False))
+                    use = choose_use(self._hardware, card, needs, self._options.ram, is_real, False)
+            self._decided = (use.needs if use else self._sketch(self._dtype(None, False)), use)
+        return self._decided
+
+    def _budget(self, needs: Needs, use: GpuUse | None, is_real: bool) -> Budget:
+        needs = use.ram_needs if use else needs
+        return budget_for(needs, self.ram, is_real, machine=self._hardware.machine)
+
+    def _dtype(self, card: Card | None, is_on_gpu: bool) -> torch.dtype:
+        asked, stored = self._options.dtype, architecture.stored_dtype(self.checkpoint)
+        if card and not card.has_bf16 and asked is torch.bfloat16:
+            say_once(f"{card.name} has no bfloat16, so activations are float32.")
+            return torch.float32
+        has_bf16 = (is_on_gpu or self._hardware.cpu_has_bf16) and (not card or card.has_bf16)
+        return asked or architecture.fastest_dtype(stored, has_bf16, has_float16=is_on_gpu)
+
+    def _sketch(self, dtype: torch.dtype) -> Needs:
+        if dtype not in self._sketches:
+            self._sketches[dtype] = self._draft(dtype, has_data=False).needs
+        return self._sketches[dtype]
+
+    def _draft(self, dtype: torch.dtype, has_data: bool) -> Draft:
+        store = Store(self.level, has_data)
+        # The other ways of running experts would copy all of a layer's at once.
         keywords = {
-            "dtype": options.dtype or architecture.fastest_dtype(stored, self.level),
-            # The other ways of running experts would copy all of a layer's at once.
+            "dtype": dtype,
             "experts_implementation": "eager",
-        } | options.for_transformers
+        } | self._options.for_transformers
         if self.model_class.can_generate() and "generation_config" not in keywords:
             keywords["generation_config"] = architecture.read_generation_config(self.folder)
         model = skeleton.build(self.model_class, self.config, self.checkpoint, store, keywords)
         return Draft.of(self.folder.name, model, store, self._planned_context)
-
-
-def prepare_kernels(threads: int | None) -> Level:
-    require_count("threads", threads)
-    level = choose_level()
-    native.warn_if_missing()
-    use_threads(threads)
-    return level
-
-
-def budget_for(
-    needs: Needs, ram: Size | ProcessSize | None, is_real: bool = True, freed: int = 0
-) -> Budget:
-    """Refuses a budget that cannot work. Names any other open model that is in the way."""
-    if open_runtimes():
-        gc.collect()  # a model that was dropped is in a reference cycle
-    budget = make_budget(ram, needs.most if is_real else None, freed)
-    is_short = budget.margin is not None and needs.most > budget.limit - budget.outside
-    others = [(each.needs.name, each.stats().resident_bytes) for each in open_runtimes()]
-    holders = " and ".join(f"{name} holds {format_size(size)}" for name, size in others if size)
-    advice = f"{holders}: free it with offload.close(model)." if holders and is_short else ""
-    try:
-        require_room(needs, budget)
-    except BudgetError as error:
-        raise BudgetError(f"{error} {advice}".strip(), error.least_bytes) from None
-    if advice and is_real:
-        logging.getLogger("offload").warning(f"{needs.name} will be slower while {advice}")
-    return budget

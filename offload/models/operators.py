@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
 from offload.models.contents import Contents, Layout, Recipe
@@ -43,6 +44,14 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _run_on_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Handle, Handle.read, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _run_at(device: torch.device, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def bring(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.read(device) if isinstance(tensor, Handle) else tensor.to(device)
+
+    args, kwargs = tree_map_only(torch.Tensor, bring, (args, kwargs))
+    return func(*args, **(kwargs | {"device": device} if kwargs.get("device") else kwargs))
 
 
 def _largest_activation(func: Any, args: tuple[Any, ...]) -> int:
@@ -102,23 +111,27 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle 
     if not isinstance(result, torch.Tensor):
         return None
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle)]
-    recipe = Recipe(lambda: _run_on_copies(func, args, kwargs), inputs, result.numel())
-    contents = Contents(inputs[0].contents.store, recipe, result.dtype)
+    recipe = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
+    contents = Contents(inputs[0].contents.store, recipe, result.dtype, inputs[0].device)
     return Handle(contents, Layout.contiguous(result.shape))
 
 
 # Each of these gives None where it does not apply.
 
 
-def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> Handle | None:
+def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> Any:
     contents = handle.contents
+    if (device := options.get("device") or contents.device).type != contents.device.type:
+        # Straight to the other device, and not by way of a copy on this one.
+        values = handle.read(CPU if device.type == "cpu" else contents.device)
+        return aten._to_copy(values, dtype=dtype, **options)
     if not (contents.store.is_recording or contents.store.is_converting):
         # A copy that was asked for is real, and so is one that must keep an earlier rounding.
         stored = contents.weight.dtype if contents.weight else contents.dtype
         is_rounded = stored is not contents.dtype and contents.dtype.itemsize <= stored.itemsize
         if dtype in (None, contents.dtype) or is_rounded:
             return None
-    stays = (options.get("device") or torch.device("cpu")).type == "cpu"
+    stays = device.index in (None, contents.device.index)
     is_float = handle.is_floating_point() and (dtype or handle.dtype).is_floating_point
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
     if stays and is_float and keeps_layout and not options.get("pin_memory"):
@@ -153,12 +166,23 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
     is_index = type(indices) is torch.Tensor and indices.dtype in (torch.int64, torch.int32)
     if not is_index or not store.can_look_up(weight):
         return None
-    rows = indices.flatten().tolist()
+    # Indexing takes indices from the CPU; the other two give their result where the indices are.
+    device, first = table.device if wraps else indices.device, offset // length
+    if indices.device == store.gpu_device and not wraps:
+        # A wrong index on a GPU ends the process, and checking one makes the host wait.
+        if not store.workspace.is_answering:
+            _check_rows(indices.flatten().tolist(), 0, shape[0])
+        if (found := store.gather(weight, first, shape[0], indices)) is not None:
+            return found.to(table.dtype)
+    _check_rows(rows := indices.flatten().tolist(), -shape[0] if wraps else 0, shape[0])
+    found = store.look_up(weight, [first + row % shape[0] for row in rows])
+    return found.to(device, table.dtype).view(*indices.shape, length)
+
+
+def _check_rows(rows: list[int], least: int, count: int) -> None:
     for row in (min(rows), max(rows)) if rows else ():
-        if not (-shape[0] if wraps else 0) <= row < shape[0]:
-            raise IndexError(f"index {row} is out of range for a table of {shape[0]} rows")
-    found = store.look_up(weight, [offset // length + row % shape[0] for row in rows])
-    return found.to(table.dtype).view(*indices.shape, length)
+        if not least <= row < count:
+            raise IndexError(f"index {row} is out of range for a table of {count} rows")
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
@@ -169,7 +193,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
         return first.shape == second.shape
     rows = max(1, _COMPARED_ELEMENTS * len(first) // max(1, first.numel()))
     pairs: Any = zip(first.split(rows), second.split(rows), strict=True)
-    return all(torch.equal(one.read(), other.read()) for one, other in pairs)
+    return all(torch.equal(one.read(CPU), other.read(CPU)) for one, other in pairs)
 
 
 def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
@@ -199,7 +223,9 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
     ]
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     joined = Weight(extents, sources[0][0].dtype, shape[-1])
-    return Handle(Contents(first.contents.store, joined, first.dtype), Layout.contiguous(shape))
+    return Handle(
+        Contents(first.contents.store, joined, first.dtype, first.device), Layout.contiguous(shape)
+    )
 
 
 def _stack(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:

@@ -1,5 +1,6 @@
 """Sorts the keywords of `load` and `plan`, and refuses those that cannot be honoured."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,6 +10,7 @@ from offload.base.errors import UsageError
 from offload.base.sizes import ProcessSize, Size, parse_size
 from offload.memory.budget import check_size
 from offload.models.architecture import parse_dtype
+from offload.models.hardware import GpuRequest
 from offload.storage.checkpoint import weight_filenames
 from offload.storage.hub import HubOptions
 
@@ -27,6 +29,7 @@ _FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
 @dataclass(frozen=True)
 class Options:
     ram: Size | ProcessSize | None
+    gpu: GpuRequest
     dtype: torch.dtype | None
     ctx_size: int | None
     model_class: Any
@@ -41,6 +44,7 @@ class Options:
 def sort_options(
     ram: Size | ProcessSize | None = None,
     gpu: Size | None = None,
+    device: Any = None,
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
     model_class: Any = None,
@@ -50,24 +54,12 @@ def sort_options(
     for name in _QUANTIZING:
         if rest.pop(name, None):
             raise UsageError(f"`{name}` is not supported: offload reads unquantized checkpoints.")
-    if str(device_map := rest.pop("device_map", None)) not in (
-        "None",
-        "auto",
-        "cpu",
-        "{'': 'cpu'}",
-    ):
-        raise UsageError(
-            f"device_map={device_map!r} cannot be followed: offload places the weights itself, "
-            "and computes on the CPU. Use 'auto', or leave it out."
-        )
-    for device, size in (rest.pop("max_memory", None) or {}).items():
-        if device == "cpu" and ram is not None:
-            raise UsageError("Give either `ram` or max_memory['cpu'], not both.")
-        if device == "cpu":
-            ram = size
-        elif device != "disk":
-            _refuse_gpu(size)
-    _refuse_gpu(gpu)
+    limits = dict(rest.pop("max_memory", None) or {})
+    limits.pop("disk", None)
+    if "cpu" in limits and ram is not None:
+        raise UsageError("Give either `ram` or max_memory['cpu'], not both.")
+    request = gpu_request(gpu, device, rest.pop("device_map", None), limits)
+    ram = limits.get("cpu", ram)
     check_size(ram)
     require_count("ctx_size", ctx_size)
     hub = {field.name: rest.pop(field.name, None) for field in fields(HubOptions)}
@@ -75,6 +67,7 @@ def sort_options(
     older_dtype = rest.pop("torch_dtype", None)
     return Options(
         ram=ram,
+        gpu=request,
         dtype=parse_dtype(dtype or older_dtype),
         ctx_size=ctx_size,
         model_class=model_class,
@@ -92,6 +85,44 @@ def require_count(name: str, value: int | None) -> None:
         raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
 
 
-def _refuse_gpu(size: Size | None) -> None:
-    if size is not None and parse_size(size, "gpu", whole=100):
-        raise UsageError("offload computes on the CPU only. Leave out the GPU budget, or pass 0.")
+def gpu_request(
+    size: Size | None, device: Any, device_map: Any = None, limits: dict[Any, Size] | None = None
+) -> GpuRequest:
+    """Reconciles our two arguments with accelerate's two."""
+    if isinstance(device_map, dict) and list(device_map) == [""]:
+        device_map = device_map[""]
+    if device_map not in (None, "auto", "sequential", "balanced"):
+        if isinstance(device_map, dict) or device not in (None, "auto"):
+            raise UsageError(
+                f"device_map={device_map!r} cannot be followed: offload places the weights itself. "
+                "Use 'auto' or one device, or leave it out."
+            )
+        device = device_map
+    kind, index = _parse_device(device)
+    cards = {key: value for key, value in (limits or {}).items() if key != "cpu"}
+    if cards and size is not None:
+        raise UsageError("Give either `gpu` or a GPU in max_memory, not both.")
+    used = {key: value for key, value in cards.items() if not _is_zero(value)}
+    if len(used) > 1:
+        raise UsageError(f"offload uses one GPU, and max_memory names {len(used)}.")
+    for key, value in used.items():
+        if index not in (None, listed := _parse_device(key)[1]):
+            raise UsageError(f"The device is cuda:{index}, and max_memory is for GPU {key}.")
+        size, index = value, listed
+    # For accelerate too, a max_memory that lists no GPU means none.
+    is_off = _is_zero(size) if size is not None else bool(limits) and kind != "cuda"
+    if (kind == "cuda" and is_off) or (kind == "cpu" and size is not None and not is_off):
+        raise UsageError(f"device={device!r} and a GPU budget of {size!r} contradict each other.")
+    return GpuRequest(size, index, is_off or kind == "cpu", is_named=kind == "cuda")
+
+
+def _parse_device(device: Any) -> tuple[str | None, int | None]:
+    if device is None or device == "auto":
+        return None, None
+    if not (match := re.fullmatch(r"(cpu)(?::0)?|cuda|(?:cuda:)?(\d{1,3})", str(device), re.ASCII)):
+        raise UsageError(f"device={device!r} is not one of auto, cpu, cuda and cuda:N.")
+    return match[1] or "cuda", None if match[2] is None else int(match[2])
+
+
+def _is_zero(size: Size) -> bool:
+    return not parse_size(size, "gpu", whole=10**12)

@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 
+from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.models import kv_cache
 from offload.models.context import APPENDING_LAYERS, chunkable_length, context_limit, position_limit
 from offload.models.footprint import Call, Footprint, generates
+from offload.models.moving import CALLBACKS, call_at
 from offload.models.retained import Retained
-from offload.models.workspace import Workspace
+from offload.models.shortage import retrying
+from offload.models.store import Store
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
 _SOURCES = ("input_ids", "inputs_embeds", "input_features", "pixel_values")
@@ -31,9 +34,11 @@ _CHUNKABLE = {
 
 class Passes:
     def __init__(
-        self, model: Any, workspace: Workspace, footprint: Footprint, ctx_size: int | None
+        self, model: Any, store: Store, footprint: Footprint, ctx_size: int | None
     ) -> None:
-        self._workspace = workspace
+        self._workspace = workspace = store.workspace
+        self._splitter = store.splitter
+        self._home = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
         self._footprint = footprint
         self._lock = threading.RLock()
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
@@ -55,6 +60,10 @@ class Passes:
             self._surround(model, "generate", self._generate)
             if model.config.is_encoder_decoder and (encoder := model.get_encoder()) is not model:
                 self._surround(encoder, "forward", self._encode)
+        if self._home and (base := getattr(model, "base_model", model)) is not model:
+            self._surround(
+                base, "forward", lambda _, forward, args, kwargs: forward(*args, **kwargs)
+            )
 
     def _surround(self, module: torch.nn.Module, name: str, around: Callable[..., Any]) -> None:
         own, inner = vars(module).get(name), getattr(type(module), name)
@@ -62,14 +71,20 @@ class Passes:
         # `wraps` keeps the signature, which `generate` and the pipelines inspect.
         @functools.wraps(inner)
         def method(bound: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            call = functools.partial(around, bound, own or MethodType(inner, bound), args, kwargs)
+            run = functools.partial(around, bound, own or MethodType(inner, bound))
+            call = functools.partial(run, args, kwargs)
+            if self._home and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
+                call = functools.partial(
+                    call_at, self._home, self._workspace.governor, run, args, kwargs
+                )
             with self._lock:
                 if self._outermost.locked():
                     return call()
                 with self._outermost:
                     try:
                         self._retained.reset()
-                        return call()
+                        vram = self._workspace.vram
+                        return retrying(vram, None, call, can_repeat=False) if vram else call()
                     finally:
                         self._retained.reset()
 
@@ -114,9 +129,22 @@ class Passes:
     def _run(
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        workspace = self._workspace
         given = dict(zip(self._positional, args, strict=False)) | kwargs
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
+        kv_cache.grow_in_place(cache)
+        run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
+        return retrying(vram, cache, run) if (vram := self._workspace.vram) else run()
+
+    def _run_once(
+        self,
+        model: Any,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: dict[str, Any],
+        cache: Any,
+    ) -> Any:
+        workspace = self._workspace
         cache = cache if hasattr(cache, "get_seq_length") else None
         call = self._describe(model, given, cache) if self._generates else None
         try:
@@ -127,14 +155,18 @@ class Passes:
                 workspace.begin(tuple(getattr(each, "shape", None) for each in given.values()))
                 workspace.cover_other_call()
                 return forward(*args, **kwargs)
-            kv_cache.grow_in_place(cache)
             workspace.begin((call.batch, call.length, call.logit_rows, call.past == 0))
             self._retained.add_step(call, model.dtype.itemsize)
             can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
             chunk = workspace.cover_call(call, cache, model.dtype.itemsize, can_chunk)
             if chunk < call.length:
                 return self._run_in_chunks(model, forward, given, call, cache, chunk)
-            return forward(*args, **kwargs)
+            if not (self._splitter and call.past):
+                return forward(*args, **kwargs)
+            self._splitter.begin_pass()
+            output = forward(*args, **kwargs)
+            workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
+            return output
         finally:
             workspace.is_in_pass = False
 
@@ -149,7 +181,7 @@ class Passes:
             return None
         batch, length = tokens.shape[:2]
         past = _past_length(cache)
-        is_prompt = (length > 1 or not past) and not self._retained.is_answering
+        is_prompt = (length > 1 or not past) and not self._workspace.is_answering
         self._check_length(past + length, is_prompt)
         kept = given.get("logits_to_keep", 0) if "logits_to_keep" in self._parameters else 0
         return Call(
@@ -219,6 +251,7 @@ class Passes:
             output = forward(**part)
             cache = output[cache_name]
             kv_cache.grow_in_place(cache)
+            self._workspace.make_room(cache, call)
             logits.append(output.logits)
             for index, state in enumerate(output.get("hidden_states") or ()):
                 states += [_Joined(call.length)] * (index == len(states))

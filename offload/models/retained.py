@@ -20,8 +20,8 @@ class Retained:
         """Around the outermost call: once it returns, its results are the caller's."""
         self._bytes = self._returned = 0
         self._score_copies: int | None = None  # None outside `generate`
-        self.is_answering = False
-        self._workspace.governor.disclaim(self)
+        self._workspace.is_answering = False
+        self._workspace.ledger.disclaim(self)
 
     def begin_generation(self, model: Any, inputs: Any, options: dict[str, Any]) -> None:
         config = options.get("generation_config") or model.generation_config
@@ -61,11 +61,11 @@ class Retained:
             return
         footprint = self._footprint
         kept = self._score_copies * call.batch * footprint.vocabulary * 4
-        self._add(kept + (self._returned if self.is_answering else 0))
+        self._add(kept + (self._returned if self._workspace.is_answering else 0))
         plain = replace(call, keeps_hidden_states=False, keeps_attentions=False)
         sizes = [footprint.outputs(each, call.length, itemsize) for each in (call, plain)]
         self._returned = sizes[0] - sizes[1]
-        self.is_answering = True
+        self._workspace.is_answering = True
 
     def _length(self, inputs: torch.Tensor) -> int:
         is_fixed = inputs.is_floating_point() and inputs.shape[-1] != self._footprint.hidden
@@ -75,4 +75,4 @@ class Retained:
         if length:
             self._bytes += length
             mend = ", or ask `generate` to return less"
-            self._workspace.governor.claim(self, self._bytes, "What this call returns", mend)
+            self._workspace.ledger.claim(self, self._bytes, "What this call returns", mend)

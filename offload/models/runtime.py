@@ -1,23 +1,23 @@
 """An open model: its memory, and the methods that are replaced on it."""
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import MethodType
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
-from transformers import PreTrainedModel
 
 from offload.base.errors import UsageError
-from offload.hybrid.planner import Needs
+from offload.hybrid.needs import Needs
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.models.footprint import Footprint
+from offload.models.gpu_side import GpuChoice, GpuSide
+from offload.models.methods import replace_methods
 from offload.models.passes import Passes
-from offload.models.saving import save_pretrained
+from offload.models.stats import Stats
 from offload.models.store import Store
 from offload.models.survey import Survey
 from offload.models.workspace import Workspace
@@ -25,30 +25,6 @@ from offload.storage.files import LocalFile
 
 _ATTRIBUTE = "_offload_runtime"
 _runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Stats:
-    """A model's counters since it was loaded, and where its memory is now."""
-
-    budget_bytes: int
-    peak_bytes: int
-    """The most of the budget that has been assigned at once."""
-    weight_bytes: int
-    resident_bytes: int
-    passes: int
-    bytes_read: int
-    """From the drive, loading included."""
-    read_seconds: float
-    """The time for which any read was in flight."""
-    stall_seconds: float
-    """The time for which computing waited for the drive."""
-    hit_rate: float
-    """The share of the weight bytes used that were resident."""
-    kernel_bytes: int
-    kernel_seconds: float
-    kernels: str
-    direct_io: bool
 
 
 class Runtime:
@@ -62,76 +38,88 @@ class Runtime:
         needs: Needs,
         budget: Budget,
         files: list[LocalFile],
+        choice: GpuChoice | None,
     ) -> None:
         self.needs = needs
+        footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
         self._store, self._footprint, self._files = store, footprint, files
         survey.link()
-        self._stream = CyclicStream(survey.units, budget.ceiling)
-        self._governor = Governor(self._stream, budget, needs.overhead)
-        store.start(self._governor, Workspace(self._governor, footprint))
+        self._side = side = GpuSide(choice, survey) if choice else None
+        self._stream = CyclicStream(
+            survey.units, budget.ceiling, side.gpu if side else None, side.units if side else ()
+        )
+        overhead = side.use.ram_needs.overhead if side else needs.overhead
+        self._governor = governor = Governor(self._stream, budget, overhead)
+        if side:
+            side.start(store.level, governor)
+        store.start(
+            governor,
+            Workspace(governor, footprint, side.vram if side else None),
+            side.splitter if side else None,
+        )
+        self.scheduler = side.splitter.scheduler if side else None
         _runtimes.add(self)
 
     def fill(self) -> None:
-        """Reads the weights that stay in RAM."""
-        self._store.workspace.expect(self.needs.cache_bytes + self.needs.step_bytes)
-        bar = tqdm(
-            desc="Loading",
-            total=self._stream.kept_bytes,
-            unit="B",
-            unit_scale=True,
-            disable=None,
-            leave=False,
-        )
-        with bar:
-            self._governor.run(self._stream.fill, bar.update)
+        """Reads the weights that stay in VRAM, and then those that stay in RAM."""
+        side, governor = self._side, self._governor
+        working = self.needs.in_vram if self._footprint.is_on_gpu else self.needs.in_ram
+        expect = partial(self._store.workspace.expect, working.cache + working.step)
+        with tqdm(desc="Loading", unit="B", unit_scale=True, disable=None, leave=False) as bar:
+            if side:
+                if self._footprint.is_on_gpu:
+                    expect()
+                bar.total = side.vram.tier.missing_bytes(side.vram.allowance)
+                side.vram.fill(bar.update)
+            expect()
+            governor.run(governor.rebalance)
+            bar.total = bar.n + self._stream.kept_bytes
+            governor.run(self._stream.fill, bar.update)
         self._stream.residency.stall_seconds = 0
 
     def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
-        passes = Passes(model, self._store.workspace, self._footprint, ctx_size)
-        passes.install(model)
-        store, chosen = self._store, getattr(model, "dtype", None)
-
-        def save(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
-                return type(model).save_pretrained(model, *args, **kwargs)
-            dtype = stored_dtype if model.dtype is chosen else None
-            return save_pretrained(model, store, dtype, *args, **kwargs)
-
-        def apply(model: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """Every `.to`, `.half` and `.cuda` ends here, a wrapper's too."""
-            if not (probe := convert(torch.empty(0))).is_cpu:
-                _refuse_move(probe.device)
-            try:
-                store.is_converting = True
-                return type(model)._apply(model, convert, *args, **kwargs)
-            finally:
-                store.is_converting = False
-
-        methods: dict[str, Callable[..., Any]] = {"to": _to, "cuda": _cuda, "_apply": apply}
-        if isinstance(model, PreTrainedModel):
-            methods["save_pretrained"] = save
-        for name, method in methods.items():
-            setattr(model, name, MethodType(method, model))
+        Passes(model, self._store, self._footprint, ctx_size).install(model)
+        replace_methods(model, self._store, stored_dtype)
         setattr(model, _ATTRIBUTE, self)
 
     def stats(self) -> Stats:
-        stream, store, needs = self._stream, self._store, self.needs
-        absent = needs.without_padding(needs.demand.total - stream.kept_bytes)
-        return Stats(
+        stream, store, needs, side = self._stream, self._store, self.needs, self._side
+        absent = needs.without_padding(max(0, stream.demand.total - stream.kept_bytes))
+        in_vram = side.vram.tier.resident_bytes if side else 0
+        if self._footprint.is_on_gpu:
+            in_vram += needs.weight_bytes - needs.tiered_bytes
+        is_open = not self._governor.is_closed
+        stats = Stats(
             budget_bytes=self._governor.budget.limit,
             peak_bytes=self._governor.peak_bytes,
             weight_bytes=needs.weight_bytes,
-            resident_bytes=0 if self._governor.is_closed else needs.weight_bytes - absent,
+            resident_bytes=is_open * max(0, needs.weight_bytes - in_vram - absent),
             passes=store.workspace.passes,
             bytes_read=stream.residency.reader.bytes_read,
             read_seconds=stream.residency.reader.busy_seconds,
             stall_seconds=stream.residency.stall_seconds,
             hit_rate=1 - stream.bytes_missed / max(1, stream.bytes_used),
-            kernel_bytes=store.kernel_bytes,
-            kernel_seconds=store.kernel_seconds,
+            kernel_bytes=side.splitter.cpu_bytes if side else store.kernel_bytes,
+            kernel_seconds=side.splitter.cpu_seconds if side else store.kernel_seconds,
             kernels=store.level.name,
             direct_io=all(file.is_direct for file in self._files),
+        )
+        if not side:
+            return stats
+        pins, splitter = stream.residency.pins, side.splitter
+        return replace(
+            stats,
+            gpu=side.gpu.name,
+            gpu_budget_bytes=side.vram.budget.limit,
+            gpu_peak_bytes=side.vram.peak_bytes,
+            vram_bytes=is_open * in_vram,
+            gpu_kernel_bytes=splitter.gpu_bytes,
+            link_bytes=side.vram.tier.uplink.bytes_sent,
+            pinned=pins is not None and not pins.is_refused,
+            launches=splitter.launches,
+            syncs=splitter.exchange.syncs,
+            sync_seconds=splitter.exchange.wait_seconds,
         )
 
     def close(self) -> None:
@@ -161,25 +149,3 @@ def runtimes_of(model: Any) -> list[Runtime]:
 
 def open_runtimes() -> list[Runtime]:
     return list(_runtimes)
-
-
-def _to(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    device = torch._C._nn._parse_to(*args, **kwargs)[0] if not _names_gpu(args, kwargs) else "cuda"
-    if device is not None and getattr(device, "type", device) != "cpu":
-        _refuse_move(device)
-    return type(model).to(model, *args, **kwargs)
-
-
-def _names_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return isinstance(kwargs.get("device", args[0] if args else None), int)
-
-
-def _cuda(model: torch.nn.Module, device: Any = None) -> None:
-    _refuse_move("cuda")
-
-
-def _refuse_move(device: Any) -> None:
-    raise UsageError(
-        f"An offloaded model cannot move to {device}: that would load all of its weights there. "
-        "offload computes on the CPU; leave the model where it is (for a pipeline, device='cpu')."
-    )

@@ -12,6 +12,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
+from offload.base.device import CPU
 from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import require_space
 from offload.base.native import bytes_at
@@ -71,7 +72,8 @@ def slices_of(tensor: torch.Tensor) -> Iterator[memoryview]:
         for part in tensor.split(rows) if len(tensor) > 1 else [tensor[0]]:
             yield from slices_of(part)
     elif tensor.nbytes:
-        values = (tensor.read() if isinstance(tensor, Handle) else tensor.detach()).contiguous()
+        values = tensor.read(CPU) if isinstance(tensor, Handle) else tensor.detach().to(CPU)
+        values = values.contiguous()
         yield bytes_at(values.data_ptr(), values.nbytes)
 
 

@@ -8,11 +8,13 @@ from typing import cast
 
 import torch
 
-from offload.base.native import bytes_at
+from offload.base.native import bytes_at, tensor_at
+from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
 from offload.kernels.product import Block, Matrix, start_product
 from offload.memory.cyclic import Span
 from offload.memory.governor import Governor
+from offload.memory.ledger import Ledger
 from offload.memory.residency import STAGING_BYTES, State
 from offload.models.weight import Weight
 from offload.models.workspace import Workspace
@@ -24,6 +26,8 @@ class Store:
 
     governor: Governor
     workspace: Workspace
+    splitter: Splitter | None = None
+    gpu_device: torch.device | None = None
 
     def __init__(self, level: Level, has_data: bool = True) -> None:
         self.level = level
@@ -34,8 +38,9 @@ class Store:
         self.kernel_seconds = 0.0
         self.kernel_bytes = 0
 
-    def start(self, governor: Governor, workspace: Workspace) -> None:
-        self.governor, self.workspace = governor, workspace
+    def start(self, governor: Governor, workspace: Workspace, splitter: Splitter | None) -> None:
+        self.governor, self.workspace, self.splitter = governor, workspace, splitter
+        self.gpu_device = workspace.vram.tier.gpu.device if workspace.vram else None
         self.is_started = True
 
     @contextmanager
@@ -47,27 +52,43 @@ class Store:
         finally:
             self.is_recording = False
 
+    def ledger_of(self, device: torch.device) -> Ledger:
+        return (
+            self.workspace.vram if self.workspace.vram and device.type != "cpu" else self.governor
+        )
+
     def multiply(
         self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        self.workspace.cover_product(x, matrix, weight.is_head)
+        fits_gpu = self.workspace.cover_product(x, matrix, weight.is_head)
+        if self.splitter:
+            return self.governor.run(
+                self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
+            )
         return self.governor.run(self._multiply, x, span, matrix, bias)
 
-    def read(self, weight: Weight, start: int, stop: int) -> torch.Tensor:
+    def read(self, weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
         """A flat copy of these elements, as stored."""
         if not self.has_data or start == stop:
-            return torch.zeros((), dtype=weight.dtype, device="cpu").expand(stop - start)
-        out = torch.empty(stop - start, dtype=weight.dtype, device="cpu")
+            return torch.zeros((), dtype=weight.dtype, device=device).expand(stop - start)
         if self.is_started and weight.units and self.workspace.is_in_pass:
-            self.governor.run(self._read_streamed, weight, start, out)
+            out = torch.empty(stop - start, dtype=weight.dtype, device=device)
+            self.governor.run(self._read_streamed, weight, start, out.view(torch.uint8))
             return out
         if self.is_started:
             self.governor.require_open()
+        out = torch.empty(stop - start, dtype=weight.dtype, device="cpu")
         address = out.data_ptr()
         for file, offset, length in weight.extents_of(start, stop):
             cast(LocalFile, file).read_into(offset, bytes_at(address, length))
             address += length
-        return out
+        return out.to(device)
+
+    def gather(
+        self, weight: Weight, first: int, count: int, indices: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Looks up in `count` rows from `first`, on the GPU. None unless all of them are there."""
+        return self.governor.run(_gather, weight, first, count, indices)
 
     def can_look_up(self, weight: Weight) -> bool:
         return self.is_started and bool(weight.units) and weight.row_bytes <= STAGING_BYTES // 2
@@ -96,12 +117,19 @@ class Store:
         first_row, skipped = divmod(start * weight.dtype.itemsize, weight.row_bytes)
         rows = -(-(skipped + out.nbytes) // weight.row_bytes)
 
+        def place(source: torch.Tensor, position: int) -> None:
+            begin, end = max(0, position), min(out.nbytes, position + len(source))
+            if begin < end:
+                out[begin:end] = source[begin - position : end - position]
+
         def consume(blocks: list[Block]) -> None:
             for address, row, count in blocks:
-                position = row * weight.row_bytes - skipped
-                begin, end = max(0, position), min(out.nbytes, position + count * weight.row_bytes)
-                ctypes.memmove(out.data_ptr() + begin, address + begin - position, end - begin)
+                place(
+                    tensor_at(address, count * weight.row_bytes), row * weight.row_bytes - skipped
+                )
 
+        if weight.in_vram is not None:
+            place(weight.in_vram, -start * weight.dtype.itemsize)
         self.governor.stream.read(weight.span(first_row, first_row + rows), consume)
 
     def _look_up(self, weight: Weight, rows: list[int], address: int) -> None:
@@ -115,3 +143,10 @@ class Store:
                 file, offset, _ = unit.extent
                 absent.append((Extent(file, offset + skipped, weight.row_bytes), target))
         self.governor.stream.residency.copy_out(absent)
+
+
+def _gather(weight: Weight, first: int, count: int, indices: torch.Tensor) -> torch.Tensor | None:
+    start, end = first * weight.row_bytes, (first + count) * weight.row_bytes
+    if (held := weight.in_vram) is None or held.shape[0] < end:
+        return None
+    return torch.embedding(held[start:end].view(weight.dtype).view(count, -1), indices)

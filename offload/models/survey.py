@@ -57,7 +57,8 @@ def survey(model: nn.Module) -> Survey:
     uses: dict[Weight, Use] = {}
     shared: dict[Any, Weight] = {}
     largest_copy = 0
-    for module in model.modules():
+    roles: dict[Weight, str] = {}
+    for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
         for parameter in module.parameters(recurse=False):
             if not _is_tiered(parameter):
@@ -73,9 +74,13 @@ def survey(model: nn.Module) -> Survey:
                 # A tied weight takes the place of its most frequent use.
                 if (own := Use.BY_ROW if is_table else use) < uses.get(weight, len(Use)):
                     uses.pop(weight, None)
-                    uses[weight] = own
-    for weight in uses:
+                    uses[weight], roles[weight] = own, path.rpartition(".")[2].strip("0123456789")
+    kinds: dict[tuple[str, int, int], int] = {}
+    for weight, use in uses.items():
         weight.divide()
+        if use is Use.EVERY_TOKEN:
+            key = roles[weight], weight.nbytes, weight.row_bytes
+            weight.kind = kinds.setdefault(key, len(kinds))
     plain = [each for each in model.parameters() if not _is_tiered(each)]
     return Survey(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
@@ -85,13 +90,19 @@ def survey(model: nn.Module) -> Survey:
     )
 
 
-def read_small_tensors(model: nn.Module) -> None:
-    """Replaces every handle that is not tiered, and every buffer, with a plain tensor."""
+def settle(model: nn.Module, device: torch.device) -> None:
+    """Puts the model on a device. Every handle that is not tiered becomes a plain tensor."""
 
     def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
-        if not isinstance(tensor, Handle) or (is_parameter and _is_tiered(tensor)):
+        is_tiered = is_parameter and _is_tiered(tensor)
+        if tensor.device == device and (is_tiered or not isinstance(tensor, Handle)):
             return tensor
-        values = tensor.read().contiguous()
+        if not isinstance(tensor, Handle):
+            values = tensor.detach().to(device)
+        elif is_tiered:
+            values = tensor.lazy_copy(device=device)
+        else:
+            values = tensor.read(device).contiguous()
         return nn.Parameter(values, requires_grad=False) if is_parameter else values
 
     replace_tensors(model, read)

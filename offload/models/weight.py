@@ -9,6 +9,7 @@ import torch
 from offload.base.sizes import MIB
 from offload.memory.cyclic import Piece, Span
 from offload.memory.residency import Unit
+from offload.memory.vram import Lodger
 from offload.storage.files import Extent
 
 UNIT_BYTES = 4 * MIB
@@ -28,8 +29,15 @@ class Weight:
         self.rows = self.nbytes // self.row_bytes
         self.is_head = False  # its product is the logits
         self.units: list[Unit] = []
+        self.kind: int | None = None  # as in MatrixWork, if every token uses it
+        self.lodger: Lodger | None = None
         self._first_rows = [0]
         self._spans: dict[tuple[int, int], Span] = {}
+
+    @property
+    def in_vram(self) -> torch.Tensor | None:
+        """Its first bytes, or all of them."""
+        return self.lodger.memory if self.lodger else None
 
     def extents_of(self, start: int, stop: int) -> list[Extent]:
         """Where these elements lie."""
@@ -66,5 +74,5 @@ class Weight:
                 rows = min(stop - row, (unit.extent.length - skipped) // self.row_bytes)
                 pieces.append(Piece(unit, skipped, row - start, rows))
                 row += rows
-            span = self._spans[start, stop] = Span(pieces, (stop - start) * self.row_bytes)
+            span = self._spans[start, stop] = Span(pieces, start, (stop - start) * self.row_bytes)
         return span

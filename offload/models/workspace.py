@@ -14,7 +14,9 @@ import torch
 from offload.base.sizes import MB
 from offload.kernels.product import Matrix
 from offload.memory.governor import Governor
+from offload.memory.ledger import Ledger
 from offload.memory.system import trim_heap
+from offload.memory.vram_governor import VramGovernor
 from offload.models import kv_cache
 from offload.models.footprint import Call, Footprint
 
@@ -24,6 +26,8 @@ _EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
 _UNTIDY_BYTES = 4 * MB
+_EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
+_ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
 _SHORTER = ", or use a shorter input or a smaller batch"
 
 
@@ -40,43 +44,48 @@ class _Claim:
 
 
 class Workspace:
-    def __init__(self, governor: Governor, footprint: Footprint) -> None:
-        self.governor = governor
+    def __init__(
+        self, governor: Governor, footprint: Footprint, vram: VramGovernor | None = None
+    ) -> None:
+        self.governor, self.vram = governor, vram
+        self._home = vram if footprint.is_on_gpu else None  # None while activations are in RAM
+        self.ledger: Ledger = self._home or governor
         self._footprint = footprint
         self._claim = _Claim()
         self._cache: weakref.ref[Any] | None = None
         self._signature: Hashable = None
-        self._covered: set[tuple[torch.Size, Matrix]] = set()
+        self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
+        self._visiting = 0  # VRAM for the operands of a product whose activations are in RAM
+        self._last_prompt: Call | None = None
         self._is_new = True
         self._has_encoded = False  # so a long operand is the source's keys, not self-attention
         self.is_in_pass = False
+        self.is_answering = False  # so the token ids are the model's own
         self.passes = 0
 
     def expect(self, length: int) -> None:
         """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
-        governor = self.governor
-        governor.claim(self, min(length, governor.room_for(self)), "The model")
+        self.ledger.claim(self, min(length, self.ledger.room_for(self)), "The model")
 
     def clear_for(self, length: int, purpose: str) -> None:
         """Drops the last pass's claim, and checks that this much could be claimed."""
-        self._signature, self._claim, self._is_new, self._has_encoded = None, _Claim(), True, False
-        self._covered.clear()
-        self.governor.claim(self, length, purpose, _SHORTER)
-        self.governor.disclaim(self)
+        self._start_anew(None)
+        self._has_encoded = False
+        self.ledger.claim(self, length, purpose, self._mend)
+        self.ledger.disclaim(self)
 
     def begin(self, signature: Hashable) -> None:
         """Starts a pass. One with the same signature as the last needs the same again."""
         if signature != self._signature:
-            self._signature, self._claim = signature, _Claim()
-            self._covered.clear()
-            self._is_new = True
+            self._start_anew(signature)
         self._has_encoded = False
         self.passes += 1
 
     def cover_call(self, call: Call, cache: Any, itemsize: int, can_chunk: bool) -> int:
         """Claims what a pass over text needs, and says how many tokens to run at a time."""
         footprint, held = self._footprint, kv_cache.held_bytes(cache)
-        self._review(held)
+        is_repeated = not self._is_new
+        self._review(held, call)
         self._has_encoded = call.has_encoded
         held += footprint.cache(call.batch, kv_cache.unallocated_tokens(cache), 0, itemsize)
         chunk = self._choose_chunk(call, held, itemsize) if can_chunk else call.length
@@ -88,15 +97,27 @@ class Workspace:
             activations=footprint.activations(call, chunk, itemsize),
             outputs=footprint.outputs(call, chunk, itemsize),
         )
+        self.make_room(cache, call)
+        # Weights come back to VRAM once the claim is known: for a visit, that takes a pass.
+        if self.vram and (not call.past if self._home else is_repeated):
+            self.vram.refill()
         return chunk
 
-    def cover_other_call(self) -> None:
-        self._review(0)
+    def make_room(self, cache: Any, call: Call) -> None:
+        if self._home:
+            kv_cache.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
 
-    def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> None:
-        self._tidy_heap()
-        if (x.shape, matrix) in self._covered:
-            return
+    def cover_other_call(self) -> None:
+        self._review(0, None)
+        if self.vram and not self._is_new:
+            self.vram.refill()
+
+    def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
+        """Says whether the operands fit the GPU."""
+        if not self._home:
+            self._tidy_heap()
+        if (fits := self._covered.get((x.shape, matrix))) is not None:
+            return fits
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
             itemsize += 4 * (x.dtype is torch.float16)  # it is computed in float32
@@ -108,22 +129,57 @@ class Workspace:
             if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
-        self._covered.add((x.shape, matrix))
+        fits = self._covered[x.shape, matrix] = self._cover_visit(rows, matrix, x.itemsize)
+        return fits
 
     def cover_fetch(self, fetched: int, activation: int) -> None:
         activations = _LIVE_ACTIVATIONS * activation
         self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
-        self._tidy_heap()
+        if not self._home:
+            self._tidy_heap()
+
+    @property
+    def _mend(self) -> str:
+        return _SHORTER + _ELSEWHERE * bool(self._home)
+
+    def _start_anew(self, signature: Hashable) -> None:
+        self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
+        self._covered.clear()
+
+    def _cover_visit(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
+        if self._home or not (vram := self.vram):
+            return True
+        sums = 4 + itemsize if matrix.transposed else itemsize
+        needed, room = (
+            rows * (matrix.inputs * itemsize + matrix.outputs * sums),
+            vram.room_for(self),
+        )
+        # One that does not fit takes all the room, so that the CPU finds every row in RAM.
+        if min(needed, room) > self._visiting:
+            self._visiting = min(needed, room)
+            vram.claim(self, self._visiting, "This input", _SHORTER)
+        return needed <= room
 
     def _tidy_heap(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         if (churn := self._claim.activations + self._claim.fetched) > _UNTIDY_BYTES:
             self.governor.trim_unless_room(self, churn * 3 // 4)
 
-    def _review(self, held: int) -> None:
-        if self._is_new or self.passes % _REVIEW_PASSES == 0:
-            trim_heap()
-            self.governor.review(held)
+    def _review(self, held: int, call: Call | None) -> None:
+        if self._home:
+            self._home.in_use = held
+        if not (self._is_new or self.passes % _REVIEW_PASSES == 0):
+            return
+        trim_heap()
+        self.governor.review(0 if self._home else held)
+        if self._home:
+            self.governor.run(self.governor.rebalance)
+        if self.vram:
+            is_prompt = call is None or call.length > 1 or not call.past
+            # What the allocator kept of a prompt is of use only to one of the same size.
+            is_different = is_prompt and self._is_new and (not call or call != self._last_prompt)
+            self.vram.review(is_different)
+            self._last_prompt = call if is_prompt else self._last_prompt
 
     def _raise_to(self, purpose: str, **needed: int) -> None:
         claim = self._claim
@@ -133,20 +189,26 @@ class Workspace:
         raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
         claim = replace(claim, cache=cache, **raised)
         if claim != self._claim or self._is_new:
-            self.governor.claim(self, claim.total, purpose, _SHORTER)
+            self.ledger.claim(self, claim.total, purpose, self._mend)
             self._claim, self._is_new = claim, False
 
     def _choose_chunk(self, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
-        room = self.governor.room_for(self) - held
-        demand = self.governor.stream.demand
+        room = self.ledger.room_for(self) - held
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)
             spare = room - self._footprint.workspace(call, chunk, itemsize)
             if spare >= 0:
-                streamed = max(0, demand.cycle - demand.least - spare)
-                options.append((count * streamed, -chunk))
+                options.append((self._bytes_moved(count, spare), -chunk))
             if chunk <= (2 * _EFFICIENT_CHUNK if options else LEAST_CHUNK):
                 return -min(options)[1] if options else chunk
             count += 1 + count // 8
+
+    def _bytes_moved(self, chunks: int, spare: int) -> int:
+        stream = self.governor.stream
+        if not self._home:
+            return chunks * max(0, stream.demand.cycle - stream.least - spare)
+        tier = self._home.tier
+        evicted = max(0, tier.held_bytes - tier.least - spare)
+        return chunks * (stream.demand.cycle + evicted) + _EVICTION_COST * evicted

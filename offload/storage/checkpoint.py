@@ -71,6 +71,9 @@ def weight_filenames(variant: str | None, use_safetensors: bool | None) -> list[
 
 def read_checkpoint(folder: Folder, candidates: list[str]) -> Checkpoint:
     """Reads and checks the headers. No weight is read or downloaded."""
+    for name in candidates:  # a config can name one
+        if not isinstance(name, str) or not _stays_inside(name):
+            raise CheckpointError(f"{name!r} is not a file in the folder of {folder.name}.")
     if (entry := folder.find(candidates)) is None:
         raise _no_weights(folder, candidates)
     shard_of = _read_shard_index(folder, entry) if entry.endswith(".json") else {}

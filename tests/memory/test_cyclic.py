@@ -10,9 +10,10 @@ from offload.base.native import bytes_at
 from offload.memory import governor as governor_module
 from offload.memory.budget import Budget
 from offload.memory.cgroups import MemoryLimit
-from offload.memory.cyclic import CyclicStream, spread
+from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.residency import State
+from offload.memory.shelves import spread
 from offload.models import weight as weight_module
 from offload.models.weight import Weight
 from offload.storage.files import Extent, LocalFile

@@ -1,6 +1,7 @@
 """Running the `offload` command, in this process or in its own."""
 
 import io
+import os
 import signal
 import subprocess
 import sys
@@ -31,7 +32,8 @@ def invoke(*arguments, stdin=b""):
     raise AssertionError("the command did not exit")
 
 
-def python(*arguments, **options):
+def python(*arguments, sees_gpu=False, **options):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    env = options.pop("env", os.environ) | ({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=env, **options)
     return Outcome(done.returncode, done.stdout, done.stderr)

@@ -1,0 +1,245 @@
+"""The measuring parts of gpu_check.py, which runs each as: gpu_parts.py NAME WORK_DIR OUT_DIR.
+
+A part fails on a wrong answer or a broken budget. Speeds are only reported, beside their targets.
+"""
+
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+import offload
+from offload.base import cuda
+from offload.base.errors import NoGpuError
+from offload.base.sizes import MB, MIB, format_size
+from offload.benchmarking import worker
+from offload.benchmarking.report import format_report
+from offload.benchmarking.suite import Benchmark, run_benchmark
+from offload.benchmarking.synthetic import write_random_llama
+from offload.cli.probe import probe
+from offload.hybrid.scheduler import Scheduler
+from offload.memory.system import peak_process_bytes, process_bytes, system_memory
+from offload.models import hardware
+from offload.models.runtime import runtimes_of
+
+LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+LAYER_BYTES, LAYERS, VOCABULARY = 405 * MB, 32, 32000
+TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+
+
+class Part:
+    def __init__(self, name: str, work: Path, out: Path) -> None:
+        self.model, self.out, self._path = work / "model", out, work / f"{name}.json"
+        self._findings: dict[str, Any] = {}
+        self.absence = _use_stand_in_without_gpu()
+        self.is_real = not self.absence
+        self.prompt = [index * 7919 % 1000 for index in range(512 if self.is_real else 40)]
+        self.new_tokens, self.repeats = (48, 3) if self.is_real else (3, 1)
+
+    def report(self, title: str, value: object) -> None:
+        self._findings[title] = value
+        self._path.write_text(json.dumps(self._findings))
+
+    @property
+    def third(self) -> int:
+        """Of the model. A tiny one needs more than that for its activations."""
+        size = (self.model / "model.safetensors").stat().st_size // 3
+        return size if self.is_real else size + offload.plan(self.model).least_gpu_budget_bytes
+
+    def machine(self) -> None:
+        """Also writes the model that the later parts use."""
+        if self.absence:
+            self.report("Stand-in", self.absence)
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        self.report("Software", f"{versions}, Python {platform.python_version()}")
+        self.model.mkdir()
+        with mock.patch("offload.cli.common.emit") as emit:
+            probe(self.model, save=self.out / "machine.json")
+        self.report("Probe", "\n".join(call.args[0] for call in emit.call_args_list))
+        layers = max(4, min(LAYERS, (system_memory().available - 3000 * MB) // LAYER_BYTES))
+        sizes = LLAMA_7B | {"num_hidden_layers": layers, "vocab_size": VOCABULARY}
+        if not self.is_real:
+            sizes = TINY | {"num_hidden_layers": 4, "vocab_size": 1000}
+        names = {"architectures": ["LlamaForCausalLM"], "dtype": torch.bfloat16}
+        write_random_llama(self.model, transformers.LlamaConfig(**sizes, **names))
+        os.sync()  # or the later parts' reads would wait for the writing
+        self.report("Plan", str(offload.plan(self.model, gpu=self.third)))
+
+    def placements(self) -> None:
+        """The link's rate, the scheduler beside simpler ones, the budget, and the answer."""
+        budget, before, start = self.third, process_bytes(), time.perf_counter()
+        model = offload.load(self.model, gpu=budget)
+        self.report("Loading", f"{time.perf_counter() - start:.1f} s")
+        self._streaming(model)
+        self._schedules(model)
+        stats = offload.stats(model)
+        besides = peak_process_bytes() - before - stats.peak_bytes
+        self.report("RAM beyond the model's own, for CUDA", format_size(max(0, besides)))
+        self._check_vram(budget)
+        self._count_calls(model)
+        self._compare(model)
+
+    def accelerate(self) -> None:
+        benchmark = Benchmark(
+            model=str(self.model),
+            # accelerate cannot use the stand-in, and nor can the benchmark's own processes.
+            gpu=str(self.third) if self.is_real else None,
+            peers=["accelerate"],
+            prompt_tokens=len(self.prompt),
+            new_tokens=self.new_tokens,
+            repeats=self.repeats,
+        )
+        result = run_benchmark(benchmark, print)
+        self.report(
+            "With VRAM for a third" if self.is_real else "On the CPU", format_report(result)
+        )
+        ours, theirs = result["results"]
+        assert not ours["error"], ours["error"]
+        assert not theirs["error"], theirs["error"]
+        targets = {
+            "Decode": ("tokens_per_second", 3),
+            "Prefill": ("prefill_tokens_per_second", 1.5),
+        }
+        for title, (field, target) in targets.items():
+            runs = [", ".join(f"{run[field]:.4g}" for run in row["runs"]) for row in (ours, theirs)]
+            ratio = f"{ours[field] / theirs[field]:.2f}x accelerate (target {target}x)"
+            self.report(title, f"{ratio}; runs of {runs[0]} against {runs[1]}")
+
+    def drive(self) -> None:
+        """All four at once: a third of the model in VRAM, most of the rest in RAM."""
+        plan = offload.plan(self.model, gpu=(budget := self.third))
+        ram = plan.least_budget_bytes + int(0.85 * plan.resident_bytes)
+        plan = offload.plan(self.model, gpu=budget, ram=ram)
+        model = offload.load(self.model, gpu=budget, ram=ram)
+        worker.generate(model, self.prompt, 1)
+        prefill = len(self.prompt) / worker.generate(model, self.prompt, 1).first_token_seconds
+        seen: list[offload.Stats] = []
+        count = min(12, self.new_tokens) + 1
+        clock = worker.generate(
+            model, self.prompt[:32], count, lambda: seen.append(offload.stats(model))
+        )
+        rate = (seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds
+        self.report("Plan", str(plan))
+        self.report("Prefill", f"{prefill:.0f} tokens/s")
+        self.report(
+            "Decode", f"{clock.tokens_per_second:.3g} tokens/s, reading {format_size(rate)}/s"
+        )
+        self._check_vram(budget)
+        self._compare(model)
+
+    def _streaming(self, model: Any) -> None:
+        """The limit is torch's own copy of large pinned tensors."""
+        worker.generate(model, self.prompt, 1)
+        ours, limits = [], []
+        for _ in range(2 * self.repeats - 1):
+            sent = offload.stats(model).link_bytes
+            seconds = worker.generate(model, self.prompt, 1).first_token_seconds
+            ours.append((offload.stats(model).link_bytes - sent) / seconds)
+            limits.append(_pinned_copy_rate() if self.is_real else ours[-1])
+        rate, limit = statistics.median(ours), statistics.median(limits)
+        share = f", {rate / limit:.0%} of the pinned copy's {format_size(limit)}/s (target 90%)"
+        self.report(
+            "Streaming over a whole prefill", f"{format_size(rate)}/s" + share * self.is_real
+        )
+
+    def _schedules(self, model: Any) -> None:
+        scheduler = runtimes_of(model)[0].scheduler
+        assert scheduler is not None
+        rates: dict[str, list[float]] = {"chosen": [], "all on the CPU": [], "all streamed": []}
+        worker.generate(model, self.prompt[:32], self.new_tokens)
+        for _ in range(self.repeats):
+            for share, found in zip((None, 0.0, 1.0), rates.values(), strict=True):
+                choose = Scheduler.streamed_share if share is None else lambda *_, s=share: s
+                observe = Scheduler.observe if share is None else lambda *_: None
+                with mock.patch.multiple(Scheduler, streamed_share=choose, observe=observe):
+                    scheduler.version += 1
+                    clock = worker.generate(model, self.prompt[:32], self.new_tokens + 1)
+                found.append(clock.tokens_per_second or 0)
+        scheduler.version += 1
+        medians = (f"{name} {statistics.median(found):.3g}" for name, found in rates.items())
+        self.report("Decode in tokens/s, by what is not in VRAM", ", ".join(medians))
+
+    def _check_vram(self, budget: int) -> None:
+        peak = torch.cuda.max_memory_reserved() if self.is_real else hardware.open_gpu(0).peak
+        self.report("Peak VRAM", f"{format_size(peak)} of {format_size(budget)}")
+        assert peak <= budget, "the GPU budget was broken"
+
+    def _count_calls(self, model: Any) -> None:
+        """As the driver saw them, in the last of a few tokens."""
+        if not self.is_real:
+            return
+        profile, tokens = (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]),
+            [],
+        )
+
+        def on_token() -> None:
+            tokens.append(offload.stats(model))
+            if len(tokens) in (4, 5):
+                profile.start() if len(tokens) == 4 else profile.stop()
+
+        worker.generate(model, self.prompt[:32], 6, on_token)
+        names = [event.name for event in profile.events() if event.name.startswith("cu")]
+        words = ("Launch", "Memcpy", "EventSynchronize", "StreamSynchronize", "Malloc")
+        counts = ", ".join(f"{sum(word in name for name in names)} {word}" for word in words)
+        self.report("CUDA calls in a token", counts)
+        self.report("Waits that offload counted in it", tokens[4].syncs - tokens[3].syncs)
+
+    def _compare(self, model: Any) -> None:
+        """With the same model on the CPU alone, which the tests hold against transformers."""
+        ids = torch.tensor([self.prompt[:24]])
+
+        def logits(model: Any) -> torch.Tensor:
+            with torch.no_grad():
+                prompt = model(ids[:, :-1])
+                name = "cache" if "cache" in prompt else "past_key_values"
+                step = model(ids[:, -1:], **{name: prompt[name]})
+            return torch.cat((prompt.logits, step.logits), dim=1).double()
+
+        ours = logits(model)
+        exact = logits(model.float())
+        offload.close(model)
+        reference = logits(offload.load(self.model, gpu=0, ram="1GB", dtype=torch.float32))
+        errors = [((each - reference).norm() / reference.norm()).item() for each in (exact, ours)]
+        self.report(
+            "Error against the CPU", f"{errors[0]:.1e} in float32, {errors[1]:.1e} as timed"
+        )
+        assert errors[0] < 1e-3, "the answer differs in float32"
+        assert errors[1] < 0.25, "the answer differs by more than 16-bit rounding can explain"
+
+
+def _pinned_copy_rate(length: int = 32 * MIB, copies: int = 64) -> float:
+    source = torch.ones(8, length, dtype=torch.uint8).pin_memory()
+    target = torch.empty(length, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for index in range(copies):
+        target.copy_(source[index % len(source)], non_blocking=True)
+    torch.cuda.synchronize()
+    return copies * length / (time.perf_counter() - start)
+
+
+def _use_stand_in_without_gpu() -> str | None:
+    try:
+        cuda.choose_index(None)
+    except NoGpuError as error:
+        sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+        from support.standin.card import Card
+
+        card = Card(capacity=40 * MB)
+        hardware.find_gpu, hardware.open_gpu = lambda _: 0, lambda _: card
+        return str(error)
+    return None
+
+
+if __name__ == "__main__":
+    name, work, out = sys.argv[1:]
+    getattr(Part(name, Path(work), Path(out)), name)()

@@ -1,0 +1,190 @@
+"""Every call of torch.cuda and NVML."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from offload.base.device import Event, Gpu, Lane
+from offload.base.errors import NoGpuError, first_line
+from offload.base.sizes import MIB
+
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-started)."
+
+
+class CudaEvent(Event):
+    def __init__(self, gpu: "CudaGpu", is_timed: bool) -> None:
+        self._stream = gpu.stream
+        self._event = torch.Event(device=gpu.device, enable_timing=is_timed)
+
+    def record(self, lane: Lane) -> None:
+        self._event.record(self._stream(lane))
+
+    def hold(self, lane: Lane) -> None:
+        self._event.wait(self._stream(lane))
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def is_done(self) -> bool:
+        return self._event.query()
+
+    def seconds_until(self, later: Event) -> float:
+        return self._event.elapsed_time(cast(CudaEvent, later)._event) / 1000
+
+
+class CudaGpu(Gpu):
+    """Making one creates the CUDA context."""
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+        self._index, self._process = index, os.getpid()
+        try:
+            properties = torch.cuda.get_device_properties(index)
+            self._copy_stream = torch.Stream(device=self.device)
+            self._tiny = torch.zeros(
+                1, device=self.device
+            )  # fails on a card too old for this torch
+        except RuntimeError as error:
+            is_full = "out of memory" in str(error)
+            mend = "Close the programs that use it." if is_full else _INSTALL_TORCH
+            raise NoGpuError(
+                f"torch cannot use {self.device}: {first_line(error)}. {mend}"
+            ) from None
+        self.name = properties.name
+        self.has_bf16 = properties.major >= 8
+        # torch gives cuBLAS 32 MiB from Hopper on and 8 before, and allocates in 20 MiB segments.
+        self.runtime_bytes = (96 if properties.major >= 9 else 72) * MIB
+        self._nvml = nvml = _start_nvml()
+        self._card, self.link = None, "an unknown link"
+        with contextlib.suppress(nvml.NVMLError):  # a slice of a card, or a virtual one
+            # By UUID, since NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES.
+            card = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+            nvml.nvmlDeviceGetMemoryInfo(card)
+            self._card = card
+            # An idle link drops to a lower generation, so its highest is asked for.
+            generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(card)
+            self.link = f"PCIe {generation}.0 x{nvml.nvmlDeviceGetCurrPcieLinkWidth(card)}"
+
+    def stream(self, lane: Lane) -> torch.Stream:
+        return (
+            self._copy_stream if lane is Lane.COPY else torch._C._accelerator_getStream(self._index)
+        )
+
+    def memory(self) -> tuple[int, int]:
+        free, total = torch.cuda.mem_get_info(self._index)
+        if self._card is not None:  # under Windows, CUDA does not see what other programs hold
+            free = min(free, self._nvml.nvmlDeviceGetMemoryInfo(self._card).free)
+        return total, free + self.cached_bytes()
+
+    def cached_bytes(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        return int(
+            stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+        )
+
+    def release_cached(self) -> None:
+        with torch.cuda.device(self._index):
+            torch.cuda.empty_cache()
+
+    def pin(self, address: int, length: int) -> bool:
+        with torch.cuda.device(self._index):
+            status = torch.cuda.cudart().cudaHostRegister(address, length, _PORTABLE_AND_MAPPED)
+        return self._succeeded(status)
+
+    def unpin(self, address: int) -> None:
+        if os.getpid() == self._process:
+            with torch.cuda.device(self._index):
+                self._succeeded(torch.cuda.cudart().cudaHostUnregister(address))
+
+    def drain(self) -> None:
+        if os.getpid() == self._process:  # a forked child runs finalizers too, and has no CUDA
+            super().drain()
+
+    def event(self, is_timed: bool = False) -> Event:
+        return CudaEvent(self, is_timed)
+
+    def upload(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
+    ) -> None:
+        # Not `with stream`: Ctrl-C before its exit would leave the model running in the copy lane.
+        previous, index = self.stream(Lane.COMPUTE), torch.cuda.current_device()
+        try:
+            torch._C._accelerator_setStream(self._copy_stream)
+            torch._foreach_copy_(list(targets), list(sources), non_blocking=is_pinned)
+        finally:
+            torch._C._accelerator_setStream(previous)
+            if index != self._index:  # setting a stream also sets its device
+                torch.cuda.set_device(index)
+
+    def mapped(self, address: int, length: int) -> torch.Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(address, self.device, length)
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+
+    def _succeeded(self, status: Any) -> bool:
+        if int(status):
+            # CUDA keeps the error for the next kernel launch to report, so this launch takes it.
+            with contextlib.suppress(RuntimeError):
+                self._tiny.neg()
+        return not int(status)
+
+
+def choose_index(asked: int | None) -> int:
+    """The card to use, or NoGpuError with the reason. This creates no CUDA context."""
+    if torch.version.cuda is None:
+        if has_card():
+            raise NoGpuError(f"This torch has no CUDA, so it cannot use the card. {_INSTALL_TORCH}")
+        raise NoGpuError(
+            "No NVIDIA card was found, and this torch has no CUDA. A GPU needs NVIDIA's driver "
+            "and a CUDA build of torch.",
+            is_expected=True,
+        )
+    nvml = _start_nvml()
+    if not torch.cuda.is_available():
+        if not torch.cuda.device_count():
+            raise NoGpuError(
+                "CUDA sees no card. Check CUDA_VISIBLE_DEVICES and nvidia-smi.", is_expected=True
+            )
+        raise NoGpuError(
+            f"CUDA {torch.version.cuda} does not start on driver "
+            f"{nvml.nvmlSystemGetDriverVersion()}. Update the driver, or install an older torch."
+        )
+    if asked is None:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if asked >= (count := torch.cuda.device_count()):
+        raise NoGpuError(
+            f"There is no cuda:{asked}: CUDA sees {count}, numbered from 0. Check "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    return asked
+
+
+def has_card(root: Path = Path("/")) -> bool:
+    """Whatever the state of the driver."""
+    for device in (root / "sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def _start_nvml() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        raise NoGpuError("NVML's bindings are missing. Run `pip install nvidia-ml-py`.") from None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise NoGpuError(
+            f"NVIDIA's driver does not answer ({error}). Install it, or start the container with "
+            "--gpus all; nvidia-smi must work.",
+            is_expected=not has_card(),
+        ) from None
+    return pynvml

@@ -1,0 +1,96 @@
+"""All that offload asks of a GPU. `cuda.py` supplies it, and the tests supply a strict stand-in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Enum, auto
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+class Lane(Enum):
+    """A stream. Work in one lane runs in order; only events order it against the other."""
+
+    COMPUTE = auto()  # torch's current stream
+    COPY = auto()
+
+
+class Event(ABC):
+    """Stands for the work before its latest `record`. One that was never recorded is done."""
+
+    @abstractmethod
+    def record(self, lane: Lane) -> None: ...
+
+    @abstractmethod
+    def hold(self, lane: Lane) -> None:
+        """Makes the lane's later work wait for this event. The host goes on."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Blocks the host."""
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def seconds_until(self, later: "Event") -> float:
+        """Both must be timed, and done."""
+
+
+class Gpu(ABC):
+    device: torch.device
+    name: str
+    has_bf16: bool
+    link: str  # such as "PCIe 4.0 x16"
+    runtime_bytes: int  # of VRAM: the libraries' workspaces, and the allocator's rounding
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """The card's bytes, and those that this process could still allocate."""
+
+    @abstractmethod
+    def cached_bytes(self) -> int:
+        """Freed, and kept by the allocator."""
+
+    @abstractmethod
+    def release_cached(self) -> None:
+        """Gives freed VRAM back to the driver, which waits for the whole device."""
+
+    @abstractmethod
+    def pin(self, address: int, length: int) -> bool:
+        """False if the system refuses. No copy may cross from one pinned range into the next."""
+
+    @abstractmethod
+    def unpin(self, address: int) -> None: ...
+
+    @abstractmethod
+    def event(self, is_timed: bool = False) -> Event: ...
+
+    @abstractmethod
+    def upload(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
+    ) -> None:
+        """In the copy lane. Pinned sources are read later; others, before this returns."""
+
+    @abstractmethod
+    def mapped(self, address: int, length: int) -> torch.Tensor:
+        """Pinned RAM as a tensor of bytes on the device, which kernels reach over the link."""
+
+    def allocate(self, length: int) -> torch.Tensor:
+        """Bytes that either lane may use at once. Raises torch.OutOfMemoryError."""
+        with torch.inference_mode(False):
+            memory = torch.empty(length, dtype=torch.uint8, device=self.device)
+        # The allocator may hand out memory that a queued kernel has yet to finish with.
+        self.mark(Lane.COMPUTE).hold(Lane.COPY)
+        return memory
+
+    def mark(self, lane: Lane) -> Event:
+        event = self.event()
+        event.record(lane)
+        return event
+
+    def drain(self) -> None:
+        """Waits for both lanes, before memory that they use is freed."""
+        for lane in Lane:
+            self.mark(lane).wait()

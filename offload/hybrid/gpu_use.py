@@ -1,0 +1,104 @@
+"""What a GPU budget is spent on: activations first, if it holds them, and then weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from offload.base.sizes import MIB, round_up
+from offload.hybrid.cost import Setting
+from offload.hybrid.machine import Card
+from offload.hybrid.needs import Needs, Working
+from offload.hybrid.placement import Placement, least_ring, place
+from offload.memory.budget import Budget
+from offload.memory.rates import Rates
+
+_LEAST_TOKENS = 16  # that a product must hold when only its operands visit the GPU
+_USUAL_TOKENS = 512
+_EXCHANGED_TOKENS = 64  # with more, the CPU's share of a product is too small to matter
+_MOST_EXCHANGE_BYTES = 8 * MIB
+_MOST_SCRATCH_BYTES = 32 * MIB
+_MOST_HEADROOM = 8  # the part of the budget that weights leave for a prompt that may never come
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    needs: Needs
+    card: Card
+    budget: Budget
+    holds_activations: bool  # with attention, norms and the KV cache
+
+    @classmethod
+    def choose(cls, needs: Needs, card: Card, budget: Budget, homes: Sequence[bool]) -> "GpuUse":
+        """The first of these values of `holds_activations` that fits, or BudgetError."""
+        options = [cls(needs, card, budget, holds) for holds in homes]
+        for option in options:
+            if option.least <= budget.limit:
+                return option
+        purpose = f"{needs.name}, with {needs.context} tokens of context,"
+        least = min(option.least for option in options)
+        raise budget.refusal(least, purpose, ", or run on the CPU with gpu=0 (--gpu 0)")
+
+    @property
+    def working(self) -> Working:
+        token = self.needs.token_bytes
+        visiting = Working(0, token, _LEAST_TOKENS * token, _USUAL_TOKENS * token)
+        return self.needs.in_vram if self.holds_activations else visiting
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For weights that are stored in another dtype than the activations'."""
+        least = 2 * self.needs.demand.largest_unit
+        wanted = min(_MOST_SCRATCH_BYTES, self.needs.demand.total // 128)
+        return round_up(max(least, wanted, 1), 256)
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Of pinned RAM, each way."""
+        wanted = min(_MOST_EXCHANGE_BYTES, _EXCHANGED_TOKENS * self.needs.token_bytes)
+        return round_up(max(wanted, 1), 4096)
+
+    @property
+    def overhead(self) -> int:
+        plain = self.needs.plain_bytes * self.holds_activations
+        return self.card.runtime_bytes + plain + self.scratch_bytes
+
+    @property
+    def least(self) -> int:
+        ring = least_ring(self.needs.demand.largest_unit)
+        return self.overhead + self.working.least + ring.bytes
+
+    @property
+    def weight_allowance(self) -> int:
+        """The most that weights ever get. The rest is headroom, so that prompts move none."""
+        room, working, needs = self.budget.limit - self.overhead, self.working, self.needs
+        least = least_ring(needs.demand.largest_unit).bytes
+        usual = room - min(working.usual, self.budget.limit // _MOST_HEADROOM)
+        cycle = sum(matrix.length for matrix in needs.matrices)
+        if usual < cycle <= room - working.cache - working.step:
+            return cycle
+        return max(least, usual)
+
+    @property
+    def ram_needs(self) -> Needs:
+        """What is left for RAM to hold."""
+        needs, demand = self.needs, self.needs.demand
+        # VRAM may have to give every weight up, so the least that RAM needs stays the same.
+        total = max(demand.least, demand.total - self.weight_allowance)
+        return replace(
+            needs,
+            demand=replace(demand, total=total, cycle=min(total, demand.cycle)),
+            overhead=needs.overhead + 2 * self.exchange_bytes,
+            in_ram=Working(least=needs.returned_bytes) if self.holds_activations else needs.in_ram,
+        )
+
+    def place(self, rates: Rates, ram_allowance: int) -> Placement:
+        needs, setting = self.needs, setting_for(self.needs, rates, self.holds_activations)
+        # A long context must still find room beside the ring, which does not shrink.
+        most_ring = self.budget.limit - self.overhead - self.working.least
+        vram = self.weight_allowance
+        return place(setting, vram, needs.demand, ram_allowance, most_ring, needs.prompt_bytes)
+
+
+def setting_for(needs: Needs, rates: Rates, is_on_gpu: bool) -> Setting:
+    """Of a decoded token, half-way through the context."""
+    cache = needs.in_ram.cache // 2
+    return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu)

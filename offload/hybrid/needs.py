@@ -1,0 +1,52 @@
+"""A model, as far as planning goes. Sizes are in bytes."""
+
+from dataclasses import dataclass
+
+from offload.hybrid.cost import MatrixWork
+from offload.memory.shelves import Demand
+
+
+@dataclass(frozen=True)
+class Working:
+    """Memory besides the weights, on the device that holds the activations."""
+
+    cache: int = 0  # at the planned context
+    step: int = 0  # the activations and logits of one token
+    least: int = 0  # for any use that the least budget must allow, cache included
+    usual: int = 0  # for a typical prompt and its answer
+
+
+@dataclass(frozen=True)
+class Needs:
+    name: str
+    architecture: str
+    dtype: str
+    itemsize: int
+    weight_bytes: int
+    demand: Demand
+    matrices: tuple[MatrixWork, ...]  # those that every token multiplies by, in order
+    prompt_bytes: int  # of matrices that only a prompt needs
+    table_bytes: int  # that are read by row
+    plain_bytes: int  # small tensors
+    overhead: int  # those, Python objects and threads
+    context: int
+    in_ram: Working
+    in_vram: Working
+    returned_bytes: int  # the logits that the least budget can hand back in RAM
+    token_bytes: int  # a token's input and output of the widest product
+
+    def without_padding(self, length: int) -> int:
+        """Units take a little more RAM than their weights, for alignment."""
+        return min(length, length * self.weight_bytes // max(1, self.demand.total))
+
+    @property
+    def tiered_bytes(self) -> int:
+        return sum(matrix.length for matrix in self.matrices) + self.prompt_bytes + self.table_bytes
+
+    @property
+    def least(self) -> int:
+        return self.overhead + self.in_ram.least + self.demand.least
+
+    @property
+    def most(self) -> int:
+        return self.overhead + self.in_ram.least + self.demand.total

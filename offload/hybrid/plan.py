@@ -1,0 +1,97 @@
+"""A plan, and how it is printed."""
+
+from dataclasses import dataclass
+
+from offload.base.sizes import format_size
+
+PROMPT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a model's weights live under its budgets, and how fast it should run."""
+
+    model: str
+    architecture: str
+    dtype: str
+    context_tokens: int
+    budget_bytes: int
+    """Of RAM."""
+    least_budget_bytes: int
+    weight_bytes: int
+    resident_bytes: int
+    """Weights that stay in RAM."""
+    streamed_bytes: int
+    """Weights that are read from the drive for every token."""
+    on_demand_bytes: int
+    """Weights on the drive that are read once for a prompt, or by row."""
+    buffer_bytes: int
+    kv_cache_bytes: int
+    other_bytes: int
+    """Of RAM: activations, logits, small tensors and, for a command, Python and torch."""
+    tokens_per_second: float | None
+    """For a model that does not generate, an upper bound on passes a second. None if the drive is
+    the limit and could not be measured."""
+    bottleneck: str
+    prefill_tokens_per_second: float | None = None
+    """For a prompt of 512 tokens. Attention is left out, so it is an upper bound."""
+    machine: str | None = None
+    """The described machine that this is for; None for the one that made it."""
+    gpu: str | None = None
+    no_gpu_reason: str | None = None
+    gpu_budget_bytes: int = 0
+    least_gpu_budget_bytes: int = 0
+    gpu_holds_activations: bool = False
+    """With attention, norms and the KV cache. If not, the GPU only helps with products."""
+    vram_bytes: int = 0
+    """Weights that stay in VRAM."""
+    vram_buffer_bytes: int = 0
+    vram_other_bytes: int = 0
+    link_bytes: int = 0
+    """Weights that cross to the GPU for every token."""
+    cpu_bytes: int = 0
+    """Weights that the CPU multiplies for every token."""
+    launches: int = 0
+    """Kernels for every token. The model's own are estimated."""
+    syncs: int = 0
+    """Times that the host waits for the GPU in a token, at most."""
+
+    def __str__(self) -> str:
+        cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
+        is_on_gpu = self.gpu_holds_activations
+        rows = [
+            ("VRAM", self.vram_bytes, "weights that stay"),
+            ("VRAM", self.vram_buffer_bytes, "streaming buffer"),
+            *[("VRAM", *cache)] * is_on_gpu,
+            ("VRAM", self.vram_other_bytes, "activations and workspace"),
+            ("RAM", self.resident_bytes, "weights that stay"),
+            ("RAM", self.buffer_bytes, "read-ahead buffer"),
+            *[("RAM", *cache)] * (not is_on_gpu),
+            ("RAM", self.other_bytes, "runtime" if is_on_gpu else "activations and runtime"),
+            ("drive", self.streamed_bytes, "weights read for every token"),
+            ("drive", self.on_demand_bytes, "weights read on demand"),
+        ]
+        lines = [
+            f"{self.model}: {self.architecture}, {format_size(self.weight_bytes)} of weights, "
+            f"{self.dtype} activations",
+            self.machine and f"Simulated for {self.machine}",
+            self.no_gpu_reason and f"No GPU is used. {self.no_gpu_reason}",
+            self.gpu
+            and f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu} "
+            f"(the least that works is {format_size(self.least_gpu_budget_bytes)})",
+            f"Budget {format_size(self.budget_bytes)} "
+            f"(the least that works is {format_size(self.least_budget_bytes)})",
+            *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),
+            self.gpu
+            and f"Each token: {format_size(self.link_bytes)} crosses to the GPU, the CPU "
+            f"multiplies {format_size(self.cpu_bytes)}; {self.launches} launches, "
+            f"{self.syncs} waits",
+            f"Predicted: {self._speed()}",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def _speed(self) -> str:
+        rate, prefill = self.tokens_per_second, self.prefill_tokens_per_second
+        decoding = "unknown speed" if rate is None else f"{rate:.3g} tokens/s"
+        prompts = f"; prompts at up to {float(f'{prefill:.2g}'):g} tokens/s" if prefill else ""
+        return f"{decoding}, bound by {self.bottleneck}{prompts}"

@@ -1,0 +1,150 @@
+"""Turns the scheduler's shares into rows: resident ones first, then streamed, then the CPU's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from offload.base.native import tensor_at
+from offload.hybrid.cost import MatrixWork
+from offload.hybrid.scheduler import Scheduler
+from offload.kernels.product import Block
+from offload.memory.cyclic import CyclicStream, Span
+from offload.memory.uplink import Parcel
+
+_ROW_STEP = 16  # a split here keeps the results' rows aligned for cuBLAS
+
+
+class Stored(Protocol):
+    """A weight, as far as routing goes."""
+
+    dtype: torch.dtype
+    row_bytes: int
+    rows: int
+    kind: int | None  # None unless every pass multiplies by all of it
+
+    @property
+    def in_vram(self) -> torch.Tensor | None: ...
+
+
+@dataclass(slots=True)
+class Route:
+    rows: int
+    resident: torch.Tensor | None  # the first rows, as stored
+    gpu_rows: int  # resident and streamed
+    streams: bool
+    is_kept: bool  # nothing comes from the drive, so the next two are known
+    parcels: list[Parcel] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)  # the CPU's, numbered from its first row
+
+
+class Router:
+    """A route holds views of VRAM and addresses in RAM, so all go when anything moves."""
+
+    def __init__(self, stream: CyclicStream, scheduler: Scheduler, cycle: Sequence[Stored]) -> None:
+        self._stream, self._scheduler, self._cycle = stream, scheduler, cycle
+        self._routes: dict[tuple[Span, int], Route] = {}
+        self._epoch = self._version = -1
+
+    def route(self, weight: Stored, span: Span, tokens: int, share: float | None = None) -> Route:
+        """`share` overrules the scheduler."""
+        if self._epoch != self._stream.epoch or self._version != self._scheduler.version:
+            self.refresh()
+        if share is not None:
+            return self._build(weight, span, tokens, share)
+        if (route := self._routes.get((span, tokens))) is None:
+            route = self._routes[span, tokens] = self._build(weight, span, tokens, None)
+        return route
+
+    def refresh(self) -> None:
+        stream, pins = self._stream, self._stream.residency.pins
+        resident = [_resident_bytes(weight) for weight in self._cycle]
+        is_pinned = pins is not None and not pins.is_refused
+        self._scheduler.update(resident, stream.drive_share, stream.residency.ring_bytes, is_pinned)
+        if (self._epoch, self._version) != (stream.epoch, self._scheduler.version):
+            self.forget()
+            self._epoch, self._version = stream.epoch, self._scheduler.version
+
+    def forget(self) -> None:
+        self._routes.clear()
+
+    def upcoming(self, parcels: Sequence[Parcel], span: Span, tokens: int) -> Iterator[Parcel]:
+        """These, and then those that will follow if the order repeats, as far as they are known."""
+        yield from parcels
+        barren: set[Span] = set()
+        following = span.successor
+        while following is not None and following not in barren:
+            route = self._routes.get((following, tokens))
+            if route is None or (route.streams and not route.parcels):
+                return
+            if not all(parcel.is_pinned for parcel in route.parcels):
+                return
+            barren.add(following)
+            if route.parcels:
+                barren.clear()
+            yield from route.parcels
+            following = following.successor
+
+    def _build(self, weight: Stored, span: Span, tokens: int, share: float | None) -> Route:
+        rows, row_bytes = span.length // weight.row_bytes, weight.row_bytes
+        held = min(rows, max(0, _resident_bytes(weight) // row_bytes - span.first_row))
+        resident = None
+        if held:
+            assert weight.in_vram is not None
+            start = span.first_row * row_bytes
+            resident = weight.in_vram[start : start + held * row_bytes]
+            resident = resident.view(weight.dtype).view(held, -1)
+        if held == rows:
+            return Route(rows, resident, rows, streams=False, is_kept=True)
+        if share is None and weight.kind is not None and rows == weight.rows:
+            share = self._scheduler.streamed_share(weight.kind, tokens)
+        elif share is None:
+            work = MatrixWork(span.length, span.length, weight.dtype.itemsize, 0)
+            share = self._scheduler.streamed_share_alone(work, held * row_bytes, tokens)
+        streamed = round((rows - held) * share / _ROW_STEP) * _ROW_STEP
+        gpu_rows = rows if share == 1 else min(rows, held + streamed)
+        pieces = [piece for piece in span.pieces if not piece.unit.in_vram]
+        is_kept = all(piece.unit.home is not None for piece in pieces)
+        route = Route(rows, resident, gpu_rows, gpu_rows > held, is_kept)
+        if is_kept:
+            address_of = self._stream.address_of
+            blocks = [(address_of(unit) + skipped, first, n) for unit, skipped, first, n in pieces]
+            streamed_blocks, route.blocks = divide(blocks, gpu_rows, row_bytes)
+            route.parcels = self._pack(streamed_blocks, row_bytes)
+        return route
+
+    def _pack(self, blocks: list[Block], row_bytes: int) -> list[Parcel]:
+        most_rows, groups = (
+            self._scheduler.setting.ring.slot_bytes // row_bytes,
+            list[list[Block]](),
+        )
+        for block in blocks:
+            if not groups or block[1] + block[2] - groups[-1][0][1] > most_rows:
+                groups.append([])
+            groups[-1].append(block)
+        return [
+            Parcel(
+                [tensor_at(address, rows * row_bytes) for address, _, rows in group],
+                first_row=group[0][1],
+                rows=sum(rows for _, _, rows in group),
+                is_pinned=all(self._stream.residency.is_pinned(block[0]) for block in group),
+            )
+            for group in groups
+        ]
+
+
+def divide(blocks: list[Block], row: int, row_bytes: int) -> tuple[list[Block], list[Block]]:
+    """The rows before `row`, and the rest, numbered from it."""
+    before, after = [], []
+    for address, first, count in blocks:
+        taken = min(count, max(0, row - first))
+        if taken:
+            before.append((address, first, taken))
+        if taken < count:
+            after.append((address + taken * row_bytes, first + taken - row, count - taken))
+    return before, after
+
+
+def _resident_bytes(weight: Stored) -> int:
+    return 0 if weight.in_vram is None else weight.in_vram.shape[0]

@@ -1,0 +1,185 @@
+"""Carries out a product on the GPU and the CPU at once."""
+
+import time
+
+import torch
+from torch.nn.functional import linear
+
+from offload.base.device import Event
+from offload.hybrid.routes import Route, Router, Stored, divide
+from offload.hybrid.scheduler import Observed, Scheduler, size_class
+from offload.hybrid.shares import CpuShare, Feed
+from offload.kernels.device_product import DeviceProduct
+from offload.kernels.levels import Level
+from offload.kernels.product import Block, Matrix
+from offload.memory.cyclic import CyclicStream, Span
+from offload.memory.exchange import Exchange
+from offload.memory.vram import VramTier
+
+
+class Splitter:
+    """Not thread-safe. After any exception from a method, call `recover` before another."""
+
+    def __init__(
+        self,
+        level: Level,
+        stream: CyclicStream,
+        tier: VramTier,
+        scheduler: Scheduler,
+        router: Router,
+        exchange: Exchange,
+        scratch_bytes: int,
+    ) -> None:
+        self._level, self._stream, self._gpu, self._uplink = level, stream, tier.gpu, tier.uplink
+        self.scheduler, self._router, self.exchange = scheduler, router, exchange
+        self._scratch_bytes = scratch_bytes
+        self._scratch: torch.Tensor | None = None
+        tier.before_freeing.append(router.forget)
+        self._cycle_bytes = sum(matrix.length for matrix in scheduler.setting.matrices)
+        self.launches = 0
+        self.cpu_bytes = self.gpu_bytes = 0
+        self.cpu_seconds = 0.0
+        self._pass_start: tuple[float, ...] = ()
+
+    def multiply(
+        self,
+        x: torch.Tensor,
+        weight: Stored,
+        span: Span,
+        matrix: Matrix,
+        bias: torch.Tensor | None,
+        fits_gpu: bool = True,
+    ) -> torch.Tensor:
+        """The result lies where `x` does. Unless it `fits_gpu`, none of it may be resident."""
+        tokens = size_class(x.numel() // matrix.inputs)
+        route = self._router.route(weight, span, tokens, None if fits_gpu else 0)
+        whole = route.resident if route.gpu_rows == route.rows and not route.streams else None
+        if whole is not None and whole.dtype is x.dtype and not x.is_cpu:
+            self._stream.pass_by(span)
+            self.launches += 1
+            self.gpu_bytes += span.length
+            return linear(x, whole.t() if matrix.transposed else whole, bias)
+        if route.gpu_rows < route.rows and not x.is_cpu:
+            widest = x.numel() // matrix.inputs * max(matrix.inputs, matrix.outputs) * x.itemsize
+            if widest > self.exchange.half_bytes:  # its copies in RAM would be outside the budget
+                route = self._router.route(weight, span, tokens, 1)
+        out = self._split(x, weight, span, matrix, route, tokens)
+        return out if bias is None else out.add_(bias)
+
+    def begin_pass(self) -> None:
+        self._pass_start = self._clocks()
+
+    def end_pass(self, tokens: int) -> None:
+        """Tells the scheduler how a step of decoding went."""
+        now, start = self._clocks(), self._pass_start
+        whole, cpu, waiting, read, reading, used = (a - b for a, b in zip(now, start, strict=True))
+        if (
+            abs(used - self._cycle_bytes) > self._cycle_bytes / 20
+        ):  # such as a mixture's few experts
+            return
+        drive = read / reading if read and reading else None
+        observed = Observed(whole - cpu - waiting, cpu, self._uplink.take_rate(), drive)
+        self.scheduler.observe(size_class(tokens), observed)
+
+    def recover(self) -> None:
+        self._router.forget()
+        self.exchange.recover()
+
+    def close(self) -> None:
+        self._router.forget()
+        self._scratch = None
+        self.exchange.close()
+
+    def _clocks(self) -> tuple[float, ...]:
+        residency = self._stream.residency
+        waiting = self.exchange.wait_seconds + residency.stall_seconds
+        reads = residency.reader.bytes_read, residency.reader.busy_seconds
+        return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
+
+    def _split(
+        self, x: torch.Tensor, weight: Stored, span: Span, matrix: Matrix, route: Route, tokens: int
+    ) -> torch.Tensor:
+        split, row_bytes = route.gpu_rows, weight.row_bytes
+        on_cpu = (
+            CpuShare(self._level, self.exchange, x, matrix, split) if split < route.rows else None
+        )
+        on_gpu = self._start_on_gpu(x, matrix, route) if split or not x.is_cpu else None
+        if route.is_kept:
+            self._stream.pass_by(span)
+            if on_gpu:
+                self._multiply_parcels(on_gpu, weight, span, route, tokens)
+            if on_cpu:
+                on_cpu.multiply(route.blocks)
+        else:
+            feed = on_gpu and Feed(self._uplink, self._stream.residency, on_gpu, weight, split)
+
+            def consume(blocks: list[Block]) -> Event | None:
+                streamed, rest = divide(blocks, split, row_bytes)
+                copied = feed.send(streamed) if feed and streamed else None
+                if on_cpu and rest:
+                    on_cpu.multiply(rest)
+                return copied
+
+            self._stream.read(span, consume)
+        self.gpu_bytes += split * row_bytes
+        self.cpu_bytes += span.length - split * row_bytes
+        self.cpu_seconds += on_cpu.seconds if on_cpu else 0
+        out = self._join(x, matrix, split, on_gpu, on_cpu.result() if on_cpu else None)
+        return out.view(*x.shape[:-1], matrix.outputs)
+
+    def _start_on_gpu(self, x: torch.Tensor, matrix: Matrix, route: Route) -> DeviceProduct:
+        flat, rows = x.reshape(-1, matrix.inputs), route.rows
+        if x.is_cpu:
+            rows, values = route.gpu_rows, flat
+            flat = torch.empty(flat.shape, dtype=x.dtype, device=self._gpu.device)
+            self.exchange.send(values, flat)
+        product = DeviceProduct(flat, matrix, rows, self._get_scratch)
+        if route.resident is not None:
+            product.multiply(route.resident, 0)
+        return product
+
+    def _multiply_parcels(
+        self, product: DeviceProduct, weight: Stored, span: Span, route: Route, tokens: int
+    ) -> None:
+        uplink = self._uplink
+        for index, parcel in enumerate(route.parcels):
+            if not uplink.expects(parcel):
+                uplink.follow(self._router.upcoming(route.parcels[index:], span, tokens))
+            slot = uplink.receive()
+            product.multiply(
+                slot.matrix(parcel.rows, parcel.length, weight.dtype), parcel.first_row
+            )
+            uplink.release(slot)
+
+    def _join(
+        self,
+        x: torch.Tensor,
+        matrix: Matrix,
+        split: int,
+        on_gpu: DeviceProduct | None,
+        from_cpu: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if on_gpu is None:
+            assert from_cpu is not None
+            return from_cpu
+        out = on_gpu.out
+        self.launches += on_gpu.launches + 2 * (x.is_cpu or from_cpu is not None)
+        if x.is_cpu:
+            from_gpu = self.exchange.fetch(out)
+            self.exchange.wait()
+            if from_cpu is None:
+                return from_gpu.to(x.dtype, copy=True)
+            if matrix.transposed:
+                return (from_gpu + from_cpu).to(x.dtype)
+            return torch.cat((from_gpu, from_cpu), dim=1)
+        if from_cpu is not None and matrix.transposed:
+            self.exchange.send(from_cpu, part := torch.empty_like(out, dtype=x.dtype))
+            out += part
+        elif from_cpu is not None:
+            self.exchange.send(from_cpu, out[:, split:] if split else out)
+        return out.to(x.dtype) if matrix.transposed else out
+
+    def _get_scratch(self) -> torch.Tensor:
+        if self._scratch is None:
+            self._scratch = self._gpu.allocate(self._scratch_bytes)
+        return self._scratch

@@ -1,0 +1,46 @@
+"""x @ weight on the GPU, for a weight that arrives in blocks of stored rows."""
+
+from collections.abc import Callable
+
+import torch
+
+from offload.kernels.product import Matrix
+
+
+class DeviceProduct:
+    def __init__(
+        self, x: torch.Tensor, matrix: Matrix, rows: int, scratch: Callable[[], torch.Tensor]
+    ) -> None:
+        """`x` has one row for each token, and the result covers this many stored rows. A block of
+        another dtype is converted in the `scratch` bytes, a part at a time."""
+        self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
+        self.launches = 0
+        if matrix.transposed:  # blocks add up, and a narrow sum would round at each one
+            wide = torch.promote_types(x.dtype, torch.float32)
+            self.out = x.new_zeros((x.shape[0], matrix.outputs), dtype=wide)
+        else:
+            self.out = x.new_empty((x.shape[0], rows))
+
+    def multiply(self, block: torch.Tensor, first_row: int) -> None:
+        dtype = self._x.dtype
+        if block.dtype is dtype:
+            self._multiply(block, first_row)
+            return
+        scratch, length = self._scratch().view(dtype), block.shape[1]
+        step = max(1, scratch.shape[0] // length)
+        for start in range(0, block.shape[0], step):
+            part = block[start : start + step]
+            if part.numel() <= scratch.shape[0]:
+                converted = scratch[: part.numel()].view(part.shape).copy_(part)
+            else:
+                converted = part.to(dtype)
+            self.launches += 1
+            self._multiply(converted, first_row + start)
+
+    def _multiply(self, block: torch.Tensor, first_row: int) -> None:
+        taken = slice(first_row, first_row + block.shape[0])
+        if self._transposed:
+            self.out += torch.mm(self._x[:, taken], block)
+        else:
+            torch.mm(self._x, block.t(), out=self.out[:, taken])
+        self.launches += 1 + self._transposed

@@ -1,0 +1,24 @@
+"""What the cost model knows of a machine. Rates are in bytes a second unless they are FLOPs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GpuRates:
+    kernel: float  # the matrix-vector product, from VRAM
+    flops: float  # of large products in 16 bits
+    float32_flops: float
+    link: float  # from pinned RAM
+    shared: float  # the CPU's product and the link together, which draw on the same RAM
+    launch_seconds: float  # the host's time to queue a small kernel
+    sync_seconds: float  # to bring a small result to the host
+
+
+@dataclass(frozen=True)
+class Rates:
+    ram: float
+    kernel: float  # the matrix-vector product, from RAM
+    flops: float  # of large products
+    step_seconds: float  # a few small torch operations, just after a product has flushed the caches
+    drive: float | None
+    gpu: GpuRates | None = None

@@ -1,0 +1,69 @@
+"""A model of handles that has been surveyed, and starting it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from offload.base.device import CPU
+from offload.base.errors import BudgetError
+from offload.base.folders import cache_folder
+from offload.hybrid.gpu_use import GpuUse
+from offload.hybrid.needs import Needs
+from offload.hybrid.planner import ram_allowance
+from offload.memory.budget import Budget
+from offload.models.budgets import rates_for
+from offload.models.footprint import Footprint, footprint_of
+from offload.models.gpu_side import GpuChoice
+from offload.models.hardware import Hardware
+from offload.models.needs import describe
+from offload.models.runtime import Runtime
+from offload.models.store import Store
+from offload.models.survey import Survey, settle, survey
+from offload.storage.files import LocalFile
+
+
+@dataclass(frozen=True)
+class Draft:
+    model: Any
+    store: Store
+    survey: Survey
+    footprint: Footprint
+    needs: Needs
+
+    @classmethod
+    def of(cls, name: str, model: Any, store: Store, context: int | None = None) -> "Draft":
+        found, footprint = survey(model), footprint_of(model)
+        needs = describe(name, model, found, footprint, context)
+        return cls(model, store, found, footprint, needs)
+
+    def start(
+        self,
+        hardware: Hardware,
+        budget: Budget,
+        use: GpuUse | None,
+        files: list[LocalFile],
+        ctx_size: int | None = None,
+        stored_dtype: torch.dtype | None = None,
+    ) -> None:
+        choice = None
+        if use and (gpu := hardware.gpu):
+            use = replace(use, needs=self.needs)
+            folder = files[0].path.parent if files else cache_folder()
+            rates = rates_for(hardware, self.needs, budget, use, folder, files)
+            choice = GpuChoice(
+                gpu, use, rates, use.place(rates, ram_allowance(use.ram_needs, budget))
+            )
+        try:
+            settle(
+                self.model, choice.gpu.device if choice and choice.use.holds_activations else CPU
+            )
+        except torch.OutOfMemoryError:
+            raise BudgetError(
+                "Another program has taken the GPU's memory. Close it, or pass gpu=0."
+            ) from None
+        runtime = Runtime(
+            self.store, self.survey, self.footprint, self.needs, budget, files, choice
+        )
+        runtime.attach(self.model, ctx_size, stored_dtype)
+        runtime.fill()

@@ -1,0 +1,148 @@
+"""The machine that a model is opened on, or planned for: which GPU, and what rates."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from offload.base import cuda, native
+from offload.base.device import Gpu
+from offload.base.errors import NoGpuError
+from offload.base.sizes import MB, ProcessSize, Size, format_size
+from offload.hybrid.machine import Card, Machine
+from offload.kernels.levels import Level, choose_level
+from offload.memory.budget import check_size
+from offload.memory.cpu import cpu_name, use_threads
+from offload.memory.gpu_probe import probe_gpu
+from offload.memory.probe import probe
+from offload.memory.rates import Rates
+from offload.memory.system import process_bytes, system_memory
+from offload.storage.files import LocalFile
+
+# Measured: what CUDA's libraries take of RAM once a model has run.
+CUDA_HOST_BYTES = 1200 * MB
+CUDA_LATER_BYTES = 900 * MB  # the part that comes after the context is made
+_TOKENIZER_AND_SLACK = 300 * MB
+
+_IN_VAIN = "A GPU was asked for, and none can be used."
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    size: Size | None = None
+    index: int | None = None
+    is_off: bool = False
+    is_named: bool = False  # as the device of the model, which must then be its `model.device`
+
+    @property
+    def is_explicit(self) -> bool:
+        return not self.is_off and (self.size is not None or self.is_named)
+
+
+class Hardware:
+    def __init__(self, level: Level, request: GpuRequest, machine: Machine | None = None) -> None:
+        self.level, self.request, self.machine = level, request, machine
+        self.cpu_has_bf16 = machine.has_bf16 if machine else level.has_bf16
+        self.gpu: Gpu | None = None
+        self.no_gpu_reason: str | None = None
+
+    def check_request(self) -> None:
+        """Fails early, and without starting CUDA, if a GPU was asked for in vain."""
+        if self.request.is_explicit and not self.machine:
+            try:
+                find_gpu(self.request.index)
+            except NoGpuError as error:
+                raise NoGpuError(f"{_IN_VAIN} {error}") from None
+
+    def find_card(
+        self, ram: Size | ProcessSize | None = None, least_ram: Callable[[], int] = int
+    ) -> Card | None:
+        """Without one, the reason is noted, or raised if a GPU was asked for."""
+        if self.request.is_off:
+            return None
+        try:
+            if self.machine:
+                if self.machine.card is None:
+                    raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
+                return self.machine.card
+            index = find_gpu(self.request.index)
+            if not self.request.is_explicit:
+                _require_ram_for_cuda(ram, least_ram)
+            self.gpu = gpu = open_gpu(index)
+        except NoGpuError as error:
+            if self.request.is_explicit:
+                raise NoGpuError(f"{_IN_VAIN} {error}") from None
+            self.go_without(str(error), error.is_expected)
+            return None
+        total, free = gpu.memory()
+        return Card(gpu.name, gpu.link, gpu.has_bf16, total, free, gpu.runtime_bytes)
+
+    def describe(self, name: str, folder: Path) -> Machine:
+        """Measures afresh, with the drive under `folder`."""
+        card, memory = self.find_card(), system_memory()
+        rates = self.rates(folder, [], memory.available, card.free_bytes if card else None, True)
+        source = f"Measured by offload probe, with {torch.get_num_threads()} threads."
+        return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates)
+
+    def go_without(self, reason: str, is_expected: bool = False) -> None:
+        self.no_gpu_reason = reason
+        say_once(
+            f"offload runs on the CPU. {reason}", logging.INFO if is_expected else logging.WARNING
+        )
+
+    def rates(
+        self,
+        folder: Path,
+        files: Sequence[LocalFile],
+        ram_room: int,
+        vram_room: int | None,
+        refresh: bool = False,
+    ) -> Rates:
+        """The GPU is left out unless it has a `vram_room`."""
+        if self.machine:
+            return self.machine.rates
+        rates = probe(self.level, folder, files, ram_room, refresh)
+        if self.gpu is None or vram_room is None:
+            return rates
+        room = min(ram_room, vram_room, self.gpu.memory()[1] // 2, system_memory().available // 2)
+        try:
+            return replace(rates, gpu=probe_gpu(self.gpu, self.level, room, refresh))
+        except torch.OutOfMemoryError:
+            raise NoGpuError(
+                f"{self.gpu.name} has no memory left. Close the programs that use it, or run on "
+                "the CPU with gpu=0 (--gpu 0)."
+            ) from None
+
+
+def prepare_kernels(threads: int | None) -> Level:
+    level = choose_level()
+    native.warn_if_missing()
+    use_threads(threads)
+    return level
+
+
+def find_gpu(index: int | None) -> int:
+    return cuda.choose_index(index)
+
+
+@cache
+def open_gpu(index: int) -> Gpu:
+    return cuda.CudaGpu(index)
+
+
+def _require_ram_for_cuda(ram: Size | ProcessSize | None, least: Callable[[], int]) -> None:
+    """Starting CUDA cannot be undone, so a budget for the whole process is checked first."""
+    if isinstance(ram, ProcessSize) and (asked := check_size(ram)) is not None:
+        needed = least() + process_bytes() + CUDA_HOST_BYTES + _TOKENIZER_AND_SLACK
+        if needed > asked:
+            raise NoGpuError(
+                f"CUDA itself takes RAM, so it needs --ram {format_size(needed * 1.05)}."
+            )
+
+
+@cache
+def say_once(message: str, level: int = logging.WARNING) -> None:
+    logging.getLogger("offload").log(level, message)

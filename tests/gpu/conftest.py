@@ -1,0 +1,92 @@
+"""These tests run on CUDA where there is one, and otherwise on the strict stand-in."""
+
+import gc
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from support.standin.card import Card, watch
+
+from offload.base import cuda
+from offload.benchmarking.synthetic import write_synthetic
+from offload.hybrid import gpu_use
+from offload.hybrid.gpu_use import GpuUse
+from offload.hybrid.machine import read_machine
+from offload.hybrid.placement import Placement
+from offload.hybrid.scheduler import Scheduler
+from offload.memory.uplink import RingShape
+from offload.models import hardware, weight
+from offload.models.runtime import open_runtimes
+
+OPEN_CUDA = hardware.open_gpu
+
+
+@pytest.fixture
+def gpu(monkeypatch, without_gpu):
+    """The rates are a described machine's, so that placements do not depend on timing."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(hardware, "find_gpu", cuda.choose_index)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        card = OPEN_CUDA(0)
+    else:
+        watch(card := Card(), monkeypatch)
+        monkeypatch.setattr(hardware, "find_gpu", lambda index: 0)
+        monkeypatch.setattr(hardware, "open_gpu", lambda index: card)
+    rates = read_machine("rtx4090").rates
+    monkeypatch.setattr(hardware, "probe", lambda *_: replace(rates, gpu=None))
+    monkeypatch.setattr(hardware, "probe_gpu", lambda *_: rates.gpu)
+    hardware.say_once.cache_clear()
+    yield card
+    for runtime in open_runtimes():
+        runtime.close()
+    if isinstance(card, Card):
+        assert not card.faults
+        assert not card.pinned
+    else:
+        gc.collect(1)
+        torch.cuda.synchronize()
+
+
+@pytest.fixture
+def standin(gpu):
+    if not isinstance(gpu, Card):
+        pytest.skip("only the stand-in can show this")
+    return gpu
+
+
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """A Llama of 100 MB, which real budgets divide."""
+    write_synthetic(folder := tmp_path_factory.mktemp("medium"), 100 * 10**6)
+    return folder
+
+
+@pytest.fixture
+def force(monkeypatch, gpu):
+    """Overrules the planner, to which any tiny model is best kept whole.
+
+    `resident` and `streamed` are shares of each matrix, or None for seeded random ones.
+    """
+    monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
+    choose = GpuUse.choose
+
+    def force(resident=None, streamed=None, holds_activations=True, seed=0):
+        rng = random.Random(seed)
+
+        def share(given):
+            return rng.choice([0, 1, rng.random(), rng.random()]) if given is None else given
+
+        def place(setting, vram, demand, *_):
+            held = [int(matrix.length * share(resident)) for matrix in setting.matrices]
+            ranking = [index for index, length in enumerate(held) if length]
+            rng.shuffle(ranking)
+            slot_bytes = -(-demand.largest_unit // 256) * 256 * rng.randint(1, 3)
+            return Placement(held, ranking, RingShape(rng.randint(2, 5), slot_bytes))
+
+        monkeypatch.setattr(gpu_use, "place", place)
+        monkeypatch.setattr(Scheduler, "streamed_share", lambda *_: share(streamed))
+        monkeypatch.setattr(Scheduler, "streamed_share_alone", lambda *_: share(streamed))
+        monkeypatch.setattr(GpuUse, "choose", lambda *a: choose(*a[:3], [holds_activations]))
+
+    return force

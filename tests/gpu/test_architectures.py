@@ -1,0 +1,44 @@
+"""The same answer as transformers on the CPU, with weights in every place at once."""
+
+import pytest
+import torch
+from support.architectures import CASES, text
+from support.tiny import relative_error, write_tiny
+
+import offload
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "settings", "make_inputs"), CASES, ids=[case[0] for case in CASES]
+)
+@torch.no_grad()
+def test_same_answer(tmp_path, request, gpu, force, name, auto, settings, make_inputs):
+    model_class = write_tiny(tmp_path, name, auto, **settings)
+    reference, inputs = model_class.from_pretrained(tmp_path, dtype=torch.float32), make_inputs()
+    expected = reference(**inputs)[0]
+
+    def check(model):
+        ours = model(**inputs)[0]
+        start = 5 if make_inputs is text else 0  # what is computed at padding is arbitrary
+        assert relative_error(ours[:, start:], expected[:, start:]) < 1e-4
+        return offload.stats(model)
+
+    resident = offload.load(tmp_path, dtype=torch.float32)
+    assert resident.device == gpu.device
+    stats = check(resident)
+    assert (stats.resident_bytes, stats.kernel_bytes, stats.link_bytes, stats.syncs) == (0,) * 4
+
+    request.getfixturevalue("streaming")
+    force(seed=len(name), holds_activations=False)
+    check(helped := offload.load(tmp_path, dtype=torch.float32))
+    assert helped.device.type == "cpu"
+
+    force(seed=sum(name.encode()))
+    model = offload.load(tmp_path, dtype=torch.float32)
+    stats = check(model)
+    assert stats.link_bytes + stats.kernel_bytes > 0
+    if model.can_generate():
+        options = {"max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(
+            model.generate(**inputs, **options), reference.generate(**inputs, **options)
+        )

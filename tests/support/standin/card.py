@@ -1,0 +1,196 @@
+"""The strict stand-in for a GPU. It proves logic, never speed."""
+
+import random
+import time
+
+import torch
+from support.standin import backend
+from support.standin.order import Clock, Order, UnorderedError
+
+from offload.base.device import Event, Gpu, Lane
+from offload.base.native import tensor_at
+from offload.storage.files import elements_spanned
+
+
+class Allocation:
+    def __init__(self, card, length, is_mapped=False):
+        self.card, self.length, self.is_mapped = card, length, is_mapped
+        # Its last owner's kernels may still be queued.
+        self.accesses = {
+            (0, length, Lane.COMPUTE, True): card.order.lanes[Lane.COMPUTE][Lane.COMPUTE]
+        }
+        card.allocated += length
+
+    def __del__(self):
+        self.card.allocated -= self.length
+        known = max(self.card.order.lanes[Lane.COMPUTE][Lane.COPY], self.card.order.host[Lane.COPY])
+        if any(key[2] is Lane.COPY and tick > known for key, tick in self.accesses.items()):
+            self.card.faults.append("VRAM was freed while a copy may still be writing it")
+
+
+class StandInEvent(Event):
+    def __init__(self, card):
+        self._card, self._clock, self._time = card, Clock(), 0.0
+
+    def record(self, lane):
+        self._clock, self._time = Clock(self._card.order.lanes[lane]), time.perf_counter()
+
+    def hold(self, lane):
+        self._card.order.lanes[lane].learn(self._clock)
+
+    def wait(self):
+        self._card.host_waits += 1
+        self._card.order.host_learns(self._clock)
+
+    def is_done(self):
+        """Sometimes, by the card's seed."""
+        if self._is_known() or self._card.chance.random() < 0.3:
+            self._card.order.host_learns(self._clock)
+        return self._is_known()
+
+    def seconds_until(self, later):
+        if not (self._is_known() and later._is_known()):
+            raise UnorderedError("an event was timed before it was known to be done")
+        return later._time - self._time
+
+    def _is_known(self):
+        return all(tick <= self._card.order.host[lane] for lane, tick in self._clock.items())
+
+
+class Card(Gpu):
+    """The latest one that was made is the one that torch's `standin` device runs on."""
+
+    name, link, runtime_bytes = "the stand-in GPU", "no real link", 4096
+
+    def __init__(self, capacity=8 * 10**9, seed=0):
+        self.device, self.has_bf16 = backend.register()[0], True
+        backend.card = self
+        self.order, self.chance = Order(), random.Random(seed)
+        self.capacity = capacity
+        self.taken = 0  # by other programs
+        self.taken_unseen = 0  # the same, between a look at free memory and its use
+        self.pin_limit = float("inf")
+        self.pinned = {}  # from start to end
+        self.allocated = self.peak = self.largest_allocation = 0
+        self.launches = self.host_waits = self.device_waits = 0
+        self.faults = []  # those that cannot be raised where they happen
+
+    def memory(self):
+        return self.capacity, max(0, self.capacity - self.taken - self.allocated)
+
+    def cached_bytes(self):
+        return 0
+
+    def release_cached(self):
+        self.device_waits += 1
+
+    def pin(self, address, length):
+        assert not self._overlapping(address, address + length), "this range is pinned already"
+        if sum(end - start for start, end in self.pinned.items()) + length > self.pin_limit:
+            return False
+        self.pinned[address] = address + length
+        return True
+
+    def unpin(self, address):
+        self.order.require_idle(address, self.pinned.pop(address, address), "unpinned")
+
+    def event(self, is_timed=False):
+        return StandInEvent(self)
+
+    def upload(self, targets, sources, is_pinned):
+        for target, source in zip(targets, sources, strict=True):
+            assert source.is_cpu
+            assert (target.shape, target.dtype) == (source.shape, source.dtype)
+            self.order.step(Lane.COPY)
+            self._touch(target, Lane.COPY, is_write=True)
+            backend.as_host_tensor(target).copy_(source)
+            self._finish_crossing(source, Lane.COPY, False, is_pinned)
+
+    def mapped(self, address, length):
+        self._require_pinned(address, address + length)
+        return backend.as_device_tensor(tensor_at(address, length), Allocation(self, 0, True))
+
+    # What follows is called by the backend, and by the hooks of `watch`.
+
+    def allocate_bytes(self, length):
+        if length > self.memory()[1] - self.taken_unseen:
+            raise torch.OutOfMemoryError(f"The stand-in has no room for {length} bytes")
+        allocation = Allocation(self, length)
+        self.peak = max(self.peak, self.allocated)
+        self.largest_allocation = max(self.largest_allocation, length)
+        return allocation
+
+    def launch(self, read, written, run):
+        self.launches += 1
+        self.order.step(Lane.COMPUTE)
+        result = run()
+        for tensors, is_write in ((read, False), (written, True)):
+            for tensor in tensors:
+                self._touch(tensor, Lane.COMPUTE, is_write)
+        return result
+
+    def cross(self, target, source, is_asynchronous, run):
+        self.order.step(Lane.COMPUTE)
+        self._touch(source if target.is_cpu else target, Lane.COMPUTE, is_write=source.is_cpu)
+        run()
+        host = target if target.is_cpu else source
+        self._finish_crossing(host, Lane.COMPUTE, target.is_cpu, is_asynchronous)
+
+    def wait_for_compute(self):
+        self.mark(Lane.COMPUTE).wait()
+
+    def require_unpinned(self, start, end):
+        if self._overlapping(start, end):
+            raise UnorderedError("pages were released while they were pinned")
+
+    def _finish_crossing(self, host, lane, is_write, is_asynchronous):
+        start, end = _range_of(host)
+        if is_asynchronous:
+            self._require_pinned(start, end)
+            self.order.touch_ram(start, end, lane, is_write)
+            return
+        if self._overlapping(start, end):  # CUDA refuses a copy that is only partly pinned
+            self._require_pinned(start, end)
+        self.mark(lane).wait()
+
+    def _touch(self, tensor, lane, is_write):
+        allocation = tensor.untyped_storage().allocation
+        start, end = _range_of(tensor)
+        if allocation.is_mapped:
+            self._require_pinned(start, end)
+            self.order.touch_ram(start, end, lane, is_write)
+        elif allocation.card is self:
+            base = tensor.untyped_storage().data_ptr()
+            self.order.touch_vram(allocation.accesses, start - base, end - base, lane, is_write)
+
+    def _overlapping(self, start, end):
+        return [each for each in self.pinned.items() if each[0] < end and start < each[1]]
+
+    def _require_pinned(self, start, end):
+        if not any(first <= start and end <= last for first, last in self.pinned.items()):
+            raise UnorderedError("an asynchronous copy uses memory that is not in one pinned range")
+
+
+def watch(card, patch):
+    """Has the drive's reads and the arenas' releases checked too. `patch` is a MonkeyPatch."""
+    from offload.memory.arena import SLAB_BYTES, Arena
+    from offload.storage.reader import Reader, room_for
+
+    submit, release = Reader.submit, Arena.release
+
+    def checked_submit(reader, extents, address, priority):
+        card.order.require_idle(address, address + sum(map(room_for, extents)), "read into")
+        return submit(reader, extents, address, priority)
+
+    def checked_release(arena, start=0, end=None):
+        first = arena.address + start + -start % SLAB_BYTES
+        card.require_unpinned(first, max(first, arena.address + (end or arena.capacity)))
+        return release(arena, start, end)
+
+    patch.setattr(Reader, "submit", checked_submit)
+    patch.setattr(Arena, "release", checked_release)
+
+
+def _range_of(tensor):
+    start = tensor.data_ptr()
+    return start, start + elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -1,0 +1,89 @@
+"""Happens-before between the host and the two lanes.
+
+Everything really runs at once, in program order. What is checked is whether it would have had to.
+"""
+
+import ctypes
+from dataclasses import dataclass
+
+from offload.base.device import Lane
+
+POISON = 0xFF  # not a number, in every float format
+
+
+class UnorderedError(AssertionError):
+    """On a real GPU this would be a race."""
+
+
+class Clock(dict):
+    """For each lane, the last of its operations that is known to have finished."""
+
+    def __init__(self, other=None):
+        super().__init__(other or dict.fromkeys(Lane, 0))
+
+    def learn(self, other):
+        for lane, tick in other.items():
+            self[lane] = max(self[lane], tick)
+
+
+@dataclass
+class HostAccess:
+    """A lane's use of RAM, which may happen at any time until the host has waited for it."""
+
+    start: int
+    end: int
+    lane: Lane
+    tick: int
+    is_write: bool
+    data: bytes  # what it read, or what it will write
+
+
+class Order:
+    def __init__(self):
+        self.host = Clock()
+        self.lanes = {lane: Clock() for lane in Lane}
+        self._pending = []
+
+    def step(self, lane):
+        """Starts an operation in the lane."""
+        clock = self.lanes[lane]
+        clock.learn(self.host)
+        clock[lane] += 1
+
+    def host_learns(self, clock):
+        self.host.learn(clock)
+        done = [each for each in self._pending if each.tick <= self.host[each.lane]]
+        self._pending = [each for each in self._pending if each.tick > self.host[each.lane]]
+        for access in done:
+            if access.is_write:
+                ctypes.memmove(access.start, access.data, len(access.data))
+            elif ctypes.string_at(access.start, len(access.data)) != access.data:
+                raise UnorderedError("pinned memory was rewritten before the GPU had read it")
+
+    def touch_vram(self, accesses, start, end, lane, is_write):
+        """`accesses` is one allocation's history: (start, end, lane, is_write) to the last tick."""
+        clock = self.lanes[lane]
+        for key, tick in list(accesses.items()):
+            old_start, old_end, old_lane, wrote = key
+            if old_lane is lane:
+                continue
+            if tick <= clock[old_lane]:
+                if tick <= self.host[old_lane]:
+                    del accesses[key]
+            elif (wrote or is_write) and old_start < end and start < old_end:
+                raise UnorderedError(
+                    f"the {lane.name} lane {'writes' if is_write else 'reads'} VRAM that the "
+                    f"{old_lane.name} lane may still be {'writing' if wrote else 'reading'}"
+                )
+        accesses[start, end, lane, is_write] = clock[lane]
+
+    def touch_ram(self, start, end, lane, is_write):
+        """After the access. What it wrote is withheld until the host has waited for it."""
+        data = ctypes.string_at(start, end - start)
+        self._pending.append(HostAccess(start, end, lane, self.lanes[lane][lane], is_write, data))
+        if is_write:
+            ctypes.memset(start, POISON, end - start)
+
+    def require_idle(self, start, end, action):
+        if any(each.start < end and start < each.end for each in self._pending):
+            raise UnorderedError(f"pinned memory is {action} while the GPU may still be using it")
