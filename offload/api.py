@@ -119,7 +119,7 @@ def wrap(
     spill = Spill(module, store, Path(scratch).expanduser() if scratch else cache_folder())
     try:
         spill.sketch()
-        needs = Draft.of(name, module, store).needs
+        needs = Draft.of(name, module, store, card).needs
         use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
         # The module's own weights are about to be freed.
         budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.demand.total)
@@ -130,7 +130,7 @@ def wrap(
     del spill
     module.requires_grad_(False)
     trim_heap()
-    Draft.of(name, module, store).start(hardware, budget, use, [file])
+    Draft.of(name, module, store, card).start(hardware, budget, use, [file])
     return module
 
 

@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 from support.tiny import write_tiny, write_tokenizer
 
 from offload.base.errors import NoGpuError
+from offload.base.notices import say_once
 from offload.memory.cyclic import CyclicStream
 from offload.models import hardware, weight
 
@@ -26,6 +27,7 @@ def without_gpu(monkeypatch):
         raise NoGpuError("The tests hide the GPU.", is_expected=True)
 
     monkeypatch.setattr(hardware, "find_gpu", find_none)
+    say_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

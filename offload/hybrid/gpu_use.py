@@ -8,12 +8,12 @@ from offload.hybrid.cost import Setting
 from offload.hybrid.machine import Card
 from offload.hybrid.needs import Needs, Working
 from offload.hybrid.placement import Placement, least_ring, place
+from offload.hybrid.scheduler import EXCHANGED_TOKENS
 from offload.memory.budget import Budget
 from offload.memory.rates import Rates
 
 _LEAST_TOKENS = 16  # that a product must hold when only its operands visit the GPU
 _USUAL_TOKENS = 512
-_EXCHANGED_TOKENS = 64  # with more, the CPU's share of a product is too small to matter
 _MOST_EXCHANGE_BYTES = 8 * MIB
 _MOST_SCRATCH_BYTES = 32 * MIB
 _MOST_HEADROOM = 8  # the part of the budget that weights leave for a prompt that may never come
@@ -53,7 +53,7 @@ class GpuUse:
     @property
     def exchange_bytes(self) -> int:
         """Of pinned RAM, each way."""
-        wanted = min(_MOST_EXCHANGE_BYTES, _EXCHANGED_TOKENS * self.needs.token_bytes)
+        wanted = min(_MOST_EXCHANGE_BYTES, EXCHANGED_TOKENS * self.needs.token_bytes)
         return round_up(max(wanted, 1), 4096)
 
     @property

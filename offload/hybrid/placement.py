@@ -4,6 +4,7 @@ The search treats the matrices of a kind alike, so its length does not grow with
 """
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -14,7 +15,8 @@ from offload.memory.shelves import Demand, spread
 from offload.memory.uplink import RingShape
 
 _MOST_SLOT_BYTES = 32 * MIB
-_SIMULATED_PRODUCTS = 150_000  # bounds the search to about half a second
+_SIMULATED_PRODUCTS = 100_000  # bounds the search to about a second
+_TRIALS_FOR_A_START = 50
 _WORTHWHILE = 0.998  # a change must bring the time under this share of the best
 
 Fractions = tuple[float, ...]  # for each kind: the share of what is not resident that is streamed
@@ -33,7 +35,8 @@ def shares_of(
 def choose_fractions(
     setting: Setting, resident: Sequence[int], start: Fractions | None = None
 ) -> Fractions:
-    """Divides what is not in VRAM between the link and the CPU."""
+    """Divides what is not in VRAM between the link and the CPU. With a `start` that was good
+    before, the search is brief enough to run between two tokens."""
     matrices = setting.matrices
     count = 1 + max((matrix.kind for matrix in matrices), default=0)
     kinds = sorted({m.kind for m, held in zip(matrices, resident, strict=True) if held < m.length})
@@ -49,10 +52,10 @@ def choose_fractions(
         for kind, sign in itertools.product(kinds, (1, -1)):
             yield _shifted(fractions, [kind], sign * step)
 
-    if start:
-        return _descend([start], seconds, nearby, (1 / 16, 1 / 48), 30)
     starts = [(share,) * count for share in (0.0, 1.0, _balanced(setting))]
-    trials = _SIMULATED_PRODUCTS // 10 // len(matrices)
+    if start:
+        return _descend([start, *starts], seconds, nearby, (1 / 8, 1 / 32), 24)
+    trials = _SIMULATED_PRODUCTS // 20 // (len(matrices) + 16)
     return _descend(starts, seconds, nearby, (1, 1 / 4, 1 / 8, 1 / 24), max(20, trials))
 
 
@@ -61,6 +64,7 @@ class Placement:
     resident: list[int]  # bytes of each matrix
     ranking: list[int]  # of the matrices that have any: those that leave VRAM last come first
     ring: RingShape
+    fractions: Fractions | None = None  # for decoding
 
     def within(self, allowance: int, matrices: Sequence[MatrixWork]) -> list[int]:
         """What is left resident when the allowance shrinks."""
@@ -92,7 +96,7 @@ def place(
 ) -> Placement:
     """Spends these allowances for weights on the quickest decoding. Prompts multiply by
     `prompt_bytes` of other weights."""
-    matrices, rings = setting.matrices, _rings(min(most_ring, vram // 2), demand.largest_unit)
+    matrices, rings = setting.matrices, ring_choices(min(most_ring, vram // 2), demand.largest_unit)
     if vram >= sum(matrix.length for matrix in matrices):
         resident = [matrix.length for matrix in matrices]
         spare = vram - sum(resident)
@@ -102,7 +106,7 @@ def place(
     search = _Search(setting, vram, demand, ram, rings)
     choice = search.run()
     resident = search.resident(choice)
-    return Placement(resident, _ranking(matrices, resident), rings[choice.ring])
+    return Placement(resident, _ranking(matrices, resident), rings[choice.ring], choice.fractions)
 
 
 class _Choice(NamedTuple):
@@ -134,8 +138,17 @@ class _Search:
             for layout in layouts
             for share in (0.0, 1.0, _balanced(self._setting))
         ]
-        trials = max(60, _SIMULATED_PRODUCTS // len(self._matrices) - len(starts))
+        trials = max(60, _SIMULATED_PRODUCTS // (len(self._matrices) + 16))
+        # The fewer the matrices, the rougher the ground, and the more trials there are to spare.
+        rng = random.Random(0)
+        starts += [self._any_choice(rng) for _ in range(trials // _TRIALS_FOR_A_START)]
         return _descend(starts, self._seconds, self._nearby, (1, 1 / 4, 1 / 8, 1 / 24), trials)
+
+    def _any_choice(self, rng: random.Random) -> _Choice:
+        order = tuple(rng.sample(self._smallest_first, len(self._members)))
+        fractions = tuple(rng.choice((0, 1, rng.random())) for _ in order)
+        ring, whole = rng.randrange(len(self._rings)), rng.randint(0, len(order))
+        return _Choice(ring, order, whole, fractions, (0,) * len(order))
 
     def resident(self, choice: _Choice) -> list[int]:
         matrices, members = self._matrices, self._members
@@ -229,7 +242,7 @@ def _balanced(setting: Setting) -> float:
     return round(rates.gpu.link / (rates.gpu.link + cpu), 6)
 
 
-def _rings(most_bytes: int, largest_unit: int) -> list[RingShape]:
+def ring_choices(most_bytes: int, largest_unit: int) -> list[RingShape]:
     """Growing, from the least that works."""
     rings = [least_ring(largest_unit)]
     while True:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from offload.hybrid.cost import Setting, Share, Timing, simulate
 from offload.hybrid.gpu_use import GpuUse, setting_for
 from offload.hybrid.needs import Needs
-from offload.hybrid.placement import with_ram
+from offload.hybrid.placement import Fractions, with_ram
 from offload.hybrid.plan import PROMPT_TOKENS, Plan
 from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
@@ -29,8 +29,10 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
     setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
     resident, others, vram_ring = [0] * len(needs.matrices), 0, 0
+    fractions = None
     if use:
         placement = use.place(rates, allowance)
+        fractions = placement.fractions
         room = use.budget.limit - use.overhead - use.working.cache - use.working.step
         resident = placement.within(room, needs.matrices)
         setting = replace(setting, ring=placement.ring)
@@ -44,8 +46,8 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
                 spare >= needs.prompt_bytes + needs.table_bytes
             )
     setting = with_ram(setting, resident, needs.demand, allowance)
-    shares, decoding = _predict(setting, resident, 1)
-    prefill = _predict(setting, resident, PROMPT_TOKENS)[1]
+    shares, decoding = _predict(setting, resident, 1, fractions)
+    prefill = _predict(setting, resident, PROMPT_TOKENS, None)[1]
 
     absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
     streamed = int(absent * setting.drive_share)
@@ -95,11 +97,13 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     )
 
 
-def _predict(setting: Setting, resident: list[int], tokens: int) -> tuple[list[Share], Timing]:
+def _predict(
+    setting: Setting, resident: list[int], tokens: int, planned: Fractions | None
+) -> tuple[list[Share], Timing]:
     """With the decisions of the scheduler that would run."""
     shares = [Share()] * len(resident)
     if setting.rates.gpu:
-        scheduler = Scheduler(setting)
+        scheduler = Scheduler(setting, planned)
         scheduler.update(resident, setting.drive_share, setting.read_ahead_bytes, is_pinned=True)
         shares = scheduler.shares(tokens)
     return shares, simulate(replace(setting, tokens=tokens), shares)

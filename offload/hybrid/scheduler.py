@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from offload.hybrid.cost import MatrixWork, Setting, Share, simulate
 from offload.hybrid.placement import Fractions, choose_fractions, shares_of
 
+EXCHANGED_TOKENS = 64  # with more, the CPU could take too little to be worth fetching them
+
 _FIRST_REVIEW = 4  # passes; the wait then doubles
 _LONGEST_REVIEW = 64
 _TOLERATED = 0.1  # a smaller error is not worth new routes
@@ -28,8 +30,9 @@ def size_class(tokens: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, setting: Setting, planned: Fractions | None = None) -> None:
+        """`planned` is where the search for decoding's fractions starts."""
+        self.setting, self._planned = setting, planned
         self.version = 0  # changes whenever an answer may have
         self._resident: Sequence[int] = [0] * len(setting.matrices)
         self._fractions: dict[int, Fractions] = {}
@@ -49,18 +52,23 @@ class Scheduler:
             return
         self.setting = replace(setting, drive_share=drive_share, read_ahead_bytes=read_ahead)
         self._resident, self._can_stream_ahead = resident, is_pinned
+        self._planned = self._fractions.get(1, self._planned)
         self._fractions.clear()
         self._observed.clear()
         self._changed()
 
     def streamed_share(self, kind: int, tokens: int) -> float:
         """Of the bytes that are not in VRAM, for a matrix of the cycle."""
+        if self.setting.is_on_gpu and tokens > EXCHANGED_TOKENS:
+            return 1
         if not self._can_stream_ahead:
             return self.streamed_share_alone(self._example(kind), 0, tokens)
         return self._fractions_for(tokens)[kind]
 
     def streamed_share_alone(self, matrix: MatrixWork, resident: int, tokens: int) -> float:
         """For a product that cannot be foreseen, so that nothing of it is sent ahead."""
+        if self.setting.is_on_gpu and tokens > EXCHANGED_TOKENS:
+            return 1
         if (
             share := self._alone.get(key := (matrix.length, resident, matrix.itemsize, tokens))
         ) is None:
@@ -127,7 +135,8 @@ class Scheduler:
     def _fractions_for(self, tokens: int) -> Fractions:
         if (fractions := self._fractions.get(tokens)) is None:
             setting = replace(self.setting, tokens=tokens)
-            fractions = self._fractions[tokens] = choose_fractions(setting, self._resident)
+            start = self._planned if tokens == 1 else None
+            fractions = self._fractions[tokens] = choose_fractions(setting, self._resident, start)
         return fractions
 
     def _example(self, kind: int) -> MatrixWork:

@@ -1,10 +1,10 @@
 """Which ranges of the arenas are pinned, so that the GPU can copy from them by itself."""
 
 import bisect
-import logging
 from collections.abc import Sequence
 
 from offload.base.device import Gpu
+from offload.base.notices import say_once
 from offload.base.sizes import MIB
 
 _RANGE_BYTES = 64 * MIB  # shrinking unpins whole ranges, and pins the rest of one again
@@ -48,7 +48,7 @@ class Pins:
         if not self._gpu.pin(start, end - start):
             self._ranges.remove((start, end))
             self.is_refused = True
-            logging.getLogger("offload").warning(
+            say_once(
                 "The system refused to pin more RAM, so copies to the GPU will be slower. WSL2 "
                 "limits pinned memory; elsewhere, raise `ulimit -l`."
             )

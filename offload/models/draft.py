@@ -9,6 +9,7 @@ from offload.base.device import CPU
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
 from offload.hybrid.gpu_use import GpuUse
+from offload.hybrid.machine import Card
 from offload.hybrid.needs import Needs
 from offload.hybrid.planner import ram_allowance
 from offload.memory.budget import Budget
@@ -32,8 +33,12 @@ class Draft:
     needs: Needs
 
     @classmethod
-    def of(cls, name: str, model: Any, store: Store, context: int | None = None) -> "Draft":
+    def of(
+        cls, name: str, model: Any, store: Store, card: Card | None, context: int | None = None
+    ) -> "Draft":
         found, footprint = survey(model), footprint_of(model)
+        if card:  # both came with Ampere
+            footprint = replace(footprint, has_flash_attention=card.has_bf16)
         needs = describe(name, model, found, footprint, context)
         return cls(model, store, found, footprint, needs)
 

@@ -45,6 +45,7 @@ class Footprint:
     rescales_logits: bool = False
     encoder_length: int = 0  # where the config fixes it, as for audio and images
     is_on_gpu: bool = False
+    has_flash_attention: bool = True  # of the GPU
 
     def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
         """A block around products between these two widths."""
@@ -55,7 +56,7 @@ class Footprint:
     def attention(self, batch: int, length: int, context: int, itemsize: int) -> int:
         if not self.heads:
             return 0
-        scores = self.heads * (2 * itemsize + 8) if self.builds_scores else 0
+        scores = self.heads * (2 * itemsize + 8) if self._builds_scores(itemsize) else 0
         repeated = 2 * self.heads * self.head_size * itemsize
         return batch * context * (length * (scores + 2 * itemsize + 2) + repeated)
 
@@ -101,6 +102,11 @@ class Footprint:
     def workspace(self, call: Call, chunk: int, itemsize: int) -> int:
         parts = (self.cache_growth, self.activations, self.outputs)
         return sum(part(call, chunk, itemsize) for part in parts)
+
+    def _builds_scores(self, itemsize: int) -> bool:
+        """Of CUDA's fused kernels, only flash attention takes grouped heads, and only in 16 bits."""
+        is_fused = self.cached_heads == self.heads or (self.has_flash_attention and itemsize == 2)
+        return self.builds_scores or (self.is_on_gpu and not is_fused)
 
 
 def footprint_of(model: torch.nn.Module) -> Footprint:

@@ -55,7 +55,7 @@ class GpuSide:
         tier = VramTier(self.gpu, stream, self._lodgers, ring, self._multiplied)
         self.vram = VramGovernor(governor, tier, use.budget, use.overhead)
         setting = setting_for(use.needs, self._choice.rates, use.holds_activations)
-        scheduler = Scheduler(replace(setting, ring=ring))
+        scheduler = Scheduler(replace(setting, ring=ring), self._choice.placement.fractions)
         router, exchange = (
             Router(stream, scheduler, self._cycle),
             Exchange(self.gpu, use.exchange_bytes),

@@ -11,6 +11,7 @@ import torch
 from offload.base import cuda, native
 from offload.base.device import Gpu
 from offload.base.errors import NoGpuError
+from offload.base.notices import say_once
 from offload.base.sizes import MB, ProcessSize, Size, format_size
 from offload.hybrid.machine import Card, Machine
 from offload.kernels.levels import Level, choose_level
@@ -141,8 +142,3 @@ def _require_ram_for_cuda(ram: Size | ProcessSize | None, least: Callable[[], in
             raise NoGpuError(
                 f"CUDA itself takes RAM, so it needs --ram {format_size(needed * 1.05)}."
             )
-
-
-@cache
-def say_once(message: str, level: int = logging.WARNING) -> None:
-    logging.getLogger("offload").log(level, message)

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from offload.base.errors import CheckpointError, UsageError, first_line
+from offload.base.notices import say_once
 from offload.base.sizes import ProcessSize, Size
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card, Machine
@@ -27,7 +28,6 @@ from offload.models.hardware import (
     CUDA_LATER_BYTES,
     Hardware,
     prepare_kernels,
-    say_once,
 )
 from offload.models.needs import DEFAULT_CONTEXT
 from offload.models.options import require_count, sort_options
@@ -53,7 +53,7 @@ class Opening:
         self.level = prepare_kernels(threads)
         self._hardware = Hardware(self.level, options.gpu, machine)
         self._hardware.check_request()
-        self._sketches: dict[torch.dtype, Needs] = {}
+        self._sketches: dict[tuple[torch.dtype, Card | None], Needs] = {}
         self._decided: tuple[Needs, GpuUse | None] | None = None
         self.folder, filename = locate(model, options.hub)
         config = architecture.read_config(
@@ -133,8 +133,9 @@ class Opening:
                 "than its own. Copy it under your Linux home folder."
             )
         use = self._decide(is_real=True)[1] if self._card else None
-        dtype = self._dtype(use.card if use else None, bool(use and use.holds_activations))
-        draft = self._draft(dtype, has_data=True)
+        card = use.card if use else None
+        dtype = self._dtype(card, bool(use and use.holds_activations))
+        draft = self._draft(dtype, card, has_data=True)
         budget = self._budget(draft.needs, use, is_real=True)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
         draft.start(self._hardware, budget, use, files, self._options.ctx_size, stored)
@@ -155,7 +156,7 @@ class Opening:
     @cached_property
     def _card(self) -> Card | None:
         return self._hardware.find_card(
-            self._options.ram, lambda: self._sketch(self._dtype(None, False)).least
+            self._options.ram, lambda: self._sketch().least
         )
 
     def _decide(self, is_real: bool) -> tuple[Needs, GpuUse | None]:
@@ -163,12 +164,12 @@ class Opening:
         if self._decided is None:
             use = None
             if card := self._card:
-                needs = self._sketch(self._dtype(card, True))
+                needs = self._sketch(card, is_on_gpu=True)
                 use = choose_use(self._hardware, card, needs, self._options.ram, is_real)
                 if use and not use.holds_activations:
-                    needs = self._sketch(self._dtype(card, False))
+                    needs = self._sketch(card)
                     use = choose_use(self._hardware, card, needs, self._options.ram, is_real, False)
-            self._decided = (use.needs if use else self._sketch(self._dtype(None, False)), use)
+            self._decided = (use.needs if use else self._sketch(), use)
         return self._decided
 
     def _budget(self, needs: Needs, use: GpuUse | None, is_real: bool) -> Budget:
@@ -183,12 +184,12 @@ class Opening:
         has_bf16 = (is_on_gpu or self._hardware.cpu_has_bf16) and (not card or card.has_bf16)
         return asked or architecture.fastest_dtype(stored, has_bf16, has_float16=is_on_gpu)
 
-    def _sketch(self, dtype: torch.dtype) -> Needs:
-        if dtype not in self._sketches:
-            self._sketches[dtype] = self._draft(dtype, has_data=False).needs
-        return self._sketches[dtype]
+    def _sketch(self, card: Card | None = None, is_on_gpu: bool = False) -> Needs:
+        if (key := (self._dtype(card, is_on_gpu), card)) not in self._sketches:
+            self._sketches[key] = self._draft(*key, has_data=False).needs
+        return self._sketches[key]
 
-    def _draft(self, dtype: torch.dtype, has_data: bool) -> Draft:
+    def _draft(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Draft:
         store = Store(self.level, has_data)
         # The other ways of running experts would copy all of a layer's at once.
         keywords = {
@@ -198,4 +199,4 @@ class Opening:
         if self.model_class.can_generate() and "generation_config" not in keywords:
             keywords["generation_config"] = architecture.read_generation_config(self.folder)
         model = skeleton.build(self.model_class, self.config, self.checkpoint, store, keywords)
-        return Draft.of(self.folder.name, model, store, self._planned_context)
+        return Draft.of(self.folder.name, model, store, card, self._planned_context)

@@ -36,7 +36,6 @@ def gpu(monkeypatch, without_gpu):
     rates = read_machine("rtx4090").rates
     monkeypatch.setattr(hardware, "probe", lambda *_: replace(rates, gpu=None))
     monkeypatch.setattr(hardware, "probe_gpu", lambda *_: rates.gpu)
-    hardware.say_once.cache_clear()
     yield card
     for runtime in open_runtimes():
         runtime.close()

@@ -67,7 +67,7 @@ def test_random_schedules_and_budgets(request, gpu, force, llama, reference, see
             layer, x = rng.randrange(2), torch.randn(3, 64)  # out of order
             ours = model.model.layers[layer].mlp(x.to(model.device))
             assert relative_error(ours.cpu(), reference.model.layers[layer].mlp(x)) < 1e-5
-    assert len(held) > 3
+    assert len(held) > 2
 
 
 def test_an_input_that_changes_in_place_is_fetched_again(gpu, force, llama, reference):

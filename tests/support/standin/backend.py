@@ -41,6 +41,8 @@ def register():
         else:
             kernel = {"copy_": _copy, "resize_": _resize}.get(packet, partial(_compute, op))
         library.impl(name, kernel, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl("scaled_dot_product_attention", _attend, key)
     return torch.device("standin", 0), library
 
 
@@ -81,53 +83,69 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
-def _compute(op, *args, **kwargs):
-    name, originals, read, written = op._schema.name[6:], {}, [], []
+def _attend(query, key, value, *args, **kwargs):
+    """As on CUDA, where no fused kernel takes grouped heads in float32."""
+    op, operands = aten.scaled_dot_product_attention.default, (query, key, value, *args)
+    is_fused = query.itemsize == 2 or not kwargs.get("enable_gqa")
+    if is_fused and not any(getattr(each, "requires_grad", False) for each in operands):
+        return _compute(op, *operands, **kwargs)
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *operands, **kwargs)
 
-    def to_host(value, uses):
+
+class _Operands:
+    """Takes one call's tensors to RAM, and its results back."""
+
+    def __init__(self, op):
+        self._op, self._originals, self.read, self.written = op, {}, [], []
+
+    def to_host(self, value, is_written, may_be_on_cpu=False):
         if isinstance(value, list | tuple):
-            return [to_host(each, uses) for each in value]
+            return [self.to_host(each, is_written, may_be_on_cpu) for each in value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cpu:
-            is_index = name in _TAKE_CPU_INDICES and value is not args[0] and value is not args[-1]
-            if (value.ndim or uses is written) and not is_index:
-                raise MixedDevicesError(f"{op} was given tensors on both the stand-in and the CPU")
+            if (value.ndim or is_written) and not may_be_on_cpu:
+                raise MixedDevicesError(f"{self._op} was given tensors on two devices")
             return value
         host = as_host_tensor(value)
         if not value.numel():  # it may be resized
             host = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        originals[id(host)] = value, host
-        uses.append(value)
+        self._originals[id(host)] = value, host
+        (self.written if is_written else self.read).append(value)
         return host
 
-    def to_device(value):
+    def to_device(self, value):
         if isinstance(value, list | tuple):
-            return type(value)(map(to_device, value))
+            return type(value)(map(self.to_device, value))
         if not isinstance(value, torch.Tensor):
             return value
-        original, _ = originals.get(id(value), (None, None))
+        original, _ = self._originals.get(id(value), (None, None))
         if original is not None and original.shape == value.shape:
             return original
         return _allocate(value, original)
 
-    names, writes = _signature(op)
+
+def _compute(op, *args, **kwargs):
+    name, operands, (names, writes) = op._schema.name[6:], _Operands(op), _signature(op)
     host_args = [
-        to_host(a, written if n in writes else read) for n, a in zip(names, args, strict=False)
+        operands.to_host(value, key in writes, key == "indices" and name in _TAKE_CPU_INDICES)
+        for key, value in zip(names, args, strict=False)
     ]
-    host_kwargs = {n: to_host(a, written if n in writes else read) for n, a in kwargs.items()}
-    run = partial(op, *host_args, **host_kwargs)
+    host_kwargs = {key: operands.to_host(value, key in writes) for key, value in kwargs.items()}
+    # A number that torch had wrapped in a tensor arrives bare, and needs another overload.
+    is_unwrapped = op._overloadname == "Tensor" and isinstance(args[-1], int | float)
+    run = partial(op.overloadpacket if is_unwrapped else op, *host_args, **host_kwargs)
     if name.startswith("empty"):
         result = run()
         if result.is_floating_point() or result.dtype is torch.uint8:
             result.untyped_storage().fill_(0xFF)  # so that an element that is never written shows
-        return to_device(result)
-    result = card.launch(read, written, run)
+        return operands.to_device(result)
+    result = card.launch(operands.read, operands.written, run)
     if name in _MAKE_THE_HOST_WAIT:
         card.wait_for_compute()
-    return to_device(result)
+    return operands.to_device(result)
 
 
 @cache

@@ -176,7 +176,7 @@ def watch(card, patch):
     from offload.memory.arena import SLAB_BYTES, Arena
     from offload.storage.reader import Reader, room_for
 
-    submit, release = Reader.submit, Arena.release
+    submit, release, clone = Reader.submit, Arena.release, torch.UntypedStorage.clone
 
     def checked_submit(reader, extents, address, priority):
         card.order.require_idle(address, address + sum(map(room_for, extents)), "read into")
@@ -187,6 +187,13 @@ def watch(card, patch):
         card.require_unpinned(first, max(first, arena.address + (end or arena.capacity)))
         return release(arena, start, end)
 
+    def clone_storage(storage):  # torch would ask the device for an allocator, which it lacks
+        if storage.device != card.device:
+            return clone(storage)
+        whole = torch.empty(0, dtype=torch.uint8, device=card.device).set_(storage)
+        return whole.clone().untyped_storage()
+
+    patch.setattr(torch.UntypedStorage, "clone", clone_storage)
     patch.setattr(Reader, "submit", checked_submit)
     patch.setattr(Arena, "release", checked_release)
 

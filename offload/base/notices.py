@@ -1,0 +1,9 @@
+"""Warnings about the machine, which are worth one telling."""
+
+import logging
+from functools import cache
+
+
+@cache
+def say_once(message: str, level: int = logging.WARNING) -> None:
+    logging.getLogger("offload").log(level, message)
