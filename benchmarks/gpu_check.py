@@ -87,7 +87,7 @@ class Check:
         command += [f"--basetemp={self.work / 'tests'}"]
         if not self.is_real:  # `make test` runs all of them there
             return [*command, "tests/gpu/test_placements.py", "-k", "every_placement"]
-        workers = min(4, (os.cpu_count() or 1) // 4)
+        workers = min(7, (os.cpu_count() or 1) // 2 - 1)
         if workers > 1 and importlib.util.find_spec("xdist"):
             command = ["env", "OMP_NUM_THREADS=2", *command, "-n", str(workers)]
         return [*command, "tests/gpu"]

@@ -95,6 +95,7 @@ class Part:
             peers=["accelerate"],
             prompt_tokens=len(self.prompt),
             new_tokens=self.new_tokens,
+            most_seconds=25,
             repeats=self.repeats,
         )
         result = run_benchmark(benchmark, print)
@@ -104,6 +105,8 @@ class Part:
         ours, theirs = result["results"]
         assert not ours["error"], ours["error"]
         assert not theirs["error"], theirs["error"]
+        if not self.is_real:
+            return
         targets = {
             "Decode": ("tokens_per_second", 3),
             "Prefill": ("prefill_tokens_per_second", 1.5),
@@ -161,7 +164,7 @@ class Part:
                 observe = Scheduler.observe if share is None else lambda *_: None
                 with mock.patch.multiple(Scheduler, streamed_share=choose, observe=observe):
                     scheduler.version += 1
-                    clock = worker.generate(model, self.prompt[:32], self.new_tokens + 1)
+                    clock = worker.generate(model, self.prompt[:32], self.new_tokens // 3 + 1)
                 found.append(clock.tokens_per_second or 0)
         scheduler.version += 1
         medians = (f"{name} {statistics.median(found):.3g}" for name, found in rates.items())

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -47,9 +47,8 @@ class CudaGpu(Gpu):
         try:
             properties = torch.cuda.get_device_properties(index)
             self._copy_stream = torch.Stream(device=self.device)
-            self._tiny = torch.zeros(
-                1, device=self.device
-            )  # fails on a card too old for this torch
+            # This fails on a card that is too old for this torch.
+            self._tiny = torch.zeros(1, device=self.device)
         except RuntimeError as error:
             is_full = "out of memory" in str(error)
             mend = "Close the programs that use it." if is_full else _INSTALL_TORCH
@@ -125,6 +124,20 @@ class CudaGpu(Gpu):
     def mapped(self, address: int, length: int) -> torch.Tensor:
         storage = torch._C._construct_storage_from_data_pointer(address, self.device, length)
         return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+
+    @contextlib.contextmanager
+    def running_a_model(self) -> Iterator[None]:
+        """From Hopper on, torch prefers cuDNN's attention, which compiles for each new length of
+        the KV cache: 83 ms a token on an H100. A user who leaves only that one on keeps it."""
+        flags = torch.backends.cuda
+        was_enabled = flags.cudnn_sdp_enabled()
+        has_others = flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()
+        try:
+            flags.enable_cudnn_sdp(was_enabled and not has_others)
+            yield
+        finally:
+            if was_enabled:
+                flags.enable_cudnn_sdp(True)
 
     def _succeeded(self, status: Any) -> bool:
         if int(status):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 
 import torch
@@ -76,6 +77,10 @@ class Gpu(ABC):
     @abstractmethod
     def mapped(self, address: int, length: int) -> torch.Tensor:
         """Pinned RAM as a tensor of bytes on the device, which kernels reach over the link."""
+
+    def running_a_model(self) -> AbstractContextManager[None]:
+        """Applies the settings under which a model runs best here."""
+        return nullcontext()
 
     def allocate(self, length: int) -> torch.Tensor:
         """Bytes that either lane may use at once. Raises torch.OutOfMemoryError."""

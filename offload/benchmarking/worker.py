@@ -21,7 +21,9 @@ _DRIVE_ROUNDS = 5
 _COMPARED_TOKENS = 12
 
 
-def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> TokenClock:
+def generate(
+    model: Any, ids: list[int], count: int, on_token: Any = None, max_time: float | None = None
+) -> TokenClock:
     import torch
 
     clock = TokenClock(on_token=on_token)
@@ -31,6 +33,7 @@ def generate(model: Any, ids: list[int], count: int, on_token: Any = None) -> To
             attention_mask=torch.ones(1, len(ids), dtype=torch.long, device=model.device),
             min_new_tokens=count,
             max_new_tokens=count,
+            max_time=max_time,
             do_sample=False,
             num_beams=1,
             streamer=clock,
@@ -43,8 +46,8 @@ def time_model(model: Any, job: Job) -> Measurement:
 
     generate(model, job.prompt, 1)  # as llama-bench warms up
     prefill = generate(model, job.prompt, 1).first_token_seconds
-    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1)
-    rate = job.new_tokens / clock.decode_seconds
+    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, None, job.most_seconds)
+    rate = clock.tokens_per_second or 0
     vram = torch.cuda.max_memory_reserved() if job.gpu and torch.cuda.is_available() else None
     return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes(), vram)
 

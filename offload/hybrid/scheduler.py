@@ -33,6 +33,7 @@ class Scheduler:
     def __init__(self, setting: Setting, planned: Fractions | None = None) -> None:
         """`planned` is where the search for decoding's fractions starts."""
         self.setting, self._planned = setting, planned
+        self._probed = setting.rates
         self.version = 0  # changes whenever an answer may have
         self._resident: Sequence[int] = [0] * len(setting.matrices)
         self._fractions: dict[int, Fractions] = {}
@@ -116,6 +117,13 @@ class Scheduler:
 
         python, cpu = ratio("python", expected.python), ratio("cpu", expected.cpu)
         link, drive = ratio("link_rate", rates.gpu.link), ratio("drive_rate", rates.drive)
+        # A side that lost all its work in a busy moment shows no rate, and would never win it back.
+        # So it returns halfway to the probe's. Without a CPU share, the host runs ahead until the
+        # driver's queue is full, and its waiting there would pass for Python's time.
+        if expected.link and not expected.cpu:
+            python, cpu = setting.host_scale**-0.5, (rates.kernel / self._probed.kernel) ** 0.5
+        elif expected.cpu and not expected.link and self._probed.gpu:
+            link = (self._probed.gpu.link / rates.gpu.link) ** 0.5
         if all(abs(each - 1) < _TOLERATED for each in (python, cpu, link, drive)):
             return
         # What the CPU and the link take from each other keeps its proportion.

@@ -155,9 +155,7 @@ class Opening:
 
     @cached_property
     def _card(self) -> Card | None:
-        return self._hardware.find_card(
-            self._options.ram, lambda: self._sketch().least
-        )
+        return self._hardware.find_card(self._options.ram, lambda: self._sketch().least)
 
     def _decide(self, is_real: bool) -> tuple[Needs, GpuUse | None]:
         """The first answer stands, so that the plan and the load agree."""

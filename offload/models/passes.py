@@ -83,8 +83,10 @@ class Passes:
                 with self._outermost:
                     try:
                         self._retained.reset()
-                        vram = self._workspace.vram
-                        return retrying(vram, None, call, can_repeat=False) if vram else call()
+                        if not (vram := self._workspace.vram):
+                            return call()
+                        with vram.tier.gpu.running_a_model():
+                            return retrying(vram, None, call, can_repeat=False)
                     finally:
                         self._retained.reset()
 

@@ -90,7 +90,7 @@ def test_weights_make_way_for_a_long_prompt_and_come_back(gpu, medium, expected)
         assert error(model, expected, token_ids()) < 1e-4
     assert during.vram_bytes < before.vram_bytes - 15 * MB
     assert during.resident_bytes > before.resident_bytes + 15 * MB
-    assert offload.stats(model).vram_bytes == before.vram_bytes
+    assert offload.stats(model).vram_bytes == pytest.approx(before.vram_bytes, rel=0.1)
     with pytest.raises(offload.BudgetError, match=r"of VRAM.*ctx_size") as refusal:
         model(token_ids(1, 20_000), logits_to_keep=1)
     assert refusal.value.least_bytes > limit

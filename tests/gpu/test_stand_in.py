@@ -17,8 +17,7 @@ from offload.memory.arena import Arena
 from offload.memory.exchange import Exchange
 from offload.memory.pins import Pins
 from offload.memory.residency import Residency
-from offload.memory.vram_governor import VramGovernor
-from offload.models.runtime import runtimes_of
+from offload.models.runtime import Runtime, runtimes_of
 
 
 def skip_hold(patch, skipped_lane, caller):
@@ -48,16 +47,16 @@ def reuse_exchange_at_once(patch):
 
 def use_slabs_at_once(patch):
     """The host waits twice for the copies that fill them: for VRAM's sake, and for RAM's."""
-    fill, wait = VramGovernor.fill, StandInEvent.wait
+    fill = Runtime.fill
 
-    def hasty_fill(governor, on_read):
-        patch.setattr(StandInEvent, "wait", lambda _: None)
-        patch.setattr(StandInEvent, "is_done", lambda _: True)
-        patch.setattr(Order, "touch_ram", lambda *_: None)
-        fill(governor, on_read)
-        patch.setattr(StandInEvent, "wait", wait)
+    def hasty_fill(runtime):
+        with pytest.MonkeyPatch.context() as haste:
+            haste.setattr(StandInEvent, "wait", lambda _: None)
+            haste.setattr(StandInEvent, "is_done", lambda _: True)
+            haste.setattr(Order, "touch_ram", lambda *_: None)
+            fill(runtime)
 
-    patch.setattr(VramGovernor, "fill", hasty_fill)
+    patch.setattr(Runtime, "fill", hasty_fill)
     patch.setattr(Card, "drain", lambda _: None)
 
 
@@ -86,7 +85,8 @@ def test_a_missing_wait_is_caught(request, standin, force, llama, name):
     mutate, uses_drive, message = MUTATIONS[name]
     if uses_drive:
         request.getfixturevalue("streaming")
-    force(0.2, 0.7)
+    # A wait for any later copy would cover the slabs too.
+    force(1 if mutate is use_slabs_at_once else 0.2, 0.7)
     with pytest.MonkeyPatch.context() as patch:
         mutate(patch)
         with pytest.raises(UnorderedError, match=message):

@@ -32,6 +32,11 @@ def random_rates(rng):
     return Rates(kernel, kernel, 1e12, rng.uniform(5e-6, 40e-6), rng.uniform(1e9, 10e9), gpu)
 
 
+def balanced_rates(kernel=1, link=1):
+    gpu = GpuRates(900e9, 1e14, 5e13, 25e9 * link, 25e9 * link + 50e9 * kernel, 5e-6, 1e-5)
+    return Rates(50e9, 50e9 * kernel, 1e12, 2e-5, 5e9, gpu)
+
+
 class Case:
     def __init__(self, matrices, rates, vram, ram):
         self.matrices, self.vram, self.ram = matrices, vram, max(ram, 2 * UNIT)
@@ -157,13 +162,9 @@ def test_a_pass_takes_what_its_busiest_clock_does_and_no_more_than_their_sum():
 
 @pytest.mark.parametrize("wrong", [{"kernel": 4}, {"kernel": 1 / 4}, {"link": 4}, {"link": 1 / 4}])
 def test_wrong_rates_are_corrected_from_what_is_observed(wrong):
-    def rates(kernel=1, link=1):
-        gpu = GpuRates(900e9, 1e14, 5e13, 25e9 * link, 25e9 * link + 50e9 * kernel, 5e-6, 1e-5)
-        return Rates(50e9, 50e9 * kernel, 1e12, 2e-5, 5e9, gpu)
-
-    case = Case(llama(16), rates(**wrong), 3 * 10**9, 10**12)
+    case = Case(llama(16), balanced_rates(**wrong), 3 * 10**9, 10**12)
     scheduler = case.scheduler()
-    truth = replace(scheduler.setting, rates=rates())
+    truth = replace(scheduler.setting, rates=balanced_rates())
     first = simulate(truth, scheduler.shares(1)).seconds
     for _ in range(30):
         timing = simulate(truth, scheduler.shares(1))
@@ -172,3 +173,24 @@ def test_wrong_rates_are_corrected_from_what_is_observed(wrong):
     informed.update([share.resident for share in scheduler.shares(1)], 0, 0, True)
     best = simulate(truth, informed.shares(1)).seconds
     assert timing.seconds <= 1.05 * best < first
+
+
+@pytest.mark.parametrize("slowed", ["python", "cpu", "link"])
+def test_a_side_that_was_busy_for_a_while_gets_its_work_back(slowed):
+    scheduler = Case(llama(16), balanced_rates(), 3 * 10**9, 10**12).scheduler()
+    truth = scheduler.setting
+
+    def decode(tokens, factor):
+        scale = {"python": 1, "cpu": 1, "link": 1, slowed: factor}
+        for _ in range(tokens):
+            timing = simulate(truth, scheduler.shares(1))
+            python = timing.python if timing.cpu else timing.seconds  # the driver's queue is full
+            link = truth.rates.gpu.link / scale["link"] if timing.link else None
+            scheduler.observe(
+                1, Observed(python * scale["python"], timing.cpu * scale["cpu"], link)
+            )
+        return simulate(truth, scheduler.shares(1)).seconds
+
+    best = decode(0, 1)
+    assert decode(4, 200) > 1.1 * best
+    assert decode(400, 1) < 1.05 * best
