@@ -8,8 +8,9 @@ NATIVE = $(shell find csrc -name '*.cpp' -o -name '*.h')
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# Idle threads must sleep, or the workers' pools would spin against each other.
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

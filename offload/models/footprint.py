@@ -104,7 +104,7 @@ class Footprint:
         return sum(part(call, chunk, itemsize) for part in parts)
 
     def _builds_scores(self, itemsize: int) -> bool:
-        """Of CUDA's fused kernels, only flash attention takes grouped heads, and only in 16 bits."""
+        """Of CUDA's fused kernels, only flash attention takes grouped heads, in 16 bits."""
         is_fused = self.cached_heads == self.heads or (self.has_flash_attention and itemsize == 2)
         return self.builds_scores or (self.is_on_gpu and not is_fused)
 

@@ -113,7 +113,8 @@ def test_a_product_too_large_for_the_gpu_runs_on_the_cpu(gpu, medium, expected):
     least = offload.plan(medium, **FLOAT32, ctx_size=8192).least_gpu_budget_bytes
     with pytest.raises(offload.BudgetError) as refusal:
         offload.load(medium, gpu=1000, **FLOAT32)
-    assert (limit := refusal.value.least_bytes) < least
+    limit = refusal.value.least_bytes
+    assert limit < least
     with vram_within(gpu, limit):
         assert error(offload.load(medium, gpu=limit, **FLOAT32), expected, token_ids(8, 60)) < 1e-4
 

@@ -167,7 +167,8 @@ def test_a_process_budget_too_small_for_cuda_runs_on_the_cpu(gpu, monkeypatch, l
 def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypatch, medium):
     monkeypatch.setattr(hardware, "probe_gpu", gpu_probe.probe_gpu)
     monkeypatch.setattr(gpu_probe, "_SAMPLE_BYTES", 8 * 2**20)
-    assert gpu.name in invoke("probe", "--save", path := tmp_path / "mine.json").out
+    path = tmp_path / "mine.json"
+    assert gpu.name in invoke("probe", "--save", path).out
     assert read_machine(path).card.name == gpu.name
     budgets = {"gpu": offload.plan(medium).least_gpu_budget_bytes + 40 * 10**6, "ram": "1GB"}
     here, described = (offload.plan(medium, **budgets, **m) for m in ({}, {"machine": path}))

@@ -1,11 +1,13 @@
 """Cores and container limits, on sysfs trees written after the kernel's documentation."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+import offload
 from offload.kernels.levels import choose_level
-from offload.memory import probe
+from offload.memory import probe, system
 from offload.memory.cpu import best_thread_count
 from offload.memory.system import system_memory
 
@@ -134,3 +136,21 @@ def test_the_probe_is_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypat
     assert probe.probe(choose_level(), tmp_path, [], 2**26).ram != first.ram
     assert json.loads((tmp_path / "probe.json").read_text())["version"] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["probe.json"]
+
+
+@pytest.mark.parametrize(
+    ("path", "is_wsl", "is_slow"),
+    [("/mnt/my c/m", True, True), ("/home/m", True, False), ("/mnt/my c/m", False, False)],
+)
+def test_a_windows_drive_is_known_by_its_mount(tmp_path, monkeypatch, path, is_wsl, is_slow):
+    (mounts := tmp_path / "mounts").write_text(
+        "/dev/sdc / ext4 rw 0 0\nC:\\134 /mnt/my\\040c 9p rw,aname=drvfs 0 0\n"
+    )
+    monkeypatch.setattr(system, "is_wsl", lambda: is_wsl)
+    assert system.is_on_windows_drive(Path(path), mounts) is is_slow
+
+
+def test_a_model_on_a_windows_drive_is_warned_of(monkeypatch, caplog, llama):
+    monkeypatch.setattr("offload.models.opening.is_on_windows_drive", lambda _: True)
+    offload.load(llama)
+    assert "Windows drive" in caplog.text
