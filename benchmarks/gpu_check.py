@@ -86,7 +86,7 @@ class Check:
         command = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
         command += [f"--basetemp={self.work / 'tests'}"]
         if not self.is_real:  # `make test` runs all of them there
-            return [*command, "tests/gpu/test_placements.py", "-k", "every_placement"]
+            return [*command, "tests/gpu/test_placements.py", "-k", "every_placement and 0.4"]
         workers = min(7, (os.cpu_count() or 1) // 2 - 1)
         if workers > 1 and importlib.util.find_spec("xdist"):
             command = ["env", "OMP_NUM_THREADS=2", *command, "-n", str(workers)]

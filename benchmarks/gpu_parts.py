@@ -41,7 +41,7 @@ class Part:
         self._findings: dict[str, Any] = {}
         self.absence = _use_stand_in_without_gpu()
         self.is_real = not self.absence
-        self.prompt = [index * 7919 % 1000 for index in range(512 if self.is_real else 40)]
+        self.prompt = [index * 7919 % 1000 for index in range(512 if self.is_real else 80)]
         self.new_tokens, self.repeats = (48, 3) if self.is_real else (3, 1)
 
     def report(self, title: str, value: object) -> None:
