@@ -21,10 +21,17 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTHON = [sys.executable, "-P"]
+PYTHON = [sys.executable, "-P", "-u"]
 LIMIT_SECONDS = 470
 # In order, with the most that each may take. They are the functions of gpu_parts.py, but for one.
-PARTS = {"machine": 90, "tests": 150, "placements": 120, "accelerate": 300, "drive": 60}
+PARTS = {
+    "machine": 60,
+    "model": 120,
+    "tests": 120,
+    "placements": 100,
+    "accelerate": 170,
+    "drive": 60,
+}
 
 
 class Check:
@@ -120,7 +127,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
-    parser.add_argument("--skip", action="append", default=[], choices=list(PARTS)[1:])
+    parser.add_argument("--skip", action="append", default=[], choices=list(PARTS)[2:])
     arguments = parser.parse_args()
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "offload")
     cache = Path(os.environ.get("OFFLOAD_CACHE") or home).expanduser().absolute()

@@ -21,8 +21,7 @@ from offload.base import cuda
 from offload.base.errors import NoGpuError
 from offload.base.sizes import MB, MIB, format_size
 from offload.benchmarking import worker
-from offload.benchmarking.report import format_report
-from offload.benchmarking.suite import Benchmark, run_benchmark
+from offload.benchmarking.job import Job
 from offload.benchmarking.synthetic import write_random_llama
 from offload.cli.probe import probe
 from offload.hybrid.scheduler import Scheduler
@@ -37,7 +36,7 @@ TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
 
 class Part:
     def __init__(self, name: str, work: Path, out: Path) -> None:
-        self.model, self.out, self._path = work / "model", out, work / f"{name}.json"
+        self.folder, self.out, self._path = work / "model", out, work / f"{name}.json"
         self._findings: dict[str, Any] = {}
         self.absence = _use_stand_in_without_gpu()
         self.is_real = not self.absence
@@ -51,77 +50,55 @@ class Part:
     @property
     def third(self) -> int:
         """Of the model. A tiny one needs more than that for its activations."""
-        size = (self.model / "model.safetensors").stat().st_size // 3
-        return size if self.is_real else size + offload.plan(self.model).least_gpu_budget_bytes
+        size = (self.folder / "model.safetensors").stat().st_size // 3
+        return size if self.is_real else size + offload.plan(self.folder).least_gpu_budget_bytes
 
     def machine(self) -> None:
-        """Also writes the model that the later parts use."""
         if self.absence:
             self.report("Stand-in", self.absence)
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
         self.report("Software", f"{versions}, Python {platform.python_version()}")
-        self.model.mkdir()
         with mock.patch("offload.cli.common.emit") as emit:
-            probe(self.model, save=self.out / "machine.json")
+            probe(self.folder.parent, save=self.out / "machine.json")
         self.report("Probe", "\n".join(call.args[0] for call in emit.call_args_list))
+
+    def model(self) -> None:
+        """Writes the one that the later parts use."""
+        self.folder.mkdir()
         layers = max(4, min(LAYERS, (system_memory().available - 3000 * MB) // LAYER_BYTES))
         sizes = LLAMA_7B | {"num_hidden_layers": layers, "vocab_size": VOCABULARY}
         if not self.is_real:
             sizes = TINY | {"num_hidden_layers": 4, "vocab_size": 1000}
         names = {"architectures": ["LlamaForCausalLM"], "dtype": torch.bfloat16}
-        write_random_llama(self.model, transformers.LlamaConfig(**sizes, **names))
+        write_random_llama(self.folder, transformers.LlamaConfig(**sizes, **names))
         os.sync()  # or the later parts' reads would wait for the writing
-        self.report("Plan", str(offload.plan(self.model, gpu=self.third)))
 
     def placements(self) -> None:
         """The link's rate, the scheduler beside simpler ones, the budget, and the answer."""
         budget, before, start = self.third, process_bytes(), time.perf_counter()
-        model = offload.load(self.model, gpu=budget)
+        model = offload.load(self.folder, gpu=budget)
         self.report("Loading", f"{time.perf_counter() - start:.1f} s")
-        self._streaming(model)
+        self.report("Plan", str(offload.plan(self.folder, gpu=budget)))
         self._schedules(model)
-        stats = offload.stats(model)
-        besides = peak_process_bytes() - before - stats.peak_bytes
+        worker.generate(model, self.prompt, 1)
+        besides = peak_process_bytes() - before - offload.stats(model).peak_bytes
         self.report("RAM beyond the model's own, for CUDA", format_size(max(0, besides)))
         self._check_vram(budget)
-        self._count_calls(model)
-        self._compare(model)
+        self._streaming(model)
+        try:
+            self._count_calls(model)
+        finally:
+            self._compare(model)
 
     def accelerate(self) -> None:
-        benchmark = Benchmark(
-            model=str(self.model),
-            # accelerate cannot use the stand-in, and nor can the benchmark's own processes.
-            gpu=str(self.third) if self.is_real else None,
-            peers=["accelerate"],
-            prompt_tokens=len(self.prompt),
-            new_tokens=self.new_tokens,
-            most_seconds=25,
-            repeats=self.repeats,
-        )
-        result = run_benchmark(benchmark, print)
-        self.report(
-            "With VRAM for a third" if self.is_real else "On the CPU", format_report(result)
-        )
-        ours, theirs = result["results"]
-        assert not ours["error"], ours["error"]
-        assert not theirs["error"], theirs["error"]
-        if not self.is_real:
-            return
-        targets = {
-            "Decode": ("tokens_per_second", 3),
-            "Prefill": ("prefill_tokens_per_second", 1.5),
-        }
-        for title, (field, target) in targets.items():
-            runs = [", ".join(f"{run[field]:.4g}" for run in row["runs"]) for row in (ours, theirs)]
-            ratio = f"{ours[field] / theirs[field]:.2f}x accelerate (target {target}x)"
-            self.report(title, f"{ratio}; runs of {runs[0]} against {runs[1]}")
+        self._race(self.third, {"Decode": 3, "Prefill": 1.5})
 
     def drive(self) -> None:
         """All four at once: a third of the model in VRAM, most of the rest in RAM."""
-        plan = offload.plan(self.model, gpu=(budget := self.third))
+        plan = offload.plan(self.folder, gpu=(budget := self.third))
         ram = plan.least_budget_bytes + int(0.85 * plan.resident_bytes)
-        plan = offload.plan(self.model, gpu=budget, ram=ram)
-        model = offload.load(self.model, gpu=budget, ram=ram)
+        plan = offload.plan(self.folder, gpu=budget, ram=ram)
+        model = offload.load(self.folder, gpu=budget, ram=ram)
         worker.generate(model, self.prompt, 1)
         prefill = len(self.prompt) / worker.generate(model, self.prompt, 1).first_token_seconds
         seen: list[offload.Stats] = []
@@ -138,9 +115,38 @@ class Part:
         self._check_vram(budget)
         self._compare(model)
 
+    def _race(self, budget: int, targets: dict[str, float]) -> None:
+        """Each engine is loaded once, since taking turns would pass the check's time."""
+        gpu = str(budget) if self.is_real else None  # accelerate cannot use the stand-in
+        sizes = str(self.folder), self.prompt, 32, self.new_tokens
+        job = Job("accelerate", *sizes, None, "auto", torch.get_num_threads(), False, gpu, 21)
+        runs: dict[str, dict[str, list[float]]] = {}
+
+        def measure(engine: str, model: Any) -> None:
+            rates = runs[engine] = {"Decode": [], "Prefill": []}
+            for _ in range(self.repeats):
+                run = worker.time_model(model, job)
+                rates["Decode"].append(run.tokens_per_second)
+                rates["Prefill"].append(run.prefill_tokens_per_second)
+                for phase, found in rates.items():
+                    listed = ", ".join(f"{rate:.4g}" for rate in found)
+                    self.report(f"{phase} by {engine}, in tokens/s", listed)
+            if run.peak_vram_bytes:
+                self.report(f"Peak VRAM of {engine}", format_size(run.peak_vram_bytes))
+
+        measure("offload", model := offload.load(self.folder, gpu=budget))
+        self._check_vram(budget)
+        offload.close(model)
+        if self.is_real:
+            torch.cuda.reset_peak_memory_stats()
+        with worker.open_with_transformers(job) as model:
+            measure("accelerate", model)
+        for phase, target in targets.items() if self.is_real else ():
+            ours, theirs = (statistics.median(rates[phase]) for rates in runs.values())
+            self.report(phase, f"{ours / theirs:.2f}x accelerate (target {target}x)")
+
     def _streaming(self, model: Any) -> None:
         """The limit is torch's own copy of large pinned tensors."""
-        worker.generate(model, self.prompt, 1)
         ours, limits = [], []
         for _ in range(2 * self.repeats - 1):
             sent = offload.stats(model).link_bytes
@@ -191,9 +197,17 @@ class Part:
 
         worker.generate(model, self.prompt[:32], 6, on_token)
         names = [event.name for event in profile.events() if event.name.startswith("cu")]
-        words = ("Launch", "Memcpy", "EventSynchronize", "StreamSynchronize", "Malloc")
+        words = (
+            "Launch",
+            "Memcpy",
+            "EventSynchronize",
+            "StreamSynchronize",
+            "DeviceSynchronize",
+            "Malloc",
+            "Free",
+        )
         counts = ", ".join(f"{sum(word in name for name in names)} {word}" for word in words)
-        self.report("CUDA calls in a token", counts)
+        self.report("CUDA calls in a token (the profiler adds a DeviceSynchronize)", counts)
         self.report("Waits that offload counted in it", tokens[4].syncs - tokens[3].syncs)
 
     def _compare(self, model: Any) -> None:
@@ -210,7 +224,9 @@ class Part:
         ours = logits(model)
         exact = logits(model.float())
         offload.close(model)
-        reference = logits(offload.load(self.model, gpu=0, ram="1GB", dtype=torch.float32))
+        if not (kept := self.folder.with_suffix(".logits")).exists():
+            torch.save(logits(offload.load(self.folder, gpu=0, ram="1GB", dtype="float32")), kept)
+        reference = torch.load(kept, weights_only=True)
         errors = [((each - reference).norm() / reference.norm()).item() for each in (exact, ours)]
         self.report(
             "Error against the CPU", f"{errors[0]:.1e} in float32, {errors[1]:.1e} as timed"

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import torch
 
-from offload.base.device import Event, Gpu, Lane
+from offload.base.device import Event, Gpu, Lane, is_shortage
 from offload.base.errors import NoGpuError, first_line
 from offload.base.sizes import MIB
 
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+_PORTABLE = 1  # cudaHostRegisterPortable
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-started)."
 
@@ -50,11 +50,12 @@ class CudaGpu(Gpu):
             # This fails on a card that is too old for this torch.
             self._tiny = torch.zeros(1, device=self.device)
         except RuntimeError as error:
-            is_full = "out of memory" in str(error)
+            is_full = is_shortage(error)
             mend = "Close the programs that use it." if is_full else _INSTALL_TORCH
             raise NoGpuError(
                 f"torch cannot use {self.device}: {first_line(error)}. {mend}"
             ) from None
+        self._last_stream = self.stream(Lane.COMPUTE)
         self.name = properties.name
         self.has_bf16 = properties.major >= 8
         # torch gives cuBLAS 32 MiB from Hopper on and 8 before, and allocates in 20 MiB segments.
@@ -93,7 +94,7 @@ class CudaGpu(Gpu):
 
     def pin(self, address: int, length: int) -> bool:
         with torch.cuda.device(self._index):
-            status = torch.cuda.cudart().cudaHostRegister(address, length, _PORTABLE_AND_MAPPED)
+            status = torch.cuda.cudart().cudaHostRegister(address, length, _PORTABLE)
         return self._succeeded(status)
 
     def unpin(self, address: int) -> None:
@@ -103,6 +104,7 @@ class CudaGpu(Gpu):
 
     def drain(self) -> None:
         if os.getpid() == self._process:  # a forked child runs finalizers too, and has no CUDA
+            self._follow_last_stream()
             super().drain()
 
     def event(self, is_timed: bool = False) -> Event:
@@ -119,16 +121,27 @@ class CudaGpu(Gpu):
         finally:
             torch._C._accelerator_setStream(previous)
             if index != self._index:  # setting a stream also sets its device
-                torch.cuda.set_device(index)
+                torch.cuda._maybe_exchange_device(index)  # `set_device` would make a context there
 
-    def mapped(self, address: int, length: int) -> torch.Tensor:
-        storage = torch._C._construct_storage_from_data_pointer(address, self.device, length)
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+    def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        # Not by `pin`: under WSL2, registered memory has another address on the device. Memory
+        # from cudaHostAlloc has the same one wherever addressing is unified.
+        try:
+            with torch.cuda.device(self._index):
+                host = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:
+            self._succeeded(1)
+            return None
+        storage = torch._C._construct_storage_from_data_pointer(
+            host.data_ptr(), self.device, length
+        )
+        return host, torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
 
     @contextlib.contextmanager
     def running_a_model(self) -> Iterator[None]:
         """From Hopper on, torch prefers cuDNN's attention, which compiles for each new length of
         the KV cache: 83 ms a token on an H100. A user who leaves only that one on keeps it."""
+        self._follow_last_stream()
         flags = torch.backends.cuda
         was_enabled = flags.cudnn_sdp_enabled()
         has_others = flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()
@@ -138,6 +151,12 @@ class CudaGpu(Gpu):
         finally:
             if was_enabled:
                 flags.enable_cudnn_sdp(True)
+
+    def _follow_last_stream(self) -> None:
+        """The compute lane stays in order when the user changes the current stream."""
+        if (stream := self.stream(Lane.COMPUTE)) != self._last_stream:
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream
 
     def _succeeded(self, status: Any) -> bool:
         if int(status):
@@ -157,6 +176,8 @@ def choose_index(asked: int | None) -> int:
             "and a CUDA build of torch.",
             is_expected=True,
         )
+    if torch.cuda._is_in_bad_fork():
+        raise NoGpuError("CUDA was started before this process forked. Use 'spawn' instead.")
     nvml = _start_nvml()
     if not torch.cuda.is_available():
         if not torch.cuda.device_count():

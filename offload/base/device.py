@@ -10,6 +10,12 @@ import torch
 CPU = torch.device("cpu")
 
 
+def is_shortage(error: BaseException) -> bool:
+    """torch's allocator has an exception for a full card. The driver and the libraries do not."""
+    signs = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 class Lane(Enum):
     """A stream. Work in one lane runs in order; only events order it against the other."""
 
@@ -75,8 +81,13 @@ class Gpu(ABC):
         """In the copy lane. Pinned sources are read later; others, before this returns."""
 
     @abstractmethod
-    def mapped(self, address: int, length: int) -> torch.Tensor:
-        """Pinned RAM as a tensor of bytes on the device, which kernels reach over the link."""
+    def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """New pinned bytes, as a CPU tensor and as one that kernels reach over the link. The second
+        does not keep them alive. None if the system refuses."""
+
+    def unmap(self, host: torch.Tensor) -> None:
+        """Before the last reference to mapped bytes is dropped."""
+        self.drain()
 
     def running_a_model(self) -> AbstractContextManager[None]:
         """Applies the settings under which a model runs best here."""

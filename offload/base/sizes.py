@@ -28,14 +28,15 @@ _SIZE = re.compile(r"(\d{1,24}\.?\d*|\.\d+)\s*(?:(%)|([kmgt])(i?)b?|b?)", re.IGN
 def parse_size(size: Size, name: str, whole: int | None = None) -> int:
     """Bytes from a number, "12GB", "11.5 GiB", "12g", or a percentage of `whole`."""
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        if math.isfinite(size) and float(size) >= 0:
+        if math.isfinite(size) and (float(size) >= 1 or size == 0):  # 0.5 is no way to say half
             return math.floor(size)
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number, percent, prefix, binary = match.groups()
         if not percent:
             power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-            return int(Decimal(number) * (1024 if binary else 1000) ** power)
-        if whole is not None and Decimal(number) <= 100:
+            if not 0 < (count := Decimal(number) * (1024 if binary else 1000) ** power) < 1:
+                return int(count)
+        elif whole is not None and Decimal(number) <= 100:
             return int(Decimal(number) * whole / 100)
     forms = "'12GB', '11.5 GiB', '500m'" + (", '60%'" if whole is not None else "")
     raise UsageError(f"{name}={size!r} is not a size. Write it like {forms} or a number of bytes.")

@@ -15,7 +15,7 @@ class Job:
     threads: int
     trust_remote_code: bool = False
     gpu: str | None = None  # a budget; None is the CPU only
-    most_seconds: float | None = None  # for decoding
+    most_seconds: float | None = None  # ends a slow engine's decoding early
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -128,6 +130,12 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
 
 
 def run_transformers(job: Job) -> Measurement:
+    with open_with_transformers(job) as model:
+        return time_model(model, job)
+
+
+@contextmanager
+def open_with_transformers(job: Job) -> Iterator[Any]:
     """All in RAM, or with accelerate's offloading."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
@@ -140,7 +148,8 @@ def run_transformers(job: Job) -> Measurement:
     auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
     if job.engine == "transformers":
         model = auto.from_pretrained(job.model, dtype=job.dtype, **options)
-        return time_model(model.cuda() if job.gpu else model, job)
+        yield model.cuda() if job.gpu else model
+        return
     budget = check_size(job.ram)
     room = system_memory().available if budget is None else budget - process_bytes()
     limits: dict[int | str, int] = {"cpu": max(MB, room - _ACCELERATE_WORKSPACE)}
@@ -149,14 +158,13 @@ def run_transformers(job: Job) -> Measurement:
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         # In the stored dtype, which lets it read the checkpoint in place and keep the most.
-        model = auto.from_pretrained(
+        yield auto.from_pretrained(
             job.model,
             device_map="auto",
             max_memory=limits,
             offload_folder=folder,
             **options,
         )
-        return time_model(model, job)
 
 
 def run_llama_cpp(job: Job) -> Measurement:

@@ -52,9 +52,9 @@ class GpuUse:
 
     @property
     def exchange_bytes(self) -> int:
-        """Of pinned RAM, each way."""
+        """Of pinned RAM, each way. torch allocates it in powers of two."""
         wanted = min(_MOST_EXCHANGE_BYTES, EXCHANGED_TOKENS * self.needs.token_bytes)
-        return round_up(max(wanted, 1), 4096)
+        return 1 << (max(wanted, 4096) - 1).bit_length()
 
     @property
     def overhead(self) -> int:

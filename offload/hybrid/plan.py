@@ -78,7 +78,8 @@ class Plan:
             self.no_gpu_reason and f"No GPU is used. {self.no_gpu_reason}",
             self.gpu
             and f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu} "
-            f"(the least that works is {format_size(self.least_gpu_budget_bytes)})",
+            f"(the least that {'holds the activations' if is_on_gpu else 'works'} is "
+            f"{format_size(self.least_gpu_budget_bytes)})",
             f"Budget {format_size(self.budget_bytes)} "
             f"(the least that works is {format_size(self.least_budget_bytes)})",
             *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),

@@ -10,10 +10,7 @@ import weakref
 import torch
 
 from offload.base.device import Gpu, Lane
-from offload.base.native import tensor_at
 from offload.base.sizes import round_up
-from offload.memory.arena import Arena
-from offload.memory.pins import Pins
 
 _MOST_VIEWS = 256
 
@@ -23,14 +20,11 @@ class Exchange:
 
     def __init__(self, gpu: Gpu, half_bytes: int) -> None:
         self.half_bytes = half_bytes
-        arena, pins = Arena(2 * half_bytes, huge_pages=False), Pins(gpu)
-        pins.pin([arena.address, arena.address + 2 * half_bytes])
-        self.close = weakref.finalize(self, _release, pins, arena)
-        self.close.atexit = False
-        self._capacity = 0 if pins.is_refused else half_bytes
         with torch.inference_mode(False):
-            self._host = tensor_at(arena.address, 2 * half_bytes)
-            self._mapped = gpu.mapped(arena.address, 2 * half_bytes) if self._capacity else None
+            self._sides = list(gpu.map(2 * half_bytes) or ())  # the host's, and the device's
+        self._capacity = half_bytes if self._sides else 0
+        self.close = weakref.finalize(self, _release, gpu, self._sides)
+        self.close.atexit = False
         self._arrived = gpu.event()
         self._views: dict[tuple[int, torch.Size, torch.dtype], tuple[torch.Tensor, ...]] = {}
         self.syncs = 0
@@ -85,17 +79,16 @@ class Exchange:
 
     def _view(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         if (views := self._views.get(key := (offset, shape, dtype))) is None:
-            assert self._mapped is not None
             if len(self._views) >= _MOST_VIEWS:
                 self._views.clear()
             taken = slice(offset, offset + math.prod(shape) * dtype.itemsize)
             with torch.inference_mode(False):
-                sides = self._host[taken], self._mapped[taken]
-                views = tuple(side.view(dtype).view(shape) for side in sides)
+                views = tuple(side[taken].view(dtype).view(shape) for side in self._sides)
             self._views[key] = views
         return views
 
 
-def _release(pins: Pins, arena: Arena) -> None:
-    pins.close()
-    arena.release()
+def _release(gpu: Gpu, sides: list[torch.Tensor]) -> None:
+    if sides:
+        gpu.unmap(sides[0])
+        sides.clear()

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
+from offload.base.device import is_shortage
 from offload.base.sizes import format_size
 from offload.memory.budget import Budget, vram_margin
 from offload.memory.governor import Governor
@@ -64,7 +63,7 @@ class VramGovernor(Ledger):
             self._governor.run(self._grow, lambda _: None, True)
 
     def retreat(self) -> bool:
-        """After torch.OutOfMemoryError, gives some weights up. False if there were none to give."""
+        """After a shortage, gives some weights up. False if there were none to give."""
         return self._governor.run(self._retreat)
 
     def _retreat(self) -> bool:
@@ -101,7 +100,9 @@ class VramGovernor(Ledger):
     def _grow(self, on_read: Callable[[int], object], rebalances: bool) -> None:
         try:
             self.tier.grow(self.allowance, on_read)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
             self._retreat()
         if rebalances:
             self._governor.rebalance()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offload.base.device import CPU
+from offload.base.device import CPU, is_shortage
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
 from offload.hybrid.gpu_use import GpuUse
@@ -63,7 +63,9 @@ class Draft:
             settle(
                 self.model, choice.gpu.device if choice and choice.use.holds_activations else CPU
             )
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
             raise BudgetError(
                 "Another program has taken the GPU's memory. Close it, or pass gpu=0."
             ) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from offload.base import cuda, native
-from offload.base.device import Gpu
+from offload.base.device import Gpu, is_shortage
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.base.sizes import MB, ProcessSize, Size, format_size
@@ -65,13 +65,13 @@ class Hardware:
         if self.request.is_off:
             return None
         try:
-            if self.machine:
-                if self.machine.card is None:
-                    raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
-                return self.machine.card
-            index = find_gpu(self.request.index)
+            if self.machine and self.machine.card is None:
+                raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
+            index = 0 if self.machine else find_gpu(self.request.index)
             if not self.request.is_explicit:
                 _require_ram_for_cuda(ram, least_ram)
+            if self.machine:
+                return self.machine.card
             self.gpu = gpu = open_gpu(index)
         except NoGpuError as error:
             if self.request.is_explicit:
@@ -111,7 +111,9 @@ class Hardware:
         room = min(ram_room, vram_room, self.gpu.memory()[1] // 2, system_memory().available // 2)
         try:
             return replace(rates, gpu=probe_gpu(self.gpu, self.level, room, refresh))
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
             raise NoGpuError(
                 f"{self.gpu.name} has no memory left. Close the programs that use it, or run on "
                 "the CPU with gpu=0 (--gpu 0)."

@@ -153,16 +153,16 @@ def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None
                 after_each()
 
 
-def prepare_undo(cache: Any) -> Callable[[], None] | None:
-    """What takes a pass back, wherever it stopped. None if a layer overwrites its past."""
+def prepare_undo(cache: Any) -> Callable[[], bool]:
+    """What takes a pass back, wherever it stopped. It fails if a layer overwrites its past."""
     if cache is not None and not hasattr(cache, "layers"):
-        return None
+        return lambda: False
     layers = list(layers_of(cache))
     if any(type(each) is not GrowingLayer and not _is_unused(each) for each in layers):
-        return None
+        return lambda: False
     before = [copy.deepcopy(each) if _is_unused(each) else each.get_seq_length() for each in layers]
 
-    def undo() -> None:
+    def undo() -> bool:
         if cache is not None:
             del cache.layers[len(layers) :]
         for layer, old in zip(layers, before, strict=True):
@@ -170,6 +170,7 @@ def prepare_undo(cache: Any) -> Callable[[], None] | None:
                 layer.keys, layer.values = layer.keys[..., :old, :], layer.values[..., :old, :]
             else:
                 layer.__dict__ = vars(copy.deepcopy(old))
+        return True
 
     return undo
 

@@ -53,6 +53,7 @@ class Passes:
         self._positions = position_limit(model)
         self._context = ctx_size or (context_limit(model.config) if self._generates else None)
         self._retained = Retained(workspace, footprint)
+        self._prompts = 0  # that `generate` has been given
 
     def install(self, model: Any) -> None:
         self._surround(model, "forward", self._run)
@@ -83,14 +84,23 @@ class Passes:
                 with self._outermost:
                     try:
                         self._retained.reset()
-                        if not (vram := self._workspace.vram):
-                            return call()
-                        with vram.tier.gpu.running_a_model():
-                            return retrying(vram, None, call, can_repeat=False)
+                        return self._call_outermost(call, kwargs.get("streamer") is not None)
                     finally:
                         self._retained.reset()
 
         setattr(module, name, MethodType(method, module))
+
+    def _call_outermost(self, call: Callable[[], Any], has_streamer: bool) -> Any:
+        workspace = self._workspace
+        if not (vram := workspace.vram):
+            return call()
+        passes, prompts = workspace.passes, self._prompts
+
+        def has_left_no_trace() -> bool:
+            return workspace.passes == passes and not (has_streamer and self._prompts != prompts)
+
+        with vram.tier.gpu.running_a_model():
+            return retrying(vram, call, has_left_no_trace)
 
     def _generate(
         self,
@@ -101,6 +111,7 @@ class Passes:
     ) -> Any:
         inputs = args[0] if args else kwargs.get(model.main_input_name, kwargs.get("inputs"))
         self._retained.begin_generation(model, inputs, kwargs)
+        self._prompts += 1
         return generate(*args, **kwargs)
 
     def _encode(
@@ -135,7 +146,8 @@ class Passes:
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         kv_cache.grow_in_place(cache)
         run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
-        return retrying(vram, cache, run) if (vram := self._workspace.vram) else run()
+        vram = self._workspace.vram
+        return retrying(vram, run, kv_cache.prepare_undo(cache)) if vram else run()
 
     def _run_once(
         self,

@@ -1,29 +1,25 @@
-"""When the GPU runs out of memory in a pass: weights make way, and the pass runs again."""
+"""When the GPU runs out of memory in a call: weights make way, and the call runs again."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from offload.base.device import is_shortage
 from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
 from offload.memory.vram_governor import VramGovernor
-from offload.models import kv_cache
 
 
-def retrying(
-    vram: VramGovernor, cache: Any, run: Callable[[], Any], can_repeat: bool = True
-) -> Any:
-    undo = kv_cache.prepare_undo(cache) if can_repeat else None
+def retrying(vram: VramGovernor, run: Callable[[], Any], take_back: Callable[[], bool]) -> Any:
+    """`take_back` undoes what a failed run did, and says whether it could."""
     while True:
         try:
             return run()
-        except torch.OutOfMemoryError:
-            pass  # out here, the failed pass's tensors are freed
-        if undo:
-            undo()
-        has_shrunk = vram.retreat()
-        if not (has_shrunk and undo):
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
+        # Out here, the failed run's tensors are freed.
+        can_repeat, has_shrunk = take_back(), vram.retreat()
+        if not (has_shrunk and can_repeat):
             gpu = vram.tier.gpu
             mend = "Weights have made way, so call it again" if has_shrunk else "Shorten the input"
             raise BudgetError(

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from unittest import mock
 
 import pynvml
@@ -54,6 +55,13 @@ def test_without_a_gpu_it_says_why_once_or_refuses(machine, caplog, llama, state
             offload.load(llama, **request)
 
 
+def test_a_forked_child_does_not_touch_cuda(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    with pytest.raises(NoGpuError, match="spawn"):
+        cuda.choose_index(None)
+
+
 def test_cards_are_numbered_as_cuda_sees_them(machine):
     machine(cards=2)
     assert [cuda.choose_index(asked) for asked in (None, 0, 1)] == [0, 0, 1]
@@ -73,11 +81,11 @@ def test_a_card_is_found_without_its_driver(tmp_path, vendor, kind, is_card):
 
 
 def test_cudnn_attention_is_off_only_while_a_model_runs():
-    gpu, attention = cuda.CudaGpu.__new__(cuda.CudaGpu), torch.nn.attention
-    with gpu.running_a_model():
+    running, attention = partial(cuda.CudaGpu.running_a_model, mock.Mock()), torch.nn.attention
+    with running():
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled()
-    with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION), gpu.running_a_model():
+    with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION), running():
         assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -90,7 +98,8 @@ def test_cudnn_attention_is_off_only_while_a_model_runs():
         ({"gpu": "1GB", "max_memory": {0: "1GB"}}, "not both"),
         ({"max_memory": {0: "1GB", 1: "1GB"}}, "one GPU"),
         ({"device": "cuda:1", "max_memory": {0: "1GB"}}, "is for GPU 0"),
-        ({"gpu": "lots"}, "not a size"),
+        ({"gpu": 0.5}, "not a size.*60%"),
+        ({"gpu": "0.5"}, "not a size.*60%"),
     ],
 )
 def test_a_request_that_makes_no_sense(llama, options, cause):

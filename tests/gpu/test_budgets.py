@@ -241,6 +241,26 @@ def test_vram_that_is_taken_in_a_pass(gpu, caplog, medium, expected):
     assert error(model, expected, token_ids()) < 1e-4
 
 
+def test_vram_that_is_taken_before_the_inputs_have_moved(standin, medium):
+    model = offload.load(medium, gpu=with_room_for(medium, 150 * MB), **FLOAT32)
+    expected = model.generate(token_ids(), **GREEDY)
+    with unseen_shortage(standin, 0):
+        assert torch.equal(model.generate(token_ids(), **GREEDY), expected)
+
+
+def test_a_library_that_finds_no_memory_is_a_shortage_too(gpu, medium, expected):
+    model = offload.load(medium, gpu=with_room_for(medium, 150 * MB), **FLOAT32)
+    whole, failures = offload.stats(model).vram_bytes, ["CUBLAS_STATUS_ALLOC_FAILED"]
+
+    def fail_once(*_):
+        if failures:
+            raise RuntimeError(f"CUDA error: {failures.pop()} when calling `cublasCreate(handle)`")
+
+    model.model.norm.register_forward_hook(fail_once)
+    assert error(model, expected, token_ids()) < 1e-4
+    assert offload.stats(model).vram_bytes < whole
+
+
 def test_wsl_gets_more_headroom(standin, monkeypatch, llama):
     usual = offload.plan(llama).gpu_budget_bytes
     monkeypatch.setattr(budget_module, "is_wsl", lambda: True)

@@ -49,6 +49,14 @@ def test_a_users_logits_processor_sees_the_inputs_device(model, reference):
     )
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the stand-in has no user streams")
+def test_calls_on_a_users_own_streams(gpu, model, reference):
+    ids = token_ids(2, 20)
+    for stream in (torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
+
+
 def test_a_static_cache_is_not_compiled(model, reference):
     found = model.generate(token_ids(), cache_implementation="static", **GREEDY)
     assert torch.equal(found, reference.generate(token_ids(), **GREEDY))

@@ -90,6 +90,12 @@ def test_more_ram_a_faster_drive_and_more_vram_each_buy_speed(model):
     assert "Simulated for rtx3060" in invoke("plan", model, "--machine", "rtx3060").out
 
 
+def test_ram_too_small_for_cuda_is_planned_on_the_cpu(model, monkeypatch):
+    monkeypatch.setattr("offload.models.hardware.CUDA_HOST_BYTES", 10**12)
+    outcome = invoke("plan", model, "--machine", "rtx3060", "--ram", "20GB")
+    assert "CUDA itself takes RAM" in outcome.out
+
+
 def test_an_unknown_machine_and_a_drive_without_one(model):
     assert "laptop-8gb, rtx3060" in invoke("plan", model, "--machine", "rtx9").err
     assert "changes the machine of" in invoke("plan", model, "--drive", "7GB").err

@@ -106,9 +106,16 @@ class Card(Gpu):
             backend.as_host_tensor(target).copy_(source)
             self._finish_crossing(source, Lane.COPY, False, is_pinned)
 
-    def mapped(self, address, length):
-        self._require_pinned(address, address + length)
-        return backend.as_device_tensor(tensor_at(address, length), Allocation(self, 0, True))
+    def map(self, length):
+        host = torch.empty(length, dtype=torch.uint8)
+        if not self.pin(host.data_ptr(), length):
+            return None
+        same = tensor_at(host.data_ptr(), length)
+        return host, backend.as_device_tensor(same, Allocation(self, 0, True))
+
+    def unmap(self, host):
+        super().unmap(host)
+        self.unpin(host.data_ptr())
 
     # What follows is called by the backend, and by the hooks of `watch`.
 
