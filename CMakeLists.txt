@@ -14,9 +14,11 @@ nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
   csrc/io/read_queue.cpp
   csrc/kernels/levels.cpp
+  csrc/kernels/mixture.cpp
   csrc/kernels/portable.cpp
   csrc/kernels/product.cpp)
-target_compile_options(_native PRIVATE -O3 -Wall -Wextra)
+# Nothing reads the floating-point flags, and keeping them would stop loops from being vectorised.
+target_compile_options(_native PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # torch is imported first, so libgomp.so.1 resolves to its copy and both use one thread pool.

@@ -3,8 +3,9 @@
     python benchmarks/gpu_check.py OUT_DIR
 
 It needs no network. It builds the native core if that is not installed, runs the device tests, and
-times a 7B-sized model of random weights beside accelerate. That takes 14 GB of drive (in
-OFFLOAD_CACHE, or ~/.cache/offload) and as much RAM; with less RAM, the model gets fewer layers.
+times a 7B-sized model and a mixture of experts, of random weights, beside accelerate. That takes
+14 GB of drive (in OFFLOAD_CACHE, or ~/.cache/offload) and as much RAM; with less RAM, the first
+model gets fewer layers.
 Without a GPU it runs, at a tiny size, on the stand-in that the tests use.
 """
 
@@ -31,6 +32,7 @@ PARTS = {
     "placements": 100,
     "accelerate": 170,
     "drive": 60,
+    "experts": 140,
 }
 
 

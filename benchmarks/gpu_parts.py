@@ -6,9 +6,11 @@ A part fails on a wrong answer or a broken budget. Speeds are only reported, bes
 import json
 import os
 import platform
+import shutil
 import statistics
 import sys
 import time
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,8 +24,10 @@ from offload.base.errors import NoGpuError
 from offload.base.sizes import MB, MIB, format_size
 from offload.benchmarking import worker
 from offload.benchmarking.job import Job
-from offload.benchmarking.synthetic import write_random_llama
+from offload.benchmarking.report import describe_experts
+from offload.benchmarking.synthetic import write_random
 from offload.cli.probe import probe
+from offload.experts import runner
 from offload.hybrid.scheduler import Scheduler
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 from offload.models import hardware
@@ -32,6 +36,22 @@ from offload.models.runtime import runtimes_of
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
 LAYER_BYTES, LAYERS, VOCABULARY = 405 * MB, 32, 32000
 TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+MIXTURE = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 6,
+    "head_dim": 128,
+    "vocab_size": VOCABULARY,
+}
+TINY_MIXTURE = TINY | {
+    "moe_intermediate_size": 128,
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 1000,
+}
 
 
 class Part:
@@ -70,7 +90,7 @@ class Part:
         if not self.is_real:
             sizes = TINY | {"num_hidden_layers": 4, "vocab_size": 1000}
         names = {"architectures": ["LlamaForCausalLM"], "dtype": torch.bfloat16}
-        write_random_llama(self.folder, transformers.LlamaConfig(**sizes, **names))
+        write_random(self.folder, transformers.LlamaConfig(**sizes, **names))
         os.sync()  # or the later parts' reads would wait for the writing
 
     def placements(self) -> None:
@@ -115,11 +135,27 @@ class Part:
         self._check_vram(budget)
         self._compare(model)
 
-    def _race(self, budget: int, targets: dict[str, float]) -> None:
+    def experts(self) -> None:
+        """A few layers of Qwen3-30B-A3B's shape, with a quarter of their experts in VRAM."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder = self.folder.with_name("mixture")
+        self.folder.mkdir()
+        sizes = MIXTURE if self.is_real else TINY_MIXTURE
+        names = {"architectures": ["Qwen3MoeForCausalLM"], "dtype": torch.bfloat16}
+        write_random(self.folder, transformers.Qwen3MoeConfig(**sizes, **names))
+        os.sync()
+        whole = offload.plan(self.folder)
+        experts = whole.expert_bytes * sizes["num_experts"] // sizes["num_experts_per_tok"]
+        budget = whole.least_gpu_budget_bytes + whole.weight_bytes - experts * 3 // 4
+        self.report("Plan", str(offload.plan(self.folder, gpu=budget)))
+        self._race(budget, {"Decode": 5}, is_mixture=True)
+
+    def _race(self, budget: int, targets: dict[str, float], is_mixture: bool = False) -> None:
         """Each engine is loaded once, since taking turns would pass the check's time."""
         gpu = str(budget) if self.is_real else None  # accelerate cannot use the stand-in
         sizes = str(self.folder), self.prompt, 32, self.new_tokens
-        job = Job("accelerate", *sizes, None, "auto", torch.get_num_threads(), False, gpu, 21)
+        job = Job("accelerate", *sizes, None, "auto", torch.get_num_threads(), gpu=gpu)
+        job = replace(job, most_seconds=14 if is_mixture else 21, samples=is_mixture)
         runs: dict[str, dict[str, list[float]]] = {}
 
         def measure(engine: str, model: Any) -> None:
@@ -131,11 +167,16 @@ class Part:
                 for phase, found in rates.items():
                     listed = ", ".join(f"{rate:.4g}" for rate in found)
                     self.report(f"{phase} by {engine}, in tokens/s", listed)
+            if run.ram_hit_rate is not None:
+                self.report("Experts, in the last run", describe_experts(asdict(run)))
             if run.peak_vram_bytes:
                 self.report(f"Peak VRAM of {engine}", format_size(run.peak_vram_bytes))
 
         measure("offload", model := offload.load(self.folder, gpu=budget))
         self._check_vram(budget)
+        if is_mixture:
+            self._expert_schedules(model, job)
+            self._compare(model, is_mixture)
         offload.close(model)
         if self.is_real:
             torch.cuda.reset_peak_memory_stats()
@@ -176,6 +217,14 @@ class Part:
         medians = (f"{name} {statistics.median(found):.3g}" for name, found in rates.items())
         self.report("Decode in tokens/s, by what is not in VRAM", ", ".join(medians))
 
+    def _expert_schedules(self, model: Any, job: Job) -> None:
+        choices = {"run on the CPU": lambda *_: (0, 0), "are copied": lambda *a: (len(a[2]), 0)}
+        for name, choose in choices.items():
+            with mock.patch.object(runner, "count_to_copy", choose):
+                run = worker.time_model(model, job)
+            rates = f"{run.tokens_per_second:.3g}, prefill {run.prefill_tokens_per_second:.0f}"
+            self.report(f"When all experts outside VRAM {name}", f"decode {rates}")
+
     def _check_vram(self, budget: int) -> None:
         peak = torch.cuda.max_memory_reserved() if self.is_real else hardware.open_gpu(0).peak
         self.report("Peak VRAM", f"{format_size(peak)} of {format_size(budget)}")
@@ -210,7 +259,7 @@ class Part:
         self.report("CUDA calls in a token (the profiler adds a DeviceSynchronize)", counts)
         self.report("Waits that offload counted in it", tokens[4].syncs - tokens[3].syncs)
 
-    def _compare(self, model: Any) -> None:
+    def _compare(self, model: Any, is_mixture: bool = False) -> None:
         """With the same model on the CPU alone, which the tests hold against transformers."""
         ids = torch.tensor([self.prompt[:24]])
 
@@ -232,7 +281,8 @@ class Part:
             "Error against the CPU", f"{errors[0]:.1e} in float32, {errors[1]:.1e} as timed"
         )
         assert errors[0] < 1e-3, "the answer differs in float32"
-        assert errors[1] < 0.25, "the answer differs by more than 16-bit rounding can explain"
+        most = 0.5 if is_mixture else 0.25  # a random router's near ties turn on rounding
+        assert errors[1] < most, "the answer differs by more than 16-bit rounding can explain"
 
 
 def _pinned_copy_rate(length: int = 32 * MIB, copies: int = 64) -> float:

@@ -9,6 +9,7 @@
 
 #include "io/read_queue.h"
 #include "kernels/levels.h"
+#include "kernels/mixture.h"
 #include "kernels/parallel.h"
 #include "kernels/product.h"
 
@@ -17,6 +18,15 @@ using namespace offload;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 static char* at(uintptr_t address) { return reinterpret_cast<char*>(address); }
+
+using ListedBlocks = std::vector<std::tuple<uintptr_t, Index, Index>>;
+
+static std::vector<Block> blocks_of(const ListedBlocks& listed) {
+  std::vector<Block> blocks;
+  for (const auto& [address, first_row, rows] : listed)
+    blocks.push_back({at(address), first_row, rows});
+  return blocks;
+}
 
 static void bind_kernels(nb::module_& module) {
   module.def("levels", [] {
@@ -45,18 +55,41 @@ static void bind_kernels(nb::module_& module) {
              int out_format, bool transposed) {
             new (self) Product(supported_kernels().at(level), threads,
                                {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
-                                Format(weight_format), Format(out_format), transposed});
+                                Format(weight_format), Format(out_format), transposed, nullptr});
           },
           WithoutGil())
       .def(
           "multiply",
-          [](Product& self, const std::vector<std::tuple<uintptr_t, Index, Index>>& listed) {
-            std::vector<Block> blocks;
-            for (const auto& [address, first_row, rows] : listed)
-              blocks.push_back({at(address), first_row, rows});
-            self.multiply(blocks);
-          },
+          [](Product& self, const ListedBlocks& listed) { self.multiply(blocks_of(listed)); },
           WithoutGil());
+}
+
+static void bind_experts(nb::module_& module) {
+  nb::class_<Gate>(module, "Gate")
+      .def(nb::init<bool, bool, int, float, float, float, float, float, float>());
+  nb::class_<ExpertShape>(module, "ExpertShape")
+      .def("__init__", [](ExpertShape* self, Index hidden, Index width, int weight_format,
+                          int bias_format, bool up_transposed, bool down_transposed, Gate gate) {
+        new (self) ExpertShape{
+            hidden,          width, Format(weight_format), Format(bias_format), up_transposed,
+            down_transposed, gate};
+      });
+  nb::class_<Expert>(module, "Expert")
+      .def("__init__", [](Expert* self, Index index, const ListedBlocks& up,
+                          const ListedBlocks& down, uintptr_t up_bias, uintptr_t down_bias) {
+        new (self) Expert{index, blocks_of(up), blocks_of(down), at(up_bias), at(down_bias)};
+      });
+  module.def(
+      "run_experts",
+      [](int level, int threads, const ExpertShape& shape, uintptr_t x, int x_format, Index tokens,
+         Index top_k, uintptr_t chosen, uintptr_t weights, uintptr_t sums,
+         const std::vector<const Expert*>& experts) {
+        run_experts(supported_kernels().at(level), threads, shape,
+                    {at(x), Format(x_format), tokens, top_k, reinterpret_cast<int64_t*>(chosen),
+                     reinterpret_cast<float*>(weights), reinterpret_cast<double*>(sums)},
+                    experts);
+      },
+      WithoutGil());
 }
 
 static void bind_reads(nb::module_& module) {
@@ -74,7 +107,17 @@ static void bind_reads(nb::module_& module) {
           },
           WithoutGil())
       .def("promote", &ReadQueue::promote, WithoutGil())
-      .def("wait", &ReadQueue::wait, WithoutGil())
+      .def(
+          "wait",
+          [](ReadQueue& self, int64_t ticket, double seconds) {
+            // The compute threads sleep too. Left idle they would spin, and take cores from the
+            // reads.
+            if (!self.ends_within(ticket, 0))
+              on_all_threads([&] { self.ends_within(ticket, seconds); });
+            return self.wait(ticket, 0);
+          },
+          WithoutGil())
+      .def("withdraw", &ReadQueue::withdraw, WithoutGil())
       .def("cancel", &ReadQueue::cancel, WithoutGil())
       .def("cancel_all", &ReadQueue::cancel_all, WithoutGil())
       .def("stop", &ReadQueue::stop, WithoutGil())
@@ -85,5 +128,6 @@ static void bind_reads(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false); // a model may well be open when the interpreter exits
   bind_kernels(module);
+  bind_experts(module);
   bind_reads(module);
 }

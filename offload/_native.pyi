@@ -22,11 +22,56 @@ class Product:
     ) -> None: ...
     def multiply(self, blocks: Sequence[tuple[int, int, int]], /) -> None: ...
 
+class Gate:
+    def __init__(
+        self, has_up: bool, interleaved: bool, relu_power: int, /, *numbers: float
+    ) -> None: ...
+
+class ExpertShape:
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        weight_format: int,
+        bias_format: int,
+        up_transposed: bool,
+        down_transposed: bool,
+        gate: Gate,
+        /,
+    ) -> None: ...
+
+class Expert:
+    def __init__(
+        self,
+        index: int,
+        up: Sequence[tuple[int, int, int]],
+        down: Sequence[tuple[int, int, int]],
+        up_bias: int,
+        down_bias: int,
+        /,
+    ) -> None: ...
+
+def run_experts(
+    level: int,
+    threads: int,
+    shape: ExpertShape,
+    x: int,
+    x_format: int,
+    tokens: int,
+    top_k: int,
+    chosen: int,
+    weights: int,
+    sums: int,
+    experts: Sequence[Expert],
+    /,
+) -> None: ...
+
 class ReadQueue:
     def __init__(self, threads: int, piece: int, window: int, /) -> None: ...
     def submit(self, reads: Sequence[tuple[int, int, int, int, int]], priority: int, /) -> int: ...
     def promote(self, ticket: int, /) -> None: ...
     def wait(self, ticket: int, seconds: float, /) -> int | None: ...
+    def withdraw(self, ticket: int, /) -> bool: ...
     def cancel(self, ticket: int, /) -> None: ...
     def cancel_all(self) -> None: ...
     def stop(self) -> None: ...

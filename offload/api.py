@@ -40,6 +40,7 @@ def load(
     ctx_size: int | None = None,
     threads: int | None = None,
     model_class: type | None = None,
+    expert_profile: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> PreTrainedModel:
     """Opens a checkpoint in place, as a model of its own transformers class.
@@ -56,10 +57,13 @@ def load(
         ctx_size: The longest prompt to accept. The budget must hold a context this long.
         threads: For torch and the kernels. By default, one for each physical core.
         model_class: A model class or Auto class to use instead of the one that the config names.
+        expert_profile: For a mixture of experts, a small file that remembers which are used most.
+            It is read if it exists, and written when the model is closed or the process ends.
         **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`
             and `attn_implementation`, and settings of the model's config.
     """
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
+    keywords["expert_profile"] = expert_profile
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).load()
@@ -122,7 +126,7 @@ def wrap(
         needs = Draft.of(name, module, store, card).needs
         use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
         # The module's own weights are about to be freed.
-        budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.demand.total)
+        budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.whole_bytes)
         file = spill.write()
     except BaseException:
         spill.restore()

@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from support.mixtures import write_mixture
 from support.tiny import write_tiny, write_tokenizer
 
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
+from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.cyclic import CyclicStream
 from offload.models import hardware, weight
 
@@ -55,6 +57,26 @@ def streaming(monkeypatch):
 
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
     monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
+
+
+@pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    """A folder with a tiny Qwen3-MoE of 24 experts, and the model as transformers loads it."""
+    model_class = write_mixture(folder := tmp_path_factory.mktemp("mixture"), "qwen3_moe")
+    write_tokenizer(folder)
+    return folder, model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.fixture
+def slots(monkeypatch):
+    """Sets how many experts RAM holds at most. With none, they stream."""
+    ram_slots = ExpertNeeds.ram_slots
+
+    def hold(count):
+        monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
+        monkeypatch.setattr(ExpertNeeds, "ram_slots", lambda *a: min(count, ram_slots(*a)))
+
+    return hold
 
 
 @pytest.fixture(scope="session")

@@ -80,12 +80,25 @@ void ReadQueue::promote(int64_t ticket) {
   if (!pieces.empty()) startable_.notify_one();
 }
 
-std::optional<int> ReadQueue::wait(int64_t ticket, double seconds) {
+bool ReadQueue::ends_within(int64_t ticket, double seconds) {
   std::unique_lock lock(mutex_);
   const auto done = [&] { return is_over(ticket); };
-  if (!finished_.wait_for(lock, std::chrono::duration<double>(seconds), done)) return std::nullopt;
+  return seconds ? finished_.wait_for(lock, std::chrono::duration<double>(seconds), done) : done();
+}
+
+std::optional<int> ReadQueue::wait(int64_t ticket, double seconds) {
+  if (!ends_within(ticket, seconds)) return std::nullopt;
+  std::lock_guard lock(mutex_);
   const auto batch = batches_.extract(ticket);
   return batch ? batch.mapped().status : ECANCELED;
+}
+
+bool ReadQueue::withdraw(int64_t ticket) {
+  std::lock_guard lock(mutex_);
+  if (is_over(ticket) || batches_.at(ticket).has_started) return false;
+  take_queued(ticket, 0);
+  batches_.erase(ticket);
+  return true;
 }
 
 void ReadQueue::cancel(int64_t ticket) {
@@ -131,6 +144,7 @@ void ReadQueue::work() {
     std::deque<Piece>& queue = *next_queue();
     const Piece piece = queue.front();
     queue.pop_front();
+    batches_.at(piece.ticket).has_started = true;
     if (in_flight_ == 0) busy_since_ = Clock::now();
     in_flight_ += piece.read.length;
     if (next_queue()) startable_.notify_one();

@@ -33,8 +33,12 @@ public:
   int64_t submit(const std::vector<Read>& reads, int priority);
   // Moves what has not started to priority 0.
   void promote(int64_t ticket);
+  // Whether the reads are done within that time. Several threads may ask at once.
+  bool ends_within(int64_t ticket, double seconds);
   // Gives 0, an errno or kEndOfFile and forgets the ticket; nothing if the time runs out first.
   std::optional<int> wait(int64_t ticket, double seconds);
+  // Forgets a ticket of which nothing has started, and says whether it did. Never blocks.
+  bool withdraw(int64_t ticket);
   // On return from either, nothing more is written for the cancelled tickets.
   void cancel(int64_t ticket);
   void cancel_all();
@@ -53,6 +57,7 @@ private:
   struct Batch {
     int64_t unfinished = 0;
     int status = 0;
+    bool has_started = false;
   };
 
   void work();

@@ -50,6 +50,43 @@ template <class V> void narrow_to_bf16(const float* source, char* target, Index 
   }
 }
 
+inline float at_most(float value, float most) { return value > most ? most : value; } // keeps NaN
+inline float at_least(float value, float least) { return value < least ? least : value; }
+
+// 1 / (1 + e^-x) to about one rounding, in arithmetic that the compiler can vectorise.
+inline float sigmoid(float x) {
+  constexpr float rounder = 12582912.f; // adding it leaves a whole number in the low bits
+  const float power = at_least(at_most(-x, 80.f), -80.f), shifted = power * 1.44269504f + rounder;
+  const float twos = shifted - rounder, rest = power - twos * 0.693359375f + twos * 2.12194440e-4f;
+  float series = 1.f;
+  UNROLL for (int n = 7; n > 0; --n) series = 1.f + series * (rest * (1.f / n));
+  uint32_t bits;
+  std::memcpy(&bits, &shifted, 4);
+  bits = (bits + 127) << 23;
+  float scale;
+  std::memcpy(&scale, &bits, 4);
+  return x < -80.f ? 0.f : 1.f / (1.f + series * scale);
+}
+
+template <Index Step>
+void activate_every(const Gate gate, const float* __restrict source, float* __restrict target,
+                    Index width) {
+  for (Index i = 0; i < width; ++i) {
+    const float g = at_most(source[i * Step], gate.limit), relu = at_least(g, 0.f);
+    const float smooth = g * sigmoid(g * (gate.linear + gate.cubic * g * g));
+    const float sharp = relu * (gate.relu_power == 2 ? relu : 1.f);
+    target[i] = at_most(gate.relu_power ? sharp : smooth, gate.cap);
+  }
+  if (!gate.has_up) return;
+  const float* up = source + (Step == 2 ? 1 : width);
+  for (Index i = 0; i < width; ++i)
+    target[i] *= at_least(at_most(up[i * Step], gate.up_limit), -gate.up_limit) + gate.up_offset;
+}
+
+inline void activate(const Gate& gate, const float* source, float* target, Index width) {
+  (gate.interleaved ? activate_every<2> : activate_every<1>)(gate, source, target, width);
+}
+
 // Every row is summed in the same order whatever R and T are, so neither the split into units
 // nor the thread count changes a result.
 template <class V, Format F, bool OneStream, int R, int T>
@@ -232,6 +269,7 @@ template <class V> Kernels make_kernels(const char* name) {
           {tile<V, 1>, tile<V, 2>},
           {nullptr, nullptr},
           narrow_to_bf16<V>,
+          activate,
           transpose<V>,
           prefers_one_stream() ? sum<V, 0> : sum<V, 2>};
 }

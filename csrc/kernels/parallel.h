@@ -36,4 +36,12 @@ template <class Task> void parallel_for(Index count, [[maybe_unused]] int thread
   for (Index n = 0; n < count; ++n) task(n);
 }
 
+// Runs the action on every one of those threads.
+template <class Action> void on_all_threads(Action action) {
+#ifdef _OPENMP
+#pragma omp parallel
+#endif
+  action();
+}
+
 } // namespace offload

@@ -50,7 +50,8 @@ Product::Product(const Kernels& kernels, int threads, const Operands& op)
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
       tiled_(op.tokens > kDotTokens), per_word_(tiled_ && uses_pairs(kernels, op) ? 2 : 1),
       x_words_(round_up(ceil_div(op.inputs, per_word_), kMaxLanes)),
-      row_stride_((op.transposed ? op.outputs : op.inputs) * weight_.element_size) {
+      row_stride_((op.transposed ? op.outputs : op.inputs) * weight_.element_size),
+      token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1) {
   const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
   storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
   x_ = storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float);
@@ -63,11 +64,15 @@ Product::Product(const Kernels& kernels, int threads, const Operands& op)
       std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
 }
 
+const char* Product::token(Index t) const {
+  const Index row_bytes = op_.inputs * kernels_.formats[int(op_.x_format)].element_size;
+  return op_.x + (op_.x_rows ? op_.x_rows[t] : t) * row_bytes;
+}
+
 void Product::widen_activations() {
   const FormatKernels& format = kernels_.formats[int(op_.x_format)];
   for (Index t = 0; t < op_.tokens; ++t)
-    to_words(format, 1, op_.x + t * op_.inputs * format.element_size, op_.inputs, x_ + t * x_words_,
-             x_words_);
+    to_words(format, 1, token(t), op_.inputs, x_ + t * x_words_, x_words_);
 }
 
 // Lays the activations out as [tile][word][token in the tile].
@@ -80,51 +85,54 @@ void Product::pack_activations() {
     const Index count = std::min(depth * per_word_, op_.inputs - word * per_word_);
     float* rows = tile_scratch().by_token;
     for (Index t = 0; t < width; ++t) {
-      const Index element = (first_token + t) * op_.inputs + word * per_word_;
+      const Index skipped = word * per_word_ * format.element_size;
       float* row = rows + t * kPanelDepth;
       if (first_token + t >= op_.tokens) std::fill_n(row, depth, 0.f);
-      else to_words(format, per_word_, op_.x + element * format.element_size, count, row, depth);
+      else to_words(format, per_word_, token(first_token + t) + skipped, count, row, depth);
     }
     kernels_.transpose(rows, kPanelDepth, x_ + first_token * x_words_ + word * width, width, width,
                        depth);
   });
 }
 
-Index Product::outputs_per_task(const std::vector<Block>& blocks, Index token_groups) const {
-  if (!tiled_) return op_.transposed ? round_up(ceil_div(op_.outputs, threads_), 128) : kDotOutputs;
+Index Product::outputs_per_task(const std::vector<Block>& blocks, int threads) const {
+  if (!tiled_) return op_.transposed ? round_up(ceil_div(op_.outputs, threads), 128) : kDotOutputs;
   Index outputs = 0;
   for (const Block& block : blocks) outputs += block.rows;
   if (op_.transposed) outputs = op_.outputs;
-  const Index balanced = ceil_div(outputs * token_groups, 4 * threads_);
-  return std::min(round_up(balanced, kOutputStep), kTaskOutputs);
+  const Index balanced = ceil_div(outputs * token_groups_, 4 * threads);
+  return std::clamp(round_up(balanced, kOutputStep), kOutputStep, kTaskOutputs);
 }
 
 void Product::multiply(const std::vector<Block>& blocks) {
-  const Index groups = tiled_ ? ceil_div(op_.tokens, kTaskTokens) : 1;
-  const Index step = outputs_per_task(blocks, groups);
-  std::vector<Part> parts;
-  const auto run_parts = [&] {
-    parallel_for(parts.size() * groups, threads_, [&](Index task) {
-      const Part& part = parts[task / groups];
-      if (tiled_) multiply_tiles(part, task % groups * kTaskTokens);
-      else if (op_.transposed) multiply_columns(part);
-      else multiply_rows(part);
-    });
-    parts.clear();
-  };
-  for (const Block& block : blocks) {
-    if (op_.transposed) {
-      for (Index i = 0; i < op_.outputs; i += step)
-        parts.push_back({block.data + i * weight_.element_size, i, std::min(step, op_.outputs - i),
-                         block.first_row, block.rows});
-      run_parts(); // these blocks all add to the same outputs, so they take turns
-    } else {
+  parallel_for(divide(blocks, threads_), threads_, [&](Index task) { run(task); });
+}
+
+Index Product::divide(const std::vector<Block>& blocks, int threads) {
+  const Index step = outputs_per_task(blocks, threads);
+  parts_.clear();
+  if (op_.transposed) { // the blocks all add to the same outputs, so one task takes them in turn
+    parts_per_task_ = std::max<Index>(1, blocks.size());
+    for (Index i = 0; i < op_.outputs; i += step)
+      for (const Block& block : blocks)
+        parts_.push_back({block.data + i * weight_.element_size, i, std::min(step, op_.outputs - i),
+                          block.first_row, block.rows});
+  } else {
+    for (const Block& block : blocks)
       for (Index i = 0; i < block.rows; i += step)
-        parts.push_back({block.data + i * row_stride_, block.first_row + i,
-                         std::min(step, block.rows - i), 0, op_.inputs});
-    }
+        parts_.push_back({block.data + i * row_stride_, block.first_row + i,
+                          std::min(step, block.rows - i), 0, op_.inputs});
   }
-  run_parts();
+  return parts_.size() / parts_per_task_ * token_groups_;
+}
+
+void Product::run(Index task) const {
+  for (Index i = 0; i < parts_per_task_; ++i) {
+    const Part& part = parts_[task / token_groups_ * parts_per_task_ + i];
+    if (tiled_) multiply_tiles(part, task % token_groups_ * kTaskTokens);
+    else if (op_.transposed) multiply_columns(part);
+    else multiply_rows(part);
+  }
 }
 
 void Product::multiply_rows(const Part& part) const {

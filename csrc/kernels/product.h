@@ -20,7 +20,8 @@ struct Operands {
   char* out;        // [tokens][outputs], f32 or bf16; f32 when `transposed`
   Index tokens, inputs, outputs;
   Format x_format, weight_format, out_format;
-  bool transposed; // the weight is stored [inputs][outputs] instead of [outputs][inputs]
+  bool transposed;     // the weight is stored [inputs][outputs] instead of [outputs][inputs]
+  const Index* x_rows; // the row of x for each token, or null for 0, 1, 2, ...
 };
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;
@@ -30,6 +31,11 @@ public:
   Product(const Kernels& kernels, int threads, const Operands& operands);
   void multiply(const std::vector<Block>& blocks);
 
+  // The same in two steps, for a caller that threads over several products. `divide` gives the
+  // number of tasks, enough to keep `threads` busy. Any thread may then `run` each of them.
+  Index divide(const std::vector<Block>& blocks, int threads);
+  void run(Index task) const;
+
 private:
   // The part of the product that one task computes.
   struct Part {
@@ -37,6 +43,7 @@ private:
     Index first_output, outputs, first_input, inputs;
   };
 
+  const char* token(Index t) const;
   void widen_activations();
   void pack_activations();
   void multiply_rows(const Part& part) const;
@@ -44,7 +51,7 @@ private:
   void multiply_tiles(const Part& part, Index first_token) const;
   void fill_panel(const Part& part, Index output, Index word, Index depth, float* panel) const;
   void write(Index token, const Part& part, float* sums) const;
-  Index outputs_per_task(const std::vector<Block>& blocks, Index token_groups) const;
+  Index outputs_per_task(const std::vector<Block>& blocks, int threads) const;
 
   const Kernels& kernels_;
   const FormatKernels& weight_;
@@ -54,9 +61,12 @@ private:
   const Index per_word_;   // elements in a 32-bit word of a tile: two with native bf16
   const Index x_words_;    // words of one token, padded
   const Index row_stride_; // bytes of one stored row
+  const Index token_groups_;
   std::unique_ptr<float[]> storage_;
   float* x_;
   std::vector<float> bias_;
+  std::vector<Part> parts_;
+  Index parts_per_task_ = 1;
 };
 
 } // namespace offload

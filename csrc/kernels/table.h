@@ -38,6 +38,15 @@ struct FormatKernels {
   void (*axpy)(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride);
 };
 
+// What lies between an expert's two products. With g = min(gate, limit), the gate's activation is
+// g * sigmoid(linear * g + cubic * g^3), or max(g, 0)^relu_power; it is at most `cap`. That is
+// multiplied by clamp(up, -up_limit, up_limit) + up_offset.
+struct Gate {
+  bool has_up, interleaved;
+  int relu_power; // 0, 1 or 2
+  float linear, cubic, limit, cap, up_limit, up_offset;
+};
+
 // sums[row][token] += panel[row] . x[..][token], for `tile_rows` rows and two vectors of tokens.
 using Tile = void (*)(const float* panel, const float* x, Index depth, float* sums);
 
@@ -49,6 +58,7 @@ struct Kernels {
   Tile tile[2];      // indexed by the number of token vectors in use, less one
   Tile pair_tile[2]; // the same on words of two bf16; null without native bf16
   void (*narrow_to_bf16)(const float* source, char* target, Index count);
+  void (*activate)(const Gate& gate, const float* source, float* target, Index width);
   // Both sizes are multiples of `lanes`.
   void (*transpose)(const float* source, Index source_stride, float* target, Index target_stride,
                     Index rows, Index columns);

@@ -16,6 +16,7 @@ class Job:
     trust_remote_code: bool = False
     gpu: str | None = None  # a budget; None is the CPU only
     most_seconds: float | None = None  # ends a slow engine's decoding early
+    samples: bool = False  # for random weights, whose greedy answer would repeat one routing
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,8 @@ class Measurement:
     drive_bytes_per_second: float | None = None
     drive_limit_bytes_per_second: float | None = None
     share_of_limit: float | None = None
+    # Of a mixture's experts, in the timed decoding.
+    vram_hit_rate: float | None = None
+    ram_hit_rate: float | None = None
+    prefetch_precision: float | None = None
+    stalled_share: float | None = None

@@ -31,6 +31,8 @@ def format_report(result: dict[str, Any]) -> str:
         if row["peak_vram_bytes"]:
             peak = format_size(row["peak_vram_bytes"])
             lines.append(f"{row['engine']}, {row['memory']}, peak VRAM: {peak}")
+        if row["ram_hit_rate"] is not None:
+            lines.append(f"{row['engine']}, {row['memory']}, experts: {describe_experts(row)}")
         if row["error"]:
             lines.append(f"{row['engine']}, {row['memory']}, failed: {row['error']}")
     has_peers = any(row["engine"] != "offload" for row in result["results"])
@@ -38,7 +40,22 @@ def format_report(result: dict[str, Any]) -> str:
         lines.append(
             "\n--ram does not stop a peer from using the page cache. --free gives equal memory."
         )
+    if result["has_false_routing"]:
+        lines.append(
+            "\nllama-bench makes up its tokens, which choose other experts than text does. Leave "
+            "out --llama-bench to give llama-cpp-python the same prompt."
+        )
     return "\n".join(lines)
+
+
+def describe_experts(row: dict[str, Any]) -> str:
+    shares = {
+        "in VRAM": row["vram_hit_rate"] or None,
+        "in RAM": row["ram_hit_rate"],
+        "of guesses right": row["prefetch_precision"],
+        "of the time stalled": row["stalled_share"],
+    }
+    return ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share is not None)
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

@@ -115,6 +115,7 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
         "context": min(benchmark.context, len(prompt)),
         "new_tokens": benchmark.new_tokens,
         "repeats": benchmark.repeats,
+        "has_false_routing": bool(opening.needs.experts and benchmark.llama_bench and gguf),
         "results": rows,
     }
 

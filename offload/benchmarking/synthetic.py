@@ -1,10 +1,10 @@
-"""A Llama-shaped checkpoint of random weights, for measuring a machine with no network."""
+"""A checkpoint of random weights, for measuring a machine with no network."""
 
 import random
 from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 
 from offload.base.folders import require_space
 from offload.models.saving import slices_of
@@ -32,13 +32,13 @@ def write_synthetic(folder: Path, size: int) -> None:
         vocab_size=8 * width,
         max_position_embeddings=32768,
     )
-    write_random_llama(folder, config)
+    write_random(folder, config)
 
 
-def write_random_llama(folder: Path, config: LlamaConfig) -> None:
+def write_random(folder: Path, config: PreTrainedConfig) -> None:
     """Matrices are cut from one pool of random numbers, since drawing billions takes minutes."""
     with torch.device("meta"):
-        shapes = LlamaForCausalLM(config).to(torch.bfloat16).state_dict()
+        shapes = AutoModelForCausalLM.from_config(config).to(torch.bfloat16).state_dict()
     require_space(folder, sum(meta.nbytes for meta in shapes.values()), _PURPOSE, _MEND)
     config.save_pretrained(folder)
     pool, starts = torch.empty(_POOL_ELEMENTS, dtype=torch.bfloat16), random.Random(0)

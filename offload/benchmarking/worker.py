@@ -24,7 +24,7 @@ _COMPARED_TOKENS = 12
 
 
 def generate(
-    model: Any, ids: list[int], count: int, on_token: Any = None, max_time: float | None = None
+    model: Any, ids: list[int], count: int, on_token: Any = None, **options: Any
 ) -> TokenClock:
     import torch
 
@@ -35,10 +35,8 @@ def generate(
             attention_mask=torch.ones(1, len(ids), dtype=torch.long, device=model.device),
             min_new_tokens=count,
             max_new_tokens=count,
-            max_time=max_time,
-            do_sample=False,
-            num_beams=1,
             streamer=clock,
+            **{"do_sample": False, "num_beams": 1} | options,
         )
     return clock
 
@@ -46,12 +44,31 @@ def generate(
 def time_model(model: Any, job: Job) -> Measurement:
     import torch
 
+    from offload.models.runtime import find_runtimes
+
     generate(model, job.prompt, 1)  # as llama-bench warms up
     prefill = generate(model, job.prompt, 1).first_token_seconds
-    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, None, job.most_seconds)
-    rate = clock.tokens_per_second or 0
+    mixtures, first = [each for each in find_runtimes(model) if each.mixture], list[Any]()
+
+    def note_start() -> None:
+        if mixtures and not first:
+            first.append(mixtures[0].stats().experts)
+
+    options = {"max_time": job.most_seconds, "do_sample": job.samples}
+    clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, note_start, **options)
     vram = torch.cuda.max_memory_reserved() if job.gpu and torch.cuda.is_available() else None
-    return Measurement(len(job.prompt) / prefill, prefill, rate, peak_process_bytes(), vram)
+    rates = len(job.prompt) / prefill, prefill, clock.tokens_per_second or 0
+    result = Measurement(*rates, peak_process_bytes(), vram)
+    if not (first and first[0] and (last := mixtures[0].stats().experts)):
+        return result
+    experts = last - first[0]
+    return replace(
+        result,
+        vram_hit_rate=experts.vram_hit_rate,
+        ram_hit_rate=experts.ram_hit_rate,
+        prefetch_precision=experts.prefetch_precision,
+        stalled_share=experts.stall_seconds / (clock.decode_seconds or 1),
+    )
 
 
 def run_offload(job: Job) -> Measurement:
@@ -111,10 +128,12 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
         return result
 
     rates, limits = [], []
+    # A mixture that is asked the same again would find its experts cached.
+    starts = iter(job.prompt * _DRIVE_ROUNDS)
     for _ in range(_DRIVE_ROUNDS):
         seen.clear()
         clock = generate(
-            model, prompt[:1], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
+            model, [next(starts)], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
         )
         rates.append((seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds)
         limits.append(

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -43,6 +44,10 @@ def run(
     dtype: common.Dtype = "auto",
     ctx_size: common.CtxSize = None,
     threads: common.Threads = None,
+    expert_profile: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
+    ] = None,
     revision: common.Revision = None,
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
@@ -69,6 +74,7 @@ def run(
         dtype=dtype,
         ctx_size=ctx_size,
         threads=threads,
+        expert_profile=expert_profile,
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
@@ -98,6 +104,8 @@ def run(
         else:
             emit("")
             note(_summary(reply, after.bytes_read - before.bytes_read, peak, after.gpu_peak_bytes))
+            if after.experts and before.experts:
+                note(f"Experts: {after.experts - before.experts}.")
 
     if prompt is not None:
         answer(prompt)

@@ -21,8 +21,8 @@ MODEL_LAUNCHES = 6
 _PYTHON_FOR_A_LAUNCH = 2.0  # a launch among modules and handles, against the probe's bare one
 _HANDOFF_LAUNCHES = 8
 _PARCEL_LAUNCHES = 7
-_SMALL_KERNEL_SECONDS = 2.5e-6  # the least that any kernel keeps the GPU
-_CONVERSION_TRAFFIC = 5  # bytes that cross VRAM for each one that is widened and then multiplied
+SMALL_KERNEL_SECONDS = 2.5e-6  # the least that any kernel keeps the GPU
+CONVERSION_TRAFFIC = 5  # bytes that cross VRAM for each one that is widened and then multiplied
 _SLOWEST_CONTENDED = 0.25
 
 
@@ -180,12 +180,12 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     per_byte = _gpu_seconds_per_byte(setting, gpu, matrix, flops_per_byte)
     return _Step(
         python=(python + queued * gpu.launch_seconds) * setting.host_scale,
-        other=(own + 2 * crosses) * _SMALL_KERNEL_SECONDS + setting.is_on_gpu * cache / gpu.kernel,
-        resident=share.resident and share.resident * per_byte + _SMALL_KERNEL_SECONDS,
+        other=(own + 2 * crosses) * SMALL_KERNEL_SECONDS + setting.is_on_gpu * cache / gpu.kernel,
+        resident=share.resident and share.resident * per_byte + SMALL_KERNEL_SECONDS,
         parcels=parcels,
         issue=(_PARCEL_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
         copy=parcel / gpu.link,
-        multiply=parcel * per_byte + _SMALL_KERNEL_SECONDS,
+        multiply=parcel * per_byte + SMALL_KERNEL_SECONDS,
         cpu=cpu,
         read=read,
         launches=own + bool(share.resident) + parcels + 2 * crosses,
@@ -196,6 +196,6 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
 def _gpu_seconds_per_byte(
     setting: Setting, gpu: GpuRates, matrix: MatrixWork, flops_per_byte: float
 ) -> float:
-    traffic = 1 if matrix.itemsize == setting.itemsize else _CONVERSION_TRAFFIC
+    traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
     flops = gpu.flops if setting.itemsize == 2 else gpu.float32_flops
     return max(traffic / gpu.kernel, flops_per_byte / flops)

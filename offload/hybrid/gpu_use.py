@@ -46,8 +46,8 @@ class GpuUse:
     @property
     def scratch_bytes(self) -> int:
         """For weights that are stored in another dtype than the activations'."""
-        least = 2 * self.needs.demand.largest_unit
-        wanted = min(_MOST_SCRATCH_BYTES, self.needs.demand.total // 128)
+        least = 2 * max(self.needs.demand.largest_unit, self.needs.experts.largest_unit)
+        wanted = min(_MOST_SCRATCH_BYTES, self.needs.whole_bytes // 128)
         return round_up(max(least, wanted, 1), 256)
 
     @property
@@ -73,9 +73,15 @@ class GpuUse:
         least = least_ring(needs.demand.largest_unit).bytes
         usual = room - min(working.usual, self.budget.limit // _MOST_HEADROOM)
         cycle = sum(matrix.length for matrix in needs.matrices)
+        cycle += needs.experts.vram_total * self.holds_activations
         if usual < cycle <= room - working.cache - working.step:
             return cycle
         return max(least, usual)
+
+    def dense_share(self, allowance: int) -> int:
+        """Experts use the GPU only if it holds the activations."""
+        spare = allowance - least_ring(self.needs.demand.largest_unit).bytes
+        return allowance - self.needs.experts.vram_reserve(spare) * self.holds_activations
 
     @property
     def ram_needs(self) -> Needs:
@@ -83,18 +89,20 @@ class GpuUse:
         needs, demand = self.needs, self.needs.demand
         # VRAM may have to give every weight up, so the least that RAM needs stays the same.
         total = max(demand.least, demand.total - self.weight_allowance)
+        least = needs.returned_bytes + _LEAST_TOKENS * needs.experts.token_bytes
         return replace(
             needs,
             demand=replace(demand, total=total, cycle=min(total, demand.cycle)),
             overhead=needs.overhead + 2 * self.exchange_bytes,
-            in_ram=Working(least=needs.returned_bytes) if self.holds_activations else needs.in_ram,
+            in_ram=Working(least=least) if self.holds_activations else needs.in_ram,
         )
 
     def place(self, rates: Rates, ram_allowance: int) -> Placement:
         needs, setting = self.needs, setting_for(self.needs, rates, self.holds_activations)
         # A long context must still find room beside the ring, which does not shrink.
         most_ring = self.budget.limit - self.overhead - self.working.least
-        vram = self.weight_allowance
+        vram = self.dense_share(self.weight_allowance)
+        ram_allowance = needs.experts.dense_share(ram_allowance, self.ram_needs.demand)
         return place(setting, vram, needs.demand, ram_allowance, most_ring, needs.prompt_bytes)
 
 

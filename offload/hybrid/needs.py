@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from offload.hybrid.cost import MatrixWork
+from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.shelves import Demand
 
 
@@ -34,19 +35,31 @@ class Needs:
     in_vram: Working
     returned_bytes: int  # the logits that the least budget can hand back in RAM
     token_bytes: int  # a token's input and output of the widest product
+    experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
 
     def without_padding(self, length: int) -> int:
         """Units take a little more RAM than their weights, for alignment."""
-        return min(length, length * self.weight_bytes // max(1, self.demand.total))
+        return min(
+            length,
+            length * (self.weight_bytes - self.experts.weight_bytes) // max(1, self.demand.total),
+        )
 
     @property
     def tiered_bytes(self) -> int:
-        return sum(matrix.length for matrix in self.matrices) + self.prompt_bytes + self.table_bytes
+        dense = (
+            sum(matrix.length for matrix in self.matrices) + self.prompt_bytes + self.table_bytes
+        )
+        return dense + self.experts.weight_bytes
+
+    @property
+    def whole_bytes(self) -> int:
+        """The RAM that would hold every tiered weight."""
+        return self.demand.total + self.experts.total
 
     @property
     def least(self) -> int:
-        return self.overhead + self.in_ram.least + self.demand.least
+        return self.overhead + self.in_ram.least + self.demand.least + self.experts.least
 
     @property
     def most(self) -> int:
-        return self.overhead + self.in_ram.least + self.demand.total
+        return self.overhead + self.in_ram.least + self.whole_bytes

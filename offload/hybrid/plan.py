@@ -24,7 +24,7 @@ class Plan:
     streamed_bytes: int
     """Weights that are read from the drive for every token."""
     on_demand_bytes: int
-    """Weights on the drive that are read once for a prompt, or by row."""
+    """Weights on the drive that are read once for a prompt, by row, or when a router asks."""
     buffer_bytes: int
     kv_cache_bytes: int
     other_bytes: int
@@ -55,6 +55,14 @@ class Plan:
     """Kernels for every token. The model's own are estimated."""
     syncs: int = 0
     """Times that the host waits for the GPU in a token, at most."""
+    experts: int = 0
+    """In all layers."""
+    experts_in_vram: int = 0
+    experts_in_ram: int = 0
+    expert_bytes: int = 0
+    """That each token uses."""
+    expert_drive_bytes: int = 0
+    """The part of those that is expected to come from the drive."""
 
     def __str__(self) -> str:
         cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
@@ -83,6 +91,7 @@ class Plan:
             f"Budget {format_size(self.budget_bytes)} "
             f"(the least that works is {format_size(self.least_budget_bytes)})",
             *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),
+            self._experts() if self.experts else None,
             self.gpu
             and f"Each token: {format_size(self.link_bytes)} crosses to the GPU, the CPU "
             f"multiplies {format_size(self.cpu_bytes)}; {self.launches} launches, "
@@ -90,6 +99,14 @@ class Plan:
             f"Predicted: {self._speed()}",
         ]
         return "\n".join(filter(None, lines))
+
+    def _experts(self) -> str:
+        in_vram = f"{self.experts_in_vram} in VRAM and " if self.gpu else ""
+        drive = f", about {format_size(self.expert_drive_bytes)} of it from the drive"
+        return (
+            f"Experts: {in_vram}{self.experts_in_ram} in RAM, of {self.experts}; a token uses "
+            f"{format_size(self.expert_bytes)}{drive * bool(self.expert_drive_bytes)}"
+        )
 
     def _speed(self) -> str:
         rate, prefill = self.tokens_per_second, self.prefill_tokens_per_second

@@ -1,16 +1,18 @@
 """Dividing the budgets, and predicting the speed that follows."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from offload.hybrid.cost import Setting, Share, Timing, simulate
+from offload.hybrid.expert_cost import add_experts
 from offload.hybrid.gpu_use import GpuUse, setting_for
 from offload.hybrid.needs import Needs
-from offload.hybrid.placement import Fractions, with_ram
+from offload.hybrid.placement import Fractions, Placement, with_ram
 from offload.hybrid.plan import PROMPT_TOKENS, Plan
 from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
 from offload.memory.rates import Rates
-from offload.memory.shelves import Demand
+from offload.memory.shelves import MOST_RING_BYTES, Demand
 
 
 def require_room(needs: Needs, budget: Budget) -> None:
@@ -21,44 +23,51 @@ def require_room(needs: Needs, budget: Budget) -> None:
 def ram_allowance(needs: Needs, budget: Budget) -> int:
     """For weights, while decoding at the planned context."""
     others = budget.outside + needs.overhead + needs.in_ram.step + needs.in_ram.cache
-    return max(needs.demand.least, budget.limit - others)
+    return max(needs.demand.least + needs.experts.least, budget.limit - others)
+
+
+class _InVram(NamedTuple):
+    resident: list[int]  # bytes of each matrix
+    others: int = 0  # of weights that only a prompt or a lookup uses
+    ring: int = 0
+    experts: int = 0  # their allowance
+    placement: Placement | None = None
 
 
 def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = None) -> Plan:
-    in_ram = use.ram_needs if use else needs
+    in_ram, experts = use.ram_needs if use else needs, needs.experts
     allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
     setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
-    resident, others, vram_ring = [0] * len(needs.matrices), 0, 0
-    fractions = None
-    if use:
-        placement = use.place(rates, allowance)
-        fractions = placement.fractions
-        room = use.budget.limit - use.overhead - use.working.cache - use.working.step
-        resident = placement.within(room, needs.matrices)
-        setting = replace(setting, ring=placement.ring)
-        spare = min(room, use.weight_allowance) - sum(resident)
-        if sum(resident) < sum(matrix.length for matrix in needs.matrices):
-            vram_ring = placement.ring.bytes
-        elif spare < needs.prompt_bytes:
-            vram_ring, others = placement.ring.bytes, max(0, spare - placement.ring.bytes)
-        else:
-            others = needs.prompt_bytes + needs.table_bytes * (
-                spare >= needs.prompt_bytes + needs.table_bytes
-            )
-    setting = with_ram(setting, resident, needs.demand, allowance)
-    shares, decoding = _predict(setting, resident, 1, fractions)
-    prefill = _predict(setting, resident, PROMPT_TOKENS, None)[1]
+    vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
+    resident, fractions = vram.resident, None
+    if vram.placement:
+        setting, fractions = replace(setting, ring=vram.placement.ring), vram.placement.fractions
 
     absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
-    streamed = int(absent * setting.drive_share)
-    rest = needs.prompt_bytes + needs.table_bytes - others
+    rest = needs.prompt_bytes + needs.table_bytes - vram.others
     demand = Demand(absent + rest, absent, needs.demand.largest_unit)
-    ring = demand.ring_for(
-        needs.without_padding(allowance) if allowance < needs.demand.total else allowance
-    )
-    on_demand = max(0, min(rest, absent + rest - (allowance - ring)))
-    in_vram = sum(resident) + others + (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
-    is_known = rates.drive is not None or not streamed
+    padded = in_ram.demand if use else needs.demand
+    for_experts = allowance - min(dense := experts.dense_share(allowance, padded), padded.total)
+    setting = with_ram(setting, resident, needs.demand, dense)
+    shares, decoding = _predict(setting, resident, 1, fractions)
+    decoding, traffic = add_experts(decoding, setting, experts, vram.experts, for_experts)
+    prefill = _predict(setting, resident, PROMPT_TOKENS, None)[1]
+    prompt = replace(setting, tokens=PROMPT_TOKENS)
+    prefill = add_experts(prefill, prompt, experts, vram.experts, for_experts)[0]
+
+    streamed = int(absent * setting.drive_share)
+    ring = demand.ring_for(needs.without_padding(dense) if dense < needs.demand.total else dense)
+    on_demand = max(0, min(rest, absent + rest - (dense - ring)))
+    vram_count = experts.vram_slots(vram.experts)
+    ram_count = min(experts.ram_slots(for_experts), experts.count - vram_count)
+    each = experts.weight_bytes // max(1, experts.count)
+    on_demand += each * (experts.count - vram_count - ram_count)
+    if experts and not experts.ram_slots(for_experts):
+        ring += min(for_experts, MOST_RING_BYTES)
+    in_vram = sum(resident) + vram.others + each * vram_count
+    in_vram += (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
+    is_known = rates.drive is not None or not (streamed or traffic.drive)
+    on_link = sum(share.streamed for share in shares)
     plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
@@ -78,7 +87,12 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         prefill_tokens_per_second=(
             PROMPT_TOKENS / prefill.seconds if is_known and prefill.seconds else None
         ),
-        cpu_bytes=absent - sum(share.streamed for share in shares),
+        cpu_bytes=absent - on_link + traffic.cpu,
+        experts=experts.count,
+        experts_in_vram=vram_count,
+        experts_in_ram=ram_count,
+        expert_bytes=traffic.used,
+        expert_drive_bytes=traffic.drive,
     )
     if not use:
         return plan
@@ -89,12 +103,30 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         least_gpu_budget_bytes=use.budget.least_for(use.least),
         gpu_holds_activations=is_on_gpu,
         vram_bytes=in_vram,
-        vram_buffer_bytes=vram_ring,
+        vram_buffer_bytes=vram.ring
+        + experts.slabs(vram.experts) * experts.slab_bytes
+        - each * vram_count,
         vram_other_bytes=use.overhead + use.working.step,
-        link_bytes=absent - plan.cpu_bytes,
+        link_bytes=on_link + traffic.link,
         launches=decoding.launches,
         syncs=decoding.syncs,
     )
+
+
+def _divide_vram(use: GpuUse, rates: Rates, ram: int) -> _InVram:
+    needs, placement = use.needs, use.place(rates, ram)
+    room = use.budget.limit - use.overhead - use.working.cache - use.working.step
+    resident = placement.within(use.dense_share(room), needs.matrices)
+    spare, ring = min(room, use.weight_allowance) - sum(resident), placement.ring.bytes
+    wanted = needs.experts.vram_total * use.holds_activations
+    if sum(resident) < sum(matrix.length for matrix in needs.matrices):
+        others = 0
+    elif max(0, spare - wanted) < needs.prompt_bytes:
+        others = max(0, spare - wanted - ring)
+    else:
+        has_tables = spare - wanted >= needs.prompt_bytes + needs.table_bytes
+        others, ring = needs.prompt_bytes + needs.table_bytes * has_tables, 0
+    return _InVram(resident, others, ring, min(wanted, max(0, spare - others - ring)), placement)
 
 
 def _predict(

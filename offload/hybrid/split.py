@@ -39,6 +39,7 @@ class Splitter:
         self.launches = 0
         self.cpu_bytes = self.gpu_bytes = 0
         self.cpu_seconds = 0.0
+        self.other_seconds = 0.0  # of the host, on work that the scheduler does not plan
         self._pass_start: tuple[float, ...] = ()
 
     def multiply(
@@ -73,9 +74,7 @@ class Splitter:
         """Tells the scheduler how a step of decoding went."""
         now, start = self._clocks(), self._pass_start
         whole, cpu, waiting, read, reading, used = (a - b for a, b in zip(now, start, strict=True))
-        if (
-            abs(used - self._cycle_bytes) > self._cycle_bytes / 20
-        ):  # such as a mixture's few experts
+        if abs(used - self._cycle_bytes) > self._cycle_bytes / 20:  # some matrices were skipped
             return
         drive = read / reading if read and reading else None
         observed = Observed(whole - cpu - waiting, cpu, self._uplink.take_rate(), drive)
@@ -92,7 +91,7 @@ class Splitter:
 
     def _clocks(self) -> tuple[float, ...]:
         residency = self._stream.residency
-        waiting = self.exchange.wait_seconds + residency.stall_seconds
+        waiting = self.exchange.wait_seconds + residency.stall_seconds + self.other_seconds
         reads = residency.reader.bytes_read, residency.reader.busy_seconds
         return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
 
@@ -133,7 +132,7 @@ class Splitter:
             rows, values = route.gpu_rows, flat
             flat = torch.empty(flat.shape, dtype=x.dtype, device=self._gpu.device)
             self.exchange.send(values, flat)
-        product = DeviceProduct(flat, matrix, rows, self._get_scratch)
+        product = DeviceProduct(flat, matrix, rows, self.get_scratch)
         if route.resident is not None:
             product.multiply(route.resident, 0)
         return product
@@ -179,7 +178,7 @@ class Splitter:
             self.exchange.send(from_cpu, out[:, split:] if split else out)
         return out.to(x.dtype) if matrix.transposed else out
 
-    def _get_scratch(self) -> torch.Tensor:
+    def get_scratch(self) -> torch.Tensor:
         if self._scratch is None:
             self._scratch = self._gpu.allocate(self._scratch_bytes)
         return self._scratch

@@ -10,8 +10,8 @@ from offload.kernels.levels import Level
 
 Block = tuple[int, int, int]  # address, first stored row, number of rows
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
-_MATRIX_UNIT_TOKENS = 32
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
+MATRIX_UNIT_TOKENS = 32
 _REFERENCE_ELEMENTS = 2**18  # converted at a time, so that the copy stays in the cache
 
 
@@ -42,9 +42,9 @@ class NativeProduct:
             x.numel() // inputs,
             inputs,
             outputs,
-            _FORMATS[x.dtype],
-            _FORMATS[dtype],
-            _FORMATS[out_dtype],
+            FORMATS[x.dtype],
+            FORMATS[dtype],
+            FORMATS[out_dtype],
             transposed,
         ).multiply
 
@@ -96,9 +96,9 @@ def start_product(
 
     `x` is a plain CPU tensor whose last size is `matrix.inputs`; `bias` is a vector of its dtype.
     """
-    is_native = x.dtype in _FORMATS and matrix.dtype in _FORMATS
+    is_native = x.dtype in FORMATS and matrix.dtype in FORMATS
     if level.has_matrix_unit and x.dtype is matrix.dtype is torch.bfloat16:
-        is_native = matrix.transposed or x.numel() < _MATRIX_UNIT_TOKENS * matrix.inputs
+        is_native = matrix.transposed or x.numel() < MATRIX_UNIT_TOKENS * matrix.inputs
     if is_native and level.index is not None:
         return NativeProduct(level.index, x, matrix, bias)
     return ReferenceProduct(level, x, matrix, bias)

@@ -10,6 +10,7 @@ from offload.base.errors import OffloadError
 from offload.memory.budget import Budget, margin_for
 from offload.memory.cyclic import CyclicStream
 from offload.memory.ledger import Ledger
+from offload.memory.shelves import Demand
 from offload.memory.system import process_bytes, system_memory, trim_heap
 
 WATCH_SECONDS = 0.25
@@ -26,13 +27,32 @@ class UpperTier(Protocol):
     def close(self) -> None: ...
 
 
-class Governor(Ledger):
-    """Every use of the stream goes through `run`."""
+class Cache(UpperTier, Protocol):
+    """Weights that are used by choice rather than in a cycle. They share the stream's allowance."""
 
-    def __init__(self, stream: CyclicStream, budget: Budget, overhead: int) -> None:
-        super().__init__(budget, overhead + stream.least)
-        self.stream = stream
-        self.upper_tiers: list[UpperTier] = []
+    least: int
+    total: int
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def ready_bytes(self) -> int: ...
+
+    def dense_share(self, allowance: int, dense: Demand) -> int: ...
+
+    def resize(self, allowance: int) -> None: ...
+
+
+class Governor(Ledger):
+    """Every use of the stream and of the cache goes through `run`."""
+
+    def __init__(
+        self, stream: CyclicStream, budget: Budget, overhead: int, cache: Cache | None = None
+    ) -> None:
+        self.stream, self._cache = stream, cache
+        self.least = stream.least + (cache.least if cache else 0)  # for weights
+        super().__init__(budget, overhead + self.least)
+        self.upper_tiers: list[UpperTier] = [cache] if cache else []
         self._first_outside = budget.outside
         self._overhead = overhead
         self._baseline = process_bytes()  # the process, without weights and what is claimed
@@ -78,13 +98,16 @@ class Governor(Ledger):
         """Corrects the budget by measurement, between passes. `in_use` is the claimed bytes that
         are really held."""
         with self._lock:
-            budget, held = self.budget, self.stream.held_bytes + in_use
+            budget, held = self.budget, self.held_bytes + in_use
             self._baseline = process_bytes() - held
             if budget.covers_process:
                 outside = max(self._first_outside, self._baseline - self._overhead)
                 budget = replace(budget, outside=outside)
             if budget.margin is not None:
-                usable = self.stream.ready_bytes() + in_use + system_memory().available
+                ready = self.stream.ready_bytes() + (
+                    self._cache.ready_bytes() if self._cache else 0
+                )
+                usable = ready + in_use + system_memory().available
                 margin = margin_for(usable)
                 limit = min(budget.ceiling, budget.outside + usable - margin)
                 if limit > budget.limit + margin // 4:
@@ -93,7 +116,7 @@ class Governor(Ledger):
 
     def trim_unless_room(self, client: object, length: int) -> None:
         """Trims the heap unless the process, as measured, can grow by this much within budget."""
-        allowed = self._baseline + self.stream.least + self.room_for(client)
+        allowed = self._baseline + self.least + self.room_for(client)
         if process_bytes() + length > allowed:
             trim_heap()
 
@@ -118,16 +141,34 @@ class Governor(Ledger):
     @property
     def allowance(self) -> int:
         """For weights."""
-        return self.stream.least + max(0, self.room_for(None))
+        return self.least + max(0, self.room_for(None))
+
+    @property
+    def held_bytes(self) -> int:
+        return self.stream.held_bytes + (self._cache.held_bytes if self._cache else 0)
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The weights outside VRAM that each chunk of a prompt may need."""
+        return self.stream.demand.cycle + (self._cache.total if self._cache else 0)
 
     def rebalance(self) -> None:
         """Only within `run`."""
-        self.stream.resize(self.allowance)
-        held = self.needed_with(None, 0) - self.stream.least + self.stream.held_bytes
+        stream, allowance = self.stream, self.allowance
+        if cache := self._cache:
+            dense = cache.dense_share(allowance, stream.demand)
+            rest = allowance - min(dense, stream.demand.total)
+            if rest < cache.held_bytes:
+                cache.resize(rest)
+            stream.resize(dense)
+            cache.resize(rest)
+        else:
+            stream.resize(allowance)
+        held = self.needed_with(None, 0) - self.least + self.held_bytes
         self.peak_bytes = max(self.peak_bytes, self.budget.outside + held)
 
     def _shrink_by(self, length: int) -> None:
-        spare = self.stream.held_bytes - self.stream.least
+        spare = self.held_bytes - self.least
         least = self.budget.outside + self.needed_with(None, 0)
         self.budget = replace(self.budget, limit=least + max(0, spare - length))
         self.rebalance()

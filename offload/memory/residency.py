@@ -58,8 +58,11 @@ class Unit:
 class Residency:
     """Not thread-safe. After any exception from a method, call `recover` before another."""
 
-    def __init__(self, home_capacity: int, ring_capacity: int, gpu: Gpu | None = None) -> None:
-        self.reader = Reader()
+    def __init__(
+        self, home_capacity: int, ring_capacity: int, gpu: Gpu | None, reader: Reader | None = None
+    ) -> None:
+        """Those that share a `reader` share its priorities, and recover and close together."""
+        self.reader = reader or Reader()
         self.pins = Pins(gpu) if gpu else None
         self.homes = Arena(home_capacity)
         self._ring = Arena(ring_capacity)
@@ -143,6 +146,16 @@ class Residency:
         unit.ticket = self.reader.submit((unit.extent,), start, priority)
         unit.state = State.LOADING
         return True
+
+    def hurry(self, unit: Unit) -> None:
+        if unit.state is State.LOADING:
+            assert unit.ticket is not None
+            self.reader.promote(unit.ticket)
+
+    def withdraw(self, unit: Unit) -> None:
+        """Takes back the prefetch of a kept unit, unless the drive has started on it."""
+        if unit.state is State.LOADING and unit.ticket and self.reader.withdraw(unit.ticket):
+            unit.state = State.ABSENT
 
     def acquire(self, unit: Unit) -> int:
         """The address of the unit's bytes, valid until `release`."""

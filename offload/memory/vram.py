@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
@@ -50,6 +51,21 @@ def pack(lodgers: Sequence[Lodger]) -> list[Slab]:
     return slabs
 
 
+class Guest(Protocol):
+    """A cache that takes what the slabs leave, and a small reserve even if they want it."""
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def reserve(self, allowance: int) -> int: ...
+
+    def bytes_within(self, allowance: int) -> int: ...
+
+    def shrink(self, allowance: int) -> None: ...
+
+    def grow(self, allowance: int) -> None: ...
+
+
 class VramTier:
     """Not thread-safe. After any exception from a method, call `recover` before another."""
 
@@ -60,12 +76,13 @@ class VramTier:
         lodgers: Sequence[Lodger],
         ring: RingShape,
         multiplied: int | None,
+        guest: Guest | None = None,
     ) -> None:
         """`lodgers` come in the order in which they are worth keeping. While the first
         `multiplied` of them are held, no product needs the ring."""
         self.gpu = gpu
         self.uplink = Uplink(gpu, ring)
-        self._stream = stream
+        self._stream, self._guest = stream, guest
         self._slabs = pack(lodgers[:multiplied])
         self._ringless = len(self._slabs) + (multiplied is None)  # slabs that spare the ring
         self._slabs += pack(lodgers[multiplied:]) if multiplied is not None else []
@@ -80,21 +97,34 @@ class VramTier:
         """The ring is allocated at its first use, and counts from when it may be needed."""
         is_spared = self._count >= self._ringless
         ring = self.uplink.held_bytes if is_spared else self.uplink.shape.bytes
-        return self._ends[self._count] + ring
+        return self._ends[self._count] + ring + self._guest_bytes
+
+    @property
+    def weight_room(self) -> int:
+        """For weights that stay."""
+        return self.resident_bytes + self._guest_bytes
 
     def missing_bytes(self, allowance: int) -> int:
         """What `grow` would bring in."""
-        return self._ends[self._count_for(allowance, closes_ring=True)] - self._ends[self._count]
+        count = self._count_for(allowance - self._reserve(allowance), closes_ring=True)
+        missing = self._ends[count] - self._ends[self._count]
+        if self._guest:
+            missing += self._guest.bytes_within(self._left(allowance) - missing) - self._guest_bytes
+        return missing
 
     def shrink(self, allowance: int) -> None:
-        if self.held_bytes > allowance and (count := self._count_for(allowance)) < self._count:
+        if self._guest:
+            self._guest.shrink(max(self._reserve(allowance), self._left(allowance)))
+        count = self._count_for(allowance - self._guest_bytes)
+        if self.held_bytes > allowance and count < self._count:
             self._drop_from(count)
 
     def grow(self, allowance: int, on_read: Callable[[int], object] = lambda _: None) -> None:
         """After torch.OutOfMemoryError, the slabs that came before it stay."""
-        if self._count_for(allowance, closes_ring=True) >= self._ringless:
+        own = allowance - max(self._reserve(allowance), self._guest_bytes)
+        if self._count_for(own, closes_ring=True) >= self._ringless:
             self.uplink.close()
-        count, before = self._count_for(allowance), self._count
+        count, before = self._count_for(own), self._count
         self.gpu.release_cached()  # or the slabs would be cut from segments that outlive them
         slabs = self._slabs[before:count]
         self._stream.expect(u for slab in slabs for each in slab.lodgers for u in each.units)
@@ -104,6 +134,8 @@ class VramTier:
                 self._count += 1
         finally:
             self._settle()
+        if self._guest:
+            self._guest.grow(self._left(allowance))
 
     def recover(self) -> None:
         self._drop_from(self._count)
@@ -111,6 +143,16 @@ class VramTier:
     def close(self) -> None:
         self.uplink.close()
         self._drop_from(0)
+
+    @property
+    def _guest_bytes(self) -> int:
+        return self._guest.held_bytes if self._guest else 0
+
+    def _reserve(self, allowance: int) -> int:
+        return self._guest.reserve(allowance - self.least) if self._guest else 0
+
+    def _left(self, allowance: int) -> int:
+        return allowance - self.held_bytes + self._guest_bytes
 
     def _count_for(self, allowance: int, closes_ring: bool = False) -> int:
         ring = 0 if closes_ring else self.uplink.held_bytes

@@ -46,7 +46,10 @@ class VramGovernor(Ledger):
         """The first time, before RAM keeps anything, so that no weight is read twice. RAM is
         left for its next claim to fill."""
         governor = self._governor
-        governor.run(governor.stream.keep_nothing, governor.allowance)
+        governor.run(
+            governor.stream.keep_nothing,
+            governor.allowance - governor.least + governor.stream.least,
+        )
         governor.run(self._grow, on_read, False)
 
     def review(self, is_different: bool) -> None:
@@ -67,16 +70,16 @@ class VramGovernor(Ledger):
         return self._governor.run(self._retreat)
 
     def _retreat(self) -> bool:
-        tier, before = self.tier, self.tier.resident_bytes
+        tier, before = self.tier, self.tier.weight_room
         allowance = max(0, tier.held_bytes - max(1, self.budget.limit // _RETREAT))
         tier.shrink(allowance)
         tier.gpu.release_cached()
         self._cap = allowance, tier.gpu.memory()[1]
         self._governor.rebalance()
-        if has_shrunk := tier.resident_bytes < before:
+        if has_shrunk := tier.weight_room < before:
             logging.getLogger("offload").warning(
                 f"The GPU ran out of memory, so offload now keeps "
-                f"{format_size(tier.resident_bytes)} of weights there. Is another program using it?"
+                f"{format_size(tier.weight_room)} of weights there. Is another program using it?"
             )
         return has_shrunk
 
@@ -91,9 +94,9 @@ class VramGovernor(Ledger):
 
     def _set_claim(self, client: object, length: int) -> None:
         self._claims[client] = length
-        before = self.tier.resident_bytes
+        before = self.tier.weight_room
         self.tier.shrink(self.allowance)
-        if self.tier.resident_bytes != before:
+        if self.tier.weight_room != before:
             self._governor.rebalance()
         self._note_peak()
 

@@ -63,7 +63,13 @@ def choose_use(
     if hardware.gpu:
         _collect_dropped_models()
         free, advice = hardware.gpu.memory()[1], _advice("vram_bytes")
-    useful = card.runtime_bytes + needs.plain_bytes + needs.in_vram.least + needs.demand.total
+    useful = (
+        card.runtime_bytes
+        + needs.plain_bytes
+        + needs.in_vram.least
+        + needs.demand.total
+        + needs.experts.vram_total
+    )
     budget = make_vram_budget(request.size, card.total_bytes, free, useful if is_real else None)
     homes = [True] * may_hold_activations + [False] * (not request.is_named)
     try:
@@ -93,7 +99,7 @@ def rates_for(
     refresh: bool = False,
 ) -> Rates:
     """Probing never takes more memory than the model itself would."""
-    room = min(budget.limit - budget.outside - needs.overhead, needs.demand.total)
+    room = min(budget.limit - budget.outside - needs.overhead, needs.whole_bytes)
     return hardware.rates(folder, files, room, use.weight_allowance if use else None, refresh)
 
 

@@ -1,6 +1,8 @@
 """A model of handles that has been surveyed, and starting it."""
 
+import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from offload.hybrid.needs import Needs
 from offload.hybrid.planner import ram_allowance
 from offload.memory.budget import Budget
 from offload.models.budgets import rates_for
+from offload.models.expert_calls import take_over
+from offload.models.expert_survey import Calling
 from offload.models.footprint import Footprint, footprint_of
 from offload.models.gpu_side import GpuChoice
 from offload.models.hardware import Hardware
@@ -39,6 +43,12 @@ class Draft:
         found, footprint = survey(model), footprint_of(model)
         if card:  # both came with Ampere
             footprint = replace(footprint, has_flash_attention=card.has_bf16)
+        batched = (
+            len(layer.experts)
+            for each, layer in found.expert_modules
+            if each.calling is Calling.BATCHED
+        )
+        footprint = replace(footprint, token_copies=max(batched, default=0))
         needs = describe(name, model, found, footprint, context)
         return cls(model, store, found, footprint, needs)
 
@@ -50,7 +60,13 @@ class Draft:
         files: list[LocalFile],
         ctx_size: int | None = None,
         stored_dtype: torch.dtype | None = None,
+        expert_profile: Path | None = None,
     ) -> None:
+        for name in sorted(self.survey.unknown_experts):
+            logging.getLogger("offload").warning(
+                f"offload does not know the layout of {name}, so its experts run as dense weights. "
+                "The answer is the same, but it is slow if they do not fit."
+            )
         choice = None
         if use and (gpu := hardware.gpu):
             use = replace(use, needs=self.needs)
@@ -61,7 +77,9 @@ class Draft:
             )
         try:
             settle(
-                self.model, choice.gpu.device if choice and choice.use.holds_activations else CPU
+                self.model,
+                self.survey,
+                choice.gpu.device if choice and choice.use.holds_activations else CPU,
             )
         except RuntimeError as error:
             if not is_shortage(error):
@@ -73,4 +91,7 @@ class Draft:
             self.store, self.survey, self.footprint, self.needs, budget, files, choice
         )
         runtime.attach(self.model, ctx_size, stored_dtype)
+        take_over(self.survey.expert_modules, self.store)
+        if expert_profile:
+            runtime.keep_profile(expert_profile)
         runtime.fill()

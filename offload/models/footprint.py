@@ -44,6 +44,7 @@ class Footprint:
     builds_scores: bool = False
     rescales_logits: bool = False
     encoder_length: int = 0  # where the config fixes it, as for audio and images
+    token_copies: int = 0  # where a layer repeats its input for every expert
     is_on_gpu: bool = False
     has_flash_attention: bool = True  # of the GPU
 
@@ -81,6 +82,7 @@ class Footprint:
 
     def activations(self, call: Call, chunk: int, itemsize: int) -> int:
         block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
+        block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
         return block + self.attention(call.batch, chunk, call.past + call.length, itemsize)
 
     def outputs(self, call: Call, chunk: int, itemsize: int) -> int:

@@ -14,7 +14,7 @@ from offload.memory.exchange import Exchange
 from offload.memory.governor import Governor
 from offload.memory.rates import Rates
 from offload.memory.residency import Unit
-from offload.memory.vram import Lodger, VramTier
+from offload.memory.vram import Guest, Lodger, VramTier
 from offload.memory.vram_governor import VramGovernor
 from offload.models.survey import Survey, Use
 from offload.models.weight import Weight
@@ -50,9 +50,15 @@ class GpuSide:
     def units(self) -> list[Unit]:
         return [unit for lodger in self._lodgers for unit in lodger.units]
 
-    def start(self, level: Level, governor: Governor) -> None:
+    @property
+    def expert_allowance(self) -> int:
+        """The most that experts ever get."""
+        ring = self._choice.placement.ring.bytes * (self._multiplied is None)
+        return self.use.weight_allowance - ring - sum(lodger.length for lodger in self._lodgers)
+
+    def start(self, level: Level, governor: Governor, guest: Guest | None) -> None:
         use, stream, ring = self.use, governor.stream, self._choice.placement.ring
-        tier = VramTier(self.gpu, stream, self._lodgers, ring, self._multiplied)
+        tier = VramTier(self.gpu, stream, self._lodgers, ring, self._multiplied, guest)
         self.vram = VramGovernor(governor, tier, use.budget, use.overhead)
         setting = setting_for(use.needs, self._choice.rates, use.holds_activations)
         scheduler = Scheduler(replace(setting, ring=ring), self._choice.placement.fractions)
@@ -66,8 +72,9 @@ class GpuSide:
         governor.upper_tiers.append(self.splitter)
 
     def _lodge_others(self, survey: Survey) -> None:
-        """An encoder's weights, and then tables, while they fit."""
+        """An encoder's weights, and then tables, while they fit beside the experts."""
         room = self.use.weight_allowance - sum(lodger.length for lodger in self._lodgers)
+        room -= self.use.needs.experts.vram_total * self.use.holds_activations
         for tier in (Use.EVERY_PROMPT, Use.BY_ROW):
             if tier is Use.BY_ROW:
                 self._multiplied = len(self._lodgers)

@@ -113,6 +113,8 @@ class Handle(torch.Tensor):
         if not self.contents.store.is_started:
             return None
         span = weight.span(first, first + (inputs if transposed else outputs))
+        if weight.holds_experts and not self.contents.store.is_expert(span):
+            return None
         self._operand = Operand(weight, span, Matrix(weight.dtype, inputs, outputs, transposed))
         return self._operand
 
@@ -124,7 +126,7 @@ class Handle(torch.Tensor):
             if func is linear and not kwargs and type(weight := args[1]) is Handle:
                 # The hot path: it skips the dispatcher, which would call back three times.
                 x, bias = args[0], args[2] if len(args) > 2 else None
-                if not _needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
+                if not needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
                     return out
             if func == _SET_DATA and isinstance(args[0], Handle):
                 return args[0]._set_data(args[1])
@@ -192,7 +194,7 @@ class Handle(torch.Tensor):
         return self.read()
 
 
-def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+def needs_dispatcher(args: tuple[Any, ...]) -> bool:
     if torch._C._is_any_autocast_enabled():
         return True
     return torch.is_grad_enabled() and any(arg is not None and arg.requires_grad for arg in args)

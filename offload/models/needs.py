@@ -10,6 +10,7 @@ from offload.hybrid.cost import MatrixWork
 from offload.hybrid.needs import Needs, Working
 from offload.memory.shelves import Demand
 from offload.models.context import chunkable_length, context_limit
+from offload.models.expert_layers import describe_experts
 from offload.models.footprint import Call, Footprint, generates
 from offload.models.survey import Survey, Use
 from offload.models.workspace import FETCH_COPIES, LEAST_CHUNK
@@ -40,6 +41,7 @@ def describe(
         _working(model, survey, replace(footprint, is_on_gpu=is_on_gpu), context, itemsize)
         for is_on_gpu in (False, True)
     )
+    expert_units = sum(len(each.units) + 2 for layer in survey.layers for each in layer.experts)
     multiplied = survey.tiers[Use.EVERY_TOKEN] + survey.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
     return Needs(
@@ -63,12 +65,13 @@ def describe(
         + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
-        + _UNIT_BYTES * sum(map(len, units)),
+        + _UNIT_BYTES * (sum(map(len, units)) + expert_units),
         context=context,
         in_ram=in_ram,
         in_vram=in_vram,
         returned_bytes=min(context, _SCORED_TOKENS) * footprint.vocabulary * itemsize,
         token_bytes=widest * itemsize,
+        experts=describe_experts(survey.layers, footprint, itemsize),
     )
 
 

@@ -138,7 +138,15 @@ class Opening:
         draft = self._draft(dtype, card, has_data=True)
         budget = self._budget(draft.needs, use, is_real=True)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
-        draft.start(self._hardware, budget, use, files, self._options.ctx_size, stored)
+        draft.start(
+            self._hardware,
+            budget,
+            use,
+            files,
+            self._options.ctx_size,
+            stored,
+            self._options.expert_profile,
+        )
         return draft.model
 
     @cached_property
@@ -189,7 +197,7 @@ class Opening:
 
     def _draft(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Draft:
         store = Store(self.level, has_data)
-        # The other ways of running experts would copy all of a layer's at once.
+        # For calls that offload does not take over: the other ways copy all of a layer's experts.
         keywords = {
             "dtype": dtype,
             "experts_implementation": "eager",

@@ -1,7 +1,9 @@
 """Sorts the keywords of `load` and `plan`, and refuses those that cannot be honoured."""
 
+import os
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class Options:
     dtype: torch.dtype | None
     ctx_size: int | None
     model_class: Any
+    expert_profile: Path | None
     hub: HubOptions
     filenames: list[str]
     trusts_code: bool
@@ -48,6 +51,7 @@ def sort_options(
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
     model_class: Any = None,
+    expert_profile: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Options:
     rest = {name: value for name, value in keywords.items() if name not in _IMPLIED}
@@ -61,6 +65,8 @@ def sort_options(
     request = gpu_request(gpu, device, rest.pop("device_map", None), limits)
     ram = limits.get("cpu", ram)
     check_size(ram)
+    if not isinstance(expert_profile, str | os.PathLike | None):
+        raise UsageError(f"expert_profile must be a path, not {expert_profile!r}.")
     require_count("ctx_size", ctx_size)
     hub = {field.name: rest.pop(field.name, None) for field in fields(HubOptions)}
     passed = {name: rest.pop(name, None) for name in _FOR_TRANSFORMERS}
@@ -71,6 +77,7 @@ def sort_options(
         dtype=parse_dtype(dtype or older_dtype),
         ctx_size=ctx_size,
         model_class=model_class,
+        expert_profile=Path(expert_profile).expanduser().absolute() if expert_profile else None,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
         filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),
         trusts_code=bool(rest.pop("trust_remote_code", False)),

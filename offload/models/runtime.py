@@ -1,14 +1,19 @@
 """An open model: its memory, and the methods that are replaced on it."""
 
+import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
 
 from offload.base.errors import UsageError
+from offload.experts.mixture import Mixture
+from offload.experts.profile import Profile
 from offload.hybrid.needs import Needs
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
@@ -17,7 +22,7 @@ from offload.models.footprint import Footprint
 from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
 from offload.models.passes import Passes
-from offload.models.stats import Stats
+from offload.models.stats import Stats, with_experts
 from offload.models.store import Store
 from offload.models.survey import Survey
 from offload.models.workspace import Workspace
@@ -49,9 +54,19 @@ class Runtime:
             survey.units, budget.ceiling, side.gpu if side else None, side.units if side else ()
         )
         overhead = side.use.ram_needs.overhead if side else needs.overhead
-        self._governor = governor = Governor(self._stream, budget, overhead)
+        self._layers, self.mixture = survey.layers, None
+        if needs.experts:
+            gpu = side.gpu if side and footprint.is_on_gpu else None
+            shared = budget.ceiling, self._stream.residency.reader
+            vram = side.expert_allowance if side else 0
+            self.mixture = Mixture(store.level, self._layers, needs.experts, *shared, gpu, vram)
+            store.experts = self.mixture.runner
+        self._governor = governor = Governor(self._stream, budget, overhead, self.mixture)
+        self._save_profile: Callable[[], object] = lambda: None
         if side:
-            side.start(store.level, governor)
+            side.start(store.level, governor, self.mixture.vram if self.mixture else None)
+            if self.mixture:
+                self.mixture.share_gpu(side.splitter)
         store.start(
             governor,
             Workspace(governor, footprint, side.vram if side else None),
@@ -74,8 +89,21 @@ class Runtime:
             expect()
             governor.run(governor.rebalance)
             bar.total = bar.n + self._stream.kept_bytes
+            bar.total += self.mixture.bytes_to_fill() if self.mixture else 0
             governor.run(self._stream.fill, bar.update)
+            if self.mixture:
+                governor.run(self.mixture.fill, bar.update)
         self._stream.residency.stall_seconds = 0
+
+    def keep_profile(self, path: Path) -> None:
+        """Before `fill`. It is saved on closing, on collection, or at exit."""
+        if self.mixture:
+            profile = Profile(path, self._layers, self.mixture.usage)
+            self._save_profile = weakref.finalize(self, profile.save)
+        else:
+            logging.getLogger("offload").warning(
+                f"{self.needs.name} has no experts to keep in {path}."
+            )
 
     def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
@@ -84,6 +112,11 @@ class Runtime:
         setattr(model, _ATTRIBUTE, self)
 
     def stats(self) -> Stats:
+        stats = self._dense_stats()
+        is_open = not self._governor.is_closed
+        return with_experts(stats, self.mixture, self._stream, is_open) if self.mixture else stats
+
+    def _dense_stats(self) -> Stats:
         stream, store, needs, side = self._stream, self._store, self.needs, self._side
         absent = needs.without_padding(max(0, stream.demand.total - stream.kept_bytes))
         in_vram = side.vram.tier.resident_bytes if side else 0
@@ -94,7 +127,8 @@ class Runtime:
             budget_bytes=self._governor.budget.limit,
             peak_bytes=self._governor.peak_bytes,
             weight_bytes=needs.weight_bytes,
-            resident_bytes=is_open * max(0, needs.weight_bytes - in_vram - absent),
+            resident_bytes=is_open
+            * max(0, needs.weight_bytes - needs.experts.weight_bytes - in_vram - absent),
             passes=store.workspace.passes,
             bytes_read=stream.residency.reader.bytes_read,
             read_seconds=stream.residency.reader.busy_seconds,
@@ -124,6 +158,7 @@ class Runtime:
 
     def close(self) -> None:
         _runtimes.discard(self)
+        self._save_profile()
         self._governor.close()
         for file in self._files:
             file.close()

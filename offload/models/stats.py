@@ -1,6 +1,50 @@
 """What `offload.stats` gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from offload.experts.mixture import Mixture
+from offload.memory.cyclic import CyclicStream
+
+
+@dataclass(frozen=True)
+class ExpertStats:
+    """A pass uses an expert once, however many of its tokens chose it."""
+
+    uses: int
+    vram_hits: int
+    ram_hits: int
+    prefetch_hits: int
+    """Uses that came from the drive, and were guessed in time to start the read early."""
+    prefetches: int
+    """Guesses that a read was started for, right or wrong."""
+    stall_seconds: float
+
+    @property
+    def vram_hit_rate(self) -> float:
+        return self.vram_hits / max(1, self.uses)
+
+    @property
+    def ram_hit_rate(self) -> float:
+        return self.ram_hits / max(1, self.uses)
+
+    @property
+    def prefetch_precision(self) -> float | None:
+        return self.prefetch_hits / self.prefetches if self.prefetches else None
+
+    def __sub__(self, earlier: "ExpertStats") -> "ExpertStats":
+        return ExpertStats(
+            **{name: value - vars(earlier)[name] for name, value in vars(self).items()}
+        )
+
+    def __str__(self) -> str:
+        in_vram = f"{self.vram_hit_rate:.0%} in VRAM, " * bool(self.vram_hits)
+        parts = [f"{in_vram}{self.ram_hit_rate:.0%} in RAM"]
+        if (precision := self.prefetch_precision) is not None:
+            share = self.prefetch_hits / self.uses
+            parts += [f"{share:.0%} prefetched ({precision:.0%} of guesses were right)"]
+        if self.vram_hits + self.ram_hits < self.uses:
+            parts += [f"{self.stall_seconds:.2f} s stalled"]
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -43,3 +87,37 @@ class Stats:
     syncs: int = 0
     """Times that a product made the host wait for the GPU."""
     sync_seconds: float = 0
+    experts: ExpertStats | None = None
+    """For a mixture. The figures above include its experts."""
+
+
+def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:
+    runner, stalled = mixture.runner, mixture.ram.residency.stall_seconds
+    counts, gpu = runner.counts, runner.gpu
+    stats = replace(
+        dense,
+        resident_bytes=dense.resident_bytes + is_open * mixture.ram.kept_bytes,
+        stall_seconds=dense.stall_seconds + stalled,
+        hit_rate=1
+        - (stream.bytes_missed + counts.bytes_missed)
+        / max(1, stream.bytes_used + counts.bytes_used),
+        kernel_bytes=dense.kernel_bytes + runner.cpu.bytes,
+        kernel_seconds=dense.kernel_seconds + runner.cpu.seconds,
+        experts=ExpertStats(
+            counts.uses,
+            counts.in_vram,
+            counts.in_ram,
+            runner.prefetcher.right_guesses,
+            runner.prefetcher.guesses,
+            stalled,
+        ),
+    )
+    if not gpu:
+        return stats
+    return replace(
+        stats,
+        vram_bytes=dense.vram_bytes + gpu.vram.kept_bytes,
+        gpu_kernel_bytes=dense.gpu_kernel_bytes + gpu.bytes,
+        link_bytes=dense.link_bytes + gpu.vram.bytes_sent,
+        launches=dense.launches + gpu.launches,
+    )

@@ -2,13 +2,16 @@
 
 import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import torch
 
 from offload.base.native import bytes_at, tensor_at
+from offload.experts.layer import ExpertLayer, Steps
+from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
 from offload.kernels.product import Block, Matrix, start_product
@@ -27,6 +30,7 @@ class Store:
     governor: Governor
     workspace: Workspace
     splitter: Splitter | None = None
+    experts: ExpertRunner
     gpu_device: torch.device | None = None
 
     def __init__(self, level: Level, has_data: bool = True) -> None:
@@ -61,17 +65,44 @@ class Store:
         self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
     ) -> torch.Tensor:
         fits_gpu = self.workspace.cover_product(x, matrix, weight.is_head)
+        if weight.holds_experts:
+            out = self.governor.run(self._unplanned, self.experts.multiply, x, span, matrix)
+            return out if bias is None else out.add_(bias)
         if self.splitter:
             return self.governor.run(
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
             )
         return self.governor.run(self._multiply, x, span, matrix, bias)
 
+    def is_expert(self, span: Span) -> bool:
+        return self.experts.knows(span)
+
+    @property
+    def expert_depth(self) -> int:
+        return self.experts.depth
+
+    def run_experts(
+        self,
+        layer: ExpertLayer,
+        steps: Steps,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        lookahead: Lookahead,
+    ) -> torch.Tensor:
+        assert layer.shape is not None
+        on_cpu, gpu = self.workspace.cover_experts(x, layer.shape.up), self.experts.gpu
+        run = partial(self.governor.run, self._unplanned, self.experts.run, layer, steps)
+        if on_cpu == len(x) or (gpu and gpu.vram.passing_slots):
+            return run(x, chosen, weights, lookahead, on_cpu == len(x))
+        parts = zip(*(each.split(on_cpu) for each in (x, chosen, weights)), strict=True)
+        return torch.cat([run(*part, (), True) for part in parts])
+
     def read(self, weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
         """A flat copy of these elements, as stored."""
         if not self.has_data or start == stop:
             return torch.zeros((), dtype=weight.dtype, device=device).expand(stop - start)
-        if self.is_started and weight.units and self.workspace.is_in_pass:
+        if self._is_streamed(weight) and self.workspace.is_in_pass:
             out = torch.empty(stop - start, dtype=weight.dtype, device=device)
             self.governor.run(self._read_streamed, weight, start, out.view(torch.uint8))
             return out
@@ -91,12 +122,24 @@ class Store:
         return self.governor.run(_gather, weight, first, count, indices)
 
     def can_look_up(self, weight: Weight) -> bool:
-        return self.is_started and bool(weight.units) and weight.row_bytes <= STAGING_BYTES // 2
+        return self._is_streamed(weight) and weight.row_bytes <= STAGING_BYTES // 2
 
     def look_up(self, weight: Weight, rows: list[int]) -> torch.Tensor:
         """A copy of these rows, as stored. Of those that are not in RAM, nothing else is read."""
         out = torch.empty((len(rows), weight.row_length), dtype=weight.dtype, device="cpu")
         self.governor.run(self._look_up, weight, rows, out.data_ptr())
+        return out
+
+    def _is_streamed(self, weight: Weight) -> bool:
+        return self.is_started and bool(weight.units) and not weight.holds_experts
+
+    def _unplanned(self, action: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
+        """Keeps the experts' time out of what the dense scheduler observes."""
+        if not (splitter := self.splitter):
+            return action(*arguments)
+        start = time.perf_counter() - splitter.exchange.wait_seconds
+        out = action(*arguments)
+        splitter.other_seconds += time.perf_counter() - splitter.exchange.wait_seconds - start
         return out
 
     def _multiply(

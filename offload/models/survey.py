@@ -10,8 +10,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from offload.experts.layer import ExpertLayer
 from offload.memory.residency import Unit
 from offload.models.contents import Contents, Layout, Recipe
+from offload.models.expert_layers import make_layer, weights_of
+from offload.models.expert_survey import ExpertModule, find_expert_modules
 from offload.models.footprint import generates, output_head
 from offload.models.handle import Handle
 from offload.models.weight import Weight
@@ -33,6 +36,13 @@ class Survey:
     plain_bytes: int
     weight_bytes: int
     largest_copy: int  # of a weight that the kernels cannot use in place
+    tiered: set[int]  # the parameters' ids
+    expert_modules: list[tuple[ExpertModule, ExpertLayer]]
+    unknown_experts: set[str]
+
+    @property
+    def layers(self) -> list[ExpertLayer]:
+        return list(dict.fromkeys(layer for _, layer in self.expert_modules))
 
     @property
     def units(self) -> list[list[Unit]]:
@@ -58,17 +68,26 @@ def survey(model: nn.Module) -> Survey:
     shared: dict[Any, Weight] = {}
     largest_copy = 0
     roles: dict[Weight, str] = {}
+    found, unknown = find_expert_modules(model)
+    small = {id(each) for module in found for each in module.small_parameters}
+    tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
+    tiered |= {id(handle) for module in found for handle in module.handles}
+    expert_modules = _layers_of(found, shared, decoding)
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
         for parameter in module.parameters(recurse=False):
-            if not _is_tiered(parameter):
+            if id(parameter) not in tiered:
                 continue
             assert isinstance(parameter, Handle)
             weights = list(_own_weights(parameter, shared))
+            if weights[0].holds_experts:
+                continue
             is_stored = parameter.contents.weight is not None
             is_table = is_stored and isinstance(module, nn.Embedding)
             if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
-                largest_copy = max(largest_copy, _copied_bytes(module, parameter))
+                largest_copy = max(
+                    largest_copy, parameter.contents.bytes_to_read(parameter.view_of)
+                )
             for weight in weights:
                 weight.is_head |= module is head
                 # A tied weight takes the place of its most frequent use.
@@ -81,20 +100,37 @@ def survey(model: nn.Module) -> Survey:
         if use is Use.EVERY_TOKEN:
             key = roles[weight], weight.nbytes, weight.row_bytes
             weight.kind = kinds.setdefault(key, len(kinds))
-    plain = [each for each in model.parameters() if not _is_tiered(each)]
+    plain = [each for each in model.parameters() if id(each) not in tiered]
+    experts = {weight for module in found for weight in weights_of(module)}
     return Survey(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
         plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())),
-        weight_bytes=sum(weight.nbytes for weight in uses) + sum(map(_stored_bytes, plain)),
+        weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
+        + sum(map(_stored_bytes, plain)),
         largest_copy=largest_copy,
+        tiered=tiered,
+        expert_modules=expert_modules,
+        unknown_experts=unknown,
     )
 
 
-def settle(model: nn.Module, device: torch.device) -> None:
+def _layers_of(
+    found: list[ExpertModule], shared: dict[Any, Weight], decoding: set[nn.Module]
+) -> list[tuple[ExpertModule, ExpertLayer]]:
+    """Modules whose weights are tied share a layer."""
+    layers: dict[tuple[Weight, ...], ExpertLayer] = {}
+    for each in found:
+        key = tuple(weight for handle in each.handles for weight in _own_weights(handle, shared))
+        if key not in layers:
+            layers[key] = make_layer(each, list(layers.values()), each.module in decoding)
+    return [(each, layers[tuple(weights_of(each))]) for each in found]
+
+
+def settle(model: nn.Module, found: Survey, device: torch.device) -> None:
     """Puts the model on a device. Every handle that is not tiered becomes a plain tensor."""
 
     def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
-        is_tiered = is_parameter and _is_tiered(tensor)
+        is_tiered = is_parameter and id(tensor) in found.tiered
         if tensor.device == device and (is_tiered or not isinstance(tensor, Handle)):
             return tensor
         if not isinstance(tensor, Handle):
@@ -130,14 +166,6 @@ def _is_tiered(tensor: torch.Tensor) -> bool:
 def _stored_bytes(tensor: torch.Tensor) -> int:
     weight = tensor.contents.weight if isinstance(tensor, Handle) else None
     return tensor.numel() * (weight or tensor).dtype.itemsize
-
-
-def _copied_bytes(module: nn.Module, parameter: Handle) -> int:
-    # transformers' experts interface sets this, and multiplies by one expert at a time.
-    is_expert_stack = parameter.ndim == 3 and hasattr(module, "is_transposed")
-    if is_expert_stack and parameter.contents.weight is not None:
-        return 0
-    return parameter.contents.bytes_to_read(parameter.view_of)
 
 
 def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:

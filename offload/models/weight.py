@@ -28,6 +28,7 @@ class Weight:
         self.row_length = self.row_bytes // dtype.itemsize
         self.rows = self.nbytes // self.row_bytes
         self.is_head = False  # its product is the logits
+        self.holds_experts = False
         self.units: list[Unit] = []
         self.kind: int | None = None  # as in MatrixWork, if every token uses it
         self.lodger: Lodger | None = None
@@ -50,11 +51,20 @@ class Weight:
             start, index = end, index + 1
         return found
 
-    def divide(self) -> None:
-        """Cuts the weight into units of whole rows."""
-        rows = max(1, UNIT_BYTES // self.row_bytes)
+    def divide(self, expert_rows: int | None = None) -> None:
+        """Cuts the weight into units of whole rows, none of which belongs to two experts."""
+        rows, extents = max(1, UNIT_BYTES // self.row_bytes), self.extents
         step = (rows // _ROW_STEP * _ROW_STEP or rows) * self.row_bytes
-        for file, offset, length in self.extents:
+        if expert_rows:
+            self.holds_experts, run = True, expert_rows * self.row_length
+            starts = range(0, self.rows * self.row_length, run)
+            extents = tuple(
+                each for start in starts for each in self.extents_of(start, start + run)
+            )
+        for file, offset, length in extents:
+            if expert_rows:  # evenly, since a small last read would cost as much as a full one
+                count = -(-length // self.row_bytes // rows)
+                step = -(-length // self.row_bytes // count) * self.row_bytes
             for start in range(0, length, step):
                 extent = Extent(file, offset + start, min(step, length - start))
                 self.units.append(Unit(extent))

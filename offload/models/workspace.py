@@ -27,6 +27,7 @@ _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
 _UNTIDY_BYTES = 4 * MB
 _EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
+_HELPING_SHARE = 4  # the most of RAM that experts give up, so that the CPU can help with a prompt
 _ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
 _SHORTER = ", or use a shorter input or a smaller batch"
 
@@ -56,6 +57,8 @@ class Workspace:
         self._signature: Hashable = None
         self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
         self._visiting = 0  # VRAM for the operands of a product whose activations are in RAM
+        self._helping = 0  # RAM for the CPU's experts, while activations are in VRAM
+        self._cpu_tokens: dict[tuple[int, Matrix], int] = {}
         self._last_prompt: Call | None = None
         self._is_new = True
         self._has_encoded = False  # so a long operand is the source's keys, not self-attention
@@ -132,6 +135,25 @@ class Workspace:
         fits = self._covered[x.shape, matrix] = self._cover_visit(rows, matrix, x.itemsize)
         return fits
 
+    def cover_experts(self, x: torch.Tensor, up: Matrix) -> int:
+        """Says for how many of the tokens the CPU has room."""
+        if not self._home:
+            self._tidy_heap()
+        if (count := self._cpu_tokens.get(key := (len(x), up))) is not None:
+            return count
+        count, each = len(x), self._footprint.product(1, up.inputs, up.outputs, x.itemsize)
+        self._raise_to("This input", activations=count * each)
+        if self._home:
+            room = self.governor.room_for(self)
+            count = min(
+                count, max(1, min(LEAST_CHUNK, room // each), room // _HELPING_SHARE // each)
+            )
+            if count * each > self._helping:
+                self._helping = count * each
+                self.governor.claim(self, self._helping, "This input", _SHORTER)
+        self._cpu_tokens[key] = count
+        return count
+
     def cover_fetch(self, fetched: int, activation: int) -> None:
         activations = _LIVE_ACTIVATIONS * activation
         self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
@@ -144,7 +166,9 @@ class Workspace:
 
     def _start_anew(self, signature: Hashable) -> None:
         self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
+        self._helping = 0
         self._covered.clear()
+        self._cpu_tokens.clear()
 
     def _cover_visit(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
         if self._home or not (vram := self.vram):
@@ -206,9 +230,9 @@ class Workspace:
             count += 1 + count // 8
 
     def _bytes_moved(self, chunks: int, spare: int) -> int:
-        stream = self.governor.stream
+        governor = self.governor
         if not self._home:
-            return chunks * max(0, stream.demand.cycle - stream.least - spare)
+            return chunks * max(0, governor.prompt_bytes - governor.least - spare)
         tier = self._home.tier
         evicted = max(0, tier.held_bytes - tier.least - spare)
-        return chunks * (stream.demand.cycle + evicted) + _EVICTION_COST * evicted
+        return chunks * (governor.prompt_bytes + evicted) + _EVICTION_COST * evicted

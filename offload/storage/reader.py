@@ -65,8 +65,7 @@ class Reader:
 
     def wait(self, ticket: Ticket) -> None:
         """Makes the reads urgent, and returns when they are done and can be trusted."""
-        self._require_threads()
-        self._queue.promote(ticket.number)
+        self.promote(ticket)
         while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
         for extent in ticket.extents:
@@ -74,6 +73,15 @@ class Reader:
             file.check(status)
             if not file.is_direct:
                 file.forget_cached(extent.offset - lead(extent), room_for(extent))
+
+    def promote(self, ticket: Ticket) -> None:
+        self._require_threads()
+        self._queue.promote(ticket.number)
+
+    def withdraw(self, ticket: Ticket) -> bool:
+        """Cancels reads of which none has started, and says whether it did. It never blocks."""
+        self._require_threads()
+        return self._queue.withdraw(ticket.number)
 
     def cancel(self, ticket: Ticket) -> None:
         self._require_threads()

@@ -58,6 +58,12 @@ class ThreadQueue:
                 del self._batches[ticket]
             return batch.status
 
+    def withdraw(self, ticket: int) -> bool:
+        with self._lock:
+            if was_queued := self._unqueue(self._batches[ticket]):
+                del self._batches[ticket]
+            return was_queued
+
     def cancel(self, ticket: int) -> None:
         with self._lock:
             self._unqueue(batch := self._batches.pop(ticket))

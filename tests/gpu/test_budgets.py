@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.standin.card import Card
 from support.tiny import relative_error, token_ids
+from support.vram import vram_within
 
 import offload
 from offload.base.sizes import MB
@@ -35,21 +36,6 @@ def with_room_for(medium, weights, **options):
     """A budget that holds the activations and about this many bytes of weights."""
     plan = offload.plan(medium, device="cuda", **FLOAT32, **options)
     return plan.least_gpu_budget_bytes + weights
-
-
-@contextmanager
-def vram_within(gpu, limit):
-    gc.collect()
-    if isinstance(gpu, Card):
-        gpu.peak = before = gpu.allocated
-        yield
-        assert gpu.peak - before <= limit
-        return
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    yield
-    assert torch.cuda.max_memory_reserved() - before <= limit
 
 
 @pytest.mark.parametrize(("weights", "ram"), [(0, 0), (40 * MB, 0), (40 * MB, None)])

@@ -1,14 +1,12 @@
 """The stand-in bites: take any one wait out of offload, and it fails."""
 
-import gc
-import sys
-
 import pytest
 import torch
 from support.standin.backend import MixedDevicesError
 from support.standin.card import Card, StandInEvent
 from support.standin.order import Order, UnorderedError
 from support.tiny import relative_error, token_ids
+from support.vram import forgive, skip_hold
 
 import offload
 from offload.base.device import Lane
@@ -18,16 +16,6 @@ from offload.memory.exchange import Exchange
 from offload.memory.pins import Pins
 from offload.memory.residency import Residency
 from offload.models.runtime import Runtime, runtimes_of
-
-
-def skip_hold(patch, skipped_lane, caller):
-    hold = StandInEvent.hold
-
-    def partial_hold(event, lane):
-        if not (lane is skipped_lane and sys._getframe(1).f_code.co_name == caller):
-            hold(event, lane)
-
-    patch.setattr(StandInEvent, "hold", partial_hold)
 
 
 def reuse_ram_slots_at_once(patch):
@@ -92,14 +80,6 @@ def test_a_missing_wait_is_caught(request, standin, force, llama, name):
         with pytest.raises(UnorderedError, match=message):
             offload.load(llama, dtype=torch.float32).generate(token_ids(), max_new_tokens=3)
     forgive(standin)
-
-
-def forgive(card):
-    """Lets the broken model be closed."""
-    card.order._pending.clear()
-    card.drain()
-    gc.collect()
-    card.faults.clear()
 
 
 def test_reading_an_input_before_it_has_arrived_gives_no_number(

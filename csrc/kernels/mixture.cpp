@@ -1,0 +1,174 @@
+#include "mixture.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "parallel.h"
+
+namespace offload {
+namespace {
+
+constexpr Index kSummedColumns = 256;
+constexpr Index kSerialElements = 1 << 13; // not worth waking a thread for
+
+// An expert, and the tokens that chose it.
+struct Job {
+  const Expert* expert;
+  std::vector<Index> tokens;
+  std::vector<float> weights;
+  Index first_row; // in its wave's buffers
+
+  Index rows() const { return tokens.size(); }
+};
+
+std::vector<Job> group_by_expert(const Routing& routing,
+                                 const std::vector<const Expert*>& experts) {
+  std::vector<Job> jobs;
+  std::unordered_map<int64_t, Index> places;
+  for (const Expert* expert : experts) {
+    places[expert->index] = jobs.size();
+    jobs.push_back({expert, {}, {}, 0});
+  }
+  for (Index pair = 0; pair < routing.tokens * routing.top_k; ++pair) {
+    const auto place = places.find(routing.chosen[pair]);
+    if (place == places.end()) continue;
+    jobs[place->second].tokens.push_back(pair / routing.top_k);
+    jobs[place->second].weights.push_back(routing.weights[pair]);
+  }
+  const auto is_idle = [](const Job& job) { return job.tokens.empty(); };
+  jobs.erase(std::remove_if(jobs.begin(), jobs.end(), is_idle), jobs.end());
+  return jobs;
+}
+
+// Experts that are computed together, so that the threads meet once for each of the four steps.
+class Wave {
+public:
+  Wave(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
+       std::vector<const Job*> jobs, Index rows)
+      : kernels_(kernels), threads_(threads), shape_(shape), routing_(routing),
+        jobs_(std::move(jobs)), rows_(rows), up_width_(shape.width * (1 + shape.gate.has_up)),
+        narrows_(kernels.pair_tile[0] && routing.x_format == Format::bf16 &&
+                 routing.tokens > kDotTokens),
+        products_(new float[rows * std::max(up_width_, shape.hidden)]),
+        activated_(new float[rows * shape.width]) {}
+
+  void run() {
+    multiply(&Expert::up, [&](const Job& job) {
+      return Operands{routing_.x,          nullptr,
+                      out(job, up_width_), job.rows(),
+                      shape_.hidden,       up_width_,
+                      routing_.x_format,   shape_.weight_format,
+                      Format::f32,         shape_.up_transposed,
+                      job.tokens.data()};
+    });
+    activate();
+    multiply(&Expert::down, [&](const Job& job) {
+      return Operands{activated(job.first_row),
+                      nullptr,
+                      out(job, shape_.hidden),
+                      job.rows(),
+                      shape_.width,
+                      shape_.hidden,
+                      narrows_ ? Format::bf16 : Format::f32,
+                      shape_.weight_format,
+                      Format::f32,
+                      shape_.down_transposed,
+                      nullptr};
+    });
+    add_up();
+  }
+
+private:
+  char* out(const Job& job, Index width) const {
+    return reinterpret_cast<char*>(products_.get() + job.first_row * width);
+  }
+
+  char* activated(Index row) const {
+    return reinterpret_cast<char*>(activated_.get()) + row * shape_.width * (narrows_ ? 2 : 4);
+  }
+
+  int threads_for(Index elements) const { return elements < kSerialElements ? 1 : threads_; }
+
+  template <class Describe> void multiply(std::vector<Block> Expert::* blocks, Describe describe) {
+    const Index count = jobs_.size(), sharers = (threads_ + count - 1) / count;
+    std::vector<std::unique_ptr<Product>> products;
+    std::vector<Index> ends;
+    for (const Job* job : jobs_) {
+      products.emplace_back(new Product(kernels_, threads_, describe(*job)));
+      const Index tasks = products.back()->divide(job->expert->*blocks, sharers);
+      ends.push_back(tasks + (ends.empty() ? 0 : ends.back()));
+    }
+    parallel_for(ends.back(), threads_for(rows_ * shape_.hidden * shape_.width / 8), [&](Index n) {
+      const Index place = std::upper_bound(ends.begin(), ends.end(), n) - ends.begin();
+      products[place]->run(n - (place ? ends[place - 1] : 0));
+    });
+  }
+
+  void activate() {
+    const auto starts_after = [](Index row, const Job* job) { return row < job->first_row; };
+    parallel_for(rows_, threads_for(rows_ * up_width_), [&](Index row) {
+      const Job* job = *(std::upper_bound(jobs_.begin(), jobs_.end(), row, starts_after) - 1);
+      float* values = products_.get() + row * up_width_;
+      thread_local std::vector<float> scratch;
+      scratch.resize(up_width_);
+      if (job->expert->up_bias) {
+        bias_format().widen(job->expert->up_bias, scratch.data(), up_width_);
+        for (Index i = 0; i < up_width_; ++i) values[i] += scratch[i];
+      }
+      float* target = narrows_ ? scratch.data() : reinterpret_cast<float*>(activated(row));
+      kernels_.activate(shape_.gate, values, target, shape_.width);
+      if (narrows_) kernels_.narrow_to_bf16(target, activated(row), shape_.width);
+    });
+  }
+
+  // By columns, since two experts may add to the same token.
+  void add_up() {
+    const Index hidden = shape_.hidden, tasks = (hidden + kSummedColumns - 1) / kSummedColumns;
+    parallel_for(tasks, threads_for(rows_ * hidden / 2), [&](Index task) {
+      const Index first = task * kSummedColumns, count = std::min(kSummedColumns, hidden - first);
+      float bias[kSummedColumns] = {};
+      for (const Job* job : jobs_) {
+        if (const char* stored = job->expert->down_bias)
+          bias_format().widen(stored + first * bias_format().element_size, bias, count);
+        for (Index row = 0; row < job->rows(); ++row) {
+          const float* values = products_.get() + (job->first_row + row) * hidden + first;
+          double* sums = routing_.sums + job->tokens[row] * hidden + first;
+          const float weight = job->weights[row];
+          for (Index i = 0; i < count; ++i) sums[i] += weight * (values[i] + bias[i]);
+        }
+      }
+    });
+  }
+
+  const FormatKernels& bias_format() const { return kernels_.formats[int(shape_.bias_format)]; }
+
+  const Kernels& kernels_;
+  const int threads_;
+  const ExpertShape& shape_;
+  const Routing& routing_;
+  const std::vector<const Job*> jobs_;
+  const Index rows_, up_width_;
+  const bool narrows_; // `down` takes bf16, which the tiles multiply in pairs
+  const std::unique_ptr<float[]> products_, activated_;
+};
+
+} // namespace
+
+void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
+                 const Routing& routing, const std::vector<const Expert*>& experts) {
+  // A wave takes no more memory than one expert that every token chose.
+  const Index most_rows = std::max(routing.tokens, routing.top_k);
+  std::vector<Job> jobs = group_by_expert(routing, experts);
+  for (auto job = jobs.begin(); job != jobs.end();) {
+    std::vector<const Job*> wave;
+    Index rows = 0;
+    for (; job != jobs.end() && (!rows || rows + job->rows() <= most_rows); ++job) {
+      job->first_row = rows;
+      rows += job->rows();
+      wave.push_back(&*job);
+    }
+    Wave(kernels, threads, shape, routing, std::move(wave), rows).run();
+  }
+}
+
+} // namespace offload

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "product.h"
+
+namespace offload {
+
+// Where one expert's weights lie.
+struct Expert {
+  Index index; // as the router numbers it
+  std::vector<Block> up, down;
+  const char *up_bias, *down_bias; // or null
+};
+
+// What the experts of a layer have in common.
+struct ExpertShape {
+  Index hidden, width; // the sizes of an expert's input, and of what `down` takes
+  Format weight_format, bias_format;
+  bool up_transposed, down_transposed;
+  Gate gate;
+};
+
+struct Routing {
+  const char* x; // [tokens][hidden]
+  Format x_format;
+  Index tokens, top_k;
+  const int64_t* chosen; // [tokens][top_k]
+  const float* weights;  // the same
+  double* sums;          // [tokens][hidden]; so wide that the experts' order does not show
+};
+
+// Adds these experts' weighted outputs to the sums, reading each expert once.
+void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
+                 const Routing& routing, const std::vector<const Expert*>& experts);
+
+} // namespace offload

@@ -1,0 +1,60 @@
+"""Experts and their layers, as descriptions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.base.device import Event
+from offload.kernels.mixture import ExpertShape
+from offload.memory.cyclic import Span
+
+
+class Expert:
+    """Weights that are chosen together, and so are cached together."""
+
+    __slots__ = (
+        "copied",
+        "index",
+        "is_ready",
+        "length",
+        "located",
+        "number",
+        "parts",
+        "size",
+        "units",
+        "views",
+    )
+
+    def __init__(self, number: int, index: int, parts: Sequence[Span]) -> None:
+        self.number = number  # in the model
+        self.index = index  # in its layer
+        self.parts = parts
+        self.units = [piece.unit for part in parts for piece in part.pieces]
+        self.length = sum(part.length for part in parts)
+        self.size = sum(unit.size for unit in self.units)  # in RAM
+        self.is_ready = False  # all of it is in RAM
+        self.located: Any = None  # for the native kernel, while it is ready
+        self.copied: Event | None = None  # after the latest copy from its place in RAM
+        self.views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
+
+
+@dataclass(eq=False)
+class ExpertLayer:
+    experts: list[Expert]
+    top_k: int  # for planning only
+    shape: ExpertShape | None  # None if the model's own code multiplies by each part
+    is_decoding: bool  # or else only a prompt uses it
+    stored: torch.dtype
+
+    @property
+    def numbers(self) -> slice:
+        return slice(self.experts[0].number, self.experts[-1].number + 1)
+
+
+class Steps(NamedTuple):
+    """The model's own code for what follows each product."""
+
+    activate: Callable[[torch.Tensor], torch.Tensor]
+    finish: Callable[[torch.Tensor, int], torch.Tensor] | None  # also takes the expert's index

@@ -1,0 +1,89 @@
+"""The CPU's share of a layer's experts."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from offload.base.native import tensor_at
+from offload.experts.layer import Expert, Steps
+from offload.experts.ram import RamCache, blocks_of
+from offload.kernels.levels import Level
+from offload.kernels.mixture import ExpertShape, Routing, can_fuse, locate, run_experts
+from offload.kernels.product import Matrix, start_product
+from offload.memory.cyclic import Span
+
+
+class CpuExperts:
+    def __init__(self, level: Level, ram: RamCache) -> None:
+        self._level, self._ram = level, ram
+        self.bytes = 0
+        self.seconds = 0.0
+
+    def run(
+        self,
+        shape: ExpertShape,
+        routing: Routing,
+        steps: Steps,
+        experts: Sequence[Expert],
+        counts: list[int],
+    ) -> None:
+        """Adds these experts, which RAM has just delivered, to the sums."""
+        start, fused = self._clock(), []
+        for expert in experts:
+            self.bytes += expert.length
+            fits = can_fuse(self._level, shape, routing.x.dtype, counts[expert.index])
+            if not (expert.is_ready and fits):
+                self._run_in_steps(shape, routing, steps, expert)
+                continue
+            if expert.located is None:
+                expert.located = locate(expert.index, [blocks_of(part) for part in expert.parts])
+            fused.append(expert.located)
+        if fused:
+            run_experts(self._level, shape, routing, fused)
+        self.seconds += self._clock() - start
+
+    def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
+        """For a model that runs its experts itself."""
+        start = self._clock()
+        out = self._multiply(x, expert, part, matrix)
+        self.bytes += part.length
+        self.seconds += self._clock() - start
+        return out
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._ram.residency.stall_seconds
+
+    def _run_in_steps(
+        self, shape: ExpertShape, routing: Routing, steps: Steps, expert: Expert
+    ) -> None:
+        """The fused kernel's twin, which also takes any gate, and weights that stream."""
+        tokens, places = (routing.chosen == expert.index).nonzero(as_tuple=True)
+        up, down, *biases = expert.parts
+        values = self._multiply(routing.x[tokens], expert, up, shape.up)
+        if biases:
+            values += self._read_bias(shape, expert, biases[0])
+        values = shape.gate.apply(values) if shape.gate else steps.activate(values)
+        values = self._multiply(values, expert, down, shape.down)
+        if biases:
+            values += self._read_bias(shape, expert, biases[1])
+        if steps.finish:
+            values = steps.finish(values, expert.index)
+        routing.sums.index_add_(
+            0, tokens, values.double().mul_(routing.weights[tokens, places, None])
+        )
+
+    def _multiply(
+        self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix
+    ) -> torch.Tensor:
+        product = start_product(self._level, x, matrix, None)
+        self._ram.read(expert, part, product.multiply)
+        return product.result()
+
+    def _read_bias(self, shape: ExpertShape, expert: Expert, part: Span) -> torch.Tensor:
+        assert shape.bias_dtype is not None
+        found: list[torch.Tensor] = []
+        self._ram.read(
+            expert, part, lambda blocks: found.append(tensor_at(blocks[0][0], part.length).clone())
+        )
+        return found[0].view(shape.bias_dtype)

@@ -1,0 +1,143 @@
+"""The GPU's share of a layer's experts. The host only queues it, and never waits for it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from offload.experts.layer import Expert, Steps
+from offload.experts.vram import VramCache
+from offload.kernels.device_product import DeviceProduct
+from offload.kernels.mixture import ExpertShape
+from offload.kernels.product import Matrix
+from offload.memory.cyclic import Span
+from offload.memory.exchange import Exchange
+
+_WAVE_LAUNCHES = 8  # besides the products
+
+
+class GpuWork(NamedTuple):
+    """One layer's call."""
+
+    shape: ExpertShape
+    steps: Steps
+    x: torch.Tensor
+    sums: torch.Tensor  # float32 at least
+    chosen: torch.Tensor  # this and the weights are on the CPU
+    weights: torch.Tensor
+    counts: list[int]
+
+
+class GpuExperts:
+    def __init__(
+        self, vram: VramCache, exchange: Exchange, scratch: Callable[[], torch.Tensor]
+    ) -> None:
+        self.vram, self.exchange, self._scratch = vram, exchange, scratch
+        self.bytes = self.launches = 0
+
+    def run(self, work: GpuWork, experts: Sequence[Expert]) -> None:
+        """Each is in VRAM, or RAM has just delivered it. They go in waves, which share their small
+        kernels: none takes more memory than an expert that every token chose, nor more than half
+        of the passing slots, so that the next can be copied meanwhile."""
+        most_rows, most_copies = max(work.chosen.shape), max(1, self.vram.passing_slots // 2)
+        wave: list[Expert] = []
+        rows = copies = 0
+        for expert in experts:
+            count, is_copied = work.counts[expert.index], expert.views is None
+            if wave and (rows + count > most_rows or copies + is_copied > most_copies):
+                self._run_wave(work, wave)
+                wave, rows, copies = [], 0, 0
+            wave.append(expert)
+            rows, copies = rows + count, copies + is_copied
+        if wave:
+            self._run_wave(work, wave)
+
+    def promote(self, expert: Expert) -> bool:
+        """Copies an expert that the CPU has just run, if it has earned a place."""
+        if not expert.is_ready or (slot := self.vram.slot_to_keep(expert)) is None:
+            return False
+        self.vram.load(expert, slot)
+        return True
+
+    def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
+        """For a model that runs its experts itself."""
+        (place,), (views,) = self._bring([expert])
+        flat = x.reshape(-1, matrix.inputs)
+        out = flat.new_empty((len(flat), matrix.outputs))
+        self._multiply(flat, views[expert.parts.index(part)], matrix, out)
+        self.vram.release([place])
+        self.bytes += part.length
+        return out.view(*x.shape[:-1], matrix.outputs)
+
+    def _bring(self, wave: list[Expert]) -> tuple[list[int], list[list[torch.Tensor]]]:
+        vram, held, places, views = self.vram, [expert.number for expert in wave], [], []
+        for expert in wave:
+            if expert.views:
+                place, found = vram.place_of(expert), expert.views
+            else:
+                place, found = vram.load(expert, vram.slot_to_keep(expert, held))
+            places.append(place)
+            views.append(found)
+        vram.await_copies(places)
+        return places, views
+
+    def _run_wave(self, work: GpuWork, wave: list[Expert]) -> None:
+        shape, steps, x = work.shape, work.steps, work.x
+        places, views = self._bring(wave)
+        chosen, counts = work.chosen.numpy(), [work.counts[expert.index] for expert in wave]
+        pairs = numpy.concatenate([numpy.flatnonzero(chosen == expert.index) for expert in wave])
+        weights = self._send(work.weights.numpy().reshape(-1, 1)[pairs])
+        tokens = self._send(pairs // chosen.shape[1]) if len(chosen) > 1 else None
+        values = x.expand(len(pairs), -1) if tokens is None else x.index_select(0, tokens)
+        values = steps.activate(self._multiply_each(values, counts, views, shape, 0))
+        values = self._multiply_each(values, counts, views, shape, 1)
+        self.vram.release(places)
+        if steps.finish:
+            parts = zip(values.split(counts), wave, strict=True)
+            values = torch.cat([steps.finish(part, expert.index) for part, expert in parts])
+        values = values * weights
+        if tokens is None:
+            work.sums.add_(values.sum(0))
+        else:
+            work.sums.index_add_(0, tokens, values)
+        self.bytes += sum(expert.length for expert in wave)
+        self.launches += _WAVE_LAUNCHES
+
+    def _multiply_each(
+        self,
+        x: torch.Tensor,
+        counts: list[int],
+        views: list[list[torch.Tensor]],
+        shape: ExpertShape,
+        part: int,
+    ) -> torch.Tensor:
+        matrix = (shape.up, shape.down)[part]
+        out = x.new_empty((sum(counts), matrix.outputs))
+        for rows, target, own in zip(x.split(counts), out.split(counts), views, strict=True):
+            self._multiply(rows, own[part], matrix, target)
+            if shape.bias_dtype:
+                target.add_(own[2 + part].view(shape.bias_dtype))
+                self.launches += 1
+        return out
+
+    def _multiply(
+        self, x: torch.Tensor, stored: torch.Tensor, matrix: Matrix, out: torch.Tensor
+    ) -> None:
+        rows = matrix.inputs if matrix.transposed else matrix.outputs
+        weight = stored.view(matrix.dtype).view(rows, -1)
+        self.launches += 1
+        if matrix.dtype is x.dtype:
+            torch.mm(x, weight if matrix.transposed else weight.t(), out=out)
+            return
+        product = DeviceProduct(x, matrix, rows, self._scratch)
+        product.multiply(weight, 0)
+        out.copy_(product.out)
+        self.launches += product.launches
+
+    def _send(self, array: NDArray[numpy.generic]) -> torch.Tensor:
+        values = torch.from_numpy(array)
+        target = torch.empty(values.shape, dtype=values.dtype, device=self.vram.gpu.device)
+        self.exchange.send(values, target)
+        return target

@@ -1,0 +1,74 @@
+"""Which experts a cache keeps: those that the router has favoured lately, in any layer."""
+
+from collections.abc import Collection
+
+import numpy
+from numpy.typing import NDArray
+
+HALF_LIFE = 4  # in uses of an average expert, so a sparser model has a longer memory
+MOST_EVIDENCE = 8  # a pass counts as this many tokens at most, so that no prompt flushes a cache
+
+_EMPTY = -1
+_SPARED = 1e9
+
+
+class Usage:
+    """A score for each expert: its uses, decayed."""
+
+    def __init__(self, count: int) -> None:
+        self.scores = numpy.zeros(count + 1)
+        self.scores[_EMPTY] = -2  # so that an empty slot is taken first
+        self.totals = numpy.zeros(count)  # not decayed
+
+    def note(self, numbers: slice, chosen: NDArray[numpy.int64]) -> NDArray[numpy.int64]:
+        """Takes a layer's routing, with a row for each token. Gives each expert's tokens."""
+        scores, (tokens, top_k) = self.scores[numbers], chosen.shape
+        count, evidence = len(scores), min(tokens, MOST_EVIDENCE)
+        # Some routers mark a token that goes to no expert with an index out of range.
+        indices = numpy.minimum(chosen.ravel().view(numpy.uint64), count).view(numpy.int64)
+        counts = numpy.bincount(indices, minlength=count + 1)[:count]
+        uses = counts if tokens == evidence else counts * (evidence / tokens)
+        scores *= 0.5 ** (evidence * top_k / count / HALF_LIFE)
+        scores += uses
+        self.totals[numbers] += uses
+        return counts
+
+    def note_one(self, numbers: slice, number: int) -> None:
+        """For a layer whose routing shows only in the experts that are asked for."""
+        self.scores[numbers] *= 0.5 ** (1 / (numbers.stop - numbers.start) / HALF_LIFE)
+        self.scores[number] += 1
+        self.totals[number] += 1
+
+
+class Slots:
+    """Which expert each of a cache's slots holds. Both are known by their numbers."""
+
+    def __init__(self, usage: Usage, capacity: int) -> None:
+        self._scores = usage.scores
+        self._owners = numpy.full(capacity, _EMPTY)
+        self.count = 0  # the slots that there is memory for
+        self.slot_of: dict[int, int] = {}
+        self.is_redundant = numpy.zeros(len(usage.scores), dtype=bool)  # a faster tier has it
+
+    def owner(self, slot: int) -> int | None:
+        return None if (number := int(self._owners[slot])) == _EMPTY else number
+
+    def weakest(self, held: Collection[int] = (), spared: Collection[int] = ()) -> int | None:
+        """The slot to fill next: never that of a `held` expert, and a `spared` one's last."""
+        owners, slot_of = self._owners[: self.count], self.slot_of
+        worth = numpy.where(self.is_redundant[owners], -1, self._scores[owners])
+        worth[[slot_of[number] for number in spared if number in slot_of]] += _SPARED
+        worth[[slot_of[number] for number in held if number in slot_of]] = numpy.inf
+        return int(slot) if self.count and worth[slot := worth.argmin()] < numpy.inf else None
+
+    def assign(self, slot: int, number: int | None) -> None:
+        self.slot_of.pop(int(self._owners[slot]), None)
+        self._owners[slot] = _EMPTY if number is None else number
+        if number is not None:
+            self.slot_of[number] = slot
+
+    def keep_only(self, numbers: Collection[int]) -> None:
+        """Also mends an `assign` that was cut short."""
+        self.slot_of = {n: slot for n, slot in self.slot_of.items() if n in numbers}
+        self._owners[:] = _EMPTY
+        self._owners[list(self.slot_of.values())] = list(self.slot_of)

@@ -1,0 +1,231 @@
+"""The experts in RAM. Without room for two, none is kept, and they stream a unit at a time."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from offload.base.device import Event, Gpu
+from offload.experts.layer import Expert
+from offload.experts.policy import Slots, Usage
+from offload.hybrid.expert_needs import ExpertNeeds
+from offload.kernels.product import Block
+from offload.memory.cyclic import Span
+from offload.memory.residency import Residency, State, Unit
+from offload.memory.shelves import MOST_RING_BYTES
+from offload.storage.reader import Priority, Reader
+
+_PASSING_SHARE = 8  # the most of the slots that one layer's reads may take at once
+
+
+class RamCache:
+    """Not thread-safe. After any exception from a method, call `recover` before another."""
+
+    def __init__(
+        self,
+        experts: Sequence[Expert],
+        needs: ExpertNeeds,
+        usage: Usage,
+        most_bytes: int,
+        reader: Reader,
+        gpu: Gpu | None,
+    ) -> None:
+        self._experts, self._needs = experts, needs
+        self._capacity = needs.ram_slots(most_bytes)
+        self.slots = Slots(usage, self._capacity)
+        self.residency = Residency(
+            self._capacity * needs.slot_bytes, max(MOST_RING_BYTES, needs.least), gpu, reader
+        )
+        self._held: set[int] = set()  # the current layer needs these
+        self._guessed: set[int] = set()  # a later one may
+        self.spared: Collection[int] = ()
+        self._upcoming: deque[Unit] = deque()  # while streaming
+
+    @property
+    def held_bytes(self) -> int:
+        return self.slots.count * self._needs.slot_bytes + self.residency.ring_bytes
+
+    @property
+    def _window(self) -> int:
+        return max(2, min(self._needs.window, self.slots.count // _PASSING_SHARE))
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(expert.length for expert in self._experts if expert.is_ready)
+
+    def ready_bytes(self) -> int:
+        return sum(expert.size for expert in self._experts if expert.is_ready)
+
+    def has(self, expert: Expert) -> bool:
+        """Or will have, once the reads that were asked for are done."""
+        return expert.is_ready or all(unit.state is not State.ABSENT for unit in expert.units)
+
+    def resize(self, allowance: int) -> None:
+        """New slots stay empty until they are needed."""
+        size, before = self._needs.slot_bytes, self.slots.count
+        count = min(self._capacity, self._needs.ram_slots(allowance))
+        if count < before:
+            for slot in range(count, before):
+                self._evict(slot)
+            self.slots.count = count
+            self.residency.release_homes(count * size, self._capacity * size)
+        ring = 0 if count else max(self._needs.least, min(allowance, MOST_RING_BYTES))
+        # Resizing the ring empties it, so it is left while it fits and is near the right size.
+        if not ring // 2 < self.residency.ring_bytes <= ring:
+            self.residency.resize_ring(ring)
+        if count > before:
+            self.slots.count = count
+            self.residency.pin_homes(range(before * size, (count + 1) * size, size))
+
+    def fill(self, wanted: Sequence[Expert], on_read: Callable[[int], object]) -> None:
+        """Reads as many of these as fit, for which any others make way."""
+        wanted = wanted[: self.slots.count]
+        kept = {expert.number for expert in wanted}
+        others = (slot for slot in range(self.slots.count) if self.slots.owner(slot) not in kept)
+        free = iter(sorted(others, key=lambda slot: self.slots.owner(slot) is not None))
+        absent = [expert for expert in wanted if not expert.is_ready]
+        for expert in (absent := sorted(absent, key=lambda each: each.number)):
+            self._place(expert, next(free))
+            self._start(expert, Priority.BACKGROUND)
+        for expert in absent:
+            self._finish(expert)
+            on_read(expert.size)
+
+    def deliver(self, needed: Sequence[Expert]) -> Iterator[list[Expert]]:
+        """Starts reading at once. Gives those in RAM first, and then the others as they arrive.
+        Each may be read until the next batch is asked for."""
+        ready = [expert for expert in needed if expert.is_ready]
+        if not self.slots.count:
+            self._expect(unit for expert in needed for unit in expert.units)
+            return iter([[expert] for expert in needed])
+        if len(ready) == len(needed):
+            self._held = {expert.number for expert in ready}
+            return self._batches(ready, deque(), deque())
+        slot_of, others = self.slots.slot_of, [each for each in needed if not each.is_ready]
+        self._held = {expert.number for expert in needed if expert.number in slot_of}
+        coming = deque(expert for expert in others if expert.number in slot_of)
+        absent = deque(expert for expert in others if expert.number not in slot_of)
+        for expert in coming:
+            for unit in expert.units:
+                self.residency.hurry(unit)
+            self._start(expert, Priority.PREFETCH)
+        self._ask(coming, absent)
+        return self._batches(ready, coming, absent)
+
+    def guess(self, expert: Expert) -> bool:
+        """Reads it when nothing else is waiting. False if enough guesses are open."""
+        if len(self._guessed) >= min(self._window, self.slots.count - 2):
+            return False
+        if expert.number not in self.slots.slot_of and not self._take_slot(expert):
+            return False
+        self._guessed.add(expert.number)
+        self._start(expert, Priority.BACKGROUND)
+        return True
+
+    def settle_guess(self, expert: Expert, is_right: bool) -> None:
+        """Of a wrong one, what the drive has not started on is left unread."""
+        if expert.number in self._guessed and not is_right:
+            for unit in reversed(expert.units):
+                self.residency.withdraw(unit)
+        self._guessed.discard(expert.number)
+
+    def read(
+        self, expert: Expert, part: Span, consume: Callable[[list[Block]], Event | None]
+    ) -> None:
+        """Of an expert that was just delivered. A block is valid only in the call of `consume`,
+        or until the event that it returns."""
+        if expert.is_ready:
+            expert.copied = consume(blocks_of(part)) or expert.copied
+            return
+        if not self._upcoming or self._upcoming[0] is not part.pieces[0].unit:
+            self._expect(piece.unit for piece in part.pieces)
+        for unit, _, first_row, rows in part.pieces:
+            while not self.residency.prefetch(unit) and self.residency.wait_for_slot():
+                pass
+            copied = consume([(self.residency.acquire(unit), first_row, rows)])
+            self.residency.release(self._upcoming.popleft(), copied)
+            self._read_ahead()
+
+    def recover(self) -> None:
+        self._held, self._guessed, self._upcoming = set(), set(), deque()
+        self.slots.keep_only({expert.number for expert in self._experts if expert.is_ready})
+        for expert in self._experts:
+            for unit in () if expert.is_ready else expert.units:
+                unit.home = None
+        self.residency.recover(unit for expert in self._experts for unit in expert.units)
+        size = self._needs.slot_bytes
+        self.residency.release_homes(self.slots.count * size, self._capacity * size)
+
+    def _batches(
+        self, ready: list[Expert], coming: deque[Expert], absent: deque[Expert]
+    ) -> Iterator[list[Expert]]:
+        while ready or coming:
+            if not ready:
+                self._finish(coming[0])
+                ready = [coming.popleft()]
+            yield ready
+            self._held.difference_update(expert.number for expert in ready)
+            ready = []
+            self._ask(coming, absent)
+        assert not absent
+
+    def _ask(self, coming: deque[Expert], absent: deque[Expert]) -> None:
+        """Only a few at a time: a prompt's experts then pass through the same few slots."""
+        while absent and len(coming) < self._window:
+            if not self._take_slot(absent[0]):
+                if coming or self._held or not self._guessed:
+                    return
+                self._guessed.clear()  # the cache has shrunk since they were made
+                continue
+            self._held.add(absent[0].number)
+            # In turn rather than all at once, so that the first can be computed meanwhile.
+            self._start(absent[0], Priority.PREFETCH)
+            coming.append(absent.popleft())
+
+    def _take_slot(self, expert: Expert) -> bool:
+        if (slot := self.slots.weakest(self._held | self._guessed, self.spared)) is not None:
+            self._place(expert, slot)
+        return slot is not None
+
+    def _place(self, expert: Expert, slot: int) -> None:
+        self._evict(slot)
+        home = slot * self._needs.slot_bytes
+        for unit in expert.units:
+            self.residency.keep(unit, home)
+            home += unit.size
+        self.slots.assign(slot, expert.number)
+
+    def _evict(self, slot: int) -> None:
+        if (number := self.slots.owner(slot)) is None:
+            return
+        expert = self._experts[number]
+        if expert.copied:
+            expert.copied.wait()
+        expert.is_ready, expert.located, expert.copied = False, None, None
+        for unit in expert.units:
+            self.residency.evict(unit)
+        self._guessed.discard(number)
+        self.slots.assign(slot, None)
+
+    def _start(self, expert: Expert, priority: Priority) -> None:
+        for unit in expert.units:
+            self.residency.prefetch(unit, priority)
+
+    def _finish(self, expert: Expert) -> None:
+        for unit in expert.units:
+            self.residency.acquire(unit)
+            self.residency.release(unit)
+        expert.is_ready = True
+
+    def _expect(self, units: Iterator[Unit]) -> None:
+        self.residency.empty_ring()
+        self._upcoming = deque(units)
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        for unit in self._upcoming:
+            if not self.residency.prefetch(unit):
+                return
+
+
+def blocks_of(part: Span) -> list[Block]:
+    """Of an expert that is ready."""
+    return [(unit.address, first_row, rows) for unit, _, first_row, rows in part.pieces]

@@ -1,0 +1,210 @@
+"""Runs a layer of experts: the drive reads, the GPU computes and the CPU computes, all at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from offload.experts.layer import Expert, ExpertLayer, Steps
+from offload.experts.on_cpu import CpuExperts
+from offload.experts.on_gpu import GpuExperts, GpuWork
+from offload.experts.policy import Usage
+from offload.experts.prediction import Prefetcher
+from offload.experts.ram import RamCache
+from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
+from offload.hybrid.scheduler import EXCHANGED_TOKENS, Scheduler
+from offload.kernels.levels import Level
+from offload.kernels.mixture import Routing
+from offload.kernels.product import Matrix
+from offload.memory.cyclic import Span
+
+Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # each later layer's guess, surest first
+
+_CPU_MEMORY = 0.95  # of the CPU's observed speed, at each layer
+
+
+@dataclass
+class Counts:
+    """Of experts that a pass needed, by where each was then."""
+
+    uses: int = 0
+    in_vram: int = 0
+    in_ram: int = 0
+    bytes_used: int = 0
+    bytes_missed: int = 0  # those prefetched too
+
+
+class ExpertRunner:
+    """Not thread-safe. After any exception from a method, call `recover` before another."""
+
+    gpu: GpuExperts | None = None
+    scheduler: Scheduler | None = None  # of the dense weights; it knows the machine's rates
+
+    def __init__(
+        self, level: Level, layers: Sequence[ExpertLayer], usage: Usage, ram: RamCache
+    ) -> None:
+        self.usage, self.ram = usage, ram
+        self.cpu, self.prefetcher, self.counts = (
+            CpuExperts(level, ram),
+            Prefetcher(layers, ram),
+            Counts(),
+        )
+        self._total = sum(len(layer.experts) for layer in layers)
+        self._owners = {
+            part: (layer, expert)
+            for layer in layers
+            for expert in layer.experts
+            for part in expert.parts
+        }
+        self._cpu_scale = 1.0  # its time, as observed against predicted
+
+    @property
+    def depth(self) -> int:
+        """How many layers ahead a guess is of use."""
+        in_vram = len(self.gpu.vram.slots.slot_of) if self.gpu else 0
+        is_whole = self._total in (len(self.ram.slots.slot_of), in_vram)
+        return 0 if is_whole or self.ram.slots.count <= 2 else self.prefetcher.depth
+
+    def knows(self, part: Span) -> bool:
+        return part in self._owners
+
+    def run(
+        self,
+        layer: ExpertLayer,
+        steps: Steps,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        lookahead: Lookahead,
+        may_use_cpu: bool,
+    ) -> torch.Tensor:
+        """Each tensor has a row for each token. The result lies where `x` does."""
+        assert layer.shape is not None
+        gpu, guesses = None if x.is_cpu else self.gpu, [guess for _, guess in lookahead]
+        host_x: torch.Tensor | None = x
+        if gpu:
+            host_x, chosen, weights, guesses = _fetch(gpu, x, chosen, weights, guesses)
+        chosen, weights = chosen.long().contiguous(), weights.float().contiguous()
+        tokens_of = self.usage.note(layer.numbers, chosen.numpy())
+        indices, counts = tokens_of.nonzero()[0], tokens_of.tolist()
+        needed = [layer.experts[index] for index in indices.tolist()]
+        self._count(needed, self.prefetcher.settle(layer, tokens_of), bool(gpu))
+        resident = [expert for expert in needed if expert.views] if gpu else []
+        others = [expert for expert in needed if not expert.views] if gpu else needed
+        batches = self.ram.deliver(others)
+        if self.depth:
+            routed = [(later, g.tolist()) for (later, _), g in zip(lookahead, guesses, strict=True)]
+            self.prefetcher.look_ahead(layer, indices, len(x), routed)
+        if not gpu:
+            routing = Routing(
+                x.contiguous(), chosen, weights, x.new_zeros(x.shape, dtype=torch.float64)
+            )
+            for batch in batches:
+                self.cpu.run(layer.shape, routing, steps, batch, counts)
+            return routing.sums.to(x.dtype)
+
+        sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+        work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
+        costs = self._costs(layer, x.itemsize)
+        copied = self._choose_copies(costs, resident, others, counts, may_use_cpu)
+        if len(copied) < len(others):  # before the GPU is given work that this would wait for
+            host_x = x.cpu() if host_x is None else host_x
+            routing = Routing(
+                host_x, chosen, weights, host_x.new_zeros(x.shape, dtype=torch.float64)
+            )
+        gpu.run(work, resident)
+        may_promote = True
+        for batch in batches:
+            gpu.run(work, [expert for expert in batch if expert in copied])
+            if own := [expert for expert in batch if expert not in copied]:
+                # The link is idle while the CPU works. One copy a layer cannot clog it.
+                favourite = max(own, key=lambda each: self.usage.scores[each.number])
+                may_promote = may_promote and not gpu.promote(favourite)
+                before = self.cpu.seconds
+                self.cpu.run(layer.shape, routing, steps, own, counts)
+                expected = sum(costs.on_cpu(counts[expert.index]) for expert in own)
+                self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
+        if len(copied) == len(others):
+            self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
+        else:
+            gpu.exchange.send(routing.sums.to(sums.dtype), part := torch.empty_like(sums))
+            sums += part
+        return sums.to(x.dtype)
+
+    def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
+        """One product of a model that runs its experts itself."""
+        layer, expert = self._owners[part]
+        gpu = None if x.is_cpu else self.gpu
+        if part is expert.parts[0]:
+            self.usage.note_one(layer.numbers, expert.number)
+            self._count([expert], set(), bool(gpu))
+        if gpu and expert.views:
+            return gpu.multiply(x, expert, part, matrix)
+        for _ in self.ram.deliver([expert]):
+            is_large = x.numel() > EXCHANGED_TOKENS * matrix.inputs
+            if (
+                gpu
+                and gpu.vram.passing_slots
+                and (is_large or gpu.vram.slot_to_keep(expert) is not None)
+            ):
+                out = gpu.multiply(x, expert, part, matrix)
+            else:
+                out = self.cpu.multiply(x.cpu(), expert, part, matrix).to(x.device)
+        return out
+
+    def recover(self) -> None:
+        self.prefetcher.recover()
+
+    def _count(self, needed: list[Expert], prefetched: set[Expert], is_on_gpu: bool) -> None:
+        counts = self.counts
+        counts.uses += len(needed)
+        for expert in needed:
+            counts.bytes_used += expert.length
+            if is_on_gpu and expert.views:
+                counts.in_vram += 1
+            elif expert.is_ready or (expert not in prefetched and self.ram.has(expert)):
+                counts.in_ram += 1
+            else:
+                counts.bytes_missed += expert.length
+
+    def _costs(self, layer: ExpertLayer, itemsize: int) -> ExpertCosts:
+        assert self.scheduler is not None
+        setting, length = self.scheduler.setting, layer.experts[0].length
+        return ExpertCosts.of(setting, length, layer.stored.itemsize, itemsize, self._cpu_scale)
+
+    def _choose_copies(
+        self,
+        costs: ExpertCosts,
+        resident: list[Expert],
+        others: list[Expert],
+        counts: list[int],
+        may_use_cpu: bool,
+    ) -> set[Expert]:
+        assert self.gpu is not None
+        if not (others and self.gpu.vram.passing_slots):
+            return set()
+        # What streams from the drive can be read only once, and the link is faster than the drive.
+        if not (may_use_cpu and self.ram.slots.count):
+            return set(others)
+        scores = self.usage.scores
+        order = sorted(others, key=lambda each: (-counts[each.index], -scores[each.number]))
+        tokens = ([counts[each.index] for each in group] for group in (resident, order))
+        return set(order[: count_to_copy(costs, *tokens)[0]])
+
+
+def _fetch(
+    gpu: GpuExperts,
+    x: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: torch.Tensor,
+    guesses: list[torch.Tensor],
+) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    """All that the host needs, for one wait. A large `x` is left, since it may not be needed."""
+    parts = [weights.float(), chosen, *guesses, *[x] * (len(x) <= EXCHANGED_TOKENS)]
+    packet = gpu.exchange.fetch(torch.cat([part.reshape(-1) for part in parts]))
+    gpu.exchange.wait()
+    gpu.launches += 3
+    found = packet.split([part.numel() for part in parts])
+    host_x = found[-1].view(x.shape).to(x.dtype, copy=True) if parts[-1] is x else None
+    guesses = [guess.long() for guess in found[2 : 2 + len(guesses)]]
+    return host_x, found[1].view(chosen.shape).long(), found[0].view(chosen.shape).clone(), guesses

@@ -1,0 +1,95 @@
+"""How long a pass's experts take, with the real schedule and an assumed spread of their use."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from offload.hybrid.cost import Setting, Timing
+from offload.hybrid.expert_needs import ExpertNeeds, LayerWork
+from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
+
+_LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
+_LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
+_HIDDEN_BY_PREFETCH = 0.5  # of the time that the drive and the processors would wait for each other
+
+
+class ExpertTraffic(NamedTuple):
+    """Bytes of one pass."""
+
+    used: int = 0
+    cpu: int = 0
+    link: int = 0
+    drive: int = 0
+
+
+def miss_rate(share: float) -> float:
+    """Of a cache that holds this share of the experts, if their use falls evenly with rank.
+    Headers say nothing of routing; docs/benchmarks.md sets this beside a trained model's."""
+    return (1 - min(1, share)) ** 2
+
+
+def add_experts(
+    dense: Timing, setting: Setting, needs: ExpertNeeds, vram_allowance: int, ram_allowance: int
+) -> tuple[Timing, ExpertTraffic]:
+    rates, tokens = setting.rates, setting.tokens
+    in_vram = needs.vram_slots(vram_allowance) / max(1, needs.count)
+    held = in_vram + needs.ram_slots(ram_allowance) / max(1, needs.count)
+    sums = dict.fromkeys(("waiting", "computing", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
+    layers = [layer for layer in needs.layers if layer.is_decoding or tokens > 1]
+    for layer in set(layers):
+        costs = ExpertCosts.of(setting, layer.length, layer.itemsize, setting.itemsize)
+        each = max(1, tokens * layer.top_k // layer.experts)
+        for chance, resident, cached, missed in _outcomes(layer, tokens, in_vram, held):
+            others = cached + missed
+            copied, seconds = 0, others * costs.on_cpu(each)
+            if needs.slabs(vram_allowance):
+                copied, seconds = count_to_copy(costs, [each] * resident, [each] * others)
+            reading = missed * layer.length / (rates.drive or math.inf)
+            found = {
+                "waiting": max(seconds, reading + bool(missed) * seconds / (resident + others)),
+                "computing": seconds,
+                "cpu": (others - copied) * layer.length,
+                "link": copied * layer.length,
+                "drive": missed * layer.length,
+                "used": (resident + others) * layer.length,
+                "gpu_runs": resident + copied,
+            }
+            for name, value in found.items():
+                sums[name] += chance * layers.count(layer) * value
+    crossings = len(layers) * setting.is_on_gpu
+    python = len(layers) * _LAYER_STEPS * rates.step_seconds
+    if rates.gpu and crossings:
+        python = crossings * (_LAYER_LAUNCHES * rates.gpu.launch_seconds + rates.gpu.sync_seconds)
+    drive = dense.drive + sums["drive"] / (rates.drive or math.inf)
+    in_turn = dense.seconds + python + sums["waiting"]
+    at_best = max(dense.seconds + python + sums["computing"], drive)
+    timing = replace(
+        dense,
+        seconds=max(at_best, in_turn - _HIDDEN_BY_PREFETCH * (in_turn - at_best)),
+        python=dense.python + python,
+        cpu=dense.cpu + sums["cpu"] / rates.kernel,
+        link=dense.link + (sums["link"] / rates.gpu.link if rates.gpu else 0),
+        drive=drive,
+        launches=dense.launches + crossings * _LAYER_LAUNCHES // 2 + round(2 * sums["gpu_runs"]),
+        syncs=dense.syncs + crossings,
+    )
+    return timing, ExpertTraffic(*(round(sums[name]) for name in ExpertTraffic._fields))
+
+
+def _outcomes(
+    layer: LayerWork, tokens: int, in_vram: float, held: float
+) -> Iterator[tuple[float, int, int, int]]:
+    """The chance of each count of a layer's experts in VRAM, in RAM, and on the drive."""
+    if tokens > 1:  # a prompt uses every one
+        resident, kept = round(layer.experts * in_vram), round(layer.experts * min(1, held))
+        yield 1, resident, kept - resident, layer.experts - kept
+        return
+    count, drive = min(layer.top_k, layer.experts), miss_rate(held)
+    vram, ram = 1 - miss_rate(in_vram), miss_rate(in_vram) - drive
+    for resident in range(count + 1):
+        for missed in range(count - resident + 1):
+            cached = count - resident - missed
+            ways = math.comb(count, resident) * math.comb(count - resident, missed)
+            if chance := ways * vram**resident * ram**cached * drive**missed:
+                yield chance, resident, cached, missed

@@ -1,0 +1,72 @@
+"""What lies between an expert's two products, and recognising it in a model's own function."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+_GELU = 2 * math.sqrt(2 / math.pi)  # its tanh form is a sigmoid of this times x + 0.044715 x^3
+_SAMPLES = 2048
+
+
+class Gate(NamedTuple):
+    """As in csrc/kernels/table.h."""
+
+    has_up: bool
+    interleaved: bool = False
+    relu_power: int = 0
+    linear: float = 1
+    cubic: float = 0
+    limit: float = math.inf
+    cap: float = math.inf
+    up_limit: float = math.inf
+    up_offset: float = 0
+
+    def apply(self, values: torch.Tensor) -> torch.Tensor:
+        """The native kernel's twin."""
+        gate = up = wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        if self.has_up:
+            gate, up = (wide[..., ::2], wide[..., 1::2]) if self.interleaved else wide.chunk(2, -1)
+        gate = gate.clamp(max=self.limit)
+        if self.relu_power:
+            gate = gate.relu_().pow_(self.relu_power)
+        else:
+            gate *= gate.square().mul_(self.cubic).add_(self.linear).mul_(gate).sigmoid_()
+        gate.clamp_(max=self.cap)
+        if self.has_up:
+            gate *= up.clamp(-self.up_limit, self.up_limit).add_(self.up_offset)
+        return gate.to(values.dtype)
+
+
+def recognise(
+    function: Callable[[torch.Tensor], torch.Tensor],
+    width: int,
+    has_up: bool,
+    numbers: Iterable[float],
+) -> Gate | None:
+    """The gate that gives the function's values, for inputs from tiny to huge. Any slope or limit
+    in it must be one of `numbers`."""
+    generator, shape = torch.Generator().manual_seed(0), (-(-_SAMPLES // width), width << has_up)
+    signs = torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1
+    values = signs * 10 ** (torch.rand(shape, generator=generator, device="cpu") * 7 - 2)
+    expected = function(values.clone())
+    for gate in _candidates(has_up, {number for number in numbers if number > 0}):
+        found = gate.apply(values)
+        # A difference in the activation is multiplied by `up`.
+        allowed = 1e-4 * expected.abs() + 2e-6 * gate._replace(relu_power=1).apply(values.abs())
+        if found.shape == expected.shape and bool(((found - expected).abs() <= allowed).all()):
+            return gate
+    return None
+
+
+def _candidates(has_up: bool, numbers: set[float]) -> Iterator[Gate]:
+    curves = [(0, 1.0, 0.0), (0, _GELU, 0.044715 * _GELU), (1, 1.0, 0.0), (2, 1.0, 0.0)]
+    curves += [(0, slope, 0.0) for slope in {1.702, *numbers}]
+    limits = [(math.inf,) * 3]
+    limits += [each for n in numbers for each in ((n, math.inf, n), (math.inf, n, n))]
+    for offset, interleaved, limit, curve in itertools.product(
+        (0.0, 1.0), {False, has_up}, limits, curves
+    ):
+        yield Gate(has_up, interleaved, *curve, *limit, offset)

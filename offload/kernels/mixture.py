@@ -1,0 +1,79 @@
+"""A layer's experts in one native call: both products, the gate and the weighted sum."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.base import native
+from offload.kernels.gate import Gate
+from offload.kernels.levels import Level
+from offload.kernels.product import FORMATS, MATRIX_UNIT_TOKENS, Block, Matrix
+
+
+class ExpertShape(NamedTuple):
+    up: Matrix  # with the gate's rows, if there are any
+    down: Matrix
+    bias_dtype: torch.dtype | None
+    gate: Gate | None  # None where only the model's own code can do what follows a product
+
+
+class Routing(NamedTuple):
+    """Contiguous CPU tensors, with a row for each token."""
+
+    x: torch.Tensor
+    chosen: torch.Tensor  # int64; a number that is no expert's is passed over
+    weights: torch.Tensor  # float32
+    sums: torch.Tensor  # float64
+
+
+def can_fuse(level: Level, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
+    """`tokens` are those of one expert."""
+    weight, bias = shape.up.dtype, shape.bias_dtype or shape.up.dtype
+    is_large = level.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
+    if is_large and dtype is weight is torch.bfloat16 and not shape.up.transposed:
+        return False  # torch's products use the matrix unit
+    has_formats = weight is shape.down.dtype and {dtype, weight, bias} <= FORMATS.keys()
+    return has_formats and level.index is not None and shape.gate is not None
+
+
+def locate(index: int, parts: Sequence[list[Block]]) -> Any:
+    """An expert as `run_experts` takes it. Its parts are up, down, and any biases of the two."""
+    up, down, *biases = parts
+    up_bias, down_bias = [blocks[0][0] for blocks in biases] or (0, 0)
+    return native.core.Expert(index, up, down, up_bias, down_bias)
+
+
+def run_experts(level: Level, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
+    """Adds these experts' part to the sums."""
+    x, chosen, weights, sums = routing
+    assert level.index is not None
+    native.core.run_experts(
+        level.index,
+        torch.get_num_threads(),
+        _native_shape(shape),
+        x.data_ptr(),
+        FORMATS[x.dtype],
+        chosen.shape[0],
+        chosen.shape[1],
+        chosen.data_ptr(),
+        weights.data_ptr(),
+        sums.data_ptr(),
+        experts,
+    )
+
+
+@cache
+def _native_shape(shape: ExpertShape) -> Any:
+    up, down, bias_dtype, gate = shape
+    assert gate is not None
+    return native.core.ExpertShape(
+        up.inputs,
+        down.inputs,
+        FORMATS[up.dtype],
+        FORMATS[bias_dtype or up.dtype],
+        up.transposed,
+        down.transposed,
+        native.core.Gate(*gate),
+    )

@@ -1,0 +1,102 @@
+"""The fused expert kernel, against plain torch in float64."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from support.tiny import relative_error
+from torch.nn import functional
+
+from offload.kernels.gate import Gate, recognise
+from offload.kernels.levels import available_levels, choose_level
+from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
+from offload.kernels.product import Matrix
+
+
+def halves(function):
+    return lambda values: function(*values.chunk(2, -1))
+
+
+def clamped(values):
+    gate, up = values[..., ::2].clamp(max=0.7), values[..., 1::2].clamp(-0.7, 0.7)
+    return gate * torch.sigmoid(1.3 * gate) * (up + 1)
+
+
+NATIVE = [choose_level(name) for name in available_levels() if name != "torch"]
+GATES = [
+    (halves(lambda gate, up: functional.silu(gate) * up), True),
+    (halves(lambda gate, up: functional.gelu(gate, approximate="tanh") * up), True),
+    (halves(lambda gate, up: functional.silu(gate).clamp(max=0.7) * up.clamp(-0.7, 0.7)), True),
+    (halves(lambda gate, up: gate.relu() * up), True),
+    (clamped, True),
+    (lambda values: values.relu().square(), False),
+]
+
+
+def blocks(matrix, rng):
+    cuts = sorted({0, len(matrix), rng.randrange(len(matrix))})
+    return [(matrix[a].data_ptr(), a, b - a) for a, b in itertools.pairwise(cuts)]
+
+
+@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layers(level, seed):
+    rng, (function, has_up) = random.Random(seed), GATES[seed % len(GATES)]
+    torch.manual_seed(seed)
+    hidden, width, tokens = (
+        rng.choice([8, 70, 300]),
+        rng.choice([5, 130]),
+        rng.choice([1, 3, 40, 300]),
+    )
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    stored = rng.choice([dtype, torch.bfloat16])
+    sizes, has_bias = [(hidden, width << has_up), (width, hidden)], rng.random() < 0.5
+    matrices = [Matrix(stored, *size, rng.random() < 0.5) for size in sizes]
+    up, down = ((torch.randn(5, *size) / size[0] ** 0.5).to(stored) for size in sizes)
+    biases = [torch.randn(5, 1, size[1]).to(stored) * has_bias for size in sizes]
+    x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 3)
+    chosen = torch.randint(-1, 6, (tokens, 3))  # with repeats, and numbers that are no expert's
+
+    expected = torch.zeros(tokens, hidden, dtype=torch.float64)
+    for index in range(5):
+        inner = function(x.double() @ up[index].double() + biases[0][index])
+        share = (weights * (chosen == index)).sum(1, keepdim=True)
+        expected += share * (inner @ down[index].double() + biases[1][index])
+
+    held = [
+        w if m.transposed else w.mT.contiguous() for w, m in zip((up, down), matrices, strict=True)
+    ]
+    parts = held + biases * has_bias
+    experts = [locate(index, [blocks(part[index], rng) for part in parts]) for index in range(5)]
+    gate = recognise(function, width, has_up, [0.7, 1.3, 64])
+    shape = ExpertShape(*matrices, stored if has_bias else None, gate)
+    routing = Routing(x, chosen, weights, torch.zeros_like(expected))
+    for some in (experts[3:], experts[:3]):
+        run_experts(level, shape, routing, some)
+    narrows = level.has_bf16 and dtype is torch.bfloat16
+    assert relative_error(routing.sums, expected) < (1e-2 if narrows else 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        halves(lambda gate, up: functional.gelu(gate) * up),
+        halves(lambda gate, up: functional.silu(up) * gate),
+        halves(lambda gate, up: functional.silu(gate.clamp(max=9000)) * up),
+    ],
+)
+def test_a_gate_that_only_nearly_matches_is_not_recognised(function):
+    assert recognise(function, 64, True, [7]) is None
+
+
+@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
+def test_extreme_values_pass_through_the_gate(level):
+    x = torch.tensor([[-1e30], [-200.0], [0.0], [200.0], [1e30], [torch.nan]])
+    one, sums = torch.ones(1, 1), torch.zeros(6, 1, dtype=torch.float64)
+    matrix, block = Matrix(torch.float32, 1, 1, False), [(one.data_ptr(), 0, 1)]
+    routing = Routing(x, torch.zeros(6, 1, dtype=torch.long), torch.ones(6, 1), sums)
+    run_experts(
+        level, ExpertShape(matrix, matrix, None, Gate(False)), routing, [locate(0, [block] * 2)]
+    )
+    torch.testing.assert_close(sums.float(), functional.silu(x), equal_nan=True)

@@ -1,0 +1,41 @@
+"""Watching a GPU's memory, and breaking the stand-in's rules on purpose."""
+
+import gc
+import sys
+from contextlib import contextmanager
+
+import torch
+from support.standin.card import Card, StandInEvent
+
+
+@contextmanager
+def vram_within(gpu, limit):
+    gc.collect()
+    if isinstance(gpu, Card):
+        gpu.peak = before = gpu.allocated
+        yield
+        assert gpu.peak - before <= limit
+        return
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    yield
+    assert torch.cuda.max_memory_reserved() - before <= limit
+
+
+def skip_hold(patch, skipped_lane, caller):
+    hold = StandInEvent.hold
+
+    def partial_hold(event, lane):
+        if not (lane is skipped_lane and sys._getframe(1).f_code.co_name == caller):
+            hold(event, lane)
+
+    patch.setattr(StandInEvent, "hold", partial_hold)
+
+
+def forgive(card):
+    """Lets the broken model be closed."""
+    card.order._pending.clear()
+    card.drain()
+    gc.collect()
+    card.faults.clear()
