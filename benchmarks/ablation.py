@@ -60,7 +60,7 @@ def main() -> None:
     model = offload.load(arguments.model, ram=arguments.ram, gpu=0)
     runtime = runtimes_of(model)[0]
     runner, runs = runtime.mixture.runner, {name: [] for name in SETTINGS}
-    prefetchers = {name: Prefetcher(runtime._layers, runner.ram) for name in SETTINGS}
+    prefetchers = {name: Prefetcher(runner.ram) for name in SETTINGS}
     names, count = list(SETTINGS), arguments.repeats
     for turn in range(count * len(names)):  # the counts share no factor, so each pair comes once
         name, prompt = names[turn % len(names)], PROMPTS[turn % count]

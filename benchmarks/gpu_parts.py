@@ -142,7 +142,7 @@ class Part:
         self.folder.mkdir()
         sizes = MIXTURE if self.is_real else TINY_MIXTURE
         names = {"architectures": ["Qwen3MoeForCausalLM"], "dtype": torch.bfloat16}
-        write_random(self.folder, transformers.Qwen3MoeConfig(**sizes, **names))
+        write_random(self.folder, transformers.Qwen3MoeConfig(**sizes, **names), table_scale=256)
         os.sync()
         whole = offload.plan(self.folder)
         experts = whole.expert_bytes * sizes["num_experts"] // sizes["num_experts_per_tok"]
@@ -176,7 +176,7 @@ class Part:
         self._check_vram(budget)
         if is_mixture:
             self._expert_schedules(model, job)
-            self._compare(model, is_mixture)
+            self._compare(model)
         offload.close(model)
         if self.is_real:
             torch.cuda.reset_peak_memory_stats()
@@ -259,7 +259,7 @@ class Part:
         self.report("CUDA calls in a token (the profiler adds a DeviceSynchronize)", counts)
         self.report("Waits that offload counted in it", tokens[4].syncs - tokens[3].syncs)
 
-    def _compare(self, model: Any, is_mixture: bool = False) -> None:
+    def _compare(self, model: Any) -> None:
         """With the same model on the CPU alone, which the tests hold against transformers."""
         ids = torch.tensor([self.prompt[:24]])
 
@@ -281,8 +281,7 @@ class Part:
             "Error against the CPU", f"{errors[0]:.1e} in float32, {errors[1]:.1e} as timed"
         )
         assert errors[0] < 1e-3, "the answer differs in float32"
-        most = 0.5 if is_mixture else 0.25  # a random router's near ties turn on rounding
-        assert errors[1] < most, "the answer differs by more than 16-bit rounding can explain"
+        assert errors[1] < 0.25, "the answer differs by more than 16-bit rounding can explain"
 
 
 def _pinned_copy_rate(length: int = 32 * MIB, copies: int = 64) -> float:

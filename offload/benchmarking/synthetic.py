@@ -35,8 +35,12 @@ def write_synthetic(folder: Path, size: int) -> None:
     write_random(folder, config)
 
 
-def write_random(folder: Path, config: PreTrainedConfig) -> None:
-    """Matrices are cut from one pool of random numbers, since drawing billions takes minutes."""
+def write_random(folder: Path, config: PreTrainedConfig, table_scale: float = 1) -> None:
+    """Matrices are cut from one pool of random numbers, since drawing billions takes minutes.
+
+    With a large `table_scale` for the embeddings, each token routes by itself. Otherwise all tokens
+    soon look alike, and choose the same few experts.
+    """
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).to(torch.bfloat16).state_dict()
     require_space(folder, sum(meta.nbytes for meta in shapes.values()), _PURPOSE, _MEND)
@@ -45,10 +49,11 @@ def write_random(folder: Path, config: PreTrainedConfig) -> None:
     pool.uniform_(-0.03, 0.03, generator=torch.Generator().manual_seed(0))
     with (folder / "model.safetensors").open("wb") as output:
         output.write(encode_header(shapes))
-        for meta in shapes.values():
+        for name, meta in shapes.items():
             if meta.ndim == 1:
                 output.writelines(slices_of(torch.ones(meta.shape, dtype=meta.dtype)))
                 continue
             for done in range(0, meta.numel(), step := _POOL_ELEMENTS // 8):
                 start = starts.randrange(_POOL_ELEMENTS - step)
-                output.writelines(slices_of(pool[start : start + min(step, meta.numel() - done)]))
+                values = pool[start : start + min(step, meta.numel() - done)]
+                output.writelines(slices_of(values * table_scale if "embed" in name else values))

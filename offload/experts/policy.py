@@ -9,6 +9,7 @@ HALF_LIFE = 4  # in uses of an average expert, so a sparser model has a longer m
 MOST_EVIDENCE = 8  # a pass counts as this many tokens at most, so that no prompt flushes a cache
 
 _EMPTY = -1
+_PROMPT_WORTH = 0.05
 _SPARED = 1e9
 
 
@@ -38,6 +39,10 @@ class Usage:
         self.scores[numbers] *= 0.5 ** (1 / (numbers.stop - numbers.start) / HALF_LIFE)
         self.scores[number] += 1
         self.totals[number] += 1
+
+    def discount(self, numbers: slice) -> None:
+        """For a layer that only prompts use, whose scores would not decay during an answer."""
+        self.scores[numbers] = self.scores[numbers].clip(max=_PROMPT_WORTH)
 
 
 class Slots:

@@ -39,10 +39,9 @@ class Affinity:
 
 
 class Prefetcher:
-    def __init__(self, layers: Sequence[ExpertLayer], ram: RamCache) -> None:
+    def __init__(self, ram: RamCache) -> None:
         self._ram, self._reader = ram, ram.residency.reader
-        cycle = [layer for layer in layers if layer.is_decoding and layer.shape]
-        self._next = dict(zip(cycle, cycle[1:] + cycle[:1], strict=True))
+        self._next: dict[ExpertLayer, ExpertLayer] = {}  # while decoding
         self._affinities: dict[ExpertLayer, Affinity] = {}  # by the earlier layer
         self._last: tuple[ExpertLayer, NDArray[numpy.int64]] | None = None
         self._records: dict[Hashable, tuple[float, float]] = {}  # right, and all
@@ -79,6 +78,7 @@ class Prefetcher:
         """`routed` has what the following layers' routers would choose now, the surest first."""
         self._review()
         chances = self._learn(layer, chosen) if tokens == 1 else None
+        self._last = self._last if tokens == 1 else None
         candidates: list[tuple[ExpertLayer, int, Hashable]] = []
         for depth, (later, indices) in enumerate(routed):
             votes = Counter(index for index in indices if 0 <= index < len(later.experts))
@@ -91,7 +91,9 @@ class Prefetcher:
             candidates = [(self._next[layer], i, int(chances[i] * 10)) for i in likeliest]
         self._ram.spared = [later.experts[index].number for later, index, _ in candidates]
         for later, index, kind in candidates:
-            self._consider(later, later.experts[index], kind, later is not self._next.get(layer))
+            self._consider(
+                later, later.experts[index], kind, bool(routed) and later is not routed[0][0]
+            )
 
     def recover(self) -> None:
         self._open.clear()
@@ -111,9 +113,10 @@ class Prefetcher:
     ) -> NDArray[numpy.float32] | None:
         """Gives the chances of the next layer's experts."""
         last, self._last = self._last, (layer, chosen)
-        if last and self._next.get(last[0]) is layer:
-            if last[0] not in self._affinities:
+        if last:
+            if self._next.get(last[0]) is not layer:
                 self._affinities[last[0]] = Affinity(len(last[0].experts), len(layer.experts))
+                self._next[last[0]] = layer
             self._affinities[last[0]].note(last[1], chosen)
         affinity = self._affinities.get(layer)
         return affinity.chances(chosen) if affinity and len(chosen) else None

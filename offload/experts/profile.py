@@ -34,9 +34,7 @@ class Profile:
             self._earlier = self._read() if path.exists() else self._earlier
         except (OSError, ValueError, TypeError, RecursionError, OverflowError) as error:
             self._is_ours = False
-            _note(
-                f"{path} is ignored and left as it is: {first_line(error)}. Delete it to renew it."
-            )
+            _note(f"{path} is ignored and left as it is: {first_line(error)}. Name a new file.")
         for layer in layers:
             if total := (counts := self._earlier[layer.numbers]).sum():
                 usage.scores[layer.numbers] = counts / total * layer.top_k * MOST_EVIDENCE

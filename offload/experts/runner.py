@@ -46,7 +46,7 @@ class ExpertRunner:
         self.usage, self.ram = usage, ram
         self.cpu, self.prefetcher, self.counts = (
             CpuExperts(level, ram),
-            Prefetcher(layers, ram),
+            Prefetcher(ram),
             Counts(),
         )
         self._total = sum(len(layer.experts) for layer in layers)
@@ -88,7 +88,7 @@ class ExpertRunner:
         tokens_of = self.usage.note(layer.numbers, chosen.numpy())
         indices, counts = tokens_of.nonzero()[0], tokens_of.tolist()
         needed = [layer.experts[index] for index in indices.tolist()]
-        self._count(needed, self.prefetcher.settle(layer, tokens_of), bool(gpu))
+        self._count(layer, needed, self.prefetcher.settle(layer, tokens_of), bool(gpu))
         resident = [expert for expert in needed if expert.views] if gpu else []
         others = [expert for expert in needed if not expert.views] if gpu else needed
         batches = self.ram.deliver(others)
@@ -137,7 +137,7 @@ class ExpertRunner:
         gpu = None if x.is_cpu else self.gpu
         if part is expert.parts[0]:
             self.usage.note_one(layer.numbers, expert.number)
-            self._count([expert], set(), bool(gpu))
+            self._count(layer, [expert], set(), bool(gpu))
         if gpu and expert.views:
             return gpu.multiply(x, expert, part, matrix)
         for _ in self.ram.deliver([expert]):
@@ -155,7 +155,11 @@ class ExpertRunner:
     def recover(self) -> None:
         self.prefetcher.recover()
 
-    def _count(self, needed: list[Expert], prefetched: set[Expert], is_on_gpu: bool) -> None:
+    def _count(
+        self, layer: ExpertLayer, needed: list[Expert], prefetched: set[Expert], is_on_gpu: bool
+    ) -> None:
+        if not layer.is_decoding:
+            self.usage.discount(layer.numbers)
         counts = self.counts
         counts.uses += len(needed)
         for expert in needed:

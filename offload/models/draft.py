@@ -1,6 +1,5 @@
 """A model of handles that has been surveyed, and starting it."""
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from offload.base.device import CPU, is_shortage
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
+from offload.base.notices import say_once
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card
 from offload.hybrid.needs import Needs
@@ -41,6 +41,11 @@ class Draft:
         cls, name: str, model: Any, store: Store, card: Card | None, context: int | None = None
     ) -> "Draft":
         found, footprint = survey(model), footprint_of(model)
+        for kind in sorted(found.unknown_experts):
+            say_once(
+                f"offload does not know the layout of {kind}, so its experts run as dense weights. "
+                "The answer is the same, but it is slow if they do not fit."
+            )
         if card:  # both came with Ampere
             footprint = replace(footprint, has_flash_attention=card.has_bf16)
         batched = (
@@ -62,11 +67,6 @@ class Draft:
         stored_dtype: torch.dtype | None = None,
         expert_profile: Path | None = None,
     ) -> None:
-        for name in sorted(self.survey.unknown_experts):
-            logging.getLogger("offload").warning(
-                f"offload does not know the layout of {name}, so its experts run as dense weights. "
-                "The answer is the same, but it is slow if they do not fit."
-            )
         choice = None
         if use and (gpu := hardware.gpu):
             use = replace(use, needs=self.needs)

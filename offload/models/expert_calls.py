@@ -13,14 +13,16 @@ from offload.models.handle import Handle, needs_dispatcher
 from offload.models.lookahead import EarlyRouter
 from offload.models.store import Store
 
+_BUILT_IN = (None, "eager", "auto", "batched_mm", "grouped_mm")  # these all give the same answer
+
 
 def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], store: Store) -> None:
-    calls = [_Call(each, layer, store) for each, layer in found if each.stacks]
-    modules = [each.module for each, _ in found if each.stacks]
-    for place, (call, module) in enumerate(zip(calls, modules, strict=True)):
-        call.following = calls[place + 1 :][:4]
-        # A function, not a method of ours: a deep copy of the model then binds it to the copy.
-        module.forward = MethodType(_as_function(call), module)
+    latest: list[_Call] = []
+    for each, layer in found:
+        if each.stacks:
+            # A function, not a method of ours: a deep copy of the model then binds it to the copy.
+            forward = _as_function(_Call(each, layer, store, latest))
+            each.module.forward = MethodType(forward, each.module)
 
 
 def _as_function(call: "_Call") -> Any:
@@ -34,11 +36,16 @@ def _as_function(call: "_Call") -> Any:
 class _Call:
     """Holds no module, so that the model can be collected."""
 
-    def __init__(self, found: ExpertModule, layer: ExpertLayer, store: Store) -> None:
-        self.layer, self._store, self._calling = layer, store, found.calling
+    def __init__(
+        self, found: ExpertModule, layer: ExpertLayer, store: Store, latest: list["_Call"]
+    ) -> None:
+        """`latest` is shared, and holds the call that ran last."""
+        self.layer, self._store, self._calling, self._latest = layer, store, found.calling, latest
         self._stacks = [(n, each.contents.weight, each.view_of) for n, each in found.stacks.items()]
+        self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
+        self._gate = self._gate_of(found.module)
         self.router = EarlyRouter(found)
-        self.following: list[_Call] = []
+        self.successor: _Call | None = None  # in the same pass
 
     def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
         is_batched = self._calling is Calling.BATCHED
@@ -50,20 +57,40 @@ class _Call:
         _, chosen, weights = args
         if chosen.ndim != 2 or chosen.shape != weights.shape or len(chosen) != len(x):
             return None
-        lookahead = []
-        if depth := self._store.expert_depth:
-            if not self.router.is_calibrated:
-                self.router.calibrate(x, chosen)
-            for later in self.following[:depth]:
-                if (guess := later.router.guess(self.router, x)) is None:
-                    break
-                lookahead.append((later.layer, guess))
+        return self._run(steps, x, chosen, weights)
+
+    def _run(
+        self, steps: Steps, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        for last in self._latest:
+            last.successor = self if last.layer.numbers.start < self.layer.numbers.start else None
+        self._latest[:] = [self]
+        depth, later, lookahead = self._store.expert_depth, self.successor, list[Any]()
+        if depth and not self.router.is_calibrated:
+            self.router.calibrate(x, chosen)
+        while later and len(lookahead) < depth:
+            if (guess := later.router.guess(self.router, x)) is None:
+                break
+            lookahead.append((later.layer, guess))
+            later = later.successor
         return self._store.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
+    def _gate_of(self, module: Any) -> list[object]:
+        """Whatever a user could change of the gate that was recognised."""
+        own = vars(module)
+        way = getattr(own.get("config"), "_experts_implementation", None)
+        parts = [
+            (type(each), bool(each._forward_hooks or each._forward_pre_hooks))
+            for each in module._modules.values()
+        ]
+        return [way in _BUILT_IN, parts, *map(own.get, ("act_fn", "_apply_gate", *self._numbers))]
+
     def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
-        """Not to gradients or autocast, nor to a weight that was changed or replaced."""
+        """Not to gradients or autocast, nor to a gate or a weight that was changed."""
         x, shape, parameters = args[0], self.layer.shape, module._parameters
         if any(type(each) is not torch.Tensor or each.device != x.device for each in args):
+            return False
+        if self._gate_of(module) != self._gate:
             return False
         assert shape is not None
         if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
@@ -93,7 +120,7 @@ class _Call:
         if len(rows):
             chosen = rows // (len(x) // len(self.layer.experts))
             weights = torch.ones_like(chosen, dtype=torch.float32)
-            found = self._store.run_experts(self.layer, steps, x[rows[:, 0]], chosen, weights, ())
+            found = self._run(steps, x[rows[:, 0]], chosen, weights)
             out.index_copy_(0, rows[:, 0], found)
         return out
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from offload.base.device import is_shortage
-from offload.models.expert_survey import ExpertModule
+from offload.models.expert_survey import Calling, ExpertModule
 
 MOST_TOKENS = 16  # of a pass; these already name most of a layer's experts
 
@@ -35,6 +35,8 @@ class EarlyRouter:
         others = [*inspect.signature(found.router.forward).parameters][1:] if found.router else []
         self._lent = [name for name in others if torch.is_tensor(getattr(found.block, name, None))]
         self._norms = [weakref.ref(norm) for norm in found.norms]
+        # Such a layer scales its input by the router's score, which hides the norm that made it.
+        self._is_scaled = found.calling is Calling.BATCHED
         self.is_calibrated = False
         self._input: _Affine | None = (
             None  # from the bare normalised residual to the experts' input
@@ -47,8 +49,8 @@ class EarlyRouter:
         """Finds the norm, and checks that the router repeats its real choice."""
         x, chosen, self._top_k = x[-MOST_TOKENS:], chosen[-MOST_TOKENS:], chosen.shape[1]
         bare = _Affine(torch.ones_like(x[0], dtype=torch.float32), torch.zeros_like(x[0].float()))
-        found = (_affine_of(norm(), x) for norm in self._norms)
-        own = min([*filter(None, found), bare], key=lambda each: _distance_from_unit(x, each))
+        found = [bare, *filter(None, (_affine_of(norm(), x) for norm in self._norms))]
+        own = found[-1] if self._is_scaled else min(found, key=partial(_distance_from_unit, x))
         for routed in (own, bare):
             guess = self._ask(_apply(_between(own, routed, x.dtype), x))
             if guess is not None and _agreement(guess, chosen) >= _LEAST_AGREEMENT:

@@ -77,7 +77,7 @@ def sort_options(
         dtype=parse_dtype(dtype or older_dtype),
         ctx_size=ctx_size,
         model_class=model_class,
-        expert_profile=Path(expert_profile).expanduser().absolute() if expert_profile else None,
+        expert_profile=Path(expert_profile).expanduser().resolve() if expert_profile else None,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
         filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),
         trusts_code=bool(rest.pop("trust_remote_code", False)),

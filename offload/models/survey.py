@@ -72,7 +72,8 @@ def survey(model: nn.Module) -> Survey:
     small = {id(each) for module in found for each in module.small_parameters}
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
     tiered |= {id(handle) for module in found for handle in module.handles}
-    expert_modules = _layers_of(found, shared, decoding)
+    for_images = {module for path, module in model.named_modules() if ".vision_" in path}
+    expert_modules = _layers_of(found, shared, decoding - for_images)
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
         for parameter in module.parameters(recurse=False):

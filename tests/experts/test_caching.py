@@ -13,6 +13,7 @@ from support.commands import invoke
 from support.interrupts import interrupt_at
 from support.mixtures import write_mixture
 from support.tiny import relative_error, token_ids
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import offload
 from offload.base.sizes import MB
@@ -92,10 +93,15 @@ def test_wrong_guesses_change_nothing_and_soon_stop(monkeypatch, slots, mixture)
     assert 0 < experts.prefetches - experts.prefetch_hits < 30  # of 180 layers
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "minimax_m2", "phimoe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "deepseek_v3", "minimax_m2", "phimoe", "llama4_text"]
+)
 def test_a_later_router_is_asked_as_its_own_layer_would_ask_it(tmp_path, slots, name):
     """With layers that add nothing, all see one residual, each through a norm of its own."""
-    reference = write_mixture(tmp_path, name, layers=4).from_pretrained(tmp_path, **FLOAT32)
+    top_k = {"num_experts_per_tok": 1} if name == "llama4_text" else {}
+    reference = write_mixture(tmp_path, name, layers=4, **top_k).from_pretrained(
+        tmp_path, **FLOAT32
+    )
     for key, parameter in reference.requires_grad_(False).named_parameters():
         if "o_proj" in key or "down_proj" in key:
             parameter.zero_()
@@ -150,6 +156,22 @@ def test_gradients_writes_copies_and_saving(tmp_path, slots, mixture):
         relative_error(type(theirs).from_pretrained(tmp_path)(ids).logits, theirs(ids).logits)
         < 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experts: setattr(experts, "act_fn", torch.nn.ReLU()),
+        lambda experts: experts.act_fn.register_forward_hook(lambda *call: call[2] * 2),
+        lambda experts: setattr(experts.config, "_experts_implementation", "doubling"),
+    ],
+)
+def test_a_gate_that_is_changed_after_loading_is_obeyed(monkeypatch, mixture, change):
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "doubling", lambda _, x, *__: 2 * x)
+    model, theirs = offload.load(mixture[0], **FLOAT32), copy.deepcopy(mixture[1])
+    for each in (model, theirs):
+        change(each.model.layers[1].mlp.experts)
+    assert relative_error(route(model, 1, [2, 3]), route(theirs, 1, [2, 3])) < 1e-5
 
 
 def test_wrap_and_collection(tmp_path, slots, mixture):

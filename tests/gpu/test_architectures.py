@@ -26,7 +26,11 @@ def test_same_answer(tmp_path, request, gpu, force, name, auto, settings, make_i
     resident = offload.load(tmp_path, dtype=torch.float32)
     assert resident.device == gpu.device
     stats = check(resident)
-    assert (stats.resident_bytes, stats.kernel_bytes, stats.link_bytes, stats.syncs) == (0,) * 4
+    assert (stats.kernel_bytes, stats.link_bytes) == (0, 0)
+    if stats.experts:  # the host must learn each layer's choice
+        assert (stats.experts.vram_hit_rate, stats.syncs) == (1, 2)
+    else:
+        assert (stats.resident_bytes, stats.syncs) == (0, 0)
 
     request.getfixturevalue("streaming")
     force(seed=len(name), holds_activations=False)
