@@ -7,17 +7,13 @@ Needs a machine without swap, with nothing else running. Takes about 25 minutes 
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
-from typing import Any
 
-from offload.benchmarking.report import format_report
+from targets import Row, paired, show, target
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BUDGETS = {"1GB": 1e9, "2GB": 2e9, "3GB": 3e9}
-
-Row = dict[str, Any]
 
 
 def offload_json(*arguments: str) -> Row:
@@ -26,23 +22,7 @@ def offload_json(*arguments: str) -> Row:
 
 
 def bench(*arguments: str) -> list[Row]:
-    result = offload_json("bench", MODEL, *arguments)
-    print(format_report(result), end="\n\n")
-    for row in result["results"]:
-        rates = [f"{run['tokens_per_second']:.3g}" for run in row["runs"]]
-        print(f"decode in each run, {row['engine']}, {row['memory']}: {', '.join(rates)}")
-    return result["results"]
-
-
-def target(name: str, value: float, least: float, most: float = float("inf")) -> None:
-    wanted = f"at least {least}" if most == float("inf") else f"{least} to {most}"
-    verdict = "met" if least <= value <= most else "MISSED"
-    print(f"{verdict:>6}  {name}: {value:.2f} (target: {wanted})", flush=True)
-
-
-def paired(row: Row, numerator: str, denominator: str) -> float:
-    """The median of a ratio whose two sides were measured in the same process."""
-    return statistics.median(run[numerator] / run[denominator] for run in row["runs"])
+    return show(offload_json("bench", MODEL, *arguments))
 
 
 def plan_target(row: Row) -> None:

@@ -47,6 +47,7 @@ class Benchmark:
     prompt_tokens: int = 512
     context: int = 32
     new_tokens: int = 48
+    most_seconds: float | None = None  # ends a slow engine's decoding early
     repeats: int = 3
     dtype: str = "auto"
     threads: int | None = None
@@ -210,6 +211,7 @@ def _alternate(
                 threads=torch.get_num_threads(),
                 trust_remote_code=benchmark.trust_remote_code,
                 gpu=benchmark.gpu,
+                most_seconds=benchmark.most_seconds,
             )
             with equal_memory.leaving_free(setting.free, files) if setting.free else nullcontext():
                 try:

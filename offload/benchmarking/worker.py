@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -209,11 +210,12 @@ def run_llama_cpp(job: Job) -> Measurement:
     prefill(job.prompt)
     seconds = prefill(job.prompt)
     prefill(job.prompt[: job.context])
-    start = time.perf_counter()
-    for _ in range(job.new_tokens):
+    start, count = time.perf_counter(), 0
+    while count < job.new_tokens and time.perf_counter() - start < (job.most_seconds or math.inf):
+        count += 1
         logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
         model.eval([int(numpy.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
-    rate = job.new_tokens / (time.perf_counter() - start)
+    rate = count / (time.perf_counter() - start)
     return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
 
 
