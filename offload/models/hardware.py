@@ -23,7 +23,7 @@ from offload.memory.rates import Rates
 from offload.memory.system import process_bytes, system_memory
 from offload.storage.files import LocalFile
 
-# What CUDA's libraries take of RAM once a model has run: about 1 GB with torch 2.11 on an H100.
+# What CUDA's libraries take of RAM once a model has run: 0.7 to 1 GB with torch 2.11 on an H100.
 CUDA_HOST_BYTES = 1200 * MB
 CUDA_LATER_BYTES = 900 * MB  # the part that comes after the context is made
 _TOKENIZER_AND_SLACK = 300 * MB
