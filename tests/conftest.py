@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,6 +20,12 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["OFFLOAD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """A load collects garbage, which would walk all of torch and transformers each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
 
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
+_MISS_STEPS = 5  # to guess an expert, make room for it and ask for it
 _HIDDEN_BY_PREFETCH = 0.5  # of the time that the drive and the processors would wait for each other
 
 
@@ -46,6 +47,9 @@ def add_experts(
             if needs.slabs(vram_allowance):
                 copied, seconds = count_to_copy(costs, [each] * resident, [each] * others)
             reading = missed * layer.length / (rates.drive or math.inf)
+            seconds += missed * (
+                layer.length / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
+            )
             found = {
                 "waiting": max(seconds, reading + bool(missed) * seconds / (resident + others)),
                 "computing": seconds,

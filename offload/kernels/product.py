@@ -33,7 +33,7 @@ class NativeProduct:
         self._out = x.new_empty((*x.shape[:-1], outputs), dtype=out_dtype)
         x = x.contiguous()
         bias = None if bias is None else bias.contiguous()
-        self.multiply = native.core.Product(
+        self._product = native.core.Product(
             level,
             torch.get_num_threads(),
             x.data_ptr(),
@@ -46,7 +46,10 @@ class NativeProduct:
             FORMATS[dtype],
             FORMATS[out_dtype],
             transposed,
-        ).multiply
+        )
+
+    def multiply(self, blocks: Sequence[Block]) -> None:
+        self._product.multiply(blocks)  # through `self`, which keeps the result's memory alive
 
     def result(self) -> torch.Tensor:
         return self._out if self._out.dtype is self._dtype else self._out.to(self._dtype)

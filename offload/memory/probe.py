@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -35,6 +35,7 @@ _READS_AHEAD = 16
 _BATCH_TOKENS = 64
 _PROCESSOR_SECONDS = 1.0
 _DRIVE_SECONDS = 1.5
+_FREE_READING = 1e15
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
 
@@ -55,13 +56,17 @@ def probe(
     )
     drive = cached(
         f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}",
-        min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES,
-        lambda length: _measure_drive(folder, device, files, length),
-        ("drive",),
+        min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
+        lambda length: _measure_drive(level, folder, device, files, length),
+        ("drive", "reading"),
         refresh,
     )
     names = ("ram", "kernel", "flops", "step_seconds")
-    return Rates(**{name: processor[name] for name in names}, drive=drive.get("drive"), gpu=None)
+    return Rates(
+        **{name: processor[name] for name in names},
+        drive=drive.get("drive"),
+        reading=drive.get("reading"),
+    )
 
 
 class RamSample:
@@ -122,7 +127,12 @@ def _measure_processor(level: Level, length: int) -> dict[str, float]:
     }
 
 
-def read_rate(files: Sequence[LocalFile], buffer_bytes: int, seconds: float) -> float:
+def read_rate(
+    files: Sequence[LocalFile],
+    buffer_bytes: int,
+    seconds: float,
+    between: Callable[[], object] = lambda: None,
+) -> float:
     """Reads the files from start to end, again and again, as fast as the drive gives them."""
     extents = [
         Extent(file, offset, min(_READ_BYTES, file.size - offset))
@@ -137,6 +147,7 @@ def read_rate(files: Sequence[LocalFile], buffer_bytes: int, seconds: float) -> 
     try:
         for extent, slot in zip(itertools.cycle(extents), itertools.cycle(slots)):
             if len(tickets) == len(slots):
+                between()
                 reader.wait(tickets.popleft())
                 if time.perf_counter() - start > seconds:
                     break
@@ -147,7 +158,7 @@ def read_rate(files: Sequence[LocalFile], buffer_bytes: int, seconds: float) -> 
 
 
 def _measure_drive(
-    folder: Path, device: int, files: Sequence[LocalFile], buffer_bytes: int
+    level: Level, folder: Path, device: int, files: Sequence[LocalFile], room: int
 ) -> dict[str, float]:
     """Reads a scratch file on the drive; where none can be written, the checkpoint itself."""
     for place in (cache_folder(), folder):
@@ -157,4 +168,33 @@ def _measure_drive(
                 chunks = (os.urandom(MIB) for _ in range(_DRIVE_SAMPLE_BYTES // MIB))
                 files = [write_scratch(existing, chunks)]
                 break
-    return {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)} if files else {}
+    if not files:
+        return {}
+    buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
+    drive = read_rate(files, buffer_bytes, _DRIVE_SECONDS)
+    if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
+        return {"drive": drive, "reading": _FREE_READING}
+    sample = RamSample(level, room - buffer_bytes)
+    return {"drive": drive, "reading": _measure_reading(level, sample, files, buffer_bytes)}
+
+
+def _measure_reading(
+    level: Level, sample: RamSample, files: Sequence[LocalFile], buffer_bytes: int
+) -> float:
+    """Reads share the RAM's bandwidth with the products, and in a virtual machine the cores too."""
+    x, offsets = sample.activations(1), itertools.cycle(range(0, sample.length, _MATRIX_BYTES))
+    times: list[float] = []
+
+    def multiply() -> None:
+        start = time.perf_counter()
+        block = sample.arena.address + next(offsets), 0, _MATRIX.outputs
+        product = start_product(level, x, _MATRIX, None)
+        product.multiply([block])
+        times.append(time.perf_counter() - start)
+
+    read_rate(files, buffer_bytes, _DRIVE_SECONDS / 2, multiply)
+    count = len(times)
+    for _ in range(count):
+        multiply()
+    lost = statistics.mean(times[:count]) - statistics.mean(times[count:])
+    return _READ_BYTES / max(lost, _READ_BYTES / _FREE_READING)

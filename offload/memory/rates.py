@@ -22,3 +22,4 @@ class Rates:
     step_seconds: float  # a few small torch operations, just after a product has flushed the caches
     drive: float | None
     gpu: GpuRates | None = None
+    reading: float | None = None  # bytes read for each second that this takes from the products
