@@ -126,7 +126,8 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
 template <class V, Format F, bool OneStream, int T>
 void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_stride) {
   constexpr int fitting = V::accumulators / T;
-  constexpr int most = !OneStream ? 8 : T == 1 ? 2 : 4;
+  // On narrower vectors, two rows' chains of additions would be slower than the memory.
+  constexpr int most = !OneStream ? 8 : T == 1 && V::lanes == kMaxLanes ? 2 : 4;
   constexpr int R = fitting >= most ? most : fitting >= 4 ? 4 : 2;
   Index r = 0;
   for (; r + R <= w.count; r += R)
