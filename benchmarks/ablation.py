@@ -7,6 +7,7 @@ the other prompts left, and has a prefetcher of its own, which keeps what it has
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +19,7 @@ from transformers import AutoTokenizer
 
 import offload
 from offload.benchmarking.worker import generate
-from offload.experts import on_cpu, prediction
+from offload.experts import on_cpu
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.experts.runner import ExpertRunner
@@ -41,8 +42,6 @@ def wait_for_all(cache: RamCache, needed: Any, deliver: Any = RamCache.deliver) 
 SETTINGS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "everything on": nullcontext,
     "no prefetch": lambda: mock.patch.object(ExpertRunner, "depth", 0),
-    "one layer ahead at most": lambda: mock.patch.object(prediction, "MOST_DEPTH", 1),
-    "no affinity": lambda: mock.patch.object(Prefetcher, "_learn", return_value=None),
     "no cancelling": lambda: mock.patch.object(Residency, "withdraw"),
     "no computing while misses load": lambda: mock.patch.object(RamCache, "deliver", wait_for_all),
     "no fused kernel": lambda: mock.patch.object(on_cpu, "can_fuse", return_value=False),
@@ -55,14 +54,20 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=3, choices=range(2, len(PROMPTS) + 1))
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--only", choices=list(SETTINGS)[1:], help="compare just this one")
     arguments = parser.parse_args()
+    names = [name for name in SETTINGS if name == "everything on" or arguments.only in (None, name)]
+    if math.gcd(len(names), count := arguments.repeats) > 1:
+        parser.error(
+            f"for each setting to meet each prompt, --repeats must be coprime to {len(names)}"
+        )
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = offload.load(arguments.model, ram=arguments.ram, gpu=0)
+    model = offload.load(arguments.model, ram=arguments.ram, gpu=0, threads=arguments.threads)
     runtime = runtimes_of(model)[0]
-    runner, runs = runtime.mixture.runner, {name: [] for name in SETTINGS}
-    prefetchers = {name: Prefetcher(runner.ram) for name in SETTINGS}
-    names, count = list(SETTINGS), arguments.repeats
-    for turn in range(count * len(names)):  # the counts share no factor, so each pair comes once
+    runner, runs = runtime.mixture.runner, {name: [] for name in names}
+    prefetchers = {name: Prefetcher(runner.ram) for name in names}
+    for turn in range(count * len(names)):
         name, prompt = names[turn % len(names)], PROMPTS[turn % count]
         messages = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

@@ -94,7 +94,7 @@ class ExpertRunner:
         batches = self.ram.deliver(others)
         if self.depth:
             routed = [(later, g.tolist()) for (later, _), g in zip(lookahead, guesses, strict=True)]
-            self.prefetcher.look_ahead(layer, indices, len(x), routed)
+            self.prefetcher.look_ahead(len(x), routed)
         if not gpu:
             routing = Routing(
                 x.contiguous(), chosen, weights, x.new_zeros(x.shape, dtype=torch.float64)

@@ -1,4 +1,7 @@
-"""How long a pass's experts take, with the real schedule and an assumed spread of their use."""
+"""How long a pass's experts take, with the real schedule and an assumed spread of their use.
+
+Nothing is credited to prefetching.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +15,6 @@ from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
 _MISS_STEPS = 5  # to guess an expert, make room for it and ask for it
-_HIDDEN_BY_PREFETCH = 0.5  # of the time that the drive and the processors would wait for each other
 
 
 class ExpertTraffic(NamedTuple):
@@ -36,7 +38,7 @@ def add_experts(
     rates, tokens = setting.rates, setting.tokens
     in_vram = needs.vram_slots(vram_allowance) / max(1, needs.count)
     held = in_vram + needs.ram_slots(ram_allowance) / max(1, needs.count)
-    sums = dict.fromkeys(("waiting", "computing", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
+    sums = dict.fromkeys(("waiting", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
     layers = [layer for layer in needs.layers if layer.is_decoding or tokens > 1]
     for layer in set(layers):
         costs = ExpertCosts.of(setting, layer.length, layer.itemsize, setting.itemsize)
@@ -52,7 +54,6 @@ def add_experts(
             )
             found = {
                 "waiting": max(seconds, reading + bool(missed) * seconds / (resident + others)),
-                "computing": seconds,
                 "cpu": (others - copied) * layer.length,
                 "link": copied * layer.length,
                 "drive": missed * layer.length,
@@ -67,10 +68,9 @@ def add_experts(
         python = crossings * (_LAYER_LAUNCHES * rates.gpu.launch_seconds + rates.gpu.sync_seconds)
     drive = dense.drive + sums["drive"] / (rates.drive or math.inf)
     in_turn = dense.seconds + python + sums["waiting"]
-    at_best = max(dense.seconds + python + sums["computing"], drive)
     timing = replace(
         dense,
-        seconds=max(at_best, in_turn - _HIDDEN_BY_PREFETCH * (in_turn - at_best)),
+        seconds=max(in_turn, drive),
         python=dense.python + python,
         cpu=dense.cpu + sums["cpu"] / rates.kernel,
         link=dense.link + (sums["link"] / rates.gpu.link if rates.gpu else 0),
