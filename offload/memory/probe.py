@@ -65,6 +65,7 @@ def probe(
     return Rates(
         **{name: processor[name] for name in names},
         drive=drive.get("drive"),
+        gpu=None,
         reading=drive.get("reading"),
     )
 
