@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from offload.base.errors import OffloadError
@@ -25,3 +26,10 @@ def require_space(folder: Path, needed: int, purpose: str, mend: str) -> None:
             f"{purpose} needs {format_size(needed)} in {folder}, which has {format_size(free)} "
             f"free. Free some space, or {mend}."
         )
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader, or a crash, finds the old file or the new one, whole."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        (draft := Path(staging, "draft")).write_text(text)
+        draft.replace(path)

@@ -29,7 +29,7 @@ class Mixture:
     ) -> None:
         """With a `gpu`, `share_gpu` must follow."""
         self._layers, self._needs = layers, needs
-        self._experts = experts = [expert for layer in layers for expert in layer.experts]
+        experts = [expert for layer in layers for expert in layer.experts]
         self.usage = usage = Usage(len(experts))
         self.ram = ram = RamCache(experts, needs, usage, most_bytes, reader, gpu)
         self.vram = VramCache(gpu, experts, needs, usage, ram, most_vram) if gpu else None

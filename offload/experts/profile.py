@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy
 from numpy.typing import NDArray
 
 from offload.base.errors import first_line
+from offload.base.folders import replace_text
 from offload.base.sizes import MB
 from offload.experts.layer import ExpertLayer
 from offload.experts.policy import MOST_EVIDENCE, Usage
@@ -48,9 +48,7 @@ class Profile:
         uses = [counts[layer.numbers].tolist() for layer in self._layers]
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as staging:
-                (draft := Path(staging, "profile")).write_text(json.dumps(stored | {"uses": uses}))
-                draft.replace(self._path)
+            replace_text(self._path, json.dumps(stored | {"uses": uses}))
         except OSError as error:
             _note(f"The expert profile {self._path} was not saved: {error.strerror}.")
 

@@ -12,8 +12,9 @@ from offload.base.sizes import round_up
 from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage
 from offload.experts.ram import RamCache
-from offload.hybrid.expert_needs import VRAM_ALIGNMENT, ExpertNeeds
+from offload.hybrid.expert_needs import ExpertNeeds
 from offload.kernels.product import Block
+from offload.memory.vram import VRAM_ALIGNMENT
 
 _CLEAR_LEAD = 1.25  # over the weakest score, and one use more: near ties would swap for ever
 

@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from offload.base.sizes import MIB, round_up
+from offload.base.sizes import MIB
 from offload.memory.shelves import Demand
-
-VRAM_ALIGNMENT = 256
+from offload.memory.vram import LEAST_SLABS, VRAM_SLAB_BYTES, slab_size
 
 _WINDOW_BYTES = 96 * MIB  # of reads that are asked for at once; the drive needs a third of it
 _PASSING_BYTES = 128 * MIB
-_SLAB_BYTES = 64 * MIB
-_LEAST_SLABS = 32
-_DRIVER_PAGE = 2 * MIB
 
 
 class LayerWork(NamedTuple):
@@ -75,12 +71,13 @@ class ExpertNeeds:
 
     @cached_property
     def slab_slots(self) -> int:
-        return max(1, min(_SLAB_BYTES // max(1, self.vram_slot_bytes), self.count // _LEAST_SLABS))
+        return max(
+            1, min(VRAM_SLAB_BYTES // max(1, self.vram_slot_bytes), self.count // LEAST_SLABS)
+        )
 
     @cached_property
     def slab_bytes(self) -> int:
-        length = self.slab_slots * self.vram_slot_bytes
-        return round_up(length, _DRIVER_PAGE) if length > _DRIVER_PAGE else length
+        return slab_size(self.slab_slots * self.vram_slot_bytes)
 
     @property
     def vram_total(self) -> int:

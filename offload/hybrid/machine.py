@@ -3,12 +3,12 @@
 import json
 import math
 import os
-import tempfile
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
 from offload.base.errors import OffloadError, UsageError, first_line
+from offload.base.folders import replace_text
 from offload.base.sizes import MB
 from offload.memory.rates import GpuRates, Rates
 
@@ -47,9 +47,7 @@ def shipped_machines() -> list[str]:
 def write_machine(machine: Machine, path: Path) -> None:
     text = json.dumps({"version": FORMAT_VERSION} | asdict(machine), indent=2) + "\n"
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            (draft := Path(staging, "machine.json")).write_text(text)
-            draft.replace(path)
+        replace_text(path, text)
     except OSError as error:
         raise OffloadError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -3,11 +3,9 @@
 import contextlib
 import json
 import platform
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
-from offload.base.folders import cache_folder
+from offload.base.folders import cache_folder, replace_text
 
 FORMAT_VERSION = 1
 
@@ -33,8 +31,5 @@ def cached(
         entries[key] = {**measured, "sample_bytes": length}
         with contextlib.suppress(OSError):  # without a writable cache, measure each time
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-                draft = Path(staging, path.name)
-                draft.write_text(json.dumps({"version": FORMAT_VERSION, "entries": entries}))
-                draft.replace(path)
+            replace_text(path, json.dumps({"version": FORMAT_VERSION, "entries": entries}))
     return measured

@@ -14,9 +14,9 @@ from offload.memory.cyclic import CyclicStream
 from offload.memory.residency import Unit
 from offload.memory.uplink import RingShape, Uplink
 
-_ALIGNMENT = 256  # cuBLAS picks its fastest kernels for aligned operands
-_SLAB_BYTES = 64 * MIB
-_LEAST_SLABS = 32
+VRAM_ALIGNMENT = 256  # cuBLAS picks its fastest kernels for aligned operands
+VRAM_SLAB_BYTES = 64 * MIB
+LEAST_SLABS = 32
 _DRIVER_PAGE = 2 * MIB
 
 
@@ -34,14 +34,17 @@ class Slab:
 
     def __init__(self, lodgers: list[Lodger]) -> None:
         self.lodgers = lodgers
-        sizes = (round_up(lodger.length, _ALIGNMENT) for lodger in lodgers)
+        sizes = (round_up(lodger.length, VRAM_ALIGNMENT) for lodger in lodgers)
         self.offsets = [0, *itertools.accumulate(sizes)]
-        length = self.offsets[-1]
-        self.size = round_up(length, _DRIVER_PAGE) if length > _DRIVER_PAGE else length
+        self.size = slab_size(self.offsets[-1])
+
+
+def slab_size(length: int) -> int:
+    return round_up(length, _DRIVER_PAGE) if length > _DRIVER_PAGE else length
 
 
 def pack(lodgers: Sequence[Lodger]) -> list[Slab]:
-    wanted = min(_SLAB_BYTES, sum(lodger.length for lodger in lodgers) // _LEAST_SLABS)
+    wanted = min(VRAM_SLAB_BYTES, sum(lodger.length for lodger in lodgers) // LEAST_SLABS)
     slabs, group, length = [], [], 0
     for lodger in lodgers:
         group.append(lodger)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from offload.base.sizes import round_up
 from offload.experts.layer import Expert, ExpertLayer
-from offload.hybrid.expert_needs import VRAM_ALIGNMENT, ExpertNeeds, LayerWork
+from offload.hybrid.expert_needs import ExpertNeeds, LayerWork
 from offload.memory.cyclic import Span
+from offload.memory.vram import VRAM_ALIGNMENT
 from offload.models.expert_survey import ExpertModule
 from offload.models.footprint import Footprint
 from offload.models.handle import Handle
