@@ -18,7 +18,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/kernels/portable.cpp
   csrc/kernels/product.cpp)
 # Nothing reads the floating-point flags, and keeping them would stop loops from being vectorised.
-target_compile_options(_native PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
+target_compile_options(_native PRIVATE -O3 -fno-trapping-math -Wall -Wextra -Wno-psabi)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # torch is imported first, so libgomp.so.1 resolves to its copy and both use one thread pool.
@@ -36,10 +36,11 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   # GCC 12 warns about its own AVX-512 headers.
-  set(avx512 -mavx512f -mavx512bw -mavx512vl -mfma -Wno-uninitialized
+  set(avx512 -mavx512f -mavx512bw -mavx512vl -mfma -mf16c -Wno-uninitialized
       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_level(avx2 -mavx2 -mfma -mf16c)
   add_level(avx512 ${avx512})
+  add_level(avx512_vnni ${avx512} -mavx512vnni)
   target_compile_definitions(_native PRIVATE OFFLOAD_X86)
   check_cxx_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)
   if(HAS_AVX512_BF16)

@@ -33,6 +33,7 @@ PARTS = {
     "accelerate": 170,
     "drive": 60,
     "experts": 140,
+    "packed": 60,
 }
 
 

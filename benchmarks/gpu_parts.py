@@ -10,7 +10,9 @@ import shutil
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ import transformers
 
 import offload
 from offload.base import cuda
+from offload.base.encodings import PACKINGS
 from offload.base.errors import NoGpuError
 from offload.base.sizes import MB, MIB, format_size
 from offload.benchmarking import worker
@@ -29,6 +32,12 @@ from offload.benchmarking.synthetic import write_random
 from offload.cli.probe import probe
 from offload.experts import runner
 from offload.hybrid.scheduler import Scheduler
+from offload.kernels import on_device
+from offload.kernels.device_product import DeviceProduct
+from offload.kernels.levels import choose_level
+from offload.kernels.product import Matrix
+from offload.kernels.quantizing import pack
+from offload.kernels.unpacking import unpack
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 from offload.models import hardware
 from offload.models.runtime import runtimes_of
@@ -224,6 +233,39 @@ class Part:
                 run = worker.time_model(model, job)
             rates = f"{run.tokens_per_second:.3g}, prefill {run.prefill_tokens_per_second:.0f}"
             self.report(f"When all experts outside VRAM {name}", f"decode {rates}")
+
+    def packed(self) -> None:
+        """The kernels for quantized weights, beside torch's product of the same matrix."""
+        device, size = hardware.open_gpu(0).device, 8192 if self.is_real else 256
+        scratch = torch.empty(32 * MIB if self.is_real else MIB, dtype=torch.uint8, device=device)
+        values = torch.randn(256, size)
+        for packing in (PACKINGS[name] for name in ("Q4_K", "Q8_0", "NF4")):
+            rows = pack(packing, values)
+            decoded = unpack(choose_level(), rows, packing, size).repeat(size // 256, 1)
+            stored, plain = rows.repeat(size // 256, 1).to(device), decoded.bfloat16().to(device)
+            kernels = "Triton" if on_device.triton_for(packing, device) else "torch"
+            for tokens in (1, 512):
+                x = torch.randn(tokens, size).bfloat16().to(device)
+                matrix = Matrix(packing, size, size, transposed=False)
+                product = DeviceProduct(x, matrix, size, lambda: scratch)
+                ours = self._seconds(partial(product.multiply, stored, 0))
+                theirs = self._seconds(partial(torch.mm, x, plain.t()))
+                found, expected = product.out.cpu().float(), (x @ plain.t()).cpu().float()
+                self.report(
+                    f"{packing} by {tokens} tokens, in {kernels}",
+                    f"{format_size(stored.nbytes / ours)}/s, {theirs / ours:.2f}x bfloat16's speed",
+                )
+                assert (found - expected).norm() < 0.02 * expected.norm(), "the product is wrong"
+
+    def _seconds(self, launch: Callable[[], object]) -> float:
+        drain, repeats = hardware.open_gpu(0).drain, 20 if self.is_real else 1
+        launch()
+        drain()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            launch()
+        drain()
+        return (time.perf_counter() - start) / repeats
 
     def _check_vram(self, budget: int) -> None:
         peak = torch.cuda.max_memory_reserved() if self.is_real else hardware.open_gpu(0).peak

@@ -52,10 +52,11 @@ static void bind_kernels(nb::module_& module) {
           "__init__",
           [](Product* self, int level, int threads, uintptr_t x, uintptr_t bias, uintptr_t out,
              Index tokens, Index inputs, Index outputs, int x_format, int weight_format,
-             int out_format, bool transposed) {
-            new (self) Product(supported_kernels().at(level), threads,
-                               {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
-                                Format(weight_format), Format(out_format), transposed, nullptr});
+             int out_format, bool transposed, bool rounds) {
+            new (self)
+                Product(supported_kernels().at(level), threads,
+                        {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
+                         Format(weight_format), Format(out_format), transposed, nullptr, rounds});
           },
           WithoutGil())
       .def(
@@ -64,16 +65,51 @@ static void bind_kernels(nb::module_& module) {
           WithoutGil());
 }
 
+static void bind_formats(nb::module_& module) {
+  module.def("formats", [] {
+    std::vector<std::string> names;
+    for (const FormatKernels& format : supported_kernels()[0].formats) names.push_back(format.name);
+    return names;
+  });
+  module.def(
+      "adopt", [](Index block, Index block_bytes, uintptr_t widen, uintptr_t round, uintptr_t dot) {
+        FormatKernels format = {"", block, block_bytes, reinterpret_cast<Decoder>(widen), nullptr};
+        format.round = reinterpret_cast<Rounder>(round);
+        format.adopted_dot = reinterpret_cast<AdoptedDot>(dot);
+        return int(adopt(format));
+      });
+  module.def(
+      "widen",
+      [](int level, int threads, int number, uintptr_t source, uintptr_t target, Index rows,
+         Index length) {
+        const FormatKernels& format = kernels_of(supported_kernels().at(level), Format(number));
+        const Index step = 1 + (1 << 16) / length;
+        parallel_for((rows + step - 1) / step, threads, [&](Index task) {
+          for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row)
+            format.widen(at(source) + row * format.bytes(length),
+                         reinterpret_cast<float*>(target) + row * length, length);
+        });
+      },
+      WithoutGil());
+}
+
 static void bind_experts(nb::module_& module) {
   nb::class_<Gate>(module, "Gate")
       .def(nb::init<bool, bool, int, float, float, float, float, float, float>());
   nb::class_<ExpertShape>(module, "ExpertShape")
-      .def("__init__", [](ExpertShape* self, Index hidden, Index width, int weight_format,
-                          int bias_format, bool up_transposed, bool down_transposed, Gate gate) {
-        new (self) ExpertShape{
-            hidden,          width, Format(weight_format), Format(bias_format), up_transposed,
-            down_transposed, gate};
-      });
+      .def("__init__",
+           [](ExpertShape* self, Index hidden, Index width, int up_format, int down_format,
+              int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds) {
+             new (self) ExpertShape{hidden,
+                                    width,
+                                    Format(up_format),
+                                    Format(down_format),
+                                    Format(bias_format),
+                                    up_transposed,
+                                    down_transposed,
+                                    gate,
+                                    rounds};
+           });
   nb::class_<Expert>(module, "Expert")
       .def("__init__", [](Expert* self, Index index, const ListedBlocks& up,
                           const ListedBlocks& down, uintptr_t up_bias, uintptr_t down_bias) {
@@ -128,6 +164,7 @@ static void bind_reads(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false); // a model may well be open when the interpreter exits
   bind_kernels(module);
+  bind_formats(module);
   bind_experts(module);
   bind_reads(module);
 }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 
 if TYPE_CHECKING:
-    from offload.api import Plan, Stats, close, load, plan, stats, wrap
+    from offload.api import Plan, Stats, close, load, load_tokenizer, plan, stats, wrap
 
 __all__ = [
     "BudgetError",
@@ -15,6 +15,7 @@ __all__ = [
     "Stats",
     "close",
     "load",
+    "load_tokenizer",
     "plan",
     "stats",
     "wrap",

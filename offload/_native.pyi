@@ -2,6 +2,11 @@ from collections.abc import Sequence
 
 def levels() -> list[str]: ...
 def sum(level: int, threads: int, address: int, count: int, /) -> float: ...
+def formats() -> list[str]: ...
+def adopt(block: int, block_bytes: int, widen: int, round: int, dot: int, /) -> int: ...
+def widen(
+    level: int, threads: int, format: int, source: int, target: int, rows: int, length: int, /
+) -> None: ...
 
 class Product:
     def __init__(
@@ -18,6 +23,7 @@ class Product:
         weight_format: int,
         out_format: int,
         transposed: bool,
+        rounds: bool,
         /,
     ) -> None: ...
     def multiply(self, blocks: Sequence[tuple[int, int, int]], /) -> None: ...
@@ -32,11 +38,13 @@ class ExpertShape:
         self,
         hidden: int,
         width: int,
-        weight_format: int,
+        up_format: int,
+        down_format: int,
         bias_format: int,
         up_transposed: bool,
         down_transposed: bool,
         gate: Gate,
+        rounds: bool,
         /,
     ) -> None: ...
 

@@ -18,13 +18,14 @@ from offload.models.budgets import budget_for, choose_use
 from offload.models.draft import Draft
 from offload.models.hardware import Hardware, prepare_kernels
 from offload.models.opening import Opening
-from offload.models.options import gpu_request, require_count
+from offload.models.options import gpu_request, require_count, sort_options
 from offload.models.runtime import find_runtimes, runtimes_of
+from offload.models.source import open_source
 from offload.models.spill import Spill
 from offload.models.stats import Stats
 from offload.models.store import Store
 
-__all__ = ["Plan", "Stats", "close", "load", "plan", "stats", "wrap"]
+__all__ = ["Plan", "Stats", "close", "load", "load_tokenizer", "plan", "stats", "wrap"]
 
 Device = str | int | torch.device
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -41,32 +42,42 @@ def load(
     threads: int | None = None,
     model_class: type | None = None,
     expert_profile: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
     **keywords: Any,
 ) -> PreTrainedModel:
     """Opens a checkpoint in place, as a model of its own transformers class.
 
     Args:
-        model: A Hub id or a folder.
+        model: A Hub id, a folder, a GGUF file, or "org/repo-GGUF:Q4_K_M".
         ram: The most that the model may add to the process, KV cache and activations included:
             bytes, "12GB", "11.5 GiB" or "60%". By default, what is free less a margin.
         gpu: The same for VRAM. 0 means the CPU only. By default, what is free on the GPU, if there
             is one that works.
         device: "cuda:1", "cuda" or "cpu". By default, the GPU if it has room for the activations.
         dtype: Of activations; weights stay as stored. By default, the fastest that is no coarser
-            than the checkpoint.
+            than the checkpoint. Only an explicit float32 keeps them from being rounded to 8 bits
+            where they meet quantized weights.
         ctx_size: The longest prompt to accept. The budget must hold a context this long.
         threads: For torch and the kernels. By default, one for each physical core.
         model_class: A model class or Auto class to use instead of the one that the config names.
         expert_profile: For a mixture of experts, a small file that remembers which are used most.
             It is read if it exists, and written when the model is closed or the process ends.
-        **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`
-            and `attn_implementation`, and settings of the model's config.
+        quantize: "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's cache.
+            In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
+        **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`,
+            `gguf_file`, `quantization_config` and `config`, and settings of the model's config.
     """
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
-    keywords["expert_profile"] = expert_profile
+    keywords |= {"expert_profile": expert_profile, "quantize": quantize}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).load()
+
+
+def load_tokenizer(model: str | os.PathLike[str], **keywords: Any) -> Any:
+    """The tokenizer of what `load` opens with these arguments. A GGUF's is built from the file."""
+    keywords.pop("threads", None)
+    return open_source(model, sort_options(**keywords)).tokenizer()
 
 
 def plan(

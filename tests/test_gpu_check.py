@@ -12,7 +12,15 @@ def test_the_gpu_check_runs_on_the_stand_in_and_says_so(tmp_path):
     outcome = python(SCRIPT, tmp_path, env=os.environ | {"OFFLOAD_CACHE": str(cache)})
     assert outcome.status == 0, outcome.out + outcome.err
     parts = json.loads((tmp_path / "report.json").read_text())["parts"]
-    assert {"machine", "tests", "placements", "accelerate", "drive", "experts"} <= parts.keys()
+    assert {
+        "machine",
+        "tests",
+        "placements",
+        "accelerate",
+        "drive",
+        "experts",
+        "packed",
+    } <= parts.keys()
     assert "Error against the CPU" in parts["drive"]["findings"]
     assert "This ran on the stand-in" in (tmp_path / "report.md").read_text()
     assert not list(cache.iterdir())

@@ -1,21 +1,21 @@
-#include <immintrin.h>
-
 #include "loops.h"
+#include "packed_loops.h"
+#include "x86_bytes.h"
 
 namespace offload {
 namespace {
 
 struct Avx2 {
   using Vector = __m256;
+  using Unpacker = X86Bytes<Avx2Products>;
+  using Products = Avx2Products;
   static constexpr int lanes = 8, tile_rows = 6, accumulators = 12;
 
   static Vector splat(float value) { return _mm256_set1_ps(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
-  static float sum(Vector v) {
-    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
-  }
+  static float sum(Vector v) { return Unpacker::sum(v); }
+  // The compiler would otherwise reorder integer sums into a tree, which spills them.
+  static void pin(Ints& v) { asm volatile("" : "+x"(v)); }
   static void store(float* target, Vector v) { _mm256_storeu_ps(target, v); }
   static Vector load(const void* source) {
     return _mm256_loadu_ps(static_cast<const float*>(source));
@@ -36,6 +36,6 @@ struct Avx2 {
 
 } // namespace
 
-Kernels avx2_kernels() { return make_kernels<Avx2>("avx2"); }
+Kernels avx2_kernels() { return with_packings<Avx2>(make_kernels<Avx2>("avx2")); }
 
 } // namespace offload

@@ -1,9 +1,10 @@
 #include "avx512.h"
 
 #include "loops.h"
+#include "packed_loops.h"
 
 namespace offload {
 
-Kernels avx512_kernels() { return make_kernels<Avx512>("avx512"); }
+Kernels avx512_kernels() { return with_packings<Avx512>(make_kernels<Avx512>("avx512")); }
 
 } // namespace offload

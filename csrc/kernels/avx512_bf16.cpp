@@ -1,4 +1,4 @@
-// Only the tiles differ from AVX-512: small batches are bound by memory, not by arithmetic.
+// Only the tiles differ from AVX-512 VNNI: small batches are bound by memory, not by arithmetic.
 #include "avx512.h"
 #include "loops.h"
 
@@ -14,7 +14,7 @@ struct Avx512Pairs : Avx512 {
 } // namespace
 
 Kernels avx512_bf16_kernels() {
-  Kernels kernels = avx512_kernels();
+  Kernels kernels = avx512_vnni_kernels();
   kernels.name = "avx512_bf16";
   kernels.pair_tile[0] = tile<Avx512Pairs, 1>;
   kernels.pair_tile[1] = tile<Avx512Pairs, 2>;

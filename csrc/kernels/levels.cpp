@@ -1,6 +1,8 @@
 #include "levels.h"
 
+#include <atomic>
 #include <cstdlib>
+#include <stdexcept>
 
 namespace offload {
 
@@ -24,6 +26,8 @@ static std::vector<Kernels> detect() {
       !__builtin_cpu_supports("avx512vl"))
     return levels;
   levels.push_back(avx512_kernels());
+  if (!__builtin_cpu_supports("avx512vnni")) return levels;
+  levels.push_back(avx512_vnni_kernels());
 #endif
 #if defined(OFFLOAD_AVX512_BF16)
   if (__builtin_cpu_supports("avx512bf16")) levels.push_back(avx512_bf16_kernels());
@@ -37,6 +41,22 @@ static std::vector<Kernels> detect() {
 const std::vector<Kernels>& supported_kernels() {
   static const std::vector<Kernels> levels = detect();
   return levels;
+}
+
+constexpr int kMostAdopted = 64;
+static FormatKernels adopted[kMostAdopted];
+
+Format adopt(const FormatKernels& format) {
+  static std::atomic<int> count;
+  const int place = count++;
+  if (place >= kMostAdopted) throw std::length_error("too many formats");
+  adopted[place] = format;
+  return Format(kFormatCount + place);
+}
+
+const FormatKernels& kernels_of(const Kernels& level, Format format) {
+  const int place = int(format);
+  return place < kFormatCount ? level.formats[place] : adopted[place - kFormatCount];
 }
 
 } // namespace offload

@@ -8,8 +8,6 @@
 
 #include "table.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
-
 namespace offload {
 namespace {
 
@@ -255,8 +253,12 @@ template <class V, int Locality> float sum(const float* source, Index count) {
   return total;
 }
 
-template <class V, Format F> FormatKernels format_kernels() {
-  return {kSize<F>, widen<V, F>, prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
+template <class V, Format F> FormatKernels format_kernels(const char* name) {
+  return {name,
+          1,
+          kSize<F>,
+          widen<V, F>,
+          prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
           axpy<V, F>};
 }
 
@@ -265,8 +267,8 @@ template <class V> Kernels make_kernels(const char* name) {
   return {name,
           V::lanes,
           V::tile_rows,
-          {format_kernels<V, Format::f32>(), format_kernels<V, Format::bf16>(),
-           format_kernels<V, Format::f16>()},
+          {format_kernels<V, Format::f32>("float32"), format_kernels<V, Format::bf16>("bfloat16"),
+           format_kernels<V, Format::f16>("float16")},
           {tile<V, 1>, tile<V, 2>},
           {nullptr, nullptr},
           narrow_to_bf16<V>,

@@ -48,18 +48,16 @@ public:
       : kernels_(kernels), threads_(threads), shape_(shape), routing_(routing),
         jobs_(std::move(jobs)), rows_(rows), up_width_(shape.width * (1 + shape.gate.has_up)),
         narrows_(kernels.pair_tile[0] && routing.x_format == Format::bf16 &&
-                 routing.tokens > kDotTokens),
+                 shape.down_format == Format::bf16 && routing.tokens > kDotTokens),
         products_(new float[rows * std::max(up_width_, shape.hidden)]),
         activated_(new float[rows * shape.width]) {}
 
   void run() {
     multiply(&Expert::up, [&](const Job& job) {
-      return Operands{routing_.x,          nullptr,
-                      out(job, up_width_), job.rows(),
-                      shape_.hidden,       up_width_,
-                      routing_.x_format,   shape_.weight_format,
-                      Format::f32,         shape_.up_transposed,
-                      job.tokens.data()};
+      return Operands{routing_.x,           nullptr,           out(job, up_width_),
+                      job.rows(),           shape_.hidden,     up_width_,
+                      routing_.x_format,    shape_.up_format,  Format::f32,
+                      shape_.up_transposed, job.tokens.data(), shape_.rounds};
     });
     activate();
     multiply(&Expert::down, [&](const Job& job) {
@@ -70,10 +68,11 @@ public:
                       shape_.width,
                       shape_.hidden,
                       narrows_ ? Format::bf16 : Format::f32,
-                      shape_.weight_format,
+                      shape_.down_format,
                       Format::f32,
                       shape_.down_transposed,
-                      nullptr};
+                      nullptr,
+                      shape_.rounds};
     });
     add_up();
   }
@@ -129,7 +128,7 @@ private:
       float bias[kSummedColumns] = {};
       for (const Job* job : jobs_) {
         if (const char* stored = job->expert->down_bias)
-          bias_format().widen(stored + first * bias_format().element_size, bias, count);
+          bias_format().widen(stored + bias_format().bytes(first), bias, count);
         for (Index row = 0; row < job->rows(); ++row) {
           const float* values = products_.get() + (job->first_row + row) * hidden + first;
           double* sums = routing_.sums + job->tokens[row] * hidden + first;

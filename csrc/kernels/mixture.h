@@ -16,9 +16,10 @@ struct Expert {
 // What the experts of a layer have in common.
 struct ExpertShape {
   Index hidden, width; // the sizes of an expert's input, and of what `down` takes
-  Format weight_format, bias_format;
+  Format up_format, down_format, bias_format;
   bool up_transposed, down_transposed;
   Gate gate;
+  bool rounds; // as in Operands
 };
 
 struct Routing {

@@ -1,17 +1,21 @@
 #include <arm_neon.h>
 
 #include "loops.h"
+#include "packed_loops.h"
 
 namespace offload {
 namespace {
 
 struct Neon {
   using Vector = float32x4_t;
+  using Unpacker = PortableBytes;
+  using Products = FourLaneProducts;
   static constexpr int lanes = 4, tile_rows = 8, accumulators = 16;
 
   static Vector splat(float value) { return vdupq_n_f32(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
   static float sum(Vector v) { return vaddvq_f32(v); }
+  static void pin(FourWords&) {}
   static void store(float* target, Vector v) { vst1q_f32(target, v); }
   static Vector load(const void* source) {
     return vreinterpretq_f32_u8(vld1q_u8(static_cast<const uint8_t*>(source)));
@@ -33,6 +37,6 @@ struct Neon {
 
 } // namespace
 
-Kernels neon_kernels() { return make_kernels<Neon>("neon"); }
+Kernels neon_kernels() { return with_packings<Neon>(make_kernels<Neon>("neon")); }
 
 } // namespace offload

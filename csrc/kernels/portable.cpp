@@ -1,5 +1,6 @@
 // Compiler vector extensions only, so this builds for any CPU.
 #include "loops.h"
+#include "packed_loops.h"
 
 namespace offload {
 namespace {
@@ -8,11 +9,14 @@ struct Portable {
   typedef float Vector __attribute__((vector_size(16)));
   typedef uint32_t Words __attribute__((vector_size(16)));
   typedef uint16_t Halves __attribute__((vector_size(8)));
+  using Unpacker = PortableBytes;
+  using Products = FourLaneProducts;
   static constexpr int lanes = 4, tile_rows = 4, accumulators = 8;
 
   static Vector splat(float value) { return Vector{value, value, value, value}; }
   static Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
   static float sum(Vector v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+  static void pin(FourWords&) {}
   static void store(float* target, Vector v) { std::memcpy(target, &v, sizeof v); }
   static Vector load(const void* source) {
     Vector v;
@@ -42,6 +46,6 @@ struct Portable {
 
 } // namespace
 
-Kernels portable_kernels() { return make_kernels<Portable>("portable"); }
+Kernels portable_kernels() { return with_packings<Portable>(make_kernels<Portable>("portable")); }
 
 } // namespace offload

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 
+#include "levels.h"
 #include "parallel.h"
 
 namespace offload {
@@ -29,29 +31,18 @@ TileScratch& tile_scratch() {
   return *scratch;
 }
 
-// Writes `words` words: `count` elements, widened or in pairs as they are, then zeros.
-void to_words(const FormatKernels& format, Index per_word, const char* source, Index count,
-              float* target, Index words) {
-  if (per_word == 1) format.widen(source, target, count);
-  else std::memcpy(target, source, count * format.element_size);
-  const Index written = count * 4 / per_word;
-  std::memset(reinterpret_cast<char*>(target) + written, 0, words * 4 - written);
-}
-
-bool uses_pairs(const Kernels& kernels, const Operands& op) {
-  return kernels.pair_tile[0] && op.x_format == Format::bf16 && op.weight_format == Format::bf16 &&
-         !op.transposed;
-}
-
 } // namespace
 
 Product::Product(const Kernels& kernels, int threads, const Operands& op)
-    : kernels_(kernels), weight_(kernels.formats[int(op.weight_format)]), op_(op),
+    : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
-      tiled_(op.tokens > kDotTokens), per_word_(tiled_ && uses_pairs(kernels, op) ? 2 : 1),
-      x_words_(round_up(ceil_div(op.inputs, per_word_), kMaxLanes)),
-      row_stride_((op.transposed ? op.outputs : op.inputs) * weight_.element_size),
+      tiled_(op.tokens > kDotTokens), words_(choose_words()),
+      panel_length_(words_ == Words::floats ? kPanelDepth : 2 * kPanelDepth),
+      x_words_(
+          round_up(words_for(op.inputs), tiled_ || words_ == Words::bytes ? kMaxLanes : kChunk)),
+      row_stride_(weight_.bytes(op.transposed ? op.outputs : op.inputs)),
       token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1) {
+  if (op.transposed && !weight_.axpy) throw std::invalid_argument("packed weights lie by output");
   const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
   storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
   x_ = storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float);
@@ -64,34 +55,59 @@ Product::Product(const Kernels& kernels, int threads, const Operands& op)
       std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
 }
 
-const char* Product::token(Index t) const {
-  const Index row_bytes = op_.inputs * kernels_.formats[int(op_.x_format)].element_size;
-  return op_.x + (op_.x_rows ? op_.x_rows[t] : t) * row_bytes;
+Product::Words Product::choose_words() const {
+  if (op_.rounds && weight_.round && (weight_.unpack || !tiled_)) return Words::bytes;
+  const bool is_bf16 = op_.x_format == Format::bf16 && op_.weight_format == Format::bf16;
+  return tiled_ && is_bf16 && kernels_.pair_tile[0] && !op_.transposed ? Words::pairs
+                                                                       : Words::floats;
+}
+
+Index Product::words_for(Index elements) const {
+  if (words_ == Words::bytes) return ceil_div(elements, kChunk) * kChunkWords;
+  return words_ == Words::pairs ? ceil_div(elements, 2) : elements;
+}
+
+// Writes `words` words: `count` elements, widened or in pairs as they are, then zeros.
+void Product::to_words(const FormatKernels& format, const char* source, Index count, float* target,
+                       Index words) const {
+  const Index written = count * (words_ == Words::pairs ? 2 : 4);
+  if (words_ == Words::pairs) std::memcpy(target, source, written);
+  else format.widen(source, target, count);
+  std::memset(reinterpret_cast<char*>(target) + written, 0, words * 4 - written);
+}
+
+// The same for a part of a token.
+void Product::prepare(Index token, Index first, Index count, float* target, Index words) const {
+  const FormatKernels& format = kernels_.formats[int(op_.x_format)];
+  const Index row = op_.x_rows ? op_.x_rows[token] : token;
+  const char* source = op_.x + format.bytes(row * op_.inputs + first);
+  if (words_ != Words::bytes) return to_words(format, source, count, target, words);
+  if (op_.x_format == Format::f32)
+    return weight_.round(reinterpret_cast<const float*>(source), target, count);
+  thread_local std::vector<float> wide;
+  wide.resize(count);
+  format.widen(source, wide.data(), count);
+  weight_.round(wide.data(), target, count);
 }
 
 void Product::widen_activations() {
-  const FormatKernels& format = kernels_.formats[int(op_.x_format)];
-  for (Index t = 0; t < op_.tokens; ++t)
-    to_words(format, 1, token(t), op_.inputs, x_ + t * x_words_, x_words_);
+  for (Index t = 0; t < op_.tokens; ++t) prepare(t, 0, op_.inputs, x_ + t * x_words_, x_words_);
 }
 
 // Lays the activations out as [tile][word][token in the tile].
 void Product::pack_activations() {
-  const FormatKernels& format = kernels_.formats[int(op_.x_format)];
-  const Index width = 2 * kernels_.lanes, panels = ceil_div(x_words_, kPanelDepth);
+  const Index width = 2 * kernels_.lanes, panels = ceil_div(op_.inputs, panel_length_);
   parallel_for(ceil_div(op_.tokens, width) * panels, threads_, [&](Index task) {
-    const Index first_token = task / panels * width, word = task % panels * kPanelDepth;
-    const Index depth = std::min(kPanelDepth, x_words_ - word);
-    const Index count = std::min(depth * per_word_, op_.inputs - word * per_word_);
+    const Index first_token = task / panels * width, input = task % panels * panel_length_;
+    const Index count = std::min(panel_length_, op_.inputs - input);
+    const Index depth = round_up(words_for(count), kMaxLanes);
     float* rows = tile_scratch().by_token;
     for (Index t = 0; t < width; ++t) {
-      const Index skipped = word * per_word_ * format.element_size;
-      float* row = rows + t * kPanelDepth;
-      if (first_token + t >= op_.tokens) std::fill_n(row, depth, 0.f);
-      else to_words(format, per_word_, token(first_token + t) + skipped, count, row, depth);
+      if (first_token + t >= op_.tokens) std::fill_n(rows + t * kPanelDepth, depth, 0.f);
+      else prepare(first_token + t, input, count, rows + t * kPanelDepth, depth);
     }
-    kernels_.transpose(rows, kPanelDepth, x_ + first_token * x_words_ + word * width, width, width,
-                       depth);
+    kernels_.transpose(rows, kPanelDepth, x_ + first_token * x_words_ + words_for(input) * width,
+                       width, width, depth);
   });
 }
 
@@ -115,7 +131,7 @@ Index Product::divide(const std::vector<Block>& blocks, int threads) {
     parts_per_task_ = std::max<Index>(1, blocks.size());
     for (Index i = 0; i < op_.outputs; i += step)
       for (const Block& block : blocks)
-        parts_.push_back({block.data + i * weight_.element_size, i, std::min(step, op_.outputs - i),
+        parts_.push_back({block.data + weight_.bytes(i), i, std::min(step, op_.outputs - i),
                           block.first_row, block.rows});
   } else {
     for (const Block& block : blocks)
@@ -137,9 +153,29 @@ void Product::run(Index task) const {
 
 void Product::multiply_rows(const Part& part) const {
   float sums[kDotTokens * kDotOutputs];
-  weight_.dot({part.weights, row_stride_, part.outputs, part.inputs}, x_, x_words_, op_.tokens,
-              sums, kDotOutputs);
+  if (const RowKernel dot = words_ == Words::bytes ? weight_.rounded_dot : weight_.dot)
+    dot({part.weights, row_stride_, part.outputs, part.inputs}, x_, x_words_, op_.tokens, sums,
+        kDotOutputs);
+  else multiply_adopted(part, sums);
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
+}
+
+void Product::multiply_adopted(const Part& part, float* sums) const {
+  thread_local std::vector<float> wide;
+  wide.resize(part.inputs);
+  for (Index r = 0; r < part.outputs; ++r) {
+    const char* row = part.weights + r * row_stride_;
+    if (words_ == Words::bytes) {
+      for (Index t = 0; t < op_.tokens; ++t)
+        weight_.adopted_dot(part.inputs, sums + t * kDotOutputs + r, 0, row, 0, x_ + t * x_words_,
+                            0, 1);
+      continue;
+    }
+    weight_.widen(row, wide.data(), part.inputs);
+    kernels_.formats[int(Format::f32)].dot(
+        {reinterpret_cast<char*>(wide.data()), 0, 1, part.inputs}, x_, x_words_, op_.tokens,
+        sums + r, kDotOutputs);
+  }
 }
 
 void Product::multiply_columns(const Part& part) const {
@@ -153,18 +189,20 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
   const Index width = 2 * kernels_.lanes, rows = kernels_.tile_rows;
   const Index tokens = std::min(kTaskTokens, op_.tokens - first_token);
   const Index tiles = ceil_div(tokens, width), padded = round_up(part.outputs, kOutputStep);
-  const Index words = ceil_div(part.inputs, per_word_);
-  const Index panel_bytes = kPanelDepth * per_word_ * weight_.element_size;
-  const Tile* tile = per_word_ == 2 ? kernels_.pair_tile : kernels_.tile;
+  const Index panel_bytes = weight_.bytes(panel_length_);
+  const Tile* tile = words_ == Words::bytes   ? weight_.byte_tile
+                     : words_ == Words::pairs ? kernels_.pair_tile
+                                              : kernels_.tile;
   std::fill_n(scratch.sums, tiles * padded * width, 0.f);
 
-  for (Index word = 0; word < words; word += kPanelDepth) {
-    const Index depth = std::min(kPanelDepth, words - word);
+  for (Index input = 0; input < part.inputs; input += panel_length_) {
+    const Index count = std::min(panel_length_, part.inputs - input);
+    const Index word = words_for(input), depth = words_for(count);
     for (Index output = 0; output < part.outputs; output += rows) {
-      fill_panel(part, output, word, depth, scratch.panel);
+      fill_panel(part, output, input, count, scratch.panel);
       const bool wraps = output + rows >= part.outputs;
       const char* next = part.weights + (wraps ? 0 : output + rows) * row_stride_ +
-                         (word / kPanelDepth + wraps) * panel_bytes;
+                         (input / panel_length_ + wraps) * panel_bytes;
       for (Index i = 0; i < tiles; ++i) {
         if (!op_.transposed) // fetch the next panel a little at a time, behind the arithmetic
           for (Index r = rows * i / tiles; r < rows * (i + 1) / tiles; ++r)
@@ -185,21 +223,21 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
   }
 }
 
-void Product::fill_panel(const Part& part, Index output, Index word, Index depth,
+void Product::fill_panel(const Part& part, Index output, Index input, Index count,
                          float* panel) const {
   const Index rows = std::min(kernels_.tile_rows, part.outputs - output);
-  const Index size = weight_.element_size, input = word * per_word_;
   if (op_.transposed) {
-    for (Index i = 0; i < depth; ++i) {
+    for (Index i = 0; i < count; ++i) {
       float column[kMaxTileRows];
-      weight_.widen(part.weights + (input + i) * row_stride_ + output * size, column, rows);
+      weight_.widen(part.weights + (input + i) * row_stride_ + weight_.bytes(output), column, rows);
       for (Index r = 0; r < rows; ++r) panel[r * kPanelStride + i] = column[r];
     }
   } else {
-    const Index count = std::min(depth * per_word_, part.inputs - input);
-    for (Index r = 0; r < rows; ++r)
-      to_words(weight_, per_word_, part.weights + (output + r) * row_stride_ + input * size, count,
-               panel + r * kPanelStride, depth);
+    const char* source = part.weights + output * row_stride_ + weight_.bytes(input);
+    for (Index r = 0; r < rows; ++r, source += row_stride_) {
+      if (words_ == Words::bytes) weight_.unpack(source, panel + r * kPanelStride, count);
+      else to_words(weight_, source, count, panel + r * kPanelStride, words_for(count));
+    }
   }
   std::fill(panel + rows * kPanelStride, panel + kernels_.tile_rows * kPanelStride, 0.f);
 }

@@ -22,6 +22,7 @@ struct Operands {
   Format x_format, weight_format, out_format;
   bool transposed;     // the weight is stored [inputs][outputs] instead of [outputs][inputs]
   const Index* x_rows; // the row of x for each token, or null for 0, 1, 2, ...
+  bool rounds;         // x may be rounded to 8 bits, if the weight is packed
 };
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;
@@ -37,19 +38,27 @@ public:
   void run(Index task) const;
 
 private:
+  // What a 32-bit word of the prepared activations, and of a panel, holds.
+  enum class Words { floats, pairs, bytes };
+
   // The part of the product that one task computes.
   struct Part {
     const char* weights;
     Index first_output, outputs, first_input, inputs;
   };
 
-  const char* token(Index t) const;
+  Words choose_words() const;
+  Index words_for(Index elements) const;
+  void to_words(const FormatKernels& format, const char* source, Index count, float* target,
+                Index words) const;
+  void prepare(Index token, Index first, Index count, float* target, Index words) const;
   void widen_activations();
   void pack_activations();
   void multiply_rows(const Part& part) const;
+  void multiply_adopted(const Part& part, float* sums) const;
   void multiply_columns(const Part& part) const;
   void multiply_tiles(const Part& part, Index first_token) const;
-  void fill_panel(const Part& part, Index output, Index word, Index depth, float* panel) const;
+  void fill_panel(const Part& part, Index output, Index input, Index count, float* panel) const;
   void write(Index token, const Part& part, float* sums) const;
   Index outputs_per_task(const std::vector<Block>& blocks, int threads) const;
 
@@ -58,9 +67,10 @@ private:
   const Operands op_;
   const int threads_;
   const bool tiled_;
-  const Index per_word_;   // elements in a 32-bit word of a tile: two with native bf16
-  const Index x_words_;    // words of one token, padded
-  const Index row_stride_; // bytes of one stored row
+  const Words words_;
+  const Index panel_length_; // in elements
+  const Index x_words_;      // words of one token, padded
+  const Index row_stride_;   // bytes of one stored row
   const Index token_groups_;
   std::unique_ptr<float[]> storage_;
   float* x_;

@@ -8,8 +8,15 @@ namespace offload {
 
 using Index = std::ptrdiff_t;
 
-enum class Format { f32, bf16, f16 };
-constexpr int kFormatCount = 3;
+#define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
+// A place in a level's table. The packed formats follow these, and then any that were adopted.
+enum class Format : int { f32, bf16, f16 };
+constexpr int kPlainFormats = 3, kFormatCount = 24;
+
+constexpr Index kChunk = 256;     // weights that are unpacked together; a multiple of every block
+constexpr Index kChunkWords = 96; // 32-bit words that they take as bytes, with their scales
 
 constexpr Index kDotTokens = 8;                  // larger batches are multiplied in tiles
 constexpr Index kPanelDepth = 256;               // 32-bit words of a weight row in one panel
@@ -29,13 +36,33 @@ struct Rows {
   Index length; // elements
 };
 
+// sums[row][token] += panel[row] . x[..][token], for `tile_rows` rows and two vectors of tokens.
+using Tile = void (*)(const float* panel, const float* x, Index depth, float* sums);
+using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens, float* out,
+                           Index out_stride);
+using Decoder = void (*)(const char* source, float* target, Index count);
+using Rounder = void (*)(const float* source, float* words, Index count);
+// ggml's product of one row.
+using AdoptedDot = void (*)(int count, float* out, size_t, const void* w, size_t, const void* x,
+                            size_t, int rows);
+
+// What a format lacks is null.
 struct FormatKernels {
-  Index element_size;
-  void (*widen)(const char* source, float* target, Index count);
-  // out[t][r] = x[t] . w[r]. Rows of x are padded with zeros to a multiple of kMaxLanes.
-  void (*dot)(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride);
+  const char* name;
+  Index block, block_bytes; // a row's last block may be partly used
+  Decoder widen;
+  // out[t][r] = x[t] . w[r]. Rows of x are padded with zeros to a multiple of kChunk.
+  RowKernel dot;
   // out[t] += sum over r of x[t][r] * w[r], for weights that are stored transposed.
-  void (*axpy)(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride);
+  RowKernel axpy = nullptr;
+  // With activations that are rounded to bytes, kChunkWords for each chunk.
+  Rounder round = nullptr;
+  RowKernel rounded_dot = nullptr;
+  AdoptedDot adopted_dot = nullptr;
+  Decoder unpack = nullptr; // to a panel of `byte_tile`
+  Tile byte_tile[2] = {};
+
+  Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };
 
 // What lies between an expert's two products. With g = min(gate, limit), the gate's activation is
@@ -46,9 +73,6 @@ struct Gate {
   int relu_power; // 0, 1 or 2
   float linear, cubic, limit, cap, up_limit, up_offset;
 };
-
-// sums[row][token] += panel[row] . x[..][token], for `tile_rows` rows and two vectors of tokens.
-using Tile = void (*)(const float* panel, const float* x, Index depth, float* sums);
 
 struct Kernels {
   const char* name;
@@ -68,6 +92,7 @@ struct Kernels {
 Kernels portable_kernels();
 Kernels avx2_kernels();
 Kernels avx512_kernels();
+Kernels avx512_vnni_kernels();
 Kernels avx512_bf16_kernels();
 Kernels neon_kernels();
 

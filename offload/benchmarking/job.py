@@ -1,12 +1,12 @@
 """What one timed run is asked to do, and what it reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Job:
     engine: str
-    model: str  # a local folder, or a GGUF file for llama.cpp
+    model: str  # a local folder, or a GGUF file
     prompt: list[int]  # for prefill
     context: int  # decoding starts after this much of the prompt
     new_tokens: int
@@ -17,6 +17,7 @@ class Job:
     gpu: str | None = None  # a budget; None is the CPU only
     most_seconds: float | None = None  # ends a slow engine's decoding early
     samples: bool = False  # for random weights, whose greedy answer would repeat one routing
+    options: dict[str, str | None] = field(default_factory=dict)  # for offload alone
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 
+from offload.api import close
 from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.folders import cache_folder
 from offload.base.sizes import ProcessSize, format_size, parse_size
@@ -23,6 +24,7 @@ from offload.memory.cpu import cpu_name
 from offload.memory.system import system_memory
 from offload.models.budgets import budget_for
 from offload.models.opening import Opening
+from offload.models.source import GgufSource
 
 PEERS = ("llama.cpp", "accelerate", "transformers")
 
@@ -55,6 +57,13 @@ class Benchmark:
     trust_remote_code: bool = False
     gguf: Path | None = None
     llama_bench: list[str] | None = None
+    quantize: str | None = None
+    config: str | None = None
+    expert_profile: str | None = None
+
+    @property
+    def options(self) -> dict[str, str | None]:
+        return {name: getattr(self, name) for name in ("quantize", "config", "expert_profile")}
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,7 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
                 _Setting(),
                 _Setting(ram=format_size(plan.least_budget_bytes + plan.weight_bytes / 2)),
             ]
-        gguf = benchmark.gguf
+        gguf = benchmark.gguf or _gguf_of(opening)
         if "llama.cpp" in benchmark.peers and not gguf:
             on_run("Copying the model to GGUF")
             gguf = scratch() / "model.gguf"
@@ -130,7 +139,6 @@ def _check_peers(benchmark: Benchmark) -> None:
             "With --gpu, llama.cpp needs a CUDA build's --llama-bench, and the layers that fit the "
             "same budget, as in --llama-flags '-ngl 12'."
         )
-    needed = {"accelerate"} & set(benchmark.peers)
     if "llama.cpp" in benchmark.peers:
         if benchmark.llama_bench and not shutil.which(benchmark.llama_bench[0]):
             raise UsageError(f"{benchmark.llama_bench[0]} is not a program that can be run.")
@@ -138,10 +146,18 @@ def _check_peers(benchmark: Benchmark) -> None:
             raise UsageError(
                 "--against llama.cpp needs --llama-bench PATH, or `pip install llama-cpp-python`."
             )
-        needed |= set() if benchmark.gguf else {"gguf"}
-    for package in needed:
-        if not importlib.util.find_spec(package):
-            raise UsageError(f"This comparison needs {package}: run `pip install {package}`.")
+    if "accelerate" in benchmark.peers:
+        _require_package("accelerate")
+
+
+def _require_package(name: str) -> None:
+    if not importlib.util.find_spec(name):
+        raise UsageError(f"This comparison needs {name}: run `pip install {name}`.")
+
+
+def _gguf_of(opening: Opening) -> Path | None:
+    is_gguf = isinstance(opening.source, GgufSource)
+    return opening.checkpoint.local_files[0].path if is_gguf else None
 
 
 def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
@@ -153,6 +169,7 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
         threads=benchmark.threads,
         revision=benchmark.revision,
         trust_remote_code=benchmark.trust_remote_code,
+        **cast(dict[str, Any], benchmark.options),
     )
     opening.require_text_model()
     longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)
@@ -161,7 +178,13 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
             f"The benchmark needs {longest} tokens, and the context holds {opening.context}. "
             "Lower --prompt-tokens or --max-tokens."
         )
-    if "llama.cpp" in benchmark.peers and not benchmark.gguf:
+    if isinstance(opening.source, GgufSource):
+        if others := set(benchmark.peers) - {"llama.cpp"}:
+            raise UsageError(f"{min(others)} would expand a GGUF. Use --against llama.cpp.")
+    elif "llama.cpp" in benchmark.peers and not benchmark.gguf:
+        if opening.needs.packings:
+            raise UsageError("llama.cpp needs a GGUF with as many bits. Pass one with --gguf.")
+        _require_package("gguf")
         llama_gguf.require_convertible(opening.config)
     count = benchmark.prompt_tokens
     try:
@@ -174,6 +197,8 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
     for size in benchmark.budgets:
         budget_for(opening.needs, replace(cast(ProcessSize, opening.ram), size=size), is_real=False)
     opening.download()
+    if benchmark.quantize:  # once, and not in the first timed run
+        close(opening.load())
     return opening, prompt
 
 
@@ -193,7 +218,7 @@ def _alternate(
     }
     runs: dict[tuple[str, str], list[Measurement]] = {case: [] for case in cases}
     failures = {}
-    files = [file.path for file in opening.checkpoint.local_files] + ([gguf] if gguf else [])
+    files = [file.path for file in opening.files] + ([gguf] if gguf else [])
     for repeat in range(benchmark.repeats):
         for case, setting in cases.items():
             if case in failures:
@@ -202,16 +227,20 @@ def _alternate(
             on_run(f"Run {repeat + 1} of {benchmark.repeats}: {engine}, {label}")
             job = Job(
                 engine=engine,
-                model=str(gguf if engine == "llama.cpp" else opening.folder.path),
+                model=str(
+                    gguf if engine == "llama.cpp" else _gguf_of(opening) or opening.folder.path
+                ),
                 prompt=prompt,
                 context=min(benchmark.context, len(prompt)),
                 new_tokens=benchmark.new_tokens,
                 ram=setting.ram,
-                dtype=opening.needs.dtype,
+                # Naming float32 would turn the rounding of activations off.
+                dtype=benchmark.dtype if engine == "offload" else opening.needs.dtype,
                 threads=torch.get_num_threads(),
                 trust_remote_code=benchmark.trust_remote_code,
                 gpu=benchmark.gpu,
                 most_seconds=benchmark.most_seconds,
+                options=benchmark.options,
             )
             with equal_memory.leaving_free(setting.free, files) if setting.free else nullcontext():
                 try:

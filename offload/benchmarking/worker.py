@@ -3,16 +3,17 @@
 import itertools
 import json
 import math
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any, cast
 
-from offload.base.errors import OffloadError
+from offload.base.errors import CheckpointError, OffloadError
 from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
@@ -81,9 +82,10 @@ def run_offload(job: Job) -> Measurement:
         "dtype": job.dtype,
         "threads": job.threads,
         "trust_remote_code": job.trust_remote_code,
+        **job.options,
     }
     opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
-    if opening.folder.fetch("tokenizer_config.json"):
+    with suppress(CheckpointError):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
     predicted = opening.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
     model = opening.load()
@@ -137,9 +139,7 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
             model, [next(starts)], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
         )
         rates.append((seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds)
-        limits.append(
-            read_rate(opening.checkpoint.local_files, 64 * MIB, min(1.5, clock.decode_seconds))
-        )
+        limits.append(read_rate(opening.files, 64 * MIB, min(1.5, clock.decode_seconds)))
     drive, limit = statistics.mean(rates), statistics.mean(limits)
     return replace(
         result,
@@ -192,6 +192,8 @@ def run_llama_cpp(job: Job) -> Measurement:
     import llama_cpp
     import numpy
 
+    if os.path.getsize(job.model) > system_memory().available:
+        _keep_weights_mapped(llama_cpp.llama_cpp)
     model = llama_cpp.Llama(
         job.model,
         n_ctx=max(len(job.prompt), job.context + job.new_tokens) + 1,
@@ -217,6 +219,13 @@ def run_llama_cpp(job: Job) -> Measurement:
         model.eval([int(numpy.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
     rate = count / (time.perf_counter() - start)
     return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
+
+
+def _keep_weights_mapped(binding: Any) -> None:
+    """llama.cpp's --no-repack, which the class does not offer. Repacked weights must all fit."""
+    settings = binding.llama_model_default_params()
+    settings.use_extra_bufts = False
+    binding.llama_model_default_params = lambda: settings
 
 
 def main() -> None:

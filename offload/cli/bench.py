@@ -1,18 +1,20 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
 from offload.cli import common
+from offload.cli.perplexity import report_perplexity
 
 
 def bench(
     model: Annotated[
         str | None,
-        Argument(metavar="[MODEL]", help="A Hub id or a folder. Left out: a synthetic model."),
+        Argument(metavar="[MODEL]", help="As for run. Left out: a synthetic model."),
     ] = None,
     ram: Annotated[
         list[str] | None,
@@ -33,7 +35,8 @@ def bench(
         list[str] | None, Option(metavar="PEER", help="llama.cpp, accelerate or transformers.")
     ] = None,
     prompt_tokens: Annotated[
-        int, Option("--prompt-tokens", "-p", min=1, help="For prefill.")
+        int,
+        Option("--prompt-tokens", "-p", min=1, help="For prefill, or in a chunk of --perplexity."),
     ] = 512,
     max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For decode.")] = 48,
     depth: Annotated[int, Option(min=1, help="Prompt tokens that precede the decoding.")] = 32,
@@ -50,6 +53,16 @@ def bench(
         Path | None,
         Option(exists=True, dir_okay=False, help="The model for llama.cpp. A Llama is converted."),
     ] = None,
+    perplexity: Annotated[
+        Path | None,
+        Option(
+            metavar="TEXT_FILE", exists=True, dir_okay=False, help="Measure quality, not speed."
+        ),
+    ] = None,
+    chunks: Annotated[int | None, Option(min=1, help="The most that --perplexity scores.")] = None,
+    quantize: common.Quantize = None,
+    config: common.Config = None,
+    expert_profile: common.ExpertProfile = None,
     dtype: common.Dtype = "auto",
     threads: common.Threads = None,
     revision: common.Revision = None,
@@ -57,7 +70,7 @@ def bench(
     as_json: common.Json = False,
     verbose: common.Verbose = False,
 ) -> None:
-    """Measure prefill and decode at one or more budgets, alone or beside other engines.
+    """Measure speed at one or more budgets, alone or beside other engines, or perplexity.
 
     Example: offload bench HuggingFaceTB/SmolLM2-1.7B-Instruct --free 2.2GB --against accelerate
     """
@@ -69,6 +82,17 @@ def bench(
         for size in sizes:
             common.check_size(size, flag)
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
+    shared: dict[str, Any] = {"dtype": dtype, "threads": threads, "revision": revision}
+    shared |= {"quantize": quantize, "config": config, "trust_remote_code": trust_remote_code}
+    shared["expert_profile"] = expert_profile and str(expert_profile.expanduser())
+    if perplexity:
+        if model is None or against or free or len(_split(ram)) > 1:
+            raise UsageError(
+                "--perplexity takes a MODEL and one --ram, without --against or --free."
+            )
+        shared |= {"ram": next(iter(_split(ram)), None), "gpu": gpu or "0"}
+        report_perplexity(perplexity, prompt_tokens, chunks, as_json, model, **shared)
+        return
     from offload.benchmarking.report import format_report
     from offload.benchmarking.suite import Benchmark, run_benchmark
 
@@ -83,10 +107,7 @@ def bench(
         context=depth,
         new_tokens=max_tokens,
         repeats=repeats,
-        dtype=dtype,
-        threads=threads,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
+        **shared,
         gguf=gguf,
         llama_bench=[os.path.expanduser(llama_bench), *shlex.split(llama_flags)]
         if llama_bench

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -12,7 +13,12 @@ from offload.base.sizes import ProcessSize, parse_size
 if TYPE_CHECKING:
     from offload.models.opening import Opening
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:Q4_K_M.", show_default=False
+    ),
+]
 Ram = Annotated[
     str | None,
     Option(
@@ -35,6 +41,17 @@ CtxSize = Annotated[
 ]
 Threads = Annotated[
     int | None, Option("--threads", "-t", min=1, max=1024, help="By default, the physical cores.")
+]
+Quantize = Annotated[
+    str | None,
+    Option(metavar="NAME", help="q8_0, q4_k, q2_k or nf4. With A+B, rarely used experts get B."),
+]
+Config = Annotated[
+    str | None, Option(metavar="MODEL", help="For a GGUF: the model whose config it needs.")
+]
+ExpertProfile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 TrustRemoteCode = Annotated[

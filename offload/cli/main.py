@@ -11,11 +11,11 @@ from typing import Annotated
 import typer
 
 from offload.base.errors import OffloadError, first_line
-from offload.cli import bench, plan, probe, run
+from offload.cli import bench, cache, plan, probe, run
 from offload.cli.common import Verbose, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for verb in (run.run, plan.plan, probe.probe, bench.bench):
+for verb in (run.run, plan.plan, probe.probe, bench.bench, cache.cache):
     app.command()(verb)
 
 

@@ -1,23 +1,21 @@
-import codecs
 import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from offload.base.errors import BudgetError, UsageError
-from offload.base.sizes import MB, format_size
+from offload.base.sizes import format_size
 from offload.cli import common
 from offload.cli.common import emit, note
+from offload.cli.text import read_text, valid_text
 
 if TYPE_CHECKING:
     from offload.decoding.conversation import Conversation, Reply
 
-_MOST_PROMPT_BYTES = 64 * MB
 _ENDINGS = {"length": " (stopped by --max-tokens)", "context": " (the context is full)"}
 
 
@@ -44,10 +42,9 @@ def run(
     dtype: common.Dtype = "auto",
     ctx_size: common.CtxSize = None,
     threads: common.Threads = None,
-    expert_profile: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
-    ] = None,
+    expert_profile: common.ExpertProfile = None,
+    quantize: common.Quantize = None,
+    config: common.Config = None,
     revision: common.Revision = None,
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
@@ -60,10 +57,10 @@ def run(
     common.check_size(ram)
     chat = chat or (prompt is None and sys.stdin.isatty())
     if prompt == "-" or (prompt is None and not chat):
-        prompt = _read_standard_input()
-    system = system and _valid_text(system)
+        prompt = read_text(sys.stdin.buffer, "Standard input")
+    system = system and valid_text(system)
     if prompt is not None:
-        prompt = _valid_text(prompt)
+        prompt = valid_text(prompt)
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
     opening = common.open_model(
@@ -75,6 +72,8 @@ def run(
         ctx_size=ctx_size,
         threads=threads,
         expert_profile=expert_profile,
+        quantize=quantize,
+        config=config,
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
@@ -121,7 +120,7 @@ def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:
         note("/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
     while True:
         try:
-            text = _valid_text(input(">>> " if is_typed and sys.stdout.isatty() else "")).strip()
+            text = valid_text(input(">>> " if is_typed and sys.stdout.isatty() else "")).strip()
         except EOFError:
             return
         if text in ("/exit", "/quit"):
@@ -135,21 +134,6 @@ def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:
             if not is_typed:
                 raise
             note("\nStopped." if isinstance(error, KeyboardInterrupt) else f"error: {error}")
-
-
-def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read(_MOST_PROMPT_BYTES + 1)
-    if len(data) > _MOST_PROMPT_BYTES:
-        raise UsageError(f"Standard input passes the limit of {format_size(_MOST_PROMPT_BYTES)}.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8", "surrogateescape")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
-
-
-def _valid_text(text: str) -> str:
-    if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text):
-        raise UsageError("The prompt is not UTF-8 text. Save or convert it as UTF-8.")
-    return text.removeprefix("\ufeff")
 
 
 def _summary(reply: "Reply", bytes_read: int, peak: int, vram: int) -> str:

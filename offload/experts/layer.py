@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from offload.base.device import Event
 from offload.kernels.mixture import ExpertShape
+from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
 
 
@@ -22,15 +24,19 @@ class Expert:
         "located",
         "number",
         "parts",
+        "shape",
         "size",
         "units",
         "views",
     )
 
-    def __init__(self, number: int, index: int, parts: Sequence[Span]) -> None:
+    def __init__(
+        self, number: int, index: int, parts: Sequence[Span], shape: ExpertShape | None = None
+    ) -> None:
         self.number = number  # in the model
         self.index = index  # in its layer
         self.parts = parts
+        self.shape = shape  # its layer's, but for the encodings
         self.units = [piece.unit for part in parts for piece in part.pieces]
         self.length = sum(part.length for part in parts)
         self.size = sum(unit.size for unit in self.units)  # in RAM
@@ -39,6 +45,10 @@ class Expert:
         self.copied: Event | None = None  # after the latest copy from its place in RAM
         self.views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
 
+    def matrix(self, part: int) -> Matrix:
+        assert self.shape is not None
+        return self.shape.down if part else self.shape.up
+
 
 @dataclass(eq=False)
 class ExpertLayer:
@@ -46,7 +56,12 @@ class ExpertLayer:
     top_k: int  # for planning only
     shape: ExpertShape | None  # None if the model's own code multiplies by each part
     is_decoding: bool  # or else only a prompt uses it
-    stored: torch.dtype
+    itemsize: float
+
+    @cached_property
+    def length(self) -> int:
+        """Of an average expert."""
+        return sum(expert.length for expert in self.experts) // len(self.experts)
 
     @property
     def numbers(self) -> slice:

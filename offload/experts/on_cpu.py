@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,15 +23,16 @@ class CpuExperts:
 
     def run(
         self,
-        shape: ExpertShape,
         routing: Routing,
         steps: Steps,
         experts: Sequence[Expert],
         counts: list[int],
     ) -> None:
         """Adds these experts, which RAM has just delivered, to the sums."""
-        start, fused = self._clock(), []
+        start, fused = self._clock(), dict[ExpertShape, list[Any]]()
         for expert in experts:
+            shape = expert.shape
+            assert shape is not None
             self.bytes += expert.length
             fits = can_fuse(self._level, shape, routing.x.dtype, counts[expert.index])
             if not (expert.is_ready and fits):
@@ -38,9 +40,9 @@ class CpuExperts:
                 continue
             if expert.located is None:
                 expert.located = locate(expert.index, [blocks_of(part) for part in expert.parts])
-            fused.append(expert.located)
-        if fused:
-            run_experts(self._level, shape, routing, fused)
+            fused.setdefault(shape, []).append(expert.located)
+        for shape, located in fused.items():
+            run_experts(self._level, shape, routing, located)
         self.seconds += self._clock() - start
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:

@@ -7,6 +7,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
+from offload.base.encodings import carrier_of
 from offload.experts.layer import Expert, Steps
 from offload.experts.vram import VramCache
 from offload.kernels.device_product import DeviceProduct
@@ -91,8 +92,10 @@ class GpuExperts:
         weights = self._send(work.weights.numpy().reshape(-1, 1)[pairs])
         tokens = self._send(pairs // chosen.shape[1]) if len(chosen) > 1 else None
         values = x.expand(len(pairs), -1) if tokens is None else x.index_select(0, tokens)
-        values = steps.activate(self._multiply_each(values, counts, views, shape, 0))
-        values = self._multiply_each(values, counts, views, shape, 1)
+        values = steps.activate(
+            self._multiply_each(values, counts, views, wave, shape.bias_dtype, 0)
+        )
+        values = self._multiply_each(values, counts, views, wave, shape.bias_dtype, 1)
         self.vram.release(places)
         if steps.finish:
             parts = zip(values.split(counts), wave, strict=True)
@@ -110,15 +113,16 @@ class GpuExperts:
         x: torch.Tensor,
         counts: list[int],
         views: list[list[torch.Tensor]],
-        shape: ExpertShape,
+        wave: list[Expert],
+        bias_dtype: torch.dtype | None,
         part: int,
     ) -> torch.Tensor:
-        matrix = (shape.up, shape.down)[part]
-        out = x.new_empty((sum(counts), matrix.outputs))
-        for rows, target, own in zip(x.split(counts), out.split(counts), views, strict=True):
-            self._multiply(rows, own[part], matrix, target)
-            if shape.bias_dtype:
-                target.add_(own[2 + part].view(shape.bias_dtype))
+        out = x.new_empty((sum(counts), wave[0].matrix(part).outputs))
+        each = zip(x.split(counts), out.split(counts), views, wave, strict=True)
+        for rows, target, own, expert in each:
+            self._multiply(rows, own[part], expert.matrix(part), target)
+            if bias_dtype:
+                target.add_(own[2 + part].view(bias_dtype))
                 self.launches += 1
         return out
 
@@ -126,9 +130,9 @@ class GpuExperts:
         self, x: torch.Tensor, stored: torch.Tensor, matrix: Matrix, out: torch.Tensor
     ) -> None:
         rows = matrix.inputs if matrix.transposed else matrix.outputs
-        weight = stored.view(matrix.dtype).view(rows, -1)
+        weight = stored.view(carrier_of(matrix.encoding)).view(rows, -1)
         self.launches += 1
-        if matrix.dtype is x.dtype:
+        if matrix.encoding is x.dtype:
             torch.mm(x, weight if matrix.transposed else weight.t(), out=out)
             return
         product = DeviceProduct(x, matrix, rows, self._scratch)

@@ -1,6 +1,6 @@
 """Which experts a cache keeps: those that the router has favoured lately, in any layer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy
 from numpy.typing import NDArray
@@ -10,7 +10,17 @@ MOST_EVIDENCE = 8  # a pass counts as this many tokens at most, so that no promp
 
 _EMPTY = -1
 _PROMPT_WORTH = 0.05
+_OVERSIZED = 1e6
 _SPARED = 1e9
+
+
+Fit = NDArray[numpy.float64]  # how unwilling an expert is to take each slot
+
+
+def fit_among(sizes: Sequence[int], size: int) -> Fit:
+    """It takes a slot that is larger than it needs only if none of its own size can be had."""
+    slots = numpy.array(sizes)
+    return numpy.where(slots < size, numpy.inf, _OVERSIZED * (slots > slots[slots >= size].min()))
 
 
 class Usage:
@@ -58,10 +68,14 @@ class Slots:
     def owner(self, slot: int) -> int | None:
         return None if (number := int(self._owners[slot])) == _EMPTY else number
 
-    def weakest(self, held: Collection[int] = (), spared: Collection[int] = ()) -> int | None:
+    def weakest(
+        self, held: Collection[int] = (), spared: Collection[int] = (), fit: Fit | None = None
+    ) -> int | None:
         """The slot to fill next: never that of a `held` expert, and a `spared` one's last."""
         owners, slot_of = self._owners[: self.count], self.slot_of
         worth = numpy.where(self.is_redundant[owners], -1, self._scores[owners])
+        if fit is not None:
+            worth += fit[: self.count]
         worth[[slot_of[number] for number in spared if number in slot_of]] += _SPARED
         worth[[slot_of[number] for number in held if number in slot_of]] = numpy.inf
         return int(slot) if self.count and worth[slot := worth.argmin()] < numpy.inf else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy
 from numpy.typing import NDArray
 
-from offload.base.errors import first_line
+from offload.base.errors import UsageError, first_line
 from offload.base.folders import replace_text
 from offload.base.sizes import MB
 from offload.experts.layer import ExpertLayer
@@ -20,19 +20,23 @@ FORMAT_VERSION = 1
 _KIND = "offload expert profile"
 _MOST_BYTES = 16 * MB
 _SAMPLED_BYTES = 4096
+_RARE_USES = 0.2
+_UNUSABLE = (OSError, ValueError, TypeError, RecursionError, OverflowError)
 
 
 class Profile:
     """A file that cannot be used is never written over."""
 
-    def __init__(self, path: Path, layers: Sequence[ExpertLayer], usage: Usage) -> None:
+    def __init__(
+        self, path: Path, layers: Sequence[ExpertLayer], usage: Usage, fingerprint: str
+    ) -> None:
         self._path, self._layers, self._usage = path, layers, usage
-        self._fingerprint = _fingerprint(layers)
+        self._fingerprint = fingerprint
         self._earlier: NDArray[numpy.float64] = numpy.zeros_like(usage.totals)
         self._is_ours = True
         try:
-            self._earlier = self._read() if path.exists() else self._earlier
-        except (OSError, ValueError, TypeError, RecursionError, OverflowError) as error:
+            self._earlier = _read(path, layers, fingerprint) if path.exists() else self._earlier
+        except _UNUSABLE as error:
             self._is_ours = False
             _note(f"{path} is ignored and left as it is: {first_line(error)}. Name a new file.")
         for layer in layers:
@@ -52,27 +56,43 @@ class Profile:
         except OSError as error:
             _note(f"The expert profile {self._path} was not saved: {error.strerror}.")
 
-    def _read(self) -> NDArray[numpy.float64]:
-        if not self._path.is_file() or self._path.stat().st_size > _MOST_BYTES:
-            raise ValueError("it is not a file of at most 16 MB")
-        if not (data := self._path.read_bytes()):  # as `touch` or `mktemp` leaves it
-            return self._earlier
-        stored = json.loads(data)
-        if not isinstance(stored, dict) or stored.get("kind") != _KIND:
-            raise ValueError("it is not an expert profile")
-        if (version := stored.get("version")) != FORMAT_VERSION:
-            raise ValueError(f"it has version {version!r}, and this offload reads {FORMAT_VERSION}")
-        if stored.get("fingerprint") != self._fingerprint:
-            raise ValueError("it was made with another model, or other weights")
-        uses = [numpy.array(row, dtype=float) for row in stored.get("uses", ())]
-        if [row.shape for row in uses] != [(len(layer.experts),) for layer in self._layers]:
-            raise ValueError("it does not list this model's experts")
-        if not ((counts := numpy.concatenate(uses)) >= 0).all() or not counts.sum() < 1e18:
-            raise ValueError("a count in it is not a number of uses")
-        return counts
+
+def find_rare(path: Path | None, layers: Sequence[ExpertLayer]) -> NDArray[numpy.bool_]:
+    """The least used experts, which together have a fifth of the uses."""
+    try:
+        if path is None or not (counts := _read(path, layers, fingerprint_of(layers))).any():
+            raise ValueError("there is none yet")
+    except _UNUSABLE as error:
+        raise UsageError(
+            f"A mixed `quantize` needs an expert profile of this model, and {first_line(error)}. "
+            "Run some usual prompts with expert_profile= (--expert-profile), and name it here too."
+        ) from None
+    order, is_rare = counts.argsort(kind="stable"), numpy.zeros(len(counts), dtype=bool)
+    is_rare[order] = counts[order].cumsum() <= _RARE_USES * counts.sum()
+    return is_rare
 
 
-def _fingerprint(layers: Sequence[ExpertLayer]) -> str:
+def _read(path: Path, layers: Sequence[ExpertLayer], fingerprint: str) -> NDArray[numpy.float64]:
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        raise ValueError("it is not a file of at most 16 MB")
+    if not (data := path.read_bytes()):  # as `touch` or `mktemp` leaves it
+        return numpy.zeros(layers[-1].numbers.stop)
+    stored = json.loads(data)
+    if not isinstance(stored, dict) or stored.get("kind") != _KIND:
+        raise ValueError("it is not an expert profile")
+    if (version := stored.get("version")) != FORMAT_VERSION:
+        raise ValueError(f"it has version {version!r}, and this offload reads {FORMAT_VERSION}")
+    if stored.get("fingerprint") != fingerprint:
+        raise ValueError("it was made with another model, or other weights")
+    uses = [numpy.array(row, dtype=float) for row in stored.get("uses", ())]
+    if [row.shape for row in uses] != [(len(layer.experts),) for layer in layers]:
+        raise ValueError("it does not list this model's experts")
+    if not ((counts := numpy.concatenate(uses)) >= 0).all() or not counts.sum() < 1e18:
+        raise ValueError("a count in it is not a number of uses")
+    return counts
+
+
+def fingerprint_of(layers: Sequence[ExpertLayer]) -> str:
     """Of the sizes and some of the weights, so that it survives moving the checkpoint."""
     digest = hashlib.sha256(repr([(len(e.experts), e.experts[0].length) for e in layers]).encode())
     for layer in layers:

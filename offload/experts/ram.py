@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from offload.base.device import Event, Gpu
 from offload.experts.layer import Expert
-from offload.experts.policy import Slots, Usage
+from offload.experts.policy import Slots, Usage, fit_among
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.kernels.product import Block
 from offload.memory.cyclic import Span
@@ -31,9 +31,10 @@ class RamCache:
         self._experts, self._needs = experts, needs
         self._capacity = needs.ram_slots(most_bytes)
         self.slots = Slots(usage, self._capacity)
-        self.residency = Residency(
-            self._capacity * needs.slot_bytes, max(MOST_RING_BYTES, needs.least), gpu, reader
-        )
+        self._homes, self._end = needs.homes, needs.homes[self._capacity]
+        sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
+        self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
+        self.residency = Residency(self._end, max(MOST_RING_BYTES, needs.least), gpu, reader)
         self._held: set[int] = set()  # the current layer needs these
         self._guessed: set[int] = set()  # a later one may
         self.spared: Collection[int] = ()
@@ -41,7 +42,7 @@ class RamCache:
 
     @property
     def held_bytes(self) -> int:
-        return self.slots.count * self._needs.slot_bytes + self.residency.ring_bytes
+        return self._homes[self.slots.count] + self.residency.ring_bytes
 
     @property
     def _window(self) -> int:
@@ -60,30 +61,35 @@ class RamCache:
 
     def resize(self, allowance: int) -> None:
         """New slots stay empty until they are needed."""
-        size, before = self._needs.slot_bytes, self.slots.count
+        before = self.slots.count
         count = min(self._capacity, self._needs.ram_slots(allowance))
         if count < before:
             for slot in range(count, before):
                 self._evict(slot)
             self.slots.count = count
-            self.residency.release_homes(count * size, self._capacity * size)
+            self.residency.release_homes(self._homes[count], self._end)
         ring = 0 if count else max(self._needs.least, min(allowance, MOST_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)
         if count > before:
             self.slots.count = count
-            self.residency.pin_homes(range(before * size, (count + 1) * size, size))
+            self.residency.pin_homes(self._homes[before : count + 1])
 
     def fill(self, wanted: Sequence[Expert], on_read: Callable[[int], object]) -> None:
         """Reads as many of these as fit, for which any others make way."""
-        wanted = wanted[: self.slots.count]
-        kept = {expert.number for expert in wanted}
+        wanted, sizes = wanted[: self.slots.count], self._needs.slots
+        kept, free = {expert.number for expert in wanted}, dict[int, list[int]]()
         others = (slot for slot in range(self.slots.count) if self.slots.owner(slot) not in kept)
-        free = iter(sorted(others, key=lambda slot: self.slots.owner(slot) is not None))
-        absent = [expert for expert in wanted if not expert.is_ready]
+        for slot in sorted(others, key=lambda slot: (self.slots.owner(slot) is None, -slot)):
+            free.setdefault(sizes[slot], []).append(slot)
+        absent = []
+        for expert in sorted(wanted, key=lambda each: (-each.length, each.number)):
+            fitting = [size for size, slots in free.items() if slots and size >= expert.size]
+            if fitting and not expert.is_ready:
+                self._place(expert, free[min(fitting)].pop())
+                absent.append(expert)
         for expert in (absent := sorted(absent, key=lambda each: each.number)):
-            self._place(expert, next(free))
             self._start(expert, Priority.BACKGROUND)
         for expert in absent:
             self._finish(expert)
@@ -151,8 +157,7 @@ class RamCache:
             for unit in () if expert.is_ready else expert.units:
                 unit.home = None
         self.residency.recover(unit for expert in self._experts for unit in expert.units)
-        size = self._needs.slot_bytes
-        self.residency.release_homes(self.slots.count * size, self._capacity * size)
+        self.residency.release_homes(self._homes[self.slots.count], self._end)
 
     def _batches(
         self, ready: list[Expert], coming: deque[Expert], absent: deque[Expert]
@@ -181,13 +186,14 @@ class RamCache:
             coming.append(absent.popleft())
 
     def _take_slot(self, expert: Expert) -> bool:
-        if (slot := self.slots.weakest(self._held | self._guessed, self.spared)) is not None:
+        held, fit = self._held | self._guessed, self._fits[expert.length]
+        if (slot := self.slots.weakest(held, self.spared, fit)) is not None:
             self._place(expert, slot)
         return slot is not None
 
     def _place(self, expert: Expert, slot: int) -> None:
         self._evict(slot)
-        home = slot * self._needs.slot_bytes
+        home = self._homes[slot]
         for unit in expert.units:
             self.residency.keep(unit, home)
             home += unit.size

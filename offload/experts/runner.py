@@ -100,7 +100,7 @@ class ExpertRunner:
                 x.contiguous(), chosen, weights, x.new_zeros(x.shape, dtype=torch.float64)
             )
             for batch in batches:
-                self.cpu.run(layer.shape, routing, steps, batch, counts)
+                self.cpu.run(routing, steps, batch, counts)
             return routing.sums.to(x.dtype)
 
         sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -121,7 +121,7 @@ class ExpertRunner:
                 favourite = max(own, key=lambda each: self.usage.scores[each.number])
                 may_promote = may_promote and not gpu.promote(favourite)
                 before = self.cpu.seconds
-                self.cpu.run(layer.shape, routing, steps, own, counts)
+                self.cpu.run(routing, steps, own, counts)
                 expected = sum(costs.on_cpu(counts[expert.index]) for expert in own)
                 self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
         if len(copied) == len(others):
@@ -173,8 +173,8 @@ class ExpertRunner:
 
     def _costs(self, layer: ExpertLayer, itemsize: int) -> ExpertCosts:
         assert self.scheduler is not None
-        setting, length = self.scheduler.setting, layer.experts[0].length
-        return ExpertCosts.of(setting, length, layer.stored.itemsize, itemsize, self._cpu_scale)
+        setting, length = self.scheduler.setting, layer.length
+        return ExpertCosts.of(setting, length, layer.itemsize, itemsize, self._cpu_scale)
 
     def _choose_copies(
         self,

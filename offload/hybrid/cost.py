@@ -31,7 +31,7 @@ class MatrixWork(NamedTuple):
 
     length: int  # bytes, as stored
     unit_bytes: int  # VRAM holds a whole number of these, or all of it
-    itemsize: int
+    itemsize: float
     kind: int  # the same for the same matrix of each layer
 
 

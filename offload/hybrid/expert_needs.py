@@ -1,5 +1,7 @@
 """A model's experts, as far as planning goes, and how an allowance becomes slots for them."""
 
+import bisect
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +18,7 @@ class LayerWork(NamedTuple):
     experts: int
     top_k: int
     length: int  # of one expert
-    itemsize: int
+    itemsize: float
     is_decoding: bool
 
 
@@ -25,7 +27,7 @@ class ExpertNeeds:
     """The default describes a dense model. Sizes are in bytes."""
 
     layers: tuple[LayerWork, ...] = ()
-    slot_bytes: int = 0  # in RAM, for any expert
+    slots: tuple[int, ...] = ()  # in RAM: a size for each expert, in the order that they are added
     vram_slot_bytes: int = 0
     largest_unit: int = 0
     token_bytes: int = 0  # that the CPU needs to run them, for each token
@@ -41,9 +43,19 @@ class ExpertNeeds:
     def weight_bytes(self) -> int:
         return sum(layer.experts * layer.length for layer in self.layers)
 
+    @cached_property
+    def slot_bytes(self) -> int:
+        """For any expert."""
+        return max(self.slots, default=0)
+
+    @cached_property
+    def homes(self) -> list[int]:
+        """Where each slot starts, and the last ends."""
+        return list(itertools.accumulate(self.slots, initial=0))
+
     @property
     def total(self) -> int:
-        return self.count * self.slot_bytes
+        return self.homes[-1]
 
     @property
     def least(self) -> int:
@@ -55,7 +67,7 @@ class ExpertNeeds:
 
     def ram_slots(self, allowance: int) -> int:
         """One slot could not overlap reading and computing, which streaming does."""
-        slots = min(self.count, allowance // max(1, self.slot_bytes))
+        slots = bisect.bisect(self.homes, allowance) - 1
         return slots if slots >= min(2, self.count) else 0
 
     def dense_share(self, allowance: int, dense: Demand) -> int:

@@ -23,7 +23,7 @@ class ExpertCosts(NamedTuple):
 
     @classmethod
     def of(
-        cls, setting: Setting, length: int, stored: int, itemsize: int, cpu_scale: float = 1
+        cls, setting: Setting, length: int, stored: float, itemsize: int, cpu_scale: float = 1
     ) -> "ExpertCosts":
         """For `length` bytes, with `stored` in a weight and `itemsize` in an activation."""
         rates, gpu, flops = setting.rates, setting.rates.gpu, 2 * length / stored

@@ -9,6 +9,7 @@ from offload.hybrid.machine import Card
 from offload.hybrid.needs import Needs, Working
 from offload.hybrid.placement import Placement, least_ring, place
 from offload.hybrid.scheduler import EXCHANGED_TOKENS
+from offload.kernels.on_device import FALLBACK_BYTES
 from offload.memory.budget import Budget
 from offload.memory.rates import Rates
 
@@ -59,7 +60,8 @@ class GpuUse:
     @property
     def overhead(self) -> int:
         plain = self.needs.plain_bytes * self.holds_activations
-        return self.card.runtime_bytes + plain + self.scratch_bytes
+        unpacking = FALLBACK_BYTES * bool(self.needs.packings)
+        return self.card.runtime_bytes + plain + self.scratch_bytes + unpacking
 
     @property
     def least(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from offload.base.encodings import Packing
 from offload.hybrid.cost import MatrixWork
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.shelves import Demand
@@ -36,6 +37,7 @@ class Needs:
     returned_bytes: int  # the logits that the least budget can hand back in RAM
     token_bytes: int  # a token's input and output of the widest product
     experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
+    packings: tuple[Packing, ...] = ()  # those with the most bytes first
 
     def without_padding(self, length: int) -> int:
         """Units take a little more RAM than their weights, for alignment."""

@@ -63,6 +63,8 @@ class Plan:
     """That each token uses."""
     expert_drive_bytes: int = 0
     """The part of those that is expected to come from the drive."""
+    formats: tuple[str, ...] = ()
+    """Of quantized weights, those with the most bytes first."""
 
     def __str__(self) -> str:
         cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
@@ -79,9 +81,10 @@ class Plan:
             ("drive", self.streamed_bytes, "weights read for every token"),
             ("drive", self.on_demand_bytes, "weights read on demand"),
         ]
+        formats = f" ({', '.join(self.formats)})" * bool(self.formats)
         lines = [
-            f"{self.model}: {self.architecture}, {format_size(self.weight_bytes)} of weights, "
-            f"{self.dtype} activations",
+            f"{self.model}: {self.architecture}, {format_size(self.weight_bytes)} of weights"
+            f"{formats}, {self.dtype} activations",
             self.machine and f"Simulated for {self.machine}",
             self.no_gpu_reason and f"No GPU is used. {self.no_gpu_reason}",
             self.gpu

@@ -93,6 +93,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         experts_in_ram=ram_count,
         expert_bytes=traffic.used,
         expert_drive_bytes=traffic.drive,
+        formats=tuple(each.name.partition("/")[0] for each in needs.packings),
     )
     if not use:
         return plan

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from offload.base.encodings import Encoding
 from offload.base.native import tensor_at
 from offload.hybrid.cost import MatrixWork
 from offload.hybrid.scheduler import Scheduler
@@ -19,7 +20,8 @@ _ROW_STEP = 16  # a split here keeps the results' rows aligned for cuBLAS
 class Stored(Protocol):
     """A weight, as far as routing goes."""
 
-    dtype: torch.dtype
+    encoding: Encoding
+    carrier: torch.dtype
     row_bytes: int
     rows: int
     kind: int | None  # None unless every pass multiplies by all of it
@@ -94,13 +96,13 @@ class Router:
             assert weight.in_vram is not None
             start = span.first_row * row_bytes
             resident = weight.in_vram[start : start + held * row_bytes]
-            resident = resident.view(weight.dtype).view(held, -1)
+            resident = resident.view(weight.carrier).view(held, -1)
         if held == rows:
             return Route(rows, resident, rows, streams=False, is_kept=True)
         if share is None and weight.kind is not None and rows == weight.rows:
             share = self._scheduler.streamed_share(weight.kind, tokens)
         elif share is None:
-            work = MatrixWork(span.length, span.length, weight.dtype.itemsize, 0)
+            work = MatrixWork(span.length, span.length, weight.encoding.itemsize, 0)
             share = self._scheduler.streamed_share_alone(work, held * row_bytes, tokens)
         streamed = round((rows - held) * share / _ROW_STEP) * _ROW_STEP
         gpu_rows = rows if share == 1 else min(rows, held + streamed)

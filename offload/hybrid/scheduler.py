@@ -37,7 +37,7 @@ class Scheduler:
         self.version = 0  # changes whenever an answer may have
         self._resident: Sequence[int] = [0] * len(setting.matrices)
         self._fractions: dict[int, Fractions] = {}
-        self._alone: dict[tuple[int, int, int, int], float] = {}
+        self._alone: dict[tuple[int, int, float, int], float] = {}
         self._can_stream_ahead = True
         self._observed: list[Observed] = []
         self._observed_tokens = 0

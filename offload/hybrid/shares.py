@@ -29,13 +29,13 @@ class CpuShare:
     def multiply(self, blocks: list[Block]) -> None:
         if self._product is None:
             self._exchange.wait()
-            dtype, inputs, outputs, transposed = self._matrix
+            encoding, inputs, outputs, transposed = self._matrix
             x = self._x.reshape(-1, inputs)
             if transposed:
                 x, inputs = x[:, self._split :], inputs - self._split
             else:
                 outputs -= self._split
-            part = Matrix(dtype, inputs, outputs, transposed)
+            part = Matrix(encoding, inputs, outputs, transposed)
             self._product = start_product(self._level, x, part, None)
         start = time.perf_counter()
         self._product.multiply(blocks)
@@ -82,6 +82,6 @@ class Feed:
         slot, rows, weight = self._slot, self._rows, self._weight
         assert slot is not None
         self._uplink.publish(slot)
-        self._multiply(slot.matrix(rows, rows * weight.row_bytes, weight.dtype), self._first_row)
+        self._multiply(slot.matrix(rows, rows * weight.row_bytes, weight.carrier), self._first_row)
         self._uplink.release(slot)
         self._slot, self._rows = None, 0

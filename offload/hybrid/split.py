@@ -146,7 +146,7 @@ class Splitter:
                 uplink.follow(self._router.upcoming(route.parcels[index:], span, tokens))
             slot = uplink.receive()
             product.multiply(
-                slot.matrix(parcel.rows, parcel.length, weight.dtype), parcel.first_row
+                slot.matrix(parcel.rows, parcel.length, weight.carrier), parcel.first_row
             )
             uplink.release(slot)
 

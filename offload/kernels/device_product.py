@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from offload.base.encodings import Packing
+from offload.kernels import on_device
 from offload.kernels.product import Matrix
 
 
@@ -12,8 +14,11 @@ class DeviceProduct:
         self, x: torch.Tensor, matrix: Matrix, rows: int, scratch: Callable[[], torch.Tensor]
     ) -> None:
         """`x` has one row for each token, and the result covers this many stored rows. A block of
-        another dtype is converted in the `scratch` bytes, a part at a time."""
+        another dtype is converted in the `scratch` bytes, a part at a time. A packed one is given
+        as bytes."""
         self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
+        self._packing = matrix.encoding if isinstance(matrix.encoding, Packing) else None
+        self._length = matrix.outputs if matrix.transposed else matrix.inputs
         self.launches = 0
         if matrix.transposed:  # blocks add up, and a narrow sum would round at each one
             wide = torch.promote_types(x.dtype, torch.float32)
@@ -26,14 +31,22 @@ class DeviceProduct:
         if block.dtype is dtype:
             self._multiply(block, first_row)
             return
-        scratch, length = self._scratch().view(dtype), block.shape[1]
+        if self._packing and not self._transposed:
+            out = self.out[:, first_row : first_row + block.shape[0]]
+            if on_device.multiply(self._packing, self._x, block, out):
+                self.launches += 1
+                return
+        scratch, length = self._scratch().view(dtype), self._length
         step = max(1, scratch.shape[0] // length)
         for start in range(0, block.shape[0], step):
             part = block[start : start + step]
-            if part.numel() <= scratch.shape[0]:
-                converted = scratch[: part.numel()].view(part.shape).copy_(part)
+            count = part.shape[0] * length
+            room = scratch[:count] if count <= scratch.shape[0] else scratch.new_empty(count)
+            converted = room.view(-1, length)
+            if self._packing:
+                on_device.expand(self._packing, part, converted)
             else:
-                converted = part.to(dtype)
+                converted.copy_(part)
             self.launches += 1
             self._multiply(converted, first_row + start)
 

@@ -17,6 +17,7 @@ class Level:
     index: int | None  # in the native table; None for the torch reference
     has_bf16: bool  # bf16 arithmetic is faster than float32
     has_matrix_unit: bool  # AMX, which only torch's own products use
+    rounds: bool = True  # activations to 8 bits, where they meet packed weights
 
 
 def available_levels() -> list[str]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.base import native
+from offload.kernels.formats import format_number, has_kernel
 from offload.kernels.gate import Gate
 from offload.kernels.levels import Level
-from offload.kernels.product import FORMATS, MATRIX_UNIT_TOKENS, Block, Matrix
+from offload.kernels.product import MATRIX_UNIT_TOKENS, Block, Matrix
 
 
 class ExpertShape(NamedTuple):
@@ -30,12 +31,10 @@ class Routing(NamedTuple):
 
 def can_fuse(level: Level, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
     """`tokens` are those of one expert."""
-    weight, bias = shape.up.dtype, shape.bias_dtype or shape.up.dtype
     is_large = level.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
-    if is_large and dtype is weight is torch.bfloat16 and not shape.up.transposed:
+    if is_large and dtype is shape.up.encoding is torch.bfloat16 and not shape.up.transposed:
         return False  # torch's products use the matrix unit
-    has_formats = weight is shape.down.dtype and {dtype, weight, bias} <= FORMATS.keys()
-    return has_formats and level.index is not None and shape.gate is not None
+    return level.index is not None and _is_native(shape, dtype)
 
 
 def locate(index: int, parts: Sequence[list[Block]]) -> Any:
@@ -52,9 +51,9 @@ def run_experts(level: Level, shape: ExpertShape, routing: Routing, experts: lis
     native.core.run_experts(
         level.index,
         torch.get_num_threads(),
-        _native_shape(shape),
+        _native_shape(shape, level.rounds),
         x.data_ptr(),
-        FORMATS[x.dtype],
+        format_number(x.dtype),
         chosen.shape[0],
         chosen.shape[1],
         chosen.data_ptr(),
@@ -65,15 +64,23 @@ def run_experts(level: Level, shape: ExpertShape, routing: Routing, experts: lis
 
 
 @cache
-def _native_shape(shape: ExpertShape) -> Any:
+def _is_native(shape: ExpertShape, dtype: torch.dtype) -> bool:
+    has_plain = has_kernel(dtype) and has_kernel(shape.bias_dtype or dtype)
+    return has_plain and shape.up.is_native and shape.down.is_native and shape.gate is not None
+
+
+@cache
+def _native_shape(shape: ExpertShape, rounds: bool) -> Any:
     up, down, bias_dtype, gate = shape
     assert gate is not None
     return native.core.ExpertShape(
         up.inputs,
         down.inputs,
-        FORMATS[up.dtype],
-        FORMATS[bias_dtype or up.dtype],
+        format_number(up.encoding),
+        format_number(down.encoding),
+        format_number(bias_dtype or torch.float32),
         up.transposed,
         down.transposed,
         native.core.Gate(*gate),
+        rounds,
     )

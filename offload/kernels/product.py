@@ -6,27 +6,35 @@ from typing import NamedTuple
 import torch
 
 from offload.base import native
+from offload.base.encodings import Encoding, Packing, row_bytes
+from offload.kernels.formats import format_number, has_kernel
 from offload.kernels.levels import Level
+from offload.kernels.unpacking import unpack
 
 Block = tuple[int, int, int]  # address, first stored row, number of rows
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
 MATRIX_UNIT_TOKENS = 32
 _REFERENCE_ELEMENTS = 2**18  # converted at a time, so that the copy stays in the cache
 
 
 class Matrix(NamedTuple):
-    dtype: torch.dtype
+    encoding: Encoding
     inputs: int
     outputs: int
     transposed: bool  # stored [inputs, outputs] instead of nn.Linear's [outputs, inputs]
 
+    @property
+    def is_native(self) -> bool:
+        is_packed = isinstance(self.encoding, Packing)
+        return has_kernel(self.encoding) and not (is_packed and self.transposed)
+
 
 class NativeProduct:
     def __init__(
-        self, level: int, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+        self, level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
-        dtype, inputs, outputs, transposed = matrix
+        encoding, inputs, outputs, transposed = matrix
+        assert level.index is not None
         self._dtype = x.dtype
         narrows = x.dtype is torch.bfloat16 and not transposed
         out_dtype = torch.bfloat16 if narrows else torch.float32
@@ -34,7 +42,7 @@ class NativeProduct:
         x = x.contiguous()
         bias = None if bias is None else bias.contiguous()
         self._product = native.core.Product(
-            level,
+            level.index,
             torch.get_num_threads(),
             x.data_ptr(),
             0 if bias is None else bias.data_ptr(),
@@ -42,10 +50,11 @@ class NativeProduct:
             x.numel() // inputs,
             inputs,
             outputs,
-            FORMATS[x.dtype],
-            FORMATS[dtype],
-            FORMATS[out_dtype],
+            format_number(x.dtype),
+            format_number(encoding),
+            format_number(out_dtype),
             transposed,
+            level.rounds,
         )
 
     def multiply(self, blocks: Sequence[Block]) -> None:
@@ -61,7 +70,7 @@ class ReferenceProduct:
     def __init__(
         self, level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
-        self._matrix = matrix
+        self._level, self._matrix = level, matrix
         self._dtype = x.dtype
         self._shape = (*x.shape[:-1], matrix.outputs)
         keeps_bf16 = x.dtype is torch.bfloat16 and level.has_bf16 and not matrix.transposed
@@ -72,17 +81,17 @@ class ReferenceProduct:
             self._out += bias
 
     def multiply(self, blocks: Sequence[Block]) -> None:
-        dtype, inputs, outputs, transposed = self._matrix
+        encoding, inputs, outputs, transposed = self._matrix
         length = outputs if transposed else inputs
+        size = row_bytes(encoding, length)
         for address, first, count in blocks:
-            data = native.bytes_at(address, count * length * dtype.itemsize)
-            stored = torch.frombuffer(data, dtype=torch.uint8)
-            if address % dtype.itemsize:
+            stored = native.tensor_at(address, count * size).view(count, size)
+            if not isinstance(encoding, Packing) and address % encoding.itemsize:
                 stored = stored.clone()
-            step = count if dtype is self._x.dtype else max(1, _REFERENCE_ELEMENTS // length)
-            for index, rows in enumerate(stored.view(dtype).view(count, length).split(step)):
+            step = count if encoding is self._x.dtype else max(1, _REFERENCE_ELEMENTS // length)
+            for index, rows in enumerate(stored.split(step)):
                 taken = slice(first + index * step, first + index * step + len(rows))
-                rows = rows.to(self._x.dtype)
+                rows = unpack(self._level, rows, encoding, length).to(self._x.dtype)
                 if transposed:
                     self._out.addmm_(self._x[:, taken], rows)
                 else:
@@ -99,9 +108,9 @@ def start_product(
 
     `x` is a plain CPU tensor whose last size is `matrix.inputs`; `bias` is a vector of its dtype.
     """
-    is_native = x.dtype in FORMATS and matrix.dtype in FORMATS
-    if level.has_matrix_unit and x.dtype is matrix.dtype is torch.bfloat16:
+    is_native = matrix.is_native and has_kernel(x.dtype)
+    if level.has_matrix_unit and x.dtype is matrix.encoding is torch.bfloat16:
         is_native = matrix.transposed or x.numel() < MATRIX_UNIT_TOKENS * matrix.inputs
     if is_native and level.index is not None:
-        return NativeProduct(level.index, x, matrix, bias)
+        return NativeProduct(level, x, matrix, bias)
     return ReferenceProduct(level, x, matrix, bias)

@@ -15,6 +15,7 @@ from transformers.models.auto.auto_factory import (
     add_generation_mixin_to_remote_model,
 )
 
+from offload.base.encodings import Packing
 from offload.base.errors import CheckpointError, UsageError, first_line
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
@@ -34,11 +35,13 @@ _DTYPES = {
 }
 
 
-def read_config(folder: Folder, given: Any, trusts_code: bool, overrides: dict[str, Any]) -> Any:
-    """`overrides` are the keywords that nothing else knew; each must be a setting of the config."""
-    config = copy.deepcopy(given) if given else _parse_config(folder, trusts_code)
+def override(given: Any, overrides: dict[str, Any]) -> Any:
+    """A copy. `overrides` are the keywords that nothing else knew; each must be a setting of it."""
+    config = copy.deepcopy(given)
     if not isinstance(config, PreTrainedConfig):
-        raise UsageError("`config` must be a transformers config object.")
+        raise UsageError(
+            "`config` must be a transformers config, or the name of a model that has one."
+        )
     for name, value in overrides.items():
         if name.startswith("_") or not hasattr(config, name):
             known = ("ram", "dtype", "revision", "token", "trust_remote_code", *vars(config))
@@ -47,17 +50,20 @@ def read_config(folder: Folder, given: Any, trusts_code: bool, overrides: dict[s
             )
             raise UsageError(f"{name!r} is not an option of offload or of this model.{hint}")
         setattr(config, name, value)
-    for each in (config, config.get_text_config(decoder=True)):
-        if quantization := getattr(each, "quantization_config", None):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            raise CheckpointError(
-                f"{folder.name} is quantized ({method or 'unknown method'}), which offload does "
-                "not read. Use its bfloat16, float16 or float32 checkpoint."
-            )
     return config
 
 
-def _parse_config(folder: Folder, trusts_code: bool) -> Any:
+def take_quantization(config: Any) -> Any:
+    """Removes and gives its quantization_config, on which transformers would swap the modules."""
+    found = [
+        vars(e).pop("quantization_config", None)
+        for e in (config, config.get_text_config(decoder=True))
+    ]
+    settings = found[0] or found[1]
+    return settings.to_dict() if hasattr(settings, "to_dict") else settings
+
+
+def parse_config(folder: Folder, trusts_code: bool) -> Any:
     if (path := folder.fetch("config.json")) is None:
         if folder.fetch("adapter_config.json"):
             raise CheckpointError(f"{folder.name} is an adapter. Load its base model instead.")
@@ -157,8 +163,10 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The floating-point dtype that most of the bytes have."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in checkpoint.tensors.values():
-        if tensor.dtype.is_floating_point:
-            sizes[tensor.dtype] += tensor.extent.length
+        # Packed weights are coarser than any dtype.
+        dtype = torch.bfloat16 if isinstance(tensor.encoding, Packing) else tensor.encoding
+        if dtype.is_floating_point:
+            sizes[dtype] += tensor.extent.length
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 

@@ -42,12 +42,22 @@ class Layout(NamedTuple):
         return Layout(shape, stride, self.offset)
 
 
+class Shortcut(NamedTuple):
+    """Multiplies by a recipe's matrix without making it."""
+
+    multiply: Callable[..., torch.Tensor]  # takes x, and then the recipe's inputs
+    shape: tuple[int, ...]
+    copied_bytes: int = 0  # of the inputs, that it reads in full
+
+
 class Recipe(NamedTuple):
     """A conversion that is not a plain gather of bytes. It is applied after each read."""
 
     compute: Callable[[torch.device], torch.Tensor]
     inputs: list[Any]  # the handles that it reads
     numel: int
+    shortcut: Shortcut | None = None
+    is_stack: bool = False  # of its inputs, which are stored in different ways
 
 
 class Contents:
@@ -67,6 +77,7 @@ class Contents:
         self.origin = origin
         self.dtype, self.device = dtype, device
         self.written: torch.Tensor | None = None
+        self.operands: list[Any] = []  # a shortcut's inputs, in this dtype and on this device
         self._client = object()  # names the claim without keeping these contents alive
 
     @property
@@ -85,7 +96,9 @@ class Contents:
             return inputs + 2 * self.origin.numel * self.dtype.itemsize
         assert self.origin is not None
         cast = 0 if self.dtype is self.origin.dtype else self.dtype.itemsize
-        return (layout.end - layout.offset) * (self.origin.dtype.itemsize + cast)
+        begin, end = self.origin.bytes_of(layout.offset, layout.end)
+        packed = (end - begin) * self.origin.is_packed
+        return (layout.end - layout.offset) * (self.origin.dtype.itemsize + cast) + packed
 
     def read(self, layout: Layout, device: torch.device) -> torch.Tensor:
         if self.written is not None and self.written.device != device:
@@ -98,7 +111,8 @@ class Contents:
         else:
             assert self.origin is not None
             flat = self.store.read(self.origin, layout.offset, layout.end, device).to(self.dtype)
-            flat, offset = flat.contiguous(), 0
+            flat = flat.contiguous()
+            offset = int(flat.storage_offset())
         return flat.as_strided(layout.shape, layout.stride, offset)
 
     def make_writable(self) -> None:

@@ -65,8 +65,9 @@ class Draft:
         files: list[LocalFile],
         ctx_size: int | None = None,
         stored_dtype: torch.dtype | None = None,
-        expert_profile: Path | None = None,
+        expert_profile: tuple[Path, str] | None = None,
     ) -> None:
+        """`expert_profile` is its path, and the experts' fingerprint."""
         choice = None
         if use and (gpu := hardware.gpu):
             use = replace(use, needs=self.needs)
@@ -93,5 +94,5 @@ class Draft:
         runtime.attach(self.model, ctx_size, stored_dtype)
         take_over(self.survey.expert_modules, self.store)
         if expert_profile:
-            runtime.keep_profile(expert_profile)
+            runtime.keep_profile(*expert_profile)
         runtime.fill()

@@ -41,7 +41,7 @@ class _Call:
     ) -> None:
         """`latest` is shared, and holds the call that ran last."""
         self.layer, self._store, self._calling, self._latest = layer, store, found.calling, latest
-        self._stacks = [(n, each.contents.weight, each.view_of) for n, each in found.stacks.items()]
+        self._stacks = [(n, each.contents.origin, each.view_of) for n, each in found.stacks.items()]
         self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
         self._gate = self._gate_of(found.module)
         self.router = EarlyRouter(found)
@@ -96,8 +96,10 @@ class _Call:
         if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
             return False
         handles = [parameters.get(name) for name, _, _ in self._stacks]
-        for handle, (_, weight, layout) in zip(handles, self._stacks, strict=True):
-            if type(handle) is not Handle or handle.contents.weight is not weight:
+        for handle, (_, origin, layout) in zip(handles, self._stacks, strict=True):
+            if type(handle) is not Handle or handle.contents.origin is not origin:
+                return False
+            if handle.contents.written is not None:
                 return False
             if handle.view_of != layout or handle.contents.device != x.device:
                 return False

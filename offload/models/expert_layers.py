@@ -7,7 +7,7 @@ from offload.experts.layer import Expert, ExpertLayer
 from offload.hybrid.expert_needs import ExpertNeeds, LayerWork
 from offload.memory.cyclic import Span
 from offload.memory.vram import VRAM_ALIGNMENT
-from offload.models.expert_survey import ExpertModule
+from offload.models.expert_survey import ExpertModule, parts_of
 from offload.models.footprint import Footprint
 from offload.models.handle import Handle
 from offload.models.weight import Weight
@@ -23,13 +23,15 @@ def make_layer(
         )
     else:
         parts = [tuple(_slices(each, 1)[0] for each in member) for member in found.members]
-    experts = [Expert(first + index, index, own) for index, own in enumerate(parts)]
-    stored = weights_of(found)[0].dtype
-    return ExpertLayer(experts, found.top_k, found.shape(), is_decoding, stored)
+    shapes = found.shapes()
+    experts = [Expert(first + index, index, own, shapes[index]) for index, own in enumerate(parts)]
+    itemsize = weights_of(found)[0].encoding.itemsize
+    return ExpertLayer(experts, found.top_k, shapes[0], is_decoding, itemsize)
 
 
 def weights_of(found: ExpertModule) -> list[Weight]:
-    return [weight for handle in found.handles if (weight := handle.contents.weight)]
+    parts = (part for handle in found.handles for part in parts_of(handle))
+    return [weight for part in parts if (weight := part.contents.weight)]
 
 
 def describe_experts(
@@ -40,12 +42,9 @@ def describe_experts(
     shapes = [layer.shape.up for layer in layers if layer.shape]
     return ExpertNeeds(
         layers=tuple(
-            LayerWork(
-                len(e.experts), e.top_k, e.experts[0].length, e.stored.itemsize, e.is_decoding
-            )
-            for e in layers
+            LayerWork(len(e.experts), e.top_k, e.length, e.itemsize, e.is_decoding) for e in layers
         ),
-        slot_bytes=max(expert.size for expert in experts),
+        slots=_slot_sizes(layers),
         vram_slot_bytes=max(
             sum(round_up(part.length, VRAM_ALIGNMENT) for part in each.parts) for each in experts
         ),
@@ -56,9 +55,24 @@ def describe_experts(
     )
 
 
+def _slot_sizes(layers: Sequence[ExpertLayer]) -> tuple[int, ...]:
+    """Experts of one length share a size. Any number of slots has the same share of each layer,
+    and of a layer the larger experts, which were given more bits for being used more. The first
+    two hold any expert."""
+    sizes: dict[int, int] = {}
+    ranked = []
+    for layer in layers:
+        lengths = sorted((expert.length for expert in layer.experts), reverse=True)
+        ranked += [(rank / len(lengths), -length) for rank, length in enumerate(lengths)]
+        for expert in layer.experts:
+            sizes[expert.length] = max(expert.size, sizes.get(expert.length, 0))
+    slots = [sizes[-length] for _, length in sorted(ranked)]
+    return (*[max(slots)] * len(slots[:2]), *slots[2:])
+
+
 def _slices(handle: Handle, count: int) -> list[Span]:
-    weight = handle.contents.weight
-    assert weight is not None
+    if (weight := handle.contents.weight) is None:
+        return [_slices(part, 1)[0] for part in parts_of(handle)]
     rows = weight.rows // count
     if not weight.units:
         weight.divide(rows)

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from offload.base.encodings import row_bytes
 from offload.kernels.gate import Gate, recognise
 from offload.kernels.mixture import ExpertShape
 from offload.kernels.product import Matrix
+from offload.models.contents import Recipe
 from offload.models.handle import Handle
+from offload.models.weight import Weight
 
 _MOST_ROUTER_BYTES = 32 * 2**20
 _TOP_K_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -53,14 +56,18 @@ class ExpertModule:
     def activate(self, values: torch.Tensor) -> torch.Tensor:
         return activate(self.module, self.calling, values)
 
-    def shape(self) -> ExpertShape | None:
+    def shapes(self) -> list[ExpertShape | None]:
+        """Each expert's. None where the model's own code multiplies by each part."""
         if not self.stacks:
-            return None
+            return [None] * len(self.members)
         up, down, *biases = self.stacks.values()
         takes_rows = getattr(self.module, "is_transposed", True)
-        first, second = _matrix(up, takes_rows), _matrix(down, takes_rows)
+        pairs = list(zip(_matrices(up, takes_rows), _matrices(down, takes_rows), strict=True))
+        first, second = pairs[0]
         gate = self._gate(second.inputs, has_up=first.outputs == 2 * second.inputs)
-        return ExpertShape(first, second, _stored(biases[0]) if biases else None, gate)
+        bias_dtype = _weight(biases[0]).dtype if biases else None
+        shapes = {pair: ExpertShape(*pair, bias_dtype, gate) for pair in pairs}
+        return [shapes[pair] for pair in pairs]
 
     def _gate(self, width: int, has_up: bool) -> Gate | None:
         module = self.module
@@ -114,20 +121,33 @@ def _stacks_of(module: Any) -> dict[str, Handle]:
     if not all(_is_stack(each, 2 if "bias" in name else 3) for name, each in stacks.items()):
         return {}
     is_even = len({len(each) for each in stacks.values()}) == 1
-    has_one_bias_dtype = len({_stored(stacks[name]) for name in names[2:]}) <= 1
+    has_one_bias_dtype = len({_weight(stacks[name]).encoding for name in names[2:]}) <= 1
     is_known = is_even and has_one_bias_dtype and (is_routed or _is_batched(module))
     return stacks if is_known else {}
 
 
 def _is_stack(tensor: Any, ndim: int) -> bool:
     """Each expert must be one run of whole rows, as they are stored."""
-    if not isinstance(tensor, Handle) or tensor.contents.weight is None or tensor.ndim != ndim:
+    if not isinstance(tensor, Handle) or tensor.ndim != ndim:
         return False
+    if (weight := tensor.contents.weight) is None:
+        parts = parts_of(tensor)
+        return parts[0] is not tensor and all(_is_stack(each, ndim - 1) for each in parts)
     layout, stored = tensor.view_of, tensor.view_of.in_storage_order()
     if min(layout.shape) < 2 or not stored.is_contiguous or layout.stride[0] != stored.stride[0]:
         return False
-    extents = tensor.contents.weight.extents_of(layout.offset, layout.end)
-    return all(each.length % (stored.shape[-1] * _stored(tensor).itemsize) == 0 for each in extents)
+    size, extents = (
+        row_bytes(weight.encoding, stored.shape[-1]),
+        weight.extents_of(layout.offset, layout.end),
+    )
+    can_cut = weight.can_cut(layout.offset, layout.end, stored.shape[-1])
+    return can_cut and all(each.length % size == 0 for each in extents)
+
+
+def parts_of(stack: Handle) -> list[Handle]:
+    """Its slices, if they are stored in different ways. Else itself."""
+    origin = stack.contents.origin
+    return origin.inputs if isinstance(origin, Recipe) and origin.is_stack else [stack]
 
 
 def _is_batched(module: Any) -> bool:
@@ -160,16 +180,22 @@ def _members_of(path: str, module: nn.Module) -> list[list[Handle]]:
     return members if len(members) > 1 and all(members) and are_stored else []
 
 
-def _matrix(stack: Handle, takes_rows: bool) -> Matrix:
+def _matrices(stack: Handle, takes_rows: bool) -> list[Matrix]:
     """`takes_rows` says that the model multiplies by [inputs, outputs], however it is stored."""
-    (_, rows, columns), stride, _ = stack.view_of
+    count, rows, columns = stack.view_of.shape
     inputs, outputs = (rows, columns) if takes_rows else (columns, rows)
-    return Matrix(_stored(stack), inputs, outputs, takes_rows == (stride[2] == 1))
+    matrices = [
+        Matrix(
+            _weight(each).encoding, inputs, outputs, takes_rows == (each.view_of.stride[-1] == 1)
+        )
+        for each in parts_of(stack)
+    ]
+    return matrices * (count // len(matrices))
 
 
-def _stored(handle: Handle) -> torch.dtype:
+def _weight(handle: Handle) -> Weight:
     assert handle.contents.weight is not None
-    return handle.contents.weight.dtype
+    return handle.contents.weight
 
 
 def _router_near(around: list[nn.Module]) -> nn.Module | None:

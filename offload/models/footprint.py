@@ -194,8 +194,11 @@ def _with_sub_configs(config: Any) -> Iterator[Any]:
 
 
 def _number(config: Any, *names: str) -> int:
-    """The first of these settings that the config has; the first stage's, if it has several."""
+    """The first of these settings that the config has; the first stage's, if it has several; the
+    largest, if its layers differ."""
     for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            return max(_number(layer, name) for layer in config.per_layer_config)
         value = getattr(config, name, None)
         values = value if isinstance(value, list | tuple) else [value]
         if numbers := [each for each in values if type(each) is int and each > 0]:

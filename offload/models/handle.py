@@ -11,9 +11,10 @@ import torch
 from torch.nn.functional import linear
 
 from offload.base.device import CPU
+from offload.base.encodings import Packing
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
-from offload.models.contents import Contents, Layout
+from offload.models.contents import Contents, Layout, Recipe, Shortcut
 from offload.models.store import Store
 from offload.models.weight import Weight
 from offload.storage.files import StoredTensor
@@ -56,8 +57,15 @@ class Handle(torch.Tensor):
 
     @classmethod
     def of(cls, store: Store, stored: StoredTensor) -> "Handle":
-        weight = Weight([stored.extent], stored.dtype, stored.shape[-1] if stored.shape else 1)
-        return cls(Contents(store, weight, stored.dtype), Layout(stored.shape, stored.stride))
+        """Its columns are as stored."""
+        layout = Layout(stored.shape, stored.stride)
+        shape = (
+            layout.in_storage_order().shape
+            if isinstance(stored.encoding, Packing)
+            else layout.shape
+        )
+        weight = Weight([stored.extent], stored.encoding, shape[-1] if shape else 1)
+        return cls(Contents(store, weight, weight.dtype), layout)
 
     def _point_at(self, contents: Contents, layout: Layout) -> None:
         self.contents, self.view_of, self._operand = contents, layout, None
@@ -79,27 +87,42 @@ class Handle(torch.Tensor):
         """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
         contents = self.contents
         operand = self._operand or self._as_operand()
-        if operand is None or contents.written is not None:
+        shortcut = None if operand else self._shortcut()
+        if not (operand or shortcut) or contents.written is not None:
             return None
-        weight, span, matrix = operand
+        outputs, inputs = self.view_of.shape
         if type(x) not in _PLAIN or x.dtype is not contents.dtype:
             return None
         if not (x.is_cpu or x.device == contents.store.gpu_device):
             return None
-        if x.shape[-1:] != (matrix.inputs,) or x.layout is not torch.strided:
+        if x.shape[-1:] != (inputs,) or x.layout is not torch.strided:
             return None
         if bias is not None and not (
             type(bias) in _PLAIN
             and bias.device in (x.device, contents.device)
             and bias.dtype is x.dtype
-            and bias.shape == (matrix.outputs,)
+            and bias.shape == (outputs,)
         ):
             return None
         if x.numel() == 0:
-            return x.new_empty((*x.shape[:-1], matrix.outputs))
-        return contents.store.multiply(
-            x, weight, span, matrix, bias if bias is None else bias.to(x.device)
-        )
+            return x.new_empty((*x.shape[:-1], outputs))
+        bias = bias if bias is None else bias.to(x.device)
+        if operand:
+            return contents.store.multiply(x, *operand, bias)
+        assert shortcut is not None
+        out = shortcut.multiply(x, *contents.operands)
+        return out if bias is None else out.add_(bias)
+
+    def _shortcut(self) -> Shortcut | None:
+        contents, origin = self.contents, self.contents.origin
+        if not (isinstance(origin, Recipe) and origin.shortcut and contents.store.is_started):
+            return None
+        if not contents.operands:
+            contents.operands = [
+                e.lazy_copy(contents.dtype, contents.device) for e in origin.inputs
+            ]
+        is_whole = self.view_of.shape == origin.shortcut.shape and self.view_of.is_contiguous
+        return origin.shortcut if is_whole else None
 
     def _as_operand(self) -> Operand | None:
         weight, (shape, stride, offset) = self.contents.weight, self.view_of
@@ -115,7 +138,7 @@ class Handle(torch.Tensor):
         span = weight.span(first, first + (inputs if transposed else outputs))
         if weight.holds_experts and not self.contents.store.is_expert(span):
             return None
-        self._operand = Operand(weight, span, Matrix(weight.dtype, inputs, outputs, transposed))
+        self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
         return self._operand
 
     @classmethod

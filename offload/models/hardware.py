@@ -59,7 +59,10 @@ class Hardware:
                 raise NoGpuError(f"{_IN_VAIN} {error}") from None
 
     def find_card(
-        self, ram: Size | ProcessSize | None = None, least_ram: Callable[[], int] = int
+        self,
+        ram: Size | ProcessSize | None = None,
+        least_ram: Callable[[], int] = int,
+        obstacle: str = "",
     ) -> Card | None:
         """Without one, the reason is noted, or raised if a GPU was asked for."""
         if self.request.is_off:
@@ -68,6 +71,8 @@ class Hardware:
             if self.machine and self.machine.card is None:
                 raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
             index = 0 if self.machine else find_gpu(self.request.index)
+            if obstacle:
+                raise NoGpuError(obstacle)
             if not self.request.is_explicit:
                 _require_ram_for_cuda(ram, least_ram)
             if self.machine:

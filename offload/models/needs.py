@@ -1,10 +1,12 @@
 """Describes a surveyed model to the planner."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from offload.base.encodings import Encoding, Packing
 from offload.base.sizes import MB
 from offload.hybrid.cost import MatrixWork
 from offload.hybrid.needs import Needs, Working
@@ -14,6 +16,7 @@ from offload.models.expert_layers import describe_experts
 from offload.models.footprint import Call, Footprint, generates
 from offload.models.survey import Survey, Use
 from offload.models.workspace import FETCH_COPIES, LEAST_CHUNK
+from offload.storage.assembly import COPIES, Assembly
 
 DEFAULT_CONTEXT = 256
 _USUAL_PROMPT, _USUAL_CONTEXT = 512, 768
@@ -44,6 +47,12 @@ def describe(
     expert_units = sum(len(each.units) + 2 for layer in survey.layers for each in layer.experts)
     multiplied = survey.tiers[Use.EVERY_TOKEN] + survey.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
+    sizes, assembled = Counter[Encoding](), 0
+    for weight in survey.weights:
+        sizes[weight.encoding] += weight.nbytes
+        made = (unit.size for unit in weight.units if isinstance(unit.extent.file, Assembly))
+        assembled = max([assembled, *made])
+    packings = tuple(each for each, _ in sizes.most_common() if isinstance(each, Packing))
     return Needs(
         name=name,
         architecture=type(model).__name__,
@@ -53,7 +62,7 @@ def describe(
         demand=Demand.of(units),
         matrices=tuple(
             MatrixWork(
-                each.nbytes, each.units[0].extent.length, each.dtype.itemsize, each.kind or 0
+                each.nbytes, each.units[0].extent.length, each.encoding.itemsize, each.kind or 0
             )
             for each in survey.tiers[Use.EVERY_TOKEN]
         ),
@@ -62,6 +71,7 @@ def describe(
         plain_bytes=survey.plain_bytes,
         overhead=survey.plain_bytes
         + _RUNTIME_BYTES
+        + COPIES * assembled
         + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
@@ -72,6 +82,7 @@ def describe(
         returned_bytes=min(context, _SCORED_TOKENS) * footprint.vocabulary * itemsize,
         token_bytes=widest * itemsize,
         experts=describe_experts(survey.layers, footprint, itemsize),
+        packings=packings,
     )
 
 

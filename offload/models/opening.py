@@ -7,16 +7,20 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-from offload.base.errors import CheckpointError, UsageError, first_line
+from offload.base.encodings import Packing
+from offload.base.errors import UsageError
 from offload.base.notices import say_once
 from offload.base.sizes import ProcessSize, Size
+from offload.experts.layer import ExpertLayer
+from offload.experts.profile import find_rare, fingerprint_of
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card, Machine
 from offload.hybrid.needs import Needs
 from offload.hybrid.plan import Plan
 from offload.hybrid.planner import make_plan
+from offload.kernels.layouts import LAYOUTS
+from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
 from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
@@ -31,8 +35,12 @@ from offload.models.hardware import (
 )
 from offload.models.needs import DEFAULT_CONTEXT
 from offload.models.options import require_count, sort_options
+from offload.models.quantizer import Quantizer
+from offload.models.source import open_source
 from offload.models.store import Store
-from offload.storage.checkpoint import locate, read_checkpoint
+from offload.models.survey import survey
+from offload.storage.checkpoint import Checkpoint
+from offload.storage.files import LocalFile
 
 _LEAST_ANSWER = 32
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
@@ -50,21 +58,22 @@ class Opening:
     ) -> None:
         self._options = options = sort_options(**keywords)
         require_count("threads", threads)
-        self.level = prepare_kernels(threads)
+        self.level = replace(prepare_kernels(threads), rounds=options.dtype is not torch.float32)
         self._hardware = Hardware(self.level, options.gpu, machine)
         self._hardware.check_request()
         self._sketches: dict[tuple[torch.dtype, Card | None], Needs] = {}
         self._decided: tuple[Needs, GpuUse | None] | None = None
-        self.folder, filename = locate(model, options.hub)
-        config = architecture.read_config(
-            self.folder, options.config, options.trusts_code, options.config_overrides
+        self.source = source = open_source(model, options)
+        self.folder, self.config, self.model_class = (
+            source.folder,
+            source.config,
+            source.model_class,
         )
-        self.model_class, self.config = architecture.resolve_class(
-            self.folder, config, options.model_class, options.trusts_code
-        )
-        filename = filename or getattr(config, "transformers_weights", None)
-        self._filenames = [filename] if filename else options.filenames
-        self.checkpoint = read_checkpoint(self.folder, self._filenames)
+        encodings = {tensor.encoding for tensor in self.checkpoint.tensors.values()}
+        self._packings = [each for each in encodings if isinstance(each, Packing)]
+        require_readable(self.folder.name, self._packings)
+        quantization = options.quantization
+        self._quantizer = quantization and Quantizer(quantization, self._rare_experts)
         self.context = context_limit(self.config) if self.model_class.can_generate() else None
         if self.context and options.ctx_size and options.ctx_size > self.context:
             raise UsageError(
@@ -74,21 +83,18 @@ class Opening:
         self.context = options.ctx_size or self.context
         self._planned_context = options.ctx_size
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.source.checkpoint
+
+    @property
+    def files(self) -> list[LocalFile]:
+        """Those that weights are read from, the busiest first."""
+        return (self._quantizer.files if self._quantizer else []) + self.checkpoint.local_files
+
     @cached_property
     def tokenizer(self) -> Any:
-        source, options = self.folder.source()
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                source, trust_remote_code=self._options.trusts_code, **options
-            )
-        except Exception as error:  # each tokenizer fails in its own way
-            raise CheckpointError(
-                f"Cannot load the tokenizer of {self.folder.name}: {first_line(error)}"
-            ) from error
-        # Without its files, transformers makes a tokenizer that knows only the special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
-            raise CheckpointError(f"{self.folder.name} has no tokenizer files.")
-        return tokenizer
+        return self.source.tokenizer()
 
     def require_text_model(self) -> None:
         if not self.model_class.can_generate() or self.model_class.main_input_name != "input_ids":
@@ -109,7 +115,7 @@ class Opening:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs, use = self._decide(loads_next)
         budget = self._budget(needs, use, loads_next)
-        files, machine = self.checkpoint.local_files, self._hardware.machine
+        files, machine = self.files, self._hardware.machine
         rates = rates_for(self._hardware, needs, budget, use, self.folder.path, files, refresh)
         plan = make_plan(needs, budget, rates, use)
         return replace(
@@ -121,8 +127,7 @@ class Opening:
     def download(self) -> None:
         if not self.checkpoint.is_local:
             self._budget(*self._decide(is_real=True), is_real=True)
-            self.folder.download(self.checkpoint.files)
-            self.checkpoint = read_checkpoint(self.folder, self._filenames)
+            self.source.download()
 
     def load(self) -> Any:
         self.download()
@@ -132,20 +137,20 @@ class Opening:
                 f"{self.folder.name} is on a Windows drive, which WSL2 reads far more slowly "
                 "than its own. Copy it under your Linux home folder."
             )
+        if self._quantizer:  # it takes minutes, so a budget that cannot work is refused first
+            self._budget(*self._decide(is_real=True), is_real=True)
         use = self._decide(is_real=True)[1] if self._card else None
         card = use.card if use else None
         dtype = self._dtype(card, bool(use and use.holds_activations))
         draft = self._draft(dtype, card, has_data=True)
         budget = self._budget(draft.needs, use, is_real=True)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
+        profile = None
+        if path := self._options.expert_profile:
+            layers = self._stored_experts().values() if self._quantizer else draft.survey.layers
+            profile = path, fingerprint_of(list(dict.fromkeys(layers)))
         draft.start(
-            self._hardware,
-            budget,
-            use,
-            files,
-            self._options.ctx_size,
-            stored,
-            self._options.expert_profile,
+            self._hardware, budget, use, self.files, self._options.ctx_size, stored, profile
         )
         return draft.model
 
@@ -163,7 +168,9 @@ class Opening:
 
     @cached_property
     def _card(self) -> Card | None:
-        return self._hardware.find_card(self._options.ram, lambda: self._sketch().least)
+        names = ", ".join(sorted(each.name for each in self._packings if each not in LAYOUTS))
+        obstacle = names and f"offload has no GPU kernels for {names} weights."
+        return self._hardware.find_card(self._options.ram, lambda: self._sketch().least, obstacle)
 
     def _decide(self, is_real: bool) -> tuple[Needs, GpuUse | None]:
         """The first answer stands, so that the plan and the load agree."""
@@ -184,6 +191,7 @@ class Opening:
 
     def _dtype(self, card: Card | None, is_on_gpu: bool) -> torch.dtype:
         asked, stored = self._options.dtype, architecture.stored_dtype(self.checkpoint)
+        stored = torch.bfloat16 if self._quantizer else stored
         if card and not card.has_bf16 and asked is torch.bfloat16:
             say_once(f"{card.name} has no bfloat16, so activations are float32.")
             return torch.float32
@@ -196,13 +204,36 @@ class Opening:
         return self._sketches[key]
 
     def _draft(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Draft:
+        model, store = self._build(dtype, has_data)
+        if self._quantizer:
+            self._quantizer.apply(model, self.checkpoint, has_data)
+        return Draft.of(self.folder.name, model, store, card, self._planned_context)
+
+    def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
         store = Store(self.level, has_data)
         # For calls that offload does not take over: the other ways copy all of a layer's experts.
-        keywords = {
-            "dtype": dtype,
-            "experts_implementation": "eager",
-        } | self._options.for_transformers
+        keywords = {"dtype": dtype, "experts_implementation": "eager"}
+        keywords |= self._options.for_transformers
         if self.model_class.can_generate() and "generation_config" not in keywords:
-            keywords["generation_config"] = architecture.read_generation_config(self.folder)
-        model = skeleton.build(self.model_class, self.config, self.checkpoint, store, keywords)
-        return Draft.of(self.folder.name, model, store, card, self._planned_context)
+            keywords["generation_config"] = self._generation_config
+        handles = self.source.handles
+        return skeleton.build(
+            self.model_class, self.config, self.folder, handles, store, keywords
+        ), store
+
+    @cached_property
+    def _generation_config(self) -> Any:
+        return self.source.generation_config()
+
+    def _stored_experts(self) -> dict[str, ExpertLayer]:
+        """By path, as the checkpoint has them. A profile is theirs, however they are quantized."""
+        model = self._build(torch.float32, has_data=False)[0]
+        paths = {module: path for path, module in model.named_modules()}
+        return {paths[each.module]: layer for each, layer in survey(model).expert_modules}
+
+    def _rare_experts(self) -> dict[str, list[bool]]:
+        path, layers = self._options.expert_profile, self._stored_experts()
+        if not layers:
+            raise UsageError(f"{self.folder.name} has no experts, so `quantize` takes one method.")
+        is_rare = find_rare(path, list(dict.fromkeys(layers.values())))
+        return {name: is_rare[layer.numbers].tolist() for name, layer in layers.items()}

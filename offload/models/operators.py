@@ -212,9 +212,17 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
         others = (part.shape[:dim], part.shape[dim + 1 :], part.dtype)
         if others != (first.shape[:dim], first.shape[dim + 1 :], first.dtype):
             return None
-        if not part.view_of.is_contiguous or (sources and weight.dtype is not sources[0][0].dtype):
+        offset, run = part.view_of.offset, math.prod(part.shape[dim:])
+        if not part.view_of.is_contiguous or not weight.can_cut(
+            offset, offset + run, part.shape[-1]
+        ):
             return None
-        sources.append((weight, part.view_of.offset, math.prod(part.shape[dim:])))
+        if sources and (
+            weight.encoding is not sources[0][0].encoding
+            or (weight.is_packed and dim == first.ndim - 1)
+        ):
+            return None
+        sources.append((weight, offset, run))
     extents = [
         extent
         for index in range(outer)
@@ -222,7 +230,7 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
         for extent in weight.extents_of(offset + index * run, offset + (index + 1) * run)
     ]
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
-    joined = Weight(extents, sources[0][0].dtype, shape[-1])
+    joined = Weight(extents, sources[0][0].encoding, shape[-1])
     return Handle(
         Contents(first.contents.store, joined, first.dtype, first.device), Layout.contiguous(shape)
     )

@@ -13,6 +13,7 @@ from offload.base.sizes import ProcessSize, Size, parse_size
 from offload.memory.budget import check_size
 from offload.models.architecture import parse_dtype
 from offload.models.hardware import GpuRequest
+from offload.models.quantization import Quantization, parse_quantization
 from offload.storage.checkpoint import weight_filenames
 from offload.storage.hub import HubOptions
 
@@ -24,7 +25,6 @@ _IMPLIED = (
     "offload_buffers",
     "weights_only",
 )
-_QUANTIZING = ("gguf_file", "quantization_config", "load_in_4bit", "load_in_8bit")
 _FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
 
 
@@ -36,6 +36,8 @@ class Options:
     ctx_size: int | None
     model_class: Any
     expert_profile: Path | None
+    quantization: Quantization | None
+    gguf_file: str | None
     hub: HubOptions
     filenames: list[str]
     trusts_code: bool
@@ -52,12 +54,17 @@ def sort_options(
     ctx_size: int | None = None,
     model_class: Any = None,
     expert_profile: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
     **keywords: Any,
 ) -> Options:
     rest = {name: value for name, value in keywords.items() if name not in _IMPLIED}
-    for name in _QUANTIZING:
-        if rest.pop(name, None):
-            raise UsageError(f"`{name}` is not supported: offload reads unquantized checkpoints.")
+    older = {name: True for name in ("load_in_4bit", "load_in_8bit") if rest.pop(name, None)}
+    quantization = parse_quantization(
+        quantize, rest.pop("quantization_config", None) or older or None
+    )
+    gguf_file = rest.pop("gguf_file", None)
+    if not isinstance(gguf_file, str | None):
+        raise UsageError(f"gguf_file must be a file's name, not {gguf_file!r}.")
     limits = dict(rest.pop("max_memory", None) or {})
     limits.pop("disk", None)
     if "cpu" in limits and ram is not None:
@@ -78,6 +85,8 @@ def sort_options(
         ctx_size=ctx_size,
         model_class=model_class,
         expert_profile=Path(expert_profile).expanduser().resolve() if expert_profile else None,
+        quantization=quantization,
+        gguf_file=gguf_file,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
         filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),
         trusts_code=bool(rest.pop("trust_remote_code", False)),

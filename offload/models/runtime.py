@@ -95,10 +95,10 @@ class Runtime:
                 governor.run(self.mixture.fill, bar.update)
         self._stream.residency.stall_seconds = 0
 
-    def keep_profile(self, path: Path) -> None:
+    def keep_profile(self, path: Path, fingerprint: str) -> None:
         """Before `fill`. It is saved on closing, on collection, or at exit."""
         if self.mixture:
-            profile = Profile(path, self._layers, self.mixture.usage)
+            profile = Profile(path, self._layers, self.mixture.usage, fingerprint)
             self._save_profile = weakref.finalize(self, profile.save)
         else:
             logging.getLogger("offload").warning(

@@ -95,7 +95,7 @@ def _without_ties(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, tor
 def _as_stored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(tensor, Handle):
         weight = tensor.contents.weight
-        return tensor if weight is None else tensor.to(weight.dtype)
+        return tensor if weight is None else tensor.to(dtype if weight.is_packed else weight.dtype)
     if tensor.is_floating_point() and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor):
         return tensor.to(dtype)
     return tensor

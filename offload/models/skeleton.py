@@ -4,7 +4,7 @@ transformers resolves the names itself: it runs its usual conversions, on handle
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from offload.base.sizes import MB
 from offload.models.contents import Recipe
 from offload.models.handle import Handle
 from offload.models.store import Store
-from offload.storage.checkpoint import Checkpoint
+from offload.storage.folder import Folder
 
 # Published checkpoints omit these, and only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed",)
@@ -25,10 +25,14 @@ _MOST_COMPUTED_BYTES = 64 * MB
 
 
 def build(
-    model_class: Any, config: Any, checkpoint: Checkpoint, store: Store, options: dict[str, Any]
+    model_class: Any,
+    config: Any,
+    folder: Folder,
+    handles: Callable[[Store], dict[str, torch.Tensor]],
+    store: Store,
+    options: dict[str, Any],
 ) -> Any:
-    name = checkpoint.folder.name
-    handles = {key: Handle.of(store, tensor) for key, tensor in checkpoint.tensors.items()}
+    name = folder.name
     try:
         with (
             store.recording(),
@@ -39,7 +43,7 @@ def build(
             model, report = model_class.from_pretrained(
                 None,
                 config=config,
-                state_dict=handles,
+                state_dict=handles(store),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 use_kernels=False,
@@ -53,7 +57,7 @@ def build(
         ) from error
     _check_report(name, model, report)
     model.requires_grad_(False)
-    model.name_or_path = model.config.name_or_path = checkpoint.folder.source()[0]
+    model.name_or_path = model.config.name_or_path = folder.source()[0]
     return model
 
 
@@ -75,8 +79,8 @@ def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
         for source in origin.inputs if isinstance(origin, Recipe) else ():
             if parameter.is_floating_point() and not source.is_floating_point():
                 raise CheckpointError(
-                    f"{name} stores {key} as {source.dtype}, where a float belongs. "
-                    "offload does not read quantized weights."
+                    f"{name} stores {key} as {source.dtype}, where a float belongs. If it is "
+                    "quantized, config.json needs the quantization_config that came with it."
                 )
     if report["unexpected_keys"]:
         logging.getLogger("offload").warning(

@@ -15,6 +15,7 @@ from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
 from offload.kernels.product import Block, Matrix, start_product
+from offload.kernels.unpacking import unpack
 from offload.memory.cyclic import Span
 from offload.memory.governor import Governor
 from offload.memory.ledger import Ledger
@@ -99,36 +100,49 @@ class Store:
         return torch.cat([run(*part, (), True) for part in parts])
 
     def read(self, weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        """A flat copy of these elements, as stored."""
+        """A flat copy of these elements, in the weight's dtype."""
         if not self.has_data or start == stop:
             return torch.zeros((), dtype=weight.dtype, device=device).expand(stop - start)
+        begin, end = weight.bytes_of(start, stop)
+        count = (end - begin) // weight.carrier.itemsize
         if self._is_streamed(weight) and self.workspace.is_in_pass:
-            out = torch.empty(stop - start, dtype=weight.dtype, device=device)
-            self.governor.run(self._read_streamed, weight, start, out.view(torch.uint8))
-            return out
-        if self.is_started:
-            self.governor.require_open()
-        out = torch.empty(stop - start, dtype=weight.dtype, device="cpu")
-        address = out.data_ptr()
-        for file, offset, length in weight.extents_of(start, stop):
-            cast(LocalFile, file).read_into(offset, bytes_at(address, length))
-            address += length
+            out = torch.empty(count, dtype=weight.carrier, device=device)
+            self.governor.run(self._read_streamed, weight, begin, out.view(torch.uint8))
+        else:
+            if self.is_started:
+                self.governor.require_open()
+            out = torch.empty(count, dtype=weight.carrier, device="cpu")
+            address = out.data_ptr()
+            for file, offset, length in weight.extents_of(start, stop):
+                cast(LocalFile, file).read_into(offset, bytes_at(address, length))
+                address += length
+        if weight.is_packed:
+            values = self._unpack(weight, out.view(-1, weight.row_bytes)).view(-1)
+            out = values[start % weight.row_length :][: stop - start]
         return out.to(device)
 
     def gather(
         self, weight: Weight, first: int, count: int, indices: torch.Tensor
     ) -> torch.Tensor | None:
         """Looks up in `count` rows from `first`, on the GPU. None unless all of them are there."""
-        return self.governor.run(_gather, weight, first, count, indices)
+        if (found := self.governor.run(_gather, weight, first, count, indices)) is None:
+            return None
+        return self._unpack(weight, found.view(-1, found.shape[-1])).view(
+            *indices.shape, weight.row_length
+        )
 
     def can_look_up(self, weight: Weight) -> bool:
-        return self._is_streamed(weight) and weight.row_bytes <= STAGING_BYTES // 2
+        size = max([weight.row_bytes, *(extent.file.step_bytes for extent in weight.extents)])
+        return self._is_streamed(weight) and size <= STAGING_BYTES // 4
 
     def look_up(self, weight: Weight, rows: list[int]) -> torch.Tensor:
-        """A copy of these rows, as stored. Of those that are not in RAM, nothing else is read."""
-        out = torch.empty((len(rows), weight.row_length), dtype=weight.dtype, device="cpu")
+        """A copy of these rows. Of those that are not in RAM, nothing else is read."""
+        out = torch.empty((len(rows), weight.row_bytes), dtype=torch.uint8, device="cpu")
         self.governor.run(self._look_up, weight, rows, out.data_ptr())
-        return out
+        return self._unpack(weight, out)
+
+    def _unpack(self, weight: Weight, rows: torch.Tensor) -> torch.Tensor:
+        return unpack(self.level, rows, weight.encoding, weight.row_length)
 
     def _is_streamed(self, weight: Weight) -> bool:
         return self.is_started and bool(weight.units) and not weight.holds_experts
@@ -157,7 +171,7 @@ class Store:
         return product.result()
 
     def _read_streamed(self, weight: Weight, start: int, out: torch.Tensor) -> None:
-        first_row, skipped = divmod(start * weight.dtype.itemsize, weight.row_bytes)
+        first_row, skipped = divmod(start, weight.row_bytes)
         rows = -(-(skipped + out.nbytes) // weight.row_bytes)
 
         def place(source: torch.Tensor, position: int) -> None:
@@ -172,7 +186,7 @@ class Store:
                 )
 
         if weight.in_vram is not None:
-            place(weight.in_vram, -start * weight.dtype.itemsize)
+            place(weight.in_vram, -start)
         self.governor.stream.read(weight.span(first_row, first_row + rows), consume)
 
     def _look_up(self, weight: Weight, rows: list[int], address: int) -> None:
@@ -192,4 +206,4 @@ def _gather(weight: Weight, first: int, count: int, indices: torch.Tensor) -> to
     start, end = first * weight.row_bytes, (first + count) * weight.row_bytes
     if (held := weight.in_vram) is None or held.shape[0] < end:
         return None
-    return torch.embedding(held[start:end].view(weight.dtype).view(count, -1), indices)
+    return torch.embedding(held[start:end].view(weight.carrier).view(count, -1), indices)

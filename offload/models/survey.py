@@ -45,6 +45,12 @@ class Survey:
         return list(dict.fromkeys(layer for _, layer in self.expert_modules))
 
     @property
+    def weights(self) -> list[Weight]:
+        """All that are tiered."""
+        experts = (weight for module, _ in self.expert_modules for weight in weights_of(module))
+        return list(dict.fromkeys(itertools.chain(*self.tiers, experts)))
+
+    @property
     def units(self) -> list[list[Unit]]:
         return [[unit for weight in tier for unit in weight.units] for tier in self.tiers]
 
@@ -86,9 +92,7 @@ def survey(model: nn.Module) -> Survey:
             is_stored = parameter.contents.weight is not None
             is_table = is_stored and isinstance(module, nn.Embedding)
             if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
-                largest_copy = max(
-                    largest_copy, parameter.contents.bytes_to_read(parameter.view_of)
-                )
+                largest_copy = max(largest_copy, _copied_bytes(parameter))
             for weight in weights:
                 weight.is_head |= module is head
                 # A tied weight takes the place of its most frequent use.
@@ -166,7 +170,14 @@ def _is_tiered(tensor: torch.Tensor) -> bool:
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
     weight = tensor.contents.weight if isinstance(tensor, Handle) else None
-    return tensor.numel() * (weight or tensor).dtype.itemsize
+    return round(tensor.numel() * (weight.encoding if weight else tensor.dtype).itemsize)
+
+
+def _copied_bytes(handle: Handle) -> int:
+    origin = handle.contents.origin
+    if isinstance(origin, Recipe) and origin.shortcut:
+        return origin.shortcut.copied_bytes
+    return handle.contents.bytes_to_read(handle.view_of)
 
 
 def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
@@ -177,14 +188,15 @@ def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
             yield from _own_weights(source, shared)
     elif (weight := contents.weight) is not None:
         if (stored := layout.in_storage_order()).is_contiguous:
-            extents = tuple(weight.extents_of(layout.offset, layout.end))
             row_length = next((size for size in stored.shape[::-1] if size > 1), 1)
             if len(layout.shape) == 2 and layout.is_contiguous:
                 row_length = layout.shape[1]
-            key = (extents, weight.dtype, row_length)
-            weight = shared.setdefault(key, Weight(*key))
-            own = Contents(contents.store, weight, contents.dtype)
-            handle.data = Handle(own, Layout(layout.shape, layout.stride))
+            if weight.can_cut(layout.offset, layout.end, row_length):
+                extents = tuple(weight.extents_of(layout.offset, layout.end))
+                key = (extents, weight.encoding, row_length)
+                weight = shared.setdefault(key, Weight(*key))
+                own = Contents(contents.store, weight, contents.dtype)
+                handle.data = Handle(own, Layout(layout.shape, layout.stride))
         yield weight
 
 

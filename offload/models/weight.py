@@ -1,4 +1,4 @@
-"""A weight as a description: its dtype, and the extents that hold its elements in order."""
+"""A weight as a description: its encoding, and the extents that hold its elements in order."""
 
 import bisect
 import itertools
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from offload.base.encodings import Encoding, Packing, carrier_of, dtype_of, row_bytes
 from offload.base.sizes import MIB
 from offload.memory.cyclic import Piece, Span
 from offload.memory.residency import Unit
@@ -17,15 +18,18 @@ _ROW_STEP = 96  # the kernels work on whole multiples of this without waste
 
 
 class Weight:
-    def __init__(self, extents: Sequence[Extent], dtype: torch.dtype, row_length: int) -> None:
+    def __init__(self, extents: Sequence[Extent], encoding: Encoding, row_length: int) -> None:
+        """A packed one's extents hold whole rows, and nothing less can be taken from it."""
         self.extents = tuple(extent for extent in extents if extent.length)
-        self.dtype = dtype
+        self.encoding, self.is_packed = encoding, isinstance(encoding, Packing)
+        self.dtype, self.carrier = dtype_of(encoding), carrier_of(encoding)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
         self.nbytes = self._starts[-1]
-        row_bytes = max(1, row_length) * dtype.itemsize
-        has_whole_rows = all(extent.length % row_bytes == 0 for extent in self.extents)
-        self.row_bytes = row_bytes if has_whole_rows else dtype.itemsize
-        self.row_length = self.row_bytes // dtype.itemsize
+        size = row_bytes(encoding, max(1, row_length))
+        has_whole_rows = all(extent.length % size == 0 for extent in self.extents)
+        assert has_whole_rows or not self.is_packed
+        self.row_length = max(1, row_length) if has_whole_rows else 1
+        self.row_bytes = row_bytes(encoding, self.row_length)
         self.rows = self.nbytes // self.row_bytes
         self.is_head = False  # its product is the logits
         self.holds_experts = False
@@ -40,9 +44,21 @@ class Weight:
         """Its first bytes, or all of them."""
         return self.lodger.memory if self.lodger else None
 
+    def can_cut(self, start: int, stop: int, row_length: int) -> bool:
+        """Whether these elements, in rows of this length, could be a weight of their own."""
+        is_by_rows = row_length == self.row_length and not (start % row_length or stop % row_length)
+        return is_by_rows or not self.is_packed
+
+    def bytes_of(self, start: int, stop: int) -> tuple[int, int]:
+        """The start and the end of those that hold these elements."""
+        if self.is_packed:
+            first, last = start // self.row_length, -(-stop // self.row_length)
+            return first * self.row_bytes, last * self.row_bytes
+        return start * self.dtype.itemsize, stop * self.dtype.itemsize
+
     def extents_of(self, start: int, stop: int) -> list[Extent]:
         """Where these elements lie."""
-        start, stop = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        start, stop = self.bytes_of(start, stop)
         index, found = bisect.bisect(self._starts, start) - 1, []
         while start < stop:
             file, offset, _ = self.extents[index]
@@ -65,8 +81,9 @@ class Weight:
             if expert_rows:  # evenly, since a small last read would cost as much as a full one
                 count = -(-length // self.row_bytes // rows)
                 step = -(-length // self.row_bytes // count) * self.row_bytes
-            for start in range(0, length, step):
-                extent = Extent(file, offset + start, min(step, length - start))
+            size = max(file.step_bytes, step // file.step_bytes * file.step_bytes)
+            for start in range(0, length, size):
+                extent = Extent(file, offset + start, min(size, length - start))
                 self.units.append(Unit(extent))
                 self._first_rows.append(self._first_rows[-1] + extent.length // self.row_bytes)
 

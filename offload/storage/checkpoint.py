@@ -2,8 +2,10 @@
 
 import json
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -13,6 +15,7 @@ from offload.base.sizes import format_size
 from offload.storage import safetensors_format, torch_format
 from offload.storage.files import File, LocalFile, StoredTensor
 from offload.storage.folder import Folder
+from offload.storage.gguf_format import MAGIC
 from offload.storage.hub import HubOptions, Repository
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -24,6 +27,7 @@ class Checkpoint:
     folder: Folder
     files: list[File]
     tensors: dict[str, StoredTensor]
+    metadata: dict[str, Any] = field(default_factory=dict)  # a GGUF's
 
     @property
     def local_files(self) -> list[LocalFile]:
@@ -38,27 +42,52 @@ class Checkpoint:
             file.close()
 
 
-def locate(model: str | os.PathLike[str], options: HubOptions) -> tuple[Folder, str | None]:
-    """The model's folder, and the weights file in it if that is what was named."""
+class Located(NamedTuple):
+    folder: Folder
+    filename: str | None = None  # of the weights, if that is what was named
+    gguf: str | None = None  # the same
+    tag: str | None = None  # of a GGUF, as in name:Q4_K_M
+
+
+def locate(model: str | os.PathLike[str], options: HubOptions) -> Located:
     if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
         raise UsageError(
             f"Name a Hub model or a folder, not {type(model).__name__ if model else repr(model)}. "
             "For a module that is already built, use offload.wrap."
         )
-    if name.lower().endswith(".gguf"):
-        raise CheckpointError("offload does not read GGUF files. Use the safetensors checkpoint.")
-    path = Path(os.path.expanduser(name))
+    path, is_gguf = Path(os.path.expanduser(name)), name.lower().endswith(".gguf")
     if os.path.isfile(path):
+        folder = Folder(name, path.parent.absolute())
+        if is_gguf or LocalFile(path).read(0, 4) == MAGIC:
+            return Located(folder, gguf=path.name)
         # A named shard stands for its whole checkpoint.
         is_whole = path.name.endswith(_WEIGHT_SUFFIXES) and "-of-" not in path.name
-        return Folder(name, path.parent.absolute()), path.name if is_whole else None
+        return Located(folder, path.name if is_whole else None)
     if os.path.isdir(path):
-        return Folder(name, (_snapshot(path, options) / options.subfolder).absolute()), None
+        return Located(Folder(name, (_snapshot(path, options) / options.subfolder).absolute()))
+    if ":" in name and (tag := name.rpartition(":"))[0] and re.fullmatch(r"[\w.-]+", tag[2]):
+        return locate(tag[0], options)._replace(tag=tag[2])
+    if is_gguf:
+        *owner, inside = name.split("/", 2)
+        if len(owner) < 2 or os.path.isdir(owner[0]) or not _is_hub_id("/".join(owner)):
+            raise Folder(name, path.parent.absolute()).missing(path.name)
+        return Located(Repository("/".join(owner), options), gguf=inside)
+    if not _is_hub_id(name):
+        raise CheckpointError(f"There is no folder {name}, and it is not a Hub id.")
+    return Located(Repository(name, options))
+
+
+def _is_hub_id(name: str) -> bool:
     try:
         validate_repo_id(name)
     except HFValidationError:
-        raise CheckpointError(f"There is no folder {name}, and it is not a Hub id.") from None
-    return Repository(name, options), None
+        return False
+    return True
+
+
+def require_inside(folder: Folder, name: object) -> None:
+    if not isinstance(name, str) or not _stays_inside(name):
+        raise CheckpointError(f"{name!r} is not a file in the folder of {folder.name}.")
 
 
 def weight_filenames(variant: str | None, use_safetensors: bool | None) -> list[str]:
@@ -72,8 +101,7 @@ def weight_filenames(variant: str | None, use_safetensors: bool | None) -> list[
 def read_checkpoint(folder: Folder, candidates: list[str]) -> Checkpoint:
     """Reads and checks the headers. No weight is read or downloaded."""
     for name in candidates:  # a config can name one
-        if not isinstance(name, str) or not _stays_inside(name):
-            raise CheckpointError(f"{name!r} is not a file in the folder of {folder.name}.")
+        require_inside(folder, name)
     if (entry := folder.find(candidates)) is None:
         raise _no_weights(folder, candidates)
     shard_of = _read_shard_index(folder, entry) if entry.endswith(".json") else {}
@@ -110,7 +138,7 @@ def _read_shard_index(folder: Folder, filename: str) -> dict[str, str]:
     if (path := folder.fetch(filename)) is None:
         raise folder.missing(filename)
     file = LocalFile(path)
-    _refuse_pointer(file)
+    refuse_pointer(file)
     try:
         if file.size > safetensors_format.MAX_HEADER_BYTES:
             limit = format_size(safetensors_format.MAX_HEADER_BYTES)
@@ -133,12 +161,12 @@ def _stays_inside(filename: str) -> bool:
 
 
 def _read_tensors(filename: str, file: File) -> dict[str, StoredTensor]:
-    _refuse_pointer(file)
+    refuse_pointer(file)
     is_pickled = filename.endswith((".bin", ".pt", ".pth"))
     return (torch_format if is_pickled else safetensors_format).read_index(file)
 
 
-def _refuse_pointer(file: File) -> None:
+def refuse_pointer(file: File) -> None:
     if file.size < 1024 and _LFS_POINTER in file.read(0, 32):
         raise CheckpointError(
             f"{file.name} is a git-lfs pointer, not the file. Run `git lfs pull` in its folder."

@@ -8,12 +8,14 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from offload.base.encodings import Encoding
 from offload.base.errors import CheckpointError
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address
@@ -25,6 +27,7 @@ class File(ABC):
 
     name: str
     size: int
+    step_bytes = 1  # a read of less costs as much
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
@@ -42,9 +45,27 @@ class StoredTensor:
     """A tensor in a file. `extent` runs from its first element to its last."""
 
     extent: Extent
-    dtype: torch.dtype
+    encoding: Encoding
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    columns: Callable[[], torch.Tensor] | None = None  # which one each stored column is
+
+    @classmethod
+    def contiguous(
+        cls, extent: Extent, encoding: Encoding, shape: tuple[int, ...]
+    ) -> "StoredTensor":
+        return cls(extent, encoding, shape, contiguous_stride(shape))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.stride == contiguous_stride(self.shape)
+
+
+def truncated(file: File, expected: int) -> CheckpointError:
+    return CheckpointError(
+        f"{file.name} is truncated: it has {file.size} bytes, and its header describes {expected}. "
+        "If it is still downloading, wait; otherwise delete it and download it again."
+    )
 
 
 def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -76,7 +97,7 @@ class LocalFile(File):
             raise CheckpointError(f"{self.name} is not a regular file.")
         self.size = status.st_size
         self.device = status.st_dev
-        self._modified = status.st_mtime_ns
+        self.version = (status.st_size, status.st_mtime_ns)
         direct = self._open_direct()
         self.is_direct = direct is not None
         self.descriptor = self._buffered if direct is None else direct
@@ -114,7 +135,7 @@ class LocalFile(File):
             now = os.fstat(self._buffered)
         except OSError as error:
             raise CheckpointError(f"Reading {self.name} failed: {error.strerror}.") from error
-        if status == END_OF_FILE or (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
+        if status == END_OF_FILE or (now.st_size, now.st_mtime_ns) != self.version:
             raise CheckpointError(
                 f"{self.name} changed while it was in use. Load the model again once nothing is "
                 "writing to it."

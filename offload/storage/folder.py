@@ -25,6 +25,11 @@ class Folder:
         """The path of a small file, if the model has it."""
         return self.path / filename if self._is_here(filename) else None
 
+    def list_files(self, suffix: str) -> dict[str, int]:
+        """The sizes of those here and one folder down."""
+        paths = (path for depth in ("*", "*/*") for path in self.path.glob(depth + suffix))
+        return {str(e.relative_to(self.path)): e.stat().st_size for e in paths if e.is_file()}
+
     def open(self, filename: str) -> File:
         path = self.path / filename
         # aria2 allocates the whole file first, so only its control file tells.

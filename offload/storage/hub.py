@@ -1,8 +1,9 @@
 """A model's files on the Hugging Face Hub, and in its local cache."""
 
 import errno
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -54,17 +55,45 @@ class Repository(Folder):
             options, local_files_only=options.local_files_only or hub.is_offline_mode()
         )
         self._fresh: set[str] = set()
+        self._has_config = True
         with self._explained("config.json"):
-            super().__init__(name, self._download("config.json").parent)
+            try:
+                super().__init__(name, self._download("config.json").parent)
+            except errors.EntryNotFoundError as error:  # a repository of GGUFs needs none
+                if isinstance(error.__cause__, errors.HfHubHTTPError):
+                    raise
+                self._has_config = False
+                super().__init__(name, self._find_snapshot(error) / options.subfolder)
         snapshot = (self.path / "config.json").parents[len(PurePosixPath(options.subfolder).parts)]
         self.options = replace(self.options, revision=snapshot.name)
 
     def find(self, candidates: list[str]) -> str | None:
         if cached := super().find(candidates):
             return cached
+        if not self._has_config or (self.options.local_files_only and self.list_files(".gguf")):
+            return None
         if self.options.local_files_only:
             raise self.missing("weights")
         return next((name for name in candidates if self._remote_size(name) is not None), None)
+
+    def list_files(self, suffix: str) -> dict[str, int]:
+        """Where the Hub cannot be asked, those in the cache."""
+        options = self.options
+        if not options.local_files_only:
+            with suppress(Exception):  # as in `_explained`
+                listed = hub.list_repo_tree(
+                    self.name,
+                    options.subfolder or None,
+                    recursive=True,
+                    revision=options.revision,
+                    token=options.token,
+                )
+                return {
+                    str(PurePosixPath(each.path).relative_to(options.subfolder)): each.size
+                    for each in listed
+                    if isinstance(each, hub.RepoFile) and each.path.endswith(suffix)
+                }
+        return super().list_files(suffix)
 
     def fetch(self, filename: str) -> Path | None:
         if self._is_cached(filename):
@@ -81,7 +110,7 @@ class Repository(Folder):
         if self.options.local_files_only:
             raise self.missing(filename)
         if (size := self._remote_size(filename)) is None:
-            raise CheckpointError(f"{self.name} lists {filename}, but the repository lacks it.")
+            raise CheckpointError(f"{filename} is missing from {self.name}.")
         return RemoteFile(self, filename, size)
 
     def download(self, files: list[File]) -> None:
@@ -96,6 +125,10 @@ class Repository(Folder):
         return self.name, asdict(self.options)
 
     def missing(self, filename: str) -> CheckpointError:
+        if filename == "config.json" and not (self._has_config or self.options.local_files_only):
+            return CheckpointError(
+                f"{self.name} has no config.json and no GGUF, so it is not a checkpoint."
+            )
         return CheckpointError(
             f"The local cache lacks {filename} of {self.name}, and the Hub is out of reach or "
             "turned off (HF_HUB_OFFLINE, local_files_only). Run once online to download it."
@@ -123,6 +156,19 @@ class Repository(Folder):
                 if len(data) >= end - start:
                     break
             return bytes(data[: end - start])
+
+    def _find_snapshot(self, error: Exception) -> Path:
+        """The commit is in the Hub's answer, or else the cache has noted it before."""
+        cache = Path(self.options.cache_dir or hub.constants.HF_HUB_CACHE).expanduser()
+        own, revision = cache / f"models--{self.name.replace('/', '--')}", self.options.revision
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        reference = own / "refs" / (revision or "main")
+        noted = reference.read_text().strip() if reference.is_file() else revision
+        if not re.fullmatch("[0-9a-f]{40}", commit := headers.get("X-Repo-Commit") or noted or ""):
+            raise error
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            self.options = replace(self.options, local_files_only=True)
+        return own / "snapshots" / commit
 
     def _is_cached(self, filename: str) -> bool:
         is_wanted = not self.options.force_download or filename in self._fresh

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple, cast
 
+import numpy
+
 from offload.base import native
 from offload.base.errors import OffloadError
 from offload.base.sizes import MIB, round_up
+from offload.storage.assembly import Assembly
 from offload.storage.files import ALIGNMENT, Extent, LocalFile
 from offload.storage.thread_queue import ThreadQueue
 
@@ -29,15 +32,28 @@ class Priority(IntEnum):
 class Ticket(NamedTuple):
     number: int
     extents: Sequence[Extent]
+    address: int
 
 
 def lead(extent: Extent) -> int:
     """How many bytes precede the extent's own in the memory that it is read into."""
-    return extent.offset % ALIGNMENT
+    return extent.offset % (
+        extent.file.step_bytes if isinstance(extent.file, Assembly) else ALIGNMENT
+    )
 
 
 def room_for(extent: Extent) -> int:
-    return round_up(lead(extent) + extent.length, ALIGNMENT)
+    file, offset, length = extent
+    if not isinstance(file, Assembly):
+        return round_up(offset % ALIGNMENT + length, ALIGNMENT)
+    rows = file.rows_of(offset, length)
+    made = round_up(len(rows) * file.row_bytes, ALIGNMENT)
+    return max(made, sum(map(room_for, file.sources(rows))))
+
+
+def _on_disk(extent: Extent) -> list[Extent]:
+    file, offset, length = extent
+    return file.sources(file.rows_of(offset, length)) if isinstance(file, Assembly) else [extent]
 
 
 class Reader:
@@ -50,29 +66,42 @@ class Reader:
             else native.core.ReadQueue(_THREADS, _PIECE_BYTES, _WINDOW_BYTES)
         )
         self._is_inherited = False
+        self._scratch = numpy.empty(0, numpy.uint8)
         _readers.add(self)
 
     def submit(self, extents: Sequence[Extent], address: int, priority: Priority) -> Ticket:
         """Reads the extents one after another from `address`, each into `room_for` it."""
         self._require_threads()
-        reads = []
+        reads, start = [], address
         for extent in extents:
-            descriptor = cast(LocalFile, extent.file).descriptor
-            skip, room = lead(extent), room_for(extent)
-            reads.append((descriptor, extent.offset - skip, room, skip + extent.length, address))
-            address += room
-        return Ticket(self._queue.submit(reads, int(priority)), extents)
+            target = start
+            for part in _on_disk(extent):
+                descriptor, skip, room = (
+                    cast(LocalFile, part.file).descriptor,
+                    lead(part),
+                    room_for(part),
+                )
+                reads.append((descriptor, part.offset - skip, room, skip + part.length, target))
+                target += room
+            start += room_for(extent)
+        return Ticket(self._queue.submit(reads, int(priority)), extents, address)
 
     def wait(self, ticket: Ticket) -> None:
         """Makes the reads urgent, and returns when they are done and can be trusted."""
         self.promote(ticket)
         while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
+        address = ticket.address
         for extent in ticket.extents:
-            file = cast(LocalFile, extent.file)
-            file.check(status)
-            if not file.is_direct:
-                file.forget_cached(extent.offset - lead(extent), room_for(extent))
+            for part in (parts := _on_disk(extent)):
+                file = cast(LocalFile, part.file)
+                file.check(status)
+                if not file.is_direct:
+                    file.forget_cached(part.offset - lead(part), room_for(part))
+            room = room_for(extent)
+            if isinstance(extent.file, Assembly):
+                self._assemble(extent.file, extent, parts, native.bytes_at(address, room))
+            address += room
 
     def promote(self, ticket: Ticket) -> None:
         self._require_threads()
@@ -96,6 +125,7 @@ class Reader:
         if not self._is_inherited:
             self._queue.cancel_all()
             self._queue.stop()
+        self._scratch = numpy.empty(0, numpy.uint8)
 
     @property
     def bytes_read(self) -> int:
@@ -104,6 +134,20 @@ class Reader:
     @property
     def busy_seconds(self) -> float:
         return self._queue.busy_seconds()
+
+    def _assemble(
+        self, file: Assembly, extent: Extent, parts: list[Extent], room: memoryview
+    ) -> None:
+        """In place: the rows replace what they were made from."""
+        if len(self._scratch) < len(room):
+            self._scratch = numpy.empty(len(room), numpy.uint8)
+        memory, found, start = numpy.frombuffer(room, numpy.uint8), [], 0
+        self._scratch[: len(room)] = memory
+        for part in parts:
+            found.append(self._scratch[start + lead(part) :][: part.length])
+            start += room_for(part)
+        rows = file.rows_of(extent.offset, extent.length)
+        file.build(rows, found, memory[: len(rows) * file.row_bytes].reshape(len(rows), -1))
 
     def _require_threads(self) -> None:
         if self._is_inherited:

@@ -9,7 +9,7 @@ import torch
 
 from offload.base.errors import CheckpointError
 from offload.base.sizes import MB, format_size
-from offload.storage.files import Extent, File, StoredTensor, contiguous_stride
+from offload.storage.files import Extent, File, StoredTensor, truncated
 
 MAX_HEADER_BYTES = 100 * MB  # the format's own limit
 MAX_DIMENSIONS = 16
@@ -19,6 +19,8 @@ DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -34,9 +36,14 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def read_index(file: File) -> dict[str, StoredTensor]:
+    return read_header(file)[1]
+
+
+def read_header(file: File) -> tuple[Any, dict[str, StoredTensor]]:
+    """The metadata, unchecked, and the tensors."""
     start = 8 + int.from_bytes(file.read(0, 8), "little")
     if file.size < 8 or (file.size < start <= MAX_HEADER_BYTES):
-        raise _truncated(file, start)
+        raise truncated(file, start)
     if start - 8 > MAX_HEADER_BYTES:
         limit = format_size(MAX_HEADER_BYTES)
         raise _damaged(file, f"its header claims {start - 8} bytes, and the limit is {limit}")
@@ -46,7 +53,7 @@ def read_index(file: File) -> dict[str, StoredTensor]:
         raise _damaged(file, f"its header is not valid JSON ({error})") from error
     if not isinstance(header, dict):
         raise _damaged(file, "its header is not a JSON object")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     tensors = {name: _describe(file, start, name, entry) for name, entry in header.items()}
 
     end = start
@@ -55,15 +62,17 @@ def read_index(file: File) -> dict[str, StoredTensor]:
             raise _damaged(file, f"{name!r} does not start where the tensor before it ends")
         end += tensor.extent.length
     if end > file.size:
-        raise _truncated(file, end)
+        raise truncated(file, end)
     if end < file.size:
         raise _damaged(file, f"{file.size - end} bytes follow its last tensor")
-    return tensors
+    return metadata, tensors
 
 
-def encode_header(tensors: Mapping[str, torch.Tensor]) -> bytes:
+def encode_header(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> bytes:
     """The start of a file whose data follows in the order of `tensors`."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         begin, end = end, end + tensor.nbytes
@@ -98,14 +107,13 @@ def _describe(file: File, start: int, name: str, entry: Any) -> StoredTensor:
         raise _damaged(file, f"{name!r} lacks a valid dtype, shape or pair of offsets")
     if (dtype := DTYPES.get(entry["dtype"])) is None:
         raise CheckpointError(
-            f"{file.name} stores {name!r} as {entry['dtype']!r}, which offload cannot read. Use a "
-            "bfloat16, float16 or float32 checkpoint."
+            f"{file.name} stores {name!r} as {entry['dtype']!r}, which offload cannot read."
         )
     shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
     if end - begin != math.prod(shape) * dtype.itemsize:
         raise _damaged(file, f"the {end - begin} bytes of {name!r} do not match its shape {shape}")
     extent = Extent(file, start + begin, end - begin)
-    return StoredTensor(extent, dtype, shape, contiguous_stride(shape))
+    return StoredTensor.contiguous(extent, dtype, shape)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -118,11 +126,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _damaged(file: File, reason: str) -> CheckpointError:
     return CheckpointError(
         f"{file.name} is not a valid safetensors file: {reason}. Download or save it again."
-    )
-
-
-def _truncated(file: File, expected: int) -> CheckpointError:
-    return CheckpointError(
-        f"{file.name} is truncated: it has {file.size} bytes, and its header describes {expected}. "
-        "If it is still downloading, wait; otherwise delete it and download it again."
     )

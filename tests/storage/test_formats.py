@@ -15,7 +15,7 @@ from offload.storage.files import LocalFile
 def values_of(stored):
     file, offset, length = stored.extent
     assert offset + length <= file.size
-    flat = torch.tensor(list(file.read(offset, length)), dtype=torch.uint8).view(stored.dtype)
+    flat = torch.tensor(list(file.read(offset, length)), dtype=torch.uint8).view(stored.encoding)
     return flat.as_strided(stored.shape, stored.stride)
 
 

@@ -1,6 +1,7 @@
 """Against a stand-in for the Hub on loopback."""
 
 import hashlib
+import json
 import re
 import shutil
 import threading
@@ -8,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
+from support.gguf_models import rewrite, sample
 from support.tiny import relative_error, token_ids
 
 import offload
@@ -18,6 +20,8 @@ COMMIT = "c" * 40
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path.startswith(f"/api/models/test/model/tree/{COMMIT}"):
+            return self.list_files()
         match = re.fullmatch(r"/test/(\w+)/resolve/(\w+)/(.+)", self.path)
         repository, revision, filename = match.groups() if match else ("", "", "")
         if repository != "model":
@@ -43,6 +47,21 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def list_files(self):
+        folder = self.server.folder
+        listed = [
+            {
+                "type": "file",
+                "oid": COMMIT,
+                "size": e.stat().st_size,
+                "path": str(e.relative_to(folder)),
+            }
+            for e in folder.rglob("*.*")
+        ]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(listed).encode())
+
     def refuse(self, status, code):
         self.send_response(status)
         self.send_header("X-Error-Code", code)
@@ -67,13 +86,16 @@ def hub(tmp_path, monkeypatch, reference):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
     yield server
     server.shutdown()
     server.server_close()
 
 
 def downloaded_weights(hub):
-    return [path for path in hub.cache.rglob("*") if path.suffix in (".safetensors", ".bin")]
+    return [
+        path for path in hub.cache.rglob("*") if path.suffix in (".safetensors", ".bin", ".gguf")
+    ]
 
 
 def test_downloads_one_format_and_then_works_offline(hub, reference, monkeypatch):
@@ -132,3 +154,49 @@ def test_an_interrupted_download_is_named_offline_and_finished_online(hub):
         offload.load("test/model", local_files_only=True)
     offload.load("test/model")
     assert lost.exists()
+
+
+@pytest.fixture(params=["with a config", "without"])
+def ggufs(hub, request):
+    """A repository as people publish them: one quantization whole, and one split in a folder."""
+    for path in hub.folder.iterdir():
+        if path.name != "config.json" or request.param == "without":
+            path.unlink()
+    (hub.folder / "F32").mkdir()
+    (hub.folder / "mmproj-F32.gguf").write_bytes(b"GGUF")
+    rewrite(
+        plain := sample(hub.folder, "qwen3"), hub.folder / "F32" / plain.name, split_max_tensors=16
+    )
+    plain.unlink()
+    return sample(hub.folder, "qwen3", "Q4_K_M")
+
+
+def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(hub, ggufs, monkeypatch):
+    expected = offload.load(ggufs)(token_ids()).logits
+    assert (
+        offload.plan("test/model:F32").weight_bytes > offload.plan("test/model:q4_k_m").weight_bytes
+    )
+    assert offload.load_tokenizer("test/model:Q4_K_M").eos_token == "</s>"
+    assert not downloaded_weights(hub)
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        names = {
+            "test/model:Q4_K_M": None,
+            f"test/model/{ggufs.name}": None,
+            "test/model": ggufs.name,
+        }
+        for name, file in names.items():
+            assert torch.equal(offload.load(name, gguf_file=file)(token_ids()).logits, expected)
+    assert [path.name for path in downloaded_weights(hub)] == [ggufs.name]
+
+
+def test_splits_in_a_repository(hub, ggufs):
+    with pytest.raises(
+        offload.CheckpointError, match=r"(?s)has 2 GGUF models.* kB  F32/qwen3-F32-00001"
+    ):
+        offload.load("test/model")
+    offload.load("test/model:F32")
+    assert len(downloaded_weights(hub)) == 2
+    next((hub.folder / "F32").glob("*-00002-of-*")).unlink()
+    with pytest.raises(offload.CheckpointError, match=r"00002-of-00002\.gguf is missing"):
+        offload.load("test/model:F32", force_download=True)

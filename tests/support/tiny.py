@@ -29,7 +29,7 @@ _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.spli
 def _shrink(config):
     settings = {}
     for name, value in config.to_dict().items():
-        if isinstance(child := getattr(config, name, None), PreTrainedConfig):
+        if isinstance(child := vars(config).get(name), PreTrainedConfig):
             settings[name] = _shrink(child) | {"model_type": child.model_type}
         elif name in _SETTINGS and type(value) is int:
             settings[name] = _SETTINGS[name]

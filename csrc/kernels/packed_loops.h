@@ -1,0 +1,317 @@
+// Inner loops for packed weights, written once over the formats of packings.h. As in loops.h,
+// everything has internal linkage.
+//
+// The exact loops widen weights to floats. The others multiply bytes: activations are rounded to
+// 8 bits in the format's own groups, and both sides take the shape of a `ByteChunk`.
+#pragma once
+
+#include "packings.h"
+
+namespace offload {
+namespace {
+
+constexpr Index kPackedLead = 2048; // bytes by which the prefetch runs ahead
+
+// For activations, `offsets` are the groups' sums. For weights, what each loses.
+struct __attribute__((may_alias)) ByteChunk {
+  uint8_t codes[kChunk];
+  float scales[16], offsets[16];
+};
+static_assert(sizeof(ByteChunk) == kChunkWords * 4);
+
+// Later reads then cost a load each, instead of a shuffle that competes with the arithmetic.
+template <class T> inline void keep_in_memory(T& value) { asm("" : "+m"(value)); }
+
+// Calls action(chunk, index) for each chunk of a row. The last is padded with zeros.
+template <class F, class Action>
+inline void for_each_chunk(const char* row, Index count, Action action) {
+  const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
+  uint8_t padded[F::chunk_bytes];
+  for (Index index = 0; count > 0; ++index, count -= kChunk, p += F::chunk_bytes) {
+    if (__builtin_expect(count < kChunk, 0)) {
+      std::memset(padded, 0, sizeof padded);
+      std::memcpy(padded, p, (count + F::block - 1) / F::block * F::block_bytes);
+      p = padded;
+    }
+    action(p, index);
+  }
+}
+
+template <class F> inline void prefetch_after(const uint8_t* chunk) {
+  UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
+    __builtin_prefetch(chunk + kPackedLead + byte, 0, 3);
+  }
+}
+
+// Calls action(i, k, weights) for each eight weights of a chunk: the k-th of its i-th 32.
+template <class B, class F, class Action>
+inline void for_each_eight(const uint8_t* p, Action action) {
+  if constexpr (F::is_integer) {
+    struct {
+      Scales scales;
+      Bytes codes[8];
+    } parts = {F::scales(p), {}};
+    EACH_PART for (int i = 0; i < 8; ++i) parts.codes[i] = F::codes(p, i) - uint8_t(F::zero);
+    keep_in_memory(parts);
+    const auto at = [](const void* start, int i) { return static_cast<const char*>(start) + i; };
+    ROLLED for (int i = 0; i < 8; ++i) UNROLL for (int k = 0; k < 4; ++k) {
+      const int place = (i * (32 / F::group) + 8 * k / F::group) * sizeof(float);
+      Floats values = B::floats(read<uint64_t>(at(parts.codes, 32 * i + 8 * k))) *
+                      B::splat(read<float>(at(parts.scales.scale, place)));
+      if (F::has_minimum) values -= B::splat(read<float>(at(parts.scales.minimum, place)));
+      action(i, k, values);
+    }
+  } else {
+    ROLLED for (int i = 0; i < 8; ++i) {
+      Floats values[4];
+      F::values(p, i, values);
+      UNROLL for (int k = 0; k < 4; ++k) action(i, k, values[k]);
+    }
+  }
+}
+
+template <class B, class F> void widen_packed(const char* source, float* target, Index count) {
+  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
+    const Index rest = count - index * kChunk;
+    float last[kChunk];
+    float* out = rest < kChunk ? last : target + index * kChunk;
+    for_each_eight<B, F>(p,
+                         [&](int i, int k, Floats values) { write(out + 32 * i + 8 * k, values); });
+    if (rest < kChunk) std::memcpy(target + index * kChunk, last, rest * sizeof(float));
+  });
+}
+
+template <class B, class F>
+void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+  for (Index r = 0; r < w.count; ++r) {
+    Floats sums[kDotTokens];
+    for (Index t = 0; t < tokens; ++t) sums[t] = Floats{};
+    for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
+      prefetch_after<F>(p);
+      for (Index t = 0; t < tokens; ++t) {
+        const float* values = x + t * x_stride + index * kChunk;
+        Floats parts[4] = {sums[t]};
+        for_each_eight<B, F>(p, [&](int i, int k, Floats weights) {
+          parts[k] += weights * read<Floats>(values + 32 * i + 8 * k);
+        });
+        sums[t] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+      }
+    });
+    for (Index t = 0; t < tokens; ++t) out[t * out_stride + r] = B::sum(sums[t]);
+  }
+}
+
+// A group's largest value becomes 127. A NaN or an infinity passes into its scale.
+template <class B, int Group> void round_to_bytes(const float* source, float* words, Index count) {
+  constexpr float rounder = 12582912.f; // adding it leaves a whole number in the low bits
+  for (ByteChunk* chunk = reinterpret_cast<ByteChunk*>(words); count > 0; ++chunk) {
+    float padded[kChunk];
+    if (count < kChunk) {
+      std::memset(padded, 0, sizeof padded);
+      source = static_cast<float*>(std::memcpy(padded, source, count * sizeof(float)));
+    }
+    for (int group = 0; group < kChunk / Group; ++group, source += Group) {
+      Ints most = {};
+      UNROLL for (int k = 0; k < Group; k += 8) {
+        const Ints magnitude = read<Ints>(source + k) & 0x7fffffff;
+        most = magnitude > most ? magnitude : most;
+      }
+      const int32_t bits = B::largest(most);
+      const float largest = read<float>(&bits), inverse = largest > 1e-30f ? 127 / largest : 0;
+      Floats sum = {};
+      UNROLL for (int k = 0; k < Group; k += 8) {
+        const Floats shifted = read<Floats>(source + k) * inverse + rounder;
+        write(chunk->codes + group * Group + k, B::low_bytes((Ints)shifted));
+        sum += shifted - rounder;
+      }
+      chunk->scales[group] = largest * (1.f / 127);
+      chunk->offsets[group] = chunk->scales[group] * B::sum(sum);
+    }
+    count -= kChunk;
+  }
+}
+
+// Two products of whole bytes would overflow a narrow sum, unless the weights are signed.
+template <class P, int Top> constexpr bool kIsSigned = P::is_narrow && Top > 127;
+template <class P, class F>
+constexpr bool kHasOffset = F::has_minimum || (F::zero && !kIsSigned<P, F::top>);
+
+template <class P, class F> inline Bytes codes_for(const uint8_t* p, int i) {
+  return kIsSigned<P, F::top> ? F::codes(p, i) ^ 128 : F::codes(p, i);
+}
+
+template <class F> inline Floats offsets_of(const Scales& scales, int half) {
+  static_assert(!(F::has_minimum && F::zero));
+  return F::has_minimum ? scales.minimum[half] : scales.scale[half] * float(F::zero);
+}
+
+template <class P, int Top, class Words> inline Words narrow_products(Words w, Words x) {
+  return kIsSigned<P, Top> ? P::signed_pairs(w, x) : P::pairs(w, x);
+}
+
+template <class B, class F>
+inline Floats dot_chunk(const uint8_t* p, const ByteChunk& x, Floats sum) {
+  using P = typename B::Products;
+  const Scales scales = F::scales(p);
+  Floats sums[2] = {};
+  float both[16];
+  UNROLL for (int half = 0; half < 32 / F::group; ++half) {
+    write(both + 8 * half, scales.scale[half] * read<Floats>(x.scales + 8 * half));
+    if (kHasOffset<P, F>) sum -= offsets_of<F>(scales, half) * read<Floats>(x.offsets + 8 * half);
+  }
+  keep_in_memory(both);
+  EACH_PART for (int i = 0; i < 8; ++i) {
+    const Ints w = (Ints)codes_for<P, F>(p, i), values = read<Ints>(x.codes + 32 * i);
+    Ints products;
+    if constexpr (P::is_narrow) products = P::widen(narrow_products<P, F::top>(w, values));
+    else products = P::add_quads(Ints{}, w, values);
+    const Floats scale = F::group == 32 ? B::splat(both[i]) : B::spread(both + 2 * i);
+    const Floats wide = __builtin_convertvector(products, Floats);
+    sums[i % 2] = i < 2 ? wide * scale : sums[i % 2] + wide * scale;
+  }
+  return sum + (sums[0] + sums[1]);
+}
+
+template <class B, class F>
+void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+  for (Index r = 0; r < w.count; ++r) {
+    for (Index t = 0; t < tokens; ++t) {
+      const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
+      Floats sum = {};
+      for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
+        prefetch_after<F>(p);
+        sum = dot_chunk<B, F>(p, chunks[index], sum);
+      });
+      out[t * out_stride + r] = B::sum(sum);
+    }
+  }
+}
+
+template <class P, class F> void unpack(const char* source, float* words, Index count) {
+  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
+    ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
+    const Scales scales = F::scales(p);
+    EACH_PART for (int i = 0; i < 8; ++i) write(chunk.codes + 32 * i, codes_for<P, F>(p, i));
+    UNROLL for (int half = 0; half < 32 / F::group; ++half) {
+      write(chunk.scales + 8 * half, scales.scale[half]);
+      write(chunk.offsets + 8 * half, offsets_of<F>(scales, half));
+    }
+  });
+}
+
+// How many words' products a narrow sum holds, as a power of two.
+constexpr int run_of(int top, int words) {
+  return words == 1 || words * 2 * 127 * top < 32768 ? words : run_of(top, words / 2);
+}
+
+// One group of R rows. `panel` and `x` point at its codes.
+template <class V, int Words, int Run, bool IsSigned, int R, int Vectors>
+inline void add_group(const float* panel, const float* x,
+                      typename V::Products::Words (&sums)[R][Vectors]) {
+  using P = typename V::Products;
+  using Lanes = typename P::Words;
+  UNROLL for (int first = 0; first < Words; first += Run) {
+    Lanes narrow[R][Vectors];
+    UNROLL for (int word = first; word < first + Run; ++word) {
+      Lanes tokens[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        tokens[v] = (Lanes)V::load(x + (2 * word + v) * V::lanes);
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Lanes w = (Lanes)V::splat(panel[r * kPanelStride + word]);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          if constexpr (P::is_narrow) {
+            const Lanes pairs = narrow_products<P, IsSigned ? 255 : 0>(w, tokens[v]);
+            narrow[r][v] = word == first ? pairs : P::add_pairs(narrow[r][v], pairs);
+            V::pin(narrow[r][v]);
+            if (word == first + Run - 1) {
+              sums[r][v] = first ? sums[r][v] + P::widen(narrow[r][v]) : P::widen(narrow[r][v]);
+              V::pin(sums[r][v]);
+            }
+          } else {
+            sums[r][v] = P::add_quads(word ? sums[r][v] : Lanes{}, w, tokens[v]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// As `tile` in loops.h, with four weights to a word.
+template <class V, int Group, int Run, bool IsSigned, bool HasOffset, int Vectors>
+void byte_tile(const float* panel, const float* x, Index depth, float* out) {
+  using Vector = typename V::Vector;
+  constexpr int words = Group / 4, width = 2 * V::lanes, scales = kChunk / 4, offsets = scales + 16;
+  // Narrow sums beside wide ones take twice the registers.
+  constexpr int R = V::Products::is_narrow && Run < words ? V::tile_rows / 2 : V::tile_rows;
+  for (int row = 0; row < V::tile_rows; row += R, panel += R * kPanelStride, out += R * width) {
+    for (Index chunk = 0; chunk < depth; chunk += kChunkWords) {
+      ROLLED for (int group = 0; group < kChunk / Group; ++group) {
+        const float *w = panel + chunk, *tokens = x + chunk * width;
+        typename V::Products::Words sums[R][Vectors];
+        add_group<V, words, Run, IsSigned>(w + group * words, tokens + group * words * width, sums);
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
+          const auto both = [&](int word, auto combine) {
+            return combine(V::splat(w[r * kPanelStride + word + group]),
+                           V::load(tokens + (word + group) * width + v * V::lanes));
+          };
+          float* total = out + r * width + v * V::lanes;
+          const Vector scale = both(scales, [](Vector a, Vector b) { return a * b; });
+          Vector sum = V::fma(__builtin_convertvector(sums[r][v], Vector), scale, V::load(total));
+          if (HasOffset) sum = both(offsets, [&](Vector a, Vector b) { return sum - a * b; });
+          V::store(total, sum);
+        }
+      }
+    }
+  }
+}
+
+template <class V, class F> FormatKernels packed_kernels(const char* name) {
+  using B = typename V::Unpacker;
+  using P = typename V::Products;
+  FormatKernels kernels = {name, F::block, F::block_bytes, widen_packed<B, F>, dot_exact<B, F>};
+  if constexpr (F::is_integer) {
+    constexpr bool is_signed = kIsSigned<P, F::top>, has_offset = kHasOffset<P, F>;
+    constexpr int run = P::is_narrow ? run_of(F::top, F::group / 4) : F::group / 4;
+    kernels.round = round_to_bytes<B, F::group>;
+    kernels.rounded_dot = dot_bytes<B, F>;
+    kernels.unpack = unpack<P, F>;
+    kernels.byte_tile[0] = byte_tile<V, F::group, run, is_signed, has_offset, 1>;
+    kernels.byte_tile[1] = byte_tile<V, F::group, run, is_signed, has_offset, 2>;
+  }
+  return kernels;
+}
+
+// Fills the table, after the plain formats.
+template <class V> Kernels with_packings(Kernels kernels) {
+  using B = typename V::Unpacker;
+  const FormatKernels packed[] = {
+      packed_kernels<V, Q8_0<B>>("Q8_0"),
+      packed_kernels<V, Simple<B, 4, false>>("Q4_0"),
+      packed_kernels<V, Simple<B, 4, true>>("Q4_1"),
+      packed_kernels<V, Simple<B, 5, false>>("Q5_0"),
+      packed_kernels<V, Simple<B, 5, true>>("Q5_1"),
+      packed_kernels<V, Q2_K<B>>("Q2_K"),
+      packed_kernels<V, Q3_K<B>>("Q3_K"),
+      packed_kernels<V, SixBitScaled<B, 4>>("Q4_K"),
+      packed_kernels<V, SixBitScaled<B, 5>>("Q5_K"),
+      packed_kernels<V, Q6_K<B>>("Q6_K"),
+      packed_kernels<V, IQ4_NL<B>>("IQ4_NL"),
+      packed_kernels<V, IQ4_XS<B>>("IQ4_XS"),
+      packed_kernels<V, Mxfp4<B, false>>("MXFP4"),
+      packed_kernels<V, Mxfp4<B, true>>("MXFP4/paired"),
+      packed_kernels<V, Int4<B, 32>>("INT4/32"),
+      packed_kernels<V, Int4<B, 128>>("INT4/128"),
+      packed_kernels<V, Int8>("INT8"),
+      packed_kernels<V, Levelled<B, kNormalLevels>>("NF4"),
+      packed_kernels<V, Levelled<B, kFloat4Levels>>("FP4"),
+      packed_kernels<V, Float8<B, 32>>("FP8/32"),
+      packed_kernels<V, Float8<B, 128>>("FP8/128"),
+  };
+  static_assert(kPlainFormats + sizeof packed / sizeof *packed == kFormatCount);
+  for (int i = kPlainFormats; i < kFormatCount; ++i) kernels.formats[i] = packed[i - kPlainFormats];
+  return kernels;
+}
+
+} // namespace
+} // namespace offload

@@ -1,0 +1,78 @@
+// The operations of bytes.h, in AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#include "bytes.h"
+
+namespace offload {
+namespace {
+
+struct Avx2Products {
+  using Words = Ints;
+  static constexpr bool is_narrow = true;
+
+  static Ints pairs(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+  static Ints signed_pairs(Ints w, Ints x) {
+    return pairs((Ints)_mm256_abs_epi8((__m256i)w), (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+  }
+  static Ints add_pairs(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+  static Ints widen(Ints pairs) {
+    return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+  }
+};
+
+template <class P> struct X86Bytes {
+  using Products = P;
+
+  static Bytes twice(const void* source) {
+    return (Bytes)_mm256_broadcastsi128_si256(read<__m128i>(source));
+  }
+  static Bytes look_up(Bytes table, Bytes indices) {
+    return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+  }
+  static Shorts shorts(const uint8_t* source) {
+    return (Shorts)_mm256_cvtepu8_epi16(read<__m128i>(source));
+  }
+  static __m256i ints(uint64_t signed_bytes) {
+    return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(signed_bytes));
+  }
+  static Floats floats(uint64_t signed_bytes) { return _mm256_cvtepi32_ps(ints(signed_bytes)); }
+  static uint64_t low_bytes(Ints values) {
+    const __m256i each = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+    return _mm_cvtsi128_si64(
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(each), _mm256_extracti128_si256(each, 1)));
+  }
+  static Floats pick(const float* table, uint64_t indices) {
+    const __m256i each = ints(indices);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(read<__m256>(table), each),
+                            _mm256_permutevar8x32_ps(read<__m256>(table + 8), each),
+                            (__m256)_mm256_slli_epi32(each, 28));
+  }
+  static Floats splat(float value) { return _mm256_set1_ps(value); }
+  static Floats half(const uint8_t* source) {
+    return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(source)));
+  }
+  template <int Stride> static Floats halves(const uint8_t* source) {
+    if constexpr (Stride == 2) return _mm256_cvtph_ps(read<__m128i>(source));
+    const auto at = [&](int i) { return read<int16_t>(source + i * Stride); };
+    return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+  }
+  static Floats spread(const float* two) {
+    return _mm256_blend_ps(_mm256_set1_ps(two[0]), _mm256_set1_ps(two[1]), 0xf0);
+  }
+  static float sum(Floats v) {
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+  }
+  static int32_t largest(Ints v) {
+    __m128i most =
+        _mm_max_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    most = _mm_max_epi32(most, _mm_shuffle_epi32(most, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_shuffle_epi32(most, 0xb1)));
+  }
+};
+
+} // namespace
+} // namespace offload

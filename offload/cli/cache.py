@@ -1,0 +1,37 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from offload.base.errors import UsageError
+from offload.base.sizes import format_size
+from offload.cli import common
+
+
+def cache(
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="Only this model, or this entry, as listed.")
+    ] = None,
+    clear: Annotated[bool, Option("--clear", help="Delete the entries.")] = False,
+    as_json: common.Json = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """List or delete the weights that --quantize has made.
+
+    Example: offload cache --clear
+    """
+    from offload.storage import quantized_cache
+
+    entries = (quantized_cache.clear if clear else quantized_cache.list_entries)(model)
+    if model and not entries:
+        raise UsageError(f"The cache has nothing of {model}. `offload cache` lists what it has.")
+    if as_json:
+        listed = [entry._asdict() | {"path": str(entry.path)} for entry in entries]
+        common.emit_json({"deleted" if clear else "entries": listed})
+        return
+    for path, size, name, method in entries:
+        common.emit(f"{path.stem}  {format_size(size):>8}  {method:<10} {name}")
+    total = format_size(sum(entry.size for entry in entries))
+    done = (
+        f"{total} {'deleted from' if clear else 'in'} {entries[0].path.parent}" if entries else ""
+    )
+    common.note(done or "The cache holds no quantized weights.")

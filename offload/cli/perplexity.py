@@ -1,0 +1,42 @@
+"""`bench --perplexity`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from offload.base.errors import UsageError
+from offload.cli import common
+from offload.cli.text import read_text, valid_text
+
+_LEAST_CHUNK = 8
+
+
+def report_perplexity(
+    path: Path, size: int, most: int | None, as_json: bool, model: str, **keywords: Any
+) -> None:
+    if size < _LEAST_CHUNK:
+        raise UsageError(f"--perplexity needs --prompt-tokens of at least {_LEAST_CHUNK}.")
+    with path.open("rb") as stream:
+        text = valid_text(read_text(stream, str(path)), str(path))
+    opening = common.open_model(model, ctx_size=size, **keywords)
+    from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
+
+    opening.require_text_model()
+    if opening.config.is_encoder_decoder:
+        raise UsageError("--perplexity needs a model that continues text, not an encoder-decoder.")
+    chunks = cut_into_chunks(opening.tokenizer, text, size, most)
+    common.note(plan := opening.plan(loads_next=True))
+
+    def show(so_far: Perplexity) -> None:
+        common.note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
+
+    result = measure_perplexity(opening.load(), chunks, show)
+    if as_json:
+        common.emit_json(
+            {"model": model, "dtype": plan.dtype, "formats": plan.formats} | asdict(result)
+        )
+    else:
+        common.emit(
+            f"Perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f}, over "
+            f"{result.scored_tokens} tokens in {result.chunks} chunks of {size}"
+        )

@@ -1,0 +1,70 @@
+"""Stored rows to their values, by the fastest means that the format and the device have."""
+
+import importlib.util
+from collections.abc import Collection
+
+import torch
+
+from offload.base import native
+from offload.base.encodings import Encoding, Packing
+from offload.base.errors import CheckpointError
+from offload.base.notices import say_once
+from offload.kernels import bit_fields
+from offload.kernels.formats import format_number, has_kernel
+from offload.kernels.layouts import LAYOUTS
+from offload.kernels.levels import Level
+from offload.kernels.on_device import expand
+
+_SLICE_ELEMENTS = 2**17
+
+
+def unpack(level: Level, stored: torch.Tensor, encoding: Encoding, length: int) -> torch.Tensor:
+    """`stored` is contiguous [rows, bytes]. A plain one is only viewed; packed gives float32."""
+    if not isinstance(encoding, Packing):
+        return stored.view(encoding)
+    out = torch.empty((len(stored), length), dtype=torch.float32, device=stored.device)
+    if not out.numel():
+        return out
+    if not stored.is_cpu:
+        expand(encoding, stored, out)
+    elif level.index is not None and has_kernel(encoding):
+        number, addresses = format_number(encoding), (stored.data_ptr(), out.data_ptr())
+        native.core.widen(level.index, torch.get_num_threads(), number, *addresses, *out.shape)
+    else:
+        step = max(1, _SLICE_ELEMENTS // length)
+        for rows, target in zip(stored.split(step), out.split(step), strict=True):
+            blocks = rows.view(-1, encoding.block_bytes)
+            target.copy_(_decode_slowly(encoding, blocks).view(len(rows), -1)[:, :length])
+    return out
+
+
+def require_readable(name: str, packings: Collection[Packing]) -> None:
+    """Before any weight is read. Says so if some have no kernel."""
+    slow = [each for each in packings if each not in LAYOUTS and not has_kernel(each)]
+    if not slow:
+        return
+    names = ", ".join(sorted(each.name for each in slow))
+    try:
+        for each in slow:
+            _decode_slowly(
+                each, torch.zeros((1, each.block_bytes), dtype=torch.uint8, device="cpu")
+            )
+    except (ImportError, ValueError, NotImplementedError):
+        has_gguf = importlib.util.find_spec("gguf") is not None
+        raise CheckpointError(
+            f"{name} holds {names} weights, which need `pip install -U llama-cpp-python`"
+            + ("." if has_gguf else " or, far slower, `pip install gguf`.")
+        ) from None
+    say_once(
+        f"{names} weights go through the gguf package's dequantizer, which is very slow. With "
+        "`pip install llama-cpp-python` they use ggml's kernels."
+    )
+
+
+def _decode_slowly(packing: Packing, blocks: torch.Tensor) -> torch.Tensor:
+    if packing in LAYOUTS:
+        return bit_fields.decode(packing, blocks)
+    import gguf
+
+    kind = gguf.GGMLQuantizationType(packing.ggml_type)
+    return torch.from_numpy(gguf.dequantize(blocks.numpy(), kind))

@@ -1,0 +1,1 @@
+"""A GGUF file as a transformers model: its config, its tokenizer and its tensors' names."""

@@ -1,0 +1,187 @@
+"""Where a model comes from: a transformers checkpoint, or a GGUF file."""
+
+import os
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from offload.base.errors import CheckpointError, OffloadError, first_line
+from offload.base.notices import say_once
+from offload.models import architecture
+from offload.models.gguf.config import config_of, vocabulary_settings
+from offload.models.gguf.families import FAMILIES, Family
+from offload.models.gguf.metadata import Metadata
+from offload.models.gguf.tensors import Wanted, make_handles, match_tensors
+from offload.models.gguf.tokenizer import generation_config_of, tokenizer_of
+from offload.models.options import Options
+from offload.models.rearranged import handle_of
+from offload.models.skeleton import quiet_transformers
+from offload.models.store import Store
+from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
+from offload.storage.folder import Folder
+from offload.storage.gguf_files import choose_gguf, read_gguf
+from offload.storage.hub import HubOptions
+from offload.storage.scaled.methods import method_of, with_scales
+
+
+class Source(ABC):
+    """Its headers are read and checked."""
+
+    config: Any
+    model_class: Any
+    checkpoint: Checkpoint
+
+    def __init__(self, folder: Folder, options: Options) -> None:
+        self.folder, self._options = folder, options
+
+    def download(self) -> None:
+        self.folder.download(self.checkpoint.files)
+        self._read()
+
+    @abstractmethod
+    def handles(self, store: Store) -> dict[str, torch.Tensor]:
+        """By the names that transformers takes. The store is recording."""
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def generation_config(self) -> Any: ...
+
+    @abstractmethod
+    def _read(self) -> None: ...
+
+    @cached_property
+    def _base(self) -> Folder | None:
+        """The model whose config the user has named."""
+        if not isinstance(named := self._options.config, str | os.PathLike):
+            return None
+        hub = self._options.hub
+        shared = HubOptions(None, hub.token, hub.cache_dir, "", hub.local_files_only)
+        return locate(named, shared).folder
+
+    def _given_config(self) -> Any:
+        if self._base:
+            return architecture.parse_config(self._base, self._options.trusts_code)
+        return self._options.config
+
+    def _tokenizer_in(self, folder: Folder) -> Any:
+        source, options = folder.source()
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=self._options.trusts_code, **options
+            )
+        except Exception as error:  # each tokenizer fails in its own way
+            raise CheckpointError(
+                f"Cannot load the tokenizer of {folder.name}: {first_line(error)}"
+            ) from error
+        # Without its files, transformers makes a tokenizer that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
+            raise CheckpointError(f"{folder.name} has no tokenizer files.")
+        return tokenizer
+
+
+def open_source(model: str | os.PathLike[str], options: Options) -> Source:
+    folder, filename, gguf, tag = locate(model, options.hub)
+    gguf = options.gguf_file or gguf
+    if not (gguf or filename) and (tag or not folder.find(options.filenames)):
+        gguf = choose_gguf(folder, tag)
+    return (
+        GgufSource(folder, gguf, options) if gguf else TransformersSource(folder, filename, options)
+    )
+
+
+class TransformersSource(Source):
+    def __init__(self, folder: Folder, filename: str | None, options: Options) -> None:
+        super().__init__(folder, options)
+        config = self._given_config() or architecture.parse_config(folder, options.trusts_code)
+        config = architecture.override(config, options.config_overrides)
+        self._quantization = architecture.take_quantization(config)
+        if self._quantization:
+            method_of(folder.name, self._quantization)
+        self.model_class, self.config = architecture.resolve_class(
+            folder, config, options.model_class, options.trusts_code
+        )
+        filename = filename or getattr(config, "transformers_weights", None)
+        self._filenames = [filename] if filename else options.filenames
+        self._read()
+
+    def handles(self, store: Store) -> dict[str, torch.Tensor]:
+        return {key: handle_of(store, tensor) for key, tensor in self.checkpoint.tensors.items()}
+
+    def tokenizer(self) -> Any:
+        return self._tokenizer_in(self.folder)
+
+    def generation_config(self) -> Any:
+        return architecture.read_generation_config(self.folder)
+
+    def _read(self) -> None:
+        checkpoint = read_checkpoint(self.folder, self._filenames)
+        self.checkpoint = with_scales(checkpoint, self._quantization)
+
+
+class GgufSource(Source):
+    _wanted: dict[str, Wanted] | None
+
+    def __init__(self, folder: Folder, filename: str, options: Options) -> None:
+        super().__init__(folder, options)
+        self._filename = filename
+        self._read()
+        metadata, overrides = self._metadata, options.config_overrides
+        with quiet_transformers():
+            if (config := self._given_config()) is None:
+                config = config_of(metadata)
+            else:
+                config = architecture.override(config, {}).get_text_config(decoder=True)
+                overrides = vocabulary_settings(metadata) | overrides
+        config = architecture.override(config, overrides)
+        architecture.take_quantization(config)
+        self.model_class, self.config = architecture.resolve_class(
+            self._base or folder,
+            config,
+            options.model_class or AutoModelForCausalLM,
+            options.trusts_code,
+        )
+        self.config.architectures = [self.model_class.__name__]
+        self._changes = FAMILIES.get(metadata.architecture, Family(None)).changes
+        if metadata.architecture not in FAMILIES:
+            say_once(
+                f"offload does not know whether llama.cpp's converter changes the tensors of "
+                f"{metadata.architecture!r}, and takes them as they are. If it does, the answers "
+                "are wrong: check with `offload bench --perplexity`."
+            )
+
+    def handles(self, store: Store) -> dict[str, torch.Tensor]:
+        if self._wanted is None:
+            with torch.device("meta"):
+                self._wanted = match_tensors(self._metadata, self.model_class(self.config))
+        return make_handles(self._wanted, self._changes, self.config, store)
+
+    def tokenizer(self) -> Any:
+        try:
+            return self._explained("tokenizer", tokenizer_of)
+        except CheckpointError:
+            if self._base is None:
+                raise
+        return self._tokenizer_in(self._base)
+
+    def generation_config(self) -> Any:
+        return self._explained("end tokens", generation_config_of, self.config)
+
+    def _explained(self, what: str, make: Any, *arguments: Any) -> Any:
+        try:
+            return make(self._metadata, *arguments)
+        except OffloadError:
+            raise
+        except Exception as error:  # a key can hold anything
+            raise CheckpointError(
+                f"Cannot use the {what} in {self._metadata.name}: {first_line(error)}"
+            ) from error
+
+    def _read(self) -> None:
+        self.checkpoint = read_gguf(self.folder, self._filename)
+        self._metadata = Metadata(self.checkpoint)
+        self._wanted = None

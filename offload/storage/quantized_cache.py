@@ -1,0 +1,150 @@
+"""Weights that were quantized on load, kept for the next run. An entry is one safetensors file of
+packed bytes, which gets its name only when it is whole."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from offload.base.encodings import PACKINGS, Packing, row_bytes
+from offload.base.errors import CheckpointError, OffloadError
+from offload.base.folders import cache_folder, require_space
+from offload.storage import safetensors_format
+from offload.storage.files import Extent, File, LocalFile, StoredTensor
+
+FORMAT_VERSION = 1
+
+_KIND = "offload quantized weights"
+_WHOLE, _UNFINISHED = ".safetensors", ".unfinished"
+
+Contents = Mapping[str, tuple[Packing, tuple[int, ...]]]  # each tensor's packing and shape
+
+
+class Listed(NamedTuple):
+    path: Path
+    size: int
+    model: str
+    method: str
+
+
+class Entry:
+    def __init__(self, model: str, method: str, identity: str, state: str) -> None:
+        """A new `state` of the same `identity`, such as a file that was changed, replaces it."""
+        digest = hashlib.sha256(f"{FORMAT_VERSION} {method} {identity}".encode(errors="replace"))
+        self.path = _folder() / (digest.hexdigest()[:24] + _WHOLE)
+        self._names = {"model": model, "method": method}
+        state = hashlib.sha256(state.encode(errors="replace")).hexdigest()
+        self._stamp = {"kind": _KIND, "version": str(FORMAT_VERSION), "state": state}
+
+    def open(self) -> tuple[LocalFile, dict[str, StoredTensor]] | None:
+        """None unless it is there, whole, and made from the model as it is now."""
+        try:
+            metadata, stored = safetensors_format.read_header(file := LocalFile(self.path))
+            if any(metadata[name] != value for name, value in self._stamp.items()):
+                return None
+            tensors = {}
+            for key, (name, length) in json.loads(metadata["packings"]).items():
+                packing, (*outer, size) = PACKINGS[name], stored[key].shape
+                if size != row_bytes(packing, length) or stored[key].encoding is not torch.uint8:
+                    return None
+                tensors[key] = StoredTensor.contiguous(
+                    stored[key].extent, packing, (*outer, length)
+                )
+        except (CheckpointError, ValueError, TypeError, LookupError, AttributeError):
+            return None
+        return file, tensors
+
+    def write(self, contents: Contents, data: Iterable[memoryview]) -> None:
+        """`data` is not taken if another process has made the entry meanwhile."""
+        shells = _shells(contents)
+        packings = {key: (packing.name, shape[-1]) for key, (packing, shape) in contents.items()}
+        metadata = self._stamp | self._names | {"packings": json.dumps(packings)}
+        draft = self.path.with_suffix(_UNFINISHED)
+        try:
+            with _locked():
+                if self.open():
+                    return
+                for stale in (self.path, *_folder().glob(f"*{_UNFINISHED}")):
+                    stale.unlink(missing_ok=True)
+                needed = sum(shell.nbytes for shell in shells.values())
+                mend = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
+                require_space(draft.parent, needed, f"Quantizing {self._names['model']}", mend)
+                try:
+                    with draft.open("wb") as output:
+                        output.write(safetensors_format.encode_header(shells, metadata))
+                        output.writelines(data)
+                        output.flush()
+                        os.fsync(output.fileno())
+                    draft.replace(self.path)
+                finally:
+                    draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise OffloadError(
+                f"Cannot write the quantized weights in {draft.parent}: {error.strerror}."
+            ) from error
+
+
+def imagine(contents: Contents) -> dict[str, StoredTensor]:
+    """The tensors that an entry would have, for a plan."""
+    file, offset, tensors = _Unwritten(), 64, {}
+    for key, shell in _shells(contents).items():
+        tensors[key] = StoredTensor.contiguous(Extent(file, offset, shell.nbytes), *contents[key])
+        offset += shell.nbytes
+    return tensors
+
+
+def list_entries(model: str | None = None) -> list[Listed]:
+    entries = []
+    for path in sorted(_folder().glob("*")):
+        if path.suffix not in (_WHOLE, _UNFINISHED) or not path.is_file():
+            continue
+        try:
+            metadata = safetensors_format.read_header(LocalFile(path))[0]
+            names = str(metadata["model"]), str(metadata["method"])
+        except (CheckpointError, TypeError, LookupError):
+            names = "(unfinished or damaged)", ""
+        if model in (None, names[0], path.stem):
+            entries.append(Listed(path, path.stat().st_size, *names))
+    return entries
+
+
+def clear(model: str | None = None) -> list[Listed]:
+    """Waits for an entry that is being written. A model that is open keeps running."""
+    with _locked():
+        for entry in (removed := list_entries(model)):
+            entry.path.unlink(missing_ok=True)
+    return removed
+
+
+class _Unwritten(File):
+    name, size = "weights that are not quantized yet", 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b""
+
+
+def _folder() -> Path:
+    return cache_folder() / "quantized"
+
+
+def _shells(contents: Contents) -> dict[str, torch.Tensor]:
+    return {
+        key: torch.empty(
+            (*shape[:-1], row_bytes(packing, shape[-1])), dtype=torch.uint8, device="meta"
+        )
+        for key, (packing, shape) in contents.items()
+    }
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    _folder().mkdir(parents=True, exist_ok=True)
+    with (_folder() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

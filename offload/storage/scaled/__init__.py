@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints, whose scales lie apart from their weights."""

@@ -1,0 +1,83 @@
+"""What the methods share: taking a weight's tensors out of a checkpoint, and filling blocks."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from offload.base.encodings import Packing, row_bytes
+from offload.base.errors import CheckpointError
+from offload.storage.assembly import Assembly, Build, Bytes, Sources
+from offload.storage.files import StoredTensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
+
+
+class Parts:
+    """A checkpoint's tensors, in which each weight's parts are replaced by the weight."""
+
+    def __init__(self, name: str, tensors: dict[str, StoredTensor]) -> None:
+        self.name, self.tensors = name, dict(tensors)
+
+    def prefixes(self, suffix: str) -> list[str]:
+        return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
+
+    def take(
+        self, key: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int, ...] | None = None
+    ) -> StoredTensor:
+        """A size of -1 in `shape` is any but 0."""
+        if (tensor := self.tensors.pop(key, None)) is None:
+            raise CheckpointError(f"{self.name} is quantized, and lacks {key}.")
+        wanted = tensor.shape if shape is None else shape
+        fits = len(wanted) == len(tensor.shape) and tensor.is_contiguous
+        fits = fits and all(n and w in (n, -1) for n, w in zip(tensor.shape, wanted, strict=True))
+        if not fits or (dtypes and tensor.encoding not in dtypes):
+            raise self.misfit(key, f"{tensor.encoding} of the shape {list(tensor.shape)}")
+        return tensor
+
+    def drop(self, *keys: str) -> None:
+        for key in keys:
+            self.tensors.pop(key, None)
+
+    def misfit(self, key: str, found: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} has {found} in {key}, which does not fit its quantization_config."
+        )
+
+    def unsupported(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} is quantized with {what}, which offload does not read. Use a GGUF of the "
+            "model, or its unquantized checkpoint."
+        )
+
+
+def assembled(
+    packing: Packing, shape: tuple[int, ...], step: int, sources: Sources, build: Build
+) -> StoredTensor:
+    rows = int(numpy.prod(shape[:-1]))
+    file = Assembly(rows, row_bytes(packing, shape[-1]), step, sources, build)
+    return StoredTensor.contiguous(file.whole, packing, shape)
+
+
+def floats_of(data: Bytes, tensor: StoredTensor) -> NDArray[numpy.float32]:
+    assert isinstance(tensor.encoding, torch.dtype)
+    return torch.tensor(data, device="cpu").view(tensor.encoding).float().numpy()
+
+
+def fill(packing: Packing, out: Bytes, start: int, values: NDArray[Any]) -> None:
+    """Puts a value at this place in each block. They are [rows, blocks], or broadcast to that."""
+    shape, strides = (
+        (len(out), out.shape[1] // packing.block_bytes),
+        (out.shape[1], packing.block_bytes),
+    )
+    numpy.ndarray(shape, values.dtype, out.data, start, strides)[...] = values
+
+
+def fill_codes(packing: Packing, out: Bytes, start: int, codes: Bytes) -> None:
+    """From `start` to each block's end. Short rows are padded."""
+    size, codes = packing.block_bytes - start, codes.reshape(len(out), -1)
+    if lacking := -codes.shape[1] % size:
+        codes = numpy.pad(codes, ((0, 0), (0, lacking)))
+    fill(packing, out, start, codes.view(f"V{size}"))

@@ -1,0 +1,84 @@
+"""FP8 with a scale for each tile, row or tensor, and MXFP4."""
+
+import math
+from typing import Any
+
+import numpy
+import torch
+
+from offload.base.encodings import PACKINGS
+from offload.storage.assembly import Bytes, part_of
+from offload.storage.files import Extent, StoredTensor
+from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_codes, floats_of
+
+
+def join_fp8(parts: Parts, settings: dict[str, Any]) -> None:
+    tile = settings.get("weight_block_size")
+    is_pair = isinstance(tile, list | tuple) and [type(n) for n in tile] == [int, int]
+    if tile is not None and not (is_pair and min(tile) > 0 and tile[1] % 32 == 0):
+        raise parts.unsupported(f"FP8 in blocks of {str(tile)[:40]}")
+    for key, tensor in list(parts.tensors.items()):
+        if tensor.encoding is not torch.float8_e4m3fn or len(tensor.shape) < 2:
+            continue
+        module = key.removesuffix(".weight")
+        names = f"{key}_scale_inv", f"{key}_scale", f"{module}.scale"
+        name = next((each for each in names if each in parts.tensors), names[0])
+        weight, scales = parts.take(key), parts.take(name, FLOATS)
+        *outer, rows, length = weight.shape
+        count = math.prod(scales.shape) / math.prod(outer)
+        height, width = tile or (1 if count == rows else rows, length)
+        if count != -(-rows // height) * -(-length // width):
+            raise parts.misfit(name, f"the shape {list(scales.shape)}")
+        parts.tensors[key] = _fp8(weight, scales, height, width)
+        # Activations are not rounded to FP8 here.
+        parts.drop(f"{module}.activation_scale", f"{module}.input_scale", f"{key}_activation_scale")
+
+
+def join_mxfp4(parts: Parts, settings: dict[str, Any]) -> None:
+    """transformers multiplies by the transposes of these."""
+    for key in parts.prefixes("_blocks"):
+        codes = parts.take(f"{key}_blocks", [torch.uint8], (-1, -1, -1, 16))
+        stored = _mxfp4(codes, parts.take(f"{key}_scales", [torch.uint8], codes.shape[:3]))
+        (experts, rows, length), (step, _, _) = stored.shape, stored.stride
+        shape, stride = (experts, length, rows), (step, 1, length)
+        parts.tensors[key] = StoredTensor(stored.extent, stored.encoding, shape, stride)
+
+
+def _fp8(weight: StoredTensor, scales: StoredTensor, height: int, width: int) -> StoredTensor:
+    rows, length = weight.shape[-2:]
+    packing = PACKINGS["FP8/32" if width % 128 and width < length else "FP8/128"]
+    down, across = -(-rows // height), -(-length // width)
+    scale_bytes = across * int(scales.encoding.itemsize)
+
+    def band(row: Any) -> Any:
+        return row // rows * down + row % rows // height
+
+    def sources(wanted: range) -> list[Extent]:
+        bands = range(band(wanted.start), band(wanted.stop - 1) + 1)
+        return [part_of(weight.extent, wanted, length), part_of(scales.extent, bands, scale_bytes)]
+
+    def build(wanted: range, found: list[Bytes], out: Bytes) -> None:
+        table = floats_of(found[1], scales).reshape(-1, across)
+        table = table[:, numpy.arange(0, length, packing.block) // width]
+        fill(
+            packing,
+            out,
+            0,
+            table[band(numpy.arange(wanted.start, wanted.stop)) - band(wanted.start)],
+        )
+        fill_codes(packing, out, 4, found[0])
+
+    return assembled(packing, weight.shape, 1, sources, build)
+
+
+def _mxfp4(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
+    packing, blocks = PACKINGS["MXFP4/paired"], scales.shape[2]
+
+    def sources(wanted: range) -> list[Extent]:
+        return [part_of(codes.extent, wanted, 16 * blocks), part_of(scales.extent, wanted, blocks)]
+
+    def build(wanted: range, found: list[Bytes], out: Bytes) -> None:
+        fill(packing, out, 0, found[1].reshape(-1, blocks))
+        fill_codes(packing, out, 1, found[0])
+
+    return assembled(packing, (*scales.shape[:2], 32 * blocks), 1, sources, build)

@@ -1,0 +1,102 @@
+"""Packed weights cross to the GPU as they are stored. On CUDA these take the Triton kernels."""
+
+import lzma
+from pathlib import Path
+
+import pytest
+import torch
+from support.blocks import random_rows
+from support.mixtures import write_mixture
+from support.tiny import relative_error, token_ids, write_tiny
+from support.vram import vram_within
+
+import offload
+from offload.base.encodings import PACKINGS
+from offload.base.sizes import MB
+from offload.hybrid.expert_needs import ExpertNeeds
+from offload.kernels import on_device
+from offload.kernels.device_product import DeviceProduct
+from offload.kernels.layouts import LAYOUTS
+from offload.kernels.levels import choose_level
+from offload.kernels.product import Matrix
+from offload.kernels.unpacking import unpack
+
+FLOAT32 = {"dtype": torch.float32}
+SAMPLES = Path(__file__).parents[1] / "gguf" / "samples"
+
+
+def compare(name, **options):
+    on_cpu, model = (offload.load(name, **FLOAT32, **options, **own) for own in ({"gpu": 0}, {}))
+    for ids in (token_ids(2, 20), token_ids(1, 1)):
+        assert relative_error(model(ids).logits, on_cpu(ids).logits) < 2e-5
+    return model
+
+
+@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+def test_every_format(gpu, packing):
+    rows, scratch = random_rows(packing, 37, 512), gpu.allocate(2**15)
+    weight = unpack(choose_level(), rows, packing, 512)
+    for tokens in (1, 9):
+        x = torch.randn(tokens, 512)
+        product = DeviceProduct(
+            x.to(gpu.device), Matrix(packing, 512, 37, False), 37, lambda: scratch
+        )
+        product.multiply(rows[:5].to(gpu.device), 0)
+        product.multiply(rows[5:].to(gpu.device), 5)
+        assert relative_error(product.out.cpu(), x @ weight.t()) < 1e-5
+    assert gpu.device.type != "cuda" or on_device.triton_for(packing, gpu.device)
+
+
+@pytest.mark.parametrize("holds_activations", [True, False])
+@pytest.mark.parametrize("is_on_drive", [True, False])
+def test_any_placement(force, tmp_path, request, holds_activations, is_on_drive):
+    if is_on_drive:
+        request.getfixturevalue("streaming")
+    force(holds_activations=holds_activations)
+    write_tiny(tmp_path, hidden_size=256, tie_word_embeddings=True)
+    assert offload.stats(compare(tmp_path, quantize="q4_k")).link_bytes
+
+
+def test_only_packed_bytes_cross(force, tmp_path):
+    force(resident=0, streamed=1)
+    write_tiny(tmp_path, hidden_size=256, tie_word_embeddings=True)
+    model = offload.load(tmp_path, quantize="q4_k")
+    for _ in range(5):
+        model(token_ids(1, 1))
+    stats = offload.stats(model)
+    assert 4.5 < stats.link_bytes / stats.weight_bytes < 6
+
+
+@pytest.mark.parametrize("name", ["gpt_oss-MXFP4_MOE", "deepseek_v3-Q4_K_M", "qwen35moe-Q4_K_M"])
+def test_a_gguf(force, name, tmp_path):
+    force(resident=1)
+    (path := tmp_path / "model.gguf").write_bytes(
+        lzma.decompress((SAMPLES / f"{name}.gguf.xz").read_bytes())
+    )
+    assert offload.stats(compare(path)).experts.vram_hits
+
+
+def test_experts_of_two_sizes(gpu, tmp_path, slots, monkeypatch):
+    write_mixture(tmp_path, "qwen3_moe", 8, 2)
+    options = {"expert_profile": tmp_path / "profile"}
+    (model := offload.load(tmp_path, gpu=0, **options))(token_ids(1, 30))
+    offload.close(model)
+    slots(5)
+    slabs = ExpertNeeds.slabs
+    monkeypatch.setattr(ExpertNeeds, "slabs", lambda *a: min(8, slabs(*a)))
+    assert offload.stats(compare(tmp_path, quantize="q8_0+q4_k", **options)).experts.vram_hits
+
+
+def test_the_vram_budget_holds(gpu, medium):
+    options = {"quantize": "q8_0", "device": "cuda"}
+    budget = offload.plan(medium, **options).least_gpu_budget_bytes + 10 * MB
+    with vram_within(gpu, budget):
+        offload.load(medium, gpu=budget, **options).generate(token_ids(1, 20), max_new_tokens=1)
+
+
+def test_a_type_without_gpu_kernels_stays_on_the_cpu(gpu, tmp_path, monkeypatch, caplog):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(lzma.decompress((SAMPLES / "llama-Q4_K_M.gguf.xz").read_bytes()))
+    monkeypatch.delitem(LAYOUTS, PACKINGS["Q5_0"])
+    assert offload.load(path).device.type == "cpu"
+    assert "no GPU kernels for Q5_0" in caplog.text

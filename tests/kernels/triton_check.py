@@ -1,0 +1,53 @@
+"""Run by test_triton.py, in a process of its own: Triton chooses its interpreter at import."""
+
+import sys
+
+import torch
+import triton
+from support.blocks import random_rows
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from offload.base.device import CPU
+from offload.base.encodings import PACKINGS
+from offload.kernels import on_device, triton_kernels
+from offload.kernels.layouts import LAYOUTS
+from offload.kernels.levels import choose_level
+from offload.kernels.unpacking import unpack
+
+
+def interpret():
+    for packing in LAYOUTS:
+        on_device.check(triton_kernels, packing, CPU)
+        length = 3 * packing.block - 5 * packing.name.startswith(("INT", "FP8"))
+        rows, found = random_rows(packing, 3, length, extreme=True), torch.empty(3, length)
+        triton_kernels.expand(packing, rows, found)
+        assert torch.equal(found, unpack(choose_level(), rows, packing, length)), packing
+
+
+def compile_for(capability, names):
+    for name in names:
+        shared = triton_kernels.arguments(PACKINGS[name], CPU) | {"LENGTH": 2880}
+        for kernel in (triton_kernels.expand_kernel, triton_kernels.product_kernel):
+            types = {
+                "stored": "*u8",
+                "x": "*bf16",
+                "out": "*bf16",
+                "fields": "*i32",
+                "levels": "*fp32",
+            }
+            constants = {each: shared[each] for each in kernel.arg_names if each.isupper()}
+            types |= dict.fromkeys(constants, "constexpr")
+            signature = {each: types.get(each, "i32") for each in kernel.arg_names}
+            target = GPUTarget("cuda", capability, 32)
+            assert triton.compile(ASTSource(kernel, signature, constants), target=target).asm[
+                "cubin"
+            ]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["interpret"]:
+        interpret()
+    else:
+        for capability in (80, 90):
+            compile_for(capability, sys.argv[1:] or [each.name for each in LAYOUTS])

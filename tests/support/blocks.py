@@ -1,0 +1,38 @@
+"""Seeded blocks of each packed format, and their values as the format's own library has them."""
+
+import numpy
+import torch
+
+from offload.base.encodings import row_bytes
+from offload.kernels.layouts import LAYOUTS, Float
+
+_EXTREMES = [0, 6e-8, -6e-8, 6.1e-5, 1, -1, 65504, -65504]
+_DTYPES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32}
+
+
+def random_rows(packing, rows, length, seed=0, extreme=False):
+    """Any bits, but for finite scales: modest ones, or the least and the greatest there are."""
+    generator, size = torch.Generator().manual_seed(seed), packing.block_bytes
+    count, layout = rows * row_bytes(packing, length) // size, LAYOUTS[packing]
+    blocks = torch.randint(256, (count, size), generator=generator).byte()
+    if packing.name.startswith("FP8"):
+        blocks[blocks & 127 == 127] = 0  # NaN
+    for start in {layout.scale_at, layout.minimum_at} - {None}:
+        if layout.kind is Float.EXPONENT:
+            low, high = (0, 252) if extreme else (120, 126)
+            blocks[:, start] = torch.randint(low, high, (count,), generator=generator).byte()
+            continue
+        scales = torch.randn((count, 1), generator=generator) / 100
+        if extreme:
+            scales = torch.tensor(_EXTREMES)[torch.randint(8, (count, 1), generator=generator)]
+        stored = scales.half().to(_DTYPES[layout.kind]).view(torch.uint8)
+        blocks[:, start : start + stored.shape[1]] = stored
+    return blocks.view(rows, -1)
+
+
+def by_gguf(packing, rows):
+    import gguf
+
+    with numpy.errstate(all="ignore"):
+        kind = gguf.GGMLQuantizationType(packing.ggml_type)
+        return torch.from_numpy(gguf.dequantize(rows.numpy(), kind))

@@ -1,0 +1,188 @@
+"""Tiny models of each GGUF family. tests/gguf/make_samples.py has llama.cpp convert them."""
+
+import lzma
+import zlib
+from pathlib import Path
+
+import gguf
+import torch
+import transformers
+from support.tiny import tiny_config
+
+SAMPLES = Path(__file__).parents[1] / "gguf" / "samples"
+VOCABULARY = 320
+
+_SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": VOCABULARY}
+_SPARSE = {"moe_intermediate_size": 32}
+_SHARED = _SPARSE | {"shared_expert_intermediate_size": 64}
+_GROUPED = _SPARSE | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LATENT = _GROUPED | {
+    **{"num_key_value_heads": 4, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 16},
+    **{"qk_rope_head_dim": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 1.5},
+    "max_position_embeddings": 256,
+    "rope_parameters": _YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
+_LINEAR = {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"low_freq_factor": 1.0, "original_max_position_embeddings": 8192}
+_GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+_GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+_GEMMA4 = {
+    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    **{
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+_LONGROPE |= {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
+
+# A sample's name: its model type, and its settings.
+FAMILIES = {
+    "llama": ("llama", {"rope_parameters": _LLAMA3, "max_position_embeddings": 2**17}),
+    "llama_fused": (
+        "llama",
+        {
+            **{"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+            "rope_parameters": _LLAMA3 | {"original_max_position_embeddings": 64},
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
+    "ministral3": ("ministral3", {}),
+    "mixtral": ("mixtral", {}),
+    "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | {"residual_multiplier": 0.5}),
+    "qwen2": (
+        "qwen2",
+        {"rope_parameters": _YARN | {"rope_theta": 1e6}, "max_position_embeddings": 256},
+    ),
+    "qwen2moe": ("qwen2_moe", _SHARED),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 16}),
+    "qwen3moe": ("qwen3_moe", _SPARSE | {"norm_topk_prob": True}),
+    "qwen3next": ("qwen3_next", _SHARED | _LINEAR),
+    "qwen35": ("qwen3_5_text", _LINEAR),
+    "qwen35moe": ("qwen3_5_moe_text", _SHARED | _LINEAR),
+    "qwen35moe_fused": ("qwen3_5_moe_text", _SHARED | _LINEAR),
+    "gpt_oss": ("gpt_oss", {}),
+    "glm4moe": ("glm4_moe", _GROUPED | {"use_qk_norm": True, "attention_bias": True}),
+    "deepseek_v2": (
+        "deepseek_v2",
+        _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek_v3": ("deepseek_v3", _LATENT | {"q_lora_rank": 32}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 8}),
+    "gemma3": (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 8, "num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4
+        | _SPARSE
+        | {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {
+            **{"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32},
+            **{"max_position_embeddings": 128, "num_key_value_heads": 4},
+        },
+    ),
+    # These need their config named.
+    "olmoe": ("olmoe", {}),
+    "smollm3": ("smollm3", {}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_positions": 64, "n_ctx": 64}),
+}
+NEED_CONFIG = ("olmoe", "smollm3", "gpt2")
+
+
+def tiny_model(name, **overrides):
+    """Its weights depend only on their names, so a sample needs no checkpoint beside it. They take
+    few values, so the samples compress well."""
+    model_type, settings = FAMILIES[name]
+    known = tiny_config(model_type).to_dict()
+    small = {key: value for key, value in _SMALL.items() if key in known}
+    config = tiny_config(model_type, **small | settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    tensors = dict(model.named_parameters())
+    tensors |= {
+        key: each
+        for key, each in model.named_buffers()
+        if key.endswith(("score_correction_bias", "scalar"))
+    }
+    for key, tensor in tensors.items():
+        places = torch.arange(tensor.numel()) + zlib.crc32(key.encode()) % 10007
+        steps = (places * places * 31 + places * 17) % 10007 % 7 - 3
+        is_scale = any(word in key for word in ("norm", "ln_", "scal"))
+        tensor.data = (steps / 16 + is_scale).view(tensor.shape)
+    return model.eval().requires_grad_(False)
+
+
+def sample(folder, name, kind="F32"):
+    path = folder / f"{name}-{kind}.gguf"
+    path.write_bytes(lzma.decompress((SAMPLES / f"{path.name}.xz").read_bytes()))
+    return path
+
+
+def rewrite(source, target, change=None, keys=None, **options):
+    """With the gguf package. `change` edits the tensors, a dict of (array, type), in place."""
+    reader, keys = gguf.GGUFReader(source), keys or {}
+    architecture = keys.pop(
+        "general.architecture", reader.fields["general.architecture"].contents()
+    )
+    writer = gguf.GGUFWriter(target, architecture, **options)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in keys:
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    tensors = {each.name: (each.data, each.tensor_type) for each in reader.tensors}
+    if change:
+        change(tensors)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def dequantize(tensors):
+    for name, (data, kind) in tensors.items():
+        tensors[name] = gguf.dequantize(data, kind), gguf.GGMLQuantizationType.F32
+
+
+def write_vocabulary(path, splitting, tokens, merges):
+    """Its first tokens are the start, the end, and one that is added but not special."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)
+    writer.add_token_list(tokens)
+    writer.add_token_types([3, 3, 4] + [1] * (len(tokens) - 3))
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
