@@ -14,8 +14,6 @@ struct Avx2 {
   static Vector splat(float value) { return _mm256_set1_ps(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
   static float sum(Vector v) { return Unpacker::sum(v); }
-  // The compiler would otherwise reorder integer sums into a tree, which spills them.
-  static void pin(Ints& v) { asm volatile("" : "+x"(v)); }
   static void store(float* target, Vector v) { _mm256_storeu_ps(target, v); }
   static Vector load(const void* source) {
     return _mm256_loadu_ps(static_cast<const float*>(source));

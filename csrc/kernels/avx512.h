@@ -7,23 +7,11 @@ namespace {
 
 typedef int32_t SixteenWords __attribute__((vector_size(64)));
 
-struct Avx512Products {
-  using Words = SixteenWords;
-  static constexpr bool is_narrow = true;
-
-  static Words pairs(Words w, Words x) {
-    return (Words)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
-  }
+struct Avx512Products : NarrowSums<SixteenWords> {
   static Words signed_pairs(Words w, Words x) {
     const __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w),
                                                  _mm512_setzero_si512(), (__m512i)x);
     return pairs((Words)_mm512_abs_epi8((__m512i)w), (Words)flipped);
-  }
-  static Words add_pairs(Words a, Words b) {
-    return (Words)_mm512_add_epi16((__m512i)a, (__m512i)b);
-  }
-  static Words widen(Words pairs) {
-    return (Words)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
   }
 };
 
@@ -36,7 +24,6 @@ struct Avx512 {
   static Vector splat(float value) { return _mm512_set1_ps(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
   static float sum(Vector v) { return _mm512_reduce_add_ps(v); }
-  static void pin(SixteenWords& v) { asm volatile("" : "+v"(v)); }
   static void store(float* target, Vector v) { _mm512_storeu_ps(target, v); }
   static Vector load(const void* source) { return _mm512_loadu_ps(source); }
   static __m256i load_halves(const void* source) {

@@ -46,6 +46,7 @@ template <class W, class Signed, class Unsigned> struct PortableProducts {
     return (Words)(low(w) * low(x) + high(w) * high(x));
   }
   static Words add_pairs(Words a, Words b) { return (Words)((Signed)a + (Signed)b); }
+  static Words add_words(Words a, Words b) { return a + b; }
   static Words widen(Words pairs) { return ((pairs & 0xffff) ^ 0x8000) - 0x8000 + (pairs >> 16); }
 };
 

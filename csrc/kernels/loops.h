@@ -85,11 +85,18 @@ inline void activate(const Gate& gate, const float* source, float* target, Index
   (gate.interleaved ? activate_every<2> : activate_every<1>)(gate, source, target, width);
 }
 
+// How a block of rows is drawn from RAM.
+enum class Fetch {
+  in_order,   // neighbouring rows, prefetched as one stream with the non-temporal hint
+  next_block, // neighbouring rows, each prefetched into L2
+  apart,      // rows that lie far apart, as streams that the processor itself follows
+};
+
 // Every row is summed in the same order whatever R and T are, so neither the split into units
 // nor the thread count changes a result.
-template <class V, Format F, bool OneStream, int R, int T>
+template <class V, Format F, Fetch How, int R, int T>
 inline void dot_block(const char* w, Index stride, Index length, const float* x, Index x_stride,
-                      float* out, Index out_stride) {
+                      float* out, Index out_stride, Index gap = 1) {
   constexpr Index per_line = kCacheLine / kSize<F>;
   typename V::Vector sums[R][T];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int t = 0; t < T; ++t) sums[r][t] = V::splat(0);
@@ -102,9 +109,9 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   for (; i + per_line <= length; i += per_line) {
     UNROLL for (int r = 0; r < R; ++r) {
       const char* line = w + r * stride + i * kSize<F>;
-      if constexpr (OneStream)
+      if constexpr (How == Fetch::in_order)
         __builtin_prefetch(w + R * stride + kLead + (i * R + r * per_line) * kSize<F>, 0, 0);
-      else __builtin_prefetch(line + R * stride, 0, 2);
+      else if constexpr (How == Fetch::next_block) __builtin_prefetch(line + R * stride, 0, 2);
       UNROLL for (Index j = 0; j < per_line; j += V::lanes) {
         add(r, i + j, load<V, F>(line + j * kSize<F>));
       }
@@ -117,7 +124,7 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
     }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int t = 0; t < T; ++t) {
-    out[t * out_stride + r] = V::sum(sums[r][t]);
+    out[t * out_stride + r * gap] = V::sum(sums[r][t]);
   }
 }
 
@@ -127,13 +134,18 @@ void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_st
   // On narrower vectors, two rows' chains of additions would be slower than the memory.
   constexpr int most = !OneStream ? 8 : T == 1 && V::lanes == kMaxLanes ? 2 : 4;
   constexpr int R = fitting >= most ? most : fitting >= 4 ? 4 : 2;
-  Index r = 0;
-  for (; r + R <= w.count; r += R)
-    dot_block<V, F, OneStream, R, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride,
-                                     out + r, out_stride);
-  for (; r < w.count; ++r)
-    dot_block<V, F, OneStream, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride,
-                                     out + r, out_stride);
+  constexpr Fetch how = !OneStream              ? Fetch::next_block
+                        : V::lanes == kMaxLanes ? Fetch::in_order
+                                                : Fetch::apart;
+  const Index blocks = w.count / R, gap = how == Fetch::apart ? blocks : 1;
+  for (Index block = 0; block < blocks; ++block) {
+    const Index r = how == Fetch::apart ? block : block * R;
+    dot_block<V, F, how, R, T>(w.data + r * w.stride, gap * w.stride, w.length, x, x_stride,
+                               out + r, out_stride, gap);
+  }
+  for (Index r = blocks * R; r < w.count; ++r)
+    dot_block<V, F, how, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
+                               out_stride);
 }
 
 template <class V, Format F, bool OneStream>

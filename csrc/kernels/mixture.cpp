@@ -9,7 +9,7 @@ namespace offload {
 namespace {
 
 constexpr Index kSummedColumns = 256;
-constexpr Index kSerialElements = 1 << 13; // not worth waking a thread for
+constexpr Index kSerialElements = 1 << 14; // not worth waking a thread for
 
 // An expert, and the tokens that chose it.
 struct Job {

@@ -15,7 +15,6 @@ struct Neon {
   static Vector splat(float value) { return vdupq_n_f32(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
   static float sum(Vector v) { return vaddvq_f32(v); }
-  static void pin(FourWords&) {}
   static void store(float* target, Vector v) { vst1q_f32(target, v); }
   static Vector load(const void* source) {
     return vreinterpretq_f32_u8(vld1q_u8(static_cast<const uint8_t*>(source)));

@@ -223,11 +223,9 @@ inline void add_group(const float* panel, const float* x,
           if constexpr (P::is_narrow) {
             const Lanes pairs = narrow_products<P, IsSigned ? 255 : 0>(w, tokens[v]);
             narrow[r][v] = word == first ? pairs : P::add_pairs(narrow[r][v], pairs);
-            V::pin(narrow[r][v]);
-            if (word == first + Run - 1) {
-              sums[r][v] = first ? sums[r][v] + P::widen(narrow[r][v]) : P::widen(narrow[r][v]);
-              V::pin(sums[r][v]);
-            }
+            if (word < first + Run - 1) continue;
+            const Lanes wide = P::widen(narrow[r][v]);
+            sums[r][v] = first ? P::add_words(sums[r][v], wide) : wide;
           } else {
             sums[r][v] = P::add_quads(word ? sums[r][v] : Lanes{}, w, tokens[v]);
           }
@@ -247,6 +245,7 @@ void byte_tile(const float* panel, const float* x, Index depth, float* out) {
   for (int row = 0; row < V::tile_rows; row += R, panel += R * kPanelStride, out += R * width) {
     for (Index chunk = 0; chunk < depth; chunk += kChunkWords) {
       ROLLED for (int group = 0; group < kChunk / Group; ++group) {
+        asm volatile("" ::: "memory"); // or `out` would be copied to the stack, and both updated
         const float *w = panel + chunk, *tokens = x + chunk * width;
         typename V::Products::Words sums[R][Vectors];
         add_group<V, words, Run, IsSigned>(w + group * words, tokens + group * words * width, sums);

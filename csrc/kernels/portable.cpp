@@ -16,7 +16,6 @@ struct Portable {
   static Vector splat(float value) { return Vector{value, value, value, value}; }
   static Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
   static float sum(Vector v) { return (v[0] + v[2]) + (v[1] + v[3]); }
-  static void pin(FourWords&) {}
   static void store(float* target, Vector v) { std::memcpy(target, &v, sizeof v); }
   static Vector load(const void* source) {
     Vector v;

@@ -10,10 +10,10 @@
 namespace offload {
 namespace {
 
-constexpr Index kTaskTokens = 256;  // a panel's depth of these stays in the L2 cache
-constexpr Index kTaskOutputs = 192; // and so do their sums
-constexpr Index kOutputStep = 48;   // a multiple of every level's lanes and tile rows
-constexpr Index kDotOutputs = 32;
+constexpr Index kTaskTokens = 256;                // a panel's depth of these stays in the L2 cache
+constexpr Index kTaskOutputs = 192;               // and so do their sums
+constexpr Index kOutputStep = 48;                 // a multiple of every level's lanes and tile rows
+constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kSerialWork = 1 << 16; // multiplications that are not worth waking a thread for
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -112,11 +112,12 @@ void Product::pack_activations() {
 }
 
 Index Product::outputs_per_task(const std::vector<Block>& blocks, int threads) const {
-  if (!tiled_) return op_.transposed ? round_up(ceil_div(op_.outputs, threads), 128) : kDotOutputs;
+  if (!tiled_ && op_.transposed) return round_up(ceil_div(op_.outputs, threads), 128);
   Index outputs = 0;
   for (const Block& block : blocks) outputs += block.rows;
   if (op_.transposed) outputs = op_.outputs;
   const Index balanced = ceil_div(outputs * token_groups_, 4 * threads);
+  if (!tiled_) return std::clamp(round_up(balanced, kDotStep), kDotStep, kDotOutputs);
   return std::clamp(round_up(balanced, kOutputStep), kOutputStep, kTaskOutputs);
 }
 

@@ -24,8 +24,8 @@ constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use dif
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
-// How weights are best drawn from RAM. AMD's cores are fastest on few rows, prefetched in address
-// order with the non-temporal hint; Intel's on eight rows at once, prefetched into L2.
+// How weights are best drawn from RAM. AMD's cores are fastest on a few long streams, each in
+// address order; Intel's on eight neighbouring rows at once. loops.h has the patterns.
 bool prefers_one_stream();
 
 // Weights as stored. `data` need not be aligned, not even to an element.

@@ -8,17 +8,37 @@
 namespace offload {
 namespace {
 
-struct Avx2Products {
-  using Words = Ints;
+// Sums are written in assembly, which the compiler keeps as it is. Of intrinsics it makes a tree,
+// or copies each result between types, and either way it runs out of registers.
+#define IN_PLACE(instruction, sum, addend)                                                         \
+  asm volatile(instruction " %1, %0, %0" : "+v"(sum) : "v"(addend))
+
+template <class W> struct NarrowSums {
+  using Words = W;
   static constexpr bool is_narrow = true;
 
-  static Ints pairs(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+  static W pairs(W w, W x) {
+    W products;
+    asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(w), "vm"(x));
+    return products;
+  }
+  static W add_pairs(W sum, W pairs) {
+    IN_PLACE("vpaddw", sum, pairs);
+    return sum;
+  }
+  static W add_words(W sum, W words) {
+    IN_PLACE("vpaddd", sum, words);
+    return sum;
+  }
+  static W widen(W pairs) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(W{} + 0x10001));
+    return pairs;
+  }
+};
+
+struct Avx2Products : NarrowSums<Ints> {
   static Ints signed_pairs(Ints w, Ints x) {
     return pairs((Ints)_mm256_abs_epi8((__m256i)w), (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
-  }
-  static Ints add_pairs(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
-  static Ints widen(Ints pairs) {
-    return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
   }
 };
 

@@ -37,7 +37,7 @@ def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
 
 
 def test_the_default_settings_include_one_that_streams():
-    outcome = invoke("bench", "--synthetic", "120MB", *QUICK, "--json")
+    outcome = python("-m", "offload", "bench", "--synthetic", "120MB", *QUICK, "--json")
     assert outcome.status == 0, outcome
     fits, streams = json.loads(outcome.out)["results"]
     assert fits["drive_bytes_per_second"] is None

@@ -115,7 +115,7 @@ DAMAGE = {
     "still downloading": lambda f: (f / "model.safetensors").rename(f / "model.safetensors.part"),
     "has no weights": lambda f: (f / "model.safetensors").unlink(),
     "architecture 'llama9'": lambda f: edit_config(f, model_type="llama9"),
-    r"quantized \(gptq\)": lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}),
+    "quantized with hqq": lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}),
     "not a usable config": lambda f: (f / "config.json").write_text("{"),
     "config.json is missing": lambda f: (f / "config.json").unlink(),
     "There is no folder": shutil.rmtree,
@@ -163,7 +163,7 @@ def test_bad_shards(sharded):
         ({"device_map": {"lm_head": "disk"}}, "device_map"),
         ({"threads": 0}, "threads must be"),
         ({"ctx_size": 5000}, "more than the 1024"),
-        ({"gguf_file": "a.gguf"}, "gguf_file"),
+        ({"gguf_file": "a.gguf"}, "a.gguf is missing"),
     ],
 )
 def test_a_bad_argument(llama, options, cause):

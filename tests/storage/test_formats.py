@@ -56,7 +56,7 @@ def test_reads_what_safetensors_writes(tmp_path):
         ({"a": entry(shape=[-2])}, 8, "valid dtype, shape"),
         ({"a": entry(shape=[2.0])}, 8, "valid dtype, shape"),
         ({"a": entry(shape=[2**40, 2**40, 0], offsets=[0, 0])}, 0, "valid dtype, shape"),
-        ({"a": entry(dtype="F8_E4M3")}, 8, "F8_E4M3"),
+        ({"a": entry(dtype="F6_E2M3")}, 8, "F6_E2M3"),
         ({"a": 1}, 0, "valid dtype, shape"),
         ([], 0, "not a JSON object"),
         (b'{"a": 1, "a": 2}', 0, "appears twice"),
