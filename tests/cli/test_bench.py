@@ -3,7 +3,7 @@ import sys
 
 import gguf
 import torch
-from support.commands import invoke
+from support.commands import invoke, python
 
 from offload.benchmarking.llama_gguf import write_gguf
 from offload.benchmarking.report import format_report
