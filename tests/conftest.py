@@ -26,6 +26,8 @@ def private_cache(tmp_path_factory):
 def quick_collections():
     """A load collects garbage, which would walk all of torch and transformers each time."""
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

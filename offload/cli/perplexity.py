@@ -25,6 +25,7 @@ def report_perplexity(
     if opening.config.is_encoder_decoder:
         raise UsageError("--perplexity needs a model that continues text, not an encoder-decoder.")
     chunks = cut_into_chunks(opening.tokenizer, text, size, most)
+    del text
     common.note(plan := opening.plan(loads_next=True))
 
     def show(so_far: Perplexity) -> None:

@@ -1,6 +1,7 @@
 """Users' text, from a file, from standard input or from an argument."""
 
 import codecs
+import re
 from typing import BinaryIO
 
 from offload.base.errors import UsageError
@@ -19,6 +20,6 @@ def read_text(stream: BinaryIO, name: str) -> str:
 
 
 def valid_text(text: str, name: str = "The prompt") -> str:
-    if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text):
+    if "\0" in text or re.search("[\ud800-\udfff]", text):
         raise UsageError(f"{name} is not UTF-8 text. Save or convert it as UTF-8.")
     return text.removeprefix("\ufeff")

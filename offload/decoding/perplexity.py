@@ -1,17 +1,22 @@
 """How well a model predicts a text, measured as llama.cpp's llama-perplexity does."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy
 import torch
+from torch.nn.functional import cross_entropy
 
-from offload.base.errors import UsageError
+from offload.base.errors import BudgetError, UsageError
 from offload.decoding.timing import without_gradients
 
 _SCORED_AT_ONCE = 8  # rows of logits, whose float32 copy is outside the model's own claim
+_WINDOW, _OVERLAP = 2**16, 2**10  # characters
 
 
 @dataclass(frozen=True)
@@ -23,39 +28,70 @@ class Perplexity:
     chunk_tokens: int
 
 
-def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> list[list[int]]:
+def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> torch.Tensor:
     """Whole ones only. If the tokenizer starts a text with a token, each starts with it."""
-    ids = tokenizer(text, verbose=False, split_special_tokens=True)["input_ids"]
     start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
+    stream = itertools.chain(start, _token_ids(tokenizer, text))
+    ids = numpy.fromiter(itertools.islice(stream, most and most * size), numpy.int32)
     if len(ids) < size:
         raise UsageError(
             f"The text has {len(ids)} tokens, and a chunk takes {size}. Use a longer one, or lower "
             "--prompt-tokens."
         )
-    firsts = range(0, len(ids) - size + 1, size)[:most]
-    return [start + ids[first + len(start) : first + size] for first in firsts]
+    chunks = ids[: len(ids) // size * size].reshape(-1, size)
+    chunks[:, : len(start)] = start
+    return torch.from_numpy(chunks)
+
+
+def _token_ids(tokenizer: Any, text: str) -> Iterator[int]:
+    """In windows that overlap: a tokenizer takes 200 bytes for each character of its input."""
+    encode = partial(tokenizer, verbose=False, split_special_tokens=True, add_special_tokens=False)
+    if not tokenizer.is_fast:
+        yield from encode(text)["input_ids"]
+        return
+    for start in range(0, len(text), _WINDOW):
+        lead = min(start, _OVERLAP)
+        found = encode(text[start - lead : start + _WINDOW + _OVERLAP], return_offsets_mapping=True)
+        for token, (offset, _) in zip(found["input_ids"], found["offset_mapping"], strict=True):
+            if lead <= offset < lead + _WINDOW:
+                yield token
 
 
 def measure_perplexity(
-    model: Any, chunks: list[list[int]], on_chunk: Callable[[Perplexity], object]
+    model: Any, chunks: torch.Tensor, on_chunk: Callable[[Perplexity], object]
 ) -> Perplexity:
     """Only the second half of a chunk is scored, so that every token has some context."""
-    size, losses = len(chunks[0]), list[float]()
-    kept = size - size // 2
-    can_keep = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+    size, total, squares = chunks.shape[1], 0.0, 0.0
+    scored = rows = size - size // 2 - 1
     for done, chunk in enumerate(chunks, 1):
-        ids = torch.tensor([chunk], device=model.device)
-        with without_gradients(model):
-            logits = model(ids, **{"logits_to_keep": kept} if can_keep else {}).logits[0, -kept:-1]
-            pairs = logits.split(_SCORED_AT_ONCE), ids[0, 1 - kept :].split(_SCORED_AT_ONCE)
-            for rows, wanted in zip(*pairs, strict=True):
-                loss = torch.nn.functional.cross_entropy(rows.float(), wanted, reduction="none")
-                losses += loss.tolist()
-        del logits, pairs, rows
-        spread, mean = torch.std_mean(torch.tensor(losses, dtype=torch.float64, device="cpu"))
-        value = mean.exp().item()
-        result = Perplexity(
-            value, value * spread.item() / math.sqrt(len(losses)), len(losses), done, size
-        )
+        ids, end = chunk.to(model.device, torch.int64), size - scored
+        while end < size:
+            count = min(rows, size - end)
+            try:
+                losses = _losses(model, ids[: end + count], count)
+            except BudgetError:  # the logits do not fit, so fewer are made in each pass
+                if rows <= _SCORED_AT_ONCE:
+                    raise
+                rows = -(-rows // 2)
+                continue
+            total, end = total + sum(losses), end + count
+            squares += sum(loss * loss for loss in losses)
+        count = done * scored
+        mean = total / count
+        error = math.sqrt(max(0, squares / count - mean**2) / (count - 1))
+        result = Perplexity(math.exp(mean), math.exp(mean) * error, count, done, size)
         on_chunk(result)
     return result
+
+
+def _losses(model: Any, ids: torch.Tensor, count: int) -> list[float]:
+    """Of the last tokens."""
+    can_keep = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+    with without_gradients(model):
+        logits = model(ids[None, :-1], **{"logits_to_keep": count} if can_keep else {}).logits
+        pairs = logits[0, -count:].split(_SCORED_AT_ONCE), ids[-count:].split(_SCORED_AT_ONCE)
+        return [
+            loss
+            for rows, wanted in zip(*pairs, strict=True)
+            for loss in cross_entropy(rows.float(), wanted, reduction="none").tolist()
+        ]

@@ -12,17 +12,19 @@ from offload.base.device import CPU
 from offload.base.encodings import Packing
 from offload.base.errors import CheckpointError, OffloadError
 from offload.base.native import bytes_at
+from offload.base.notices import say_once
 from offload.kernels.quantizing import pack
 from offload.models.expert_survey import find_expert_modules
 from offload.models.footprint import output_head
 from offload.models.handle import Handle
 from offload.models.quantization import Quantization
 from offload.models.rearranged import stacked
-from offload.models.survey import is_worth_tiering, replace_tensors
+from offload.models.survey import replace_tensors
 from offload.storage import quantized_cache
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile, StoredTensor
 
+_LEAST_ELEMENTS = 2048
 _SLICE_ELEMENTS = 2**17
 _BAND_ELEMENTS = 2**20  # of a matrix that is stored by input, for each pass over it
 
@@ -44,6 +46,7 @@ class Quantizer:
     def apply(self, model: Any, checkpoint: Checkpoint, has_data: bool) -> None:
         """Without data, nothing is written."""
         if not (targets := self._targets(model)):
+            say_once(f"{self._quantization.name} would shrink no weight, so they stay as stored.")
             return
         entry = self._entry(model, checkpoint, targets)
         if (opened := entry.open()) is None:
@@ -73,7 +76,7 @@ class Quantizer:
                     continue
                 seen.add(id(parameter))
                 is_stored = isinstance(parameter, Handle) and parameter.contents.weight is not None
-                if is_skipped or not (is_stored and is_worth_tiering(parameter)):
+                if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
                     continue
                 is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
                 by_output = parameter.transpose(-1, -2) if is_turned else parameter

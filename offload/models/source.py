@@ -1,5 +1,6 @@
 """Where a model comes from: a transformers checkpoint, or a GGUF file."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -7,19 +8,25 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
-from offload.base.errors import CheckpointError, OffloadError, first_line
+from offload.base.errors import CheckpointError, OffloadError, UsageError, first_line
 from offload.base.notices import say_once
 from offload.models import architecture
 from offload.models.gguf.config import config_of, vocabulary_settings
 from offload.models.gguf.families import FAMILIES, Family
 from offload.models.gguf.metadata import Metadata
 from offload.models.gguf.tensors import Wanted, make_handles, match_tensors
-from offload.models.gguf.tokenizer import generation_config_of, tokenizer_of
+from offload.models.gguf.tokenizer import (
+    generation_config_of,
+    is_splitting_unstated,
+    tokenizer_of,
+)
 from offload.models.options import Options
 from offload.models.rearranged import handle_of
 from offload.models.skeleton import quiet_transformers
 from offload.models.store import Store
+from offload.storage.assembly import Assembly
 from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
 from offload.storage.folder import Folder
 from offload.storage.gguf_files import choose_gguf, read_gguf
@@ -87,6 +94,8 @@ class Source(ABC):
 def open_source(model: str | os.PathLike[str], options: Options) -> Source:
     folder, filename, gguf, tag = locate(model, options.hub)
     gguf = options.gguf_file or gguf
+    if tag and (gguf or filename):
+        raise UsageError(f"{gguf or filename} is one file, so there is no :{tag} to choose.")
     if not (gguf or filename) and (tag or not folder.find(options.filenames)):
         gguf = choose_gguf(folder, tag)
     return (
@@ -110,13 +119,27 @@ class TransformersSource(Source):
         self._read()
 
     def handles(self, store: Store) -> dict[str, torch.Tensor]:
-        return {key: handle_of(store, tensor) for key, tensor in self.checkpoint.tensors.items()}
+        handles: dict[str, torch.Tensor] = {}
+        for key, tensor in self.checkpoint.tensors.items():
+            is_packed = isinstance(tensor.extent.file, Assembly)
+            handle = handle_of(store, tensor)
+            handles[key] = handle.t() if is_packed and key.endswith(self._by_input) else handle
+        return handles
 
     def tokenizer(self) -> Any:
         return self._tokenizer_in(self.folder)
 
     def generation_config(self) -> Any:
         return architecture.read_generation_config(self.folder)
+
+    @cached_property
+    def _by_input(self) -> tuple[str, ...]:
+        """The weights of GPT-2's Conv1D layers, which quantizers store as nn.Linear's."""
+        if not hasattr(inspect.getmodule(self.model_class), "Conv1D"):
+            return ()
+        with torch.device("meta"), quiet_transformers():
+            modules = self.model_class(self.config).base_model.named_modules()
+        return tuple(f"{path}.weight" for path, each in modules if isinstance(each, Conv1D))
 
     def _read(self) -> None:
         checkpoint = read_checkpoint(self.folder, self._filenames)
@@ -161,6 +184,13 @@ class GgufSource(Source):
         return make_handles(self._wanted, self._changes, self.config, store)
 
     def tokenizer(self) -> Any:
+        if is_splitting_unstated(self._metadata):
+            if self._base:
+                return self._tokenizer_in(self._base)
+            say_once(
+                f"{self._metadata.name} does not say how its text is split, so its answers may be "
+                "worse. Name the model that it was made from with config= (--config)."
+            )
         try:
             return self._explained("tokenizer", tokenizer_of)
         except CheckpointError:

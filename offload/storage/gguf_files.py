@@ -11,7 +11,8 @@ from offload.storage.folder import Folder
 from offload.storage.gguf_format import read_header
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^imatrix|^mtp-", re.IGNORECASE)
+_TYPE = re.compile(r"(?<![a-z])(i?q\d|b?f16|f32)", re.IGNORECASE)
 _MOST_LISTED = 60
 
 
@@ -19,10 +20,10 @@ def choose_gguf(folder: Folder, tag: str | None) -> str | None:
     """`tag` is llama.cpp's, as in repository:Q4_K_M. None if there is neither it nor a GGUF."""
     sizes: Counter[str] = Counter()
     for name, size in sorted(folder.list_files(".gguf").items()):
-        if not _COMPANION.search(PurePosixPath(name).name):
+        if not _is_companion(PurePosixPath(name).name):
             sizes[_SPLIT.sub(r"-00001-of-\2", name)] += size
     if tag:
-        pattern = re.compile(rf"(^|[-./]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
+        pattern = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
         # Of Q4_K_M and UD-Q4_K_M, the plain one.
         if matching := sorted(filter(pattern.search, sizes), key=len):
             return matching[0]
@@ -62,6 +63,11 @@ def read_gguf(folder: Folder, filename: str) -> Checkpoint:
     if {found, len(tensors)} != {_as_count(metadata.get("split.tensors.count"), found)}:
         raise CheckpointError(f"The splits of {files[0].name} do not belong together.")
     return Checkpoint(folder, files, tensors, metadata)
+
+
+def _is_companion(name: str) -> bool:
+    """A model that was quantized with an importance matrix may say so, beside its type."""
+    return bool(_COMPANION.search(name) or ("imatrix" in name.lower() and not _TYPE.search(name)))
 
 
 def _as_count(value: object, default: int) -> int:

@@ -5,6 +5,11 @@ import pytest
 import torch
 import transformers
 from support.commands import invoke
+from support.gguf_models import sample
+from support.tiny import token_ids, write_tiny
+
+import offload
+from offload.decoding import perplexity
 
 TEXT = "The keeper wrote down the wind, and the café's </s> prices.\nThen she slept. " * 3
 
@@ -22,15 +27,39 @@ def measure(model, path, *flags):
 
 
 def test_it_is_the_loss_of_each_chunks_second_half(llama, reference, text):
-    ids = transformers.AutoTokenizer.from_pretrained(llama)(TEXT, split_special_tokens=True).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(llama)(
+        TEXT, split_special_tokens=True
+    ).input_ids
     chunks = torch.tensor(ids[:192]).view(3, 64)
     labels = chunks.masked_fill(torch.arange(64) <= 32, -100)
     result = measure(llama, text, "--dtype", "float32")
     assert (result["chunks"], result["scored_tokens"]) == (3, 93)
-    assert result["perplexity"] == pytest.approx(math.exp(reference(chunks, labels=labels).loss), 1e-5)
+    assert result["perplexity"] == pytest.approx(
+        math.exp(reference(chunks, labels=labels).loss), 1e-5
+    )
     quantized = measure(llama, text, "--quantize", "q4_k")
     assert quantized["formats"]
     assert 0 < abs(quantized["perplexity"] / result["perplexity"] - 1) < 0.05
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3"])
+def test_windows_of_text_give_the_ids_of_the_whole(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(perplexity, "_WINDOW", 37)
+    monkeypatch.setattr(perplexity, "_OVERLAP", 20)
+    tokenizer, text = offload.load_tokenizer(sample(tmp_path, name)), TEXT + "中文 the License " * 9
+    ids = tokenizer(text, split_special_tokens=True).input_ids
+    assert perplexity.cut_into_chunks(tokenizer, text, len(ids), None).tolist() == [ids]
+
+
+def test_the_least_budget_scores_a_few_tokens_at_a_time(tmp_path):
+    write_tiny(tmp_path, vocab_size=40000)
+    chunks, options = token_ids(1, 512), {"ctx_size": 512, "dtype": torch.float32}
+    least = offload.plan(tmp_path, **options).least_budget_bytes
+    small, large = (
+        perplexity.measure_perplexity(offload.load(tmp_path, ram=ram, **options), chunks, id)
+        for ram in (least, None)
+    )
+    assert small.perplexity == pytest.approx(large.perplexity, 1e-5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

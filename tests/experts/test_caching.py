@@ -4,11 +4,13 @@ import copy
 import gc
 import random
 import runpy
+import shutil
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.commands import invoke
 from support.interrupts import interrupt_at
 from support.mixtures import write_mixture
@@ -78,6 +80,30 @@ def test_any_routing_under_a_changing_budget(slots, mixture, seed):
         ids = token_ids(1, rng.choice([1, 1, 1, 9]), step)
         assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
     assert offload.stats(model).experts.prefetches > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_path, seed):
+    rng, (folder, reference) = random.Random(seed), mixture
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    wide = f"layers.{seed}.mlp.experts"
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        {k: v.float() if wide in k else v for k, v in tensors.items()},
+        tmp_path / "model.safetensors",
+    )
+    slots(24)
+    model = offload.load(tmp_path, **FLOAT32)
+    runtime = runtimes_of(model)[0]
+    experts = [expert for layer in runtime._layers for expert in layer.experts]
+    assert all(expert.is_ready for expert in experts)
+    assert runtime.mixture.held_bytes < 0.75 * 24 * max(expert.size for expert in experts)
+    for step in range(25):
+        if rng.random() < 0.4:
+            slots(rng.choice([0, 2, 3, 4, 9, 24]))
+            runtime._governor.run(runtime._governor.rebalance)
+        ids = token_ids(1, rng.choice([1, 1, 1, 9]), step)
+        assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
 
 
 def test_wrong_guesses_change_nothing_and_soon_stop(monkeypatch, slots, mixture):

@@ -1,8 +1,19 @@
 """Files that llama.cpp wrote, against the transformers models that they were made from."""
 
+import numpy
 import pytest
 import torch
-from support.gguf_models import FAMILIES, NEED_CONFIG, dequantize, rewrite, sample, tiny_model
+from support.gguf_models import (
+    FAMILIES,
+    NEED_CONFIG,
+    SAMPLES,
+    VARIANTS,
+    dequantize,
+    rewrite,
+    sample,
+    tiny_model,
+    variant,
+)
 from support.tiny import relative_error, token_ids
 
 import offload
@@ -35,3 +46,26 @@ def test_each_family(name, tmp_path, streaming, slots, caplog):
     has_experts = any("experts.down_proj" in key for key in reference.state_dict())
     assert bool(offload.stats(packed).experts) == has_experts
     assert not [each for each in caplog.records if each.name == "offload"]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_logits_are_llama_cpps(name, tmp_path):
+    recorded = torch.from_numpy(numpy.load(SAMPLES / "logits.npz")[name])
+    logits = offload.load(variant(tmp_path, name), **FLOAT32)(token_ids(1, 40)).logits
+    # llama.cpp rounds the ends of YaRN's ramp, which gpt-oss's own code does not.
+    assert relative_error(logits[0, -1], recorded) < (2e-2 if name == "gpt_oss" else 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("deepseek_v2", "deepseek2.expert_weights_norm", True),
+        ("deepseek_v2", "deepseek2.expert_gating_func", 2),
+        ("deepseek_v3", "deepseek2.attention.temperature_scale", 0.1),
+        ("granite", "granite.rope.scaling.finetuned", False),
+    ],
+)
+def test_a_setting_that_transformers_lacks_is_refused(name, key, value, tmp_path):
+    path = rewrite(sample(tmp_path, name), tmp_path / "other.gguf", keys={key: value})
+    with pytest.raises(offload.CheckpointError, match=f"cannot follow its {key.partition('.')[2]}"):
+        offload.plan(path)

@@ -57,6 +57,11 @@ def test_every_way_of_naming_it(path, tmp_path):
     sample(folder, "qwen3moe")
     assert torch.equal(logits(f"{folder}:q4_k_m"), expected)
     assert torch.equal(logits(folder, gguf_file=path.name), expected)
+    with pytest.raises(offload.OffloadError, match="is one file"):
+        offload.plan(f"{path}:F32")
+    (folder / "imatrix_Q4_K_M.gguf").write_bytes(b"")
+    path = path.rename(folder / "model_Q4_K_M-imatrix.gguf")
+    assert torch.equal(logits(f"{folder}:Q4_K_M"), expected)
     assert torch.equal(logits(path.rename(folder / "sha256-0123")), expected)
 
 
@@ -192,6 +197,7 @@ def shorten(tensors):
         ({"qwen3moe.embedding_length": "wide"}, None, "does not describe a usable model"),
         ({"qwen3moe.block_count": 10**9}, None, "claims 1000000000 layers"),
         ({"qwen3moe.expert_count": 10**9}, None, "passes the limit"),
+        ({"qwen3moe.attention.causal": False}, None, "cannot follow its attention.causal"),
         ({}, add_a_scale, "attn_q.scale.*no place"),
         ({}, shorten, "gate_up_proj with the shape"),
         (

@@ -40,6 +40,12 @@ def test_it_survives_saving(name, tmp_path):
     assert saved.apply_chat_template(turn, tokenize=False) == "[user]Hi[assistant]"
 
 
+def test_a_file_that_does_not_say_how_to_split(tmp_path, caplog):
+    keys = {"tokenizer.ggml.pre": None}
+    offload.load_tokenizer(rewrite(sample(tmp_path, "qwen3"), tmp_path / "old.gguf", keys=keys))
+    assert "does not say how its text is split" in caplog.text
+
+
 def test_an_unknown_kind_is_refused_or_taken_from_the_base_model(tmp_path):
     path = rewrite(
         sample(tmp_path, "qwen3"), tmp_path / "new.gguf", keys={"tokenizer.ggml.pre": "novel"}

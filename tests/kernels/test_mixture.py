@@ -2,12 +2,15 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from support.blocks import by_gguf, random_rows
 from support.tiny import relative_error
 from torch.nn import functional
 
+from offload.base.encodings import PACKINGS
 from offload.kernels.gate import Gate, recognise
 from offload.kernels.levels import available_levels, choose_level
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
@@ -100,3 +103,24 @@ def test_extreme_values_pass_through_the_gate(level):
         level, ExpertShape(matrix, matrix, None, Gate(False)), routing, [locate(0, [block] * 2)]
     )
     torch.testing.assert_close(sums.float(), functional.silu(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_packed_experts_whose_two_types_differ(level, tokens):
+    rng, first, second = random.Random(0), PACKINGS["Q4_K"], PACKINGS["Q6_K"]
+    up, down = random_rows(first, 3 * 512, 256).chunk(3), random_rows(second, 3 * 256, 256).chunk(3)
+    x = torch.randn(tokens, 256, generator=torch.Generator().manual_seed(0)) / 50
+    expected = sum(
+        GATES[0][0](x @ by_gguf(first, one).t()) @ by_gguf(second, other).t()
+        for one, other in zip(up, down, strict=True)
+    )
+    shape = ExpertShape(
+        Matrix(first, 256, 512, False), Matrix(second, 256, 256, False), None, Gate(True)
+    )
+    experts = [locate(n, [blocks(up[n], rng), blocks(down[n], rng)]) for n in range(3)]
+    for rounds, least, most in ((False, 0, 1e-5), (True, 1e-4, 0.03)):
+        chosen, sums = torch.arange(3).repeat(tokens, 1), torch.zeros(tokens, 256).double()
+        routing = Routing(x, chosen, torch.ones(tokens, 3), sums)
+        run_experts(replace(level, rounds=rounds), shape, routing, experts)
+        assert least <= relative_error(sums, expected) < most

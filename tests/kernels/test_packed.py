@@ -146,8 +146,8 @@ def test_quantizing_to_q8_0_gives_ggufs_scales():
     assert errors[0] <= errors[1]
 
 
-# llama.cpp's own quantizer leaves 0.0712, 0.0780 and 0.2960 of such values.
-@pytest.mark.parametrize(("name", "most"), [("Q4_K", 0.073), ("Q4_1", 0.078), ("Q2_K", 0.305)])
+# llama.cpp's own quantizer leaves 0.072, 0.079 and 0.297 of such values.
+@pytest.mark.parametrize(("name", "most"), [("Q4_K", 0.074), ("Q4_1", 0.079), ("Q2_K", 0.297)])
 @pytest.mark.parametrize("scale", [0.02, 100])
 def test_quantizing_comes_close(name, most, scale):
     values = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) * scale

@@ -23,11 +23,9 @@ FLOAT32 = {"dtype": torch.float32}
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    shared = Path(os.environ["OFFLOAD_CACHE"])
-    shutil.copytree(shared, tmp_path / "cache", ignore=shutil.ignore_patterns("quantized"))
-    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "quantized"
+def cache():
+    quantized_cache.clear()
+    return Path(os.environ["OFFLOAD_CACHE"], "quantized")
 
 
 def forbid_packing(monkeypatch):
@@ -173,7 +171,6 @@ def test_nothing_is_trusted_after_a_kill_or_damage(llama):
 
 
 def test_an_entry_of_version_1_opens(cache):
-    cache.mkdir()
     entry = quantized_cache.Entry("model", "q8_0", "identity", "state")
     assert entry.path.name == "2a800e51bea3c0b4ce912f4d.safetensors"
     shutil.copy(Path(__file__).with_name("quantized-version-1.safetensors"), entry.path)

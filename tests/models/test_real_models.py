@@ -65,16 +65,16 @@ import sys, torch, offload
 from transformers import LlamaForCausalLM
 from offload.memory.system import peak_process_bytes, process_bytes
 load, before = offload.load, process_bytes()
-model = load(sys.argv[1], ram=int(sys.argv[2]))
+model = load(sys.argv[1], ram=int(sys.argv[2]), quantize=sys.argv[5] or None)
 model.generate(torch.randint(9, 999, (1, int(sys.argv[3]))), max_new_tokens=6, do_sample=True)
 model.save_pretrained(sys.argv[4])
 print(peak_process_bytes() - before)
 """
 
 
-@pytest.mark.parametrize(("budget", "tokens"), [(90e6, 20), (200e6, 2000)])
-def test_the_budget_bounds_what_the_model_adds(from_hub, tmp_path, budget, tokens):
-    outcome = python("-c", MEASURE, from_hub(SMALL), int(budget), tokens, tmp_path)
+@pytest.mark.parametrize(("budget", "tokens", "quantize"), [(90e6, 20, "q8_0"), (200e6, 2000, "")])
+def test_the_budget_bounds_what_the_model_adds(from_hub, tmp_path, budget, tokens, quantize):
+    outcome = python("-c", MEASURE, from_hub(SMALL), int(budget), tokens, tmp_path, quantize)
     (tmp_path / "model.safetensors").unlink(missing_ok=True)
     assert outcome.status == 0, outcome.err
     assert 0.7 * budget < int(outcome.out) <= budget

@@ -42,6 +42,10 @@ METHODS = {
         GPTQ | {"group_size": 32, "desc_act": True},
         grouped("gptq", 32, True),
     ),
+    "gptq, reordered without saying so": lambda: (
+        GPTQ | {"group_size": 32},
+        grouped("gptq", 32, True),
+    ),
     "awq": lambda: (AWQ | {"group_size": 64}, grouped("awq", 64)),
 }
 
@@ -118,16 +122,27 @@ def test_fp8_as_transformers_decodes_it(sparse, tmp_path):
     compare(tmp_path / "packed", reference.cpu().requires_grad_(False))
 
 
-def test_a_checkpoint_that_transformers_and_bitsandbytes_saved(llama, tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_checkpoint_that_transformers_and_bitsandbytes_saved(model_type, tmp_path):
+    write_tiny(
+        tmp_path / "plain",
+        model_type,
+        **{"intermediate_size": 128} if model_type == "llama" else {},
+    )
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        llama, quantization_config=config, device_map="cpu", **FLOAT32
+        tmp_path / "plain", quantization_config=config, device_map="cpu", **FLOAT32
     )
     theirs.save_pretrained(tmp_path)
     theirs.config.dtype = torch.float32  # saving has made it a string
-    compare(tmp_path, theirs.dequantize().requires_grad_(False))
+    reference, ids = theirs.dequantize().requires_grad_(False), token_ids()
+    if model_type == "llama":
+        compare(tmp_path, reference)
+    assert (
+        relative_error(offload.load(tmp_path, **FLOAT32)(ids).logits, reference(ids).logits) < 2e-5
+    )
 
 
 def test_saving_writes_plain_weights(dense, tmp_path):
@@ -135,6 +150,15 @@ def test_saving_writes_plain_weights(dense, tmp_path):
     offload.load(tmp_path / "packed", **FLOAT32).save_pretrained(tmp_path / "saved")
     saved, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), token_ids()
     assert relative_error(saved(ids).logits, reference(ids).logits) < 1e-6
+
+
+def test_scales_of_activations_are_not_dropped(dense, tmp_path):
+    quantize_folder(dense, folder := tmp_path / "packed", *METHODS["awq"]())
+    tensors = load_file(path := folder / "model.safetensors")
+    path.unlink()
+    save_file(tensors | {"model.layers.0.mlp.act.scales": torch.rand(416)}, path)
+    with pytest.raises(offload.CheckpointError, match="also scales activations"):
+        offload.plan(folder)
 
 
 def edit_config(folder, settings):

@@ -114,6 +114,28 @@ FAMILIES = {
 NEED_CONFIG = ("olmoe", "smollm3", "gpt2")
 
 
+# What llama.cpp's logits are recorded for: a sample, and changes to its keys.
+VARIANTS = {name: (name, {}) for name in FAMILIES if name not in (*NEED_CONFIG, "deepseek_v2")} | {
+    "deepseek_v3": ("deepseek_v3", {"deepseek2.expert_gating_func": 2}),
+    "yarn's unread key": ("qwen2", {"qwen2.rope.scaling.yarn_attn_factor": 0.5}),
+    "yarn, scaled": ("qwen2", {"qwen2.rope.scaling.attn_factor": 0.5}),
+    **{
+        kind: (name, {"general.architecture": kind, f"{kind}.rope.dimension_sections": sections})
+        for kind, name, sections in (
+            ("qwen2vl", "qwen2", [2, 1, 1, 0]),
+            ("qwen3vl", "qwen3", [4, 2, 2, 0]),
+            ("qwen3vlmoe", "qwen3moe", [2, 1, 1, 0]),
+        )
+    },
+}
+
+
+def variant(folder, name):
+    source, keys = VARIANTS[name]
+    path = sample(folder, source)
+    return rewrite(path, folder / "variant.gguf", keys=keys) if keys else path
+
+
 def tiny_model(name, **overrides):
     """Its weights depend only on their names, so a sample needs no checkpoint beside it. They take
     few values, so the samples compress well."""
@@ -145,15 +167,18 @@ def sample(folder, name, kind="F32"):
 def rewrite(source, target, change=None, keys=None, **options):
     """With the gguf package. `change` edits the tensors, a dict of (array, type), in place."""
     reader, keys = gguf.GGUFReader(source), keys or {}
-    architecture = keys.pop(
-        "general.architecture", reader.fields["general.architecture"].contents()
-    )
+    before = reader.fields["general.architecture"].contents()
+    keys = dict(keys)
+    architecture = keys.pop("general.architecture", before)
     writer = gguf.GGUFWriter(target, architecture, **options)
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")) and key not in keys:
+            key = architecture + key[len(before) :] if key.startswith(f"{before}.") else key
             writer.add_key_value(key, field.contents(), *field.types[:2])
     for key, value in keys.items():
-        if value is not None:
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     tensors = {each.name: (each.data, each.tensor_type) for each in reader.tensors}
     if change:

@@ -61,6 +61,8 @@ def four_bit(**options):
     def convert(key, weight):
         codes, state = quantize_4bit(weight, **options)
         extra = {f"{key}.{name}": each for name, each in state.as_dict(packed=True).items()}
+        # Its AVX-512 kernel takes the wrong scales where blocks cross rows.
+        state.shape = (weight.numel(),)
         return {key: codes, **extra}, dequantize_4bit(codes, state).view(weight.shape)
 
     return convert

@@ -8,14 +8,20 @@ from typing import Any
 import transformers
 
 from offload.base.errors import CheckpointError, OffloadError, first_line
-from offload.models.gguf.families import COMMON, FAMILIES, UNLISTED_SETTINGS, Family, Setting
+from offload.models.gguf.families import (
+    COMMON,
+    FAMILIES,
+    FIXED_KEYS,
+    UNLISTED_SETTINGS,
+    Family,
+    Setting,
+)
 from offload.models.gguf.metadata import Metadata
 
 _MOST_SIZE = 2**24  # of any count or width in a config
 _STOPPED = 1e20  # a rotary factor that stands for no rotation
 _YARN: dict[str, Setting] = {
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
@@ -40,6 +46,9 @@ def config_of(metadata: Metadata) -> Any:
         model_type = (
             family.model_type(metadata) if callable(family.model_type) else family.model_type
         )
+        for key, fixed in {"attention.causal": True, **FIXED_KEYS.get(model_type, {})}.items():
+            if (value := metadata.get(key, fixed)) != fixed:
+                raise ValueError(f"transformers' {model_type} cannot follow its {key} of {value}")
         config_class = transformers.CONFIG_MAPPING[model_type]
         known_names = {each.name for each in dataclasses.fields(config_class)}
         known_names |= {*UNLISTED_SETTINGS, *config_class.attribute_map}
@@ -102,7 +111,12 @@ def _rope(metadata: Metadata, family: Family) -> dict[str, Any]:
     elif kind not in (None, "none", "linear"):
         raise ValueError(f"its rotary scaling is {kind!r}")
     own = _resolve(metadata, family.rope)
-    return rope | {name: value for name, value in own.items() if value is not None}
+    rope |= {name: value for name, value in own.items() if value is not None}
+    # llama.cpp applies this key on top of YaRN's own scale, and never reads yarn_attn_factor.
+    if kind == "yarn" and (extra := metadata.get("rope.scaling.attn_factor")):
+        usual = 1 if "mscale" in rope else 1 + 0.1 * math.log(max(1, factor))
+        rope["attention_factor"] = usual * extra
+    return rope
 
 
 def _slowed(factors: list[float], base: float, context: int) -> dict[str, Any]:

@@ -135,6 +135,9 @@ _GRANITE = Family(
     Change.ROTARY_PAIRS,
 )
 _GEMMA = Family("gemma", changes=Change.NORMS_PLUS_ONE)
+_QWEN3_MOE = Family(
+    "qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": _dense_layers}
+)
 _QWEN35 = Family(
     "qwen3_5_text",
     {
@@ -164,17 +167,16 @@ FAMILIES = {
     ),
     "granite": _GRANITE,
     "granitemoe": _GRANITE.adding("granitemoe", **_EXPERTS),
-    "qwen2": Family("qwen2"),
+    **dict.fromkeys(("qwen2", "qwen2vl"), Family("qwen2")),
     "qwen2moe": Family(
         "qwen2_moe",
         _QWEN_EXPERTS
         | _SHARED_EXPERT
         | {"norm_topk_prob": False, "mlp_only_layers": _dense_layers},
     ),
-    "qwen3": Family("qwen3"),
-    "qwen3moe": Family(
-        "qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": _dense_layers}
-    ),
+    # On text alone, the vision models' three rotary axes are one.
+    **dict.fromkeys(("qwen3", "qwen3vl"), Family("qwen3")),
+    **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), _QWEN3_MOE),
     "qwen3next": Family(
         "qwen3_next",
         {**_QWEN35.settings, **_QWEN_EXPERTS, **_SHARED_EXPERT, "norm_topk_prob": True},
@@ -269,6 +271,15 @@ FAMILIES = {
     # Of these, only what the converter changes is known.
     **dict.fromkeys(("arcee", "olmo", "smollm3"), Family(None, changes=Change.ROTARY_PAIRS)),
     **dict.fromkeys(("gpt2", "olmo2", "olmoe", "seed_oss", "starcoder2"), Family(None)),
+}
+
+# By model type: keys that change llama.cpp's answers, and the one value that transformers has.
+_SOFTMAX, _SIGMOID = {"expert_gating_func": 1}, {"expert_gating_func": 2}
+FIXED_KEYS: dict[str, Mapping[str, object]] = {
+    "deepseek_v2": {**_SOFTMAX, "attention.temperature_scale": 0, "expert_weights_norm": False},
+    "deepseek_v3": {**_SIGMOID, "attention.temperature_scale": 0},
+    "glm4_moe": _SIGMOID,
+    **dict.fromkeys(("granite", "granitemoe"), {"rope.scaling.finetuned": True}),  # noqa: RUF024
 }
 
 # Config classes take these without listing them.

@@ -37,6 +37,11 @@ class Wanted(NamedTuple):
 def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
     """`model` is on the meta device. A tensor that it has no place for is an error."""
     stored, own = dict(metadata.tensors), model.state_dict()
+    if "blk.0.ffn_down.0.weight" in stored:
+        raise CheckpointError(
+            f"{metadata.name} has a tensor for each expert, as llama.cpp wrote them until 2024. "
+            "Use a newer GGUF of the model."
+        )
     shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
     other_names = _other_names(metadata)
     candidates = {name: [*_names_for(name), *other_names(name)] for name in own}

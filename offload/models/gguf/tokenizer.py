@@ -1,6 +1,7 @@
 """A tokenizer from a GGUF file's vocabulary, which gives the ids that llama.cpp gives."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -61,6 +62,11 @@ def tokenizer_of(metadata: Metadata) -> Any:
     return wrapped
 
 
+def is_splitting_unstated(metadata: Metadata) -> bool:
+    """Files from before 2024's converter do not say how their text is split."""
+    return metadata.get("tokenizer.ggml.model") == "gpt2" and not metadata.get("tokenizer.ggml.pre")
+
+
 def generation_config_of(metadata: Metadata, config: Any) -> Any:
     tokens, kinds = _tokens(metadata), metadata.get("tokenizer.ggml.token_type", ())
     own = {token: index for index, token in enumerate(tokens) if token in _END_TOKENS}
@@ -109,18 +115,24 @@ def _byte_level(tokenizer: Tokenizer, metadata: Metadata, vocabulary: dict[str, 
 
 def _listed_merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     pairs = (merge.partition(" ")[::2] for merge in metadata["tokenizer.ggml.merges"])
-    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+    return _known(pairs, vocabulary)
 
 
 def _scored_merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """Of all neighbours, those that make the token with the best score are joined first."""
     scores = metadata.get("tokenizer.ggml.scores") or [0] * len(_tokens(metadata))
-    return [
+    pairs = (
         (token[:cut], token[cut:])
         for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
         for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
+    )
+    return _known(pairs, vocabulary)
+
+
+def _known(pairs: Iterable[tuple[str, str]], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """In the vocabulary's own strings: half a million more would raise the process's peak."""
+    own = {token: token for token in vocabulary}
+    return [(own[a], own[b]) for a, b in pairs if a in own and b in own and a + b in own]
 
 
 def _sentencepiece(

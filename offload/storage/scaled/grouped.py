@@ -27,11 +27,12 @@ def join_gptq(parts: Parts, settings: dict[str, Any]) -> None:
         raise parts.unsupported(f"{settings.get('bits')}-bit GPTQ in the layout {layout[:20]!r}")
     # The first layout stores each zero point less one.
     lost = numpy.uint32(0x11111111 * (layout == "gptq"))
+    is_reordered = settings.get("desc_act") or _seems_reordered(parts)
     for module in parts.prefixes(".qweight"):
         codes = parts.take(f"{module}.qweight", _INT32, (-1, -1))
         inputs, outputs = 8 * codes.shape[0], codes.shape[1]
         columns = None
-        if settings.get("desc_act") and settings.get("group_size") != -1:
+        if is_reordered and settings.get("group_size") != -1:
             if ".experts." in module:
                 raise parts.unsupported("GPTQ that reorders the inputs of experts (desc_act)")
             groups = parts.take(f"{module}.g_idx", _INT32, (inputs,))
@@ -62,6 +63,16 @@ def join_awq(parts: Parts, settings: dict[str, Any]) -> None:
             _awq_rows,
             lambda z: _nibbles(z)[..., _AWQ_NIBBLES],
         )
+    for module in parts.prefixes(".scales"):
+        raise parts.unsupported(f"AWQ that also scales activations, as in {module}")
+
+
+def _seems_reordered(parts: Parts) -> bool:
+    """Some configs lack desc_act. One tensor tells, and reading all may be many requests."""
+    for module in parts.prefixes(".g_idx")[:1]:
+        if (groups := parts.tensors[f"{module}.g_idx"]).encoding in _INT32:
+            return bool((numpy.diff(read_extent(groups.extent).view("i4")) < 0).any())
+    return False
 
 
 def _join(
