@@ -52,8 +52,8 @@ def test_each_family(name, tmp_path, streaming, slots, caplog):
 def test_the_logits_are_llama_cpps(name, tmp_path):
     recorded = torch.from_numpy(numpy.load(SAMPLES / "logits.npz")[name])
     logits = offload.load(variant(tmp_path, name), **FLOAT32)(token_ids(1, 40)).logits
-    # llama.cpp rounds the ends of YaRN's ramp, which gpt-oss's own code does not.
-    assert relative_error(logits[0, -1], recorded) < (2e-2 if name == "gpt_oss" else 2e-3)
+    # llama.cpp takes GELU from a float16 table, and rounds the ends of gpt-oss's YaRN ramp.
+    assert relative_error(logits[0, -1], recorded) < (2e-2 if name == "gpt_oss" else 5e-3)
 
 
 @pytest.mark.parametrize(
