@@ -13,12 +13,13 @@ find_package(OpenMP)
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
   csrc/io/read_queue.cpp
+  csrc/kernels/adamw.cpp
   csrc/kernels/levels.cpp
   csrc/kernels/mixture.cpp
   csrc/kernels/portable.cpp
   csrc/kernels/product.cpp)
-# Nothing reads the floating-point flags, and keeping them would stop loops from being vectorised.
-target_compile_options(_native PRIVATE -O3 -fno-trapping-math -Wall -Wextra -Wno-psabi)
+# Nothing reads errno or the floating-point flags. Keeping them would stop loops being vectorised.
+target_compile_options(_native PRIVATE -O3 -fno-trapping-math -fno-math-errno -Wall -Wextra -Wno-psabi)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # torch is imported first, so libgomp.so.1 resolves to its copy and both use one thread pool.

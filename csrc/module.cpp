@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "io/read_queue.h"
+#include "kernels/adamw.h"
 #include "kernels/levels.h"
 #include "kernels/mixture.h"
 #include "kernels/parallel.h"
@@ -128,17 +129,36 @@ static void bind_experts(nb::module_& module) {
       WithoutGil());
 }
 
+static void bind_training(nb::module_& module) {
+  const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+  nb::class_<AdamStep>(module, "AdamStep")
+      .def(nb::init<float, float, float, float, float, float, float, float>());
+  module.def(
+      "adamw",
+      [=](int threads, const AdamStep& step, uintptr_t weight, uintptr_t gradient, uintptr_t first,
+          uintptr_t second, Index count) {
+        adamw(threads, step, floats(weight), floats(gradient), floats(first), floats(second), count);
+      },
+      WithoutGil());
+  module.def(
+      "sum_of_squares",
+      [=](int threads, uintptr_t values, Index count) {
+        return sum_of_squares(threads, floats(values), count);
+      },
+      WithoutGil());
+}
+
 static void bind_reads(nb::module_& module) {
   using Listed = std::vector<std::tuple<int, int64_t, int64_t, int64_t, uintptr_t>>;
   nb::class_<ReadQueue>(module, "ReadQueue")
       .def(nb::init<int, int64_t, int64_t>())
       .def(
           "submit",
-          [](ReadQueue& self, const Listed& listed, int priority) {
+          [](ReadQueue& self, const Listed& listed, int priority, bool writes) {
             if (priority < 0 || priority >= kPriorities) throw std::out_of_range("priority");
             std::vector<Read> reads;
             for (const auto& [fd, offset, length, required, target] : listed)
-              reads.push_back({fd, offset, length, required, at(target)});
+              reads.push_back({fd, offset, length, required, at(target), writes});
             return self.submit(reads, priority);
           },
           WithoutGil())
@@ -158,6 +178,8 @@ static void bind_reads(nb::module_& module) {
       .def("cancel_all", &ReadQueue::cancel_all, WithoutGil())
       .def("stop", &ReadQueue::stop, WithoutGil())
       .def("bytes_read", &ReadQueue::bytes_read)
+      .def("bytes_written", &ReadQueue::bytes_written)
+      .def("is_over", [](ReadQueue& self, int64_t ticket) { return self.ends_within(ticket, 0); })
       .def("busy_seconds", &ReadQueue::busy_seconds);
 }
 
@@ -166,5 +188,6 @@ NB_MODULE(_native, module) {
   bind_kernels(module);
   bind_formats(module);
   bind_experts(module);
+  bind_training(module);
   bind_reads(module);
 }

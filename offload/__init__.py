@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 
 if TYPE_CHECKING:
-    from offload.api import Plan, Stats, close, load, load_tokenizer, plan, stats, wrap
+    from offload.api import AdamW, Plan, Stats, close, load, load_tokenizer, plan, stats, wrap
 
 __all__ = [
+    "AdamW",
     "BudgetError",
     "CheckpointError",
     "OffloadError",

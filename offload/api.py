@@ -24,8 +24,10 @@ from offload.models.source import open_source
 from offload.models.spill import Spill
 from offload.models.stats import Stats
 from offload.models.store import Store
+from offload.training.optimizer import AdamW
+from offload.training.passes import allow_training
 
-__all__ = ["Plan", "Stats", "close", "load", "load_tokenizer", "plan", "stats", "wrap"]
+__all__ = ["AdamW", "Plan", "Stats", "close", "load", "load_tokenizer", "plan", "stats", "wrap"]
 
 Device = str | int | torch.device
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -43,6 +45,8 @@ def load(
     model_class: type | None = None,
     expert_profile: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    train: bool = False,
+    scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> PreTrainedModel:
     """Opens a checkpoint in place, as a model of its own transformers class.
@@ -64,6 +68,9 @@ def load(
             It is read if it exists, and written when the model is closed or the process ends.
         quantize: "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's cache.
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
+        train: Gives the model in training mode, with every weight trainable.
+        scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
+            By default, offload's cache folder.
         **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`,
             `gguf_file`, `quantization_config` and `config`, and settings of the model's config.
     """
@@ -71,7 +78,14 @@ def load(
     keywords |= {"expert_profile": expert_profile, "quantize": quantize}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
-    return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).load()
+    keywords |= {"train": train, "scratch": scratch}
+    return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords))
+
+
+def start(opening: Opening) -> Any:
+    model = opening.load()
+    allow_training(model, runtimes_of(model)[0])
+    return model
 
 
 def load_tokenizer(model: str | os.PathLike[str], **keywords: Any) -> Any:

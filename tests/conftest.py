@@ -12,6 +12,7 @@ from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.cyclic import CyclicStream
+from offload.memory.pages import Pager
 from offload.models import hardware, weight
 
 transformers.logging.disable_progress_bar()
@@ -103,3 +104,14 @@ def from_hub():
         return name
 
     return download
+
+
+@pytest.fixture
+def page_room(monkeypatch):
+    """Sets how many bytes of training state RAM holds at most. With none, all of it spills."""
+    resize = Pager.resize
+
+    def hold(length):
+        monkeypatch.setattr(Pager, "resize", lambda pager, room: resize(pager, min(room, length)))
+
+    return hold

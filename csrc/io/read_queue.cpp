@@ -10,8 +10,10 @@ namespace offload {
 
 static int read_fully(const Read& read) {
   for (int64_t done = 0; done < read.required;) {
-    const ssize_t count =
-        pread(read.fd, read.target + done, read.length - done, read.offset + done);
+    char* memory = read.target + done;
+    const int64_t length = read.length - done, offset = read.offset + done;
+    const ssize_t count = read.is_write ? pwrite(read.fd, memory, length, offset)
+                                        : pread(read.fd, memory, length, offset);
     if (count > 0) done += count;
     else if (count == 0) return kEndOfFile;
     else if (errno != EINTR) return errno;
@@ -46,7 +48,7 @@ int64_t ReadQueue::submit(const std::vector<Read>& reads, int priority) {
     for (int64_t start = 0, length; start < read.required; start += length, ++batch.unfinished) {
       length = read.length - start < piece_ + piece_ / 2 ? read.length - start : piece_;
       const Read piece{read.fd, read.offset + start, length,
-                       std::min(length, read.required - start), read.target + start};
+                       std::min(length, read.required - start), read.target + start, read.is_write};
       queues_[priority].push_back({piece, ticket});
     }
   }
@@ -124,6 +126,11 @@ int64_t ReadQueue::bytes_read() {
   return bytes_read_;
 }
 
+int64_t ReadQueue::bytes_written() {
+  std::lock_guard lock(mutex_);
+  return bytes_written_;
+}
+
 double ReadQueue::busy_seconds() {
   std::lock_guard lock(mutex_);
   const Clock::duration running = in_flight_ ? Clock::now() - busy_since_ : Clock::duration{};
@@ -156,7 +163,7 @@ void ReadQueue::work() {
     in_flight_ -= piece.read.length;
     if (in_flight_ == 0) busy_ += Clock::now() - busy_since_;
     Batch& batch = batches_.at(piece.ticket);
-    if (status == 0) bytes_read_ += piece.read.required;
+    if (status == 0) (piece.read.is_write ? bytes_written_ : bytes_read_) += piece.read.required;
     else batch.status = status;
     if (--batch.unfinished == 0 || in_flight_ == 0) finished_.notify_all();
   }

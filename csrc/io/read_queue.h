@@ -18,12 +18,13 @@ struct Read {
   int64_t length;
   int64_t required; // an aligned read may pass the end of the file; this much of it may not
   char* target;
+  bool is_write; // then the bytes go from `target` to the file
 };
 
 constexpr int kPriorities = 3; // 0 goes first
 constexpr int kEndOfFile = -1;
 
-// Blocking reads on a pool of threads. A ticket stands for a batch of reads.
+// Blocking reads and writes on a pool of threads. A ticket stands for a batch of them.
 class ReadQueue {
 public:
   // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
@@ -46,6 +47,7 @@ public:
   void stop();
 
   int64_t bytes_read();
+  int64_t bytes_written();
   double busy_seconds();
 
 private:
@@ -71,7 +73,7 @@ private:
   std::deque<Piece> queues_[kPriorities];
   std::unordered_map<int64_t, Batch> batches_;
   std::vector<std::thread> workers_;
-  int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0;
+  int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0, bytes_written_ = 0;
   Clock::time_point busy_since_;
   Clock::duration busy_{};
   bool stopping_ = false;

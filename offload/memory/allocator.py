@@ -15,6 +15,13 @@ class FreeList:
                 return start
         return None
 
+    def resize(self, capacity: int) -> None:
+        """Whatever lies past it must be free."""
+        if capacity > self.capacity:
+            self.free(self.capacity, capacity - self.capacity)
+        self._gaps = [(start, min(end, capacity)) for start, end in self._gaps if start < capacity]
+        self.capacity = capacity
+
     def free(self, start: int, length: int) -> None:
         end = start + length
         first = last = bisect.bisect(self._gaps, (start, end))

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol, TypeVar, TypeVarTuple
 
@@ -43,8 +44,21 @@ class Cache(UpperTier, Protocol):
     def resize(self, allowance: int) -> None: ...
 
 
+class Pages(Protocol):
+    """Bytes that change. They move more often than weights do, so they are served first."""
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def resize(self, room: int) -> int: ...
+
+    def close(self) -> None: ...
+
+
 class Governor(Ledger):
     """Every use of the stream and of the cache goes through `run`."""
+
+    pager: Pages | None = None
 
     def __init__(
         self, stream: CyclicStream, budget: Budget, overhead: int, cache: Cache | None = None
@@ -53,6 +67,7 @@ class Governor(Ledger):
         self.least = stream.least + (cache.least if cache else 0)  # for weights
         super().__init__(budget, overhead + self.least)
         self.upper_tiers: list[UpperTier] = [cache] if cache else []
+        self._ring_of_pages = 0
         self._first_outside = budget.outside
         self._overhead = overhead
         self._baseline = process_bytes()  # the process, without weights and what is claimed
@@ -77,6 +92,21 @@ class Governor(Ledger):
             result = action(*arguments)
             self._is_interrupted = False
             return result
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keeps other threads out, and may have a `run` inside it."""
+        with self._lock:
+            self.require_open()
+            yield
+
+    def raise_least(self, length: int, purpose: str) -> None:
+        """For the pager's ring."""
+        self.claim(client := object(), length, purpose)
+        self.disclaim(client)
+        self.least += length
+        self._fixed += length
+        self._ring_of_pages += length
 
     def require_open(self) -> None:
         if self._closed.is_set():
@@ -107,6 +137,7 @@ class Governor(Ledger):
                 ready = self.stream.ready_bytes() + (
                     self._cache.ready_bytes() if self._cache else 0
                 )
+                ready += self.pager.held_bytes if self.pager else 0
                 usable = ready + in_use + system_memory().available
                 margin = margin_for(usable)
                 limit = min(budget.ceiling, budget.outside + usable - margin)
@@ -131,6 +162,9 @@ class Governor(Ledger):
             self._closed.set()
             while self.upper_tiers:
                 self.upper_tiers.pop().close()
+            if pager := self.pager:
+                self.pager = None
+                pager.close()
             self.stream.residency.close()
         trim_heap()
 
@@ -145,7 +179,7 @@ class Governor(Ledger):
 
     @property
     def held_bytes(self) -> int:
-        return self.stream.held_bytes + (self._cache.held_bytes if self._cache else 0)
+        return sum(each.held_bytes for each in (self.stream, self._cache, self.pager) if each)
 
     @property
     def prompt_bytes(self) -> int:
@@ -155,6 +189,8 @@ class Governor(Ledger):
     def rebalance(self) -> None:
         """Only within `run`."""
         stream, allowance = self.stream, self.allowance
+        for_pages = self.pager.resize(allowance - self.least) if self.pager else 0
+        allowance -= for_pages + self._ring_of_pages
         if cache := self._cache:
             dense = cache.dense_share(allowance, stream.demand)
             rest = allowance - min(dense, stream.demand.total)

@@ -1,4 +1,4 @@
-"""Which units of weight are in RAM, and moving them there. Policies decide; this carries out."""
+"""Which units are in RAM, and moving them there. Policies decide; this carries out."""
 
 import ctypes
 import time
@@ -41,6 +41,7 @@ class Unit:
         "slot",
         "state",
         "ticket",
+        "writes",
     )
 
     def __init__(self, extent: Extent) -> None:
@@ -53,6 +54,7 @@ class Unit:
         self.ticket: Ticket | None = None
         self.is_leased = False
         self.in_vram = False
+        self.writes: tuple[Ticket, ...] = ()  # that still read its RAM
 
 
 class Residency:
@@ -113,8 +115,8 @@ class Residency:
         if self.pins:
             self.pins.pin([self.homes.address + edge for edge in edges])
 
-    def release_homes(self, start: int, end: int) -> None:
-        self._unpin(self.homes, start, end)
+    def release_homes(self, start: int, end: int, unpins_all: bool = False) -> None:
+        self._unpin(self.homes, 0 if unpins_all else start, end)
         self.homes.release(start, end)
 
     def is_pinned(self, address: int) -> bool:
@@ -133,6 +135,29 @@ class Residency:
         """Starts reading the unit. False if it has no home and the ring has no room."""
         if unit.state is not State.ABSENT:
             return True
+        if not self._place(unit, State.ABSENT):
+            return False
+        unit.ticket = self.reader.submit((unit.extent,), unit.address - lead(unit.extent), priority)
+        unit.state = State.LOADING
+        return True
+
+    def write(self, unit: Unit, extent: Extent) -> None:
+        """Starts writing the unit there. Its bytes must not change until `finish_writes`."""
+        unit.writes += (self.reader.write(extent, unit.address),)
+
+    def is_written(self, unit: Unit) -> bool:
+        return all(map(self.reader.is_over, unit.writes))
+
+    def finish_writes(self, unit: Unit) -> None:
+        while unit.writes:
+            ticket, unit.writes = unit.writes[0], unit.writes[1:]
+            self._wait(ticket)
+
+    def create(self, unit: Unit) -> bool:
+        """Gives an absent unit its place, for the caller to fill. False if there is no room."""
+        return self._place(unit, State.READY)
+
+    def _place(self, unit: Unit, state: State) -> bool:
         self._reclaim()
         if unit.home is not None:
             start = self.homes.address + unit.home
@@ -143,8 +168,7 @@ class Residency:
         else:
             return False
         unit.address = start + lead(unit.extent)
-        unit.ticket = self.reader.submit((unit.extent,), start, priority)
-        unit.state = State.LOADING
+        unit.state = state
         return True
 
     def hurry(self, unit: Unit) -> None:
@@ -223,6 +247,7 @@ class Residency:
 
     def _drop(self, unit: Unit, copied: Event | None = None) -> None:
         assert not unit.is_leased, "a unit in use cannot be dropped"
+        self.finish_writes(unit)
         if unit.state is State.LOADING:
             assert unit.ticket is not None
             self.reader.cancel(unit.ticket)

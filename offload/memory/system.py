@@ -1,6 +1,8 @@
 """How much memory the machine has free, and how much this process holds."""
 
 import ctypes
+import mmap
+import os
 import platform
 import resource
 import sys
@@ -10,7 +12,9 @@ import psutil
 
 from offload.memory.cgroups import MemoryLimit, memory_limits, read_text
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_libc = ctypes.CDLL(None)
+_malloc_trim = getattr(_libc, "malloc_trim", None)
+_PAGE_OUT = 21  # Linux's MADV_PAGEOUT
 
 
 def system_memory(root: Path = Path("/")) -> MemoryLimit:
@@ -43,6 +47,22 @@ def peak_process_bytes() -> int:
             return int(line.split()[1]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def page_out(address: int, length: int) -> None:
+    """Lets go of this range if it maps a file. Its contents stay."""
+    if sys.platform == "linux" and _maps_a_file(address):
+        skipped = address % mmap.PAGESIZE
+        _libc.madvise(*map(ctypes.c_size_t, (address - skipped, length + skipped)), _PAGE_OUT)
+
+
+def _maps_a_file(address: int) -> bool:
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as entries:
+            entry = os.pread(entries.fileno(), 8, address // mmap.PAGESIZE * 8)
+    except OSError:
+        return False
+    return bool(int.from_bytes(entry, sys.byteorder) >> 61 & 1)
 
 
 def trim_heap() -> None:

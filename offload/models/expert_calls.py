@@ -87,7 +87,7 @@ class _Call:
 
     def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
         """Not to gradients or autocast, nor to a gate or a weight that was changed."""
-        x, shape, parameters = args[0], self.layer.shape, module._parameters
+        x, shape = args[0], self.layer.shape
         if any(type(each) is not torch.Tensor or each.device != x.device for each in args):
             return False
         if self._gate_of(module) != self._gate:
@@ -95,11 +95,11 @@ class _Call:
         assert shape is not None
         if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
             return False
-        handles = [parameters.get(name) for name, _, _ in self._stacks]
+        handles = [getattr(module, name, None) for name, _, _ in self._stacks]
         for handle, (_, origin, layout) in zip(handles, self._stacks, strict=True):
             if type(handle) is not Handle or handle.contents.origin is not origin:
                 return False
-            if handle.contents.written is not None:
+            if handle.contents.is_changed:
                 return False
             if handle.view_of != layout or handle.contents.device != x.device:
                 return False

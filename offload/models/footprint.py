@@ -57,7 +57,7 @@ class Footprint:
     def attention(self, batch: int, length: int, context: int, itemsize: int) -> int:
         if not self.heads:
             return 0
-        scores = self.heads * (2 * itemsize + 8) if self._builds_scores(itemsize) else 0
+        scores = self.heads * (2 * itemsize + 8) if self.has_scores(itemsize) else 0
         repeated = 2 * self.heads * self.head_size * itemsize
         return batch * context * (length * (scores + 2 * itemsize + 2) + repeated)
 
@@ -105,7 +105,7 @@ class Footprint:
         parts = (self.cache_growth, self.activations, self.outputs)
         return sum(part(call, chunk, itemsize) for part in parts)
 
-    def _builds_scores(self, itemsize: int) -> bool:
+    def has_scores(self, itemsize: int) -> bool:
         """Of CUDA's fused kernels, only flash attention takes grouped heads, in 16 bits."""
         is_fused = self.cached_heads == self.heads or (self.has_flash_attention and itemsize == 2)
         return self.builds_scores or (self.is_on_gpu and not is_fused)

@@ -8,20 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
 from offload.base.device import CPU
 from offload.base.encodings import Packing
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
+from offload.memory.paged_array import PagedArray
+from offload.memory.paged_products import Rows, multiply
+from offload.memory.pages import Role
 from offload.models.contents import Contents, Layout, Recipe, Shortcut
+from offload.models.pickling import is_torch_saving, reduce_lazily
 from offload.models.store import Store
 from offload.models.weight import Weight
 from offload.storage.files import StoredTensor
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRAINED_USES = {linear, embedding, torch.addmm, *_MATMULS}
+_TRAINED_USES |= {torch.mm, torch.bmm, torch.Tensor.mm, torch.Tensor.bmm}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Operand(NamedTuple):
@@ -81,24 +87,56 @@ class Handle(torch.Tensor):
         new = Contents(old.store, old.origin, dtype or old.dtype, device or old.device)
         if old.written is not None:
             new.write(old.written.to(new.dtype, copy=True))
+        new.pages = old.pages
+        new.borrows = old.borrows or not (old.pages is None or old.store.is_converting)
+        return Handle(new, self.view_of)
+
+    @property
+    def is_whole(self) -> bool:
+        """It has each element of its contents once."""
+        layout = self.view_of
+        is_dense = not layout.offset and layout.in_storage_order().is_contiguous
+        return is_dense and layout.end == self.contents.numel
+
+    def paged(self) -> PagedArray:
+        if self.contents.pages and not self.contents.borrows:
+            return self.contents.pages
+        sizes = self.view_of.in_storage_order().shape
+        weight = self.contents.weight
+        is_own = self.is_whole or not weight
+        return self.contents.page(sizes[-1] if sizes and is_own else weight.row_length if weight else 1)
+
+    def paged_rows(self) -> tuple[Rows, bool] | None:
+        """And whether they are transposed. None unless it is a matrix of whole paged rows."""
+        if not ((pages := self.contents.pages) and (found := self.view_of.as_rows(pages.row_length))):
+            return None
+        return Rows(pages, *found[:2]), found[2]
+
+    def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "Handle":
+        """Paged as this whole handle is."""
+        old = self.contents
+        assert old.pages
+        new = Contents(old.store, None, dtype or old.dtype, old.device)
+        new.pages = old.pages.another(role)
         return Handle(new, self.view_of)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
         contents = self.contents
-        operand = self._operand or self._as_operand()
-        shortcut = None if operand else self._shortcut()
-        if not (operand or shortcut) or contents.written is not None:
+        paged = self.paged_rows() if contents.pages else None
+        operand = None if contents.is_changed else self._operand or self._as_operand()
+        shortcut = None if operand or contents.is_changed else self._shortcut()
+        if not (operand or shortcut or paged):
             return None
         outputs, inputs = self.view_of.shape
-        if type(x) not in _PLAIN or x.dtype is not contents.dtype:
+        if type(x) not in PLAIN or x.dtype is not contents.dtype:
             return None
         if not (x.is_cpu or x.device == contents.store.gpu_device):
             return None
         if x.shape[-1:] != (inputs,) or x.layout is not torch.strided:
             return None
         if bias is not None and not (
-            type(bias) in _PLAIN
+            type(bias) in PLAIN
             and bias.device in (x.device, contents.device)
             and bias.dtype is x.dtype
             and bias.shape == (outputs,)
@@ -109,8 +147,12 @@ class Handle(torch.Tensor):
         bias = bias if bias is None else bias.to(x.device)
         if operand:
             return contents.store.multiply(x, *operand, bias)
-        assert shortcut is not None
-        out = shortcut.multiply(x, *contents.operands)
+        if shortcut:
+            out = shortcut.multiply(x, *contents.operands)
+        else:
+            assert paged
+            contents.store.workspace.tidy()
+            out = multiply(x, *paged)
         return out if bias is None else out.add_(bias)
 
     def _shortcut(self) -> Shortcut | None:
@@ -125,17 +167,13 @@ class Handle(torch.Tensor):
         return origin.shortcut if is_whole else None
 
     def _as_operand(self) -> Operand | None:
-        weight, (shape, stride, offset) = self.contents.weight, self.view_of
-        if weight is None or not weight.units or len(shape) != 2 or 0 in shape:
+        weight = self.contents.weight
+        if weight is None or not weight.units or not self.contents.store.is_started:
             return None
-        (outputs, inputs), length = shape, weight.row_length
-        transposed = (inputs, *stride) != (length, length, 1)
-        first, misalignment = divmod(offset, length)
-        if misalignment or (transposed and (outputs, *stride) != (length, 1, length)):
+        if not (found := self.view_of.as_rows(weight.row_length)):
             return None
-        if not self.contents.store.is_started:
-            return None
-        span = weight.span(first, first + (inputs if transposed else outputs))
+        (outputs, inputs), (first, rows, transposed) = self.view_of.shape, found
+        span = weight.span(first, first + rows)
         if weight.holds_experts and not self.contents.store.is_expert(span):
             return None
         self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
@@ -151,9 +189,14 @@ class Handle(torch.Tensor):
                 x, bias = args[0], args[2] if len(args) > 2 else None
                 if not needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
                     return out
+            if func in _TRAINED_USES and torch.is_grad_enabled():
+                from offload.models.gradients import USES  # it imports this module
+
+                if (out := USES[func](*args, **kwargs or {})) is not None:
+                    return out
             if func == _SET_DATA and isinstance(args[0], Handle):
                 return args[0]._set_data(args[1])
-            if (func is linear or func in _MATMULS) and len(args) > 1 and type(args[0]) in _PLAIN:
+            if (func is linear or func in _MATMULS) and len(args) > 1 and type(args[0]) in PLAIN:
                 # torch would copy the weight for each row of a batch that it cannot flatten.
                 args = (args[0].contiguous(), *args[1:])
             return func(*args, **(kwargs or {}))
@@ -171,6 +214,10 @@ class Handle(torch.Tensor):
             contents = Contents(self.contents.store, None, value.dtype, self.contents.device)
             contents.write(value.detach().contiguous())
             value = Handle(contents, Layout.contiguous(value.shape))
+            if contents.store.pages_writes and value.is_floating_point():
+                value.paged()
+        elif value.contents.borrows:
+            value.paged()
         _SET_DATA(self, value)
         self._point_at(value.contents, value.view_of)
 
@@ -181,10 +228,14 @@ class Handle(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.lazy_copy()
+        if copy.contents.borrows:
+            copy.paged()
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.contents.pages and is_torch_saving():
+            return reduce_lazily(self, lambda: self.read(CPU).contiguous())
         values, store = self.read(CPU), self.contents.store
         if store.is_started and self.contents.written is None:
             # `torch.save` holds every copy until it has written the last.

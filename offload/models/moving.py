@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offload.memory.governor import Governor
-from offload.models.handle import Handle
+from offload.models.handle import PLAIN
 
 # With these, `generate` runs the user's code on tensors, which should stay where the user put them.
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
@@ -35,7 +35,7 @@ def call_at(
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        if not isinstance(value, Handle):
+        if type(value) in PLAIN:  # the others have no elements to move
             yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:

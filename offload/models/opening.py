@@ -145,7 +145,11 @@ class Opening:
         draft = self._draft(dtype, card, has_data=True)
         budget = self._budget(draft.needs, use, is_real=True)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
-        profile = None
+        store, profile = draft.store, None
+        store.scratch, store.trains = self._options.scratch, self._options.trains
+        # A changed weight stays in memory only if all of them could.
+        widened = sum(each.nbytes for each in draft.model.parameters())
+        store.pages_writes = store.trains or draft.needs.most + widened > budget.limit - budget.outside
         if path := self._options.expert_profile:
             layers = self._stored_experts().values() if self._quantizer else draft.survey.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))

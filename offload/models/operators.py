@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
+from offload.memory import paged_products
+from offload.memory.pages import Role
+from offload.models import paged_operators
 from offload.models.contents import Contents, Layout, Recipe
 from offload.models.handle import Handle
+from offload.models.paged_operators import is_paged, run_by_page
 from offload.models.weight import Weight
 
 aten = torch.ops.aten
@@ -26,6 +31,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # In inference mode, composite operators such as `linear` and `to` arrive whole.
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
         return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if paged_operators.takes_lists(func, args):
+        return paged_operators.run_in_turn(func, args, kwargs)
     if func._schema.is_mutable:
         return _mutate(func, args, kwargs)
     if func.is_view or func is aten._unsafe_view.default:
@@ -33,6 +40,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handles = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle)]
     store = handles[0].contents.store
     if store.is_recording and (result := _record(func, args, kwargs)) is not None:
+        return result
+    if store.is_between_passes and (result := run_by_page(func, args, kwargs, [])) is not None:
         return result
     # Outside a pass a copy is the caller's own tensor, but `generate` runs encoders directly.
     if store.is_started and (store.workspace.is_in_pass or func is aten.convolution.default):
@@ -72,12 +81,25 @@ def _mutate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for argument in func._schema.arguments
         if argument.alias_info and argument.alias_info.is_write
     ]
-    for target in tree_leaves(targets):
-        if isinstance(target, Handle):
-            if torch.Tag.inplace_view in func.tags:
-                raise UsageError(f"{func.__name__} cannot reshape an offloaded weight in place.")
-            target.contents.make_writable()
+    tensors = [each for each in tree_leaves(targets) if each is not None]
+    handles = [each for each in tensors if isinstance(each, Handle)]
+    for handle in handles:
+        if torch.Tag.inplace_view in func.tags:
+            raise UsageError(f"{func.__name__} cannot reshape an offloaded weight in place.")
+        contents = handle.contents
+        may_page = contents.store.pages_writes and handle.is_floating_point()
+        if contents.pages or (may_page and contents.written is None):
+            handle.paged()
+        else:
+            contents.make_writable()
+    if run_by_page(func, args, kwargs, tensors) is not None:
+        return targets[0] if func._schema.returns else None
+    copies = {id(each): each.read() for each in handles}
+    args, kwargs = tree_map_only(Handle, lambda each: copies.get(id(each), each), (args, kwargs))
     result = _run_on_copies(func, args, kwargs)
+    for handle in handles:
+        if handle.contents.pages:
+            handle.contents.put(handle.view_of, copies[id(handle)])
     return targets[0] if len(targets) == 1 and isinstance(result, torch.Tensor) else result
 
 
@@ -125,7 +147,11 @@ def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> A
         # Straight to the other device, and not by way of a copy on this one.
         values = handle.read(CPU if device.type == "cpu" else contents.device)
         return aten._to_copy(values, dtype=dtype, **options)
-    if not (contents.store.is_recording or contents.store.is_converting):
+    is_lazy = contents.store.is_recording or contents.store.is_converting
+    if contents.pages and not is_lazy and contents.store.is_between_passes:
+        is_float = (dtype or handle.dtype).is_floating_point and dtype is not torch.float64
+        return _copy_pages(handle, dtype) if is_float else None
+    if not is_lazy:
         # A copy that was asked for is real, and so is one that must keep an earlier rounding.
         stored = contents.weight.dtype if contents.weight else contents.dtype
         is_rounded = stored is not contents.dtype and contents.dtype.itemsize <= stored.itemsize
@@ -139,8 +165,16 @@ def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> A
     return None
 
 
-def _clone(handle: Handle, **_: Any) -> Handle | None:
-    return handle.lazy_copy() if handle.contents.store.is_recording else None
+def _clone(handle: Handle, memory_format: Any = None) -> Handle | None:
+    store = handle.contents.store
+    if store.is_recording:
+        return handle.lazy_copy()
+    keeps_layout = memory_format in (None, torch.preserve_format) or handle.is_contiguous()
+    return _copy_pages(handle) if keeps_layout and store.is_between_passes else None
+
+
+def _copy_pages(handle: Handle, dtype: torch.dtype | None = None) -> Any:
+    return handle.zeros(Role.MOMENTS, dtype).copy_(handle) if is_paged(handle) else None
 
 
 def _mm(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
@@ -158,13 +192,14 @@ def _addmm(bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) 
 
 
 def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Tensor | None:
+    if isinstance(table, Handle) and table.contents.pages:
+        return _look_up_paged(table, indices, wraps)
     if not isinstance(table, Handle) or (weight := table.contents.weight) is None:
         return None
     (shape, stride, offset), length, store = table.view_of, weight.row_length, table.contents.store
     if shape[1:] != (length,) or stride != (length, 1) or offset % length or store.is_recording:
         return None
-    is_index = type(indices) is torch.Tensor and indices.dtype in (torch.int64, torch.int32)
-    if not is_index or not store.can_look_up(weight):
+    if not _is_index(indices) or not store.can_look_up(weight):
         return None
     # Indexing takes indices from the CPU; the other two give their result where the indices are.
     device, first = table.device if wraps else indices.device, offset // length
@@ -177,6 +212,20 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
     _check_rows(rows := indices.flatten().tolist(), -shape[0] if wraps else 0, shape[0])
     found = store.look_up(weight, [first + row % shape[0] for row in rows])
     return found.to(device, table.dtype).view(*indices.shape, length)
+
+
+def _look_up_paged(table: Handle, indices: Any, wraps: bool) -> torch.Tensor | None:
+    found = table.paged_rows()
+    if not found or found[1] or not _is_index(indices) or table.contents.store.is_recording:
+        return None
+    flat, count = indices.flatten().cpu(), len(table)
+    _check_rows(flat.tolist(), -count if wraps else 0, count)
+    values = paged_products.look_up(found[0], flat % count, table.dtype)
+    return values.to(table.device if wraps else indices.device).view(*indices.shape, table.shape[1])
+
+
+def _is_index(indices: Any) -> bool:
+    return type(indices) is torch.Tensor and indices.dtype in (torch.int64, torch.int32)
 
 
 def _check_rows(rows: list[int], least: int, count: int) -> None:
@@ -253,6 +302,17 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
         _look_up(table, indices[0], wraps=True) if len(indices) == 1 else None
     ),
     aten.equal.default: _equal,
+    aten.linalg_vector_norm.default: paged_operators.norm,
+    aten._foreach_norm.Scalar: lambda tensors, order=2, dtype=None: [
+        torch.linalg.vector_norm(each, order, dtype=dtype) for each in tensors
+    ],
+    aten.mul_.Tensor: paged_operators.scale,
+    aten.mul_.Scalar: paged_operators.scale,
+    aten.zero_.default: paged_operators.clear,
+    aten.zeros_like.default: paged_operators.filled,
+    aten.empty_like.default: paged_operators.filled,
+    aten.full_like.default: paged_operators.filled,
+    aten.ones_like.default: partial(paged_operators.filled, value=1),
     aten.cat.default: _join,
     aten.stack.default: _stack,
 }

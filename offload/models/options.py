@@ -37,6 +37,8 @@ class Options:
     model_class: Any
     expert_profile: Path | None
     quantization: Quantization | None
+    trains: bool
+    scratch: Path | None
     gguf_file: str | None
     hub: HubOptions
     filenames: list[str]
@@ -55,6 +57,8 @@ def sort_options(
     model_class: Any = None,
     expert_profile: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    train: bool = False,
+    scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Options:
     rest = {name: value for name, value in keywords.items() if name not in _IMPLIED}
@@ -72,8 +76,6 @@ def sort_options(
     request = gpu_request(gpu, device, rest.pop("device_map", None), limits)
     ram = limits.get("cpu", ram)
     check_size(ram)
-    if not isinstance(expert_profile, str | os.PathLike | None):
-        raise UsageError(f"expert_profile must be a path, not {expert_profile!r}.")
     require_count("ctx_size", ctx_size)
     hub = {field.name: rest.pop(field.name, None) for field in fields(HubOptions)}
     passed = {name: rest.pop(name, None) for name in _FOR_TRANSFORMERS}
@@ -84,8 +86,10 @@ def sort_options(
         dtype=parse_dtype(dtype or older_dtype),
         ctx_size=ctx_size,
         model_class=model_class,
-        expert_profile=Path(expert_profile).expanduser().resolve() if expert_profile else None,
+        expert_profile=_path("expert_profile", expert_profile),
         quantization=quantization,
+        trains=bool(train),
+        scratch=_path("scratch", scratch),
         gguf_file=gguf_file,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
         filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),
@@ -94,6 +98,12 @@ def sort_options(
         for_transformers={name: value for name, value in passed.items() if value is not None},
         config_overrides=rest,
     )
+
+
+def _path(name: str, value: object) -> Path | None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise UsageError(f"{name} must be a path, not {value!r}.")
+    return Path(value).expanduser().resolve() if value else None
 
 
 def require_count(name: str, value: int | None) -> None:

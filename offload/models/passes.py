@@ -8,7 +8,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -32,7 +32,13 @@ _CHUNKABLE = {
 }
 
 
+class Training(Protocol):
+    def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None: ...
+
+
 class Passes:
+    training: Training | None = None
+
     def __init__(
         self, model: Any, store: Store, footprint: Footprint, ctx_size: int | None
     ) -> None:
@@ -43,11 +49,7 @@ class Passes:
         self._lock = threading.RLock()
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
-        self._positional = [
-            name
-            for name, each in self._parameters.items()
-            if each.kind is each.POSITIONAL_OR_KEYWORD
-        ]
+        self._positional = _positional(model.forward)
         self._generates = generates(model)
         self._chunkable_length = chunkable_length(model)
         self._positions = position_limit(model)
@@ -61,10 +63,8 @@ class Passes:
             self._surround(model, "generate", self._generate)
             if model.config.is_encoder_decoder and (encoder := model.get_encoder()) is not model:
                 self._surround(encoder, "forward", self._encode)
-        if self._home and (base := getattr(model, "base_model", model)) is not model:
-            self._surround(
-                base, "forward", lambda _, forward, args, kwargs: forward(*args, **kwargs)
-            )
+        if (base := getattr(model, "base_model", model)) is not model:
+            self._surround(base, "forward", self._run_base)
 
     def _surround(self, module: torch.nn.Module, name: str, around: Callable[..., Any]) -> None:
         own, inner = vars(module).get(name), getattr(type(module), name)
@@ -143,11 +143,40 @@ class Passes:
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = dict(zip(self._positional, args, strict=False)) | kwargs
+        if self.training and (train := self.training.take(model, given)):
+            return self._train(train, forward, args, kwargs, given)
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         kv_cache.grow_in_place(cache)
         run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
         vram = self._workspace.vram
         return retrying(vram, run, kv_cache.prepare_undo(cache)) if vram else run()
+
+    def _run_base(
+        self, base: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A caller that computes its own loss, as TRL does, skips the model's forward."""
+        if self.training and not self._workspace.is_in_pass:
+            given = dict(zip(_positional(forward), args, strict=False)) | kwargs
+            if train := self.training.take(base, given):
+                return self._train(train, forward, args, kwargs, given)
+        return forward(*args, **kwargs)
+
+    def _train(
+        self,
+        train: Callable[[Any], Any],
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: dict[str, Any],
+    ) -> Any:
+        if self._positions and torch.is_tensor(ids := given.get("input_ids")):
+            is_packed = given.get("position_ids") is not None
+            self._check_length(1 if is_packed else ids.shape[-1], is_prompt=True)
+        accepted = inspect.signature(forward).parameters
+        takes_any = self._generates and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+        is_positional = "use_cache" in given.keys() - kwargs
+        has_cache_option = ("use_cache" in accepted or takes_any) and not is_positional
+        return train(lambda options: forward(*args, **kwargs | (options if has_cache_option else {})))
 
     def _run_once(
         self,
@@ -294,6 +323,11 @@ class _Joined:
             self.whole = part.new_empty((*part.shape[:-2], self._length, part.shape[-1]))
         self.whole[..., self._filled : self._filled + part.shape[-2], :] = part
         self._filled += part.shape[-2]
+
+
+def _positional(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters
+    return [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _asks(model: Any, given: dict[str, Any], option: str) -> bool:

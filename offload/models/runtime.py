@@ -1,12 +1,13 @@
 """An open model: its memory, and the methods that are replaced on it."""
 
 import logging
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -18,6 +19,7 @@ from offload.hybrid.needs import Needs
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
+from offload.memory.pages import Pager
 from offload.models.footprint import Footprint
 from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
@@ -47,19 +49,19 @@ class Runtime:
     ) -> None:
         self.needs = needs
         footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
-        self._store, self._footprint, self._files = store, footprint, files
+        self.store, self.footprint, self._files = store, footprint, files
         survey.link()
         self._side = side = GpuSide(choice, survey) if choice else None
         self._stream = CyclicStream(
             survey.units, budget.ceiling, side.gpu if side else None, side.units if side else ()
         )
         overhead = side.use.ram_needs.overhead if side else needs.overhead
-        self._layers, self.mixture = survey.layers, None
+        self.layers, self.mixture = survey.layers, None
         if needs.experts:
             gpu = side.gpu if side and footprint.is_on_gpu else None
             shared = budget.ceiling, self._stream.residency.reader
             vram = side.expert_allowance if side else 0
-            self.mixture = Mixture(store.level, self._layers, needs.experts, *shared, gpu, vram)
+            self.mixture = Mixture(store.level, self.layers, needs.experts, *shared, gpu, vram)
             store.experts = self.mixture.runner
         self._governor = governor = Governor(self._stream, budget, overhead, self.mixture)
         self._save_profile: Callable[[], object] = lambda: None
@@ -78,11 +80,13 @@ class Runtime:
     def fill(self) -> None:
         """Reads the weights that stay in VRAM, and then those that stay in RAM."""
         side, governor = self._side, self._governor
-        working = self.needs.in_vram if self._footprint.is_on_gpu else self.needs.in_ram
-        expect = partial(self._store.workspace.expect, working.cache + working.step)
+        working = self.needs.in_vram if self.footprint.is_on_gpu else self.needs.in_ram
+        # Master weights will take the place of those that would be read now.
+        aside = sys.maxsize if self.store.trains else working.cache + working.step
+        expect = partial(self.store.workspace.expect, aside)
         with tqdm(desc="Loading", unit="B", unit_scale=True, disable=None, leave=False) as bar:
             if side:
-                if self._footprint.is_on_gpu:
+                if self.footprint.is_on_gpu:
                     expect()
                 bar.total = side.vram.tier.missing_bytes(side.vram.allowance)
                 side.vram.fill(bar.update)
@@ -98,7 +102,7 @@ class Runtime:
     def keep_profile(self, path: Path, fingerprint: str) -> None:
         """Before `fill`. It is saved on closing, on collection, or at exit."""
         if self.mixture:
-            profile = Profile(path, self._layers, self.mixture.usage, fingerprint)
+            profile = Profile(path, self.layers, self.mixture.usage, fingerprint)
             self._save_profile = weakref.finalize(self, profile.save)
         else:
             logging.getLogger("offload").warning(
@@ -107,8 +111,9 @@ class Runtime:
 
     def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
-        Passes(model, self._store, self._footprint, ctx_size).install(model)
-        replace_methods(model, self._store, stored_dtype)
+        self.passes = Passes(model, self.store, self.footprint, ctx_size)
+        self.passes.install(model)
+        replace_methods(model, self.store, stored_dtype)
         setattr(model, _ATTRIBUTE, self)
 
     def stats(self) -> Stats:
@@ -117,10 +122,10 @@ class Runtime:
         return with_experts(stats, self.mixture, self._stream, is_open) if self.mixture else stats
 
     def _dense_stats(self) -> Stats:
-        stream, store, needs, side = self._stream, self._store, self.needs, self._side
+        stream, store, needs, side = self._stream, self.store, self.needs, self._side
         absent = needs.without_padding(max(0, stream.demand.total - stream.kept_bytes))
         in_vram = side.vram.tier.resident_bytes if side else 0
-        if self._footprint.is_on_gpu:
+        if self.footprint.is_on_gpu:
             in_vram += needs.weight_bytes - needs.tiered_bytes
         is_open = not self._governor.is_closed
         stats = Stats(
@@ -139,6 +144,16 @@ class Runtime:
             kernels=store.level.name,
             direct_io=all(file.is_direct for file in self._files),
         )
+        if pager := cast(Pager | None, self._governor.pager):
+            reader = pager.residency.reader
+            stats = replace(
+                stats,
+                bytes_read=stats.bytes_read + reader.bytes_read,
+                bytes_written=reader.bytes_written,
+                read_seconds=stats.read_seconds + reader.busy_seconds,
+                stall_seconds=stats.stall_seconds + pager.residency.stall_seconds,
+                scratch_bytes=pager.scratch_bytes,
+            )
         if not side:
             return stats
         pins, splitter = stream.residency.pins, side.splitter

@@ -37,16 +37,22 @@ def save_pretrained(
     variant: str | None = None,
     save_original_format: bool = True,
     push_to_hub: bool = False,
+    dtype: torch.dtype | None = None,
     **others: Any,
 ) -> None:
-    """With `stored_dtype`, weights are saved as they were stored, not in the model's dtype."""
+    """With `stored_dtype`, weights are saved as they were stored, not in the model's dtype.
+    With `dtype`, they are all rounded to that."""
     if push_to_hub:
         raise UsageError("Call model.push_to_hub(repo_id) instead of passing push_to_hub=True.")
     if not is_main_process:
         return
     folder = Path(save_directory).expanduser()
     tensors = _without_ties(model, model.state_dict() if state_dict is None else state_dict)
-    if stored_dtype is not None:
+    if dtype is not None:
+        with store.recording():
+            tensors = {n: t.to(dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+        stored_dtype = dtype
+    elif stored_dtype is not None:
         tensors = {name: _as_stored(tensor, stored_dtype) for name, tensor in tensors.items()}
     if save_original_format:
         with store.recording():
@@ -80,7 +86,7 @@ def slices_of(tensor: torch.Tensor) -> Iterator[memoryview]:
 def _is_sliceable(handle: Handle) -> bool:
     """A slice of a recipe or of a transposed weight would cost as much as the whole."""
     is_by_rows = handle.view_of.stride[0] == max(handle.view_of.stride)
-    return is_by_rows and handle.contents.weight is not None
+    return is_by_rows and bool(handle.contents.weight or handle.contents.pages)
 
 
 def _without_ties(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

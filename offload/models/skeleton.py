@@ -56,6 +56,7 @@ def build(
             f"transformers cannot build {model_class.__name__} from {name}: {first_line(error)}"
         ) from error
     _check_report(name, model, report)
+    store.trainable = {key for key, each in model.named_parameters() if each.requires_grad}
     model.requires_grad_(False)
     model.name_or_path = model.config.name_or_path = folder.source()[0]
     return model

@@ -89,6 +89,9 @@ class Stats:
     sync_seconds: float = 0
     experts: ExpertStats | None = None
     """For a mixture. The figures above include its experts."""
+    bytes_written: int = 0
+    """Of training state and checkpoints."""
+    scratch_bytes: int = 0
 
 
 def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
 
+from offload.base.folders import cache_folder
 from offload.base.native import bytes_at, tensor_at
 from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
@@ -19,6 +21,8 @@ from offload.kernels.unpacking import unpack
 from offload.memory.cyclic import Span
 from offload.memory.governor import Governor
 from offload.memory.ledger import Ledger
+from offload.memory.paged_products import is_in_backward
+from offload.memory.pages import Pager
 from offload.memory.residency import STAGING_BYTES, State
 from offload.models.weight import Weight
 from offload.models.workspace import Workspace
@@ -40,6 +44,10 @@ class Store:
         self.is_started = False
         self.is_recording = False
         self.is_converting = False  # the whole model is changing its dtype
+        self.scratch: Path | None = None
+        self.trains = False
+        self.trainable: set[str] = set()  # the parameters that transformers would train
+        self.pages_writes = False  # or else a weight that is changed stays in memory
         self.kernel_seconds = 0.0
         self.kernel_bytes = 0
 
@@ -57,6 +65,19 @@ class Store:
         finally:
             self.is_recording = False
 
+    @property
+    def pager(self) -> Pager:
+        self.governor.require_open()
+        if self.governor.pager is None:
+            vram = self.workspace.vram
+            gpu = vram.tier.gpu if vram and self.workspace.ledger is vram else None
+            Pager(self.governor, self.scratch or cache_folder(), gpu)
+        return cast(Pager, self.governor.pager)
+
+    @property
+    def is_between_passes(self) -> bool:
+        return self.is_started and not (self.workspace.is_in_pass or is_in_backward())
+
     def ledger_of(self, device: torch.device) -> Ledger:
         return (
             self.workspace.vram if self.workspace.vram and device.type != "cpu" else self.governor
@@ -69,6 +90,9 @@ class Store:
         if weight.holds_experts:
             out = self.governor.run(self._unplanned, self.experts.multiply, x, span, matrix)
             return out if bias is None else out.add_(bias)
+        if is_in_backward():  # another weight follows this one there
+            stop = span.first_row + span.length // weight.row_bytes
+            span = weight.span(span.first_row, stop, turn=1 + matrix.transposed)
         if self.splitter:
             return self.governor.run(
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu

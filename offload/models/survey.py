@@ -164,7 +164,7 @@ def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tenso
 
 
 def _is_tiered(tensor: torch.Tensor) -> bool:
-    is_unread = isinstance(tensor, Handle) and tensor.contents.written is None
+    is_unread = isinstance(tensor, Handle) and not tensor.contents.is_changed
     return is_unread and is_worth_tiering(tensor)
 
 

@@ -37,7 +37,7 @@ class Weight:
         self.kind: int | None = None  # as in MatrixWork, if every token uses it
         self.lodger: Lodger | None = None
         self._first_rows = [0]
-        self._spans: dict[tuple[int, int], Span] = {}
+        self._spans: dict[tuple[int, int, int], Span] = {}
 
     @property
     def in_vram(self) -> torch.Tensor | None:
@@ -92,14 +92,15 @@ class Weight:
         index = bisect.bisect(self._first_rows, row) - 1
         return self.units[index], (row - self._first_rows[index]) * self.row_bytes
 
-    def span(self, start: int, stop: int) -> Span:
-        """These rows, numbered from 0. Always the same object, which remembers what follows it."""
-        if (span := self._spans.get((start, stop))) is None:
+    def span(self, start: int, stop: int, turn: int = 0) -> Span:
+        """These rows, numbered from 0. The same object for each of their turns in a cycle, which
+        remembers what follows it."""
+        if (span := self._spans.get(key := (start, stop, turn))) is None:
             pieces, row = [], start
             while row < stop:
                 unit, skipped = self.locate(row)
                 rows = min(stop - row, (unit.extent.length - skipped) // self.row_bytes)
                 pieces.append(Piece(unit, skipped, row - start, rows))
                 row += rows
-            span = self._spans[start, stop] = Span(pieces, start, (stop - start) * self.row_bytes)
+            span = self._spans[key] = Span(pieces, start, (stop - start) * self.row_bytes)
         return span

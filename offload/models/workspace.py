@@ -25,6 +25,7 @@ FETCH_COPIES = 2  # a convolution reorders its weight
 _EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
+_REVIEW_TRAINING_PASSES = 4
 _UNTIDY_BYTES = 4 * MB
 _EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
 _HELPING_SHARE = 4  # the most of RAM that experts give up, so that the CPU can help with a prompt
@@ -106,6 +107,16 @@ class Workspace:
             self.vram.refill()
         return chunk
 
+    def cover_training(self, purpose: str, activations: int, held: int) -> None:
+        """`held` is what the small trained tensors' gradients and moments have taken so far."""
+        if self._is_new or self.passes % _REVIEW_TRAINING_PASSES == 0:
+            self._review(held, None, is_due=True)
+        self._raise_to(purpose, cache=0, activations=activations)
+
+    def is_decoding(self, cache: Any) -> bool:
+        """This is the cache of the latest pass."""
+        return cache is not None and self._cache is not None and self._cache() is cache
+
     def make_room(self, cache: Any, call: Call) -> None:
         if self._home:
             kv_cache.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
@@ -117,8 +128,7 @@ class Workspace:
 
     def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
         """Says whether the operands fit the GPU."""
-        if not self._home:
-            self._tidy_heap()
+        self.tidy()
         if (fits := self._covered.get((x.shape, matrix))) is not None:
             return fits
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
@@ -137,8 +147,7 @@ class Workspace:
 
     def cover_experts(self, x: torch.Tensor, up: Matrix) -> int:
         """Says for how many of the tokens the CPU has room."""
-        if not self._home:
-            self._tidy_heap()
+        self.tidy()
         if (count := self._cpu_tokens.get(key := (len(x), up))) is not None:
             return count
         count, each = len(x), self._footprint.product(1, up.inputs, up.outputs, x.itemsize)
@@ -157,8 +166,7 @@ class Workspace:
     def cover_fetch(self, fetched: int, activation: int) -> None:
         activations = _LIVE_ACTIVATIONS * activation
         self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
-        if not self._home:
-            self._tidy_heap()
+        self.tidy()
 
     @property
     def _mend(self) -> str:
@@ -184,15 +192,16 @@ class Workspace:
             vram.claim(self, self._visiting, "This input", _SHORTER)
         return needed <= room
 
-    def _tidy_heap(self) -> None:
+    def tidy(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
-        if (churn := self._claim.activations + self._claim.fetched) > _UNTIDY_BYTES:
+        churn = self._claim.activations + self._claim.fetched
+        if churn > _UNTIDY_BYTES and not self._home:
             self.governor.trim_unless_room(self, churn * 3 // 4)
 
-    def _review(self, held: int, call: Call | None) -> None:
+    def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
         if self._home:
             self._home.in_use = held
-        if not (self._is_new or self.passes % _REVIEW_PASSES == 0):
+        if not (is_due or self._is_new or self.passes % _REVIEW_PASSES == 0):
             return
         trim_heap()
         self.governor.review(0 if self._home else held)

@@ -81,6 +81,8 @@ def elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 class LocalFile(File):
     """A file that is held open, so that deleting or replacing it does not affect a model."""
 
+    mode = os.O_RDONLY
+
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
         self.name = name or str(path)
@@ -88,7 +90,7 @@ class LocalFile(File):
         self.close = weakref.finalize(self, _close_all, self._descriptors)
         self.close.atexit = False  # reads may still be in flight
         try:
-            self._buffered = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang
+            self._buffered = os.open(path, self.mode | os.O_NONBLOCK)  # a FIFO must not hang
         except OSError as error:
             raise CheckpointError(f"Cannot open {self.name}: {error.strerror}.") from error
         self._descriptors.append(self._buffered)
@@ -106,7 +108,7 @@ class LocalFile(File):
         if not hasattr(os, "O_DIRECT") or os.environ.get("OFFLOAD_DIRECT_IO") == "0":
             return None
         try:
-            direct = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            direct = os.open(self.path, self.mode | os.O_DIRECT)
             self._descriptors.append(direct)
             # Some file systems accept the flag and then refuse the read.
             with mmap.mmap(-1, ALIGNMENT) as page:
@@ -124,7 +126,7 @@ class LocalFile(File):
         """A buffered read, for what is small or read once."""
         is_open = self.close.alive
         self.check(
-            read_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF
+            move_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF
         )
 
     def check(self, status: int) -> None:
@@ -152,12 +154,14 @@ def _close_all(descriptors: list[int]) -> None:
         os.close(descriptors.pop())
 
 
-def read_fully(descriptor: int, offset: int, target: memoryview, required: int) -> int:
-    """Reads at least `required` bytes. Gives 0, an errno or END_OF_FILE."""
-    done = 0
+def move_fully(
+    descriptor: int, offset: int, memory: memoryview, required: int, writes: bool = False
+) -> int:
+    """Reads or writes at least `required` bytes. Gives 0, an errno or END_OF_FILE."""
+    move, done = os.pwritev if writes else os.preadv, 0
     while done < required:
         try:
-            count = os.preadv(descriptor, [target[done:]], offset + done)
+            count = move(descriptor, [memory[done:]], offset + done)
         except OSError as error:
             return error.errno or errno.EIO
         if count == 0:

@@ -1,4 +1,4 @@
-"""Asynchronous reads of extents into aligned memory, bypassing the page cache where possible."""
+"""Asynchronous reads and writes of extents in aligned memory, past the page cache if possible."""
 
 import ctypes
 import os
@@ -84,7 +84,17 @@ class Reader:
                 reads.append((descriptor, part.offset - skip, room, skip + part.length, target))
                 target += room
             start += room_for(extent)
-        return Ticket(self._queue.submit(reads, int(priority)), extents, address)
+        return Ticket(self._queue.submit(reads, int(priority), False), extents, address)
+
+    def write(self, extent: Extent, address: int) -> Ticket:
+        """The extent starts on a sector, and the rest of its last one is written too."""
+        self._require_threads()
+        descriptor, room = cast(LocalFile, extent.file).descriptor, room_for(extent)
+        writes = [(descriptor, extent.offset, room, room, address)]
+        return Ticket(self._queue.submit(writes, int(Priority.PREFETCH), True), (extent,), address)
+
+    def is_over(self, ticket: Ticket) -> bool:
+        return self._queue.is_over(ticket.number)
 
     def wait(self, ticket: Ticket) -> None:
         """Makes the reads urgent, and returns when they are done and can be trusted."""
@@ -130,6 +140,10 @@ class Reader:
     @property
     def bytes_read(self) -> int:
         return self._queue.bytes_read()
+
+    @property
+    def bytes_written(self) -> int:
+        return self._queue.bytes_written()
 
     @property
     def busy_seconds(self) -> float:

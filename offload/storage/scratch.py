@@ -1,5 +1,6 @@
-"""Files that hold bytes for the life of the process, and that no crash can leave behind."""
+"""Files that offload writes. A scratch file has no name, so no crash can leave it behind."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterable
@@ -9,7 +10,41 @@ import psutil
 
 from offload.base.errors import OffloadError
 from offload.base.folders import nearest_existing
-from offload.storage.files import LocalFile
+from offload.base.sizes import MIB
+from offload.storage.files import ALIGNMENT, LocalFile
+
+_GROWTH_BYTES = 64 * MIB
+
+
+class WritableFile(LocalFile):
+    mode = os.O_RDWR
+
+    @classmethod
+    def scratch(cls, folder: Path) -> "WritableFile":
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as output:
+                output.truncate(ALIGNMENT)  # for the trial of direct reads
+                return cls(Path(f"/dev/fd/{output.fileno()}"), f"a scratch file in {folder}")
+        except OSError as error:
+            raise _refusal(folder, error) from error
+
+    def reserve(self, size: int, ahead: int = _GROWTH_BYTES) -> None:
+        """Takes the space now, so that a full disk shows here. Writes that extend a file would
+        also wait for each other."""
+        if size > self.size:
+            size += min(size, ahead)
+            try:
+                os.posix_fallocate(self.descriptor, 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    self.check(error.errno or errno.EIO)
+            self.size = size
+
+    def check(self, status: int) -> None:
+        if status:
+            reason = os.strerror(status) if status > 0 else "it was cut short"
+            raise OffloadError(f"Cannot use {self.name}: {reason}.")
 
 
 def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFile:
@@ -21,9 +56,13 @@ def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFi
             os.fsync(output.fileno())
             file = LocalFile(Path(f"/dev/fd/{output.fileno()}"), f"a scratch file in {folder}")
     except OSError as error:
-        raise OffloadError(f"Cannot write a scratch file in {folder}: {error.strerror}.") from error
+        raise _refusal(folder, error) from error
     file.forget_cached(0, file.size)
     return file
+
+
+def _refusal(folder: Path, error: OSError) -> OffloadError:
+    return OffloadError(f"Cannot write a scratch file in {folder}: {error.strerror}.")
 
 
 def is_in_ram(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offload.base.native import bytes_at
-from offload.storage.files import read_fully
+from offload.storage.files import move_fully
 
 Read = tuple[int, int, int, int, int]  # descriptor, offset, length, required length, address
 
@@ -16,6 +16,7 @@ Read = tuple[int, int, int, int, int]  # descriptor, offset, length, required le
 @dataclass(eq=False)
 class _Batch:
     reads: Sequence[Read]
+    writes: bool
     status: int | None = None
 
 
@@ -31,13 +32,13 @@ class ThreadQueue:
         self._batches: dict[int, _Batch] = {}
         self._running: set[_Batch] = set()
         self._tickets = itertools.count()
-        self._bytes_read = 0
+        self._bytes_moved = [0, 0]  # read, and written
         self._busy_seconds = self._busy_since = 0.0
 
-    def submit(self, reads: Sequence[Read], priority: int) -> int:
+    def submit(self, reads: Sequence[Read], priority: int, writes: bool) -> int:
         with self._lock:
             ticket = next(self._tickets)
-            self._batches[ticket] = batch = _Batch(reads)
+            self._batches[ticket] = batch = _Batch(reads, writes)
             self._queues[priority].append(batch)
             self._workers = {worker for worker in self._workers if worker.is_alive()}
             if len(self._workers) < self._most_threads:
@@ -81,7 +82,13 @@ class ThreadQueue:
             worker.join()
 
     def bytes_read(self) -> int:
-        return self._bytes_read
+        return self._bytes_moved[False]
+
+    def bytes_written(self) -> int:
+        return self._bytes_moved[True]
+
+    def is_over(self, ticket: int) -> bool:
+        return self._batches[ticket].status is not None
 
     def busy_seconds(self) -> float:
         with self._lock:
@@ -98,12 +105,13 @@ class ThreadQueue:
         while batch := self._start_next():
             status = done = 0
             for descriptor, offset, length, required, address in batch.reads:
-                if status := read_fully(descriptor, offset, bytes_at(address, length), required):
+                memory = bytes_at(address, length)
+                if status := move_fully(descriptor, offset, memory, required, batch.writes):
                     break
                 done += required
             with self._lock:
                 batch.status = status
-                self._bytes_read += done
+                self._bytes_moved[batch.writes] += done
                 self._running.remove(batch)
                 if not self._running:
                     self._busy_seconds += time.perf_counter() - self._busy_since

@@ -95,7 +95,7 @@ def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_p
     slots(24)
     model = offload.load(tmp_path, **FLOAT32)
     runtime = runtimes_of(model)[0]
-    experts = [expert for layer in runtime._layers for expert in layer.experts]
+    experts = [expert for layer in runtime.layers for expert in layer.experts]
     assert all(expert.is_ready for expert in experts)
     assert runtime.mixture.held_bytes < 0.75 * 24 * max(expert.size for expert in experts)
     for step in range(25):

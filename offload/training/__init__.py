@@ -1,0 +1,1 @@
+"""Fine-tuning: training passes, the optimizer, adapters, checkpoints and data."""

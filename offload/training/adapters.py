@@ -1,0 +1,152 @@
+"""PEFT's adapters on an offloaded model: on stacks of experts, loading them, and merging them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.base.errors import CheckpointError, OffloadError, UsageError, first_line
+from offload.base.sizes import MIB
+from offload.models.handle import Handle
+
+_MERGED_BYTES = 4 * MIB
+
+Factors = tuple[torch.Tensor, torch.Tensor]  # their product is added to the weight
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """Stands in for a stack, or for one expert's matrix, with its adapters added."""
+
+    base: torch.Tensor
+    factors: list[Factors]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base if name in ("shape", "dtype", "device") else self._whole(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_number = isinstance(index, int) or getattr(index, "ndim", None) == 0
+        if not (is_number and self.base.ndim == 3):
+            return self._whole()[index]
+        index = int(index)
+        return _Adapted(self.base[index], [(a[index], b[index]) for a, b in self.factors])
+
+    def __rmatmul__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.base.ndim == 3:
+            return torch.stack([part @ self[index] for index, part in enumerate(x.unbind())])
+        out = x @ self.base
+        for left, right in self.factors:
+            out = out + (x.to(left.dtype) @ left @ right).to(out.dtype)
+        return out
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x, weight, *rest = *args, None
+        is_product = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
+        if is_product and func is nn.functional.linear:
+            out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
+            return out if rest[0] is None else out + rest[0]
+        is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
+        if is_product and is_matmul and weight.base.ndim in (2, x.ndim):
+            return weight.__rmatmul__(x)
+        return func(*(each._whole() if isinstance(each, cls) else each for each in args), **kwargs or {})
+
+    def _whole(self) -> torch.Tensor:
+        return self.base + sum(left @ right for left, right in self.factors).to(self.base.dtype)  # type: ignore[union-attr]
+
+
+def adapt_experts(model: nn.Module) -> None:
+    """PEFT would add an adapter to a whole stack of experts on each call."""
+    if (layer := sys.modules.get("peft.tuners.lora.layer")) is None:
+        return
+    for module in model.modules():
+        if isinstance(module, layer.ParamWrapper) and "_activate_lora" not in vars(module):
+            vars(module)["_activate_lora"] = MethodType(_activate, module)
+
+
+@contextmanager
+def _activate(wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    owner, name = wrapper.get_base_layer(), wrapper.parameter_name
+    base = owner._parameters[name]
+    if not isinstance(base, Handle):
+        with type(wrapper)._activate_lora(wrapper, adapters):
+            yield
+        return
+    factors = [_factors(wrapper, each) for each in adapters if each in wrapper.lora_A]
+    try:
+        vars(owner)[name] = _Adapted(base, factors) if factors else base
+        yield
+    finally:
+        del vars(owner)[name]
+
+
+def _factors(wrapper: Any, adapter: str) -> Factors:
+    left, right, scaling = wrapper.get_delta_factors(adapter)
+    is_stack = wrapper.get_param().ndim == 3
+    return (left * scaling, right) if is_stack else (left[0] * scaling, right[0])
+
+
+def require_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise UsageError("Adapters need PEFT: pip install peft.") from None
+    return peft
+
+
+def load_adapter(model: Any, source: str) -> Any:
+    """Gives PEFT's wrapper. The model itself has the adapter too."""
+    peft = require_peft()
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, source, torch_device="cpu")
+        stored = peft.load_peft_weights(source, device="cpu")
+    except OffloadError:
+        raise
+    except Exception as error:  # PEFT has no exception of its own
+        raise CheckpointError(f"Cannot load the adapter {source}: {first_line(error)}") from error
+    # PEFT skips the tensors for which a model has no place.
+    placed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if differing := sorted(name for name in stored.keys() ^ placed.keys() if "lora_" in name):
+        raise CheckpointError(
+            f"The adapter {source} was made for another model: only one of them has {differing[0]}."
+        )
+    return adapted
+
+
+def merge_adapter(adapted: Any) -> Any:
+    """As `merge_and_unload`, but plain LoRA is added a few rows at a time."""
+    lora = require_peft().tuners.lora.layer
+    with torch.no_grad():
+        for module in adapted.modules():
+            is_matrix = type(module) is lora.Linear and not module.lora_variant
+            if not (is_matrix or isinstance(module, lora.ParamWrapper)):
+                continue
+            for name in module.active_adapters:
+                if name not in module.lora_A or module.lora_bias.get(name):
+                    continue
+                if is_matrix:
+                    weight = module.get_base_layer().weight
+                    left, right = module.lora_B[name].weight, module.lora_A[name].weight
+                    left, right = (right.t(), left.t()) if module.fan_in_fan_out else (left, right)
+                    _add_product(weight, left * module.scaling[name], right)
+                else:
+                    _add_product(module.get_param(), *_factors(module, name))
+                module.merged_adapters.append(name)
+    return adapted.merge_and_unload()
+
+
+def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if weight.ndim == 3:
+        for index in range(len(weight)):
+            _add_product(weight[index], left[index], right[index])
+    elif weight.stride(0) < weight.stride(1):
+        _add_product(weight.t(), right.t(), left.t())
+    else:
+        step = max(1, _MERGED_BYTES // (4 * weight.shape[1]))
+        for start in range(0, len(weight), step):
+            weight[start : start + step].add_(left[start : start + step] @ right)

@@ -1,0 +1,193 @@
+"""Logits that are not computed until they are used. A cross-entropy takes them in slices."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from offload.base.errors import UsageError
+from offload.base.sizes import MIB
+from offload.models.handle import Handle
+
+SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
+COPIES = 4  # of logits, while a loss and its gradient are computed
+_LEAST_SLICE = 256
+
+_T = torch.Tensor
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "layout", "is_nested")
+_QUESTIONS = {_T.size, _T.dim, _T.numel, _T.__len__, _T.is_floating_point}
+_QUESTIONS |= {getattr(_T, name).__get__ for name in _PROPERTIES}
+_SCALINGS = {torch.mul, torch.div, _T.mul, _T.div, _T.__mul__, _T.__rmul__, _T.__truediv__}
+_UNARY = {torch.tanh, _T.tanh, _T.float, _T.contiguous}
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    hidden: torch.Tensor
+    weight: Handle
+    bias: torch.Tensor | None
+    autocast: torch.dtype | None
+    has_gradient: bool
+    version: object
+    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # each is elementwise
+
+    def compute(self, hidden: torch.Tensor, rows: slice) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias[rows]
+        with torch.autocast(hidden.device.type, self.autocast, self.autocast is not None):
+            logits = functional.linear(hidden, self.weight[rows], bias)
+        for step in self.steps:
+            logits = step(logits)
+        return logits
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        if _version_of(self.weight) != self.version:
+            raise UsageError(
+                "These logits are computed when they are first used, and the weights have changed "
+                "since the forward pass. Use them before optimizer.step()."
+            )
+        with torch.set_grad_enabled(self.has_gradient and torch.is_grad_enabled()):
+            yield
+
+
+class LazyLogits(torch.Tensor):
+    _recipe: _Recipe
+    _values: torch.Tensor | None
+
+    @staticmethod
+    def __new__(cls: type["LazyLogits"], recipe: _Recipe, dtype: torch.dtype) -> "LazyLogits":
+        shape, device = (*recipe.hidden.shape[:-1], len(recipe.weight)), recipe.hidden.device
+        logits = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        logits._recipe, logits._values = recipe, None
+        return logits
+
+    def __init__(self, recipe: _Recipe, dtype: torch.dtype) -> None:
+        pass
+
+    @classmethod
+    def of(cls, hidden: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> "LazyLogits":
+        kind = hidden.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        state = autocast, torch.is_grad_enabled(), _version_of(weight)
+        return cls(_Recipe(hidden, weight, bias, *state), autocast or hidden.dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _QUESTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and type(first := args[0]) is cls and first._values is None:
+            is_loss = func is functional.cross_entropy
+            out = first._loss(*args[1:], **kwargs) if is_loss else first._after(func, args, kwargs)
+            if out is not None:
+                return out
+        args, kwargs = tree_map_only(cls, cls._compute, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls._compute, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _after(self, func: Any, args: tuple[Any, ...], kwargs: Any) -> "LazyLogits | None":
+        """None unless it is elementwise, or leaves the vocabulary's axis alone."""
+        recipe, rest = self._recipe, args[1:]
+        if kwargs:
+            return None
+        is_scaling = func in _SCALINGS and isinstance(rest[0], int | float)
+        is_cast = func is _T.to and len(rest) == 1 and isinstance(rest[0], torch.dtype)
+        if is_scaling or func in _UNARY or (is_cast and rest[0].is_floating_point):
+            steps = (*recipe.steps, lambda logits: func(logits, *rest))
+            dtype = func(torch.empty(0, dtype=self.dtype, device="meta"), *rest).dtype
+            return LazyLogits(replace(recipe, steps=steps), dtype)
+        if func in (_T.view, _T.reshape) and all(type(size) is int for size in rest):
+            shape = torch.empty(self.shape, device="meta").view(rest).shape
+            if shape[-1] == self.shape[-1]:
+                hidden = recipe.hidden.reshape(*shape[:-1], recipe.hidden.shape[-1])
+                return LazyLogits(replace(recipe, hidden=hidden), self.dtype)
+        if func is _T.__getitem__ and isinstance(index := rest[0], tuple):
+            are_slices = all(each is ... or isinstance(each, slice) for each in index)
+            if are_slices and index[-1:] == (slice(None),):
+                return LazyLogits(replace(recipe, hidden=recipe.hidden[index]), self.dtype)
+        return None
+
+    def _loss(
+        self, target: torch.Tensor, ignore_index: int = -100, reduction: str = "mean", **others: Any
+    ) -> torch.Tensor | None:
+        is_smoothed = others.pop("label_smoothing", 0)
+        has_others = any(value is not None for value in others.values())
+        if is_smoothed or has_others or reduction not in ("mean", "sum"):
+            return None
+        if self.ndim != 2 or target.shape != self.shape[:1] or target.is_floating_point():
+            return None
+        recipe, vocabulary = self._recipe, self.shape[1]
+        scored = (target != ignore_index).nonzero()[:, 0]
+        target = target[scored]
+        if bool(((target < 0) | (target >= vocabulary)).any()):
+            raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
+
+        def score(hidden: torch.Tensor, rows: slice) -> Any:
+            return _Scores.apply(recipe.compute(hidden, rows).float(), target - rows.start)
+
+        with recipe.resumed():
+            hidden, step = recipe.hidden.index_select(0, scored), slice_rows(len(scored))
+            slices = [slice(start, start + step) for start in range(0, vocabulary, step)]
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            parts = [checkpoint(score, hidden, rows, **options) for rows in slices]
+            totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
+            losses = totals.logsumexp(0) - chosen.sum(0)
+            return losses.mean() if reduction == "mean" else losses.sum()
+
+    def _compute(self) -> torch.Tensor:
+        if self._values is None:
+            recipe, client = self._recipe, object()
+            ledger = recipe.weight.contents.store.workspace.ledger
+            mend = ", or use only the model's own loss"
+            ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", mend)
+            weakref.finalize(self, ledger.disclaim, client)
+            with torch.enable_grad(), recipe.resumed():
+                self._values = recipe.compute(recipe.hidden, slice(None))
+        return self._values
+
+
+class _Scores(torch.autograd.Function):
+    """Of a slice of the vocabulary: its log-sum-exp, and the target's logit if it lies there."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor) -> Any:
+        ctx.is_inside = (target >= 0) & (target < logits.shape[1])
+        ctx.columns = target.clamp(0, logits.shape[1] - 1)[:, None]
+        chosen = logits.gather(1, ctx.columns)[:, 0] * ctx.is_inside
+        most = logits.amax(1, keepdim=True)
+        weights = (logits - most).exp_()
+        ctx.sums = weights.sum(1)
+        ctx.save_for_backward(weights)
+        return ctx.sums.log() + most[:, 0], chosen
+
+    @staticmethod
+    def backward(ctx: Any, of_total: torch.Tensor, of_chosen: torch.Tensor) -> Any:
+        # The saved tensor was recomputed for this call alone.
+        gradient = ctx.saved_tensors[0].detach().mul_((of_total / ctx.sums)[:, None])
+        return gradient.scatter_add_(1, ctx.columns, (of_chosen * ctx.is_inside)[:, None]), None
+
+
+def slice_rows(tokens: int) -> int:
+    """Of the head. A power of two, as a page's rows are."""
+    return 1 << max(_LEAST_SLICE, SLICE_BYTES // (4 * max(1, tokens))).bit_length() - 1
+
+
+def _version_of(weight: Handle) -> object:
+    pages = weight.contents.pages
+    return pages and (id(pages), pages.version)

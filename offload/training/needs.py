@@ -1,0 +1,124 @@
+"""The memory that training takes. The estimates err on the high side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.base.sizes import round_up
+from offload.memory import pages
+from offload.memory.paged_array import rows_per_page
+from offload.memory.pages import Role
+from offload.models.footprint import Footprint, output_head
+from offload.models.handle import Handle
+from offload.storage.files import ALIGNMENT
+from offload.training import logits
+from offload.training.blocks import find_blocks
+
+SMALL_BYTES = 16  # for each trained element that is not paged: it, its gradient and two moments
+_PAGE_COPIES = 2  # a page in the activations' dtype, and a product of its size
+_GPU_PAGE_COPIES = 9  # those, the link's slots, and the operands of an update
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    length: int
+    itemsize: int
+    has_labels: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return self.size * self.length
+
+
+@dataclass(frozen=True)
+class TrainingNeeds:
+    footprint: Footprint
+    blocks: int
+    width: int  # the inputs and outputs of the widest block's products, for a token
+    adapter_bytes: int  # that adapters save for a token in that block
+    builds_scores: bool
+    paged_bytes: int  # of master weights
+    largest_page: int
+    small_bytes: int
+
+    @classmethod
+    def of(cls, model: Any, footprint: Footprint, top_k: int) -> "TrainingNeeds":
+        blocks = find_blocks(model)
+        trained = [each for each in model.parameters() if each.requires_grad]
+        page_sizes = [size for each in trained if isinstance(each, Handle) for size in _pages(each)]
+        small = [each for each in trained if not isinstance(each, Handle)]
+        experts, head = footprint.token_copies or top_k, output_head(model)
+        settings = vars(model.config.get_text_config()) if hasattr(model, "config") else {}
+        drops = any(settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+        return cls(
+            footprint,
+            len(blocks),
+            max(_width(block, experts, head) for block in blocks or [model]),
+            max(map(_adapter_bytes, blocks or [model])),
+            # The CPU's fused attention has no dropout.
+            builds_scores=drops and not footprint.is_on_gpu,
+            paged_bytes=sum(page_sizes),
+            largest_page=max(page_sizes, default=0),
+            small_bytes=sum(each.numel() * (SMALL_BYTES + 4 * (each.itemsize < 4)) for each in small),
+        )
+
+    def activations(self, batch: Batch, recomputes: bool = True) -> int:
+        """One block's forward and backward, what lies outside the blocks, and the loss."""
+        model, itemsize = self.footprint, max(3, batch.itemsize)  # norms work in float32
+        saved = self.width * 5 // 4 * itemsize + self.adapter_bytes
+        passing = (2 * model.widest + 8 * model.hidden) * itemsize
+        builds_scores = self.builds_scores or model.has_scores(batch.itemsize)
+        scores = batch.length * (4 + 16 * model.heads * builds_scores)
+        block = (saved + scores) * (1 if recomputes else max(1, self.blocks)) + passing
+        whole = 4 * batch.tokens * model.vocabulary
+        sliced = min(whole, 4 * batch.tokens * logits.slice_rows(batch.tokens))
+        loss = logits.COPIES * sliced + 8 * model.hidden * batch.tokens * 4
+        held = 0 if batch.has_labels else logits.COPIES * whole
+        copies = (_GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES) * self.page_bytes(batch)
+        return max(batch.tokens * block, loss) + held + copies
+
+    def page_bytes(self, batch: Batch) -> int:
+        """Of the largest."""
+        rows = min(batch.tokens, rows_per_page(max(1, self.footprint.hidden), batch.itemsize))
+        return max(self.largest_page, round_up(rows * self.footprint.hidden * batch.itemsize, ALIGNMENT))
+
+    def ring_bytes(self, batch: Batch) -> int:
+        return pages.RING_PAGES * self.page_bytes(batch)
+
+    def pages(self, batch: Batch) -> list[int]:
+        """Bytes for each role."""
+        block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
+        sizes = {Role.ACTIVATIONS: self.blocks * block_input, Role.MOMENTS: 2 * self.paged_bytes}
+        return [sizes.get(role, self.paged_bytes) for role in Role]
+
+
+def _pages(parameter: Handle) -> Iterator[int]:
+    length = parameter.view_of.in_storage_order().shape[-1]
+    rows, step = parameter.numel() // length, rows_per_page(length)
+    for start in range(0, rows, step):
+        yield round_up(4 * length * min(step, rows - start), ALIGNMENT)
+
+
+def _width(block: nn.Module, experts: int, head: nn.Module | None) -> int:
+    return sum(
+        sum(parameter.shape[-2:]) * (experts if parameter.ndim == 3 else 1)
+        for path, module in block.named_modules()
+        if module is not head and not isinstance(module, nn.Embedding) and "lora_" not in path
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim > 1 and "bias" not in name
+    )
+
+
+def _adapter_bytes(block: nn.Module) -> int:
+    """Each saves its own copy of its input if it widens that, or drops some of it."""
+    total = 0
+    for module in block.modules():
+        if isinstance(first := getattr(module, "lora_A", None), nn.ModuleDict):
+            drops = any(isinstance(each, nn.Dropout) for each in module.modules())
+            widens = next(module.parameters()).dtype is not torch.float32
+            total += sum(each.weight.shape[1] for each in first.values()) * 4 * (widens + 2 * drops)
+    return total

@@ -1,0 +1,156 @@
+"""What happens around a forward pass whose weights are being trained."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.base.errors import UsageError
+from offload.base.folders import require_space
+from offload.base.sizes import format_size
+from offload.memory.pages import Pager
+from offload.models.footprint import Footprint, output_head
+from offload.models.gradients import make_trainable
+from offload.models.handle import Handle
+from offload.models.passes import CACHE_NAMES
+from offload.models.runtime import Runtime
+from offload.models.store import Store
+from offload.storage.scratch import is_in_ram
+from offload.training import logits
+from offload.training.adapters import adapt_experts
+from offload.training.blocks import find_blocks, recompute_in_backward
+from offload.training.needs import Batch, TrainingNeeds
+from offload.training.trainer_support import support_trainer
+
+_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
+
+
+def allow_training(model: Any, runtime: Runtime) -> None:
+    top_k = max((layer.top_k for layer in runtime.layers), default=1)
+    runtime.passes.training = TrainingPasses(model, runtime.store, runtime.footprint, top_k)
+    model.register_load_state_dict_pre_hook(support_trainer)
+    if runtime.store.trains:
+        model.train()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in runtime.store.trainable)
+
+
+class TrainingPasses:
+    """Takes the passes that record gradients, and those that only compute a trained model's loss."""
+
+    def __init__(self, model: Any, store: Store, footprint: Footprint, top_k: int) -> None:
+        self._model = weakref.ref(model)
+        self._store, self._footprint, self._top_k = store, footprint, top_k
+        self._needs: tuple[list[int], TrainingNeeds] | None = None  # with the trained tensors' ids
+        self._wanted: list[int] = []
+        self._recomputes = False
+        self._small, self._in_vram = object(), object()  # these name claims
+
+    def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
+        """`module` is the model or its base. What this gives must be called with its forward."""
+        cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
+        if self._store.workspace.is_decoding(cache):
+            return None
+        model = self._model()
+        model = model if getattr(model, "base_model", None) is module else module
+        adapt_experts(model)
+        has_labels = given.get("labels") is not None
+        if not (torch.is_grad_enabled() or has_labels):
+            return None
+        if not any(each.requires_grad for each in model.parameters()):
+            return None
+        return lambda forward: self._run(model, module, forward, given, cache is not None)
+
+    def _run(
+        self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
+    ) -> Any:
+        workspace, has_labels = self._store.workspace, given.get("labels") is not None
+        recomputes = not (has_cache or given.get("use_cache"))
+        shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
+        shapes = [shape for shape in shapes if len(shape) > 1]
+        batch = None
+        if shapes and self._footprint.hidden:
+            size, length = shapes[0][0], max(shape[1] for shape in shapes)
+            batch = Batch(size, length, model.dtype.itemsize, has_labels or module is not model)
+        self._prepare(model, module, batch, recomputes or not torch.is_grad_enabled())
+        try:
+            workspace.is_in_pass, self._recomputes = True, recomputes
+            with _lazy_logits(model) if has_labels else nullcontext():
+                return forward({"use_cache": False} if recomputes else {})
+        finally:
+            workspace.is_in_pass = self._recomputes = False
+
+    def _prepare(self, model: Any, module: Any, batch: Batch | None, recomputes: bool) -> None:
+        store, workspace = self._store, self._store.workspace
+        trained = [each for each in model.parameters() if each.requires_grad]
+        if self._needs is None or self._needs[0] != [*map(id, trained)]:
+            self._needs = [*map(id, trained)], TrainingNeeds.of(model, self._footprint, self._top_k)
+            self._wanted = []
+        needs, ledger, pager = self._needs[1], workspace.ledger, store.pager
+        if batch is None:  # as for images: each product's operands are claimed as they come
+            tokens = max(1, self._footprint.encoder_length)
+            batch = Batch(1, tokens, 4)
+        activations = needs.activations(batch, recomputes)
+        head = getattr(output_head(model), "weight", None)
+        if module is not model and head is not None and head.requires_grad:
+            activations += head.numel() * (4 + head.itemsize % 4)  # the caller's loss makes it whole
+        # The claim only grows, so that batches of different lengths move no pages.
+        workspace.begin("training")
+        ledger.disclaim(self._in_vram)
+        ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
+        purpose = f"Training on {batch.size} x {batch.length} tokens"
+        workspace.cover_training(purpose, activations, needs.small_bytes * 3 // 4)
+        with pager.working():
+            pager.widen_ring(needs.page_bytes(batch))
+            self._plan_pages(pager, needs.pages(batch))
+        store.pages_writes = True
+        for parameter in trained:
+            if isinstance(parameter, Handle):
+                make_trainable(parameter)
+        for block in find_blocks(model):
+            recompute_in_backward(block, store, lambda: self._recomputes)
+
+    def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
+        governor, ledger, in_vram = self._store.governor, self._store.workspace.ledger, 0
+        wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
+        if ledger is not governor:
+            in_vram = min(sum(wanted), ledger.room_for(self._in_vram))
+        if wanted != self._wanted:
+            _check_scratch(pager, sum(wanted) - in_vram - (governor.allowance - governor.least))
+        self._wanted = wanted
+        pager.plan(wanted, in_vram)
+        governor.run(governor.rebalance)
+        if in_vram:
+            ledger.claim(self._in_vram, in_vram, "The training state")
+
+
+def _check_scratch(pager: Pager, spilled: int) -> None:
+    if spilled > 0 and is_in_ram(pager.folder):
+        raise UsageError(
+            f"The scratch folder {pager.folder} is in RAM, so it counts against the budget, which "
+            f"is {format_size(spilled)} short. Choose a `scratch` on a drive."
+        )
+    needed = spilled - pager.scratch_bytes
+    require_space(pager.folder, needed, "The training state", "choose another `scratch`")
+
+
+@contextmanager
+def _lazy_logits(model: Any) -> Iterator[None]:
+    head = output_head(model)
+    if not (type(head) is nn.Linear and isinstance(head.weight, Handle)) or "forward" in vars(head):
+        yield
+        return
+
+    def forward(hidden: torch.Tensor) -> torch.Tensor:
+        if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
+            return nn.Linear.forward(head, hidden)
+        return logits.LazyLogits.of(hidden, head.weight, head.bias)
+
+    try:
+        vars(head)["forward"] = forward
+        yield
+    finally:
+        del vars(head)["forward"]
