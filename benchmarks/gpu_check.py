@@ -3,7 +3,8 @@
     python benchmarks/gpu_check.py OUT_DIR
 
 It needs no network. It builds the native core if that is not installed, runs the device tests, and
-times a 7B-sized model and a mixture of experts, of random weights, beside accelerate. That takes
+times a 7B-sized model and a mixture of experts, of random weights, beside accelerate, and then
+trains a smaller one. That takes
 14 GB of drive (in OFFLOAD_CACHE, or ~/.cache/offload) and as much RAM; with less RAM, the first
 model gets fewer layers.
 Without a GPU it runs, at a tiny size, on the stand-in that the tests use.
@@ -23,7 +24,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = [sys.executable, "-P", "-u"]
-LIMIT_SECONDS = 470
+LIMIT_SECONDS = 540
 # In order, with the most that each may take. They are the functions of gpu_parts.py, but for one.
 PARTS = {
     "machine": 60,
@@ -34,6 +35,7 @@ PARTS = {
     "drive": 60,
     "experts": 140,
     "packed": 60,
+    "training": 70,
 }
 
 

@@ -45,6 +45,13 @@ from offload.models.runtime import runtimes_of
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
 LAYER_BYTES, LAYERS, VOCABULARY = 405 * MB, 32, 32000
 TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+TRAINED = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 8,
+    "vocab_size": VOCABULARY,
+}
 MIXTURE = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
@@ -158,6 +165,39 @@ class Part:
         budget = whole.least_gpu_budget_bytes + whole.weight_bytes - experts * 3 // 4
         self.report("Plan", str(offload.plan(self.folder, gpu=budget)))
         self._race(budget, {"Decode": 5}, is_mixture=True)
+
+    def training(self) -> None:
+        """Full AdamW with VRAM for half of its state, beside plain torch with all of it there."""
+        (folder := self.folder.with_name("trained")).mkdir()
+        sizes = TRAINED if self.is_real else TINY | {"num_hidden_layers": 2, "vocab_size": 1000}
+        names = {"architectures": ["LlamaForCausalLM"], "dtype": torch.bfloat16}
+        write_random(folder, transformers.LlamaConfig(**sizes, **names))
+        ids = torch.tensor([self.prompt] * (8 if self.is_real else 1))
+        budget = 8 * (folder / "model.safetensors").stat().st_size
+        budget = budget // 2 if self.is_real else 24 * MB
+
+        def train(model: Any, optimizer: Any) -> tuple[list[float], float]:
+            losses, times, tokens = [], [], ids.to(model.device)
+            for _ in range(4 if self.is_real else 2):
+                times.append(time.perf_counter())
+                with torch.autocast(tokens.device.type, torch.bfloat16, self.is_real):
+                    loss = model(tokens, labels=tokens).loss
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+            return losses, ids.numel() * (len(times) - 1) / (time.perf_counter() - times[1])
+
+        model = offload.load(folder, gpu=budget, train=True, dtype=torch.float32)
+        losses, rate = train(model, offload.AdamW(model, lr=1e-4))
+        self._check_vram(budget)
+        offload.close(model)
+        plain = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+        plain.to("cuda" if self.is_real else "cpu").gradient_checkpointing_enable()
+        wanted, peer = train(plain, torch.optim.AdamW(plain.parameters(), lr=1e-4, fused=True))
+        self.report("Training", f"{rate:.0f} tokens/s; plain torch, all in VRAM, {peer:.0f}")
+        self.report("Losses", f"{losses}; plain torch {wanted}")
+        torch.testing.assert_close(losses, wanted, atol=0.05 if self.is_real else 1e-3, rtol=0)
 
     def _race(self, budget: int, targets: dict[str, float], is_mixture: bool = False) -> None:
         """Each engine is loaded once, since taking turns would pass the check's time."""

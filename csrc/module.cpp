@@ -137,7 +137,8 @@ static void bind_training(nb::module_& module) {
       "adamw",
       [=](int threads, const AdamStep& step, uintptr_t weight, uintptr_t gradient, uintptr_t first,
           uintptr_t second, Index count) {
-        adamw(threads, step, floats(weight), floats(gradient), floats(first), floats(second), count);
+        adamw(threads, step, floats(weight), floats(gradient), floats(first), floats(second),
+              count);
       },
       WithoutGil());
   module.def(

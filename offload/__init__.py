@@ -1,16 +1,28 @@
-"""Run Hugging Face models that do not fit in memory."""
+"""Run and fine-tune Hugging Face models that do not fit in memory."""
 
 from typing import TYPE_CHECKING, Any
 
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 
 if TYPE_CHECKING:
-    from offload.api import AdamW, Plan, Stats, close, load, load_tokenizer, plan, stats, wrap
+    from offload.api import (
+        AdamW,
+        Checkpoints,
+        Plan,
+        Stats,
+        close,
+        load,
+        load_tokenizer,
+        plan,
+        stats,
+        wrap,
+    )
 
 __all__ = [
     "AdamW",
     "BudgetError",
     "CheckpointError",
+    "Checkpoints",
     "OffloadError",
     "Plan",
     "Stats",

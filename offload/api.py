@@ -24,10 +24,23 @@ from offload.models.source import open_source
 from offload.models.spill import Spill
 from offload.models.stats import Stats
 from offload.models.store import Store
+from offload.training.adapters import check_adapter, load_adapter
+from offload.training.checkpoints import Checkpoints
 from offload.training.optimizer import AdamW
 from offload.training.passes import allow_training
 
-__all__ = ["AdamW", "Plan", "Stats", "close", "load", "load_tokenizer", "plan", "stats", "wrap"]
+__all__ = [
+    "AdamW",
+    "Checkpoints",
+    "Plan",
+    "Stats",
+    "close",
+    "load",
+    "load_tokenizer",
+    "plan",
+    "stats",
+    "wrap",
+]
 
 Device = str | int | torch.device
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -45,6 +58,7 @@ def load(
     model_class: type | None = None,
     expert_profile: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     train: bool = False,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
@@ -68,6 +82,7 @@ def load(
             It is read if it exists, and written when the model is closed or the process ends.
         quantize: "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's cache.
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
+        adapter: The folder or Hub id of a PEFT adapter to run with.
         train: Gives the model in training mode, with every weight trainable.
         scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
             By default, offload's cache folder.
@@ -79,12 +94,18 @@ def load(
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     keywords |= {"train": train, "scratch": scratch}
-    return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords))
+    if train and adapter:
+        raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
+    return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords), adapter)
 
 
-def start(opening: Opening) -> Any:
+def start(opening: Opening, adapter: str | os.PathLike[str] | None = None) -> Any:
+    if source := os.path.expanduser(adapter or ""):
+        check_adapter(source)
     model = opening.load()
     allow_training(model, runtimes_of(model)[0])
+    if source:
+        load_adapter(model, source)
     return model
 
 

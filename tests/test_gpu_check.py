@@ -20,6 +20,7 @@ def test_the_gpu_check_runs_on_the_stand_in_and_says_so(tmp_path):
         "drive",
         "experts",
         "packed",
+        "training",
     } <= parts.keys()
     assert "Error against the CPU" in parts["drive"]["findings"]
     assert "This ran on the stand-in" in (tmp_path / "report.md").read_text()

@@ -47,8 +47,12 @@ int64_t ReadQueue::submit(const std::vector<Read>& reads, int priority) {
     // The last piece takes the remainder, so that alignment padding is not a read of its own.
     for (int64_t start = 0, length; start < read.required; start += length, ++batch.unfinished) {
       length = read.length - start < piece_ + piece_ / 2 ? read.length - start : piece_;
-      const Read piece{read.fd, read.offset + start, length,
-                       std::min(length, read.required - start), read.target + start, read.is_write};
+      const Read piece{read.fd,
+                       read.offset + start,
+                       length,
+                       std::min(length, read.required - start),
+                       read.target + start,
+                       read.is_write};
       queues_[priority].push_back({piece, ticket});
     }
   }

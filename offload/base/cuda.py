@@ -222,3 +222,12 @@ def _start_nvml() -> Any:
             is_expected=not has_card(),
         ) from None
     return pynvml
+
+
+def random_state() -> list[torch.Tensor]:
+    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+
+def set_random_state(states: list[torch.Tensor]) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])

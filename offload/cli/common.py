@@ -53,6 +53,16 @@ ExpertProfile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
 ]
+Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
+Scratch = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="On a fast drive, for what RAM cannot hold. By default, the cache."),
+]
+Steps = Annotated[int | None, Option(min=1, max=2**31, help="Updates of the weights.")]
+BatchSize = Annotated[int, Option(min=1, help="Examples in one pass.")]
+Accumulate = Annotated[int, Option(min=1, help="Passes in one step.")]
+SeqLen = Annotated[int, Option(min=2, help="The most tokens of an example.")]
+LoraRank = Annotated[int, Option(min=1, max=4096, help="For lora and qlora.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")

@@ -11,11 +11,19 @@ from typing import Annotated
 import typer
 
 from offload.base.errors import OffloadError, first_line
-from offload.cli import bench, cache, plan, probe, run
+from offload.cli import bench, cache, finetune, merge, plan, probe, run
 from offload.cli.common import Verbose, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for verb in (run.run, plan.plan, probe.probe, bench.bench, cache.cache):
+for verb in (
+    run.run,
+    finetune.finetune,
+    merge.merge,
+    plan.plan,
+    probe.probe,
+    bench.bench,
+    cache.cache,
+):
     app.command()(verb)
 
 
@@ -24,7 +32,7 @@ def options(
     shows_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run Hugging Face models that do not fit in memory."""
+    """Run and fine-tune Hugging Face models that do not fit in memory."""
     if shows_version:
         print(version("offload"))
         raise typer.Exit

@@ -1,5 +1,5 @@
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -29,6 +29,16 @@ def plan(
             metavar="SIZE", help="With --machine: what its drive reads in a second, such as 12GB."
         ),
     ] = None,
+    train: Annotated[
+        bool, Option("--train", help="Plan `finetune`, with the next seven flags.")
+    ] = False,
+    method: common.Method = "full",
+    batch_size: common.BatchSize = 4,
+    accumulate: common.Accumulate = 1,
+    seq_len: common.SeqLen = 512,
+    lora_rank: common.LoraRank = 16,
+    steps: common.Steps = None,
+    scratch: common.Scratch = None,
     dtype: common.Dtype = "auto",
     ctx_size: common.CtxSize = None,
     threads: common.Threads = None,
@@ -44,10 +54,9 @@ def plan(
 
     Example: offload plan HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 2GB
     """
-    result = common.open_model(
-        model,
-        ram,
-        gpu,
+    keywords: dict[str, Any] = dict(  # noqa: C408
+        ram=ram,
+        gpu=gpu,
         device=device,
         machine=_described(machine, drive),
         dtype=dtype,
@@ -58,9 +67,20 @@ def plan(
         config=config,
         revision=revision,
         trust_remote_code=trust_remote_code,
-    ).plan()
+    )
+    if train:
+        from offload.cli.finetuning import open_for_training
+        from offload.training.methods import Method
+        from offload.training.plan import plan_training
+
+        opening = open_for_training(model, chosen := Method(method, lora_rank), **keywords)
+        planned = plan_training(opening, chosen, batch_size, seq_len, accumulate, scratch)
+        result: Any = replace(planned, steps=steps)
+        figures = {"step_seconds": result.step_seconds, "bottleneck": result.bottleneck}
+    else:
+        result, figures = common.open_model(model, **keywords).plan(), {}
     if as_json:
-        common.emit_json(asdict(result))
+        common.emit_json(asdict(result) | figures)
     else:
         common.emit(result)
 

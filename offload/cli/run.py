@@ -39,6 +39,9 @@ def run(
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
+    adapter: Annotated[
+        str | None, Option(metavar="DIR", help="A PEFT adapter's folder or Hub id.")
+    ] = None,
     dtype: common.Dtype = "auto",
     ctx_size: common.CtxSize = None,
     threads: common.Threads = None,
@@ -80,16 +83,20 @@ def run(
     import torch
 
     import offload
+    from offload import api
     from offload.decoding.conversation import Conversation, Sampling
     from offload.memory.system import peak_process_bytes
+    from offload.training.adapters import require_peft
 
+    if adapter:
+        require_peft()  # before the process is measured
     opening.require_text_model()
     conversation = Conversation(opening.tokenizer, opening.context, system, raw)
     if prompt is not None:
         opening.expect_prompt(len(conversation.encode(prompt)))
     plan = opening.plan(loads_next=True)
     note(plan)
-    loaded = opening.load()
+    loaded = api.start(opening, adapter)
     sampling = Sampling(max_tokens, temperature, top_p, top_k)
     torch.seed() if seed is None else torch.manual_seed(seed)
 

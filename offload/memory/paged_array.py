@@ -63,7 +63,7 @@ class PagedArray:
         role: Role,
         dtype: torch.dtype = torch.float32,
         source: Callable[[int, int], torch.Tensor] | None = None,
-        like: "PagedArray | None" = None,
+        like: Sequence[Page] = (),
     ) -> None:
         if shape[1] * dtype.itemsize > pages.PAGE_BYTES:
             shape = math.prod(shape), 1
@@ -72,7 +72,7 @@ class PagedArray:
         self.indices = range(-(-self.rows // self.step))
         lengths = [len(self.rows_of(i)) * self.row_length * dtype.itemsize for i in self.indices]
         with pager.working():
-            self.pages = pager.new_pages(lengths, role, like and like.pages[0])
+            self.pages: list[Page] = pager.new_pages(lengths, role, like)
         weakref.finalize(self, pager.forget, self.pages).atexit = False
         self._source = source
         self._squares: dict[int, float | torch.Tensor] = {}
@@ -85,7 +85,7 @@ class PagedArray:
 
     def another(self, role: Role) -> "PagedArray":
         """Zeros, in pages that match these."""
-        return PagedArray(self.pager, (self.rows, self.row_length), role, like=self)
+        return PagedArray(self.pager, (self.rows, self.row_length), role, like=self.pages)
 
     def rows_of(self, index: int) -> range:
         return range(index * self.step, min(self.rows, (index + 1) * self.step))
@@ -118,11 +118,11 @@ class PagedArray:
         _last_visits[self.pager] = visit
         self.pager.expect(visit.upcoming())
 
-    def defer(self, chore: Chore) -> None:
+    def defer(self, chore: Chore, changes: bool = True) -> None:
         """It runs on each page just before that page's next use, or that of one of `others`."""
         for index in self.indices:
             self._chores.setdefault(index, deque()).append(chore)
-        self.version += 1
+        self.version += changes
         for other in chore.others:
             other._leader = weakref.ref(self)
 
@@ -232,7 +232,10 @@ class PagedArray:
                 is_whole = access is Access.UPDATE and start <= first and end <= stop
                 begin, end = max(start, first), min(stop, end)
                 with self.lease(index, Access.OVERWRITE if is_whole else access) as own:
-                    yield own.view(-1)[begin - first : end - first], flat[begin - start : end - start]
+                    yield (
+                        own.view(-1)[begin - first : end - first],
+                        flat[begin - start : end - start],
+                    )
 
 
 def settle_all(arrays: Sequence[PagedArray]) -> None:
@@ -240,6 +243,8 @@ def settle_all(arrays: Sequence[PagedArray]) -> None:
     for position, array in enumerate(waiting):
         with array.pager.working():
             soon = waiting[position : position + _VISITS_AHEAD]
-            array.pager.expect(page for each in soon for page in each.pages_for(sorted(each._chores)))
+            array.pager.expect(
+                page for each in soon for page in each.pages_for(sorted(each._chores))
+            )
             for index in array.indices:
                 array.settle(index)

@@ -25,7 +25,8 @@ class Rows(NamedTuple):
         for index in self.indices:
             page = self.array.rows_of(index)
             start, stop = max(page.start, self.first), min(page.stop, self.first + self.length)
-            yield index, *(slice(start - at, stop - at) for at in (page.start, self.first))
+            in_page, among = (slice(start - at, stop - at) for at in (page.start, self.first))
+            yield index, in_page, among
 
 
 def is_in_backward() -> bool:

@@ -50,10 +50,10 @@ class Access(Enum):
 class Page(Unit):
     __slots__ = ("copied", "draw", "has_data", "is_dirty", "on_gpu", "place", "role")
 
-    def __init__(self, file: WritableFile, length: int, role: Role, number: int) -> None:
+    def __init__(self, file: WritableFile, role: Role, length: int, draw: float) -> None:
         super().__init__(Extent(file, 0, length))
         self.role = role
-        self.draw = number * _GOLDEN_RATIO % 1  # it is kept if this is within its role's share
+        self.draw = draw  # it is kept if this is within its role's share
         self.has_data = False  # or else it is all zeros
         self.is_dirty = False
         self.place: int | None = None  # in the file
@@ -115,15 +115,12 @@ class Pager:
             finally:
                 self._worker = None
 
-    def new_pages(self, lengths: Sequence[int], role: Role, like: Page | None = None) -> list[Page]:
-        """Not during a lease."""
-        pages = [
-            Page(self._file, length, role, self._pages_made + index)
-            for index, length in enumerate(lengths)
-        ]
-        self._pages_made += len(pages) * (like is None)
-        for index, page in enumerate(pages if like else ()):
-            page.draw = ((like or page).draw + index * _GOLDEN_RATIO) % 1
+    def new_pages(self, lengths: Sequence[int], role: Role, like: Sequence[Page]) -> list[Page]:
+        """Not during a lease. They are kept when those that they are `like` would be."""
+        numbers = range(self._pages_made, self._pages_made + len(lengths) * (not like))
+        draws = [page.draw for page in like] or [each * _GOLDEN_RATIO % 1 for each in numbers]
+        pages = [Page(self._file, role, *each) for each in zip(lengths, draws, strict=True)]
+        self._pages_made = numbers.stop
         self.widen_ring(pages[0].size)
         self._live[role] += sum(page.size for page in pages)
         if self._live[role] > self.wanted[role]:
@@ -225,7 +222,7 @@ class Pager:
             self._idle.pop(page, None)
             self._ahead.pop(page, None)
             while not self._admit(page, reads):
-                self._leave_ram(next(iter(self._idle or reversed(self._ahead))))
+                self._leave_ram(next(iter(self._idle) if self._idle else reversed(self._ahead)))
             address = residency.acquire(page)
             if access is not Access.READ:
                 self._quieten(page)
@@ -320,7 +317,7 @@ class Pager:
                 self._leave_ram(page)
         if limit != self._homes.capacity:
             self.residency.release_homes(limit, self.residency.homes.capacity, unpins_all=True)
-            self.residency.pin_homes([0, limit] * bool(limit))
+            self.residency.pin_homes([0, limit])
             self._homes.resize(limit)
             self._touched = limit if self.link else min(self._touched, limit)
 

@@ -95,7 +95,7 @@ class _Call:
         assert shape is not None
         if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
             return False
-        handles = [getattr(module, name, None) for name, _, _ in self._stacks]
+        handles: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
         for handle, (_, origin, layout) in zip(handles, self._stacks, strict=True):
             if type(handle) is not Handle or handle.contents.origin is not origin:
                 return False

@@ -155,9 +155,9 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
 def _matmul(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     if not isinstance(weight, Handle) or type(x) not in PLAIN or _owner(weight) is None:
         return None
-    if weight.ndim == x.ndim == 3 and len(weight) == len(x) and weight[0].paged_rows():
+    if weight.ndim == x.ndim == 3 and len(weight) == len(x):
         products = [_matmul(part, weight[index]) for index, part in enumerate(x.unbind())]
-        return None if products[0] is None else torch.stack(cast(Any, products))
+        return None if any(each is None for each in products) else torch.stack(cast(Any, products))
     return _linear(x, weight.t(), bias) if weight.ndim == 2 else None
 
 

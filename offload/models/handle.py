@@ -104,11 +104,15 @@ class Handle(torch.Tensor):
         sizes = self.view_of.in_storage_order().shape
         weight = self.contents.weight
         is_own = self.is_whole or not weight
-        return self.contents.page(sizes[-1] if sizes and is_own else weight.row_length if weight else 1)
+        return self.contents.page(
+            sizes[-1] if sizes and is_own else weight.row_length if weight else 1
+        )
 
     def paged_rows(self) -> tuple[Rows, bool] | None:
         """And whether they are transposed. None unless it is a matrix of whole paged rows."""
-        if not ((pages := self.contents.pages) and (found := self.view_of.as_rows(pages.row_length))):
+        if not (
+            (pages := self.contents.pages) and (found := self.view_of.as_rows(pages.row_length))
+        ):
             return None
         return Rows(pages, *found[:2]), found[2]
 

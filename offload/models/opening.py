@@ -22,6 +22,7 @@ from offload.hybrid.planner import make_plan
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
+from offload.memory.rates import Rates
 from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
 from offload.models.budgets import budget_for, choose_use, rates_for
@@ -82,6 +83,8 @@ class Opening:
             )
         self.context = options.ctx_size or self.context
         self._planned_context = options.ctx_size
+        self.avoids_float16 = False
+        self._preferred: torch.dtype | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -124,6 +127,29 @@ class Opening:
             no_gpu_reason=self._hardware.no_gpu_reason,
         )
 
+    def outline(self, is_real: bool) -> tuple[Draft, GpuUse | None, Budget, Rates, str | None]:
+        """For a plan of training: a model without data, its budgets, and the machine's rates and
+        name."""
+        needs, use = self._decide(is_real)
+        card, budget = use.card if use else None, self._budget(needs, use, is_real)
+        draft = self._draft(self._dtype(card, bool(use and use.holds_activations)), card, False)
+        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
+        machine = self._hardware.machine
+        return draft, use, budget, rates, machine.name if machine else None
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self._packings)
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        """For a model that was trained: the one that was asked for, or the checkpoint's."""
+        return self._options.dtype or architecture.stored_dtype(self.checkpoint) or torch.float32
+
+    def prefer_dtype(self, dtype: torch.dtype) -> None:
+        """Before planning: takes the place of the fastest one."""
+        self._preferred = dtype
+
     def download(self) -> None:
         if not self.checkpoint.is_local:
             self._budget(*self._decide(is_real=True), is_real=True)
@@ -149,7 +175,9 @@ class Opening:
         store.scratch, store.trains = self._options.scratch, self._options.trains
         # A changed weight stays in memory only if all of them could.
         widened = sum(each.nbytes for each in draft.model.parameters())
-        store.pages_writes = store.trains or draft.needs.most + widened > budget.limit - budget.outside
+        store.pages_writes = (
+            store.trains or draft.needs.most + widened > budget.limit - budget.outside
+        )
         if path := self._options.expert_profile:
             layers = self._stored_experts().values() if self._quantizer else draft.survey.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
@@ -194,13 +222,16 @@ class Opening:
         return budget_for(needs, self.ram, is_real, machine=self._hardware.machine)
 
     def _dtype(self, card: Card | None, is_on_gpu: bool) -> torch.dtype:
-        asked, stored = self._options.dtype, architecture.stored_dtype(self.checkpoint)
+        asked = self._options.dtype or self._preferred
+        stored = architecture.stored_dtype(self.checkpoint)
         stored = torch.bfloat16 if self._quantizer else stored
         if card and not card.has_bf16 and asked is torch.bfloat16:
             say_once(f"{card.name} has no bfloat16, so activations are float32.")
             return torch.float32
         has_bf16 = (is_on_gpu or self._hardware.cpu_has_bf16) and (not card or card.has_bf16)
-        return asked or architecture.fastest_dtype(stored, has_bf16, has_float16=is_on_gpu)
+        # Gradients underflow in float16.
+        has_float16 = is_on_gpu and not (self._options.trains or self.avoids_float16)
+        return asked or architecture.fastest_dtype(stored, has_bf16, has_float16=has_float16)
 
     def _sketch(self, card: Card | None = None, is_on_gpu: bool = False) -> Needs:
         if (key := (self._dtype(card, is_on_gpu), card)) not in self._sketches:

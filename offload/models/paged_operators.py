@@ -31,7 +31,7 @@ def takes_lists(func: Any, args: tuple[Any, ...]) -> bool:
 
 def run_in_turn(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An operator over lists of tensors, on one of each at a time."""
-    count, results = len(args[0]), []
+    count, results = len(args[0]), list[Any]()
     for index in range(count):
         own = [
             each[index : index + 1] if isinstance(each, list) and len(each) == count else each
@@ -156,7 +156,8 @@ def _is_gradient(tensor: Any) -> bool:
 
 def _lie_alike(tensor: Handle, leader: Handle) -> bool:
     own, other = tensor.contents.pages, leader.contents.pages
-    assert own and other
+    if not (own and other):
+        return False
     is_same_cut = (own.row_length, own.pager) == (other.row_length, other.pager)
     return is_same_cut and tensor.view_of == leader.view_of
 

@@ -176,7 +176,9 @@ class Passes:
         takes_any = self._generates and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         is_positional = "use_cache" in given.keys() - kwargs
         has_cache_option = ("use_cache" in accepted or takes_any) and not is_positional
-        return train(lambda options: forward(*args, **kwargs | (options if has_cache_option else {})))
+        return train(
+            lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
+        )
 
     def _run_once(
         self,

@@ -97,6 +97,8 @@ class Runtime:
             governor.run(self._stream.fill, bar.update)
             if self.mixture:
                 governor.run(self.mixture.fill, bar.update)
+        if self.store.trains:
+            self.store.workspace.ledger.disclaim(self.store.workspace)
         self._stream.residency.stall_seconds = 0
 
     def keep_profile(self, path: Path, fingerprint: str) -> None:

@@ -11,7 +11,7 @@ import psutil
 from offload.base.errors import OffloadError
 from offload.base.folders import nearest_existing
 from offload.base.sizes import MIB
-from offload.storage.files import ALIGNMENT, LocalFile
+from offload.storage.files import ALIGNMENT, LocalFile, move_fully
 
 _GROWTH_BYTES = 64 * MIB
 
@@ -40,6 +40,10 @@ class WritableFile(LocalFile):
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     self.check(error.errno or errno.EIO)
             self.size = size
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Buffered, so nothing need be aligned."""
+        self.check(move_fully(self._buffered, offset, data, len(data), writes=True))
 
     def check(self, status: int) -> None:
         if status:

@@ -1,5 +1,6 @@
 """PEFT's adapters on an offloaded model: on stacks of experts, loading them, and merging them."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import nn
 from offload.base.errors import CheckpointError, OffloadError, UsageError, first_line
 from offload.base.sizes import MIB
 from offload.models.handle import Handle
+from offload.models.runtime import runtimes_of
 
 _MERGED_BYTES = 4 * MIB
 
@@ -46,15 +48,17 @@ class _Adapted:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x, weight, *rest = *args, None
+        x, weight, bias = [*args, None, None][:3]
         is_product = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
         if is_product and func is nn.functional.linear:
             out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
-            return out if rest[0] is None else out + rest[0]
+            return out if bias is None else out + bias
         is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
         if is_product and is_matmul and weight.base.ndim in (2, x.ndim):
             return weight.__rmatmul__(x)
-        return func(*(each._whole() if isinstance(each, cls) else each for each in args), **kwargs or {})
+        return func(
+            *(each._whole() if isinstance(each, cls) else each for each in args), **kwargs or {}
+        )
 
     def _whole(self) -> torch.Tensor:
         return self.base + sum(left @ right for left, right in self.factors).to(self.base.dtype)  # type: ignore[union-attr]
@@ -99,6 +103,20 @@ def require_peft() -> Any:
     return peft
 
 
+def check_adapter(source: str) -> None:
+    """Before the model is loaded."""
+    if os.path.isdir(source) and not os.path.exists(os.path.join(source, "adapter_config.json")):
+        raise CheckpointError(f"{source} is no adapter: it has no adapter_config.json.")
+    try:
+        config = require_peft().PeftConfig.from_pretrained(source)
+    except OffloadError:
+        raise
+    except Exception as error:  # PEFT has no exception of its own
+        raise CheckpointError(f"Cannot load the adapter {source}: {first_line(error)}") from error
+    if config.is_prompt_learning:
+        raise UsageError(f"{source} is a learned prompt. Use it through PEFT's PeftModel.")
+
+
 def load_adapter(model: Any, source: str) -> Any:
     """Gives PEFT's wrapper. The model itself has the adapter too."""
     peft = require_peft()
@@ -115,6 +133,11 @@ def load_adapter(model: Any, source: str) -> Any:
         raise CheckpointError(
             f"The adapter {source} was made for another model: only one of them has {differing[0]}."
         )
+    store, small = (
+        runtimes_of(model)[0].store,
+        (e for e in placed.values() if type(e) is not Handle),
+    )
+    store.workspace.ledger.claim(object(), sum(each.nbytes for each in small), "The adapter")
     return adapted
 
 

@@ -59,13 +59,13 @@ class _Recipe:
 
 class LazyLogits(torch.Tensor):
     _recipe: _Recipe
-    _values: torch.Tensor | None
+    _computed: torch.Tensor | None
 
     @staticmethod
     def __new__(cls: type["LazyLogits"], recipe: _Recipe, dtype: torch.dtype) -> "LazyLogits":
         shape, device = (*recipe.hidden.shape[:-1], len(recipe.weight)), recipe.hidden.device
         logits = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits._recipe, logits._values = recipe, None
+        logits._recipe, logits._computed = recipe, None
         return logits
 
     def __init__(self, recipe: _Recipe, dtype: torch.dtype) -> None:
@@ -86,7 +86,7 @@ class LazyLogits(torch.Tensor):
         if func in _QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if args and type(first := args[0]) is cls and first._values is None:
+        if args and type(first := args[0]) is cls and first._computed is None:
             is_loss = func is functional.cross_entropy
             out = first._loss(*args[1:], **kwargs) if is_loss else first._after(func, args, kwargs)
             if out is not None:
@@ -144,22 +144,22 @@ class LazyLogits(torch.Tensor):
         with recipe.resumed():
             hidden, step = recipe.hidden.index_select(0, scored), slice_rows(len(scored))
             slices = [slice(start, start + step) for start in range(0, vocabulary, step)]
-            options = {"use_reentrant": False, "preserve_rng_state": False}
+            options: Any = {"use_reentrant": False, "preserve_rng_state": False}
             parts = [checkpoint(score, hidden, rows, **options) for rows in slices]
             totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
             losses = totals.logsumexp(0) - chosen.sum(0)
             return losses.mean() if reduction == "mean" else losses.sum()
 
     def _compute(self) -> torch.Tensor:
-        if self._values is None:
+        if self._computed is None:
             recipe, client = self._recipe, object()
             ledger = recipe.weight.contents.store.workspace.ledger
             mend = ", or use only the model's own loss"
             ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", mend)
             weakref.finalize(self, ledger.disclaim, client)
             with torch.enable_grad(), recipe.resumed():
-                self._values = recipe.compute(recipe.hidden, slice(None))
-        return self._values
+                self._computed = recipe.compute(recipe.hidden, slice(None))
+        return self._computed
 
 
 class _Scores(torch.autograd.Function):

@@ -63,7 +63,9 @@ class TrainingNeeds:
             builds_scores=drops and not footprint.is_on_gpu,
             paged_bytes=sum(page_sizes),
             largest_page=max(page_sizes, default=0),
-            small_bytes=sum(each.numel() * (SMALL_BYTES + 4 * (each.itemsize < 4)) for each in small),
+            small_bytes=sum(
+                each.numel() * (SMALL_BYTES + 4 * (each.itemsize < 4)) for each in small
+            ),
         )
 
     def activations(self, batch: Batch, recomputes: bool = True) -> int:
@@ -84,7 +86,9 @@ class TrainingNeeds:
     def page_bytes(self, batch: Batch) -> int:
         """Of the largest."""
         rows = min(batch.tokens, rows_per_page(max(1, self.footprint.hidden), batch.itemsize))
-        return max(self.largest_page, round_up(rows * self.footprint.hidden * batch.itemsize, ALIGNMENT))
+        return max(
+            self.largest_page, round_up(rows * self.footprint.hidden * batch.itemsize, ALIGNMENT)
+        )
 
     def ring_bytes(self, batch: Batch) -> int:
         return pages.RING_PAGES * self.page_bytes(batch)
@@ -117,7 +121,7 @@ def _adapter_bytes(block: nn.Module) -> int:
     """Each saves its own copy of its input if it widens that, or drops some of it."""
     total = 0
     for module in block.modules():
-        if isinstance(first := getattr(module, "lora_A", None), nn.ModuleDict):
+        if first := getattr(module, "lora_A", None):
             drops = any(isinstance(each, nn.Dropout) for each in module.modules())
             widens = next(module.parameters()).dtype is not torch.float32
             total += sum(each.weight.shape[1] for each in first.values()) * 4 * (widens + 2 * drops)

@@ -54,7 +54,9 @@ class AdamW(torch.optim.Optimizer):
             raise UsageError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be above zero or None, not {max_grad_norm!r}.")
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None
         self.skipped_steps = 0
@@ -70,7 +72,9 @@ class AdamW(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes `torch.optim.AdamW`'s. torch's own would round it to the model's dtype."""
         saved, old = state_dict["state"], self.state
-        if any(group.get("amsgrad") or group.get("maximize") for group in state_dict["param_groups"]):
+        if any(
+            group.get("amsgrad") or group.get("maximize") for group in state_dict["param_groups"]
+        ):
             raise UsageError("offload.AdamW has no amsgrad and no maximize.")
         super().load_state_dict(state_dict | {"state": {}})
         self.state = old
@@ -91,7 +95,7 @@ class AdamW(torch.optim.Optimizer):
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
         if isinstance(parameter, Handle):
             make_trainable(parameter)
-            make = partial(parameter.zeros, Role.MOMENTS, torch.float32)
+            make: Any = partial(parameter.zeros, Role.MOMENTS, torch.float32)
         else:
             wide = torch.promote_types(parameter.dtype, torch.float32)
             make = partial(parameter.new_zeros, parameter.shape, dtype=wide)
@@ -102,9 +106,9 @@ class AdamW(torch.optim.Optimizer):
 
     def _step(self, groups: list[tuple[dict[str, Any], torch.Tensor]]) -> None:
         paged = [each for _, each in groups if isinstance(each, Handle)]
-        for parameter in paged:
-            make_trainable(parameter)
-            gradient_of(parameter)
+        for each in paged:
+            make_trainable(each)
+            gradient_of(each)
         settle_all([each.paged() for each in paged])
         squares = [_sum_of_squares(cast(torch.Tensor, each.grad)) for _, each in groups]
         self.grad_norm = norm = math.sqrt(sum(map(float, squares)))

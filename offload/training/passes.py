@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch import nn
 from offload.base.errors import UsageError
 from offload.base.folders import require_space
 from offload.base.sizes import format_size
-from offload.memory.pages import Pager
+from offload.memory.pages import Pager, Role
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
@@ -39,7 +39,7 @@ def allow_training(model: Any, runtime: Runtime) -> None:
 
 
 class TrainingPasses:
-    """Takes the passes that record gradients, and those that only compute a trained model's loss."""
+    """Takes the passes that record gradients, or only a trained model's loss."""
 
     def __init__(self, model: Any, store: Store, footprint: Footprint, top_k: int) -> None:
         self._model = weakref.ref(model)
@@ -54,7 +54,7 @@ class TrainingPasses:
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         if self._store.workspace.is_decoding(cache):
             return None
-        model = self._model()
+        model: Any = self._model()
         model = model if getattr(model, "base_model", None) is module else module
         adapt_experts(model)
         has_labels = given.get("labels") is not None
@@ -96,13 +96,17 @@ class TrainingPasses:
         activations = needs.activations(batch, recomputes)
         head = getattr(output_head(model), "weight", None)
         if module is not model and head is not None and head.requires_grad:
-            activations += head.numel() * (4 + head.itemsize % 4)  # the caller's loss makes it whole
+            activations += head.numel() * (
+                4 + head.itemsize % 4
+            )  # the caller's loss makes it whole
         # The claim only grows, so that batches of different lengths move no pages.
         workspace.begin("training")
         ledger.disclaim(self._in_vram)
-        ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
+        if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
+            pager.plan(needs.pages(batch), 0)
         purpose = f"Training on {batch.size} x {batch.length} tokens"
         workspace.cover_training(purpose, activations, needs.small_bytes * 3 // 4)
+        ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
         with pager.working():
             pager.widen_ring(needs.page_bytes(batch))
             self._plan_pages(pager, needs.pages(batch))
@@ -125,6 +129,8 @@ class TrainingPasses:
         governor.run(governor.rebalance)
         if in_vram:
             ledger.claim(self._in_vram, in_vram, "The training state")
+        if (vram := self._store.workspace.vram) and not sizes[Role.WEIGHTS]:
+            vram.refill()
 
 
 def _check_scratch(pager: Pager, spilled: int) -> None:
@@ -139,7 +145,7 @@ def _check_scratch(pager: Pager, spilled: int) -> None:
 
 @contextmanager
 def _lazy_logits(model: Any) -> Iterator[None]:
-    head = output_head(model)
+    head: Any = output_head(model)
     if not (type(head) is nn.Linear and isinstance(head.weight, Handle)) or "forward" in vars(head):
         yield
         return
@@ -147,7 +153,7 @@ def _lazy_logits(model: Any) -> Iterator[None]:
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
             return nn.Linear.forward(head, hidden)
-        return logits.LazyLogits.of(hidden, head.weight, head.bias)
+        return logits.LazyLogits.of(hidden, cast(Handle, head.weight), head.bias)
 
     try:
         vars(head)["forward"] = forward

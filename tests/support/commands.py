@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -17,13 +18,13 @@ class Outcome(NamedTuple):
     err: str
 
 
-def invoke(*arguments, stdin=b""):
+def invoke(*arguments, stdin=b"", handles_signals=False):
     """In this process, which saves the seconds of importing torch."""
     out, err = io.StringIO(), io.StringIO()
     streams = {"stdin": io.TextIOWrapper(io.BytesIO(stdin)), "stdout": out, "stderr": err}
     with (
         mock.patch.multiple(sys, argv=["offload", *map(str, arguments)], **streams),
-        mock.patch.object(signal, "signal"),
+        nullcontext() if handles_signals else mock.patch.object(signal, "signal"),
     ):
         try:
             main()

@@ -2,9 +2,9 @@
 
 import torch
 import transformers
+from support.tiny import token_ids
 
 import offload
-from support.tiny import token_ids
 
 FLOAT32 = {"dtype": torch.float32}
 CLIP = 0.5

@@ -4,9 +4,11 @@ from offload.memory import pages
 from offload.training import logits
 
 
-@pytest.fixture(autouse=True)
-def small_pages(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def small_pages():
     """A tiny model then has several pages to a matrix, and its loss has several slices."""
-    monkeypatch.setattr(pages, "PAGE_BYTES", 8192)
-    monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
-    monkeypatch.setattr(logits, "_LEAST_SLICE", 64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pages, "PAGE_BYTES", 16384)
+        patch.setattr(logits, "SLICE_BYTES", 4096)
+        patch.setattr(logits, "_LEAST_SLICE", 128)
+        yield

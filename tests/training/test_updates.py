@@ -44,7 +44,9 @@ def adapted(model, method):
     ("kind", "method"), [("dense", "full"), ("dense", "lora"), ("moe", "full"), ("moe", "experts")]
 )
 def test_twenty_steps_match(kind, method, spills, llama, mixture, page_room, slots, request):
-    folder, inputs = (llama, {}) if kind == "dense" else (mixture[0], {"output_router_logits": True})
+    folder, inputs = (
+        (llama, {}) if kind == "dense" else (mixture[0], {"output_router_logits": True})
+    )
     if spills:
         page_room(0)
         slots(2)
@@ -86,7 +88,10 @@ def test_other_architectures_match(name, settings, tmp_path, page_room):
         write_mixture(tmp_path, name, experts=4, layers=2)
     else:
         write_tiny(tmp_path, name, **settings)
-    model, reference = trainable(tmp_path), plain(tmp_path, (settings or {}).get("auto", "CausalLM"))
+    model, reference = (
+        trainable(tmp_path),
+        plain(tmp_path, (settings or {}).get("auto", "CausalLM")),
+    )
     found, wanted = train(model, ours, steps=2), train(reference, torchs, steps=2)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     assert_same_weights(model, reference, 2e-4)
@@ -203,9 +208,9 @@ def test_stale_logits_and_graphs_are_refused(llama):
     optimizer, out, other = offload.AdamW(model), model(**batch(0)), model(**batch(1))
     out.loss.backward()
     optimizer.step()
-    with pytest.raises(offload.OffloadError, match="before optimizer.step"):
+    with pytest.raises(offload.OffloadError, match=r"before optimizer\.step"):
         out.logits.argmax(-1)
-    with pytest.raises((offload.OffloadError, RuntimeError), match="has changed|modified"):
+    with pytest.raises((offload.OffloadError, RuntimeError), match=r"has changed|modified"):
         other.loss.backward()
 
 

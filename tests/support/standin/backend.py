@@ -26,6 +26,7 @@ class MixedDevicesError(RuntimeError):
 def register():
     """Gives the device, and the libraries, which must stay alive."""
     _setup_privateuseone_for_python_backend("standin")
+    torch.standin.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     torch.autograd.set_multithreading_enabled(False)
     library = torch.library.Library("aten", "IMPL")
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")

@@ -1,0 +1,272 @@
+"""A run of `offload finetune`, from its checks to its result."""
+
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from typer import Exit
+
+from offload import api
+from offload.base.errors import OffloadError, UsageError
+from offload.base.folders import cache_folder
+from offload.base.sizes import format_size
+from offload.cli.common import note, open_model
+from offload.cli.signals import noting_signals
+from offload.memory.system import peak_process_bytes
+from offload.models.opening import Opening
+from offload.models.runtime import runtimes_of
+from offload.training.adapters import require_peft
+from offload.training.checkpoints import Checkpoints, list_checkpoints
+from offload.training.corpus import Corpus
+from offload.training.loop import Loop, Schedule, StepReport, Stopped
+from offload.training.methods import Method, apply_method
+from offload.training.output import Output
+from offload.training.plan import TrainingPlan, plan_training
+from offload.training.watch import DriveWatch
+
+_LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    data: str
+    eval_data: str | None
+    output: Path
+    method: Method
+    scratch: Path | None
+    steps: int | None
+    epochs: float
+    batch_size: int
+    accumulate: int
+    seq_len: int
+    lr: float
+    weight_decay: float
+    seed: int
+    save_every: int
+    keep_checkpoints: int
+    resumes: bool
+
+
+@dataclass(frozen=True)
+class _Data:
+    corpus: Corpus
+    examples: Sequence[int]
+    held_out: tuple[Corpus, Sequence[int]]
+
+
+def open_for_training(model: str, method: Method, **keywords: Any) -> Opening:
+    if method.name != "full":
+        require_peft()  # before the process is measured
+    opening = open_model(model, train=method.name == "full", **keywords)
+    opening.require_text_model()
+    if opening.config.is_encoder_decoder:
+        raise UsageError(f"{model} has an encoder. Train it in Python, with offload.load.")
+    if method.name == "qlora" and not (opening.is_packed or keywords.get("quantize")):
+        opening = open_model(model, **keywords | {"quantize": "nf4"})
+    opening.avoids_float16 = True
+    return opening
+
+
+def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any]:
+    try:
+        with closing(Output(request.output, request.resumes)) as output:
+            return _run(request, loading, output)
+    except OSError as error:
+        place = error.filename or request.output
+        raise OffloadError(f"Cannot write to {place}: {error.strerror}.") from error
+
+
+def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str, Any]:
+    scratch = (request.scratch or cache_folder()).expanduser()
+    # A resumed run keeps what its rounding depends on.
+    if earlier := output.record.get("arithmetic"):
+        threads = loading["threads"] or min(earlier["threads"], os.cpu_count() or 1)
+        loading = loading | {"threads": threads}
+    opening = open_for_training(request.model, request.method, scratch=scratch, **loading)
+    if earlier:
+        opening.prefer_dtype(getattr(torch, earlier["dtype"]))
+    data = _read_data(request, opening, scratch)
+    per_step = request.batch_size * request.accumulate
+    steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
+    schedule = Schedule(
+        steps,
+        request.batch_size,
+        request.accumulate,
+        request.lr,
+        request.weight_decay,
+        request.seed,
+    )
+    settings = _settings(request, data.corpus)
+    output.check_settings(settings)
+    if output.record.get("finished_steps") == steps:
+        note(f"The run in {output.folder} has finished its {steps} steps.")
+        return _summary(output, steps)
+    length = max(data.corpus.longest, data.held_out[0].longest)
+    plan = plan_training(
+        opening, request.method, request.batch_size, length, request.accumulate, scratch, True
+    )
+    plan = replace(plan, steps=steps, saves=(steps - 1) // request.save_every)
+    note(plan)
+    output.check_space(plan, scratch, request.keep_checkpoints)
+    base = api.start(opening)
+    try:
+        torch.manual_seed(request.seed)
+        model = apply_method(base, request.method, runtimes_of(base)[0].store.trainable)
+        output.begin(settings, {"dtype": plan.dtype, "threads": torch.get_num_threads()})
+        with noting_signals() as signals:
+            loop = Loop(model, base, schedule, lambda: bool(signals))
+            _train(request, loop, model, data, output, plan, signals)
+            _save_result(model, base, opening, output.folder)
+            output.finish(steps)
+    finally:
+        api.close(base)
+    peak = peak_process_bytes()
+    if not output.plot():
+        note("For a plot of the loss, install matplotlib.")
+    use = f"offload run {request.model} --adapter" if model is not base else "offload run"
+    note(f"Done. Peak RAM: {format_size(peak)}. Try it: {use} {output.folder}")
+    return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}
+
+
+def _read_data(request: Request, opening: Opening, scratch: Path) -> _Data:
+    length = min(request.seq_len, opening.context or request.seq_len)
+    note(corpus := Corpus(request.data, opening.tokenizer, length, scratch))
+    if request.eval_data:
+        note(other := Corpus(request.eval_data, opening.tokenizer, length, scratch))
+        return _Data(corpus, range(len(corpus)), (other, range(len(other))))
+    examples, held_out = corpus.split(request.seed)
+    count = len(held_out)
+    note(f"{count} are held out." if count else "That is too few to hold any out.")
+    return _Data(corpus, examples, (corpus, held_out))
+
+
+def _settings(request: Request, corpus: Corpus) -> dict[str, Any]:
+    """Those that a resumed run must share."""
+    local = Path(request.model).expanduser()
+    flags = ("batch_size", "accumulate", "seq_len", "lr", "weight_decay", "seed")
+    return {
+        "model": local.resolve().name if local.exists() else request.model,
+        "--method": request.method.name,
+        "--lora-rank": request.method.rank,
+        **{f"--{flag.replace('_', '-')}": getattr(request, flag) for flag in flags},
+        "data": [corpus.fingerprint, bool(request.eval_data)],
+    }
+
+
+def _train(
+    request: Request,
+    loop: Loop,
+    model: Any,
+    data: _Data,
+    output: Output,
+    plan: TrainingPlan,
+    signals: list[int],
+) -> None:
+    checkpoints = Checkpoints(
+        output.checkpoints, model, loop.optimizer, keep=request.keep_checkpoints
+    )
+    steps = plan.steps or 0
+    saved = done = (checkpoints.resume() or {"step": 0})["step"]
+    if done > steps:
+        raise UsageError(f"The run in {output.folder} is already at step {done}, past {steps}.")
+    if done:
+        note(f"Resuming after step {done}.")
+    output.forget_metrics_after(done or -1)
+    progress, watch = _Progress(done, steps), DriveWatch(plan, model)
+
+    def evaluate() -> None:
+        if len(data.held_out[1]):
+            loss = loop.evaluate(*data.held_out)
+            output.log(step=done, held_out_loss=loss)
+            progress.say(f"Held-out loss after {done} steps: {loss:.4f}")
+
+    try:
+        if not done:
+            evaluate()
+        for report in loop.run(data.corpus, data.examples, done):
+            done = report.step
+            output.log(**asdict(report))
+            progress.show(report)
+            if correction := watch.correction(report.seconds):
+                progress.say(correction)
+            if done % request.save_every == 0 and done < steps:
+                checkpoints.save(saved := done)
+                evaluate()
+        evaluate()
+        checkpoints.wait()
+    except Stopped:
+        loop.optimizer.zero_grad()
+        progress.say(f"Saving step {done}. A second Ctrl-C leaves at once.")
+        if done != saved:
+            checkpoints.save(done)
+        checkpoints.wait()
+        progress.say("Stopped. The same command with --resume goes on.")
+        raise Exit(128 + signals[0]) from None
+    except OffloadError as error:
+        if whole := list_checkpoints(output.checkpoints):
+            raise OffloadError(
+                f"{error} With --resume, the run goes on from {whole[-1]}."
+            ) from error
+        raise
+    finally:
+        progress.bar.close()
+
+
+def _save_result(model: Any, base: Any, opening: Opening, folder: Path) -> None:
+    """The config comes last, since it is what makes a folder look like a model."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+        if model is base:
+            base.save_pretrained(staging, dtype=opening.saved_dtype, max_shard_size="5GB")
+        else:
+            model.save_pretrained(staging, save_embedding_layers=False)
+        opening.tokenizer.save_pretrained(staging)
+        configs = ("config.json", "adapter_config.json")
+        for path in sorted(Path(staging).iterdir(), key=lambda each: each.name in configs):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            path.replace(folder / path.name)
+
+
+def _summary(output: Output, steps: int) -> dict[str, Any]:
+    rows = output.metrics()
+    last = {key: value for row in rows for key, value in row.items()}
+    seconds = sum(row.get("seconds", 0) for row in rows)
+    return {
+        "output": str(output.folder),
+        "steps": steps,
+        "loss": last.get("loss"),
+        "held_out_loss": last.get("held_out_loss"),
+        "tokens_per_second": sum(row.get("tokens", 0) for row in rows) / seconds
+        if seconds
+        else None,
+    }
+
+
+class _Progress:
+    def __init__(self, done: int, steps: int) -> None:
+        layout = "{n}/{total} {bar} {remaining} left{postfix}"
+        self.bar = tqdm(initial=done, total=steps, bar_format=layout, disable=None)
+        self._steps, self._said = steps, -math.inf
+
+    def show(self, report: StepReport) -> None:
+        figures = f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s"
+        self.bar.set_postfix_str(figures, refresh=False)
+        self.bar.update()
+        is_due = time.monotonic() - self._said > _LOG_SECONDS or report.step == self._steps
+        if self.bar.disable and is_due:
+            left = tqdm.format_interval((self._steps - report.step) * report.seconds)
+            note(f"Step {report.step}/{self._steps}: {figures}, {left} left")
+            self._said = time.monotonic()
+
+    def say(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)

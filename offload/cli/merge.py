@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from offload.base.errors import UsageError
+from offload.base.folders import require_space
+from offload.cli import common
+
+
+def merge(
+    model: common.Model,
+    adapter: Annotated[str, Option(metavar="DIR", help="A PEFT adapter's folder or Hub id.")],
+    output: Annotated[Path, Option(metavar="DIR", help="An empty folder for the result.")],
+    ram: common.Ram = None,
+    scratch: common.Scratch = None,
+    config: common.Config = None,
+    revision: common.Revision = None,
+    trust_remote_code: common.TrustRemoteCode = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """Add an adapter to its model, and save a plain checkpoint.
+
+    Example: offload merge HuggingFaceTB/SmolLM2-135M-Instruct --adapter tuned --output merged
+    """
+    common.check_size(ram)
+    output = output.expanduser()
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise UsageError(f"{output} is not empty. Choose another --output.")
+    import torch
+
+    from offload import api
+    from offload.training.adapters import check_adapter, load_adapter, merge_adapter
+
+    check_adapter(adapter)
+    source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
+    opening = common.open_model(model, ram, "0", scratch=scratch, train=True, **source)
+    opening.prefer_dtype(torch.float32)
+    tokenizer, loaded, dtype = opening.tokenizer, api.start(opening), opening.saved_dtype
+    size = sum(each.numel() for each in loaded.parameters()) * dtype.itemsize
+    require_space(output, size, "The merged model", "choose another --output")
+    merge_adapter(load_adapter(loaded, adapter)).save_pretrained(
+        output, dtype=dtype, max_shard_size="5GB"
+    )
+    tokenizer.save_pretrained(output)
+    api.close(loaded)
+    common.note(f"Saved in {output}.")

@@ -1,0 +1,118 @@
+"""Tokenized examples in a scratch file, and batches of them in a seeded order."""
+
+import array
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from offload.base.errors import UsageError
+from offload.storage.scratch import write_scratch
+from offload.training.examples import Example, encode, is_header
+from offload.training.rows import read_rows
+
+IGNORED = -100
+_HELD_OUT_PART = 20
+_MOST_HELD_OUT = 100
+
+
+class Corpus:
+    """Each token is stored as twice its id, plus one if it is scored."""
+
+    def __init__(self, source: str, tokenizer: Any, length: int, scratch: Path) -> None:
+        self.source, self.length = source, length
+        self.rows = self.cut = self.dropped = self.longest = 0
+        self._padding = tokenizer.pad_token_id or 0
+        self._starts, self._digest = array.array("q", [0]), hashlib.sha256()
+        self._file = write_scratch(scratch, self._encode(tokenizer))
+        if not len(self):
+            hint = f" Raise --seq-len, if the prompts fill its {length} tokens." * bool(
+                self.dropped
+            )
+            raise UsageError(f"{source} has nothing to learn from.{hint}")
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def __str__(self) -> str:
+        parts = [f"{self.source}: {len(self):,} examples, {self._starts[-1]:,} tokens."]
+        if self.cut:
+            parts += [f"{self.cut:,} of {self.rows:,} rows were cut short at {self.length} tokens."]
+        if self.dropped:
+            parts += [
+                f"{self.dropped:,} of {self.rows:,} rows were dropped: they are empty, or have no "
+                f"answer within {self.length} tokens."
+            ]
+        return " ".join(parts)
+
+    def split(self, seed: int) -> tuple[Sequence[int], Sequence[int]]:
+        """Those to train on, and a few that are held out."""
+        order: Any = numpy.random.RandomState(seed).permutation(len(self))
+        count = min(_MOST_HELD_OUT, len(self) // _HELD_OUT_PART)
+        return order[count:], order[:count]
+
+    def batch(self, indices: Sequence[int]) -> dict[str, torch.Tensor]:
+        examples = [self._read(index) for index in indices]
+        stored = torch.nn.utils.rnn.pad_sequence(examples, batch_first=True, padding_value=-1)
+        is_real = stored >= 0
+        ids = torch.where(is_real, stored >> 1, self._padding)
+        batch = {"input_ids": ids, "labels": torch.where(is_real & (stored % 2 == 1), ids, IGNORED)}
+        return batch if is_real.all() else batch | {"attention_mask": is_real.long()}
+
+    def _read(self, index: int) -> torch.Tensor:
+        start, stop = self._starts[index : index + 2]
+        data = bytearray(self._file.read(4 * start, 4 * (stop - start)))
+        return torch.frombuffer(data, dtype=torch.int32).long()
+
+    def _encode(self, tokenizer: Any) -> Iterator[bytes]:
+        for ids, is_scored in self._examples(tokenizer):
+            data = (numpy.array(ids, "<i4") * 2 + numpy.array(is_scored, "<i4")).tobytes()
+            self._starts.append(self._starts[-1] + len(ids))
+            self.longest = max(self.longest, len(ids))
+            self._digest.update(data + b"\xff" * 4)
+            yield data
+
+    def _examples(self, tokenizer: Any) -> Iterator[Example]:
+        """A long text is cut into windows, each of which starts as any text does."""
+        length, rest = self.length, list[int]()
+        start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
+        step = length - len(start)
+        for row in read_rows(self.source, is_header):
+            ids, is_scored = encode(row, tokenizer)
+            if row.continues:
+                rest += ids
+                whole = len(rest) // step * step
+                for at in range(0, whole, step):
+                    yield Example(start + rest[at : at + step], [True] * length)
+                del rest[:whole]
+                continue
+            self.rows += 1
+            if any(is_scored[1:length]):
+                self.cut += len(ids) > length
+                yield Example(ids[:length], is_scored[:length])
+            else:
+                self.dropped += 1
+        if len(start + rest) > 1:
+            yield Example(start + rest, [True] * len(start + rest))
+
+
+def scored_tokens(batch: dict[str, torch.Tensor]) -> int:
+    return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+
+def in_order(examples: Sequence[int], size: int, seed: int, first_step: int) -> Iterator[list[int]]:
+    """Each step's examples, endlessly. An epoch's last step may have fewer."""
+    epoch, step = divmod(first_step, -(-len(examples) // size))
+    while True:
+        # RandomState's stream is the same in every version of numpy.
+        order = numpy.random.RandomState([seed, epoch]).permutation(examples)
+        for start in range(step * size, len(order), size):
+            yield order[start : start + size].tolist()
+        epoch, step = epoch + 1, 0

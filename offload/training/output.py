@@ -1,0 +1,163 @@
+"""The folder of a fine-tuning run: its settings, metrics, checkpoints and result."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from offload.base.errors import OffloadError, UsageError
+from offload.base.folders import nearest_existing, replace_text, require_space
+from offload.base.sizes import format_size
+from offload.storage.scratch import is_in_ram
+from offload.training.checkpoints import list_checkpoints
+from offload.training.plan import TrainingPlan
+
+_VERSION = 1
+_RECORD, _METRICS, _PLOT = "finetune.json", "metrics.jsonl", "loss.png"
+
+
+class Output:
+    """Nothing is written before `begin`."""
+
+    def __init__(self, folder: Path, resumes: bool) -> None:
+        self.folder, self.checkpoints = folder, folder / "checkpoints"
+        self._lock: int | None = None
+        self.record: dict[str, Any] = {}  # of an earlier run that left something to continue
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is a file. --output takes a folder.")
+        names = {each.name for each in folder.iterdir()} if folder.exists() else set()
+        if _RECORD not in names:
+            if others := sorted(names - {".DS_Store", "lost+found"}):
+                raise UsageError(f"{folder} already holds {others[0]}. Choose an empty --output.")
+            return
+        if not resumes:
+            raise UsageError(
+                f"{folder} holds another run. Pass --resume, or choose another --output."
+            )
+        self._take_lock()
+        if names != {_RECORD}:
+            record = self._read_record()
+            self.record = (
+                record if record["finished_steps"] or list_checkpoints(self.checkpoints) else {}
+            )
+
+    def check_settings(self, settings: dict[str, Any]) -> None:
+        for name, old in self.record.get("settings", {}).items():
+            if settings.get(name) != old:
+                change = (
+                    "other data" if name == "data" else f"{name} {old}, not {settings.get(name)}"
+                )
+                raise UsageError(
+                    f"The run in {self.folder} was started with {change}. Resume it as it was, or "
+                    "choose another --output."
+                )
+
+    def check_space(self, plan: TrainingPlan, scratch: Path, keep: int) -> None:
+        """One more checkpoint than is kept exists while it is being written."""
+        if plan.scratch_bytes and is_in_ram(scratch):
+            raise UsageError(
+                f"The scratch folder {scratch} is in RAM, so it counts against the budget, which "
+                f"is {format_size(plan.scratch_bytes)} short. Choose a --scratch on a drive."
+            )
+        self._remove_unfinished()
+        checkpoints = max(1, min(plan.saves, keep - len(list_checkpoints(self.checkpoints))) + 1)
+        uses = [
+            (scratch, plan.scratch_bytes, "scratch"),
+            (self.folder, checkpoints * plan.checkpoint_bytes, "checkpoints"),
+            (self.folder, plan.output_bytes, "the result"),
+        ]
+        by_device = defaultdict(list)
+        for use in uses:
+            by_device[nearest_existing(use[0]).stat().st_dev].append(use)
+        for shared in by_device.values():
+            parts = ", ".join(f"{format_size(size)} for {use}" for _, size, use in shared if size)
+            mend = "choose another --scratch or --output, or lower --keep-checkpoints"
+            require_space(shared[0][0], sum(use[1] for use in shared), f"This run ({parts})", mend)
+
+    def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._take_lock()
+        (self.folder / _RECORD).touch()
+        self.record = {"version": _VERSION, "settings": settings, "arithmetic": arithmetic} | {
+            "finished_steps": self.record.get("finished_steps", 0)
+        }
+        self._write_record()
+
+    def finish(self, steps: int) -> None:
+        self.record["finished_steps"] = steps
+        self._write_record()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def forget_metrics_after(self, step: int) -> None:
+        kept = [row for row in self.metrics() if row["step"] <= step]
+        replace_text(self.folder / _METRICS, "".join(json.dumps(row) + "\n" for row in kept))
+
+    def log(self, **row: Any) -> None:
+        finite = {
+            key: None if value != value or abs(value) == float("inf") else value
+            for key, value in row.items()
+        }
+        with (self.folder / _METRICS).open("a") as output:
+            output.write(json.dumps(finite) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path, rows = self.folder / _METRICS, []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            try:
+                rows.append(json.loads(line))
+            except ValueError:  # the last, after a power cut
+                continue
+        return rows
+
+    def plot(self) -> bool:
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            return False
+        figure, rows = Figure(figsize=(7, 4), layout="constrained"), self.metrics()
+        axes = figure.subplots()
+        for key, label, style in (("loss", "training", "-"), ("held_out_loss", "held out", "o-")):
+            if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.set(xlabel="step", ylabel="loss")
+        axes.legend()
+        figure.savefig(self.folder / _PLOT, dpi=120)
+        return True
+
+    def _read_record(self) -> dict[str, Any]:
+        path = self.folder / _RECORD
+        try:
+            text = path.read_bytes()
+            record = json.loads(text) if text else {"version": _VERSION, "finished_steps": 0}
+            version, _ = record["version"], record["finished_steps"]
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{path} is damaged. Empty it, and resume with the same flags."
+            ) from None
+        if version != _VERSION:
+            raise UsageError(f"{path} has version {version} of the format. Upgrade offload.")
+        return record
+
+    def _write_record(self) -> None:
+        replace_text(self.folder / _RECORD, json.dumps(self.record, indent=2) + "\n")
+
+    def _take_lock(self) -> None:
+        if self._lock is None:
+            self._lock = os.open(self.folder, os.O_RDONLY)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.close()
+                raise OffloadError(f"Another run is writing to {self.folder}.") from None
+
+    def _remove_unfinished(self) -> None:
+        if self._lock is not None:
+            for folder in (*self.folder.glob(".saving-*"), *self.checkpoints.glob(".step-*")):
+                shutil.rmtree(folder)

@@ -1,0 +1,154 @@
+"""Data files as people save them."""
+
+import gzip
+import json
+import random
+
+import datasets
+import pytest
+import transformers
+
+from offload.base.errors import UsageError
+from offload.training.corpus import Corpus, in_order
+
+PAIRS = [("Où?", "Là, puis\nici."), ('Say "no"; why', "No")]
+JSONL = "\n\n".join(
+    json.dumps({"Prompt": a, "completion": b}, ensure_ascii=False) for a, b in PAIRS
+)
+ALPACA = [{"instruction": a, "input": "", "output": b} for a, b in PAIRS]
+CSV = 'PROMPT{0}Completion\nOù?{0}"Là, puis\nici."\n\n"Say ""no""; why"{0}No\n'
+CHATS = [[{"from": "human", "value": a}, {"from": "gpt", "value": b}] for a, b in PAIRS]
+FILES = {
+    "plain.jsonl": JSONL.encode(),
+    "marked.JSONL": JSONL.replace("\n", "\r\n").encode("utf-8-sig"),
+    "wide.jsonl": JSONL.encode("utf-16"),
+    "unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "lines.json": JSONL.encode(),
+    "alpaca.json": json.dumps(ALPACA, indent=2).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ALPACA}).encode(),
+    "sharegpt.json": json.dumps([{"conversations": each} for each in CHATS]).encode(),
+    "commas.csv": CSV.format(",").replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel.csv": ("My data;\n;\n" + CSV.format(";")).encode("cp1252"),
+    "tabs.tsv": CSV.format("\t").replace("\n", "\r").encode("utf-16"),
+    "spaced.csv": CSV.format(", ").encode(),
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    from support.tiny import write_tokenizer
+
+    write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
+    made = transformers.AutoTokenizer.from_pretrained(folder)
+    made.add_tokens(list("ùà"))
+    return made
+
+
+@pytest.fixture
+def read(tokenizer, tmp_path):
+    def read(name, contents=None, length=200, tokenizer=tokenizer):
+        if contents is not None:
+            (tmp_path / name).write_bytes(contents)
+        return Corpus(str(tmp_path / name), tokenizer, length, tmp_path)
+
+    return read
+
+
+def scored(corpus, tokenizer):
+    labels = (corpus.batch([index])["labels"][0] for index in range(len(corpus)))
+    return [tokenizer.decode(each[each >= 0]) for each in labels]
+
+
+@pytest.mark.parametrize("name", [*FILES, "table.parquet", "folder"])
+def test_each_way_of_saving_gives_the_same_examples(name, read, tokenizer, tmp_path):
+    if name not in FILES:
+        table = datasets.Dataset.from_list(ALPACA)
+        (table.save_to_disk if name == "folder" else table.to_parquet)(str(tmp_path / name))
+    corpus = read(name, FILES.get(name))
+    assert corpus.fingerprint == read("plain.jsonl", FILES["plain.jsonl"]).fingerprint
+    texts = [tokenizer.decode(corpus.batch([i])["input_ids"][0]) for i in range(len(corpus))]
+    assert texts == [f"[user]{a}[assistant]{b}[assistant]" for a, b in PAIRS]
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_the_loss_is_on_the_assistants_turns(rewrites, read, from_hub):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    )
+    if rewrites:  # as Qwen 3's does: only the last answer gets a place for thoughts
+        thoughts = "{% if loop.last and m.role == 'assistant' %}<think></think>\n{% endif %}"
+        tokenizer.chat_template = (
+            "{% for m in messages %}<|im_start|>{{ m.role }}\n" + thoughts + "{{ m.content }}"
+            "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        )
+    turns = [("system", "Be brief."), ("user", "Yes"), ("assistant", "Yes"), ("user", "2+2")]
+    messages = [{"role": role, "content": text} for role, text in [*turns, ("assistant", "4 😀")]]
+    corpus = read("chat.jsonl", json.dumps({"messages": messages}).encode(), tokenizer=tokenizer)
+    thoughts = "<think></think>\n" * rewrites
+    assert scored(corpus, tokenizer) == [f"Yes<|im_end|>{thoughts}4 😀<|im_end|>"]
+
+
+def test_a_long_text_is_cut_into_windows_that_lose_nothing(read, tokenizer):
+    text = "".join(f"Line {n}\n\n" for n in range(11_000)) + "end"
+    assert "".join(scored(read("book.txt", text.encode(), 5000), tokenizer)) == text
+
+
+def test_rows_that_are_cut_or_dropped_are_counted(read):
+    rows = [("a", "b"), ("a", "b" * 50), ("a" * 50, "b"), ("a", " "), ("a", None)]
+    lines = "\n".join(json.dumps({"prompt": a, "completion": b}) for a, b in rows)
+    said = str(read("rows.jsonl", lines.encode(), 40))
+    assert "1 of 5 rows were cut short at 40" in said
+    assert "3 of 5 rows were dropped" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": }', "line 3, is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"words": "b"}', "line 2: it has words"),
+        ("a.jsonl", b'{"text": "\xc3\xa9"}\n{"text": "\xff"}', "line 2, is not text"),
+        ("a.jsonl", b'{"messages": [{"role": "narrator"}]}', "line 1: a message has the role"),
+        ("a.jsonl", b"7", "line 1: a row must be an object"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": {}}]', "line 3: its text is not text"),
+        ("a.json", b'[{"text": "a"},', "not one whole JSON list"),
+        ("a.csv", b'title\ntext\n"a\nb"\nc,d', "line 5, has 2 cells"),
+        ("a.csv", b'text\na\n"b', "line 3, has a quotation mark"),
+        ("a.csv", b"x,y\n1,2", "no header"),
+        ("a.txt", b" \n", "nothing to learn"),
+        ("a.xlsx", b"PK", "not JSONL"),
+        ("a.parquet", b"PAR1", "Cannot read"),
+        ("a.jsonl.gz", b"no", "Cannot read"),
+        ("absent.jsonl", None, "does not exist"),
+    ],
+)
+def test_a_bad_file_is_explained(name, contents, message, read):
+    with pytest.raises(UsageError, match=message):
+        read(name, contents)
+
+
+def test_damaged_files_give_examples_or_our_error(read):
+    rng, refused = random.Random(0), 0
+    for name in [*FILES] * 12:
+        data = bytearray(FILES[name])
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randint(0, 3)] = rng.choice(
+                [b"", b'"', b"[", b"\n", rng.randbytes(2)]
+            )
+        try:
+            assert len(read(name, data))
+        except UsageError:
+            refused += 1
+    assert 20 < refused < 150
+
+
+def test_an_epoch_has_each_example_once_wherever_it_resumes():
+    def steps(first, count):
+        order = in_order(range(10), 4, seed=3, first_step=first)
+        return [next(order) for _ in range(count)]
+
+    whole = steps(0, 6)
+    assert sorted(sum(whole[:3], [])) == sorted(sum(whole[3:], [])) == [*range(10)]  # noqa: RUF017
+    assert whole[:3] != whole[3:]
+    assert steps(4, 2) == whole[4:]
