@@ -13,8 +13,13 @@ EXAMPLES = {
 }
 
 
+TOO_SLOW = {"finetune.py"}  # minutes; the benchmarks have its result
+
+
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+    "path",
+    sorted(path for path in (ROOT / "examples").glob("*.py") if path.name not in TOO_SLOW),
+    ids=lambda path: path.name,
 )
 def test_example(path, from_hub, capsys):
     model, expected = EXAMPLES[path.name]

@@ -14,13 +14,14 @@ constexpr Index kTaskTokens = 256;                // a panel's depth of these st
 constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every level's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
+constexpr Index kRowsAhead = 8;
 constexpr Index kSerialWork = 1 << 16; // multiplications that are not worth waking a thread for
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 struct alignas(64) TileScratch {
-  float panel[kMaxTileRows * kPanelStride];
+  float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
   float sums[kTaskTokens * kTaskOutputs];
   float by_token[2 * kMaxLanes * kPanelDepth];
 };
@@ -199,8 +200,10 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
   for (Index input = 0; input < part.inputs; input += panel_length_) {
     const Index count = std::min(panel_length_, part.inputs - input);
     const Index word = words_for(input), depth = words_for(count);
+    if (op_.transposed) turn_panels(part, input, count, scratch.by_token, scratch.panel);
     for (Index output = 0; output < part.outputs; output += rows) {
-      fill_panel(part, output, input, count, scratch.panel);
+      float* panel = scratch.panel + op_.transposed * output * kPanelStride;
+      if (!op_.transposed) fill_panel(part, output, input, count, panel);
       const bool wraps = output + rows >= part.outputs;
       const char* next = part.weights + (wraps ? 0 : output + rows) * row_stride_ +
                          (input / panel_length_ + wraps) * panel_bytes;
@@ -211,7 +214,7 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
               __builtin_prefetch(next + r * row_stride_ + byte, 0, 2);
         const float* x =
             x_ + (first_token + i * width) * x_words_ + (part.first_input + word) * width;
-        tile[tokens - i * width > kernels_.lanes](scratch.panel, x, depth,
+        tile[tokens - i * width > kernels_.lanes](panel, x, depth,
                                                   scratch.sums + (i * padded + output) * width);
       }
     }
@@ -227,20 +230,27 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
 void Product::fill_panel(const Part& part, Index output, Index input, Index count,
                          float* panel) const {
   const Index rows = std::min(kernels_.tile_rows, part.outputs - output);
-  if (op_.transposed) {
-    for (Index i = 0; i < count; ++i) {
-      float column[kMaxTileRows];
-      weight_.widen(part.weights + (input + i) * row_stride_ + weight_.bytes(output), column, rows);
-      for (Index r = 0; r < rows; ++r) panel[r * kPanelStride + i] = column[r];
-    }
-  } else {
-    const char* source = part.weights + output * row_stride_ + weight_.bytes(input);
-    for (Index r = 0; r < rows; ++r, source += row_stride_) {
-      if (words_ == Words::bytes) weight_.unpack(source, panel + r * kPanelStride, count);
-      else to_words(weight_, source, count, panel + r * kPanelStride, words_for(count));
-    }
+  const char* source = part.weights + output * row_stride_ + weight_.bytes(input);
+  for (Index r = 0; r < rows; ++r, source += row_stride_) {
+    if (words_ == Words::bytes) weight_.unpack(source, panel + r * kPanelStride, count);
+    else to_words(weight_, source, count, panel + r * kPanelStride, words_for(count));
   }
   std::fill(panel + rows * kPanelStride, panel + kernels_.tile_rows * kPanelStride, 0.f);
+}
+
+// The panels of all of a part's outputs at once, so that each stored row is visited once.
+void Product::turn_panels(const Part& part, Index input, Index count, float* strip,
+                          float* panels) const {
+  const Index padded = round_up(part.outputs, kOutputStep), bytes = weight_.bytes(part.outputs);
+  for (Index first = 0; first < count; first += kMaxLanes) {
+    for (Index i = 0; i < std::min(kMaxLanes, count - first); ++i) {
+      const char* source = part.weights + (input + first + i) * row_stride_;
+      for (Index byte = 0; byte < bytes; byte += 64)
+        __builtin_prefetch(source + kRowsAhead * row_stride_ + byte, 0, 2);
+      to_words(weight_, source, part.outputs, strip + i * padded, padded);
+    }
+    kernels_.transpose(strip, padded, panels + first, kPanelStride, kMaxLanes, padded);
+  }
 }
 
 void Product::write(Index token, const Part& part, float* sums) const {

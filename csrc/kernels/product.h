@@ -59,6 +59,7 @@ private:
   void multiply_columns(const Part& part) const;
   void multiply_tiles(const Part& part, Index first_token) const;
   void fill_panel(const Part& part, Index output, Index input, Index count, float* panel) const;
+  void turn_panels(const Part& part, Index input, Index count, float* strip, float* panels) const;
   void write(Index token, const Part& part, float* sums) const;
   Index outputs_per_task(const std::vector<Block>& blocks, int threads) const;
 
