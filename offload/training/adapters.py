@@ -48,7 +48,7 @@ class _Adapted:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x, weight, bias = [*args, None, None][:3]
+        x, weight, bias = list[Any]((*args, None, None))[:3]
         is_product = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
         if is_product and func is nn.functional.linear:
             out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])

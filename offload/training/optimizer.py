@@ -125,7 +125,7 @@ class AdamW(torch.optim.Optimizer):
             state["step"] += 1
             settings = float(group["lr"]), group["betas"], group["eps"], group["weight_decay"]
             step = AdamStep.of(int(state["step"]), *settings)._replace(gradient_scale=clip)
-            tensors = parameter.grad, *(state[name] for name in MOMENTS)
+            tensors = cast(torch.Tensor, parameter.grad), *(state[name] for name in MOMENTS)
             if isinstance(parameter, Handle):
                 others = [cast(Handle, each).paged() for each in tensors]
                 step = step._replace(gradient_scale=clip * others[0].factor)

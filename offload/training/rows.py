@@ -120,6 +120,9 @@ def _lines(path: Path, encoding: str, most: int = MOST_ROW_CHARACTERS) -> Iterat
 
 def _json_lines(path: Path) -> Iterator[Row]:
     for number, line in enumerate(_lines(path, _encoding(path)), 1):
+        if number == 1 and line.strip() == "[":  # a JSON file by another name
+            yield from _json(path)
+            return
         if line.strip():
             place = f"{path}, line {number}"
             try:

@@ -26,6 +26,7 @@ FILES = {
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "lines.json": JSONL.encode(),
     "alpaca.json": json.dumps(ALPACA, indent=2).encode(),
+    "misnamed.jsonl": json.dumps(ALPACA, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ALPACA}).encode(),
     "sharegpt.json": json.dumps([{"conversations": each} for each in CHATS]).encode(),
     "commas.csv": CSV.format(",").replace("\n", "\r\n").encode("utf-8-sig"),
@@ -80,7 +81,8 @@ def test_the_loss_is_on_the_assistants_turns(rewrites, read, from_hub):
         thoughts = "{% if loop.last and m.role == 'assistant' %}<think></think>\n{% endif %}"
         tokenizer.chat_template = (
             "{% for m in messages %}<|im_start|>{{ m.role }}\n" + thoughts + "{{ m.content }}"
-            "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+            "<|im_end|>\n{% endfor %}"
+            "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
         )
     turns = [("system", "Be brief."), ("user", "Yes"), ("assistant", "Yes"), ("user", "2+2")]
     messages = [{"role": role, "content": text} for role, text in [*turns, ("assistant", "4 😀")]]
