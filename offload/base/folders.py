@@ -3,6 +3,8 @@
 import os
 import shutil
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from offload.base.errors import OffloadError
@@ -28,8 +30,21 @@ def require_space(folder: Path, needed: int, purpose: str, mend: str) -> None:
         )
 
 
+def require_spaces(uses: Iterable[tuple[Path, int, str]], purpose: str, mend: str) -> None:
+    """Each use is a folder, its bytes and its name. They are added up for each file system."""
+    by_device = defaultdict(list)
+    for use in uses:
+        by_device[nearest_existing(use[0]).stat().st_dev].append(use)
+    for shared in by_device.values():
+        parts = ", ".join(f"{format_size(size)} for {name}" for _, size, name in shared if size)
+        require_space(shared[0][0], sum(use[1] for use in shared), f"{purpose} ({parts})", mend)
+
+
 def replace_text(path: Path, text: str) -> None:
     """A reader, or a crash, finds the old file or the new one, whole."""
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        (draft := Path(staging, "draft")).write_text(text)
+        with (draft := Path(staging, "draft")).open("w") as output:
+            output.write(text)
+            output.flush()
+            os.fsync(output.fileno())
         draft.replace(path)

@@ -7,10 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 
+class Harmless:
+    """The base of a signal handler that raises nothing, and so need not wait."""
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler)) or isinstance(handler, Harmless):
         yield
         return
     held: list[Any] = []

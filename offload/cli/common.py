@@ -87,7 +87,11 @@ def open_model(model: str, ram: str | None, gpu: str | None, **keywords: Any) ->
 
 
 def note(text: object) -> None:
-    print(text, file=sys.stderr, flush=True)
+    """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
+    try:
+        print(text, file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def emit(text: object, end: str = "\n") -> None:

@@ -2,12 +2,12 @@
 
 import math
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from offload.models.runtime import runtimes_of
 from offload.training.adapters import require_peft
 from offload.training.checkpoints import Checkpoints, list_checkpoints
 from offload.training.corpus import Corpus
-from offload.training.loop import Loop, Schedule, StepReport, Stopped
+from offload.training.loop import Diverged, Loop, Schedule, StepReport, Stopped
 from offload.training.methods import Method, apply_method
 from offload.training.output import Output
 from offload.training.plan import TrainingPlan, plan_training
@@ -88,14 +88,15 @@ def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any]:
 
 def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str, Any]:
     scratch = (request.scratch or cache_folder()).expanduser()
-    # A resumed run keeps what its rounding depends on.
+    # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     if earlier := output.record.get("arithmetic"):
         threads = loading["threads"] or min(earlier["threads"], os.cpu_count() or 1)
         loading = loading | {"threads": threads}
     opening = open_for_training(request.model, request.method, scratch=scratch, **loading)
     if earlier:
         opening.prefer_dtype(getattr(torch, earlier["dtype"]))
-    data = _read_data(request, opening, scratch)
+    started = datetime.fromisoformat(earlier["started"]) if earlier else datetime.now()
+    data = _read_data(request, opening, scratch, started)
     per_step = request.batch_size * request.accumulate
     steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
     schedule = Schedule(
@@ -106,8 +107,8 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
         request.weight_decay,
         request.seed,
     )
-    settings = _settings(request, data.corpus)
-    output.check_settings(settings)
+    settings = _settings(request, opening, data.corpus)
+    output.check_settings(settings, steps)
     if output.record.get("finished_steps") == steps:
         note(f"The run in {output.folder} has finished its {steps} steps.")
         return _summary(output, steps)
@@ -115,14 +116,15 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
     plan = plan_training(
         opening, request.method, request.batch_size, length, request.accumulate, scratch, True
     )
-    plan = replace(plan, steps=steps, saves=(steps - 1) // request.save_every)
+    plan = replace(plan, steps=steps, saves=steps // request.save_every)
     note(plan)
     output.check_space(plan, scratch, request.keep_checkpoints)
     base = api.start(opening)
     try:
         torch.manual_seed(request.seed)
         model = apply_method(base, request.method, runtimes_of(base)[0].store.trainable)
-        output.begin(settings, {"dtype": plan.dtype, "threads": torch.get_num_threads()})
+        arithmetic = {"dtype": plan.dtype, "threads": torch.get_num_threads()}
+        output.begin(settings, arithmetic | {"started": started.isoformat()})
         with noting_signals() as signals:
             loop = Loop(model, base, schedule, lambda: bool(signals))
             _train(request, loop, model, data, output, plan, signals)
@@ -138,11 +140,11 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
     return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}
 
 
-def _read_data(request: Request, opening: Opening, scratch: Path) -> _Data:
+def _read_data(request: Request, opening: Opening, scratch: Path, now: datetime) -> _Data:
     length = min(request.seq_len, opening.context or request.seq_len)
-    note(corpus := Corpus(request.data, opening.tokenizer, length, scratch))
+    note(corpus := Corpus(request.data, opening.tokenizer, length, scratch, now))
     if request.eval_data:
-        note(other := Corpus(request.eval_data, opening.tokenizer, length, scratch))
+        note(other := Corpus(request.eval_data, opening.tokenizer, length, scratch, now))
         return _Data(corpus, range(len(corpus)), (other, range(len(other))))
     examples, held_out = corpus.split(request.seed)
     count = len(held_out)
@@ -150,12 +152,11 @@ def _read_data(request: Request, opening: Opening, scratch: Path) -> _Data:
     return _Data(corpus, examples, (corpus, held_out))
 
 
-def _settings(request: Request, corpus: Corpus) -> dict[str, Any]:
+def _settings(request: Request, opening: Opening, corpus: Corpus) -> dict[str, Any]:
     """Those that a resumed run must share."""
-    local = Path(request.model).expanduser()
     flags = ("batch_size", "accumulate", "seq_len", "lr", "weight_decay", "seed")
     return {
-        "model": local.resolve().name if local.exists() else request.model,
+        "model": opening.checkpoint.fingerprint(),
         "--method": request.method.name,
         "--lora-rank": request.method.rank,
         **{f"--{flag.replace('_', '-')}": getattr(request, flag) for flag in flags},
@@ -181,6 +182,8 @@ def _train(
         raise UsageError(f"The run in {output.folder} is already at step {done}, past {steps}.")
     if done:
         note(f"Resuming after step {done}.")
+    elif output.record["finished_steps"]:
+        note("The finished run left no checkpoint, so this longer one starts afresh.")
     output.forget_metrics_after(done or -1)
     progress, watch = _Progress(done, steps), DriveWatch(plan, model)
 
@@ -189,6 +192,8 @@ def _train(
             loss = loop.evaluate(*data.held_out)
             output.log(step=done, held_out_loss=loss)
             progress.say(f"Held-out loss after {done} steps: {loss:.4f}")
+            if not math.isfinite(loss):
+                raise Diverged(f"The held-out loss is {loss}")
 
     try:
         if not done:
@@ -199,9 +204,10 @@ def _train(
             progress.show(report)
             if correction := watch.correction(report.seconds):
                 progress.say(correction)
-            if done % request.save_every == 0 and done < steps:
+            if done % request.save_every == 0 and math.isfinite(report.grad_norm):
                 checkpoints.save(saved := done)
-                evaluate()
+                if done < steps:
+                    evaluate()
         evaluate()
         checkpoints.wait()
     except Stopped:
@@ -212,6 +218,8 @@ def _train(
         checkpoints.wait()
         progress.say("Stopped. The same command with --resume goes on.")
         raise Exit(128 + signals[0]) from None
+    except Diverged as error:
+        raise OffloadError(f"{error}. Start again, with a lower --lr.") from None
     except OffloadError as error:
         if whole := list_checkpoints(output.checkpoints):
             raise OffloadError(
@@ -269,4 +277,6 @@ class _Progress:
             self._said = time.monotonic()
 
     def say(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr)
+        self.bar.clear()
+        note(text)
+        self.bar.refresh()

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from offload.base.errors import UsageError
-from offload.base.folders import require_space
+from offload.base.folders import cache_folder, require_spaces
 from offload.cli import common
 
 
@@ -30,7 +30,12 @@ def merge(
     import torch
 
     from offload import api
-    from offload.training.adapters import check_adapter, load_adapter, merge_adapter
+    from offload.training.adapters import (
+        check_adapter,
+        load_adapter,
+        merge_adapter,
+        spilled_by_merging,
+    )
 
     check_adapter(adapter)
     source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
@@ -38,10 +43,13 @@ def merge(
     opening.prefer_dtype(torch.float32)
     tokenizer, loaded, dtype = opening.tokenizer, api.start(opening), opening.saved_dtype
     size = sum(each.numel() for each in loaded.parameters()) * dtype.itemsize
-    require_space(output, size, "The merged model", "choose another --output")
-    merge_adapter(load_adapter(loaded, adapter)).save_pretrained(
-        output, dtype=dtype, max_shard_size="5GB"
-    )
+    adapted = load_adapter(loaded, adapter)
+    uses = [
+        (output, size, "the result"),
+        ((scratch or cache_folder()).expanduser(), spilled_by_merging(adapted), "scratch"),
+    ]
+    require_spaces(uses, "Merging", "choose another --output or --scratch")
+    merge_adapter(adapted).save_pretrained(output, dtype=dtype, max_shard_size="5GB")
     tokenizer.save_pretrained(output)
     api.close(loaded)
     common.note(f"Saved in {output}.")

@@ -5,25 +5,31 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from offload.base.interrupts import Harmless
+
+
+class _Listener(Harmless):
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+
+    def __call__(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self.received:
+            os._exit(128 + number)
+        self.received.append(number)
+        for descriptor in self._terminals if number == signal.SIGHUP else ():  # it is gone
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
     """Gives those that have come. A second Ctrl-C ends the process at once."""
-    received: list[int] = []
-    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
-
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and received:
-            os._exit(128 + number)
-        received.append(number)
-        for descriptor in terminals if number == signal.SIGHUP else ():  # it is gone
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
+    listener = _Listener()
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
     heeded = [each for each in numbers if signal.getsignal(each) is not signal.SIG_IGN]  # nohup
-    before = {number: signal.signal(number, note) for number in heeded}
+    before = {number: signal.signal(number, listener) for number in heeded}
     try:
-        yield received
+        yield listener.received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -142,6 +142,11 @@ class Opening:
         return bool(self._packings)
 
     @property
+    def has_to_quantize(self) -> bool:
+        """After planning."""
+        return bool(self._quantizer and not self._quantizer.files)
+
+    @property
     def saved_dtype(self) -> torch.dtype:
         """For a model that was trained: the one that was asked for, or the checkpoint's."""
         return self._options.dtype or architecture.stored_dtype(self.checkpoint) or torch.float32

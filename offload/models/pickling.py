@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from offload.memory.system import trim_heap
 from offload.storage.files import contiguous_stride
 
 
@@ -16,6 +17,7 @@ class _Deferred(torch.UntypedStorage):
     read: Callable[[], torch.Tensor]
 
     def cpu(self) -> Any:
+        trim_heap()  # of the tensors before it
         return self.read().untyped_storage()
 
 

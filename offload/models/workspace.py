@@ -21,6 +21,7 @@ from offload.models import kv_cache
 from offload.models.footprint import Call, Footprint
 
 LEAST_CHUNK = 16
+TRAINING = "training"  # the signature of all such passes
 FETCH_COPIES = 2  # a convolution reorders its weight
 _EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
@@ -134,7 +135,8 @@ class Workspace:
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
             itemsize += 4 * (x.dtype is torch.float16)  # it is computed in float32
-            self._raise_to("This input", outputs=footprint.logits(rows, matrix.outputs, itemsize))
+            part = "activations" if self._signature == TRAINING else "outputs"  # it has the loss
+            self._raise_to("This input", **{part: footprint.logits(rows, matrix.outputs, itemsize)})
         else:
             narrow, wide = sorted((matrix.inputs, matrix.outputs))
             length = x.shape[-2] if x.ndim > 2 else 1

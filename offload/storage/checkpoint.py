@@ -1,5 +1,6 @@
 """From a model's name to the place of each of its tensors."""
 
+import hashlib
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from offload.storage.gguf_format import MAGIC
 from offload.storage.hub import HubOptions, Repository
 
 _LFS_POINTER = b"version https://git-lfs"
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 4096
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
 
@@ -36,6 +38,14 @@ class Checkpoint:
     @property
     def is_local(self) -> bool:
         return len(self.local_files) == len(self.files)
+
+    def fingerprint(self) -> str:
+        """From a sample of the matrices, wherever the files lie and however they are sharded."""
+        extents = [each.extent for _, each in sorted(self.tensors.items()) if len(each.shape) > 1]
+        digest = hashlib.sha256(repr([extent.length for extent in extents]).encode())
+        for file, offset, length in extents[:: -(-len(extents) // _SAMPLED_TENSORS) | 1]:
+            digest.update(file.read(offset, min(length, _SAMPLED_BYTES)))
+        return digest.hexdigest()[:16]
 
     def close(self) -> None:
         for file in self.local_files:

@@ -1,7 +1,9 @@
 """PEFT's adapters on an offloaded model: on stacks of experts, loading them, and merging them."""
 
+import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +15,12 @@ from torch import nn
 
 from offload.base.errors import CheckpointError, OffloadError, UsageError, first_line
 from offload.base.sizes import MIB
+from offload.memory.system import trim_heap
 from offload.models.handle import Handle
 from offload.models.runtime import runtimes_of
 
 _MERGED_BYTES = 4 * MIB
+_MERGING_COPIES = 12  # of those, with the page that is read from the checkpoint
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # their product is added to the weight
 
@@ -95,11 +99,15 @@ def _factors(wrapper: Any, adapter: str) -> Factors:
     return (left * scaling, right) if is_stack else (left[0] * scaling, right[0])
 
 
+@functools.cache
 def require_peft() -> Any:
+    """With all that its first use imports, so that a budget can count that."""
     try:
         import peft
     except ImportError:
         raise UsageError("Adapters need PEFT: pip install peft.") from None
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+        peft.get_peft_model(nn.Sequential(nn.Linear(1, 1)), peft.LoraConfig(target_modules=["0"]))
     return peft
 
 
@@ -141,9 +149,22 @@ def load_adapter(model: Any, source: str) -> Any:
     return adapted
 
 
+def spilled_by_merging(adapted: Any) -> int:
+    """The bytes of changed weights that RAM would not hold."""
+    layer, governor = (
+        require_peft().tuners.tuners_utils.BaseTunerLayer,
+        runtimes_of(adapted)[0].store.governor,
+    )
+    bases = {each.get_base_layer() for each in adapted.modules() if isinstance(each, layer)}
+    changed = sum(4 * each.numel() for base in bases for each in base.parameters(recurse=False))
+    return max(0, changed - (governor.allowance - governor.least))
+
+
 def merge_adapter(adapted: Any) -> Any:
     """As `merge_and_unload`, but plain LoRA is added a few rows at a time."""
     lora = require_peft().tuners.lora.layer
+    workspace = runtimes_of(adapted)[0].store.workspace
+    workspace.ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
     with torch.no_grad():
         for module in adapted.modules():
             is_matrix = type(module) is lora.Linear and not module.lora_variant
@@ -160,7 +181,11 @@ def merge_adapter(adapted: Any) -> Any:
                 else:
                     _add_product(module.get_param(), *_factors(module, name))
                 module.merged_adapters.append(name)
-    return adapted.merge_and_unload()
+                trim_heap()
+    workspace.ledger.disclaim(adapted)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return adapted.merge_and_unload()
 
 
 def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

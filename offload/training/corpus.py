@@ -3,6 +3,7 @@
 import array
 import hashlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ import torch
 
 from offload.base.errors import UsageError
 from offload.storage.scratch import write_scratch
-from offload.training.examples import Example, encode, is_header
+from offload.training.examples import Encoder, Example, header_rank
 from offload.training.rows import read_rows
 
 IGNORED = -100
 _HELD_OUT_PART = 20
 _MOST_HELD_OUT = 100
+_MOST_NAMES = 20
 
 
 class Corpus:
     """Each token is stored as twice its id, plus one if it is scored."""
 
-    def __init__(self, source: str, tokenizer: Any, length: int, scratch: Path) -> None:
+    def __init__(
+        self, source: str, tokenizer: Any, length: int, scratch: Path, now: datetime
+    ) -> None:
+        self._encoder = Encoder(tokenizer, length, now)
         self.source, self.length = source, length
         self.rows = self.cut = self.dropped = self.longest = 0
         self._padding = tokenizer.pad_token_id or 0
@@ -50,6 +55,8 @@ class Corpus:
                 f"{self.dropped:,} of {self.rows:,} rows were dropped: they are empty, or have no "
                 f"answer within {self.length} tokens."
             ]
+        if unread := sorted(self._encoder.unread):
+            parts += [f"Not used: {', '.join(unread[:_MOST_NAMES])}."]
         return " ".join(parts)
 
     def split(self, seed: int) -> tuple[Sequence[int], Sequence[int]]:
@@ -84,8 +91,8 @@ class Corpus:
         length, rest = self.length, list[int]()
         start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
         step = length - len(start)
-        for row in read_rows(self.source, is_header):
-            ids, is_scored = encode(row, tokenizer)
+        for row in read_rows(self.source, header_rank):
+            ids, is_scored = self._encoder.encode(row)
             if row.continues:
                 rest += ids
                 whole = len(rest) // step * step

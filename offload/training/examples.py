@@ -2,6 +2,9 @@
 
 import json
 import os
+from collections.abc import Set
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from offload.base.errors import UsageError, first_line
@@ -10,15 +13,18 @@ from offload.training.rows import Row
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PAIRS = (
     ("prompt", "completion"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("input", "output"),
+    *(
+        (asked, answered)
+        for asked in ("instruction", "prompt", "question", "input")
+        for answered in ("output", "response", "answer")
+    ),
 )
+_BESIDE_PROMPT = ("input", "context")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _STAND_IN = "\ue000offload\ue000"
+_SPARE_TOKENS = 64  # a cut in the text changes only the tokens near it
+_CHARACTERS_PER_TOKEN = 16
 
 Message = dict[str, Any]
 
@@ -28,37 +34,157 @@ class Example(NamedTuple):
     is_scored: list[bool]
 
 
-def is_header(names: set[str]) -> bool:
-    has_pair = any(names >= set(pair) for pair in _PAIRS)
-    return has_pair or not names.isdisjoint((*_CONVERSATIONS, "text"))
+def header_rank(names: Set[str]) -> int:
+    """Zero unless a row with these fields is an example. One name alone may be part of a title."""
+    if any(names >= set(pair) for pair in _PAIRS):
+        return 2
+    return int(not names.isdisjoint((*_CONVERSATIONS, "text")))
 
 
-def encode(row: Row, tokenizer: Any) -> Example:
-    """One with nothing to learn has no scored token."""
-    fields = {name: value for name, value in row.fields.items() if value is not None}
-    try:
-        if name := next((each for each in _CONVERSATIONS if each in fields), None):
-            return _chat(_messages(fields[name]), fields.get("tools"), tokenizer)
+class _Fields:
+    """A row's, which remembers those that were read."""
+
+    def __init__(self, row: Row) -> None:
+        self._values, self.unread = row.fields, set(row.fields)
+
+    def get(self, name: str) -> Any:
+        self.unread.discard(name)
+        return self._values.get(name)
+
+    def text(self, name: str) -> str:
+        return _text(self.get(name), name)
+
+
+@dataclass
+class Encoder:
+    tokenizer: Any
+    length: int  # an example may stop anywhere after this many tokens
+    now: datetime  # for chat templates that print the date
+
+    def __post_init__(self) -> None:
+        self.unread: set[str] = set()
+
+    def encode(self, row: Row) -> Example:
+        """One with nothing to learn has no scored token."""
+        try:
+            example = self._encode(row, fields := _Fields(row))
+        except UsageError as error:
+            raise UsageError(f"{row.place}: {error}.") from None
+        self.unread |= {name for name in fields.unread if name and row.fields[name]}
+        return example
+
+    def _encode(self, row: Row, fields: _Fields) -> Example:
+        if name := next((e for e in _CONVERSATIONS if row.fields.get(e) is not None), None):
+            return self._chat(_messages(fields.get(name)), fields)
         if pair := next((each for each in _PAIRS if row.fields.keys() >= set(each)), None):
-            return _pair(fields, *pair, tokenizer)
+            return self._pair(fields, *pair)
         if "text" not in row.fields:
             raise UsageError(
                 f"it has {', '.join(row.fields) or 'no fields'}. A row needs text, or prompt and "
                 "completion, or instruction and output, or messages"
             )
-        if not (text := _text(fields, "text")).strip():
+        if not (text := fields.text("text")).strip():
             return Example([], [])
         if row.continues:
-            ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         else:
-            ids = _ended(tokenizer(text, verbose=False)["input_ids"], tokenizer)
+            ids = self._ended(self._tokenize(text)["input_ids"])
         return Example(ids, [True] * len(ids))
-    except UsageError as error:
-        raise UsageError(f"{row.place}: {error}.") from None
+
+    def _tokenize(self, text: str, **options: bool) -> Any:
+        """Only the start of a long text: a tokenizer takes hundreds of bytes for a character."""
+        most = _CHARACTERS_PER_TOKEN * (enough := self.length + _SPARE_TOKENS)
+        while True:
+            found = self.tokenizer(text[:most], verbose=False, **options)
+            if most >= len(text) or len(found["input_ids"]) > enough:
+                return found
+            most *= 2
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+    def _pair(self, fields: _Fields, asked: str, answered: str) -> Example:
+        if isinstance(fields.get(asked), list):
+            given, wanted = _messages(fields.get(asked)), _messages(fields.get(answered))
+            return self._chat([*(each | {"weight": 0} for each in given), *wanted], fields)
+        parts = (fields.text(name) for name in dict.fromkeys((asked, *_BESIDE_PROMPT)))
+        prompt = "\n\n".join(filter(None, parts))
+        if not (answer := fields.text(answered)).strip():
+            return Example([], [])
+        if self.tokenizer.chat_template:
+            pairs = [*_history(fields.get("history")), (prompt, answer)]
+            turns = (
+                turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)
+            )
+            return self._chat([{"role": role, "content": text} for role, text in turns], fields)
+        prompt = "\n\n".join(filter(None, (fields.text("system"), prompt)))
+        prompt += "\n\n" * (asked != "prompt")
+        return self._scored(prompt + answer, [(len(prompt), len(prompt + answer))], is_chat=False)
+
+    def _chat(self, messages: list[Message], fields: _Fields) -> Example:
+        if not self.tokenizer.chat_template:
+            raise UsageError(
+                "it is a chat, and this model has no chat template. Use an instruct model"
+            )
+        if messages and messages[0]["role"] != "system" and (system := fields.text("system")):
+            messages = [{"role": "system", "content": system}, *messages]
+        answers = [
+            index
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant"
+            and message.get("weight") != 0
+            and (message["content"].strip() or message.get("tool_calls"))
+        ]
+        if not answers:
+            return Example([], [])
+        tools = fields.get("tools")
+        whole = self._render(messages, tools)
+        spans = [self._span(messages, index, tools, whole) for index in answers]
+        return self._scored(whole, spans, is_chat=True)
+
+    def _span(self, messages: list[Message], index: int, tools: Any, whole: str) -> tuple[int, int]:
+        marked = [*messages]
+        marked[index] = messages[index] | {"content": _STAND_IN}
+        before_words, found, after = self._render(marked, tools).partition(_STAND_IN)
+        before = index and self._render(messages[:index], tools, add_generation_prompt=True)
+        through = self._render(messages[: index + 1], tools)
+        is_prefix = before and through.startswith(before) and whole.startswith(through)
+        if before and is_prefix and (found or messages[index].get("tool_calls")):
+            return len(before), len(through.rstrip())
+        if not found:
+            raise UsageError("the model's chat template leaves out the assistant's words")
+        # Some templates write a turn differently once another follows it.
+        start = len(os.path.commonprefix([before_words, whole]))  # noqa: RUF071
+        return start, len(whole) - len(after.lstrip()) + 1  # with the token that ends it
+
+    def _render(self, turns: list[Message], tools: Any, **options: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tools or None, tokenize=False, strftime_now=self.now.strftime, **options
+            )
+        except Exception as error:  # a template can raise anything
+            raise UsageError(f"the model's chat template refuses it: {first_line(error)}") from None
+
+    def _scored(self, text: str, spans: list[tuple[int, int]], is_chat: bool) -> Example:
+        options = {"add_special_tokens": not is_chat}
+        if self.tokenizer.is_fast:
+            found = self._tokenize(text, return_offsets_mapping=True, **options)
+            ids, places = found["input_ids"], found["offset_mapping"]
+        else:  # it has no offsets, so the spans are counted in tokens
+            ids = self._tokenize(text, **options)["input_ids"]
+            places = [(index, index + 1) for index in range(len(ids))]
+            ends = (at for span in spans for at in span)
+            counts = {at: len(self._tokenize(text[:at], **options)["input_ids"]) for at in ends}
+            spans = [(counts[start], counts[stop]) for start, stop in spans]
+        is_scored = [
+            any(first < stop and start < end for start, stop in spans) for first, end in places
+        ]
+        ids = ids if is_chat else self._ended(ids)
+        return Example(ids, is_scored + [True] * (len(ids) - len(is_scored)))
 
 
-def _text(fields: dict[str, Any], name: str) -> str:
-    value = fields.get(name)
+def _text(value: Any, name: str) -> str:
     if isinstance(value, list) and all(isinstance(e, dict) and "text" in e for e in value):
         value = "".join(str(part["text"]) for part in value)
     if not isinstance(value, str | int | float | None):
@@ -67,34 +193,25 @@ def _text(fields: dict[str, Any], name: str) -> str:
     return "" if value is None else str(value).encode("utf-8", "replace").decode()
 
 
-def _ended(ids: list[int], tokenizer: Any) -> list[int]:
-    end = tokenizer.eos_token_id
-    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+def _parsed(value: Any, name: str) -> Any:
+    """A cell of a table holds a list as JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else []
+    except (ValueError, RecursionError):
+        raise UsageError(f"its {name} is not JSON") from None
 
 
-def _pair(fields: dict[str, Any], asked: str, answered: str, tokenizer: Any) -> Example:
-    if isinstance(fields.get(asked), list):
-        given, wanted = _messages(fields[asked]), _messages(fields.get(answered))
-        return _chat([*given, *wanted], fields.get("tools"), tokenizer, len(given))
-    extras = [name for name in ("input", "context") if name != asked]
-    prompt = "\n\n".join(filter(None, (_text(fields, name) for name in (asked, *extras))))
-    if not (answer := _text(fields, answered)).strip():
-        return Example([], [])
-    system = _text(fields, "system")
-    if tokenizer.chat_template:
-        turns = [("system", system)] * bool(system) + [("user", prompt), ("assistant", answer)]
-        return _chat([{"role": role, "content": text} for role, text in turns], None, tokenizer)
-    prompt = "\n\n".join(filter(None, (system, prompt)))
-    prompt += "\n\n" * (asked != "prompt")
-    return _scored(prompt + answer, [(len(prompt), len(prompt + answer))], tokenizer, is_chat=False)
+def _history(value: Any) -> list[tuple[str, str]]:
+    pairs = _parsed(value, "history") or []
+    if not isinstance(pairs, list) or not all(isinstance(e, list) and len(e) == 2 for e in pairs):
+        raise UsageError("its history is not a list of pairs")
+    return [(_text(asked, "history"), _text(answer, "history")) for asked, answer in pairs]
 
 
 def _messages(value: Any) -> list[Message]:
-    if isinstance(value, str):  # as in a cell of a table
-        try:
-            value = json.loads(value) if value.strip() else []
-        except (ValueError, RecursionError):
-            raise UsageError("its messages are not JSON") from None
+    value = _parsed(value, "list of messages")
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise UsageError("its messages are not a list of objects")
     messages = []
@@ -105,63 +222,6 @@ def _messages(value: Any) -> list[Message]:
             raise UsageError(
                 f"a message has the role {role!r}, not system, user, assistant or tool"
             )
-        content = _text(own, "value" if "value" in own else "content")
+        content = _text(own.get("value", own.get("content")), "content")
         messages.append(own | {"role": role, "content": content})
     return messages
-
-
-def _chat(messages: list[Message], tools: Any, tokenizer: Any, first_scored: int = 0) -> Example:
-    if not tokenizer.chat_template:
-        raise UsageError("it is a chat, and this model has no chat template. Use an instruct model")
-
-    def render(turns: list[Message], **options: Any) -> str:
-        try:
-            return tokenizer.apply_chat_template(turns, tools or None, tokenize=False, **options)
-        except Exception as error:  # a template can raise anything
-            raise UsageError(f"the model's chat template refuses it: {first_line(error)}") from None
-
-    answers = [
-        index
-        for index, message in enumerate(messages)
-        if index >= first_scored
-        and message["role"] == "assistant"
-        and (message["content"].strip() or message.get("tool_calls"))
-    ]
-    if not answers:
-        return Example([], [])
-    whole, spans = render(messages), []
-    for index in answers:
-        before = render(messages[:index], add_generation_prompt=True) if index else None
-        through = render(messages[: index + 1])
-        if before and through.startswith(before) and whole.startswith(through):
-            spans.append((len(before), len(through.rstrip())))
-            continue
-        # Some templates write a turn differently once another follows it.
-        marked = [
-            *messages[:index],
-            messages[index] | {"content": _STAND_IN},
-            *messages[index + 1 :],
-        ]
-        before, found, after = render(marked).partition(_STAND_IN)
-        if not found:
-            raise UsageError("the model's chat template leaves out the assistant's words")
-        start = len(os.path.commonprefix([before, whole]))  # noqa: RUF071
-        spans.append((start, len(whole) - len(after.lstrip()) + 1))  # with the token that ends it
-    return _scored(whole, spans, tokenizer, is_chat=True)
-
-
-def _scored(text: str, spans: list[tuple[int, int]], tokenizer: Any, is_chat: bool) -> Example:
-    options = {"add_special_tokens": not is_chat, "verbose": False}
-    if tokenizer.is_fast:
-        found = tokenizer(text, return_offsets_mapping=True, **options)
-        ids, places = found["input_ids"], found["offset_mapping"]
-    else:  # it has no offsets, so the spans are counted in tokens
-        ids = tokenizer(text, **options)["input_ids"]
-        places = [(index, index + 1) for index in range(len(ids))]
-        counts = {at: len(tokenizer(text[:at], **options)["input_ids"]) for s in spans for at in s}
-        spans = [(counts[start], counts[stop]) for start, stop in spans]
-    is_scored = [
-        any(first < stop and start < end for start, stop in spans) for first, end in places
-    ]
-    ids = ids if is_chat else _ended(ids, tokenizer)
-    return Example(ids, is_scored + [True] * (len(ids) - len(is_scored)))

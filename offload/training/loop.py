@@ -14,11 +14,16 @@ from offload.training.corpus import Corpus, in_order, scored_tokens
 from offload.training.optimizer import AdamW
 
 _WARM_UP_PART = 20
+_MOST_SKIPS = 5  # in a row
 _LAST_RATE = 0.1  # of the highest
 
 
 class Stopped(Exception):
     """The step that was under way is dropped."""
+
+
+class Diverged(Exception):
+    """Further steps would not mend the weights."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Loop:
     def run(self, corpus: Corpus, examples: Sequence[int], done: int) -> Iterator[StepReport]:
         schedule, optimizer = self._schedule, self.optimizer
         order = in_order(examples, schedule.batch_size * schedule.accumulate, schedule.seed, done)
+        last_good = done
         for step, chosen in zip(range(done + 1, schedule.steps + 1), order, strict=False):
             self._check()
             start, batches = time.perf_counter(), self._batches(corpus, chosen)
@@ -76,6 +82,9 @@ class Loop:
                 group["lr"] = lr = schedule.lr * rate_at(step, schedule.steps)
             optimizer.step()
             optimizer.zero_grad()
+            last_good = step if math.isfinite(optimizer.grad_norm or 0.0) else last_good
+            if step - last_good >= min(_MOST_SKIPS, 2 + schedule.steps - step):
+                raise Diverged(f"No gradient has been finite since step {last_good}")
             masks = (each.get("attention_mask", each["input_ids"] >= 0) for each in batches)
             tokens, seconds = sum(int(mask.sum()) for mask in masks), time.perf_counter() - start
             yield StepReport(step, loss, lr, optimizer.grad_norm or 0.0, tokens, seconds)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload.base.sizes import round_up
+from offload.base.sizes import MB, round_up
 from offload.memory import pages
 from offload.memory.paged_array import rows_per_page
 from offload.memory.pages import Role
@@ -18,6 +18,7 @@ from offload.training import logits
 from offload.training.blocks import find_blocks
 
 SMALL_BYTES = 16  # for each trained element that is not paged: it, its gradient and two moments
+_CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
 _PAGE_COPIES = 2  # a page in the activations' dtype, and a product of its size
 _GPU_PAGE_COPIES = 9  # those, the link's slots, and the operands of an update
 
@@ -81,7 +82,8 @@ class TrainingNeeds:
         loss = logits.COPIES * sliced + 8 * model.hidden * batch.tokens * 4
         held = 0 if batch.has_labels else logits.COPIES * whole
         copies = (_GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES) * self.page_bytes(batch)
-        return max(batch.tokens * block, loss) + held + copies
+        code = 0 if model.is_on_gpu else _CODE_BYTES
+        return max(batch.tokens * block, loss) + held + copies + code
 
     def page_bytes(self, batch: Batch) -> int:
         """Of the largest."""

@@ -65,6 +65,11 @@ class AdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         groups = [(g, p) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        if not (groups or any(p.requires_grad for g in self.param_groups for p in g["params"])):
+            raise UsageError(
+                "All of this optimizer's parameters are frozen. With PEFT, call get_peft_model "
+                "first, and make the optimizer from what it gives."
+            )
         with torch.no_grad(), uninterrupted():
             self._step(groups)
         return loss

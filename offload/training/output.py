@@ -4,12 +4,11 @@ import fcntl
 import json
 import os
 import shutil
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from offload.base.errors import OffloadError, UsageError
-from offload.base.folders import nearest_existing, replace_text, require_space
+from offload.base.folders import cache_folder, replace_text, require_spaces
 from offload.base.sizes import format_size
 from offload.storage.scratch import is_in_ram
 from offload.training.checkpoints import list_checkpoints
@@ -17,6 +16,7 @@ from offload.training.plan import TrainingPlan
 
 _VERSION = 1
 _RECORD, _METRICS, _PLOT = "finetune.json", "metrics.jsonl", "loss.png"
+_CHANGES = {"data": "other data", "model": "another model"}
 
 
 class Output:
@@ -28,32 +28,37 @@ class Output:
         self.record: dict[str, Any] = {}  # of an earlier run that left something to continue
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file. --output takes a folder.")
-        names = {each.name for each in folder.iterdir()} if folder.exists() else set()
-        if _RECORD not in names:
-            if others := sorted(names - {".DS_Store", "lost+found"}):
+        if not (folder / _RECORD).exists():
+            found = folder.iterdir() if folder.exists() else ()
+            if others := sorted(each.name for each in found if _is_content(each)):
                 raise UsageError(f"{folder} already holds {others[0]}. Choose an empty --output.")
             return
-        if not resumes:
-            raise UsageError(
-                f"{folder} holds another run. Pass --resume, or choose another --output."
-            )
         self._take_lock()
-        if names != {_RECORD}:
+        try:
             record = self._read_record()
-            self.record = (
-                record if record["finished_steps"] or list_checkpoints(self.checkpoints) else {}
-            )
+            if record["finished_steps"] or list_checkpoints(self.checkpoints):
+                self.record = record
+            if self.record and not resumes:
+                raise UsageError(
+                    f"{folder} holds another run. Pass --resume, or choose another --output."
+                )
+        except BaseException:
+            self.close()
+            raise
 
-    def check_settings(self, settings: dict[str, Any]) -> None:
+    def check_settings(self, settings: dict[str, Any], steps: int) -> None:
         for name, old in self.record.get("settings", {}).items():
             if settings.get(name) != old:
-                change = (
-                    "other data" if name == "data" else f"{name} {old}, not {settings.get(name)}"
-                )
+                change = _CHANGES.get(name, f"{name} {old}, not {settings.get(name)}")
                 raise UsageError(
                     f"The run in {self.folder} was started with {change}. Resume it as it was, or "
                     "choose another --output."
                 )
+        if steps < (finished := self.record.get("finished_steps", 0)):
+            raise UsageError(
+                f"The run in {self.folder} has finished {finished} steps, and this one has "
+                f"{steps}. Ask for more, or choose another --output."
+            )
 
     def check_space(self, plan: TrainingPlan, scratch: Path, keep: int) -> None:
         """One more checkpoint than is kept exists while it is being written."""
@@ -68,14 +73,10 @@ class Output:
             (scratch, plan.scratch_bytes, "scratch"),
             (self.folder, checkpoints * plan.checkpoint_bytes, "checkpoints"),
             (self.folder, plan.output_bytes, "the result"),
+            (cache_folder(), plan.cached_bytes, "the quantized model"),
         ]
-        by_device = defaultdict(list)
-        for use in uses:
-            by_device[nearest_existing(use[0]).stat().st_dev].append(use)
-        for shared in by_device.values():
-            parts = ", ".join(f"{format_size(size)} for {use}" for _, size, use in shared if size)
-            mend = "choose another --scratch or --output, or lower --keep-checkpoints"
-            require_space(shared[0][0], sum(use[1] for use in shared), f"This run ({parts})", mend)
+        mend = "choose another --scratch or --output, or lower --keep-checkpoints"
+        require_spaces(uses, "This run", mend)
 
     def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -139,7 +140,8 @@ class Output:
             version, _ = record["version"], record["finished_steps"]
         except (ValueError, KeyError, TypeError):
             raise UsageError(
-                f"{path} is damaged. Empty it, and resume with the same flags."
+                f"{path} is not the record of a run. Choose another --output or, if it was one, "
+                "empty it and resume with the same flags."
             ) from None
         if version != _VERSION:
             raise UsageError(f"{path} has version {version} of the format. Upgrade offload.")
@@ -161,3 +163,9 @@ class Output:
         if self._lock is not None:
             for folder in (*self.folder.glob(".saving-*"), *self.checkpoints.glob(".step-*")):
                 shutil.rmtree(folder)
+
+
+def _is_content(path: Path) -> bool:
+    if path.name in (".DS_Store", "lost+found"):
+        return False
+    return not path.is_dir() or any(path.iterdir())

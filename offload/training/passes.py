@@ -18,12 +18,13 @@ from offload.models.handle import Handle
 from offload.models.passes import CACHE_NAMES
 from offload.models.runtime import Runtime
 from offload.models.store import Store
+from offload.models.workspace import TRAINING
 from offload.storage.scratch import is_in_ram
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import find_blocks, recompute_in_backward
 from offload.training.needs import Batch, TrainingNeeds
-from offload.training.trainer_support import support_trainer
+from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
 
@@ -33,6 +34,7 @@ def allow_training(model: Any, runtime: Runtime) -> None:
     runtime.passes.training = TrainingPasses(model, runtime.store, runtime.footprint, top_k)
     model.register_load_state_dict_pre_hook(support_trainer)
     if runtime.store.trains:
+        model.register_load_state_dict_pre_hook(load_original_format)
         model.train()
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in runtime.store.trainable)
@@ -61,6 +63,10 @@ class TrainingPasses:
         if not (torch.is_grad_enabled() or has_labels):
             return None
         if not any(each.requires_grad for each in model.parameters()):
+            if model.training and (
+                has_labels or getattr(model, "is_gradient_checkpointing", False)
+            ):
+                _require_something_to_train(given)
             return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
 
@@ -95,12 +101,12 @@ class TrainingPasses:
             batch = Batch(1, tokens, 4)
         activations = needs.activations(batch, recomputes)
         head = getattr(output_head(model), "weight", None)
-        if module is not model and head is not None and head.requires_grad:
-            activations += head.numel() * (
-                4 + head.itemsize % 4
-            )  # the caller's loss makes it whole
+        if module is not model and head is not None:  # the caller computes the loss
+            narrow_trl_loss(logits.slice_rows(max(batch.tokens, head.shape[-1])) // 2)
+            if head.requires_grad:  # whose gradient it makes whole, in float32
+                activations += head.numel() * (4 + head.itemsize % 4)
         # The claim only grows, so that batches of different lengths move no pages.
-        workspace.begin("training")
+        workspace.begin(TRAINING)
         ledger.disclaim(self._in_vram)
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
@@ -131,6 +137,16 @@ class TrainingPasses:
             ledger.claim(self._in_vram, in_vram, "The training state")
         if (vram := self._store.workspace.vram) and not sizes[Role.WEIGHTS]:
             vram.refill()
+
+
+def _require_something_to_train(given: dict[str, Any]) -> None:
+    """With gradient checkpointing, backward succeeds even so, and a Trainer runs to its end."""
+    has_trained_input = any(torch.is_tensor(each) and each.requires_grad for each in given.values())
+    if torch.is_grad_enabled() and not has_trained_input:
+        raise UsageError(
+            "This model is in training mode, and all of its weights are frozen. Load it with "
+            "train=True, add an adapter, or call model.eval()."
+        )
 
 
 def _check_scratch(pager: Pager, spilled: int) -> None:

@@ -50,6 +50,7 @@ class TrainingPlan:
     scratch_bytes: int
     checkpoint_bytes: int
     output_bytes: int
+    cached_bytes: int  # of a quantized copy that has yet to be made
     traffic: Traffic
     compute_seconds: float
     read_rate: float | None
@@ -92,6 +93,8 @@ class TrainingPlan:
             *(f"  {tier:<7} {format_size(n):>8}  {use}" for tier, n, use in self.tiers if n),
             f"Scratch space: {format_size(self.scratch_bytes)}. A checkpoint: "
             f"{format_size(self.checkpoint_bytes)}. The result: {format_size(self.output_bytes)}",
+            self.cached_bytes
+            and f"A quantized copy in the cache: {format_size(self.cached_bytes)}",
             f"Written to the SSD in {steps:,} steps: {written / 1e12:.3g} TB",
             f"Predicted: {self.step_seconds:.3g} s for a step of {self.batch_size} x {self.seq_len}"
             f"{times} tokens ({tokens / self.step_seconds:,.0f} tokens/s), "
@@ -189,6 +192,7 @@ def plan_training(
         scratch_bytes=sum(spilled),
         checkpoint_bytes=12 * trained,
         output_bytes=trained * (opening.saved_dtype.itemsize if needs.paged_bytes else 4),
+        cached_bytes=draft.needs.tiered_bytes * opening.has_to_quantize,
         traffic=_traffic(spilled, streamed, accumulate),
         compute_seconds=seconds,
         read_rate=rates.drive,

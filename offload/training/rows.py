@@ -13,15 +13,15 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from offload.base.errors import UsageError, first_line
 from offload.base.sizes import MB, format_size
+from offload.training.json_stream import JsonStream
 
 MOST_ROW_CHARACTERS = 64 * MB
-MOST_JSON_BYTES = 1000 * MB  # such a file is parsed whole; the others have no limit
 _TITLE_LINES = 20
 _TEXT_PIECE = 100_000  # characters that are tokenized at once
 _MARKS = {
@@ -32,6 +32,8 @@ _MARKS = {
 }
 _TEXT_SUFFIXES = (".txt", ".md", ".text", ".rst", "")
 
+Rank = Callable[[Set[str]], int]  # how surely these are the fields of an example; zero if not
+
 
 class Row(NamedTuple):
     place: str
@@ -39,24 +41,23 @@ class Row(NamedTuple):
     continues: bool = False  # it is a piece of one long text
 
 
-def read_rows(source: str, is_header: Callable[[set[str]], bool]) -> Iterator[Row]:
+def read_rows(source: str, rank: Rank) -> Iterator[Row]:
     """`source` is a file, a folder of `datasets`, or a Hub id with an optional `:config`."""
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json}
-    readers |= dict.fromkeys(_TEXT_SUFFIXES, _text)
-    is_table = suffix in (".csv", ".tsv")
+    readers |= {".csv": _table, ".tsv": _table}
     try:
         if not path.exists():
-            is_file_name = suffix and (suffix in readers or is_table or suffix == ".parquet")
+            is_file_name = suffix and suffix in (*readers, *_TEXT_SUFFIXES, ".parquet")
             if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source):
                 raise UsageError(f"{source} does not exist.")
         if not path.is_file() or suffix == ".parquet":
             yield from _dataset(source, path)
-        elif is_table:
-            yield from _table(path, is_header)
+        elif suffix in _TEXT_SUFFIXES:
+            yield from _text(path)
         elif suffix in readers:
-            yield from readers[suffix](path)
+            yield from readers[suffix](path, rank)
         else:
             raise UsageError(f"{source} is not JSONL, JSON, CSV, Parquet or text, by its name.")
     except (OSError, EOFError, zlib.error) as error:
@@ -99,29 +100,33 @@ def _encoding(path: Path) -> str:
     return "utf-8-sig"
 
 
-def _lines(path: Path, encoding: str, most: int = MOST_ROW_CHARACTERS) -> Iterator[str]:
-    """Each ends in a line feed, whatever the file has, except perhaps the last."""
+def _lines(
+    path: Path, encoding: str, most: int = MOST_ROW_CHARACTERS, may_split: bool = False
+) -> Iterator[str]:
+    """Each ends in a line feed, whatever the file has, but the last and those that are split."""
     errors = "surrogateescape" if encoding in ("utf-8-sig", "cp1252") else "surrogatepass"
     stream: IO[str] = io.TextIOWrapper(_open_bytes(path), encoding, errors)
     with stream:
-        for number in itertools.count(1):
+        number = 1
+        while True:
             try:
                 line = stream.readline(most + 1)
             except UnicodeError:
                 line = "\0"
             if not line:
                 return
-            if len(line) > most:
+            if len(line) > most and not may_split:
                 raise UsageError(f"{path}, line {number}, passes the limit of {format_size(most)}.")
             if re.search("[\0\ud800-\udfff]", line):
                 raise UsageError(f"{path}, line {number}, is not text. Save the file as UTF-8.")
             yield line.lstrip("\ufeff")  # files that were joined have a mark each
+            number += line.endswith("\n")
 
 
-def _json_lines(path: Path) -> Iterator[Row]:
+def _json_lines(path: Path, rank: Rank) -> Iterator[Row]:
     for number, line in enumerate(_lines(path, _encoding(path)), 1):
         if number == 1 and line.strip() == "[":  # a JSON file by another name
-            yield from _json(path)
+            yield from _json(path, rank)
             return
         if line.strip():
             place = f"{path}, line {number}"
@@ -133,59 +138,53 @@ def _json_lines(path: Path) -> Iterator[Row]:
             yield _row(place, value)
 
 
-def _json(path: Path) -> Iterator[Row]:
+def _json(path: Path, rank: Rank) -> Iterator[Row]:
     """A list of rows, an object that holds one, or rows one after another."""
-    parts, size = [], 0
-    for part in _lines(path, _encoding(path), MOST_JSON_BYTES):
-        if (size := size + len(part)) > MOST_JSON_BYTES:
-            raise UsageError(f"{path} passes {format_size(MOST_JSON_BYTES)}. Save it as JSONL.")
-        parts.append(part)
-    text, decode, gap = (
-        "".join(parts),
-        json.JSONDecoder(strict=False).raw_decode,
-        re.compile(r"[\s,]*"),
-    )
-    del parts
-    is_list = text.lstrip()[:1] == "["
-    at, counted, line = text.index("[") + 1 if is_list else 0, 0, 1
-    while (at := gap.match(text, at).end()) < len(text) and not (is_list and text[at] == "]"):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            value, at = decode(text, at)
-        except (ValueError, RecursionError) as error:
-            line, reason = getattr(error, "lineno", line), getattr(error, "msg", "it is too deep")
-            raise UsageError(f"{path}, line {line}, is not JSON: {reason}.") from None
-        row = _row(f"{path}, line {line}", value)
-        held = [row.fields.get(key) for key in ("train", "data", "rows", "examples")]
-        if not is_list and (rows := next((e for e in held if isinstance(e, list)), None)):
+    stream = JsonStream(str(path), _lines(path, _encoding(path), _TEXT_PIECE, may_split=True))
+    is_list = stream.skip("[")
+    while stream.peek() not in ("", "]" * is_list):
+        row = _row(f"{path}, line {stream.line}", stream.take())
+        held = (row.fields.get(key) for key in ("train", "data", "rows", "examples"))
+        rows = next((each for each in held if isinstance(each, list)), None)
+        if rows and not (is_list or rank(row.fields.keys())):
             yield from (_row(f"{path}, row {n}", each) for n, each in enumerate(rows, 1))
         else:
             yield row
-    if is_list and text[at:].strip() != "]":
+    if is_list and (not stream.skip("]") or stream.peek()):
         raise UsageError(
             f"{path} is not one whole JSON list. If it has a list on each line, name it .jsonl."
         )
 
 
-def _table(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Row]:
+def _table(path: Path, rank: Rank) -> Iterator[Row]:
     csv.field_size_limit(MOST_ROW_CHARACTERS)
     lines = _lines(path, _encoding(path))
-    for skipped, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):  # noqa: B007
-        readings = [
-            (next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in ",;\t|"
-        ]
-        if found := [each for each in readings if is_header({*map(_name, each[0])})]:
-            break
-    else:
+    top = [*itertools.islice(lines, _TITLE_LINES)]
+    readings = [
+        (
+            number,
+            delimiter,
+            next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []),
+        )
+        for number, line in enumerate(top, 1)
+        for delimiter in ",;\t|"
+    ]
+
+    def merit(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+        names = {*map(_name, reading[2])} - {""}
+        return rank(names), len(names) > 1, -reading[0], len(reading[2])
+
+    if not readings or not merit(best := max(readings, key=merit))[0]:
         raise UsageError(
             f"{path} has no header that offload knows. Name its columns text, or prompt and "
             "completion, or instruction, input and output, or messages."
         )
-    names, delimiter = max(found, key=lambda each: len(each[0]))
+    skipped, delimiter, names = best
+    lines = itertools.chain(top[skipped:], lines)
     named = [name for name in map(_name, names) if name]
     if twice := next((name for name in named if named.count(name) > 1), None):
         raise UsageError(f"{path} has two columns named {twice}.")
-    is_spaced = f"{delimiter} " in line
+    is_spaced = f"{delimiter} " in top[skipped - 1]
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         place = f"{path}, line {skipped + reader.line_num + 1}"

@@ -1,4 +1,4 @@
-"""Keeps the budget while transformers' Trainer resumes. It would read all of `optimizer.pt`."""
+"""What transformers' Trainer and TRL need, to resume whole and to stay within the budget."""
 
 import functools
 import sys
@@ -6,16 +6,58 @@ from typing import Any
 
 import torch
 from torch.utils.serialization import config
+from transformers.core_model_loading import revert_weight_conversion
 
+from offload.base.errors import UsageError
 from offload.memory.pages import Role
+from offload.memory.system import page_out
+from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
-from offload.models.runtime import find_runtimes
+from offload.models.runtime import find_runtimes, runtimes_of
 
 _LOADS = "_load_optimizer_and_scheduler"
+_TRL_ROWS = "_CHUNKED_LOGPROB_CHUNK_SIZE"
+
+
+def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: object) -> None:
+    """A hook for `load_state_dict`. A Trainer saves a mixture with the names of its checkpoint,
+    and would then resume without the experts."""
+    own = model.state_dict()
+    if prefix or given.keys() <= own.keys():
+        return
+    owners: dict[object, str] = {}
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, Handle) and parameter.requires_grad:
+            make_trainable(parameter)
+            own[name] = parameter.detach()
+        owners[_memory_of(own[name])] = name
+    with runtimes_of(model)[0].store.recording():
+        places = revert_weight_conversion(model, dict(own))
+    for key in sorted(given.keys() & places.keys() - own.keys()):
+        if (name := owners.get(_memory_of(place := places[key]))) is None:
+            raise UsageError(f"{key} cannot be loaded in place. Pass its folder to offload.load.")
+        if isinstance(place, Handle):
+            place = Handle(own[name].contents, place.view_of)
+        place.copy_(values := given.pop(key))
+        if type(values) is torch.Tensor and values.is_cpu:
+            page_out(values.data_ptr(), values.nbytes)
+        given[name] = own[name]
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    if isinstance(tensor, Handle):
+        return tensor.contents.pages or tensor.contents
+    return tensor.untyped_storage().data_ptr()
+
+
+def narrow_trl_loss(rows: int) -> None:
+    """TRL would copy 32,768 rows of the head at a time, and hold their logits several times."""
+    if hasattr(utilities := sys.modules.get("trl.trainer.utils"), _TRL_ROWS):
+        setattr(utilities, _TRL_ROWS, rows)
 
 
 def support_trainer(*_: object) -> None:
-    """A hook for `load_state_dict`, which a Trainer calls before it loads the optimizer."""
+    """A hook too, which comes before a Trainer would read all of `optimizer.pt`."""
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     if (load := getattr(trainer, _LOADS, None)) is None or hasattr(load, "maps_files"):
         return

@@ -3,12 +3,15 @@
 import gzip
 import json
 import random
+from datetime import datetime
+from unittest import mock
 
 import datasets
 import pytest
 import transformers
 
 from offload.base.errors import UsageError
+from offload.training import json_stream
 from offload.training.corpus import Corpus, in_order
 
 PAIRS = [("Où?", "Là, puis\nici."), ('Say "no"; why', "No")]
@@ -31,6 +34,11 @@ FILES = {
     "sharegpt.json": json.dumps([{"conversations": each} for each in CHATS]).encode(),
     "commas.csv": CSV.format(",").replace("\n", "\r\n").encode("utf-8-sig"),
     "excel.csv": ("My data;\n;\n" + CSV.format(";")).encode("cp1252"),
+    "titled.csv": ("Tickets, text, 2024\nText,,\n" + CSV.format(",")).encode(),
+    "asked.jsonl": "\n".join(
+        json.dumps({"question": a, "input": "", "output": b}) for a, b in PAIRS
+    ).encode(),
+    "listed.json": JSONL.replace("}", ', "examples": ["a"]}').encode(),
     "tabs.tsv": CSV.format("\t").replace("\n", "\r").encode("utf-16"),
     "spaced.csv": CSV.format(", ").encode(),
 }
@@ -51,7 +59,7 @@ def read(tokenizer, tmp_path):
     def read(name, contents=None, length=200, tokenizer=tokenizer):
         if contents is not None:
             (tmp_path / name).write_bytes(contents)
-        return Corpus(str(tmp_path / name), tokenizer, length, tmp_path)
+        return Corpus(str(tmp_path / name), tokenizer, length, tmp_path, datetime(2001, 2, 3))
 
     return read
 
@@ -89,6 +97,52 @@ def test_the_loss_is_on_the_assistants_turns(rewrites, read, from_hub):
     corpus = read("chat.jsonl", json.dumps({"messages": messages}).encode(), tokenizer=tokenizer)
     thoughts = "<think></think>\n" * rewrites
     assert scored(corpus, tokenizer) == [f"Yes<|im_end|>{thoughts}4 😀<|im_end|>"]
+
+
+def test_system_history_and_weights_are_heeded_and_other_fields_named(read, tokenizer):
+    turns = [("human", "a", 1), ("gpt", "b", 0), ("human", "c", 1), ("gpt", "d", 1)]
+    chat = [dict(zip(("from", "value", "weight"), turn, strict=True)) for turn in turns]
+    rows = [
+        {"system": "s", "conversations": chat, "label": 3},
+        {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"},
+    ]
+    corpus = read("rows.json", json.dumps(rows).encode())
+    texts = {tokenizer.decode(corpus.batch([index])["input_ids"][0]) for index in range(2)}
+    assert texts == {"[system]s[user]a[assistant]b[user]c[assistant]d[assistant]"}
+    assert ["b" in each for each in scored(corpus, tokenizer)] == [False, True]
+    assert "Not used: label." in str(corpus)
+
+
+def test_a_template_prints_the_runs_date_and_must_print_the_answer(read, tokenizer, monkeypatch):
+    dated = "{{ strftime_now('%Y') }}" + tokenizer.chat_template
+    monkeypatch.setattr(tokenizer, "chat_template", dated)
+    batch = read("a.jsonl", FILES["plain.jsonl"]).batch([0])
+    assert tokenizer.decode(batch["input_ids"][0]).startswith("2001")
+    monkeypatch.setattr(tokenizer, "chat_template", "{% for m in messages %}[]{% endfor %}")
+    with pytest.raises(UsageError, match="leaves out"):
+        read("a.jsonl")
+
+
+def test_only_the_start_of_a_long_row_is_tokenized(read, tokenizer):
+    row = json.dumps({"prompt": "a", "completion": "word " * 10**5}).encode()
+    with mock.patch.object(
+        type(tokenizer), "__call__", autospec=True, side_effect=type(tokenizer).__call__
+    ) as call:
+        corpus = read("long.jsonl", row, 40)
+    assert max(len(each.args[1]) for each in call.call_args_list) < 10**4
+    assert (corpus.cut, corpus.longest) == (1, 40)
+
+
+def test_json_values_are_whole_wherever_the_buffer_ends(monkeypatch):
+    monkeypatch.setattr(json_stream, "_LEAST_READ", 1)
+    values = [{"a": [1.5e-3, None, True, "😀\\" * n], "b": -float("inf")} for n in range(30)]
+    text = ",\n".join(map(json.dumps, values))
+    for size in range(1, 40):
+        pieces = (text[at : at + size] for at in range(0, len(text), size))
+        stream, found = json_stream.JsonStream("name", pieces), []
+        while stream.peek():
+            found.append((stream.line, stream.take()))
+        assert found == [*enumerate(values, 1)]
 
 
 def test_a_long_text_is_cut_into_windows_that_lose_nothing(read, tokenizer):
@@ -142,7 +196,7 @@ def test_damaged_files_give_examples_or_our_error(read):
             assert len(read(name, data))
         except UsageError:
             refused += 1
-    assert 20 < refused < 150
+    assert 20 < refused < 11 * len(FILES)
 
 
 def test_an_epoch_has_each_example_once_wherever_it_resumes():

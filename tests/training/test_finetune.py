@@ -16,6 +16,9 @@ from support.tiny import write_tiny, write_tokenizer
 from support.training import FLOAT32, assert_same_weights, batch, ours, plain
 
 import offload
+from offload.base.interrupts import uninterrupted
+from offload.cli.common import note
+from offload.cli.signals import noting_signals
 from offload.training import output, passes
 from offload.training.loop import Loop
 
@@ -59,7 +62,7 @@ def test_it_learns_and_shows_its_work(finished):
     assert [row["step"] for row in rows if "loss" in row] == [1, 2, 3, 4, 5, 6]
     for words in ("Scratch space", "Written to the SSD", "Predicted", "tokens/s", "Held-out"):
         assert words in err
-    assert sorted(os.listdir(folder / "checkpoints")) == ["step-2", "step-4"]
+    assert sorted(os.listdir(folder / "checkpoints")) == ["step-4", "step-6"]
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert plain(folder)(**batch(0)).loss.isfinite()
 
@@ -105,8 +108,8 @@ def test_a_kill_at_any_change_of_the_folder_loses_nothing(job, finished, tmp_pat
         patch.setattr(offload.Checkpoints, "save", lambda own, step: (save(own, step), own.wait()))
         outcome = invoke(*job, "--output", tmp_path / "run", "--keep-checkpoints", 1)
     assert outcome.status == 0, outcome.err
-    assert len(copies) == 4
-    for folder in copies:
+    assert len(copies) == 7
+    for folder in copies[:4] + copies[-1:]:
         assert invoke(*job, "--output", folder, "--resume").status == 0
         assert_same_result(folder, finished[0])
         assert not [*folder.glob("checkpoints/.*")]
@@ -115,13 +118,13 @@ def test_a_kill_at_any_change_of_the_folder_loses_nothing(job, finished, tmp_pat
 @pytest.mark.parametrize("name", ["tensors.bin", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_offered(name, job, finished, tmp_path):
     folder = unfinished_copy(finished, tmp_path / "run")
-    data = bytearray((path := folder / "checkpoints/step-4" / name).read_bytes())
+    data = bytearray((path := folder / "checkpoints/step-6" / name).read_bytes())
     data[1000] ^= 1
     path.write_bytes(data)
     outcome = invoke(*job, "--output", folder, "--resume")
     assert outcome.status == 1
-    assert "step-4 is damaged" in outcome.err
-    assert "resume from step-2" in outcome.err
+    assert "step-6 is damaged" in outcome.err
+    assert "resume from step-4" in outcome.err
 
 
 def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(job, finished, tmp_path):
@@ -154,6 +157,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(
     assert "already holds thesis.txt" in refusal("--resume", folder=tmp_path)
     assert "Pass --resume" in refusal(folder=finished[0])
     assert "--seed 0, not 1" in refusal("--resume", "--seed", 1, folder=finished[0])
+    assert "has finished 6 steps" in refusal("--resume", "--steps", 2, folder=finished[0])
     assert "not both" in refusal("--epochs", 1)
     assert "full, lora, qlora" in refusal("--method", "dora")
     assert "needs at least" in refusal("--batch-size", 10**7)
@@ -163,6 +167,44 @@ def test_what_cannot_work_is_refused_before_anything_is_written(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=10**6))
     assert "for checkpoints" in refusal()
     assert os.listdir(tmp_path) == ["thesis.txt"]
+
+
+def test_a_resume_knows_its_model_by_the_weights(job, finished, tmp_path):
+    moved = shutil.copytree(job[1], tmp_path / "renamed")
+    flags = *job[2:], "--output", finished[0], "--resume"
+    assert "has finished" in invoke("finetune", moved, *flags).err
+    shutil.copy(finished[0] / "model.safetensors", moved)
+    assert "another model" in invoke("finetune", moved, *flags).err
+
+
+def test_a_file_of_the_users_with_the_records_name_is_kept(job, tmp_path):
+    (path := tmp_path / "finetune.json").write_text('[{"text": "mine"}]')
+    assert "not the record" in invoke(*job, "--output", tmp_path, "--resume").err
+    assert "mine" in path.read_text()
+
+
+def test_a_run_that_diverges_fails_and_may_be_started_again(job, tmp_path):
+    outcome = invoke(*job, "--output", tmp_path, "--lr", 1e30, "--save-every", 9)
+    assert (outcome.status, "lower --lr" in outcome.err) == (1, True)
+    assert not (tmp_path / "config.json").exists()
+    assert invoke(*job, "--output", tmp_path, "--steps", 1).status == 0
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_save():
+    with noting_signals() as received, uninterrupted(), mock.patch.object(os, "_exit") as leave:
+        signal.raise_signal(signal.SIGINT)
+        assert received
+        assert not leave.called
+        signal.raise_signal(signal.SIGINT)
+        leave.assert_called_once_with(130)
+
+
+def test_a_note_to_a_reader_that_has_left_is_dropped():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as stream, mock.patch("sys.stderr", stream):
+        note("Saving")
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
 
 
 def test_scratch_in_ram_counts_against_the_budget(tmp_path, monkeypatch):
@@ -224,6 +266,8 @@ def test_a_checkpoint_restores_the_scheduler_and_the_random_state(llama, tmp_pat
     checkpoints.wait()
     *second, checkpoints = start()
     assert checkpoints.resume() == {"step": 1, "position": [7]}
+    with pytest.raises(offload.OffloadError, match="later than step 0"):
+        checkpoints.save(0)
     step(*second)
     step(*second)
     assert_same_weights(first[0], second[0], 0)

@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 import trl
+from safetensors.torch import load_file
 from support.commands import invoke
 from support.gguf_models import sample
+from support.mixtures import write_mixture
 from support.tiny import relative_error, token_ids, write_tiny
 from support.training import (
     FLOAT32,
@@ -92,6 +94,26 @@ def test_trainer_clips_accumulates_evaluates_saves_and_resumes(is_ours, llama, t
     assert_same_weights(plain(tmp_path / "whole/checkpoint-4"), model, 0)
     resumed, _ = run(tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
     assert_same_weights(resumed, model, 0)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "granitemoe"])
+def test_a_mixture_loads_the_state_that_it_saved(name, tmp_path):
+    """As a Trainer does when it resumes."""
+    write_mixture(tmp_path, name, experts=4, layers=1)
+    model, resumed = (offload.load(tmp_path, train=True, **FLOAT32) for _ in range(2))
+    train(model, ours, steps=1, accumulation=1)
+    model.save_pretrained(tmp_path / "saved")
+    resumed.load_state_dict(load_file(tmp_path / "saved/model.safetensors"), strict=False)
+    assert_same_weights(resumed, model, 0)
+
+
+def test_a_run_that_would_train_nothing_is_refused(llama, tmp_path):
+    with pytest.raises(offload.OffloadError, match="train=True"):
+        run_trl(offload.load(llama), llama, tmp_path)
+    optimizer = offload.AdamW(model := offload.load(llama, train=True))
+    with_lora(model)
+    with pytest.raises(offload.OffloadError, match="get_peft_model"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("settings", [{"bf16": True}, {"optim": "paged_adamw_8bit"}])
