@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 NATIVE = $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format
+.PHONY: demo test test-all lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,9 @@ demo: $(VENV)/.installed
 # Idle threads must sleep, or the workers' pools would spin against each other.
 test: $(VENV)/.installed
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+
+test-all: $(VENV)/.installed
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -m ''
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

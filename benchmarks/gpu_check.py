@@ -4,9 +4,8 @@
 
 It needs no network. It builds the native core if that is not installed, runs the device tests, and
 times a 7B-sized model and a mixture of experts, of random weights, beside accelerate, and then
-trains a smaller one. That takes
-14 GB of drive (in OFFLOAD_CACHE, or ~/.cache/offload) and as much RAM; with less RAM, the first
-model gets fewer layers.
+trains a smaller one. That takes 14 GB of drive (in OFFLOAD_CACHE, or ~/.cache/offload) and as much
+RAM; with less RAM, the first model gets fewer layers.
 Without a GPU it runs, at a tiny size, on the stand-in that the tests use.
 """
 
@@ -102,7 +101,7 @@ class Check:
         workers = min(7, (os.cpu_count() or 1) // 2 - 1)
         if workers > 1 and importlib.util.find_spec("xdist"):
             command = ["env", "OMP_NUM_THREADS=2", *command, "-n", str(workers)]
-        return [*command, "tests/gpu"]
+        return [*command, "-m", "", "tests/gpu"]
 
     def write_report(self) -> None:
         lines = ["# offload's GPU check", ""]

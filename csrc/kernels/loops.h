@@ -213,6 +213,9 @@ void tile(const float* panel, const float* x, Index depth, float* out) {
   for (Index i = 0; i < depth; ++i) {
     typename V::Vector tokens[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) tokens[v] = V::load(x + i * width + v * V::lanes);
+    if constexpr (V::lanes == kMaxLanes) // two lines a turn outrun the core's own prefetcher
+      UNROLL for (int v = 0; v < Vectors; ++v)
+          __builtin_prefetch(x + (i + 16) * width + v * V::lanes);
     UNROLL for (int r = 0; r < R; ++r) {
       const typename V::Vector weight = V::splat(panel[r * kPanelStride + i]);
       UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = V::fma(tokens[v], weight, sums[r][v]);

@@ -64,11 +64,14 @@ class PagedArray:
         dtype: torch.dtype = torch.float32,
         source: Callable[[int, int], torch.Tensor] | None = None,
         like: Sequence[Page] = (),
+        most: int | None = None,  # bytes in a page, if not the usual
     ) -> None:
         if shape[1] * dtype.itemsize > pages.PAGE_BYTES:
             shape = math.prod(shape), 1
         self.pager, self.dtype, (self.rows, self.row_length) = pager, dtype, shape
         self.step = rows_per_page(self.row_length, dtype.itemsize)
+        if most:
+            self.step = min(self.step, most // (self.row_length * dtype.itemsize))
         self.indices = range(-(-self.rows // self.step))
         lengths = [len(self.rows_of(i)) * self.row_length * dtype.itemsize for i in self.indices]
         with pager.working():

@@ -37,7 +37,11 @@ def is_on_windows_drive(path: Path, mounts: Path = Path("/proc/mounts")) -> bool
 
 
 def process_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    try:  # several times faster than psutil, and a pass asks before each product
+        with open("/proc/self/statm", "rb", buffering=0) as sizes:
+            return int(sizes.read(128).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return psutil.Process().memory_info().rss
 
 
 def peak_process_bytes() -> int:

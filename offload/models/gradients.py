@@ -5,6 +5,7 @@ Any other use leaves the gradient to autograd, and it is paged when it arrives.
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from offload.memory.paged_products import Rows
 from offload.memory.pages import Role
 from offload.models.contents import Layout, Recipe
 from offload.models.handle import PLAIN, Handle
+from offload.models.store import Store
 
 
 def make_trainable(parameter: Handle) -> None:
@@ -77,6 +79,7 @@ class _WeightGradient(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
+        ctx.parameter.contents.store.workspace.tidy()
         with ctx.rows.array.pager.working():
             target = _gradient_rows(ctx.parameter, ctx.rows)
             paged_products.add_outer(target, *((x, gradient) if ctx.transposed else (gradient, x)))
@@ -85,8 +88,10 @@ class _WeightGradient(torch.autograd.Function):
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, _: torch.Tensor, rows: Rows, transposed: bool) -> Any:
-        out = paged_products.multiply(x, rows, transposed)
+    def forward(
+        ctx: Any, x: torch.Tensor, _: torch.Tensor, store: Store, rows: Rows, transposed: bool
+    ) -> Any:
+        out = store.taped(partial(paged_products.multiply, x, rows, transposed))
         ctx.rows, ctx.transposed, ctx.version = rows, transposed, rows.array.version
         return out.detach()  # not a view, so that the caller may change it in place
 
@@ -97,8 +102,14 @@ class _Product(torch.autograd.Function):
             raise UsageError("A weight has changed since the forward pass of this backward.")
         gradient = gradient.contiguous()
         if not ctx.needs_input_grad[0]:
-            return None, gradient, None, None
-        return paged_products.multiply(gradient, ctx.rows, not ctx.transposed), gradient, None, None
+            return None, gradient, None, None, None
+        return (
+            paged_products.multiply(gradient, ctx.rows, not ctx.transposed),
+            gradient,
+            None,
+            None,
+            None,
+        )
 
 
 class _LookUp(torch.autograd.Function):
@@ -146,9 +157,9 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     elif x.dtype is not weight.dtype:
         return None
-    weight.contents.store.workspace.tidy()
+    (store := weight.contents.store).workspace.tidy()
     x = x.contiguous()
-    out = _Product.apply(x, _WeightGradient.apply(owner, x.detach(), *found), *found)
+    out = _Product.apply(x, _WeightGradient.apply(owner, x.detach(), *found), store, *found)
     return out if bias is None else out.add_(bias.to(out.dtype))
 
 

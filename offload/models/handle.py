@@ -4,6 +4,7 @@ Products go to the kernels, views and casts stay lazy, and any other use reads a
 """
 
 import weakref
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -149,6 +150,8 @@ class Handle(torch.Tensor):
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], outputs))
         bias = bias if bias is None else bias.to(x.device)
+        if operand and contents.store.tape:
+            return contents.store.taped(partial(contents.store.multiply, x, *operand, bias))
         if operand:
             return contents.store.multiply(x, *operand, bias)
         if shortcut:
@@ -156,7 +159,7 @@ class Handle(torch.Tensor):
         else:
             assert paged
             contents.store.workspace.tidy()
-            out = multiply(x, *paged)
+            out = contents.store.taped(partial(multiply, x, *paged))
         return out if bias is None else out.add_(bias)
 
     def _shortcut(self) -> Shortcut | None:

@@ -24,6 +24,7 @@ from offload.memory.ledger import Ledger
 from offload.memory.paged_products import is_in_backward
 from offload.memory.pages import Pager
 from offload.memory.residency import STAGING_BYTES, State
+from offload.memory.tape import Tape
 from offload.models.weight import Weight
 from offload.models.workspace import Workspace
 from offload.storage.files import Extent, LocalFile
@@ -37,6 +38,7 @@ class Store:
     splitter: Splitter | None = None
     experts: ExpertRunner
     gpu_device: torch.device | None = None
+    tape: Tape | None = None  # of the block that is running
 
     def __init__(self, level: Level, has_data: bool = True) -> None:
         self.level = level
@@ -98,6 +100,12 @@ class Store:
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
             )
         return self.governor.run(self._multiply, x, span, matrix, bias)
+
+    def taped(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if self.tape is None:
+            return multiply()
+        self.workspace.tidy()
+        return self.tape.product(multiply)
 
     def is_expert(self, span: Span) -> bool:
         return self.experts.knows(span)

@@ -26,8 +26,8 @@ FETCH_COPIES = 2  # a convolution reorders its weight
 _EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
-_REVIEW_TRAINING_PASSES = 4
 _UNTIDY_BYTES = 4 * MB
+_SLACK_SHARE = 4
 _EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
 _HELPING_SHARE = 4  # the most of RAM that experts give up, so that the CPU can help with a prompt
 _ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
@@ -40,10 +40,16 @@ class _Claim:
     activations: int = 0
     outputs: int = 0
     fetched: int = 0
+    slack: int = 0  # for the heap's holes; it gives way to the others
 
     @property
     def total(self) -> int:
-        return self.cache + self.activations + self.outputs + self.fetched
+        return self.cache + self.activations + self.outputs + self.fetched + self.slack
+
+
+def heap_slack(burst: int, spare: int) -> int:
+    """Without it the heap is trimmed before each product, and every tensor faults its pages in."""
+    return max(0, min(2 * burst, spare // _SLACK_SHARE))
 
 
 class Workspace:
@@ -60,6 +66,7 @@ class Workspace:
         self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
         self._visiting = 0  # VRAM for the operands of a product whose activations are in RAM
         self._helping = 0  # RAM for the CPU's experts, while activations are in VRAM
+        self._burst = self._held = 0  # of a training pass
         self._cpu_tokens: dict[tuple[int, Matrix], int] = {}
         self._last_prompt: Call | None = None
         self._is_new = True
@@ -109,10 +116,17 @@ class Workspace:
         return chunk
 
     def cover_training(self, purpose: str, activations: int, held: int) -> None:
-        """`held` is what the small trained tensors' gradients and moments have taken so far."""
-        if self._is_new or self.passes % _REVIEW_TRAINING_PASSES == 0:
-            self._review(held, None, is_due=True)
+        """`held` is claimed for the small trained tensors. Between steps they have no gradient."""
+        self._review(held * 3 // 4, None, is_due=True)
         self._raise_to(purpose, cache=0, activations=activations)
+        self._held = held
+
+    def leave_slack(self, burst: int) -> None:
+        """`burst` is the most of the activations that are made between two products."""
+        self._burst = max(self._burst, burst)
+        if not self._home:
+            spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
+            self._raise_to("Training", slack=heap_slack(self._burst, spare))
 
     def is_decoding(self, cache: Any) -> bool:
         """This is the cache of the latest pass."""
@@ -176,7 +190,7 @@ class Workspace:
 
     def _start_anew(self, signature: Hashable) -> None:
         self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
-        self._helping = 0
+        self._helping = self._burst = self._held = 0
         self._covered.clear()
         self._cpu_tokens.clear()
 
@@ -198,7 +212,7 @@ class Workspace:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         churn = self._claim.activations + self._claim.fetched
         if churn > _UNTIDY_BYTES and not self._home:
-            self.governor.trim_unless_room(self, churn * 3 // 4)
+            self.governor.trim_unless_room(self, (self._burst or churn * 3 // 4) - self._held)
 
     def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
         if self._home:
@@ -224,6 +238,8 @@ class Workspace:
         raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
         claim = replace(claim, cache=cache, **raised)
         if claim != self._claim or self._is_new:
+            if claim.slack and (excess := claim.total - self.ledger.room_for(self)) > 0:
+                claim = replace(claim, slack=max(0, claim.slack - excess))
             self.ledger.claim(self, claim.total, purpose, self._mend)
             self._claim, self._is_new = claim, False
 

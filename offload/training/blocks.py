@@ -1,7 +1,8 @@
-"""Recomputing each block of a model in backward. Only its input is kept, in pages."""
+"""Recomputing each block of a model in backward. What it keeps lies in pages."""
 
 import functools
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from types import MethodType
 from typing import Any
 
@@ -13,9 +14,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offload.memory.paged_array import PagedArray
 from offload.memory.pages import Role
+from offload.memory.tape import Tape
 from offload.models.store import Store
 
 _MARK = "_offload_recomputes"
+
+
+class Saving(Enum):
+    """What a block keeps for its backward."""
+
+    INPUT = auto()
+    PRODUCTS = auto()  # and its input
+    EVERYTHING = auto()  # as autograd does, outside the pages
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -32,7 +42,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(model)))
 
 
-def recompute_in_backward(block: Any, store: Store, is_wanted: Callable[[], bool]) -> None:
+def recompute_in_backward(block: Any, store: Store, saving: Callable[[], Saving]) -> None:
     if getattr(block, "gradient_checkpointing", False):  # or it would be recomputed twice
         block.gradient_checkpointing = False
     if _MARK in vars(block):
@@ -43,15 +53,27 @@ def recompute_in_backward(block: Any, store: Store, is_wanted: Callable[[], bool
     def forward(bound: nn.Module, *args: Any, **kwargs: Any) -> Any:
         run = own or MethodType(inner, bound)
         x = args[0] if args else kwargs.get("hidden_states")
-        if not (is_wanted() and torch.is_grad_enabled() and isinstance(x, torch.Tensor)):
+        if not (
+            saving() is not Saving.EVERYTHING
+            and torch.is_grad_enabled()
+            and isinstance(x, torch.Tensor)
+        ):
             return run(*args, **kwargs)
         # These must not hold the input, or it would stay in memory.
         rest, keywords = args[1:], {**kwargs}
         name = None if args else "hidden_states"
         keywords.pop(name or "", None)
 
+        tape = Tape(store.pager) if saving() is Saving.PRODUCTS and x.is_cpu else None
+
         def run_on(x: torch.Tensor) -> Any:
-            return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
+            try:
+                store.tape = tape
+                return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
+            finally:
+                store.tape = None
+                if tape:
+                    tape.rewind()
 
         with saved_tensors_hooks(functools.partial(_save, store), lambda load: load()):
             return checkpoint(run_on, x, use_reentrant=False)

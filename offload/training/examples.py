@@ -1,7 +1,9 @@
 """From a row to its tokens, and which of them the loss is on."""
 
+import functools
 import json
 import os
+import re
 from collections.abc import Set
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +25,7 @@ _BESIDE_PROMPT = ("input", "context")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _STAND_IN = "\ue000offload\ue000"
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _SPARE_TOKENS = 64  # a cut in the text changes only the tokens near it
 _CHARACTERS_PER_TOKEN = 16
 
@@ -160,8 +163,9 @@ class Encoder:
 
     def _render(self, turns: list[Message], tools: Any, **options: bool) -> str:
         try:
+            template = _at_time(self.tokenizer.get_chat_template(None, tools or None), self.now)
             return self.tokenizer.apply_chat_template(
-                turns, tools or None, tokenize=False, strftime_now=self.now.strftime, **options
+                turns, tools or None, chat_template=template, tokenize=False, **options
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"the model's chat template refuses it: {first_line(error)}") from None
@@ -182,6 +186,12 @@ class Encoder:
         ]
         ids = ids if is_chat else self._ended(ids)
         return Example(ids, is_scored + [True] * (len(ids) - len(is_scored)))
+
+
+@functools.lru_cache(4)
+def _at_time(template: str, now: datetime) -> str:
+    """A template's clock is stopped, so that a resumed run has the same tokens."""
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
 
 
 def _text(value: Any, name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from offload.base.sizes import MB, round_up
 from offload.memory import pages
@@ -34,12 +35,18 @@ class Batch:
     def tokens(self) -> int:
         return self.size * self.length
 
+    @property
+    def wide_itemsize(self) -> int:
+        """On average, since norms work in float32."""
+        return max(3, self.itemsize)
+
 
 @dataclass(frozen=True)
 class TrainingNeeds:
     footprint: Footprint
     blocks: int
     width: int  # the inputs and outputs of the widest block's products, for a token
+    outputs: int  # of all blocks' products, for a token
     adapter_bytes: int  # that adapters save for a token in that block
     builds_scores: bool
     paged_bytes: int  # of master weights
@@ -58,7 +65,8 @@ class TrainingNeeds:
         return cls(
             footprint,
             len(blocks),
-            max(_width(block, experts, head) for block in blocks or [model]),
+            max(sum(map(sum, _products(each, experts, head))) for each in blocks or [model]),
+            sum(outputs for each in blocks for outputs, _ in _products(each, experts, head)),
             max(map(_adapter_bytes, blocks or [model])),
             # The CPU's fused attention has no dropout.
             builds_scores=drops and not footprint.is_on_gpu,
@@ -71,19 +79,36 @@ class TrainingNeeds:
 
     def activations(self, batch: Batch, recomputes: bool = True) -> int:
         """One block's forward and backward, what lies outside the blocks, and the loss."""
-        model, itemsize = self.footprint, max(3, batch.itemsize)  # norms work in float32
-        saved = self.width * 5 // 4 * itemsize + self.adapter_bytes
-        passing = (2 * model.widest + 8 * model.hidden) * itemsize
-        builds_scores = self.builds_scores or model.has_scores(batch.itemsize)
-        scores = batch.length * (4 + 16 * model.heads * builds_scores)
-        block = (saved + scores) * (1 if recomputes else max(1, self.blocks)) + passing
-        whole = 4 * batch.tokens * model.vocabulary
-        sliced = min(whole, 4 * batch.tokens * logits.slice_rows(batch.tokens))
-        loss = logits.COPIES * sliced + 8 * model.hidden * batch.tokens * 4
-        held = 0 if batch.has_labels else logits.COPIES * whole
-        copies = (_GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES) * self.page_bytes(batch)
+        model = self.footprint
+        saved = self.width * 5 // 4 * batch.wide_itemsize + self.adapter_bytes + self._scores(batch)
+        block = saved * (1 if recomputes else max(1, self.blocks)) + self._passing(batch)
+        loss = self._slices(batch) + 8 * model.hidden * batch.tokens * 4
         code = 0 if model.is_on_gpu else _CODE_BYTES
-        return max(batch.tokens * block, loss) + held + copies + code
+        return max(batch.tokens * block, loss) + self._besides(batch) + code
+
+    def burst(self, batch: Batch) -> int:
+        """The most of those that are made between two products."""
+        block = batch.tokens * (self._passing(batch) + self._scores(batch))
+        return max(block, self._slices(batch)) + self._besides(batch)
+
+    def _passing(self, batch: Batch) -> int:
+        return (2 * self.footprint.widest + 8 * self.footprint.hidden) * batch.wide_itemsize
+
+    def _scores(self, batch: Batch) -> int:
+        builds_scores = self.builds_scores or self.footprint.has_scores(batch.itemsize)
+        return batch.length * (4 + 16 * self.footprint.heads * builds_scores)
+
+    def _slices(self, batch: Batch) -> int:
+        rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tokens))
+        return logits.COPIES * 4 * batch.tokens * rows
+
+    def _besides(self, batch: Batch) -> int:
+        """Copies of pages, and logits that the caller takes whole."""
+        model = self.footprint
+        held = 0 if batch.has_labels else logits.COPIES * 4 * batch.tokens * model.vocabulary
+        return held + (_GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES) * self.page_bytes(
+            batch
+        )
 
     def page_bytes(self, batch: Batch) -> int:
         """Of the largest."""
@@ -95,10 +120,14 @@ class TrainingNeeds:
     def ring_bytes(self, batch: Batch) -> int:
         return pages.RING_PAGES * self.page_bytes(batch)
 
-    def pages(self, batch: Batch) -> list[int]:
+    def product_bytes(self, batch: Batch) -> int:
+        return batch.tokens * self.outputs * batch.itemsize
+
+    def pages(self, batch: Batch, keeps_products: bool = False) -> list[int]:
         """Bytes for each role."""
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
-        sizes = {Role.ACTIVATIONS: self.blocks * block_input, Role.MOMENTS: 2 * self.paged_bytes}
+        saved = self.blocks * block_input + keeps_products * self.product_bytes(batch)
+        sizes = {Role.ACTIVATIONS: saved, Role.MOMENTS: 2 * self.paged_bytes}
         return [sizes.get(role, self.paged_bytes) for role in Role]
 
 
@@ -109,14 +138,17 @@ def _pages(parameter: Handle) -> Iterator[int]:
         yield round_up(4 * length * min(step, rows - start), ALIGNMENT)
 
 
-def _width(block: nn.Module, experts: int, head: nn.Module | None) -> int:
-    return sum(
-        sum(parameter.shape[-2:]) * (experts if parameter.ndim == 3 else 1)
-        for path, module in block.named_modules()
-        if module is not head and not isinstance(module, nn.Embedding) and "lora_" not in path
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim > 1 and "bias" not in name
-    )
+def _products(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:
+    """The outputs and the inputs of each, for a token."""
+    for path, module in block.named_modules():
+        if module is head or isinstance(module, nn.Embedding) or "lora_" in path:
+            continue
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim > 1 and "bias" not in name:
+                is_stack = parameter.ndim == 3
+                sizes = [size * (experts if is_stack else 1) for size in parameter.shape[-2:]]
+                is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
+                yield sizes[::-1] if is_turned else sizes
 
 
 def _adapter_bytes(block: nn.Module) -> int:

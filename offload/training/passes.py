@@ -22,7 +22,8 @@ from offload.models.workspace import TRAINING
 from offload.storage.scratch import is_in_ram
 from offload.training import logits
 from offload.training.adapters import adapt_experts
-from offload.training.blocks import find_blocks, recompute_in_backward
+from offload.training.blocks import Saving, find_blocks, recompute_in_backward
+from offload.training.keeping import keeps_products
 from offload.training.needs import Batch, TrainingNeeds
 from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
 
@@ -48,7 +49,7 @@ class TrainingPasses:
         self._store, self._footprint, self._top_k = store, footprint, top_k
         self._needs: tuple[list[int], TrainingNeeds] | None = None  # with the trained tensors' ids
         self._wanted: list[int] = []
-        self._recomputes = False
+        self._saving = Saving.EVERYTHING
         self._small, self._in_vram = object(), object()  # these name claims
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
@@ -81,15 +82,15 @@ class TrainingPasses:
         if shapes and self._footprint.hidden:
             size, length = shapes[0][0], max(shape[1] for shape in shapes)
             batch = Batch(size, length, model.dtype.itemsize, has_labels or module is not model)
-        self._prepare(model, module, batch, recomputes or not torch.is_grad_enabled())
+        saving = self._prepare(model, module, batch, recomputes or not torch.is_grad_enabled())
         try:
-            workspace.is_in_pass, self._recomputes = True, recomputes
+            workspace.is_in_pass, self._saving = True, saving
             with _lazy_logits(model) if has_labels else nullcontext():
                 return forward({"use_cache": False} if recomputes else {})
         finally:
-            workspace.is_in_pass = self._recomputes = False
+            workspace.is_in_pass, self._saving = False, Saving.EVERYTHING
 
-    def _prepare(self, model: Any, module: Any, batch: Batch | None, recomputes: bool) -> None:
+    def _prepare(self, model: Any, module: Any, batch: Batch | None, recomputes: bool) -> Saving:
         store, workspace = self._store, self._store.workspace
         trained = [each for each in model.parameters() if each.requires_grad]
         if self._needs is None or self._needs[0] != [*map(id, trained)]:
@@ -111,17 +112,28 @@ class TrainingPasses:
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
         purpose = f"Training on {batch.size} x {batch.length} tokens"
-        workspace.cover_training(purpose, activations, needs.small_bytes * 3 // 4)
+        workspace.cover_training(purpose, activations, needs.small_bytes)
         ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
         with pager.working():
             pager.widen_ring(needs.page_bytes(batch))
-            self._plan_pages(pager, needs.pages(batch))
+            workspace.leave_slack(needs.burst(batch))
+            keeps = recomputes and torch.is_grad_enabled() and self._keeps(model, needs, batch)
+            self._plan_pages(pager, needs.pages(batch, keeps))
         store.pages_writes = True
         for parameter in trained:
             if isinstance(parameter, Handle):
                 make_trainable(parameter)
         for block in find_blocks(model):
-            recompute_in_backward(block, store, lambda: self._recomputes)
+            recompute_in_backward(block, store, lambda: self._saving)
+        return Saving.PRODUCTS if keeps else Saving.INPUT if recomputes else Saving.EVERYTHING
+
+    def _keeps(self, model: Any, needs: TrainingNeeds, batch: Batch) -> bool:
+        governor, folder = self._store.governor, self._store.pager.folder
+        frozen = 0 if needs.paged_bytes else governor.prompt_bytes
+        spare = governor.allowance - governor.least - sum(needs.pages(batch)) - frozen
+        return not self._store.gpu_device and keeps_products(
+            needs, batch, model.dtype, spare, folder
+        )
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
         governor, ledger, in_vram = self._store.governor, self._store.workspace.ledger, 0

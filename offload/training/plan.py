@@ -13,13 +13,15 @@ from offload.memory.rates import Rates
 from offload.memory.training_probe import product_rate, write_rate
 from offload.models.footprint import output_head
 from offload.models.opening import Opening
+from offload.models.workspace import heap_slack
+from offload.training.keeping import keeps_products
 from offload.training.methods import Method, apply_method
 from offload.training.needs import Batch, TrainingNeeds
 
 _UPDATE_BYTES = 7  # moved in RAM for each byte of master weights
 _OUTSIDE_PRODUCTS = 1.25  # norms, activations and the loss
 _SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
-_ROLE_NAMES = ("master weights", "block inputs", "gradients", "moments")
+_ROLE_NAMES = ("master weights", "saved activations", "gradients", "moments")
 
 
 @dataclass(frozen=True)
@@ -142,19 +144,23 @@ def plan_training(
     if (room := budget.limit - budget.outside - least) < 0:
         raise budget.refusal(least, purpose, mend)
 
+    slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = draft.needs.tiered_bytes * (not needs.paged_bytes)
+    spare, folder = room - slack - sum(wanted) - frozen, scratch or cache_folder()
+    keeps = not (use or machine) and keeps_products(needs, batch, model.dtype, spare, folder)
+    wanted, uses = needs.pages(batch, keeps), 3 - keeps  # of each weight, in a pass
     *in_vram, frozen_in_vram = divide(vram_room, [*wanted, frozen])
     rest = [
         whole - part
         for whole, part in zip([*wanted, frozen], [*in_vram, frozen_in_vram], strict=True)
     ]
-    *kept, frozen_in_ram = divide(room, rest)
+    *kept, frozen_in_ram = divide(room - slack, rest)
     spilled = [whole - part for whole, part in zip(rest, kept, strict=False)]
     streamed = rest[-1] - frozen_in_ram
     tiers = [
         *(("VRAM", size, name) for size, name in zip(in_vram, _ROLE_NAMES, strict=True)),
         ("VRAM", frozen_in_vram, "frozen weights"),
-        ("VRAM" if is_on_gpu else "RAM", working, "activations and small tensors' state"),
+        ("VRAM" if is_on_gpu else "RAM", working + slack, "activations and small tensors' state"),
         *(("RAM", size, name) for size, name in zip(kept, _ROLE_NAMES, strict=True)),
         ("RAM", frozen_in_ram, "frozen weights"),
         ("RAM", budget.outside + in_ram.overhead + buffers, "runtime and buffers"),
@@ -163,7 +169,9 @@ def plan_training(
     ]
 
     attention = 8 * footprint.layers * footprint.heads * footprint.head_size * seq_len
-    flop = batch.tokens * accumulate * ((8 if needs.paged_bytes else 6) * multiplied + attention)
+    flop = (
+        batch.tokens * accumulate * (2 * (uses + bool(needs.paged_bytes)) * multiplied + attention)
+    )
     seconds = _OUTSIDE_PRODUCTS * flop / _flops(rates, model.dtype, is_on_gpu, machine is None)
     if rates.gpu and is_on_gpu:
         sent = 3 * (rest[Role.WEIGHTS] + rest[-1]) + 2 * rest[Role.ACTIVATIONS]
@@ -173,7 +181,7 @@ def plan_training(
     if machine or not any(spilled):
         writing = rates.drive and rates.drive / _SUSTAINED_SHARE
     else:
-        writing = write_rate(scratch or cache_folder())
+        writing = write_rate(folder)
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return TrainingPlan(
         model=draft.needs.name,
@@ -193,17 +201,17 @@ def plan_training(
         checkpoint_bytes=12 * trained,
         output_bytes=trained * (opening.saved_dtype.itemsize if needs.paged_bytes else 4),
         cached_bytes=draft.needs.tiered_bytes * opening.has_to_quantize,
-        traffic=_traffic(spilled, streamed, accumulate),
+        traffic=_traffic(spilled, streamed, accumulate, uses),
         compute_seconds=seconds,
         read_rate=rates.drive,
         write_rate=writing,
     )
 
 
-def _traffic(spilled: list[int], streamed: int, passes: int) -> Traffic:
+def _traffic(spilled: list[int], streamed: int, passes: int, uses: int) -> Traffic:
     weights, inputs, gradients, moments = spilled
     return Traffic(
-        read=passes * (3 * (weights + streamed) + inputs + gradients) + moments,
+        read=passes * (uses * (weights + streamed) + inputs + gradients) + moments,
         written=weights + passes * (inputs + gradients) + moments,
         update_read=weights + streamed + gradients + moments,
         update_written=weights + inputs + moments,

@@ -2,6 +2,7 @@ import json
 import sys
 
 import gguf
+import pytest
 import torch
 from support.commands import invoke, python
 
@@ -36,6 +37,7 @@ def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["probe.json"]
 
 
+@pytest.mark.slow
 def test_the_default_settings_include_one_that_streams():
     outcome = python("-m", "offload", "bench", "--synthetic", "120MB", *QUICK, "--json")
     assert outcome.status == 0, outcome

@@ -9,7 +9,11 @@ import offload
 
 
 @pytest.mark.parametrize(
-    ("name", "auto", "settings", "make_inputs"), CASES, ids=[case[0] for case in CASES]
+    ("name", "auto", "settings", "make_inputs"),
+    [
+        pytest.param(*case, id=case[0], marks=[pytest.mark.slow] * bool(index % 3))
+        for index, case in enumerate(CASES)
+    ],
 )
 @torch.no_grad()
 def test_same_answer(tmp_path, request, gpu, force, name, auto, settings, make_inputs):

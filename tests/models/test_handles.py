@@ -106,7 +106,7 @@ def test_a_write_is_never_dropped_nor_reaches_the_file(model, reference, llama, 
 def test_a_write_that_the_budget_cannot_hold_raises(tmp_path):
     write_tiny(tmp_path, intermediate_size=50_000, num_hidden_layers=6)
     model = offload.load(tmp_path, ram=offload.plan(tmp_path).least_budget_bytes)
-    with pytest.raises(offload.BudgetError, match="weight that is changed"):
+    with pytest.raises(offload.BudgetError, match="Changing the weights"):
         [parameter.zero_() for parameter in model.parameters()]
 
 

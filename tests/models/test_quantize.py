@@ -113,7 +113,7 @@ def test_rarely_used_experts_get_fewer_bits(tmp_path, slots, monkeypatch):
         slots(held)
         check(model := offload.load(folder, **options), load_reference(folder), 0.09)
         forbid_packing(monkeypatch)
-    experts = [each for layer in runtimes_of(model)[0]._layers for each in layer.experts]
+    experts = [each for layer in runtimes_of(model)[0].layers for each in layer.experts]
     by_name = {"Q8_0": [], "Q4_1": []}
     for expert, count in zip(experts, [n for row in uses for n in row], strict=True):
         by_name[expert.matrix(0).encoding.name].append(count)

@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ from support.training import (
 )
 
 import offload
+from offload.training import keeping, passes
+from offload.training.needs import Batch
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 
@@ -35,6 +38,12 @@ def expected(folder, method, **inputs):
     return train(model, torchs, steps=20, **inputs), model
 
 
+@pytest.fixture(scope="module")
+def few_experts(tmp_path_factory):
+    write_mixture(folder := tmp_path_factory.mktemp("few"), "qwen3_moe", experts=4, layers=2)
+    return folder
+
+
 def adapted(model, method):
     return model if method == "full" else with_lora(model, **EXPERTS if method == "experts" else {})
 
@@ -43,9 +52,9 @@ def adapted(model, method):
 @pytest.mark.parametrize(
     ("kind", "method"), [("dense", "full"), ("dense", "lora"), ("moe", "full"), ("moe", "experts")]
 )
-def test_twenty_steps_match(kind, method, spills, llama, mixture, page_room, slots, request):
+def test_twenty_steps_match(kind, method, spills, llama, few_experts, page_room, slots, request):
     folder, inputs = (
-        (llama, {}) if kind == "dense" else (mixture[0], {"output_router_logits": True})
+        (llama, {}) if kind == "dense" else (few_experts, {"output_router_logits": True})
     )
     if spills:
         page_room(0)
@@ -59,14 +68,40 @@ def test_twenty_steps_match(kind, method, spills, llama, mixture, page_room, slo
     assert bool(offload.stats(model).bytes_written) == spills
 
 
-def test_the_budget_does_not_change_a_bit(llama, page_room):
-    found = []
-    for room in (10**9, 300_000, 0):
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_neither_the_budget_nor_keeping_products_changes_a_bit(
+    method, llama, page_room, monkeypatch
+):
+    found, multiplied = [], set()
+    for room, keeps in ((10**9, True), (300_000, False), (0, True)):
         page_room(room)
-        train(model := trainable(llama), ours)
+        monkeypatch.setattr(passes, "keeps_products", lambda *_, keeps=keeps: keeps)
+        train(model := adapted(trainable(llama), method), ours)
         found.append(values_of(model))
+        multiplied.add((offload.stats(model).kernel_bytes, keeps))
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], atol=0, rtol=0)
+    if method == "lora":
+        assert [keeps for _, keeps in sorted(multiplied)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("spare", "flops", "is_tmpfs", "keeps"),
+    [
+        (10**9, 1e15, True, True),
+        (0, 1e15, False, False),
+        (0, 1e9, False, True),
+        (0, 1e9, True, False),
+    ],
+)
+def test_products_are_kept_in_spare_ram_or_where_the_drive_is_faster(
+    spare, flops, is_tmpfs, keeps, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(keeping, "product_rate", lambda _: flops)
+    monkeypatch.setattr(keeping, "write_rate", lambda _: 1e9)
+    monkeypatch.setattr(keeping, "is_in_ram", lambda _: is_tmpfs)
+    needs = mock.Mock(product_bytes=lambda _: 10**6, footprint=mock.Mock(hidden=1000))
+    assert keeping.keeps_products(needs, Batch(1, 8, 4), torch.float32, spare, tmp_path) == keeps
 
 
 @pytest.mark.parametrize(
