@@ -4,7 +4,8 @@
     python benchmarks/training.py full MODEL
     python benchmarks/training.py lora MODEL
 
-Each run is a fresh process that trains on --text. Its first step is not timed.
+Each run is a fresh process that trains on --text. Its first steps, in which the optimizer makes
+its state, are not timed. Every engine gets torch's huge pages, as `offload finetune` does.
 """
 
 import argparse
@@ -31,11 +32,11 @@ from offload.memory.training_probe import measure_products
 from offload.models.runtime import runtimes_of
 from offload.training.methods import Method, apply_method
 
-# For each setting: the engines, the batch, its length, the budget, timed steps and runs.
+# For each setting: the engines, the batch, its length, the budget, untimed and timed steps, and runs.
 SETTINGS = {
-    "deepspeed": (["offload", "deepspeed", "torch"], 4, 256, "1.2GB", 2, 3),
-    "full": (["offload"], 8, 512, "3GB", 1, 1),
-    "lora": (["offload", "torch"], 2, 256, "2GB", 1, 3),
+    "deepspeed": (["offload", "deepspeed"], 4, 256, "1.2GB", 2, 2, 3),
+    "full": (["offload"], 8, 512, "3GB", 1, 1, 1),
+    "lora": (["offload", "torch"], 2, 256, "2GB", 1, 1, 3),
 }
 LR = 2e-5
 
@@ -120,19 +121,19 @@ def with_deepspeed(options: Any, scratch: str) -> tuple[Step, Any]:
 
 def run(options: Any) -> None:
     """offload updates a weight in the next step, so each timed step holds one whole update."""
-    _, size, length, _, steps, _ = SETTINGS[options.setting]
+    _, size, length, _, untimed, steps, _ = SETTINGS[options.setting]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])
-    batches = ids[: (steps + 1) * size * length].view(steps + 1, size, length)
+    batches = ids[: (untimed + steps) * size * length].view(-1, size, length)
     del tokenizer
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
         step, model = globals()[f"with_{options.engine}"](options, scratch)
         limits = [measure_products(fastest_dtype(), 2048)] if options.setting == "full" else []
         # A shorter first step leaves the same update to do.
-        losses = [step(batches[0, :1] if options.setting == "full" else batches[0])]
+        losses = [step(e[:1] if options.setting == "full" else e) for e in batches[:untimed]]
         start = time.perf_counter()
-        losses += map(step, batches[1:])
+        losses += map(step, batches[untimed:])
         rate = steps * size * length / (time.perf_counter() - start)
         found = {"tokens_per_second": rate, "peak_rss": peak_process_bytes(), "losses": losses}
         if limits:
@@ -144,7 +145,8 @@ def run(options: Any) -> None:
 
 
 def compare(options: Any) -> None:
-    engines, *_, budget, _, repeats = SETTINGS[options.setting]
+    engines, _, _, budget, *_, repeats = SETTINGS[options.setting]
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     runs: dict[str, list[dict[str, Any]]] = {engine: [] for engine in engines}
     for _ in range(repeats):
         for engine in engines:

@@ -1,4 +1,6 @@
 import math
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -57,6 +59,8 @@ def finetune(
     for flag, value in (("--epochs", epochs), ("--lr", lr)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{flag} must be a number above zero, not {value}.")
+    if "torch" not in sys.modules:  # it reads this once. Activations then fault far fewer pages in
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from offload.cli.finetuning import Request, run_finetuning
     from offload.training.methods import Method
 
