@@ -32,7 +32,7 @@ from offload.memory.training_probe import measure_products
 from offload.models.runtime import runtimes_of
 from offload.training.methods import Method, apply_method
 
-# For each setting: the engines, the batch, its length, the budget, untimed and timed steps, and runs.
+# For each: the engines, the batch, its length, the budget, untimed and timed steps, and runs.
 SETTINGS = {
     "deepspeed": (["offload", "deepspeed"], 4, 256, "1.2GB", 2, 2, 3),
     "full": (["offload"], 8, 512, "3GB", 1, 1, 1),
