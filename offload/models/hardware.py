@@ -129,7 +129,16 @@ def prepare_kernels(threads: int | None) -> Level:
     level = choose_level()
     native.warn_if_missing()
     use_threads(threads)
+    _settle_mkl()
     return level
+
+
+@cache
+def _settle_mkl() -> None:
+    """If threads race to a function's first call, one may get a coarse kernel: pytorch#188792."""
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+        function(one)
 
 
 def find_gpu(index: int | None) -> int:
