@@ -149,9 +149,10 @@ class Pager:
         """Gives how much of that room it takes, besides the ring."""
         in_vram = divide(self._vram_room, self.wanted)
         rest = [length - part for length, part in zip(self.wanted, in_vram, strict=True)]
-        limit = min(room, sum(rest) + sum(rest) // _SLACK)
-        if self._homes.capacity <= limit <= self._homes.capacity + limit // _SLACK < room:
-            limit = self._homes.capacity
+        holes = sum(rest) // _SLACK + self.residency.ring_bytes // 4
+        limit, capacity = min(room, sum(rest) + 2 * holes), self._homes.capacity
+        if capacity <= limit <= capacity + holes < room:
+            limit = capacity
         shares = [
             [part / length if length else 0 for part, length in zip(each, self.wanted, strict=True)]
             for each in (in_vram, divide(limit, rest))

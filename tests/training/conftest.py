@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from offload.memory import pages
 from offload.training import logits
@@ -12,3 +13,10 @@ def small_pages():
         patch.setattr(logits, "SLICE_BYTES", 4096)
         patch.setattr(logits, "_LEAST_SLICE", 128)
         yield
+
+
+@pytest.fixture(autouse=True)
+def without_accelerator(monkeypatch):
+    """Once a test has registered the stand-in, accelerate and PEFT would choose it."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
