@@ -86,12 +86,16 @@ def open_model(model: str, ram: str | None, gpu: str | None, **keywords: Any) ->
     return Opening(model, ram=ProcessSize(ram), gpu=gpu, **keywords)
 
 
+def silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def note(text: object) -> None:
     """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
     try:
         print(text, file=sys.stderr, flush=True)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        silence(sys.stderr.fileno())
 
 
 def emit(text: object, end: str = "\n") -> None:
@@ -99,7 +103,7 @@ def emit(text: object, end: str = "\n") -> None:
     try:
         print(text, end=end, flush=True)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout.fileno())
         raise Exit from None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from offload.base.interrupts import Harmless
+from offload.cli.common import silence
 
 
 class _Listener(Harmless):
@@ -18,7 +19,7 @@ class _Listener(Harmless):
             os._exit(128 + number)
         self.received.append(number)
         for descriptor in self._terminals if number == signal.SIGHUP else ():  # it is gone
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            silence(descriptor)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from offload.base.device import CPU
 from offload.memory.paged_array import PagedArray
 from offload.memory.pages import RING_PAGES, Pager, Role
 
@@ -31,7 +32,7 @@ class Tape:
             return out
         shape, pages = self._products[self._next]
         self._next += 1
-        out = pages.read(0, shape.numel(), pages.dtype, torch.device("cpu"))
+        out = pages.read(0, shape.numel(), pages.dtype, CPU)
         with self._pager.working():
             later = self._products[self._next :]
             self._pager.expect(page for _, each in later for page in each.pages)

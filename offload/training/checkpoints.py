@@ -108,7 +108,7 @@ class Checkpoints:
         if not (folders := list_checkpoints(self.folder)):
             return None
         folder, tensors = folders[-1], self._tensors()
-        with explaining_damage(folders):
+        with _explaining_damage(folders):
             stored = checkpoint_file.read_manifest(folder)
             for name in sorted(stored.keys() - {_PROGRESS} | tensors.keys()):
                 if stored.get(name, {}).get("layouts") != [*map(_layout, tensors.get(name, ()))]:
@@ -258,7 +258,7 @@ def _step_of(folder: Path) -> int:
 
 
 @contextmanager
-def explaining_damage(folders: list[Path]) -> Iterator[None]:
+def _explaining_damage(folders: list[Path]) -> Iterator[None]:
     try:
         yield
     except DamagedError as error:

@@ -9,8 +9,7 @@ from typing import Any
 
 from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import cache_folder, replace_text, require_spaces
-from offload.base.sizes import format_size
-from offload.storage.scratch import is_in_ram
+from offload.storage.scratch import require_drive
 from offload.training.checkpoints import list_checkpoints
 from offload.training.plan import TrainingPlan
 
@@ -62,11 +61,7 @@ class Output:
 
     def check_space(self, plan: TrainingPlan, scratch: Path, keep: int) -> None:
         """One more checkpoint than is kept exists while it is being written."""
-        if plan.scratch_bytes and is_in_ram(scratch):
-            raise UsageError(
-                f"The scratch folder {scratch} is in RAM, so it counts against the budget, which "
-                f"is {format_size(plan.scratch_bytes)} short. Choose a --scratch on a drive."
-            )
+        require_drive(scratch, plan.scratch_bytes, "--scratch")
         self._remove_unfinished()
         checkpoints = max(1, min(plan.saves, keep - len(list_checkpoints(self.checkpoints))) + 1)
         uses = [

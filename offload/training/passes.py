@@ -10,7 +10,6 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.folders import require_space
-from offload.base.sizes import format_size
 from offload.memory.pages import Pager, Role
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
@@ -19,7 +18,7 @@ from offload.models.passes import CACHE_NAMES
 from offload.models.runtime import Runtime
 from offload.models.store import Store
 from offload.models.workspace import TRAINING
-from offload.storage.scratch import is_in_ram
+from offload.storage.scratch import require_drive
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import Saving, find_blocks, recompute_in_backward
@@ -162,11 +161,7 @@ def _require_something_to_train(given: dict[str, Any]) -> None:
 
 
 def _check_scratch(pager: Pager, spilled: int) -> None:
-    if spilled > 0 and is_in_ram(pager.folder):
-        raise UsageError(
-            f"The scratch folder {pager.folder} is in RAM, so it counts against the budget, which "
-            f"is {format_size(spilled)} short. Choose a `scratch` on a drive."
-        )
+    require_drive(pager.folder, spilled, "`scratch`")
     needed = spilled - pager.scratch_bytes
     require_space(pager.folder, needed, "The training state", "choose another `scratch`")
 
