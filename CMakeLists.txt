@@ -12,12 +12,18 @@ find_package(OpenMP)
 
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
+  csrc/module_steps.cpp
   csrc/io/read_queue.cpp
   csrc/kernels/adamw.cpp
+  csrc/kernels/attention.cpp
   csrc/kernels/levels.cpp
   csrc/kernels/mixture.cpp
   csrc/kernels/portable.cpp
-  csrc/kernels/product.cpp)
+  csrc/kernels/product.cpp
+  csrc/kernels/view.cpp
+  csrc/steps/program.cpp
+  csrc/steps/small_steps.cpp
+  csrc/steps/weight_steps.cpp)
 # Nothing reads errno or the floating-point flags. Keeping them would stop loops being vectorised.
 target_compile_options(_native PRIVATE -O3 -fno-trapping-math -fno-math-errno -Wall -Wextra -Wno-psabi)
 target_link_libraries(_native PRIVATE Threads::Threads)

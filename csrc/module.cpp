@@ -1,9 +1,5 @@
 // The Python bindings. Memory crosses as addresses, so the module does not link against torch.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "module.h"
 
 #include <numeric>
 
@@ -12,22 +8,8 @@
 #include "kernels/levels.h"
 #include "kernels/mixture.h"
 #include "kernels/parallel.h"
-#include "kernels/product.h"
 
-namespace nb = nanobind;
 using namespace offload;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-static char* at(uintptr_t address) { return reinterpret_cast<char*>(address); }
-
-using ListedBlocks = std::vector<std::tuple<uintptr_t, Index, Index>>;
-
-static std::vector<Block> blocks_of(const ListedBlocks& listed) {
-  std::vector<Block> blocks;
-  for (const auto& [address, first_row, rows] : listed)
-    blocks.push_back({at(address), first_row, rows});
-  return blocks;
-}
 
 static void bind_kernels(nb::module_& module) {
   module.def("levels", [] {
@@ -189,6 +171,7 @@ NB_MODULE(_native, module) {
   bind_kernels(module);
   bind_formats(module);
   bind_experts(module);
+  bind_steps(module);
   bind_training(module);
   bind_reads(module);
 }

@@ -59,6 +59,7 @@ def load(
     expert_profile: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    fuse: bool = True,
     train: bool = False,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
@@ -83,6 +84,7 @@ def load(
         quantize: "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's cache.
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
         adapter: The folder or Hub id of a PEFT adapter to run with.
+        fuse: False runs the model's own code for every token, with its own attention and sampling.
         train: Gives the model in training mode, with every weight trainable.
         scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
             By default, offload's cache folder.
@@ -93,7 +95,7 @@ def load(
     keywords |= {"expert_profile": expert_profile, "quantize": quantize}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
-    keywords |= {"train": train, "scratch": scratch}
+    keywords |= {"fuse": fuse, "train": train, "scratch": scratch}
     if train and adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords), adapter)

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "elementwise.h"
 #include "table.h"
 
 namespace offload {
@@ -46,43 +47,6 @@ template <class V> void narrow_to_bf16(const float* source, char* target, Index 
     const uint16_t nearest_even = is_nan ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
     std::memcpy(target + 2 * i, &nearest_even, 2);
   }
-}
-
-inline float at_most(float value, float most) { return value > most ? most : value; } // keeps NaN
-inline float at_least(float value, float least) { return value < least ? least : value; }
-
-// 1 / (1 + e^-x) to about one rounding, in arithmetic that the compiler can vectorise.
-inline float sigmoid(float x) {
-  constexpr float rounder = 12582912.f; // adding it leaves a whole number in the low bits
-  const float power = at_least(at_most(-x, 80.f), -80.f), shifted = power * 1.44269504f + rounder;
-  const float twos = shifted - rounder, rest = power - twos * 0.693359375f + twos * 2.12194440e-4f;
-  float series = 1.f;
-  UNROLL for (int n = 7; n > 0; --n) series = 1.f + series * (rest * (1.f / n));
-  uint32_t bits;
-  std::memcpy(&bits, &shifted, 4);
-  bits = (bits + 127) << 23;
-  float scale;
-  std::memcpy(&scale, &bits, 4);
-  return x < -80.f ? 0.f : 1.f / (1.f + series * scale);
-}
-
-template <Index Step>
-void activate_every(const Gate gate, const float* __restrict source, float* __restrict target,
-                    Index width) {
-  for (Index i = 0; i < width; ++i) {
-    const float g = at_most(source[i * Step], gate.limit), relu = at_least(g, 0.f);
-    const float smooth = g * sigmoid(g * (gate.linear + gate.cubic * g * g));
-    const float sharp = relu * (gate.relu_power == 2 ? relu : 1.f);
-    target[i] = at_most(gate.relu_power ? sharp : smooth, gate.cap);
-  }
-  if (!gate.has_up) return;
-  const float* up = source + (Step == 2 ? 1 : width);
-  for (Index i = 0; i < width; ++i)
-    target[i] *= at_least(at_most(up[i * Step], gate.up_limit), -gate.up_limit) + gate.up_offset;
-}
-
-inline void activate(const Gate& gate, const float* source, float* target, Index width) {
-  (gate.interleaved ? activate_every<2> : activate_every<1>)(gate, source, target, width);
 }
 
 // How a block of rows is drawn from RAM.
@@ -269,12 +233,14 @@ template <class V, int Locality> float sum(const float* source, Index count) {
 }
 
 template <class V, Format F> FormatKernels format_kernels(const char* name) {
-  return {name,
-          1,
-          kSize<F>,
-          widen<V, F>,
-          prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
-          axpy<V, F>};
+  FormatKernels format = {name,
+                          1,
+                          kSize<F>,
+                          widen<V, F>,
+                          prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
+                          axpy<V, F>};
+  format.spaced_dot = dot<V, F, false>;
+  return format;
 }
 
 template <class V> Kernels make_kernels(const char* name) {
@@ -289,7 +255,10 @@ template <class V> Kernels make_kernels(const char* name) {
           narrow_to_bf16<V>,
           activate,
           transpose<V>,
-          prefers_one_stream() ? sum<V, 0> : sum<V, 2>};
+          prefers_one_stream() ? sum<V, 0> : sum<V, 2>,
+          map,
+          raise_to_highest<2 * V::lanes>,
+          exponentiate<2 * V::lanes>};
 }
 
 } // namespace

@@ -89,18 +89,14 @@ private:
   int threads_for(Index elements) const { return elements < kSerialElements ? 1 : threads_; }
 
   template <class Describe> void multiply(std::vector<Block> Expert::* blocks, Describe describe) {
-    const Index count = jobs_.size(), sharers = (threads_ + count - 1) / count;
     std::vector<std::unique_ptr<Product>> products;
-    std::vector<Index> ends;
+    std::vector<const std::vector<Block>*> weights;
     for (const Job* job : jobs_) {
       products.emplace_back(new Product(kernels_, threads_, describe(*job)));
-      const Index tasks = products.back()->divide(job->expert->*blocks, sharers);
-      ends.push_back(tasks + (ends.empty() ? 0 : ends.back()));
+      weights.push_back(&(job->expert->*blocks));
     }
-    parallel_for(ends.back(), threads_for(rows_ * shape_.hidden * shape_.width / 8), [&](Index n) {
-      const Index place = std::upper_bound(ends.begin(), ends.end(), n) - ends.begin();
-      products[place]->run(n - (place ? ends[place - 1] : 0));
-    });
+    multiply_together(products, weights, ceil_div(threads_, jobs_.size()),
+                      threads_for(rows_ * shape_.hidden * shape_.width / 8));
   }
 
   void activate() {

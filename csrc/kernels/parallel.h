@@ -11,6 +11,11 @@
 
 namespace offload {
 
+constexpr Index kSerialWork = 1 << 16; // multiplications that are not worth waking a thread for
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
 // Runs task(0) .. task(count - 1) on torch's OpenMP threads. Each thread walks a contiguous share,
 // which keeps its prefetches useful, and then takes what slower threads have left of theirs.
 template <class Task> void parallel_for(Index count, [[maybe_unused]] int threads, Task task) {

@@ -15,10 +15,6 @@ constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every level's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kRowsAhead = 8;
-constexpr Index kSerialWork = 1 << 16; // multiplications that are not worth waking a thread for
-
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 struct alignas(64) TileScratch {
   float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
@@ -124,6 +120,18 @@ Index Product::outputs_per_task(const std::vector<Block>& blocks, int threads) c
 
 void Product::multiply(const std::vector<Block>& blocks) {
   parallel_for(divide(blocks, threads_), threads_, [&](Index task) { run(task); });
+}
+
+void multiply_together(const std::vector<std::unique_ptr<Product>>& products,
+                       const std::vector<const std::vector<Block>*>& blocks, int sharers,
+                       int threads) {
+  std::vector<Index> ends;
+  for (size_t i = 0; i < products.size(); ++i)
+    ends.push_back(products[i]->divide(*blocks[i], sharers) + (i ? ends.back() : 0));
+  parallel_for(ends.back(), threads, [&](Index n) {
+    const Index place = std::upper_bound(ends.begin(), ends.end(), n) - ends.begin();
+    products[place]->run(n - (place ? ends[place - 1] : 0));
+  });
 }
 
 Index Product::divide(const std::vector<Block>& blocks, int threads) {

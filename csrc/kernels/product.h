@@ -80,4 +80,9 @@ private:
   Index parts_per_task_ = 1;
 };
 
+// Each product with its blocks, for one meeting of the threads. `sharers` is as in `divide`.
+void multiply_together(const std::vector<std::unique_ptr<Product>>& products,
+                       const std::vector<const std::vector<Block>*>& blocks, int sharers,
+                       int threads);
+
 } // namespace offload

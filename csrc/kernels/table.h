@@ -61,6 +61,7 @@ struct FormatKernels {
   AdoptedDot adopted_dot = nullptr;
   Decoder unpack = nullptr; // to a panel of `byte_tile`
   Tile byte_tile[2] = {};
+  RowKernel spaced_dot = nullptr; // `dot`, for rows that have other data between them
 
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };
@@ -72,6 +73,38 @@ struct Gate {
   bool has_up, interleaved;
   int relu_power; // 0, 1 or 2
   float linear, cubic, limit, cap, up_limit, up_offset;
+};
+
+// A function of up to three elements. offload/models/fusion/steps.py has the same list.
+enum class Function : int {
+  copy,
+  add,
+  sub,
+  mul,
+  div,
+  pow,
+  maximum,
+  minimum,
+  eq,
+  ne,
+  lt,
+  le,
+  gt,
+  ge,
+  where,
+  abs,
+  floor,
+  sqrt,
+  rsqrt,
+  exp,
+  log,
+  cos,
+  sin,
+  tanh,
+  sigmoid,
+  silu,
+  gelu,
+  gelu_tanh
 };
 
 struct Kernels {
@@ -87,6 +120,13 @@ struct Kernels {
   void (*transpose)(const float* source, Index source_stride, float* target, Index target_stride,
                     Index rows, Index columns);
   float (*sum)(const float* source, Index count);
+  // `out` may be one of the operands.
+  void (*map)(Function function, const float* a, const float* b, const float* c, float* out,
+              Index count);
+  // These two take rows of two vectors, and keep a figure for each column.
+  void (*raise_to_highest)(const float* scores, Index rows, float* highest);
+  // scores = e^(scores - highest), which are also added to the totals.
+  void (*exponentiate)(float* scores, Index rows, const float* highest, float* totals);
 };
 
 Kernels portable_kernels();

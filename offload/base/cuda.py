@@ -1,8 +1,10 @@
 """Every call of torch.cuda and NVML."""
 
 import contextlib
+import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -58,8 +60,10 @@ class CudaGpu(Gpu):
         self._last_stream = self.stream(Lane.COMPUTE)
         self.name = properties.name
         self.has_bf16 = properties.major >= 8
-        # torch gives cuBLAS 32 MiB from Hopper on and 8 before, and allocates in 20 MiB segments.
-        self.runtime_bytes = (96 if properties.major >= 9 else 72) * MIB
+        # torch gives cuBLAS 32 MiB for each stream from Hopper on and 8 before, and allocates in
+        # 20 MiB segments. Graphs are captured in a second stream.
+        self.runtime_bytes = (132 if properties.major >= 9 else 96) * MIB
+        self._last_graph: torch.cuda.CUDAGraph | None = None  # keeps the graphs' one pool alive
         self._nvml = nvml = _start_nvml()
         self._card, self.link = None, "an unknown link"
         with contextlib.suppress(nvml.NVMLError):  # a slice of a card, or a virtual one
@@ -137,6 +141,24 @@ class CudaGpu(Gpu):
         )
         return host, torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
 
+    def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
+        # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
+        graph, last, collects = torch.cuda.CUDAGraph(), self._last_graph, gc.isenabled()
+        stream = _capture_stream(self._index)
+        with torch.cuda.device(self._index), torch.cuda.stream(stream):
+            try:
+                gc.disable()  # a finalizer might wait for the device
+                # Another thread may be giving memory back meanwhile.
+                graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")
+                launch()
+            finally:
+                if collects:
+                    gc.enable()
+                if torch.cuda.is_current_stream_capturing():
+                    graph.capture_end()
+        self._last_graph = graph
+        return graph.replay
+
     @contextlib.contextmanager
     def running_a_model(self) -> Iterator[None]:
         """From Hopper on, torch prefers cuDNN's attention, which compiles for each new length of
@@ -164,6 +186,15 @@ class CudaGpu(Gpu):
             with contextlib.suppress(RuntimeError):
                 self._tiny.neg()
         return not int(status)
+
+
+@cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each. That is made here, so that it
+    does not lie in a graph's pool."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(index)):
+        torch.mm(square := torch.zeros(8, 8, device=stream.device), square)
+    return stream
 
 
 def choose_index(asked: int | None) -> int:

@@ -1,7 +1,7 @@
 """All that offload asks of a GPU. `cuda.py` supplies it, and the tests supply a strict stand-in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 
@@ -84,6 +84,12 @@ class Gpu(ABC):
     def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
         """New pinned bytes, as a CPU tensor and as one that kernels reach over the link. The second
         does not keep them alive. None if the system refuses."""
+
+    @abstractmethod
+    def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
+        """Notes the kernels that `launch` queues, without running them, and gives what queues them
+        again at the same addresses. They must neither allocate nor make the host wait. Raises
+        RuntimeError."""
 
     def unmap(self, host: torch.Tensor) -> None:
         """Before the last reference to mapped bytes is dropped."""

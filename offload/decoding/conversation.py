@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import TextStreamer
 
 from offload.base.errors import BudgetError, UsageError, first_line
+from offload.decoding.detokenizing import Detokenizer
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.models.context import chunkable_length
 from offload.models.passes import CACHE_NAMES
@@ -86,7 +86,7 @@ class Conversation:
         ids = self.encode(prompt)
         cached, cache = self._take_cache(model, ids)
         room = min(sampling.max_tokens, self._context - len(ids) if self._context else 2**31)
-        clock = TokenClock(_Printer(self._tokenizer, on_text) if on_text else None)
+        clock = TokenClock(Detokenizer(self._tokenizer, on_text) if on_text else None)
         try:
             with without_gradients(model):
                 output = model.generate(
@@ -172,12 +172,3 @@ def _finish_reason(model: Any, token_ids: list[int], most: int, room: int) -> st
     if len(token_ids) < room or token_ids[-1] in (ends if isinstance(ends, list) else [ends]):
         return "stop"
     return "length" if room == most else "context"
-
-
-class _Printer(TextStreamer):
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
-        self._on_text = on_text
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._on_text(text)

@@ -17,7 +17,7 @@ from offload.memory.cyclic import Span
 
 class CpuExperts:
     def __init__(self, level: Level, ram: RamCache) -> None:
-        self._level, self._ram = level, ram
+        self.level, self._ram = level, ram
         self.bytes = 0
         self.seconds = 0.0
 
@@ -34,7 +34,7 @@ class CpuExperts:
             shape = expert.shape
             assert shape is not None
             self.bytes += expert.length
-            fits = can_fuse(self._level, shape, routing.x.dtype, counts[expert.index])
+            fits = can_fuse(self.level, shape, routing.x.dtype, counts[expert.index])
             if not (expert.is_ready and fits):
                 self._run_in_steps(shape, routing, steps, expert)
                 continue
@@ -42,7 +42,7 @@ class CpuExperts:
                 expert.located = locate(expert.index, [blocks_of(part) for part in expert.parts])
             fused.setdefault(shape, []).append(expert.located)
         for shape, located in fused.items():
-            run_experts(self._level, shape, routing, located)
+            run_experts(self.level, shape, routing, located)
         self.seconds += self._clock() - start
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
@@ -78,7 +78,7 @@ class CpuExperts:
     def _multiply(
         self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix
     ) -> torch.Tensor:
-        product = start_product(self._level, x, matrix, None)
+        product = start_product(self.level, x, matrix, None)
         self._ram.read(expert, part, product.multiply)
         return product.result()
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from offload.base.encodings import carrier_of
 from offload.experts.layer import Expert, Steps
 from offload.experts.vram import VramCache
-from offload.kernels.device_product import DeviceProduct
+from offload.kernels.device_product import multiply_into
 from offload.kernels.mixture import ExpertShape
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
@@ -131,14 +131,7 @@ class GpuExperts:
     ) -> None:
         rows = matrix.inputs if matrix.transposed else matrix.outputs
         weight = stored.view(carrier_of(matrix.encoding)).view(rows, -1)
-        self.launches += 1
-        if matrix.encoding is x.dtype:
-            torch.mm(x, weight if matrix.transposed else weight.t(), out=out)
-            return
-        product = DeviceProduct(x, matrix, rows, self._scratch)
-        product.multiply(weight, 0)
-        out.copy_(product.out)
-        self.launches += product.launches
+        self.launches += multiply_into(out, x, weight, matrix, self._scratch)
 
     def _send(self, array: NDArray[numpy.generic]) -> torch.Tensor:
         values = torch.from_numpy(array)

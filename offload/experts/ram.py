@@ -39,6 +39,12 @@ class RamCache:
         self._guessed: set[int] = set()  # a later one may
         self.spared: Collection[int] = ()
         self._upcoming: deque[Unit] = deque()  # while streaming
+        self._version = 0
+
+    @property
+    def whole_version(self) -> int | None:
+        """Changes whenever an expert comes or goes. None unless it has a place for each."""
+        return self._version if len(self.slots.slot_of) == len(self._experts) else None
 
     @property
     def held_bytes(self) -> int:
@@ -203,6 +209,7 @@ class RamCache:
         if (number := self.slots.owner(slot)) is None:
             return
         expert = self._experts[number]
+        self._version += 1
         if expert.copied:
             expert.copied.wait()
         expert.is_ready, expert.located, expert.copied = False, None, None
@@ -219,6 +226,7 @@ class RamCache:
         for unit in expert.units:
             self.residency.acquire(unit)
             self.residency.release(unit)
+        self._version += 1
         expert.is_ready = True
 
     def _expect(self, units: Iterator[Unit]) -> None:

@@ -90,13 +90,8 @@ class Router:
 
     def _build(self, weight: Stored, span: Span, tokens: int, share: float | None) -> Route:
         rows, row_bytes = span.length // weight.row_bytes, weight.row_bytes
-        held = min(rows, max(0, _resident_bytes(weight) // row_bytes - span.first_row))
-        resident = None
-        if held:
-            assert weight.in_vram is not None
-            start = span.first_row * row_bytes
-            resident = weight.in_vram[start : start + held * row_bytes]
-            resident = resident.view(weight.carrier).view(held, -1)
+        resident = resident_rows(weight, span)
+        held = 0 if resident is None else len(resident)
         if held == rows:
             return Route(rows, resident, rows, streams=False, is_kept=True)
         if share is None and weight.kind is not None and rows == weight.rows:
@@ -134,6 +129,16 @@ class Router:
             )
             for group in groups
         ]
+
+
+def resident_rows(weight: Stored, span: Span) -> torch.Tensor | None:
+    """The span's first rows, as far as they are in VRAM."""
+    row_bytes = weight.row_bytes
+    held = min(span.length // row_bytes, _resident_bytes(weight) // row_bytes - span.first_row)
+    if weight.in_vram is None or held <= 0:
+        return None
+    start = span.first_row * row_bytes
+    return weight.in_vram[start : start + held * row_bytes].view(weight.carrier).view(held, -1)
 
 
 def divide(blocks: list[Block], row: int, row_bytes: int) -> tuple[list[Block], list[Block]]:

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 from offload.base.device import Event
-from offload.hybrid.routes import Route, Router, Stored, divide
+from offload.hybrid.routes import Route, Router, Stored, divide, resident_rows
 from offload.hybrid.scheduler import Observed, Scheduler, size_class
 from offload.hybrid.shares import CpuShare, Feed
 from offload.kernels.device_product import DeviceProduct
@@ -66,6 +66,19 @@ class Splitter:
                 route = self._router.route(weight, span, tokens, 1)
         out = self._split(x, weight, span, matrix, route, tokens)
         return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    def whole_in_vram(weight: Stored, span: Span) -> torch.Tensor | None:
+        rows = resident_rows(weight, span)
+        return rows if rows is not None and rows.nbytes == span.length else None
+
+    def note_fused(self, spans: list[Span], launches: int) -> None:
+        """After a stretch of a fused step, which multiplied these where they lie in VRAM."""
+        for span in spans:
+            self._stream.pass_by(span)
+            self.gpu_bytes += span.length
+        self.launches += launches
+        self.exchange.forget_input()
 
     def begin_pass(self) -> None:
         self._pass_start = self._clocks()

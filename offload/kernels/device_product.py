@@ -11,11 +11,16 @@ from offload.kernels.product import Matrix
 
 class DeviceProduct:
     def __init__(
-        self, x: torch.Tensor, matrix: Matrix, rows: int, scratch: Callable[[], torch.Tensor]
+        self,
+        x: torch.Tensor,
+        matrix: Matrix,
+        rows: int,
+        scratch: Callable[[], torch.Tensor],
+        out: torch.Tensor | None = None,
     ) -> None:
         """`x` has one row for each token, and the result covers this many stored rows. A block of
         another dtype is converted in the `scratch` bytes, a part at a time. A packed one is given
-        as bytes."""
+        as bytes. `out` is used if the matrix is not transposed."""
         self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
         self._packing = matrix.encoding if isinstance(matrix.encoding, Packing) else None
         self._length = matrix.outputs if matrix.transposed else matrix.inputs
@@ -24,7 +29,7 @@ class DeviceProduct:
             wide = torch.promote_types(x.dtype, torch.float32)
             self.out = x.new_zeros((x.shape[0], matrix.outputs), dtype=wide)
         else:
-            self.out = x.new_empty((x.shape[0], rows))
+            self.out = x.new_empty((x.shape[0], rows)) if out is None else out
 
     def multiply(self, block: torch.Tensor, first_row: int) -> None:
         dtype = self._x.dtype
@@ -57,3 +62,29 @@ class DeviceProduct:
         else:
             torch.mm(self._x, block.t(), out=self.out[:, taken])
         self.launches += 1 + self._transposed
+
+
+def multiply_into(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    stored: torch.Tensor,
+    matrix: Matrix,
+    scratch: Callable[[], torch.Tensor],
+) -> int:
+    """By all of a weight's rows. Gives the number of launches."""
+    if matrix.encoding is x.dtype:
+        torch.mm(x, stored if matrix.transposed else stored.t(), out=out)
+        return 1
+    product = DeviceProduct(x, matrix, len(stored), scratch, out)
+    product.multiply(stored, 0)
+    if product.out is not out:
+        out.copy_(product.out)
+    return product.launches + (product.out is not out)
+
+
+def can_capture(x: torch.Tensor, matrix: Matrix) -> bool:
+    """Whether `multiply_into` allocates nothing."""
+    if matrix.encoding is x.dtype or matrix.transposed:
+        return matrix.encoding is x.dtype
+    is_packed = isinstance(matrix.encoding, Packing)
+    return not is_packed or on_device.triton_for(matrix.encoding, x.device) is not None

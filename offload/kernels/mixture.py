@@ -51,7 +51,7 @@ def run_experts(level: Level, shape: ExpertShape, routing: Routing, experts: lis
     native.core.run_experts(
         level.index,
         torch.get_num_threads(),
-        _native_shape(shape, level.rounds),
+        native_shape(shape, level.rounds),
         x.data_ptr(),
         format_number(x.dtype),
         chosen.shape[0],
@@ -70,7 +70,7 @@ def _is_native(shape: ExpertShape, dtype: torch.dtype) -> bool:
 
 
 @cache
-def _native_shape(shape: ExpertShape, rounds: bool) -> Any:
+def native_shape(shape: ExpertShape, rounds: bool) -> Any:
     up, down, bias_dtype, gate = shape
     assert gate is not None
     return native.core.ExpertShape(

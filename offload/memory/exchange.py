@@ -53,6 +53,10 @@ class Exchange:
         self._last = weakref.ref(tensor), version, host
         return host
 
+    def forget_input(self) -> None:
+        """After a graph, whose writes no version counter shows."""
+        self._last = None
+
     def wait(self) -> None:
         if self._is_waiting:
             start = time.perf_counter()

@@ -93,6 +93,7 @@ class VramTier:
         self._count = 0
         self.least = min([ring.bytes, *self._ends[self._ringless :]])
         self.resident_bytes = 0
+        self.version = 0  # changes whenever a weight may have come or gone
         self.before_freeing: list[Callable[[], None]] = []  # each drops its views of the slabs
 
     @property
@@ -182,6 +183,7 @@ class VramTier:
 
     def _settle(self) -> None:
         """Makes every unit agree with the count of slabs."""
+        self.version += 1
         self.gpu.drain()
         self.uplink.forget()
         for drop_views in self.before_freeing:

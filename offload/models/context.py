@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offload.models import kv_cache
 from offload.models.footprint import default_cache_layers, generates
+from offload.models.kv_pages import PAGED
 
-APPENDING_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, kv_cache.GrowingLayer)
+APPENDING_LAYERS = (*PAGED, *PAGED.values())
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 

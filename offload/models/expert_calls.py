@@ -30,7 +30,13 @@ def _as_function(call: "_Call") -> Any:
         out = None if kwargs else call.run(module, args)
         return type(module).forward(module, *args, **kwargs) if out is None else out
 
+    forward.call = call  # type: ignore[attr-defined]
     return forward
+
+
+def call_of(module: Any) -> Any:
+    """What has taken over this module's call, or None."""
+    return getattr(vars(module).get("forward"), "call", None)
 
 
 class _Call:
@@ -54,10 +60,13 @@ class _Call:
         x, steps = args[0], self._steps(module, args[0].device)
         if is_batched:
             return self._run_batched(x, steps)
-        _, chosen, weights = args
-        if chosen.ndim != 2 or chosen.shape != weights.shape or len(chosen) != len(x):
+        return self._run(steps, *args) if _is_routing(*args) else None
+
+    def routed_layer(self, module: Any, args: tuple[Any, ...]) -> ExpertLayer | None:
+        """Its layer, if `run` would only hand these to it."""
+        if self._calling is not Calling.ROUTED or len(args) != 3 or not self._applies(module, args):
             return None
-        return self._run(steps, x, chosen, weights)
+        return self.layer if _is_routing(*args) else None
 
     def _run(
         self, steps: Steps, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
@@ -125,6 +134,10 @@ class _Call:
             found = self._run(steps, x[rows[:, 0]], chosen, weights)
             out.index_copy_(0, rows[:, 0], found)
         return out
+
+
+def _is_routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> bool:
+    return chosen.ndim == 2 and chosen.shape == weights.shape and len(chosen) == len(x)
 
 
 def _normalise(module: Any, device: torch.device, values: torch.Tensor, index: int) -> torch.Tensor:

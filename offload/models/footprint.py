@@ -1,16 +1,19 @@
 """Estimates of the memory that a forward pass needs besides weights. They err on the high side."""
 
 import mmap
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedConfig
 
-from offload.models.kv_cache import vram_capacity
+from offload.kernels.attention import TILE_BYTES
+from offload.models.kv_pages import tokens_held
 
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
+_LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,11 @@ class Footprint:
     layers: int = 0
     vocabulary: int = 0
     cached_heads: int = 0
-    windows: list[int | None] = field(default_factory=list)  # for each layer that caches keys
+    latent_size: int = 0  # what a token takes in a layer's cache, if that is kept compressed
+    windows: tuple[tuple[int | None, int], ...] = ()  # each, with the layers that cache so many
     state_size: int = 0  # of a state-space layer
     builds_scores: bool = False
+    tiles_scores: bool = False  # our attention runs in the place of the model's
     rescales_logits: bool = False
     encoder_length: int = 0  # where the config fixes it, as for audio and images
     token_copies: int = 0  # where a layer repeats its input for every expert
@@ -58,8 +63,11 @@ class Footprint:
         if not self.heads:
             return 0
         scores = self.heads * (2 * itemsize + 8) if self.has_scores(itemsize) else 0
+        scores *= batch * context * length
+        if self.tiles_scores and self.builds_scores:
+            scores = min(scores, TILE_BYTES + 2 * scores // length)
         repeated = 2 * self.heads * self.head_size * itemsize
-        return batch * context * (length * (scores + 2 * itemsize + 2) + repeated)
+        return scores + batch * context * (length * (2 * itemsize + 2) + repeated)
 
     def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
         return rows * vocabulary * itemsize * (3 if self.rescales_logits else 1)
@@ -67,17 +75,18 @@ class Footprint:
     def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
         if not tokens:
             return 0
-        row = self.head_size * itemsize
-        room = vram_capacity(batch, tokens) if self.is_on_gpu else tokens
-        held = (room if window is None else min(tokens, window + chunk) for window in self.windows)
-        return 2 * batch * self.cached_heads * sum(count * row + mmap.PAGESIZE for count in held)
+        row = batch * (self.latent_size or 2 * self.cached_heads * self.head_size) * itemsize
+        return sum(
+            count * (tokens_held(batch, tokens, window, chunk, self.is_on_gpu) * row + _LAST_PAGES)
+            for window, count in self.windows
+        )
 
     def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
         after = self.cache(call.batch, call.past + call.length, chunk, itemsize)
         cross = self.cache(call.batch, call.source_length, 0, itemsize)
         growth = after - self.cache(call.batch, call.past, 0, itemsize)
         if growth and self.is_on_gpu:  # one layer at a time is held twice
-            growth += after // len(self.windows)
+            growth += after // sum(count for _, count in self.windows)
         return growth + cross
 
     def activations(self, call: Call, chunk: int, itemsize: int) -> int:
@@ -139,7 +148,9 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
         layers=layers,
         vocabulary=0 if head is None else _number(text, "vocab_size"),
         cached_heads=_number(text, "num_key_value_heads") or (1 if is_multi_query else heads),
-        windows=_windows(config, layers) if generates(model) else [],
+        latent_size=(_number(text, "kv_lora_rank") + _number(text, "qk_rope_head_dim"))
+        * any(hasattr(each, "expand_kv") for each in model.modules()),
+        windows=tuple(Counter(_windows(config, layers) if generates(model) else ()).items()),
         state_size=_number(text, "state_size", "mamba_d_state", "ssm_state_size"),
         builds_scores=any(
             each._attn_implementation == "eager" or hasattr(each, "relative_attention_num_buckets")

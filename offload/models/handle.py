@@ -25,8 +25,8 @@ from offload.models.weight import Weight
 from offload.storage.files import StoredTensor
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_TRAINED_USES = {linear, embedding, torch.addmm, *_MATMULS}
+MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_TRAINED_USES = {linear, embedding, torch.addmm, *MATMULS}
 _TRAINED_USES |= {torch.mm, torch.bmm, torch.Tensor.mm, torch.Tensor.bmm}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -129,7 +129,7 @@ class Handle(torch.Tensor):
         """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
         contents = self.contents
         paged = self.paged_rows() if contents.pages else None
-        operand = None if contents.is_changed else self._operand or self._as_operand()
+        operand = self.operand()
         shortcut = None if operand or contents.is_changed else self._shortcut()
         if not (operand or shortcut or paged):
             return None
@@ -161,6 +161,10 @@ class Handle(torch.Tensor):
             contents.store.workspace.tidy()
             out = contents.store.taped(partial(multiply, x, *paged))
         return out if bias is None else out.add_(bias)
+
+    def operand(self) -> Operand | None:
+        """None unless it is a matrix of whole rows, as they are stored."""
+        return None if self.contents.is_changed else self._operand or self._as_operand()
 
     def _shortcut(self) -> Shortcut | None:
         contents, origin = self.contents, self.contents.origin
@@ -203,7 +207,7 @@ class Handle(torch.Tensor):
                     return out
             if func == _SET_DATA and isinstance(args[0], Handle):
                 return args[0]._set_data(args[1])
-            if (func is linear or func in _MATMULS) and len(args) > 1 and type(args[0]) in PLAIN:
+            if (func is linear or func in MATMULS) and len(args) > 1 and type(args[0]) in PLAIN:
                 # torch would copy the weight for each row of a batch that it cannot flatten.
                 args = (args[0].contiguous(), *args[1:])
             return func(*args, **(kwargs or {}))

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from offload.base.errors import UsageError
+from offload.models.sampling import quicken
 from offload.models.saving import save_pretrained
 from offload.models.store import Store
 
@@ -51,6 +52,10 @@ def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) 
         methods["save_pretrained"] = save
         # With a static cache on a GPU, `generate` would compile the model, handles and all.
         methods["_valid_auto_compile_criteria"] = lambda *_, **__: False
+    if store.fuses and hasattr(model, "_get_logits_processor"):
+        methods["_get_logits_processor"] = lambda model, *args, **kwargs: quicken(
+            type(model)._get_logits_processor(model, *args, **kwargs)
+        )
     for name, method in methods.items():
         setattr(model, name, MethodType(method, model))
 

@@ -251,6 +251,7 @@ class Opening:
 
     def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
         store = Store(self.level, has_data)
+        store.fuses = self._options.fuses
         # For calls that offload does not take over: the other ways copy all of a layer's experts.
         keywords = {"dtype": dtype, "experts_implementation": "eager"}
         keywords |= self._options.for_transformers

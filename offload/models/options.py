@@ -38,6 +38,7 @@ class Options:
     expert_profile: Path | None
     quantization: Quantization | None
     trains: bool
+    fuses: bool
     scratch: Path | None
     gguf_file: str | None
     hub: HubOptions
@@ -58,6 +59,7 @@ def sort_options(
     expert_profile: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     train: bool = False,
+    fuse: bool = True,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Options:
@@ -89,6 +91,7 @@ def sort_options(
         expert_profile=_path("expert_profile", expert_profile),
         quantization=quantization,
         trains=bool(train),
+        fuses=bool(fuse),
         scratch=_path("scratch", scratch),
         gguf_file=gguf_file,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),

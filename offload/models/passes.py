@@ -7,6 +7,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from offload.base.errors import UsageError
 from offload.models import kv_cache
 from offload.models.context import APPENDING_LAYERS, chunkable_length, context_limit, position_limit
 from offload.models.footprint import Call, Footprint, generates
+from offload.models.fusion.fuser import Fusers
 from offload.models.moving import CALLBACKS, call_at
 from offload.models.retained import Retained
 from offload.models.shortage import retrying
@@ -43,6 +45,7 @@ class Passes:
         self, model: Any, store: Store, footprint: Footprint, ctx_size: int | None
     ) -> None:
         self._workspace = workspace = store.workspace
+        self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
         self._splitter = store.splitter
         self._home = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
         self._footprint = footprint
@@ -56,6 +59,7 @@ class Passes:
         self._context = ctx_size or (context_limit(model.config) if self._generates else None)
         self._retained = Retained(workspace, footprint)
         self._prompts = 0  # that `generate` has been given
+        self._turn = 0  # counts the outermost calls
 
     def install(self, model: Any) -> None:
         self._surround(model, "forward", self._run)
@@ -84,6 +88,7 @@ class Passes:
                 with self._outermost:
                     try:
                         self._retained.reset()
+                        self._turn += 1
                         return self._call_outermost(call, kwargs.get("streamer") is not None)
                     finally:
                         self._retained.reset()
@@ -200,18 +205,25 @@ class Passes:
                 workspace.begin(tuple(getattr(each, "shape", None) for each in given.values()))
                 workspace.cover_other_call()
                 return forward(*args, **kwargs)
-            workspace.begin((call.batch, call.length, call.logit_rows, call.past == 0))
-            self._retained.add_step(call, model.dtype.itemsize)
-            can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
-            chunk = workspace.cover_call(call, cache, model.dtype.itemsize, can_chunk)
-            if chunk < call.length:
-                return self._run_in_chunks(model, forward, given, call, cache, chunk)
-            if not (self._splitter and call.past):
-                return forward(*args, **kwargs)
-            self._splitter.begin_pass()
-            output = forward(*args, **kwargs)
-            workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
-            return output
+            fuser = self.fusers.of(model) if self.fusers else None
+            with fuser.around_pass(given, call, self._turn) if fuser else nullcontext():
+                itemsize, signature = (
+                    model.dtype.itemsize,
+                    (call.batch, call.length, call.logit_rows),
+                )
+                workspace.begin((*signature, call.past == 0), bool(fuser and fuser.tiles_attention))
+                self._retained.add_step(call, itemsize)
+                can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
+                chunk = workspace.cover_call(call, cache, itemsize, can_chunk)
+                if chunk < call.length:
+                    return self._run_in_chunks(model, forward, given, call, cache, chunk)
+                run = functools.partial(fuser.run, forward) if fuser else forward
+                if not (self._splitter and call.past):
+                    return run(*args, **kwargs)
+                self._splitter.begin_pass()
+                output = run(*args, **kwargs)
+                workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
+                return output
         finally:
             workspace.is_in_pass = False
 

@@ -120,6 +120,10 @@ class Runtime:
 
     def stats(self) -> Stats:
         stats = self._dense_stats()
+        if fusers := self.passes.fusers:
+            stats = replace(
+                stats, fusion=fusers.stats(), attention_seconds=self.store.attention_seconds
+            )
         is_open = not self._governor.is_closed
         return with_experts(stats, self.mixture, self._stream, is_open) if self.mixture else stats
 
@@ -176,6 +180,8 @@ class Runtime:
     def close(self) -> None:
         _runtimes.discard(self)
         self._save_profile()
+        if self.passes.fusers:
+            self.passes.fusers.close()
         self._governor.close()
         for file in self._files:
             file.close()

@@ -1,5 +1,7 @@
 """What `offload.stats` gives."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from offload.experts.mixture import Mixture
@@ -48,6 +50,38 @@ class ExpertStats:
 
 
 @dataclass(frozen=True)
+class FusionStats:
+    """Of the latest token that was decoded."""
+
+    fused: tuple[str, ...]
+    """The modules that ran as programs, by path. The model itself goes by its class."""
+    unfused: dict[str, str]
+    """Why each of these did not. Its parts were tried instead."""
+    in_torch: tuple[str, ...] = ()
+    """Operators that the programs leave to torch."""
+    graphs: int = 0
+    """CUDA graphs that the programs replay."""
+
+    def __str__(self) -> str:
+        lines = [f"Fused: {_summarise(self.fused) or 'nothing'}."]
+        lines += [f"Left to torch: {', '.join(self.in_torch)}."] * bool(self.in_torch)
+        lines += [f"CUDA graphs: {self.graphs}."] * bool(self.graphs)
+        reasons: dict[str, list[str]] = {}
+        for name, reason in self.unfused.items():
+            reasons.setdefault(reason, []).append(name)
+        lines += [f"Not {_summarise(names)}: {reason}." for reason, names in reasons.items()]
+        return "\n".join(lines)
+
+
+def _summarise(paths: Iterable[str]) -> str:
+    """The same module of each layer is named once."""
+    alike: dict[str, list[str]] = {}
+    for path in paths:
+        alike.setdefault(re.sub(r"\.\d+\b", ".*", path), []).append(path)
+    return ", ".join(f"{key} ({len(own)})" if own[1:] else own[0] for key, own in alike.items())
+
+
+@dataclass(frozen=True)
 class Stats:
     """A model's counters since it was loaded, and where its memory is now."""
 
@@ -83,7 +117,7 @@ class Stats:
     """Weights that were streamed to the GPU, loading aside."""
     pinned: bool = False
     launches: int = 0
-    """Kernels for products with weights. The model's own others are not counted."""
+    """Kernels for products with weights, and graphs. The model's own others are not counted."""
     syncs: int = 0
     """Times that a product made the host wait for the GPU."""
     sync_seconds: float = 0
@@ -92,6 +126,10 @@ class Stats:
     bytes_written: int = 0
     """Of training state and checkpoints."""
     scratch_bytes: int = 0
+    fusion: FusionStats | None = None
+    """For a model that generates."""
+    attention_seconds: float = 0
+    """In fused steps on the CPU. `kernel_seconds` does not include it."""
 
 
 def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:

@@ -48,10 +48,13 @@ class Store:
         self.is_converting = False  # the whole model is changing its dtype
         self.scratch: Path | None = None
         self.trains = False
+        self.fuses = True
         self.trainable: set[str] = set()  # the parameters that transformers would train
         self.pages_writes = False  # or else a weight that is changed stays in memory
         self.kernel_seconds = 0.0
         self.kernel_bytes = 0
+        self.attention_seconds = 0.0
+        self.graphs_failure: str | None = None  # why none is captured any more
 
     def start(self, governor: Governor, workspace: Workspace, splitter: Splitter | None) -> None:
         self.governor, self.workspace, self.splitter = governor, workspace, splitter
@@ -100,6 +103,23 @@ class Store:
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
             )
         return self.governor.run(self._multiply, x, span, matrix, bias)
+
+    def kept_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
+        """Where a span lies until the stream's next epoch, if nothing is to be sent or read ahead.
+        Only within the governor's `run`."""
+        stream = self.governor.stream
+        if self.splitter or stream.drive_share or weight.holds_experts:
+            return None
+        if any(piece.unit.home is None for piece in span.pieces):
+            return None
+        return [(stream.address_of(unit) + skipped, *rows) for unit, skipped, *rows in span.pieces]  # type: ignore[misc]
+
+    def count_fused(self, length: int, seconds: float, attention_seconds: float) -> None:
+        """Of products on `kept_blocks`."""
+        self.kernel_bytes += length
+        self.governor.stream.bytes_used += length
+        self.kernel_seconds += seconds
+        self.attention_seconds += attention_seconds
 
     def taped(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
         if self.tape is None:

@@ -59,7 +59,8 @@ class Workspace:
         self.governor, self.vram = governor, vram
         self._home = vram if footprint.is_on_gpu else None  # None while activations are in RAM
         self.ledger: Ledger = self._home or governor
-        self._footprint = footprint
+        self._footprint = self._with_scores = footprint
+        self._tiled = replace(footprint, tiles_scores=True)
         self._claim = _Claim()
         self._cache: weakref.ref[Any] | None = None
         self._signature: Hashable = None
@@ -86,10 +87,12 @@ class Workspace:
         self.ledger.claim(self, length, purpose, self._mend)
         self.ledger.disclaim(self)
 
-    def begin(self, signature: Hashable) -> None:
+    def begin(self, signature: Hashable, tiles_attention: bool = False) -> None:
         """Starts a pass. One with the same signature as the last needs the same again."""
-        if signature != self._signature:
+        footprint = self._tiled if tiles_attention else self._with_scores
+        if signature != self._signature or footprint is not self._footprint:
             self._start_anew(signature)
+        self._footprint = footprint
         self._has_encoded = False
         self.passes += 1
 
@@ -178,6 +181,14 @@ class Workspace:
                 self.governor.claim(self, self._helping, "This input", _SHORTER)
         self._cpu_tokens[key] = count
         return count
+
+    def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
+        """For attention that turns out not to be tiled."""
+        needed = self._with_scores.attention(batch, length, context, itemsize)
+        needed += self._footprint.product(
+            batch * length, self._tiled.hidden, self._tiled.widest, itemsize
+        )
+        self._raise_to("This input", activations=needed)
 
     def cover_fetch(self, fetched: int, activation: int) -> None:
         activations = _LIVE_ACTIVATIONS * activation

@@ -44,6 +44,7 @@ def register():
         library.impl(name, kernel, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("scaled_dot_product_attention", _attend, key)
+    library.impl("bmm.dtype_out", _multiply_widely, "PrivateUse1")
     return torch.device("standin", 0), library
 
 
@@ -91,6 +92,13 @@ def _attend(query, key, value, *args, **kwargs):
     if is_fused and not any(getattr(each, "requires_grad", False) for each in operands):
         return _compute(op, *operands, **kwargs)
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *operands, **kwargs)
+
+
+def _multiply_widely(one, other, out_dtype, *, out):
+    """Only CUDA has this kernel."""
+    left, right, target = map(as_host_tensor, (one, other, out))
+    card.launch([one, other], [out], lambda: target.copy_(left.to(out_dtype) @ right.to(out_dtype)))
+    return out
 
 
 class _Operands:
@@ -144,6 +152,8 @@ def _compute(op, *args, **kwargs):
             result.untyped_storage().fill_(0xFF)  # so that an element that is never written shows
         return operands.to_device(result)
     result = card.launch(operands.read, operands.written, run)
+    if result is None and op._schema.returns:  # it was captured
+        return operands.written[0] if len(op._schema.returns) == 1 else tuple(operands.written)
     if name in _MAKE_THE_HOST_WAIT:
         card.wait_for_compute()
     return operands.to_device(result)

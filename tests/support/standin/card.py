@@ -2,6 +2,8 @@
 
 import random
 import time
+import weakref
+from functools import partial
 
 import torch
 from support.standin import backend
@@ -39,6 +41,7 @@ class StandInEvent(Event):
         self._card.order.lanes[lane].learn(self._clock)
 
     def wait(self):
+        self._card.refuse_in_capture("Waiting")
         self._card.host_waits += 1
         self._card.order.host_learns(self._clock)
 
@@ -74,6 +77,7 @@ class Card(Gpu):
         self.allocated = self.peak = self.largest_allocation = 0
         self.launches = self.host_waits = self.device_waits = 0
         self.faults = []  # those that cannot be raised where they happen
+        self._captured = None  # a graph's kernels so far
 
     def memory(self):
         return self.capacity, max(0, self.capacity - self.taken - self.allocated)
@@ -82,6 +86,7 @@ class Card(Gpu):
         return 0
 
     def release_cached(self):
+        self.refuse_in_capture("Waiting")
         self.device_waits += 1
 
     def pin(self, address, length):
@@ -117,9 +122,32 @@ class Card(Gpu):
         super().unmap(host)
         self.unpin(host.data_ptr())
 
+    def capture(self, launch):
+        try:
+            self._captured = kernels = []
+            launch()
+        finally:
+            self._captured = None
+        return partial(self._replay, kernels)
+
+    def _replay(self, kernels):
+        self.launches += 1
+        for run, accesses in kernels:
+            self.order.step(Lane.COMPUTE)
+            if any(access[0]() is None for access in accesses):
+                raise UnorderedError("a graph was replayed on memory that has been freed")
+            run()
+            for allocation, *rest in accesses:
+                self._touch_range(allocation(), *rest)
+
+    def refuse_in_capture(self, action):
+        if self._captured is not None:
+            raise RuntimeError(f"{action} is not permitted while a graph is captured")
+
     # What follows is called by the backend, and by the hooks of `watch`.
 
     def allocate_bytes(self, length):
+        self.refuse_in_capture("An allocation")
         if length > self.memory()[1] - self.taken_unseen:
             raise torch.OutOfMemoryError(f"The stand-in has no room for {length} bytes")
         allocation = Allocation(self, length)
@@ -128,6 +156,22 @@ class Card(Gpu):
         return allocation
 
     def launch(self, read, written, run):
+        """While it captures, nothing runs, and the result is None."""
+        if self._captured is not None:
+            if not written:
+                self.refuse_in_capture("A kernel that returns its result")
+            accesses = [
+                (
+                    weakref.ref(each.untyped_storage().allocation),
+                    *_place_of(each),
+                    Lane.COMPUTE,
+                    writes,
+                )
+                for tensors, writes in ((read, False), (written, True))
+                for each in tensors
+            ]
+            self._captured.append((run, accesses))
+            return None
         self.launches += 1
         self.order.step(Lane.COMPUTE)
         result = run()
@@ -137,6 +181,7 @@ class Card(Gpu):
         return result
 
     def cross(self, target, source, is_asynchronous, run):
+        self.refuse_in_capture("A copy to or from RAM")
         self.order.step(Lane.COMPUTE)
         self._touch(source if target.is_cpu else target, Lane.COMPUTE, is_write=source.is_cpu)
         run()
@@ -161,13 +206,13 @@ class Card(Gpu):
         self.mark(lane).wait()
 
     def _touch(self, tensor, lane, is_write):
-        allocation = tensor.untyped_storage().allocation
-        start, end = _range_of(tensor)
+        self._touch_range(tensor.untyped_storage().allocation, *_place_of(tensor), lane, is_write)
+
+    def _touch_range(self, allocation, base, start, end, lane, is_write):
         if allocation.is_mapped:
             self._require_pinned(start, end)
             self.order.touch_ram(start, end, lane, is_write)
         elif allocation.card is self:
-            base = tensor.untyped_storage().data_ptr()
             self.order.touch_vram(allocation.accesses, start - base, end - base, lane, is_write)
 
     def _overlapping(self, start, end):
@@ -203,6 +248,10 @@ def watch(card, patch):
     patch.setattr(torch.UntypedStorage, "clone", clone_storage)
     patch.setattr(Reader, "submit", checked_submit)
     patch.setattr(Arena, "release", checked_release)
+
+
+def _place_of(tensor):
+    return tensor.untyped_storage().data_ptr(), *_range_of(tensor)
 
 
 def _range_of(tensor):

@@ -1,0 +1,403 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <memory>
+#include <utility>
+
+#include "parallel.h"
+
+namespace offload {
+namespace {
+
+constexpr Index kPageKeys = 256; // scored at once for a few queries
+constexpr Index kStreams = 8;    // keys that are read side by side
+constexpr Index kPanelKeys = 96; // scored at once for many; a multiple of every tile's sides
+constexpr Index kRowStep = 48;   // the same
+constexpr Index kMostSplits = 64;
+constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
+constexpr Index kMostWidth = 2 * kMaxLanes;
+constexpr float kHiding = -1e30f; // added to a score, it leaves nothing of it
+constexpr float kNever = -INFINITY;
+
+// The keys that a query may see. If it is plain, it sees all of them, with nothing added.
+struct Sight {
+  Index first, last;
+  bool is_plain;
+};
+
+// A "row" is one query of one head. Those that share a head of keys are numbered query by query.
+struct Task {
+  Index batch, first_head, last_head, first_row, rows, first_key, last_key, split;
+};
+
+// Carves aligned arrays out of memory that each thread keeps.
+class Scratch {
+public:
+  explicit Scratch(Index floats) {
+    thread_local std::vector<float> kept;
+    if (Index(kept.size()) < floats + 16 * kMaxLanes) kept.resize(floats + 16 * kMaxLanes);
+    next_ = kept.data() + (-reinterpret_cast<uintptr_t>(kept.data()) % 64) / sizeof(float);
+  }
+  float* take(Index count) { return std::exchange(next_, next_ + round_up(count, kMaxLanes)); }
+  float* take(Index count, float value) { return std::fill_n(take(count), count, value) - count; }
+
+private:
+  float* next_;
+};
+
+Run run_at(const View& view, Index batch, Index head, Index token, Index element = 0) {
+  const Index* strides = view.strides.data();
+  return {view.data + batch * strides[0] + head * strides[1] + token * strides[2] +
+              element * strides[3],
+          view.type, strides[3]};
+}
+
+class Job {
+public:
+  Job(const Kernels& kernels, int threads, const Attention& attention)
+      : kernels_(kernels), threads_(threads), a_(attention), batch_(a_.query.shape[0]),
+        heads_(a_.query.shape[1]), queries_(a_.query.shape[2]), size_(a_.query.shape[3]),
+        key_heads_(a_.keys.shape[1]), keys_(a_.keys.shape[2]), key_size_(a_.keys.shape[3]),
+        value_size_(a_.values.shape[3]), group_(heads_ / key_heads_), rows_(group_ * queries_),
+        width_(2 * kernels.lanes), mask_heads_(a_.mask.data && a_.mask.strides[1] ? heads_ : 1) {}
+
+  void run() {
+    const int threads = batch_ * heads_ * queries_ * keys_ * size_ < kSerialWork / 4 ? 1 : threads_;
+    sights_.resize(batch_ * mask_heads_ * queries_);
+    parallel_for(sights_.size(), a_.mask.data && queries_ > 1 ? threads : 1,
+                 [&](Index n) { sights_[n] = find_sight(n); });
+    const std::vector<Task> tasks = divide();
+    if (splits_ > 1) partial_.reset(new float[batch_ * heads_ * queries_ * splits_ * part_size()]);
+    parallel_for(tasks.size(), threads,
+                 [&](Index n) { rows_ <= kDotTokens ? run_few(tasks[n]) : run_many(tasks[n]); });
+    if (splits_ > 1) parallel_for(batch_ * heads_ * queries_, threads, [&](Index n) { join(n); });
+  }
+
+private:
+  Sight find_sight(Index n) const {
+    const Index query = n % queries_, end = a_.is_causal ? std::min(query + 1, keys_) : keys_;
+    if (!a_.mask.data) return {0, end, true};
+    const Index head = n / queries_ % mask_heads_, batch = n / queries_ / mask_heads_;
+    Index first = end, last = 0, plain = 0;
+    float room[kPageKeys];
+    for (Index start = 0; start < end; start += kPageKeys) {
+      const Index count = std::min(kPageKeys, end - start);
+      const float* mask =
+          read_floats(kernels_, run_at(a_.mask, batch, head, query, start), count, room);
+      int seen = 0, zeros = 0;
+      for (Index i = 0; i < count; ++i) seen += is_seen(mask[i]), zeros += mask[i] == 0;
+      plain += a_.is_additive ? zeros : seen;
+      if (!seen) continue;
+      Index low = 0, high = count;
+      while (!is_seen(mask[low])) ++low;
+      while (!is_seen(mask[high - 1])) --high;
+      first = std::min(first, start + low), last = start + high;
+    }
+    // As in torch, a query with all keys hidden gives zeros, or their mean if the mask is added.
+    if (!last) return {0, a_.is_additive ? end : 0, false};
+    return {first, last, plain == last - first};
+  }
+
+  bool is_seen(float mask) const { return a_.is_additive ? !(mask <= kHiding) : mask != 0; }
+
+  const Sight& sight_of(Index batch, Index key_head, Index row) const {
+    const Index head = mask_heads_ > 1 ? head_of(key_head, row) : 0;
+    return sights_[(batch * mask_heads_ + head) * queries_ + row / group_];
+  }
+
+  Index head_of(Index key_head, Index row) const { return key_head * group_ + row % group_; }
+  Index part_size() const { return value_size_ + 2; }
+
+  std::vector<Task> divide() {
+    const Index most_rows = std::clamp(kTaskFloats / size_ / width_ * width_, width_, kTaskRows);
+    // The keys are divided only while decoding, and by sizes alone.
+    const Index splits =
+        queries_ > kDotTokens ? 1 : std::clamp<Index>(kTaskRows * 8 / rows_, 1, kMostSplits);
+    const Index step =
+        round_up(ceil_div(keys_, splits), rows_ <= kDotTokens ? kPageKeys : 2 * kPanelKeys);
+    splits_ = ceil_div(keys_, step);
+    // A token's heads lie together, so a few rows take as many of them as the threads allow.
+    const Index sharers = ceil_div(2 * threads_, batch_ * splits_);
+    const Index heads = rows_ <= kDotTokens ? ceil_div(key_heads_, sharers) : 1;
+    std::vector<Task> tasks;
+    for (Index batch = 0; batch < batch_; ++batch)
+      for (Index head = 0; head < key_heads_; head += heads)
+        for (Index split = 0; split < splits_; ++split)
+          for (Index row = 0; row < rows_; row += most_rows)
+            tasks.push_back({batch, head, std::min(key_heads_, head + heads), row,
+                             std::min(most_rows, rows_ - row), split * step,
+                             std::min(keys_, (split + 1) * step), split});
+    return tasks;
+  }
+
+  // The task's keys that any of these rows sees. It is plain if all of them see just those.
+  Sight common_sight(const Task& task, Index first_row, Index rows) const {
+    Sight common = {keys_, 0, true};
+    for (Index head = task.first_head; head < task.last_head; ++head)
+      for (Index row = first_row; row < first_row + rows; ++row)
+        if (const Sight& sight = sight_of(task.batch, head, row); sight.first < sight.last)
+          common = {std::min(common.first, sight.first), std::max(common.last, sight.last), true};
+    return {std::max(common.first, task.first_key), std::min(common.last, task.last_key), true};
+  }
+
+  void read_query(const Task& task, Index key_head, Index row, Index first, Index count,
+                  float* target) const {
+    copy_floats(kernels_, run_at(a_.query, task.batch, head_of(key_head, row), row / group_, first),
+                count, target);
+    const float scale = a_.softcap ? a_.scale / a_.softcap : a_.scale;
+    for (Index i = 0; i < count; ++i) target[i] *= scale;
+  }
+
+  void cap(float* scores, Index count) const {
+    if (!a_.softcap) return;
+    kernels_.map(Function::tanh, scores, scores, scores, scores, count);
+    for (Index i = 0; i < count; ++i) scores[i] *= a_.softcap;
+  }
+
+  // Applies the mask to a row's scores for `count` keys from `start`.
+  void hide(const Task& task, Index key_head, Index row, Index start, Index count, float* scores,
+            Index stride) const {
+    const Sight& sight = sight_of(task.batch, key_head, row);
+    const Index low = std::clamp<Index>(sight.first - start, 0, count);
+    const Index high = std::clamp<Index>(sight.last - start, low, count);
+    for (Index i = 0; i < low; ++i) scores[i * stride] = kNever;
+    for (Index i = high; i < count; ++i) scores[i * stride] = kNever;
+    if (sight.is_plain || low == high) return;
+    float room[kPageKeys];
+    const Run run = run_at(a_.mask, task.batch, head_of(key_head, row), row / group_, start);
+    const float* mask = read_floats(kernels_, run, count, room);
+    for (Index i = low; i < high; ++i) {
+      float& score = scores[i * stride];
+      score = a_.is_additive ? score + mask[i] : mask[i] ? score : kNever;
+    }
+  }
+
+  Rows rows_at(const View& view, const Task& task, Index head, Index key, Index count) const {
+    return {run_at(view, task.batch, head, key).data, view.strides[2], count, view.shape[3]};
+  }
+
+  // For a few rows, at the speed of memory.
+  void run_few(const Task& task) const {
+    const Index all = (task.last_head - task.first_head) * rows_, extra = size_ - key_size_;
+    const Index extra_at = round_up(key_size_, kMaxLanes),
+                stride = extra_at + round_up(extra, kMaxLanes);
+    Scratch scratch(all * (stride + kPageKeys + value_size_ + 2));
+    float *queries = scratch.take(all * stride, 0), *scores = scratch.take(all * kPageKeys);
+    float *sums = scratch.take(all * value_size_, 0), *highest = scratch.take(all, -FLT_MAX);
+    float* totals = scratch.take(all, 0);
+    for (Index n = 0; n < all; ++n) {
+      const Index head = task.first_head + n / rows_;
+      read_query(task, head, n % rows_, 0, key_size_, queries + n * stride);
+      if (extra)
+        read_query(task, head, n % rows_, key_size_, extra, queries + n * stride + extra_at);
+    }
+    const FormatKernels& format = kernels_.formats[int(a_.keys.type)];
+    const Sight seen = common_sight(task, 0, rows_);
+    for (Index start = seen.first; start < seen.last; start += kPageKeys) {
+      const Index count = std::min(kPageKeys, seen.last - start);
+      const auto each_group = [&](auto action) {
+        for (Index key = 0; key < count; key += kStreams)
+          for (Index head = task.first_head, n = 0; head < task.last_head; ++head, n += rows_)
+            action(head, n, key, std::min(kStreams, count - key));
+      };
+      each_group([&](Index head, Index n, Index key, Index keys) {
+        float *target = scores + n * kPageKeys + key, more[kDotTokens * kStreams];
+        format.spaced_dot(rows_at(a_.keys, task, head, start + key, keys), queries + n * stride,
+                          stride, rows_, target, kPageKeys);
+        if (!extra) return;
+        format.spaced_dot(rows_at(a_.extra_keys, task, head, start + key, keys),
+                          queries + n * stride + extra_at, stride, rows_, more, kStreams);
+        for (Index row = 0; row < rows_; ++row)
+          for (Index i = 0; i < keys; ++i) target[row * kPageKeys + i] += more[row * kStreams + i];
+      });
+      for (Index n = 0; n < all; ++n) {
+        cap(scores + n * kPageKeys, count);
+        hide(task, task.first_head + n / rows_, n % rows_, start, count, scores + n * kPageKeys, 1);
+        weigh_row(scores + n * kPageKeys, count, highest[n], totals[n], sums + n * value_size_);
+      }
+      each_group([&](Index head, Index n, Index key, Index keys) {
+        format.axpy(rows_at(a_.values, task, head, start + key, keys), scores + n * kPageKeys + key,
+                    kPageKeys, rows_, sums + n * value_size_, value_size_);
+      });
+    }
+    for (Index n = 0; n < all; ++n)
+      deliver(task, task.first_head + n / rows_, n % rows_, sums + n * value_size_, highest[n],
+              totals[n]);
+  }
+
+  // Turns scores into weights, and rescales what came before if one of them is the highest yet.
+  void weigh_row(float* scores, Index count, float& highest, float& total, float* sums) const {
+    const Index lines = ceil_div(count, width_);
+    std::fill(scores + count, scores + lines * width_, kNever);
+    float columns[kMostWidth], totals[kMostWidth] = {};
+    std::fill_n(columns, width_, highest);
+    kernels_.raise_to_highest(scores, lines, columns);
+    const float now = *std::max_element(columns, columns + width_);
+    if (now > highest && total) {
+      const float factor = std::exp(highest - now);
+      total *= factor;
+      for (Index i = 0; i < value_size_; ++i) sums[i] *= factor;
+    }
+    std::fill_n(columns, width_, highest = now);
+    kernels_.exponentiate(scores, lines, columns, totals);
+    for (Index i = 0; i < width_; ++i) total += totals[i];
+  }
+
+  // For many rows, in the products' tiles: rows lie along the vector, and keys are broadcast.
+  void run_many(const Task& task) const {
+    const Index head = task.first_head, tiles = ceil_div(task.rows, width_), wide = tiles * width_;
+    const Index depth = round_up(size_, kMaxLanes), panels = ceil_div(size_, kPanelDepth);
+    const Index outputs = round_up(value_size_, kRowStep), line = std::max(depth, outputs);
+    const Index panel_floats = kPanelKeys * kPanelStride;
+    Scratch scratch(wide * (depth + outputs + 2) + panels * panel_floats + outputs * kPanelStride +
+                    kMostWidth * (line + kPanelKeys));
+    float *queries = scratch.take(wide * depth), *sums = scratch.take(wide * outputs, 0);
+    float *highest = scratch.take(wide, -FLT_MAX), *totals = scratch.take(wide, 0);
+    float *keys = scratch.take(panels * panel_floats),
+          *values = scratch.take(outputs * kPanelStride);
+    float *strip = scratch.take(kMostWidth * line), *scores = scratch.take(kMostWidth * kPanelKeys);
+
+    Sight sights[kTaskRows / 8];
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Index first = task.first_row + tile * width_,
+                  rows = std::min(width_, task.rows - tile * width_);
+      std::fill_n(strip, width_ * depth, 0.f);
+      for (Index i = 0; i < rows; ++i)
+        read_query(task, head, first + i, 0, size_, strip + i * depth);
+      kernels_.transpose(strip, depth, queries + tile * width_ * depth, width_, width_, depth);
+      sights[tile] = common_sight(task, first, rows);
+    }
+    const Sight seen = common_sight(task, task.first_row, task.rows);
+    for (Index start = seen.first; start < seen.last; start += kPanelKeys) {
+      fill_panels(task, start, std::min(kPanelKeys, seen.last - start), keys, strip, values);
+      for (Index tile = 0; tile < tiles; ++tile) {
+        const Index count = std::min(kPanelKeys, sights[tile].last - start), at = tile * width_;
+        if (count <= 0 || start + count <= sights[tile].first) continue;
+        const Index rows = std::min(width_, task.rows - at);
+        const Tile multiply = kernels_.tile[rows > kernels_.lanes];
+        std::fill_n(scores, kPanelKeys * width_, 0.f);
+        for (Index first = 0; first < size_; first += kPanelDepth)
+          for (Index key = 0; key < count; key += kernels_.tile_rows)
+            multiply(keys + first / kPanelDepth * panel_floats + key * kPanelStride,
+                     queries + at * depth + first * width_, std::min(kPanelDepth, size_ - first),
+                     scores + key * width_);
+        cap(scores, count * width_);
+        for (Index i = 0; i < rows; ++i)
+          hide(task, head, task.first_row + at + i, start, count, scores + i, width_);
+        weigh_tile(scores, count, highest + at, totals + at, sums + at * outputs);
+        for (Index output = 0; output < value_size_; output += kernels_.tile_rows)
+          multiply(values + output * kPanelStride, scores, count,
+                   sums + at * outputs + output * width_);
+      }
+    }
+    for (Index at = 0; at < wide; at += width_) {
+      kernels_.transpose(sums + at * outputs, width_, strip, outputs, outputs, width_);
+      for (Index i = 0; i < std::min(width_, task.rows - at); ++i)
+        deliver(task, head, task.first_row + at + i, strip + i * outputs, highest[at + i],
+                totals[at + i]);
+    }
+  }
+
+  // Keys as [panel][key][element], and values as [element][key]. The rest of a tile is zeros.
+  void fill_panels(const Task& task, Index start, Index count, float* keys, float* strip,
+                   float* values) const {
+    const Index outputs = round_up(value_size_, kRowStep);
+    for (Index key = 0; key < round_up(count, kernels_.tile_rows); ++key) {
+      for (Index first = 0, end; first < size_; first = end) {
+        const bool is_extra = first >= key_size_;
+        end = std::min(is_extra ? size_ : key_size_, round_up(first + 1, kPanelDepth));
+        float* target =
+            keys + (first / kPanelDepth * kPanelKeys + key) * kPanelStride + first % kPanelDepth;
+        if (key >= count) std::fill_n(target, end - first, 0.f);
+        else
+          read_ahead(is_extra ? a_.extra_keys : a_.keys, task, start + key,
+                     first - is_extra * key_size_, end - first, target);
+      }
+    }
+    for (Index first = 0; first < count; first += kMaxLanes) {
+      for (Index i = 0; i < kMaxLanes; ++i) {
+        const Index filled = first + i < count ? value_size_ : 0;
+        if (filled) read_ahead(a_.values, task, start + first + i, 0, filled, strip + i * outputs);
+        std::fill(strip + i * outputs + filled, strip + (i + 1) * outputs, 0.f);
+      }
+      kernels_.transpose(strip, outputs, values + first, kPanelStride, kMaxLanes, outputs);
+    }
+  }
+
+  // One head's tokens lie too far apart for the processor to foresee the next.
+  void read_ahead(const View& view, const Task& task, Index key, Index first, Index count,
+                  float* target) const {
+    const Run run = run_at(view, task.batch, task.first_head, key, first);
+    for (Index byte = 0; byte < count * run.stride; byte += 64)
+      __builtin_prefetch(run.data + kStreams * view.strides[2] + byte, 0, 2);
+    copy_floats(kernels_, run, count, target);
+  }
+
+  void weigh_tile(float* scores, Index count, float* highest, float* totals, float* sums) const {
+    float factors[kMostWidth], unused[kMostWidth] = {};
+    std::copy_n(highest, width_, factors);
+    kernels_.raise_to_highest(scores, count, highest);
+    if (!std::equal(highest, highest + width_, factors)) {
+      kernels_.exponentiate(factors, 1, highest, unused);
+      kernels_.map(Function::mul, totals, factors, factors, totals, width_);
+      for (float* row = sums; row < sums + value_size_ * width_; row += width_)
+        kernels_.map(Function::mul, row, factors, factors, row, width_);
+    }
+    kernels_.exponentiate(scores, count, highest, totals);
+  }
+
+  void deliver(const Task& task, Index key_head, Index row, float* sums, float highest,
+               float total) const {
+    const Index n = (task.batch * heads_ + head_of(key_head, row)) * queries_ + row / group_;
+    if (splits_ == 1) return write(n, sums, highest, total);
+    float* end =
+        std::copy_n(sums, value_size_, &partial_[(n * splits_ + task.split) * part_size()]);
+    end[0] = highest, end[1] = total;
+  }
+
+  void join(Index n) const {
+    const float *first = &partial_[n * splits_ * part_size()], *end = first + splits_ * part_size();
+    float highest = -FLT_MAX, total = 0, *sums = Scratch(value_size_).take(value_size_, 0);
+    for (const float* part = first; part < end; part += part_size())
+      highest = std::max(highest, part[value_size_]);
+    for (const float* part = first; part < end; part += part_size()) {
+      const float factor = std::exp(part[value_size_] - highest);
+      total += factor * part[value_size_ + 1];
+      for (Index i = 0; i < value_size_; ++i) sums[i] += factor * part[i];
+    }
+    write(n, sums, highest, total);
+  }
+
+  void write(Index n, float* sums, float highest, float total) const {
+    const Index head = n / queries_ % heads_;
+    if (a_.sinks.data && total) {
+      float sink;
+      copy_floats(kernels_, {a_.sinks.data + head * a_.sinks.strides[0], a_.sinks.type, 0}, 1,
+                  &sink);
+      total += std::exp(sink - highest);
+    }
+    const float share = total == 0 ? 0 : 1 / total;
+    for (Index i = 0; i < value_size_; ++i) sums[i] *= share;
+    write_floats(kernels_, sums, value_size_,
+                 run_at(a_.out, n / queries_ / heads_, head, n % queries_));
+  }
+
+  const Kernels& kernels_;
+  const int threads_;
+  const Attention& a_;
+  const Index batch_, heads_, queries_, size_, key_heads_, keys_, key_size_, value_size_;
+  const Index group_, rows_, width_, mask_heads_;
+  Index splits_ = 1;
+  std::vector<Sight> sights_;
+  std::unique_ptr<float[]> partial_; // for each split: the sums, the highest score and the total
+};
+
+} // namespace
+
+void attend(const Kernels& kernels, int threads, const Attention& attention) {
+  Job(kernels, threads, attention).run();
+}
+
+} // namespace offload

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "view.h"
+
+namespace offload {
+
+// Each view is [batch][heads][tokens][size], and contiguous in its last dimension. One that is not
+// used has no data.
+struct Attention {
+  View query, keys, values, out;
+  View extra_keys;  // they go on from `keys`, as the rotary part of latent attention does
+  View mask;        // [batch][heads][queries][keys], with any strides
+  View sinks;       // [heads]: a score for each, that takes its share and has no value
+  bool is_additive; // the mask is added to the scores; otherwise its zeros hide keys
+  bool is_causal;   // query i sees keys 0 to i
+  float scale, softcap;
+};
+
+// out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.
+void attend(const Kernels& kernels, int threads, const Attention& attention);
+
+} // namespace offload

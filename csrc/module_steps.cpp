@@ -1,0 +1,94 @@
+// The bindings of attention and of programs.
+#include "kernels/levels.h"
+#include "module.h"
+#include "steps/program.h"
+
+namespace offload {
+namespace {
+
+using ListedView = std::tuple<uintptr_t, int, std::vector<Index>, std::vector<Index>>;
+using ListedViews = std::vector<ListedView>;
+
+View view_of(const ListedView& listed) {
+  const auto& [address, type, shape, strides] = listed;
+  return {at(address), Type(type), shape, strides};
+}
+
+std::vector<View> views_of(const ListedViews& listed) {
+  std::vector<View> views;
+  for (const ListedView& each : listed) views.push_back(view_of(each));
+  return views;
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def("__init__",
+           [](Program* self, int level, Index length) {
+             new (self) Program(supported_kernels().at(level), length);
+           })
+      .def("run", &Program::run, WithoutGil())
+      .def("take_seconds", &Program::take_seconds)
+      .def("clear", [](Program& self, Index place) { self.set(place, nullptr); })
+      .def("map",
+           [](Program& self, Index place, int function, const ListedViews& views, uintptr_t base) {
+             self.set(place, map_step(Function(function), views_of(views),
+                                      reinterpret_cast<char**>(base)));
+           })
+      .def("along",
+           [](Program& self, Index place, int kind, const ListedViews& views) {
+             self.set(place, along_step(Along(kind), views_of(views)));
+           })
+      .def("products",
+           [](Program& self, Index place, std::vector<Factor> factors) {
+             self.set(place, products_step(std::move(factors)));
+           })
+      .def("by_head",
+           [](Program& self, Index place, Factor factor, Index heads, Index head_rows,
+              Index first_row) {
+             self.set(place, by_head_step(std::move(factor), heads, head_rows, first_row));
+           })
+      .def("experts",
+           [](Program& self, Index place, const ExpertShape& shape, std::vector<Expert> experts,
+              const ListedViews& listed, uintptr_t log) {
+             const std::vector<View> views = views_of(listed);
+             self.set(place,
+                      experts_step(shape, std::move(experts), views.at(0), views.at(1), views.at(2),
+                                   views.at(3), reinterpret_cast<int64_t*>(log)));
+           })
+      .def("attention", [](Program& self, Index place, const Attention& attention, uintptr_t cache,
+                           uintptr_t mask, Index window) {
+        self.set(place, attention_step(attention, reinterpret_cast<CacheEntry*>(cache),
+                                       reinterpret_cast<MaskEntry*>(mask), window));
+      });
+}
+
+} // namespace
+
+void bind_steps(nb::module_& module) {
+  nb::class_<Attention>(module, "Attention")
+      .def("__init__",
+           [](Attention* self, const ListedViews& listed, bool is_additive, bool is_causal,
+              float scale, float softcap) {
+             const std::vector<View> v = views_of(listed);
+             new (self) Attention{v.at(0), v.at(1),     v.at(2),   v.at(3), v.at(4), v.at(5),
+                                  v.at(6), is_additive, is_causal, scale,   softcap};
+           })
+      .def(
+          "run",
+          [](const Attention& self, int level, int threads) {
+            attend(supported_kernels().at(level), threads, self);
+          },
+          WithoutGil());
+  nb::class_<Factor>(module, "Factor")
+      .def("__init__", [](Factor* self, uintptr_t x, uintptr_t bias, uintptr_t out, Index tokens,
+                          Index inputs, Index outputs, int x_format, int weight_format,
+                          int out_format, bool transposed, bool rounds,
+                          const ListedBlocks& blocks) {
+        new (self) Factor{{at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
+                           Format(weight_format), Format(out_format), transposed, nullptr, rounds},
+                          blocks_of(blocks)};
+      });
+  bind_program(module);
+}
+
+} // namespace offload

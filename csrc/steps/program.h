@@ -1,0 +1,77 @@
+// A recorded block: steps over fixed addresses, which run without going back to Python.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "../kernels/attention.h"
+#include "../kernels/mixture.h"
+
+namespace offload {
+
+class Step {
+public:
+  enum Clock { small, products, experts, attention, kClocks };
+
+  explicit Step(Clock clock) : clock(clock) {}
+  virtual ~Step() = default;
+  virtual void run(const Kernels& kernels, int threads) = 0;
+
+  const Clock clock;
+};
+
+using Made = std::unique_ptr<Step>;
+
+class Program {
+public:
+  Program(const Kernels& kernels, Index length) : kernels_(kernels), steps_(length) {}
+  Program(const Program&) = delete;
+
+  // A place without a step is left to the host.
+  void set(Index place, Made step) { steps_.at(place) = std::move(step); }
+  // Runs up to the next such place, or to the end, and gives it.
+  Index run(Index first, int threads);
+  // Since the last call.
+  std::vector<double> take_seconds();
+
+private:
+  const Kernels& kernels_;
+  std::vector<Made> steps_;
+  double seconds_[Step::kClocks] = {};
+};
+
+// The host rewrites these two for each token.
+struct CacheEntry {
+  char *keys, *values; // of the newest token
+  Index tokens;
+};
+struct MaskEntry {
+  char* data; // of the newest token's column
+  Index batch_stride, head_stride, key_stride;
+};
+
+// Works along the last dimension. offload/models/fusion/steps.py has the same list.
+enum class Along : int { sum, mean, amax, softmax, topk, unsorted_topk, gather, scatter };
+
+// The result comes first, and all have one shape. With `base`, the result lies where that points.
+Made map_step(Function function, const std::vector<View>& views, char* const* base);
+Made along_step(Along kind, const std::vector<View>& views);
+
+struct Factor {
+  Operands operands;
+  std::vector<Block> blocks;
+};
+
+// Products of which none needs another's result.
+Made products_step(std::vector<Factor> factors);
+// A product for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
+// out are float32, and [heads][tokens][size].
+Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);
+// All are contiguous. `experts` has every one, by index. The choices are copied to `log`.
+Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x, View chosen,
+                  View weights, View out, int64_t* log);
+// The views of keys and values give the layout of one token. The mask gives only its type.
+Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,
+                    Index window);
+
+} // namespace offload

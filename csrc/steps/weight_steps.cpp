@@ -1,0 +1,126 @@
+// The steps that are bound by memory: those that read weights, or the KV cache.
+#include <algorithm>
+
+#include "../kernels/levels.h"
+#include "../kernels/parallel.h"
+#include "program.h"
+
+namespace offload {
+namespace {
+
+constexpr Index kWidenedRows = 8;
+
+template <class Action> Made step_of(Step::Clock clock, Action action) {
+  struct Own : Step {
+    Own(Clock clock, Action&& action) : Step(clock), action(std::move(action)) {}
+    void run(const Kernels& kernels, int threads) override { action(kernels, threads); }
+    Action action;
+  };
+  return std::make_unique<Own>(clock, std::move(action));
+}
+
+// out += x . rows, for any format.
+void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Block>& blocks) {
+  const FormatKernels &format = kernels_of(kernels, op.weight_format), &floats = kernels.formats[0];
+  const Index stride = format.bytes(op.outputs);
+  float* out = reinterpret_cast<float*>(op.out);
+  std::fill_n(out, op.tokens * op.outputs, 0.f);
+  thread_local std::vector<float> wide;
+  wide.resize(kWidenedRows * op.outputs);
+  for (const Block& block : blocks) {
+    const float* x = reinterpret_cast<const float*>(op.x) + block.first_row;
+    if (format.axpy) {
+      format.axpy({block.data, stride, block.rows, op.outputs}, x, op.inputs, op.tokens, out,
+                  op.outputs);
+      continue;
+    }
+    for (Index first = 0; first < block.rows; first += kWidenedRows) {
+      const Index rows = std::min(kWidenedRows, block.rows - first);
+      for (Index i = 0; i < rows; ++i)
+        format.widen(block.data + (first + i) * stride, &wide[i * op.outputs], op.outputs);
+      floats.axpy({reinterpret_cast<char*>(wide.data()), 4 * op.outputs, rows, op.outputs},
+                  x + first, op.inputs, op.tokens, out, op.outputs);
+    }
+  }
+}
+
+} // namespace
+
+Made products_step(std::vector<Factor> factors) {
+  return step_of(Step::products,
+                 [factors = std::move(factors)](const Kernels& kernels, int threads) {
+                   if (factors.empty()) return; // its product has joined an earlier one
+                   std::vector<std::unique_ptr<Product>> products;
+                   std::vector<const std::vector<Block>*> blocks;
+                   Index work = 0;
+                   for (const auto& [op, own] : factors) {
+                     products.emplace_back(new Product(kernels, threads, op));
+                     blocks.push_back(&own);
+                     work += op.tokens * op.inputs * op.outputs;
+                   }
+                   if (work < kSerialWork) threads = 1;
+                   multiply_together(products, blocks, threads, threads);
+                 });
+}
+
+Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) {
+  return step_of(Step::products, [=](const Kernels& kernels, int threads) {
+    parallel_for(heads, threads, [&](Index head) {
+      Operands op = factor.operands;
+      op.x += 4 * head * op.tokens * op.inputs, op.out += 4 * head * op.tokens * op.outputs;
+      const Index first = head * head_rows + first_row;
+      const Index end = first + (op.transposed ? op.inputs : op.outputs);
+      const Index stride =
+          kernels_of(kernels, op.weight_format).bytes(op.transposed ? op.outputs : op.inputs);
+      std::vector<Block> own;
+      for (const Block& block : factor.blocks) {
+        const Index low = std::max(first, block.first_row);
+        const Index high = std::min(end, block.first_row + block.rows);
+        if (low < high)
+          own.push_back({block.data + (low - block.first_row) * stride, low - first, high - low});
+      }
+      op.transposed ? add_rows(kernels, op, own) : Product(kernels, 1, op).multiply(own);
+    });
+  });
+}
+
+Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x, View chosen,
+                  View weights, View out, int64_t* log) {
+  return step_of(Step::experts, [=, experts = std::move(experts)](const Kernels& kernels,
+                                                                  int threads) {
+    const Index tokens = chosen.shape[0], top_k = chosen.shape[1], count = tokens * shape.hidden;
+    std::copy_n(reinterpret_cast<int64_t*>(chosen.data), tokens * top_k, log);
+    std::vector<const Expert*> needed;
+    for (Index pair = 0; pair < tokens * top_k; ++pair)
+      if (uint64_t(log[pair]) < experts.size()) needed.push_back(&experts[log[pair]]);
+    std::sort(needed.begin(), needed.end());
+    needed.erase(std::unique(needed.begin(), needed.end()), needed.end());
+    std::vector<double> sums(count);
+    run_experts(kernels, threads, shape,
+                {x.data, Format(x.type), tokens, top_k, log, reinterpret_cast<float*>(weights.data),
+                 sums.data()},
+                needed);
+    const std::vector<float> narrow(sums.begin(), sums.end());
+    write_floats(kernels, narrow.data(), count, {out.data, out.type, out.strides[1]});
+  });
+}
+
+Made attention_step(Attention a, const CacheEntry* cache, const MaskEntry* mask, Index window) {
+  return step_of(Step::attention, [=](const Kernels& kernels, int threads) mutable {
+    const Index count = window ? std::min(window, cache->tokens) : cache->tokens;
+    const auto point = [&](View& view, char* newest) {
+      view.data = newest - (count - 1) * view.strides[2], view.shape[2] = count;
+    };
+    const bool is_latent = !a.extra_keys.shape.empty();
+    point(a.keys, cache->keys);
+    point(a.values, is_latent ? cache->keys : cache->values);
+    if (is_latent) point(a.extra_keys, cache->values);
+    if (mask) {
+      a.mask.data = mask->data - (count - 1) * mask->key_stride;
+      a.mask.strides = {mask->batch_stride, mask->head_stride, 0, mask->key_stride};
+    }
+    attend(kernels, threads, a);
+  });
+}
+
+} // namespace offload
