@@ -1,6 +1,6 @@
 """Checks offload on this machine's GPU, and writes a report that you can send us.
 
-    python benchmarks/gpu_check.py OUT_DIR
+    python benchmarks/gpu_check.py OUT_DIR [--llama-bench PATH --gguf FILE]
 
 It needs no network. It builds the native core if that is not installed, runs the device tests, and
 times a 7B-sized model and a mixture of experts, of random weights, beside accelerate, and then
@@ -23,18 +23,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = [sys.executable, "-P", "-u"]
-LIMIT_SECONDS = 540
+LIMIT_SECONDS = 900
 # In order, with the most that each may take. They are the functions of gpu_parts.py, but for one.
 PARTS = {
     "machine": 60,
     "model": 120,
     "tests": 120,
+    "steps": 90,
     "placements": 100,
     "accelerate": 170,
     "drive": 60,
     "experts": 140,
     "packed": 60,
     "training": 70,
+    "llama": 300,
 }
 
 
@@ -132,7 +134,15 @@ def main() -> None:
     )
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
     parser.add_argument("--skip", action="append", default=[], choices=list(PARTS)[2:])
+    parser.add_argument("--llama-bench", metavar="PATH", help="of a CUDA build of llama.cpp")
+    parser.add_argument("--gguf", metavar="FILE", help="a mixture, to time beside it")
     arguments = parser.parse_args()
+    if peer := [os.path.abspath(each) for each in (arguments.llama_bench, arguments.gguf) if each]:
+        if len(peer) < 2 or not all(map(os.path.isfile, peer)):
+            parser.error("--llama-bench and --gguf go together, and each must be a file")
+        os.environ["OFFLOAD_CHECK_PEER"] = json.dumps(peer)
+    else:
+        arguments.skip.append("llama")
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "offload")
     cache = Path(os.environ.get("OFFLOAD_CACHE") or home).expanduser().absolute()
     try:
@@ -145,7 +155,14 @@ def main() -> None:
         check = Check(out, Path(work))
         check.build_if_needed()
         for name, seconds in PARTS.items():
-            part = [*PYTHON, str(ROOT / "benchmarks/gpu_parts.py"), name, work, str(out)]
+            part = [
+                sys.executable,
+                "-u",
+                str(ROOT / "benchmarks/gpu_parts.py"),
+                name,
+                work,
+                str(out),
+            ]
             if name not in arguments.skip:
                 check.run(name, check.test_command() if name == "tests" else part, seconds)
     print((out / "report.md").read_text())

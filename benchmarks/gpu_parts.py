@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 import transformers
+from gpu_steps import experts_on_cpu, race_llama_cpp, time_paths
 
 import offload
 from offload.base import cuda
@@ -42,7 +43,12 @@ from offload.memory.system import peak_process_bytes, process_bytes, system_memo
 from offload.models import hardware
 from offload.models.runtime import runtimes_of
 
-LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+LLAMA_7B = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 8192,
+}
 LAYER_BYTES, LAYERS, VOCABULARY = 405 * MB, 32, 32000
 TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
 TRAINED = {
@@ -126,6 +132,18 @@ class Part:
         finally:
             self._compare(model)
 
+    def steps(self) -> None:
+        """With as much of the model in VRAM as the card takes."""
+        model = offload.load(self.folder)
+        for context in (32, 4096) if self.is_real else (32,):
+            job = replace(self._job(None), prompt=self.prompt * 8, context=context)
+            time_paths(model, job, self.repeats, "Decode", self.report)
+        self._compare(model)
+
+    def llama(self) -> None:
+        binary, gguf = json.loads(os.environ["OFFLOAD_CHECK_PEER"])
+        race_llama_cpp(binary, Path(gguf), self.prompt, self.new_tokens, self.report)
+
     def accelerate(self) -> None:
         self._race(self.third, {"Decode": 3, "Prefill": 1.5})
 
@@ -164,6 +182,13 @@ class Part:
         experts = whole.expert_bytes * sizes["num_experts"] // sizes["num_experts_per_tok"]
         budget = whole.least_gpu_budget_bytes + whole.weight_bytes - experts * 3 // 4
         self.report("Plan", str(offload.plan(self.folder, gpu=budget)))
+        with experts_on_cpu():
+            model, job = (
+                offload.load(self.folder, gpu=budget),
+                replace(self._job(None), samples=True),
+            )
+            time_paths(model, job, self.repeats, "With all experts on the CPU", self.report)
+            offload.close(model)
         self._race(budget, {"Decode": 5}, is_mixture=True)
 
     def training(self) -> None:
@@ -199,12 +224,14 @@ class Part:
         self.report("Losses", f"{losses}; plain torch {wanted}")
         torch.testing.assert_close(losses, wanted, atol=0.05 if self.is_real else 1e-3, rtol=0)
 
+    def _job(self, gpu: str | None) -> Job:
+        sizes = str(self.folder), self.prompt, 32, self.new_tokens
+        return Job("accelerate", *sizes, None, "auto", torch.get_num_threads(), gpu=gpu)
+
     def _race(self, budget: int, targets: dict[str, float], is_mixture: bool = False) -> None:
         """Each engine is loaded once, since taking turns would pass the check's time."""
         gpu = str(budget) if self.is_real else None  # accelerate cannot use the stand-in
-        sizes = str(self.folder), self.prompt, 32, self.new_tokens
-        job = Job("accelerate", *sizes, None, "auto", torch.get_num_threads(), gpu=gpu)
-        job = replace(job, most_seconds=14 if is_mixture else 21, samples=is_mixture)
+        job = replace(self._job(gpu), most_seconds=14 if is_mixture else 21, samples=is_mixture)
         runs: dict[str, dict[str, list[float]]] = {}
 
         def measure(engine: str, model: Any) -> None:

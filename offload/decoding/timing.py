@@ -1,5 +1,6 @@
 """Timing the tokens of `generate`."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,11 @@ class TokenClock:
     @property
     def first_token_seconds(self) -> float:
         return self._times[1] - self._times[0]
+
+    @property
+    def step_seconds(self) -> list[float]:
+        """Of each token after the first."""
+        return [end - start for start, end in itertools.pairwise(self._times[1:])]
 
     @property
     def decode_seconds(self) -> float:

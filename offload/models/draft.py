@@ -18,7 +18,7 @@ from offload.memory.budget import Budget
 from offload.models.budgets import rates_for
 from offload.models.expert_calls import take_over
 from offload.models.expert_survey import Calling
-from offload.models.footprint import Footprint, footprint_of
+from offload.models.footprint import Footprint, footprint_of, generates
 from offload.models.gpu_side import GpuChoice
 from offload.models.hardware import Hardware
 from offload.models.needs import describe
@@ -54,6 +54,7 @@ class Draft:
             if each.calling is Calling.BATCHED
         )
         footprint = replace(footprint, token_copies=max(batched, default=0))
+        footprint = replace(footprint, fuses=store.fuses and generates(model))
         needs = describe(name, model, found, footprint, context)
         return cls(model, store, found, footprint, needs)
 

@@ -13,6 +13,7 @@ from offload.kernels.attention import TILE_BYTES
 from offload.models.kv_pages import tokens_held
 
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
+_REHEARSED_TOKENS = 12
 _LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
 
 
@@ -29,6 +30,11 @@ class Call:
     computes_loss: bool = False
     keeps_hidden_states: bool = False
     keeps_attentions: bool = False
+
+    @property
+    def is_step(self) -> bool:
+        """Of decoding: one more token of each sequence."""
+        return self.length == 1 and self.past > 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Footprint:
     rescales_logits: bool = False
     encoder_length: int = 0  # where the config fixes it, as for audio and images
     token_copies: int = 0  # where a layer repeats its input for every expert
+    fuses: bool = False
     is_on_gpu: bool = False
     has_flash_attention: bool = True  # of the GPU
 
@@ -75,7 +82,7 @@ class Footprint:
     def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
         if not tokens:
             return 0
-        row = batch * (self.latent_size or 2 * self.cached_heads * self.head_size) * itemsize
+        row = batch * self._cached_elements * itemsize
         return sum(
             count * (tokens_held(batch, tokens, window, chunk, self.is_on_gpu) * row + _LAST_PAGES)
             for window, count in self.windows
@@ -92,6 +99,7 @@ class Footprint:
     def activations(self, call: Call, chunk: int, itemsize: int) -> int:
         block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
         block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
+        block += self._fusing(call, itemsize) if self.fuses else 0
         return block + self.attention(call.batch, chunk, call.past + call.length, itemsize)
 
     def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
@@ -113,6 +121,21 @@ class Footprint:
     def workspace(self, call: Call, chunk: int, itemsize: int) -> int:
         parts = (self.cache_growth, self.activations, self.outputs)
         return sum(part(call, chunk, itemsize) for part in parts)
+
+    @property
+    def _cached_elements(self) -> int:
+        """Of one token, in one layer."""
+        return self.latent_size or 2 * self.cached_heads * self.head_size
+
+    def _fusing(self, call: Call, itemsize: int) -> int:
+        """One sequence's arena outlasts its step. A step also copies its arena to check a graph,
+        and rehearses on a short cache."""
+        arena = self.product(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
+        if not call.is_step:
+            return arena
+        cache = _REHEARSED_TOKENS * self.layers * self._cached_elements * itemsize
+        scores = self.is_on_gpu * 16 * self.heads * (call.past + 512)
+        return call.batch * (3 * arena + cache + scores)
 
     def has_scores(self, itemsize: int) -> bool:
         """Of CUDA's fused kernels, only flash attention takes grouped heads, in 16 bits."""

@@ -100,6 +100,7 @@ class PagedLayer(DynamicLayer):
     held: tuple[int, int] | None = None  # the first token in the pages, and the end
     window: int | None = None
     expected = 0  # tokens that it will have seen when the prompt has been read
+    most_tokens: int | None = None  # that it will ever hold, if that is known
     _capacity = _written = 0
 
     def update(
@@ -139,7 +140,7 @@ class PagedLayer(DynamicLayer):
     def commit(self, count: int) -> None:
         """The tokens that it was opened for have been written."""
         assert self.held
-        self.held = start, end = self.held[0], self.held[1] + count
+        self.held = self.held[0], (end := self.held[1] + count)
         if end > self._written:
             self._written = end
 
@@ -209,7 +210,8 @@ class PagedLayer(DynamicLayer):
             capacity = tokens_held(forms[0].shape[0], seen, self.window, count, is_on_gpu=True)
         if capacity < length + count:  # a window whose past is kept, for a rollback
             capacity = length + self._room_for(count)
-        pages = tuple(Pages(form, capacity, may_grow=not self.window) for form in forms)
+        may_grow = not (self.window or self.most_tokens)
+        pages = tuple(Pages(form, self.most_tokens or capacity, may_grow) for form in forms)
         for target, source in zip(pages, states, strict=True) if length else ():
             target.states(0, length).copy_(source)
         self._capacity, self._written = min(each.capacity for each in pages), length

@@ -92,17 +92,20 @@ def _working(
     is_seq2seq = generates(model) and model.config.is_encoder_decoder
     source = footprint.encoder_length or context
     cross = source if is_seq2seq else 0
-    scored = min(context, _SCORED_TOKENS)
+    scored, step = min(context, _SCORED_TOKENS), Call(1, 1, context - 1)
     chunk = LEAST_CHUNK if chunkable_length(model) >= context else context
     uses = [footprint.workspace(Call(1, scored, 0, scored, cross), scored, itemsize)]
     if generates(model):
         prompt = Call(1, 1, context - 1, 1, cross) if is_seq2seq else Call(1, context)
         held = footprint.cache(1, prompt.past, 0, itemsize)
         uses.append(held + footprint.workspace(prompt, min(chunk, prompt.length), itemsize))
+        uses.append(
+            footprint.cache(1, step.past, 0, itemsize) + footprint.workspace(step, 1, itemsize)
+        )
     besides = FETCH_COPIES * survey.largest_copy
     if is_seq2seq or footprint.encoder_length or not generates(model):
         besides += _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)
-    step, usual = Call(1, 1, context - 1), Call(1, _USUAL_PROMPT, _USUAL_CONTEXT - _USUAL_PROMPT)
+    usual = Call(1, _USUAL_PROMPT, _USUAL_CONTEXT - _USUAL_PROMPT)
     return Working(
         cache=footprint.cache(1, context + cross, 0, itemsize),
         step=footprint.activations(step, 1, itemsize) + footprint.outputs(step, 1, itemsize),

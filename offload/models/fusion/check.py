@@ -159,6 +159,7 @@ class Check(Rehearsal):
             states[form] = self.noise(shape, form.dtype, form.device)
         layer.lazy_initialization(*(past := [states[form][n] for n, form in enumerate(forms)]))
         layer.keys, layer.values = past
+        vars(layer)["most_tokens"] = self._past + 1  # for when it is paged
         if old.window:
             layer.cumulative_length = self._past
         return layer

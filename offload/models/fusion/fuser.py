@@ -83,7 +83,7 @@ class Fuser:
     def around_pass(self, given: dict[str, Any], call: Call, turn: int) -> Any:
         """A context in which the model's attention is ours, if it can be."""
         obstacle = _call_obstacle(self.model, given, _OUTPUTS)
-        self._is_step = call.length == 1 and call.past > 0
+        self._is_step = call.is_step
         if not self._is_step or call.batch != self.batch:
             self.release()
         if self._is_step:

@@ -1,7 +1,6 @@
 """Plays a recording on a GPU. Each stretch between the host's steps is captured, and replayed as
 one launch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from offload.base.device import is_shortage
 from offload.base.errors import first_line
 from offload.base.notices import say_once
 from offload.kernels.device_product import can_capture, multiply_into
+from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
 from offload.models.fusion.gpu_attention import CacheSlots
 from offload.models.fusion.launches import Launch, launch_for
@@ -90,19 +90,16 @@ class GpuPlayer(Player):
         """None unless all of its weight is in VRAM."""
         (x, bias), out, weight = map(self.operand, step.ins), self.tensor(step.outs[0]), step.weight
         x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
-        multiply: Callable[[], object]
+        stored: torch.Tensor | None
         if not isinstance(weight, Handle):
-            if weight.dtype is not x.dtype:
-                return None
-            multiply = partial(torch.mm, x, weight.t(), out=out)
+            stored, matrix = weight, Matrix(weight.dtype, x.shape[1], out.shape[1], False)
+        elif operand := weight.operand():
+            stored, matrix = self._splitter.whole_in_vram(*operand[:2]), operand.matrix
         else:
-            operand = weight.operand()
-            stored = operand and self._splitter.whole_in_vram(operand.weight, operand.span)
-            if stored is None or not operand or not can_capture(x, operand.matrix):
-                return None
-            multiply = partial(
-                multiply_into, out, x, stored, operand.matrix, self._splitter.get_scratch
-            )
+            return None
+        if stored is None or not can_capture(x, matrix):
+            return None
+        multiply = partial(multiply_into, out, x, stored, matrix, self._splitter.get_scratch)
         return multiply if bias is None else lambda: (multiply(), out.add_(bias))
 
     def _launch(self, stretch: _Stretch) -> None:
