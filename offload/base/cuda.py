@@ -149,7 +149,9 @@ class CudaGpu(Gpu):
             try:
                 gc.disable()  # a finalizer might wait for the device
                 # Another thread may be giving memory back meanwhile.
-                graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(
+                    last.pool() if last else None, capture_error_mode="thread_local"
+                )
                 launch()
             finally:
                 if collects:

@@ -1,6 +1,7 @@
 """What one timed run is asked to do, and what it reports."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Job:
     gpu: str | None = None  # a budget; None is the CPU only
     most_seconds: float | None = None  # ends a slow engine's decoding early
     samples: bool = False  # for random weights, whose greedy answer would repeat one routing
-    options: dict[str, str | None] = field(default_factory=dict)  # for offload alone
+    options: dict[str, Any] = field(default_factory=dict)  # for offload alone
 
 
 @dataclass(frozen=True)

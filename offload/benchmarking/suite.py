@@ -58,12 +58,14 @@ class Benchmark:
     gguf: Path | None = None
     llama_bench: list[str] | None = None
     quantize: str | None = None
+    fuse: bool = True
     config: str | None = None
     expert_profile: str | None = None
 
     @property
-    def options(self) -> dict[str, str | None]:
-        return {name: getattr(self, name) for name in ("quantize", "config", "expert_profile")}
+    def options(self) -> dict[str, Any]:
+        names = ("quantize", "fuse", "config", "expert_profile")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,7 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
         threads=benchmark.threads,
         revision=benchmark.revision,
         trust_remote_code=benchmark.trust_remote_code,
-        **cast(dict[str, Any], benchmark.options),
+        **benchmark.options,
     )
     opening.require_text_model()
     longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)

@@ -190,7 +190,6 @@ def open_with_transformers(job: Job) -> Iterator[Any]:
 def run_llama_cpp(job: Job) -> Measurement:
     """Through llama-cpp-python. torch is not imported, since it would take memory from it."""
     import llama_cpp
-    import numpy
 
     if os.path.getsize(job.model) > system_memory().available:
         _keep_weights_mapped(llama_cpp.llama_cpp)
@@ -212,13 +211,21 @@ def run_llama_cpp(job: Job) -> Measurement:
     prefill(job.prompt)
     seconds = prefill(job.prompt)
     prefill(job.prompt[: job.context])
+    rate = decode_with_llama_cpp(model, job.new_tokens, job.most_seconds or math.inf)
+    return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
+
+
+def decode_with_llama_cpp(model: Any, most_tokens: int, most_seconds: float = math.inf) -> float:
+    """Greedily, after the prompt that it has read. Gives the tokens in a second."""
+    import llama_cpp
+    import numpy
+
     start, count = time.perf_counter(), 0
-    while count < job.new_tokens and time.perf_counter() - start < (job.most_seconds or math.inf):
+    while count < most_tokens and time.perf_counter() - start < most_seconds:
         count += 1
         logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
         model.eval([int(numpy.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
-    rate = count / (time.perf_counter() - start)
-    return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
+    return count / (time.perf_counter() - start)
 
 
 def _keep_weights_mapped(binding: Any) -> None:

@@ -61,6 +61,7 @@ def bench(
     ] = None,
     chunks: Annotated[int | None, Option(min=1, help="The most that --perplexity scores.")] = None,
     quantize: common.Quantize = None,
+    fuse: common.Fuse = True,
     config: common.Config = None,
     expert_profile: common.ExpertProfile = None,
     dtype: common.Dtype = "auto",
@@ -82,7 +83,12 @@ def bench(
         for size in sizes:
             common.check_size(size, flag)
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
-    shared: dict[str, Any] = {"dtype": dtype, "threads": threads, "revision": revision}
+    shared: dict[str, Any] = {
+        "dtype": dtype,
+        "threads": threads,
+        "revision": revision,
+        "fuse": fuse,
+    }
     shared |= {"quantize": quantize, "config": config, "trust_remote_code": trust_remote_code}
     shared["expert_profile"] = expert_profile and str(expert_profile.expanduser())
     if perplexity:

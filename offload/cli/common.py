@@ -53,6 +53,9 @@ ExpertProfile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
 ]
+Fuse = Annotated[
+    bool, Option("--fuse/--no-fuse", help="--no-fuse decodes with the model's own code alone.")
+]
 Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
 Scratch = Annotated[
     Path | None,
@@ -69,7 +72,9 @@ TrustRemoteCode = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 # `main` looks for this flag itself, since it applies to errors in any verb.
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Show a traceback with an error.")]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Say more, and show a traceback with an error.")
+]
 
 
 def check_size(size: str | None, flag: str = "--ram") -> None:

@@ -47,6 +47,7 @@ def run(
     threads: common.Threads = None,
     expert_profile: common.ExpertProfile = None,
     quantize: common.Quantize = None,
+    fuse: common.Fuse = True,
     config: common.Config = None,
     revision: common.Revision = None,
     trust_remote_code: common.TrustRemoteCode = False,
@@ -76,6 +77,7 @@ def run(
         threads=threads,
         expert_profile=expert_profile,
         quantize=quantize,
+        fuse=fuse,
         config=config,
         revision=revision,
         trust_remote_code=trust_remote_code,
@@ -112,6 +114,8 @@ def run(
             note(_summary(reply, after.bytes_read - before.bytes_read, peak, after.gpu_peak_bytes))
             if after.experts and before.experts:
                 note(f"Experts: {after.experts - before.experts}.")
+            if verbose and after.fusion:
+                note(after.fusion)
 
     if prompt is not None:
         answer(prompt)

@@ -10,7 +10,7 @@ _MOST_WAITING = 8  # a character has at most four bytes
 
 class Detokenizer:
     """A streamer that decodes only the last few tokens, where transformers' decodes the whole line
-    for each. A token's text can depend on its neighbours, so a space at the end waits for the next."""
+    for each. A token's text can depend on its neighbours, so a last space waits for the next."""
 
     def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
         self._tokenizer, self._on_text = tokenizer, on_text

@@ -59,7 +59,7 @@ class Pages:
         self.address = self.tokens(0, 1).data_ptr()
 
     def tokens(self, start: int, end: int) -> torch.Tensor:
-        """[tokens, batch, heads, size]. In RAM its storage ends with it, so that a copy is small."""
+        """[tokens, batch, heads, size]. In RAM its storage ends with it, so a copy is small."""
         if isinstance(self._memory, torch.Tensor):
             return self._memory[start:end]
         count, offset = max(1, end - start) * self._elements, start * self.token_bytes
@@ -87,8 +87,8 @@ def _states(index: int, name: str) -> Any:
         return layer.pages[index].states(*layer.held) if layer.held else vars(layer)[name]
 
     def assign(layer: "PagedLayer", value: Any) -> None:
-        vars(layer).update({"keys": layer.keys, "values": layer.values} if layer.held else {})
-        vars(layer)[name], layer.held = value, None
+        layer.__dict__.update({"keys": layer.keys, "values": layer.values} if layer.held else {})
+        layer.__dict__[name], layer.held = value, None
 
     return property(get, assign)
 
@@ -188,7 +188,7 @@ class PagedLayer(DynamicLayer):
             found = {pages.find(each) for pages, each in zip(self.pages, states, strict=False)}
             if len(found) == 1 and (tokens := found.pop()):
                 self.held = tokens.start, tokens.stop
-                vars(self).update(keys=None, values=None)
+                self.__dict__.update(keys=None, values=None)
                 return True
         self._move(forms, count)
         return True
@@ -216,7 +216,7 @@ class PagedLayer(DynamicLayer):
             target.states(0, length).copy_(source)
         self._capacity, self._written = min(each.capacity for each in pages), length
         self.pages, self.held = pages, (0, length)
-        vars(self).update(keys=None, values=None)
+        self.__dict__.update(keys=None, values=None)
 
 
 class SlidingLayer(PagedLayer, DynamicSlidingWindowLayer):

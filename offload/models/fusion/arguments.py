@@ -29,9 +29,9 @@ class Leaf(NamedTuple):
 
 def split(value: Any, name: str, leaves: list[Any]) -> Hashable:
     """`name` is that of the argument in which it lies."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _FIXED:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is torch.Tensor:
         leaves.append(value)
         if "mask" in name:

@@ -138,7 +138,11 @@ class Block:
                     part._inner = own
                 installed.append(part)
                 vars(part.module)["forward"] = part._wrapper
-            return forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
+            if all(part.step != self._fuser.steps for part in self._parts):
+                # It reaches past its parts, as OPT does to its model's decoder.
+                self._parts = [own for part in self._parts for own in self._find_parts(part.module)]
+            return result
         finally:
             for part in installed:
                 vars(part.module).pop("forward", None)

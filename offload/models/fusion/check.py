@@ -1,7 +1,7 @@
 """Runs a block's own code beside its recording, on new inputs and a cache of another length.
 
-Wherever the block asks for a weight, the two must ask with the same values, and get the same made-up
-answer. So no weight is read, and no rounding builds up over the layers.
+Wherever the block asks for a weight, the two must ask with the same values, and get the same
+made-up answer. So no weight is read, and no rounding builds up over the layers.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Fuses the largest blocks that it can: the whole model, or else its layers, or else their parts."""
+"""Fuses the largest blocks that it can: the whole model, else its layers, else their parts."""
 
 import weakref
 from collections.abc import Callable

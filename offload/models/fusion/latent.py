@@ -1,4 +1,4 @@
-"""Latent attention without expanding its cache: the projection is moved to the query and the result.
+"""Latent attention without expanding its cache: the projection moves to the query and the result.
 
 The model makes each head's keys and values from one cached vector c, as K c and V c. Since
 q . (K c) = (q K) . c, and V distributes over the weighted sum, the cache is attended to as it is.
@@ -43,11 +43,11 @@ def halves_of(weight: torch.Tensor, heads: int, key_size: int) -> tuple[Half, Ha
     """A GGUF stores them apart, and the keys' half already turned."""
     rank, value_size = weight.shape[1], len(weight) // heads - key_size
     contents = weight.contents if isinstance(weight, Handle) else None
-    if contents and isinstance(origin := contents.origin, Recipe) and not contents.is_changed:
-        if origin.inputs[0].shape == (heads, rank, key_size):
-            keys, values = (each.lazy_copy(weight.dtype, weight.device) for each in origin.inputs)
-            turned = Half(keys.view(-1, key_size), slice(0, rank), False)
-            return turned, Half(values, slice(0, value_size), False)
+    origin = contents.origin if contents and not contents.is_changed else None
+    if isinstance(origin, Recipe) and origin.inputs[0].shape == (heads, rank, key_size):
+        keys, values = (each.lazy_copy(weight.dtype, weight.device) for each in origin.inputs)
+        turned = Half(keys.view(-1, key_size), slice(0, rank), False)
+        return turned, Half(values, slice(0, value_size), False)
     values_half = Half(weight, slice(key_size, key_size + value_size), False)
     return Half(weight, slice(0, key_size), True), values_half
 

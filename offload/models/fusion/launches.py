@@ -12,7 +12,7 @@ aten = torch.ops.aten
 Launch = Callable[[], object]
 
 _TAKE_A_NUMBER_LAST = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
-_NOT_IN_TORCH = {
+_NOT_IN_TORCH: dict[str, Any] = {
     "silu": aten.silu.out,
     "gelu": aten.gelu.out,
     "gelu_tanh": partial(aten.gelu.out, approximate="tanh"),

@@ -1,4 +1,4 @@
-"""Plays a recording in the native core: one call for a token, when all of its weights are in RAM."""
+"""Plays a recording in the native core: one call for a token, when all its weights are in RAM."""
 
 import math
 from typing import Any

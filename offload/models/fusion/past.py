@@ -20,9 +20,9 @@ class Length(int):
     def _refuse(self, *_: object) -> NoReturn:
         raise UnfusableError("it depends on the length of the context")
 
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __float__ = _refuse  # type: ignore[assignment]
-    __add__ = __sub__ = __mul__ = __floordiv__ = __truediv__ = __mod__ = _refuse  # type: ignore[assignment]
-    __radd__ = __rsub__ = __rmul__ = __rfloordiv__ = __rtruediv__ = __rmod__ = _refuse  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __float__ = _refuse
+    __add__ = __sub__ = __mul__ = __floordiv__ = __truediv__ = __mod__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rfloordiv__ = __rtruediv__ = __rmod__ = _refuse
 
 
 class RecordedLayer(DynamicLayer):

@@ -37,7 +37,7 @@ class Player(ABC):
         """Frees what grows with the context."""
 
     def run(self, leaves: list[Any]) -> tuple[Any] | None:
-        """The block's result. None, with nothing done, if the cache or a mask is not as recorded."""
+        """The block's result. None, with nothing done, if a cache or mask is not as recorded."""
         if not self.enter(leaves):
             return None
         for step in self.play():
@@ -80,7 +80,7 @@ class Player(ABC):
         """Only now does the cache grow, so a call that is cut short leaves it as it was."""
         recording = self.recording
         outputs = [
-            self.tensor(each).clone() if type(each) is Value else leaves[each]
+            self.tensor(each).clone() if isinstance(each, Value) else leaves[each]
             for each in recording.outputs
         ]
         if recording.cache is not None:
