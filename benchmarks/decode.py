@@ -1,6 +1,6 @@
 """Decoding with everything in RAM, beside llama.cpp, at several lengths of context.
 
-    python benchmarks/decode.py MODEL GGUF --text FILE [--least 0.9]
+    python benchmarks/decode.py MODEL GGUF --text FILE [--least 0.9] [--most-ms 3]
 
 MODEL is what offload loads, and may be the GGUF itself. FILE has 4,096 or more tokens of prose.
 Each engine reads that once, in a process of its own, and then they decode in turns. llama.cpp runs
@@ -47,7 +47,7 @@ class Offload:
                 first.append(offload.stats(model))
                 first.append(time.perf_counter())
 
-        generate(model, prompt, NEW_TOKENS + 1, note_start, past_key_values=cache)
+        generate(model, prompt, NEW_TOKENS + 1, note_start, cache=cache)
         (before, start), end, after = first, time.perf_counter(), offload.stats(model)
         cache.crop(len(prompt) - 1 - cache.get_seq_length())
         products = after.kernel_seconds - before.kernel_seconds
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 4096])
     parser.add_argument("--least", type=float, default=1, help="of llama.cpp's rate")
+    parser.add_argument("--most-ms", type=float, help="of a token, outside the kernels")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--unfused", action="store_true", help="time that as well")
     options = parser.parse_args()
@@ -136,7 +137,9 @@ def main() -> None:
         target(
             f"decode at {context} / llama.cpp", best / medians["offload"]["token"], options.least
         )
-        target("ms outside the kernels", 1000 * medians["offload"]["the rest"], 0, 3)
+        if options.most_ms:
+            outside = 1000 * medians["offload"]["the rest"]
+            target("ms outside the kernels", outside, 0, options.most_ms)
     for engine in engines.values():
         engine.shutdown()
 

@@ -38,6 +38,15 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(llama, answer):
     assert "Answer: 8 tokens" in outcome.err
 
 
+@pytest.mark.parametrize(
+    ("switch", "said"), [("--fuse", "Fused: LlamaForCausalLM."), ("--no-fuse", "fuse is off")]
+)
+def test_verbose_says_what_was_fused(llama, answer, switch, said):
+    assert said in invoke("run", llama, "Hello", switch, "--verbose", *EXACT).err
+    [result] = run_json("run", llama, "Hello", switch, *EXACT)
+    assert result["token_ids"] == answer("[user]Hello[assistant]")
+
+
 def test_raw_and_system_prompts(llama, answer):
     assert run_json("run", llama, "Hello", "--raw", *EXACT)[0]["token_ids"] == answer("Hello")
     [result] = run_json("run", llama, "Hello", "--system", "Be brief", *EXACT)

@@ -218,8 +218,8 @@ def test_gradients_through_a_step(pair):
     for model in pair:
         decode(model)
         with torch.no_grad():
-            cache = model(token_ids()).past_key_values
+            cache = model(token_ids()).cache
         x = torch.ones(1, 1, 64, requires_grad=True)
-        model(inputs_embeds=x, past_key_values=cache).logits.square().sum().backward()
+        model(inputs_embeds=x, cache=cache).logits.square().sum().backward()
         gradients.append(x.grad)
     assert relative_error(*gradients) < 1e-4

@@ -9,8 +9,10 @@ from support.mixtures import MIXTURES
 from support.tiny import relative_error, token_ids
 
 import offload
+from offload.experts.prediction import Prefetcher
 from offload.kernels.levels import available_levels
 from offload.models import kv_pages
+from offload.models.runtime import runtimes_of
 
 FLOAT32 = {"dtype": torch.float32}
 # The others run as one program for the whole model.
@@ -73,10 +75,12 @@ def test_a_gguf(tmp_path, name):
     assert is_whole(fused)
 
 
-def test_while_weights_and_experts_stream(streaming, slots, mixture):
+def test_while_weights_and_experts_stream(monkeypatch, streaming, slots, mixture):
     slots(12)
+    monkeypatch.setattr(Prefetcher, "_review", lambda self: None)  # however busy the drive is
     fused, plain = (offload.load(mixture[0], fuse=fuse, **FLOAT32) for fuse in (True, False))
     for model in (fused, plain):
+        runtimes_of(model)[0].mixture.runner.prefetcher._least_chance = 0
         assert relative_error(decode(model, 1, steps=20), decode(mixture[1], 1, steps=20)) < 2e-5
     assert is_whole(fused)
     ours, theirs = offload.stats(fused), offload.stats(plain)
@@ -113,9 +117,9 @@ def test_a_context_of_several_pages(llama, reference):
 @torch.no_grad()
 def test_a_result_outlives_the_next_step(llama):
     model, ids = offload.load(llama, **FLOAT32), token_ids()
-    cache = model(ids).past_key_values
-    first = model(ids[:, :1], past_key_values=cache).logits
+    cache = model(ids).cache
+    first = model(ids[:, :1], cache=cache).logits
     kept = first.clone()
-    model(ids[:, 1:2], past_key_values=cache)
+    model(ids[:, 1:2], cache=cache)
     assert is_whole(model)
     assert torch.equal(first, kept)
