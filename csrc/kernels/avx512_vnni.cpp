@@ -1,6 +1,7 @@
 // Only the products of bytes differ from AVX-512.
 #include "avx512.h"
 #include "packed_loops.h"
+#include "wide_dots.h"
 
 namespace offload {
 namespace {
@@ -32,6 +33,7 @@ struct Avx512Vnni : Avx512 {
 
 Kernels avx512_vnni_kernels() {
   Kernels kernels = with_packings<Avx512Vnni>(avx512_kernels());
+  widen_dots<Avx512Vnni::Unpacker>(kernels);
   kernels.name = "avx512_vnni";
   return kernels;
 }

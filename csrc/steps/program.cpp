@@ -4,14 +4,27 @@
 #include <chrono>
 
 namespace offload {
+namespace {
+
+constexpr Index kStepsAhead = 3, kStepBytes = 448;
+
+// Since the last token, the weights have pushed the steps out of the caches.
+void prefetch(const Step* step) {
+  for (Index byte = 0; step && byte < kStepBytes; byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(step) + byte);
+}
+
+} // namespace
 
 Index Program::run(Index place, int threads) {
   const auto now = std::chrono::steady_clock::now;
   const auto has_step = [&] { return place < Index(steps_.size()) && steps_[place]; };
   for (auto start = now(); has_step();) {
     const Step::Clock clock = steps_[place]->clock;
-    for (; has_step() && steps_[place]->clock == clock; ++place)
+    for (; has_step() && steps_[place]->clock == clock; ++place) {
+      if (place + kStepsAhead < Index(steps_.size())) prefetch(steps_[place + kStepsAhead].get());
       steps_[place]->run(kernels_, threads);
+    }
     const auto end = now();
     seconds_[clock] += std::chrono::duration<double>(end - start).count();
     start = end;
