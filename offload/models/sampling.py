@@ -1,7 +1,53 @@
-"""Nucleus sampling without sorting the whole vocabulary."""
+"""Logits processors that give the results of transformers' own, with less work for each token."""
+
+import functools
+import inspect
+from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, TopPLogitsWarper
+from transformers import (
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopPLogitsWarper,
+)
+
+
+class _Processors(LogitsProcessorList):
+    """Reads the signature of each class once, not for each token."""
+
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+        if kwargs or not all(_takes_only_two(type(each).__call__) for each in self):
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_only_two(call: Any) -> bool:
+    return inspect.isfunction(call) and len(inspect.signature(call).parameters) == 3  # with self
+
+
+class _MinLength(MinLengthLogitsProcessor):
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
+        is_short = input_ids.shape[-1] < self.min_length
+        return _forbid_ending(self, scores) if is_short else scores.clone()
+
+
+class _MinNewTokens(MinNewTokensLengthLogitsProcessor):
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
+        is_short = input_ids.shape[-1] - self.prompt_length_to_skip < self.min_new_tokens
+        return _forbid_ending(self, scores) if is_short else scores.clone()
+
+
+def _forbid_ending(processor: Any, scores: torch.Tensor) -> torch.Tensor:
+    return scores.index_fill(-1, _valid(processor.eos_token_id, scores.shape[-1]), -torch.inf)
+
+
+@functools.lru_cache(maxsize=2)
+def _valid(tokens: torch.Tensor, vocabulary: int) -> torch.Tensor:
+    return tokens[(tokens >= 0) & (tokens < vocabulary)].long()
 
 
 class _TopP(TopPLogitsWarper):
@@ -25,8 +71,17 @@ class _TopP(TopPLogitsWarper):
         return out
 
 
+_QUICKER: dict[Any, type] = {own.__base__: own for own in (_MinLength, _MinNewTokens, _TopP)}
+
+
 def quicken(processors: LogitsProcessorList) -> LogitsProcessorList:
-    for place, each in enumerate(processors):
-        if type(each) is TopPLogitsWarper:
-            processors[place] = _TopP(each.top_p, each.filter_value, each.min_tokens_to_keep)
-    return processors
+    return _Processors(map(_quicker, processors))
+
+
+def _quicker(processor: Any) -> Any:
+    """It shares the original's settings, which a caller may change as it goes."""
+    if (kind := _QUICKER.get(type(processor))) is None:
+        return processor
+    quicker: Any = object.__new__(kind)
+    quicker.__dict__ = vars(processor)
+    return quicker

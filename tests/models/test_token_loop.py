@@ -5,14 +5,21 @@ import random
 import pytest
 import torch
 from support.tiny import token_ids
-from transformers import AutoTokenizer, LogitsProcessorList, TopPLogitsWarper
+from transformers import (
+    AutoTokenizer,
+    LogitsProcessor,
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopPLogitsWarper,
+)
 
 import offload
 from offload.decoding.detokenizing import Detokenizer
 from offload.models.sampling import quicken
 
 TEXT = (
-    "Don't stop , it 's naïve…  日本語の文 🙂👩‍👩‍👧 Привет!\n\n\tdef f(x):\n        return x ** 2 . "
+    "Don't stop , it 's naïve…  日本語の文 🙂👩‍👩‍👧 Привет!\n\n\tdef f(x):\n        return x**2 . "
     "I 'm here ? ٱلسَّلَامُ � and 𝔘𝔫𝔦"  # noqa: RUF001
 )
 
@@ -25,6 +32,29 @@ def test_nucleus_sampling_keeps_the_same_tokens(top_p, spread):
     (ours,) = quicken(LogitsProcessorList([theirs := TopPLogitsWarper(top_p)]))
     assert ours is not theirs
     assert torch.equal(ours(None, scores), theirs(None, scores))
+
+
+@pytest.mark.parametrize("ends", [3, [0, 49], [7, 50, 1000]])
+@pytest.mark.parametrize("length", [4, 5, 6])
+def test_an_end_is_forbidden_for_as_long(ends, length):
+    ids, scores = torch.zeros(2, length, dtype=torch.long), torch.randn(2, 50)
+    given = scores.clone()
+    for theirs in MinLengthLogitsProcessor(5, ends), MinNewTokensLengthLogitsProcessor(2, 3, ends):
+        ours = quicken(LogitsProcessorList([theirs]))
+        assert ours[0] is not theirs
+        assert torch.equal(ours(ids, scores), theirs(ids, scores))
+        assert torch.equal(scores, given)
+
+
+def test_a_processor_with_more_arguments_gets_them():
+    class Shift(LogitsProcessor):
+        def __call__(self, input_ids, scores, by):
+            return scores + by
+
+    processors = quicken(LogitsProcessorList([Shift()]))
+    assert processors(None, torch.zeros(1), by=2) == 2
+    with pytest.raises(ValueError, match="required parameters"):
+        processors(None, torch.zeros(1))
 
 
 def test_a_seed_gives_the_same_sample(llama, reference):
