@@ -14,6 +14,9 @@ from offload.memory.uplink import RingShape
 _WARM_STEPS = 2.0
 _COLD_STEPS = 6.0
 _FLUSHING_BYTES = 8 * MIB
+# What a fused step leaves of that, if the product goes to the host and if it does not.
+_FUSED_ON_HOST = 0.5
+_FUSED_NATIVE = 0.03
 
 # Kernel launches for each product: the model's own (norms, rotary steps, attention, the cache), and
 # the scheduler's. The latter are those of hybrid/split.py, with its calls on events and streams.
@@ -56,6 +59,11 @@ class Setting:
     drive_share: float = 0  # of the bytes that are not in VRAM
     read_ahead_bytes: int = 0
     host_scale: float = 1  # Python's time, as observed against predicted
+    fuses: bool = False  # the model, when it decodes
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fuses and self.tokens == 1
 
 
 @dataclass(frozen=True)
@@ -117,7 +125,7 @@ def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
         gpu=sum(step.other + step.resident + step.parcels * step.multiply for step in steps),
         link=sum(step.parcels * step.copy for step in steps),
         drive=sum(step.read for step in steps),
-        launches=sum(step.launches for step in steps),
+        launches=sum(step.launches for step in steps) + (is_on_gpu and setting.is_fused),
         syncs=sum(step.syncs for step in steps) + is_on_gpu,
     )
 
@@ -166,6 +174,8 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     cache = setting.cache_bytes / len(setting.matrices)
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
     python = (steps + _WARM_STEPS * (not setting.is_on_gpu)) * rates.step_seconds
+    if setting.is_fused:
+        python *= _FUSED_ON_HOST if gpu or setting.drive_share else _FUSED_NATIVE
     if not setting.is_on_gpu:
         python += cache / rates.kernel
     if gpu is None:
@@ -175,7 +185,10 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     parcel = share.streamed / max(1, parcels)
     crosses = bool(on_cpu) if setting.is_on_gpu else on_cpu < matrix.length
     own = MODEL_LAUNCHES * setting.is_on_gpu
-    queued = (own + bool(share.resident)) * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * crosses
+    launches = own + bool(share.resident)
+    if setting.is_fused and setting.is_on_gpu:  # a graph leads up to each product of the host's
+        launches = 0 if share.resident == matrix.length else 1 + bool(share.resident)
+    queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * crosses
     copies = -(-parcel // matrix.unit_bytes)
     per_byte = _gpu_seconds_per_byte(setting, gpu, matrix, flops_per_byte)
     return _Step(
@@ -188,7 +201,7 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
         multiply=parcel * per_byte + SMALL_KERNEL_SECONDS,
         cpu=cpu,
         read=read,
-        launches=own + bool(share.resident) + parcels + 2 * crosses,
+        launches=launches + parcels + 2 * crosses,
         syncs=int(crosses),
     )
 

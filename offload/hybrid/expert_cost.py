@@ -14,6 +14,8 @@ from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
 
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
+_FUSED_LAYER_STEPS = 6  # what is left of those in a fused step, unless all are in RAM
+_FUSED_LAYER_LAUNCHES = 22
 _MISS_STEPS = 5  # to guess an expert, make room for it and ask for it
 
 
@@ -63,9 +65,12 @@ def add_experts(
             for name, value in found.items():
                 sums[name] += chance * layers.count(layer) * value
     crossings = len(layers) * setting.is_on_gpu
-    python = len(layers) * _LAYER_STEPS * rates.step_seconds
+    steps, launches = _LAYER_STEPS, _LAYER_LAUNCHES
+    if setting.is_fused:
+        steps, launches = _FUSED_LAYER_STEPS * (held < 1), _FUSED_LAYER_LAUNCHES
+    python = len(layers) * steps * rates.step_seconds
     if rates.gpu and crossings:
-        python = crossings * (_LAYER_LAUNCHES * rates.gpu.launch_seconds + rates.gpu.sync_seconds)
+        python = crossings * (launches * rates.gpu.launch_seconds + rates.gpu.sync_seconds)
     drive = dense.drive + sums["drive"] / (rates.drive or math.inf)
     in_turn = dense.seconds + python + sums["waiting"]
     timing = replace(
@@ -75,7 +80,7 @@ def add_experts(
         cpu=dense.cpu + sums["cpu"] / rates.kernel,
         link=dense.link + (sums["link"] / rates.gpu.link if rates.gpu else 0),
         drive=drive,
-        launches=dense.launches + crossings * _LAYER_LAUNCHES // 2 + round(2 * sums["gpu_runs"]),
+        launches=dense.launches + crossings * launches // 2 + round(2 * sums["gpu_runs"]),
         syncs=dense.syncs + crossings,
     )
     return timing, ExpertTraffic(*(round(sums[name]) for name in ExpertTraffic._fields))

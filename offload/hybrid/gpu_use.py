@@ -111,4 +111,4 @@ class GpuUse:
 def setting_for(needs: Needs, rates: Rates, is_on_gpu: bool) -> Setting:
     """Of a decoded token, half-way through the context."""
     cache = needs.in_ram.cache // 2
-    return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu)
+    return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu, fuses=needs.fuses)

@@ -38,6 +38,7 @@ class Needs:
     token_bytes: int  # a token's input and output of the widest product
     experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
     packings: tuple[Packing, ...] = ()  # those with the most bytes first
+    fuses: bool = False  # as a whole, as far as can be told without trying
 
     def without_padding(self, length: int) -> int:
         """Units take a little more RAM than their weights, for alignment."""

@@ -83,6 +83,7 @@ def describe(
         token_bytes=widest * itemsize,
         experts=describe_experts(survey.layers, footprint, itemsize),
         packings=packings,
+        fuses=footprint.fuses and chunkable_length(model) > 0,
     )
 
 
