@@ -81,7 +81,8 @@ class OwnAttention:
             return "the model does not call it through transformers' interface"
         if self._name not in _ALIASES:
             return f"attn_implementation is {self._name}"
-        if any(each._forward_hooks and has_users_hooks(each) for each in self._modules):
+        hooked = (each._forward_hooks and has_users_hooks(each) for each in self._modules)
+        if self._name == "eager" and any(hooked):  # sdpa gives no weights
             return "a hook may want its weights"
         return None
 

@@ -167,6 +167,7 @@ class Contents:
     def write(self, values: torch.Tensor) -> None:
         self._claim(values.nbytes)
         self.written, self.pages, self.borrows = values.to(self.device), None, False
+        self.store.changes += 1
 
     def page(self, row_length: int) -> PagedArray:
         """Gives the contents pages of their own, if they have none. The file stays."""
@@ -186,6 +187,7 @@ class Contents:
             pages.write(0, self.read(whole, self.device))
             store.ledger_of(self.device).disclaim(self._client)
         self.written, self.pages, self.borrows = None, pages, False
+        store.changes += 1
         return pages
 
     def put(self, layout: Layout, values: torch.Tensor) -> None:

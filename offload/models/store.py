@@ -51,6 +51,7 @@ class Store:
         self.fuses = True
         self.trainable: set[str] = set()  # the parameters that transformers would train
         self.pages_writes = False  # or else a weight that is changed stays in memory
+        self.changes = 0  # how often a weight has ceased to be what is stored
         self.kernel_seconds = 0.0
         self.kernel_bytes = 0
         self.attention_seconds = 0.0

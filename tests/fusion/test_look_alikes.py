@@ -189,6 +189,28 @@ def test_a_hook_runs_for_every_token_and_fusing_resumes(pair):
     assert require_the_same(pair).fused == WHOLE
 
 
+@pytest.mark.parametrize("change", [change_a_norms_weight, change_a_matrix])
+def test_a_write_in_the_middle_of_an_answer(pair, change):
+    def logits_of(model):
+        def at_the_third(ids, scores):
+            if ids.shape[1] == 12 + 2:
+                change(model)
+            return scores
+
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+        options |= {"output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(
+            model.generate(token_ids(), logits_processor=[at_the_third], **options).logits
+        )
+
+    assert relative_error(*map(logits_of, pair)) < 1e-5
+
+
+def test_a_hook_on_one_attention_leaves_the_other_layers_fused(pair):
+    pair[0].model.layers[1].self_attn.register_forward_hook(lambda *_: None)
+    assert "model.layers.0" in require_the_same(pair).fused
+
+
 def test_an_adapter(pair):
     peft = pytest.importorskip("peft")
     require_the_same(pair)

@@ -68,7 +68,7 @@ class Fuser:
             filter(None, (position_limit(model), context_limit(model.config), _FARTHEST_POSITION))
         )
         self.blocks: dict[torch.nn.Module, Block] = {}
-        self.turn = 0  # counts the calls that the user makes
+        self.turn = 0  # rises with each call that the user makes, and each weight that changes
         self.batch = self.steps = 0
         self.is_busy = False  # so that a module which a step or a rehearsal calls runs as it is
         self._root = Block(self, model)
@@ -89,7 +89,7 @@ class Fuser:
         if self._is_step:
             is_large = call.batch > MOST_SEQUENCES
             self._obstacle = f"it has over {MOST_SEQUENCES} sequences" if is_large else obstacle
-            self.batch, self.turn, self.is_busy = call.batch, turn, False
+            self.batch, self.turn, self.is_busy = call.batch, turn + self.store.changes, False
             self.steps += 1
         obstacle = obstacle and _call_obstacle(self.model, given, _OUTPUTS[:1])
         self._attention_obstacle = obstacle or self.attention.obstacle()

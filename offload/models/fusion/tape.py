@@ -92,6 +92,8 @@ class Tape(TorchDispatchMode):
         name, tensors = func.overloadpacket.__name__, list(_tensors((*args, *kwargs.values())))
         if name == "_to_copy" and isinstance(args[0], Handle):
             return _lazy(func(*args, **kwargs))
+        if "scaled_dot_product" in name:
+            raise UnfusableError("its attention is not offload's")
         for tag in func.tags:
             is_gather = name == "index" and all(e.dtype is torch.int64 for e in tensors[1:])
             if tag in _UNREPEATABLE and not is_gather:
