@@ -147,6 +147,7 @@ def wrap(
     device: Device | None = None,
     scratch: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    fuse: bool = True,
 ) -> Module:
     """Brings a module that is already built under a budget, in place, and returns it.
 
@@ -165,6 +166,7 @@ def wrap(
     check_size(ram)
     require_count("threads", threads)
     store = Store(prepare_kernels(threads))
+    store.fuses = bool(fuse)
     hardware = Hardware(store.level, gpu_request(0 if gpu is device is None else gpu, device))
     card, is_named = hardware.find_card(), hardware.request.is_named
     name = getattr(module, "name_or_path", None) or type(module).__name__

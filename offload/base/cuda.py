@@ -157,9 +157,18 @@ class CudaGpu(Gpu):
                 if collects:
                     gc.enable()
                 if torch.cuda.is_current_stream_capturing():
-                    graph.capture_end()
+                    self._end_capture(graph)
         self._last_graph = graph
         return graph.replay
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Older releases of torch leave the generator marked as capturing, and sampling fails.
+            generator = torch.cuda.default_generators[self._index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
 
     @contextlib.contextmanager
     def running_a_model(self) -> Iterator[None]:

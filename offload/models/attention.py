@@ -20,7 +20,7 @@ from offload.base.device import is_shortage
 from offload.kernels.attention import Scoring, attend, is_native
 from offload.kernels.levels import Level
 from offload.kernels.product import MATRIX_UNIT_TOKENS
-from offload.models.hooks import has_users_hooks
+from offload.models.hooks import has_users_forward, has_users_hooks, is_users_code
 from offload.models.workspace import Workspace
 
 _SETTING = "_attn_implementation_internal"
@@ -73,17 +73,21 @@ class OwnAttention:
         self._modules = [each for each in own if "ALL_ATTENTION_FUNCTIONS" in _names_in(each)]
         self._is_known = bool(self._modules) and not model.config.is_encoder_decoder
         self._is_known &= all(_EAGER in _names_in(each) for each in self._modules)
+        self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
         self.has_failed = False  # some module keeps the model's function
 
     def obstacle(self) -> str | None:
         if not self._is_known:
             return "the model does not call it through transformers' interface"
-        if self._name not in _ALIASES:
-            return f"attn_implementation is {self._name}"
-        hooked = (each._forward_hooks and has_users_hooks(each) for each in self._modules)
-        if self._name == "eager" and any(hooked):  # sdpa gives no weights
-            return "a hook may want its weights"
+        if (name := self._name) not in _ALIASES:
+            return f"attn_implementation is {name}"
+        functions = [_original(name, each) for each in self._one_of_each]
+        if any(map(is_users_code, (*functions, ALL_MASK_ATTENTION_FUNCTIONS[name]))):
+            return "its function, or its mask's, is not the model's own"
+        seen = (has_users_hooks(each) or has_users_forward(each) for each in self._modules)
+        if name == "eager" and any(seen):  # sdpa gives no weights
+            return "a hook or a patch may want its weights"
         return None
 
     @contextmanager

@@ -12,6 +12,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+_ROUNDING = 2e-6  # of a sum of probabilities
+
 
 class _Processors(LogitsProcessorList):
     """Reads the signature of each class once, not for each token."""
@@ -52,10 +54,11 @@ def _valid(tokens: torch.Tensor, vocabulary: int) -> torch.Tensor:
 
 class _TopP(TopPLogitsWarper):
     """Tokens whose probabilities are each under (1 - top_p) / vocabulary cannot reach 1 - top_p
-    together, so all of them go. Only the others are sorted."""
+    together, so all of them go. Only the others are sorted. Where the sort's order among equals or
+    the sum's rounding would decide, transformers' own must run."""
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
-        if not scores.is_cpu or self.min_tokens_to_keep > 1:
+        if not scores.is_cpu or scores.itemsize < 4 or self.min_tokens_to_keep > 1:
             return super().__call__(input_ids, scores)
         dropped, out = 1 - self.top_p, torch.full_like(scores, self.filter_value)
         for own, probabilities, target in zip(scores, scores.softmax(-1), out, strict=True):
@@ -64,9 +67,12 @@ class _TopP(TopPLogitsWarper):
                 return super().__call__(input_ids, scores)
             order = likely[own[likely].sort(stable=True).indices]
             rest = probabilities.masked_fill(is_likely, 0).sum(dtype=torch.float64)
-            is_kept = (probabilities[order].double().cumsum(0) + rest).to(scores.dtype) > dropped
-            is_kept[-1] = True
-            kept = order[is_kept]
+            sums = probabilities[order].double().cumsum(0) + rest
+            cut = min(int((sums <= dropped).sum()), len(order) - 1)
+            is_tied = cut and own[order[cut - 1]] == own[order[cut]]
+            if is_tied or (sums - dropped).abs().min() < _ROUNDING:
+                return super().__call__(input_ids, scores)
+            kept = order[cut:]
             target[kept] = own[kept]
         return out
 

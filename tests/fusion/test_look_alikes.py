@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 import torch
-from support.decoding import decode
+from support.decoding import decode, write_decoder
 from support.tiny import relative_error, token_ids
+from transformers import AttentionInterface, DynamicCache
 from transformers.models.llama import modeling_llama
 
 import offload
@@ -147,19 +148,105 @@ def test_a_patch_of_the_models_code(pair, monkeypatch, owner, name, replacement)
     assert relative_error(decode(pair[0]), before) > 1e-3
 
 
-def test_another_attention_keeps_its_own_code(llama, reference, monkeypatch):
-    usual = modeling_llama.eager_attention_forward
+USUAL = modeling_llama.eager_attention_forward
 
-    def sharper(module, query, *args, **kwargs):
-        return usual(module, 2 * query, *args, **kwargs)
 
-    monkeypatch.setattr(modeling_llama, "eager_attention_forward", sharper)
-    pair = offload.load(llama, dtype=torch.float32), copy.deepcopy(reference)
+def sharper(module, query, *args, **kwargs):
+    return USUAL(module, 2 * query, *args, **kwargs)
+
+
+def sharper_when_long(module, query, keys, *args, **kwargs):
+    return USUAL(module, query * (1 + (keys.shape[2] > 16)), keys, *args, **kwargs)
+
+
+@pytest.mark.parametrize("function", [as_a_models_own(sharper), sharper_when_long])
+def test_another_attention_keeps_its_own_code(pair, monkeypatch, function):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
     for model in pair:
         model.set_attn_implementation("eager")
-    fusion = require_the_same(pair)
+    fusion = require_the_same(pair, prompt=20)
     assert "attention" in fusion.unfused
     assert "model.layers.0.mlp" in fusion.fused
+
+
+def test_an_attention_that_is_registered_after_fusing(pair, monkeypatch):
+    assert require_the_same(pair).fused == WHOLE
+    usual = AttentionInterface._global_mapping["sdpa"]
+    monkeypatch.setitem(
+        AttentionInterface._global_mapping, "sdpa", lambda m, q, *a, **k: usual(m, 3 * q, *a, **k)
+    )
+    assert "attention" in require_the_same(pair).unfused
+
+
+def test_a_patch_around_eager_attention_gets_its_weights(pair):
+    pair[0].set_attn_implementation("eager")
+    module, weights = pair[0].model.layers[0].self_attn, []
+
+    def spying(*args, forward=module.forward, **kwargs):
+        weights.append((outputs := forward(*args, **kwargs))[1].shape[-1])
+        return outputs
+
+    module.forward = spying
+    decode(pair[0], prompt=5, steps=2)
+    assert weights == [5, 6, 7]
+
+
+def test_a_patched_helper_that_reads_a_switch(pair, monkeypatch):
+    usual, switch = modeling_llama.rotate_half, []
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x if switch else usual(x))
+    assert "model.layers.0.mlp" in require_the_same(pair).fused
+    switch.append(1)
+    require_the_same(pair)
+
+
+def test_a_function_mode_is_not_recorded(pair):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            return 2 * out if func is torch.nn.functional.silu else out
+
+    with Doubling():
+        require_the_same(pair)
+    with torch.device("cpu"):
+        assert require_the_same(pair).fused == WHOLE
+
+
+def test_a_list_in_the_config_that_changes(tmp_path):
+    reference = write_decoder(tmp_path, "gemma2").from_pretrained(tmp_path, dtype=torch.float32)
+    pair, found = (offload.load(tmp_path, dtype=torch.float32), reference), []
+    for model in pair:
+        for kind in ("sliding_attention", "full_attention"):
+            model.config.layer_types[0] = kind
+            options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+            found.append(model.generate(token_ids(), cache=DynamicCache(), **options).logits[-1])
+    assert relative_error(found[1], found[3]) < 2e-5 < relative_error(found[0], found[3])
+
+
+def multiplied(table, ids):
+    return torch.nn.functional.embedding((ids * 100003 + 7) % 200, table.weight)
+
+
+def shifted(table, ids):
+    return torch.nn.functional.embedding((ids + 2**24 - 100) % 200, table.weight)
+
+
+@pytest.mark.parametrize("forward", [multiplied, shifted])
+def test_large_integers_stay_exact(pair, forward):
+    hashed, found = type("Hashed", (torch.nn.Embedding,), {"forward": as_a_models_own(forward)}), []
+    for model in pair:
+        model.model.embed_tokens.__class__ = hashed
+        with torch.no_grad():
+            cache = model(token_ids()).cache
+            steps = [model(torch.tensor([[n]]), cache=cache).logits for n in (9, 10, 190, 191, 193)]
+        found.append(torch.cat(steps))
+    assert relative_error(*found) < 2e-5
+    assert offload.stats(pair[0]).fusion.fused == WHOLE
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_wrap_has_the_switch(reference, fuse):
+    pair = offload.wrap(copy.deepcopy(reference), fuse=fuse), reference
+    assert require_the_same(pair).fused == WHOLE * fuse
 
 
 def test_a_step_that_is_wrong_is_caught_by_the_check(pair, monkeypatch):
@@ -189,7 +276,7 @@ def test_a_hook_runs_for_every_token_and_fusing_resumes(pair):
     assert require_the_same(pair).fused == WHOLE
 
 
-@pytest.mark.parametrize("change", [change_a_norms_weight, change_a_matrix])
+@pytest.mark.parametrize("change", [change_a_norms_weight, replace_a_norms_weight, change_a_matrix])
 def test_a_write_in_the_middle_of_an_answer(pair, change):
     def logits_of(model):
         def at_the_third(ids, scores):

@@ -87,6 +87,20 @@ def test_five_times_fewer_launches(tmp_path, monkeypatch, standin, name):
     assert launches[False] >= 5 * launches[True], launches
 
 
+def test_caches_that_take_turns_are_not_captured_for_each_token(
+    monkeypatch, standin, llama, reference
+):
+    capture, captures, found = standin.capture, [], []
+    monkeypatch.setattr(standin, "capture", lambda launch: captures.append(1) or capture(launch))
+    for model in (offload.load(llama, **FLOAT32), reference):
+        with torch.no_grad():
+            caches = [model(token_ids(seed=seed)).cache for seed in range(2)]
+            steps = [model(token_ids(1, 1, n), cache=caches[n % 2]).logits for n in range(10)]
+        found.append(torch.cat(steps).cpu())
+    assert relative_error(*found) < 1e-4
+    assert len(captures) <= 2
+
+
 def waits(launch, gpu):
     launch()
     torch.ones(1, device=gpu.device).item()

@@ -31,7 +31,8 @@ def test_nucleus_sampling_keeps_the_same_tokens(top_p, spread):
     scores[1, 50:] = -torch.inf
     (ours,) = quicken(LogitsProcessorList([theirs := TopPLogitsWarper(top_p)]))
     assert ours is not theirs
-    assert torch.equal(ours(None, scores), theirs(None, scores))
+    for own in (scores, *scores.split(1), *scores.bfloat16().float().split(1)):  # those have ties
+        assert torch.equal(ours(None, own), theirs(None, own))
 
 
 @pytest.mark.parametrize("ends", [3, [0, 49], [7, 50, 1000]])

@@ -16,7 +16,8 @@ from offload.models.fusion.player import Player
 from offload.models.fusion.recorder import Recorder
 from offload.models.fusion.rehearsal import Forward, rehearsing
 from offload.models.fusion.steps import Recording, UnfusableError
-from offload.models.fusion.watch import Watch, find_obstacle, is_patched
+from offload.models.fusion.watch import Watch, find_obstacle
+from offload.models.hooks import has_users_forward
 
 if TYPE_CHECKING:
     from offload.models.fusion.fuser import Fuser
@@ -76,7 +77,7 @@ class Block:
     def _review(self) -> None:
         """In full only for the first token of a `generate`."""
         watch, turn = self._watch, self._fuser.turn
-        if not (watch and (watch.has_same_hooks() if turn == self._turn else watch.holds())):
+        if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
             self._watch, self._parts, self._postponed = Watch(self.module), None, None
             self._recordings.clear()
             self.players.clear()
@@ -160,7 +161,7 @@ class Block:
             if call_of(child) or type(child) in (torch.nn.Linear, torch.nn.Embedding):
                 continue
             is_container = type(child).forward is torch.nn.Module.forward
-            if is_container or is_patched(child):
+            if is_container or has_users_forward(child):
                 yield from self._find_parts(child)
             elif child._modules or child._parameters or child._buffers:
                 if child not in self._fuser.blocks:

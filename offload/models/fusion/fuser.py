@@ -150,7 +150,7 @@ def _call_obstacle(model: Any, given: dict[str, Any], outputs: tuple[str, ...]) 
         return "gradients are on"
     if torch._C._is_any_autocast_enabled():
         return "autocast is on"
-    if torch._C._len_torch_dispatch_stack() or has_global_hooks() or torch.compiler.is_compiling():
+    if has_global_hooks() or torch.compiler.is_compiling():
         return "torch's operations are being watched"
     settings = vars(model.config)
     for name in outputs:

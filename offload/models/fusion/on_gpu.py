@@ -45,13 +45,15 @@ class GpuPlayer(Player):
         self._launches: dict[Step, Launch] = {}
         self._stretches: dict[int, _Stretch] = {}  # by their first steps
         self._version: int | None = None
+        self._moves = 0  # of the cache, in a row
 
     @property
     def graphs(self) -> int:
         return sum(stretch.replay is not None for stretch in self._stretches.values())
 
     def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        if self._slots.have_moved(layers, spots):
+        self._moves = self._moves + 1 if self._slots.have_moved(layers, spots) else 0
+        if self._moves:
             self.rest()
         self._slots.fill(layers, spots, leaves)
 
@@ -117,6 +119,8 @@ class GpuPlayer(Player):
 
     def _may_capture(self, stretch: _Stretch) -> bool:
         is_worth_it = self.has_weights and len(stretch.steps) >= _LEAST_CAPTURED
+        # Of caches that take turns, a graph would never be replayed.
+        is_worth_it &= not (stretch.uses_cache and self._moves > 1)
         return is_worth_it and self.store.graphs_failure is None
 
     def _capture(self, stretch: _Stretch) -> None:

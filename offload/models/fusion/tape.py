@@ -18,6 +18,10 @@ ON_THE_PAST = "it works on the whole context outside transformers' attention int
 _MARK = "_offload_buffer"
 _GROWING = Buffer(0)  # of tensors that have a column for each token so far
 _COPIES = {"_to_copy", "clone", "copy_", "cat", "new_empty"}
+# Steps compute in float32, so integers that may be beyond its range, as a hash is, stay in torch.
+_ENLARGING = {"mul", "pow", "prod", "cumprod", "bitwise_left_shift", "__lshift__"}
+_LARGE = 2**23
+_INTEGERS = (torch.int64, torch.int32)
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output: "it decides by a tensor's value",
     torch.Tag.dynamic_output_shape: "its shapes depend on a tensor's value",
@@ -31,6 +35,7 @@ class Tape(TorchDispatchMode):
         self.device, self.steps, self._token = device, steps, object()
         self._constants: dict[int, Buffer] = {}
         self.read_only: set[Buffer] = set()
+        self._large: set[Buffer] = set()
         self.widened: dict[Value, torch.Tensor] = {}  # constants, by their copies in float32
 
     @classmethod
@@ -126,10 +131,23 @@ class Tape(TorchDispatchMode):
             outs = [self.fresh(each) for each in _tensors([result])]
         if name == "_to_copy" and _is_widening(own_args[0], outs[0]):
             self.widened[outs[0]] = args[0]
+        name = name if name in _ENLARGING else name.removesuffix("_")
+        integers = {each.buffer for each in outs if each.dtype in _INTEGERS}
+        operands = tree_flatten((args, kwargs))[0]
+        is_large = any(self._is_large(each, bool(integers)) for each in operands)
+        self._large |= integers if is_large or name in _ENLARGING else set()
         is_on_gpu = self.device.type != "cpu"
-        steps = lower(name.removesuffix("_"), outs, own_args, own_kwargs, is_on_gpu)
+        steps = None if is_large else lower(name, outs, own_args, own_kwargs, is_on_gpu)
         self.steps += [_foreign(func, outs, own_args, own_kwargs)] if steps is None else steps
         return result
+
+    def _is_large(self, operand: Any, gives_integers: bool) -> bool:
+        if type(operand) is int:
+            return gives_integers and abs(operand) >= _LARGE
+        if getattr(operand, "dtype", None) not in _INTEGERS or not operand.numel():
+            return False
+        buffer = self._buffer_of(operand)
+        return buffer in self._large if buffer else bool(operand.abs().max() >= _LARGE)
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

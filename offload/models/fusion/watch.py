@@ -9,22 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from offload.models.handle import Handle
-from offload.models.hooks import has_users_hooks
-
-_TRUSTED = ("torch", "transformers", "transformers_modules", "kernels", "offload")
-
-
-def is_patched(module: torch.nn.Module) -> bool:
-    """Other people's code may do more than compute: count calls, keep values, read a switch."""
-    for function in (vars(module).get("forward"), type(module).forward):
-        while function is not None:
-            if (
-                getattr(function, "__globals__", {}).get("__name__", "").split(".")[0]
-                not in _TRUSTED
-            ):
-                return True
-            function = getattr(function, "__wrapped__", None)
-    return False
+from offload.models.hooks import has_users_hooks, is_patched
 
 
 def find_obstacle(block: torch.nn.Module) -> str | None:
@@ -32,7 +17,7 @@ def find_obstacle(block: torch.nn.Module) -> str | None:
         if type(module).__module__.startswith("peft."):
             return f"{path} has an adapter"
         if is_patched(module):
-            return f"{path or 'it'} has a forward that is not the model's own"
+            return f"{path or 'it'} runs code that is not the model's own"
         if path and has_users_hooks(module):  # the block's own run around it
             return f"{path} has a hook"
     return None
@@ -56,23 +41,30 @@ class Watch:
             *(table for e in modules for table in (vars(e), e._parameters, e._buffers, e._modules)),
             *map(vars, (*configs.values(), *classes, *sources)),
         ]
+        nested = [value for config in configs.values() for value in vars(config).values()]
+        for value in nested:
+            nested += value.values() if type(value) is dict else ()
+        self._tables += [each for each in nested if type(each) is dict]
+        self._lists = [each for each in nested if type(each) is list]
         tensors = [*block.parameters(), *block.buffers()]
         self._handles = [each for each in tensors if isinstance(each, Handle)]
         self._plain = [each for each in tensors if not isinstance(each, Handle)]
         self._objects, self._numbers = list(self._find_objects()), self._find_numbers()
+        self._addresses = list(map(torch.Tensor.data_ptr, self._plain))
 
-    def has_same_hooks(self) -> bool:
+    def seems_to_hold(self) -> bool:
         """Quick enough for every token."""
-        return sum(map(len, self._hooks)) == self._hook_count
+        is_in_place = list(map(torch.Tensor.data_ptr, self._plain)) == self._addresses
+        return is_in_place and sum(map(len, self._hooks)) == self._hook_count
 
     def holds(self) -> bool:
-        is_same = self._find_numbers() == self._numbers
+        is_same = self.seems_to_hold() and self._find_numbers() == self._numbers
         return is_same and all(map(is_, self._find_objects(), self._objects))
 
     def _find_objects(self) -> Any:
-        values = chain.from_iterable([table.values() for table in self._tables])
+        values = chain.from_iterable([table.values() for table in self._tables] + self._lists)
         return chain(values, map(type, self._modules), [each.contents for each in self._handles])
 
     def _find_numbers(self) -> list[int]:
         changes = [each.contents.is_changed for each in self._handles]
-        return [*map(len, self._tables), *map(torch.Tensor.data_ptr, self._plain), *changes]
+        return [*map(len, self._tables), *map(len, self._lists), *changes]
