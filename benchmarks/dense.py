@@ -34,7 +34,7 @@ def fits(llama_cpp: list[str]) -> None:
     ours, *peers = bench("--against", "llama.cpp,transformers", *llama_cpp)
     kernels = paired(ours, "kernel_bytes_per_second", "ram_limit_bytes_per_second")
     target("kernels / RAM read rate", kernels, 0.9)
-    target("decode / llama.cpp", ours["tokens_per_second"] / peers[0]["tokens_per_second"], 0.85)
+    target("decode / llama.cpp", ours["tokens_per_second"] / peers[0]["tokens_per_second"], 1)
     fastest = max(peer["prefill_tokens_per_second"] for peer in peers)
     target("prefill / the faster peer", ours["prefill_tokens_per_second"] / fastest, 1.2)
     plan_target(ours)
