@@ -10,12 +10,13 @@ from transformers import PreTrainedModel
 from offload.base.errors import UsageError
 from offload.base.folders import cache_folder
 from offload.base.sizes import Size
+from offload.decoding.speculation.speculator import allow_speculation
 from offload.hybrid.machine import read_machine
 from offload.hybrid.plan import Plan
 from offload.memory.budget import check_size
 from offload.memory.system import trim_heap
+from offload.models.blueprint import Blueprint
 from offload.models.budgets import budget_for, choose_use
-from offload.models.draft import Draft
 from offload.models.hardware import Hardware, prepare_kernels
 from offload.models.opening import Opening
 from offload.models.options import gpu_request, require_count, sort_options
@@ -60,6 +61,7 @@ def load(
     quantize: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     fuse: bool = True,
+    draft: str | os.PathLike[str] | None = None,
     train: bool = False,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
@@ -85,6 +87,9 @@ def load(
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
         adapter: The folder or Hub id of a PEFT adapter to run with.
         fuse: False runs the model's own code for every token, with its own attention and sampling.
+        draft: A small model of the same vocabulary, or "ngram". `generate` then checks several of
+            its guesses in each pass, and gives the same tokens. The budgets hold both models. With
+            device="cpu" and a `gpu` budget, only the draft is on the GPU.
         train: Gives the model in training mode, with every weight trainable.
         scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
             By default, offload's cache folder.
@@ -95,7 +100,7 @@ def load(
     keywords |= {"expert_profile": expert_profile, "quantize": quantize}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
-    keywords |= {"fuse": fuse, "train": train, "scratch": scratch}
+    keywords |= {"fuse": fuse, "draft": draft, "train": train, "scratch": scratch}
     if train and adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords), adapter)
@@ -105,7 +110,9 @@ def start(opening: Opening, adapter: str | os.PathLike[str] | None = None) -> An
     if source := os.path.expanduser(adapter or ""):
         check_adapter(source)
     model = opening.load()
-    allow_training(model, runtimes_of(model)[0])
+    allow_training(model, runtime := runtimes_of(model)[0])
+    if opening.draft:
+        allow_speculation(model, runtime, opening)
     if source:
         load_adapter(model, source)
     return model
@@ -173,7 +180,7 @@ def wrap(
     spill = Spill(module, store, Path(scratch).expanduser() if scratch else cache_folder())
     try:
         spill.sketch()
-        needs = Draft.of(name, module, store, card).needs
+        needs = Blueprint.of(name, module, store, card).needs
         use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
         # The module's own weights are about to be freed.
         budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.whole_bytes)
@@ -184,7 +191,7 @@ def wrap(
     del spill
     module.requires_grad_(False)
     trim_heap()
-    Draft.of(name, module, store, card).start(hardware, budget, use, [file])
+    Blueprint.of(name, module, store, card).start(hardware, budget, use, [file])
     return module
 
 

@@ -59,12 +59,13 @@ class Benchmark:
     llama_bench: list[str] | None = None
     quantize: str | None = None
     fuse: bool = True
+    draft: str | None = None
     config: str | None = None
     expert_profile: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("quantize", "fuse", "config", "expert_profile")
+        names = ("quantize", "fuse", "draft", "config", "expert_profile")
         return {name: getattr(self, name) for name in names}
 
 

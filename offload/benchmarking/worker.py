@@ -75,6 +75,7 @@ def time_model(model: Any, job: Job) -> Measurement:
 
 def run_offload(job: Job) -> Measurement:
     import offload
+    from offload.api import start
     from offload.models.opening import Opening
 
     options: dict[str, Any] = {
@@ -88,9 +89,9 @@ def run_offload(job: Job) -> Measurement:
     with suppress(CheckpointError):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
     predicted = opening.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
-    model = opening.load()
+    model = start(opening)
     result = replace(time_model(model, job), predicted_tokens_per_second=predicted)
-    if job.gpu:
+    if job.gpu or opening.draft:  # the limits below are those of one token a pass
         return result
     # The same share again, as a budget for the model alone: the limits' samples do not count.
     share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, opening.ram).outside

@@ -62,6 +62,7 @@ def bench(
     chunks: Annotated[int | None, Option(min=1, help="The most that --perplexity scores.")] = None,
     quantize: common.Quantize = None,
     fuse: common.Fuse = True,
+    draft: common.Draft = None,
     config: common.Config = None,
     expert_profile: common.ExpertProfile = None,
     dtype: common.Dtype = "auto",
@@ -88,6 +89,7 @@ def bench(
         "threads": threads,
         "revision": revision,
         "fuse": fuse,
+        "draft": draft,
     }
     shared |= {"quantize": quantize, "config": config, "trust_remote_code": trust_remote_code}
     shared["expert_profile"] = expert_profile and str(expert_profile.expanduser())

@@ -56,6 +56,12 @@ ExpertProfile = Annotated[
 Fuse = Annotated[
     bool, Option("--fuse/--no-fuse", help="--no-fuse decodes with the model's own code alone.")
 ]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="MODEL", help="A small model that guesses ahead, or ngram. The text is the same."
+    ),
+]
 Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
 Scratch = Annotated[
     Path | None,

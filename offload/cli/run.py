@@ -48,6 +48,7 @@ def run(
     expert_profile: common.ExpertProfile = None,
     quantize: common.Quantize = None,
     fuse: common.Fuse = True,
+    draft: common.Draft = None,
     config: common.Config = None,
     revision: common.Revision = None,
     trust_remote_code: common.TrustRemoteCode = False,
@@ -78,6 +79,7 @@ def run(
         expert_profile=expert_profile,
         quantize=quantize,
         fuse=fuse,
+        draft=draft,
         config=config,
         revision=revision,
         trust_remote_code=trust_remote_code,
@@ -114,6 +116,8 @@ def run(
             note(_summary(reply, after.bytes_read - before.bytes_read, peak, after.gpu_peak_bytes))
             if after.experts and before.experts:
                 note(f"Experts: {after.experts - before.experts}.")
+            if after.speculation and before.speculation:
+                note(f"Draft: {after.speculation - before.speculation}.")
             if verbose and after.fusion:
                 note(after.fusion)
 

@@ -44,7 +44,7 @@ def add_experts(
     layers = [layer for layer in needs.layers if layer.is_decoding or tokens > 1]
     for layer in set(layers):
         costs = ExpertCosts.of(setting, layer.length, layer.itemsize, setting.itemsize)
-        each = max(1, tokens * layer.top_k // layer.experts)
+        each = max(1, tokens * layer.top_k // _experts_used(layer, tokens))
         for chance, resident, cached, missed in _outcomes(layer, tokens, in_vram, held):
             others = cached + missed
             copied, seconds = 0, others * costs.on_cpu(each)
@@ -86,13 +86,19 @@ def add_experts(
     return timing, ExpertTraffic(*(round(sums[name]) for name in ExpertTraffic._fields))
 
 
+def _experts_used(layer: LayerWork, tokens: int) -> int:
+    """If each token chooses on its own."""
+    return max(1, round(layer.experts * (1 - max(0, 1 - layer.top_k / layer.experts) ** tokens)))
+
+
 def _outcomes(
     layer: LayerWork, tokens: int, in_vram: float, held: float
 ) -> Iterator[tuple[float, int, int, int]]:
     """The chance of each count of a layer's experts in VRAM, in RAM, and on the drive."""
-    if tokens > 1:  # a prompt uses every one
-        resident, kept = round(layer.experts * in_vram), round(layer.experts * min(1, held))
-        yield 1, resident, kept - resident, layer.experts - kept
+    if tokens > 1:
+        used = _experts_used(layer, tokens)
+        resident, kept = round(used * in_vram), round(used * min(1, held))
+        yield 1, resident, kept - resident, used - kept
         return
     count, drive = min(layer.top_k, layer.experts), miss_rate(held)
     vram, ram = 1 - miss_rate(in_vram), miss_rate(in_vram) - drive

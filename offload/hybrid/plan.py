@@ -65,6 +65,11 @@ class Plan:
     """The part of those that is expected to come from the drive."""
     formats: tuple[str, ...] = ()
     """Of quantized weights, those with the most bytes first."""
+    draft: str | None = None
+    """The speeds above are without its help, which depends on the text."""
+    draft_bytes: int = 0
+    """Of RAM."""
+    draft_vram_bytes: int = 0
 
     def __str__(self) -> str:
         cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
@@ -74,6 +79,8 @@ class Plan:
             ("VRAM", self.vram_buffer_bytes, "streaming buffer"),
             *[("VRAM", *cache)] * is_on_gpu,
             ("VRAM", self.vram_other_bytes, "activations and workspace"),
+            ("VRAM", self.draft_vram_bytes, "the draft"),
+            ("RAM", self.draft_bytes, "the draft"),
             ("RAM", self.resident_bytes, "weights that stay"),
             ("RAM", self.buffer_bytes, "read-ahead buffer"),
             *[("RAM", *cache)] * (not is_on_gpu),
@@ -99,7 +106,7 @@ class Plan:
             and f"Each token: {format_size(self.link_bytes)} crosses to the GPU, the CPU "
             f"multiplies {format_size(self.cpu_bytes)}; {self.launches} launches, "
             f"{self.syncs} waits",
-            f"Predicted: {self._speed()}",
+            f"Predicted{' without the draft' * bool(self.draft)}: {self._speed()}",
         ]
         return "\n".join(filter(None, lines))
 

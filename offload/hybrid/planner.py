@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from offload.hybrid.cost import Setting, Share, Timing, simulate
-from offload.hybrid.expert_cost import add_experts
+from offload.hybrid.cost import Share, Timing, simulate
+from offload.hybrid.expert_cost import ExpertTraffic, add_experts
 from offload.hybrid.gpu_use import GpuUse, setting_for
 from offload.hybrid.needs import Needs
-from offload.hybrid.placement import Fractions, Placement, with_ram
+from offload.hybrid.placement import Placement, with_ram
 from offload.hybrid.plan import PROMPT_TOKENS, Plan
 from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
@@ -34,26 +34,44 @@ class _InVram(NamedTuple):
     placement: Placement | None = None
 
 
+class Division:
+    """Of the budgets, among the weights."""
+
+    def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
+        in_ram, self._experts = use.ram_needs if use else needs, needs.experts
+        allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
+        setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
+        vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
+        if vram.placement:
+            setting = replace(setting, ring=vram.placement.ring)
+        self.vram, self.dense = vram, needs.experts.dense_share(allowance, in_ram.demand)
+        self.for_experts = allowance - min(self.dense, in_ram.demand.total)
+        self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
+
+    def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
+        """A pass, with the decisions of the scheduler that would run."""
+        setting, vram = self.setting, self.vram
+        shares = [Share()] * len(vram.resident)
+        if setting.rates.gpu:
+            planned = vram.placement.fractions if vram.placement and tokens == 1 else None
+            scheduler = Scheduler(setting, planned)
+            scheduler.update(vram.resident, setting.drive_share, setting.read_ahead_bytes, True)
+            shares = scheduler.shares(tokens)
+        setting = replace(setting, tokens=tokens)
+        dense = simulate(setting, shares)
+        return shares, *add_experts(dense, setting, self._experts, vram.experts, self.for_experts)
+
+
 def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = None) -> Plan:
     in_ram, experts = use.ram_needs if use else needs, needs.experts
-    allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
-    setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
-    vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
-    resident, fractions = vram.resident, None
-    if vram.placement:
-        setting, fractions = replace(setting, ring=vram.placement.ring), vram.placement.fractions
-
+    division, is_on_gpu = Division(needs, budget, rates, use), bool(use and use.holds_activations)
+    setting, vram, resident = division.setting, division.vram, division.vram.resident
+    dense, for_experts = division.dense, division.for_experts
     absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
     rest = needs.prompt_bytes + needs.table_bytes - vram.others
     demand = Demand(absent + rest, absent, needs.demand.largest_unit)
-    padded = in_ram.demand if use else needs.demand
-    for_experts = allowance - min(dense := experts.dense_share(allowance, padded), padded.total)
-    setting = with_ram(setting, resident, needs.demand, dense)
-    shares, decoding = _predict(setting, resident, 1, fractions)
-    decoding, traffic = add_experts(decoding, setting, experts, vram.experts, for_experts)
-    prefill = _predict(setting, resident, PROMPT_TOKENS, None)[1]
-    prompt = replace(setting, tokens=PROMPT_TOKENS)
-    prefill = add_experts(prefill, prompt, experts, vram.experts, for_experts)[0]
+    shares, decoding, traffic = division.predict(1)
+    prefill = division.predict(PROMPT_TOKENS)[1]
 
     streamed = int(absent * setting.drive_share)
     ring = demand.ring_for(needs.without_padding(dense) if dense < needs.demand.total else dense)
@@ -128,15 +146,3 @@ def _divide_vram(use: GpuUse, rates: Rates, ram: int) -> _InVram:
         has_tables = spare - wanted >= needs.prompt_bytes + needs.table_bytes
         others, ring = needs.prompt_bytes + needs.table_bytes * has_tables, 0
     return _InVram(resident, others, ring, min(wanted, max(0, spare - others - ring)), placement)
-
-
-def _predict(
-    setting: Setting, resident: list[int], tokens: int, planned: Fractions | None
-) -> tuple[list[Share], Timing]:
-    """With the decisions of the scheduler that would run."""
-    shares = [Share()] * len(resident)
-    if setting.rates.gpu:
-        scheduler = Scheduler(setting, planned)
-        scheduler.update(resident, setting.drive_share, setting.read_ahead_bytes, is_pinned=True)
-        shares = scheduler.shares(tokens)
-    return shares, simulate(replace(setting, tokens=tokens), shares)

@@ -18,6 +18,9 @@ class Ledger(ABC):
         others = sum(claim for key, claim in self._claims.copy().items() if key is not client)
         return self._fixed + others + length
 
+    def claim_of(self, client: object) -> int:
+        return self._claims.get(client, 0)
+
     def room_for(self, client: object) -> int:
         return self.budget.limit - self.budget.outside - self.needed_with(client, 0)
 

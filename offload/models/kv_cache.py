@@ -1,7 +1,8 @@
 """Putting paged layers into a transformers cache, and measuring any cache."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +29,38 @@ def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None
             layer.expected = tokens
             if layer.make_room():
                 after_each()
+
+
+@contextmanager
+def tentative(cache: Any) -> Iterator[None]:
+    """What is added within it is taken back, however it ends. The layers are paged."""
+    before = [(each, each.get_seq_length(), each.held[1] - each.held[0]) for each in cache.layers]
+    try:
+        yield
+    finally:
+        for layer, length, held in before:
+            if layer.held is None:  # an undo has assigned its states
+                layer.open(layer.forms, 0)
+            layer.take_back(layer.get_seq_length() - length, held)
+
+
+def take_up(cache: Any, ahead: int) -> None:
+    """Of the tokens that were taken back."""
+    for layer in cache.layers:
+        layer.take_up(ahead)
+
+
+def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
+    """Keeps so many, and then those at these rising places. No layer slides."""
+    grow_in_place(cache)
+    for layer in cache.layers:
+        if layer.held or (layer.pages and layer.open(layer.forms, 0)):
+            layer.take_back(layer.get_seq_length() - length, length)
+            for index, place in enumerate(places):
+                layer.take_up(place - length - index)
+        elif layer.is_initialized:
+            kept = torch.tensor([*range(length), *places], dtype=torch.long).to(layer.keys.device)
+            layer.keys, layer.values = layer.keys[..., kept, :], layer.values[..., kept, :]
 
 
 def prepare_undo(cache: Any) -> Callable[[], bool]:

@@ -144,6 +144,19 @@ class PagedLayer(DynamicLayer):
         if end > self._written:
             self._written = end
 
+    def take_back(self, count: int, held: int) -> None:
+        """The latest tokens stay in the pages, past the end. `held` came before them."""
+        assert self.held
+        self.held = (end := self.held[1] - count) - held, end
+
+    def take_up(self, ahead: int) -> None:
+        """Appends the token that lies this far past the end."""
+        assert self.held
+        end = self.held[1]
+        for pages in self.pages if ahead else ():
+            pages.tokens(end, end + 1).copy_(pages.tokens(end + ahead, end + ahead + 1))
+        self.commit(1)
+
     def make_room(self) -> bool:
         """Grows to what is expected, ahead of `update`. True if that freed the old pages."""
         count = self.expected - self.get_seq_length()
@@ -232,6 +245,10 @@ class SlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         self.cumulative_length += count
         if not getattr(self, "record_past", False):
             self.held = max(self.held[0], self.held[1] - self.window + 1), self.held[1]
+
+    def take_back(self, count: int, held: int) -> None:
+        super().take_back(count, held)
+        self.cumulative_length -= count
 
     def get_seq_length(self) -> int:
         return self.cumulative_length

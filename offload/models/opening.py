@@ -2,8 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,16 +19,17 @@ from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card, Machine
 from offload.hybrid.needs import Needs
 from offload.hybrid.plan import Plan
-from offload.hybrid.planner import make_plan
+from offload.hybrid.planner import Division, make_plan
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
 from offload.memory.rates import Rates
 from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
+from offload.models.blueprint import Blueprint
 from offload.models.budgets import budget_for, choose_use, rates_for
 from offload.models.context import context_limit
-from offload.models.draft import Draft
+from offload.models.drafting import Drafting
 from offload.models.hardware import (
     CUDA_HOST_BYTES,
     CUDA_LATER_BYTES,
@@ -35,7 +37,7 @@ from offload.models.hardware import (
     prepare_kernels,
 )
 from offload.models.needs import DEFAULT_CONTEXT
-from offload.models.options import require_count, sort_options
+from offload.models.options import NGRAM, require_count, sort_options
 from offload.models.quantizer import Quantizer
 from offload.models.source import open_source
 from offload.models.store import Store
@@ -44,11 +46,14 @@ from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile
 
 _LEAST_ANSWER = 32
+_HUB_OPTIONS_OF_A_DRAFT = ("token", "cache_dir", "local_files_only")
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
 
 
 class Opening:
     """A checkpoint whose headers are read and checked. Takes the arguments of `offload.load`."""
+
+    predict_pass: Callable[[int], float]  # once it is loaded with a draft
 
     def __init__(
         self,
@@ -85,6 +90,17 @@ class Opening:
         self._planned_context = options.ctx_size
         self.avoids_float16 = False
         self._preferred: torch.dtype | None = None
+        self.draft, self.drafting = options.draft, None
+        if options.draft and not self.model_class.can_generate():
+            raise UsageError(
+                f"{self.model_class.__name__} does not generate, so it takes no draft."
+            )
+        if options.draft and options.draft != NGRAM:
+            shared = {name: getattr(options.hub, name) for name in _HUB_OPTIONS_OF_A_DRAFT}
+            shared |= {"trust_remote_code": options.trusts_code, "fuse": options.fuses}
+            self.drafting = Drafting(
+                source, partial(Opening, options.draft, threads, machine, **shared)
+            )
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -114,6 +130,17 @@ class Opening:
     def needs(self) -> Needs:
         return self._decide(is_real=False)[0]
 
+    @property
+    def gpu_use(self) -> GpuUse | None:
+        return self._decide(is_real=False)[1]
+
+    def pass_seconds(self, budget: Budget) -> Callable[[int], float]:
+        """The cost model's, for a pass of so many tokens."""
+        needs, use = self._decide(is_real=True)
+        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
+        division = Division(needs, budget, rates, use)
+        return lambda tokens: division.predict(tokens)[1].seconds
+
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs, use = self._decide(loads_next)
@@ -122,20 +149,24 @@ class Opening:
         rates = rates_for(self._hardware, needs, budget, use, self.folder.path, files, refresh)
         plan = make_plan(needs, budget, rates, use)
         return replace(
-            plan,
+            self.drafting.shown_in(plan) if self.drafting else plan,
+            model=self.folder.name,
+            draft=self.drafting.name if self.drafting else self.draft,
             machine=machine.name if machine else None,
             no_gpu_reason=self._hardware.no_gpu_reason,
         )
 
-    def outline(self, is_real: bool) -> tuple[Draft, GpuUse | None, Budget, Rates, str | None]:
+    def outline(self, is_real: bool) -> tuple[Blueprint, GpuUse | None, Budget, Rates, str | None]:
         """For a plan of training: a model without data, its budgets, and the machine's rates and
         name."""
         needs, use = self._decide(is_real)
         card, budget = use.card if use else None, self._budget(needs, use, is_real)
-        draft = self._draft(self._dtype(card, bool(use and use.holds_activations)), card, False)
+        blueprint = self._blueprint(
+            self._dtype(card, bool(use and use.holds_activations)), card, False
+        )
         rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
         machine = self._hardware.machine
-        return draft, use, budget, rates, machine.name if machine else None
+        return blueprint, use, budget, rates, machine.name if machine else None
 
     @property
     def is_packed(self) -> bool:
@@ -159,8 +190,11 @@ class Opening:
         if not self.checkpoint.is_local:
             self._budget(*self._decide(is_real=True), is_real=True)
             self.source.download()
+        if self.drafting:
+            self._budget(*self._decide(is_real=True), is_real=True)
+            self.drafting.download()
 
-    def load(self) -> Any:
+    def load(self, budget: Budget | None = None) -> Any:
         self.download()
         files = self.checkpoint.local_files
         if files and is_on_windows_drive(files[0].path):
@@ -173,23 +207,27 @@ class Opening:
         use = self._decide(is_real=True)[1] if self._card else None
         card = use.card if use else None
         dtype = self._dtype(card, bool(use and use.holds_activations))
-        draft = self._draft(dtype, card, has_data=True)
-        budget = self._budget(draft.needs, use, is_real=True)
+        blueprint = self._blueprint(dtype, card, has_data=True)
+        budget = budget or self._budget(blueprint.needs, use, is_real=True)
+        if self.draft:  # the probe needs room, so it comes before the weights
+            self.predict_pass = self.pass_seconds(budget)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
-        store, profile = draft.store, None
+        store, profile = blueprint.store, None
         store.scratch, store.trains = self._options.scratch, self._options.trains
         # A changed weight stays in memory only if all of them could.
-        widened = sum(each.nbytes for each in draft.model.parameters())
+        widened = sum(each.nbytes for each in blueprint.model.parameters())
         store.pages_writes = (
-            store.trains or draft.needs.most + widened > budget.limit - budget.outside
+            store.trains or blueprint.needs.most + widened > budget.limit - budget.outside
         )
         if path := self._options.expert_profile:
-            layers = self._stored_experts().values() if self._quantizer else draft.survey.layers
+            layers = self._stored_experts().values() if self._quantizer else blueprint.survey.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
-        draft.start(
+        if self.drafting:  # before the process is measured
+            self.drafting.load()
+        blueprint.start(
             self._hardware, budget, use, self.files, self._options.ctx_size, stored, profile
         )
-        return draft.model
+        return blueprint.model
 
     @cached_property
     def ram(self) -> Size | ProcessSize | None:
@@ -198,7 +236,7 @@ class Opening:
             return ram
         vocabulary = getattr(self.config.get_text_config(decoder=True), "vocab_size", None) or 0
         to_come = 0 if "tokenizer" in vars(self) else _TOKENIZER_BYTES * vocabulary
-        if self._card and self._decide(is_real=False)[1]:
+        if self._card and (self.gpu_use or (self.drafting and self.drafting.is_on_gpu)):
             to_come += CUDA_HOST_BYTES if self._hardware.machine else CUDA_LATER_BYTES
         trim_heap()
         return replace(ram, outside=process_bytes() + to_come)
@@ -213,7 +251,7 @@ class Opening:
         """The first answer stands, so that the plan and the load agree."""
         if self._decided is None:
             use = None
-            if card := self._card:
+            if (card := self._card) and (card := self._beside_draft(card)):
                 needs = self._sketch(card, is_on_gpu=True)
                 use = choose_use(self._hardware, card, needs, self._options.ram, is_real)
                 if use and not use.holds_activations:
@@ -221,6 +259,22 @@ class Opening:
                     use = choose_use(self._hardware, card, needs, self._options.ram, is_real, False)
             self._decided = (use.needs if use else self._sketch(), use)
         return self._decided
+
+    def _beside_draft(self, card: Card) -> Card | None:
+        if not self.drafting:
+            return card
+        request, least = self._options.gpu, None
+        if not self._options.drafts_alone_on_gpu:
+            least = GpuUse(self._sketch(card, True), card, Budget(0, 0), request.is_named).least
+        asked = {
+            "gpu": request.size,
+            "device": f"cuda:{request.index}" if request.index is not None else "cuda",
+        }
+        card_left = self.drafting.share(card, least, request.is_named, **asked)
+        self._sketches.clear()
+        if card_left is None:
+            self._hardware.no_gpu_reason = "The draft has it." if self.drafting.is_on_gpu else None
+        return card_left
 
     def _budget(self, needs: Needs, use: GpuUse | None, is_real: bool) -> Budget:
         needs = use.ram_needs if use else needs
@@ -240,14 +294,15 @@ class Opening:
 
     def _sketch(self, card: Card | None = None, is_on_gpu: bool = False) -> Needs:
         if (key := (self._dtype(card, is_on_gpu), card)) not in self._sketches:
-            self._sketches[key] = self._draft(*key, has_data=False).needs
+            self._sketches[key] = self._blueprint(*key, has_data=False).needs
         return self._sketches[key]
 
-    def _draft(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Draft:
+    def _blueprint(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Blueprint:
         model, store = self._build(dtype, has_data)
         if self._quantizer:
             self._quantizer.apply(model, self.checkpoint, has_data)
-        return Draft.of(self.folder.name, model, store, card, self._planned_context)
+        made = Blueprint.of(self.folder.name, model, store, card, self._planned_context)
+        return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made
 
     def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
         store = Store(self.level, has_data)

@@ -25,6 +25,7 @@ _IMPLIED = (
     "offload_buffers",
     "weights_only",
 )
+NGRAM = "ngram"  # the draft that is no model
 _FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
 
 
@@ -39,6 +40,8 @@ class Options:
     quantization: Quantization | None
     trains: bool
     fuses: bool
+    draft: str | None
+    drafts_alone_on_gpu: bool
     scratch: Path | None
     gguf_file: str | None
     hub: HubOptions
@@ -60,6 +63,7 @@ def sort_options(
     quantize: str | None = None,
     train: bool = False,
     fuse: bool = True,
+    draft: str | os.PathLike[str] | None = None,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Options:
@@ -75,7 +79,14 @@ def sort_options(
     limits.pop("disk", None)
     if "cpu" in limits and ram is not None:
         raise UsageError("Give either `ram` or max_memory['cpu'], not both.")
-    request = gpu_request(gpu, device, rest.pop("device_map", None), limits)
+    if not isinstance(draft, str | os.PathLike | None):
+        raise UsageError(f"draft must be a model's name or folder, or '{NGRAM}', not {draft!r}.")
+    if draft and train:
+        raise UsageError("A draft is for decoding. Leave it out to train.")
+    drafts_alone = draft not in (None, NGRAM) and str(device) == "cpu" and gpu is not None
+    request = gpu_request(
+        gpu, None if drafts_alone else device, rest.pop("device_map", None), limits
+    )
     ram = limits.get("cpu", ram)
     check_size(ram)
     require_count("ctx_size", ctx_size)
@@ -92,6 +103,8 @@ def sort_options(
         quantization=quantization,
         trains=bool(train),
         fuses=bool(fuse),
+        draft=os.fspath(draft) if draft else None,
+        drafts_alone_on_gpu=drafts_alone,
         scratch=_path("scratch", scratch),
         gguf_file=gguf_file,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),

@@ -6,8 +6,8 @@ Calls take turns: the lock is held for a whole forward or a whole `generate`.
 import functools
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ from offload.models.fusion.fuser import Fusers
 from offload.models.moving import CALLBACKS, call_at
 from offload.models.retained import Retained
 from offload.models.shortage import retrying
+from offload.models.stats import SpeculationStats
 from offload.models.store import Store
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
@@ -38,8 +39,22 @@ class Training(Protocol):
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None: ...
 
 
+class Speculation(Protocol):
+    def answering(
+        self, model: Any, inputs: Any, setting: Callable[[str], Any]
+    ) -> AbstractContextManager[None]: ...
+
+    def take(
+        self, model: Any, given: dict[str, Any], cache: Any, run: Callable[[dict[str, Any]], Any]
+    ) -> Any: ...
+
+    def stats(self) -> SpeculationStats: ...
+
+
 class Passes:
     training: Training | None = None
+    speculation: Speculation | None = None
+    steady_length = 0  # passes of up to so many tokens take turns, and so share one claim
 
     def __init__(
         self, model: Any, store: Store, footprint: Footprint, ctx_size: int | None
@@ -47,11 +62,13 @@ class Passes:
         self._workspace = workspace = store.workspace
         self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
         self._splitter = store.splitter
+        self._gpu = workspace.vram.tier.gpu if workspace.vram else None
         self._home = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
         self._footprint = footprint
         self._lock = threading.RLock()
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
+        self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self._positional = _positional(model.forward)
         self._generates = generates(model)
         self._chunkable_length = chunkable_length(model)
@@ -69,6 +86,22 @@ class Passes:
                 self._surround(encoder, "forward", self._encode)
         if (base := getattr(model, "base_model", model)) is not model:
             self._surround(base, "forward", self._run_base)
+
+    def accepted(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Less the arguments that only some models take, if this is not one."""
+        optional = {"position_ids", "logits_to_keep"} - self._parameters.keys()
+        return {name: value for name, value in given.items() if name not in optional}
+
+    @contextmanager
+    def in_one_turn(self) -> Iterator[None]:
+        """For calls between which nothing changes the model, as within a `generate`."""
+        with (
+            self._lock,
+            self._outermost,
+            nullcontext() if self._gpu is None else self._gpu.running_a_model(),
+        ):
+            self._turn += 1
+            yield
 
     def _surround(self, module: torch.nn.Module, name: str, around: Callable[..., Any]) -> None:
         own, inner = vars(module).get(name), getattr(type(module), name)
@@ -115,9 +148,17 @@ class Passes:
         kwargs: dict[str, Any],
     ) -> Any:
         inputs = args[0] if args else kwargs.get(model.main_input_name, kwargs.get("inputs"))
-        self._retained.begin_generation(model, inputs, kwargs)
+        setting = functools.partial(
+            _setting, model, dict(zip(_positional(generate), args, strict=False)) | kwargs
+        )
+        self._retained.begin_generation(model, inputs, setting)
         self._prompts += 1
-        return generate(*args, **kwargs)
+        with (
+            self.speculation.answering(model, inputs, setting)
+            if self.speculation
+            else nullcontext()
+        ):
+            return generate(*args, **kwargs)
 
     def _encode(
         self,
@@ -152,6 +193,29 @@ class Passes:
             return self._train(train, forward, args, kwargs, given)
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         kv_cache.grow_in_place(cache)
+        if self.speculation and not args:
+            passes, run = (
+                self._workspace.passes,
+                functools.partial(self._run_surely, model, forward, cache),
+            )
+            if (
+                output := self.speculation.take(model, given, cache, lambda own: run((), own, own))
+            ) is not None:
+                if self._workspace.passes == passes:
+                    self._retained.add_step(Call(1, 1, 1), model.dtype.itemsize)
+                return output
+        return self._run_surely(model, forward, cache, args, kwargs, given)
+
+    def _run_surely(
+        self,
+        model: Any,
+        forward: Callable[..., Any],
+        cache: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: dict[str, Any],
+    ) -> Any:
+        """Again, if the GPU runs out of memory."""
         run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
         vram = self._workspace.vram
         return retrying(vram, run, kv_cache.prepare_undo(cache)) if vram else run()
@@ -207,10 +271,8 @@ class Passes:
                 return forward(*args, **kwargs)
             fuser = self.fusers.of(model) if self.fusers else None
             with fuser.around_pass(given, call, self._turn) if fuser else nullcontext():
-                itemsize, signature = (
-                    model.dtype.itemsize,
-                    (call.batch, call.length, call.logit_rows),
-                )
+                itemsize, steady = model.dtype.itemsize, self.steady_length
+                signature = call.batch, max(call.length, steady), max(call.logit_rows, steady)
                 workspace.begin((*signature, call.past == 0), bool(fuser and fuser.tiles_attention))
                 self._retained.add_step(call, itemsize)
                 can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
@@ -288,7 +350,7 @@ class Passes:
         cache: Any,
         chunk: int,
     ) -> Any:
-        cache_name = "cache" if "cache" in self._parameters else "past_key_values"
+        cache_name = self.cache_name
         common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows
@@ -342,6 +404,13 @@ class _Joined:
 def _positional(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters
     return [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    """Of a call of `generate`."""
+    configs = (options.get("generation_config"), model.generation_config)
+    values = (options.get(name), *(getattr(config, name, None) for config in configs))
+    return next((value for value in values if value is not None), None)
 
 
 def _asks(model: Any, given: dict[str, Any], option: str) -> bool:

@@ -1,5 +1,6 @@
 """Claims what `generate` holds between passes: encoder outputs, and what it was asked to keep."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,12 +24,7 @@ class Retained:
         self._workspace.is_answering = False
         self._workspace.ledger.disclaim(self)
 
-    def begin_generation(self, model: Any, inputs: Any, options: dict[str, Any]) -> None:
-        config = options.get("generation_config") or model.generation_config
-
-        def setting(name: str) -> Any:
-            return options.get(name, getattr(config, name, None))
-
+    def begin_generation(self, model: Any, inputs: Any, setting: Callable[[str], Any]) -> None:
         kept = bool(setting("output_scores")) + bool(setting("output_logits"))
         self._score_copies = kept if setting("return_dict_in_generate") else 0
         if not model.config.is_encoder_decoder or not torch.is_tensor(inputs) or inputs.ndim < 2:

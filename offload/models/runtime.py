@@ -75,6 +75,7 @@ class Runtime:
             side.splitter if side else None,
         )
         self.scheduler = side.splitter.scheduler if side else None
+        self.companions: list[Runtime] = []  # that are closed with it
         _runtimes.add(self)
 
     def fill(self) -> None:
@@ -124,6 +125,8 @@ class Runtime:
             stats = replace(
                 stats, fusion=fusers.stats(), attention_seconds=self.store.attention_seconds
             )
+        if speculation := self.passes.speculation:
+            stats = replace(stats, speculation=speculation.stats())
         is_open = not self._governor.is_closed
         return with_experts(stats, self.mixture, self._stream, is_open) if self.mixture else stats
 
@@ -180,6 +183,8 @@ class Runtime:
     def close(self) -> None:
         _runtimes.discard(self)
         self._save_profile()
+        for companion in self.companions:
+            companion.close()
         if self.passes.fusers:
             self.passes.fusers.close()
         self._governor.close()
@@ -191,6 +196,11 @@ class Runtime:
 
     def __reduce__(self) -> Any:
         raise UsageError("An offloaded model cannot be pickled. Use save_pretrained.")
+
+
+def runtime_on(model: Any) -> Runtime:
+    """Of a model that `load` has just given."""
+    return vars(model)[_ATTRIBUTE]
 
 
 def find_runtimes(model: Any) -> list[Runtime]:

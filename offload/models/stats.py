@@ -82,6 +82,36 @@ def _summarise(paths: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
+class SpeculationStats:
+    draft: str
+    shape: str
+    """Of late: "tree", "chain" or "none"."""
+    reason: str | None
+    """Why it is not a tree."""
+    passes: int
+    """Of the model itself, while it decoded with the draft."""
+    tokens: int
+    """That those passes gave."""
+    guesses: int
+    """That they checked."""
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / max(1, self.passes)
+
+    def __sub__(self, earlier: "SpeculationStats") -> "SpeculationStats":
+        names = ("passes", "tokens", "guesses")
+        return replace(self, **{name: vars(self)[name] - vars(earlier)[name] for name in names})
+
+    def __str__(self) -> str:
+        if not self.guesses:
+            return f"not used: {self.reason or 'no guess was worth checking'}"
+        guesses = self.guesses / max(1, self.passes)
+        text = f"{self.tokens_per_pass:.1f} tokens a pass, from {guesses:.1f} guesses"
+        return text + f" ({self.shape}: {self.reason})" * bool(self.reason)
+
+
+@dataclass(frozen=True)
 class Stats:
     """A model's counters since it was loaded, and where its memory is now."""
 
@@ -130,6 +160,8 @@ class Stats:
     """For a model that generates."""
     attention_seconds: float = 0
     """In fused steps on the CPU. `kernel_seconds` does not include it."""
+    speculation: SpeculationStats | None = None
+    """With a draft. Its bytes are in the peaks, and in no other figure."""
 
 
 def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:

@@ -120,19 +120,19 @@ def plan_training(
     is_real: bool = False,
 ) -> TrainingPlan:
     """Refuses budgets that cannot work."""
-    draft, use, budget, rates, machine = opening.outline(is_real)
-    model, is_on_gpu = draft.model, bool(use and use.holds_activations)
-    in_ram = use.ram_needs if use else draft.needs
-    top_k = max((layer.top_k for layer in draft.survey.layers), default=1)
+    blueprint, use, budget, rates, machine = opening.outline(is_real)
+    model, is_on_gpu = blueprint.model, bool(use and use.holds_activations)
+    in_ram = use.ram_needs if use else blueprint.needs
+    top_k = max((layer.top_k for layer in blueprint.survey.layers), default=1)
     multiplied = _multiplied_parameters(model, top_k)
-    apply_method(model, method, draft.store.trainable)
-    footprint = replace(draft.footprint, is_on_gpu=is_on_gpu)
+    apply_method(model, method, blueprint.store.trainable)
+    footprint = replace(blueprint.footprint, is_on_gpu=is_on_gpu)
     needs, batch = (
         TrainingNeeds.of(model, footprint, top_k),
         Batch(batch_size, seq_len, model.dtype.itemsize),
     )
     working, wanted = needs.activations(batch) + needs.small_bytes, needs.pages(batch)
-    purpose = f"Training {draft.needs.name} on {batch_size} x {seq_len} tokens"
+    purpose = f"Training {blueprint.needs.name} on {batch_size} x {seq_len} tokens"
     mend = ", or lower --batch-size and raise --accumulate"
     vram_room = 0
     if use and is_on_gpu:
@@ -145,7 +145,7 @@ def plan_training(
         raise budget.refusal(least, purpose, mend)
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
-    frozen = draft.needs.tiered_bytes * (not needs.paged_bytes)
+    frozen = blueprint.needs.tiered_bytes * (not needs.paged_bytes)
     spare, folder = room - slack - sum(wanted) - frozen, scratch or cache_folder()
     keeps = not (use or machine) and keeps_products(needs, batch, model.dtype, spare, folder)
     wanted, uses = needs.pages(batch, keeps), 3 - keeps  # of each weight, in a pass
@@ -184,9 +184,9 @@ def plan_training(
         writing = write_rate(folder)
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return TrainingPlan(
-        model=draft.needs.name,
+        model=blueprint.needs.name,
         method=method.name,
-        dtype=draft.needs.dtype,
+        dtype=blueprint.needs.dtype,
         machine=machine,
         gpu=use.card.name if use else None,
         trained_parameters=trained,
@@ -200,7 +200,7 @@ def plan_training(
         scratch_bytes=sum(spilled),
         checkpoint_bytes=12 * trained,
         output_bytes=trained * (opening.saved_dtype.itemsize if needs.paged_bytes else 4),
-        cached_bytes=draft.needs.tiered_bytes * opening.has_to_quantize,
+        cached_bytes=blueprint.needs.tiered_bytes * opening.has_to_quantize,
         traffic=_traffic(spilled, streamed, accumulate, uses),
         compute_seconds=seconds,
         read_rate=rates.drive,

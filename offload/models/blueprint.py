@@ -29,7 +29,7 @@ from offload.storage.files import LocalFile
 
 
 @dataclass(frozen=True)
-class Draft:
+class Blueprint:
     model: Any
     store: Store
     survey: Survey
@@ -39,7 +39,7 @@ class Draft:
     @classmethod
     def of(
         cls, name: str, model: Any, store: Store, card: Card | None, context: int | None = None
-    ) -> "Draft":
+    ) -> "Blueprint":
         found, footprint = survey(model), footprint_of(model)
         for kind in sorted(found.unknown_experts):
             say_once(

@@ -1,0 +1,1 @@
+"""Several tokens from one pass over the weights."""

@@ -1,0 +1,91 @@
+"""One pass of the target over a tree, whose results then serve the steps that follow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from offload.base.device import is_shortage
+from offload.base.errors import OffloadError
+from offload.decoding.speculation.tree import Node, as_mask, is_chain, sight_of
+from offload.models import kv_cache
+
+Run = Callable[[dict[str, Any]], Any]
+
+_POSITIONS = ("position_ids", "cache_position")
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 2e-2
+
+
+class TreeRefusedError(Exception):
+    """The model does not go by a tree's mask and positions."""
+
+
+class CheckedTree:
+    """Its keys and values wait in the cache's pages, past the end."""
+
+    def __init__(self, nodes: Sequence[Node], output: Any, cache: Any) -> None:
+        self._places = {node: place for place, node in enumerate(nodes)}
+        self.output, self._cache = output, cache
+
+    def __contains__(self, node: Node | None) -> bool:
+        return node in self._places
+
+    def step_to(self, node: Node) -> Any:
+        """What the model would have returned for this token. It follows the latest one."""
+        place = self._places[node]
+        kv_cache.take_up(self._cache, place - node.depth)
+        logits = self.output.logits[:, place : place + 1]
+        return type(self.output)(**{**self.output, "logits": logits})
+
+
+def check(
+    nodes: Sequence[Node], run: Run, given: dict[str, Any], cache: Any, dtype: torch.dtype
+) -> CheckedTree:
+    """`given` has the arguments of a step for the root. The cache is left as it was."""
+    past = cache.get_seq_length()
+    with kv_cache.tentative(cache):
+        return CheckedTree(nodes, run(_arguments(nodes, given, past, dtype)), cache)
+
+
+def check_with_proof(
+    nodes: Sequence[Node],
+    run: Run,
+    given: dict[str, Any],
+    cache: Any,
+    dtype: torch.dtype,
+    is_exact: bool,
+) -> CheckedTree:
+    """The root comes once more at the end, where it must get the same logits."""
+    try:
+        checked = check([*nodes, Node(nodes[0].token)], run, given, cache, dtype)
+    except Exception as error:
+        if isinstance(error, OffloadError) or is_shortage(error):
+            raise
+        raise TreeRefusedError from error
+    logits = checked.output.logits[0]
+    first, again = logits[0].float(), logits[-1].float()
+    allowed = _EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
+    if not (again - first).norm() <= allowed * (first - first.mean()).norm():
+        raise TreeRefusedError
+    return checked
+
+
+def _arguments(
+    nodes: Sequence[Node], given: dict[str, Any], past: int, dtype: torch.dtype
+) -> dict[str, Any]:
+    ids, length = given["input_ids"], past + len(nodes)
+    depths = ids.new_tensor([node.depth for node in nodes])
+    wide = given | {"input_ids": ids.new_tensor([[node.token for node in nodes]])}
+    if "logits_to_keep" in given:
+        wide["logits_to_keep"] = len(nodes)
+    for name, steps in zip(_POSITIONS, (depths, torch.arange(len(nodes))), strict=True):
+        if (position := given.get(name)) is not None:
+            wide[name] = position + steps.to(position.device)
+    mask = given.get("attention_mask")
+    if mask is not None:
+        wide["attention_mask"] = mask = torch.cat([mask, mask.new_ones(1, len(nodes) - 1)], dim=1)
+    if not is_chain(nodes):
+        sees = sight_of(nodes, {node: past + place for place, node in enumerate(nodes)}, length)
+        sees = sees if mask is None else sees & mask.bool().cpu()
+        wide["attention_mask"] = as_mask(sees, dtype, ids.device)
+    return wide

@@ -1,0 +1,30 @@
+"""What the speculator asks of any source of guesses."""
+
+from typing import NamedTuple, Protocol
+
+from offload.decoding.speculation.tree import Node, Odds
+from offload.hybrid.speculation import Sizer
+
+
+class Brief(NamedTuple):
+    """For one tree."""
+
+    odds: Odds
+    sizer: Sizer
+    most_depth: int
+    is_chain: bool  # only the likeliest line will be checked
+    temperature: float  # 0 if decoding is greedy
+
+
+class Drafter(Protocol):
+    name: str
+
+    def begin(self, prompt: list[int]) -> None: ...
+
+    def append(self, token: int) -> None: ...
+
+    def grow(self, root: Node, brief: Brief) -> None:
+        """Adds guesses under the latest token."""
+
+    def forget(self) -> None:
+        """Frees what grows with the text. It may be called from a finalizer."""

@@ -1,0 +1,81 @@
+"""Which models and calls can take a tree of guesses, only a chain of them, or none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from offload.hybrid.speculation import SIZES
+from offload.models.context import chunkable_length, position_limit
+from offload.models.footprint import default_cache_layers
+from offload.models.hooks import has_global_hooks, has_users_hooks
+from offload.models.kv_cache import layers_of
+from offload.models.kv_pages import PagedLayer
+from offload.models.passes import CACHE_NAMES
+
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+_KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES}
+_KNOWN |= {"use_cache", "logits_to_keep", "return_dict"}
+_LEAST_TREE = 8  # nearer than this to the end of a window, a chain is longer
+
+
+@dataclass(frozen=True)
+class Limits:
+    obstacle: str | None
+    length: float  # beyond which tokens must come one at a time
+    window: float  # the narrowest
+    takes_masks: bool
+
+    @classmethod
+    def of(cls, model: Any) -> "Limits":
+        length = min(chunkable_length(model), position_limit(model) or float("inf"))
+        layers = default_cache_layers(model.config)
+        windows = [getattr(layer, "sliding_window", None) or float("inf") for layer in layers]
+        return cls(
+            None if length else "the model's state cannot take several tokens and give them back",
+            length,
+            min(windows, default=float("inf")),
+            model.config.get_text_config(decoder=True)._attn_implementation in ("sdpa", "eager"),
+        )
+
+    def room(self, past: int, given: dict[str, Any]) -> tuple[int, str | None]:
+        """The most tokens of a pass, with one to spare; and why they must be a chain."""
+        most = int(min(self.length - past - 1, SIZES[-1]))
+        if not self.takes_masks or getattr(given.get("position_ids"), "ndim", 0) != 2:
+            return most, "the model takes no mask or no positions for it"
+        if self.window - past < _LEAST_TREE:
+            return most, "the text is longer than the model's sliding window"
+        return int(min(most, self.window - past - 2)), None
+
+
+def call_obstacle(model: Any, inputs: Any, setting: Callable[[str], Any]) -> str | None:
+    """Of a `generate`."""
+    counts = [setting("num_beams"), setting("num_return_sequences")]
+    if inputs is not None and (inputs.ndim != 2 or inputs.is_floating_point()):
+        return "the prompt is not text"
+    if (inputs is not None and len(inputs) > 1) or any((count or 1) > 1 for count in counts):
+        return "there are several sequences"
+    if name := next((name for name in (*_OUTPUTS, *_OWN_GUESSES) if setting(name)), None):
+        return f"{name} is set"
+    if setting("use_cache") is False:
+        return "use_cache is off"
+    if model.training:
+        return "the model is in training mode"
+    if has_global_hooks() or any(has_users_hooks(e) for e in model.modules() if e is not model):
+        return "a hook would see the guesses"
+    return None
+
+
+def step_obstacle(given: dict[str, Any], cache: Any) -> str | None:
+    ids, mask = given.get("input_ids"), given.get("attention_mask")
+    if not torch.is_tensor(ids) or ids.shape != (1, 1):
+        return "a step is not one token of one sequence"
+    layers = list(layers_of(cache))
+    if not layers or not all(isinstance(layer, PagedLayer) and layer.held for layer in layers):
+        return f"a {type(cache).__name__} cannot give tokens back"
+    if mask is not None and getattr(mask, "shape", ()) != (1, cache.get_seq_length() + 1):
+        return "the mask is not of the usual shape"
+    used = {name for name, value in given.items() if value is not None and value is not False}
+    return f"each step is given {min(used - _KNOWN)}" if used - _KNOWN else None

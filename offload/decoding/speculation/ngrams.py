@@ -1,0 +1,63 @@
+"""Guesses that the text goes on as it did where its latest tokens came before."""
+
+from array import array
+
+import numpy
+
+from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.tree import Node
+from offload.models.options import NGRAM
+
+_LONGEST_MATCH = 32
+_EVEN_ODDS = 3  # a match of this many tokens is first taken to go on half of the time
+_LEAST_CHANCE = 0.02
+_BRANCHES = 3
+
+
+class NgramDrafter:
+    name = NGRAM
+
+    def __init__(self) -> None:
+        self.begin([])
+
+    def begin(self, prompt: list[int]) -> None:
+        self._text = array("i", prompt)
+        self._source = len(prompt)  # where the last guesses came from
+
+    def append(self, token: int) -> None:
+        self._text.append(token)
+
+    def forget(self) -> None:
+        self.begin([])
+
+    def grow(self, root: Node, brief: Brief) -> None:
+        text = self._text
+        for rank, (start, matched) in enumerate(self._find_matches()):
+            node, period = root, len(text) - start
+            while node.depth < brief.most_depth and node.chance >= _LEAST_CHANCE:
+                length = min(matched + node.depth, _LONGEST_MATCH)
+                rivals = 0 if node.depth else rank
+                claimed = length / (length + _EVEN_ODDS) / (1 + 3 * rivals)
+                token = text[start + node.depth % period]
+                node = brief.odds.add_guess(node, token, rivals > 0, claimed)
+
+    def _find_matches(self) -> list[tuple[int, int]]:
+        """Where each ends, and its length: the longest for each token that follows one."""
+        text = numpy.frombuffer(self._text, numpy.intc)
+        ends = longer = numpy.flatnonzero(text[:-1] == text[-1]) + 1
+        lengths = numpy.zeros(len(text), numpy.int8)
+        for length in range(1, _LONGEST_MATCH + 1):
+            if not len(longer):
+                break
+            lengths[longer] = length
+            longer = longer[longer > length]
+            longer = longer[text[longer - length - 1] == text[-length - 1 :][0]]
+        # Among equals, an edit goes on from where it was.
+        ends = ends[numpy.lexsort((abs(ends - self._source), -lengths[ends]))]
+        found = []
+        while len(ends) and len(found) < _BRANCHES:
+            found.append((int(ends[0]), int(lengths[ends[0]])))
+            ends = ends[text[ends] != text[ends[0]]]
+        if found and found[0][1] >= _EVEN_ODDS:
+            self._source = found[0][0]
+        return found

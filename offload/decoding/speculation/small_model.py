@@ -1,0 +1,158 @@
+"""Guesses from a small model, which always continues the likeliest line that it has not tried."""
+
+import time
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.tree import Node, as_mask, ranked, sight_of
+from offload.hybrid.speculation import PassTimes
+from offload.models import kv_cache
+from offload.models.context import position_limit
+from offload.models.drafting import DraftModel
+from offload.models.footprint import Call
+from offload.models.runtime import runtime_on
+
+_GUESSES = 6  # after each node
+_WIDEST_PASS = 16
+_PROMPT_CHUNK = 128
+_MOST_STEPS = 2  # fused ones catch up on so few tokens sooner than one pass does
+_GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
+_FORESIGHT = (1, 3, 8)  # one guess may not pay for a larger pass, while a few do
+# How often the first guess is right. While none is made, hope grows, so that it is tried again.
+_FIRST_HOPE, _HIGHEST_HOPE, _HOPE_MEMORY, _HOPE_GROWTH = 0.7, 0.9, 0.9, 0.005
+
+
+class ModelDrafter:
+    """Its cache holds the text, and then every node that it has continued. A mask hides the other
+    lines, so one node at a time is an ordinary fused step."""
+
+    def __init__(self, draft: DraftModel, vocabulary: int) -> None:
+        """`vocabulary` is the target's, whose table may be padded to another size."""
+        self.name, self._draft, self._model = draft.name, draft, draft.model
+        self._passes = runtime_on(draft.model).passes
+        self._passes.steady_length = _WIDEST_PASS
+        self._own_vocabulary = self._model.get_input_embeddings().weight.shape[0]
+        self._vocabulary = min(vocabulary, self._own_vocabulary)
+        self._positions = position_limit(self._model) or 2**62
+        self._times = PassTimes(draft.pass_seconds, _WIDEST_PASS)
+        self._hope = _FIRST_HOPE
+        self.forget()
+
+    def forget(self) -> None:
+        # Without a config no layer slides, and so any token can be taken back.
+        self._cache = DynamicCache()
+        self._text: list[int] = []
+        self._read = 0  # of the text, in the cache
+        self._places: dict[Node, int] = {}  # of the nodes that follow it there
+        self._draft.release()
+
+    def begin(self, prompt: list[int]) -> None:
+        self._settle()
+        pairs = zip(self._text[: self._read], prompt, strict=False)
+        shared = next((place for place, (old, new) in enumerate(pairs) if old != new), len(prompt))
+        self._read, self._text = min(self._read, shared), list(prompt)
+        kv_cache.keep_tokens(self._cache, self._read, ())
+
+    def append(self, token: int) -> None:
+        self._text.append(token)
+
+    def grow(self, root: Node, brief: Brief) -> None:
+        self._settle()
+        self._hope += _HOPE_GROWTH * max(0, _HIGHEST_HOPE - self._hope)
+        most_depth = min(brief.most_depth, self._positions - len(self._text))
+        if most_depth < 1 or not self._choose([root], most_depth, brief):
+            return
+        try:
+            with self._passes.in_one_turn():
+                self._add_guesses([root], self._catch_up(), brief)
+                self._places = {root: self._read - 1}
+                while chosen := self._choose(ranked(root, brief.is_chain), most_depth, brief):
+                    self._add_guesses(chosen, self._continue(chosen), brief)
+        except BaseException:  # its layers may differ in length
+            self.forget()
+            raise
+
+    def _choose(self, nodes: list[Node], most_depth: int, brief: Brief) -> list[Node]:
+        """Those to continue in the next pass; none if that would not pay."""
+        sizer, times, hope = brief.sizer, self._times, self._hope
+        untried = [e for e in nodes[: sizer.most] if e.depth < most_depth and not e.children]
+        options = [
+            (untried[:size], seconds)
+            for size, seconds in zip(times.sizes, times.seconds, strict=True)
+            if size <= len(untried)
+        ]
+        options.sort(key=lambda option: -sum(each.chance for each in option[0]) / option[1])
+        chances = [each.chance for each in nodes]
+        for chosen, seconds in options[:1]:
+            for steps in _FORESIGHT:
+                more = [each.chance * hope**n for each in chosen for n in range(1, steps + 1)]
+                more += [each.chance * (1 - hope) / 3 for each in chosen if not brief.is_chain]
+                if sizer.gain(chances, more, steps * seconds) > 0:
+                    return chosen
+        return []
+
+    def _settle(self) -> None:
+        """Of the last tree, the cache keeps the line that the text took."""
+        node, kept = next(iter(self._places), None), []
+        for token in self._text[self._read :]:
+            if node is None or not node.children:
+                break
+            is_right = token == next(iter(node.children))
+            self._hope += (1 - _HOPE_MEMORY) * (is_right - self._hope)
+            if (node := node.children.get(token)) in self._places:
+                kept.append(self._places[node])  # type: ignore[index]
+        if self._places:
+            kv_cache.keep_tokens(self._cache, self._read, kept)
+        self._read, self._places = self._read + len(kept), {}
+
+    def _catch_up(self) -> torch.Tensor:
+        """Gives the logits after the text."""
+        if self._read == len(self._text):
+            self._read -= 1
+            kv_cache.keep_tokens(self._cache, self._read, ())
+        size = 1 if len(self._text) - self._read <= _MOST_STEPS else _PROMPT_CHUNK
+        while True:
+            tokens = self._text[self._read : self._read + size]
+            end = self._read + len(tokens)
+            sees = torch.ones((1, end), dtype=torch.bool, device="cpu")
+            logits = self._run(tokens, list(range(self._read, end)), sees)
+            self._read = end
+            if end == len(self._text):
+                return logits
+
+    def _continue(self, nodes: list[Node]) -> torch.Tensor:
+        first = self._read - 1
+        for node in nodes:
+            self._places[node] = first + len(self._places)
+        sees = sight_of(nodes, self._places, first + len(self._places))
+        return self._run([e.token for e in nodes], [first + e.depth for e in nodes], sees)
+
+    def _run(self, tokens: list[int], positions: list[int], sees: torch.Tensor) -> torch.Tensor:
+        """Gives logits for each row of `sees`. One row stands for all the tokens of a text."""
+        model, device, start = self._model, self._model.device, time.perf_counter()
+        rows, past = len(sees), sees.shape[1] - len(tokens)
+        self._draft.cover(Call(1, len(tokens), past, rows))
+        known = [token if token < self._own_vocabulary else 0 for token in tokens]
+        given: dict[str, Any] = {
+            "input_ids": torch.tensor([known], device=device),
+            "attention_mask": sees.to(device) if rows == 1 else as_mask(sees, model.dtype, device),
+            "position_ids": torch.tensor([positions], device=device),
+            "logits_to_keep": rows,
+            "use_cache": True,
+            "return_dict": True,
+            self._passes.cache_name: self._cache,
+        }
+        logits = model(**self._passes.accepted(given)).logits[0, -rows:, : self._vocabulary].cpu()
+        if rows == len(tokens):
+            self._times.observe(rows, time.perf_counter() - start)
+        return logits
+
+    def _add_guesses(self, nodes: list[Node], logits: torch.Tensor, brief: Brief) -> None:
+        shares = (logits.float() / (brief.temperature or _GREEDY_TEMPERATURE)).softmax(-1)
+        best, tokens = shares.nan_to_num_().topk(min(_GUESSES, self._vocabulary))
+        for node, claims, guesses in zip(nodes, best.tolist(), tokens.tolist(), strict=True):
+            for rank, (claimed, token) in enumerate(zip(claims, guesses, strict=True)):
+                brief.odds.add_guess(node, token, (not brief.temperature, rank > 0), claimed)

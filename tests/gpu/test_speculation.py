@@ -1,0 +1,49 @@
+"""A draft in VRAM, for a target beside it or on the CPU."""
+
+import pytest
+import torch
+from support.drafts import GREEDY, price_passes, write_blurred
+from support.tiny import token_ids
+
+import offload
+from offload.models.runtime import runtime_on
+
+
+@pytest.fixture
+def draft(llama, tmp_path, monkeypatch):
+    price_passes(monkeypatch)
+    return write_blurred(llama, tmp_path / "draft")
+
+
+def require_the_same(model, reference):
+    assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
+    assert offload.stats(model).speculation.tokens_per_pass > 1.5
+    own = runtime_on(model).companions[0].stats()
+    assert own.vram_bytes == own.weight_bytes
+
+
+def test_both_on_the_gpu(gpu, llama, draft, reference):
+    model = offload.load(llama, draft=draft, dtype=torch.float32)
+    assert model.device.type != "cpu"
+    require_the_same(model, reference)
+
+
+def test_the_target_on_the_cpu(gpu, llama, draft, reference):
+    options = {"draft": draft, "device": "cpu", "gpu": "1GB", "dtype": torch.float32}
+    assert offload.plan(llama, **options).draft_vram_bytes
+    model = offload.load(llama, **options)
+    assert offload.stats(model).gpu is None
+    require_the_same(model, reference)
+    with pytest.raises(offload.BudgetError, match="VRAM"):
+        offload.load(llama, **options | {"gpu": "100kB"})
+
+
+def test_a_tree_over_weights_in_every_place(gpu, force, streaming, llama, reference, monkeypatch):
+    price_passes(monkeypatch)
+    force()
+    model, ids = offload.load(llama, draft="ngram", dtype=torch.float32), token_ids(length=20)
+    copying = GREEDY | {"prefix_allowed_tokens_fn": lambda _, text: [int(text[-20])]}
+    copying |= {"output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = (torch.cat(e.generate(ids, **copying).logits).cpu() for e in (model, reference))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert offload.stats(model).speculation.tokens_per_pass > 4

@@ -1,0 +1,32 @@
+"""Makes speculation worth its while for tiny models, whose passes take no time."""
+
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from offload.hybrid.speculation import PassTimes
+
+GREEDY = {"max_new_tokens": 30, "min_new_tokens": 30, "do_sample": False}
+
+
+def price_passes(monkeypatch, target=lambda size: 10 + size**2 / 100, draft=lambda size: 1e-4):
+    start = PassTimes.__init__
+
+    def with_prices(times, predict, *most):
+        start(times, draft if most else target, *most)
+
+    monkeypatch.setattr(PassTimes, "__init__", with_prices)
+    monkeypatch.setattr(PassTimes, "observe", lambda *_: None)
+    monkeypatch.setattr("offload.hybrid.speculation.Sizer.note_round", lambda *_: None)
+
+
+def write_blurred(source, folder, noise=0.15):
+    """A draft that is often right, and not always."""
+    shutil.copytree(source, folder)
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for each in weights.values():
+        if each.ndim == 2:
+            each += noise * each.std() * torch.randn(each.shape, generator=generator)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
