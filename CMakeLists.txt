@@ -18,6 +18,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/kernels/attention.cpp
   csrc/kernels/levels.cpp
   csrc/kernels/mixture.cpp
+  csrc/kernels/neurons.cpp
   csrc/kernels/portable.cpp
   csrc/kernels/product.cpp
   csrc/kernels/view.cpp

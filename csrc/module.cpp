@@ -7,6 +7,7 @@
 #include "kernels/adamw.h"
 #include "kernels/levels.h"
 #include "kernels/mixture.h"
+#include "kernels/neurons.h"
 #include "kernels/parallel.h"
 
 using namespace offload;
@@ -111,6 +112,28 @@ static void bind_experts(nb::module_& module) {
       WithoutGil());
 }
 
+static void bind_neurons(nb::module_& module) {
+  const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+  nb::class_<Neurons>(module, "Neurons")
+      .def("__init__",
+           [=](Neurons* self, Index hidden, Index width, int format, Gate gate, uintptr_t bias) {
+             new (self) Neurons{hidden, width, Format(format), gate, floats(bias)};
+           });
+  // The blocks come as a table of three integers each, since there may be thousands.
+  static_assert(sizeof(Block) == 3 * sizeof(int64_t));
+  module.def(
+      "run_neurons",
+      [=](int level, int threads, const Neurons& neurons, uintptr_t x, int x_format, Index tokens,
+          uintptr_t mask, uintptr_t activations, uintptr_t sums, uintptr_t table, Index count) {
+        const Block* blocks = reinterpret_cast<const Block*>(table);
+        run_neurons(supported_kernels().at(level), threads, neurons,
+                    {at(x), Format(x_format), tokens, reinterpret_cast<uint8_t*>(mask),
+                     floats(activations), floats(sums)},
+                    {blocks, blocks + count});
+      },
+      WithoutGil());
+}
+
 static void bind_training(nb::module_& module) {
   const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
   nb::class_<AdamStep>(module, "AdamStep")
@@ -171,6 +194,7 @@ NB_MODULE(_native, module) {
   bind_kernels(module);
   bind_formats(module);
   bind_experts(module);
+  bind_neurons(module);
   bind_steps(module);
   bind_training(module);
   bind_reads(module);

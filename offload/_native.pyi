@@ -136,3 +136,20 @@ class ReadQueue:
     def bytes_written(self) -> int: ...
     def is_over(self, ticket: int, /) -> bool: ...
     def busy_seconds(self) -> float: ...
+
+class Neurons:
+    def __init__(self, hidden: int, width: int, format: int, gate: Gate, bias: int) -> None: ...
+
+def run_neurons(
+    level: int,
+    threads: int,
+    neurons: Neurons,
+    x: int,
+    x_format: int,
+    tokens: int,
+    mask: int,
+    activations: int,
+    sums: int,
+    table: int,
+    count: int,
+) -> None: ...

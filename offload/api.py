@@ -62,6 +62,8 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     fuse: bool = True,
     draft: str | os.PathLike[str] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    sparsity: float | None = None,
     train: bool = False,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
@@ -90,6 +92,9 @@ def load(
         draft: A small model of the same vocabulary, or "ngram". `generate` then checks several of
             its guesses in each pass, and gives the same tokens. The budgets hold both models. With
             device="cpu" and a `gpu` budget, only the draft is on the GPU.
+        profile: From `offload calibrate`. The most used neurons get the fastest memory, and those
+            that a ReLU turns off are skipped. The answer is the same.
+        sparsity: With a profile, the share of neurons to skip while decoding. It changes answers.
         train: Gives the model in training mode, with every weight trainable.
         scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
             By default, offload's cache folder.
@@ -101,6 +106,7 @@ def load(
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     keywords |= {"fuse": fuse, "draft": draft, "train": train, "scratch": scratch}
+    keywords |= {"profile": profile, "sparsity": sparsity}
     if train and adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords), adapter)

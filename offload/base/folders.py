@@ -4,8 +4,10 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from offload.base.errors import OffloadError
 from offload.base.sizes import format_size
@@ -41,10 +43,16 @@ def require_spaces(uses: Iterable[tuple[Path, int, str]], purpose: str, mend: st
 
 
 def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as output:
+        output.write(text.encode())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader, or a crash, finds the old file or the new one, whole."""
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        with (draft := Path(staging, "draft")).open("w") as output:
-            output.write(text)
+        with (draft := Path(staging, "draft")).open("wb") as output:
+            yield output
             output.flush()
             os.fsync(output.fileno())
         draft.replace(path)

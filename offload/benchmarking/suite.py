@@ -60,12 +60,14 @@ class Benchmark:
     quantize: str | None = None
     fuse: bool = True
     draft: str | None = None
+    profile: str | None = None
+    sparsity: float | None = None
     config: str | None = None
     expert_profile: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("quantize", "fuse", "draft", "config", "expert_profile")
+        names = ("quantize", "fuse", "draft", "profile", "sparsity", "config", "expert_profile")
         return {name: getattr(self, name) for name in names}
 
 
@@ -200,7 +202,7 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
     for size in benchmark.budgets:
         budget_for(opening.needs, replace(cast(ProcessSize, opening.ram), size=size), is_real=False)
     opening.download()
-    if benchmark.quantize:  # once, and not in the first timed run
+    if benchmark.quantize or benchmark.profile:  # once, and not in the first timed run
         close(opening.load())
     return opening, prompt
 

@@ -63,6 +63,8 @@ def bench(
     quantize: common.Quantize = None,
     fuse: common.Fuse = True,
     draft: common.Draft = None,
+    profile: common.Profile = None,
+    sparsity: common.Sparsity = None,
     config: common.Config = None,
     expert_profile: common.ExpertProfile = None,
     dtype: common.Dtype = "auto",
@@ -90,6 +92,8 @@ def bench(
         "revision": revision,
         "fuse": fuse,
         "draft": draft,
+        "profile": profile and str(profile),
+        "sparsity": sparsity,
     }
     shared |= {"quantize": quantize, "config": config, "trust_remote_code": trust_remote_code}
     shared["expert_profile"] = expert_profile and str(expert_profile.expanduser())

@@ -15,13 +15,13 @@ def cache(
     as_json: common.Json = False,
     verbose: common.Verbose = False,
 ) -> None:
-    """List or delete the weights that --quantize has made.
+    """List or delete the weights that --quantize and --profile have made.
 
     Example: offload cache --clear
     """
-    from offload.storage import quantized_cache
+    from offload.storage import weight_cache
 
-    entries = (quantized_cache.clear if clear else quantized_cache.list_entries)(model)
+    entries = (weight_cache.clear if clear else weight_cache.list_entries)(model)
     if model and not entries:
         raise UsageError(f"The cache has nothing of {model}. `offload cache` lists what it has.")
     if as_json:
@@ -34,4 +34,4 @@ def cache(
     done = (
         f"{total} {'deleted from' if clear else 'in'} {entries[0].path.parent}" if entries else ""
     )
-    common.note(done or "The cache holds no quantized weights.")
+    common.note(done or "The cache holds no converted weights.")

@@ -62,6 +62,14 @@ Draft = Annotated[
         metavar="MODEL", help="A small model that guesses ahead, or ngram. The text is the same."
     ),
 ]
+Profile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="From `offload calibrate`: places neurons by their use."),
+]
+Sparsity = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="With --profile, of the neurons to skip. It changes answers."),
+]
 Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
 Scratch = Annotated[
     Path | None,

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from offload.base.errors import OffloadError, first_line
-from offload.cli import bench, cache, finetune, merge, plan, probe, run
+from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run
 from offload.cli.common import Verbose, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ for verb in (
     run.run,
     finetune.finetune,
     merge.merge,
+    calibrate.calibrate,
     plan.plan,
     probe.probe,
     bench.bench,

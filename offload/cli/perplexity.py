@@ -20,6 +20,7 @@ def report_perplexity(
         text = valid_text(read_text(stream, str(path)), str(path))
     opening = common.open_model(model, ctx_size=size, **keywords)
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
+    from offload.models.runtime import runtime_on
 
     opening.require_text_model()
     if opening.config.is_encoder_decoder:
@@ -31,7 +32,9 @@ def report_perplexity(
     def show(so_far: Perplexity) -> None:
         common.note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
 
-    result = measure_perplexity(opening.load(), chunks, show)
+    if neurons := runtime_on(loaded := opening.load()).neurons:
+        neurons.masks_prompts = True
+    result = measure_perplexity(loaded, chunks, show)
     if as_json:
         common.emit_json(
             {"model": model, "dtype": plan.dtype, "formats": plan.formats} | asdict(result)

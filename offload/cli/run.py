@@ -49,6 +49,8 @@ def run(
     quantize: common.Quantize = None,
     fuse: common.Fuse = True,
     draft: common.Draft = None,
+    profile: common.Profile = None,
+    sparsity: common.Sparsity = None,
     config: common.Config = None,
     revision: common.Revision = None,
     trust_remote_code: common.TrustRemoteCode = False,
@@ -80,6 +82,8 @@ def run(
         quantize=quantize,
         fuse=fuse,
         draft=draft,
+        profile=profile,
+        sparsity=sparsity,
         config=config,
         revision=revision,
         trust_remote_code=trust_remote_code,
@@ -118,6 +122,8 @@ def run(
                 note(f"Experts: {after.experts - before.experts}.")
             if after.speculation and before.speculation:
                 note(f"Draft: {after.speculation - before.speculation}.")
+            if after.neurons:
+                note(f"Neurons: {after.neurons}.")
             if verbose and after.fusion:
                 note(after.fusion)
 

@@ -31,7 +31,7 @@ class Perplexity:
 def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> torch.Tensor:
     """Whole ones only. If the tokenizer starts a text with a token, each starts with it."""
     start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
-    stream = itertools.chain(start, _token_ids(tokenizer, text))
+    stream = itertools.chain(start, token_ids(tokenizer, text))
     ids = numpy.fromiter(itertools.islice(stream, most and most * size), numpy.int32)
     if len(ids) < size:
         raise UsageError(
@@ -43,7 +43,7 @@ def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> t
     return torch.from_numpy(chunks)
 
 
-def _token_ids(tokenizer: Any, text: str) -> Iterator[int]:
+def token_ids(tokenizer: Any, text: str) -> Iterator[int]:
     """In windows that overlap: a tokenizer takes 200 bytes for each character of its input."""
     encode = partial(tokenizer, verbose=False, split_special_tokens=True, add_special_tokens=False)
     if not tokenizer.is_fast:

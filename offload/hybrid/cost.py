@@ -36,6 +36,7 @@ class MatrixWork(NamedTuple):
     unit_bytes: int  # VRAM holds a whole number of these, or all of it
     itemsize: float
     kind: int  # the same for the same matrix of each layer
+    active: float = 1  # the share of it that one token needs
 
 
 class Share(NamedTuple):
@@ -57,6 +58,7 @@ class Setting:
     is_on_gpu: bool = False  # where activations, attention and the KV cache are
     ring: RingShape = RingShape(0, 0)  # noqa: RUF009  It is a tuple.
     drive_share: float = 0  # of the bytes that are not in VRAM
+    drive_use: float = 1  # the share of those that one token needs
     read_ahead_bytes: int = 0
     host_scale: float = 1  # Python's time, as observed against predicted
     fuses: bool = False  # the model, when it decodes
@@ -170,7 +172,9 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     on_cpu = matrix.length - share.resident - share.streamed
     flops_per_byte = 2 * setting.tokens / matrix.itemsize
     cpu = on_cpu * max(slowdown / rates.kernel, flops_per_byte / rates.flops)
+    cpu *= matrix.active if setting.tokens == 1 else 1
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
+    read *= setting.drive_use if setting.tokens == 1 else 1
     cache = setting.cache_bytes / len(setting.matrices)
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
     python = (steps + _WARM_STEPS * (not setting.is_on_gpu)) * rates.step_seconds

@@ -88,7 +88,17 @@ def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowanc
     demand = Demand(demand.total - held, demand.cycle - held, demand.largest_unit)
     ring = demand.ring_for(allowance)
     share = max(0, 1 - (allowance - ring) / demand.cycle) if demand.cycle else 0
-    return replace(setting, drive_share=share, read_ahead_bytes=ring)
+    use = _drive_use(setting.matrices, resident, share * demand.cycle)
+    return replace(setting, drive_share=share, drive_use=use, read_ahead_bytes=ring)
+
+
+def _drive_use(matrices: Sequence[MatrixWork], resident: Sequence[int], absent: float) -> float:
+    """The drive is left with neurons that are often skipped, before any other weight."""
+    cold = [
+        (m.length - n, m.active) for m, n in zip(matrices, resident, strict=True) if m.active < 1
+    ]
+    skipped = sum(length * (1 - active) for length, active in cold)
+    return 1 - skipped / max(1, absent, sum(length for length, _ in cold))
 
 
 def place(

@@ -9,6 +9,7 @@ from offload.base.native import tensor_at
 from offload.hybrid.routes import Stored
 from offload.kernels.device_product import DeviceProduct
 from offload.kernels.levels import Level
+from offload.kernels.neurons import NeuronProduct, Neurons
 from offload.kernels.product import Block, Matrix, NativeProduct, ReferenceProduct, start_product
 from offload.memory.exchange import Exchange
 from offload.memory.residency import Residency
@@ -19,24 +20,22 @@ class CpuShare:
     """Asks for the input at once, and waits for it only when the GPU has been given its work."""
 
     def __init__(
-        self, level: Level, exchange: Exchange, x: torch.Tensor, matrix: Matrix, split: int
+        self,
+        level: Level,
+        exchange: Exchange,
+        x: torch.Tensor,
+        matrix: Matrix | Neurons,
+        split: int,
     ) -> None:
         self._level, self._exchange, self._matrix, self._split = level, exchange, matrix, split
         self._x = x if x.is_cpu else exchange.fetch(x)
-        self._product: NativeProduct | ReferenceProduct | None = None
+        self._product: NativeProduct | ReferenceProduct | NeuronProduct | None = None
         self.seconds = 0.0
 
     def multiply(self, blocks: list[Block]) -> None:
         if self._product is None:
             self._exchange.wait()
-            encoding, inputs, outputs, transposed = self._matrix
-            x = self._x.reshape(-1, inputs)
-            if transposed:
-                x, inputs = x[:, self._split :], inputs - self._split
-            else:
-                outputs -= self._split
-            part = Matrix(encoding, inputs, outputs, transposed)
-            self._product = start_product(self._level, x, part, None)
+            self._product = self._start(self._x.reshape(-1, self._matrix.inputs))
         start = time.perf_counter()
         self._product.multiply(blocks)
         self.seconds += time.perf_counter() - start
@@ -44,6 +43,16 @@ class CpuShare:
     def result(self) -> torch.Tensor:
         assert self._product is not None
         return self._product.result()
+
+    def _start(self, x: torch.Tensor) -> NativeProduct | ReferenceProduct | NeuronProduct:
+        if isinstance(self._matrix, Neurons):
+            return NeuronProduct(self._level, x, self._matrix, self._split)
+        encoding, inputs, outputs, transposed = self._matrix
+        if transposed:
+            x, inputs = x[:, self._split :], inputs - self._split
+        else:
+            outputs -= self._split
+        return start_product(self._level, x, Matrix(encoding, inputs, outputs, transposed), None)
 
 
 class Feed:

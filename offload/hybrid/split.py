@@ -11,6 +11,7 @@ from offload.hybrid.scheduler import Observed, Scheduler, size_class
 from offload.hybrid.shares import CpuShare, Feed
 from offload.kernels.device_product import DeviceProduct
 from offload.kernels.levels import Level
+from offload.kernels.neurons import DeviceNeurons, Neurons
 from offload.kernels.product import Block, Matrix
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.exchange import Exchange
@@ -32,6 +33,7 @@ class Splitter:
     ) -> None:
         self._level, self._stream, self._gpu, self._uplink = level, stream, tier.gpu, tier.uplink
         self.scheduler, self._router, self.exchange = scheduler, router, exchange
+        self.device = tier.gpu.device
         self._scratch_bytes = scratch_bytes
         self._scratch: torch.Tensor | None = None
         tier.before_freeing.append(router.forget)
@@ -47,7 +49,7 @@ class Splitter:
         x: torch.Tensor,
         weight: Stored,
         span: Span,
-        matrix: Matrix,
+        matrix: Matrix | Neurons,
         bias: torch.Tensor | None,
         fits_gpu: bool = True,
     ) -> torch.Tensor:
@@ -55,7 +57,7 @@ class Splitter:
         tokens = size_class(x.numel() // matrix.inputs)
         route = self._router.route(weight, span, tokens, None if fits_gpu else 0)
         whole = route.resident if route.gpu_rows == route.rows and not route.streams else None
-        if whole is not None and whole.dtype is x.dtype and not x.is_cpu:
+        if whole is not None and whole.dtype is x.dtype and not x.is_cpu and type(matrix) is Matrix:
             self._stream.pass_by(span)
             self.launches += 1
             self.gpu_bytes += span.length
@@ -109,7 +111,13 @@ class Splitter:
         return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
 
     def _split(
-        self, x: torch.Tensor, weight: Stored, span: Span, matrix: Matrix, route: Route, tokens: int
+        self,
+        x: torch.Tensor,
+        weight: Stored,
+        span: Span,
+        matrix: Matrix | Neurons,
+        route: Route,
+        tokens: int,
     ) -> torch.Tensor:
         split, row_bytes = route.gpu_rows, weight.row_bytes
         on_cpu = (
@@ -136,16 +144,22 @@ class Splitter:
         self.gpu_bytes += split * row_bytes
         self.cpu_bytes += span.length - split * row_bytes
         self.cpu_seconds += on_cpu.seconds if on_cpu else 0
-        out = self._join(x, matrix, split, on_gpu, on_cpu.result() if on_cpu else None)
+        out = self.join(x, matrix, split, on_gpu, on_cpu.result() if on_cpu else None)
         return out.view(*x.shape[:-1], matrix.outputs)
 
-    def _start_on_gpu(self, x: torch.Tensor, matrix: Matrix, route: Route) -> DeviceProduct:
+    def _start_on_gpu(
+        self, x: torch.Tensor, matrix: Matrix | Neurons, route: Route
+    ) -> DeviceProduct:
         flat, rows = x.reshape(-1, matrix.inputs), route.rows
         if x.is_cpu:
             rows, values = route.gpu_rows, flat
             flat = torch.empty(flat.shape, dtype=x.dtype, device=self._gpu.device)
             self.exchange.send(values, flat)
-        product = DeviceProduct(flat, matrix, rows, self.get_scratch)
+        product = (
+            DeviceNeurons(flat, matrix, self.get_scratch)
+            if isinstance(matrix, Neurons)
+            else DeviceProduct(flat, matrix, rows, self.get_scratch)
+        )
         if route.resident is not None:
             product.multiply(route.resident, 0)
         return product
@@ -163,10 +177,10 @@ class Splitter:
             )
             uplink.release(slot)
 
-    def _join(
+    def join(
         self,
         x: torch.Tensor,
-        matrix: Matrix,
+        matrix: Matrix | Neurons,
         split: int,
         on_gpu: DeviceProduct | None,
         from_cpu: torch.Tensor | None,

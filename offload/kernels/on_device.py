@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -39,16 +40,25 @@ def multiply(packing: Packing, x: torch.Tensor, stored: torch.Tensor, out: torch
 
 @cache
 def triton_for(packing: Packing, device: torch.device) -> Any:
+    return _checked("triton_kernels", device, lambda kernels: check(kernels, packing, device))
+
+
+@cache
+def triton_for_neurons(device: torch.device) -> Any:
+    return _checked("triton_neurons", device, lambda kernels: kernels.check(device))
+
+
+def _checked(name: str, device: torch.device, check: Callable[[Any], None]) -> Any:
     if device.type != "cuda" or os.environ.get("OFFLOAD_TRITON") == "0":
         return None
     try:
-        kernels = importlib.import_module("offload.kernels.triton_kernels")
+        kernels = importlib.import_module(f"offload.kernels.{name}")
         with torch.cuda.device(device):
-            check(kernels, packing, device)
+            check(kernels)
     except Exception as error:  # it needs a C compiler and a recent GPU, and fails in many ways
         if is_shortage(error):
             raise
-        say_once(f"Packed weights are slow on this GPU, since Triton failed: {first_line(error)}")
+        say_once(f"Some products are slow on this GPU, since Triton failed: {first_line(error)}")
         return None
     return kernels
 

@@ -41,6 +41,7 @@ class Unit:
         "slot",
         "state",
         "ticket",
+        "worth",
         "writes",
     )
 
@@ -54,6 +55,7 @@ class Unit:
         self.ticket: Ticket | None = None
         self.is_leased = False
         self.in_vram = False
+        self.worth = 1.0  # the share of it that a token is likely to need
         self.writes: tuple[Ticket, ...] = ()  # that still read its RAM
 
 

@@ -64,6 +64,7 @@ class Shelf:
     ) -> None:
         own, shared = set(tier), set(for_vram)
         self.ranked = spread([unit for unit in tier if unit not in shared])
+        self.ranked.sort(key=lambda unit: -unit.worth)
         self.ranked += [unit for unit in reversed(for_vram) if unit in own]
         self.homes = list(itertools.accumulate((unit.size for unit in self.ranked), initial=start))
         self.end = round_up(min(self.homes[-1], start + most_bytes), SLAB_BYTES)

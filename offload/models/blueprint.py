@@ -1,5 +1,6 @@
 """A model of handles that has been surveyed, and starting it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from offload.hybrid.needs import Needs
 from offload.hybrid.planner import ram_allowance
 from offload.memory.budget import Budget
 from offload.models.budgets import rates_for
+from offload.models.bundles import Bundled
 from offload.models.expert_calls import take_over
 from offload.models.expert_survey import Calling
 from offload.models.footprint import Footprint, footprint_of, generates
@@ -38,9 +40,15 @@ class Blueprint:
 
     @classmethod
     def of(
-        cls, name: str, model: Any, store: Store, card: Card | None, context: int | None = None
+        cls,
+        name: str,
+        model: Any,
+        store: Store,
+        card: Card | None,
+        context: int | None = None,
+        bundled: Sequence[Bundled] = (),
     ) -> "Blueprint":
-        found, footprint = survey(model), footprint_of(model)
+        found, footprint = survey(model, bundled), footprint_of(model)
         for kind in sorted(found.unknown_experts):
             say_once(
                 f"offload does not know the layout of {kind}, so its experts run as dense weights. "

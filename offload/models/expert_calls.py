@@ -20,18 +20,17 @@ def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], store: Store) -
     latest: list[_Call] = []
     for each, layer in found:
         if each.stacks:
-            # A function, not a method of ours: a deep copy of the model then binds it to the copy.
-            forward = _as_function(_Call(each, layer, store, latest))
-            each.module.forward = MethodType(forward, each.module)
+            install(each.module, _Call(each, layer, store, latest))
 
 
-def _as_function(call: "_Call") -> Any:
+def install(target: Any, call: Any) -> None:
+    # A function, not a method of ours: a deep copy of the model then binds it to the copy.
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         out = None if kwargs else call.run(module, args)
         return type(module).forward(module, *args, **kwargs) if out is None else out
 
     forward.call = call  # type: ignore[attr-defined]
-    return forward
+    target.forward = MethodType(forward, target)
 
 
 def call_of(module: Any) -> Any:

@@ -62,7 +62,11 @@ def describe(
         demand=Demand.of(units),
         matrices=tuple(
             MatrixWork(
-                each.nbytes, each.units[0].extent.length, each.encoding.itemsize, each.kind or 0
+                each.nbytes,
+                each.units[0].extent.length,
+                each.encoding.itemsize,
+                each.kind or 0,
+                each.active_share,
             )
             for each in survey.tiers[Use.EVERY_TOKEN]
         ),
@@ -72,6 +76,7 @@ def describe(
         overhead=survey.plain_bytes
         + _RUNTIME_BYTES
         + COPIES * assembled
+        + survey.neuron_bytes
         + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())

@@ -28,8 +28,10 @@ from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
 from offload.models.blueprint import Blueprint
 from offload.models.budgets import budget_for, choose_use, rates_for
+from offload.models.bundles import Bundler
 from offload.models.context import context_limit
 from offload.models.drafting import Drafting
+from offload.models.feed_forward import FeedForward, find_feed_forwards
 from offload.models.hardware import (
     CUDA_HOST_BYTES,
     CUDA_LATER_BYTES,
@@ -90,6 +92,12 @@ class Opening:
         self._planned_context = options.ctx_size
         self.avoids_float16 = False
         self._preferred: torch.dtype | None = None
+        self._bundler = options.profile and Bundler(
+            options.profile,
+            options.sparsity,
+            self.folder.name,
+            self._build(torch.float32, False)[0],
+        )
         self.draft, self.drafting = options.draft, None
         if options.draft and not self.model_class.can_generate():
             raise UsageError(
@@ -109,7 +117,8 @@ class Opening:
     @property
     def files(self) -> list[LocalFile]:
         """Those that weights are read from, the busiest first."""
-        return (self._quantizer.files if self._quantizer else []) + self.checkpoint.local_files
+        maker = self._quantizer or self._bundler
+        return (maker.files if maker else []) + self.checkpoint.local_files
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -120,6 +129,9 @@ class Opening:
             raise UsageError(
                 f"{self.model_class.__name__} does not answer text. Use offload.load in Python."
             )
+
+    def feed_forwards(self) -> list[FeedForward]:
+        return find_feed_forwards(self._build(torch.float32, has_data=False)[0], self.folder.name)
 
     def expect_prompt(self, tokens: int) -> None:
         """Before planning: the budget must hold this prompt, and the start of its answer."""
@@ -301,7 +313,12 @@ class Opening:
         model, store = self._build(dtype, has_data)
         if self._quantizer:
             self._quantizer.apply(model, self.checkpoint, has_data)
-        made = Blueprint.of(self.folder.name, model, store, card, self._planned_context)
+        bundled = []
+        if self._bundler:  # it takes a while, so a budget that cannot work is refused first
+            budget = self._budget(*self._decide(is_real=True), is_real=True) if has_data else None
+            room = budget and budget.limit - budget.outside - self.needs.overhead
+            bundled = self._bundler.apply(model, self.checkpoint, room)
+        made = Blueprint.of(self.folder.name, model, store, card, self._planned_context, bundled)
         return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made
 
     def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:

@@ -40,6 +40,8 @@ class Options:
     quantization: Quantization | None
     trains: bool
     fuses: bool
+    profile: Path | None
+    sparsity: float
     draft: str | None
     drafts_alone_on_gpu: bool
     scratch: Path | None
@@ -64,6 +66,8 @@ def sort_options(
     train: bool = False,
     fuse: bool = True,
     draft: str | os.PathLike[str] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    sparsity: float | None = None,
     scratch: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Options:
@@ -83,6 +87,7 @@ def sort_options(
         raise UsageError(f"draft must be a model's name or folder, or '{NGRAM}', not {draft!r}.")
     if draft and train:
         raise UsageError("A draft is for decoding. Leave it out to train.")
+    _check_neurons(profile, sparsity, train=train, quantize=quantization, draft=sparsity and draft)
     drafts_alone = draft not in (None, NGRAM) and str(device) == "cpu" and gpu is not None
     request = gpu_request(
         gpu, None if drafts_alone else device, rest.pop("device_map", None), limits
@@ -104,6 +109,8 @@ def sort_options(
         trains=bool(train),
         fuses=bool(fuse),
         draft=os.fspath(draft) if draft else None,
+        profile=_path("profile", profile),
+        sparsity=float(sparsity or 0),
         drafts_alone_on_gpu=drafts_alone,
         scratch=_path("scratch", scratch),
         gguf_file=gguf_file,
@@ -114,6 +121,20 @@ def sort_options(
         for_transformers={name: value for name, value in passed.items() if value is not None},
         config_overrides=rest,
     )
+
+
+def _check_neurons(profile: object, sparsity: object, **others: object) -> None:
+    if sparsity is not None and not (isinstance(sparsity, int | float) and 0 <= sparsity < 1):
+        raise UsageError(
+            f"sparsity is the share of neurons to skip: at least 0 and below 1, not {sparsity!r}."
+        )
+    if sparsity and not profile:
+        raise UsageError(
+            "sparsity needs a profile. Make one with `offload calibrate MODEL --output PATH`, and "
+            "name it with profile= (--profile)."
+        )
+    if profile and (name := next((name for name, value in others.items() if value), None)):
+        raise UsageError(f"{'sparsity' if sparsity else 'profile'} does not go with {name}.")
 
 
 def _path(name: str, value: object) -> Path | None:

@@ -20,7 +20,7 @@ from offload.models.handle import Handle
 from offload.models.quantization import Quantization
 from offload.models.rearranged import stacked
 from offload.models.survey import replace_tensors
-from offload.storage import quantized_cache
+from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile, StoredTensor
 
@@ -55,7 +55,7 @@ class Quantizer:
                 key: (packing, tuple(each.shape)) for key, (packing, each) in sources.items()
             }
             if not has_data:
-                self._replace(model, targets, quantized_cache.imagine(contents))
+                self._replace(model, targets, weight_cache.imagine(contents))
                 return
             entry.write(contents, _packed(checkpoint.folder.name, sources))
             if (opened := entry.open()) is None:
@@ -99,9 +99,7 @@ class Quantizer:
         identity = repr((files, type(model).__name__, self._quantization.skipped))
         shapes = [(key, tuple(each.by_output.shape)) for key, each in targets.items()]
         state = repr(([file.version for file in checkpoint.local_files], shapes))
-        return quantized_cache.Entry(
-            checkpoint.folder.name, self._quantization.name, identity, state
-        )
+        return weight_cache.Entry(checkpoint.folder.name, self._quantization.name, identity, state)
 
     def _choose(self, targets: dict[str, _Target]) -> Iterator[tuple[str, tuple[Packing, Any]]]:
         """Experts whose packings differ are tensors of their own."""

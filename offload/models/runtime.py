@@ -18,16 +18,18 @@ from offload.experts.profile import Profile
 from offload.hybrid.needs import Needs
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
-from offload.memory.governor import Governor
+from offload.memory.governor import Cache, Governor
 from offload.memory.pages import Pager
 from offload.models.footprint import Footprint
 from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
+from offload.models.neuron_calls import NeuronCalls
 from offload.models.passes import Passes
-from offload.models.stats import Stats, with_experts
+from offload.models.stats import Stats, with_experts, with_neurons
 from offload.models.store import Store
 from offload.models.survey import Survey
 from offload.models.workspace import Workspace
+from offload.neurons.gathering import Gatherer
 from offload.storage.files import LocalFile
 
 _ATTRIBUTE = "_offload_runtime"
@@ -63,12 +65,19 @@ class Runtime:
             vram = side.expert_allowance if side else 0
             self.mixture = Mixture(store.level, self.layers, needs.experts, *shared, gpu, vram)
             store.experts = self.mixture.runner
-        self._governor = governor = Governor(self._stream, budget, overhead, self.mixture)
+        self.neurons = NeuronCalls(survey.bundled, store) if survey.bundled else None
+        cache: Cache | None = self.mixture
+        if self.neurons and self.neurons.skips:
+            self.neurons.gatherer = Gatherer(store.level, self.neurons.layers, self._stream)
+            cache = self.neurons.gatherer.recent
+        self._governor = governor = Governor(self._stream, budget, overhead, cache)
         self._save_profile: Callable[[], object] = lambda: None
         if side:
             side.start(store.level, governor, self.mixture.vram if self.mixture else None)
             if self.mixture:
                 self.mixture.share_gpu(side.splitter)
+            if self.neurons and self.neurons.skips:
+                self.neurons.gatherer.splitter = side.splitter
         store.start(
             governor,
             Workspace(governor, footprint, side.vram if side else None),
@@ -116,6 +125,8 @@ class Runtime:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
         self.passes = Passes(model, self.store, self.footprint, ctx_size)
         self.passes.install(model)
+        if self.neurons:
+            self.neurons.take_over(model)
         replace_methods(model, self.store, stored_dtype)
         setattr(model, _ATTRIBUTE, self)
 
@@ -125,6 +136,8 @@ class Runtime:
             stats = replace(
                 stats, fusion=fusers.stats(), attention_seconds=self.store.attention_seconds
             )
+        if self.neurons and self.neurons.skips:
+            stats = with_neurons(stats, self.neurons.gatherer)
         if speculation := self.passes.speculation:
             stats = replace(stats, speculation=speculation.stats())
         is_open = not self._governor.is_closed

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from offload.experts.mixture import Mixture
 from offload.memory.cyclic import CyclicStream
+from offload.neurons.gathering import Gatherer
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,25 @@ class SpeculationStats:
 
 
 @dataclass(frozen=True)
+class NeuronStats:
+    """Of the passes that skipped neurons. A prompt skips none."""
+
+    active_share: float
+    recall: float | None
+    """The share of the neurons that mattered which the predictor chose. It is estimated from a
+    sample of the skipped ones outside VRAM. None without a predictor."""
+    dense_bytes: int
+    """That the feed-forward blocks would have multiplied."""
+    used_bytes: int
+    """That they did, predictors included."""
+
+    def __str__(self) -> str:
+        recall = "" if self.recall is None else f", recall {self.recall:.1%}"
+        fewer = self.dense_bytes / max(1, self.used_bytes)
+        return f"{self.active_share:.0%} active{recall}, {fewer:.1f}x fewer feed-forward bytes"
+
+
+@dataclass(frozen=True)
 class Stats:
     """A model's counters since it was loaded, and where its memory is now."""
 
@@ -162,6 +182,21 @@ class Stats:
     """In fused steps on the CPU. `kernel_seconds` does not include it."""
     speculation: SpeculationStats | None = None
     """With a draft. Its bytes are in the peaks, and in no other figure."""
+    neurons: NeuronStats | None = None
+    """With a profile, if it lets neurons be skipped."""
+
+
+def with_neurons(dense: Stats, gatherer: Gatherer) -> Stats:
+    counts = gatherer.counts
+    recall = counts.caught / (counts.caught + counts.missed) if counts.caught else None
+    share = counts.active / max(1, counts.offered)
+    return replace(
+        dense,
+        stall_seconds=dense.stall_seconds + gatherer.recent.stall_seconds,
+        kernel_bytes=dense.kernel_bytes + counts.cpu_bytes,
+        kernel_seconds=dense.kernel_seconds + counts.cpu_seconds,
+        neurons=NeuronStats(share, recall, counts.dense_bytes, counts.used_bytes),
+    )
 
 
 def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:

@@ -16,7 +16,8 @@ from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
-from offload.kernels.product import Block, Matrix, start_product
+from offload.kernels.neurons import NeuronProduct, Neurons
+from offload.kernels.product import Block, Matrix, NativeProduct, ReferenceProduct, start_product
 from offload.kernels.unpacking import unpack
 from offload.memory.cyclic import Span
 from offload.memory.governor import Governor
@@ -103,7 +104,18 @@ class Store:
             return self.governor.run(
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
             )
-        return self.governor.run(self._multiply, x, span, matrix, bias)
+        return self.governor.run(self._multiply, start_product(self.level, x, matrix, bias), span)
+
+    def multiply_neurons(
+        self, x: torch.Tensor, weight: Weight, neurons: Neurons, fits_gpu: bool
+    ) -> torch.Tensor:
+        """By all of them."""
+        span = weight.span(0, weight.rows)
+        if self.splitter:
+            return self.governor.run(
+                self.splitter.multiply, x, weight, span, neurons, None, fits_gpu
+            )
+        return self.governor.run(self._multiply, NeuronProduct(self.level, x, neurons), span)
 
     def kept_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
         """Where a span lies until the stream's next epoch, if nothing is to be sent or read ahead.
@@ -210,10 +222,8 @@ class Store:
         return out
 
     def _multiply(
-        self, x: torch.Tensor, span: Span, matrix: Matrix, bias: torch.Tensor | None
+        self, product: NativeProduct | ReferenceProduct | NeuronProduct, span: Span
     ) -> torch.Tensor:
-        product = start_product(self.level, x, matrix, bias)
-
         def consume(blocks: list[Block]) -> None:
             start = time.perf_counter()
             product.multiply(blocks)

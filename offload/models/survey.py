@@ -1,10 +1,10 @@
 """Sorts a model's tensors: those that stay plain, and those that are tiered, in order of use."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,6 +18,10 @@ from offload.models.expert_survey import ExpertModule, find_expert_modules
 from offload.models.footprint import generates, output_head
 from offload.models.handle import Handle
 from offload.models.weight import Weight
+from offload.neurons.recent import least_bytes
+
+if TYPE_CHECKING:
+    from offload.models.bundles import Bundled
 
 _LEAST_TIERED_BYTES = 4096
 
@@ -39,6 +43,13 @@ class Survey:
     tiered: set[int]  # the parameters' ids
     expert_modules: list[tuple[ExpertModule, ExpertLayer]]
     unknown_experts: set[str]
+    bundled: Sequence["Bundled"]
+
+    @property
+    def neuron_bytes(self) -> int:
+        """Of RAM: where cold ones are read to, and two tables of addresses."""
+        ring = max((least_bytes(each.bundles.row_bytes) for each in self.bundled), default=0)
+        return ring + sum(16 * each.bundles.rows for each in self.bundled)
 
     @property
     def layers(self) -> list[ExpertLayer]:
@@ -67,23 +78,31 @@ def is_worth_tiering(tensor: torch.Tensor) -> bool:
     return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
 
 
-def survey(model: nn.Module) -> Survey:
+def survey(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> Survey:
     """Also divides each tiered weight into units."""
-    decoding, head = _decoding_modules(model), output_head(model)
+    decoding, head = decoding_modules(model), output_head(model)
     uses: dict[Weight, Use] = {}
     shared: dict[Any, Weight] = {}
     largest_copy = 0
     roles: dict[Weight, str] = {}
     found, unknown = find_expert_modules(model)
+    blocks = [(model.get_submodule(each.block.path), each) for each in bundled]
     small = {id(each) for module in found for each in module.small_parameters}
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
     tiered |= {id(handle) for module in found for handle in module.handles}
+    tiered |= {id(getattr(m, name).weight) for m, each in blocks for name in each.block.children}
     for_images = {module for path, module in model.named_modules() if ".vision_" in path}
     expert_modules = _layers_of(found, shared, decoding - for_images)
+    replaced = {f"{e.block.path}.{child}" for e in bundled for child in e.replaced}
+    last_products = {f"{each.block.path}.{each.block.down}": each for each in bundled}
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
+        if block := last_products.get(path):
+            for role, own_weight in (("predictor", block.predictor), ("neurons", block.bundles)):
+                if own_weight:
+                    uses[own_weight], roles[own_weight] = use, role
         for parameter in module.parameters(recurse=False):
-            if id(parameter) not in tiered:
+            if id(parameter) not in tiered or path in replaced:
                 continue
             assert isinstance(parameter, Handle)
             weights = list(_own_weights(parameter, shared))
@@ -105,17 +124,22 @@ def survey(model: nn.Module) -> Survey:
         if use is Use.EVERY_TOKEN:
             key = roles[weight], weight.nbytes, weight.row_bytes
             weight.kind = kinds.setdefault(key, len(kinds))
+    for each in bundled:
+        each.bundles.active_share = each.active_share
+        each.bundles.rate_units(each.profile.uses)
     plain = [each for each in model.parameters() if id(each) not in tiered]
+    vectors = [vector for each in bundled for vector in each.profile]
     experts = {weight for module in found for weight in weights_of(module)}
     return Survey(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
-        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())),
+        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers(), *vectors)),
         weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
         + sum(map(_stored_bytes, plain)),
         largest_copy=largest_copy,
         tiered=tiered,
         expert_modules=expert_modules,
         unknown_experts=unknown,
+        bundled=bundled,
     )
 
 
@@ -200,7 +224,7 @@ def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
         yield weight
 
 
-def _decoding_modules(model: Any) -> set[nn.Module]:
+def decoding_modules(model: Any) -> set[nn.Module]:
     """Those that run for every token: all but an encoder, or a vision or audio tower."""
     if generates(model) and (model.config.is_encoder_decoder or model.config.sub_configs):
         parts = [part for part in (model.get_decoder(), output_head(model)) if part is not None]

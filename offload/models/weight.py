@@ -14,6 +14,7 @@ from offload.memory.vram import Lodger
 from offload.storage.files import Extent
 
 UNIT_BYTES = 4 * MIB
+_MOST_WORTH = 0.999  # so that what every token needs comes first
 _ROW_STEP = 96  # the kernels work on whole multiples of this without waste
 
 
@@ -33,6 +34,7 @@ class Weight:
         self.rows = self.nbytes // self.row_bytes
         self.is_head = False  # its product is the logits
         self.holds_experts = False
+        self.active_share = 1.0  # of its rows, for one token
         self.units: list[Unit] = []
         self.kind: int | None = None  # as in MatrixWork, if every token uses it
         self.lodger: Lodger | None = None
@@ -86,6 +88,11 @@ class Weight:
                 extent = Extent(file, offset + start, min(size, length - start))
                 self.units.append(Unit(extent))
                 self._first_rows.append(self._first_rows[-1] + extent.length // self.row_bytes)
+
+    def rate_units(self, uses: torch.Tensor) -> None:
+        """By how often each row is needed."""
+        for unit, rows in zip(self.units, itertools.pairwise(self._first_rows), strict=True):
+            unit.worth = min(float(uses[slice(*rows)].mean()), _MOST_WORTH)
 
     def locate(self, row: int) -> tuple[Unit, int]:
         """The unit that holds a row, and the bytes before the row in it."""

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy
 
@@ -85,6 +85,12 @@ class Reader:
                 target += room
             start += room_for(extent)
         return Ticket(self._queue.submit(reads, int(priority), False), extents, address)
+
+    def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
+        """Many small, aligned reads: each a descriptor, an offset, a length, the part of that which
+        the file must have, and an address."""
+        self._require_threads()
+        return Ticket(self._queue.submit(reads, int(Priority.DEMAND), False), (within,), 0)
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """The extent starts on a sector, and the rest of its last one is written too."""

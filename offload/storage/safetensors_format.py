@@ -69,7 +69,9 @@ def read_header(file: File) -> tuple[Any, dict[str, StoredTensor]]:
 
 
 def encode_header(
-    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, torch.Tensor],
+    metadata: Mapping[str, str] | None = None,
+    alignment: int = 64,
 ) -> bytes:
     """The start of a file whose data follows in the order of `tensors`."""
     header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
@@ -82,7 +84,7 @@ def encode_header(
             "data_offsets": [begin, end],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % 64)
+    text += b" " * (-(len(text) + 8) % alignment)
     return len(text).to_bytes(8, "little") + text
 
 

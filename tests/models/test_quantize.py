@@ -17,14 +17,14 @@ from support.tiny import relative_error, token_ids, write_tiny
 import offload
 from offload.models import quantizer
 from offload.models.runtime import runtimes_of
-from offload.storage import quantized_cache
+from offload.storage import weight_cache
 
 FLOAT32 = {"dtype": torch.float32}
 
 
 @pytest.fixture(autouse=True)
 def cache():
-    quantized_cache.clear()
+    weight_cache.clear()
     return Path(os.environ["OFFLOAD_CACHE"], "quantized")
 
 
@@ -58,7 +58,7 @@ def load_reference(folder):
 def test_each_method(method, most, tmp_path, streaming):
     write_tiny(tmp_path, hidden_size=256, tie_word_embeddings=True)
     plan = offload.plan(tmp_path, quantize=method)
-    assert not quantized_cache.list_entries()
+    assert not weight_cache.list_entries()
     model = offload.load(tmp_path, quantize=method.upper(), **FLOAT32)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert (
@@ -130,7 +130,7 @@ def test_the_cache_is_used_until_the_model_changes(llama, tmp_path, monkeypatch)
         assert torch.equal(offload.load(folder, quantize="q8_0")(token_ids()).logits, first)
     write_tiny(folder, dtype=torch.float16, tie_word_embeddings=True, max_position_embeddings=1024)
     assert not torch.equal(offload.load(folder, quantize="q8_0")(token_ids()).logits, first)
-    assert len(quantized_cache.list_entries()) == 1
+    assert len(weight_cache.list_entries()) == 1
 
 
 def test_listing_and_clearing(llama, cache):
@@ -156,22 +156,22 @@ def test_a_full_disk_leaves_nothing(llama, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(offload.OffloadError, match="No space left"):
         offload.load(llama, quantize="q8_0")
-    assert not quantized_cache.list_entries()
+    assert not weight_cache.list_entries()
 
 
 def test_nothing_is_trusted_after_a_kill_or_damage(llama):
     program = "import os, sys, offload; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     outcome = python("-c", program + "offload.load(sys.argv[1], quantize='q8_0')", llama)
     assert outcome.status == -signal.SIGKILL
-    assert [each.path.suffix for each in quantized_cache.list_entries()] == [".unfinished"]
+    assert [each.path.suffix for each in weight_cache.list_entries()] == [".unfinished"]
     expected = offload.load(llama, quantize="q8_0")(token_ids()).logits
-    (entry,) = quantized_cache.list_entries()
+    (entry,) = weight_cache.list_entries()
     os.truncate(entry.path, entry.size - 1)
     assert torch.equal(offload.load(llama, quantize="q8_0")(token_ids()).logits, expected)
 
 
 def test_an_entry_of_version_1_opens(cache):
-    entry = quantized_cache.Entry("model", "q8_0", "identity", "state")
+    entry = weight_cache.Entry("model", "q8_0", "identity", "state")
     assert entry.path.name == "2a800e51bea3c0b4ce912f4d.safetensors"
     shutil.copy(Path(__file__).with_name("quantized-version-1.safetensors"), entry.path)
     file, tensors = entry.open()
@@ -194,4 +194,4 @@ def test_an_entry_of_version_1_opens(cache):
 def test_bad_requests_write_nothing(llama, options, cause):
     with pytest.raises(offload.OffloadError, match=cause):
         offload.load(llama, **options)
-    assert not quantized_cache.list_entries()
+    assert not weight_cache.list_entries()

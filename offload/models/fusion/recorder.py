@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import embedding
 
 from offload.kernels.attention import Scoring
+from offload.models.expert_calls import call_of
 from offload.models.fusion.arguments import Role, leaves_of, split
 from offload.models.fusion.latent import Expansion, absorb, halves_of
 from offload.models.fusion.past import RecordedLayer, require_whole_context, shape_of, window_of
@@ -35,6 +36,7 @@ _CUTS = (torch.Tensor.narrow, torch.narrow, torch.Tensor.select, torch.select)
 class Recorder(Rehearsal):
     def __init__(self, block: torch.nn.Module, device: torch.device, batch: int) -> None:
         super().__init__(block, seed=0)
+        self._mixtures = {e for e in block.modules() if getattr(call_of(e), "layer", None)}
         self._recording = Recording(device)
         self._tape = Tape(device, self._recording.steps)
         self._length = _LENGTHS[batch == _LENGTHS[0]]
@@ -122,7 +124,9 @@ class Recorder(Rehearsal):
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
             ins = tuple(map(tape.contiguous, map(tape.value, args), dtypes))
-            tape.steps.append(Experts((tape.fresh(out),), ins, module, module))
+            outs, is_mixture = (tape.fresh(out),), module in self._mixtures
+            step = Experts(outs, ins, module, module) if is_mixture else Weighted(outs, ins, module)
+            tape.steps.append(step)
         return out
 
     def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:

@@ -1,5 +1,5 @@
-"""Weights that were quantized on load, kept for the next run. An entry is one safetensors file of
-packed bytes, which gets its name only when it is whole."""
+"""Weights that were quantized or bundled on load, kept for the next run. An entry is one
+safetensors file of bytes, which gets its name only when it is whole."""
 
 import fcntl
 import hashlib
@@ -12,18 +12,23 @@ from typing import NamedTuple
 
 import torch
 
-from offload.base.encodings import PACKINGS, Packing, row_bytes
+from offload.base.encodings import PACKINGS, Encoding, row_bytes
 from offload.base.errors import CheckpointError, OffloadError
 from offload.base.folders import cache_folder, require_space
 from offload.storage import safetensors_format
-from offload.storage.files import Extent, File, LocalFile, StoredTensor
+from offload.storage.files import ALIGNMENT, Extent, File, LocalFile, StoredTensor
 
 FORMAT_VERSION = 1
 
 _KIND = "offload quantized weights"
 _WHOLE, _UNFINISHED = ".safetensors", ".unfinished"
 
-Contents = Mapping[str, tuple[Packing, tuple[int, ...]]]  # each tensor's packing and shape
+_ENCODINGS: dict[str, Encoding] = {
+    str(e): e for e in (torch.float32, torch.float16, torch.bfloat16)
+}
+_ENCODINGS |= PACKINGS
+
+Contents = Mapping[str, tuple[Encoding, tuple[int, ...]]]  # with each tensor's shape
 
 
 class Listed(NamedTuple):
@@ -50,7 +55,7 @@ class Entry:
                 return None
             tensors = {}
             for key, (name, length) in json.loads(metadata["packings"]).items():
-                packing, (*outer, size) = PACKINGS[name], stored[key].shape
+                packing, (*outer, size) = _ENCODINGS[name], stored[key].shape
                 if size != row_bytes(packing, length) or stored[key].encoding is not torch.uint8:
                     return None
                 tensors[key] = StoredTensor.contiguous(
@@ -63,7 +68,10 @@ class Entry:
     def write(self, contents: Contents, data: Iterable[memoryview]) -> None:
         """`data` is not taken if another process has made the entry meanwhile."""
         shells = _shells(contents)
-        packings = {key: (packing.name, shape[-1]) for key, (packing, shape) in contents.items()}
+        names = {encoding: name for name, encoding in _ENCODINGS.items()}
+        packings = {
+            key: (names[encoding], shape[-1]) for key, (encoding, shape) in contents.items()
+        }
         metadata = self._stamp | self._names | {"packings": json.dumps(packings)}
         draft = self.path.with_suffix(_UNFINISHED)
         try:
@@ -74,10 +82,15 @@ class Entry:
                     stale.unlink(missing_ok=True)
                 needed = sum(shell.nbytes for shell in shells.values())
                 mend = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
-                require_space(draft.parent, needed, f"Quantizing {self._names['model']}", mend)
+                require_space(
+                    draft.parent,
+                    needed,
+                    f"A copy of {self._names['model']} ({self._names['method']})",
+                    mend,
+                )
                 try:
                     with draft.open("wb") as output:
-                        output.write(safetensors_format.encode_header(shells, metadata))
+                        output.write(safetensors_format.encode_header(shells, metadata, ALIGNMENT))
                         output.writelines(data)
                         output.flush()
                         os.fsync(output.fileno())
@@ -86,13 +99,13 @@ class Entry:
                     draft.unlink(missing_ok=True)
         except OSError as error:
             raise OffloadError(
-                f"Cannot write the quantized weights in {draft.parent}: {error.strerror}."
+                f"Cannot write the converted weights in {draft.parent}: {error.strerror}."
             ) from error
 
 
 def imagine(contents: Contents) -> dict[str, StoredTensor]:
     """The tensors that an entry would have, for a plan."""
-    file, offset, tensors = _Unwritten(), 64, {}
+    file, offset, tensors = _Unwritten(), ALIGNMENT, {}
     for key, shell in _shells(contents).items():
         tensors[key] = StoredTensor.contiguous(Extent(file, offset, shell.nbytes), *contents[key])
         offset += shell.nbytes
@@ -123,7 +136,7 @@ def clear(model: str | None = None) -> list[Listed]:
 
 
 class _Unwritten(File):
-    name, size = "weights that are not quantized yet", 0
+    name, size = "weights that are not converted yet", 0
 
     def read(self, offset: int, length: int) -> bytes:
         return b""

@@ -1,0 +1,178 @@
+"""Runs a text through a model, fits a neuron profile to it, and measures what skipping costs."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from offload.base.device import CPU
+from offload.base.errors import UsageError
+from offload.base.folders import cache_folder, require_space
+from offload.base.native import bytes_at
+from offload.decoding.perplexity import token_ids
+from offload.decoding.timing import without_gradients
+from offload.models.bundles import copy_rows
+from offload.models.feed_forward import FeedForward, fingerprint_of
+from offload.models.runtime import runtime_on
+from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
+from offload.neurons.profile import BlockProfile, write_profile
+
+CHUNK = 128  # tokens
+LEAST_TOKENS = 4 * CHUNK
+_HELD_OUT = 4  # one chunk in so many
+_SMOOTH_LEVELS, _RELU_LEVELS = (0.3, 0.4, 0.5, 0.6), (0.5, 0.7, 0.8, 0.9)
+
+Progress = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """On the held-out text."""
+
+    sparsity: float
+    perplexity: float
+    same_tokens: float  # the share of greedy choices that are the dense model's
+
+
+def built_in_text() -> str:
+    return files("offload.decoding").joinpath("calibration.txt").read_text("utf-8")
+
+
+def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Chunks to fit to, and chunks to hold out, taken evenly from all of it."""
+    ids = torch.tensor([*token_ids(tokenizer, text)], dtype=torch.int64)
+    if len(ids) < LEAST_TOKENS:
+        raise UsageError(
+            f"The text has {len(ids)} tokens, and calibrating takes at least {LEAST_TOKENS}. Give "
+            "a longer one, or leave --data out to use offload's own."
+        )
+    chunks = ids[: len(ids) // CHUNK * CHUNK].view(-1, CHUNK)
+    count = min(len(chunks), most // CHUNK)
+    chunks = chunks[torch.arange(count) * len(chunks) // count]
+    if (start := tokenizer("a")["input_ids"][0]) == tokenizer.bos_token_id:
+        chunks[:, 0] = start
+    is_held_out = torch.arange(count) % _HELD_OUT == _HELD_OUT - 1
+    return chunks[~is_held_out], chunks[is_held_out]
+
+
+def calibrate(
+    model: Any, blocks: Sequence[FeedForward], chunks: torch.Tensor, path: Path, show: Progress
+) -> None:
+    """The blocks' inputs wait in nameless files, so that RAM holds only two at a time."""
+    runtime = runtime_on(model)
+    governor, tokens = runtime.store.governor, len(chunks) * (CHUNK - 2)
+    (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
+    spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
+    require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
+    needed = max(fitting_bytes(block.size, tokens) for block in blocks)
+    claim = partial(
+        governor.claim, client := object(), needed, "Calibrating", ", or lower --tokens"
+    )
+    claim()  # so that a refusal comes before the long work
+    governor.disclaim(client)
+    with ExitStack() as stack:
+        spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in blocks]
+        with ExitStack() as hooks:
+            for block, spool in zip(blocks, spools, strict=True):
+                module = model.get_submodule(block.path)
+                hooks.enter_context(module.register_forward_pre_hook(partial(_spool, spool)))
+            for done, chunk in enumerate(chunks):
+                show(f"Reading chunk {done + 1} of {len(chunks)}")
+                _logits(model, chunk)
+        runtime.store.workspace.clear_for(0, "Calibrating")
+        claim()
+        stack.callback(governor.disclaim, client)
+        sizes, fingerprint = [block.size for block in blocks], fingerprint_of(model, blocks)
+        fitted = _fit_each(model, blocks, spools, tokens, show)
+        write_profile(path, runtime.needs.name, fingerprint, sizes, fitted)
+
+
+def levels_for(blocks: Sequence[FeedForward]) -> tuple[float, ...]:
+    return _RELU_LEVELS if all(each.size.gate.relu_power for each in blocks) else _SMOOTH_LEVELS
+
+
+def measure_quality(
+    model: Any, chunks: torch.Tensor, levels: Sequence[float], show: Progress
+) -> list[Quality]:
+    """Of a model that was loaded with a sparsity. The first result is without any."""
+    calls, found, dense = runtime_on(model).neurons, [], list[int]()
+    assert calls is not None
+    calls.masks_prompts = True
+    for calls.sparsity in (0, *levels):
+        show(f"Measuring sparsity {calls.sparsity}")
+        loss, best = 0.0, list[int]()
+        for chunk in chunks:
+            for logits, wanted in zip(
+                _logits(model, chunk).split(8), chunk[1:].split(8), strict=True
+            ):
+                loss += float(cross_entropy(logits.float().cpu(), wanted, reduction="sum"))
+                best += logits.argmax(-1).tolist()
+        dense = dense or best
+        same = sum(ours == theirs for ours, theirs in zip(best, dense, strict=True))
+        found.append(Quality(calls.sparsity, math.exp(loss / len(best)), same / len(best)))
+    return found
+
+
+def _logits(model: Any, chunk: torch.Tensor) -> torch.Tensor:
+    """After each token but the last. An encoder-decoder is given the chunk to copy."""
+    ids = chunk[None].to(model.device)
+    given = {"input_ids": ids[:, :-1]}
+    if model.config.is_encoder_decoder:
+        given = {"input_ids": ids, "decoder_input_ids": ids[:, :-1].clone()}
+        given["decoder_input_ids"][:, 0] = model.generation_config.decoder_start_token_id or 0
+    with without_gradients(model):
+        return model(**given, use_cache=False).logits[0]
+
+
+def _spool(spool: IO[bytes], _: Any, args: tuple[torch.Tensor, ...]) -> None:
+    x = args[0].reshape(-1, args[0].shape[-1]).to(CPU, torch.float32).contiguous()
+    spool.write(bytes_at(x.data_ptr(), x.nbytes))
+
+
+def _fit_each(
+    model: Any, blocks: Sequence[FeedForward], spools: list[IO[bytes]], tokens: int, show: Progress
+) -> Iterator[tuple[BlockProfile, torch.Tensor]]:
+    level, earlier = runtime_on(model).store.level, None
+    for done, (block, spool) in enumerate(zip(blocks, spools, strict=True)):
+        show(f"Fitting block {done + 1} of {len(blocks)}")
+        x = torch.empty((tokens, block.size.hidden), dtype=torch.float32, device=CPU)
+        spool.seek(0)
+        for part in x.split(CHUNK - 2):  # a text's first token is unlike any other
+            spool.seek(part[0].nbytes, 1)
+            spool.readinto(bytes_at(part.data_ptr(), part.nbytes))  # type: ignore[attr-defined]
+        if not x.isfinite().all():
+            raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
+        earlier = earlier if earlier is not None and earlier.shape == x.shape else x
+        module = model.get_submodule(block.path)
+        yield fit(level, block.size, x, earlier, _reader(block, module))
+        earlier = x
+
+
+def _reader(block: FeedForward, module: Any) -> Callable[[slice], Slice]:
+    """A matrix that is stored the other way round is read a band at a time."""
+    matrices = [each.lazy_copy(torch.float32, CPU) for each in block.matrices(module)]
+    biases = [
+        each if each is None else each.to(CPU, torch.float32) for each in block.biases(module)
+    ]
+    band, first = list[torch.Tensor](), -BAND
+
+    def read(taken: slice) -> Slice:
+        nonlocal band, first
+        if not first <= taken.start < first + BAND:
+            first = taken.start
+            rows = torch.arange(first, min(first + BAND, block.size.width), device=CPU)
+            band = [torch.empty((len(rows), block.size.hidden), device=CPU) for _ in matrices]
+            for matrix, out in zip(matrices, band, strict=True):
+                copy_rows(matrix, rows, out)
+        own = slice(taken.start - first, taken.stop - first)
+        return [each[own] for each in band], [e if e is None else e[taken] for e in biases]
+
+    return read

@@ -1,0 +1,151 @@
+"""A feed-forward block whose stored rows are its neurons: gate row, up row, and down column."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from offload.base import native
+from offload.kernels import on_device
+from offload.kernels.device_product import DeviceProduct
+from offload.kernels.formats import format_number, has_kernel
+from offload.kernels.gate import Gate
+from offload.kernels.levels import Level
+from offload.kernels.product import Block, Matrix
+
+_BAND = 1024  # neurons at a time in torch, which bounds its temporaries
+
+
+class Neurons(NamedTuple):
+    """It stands where a transposed `Matrix` does: its rows add up to the result."""
+
+    encoding: torch.dtype
+    hidden: int
+    width: int
+    gate: Gate
+    bias: torch.Tensor | None = None  # float32 [gate and up, width], in RAM
+    mask: torch.Tensor | None = None  # bool [tokens, width], in RAM: the neurons that count
+
+    transposed = True
+
+    @property
+    def inputs(self) -> int:
+        return self.hidden
+
+    @property
+    def outputs(self) -> int:
+        return self.hidden
+
+    @property
+    def row_length(self) -> int:
+        return (2 + self.gate.has_up) * self.hidden
+
+
+class NeuronProduct:
+    """On the CPU. Blocks are numbered from the neuron `first`, and may be any of them."""
+
+    def __init__(
+        self,
+        level: Level,
+        x: torch.Tensor,
+        neurons: Neurons,
+        first: int = 0,
+        notes_activations: bool = False,
+    ) -> None:
+        self._level, self._neurons, self._first = level, neurons, first
+        self._shape, self._dtype = x.shape, x.dtype
+        self._is_native = level.index is not None and has_kernel(x.dtype)
+        self._x = x.reshape(-1, neurons.hidden).contiguous()
+        wide = torch.promote_types(x.dtype, torch.float32)
+        self._sums = torch.zeros_like(self._x, dtype=wide)
+        shape = (len(self._x), neurons.width)
+        self.activations = self._sums.new_zeros(shape) if notes_activations else None
+
+    def multiply(self, blocks: Sequence[Block] | NDArray[numpy.int64]) -> None:
+        table = numpy.array(blocks, numpy.int64).reshape(-1, 3)
+        table[:, 1] += self._first
+        if not self._is_native:
+            return self._multiply_in_torch(table.tolist())
+        neurons, x = self._neurons, self._x
+        assert self._level.index is not None
+        optional = (neurons.bias, neurons.mask, self.activations)
+        bias, mask, activations = (0 if each is None else each.data_ptr() for each in optional)
+        shape = neurons.hidden, neurons.width, format_number(neurons.encoding)
+        return native.core.run_neurons(
+            self._level.index,
+            torch.get_num_threads(),
+            native.core.Neurons(*shape, native.core.Gate(*neurons.gate), bias),
+            *(x.data_ptr(), format_number(x.dtype), len(x)),
+            *(mask, activations, self._sums.data_ptr(), table.ctypes.data, len(table)),
+        )
+
+    def result(self) -> torch.Tensor:
+        return self._sums.view(self._shape).to(self._dtype)
+
+    def _multiply_in_torch(self, blocks: list[list[int]]) -> None:
+        neurons, x = self._neurons, self._x.to(self._sums.dtype)
+        for address, first, count in blocks:
+            stored = native.tensor_at(
+                address, count * neurons.row_length * neurons.encoding.itemsize
+            )
+            for index, rows in enumerate(stored.view(neurons.encoding).view(count, -1).split(64)):
+                start = first + 64 * index
+                _add_rows(self._sums, x, rows.to(x.dtype), neurons, start, self.activations)
+
+
+class DeviceNeurons(DeviceProduct):
+    def __init__(
+        self, x: torch.Tensor, neurons: Neurons, scratch: Callable[[], torch.Tensor]
+    ) -> None:
+        matrix = Matrix(neurons.encoding, neurons.hidden, neurons.hidden, transposed=True)
+        super().__init__(x, matrix, 0, scratch)
+        self._length = neurons.row_length
+        moved: dict[str, Any] = {
+            name: value.to(x.device)
+            for name in ("bias", "mask")
+            if torch.is_tensor(value := getattr(neurons, name))
+        }
+        self._neurons = neurons._replace(**moved)
+
+    def gather(self, rows: torch.Tensor, mask: torch.Tensor) -> None:
+        """The first neurons, under a mask that lies on the GPU. Triton reads only those in it."""
+        self._neurons = neurons = self._neurons._replace(mask=mask)
+        kernels = on_device.triton_for_neurons(rows.device)
+        if kernels is None or len(self._x) > 1 or self._x.dtype is torch.float64:
+            return self.multiply(rows, 0)
+        with torch.cuda.device(rows.device):
+            values = kernels.dots(rows, self._x, mask)
+            if neurons.bias is not None:
+                values += neurons.bias[:, : len(rows)]
+            activated = neurons.gate.apply(values.view(1, -1)) * mask[:, : len(rows)]
+            self.out += kernels.weighted_sum(rows, activated, neurons.hidden)
+        self.launches += 2
+        return None
+
+    def _multiply(self, block: torch.Tensor, first_row: int) -> None:
+        for start in range(0, len(block), _BAND):
+            rows = block[start : start + _BAND]
+            _add_rows(self.out, self._x, rows, self._neurons, first_row + start)
+            self.launches += 2 + self._neurons.gate.has_up
+
+
+def _add_rows(
+    sums: torch.Tensor,
+    x: torch.Tensor,
+    rows: torch.Tensor,
+    neurons: Neurons,
+    first: int,
+    activations: torch.Tensor | None = None,
+) -> None:
+    (*inputs, down), taken = rows.split(neurons.hidden, dim=1), slice(first, first + len(rows))
+    values = torch.cat([torch.mm(x, part.t()) for part in inputs], dim=1)
+    if neurons.bias is not None:
+        values += neurons.bias[:, taken].reshape(-1)
+    activated = neurons.gate.apply(values)
+    if activations is not None:
+        activations[:, taken] = activated
+    if neurons.mask is not None:
+        activated *= neurons.mask[:, taken]
+    sums += torch.mm(activated, down)

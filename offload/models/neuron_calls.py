@@ -1,0 +1,165 @@
+"""Takes over the call of each bundled block. The model's own code runs where that cannot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from offload.base.device import CPU
+from offload.base.notices import say_once
+from offload.kernels.neurons import Neurons
+from offload.kernels.product import Matrix
+from offload.models.bundles import Bundled
+from offload.models.expert_calls import install
+from offload.models.handle import Handle, needs_dispatcher
+from offload.models.hooks import has_users_hooks
+from offload.models.store import Store
+from offload.neurons.gathering import Gatherer, NeuronLayer
+from offload.neurons.predictor import at_share, prepared, scores_of
+from offload.neurons.profile import BlockProfile
+
+_MOST_SKIPPING_TOKENS = 4  # between them, more need so many neurons that all are quicker
+
+
+class NeuronCalls:
+    """Of all the blocks of one model."""
+
+    gatherer: Gatherer
+
+    def __init__(self, blocks: Sequence[Bundled], store: Store) -> None:
+        self.store, self.sparsity = store, blocks[0].sparsity
+        self.masks_prompts = False  # so that a perplexity shows what decoding would lose
+        self._calls = [_Call(each, self) for each in blocks]
+        for call, following in zip(self._calls, self._calls[1:], strict=False):
+            call.following = following
+        self.layers = [call.cold for call in self._calls]
+        self.skips = any(each.sparsity or each.is_exact for each in blocks)
+
+    def take_over(self, model: Any) -> None:
+        for call in self._calls:
+            install(module := model.get_submodule(call.block.path), call)
+            call.note_parts(module)
+
+
+class _Call:
+    """Holds no module, so that the model can be collected."""
+
+    layer = None  # of experts
+
+    def __init__(self, bundled: Bundled, calls: NeuronCalls) -> None:
+        self._bundled, self._calls, self._store = bundled, calls, calls.store
+        self.block, weight = bundled.block, bundled.bundles
+        hidden, width, gate = bundled.block.size
+        self.cold = NeuronLayer(weight.extents[0], weight.span(0, width), width)
+        self._neurons = Neurons(weight.dtype, hidden, width, gate)
+        self._profiles = {CPU: bundled.profile}
+        self._biases: list[tuple[int, int]] = []  # the addresses and versions that were copied
+        self.following: _Call | None = None
+
+    def note_parts(self, module: Any) -> None:
+        self._parts = self._parts_of(module)
+
+    def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
+        if not self._applies(module, args):
+            say_once(
+                "A feed-forward block runs its own code, which is slow with a profile: it has a "
+                "hook, an adapter, a changed weight or gradients."
+            )
+            return None
+        store, calls, (hidden, width, _) = self._store, self._calls, self.block.size
+        x, neurons = args[0].reshape(-1, hidden), self._with_biases(module)
+        fits_gpu = store.workspace.cover_product(x, Matrix(x.dtype, hidden, width, True), False)
+        is_few = len(x) <= _MOST_SKIPPING_TOKENS
+        if is_few and (calls.sparsity or self._bundled.is_exact):
+            out = self._gather(module, x, neurons)
+        else:
+            if calls.sparsity and calls.masks_prompts:
+                neurons = neurons._replace(mask=(self._score(x) >= self._threshold).cpu())
+            out = store.multiply_neurons(x, self._bundled.bundles, neurons, fits_gpu)
+        down = getattr(module, self.block.down)
+        out = out.to(down.weight.dtype).view(args[0].shape)
+        return out if down.bias is None else out.add_(down.bias)
+
+    def _gather(self, module: Any, x: torch.Tensor, neurons: Neurons) -> torch.Tensor:
+        bundled, gatherer, run = self._bundled, self._calls.gatherer, self._store.governor.run
+        if bundled.predictor:
+            mask, chooser = self._score(x) >= self._threshold, bundled.predictor
+        else:
+            name, first = self.block.inputs[0]
+            order = self._profile(x.device).order
+            mask = ~(getattr(module, name)(x)[:, first:].index_select(1, order) <= 0)
+            chooser = getattr(module, name).weight.contents.weight
+        gatherer.counts.used_bytes += chooser.nbytes
+        matters = self._matters if bundled.predictor else None
+        out = run(lambda: gatherer.run(self.cold, x, neurons, mask, self._resident(), matters))
+        if bundled.predictor and self.following and run(gatherer.has_cold, self.following.cold):
+            self.following.prefetch(x)
+        return out
+
+    def prefetch(self, earlier: torch.Tensor) -> None:
+        """From the previous block's input, so that the drive works during attention."""
+        profile, gatherer = self._profile(earlier.device), self._calls.gatherer
+        scores = self._score(earlier * profile.slope + profile.intercept, turn=1).amax(0).cpu()
+        likely = (scores >= self._threshold).nonzero()[:, 0]
+        likeliest = likely[scores[likely].argsort(descending=True)].numpy()
+        self._store.governor.run(gatherer.prefetch, self.cold, likeliest)
+
+    @property
+    def _threshold(self) -> float:
+        return at_share(self._bundled.profile.thresholds, self._calls.sparsity)
+
+    def _score(self, x: torch.Tensor, turn: int = 0) -> torch.Tensor:
+        weight, size, profile = self._bundled.predictor, self.block.size, self._profile(x.device)
+        assert weight is not None
+        matrix = Matrix(weight.encoding, size.padded, weight.rows, False)
+        span = weight.span(0, weight.rows, turn)
+        values = self._store.multiply(prepared(x, profile, size), weight, span, matrix, None)
+        values = torch.addcmul(profile.shift, values, profile.gain)
+        return scores_of(size.gate, values, profile.error, profile.reach)
+
+    def _matters(self, activations: torch.Tensor) -> torch.Tensor:
+        profile = self._bundled.profile
+        return activations.abs() * profile.reach > at_share(profile.bars, self._calls.sparsity)
+
+    def _resident(self) -> torch.Tensor | None:
+        weight = self._bundled.bundles
+        held = weight.in_vram
+        return None if held is None else held.view(weight.dtype).view(-1, weight.row_length)
+
+    def _profile(self, device: torch.device) -> BlockProfile:
+        if device not in self._profiles:
+            with torch.inference_mode(False):
+                self._profiles[device] = BlockProfile(*(e.to(device) for e in self._profiles[CPU]))
+        return self._profiles[device]
+
+    def _with_biases(self, module: Any) -> Neurons:
+        own = (getattr(module, rows.child).bias for rows in self.block.inputs)
+        versions = [(bias.data_ptr(), bias._version) for bias in own if bias is not None]
+        if versions != self._biases:
+            order = self._bundled.profile.order
+            found = [
+                torch.zeros(len(order), device=CPU) if bias is None else bias.detach().cpu()[order]
+                for bias in self.block.biases(module)
+            ]
+            self._neurons = self._neurons._replace(bias=torch.stack(found).float())
+            self._biases = versions
+        return self._neurons
+
+    def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
+        if len(args) != 1 or type(x := args[0]) is not torch.Tensor or not x.numel():
+            return False
+        if module.training or self._parts_of(module) != self._parts:
+            return False
+        first = getattr(module, self.block.inputs[0].child).weight
+        is_alike = (x.dtype, x.device) == (first.contents.dtype, first.contents.device)
+        is_alike &= x.shape[-1:] == (self.block.size.hidden,)
+        return is_alike and not needs_dispatcher((x, *module.parameters()))
+
+    def _parts_of(self, module: Any) -> list[object]:
+        """Whatever a user could change of the block that was recognised."""
+        parts: list[object] = [e for e in vars(module).values() if type(e) is float]
+        for child in module._modules.values():
+            weight = child._parameters.get("weight")
+            stored = (weight.contents.weight, weight.view_of) if type(weight) is Handle else None
+            parts += [type(child), stored, has_users_hooks(child), "forward" in vars(child)]
+        return parts

@@ -1,0 +1,1 @@
+"""Feed-forward blocks by the neuron: which ones a token needs, and fetching only those."""

@@ -1,0 +1,144 @@
+"""Runs only the neurons in a mask: hot ones where they lie, and cold ones as they arrive."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy
+import torch
+
+from offload.hybrid.split import Splitter
+from offload.kernels.levels import Level
+from offload.kernels.neurons import DeviceNeurons, NeuronProduct, Neurons
+from offload.memory.cyclic import CyclicStream, Span
+from offload.neurons.recent import ColdLayer, Numbers, RecentNeurons
+from offload.storage.files import Extent
+
+_AUDITED_STEPS = 8  # one in so many also runs a sample of the skipped neurons, to no effect
+_AUDITED_SHARE = 0.02
+
+
+@dataclass
+class Counts:
+    """Of neurons, over the tokens that could skip some."""
+
+    offered: int = 0
+    active: int = 0
+    dense_bytes: int = 0  # that their blocks have
+    used_bytes: int = 0  # that were multiplied, predictors included
+    caught: float = 0  # in the audits: those that mattered and were run
+    missed: float = 0
+    cpu_bytes: int = 0
+    cpu_seconds: float = 0
+
+
+class NeuronLayer:
+    def __init__(self, extent: Extent, span: Span, width: int) -> None:
+        """`span` has every neuron, hottest first."""
+        self.span, self.cold = span, ColdLayer(extent, width)
+        self.homes = numpy.zeros(width, numpy.int64)  # the addresses of those that RAM keeps
+        self.in_vram = 0  # the first so many
+        self.epoch = -1
+        self.steps = 0
+
+
+class Gatherer:
+    """Not thread-safe. Its methods run within the governor's `run`."""
+
+    splitter: Splitter | None = None
+
+    def __init__(self, level: Level, layers: Sequence[NeuronLayer], stream: CyclicStream) -> None:
+        self._level, self._stream = level, stream
+        self.recent = RecentNeurons([each.cold for each in layers], stream.residency.reader)
+        self.counts = Counts()
+        self._random = numpy.random.default_rng(0)
+
+    def has_cold(self, layer: NeuronLayer) -> bool:
+        self._locate(layer)
+        return not layer.homes[layer.in_vram :].all()
+
+    def prefetch(self, layer: NeuronLayer, likeliest: Numbers) -> None:
+        self._locate(layer)
+        is_cold = (layer.homes[likeliest] == 0) & (likeliest >= layer.in_vram)
+        self.recent.prefetch(layer.cold, likeliest[is_cold])
+
+    def run(
+        self,
+        layer: NeuronLayer,
+        x: torch.Tensor,
+        neurons: Neurons,
+        mask: torch.Tensor,
+        resident: torch.Tensor | None,
+        matters: Callable[[torch.Tensor], torch.Tensor] | None,
+    ) -> torch.Tensor:
+        """`x` and `mask` have a row for each token, on one device. `resident` has the neurons in
+        VRAM. If the mask is a guess, `matters` gives the right one from true activations."""
+        self._locate(layer)
+        if not (splitter := self.splitter) or (resident is None and x.is_cpu):
+            return self._run_on_cpu(layer, x, neurons._replace(mask=mask), matters)
+        exchange, both = splitter.exchange, torch.cat([x, mask.to(x.dtype)], dim=1)
+        if x.is_cpu:
+            on_cpu, both = both, torch.empty_like(both, device=splitter.device)
+            exchange.send(on_cpu, both)
+        else:
+            on_cpu = exchange.fetch(both)
+        on_gpu = DeviceNeurons(both[:, : neurons.hidden], neurons, splitter.get_scratch)
+        if resident is not None:
+            on_gpu.gather(resident, both[:, neurons.hidden :] != 0)
+        exchange.wait()
+        own = neurons._replace(mask=on_cpu[:, neurons.hidden :] != 0)
+        from_cpu = self._run_on_cpu(layer, on_cpu[:, : neurons.hidden], own, matters)
+        return splitter.join(x, neurons, layer.in_vram, on_gpu, from_cpu)
+
+    def _run_on_cpu(
+        self,
+        layer: NeuronLayer,
+        x: torch.Tensor,
+        neurons: Neurons,
+        matters: Callable[[torch.Tensor], torch.Tensor] | None,
+    ) -> torch.Tensor:
+        assert neurons.mask is not None
+        counts, mask, row_bytes = self.counts, neurons.mask.numpy(), layer.cold.row_bytes
+        is_wanted, is_audited = mask.any(0), matters and layer.steps % _AUDITED_STEPS == 0
+        layer.steps += 1
+        is_sampled = is_audited and self._random.random(len(is_wanted)) < _AUDITED_SHARE
+        wanted = numpy.flatnonzero(is_wanted | is_sampled if is_audited else is_wanted)
+        counts.offered += mask.size
+        counts.active += numpy.count_nonzero(mask)
+        counts.dense_bytes += layer.span.length
+        counts.used_bytes += len(wanted) * row_bytes
+        wanted = wanted[wanted >= layer.in_vram]
+        counts.cpu_bytes += len(wanted) * row_bytes
+        product = NeuronProduct(self._level, x, neurons, notes_activations=bool(is_audited))
+
+        def consume(numbers: Numbers, addresses: Numbers) -> None:
+            if len(numbers):
+                start = time.perf_counter()
+                product.multiply(numpy.stack([addresses, numbers, numpy.ones_like(numbers)], 1))
+                counts.cpu_seconds += time.perf_counter() - start
+
+        is_kept, fetched = layer.homes[wanted] != 0, self.recent.fetched
+        kept = wanted[is_kept]
+        self.recent.deliver(
+            layer.cold, wanted[~is_kept], consume, lambda: consume(kept, layer.homes[kept])
+        )
+        self._stream.bytes_used += len(wanted) * row_bytes
+        self._stream.bytes_missed += (self.recent.fetched - fetched) * row_bytes
+        if matters and product.activations is not None:
+            right = matters(product.activations).numpy()
+            counts.caught += numpy.count_nonzero(right & mask)
+            counts.missed += numpy.count_nonzero(right & ~mask & is_sampled) / _AUDITED_SHARE
+        return product.result()
+
+    def _locate(self, layer: NeuronLayer) -> None:
+        stream, row_bytes = self._stream, layer.cold.row_bytes
+        if layer.epoch == stream.epoch:
+            return
+        layer.homes[:], layer.in_vram = 0, 0
+        for unit, _, first, count in layer.span.pieces:
+            if unit.in_vram:
+                layer.in_vram = first + count
+            elif unit.home is not None:
+                starts = row_bytes * numpy.arange(count)
+                layer.homes[first : first + count] = stream.address_of(unit) + starts
+        layer.epoch = stream.epoch

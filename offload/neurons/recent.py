@@ -1,0 +1,162 @@
+"""Cold neurons, read one run at a time into a ring in which the latest ones stay."""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import numpy
+from numpy.typing import NDArray
+
+from offload.base.sizes import MIB, round_up
+from offload.memory.arena import Arena
+from offload.memory.shelves import Demand
+from offload.storage.files import ALIGNMENT, Extent, LocalFile
+from offload.storage.reader import Reader, Ticket
+
+Numbers = NDArray[numpy.int64]
+Consume = Callable[[Numbers, Numbers], object]  # takes neurons, and their addresses
+
+_MOST_BYTES = 256 * MIB
+_SHARE = 24  # of the weights' allowance
+_BATCHES = 8  # in the ring
+_MOST_BATCH_BYTES = 4 * MIB
+_OPEN_BATCHES = 3
+
+
+def least_bytes(row_bytes: int) -> int:
+    return _BATCHES * _room_for_one(row_bytes)
+
+
+def _room_for_one(row_bytes: int) -> int:
+    return round_up(row_bytes, ALIGNMENT) + ALIGNMENT * bool(row_bytes % ALIGNMENT)
+
+
+class ColdLayer:
+    def __init__(self, extent: Extent, width: int) -> None:
+        self.extent, self.row_bytes = extent, extent.length // width
+        # Where each neuron was last put, in bytes since the first lap of the ring.
+        self.places = numpy.full(width, -(2**62), numpy.int64)
+
+
+class _Batch(NamedTuple):
+    ticket: Ticket
+    neurons: Numbers
+
+
+class RecentNeurons:
+    """A cache of the governor's. Its least size is paid for in the model's overhead."""
+
+    least = total = 0
+
+    def __init__(self, layers: Sequence[ColdLayer], reader: Reader) -> None:
+        self._reader = reader
+        self._least = self._capacity = max(least_bytes(each.row_bytes) for each in layers)
+        self._arena = Arena(self._least + _MOST_BYTES)
+        self._wanted = self._head = self._oldest = 0
+        self._early: list[Ticket] = []
+        self.stall_seconds = 0.0
+        self.fetched = self.found = 0  # neurons
+        weakref.finalize(self, lambda _: reader.cancel_all(), self._arena)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._capacity - self._least
+
+    def ready_bytes(self) -> int:
+        return min(self.held_bytes, self._head - self._oldest)
+
+    def dense_share(self, allowance: int, dense: Demand) -> int:
+        """The ring's size changes only in doublings, since a change empties it."""
+        most = min(_MOST_BYTES, allowance // _SHARE, allowance - dense.least)
+        self._wanted = 1 << most.bit_length() - 1 if most >= MIB and allowance < dense.total else 0
+        return allowance - self._wanted
+
+    def resize(self, allowance: int) -> None:
+        capacity = self._least + (self._wanted if self._wanted <= allowance else 0)
+        if capacity != self._capacity:
+            while self._early:
+                self._reader.cancel(self._early.pop())
+            self._capacity = capacity
+            self._arena.release(capacity)
+            self.recover()
+
+    def recover(self) -> None:
+        """No read is in flight."""
+        self._early = []
+        self._oldest = self._head = round_up(self._head + 1, self._capacity)
+
+    def close(self) -> None:
+        self._reader.cancel_all()
+        self._arena.release()
+
+    def absent(self, layer: ColdLayer, neurons: Numbers) -> NDArray[numpy.bool_]:
+        """Those that the next reads will overwrite count as absent."""
+        margin = (_OPEN_BATCHES + 2) * self._batch_bytes
+        return layer.places[neurons] < max(self._oldest, self._head + margin - self._capacity)
+
+    def prefetch(self, layer: ColdLayer, likeliest: Numbers) -> None:
+        """Starts reading one batch of these, for the next `deliver`."""
+        if not self._early:
+            wanted = likeliest[self.absent(layer, likeliest)][: self._batch_size(layer)]
+            self._early = [self._read(layer, numpy.sort(wanted)).ticket] if len(wanted) else []
+
+    def deliver(
+        self, layer: ColdLayer, neurons: Numbers, consume: Consume, meanwhile: Callable[[], object]
+    ) -> None:
+        """Gives the neurons, which are in rising order, as they arrive. An address is valid only in
+        that call. `meanwhile` runs once the first reads have started."""
+        is_absent, size = self.absent(layer, neurons), self._batch_size(layer)
+        absent, present = neurons[is_absent], neurons[~is_absent]
+        waiting = deque(absent[start : start + size] for start in range(0, len(absent), size))
+        self.fetched, self.found = self.fetched + len(absent), self.found + len(present)
+        open_batches = deque[_Batch]()
+
+        def read_more() -> None:
+            while waiting and len(open_batches) < _OPEN_BATCHES:
+                open_batches.append(self._read(layer, waiting.popleft()))
+
+        read_more()
+        meanwhile()
+        while self._early:
+            self._wait(self._early.pop())
+        consume(present, self._addresses(layer, present))
+        while open_batches:
+            batch = open_batches.popleft()
+            self._wait(batch.ticket)
+            read_more()
+            consume(batch.neurons, self._addresses(layer, batch.neurons))
+
+    @property
+    def _batch_bytes(self) -> int:
+        return max(self._least // _BATCHES, min(self._capacity // _BATCHES, _MOST_BATCH_BYTES))
+
+    def _batch_size(self, layer: ColdLayer) -> int:
+        return self._batch_bytes // _room_for_one(layer.row_bytes)
+
+    def _addresses(self, layer: ColdLayer, neurons: Numbers) -> Numbers:
+        return self._arena.address + layer.places[neurons] % self._capacity
+
+    def _read(self, layer: ColdLayer, neurons: Numbers) -> _Batch:
+        """Neighbours are one read."""
+        starts_run = numpy.diff(neurons, prepend=-2) != 1
+        offsets = layer.extent.offset + neurons * layer.row_bytes
+        firsts = offsets[starts_run] // ALIGNMENT * ALIGNMENT
+        needed = offsets[numpy.roll(starts_run, -1)] + layer.row_bytes - firsts
+        rooms = -(-needed // ALIGNMENT) * ALIGNMENT
+        if self._head % self._capacity + (total := int(rooms.sum())) > self._capacity:
+            self._head = round_up(self._head, self._capacity)
+        places = self._head + rooms.cumsum() - rooms
+        self._head += total
+        layer.places[neurons] = (places - firsts)[starts_run.cumsum() - 1] + offsets
+        targets = self._arena.address + places % self._capacity
+        runs = zip(*(each.tolist() for each in (firsts, rooms, needed, targets)), strict=True)
+        file = cast(LocalFile, layer.extent.file)
+        reads = [(file.descriptor, *run) for run in runs]
+        return _Batch(self._reader.submit_scattered(layer.extent, reads), neurons)
+
+    def _wait(self, ticket: Ticket) -> None:
+        start = time.perf_counter()
+        self._reader.wait(ticket)
+        self.stall_seconds += time.perf_counter() - start
