@@ -39,7 +39,8 @@ def with_offload(
     loaded = offload.load(model, gpu=0, **options)
     clocks = [generate(loaded, ids, count, max_time=seconds) for ids in prompts]
     stats = offload.stats(loaded)
-    print(f"    {stats.speculation}\n" * bool(stats.speculation), end="", flush=True)
+    if found := stats.speculation or stats.neurons:
+        print(f"    {found}", flush=True)
     return [clock.tokens_per_second or 0 for clock in clocks]
 
 

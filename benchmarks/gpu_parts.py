@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 import transformers
+from gpu_neurons import time_gathering
 from gpu_steps import experts_on_cpu, race_llama_cpp, time_paths
 
 import offload
@@ -302,7 +303,7 @@ class Part:
             self.report(f"When all experts outside VRAM {name}", f"decode {rates}")
 
     def packed(self) -> None:
-        """The kernels for quantized weights, beside torch's product of the same matrix."""
+        """The kernels for quantized weights and for neurons, beside torch's whole products."""
         device, size = hardware.open_gpu(0).device, 8192 if self.is_real else 256
         scratch = torch.empty(32 * MIB if self.is_real else MIB, dtype=torch.uint8, device=device)
         values = torch.randn(256, size)
@@ -323,6 +324,7 @@ class Part:
                     f"{format_size(stored.nbytes / ours)}/s, {theirs / ours:.2f}x bfloat16's speed",
                 )
                 assert (found - expected).norm() < 0.02 * expected.norm(), "the product is wrong"
+        time_gathering(device, size // 2, self._seconds, self.report)
 
     def _seconds(self, launch: Callable[[], object]) -> float:
         drain, repeats = hardware.open_gpu(0).drain, 20 if self.is_real else 1

@@ -6,6 +6,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from support.mixtures import write_mixture
+from support.profiles import write_profile
 from support.tiny import write_tiny, write_tokenizer
 
 from offload.base.errors import NoGpuError
@@ -55,6 +56,11 @@ def llama(tmp_path_factory):
 def reference(llama):
     model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
     return model.requires_grad_(False)
+
+
+@pytest.fixture(scope="session")
+def profile(llama, tmp_path_factory):
+    return write_profile(llama, tmp_path_factory.mktemp("profile") / "llama.profile")
 
 
 @pytest.fixture

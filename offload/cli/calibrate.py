@@ -91,6 +91,5 @@ def calibrate(
     common.emit(f"On {held_out.numel()} held-out tokens:\nSparsity  Perplexity    Cost  Same token")
     for each in results:
         cost = each.perplexity / results[0].perplexity - 1
-        common.emit(
-            f"{each.sparsity:>8}  {each.perplexity:>10.3f}  {cost:>+6.1%}  {each.same_tokens:>10.1%}"
-        )
+        perplexity = f"{each.perplexity:>10.3f}  {cost:>+6.1%}"
+        common.emit(f"{each.sparsity:>8}  {perplexity}  {each.same_tokens:>10.1%}")

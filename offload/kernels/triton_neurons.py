@@ -8,7 +8,7 @@ _NEURONS, _SUMMED_NEURONS, _COLUMNS = 8, 64, 256
 
 
 @triton.jit
-def _dots(
+def dots_kernel(
     rows: tl.tensor,
     x: tl.tensor,
     mask: tl.tensor,
@@ -33,7 +33,7 @@ def _dots(
 
 
 @triton.jit
-def _weighted_sum(
+def sum_kernel(
     rows: tl.tensor,
     factors: tl.tensor,
     out: tl.tensor,
@@ -58,7 +58,7 @@ def dots(rows: torch.Tensor, x: torch.Tensor, mask: torch.Tensor) -> torch.Tenso
     (count, stride), hidden = rows.shape, x.shape[-1]
     out = x.new_empty((stride // hidden - 1, count), dtype=torch.float32)
     operands = rows, x.contiguous(), mask.view(torch.uint8), out, count, stride
-    _dots[triton.cdiv(count, _NEURONS), len(out)](*operands, hidden, _NEURONS, _COLUMNS)
+    dots_kernel[triton.cdiv(count, _NEURONS), len(out)](*operands, hidden, _NEURONS, _COLUMNS)
     return out
 
 
@@ -66,7 +66,7 @@ def weighted_sum(rows: torch.Tensor, factors: torch.Tensor, hidden: int) -> torc
     """Of the neurons' columns, with float32 factors."""
     (count, stride), groups = rows.shape, triton.cdiv(len(rows), _SUMMED_NEURONS)
     out, grid = factors.new_empty((groups, hidden)), (groups, triton.cdiv(hidden, _COLUMNS))
-    _weighted_sum[grid](rows, factors, out, count, stride, hidden, _SUMMED_NEURONS, _COLUMNS)
+    sum_kernel[grid](rows, factors, out, count, stride, hidden, _SUMMED_NEURONS, _COLUMNS)
     return out.sum(0)
 
 

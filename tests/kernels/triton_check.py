@@ -10,13 +10,14 @@ from triton.compiler import ASTSource
 
 from offload.base.device import CPU
 from offload.base.encodings import PACKINGS
-from offload.kernels import on_device, triton_kernels
+from offload.kernels import on_device, triton_kernels, triton_neurons
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.levels import choose_level
 from offload.kernels.unpacking import unpack
 
 
 def interpret():
+    triton_neurons.check(CPU)
     for packing in LAYOUTS:
         on_device.check(triton_kernels, packing, CPU)
         length = 3 * packing.block - 5 * packing.name.startswith(("INT", "FP8"))
@@ -25,24 +26,23 @@ def interpret():
         assert torch.equal(found, unpack(choose_level(), rows, packing, length)), packing
 
 
+def compile_kernel(capability, kernel, types, settings):
+    constants = {each: settings[each] for each in kernel.arg_names if each.isupper()}
+    types = types | dict.fromkeys(constants, "constexpr")
+    signature = {each: types.get(each, "i32") for each in kernel.arg_names}
+    target = GPUTarget("cuda", capability, 32)
+    assert triton.compile(ASTSource(kernel, signature, constants), target=target).asm["cubin"]
+
+
 def compile_for(capability, names):
+    types = {"rows": "*bf16", "x": "*bf16", "mask": "*u8", "out": "*fp32", "factors": "*fp32"}
+    for kernel in (triton_neurons.dots_kernel, triton_neurons.sum_kernel):
+        compile_kernel(capability, kernel, types, {"HIDDEN": 2880, "NEURONS": 8, "COLUMNS": 256})
+    types = {"stored": "*u8", "x": "*bf16", "out": "*bf16", "fields": "*i32", "levels": "*fp32"}
     for name in names:
         shared = triton_kernels.arguments(PACKINGS[name], CPU) | {"LENGTH": 2880}
         for kernel in (triton_kernels.expand_kernel, triton_kernels.product_kernel):
-            types = {
-                "stored": "*u8",
-                "x": "*bf16",
-                "out": "*bf16",
-                "fields": "*i32",
-                "levels": "*fp32",
-            }
-            constants = {each: shared[each] for each in kernel.arg_names if each.isupper()}
-            types |= dict.fromkeys(constants, "constexpr")
-            signature = {each: types.get(each, "i32") for each in kernel.arg_names}
-            target = GPUTarget("cuda", capability, 32)
-            assert triton.compile(ASTSource(kernel, signature, constants), target=target).asm[
-                "cubin"
-            ]
+            compile_kernel(capability, kernel, types, shared)
 
 
 if __name__ == "__main__":

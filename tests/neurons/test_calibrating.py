@@ -1,0 +1,109 @@
+"""The command, its file, and what is refused."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support.commands import invoke
+from support.profiles import write_profile
+from support.tiny import write_tiny
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+import offload
+from offload.models.opening import Opening
+from offload.storage import weight_cache
+
+
+def test_calibrate_and_run(llama, tmp_path):
+    path = tmp_path / "tiny.profile"
+    outcome = invoke("calibrate", llama, "--output", path, "--tokens", 512, "--json")
+    assert outcome.status == 0, outcome.err
+    dense, *levels = json.loads(outcome.out)["levels"]
+    assert dense["same_tokens"] == 1 > levels[-1]["same_tokens"]
+    assert levels[0]["same_tokens"] > levels[-1]["same_tokens"]
+    outcome = invoke("run", llama, "Hello", "-n", 12, "--profile", path, "--sparsity", 0.5)
+    assert "% active, recall" in outcome.err
+
+
+def test_what_the_command_refuses(llama, mixture, tmp_path):
+    (short := tmp_path / "short.txt").write_text("Too short.")
+    for arguments, cause in [
+        ((llama, "--data", short, "-o", tmp_path / "p"), "has 10 tokens"),
+        ((llama, "--data", tmp_path / "none.txt"), "Cannot read"),
+        ((llama, "-o", short), "is not a profile"),
+        ((llama, "-o", tmp_path / "no/p"), "can be written"),
+        ((mixture[0], "-o", tmp_path / "p"), "mixture of experts"),
+    ]:
+        outcome = invoke("calibrate", *arguments)
+        assert (outcome.status, cause in outcome.err) == (1, True), outcome.err
+    assert list(tmp_path.iterdir()) == [short]
+    assert short.read_text() == "Too short."
+
+
+@pytest.mark.parametrize("sparsity", [-0.1, 1, 50, float("nan"), "half"])
+def test_a_sparsity_out_of_range(llama, profile, sparsity):
+    with pytest.raises(offload.OffloadError, match="at least 0 and below 1"):
+        offload.load(llama, profile=profile, sparsity=sparsity)
+
+
+def test_options_that_do_not_go_together(llama, profile):
+    with pytest.raises(offload.OffloadError, match="offload calibrate"):
+        offload.load(llama, sparsity=0.5)
+    for name, value in {"train": True, "quantize": "q8_0", "draft": "ngram"}.items():
+        with pytest.raises(offload.OffloadError, match=f"does not go with {name}"):
+            offload.load(llama, profile=profile, sparsity=0.5, **{name: value})
+
+
+def test_a_profile_of_other_weights(profile, tmp_path):
+    write_tiny(tmp_path, initializer_range=0.03)
+    with pytest.raises(offload.OffloadError, match="another model or revision"):
+        offload.load(tmp_path, profile=profile)
+
+
+def test_damaged_profiles(llama, profile, tmp_path):
+    tensors, path = load_file(profile), tmp_path / "p"
+    with safe_open(profile, "pt") as opened:
+        metadata = opened.metadata()
+    for own, settings, cause in [
+        ({"1.order": torch.zeros_like(tensors["1.order"])}, {}, "impossible values"),
+        ({"0.gain": tensors["0.gain"] / 0}, {}, "impossible values"),
+        ({"0.rows": tensors["0.rows"][1:]}, {}, "another shape"),
+        ({}, {"version": "2"}, "version '2'"),
+        ({}, {"kind": "weights"}, "not a neuron profile"),
+    ]:
+        save_file(tensors | own, path, metadata | settings)
+        with pytest.raises(offload.OffloadError, match=cause):
+            offload.load(llama, profile=path)
+    path.write_bytes(profile.read_bytes()[:-9])
+    with pytest.raises(offload.OffloadError, match="cut short"):
+        offload.load(llama, profile=path)
+
+
+def test_bundles_are_made_once_and_not_by_a_plan(tmp_path):
+    write_tiny(tmp_path)
+    path, name = write_profile(tmp_path, tmp_path / "p"), str(tmp_path)
+    assert offload.plan(tmp_path, profile=path, sparsity=0.5).tokens_per_second
+    assert not weight_cache.list_entries(name)
+    offload.load(tmp_path, profile=path)
+    [entry] = weight_cache.list_entries(name)
+    made = entry.path.stat().st_mtime_ns
+    offload.load(tmp_path, profile=path, sparsity=0.5)
+    assert entry.path.stat().st_mtime_ns == made
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)) * 1.01,
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x * 1.01)),
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x).flip(-1)),
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)) + x,
+    ],
+)
+def test_a_look_alike_is_not_divided(llama, monkeypatch, forward):
+    assert len(Opening(llama).feed_forwards()) == 2
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    with pytest.raises(offload.OffloadError, match="no feed-forward block"):
+        Opening(llama).feed_forwards()

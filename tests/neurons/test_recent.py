@@ -1,0 +1,47 @@
+import ctypes
+import random
+
+import numpy
+import pytest
+
+from offload.base.sizes import MIB
+from offload.memory.shelves import Demand
+from offload.neurons.recent import ColdLayer, RecentNeurons
+from offload.storage.files import Extent, LocalFile
+from offload.storage.reader import Reader
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_neuron_arrives_once_and_whole(tmp_path, seed):
+    rng = random.Random(seed)
+    size, width, start = rng.choice([384, 4096, 5000, 12288]), 150, rng.choice([0, 4096, 100])
+    (path := tmp_path / "bundles").write_bytes(data := rng.randbytes(start + 3 * width * size))
+    file = LocalFile(path)
+    layers = [
+        ColdLayer(Extent(file, start + n * width * size, width * size), width) for n in range(3)
+    ]
+    recent = RecentNeurons(layers, reader := Reader())
+
+    def some():
+        return rng.sample(range(width), rng.choice([0, 1, 10, 100, width]))
+
+    for step in range(60):
+        if step % 20 == 0:
+            allowance = rng.choice([0, 24, 100]) * MIB
+            recent.resize(allowance - recent.dense_share(allowance, Demand(2**40, 2**40, 0)))
+        if rng.random() < 0.5:
+            recent.prefetch(rng.choice(layers), numpy.array(some(), numpy.int64))
+        layer, wanted, found = rng.choice(layers), sorted(some()), []
+
+        def consume(neurons, addresses, layer=layer, found=found):
+            for neuron, address in zip(neurons.tolist(), addresses.tolist(), strict=True):
+                assert (
+                    ctypes.string_at(address, size)
+                    == data[layer.extent.offset + neuron * size :][:size]
+                )
+                found.append(neuron)
+
+        recent.deliver(layer, numpy.array(wanted, numpy.int64), consume, list)
+        assert sorted(found) == wanted
+    recent.close()
+    reader.close()
