@@ -44,9 +44,8 @@ def relu(options: Any) -> None:
             given["prefix_allowed_tokens_fn"] = lambda _, text, own=wanted: [own[len(text)]]
             logits = model.generate(ids, max_new_tokens=len(wanted) - 1, **given).logits
             same += [int(e.argmax()) == token for e, token in zip(logits, wanted[1:], strict=True)]
-        print(
-            f"{keywords or 'lossless'}: {(found := offload.stats(model).neurons)}; {len(same)} tokens"
-        )
+        found = offload.stats(model).neurons
+        print(f"{keywords or 'lossless'}: {found}; {len(same)} tokens")
         return found.dense_bytes / found.used_bytes, sum(same) / len(same)
 
     sources = [tokenizer(text, return_tensors="pt").input_ids for text in texts]

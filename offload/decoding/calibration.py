@@ -138,7 +138,7 @@ def _spool(spool: IO[bytes], _: Any, args: tuple[torch.Tensor, ...]) -> None:
 
 
 def _fit_each(
-    model: Any, blocks: Sequence[FeedForward], spools: list[IO[bytes]], tokens: int, show: Progress
+    model: Any, blocks: Sequence[FeedForward], spools: Sequence[Any], tokens: int, show: Progress
 ) -> Iterator[tuple[BlockProfile, torch.Tensor]]:
     level, earlier = runtime_on(model).store.level, None
     for done, (block, spool) in enumerate(zip(blocks, spools, strict=True)):
@@ -147,7 +147,7 @@ def _fit_each(
         spool.seek(0)
         for part in x.split(CHUNK - 2):  # a text's first token is unlike any other
             spool.seek(part[0].nbytes, 1)
-            spool.readinto(bytes_at(part.data_ptr(), part.nbytes))  # type: ignore[attr-defined]
+            spool.readinto(bytes_at(part.data_ptr(), part.nbytes))
         if not x.isfinite().all():
             raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
         earlier = earlier if earlier is not None and earlier.shape == x.shape else x

@@ -28,7 +28,9 @@ class Neurons(NamedTuple):
     bias: torch.Tensor | None = None  # float32 [gate and up, width], in RAM
     mask: torch.Tensor | None = None  # bool [tokens, width], in RAM: the neurons that count
 
-    transposed = True
+    @property
+    def transposed(self) -> bool:
+        return True
 
     @property
     def inputs(self) -> int:

@@ -162,4 +162,5 @@ class _Trial(Rehearsal):
     def look_up(self, *_: Any) -> torch.Tensor:
         raise ValueError("it has a table")
 
-    run_experts = look_up
+    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+        raise ValueError("it has experts")

@@ -200,10 +200,10 @@ class Opening:
 
     def download(self) -> None:
         if not self.checkpoint.is_local:
-            self._budget(*self._decide(is_real=True), is_real=True)
+            self._require_budget()
             self.source.download()
         if self.drafting:
-            self._budget(*self._decide(is_real=True), is_real=True)
+            self._require_budget()
             self.drafting.download()
 
     def load(self, budget: Budget | None = None) -> Any:
@@ -215,7 +215,7 @@ class Opening:
                 "than its own. Copy it under your Linux home folder."
             )
         if self._quantizer:  # it takes minutes, so a budget that cannot work is refused first
-            self._budget(*self._decide(is_real=True), is_real=True)
+            self._require_budget()
         use = self._decide(is_real=True)[1] if self._card else None
         card = use.card if use else None
         dtype = self._dtype(card, bool(use and use.holds_activations))
@@ -288,6 +288,9 @@ class Opening:
             self._hardware.no_gpu_reason = "The draft has it." if self.drafting.is_on_gpu else None
         return card_left
 
+    def _require_budget(self) -> Budget:
+        return self._budget(*self._decide(is_real=True), is_real=True)
+
     def _budget(self, needs: Needs, use: GpuUse | None, is_real: bool) -> Budget:
         needs = use.ram_needs if use else needs
         return budget_for(needs, self.ram, is_real, machine=self._hardware.machine)
@@ -315,8 +318,8 @@ class Opening:
             self._quantizer.apply(model, self.checkpoint, has_data)
         bundled = []
         if self._bundler:  # it takes a while, so a budget that cannot work is refused first
-            budget = self._budget(*self._decide(is_real=True), is_real=True) if has_data else None
-            room = budget and budget.limit - budget.outside - self.needs.overhead
+            budget = self._require_budget() if has_data else None
+            room = budget.limit - budget.outside - self.needs.overhead if budget else None
             bundled = self._bundler.apply(model, self.checkpoint, room)
         made = Blueprint.of(self.folder.name, model, store, card, self._planned_context, bundled)
         return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made

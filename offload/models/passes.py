@@ -194,14 +194,13 @@ class Passes:
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         kv_cache.grow_in_place(cache)
         if self.speculation and not args:
-            passes, run = (
-                self._workspace.passes,
-                functools.partial(self._run_surely, model, forward, cache),
-            )
-            if (
-                output := self.speculation.take(model, given, cache, lambda own: run((), own, own))
-            ) is not None:
-                if self._workspace.passes == passes:
+            passes = self._workspace.passes
+
+            def run(own: dict[str, Any]) -> Any:
+                return self._run_surely(model, forward, cache, (), own, own)
+
+            if (output := self.speculation.take(model, given, cache, run)) is not None:
+                if self._workspace.passes == passes:  # it was checked ahead
                     self._retained.add_step(Call(1, 1, 1), model.dtype.itemsize)
                 return output
         return self._run_surely(model, forward, cache, args, kwargs, given)

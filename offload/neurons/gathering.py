@@ -99,17 +99,17 @@ class Gatherer:
     ) -> torch.Tensor:
         assert neurons.mask is not None
         counts, mask, row_bytes = self.counts, neurons.mask.numpy(), layer.cold.row_bytes
-        is_wanted, is_audited = mask.any(0), matters and layer.steps % _AUDITED_STEPS == 0
+        is_audited = matters is not None and layer.steps % _AUDITED_STEPS == 0
         layer.steps += 1
-        is_sampled = is_audited and self._random.random(len(is_wanted)) < _AUDITED_SHARE
-        wanted = numpy.flatnonzero(is_wanted | is_sampled if is_audited else is_wanted)
+        is_sampled = self._random.random(mask.shape[1]) < _AUDITED_SHARE if is_audited else False
+        wanted = numpy.flatnonzero(mask.any(0) | is_sampled)
         counts.offered += mask.size
-        counts.active += numpy.count_nonzero(mask)
+        counts.active += int(numpy.count_nonzero(mask))
         counts.dense_bytes += layer.span.length
         counts.used_bytes += len(wanted) * row_bytes
         wanted = wanted[wanted >= layer.in_vram]
         counts.cpu_bytes += len(wanted) * row_bytes
-        product = NeuronProduct(self._level, x, neurons, notes_activations=bool(is_audited))
+        product = NeuronProduct(self._level, x, neurons, notes_activations=is_audited)
 
         def consume(numbers: Numbers, addresses: Numbers) -> None:
             if len(numbers):

@@ -54,7 +54,7 @@ class NgramDrafter:
             longer = longer[text[longer - length - 1] == text[-length - 1 :][0]]
         # Among equals, an edit goes on from where it was.
         ends = ends[numpy.lexsort((abs(ends - self._source), -lengths[ends]))]
-        found = []
+        found: list[tuple[int, int]] = []
         while len(ends) and len(found) < _BRANCHES:
             found.append((int(ends[0]), int(lengths[ends[0]])))
             ends = ends[text[ends] != text[ends[0]]]

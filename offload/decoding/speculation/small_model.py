@@ -102,8 +102,8 @@ class ModelDrafter:
                 break
             is_right = token == next(iter(node.children))
             self._hope += (1 - _HOPE_MEMORY) * (is_right - self._hope)
-            if (node := node.children.get(token)) in self._places:
-                kept.append(self._places[node])  # type: ignore[index]
+            if (node := node.children.get(token)) and node in self._places:
+                kept.append(self._places[node])
         if self._places:
             kv_cache.keep_tokens(self._cache, self._read, kept)
         self._read, self._places = self._read + len(kept), {}
