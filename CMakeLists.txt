@@ -14,6 +14,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
   csrc/module_steps.cpp
   csrc/io/read_queue.cpp
+  csrc/io/transfer.cpp
   csrc/kernels/adamw.cpp
   csrc/kernels/attention.cpp
   csrc/kernels/levels.cpp

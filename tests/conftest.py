@@ -14,6 +14,7 @@ from offload.base.notices import say_once
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.cyclic import CyclicStream
 from offload.memory.pages import Pager
+from offload.memory.rates import Rates
 from offload.models import hardware, weight
 
 transformers.logging.disable_progress_bar()
@@ -73,6 +74,7 @@ def streaming(monkeypatch):
 
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
     monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
+    monkeypatch.setattr(Rates, "request_bytes", 0)  # or the drive would decide which neurons run
 
 
 @pytest.fixture(scope="session")

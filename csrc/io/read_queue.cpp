@@ -1,25 +1,14 @@
 #include "read_queue.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 namespace offload {
 
-static int read_fully(const Read& read) {
-  for (int64_t done = 0; done < read.required;) {
-    char* memory = read.target + done;
-    const int64_t length = read.length - done, offset = read.offset + done;
-    const ssize_t count = read.is_write ? pwrite(read.fd, memory, length, offset)
-                                        : pread(read.fd, memory, length, offset);
-    if (count > 0) done += count;
-    else if (count == 0) return kEndOfFile;
-    else if (errno != EINTR) return errno;
-  }
-  return 0;
-}
+constexpr int64_t kSmallBytes = 256 << 10;
+
+static bool is_small(const Read& read) { return !read.is_write && read.length <= kSmallBytes; }
 
 ReadQueue::ReadQueue(int threads, int64_t piece, int64_t window) : piece_(piece), window_(window) {
   try {
@@ -148,28 +137,37 @@ std::deque<ReadQueue::Piece>* ReadQueue::next_queue() {
 }
 
 void ReadQueue::work() {
+  Transfers transfers;
+  std::vector<Read> reads;
   std::unique_lock lock(mutex_);
   while (true) {
     startable_.wait(lock, [&] { return stopping_ || next_queue(); });
     if (stopping_) return;
     std::deque<Piece>& queue = *next_queue();
-    const Piece piece = queue.front();
-    queue.pop_front();
-    batches_.at(piece.ticket).has_started = true;
+    const int64_t ticket = queue.front().ticket;
+    int64_t length = 0, required = 0;
+    reads.clear();
+    do {
+      reads.push_back(queue.front().read);
+      queue.pop_front();
+      length += reads.back().length, required += reads.back().required;
+    } while (transfers.can_join() && reads.size() < kMostTogether && !queue.empty() &&
+             queue.front().ticket == ticket && is_small(reads[0]) && is_small(queue.front().read));
+    batches_.at(ticket).has_started = true;
     if (in_flight_ == 0) busy_since_ = Clock::now();
-    in_flight_ += piece.read.length;
+    in_flight_ += length;
     if (next_queue()) startable_.notify_one();
 
     lock.unlock();
-    const int status = read_fully(piece.read);
+    const int status = transfers.run(reads);
     lock.lock();
 
-    in_flight_ -= piece.read.length;
+    in_flight_ -= length;
     if (in_flight_ == 0) busy_ += Clock::now() - busy_since_;
-    Batch& batch = batches_.at(piece.ticket);
-    if (status == 0) (piece.read.is_write ? bytes_written_ : bytes_read_) += piece.read.required;
+    Batch& batch = batches_.at(ticket);
+    if (status == 0) (reads[0].is_write ? bytes_written_ : bytes_read_) += required;
     else batch.status = status;
-    if (--batch.unfinished == 0 || in_flight_ == 0) finished_.notify_all();
+    if ((batch.unfinished -= reads.size()) == 0 || in_flight_ == 0) finished_.notify_all();
   }
 }
 

@@ -10,19 +10,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "transfer.h"
+
 namespace offload {
 
-struct Read {
-  int fd;
-  int64_t offset;
-  int64_t length;
-  int64_t required; // an aligned read may pass the end of the file; this much of it may not
-  char* target;
-  bool is_write; // then the bytes go from `target` to the file
-};
-
 constexpr int kPriorities = 3; // 0 goes first
-constexpr int kEndOfFile = -1;
 
 // Blocking reads and writes on a pool of threads. A ticket stands for a batch of them.
 class ReadQueue {

@@ -66,7 +66,6 @@ def calibrate(
     opening = open_model()
     from rich.console import Console
 
-    import offload
     from offload.decoding import calibration
     from offload.neurons.profile import is_profile
 
@@ -77,9 +76,8 @@ def calibrate(
     text = calibration.built_in_text() if text is None else text
     fitted, held_out = calibration.divide_text(opening.tokenizer, text, tokens)
     with Console(stderr=True).status("Loading") as status:
-        calibration.calibrate(loaded := opening.load(), blocks, fitted, path, status.update)
-        offload.close(loaded)
-        del opening, loaded
+        calibration.calibrate(opening, blocks, fitted, path, status.update)
+        del opening
         common.note(f"Saved {path} ({format_size(path.stat().st_size)}).")
         levels = calibration.levels_for(blocks)
         loaded = open_model(profile=path, sparsity=levels[0]).load()

@@ -17,16 +17,20 @@ from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.base.folders import cache_folder, require_space
 from offload.base.native import bytes_at
+from offload.base.sizes import MIB
 from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
 from offload.models.bundles import copy_rows
 from offload.models.feed_forward import FeedForward, fingerprint_of
+from offload.models.footprint import Call
+from offload.models.opening import Opening
 from offload.models.runtime import runtime_on
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 
 CHUNK = 128  # tokens
 LEAST_TOKENS = 4 * CHUNK
+_LEFTOVER_BYTES = 64 * MIB  # that the process keeps of fitting, and the profile's own tables
 _HELD_OUT = 4  # one chunk in so many
 _SMOOTH_LEVELS, _RELU_LEVELS = (0.3, 0.4, 0.5, 0.6), (0.5, 0.7, 0.8, 0.9)
 
@@ -64,21 +68,28 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
 
 
 def calibrate(
-    model: Any, blocks: Sequence[FeedForward], chunks: torch.Tensor, path: Path, show: Progress
+    opening: Opening,
+    blocks: Sequence[FeedForward],
+    chunks: torch.Tensor,
+    path: Path,
+    show: Progress,
 ) -> None:
     """The blocks' inputs wait in nameless files, so that RAM holds only two at a time."""
-    runtime = runtime_on(model)
+    runtime = runtime_on(model := opening.load())
     governor, tokens = runtime.store.governor, len(chunks) * (CHUNK - 2)
     (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
     spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
     require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
     needed = max(fitting_bytes(block.size, tokens) for block in blocks)
+    call = Call(1, CHUNK, logit_rows=CHUNK)
+    measuring = runtime.footprint.workspace(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
     claim = partial(
-        governor.claim, client := object(), needed, "Calibrating", ", or lower --tokens"
+        governor.claim, client := object(), purpose="Calibrating", mend=", or lower --tokens"
     )
-    claim()  # so that a refusal comes before the long work
+    claim(max(needed, measuring))  # so that a refusal comes before the long work
     governor.disclaim(client)
     with ExitStack() as stack:
+        stack.callback(runtime.close)
         spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in blocks]
         with ExitStack() as hooks:
             for block, spool in zip(blocks, spools, strict=True):
@@ -88,9 +99,9 @@ def calibrate(
                 show(f"Reading chunk {done + 1} of {len(chunks)}")
                 _logits(model, chunk)
         runtime.store.workspace.clear_for(0, "Calibrating")
-        claim()
+        claim(needed)
         stack.callback(governor.disclaim, client)
-        sizes, fingerprint = [block.size for block in blocks], fingerprint_of(model, blocks)
+        sizes, fingerprint = [e.size for e in blocks], fingerprint_of(opening.checkpoint, blocks)
         fitted = _fit_each(model, blocks, spools, tokens, show)
         write_profile(path, runtime.needs.name, fingerprint, sizes, fitted)
 

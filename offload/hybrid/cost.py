@@ -37,6 +37,7 @@ class MatrixWork(NamedTuple):
     itemsize: float
     kind: int  # the same for the same matrix of each layer
     active: float = 1  # the share of it that one token needs
+    row_bytes: int = 1
 
 
 class Share(NamedTuple):

@@ -88,15 +88,19 @@ def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowanc
     demand = Demand(demand.total - held, demand.cycle - held, demand.largest_unit)
     ring = demand.ring_for(allowance)
     share = max(0, 1 - (allowance - ring) / demand.cycle) if demand.cycle else 0
-    use = _drive_use(setting.matrices, resident, share * demand.cycle)
+    use = _drive_use(setting, resident, share * demand.cycle)
     return replace(setting, drive_share=share, drive_use=use, read_ahead_bytes=ring)
 
 
-def _drive_use(matrices: Sequence[MatrixWork], resident: Sequence[int], absent: float) -> float:
+def _drive_use(setting: Setting, resident: Sequence[int], absent: float) -> float:
     """The drive is left with neurons that are often skipped, before any other weight."""
-    cold = [
-        (m.length - n, m.active) for m, n in zip(matrices, resident, strict=True) if m.active < 1
-    ]
+
+    def share_of(matrix: MatrixWork) -> float:
+        runs = matrix.active * (1 - matrix.active)  # each is a request
+        return min(1, matrix.active + runs * setting.rates.request_bytes / matrix.row_bytes)
+
+    pairs = zip(setting.matrices, resident, strict=True)
+    cold = [(matrix.length - held, share_of(matrix)) for matrix, held in pairs if matrix.active < 1]
     skipped = sum(length * (1 - active) for length, active in cold)
     return 1 - skipped / max(1, absent, sum(length for length, _ in cold))
 

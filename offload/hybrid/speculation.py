@@ -1,18 +1,30 @@
 """How many guesses a pass should check. Time is priced in the tokens that it would yield."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy
 
-SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tokens of a pass
+from offload.hybrid.cost import Timing
 
-# Variances of the log of a pass's time: of all sizes together, of like sizes, and of one pass.
-_LEVEL, _SHAPE, _NOISE = 0.25, 0.06, 0.02
+# Tokens of a pass. The kernels take them in fours, and then in whole vectors.
+SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+# Variances of the log of a pass's time: of all sizes together, of its rise for each doubling, of
+# like sizes, and of one pass.
+_LEVEL, _SLOPE, _SHAPE, _NOISE = 0.25, 0.03, 0.06, 0.02
 _LEVEL_DRIFT = 0.003
 _FORGETTING = 0.004  # for each pass, so that a size which was once slow is tried again
 _MOST_SURPRISE = 0.7
+_OPTIMISM = 0.5  # standard deviations, so that a size which may be better is tried
+_INTERFERENCE = 0.5
 _RATE_MEMORY = 0.85
+
+
+def first_guess(timing: Timing) -> float:
+    """Of a pass's seconds. Were reading and computing taken to overlap fully, guesses would seem
+    free up to the drive's time, and no smaller tree would ever be tried."""
+    return timing.seconds + _INTERFERENCE * min(timing.cpu + timing.python, timing.drive)
 
 
 class PassTimes:
@@ -23,8 +35,9 @@ class PassTimes:
         self.sizes = [size for size in SIZES if size <= most]
         self._predicted = numpy.array([max(predict(size), 1e-6) for size in self.sizes])
         places = numpy.log2(self.sizes)
+        trend = _SLOPE * numpy.outer(places - places.mean(), places - places.mean())
         places[0] = -2  # a single token runs fused, and so is unlike the others
-        self._prior = _LEVEL + _SHAPE * numpy.exp(-abs(places[:, None] - places) / 2)
+        self._prior = _LEVEL + trend + _SHAPE * numpy.exp(-abs(places[:, None] - places) / 2)
         self._covariance, self._errors = self._prior.copy(), numpy.zeros(len(places))
         self._has_run = [False, False]  # the first pass of each kind also sets things up
         self.seconds: list[float] = self._predicted.tolist()
@@ -41,38 +54,46 @@ class PassTimes:
         gain = covariance[index] / (covariance[index, index] + _NOISE)
         self._errors += gain * min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)
         covariance -= numpy.outer(gain, covariance[index])
-        self.seconds = (self._predicted * numpy.exp(self._errors)).tolist()
+        apart = covariance.diagonal() + covariance[index, index] - 2 * covariance[index]
+        hoped = self._errors - _OPTIMISM * numpy.sqrt(apart.clip(0))
+        self.seconds = (self._predicted * numpy.exp(hoped)).tolist()
 
 
 class Sizer:
+    """Its methods take the chances of a tree's tokens, in falling order from the root's 1."""
+
     def __init__(self, times: PassTimes) -> None:
         self.times = times
         self.most = times.sizes[-1]  # for the next pass
         self._tokens = self._seconds = 0.0
-
-    @property
-    def rate(self) -> float:
-        """In tokens/s, of late; at least that of plain decoding."""
-        return max(1 / self.times.seconds[0], self._seconds and self._tokens / self._seconds)
 
     def note_round(self, tokens: int, seconds: float) -> None:
         """Of one pass, with its drafting."""
         self._tokens = _RATE_MEMORY * self._tokens + tokens
         self._seconds = _RATE_MEMORY * self._seconds + seconds
 
-    def choose(self, chances: Sequence[float]) -> tuple[float, int]:
-        """The best pass's tokens less the price of its time, and how many of these it checks. They
-        are in falling order, from the root's 1."""
-        sums, rate = list(itertools.accumulate(chances[: self.most])), self.rate
-        options = []
-        for size, seconds in zip(self.times.sizes, self.times.seconds, strict=True):
-            count = min(size, len(sums))
-            options.append((sums[count - 1] - rate * seconds, count))
-            if size >= len(sums):
-                break
-        return max(options)
+    def choose(self, chances: Sequence[float]) -> int:
+        """How many of them the next pass should take."""
+        return self._best(chances, self._rate(chances))[1]
 
     def gain(self, chances: Sequence[float], more: Sequence[float], seconds: float) -> float:
-        """Of spending that time on `more` guesses."""
-        richer = self.choose(sorted([*chances, *more], reverse=True))[0]
-        return richer - self.choose(chances)[0] - self.rate * seconds
+        """In tokens, of spending that time on `more` guesses."""
+        rate, richer = self._rate(chances), sorted([*chances, *more], reverse=True)
+        return self._best(richer, rate)[0] - self._best(chances, rate)[0] - rate * seconds
+
+    def _rate(self, chances: Sequence[float]) -> float:
+        """In tokens/s, of late; with no record yet, the best that this tree offers."""
+        if self._seconds:
+            return max(1 / self.times.seconds[0], self._tokens / self._seconds)
+        return max(tokens / seconds for _, tokens, seconds in self._passes(chances))
+
+    def _best(self, chances: Sequence[float], rate: float) -> tuple[float, int]:
+        """A pass's tokens less the price of its time, and its size."""
+        return max((tokens - rate * seconds, n) for n, tokens, seconds in self._passes(chances))
+
+    def _passes(self, chances: Sequence[float]) -> Iterator[tuple[int, float, float]]:
+        sums = list(itertools.accumulate(chances[: self.most]))
+        for size, seconds in zip(self.times.sizes, self.times.seconds, strict=True):
+            yield (count := min(size, len(sums))), sums[count - 1], seconds
+            if size >= len(sums):
+                return

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import random
 import statistics
 import time
 from collections import deque
@@ -32,6 +33,7 @@ _LEAST_SAMPLE_BYTES = 16 * MIB
 _DRIVE_SAMPLE_BYTES = 256 * MIB
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
+_SMALL_BYTES, _SCATTERED, _SCATTERED_ROUNDS = 12 * 1024, 1024, 11
 _BATCH_TOKENS = 64
 _PROCESSOR_SECONDS = 1.0
 _DRIVE_SECONDS = 1.5
@@ -58,7 +60,7 @@ def probe(
         f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}",
         min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
         lambda length: _measure_drive(level, folder, device, files, length),
-        ("drive", "reading"),
+        ("drive", "reading", "requests"),
         refresh,
     )
     names = ("ram", "kernel", "flops", "step_seconds")
@@ -67,6 +69,7 @@ def probe(
         drive=drive.get("drive"),
         gpu=None,
         reading=drive.get("reading"),
+        requests=drive.get("requests"),
     )
 
 
@@ -172,11 +175,28 @@ def _measure_drive(
     if not files:
         return {}
     buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
-    drive = read_rate(files, buffer_bytes, _DRIVE_SECONDS)
+    found = {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)}
+    found["requests"] = _request_rate(max(files, key=lambda file: file.size))
     if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
-        return {"drive": drive, "reading": _FREE_READING}
+        return found | {"reading": _FREE_READING}
     sample = RamSample(level, room - buffer_bytes)
-    return {"drive": drive, "reading": _measure_reading(level, sample, files, buffer_bytes)}
+    return found | {"reading": _measure_reading(level, sample, files, buffer_bytes)}
+
+
+def _request_rate(file: LocalFile) -> float:
+    arena, reader, rng = Arena(_SCATTERED * _SMALL_BYTES), Reader(), random.Random(0)
+    targets = range(arena.address, arena.address + _SCATTERED * _SMALL_BYTES, _SMALL_BYTES)
+    places, rates = range(0, max(1, file.size - _SMALL_BYTES), _SMALL_BYTES), []
+    try:
+        for _ in range(_SCATTERED_ROUNDS):
+            pairs = zip(rng.choices(places, k=_SCATTERED), targets, strict=True)
+            reads = [(file.descriptor, place, _SMALL_BYTES, 1, target) for place, target in pairs]
+            start = time.perf_counter()
+            reader.wait(reader.submit_scattered(Extent(file, 0, file.size), reads))
+            rates.append(_SCATTERED / (time.perf_counter() - start))
+    finally:
+        reader.cancel_all()
+    return statistics.median(rates)
 
 
 def _measure_reading(

@@ -23,3 +23,9 @@ class Rates:
     drive: float | None
     gpu: GpuRates | None = None
     reading: float | None = None  # bytes read for each second that this takes from the products
+    requests: float | None = None  # small, scattered reads in a second
+
+    @property
+    def request_bytes(self) -> int:
+        """What the drive could read in the time that it takes for one more request."""
+        return int(self.drive / self.requests) if self.drive and self.requests else 0

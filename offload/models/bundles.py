@@ -52,12 +52,14 @@ class Bundled:
 
 
 class Bundler:
-    def __init__(self, path: Path, sparsity: float, name: str, sketch: Any) -> None:
+    def __init__(
+        self, path: Path, sparsity: float, name: str, sketch: Any, checkpoint: Checkpoint
+    ) -> None:
         """`sketch` is the model in float32, without data."""
         self._name, self._sparsity, self._profile = name, sparsity, Profile(path, name)
         self._blocks = find_feed_forwards(sketch, name)
         sizes = [each.size for each in self._blocks]
-        self._stored = self._profile.read(fingerprint_of(sketch, self._blocks), sizes)
+        self._stored = self._profile.read(fingerprint_of(checkpoint, self._blocks), sizes)
         self._file: LocalFile | None = None
 
     @property

@@ -12,6 +12,7 @@ from offload.hybrid.plan import Plan
 from offload.memory.budget import Budget
 from offload.memory.ledger import Ledger
 from offload.memory.system import system_memory, trim_heap
+from offload.models.context import chunkable_length
 from offload.models.footprint import Call
 from offload.models.runtime import Runtime, runtime_on
 from offload.models.source import Source
@@ -58,6 +59,11 @@ class Drafting:
         if opening.config.is_encoder_decoder or not opening.model_class.can_generate():
             raise UsageError(f"{self.name} cannot be a draft: it is not a causal language model.")
         _require_same_vocabulary(target, opening.source)
+        if not chunkable_length(opening.bare_model()):
+            raise UsageError(
+                f"{self.name} cannot be a draft: its state cannot give a wrong guess back. Use a "
+                "model whose layers all have attention, or the draft 'ngram'."
+            )
         trim_heap()
         self._use: GpuUse | None = None
 

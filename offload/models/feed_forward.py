@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +18,9 @@ from offload.models.fusion.rehearsal import Rehearsal
 from offload.models.handle import Handle
 from offload.models.survey import decoding_modules
 from offload.neurons.profile import BlockSize
+from offload.storage.checkpoint import Checkpoint
 
-_SAMPLED_BLOCKS, _SAMPLED_BYTES = 8, 4096
+_SAMPLES_OF_A_KIND, _SAMPLED_BYTES = 4, 4096
 
 
 class Rows(NamedTuple):
@@ -78,13 +81,16 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
     return found
 
 
-def fingerprint_of(model: Any, blocks: Sequence[FeedForward]) -> str:
-    """Of the sizes and some of the weights, so that it survives moving the checkpoint."""
-    digest = hashlib.sha256(repr([each.size[:2] for each in blocks]).encode())
-    for block in blocks[:: -(-len(blocks) // _SAMPLED_BLOCKS)]:
-        for child in block.children:
-            weight = model.get_submodule(f"{block.path}.{child}").weight.contents.weight
-            file, offset, length = weight.extents[0]
+def fingerprint_of(checkpoint: Checkpoint, blocks: Sequence[FeedForward]) -> str:
+    """Of the blocks' kinds and some bytes of each kind of tensor, so that it survives moving or
+    resharding the checkpoint, and not a merged adapter."""
+    kinds = [(*each.size[:2], each.size.gate.has_up, each.size.gate.relu_power) for each in blocks]
+    digest, alike = hashlib.sha256(repr(kinds).encode()), defaultdict[str, list[str]](list)
+    for name in sorted(checkpoint.tensors):
+        alike[re.sub(r"\d+", "", name)].append(name)
+    for names in alike.values():
+        for name in names[:: -(-len(names) // _SAMPLES_OF_A_KIND)]:
+            file, offset, length = checkpoint.tensors[name].extent
             digest.update(file.read(offset, min(length, _SAMPLED_BYTES)))
     return digest.hexdigest()
 

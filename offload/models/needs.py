@@ -67,6 +67,7 @@ def describe(
                 each.encoding.itemsize,
                 each.kind or 0,
                 each.active_share,
+                each.row_bytes,
             )
             for each in survey.tiers[Use.EVERY_TOKEN]
         ),

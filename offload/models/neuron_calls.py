@@ -53,7 +53,7 @@ class _Call:
         self.cold = NeuronLayer(weight.extents[0], weight.span(0, width), width)
         self._neurons = Neurons(weight.dtype, hidden, width, gate)
         self._profiles = {CPU: bundled.profile}
-        self._biases: list[tuple[int, int]] = []  # the addresses and versions that were copied
+        self._biases: list[torch.Tensor] = []  # as they were when they were put in order
         self.following: _Call | None = None
 
     def note_parts(self, module: Any) -> None:
@@ -70,11 +70,14 @@ class _Call:
         x, neurons = args[0].reshape(-1, hidden), self._with_biases(module)
         fits_gpu = store.workspace.cover_product(x, Matrix(x.dtype, hidden, width, True), False)
         is_few = len(x) <= _MOST_SKIPPING_TOKENS
-        if is_few and (calls.sparsity or self._bundled.is_exact):
+        if is_few and (not store.workspace.is_prompt if calls.sparsity else self._bundled.is_exact):
             out = self._gather(module, x, neurons)
         else:
             if calls.sparsity and calls.masks_prompts:
-                neurons = neurons._replace(mask=(self._score(x) >= self._threshold).cpu())
+                mask = (self._score(x) >= self._threshold).cpu()
+                mask[:: args[0].shape[-2]] = True  # a text's first token is never a decoded one
+                mask = store.governor.run(calls.gatherer.widen, self.cold, mask)
+                neurons = neurons._replace(mask=mask)
             out = store.multiply_neurons(x, self._bundled.bundles, neurons, fits_gpu)
         down = getattr(module, self.block.down)
         out = out.to(down.weight.dtype).view(args[0].shape)
@@ -92,8 +95,9 @@ class _Call:
         gatherer.counts.used_bytes += chooser.nbytes
         matters = self._matters if bundled.predictor else None
         out = run(lambda: gatherer.run(self.cold, x, neurons, mask, self._resident(), matters))
-        if bundled.predictor and self.following and run(gatherer.has_cold, self.following.cold):
-            self.following.prefetch(x)
+        following = self.following
+        if following and not run(gatherer.prefetch_unasked, following.cold) and bundled.predictor:
+            following.prefetch(x)
         return out
 
     def prefetch(self, earlier: torch.Tensor) -> None:
@@ -134,15 +138,15 @@ class _Call:
 
     def _with_biases(self, module: Any) -> Neurons:
         own = (getattr(module, rows.child).bias for rows in self.block.inputs)
-        versions = [(bias.data_ptr(), bias._version) for bias in own if bias is not None]
-        if versions != self._biases:
+        biases = [bias.detach().to(CPU, torch.float32) for bias in own if bias is not None]
+        if len(biases) != len(self._biases) or not all(map(torch.equal, biases, self._biases)):
             order = self._bundled.profile.order
             found = [
                 torch.zeros(len(order), device=CPU) if bias is None else bias.detach().cpu()[order]
                 for bias in self.block.biases(module)
             ]
             self._neurons = self._neurons._replace(bias=torch.stack(found).float())
-            self._biases = versions
+            self._biases = [each.clone() for each in biases]
         return self._neurons
 
     def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:

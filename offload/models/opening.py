@@ -20,6 +20,7 @@ from offload.hybrid.machine import Card, Machine
 from offload.hybrid.needs import Needs
 from offload.hybrid.plan import Plan
 from offload.hybrid.planner import Division, make_plan
+from offload.hybrid.speculation import first_guess
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
@@ -41,6 +42,7 @@ from offload.models.hardware import (
 from offload.models.needs import DEFAULT_CONTEXT
 from offload.models.options import NGRAM, require_count, sort_options
 from offload.models.quantizer import Quantizer
+from offload.models.runtime import runtime_on
 from offload.models.source import open_source
 from offload.models.store import Store
 from offload.models.survey import survey
@@ -96,7 +98,8 @@ class Opening:
             options.profile,
             options.sparsity,
             self.folder.name,
-            self._build(torch.float32, False)[0],
+            self.bare_model(),
+            self.checkpoint,
         )
         self.draft, self.drafting = options.draft, None
         if options.draft and not self.model_class.can_generate():
@@ -130,8 +133,12 @@ class Opening:
                 f"{self.model_class.__name__} does not answer text. Use offload.load in Python."
             )
 
+    def bare_model(self) -> Any:
+        """In float32, and without data."""
+        return self._build(torch.float32, has_data=False)[0]
+
     def feed_forwards(self) -> list[FeedForward]:
-        return find_feed_forwards(self._build(torch.float32, has_data=False)[0], self.folder.name)
+        return find_feed_forwards(self.bare_model(), self.folder.name)
 
     def expect_prompt(self, tokens: int) -> None:
         """Before planning: the budget must hold this prompt, and the start of its answer."""
@@ -149,9 +156,8 @@ class Opening:
     def pass_seconds(self, budget: Budget) -> Callable[[int], float]:
         """The cost model's, for a pass of so many tokens."""
         needs, use = self._decide(is_real=True)
-        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
-        division = Division(needs, budget, rates, use)
-        return lambda tokens: division.predict(tokens)[1].seconds
+        division = Division(needs, budget, self._rates(budget), use)
+        return lambda tokens: first_guess(division.predict(tokens)[1])
 
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
@@ -164,6 +170,7 @@ class Opening:
             self.drafting.shown_in(plan) if self.drafting else plan,
             model=self.folder.name,
             draft=self.drafting.name if self.drafting else self.draft,
+            formats=() if self._bundler else plan.formats,  # only its predictors are packed
             machine=machine.name if machine else None,
             no_gpu_reason=self._hardware.no_gpu_reason,
         )
@@ -223,6 +230,7 @@ class Opening:
         budget = budget or self._budget(blueprint.needs, use, is_real=True)
         if self.draft:  # the probe needs room, so it comes before the weights
             self.predict_pass = self.pass_seconds(budget)
+        request_bytes = self._rates(budget).request_bytes if self._bundler else 0
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
         store, profile = blueprint.store, None
         store.scratch, store.trains = self._options.scratch, self._options.trains
@@ -239,6 +247,8 @@ class Opening:
         blueprint.start(
             self._hardware, budget, use, self.files, self._options.ctx_size, stored, profile
         )
+        if (neurons := runtime_on(blueprint.model).neurons) and neurons.skips:
+            neurons.gatherer.request_bytes = request_bytes
         return blueprint.model
 
     @cached_property
@@ -287,6 +297,10 @@ class Opening:
         if card_left is None:
             self._hardware.no_gpu_reason = "The draft has it." if self.drafting.is_on_gpu else None
         return card_left
+
+    def _rates(self, budget: Budget) -> Rates:
+        needs, use = self._decide(is_real=True)
+        return rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
 
     def _require_budget(self) -> Budget:
         return self._budget(*self._decide(is_real=True), is_real=True)
@@ -343,7 +357,7 @@ class Opening:
 
     def _stored_experts(self) -> dict[str, ExpertLayer]:
         """By path, as the checkpoint has them. A profile is theirs, however they are quantized."""
-        model = self._build(torch.float32, has_data=False)[0]
+        model = self.bare_model()
         paths = {module: path for path, module in model.named_modules()}
         return {paths[each.module]: layer for each, layer in survey(model).expert_modules}
 

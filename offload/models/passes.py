@@ -54,6 +54,7 @@ class Speculation(Protocol):
 class Passes:
     training: Training | None = None
     speculation: Speculation | None = None
+    checks_length = True  # not of a draft, whose cache holds more guesses than positions
     steady_length = 0  # passes of up to so many tokens take turns, and so share one claim
 
     def __init__(
@@ -177,6 +178,8 @@ class Passes:
         return forward(*args, **kwargs)
 
     def _check_length(self, tokens: int, is_prompt: bool) -> None:
+        if not self.checks_length:
+            return
         limit = min(filter(None, (self._positions, is_prompt and self._context)), default=tokens)
         if tokens > limit and is_prompt:
             raise UsageError(

@@ -73,6 +73,7 @@ class Workspace:
         self._is_new = True
         self._has_encoded = False  # so a long operand is the source's keys, not self-attention
         self.is_in_pass = False
+        self.is_prompt = True  # of the latest pass over text
         self.is_answering = False  # so the token ids are the model's own
         self.passes = 0
 
@@ -99,7 +100,7 @@ class Workspace:
     def cover_call(self, call: Call, cache: Any, itemsize: int, can_chunk: bool) -> int:
         """Claims what a pass over text needs, and says how many tokens to run at a time."""
         footprint, held = self._footprint, kv_cache.held_bytes(cache)
-        is_repeated = not self._is_new
+        is_repeated, self.is_prompt = not self._is_new, not call.is_step
         self._review(held, call)
         self._has_encoded = call.has_encoded
         held += footprint.cache(call.batch, kv_cache.unallocated_tokens(cache), 0, itemsize)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy
 import torch
+from numpy.typing import NDArray
 
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
@@ -38,6 +39,7 @@ class NeuronLayer:
         self.span, self.cold = span, ColdLayer(extent, width)
         self.homes = numpy.zeros(width, numpy.int64)  # the addresses of those that RAM keeps
         self.in_vram = 0  # the first so many
+        self.is_cold = numpy.ones(width, bool)
         self.epoch = -1
         self.steps = 0
 
@@ -46,6 +48,7 @@ class Gatherer:
     """Not thread-safe. Its methods run within the governor's `run`."""
 
     splitter: Splitter | None = None
+    request_bytes = 0  # as in Rates
 
     def __init__(self, level: Level, layers: Sequence[NeuronLayer], stream: CyclicStream) -> None:
         self._level, self._stream = level, stream
@@ -53,14 +56,26 @@ class Gatherer:
         self.counts = Counts()
         self._random = numpy.random.default_rng(0)
 
-    def has_cold(self, layer: NeuronLayer) -> bool:
+    def prefetch_unasked(self, layer: NeuronLayer) -> bool:
+        """Where scattered reads are dear, the hottest cold neurons come as one run. False if it is
+        worth predicting which to read."""
         self._locate(layer)
-        return not layer.homes[layer.in_vram :].all()
+        if self._gap(layer):
+            self.recent.prefetch(layer.cold, self._lead(layer))
+        return self._gap(layer) > 0 or not layer.is_cold.any()
 
     def prefetch(self, layer: NeuronLayer, likeliest: Numbers) -> None:
         self._locate(layer)
-        is_cold = (layer.homes[likeliest] == 0) & (likeliest >= layer.in_vram)
-        self.recent.prefetch(layer.cold, likeliest[is_cold])
+        self.recent.prefetch(layer.cold, likeliest[layer.is_cold[likeliest]])
+
+    def widen(self, layer: NeuronLayer, mask: torch.Tensor) -> torch.Tensor:
+        """Adds the cold neurons that are quicker to read than to pass over."""
+        self._locate(layer)
+        if not ((gap := self._gap(layer)) and layer.is_cold.any()):
+            return mask
+        own = mask.numpy().copy()
+        own[:, self._lead(layer)] = True
+        return torch.from_numpy(own | bridged(own & layer.is_cold, gap) & layer.is_cold)
 
     def run(
         self,
@@ -75,7 +90,7 @@ class Gatherer:
         VRAM. If the mask is a guess, `matters` gives the right one from true activations."""
         self._locate(layer)
         if not (splitter := self.splitter) or (resident is None and x.is_cpu):
-            return self._run_on_cpu(layer, x, neurons._replace(mask=mask), matters)
+            return self._run_on_cpu(layer, x, neurons, mask, matters)
         exchange, both = splitter.exchange, torch.cat([x, mask.to(x.dtype)], dim=1)
         if x.is_cpu:
             on_cpu, both = both, torch.empty_like(both, device=splitter.device)
@@ -86,8 +101,8 @@ class Gatherer:
         if resident is not None:
             on_gpu.gather(resident, both[:, neurons.hidden :] != 0)
         exchange.wait()
-        own = neurons._replace(mask=on_cpu[:, neurons.hidden :] != 0)
-        from_cpu = self._run_on_cpu(layer, on_cpu[:, : neurons.hidden], own, matters)
+        own, mask = on_cpu[:, : neurons.hidden], on_cpu[:, neurons.hidden :] != 0
+        from_cpu = self._run_on_cpu(layer, own, neurons, mask, matters)
         return splitter.join(x, neurons, layer.in_vram, on_gpu, from_cpu)
 
     def _run_on_cpu(
@@ -95,10 +110,11 @@ class Gatherer:
         layer: NeuronLayer,
         x: torch.Tensor,
         neurons: Neurons,
+        chosen: torch.Tensor,
         matters: Callable[[torch.Tensor], torch.Tensor] | None,
     ) -> torch.Tensor:
-        assert neurons.mask is not None
-        counts, mask, row_bytes = self.counts, neurons.mask.numpy(), layer.cold.row_bytes
+        neurons = neurons._replace(mask=(chosen := self.widen(layer, chosen)))
+        counts, mask, row_bytes = self.counts, chosen.numpy(), layer.cold.row_bytes
         is_audited = matters is not None and layer.steps % _AUDITED_STEPS == 0
         layer.steps += 1
         is_sampled = self._random.random(mask.shape[1]) < _AUDITED_SHARE if is_audited else False
@@ -130,6 +146,12 @@ class Gatherer:
             counts.missed += numpy.count_nonzero(right & ~mask & is_sampled) / _AUDITED_SHARE
         return product.result()
 
+    def _gap(self, layer: NeuronLayer) -> int:
+        return self.request_bytes // layer.cold.row_bytes
+
+    def _lead(self, layer: NeuronLayer) -> Numbers:
+        return numpy.flatnonzero(layer.is_cold)[: self.recent.most_early(layer.cold)]
+
     def _locate(self, layer: NeuronLayer) -> None:
         stream, row_bytes = self._stream, layer.cold.row_bytes
         if layer.epoch == stream.epoch:
@@ -141,4 +163,14 @@ class Gatherer:
             elif unit.home is not None:
                 starts = row_bytes * numpy.arange(count)
                 layer.homes[first : first + count] = stream.address_of(unit) + starts
+        layer.is_cold = layer.homes == 0
+        layer.is_cold[: layer.in_vram] = False
         layer.epoch = stream.epoch
+
+
+def bridged(mask: NDArray[numpy.bool_], gap: int) -> NDArray[numpy.bool_]:
+    """Each row, with its runs of up to `gap` unset places between two set ones filled."""
+    places, far = numpy.arange(width := mask.shape[1]), width + gap + 1
+    before = numpy.maximum.accumulate(numpy.where(mask, places, -far), 1)
+    after = numpy.minimum.accumulate(numpy.where(mask, places, far + width)[:, ::-1], 1)[:, ::-1]
+    return after - before <= gap + 1

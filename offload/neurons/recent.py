@@ -22,7 +22,7 @@ _MOST_BYTES = 256 * MIB
 _SHARE = 24  # of the weights' allowance
 _BATCHES = 8  # in the ring
 _MOST_BATCH_BYTES = 4 * MIB
-_OPEN_BATCHES = 3
+_OPEN_BATCHES, _EARLY_BATCHES = 3, 2
 
 
 def least_bytes(row_bytes: int) -> int:
@@ -96,20 +96,24 @@ class RecentNeurons:
         margin = (_OPEN_BATCHES + 2) * self._batch_bytes
         return layer.places[neurons] < max(self._oldest, self._head + margin - self._capacity)
 
+    def most_early(self, layer: ColdLayer) -> int:
+        return _EARLY_BATCHES * self._batch_size(layer)
+
     def prefetch(self, layer: ColdLayer, likeliest: Numbers) -> None:
-        """Starts reading one batch of these, for the next `deliver`."""
+        """Starts reading the first of these, for the next `deliver`."""
         if not self._early:
-            wanted = likeliest[self.absent(layer, likeliest)][: self._batch_size(layer)]
-            self._early = [self._read(layer, numpy.sort(wanted)).ticket] if len(wanted) else []
+            wanted = likeliest[self.absent(layer, likeliest)][: self.most_early(layer)]
+            batches = self._in_batches(layer, numpy.sort(wanted))
+            self._early = [self._read(layer, each).ticket for each in batches]
 
     def deliver(
         self, layer: ColdLayer, neurons: Numbers, consume: Consume, meanwhile: Callable[[], object]
     ) -> None:
         """Gives the neurons, which are in rising order, as they arrive. An address is valid only in
         that call. `meanwhile` runs once the first reads have started."""
-        is_absent, size = self.absent(layer, neurons), self._batch_size(layer)
+        is_absent = self.absent(layer, neurons)
         absent, present = neurons[is_absent], neurons[~is_absent]
-        waiting = deque(absent[start : start + size] for start in range(0, len(absent), size))
+        waiting = deque(self._in_batches(layer, absent))
         self.fetched, self.found = self.fetched + len(absent), self.found + len(present)
         open_batches = deque[_Batch]()
 
@@ -135,15 +139,21 @@ class RecentNeurons:
     def _batch_size(self, layer: ColdLayer) -> int:
         return self._batch_bytes // _room_for_one(layer.row_bytes)
 
+    def _in_batches(self, layer: ColdLayer, neurons: Numbers) -> list[Numbers]:
+        size = self._batch_size(layer)
+        return [neurons[start : start + size] for start in range(0, len(neurons), size)]
+
     def _addresses(self, layer: ColdLayer, neurons: Numbers) -> Numbers:
         return self._arena.address + layer.places[neurons] % self._capacity
 
     def _read(self, layer: ColdLayer, neurons: Numbers) -> _Batch:
         """Neighbours are one read."""
-        starts_run = numpy.diff(neurons, prepend=-2) != 1
+        breaks = numpy.ones(len(neurons) + 1, bool)
+        breaks[1:-1] = neurons[1:] != neurons[:-1] + 1
+        starts_run, ends_run = breaks[:-1], breaks[1:]
         offsets = layer.extent.offset + neurons * layer.row_bytes
         firsts = offsets[starts_run] // ALIGNMENT * ALIGNMENT
-        needed = offsets[numpy.roll(starts_run, -1)] + layer.row_bytes - firsts
+        needed = offsets[ends_run] + layer.row_bytes - firsts
         rooms = -(-needed // ALIGNMENT) * ALIGNMENT
         if self._head % self._capacity + (total := int(rooms.sum())) > self._capacity:
             self._head = round_up(self._head, self._capacity)

@@ -11,6 +11,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
 from offload.kernels.levels import available_levels
+from offload.memory.rates import Rates
 from offload.models.runtime import runtime_on
 
 FLOAT32 = {"dtype": torch.float32}
@@ -46,6 +47,13 @@ def test_sparsity_drops_the_predicted_neurons(llama, reference, profile, monkeyp
     assert relative_error(expected, decode(reference, prompt=12)) > 1e-3
 
 
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_short_prompt_uses_every_neuron(llama, reference, profile, length):
+    model, ids = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32), token_ids(1, length)
+    with torch.no_grad():
+        assert relative_error(model(ids).logits, reference(ids).logits) < 2e-5
+
+
 def test_the_budget_does_not_change_a_sparse_answer(llama, reference, profile, streaming):
     model = offload.load(llama, profile=profile, sparsity=0.7, **FLOAT32)
     expected = decode(mask_llama(copy.deepcopy(reference), profile, 70), batch=1, steps=40)
@@ -54,6 +62,31 @@ def test_the_budget_does_not_change_a_sparse_answer(llama, reference, profile, s
     assert 0.2 < neurons.active_share < 0.4
     assert 0.6 < neurons.recall <= 1
     assert runtime_on(model).neurons.gatherer.recent.fetched
+
+
+def test_where_requests_are_dear_gaps_are_read_and_run(
+    llama, reference, profile, streaming, monkeypatch
+):
+    found, expected = [], decode(reference, batch=1, steps=10)
+    for request_bytes in (0, 1000):
+        monkeypatch.setattr(Rates, "request_bytes", request_bytes)
+        model = offload.load(llama, profile=profile, sparsity=0.7, **FLOAT32)
+        error = relative_error(decode(model, batch=1, steps=10), expected)
+        found.append((error, offload.stats(model).neurons.active_share))
+    (error, share), (bridged_error, bridged_share) = found
+    assert bridged_error < error
+    assert share + 0.1 < bridged_share < 0.9
+
+
+def test_biases_that_change(tmp_path):
+    reference = write_tiny(tmp_path, mlp_bias=True).from_pretrained(tmp_path, **FLOAT32)
+    profile = write_profile(tmp_path, tmp_path / "p")
+    with torch.inference_mode():
+        pair = offload.load(tmp_path, profile=profile, **FLOAT32), reference
+        for _ in range(2):
+            assert relative_error(*map(decode, pair)) < 2e-5
+            for each in pair:
+                each.model.layers[0].mlp.gate_proj.bias.data.add_(1)
 
 
 def test_bfloat16(llama, reference, profile):

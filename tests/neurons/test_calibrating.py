@@ -1,14 +1,17 @@
 """The command, its file, and what is refused."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.commands import invoke
-from support.profiles import write_profile
-from support.tiny import write_tiny
+from support.decoding import decode
+from support.profiles import mask_llama, write_profile
+from support.tiny import relative_error, write_tiny
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import offload
@@ -56,10 +59,25 @@ def test_options_that_do_not_go_together(llama, profile):
             offload.load(llama, profile=profile, sparsity=0.5, **{name: value})
 
 
-def test_a_profile_of_other_weights(profile, tmp_path):
-    write_tiny(tmp_path, initializer_range=0.03)
+@pytest.mark.parametrize("changed", ["down_proj", "v_proj", "input_layernorm", "activation"])
+def test_a_profile_of_another_revision(llama, profile, tmp_path, changed):
+    path = shutil.copytree(llama, tmp_path / "moved") / "model.safetensors"
+    assert not offload.plan(path.parent, profile=profile, sparsity=0.5).formats
+    tensors = {name: each * (1 + (changed in name)) for name, each in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
+    settings = {"hidden_act": "relu"} if changed == "activation" else {}
     with pytest.raises(offload.OffloadError, match="another model or revision"):
-        offload.load(tmp_path, profile=profile)
+        offload.load(path.parent, profile=profile, **settings)
+
+
+def test_a_profile_of_version_1(tmp_path):
+    """Never make this file again: it stands for those that users have stored."""
+    shutil.unpack_archive(Path(__file__).with_name("profile-v1.zip"), tmp_path)
+    path = tmp_path / "tiny.profile"
+    model = offload.load(tmp_path, profile=path, sparsity=0.5, dtype=torch.float32)
+    reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    expected = decode(mask_llama(reference, path, 50), prompt=12)
+    assert relative_error(decode(model, prompt=12), expected) < 2e-5
 
 
 def test_damaged_profiles(llama, profile, tmp_path):

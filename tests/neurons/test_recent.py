@@ -1,11 +1,13 @@
 import ctypes
 import random
+import re
 
 import numpy
 import pytest
 
 from offload.base.sizes import MIB
 from offload.memory.shelves import Demand
+from offload.neurons.gathering import bridged
 from offload.neurons.recent import ColdLayer, RecentNeurons
 from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Reader
@@ -45,3 +47,14 @@ def test_every_neuron_arrives_once_and_whole(tmp_path, seed):
         assert sorted(found) == wanted
     recent.close()
     reader.close()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_short_gaps_between_two_neurons_are_bridged(seed):
+    rng = random.Random(seed)
+    gap, width = rng.randint(1, 5), rng.randint(1, 40)
+    texts = ["".join(rng.choices("x...", k=width)) for _ in range(3)]
+    found = bridged(numpy.array([[each == "x" for each in text] for text in texts]), gap)
+    for text, row in zip(texts, found, strict=True):
+        filled = re.sub(rf"(?<=x)\.{{1,{gap}}}(?=x)", lambda dots: "x" * len(dots[0]), text)
+        assert row.tolist() == [each == "x" for each in filled]

@@ -8,7 +8,7 @@ from support.architectures import DECODERS
 from support.decoding import FAMILIES, write_decoder
 from support.drafts import GREEDY, price_passes, write_blurred
 from support.mixtures import MIXTURES
-from support.tiny import relative_error, token_ids
+from support.tiny import relative_error, token_ids, write_tiny
 from transformers import AutoTokenizer, TextIteratorStreamer
 
 import offload
@@ -145,6 +145,30 @@ def test_what_cannot_take_guesses_says_so(model, reference, caplog, options, rea
     assert reason in caplog.text
     model.generate(token_ids(), **GREEDY)
     assert speculation(model).shape == "tree"
+
+
+def test_a_prompt_in_chunks(model, reference):
+    require_the_same(model, reference, token_ids(), prefill_chunk_size=4)
+    assert speculation(model).shape == "tree"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"max_position_embeddings": 20}),
+        ("gpt2", {"max_position_embeddings": 20}),
+        ("bloom", {}),
+    ],
+)
+def test_a_draft_with_a_short_context_or_no_masks(
+    llama, reference, tmp_path, monkeypatch, caplog, name, settings
+):
+    price_passes(monkeypatch)
+    write_tiny(tmp_path, name, **settings)
+    model = offload.load(llama, draft=tmp_path, dtype=torch.float32)
+    require_the_same(model, reference, token_ids())
+    assert speculation(model).guesses
+    assert ("past its 20 positions" in caplog.text) == bool(settings)
 
 
 def test_a_model_that_ignores_positions_gets_a_chain(model, reference):

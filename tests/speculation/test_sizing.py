@@ -18,7 +18,7 @@ CHANCES = [1 / (1 + place) for place in range(300)]
 
 def test_a_tree_is_large_where_the_drive_is_the_limit_and_small_where_arithmetic_is():
     def size(drive):
-        return Sizer(PassTimes(lambda size: max(drive, 0.01 * size))).choose(CHANCES)[1]
+        return Sizer(PassTimes(lambda size: max(drive, 0.01 * size))).choose(CHANCES)
 
     assert [size(drive) for drive in (0.001, 0.04, 0.32, 10)] == [1, 4, 32, 256]
 
@@ -31,6 +31,17 @@ def test_times_are_learned_through_noise(seed):
         times.observe(size, truth[size] * rng.lognormvariate(0, 0.05))
     learned = dict(zip(times.sizes, times.seconds, strict=True))
     assert {size: learned[size] for size in truth} == pytest.approx(truth, rel=0.2)
+
+
+def test_a_smaller_tree_is_found_though_the_model_says_that_it_saves_little():
+    sizer = Sizer(PassTimes(lambda size: 1 + size / 100))
+    chances, sizes = [0.7**place + 0.01 for place in range(300)], []
+    for _ in range(30):
+        sizes.append(size := sizer.choose(chances))
+        sizer.times.observe(size, seconds := 0.5 + size / 4)
+        sizer.note_round(sum(chances[:size]), seconds)
+    assert sizes[0] >= 8
+    assert max(sizes[-10:]) <= 4
 
 
 @pytest.mark.parametrize(("claimed", "true"), [(0.9, 0.3), (0.1, 0.4), (0.6, 0.95)])

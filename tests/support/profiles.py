@@ -4,7 +4,6 @@ import torch
 from safetensors.torch import load_file
 from support.tiny import token_ids
 
-import offload
 from offload.decoding import calibration
 from offload.kernels.levels import choose_level
 from offload.kernels.unpacking import unpack
@@ -15,8 +14,7 @@ from offload.neurons.profile import PACKING
 def write_profile(folder, path):
     opening = Opening(folder, dtype=torch.float32, gpu=0)
     chunks = token_ids(2, calibration.CHUNK) % 190 + 4
-    calibration.calibrate(model := opening.load(), opening.feed_forwards(), chunks, path, len)
-    offload.close(model)
+    calibration.calibrate(opening, opening.feed_forwards(), chunks, path, len)
     return path
 
 

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from offload.base.device import is_shortage
+from offload.base.errors import OffloadError
+from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node, as_mask, ranked, sight_of
 from offload.hybrid.speculation import PassTimes
 from offload.models import kv_cache
-from offload.models.context import position_limit
+from offload.models.context import context_limit, position_limit
 from offload.models.drafting import DraftModel
 from offload.models.footprint import Call
 from offload.models.runtime import runtime_on
@@ -33,10 +36,11 @@ class ModelDrafter:
         """`vocabulary` is the target's, whose table may be padded to another size."""
         self.name, self._draft, self._model = draft.name, draft, draft.model
         self._passes = runtime_on(draft.model).passes
-        self._passes.steady_length = _WIDEST_PASS
+        self._passes.steady_length, self._passes.checks_length = _WIDEST_PASS, False
+        self._widest = _WIDEST_PASS
         self._own_vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._vocabulary = min(vocabulary, self._own_vocabulary)
-        self._positions = position_limit(self._model) or 2**62
+        self._positions = position_limit(self._model) or context_limit(self._model.config) or 2**62
         self._times = PassTimes(draft.pass_seconds, _WIDEST_PASS)
         self._hope = _FIRST_HOPE
         self.forget()
@@ -63,17 +67,25 @@ class ModelDrafter:
         self._settle()
         self._hope += _HOPE_GROWTH * max(0, _HIGHEST_HOPE - self._hope)
         most_depth = min(brief.most_depth, self._positions - len(self._text))
+        if len(self._text) > self._positions:
+            say_once(f"Decoding goes on without the draft, past its {self._positions} positions.")
         if most_depth < 1 or not self._choose([root], most_depth, brief):
             return
+        chosen: list[Node] = []
         try:
             with self._passes.in_one_turn():
                 self._add_guesses([root], self._catch_up(), brief)
                 self._places = {root: self._read - 1}
                 while chosen := self._choose(ranked(root, brief.is_chain), most_depth, brief):
                     self._add_guesses(chosen, self._continue(chosen), brief)
-        except BaseException:  # its layers may differ in length
-            self.forget()
-            raise
+        except BaseException as error:
+            text = self._text
+            self.forget()  # its layers may differ in length
+            self._text = text
+            is_its_own = isinstance(error, Exception) and not isinstance(error, OffloadError)
+            if len(chosen) < 2 or not is_its_own or is_shortage(error):
+                raise
+            self._widest = 1  # it takes no tree's mask
 
     def _choose(self, nodes: list[Node], most_depth: int, brief: Brief) -> list[Node]:
         """Those to continue in the next pass; none if that would not pay."""
@@ -82,7 +94,7 @@ class ModelDrafter:
         options = [
             (untried[:size], seconds)
             for size, seconds in zip(times.sizes, times.seconds, strict=True)
-            if size <= len(untried)
+            if size <= min(len(untried), self._widest)
         ]
         options.sort(key=lambda option: -sum(each.chance for each in option[0]) / option[1])
         chances = [each.chance for each in nodes]

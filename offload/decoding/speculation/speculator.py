@@ -100,6 +100,8 @@ class Speculator:
             return None
         if cache is not self._cache():  # as for guidance by a second prompt
             return None
+        if not self._length and getattr(given.get("input_ids"), "shape", (1,))[-1] > 1:
+            return None  # more of the prompt
         past = cache.get_seq_length()
         obstacle = step_obstacle(given, cache)
         if obstacle or (self._length and self._length != past):
@@ -138,7 +140,7 @@ class Speculator:
             root, Brief(self._odds, sizer, depth, bool(why_chain), self._temperature)
         )
         nodes = ranked(root, bool(why_chain))
-        nodes = nodes[: sizer.choose([node.chance for node in nodes])[1]]
+        nodes = nodes[: sizer.choose([node.chance for node in nodes])]
         drafted = time.perf_counter()
         if self._check(nodes, dtype, given, cache, run) and self._checked:
             output = self._checked.step_to(root)
