@@ -2,7 +2,7 @@
 
     python benchmarks/neurons.py relu google-t5/t5-small PROFILE
     python benchmarks/neurons.py speed MODEL PROFILE --free 2.2GB
-    python benchmarks/neurons.py quality MODEL PROFILE --text FILE
+    python benchmarks/neurons.py quality MODEL PROFILE --text FILE --ram 1.45GB
 
 MODEL is a folder, and FILE a text that calibration never saw.
 """
@@ -61,7 +61,7 @@ def relu(options: Any) -> None:
 
 
 def settings_of(options: Any) -> dict[str, dict[str, Any]]:
-    levels = options.levels or [0.4, 0.5, 0.6]
+    levels = options.levels or [0.6, 0.7, 0.8]
     sparse = {f"sparsity {e}": {"profile": options.profile, "sparsity": e} for e in levels}
     return {"dense": {}, **sparse, "q8_0": {"quantize": "q8_0"}}
 
@@ -90,7 +90,7 @@ def quality(options: Any) -> None:
     tokenizer, dense = offload.load_tokenizer(options.model), math.nan
     chunks = cut_into_chunks(tokenizer, options.text.read_text(), 512, options.chunks)
     for name, keywords in settings_of(options).items():
-        model = offload.load(options.model, gpu=0, **keywords)
+        model = offload.load(options.model, gpu=0, ram=options.ram, **keywords)
         if neurons := runtime_on(model).neurons:
             neurons.masks_prompts = True
         found = measure_perplexity(model, chunks, id).perplexity
@@ -109,9 +109,10 @@ def main() -> None:
     parser.add_argument("profile", type=Path)
     parser.add_argument("--levels", type=float, nargs="+")
     parser.add_argument("--free", default="2.2GB")
+    parser.add_argument("--ram", help="for quality: cold neurons may be read with their neighbours")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--chunks", type=int, default=4, help="of 512 tokens")
+    parser.add_argument("--chunks", type=int, default=3, help="of 512 tokens")
     options = parser.parse_args()
     parts[options.part](options)
 

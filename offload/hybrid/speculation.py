@@ -10,21 +10,19 @@ from offload.hybrid.cost import Timing
 # Tokens of a pass. The kernels take them in fours, and then in whole vectors.
 SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
-# Variances of the log of a pass's time: of all sizes together, of its rise for each doubling, of
-# like sizes, and of one pass.
-_LEVEL, _SLOPE, _SHAPE, _NOISE = 0.25, 0.03, 0.06, 0.02
+# Variances of the log of a pass's time: of all sizes together, of like sizes, and of one pass.
+_LEVEL, _SHAPE, _NOISE = 0.25, 0.06, 0.008
 _LEVEL_DRIFT = 0.003
 _FORGETTING = 0.004  # for each pass, so that a size which was once slow is tried again
 _MOST_SURPRISE = 0.7
-_OPTIMISM = 0.5  # standard deviations, so that a size which may be better is tried
-_INTERFERENCE = 0.5
+_OPTIMISM = 0.25  # standard deviations, so that a size which may be better is tried
 _RATE_MEMORY = 0.85
 
 
 def first_guess(timing: Timing) -> float:
-    """Of a pass's seconds. Were reading and computing taken to overlap fully, guesses would seem
-    free up to the drive's time, and no smaller tree would ever be tried."""
-    return timing.seconds + _INTERFERENCE * min(timing.cpu + timing.python, timing.drive)
+    """Of a pass's seconds, as if reading and computing did not overlap. Otherwise guesses would
+    seem free up to the drive's time, and no smaller tree would ever be tried."""
+    return timing.seconds + min(timing.cpu + timing.python, timing.drive)
 
 
 class PassTimes:
@@ -35,9 +33,8 @@ class PassTimes:
         self.sizes = [size for size in SIZES if size <= most]
         self._predicted = numpy.array([max(predict(size), 1e-6) for size in self.sizes])
         places = numpy.log2(self.sizes)
-        trend = _SLOPE * numpy.outer(places - places.mean(), places - places.mean())
         places[0] = -2  # a single token runs fused, and so is unlike the others
-        self._prior = _LEVEL + trend + _SHAPE * numpy.exp(-abs(places[:, None] - places) / 2)
+        self._prior = _LEVEL + _SHAPE * numpy.exp(-abs(places[:, None] - places) / 2)
         self._covariance, self._errors = self._prior.copy(), numpy.zeros(len(places))
         self._has_run = [False, False]  # the first pass of each kind also sets things up
         self.seconds: list[float] = self._predicted.tolist()

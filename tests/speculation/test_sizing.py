@@ -11,7 +11,8 @@ import offload
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.tree import Node, Odds, ranked
-from offload.hybrid.speculation import PassTimes, Sizer
+from offload.hybrid.cost import Timing
+from offload.hybrid.speculation import SIZES, PassTimes, Sizer, first_guess
 
 CHANCES = [1 / (1 + place) for place in range(300)]
 
@@ -33,15 +34,25 @@ def test_times_are_learned_through_noise(seed):
     assert {size: learned[size] for size in truth} == pytest.approx(truth, rel=0.2)
 
 
-def test_a_smaller_tree_is_found_though_the_model_says_that_it_saves_little():
-    sizer = Sizer(PassTimes(lambda size: 1 + size / 100))
-    chances, sizes = [0.7**place + 0.01 for place in range(300)], []
-    for _ in range(30):
-        sizes.append(size := sizer.choose(chances))
-        sizer.times.observe(size, seconds := 0.5 + size / 4)
-        sizer.note_round(sum(chances[:size]), seconds)
-    assert sizes[0] >= 8
-    assert max(sizes[-10:]) <= 4
+@pytest.mark.parametrize("for_a_token", [0.004, 0.03])
+@pytest.mark.parametrize("together", [max, sum])
+def test_sizes_come_near_the_best_whether_or_not_reads_overlap(for_a_token, together):
+    def timing(size):
+        cpu = 0.1 + for_a_token * size
+        return Timing(max(1, cpu), 0, cpu, 0, 0, 1, 0, 0)
+
+    def truth(size):
+        return together([0.8, 1.2 * timing(size).cpu])
+
+    rng, sizer = random.Random(0), Sizer(PassTimes(lambda size: first_guess(timing(size))))
+    rounds = []
+    for _ in range(40):
+        size = sizer.choose(CHANCES)
+        sizer.times.observe(size, truth(size) * rng.lognormvariate(0, 0.06))
+        rounds.append((sum(CHANCES[:size]), truth(size)))
+        sizer.note_round(*rounds[-1])
+    tokens, seconds = map(sum, zip(*rounds, strict=True))
+    assert tokens / seconds > 0.9 * max(sum(CHANCES[:size]) / truth(size) for size in SIZES)
 
 
 @pytest.mark.parametrize(("claimed", "true"), [(0.9, 0.3), (0.1, 0.4), (0.6, 0.95)])
