@@ -75,11 +75,11 @@ def speed(options: Any) -> None:
     files += cache_folder().glob("*/*.safetensors")
     medians = race(engines, parse_size(options.free, "--free"), files, options.repeats)
     for name, (rate,) in medians.items():
-        target(
-            f"{name} / dense ({rate:.3g} tokens/s)",
-            rate / medians["dense"][0],
-            1.15 * ("spars" in name),
-        )
+        label, ratio = f"{name} / dense ({rate:.3g} tokens/s)", rate / medians["dense"][0]
+        if name.startswith("sparsity"):
+            target(label, ratio, 1.15)
+        else:
+            print(f"{label}: {ratio:.2f}")
 
 
 def quality(options: Any) -> None:

@@ -35,6 +35,16 @@ class NeuronCalls:
         self.layers = [call.cold for call in self._calls]
         self.skips = any(each.sparsity or each.is_exact for each in blocks)
 
+    def expect_drive(self, request_bytes: int) -> None:
+        gatherer = self.gatherer
+        gatherer.request_bytes = request_bytes
+        is_dear = (self.store.governor.run(gatherer.reads_gaps, each) for each in self.layers)
+        if self.sparsity and any(is_dear):
+            say_once(
+                "This drive is slow at small reads, so sparsity may make decoding slower. A draft "
+                "(--draft) or 8-bit weights (--quantize q8_0) are likely to do better."
+            )
+
     def take_over(self, model: Any) -> None:
         for call in self._calls:
             install(module := model.get_submodule(call.block.path), call)

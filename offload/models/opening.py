@@ -248,7 +248,7 @@ class Opening:
             self._hardware, budget, use, self.files, self._options.ctx_size, stored, profile
         )
         if (neurons := runtime_on(blueprint.model).neurons) and neurons.skips:
-            neurons.gatherer.request_bytes = request_bytes
+            neurons.expect_drive(request_bytes)
         return blueprint.model
 
     @cached_property

@@ -68,12 +68,15 @@ class Gatherer:
         self._locate(layer)
         self.recent.prefetch(layer.cold, likeliest[layer.is_cold[likeliest]])
 
+    def reads_gaps(self, layer: NeuronLayer) -> bool:
+        self._locate(layer)
+        return self._gap(layer) > 0 and bool(layer.is_cold.any())
+
     def widen(self, layer: NeuronLayer, mask: torch.Tensor) -> torch.Tensor:
         """Adds the cold neurons that are quicker to read than to pass over."""
-        self._locate(layer)
-        if not ((gap := self._gap(layer)) and layer.is_cold.any()):
+        if not self.reads_gaps(layer):
             return mask
-        own = mask.numpy().copy()
+        own, gap = mask.numpy().copy(), self._gap(layer)
         own[:, self._lead(layer)] = True
         return torch.from_numpy(own | bridged(own & layer.is_cold, gap) & layer.is_cold)
 

@@ -65,13 +65,14 @@ def test_the_budget_does_not_change_a_sparse_answer(llama, reference, profile, s
 
 
 def test_where_requests_are_dear_gaps_are_read_and_run(
-    llama, reference, profile, streaming, monkeypatch
+    llama, reference, profile, streaming, monkeypatch, caplog
 ):
     found, expected = [], decode(reference, batch=1, steps=10)
     for request_bytes in (0, 1000):
         monkeypatch.setattr(Rates, "request_bytes", request_bytes)
         model = offload.load(llama, profile=profile, sparsity=0.7, **FLOAT32)
         error = relative_error(decode(model, batch=1, steps=10), expected)
+        assert ("slow at small reads" in caplog.text) == bool(request_bytes)
         found.append((error, offload.stats(model).neurons.active_share))
     (error, share), (bridged_error, bridged_share) = found
     assert bridged_error < error
