@@ -134,7 +134,7 @@ def test_the_cache_is_used_until_the_model_changes(llama, tmp_path, monkeypatch)
 
 
 def test_listing_and_clearing(llama, cache):
-    assert "no quantized weights" in invoke("cache").err
+    assert "no converted weights" in invoke("cache").err
     for method in ("q8_0", "nf4"):
         assert invoke("run", llama, "Hi", "-n", 1, "--quantize", method).status == 0
     entries = json.loads(invoke("cache", "--json").out)["entries"]

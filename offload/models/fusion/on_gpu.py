@@ -52,8 +52,9 @@ class GpuPlayer(Player):
         return sum(stretch.replay is not None for stretch in self._stretches.values())
 
     def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        self._moves = self._moves + 1 if self._slots.have_moved(layers, spots) else 0
-        if self._moves:
+        has_moved = self._slots.have_moved(layers, spots)
+        self._moves = self._moves + 1 if has_moved and self.has_weights else 0
+        if has_moved:
             self.rest()
         self._slots.fill(layers, spots, leaves)
 
