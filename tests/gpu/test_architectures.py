@@ -11,7 +11,7 @@ import offload
 @pytest.mark.parametrize(
     ("name", "auto", "settings", "make_inputs"),
     [
-        pytest.param(*case, id=case[0], marks=[pytest.mark.slow] * bool(index % 3))
+        pytest.param(*case, id=case[0], marks=[pytest.mark.slow] * bool(index % 6))
         for index, case in enumerate(CASES)
     ],
 )

@@ -39,7 +39,7 @@ def place(gpu, monkeypatch, slots):
 
 
 @pytest.mark.parametrize("in_vram", [0, 1, 12, 100])
-@pytest.mark.parametrize("in_ram", [0, 5, 100])
+@pytest.mark.parametrize("in_ram", [0, 5, pytest.param(100, marks=pytest.mark.slow)])
 def test_every_placement(place, mixture, in_vram, in_ram):
     place(in_vram, in_ram)
     folder, reference = mixture
@@ -56,6 +56,7 @@ def test_every_placement(place, mixture, in_vram, in_ram):
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text", "deepseek_v3", "nemotron_h"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
+@pytest.mark.slow
 def test_other_layouts_beside_dense_weights_that_move(tmp_path, place, force, name, dtype):
     reference = write_mixture(tmp_path, name).from_pretrained(tmp_path, **FLOAT32)
     force(seed=len(name))

@@ -17,7 +17,7 @@ SHARES = [(1, 0), (0, 1), (0, 0), (0, 0.5), (0.5, 0), (0.5, 1), (0.4, 0.5)]
 
 @pytest.mark.parametrize(("resident", "streamed"), SHARES)
 @pytest.mark.parametrize("holds_activations", [True, False])
-@pytest.mark.parametrize("uses_drive", [False, True])
+@pytest.mark.parametrize("uses_drive", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_every_placement(
     request, force, llama, reference, resident, streamed, holds_activations, uses_drive
 ):

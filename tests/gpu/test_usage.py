@@ -185,6 +185,7 @@ def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypat
     assert here.vram_bytes == described.vram_bytes > 0
 
 
+@pytest.mark.slow
 def test_the_process_exits_cleanly_with_copies_in_flight(gpu, medium):
     start = "from support.standin.card import Card; from offload.models import hardware as h\n"
     start += "card = Card(); h.find_gpu, h.open_gpu = lambda _: 0, lambda _: card\n"

@@ -54,6 +54,7 @@ def test_a_token_copies_none_before_it():
     assert len(addresses) == 1
 
 
+@pytest.mark.slow
 def test_a_long_prompt_with_sinks_builds_no_scores(tmp_path):
     """transformers' would be 16 x 3,000 x 3,000 floats, 576 MB, several times over."""
     write_decoder(tmp_path, "gpt_oss", num_attention_heads=16, layers=2)

@@ -159,6 +159,7 @@ def test_a_full_disk_leaves_nothing(llama, monkeypatch):
     assert not weight_cache.list_entries()
 
 
+@pytest.mark.slow
 def test_nothing_is_trusted_after_a_kill_or_damage(llama):
     program = "import os, sys, offload; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     outcome = python("-c", program + "offload.load(sys.argv[1], quantize='q8_0')", llama)

@@ -32,9 +32,9 @@ def picture(_):
     ("name", "make_inputs"),
     [
         (SMALL, text),
-        ("openai-community/gpt2", text),
+        pytest.param("openai-community/gpt2", text, marks=pytest.mark.slow),
         ("google-t5/t5-small", text),
-        ("openai/whisper-tiny", speech),
+        pytest.param("openai/whisper-tiny", speech, marks=pytest.mark.slow),
         ("google/vit-base-patch16-224", picture),
     ],
 )
@@ -72,7 +72,10 @@ print(peak_process_bytes() - before)
 """
 
 
-@pytest.mark.parametrize(("budget", "tokens", "quantize"), [(90e6, 20, "q8_0"), (200e6, 2000, "")])
+@pytest.mark.parametrize(
+    ("budget", "tokens", "quantize"),
+    [pytest.param(90e6, 20, "q8_0", marks=pytest.mark.slow), (200e6, 2000, "")],
+)
 def test_the_budget_bounds_what_the_model_adds(from_hub, tmp_path, budget, tokens, quantize):
     outcome = python("-c", MEASURE, from_hub(SMALL), int(budget), tokens, tmp_path, quantize)
     (tmp_path / "model.safetensors").unlink(missing_ok=True)
@@ -80,6 +83,7 @@ def test_the_budget_bounds_what_the_model_adds(from_hub, tmp_path, budget, token
     assert 0.7 * budget < int(outcome.out) <= budget
 
 
+@pytest.mark.slow
 def test_the_command_holds_the_least_budget_that_it_names(from_hub):
     command = ("-m", "offload", "run", from_hub(SMALL), "Why is the sky blue?", "-n", 12, "--json")
     refused = python(*command, "--ram", "100MB")
