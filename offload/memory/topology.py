@@ -13,7 +13,7 @@ from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
-from offload.memory.cgroups import MemoryLimit, read_number, read_text
+from offload.memory.cgroups import MemoryLimit, read_text
 
 _NODES = "sys/devices/system/node"
 _BLOCKS = "sys/devices/system/memory"
@@ -262,7 +262,7 @@ def _window_option(machine: _Machine, card: Path) -> str:
             if bridge and bridge[0][1:] in (_link_name(link), _link_name(link / "physical_node"))
         }
         for decoder in _entries(port, "decoder.*"):
-            if read_number(decoder / "cap_ram") and read_text(decoder / "target_list") in own:
+            if _integer(decoder / "cap_ram") and read_text(decoder / "target_list") in own:
                 return f"-d {decoder.name} "
     return ""
 
@@ -275,7 +275,7 @@ def _offline_regions(machine: _Machine) -> Iterator[Offline]:
             continue
         if machine.block_states(_integer(region / "resource"), size):
             continue  # The firmware made it System RAM.
-        if not read_number(region / "commit"):
+        if not _integer(region / "commit"):
             mend = f"cxl destroy-region {region.name}"  # Half made: its cards are free after this.
         elif not _link_name(region / "driver"):
             mend = f"cxl enable-region {region.name}"
