@@ -18,6 +18,11 @@ static void bind_kernels(nb::module_& module) {
     for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
     return names;
   });
+  // Follows a chain of addresses, so that each load must wait for the last.
+  module.def("chase", [](uintptr_t address, Index hops) {
+    for (; hops > 0; --hops) address = *reinterpret_cast<const uintptr_t*>(address);
+    return address;
+  });
   module.def(
       "sum",
       [](int level, int threads, uintptr_t address, Index count) {

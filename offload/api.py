@@ -1,19 +1,20 @@
 """The public functions: the one place that wires the parts together."""
 
 import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
 from offload.base.errors import UsageError
-from offload.base.folders import cache_folder
 from offload.base.sizes import Size
 from offload.decoding.speculation.speculator import allow_speculation
 from offload.hybrid.machine import read_machine
 from offload.hybrid.plan import Plan
 from offload.memory.budget import check_size
+from offload.memory.cxl import CxlRequest
+from offload.memory.stripes import Folders, Scratch
 from offload.memory.system import trim_heap
 from offload.models.blueprint import Blueprint
 from offload.models.budgets import budget_for, choose_use
@@ -52,6 +53,8 @@ def load(
     *,
     ram: Size | None = None,
     gpu: Size | None = None,
+    cxl: Size | None = None,
+    cxl_nodes: Sequence[int] | None = None,
     device: Device | None = None,
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
@@ -65,7 +68,8 @@ def load(
     profile: str | os.PathLike[str] | None = None,
     sparsity: float | None = None,
     train: bool = False,
-    scratch: str | os.PathLike[str] | None = None,
+    scratch: Folders | None = None,
+    mirror: Folders | None = None,
     **keywords: Any,
 ) -> PreTrainedModel:
     """Opens a checkpoint in place, as a model of its own transformers class.
@@ -76,6 +80,8 @@ def load(
             bytes, "12GB", "11.5 GiB" or "60%". By default, what is free less a margin.
         gpu: The same for VRAM. 0 means the CPU only. By default, what is free on the GPU, if there
             is one that works.
+        cxl: The same for CXL memory, which `ram` leaves out. 0 means none.
+        cxl_nodes: The NUMA nodes of that tier. By default, those that CXL devices back.
         device: "cuda:1", "cuda" or "cpu". By default, the GPU if it has room for the activations.
         dtype: Of activations; weights stay as stored. By default, the fastest that is no coarser
             than the checkpoint. Only an explicit float32 keeps them from being rounded to 8 bits
@@ -97,7 +103,9 @@ def load(
         sparsity: With a profile, the share of neurons to skip while decoding. It changes answers.
         train: Gives the model in training mode, with every weight trainable.
         scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
-            By default, offload's cache folder.
+            By default, offload's cache folder. Several share it by their measured rates.
+        mirror: A folder on another drive with a copy of the checkpoint's weight files, or several.
+            They share the reads.
         **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`,
             `gguf_file`, `quantization_config` and `config`, and settings of the model's config.
     """
@@ -105,8 +113,8 @@ def load(
     keywords |= {"expert_profile": expert_profile, "quantize": quantize}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
-    keywords |= {"fuse": fuse, "draft": draft, "train": train, "scratch": scratch}
-    keywords |= {"profile": profile, "sparsity": sparsity}
+    keywords |= {"fuse": fuse, "draft": draft, "train": train, "scratch": scratch, "mirror": mirror}
+    keywords |= {"profile": profile, "sparsity": sparsity, "cxl": cxl, "cxl_nodes": cxl_nodes}
     if train and adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords), adapter)
@@ -157,6 +165,8 @@ def wrap(
     *,
     ram: Size | None = None,
     gpu: Size | None = None,
+    cxl: Size | None = None,
+    cxl_nodes: Sequence[int] | None = None,
     device: Device | None = None,
     scratch: str | os.PathLike[str] | None = None,
     threads: int | None = None,
@@ -179,17 +189,19 @@ def wrap(
     check_size(ram)
     require_count("threads", threads)
     store = Store(prepare_kernels(threads))
-    store.fuses = bool(fuse)
-    hardware = Hardware(store.level, gpu_request(0 if gpu is device is None else gpu, device))
+    store.fuses, store.scratch = bool(fuse), Scratch.of(scratch)
+    request = gpu_request(0 if gpu is device is None else gpu, device)
+    hardware = Hardware(store.level, request, cxl=CxlRequest.of(cxl, cxl_nodes))
     card, is_named = hardware.find_card(), hardware.request.is_named
     name = getattr(module, "name_or_path", None) or type(module).__name__
-    spill = Spill(module, store, Path(scratch).expanduser() if scratch else cache_folder())
+    spill = Spill(module, store, store.scratch.folders[0])
     try:
         spill.sketch()
         needs = Blueprint.of(name, module, store, card).needs
         use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
         # The module's own weights are about to be freed.
         budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.whole_bytes)
+        budget = hardware.with_cxl(budget, needs, is_real=True)
         file = spill.write()
     except BaseException:
         spill.restore()

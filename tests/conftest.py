@@ -69,7 +69,7 @@ def streaming(monkeypatch):
     """A tiny model fits in the slack of any budget. This cuts it up and keeps a third at most."""
     resize = CyclicStream.resize
 
-    def resize_to_a_third(stream, allowance):
+    def resize_to_a_third(stream, allowance, on_cxl=0):
         resize(stream, min(allowance, max(stream.demand.least, stream.demand.total // 3)))
 
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
@@ -120,6 +120,6 @@ def page_room(monkeypatch):
     resize = Pager.resize
 
     def hold(length):
-        monkeypatch.setattr(Pager, "resize", lambda pager, room: resize(pager, min(room, length)))
+        monkeypatch.setattr(Pager, "resize", lambda pager, room, cxl: resize(pager, min(room, length), cxl))
 
     return hold

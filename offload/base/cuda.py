@@ -14,6 +14,7 @@ from offload.base.device import Event, Gpu, Lane, is_shortage
 from offload.base.errors import NoGpuError, first_line
 from offload.base.sizes import MIB
 
+_COPY_LANES = (Lane.COPY, Lane.RETURN)
 _PORTABLE = 1  # cudaHostRegisterPortable
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-started)."
@@ -48,7 +49,7 @@ class CudaGpu(Gpu):
         self._index, self._process = index, os.getpid()
         try:
             properties = torch.cuda.get_device_properties(index)
-            self._copy_stream = torch.Stream(device=self.device)
+            self._streams = {lane: torch.Stream(device=self.device) for lane in _COPY_LANES}
             # This fails on a card that is too old for this torch.
             self._tiny = torch.zeros(1, device=self.device)
         except RuntimeError as error:
@@ -74,11 +75,13 @@ class CudaGpu(Gpu):
             # An idle link drops to a lower generation, so its highest is asked for.
             generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(card)
             self.link = f"PCIe {generation}.0 x{nvml.nvmlDeviceGetCurrPcieLinkWidth(card)}"
+            place = nvml.nvmlDeviceGetPciInfo(card)
+            self.address = f"{place.domain:04x}:{place.bus:02x}:{place.device:02x}.0"
 
     def stream(self, lane: Lane) -> torch.Stream:
-        return (
-            self._copy_stream if lane is Lane.COPY else torch._C._accelerator_getStream(self._index)
-        )
+        if lane is Lane.COMPUTE:
+            return torch._C._accelerator_getStream(self._index)
+        return self._streams[lane]
 
     def memory(self) -> tuple[int, int]:
         free, total = torch.cuda.mem_get_info(self._index)
@@ -117,10 +120,22 @@ class CudaGpu(Gpu):
     def upload(
         self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
     ) -> None:
+        self._copy(Lane.COPY, targets, sources, is_pinned)
+
+    def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
+        self._copy(Lane.RETURN, [target], [source], is_pinned)
+
+    def _copy(
+        self,
+        lane: Lane,
+        targets: Sequence[torch.Tensor],
+        sources: Sequence[torch.Tensor],
+        is_pinned: bool,
+    ) -> None:
         # Not `with stream`: Ctrl-C before its exit would leave the model running in the copy lane.
         previous, index = self.stream(Lane.COMPUTE), torch.cuda.current_device()
         try:
-            torch._C._accelerator_setStream(self._copy_stream)
+            torch._C._accelerator_setStream(self._streams[lane])
             torch._foreach_copy_(list(targets), list(sources), non_blocking=is_pinned)
         finally:
             torch._C._accelerator_setStream(previous)

@@ -17,10 +17,11 @@ def is_shortage(error: BaseException) -> bool:
 
 
 class Lane(Enum):
-    """A stream. Work in one lane runs in order; only events order it against the other."""
+    """A stream. Work in one lane runs in order; only events order it against the others."""
 
     COMPUTE = auto()  # torch's current stream
     COPY = auto()
+    RETURN = auto()  # of copies to RAM, which wait for kernels and would hold up the others
 
 
 class Event(ABC):
@@ -50,6 +51,7 @@ class Gpu(ABC):
     name: str
     has_bf16: bool
     link: str  # such as "PCIe 4.0 x16"
+    address: str | None = None  # on the PCI bus
     runtime_bytes: int  # of VRAM: the libraries' workspaces, and the allocator's rounding
 
     @abstractmethod
@@ -79,6 +81,10 @@ class Gpu(ABC):
         self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
     ) -> None:
         """In the copy lane. Pinned sources are read later; others, before this returns."""
+
+    @abstractmethod
+    def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
+        """In the return lane. A pinned target is written later; another, before this returns."""
 
     @abstractmethod
     def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -113,6 +119,6 @@ class Gpu(ABC):
         return event
 
     def drain(self) -> None:
-        """Waits for both lanes, before memory that they use is freed."""
+        """Waits for every lane, before memory that they use is freed."""
         for lane in Lane:
             self.mark(lane).wait()

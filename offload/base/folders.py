@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-from offload.base.errors import OffloadError
+from offload.base.errors import OffloadError, UsageError
 from offload.base.sizes import format_size
 
 
@@ -17,6 +17,16 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("OFFLOAD_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "offload"
+
+
+def parse_paths(name: str, value: object) -> tuple[Path, ...]:
+    """One path or several, as a user gives them, without repeats."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    given = [*cast(Iterable[object], value)] if is_several else [] if value is None else [value]
+    paths = [each for each in given if isinstance(each, str | os.PathLike)]
+    if len(paths) < len(given):
+        raise UsageError(f"{name} must be a path or a list of paths, not {value!r}.")
+    return tuple(dict.fromkeys(Path(each).expanduser().resolve() for each in paths if each))
 
 
 def nearest_existing(path: Path) -> Path:

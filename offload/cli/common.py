@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from offload.base.sizes import ProcessSize, parse_size
+from offload.base.errors import UsageError
+from offload.base.sizes import ProcessSize, format_size, parse_size
 
 if TYPE_CHECKING:
     from offload.models.opening import Opening
+    from offload.models.stats import Stats
 
 Model = Annotated[
     str,
@@ -31,6 +34,14 @@ Gpu = Annotated[
     Option(
         metavar="SIZE", help="The most VRAM: 8GB, 60%; 0 is the CPU only. By default, what is free."
     ),
+]
+Cxl = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The most CXL memory; 0 is none. By default, what is free."),
+]
+CxlNodes = Annotated[
+    str | None,
+    Option(metavar="LIST", help="The NUMA nodes of that tier, such as 2,3. By default, CXL's."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[
@@ -72,8 +83,15 @@ Sparsity = Annotated[
 ]
 Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
 Scratch = Annotated[
-    Path | None,
-    Option(metavar="DIR", help="On a fast drive, for what RAM cannot hold. By default, the cache."),
+    list[Path] | None,
+    Option(
+        metavar="DIR",
+        help="A fast drive for what RAM cannot hold, or several. By default, the cache.",
+    ),
+]
+Mirror = Annotated[
+    list[Path] | None,
+    Option(metavar="DIR", help="A copy of the model on another drive, which shares the reads."),
 ]
 Steps = Annotated[int | None, Option(min=1, max=2**31, help="Updates of the weights.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one pass.")]
@@ -97,12 +115,26 @@ def check_size(size: str | None, flag: str = "--ram") -> None:
         parse_size(size, flag, whole=100)
 
 
+def cxl_options(size: str | None, nodes: str | None) -> dict[str, Any]:
+    check_size(size, "--cxl")
+    if nodes is not None and not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", nodes):
+        raise UsageError(f"--cxl-nodes takes node numbers, such as 2,3, not {nodes!r}.")
+    return {"cxl": size, "cxl_nodes": nodes and [*map(int, nodes.split(","))]}
+
+
 def open_model(model: str, ram: str | None, gpu: str | None, **keywords: Any) -> "Opening":
     check_size(ram)
     check_size(gpu, "--gpu")
     from offload.models.opening import Opening
 
     return Opening(model, ram=ProcessSize(ram), gpu=gpu, **keywords)
+
+
+def peak_memory(resident: int, stats: "Stats") -> str:
+    if not stats.cxl_peak_bytes:
+        return f"Peak RAM: {format_size(resident)}."
+    on_cxl = format_size(stats.cxl_peak_bytes)
+    return f"Peak memory: {format_size(resident)}, up to {on_cxl} of it on CXL."
 
 
 def silence(descriptor: int) -> None:

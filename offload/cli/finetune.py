@@ -2,7 +2,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,6 +19,9 @@ def finetune(
     method: common.Method = "full",
     ram: common.Ram = None,
     gpu: common.Gpu = None,
+    cxl: common.Cxl = None,
+    cxl_nodes: common.CxlNodes = None,
+    mirror: common.Mirror = None,
     device: common.Device = "auto",
     scratch: common.Scratch = None,
     steps: common.Steps = None,
@@ -54,6 +57,7 @@ def finetune(
     """
     common.check_size(ram)
     common.check_size(gpu, "--gpu")
+    tiers = common.cxl_options(cxl, cxl_nodes)
     if steps and epochs is not None:
         raise UsageError("Give either --steps or --epochs, not both.")
     for flag, value in (("--epochs", epochs), ("--lr", lr)):
@@ -84,7 +88,14 @@ def finetune(
         keep_checkpoints=keep_checkpoints,
         resumes=resume,
     )
-    loading = {"ram": ram, "gpu": gpu, "device": device, "dtype": dtype, "threads": threads}
+    loading: dict[str, Any] = {
+        "ram": ram,
+        "gpu": gpu,
+        "device": device,
+        "dtype": dtype,
+        "threads": threads,
+    }
+    loading |= tiers | {"mirror": mirror}
     source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
     summary = run_finetuning(request, loading | source)
     if as_json:

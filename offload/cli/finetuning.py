@@ -17,10 +17,10 @@ from typer import Exit
 
 from offload import api
 from offload.base.errors import OffloadError, UsageError
-from offload.base.folders import cache_folder
 from offload.base.sizes import format_size
 from offload.cli.common import note, open_model
 from offload.cli.signals import noting_signals
+from offload.memory.stripes import Scratch
 from offload.memory.system import peak_process_bytes
 from offload.models.opening import Opening
 from offload.models.runtime import runtimes_of
@@ -43,7 +43,7 @@ class Request:
     eval_data: str | None
     output: Path
     method: Method
-    scratch: Path | None
+    scratch: list[Path] | None
     steps: int | None
     epochs: float
     batch_size: int
@@ -87,7 +87,7 @@ def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str, Any]:
-    scratch = (request.scratch or cache_folder()).expanduser()
+    scratch = Scratch.of(request.scratch)
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     if earlier := output.record.get("arithmetic"):
         threads = loading["threads"] or min(earlier["threads"], os.cpu_count() or 1)
@@ -96,7 +96,7 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
     if earlier:
         opening.prefer_dtype(getattr(torch, earlier["dtype"]))
     started = datetime.fromisoformat(earlier["started"]) if earlier else datetime.now()
-    data = _read_data(request, opening, scratch, started)
+    data = _read_data(request, opening, scratch.folders[0], started)
     per_step = request.batch_size * request.accumulate
     steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
     schedule = Schedule(
@@ -114,7 +114,7 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
         return _summary(output, steps)
     length = max(data.corpus.longest, data.held_out[0].longest)
     plan = plan_training(
-        opening, request.method, request.batch_size, length, request.accumulate, scratch, True
+        opening, request.method, request.batch_size, length, request.accumulate, True
     )
     plan = replace(plan, steps=steps, saves=steps // request.save_every)
     note(plan)

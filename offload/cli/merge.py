@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from offload.base.errors import UsageError
-from offload.base.folders import cache_folder, require_spaces
+from offload.base.folders import require_spaces
 from offload.cli import common
 
 
@@ -46,7 +46,7 @@ def merge(
     adapted = load_adapter(loaded, adapter)
     uses = [
         (output, size, "the result"),
-        ((scratch or cache_folder()).expanduser(), spilled_by_merging(adapted), "scratch"),
+        *opening.scratch.uses(spilled_by_merging(adapted)),
     ]
     require_spaces(uses, "Merging", "choose another --output or --scratch")
     merge_adapter(adapted).save_pretrained(output, dtype=dtype, max_shard_size="5GB")

@@ -15,12 +15,16 @@ def plan(
     model: common.Model,
     ram: common.Ram = None,
     gpu: common.Gpu = None,
+    cxl: common.Cxl = None,
+    cxl_nodes: common.CxlNodes = None,
+    mirror: common.Mirror = None,
     device: common.Device = "auto",
     machine: Annotated[
         str | None,
         Option(
             metavar="FILE",
-            help="Plan for another machine: from `probe --save`, or laptop-8gb, rtx3060, rtx4090.",
+            help="Plan for another machine: from `probe --save`, or laptop-8gb, rtx3060, "
+            "rtx4090, cxl-server.",
         ),
     ] = None,
     drive: Annotated[
@@ -58,9 +62,12 @@ def plan(
 
     Example: offload plan HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 2GB
     """
-    keywords: dict[str, Any] = dict(  # noqa: C408
+    keywords: dict[str, Any] = dict(
         ram=ram,
         gpu=gpu,
+        **common.cxl_options(cxl, cxl_nodes),
+        mirror=mirror,
+        scratch=scratch,
         device=device,
         machine=_described(machine, drive),
         dtype=dtype,
@@ -82,7 +89,7 @@ def plan(
         from offload.training.plan import plan_training
 
         opening = open_for_training(model, chosen := Method(method, lora_rank), **keywords)
-        planned = plan_training(opening, chosen, batch_size, seq_len, accumulate, scratch)
+        planned = plan_training(opening, chosen, batch_size, seq_len, accumulate)
         result: Any = replace(planned, steps=steps)
         figures = {"step_seconds": result.step_seconds, "bottleneck": result.bottleneck}
     else:

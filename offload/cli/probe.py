@@ -1,12 +1,16 @@
+import contextlib
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import format_size
 from offload.cli import common
+
+if TYPE_CHECKING:
+    from offload.kernels.levels import Level
 
 
 def probe(
@@ -20,6 +24,7 @@ def probe(
         Path | None,
         Option(metavar="FILE", dir_okay=False, help="Describe this machine, for `plan --machine`."),
     ] = None,
+    cxl_nodes: common.CxlNodes = None,
     device: common.Device = "auto",
     threads: common.Threads = None,
     as_json: common.Json = False,
@@ -33,15 +38,19 @@ def probe(
 
     from offload.hybrid.machine import write_machine
     from offload.kernels.levels import available_levels
+    from offload.memory.cpu import use_threads
+    from offload.memory.cxl import CxlRequest
     from offload.models.hardware import Hardware, prepare_kernels
     from offload.models.options import gpu_request
 
-    hardware = Hardware(level := prepare_kernels(threads), gpu_request(None, device))
+    named = CxlRequest.of(None, common.cxl_options(None, cxl_nodes)["cxl_nodes"])
+    hardware = Hardware(level := prepare_kernels(threads), gpu_request(None, device), cxl=named)
+    use_threads(threads)
     folder = folder or Path(HF_HUB_CACHE)
     machine = hardware.describe(save.stem if save else "this machine", folder)
     if save:
         write_machine(machine, save)
-    rates, card = machine.rates, machine.card
+    rates, card, nodes = machine.rates, machine.card, _measure_nodes(level)
     if as_json:
         common.emit_json(
             {
@@ -57,6 +66,8 @@ def probe(
                 "drive_bytes_per_second": rates.drive,
                 "gpu": asdict(card) | {"rates": asdict(rates.gpu)} if card and rates.gpu else None,
                 "no_gpu_reason": hardware.no_gpu_reason,
+                "nodes": nodes,
+                "cxl": machine.cxl and asdict(machine.cxl) | {"nodes": hardware.cxl_nodes},
             }
         )
         return
@@ -71,6 +82,14 @@ def probe(
         f"reads {format_size(rates.ram)}/s\n"
         f"Drive    {folder}, {drive}"
     )
+    for node in nodes if len(nodes) > 1 else ():
+        common.emit(_node_line(node))
+    if cxl := machine.cxl:
+        common.emit(
+            f"CXL      {format_size(cxl.free_bytes)} free of {format_size(cxl.total_bytes)}, "
+            f"multiplied at {format_size(cxl.rates.cxl)}/s; together with RAM, "
+            f"{format_size(cxl.rates.shared)}/s"
+        )
     if not (card and rates.gpu):
         common.emit(f"GPU      none. {hardware.no_gpu_reason or ''}".strip())
         return
@@ -81,3 +100,31 @@ def probe(
         f"Link     {card.link}, copies {format_size(rates.gpu.link)}/s; with the CPU's kernels, "
         f"{format_size(rates.gpu.shared)}/s in all"
     )
+
+
+def _measure_nodes(level: "Level") -> list[dict[str, Any]]:
+    from offload.memory.locality import topology
+    from offload.memory.node_probe import measure_node
+
+    found = []
+    for node in topology().nodes:
+        bandwidth = latency = None
+        with contextlib.suppress(OSError):  # binding to it is forbidden
+            bandwidth, latency = measure_node(level, node.number)
+        rates = {"bytes_per_second": bandwidth, "latency_seconds": latency}
+        found.append(asdict(node) | {"cpus": sorted(node.cpus)} | rates)
+    return found
+
+
+def _node_line(node: dict[str, Any]) -> str:
+    bandwidth, latency = node["bytes_per_second"], node["latency_seconds"]
+    parts = [
+        f"{node['kind']}{' (' + ', '.join(node['devices']) + ')' if node['devices'] else ''}",
+        format_size(node["total_bytes"]),
+        f"{len(node['cpus']) or 'no'} CPUs",
+        node["tier"] is not None and f"tier {node['tier']}",
+        f"distances {' '.join(map(str, node['distances']))}",
+        f"reads {format_size(bandwidth)}/s" if bandwidth else "not measured: cannot bind to it",
+        latency and f"{latency * 1e9:.0f} ns",
+    ]
+    return f"Node {node['number']:<3} {', '.join(part for part in parts if part)}"

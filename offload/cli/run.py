@@ -15,6 +15,7 @@ from offload.cli.text import read_text, valid_text
 
 if TYPE_CHECKING:
     from offload.decoding.conversation import Conversation, Reply
+    from offload.models.stats import Stats
 
 _ENDINGS = {"length": " (stopped by --max-tokens)", "context": " (the context is full)"}
 
@@ -27,6 +28,9 @@ def run(
     ] = None,
     ram: common.Ram = None,
     gpu: common.Gpu = None,
+    cxl: common.Cxl = None,
+    cxl_nodes: common.CxlNodes = None,
+    mirror: common.Mirror = None,
     device: common.Device = "auto",
     max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For each answer.")] = 512,
     temperature: Annotated[
@@ -74,6 +78,8 @@ def run(
         model,
         ram,
         gpu,
+        **common.cxl_options(cxl, cxl_nodes),
+        mirror=mirror,
         device=device,
         dtype=dtype,
         ctx_size=ctx_size,
@@ -117,7 +123,7 @@ def run(
             common.emit_json(asdict(reply) | figures)
         else:
             emit("")
-            note(_summary(reply, after.bytes_read - before.bytes_read, peak, after.gpu_peak_bytes))
+            note(_summary(reply, after.bytes_read - before.bytes_read, peak, after))
             if after.experts and before.experts:
                 note(f"Experts: {after.experts - before.experts}.")
             if after.speculation and before.speculation:
@@ -157,7 +163,7 @@ def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:
             note("\nStopped." if isinstance(error, KeyboardInterrupt) else f"error: {error}")
 
 
-def _summary(reply: "Reply", bytes_read: int, peak: int, vram: int) -> str:
+def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:
     rate, count = reply.tokens_per_second, len(reply.token_ids)
     seconds = reply.first_token_seconds + ((count - 1) / rate if rate else 0)
     cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
@@ -167,7 +173,7 @@ def _summary(reply: "Reply", bytes_read: int, peak: int, vram: int) -> str:
         + (f" at {rate:.3g} tokens/s" if rate else "")
         + f"{_ENDINGS.get(reply.finish_reason, '')}.",
         f"Drive: {format_size(bytes_read / seconds)}/s." if bytes_read else "",
-        f"Peak RAM: {format_size(peak)}.",
-        f"VRAM: up to {format_size(vram)}." if vram else "",
+        common.peak_memory(peak, stats),
+        f"VRAM: up to {format_size(stats.gpu_peak_bytes)}." if stats.gpu_peak_bytes else "",
     ]
     return " ".join(filter(None, parts))

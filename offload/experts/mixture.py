@@ -12,6 +12,7 @@ from offload.experts.vram import VramCache
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
+from offload.memory.cxl import CxlBudget
 from offload.memory.shelves import Demand
 from offload.storage.reader import Reader
 
@@ -26,12 +27,13 @@ class Mixture:
         reader: Reader,
         gpu: Gpu | None,
         most_vram: int,
+        cxl: CxlBudget | None = None,
     ) -> None:
         """With a `gpu`, `share_gpu` must follow."""
         self._layers, self._needs = layers, needs
         experts = [expert for layer in layers for expert in layer.experts]
         self.usage = usage = Usage(len(experts))
-        self.ram = ram = RamCache(experts, needs, usage, most_bytes, reader, gpu)
+        self.ram = ram = RamCache(experts, needs, usage, most_bytes, reader, gpu, cxl)
         self.vram = VramCache(gpu, experts, needs, usage, ram, most_vram) if gpu else None
         self.runner = ExpertRunner(level, layers, usage, ram)
         self.least, self.total = needs.least, needs.total
@@ -45,19 +47,23 @@ class Mixture:
     def held_bytes(self) -> int:
         return self.ram.held_bytes
 
+    @property
+    def cxl_bytes(self) -> int:
+        return self.ram.residency.cxl_bytes
+
     def ready_bytes(self) -> int:
         return self.ram.ready_bytes()
 
     def dense_share(self, allowance: int, dense: Demand) -> int:
         return self._needs.dense_share(allowance, dense)
 
-    def resize(self, allowance: int) -> None:
+    def resize(self, allowance: int, on_cxl: int = 0) -> None:
         """RAM may hold copies of what is in VRAM, so that experts can leave VRAM without a read.
         They are the first to go, and are of no use if VRAM has room for all."""
         needs = self._needs
         if self.vram and self.vram.slots.count == needs.count:
             allowance = min(allowance, 2 * needs.slot_bytes)
-        self.ram.resize(max(needs.least, allowance))
+        self.ram.resize(max(needs.least, allowance), on_cxl)
 
     def bytes_to_fill(self) -> int:
         return sum(expert.size for part in self._first_contents() for expert in part)

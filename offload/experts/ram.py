@@ -8,6 +8,8 @@ from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage, fit_among
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.kernels.product import Block
+from offload.memory.cxl import CxlBudget
+from offload.memory.cxl_zone import last_slabs
 from offload.memory.cyclic import Span
 from offload.memory.residency import Residency, State, Unit
 from offload.memory.shelves import MOST_RING_BYTES
@@ -27,6 +29,7 @@ class RamCache:
         most_bytes: int,
         reader: Reader,
         gpu: Gpu | None,
+        cxl: CxlBudget | None = None,
     ) -> None:
         self._experts, self._needs = experts, needs
         self._capacity = needs.ram_slots(most_bytes)
@@ -34,7 +37,7 @@ class RamCache:
         self._homes, self._end = needs.homes, needs.homes[self._capacity]
         sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
         self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
-        self.residency = Residency(self._end, max(MOST_RING_BYTES, needs.least), gpu, reader)
+        self.residency = Residency(self._end, max(MOST_RING_BYTES, needs.least), gpu, reader, cxl)
         self._held: set[int] = set()  # the current layer needs these
         self._guessed: set[int] = set()  # a later one may
         self.spared: Collection[int] = ()
@@ -65,7 +68,7 @@ class RamCache:
         """Or will have, once the reads that were asked for are done."""
         return expert.is_ready or all(unit.state is not State.ABSENT for unit in expert.units)
 
-    def resize(self, allowance: int) -> None:
+    def resize(self, allowance: int, on_cxl: int = 0) -> None:
         """New slots stay empty until they are needed."""
         before = self.slots.count
         count = min(self._capacity, self._needs.ram_slots(allowance))
@@ -74,7 +77,9 @@ class RamCache:
                 self._evict(slot)
             self.slots.count = count
             self.residency.release_homes(self._homes[count], self._end)
-        ring = 0 if count else max(self._needs.least, min(allowance, MOST_RING_BYTES))
+        if zone := self.residency.cxl:
+            zone.become([last_slabs(0, self._homes[count], on_cxl)])
+        ring = 0 if count else max(self._needs.least, min(allowance - on_cxl, MOST_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)

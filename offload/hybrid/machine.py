@@ -10,7 +10,7 @@ from typing import Any, get_args
 from offload.base.errors import OffloadError, UsageError, first_line
 from offload.base.folders import replace_text
 from offload.base.sizes import MB
-from offload.memory.rates import GpuRates, Rates
+from offload.memory.rates import CxlRates, GpuRates, Rates
 
 FORMAT_VERSION = 1
 
@@ -29,6 +29,13 @@ class Card:
 
 
 @dataclass(frozen=True)
+class CxlMemory:
+    total_bytes: int
+    free_bytes: int
+    rates: CxlRates
+
+
+@dataclass(frozen=True)
 class Machine:
     name: str
     source: str  # where its figures come from
@@ -38,6 +45,7 @@ class Machine:
     free_ram_bytes: int
     card: Card | None
     rates: Rates
+    cxl: CxlMemory | None = None
 
 
 def shipped_machines() -> list[str]:
@@ -84,7 +92,7 @@ def read_machine(name: str | os.PathLike[str]) -> Machine:
 def _parse(kind: Any, value: Any, name: str) -> Any:
     if options := get_args(kind):  # optional
         return None if value is None else _parse(options[0], value, name)
-    if kind in (Machine, Card, Rates, GpuRates):
+    if kind in (Machine, Card, Rates, GpuRates, CxlMemory, CxlRates):
         if not isinstance(value, dict):
             raise ValueError(f"`{name}` must be an object")
         kinds, prefix = {field.name: field.type for field in fields(kind)}, name and f"{name}."

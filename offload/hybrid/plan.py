@@ -70,6 +70,9 @@ class Plan:
     draft_bytes: int = 0
     """Of RAM."""
     draft_vram_bytes: int = 0
+    cxl_budget_bytes: int = 0
+    cxl_bytes: int = 0
+    """Weights that stay on the CXL tier."""
 
     def __str__(self) -> str:
         cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
@@ -85,6 +88,7 @@ class Plan:
             ("RAM", self.buffer_bytes, "read-ahead buffer"),
             *[("RAM", *cache)] * (not is_on_gpu),
             ("RAM", self.other_bytes, "runtime" if is_on_gpu else "activations and runtime"),
+            ("CXL", self.cxl_bytes, "weights that stay"),
             ("drive", self.streamed_bytes, "weights read for every token"),
             ("drive", self.on_demand_bytes, "weights read on demand"),
         ]
@@ -100,6 +104,7 @@ class Plan:
             f"{format_size(self.least_gpu_budget_bytes)})",
             f"Budget {format_size(self.budget_bytes)} "
             f"(the least that works is {format_size(self.least_budget_bytes)})",
+            self.cxl_budget_bytes and f"CXL budget {format_size(self.cxl_budget_bytes)}",
             *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),
             self._experts() if self.experts else None,
             self.gpu
@@ -108,13 +113,14 @@ class Plan:
             f"{self.syncs} waits",
             f"Predicted{' without the draft' * bool(self.draft)}: {self._speed()}",
         ]
-        return "\n".join(filter(None, lines))
+        return "\n".join(line for line in lines if line)
 
     def _experts(self) -> str:
         in_vram = f"{self.experts_in_vram} in VRAM and " if self.gpu else ""
         drive = f", about {format_size(self.expert_drive_bytes)} of it from the drive"
+        host = "RAM or on CXL" if self.cxl_bytes else "RAM"
         return (
-            f"Experts: {in_vram}{self.experts_in_ram} in RAM, of {self.experts}; a token uses "
+            f"Experts: {in_vram}{self.experts_in_ram} in {host}, of {self.experts}; a token uses "
             f"{format_size(self.expert_bytes)}{drive * bool(self.expert_drive_bytes)}"
         )
 

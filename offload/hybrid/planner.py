@@ -11,6 +11,7 @@ from offload.hybrid.placement import Placement, with_ram
 from offload.hybrid.plan import PROMPT_TOKENS, Plan
 from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
+from offload.memory.division import divide_weights
 from offload.memory.rates import Rates
 from offload.memory.shelves import MOST_RING_BYTES, Demand
 
@@ -20,8 +21,12 @@ def require_room(needs: Needs, budget: Budget) -> None:
         raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
 
 
-def ram_allowance(needs: Needs, budget: Budget) -> int:
-    """For weights, while decoding at the planned context."""
+def host_allowance(needs: Needs, budget: Budget) -> int:
+    """For weights outside VRAM, while decoding at the planned context."""
+    return _ram_allowance(needs, budget) + budget.cxl_limit
+
+
+def _ram_allowance(needs: Needs, budget: Budget) -> int:
     others = budget.outside + needs.overhead + needs.in_ram.step + needs.in_ram.cache
     return max(needs.demand.least + needs.experts.least, budget.limit - others)
 
@@ -39,13 +44,24 @@ class Division:
 
     def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
         in_ram, self._experts = use.ram_needs if use else needs, needs.experts
-        allowance, is_on_gpu = ram_allowance(in_ram, budget), bool(use and use.holds_activations)
+        allowance, is_on_gpu = host_allowance(in_ram, budget), bool(use and use.holds_activations)
         setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
         vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
         if vram.placement:
             setting = replace(setting, ring=vram.placement.ring)
-        self.vram, self.dense = vram, needs.experts.dense_share(allowance, in_ram.demand)
-        self.for_experts = allowance - min(self.dense, in_ram.demand.total)
+        ram, experts = _ram_allowance(in_ram, budget), needs.experts or None
+        dense, cached = divide_weights(ram, in_ram.demand, experts, budget.cxl)
+        self.vram, self.dense, self.for_experts = vram, dense.total, cached.total
+        self.on_cxl = 0
+        if budget.cxl:  # which holds only what VRAM does not
+            in_vram, whole = (
+                sum(vram.resident) + min(vram.experts, needs.experts.total),
+                in_ram.whole_bytes,
+            )
+            busy = max(1, needs.demand.cycle + needs.experts.total - in_vram)
+            self.on_cxl = budget.cxl.part_of(whole - in_vram - vram.others, busy, ram)
+            share = min(1, self.on_cxl / min(busy, allowance))
+            setting = replace(setting, rates=budget.cxl.rates.applied_to(setting.rates, share))
         self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
 
     def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
@@ -86,6 +102,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     in_vram += (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
     is_known = rates.drive is not None or not (streamed or traffic.drive)
     on_link = sum(share.streamed for share in shares)
+    kept = max(0, needs.weight_bytes - in_vram - streamed - on_demand)
     plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
@@ -94,7 +111,9 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         budget_bytes=budget.limit,
         least_budget_bytes=budget.least_for(in_ram.least),
         weight_bytes=needs.weight_bytes,
-        resident_bytes=max(0, needs.weight_bytes - in_vram - streamed - on_demand),
+        resident_bytes=max(0, kept - division.on_cxl),
+        cxl_budget_bytes=budget.cxl_limit,
+        cxl_bytes=min(kept, division.on_cxl),
         streamed_bytes=streamed,
         on_demand_bytes=on_demand,
         buffer_bytes=ring,

@@ -7,13 +7,15 @@ import sys
 
 from offload.base.errors import OffloadError
 from offload.base.sizes import MIB, format_size, round_up
+from offload.memory.locality import keep_in_ram
 
 SLAB_BYTES = 2 * MIB  # a huge page: the step in which an arena's memory is committed
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-def reserve(length: int, huge_pages: bool) -> mmap.mmap:
+def reserve(length: int, huge_pages: bool, near: int | None = None) -> mmap.mmap:
+    """In RAM, and on the node `near` if that has room."""
     try:
         memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except OSError as error:
@@ -23,14 +25,19 @@ def reserve(length: int, huge_pages: bool) -> mmap.mmap:
         ) from error
     with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    keep_in_ram(_address_of(memory), length, near)
     return memory
 
 
+def _address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 class Arena:
-    def __init__(self, capacity: int, huge_pages: bool = True) -> None:
+    def __init__(self, capacity: int, huge_pages: bool = True, near: int | None = None) -> None:
         self.capacity = capacity
-        self._memory = reserve(round_up(capacity, SLAB_BYTES) + SLAB_BYTES, huge_pages)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._memory = reserve(round_up(capacity, SLAB_BYTES) + SLAB_BYTES, huge_pages, near)
+        start = _address_of(self._memory)
         self._padding = -start % SLAB_BYTES
         self.address = start + self._padding
 

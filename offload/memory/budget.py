@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import MB, ProcessSize, Size, format_size, parse_size, round_up_for_print
+from offload.memory.cxl import CxlBudget
 from offload.memory.system import is_wsl, system_memory
 
 _MARGIN_SHARE = 0.15
@@ -24,6 +25,11 @@ class Budget:
     margin: int | None = None  # for a limit that follows free memory, what it leaves free
     covers_process: bool = False
     tier: str = "RAM"
+    cxl: CxlBudget | None = None  # the tier beside it
+
+    @property
+    def cxl_limit(self) -> int:
+        return self.cxl.limit if self.cxl else 0
 
     def least_for(self, needed: int) -> int:
         """The budget to ask for, so that a model gets `needed` bytes."""

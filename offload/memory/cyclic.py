@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from offload.base.device import Event, Gpu
 from offload.kernels.product import Block
+from offload.memory.cxl import CxlBudget
+from offload.memory.cxl_zone import Range, last_slabs
 from offload.memory.residency import Residency, State, Unit
 from offload.memory.shelves import MOST_RING_BYTES, Demand, Shelf
-from offload.storage.reader import Priority
+from offload.storage.reader import Priority, Reader
 
 
 class Piece(NamedTuple):
@@ -49,6 +51,8 @@ class CyclicStream:
         most_bytes: int,
         gpu: Gpu | None = None,
         for_vram: Sequence[Unit] = (),
+        cxl: CxlBudget | None = None,
+        drives: int = 1,
     ) -> None:
         """Each tier is in order of use, and is kept before any of the next. VRAM will hold some
         prefix of `for_vram`."""
@@ -59,9 +63,10 @@ class CyclicStream:
             self._shelves.append(Shelf(tier, for_vram, start, most_bytes))
         self.whole_demand = self.demand = Demand.of(tiers)
         self.least = self.demand.least
-        self.residency = Residency(self._shelves[-1].end, max(2 * MOST_RING_BYTES, self.least), gpu)
+        ring = max(2 * MOST_RING_BYTES, self.least)
+        self.residency = Residency(self._shelves[-1].end, ring, gpu, Reader(drives), cxl)
         self._most_bytes = most_bytes
-        self._allowance = 0
+        self._allowance = self._on_cxl = 0
         self.epoch = 0  # changes whenever a unit's home does
         self._last: Span | None = None
         self._forget_prediction()
@@ -77,6 +82,10 @@ class CyclicStream:
         return self.kept_bytes + self.residency.ring_bytes
 
     @property
+    def cxl_bytes(self) -> int:
+        return self.residency.cxl_bytes
+
+    @property
     def drive_share(self) -> float:
         """Of the cycle's bytes that are not in VRAM."""
         return 1 - self._shelves[0].kept_bytes / self.demand.cycle if self.demand.cycle else 0
@@ -89,16 +98,17 @@ class CyclicStream:
     def keeps_everything(self) -> bool:
         return all(shelf.kept >= shelf.wanted for shelf in self._shelves)
 
-    def resize(self, allowance: int) -> None:
-        """Holds at most `allowance` bytes from now on. Newly kept units load in the background."""
-        assert allowance >= self.demand.least
+    def resize(self, allowance: int, on_cxl: int = 0) -> None:
+        """Holds at most `allowance` bytes from now on, of which `on_cxl` are not RAM. Newly kept
+        units load in the background."""
+        assert allowance - on_cxl >= self.demand.least
         self._allowance = allowance = min(allowance, self._most_bytes)
-        ring = self.demand.ring_for(allowance)
+        self._on_cxl, ring = on_cxl, self.demand.ring_for(allowance, on_cxl)
         self._arrange(ring, allowance - ring)
 
     def keep_nothing(self, allowance: int) -> None:
         """Holds only a ring, for units that are on their way to VRAM."""
-        self._allowance = allowance
+        self._allowance, self._on_cxl = allowance, 0
         self._arrange(max(self.least, min(allowance, MOST_RING_BYTES, self.demand.total)), 0)
 
     def notice_vram(self) -> None:
@@ -185,7 +195,7 @@ class CyclicStream:
         for shelf in self._shelves:
             shelf.close_gaps()
             self.residency.release_homes(shelf.homes[shelf.kept], shelf.end)
-        self.resize(self._allowance)
+        self.resize(self._allowance, self._on_cxl)
 
     def _arrange(self, ring: int, room: int) -> None:
         residency, counts = self.residency, []
@@ -195,16 +205,17 @@ class CyclicStream:
         changes = [
             (s, s.kept, n) for s, n in zip(self._shelves, counts, strict=True) if n != s.kept
         ]
-        if not changes and ring == residency.ring_bytes:
-            return
-        self.epoch += 1
-        self._forget_prediction()
+        if changes or ring != residency.ring_bytes:
+            self.epoch += 1
+            self._forget_prediction()
         for shelf, before, count in changes:
             if count < before:
                 for unit in shelf.ranked[count:before]:
                     residency.evict(unit)
                 residency.release_homes(shelf.homes[count], shelf.end)
                 shelf.kept = count
+        if residency.cxl:
+            residency.cxl.become(self._cxl_ranges(counts, residency.cxl.budget))
         residency.resize_ring(ring)
         if grown := [change for change in changes if change[2] > change[1]]:
             for shelf, before, count in grown:
@@ -215,6 +226,18 @@ class CyclicStream:
                 residency.prefetch(unit, Priority.BACKGROUND)
             for shelf, before, count in grown:  # while the drive works
                 residency.pin_homes(shelf.homes[before : count + 1])
+
+    def _cxl_ranges(self, counts: list[int], cxl: CxlBudget) -> list[Range]:
+        """The cycle has its best share there, and more only if the other weights are all there.
+        Any run of a shelf is spread over the depth, so each matrix is read from both tiers."""
+        kept = [(s.homes[0], s.homes[n]) for s, n in zip(self._shelves, counts, strict=True)]
+        cycle, *others = (end - start for start, end in kept)
+        left = self._on_cxl
+        most = min(left, max(int(cxl.rates.best_share * cycle), left - sum(others)))
+        ranges = [last_slabs(*kept[0], most)]
+        for each in reversed(kept[1:]):
+            ranges.append(last_slabs(*each, left - sum(end - start for start, end in ranges)))
+        return ranges
 
     def _kept_in_use_order(self) -> Iterator[Unit]:
         return (unit for unit in self._in_use_order if unit.home is not None)

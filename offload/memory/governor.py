@@ -1,4 +1,4 @@
-"""Holds the RAM budget: whatever nothing else has claimed goes to the weights."""
+"""Holds the RAM and CXL budgets: whatever nothing else has claimed goes to the weights."""
 
 import threading
 import weakref
@@ -10,8 +10,8 @@ from typing import Protocol, TypeVar, TypeVarTuple
 from offload.base.errors import OffloadError
 from offload.memory.budget import Budget, margin_for
 from offload.memory.cyclic import CyclicStream
+from offload.memory.division import Chosen, divide_weights
 from offload.memory.ledger import Ledger
-from offload.memory.shelves import Demand
 from offload.memory.system import process_bytes, system_memory, trim_heap
 
 WATCH_SECONDS = 0.25
@@ -28,20 +28,16 @@ class UpperTier(Protocol):
     def close(self) -> None: ...
 
 
-class Cache(UpperTier, Protocol):
-    """Weights that are used by choice rather than in a cycle. They share the stream's allowance."""
-
-    least: int
-    total: int
-
+class Cache(UpperTier, Chosen, Protocol):
     @property
     def held_bytes(self) -> int: ...
 
+    @property
+    def cxl_bytes(self) -> int: ...
+
     def ready_bytes(self) -> int: ...
 
-    def dense_share(self, allowance: int, dense: Demand) -> int: ...
-
-    def resize(self, allowance: int) -> None: ...
+    def resize(self, allowance: int, on_cxl: int) -> None: ...
 
 
 class Pages(Protocol):
@@ -50,7 +46,10 @@ class Pages(Protocol):
     @property
     def held_bytes(self) -> int: ...
 
-    def resize(self, room: int) -> int: ...
+    @property
+    def cxl_bytes(self) -> int: ...
+
+    def resize(self, room: int, cxl_room: int) -> tuple[int, int]: ...
 
     def close(self) -> None: ...
 
@@ -67,7 +66,7 @@ class Governor(Ledger):
         self.least = stream.least + (cache.least if cache else 0)  # for weights
         super().__init__(budget, overhead + self.least)
         self.upper_tiers: list[UpperTier] = [cache] if cache else []
-        self._ring_of_pages = 0
+        self._ring_of_pages = self.cxl_peak_bytes = 0
         self._first_outside = budget.outside
         self._overhead = overhead
         self._baseline = process_bytes()  # the process, without weights and what is claimed
@@ -129,7 +128,7 @@ class Governor(Ledger):
         are really held."""
         with self._lock:
             budget, held = self.budget, self.held_bytes + in_use
-            self._baseline = process_bytes() - held
+            self._baseline = self._process_ram() - held
             if budget.covers_process:
                 outside = max(self._first_outside, self._baseline - self._overhead)
                 budget = replace(budget, outside=outside)
@@ -138,7 +137,7 @@ class Governor(Ledger):
                     self._cache.ready_bytes() if self._cache else 0
                 )
                 ready += self.pager.held_bytes if self.pager else 0
-                usable = ready + in_use + system_memory().available
+                usable = max(0, ready - self.cxl_bytes) + in_use + system_memory().available
                 margin = margin_for(usable)
                 limit = min(budget.ceiling, budget.outside + usable - margin)
                 if limit > budget.limit + margin // 4:
@@ -148,7 +147,7 @@ class Governor(Ledger):
     def trim_unless_room(self, client: object, length: int) -> None:
         """Trims the heap unless the process, as measured, can grow by this much within budget."""
         allowed = self._baseline + self.least + self.room_for(client)
-        if process_bytes() + length > allowed:
+        if self._process_ram() + length > allowed:
             trim_heap()
 
     def relieve_pressure(self) -> None:
@@ -178,8 +177,20 @@ class Governor(Ledger):
         return self.least + max(0, self.room_for(None))
 
     @property
+    def room_for_pages(self) -> int:
+        """In RAM and on CXL."""
+        return self.allowance - self.least + self.budget.cxl_limit
+
+    @property
     def held_bytes(self) -> int:
-        return sum(each.held_bytes for each in (self.stream, self._cache, self.pager) if each)
+        """In RAM."""
+        clients = self.stream, self._cache, self.pager
+        return max(0, sum(each.held_bytes for each in clients if each) - self.cxl_bytes)
+
+    @property
+    def cxl_bytes(self) -> int:
+        clients = (self.stream, self._cache, self.pager) if self.budget.cxl else ()
+        return sum(each.cxl_bytes for each in clients if each)
 
     @property
     def prompt_bytes(self) -> int:
@@ -188,20 +199,25 @@ class Governor(Ledger):
 
     def rebalance(self) -> None:
         """Only within `run`."""
-        stream, allowance = self.stream, self.allowance
-        for_pages = self.pager.resize(allowance - self.least) if self.pager else 0
-        allowance -= for_pages + self._ring_of_pages
-        if cache := self._cache:
-            dense = cache.dense_share(allowance, stream.demand)
-            rest = allowance - min(dense, stream.demand.total)
-            if rest < cache.held_bytes:
-                cache.resize(rest)
-            stream.resize(dense)
-            cache.resize(rest)
-        else:
-            stream.resize(allowance)
+        ram, budget, for_pages = self.allowance, self.budget, (0, 0)
+        if self.pager:
+            for_pages = self.pager.resize(ram - self.least, budget.cxl_limit)
+        ram -= for_pages[0] + self._ring_of_pages
+        shares = divide_weights(ram, self.stream.demand, self._cache, budget.cxl, for_pages[1])
+        cache, (dense, cached) = self._cache, shares
+        if cache and (
+            cached.ram < cache.held_bytes - cache.cxl_bytes or cached.cxl < cache.cxl_bytes
+        ):
+            cache.resize(cached.total, cached.cxl)
+        self.stream.resize(dense.total, dense.cxl)
+        if cache:
+            cache.resize(cached.total, cached.cxl)
         held = self.needed_with(None, 0) - self.least + self.held_bytes
-        self.peak_bytes = max(self.peak_bytes, self.budget.outside + held)
+        self.peak_bytes = max(self.peak_bytes, budget.outside + held)
+        self.cxl_peak_bytes = max(self.cxl_peak_bytes, self.cxl_bytes)
+
+    def _process_ram(self) -> int:
+        return process_bytes() - self.cxl_bytes
 
     def _shrink_by(self, length: int) -> None:
         spare = self.held_bytes - self.least

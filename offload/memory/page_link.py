@@ -1,4 +1,4 @@
-"""Sends pages to the GPU in the copy lane, so that a copy overlaps the product before it."""
+"""Brings pages to the GPU and back in the copy lanes, so that the copies overlap the products."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -7,35 +7,47 @@ from contextlib import contextmanager
 import torch
 
 from offload.base.device import Event, Gpu, Lane
+from offload.memory.page import Access, Page
 
-SLOTS = 3
+SLOTS = 3  # that wait for their next use, before another is made
 
 
 class PageLink:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.bytes_sent = 0
-        self._slots: deque[tuple[torch.Tensor, Event]] = deque()  # and when each was consumed
+        self._slots: deque[tuple[torch.Tensor, Event]] = deque()  # and when each comes free
 
     @contextmanager
-    def send(self, source: torch.Tensor, is_pinned: bool) -> Iterator[tuple[torch.Tensor, Event]]:
-        """Gives the bytes on the GPU, and the event after which `source` may change."""
-        gpu, slot = self.gpu, None
-        if len(self._slots) == SLOTS:
-            slot, consumed = self._slots.popleft()
-            consumed.hold(Lane.COPY)
-        if slot is None or len(slot) < len(source):
-            slot = None
-            slot = gpu.allocate(len(source))
-        gpu.upload([slot[: len(source)]], [source], is_pinned)
-        filled = gpu.mark(Lane.COPY)
-        filled.hold(Lane.COMPUTE)
-        self.bytes_sent += len(source)
+    def visit(
+        self, page: Page, host: torch.Tensor, is_pinned: bool, access: Access
+    ) -> Iterator[torch.Tensor]:
+        """Gives the bytes on the GPU. The host waits for no copy, and the page notes each."""
+        gpu, whole = self.gpu, self._take_slot(len(host), access)
+        slot = whole[: len(host)]
+        if access is not Access.OVERWRITE:
+            gpu.upload([slot], [host], is_pinned)
+            page.copied = gpu.mark(Lane.COPY)
+            page.copied.hold(Lane.COMPUTE)
         try:
-            yield slot[: len(source)], filled
+            yield slot
         finally:
-            self._slots.append((slot, gpu.mark(Lane.COMPUTE)))
+            done = gpu.mark(Lane.COMPUTE)
+            if access is not Access.READ:
+                done.hold(Lane.RETURN)
+                gpu.download(host, slot, is_pinned)
+                page.arrived = done = gpu.mark(Lane.RETURN)
+            self._slots.append((whole, done))
 
     def close(self) -> None:
         self.gpu.drain()
         self._slots.clear()
+
+    def _take_slot(self, length: int, access: Access) -> torch.Tensor:
+        if len(self._slots) >= SLOTS:
+            slot, free = self._slots.popleft()
+            if len(slot) >= length:
+                free.hold(Lane.COMPUTE if access is Access.OVERWRITE else Lane.COPY)
+                return slot
+            free.hold(Lane.COMPUTE)  # in which the allocator hands it out again
+            del slot
+        return self.gpu.allocate(length)

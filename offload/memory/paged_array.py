@@ -12,7 +12,8 @@ import torch
 from offload.base.device import CPU
 from offload.kernels.adamw import sum_of_squares
 from offload.memory import pages
-from offload.memory.pages import Access, Page, Pager, Role
+from offload.memory.page import Access, Page, Role
+from offload.memory.pages import Pager
 
 _VISITS_AHEAD = 24
 
@@ -20,6 +21,7 @@ _VISITS_AHEAD = 24
 class Chore(NamedTuple):
     run: Callable[["PagedArray", int], None]  # takes the array that has it, and the page's index
     others: Sequence["PagedArray"]  # whose page it reads too
+    small: Sequence["PagedArray"] = ()  # of which it may read any page
 
 
 class Visit:
@@ -64,14 +66,12 @@ class PagedArray:
         dtype: torch.dtype = torch.float32,
         source: Callable[[int, int], torch.Tensor] | None = None,
         like: Sequence[Page] = (),
-        most: int | None = None,  # bytes in a page, if not the usual
+        step: int | None = None,  # rows in a page, if not the usual
     ) -> None:
         if shape[1] * dtype.itemsize > pages.PAGE_BYTES:
             shape = math.prod(shape), 1
         self.pager, self.dtype, (self.rows, self.row_length) = pager, dtype, shape
-        self.step = rows_per_page(self.row_length, dtype.itemsize)
-        if most:
-            self.step = min(self.step, most // (self.row_length * dtype.itemsize))
+        self.step = step or rows_per_page(self.row_length, dtype.itemsize)
         self.indices = range(-(-self.rows // self.step))
         lengths = [len(self.rows_of(i)) * self.row_length * dtype.itemsize for i in self.indices]
         with pager.working():
@@ -85,10 +85,17 @@ class PagedArray:
         self.gradient: Callable[[], PagedArray | None] = lambda: None
         self.factor = 1.0  # by which the elements have yet to be multiplied
         self.version = 0
+        # What readers get in place of a page's rows. It takes the number of their first element.
+        self.disguise: Callable[[int, torch.Tensor], torch.Tensor] | None = None
 
     def another(self, role: Role) -> "PagedArray":
         """Zeros, in pages that match these."""
         return PagedArray(self.pager, (self.rows, self.row_length), role, like=self.pages)
+
+    def beside(self, role: Role, words: Callable[[int], int]) -> "PagedArray":
+        """Zeros, with a page for each of these. `words` gives its length from their elements."""
+        lengths = [words(len(self.rows_of(index)) * self.row_length) for index in self.indices]
+        return PagedArray(self.pager, (sum(lengths), 1), role, like=self.pages, step=lengths[0])
 
     def rows_of(self, index: int) -> range:
         return range(index * self.step, min(self.rows, (index + 1) * self.step))
@@ -110,6 +117,7 @@ class PagedArray:
         for index in indices:
             chores = self._chores.get(index, ())
             found += [self.pages[index], *(o.pages[index] for c in chores for o in c.others)]
+            found += [page for chore in chores for each in chore.small for page in each.pages]
         return found
 
     def announce(self, indices: range, kind: object, reads_gradient: bool = False) -> None:
@@ -150,6 +158,8 @@ class PagedArray:
         assert self.factor == 1, "apply_factor comes first"
         self.version += access is not Access.READ
         with self.lease_as_is(index, access, device) as rows:
+            if self.disguise and access is Access.READ:
+                rows = self.disguise(index * self.step * self.row_length, rows)
             yield rows
 
     @contextmanager
@@ -165,25 +175,12 @@ class PagedArray:
                 memory.view(self.dtype).copy_(values)
         if access is not Access.READ:
             self._squares.pop(index, None)
-        with self.pager.lease(page, access) as memory:
+        with self.pager.lease(page, access, device not in (None, CPU)) as memory:
             own = memory.view(self.dtype).view(-1, self.row_length)
             moved = own if device is None else own.to(device)
             yield moved
             if moved is not own and access is not Access.READ:
                 own.copy_(moved)
-
-    @contextmanager
-    def stream(self, index: int, device: torch.device) -> Iterator[torch.Tensor]:
-        """A lease for reading, for which the host does not wait."""
-        with self.lease(index, Access.READ) as rows:
-            if rows.device == device or not (rows.is_cpu and (link := self.pager.link)):
-                yield rows.to(device)
-                return
-            page = self.pages[index]
-            is_pinned = self.pager.residency.is_pinned(page.address)
-            with link.send(rows.view(-1).view(torch.uint8), is_pinned) as (sent, copied):
-                page.copied = copied
-                yield sent.view(self.dtype).view(rows.shape)
 
     def read(self, start: int, stop: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A flat copy of these elements."""
@@ -232,9 +229,11 @@ class PagedArray:
             for index in indices:
                 rows = self.rows_of(index)
                 first, end = rows.start * self.row_length, rows.stop * self.row_length
-                is_whole = access is Access.UPDATE and start <= first and end <= stop
+                is_whole = start <= first and end <= stop
                 begin, end = max(start, first), min(stop, end)
-                with self.lease(index, Access.OVERWRITE if is_whole else access) as own:
+                how = Access.OVERWRITE if is_whole and access is Access.UPDATE else access
+                device = flat.device if is_whole and self.pager.link and not flat.is_cpu else None
+                with self.lease(index, how, device) as own:
                     yield (
                         own.view(-1)[begin - first : end - first],
                         flat[begin - start : end - start],

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from offload.memory.page import Access
 from offload.memory.paged_array import PagedArray
-from offload.memory.pages import Access
 
 
 class Rows(NamedTuple):
@@ -44,7 +44,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
         array.apply_factor()
         array.announce(rows.indices, (is_in_backward(), transposed))
         for index, in_page, among in rows.parts():
-            with array.stream(index, x.device) as page:
+            with array.lease(index, Access.READ, x.device) as page:
                 weight = page[in_page].to(x.dtype)
                 if transposed:
                     _add_product(out, flat[:, among], weight, is_first=among.start == 0)
@@ -60,7 +60,8 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
         for index, in_page, among in gradient.parts():
             is_whole = in_page.stop - in_page.start == len(array.rows_of(index))
             is_first = is_whole and array.is_blank(index)
-            with array.lease(index, Access.OVERWRITE if is_first else Access.UPDATE) as page:
+            access = Access.OVERWRITE if is_first else Access.UPDATE
+            with array.lease(index, access, left.device if is_whole else None) as page:
                 _add_product(page[in_page], left[:, among].t(), right, is_first)
                 if in_page.stop == len(page):
                     array.note_squares(index, page)

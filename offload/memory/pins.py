@@ -1,7 +1,8 @@
 """Which ranges of the arenas are pinned, so that the GPU can copy from them by itself."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from offload.base.device import Gpu
 from offload.base.notices import say_once
@@ -14,6 +15,8 @@ class Pins:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._ranges: list[tuple[int, int]] = []  # (start, end), in order
+        self._skipped: list[tuple[int, int]] = []  # for touching one that is avoided
+        self.avoided: list[tuple[int, int]] = []  # pinning would move their pages
         self.is_refused = False
 
     def pin(self, edges: Sequence[int]) -> None:
@@ -26,12 +29,16 @@ class Pins:
 
     def unpin(self, start: int, end: int) -> None:
         """Must precede releasing memory: the GPU would go on reading the pages that it pinned."""
-        if overlapping := [each for each in self._ranges if each[0] < end and start < each[1]]:
-            self._gpu.drain()
-            for each in overlapping:
-                self._gpu.unpin(each[0])
-                self._ranges.remove(each)
+        if overlapping := self._take(start, end):
             self._pin_range(overlapping[0][0], start)
+
+    @contextmanager
+    def lifted(self, start: int, end: int) -> Iterator[None]:
+        """So that the pages can move."""
+        overlapping = self._take(start, end)
+        yield
+        for each in overlapping:
+            self._pin_range(*each)
 
     def covers(self, address: int) -> bool:
         index = bisect.bisect(self._ranges, (address, 2**64)) - 1
@@ -40,8 +47,22 @@ class Pins:
     def close(self) -> None:
         self.unpin(0, 2**64)
 
+    def _take(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Unpins the ranges that overlap this one, and gives them in order."""
+        pinned, skipped = (_touching(each, start, end) for each in (self._ranges, self._skipped))
+        if pinned:
+            self._gpu.drain()
+        for each in pinned:
+            self._gpu.unpin(each[0])
+            self._ranges.remove(each)
+        self._skipped = [each for each in self._skipped if each not in skipped]
+        return sorted(pinned + skipped)
+
     def _pin_range(self, start: int, end: int) -> None:
         if start >= end or self.is_refused:
+            return
+        if _touching(self.avoided, start, end):
+            self._skipped.append((start, end))
             return
         # Noted first: to unpin what is not pinned is harmless, and the reverse is not.
         bisect.insort(self._ranges, (start, end))
@@ -52,3 +73,7 @@ class Pins:
                 "The system refused to pin more RAM, so copies to the GPU will be slower. WSL2 "
                 "limits pinned memory; elsewhere, raise `ulimit -l`."
             )
+
+
+def _touching(ranges: list[tuple[int, int]], start: int, end: int) -> list[tuple[int, int]]:
+    return [each for each in ranges if each[0] < end and start < each[1]]

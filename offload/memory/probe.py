@@ -19,6 +19,7 @@ from offload.base.folders import cache_folder, nearest_existing
 from offload.base.sizes import MIB
 from offload.kernels.levels import Level
 from offload.kernels.product import Matrix, start_product
+from offload.memory import numa
 from offload.memory.arena import Arena
 from offload.memory.cpu import cpu_name
 from offload.memory.probe_cache import cached
@@ -51,7 +52,7 @@ def probe(
     is_direct = all(file.is_direct for file in files)
     processor = cached(
         f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads",
-        _sample_bytes(room),
+        sample_bytes(room),
         lambda length: _measure_processor(level, length),
         ("ram", "kernel", "flops", "step_seconds"),
         refresh,
@@ -74,10 +75,12 @@ def probe(
 
 
 class RamSample:
-    def __init__(self, level: Level, room: int) -> None:
+    def __init__(self, level: Level, room: int, nodes: Sequence[int] = ()) -> None:
         self._level = level
-        self.length = _sample_bytes(room)
+        self.length = sample_bytes(room)
         self.arena = Arena(self.length)
+        if nodes:
+            numa.bind(self.arena.address, self.length, nodes, stripes=True)
         ctypes.memset(self.arena.address, 0x3C, self.length)  # a small normal number in any format
 
     def read_rate(self) -> float:
@@ -89,18 +92,25 @@ class RamSample:
         return self.length / (time.perf_counter() - start)
 
     def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
-        rows = min(self.length, most_bytes or self.length) // (2 * _MATRIX.inputs)
+        return self.rate_over(
+            [self.arena.address], min(self.length, most_bytes or self.length), tokens
+        )
+
+    def rate_over(self, addresses: Sequence[int], length: int, tokens: int = 1) -> float:
+        """Of a product with a matrix whose blocks lie there, each of this length."""
+        rows = length // (2 * _MATRIX.inputs)
+        matrix = _MATRIX._replace(outputs=rows * len(addresses))
         x, start = self.activations(tokens), time.perf_counter()
-        product = start_product(self._level, x, _MATRIX._replace(outputs=rows), None)
-        product.multiply([(self.arena.address, 0, rows)])
-        return 2 * rows * _MATRIX.inputs / (time.perf_counter() - start)
+        product = start_product(self._level, x, matrix, None)
+        product.multiply([(each, index * rows, rows) for index, each in enumerate(addresses)])
+        return 2 * matrix.outputs * matrix.inputs / (time.perf_counter() - start)
 
     def activations(self, tokens: int) -> torch.Tensor:
         dtype = torch.bfloat16 if self._level.has_bf16 else torch.float32
         return torch.ones(1, tokens, _MATRIX.inputs, dtype=dtype)
 
 
-def _sample_bytes(room: int) -> int:
+def sample_bytes(room: int) -> int:
     return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
 
 

@@ -1,6 +1,8 @@
 """What the cost model knows of a machine. Rates are in bytes a second unless they are FLOPs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+_WORTH_SPREADING = 1.05
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,34 @@ class Rates:
     def request_bytes(self) -> int:
         """What the drive could read in the time that it takes for one more request."""
         return int(self.drive / self.requests) if self.drive and self.requests else 0
+
+
+@dataclass(frozen=True)
+class CxlRates:
+    """Of the matrix-vector product."""
+
+    ram: float
+    cxl: float
+    shared: float  # with the matrix on both, in proportion to those two
+
+    @property
+    def best_share(self) -> float:
+        """For CXL. A few cores cannot saturate RAM, so they gain nothing from a second source."""
+        return self._proportion * (self.shared > _WORTH_SPREADING * self.ram)
+
+    def applied_to(self, rates: Rates, share: float) -> Rates:
+        """With this share of the weights on CXL."""
+        if not share:
+            return rates
+        best = self._proportion
+        end, rate = (0, self.ram) if share < best else (1, self.cxl)
+        toward_end = (share - best) / (end - best)
+        gain = 1 / (self.ram * (toward_end / rate + (1 - toward_end) / self.shared))
+        gpu = rates.gpu and replace(
+            rates.gpu, link=min(rates.gpu.link, self.cxl / share), shared=rates.gpu.shared * gain
+        )
+        return replace(rates, ram=rates.ram * gain, kernel=rates.kernel * gain, gpu=gpu)
+
+    @property
+    def _proportion(self) -> float:
+        return self.cxl / (self.ram + self.cxl)

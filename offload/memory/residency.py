@@ -11,7 +11,10 @@ from offload.base.device import Event, Gpu
 from offload.base.sizes import MIB
 from offload.memory.allocator import FreeList
 from offload.memory.arena import Arena
+from offload.memory.cxl import CxlBudget
+from offload.memory.cxl_zone import CxlZone
 from offload.memory.pins import Pins
+from offload.memory.topology import pci_node
 from offload.storage.files import Extent
 from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
 
@@ -63,13 +66,21 @@ class Residency:
     """Not thread-safe. After any exception from a method, call `recover` before another."""
 
     def __init__(
-        self, home_capacity: int, ring_capacity: int, gpu: Gpu | None, reader: Reader | None = None
+        self,
+        home_capacity: int,
+        ring_capacity: int,
+        gpu: Gpu | None,
+        reader: Reader | None = None,
+        cxl: CxlBudget | None = None,
     ) -> None:
         """Those that share a `reader` share its priorities, and recover and close together."""
         self.reader = reader or Reader()
         self.pins = Pins(gpu) if gpu else None
         self.homes = Arena(home_capacity)
-        self._ring = Arena(ring_capacity)
+        self.cxl = cxl and CxlZone(self.homes, cxl, self.pins)
+        self._ring = Arena(
+            ring_capacity, near=pci_node(gpu.address) if gpu and gpu.address else None
+        )
         self._staging = Arena(STAGING_BYTES, huge_pages=False)
         self._slots = FreeList(0)
         self.in_ring: set[Unit] = set()
@@ -86,6 +97,11 @@ class Residency:
     @property
     def ring_bytes(self) -> int:
         return self._slots.capacity
+
+    @property
+    def cxl_bytes(self) -> int:
+        """Of the homes."""
+        return self.cxl.length if self.cxl else 0
 
     def resize_ring(self, length: int) -> None:
         assert length <= self._ring.capacity
@@ -117,8 +133,8 @@ class Residency:
         if self.pins:
             self.pins.pin([self.homes.address + edge for edge in edges])
 
-    def release_homes(self, start: int, end: int, unpins_all: bool = False) -> None:
-        self._unpin(self.homes, 0 if unpins_all else start, end)
+    def release_homes(self, start: int, end: int, unpins_from: int | None = None) -> None:
+        self._unpin(self.homes, start if unpins_from is None else unpins_from, end)
         self.homes.release(start, end)
 
     def is_pinned(self, address: int) -> bool:

@@ -35,10 +35,11 @@ class Demand:
     def least(self) -> int:
         return min(self.total, 2 * self.largest_unit)
 
-    def ring_for(self, allowance: int) -> int:
+    def ring_for(self, allowance: int, on_cxl: int = 0) -> int:
+        """It lies in the part of the allowance that is RAM."""
         if allowance >= self.total:
             return 0
-        wanted = min(MOST_RING_BYTES, allowance // _RING_SHARE)
+        wanted = min(MOST_RING_BYTES, allowance // _RING_SHARE, allowance - on_cxl)
         if allowance - self.least >= self.cycle:
             wanted = min(wanted, allowance - self.cycle)
         # Resizing the ring empties it, so its size changes only in doublings.
@@ -48,9 +49,14 @@ class Demand:
         return ring
 
 
+def golden_draw(number: int) -> float:
+    """From 0 to 1. The numbers whose draw is under any share are spread evenly."""
+    return number * _GOLDEN_RATIO % 1
+
+
 def spread(items: Sequence[Item]) -> list[Item]:
     """An order of which every prefix is spread evenly over the given one."""
-    return [items[i] for i in sorted(range(len(items)), key=lambda i: i * _GOLDEN_RATIO % 1)]
+    return [items[i] for i in sorted(range(len(items)), key=golden_draw)]
 
 
 class Shelf:

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from offload.memory.cgroups import MemoryLimit, memory_limits, read_text
+from offload.memory.locality import other_nodes
+from offload.memory.topology import node_memory
 
 _libc = ctypes.CDLL(None)
 _malloc_trim = getattr(_libc, "malloc_trim", None)
@@ -18,10 +20,17 @@ _PAGE_OUT = 21  # Linux's MADV_PAGEOUT
 
 
 def system_memory(root: Path = Path("/")) -> MemoryLimit:
-    """The machine's memory, or the container's if that is less."""
-    machine = psutil.virtual_memory()
-    limits = [MemoryLimit(machine.total, machine.available), *memory_limits(root)]
+    """The machine's RAM, or the container's if that is less."""
+    machine, others = psutil.virtual_memory(), [*map(node_memory, other_nodes())]
+    total = machine.total - sum(each.total for each in others)
+    available = max(0, machine.available - sum(each.available for each in others))
+    limits = [MemoryLimit(total, available), *memory_limits(root)]
     return MemoryLimit(*map(min, zip(*limits, strict=True)))
+
+
+def container_memory() -> MemoryLimit | None:
+    """It counts the pages of every node."""
+    return min(memory_limits(Path("/")), key=lambda each: each.available, default=None)
 
 
 def is_wsl() -> bool:

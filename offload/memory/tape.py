@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 
 from offload.base.device import CPU
+from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
-from offload.memory.pages import RING_PAGES, Pager, Role
+from offload.memory.pages import Pager
 
 
 class Tape:
@@ -23,9 +24,9 @@ class Tape:
     def product(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
         if self._next is None:
             out = multiply()
-            most = self._pager.residency.ring_bytes // RING_PAGES
+            step = self._pager.page_bytes // out.itemsize
             pages = PagedArray(
-                self._pager, (out.numel(), 1), Role.ACTIVATIONS, out.dtype, most=most
+                self._pager, (out.numel(), 1), Role.ACTIVATIONS, out.dtype, step=step
             )
             pages.write(0, out.reshape(-1))
             self._products.append((out.shape, pages))

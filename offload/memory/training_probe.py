@@ -1,25 +1,34 @@
-"""The two rates that only training needs. They are cached with the others."""
+"""The rates that only training needs. They are cached with the others."""
 
 import ctypes
 import os
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from offload.base.folders import nearest_existing
 from offload.base.sizes import MIB
+from offload.kernels.adamw import AdamStep, update
 from offload.memory.arena import Arena
 from offload.memory.cpu import cpu_name
 from offload.memory.probe_cache import cached
 from offload.storage.files import Extent
-from offload.storage.reader import Reader
+from offload.storage.reader import Priority, Reader, Ticket
 from offload.storage.scratch import WritableFile
 
 _SIDE = 1024
 _WRITE_BYTES = 8 * MIB
 _WRITES = 32
+_UPDATED_BYTES = 32 * MIB
+
+
+class DriveRates(NamedTuple):
+    read: float
+    write: float
 
 
 def product_rate(dtype: torch.dtype) -> float:
@@ -38,22 +47,45 @@ def measure_products(dtype: torch.dtype, side: int = _SIDE, repeats: int = 9) ->
     return 2 * side**3 / statistics.median(times)
 
 
-def write_rate(folder: Path) -> float:
-    """In a burst. Most SSDs are several times slower once their cache is full."""
+def update_rate() -> float:
+    """Bytes of master weights that the CPU updates in a second."""
+    key = f"updates, {cpu_name()}, {torch.get_num_threads()} threads"
+    return cached(key, 0, lambda _: {"bytes": _measure_updates()}, ("bytes",), False)["bytes"]
+
+
+def _measure_updates() -> float:
+    arrays = torch.full((4, _UPDATED_BYTES // 4), 0.01, dtype=torch.float32, device="cpu")
+    step, times = AdamStep.of(1, 1e-3, (0.9, 0.999), 1e-8, 0), []
+    for _ in range(5):
+        start = time.perf_counter()
+        update(step, *arrays)
+        times.append(time.perf_counter() - start)
+    return _UPDATED_BYTES / statistics.median(times)
+
+
+def drive_rates(folder: Path) -> DriveRates:
+    """In a burst. Most SSDs write several times more slowly once their cache is full."""
     key = f"writes to drive {nearest_existing(folder).stat().st_dev}"
-    return cached(key, 0, lambda _: {"write": _measure_writes(folder)}, ("write",), False)["write"]
+    return DriveRates(**cached(key, 0, lambda _: _measure_drive(folder), DriveRates._fields, False))
 
 
-def _measure_writes(folder: Path) -> float:
+def _measure_drive(folder: Path) -> dict[str, float]:
     file, arena, reader = WritableFile.scratch(folder), Arena(_WRITE_BYTES), Reader()
     try:
         ctypes.memmove(arena.address, os.urandom(_WRITE_BYTES), _WRITE_BYTES)
         file.reserve(_WRITES * _WRITE_BYTES, ahead=0)
-        start = time.perf_counter()
-        extents = (Extent(file, index * _WRITE_BYTES, _WRITE_BYTES) for index in range(_WRITES))
-        for ticket in [reader.write(extent, arena.address) for extent in extents]:
-            reader.wait(ticket)
-        return reader.bytes_written / (time.perf_counter() - start)
+        extents = [Extent(file, index * _WRITE_BYTES, _WRITE_BYTES) for index in range(_WRITES)]
+
+        def rate(move: Callable[[Extent], Ticket]) -> float:
+            start = time.perf_counter()
+            for ticket in [*map(move, extents)]:
+                reader.wait(ticket)
+            return _WRITES * _WRITE_BYTES / (time.perf_counter() - start)
+
+        return {
+            "write": rate(lambda extent: reader.write(extent, arena.address)),
+            "read": rate(lambda extent: reader.submit([extent], arena.address, Priority.PREFETCH)),
+        }
     finally:
         reader.close()
         file.close()

@@ -14,7 +14,7 @@ from offload.base.notices import say_once
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card
 from offload.hybrid.needs import Needs
-from offload.hybrid.planner import ram_allowance
+from offload.hybrid.planner import host_allowance
 from offload.memory.budget import Budget
 from offload.models.budgets import rates_for
 from offload.models.bundles import Bundled
@@ -83,7 +83,7 @@ class Blueprint:
             folder = files[0].path.parent if files else cache_folder()
             rates = rates_for(hardware, self.needs, budget, use, folder, files)
             choice = GpuChoice(
-                gpu, use, rates, use.place(rates, ram_allowance(use.ram_needs, budget))
+                gpu, use, rates, use.place(rates, host_allowance(use.ram_needs, budget))
             )
         try:
             settle(

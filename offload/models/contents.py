@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.base.device import CPU
+from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
-from offload.memory.pages import Role
 from offload.models.store import Store
 from offload.models.weight import Weight
 from offload.storage.files import contiguous_stride, elements_spanned

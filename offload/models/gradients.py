@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from offload.base.errors import UsageError
 from offload.memory import paged_products
+from offload.memory.page import Role
 from offload.memory.paged_array import settle_all
 from offload.memory.paged_products import Rows
-from offload.memory.pages import Role
 from offload.models.contents import Layout, Recipe
 from offload.models.handle import PLAIN, Handle
 from offload.models.store import Store

@@ -15,9 +15,9 @@ from offload.base.device import CPU
 from offload.base.encodings import Packing
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
+from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
 from offload.memory.paged_products import Rows, multiply
-from offload.memory.pages import Role
 from offload.models.contents import Contents, Layout, Recipe, Shortcut
 from offload.models.pickling import is_torch_saving, reduce_lazily
 from offload.models.store import Store

@@ -1,6 +1,7 @@
 """The machine that a model is opened on, or planned for: which GPU, and what rates."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,14 +11,17 @@ import torch
 
 from offload.base import cuda, native
 from offload.base.device import Gpu, is_shortage
-from offload.base.errors import NoGpuError
+from offload.base.errors import NoGpuError, UsageError
 from offload.base.notices import say_once
-from offload.base.sizes import MB, ProcessSize, Size, format_size
-from offload.hybrid.machine import Card, Machine
+from offload.base.sizes import MB, MIB, ProcessSize, Size, format_size
+from offload.hybrid.machine import Card, CxlMemory, Machine
+from offload.hybrid.needs import Needs
 from offload.kernels.levels import Level, choose_level
-from offload.memory.budget import check_size
+from offload.memory.budget import Budget, check_size
 from offload.memory.cpu import cpu_name, use_threads
+from offload.memory.cxl import CxlBudget, CxlRequest, can_pin, cxl_limit, cxl_memory, find_nodes
 from offload.memory.gpu_probe import probe_gpu
+from offload.memory.node_probe import probe_cxl
 from offload.memory.probe import probe
 from offload.memory.rates import Rates
 from offload.memory.system import process_bytes, system_memory
@@ -27,6 +31,7 @@ from offload.storage.files import LocalFile
 CUDA_HOST_BYTES = 1200 * MB
 CUDA_LATER_BYTES = 900 * MB  # the part that comes after the context is made
 _TOKENIZER_AND_SLACK = 300 * MB
+_LEAST_CXL_BYTES = 16 * MIB  # the probe's least sample
 
 _IN_VAIN = "A GPU was asked for, and none can be used."
 
@@ -44,8 +49,19 @@ class GpuRequest:
 
 
 class Hardware:
-    def __init__(self, level: Level, request: GpuRequest, machine: Machine | None = None) -> None:
+    def __init__(
+        self,
+        level: Level,
+        request: GpuRequest,
+        machine: Machine | None = None,
+        cxl: CxlRequest | None = None,
+    ) -> None:
         self.level, self.request, self.machine = level, request, machine
+        self._cxl_request = cxl or CxlRequest()
+        self.cxl_nodes = () if machine else find_nodes(self._cxl_request)
+        if machine and not machine.cxl and self._cxl_request.is_explicit:
+            raise UsageError(f"{machine.name} has no CXL memory. The machine cxl-server has some.")
+        self._cxl_budget: CxlBudget | None = None
         self.cpu_has_bf16 = machine.has_bf16 if machine else level.has_bf16
         self.gpu: Gpu | None = None
         self.no_gpu_reason: str | None = None
@@ -91,7 +107,39 @@ class Hardware:
         card, memory = self.find_card(), system_memory()
         rates = self.rates(folder, [], memory.available, card.free_bytes if card else None, True)
         source = f"Measured by offload probe, with {torch.get_num_threads()} threads."
-        return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates)
+        cxl = None
+        if nodes := self.cxl_nodes:
+            total, free = cxl_memory(nodes)
+            cxl = CxlMemory(
+                total, free, probe_cxl(self.level, nodes, memory.available // 2, free // 2, True)
+            )
+        return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
+
+    def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool = False) -> Budget:
+        """The first answer stands, so that the plan and the load agree."""
+        size, nodes, own = self._cxl_request.size, self.cxl_nodes, budget.limit - budget.outside
+        if self.machine and (cxl := self.machine.cxl) and not self._cxl_request.is_off:
+            limit = cxl_limit(size, cxl.total_bytes, cxl.free_bytes, None)
+            return replace(budget, cxl=CxlBudget((), limit, cxl.rates))
+        if nodes and self._cxl_budget is None:
+            useful = sys.maxsize if trains else needs.whole_bytes
+            total, free = cxl_memory(nodes)
+            limit = cxl_limit(
+                size,
+                total,
+                free,
+                useful if is_real else None,
+                min(own, needs.most + useful * trains),
+            )
+            room = min(own - needs.overhead, needs.whole_bytes, system_memory().available // 2)
+            if min(limit, free) >= _LEAST_CXL_BYTES:
+                rates = probe_cxl(self.level, nodes, room, min(limit, free // 2))
+                pins = self.gpu is None or can_pin(nodes, self.gpu)
+                self._cxl_budget = CxlBudget(nodes, limit, rates, pins)
+            else:
+                least = format_size(_LEAST_CXL_BYTES)
+                say_once(f"offload goes on without the CXL tier, which takes at least {least}.")
+        return replace(budget, cxl=self._cxl_budget)
 
     def go_without(self, reason: str, is_expected: bool = False) -> None:
         self.no_gpu_reason = reason

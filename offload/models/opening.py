@@ -24,7 +24,9 @@ from offload.hybrid.speculation import first_guess
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
+from offload.memory.cpu import use_threads
 from offload.memory.rates import Rates
+from offload.memory.stripes import Scratch
 from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.models import architecture, skeleton
 from offload.models.blueprint import Blueprint
@@ -39,6 +41,7 @@ from offload.models.hardware import (
     Hardware,
     prepare_kernels,
 )
+from offload.models.mirroring import Mirroring
 from offload.models.needs import DEFAULT_CONTEXT
 from offload.models.options import NGRAM, require_count, sort_options
 from offload.models.quantizer import Quantizer
@@ -69,7 +72,8 @@ class Opening:
         self._options = options = sort_options(**keywords)
         require_count("threads", threads)
         self.level = replace(prepare_kernels(threads), rounds=options.dtype is not torch.float32)
-        self._hardware = Hardware(self.level, options.gpu, machine)
+        self._hardware = Hardware(self.level, options.gpu, machine, options.cxl)
+        use_threads(threads)  # again, since the tier may have taken a socket's cores
         self._hardware.check_request()
         self._sketches: dict[tuple[torch.dtype, Card | None], Needs] = {}
         self._decided: tuple[Needs, GpuUse | None] | None = None
@@ -108,10 +112,14 @@ class Opening:
             )
         if options.draft and options.draft != NGRAM:
             shared = {name: getattr(options.hub, name) for name in _HUB_OPTIONS_OF_A_DRAFT}
-            shared |= {"trust_remote_code": options.trusts_code, "fuse": options.fuses}
+            shared |= {"trust_remote_code": options.trusts_code, "fuse": options.fuses, "cxl": 0}
             self.drafting = Drafting(
                 source, partial(Opening, options.draft, threads, machine, **shared)
             )
+
+    @property
+    def scratch(self) -> Scratch:
+        return self._options.scratch
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -162,10 +170,8 @@ class Opening:
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
         needs, use = self._decide(loads_next)
-        budget = self._budget(needs, use, loads_next)
-        files, machine = self.files, self._hardware.machine
-        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, files, refresh)
-        plan = make_plan(needs, budget, rates, use)
+        budget, machine = self._budget(needs, use, loads_next), self._hardware.machine
+        plan = make_plan(needs, budget, self._rates(budget, refresh), use)
         return replace(
             self.drafting.shown_in(plan) if self.drafting else plan,
             model=self.folder.name,
@@ -183,8 +189,7 @@ class Opening:
         blueprint = self._blueprint(
             self._dtype(card, bool(use and use.holds_activations)), card, False
         )
-        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
-        machine = self._hardware.machine
+        rates, machine = self._rates(budget), self._hardware.machine
         return blueprint, use, budget, rates, machine.name if machine else None
 
     @property
@@ -244,9 +249,11 @@ class Opening:
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
         if self.drafting:  # before the process is measured
             self.drafting.load()
-        blueprint.start(
-            self._hardware, budget, use, self.files, self._options.ctx_size, stored, profile
-        )
+        files = self.files
+        if self._mirroring:
+            self._mirroring.start()
+            files += self._mirroring.copies
+        blueprint.start(self._hardware, budget, use, files, self._options.ctx_size, stored, profile)
         if (neurons := runtime_on(blueprint.model).neurons) and neurons.skips:
             neurons.expect_drive(request_bytes)
         return blueprint.model
@@ -298,16 +305,25 @@ class Opening:
             self._hardware.no_gpu_reason = "The draft has it." if self.drafting.is_on_gpu else None
         return card_left
 
-    def _rates(self, budget: Budget) -> Rates:
+    def _rates(self, budget: Budget, refresh: bool = False) -> Rates:
         needs, use = self._decide(is_real=True)
-        return rates_for(self._hardware, needs, budget, use, self.folder.path, self.files)
+        rates = rates_for(self._hardware, needs, budget, use, self.folder.path, self.files, refresh)
+        if rates.drive and self.checkpoint.is_local and self._mirroring:
+            return replace(rates, drive=rates.drive * self._mirroring.gain)
+        return rates
+
+    @cached_property
+    def _mirroring(self) -> Mirroring | None:
+        places = self._options.mirrors
+        return Mirroring(self.checkpoint.local_files, places) if places else None
 
     def _require_budget(self) -> Budget:
         return self._budget(*self._decide(is_real=True), is_real=True)
 
     def _budget(self, needs: Needs, use: GpuUse | None, is_real: bool) -> Budget:
         needs = use.ram_needs if use else needs
-        return budget_for(needs, self.ram, is_real, machine=self._hardware.machine)
+        budget = budget_for(needs, self.ram, is_real, machine=self._hardware.machine)
+        return self._hardware.with_cxl(budget, needs, is_real, self._options.trains)
 
     def _dtype(self, card: Card | None, is_on_gpu: bool) -> torch.dtype:
         asked = self._options.dtype or self._preferred

@@ -12,7 +12,7 @@ from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
 from offload.memory import paged_products
-from offload.memory.pages import Role
+from offload.memory.page import Role
 from offload.models import paged_operators
 from offload.models.contents import Contents, Layout, Recipe
 from offload.models.handle import Handle

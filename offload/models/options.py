@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import torch
 
 from offload.base.errors import UsageError
+from offload.base.folders import parse_paths
 from offload.base.sizes import ProcessSize, Size, parse_size
 from offload.memory.budget import check_size
+from offload.memory.cxl import CxlRequest
+from offload.memory.stripes import Folders, Scratch
 from offload.models.architecture import parse_dtype
 from offload.models.hardware import GpuRequest
 from offload.models.quantization import Quantization, parse_quantization
@@ -33,6 +37,7 @@ _FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
 class Options:
     ram: Size | ProcessSize | None
     gpu: GpuRequest
+    cxl: CxlRequest
     dtype: torch.dtype | None
     ctx_size: int | None
     model_class: Any
@@ -44,7 +49,8 @@ class Options:
     sparsity: float
     draft: str | None
     drafts_alone_on_gpu: bool
-    scratch: Path | None
+    scratch: Scratch
+    mirrors: tuple[Path, ...]
     gguf_file: str | None
     hub: HubOptions
     filenames: list[str]
@@ -58,6 +64,8 @@ def sort_options(
     ram: Size | ProcessSize | None = None,
     gpu: Size | None = None,
     device: Any = None,
+    cxl: Size | None = None,
+    cxl_nodes: int | Iterable[int] | None = None,
     dtype: torch.dtype | str | None = None,
     ctx_size: int | None = None,
     model_class: Any = None,
@@ -68,7 +76,8 @@ def sort_options(
     draft: str | os.PathLike[str] | None = None,
     profile: str | os.PathLike[str] | None = None,
     sparsity: float | None = None,
-    scratch: str | os.PathLike[str] | None = None,
+    scratch: Folders | Scratch | None = None,
+    mirror: Folders | None = None,
     **keywords: Any,
 ) -> Options:
     rest = {name: value for name, value in keywords.items() if name not in _IMPLIED}
@@ -88,6 +97,11 @@ def sort_options(
     if draft and train:
         raise UsageError("A draft is for decoding. Leave it out to train.")
     _check_neurons(profile, sparsity, train=train, quantize=quantization, draft=sparsity and draft)
+    if (mirrors := parse_paths("mirror", mirror)) and (quantization or profile):
+        raise UsageError(
+            f"mirror does not go with {'profile' if profile else 'quantize'}, whose weights are "
+            "read from offload's cache."
+        )
     drafts_alone = draft not in (None, NGRAM) and str(device) == "cpu" and gpu is not None
     request = gpu_request(
         gpu, None if drafts_alone else device, rest.pop("device_map", None), limits
@@ -101,6 +115,7 @@ def sort_options(
     return Options(
         ram=ram,
         gpu=request,
+        cxl=CxlRequest.of(cxl, cxl_nodes),
         dtype=parse_dtype(dtype or older_dtype),
         ctx_size=ctx_size,
         model_class=model_class,
@@ -112,7 +127,8 @@ def sort_options(
         profile=_path("profile", profile),
         sparsity=float(sparsity or 0),
         drafts_alone_on_gpu=drafts_alone,
-        scratch=_path("scratch", scratch),
+        scratch=Scratch.of(scratch),
+        mirrors=mirrors,
         gguf_file=gguf_file,
         hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
         filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),

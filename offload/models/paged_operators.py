@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from offload.base.device import CPU
+from offload.memory.page import Access, Role
 from offload.memory.paged_array import PagedArray
-from offload.memory.pages import Access, Role
 from offload.memory.system import page_out
 from offload.models.contents import Layout
 from offload.models.handle import Handle

@@ -25,7 +25,7 @@ from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
 from offload.models.neuron_calls import NeuronCalls
 from offload.models.passes import Passes
-from offload.models.stats import Stats, with_experts, with_neurons
+from offload.models.stats import Stats, with_cxl, with_experts, with_neurons
 from offload.models.store import Store
 from offload.models.survey import Survey
 from offload.models.workspace import Workspace
@@ -54,16 +54,20 @@ class Runtime:
         self.store, self.footprint, self._files = store, footprint, files
         survey.link()
         self._side = side = GpuSide(choice, survey) if choice else None
+        drives = max((len(each.mirrors.copies) for each in files if each.mirrors), default=1)
+        most, for_vram = budget.ceiling + budget.cxl_limit, side.units if side else ()
         self._stream = CyclicStream(
-            survey.units, budget.ceiling, side.gpu if side else None, side.units if side else ()
+            survey.units, most, side.gpu if side else None, for_vram, budget.cxl, drives
         )
         overhead = side.use.ram_needs.overhead if side else needs.overhead
         self.layers, self.mixture = survey.layers, None
         if needs.experts:
             gpu = side.gpu if side and footprint.is_on_gpu else None
-            shared = budget.ceiling, self._stream.residency.reader
+            shared = most, self._stream.residency.reader
             vram = side.expert_allowance if side else 0
-            self.mixture = Mixture(store.level, self.layers, needs.experts, *shared, gpu, vram)
+            self.mixture = Mixture(
+                store.level, self.layers, needs.experts, *shared, gpu, vram, budget.cxl
+            )
             store.experts = self.mixture.runner
         self.neurons = NeuronCalls(survey.bundled, store) if survey.bundled else None
         cache: Cache | None = self.mixture
@@ -110,6 +114,9 @@ class Runtime:
         if self.store.trains:
             self.store.workspace.ledger.disclaim(self.store.workspace)
         self._stream.residency.stall_seconds = 0
+        for owner in (self._stream, self.mixture and self.mixture.ram):
+            if owner and owner.residency.cxl:
+                owner.residency.cxl.verify()
 
     def keep_profile(self, path: Path, fingerprint: str) -> None:
         """Before `fill`. It is saved on closing, on collection, or at exit."""
@@ -141,7 +148,9 @@ class Runtime:
         if speculation := self.passes.speculation:
             stats = replace(stats, speculation=speculation.stats())
         is_open = not self._governor.is_closed
-        return with_experts(stats, self.mixture, self._stream, is_open) if self.mixture else stats
+        if self.mixture:
+            stats = with_experts(stats, self.mixture, self._stream, is_open)
+        return with_cxl(stats, self._governor) if self._governor.budget.cxl else stats
 
     def _dense_stats(self) -> Stats:
         stream, store, needs, side = self._stream, self.store, self.needs, self._side

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from offload.experts.mixture import Mixture
 from offload.memory.cyclic import CyclicStream
+from offload.memory.governor import Governor
 from offload.neurons.gathering import Gatherer
 
 
@@ -184,6 +185,22 @@ class Stats:
     """With a draft. Its bytes are in the peaks, and in no other figure."""
     neurons: NeuronStats | None = None
     """With a profile, if it lets neurons be skipped."""
+    cxl_budget_bytes: int = 0
+    cxl_peak_bytes: int = 0
+    cxl_bytes: int = 0
+    """Weights and training state on the CXL tier. The figures for RAM leave them out."""
+
+
+def with_cxl(stats: Stats, governor: Governor) -> Stats:
+    held = 0 if governor.is_closed else governor.cxl_bytes
+    weights = held - (governor.pager.cxl_bytes if governor.pager else 0)
+    return replace(
+        stats,
+        resident_bytes=max(0, stats.resident_bytes - weights),
+        cxl_budget_bytes=governor.budget.cxl_limit,
+        cxl_peak_bytes=governor.cxl_peak_bytes,
+        cxl_bytes=held,
+    )
 
 
 def with_neurons(dense: Stats, gatherer: Gatherer) -> Stats:

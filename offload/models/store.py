@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import torch
 
-from offload.base.folders import cache_folder
 from offload.base.native import bytes_at, tensor_at
 from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
@@ -25,6 +23,7 @@ from offload.memory.ledger import Ledger
 from offload.memory.paged_products import is_in_backward
 from offload.memory.pages import Pager
 from offload.memory.residency import STAGING_BYTES, State
+from offload.memory.stripes import Scratch
 from offload.memory.tape import Tape
 from offload.models.weight import Weight
 from offload.models.workspace import Workspace
@@ -47,7 +46,7 @@ class Store:
         self.is_started = False
         self.is_recording = False
         self.is_converting = False  # the whole model is changing its dtype
-        self.scratch: Path | None = None
+        self.scratch = Scratch.of(None)
         self.trains = False
         self.fuses = True
         self.trainable: set[str] = set()  # the parameters that transformers would train
@@ -78,7 +77,7 @@ class Store:
         if self.governor.pager is None:
             vram = self.workspace.vram
             gpu = vram.tier.gpu if vram and self.workspace.ledger is vram else None
-            Pager(self.governor, self.scratch or cache_folder(), gpu)
+            Pager(self.governor, self.scratch, gpu)
         return cast(Pager, self.governor.pager)
 
     @property

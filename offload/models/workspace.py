@@ -271,7 +271,8 @@ class Workspace:
     def _bytes_moved(self, chunks: int, spare: int) -> int:
         governor = self.governor
         if not self._home:
-            return chunks * max(0, governor.prompt_bytes - governor.least - spare)
+            kept = governor.least + spare + governor.budget.cxl_limit
+            return chunks * max(0, governor.prompt_bytes - kept)
         tier = self._home.tier
         evicted = max(0, tier.held_bytes - tier.least - spare)
         return chunks * (governor.prompt_bytes + evicted) + _EVICTION_COST * evicted

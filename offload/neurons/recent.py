@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
 class RecentNeurons:
     """A cache of the governor's. Its least size is paid for in the model's overhead."""
 
-    least = total = 0
+    least = total = cxl_bytes = 0
 
     def __init__(self, layers: Sequence[ColdLayer], reader: Reader) -> None:
         self._reader = reader
@@ -73,7 +73,7 @@ class RecentNeurons:
         self._wanted = 1 << most.bit_length() - 1 if most >= MIB and allowance < dense.total else 0
         return allowance - self._wanted
 
-    def resize(self, allowance: int) -> None:
+    def resize(self, allowance: int, on_cxl: int = 0) -> None:
         capacity = self._least + (self._wanted if self._wanted <= allowance else 0)
         if capacity != self._capacity:
             while self._early:

@@ -17,6 +17,7 @@ import torch
 
 from offload.base.encodings import Encoding
 from offload.base.errors import CheckpointError
+from offload.storage.mirrors import Mirrors
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address
 END_OF_FILE = -1  # a read's status, beside 0 and the errno values
@@ -82,6 +83,7 @@ class LocalFile(File):
     """A file that is held open, so that deleting or replacing it does not affect a model."""
 
     mode = os.O_RDONLY
+    mirrors: "Mirrors[LocalFile] | None" = None  # itself among them
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path

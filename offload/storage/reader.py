@@ -33,6 +33,7 @@ class Ticket(NamedTuple):
     number: int
     extents: Sequence[Extent]
     address: int
+    parts: Sequence[Extent]  # on the drives
 
 
 def lead(extent: Extent) -> int:
@@ -59,11 +60,11 @@ def _on_disk(extent: Extent) -> list[Extent]:
 class Reader:
     """The memory given to `submit` must stay mapped until the ticket is waited for or cancelled."""
 
-    def __init__(self) -> None:
+    def __init__(self, drives: int = 1) -> None:
         self._queue = (
             ThreadQueue(_PYTHON_THREADS)
             if native.MISSING
-            else native.core.ReadQueue(_THREADS, _PIECE_BYTES, _WINDOW_BYTES)
+            else native.core.ReadQueue(_THREADS, _PIECE_BYTES, drives * _WINDOW_BYTES)
         )
         self._is_inherited = False
         self._scratch = numpy.empty(0, numpy.uint8)
@@ -72,32 +73,35 @@ class Reader:
     def submit(self, extents: Sequence[Extent], address: int, priority: Priority) -> Ticket:
         """Reads the extents one after another from `address`, each into `room_for` it."""
         self._require_threads()
-        reads, start = [], address
+        reads, parts, start = [], [], address
         for extent in extents:
             target = start
             for part in _on_disk(extent):
-                descriptor, skip, room = (
-                    cast(LocalFile, part.file).descriptor,
-                    lead(part),
-                    room_for(part),
+                file, skip, room = cast(LocalFile, part.file), lead(part), room_for(part)
+                if file.mirrors:
+                    part = part._replace(file=(file := file.mirrors.choose(room)))
+                parts.append(part)
+                reads.append(
+                    (file.descriptor, part.offset - skip, room, skip + part.length, target)
                 )
-                reads.append((descriptor, part.offset - skip, room, skip + part.length, target))
                 target += room
             start += room_for(extent)
-        return Ticket(self._queue.submit(reads, int(priority), False), extents, address)
+        return Ticket(self._queue.submit(reads, int(priority), False), extents, address, parts)
 
     def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
         """Many small, aligned reads: each a descriptor, an offset, a length, the part of that which
         the file must have, and an address."""
         self._require_threads()
-        return Ticket(self._queue.submit(reads, int(Priority.DEMAND), False), (within,), 0)
+        return Ticket(self._queue.submit(reads, int(Priority.DEMAND), False), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """The extent starts on a sector, and the rest of its last one is written too."""
         self._require_threads()
         descriptor, room = cast(LocalFile, extent.file).descriptor, room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
-        return Ticket(self._queue.submit(writes, int(Priority.PREFETCH), True), (extent,), address)
+        return Ticket(
+            self._queue.submit(writes, int(Priority.PREFETCH), True), (), address, (extent,)
+        )
 
     def is_over(self, ticket: Ticket) -> bool:
         return self._queue.is_over(ticket.number)
@@ -107,16 +111,16 @@ class Reader:
         self.promote(ticket)
         while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
+        for part in ticket.parts:
+            file = cast(LocalFile, part.file)
+            file.check(status)
+            if not file.is_direct:
+                file.forget_cached(part.offset - lead(part), room_for(part))
         address = ticket.address
         for extent in ticket.extents:
-            for part in (parts := _on_disk(extent)):
-                file = cast(LocalFile, part.file)
-                file.check(status)
-                if not file.is_direct:
-                    file.forget_cached(part.offset - lead(part), room_for(part))
             room = room_for(extent)
             if isinstance(extent.file, Assembly):
-                self._assemble(extent.file, extent, parts, native.bytes_at(address, room))
+                self._assemble(extent.file, extent, native.bytes_at(address, room))
             address += room
 
     def promote(self, ticket: Ticket) -> None:
@@ -155,15 +159,13 @@ class Reader:
     def busy_seconds(self) -> float:
         return self._queue.busy_seconds()
 
-    def _assemble(
-        self, file: Assembly, extent: Extent, parts: list[Extent], room: memoryview
-    ) -> None:
+    def _assemble(self, file: Assembly, extent: Extent, room: memoryview) -> None:
         """In place: the rows replace what they were made from."""
         if len(self._scratch) < len(room):
             self._scratch = numpy.empty(len(room), numpy.uint8)
         memory, found, start = numpy.frombuffer(room, numpy.uint8), [], 0
         self._scratch[: len(room)] = memory
-        for part in parts:
+        for part in _on_disk(extent):
             found.append(self._scratch[start + lead(part) :][: part.length])
             start += room_for(part)
         rows = file.rows_of(extent.offset, extent.length)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from offload.base.errors import OffloadError, UsageError
+from offload.base.errors import OffloadError
 from offload.base.folders import nearest_existing
-from offload.base.sizes import MIB, format_size
+from offload.base.sizes import MIB
 from offload.storage.files import ALIGNMENT, LocalFile, move_fully
 
 _GROWTH_BYTES = 64 * MIB
@@ -63,14 +63,6 @@ def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFi
         raise _refusal(folder, error) from error
     file.forget_cached(0, file.size)
     return file
-
-
-def require_drive(folder: Path, spilled: int, option: str) -> None:
-    if spilled > 0 and is_in_ram(folder):
-        raise UsageError(
-            f"The scratch folder {folder} is in RAM, so it counts against the budget, which "
-            f"is {format_size(spilled)} short. Choose a {option} on a drive."
-        )
 
 
 def _refusal(folder: Path, error: OSError) -> OffloadError:

@@ -157,7 +157,7 @@ def spilled_by_merging(adapted: Any) -> int:
     )
     bases = {each.get_base_layer() for each in adapted.modules() if isinstance(each, layer)}
     changed = sum(4 * each.numel() for base in bases for each in base.parameters(recurse=False))
-    return max(0, changed - (governor.allowance - governor.least))
+    return max(0, changed - governor.room_for_pages)
 
 
 def merge_adapter(adapted: Any) -> Any:

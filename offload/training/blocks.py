@@ -12,8 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
-from offload.memory.pages import Role
 from offload.memory.tape import Tape
 from offload.models.store import Store
 

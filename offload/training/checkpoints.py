@@ -23,8 +23,8 @@ from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.interrupts import uninterrupted
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB, round_up
+from offload.memory.page import Access
 from offload.memory.paged_array import Chore, PagedArray, settle_all
-from offload.memory.pages import Access
 from offload.models.handle import Handle
 from offload.storage.files import ALIGNMENT, Extent
 from offload.storage.scratch import WritableFile

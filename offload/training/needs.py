@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.base.sizes import MB, round_up
 from offload.memory import pages
+from offload.memory.page import Role
 from offload.memory.paged_array import rows_per_page
-from offload.memory.pages import Role
 from offload.models.footprint import Footprint, output_head
 from offload.models.handle import Handle
 from offload.storage.files import ALIGNMENT

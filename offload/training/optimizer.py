@@ -12,8 +12,8 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
 from offload.kernels.adamw import AdamStep, sum_of_squares, update
+from offload.memory.page import Access, Role
 from offload.memory.paged_array import Chore, PagedArray, settle_all
-from offload.memory.pages import Access, Role
 from offload.models.contents import Contents
 from offload.models.gradients import gradient_of, make_trainable
 from offload.models.handle import Handle

@@ -9,7 +9,7 @@ from typing import Any
 
 from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import cache_folder, replace_text, require_spaces
-from offload.storage.scratch import require_drive
+from offload.memory.stripes import Scratch
 from offload.training.checkpoints import list_checkpoints
 from offload.training.plan import TrainingPlan
 
@@ -59,13 +59,13 @@ class Output:
                 f"{steps}. Ask for more, or choose another --output."
             )
 
-    def check_space(self, plan: TrainingPlan, scratch: Path, keep: int) -> None:
+    def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int) -> None:
         """One more checkpoint than is kept exists while it is being written."""
-        require_drive(scratch, plan.scratch_bytes, "--scratch")
+        scratch.require_drives(plan.scratch_bytes, "--scratch")
         self._remove_unfinished()
         checkpoints = max(1, min(plan.saves, keep - len(list_checkpoints(self.checkpoints))) + 1)
         uses = [
-            (scratch, plan.scratch_bytes, "scratch"),
+            *scratch.uses(plan.scratch_bytes),
             (self.folder, checkpoints * plan.checkpoint_bytes, "checkpoints"),
             (self.folder, plan.output_bytes, "the result"),
             (cache_folder(), plan.cached_bytes, "the quantized model"),

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from offload.base.errors import UsageError
-from offload.base.folders import require_space
-from offload.memory.pages import Pager, Role
+from offload.base.folders import require_spaces
+from offload.memory.page import Role
+from offload.memory.pages import Pager
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
@@ -18,7 +19,6 @@ from offload.models.passes import CACHE_NAMES
 from offload.models.runtime import Runtime
 from offload.models.store import Store
 from offload.models.workspace import TRAINING
-from offload.storage.scratch import require_drive
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import Saving, find_blocks, recompute_in_backward
@@ -127,9 +127,9 @@ class TrainingPasses:
         return Saving.PRODUCTS if keeps else Saving.INPUT if recomputes else Saving.EVERYTHING
 
     def _keeps(self, model: Any, needs: TrainingNeeds, batch: Batch) -> bool:
-        governor, folder = self._store.governor, self._store.pager.folder
+        governor, folder = self._store.governor, self._store.scratch
         frozen = 0 if needs.paged_bytes else governor.prompt_bytes
-        spare = governor.allowance - governor.least - sum(needs.pages(batch)) - frozen
+        spare = governor.room_for_pages - sum(needs.pages(batch)) - frozen
         return not self._store.gpu_device and keeps_products(
             needs, batch, model.dtype, spare, folder
         )
@@ -140,7 +140,7 @@ class TrainingPasses:
         if ledger is not governor:
             in_vram = min(sum(wanted), ledger.room_for(self._in_vram))
         if wanted != self._wanted:
-            _check_scratch(pager, sum(wanted) - in_vram - (governor.allowance - governor.least))
+            _check_scratch(pager, sum(wanted) - in_vram - governor.room_for_pages)
         self._wanted = wanted
         pager.plan(wanted, in_vram)
         governor.run(governor.rebalance)
@@ -161,9 +161,9 @@ def _require_something_to_train(given: dict[str, Any]) -> None:
 
 
 def _check_scratch(pager: Pager, spilled: int) -> None:
-    require_drive(pager.folder, spilled, "`scratch`")
-    needed = spilled - pager.scratch_bytes
-    require_space(pager.folder, needed, "The training state", "choose another `scratch`")
+    pager.scratch.require_drives(spilled, "`scratch`")
+    uses = pager.scratch.uses(spilled - pager.scratch_bytes)
+    require_spaces(uses, "The training state", "choose another `scratch`")
 
 
 @contextmanager

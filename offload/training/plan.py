@@ -1,16 +1,14 @@
 """What a training run would keep where, and how long a step would take."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from offload.base.folders import cache_folder
 from offload.base.sizes import format_size
-from offload.memory.pages import Role, divide
+from offload.memory.page import Role, divide
 from offload.memory.rates import Rates
-from offload.memory.training_probe import product_rate, write_rate
+from offload.memory.training_probe import product_rate
 from offload.models.footprint import output_head
 from offload.models.opening import Opening
 from offload.models.workspace import heap_slack
@@ -116,7 +114,6 @@ def plan_training(
     batch_size: int,
     seq_len: int,
     accumulate: int = 1,
-    scratch: Path | None = None,
     is_real: bool = False,
 ) -> TrainingPlan:
     """Refuses budgets that cannot work."""
@@ -146,7 +143,7 @@ def plan_training(
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = blueprint.needs.tiered_bytes * (not needs.paged_bytes)
-    spare, folder = room - slack - sum(wanted) - frozen, scratch or cache_folder()
+    spare, folder = room - slack - sum(wanted) - frozen, opening.scratch
     keeps = not (use or machine) and keeps_products(needs, batch, model.dtype, spare, folder)
     wanted, uses = needs.pages(batch, keeps), 3 - keeps  # of each weight, in a pass
     *in_vram, frozen_in_vram = divide(vram_room, [*wanted, frozen])
@@ -181,7 +178,7 @@ def plan_training(
     if machine or not any(spilled):
         writing = rates.drive and rates.drive / _SUSTAINED_SHARE
     else:
-        writing = write_rate(folder)
+        writing = folder.rates.write
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return TrainingPlan(
         model=blueprint.needs.name,

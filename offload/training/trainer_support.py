@@ -9,7 +9,7 @@ from torch.utils.serialization import config
 from transformers.core_model_loading import revert_weight_conversion
 
 from offload.base.errors import UsageError
-from offload.memory.pages import Role
+from offload.memory.page import Role
 from offload.memory.system import page_out
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle

@@ -24,7 +24,7 @@ def model(tmp_path_factory):
 
 
 def test_every_shipped_machine_survives_being_written(tmp_path):
-    assert shipped_machines() == ["laptop-8gb", "rtx3060", "rtx4090"]
+    assert shipped_machines() == ["cxl-server", "laptop-8gb", "rtx3060", "rtx4090"]
     for name in shipped_machines():
         write_machine(machine := read_machine(name), tmp_path / "copy.json")
         assert read_machine(tmp_path / "copy.json") == machine

@@ -13,9 +13,11 @@ from offload.memory import paged_products, pages
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
+from offload.memory.page import Access, Role
 from offload.memory.paged_array import Chore, PagedArray
 from offload.memory.paged_products import Rows
-from offload.memory.pages import Access, Pager, Role
+from offload.memory.pages import Pager
+from offload.memory.stripes import Scratch
 
 BUDGET = 400_000
 CPU = torch.device("cpu")
@@ -35,7 +37,7 @@ def double(array, index):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_nothing_is_lost_and_the_budget_holds(seed, governor, tmp_path):
-    rng, pager, twins = random.Random(seed), Pager(governor, tmp_path, None), []
+    rng, pager, twins = random.Random(seed), Pager(governor, Scratch.of(tmp_path), None), []
     torch.manual_seed(seed)
     with pager.working():
         pager.widen_ring(pages.PAGE_BYTES)
@@ -80,7 +82,7 @@ def test_a_full_disk_is_named_and_stops_all_later_use(governor, tmp_path, monkey
     def refuse(*_):
         raise OSError(errno.ENOSPC, "")
 
-    array = PagedArray(Pager(governor, tmp_path, None), (1000, 200), Role.WEIGHTS)
+    array = PagedArray(Pager(governor, Scratch.of(tmp_path), None), (1000, 200), Role.WEIGHTS)
     monkeypatch.setattr(os, "posix_fallocate", refuse)
     with pytest.raises(OffloadError, match="No space left"):
         array.write(0, torch.ones(200_000))

@@ -25,9 +25,11 @@ class Allocation:
 
     def __del__(self):
         self.card.allocated -= self.length
-        known = max(self.card.order.lanes[Lane.COMPUTE][Lane.COPY], self.card.order.host[Lane.COPY])
-        if any(key[2] is Lane.COPY and tick > known for key, tick in self.accesses.items()):
-            self.card.faults.append("VRAM was freed while a copy may still be writing it")
+        order = self.card.order
+        for (_, _, lane, _), tick in self.accesses.items():
+            if tick > max(order.lanes[Lane.COMPUTE][lane], order.host[lane]):
+                self.card.faults.append("VRAM was freed while a copy may still be using it")
+                break
 
 
 class StandInEvent(Event):
@@ -110,6 +112,14 @@ class Card(Gpu):
             self._touch(target, Lane.COPY, is_write=True)
             backend.as_host_tensor(target).copy_(source)
             self._finish_crossing(source, Lane.COPY, False, is_pinned)
+
+    def download(self, target, source, is_pinned):
+        assert target.is_cpu
+        self.order.step(Lane.RETURN)
+        self._touch(source, Lane.RETURN, is_write=False)
+        self.order.finish_reads_before(Lane.RETURN)
+        target.copy_(backend.as_host_tensor(source))
+        self._finish_crossing(target, Lane.RETURN, True, is_pinned)
 
     def map(self, length):
         host = torch.empty(length, dtype=torch.uint8)

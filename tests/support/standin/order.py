@@ -1,4 +1,4 @@
-"""Happens-before between the host and the two lanes.
+"""Happens-before between the host and the lanes.
 
 Everything really runs at once, in program order. What is checked is whether it would have had to.
 """
@@ -37,6 +37,10 @@ class HostAccess:
     is_write: bool
     data: bytes  # what it read, or what it will write
 
+    def require_unchanged(self):
+        if ctypes.string_at(self.start, len(self.data)) != self.data:
+            raise UnorderedError("pinned memory was rewritten before the GPU had read it")
+
 
 class Order:
     def __init__(self):
@@ -57,8 +61,17 @@ class Order:
         for access in done:
             if access.is_write:
                 ctypes.memmove(access.start, access.data, len(access.data))
-            elif ctypes.string_at(access.start, len(access.data)) != access.data:
-                raise UnorderedError("pinned memory was rewritten before the GPU had read it")
+            else:
+                access.require_unchanged()
+
+    def finish_reads_before(self, lane):
+        """Those that the lane has waited for. It may then write what they read."""
+        clock, pending, self._pending = self.lanes[lane], self._pending, []
+        for access in pending:
+            if access.is_write or access.tick > clock[access.lane]:
+                self._pending.append(access)
+            else:
+                access.require_unchanged()
 
     def touch_vram(self, accesses, start, end, lane, is_write):
         """`accesses` is one allocation's history: (start, end, lane, is_write) to the last tick."""

@@ -1,0 +1,62 @@
+"""The system calls that put pages on a node, and that say where they are."""
+
+import ctypes
+import errno
+import mmap
+import os
+import platform
+import sys
+from collections import Counter
+from collections.abc import Collection
+
+import numpy
+
+# The C library wraps neither, and libnuma is seldom installed.
+_MBIND, _MOVE_PAGES = {"x86_64": (237, 279), "aarch64": (235, 239)}.get(platform.machine(), (0, 0))
+_PREFERRED, _BIND, _INTERLEAVE = 1, 2, 3
+_STRICT, _MOVE = 1, 2
+_WORD_BITS = 64
+_PAGES_AT_ONCE = 65536
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def bind(
+    address: int, length: int, nodes: Collection[int], moves: bool = False, stripes: bool = False
+) -> None:
+    """Unless it `stripes` them, pages go to the nearest of the nodes. Raises OSError, with EIO if
+    some that it `moves` are pinned or being read into."""
+    mode = _INTERLEAVE if stripes and len(nodes) > 1 else _BIND
+    _set_policy(address, length, mode, nodes, (_STRICT | _MOVE) * moves)
+
+
+def prefer(address: int, length: int, node: int) -> None:
+    _set_policy(address, length, _PREFERRED, [node], 0)
+
+
+def nodes_of(address: int, length: int, step: int = mmap.PAGESIZE) -> Counter[int]:
+    """The resident bytes on each node, from one page in each `step`. Raises OSError."""
+    found = Counter[int]()
+    for start in range(address, address + length, step * _PAGES_AT_ONCE):
+        stop = min(address + length, start + step * _PAGES_AT_ONCE)
+        pages = numpy.arange(start, stop, step, dtype=numpy.uint64)
+        nodes = numpy.empty(len(pages), numpy.int32)
+        _call(_MOVE_PAGES, 0, len(pages), pages.ctypes.data, 0, nodes.ctypes.data, 0)
+        counts = numpy.bincount(nodes[nodes >= 0])
+        found.update({node: int(count) * step for node, count in enumerate(counts) if count})
+    return found
+
+
+def _set_policy(address: int, length: int, mode: int, nodes: Collection[int], flags: int) -> None:
+    words = max(nodes) // _WORD_BITS + 1
+    bits = sum(1 << node for node in nodes).to_bytes(words * _WORD_BITS // 8, sys.byteorder)
+    mask = ctypes.create_string_buffer(bits)
+    # The kernel reads one bit less than it is told.
+    _call(_MBIND, address, length, mode, ctypes.addressof(mask), words * _WORD_BITS + 1, flags)
+
+
+def _call(number: int, *arguments: int) -> None:
+    if sys.platform != "linux" or not number:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if _libc.syscall(*map(ctypes.c_long, (number, *arguments))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
