@@ -11,6 +11,7 @@ from support.tiny import write_tiny, write_tokenizer
 
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
+from offload.benchmarking.synthetic import write_synthetic
 from offload.hybrid.expert_needs import ExpertNeeds
 from offload.memory.cyclic import CyclicStream
 from offload.memory.pages import Pager
@@ -57,6 +58,13 @@ def llama(tmp_path_factory):
 def reference(llama):
     model = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
     return model.requires_grad_(False)
+
+
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """A Llama of 100 MB, which real budgets divide."""
+    write_synthetic(folder := tmp_path_factory.mktemp("medium"), 100 * 10**6)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ import torch
 from support.standin.card import Card, watch
 
 from offload.base import cuda
-from offload.benchmarking.synthetic import write_synthetic
 from offload.hybrid import gpu_use
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import read_machine
@@ -52,13 +51,6 @@ def standin(gpu):
     if not isinstance(gpu, Card):
         pytest.skip("only the stand-in can show this")
     return gpu
-
-
-@pytest.fixture(scope="session")
-def medium(tmp_path_factory):
-    """A Llama of 100 MB, which real budgets divide."""
-    write_synthetic(folder := tmp_path_factory.mktemp("medium"), 100 * 10**6)
-    return folder
 
 
 @pytest.fixture
