@@ -30,6 +30,10 @@ def main(parts):
         from guest.models import check_models
 
         check_models(report, model, parts)
+    if "probe" in parts:
+        from guest.probing import check_probe
+
+        check_probe(report, model)
     result = {"passed": report.passed, "failed": report.failed}
     (exchange / "result.json").write_text(json.dumps(result))
 

@@ -9,8 +9,9 @@ from support.sysfs import LINK
 
 FILES = {
     "proc": "iomem buddyinfo",
-    "sys/devices/system/node/node[0-9]*": "cpulist distance meminfo memory[0-9]*",
-    "sys/devices/system/memory": "block_size_bytes auto_online_blocks memory*/state",
+    "sys/devices/system/node/node[0-9]*": "cpulist distance meminfo",
+    "sys/devices/system/node/node[1-9]": "memory[0-9]* memory[0-9]*/state",  # those without CPUs
+    "sys/devices/system/memory": "block_size_bytes auto_online_blocks",
     "sys/devices/virtual/memory_tiering/memory_tier*": "nodelist",
     "sys/bus/dax/devices/*": "driver resource size target_node",
     "sys/bus/cxl/devices/mem*": "numa_node ram/size pmem/size",
@@ -18,7 +19,6 @@ FILES = {
     "sys/bus/cxl/devices/endpoint*": "uport",
     "sys/bus/cxl/devices/decoder*": "start size mode dpa_size cap_ram target_list",
     "sys/bus/cxl/devices/region*": "driver resource size mode commit dax_region*/driver",
-    "sys/bus/pci/devices/*:0d:*": "numa_node",
 }
 _NOBODY = 65534
 
