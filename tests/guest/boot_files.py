@@ -25,6 +25,7 @@ mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose host /host
 mount -t proc proc /host/proc
 mount -t sysfs sys /host/sys
 mount -t devtmpfs dev /host/dev
+ln -s /proc/self/fd /host/dev/fd
 mount -t tmpfs run /host/run
 mkdir -p /host{exchange} /host{drive} /host/dev/shm
 mount -t 9p -o trans=virtio,msize=512000 exchange /host{exchange}
