@@ -22,6 +22,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/kernels/neurons.cpp
   csrc/kernels/portable.cpp
   csrc/kernels/product.cpp
+  csrc/kernels/signs.cpp
   csrc/kernels/view.cpp
   csrc/steps/program.cpp
   csrc/steps/small_steps.cpp

@@ -9,6 +9,7 @@
 #include "kernels/mixture.h"
 #include "kernels/neurons.h"
 #include "kernels/parallel.h"
+#include "kernels/signs.h"
 
 using namespace offload;
 
@@ -149,6 +150,13 @@ static void bind_training(nb::module_& module) {
           uintptr_t second, Index count) {
         adamw(threads, step, floats(weight), floats(gradient), floats(first), floats(second),
               count);
+      },
+      WithoutGil());
+  module.def(
+      "add_signs",
+      [=](int threads, uint64_t key, Index first, float factor, float distance, uintptr_t values,
+          uintptr_t out, Index count) {
+        add_signs(threads, key, first, factor, distance, floats(values), floats(out), count);
       },
       WithoutGil());
   module.def(

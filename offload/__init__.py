@@ -6,10 +6,14 @@ from offload.base.errors import BudgetError, CheckpointError, OffloadError
 
 if TYPE_CHECKING:
     from offload.api import (
+        APOLLO,
         AdamW,
+        AdamW8bit,
         Checkpoints,
+        GaLore,
         Plan,
         Stats,
+        ZerothOrder,
         close,
         load,
         load_tokenizer,
@@ -19,13 +23,17 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "APOLLO",
     "AdamW",
+    "AdamW8bit",
     "BudgetError",
     "CheckpointError",
     "Checkpoints",
+    "GaLore",
     "OffloadError",
     "Plan",
     "Stats",
+    "ZerothOrder",
     "close",
     "load",
     "load_tokenizer",

@@ -28,14 +28,20 @@ from offload.models.stats import Stats
 from offload.models.store import Store
 from offload.training.adapters import check_adapter, load_adapter
 from offload.training.checkpoints import Checkpoints
-from offload.training.optimizer import AdamW
+from offload.training.optimizers.adamw import AdamW, AdamW8bit
+from offload.training.optimizers.low_rank import APOLLO, GaLore
+from offload.training.optimizers.zeroth_order import ZerothOrder
 from offload.training.passes import allow_training
 
 __all__ = [
+    "APOLLO",
     "AdamW",
+    "AdamW8bit",
     "Checkpoints",
+    "GaLore",
     "Plan",
     "Stats",
+    "ZerothOrder",
     "close",
     "load",
     "load_tokenizer",

@@ -255,6 +255,15 @@ def choose_index(asked: int | None) -> int:
     return asked
 
 
+def count_cards() -> int:
+    return torch.cuda.device_count()
+
+
+def make_current(index: int) -> None:
+    torch.cuda.set_device(choose_index(index))
+    torch.cuda.init()
+
+
 def has_card(root: Path = Path("/")) -> bool:
     """Whatever the state of the driver."""
     for device in (root / "sys/bus/pci/devices").glob("*"):

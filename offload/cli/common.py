@@ -4,6 +4,9 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -82,6 +85,13 @@ Sparsity = Annotated[
     Option(metavar="SHARE", help="With --profile, of the neurons to skip. It changes answers."),
 ]
 Method = Annotated[str, Option(metavar="NAME", help="full, lora or qlora.")]
+Optimizer = Annotated[
+    str,
+    Option(
+        metavar="NAME", help="adamw; with less state adamw8bit, galore or apollo; with none, zo."
+    ),
+]
+OptimizerRank = Annotated[int, Option(min=1, max=4096, help="For galore and apollo.")]
 Scratch = Annotated[
     list[Path] | None,
     Option(
@@ -107,6 +117,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Say more, and show a traceback with an error.")
 ]
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def check_size(size: str | None, flag: str = "--ram") -> None:
@@ -144,9 +156,19 @@ def silence(descriptor: int) -> None:
 def note(text: object) -> None:
     """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
     try:
-        print(text, file=sys.stderr, flush=True)
+        if not _is_quiet.get():
+            print(text, file=sys.stderr, flush=True)
     except OSError:
         silence(sys.stderr.fileno())
+
+
+@contextmanager
+def without_notes() -> Iterator[None]:
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def emit(text: object, end: str = "\n") -> None:

@@ -17,6 +17,7 @@ def finetune(
     ],
     output: Annotated[Path, Option(metavar="DIR", help="For the result and the checkpoints.")],
     method: common.Method = "full",
+    optimizer: common.Optimizer = "adamw",
     ram: common.Ram = None,
     gpu: common.Gpu = None,
     cxl: common.Cxl = None,
@@ -30,10 +31,11 @@ def finetune(
     accumulate: common.Accumulate = 1,
     seq_len: common.SeqLen = 512,
     lr: Annotated[
-        float | None, Option(help="The highest rate. By default 2e-5, or 2e-4 for adapters.")
+        float | None, Option(help="The highest rate. By default 2e-5; adapters 2e-4; zo a tenth.")
     ] = None,
     weight_decay: Annotated[float, Option(min=0, help="Of matrices.")] = 0.0,
     lora_rank: common.LoraRank = 16,
+    optimizer_rank: common.OptimizerRank = 32,
     seed: Annotated[int, Option(min=0, max=2**31 - 1, help="For the order and dropout.")] = 0,
     eval_data: Annotated[
         str | None, Option(metavar="FILE", help="By default, 5% of --data is held out.")
@@ -43,6 +45,15 @@ def finetune(
     resume: Annotated[
         bool, Option("--resume", help="Go on from the latest checkpoint, if there is one.")
     ] = False,
+    rank_timeout: Annotated[
+        int,
+        Option(
+            min=1,
+            max=10**6,
+            metavar="SECONDS",
+            help="Under torchrun: how long a rank waits for another.",
+        ),
+    ] = 900,
     dtype: common.Dtype = "auto",
     threads: common.Threads = None,
     config: common.Config = None,
@@ -54,6 +65,8 @@ def finetune(
     """Fine-tune a model. Ctrl-C saves a checkpoint and leaves.
 
     Example: offload finetune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --output tuned
+
+    On several GPUs or machines: torchrun --nproc-per-node 2 -m offload finetune ...
     """
     common.check_size(ram)
     common.check_size(gpu, "--gpu")
@@ -67,21 +80,24 @@ def finetune(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from offload.cli.finetuning import Request, run_finetuning
     from offload.training.methods import Method
+    from offload.training.optimizers.choice import Choice
 
-    chosen = Method(method, lora_rank)
+    chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
     request = Request(
         model=model,
         data=data,
         eval_data=eval_data,
         output=output.expanduser(),
         method=chosen,
+        optimizer=choice,
+        rank_timeout=rank_timeout,
         scratch=scratch,
         steps=steps,
         epochs=epochs or 1,
         batch_size=batch_size,
         accumulate=accumulate,
         seq_len=seq_len,
-        lr=lr or chosen.learning_rate,
+        lr=lr or chosen.learning_rate * choice.rate_factor,
         weight_decay=weight_decay,
         seed=seed,
         save_every=save_every,
@@ -98,5 +114,5 @@ def finetune(
     loading |= tiers | {"mirror": mirror}
     source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
     summary = run_finetuning(request, loading | source)
-    if as_json:
+    if as_json and summary:
         common.emit_json(summary)

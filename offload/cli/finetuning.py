@@ -2,10 +2,11 @@
 
 import math
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -17,8 +18,8 @@ from typer import Exit
 
 from offload import api
 from offload.base.errors import OffloadError, UsageError
-from offload.base.sizes import format_size
-from offload.cli.common import note, open_model
+from offload.cli.common import note, open_model, peak_memory, without_notes
+from offload.cli.launching import own_share, require_same_run, take_own_gpu
 from offload.cli.signals import noting_signals
 from offload.memory.stripes import Scratch
 from offload.memory.system import peak_process_bytes
@@ -29,8 +30,10 @@ from offload.training.checkpoints import Checkpoints, list_checkpoints
 from offload.training.corpus import Corpus
 from offload.training.loop import Diverged, Loop, Schedule, StepReport, Stopped
 from offload.training.methods import Method, apply_method
-from offload.training.output import Output
+from offload.training.optimizers.choice import Choice
+from offload.training.output import Output, Unwritten
 from offload.training.plan import TrainingPlan, plan_training
+from offload.training.ranks import Ranks
 from offload.training.watch import DriveWatch
 
 _LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
@@ -43,6 +46,7 @@ class Request:
     eval_data: str | None
     output: Path
     method: Method
+    optimizer: Choice
     scratch: list[Path] | None
     steps: int | None
     epochs: float
@@ -55,6 +59,7 @@ class Request:
     save_every: int
     keep_checkpoints: int
     resumes: bool
+    rank_timeout: float
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,13 @@ class _Data:
     held_out: tuple[Corpus, Sequence[int]]
 
 
-def open_for_training(model: str, method: Method, **keywords: Any) -> Opening:
+def open_for_training(
+    model: str, method: Method, optimizer: Choice | None = None, **keywords: Any
+) -> Opening:
+    if optimizer:  # before the process is measured
+        optimizer.prepare()
     if method.name != "full":
-        require_peft()  # before the process is measured
+        require_peft()
     opening = open_model(model, train=method.name == "full", **keywords)
     opening.require_text_model()
     if opening.config.is_encoder_decoder:
@@ -77,57 +86,101 @@ def open_for_training(model: str, method: Method, **keywords: Any) -> Opening:
     return opening
 
 
-def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any]:
+def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any] | None:
+    """Only the first rank gives a summary."""
+    ranks, folder = Ranks.of_launcher(), request.output
     try:
-        with closing(Output(request.output, request.resumes)) as output:
-            return _run(request, loading, output)
+        with (
+            ranks.joined(request.rank_timeout, take_own_gpu(ranks, loading)),
+            closing(
+                Output(folder, request.resumes) if ranks.is_first else Unwritten(folder)
+            ) as output,
+            nullcontext() if ranks.is_first else without_notes(),
+        ):
+            output.record = ranks.gather(output.record)[0]
+            return _run(request, loading, output, ranks)
     except OSError as error:
         place = error.filename or request.output
         raise OffloadError(f"Cannot write to {place}: {error.strerror}.") from error
 
 
-def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str, Any]:
+def _run(
+    request: Request, loading: dict[str, Any], output: Output, ranks: Ranks
+) -> dict[str, Any] | None:
     scratch = Scratch.of(request.scratch)
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
-    if earlier := output.record.get("arithmetic"):
-        threads = loading["threads"] or min(earlier["threads"], os.cpu_count() or 1)
-        loading = loading | {"threads": threads}
-    opening = open_for_training(request.model, request.method, scratch=scratch, **loading)
+    earlier = output.record.get("arithmetic", {})
+    if earlier and earlier.get("ranks", 1) == ranks.count and not loading["threads"]:
+        loading = loading | {"threads": min(earlier["threads"], os.cpu_count() or 1)}
+    loading = own_share(ranks, loading)
+    opening = open_for_training(
+        request.model, request.method, request.optimizer, scratch=scratch, **loading
+    )
     if earlier:
         opening.prefer_dtype(getattr(torch, earlier["dtype"]))
-    started = datetime.fromisoformat(earlier["started"]) if earlier else datetime.now()
+    started = datetime.fromisoformat(
+        ranks.gather(earlier.get("started", datetime.now().isoformat()))[0]
+    )
     data = _read_data(request, opening, scratch.folders[0], started)
-    per_step = request.batch_size * request.accumulate
+    per_step = (
+        request.batch_size
+        * request.accumulate
+        * earlier.get("first_ranks", 1 if earlier else ranks.count)
+    )
     steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
     schedule = Schedule(
         steps,
         request.batch_size,
-        request.accumulate,
+        per_step,
         request.lr,
         request.weight_decay,
         request.seed,
     )
     settings = _settings(request, opening, data.corpus)
     output.check_settings(settings, steps)
+    require_same_run(ranks, settings | {"--steps": steps, "--save-every": request.save_every})
     if output.record.get("finished_steps") == steps:
         note(f"The run in {output.folder} has finished its {steps} steps.")
-        return _summary(output, steps)
+        return _summary(output, steps) if ranks.is_first else None
     length = max(data.corpus.longest, data.held_out[0].longest)
     plan = plan_training(
-        opening, request.method, request.batch_size, length, request.accumulate, True
+        opening,
+        request.method,
+        request.batch_size,
+        length,
+        schedule.passes(ranks),
+        True,
+        request.optimizer,
+        ranks,
     )
     plan = replace(plan, steps=steps, saves=steps // request.save_every)
     note(plan)
-    output.check_space(plan, scratch, request.keep_checkpoints)
+    if earlier and earlier.get("ranks", 1) != ranks.count:
+        note(f"A step keeps its {per_step} examples, now divided among {ranks.count} ranks.")
+    output.check_space(plan, scratch, request.keep_checkpoints, ranks.local_count)
     base = api.start(opening)
     try:
         torch.manual_seed(request.seed)
         model = apply_method(base, request.method, runtimes_of(base)[0].store.trainable)
-        arithmetic = {"dtype": plan.dtype, "threads": torch.get_num_threads()}
-        output.begin(settings, arithmetic | {"started": started.isoformat()})
+        arithmetic = {
+            "dtype": plan.dtype,
+            "threads": torch.get_num_threads(),
+            "started": started.isoformat(),
+        }
+        arithmetic |= {
+            "ranks": ranks.count,
+            "first_ranks": per_step // (request.batch_size * request.accumulate),
+        }
+        if ranks.is_first:
+            output.begin(settings, arithmetic)
+        ranks.agree_on(base.device)
+        if not ranks.is_first:
+            output.begin(settings, arithmetic)
         with noting_signals() as signals:
-            loop = Loop(model, base, schedule, lambda: bool(signals))
+            loop = Loop(model, base, schedule, lambda: bool(signals), request.optimizer, ranks)
             _train(request, loop, model, data, output, plan, signals)
+            if not ranks.is_first:
+                return None
             _save_result(model, base, opening, output.folder)
             output.finish(steps)
     finally:
@@ -136,7 +189,7 @@ def _run(request: Request, loading: dict[str, Any], output: Output) -> dict[str,
     if not output.plot():
         note("For a plot of the loss, install matplotlib.")
     use = f"offload run {request.model} --adapter" if model is not base else "offload run"
-    note(f"Done. Peak RAM: {format_size(peak)}. Try it: {use} {output.folder}")
+    note(f"Done. {peak_memory(peak, api.stats(base))} Try it: {use} {output.folder}")
     return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}
 
 
@@ -159,6 +212,8 @@ def _settings(request: Request, opening: Opening, corpus: Corpus) -> dict[str, A
         "model": opening.checkpoint.fingerprint(),
         "--method": request.method.name,
         "--lora-rank": request.method.rank,
+        "--optimizer": request.optimizer.name,
+        "--optimizer-rank": request.optimizer.is_projected and request.optimizer.rank,
         **{f"--{flag.replace('_', '-')}": getattr(request, flag) for flag in flags},
         "data": [corpus.fingerprint, bool(request.eval_data)],
     }
@@ -182,10 +237,13 @@ def _train(
         raise UsageError(f"The run in {output.folder} is already at step {done}, past {steps}.")
     if done:
         note(f"Resuming after step {done}.")
-    elif output.record["finished_steps"]:
+    elif output.record.get("finished_steps"):
         note("The finished run left no checkpoint, so this longer one starts afresh.")
     output.forget_metrics_after(done or -1)
-    progress, watch = _Progress(done, steps), DriveWatch(plan, model)
+    progress, watch = (
+        _Progress(done, steps, not isinstance(output, Unwritten)),
+        DriveWatch(plan, model),
+    )
 
     def evaluate() -> None:
         if len(data.held_out[1]):
@@ -217,7 +275,7 @@ def _train(
             checkpoints.save(done)
         checkpoints.wait()
         progress.say("Stopped. The same command with --resume goes on.")
-        raise Exit(128 + signals[0]) from None
+        raise Exit(128 + next(iter(signals), signal.SIGTERM)) from None
     except Diverged as error:
         raise OffloadError(f"{error}. Start again, with a lower --lr.") from None
     except OffloadError as error:
@@ -261,9 +319,11 @@ def _summary(output: Output, steps: int) -> dict[str, Any]:
 
 
 class _Progress:
-    def __init__(self, done: int, steps: int) -> None:
+    def __init__(self, done: int, steps: int, is_shown: bool) -> None:
         layout = "{n}/{total} {bar} {remaining} left{postfix}"
-        self.bar = tqdm(initial=done, total=steps, bar_format=layout, disable=None)
+        self.bar = tqdm(
+            initial=done, total=steps, bar_format=layout, disable=None if is_shown else True
+        )
         self._steps, self._said = steps, -math.inf
 
     def show(self, report: StepReport) -> None:

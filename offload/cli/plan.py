@@ -34,9 +34,11 @@ def plan(
         ),
     ] = None,
     train: Annotated[
-        bool, Option("--train", help="Plan `finetune`, with the next seven flags.")
+        bool, Option("--train", help="Plan `finetune`, with the next nine flags.")
     ] = False,
     method: common.Method = "full",
+    optimizer: common.Optimizer = "adamw",
+    optimizer_rank: common.OptimizerRank = 32,
     batch_size: common.BatchSize = 4,
     accumulate: common.Accumulate = 1,
     seq_len: common.SeqLen = 512,
@@ -86,10 +88,12 @@ def plan(
     if train:
         from offload.cli.finetuning import open_for_training
         from offload.training.methods import Method
+        from offload.training.optimizers.choice import Choice
         from offload.training.plan import plan_training
 
-        opening = open_for_training(model, chosen := Method(method, lora_rank), **keywords)
-        planned = plan_training(opening, chosen, batch_size, seq_len, accumulate)
+        chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
+        opening = open_for_training(model, chosen, choice, **keywords)
+        planned = plan_training(opening, chosen, batch_size, seq_len, accumulate, choice=choice)
         result: Any = replace(planned, steps=steps)
         figures = {"step_seconds": result.step_seconds, "bottleneck": result.bottleneck}
     else:

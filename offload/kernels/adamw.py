@@ -31,7 +31,7 @@ class AdamStep(NamedTuple):
 def update(step: AdamStep, *tensors: torch.Tensor) -> None:
     """Takes the weight, the gradient and the two moments. The gradient is left as it is."""
     weight, gradient, first, second = tensors
-    if all(map(_is_native, tensors)):
+    if all(map(is_native, tensors)):
         addresses = (each.data_ptr() for each in tensors)
         numbers = native.core.AdamStep(*step)
         native.core.adamw(torch.get_num_threads(), numbers, *addresses, weight.numel())
@@ -45,13 +45,13 @@ def update(step: AdamStep, *tensors: torch.Tensor) -> None:
 
 def sum_of_squares(values: torch.Tensor) -> float | torch.Tensor:
     """On a GPU it is a tensor, so that the host need not wait."""
-    if _is_native(values):
+    if is_native(values):
         threads = torch.get_num_threads()
         return native.core.sum_of_squares(threads, values.data_ptr(), values.numel())
     dtype = torch.float64 if values.is_cpu else torch.promote_types(values.dtype, torch.float32)
     return torch.linalg.vector_norm(values, dtype=dtype).double().square()
 
 
-def _is_native(tensor: torch.Tensor) -> bool:
+def is_native(tensor: torch.Tensor) -> bool:
     is_plain = tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
     return is_plain and not native.MISSING

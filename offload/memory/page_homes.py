@@ -71,6 +71,10 @@ class Homes:
     def is_for_vram(self, page: Page) -> bool:
         return page.draw < self.division.vram_edges[page.role]
 
+    def is_kept(self, page: Page) -> bool:
+        """On any tier but the drive."""
+        return page.draw < self.division.cxl_edges[page.role]
+
     def is_on_cxl(self, page: Page) -> bool:
         return page.home is not None and page.home >= self._cxl.start
 
@@ -78,11 +82,11 @@ class Homes:
         """In its home, under the latest division."""
         zone, limit = self._zone_of(page), self.division.limits[self.is_on_cxl(page)]
         is_within = (page.home or 0) + page.size <= zone.start + limit
-        return is_within and page.draw < self.division.cxl_edges[page.role]
+        return is_within and self.is_kept(page)
 
     def allocate(self, page: Page) -> int | None:
         """A home, if it is to have one. Either tier is better than the drive."""
-        if page.draw >= self.division.cxl_edges[page.role]:
+        if not self.is_kept(page):
             return None
         is_near = page.draw < self.division.ram_edges[page.role]
         for zone in (self._ram, self._cxl) if is_near else (self._cxl, self._ram):

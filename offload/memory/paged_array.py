@@ -77,7 +77,7 @@ class PagedArray:
         with pager.working():
             self.pages: list[Page] = pager.new_pages(lengths, role, like)
         weakref.finalize(self, pager.forget, self.pages).atexit = False
-        self._source = source
+        self._source, self.is_beside = source, bool(like)  # another, page for page
         self._squares: dict[int, float | torch.Tensor] = {}
         self._chores: dict[int, deque[Chore]] = {}
         self._visits: dict[object, Visit] = {}

@@ -45,7 +45,7 @@ class Pager:
         ring = max(budget.ceiling, RING_PAGES * round_up(PAGE_BYTES, ALIGNMENT))
         self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
         self.homes = Homes(self.residency, budget.ceiling)
-        self.page_bytes = self._lingering = 0
+        self.page_bytes = self.lingering = 0
         self._kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
         self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
@@ -71,10 +71,6 @@ class Pager:
     @property
     def scratch_bytes(self) -> int:
         return self._stripes.file_bytes
-
-    def live_bytes(self, role: Role) -> int:
-        with self.working():
-            return self._live[role]
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -116,10 +112,10 @@ class Pager:
     def widen_ring(self, page_bytes: int, lingering: int = 0) -> None:
         """So many bytes of the latest pages are `lingering` there, for another use."""
         page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
-        lingering = max(self._lingering, round_up(lingering, ALIGNMENT))
+        lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
         if (ring := RING_PAGES * page_bytes + lingering) > self.residency.ring_bytes:
             self._governor.raise_least(ring - self.residency.ring_bytes, "Changing the weights")
-            self.page_bytes, self._lingering = page_bytes, lingering
+            self.page_bytes, self.lingering = page_bytes, lingering
             self.expect(())
             with self._failing():
                 while self._idle:

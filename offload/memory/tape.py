@@ -1,13 +1,30 @@
-"""The products of a block, kept in pages so that recomputing the block need not repeat them."""
+"""Results within a block, kept in pages so that recomputing the block need not repeat them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from offload.base.device import CPU
 from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
 from offload.memory.pages import Pager
+
+
+class _Kept:
+    """A tensor, which comes back with the order of axes that it had."""
+
+    def __init__(self, pager: Pager, tensor: torch.Tensor) -> None:
+        self._order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+        self._shape, self._device = tensor.shape, tensor.device
+        shape, step = (tensor.numel(), 1), pager.page_bytes // tensor.itemsize
+        self.array = PagedArray(pager, shape, Role.ACTIVATIONS, tensor.dtype, step=step)
+        self.array.write(0, tensor.permute(self._order).reshape(-1))
+
+    def load(self) -> torch.Tensor:
+        flat = self.array.read(0, self._shape.numel(), self.array.dtype, self._device)
+        stored = flat.view([self._shape[axis] for axis in self._order])
+        # Not a view, so that the caller may change it in place.
+        return stored.permute([*map(self._order.index, range(len(self._order)))]).detach()
 
 
 class Tape:
@@ -15,26 +32,29 @@ class Tape:
 
     def __init__(self, pager: Pager) -> None:
         self._pager = pager
-        self._products: list[tuple[torch.Size, PagedArray]] = []
+        self._entries: list[list[Any]] = []
         self._next: int | None = None
 
     def rewind(self) -> None:
         self._next = 0
 
     def product(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return self.results(lambda: [multiply()])[0]
+
+    def results(self, compute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         if self._next is None:
-            out = multiply()
-            step = self._pager.page_bytes // out.itemsize
-            pages = PagedArray(
-                self._pager, (out.numel(), 1), Role.ACTIVATIONS, out.dtype, step=step
-            )
-            pages.write(0, out.reshape(-1))
-            self._products.append((out.shape, pages))
-            return out
-        shape, pages = self._products[self._next]
-        self._next += 1
-        out = pages.read(0, shape.numel(), pages.dtype, CPU)
+            found = compute()
+            self._entries.append([_Kept(self._pager, e) if _is_large(e) else e for e in found])
+            return found
+        entry, self._next = self._entries[self._next], self._next + 1
+        found = tuple(each.load() if isinstance(each, _Kept) else each for each in entry)
+        later = [
+            each for own in self._entries[self._next :] for each in own if isinstance(each, _Kept)
+        ]
         with self._pager.working():
-            later = self._products[self._next :]
-            self._pager.expect(page for _, each in later for page in each.pages)
-        return out.view(shape).detach()  # not a view, so that the caller may change it in place
+            self._pager.expect(page for each in later for page in each.array.pages)
+        return found
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0

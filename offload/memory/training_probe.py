@@ -12,7 +12,6 @@ import torch
 
 from offload.base.folders import nearest_existing
 from offload.base.sizes import MIB
-from offload.kernels.adamw import AdamStep, update
 from offload.memory.arena import Arena
 from offload.memory.cpu import cpu_name
 from offload.memory.probe_cache import cached
@@ -23,7 +22,6 @@ from offload.storage.scratch import WritableFile
 _SIDE = 1024
 _WRITE_BYTES = 8 * MIB
 _WRITES = 32
-_UPDATED_BYTES = 32 * MIB
 
 
 class DriveRates(NamedTuple):
@@ -45,22 +43,6 @@ def measure_products(dtype: torch.dtype, side: int = _SIDE, repeats: int = 9) ->
         torch.mm(left, right.t(), out=out)
         times.append(time.perf_counter() - start)
     return 2 * side**3 / statistics.median(times)
-
-
-def update_rate() -> float:
-    """Bytes of master weights that the CPU updates in a second."""
-    key = f"updates, {cpu_name()}, {torch.get_num_threads()} threads"
-    return cached(key, 0, lambda _: {"bytes": _measure_updates()}, ("bytes",), False)["bytes"]
-
-
-def _measure_updates() -> float:
-    arrays = torch.full((4, _UPDATED_BYTES // 4), 0.01, dtype=torch.float32, device="cpu")
-    step, times = AdamStep.of(1, 1e-3, (0.9, 0.999), 1e-8, 0), []
-    for _ in range(5):
-        start = time.perf_counter()
-        update(step, *arrays)
-        times.append(time.perf_counter() - start)
-    return _UPDATED_BYTES / statistics.median(times)
 
 
 def drive_rates(folder: Path) -> DriveRates:

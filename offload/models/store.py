@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -30,6 +30,16 @@ from offload.models.workspace import Workspace
 from offload.storage.files import Extent, LocalFile
 
 
+class UpdateNeeds(NamedTuple):
+    """What an optimizer takes, in bytes."""
+
+    moments: int | None = None  # paged; by default AdamW's
+    in_pass: int = 0  # beside the activations
+    in_step: int = 0  # while there are none
+    lingering: int = 0  # of weights that it would use twice in a row
+    dropped_gradients: int = 0  # that go to another rank during backward
+
+
 class Store:
     """Until `start`, and for weights without units, only `read` works, straight from the files."""
 
@@ -48,6 +58,7 @@ class Store:
         self.is_converting = False  # the whole model is changing its dtype
         self.scratch = Scratch.of(None)
         self.trains = False
+        self.update_needs = UpdateNeeds()
         self.fuses = True
         self.trainable: set[str] = set()  # the parameters that transformers would train
         self.pages_writes = False  # or else a weight that is changed stays in memory

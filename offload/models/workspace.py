@@ -125,12 +125,20 @@ class Workspace:
         self._raise_to(purpose, cache=0, activations=activations)
         self._held = held
 
+    def cover_more(self, purpose: str, activations: int) -> None:
+        """Within a training pass."""
+        self._raise_to(purpose, activations=activations)
+
     def leave_slack(self, burst: int) -> None:
         """`burst` is the most of the activations that are made between two products."""
         self._burst = max(self._burst, burst)
         if not self._home:
             spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
             self._raise_to("Training", slack=heap_slack(self._burst, spare))
+
+    @property
+    def is_training(self) -> bool:
+        return self.is_in_pass and self._signature == TRAINING
 
     def is_decoding(self, cache: Any) -> bool:
         """This is the cache of the latest pass."""

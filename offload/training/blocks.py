@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from contextlib import contextmanager, nullcontext
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,18 +14,22 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
+from offload.memory.paged_products import is_in_backward
 from offload.memory.tape import Tape
 from offload.models.store import Store
+from offload.training import tiling
+from offload.training.kept_attention import KeptAttention
 
 _MARK = "_offload_recomputes"
 
 
-class Saving(Enum):
-    """What a block keeps for its backward."""
+class Saving(NamedTuple):
+    """What a block keeps for its backward. By default everything, as autograd does."""
 
-    INPUT = auto()
-    PRODUCTS = auto()  # and its input
-    EVERYTHING = auto()  # as autograd does, outside the pages
+    recomputes: bool = False  # from its input, which waits in pages with the next two
+    products: bool = False
+    attention: bool = False
+    tile: int | None = None  # tokens
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -42,41 +46,104 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(model)))
 
 
-def recompute_in_backward(block: Any, store: Store, saving: Callable[[], Saving]) -> None:
-    if getattr(block, "gradient_checkpointing", False):  # or it would be recomputed twice
-        block.gradient_checkpointing = False
+class Recomputing:
+    def __init__(self, store: Store, on_untiled: Callable[[], None]) -> None:
+        """`on_untiled` is called when a module turns out to mix its tokens, before it runs."""
+        self.saving = Saving()  # of the pass that is running
+        self.untiled: set[type] = set()
+        self._store, self._on_untiled = store, on_untiled
+        self._tiled: set[type] = set()
+
+    def install(self, block: Any) -> None:
+        if getattr(block, "gradient_checkpointing", False):  # or it would be recomputed twice
+            block.gradient_checkpointing = False
+        _surround(block, self._run_block)
+
+    def _run_block(
+        self,
+        block: nn.Module,
+        run: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        x, saving = args[0] if args else kwargs.get("hidden_states"), self.saving
+        if not (saving.recomputes and isinstance(x, torch.Tensor)):
+            return run(*args, **kwargs)
+        # These must not hold the input, or it would stay in memory.
+        rest, keywords = args[1:], {**kwargs}
+        name = None if args else "hidden_states"
+        keywords.pop(name or "", None)
+        attention = KeptAttention(self._store.pager) if saving.attention else None
+
+        def run_on(x: torch.Tensor) -> Any:
+            with attention or nullcontext(), self._tiling(block, saving):
+                return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
+
+        if not torch.is_grad_enabled():
+            return run_on(x)
+        with saved_tensors_hooks(functools.partial(_save, self._store), lambda load: load()):
+            return checkpoint(self._taped(run_on, saving.products), x, use_reentrant=False)
+
+    @contextmanager
+    def _tiling(self, block: nn.Module, saving: Saving) -> Iterator[None]:
+        """Only for the while, since decoding recognises some modules by their `forward`."""
+        modules = [*tiling.find_tiled(block, self.untiled)] if saving.tile else []
+        own = [vars(each).get("forward") for each in modules]
+        try:
+            for each in modules:
+                vars(each)["forward"] = functools.partial(
+                    self._run_tiled, each, each.forward, saving
+                )
+            yield
+        finally:
+            for each, forward in zip(modules, own, strict=True):
+                vars(each).pop("forward", None)
+                vars(each).update({"forward": forward} if forward else {})
+
+    def _run_tiled(
+        self, module: nn.Module, run: Callable[..., Any], saving: Saving, *args: Any, **kwargs: Any
+    ) -> Any:
+        assert saving.tile
+        tokens, kind = None if kwargs else tiling.as_tokens(args), tiling.kind_of(module)
+        if tokens and tokens[0].shape[-2] <= saving.tile:
+            return run(*args)
+        untaped = functools.partial(self._with_tape, None, run)
+        if kind not in self._tiled and not is_in_backward():
+            is_tiled = tokens and tiling.treats_tokens_alone(module, untaped, tokens)
+            (self._tiled if is_tiled else self.untiled).add(kind)
+            if not is_tiled:
+                self._on_untiled()
+        if not tokens or kind in self.untiled:
+            return run(*args, **kwargs)
+        out = tiling.run_in_tiles(
+            lambda: self._taped(run, saving.products), untaped, tokens, saving.tile
+        )
+        return out.view(*args[0].shape[:-1], -1)
+
+    def _taped(self, run: Callable[..., Any], keeps_products: bool) -> Callable[..., Any]:
+        """Its first call records the products, and later ones replay them."""
+        return functools.partial(
+            self._with_tape, Tape(self._store.pager) if keeps_products else None, run
+        )
+
+    def _with_tape(self, tape: Tape | None, run: Callable[..., Any], *args: Any) -> Any:
+        outer, self._store.tape = self._store.tape, tape
+        try:
+            return run(*args)
+        finally:
+            self._store.tape = outer
+            if tape:
+                tape.rewind()
+
+
+def _surround(block: Any, around: Callable[..., Any]) -> None:
     if _MARK in vars(block):
         return
     own, inner = vars(block).get("forward"), type(block).forward
 
     @functools.wraps(inner)
     def forward(bound: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        run = own or MethodType(inner, bound)
-        x = args[0] if args else kwargs.get("hidden_states")
-        if not (
-            saving() is not Saving.EVERYTHING
-            and torch.is_grad_enabled()
-            and isinstance(x, torch.Tensor)
-        ):
-            return run(*args, **kwargs)
-        # These must not hold the input, or it would stay in memory.
-        rest, keywords = args[1:], {**kwargs}
-        name = None if args else "hidden_states"
-        keywords.pop(name or "", None)
-
-        tape = Tape(store.pager) if saving() is Saving.PRODUCTS and x.is_cpu else None
-
-        def run_on(x: torch.Tensor) -> Any:
-            try:
-                store.tape = tape
-                return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
-            finally:
-                store.tape = None
-                if tape:
-                    tape.rewind()
-
-        with saved_tensors_hooks(functools.partial(_save, store), lambda load: load()):
-            return checkpoint(run_on, x, use_reentrant=False)
+        return around(bound, own or MethodType(inner, bound), args, kwargs)
 
     block.forward = MethodType(forward, block)
     setattr(block, _MARK, True)

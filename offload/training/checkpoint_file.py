@@ -1,4 +1,4 @@
-"""A checkpoint on the drive: `tensors.bin`, and a `manifest.json` that describes and checks it."""
+"""A checkpoint on the drive: each rank's tensors, and a manifest that describes and checks them."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from typing import Any
 from offload.base.errors import CheckpointError, UsageError
 from offload.base.sizes import MB
 
-VERSION = 1
-TENSORS, MANIFEST = "tensors.bin", "manifest.json"
+VERSION = 2  # version 1 is that of one rank and AdamW
+MANIFEST = "manifest.json"
 _MOST_MANIFEST_BYTES = 512 * MB
 _MOST_PIECE_BYTES = 64 * MB
 
@@ -19,6 +19,10 @@ Piece = tuple[int, int, str]  # offset, length and checksum
 
 class DamagedError(CheckpointError):
     pass
+
+
+def tensors_name(rank: int) -> str:
+    return f"tensors-{rank:d}.bin" if rank else "tensors.bin"
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -49,9 +53,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise DamagedError(f"{MANIFEST} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedError(f"{MANIFEST} is not a manifest") from None
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise CheckpointError(
-            f"{folder} has version {version} of the format, and this offload reads {VERSION}. "
+            f"{folder} has version {version} of the format, and this offload reads up to "
+            f"{VERSION}. "
             "Upgrade offload."
         )
     if not is_whole:
@@ -59,18 +64,20 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return contents
 
 
-def read_pieces(folder: Path, name: str, pieces: list[Piece]) -> Iterator[bytearray]:
+def read_pieces(folder: Path, name: str, entry: dict[str, Any], index: int) -> Iterator[bytearray]:
+    """Of one of an entry's tensors."""
+    file, pieces = tensors_name(entry.get("rank", 0)), entry["pieces"][index]
     try:
-        with (folder / TENSORS).open("rb", buffering=0) as source:
+        with (folder / file).open("rb", buffering=0) as source:
             for offset, length, expected in pieces:
                 data = bytearray(min(length, _MOST_PIECE_BYTES))
                 if os.preadv(source.fileno(), [data], offset) < length:
-                    raise DamagedError(f"{TENSORS} is cut short")
+                    raise DamagedError(f"{file} is cut short")
                 if checksum(memoryview(data)) != expected:
                     raise DamagedError(f"{name} does not match its checksum")
                 yield data
     except OSError as error:
-        raise DamagedError(f"{TENSORS} cannot be read: {error.strerror}") from None
+        raise DamagedError(f"{file} cannot be read: {error.strerror}") from None
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,7 +1,4 @@
-"""Saving a run while it goes on, and resuming it.
-
-A page is written just after its update, which has brought it into RAM. So a save reads nothing.
-"""
+"""Saving a run while it goes on, and resuming it."""
 
 import io
 import os
@@ -11,7 +8,6 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +15,17 @@ import numpy
 import torch
 
 from offload.base import cuda
-from offload.base.errors import CheckpointError, OffloadError, UsageError
+from offload.base.errors import CheckpointError, UsageError
 from offload.base.interrupts import uninterrupted
-from offload.base.native import bytes_at
-from offload.base.sizes import MIB, round_up
-from offload.memory.page import Access
-from offload.memory.paged_array import Chore, PagedArray, settle_all
 from offload.models.handle import Handle
-from offload.storage.files import ALIGNMENT, Extent
-from offload.storage.scratch import WritableFile
 from offload.training import checkpoint_file
-from offload.training.checkpoint_file import TENSORS, DamagedError, Piece, checksum, read_pieces
-from offload.training.optimizer import MOMENTS, AdamW
+from offload.training.checkpoint_file import (
+    DamagedError,
+    read_pieces,
+)
+from offload.training.checkpoint_tensors import Writing, explained, layout_of, load_tensor
+from offload.training.optimizers.base import PagedOptimizer
 
-_PIECE_BYTES = 8 * MIB
 _PROGRESS = "progress"  # all but the tensors, as `torch.save` writes it
 
 
@@ -47,17 +40,19 @@ class Checkpoints:
         self,
         folder: str | os.PathLike[str],
         model: torch.nn.Module,
-        optimizer: AdamW,
+        optimizer: PagedOptimizer,
         scheduler: Any = None,
         keep: int = 2,
     ) -> None:
-        if not isinstance(optimizer, AdamW):
-            raise UsageError("offload.Checkpoints takes an offload.AdamW.")
+        if not isinstance(optimizer, PagedOptimizer):
+            raise UsageError(
+                "offload.Checkpoints takes one of offload's optimizers, such as offload.AdamW."
+            )
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep must be a positive whole number, not {keep!r}.")
         self.folder, self._keep = Path(folder).expanduser(), keep
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._writing: _Writing | None = None
+        self._writing: Writing | None = None
         self._publishing: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "offload-checkpoint")
         optimizer.register_step_pre_hook(lambda *_: self._finish_writing())
@@ -75,9 +70,10 @@ class Checkpoints:
                 f"{folders[-1]} is later than step {step}, so a resume would take it instead. "
                 "Resume from it, remove it, or choose another folder."
             )
-        optimizer = self._optimizer
-        tensors = self._tensors()
+        optimizer, ranks = self._optimizer, self._optimizer.shard.ranks
+        tensors = {name: group for name, (group, is_own) in self._tensors().items() if is_own}
         progress = {
+            "optimizer": type(optimizer).__name__,
             "extra": extra | {"step": step},
             "groups": [_without(group, "params") for group in optimizer.param_groups],
             "skipped_steps": optimizer.skipped_steps,
@@ -89,11 +85,13 @@ class Checkpoints:
             torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
         except Exception as error:
             raise UsageError("A checkpoint holds only plain values and tensors.") from error
-        tensors[_PROGRESS] = [torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)]
-        with uninterrupted(), _explained(self.folder):
-            for stale in self.folder.glob(".step-*"):
-                shutil.rmtree(stale)
-            self._writing = _Writing(self.folder / f".step-{step}", tensors)
+        with uninterrupted(), explained(self.folder):
+            if ranks.is_first:
+                tensors[_PROGRESS] = [torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)]
+                for stale in self.folder.glob(".step-*"):
+                    shutil.rmtree(stale)
+            ranks.sum(0)  # the others wait for that
+            self._writing = Writing(self.folder / f".step-{step}", tensors, ranks.rank)
 
     def wait(self) -> None:
         """Until the latest checkpoint is safely on the drive."""
@@ -107,22 +105,21 @@ class Checkpoints:
         self.wait()
         if not (folders := list_checkpoints(self.folder)):
             return None
-        folder, tensors = folders[-1], self._tensors()
+        folder, optimizer = folders[-1], self._optimizer
         with _explaining_damage(folders):
             stored = checkpoint_file.read_manifest(folder)
-            for name in sorted(stored.keys() - {_PROGRESS} | tensors.keys()):
-                if stored.get(name, {}).get("layouts") != [*map(_layout, tensors.get(name, ()))]:
-                    raise CheckpointError(f"{folder} is of another model: {name} differs.")
-            for name, entry in stored.items():  # all of it, before anything is changed
-                for pieces in entry["pieces"]:
-                    sum(1 for _ in read_pieces(folder, name, pieces))
-            saved = b"".join(read_pieces(folder, _PROGRESS, stored[_PROGRESS]["pieces"][0]))
+            saved = b"".join(read_pieces(folder, _PROGRESS, stored.pop(_PROGRESS), 0))
             progress = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
-            if len(progress["groups"]) != len(self._optimizer.param_groups):
+            if (kind := progress.get("optimizer", "AdamW")) != type(optimizer).__name__:
+                raise CheckpointError(f"{folder} is of {kind}, not {type(optimizer).__name__}.")
+            places = self._places_in(folder, stored)
+            if len(progress["groups"]) != len(optimizer.param_groups):
                 raise CheckpointError(f"{folder} is of an optimizer with other groups.")
-            for name, group in tensors.items():
-                for tensor, pieces in zip(group, stored[name]["pieces"], strict=True):
-                    _load(tensor, read_pieces(folder, name, pieces))
+            for _, name, index in places:  # all of it, before anything is changed
+                sum(1 for _ in read_pieces(folder, name, stored[name], index))
+            optimizer.settle()
+            for tensor, name, index in places:
+                load_tensor(tensor, read_pieces(folder, name, stored[name], index))
         for own, settings in zip(self._optimizer.param_groups, progress["groups"], strict=True):
             own.update(settings)
         self._optimizer.skipped_steps = progress["skipped_steps"]
@@ -134,20 +131,32 @@ class Checkpoints:
         _set_random_state(progress["random"])
         return progress["extra"]
 
-    def _tensors(self) -> dict[str, list[torch.Tensor]]:
-        """For a parameter: its master, its two moments and its count of steps."""
+    def _places_in(
+        self, folder: Path, stored: dict[str, Any]
+    ) -> list[tuple[torch.Tensor, str, int]]:
+        """Each tensor, with its entry and its index there. Any rank may have written it."""
+        tensors, places = self._tensors(), []
+        for name in sorted(stored.keys() | tensors.keys()):
+            group, is_own = tensors.get(name, ([], True))
+            layouts = stored.get(name, {}).get("layouts", [])
+            indices = range(len(layouts)) if is_own or len(layouts) < 2 else (0, len(layouts) - 1)
+            if [layouts[index] for index in indices] != [*map(layout_of, group)]:
+                raise CheckpointError(f"{folder} is of another model or optimizer: {name} differs.")
+            places += [(each, name, index) for each, index in zip(group, indices, strict=True)]
+        return places
+
+    def _tensors(self) -> dict[str, tuple[list[torch.Tensor], bool]]:
+        """Each entry's, and whether this rank is the one to write them."""
         optimizer, tensors = self._optimizer, {}
         trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for name, parameter in self._model.named_parameters():
             if id(parameter) in trained and parameter.requires_grad:
-                state = optimizer.state_of(parameter)
-                master = state.get("master", parameter.detach())
-                tensors[name] = [master, *(state[key] for key in (*MOMENTS, "step"))]
+                tensors[name] = optimizer.stored_tensors(parameter), optimizer.shard.owns(parameter)
             trained.discard(id(parameter))
         if trained:
             raise UsageError("The optimizer has parameters that are not the model's.")
-        stored = self._model.state_dict().keys()
-        return tensors | {n: [each] for n, each in self._model.named_buffers() if n in stored}
+        stored, is_own = self._model.state_dict().keys(), optimizer.shard.ranks.is_first
+        return tensors | {n: ([e], is_own) for n, e in self._model.named_buffers() if n in stored}
 
     def _finish_writing(self) -> None:
         self._check_publishing()
@@ -156,20 +165,25 @@ class Checkpoints:
                 self._writing = None
                 try:
                     writing.finish()
+                    if (ranks := self._optimizer.shard.ranks).count > 1:
+                        with explained(self.folder):
+                            writing.sync()
+                        for entries in ranks.gather(writing.entries):
+                            writing.entries |= entries
                 except BaseException:
                     shutil.rmtree(writing.folder, ignore_errors=True)
                     raise
-                self._publishing = self._thread.submit(self._publish, writing)
+                if ranks.is_first:
+                    self._publishing = self._thread.submit(self._publish, writing)
 
     def _check_publishing(self) -> None:
         if (publishing := self._publishing) and publishing.done():
             self._publishing = None
             publishing.result()
 
-    def _publish(self, writing: "_Writing") -> None:
-        with _explained(self.folder, writing.folder):
-            os.fsync(writing.file.descriptor)
-            writing.file.close()
+    def _publish(self, writing: Writing) -> None:
+        with explained(self.folder, writing.folder):
+            writing.sync()
             checkpoint_file.write_manifest(writing.folder, writing.entries)
             checkpoint_file.sync_folder(writing.folder)
             final = self.folder / writing.folder.name[1:]
@@ -181,70 +195,6 @@ class Checkpoints:
             # Renamed first, so that no checkpoint is ever half deleted.
             for folder in replaced + [each.rename(self.folder / f".{each.name}") for each in old]:
                 shutil.rmtree(folder)
-
-
-class _Writing:
-    """Plain tensors are written at once, and pages as their turn comes."""
-
-    def __init__(self, folder: Path, tensors: dict[str, list[torch.Tensor]]) -> None:
-        self.folder, self._end = folder, 0
-        self.entries: dict[str, Any] = {
-            name: {"layouts": [*map(_layout, group)], "pieces": [*map(self._lay_out, group)]}
-            for name, group in tensors.items()
-        }
-        self._arrays: list[PagedArray] = []
-        with _explained(folder.parent, folder):
-            folder.mkdir(parents=True)
-            (folder / TENSORS).write_bytes(bytes(ALIGNMENT))
-            self.file = WritableFile(folder / TENSORS)
-            self.file.reserve(self._end, ahead=0)
-            for name, group in tensors.items():
-                for tensor, pieces in zip(group, self.entries[name]["pieces"], strict=True):
-                    if not isinstance(tensor, Handle):
-                        self._write_plain(tensor, pieces)
-        for name, group in tensors.items():
-            if arrays := [each.paged() for each in group if isinstance(each, Handle)]:
-                write = partial(self._write_pages, arrays[1:], self.entries[name]["pieces"])
-                arrays[0].defer(Chore(write, arrays[1:]), changes=False)
-                self._arrays.append(arrays[0])
-
-    def finish(self) -> None:
-        settle_all(self._arrays)
-        for pager in {array.pager for array in self._arrays}:
-            with pager.working():
-                pager.finish_writes()
-
-    def _lay_out(self, tensor: torch.Tensor) -> list[Piece]:
-        if isinstance(tensor, Handle):
-            lengths = [page.extent.length for page in tensor.paged().pages]
-        else:
-            starts = range(0, tensor.nbytes, _PIECE_BYTES)
-            lengths = [min(_PIECE_BYTES, tensor.nbytes - start) for start in starts]
-        pieces = []
-        for length in lengths:
-            pieces.append((self._end, length, ""))
-            self._end += round_up(length, ALIGNMENT)
-        return pieces
-
-    def _write_plain(self, tensor: torch.Tensor, pieces: list[Piece], first: int = 0) -> None:
-        values, done = tensor.detach().cpu().contiguous(), 0
-        while done < values.nbytes:
-            offset, length, _ = pieces[first]
-            self.file.write(offset, data := bytes_at(values.data_ptr() + done, length))
-            pieces[first] = offset, length, checksum(data)
-            first, done = first + 1, done + length
-
-    def _write_pages(
-        self, moments: list[PagedArray], pieces: list[list[Piece]], master: PagedArray, index: int
-    ) -> None:
-        for array, own in zip((master, *moments), pieces, strict=False):
-            with array.lease_as_is(index, Access.READ) as rows:
-                if not rows.is_cpu:
-                    self._write_plain(rows, own, index)
-                    continue
-                offset, length, _ = own[index]
-                array.pager.copy_to(array.pages[index], Extent(self.file, offset, length))
-                own[index] = offset, length, checksum(bytes_at(rows.data_ptr(), length))
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -266,36 +216,6 @@ def _explaining_damage(folders: list[Path]) -> Iterator[None]:
         raise CheckpointError(
             f"The checkpoint {folders[-1]} is damaged: {error}. Delete or move it to {then}."
         ) from None
-
-
-@contextmanager
-def _explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, OffloadError) as error:
-        if unfinished:
-            shutil.rmtree(unfinished, ignore_errors=True)
-        if isinstance(error, OffloadError):
-            raise
-        raise OffloadError(f"Cannot write a checkpoint in {folder}: {error.strerror}.") from error
-
-
-def _layout(tensor: torch.Tensor) -> list[Any]:
-    """Its dtype, its shape, and the order of its axes in the file."""
-    if isinstance(tensor, Handle):
-        return ["float32", [*tensor.shape], tensor.view_of.storage_order]
-    return [str(tensor.dtype).removeprefix("torch."), [*tensor.shape], [*range(tensor.ndim)]]
-
-
-def _load(tensor: torch.Tensor, pieces: Iterator[bytearray]) -> None:
-    if isinstance(tensor, Handle):
-        start = 0
-        for data in pieces:
-            tensor.paged().write(start, torch.frombuffer(data, dtype=torch.float32))
-            start += len(data) // 4
-    elif tensor.numel():
-        values = torch.frombuffer(bytearray().join(pieces), dtype=tensor.dtype)
-        tensor.copy_(values.view(tensor.shape))
 
 
 def _without(group: dict[str, Any], key: str) -> dict[str, Any]:

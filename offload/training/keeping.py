@@ -1,25 +1,88 @@
-"""Whether a pass on the CPU keeps its blocks' products for backward, or computes them again."""
+"""What a pass keeps for backward, and what it computes again: whichever takes less time."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from offload.memory.rates import Rates
 from offload.memory.stripes import Scratch
 from offload.memory.training_probe import product_rate
+from offload.training.blocks import Saving
 from offload.training.needs import Batch, TrainingNeeds
+from offload.training.tiling import TILE_TOKENS
 
 _LEAST_GAIN = 2  # writes wear the drive, and slow down once its cache is full
 _LEAST_ROOM = 2  # times what would be written
+_LEAST_KEPT_LENGTH = 1024  # below it, attention is a small part of a block
+_SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
+_GPU_WORKING_SHARE = 2
 
 
-def keeps_products(
-    needs: TrainingNeeds, batch: Batch, dtype: torch.dtype, spare: int, scratch: Scratch
-) -> bool:
-    """`spare` is the RAM that the weights and their state leave; less than zero if they spill."""
-    length = needs.product_bytes(batch)
-    if not length:
-        return False
-    if length <= spare:
-        return True
-    if scratch.in_ram or scratch.free_bytes < _LEAST_ROOM * (length - min(0, spare)):
-        return False
-    computing = 2 * needs.footprint.hidden / product_rate(dtype)
-    return computing > _LEAST_GAIN * 2 * batch.itemsize / scratch.rates.write
+class Spare(NamedTuple):
+    """What the weights and their state leave of each tier; less than zero if they overflow it."""
+
+    vram: int
+    host: int  # RAM and CXL, with that VRAM
+
+
+@dataclass(frozen=True)
+class Costs:
+    dtype: torch.dtype
+    scratch: Scratch | None  # None on a described machine
+    rates: Rates | None = None  # which a GPU and a described machine must have
+    is_on_gpu: bool = False
+
+    @property
+    def flops(self) -> float:
+        if self.rates and self.rates.gpu and self.is_on_gpu:
+            gpu = self.rates.gpu
+            return gpu.flops if self.dtype.itemsize == 2 else gpu.float32_flops
+        return self.rates.flops if self.rates and not self.scratch else product_rate(self.dtype)
+
+    @property
+    def write_rate(self) -> float | None:
+        if self.scratch:
+            return self.scratch.rates.write
+        return self.rates.drive / _SUSTAINED_SHARE if self.rates and self.rates.drive else None
+
+    def favours_keeping(self, length: int, flop: float, spare: Spare) -> bool:
+        """Of so many bytes, where an element takes this `flop` to compute."""
+        if not length or length <= spare.vram:
+            return bool(length)
+        moved = 2 * self.dtype.itemsize
+        if (
+            self.is_on_gpu
+            and self.rates
+            and self.rates.gpu
+            and flop / self.flops < moved / self.rates.gpu.link
+        ):
+            return False
+        if length <= spare.host:
+            return True
+        needed = _LEAST_ROOM * (length - min(0, spare.host))
+        if self.scratch and (self.scratch.in_ram or self.scratch.free_bytes < needed):
+            return False
+        return bool(rate := self.write_rate) and flop / self.flops > _LEAST_GAIN * moved / (
+            rate or 1
+        )
+
+
+def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare) -> Saving:
+    """Attention comes first: at such lengths, a byte of it has taken the most arithmetic."""
+    length = needs.attention_bytes(batch) * (batch.length >= _LEAST_KEPT_LENGTH)
+    attention = costs.favours_keeping(length, 2 * batch.length, spare)
+    spare = Spare(*(each - length * attention for each in spare))
+    products = costs.favours_keeping(needs.product_bytes(batch), 2 * needs.footprint.hidden, spare)
+    return Saving(True, products, attention, batch.tile)
+
+
+def with_tile(needs: TrainingNeeds, batch: Batch, vram_room: int | None) -> Batch:
+    """On a CPU the tile does not depend on the budget, so neither do the sums. A GPU outruns the
+    link, over which each tile fetches the weights, so it takes the longest that has room."""
+    tile = TILE_TOKENS
+    while vram_room is not None and tile < batch.tokens:
+        if _GPU_WORKING_SHARE * needs.activations(replace(batch, tile=2 * tile)) > vram_room:
+            break
+        tile *= 2
+    return replace(batch, tile=tile if tile < batch.tokens else None)

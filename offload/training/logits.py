@@ -36,6 +36,7 @@ class _Recipe:
     autocast: torch.dtype | None
     has_gradient: bool
     version: object
+    tile: int | None  # the most tokens that the loss takes at once
     steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # each is elementwise
 
     def compute(self, hidden: torch.Tensor, rows: slice) -> torch.Tensor:
@@ -72,10 +73,12 @@ class LazyLogits(torch.Tensor):
         pass
 
     @classmethod
-    def of(cls, hidden: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> "LazyLogits":
+    def of(
+        cls, hidden: torch.Tensor, weight: Handle, bias: torch.Tensor | None, tile: int | None
+    ) -> "LazyLogits":
         kind = hidden.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        state = autocast, torch.is_grad_enabled(), _version_of(weight)
+        state = autocast, torch.is_grad_enabled(), _version_of(weight), tile
         return cls(_Recipe(hidden, weight, bias, *state), autocast or hidden.dtype)
 
     @classmethod
@@ -138,16 +141,21 @@ class LazyLogits(torch.Tensor):
         if bool(((target < 0) | (target >= vocabulary)).any()):
             raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
 
-        def score(hidden: torch.Tensor, rows: slice) -> Any:
-            return _Scores.apply(recipe.compute(hidden, rows).float(), target - rows.start)
+        def score(hidden: torch.Tensor, wanted: torch.Tensor, rows: slice) -> Any:
+            return _Scores.apply(recipe.compute(hidden, rows).float(), wanted - rows.start)
 
-        with recipe.resumed():
-            hidden, step = recipe.hidden.index_select(0, scored), slice_rows(len(scored))
+        def losses_of(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+            step = slice_rows(len(wanted))
             slices = [slice(start, start + step) for start in range(0, vocabulary, step)]
             options: Any = {"use_reentrant": False, "preserve_rng_state": False}
-            parts = [checkpoint(score, hidden, rows, **options) for rows in slices]
+            parts = [checkpoint(score, hidden, wanted, rows, **options) for rows in slices]
             totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
-            losses = totals.logsumexp(0) - chosen.sum(0)
+            return totals.logsumexp(0) - chosen.sum(0)
+
+        with recipe.resumed():
+            tiles = max(1, -(-len(scored) // recipe.tile)) if recipe.tile else 1
+            hidden = recipe.hidden.index_select(0, scored)
+            losses = torch.cat([*map(losses_of, hidden.chunk(tiles), target.chunk(tiles))])
             return losses.mean() if reduction == "mean" else losses.sum()
 
     def _compute(self) -> torch.Tensor:

@@ -3,15 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 
 from offload.training.blocks import find_blocks
 from offload.training.corpus import Corpus, in_order, scored_tokens
-from offload.training.optimizer import AdamW
+from offload.training.optimizers.choice import Choice
+from offload.training.optimizers.zeroth_order import ZerothOrder
+from offload.training.ranks import Ranks
+from offload.training.sharding import Shard
 
 _WARM_UP_PART = 20
 _MOST_SKIPS = 5  # in a row
@@ -30,10 +35,13 @@ class Diverged(Exception):
 class Schedule:
     steps: int
     batch_size: int
-    accumulate: int
+    examples: int  # in a step, on all ranks
     lr: float
     weight_decay: float
     seed: int
+
+    def passes(self, ranks: Ranks) -> int:
+        return -(-self.examples // (ranks.count * self.batch_size))
 
 
 @dataclass(frozen=True)
@@ -48,18 +56,23 @@ class StepReport:
 
 class Loop:
     def __init__(
-        self, model: Any, base: Any, schedule: Schedule, must_stop: Callable[[], bool]
+        self,
+        model: Any,
+        base: Any,
+        schedule: Schedule,
+        must_stop: Callable[[], bool],
+        choice: Choice,
+        ranks: Ranks,
     ) -> None:
         """`base` is the transformers model, which `model` may wrap."""
-        self._model, self._schedule, self._must_stop = model, schedule, must_stop
-        trained = [each for each in model.parameters() if each.requires_grad]
-        groups = [
-            {"params": [each for each in trained if each.ndim > 1]},
-            {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = AdamW(
-            groups, schedule.lr, weight_decay=schedule.weight_decay, max_grad_norm=1.0
+        self._model, self._schedule, self._must_stop, self._ranks = (
+            model,
+            schedule,
+            must_stop,
+            ranks,
         )
+        self.optimizer = choice.make(model, schedule.lr, schedule.weight_decay, schedule.seed)
+        self.optimizer.use_shard(Shard(ranks, model, find_blocks(base), schedule.passes(ranks)))
         balances = getattr(base.config, "router_aux_loss_coef", 0)
         is_full = model is base  # adapters leave the routers as they are
         self._options = {"output_router_logits": True} if balances and is_full else {}
@@ -70,14 +83,14 @@ class Loop:
 
     def run(self, corpus: Corpus, examples: Sequence[int], done: int) -> Iterator[StepReport]:
         schedule, optimizer = self._schedule, self.optimizer
-        order = in_order(examples, schedule.batch_size * schedule.accumulate, schedule.seed, done)
-        last_good = done
+        order, last_good = in_order(examples, schedule.examples, schedule.seed, done), done
         for step, chosen in zip(range(done + 1, schedule.steps + 1), order, strict=False):
-            self._check()
-            start, batches = time.perf_counter(), self._batches(corpus, chosen)
-            torch.manual_seed(schedule.seed << 32 | step)
+            start = time.perf_counter()
+            # torch's generator on a CPU takes only 32 bits.
+            entropy = numpy.random.SeedSequence([schedule.seed, step, self._ranks.rank])
+            torch.manual_seed(int(entropy.generate_state(1)[0]))
             self._model.train()
-            loss = self._mean_loss(batches, partial(self._model, **self._options))
+            loss, tokens = self._mean_loss(corpus, chosen, is_training=True)
             for group in optimizer.param_groups:
                 group["lr"] = lr = schedule.lr * rate_at(step, schedule.steps)
             optimizer.step()
@@ -85,28 +98,51 @@ class Loop:
             last_good = step if math.isfinite(optimizer.grad_norm or 0.0) else last_good
             if step - last_good >= min(_MOST_SKIPS, 2 + schedule.steps - step):
                 raise Diverged(f"No gradient has been finite since step {last_good}")
-            masks = (each.get("attention_mask", each["input_ids"] >= 0) for each in batches)
-            tokens, seconds = sum(int(mask.sum()) for mask in masks), time.perf_counter() - start
+            seconds = time.perf_counter() - start
             yield StepReport(step, loss, lr, optimizer.grad_norm or 0.0, tokens, seconds)
 
     def evaluate(self, corpus: Corpus, examples: Sequence[int]) -> float:
         self._model.eval()
         with torch.no_grad():
-            return self._mean_loss(self._batches(corpus, examples), self._model)
+            return self._mean_loss(corpus, examples, is_training=False)[0]
 
-    def _batches(self, corpus: Corpus, chosen: Sequence[int]) -> list[dict[str, torch.Tensor]]:
-        size = self._schedule.batch_size
-        return [corpus.batch(chosen[at : at + size]) for at in range(0, len(chosen), size)]
+    def _mean_loss(
+        self, corpus: Corpus, chosen: Sequence[int], is_training: bool
+    ) -> tuple[float, int]:
+        """Over tokens, however they are divided among ranks and batches. Also counts all tokens."""
+        ranks, size = self._ranks, self._schedule.batch_size
+        own = chosen[ranks.rank :: ranks.count]
+        batches = [corpus.batch(own[at : at + size]) for at in range(0, len(own), size)]
+        masks = (each.get("attention_mask", each["input_ids"] >= 0) for each in batches)
+        scored, tokens = ranks.sum(
+            sum(map(scored_tokens, batches)), sum(int(m.sum()) for m in masks)
+        )
+        mean, stops = 0.0, False
+        try:
+            self._check()
+            for batch in batches:
+                loss = partial(self._loss, batch, scored_tokens(batch) / scored, is_training)
+                mean += self._learn(loss, batch is batches[-1]) if is_training else loss().item()
+        except Stopped:  # the other ranks may not have seen the signal, and wait for this one
+            stops = True
+        if is_training:
+            self.optimizer.shard.finish_reducing()
+        mean, stopping = ranks.sum(mean, stops)
+        if stopping:
+            raise Stopped
+        return mean, int(tokens)
 
-    def _mean_loss(self, batches: list[dict[str, torch.Tensor]], forward: Any) -> float:
-        """Over tokens, however they are divided into batches."""
-        total, mean = sum(map(scored_tokens, batches)), 0.0
-        for batch in batches:
-            loss = forward(**batch).loss * (scored_tokens(batch) / total)
-            if loss.requires_grad:
-                loss.backward()
-            mean += loss.item()
-        return mean
+    def _loss(
+        self, batch: dict[str, torch.Tensor], share: float, is_training: bool
+    ) -> torch.Tensor:
+        return self._model(**batch, **self._options if is_training else {}).loss * share
+
+    def _learn(self, loss_of: Callable[[], torch.Tensor], is_last: bool) -> float:
+        if isinstance(self.optimizer, ZerothOrder):
+            return self.optimizer.measure(loss_of)
+        with self.optimizer.shard.reducing() if is_last else nullcontext():
+            (loss := loss_of()).backward()
+        return loss.item()
 
     def _check(self, *_: object) -> None:
         if self._must_stop():

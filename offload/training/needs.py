@@ -1,6 +1,6 @@
 """The memory that training takes. The estimates err on the high side."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,16 @@ from offload.memory.page import Role
 from offload.memory.paged_array import rows_per_page
 from offload.models.footprint import Footprint, output_head
 from offload.models.handle import Handle
+from offload.models.store import UpdateNeeds
 from offload.storage.files import ALIGNMENT
 from offload.training import logits
-from offload.training.blocks import find_blocks
+from offload.training.blocks import Saving, find_blocks
+from offload.training.tiling import find_tiled
 
 SMALL_BYTES = 16  # for each trained element that is not paged: it, its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
 _PAGE_COPIES = 2  # a page in the activations' dtype, and a product of its size
-_GPU_PAGE_COPIES = 9  # those, the link's slots, and the operands of an update
+_GPU_PAGE_COPIES = 9  # those, the link's six slots, and the temporary of an update
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,17 @@ class Batch:
     length: int
     itemsize: int
     has_labels: bool = True
+    has_mask: bool = True  # of every token against every other
+    has_backward: bool = True
+    tile: int | None = None  # the most tokens in a feed-forward module, or in the loss, at once
 
     @property
     def tokens(self) -> int:
         return self.size * self.length
+
+    @property
+    def tile_tokens(self) -> int:
+        return min(self.tokens, self.tile or self.tokens)
 
     @property
     def wide_itemsize(self) -> int:
@@ -46,15 +55,25 @@ class TrainingNeeds:
     footprint: Footprint
     blocks: int
     width: int  # the inputs and outputs of the widest block's products, for a token
+    tiled_width: int  # the part of that in modules that can run a tile at a time
     outputs: int  # of all blocks' products, for a token
     adapter_bytes: int  # that adapters save for a token in that block
     builds_scores: bool
     paged_bytes: int  # of master weights
     largest_page: int
     small_bytes: int
+    window: int  # the shortest sequence whose attention has a mask in any case
+    update: UpdateNeeds
 
     @classmethod
-    def of(cls, model: Any, footprint: Footprint, top_k: int) -> "TrainingNeeds":
+    def of(
+        cls,
+        model: Any,
+        footprint: Footprint,
+        top_k: int,
+        update: UpdateNeeds,
+        untiled: Collection[type] = (),
+    ) -> "TrainingNeeds":
         blocks = find_blocks(model)
         trained = [each for each in model.parameters() if each.requires_grad]
         page_sizes = [size for each in trained if isinstance(each, Handle) for size in _pages(each)]
@@ -62,10 +81,20 @@ class TrainingNeeds:
         experts, head = footprint.token_copies or top_k, output_head(model)
         settings = vars(model.config.get_text_config()) if hasattr(model, "config") else {}
         drops = any(settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+
+        def width_of(*modules: nn.Module) -> int:
+            return sum(sum(pair) for each in modules for pair in _products(each, experts, head))
+
+        width = max(map(width_of, blocks or [model]))
+        rests = [width_of(each) - width_of(*find_tiled(each, untiled)) for each in blocks]
+        is_batched = footprint.token_copies > 0  # such experts take all tokens for each expert
+        windows = [settings.get(key) for key in ("sliding_window", "attention_chunk_size")]
+        is_plain = getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"
         return cls(
             footprint,
             len(blocks),
-            max(sum(map(sum, _products(each, experts, head))) for each in blocks or [model]),
+            width,
+            0 if is_batched else width - max(rests, default=width),
             sum(outputs for each in blocks for outputs, _ in _products(each, experts, head)),
             max(map(_adapter_bytes, blocks or [model])),
             # The CPU's fused attention has no dropout.
@@ -75,32 +104,42 @@ class TrainingNeeds:
             small_bytes=sum(
                 each.numel() * (SMALL_BYTES + 4 * (each.itemsize < 4)) for each in small
             ),
+            window=min((each for each in windows if type(each) is int and each > 0), default=2**62)
+            * is_plain,
+            update=update,
         )
 
     def activations(self, batch: Batch, recomputes: bool = True) -> int:
         """One block's forward and backward, what lies outside the blocks, and the loss."""
         model = self.footprint
-        saved = self.width * 5 // 4 * batch.wide_itemsize + self.adapter_bytes + self._scores(batch)
+        elements = self.width * batch.tokens - self.tiled_width * (batch.tokens - batch.tile_tokens)
+        saved = elements * 5 // 4 * batch.wide_itemsize + batch.tokens * self.adapter_bytes
+        if not batch.has_backward:  # but there may be a second pass, a block behind
+            saved = 4 * model.hidden * batch.tokens * batch.wide_itemsize
+        saved += batch.tokens * self._scores(batch)
         block = saved * (1 if recomputes else max(1, self.blocks)) + self._passing(batch)
         loss = self._slices(batch) + 8 * model.hidden * batch.tokens * 4
         code = 0 if model.is_on_gpu else _CODE_BYTES
-        return max(batch.tokens * block, loss) + self._besides(batch) + code
+        busiest = max(max(block, loss) + self.update.in_pass, self.update.in_step)
+        return busiest + self._besides(batch) + code
 
     def burst(self, batch: Batch) -> int:
         """The most of those that are made between two products."""
-        block = batch.tokens * (self._passing(batch) + self._scores(batch))
+        block = self._passing(batch) + batch.tokens * self._scores(batch)
         return max(block, self._slices(batch)) + self._besides(batch)
 
     def _passing(self, batch: Batch) -> int:
-        return (2 * self.footprint.widest + 8 * self.footprint.hidden) * batch.wide_itemsize
+        model, wide = self.footprint, batch.tile_tokens if self.tiled_width else batch.tokens
+        return (2 * model.widest * wide + 8 * model.hidden * batch.tokens) * batch.wide_itemsize
 
     def _scores(self, batch: Batch) -> int:
         builds_scores = self.builds_scores or self.footprint.has_scores(batch.itemsize)
-        return batch.length * (4 + 16 * self.footprint.heads * builds_scores)
+        has_mask = batch.has_mask or builds_scores or batch.length >= self.window
+        return batch.length * (4 * has_mask + 16 * self.footprint.heads * builds_scores)
 
     def _slices(self, batch: Batch) -> int:
-        rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tokens))
-        return logits.COPIES * 4 * batch.tokens * rows
+        rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tile_tokens))
+        return logits.COPIES * 4 * batch.tile_tokens * rows
 
     def _besides(self, batch: Batch) -> int:
         """Copies of pages, and logits that the caller takes whole."""
@@ -120,15 +159,41 @@ class TrainingNeeds:
     def ring_bytes(self, batch: Batch) -> int:
         return pages.RING_PAGES * self.page_bytes(batch)
 
+    def lingering_bytes(self, room: int) -> int:
+        """For the ring. Less than the whole block would be gone before its second use."""
+        return self.update.lingering * (self.update.lingering <= room)
+
     def product_bytes(self, batch: Batch) -> int:
         return batch.tokens * self.outputs * batch.itemsize
 
-    def pages(self, batch: Batch, keeps_products: bool = False) -> list[int]:
+    def attention_bytes(self, batch: Batch) -> int:
+        """Its outputs, with a sum for each head. Only a fused kernel's can be kept."""
+        model = self.footprint
+        is_fused = not (self.builds_scores or model.has_scores(batch.itemsize))
+        return (
+            is_fused
+            * self.blocks
+            * batch.tokens
+            * model.heads
+            * (model.head_size * batch.itemsize + 4)
+        )
+
+    def pages(self, batch: Batch, saving: Saving | None = None) -> list[int]:
         """Bytes for each role."""
+        if not batch.has_backward:
+            return [self.paged_bytes * (role is Role.WEIGHTS) for role in Role]
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
-        saved = self.blocks * block_input + keeps_products * self.product_bytes(batch)
-        sizes = {Role.ACTIVATIONS: saved, Role.MOMENTS: 2 * self.paged_bytes}
-        return [sizes.get(role, self.paged_bytes) for role in Role]
+        saved, moments = self.blocks * block_input, self.update.moments
+        if saving:
+            saved += saving.products * self.product_bytes(batch)
+            saved += saving.attention * self.attention_bytes(batch)
+        gradients = self.paged_bytes - self.update.dropped_gradients
+        return [
+            self.paged_bytes,
+            saved,
+            gradients,
+            2 * self.paged_bytes if moments is None else moments,
+        ]
 
 
 def _pages(parameter: Handle) -> Iterator[int]:

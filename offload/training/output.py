@@ -46,7 +46,8 @@ class Output:
             raise
 
     def check_settings(self, settings: dict[str, Any], steps: int) -> None:
-        for name, old in self.record.get("settings", {}).items():
+        earlier = self.record.get("settings", {})
+        for name, old in (earlier and {"--optimizer": "adamw"} | earlier).items():
             if settings.get(name) != old:
                 change = _CHANGES.get(name, f"{name} {old}, not {settings.get(name)}")
                 raise UsageError(
@@ -59,13 +60,14 @@ class Output:
                 f"{steps}. Ask for more, or choose another --output."
             )
 
-    def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int) -> None:
-        """One more checkpoint than is kept exists while it is being written."""
+    def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int, sharers: int) -> None:
+        """One more checkpoint than is kept exists while it is being written. So many ranks are
+        `sharers` of the scratch drives."""
         scratch.require_drives(plan.scratch_bytes, "--scratch")
         self._remove_unfinished()
         checkpoints = max(1, min(plan.saves, keep - len(list_checkpoints(self.checkpoints))) + 1)
         uses = [
-            *scratch.uses(plan.scratch_bytes),
+            *scratch.uses(sharers * plan.scratch_bytes),
             (self.folder, checkpoints * plan.checkpoint_bytes, "checkpoints"),
             (self.folder, plan.output_bytes, "the result"),
             (cache_folder(), plan.cached_bytes, "the quantized model"),
@@ -158,6 +160,34 @@ class Output:
         if self._lock is not None:
             for folder in (*self.folder.glob(".saving-*"), *self.checkpoints.glob(".step-*")):
                 shutil.rmtree(folder)
+
+
+class Unwritten(Output):
+    """The output as a rank other than the first sees it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.checkpoints = folder, folder / "checkpoints"
+        self._lock, self.record = None, {}
+
+    def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int, sharers: int) -> None:
+        scratch.require_drives(plan.scratch_bytes, "--scratch")
+        require_spaces(
+            scratch.uses(sharers * plan.scratch_bytes), "This run", "choose another --scratch"
+        )
+
+    def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
+        """After the first rank has."""
+        if not (self.folder / _RECORD).exists():
+            raise UsageError(
+                f"This machine does not see the first rank's {self.folder}. Choose an --output on "
+                "a file system that all ranks share."
+            )
+
+    def forget_metrics_after(self, step: int) -> None:
+        pass
+
+    def log(self, **row: Any) -> None:
+        pass
 
 
 def _is_content(path: Path) -> bool:

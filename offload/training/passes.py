@@ -21,8 +21,8 @@ from offload.models.store import Store
 from offload.models.workspace import TRAINING
 from offload.training import logits
 from offload.training.adapters import adapt_experts
-from offload.training.blocks import Saving, find_blocks, recompute_in_backward
-from offload.training.keeping import keeps_products
+from offload.training.blocks import Recomputing, Saving, find_blocks
+from offload.training.keeping import Costs, Spare, choose_saving, with_tile
 from offload.training.needs import Batch, TrainingNeeds
 from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
 
@@ -46,9 +46,10 @@ class TrainingPasses:
     def __init__(self, model: Any, store: Store, footprint: Footprint, top_k: int) -> None:
         self._model = weakref.ref(model)
         self._store, self._footprint, self._top_k = store, footprint, top_k
-        self._needs: tuple[list[int], TrainingNeeds] | None = None  # with the trained tensors' ids
+        self._needs: tuple[object, TrainingNeeds] | None = None  # with what they depend on
         self._wanted: list[int] = []
-        self._saving = Saving.EVERYTHING
+        self._blocks = Recomputing(store, self._cover_untiled)
+        self._latest: tuple[str, Batch, int]  # its purpose, and the bytes of the caller's loss
         self._small, self._in_vram = object(), object()  # these name claims
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
@@ -75,64 +76,99 @@ class TrainingPasses:
     ) -> Any:
         workspace, has_labels = self._store.workspace, given.get("labels") is not None
         recomputes = not (has_cache or given.get("use_cache"))
-        shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
-        shapes = [shape for shape in shapes if len(shape) > 1]
-        batch = None
-        if shapes and self._footprint.hidden:
-            size, length = shapes[0][0], max(shape[1] for shape in shapes)
-            batch = Batch(size, length, model.dtype.itemsize, has_labels or module is not model)
-        saving = self._prepare(model, module, batch, recomputes or not torch.is_grad_enabled())
+        batch = self._describe(model, given, has_labels or module is not model)
+        outer = workspace.is_in_pass, self._blocks.saving  # zeroth order runs one within another
+        saving = self._prepare(model, module, batch, recomputes)
         try:
-            workspace.is_in_pass, self._saving = True, saving
-            with _lazy_logits(model) if has_labels else nullcontext():
+            workspace.is_in_pass, self._blocks.saving = True, saving
+            with _lazy_logits(model, saving.tile) if has_labels else nullcontext():
                 return forward({"use_cache": False} if recomputes else {})
         finally:
-            workspace.is_in_pass, self._saving = False, Saving.EVERYTHING
+            workspace.is_in_pass, self._blocks.saving = outer
 
-    def _prepare(self, model: Any, module: Any, batch: Batch | None, recomputes: bool) -> Saving:
-        store, workspace = self._store, self._store.workspace
-        trained = [each for each in model.parameters() if each.requires_grad]
-        if self._needs is None or self._needs[0] != [*map(id, trained)]:
-            self._needs = [*map(id, trained)], TrainingNeeds.of(model, self._footprint, self._top_k)
+    def _describe(self, model: Any, given: dict[str, Any], has_labels: bool) -> Batch:
+        shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
+        shapes, has_backward = [each for each in shapes if len(each) > 1], torch.is_grad_enabled()
+        if not (shapes and self._footprint.hidden):
+            # As for images: each product's operands are claimed as they come.
+            return Batch(1, max(1, self._footprint.encoder_length), 4, has_backward=has_backward)
+        mask = given.get("attention_mask")
+        has_mask = given.get("position_ids") is not None or model.config.is_encoder_decoder
+        if mask is not None:  # transformers drops one that hides nothing
+            has_mask = (
+                not (torch.is_tensor(mask) and mask.ndim == 2 and bool(mask.all())) or has_mask
+            )
+        sizes = shapes[0][0], max(shape[1] for shape in shapes), model.dtype.itemsize
+        return Batch(*sizes, has_labels, has_mask, has_backward)
+
+    def _needs_of(self, model: Any) -> TrainingNeeds:
+        update, untiled = self._store.update_needs, self._blocks.untiled
+        key = [id(each) for each in model.parameters() if each.requires_grad], update, len(untiled)
+        if self._needs is None or self._needs[0] != key:
+            self._needs = (
+                key,
+                TrainingNeeds.of(model, self._footprint, self._top_k, update, untiled),
+            )
             self._wanted = []
-        needs, ledger, pager = self._needs[1], workspace.ledger, store.pager
-        if batch is None:  # as for images: each product's operands are claimed as they come
-            tokens = max(1, self._footprint.encoder_length)
-            batch = Batch(1, tokens, 4)
-        activations = needs.activations(batch, recomputes)
+        return self._needs[1]
+
+    def _prepare(self, model: Any, module: Any, batch: Batch, recomputes: bool) -> Saving:
+        store, workspace, needs = self._store, self._store.workspace, self._needs_of(model)
+        ledger, pager = workspace.ledger, store.pager
+        ledger.disclaim(self._in_vram)
+        if recomputes:
+            batch = with_tile(needs, batch, ledger.room_for(workspace) if pager.link else None)
+        purpose, besides = f"Training on {batch.size} x {batch.length} tokens", 0
         head = getattr(output_head(model), "weight", None)
         if module is not model and head is not None:  # the caller computes the loss
             narrow_trl_loss(logits.slice_rows(max(batch.tokens, head.shape[-1])) // 2)
-            if head.requires_grad:  # whose gradient it makes whole, in float32
-                activations += head.numel() * (4 + head.itemsize % 4)
+            # It makes the head's gradient whole, in float32.
+            besides = head.requires_grad * head.numel() * (4 + head.itemsize % 4)
+        self._latest = purpose, batch, besides
+        activations = needs.activations(batch, recomputes or not batch.has_backward) + besides
         # The claim only grows, so that batches of different lengths move no pages.
         workspace.begin(TRAINING)
-        ledger.disclaim(self._in_vram)
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
-        purpose = f"Training on {batch.size} x {batch.length} tokens"
         workspace.cover_training(purpose, activations, needs.small_bytes)
         ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
+        saving = Saving(recomputes, tile=batch.tile)
         with pager.working():
             pager.widen_ring(needs.page_bytes(batch))
             workspace.leave_slack(needs.burst(batch))
-            keeps = recomputes and torch.is_grad_enabled() and self._keeps(model, needs, batch)
-            self._plan_pages(pager, needs.pages(batch, keeps))
+            spare = self._spare(needs, batch)
+            if not pager.lingering and spare.host < 0:
+                pager.widen_ring(0, needs.lingering_bytes(store.governor.room_for(None)))
+            if recomputes and batch.has_backward:
+                rates = store.splitter.scheduler.setting.rates if store.splitter else None
+                costs = Costs(model.dtype, store.scratch, rates, bool(pager.link))
+                saving = choose_saving(needs, batch, costs, spare)
+            self._plan_pages(pager, needs.pages(batch, saving))
         store.pages_writes = True
-        for parameter in trained:
-            if isinstance(parameter, Handle):
+        for parameter in model.parameters():
+            if isinstance(parameter, Handle) and parameter.requires_grad:
                 make_trainable(parameter)
         for block in find_blocks(model):
-            recompute_in_backward(block, store, lambda: self._saving)
-        return Saving.PRODUCTS if keeps else Saving.INPUT if recomputes else Saving.EVERYTHING
+            self._blocks.install(block)
+        return saving
 
-    def _keeps(self, model: Any, needs: TrainingNeeds, batch: Batch) -> bool:
-        governor, folder = self._store.governor, self._store.scratch
-        frozen = 0 if needs.paged_bytes else governor.prompt_bytes
-        spare = governor.room_for_pages - sum(needs.pages(batch)) - frozen
-        return not self._store.gpu_device and keeps_products(
-            needs, batch, model.dtype, spare, folder
-        )
+    def _cover_untiled(self) -> None:
+        purpose, batch, besides = self._latest
+        self._store.workspace.ledger.disclaim(self._in_vram)
+        activations = self._needs_of(self._model()).activations(batch) + besides
+        self._store.workspace.cover_more(purpose, activations)
+        with self._store.pager.working():
+            self._plan_pages(self._store.pager, self._store.pager.wanted)
+
+    def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
+        governor, ledger = self._store.governor, self._store.workspace.ledger
+        held = sum(needs.pages(batch)) + (0 if needs.paged_bytes else governor.prompt_bytes)
+        if ledger is governor:
+            return Spare(0, governor.room_for_pages - held)
+        if (vram := self._store.workspace.vram) and not needs.paged_bytes:
+            held += vram.tier.resident_bytes
+        in_vram = ledger.room_for(self._in_vram) - held
+        return Spare(in_vram, in_vram + governor.room_for_pages)
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
         governor, ledger, in_vram = self._store.governor, self._store.workspace.ledger, 0
@@ -167,7 +203,7 @@ def _check_scratch(pager: Pager, spilled: int) -> None:
 
 
 @contextmanager
-def _lazy_logits(model: Any) -> Iterator[None]:
+def _lazy_logits(model: Any, tile: int | None) -> Iterator[None]:
     head: Any = output_head(model)
     if not (type(head) is nn.Linear and isinstance(head.weight, Handle)) or "forward" in vars(head):
         yield
@@ -176,7 +212,7 @@ def _lazy_logits(model: Any) -> Iterator[None]:
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
             return nn.Linear.forward(head, hidden)
-        return logits.LazyLogits.of(hidden, cast(Handle, head.weight), head.bias)
+        return logits.LazyLogits.of(hidden, cast(Handle, head.weight), head.bias, tile)
 
     try:
         vars(head)["forward"] = forward

@@ -6,19 +6,24 @@ from typing import Any
 import torch
 
 from offload.base.sizes import format_size
-from offload.memory.page import Role, divide
+from offload.hybrid.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
+from offload.memory import pages
+from offload.memory.page import Role, divide, divide_host
 from offload.memory.rates import Rates
-from offload.memory.training_probe import product_rate
+from offload.memory.shelves import golden_draw
 from offload.models.footprint import output_head
 from offload.models.opening import Opening
 from offload.models.workspace import heap_slack
-from offload.training.keeping import keeps_products
+from offload.training.blocks import Saving, find_blocks
+from offload.training.keeping import Costs, Spare, choose_saving, with_tile
 from offload.training.methods import Method, apply_method
 from offload.training.needs import Batch, TrainingNeeds
+from offload.training.optimizers.choice import Choice
+from offload.training.ranks import Ranks
+from offload.training.sharding import Shard
 
-_UPDATE_BYTES = 7  # moved in RAM for each byte of master weights
+_CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
 _OUTSIDE_PRODUCTS = 1.25  # norms, activations and the loss
-_SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
 _ROLE_NAMES = ("master weights", "saved activations", "gradients", "moments")
 
 
@@ -55,6 +60,11 @@ class TrainingPlan:
     compute_seconds: float
     read_rate: float | None
     write_rate: float | None
+    optimizer: str
+    state_bytes: int  # of moments, on this rank
+    ranks: int
+    kept: list[str]  # for backward, besides each block's input
+    tile: int | None
     steps: int | None = None
     saves: int = 0
 
@@ -84,13 +94,16 @@ class TrainingPlan:
         steps = self.steps or 1000
         written = steps * self.traffic.written + self.saves * self.checkpoint_bytes
         lines = [
-            f"{self.model}: {self.method} fine-tuning of {self.trained_parameters:,} parameters, "
-            f"{self.dtype} activations",
+            f"{self.model}: {self.method} fine-tuning of {self.trained_parameters:,} parameters "
+            f"with {self.optimizer}, {self.dtype} activations",
+            self.ranks > 1 and f"On each of {self.ranks} ranks, not counting their exchanges:",
             self.machine and f"Simulated for {self.machine}",
             self.gpu and f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu}",
             f"Budget {format_size(self.budget_bytes)} "
             f"(the least that works is {format_size(self.least_budget_bytes)})",
             *(f"  {tier:<7} {format_size(n):>8}  {use}" for tier, n, use in self.tiers if n),
+            self.kept and f"Kept for backward: {' and '.join(self.kept)}",
+            self.tile and f"Feed-forward blocks and the loss take {self.tile:,} tokens at a time",
             f"Scratch space: {format_size(self.scratch_bytes)}. A checkpoint: "
             f"{format_size(self.checkpoint_bytes)}. The result: {format_size(self.output_bytes)}",
             self.cached_bytes
@@ -115,6 +128,8 @@ def plan_training(
     seq_len: int,
     accumulate: int = 1,
     is_real: bool = False,
+    choice: Choice | None = None,
+    ranks: Ranks | None = None,
 ) -> TrainingPlan:
     """Refuses budgets that cannot work."""
     blueprint, use, budget, rates, machine = opening.outline(is_real)
@@ -122,12 +137,18 @@ def plan_training(
     in_ram = use.ram_needs if use else blueprint.needs
     top_k = max((layer.top_k for layer in blueprint.survey.layers), default=1)
     multiplied = _multiplied_parameters(model, top_k)
-    apply_method(model, method, blueprint.store.trainable)
+    choice, ranks = choice or Choice(), ranks or Ranks()
+    optimizer = choice.make(apply_method(model, method, blueprint.store.trainable))
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    checkpoint_bytes = 4 * trained + optimizer.state_bytes
+    optimizer.use_shard(Shard(ranks, model, find_blocks(model), accumulate))
     footprint = replace(blueprint.footprint, is_on_gpu=is_on_gpu)
-    needs, batch = (
-        TrainingNeeds.of(model, footprint, top_k),
-        Batch(batch_size, seq_len, model.dtype.itemsize),
+    needs = TrainingNeeds.of(model, footprint, top_k, blueprint.store.update_needs)
+    batch = Batch(
+        batch_size, seq_len, model.dtype.itemsize, True, batch_size > 1, choice.has_gradients
     )
+    vram = use.budget.limit - use.least + use.working.least if use and is_on_gpu else None
+    batch = with_tile(needs, batch, vram)
     working, wanted = needs.activations(batch) + needs.small_bytes, needs.pages(batch)
     purpose = f"Training {blueprint.needs.name} on {batch_size} x {seq_len} tokens"
     mend = ", or lower --batch-size and raise --accumulate"
@@ -143,17 +164,28 @@ def plan_training(
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = blueprint.needs.tiered_bytes * (not needs.paged_bytes)
-    spare, folder = room - slack - sum(wanted) - frozen, opening.scratch
-    keeps = not (use or machine) and keeps_products(needs, batch, model.dtype, spare, folder)
-    wanted, uses = needs.pages(batch, keeps), 3 - keeps  # of each weight, in a pass
+    in_vram_spare = vram_room - sum(wanted) - frozen
+    spare = Spare(in_vram_spare, in_vram_spare + room - slack + budget.cxl_limit)
+    costs = Costs(model.dtype, None if machine else opening.scratch, rates, is_on_gpu)
+    saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
+    lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
+    wanted, room, buffers = needs.pages(batch, saving), room - lingering, buffers + lingering
+    # Of each weight in a pass: the products, and the times that it is fetched.
+    products = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
+    uses: float = 3 - saving.products if batch.has_backward else 2 - bool(lingering)
+    uses *= 1 + (-(-batch.tokens // batch.tile_tokens) - 1) * needs.tiled_width / max(
+        1, needs.width
+    )
     *in_vram, frozen_in_vram = divide(vram_room, [*wanted, frozen])
     rest = [
         whole - part
         for whole, part in zip([*wanted, frozen], [*in_vram, frozen_in_vram], strict=True)
     ]
-    *kept, frozen_in_ram = divide(room - slack, rest)
-    spilled = [whole - part for whole, part in zip(rest, kept, strict=False)]
-    streamed = rest[-1] - frozen_in_ram
+    kept, on_cxl = divide_host(room - slack, budget.cxl_limit, rest[:-1])
+    frozen_in_ram = min(rest[-1], room - slack - sum(kept))
+    frozen_on_cxl = min(rest[-1] - frozen_in_ram, budget.cxl_limit - sum(on_cxl))
+    spilled = [whole - near - far for whole, near, far in zip(rest, kept, on_cxl, strict=False)]
+    streamed = rest[-1] - frozen_in_ram - frozen_on_cxl
     tiers = [
         *(("VRAM", size, name) for size, name in zip(in_vram, _ROLE_NAMES, strict=True)),
         ("VRAM", frozen_in_vram, "frozen weights"),
@@ -161,25 +193,21 @@ def plan_training(
         *(("RAM", size, name) for size, name in zip(kept, _ROLE_NAMES, strict=True)),
         ("RAM", frozen_in_ram, "frozen weights"),
         ("RAM", budget.outside + in_ram.overhead + buffers, "runtime and buffers"),
+        *(("CXL", size, name) for size, name in zip(on_cxl, _ROLE_NAMES, strict=True)),
+        ("CXL", frozen_on_cxl, "frozen weights"),
         *(("scratch", size, name) for size, name in zip(spilled, _ROLE_NAMES, strict=True)),
         ("drive", streamed, "frozen weights, read in place"),
     ]
 
-    attention = 8 * footprint.layers * footprint.heads * footprint.head_size * seq_len
-    flop = (
-        batch.tokens * accumulate * (2 * (uses + bool(needs.paged_bytes)) * multiplied + attention)
-    )
-    seconds = _OUTSIDE_PRODUCTS * flop / _flops(rates, model.dtype, is_on_gpu, machine is None)
+    attention = 2 * footprint.layers * footprint.heads * footprint.head_size * seq_len
+    attention *= 4 - saving.attention if batch.has_backward else 2
+    flop = batch.tokens * accumulate * (2 * products * multiplied + attention)
+    seconds = _OUTSIDE_PRODUCTS * flop / costs.flops
     if rates.gpu and is_on_gpu:
-        sent = 3 * (rest[Role.WEIGHTS] + rest[-1]) + 2 * rest[Role.ACTIVATIONS]
+        sent = uses * (rest[Role.WEIGHTS] + rest[-1]) + 2 * rest[Role.ACTIVATIONS]
         seconds = max(seconds, accumulate * sent / rates.gpu.link)
-        seconds += accumulate * rest[Role.GRADIENTS] * (1 / rates.gpu.link + 3 / rates.ram)
-    seconds += _UPDATE_BYTES * rest[Role.MOMENTS] / 2 / rates.ram
-    if machine or not any(spilled):
-        writing = rates.drive and rates.drive / _SUSTAINED_SHARE
-    else:
-        writing = folder.rates.write
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    seconds += _update_seconds(rates, is_on_gpu, wanted, rest, on_cxl) / ranks.count
+    is_striped = any(spilled) and not machine and len(opening.scratch.folders) > 1
     return TrainingPlan(
         model=blueprint.needs.name,
         method=method.name,
@@ -195,30 +223,47 @@ def plan_training(
         gpu_budget_bytes=use.budget.limit if use else 0,
         tiers=tiers,
         scratch_bytes=sum(spilled),
-        checkpoint_bytes=12 * trained,
+        checkpoint_bytes=checkpoint_bytes,
         output_bytes=trained * (opening.saved_dtype.itemsize if needs.paged_bytes else 4),
         cached_bytes=blueprint.needs.tiered_bytes * opening.has_to_quantize,
         traffic=_traffic(spilled, streamed, accumulate, uses),
         compute_seconds=seconds,
-        read_rate=rates.drive,
-        write_rate=writing,
+        read_rate=opening.scratch.rates.read if is_striped else rates.drive,
+        write_rate=costs.write_rate if any(spilled) else rates.drive,
+        optimizer=choice.name,
+        state_bytes=optimizer.state_bytes,
+        ranks=ranks.count,
+        kept=[name for name in ("products", "attention") if getattr(saving, name)],
+        tile=batch.tile,
     )
 
 
-def _traffic(spilled: list[int], streamed: int, passes: int, uses: int) -> Traffic:
+def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Traffic:
     weights, inputs, gradients, moments = spilled
     return Traffic(
-        read=passes * (uses * (weights + streamed) + inputs + gradients) + moments,
+        read=passes * (int(uses * (weights + streamed)) + inputs + gradients) + moments,
         written=weights + passes * (inputs + gradients) + moments,
         update_read=weights + streamed + gradients + moments,
         update_written=weights + inputs + moments,
     )
 
 
-def _flops(rates: Rates, dtype: torch.dtype, is_on_gpu: bool, is_here: bool) -> float:
-    if rates.gpu and is_on_gpu:
-        return rates.gpu.flops if dtype.itemsize == 2 else rates.gpu.float32_flops
-    return product_rate(dtype) if is_here else rates.flops
+def _update_seconds(
+    rates: Rates, is_on_gpu: bool, wanted: list[int], outside_vram: list[int], on_cxl: list[int]
+) -> float:
+    """Of the state outside VRAM."""
+    roles = [(Role.WEIGHTS, True), (Role.GRADIENTS, False), (Role.MOMENTS, True)]
+    slowdown = 1 + (_CXL_SLOWDOWN - 1) * on_cxl[Role.MOMENTS] / max(1, outside_vram[Role.MOMENTS])
+    if not (rates.gpu and is_on_gpu):
+        return slowdown * sum(wanted[role] * (1 + changes) for role, changes in roles) / rates.ram
+    count = max(1, wanted[Role.WEIGHTS] // pages.PAGE_BYTES)
+    clocks = UpdateClocks(assumed_cpu_rate(rates) / slowdown, rates.gpu)
+    arrays = [(wanted[role] // count, changes) for role, changes in roles]
+    for page in range(count):
+        in_vram = [golden_draw(page) * wanted[role] >= outside_vram[role] for role, _ in roles]
+        if not all(in_vram):
+            clocks.takes_gpu(UpdateWork.of(arrays, in_vram))
+    return clocks.seconds
 
 
 def _multiplied_parameters(model: Any, top_k: int) -> int:

@@ -1,5 +1,8 @@
 """Training with the activations on the GPU, and the state on any tier."""
 
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 import torch
 from support.tiny import write_tiny
@@ -17,7 +20,9 @@ from support.training import (
 import offload
 from offload.memory import pages
 from offload.memory.pages import Pager
-from offload.training import logits
+from offload.training import logits, passes
+from offload.training.blocks import Saving
+from offload.training.optimizers import adamw, split
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +47,7 @@ def vram_room(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "vram", "ram", "make"),
     [
-        ("dense", 10**9, 0, ours),
+        ("dense", 10**9, 200_000, ours),
         ("dense", 200_000, 400_000, ours),
         ("dense", 0, 0, torchs),
         ("moe", 2_000_000, 2_000_000, ours),
@@ -84,6 +89,55 @@ def test_state_leaves_vram_and_a_checkpoint_holds_all_of_it(gpu, llama, vram_roo
     assert offload.Checkpoints(tmp_path, second, other).resume() == {"step": 1}
     run(second, other, 1)
     assert_same_weights(first, second, 1e-5)
+
+
+@pytest.mark.parametrize("vram", [0, 400_000])
+def test_updates_are_split_between_the_cpu_and_the_gpu(vram, gpu, llama, vram_room, monkeypatch):
+    vram_room(vram)
+    monkeypatch.setattr(split.UpdateSplit, "_observed_rate", lambda _: 5e7)
+    monkeypatch.setattr(split, "assumed_cpu_rate", lambda _: 5e7)
+    devices, update = Counter(), adamw.update
+    monkeypatch.setattr(
+        adamw, "update", lambda *a: (devices.update([a[1].device] * (a[1].ndim > 1)), update(*a))
+    )
+    model, reference = offload.load(llama, train=True, **FLOAT32), plain(llama)
+    torch.testing.assert_close(
+        train(model, ours, 3, 1), train(reference, torchs, 3, 1), atol=1e-4, rtol=0
+    )
+    assert_same_weights(model, reference, 3e-4)
+    assert 0.2 < devices[gpu.device] / devices.total() < 0.8
+
+
+def test_a_long_sequence_is_tiled_and_its_results_wait_on_the_drive(
+    gpu, llama, vram_room, page_room, monkeypatch
+):
+    vram_room(0)
+    page_room(0)
+    monkeypatch.setattr(passes, "with_tile", lambda _, own, __: replace(own, tile=8))
+    monkeypatch.setattr(passes, "choose_saving", lambda *_: Saving(True, True, True, 8))
+    model, reference = offload.load(llama, train=True, **FLOAT32), plain(llama)
+    torch.testing.assert_close(
+        train(model, ours, 2, 1), train(reference, torchs, 2, 1), atol=1e-4, rtol=0
+    )
+    assert_same_weights(model, reference, 3e-4)
+
+
+@pytest.mark.parametrize("name", ["GaLore", "APOLLO", "ZerothOrder"])
+def test_the_smaller_optimizers_do_as_on_the_cpu(name, gpu, llama, vram_room):
+    vram_room(300_000)
+    models = [offload.load(llama, train=True, gpu=size, **FLOAT32) for size in (None, 0)]
+    for model in models:
+        options = {"lr": 1e-4} if name == "ZerothOrder" else {"rank": 4, "eps": 1e-4}
+        optimizer = getattr(offload, name)(model, **options)
+
+        def loss_of(model=model):
+            loss = model(**batch(0)).loss
+            return (loss.backward() if loss.requires_grad else None) or loss
+
+        for _ in range(2):
+            optimizer.step(loss_of)
+            optimizer.zero_grad()
+    assert_same_weights(*models, 1e-4)
 
 
 def test_the_gpu_budget_holds(standin, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import copy
 import io
 from functools import cache, partial
-from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +21,8 @@ from support.training import (
 )
 
 import offload
-from offload.training import keeping, passes
-from offload.training.needs import Batch
+from offload.training import passes
+from offload.training.blocks import Saving
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 
@@ -75,7 +74,9 @@ def test_neither_the_budget_nor_keeping_products_changes_a_bit(
     found, multiplied = [], set()
     for room, keeps in ((10**9, True), (300_000, False), (0, True)):
         page_room(room)
-        monkeypatch.setattr(passes, "keeps_products", lambda *_, keeps=keeps: keeps)
+        monkeypatch.setattr(
+            passes, "choose_saving", lambda *_, keeps=keeps: Saving(True, keeps, keeps)
+        )
         train(model := adapted(trainable(llama), method), ours)
         found.append(values_of(model))
         multiplied.add((offload.stats(model).kernel_bytes, keeps))
@@ -83,25 +84,6 @@ def test_neither_the_budget_nor_keeping_products_changes_a_bit(
         torch.testing.assert_close(other, found[0], atol=0, rtol=0)
     if method == "lora":
         assert [keeps for _, keeps in sorted(multiplied)] == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("spare", "flops", "is_tmpfs", "keeps"),
-    [
-        (10**9, 1e15, True, True),
-        (0, 1e15, False, False),
-        (0, 1e9, False, True),
-        (0, 1e9, True, False),
-    ],
-)
-def test_products_are_kept_in_spare_ram_or_where_the_drive_is_faster(
-    spare, flops, is_tmpfs, keeps, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(keeping, "product_rate", lambda _: flops)
-    monkeypatch.setattr(keeping, "write_rate", lambda _: 1e9)
-    monkeypatch.setattr(keeping, "is_in_ram", lambda _: is_tmpfs)
-    needs = mock.Mock(product_bytes=lambda _: 10**6, footprint=mock.Mock(hidden=1000))
-    assert keeping.keeps_products(needs, Batch(1, 8, 4), torch.float32, spare, tmp_path) == keeps
 
 
 @pytest.mark.parametrize(

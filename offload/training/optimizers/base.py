@@ -1,0 +1,231 @@
+"""What the optimizers share: their state, the gradient's norm, and a rank's part of the work."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+import torch
+
+from offload.base.errors import UsageError
+from offload.base.interrupts import uninterrupted
+from offload.kernels.adamw import sum_of_squares
+from offload.memory.paged_array import settle_all
+from offload.models.gradients import gradient_of, make_trainable
+from offload.models.handle import Handle
+from offload.models.store import UpdateNeeds
+from offload.training.optimizers.split import UpdateSplit
+from offload.training.optimizers.state import Kind, master_of
+from offload.training.optimizers.target import Target, dense
+from offload.training.sharding import Shard
+
+Parameters = torch.nn.Module | Iterable[Any]
+Group = dict[str, Any]
+
+
+class PagedOptimizer(torch.optim.Optimizer):
+    """A subclass says what state a parameter has, and how it is updated.
+
+    Attributes:
+        grad_norm: Of the latest step, before clipping.
+        skipped_steps: Those whose gradient was not finite. They change nothing.
+    """
+
+    def __init__(self, params: Parameters, defaults: Group, max_grad_norm: float | None) -> None:
+        if isinstance(params, torch.nn.Module):
+            params = trained_parameters(params)
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise UsageError(f"max_grad_norm must be above zero or None, not {max_grad_norm!r}.")
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: float | None = None
+        self.skipped_steps = 0
+        self.shard = Shard()
+        self.split: UpdateSplit | None = None
+        self._places: dict[torch.Tensor, tuple[int, int]] = {}  # its group, and its number
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        for parameter in param_group["params"]:
+            self._places[parameter] = len(self.param_groups) - 1, len(self._places)
+        self._announce_needs()
+
+    def use_shard(self, shard: Shard) -> None:
+        """Before the first step."""
+        self.shard = shard
+        shard.divide({each: self._state_bytes(each) for each in self._places})
+        self._announce_needs()
+
+    @property
+    def state_bytes(self) -> int:
+        """Of moments and projections, on this rank."""
+        return sum(self._state_bytes(each) for each in self._places if self.shard.owns(each))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._require_trained()
+        with torch.no_grad(), uninterrupted():
+            self._step([each for each in self._places if each.grad is not None])
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's own would round the state to the model's dtype."""
+        saved, old, name = state_dict["state"], self.state, type(self).__name__
+        if any(
+            group.get("amsgrad") or group.get("maximize") for group in state_dict["param_groups"]
+        ):
+            raise UsageError(f"offload.{name} has no amsgrad and no maximize.")
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        for number, parameter in zip(numbers, self._places, strict=False):
+            if saved.get(number) and not self._kinds_for(parameter).keys() <= saved[number].keys():
+                raise UsageError(f"This state is another optimizer's, not offload.{name}'s.")
+        self.settle()
+        super().load_state_dict(state_dict | {"state": {}})
+        self.state = old
+        with torch.no_grad():
+            for number, parameter in zip(numbers, self._places, strict=True):
+                if not (given := saved.get(number)):
+                    self.state.pop(parameter, None)
+                    continue
+                for key, own in self.state_of(parameter).items():
+                    if key in given and given[key] is not own:
+                        own.copy_(torch.as_tensor(given[key]))
+
+    def state_of(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """It has a `master` unless the parameter is one itself."""
+        state = self.state[parameter]
+        state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
+        if isinstance(parameter, Handle):
+            make_trainable(parameter)
+        kinds = self._kinds_for(parameter) if self.shard.owns(parameter) else {}
+        state |= {name: kind.make(parameter) for name, kind in kinds.items() if name not in state}
+        if parameter.itemsize < 4:
+            state["master"] = master_of(parameter, state.get("master"))
+        return state
+
+    def stored_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """Its master, its state if that is this rank's, and its count of steps."""
+        state = self.state_of(parameter)
+        names = [name for name in self._kinds_for(parameter) if name in state]
+        return [
+            state.get("master", parameter.detach()),
+            *map(state.__getitem__, names),
+            state["step"],
+        ]
+
+    def settle(self) -> None:
+        """Completes the updates that wait for their pages' next use."""
+        settle_all([each.paged() for each in self._paged() if each.contents.pages])
+
+    def _kinds(self, group: Group, parameter: torch.Tensor) -> dict[str, Kind]:
+        raise NotImplementedError
+
+    def _update(self, group: Group, target: Target, scale: float) -> None:
+        """The gradient has yet to be multiplied by `scale`."""
+        raise NotImplementedError
+
+    def _working_needs(self) -> UpdateNeeds:
+        """Besides the state."""
+        return UpdateNeeds()
+
+    def _check_group(self, group: Group) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if not (
+                isinstance(value := group[name], int | float | torch.Tensor)
+                and 0 <= value < math.inf
+            ):
+                raise UsageError(f"{name} must be a number of zero or more, not {value!r}.")
+        betas = group.get("betas", (0, 0))
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise UsageError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
+
+    def _group_of(self, parameter: torch.Tensor) -> Group:
+        return self.param_groups[self._places[parameter][0]]
+
+    def _kinds_for(self, parameter: torch.Tensor) -> dict[str, Kind]:
+        return self._kinds(self._group_of(parameter), parameter)
+
+    def _state_bytes(self, parameter: torch.Tensor) -> int:
+        kinds = self._kinds_for(parameter).values() if parameter.requires_grad else ()
+        return 4 * sum(kind.elements(parameter) for kind in kinds)
+
+    def _paged(self) -> Iterator[Handle]:
+        return (each for each in self._places if isinstance(each, Handle) and each.requires_grad)
+
+    def _announce_needs(self) -> None:
+        """The next pass divides the budgets by them."""
+        needs, paged = self._working_needs(), [*self._paged()]
+        for store in {each.contents.store for each in paged}:
+            own = [e for e in paged if e.contents.store is store and self.shard.owns(e)]
+            store.update_needs = self.shard.added_to(
+                needs._replace(moments=sum(map(self._state_bytes, own)))
+            )
+
+    def _require_trained(self) -> None:
+        if not any(each.requires_grad or each.grad is not None for each in self._places):
+            raise UsageError(
+                "All of this optimizer's parameters are frozen. With PEFT, call get_peft_model "
+                "first, and make the optimizer from what it gives."
+            )
+
+    def _step(self, parameters: list[torch.Tensor]) -> None:
+        paged = [each for each in parameters if isinstance(each, Handle)]
+        for each in paged:
+            make_trainable(each)
+            gradient_of(each)
+        self.settle()
+        squares = [_sum_of_squares(cast(torch.Tensor, each.grad)) for each in parameters]
+        (total,) = self.shard.ranks.sum(sum(map(float, squares)))
+        if (clip := self._clip(math.sqrt(total))) is None:
+            return
+        for group, target in self._targets(parameters):
+            self._update(group, target, clip * target.gradient_factor)
+        if self.shard.ranks.count > 1:
+            self.settle()
+            self.shard.share_weights()
+
+    def _clip(self, norm: float) -> float | None:
+        """The factor for a gradient of this norm. None if the step is skipped."""
+        self.grad_norm = norm
+        if math.isfinite(norm):
+            return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+        self.skipped_steps += 1
+        logging.getLogger("offload").warning(
+            f"The gradient's norm is {norm}, so this step is skipped ({self.skipped_steps} so "
+            "far). If that goes on, lower the learning rate."
+        )
+        return None
+
+    def _targets(self, parameters: list[torch.Tensor]) -> Iterator[tuple[Group, Target]]:
+        states = [*map(self.state_of, parameters)]  # first, since it may be refused
+        self.split = self._new_split()
+        for parameter, state in zip(parameters, states, strict=True):
+            state["step"] += 1
+            yield self._group_of(parameter), Target(parameter, state, self.split)
+
+    def _new_split(self) -> UpdateSplit | None:
+        stores = {each.contents.store for each in self._paged()}
+        if len(stores) != 1 or not ((store := stores.pop()).splitter and store.pager.link):
+            return None
+        rates = store.splitter.scheduler.setting.rates
+        return UpdateSplit(rates, store.pager.link.gpu.device, self.split)
+
+
+def trained_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    if not (found := [each for each in model.parameters() if each.requires_grad]):
+        raise UsageError("This model has nothing to train. Load it with train=True.")
+    return found
+
+
+def require_counts(group: Group, *names: str) -> None:
+    for name in names:
+        if type(group[name]) is not int or group[name] < 1:
+            raise UsageError(f"{name} must be a positive whole number, not {group[name]!r}.")
+
+
+def _sum_of_squares(gradient: torch.Tensor) -> float | torch.Tensor:
+    if isinstance(gradient, Handle):
+        return gradient.paged().sum_of_squares()
+    return sum_of_squares(dense(gradient))

@@ -1,0 +1,64 @@
+"""Runs some of the updates of state in RAM on the GPU, while the CPU does the others."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from offload.base.device import CPU
+from offload.hybrid.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
+from offload.memory.page import Access
+from offload.memory.paged_array import PagedArray
+from offload.memory.rates import Rates
+
+_Place = tuple[PagedArray, int]
+
+
+class UpdateSplit:
+    """Of one step. Pages are given in the order of their use."""
+
+    def __init__(self, rates: Rates, device: torch.device, last: "UpdateSplit | None") -> None:
+        assert rates.gpu
+        self._cpu_rate: float = last._observed_rate() if last else assumed_cpu_rate(rates)
+        self._clocks, self._device = UpdateClocks(self._cpu_rate, rates.gpu), device
+        self._devices: dict[_Place, torch.device] = {}
+        self._followers: dict[_Place, list[_Place]] = {}  # the GPU's, after one of the CPU's
+        self._latest: list[_Place] = []
+        self._cpu_bytes = self.gpu_bytes = 0
+        self._cpu_seconds = 0.0
+
+    def divide(self, uses: Sequence[tuple[PagedArray, Access]]) -> None:
+        """The weights come first. A page that waits for the drive stays where its state lies."""
+        weights, homes = uses[0][0], uses[0][0].pager.homes
+        for index in weights.indices:
+            pages = [(array.pages[index], access) for array, access in uses]
+            in_vram = [array.device_of(index) != CPU for array, _ in uses]
+            if all(in_vram) or not all(homes.is_kept(page) for page, _ in pages):
+                continue
+            lengths = [(page.extent.length, access is Access.UPDATE) for page, access in pages]
+            work = UpdateWork.of(lengths, in_vram)
+            if self._clocks.takes_gpu(work):
+                self._devices[weights, index] = self._device
+                self._latest.append((weights, index))
+                self.gpu_bytes += work.weights
+            else:
+                self._devices[weights, index] = CPU
+                self._latest = self._followers[weights, index] = []
+
+    def begin(self, weights: PagedArray, index: int) -> torch.device | None:
+        """Gives the page's device, after starting the GPU on what it can do meanwhile."""
+        for array, later in self._followers.pop((weights, index), ()):
+            array.settle(later)
+        return self._devices.pop((weights, index), None)
+
+    @contextmanager
+    def timing(self, weights: torch.Tensor) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if weights.is_cpu:
+            self._cpu_bytes += weights.nbytes
+            self._cpu_seconds += time.perf_counter() - start
+
+    def _observed_rate(self) -> float:
+        return self._cpu_bytes / self._cpu_seconds if self._cpu_seconds else self._cpu_rate

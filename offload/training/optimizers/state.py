@@ -1,0 +1,78 @@
+"""The kinds of tensor that an optimizer keeps for a parameter. A handle's are paged."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from offload.memory.page import Role
+from offload.memory.paged_array import PagedArray
+from offload.models.contents import Contents, Layout
+from offload.models.handle import Handle
+
+
+class Like:
+    """An element for each of the parameter's."""
+
+    def elements(self, parameter: torch.Tensor) -> int:
+        return parameter.numel()
+
+    def make(self, parameter: torch.Tensor) -> torch.Tensor:
+        if isinstance(parameter, Handle):
+            return parameter.zeros(Role.MOMENTS, torch.float32)
+        return parameter.new_zeros(parameter.shape, dtype=_wide(parameter))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Opaque float32 words, with a page for each of the parameter's."""
+
+    words: Callable[[int], int]  # for so many of its elements
+
+    def elements(self, parameter: torch.Tensor) -> int:
+        return self.words(parameter.numel())
+
+    def make(self, parameter: torch.Tensor) -> torch.Tensor:
+        if not isinstance(parameter, Handle):
+            return parameter.new_zeros(self.elements(parameter), dtype=torch.float32)
+        pages = parameter.paged().beside(Role.MOMENTS, self.words)
+        return _handle(parameter, pages, (pages.rows,))
+
+
+@dataclass(frozen=True)
+class Shaped:
+    shape: tuple[int, ...]
+
+    def elements(self, parameter: torch.Tensor) -> int:
+        return math.prod(self.shape)
+
+    def make(self, parameter: torch.Tensor) -> torch.Tensor:
+        if not isinstance(parameter, Handle) or len(self.shape) == 1:
+            return torch.zeros(self.shape, dtype=_wide(parameter), device=parameter.device)
+        rows = math.prod(self.shape[:-1]), self.shape[-1]
+        return _handle(
+            parameter, PagedArray(parameter.paged().pager, rows, Role.MOMENTS), self.shape
+        )
+
+
+Kind = Like | Packed | Shaped
+
+
+def master_of(parameter: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
+    """The float32 values of a narrower parameter."""
+    if isinstance(parameter, Handle):
+        return _handle(parameter, parameter.paged(), parameter.view_of)
+    wide = parameter.detach().float()
+    # The parameter may have been set since the last step.
+    return wide if old is None else torch.where(old.to(parameter.dtype) == parameter, old, wide)
+
+
+def _handle(parameter: Handle, pages: PagedArray, layout: Layout | tuple[int, ...]) -> Handle:
+    contents = Contents(parameter.contents.store, None, torch.float32, parameter.device)
+    contents.pages = pages
+    return Handle(contents, layout if isinstance(layout, Layout) else Layout.contiguous(layout))
+
+
+def _wide(parameter: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)

@@ -1,0 +1,95 @@
+"""A parameter as an update sees it: pieces of its rows, whether it is paged or not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from offload.memory.page import Access
+from offload.memory.paged_array import Chore, PagedArray
+from offload.memory.paged_products import Rows
+from offload.models.handle import Handle
+from offload.training.optimizers.split import UpdateSplit
+
+# Takes the number of the piece's first element, its weights, and its parts of the other tensors.
+Change = Callable[..., object]
+
+
+class Target:
+    def __init__(
+        self, parameter: torch.Tensor, state: dict[str, Any], split: UpdateSplit | None
+    ) -> None:
+        self.parameter, self.state, self._split = parameter, state, split
+        self.step = int(state["step"])
+
+    @property
+    def gradient(self) -> torch.Tensor:
+        gradient = cast(torch.Tensor, self.parameter.grad)
+        if isinstance(self.parameter, Handle):
+            return gradient
+        return dense(gradient).to(self.state.get("master", self.parameter).dtype)
+
+    @property
+    def gradient_factor(self) -> float:
+        """By which the pieces of the gradient have yet to be multiplied."""
+        return _pages(self.gradient).factor if isinstance(self.parameter, Handle) else 1.0
+
+    def gradient_rows(self, first: int, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Pieces of these stored rows, with their places. Each is valid until the next."""
+        if not isinstance(self.parameter, Handle):
+            yield slice(0, count), self.gradient.flatten(0, -2)[first : first + count]
+            return
+        rows = Rows(array := _pages(self.gradient), first, count)
+        with array.pager.working():
+            array.pager.expect(array.pages_for(rows.indices))
+            for index, in_page, among in rows.parts():
+                with array.lease_as_is(index, Access.READ, self.parameter.device) as page:
+                    yield among, page[in_page]
+
+    def apply(
+        self,
+        change: Change,
+        read: Sequence[torch.Tensor] = (),
+        updated: Sequence[torch.Tensor] = (),
+        small: Sequence[torch.Tensor] = (),
+    ) -> None:
+        """Now, or to each page before its next use. `change` gets its parts of the tensors that are
+        `read` and `updated`, and reads the `small` ones itself."""
+        if not isinstance(self.parameter, Handle):
+            master = self.state.get("master", self.parameter)
+            change(0, master, *read, *updated)
+            self.parameter.copy_(master)  # which autograd notices, as it must
+            return
+        weights = self.parameter.paged()
+        uses = [(weights, Access.UPDATE), *((_pages(each), Access.READ) for each in read)]
+        uses += [(_pages(each), Access.UPDATE) for each in updated]
+        if self._split:
+            self._split.divide(uses)
+        run = partial(_change_page, change, uses[1:], self._split)
+        weights.defer(Chore(run, [array for array, _ in uses[1:]], [*map(_pages, small)]))
+
+
+def dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _pages(tensor: torch.Tensor) -> PagedArray:
+    return cast(Handle, tensor).paged()
+
+
+def _change_page(
+    change: Change,
+    others: Sequence[tuple[PagedArray, Access]],
+    split: UpdateSplit | None,
+    weights: PagedArray,
+    index: int,
+) -> None:
+    uses = [(weights, Access.UPDATE), *others]
+    device = split.begin(weights, index) if split else None
+    device = device or uses[-1][0].device_of(index)
+    with ExitStack() as leases:
+        pages = [leases.enter_context(each.lease_as_is(index, how, device)) for each, how in uses]
+        with split.timing(pages[0]) if split else nullcontext():
+            change(index * weights.step * weights.row_length, *pages)

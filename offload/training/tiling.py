@@ -1,0 +1,83 @@
+"""Runs a long input through a feed-forward module a tile at a time, and backward as well. After
+Arctic Long Sequence Training (Bekman et al., 2025)."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from offload.memory.paged_products import is_in_backward
+
+TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its products
+_NAMES = re.compile(r"(MLP|FeedForward|FFN|Experts|ActDense)$", re.IGNORECASE)
+_TRIED_TOKENS = 4
+
+Run = Callable[..., Any]
+
+
+def find_tiled(block: nn.Module, excluded: Collection[type] = ()) -> Iterator[nn.Module]:
+    """The innermost that seem to treat each token alone. That leaves a mixture's router out."""
+    for child in block.children():
+        own = getattr(child, "get_base_layer", lambda child=child: child)()  # under PEFT's wrapper
+        if any(_NAMES.search(type(each).__name__) for each in [*own.modules()][1:]):
+            yield from find_tiled(child, excluded)
+        elif _NAMES.search(type(own).__name__) and type(own) not in excluded:
+            yield child
+
+
+def kind_of(module: nn.Module) -> type:
+    return type(getattr(module, "get_base_layer", lambda: module)())
+
+
+def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
+    """The arguments with their tokens along one axis, the last but one."""
+    if not args or not all(type(each) is torch.Tensor and each.ndim > 1 for each in args):
+        return None
+    if any(each.shape[:-1] != args[0].shape[:-1] for each in args):
+        return None
+    return [each.reshape(*[1] * (each.ndim - 2), -1, each.shape[-1]) for each in args]
+
+
+def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor]) -> bool:
+    modes = [(each, each.training) for each in module.modules()]
+    few = [each[..., :_TRIED_TOKENS, :] for each in tokens]
+    try:
+        module.eval()
+        with torch.no_grad():
+            whole = run(*(each.clone() for each in few))
+            halves = torch.cat([run(*(e.clone() for e in part)) for part in _tiles(few, 2)], -2)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    finally:
+        for each, mode in modes:
+            each.training = mode
+    if whole.shape != halves.shape or whole.shape[:-1] != few[0].shape[:-1]:
+        return False
+    tolerance = 1e-3 if whole.itemsize >= 4 else 0.05
+    return bool((whole - halves).abs().max() <= tolerance * whole.abs().max())
+
+
+def run_in_tiles(
+    make_run: Callable[[], Run], run: Run, tokens: list[torch.Tensor], tile: int
+) -> torch.Tensor:
+    """Within a block that is recomputed. Each tile keeps only its input, and `make_run` gives what
+    computes it, now and again just before its own backward."""
+    tiles = _tiles(tokens, -(-tokens[0].shape[-2] // tile))
+    if not torch.is_grad_enabled():
+        return torch.cat([run(*each) for each in tiles], -2)
+    if not is_in_backward():
+        return torch.cat([checkpoint(make_run(), *each, use_reentrant=False) for each in tiles], -2)
+    # The block is being recomputed, which ends once it has saved all that it saved before. So the
+    # inputs are handed over first, and usually nothing needs the output.
+    for each in tiles:
+        checkpoint(lambda *_: None, *each, use_reentrant=False)
+    with torch.no_grad():
+        out = torch.cat([run(*each) for each in tiles], -2)
+    return out.requires_grad_().clone()
+
+
+def _tiles(tokens: list[torch.Tensor], count: int) -> list[tuple[torch.Tensor, ...]]:
+    return [*zip(*(each.chunk(count, -2) for each in tokens), strict=True)]

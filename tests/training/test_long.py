@@ -1,0 +1,146 @@
+"""Long sequences: tiles, and what is kept instead of being computed again."""
+
+from unittest import mock
+
+import pytest
+import torch
+from support.tiny import write_tiny
+from support.training import FLOAT32, batch, plain, with_lora
+from torch.profiler import profile
+
+import offload
+from offload.hybrid.machine import read_machine
+from offload.training import keeping, passes
+from offload.training.blocks import Saving
+from offload.training.keeping import Costs, Spare
+from offload.training.needs import Batch
+
+TILE, INPUTS = 16, batch(0, 2, 21)
+
+
+@pytest.fixture(autouse=True)
+def short_tiles(monkeypatch):
+    monkeypatch.setattr(keeping, "TILE_TOKENS", TILE)
+
+
+@pytest.fixture
+def keep(monkeypatch):
+    def choose(products, attention):
+        monkeypatch.setattr(
+            passes, "choose_saving", lambda _, own, *__: Saving(True, products, attention, own.tile)
+        )
+
+    return choose
+
+
+def gradients(model, **inputs):
+    torch.manual_seed(0)
+    model.zero_grad()
+    (loss := model(**INPUTS, **inputs).loss).backward()
+    named = ((name, each.grad) for name, each in model.named_parameters() if each.requires_grad)
+    return {"loss": loss.detach()} | {name: torch.tensor(each.tolist()) for name, each in named}
+
+
+def watch(module):
+    """Gives the tokens of each of its calls."""
+    seen = []
+    module.register_forward_hook(lambda _, args, out: seen.append(args[0].shape[:-1].numel()))
+    return seen
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "moe", "lora", "lora on experts"])
+def test_tiles_give_the_gradients_of_plain_torch(
+    kind, keeps, keep, llama, mixture, tmp_path, page_room
+):
+    folder, inputs = mixture[0] if kind in ("moe", "lora on experts") else llama, {}
+    if kind in ("gemma2", "gpt2"):  # a norm follows the feed-forward block; Conv1D
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        write_tiny(folder := tmp_path, kind, **no_dropout if kind == "gpt2" else {})
+    models = [offload.load(folder, train=True, **FLOAT32), plain(folder)]
+    if kind.startswith("lora"):
+        stacks = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+        options = stacks | {"target_modules": []} if "experts" in kind else {}
+        models = [with_lora(each, init_lora_weights=False, **options) for each in models]
+    inputs = {"output_router_logits": True} if kind == "moe" else {}
+    keep(keeps, keeps)
+    page_room(0 if keeps else 10**9)
+    found, wanted = (gradients(each, **inputs) for each in models)
+    torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-4)
+    blocks = offload.api.runtimes_of(models[0])[0].passes.training._blocks
+    assert blocks._tiled
+    assert not blocks.untiled
+
+
+def test_a_tile_is_computed_twice_and_attention_once(llama, keep):
+    model = offload.load(llama, train=True, **FLOAT32)
+    gradients(model)
+    seen, counts, found = watch(model.model.layers[0].mlp.up_proj), [], []
+    for attention in (False, True):
+        keep(False, attention)
+        seen.clear()
+        with profile() as events:
+            found.append(gradients(model))
+        assert max(seen) <= TILE
+        assert sum(seen) == 2 * INPUTS["input_ids"].numel()
+        name = "aten::_scaled_dot_product_flash_attention_for_cpu"
+        counts.append(
+            sum(
+                e.name == name and "aten::empty" in {c.name for c in e.cpu_children}
+                for e in events.events()
+            )
+        )
+    assert counts == [4, 2]
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+def test_dropout_in_a_tile_is_the_same_in_backward(tmp_path, keep):
+    """Then the gradient is the slope of the loss."""
+    write_tiny(tmp_path, "gpt2", resid_pdrop=0.4)
+    model = offload.load(tmp_path, train=True, **FLOAT32)
+    keep(False, True)
+    bias, name = model.transformer.h[0].mlp.c_fc.bias, "transformer.h.0.mlp.c_fc.bias"
+    gradient, losses = gradients(model)[name], []
+    for change in (0.02, -0.04):
+        bias.data += change * gradient / gradient.norm()
+        losses.append(gradients(model)["loss"])
+    assert (losses[0] - losses[1]).item() / 0.04 == pytest.approx(gradient.norm().item(), rel=0.02)
+
+
+def test_a_module_that_mixes_its_tokens_is_not_tiled(llama, monkeypatch):
+    models = offload.load(llama, train=True, **FLOAT32), plain(llama)
+    forward = (kind := type(models[0].model.layers[0].mlp)).forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: forward(self, x.cumsum(1) / 4))
+    seen = watch(models[0].model.layers[0].mlp.up_proj)
+    torch.testing.assert_close(*map(gradients, models), atol=2e-5, rtol=1e-4)
+    assert max(seen) == INPUTS["input_ids"].numel()
+
+
+@pytest.mark.parametrize(
+    ("spare", "flops", "in_ram", "length", "kept"),
+    [
+        (10**9, 1e15, True, 8192, (True, True)),
+        (10**9, 1e15, True, 100, (True, False)),
+        (10**6, 1e15, False, 8192, (False, True)),
+        (0, 1e15, False, 8192, (False, False)),
+        (0, 5e11, False, 8192, (False, True)),
+        (0, 1e9, False, 8192, (True, True)),
+        (0, 1e9, True, 8192, (False, False)),
+    ],
+)
+def test_results_are_kept_in_spare_ram_or_where_the_drive_is_faster(
+    spare, flops, in_ram, length, kept, monkeypatch
+):
+    monkeypatch.setattr(keeping, "product_rate", lambda _: flops)
+    scratch = mock.Mock(in_ram=in_ram, free_bytes=10**12, rates=mock.Mock(write=1e9))
+    needs = mock.Mock(product_bytes=lambda _: 10**6, attention_bytes=lambda _: 10**6)
+    needs.footprint.hidden = 1000
+    costs = Costs(torch.float32, scratch)
+    assert keeping.choose_saving(needs, Batch(1, length, 4), costs, Spare(0, spare))[1:3] == kept
+
+
+@pytest.mark.parametrize(("machine", "keeps"), [("rtx4090", False), ("rtx3060", True)])
+def test_a_gpu_keeps_products_only_if_the_link_is_faster_than_its_arithmetic(machine, keeps):
+    costs = Costs(torch.bfloat16, None, read_machine(machine).rates, True)
+    assert costs.favours_keeping(10**9, 2 * 4096, Spare(0, 10**10)) == keeps
+    assert costs.favours_keeping(10**9, 2 * 4096, Spare(10**9, 10**10))
