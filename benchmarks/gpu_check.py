@@ -35,7 +35,7 @@ PARTS = {
     "drive": 60,
     "experts": 140,
     "packed": 60,
-    "training": 70,
+    "training": 100,
     "llama": 300,
 }
 

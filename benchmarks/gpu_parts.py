@@ -21,6 +21,7 @@ import torch
 import transformers
 from gpu_neurons import time_gathering
 from gpu_steps import experts_on_cpu, race_llama_cpp, time_paths
+from gpu_training import time_training
 
 import offload
 from offload.base import cuda
@@ -201,29 +202,7 @@ class Part:
         ids = torch.tensor([self.prompt] * (8 if self.is_real else 1))
         budget = 8 * (folder / "model.safetensors").stat().st_size
         budget = budget // 2 if self.is_real else 24 * MB
-
-        def train(model: Any, optimizer: Any) -> tuple[list[float], float]:
-            losses, times, tokens = [], [], ids.to(model.device)
-            for _ in range(4 if self.is_real else 2):
-                times.append(time.perf_counter())
-                with torch.autocast(tokens.device.type, torch.bfloat16, self.is_real):
-                    loss = model(tokens, labels=tokens).loss
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                losses.append(loss.item())
-            return losses, ids.numel() * (len(times) - 1) / (time.perf_counter() - times[1])
-
-        model = offload.load(folder, gpu=budget, train=True, dtype=torch.float32)
-        losses, rate = train(model, offload.AdamW(model, lr=1e-4))
-        self._check_vram(budget)
-        offload.close(model)
-        plain = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
-        plain.to("cuda" if self.is_real else "cpu").gradient_checkpointing_enable()
-        wanted, peer = train(plain, torch.optim.AdamW(plain.parameters(), lr=1e-4, fused=True))
-        self.report("Training", f"{rate:.0f} tokens/s; plain torch, all in VRAM, {peer:.0f}")
-        self.report("Losses", f"{losses}; plain torch {wanted}")
-        torch.testing.assert_close(losses, wanted, atol=0.05 if self.is_real else 1e-3, rtol=0)
+        time_training(folder, ids, budget, self.is_real, self._check_vram, self.report)
 
     def _job(self, gpu: str | None) -> Job:
         sizes = str(self.folder), self.prompt, 32, self.new_tokens

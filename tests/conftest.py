@@ -128,6 +128,8 @@ def page_room(monkeypatch):
     resize = Pager.resize
 
     def hold(length):
-        monkeypatch.setattr(Pager, "resize", lambda pager, room, cxl: resize(pager, min(room, length), cxl))
+        monkeypatch.setattr(
+            Pager, "resize", lambda pager, room, cxl: resize(pager, min(room, length), cxl)
+        )
 
     return hold

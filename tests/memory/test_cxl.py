@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.far_node import CXL, RAM, FarNode, pretend, require_mbind
 from support.mixtures import write_mixture
+from support.sysfs import unpack
 from support.tiny import token_ids
 from support.training import FLOAT32, assert_same_weights, ours, plain, torchs, train
 
@@ -28,7 +29,7 @@ from offload.memory.page import Role, divide_host
 from offload.memory.rates import CxlRates
 from offload.memory.shelves import Demand
 from offload.memory.system import system_memory
-from offload.memory.topology import Topology
+from offload.memory.topology import Topology, read_topology
 from offload.models.runtime import runtimes_of
 
 SPREADING = CxlRates(40e9, 20e9, 55e9)
@@ -213,6 +214,24 @@ def test_a_tier_that_is_not_there_is_refused(options, message, llama, monkeypatc
     pretend(monkeypatch, Topology((RAM,), (), frozenset({0})))
     with pytest.raises(offload.OffloadError, match=message):
         offload.plan(llama, **options)
+
+
+@pytest.mark.parametrize(
+    ("recording", "mend"),
+    [
+        ("no_region", "cxl create-region"),
+        ("devdax", "daxctl reconfigure-device"),
+        ("blocks_offline", "daxctl online-memory"),
+    ],
+)
+def test_memory_that_is_not_online_gets_its_command(
+    recording, mend, llama, tmp_path, monkeypatch, caplog
+):
+    pretend(monkeypatch, read_topology(unpack(recording, tmp_path)))
+    with pytest.raises(UsageError, match=f"not online. Run `{mend}"):
+        offload.plan(llama, cxl="100MB")
+    assert not offload.plan(llama).cxl_budget_bytes
+    assert mend in caplog.text
 
 
 def test_where_mbind_is_forbidden_only_an_automatic_plan_goes_on(far, llama, monkeypatch, caplog):

@@ -25,7 +25,7 @@ class UpdateSplit:
         self._devices: dict[_Place, torch.device] = {}
         self._followers: dict[_Place, list[_Place]] = {}  # the GPU's, after one of the CPU's
         self._latest: list[_Place] = []
-        self._cpu_bytes = self.gpu_bytes = 0
+        self._cpu_bytes = self.gpu_bytes = self.divided_bytes = 0
         self._cpu_seconds = 0.0
 
     def divide(self, uses: Sequence[tuple[PagedArray, Access]]) -> None:
@@ -38,6 +38,7 @@ class UpdateSplit:
                 continue
             lengths = [(page.extent.length, access is Access.UPDATE) for page, access in pages]
             work = UpdateWork.of(lengths, in_vram)
+            self.divided_bytes += work.weights
             if self._clocks.takes_gpu(work):
                 self._devices[weights, index] = self._device
                 self._latest.append((weights, index))
