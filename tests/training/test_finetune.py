@@ -19,7 +19,7 @@ import offload
 from offload.base.interrupts import uninterrupted
 from offload.cli.common import note
 from offload.cli.signals import noting_signals
-from offload.storage import scratch
+from offload.memory import stripes
 from offload.training import output
 from offload.training.loop import Loop
 
@@ -210,7 +210,7 @@ def test_a_note_to_a_reader_that_has_left_is_dropped():
 
 def test_scratch_in_ram_counts_against_the_budget(tmp_path, monkeypatch):
     write_tiny(tmp_path, vocab_size=100_000)
-    monkeypatch.setattr(scratch, "is_in_ram", lambda _: True)
+    monkeypatch.setattr(stripes, "is_in_ram", lambda _: True)
     model = offload.load(tmp_path, train=True, ram="150MB", **FLOAT32)
     with pytest.raises(offload.OffloadError, match="is in RAM"):
         model(**batch(0))
