@@ -2,6 +2,7 @@
 
 python benchmarks/extremes.py long HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 python benchmarks/extremes.py state HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
+python benchmarks/extremes.py falls HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 python benchmarks/extremes.py zeroth HuggingFaceTB/SmolLM2-1.7B-Instruct --text FILE
 python benchmarks/extremes.py ranks HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 """
@@ -9,6 +10,7 @@ python benchmarks/extremes.py ranks HuggingFaceTB/SmolLM2-135M-Instruct --text F
 import argparse
 import json
 import os
+import runpy
 import socket
 import statistics
 import subprocess
@@ -28,7 +30,7 @@ from offload.base.folders import cache_folder
 BUDGET = 1.5e9
 LONG = 8192
 STATE_FLAGS = ("--steps", 60, "--batch-size", 4, "--seq-len", 64, "--lr", 1e-4)
-ZEROTH_FLAGS = ("--steps", 150, "--batch-size", 4, "--seq-len", 64)
+ZEROTH_FLAGS = ("--steps", 120, "--save-every", 40, "--optimizer", "zo")
 ZEROTH_BATCH = 4, 256
 
 
@@ -96,7 +98,17 @@ def state(options: Any) -> None:
 
 
 def falls(options: Any) -> None:
-    losses = column(finetune(options, *ZEROTH_FLAGS, "--optimizer", "zo"), "held_out_loss")
+    """On the task of examples/finetune.py."""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/finetune.py"))
+    rows, count = (
+        [json.dumps({"messages": e}) for e in example["make_chats"]()],
+        example["HELD_OUT"],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        (data := Path(folder, "train.jsonl")).write_text("\n".join(rows[count:]))
+        (held_out := Path(folder, "held-out.jsonl")).write_text("\n".join(rows[:count]))
+        run = finetune(options, *ZEROTH_FLAGS, "--data", data, "--eval-data", held_out)
+    losses = column(run, "held_out_loss")
     print("held-out", losses)
     target("last loss / first", losses[-1] / losses[0], 0, 1)
 

@@ -37,33 +37,42 @@ def accuracy(model: str, chats: list[list[dict[str, str]]]) -> float:
     ) / len(chats)
 
 
-rng, chats = random.Random(0), []
-for module in MODULES:
-    lines = first_lines(module)
-    for line in rng.sample(lines, min(LINES_EACH, len(lines))):
-        turns = {
-            "system": f"Answer with one of: {', '.join(MODULES)}.",
-            "user": line,
-            "assistant": module,
-        }
-        chats.append([{"role": role, "content": text} for role, text in turns.items()])
-rng.shuffle(chats)
+def make_chats() -> list[list[dict[str, str]]]:
+    rng, chats = random.Random(0), []
+    for module in MODULES:
+        lines = first_lines(module)
+        for line in rng.sample(lines, min(LINES_EACH, len(lines))):
+            turns = {
+                "system": f"Answer with one of: {', '.join(MODULES)}.",
+                "user": line,
+                "assistant": module,
+            }
+            chats.append([{"role": role, "content": text} for role, text in turns.items()])
+    rng.shuffle(chats)
+    return chats
 
-with tempfile.TemporaryDirectory(dir=".") as folder:
-    data, tuned = Path(folder, "train.jsonl"), f"{folder}/tuned"
-    data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats[HELD_OUT:]))
-    flags = [
-        "--data",
-        data,
-        "--output",
-        tuned,
-        "--ram",
-        "1.2GB",
-        "--batch-size",
-        "8",
-        "--lr",
-        "1e-4",
-    ]
-    subprocess.run([sys.executable, "-m", "offload", "finetune", NAME, *flags], check=True)
-    before, after = (accuracy(model, chats[:HELD_OUT]) for model in (NAME, tuned))
-print(f"Right on {HELD_OUT} held-out lines: {before:.0%} before, {after:.0%} after")
+
+def main() -> None:
+    chats = make_chats()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        data, tuned = Path(folder, "train.jsonl"), f"{folder}/tuned"
+        data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats[HELD_OUT:]))
+        flags = [
+            "--data",
+            data,
+            "--output",
+            tuned,
+            "--ram",
+            "1.2GB",
+            "--batch-size",
+            "8",
+            "--lr",
+            "1e-4",
+        ]
+        subprocess.run([sys.executable, "-m", "offload", "finetune", NAME, *flags], check=True)
+        before, after = (accuracy(model, chats[:HELD_OUT]) for model in (NAME, tuned))
+    print(f"Right on {HELD_OUT} held-out lines: {before:.0%} before, {after:.0%} after")
+
+
+if __name__ == "__main__":
+    main()

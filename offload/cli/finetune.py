@@ -31,7 +31,7 @@ def finetune(
     accumulate: common.Accumulate = 1,
     seq_len: common.SeqLen = 512,
     lr: Annotated[
-        float | None, Option(help="The highest rate. By default 2e-5; adapters 2e-4; zo a tenth.")
+        float | None, Option(help="The highest rate. By default 2e-5, or 2e-4 for adapters.")
     ] = None,
     weight_decay: Annotated[float, Option(min=0, help="Of matrices.")] = 0.0,
     lora_rank: common.LoraRank = 16,
@@ -97,7 +97,7 @@ def finetune(
         batch_size=batch_size,
         accumulate=accumulate,
         seq_len=seq_len,
-        lr=lr or chosen.learning_rate * choice.rate_factor,
+        lr=lr or chosen.learning_rate,
         weight_decay=weight_decay,
         seed=seed,
         save_every=save_every,

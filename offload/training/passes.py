@@ -126,6 +126,9 @@ class TrainingPasses:
             besides = head.requires_grad * head.numel() * (4 + head.itemsize % 4)
         self._latest = purpose, batch, besides
         activations = needs.activations(batch, recomputes or not batch.has_backward) + besides
+        if not pager.link:
+            ring = max(0, needs.ring_bytes(batch) - pager.residency.ring_bytes)
+            self._require_all(purpose, activations + needs.small_bytes + ring)
         # The claim only grows, so that batches of different lengths move no pages.
         workspace.begin(TRAINING)
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
@@ -151,6 +154,16 @@ class TrainingPasses:
         for block in find_blocks(model):
             self._blocks.install(block)
         return saving
+
+    def _require_all(self, purpose: str, length: int) -> None:
+        """The parts are claimed one by one, and a refusal must name a budget that holds them all."""
+        governor, workspace = self._store.governor, self._store.workspace
+        length -= governor.claim_of(self._small)
+        if governor.budget.margin is None and length > governor.room_for(workspace):
+            needed = governor.needed_with(workspace, length)
+            raise governor.budget.refusal(
+                needed, purpose, ", or use a shorter input or a smaller batch"
+            )
 
     def _cover_untiled(self) -> None:
         purpose, batch, besides = self._latest

@@ -12,7 +12,7 @@ import offload
 from offload.memory.arena import SLAB_BYTES
 
 RAM_BYTES, CXL_BYTES = 62_000_000, 44_000_000
-TRAINING_RAM_BYTES, TRAINING_CXL_BYTES = 180_000_000, 64_000_000
+TRAINING_RAM_BYTES, TRAINING_CXL_BYTES = 150_000_000, 24_000_000
 SHORT, LONG, NEW_TOKENS = 4, 96, 3
 UNKNOWN_NODE = 9
 
@@ -31,7 +31,7 @@ def check_models(report, folder, parts):
             _check_inference(report, folder, expected, PLAIN_NODE, cxl_nodes=[PLAIN_NODE])
     if "training" in parts:
         with report.section("Training on the CXL card"):
-            _check_training(report, folder)
+            _check_training(report, folder.with_name("trained"))
 
 
 def _answers_without_tier(folder):

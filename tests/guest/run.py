@@ -28,7 +28,7 @@ from support.sysfs import RECORDINGS  # noqa: E402
 
 PARTS = ("discovery", "binding", "inference", "training", "probe")
 TOOLS = ("busybox", "cpio", "dpkg-deb", "mke2fs", "cxl", "daxctl", "ndctl")
-MODEL_BYTES = 64_000_000
+MODEL_BYTES, TRAINED_BYTES = 64_000_000, 12_000_000
 
 
 def main():
@@ -43,6 +43,7 @@ def main():
             from offload.benchmarking.synthetic import write_synthetic
 
             write_synthetic(exchange / "model", MODEL_BYTES)
+            write_synthetic(exchange / "trained", TRAINED_BYTES)
         _boot(options, Path(folder), exchange)
         if not (exchange / "result.json").exists():
             sys.exit("The guest stopped before the end of its checks.")

@@ -20,7 +20,7 @@ from offload.base.interrupts import uninterrupted
 from offload.cli.common import note
 from offload.cli.signals import noting_signals
 from offload.memory import stripes
-from offload.training import output
+from offload.training import output, passes
 from offload.training.loop import Loop
 
 
@@ -206,6 +206,15 @@ def test_a_note_to_a_reader_that_has_left_is_dropped():
     with open(writer, "w") as stream, mock.patch("sys.stderr", stream):
         note("Saving")
         assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
+
+
+def test_a_refusal_names_a_budget_that_trains(medium):
+    least = offload.plan(medium, **FLOAT32).least_budget_bytes
+    with pytest.raises(offload.BudgetError) as refusal:
+        offload.load(medium, train=True, ram=least, **FLOAT32)(**batch(0))
+    model = offload.load(medium, train=True, ram=refusal.value.least_bytes, **FLOAT32)
+    with mock.patch.object(passes, "_lazy_logits", side_effect=KeyError), pytest.raises(KeyError):
+        model(**batch(0))  # which gets past its claims
 
 
 def test_scratch_in_ram_counts_against_the_budget(tmp_path, monkeypatch):

@@ -10,8 +10,7 @@ from offload.training.optimizers.low_rank import APOLLO, GaLore, unprojected
 from offload.training.optimizers.zeroth_order import ZerothOrder
 
 _NAMES = ("adamw", "adamw8bit", "galore", "apollo", "zo")
-_ZEROTH_ORDER_RATE = 0.1  # of the method's default
-_MAX_GRAD_NORM = 1.0
+_MAX_GRAD_NORM = 1.0  # zeroth order then moves a weight by about the rate, as Adam does
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,6 @@ class Choice:
     def __post_init__(self) -> None:
         if self.name not in _NAMES:
             raise UsageError(f"--optimizer takes {', '.join(_NAMES)}, not {self.name!r}.")
-
-    @property
-    def rate_factor(self) -> float:
-        return 1 if self.has_gradients else _ZEROTH_ORDER_RATE
 
     @property
     def has_gradients(self) -> bool:
