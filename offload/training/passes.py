@@ -156,7 +156,7 @@ class TrainingPasses:
         return saving
 
     def _require_all(self, purpose: str, length: int) -> None:
-        """The parts are claimed one by one, and a refusal must name a budget that holds them all."""
+        """The parts are claimed one by one, but a refusal must name a budget for them all."""
         governor, workspace = self._store.governor, self._store.workspace
         length -= governor.claim_of(self._small)
         if governor.budget.margin is None and length > governor.room_for(workspace):
