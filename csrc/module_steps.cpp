@@ -68,10 +68,11 @@ void bind_steps(nb::module_& module) {
   nb::class_<Attention>(module, "Attention")
       .def("__init__",
            [](Attention* self, const ListedViews& listed, bool is_additive, bool is_causal,
-              float scale, float softcap) {
+              float scale, float softcap, Index lead, Index window) {
              const std::vector<View> v = views_of(listed);
-             new (self) Attention{v.at(0), v.at(1),     v.at(2),   v.at(3), v.at(4), v.at(5),
-                                  v.at(6), is_additive, is_causal, scale,   softcap};
+             new (self)
+                 Attention{v.at(0),     v.at(1),   v.at(2), v.at(3), v.at(4), v.at(5), v.at(6),
+                           is_additive, is_causal, scale,   softcap, lead,    window,  v.at(7)};
            })
       .def(
           "run",

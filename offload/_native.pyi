@@ -85,6 +85,8 @@ class Attention:
         is_causal: bool,
         scale: float,
         softcap: float,
+        lead: int,
+        window: int,
         /,
     ) -> None: ...
     def run(self, level: int, threads: int, /) -> None: ...

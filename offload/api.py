@@ -70,6 +70,7 @@ def load(
     quantize: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     fuse: bool = True,
+    kv_cache: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     profile: str | os.PathLike[str] | None = None,
     sparsity: float | None = None,
@@ -101,6 +102,8 @@ def load(
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
         adapter: The folder or Hub id of a PEFT adapter to run with.
         fuse: False runs the model's own code for every token, with its own attention and sampling.
+        kv_cache: "int8" rounds keys and values to 8 bits, and "inputs" keeps each layer's input
+            instead where that is smaller; "inputs+int8" does both. "int8" changes answers.
         draft: A small model of the same vocabulary, or "ngram". `generate` then checks several of
             its guesses in each pass, and gives the same tokens. The budgets hold both models. With
             device="cpu" and a `gpu` budget, only the draft is on the GPU.
@@ -108,15 +111,15 @@ def load(
             that a ReLU turns off are skipped. The answer is the same.
         sparsity: With a profile, the share of neurons to skip while decoding. It changes answers.
         train: Gives the model in training mode, with every weight trainable.
-        scratch: A folder on a fast drive, for the training state that the budgets cannot hold.
-            By default, offload's cache folder. Several share it by their measured rates.
+        scratch: A folder on a fast drive, for the KV cache and the training state that the budgets
+            cannot hold. By default, offload's cache folder. Several share it by their rates.
         mirror: A folder on another drive with a copy of the checkpoint's weight files, or several.
             They share the reads.
         **keywords: Those of `from_pretrained`, such as `revision`, `token`, `trust_remote_code`,
             `gguf_file`, `quantization_config` and `config`, and settings of the model's config.
     """
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
-    keywords |= {"expert_profile": expert_profile, "quantize": quantize}
+    keywords |= {"expert_profile": expert_profile, "quantize": quantize, "kv_cache": kv_cache}
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     keywords |= {"fuse": fuse, "draft": draft, "train": train, "scratch": scratch, "mirror": mirror}

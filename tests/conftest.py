@@ -17,6 +17,8 @@ from offload.memory.cyclic import CyclicStream
 from offload.memory.pages import Pager
 from offload.memory.rates import Rates
 from offload.models import hardware, weight
+from offload.models.kv import sheets
+from offload.models.kv.tiers import KvTiers
 
 transformers.logging.disable_progress_bar()
 
@@ -124,12 +126,33 @@ def from_hub():
 
 @pytest.fixture
 def page_room(monkeypatch):
-    """Sets how many bytes of training state RAM holds at most. With none, all of it spills."""
+    """Sets how many bytes of pages RAM holds at most. With none, all of them spill."""
     resize = Pager.resize
 
     def hold(length):
         monkeypatch.setattr(
-            Pager, "resize", lambda pager, room, cxl: resize(pager, min(room, length), cxl)
+            Pager, "resize", lambda pager, room, *rest: resize(pager, min(room, length), *rest)
         )
 
     return hold
+
+
+@pytest.fixture
+def small_sheets(monkeypatch):
+    monkeypatch.setattr(sheets, "_LEAST_TOKENS", 5)
+    monkeypatch.setattr(sheets, "_MOST_TOKENS", 5)
+
+
+@pytest.fixture
+def in_sheets(monkeypatch, small_sheets):
+    """A tiny cache fits any budget. This sends it into sheets once it has so many tokens."""
+
+    def from_length(length=0):
+        monkeypatch.setattr(KvTiers, "_fits_whole", lambda *_: False)
+        monkeypatch.setattr(
+            KvTiers,
+            "_should_page",
+            lambda tiers, call, *_, **__: call.past + call.length > length,
+        )
+
+    return from_length

@@ -77,8 +77,10 @@ public:
 
 private:
   Sight find_sight(Index n) const {
-    const Index query = n % queries_, end = a_.is_causal ? std::min(query + 1, keys_) : keys_;
-    if (!a_.mask.data) return {0, end, true};
+    const Index query = n % queries_, reach = query + 1 + a_.lead;
+    const Index end = a_.is_causal ? std::clamp<Index>(reach, 0, keys_) : keys_;
+    if (!a_.mask.data)
+      return {a_.window ? std::clamp<Index>(reach - a_.window, 0, end) : 0, end, true};
     const Index head = n / queries_ % mask_heads_, batch = n / queries_ / mask_heads_;
     Index first = end, last = 0, plain = 0;
     float room[kPageKeys];
@@ -372,6 +374,10 @@ private:
 
   void write(Index n, float* sums, float highest, float total) const {
     const Index head = n / queries_ % heads_;
+    if (a_.running.data) {
+      const Run run = run_at(a_.running, n / queries_ / heads_, head, n % queries_);
+      return add_to(reinterpret_cast<float*>(run.data), sums, highest, total);
+    }
     if (a_.sinks.data && total) {
       float sink;
       copy_floats(kernels_, {a_.sinks.data + head * a_.sinks.strides[0], a_.sinks.type, 0}, 1,
@@ -382,6 +388,14 @@ private:
     for (Index i = 0; i < value_size_; ++i) sums[i] *= share;
     write_floats(kernels_, sums, value_size_,
                  run_at(a_.out, n / queries_ / heads_, head, n % queries_));
+  }
+
+  void add_to(float* running, const float* sums, float highest, float total) const {
+    float &top = running[value_size_], &all = running[value_size_ + 1];
+    const float now = std::max(top, highest);
+    const float theirs = std::exp(top - now), ours = std::exp(highest - now);
+    for (Index i = 0; i < value_size_; ++i) running[i] = theirs * running[i] + ours * sums[i];
+    top = now, all = theirs * all + ours * total;
   }
 
   const Kernels& kernels_;

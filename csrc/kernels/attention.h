@@ -12,8 +12,13 @@ struct Attention {
   View mask;        // [batch][heads][queries][keys], with any strides
   View sinks;       // [heads]: a score for each, that takes its share and has no value
   bool is_additive; // the mask is added to the scores; otherwise its zeros hide keys
-  bool is_causal;   // query i sees keys 0 to i
+  bool is_causal;   // query i sees the keys up to i + lead
   float scale, softcap;
+  Index lead = 0;
+  Index window = 0; // if causal, it sees only so many of them
+  // For keys that come in parts, in the place of `out`: floats for each query that these keys are
+  // added to. They are the weighted sum of the values, the highest score, and the weights' total.
+  View running = {};
 };
 
 // out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.

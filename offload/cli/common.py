@@ -53,6 +53,10 @@ Dtype = Annotated[
 CtxSize = Annotated[
     int | None, Option("--ctx-size", "-c", min=1, help="A context that the budget must hold.")
 ]
+KvCache = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A smaller one: int8, which changes answers; inputs; inputs+int8."),
+]
 Threads = Annotated[
     int | None, Option("--threads", "-t", min=1, max=1024, help="By default, the physical cores.")
 ]
@@ -153,11 +157,11 @@ def silence(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def note(text: object) -> None:
+def note(text: object, end: str = "\n") -> None:
     """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
     try:
         if not _is_quiet.get():
-            print(text, file=sys.stderr, flush=True)
+            print(text, end=end, file=sys.stderr, flush=True)
     except OSError:
         silence(sys.stderr.fileno())
 

@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 
 from offload.base.errors import OffloadError, first_line
-from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run
+from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run, serve
 from offload.cli.common import Verbose, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
     run.run,
+    serve.serve,
     finetune.finetune,
     merge.merge,
     calibrate.calibrate,

@@ -2,7 +2,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -10,54 +10,37 @@ from typer import Argument, Option
 from offload.base.errors import BudgetError, UsageError
 from offload.base.sizes import format_size
 from offload.cli import common
+from offload.cli.answering import AnswerFlags, ModelFlags, with_groups
 from offload.cli.common import emit, note
+from offload.cli.prompt_file import answer_file
 from offload.cli.text import read_text, valid_text
 
 if TYPE_CHECKING:
     from offload.decoding.conversation import Conversation, Reply
+    from offload.decoding.replies.markup import Text
     from offload.models.stats import Stats
 
 _ENDINGS = {"length": " (stopped by --max-tokens)", "context": " (the context is full)"}
 
 
+@with_groups
 def run(
     model: common.Model,
     prompt: Annotated[
         str | None,
         Argument(metavar="[PROMPT]", help="Left out: standard input, or a chat in a terminal."),
     ] = None,
-    ram: common.Ram = None,
-    gpu: common.Gpu = None,
-    cxl: common.Cxl = None,
-    cxl_nodes: common.CxlNodes = None,
-    mirror: common.Mirror = None,
-    device: common.Device = "auto",
+    *,
+    loading: ModelFlags,
     max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For each answer.")] = 512,
-    temperature: Annotated[
-        float | None,
-        Option("--temperature", "--temp", min=0, help="0 is greedy. By default, the model's own."),
-    ] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Nucleus sampling.")] = None,
-    top_k: Annotated[int | None, Option(min=0, help="Sample from this many; 0 is all.")] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="For sampling.")] = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
+    answers: AnswerFlags,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
-    adapter: Annotated[
-        str | None, Option(metavar="DIR", help="A PEFT adapter's folder or Hub id.")
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON lines with `prompt` or `messages`: a batch.")
     ] = None,
-    dtype: common.Dtype = "auto",
-    ctx_size: common.CtxSize = None,
-    threads: common.Threads = None,
-    expert_profile: common.ExpertProfile = None,
-    quantize: common.Quantize = None,
-    fuse: common.Fuse = True,
-    draft: common.Draft = None,
-    profile: common.Profile = None,
-    sparsity: common.Sparsity = None,
-    config: common.Config = None,
-    revision: common.Revision = None,
-    trust_remote_code: common.TrustRemoteCode = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="For the batch. It resumes.")
+    ] = None,
     as_json: common.Json = False,
     verbose: common.Verbose = False,
 ) -> None:
@@ -65,58 +48,40 @@ def run(
 
     Example: offload run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 2GB
     """
-    common.check_size(ram)
+    common.check_size(loading.ram)
+    if prompts or output or answers.batch_size:
+        if not (prompts and output) or prompt is not None or chat:
+            raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
+        return answer_file(model, prompts, output, loading, answers, max_tokens, as_json)
     chat = chat or (prompt is None and sys.stdin.isatty())
     if prompt == "-" or (prompt is None and not chat):
         prompt = read_text(sys.stdin.buffer, "Standard input")
-    system = system and valid_text(system)
     if prompt is not None:
         prompt = valid_text(prompt)
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
-    opening = common.open_model(
-        model,
-        ram,
-        gpu,
-        **common.cxl_options(cxl, cxl_nodes),
-        mirror=mirror,
-        device=device,
-        dtype=dtype,
-        ctx_size=ctx_size,
-        threads=threads,
-        expert_profile=expert_profile,
-        quantize=quantize,
-        fuse=fuse,
-        draft=draft,
-        profile=profile,
-        sparsity=sparsity,
-        config=config,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    opening = loading.open(model)
     import torch
 
     import offload
     from offload import api
-    from offload.decoding.conversation import Conversation, Sampling
+    from offload.decoding.conversation import Conversation
     from offload.memory.system import peak_process_bytes
-    from offload.training.adapters import require_peft
 
-    if adapter:
-        require_peft()  # before the process is measured
-    opening.require_text_model()
-    conversation = Conversation(opening.tokenizer, opening.context, system, raw)
+    conversation = Conversation(opening.tokenizer, opening.context, answers.system, answers.raw)
     if prompt is not None:
         opening.expect_prompt(len(conversation.encode(prompt)))
     plan = opening.plan(loads_next=True)
     note(plan)
-    loaded = api.start(opening, adapter)
-    sampling = Sampling(max_tokens, temperature, top_p, top_k)
-    torch.seed() if seed is None else torch.manual_seed(seed)
+    loaded = api.start(opening, loading.adapter)
+    sampling = answers.sampling(max_tokens)
+    torch.seed() if answers.seed is None else torch.manual_seed(answers.seed)
 
     def answer(text: str) -> None:
         before = offload.stats(loaded)
-        reply = conversation.ask(loaded, text, sampling, None if as_json else partial(emit, end=""))
+        reply = conversation.ask(
+            loaded, text, sampling, (lambda _: None) if as_json else _Display()
+        )
         after, peak = offload.stats(loaded), peak_process_bytes()
         if as_json:
             figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(plan)}
@@ -137,6 +102,24 @@ def run(
         answer(prompt)
     if chat:
         _chat(conversation, answer)
+    return None
+
+
+class _Display:
+    """Reasoning goes to stderr, dimmed in a terminal, so that a pipe gets the answer alone."""
+
+    is_reasoning = False
+
+    def __call__(self, text: "Text") -> None:
+        if text.reasoning:
+            dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
+            note(f"{dim}{text.reasoning}{plain}", end="")
+            self.is_reasoning = True
+        if text.content:
+            if self.is_reasoning:
+                note("\n")
+            self.is_reasoning = False
+            emit(text.content, end="")
 
 
 def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:

@@ -7,36 +7,22 @@ from typing import Any
 
 import torch
 
-from offload.base.errors import BudgetError, UsageError, first_line
+from offload.base.errors import BudgetError, UsageError
 from offload.decoding.detokenizing import Detokenizer
+from offload.decoding.prompts import TooLongError, refuse_far_too_long, render, tokenize
+from offload.decoding.replies.choosing import Sampling
+from offload.decoding.replies.markup import Markup, Text, markup_for
 from offload.decoding.timing import TokenClock, without_gradients
+from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length
-from offload.models.passes import CACHE_NAMES
 
-_SLICE_CHARACTERS = 20_000
 _log = logging.getLogger("offload")
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """What is None is left to the model's generation config."""
-
-    max_tokens: int
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-
-    def as_keywords(self) -> dict[str, Any]:
-        if self.temperature == 0:
-            return {"do_sample": False}
-        chosen = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
-        chosen = {name: value for name, value in chosen.items() if value is not None}
-        return chosen | {"do_sample": True} if chosen else {}
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
+    reasoning: str
     token_ids: list[int]
     finish_reason: str  # "stop", "length", "context" or "budget"
     prompt_tokens: int
@@ -61,17 +47,15 @@ class Conversation:
 
     def encode(self, prompt: str) -> list[int]:
         """The whole input for this turn. The oldest turns make way if the context is full."""
-        self._refuse_far_too_long(prompt)
+        refuse_far_too_long(self._tokenizer, prompt, self._context)
         turns = self._turns
         while True:
-            ids = self._tokenize([*self._system, *turns, {"role": "user", "content": prompt}])
+            text = self._render([*self._system, *turns, {"role": "user", "content": prompt}])
+            ids, self._rendered = tokenize(self._tokenizer, text, self._uses_template), text
             if not self._context or len(ids) < self._context:
                 break
             if not turns:
-                raise UsageError(
-                    f"The prompt has {len(ids)} tokens, and the context holds {self._context}, "
-                    "answer included. Shorten it."
-                )
+                raise TooLongError.of(len(ids), self._context)
             turns = turns[2:]
         if not ids or not prompt.strip():
             raise UsageError("The prompt is empty.")
@@ -81,12 +65,21 @@ class Conversation:
         return ids
 
     def ask(
-        self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[str], object] | None
+        self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[Text], object]
     ) -> Reply:
         ids = self.encode(prompt)
         cached, cache = self._take_cache(model, ids)
-        room = min(sampling.max_tokens, self._context - len(ids) if self._context else 2**31)
-        clock = TokenClock(Detokenizer(self._tokenizer, on_text) if on_text else None)
+        most, whole = sampling.max_tokens or 2**31, Text()
+        room = min(most, self._context - len(ids) if self._context else 2**31)
+        markup = markup_for(self._tokenizer, self._rendered) if self._uses_template else Markup()
+
+        def show(text: Text) -> None:
+            whole.add(text)
+            on_text(text)
+
+        clock = TokenClock(
+            Detokenizer(self._tokenizer, lambda text: show(markup.feed(text)), markup.tokens)
+        )
         try:
             with without_gradients(model):
                 output = model.generate(
@@ -108,11 +101,13 @@ class Conversation:
         else:
             self._cache = {name: output[name] for name in output if name in CACHE_NAMES}
             self._cached_ids = ids + clock.token_ids[:-1]
-            reason = _finish_reason(model, clock.token_ids, sampling.max_tokens, room)
-        text = self._tokenizer.decode(clock.token_ids, skip_special_tokens=True)
+            reason = _finish_reason(model, clock.token_ids, most, room)
+        show(markup.finish(reason == "stop"))
+        text = whole.content
         self._turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
         return Reply(
             text=text,
+            reasoning=whole.reasoning,
             token_ids=clock.token_ids,
             finish_reason=reason,
             prompt_tokens=len(ids),
@@ -122,33 +117,13 @@ class Conversation:
             tokens_per_second=clock.tokens_per_second,
         )
 
-    def _refuse_far_too_long(self, prompt: str) -> None:
-        """In slices: tokenizing megabytes at once takes more memory than many a budget."""
-        if not self._context or len(prompt) <= _SLICE_CHARACTERS:
-            return
-        count = 0
-        for start in range(0, len(prompt), _SLICE_CHARACTERS):
-            text = prompt[start : start + _SLICE_CHARACTERS]
-            count += len(self._tokenizer(text, verbose=False)["input_ids"])
-            if count > 2 * self._context:
-                raise UsageError(
-                    f"The prompt has over {count} tokens, and the context holds {self._context}. "
-                    "Shorten it."
-                )
-
-    def _tokenize(self, messages: list[dict[str, str]]) -> list[int]:
+    def _render(self, messages: list[dict[str, str]]) -> str:
         if not self._uses_template:
-            text = "\n".join(message["content"] for message in messages)
-            return list(self._tokenizer(text, verbose=False)["input_ids"])
+            return "\n".join(message["content"] for message in messages)
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template raises what its author chose
-            raise UsageError(
-                f"The chat template failed: {first_line(error)}. Try --raw."
-            ) from error
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return render(self._tokenizer, messages)
+        except UsageError as error:
+            raise UsageError(f"{error} Try --raw.") from error
 
     def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
         """The cache, cut back to what it shares with `ids`. A failed turn leaves none."""

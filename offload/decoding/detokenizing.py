@@ -1,8 +1,13 @@
 """Text from tokens as they come."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
 _MOST_WAITING = 8  # a character has at most four bytes
@@ -12,14 +17,25 @@ class Detokenizer:
     """A streamer that decodes only the last few tokens, where transformers' decodes the whole line
     for each. A token's text can depend on its neighbours, so a last space waits for the next."""
 
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        on_text: Callable[[str], object],
+        kept: Collection[str] = (),
+        after: Sequence[int] = (),
+    ) -> None:
+        """Special tokens are left out, but for the `kept`. The text goes on from `after`."""
         self._tokenizer, self._on_text = tokenizer, on_text
-        self._ids: list[int] = []
-        self._shown = 0  # characters of their text
+        self._hidden = {id for id, text in _special_tokens(tokenizer).items() if text not in kept}
+        self._ids = [each for each in after[-_CONTEXT_TOKENS:] if each not in self._hidden]
+        self._shown = len(self._decode(self._ids))  # characters of their text
         self._waiting = 0
 
     def put(self, tokens: Any) -> None:
-        self._ids += tokens.flatten().tolist()
+        self.add(tokens.flatten().tolist())
+
+    def add(self, ids: Sequence[int]) -> None:
+        self._ids += [each for each in ids if each not in self._hidden]
         text = self._decode(self._ids)
         self._waiting = self._waiting + 1 if text.endswith(_UNFINISHED) else 0
         settled = text.rstrip(_UNFINISHED + " '") if self._waiting < _MOST_WAITING else text[:-3]
@@ -34,9 +50,33 @@ class Detokenizer:
         self._ids, self._shown = [], 0
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(ids))
 
     def _show(self, text: str) -> None:
         if new := text[self._shown :]:
             self._shown = len(text)
             self._on_text(new)
+
+
+@lru_cache(maxsize=2)
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    added = {id: e.content for id, e in tokenizer.added_tokens_decoder.items() if e.special}
+    return added | dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
+
+
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """As it reads within a text. A token may be part of a character."""
+    anchor = _anchor(tokenizer)
+    text = tokenizer.decode([*anchor, token], clean_up_tokenization_spaces=False)
+    text = text.removeprefix(tokenizer.decode(anchor))
+    if _UNFINISHED in text and (name := tokenizer.convert_ids_to_tokens(token)):
+        if found := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(found[1])
+        if all(each in _BYTES for each in name):
+            return bytes(_BYTES[each] for each in name)
+    return str(text).encode()
+
+
+@lru_cache(maxsize=2)
+def _anchor(tokenizer: Any) -> list[int]:
+    return list(tokenizer.encode("a", add_special_tokens=False))

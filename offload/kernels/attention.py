@@ -1,5 +1,6 @@
 """softmax(query . keys) . values, without ever holding all of the scores."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,9 @@ _BYTES_FOR_A_SCORE = 16
 class Scoring(NamedTuple):
     scale: float
     softcap: float = 0
-    is_causal: bool = False  # query i sees keys 0 to i
+    is_causal: bool = False  # query i sees the keys up to i + lead
+    lead: int = 0
+    window: int = 0  # if it is causal and has no mask, a query sees only so many keys
 
 
 def is_native(level: Level, dtype: torch.dtype) -> bool:
@@ -41,59 +44,132 @@ def attend(
     mask is boolean or is added, and broadcasts to the scores."""
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, values.shape[-1]))
-    if mask is not None:
-        mask = mask.expand(batch, -1, queries, keys.shape[-2])
-    is_known = all(each is None or each.dtype in TYPES for each in (mask, sinks))
-    if not (query.is_cpu and is_known and is_native(level, query.dtype)):
-        _attend_in_torch(query, keys, values, mask, sinks, scoring, out)
+    if _can_be_native(level, query, mask, sinks):
+        _run_native(level, query, keys, values, mask, scoring, out.transpose(1, 2), sinks, None)
         return out
-    keys, values = (each if each.stride(-1) == 1 else each.contiguous() for each in (keys, values))
-    mask = None if mask is None else mask.expand(-1, heads, -1, -1)
-    views = map(_view, (query, keys, values, out.transpose(1, 2), None, mask, sinks))
-    is_additive = mask is not None and mask.is_floating_point()
-    assert level.index is not None
-    native.core.Attention(
-        list(views), is_additive, scoring.is_causal, scoring.scale, scoring.softcap
-    ).run(level.index, torch.get_num_threads())
+    for rows, scores, highest in _score(query, keys, mask, scoring):
+        totals = scores.sum(-1, keepdim=True)
+        if sinks is not None:
+            totals += (sinks.view(-1, 1, 1) - highest).exp_()
+        out[:, rows] = _weigh(scores.div_(totals.clamp_(min=1)), values).transpose(1, 2)
     return out
+
+
+class RunningAttention:
+    """The same, for keys that come in parts. Each part is attended on the device where it lies."""
+
+    def __init__(self, level: Level, query: torch.Tensor, value_size: int) -> None:
+        self._level, self._query, self._size = level, query, value_size
+        # For each device, the query and its running figures, as in csrc/kernels/attention.h.
+        self._sides: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def add(
+        self, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
+    ) -> None:
+        query, running = self._side(keys.device)
+        if _can_be_native(self._level, query, mask, None):
+            _run_native(self._level, query, keys, values, mask, scoring, None, None, running)
+            return
+        for rows, scores, highest in _score(query, keys, mask, scoring):
+            totals = scores.sum(-1, keepdim=True)
+            # Weights that add up to 1 cannot overflow 16 bits.
+            sums = _weigh(scores.div_(totals.clamp(min=1)), values) * totals
+            _merge(running[:, :, rows], torch.cat([sums, highest, totals], -1))
+
+    def result(self, sinks: torch.Tensor | None) -> torch.Tensor:
+        device = self._query.device
+        running, *others = (each.to(device) for _, each in self._sides.values())
+        for other in others:
+            _merge(running, other)
+        sums, highest, totals = running.split([self._size, 1, 1], -1)
+        if sinks is not None:
+            totals = totals + (sinks.view(-1, 1, 1) - highest).exp_()
+        return (sums / totals.clamp(min=1)).to(self._query.dtype).transpose(1, 2).contiguous()
+
+    def _side(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        if (side := self._sides.get(is_cpu := device.type == "cpu")) is None:
+            query = self._query.to(device)
+            wide = torch.promote_types(query.dtype, torch.float32)
+            running = query.new_zeros((*query.shape[:3], self._size + 2), dtype=wide)
+            running[..., -2] = torch.finfo(wide).min
+            side = self._sides[is_cpu] = query, running
+        return side
+
+
+def _merge(running: torch.Tensor, part: torch.Tensor) -> None:
+    highest = torch.maximum(running[..., -2:-1], part[..., -2:-1])
+    theirs, ours = ((each[..., -2:-1] - highest).exp_() for each in (running, part))
+    running.mul_(theirs).addcmul_(part, ours)[..., -2:-1] = highest
+
+
+def _can_be_native(
+    level: Level, query: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor | None
+) -> bool:
+    is_known = all(each is None or each.dtype in TYPES for each in (mask, sinks))
+    return query.is_cpu and is_known and is_native(level, query.dtype)
+
+
+def _run_native(
+    level: Level,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    scoring: Scoring,
+    out: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    running: torch.Tensor | None,
+) -> None:
+    keys, values = (each if each.stride(-1) == 1 else each.contiguous() for each in (keys, values))
+    mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
+    views = [*map(_view, (query, keys, values, out, None, mask, sinks, running))]
+    is_additive = mask is not None and mask.is_floating_point()
+    scale, softcap, is_causal, lead, window = scoring
+    assert level.index is not None
+    native.core.Attention(views, is_additive, is_causal, scale, softcap, lead, window).run(
+        level.index, torch.get_num_threads()
+    )
 
 
 def _view(tensor: torch.Tensor | None) -> View:
     if tensor is None:
         return NO_VIEW
-    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    itemsize = tensor.itemsize
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
     return tensor.data_ptr(), TYPES[tensor.dtype], tensor.shape, strides
 
 
-def _attend_in_torch(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    scoring: Scoring,
-    out: torch.Tensor,
-) -> None:
-    """The native kernel's twin, a few queries at a time."""
+def _score(
+    query: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """The native kernel's twin. For a few queries at a time: their weights, of which the largest is
+    1, and their highest scores."""
     (batch, heads, queries, size), length = query.shape, keys.shape[-2]
     wide = torch.promote_types(query.dtype, torch.float32)
     step = max(1, TILE_BYTES // (_BYTES_FOR_A_SCORE * batch * heads * length))
     for start in range(0, queries, step):
-        part = query[:, :, start : start + step] * scoring.scale
+        part = query[:, :, (rows := slice(start, start + step))] * scoring.scale
         scores = part.reshape(batch, keys.shape[1], -1, size) @ keys.mT
         scores = scores.view(batch, heads, -1, length).to(wide)
         if scoring.softcap:
             scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
         if mask is not None:
-            own = mask[:, :, start : start + step]
+            own = mask.expand(batch, -1, queries, length)[:, :, rows]
             scores.add_(own) if own.is_floating_point() else scores.masked_fill_(~own, -torch.inf)
         if scoring.is_causal:
-            later = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu_(start + 1)
-            scores.masked_fill_(later, -torch.inf)
+            seen = causal_mask(scores, start + scoring.lead, scoring.window)
+            scores.masked_fill_(~seen, -torch.inf)
         highest = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(wide).min)
-        totals = scores.sub_(highest).exp_().sum(-1, keepdim=True)
-        if sinks is not None:
-            totals += (sinks.view(-1, 1, 1) - highest).exp_()
-        weights = scores.div_(totals.clamp_(min=1)).to(values.dtype)
-        found = weights.view(batch, keys.shape[1], -1, length) @ values
-        out[:, start : start + step] = found.view(batch, heads, -1, out.shape[-1]).transpose(1, 2)
+        yield rows, scores.sub_(highest).exp_(), highest
+
+
+def causal_mask(scores: torch.Tensor, lead: int, window: int) -> torch.Tensor:
+    """True where a query sees a key."""
+    seen = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril_(lead)
+    return seen.triu_(lead - window + 1) if window else seen
+
+
+def _weigh(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    batch, heads, _, length = weights.shape
+    found = weights.to(values.dtype).view(batch, values.shape[1], -1, length) @ values
+    return found.view(batch, heads, -1, values.shape[-1])

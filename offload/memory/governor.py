@@ -49,7 +49,7 @@ class Pages(Protocol):
     @property
     def cxl_bytes(self) -> int: ...
 
-    def resize(self, room: int, cxl_room: int) -> tuple[int, int]: ...
+    def resize(self, room: int, cxl_room: int, spare: int) -> tuple[int, int]: ...
 
     def close(self) -> None: ...
 
@@ -197,11 +197,17 @@ class Governor(Ledger):
         """The weights outside VRAM that each chunk of a prompt may need."""
         return self.stream.demand.cycle + (self._cache.total if self._cache else 0)
 
+    @property
+    def weight_bytes(self) -> int:
+        """All that could be kept."""
+        return self.stream.demand.total + (self._cache.total if self._cache else 0)
+
     def rebalance(self) -> None:
         """Only within `run`."""
         ram, budget, for_pages = self.allowance, self.budget, (0, 0)
         if self.pager:
-            for_pages = self.pager.resize(ram - self.least, budget.cxl_limit)
+            spare = ram - self._ring_of_pages + budget.cxl_limit - self.weight_bytes
+            for_pages = self.pager.resize(ram - self.least, budget.cxl_limit, spare)
         ram -= for_pages[0] + self._ring_of_pages
         shares = divide_weights(ram, self.stream.demand, self._cache, budget.cxl, for_pages[1])
         cache, (dense, cached) = self._cache, shares

@@ -17,11 +17,16 @@ class Role(IntEnum):
     ACTIVATIONS = 1
     GRADIENTS = 2
     MOMENTS = 3
+    KEYS = 4  # and values, of a sequence that is being decoded
+    PREFIXES = 5  # those of one that has ended. They get only the room that no weight wants.
 
 
 # An update reads and writes several arrays at once, and is several times slower on CXL. What is
 # only streamed loses little there.
-_FIRST_FOR_CXL = (Role.ACTIVATIONS, Role.WEIGHTS, Role.GRADIENTS, Role.MOMENTS)
+_FIRST_FOR_CXL = (
+    *(Role.PREFIXES, Role.KEYS),
+    *(Role.ACTIVATIONS, Role.WEIGHTS, Role.GRADIENTS, Role.MOMENTS),
+)
 
 
 class Access(Enum):
@@ -52,7 +57,7 @@ def divide(room: int, wanted: Sequence[int]) -> list[int]:
 
 def divide_host(ram: int, cxl: int, wanted: Sequence[int]) -> tuple[list[int], list[int]]:
     """What each role gets of RAM, and of the CXL tier, which takes only what RAM cannot hold."""
-    kept = divide(ram + cxl, wanted)
-    parts = divide(sum(kept) - ram, [kept[role] for role in _FIRST_FOR_CXL])
-    far = [parts[_FIRST_FOR_CXL.index(role)] for role in Role]
+    kept, order = divide(ram + cxl, wanted), [each for each in _FIRST_FOR_CXL if each < len(wanted)]
+    parts = divide(sum(kept) - ram, [kept[role] for role in order])
+    far = [part for _, part in sorted(zip(order, parts, strict=True))]
     return [whole - part for whole, part in zip(kept, far, strict=True)], far

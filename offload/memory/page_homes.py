@@ -56,10 +56,16 @@ class Homes:
     def cxl_bytes(self) -> int:
         return self._cxl.touched
 
-    def plan(self, wanted: Sequence[int], vram_room: int, room: int, cxl_room: int) -> Division:
-        in_vram = divide(vram_room, wanted)
+    def plan(
+        self, wanted: Sequence[int], vram_room: int, room: int, cxl_room: int, spare: int
+    ) -> Division:
+        """`spare` is the part of the two rooms that no weight wants."""
+        in_vram = [*divide(vram_room, wanted[: Role.PREFIXES]), 0]
         rest = [length - part for length, part in zip(wanted, in_vram, strict=True)]
-        holes = sum(rest) // SLACK + self._residency.ring_bytes // 4
+        busy = sum(rest[: Role.PREFIXES])
+        spare = (spare - self._residency.ring_bytes // 2) * SLACK // (SLACK + 2) - busy
+        rest[Role.PREFIXES] = max(0, min(rest[Role.PREFIXES], spare))
+        holes = sum(rest) // SLACK + self._residency.ring_bytes // 4 * any(rest)
         ram, cxl = self._ram.steady(room, sum(rest) + 2 * holes, holes), 0
         if ram < sum(rest):
             slabs = round_up(sum(rest) + 2 * holes - ram, SLAB_BYTES)

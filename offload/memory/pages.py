@@ -1,4 +1,4 @@
-"""The policy for bytes that change: master weights, gradients, moments and saved activations.
+"""The policy for bytes that change: training state, saved activations, and keys and values.
 
 Each role gets a share of VRAM, of RAM and of CXL, spread evenly over its pages. The other pages lie
 in scratch files, and pass through a ring that reads ahead and writes behind.
@@ -45,7 +45,7 @@ class Pager:
         ring = max(budget.ceiling, RING_PAGES * round_up(PAGE_BYTES, ALIGNMENT))
         self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
         self.homes = Homes(self.residency, budget.ceiling)
-        self.page_bytes = self.lingering = 0
+        self.page_bytes = self.lingering = self._reach = 0
         self._kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
         self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
@@ -57,7 +57,7 @@ class Pager:
         self._live, self.wanted = [0] * len(Role), [0] * len(Role)
         self._vram_room = self.vram_bytes = self._pages_made = 0
         self._worker: int | None = None
-        self._failure: OffloadError | None = None
+        self._failure: str | None = None
         governor.pager = self
 
     @property
@@ -67,6 +67,14 @@ class Pager:
     @property
     def cxl_bytes(self) -> int:
         return self.homes.cxl_bytes
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def has_training_state(self) -> bool:
+        return any(self.wanted[: Role.KEYS])
 
     @property
     def scratch_bytes(self) -> int:
@@ -79,8 +87,9 @@ class Pager:
             yield
             return
         with self._governor.alone(), uninterrupted():
-            if self._failure:
-                raise OffloadError(f"{self._failure} The training state is lost.")
+            if self._failure and not self._has_lost_nothing():
+                raise OffloadError(f"{self._failure} The {self._contents} is lost.")
+            self._failure = None
             while self._forgotten:
                 self._discard_all(self._forgotten.popleft())
             self._worker = threading.get_ident()
@@ -102,19 +111,42 @@ class Pager:
         self._live[role] += sum(page.size for page in pages)
         if self._live[role] > self.wanted[role]:
             self.wanted[role] = self._live[role] + self._live[role] // SLACK
-            self._governor.run(self._governor.rebalance)
+            try:
+                self._governor.run(self._governor.rebalance)
+            except OffloadError:
+                self.forget(pages)
+                raise
         return pages
 
     def forget(self, pages: Sequence[Page]) -> None:
         """Safe to call from a finalizer."""
         self._forgotten.append(pages)
 
-    def widen_ring(self, page_bytes: int, lingering: int = 0) -> None:
+    def reassign(self, pages: Iterable[Page], role: Role) -> None:
+        """Not during a lease. `review` follows it."""
+        for page in pages:
+            self._live[page.role] -= page.size
+            self._live[role] += page.size
+            page.role = role
+
+    def live_bytes(self, role: Role) -> int:
+        return self._live[role]
+
+    def review(self, role: Role, coming: int = 0) -> None:
+        """For a role that has no plan: its share follows what it holds, and what is coming."""
+        size = self._live[role] + coming
+        if not size <= self.wanted[role] <= size + 2 * size // SLACK:
+            self.wanted[role] = size + size // SLACK
+            self._governor.run(self._governor.rebalance)
+
+    def widen_ring(
+        self, page_bytes: int, lingering: int = 0, purpose: str = "Changing the weights"
+    ) -> None:
         """So many bytes of the latest pages are `lingering` there, for another use."""
         page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
         lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
         if (ring := RING_PAGES * page_bytes + lingering) > self.residency.ring_bytes:
-            self._governor.raise_least(ring - self.residency.ring_bytes, "Changing the weights")
+            self._governor.raise_least(ring - self.residency.ring_bytes, purpose)
             self.page_bytes, self.lingering = page_bytes, lingering
             self.expect(())
             with self._failing():
@@ -124,13 +156,13 @@ class Pager:
 
     def plan(self, wanted: Sequence[int], vram_room: int) -> None:
         """Says how many bytes each role will have. The governor's next `rebalance` follows it."""
-        self.wanted = [max(pair) for pair in zip(wanted, self._live, strict=True)]
+        self.wanted[: len(wanted)] = map(max, wanted, self._live)
         self._vram_room = vram_room
 
-    def resize(self, room: int, cxl_room: int) -> tuple[int, int]:
+    def resize(self, room: int, cxl_room: int, spare: int) -> tuple[int, int]:
         """Gives how much of each room it takes, besides the ring."""
         homes = self.homes
-        division = homes.plan(self.wanted, self._vram_room, room, cxl_room)
+        division = homes.plan(self.wanted, self._vram_room, room, cxl_room, spare)
         if division == homes.division:
             return division.limits
         with uninterrupted(), self._failing():
@@ -150,8 +182,10 @@ class Pager:
         has_room = self.vram_bytes + page.size <= self._vram_room
         return page.on_gpu is not None or (has_room and self.homes.is_for_vram(page))
 
-    def expect(self, pages: Iterable[Page]) -> None:
-        """These will probably be leased next, in this order."""
+    def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
+        """These will probably be leased next, in this order. Half of the ring reads ahead, and
+        `reach` more of what it has for lingering."""
+        self._reach = min(reach, self.lingering)
         self._idle |= self._ahead
         self._ahead.clear()
         self._upcoming, self._next = iter(pages if self._stripes.used_bytes else ()), None
@@ -192,12 +226,21 @@ class Pager:
         self.residency.close()
         self._stripes.close()
 
+    @property
+    def _contents(self) -> str:
+        return "training state" if self.has_training_state else "KV cache"
+
+    def _has_lost_nothing(self) -> bool:
+        """Every page has been forgotten since, so it can start again."""
+        forgotten = sum(page.size for pages in self._forgotten.copy() for page in pages)
+        return not self.has_training_state and forgotten == sum(self._live)
+
     @contextmanager
     def _failing(self) -> Iterator[None]:
         try:
             yield
         except OffloadError as error:
-            self._failure = error
+            self._failure = str(error)  # whose traceback would keep the pages' owners alive
             raise
 
     @contextmanager
@@ -238,7 +281,8 @@ class Pager:
 
     def _read_ahead(self) -> None:
         residency = self.residency
-        room = RING_PAGES * self.page_bytes // 2 - sum(page.size for page in self._ahead)
+        room = RING_PAGES * self.page_bytes // 2 + self._reach
+        room -= sum(page.size for page in self._ahead)
         while room > 0 and (page := self._next or next(self._upcoming, None)):
             self._next = page
             if page.is_placed and page.has_data and not page.is_leased:
@@ -270,8 +314,8 @@ class Pager:
             if self.scratch.in_ram and sum(self._live) > room:
                 raise OffloadError(
                     f"The scratch folder {self.scratch.in_ram} is in RAM, so it counts against the "
-                    f"budget, which cannot hold {format_size(sum(self._live))} of training state. "
-                    "Choose a `scratch` on a drive."
+                    f"budget, which cannot hold {format_size(sum(self._live))} of "
+                    f"{self._contents}. Choose a `scratch` on a drive."
                 )
             self._stripes.place(page)
         self.residency.write(page, page.extent)

@@ -13,14 +13,17 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from offload.base.device import is_shortage
-from offload.kernels.attention import Scoring, attend, is_native
+from offload.kernels.attention import Scoring, attend, causal_mask, is_native
 from offload.kernels.levels import Level
 from offload.kernels.product import MATRIX_UNIT_TOKENS
 from offload.models.hooks import has_users_forward, has_users_hooks, is_users_code
+from offload.models.kv.attention import attend_to_sheets
+from offload.models.kv.tiered import Scattered, gathered
 from offload.models.workspace import Workspace
 
 _SETTING = "_attn_implementation_internal"
@@ -51,7 +54,7 @@ _ALIASES = {name: _Alias(f"offload_{name}") for name in ("sdpa", "eager")}
 
 
 class Listener(Protocol):
-    """Takes the calls instead, while a block is recorded."""
+    """Takes the calls instead, while a block is recorded or a pack runs."""
 
     def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any: ...
 
@@ -113,18 +116,42 @@ class OwnAttention:
         judge = partial(self._judge, name, module, query, keys, sinks, options)
         if self.listener:
             return self.listener.attend(judge, sinks, *operands)
-        if name == "sdpa" and self._prefers_torch(query):
+        if name == "sdpa" and self._prefers_torch(query) and not isinstance(keys, Scattered):
             return None
         if _is_usual(query, keys, values, mask) and (scoring := judge()):
             is_causal = scoring.is_causal and mask is None and query.shape[2] > 1
             scoring = scoring._replace(is_causal=is_causal)
-            return attend(self._level, query, keys, values, mask, sinks, scoring)
+            return self._attend(query, keys, values, mask, sinks, scoring)
         self.has_failed = True
         if name == "eager":
             self._workspace.cover_scores(
                 len(query), query.shape[-2], keys.shape[-2], query.itemsize
             )
         return None
+
+    def attend_causally(
+        self, query: torch.Tensor, keys: Any, values: Any, sinks: Any, scoring: Scoring
+    ) -> torch.Tensor:
+        """For one sequence of a pack."""
+        is_plain = sinks is None and not scoring.softcap and not isinstance(keys, Scattered)
+        if not (is_plain and self._prefers_torch(query)):
+            return self._attend(query, keys, values, None, sinks, scoring)
+        seen = None
+        if query.shape[-2] > 1 or 0 < scoring.window < keys.shape[-2]:
+            like = query.new_empty(()).expand(query.shape[-2], keys.shape[-2])
+            seen = causal_mask(like, scoring.lead, scoring.window)
+        return scaled_dot_product_attention(
+            query, keys, values, seen, scale=scoring.scale, enable_gqa=True
+        ).transpose(1, 2)
+
+    def _attend(
+        self, query: torch.Tensor, keys: Any, values: Any, mask: Any, sinks: Any, scoring: Scoring
+    ) -> torch.Tensor:
+        level = self._level
+        is_pair = isinstance(keys, Scattered) and getattr(values, "past", None) is keys.past
+        if is_pair and (keys.side, values.side) == (0, 1):
+            return attend_to_sheets(level, query, keys.past, mask, sinks, scoring)
+        return attend(level, query, gathered(keys), gathered(values), mask, sinks, scoring)
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
         """Its own kernel is tiled too, and multiplies in bf16 where the CPU can."""
@@ -195,7 +222,7 @@ def _agrees(
 
 def _is_usual(query: Any, keys: Any, values: Any, mask: Any) -> bool:
     states = (query, keys, values)
-    if not all(type(each) is torch.Tensor and each.ndim == 4 and each.numel() for each in states):
+    if not all(type(e) in (torch.Tensor, Scattered) and e.ndim == 4 and e.numel() for e in states):
         return False
     batch, heads, queries, size = query.shape
     if not query.dtype is keys.dtype is values.dtype or keys.shape[:3] != values.shape[:3]:
@@ -229,7 +256,9 @@ def _call(
     own = _current.get() if len(args) <= 1 else None
     out = own.attend(name, module, (query, key, value, mask), options) if own else None
     if out is None:
-        return _original(name, module)(module, query, key, value, *args, **kwargs)
+        return _original(name, module)(
+            module, query, gathered(key), gathered(value), *args, **kwargs
+        )
     return out, None
 
 

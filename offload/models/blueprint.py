@@ -23,6 +23,7 @@ from offload.models.expert_survey import Calling
 from offload.models.footprint import Footprint, footprint_of, generates
 from offload.models.gpu_side import GpuChoice
 from offload.models.hardware import Hardware
+from offload.models.kv.inputs import with_keeping
 from offload.models.needs import describe
 from offload.models.runtime import Runtime
 from offload.models.store import Store
@@ -63,6 +64,7 @@ class Blueprint:
         )
         footprint = replace(footprint, token_copies=max(batched, default=0))
         footprint = replace(footprint, fuses=store.fuses and generates(model))
+        footprint = with_keeping(footprint, store.keeping, model, name)
         needs = describe(name, model, found, footprint, context)
         return cls(model, store, found, footprint, needs)
 

@@ -5,11 +5,19 @@ import sys
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 
 from offload.models.footprint import default_cache_layers, generates
-from offload.models.kv_pages import PAGED
+from offload.models.kv.layers import PAGED
+from offload.models.kv.tiered import TieredLayer
 
-APPENDING_LAYERS = (*PAGED, *PAGED.values())
+APPENDING_LAYERS = (*PAGED, *PAGED.values(), TieredLayer)
+CONTINUING = (
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid"),
+    *("falcon_h1", "nemotron_h", "olmo_hybrid"),
+)
+_CONTINUING_SINCE = Version("5.27")
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -63,6 +71,12 @@ def chunkable_length(model: Any) -> float:
     if not any(hasattr(code, name) for name in _WINDOW_MASKS):
         switches += [layer.sliding_window for layer in layers if layer.is_sliding]
     return min(switches, default=float("inf"))
+
+
+def continues_states(model: Any) -> bool:
+    """Its recurrent layers take several tokens after their states. Mamba's own forget them then."""
+    kind = model.config.get_text_config(decoder=True).model_type
+    return kind in CONTINUING and Version(transformers.__version__) >= _CONTINUING_SINCE
 
 
 def position_limit(model: Any) -> int | None:

@@ -3,17 +3,20 @@
 import mmap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import DynamicLayer
 
 from offload.kernels.attention import TILE_BYTES
-from offload.models.kv_pages import tokens_held
+from offload.models.kv.layers import tokens_held
+from offload.models.kv.sheets import sheet_tokens
 
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
 _REHEARSED_TOKENS = 12
+_SHEETS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
 _LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
 
 
@@ -30,11 +33,16 @@ class Call:
     computes_loss: bool = False
     keeps_hidden_states: bool = False
     keeps_attentions: bool = False
+    lanes: tuple["Call", ...] = ()  # the sequences of a pack, whose tokens make up `length`
 
     @property
     def is_step(self) -> bool:
         """Of decoding: one more token of each sequence."""
-        return self.length == 1 and self.past > 0
+        return self.length == 1 and self.past > 0 and not self.lanes
+
+    @property
+    def is_decoding(self) -> bool:
+        return all(each.is_step for each in self.lanes or (self,))
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,9 @@ class Footprint:
     fuses: bool = False
     is_on_gpu: bool = False
     has_flash_attention: bool = True  # of the GPU
+    input_size: int = 0  # what a token takes in a layer's cache, if that keeps the layer's input
+    is_pageable: bool = False  # some layers of its cache can go into sheets
+    tail_tokens: int = 0  # the most that such a layer keeps outside them, once they have
 
     def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
         """A block around products between these two widths."""
@@ -73,7 +84,11 @@ class Footprint:
         scores *= batch * context * length
         if self.tiles_scores and self.builds_scores:
             scores = min(scores, TILE_BYTES + 2 * scores // length)
-        repeated = 2 * self.heads * self.head_size * itemsize
+        repeated = (2 * self.heads * self.head_size + self.input_size) * itemsize
+        if self.tail_tokens and self.tiles_scores and not (self.latent_size or self.input_size):
+            scores, repeated = min(scores, TILE_BYTES), 0
+            scores += 2 * batch * length * self.heads * (self.head_size + 2) * 4
+            scores += _SHEETS_AT_HAND * self.sheet_bytes(batch, itemsize)
         return scores + batch * context * (length * (2 * itemsize + 2) + repeated)
 
     def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
@@ -83,12 +98,24 @@ class Footprint:
         if not tokens:
             return 0
         row = batch * self._cached_elements * itemsize
-        return sum(
-            count * (tokens_held(batch, tokens, window, chunk, self.is_on_gpu) * row + _LAST_PAGES)
-            for window, count in self.windows
-        )
+
+        def held(window: int | None) -> int:
+            if self.tail_tokens and not window:
+                return self.tail_tokens if self.is_on_gpu else min(tokens, self.tail_tokens)
+            return tokens_held(batch, tokens, window, chunk, self.is_on_gpu)
+
+        return sum(count * (held(window) * row + _LAST_PAGES) for window, count in self.windows)
+
+    def in_sheets(self, batch: int, itemsize: int) -> "Footprint":
+        return replace(self, tail_tokens=sheet_tokens(batch * self._cached_elements * itemsize))
+
+    def sheet_bytes(self, batch: int, itemsize: int) -> int:
+        row = batch * self._cached_elements * itemsize
+        return sheet_tokens(row) * row
 
     def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
+        if call.lanes:
+            return sum(self.cache_growth(each, each.length, itemsize) for each in call.lanes)
         after = self.cache(call.batch, call.past + call.length, chunk, itemsize)
         cross = self.cache(call.batch, call.source_length, 0, itemsize)
         growth = after - self.cache(call.batch, call.past, 0, itemsize)
@@ -100,7 +127,10 @@ class Footprint:
         block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
         block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
         block += self._fusing(call, itemsize) if self.fuses else 0
-        return block + self.attention(call.batch, chunk, call.past + call.length, itemsize)
+        if not call.lanes:
+            return block + self.attention(call.batch, chunk, call.past + call.length, itemsize)
+        each = [self.attention(1, e.length, e.past + e.length, itemsize) for e in call.lanes]
+        return block + (sum(each) if self.latent_size or self.input_size else max(each))
 
     def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
         rows, tokens = call.batch * call.logit_rows, call.batch * call.length
@@ -125,7 +155,7 @@ class Footprint:
     @property
     def _cached_elements(self) -> int:
         """Of one token, in one layer."""
-        return self.latent_size or 2 * self.cached_heads * self.head_size
+        return self.input_size or self.latent_size or 2 * self.cached_heads * self.head_size
 
     def _fusing(self, call: Call, itemsize: int) -> int:
         """One sequence's arena outlasts its step. A step also copies its arena to check a graph,
@@ -181,6 +211,9 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
         ),
         rescales_logits=any("logit" in key and value for key, value in vars(text).items()),
         encoder_length=max(map(_fixed_length, configs)),
+        is_pageable=generates(model)
+        and not config.is_encoder_decoder
+        and any(type(each) is DynamicLayer for each in default_cache_layers(config)),
     )
 
 

@@ -10,6 +10,7 @@ from offload.base.encodings import Encoding, Packing
 from offload.base.sizes import MB
 from offload.hybrid.cost import MatrixWork
 from offload.hybrid.needs import Needs, Working
+from offload.memory.pages import RING_PAGES
 from offload.memory.shelves import Demand
 from offload.models.context import chunkable_length, context_limit
 from offload.models.expert_layers import describe_experts
@@ -94,6 +95,19 @@ def describe(
 
 
 def _working(
+    model: Any, survey: Survey, footprint: Footprint, context: int, itemsize: int
+) -> Working:
+    """The least is that of a cache in sheets, where that is less."""
+    whole = _working_with(model, survey, footprint, context, itemsize)
+    if not footprint.is_pageable or context <= DEFAULT_CONTEXT:
+        return whole
+    paged = _working_with(model, survey, footprint.in_sheets(1, itemsize), context, itemsize)
+    # The ring must be had while the cache is still whole.
+    rings = 2 * RING_PAGES * footprint.sheet_bytes(1, itemsize) * (not footprint.is_on_gpu)
+    return replace(whole, least=min(whole.least, paged.least + rings))
+
+
+def _working_with(
     model: Any, survey: Survey, footprint: Footprint, context: int, itemsize: int
 ) -> Working:
     is_seq2seq = generates(model) and model.config.is_encoder_decoder

@@ -18,9 +18,9 @@ from offload.experts.profile import find_rare, fingerprint_of
 from offload.hybrid.gpu_use import GpuUse
 from offload.hybrid.machine import Card, Machine
 from offload.hybrid.needs import Needs
+from offload.hybrid.pass_seconds import PassSeconds
 from offload.hybrid.plan import Plan
-from offload.hybrid.planner import Division, make_plan
-from offload.hybrid.speculation import first_guess
+from offload.hybrid.planner import make_plan
 from offload.kernels.layouts import LAYOUTS
 from offload.kernels.unpacking import require_readable
 from offload.memory.budget import Budget
@@ -161,11 +161,11 @@ class Opening:
     def gpu_use(self) -> GpuUse | None:
         return self._decide(is_real=False)[1]
 
-    def pass_seconds(self, budget: Budget) -> Callable[[int], float]:
-        """The cost model's, for a pass of so many tokens."""
+    def pass_seconds(self, budget: Budget | None = None) -> PassSeconds:
+        """The probe needs room, so this comes before `load`."""
         needs, use = self._decide(is_real=True)
-        division = Division(needs, budget, self._rates(budget), use)
-        return lambda tokens: first_guess(division.predict(tokens)[1])
+        budget = budget or self._require_budget()
+        return PassSeconds(needs, budget, self._rates(budget), use)
 
     def plan(self, loads_next: bool = False, refresh: bool = False) -> Plan:
         """Unless it `loads_next`, a budget is taken as given, even if this machine lacks it."""
@@ -356,7 +356,7 @@ class Opening:
 
     def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
         store = Store(self.level, has_data)
-        store.fuses = self._options.fuses
+        store.fuses, store.keeping = self._options.fuses, self._options.keeping
         # For calls that offload does not take over: the other ways copy all of a layer's experts.
         keywords = {"dtype": dtype, "experts_implementation": "eager"}
         keywords |= self._options.for_transformers

@@ -17,6 +17,7 @@ from offload.memory.cxl import CxlRequest
 from offload.memory.stripes import Folders, Scratch
 from offload.models.architecture import parse_dtype
 from offload.models.hardware import GpuRequest
+from offload.models.kv.options import Keeping
 from offload.models.quantization import Quantization, parse_quantization
 from offload.storage.checkpoint import weight_filenames
 from offload.storage.hub import HubOptions
@@ -45,6 +46,7 @@ class Options:
     quantization: Quantization | None
     trains: bool
     fuses: bool
+    keeping: Keeping
     profile: Path | None
     sparsity: float
     draft: str | None
@@ -73,6 +75,7 @@ def sort_options(
     quantize: str | None = None,
     train: bool = False,
     fuse: bool = True,
+    kv_cache: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     profile: str | os.PathLike[str] | None = None,
     sparsity: float | None = None,
@@ -123,6 +126,7 @@ def sort_options(
         quantization=quantization,
         trains=bool(train),
         fuses=bool(fuse),
+        keeping=Keeping.parse(kv_cache),
         draft=os.fspath(draft) if draft else None,
         profile=_path("profile", profile),
         sparsity=float(sparsity or 0),

@@ -15,24 +15,21 @@ import torch
 
 from offload.base.device import CPU
 from offload.base.errors import UsageError
-from offload.models import kv_cache
-from offload.models.context import APPENDING_LAYERS, chunkable_length, context_limit, position_limit
+from offload.memory.rates import Rates
+from offload.models.chunks import CACHE_NAMES, Chunks, asks
+from offload.models.context import context_limit, position_limit
 from offload.models.footprint import Call, Footprint, generates
-from offload.models.fusion.fuser import Fusers
+from offload.models.fusion.fuser import Fuser, Fusers
+from offload.models.kv import caches
+from offload.models.kv.pack import Pack
+from offload.models.kv.tiers import KvTiers
 from offload.models.moving import CALLBACKS, call_at
 from offload.models.retained import Retained
 from offload.models.shortage import retrying
 from offload.models.stats import SpeculationStats
 from offload.models.store import Store
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
 _SOURCES = ("input_ids", "inputs_embeds", "input_features", "pixel_values")
-_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
-_CHUNKABLE = {
-    *_TOKEN_AXES,
-    *CACHE_NAMES,
-    *("attention_mask", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states"),
-}
 
 
 class Training(Protocol):
@@ -58,7 +55,12 @@ class Passes:
     steady_length = 0  # passes of up to so many tokens take turns, and so share one claim
 
     def __init__(
-        self, model: Any, store: Store, footprint: Footprint, ctx_size: int | None
+        self,
+        model: Any,
+        store: Store,
+        footprint: Footprint,
+        ctx_size: int | None,
+        rates: Rates | None,
     ) -> None:
         self._workspace = workspace = store.workspace
         self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
@@ -70,9 +72,10 @@ class Passes:
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"
+        self.keys = KvTiers(model, store, footprint, rates)
+        self._chunks = Chunks(model, self.cache_name, workspace, self.keys)
         self._positional = _positional(model.forward)
         self._generates = generates(model)
-        self._chunkable_length = chunkable_length(model)
         self._positions = position_limit(model)
         self._context = ctx_size or (context_limit(model.config) if self._generates else None)
         self._retained = Retained(workspace, footprint)
@@ -195,7 +198,7 @@ class Passes:
         if self.training and (train := self.training.take(model, given)):
             return self._train(train, forward, args, kwargs, given)
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
-        kv_cache.grow_in_place(cache)
+        caches.grow_in_place(cache)
         if self.speculation and not args:
             passes = self._workspace.passes
 
@@ -220,7 +223,7 @@ class Passes:
         """Again, if the GPU runs out of memory."""
         run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
         vram = self._workspace.vram
-        return retrying(vram, run, kv_cache.prepare_undo(cache)) if vram else run()
+        return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
 
     def _run_base(
         self, base: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -273,25 +276,57 @@ class Passes:
                 return forward(*args, **kwargs)
             fuser = self.fusers.of(model) if self.fusers else None
             with fuser.around_pass(given, call, self._turn) if fuser else nullcontext():
-                itemsize, steady = model.dtype.itemsize, self.steady_length
-                signature = call.batch, max(call.length, steady), max(call.logit_rows, steady)
-                workspace.begin((*signature, call.past == 0), bool(fuser and fuser.tiles_attention))
-                self._retained.add_step(call, itemsize)
-                can_chunk = call.length > 1 and self._can_chunk(model, given, call, cache)
-                chunk = workspace.cover_call(call, cache, itemsize, can_chunk)
-                if chunk < call.length:
-                    return self._run_in_chunks(model, forward, given, call, cache, chunk)
-                run = functools.partial(fuser.run, forward) if fuser else forward
-                if not (self._splitter and call.past):
-                    return run(*args, **kwargs)
-                self._splitter.begin_pass()
-                output = run(*args, **kwargs)
-                workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
-                return output
+                is_ours = bool(fuser and fuser.tiles_attention)
+                workspace.begin(self._signature(call), is_ours)
+                self._retained.add_step(call, model.dtype.itemsize)
+                with self.keys.around_pass(model, is_ours):
+                    return self._run_text(model, forward, args, kwargs, given, cache, call, fuser)
         finally:
             workspace.is_in_pass = False
 
+    def _signature(self, call: Call) -> tuple[int, ...]:
+        """Packs of about the same size share a claim, so that few weights come and go."""
+        if call.lanes:
+            return (-call.length.bit_length(),)
+        steady = self.steady_length
+        return call.batch, max(call.length, steady), max(call.logit_rows, steady), call.past == 0
+
+    def _run_text(
+        self,
+        model: Any,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: dict[str, Any],
+        cache: Any,
+        call: Call,
+        fuser: Fuser | None,
+    ) -> Any:
+        workspace, keys, itemsize = self._workspace, self.keys, model.dtype.itemsize
+        can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
+        own = keys.new_cache(model, call, itemsize) if cache is None and can_chunk else None
+        held = cache if own is None else own
+        is_in_sheets = keys.arrange(held, call, itemsize, can_chunk)
+        chunk = workspace.cover_call(call, held, itemsize, can_chunk, is_in_sheets)
+        if chunk < call.length or own is not None:
+            return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
+        run = forward
+        if isinstance(cache, Pack):
+            run = functools.partial(keys.run_pack, cache, fuser, forward)
+        elif fuser and not (is_in_sheets or self._footprint.input_size):
+            run = functools.partial(fuser.run, forward)
+        if not (self._splitter and call.past):
+            return run(*args, **kwargs)
+        self._splitter.begin_pass()
+        output = run(*args, **kwargs)
+        workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
+        return output
+
     def _describe(self, model: Any, given: dict[str, Any], cache: Any) -> Call | None:
+        if isinstance(cache, Pack):
+            lanes = tuple(Call(1, each.tokens, each.past) for each in cache.lanes)
+            length, past = sum(e.length for e in lanes), max(e.past for e in lanes)
+            return Call(1, length, past, logit_rows=len(lanes), lanes=lanes)
         config = model.config
         prefix = "decoder_" if config.is_encoder_decoder else ""
         inputs = (
@@ -313,8 +348,8 @@ class Passes:
             source_length=self._source_length(given) if prefix and not past else 0,
             has_encoded=given.get("encoder_outputs") is not None,
             computes_loss=given.get("labels") is not None,
-            keeps_hidden_states=_asks(model, given, "output_hidden_states"),
-            keeps_attentions=_asks(model, given, "output_attentions"),
+            keeps_hidden_states=asks(model, given, "output_hidden_states"),
+            keeps_attentions=asks(model, given, "output_attentions"),
         )
 
     def _source_length(self, given: dict[str, Any]) -> int:
@@ -322,85 +357,6 @@ class Passes:
             return int(encoded[0].shape[-2])
         source = given.get("input_ids")
         return self._footprint.encoder_length if source is None else source.shape[-1]
-
-    def _can_chunk(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
-        used = {name for name, value in given.items() if value is not None and value is not False}
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        return (
-            call.past + call.length <= self._chunkable_length
-            and used <= _CHUNKABLE
-            and not call.keeps_attentions
-            and not _asks(model, given, "output_router_logits")
-            and not model.training
-            and not isinstance(given.get("logits_to_keep"), torch.Tensor)
-            and (
-                mask is None or getattr(mask, "shape", ()) == (call.batch, call.past + call.length)
-            )
-            and all(type(layer) in APPENDING_LAYERS for layer in kv_cache.layers_of(cache))
-            # A multimodal model works out positions from the whole input.
-            and (positions is not None or not model.config.sub_configs)
-            # Without a mask, positions that restart mark sequences that are packed together.
-            and (mask is not None or positions is None or bool((positions.diff() == 1).all()))
-        )
-
-    def _run_in_chunks(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        given: dict[str, Any],
-        call: Call,
-        cache: Any,
-        chunk: int,
-    ) -> Any:
-        cache_name = self.cache_name
-        common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
-        common |= {"use_cache": True, "return_dict": True}
-        first_kept = call.length - call.logit_rows
-        logits, states = _Joined(call.logit_rows), list[_Joined]()
-        returns_cache = cache is not None or _asks(model, given, "use_cache")
-        for start in range(0, call.length, chunk):
-            count = min(chunk, call.length - start)
-            part = common | {cache_name: cache}
-            for name, axis in _TOKEN_AXES.items():
-                if given.get(name) is not None:
-                    part[name] = given[name].narrow(axis, start, count)
-            if given.get("attention_mask") is not None:
-                part["attention_mask"] = given["attention_mask"][:, : call.past + start + count]
-            if "logits_to_keep" in self._parameters:
-                # With no index at all, the head's weight is not read.
-                part["logits_to_keep"] = torch.arange(count)[max(0, first_kept - start) :]
-            output = forward(**part)
-            cache = output[cache_name]
-            kv_cache.grow_in_place(cache)
-            self._workspace.make_room(cache, call)
-            logits.append(output.logits)
-            for index, state in enumerate(output.get("hidden_states") or ()):
-                states += [_Joined(call.length)] * (index == len(states))
-                states[index].append(state)
-        fields = dict(output) | {
-            "logits": logits.whole,
-            cache_name: cache if returns_cache else None,
-        }
-        if states:
-            fields["hidden_states"] = tuple(state.whole for state in states)
-        output = type(output)(**fields)
-        return output if _asks(model, given, "return_dict") else output.to_tuple()
-
-
-class _Joined:
-    """Joins chunks along the token axis without holding them twice."""
-
-    whole: torch.Tensor
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-        self._filled = 0
-
-    def append(self, part: torch.Tensor) -> None:
-        if not self._filled:
-            self.whole = part.new_empty((*part.shape[:-2], self._length, part.shape[-1]))
-        self.whole[..., self._filled : self._filled + part.shape[-2], :] = part
-        self._filled += part.shape[-2]
 
 
 def _positional(function: Callable[..., Any]) -> list[str]:
@@ -413,11 +369,6 @@ def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
     configs = (options.get("generation_config"), model.generation_config)
     values = (options.get(name), *(getattr(config, name, None) for config in configs))
     return next((value for value in values if value is not None), None)
-
-
-def _asks(model: Any, given: dict[str, Any], option: str) -> bool:
-    value = given.get(option)
-    return bool(getattr(model.config, option, False) if value is None else value)
 
 
 def _past_length(cache: Any) -> int:

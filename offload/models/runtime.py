@@ -49,7 +49,7 @@ class Runtime:
         files: list[LocalFile],
         choice: GpuChoice | None,
     ) -> None:
-        self.needs = needs
+        self.needs, self._rates = needs, choice and choice.rates
         footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
         self.store, self.footprint, self._files = store, footprint, files
         survey.link()
@@ -130,7 +130,7 @@ class Runtime:
 
     def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
-        self.passes = Passes(model, self.store, self.footprint, ctx_size)
+        self.passes = Passes(model, self.store, self.footprint, ctx_size, self._rates)
         self.passes.install(model)
         if self.neurons:
             self.neurons.take_over(model)

@@ -25,6 +25,7 @@ from offload.memory.pages import Pager
 from offload.memory.residency import STAGING_BYTES, State
 from offload.memory.stripes import Scratch
 from offload.memory.tape import Tape
+from offload.models.kv.options import Keeping
 from offload.models.weight import Weight
 from offload.models.workspace import Workspace
 from offload.storage.files import Extent, LocalFile
@@ -60,6 +61,7 @@ class Store:
         self.trains = False
         self.update_needs = UpdateNeeds()
         self.fuses = True
+        self.keeping = Keeping()
         self.trainable: set[str] = set()  # the parameters that transformers would train
         self.pages_writes = False  # or else a weight that is changed stays in memory
         self.changes = 0  # how often a weight has ceased to be what is stored

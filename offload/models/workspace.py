@@ -5,7 +5,7 @@ a weight, just before it runs.
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,13 +17,13 @@ from offload.memory.governor import Governor
 from offload.memory.ledger import Ledger
 from offload.memory.system import trim_heap
 from offload.memory.vram_governor import VramGovernor
-from offload.models import kv_cache
 from offload.models.footprint import Call, Footprint
+from offload.models.kv import caches
 
 LEAST_CHUNK = 16
 TRAINING = "training"  # the signature of all such passes
 FETCH_COPIES = 2  # a convolution reorders its weight
-_EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
+EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # around an operation that is not a product
 _REVIEW_PASSES = 64
 _UNTIDY_BYTES = 4 * MB
@@ -76,6 +76,29 @@ class Workspace:
         self.is_prompt = True  # of the latest pass over text
         self.is_answering = False  # so the token ids are the model's own
         self.passes = 0
+        self.others: Sequence[Any] = ()  # the caches of a batch, whether in this pass or not
+
+    @property
+    def footprint(self) -> Footprint:
+        return self._footprint
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._claim.cache
+
+    def held_bytes(self, cache: Any) -> int:
+        """By this cache and the others."""
+        is_listed = any(each is cache for each in self.others)
+        return sum(map(caches.held_bytes, self.others)) + (not is_listed) * caches.held_bytes(cache)
+
+    def hold_only(self, length: int, purpose: str) -> None:
+        """Drops the claim for activations, and claims this much for caches."""
+        self._start_anew(self._signature)
+        self._raise_to(purpose, cache=length)
+        self._is_new = True
+
+    def drop_activations(self) -> None:
+        self.hold_only(self._claim.cache, "The KV cache")
 
     def expect(self, length: int) -> None:
         """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
@@ -97,16 +120,20 @@ class Workspace:
         self._has_encoded = False
         self.passes += 1
 
-    def cover_call(self, call: Call, cache: Any, itemsize: int, can_chunk: bool) -> int:
+    def cover_call(
+        self, call: Call, cache: Any, itemsize: int, can_chunk: bool, is_in_sheets: bool
+    ) -> int:
         """Claims what a pass over text needs, and says how many tokens to run at a time."""
-        footprint, held = self._footprint, kv_cache.held_bytes(cache)
-        is_repeated, self.is_prompt = not self._is_new, not call.is_step
+        footprint, held = self._footprint, self.held_bytes(cache)
+        footprint = footprint.in_sheets(call.batch, itemsize) if is_in_sheets else footprint
+        is_repeated, self.is_prompt = not self._is_new, not call.is_decoding
         self._review(held, call)
         self._has_encoded = call.has_encoded
-        held += footprint.cache(call.batch, kv_cache.unallocated_tokens(cache), 0, itemsize)
-        chunk = self._choose_chunk(call, held, itemsize) if can_chunk else call.length
-        self._cache = None if cache is None else weakref.ref(cache)
-        sequences = f"{call.batch} sequences" if call.batch > 1 else "A sequence"
+        held += footprint.cache(call.batch, caches.unallocated_tokens(cache), 0, itemsize)
+        chunk = self._choose_chunk(footprint, call, held, itemsize) if can_chunk else call.length
+        self._cache = None if cache is None or self.others else weakref.ref(cache)
+        count = len(call.lanes) or call.batch
+        sequences = f"{count} sequences" if count > 1 else "A sequence"
         self._raise_to(
             f"{sequences} of {call.past + call.length} tokens",
             cache=held + footprint.cache_growth(call, chunk, itemsize),
@@ -146,7 +173,7 @@ class Workspace:
 
     def make_room(self, cache: Any, call: Call) -> None:
         if self._home:
-            kv_cache.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
+            caches.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
 
     def cover_other_call(self) -> None:
         self._review(0, None)
@@ -263,16 +290,19 @@ class Workspace:
             self.ledger.claim(self, claim.total, purpose, self._mend)
             self._claim, self._is_new = claim, False
 
-    def _choose_chunk(self, call: Call, held: int, itemsize: int) -> int:
+    def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
         room = self.ledger.room_for(self) - held
+        in_sheets = bool(footprint.tail_tokens and not self._home) * self._footprint.cache(
+            call.batch, call.past + call.length // 2, 0, itemsize
+        )
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)
-            spare = room - self._footprint.workspace(call, chunk, itemsize)
+            spare = room - footprint.workspace(call, chunk, itemsize)
             if spare >= 0:
-                options.append((self._bytes_moved(count, spare), -chunk))
-            if chunk <= (2 * _EFFICIENT_CHUNK if options else LEAST_CHUNK):
+                options.append((self._bytes_moved(count, spare - in_sheets), -chunk))
+            if chunk <= (2 * EFFICIENT_CHUNK if options else LEAST_CHUNK):
                 return -min(options)[1] if options else chunk
             count += 1 + count // 8
 

@@ -12,10 +12,10 @@ from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
 from offload.memory.page import Role
 from offload.memory.pages import Pager
+from offload.models.chunks import CACHE_NAMES
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
-from offload.models.passes import CACHE_NAMES
 from offload.models.runtime import Runtime
 from offload.models.store import Store
 from offload.models.workspace import TRAINING
@@ -171,7 +171,7 @@ class TrainingPasses:
         activations = self._needs_of(self._model()).activations(batch) + besides
         self._store.workspace.cover_more(purpose, activations)
         with self._store.pager.working():
-            self._plan_pages(self._store.pager, self._store.pager.wanted)
+            self._plan_pages(self._store.pager, self._store.pager.wanted[: Role.KEYS])
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
         governor, ledger = self._store.governor, self._store.workspace.ledger

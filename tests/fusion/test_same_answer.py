@@ -11,7 +11,7 @@ from support.tiny import relative_error, token_ids
 import offload
 from offload.experts.prediction import Prefetcher
 from offload.kernels.levels import available_levels
-from offload.models import kv_pages
+from offload.models.kv import layers as kv_layers
 from offload.models.runtime import runtimes_of
 
 FLOAT32 = {"dtype": torch.float32}
@@ -31,8 +31,8 @@ def is_whole(model):
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
 )
 def test_every_decoder(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(kv_pages, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_pages, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
     expected = decode(write_decoder(tmp_path, name).from_pretrained(tmp_path, **FLOAT32), steps=12)
     fused, plain = (offload.load(tmp_path, fuse=fuse, **FLOAT32) for fuse in (True, False))
     assert relative_error(decode(fused, steps=12), expected) < 2e-5

@@ -11,8 +11,8 @@ from support.tiny import relative_error, token_ids
 
 import offload
 from offload.hybrid.expert_needs import ExpertNeeds
-from offload.models import kv_pages
 from offload.models.fusion.on_gpu import GpuPlayer
+from offload.models.kv import layers as kv_layers
 
 FLOAT32 = {"dtype": torch.float32}
 QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3")
@@ -21,8 +21,8 @@ QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3")
 @pytest.fixture
 def small_pages(monkeypatch):
     """So that the cache moves, and its graphs must follow."""
-    monkeypatch.setattr(kv_pages, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_pages, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 from transformers import AutoTokenizer, TextIteratorStreamer
 
 import offload
-from offload.models import kv_pages
+from offload.models.kv import layers as kv_layers
 from offload.models.passes import CACHE_NAMES
 
 WITH_LOGITS = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
@@ -37,8 +37,8 @@ def require_the_same(model, reference, ids, **options):
 )
 def test_every_decoder(tmp_path, monkeypatch, draft, name, caplog):
     price_passes(monkeypatch)
-    monkeypatch.setattr(kv_pages, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_pages, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
     folder = tmp_path / "model"
     reference = write_decoder(folder, name).from_pretrained(folder, dtype=torch.float32)
     own = write_blurred(folder, tmp_path / "draft") if SHAPES.get(name, "none") != "none" else draft

@@ -4,7 +4,7 @@ import torch
 from support.mixtures import MIXTURES, write_mixture
 from support.tiny import token_ids, write_tiny
 
-from offload.models.passes import CACHE_NAMES
+from offload.models.chunks import CACHE_NAMES
 
 _BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 FAMILIES = {
@@ -23,12 +23,29 @@ FAMILIES = {
     "deepseek_v2": {},
     "deepseek_v3": {},
 }
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+HYBRIDS = {
+    "qwen3_5_text": _LINEAR,
+    "qwen3_next": _LINEAR | {"num_hidden_layers": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "qwen3_5_moe_text": _LINEAR | {"num_hidden_layers": 2},
+    "nemotron_h": {},
+    "olmo_hybrid": {},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+}
 
 
 def write_decoder(folder, name, **overrides):
     """Returns the class."""
     write = write_mixture if name in MIXTURES else write_tiny
-    return write(folder, name, **FAMILIES.get(name, {}) | overrides)
+    return write(folder, name, **(FAMILIES | HYBRIDS).get(name, {}) | overrides)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from offload.base.device import is_shortage
 from offload.base.errors import OffloadError
 from offload.decoding.speculation.tree import Node, as_mask, is_chain, sight_of
-from offload.models import kv_cache
+from offload.models.kv import caches
 
 Run = Callable[[dict[str, Any]], Any]
 
@@ -33,7 +33,7 @@ class CheckedTree:
     def step_to(self, node: Node) -> Any:
         """What the model would have returned for this token. It follows the latest one."""
         place = self._places[node]
-        kv_cache.take_up(self._cache, place - node.depth)
+        caches.take_up(self._cache, place - node.depth)
         logits = self.output.logits[:, place : place + 1]
         return type(self.output)(**{**self.output, "logits": logits})
 
@@ -43,7 +43,7 @@ def check(
 ) -> CheckedTree:
     """`given` has the arguments of a step for the root. The cache is left as it was."""
     past = cache.get_seq_length()
-    with kv_cache.tentative(cache):
+    with caches.tentative(cache):
         return CheckedTree(nodes, run(_arguments(nodes, given, past, dtype)), cache)
 
 

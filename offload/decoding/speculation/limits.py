@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from offload.hybrid.speculation import SIZES
+from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length, position_limit
 from offload.models.footprint import default_cache_layers
 from offload.models.hooks import has_global_hooks, has_users_hooks
-from offload.models.kv_cache import layers_of
-from offload.models.kv_pages import PagedLayer
-from offload.models.passes import CACHE_NAMES
+from offload.models.kv.caches import layers_of
+from offload.models.kv.layers import PagedLayer
+from offload.models.kv.tiered import TieredLayer
 
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -73,7 +74,7 @@ def step_obstacle(given: dict[str, Any], cache: Any) -> str | None:
     if not torch.is_tensor(ids) or ids.shape != (1, 1):
         return "a step is not one token of one sequence"
     layers = list(layers_of(cache))
-    if not layers or not all(isinstance(layer, PagedLayer) and layer.held for layer in layers):
+    if not layers or not all(isinstance(e, PagedLayer | TieredLayer) and e.held for e in layers):
         return f"a {type(cache).__name__} cannot give tokens back"
     if mask is not None and getattr(mask, "shape", ()) != (1, cache.get_seq_length() + 1):
         return "the mask is not of the usual shape"

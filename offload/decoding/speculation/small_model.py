@@ -12,10 +12,10 @@ from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node, as_mask, ranked, sight_of
 from offload.hybrid.speculation import PassTimes
-from offload.models import kv_cache
 from offload.models.context import context_limit, position_limit
 from offload.models.drafting import DraftModel
 from offload.models.footprint import Call
+from offload.models.kv import caches
 from offload.models.runtime import runtime_on
 
 _GUESSES = 6  # after each node
@@ -58,7 +58,7 @@ class ModelDrafter:
         pairs = zip(self._text[: self._read], prompt, strict=False)
         shared = next((place for place, (old, new) in enumerate(pairs) if old != new), len(prompt))
         self._read, self._text = min(self._read, shared), list(prompt)
-        kv_cache.keep_tokens(self._cache, self._read, ())
+        caches.keep_tokens(self._cache, self._read, ())
 
     def append(self, token: int) -> None:
         self._text.append(token)
@@ -117,14 +117,14 @@ class ModelDrafter:
             if (node := node.children.get(token)) and node in self._places:
                 kept.append(self._places[node])
         if self._places:
-            kv_cache.keep_tokens(self._cache, self._read, kept)
+            caches.keep_tokens(self._cache, self._read, kept)
         self._read, self._places = self._read + len(kept), {}
 
     def _catch_up(self) -> torch.Tensor:
         """Gives the logits after the text."""
         if self._read == len(self._text):
             self._read -= 1
-            kv_cache.keep_tokens(self._cache, self._read, ())
+            caches.keep_tokens(self._cache, self._read, ())
         size = 1 if len(self._text) - self._read <= _MOST_STEPS else _PROMPT_CHUNK
         while True:
             tokens = self._text[self._read : self._read + size]

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offload.models import kv_cache
 from offload.models.fusion.arguments import Role, leaves_of, split
 from offload.models.fusion.latent import Half, multiply_by_head
 from offload.models.fusion.player import Player
 from offload.models.fusion.rehearsal import Forward, Rehearsal, cache_like, unobserved
 from offload.models.fusion.steps import ByHead, Call, UnfusableError, Weighted
-from offload.models.kv_pages import Form, PagedLayer
+from offload.models.kv import caches
+from offload.models.kv.layers import Form, PagedLayer
 
 _PAST = 4
 _DIFFERS = "its fused form gives other values"
@@ -55,7 +55,7 @@ class Check(Rehearsal):
             cache, states = leaves[recording.cache], dict[Form, torch.Tensor]()
             for given in (theirs, ours):
                 given[recording.cache] = cache_like(cache, partial(self._layer_like, states))
-            kv_cache.grow_in_place(ours[recording.cache])
+            caches.grow_in_place(ours[recording.cache])
         if not player.enter(ours):
             raise UnfusableError("its mask does not go with its cache")
         self._pending = player.play()
@@ -63,7 +63,7 @@ class Check(Rehearsal):
         if self._next_weighted():
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
-            kv_cache.grow_in_place(theirs[recording.cache])  # so that the two are described alike
+            caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
         pairs = list[Any](), list[Any]()
         if split(player.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
             raise UnfusableError(_DIFFERS)

@@ -80,7 +80,7 @@ class CacheSlots:
         if step.is_latent:
             scores += _multiply(query[..., size:], values, room(1, length))
             values = keys
-        scale, softcap, _ = step.scoring
+        scale, softcap = step.scoring[:2]
         if softcap:
             scores.mul_(scale / softcap).tanh_()
         mask, wide = self._masks[self._leaders[step.layer], step.mask, step.window], room(1, width)

@@ -28,7 +28,7 @@ from offload.models.fusion.steps import (
     Value,
 )
 from offload.models.handle import Handle
-from offload.models.kv_pages import Form
+from offload.models.kv.layers import Form
 from offload.models.store import Store
 
 _FLOATS = (torch.float32, torch.bfloat16)
@@ -118,9 +118,9 @@ class CpuPlayer(Player):
             entry = self._mask_table[self._masks[step.mask]].ctypes.data
             is_additive = given.ndim == 4 and given.is_floating_point()
         query, sinks, out = (self._view(each) for each in (*step.ins, *step.outs))
-        scale, softcap, _ = step.scoring
-        views = [query, keys, values, out, extra, mask, sinks]
-        attention = native.core.Attention(views, is_additive, False, scale, softcap)
+        scale, softcap = step.scoring[:2]
+        views = [query, keys, values, out, extra, mask, sinks, NO_VIEW]
+        attention = native.core.Attention(views, is_additive, False, scale, softcap, 0, 0)
         cache = self._cache_table[self._caches[step.layer]].ctypes.data
         self._program.attention(place, attention, cache, entry, step.window or 0)
 

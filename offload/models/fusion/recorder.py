@@ -26,7 +26,7 @@ from offload.models.fusion.steps import (
 )
 from offload.models.fusion.tape import ON_THE_PAST, Tape
 from offload.models.handle import Handle
-from offload.models.kv_pages import Form, PagedLayer
+from offload.models.kv.layers import Form, PagedLayer
 
 _LENGTHS = (7, 11)  # of the made-up context: one that is not also the size of the batch
 _SHAPE = torch.Tensor.shape.__get__  # type: ignore[attr-defined]

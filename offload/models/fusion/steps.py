@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import linear
 
 from offload.kernels.attention import Scoring
-from offload.models.kv_pages import Form
+from offload.models.kv.layers import Form
 from offload.storage.files import contiguous_stride
 
 # As in csrc/kernels/table.h and csrc/steps/program.h.

@@ -36,6 +36,10 @@ class Form(NamedTuple):
     def of(cls, states: torch.Tensor) -> "Form":
         return cls((*states.shape[:-2], states.shape[-1]), states.dtype, states.device)
 
+    @property
+    def token_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class Pages:
     """Keys or values, token after token, so that any run of tokens is one run of bytes. In RAM they
@@ -43,7 +47,7 @@ class Pages:
 
     def __init__(self, form: Form, capacity: int, may_grow: bool) -> None:
         self.form, self.capacity, self._elements = form, capacity, math.prod(form.shape)
-        self.token_bytes = self._elements * form.dtype.itemsize
+        self.token_bytes = form.token_bytes
         self._memory: mmap.mmap | torch.Tensor
         if form.device.type != "cpu":
             with torch.inference_mode(False):  # zeros, since a captured step reads them all

@@ -9,15 +9,15 @@ from support.commands import python
 from support.decoding import write_decoder
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offload.models import kv_pages
-from offload.models.kv_pages import PAGED
+from offload.models.kv import layers as kv_layers
+from offload.models.kv.layers import PAGED
 
 
 @pytest.mark.parametrize("window", [None, 2, 9])
 @pytest.mark.parametrize("seed", range(5))
 def test_any_history_gives_what_transformers_gives(monkeypatch, window, seed):
     for name in ("_PAGE_TOKENS", "_LEAST_PAGE_TOKENS", "_RESERVED_BYTES"):
-        monkeypatch.setattr(kv_pages, name, 4)
+        monkeypatch.setattr(kv_layers, name, 4)
     rng, batch = random.Random(seed), 2
     ours, theirs = (DynamicSlidingWindowLayer(window) if window else DynamicLayer() for _ in "ab")
     ours.__class__ = PAGED[type(ours)]
@@ -48,7 +48,7 @@ def test_any_history_gives_what_transformers_gives(monkeypatch, window, seed):
 
 
 def test_a_token_copies_none_before_it():
-    layer, addresses = kv_pages.PagedLayer(), set()
+    layer, addresses = kv_layers.PagedLayer(), set()
     for _ in range(2000):
         addresses.add(layer.update(*torch.randn(2, 1, 2, 1, 4))[0].data_ptr())
     assert len(addresses) == 1

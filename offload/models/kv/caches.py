@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from offload.models.kv_pages import PAGED, PagedLayer
+from offload.models.kv.layers import PAGED, PagedLayer
+from offload.models.kv.tiered import TieredLayer
 
 
 def layers_of(cache: Any) -> Iterator[Any]:
@@ -68,7 +69,7 @@ def prepare_undo(cache: Any) -> Callable[[], bool]:
     if cache is not None and not hasattr(cache, "layers"):
         return lambda: False
     layers = list(layers_of(cache))
-    if any(type(each) is not PagedLayer and not _is_unused(each) for each in layers):
+    if any(type(e) not in (PagedLayer, TieredLayer) and not _is_unused(e) for e in layers):
         return lambda: False
     before = [copy.deepcopy(each) if _is_unused(each) else each.get_seq_length() for each in layers]
 
@@ -77,9 +78,9 @@ def prepare_undo(cache: Any) -> Callable[[], bool]:
             del cache.layers[len(layers) :]
         for layer, old in zip(layers, before, strict=True):
             if isinstance(old, int):
-                layer.keys, layer.values = layer.keys[..., :old, :], layer.values[..., :old, :]
+                layer.crop(old - layer.get_seq_length())
             else:
-                layer.__dict__ = vars(copy.deepcopy(old))
+                layer.__class__, layer.__dict__ = type(old), vars(copy.deepcopy(old))
         return True
 
     return undo
@@ -96,13 +97,13 @@ def unallocated_tokens(cache: Any) -> int:
 
 
 def held_bytes(cache: Any) -> int:
-    total = 0
-    for layer in layers_of(cache):
-        if isinstance(layer, PagedLayer) and layer.pages:
-            total += layer.written_bytes()
-            continue
-        for value in vars(layer).values():
-            values = value.values() if isinstance(value, dict) else [value]
-            tensors = (item for item in values if isinstance(item, torch.Tensor))
-            total += sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-    return total
+    return sum(map(layer_bytes, layers_of(cache)))
+
+
+def layer_bytes(layer: Any) -> int:
+    """Sheets aside."""
+    if isinstance(layer, TieredLayer) or (isinstance(layer, PagedLayer) and layer.pages):
+        return layer.written_bytes()
+    values = (e.values() if isinstance(e, dict) else [e] for e in vars(layer).values())
+    tensors = (item for each in values for item in each if isinstance(item, torch.Tensor))
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)

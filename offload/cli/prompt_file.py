@@ -1,0 +1,76 @@
+"""`run --prompts`."""
+
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from tqdm import tqdm
+from typer import Exit
+
+from offload.cli import common
+from offload.cli.answering import AnswerFlags, ModelFlags, start_batch
+from offload.cli.common import note
+from offload.cli.signals import noting_signals
+from offload.serving.row_files import Answers, read_lines
+
+
+def answer_file(
+    model: str,
+    prompts: Path,
+    output: Path,
+    loading: ModelFlags,
+    flags: AnswerFlags,
+    max_tokens: int,
+    as_json: bool,
+) -> None:
+    name = Path(model).resolve().name if Path(model).exists() else model
+    figures = dict[str, object]()
+    with closing(Answers(output, prompts, name)) as answers:
+        if len(answers):
+            note(f"{output} has {len(answers)} of the {answers.total} answers.")
+        if len(answers) < answers.total:
+            figures = _answer(model, prompts, answers, loading, flags, max_tokens)
+    if as_json:
+        common.emit_json({"rows": len(answers), "errors": answers.errors} | figures)
+    errors = f", {answers.errors} of them errors" if answers.errors else ""
+    note(f"{output} has all {len(answers)} rows{errors}.")
+
+
+def _answer(
+    model: str,
+    prompts: Path,
+    answers: Answers,
+    loading: ModelFlags,
+    flags: AnswerFlags,
+    max_tokens: int,
+) -> dict[str, object]:
+    opening = loading.open(model)
+    import offload
+    from offload.memory.system import peak_process_bytes
+    from offload.serving.rows import answer_rows
+
+    loaded, plan, service, batcher = start_batch(
+        opening, loading, flags, max_tokens, keeps_ended=False
+    )
+    counts, start = batcher.counts, time.perf_counter()
+    bar = tqdm(total=answers.total, initial=len(answers), unit="row", disable=None, miniters=0)
+
+    def show() -> None:
+        rate = counts.answer_tokens / (time.perf_counter() - start)
+        bar.set_postfix_str(f"{len(batcher.active)} at once, {rate:.3g} tokens/s", refresh=False)
+        bar.update(len(answers) - bar.n)
+
+    with bar, noting_signals() as signals:
+        answer_rows(read_lines(prompts), answers, service, batcher, signals, show)
+    seconds, stats, peak = time.perf_counter() - start, offload.stats(loaded), peak_process_bytes()
+    note(
+        f"Prompts: {counts.prompt_tokens} tokens, and {counts.cached_tokens} more cached. Answers: "
+        f"{counts.answer_tokens} tokens, of up to {counts.largest_batch} rows at once. In all: "
+        f"{seconds:.1f} s. {common.peak_memory(peak, stats)}"
+    )
+    if len(answers) < answers.total and signals:
+        note(f"Stopped after {len(answers)} of {answers.total} rows. The same command goes on.")
+        raise Exit(128 + signals[0])
+    figures = {"seconds": seconds, "peak_rss_bytes": peak, "stats": asdict(stats)}
+    return asdict(counts) | figures | {"plan": asdict(plan)}

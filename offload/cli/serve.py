@@ -1,0 +1,94 @@
+import socket
+from typing import Annotated
+
+from typer import Option
+
+from offload.base.errors import UsageError
+from offload.base.sizes import parse_size
+from offload.cli import common
+from offload.cli.answering import AnswerFlags, ModelFlags, start_batch, with_groups
+from offload.cli.common import note
+from offload.cli.signals import noting_signals
+
+
+@with_groups
+def serve(
+    model: common.Model,
+    *,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, Option(envvar="OFFLOAD_API_KEY", metavar="KEY", help="That clients must give.")
+    ] = None,
+    alias: Annotated[str | None, Option(metavar="NAME", help="The model's, for clients.")] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A web page that may use it, such as http://localhost:3000."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Another name of it, as behind a proxy.")
+    ] = None,
+    queue: Annotated[int, Option(min=1, help="The most sequences that may wait.")] = 256,
+    prefix_cache: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Of earlier requests' keys; 0 is none. By default, up to 8GB."),
+    ] = None,
+    loading: ModelFlags,
+    max_tokens: Annotated[
+        int | None,
+        Option("--max-tokens", "-n", min=1, help="Where a request gives none. By default, any."),
+    ] = None,
+    answers: AnswerFlags,
+    as_json: Annotated[bool, Option("--json", help="When ready, print one JSON object.")] = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """Answer OpenAI's API, for editors, chat pages and scripts.
+
+    Example: offload serve HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8000 --ram 2GB
+    """
+    common.check_size(loading.ram)
+    prefix_bytes = None if prefix_cache is None else parse_size(prefix_cache, "--prefix-cache")
+    if api_key is not None and not api_key.strip():
+        raise UsageError("--api-key is empty.")
+    with _bind(host, port) as listener:
+        try:
+            from offload.serving import guards, server
+        except ModuleNotFoundError as error:
+            raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
+        opening = loading.open(model)
+        loaded, _, service, batcher = start_batch(
+            opening, loading, answers, max_tokens, prefix_bytes=prefix_bytes
+        )
+        address, port = listener.getsockname()[:2]
+        access = guards.Access(
+            guards.is_loopback(address),
+            api_key and api_key.strip(),
+            [each.rstrip("/") for each in allow_origin or ()],
+            [each.lower() for each in (host, *(allow_host or ()))],
+        )
+        if not (access.is_on_loopback or api_key):
+            note("Anyone who can reach this machine may use the model. --api-key limits that.")
+        names = [*filter(None, (alias, opening.folder.name, model))]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        with noting_signals() as signals:
+            listener.listen()
+            note(f"Serving {names[0]} at {url}")
+            if as_json:
+                common.emit_json({"url": url, "model": names[0]})
+            server.serve(loaded, names, service, batcher, listener, access, queue, signals, note)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model is loaded, so that a port in use is found at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.bind((host.strip("[]") or "127.0.0.1", port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        why = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"{host}:{port} cannot be used: {why}. Try another --port or --host."
+        ) from None
+    return listener

@@ -1,0 +1,1 @@
+"""Continuous batching: requests join and leave between passes, and share each weight read."""

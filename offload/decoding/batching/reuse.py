@@ -1,0 +1,96 @@
+"""Starts each request from the longest prefix that has been computed."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from offload.base.errors import BudgetError, OffloadError
+from offload.base.notices import say_once
+from offload.decoding.batching.request import Request
+from offload.decoding.batching.stepping import Stepper
+from offload.models.kv.prefixes import LEAST_TOKENS, Prefixes, can_keep, shared_length
+from offload.models.runtime import Runtime
+
+DEFAULT_BYTES = 8 * 10**9
+_DISK_SHARE = 4  # the most of its free space, by default
+_OPENING_TOKENS = 8  # of the answer's turn, which a template may write otherwise in the next prompt
+
+
+class Reuse:
+    """A prefix that cannot be kept or read is computed again, and no request fails for it."""
+
+    def __init__(self, model: Any, runtime: Runtime, stepper: Stepper, limit: int | None) -> None:
+        self._stepper, scratch = stepper, runtime.store.scratch
+        self._prefixes: Prefixes | None = None
+        if limit is None:
+            limit = min(DEFAULT_BYTES, scratch.free_bytes // _DISK_SHARE)
+        cache = stepper.new_cache(False)
+        if limit and scratch.in_ram:
+            say_once(f"{scratch.in_ram} is in RAM, so no prefix is kept. Choose another --scratch.")
+        elif limit and stepper.longest_split and cache is not None and can_keep(cache):
+            keys, workspace = runtime.passes.keys, runtime.store.workspace
+            self._prefixes = Prefixes(keys, workspace, model.dtype.itemsize, limit)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._prefixes.held_bytes if self._prefixes else 0
+
+    def should_wait(self, request: Request, running: Sequence[Request]) -> bool:
+        """Another request is about to compute much of the same."""
+        return self._serves(request) and any(
+            shared_length(request.ids, other.ids) - other.read >= 2 * LEAST_TOKENS
+            for other in running
+            if not other.is_decoding
+        )
+
+    def start(self, request: Request, running: Sequence[Request]) -> None:
+        request.cache = self._stepper.new_cache(self._serves(request))
+        if not (self._prefixes and self._serves(request)):
+            return
+        wanted, is_restored = request.ids[:-1], False
+        shared, length, trail = self._prefixes.find(wanted)
+        lengths = [min(each.read, shared_length(wanted, each.ids)) for each in running]
+        if max(lengths, default=0) >= shared + LEAST_TOKENS:
+            self.keep(running[lengths.index(max(lengths))])
+            shared, length, trail = self._prefixes.find(wanted)
+        if self._stepper.is_recurrent:
+            stops = (shared, len(request.ids) - _OPENING_TOKENS)
+            request.stops = tuple(each for each in stops if each >= length + LEAST_TOKENS)
+        if not length:
+            return
+        with self._trying():
+            self._prefixes.restore(request.cache, trail, length)
+            request.read, request.trail, is_restored = length, trail, True
+        if not is_restored:
+            request.cache = self._stepper.new_cache(True)
+
+    def follow(self, request: Request, was_decoding: bool) -> None:
+        """After each pass."""
+        if self._prefixes and self._serves(request):
+            with self._trying():
+                self._prefixes.follow(request.cache, request.trail)
+                if not was_decoding and request.unread:
+                    self._prefixes.mark(request.cache, request.trail, request.read)
+
+    def keep(self, request: Request) -> None:
+        if self._prefixes and self._serves(request):
+            with self._trying():
+                self._prefixes.keep(request.ids[: request.read], request.cache, request.trail)
+
+    def clear(self) -> None:
+        if self._prefixes:
+            self._prefixes.clear()
+
+    def _serves(self, request: Request) -> bool:
+        return bool(self._prefixes) and len(request.ids) <= self._stepper.longest_split
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except BudgetError:
+            say_once("The budget has no room to keep some prefixes, so they are computed again.")
+        except OffloadError as error:
+            logging.getLogger("offload").warning(f"{error} The prefixes are forgotten.")
+            self.clear()

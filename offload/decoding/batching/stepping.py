@@ -1,0 +1,134 @@
+"""The passes of a batch: a pack of sequences, or one by itself, fused and with its draft."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+from offload.decoding.batching.request import Request
+from offload.models.chunks import CACHE_NAMES
+from offload.models.context import chunkable_length, continues_states
+from offload.models.footprint import default_cache_layers
+from offload.models.kv import caches
+from offload.models.kv.layers import SlidingLayer
+from offload.models.kv.pack import Lane, Pack, is_recurrent
+from offload.models.runtime import Runtime
+
+
+class Part(NamedTuple):
+    """Of a request, in one pass."""
+
+    request: Request
+    tokens: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.tokens == self.request.unread
+
+
+class Stepper:
+    def __init__(self, model: Any, runtime: Runtime) -> None:
+        self._model, self._passes = model, runtime.passes
+        names = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in names), None)
+        self._makes_cache = bool(
+            self._cache_name
+            and model._supports_default_dynamic_cache()
+            and default_cache_layers(model.config)
+        )
+        self.is_recurrent = self._makes_cache and is_recurrent(self.new_cache(False))
+        # Up to this length, a prompt may come in parts.
+        self.longest_split = float("inf") if continues_states(model) else chunkable_length(model)
+        self.can_pack = bool(
+            (self.longest_split or self.is_recurrent)
+            and self._makes_cache
+            and runtime.store.fuses
+            and names.keys() >= {"position_ids", "logits_to_keep"}
+        )
+        self._drafting, self._drafted = ExitStack(), None
+
+    def new_cache(self, keeps_windows: bool) -> Any:
+        """None if the model must make its own."""
+        if not self._makes_cache:
+            return None
+        caches.grow_in_place(cache := DynamicCache(config=self._text_config))
+        for layer in cache.layers:
+            if keeps_windows and isinstance(layer, SlidingLayer):
+                layer.record_past = True
+        return cache
+
+    def may_join_pack(self, part: Part) -> bool:
+        request = part.request
+        if not self.can_pack or request.runs_alone:
+            return False
+        return request.is_decoding if self.is_recurrent else len(request.ids) <= self.longest_split
+
+    def run(self, parts: Sequence[Part]) -> list[torch.Tensor]:
+        """The logits of those that reach their sequence's end."""
+        logits = self._run_pack(parts) if len(parts) > 1 else self._run_alone(parts[0])
+        for request, tokens in parts:
+            request.read += tokens if request.cache is not None else 0
+        return logits
+
+    def draft_for(self, request: Request | None) -> None:
+        """A draft serves a sequence for as long as it has the passes to itself."""
+        if request is self._drafted:
+            return
+        self._drafting.close()
+        self._drafted = request  # type: ignore[assignment]
+        if request and (speculation := self._passes.speculation):
+            temperature = request.answerer.temperature
+            settings = {"temperature": temperature, "do_sample": temperature > 0}
+            if request.most_tokens:
+                settings["max_new_tokens"] = request.most_tokens - request.answered
+            ids = torch.tensor([request.ids])
+            self._drafting.enter_context(speculation.answering(self._model, ids, settings.get))
+
+    @property
+    def _text_config(self) -> Any:
+        return self._model.config.get_text_config(decoder=True)
+
+    def _run_alone(self, part: Part) -> list[torch.Tensor]:
+        request, start = part.request, part.request.read
+        given: dict[str, Any] = {
+            "input_ids": torch.tensor([request.ids[start : start + part.tokens]]),
+            "position_ids": torch.arange(start, start + part.tokens)[None],
+            "logits_to_keep": 1,
+            "use_cache": True,
+            "return_dict": True,
+        }
+        if request.cache is not None and self._cache_name:
+            given[self._cache_name] = request.cache
+        output = self._model(**self._passes.accepted(given))
+        if request.cache is None:
+            request.cache = output.get(self._cache_name)
+        return [output.logits[0, -1]] * part.is_last
+
+    def _run_pack(self, parts: Sequence[Part]) -> list[torch.Tensor]:
+        pack = Pack([Lane(request.cache, request.read, tokens) for request, tokens in parts])
+        ids, positions, ends = list[int](), list[int](), list[int]()
+        for part in parts:
+            start, end = part.request.read, part.request.read + part.tokens
+            ids += part.request.ids[start:end]
+            positions += range(start, end)
+            ends += [len(ids) - 1] * part.is_last
+        shape = (-1, 1) if pack.is_in_rows else (1, -1)
+        output = self._model(
+            input_ids=torch.tensor(ids).view(shape),
+            position_ids=torch.tensor(positions).view(shape),
+            logits_to_keep=1 if pack.is_in_rows else torch.tensor(ends, dtype=torch.long),
+            use_cache=True,
+            return_dict=True,
+            **{str(self._cache_name): pack},
+        )
+        return list(output.logits.flatten(0, 1))
+
+
+def is_whole(request: Request) -> bool:
+    """After a pass that failed: its cache is as it was before."""
+    layers = list(caches.layers_of(request.cache))
+    counted = (each for each in layers if hasattr(each, "keys"))
+    return bool(layers) and all(each.get_seq_length() == request.read for each in counted)

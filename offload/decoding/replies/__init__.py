@@ -1,0 +1,1 @@
+"""From logits to a reply: the choice of each token, and what its text means."""

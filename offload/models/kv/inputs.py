@@ -1,0 +1,115 @@
+"""Keeps each attention's input instead of its keys and values, and computes those again for every
+pass (XQuant). Without shared heads, an input is about half their size."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from offload.base.errors import UsageError
+from offload.base.notices import say_once
+from offload.models.footprint import Footprint
+from offload.models.kv.options import Keeping
+from offload.models.kv.tiered import gathered
+
+_ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}
+_CACHE_NAMES = ("cache", "past_key_values")
+SLICE_TOKENS = 512  # that are projected at once
+
+
+def with_keeping(footprint: Footprint, keeping: Keeping, model: Any, name: str) -> Footprint:
+    if any(keeping) and not footprint.is_pageable:
+        raise UsageError(f"kv_cache is for layers that keep every token, and {name} has none.")
+    if not keeping.keeps_inputs:
+        return footprint
+    size = footprint.hidden + 2 * footprint.head_size  # with the position's rotation
+    if size >= (usual := footprint.latent_size or 2 * footprint.cached_heads * footprint.head_size):
+        say_once(
+            f"{name} keeps its keys and values: they are {usual} numbers for a token in a layer, "
+            f"and its inputs would be {size}."
+        )
+        return footprint
+    attentions_of(model, name)
+    return replace(footprint, input_size=size)
+
+
+def attentions_of(model: Any, name: str) -> list[Any]:
+    found = [
+        each
+        for each in model.get_decoder().modules()
+        if hasattr(each, "k_proj")
+        and inspect.signature(each.forward).parameters.keys() >= _ARGUMENTS
+    ]
+    layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    if [getattr(each, "layer_idx", None) for each in found] != [*range(layers)]:
+        raise UsageError(
+            f"kv_cache='inputs' needs plain attention with rotary positions in every layer, which "
+            f"{name} does not have."
+        )
+    return found
+
+
+@contextmanager
+def keeping_inputs(attentions: list[Any]) -> Iterator[None]:
+    own = [vars(each).get("forward") for each in attentions]
+    try:
+        for each in attentions:
+            each.forward = partial(_forward, each.forward, each.layer_idx)
+        yield
+    finally:
+        for each, forward in zip(attentions, own, strict=True):
+            vars(each).pop("forward", None)
+            vars(each).update({"forward": forward} if forward else {})
+
+
+class _ProjectedError(Exception):
+    """Ends a module's forward once it has made its keys and values."""
+
+
+class _Cache:
+    """What the module is given in the place of the cache."""
+
+    def __init__(self, states: tuple[torch.Tensor, ...] | None = None) -> None:
+        self.states = states
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        if self.states is None:
+            self.states = keys, values
+            raise _ProjectedError
+        return self.states
+
+
+def _forward(
+    forward: Callable[..., Any], index: int, hidden_states: torch.Tensor, **kwargs: Any
+) -> Any:
+    if name := next((each for each in _CACHE_NAMES if kwargs.get(each) is not None), None):
+        cache = kwargs[name]
+        rotary = torch.cat(kwargs["position_embeddings"], -1).expand(len(hidden_states), -1, -1)
+        inputs, rotary = map(gathered, cache.update(hidden_states[:, None], rotary[:, None], index))
+        kwargs[name] = _Cache(_project(forward, name, inputs[:, 0], rotary[:, 0]))
+    return forward(hidden_states=hidden_states, **kwargs)
+
+
+def _project(
+    forward: Callable[..., Any], name: str, inputs: torch.Tensor, rotary: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Each token goes as a sequence of its own, so that no room is claimed for scores."""
+    (batch, tokens, _), whole = inputs.shape, list[torch.Tensor]()
+    for start in range(0, tokens, step := max(1, SLICE_TOKENS // batch)):
+        own, turns = (e[:, start : start + step].flatten(0, 1)[:, None] for e in (inputs, rotary))
+        with suppress(_ProjectedError):
+            forward(
+                hidden_states=own,
+                position_embeddings=turns.chunk(2, -1),
+                attention_mask=None,
+                **{name: (cache := _Cache())},
+            )
+        parts = [each[:, :, 0].unflatten(0, (batch, -1)) for each in cache.states or ()]
+        whole = whole or [each.new_empty((batch, tokens, *each.shape[2:])) for each in parts]
+        for target, part in zip(whole, parts, strict=True):
+            target[:, start : start + step] = part
+    return tuple(each.transpose(1, 2) for each in whole)

@@ -1,0 +1,145 @@
+"""The routes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import fastapi
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from offload.base.sizes import format_size
+from offload.decoding.batching.batcher import Batcher
+from offload.decoding.batching.request import Request
+from offload.serving.errors import RequestError
+from offload.serving.exchange import HUNG_UP, Exchange
+from offload.serving.guards import Access, Guard, refusal
+from offload.serving.metrics import Metrics
+from offload.serving.protocol import Body, ChatBody, TextBody, read_object
+from offload.serving.service import Service
+from offload.serving.shapes import Reply
+
+MOST_BODY_BYTES = 32 * 10**6
+_BODY_SECONDS = 60
+
+
+@dataclass
+class Desk:
+    """Takes requests in."""
+
+    names: Sequence[str]  # of the model; replies give the first
+    service: Service
+    batcher: Batcher
+    submit: Callable[[Request], object]
+    metrics: Metrics
+    most_waiting: int
+
+    def __post_init__(self) -> None:
+        self._arriving = 0
+        # One at a time, so that long prompts do not add up in memory.
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="offload-requests")
+
+    async def take(self, request: fastapi.Request, kind: type[Body]) -> Response:
+        exchange, loop = Exchange(self.submit, self.metrics), asyncio.get_running_loop()
+        self._arriving += 1
+        try:
+            self._require_room(self._arriving)
+            data = await _read_body(request)
+            await loop.run_in_executor(self._reader, self._prepare, exchange, kind, data)
+            self._require_room(len(exchange.job.requests))
+        except ClientDisconnect:
+            return Response(status_code=HUNG_UP)
+        except RequestError:
+            raise
+        except Exception as error:
+            logging.getLogger("offload").exception("A request could not be read.")
+            raise RequestError.of(error) from None
+        finally:
+            self._arriving -= 1
+        return exchange
+
+    def require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"This server has only the model {self.names[0]}."
+            raise RequestError(404, message, "model", "model_not_found")
+
+    def _require_room(self, count: int) -> None:
+        waiting = sum(not each.is_cancelled for each in self.batcher.waiting.copy())
+        if waiting + count > self.most_waiting and (waiting or self._arriving > self.most_waiting):
+            message = f"The queue holds {self.most_waiting} sequences, and is full. Try again soon."
+            raise RequestError(429, message, code="queue_full")
+
+    def _prepare(self, exchange: Exchange, kind: type[Body], data: bytes) -> None:
+        exchange.body_of_request = body = kind.of(read_object(data))
+        self.require_model(body.model)
+        exchange.job = job = self.service.prepare(body, exchange.post)
+        exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer)
+
+
+async def _read_body(request: fastapi.Request) -> bytes:
+    data, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            parts = request.stream()
+            while max(declared, len(data)) <= MOST_BODY_BYTES:
+                if (part := await anext(parts, None)) is None:
+                    return bytes(data)
+                data += part
+    except TimeoutError:
+        raise RequestError(408, f"The body took over {_BODY_SECONDS} seconds to come.") from None
+    message = f"A request may have {format_size(MOST_BODY_BYTES)} at most."
+    raise RequestError(413, message, code="request_too_large")
+
+
+def make_app(desk: Desk, access: Access) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+    card = {"id": desk.names[0], "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "offload", "max_model_len": desk.service.context}
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: fastapi.Request) -> Response:
+        return await desk.take(request, ChatBody)
+
+    @app.post("/v1/completions")
+    async def complete(request: fastapi.Request) -> Response:
+        return await desk.take(request, TextBody)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        desk.require_model(name)
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: fastapi.Request, error: RequestError) -> Response:
+        desk.metrics.requests.labels(error.status).inc()
+        return refusal(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: fastapi.Request, error: HTTPException) -> Response:
+        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models"
+        return refusal(RequestError(error.status_code, f"{error.detail}. There are {routes}."))
+
+    app.add_middleware(Guard, access=access)
+    if access.origins:  # it answers a browser's first question, which has no key
+        options: Any = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, **options)
+    return app

@@ -1,0 +1,36 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from offload.base.errors import BudgetError, OffloadError, UsageError, first_line
+from offload.decoding.prompts import TooLongError
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class RequestError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self._param, self._code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception, param: str | None = None) -> "RequestError":
+        if isinstance(error, RequestError):
+            return error
+        if isinstance(error, TooLongError):
+            return cls(400, str(error), param, "context_length_exceeded")
+        if isinstance(error, BudgetError):  # it would fail again, so a client must not retry
+            return cls(400, str(error), param, "memory_budget_exceeded")
+        if isinstance(error, OffloadError):
+            return cls(400 if isinstance(error, UsageError) else 500, str(error), param)
+        return cls(500, f"{type(error).__name__}: {first_line(error)}")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _KINDS.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+        }

@@ -1,0 +1,68 @@
+"""Who may ask. A web page can make a browser send requests to any address, this one too."""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from offload.serving.errors import RequestError
+
+_HEADERS = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
+
+
+@dataclass(frozen=True)
+class Access:
+    is_on_loopback: bool = True
+    api_key: str | None = None
+    origins: Sequence[str] = ()  # of the web pages that may ask
+    hosts: Sequence[str] = ()  # further names of this server, as behind a proxy
+
+    def check(self, headers: Headers, needs_key: bool) -> None:
+        name = _name_in(headers.get("host", ""))
+        if self.is_on_loopback and not (is_loopback(name) or name in self.hosts):
+            message = "The Host header is not this machine. Name another with --allow-host."
+            raise RequestError(403, message, code="host_not_allowed")
+        origin = headers.get("origin")
+        if origin is not None and origin not in self.origins and "*" not in self.origins:
+            message = "This web page may not use the server. Name it with --allow-origin."
+            raise RequestError(403, message, code="origin_not_allowed")
+        if self.api_key and needs_key:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            is_right = secrets.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
+                raise RequestError(401, "The API key is wrong or missing.", code="invalid_api_key")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
+        except RequestError as error:
+            return await refusal(error)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+def refusal(error: RequestError) -> JSONResponse:
+    return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _name_in(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""

@@ -1,0 +1,181 @@
+"""The requests. A parameter that is null counts as left out."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import from_json
+
+from offload.serving.errors import RequestError
+
+MOST_CHOICES = 128  # of one request, over all of its prompts
+_MOST_STOPS, _LONGEST_STOP = 64, 1000
+_MOST_LOGPROBS = 20
+
+_HARMLESS = {  # they would not change the result
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+}
+_UNSUPPORTED = {  # with the value that changes nothing
+    "best_of": 1,
+    "suffix": "",
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "function_call": "none",
+    **dict.fromkeys(("functions", "audio", "web_search_options")),
+}
+
+Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Logprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class Function(_Part):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class _Called(_Part):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _Call(_Part):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Called
+
+
+class Message(_Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        texts = []
+        for part in content:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind not in ("text", "refusal") or not isinstance(text := part.get(kind), str):
+                raise ValueError(f"only text parts are taken, and this one is {str(kind)[:40]}")
+            texts.append(text)
+        return "\n".join(texts)
+
+
+class _Schema(_Part):
+    own: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _StreamOptions(_Part):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    source: ClassVar[str]  # the parameter that holds the prompt
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[list[Stop], Field(max_length=_MOST_STOPS)] = []
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        own = {key: e for key, e in given.items() if e is not None and key not in _HARMLESS}
+        for name, harmless in _UNSUPPORTED.items():
+            if own.pop(name, harmless) != harmless:
+                raise RequestError(400, f"{name} is not supported.", name, "unsupported_parameter")
+        try:
+            return cls.model_validate(own)
+        except ValidationError as error:
+            raise _explained(error.errors()[0]) from None
+
+    @classmethod
+    def takes(cls, name: str) -> bool:
+        return name in cls.model_fields or name in _UNSUPPORTED
+
+
+class ChatBody(Body):
+    source = "messages"
+
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Logprobs = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class TextBody(Body):
+    source = "prompt"
+
+    prompt: str | list[str] | list[int] | list[list[int]]
+    logprobs: Logprobs | None = None
+    echo: bool = False
+
+
+def read_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(400, f"This is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise RequestError(400, "This must be a JSON object.")
+    return value
+
+
+def _explained(error: Any) -> RequestError:
+    """pydantic names the branch of a union in the place of the error."""
+    first, *rest = error["loc"]
+    inner = [
+        e for e in rest if isinstance(e, int) or (e.isidentifier() and e not in ("str", "Tool"))
+    ]
+    param = (first + "".join(f"[{e}]" if isinstance(e, int) else f".{e}" for e in inner))[:200]
+    if error["type"] == "extra_forbidden":
+        return RequestError(400, f"{param} is not a known parameter.", param, "unknown_parameter")
+    if error["type"] == "missing":
+        return RequestError(400, f"{param} is missing.", param, "missing_required_parameter")
+    code = "invalid_type" if error["type"].endswith("_type") else "invalid_value"
+    return RequestError(400, f"{param}: {error['msg'].removeprefix('Value error, ')}.", param, code)

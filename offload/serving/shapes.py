@@ -1,0 +1,141 @@
+"""The replies, whole and in chunks."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from offload.decoding.batching.request import Ending, Token
+from offload.decoding.detokenizing import token_bytes
+from offload.decoding.replies.answer import Update
+from offload.decoding.replies.calls import ToolCall
+from offload.decoding.replies.markup import Text
+from offload.serving.errors import RequestError
+from offload.serving.protocol import Body, ChatBody, TextBody
+from offload.serving.service import Job
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+Json = dict[str, Any]
+
+
+@dataclass
+class _Choice:
+    text: Text = field(default_factory=Text)
+    tokens: list[Token] = field(default_factory=list)
+    ending: Ending | None = None
+    has_begun: bool = False
+    offset: int = 0  # of the next token's text
+
+    @property
+    def finish_reason(self) -> str | None:
+        if self.ending is None:
+            return None
+        if self.ending.reason != "stop":
+            return "length"
+        return "tool_calls" if self.text.calls else "stop"
+
+
+class Reply:
+    def __init__(self, body: Body, job: Job, model: str, tokenizer: Any) -> None:
+        self._body, self._job, self._tokenizer = body, job, tokenizer
+        self._is_chat = isinstance(body, ChatBody)
+        self._has_logprobs = body.logprobs if self._is_chat else body.logprobs is not None  # type: ignore[attr-defined]
+        prefix = "chatcmpl" if self._is_chat else "cmpl"
+        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._head["model"] = model
+        self._choices = [_Choice() for _ in job.requests]
+
+    @property
+    def is_done(self) -> bool:
+        return all(each.ending for each in self._choices)
+
+    def take(self, index: int, update: Update) -> None:
+        """Raises the error that ended a choice."""
+        if update.ending and update.ending.reason == "error" and update.ending.error:
+            raise RequestError.of(update.ending.error)
+        choice = self._choices[index]
+        choice.text.add(update.text)
+        choice.tokens += update.tokens if self._has_logprobs else ()
+        choice.ending = update.ending
+
+    def chunk(self, index: int, update: Update) -> Json:
+        """After `take`."""
+        return self._streamed([self._shape(index, update.text, update.tokens, is_whole=False)])
+
+    def usage_chunk(self) -> Json:
+        return self._streamed([]) | {"usage": self._usage()}
+
+    def whole(self) -> Json:
+        choices = [self._shape(i, e.text, e.tokens, True) for i, e in enumerate(self._choices)]
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+
+    def _streamed(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices}
+
+    def _usage(self) -> Json:
+        endings = [each.ending for each in self._choices if each.ending]
+        read = sum(len(each.ids) for each in self._job.prompts)
+        written = sum(each.tokens for each in endings)
+        cached = sum(each.cached_tokens for each in endings[:: self._body.n])
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _shape(self, index: int, text: Text, tokens: list[Token], is_whole: bool) -> Json:
+        choice = self._choices[index]
+        is_first, choice.has_begun = is_whole or not choice.has_begun, True
+        shape: Json = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
+        if self._has_logprobs:
+            shape["logprobs"] = self._logprobs(choice, tokens)
+        if isinstance(self._body, TextBody):
+            echoed = self._prompt_text(self._body, index) if self._body.echo and is_first else ""
+            return shape | {"text": echoed + text.content}
+        message: Json = {"role": "assistant", "content": ""} if is_first else {}
+        if text.content or (is_whole and text.calls):
+            message["content"] = text.content or None
+        if text.reasoning:
+            message["reasoning_content"] = text.reasoning
+        if text.calls:
+            numbered = enumerate(text.calls, len(choice.text.calls) - len(text.calls))
+            message["tool_calls"] = [
+                _call(e) | ({} if is_whole else {"index": n}) for n, e in numbered
+            ]
+        return shape | {"message" if is_whole else "delta": message}
+
+    def _prompt_text(self, body: TextBody, index: int) -> str:
+        given = body.prompt if isinstance(body.prompt, str) else body.prompt[index // body.n]
+        ids = self._job.prompts[index // body.n].ids
+        return given if isinstance(given, str) else str(self._tokenizer.decode(ids))
+
+    def _logprobs(self, choice: _Choice, tokens: list[Token]) -> Json:
+        own = [self._scored(each.id, each.logprob or 0) for each in tokens]
+        others = [[self._scored(*pair) for pair in each.likeliest] for each in tokens]
+        if self._is_chat:
+            return {
+                "content": [e | {"top_logprobs": top} for e, top in zip(own, others, strict=True)]
+            }
+        offsets = []
+        for each in own:
+            offsets.append(choice.offset)
+            choice.offset += len(each["token"])
+        return {
+            "tokens": [each["token"] for each in own],
+            "token_logprobs": [each["logprob"] for each in own],
+            "top_logprobs": [{e["token"]: e["logprob"] for e in reversed(top)} for top in others],
+            "text_offset": offsets,
+        }
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = token_bytes(self._tokenizer, token)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}

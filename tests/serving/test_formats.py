@@ -1,0 +1,172 @@
+"""JSON answers and forced calls, from a real tokenizer and a model that would say anything."""
+
+import json
+from importlib.resources import files
+
+import pytest
+import torch
+import transformers
+from support.batches import finish, start
+from support.commands import invoke
+from support.tiny import write_tiny
+
+from offload.decoding.detokenizing import token_bytes
+from offload.decoding.replies.choosing import Chooser, Sampling
+from offload.serving.errors import RequestError
+from offload.serving.protocol import ChatBody
+from offload.serving.service import Defaults, Service
+from offload.serving.shapes import Reply
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"unit": {"$ref": "#/$defs/unit"}, "count": {"enum": [1, 22]}},
+    "required": ["unit", "count"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"enum": ["km", "<think>"]}},
+}
+FORMAT = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+}
+TOOLS = [{"type": "function", "function": {"name": each, "parameters": SCHEMA}} for each in "fg"]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+HARMONY = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
+
+
+def template(name):
+    return (files("trl") / f"chat_templates/{name}.jinja").read_text()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, from_hub):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    )
+    tokenizer.add_tokens(TAGS)
+    tokenizer.add_tokens(HARMONY, special_tokens=True)
+    tokenizer.chat_template = template("qwen3")
+    tokenizer.save_pretrained(own := tmp_path_factory.mktemp("formats"))
+    write_tiny(own, vocab_size=len(tokenizer), max_position_embeddings=2048)
+    return own
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def loaded(folder, tokenizer):
+    model, batcher = start(folder, chunk=512, gpu=0)
+    return Service(model, tokenizer, 2048, Defaults()), batcher
+
+
+@pytest.fixture
+def ask(loaded, tokenizer, monkeypatch):
+    def run(wish="", name="qwen3", **fields):
+        """The model is made to want the text of the `wish`."""
+        (service, batcher), choose = loaded, Chooser.choose
+        wanted = iter(tokenizer.encode(wish) + [tokenizer.eos_token_id] * bool(wish))
+
+        def wishing(chooser, ids, logits, allowed):
+            if (token := next(wanted, None)) is not None:
+                logits = logits.index_fill(0, torch.tensor(token), 1000)
+            return choose(chooser, ids, logits, allowed)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Chooser, "choose", wishing)
+            patch.setattr(tokenizer, "chat_template", template(name))
+            body = ChatBody.of(
+                {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 200} | fields
+            )
+            job = service.prepare(body, lambda *update: reply.take(*update))
+            reply = Reply(body, job, "", tokenizer)
+            finish(batcher, *job.requests)
+        (choice,) = reply.whole()["choices"]
+        return choice["message"] | choice | {"prompt": tokenizer.decode(job.prompts[0].ids)}
+
+    return run
+
+
+def is_valid(text):
+    value = json.loads(text)
+    return value.keys() == {"unit", "count"} and value["count"] in (1, 22)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_model_follows_a_schema(ask, seed):
+    reply = ask(temperature=1, seed=seed, reasoning_effort="none", **FORMAT)
+    assert (is_valid(reply["content"]), reply["finish_reason"]) == (True, "stop")
+
+
+@pytest.mark.parametrize(
+    ("name", "wish"),
+    [
+        ("qwen3", "<think>\nNo JSON here.\n</think>"),
+        ("qwen3_5_think", "No JSON here.\n</think>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>No JSON here.<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_reasoning_comes_freely_before_it(ask, name, wish):
+    reply = ask(wish, name, **FORMAT)
+    assert (reply["reasoning_content"], is_valid(reply["content"])) == ("No JSON here.", True)
+
+
+def test_a_forced_call(ask):
+    reply = ask(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "g"}})
+    ((call,), reason) = reply["tool_calls"], reply["finish_reason"]
+    assert (call["function"]["name"], reply["content"], reason) == ("g", None, "tool_calls")
+    assert is_valid(call["function"]["arguments"])
+
+
+def test_calls_that_the_model_makes(ask):
+    call = '<tool_call>\n{"name": "f", "arguments": {"count": 1}}\n</tool_call>'
+    reply = ask(f"So.\n{call}\n{call}", tools=TOOLS)
+    assert (reply["content"], len(reply["tool_calls"])) == ("So.", 2)
+    assert len(ask(call * 2, tools=TOOLS, parallel_tool_calls=False)["tool_calls"]) == 1
+    assert len(ask(call, tools=TOOLS, **FORMAT)["tool_calls"]) == 1
+    assert '"g"' not in ask("Hi", tools=TOOLS, tool_choice="none")["prompt"]
+
+
+def test_reasoning_effort_and_template_arguments_reach_the_template(ask):
+    assert "Reasoning: high" in ask("Hi", "gptoss", reasoning_effort="high")["prompt"]
+    for fields in (
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ):
+        assert ask("Hi", **fields)["prompt"].endswith("</think>\n\n")
+
+
+def test_a_schema_that_points_elsewhere_is_refused(ask):
+    schema = {"name": "n", "schema": {"$ref": "other.json"}}
+    with pytest.raises(RequestError, match="cannot be followed"):
+        ask(response_format={"type": "json_schema", "json_schema": schema})
+
+
+def test_tokens_bytes_make_up_the_text(tokenizer):
+    text = " Naïve 🦜\n漢"
+    assert (
+        b"".join(token_bytes(tokenizer, each) for each in tokenizer.encode(text)) == text.encode()
+    )
+
+
+def test_run_shows_no_markup(folder, tokenizer, monkeypatch):
+    def generate(model, input_ids, streamer, **_):
+        streamer.put(input_ids)
+        for token in tokenizer.encode("<think>\nHm.\n</think>\n\nYes.<|im_end|>"):
+            streamer.put(torch.tensor([token]))
+        streamer.end()
+        return {}
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", generate)
+    outcome = invoke("run", folder, "Hi")
+    assert (outcome.out, "Hm." in outcome.err, "think>" in outcome.err) == ("Yes.\n", True, False)
+
+
+def test_sampling_follows_the_distribution():
+    logits, config = torch.tensor([0.1, 0.2, 0.3, 0.4]).log(), transformers.GenerationConfig()
+    chooser = Chooser(Sampling(None, temperature=1, top_k=3, seed=0), config, None)
+    drawn = torch.tensor([chooser.choose([0], logits, None).id for _ in range(3000)])
+    assert torch.allclose(drawn.bincount() / 3000, torch.tensor([0, 2, 3, 4]) / 9, atol=0.03)

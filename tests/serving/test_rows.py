@@ -1,0 +1,124 @@
+"""`run --prompts`."""
+
+import json
+import random
+import signal
+
+import pytest
+import transformers
+from support.commands import invoke
+
+from offload.decoding.batching.batcher import Batcher
+
+ROWS = [{"prompt": "ab" * n, "id": n, "label": "x", "max_tokens": 9 - n} for n in range(1, 8)]
+# As version 1 wrote it.
+STORED = (
+    '{"line": 1, "text": "kept", "finish_reason": "stop", "usage": {}, "model": "MODEL", '
+    '"digest": "112ee32be6c15704", "version": 1}\n'
+)
+
+
+@pytest.fixture
+def batch(llama, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out" / "out.jsonl"
+
+    def run(*flags, text=None, encoding="utf-8", **options):
+        source.write_bytes(
+            (text or "\n".join(map(json.dumps, ROWS))).encode(encoding, "surrogateescape")
+        )
+        files = "--prompts", source, "--output", output
+        return invoke("run", llama, *files, "--dtype", "float32", "-n", 5, *flags, **options)
+
+    run.source, run.output = source, output
+    run.rows = lambda: [json.loads(each) for each in output.read_bytes().splitlines()]
+    return run
+
+
+def test_rows_get_transformers_answers_in_their_order(batch, llama, reference):
+    assert json.loads(batch("--json").out)["largest_batch"] == 7
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    for asked, row in zip(ROWS, batch.rows(), strict=True):
+        ids = tokenizer(f"[user]{asked['prompt']}[assistant]", return_tensors="pt").input_ids
+        new = reference.generate(ids, max_new_tokens=asked["max_tokens"])[0, ids.shape[1] :]
+        assert (row["id"], row["text"]) == (
+            asked["id"],
+            tokenizer.decode(new, skip_special_tokens=True),
+        )
+
+
+def test_a_bad_row_gets_an_error_row(batch):
+    good = '{"messages": [{"role": "user", "content": "a"}]}'
+    bad = ["{", "[1]", '{"text": "a"}', '{"prompt": " "}', '{"prompt": "\udcff"}']
+    bad += ['{"prompt": "a", "top_p": 7}', json.dumps({"prompt": "a" * 2000})]
+    outcome = batch(text="\n".join([good, "", *bad, good]))
+    assert (outcome.status, "7 of them errors" in outcome.err) == (0, True)
+    assert [(e["line"], "error" in e) for e in batch.rows()] == [
+        (n, 1 < n < 10) for n in (1, *range(3, 11))
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(batch, encoding):
+    batch(text='{"prompt": "é\u2028"}\r\n{"prompt": "b"}\r\n\r\n', encoding=encoding)
+    assert [each["usage"]["prompt_tokens"] for each in batch.rows()] == [19, 18]
+
+
+def test_it_resumes_from_wherever_a_kill_cut_the_file(batch):
+    flags, rng = ("--temperature", 1, "--seed", 3), random.Random(0)
+    batch(*flags)
+    whole = batch.output.read_bytes()
+    shuffled = b"".join(rng.sample(whole.splitlines(keepends=True), 7))
+    for length in (3, shuffled.index(b"\n"), *rng.sample(range(len(whole)), 3), len(whole)):
+        batch.output.write_bytes(shuffled[:length])
+        assert batch(*flags).status == 0
+        assert batch.output.read_bytes() == whole
+
+
+def test_a_signal_stops_it_between_passes(batch, monkeypatch):
+    step = Batcher.step
+
+    def step_and_signal(batcher):
+        step(batcher)
+        if batcher.counts.passes == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batcher, "step", step_and_signal)
+        handler = signal.getsignal(signal.SIGTERM)
+        assert batch(handles_signals=True).status == 143
+        signal.signal(signal.SIGTERM, handler)
+    assert [each["id"] for each in batch.rows()] == [7, 6, 5]
+    assert json.loads(batch("--json").out)["answer_tokens"] == 8 + 7 + 6 + 5
+    assert [each["id"] for each in batch.rows()] == [*range(1, 8)]
+
+
+def test_a_file_of_version_1_resumes(batch, llama):
+    batch.output.parent.mkdir()
+    batch.output.write_text(STORED.replace("MODEL", llama.name))
+    batch(text='{"prompt": "a"}\n{"prompt": "b"}')
+    assert [each["text"] == "kept" for each in batch.rows()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        ("my notes", "holds something else"),
+        ('{"prompt": "a"}\n', "holds something else"),
+        (STORED, "its answers are from MODEL"),
+        (STORED.replace("MODEL", "NAME"), "line 1 of the prompts has changed"),
+        (STORED.replace(": 1}", ": 2}"), "a newer offload"),
+    ],
+    ids=range(5),
+)
+def test_another_file_is_left_as_it_is(batch, llama, before, message):
+    batch.output.parent.mkdir()
+    batch.output.write_text(before := before.replace("NAME", llama.name))
+    assert message in batch().err
+    assert batch.output.read_text() == before
+
+
+def test_mistakes_are_named(batch, llama):
+    assert "has no rows" in batch(text="prompt,id\nHello,1\n").err
+    assert "a file of its own" in batch("--output", batch.source).err
+    assert "is not a file" in batch("--prompts", "nowhere.jsonl").err
+    assert "--output FILE" in invoke("run", llama, "--prompts", batch.source).err
