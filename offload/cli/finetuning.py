@@ -138,7 +138,8 @@ def _run(
     )
     settings = _settings(request, opening, data.corpus)
     output.check_settings(settings, steps)
-    require_same_run(ranks, settings | {"--steps": steps, "--save-every": request.save_every})
+    others = {"--steps": steps, "--save-every": request.save_every}
+    require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
     if output.record.get("finished_steps") == steps:
         note(f"The run in {output.folder} has finished its {steps} steps.")
         return _summary(output, steps) if ranks.is_first else None

@@ -111,6 +111,10 @@ class Reader:
         self.promote(ticket)
         while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
+        if status > 0 and len(names := {part.file.name for part in ticket.parts}) > 1:
+            raise OffloadError(
+                f"Reading {' or '.join(sorted(names))} failed: {os.strerror(status)}."
+            )
         for part in ticket.parts:
             file = cast(LocalFile, part.file)
             file.check(status)

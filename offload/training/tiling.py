@@ -42,22 +42,28 @@ def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
 
 
 def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor]) -> bool:
+    """On noise, since real rows may be zeros, or all alike."""
     modes = [(each, each.training) for each in module.modules()]
     few = [each[..., :_TRIED_TOKENS, :] for each in tokens]
+    noise = torch.randn(few[0].shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    few[0] = noise.to(few[0]) if few[0].is_floating_point() else few[0]
     try:
         module.eval()
         with torch.no_grad():
             whole = run(*(each.clone() for each in few))
-            halves = torch.cat([run(*(e.clone() for e in part)) for part in _tiles(few, 2)], -2)
+            parts = (part for count in (2, _TRIED_TOKENS) for part in _tiles(few, count))
+            twice = torch.cat([run(*(each.clone() for each in part)) for part in parts], -2)
     except (RuntimeError, TypeError, ValueError, IndexError):
         return False
     finally:
         for each, mode in modes:
             each.training = mode
-    if whole.shape != halves.shape or whole.shape[:-1] != few[0].shape[:-1]:
+    if whole.shape[:-1] != few[0].shape[:-1] or not whole.any():
+        return False
+    if (whole := torch.cat([whole, whole], -2)).shape != twice.shape:
         return False
     tolerance = 1e-3 if whole.itemsize >= 4 else 0.05
-    return bool((whole - halves).abs().max() <= tolerance * whole.abs().max())
+    return bool((whole - twice).abs().max() <= tolerance * whole.abs().max())
 
 
 def run_in_tiles(
@@ -69,7 +75,9 @@ def run_in_tiles(
     if not torch.is_grad_enabled():
         return torch.cat([run(*each) for each in tiles], -2)
     if not is_in_backward():
-        return torch.cat([checkpoint(make_run(), *each, use_reentrant=False) for each in tiles], -2)
+        out = torch.cat([checkpoint(make_run(), *each, use_reentrant=False) for each in tiles], -2)
+        # What follows must save the same tensors now as when it is recomputed, below.
+        return out if out.requires_grad else out.requires_grad_().clone()
     # The block is being recomputed, which ends once it has saved all that it saved before. So the
     # inputs are handed over first, and usually nothing needs the output.
     for each in tiles:

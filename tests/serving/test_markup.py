@@ -39,7 +39,14 @@ REASONING = (
     *("qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_6", "gptoss", "glm4moe", "glm4_7"),
     *("glm5", "deepseekv4_1_flash"),
 )
-PLAIN = ("qwen2_5", "qwen3_coder", "deepseekv3", "deepseekv3_v3", "deepseekv3_v5", "deepseekv3_v6")
+PLAIN = (
+    "qwen2_5",
+    "qwen3_coder",
+    "deepseekv3_v2",
+    "deepseekv3_v4",
+    "deepseekv3_v5",
+    "deepseekv3_v6",
+)
 
 
 def read(new_markup, text, is_whole=True):

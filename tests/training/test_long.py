@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.tiny import write_tiny
+from support.tiny import token_ids, write_tiny
 from support.training import FLOAT32, batch, plain, with_lora
 from torch.profiler import profile
 
@@ -144,3 +144,21 @@ def test_a_gpu_keeps_products_only_if_the_link_is_faster_than_its_arithmetic(mac
     costs = Costs(torch.bfloat16, None, read_machine(machine).rates, True)
     assert costs.favours_keeping(10**9, 2 * 4096, Spare(0, 10**10)) == keeps
     assert costs.favours_keeping(10**9, 2 * 4096, Spare(10**9, 10**10))
+
+
+def test_a_frozen_block_before_the_first_trained_tensor(tmp_path, keep):
+    write_tiny(tmp_path, "gemma2")
+    models = [offload.load(tmp_path, train=True, **FLOAT32), plain(tmp_path)]
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("post_feedforward" in name)
+    keep(False, False)
+    torch.testing.assert_close(*map(gradients, models), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [3, 5])
+def test_experts_that_go_by_the_place_of_a_row_are_not_tiled(tmp_path, seed):
+    write_tiny(tmp_path, "llama4_text", num_local_experts=2, num_experts_per_tok=1)
+    inputs = {"input_ids": (ids := token_ids(2, 21, seed)), "labels": ids}
+    ours = offload.load(tmp_path, train=True, **FLOAT32)
+    torch.testing.assert_close(ours(**inputs).loss, plain(tmp_path)(**inputs).loss)

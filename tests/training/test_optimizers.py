@@ -198,6 +198,17 @@ def test_zeroth_order_reads_and_writes_each_block_once_in_a_step(tmp_path, page_
     assert 0.9 < (after.bytes_written - before.bytes_written) / size < 1.1
 
 
+def test_zeroth_order_sees_both_sides_under_autocast(llama):
+    model = with_lora(offload.load(llama, dtype=torch.float32), init_lora_weights=False)
+    slopes = []
+    for is_on in (False, True):
+        optimizer = offload.ZerothOrder(model, eps=1e-2)
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            optimizer.measure(lambda: model(**batch(0)).loss)
+        slopes.append(optimizer._slope)
+    assert slopes[1] == pytest.approx(slopes[0], rel=0.5)
+
+
 def test_a_failing_closure_leaves_the_weights_as_they_were(llama):
     model, calls = trainable(llama), []
     optimizer, before = offload.ZerothOrder(model), values_of(model)

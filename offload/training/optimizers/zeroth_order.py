@@ -137,6 +137,7 @@ class ZerothOrder(PagedOptimizer):
                 array.disguise = disguises.get(side)
             for own, choices in plain:
                 own.data = choices[side]
+            torch.clear_autocast_cache()  # which would keep the other side's
 
         try:
             yield move
