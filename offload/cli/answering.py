@@ -91,7 +91,7 @@ def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(verb)
     def command(**given: Any) -> None:
         for name, kind in groups.items():
-            given[name] = kind(**{flag: given.pop(flag) for flag in flags[name]})  # type: ignore[operator]
+            given[name] = kind(**{flag: given.pop(flag) for flag in flags[name]})
         verb(**given)
 
     listed = [flag for each in own for flag in flags.get(each.name, {"": each}).values()]  # type: ignore[attr-defined]

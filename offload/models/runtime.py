@@ -49,7 +49,7 @@ class Runtime:
         files: list[LocalFile],
         choice: GpuChoice | None,
     ) -> None:
-        self.needs, self._rates = needs, choice and choice.rates
+        self.needs, self._rates = needs, choice.rates if choice else None
         footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
         self.store, self.footprint, self._files = store, footprint, files
         survey.link()

@@ -38,7 +38,7 @@ def test_the_budget_holds_and_the_room_comes_back(wide, tight):
     assert torch.equal(tight.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])
     stats, pager = offload.stats(tight), runtimes_of(tight)[0].store.pager
     assert stats.peak_bytes <= stats.budget_bytes
-    assert 20e6 < stats.scratch_bytes
+    assert stats.scratch_bytes > 20e6
     assert stats.bytes_written < 1.1 * 59e6  # no sheet is written twice
     gc.collect()
     tight.generate(token_ids(1, 5), **SETTINGS)
@@ -55,8 +55,9 @@ def test_a_full_drive_fails_that_call_alone(wide, tight, monkeypatch):
     def refuse(*_):
         raise OffloadError("The drive is full.")
 
-    with monkeypatch.context() as patch, pytest.raises(OffloadError, match="full"):
+    with monkeypatch.context() as patch:
         patch.setattr(WritableFile, "reserve", refuse)
-        tight.generate(token_ids(1, LENGTH), **SETTINGS)
+        with pytest.raises(OffloadError, match="full"):
+            tight.generate(token_ids(1, LENGTH), **SETTINGS)
     gc.collect()
     assert torch.equal(tight.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])

@@ -105,7 +105,8 @@ def test_any_model_follows_a_schema(ask, seed):
         ("qwen3_5_think", "No JSON here.\n</think>"),
         (
             "gptoss",
-            "<|channel|>analysis<|message|>No JSON here.<|end|><|start|>assistant<|channel|>final<|message|>",
+            "<|channel|>analysis<|message|>No JSON here.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>",
         ),
     ],
 )

@@ -1,6 +1,7 @@
 """Decides who is in each pass."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ class Counts:
     answer_tokens: int = 0
     pauses: int = 0
     largest_batch: int = 0
+    decode_tokens: int = 0  # from steps in which no prompt was read
+    decode_seconds: float = 0
 
 
 class Batcher:
@@ -89,7 +92,8 @@ class Batcher:
         """One more token for each request that is being answered, and a chunk of the prompts."""
         for request in [each for each in (*self.active, *self.waiting.copy()) if each.is_cancelled]:
             self._end(request, "cancelled")
-        parts = self._choose_parts()
+        start, parts = time.perf_counter(), self._choose_parts()
+        is_decoding = all(each.request.is_decoding for each in parts)
         packed = [each for each in parts if self._stepper.may_join_pack(each)]
         alone = [[each] for each in parts if not self._stepper.may_join_pack(each)]
         is_lone = len(self.active) == 1 and parts[0].is_last
@@ -98,6 +102,9 @@ class Batcher:
         for group in filter(None, (packed, *alone)):
             if not self._run(group):
                 return
+        if is_decoding:
+            self.counts.decode_tokens += len(parts)
+            self.counts.decode_seconds += time.perf_counter() - start
 
     def _choose_parts(self) -> list[Part]:
         parts = [Part(each, 1) for each in self.active if each.is_decoding]

@@ -41,7 +41,7 @@ class Sampling:
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         own = {name: getattr(config, name) for name in names if getattr(self, name) is None}
         if not self.as_keywords().get("do_sample", config.do_sample):
-            return replace(self, **own | {"temperature": 0})
+            own["temperature"] = 0
         filled = replace(self, **own)
         return replace(filled, temperature=1) if filled.temperature is None else filled
 
@@ -50,7 +50,7 @@ class Chooser:
     def __init__(self, sampling: Sampling, config: Any, likeliest: int | None) -> None:
         """With a count of the `likeliest` tokens, it gives the model's own log-probabilities."""
         self._sampling = own = sampling.completed_by(config)
-        self.temperature = own.temperature if (own.temperature or 0) >= _COLDEST else 0.0
+        self.temperature = heat if (heat := own.temperature or 0) >= _COLDEST else 0.0
         self._likeliest, self._counts = likeliest, Counter[int]()
         self._bias = dict.fromkeys(config.suppress_tokens or (), -torch.inf) | dict(own.logit_bias)
         self._generator = torch.Generator()

@@ -58,7 +58,7 @@ class Scattered(torch.Tensor):
         like = past.latest[side]
         shape = (*like.shape[1:-1], past.tokens, like.shape[-1])
         strides = like.movedim(0, -2).stride()
-        made: Scattered = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        made: Scattered = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=like.dtype, device=like.device
         )
         made.past, made.side = past, side
@@ -104,15 +104,15 @@ class TieredLayer(DynamicLayer):
     def take_over(cls, layer: Any, keeper: Keeper, runs: Sequence[Run] = ()) -> None:
         """Of a layer with all of its past, or of an empty one that is given `runs`."""
         states = (layer.keys, layer.values) if layer.get_seq_length() else ()
-        own = cls._like(layer, keeper, runs)
+        own = cls._like(keeper, runs)
         if states:
             own._append(tuple(each.detach().movedim(-2, 0) for each in states))
         layer.__class__, layer.__dict__ = cls, vars(own)
 
     @classmethod
-    def _like(cls, layer: Any, keeper: Keeper, runs: Sequence[Run]) -> "TieredLayer":
+    def _like(cls, keeper: Keeper, runs: Sequence[Run]) -> "TieredLayer":
         own = cls.__new__(cls)
-        vars(own).update(device=vars(layer).get("device"), is_initialized=False, keeper=keeper)
+        own.is_initialized, own.keeper = False, keeper
         own.runs, own._sealed = list(runs), sheets.tokens_of(runs)
         own._tail, own._filled, own._written = (), 0, 0
         if runs:
@@ -211,7 +211,7 @@ class TieredLayer(DynamicLayer):
         return sum(min(touched, each.capacity) * each.token_bytes for each in self._tail)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredLayer":
-        own = self._like(self, self.keeper, self.runs)
+        own = self._like(self.keeper, self.runs)
         if self._filled:
             own._append(self._latest())
         return own

@@ -1,0 +1,69 @@
+"""Sheets and batches, with the activations on the GPU."""
+
+import pytest
+import torch
+from support.batches import error_of, finish, request, start, tokens
+from support.decoding import decode, write_decoder
+from support.tiny import relative_error
+
+import offload
+from offload.hybrid.machine import read_machine
+from offload.models.kv import attention
+from offload.models.kv.tiers import KvTiers
+from offload.models.runtime import runtimes_of
+
+
+@pytest.fixture
+def vram_for_sheets(monkeypatch):
+    leave = KvTiers._leave_vram_to
+
+    def hold(most):
+        monkeypatch.setattr(KvTiers, "_leave_vram_to", lambda own, n: leave(own, min(n, most)))
+
+    return hold
+
+
+@pytest.mark.parametrize(
+    ("name", "vram", "sends", "options"),
+    [
+        ("llama", 10**9, True, {}),
+        ("llama", 20_000, False, {}),
+        ("llama", 0, True, {"kv_cache": "int8"}),
+        ("gpt_oss", 0, False, {}),
+        ("deepseek_v3", 0, True, {}),
+    ],
+)
+def test_sheets_on_every_tier(
+    tmp_path, force, in_sheets, page_room, vram_for_sheets, monkeypatch, name, vram, sends, options
+):
+    reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, dtype=torch.float32)
+    force()
+    in_sheets(20)
+    page_room(12_000)
+    vram_for_sheets(vram)
+    monkeypatch.setattr(attention, "is_worth_sending", lambda *_: sends)
+    model = offload.load(tmp_path, dtype=torch.float32, **options)
+    error = relative_error(decode(model, 2, 17, 20), decode(reference, 2, 17, 20))
+    assert error < (0.02 if options else 1e-4)
+    stats, pager = offload.stats(model), runtimes_of(model)[0].store.pager
+    assert bool(pager.vram_bytes) == bool(vram)
+    assert stats.bytes_written or vram
+    assert stats.gpu_peak_bytes <= stats.gpu_budget_bytes
+
+
+def test_a_token_is_attended_where_the_sheets_lie_and_a_prompt_on_the_gpu():
+    rates, keys = read_machine("rtx4090").rates, torch.empty(256, 1, 8, 128, dtype=torch.bfloat16)
+    queries = (torch.empty(1, 32, count, 128) for count in (1, 512))
+    assert [attention.is_worth_sending(each, keys, rates) for each in queries] == [False, True]
+
+
+@pytest.mark.parametrize("holds_activations", [True, False])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2"])
+def test_batches_and_prefixes(tmp_path, force, small_sheets, name, holds_activations, caplog):
+    reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, dtype=torch.float32)
+    force(holds_activations=holds_activations)
+    _, batcher = start(tmp_path)
+    done = finish(batcher, request(tokens(40, 0)), request(tokens(3, 1), 9), request(tokens(7, 2)))
+    done += finish(batcher, request(tokens(40, 0) + tokens(3, 5)), request(tokens(5, 3)))
+    assert all(error_of(each, reference) < 1e-4 for each in done)
+    assert (batcher.counts.cached_tokens, caplog.text) == (40, "")
