@@ -65,7 +65,8 @@ def run(
 
     import offload
     from offload import api
-    from offload.decoding.conversation import Conversation
+    from offload.decoding.batching.batcher import Batcher
+    from offload.decoding.conversation import Conversation, forgets_its_past
     from offload.memory.system import peak_process_bytes
 
     conversation = Conversation(opening.tokenizer, opening.context, answers.system, answers.raw)
@@ -73,7 +74,9 @@ def run(
         opening.expect_prompt(len(conversation.encode(prompt)))
     plan = opening.plan(loads_next=True)
     note(plan)
+    costs = opening.pass_seconds() if chat and forgets_its_past(opening.config) else None
     loaded = api.start(opening, loading.adapter)
+    conversation.batcher = Batcher(loaded, costs, opening.context) if costs else None
     sampling = answers.sampling(max_tokens)
     torch.seed() if answers.seed is None else torch.manual_seed(answers.seed)
 

@@ -1,20 +1,25 @@
 """Prompts and replies, with the KV cache kept from one turn to the next."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer
 
 from offload.base.errors import BudgetError, UsageError
+from offload.decoding.batching.batcher import Batcher
+from offload.decoding.batching.request import Ending, Request, Token
 from offload.decoding.detokenizing import Detokenizer
 from offload.decoding.prompts import TooLongError, refuse_far_too_long, render, tokenize
-from offload.decoding.replies.choosing import Sampling
+from offload.decoding.replies.choosing import Chooser, Sampling
 from offload.decoding.replies.markup import Markup, Text, markup_for
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length
+from offload.models.footprint import default_cache_layers
 
 _log = logging.getLogger("offload")
 
@@ -33,6 +38,8 @@ class Reply:
 
 
 class Conversation:
+    batcher: Batcher | None = None  # answers in the place of `generate`, and keeps prefixes
+
     def __init__(self, tokenizer: Any, context: int | None, system: str | None, raw: bool) -> None:
         self._tokenizer = tokenizer
         self._context = context
@@ -67,10 +74,7 @@ class Conversation:
     def ask(
         self, model: Any, prompt: str, sampling: Sampling, on_text: Callable[[Text], object]
     ) -> Reply:
-        ids = self.encode(prompt)
-        cached, cache = self._take_cache(model, ids)
-        most, whole = sampling.max_tokens or 2**31, Text()
-        room = min(most, self._context - len(ids) if self._context else 2**31)
+        ids, whole = self.encode(prompt), Text()
         markup = markup_for(self._tokenizer, self._rendered) if self._uses_template else Markup()
 
         def show(text: Text) -> None:
@@ -80,6 +84,32 @@ class Conversation:
         clock = TokenClock(
             Detokenizer(self._tokenizer, lambda text: show(markup.feed(text)), markup.tokens)
         )
+        answer = partial(_ask_batch, self.batcher) if self.batcher else self._generate
+        ending = answer(model, ids, sampling, clock)
+        if ending.reason == "budget":
+            _log.warning(f"\nThe answer was cut short. {ending.error}")
+        show(markup.finish(ending.reason == "stop"))
+        self._turns += [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", "content": whole.content},
+        ]
+        return Reply(
+            text=whole.content,
+            reasoning=whole.reasoning,
+            token_ids=clock.token_ids,
+            finish_reason=ending.reason,
+            prompt_tokens=len(ids),
+            cached_tokens=ending.cached_tokens,
+            first_token_seconds=clock.first_token_seconds,
+            prefill_tokens_per_second=(len(ids) - ending.cached_tokens) / clock.first_token_seconds,
+            tokens_per_second=clock.tokens_per_second,
+        )
+
+    def _generate(
+        self, model: Any, ids: list[int], sampling: Sampling, clock: TokenClock
+    ) -> Ending:
+        (cached, cache), most = self._take_cache(model, ids), sampling.max_tokens or 2**31
+        room = min(most, self._context - len(ids) if self._context else 2**31)
         try:
             with without_gradients(model):
                 output = model.generate(
@@ -96,26 +126,11 @@ class Conversation:
             if not clock.token_ids:
                 raise
             clock.end()
-            _log.warning(f"\nThe answer was cut short. {error}")
-            reason = "budget"
-        else:
-            self._cache = {name: output[name] for name in output if name in CACHE_NAMES}
-            self._cached_ids = ids + clock.token_ids[:-1]
-            reason = _finish_reason(model, clock.token_ids, most, room)
-        show(markup.finish(reason == "stop"))
-        text = whole.content
-        self._turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
-        return Reply(
-            text=text,
-            reasoning=whole.reasoning,
-            token_ids=clock.token_ids,
-            finish_reason=reason,
-            prompt_tokens=len(ids),
-            cached_tokens=cached,
-            first_token_seconds=clock.first_token_seconds,
-            prefill_tokens_per_second=(len(ids) - cached) / clock.first_token_seconds,
-            tokens_per_second=clock.tokens_per_second,
-        )
+            return Ending("budget", len(clock.token_ids), cached, error)
+        self._cache = {name: output[name] for name in output if name in CACHE_NAMES}
+        self._cached_ids = ids + clock.token_ids[:-1]
+        reason = _finish_reason(model, clock.token_ids, most, room)
+        return Ending(reason, len(clock.token_ids), cached)
 
     def _render(self, messages: list[dict[str, str]]) -> str:
         if not self._uses_template:
@@ -147,3 +162,49 @@ def _finish_reason(model: Any, token_ids: list[int], most: int, room: int) -> st
     if len(token_ids) < room or token_ids[-1] in (ends if isinstance(ends, list) else [ends]):
         return "stop"
     return "length" if room == most else "context"
+
+
+class _Clocked:
+    """Answers in a batch, to a streamer of `generate`."""
+
+    ending: Ending
+
+    def __init__(self, chooser: Chooser, ends: Collection[int], clock: TokenClock) -> None:
+        self._chooser, self._ends, self._clock = chooser, ends, clock
+        self.temperature = chooser.temperature
+
+    def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
+        return self._chooser.choose(ids, logits, None)
+
+    def accept(self, token: Token) -> bool:
+        self._clock.put(torch.tensor([token.id]))
+        return token.id not in self._ends
+
+    def end(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+def _ask_batch(
+    batcher: Batcher, model: Any, ids: list[int], sampling: Sampling, clock: TokenClock
+) -> Ending:
+    config, seed = model.generation_config, int(torch.randint(2**62, ()))
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    answerer = _Clocked(Chooser(replace(sampling, seed=seed), config, None), ends, clock)
+    clock.put(torch.tensor([ids]))
+    batcher.submit(request := Request(list(ids), sampling.max_tokens, answerer))
+    try:
+        with batcher.running():
+            while batcher.is_busy:
+                batcher.step()
+    finally:
+        request.is_cancelled = True  # after Ctrl-C, it leaves in the next turn's first step
+    if answerer.ending.reason == "error" and answerer.ending.error:
+        raise answerer.ending.error
+    clock.end()
+    return answerer.ending
+
+
+def forgets_its_past(config: Any) -> bool:
+    """A window or a recurrent state cannot be cut back to what the next turn shares."""
+    is_plain = all(type(each) is DynamicLayer for each in default_cache_layers(config))
+    return not (is_plain or config.is_encoder_decoder)

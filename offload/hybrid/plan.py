@@ -73,9 +73,12 @@ class Plan:
     cxl_budget_bytes: int = 0
     cxl_bytes: int = 0
     """Weights that stay on the CXL tier."""
+    kv_spilled_bytes: int = 0
+    """The part of the KV cache that lies on lower tiers."""
 
     def __str__(self) -> str:
-        cache = (self.kv_cache_bytes, f"KV cache at {self.context_tokens} tokens")
+        kept = self.kv_cache_bytes - self.kv_spilled_bytes
+        cache = (kept, f"KV cache at {self.context_tokens} tokens")
         is_on_gpu = self.gpu_holds_activations
         rows = [
             ("VRAM", self.vram_bytes, "weights that stay"),
@@ -89,6 +92,7 @@ class Plan:
             *[("RAM", *cache)] * (not is_on_gpu),
             ("RAM", self.other_bytes, "runtime" if is_on_gpu else "activations and runtime"),
             ("CXL", self.cxl_bytes, "weights that stay"),
+            ("below", self.kv_spilled_bytes, "the rest of the KV cache, down to the drive"),
             ("drive", self.streamed_bytes, "weights read for every token"),
             ("drive", self.on_demand_bytes, "weights read on demand"),
         ]

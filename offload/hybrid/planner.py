@@ -103,6 +103,10 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     is_known = rates.drive is not None or not (streamed or traffic.drive)
     on_link = sum(share.streamed for share in shares)
     kept = max(0, needs.weight_bytes - in_vram - streamed - on_demand)
+    spilled = _spilled_cache(in_ram, budget, use)
+    seconds = decoding.seconds + spilled / (
+        (rates.kernel if is_on_gpu else rates.drive) or rates.kernel
+    )
     plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
@@ -118,8 +122,9 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         on_demand_bytes=on_demand,
         buffer_bytes=ring,
         kv_cache_bytes=(needs.in_vram if is_on_gpu else needs.in_ram).cache,
+        kv_spilled_bytes=spilled,
         other_bytes=budget.outside + in_ram.overhead + in_ram.in_ram.step,
-        tokens_per_second=1 / decoding.seconds if is_known and decoding.seconds else None,
+        tokens_per_second=1 / seconds if is_known and seconds else None,
         bottleneck=decoding.bottleneck if is_known else "drive",
         prefill_tokens_per_second=(
             PROMPT_TOKENS / prefill.seconds if is_known and prefill.seconds else None
@@ -149,6 +154,15 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         launches=decoding.launches,
         syncs=decoding.syncs,
     )
+
+
+def _spilled_cache(needs: Needs, budget: Budget, use: GpuUse | None) -> int:
+    """What the device of the activations cannot hold, with the weights at their least."""
+    if use and use.holds_activations:
+        own, room = use.working, use.budget.limit - use.least
+    else:
+        own, room = needs.in_ram, budget.limit - budget.outside - needs.least
+    return max(0, own.cache + own.step - own.least - room)
 
 
 def _divide_vram(use: GpuUse, rates: Rates, ram: int) -> _InVram:

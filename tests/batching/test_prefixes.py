@@ -1,5 +1,10 @@
+import json
+
 import pytest
 from support.batches import cases, error_of, finish, open_pair, request, start, tokens
+from support.commands import invoke
+from support.decoding import write_decoder
+from support.tiny import write_tokenizer
 
 import offload
 from offload.base.errors import OffloadError
@@ -87,3 +92,16 @@ def test_a_full_drive_costs_only_the_prefixes(llama, reference, page_room, monke
         assert [cached(batcher, PREFIX, reference) for _ in range(2)] == [0, 0]
     assert "The drive is full." in caplog.text
     assert [cached(batcher, PREFIX, reference) for _ in range(2)] == [0, 69]
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
+def test_a_chat_reuses_its_turns_past_a_window_or_a_state(tmp_path, name):
+    write_decoder(tmp_path, name)
+    write_tokenizer(tmp_path)
+    flags = "--json", "--dtype", "float32", "-n", 6
+    outcome = invoke("run", tmp_path, "--chat", *flags, stdin=b"a" * 50 + b"\nb\n")
+    first, second = map(json.loads, outcome.out.splitlines())
+    assert second["cached_tokens"] >= first["prompt_tokens"] - 8
+    prompt = f"[user]{'a' * 50}[assistant]{first['text']}[user]b[assistant]"
+    alone = invoke("run", tmp_path, "--raw", *flags, stdin=prompt.encode())
+    assert json.loads(alone.out)["token_ids"] == second["token_ids"]

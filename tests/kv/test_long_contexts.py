@@ -61,3 +61,13 @@ def test_a_full_drive_fails_that_call_alone(wide, tight, monkeypatch):
             tight.generate(token_ids(1, LENGTH), **SETTINGS)
     gc.collect()
     assert torch.equal(tight.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])
+
+
+def test_the_plan_says_what_spills(wide):
+    small, large = (
+        offload.plan(wide[0], ram=ram, dtype=torch.float32, ctx_size=4096)
+        for ram in ("200MB", "1GB")
+    )
+    assert 0 < small.kv_cache_bytes - small.kv_spilled_bytes < 200e6
+    assert "the rest of the KV cache" in str(small)
+    assert large.kv_spilled_bytes == 0
