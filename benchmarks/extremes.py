@@ -1,6 +1,7 @@
 """Training at the extremes: a long sequence, smaller state, zeroth order, and two ranks.
 
 python benchmarks/extremes.py long HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
+python benchmarks/extremes.py gradients HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 python benchmarks/extremes.py state HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 python benchmarks/extremes.py falls HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
 python benchmarks/extremes.py zeroth HuggingFaceTB/SmolLM2-1.7B-Instruct --text FILE
@@ -23,6 +24,7 @@ from typing import Any
 import torch
 import transformers
 from targets import target
+from torch.nn.functional import cross_entropy
 
 import offload
 from offload.base.folders import cache_folder
@@ -62,8 +64,6 @@ def token_ids(options: Any, size: int, length: int) -> torch.Tensor:
 
 
 def long(options: Any) -> None:
-    """The command's memory, and then its gradients beside those of plain torch."""
-    ids = token_ids(options, 1, LONG)
     with tempfile.TemporaryDirectory() as folder:
         (data := Path(folder, "one.jsonl")).write_text(
             json.dumps({"text": options.text.read_text()})
@@ -72,12 +72,22 @@ def long(options: Any) -> None:
         run = finetune(options, *flags, "--ram", int(BUDGET), "--dtype", "float32")
     print("tokens/s", [row["tokens"] / row["seconds"] for row in run["rows"]])
     target("peak RSS / budget", run["peak_rss_bytes"] / BUDGET, 0, 1)
+
+
+def gradients(options: Any) -> None:
+    """Of that sequence, beside plain torch's. Its loss is taken in float64: in float32, its sum
+    over the vocabulary drops the small terms, which puts its gradients off by up to 0.5%."""
+    ids = token_ids(options, 1, LONG)
     ours = offload.load(options.model, ram="1GB", gpu=0, train=True, dtype=torch.float32)
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     plain.train().gradient_checkpointing_enable()
-    for name, model in (("offload", ours), ("torch", plain)):
+    losses = {
+        "offload": lambda: ours(input_ids=ids, labels=ids).loss,
+        "torch": lambda: cross_entropy(plain(ids).logits[0, :-1].double(), ids[0, 1:]),
+    }
+    for name, take_loss in losses.items():
         start = time.perf_counter()
-        (loss := model(input_ids=ids, labels=ids).loss).backward()
+        (loss := take_loss()).backward()
         print(name, f"loss {loss.item():.6f}, {LONG / (time.perf_counter() - start):.1f} tokens/s")
     pairs = zip(ours.parameters(), plain.parameters(), strict=True)
     errors = [
@@ -156,7 +166,7 @@ def ranks(options: Any) -> None:
 
 
 def main() -> None:
-    settings = {each.__name__: each for each in (long, state, falls, zeroth, ranks)}
+    settings = {each.__name__: each for each in (long, gradients, state, falls, zeroth, ranks)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("setting", choices=settings)
     parser.add_argument("model")
