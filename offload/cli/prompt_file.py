@@ -14,6 +14,9 @@ from offload.cli.common import note
 from offload.cli.signals import noting_signals
 from offload.serving.row_files import Answers, read_lines
 
+# The flags that change answers by more than rounding.
+_CHANGING = ("top_p", "top_k", "seed", "system", "raw", "quantize", "sparsity", "revision")
+
 
 def answer_file(
     model: str,
@@ -25,8 +28,11 @@ def answer_file(
     as_json: bool,
 ) -> None:
     name = Path(model).resolve().name if Path(model).exists() else model
-    figures = dict[str, object]()
-    with closing(Answers(output, prompts, name)) as answers:
+    figures, own = dict[str, object](), vars(flags) | vars(loading)
+    settings = {key: own[key] for key in _CHANGING if own[key]} | {"max_tokens": max_tokens}
+    settings |= {"model": _located(model), "adapter": _located(loading.adapter)}
+    settings["temperature"] = flags.temperature
+    with closing(Answers(output, prompts, name, settings)) as answers:
         if len(answers):
             note(f"{output} has {len(answers)} of the {answers.total} answers.")
         if len(answers) < answers.total:
@@ -35,6 +41,10 @@ def answer_file(
         common.emit_json({"rows": len(answers), "errors": answers.errors} | figures)
     errors = f", {answers.errors} of them errors" if answers.errors else ""
     note(f"{output} has all {len(answers)} rows{errors}.")
+
+
+def _located(name: str | None) -> str | None:
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 def _answer(

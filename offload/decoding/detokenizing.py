@@ -27,7 +27,9 @@ class Detokenizer:
         """Special tokens are left out, but for the `kept`. The text goes on from `after`."""
         self._tokenizer, self._on_text = tokenizer, on_text
         self._hidden = {id for id, text in _special_tokens(tokenizer).items() if text not in kept}
-        self._ids = [each for each in after[-_CONTEXT_TOKENS:] if each not in self._hidden]
+        self._ids = [each for each in after[-_MOST_WAITING:] if each not in self._hidden]
+        while self._decode(self._ids).startswith(_UNFINISHED):  # within a character
+            del self._ids[0]
         self._shown = len(self._decode(self._ids))  # characters of their text
         self._waiting = 0
 

@@ -1,6 +1,7 @@
 """From messages to tokens."""
 
 import inspect
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -37,23 +38,27 @@ def render(
     own = inspect.signature(tokenizer.apply_chat_template).parameters.keys() | _OWN_VARIABLES
     if taken := own & (variables or {}).keys():
         raise UsageError(f"{min(taken)} is not a variable that a request may give the template.")
-    template, failures = template_of(tokenizer), []
-    has_calls = any(each.get("tool_calls") for each in messages)
-    # Most templates want a call's arguments as an object, and some as text.
-    for parses in (True, False) if has_calls else (True,):
-        turns = [_adapted(each, template, parses) for each in messages]
+    template, failures, texts = template_of(tokenizer), [], []
+    said = next((e["content"].strip() for e in reversed(messages) if e["role"] == "user"), "")
+    # Most templates want a call's arguments as an object and content as text, but not all do.
+    for has_parts, parses in itertools.product((False, True), (True, False)):
+        turns = [_adapted(each, template, parses, has_parts) for each in messages]
         try:
-            return str(
-                tokenizer.apply_chat_template(
-                    turns, tools, add_generation_prompt=True, tokenize=False, **variables or {}
-                )
+            text = tokenizer.apply_chat_template(
+                turns, tools, add_generation_prompt=True, tokenize=False, **variables or {}
             )
         except Exception as error:  # a template raises what its author chose
             failures.append(error)
+            continue
+        if said in text:
+            return str(text)
+        texts.append(str(text))
+    if texts:  # it rewrites what was said
+        return texts[0]
     raise UsageError(f"The chat template failed: {first_line(failures[0])}.") from failures[0]
 
 
-def _adapted(message: Message, template: str, parses: bool) -> Message:
+def _adapted(message: Message, template: str, parses: bool, has_parts: bool) -> Message:
     own = dict(message)
     if own["role"] == "developer" and "developer" not in template:
         own["role"] = "system"
@@ -61,6 +66,8 @@ def _adapted(message: Message, template: str, parses: bool) -> Message:
         own["thinking"] = own["reasoning_content"]
     if parses and own.get("tool_calls"):
         own["tool_calls"] = [e | {"function": _parsed(e["function"])} for e in own["tool_calls"]]
+    if has_parts:
+        own["content"] = [{"type": "text", "text": own["content"]}]
     return own
 
 
@@ -84,4 +91,8 @@ def refuse_far_too_long(tokenizer: Any, text: str, context: int | None) -> None:
 
 def tokenize(tokenizer: Any, text: str, is_rendered: bool) -> list[int]:
     """A template has written the special tokens itself."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError("The prompt has half of a surrogate pair, which is not text.") from None
     return list(tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"])

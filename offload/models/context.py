@@ -12,7 +12,8 @@ from offload.models.footprint import default_cache_layers, generates
 from offload.models.kv.layers import PAGED
 from offload.models.kv.tiered import TieredLayer
 
-APPENDING_LAYERS = (*PAGED, *PAGED.values(), TieredLayer)
+_EMPTY_LAYER = getattr(transformers.cache_utils, "DummyLayer", None)  # it uses another's keys
+APPENDING_LAYERS = (*PAGED, *PAGED.values(), TieredLayer, _EMPTY_LAYER)
 CONTINUING = (
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid"),
     *("falcon_h1", "nemotron_h", "olmo_hybrid"),
@@ -46,9 +47,10 @@ def chunkable_length(model: Any) -> float:
     text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
     names = inspect.signature(type(model).forward).parameters
     decoder = model.get_decoder().modules()
-    is_causal = getattr(text, "is_decoder", True) and all(
-        getattr(each, "is_causal", True) for each in (text, *decoder)
-    )
+    is_decoder = (
+        getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
+    )  # it never looks
+    is_causal = is_decoder and all(getattr(each, "is_causal", True) for each in (text, *decoder))
     # Older models mask in their own ways, and some take only one token after a cache.
     is_modern = (
         model._supports_sdpa or model._supports_attention_backend or model._can_compile_fullgraph
@@ -69,8 +71,18 @@ def chunkable_length(model: Any) -> float:
     # If the cache slides and the mask does not, a whole prompt sees keys that chunks would not.
     code = sys.modules[type(model.get_decoder()).__module__]
     if not any(hasattr(code, name) for name in _WINDOW_MASKS):
-        switches += [layer.sliding_window for layer in layers if layer.is_sliding]
+        switches += [layer.sliding_window for layer in layers if getattr(layer, "is_sliding", 0)]
     return min(switches, default=float("inf"))
+
+
+def rope_switch(config: Any) -> float:
+    """Past this length all positions are rotated otherwise, so earlier keys no longer serve."""
+    text = config.get_text_config(decoder=True)
+    long = (each for each in _rope_settings(text) if each.get("rope_type") == "longrope")
+    lengths = (
+        e.get("original_max_position_embeddings") or text.max_position_embeddings for e in long
+    )
+    return min(lengths, default=float("inf"))
 
 
 def continues_states(model: Any) -> bool:

@@ -26,7 +26,8 @@ from offload.serving.protocol import Body, ChatBody, TextBody, read_object
 from offload.serving.service import Service
 from offload.serving.shapes import Reply
 
-MOST_BODY_BYTES = 32 * 10**6
+MOST_BODY_BYTES = 16 * 10**6
+_MOST_HELD_BYTES = 4 * MOST_BODY_BYTES  # of all bodies that wait to be read
 _BODY_SECONDS = 60
 
 
@@ -42,16 +43,16 @@ class Desk:
     most_waiting: int
 
     def __post_init__(self) -> None:
-        self._arriving = 0
+        self._arriving = self._held_bytes = 0
         # One at a time, so that long prompts do not add up in memory.
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="offload-requests")
 
     async def take(self, request: fastapi.Request, kind: type[Body]) -> Response:
         exchange, loop = Exchange(self.submit, self.metrics), asyncio.get_running_loop()
-        self._arriving += 1
+        self._arriving, data = self._arriving + 1, bytearray()
         try:
             self._require_room(self._arriving)
-            data = await _read_body(request)
+            await self._read_body(request, data)
             await loop.run_in_executor(self._reader, self._prepare, exchange, kind, data)
             self._require_room(len(exchange.job.requests))
         except ClientDisconnect:
@@ -63,6 +64,7 @@ class Desk:
             raise RequestError.of(error) from None
         finally:
             self._arriving -= 1
+            self._held_bytes -= len(data)
         return exchange
 
     def require_model(self, name: str | None) -> None:
@@ -70,32 +72,33 @@ class Desk:
             message = f"This server has only the model {self.names[0]}."
             raise RequestError(404, message, "model", "model_not_found")
 
+    async def _read_body(self, request: fastapi.Request, data: bytearray) -> None:
+        declared, parts = int(request.headers.get("content-length", 0)), request.stream()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while max(declared, len(data)) <= MOST_BODY_BYTES:
+                    if (part := await anext(parts, None)) is None:
+                        return
+                    data += part
+                    self._held_bytes += len(part)
+                    if self._held_bytes > _MOST_HELD_BYTES:
+                        raise RequestError(429, "Too many large requests have come at once.")
+        except TimeoutError:
+            raise RequestError(408, f"The body took over {_BODY_SECONDS} seconds.") from None
+        message = f"A request may have {format_size(MOST_BODY_BYTES)} at most."
+        raise RequestError(413, message, code="request_too_large")
+
     def _require_room(self, count: int) -> None:
         waiting = sum(not each.is_cancelled for each in self.batcher.waiting.copy())
         if waiting + count > self.most_waiting and (waiting or self._arriving > self.most_waiting):
             message = f"The queue holds {self.most_waiting} sequences, and is full. Try again soon."
             raise RequestError(429, message, code="queue_full")
 
-    def _prepare(self, exchange: Exchange, kind: type[Body], data: bytes) -> None:
+    def _prepare(self, exchange: Exchange, kind: type[Body], data: bytearray) -> None:
         exchange.body_of_request = body = kind.of(read_object(data))
         self.require_model(body.model)
         exchange.job = job = self.service.prepare(body, exchange.post)
         exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer)
-
-
-async def _read_body(request: fastapi.Request) -> bytes:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            parts = request.stream()
-            while max(declared, len(data)) <= MOST_BODY_BYTES:
-                if (part := await anext(parts, None)) is None:
-                    return bytes(data)
-                data += part
-    except TimeoutError:
-        raise RequestError(408, f"The body took over {_BODY_SECONDS} seconds to come.") from None
-    message = f"A request may have {format_size(MOST_BODY_BYTES)} at most."
-    raise RequestError(413, message, code="request_too_large")
 
 
 def make_app(desk: Desk, access: Access) -> fastapi.FastAPI:

@@ -10,10 +10,11 @@ from offload.serving.errors import RequestError
 MOST_CHOICES = 128  # of one request, over all of its prompts
 _MOST_STOPS, _LONGEST_STOP = 64, 1000
 _MOST_LOGPROBS = 20
+_MOST_MESSAGES = 20_000
 
 _HARMLESS = {  # they would not change the result
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
 }
 _UNSUPPORTED = {  # with the value that changes nothing
     "best_of": 1,
@@ -116,7 +117,7 @@ class Body(BaseModel):
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
@@ -124,6 +125,8 @@ class Body(BaseModel):
         for name, harmless in _UNSUPPORTED.items():
             if own.pop(name, harmless) != harmless:
                 raise RequestError(400, f"{name} is not supported.", name, "unsupported_parameter")
+        if isinstance(messages := own.get("messages"), list) and len(messages) > _MOST_MESSAGES:
+            raise RequestError(400, f"A request may have {_MOST_MESSAGES} messages.", "messages")
         try:
             return cls.model_validate(own)
         except ValidationError as error:
@@ -144,7 +147,9 @@ class ChatBody(Body):
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
     chat_template_kwargs: dict[str, Any] = {}
 
 
@@ -156,7 +161,7 @@ class TextBody(Body):
     echo: bool = False
 
 
-def read_object(data: bytes) -> dict[str, Any]:
+def read_object(data: bytes | bytearray) -> dict[str, Any]:
     try:
         value = from_json(data, allow_inf_nan=False)
     except ValueError as error:
@@ -175,6 +180,8 @@ def _explained(error: Any) -> RequestError:
     param = (first + "".join(f"[{e}]" if isinstance(e, int) else f".{e}" for e in inner))[:200]
     if error["type"] == "extra_forbidden":
         return RequestError(400, f"{param} is not a known parameter.", param, "unknown_parameter")
+    if first == "tool_choice":
+        return RequestError(400, "tool_choice is none, auto, required or a function.", first)
     if error["type"] == "missing":
         return RequestError(400, f"{param} is missing.", param, "missing_required_parameter")
     code = "invalid_type" if error["type"].endswith("_type") else "invalid_value"

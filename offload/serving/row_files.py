@@ -22,7 +22,11 @@ class Line(NamedTuple):
 
     @property
     def digest(self) -> str:
-        return hashlib.blake2b(self.data, digest_size=8).hexdigest()
+        return _digest(self.data)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -41,8 +45,10 @@ def read_lines(path: Path) -> Iterator[Line]:
 class Answers:
     """A row is added when its answer is whole. At the end, all are put in the prompts' order."""
 
-    def __init__(self, path: Path, prompts: Path, model: str) -> None:
+    def __init__(self, path: Path, prompts: Path, model: str, settings: object) -> None:
+        """The `settings` are all that changes an answer, as JSON can hold it."""
         self._path, self._model = path.resolve(), model
+        self._settings = _digest(json.dumps(settings, sort_keys=True).encode())
         self._places: dict[int, tuple[int, int]] = {}  # each row's offset and length, by its line
         self.errors = 0
         digests = {each.number: each.digest for each in read_lines(prompts)}
@@ -67,8 +73,9 @@ class Answers:
         return line.number in self._places
 
     def add(self, line: Line, fields: dict[str, Any]) -> None:
-        own = {"model": self._model, "digest": line.digest, "version": VERSION}
-        data = json.dumps({"line": line.number} | fields | own, ensure_ascii=False).encode() + b"\n"
+        own = {"model": self._model, "settings": self._settings, "digest": line.digest}
+        fields = fields | own | {"version": VERSION}
+        data = json.dumps({"line": line.number} | fields, ensure_ascii=False).encode() + b"\n"
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(data)
         self._file.flush()
@@ -112,6 +119,8 @@ class Answers:
             why = f"its answers are from {row['model']}"
         elif digests.get(row["line"]) != row["digest"]:
             why = f"line {row['line']} of the prompts has changed since"
+        elif row.get("settings") != self._settings:
+            why = "its answers are from other flags, or another copy of the model"
         elif row["line"] in self._places:
             why = f"it answers line {row['line']} twice"
         else:

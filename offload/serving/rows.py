@@ -26,8 +26,8 @@ class _Row:
             self._names = {name: given[name] for name in ("id", "custom_id") if name in given}
             body = _body_of(given, service.defaults.sampling.seed, self._line.number)
             job = service.prepare(body, self._take)
-        except RequestError as error:
-            return self._write(error.body)
+        except Exception as error:  # whatever it is, the other rows go on
+            return self._write(RequestError.of(error).body)
         self._reply = Reply(body, job, "", service.tokenizer)
         return batcher.submit(job.requests[0])
 

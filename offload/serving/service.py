@@ -9,14 +9,15 @@ from offload.base.errors import UsageError
 from offload.decoding import prompts
 from offload.decoding.batching.request import Request
 from offload.decoding.replies.answer import Answer, Limits, Update
+from offload.decoding.replies.calls import describe_tools
 from offload.decoding.replies.choosing import Chooser, Sampling
 from offload.decoding.replies.grammar import Grammars
-from offload.decoding.replies.markup import Markup, markup_for
+from offload.decoding.replies.markup import THINK, Markup, markup_for
 from offload.serving.errors import RequestError
 from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, TextBody, Tool
 
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's, and DeepSeek's
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}  # gpt-oss has three
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,9 @@ class Service:
         if self.defaults.system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self.defaults.system})
         template, offered = prompts.template_of(self.tokenizer), _offered(body)
-        if offered and (self.defaults.is_raw or "tool" not in template):
-            message = "This model's chat template takes no tools."
-            raise RequestError(400, message, "tools", "unsupported_parameter")
         if self.defaults.is_raw or not template:
+            if offered:
+                raise _unsupported("tools", "takes no tools")
             return Prompt(self._tokenize("\n".join(each["content"] for each in messages), False))
         blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
         functions = [each.model_dump(exclude_none=True) for each in offered]
@@ -114,6 +114,14 @@ class Service:
         tools = [{"type": "function", "function": each} for each in functions]
         variables = _thinking(body.reasoning_effort, template) | body.chat_template_kwargs
         text = prompts.render(self.tokenizer, messages, tools or None, variables)
+        if tools and text == prompts.render(self.tokenizer, messages, None, variables):
+            if not (described := describe_tools(template, tools)):
+                raise _unsupported("tools", "takes no tools")
+            own = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            messages.insert(0, {"role": "system", "content": own + described})
+            text = prompts.render(self.tokenizer, messages, None, variables)
+        if body.reasoning_effort == "none" and text.rstrip().endswith(THINK):
+            raise _unsupported("reasoning_effort", "cannot turn reasoning off")
         schemas = {each.name: each.parameters for each in offered} or None
         new_markup = partial(markup_for, self.tokenizer, text[-100:], schemas)
         return Prompt(self._tokenize(text, True), new_markup, is_continued=False)
@@ -188,10 +196,15 @@ def _thinking(effort: str | None, template: str) -> dict[str, Any]:
     """The template's variables for it."""
     if effort is None:
         return {}
+    if "<|channel|>" in template:
+        return {"reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
     variables: dict[str, Any] = {name: effort != "none" for name in _SWITCHES if name in template}
-    if "reasoning_effort" in template:
-        variables["reasoning_effort"] = _EFFORTS.get(effort, effort)
+    if effort != "none" and "reasoning_effort" in template:
+        variables["reasoning_effort"] = effort
     if not variables and effort != "none":
-        message = "This model's chat template has no setting for reasoning."
-        raise RequestError(400, message, "reasoning_effort", "unsupported_parameter")
+        raise _unsupported("reasoning_effort", "has no setting for reasoning")
     return variables
+
+
+def _unsupported(param: str, why: str) -> RequestError:
+    return RequestError(400, f"This model's chat template {why}.", param, "unsupported_parameter")

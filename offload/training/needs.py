@@ -181,7 +181,7 @@ class TrainingNeeds:
     def pages(self, batch: Batch, saving: Saving | None = None) -> list[int]:
         """Bytes for each role."""
         if not batch.has_backward:
-            return [self.paged_bytes * (role is Role.WEIGHTS) for role in Role]
+            return [self.paged_bytes * (role == Role.WEIGHTS) for role in range(Role.KEYS)]
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
         saved, moments = self.blocks * block_input, self.update.moments
         if saving:

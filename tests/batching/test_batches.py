@@ -23,7 +23,9 @@ def mixed():
     return [request(tokens(length, length), steps) for length, steps in ((30, 6), (1, 9), (11, 4))]
 
 
-@pytest.mark.parametrize("name", cases([*FAMILIES, *HYBRIDS, "gpt2", "phi3", "granite"]))
+@pytest.mark.parametrize(
+    "name", cases([*FAMILIES, *HYBRIDS, "gpt2", "phi3", "granite", "gpt_neox"])
+)
 def test_families_share_their_passes(tmp_path, name):
     reference, _, batcher = open_pair(tmp_path, name)
     assert all(error_of(each, reference) < 2e-5 for each in finish(batcher, *mixed()))
@@ -34,6 +36,30 @@ def test_families_share_their_passes(tmp_path, name):
 def test_other_models_take_turns(tmp_path, name):
     reference, _, batcher = open_pair(tmp_path, name)
     assert all(error_of(each, reference) < 2e-5 for each in finish(batcher, *mixed()))
+
+
+def test_keys_are_made_again_where_longrope_switches(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    kind = write_decoder(
+        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32
+    )
+    reference = kind.from_pretrained(tmp_path, dtype=torch.float32)
+    done, _ = finish(start(tmp_path)[1], request(tokens(28, 0), 10), request(tokens(5, 1), 10))
+    expected = reference(torch.tensor([done.ids[:-1]])).logits[0, -1]
+    assert torch.allclose(done.answerer.logits[-1], expected, atol=1e-4)
+
+
+def test_layers_that_use_the_keys_of_others(tmp_path, small_sheets, in_sheets):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 200}
+    kind = write_decoder(tmp_path, "gemma4_text", hidden_size_per_layer_input=8, **kinds | sizes)
+    reference = kind.from_pretrained(tmp_path, dtype=torch.float32)
+    in_sheets(25)
+    _, batcher = start(tmp_path)
+    done = [*finish(batcher, *mixed()), *finish(batcher, request(tokens(30, 30) + tokens(9, 99)))]
+    assert all(error_of(each, reference) < 1e-4 for each in done)
+    assert (batcher.counts.passes < 20, batcher.counts.cached_tokens) == (True, 35)
 
 
 def test_each_family_that_continues_its_states_is_tested():
@@ -61,7 +87,8 @@ def test_requests_come_and_go(llama, reference, streaming, small_sheets, page_ro
     assert len(done) > 3
     assert all(error_of(each, reference) < 1e-5 for each in done)
     assert batcher.counts.cached_tokens
-    assert not caplog.text
+    assert ("take turns" in caplog.text) == ("fuse" in options)
+    assert "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("kv_cache", ["int8", "inputs"])

@@ -140,6 +140,26 @@ def test_reasoning_effort_and_template_arguments_reach_the_template(ask):
         assert ask("Hi", **fields)["prompt"].endswith("</think>\n\n")
 
 
+def test_what_a_template_would_drop_is_added_or_refused(ask):
+    assert '"name": "g"' in ask("Hi", "deepseekv3_v5", tools=TOOLS)["prompt"]
+    assert "User: Go" in ask("Hi", "idefics3")["prompt"]
+    with pytest.raises(RequestError, match="takes no tools"):
+        ask("Hi", "phi4_mini", tools=TOOLS)
+    with pytest.raises(RequestError, match="cannot turn"):
+        ask("Hi", "qwen3_thinking_2507", reasoning_effort="none")
+
+
+def test_odd_calls_do_no_harm(ask):
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "f", "parameters": {"properties": {"a": {"anyOf": 1}}}},
+        }
+    ]
+    reply = ask('<tool_call><function=f><parameter=a>"\\ud83d"</parameter></function>', tools=tools)
+    assert json.loads(reply["tool_calls"][0]["function"]["arguments"].encode()) == {"a": "\ud83d"}
+
+
 def test_a_schema_that_points_elsewhere_is_refused(ask):
     schema = {"name": "n", "schema": {"$ref": "other.json"}}
     with pytest.raises(RequestError, match="cannot be followed"):

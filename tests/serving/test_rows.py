@@ -1,5 +1,6 @@
 """`run --prompts`."""
 
+import hashlib
 import json
 import random
 import signal
@@ -8,13 +9,14 @@ import pytest
 import transformers
 from support.commands import invoke
 
+from offload.decoding import prompts
 from offload.decoding.batching.batcher import Batcher
 
 ROWS = [{"prompt": "ab" * n, "id": n, "label": "x", "max_tokens": 9 - n} for n in range(1, 8)]
 # As version 1 wrote it.
 STORED = (
     '{"line": 1, "text": "kept", "finish_reason": "stop", "usage": {}, "model": "MODEL", '
-    '"digest": "112ee32be6c15704", "version": 1}\n'
+    '"settings": "FLAGS", "digest": "112ee32be6c15704", "version": 1}\n'
 )
 
 
@@ -94,7 +96,9 @@ def test_a_signal_stops_it_between_passes(batch, monkeypatch):
 
 def test_a_file_of_version_1_resumes(batch, llama):
     batch.output.parent.mkdir()
-    batch.output.write_text(STORED.replace("MODEL", llama.name))
+    flags = {"adapter": None, "max_tokens": 5, "model": str(llama), "temperature": None}
+    digest = hashlib.blake2b(json.dumps(flags).encode(), digest_size=8).hexdigest()
+    batch.output.write_text(STORED.replace("MODEL", llama.name).replace("FLAGS", digest))
     batch(text='{"prompt": "a"}\n{"prompt": "b"}')
     assert [each["text"] == "kept" for each in batch.rows()] == [True, False]
 
@@ -115,6 +119,18 @@ def test_another_file_is_left_as_it_is(batch, llama, before, message):
     batch.output.write_text(before := before.replace("NAME", llama.name))
     assert message in batch().err
     assert batch.output.read_text() == before
+
+
+def test_other_flags_do_not_resume_but_another_budget_does(batch):
+    batch()
+    assert "other flags" in batch("--system", "In French.").err
+    assert batch("--ram", "90%").status == 0
+
+
+def test_text_that_cannot_be_encoded_is_an_error_row(batch, monkeypatch):
+    monkeypatch.setattr(prompts, "render", lambda *_: "\ud83d")
+    assert batch(text='{"prompt": "a"}').status == 0
+    assert "surrogate" in batch.rows()[0]["error"]["message"]
 
 
 def test_mistakes_are_named(batch, llama):

@@ -178,7 +178,7 @@ def test_the_client_knows_the_errors(server):
 
 
 def test_a_body_that_is_too_large(server):
-    reply = server.http.post(CHAT, content=(b" " * 10**6 for _ in range(33)))
+    reply = server.http.post(CHAT, content=(b" " * 10**6 for _ in range(17)))
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
 
 

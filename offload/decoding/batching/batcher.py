@@ -26,6 +26,7 @@ from offload.models.workspace import LEAST_CHUNK
 MOST_SEQUENCES = 256
 _MOST_UNPACKED = 4  # they only take turns
 _USUAL_ANSWER = 128  # tokens, for which a request must find room to be admitted
+_TAKING_TURNS = "Requests take turns, since this model cannot share a pass."
 _MOST_FAILURES = 2  # of packs whose sequences all run well alone
 
 
@@ -107,6 +108,14 @@ class Batcher:
             self.counts.decode_seconds += time.perf_counter() - start
 
     def _choose_parts(self) -> list[Part]:
+        for request in self.active:
+            if 0 < request.read <= self._stepper.rope_switch < len(request.ids):
+                self._stepper.draft_for(None)
+                request.drop_cache()
+                self.reuse.start(request, ())
+        return self._fill_pass()
+
+    def _fill_pass(self) -> list[Part]:
         parts = [Part(each, 1) for each in self.active if each.is_decoding]
         reading = deque(each for each in self.active if not each.is_decoding)
         room = max(self._chunk - len(parts), self._chunk // 2)
@@ -132,6 +141,8 @@ class Batcher:
         return request
 
     def _has_room_for(self, request: Request) -> bool:
+        if not self._stepper.can_pack:
+            say_once(_TAKING_TURNS)
         most = self._batch_size or (MOST_SEQUENCES if self._stepper.can_pack else _MOST_UNPACKED)
         if (
             self._is_full
@@ -168,11 +179,13 @@ class Batcher:
             self._recover(parts, error)
             return False
         self.counts.passes += 1
+        self._failures *= len(parts) == 1
         self._cache_bytes = self._workspace.cache_bytes
         for (request, tokens), was_decoding, is_last in zip(
             parts, were_decoding, ending, strict=True
         ):
             self.counts.prompt_tokens += 0 if was_decoding else tokens
+            request.runs_alone = False
             self.reuse.follow(request, was_decoding)
             if is_last:
                 self._answer(request, next(rows))
@@ -210,13 +223,10 @@ class Batcher:
             self._end(parts[0].request, "error", error)
         elif isinstance(error, UnpackableError) or self._failures + 1 >= _MOST_FAILURES:
             self._stepper.can_pack = False
-            say_once(
-                f"Requests take turns, since the model cannot share a pass: {first_line(error)}."
-            )
+            logging.getLogger("offload").info(f"No pack can run: {first_line(error)}")
+            say_once(_TAKING_TURNS)
         else:
-            logging.getLogger("offload").warning(
-                f"A pass failed: {first_line(error)}", exc_info=error
-            )
+            logging.getLogger("offload").warning(f"A pass failed: {first_line(error)}")
             self._failures += 1
             for request, _ in parts:
                 request.runs_alone = True
@@ -237,7 +247,11 @@ class Batcher:
 
     def _end(self, request: Request, reason: str, error: Exception | None = None) -> None:
         """The answer goes out before its keys are put away."""
-        request.answerer.end(Ending(reason, request.answered, request.cached_tokens or 0, error))
+        ending = Ending(reason, request.answered, request.cached_tokens or 0, error)
+        try:
+            request.answerer.end(ending)
+        except Exception as failure:  # in reading the last of its text
+            request.answerer.end(ending._replace(reason="error", error=failure))
         if request not in self.active:
             return self.waiting.remove(request)
         self._stepper.draft_for(None)

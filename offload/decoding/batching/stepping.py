@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from offload.decoding.batching.request import Request
 from offload.models.chunks import CACHE_NAMES
-from offload.models.context import chunkable_length, continues_states
+from offload.models.context import chunkable_length, continues_states, rope_switch
 from offload.models.footprint import default_cache_layers
 from offload.models.kv import caches
 from offload.models.kv.layers import SlidingLayer
@@ -42,6 +42,7 @@ class Stepper:
         self.is_recurrent = self._makes_cache and is_recurrent(self.new_cache(False))
         # Up to this length, a prompt may come in parts.
         self.longest_split = float("inf") if continues_states(model) else chunkable_length(model)
+        self.rope_switch = rope_switch(model.config)
         self.can_pack = bool(
             (self.longest_split or self.is_recurrent)
             and self._makes_cache

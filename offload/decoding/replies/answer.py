@@ -48,7 +48,8 @@ class Answer:
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
         grammar = self._limits.grammar
-        return self._chooser.choose(ids, logits, grammar.allowed(self._markup) if grammar else None)
+        allowed = grammar.allowed(self._markup, not self._limits.is_call) if grammar else None
+        return self._chooser.choose(ids, logits, allowed)
 
     def accept(self, token: Token) -> bool:
         if token.id in self._limits.ends:
@@ -67,7 +68,7 @@ class Answer:
         if ending.reason not in ("cancelled", "error"):
             self._detokenizer.end()
             self._take(self._markup.finish(ending.reason == "stop"))
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 if self._limits.is_call and self._is_json:
                     self._text.calls += read_json(self._held, {})
                     self._held = ""

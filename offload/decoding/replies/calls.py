@@ -24,7 +24,9 @@ class ToolCall(NamedTuple):
             raise ValueError("no name")
         if not isinstance(arguments, dict):
             raise ValueError("no arguments")
-        return cls(name.strip(), json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        # Half of a surrogate pair can be written only as an escape.
+        return cls(name.strip(), text.encode(errors="backslashreplace").decode())
 
 
 def _deepseek(*words: str) -> str:
@@ -87,6 +89,7 @@ def _typed(text: str, schema: object) -> object:
     """Tags do not tell 7 from "7", but the tool's schema does."""
     schema = schema if isinstance(schema, dict) else {}
     options = schema.get("anyOf") or schema.get("oneOf") or [schema]
+    options = options if isinstance(options, list) else []
     kinds = [each.get("type") for each in options if isinstance(each, dict)]
     kinds = [kind for each in kinds for kind in (each if isinstance(each, list) else [each])]
     if "string" in kinds and not (text == "null" and "null" in kinds):
@@ -121,3 +124,22 @@ TOKENS = frozenset(  # which a tokenizer may count as special, and a reader need
         *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     }
 )
+
+
+def describe_tools(template: str, tools: list[Any]) -> str | None:
+    """For the system prompt, where a template writes DeepSeek's calls and leaves the tools out."""
+    begin, end = (_deepseek("tool", "calls", word) for word in ("begin", "end"))
+    if begin not in template:
+        return None
+    sep = _deepseek("tool", "sep")
+    call = (
+        f"function{sep}NAME\n```json\nARGUMENTS\n```"
+        if "```json" in template
+        else f"NAME{sep}ARGUMENTS"
+    )
+    call = _deepseek("tool", "call", "begin") + call + _deepseek("tool", "call", "end")
+    listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
+    return (
+        f"## Tools\nYou may call these functions:\n{listed}\n\nWrite calls in exactly this form, "
+        f"where ARGUMENTS is a JSON object:\n{begin}{call}{end}"
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offload.base.errors import OffloadError, UsageError, first_line
-from offload.decoding.replies.markup import Markup, Phase
+from offload.decoding.replies.markup import THINK, Markup, Phase
 
 # A weak model would otherwise write blanks until it runs out of tokens.
 _OPTIONS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,40}", "coerce_one_of": True}
@@ -51,7 +51,7 @@ class Grammar:
         self._has_begun = self._is_bound = False
         self._openings: list[int] = []
 
-    def allowed(self, markup: Markup) -> torch.Tensor | None:
+    def allowed(self, markup: Markup, may_call: bool) -> torch.Tensor | None:
         grammars, phase = self._grammars, Phase.ANSWER if self._has_begun else markup.phase
         self._is_bound = phase in (Phase.OPEN, Phase.ANSWER)
         if phase is Phase.CALL:
@@ -64,7 +64,9 @@ class Grammar:
         self._check()
         allowed, known = torch.frombuffer(bias, dtype=torch.uint8) > 0, grammars.added_tokens
         openings = markup.openings if phase is Phase.OPEN else ()
-        self._openings = [known[each] for each in openings if each in known]
+        self._openings = [
+            known[each] for each in openings if each in known and (may_call or each == THINK)
+        ]
         allowed[self._openings] = True
         return allowed
 
