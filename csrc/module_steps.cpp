@@ -79,6 +79,17 @@ void bind_steps(nb::module_& module) {
           [](const Attention& self, int level, int threads) {
             attend(supported_kernels().at(level), threads, self);
           },
+          WithoutGil())
+      .def(
+          "run_lanes",
+          [](const Attention& self, int level, int threads,
+             const std::vector<std::tuple<uintptr_t, uintptr_t, Index, Index>>& listed) {
+            std::vector<Lane> lanes;
+            for (const auto& [keys, values, first, place] : listed)
+              lanes.push_back(
+                  {reinterpret_cast<char*>(keys), reinterpret_cast<char*>(values), first, place});
+            attend_lanes(supported_kernels().at(level), threads, self, lanes);
+          },
           WithoutGil());
   nb::class_<Factor>(module, "Factor")
       .def("__init__", [](Factor* self, uintptr_t x, uintptr_t bias, uintptr_t out, Index tokens,

@@ -16,6 +16,7 @@ constexpr Index kStreams = 8;    // keys that are read side by side
 constexpr Index kPanelKeys = 96; // scored at once for many; a multiple of every tile's sides
 constexpr Index kRowStep = 48;   // the same
 constexpr Index kMostSplits = 64;
+constexpr Index kSharedKeys = 1024;                     // a lane with fewer is one thread's
 constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
 constexpr Index kMostWidth = 2 * kMaxLanes;
 constexpr float kHiding = -1e30f; // added to a score, it leaves nothing of it
@@ -408,10 +409,38 @@ private:
   std::unique_ptr<float[]> partial_; // for each split: the sums, the highest score and the total
 };
 
+// Copies one token's states into a lane, and makes the view show what the lane sees.
+void append(View& states, char* memory, const Lane& lane) {
+  const Index head = states.shape[3] * states.strides[3], token = states.shape[1] * head;
+  for (Index h = 0; h < states.shape[1]; ++h)
+    std::copy_n(states.data + h * states.strides[1], head, memory + lane.place * token + h * head);
+  states.data = memory + lane.first * token;
+  states.shape[2] = lane.place + 1 - lane.first;
+  states.strides[1] = head, states.strides[2] = token;
+}
+
 } // namespace
 
 void attend(const Kernels& kernels, int threads, const Attention& attention) {
   Job(kernels, threads, attention).run();
+}
+
+void attend_lanes(const Kernels& kernels, int threads, const Attention& attention,
+                  const std::vector<Lane>& lanes) {
+  const auto run = [&](Index n, int own_threads) {
+    Attention own = attention;
+    for (View* view : {&own.query, &own.keys, &own.values, &own.out})
+      view->data += n * view->strides[0], view->shape[0] = 1;
+    append(own.keys, lanes[n].keys, lanes[n]);
+    append(own.values, lanes[n].values, lanes[n]);
+    attend(kernels, own_threads, own);
+  };
+  const auto is_long = [&](Index n) { return lanes[n].place - lanes[n].first >= kSharedKeys; };
+  parallel_for(lanes.size(), threads, [&](Index n) {
+    if (!is_long(n)) run(n, 1);
+  });
+  for (Index n = 0; n < Index(lanes.size()); ++n)
+    if (is_long(n)) run(n, threads);
 }
 
 } // namespace offload

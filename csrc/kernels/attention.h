@@ -24,4 +24,15 @@ struct Attention {
 // out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.
 void attend(const Kernels& kernels, int threads, const Attention& attention);
 
+// The cache of one sequence, which lies token after token.
+struct Lane {
+  char *keys, *values;
+  Index first, place; // the first token that is seen, and the new one
+};
+
+// Each row of the batch is one new token of a lane. Its key and value are put in their place, and
+// its query attends to the lane.
+void attend_lanes(const Kernels& kernels, int threads, const Attention& attention,
+                  const std::vector<Lane>& lanes);
+
 } // namespace offload

@@ -1,6 +1,6 @@
 """softmax(query . keys) . values, without ever holding all of the scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,27 @@ def attend(
         if sinks is not None:
             totals += (sinks.view(-1, 1, 1) - highest).exp_()
         out[:, rows] = _weigh(scores.div_(totals.clamp_(min=1)), values).transpose(1, 2)
+    return out
+
+
+def attend_lanes(
+    level: Level,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scoring: Scoring,
+    lanes: Sequence[tuple[int, int, int, int]],
+) -> torch.Tensor:
+    """Native only. Each row is one new token of a lane, which is as in csrc/kernels/attention.h."""
+    out = query.new_empty((len(lanes), 1, query.shape[1], values.shape[-1]))
+    keys, values = keys.contiguous(), values.contiguous()
+    sinks = None if sinks is None else sinks.float()
+    views = [*map(_view, (query, keys, values, out.transpose(1, 2), None, None, sinks, None))]
+    assert level.index is not None
+    native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0).run_lanes(
+        level.index, torch.get_num_threads(), lanes
+    )
     return out
 
 

@@ -140,6 +140,8 @@ class Workspace:
             activations=footprint.activations(call, chunk, itemsize),
             outputs=footprint.outputs(call, chunk, itemsize),
         )
+        if call.lanes and call.is_decoding:  # many short passes, each with tensors of some size
+            self.leave_slack(self._claim.activations)
         self.make_room(cache, call)
         # Weights come back to VRAM once the claim is known: for a visit, that takes a pass.
         if self.vram and (not call.past if self._home else is_repeated):
@@ -161,7 +163,7 @@ class Workspace:
         self._burst = max(self._burst, burst)
         if not self._home:
             spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
-            self._raise_to("Training", slack=heap_slack(self._burst, spare))
+            self._raise_to("This input", slack=heap_slack(self._burst, spare))
 
     @property
     def is_training(self) -> bool:

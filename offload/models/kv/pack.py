@@ -11,12 +11,15 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
-from offload.kernels.attention import Scoring
+from offload.kernels.attention import Scoring, attend_lanes, is_native
+from offload.kernels.levels import Level
 from offload.models.fusion.past import window_of
 from offload.models.fusion.steps import UnfusableError
+from offload.models.kv.layers import Form, PagedLayer
 
 _STATES = ("conv_states", "recurrent_states")
 
+Spot = tuple[int, int, int, int]  # as `attend_lanes` takes it
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any, Scoring], torch.Tensor]
 
 
@@ -28,6 +31,15 @@ class Lane(NamedTuple):
     cache: Any
     past: int
     tokens: int
+
+
+class _Given(NamedTuple):
+    """What one layer's update stands for."""
+
+    states: list[Any]  # the keys and values of each lane that has no spot
+    spots: Sequence[Spot] = ()
+    new: tuple[torch.Tensor, ...] = ()
+    handed: tuple[torch.Tensor, ...] = ()  # to the model, without tokens
 
 
 class _Window(NamedTuple):
@@ -60,6 +72,7 @@ class Pack(Cache):
     """The cache of such a pass, and the listener of its attention."""
 
     attend_one: Attend
+    level: Level
     joins_states = False  # the model works on them before it attends
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
@@ -68,9 +81,10 @@ class Pack(Cache):
         self._is_dummy = getattr(first, "is_dummy", [])
         layers = zip(*(lane.cache.layers for lane in lanes), strict=True)
         super().__init__(layers=[_stacked(each) for each in layers])
+        self._shares_keys = any(self._is_dummy) and not self.is_in_rows
         self._counts = [lane.tokens for lane in lanes]
         self._joined: dict[int, list[int]] = {}  # for each total, the sequences' lengths
-        self._given: dict[int, tuple[Any, Any, list[Any]]] = {}  # by the identity of the keys
+        self._given: dict[int, _Given] = {}  # by the identity of the keys
         self._unattended = 0
 
     @property
@@ -93,12 +107,17 @@ class Pack(Cache):
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        parts = zip(self.lanes, self._split(key_states), self._split(value_states), strict=True)
-        states = [lane.cache.layers[layer_idx].update(keys, values) for lane, keys, values in parts]
+        layers = [lane.cache.layers[layer_idx] for lane in self.lanes]
+        new = self._checked(key_states), self._checked(value_states)
+        spots = [] if self.joins_states else self._open(layers, *new)
+        others = zip(layers[len(spots) :], *(self._split(e, len(spots)) for e in new), strict=True)
+        states = [layer.update(keys, values) for layer, keys, values in others]
         self._unattended += 1
         if not self.joins_states:
             keys, values = key_states[:, :, :0], value_states[:, :, :0]
-            self._given[id(keys)] = keys, values, states
+            if not self._shares_keys:  # or else all layers' states would be held
+                self._given.clear()
+            self._given[id(keys)] = _Given(states, spots, new, (keys, values))
             return keys, values
         lengths = [keys.shape[-2] for keys, _ in states]
         self._joined[sum(lengths)] = lengths
@@ -117,8 +136,16 @@ class Pack(Cache):
         query, keys, values, window = operands
         if type(window) is not _Window or (scoring := judge()) is None:
             raise UnpackableError("its attention does more than offload's")
-        outputs = []
-        for own, (seen, read) in zip(self._split(query), self._find(keys, values), strict=True):
+        states, spots, new, _ = self._find(keys, values)
+        outputs, reach = [], window.size or 2**62
+        if spots:
+            rows = [self._rows(each, len(spots)) for each in (self._checked(query), *new)]
+            spots = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in spots]
+            if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
+                raise UnpackableError("its queries are not of the form of its keys")
+            out = attend_lanes(self.level, rows[0], rows[1], rows[2], sinks, scoring, spots)
+            outputs.append(out if self.is_in_rows else out.transpose(0, 1))
+        for own, (seen, read) in zip(self._split(query, len(spots)), states, strict=True):
             lead = seen.shape[-2] - own.shape[-2]
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
             outputs.append(self.attend_one(own, seen, read, sinks, causal))
@@ -138,17 +165,44 @@ class Pack(Cache):
                 if hasattr(layer, "cumulative_length_linear"):
                     layer.cumulative_length_linear += 1
 
-    def _split(self, states: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Spot]:
+        """Of the first lanes, as far as each brings one token to a whole layer in RAM. One native
+        call writes those tokens and attends, since a call for each costs more than its work."""
+        spots = list[Spot]()
+        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self.level, keys.dtype)):
+            return spots
+        forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
+        for layer, count in zip(layers, self._counts, strict=True):
+            is_ready = count == 1 and isinstance(layer, PagedLayer) and layer.held
+            if not (found := is_ready and layer.open(forms, 1)):
+                break
+            spots.append((layer.pages[0].address, layer.pages[1].address, *found))
+            layer.commit(1)
+        return spots
+
+    def _checked(self, states: torch.Tensor) -> torch.Tensor:
         rows, length = (len(self.lanes), 1) if self.is_in_rows else (1, sum(self._counts))
         if states.ndim != 4 or (len(states), states.shape[-2]) != (rows, length):
             raise UnpackableError("its cache does not hold one entry for each token")
-        return states.split(1) if self.is_in_rows else states.split(self._counts, -2)
+        return states
 
-    def _find(self, keys: torch.Tensor, values: torch.Tensor) -> list[Any]:
-        if (given := self._given.get(id(keys))) and given[1] is values:
-            return given[2]
+    def _rows(self, states: torch.Tensor, count: int) -> torch.Tensor:
+        """The first lanes' tokens, as a batch."""
+        return states[:count] if self.is_in_rows else states[:, :, :count].transpose(0, 2)
+
+    def _split(self, states: torch.Tensor, skipped: int) -> Sequence[torch.Tensor]:
+        """The others', lane by lane."""
+        if not (counts := self._counts[skipped:]):
+            return ()
+        if self.is_in_rows:
+            return self._checked(states)[skipped:].split(1)
+        return self._checked(states)[:, :, skipped:].split(counts, -2)
+
+    def _find(self, keys: torch.Tensor, values: torch.Tensor) -> _Given:
+        if (given := self._given.get(id(keys))) and given.handed[1] is values:
+            return given
         if lengths := self._joined.get(keys.shape[-2] if keys.ndim == 4 else -1):
-            return [*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)]
+            return _Given([*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)])
         raise UnpackableError("it changes its keys or values after it has cached them")
 
 

@@ -94,6 +94,7 @@ class KvTiers:
         if not (fuser and fuser.tiles_attention):
             raise UnpackableError("offload's attention cannot take the place of the model's")
         attention, pack.joins_states = fuser.attention, self.joins_states
+        pack.level = self._store.level
         try:
             attention.listener, pack.attend_one = pack, attention.attend_causally
             output = forward(**given)
