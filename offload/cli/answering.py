@@ -85,8 +85,10 @@ class AnswerFlags:
 def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
     """Gives a verb the fields of each dataclass that it takes, as flags."""
     own = inspect.signature(verb).parameters.values()
-    groups = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
-    flags = {name: inspect.signature(kind).parameters for name, kind in groups.items()}  # type: ignore[arg-type]
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in own if is_dataclass(each.annotation)
+    }
+    flags = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
 
     @functools.wraps(verb)
     def command(**given: Any) -> None:
@@ -94,7 +96,7 @@ def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
             given[name] = kind(**{flag: given.pop(flag) for flag in flags[name]})
         verb(**given)
 
-    listed = [flag for each in own for flag in flags.get(each.name, {"": each}).values()]  # type: ignore[attr-defined]
+    listed = [flag for each in own for flag in flags.get(each.name, {"": each}).values()]
     listed = [each.replace(kind=each.KEYWORD_ONLY) for each in listed]
     vars(command)["__signature__"] = inspect.Signature(listed)
     command.__annotations__ = {each.name: each.annotation for each in listed}
