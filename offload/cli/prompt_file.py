@@ -15,7 +15,10 @@ from offload.cli.signals import noting_signals
 from offload.serving.row_files import Answers, read_lines
 
 # The flags that change answers by more than rounding.
-_CHANGING = ("top_p", "top_k", "seed", "system", "raw", "quantize", "sparsity", "revision")
+_CHANGING = (
+    *("top_p", "top_k", "seed", "system", "raw"),
+    *("quantize", "kv_cache", "sparsity", "revision"),
+)
 
 
 def answer_file(

@@ -124,6 +124,7 @@ def test_another_file_is_left_as_it_is(batch, llama, before, message):
 def test_other_flags_do_not_resume_but_another_budget_does(batch):
     batch()
     assert "other flags" in batch("--system", "In French.").err
+    assert "other flags" in batch("--kv-cache", "int8").err
     assert batch("--ram", "90%").status == 0
 
 
