@@ -12,7 +12,6 @@ from offload.base.sizes import format_size
 from offload.cli import common
 from offload.cli.answering import AnswerFlags, ModelFlags, with_groups
 from offload.cli.common import emit, note
-from offload.cli.prompt_file import answer_file
 from offload.cli.text import read_text, valid_text
 
 if TYPE_CHECKING:
@@ -52,6 +51,8 @@ def run(
     if prompts or output or answers.batch_size:
         if not (prompts and output) or prompt is not None or chat:
             raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
+        from offload.cli.prompt_file import answer_file
+
         return answer_file(model, prompts, output, loading, answers, max_tokens, as_json)
     chat = chat or (prompt is None and sys.stdin.isatty())
     if prompt == "-" or (prompt is None and not chat):

@@ -14,12 +14,13 @@ from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
 from offload.decoding.detokenizing import Detokenizer
 from offload.decoding.prompts import TooLongError, refuse_far_too_long, render, tokenize
-from offload.decoding.replies.choosing import Chooser, Sampling
+from offload.decoding.replies.choosing import Chooser, Sampling, end_tokens
 from offload.decoding.replies.markup import Markup, Text, markup_for
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length
 from offload.models.footprint import default_cache_layers
+from offload.models.kv.prefixes import shared_length
 
 _log = logging.getLogger("offload")
 
@@ -143,10 +144,7 @@ class Conversation:
     def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
         """The cache, cut back to what it shares with `ids`. A failed turn leaves none."""
         cache, self._cache = self._cache, {}
-        pairs = enumerate(zip(self._cached_ids, ids[:-1], strict=False))
-        shared = next(
-            (i for i, (old, new) in pairs if old != new), min(len(self._cached_ids), len(ids) - 1)
-        )
+        shared = shared_length(self._cached_ids, ids[:-1])
         if not cache or not shared or len(ids) > chunkable_length(model):
             return 0, {}
         if surplus := len(self._cached_ids) - shared:
@@ -158,8 +156,7 @@ class Conversation:
 
 
 def _finish_reason(model: Any, token_ids: list[int], most: int, room: int) -> str:
-    ends = model.generation_config.eos_token_id
-    if len(token_ids) < room or token_ids[-1] in (ends if isinstance(ends, list) else [ends]):
+    if len(token_ids) < room or token_ids[-1] in end_tokens(model.generation_config):
         return "stop"
     return "length" if room == most else "context"
 
@@ -188,8 +185,9 @@ def _ask_batch(
     batcher: Batcher, model: Any, ids: list[int], sampling: Sampling, clock: TokenClock
 ) -> Ending:
     config, seed = model.generation_config, int(torch.randint(2**62, ()))
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    answerer = _Clocked(Chooser(replace(sampling, seed=seed), config, None), ends, clock)
+    answerer = _Clocked(
+        Chooser(replace(sampling, seed=seed), config, None), end_tokens(config), clock
+    )
     clock.put(torch.tensor([ids]))
     batcher.submit(request := Request(list(ids), sampling.max_tokens, answerer))
     try:

@@ -132,9 +132,9 @@ class Pager:
     def live_bytes(self, role: Role) -> int:
         return self._live[role]
 
-    def review(self, role: Role, coming: int = 0) -> None:
-        """For a role that has no plan: its share follows what it holds, and what is coming."""
-        size = self._live[role] + coming
+    def review(self, role: Role) -> None:
+        """For a role that has no plan: its share follows what it holds."""
+        size = self._live[role]
         if not size <= self.wanted[role] <= size + 2 * size // SLACK:
             self.wanted[role] = size + size // SLACK
             self._governor.run(self._governor.rebalance)

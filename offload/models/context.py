@@ -47,9 +47,8 @@ def chunkable_length(model: Any) -> float:
     text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
     names = inspect.signature(type(model).forward).parameters
     decoder = model.get_decoder().modules()
-    is_decoder = (
-        getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
-    )  # it never looks
+    # GPT-NeoX has this setting, and never reads it.
+    is_decoder = getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
     is_causal = is_decoder and all(getattr(each, "is_causal", True) for each in (text, *decoder))
     # Older models mask in their own ways, and some take only one token after a cache.
     is_modern = (
@@ -63,11 +62,7 @@ def chunkable_length(model: Any) -> float:
     ):
         return 0
     # These rotary embeddings change with the longest position of each call.
-    switches = [
-        rope.get("original_max_position_embeddings") or text.max_position_embeddings
-        for rope in _rope_settings(text)
-        if rope.get("rope_type") in ("dynamic", "longrope")
-    ]
+    switches = _rope_switches(text, ("dynamic", "longrope"))
     # If the cache slides and the mask does not, a whole prompt sees keys that chunks would not.
     code = sys.modules[type(model.get_decoder()).__module__]
     if not any(hasattr(code, name) for name in _WINDOW_MASKS):
@@ -78,11 +73,15 @@ def chunkable_length(model: Any) -> float:
 def rope_switch(config: Any) -> float:
     """Past this length all positions are rotated otherwise, so earlier keys no longer serve."""
     text = config.get_text_config(decoder=True)
-    long = (each for each in _rope_settings(text) if each.get("rope_type") == "longrope")
-    lengths = (
-        e.get("original_max_position_embeddings") or text.max_position_embeddings for e in long
-    )
-    return min(lengths, default=float("inf"))
+    return min(_rope_switches(text, ("longrope",)), default=float("inf"))
+
+
+def _rope_switches(text: Any, kinds: tuple[str, ...]) -> list[int]:
+    return [
+        rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        for rope in _rope_settings(text)
+        if rope.get("rope_type") in kinds
+    ]
 
 
 def continues_states(model: Any) -> bool:

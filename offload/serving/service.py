@@ -10,7 +10,7 @@ from offload.decoding import prompts
 from offload.decoding.batching.request import Request
 from offload.decoding.replies.answer import Answer, Limits, Update
 from offload.decoding.replies.calls import describe_tools
-from offload.decoding.replies.choosing import Chooser, Sampling
+from offload.decoding.replies.choosing import Chooser, Sampling, end_tokens
 from offload.decoding.replies.grammar import Grammars
 from offload.decoding.replies.markup import THINK, Markup, markup_for
 from offload.serving.errors import RequestError
@@ -45,10 +45,7 @@ class Service:
         self.tokenizer, self.context, self.defaults = tokenizer, context, defaults
         self._config = model.generation_config
         self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        ends = self._config.eos_token_id
-        self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {
-            None
-        }
+        self._ends = (end_tokens(self._config) | {tokenizer.eos_token_id}) - {None}
         self._grammars = Grammars(tokenizer, self._vocabulary, self._ends)
 
     def prepare(self, body: Body, send: Callable[[int, Update], object]) -> Job:

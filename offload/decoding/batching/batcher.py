@@ -66,7 +66,7 @@ class Batcher:
         self.counts = Counts()
         self._chunk = self._best_chunk = costs.chunk()
         self._is_full = False  # until a request ends
-        self._failures = self._cache_bytes = 0
+        self._failures = 0
 
     @property
     def is_busy(self) -> bool:
@@ -74,8 +74,8 @@ class Batcher:
 
     @property
     def cache_bytes(self) -> int:
-        """As of the latest pass."""
-        return self._cache_bytes if self.active else 0
+        """As last claimed."""
+        return self._workspace.cache_bytes if self.active else 0
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -110,9 +110,7 @@ class Batcher:
     def _choose_parts(self) -> list[Part]:
         for request in self.active:
             if 0 < request.read <= self._stepper.rope_switch < len(request.ids):
-                self._stepper.draft_for(None)
-                request.drop_cache()
-                self.reuse.start(request, ())
+                self._restart(request)
         return self._fill_pass()
 
     def _fill_pass(self) -> list[Part]:
@@ -151,7 +149,9 @@ class Batcher:
         ):
             return False
         workspace, itemsize = self._workspace, self._model.dtype.itemsize
-        sizes = [self._expected_bytes(each) for each in (*self.active, request)]
+        # A pack holds recurrent states twice.
+        states = 2 * caches.held_bytes(self.active[0].cache) if self._stepper.is_recurrent else 0
+        sizes = [states + self._expected_bytes(each) for each in (*self.active, request)]
         call = Call(1, max(len(sizes), self._chunk // 2), logit_rows=len(sizes))
         working = workspace.footprint.workspace(call, call.length, itemsize)
         if sum(sizes) + working > workspace.ledger.room_for(workspace):
@@ -161,10 +161,13 @@ class Batcher:
     def _expected_bytes(self, request: Request) -> int:
         left = request.most_tokens - request.answered if request.most_tokens else _USUAL_ANSWER
         tokens, footprint = len(request.ids) + min(left, _USUAL_ANSWER), self._workspace.footprint
-        size = footprint.cache(1, tokens, 0, self._model.dtype.itemsize)
-        if self._stepper.is_recurrent:  # a pack holds its states twice
-            size += 2 * caches.held_bytes(self.active[0].cache)
-        return size
+        return footprint.cache(1, tokens, 0, self._model.dtype.itemsize)
+
+    def _restart(self, request: Request) -> None:
+        """Its tokens are read again, from whatever prefix is kept."""
+        self._stepper.draft_for(None)
+        request.drop_cache()
+        self.reuse.start(request, ())
 
     def _list_caches(self) -> None:
         self._workspace.others = [each.cache for each in self.active if each.cache is not None]
@@ -180,7 +183,6 @@ class Batcher:
             return False
         self.counts.passes += 1
         self._failures *= len(parts) == 1
-        self._cache_bytes = self._workspace.cache_bytes
         for (request, tokens), was_decoding, is_last in zip(
             parts, were_decoding, ending, strict=True
         ):
@@ -212,8 +214,7 @@ class Batcher:
         self._stepper.draft_for(None)
         for request, _ in parts:
             if not is_whole(request) or (len(parts) == 1 and self._stepper.is_recurrent):
-                request.drop_cache()
-                self.reuse.start(request, ())
+                self._restart(request)
         if isinstance(error, BudgetError):
             self._make_room(parts, error)
         elif len(parts) == 1:

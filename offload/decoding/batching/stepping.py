@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin
 
 from offload.decoding.batching.request import Request
 from offload.models.chunks import CACHE_NAMES
@@ -55,7 +55,7 @@ class Stepper:
         """None if the model must make its own."""
         if not self._makes_cache:
             return None
-        caches.grow_in_place(cache := DynamicCache(config=self._text_config))
+        cache = caches.new_cache(self._model.config)
         for layer in cache.layers:
             if keeps_windows and isinstance(layer, SlidingLayer):
                 layer.record_past = True
@@ -87,10 +87,6 @@ class Stepper:
                 settings["max_new_tokens"] = request.most_tokens - request.answered
             ids = torch.tensor([request.ids])
             self._drafting.enter_context(speculation.answering(self._model, ids, settings.get))
-
-    @property
-    def _text_config(self) -> Any:
-        return self._model.config.get_text_config(decoder=True)
 
     def _run_alone(self, part: Part) -> list[torch.Tensor]:
         request, start = part.request, part.request.read
@@ -131,5 +127,5 @@ class Stepper:
 def is_whole(request: Request) -> bool:
     """After a pass that failed: its cache is as it was before."""
     layers = list(caches.layers_of(request.cache))
-    counted = (each for each in layers if hasattr(each, "keys"))
+    counted = (each for each in layers if isinstance(each, CacheLayerMixin))
     return bool(layers) and all(each.get_seq_length() == request.read for each in counted)

@@ -105,3 +105,9 @@ class Chooser:
         sums = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
         point = torch.rand((), dtype=torch.float64, generator=self._generator) * sums[-1]
         return min(int(torch.searchsorted(sums, point, right=True)), len(sums) - 1)
+
+
+def end_tokens(config: Any) -> set[int]:
+    """Of a generation config."""
+    ends = config.eos_token_id
+    return set(ends if isinstance(ends, list) else [ends]) - {None}

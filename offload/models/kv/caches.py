@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from offload.models.kv.layers import PAGED, PagedLayer
 from offload.models.kv.tiered import TieredLayer
@@ -21,6 +22,11 @@ def grow_in_place(cache: Any) -> None:
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
         if paged := PAGED.get(type(layer)):
             layer.__class__ = paged
+
+
+def new_cache(config: Any) -> Any:
+    grow_in_place(cache := DynamicCache(config=config.get_text_config(decoder=True)))
+    return cache
 
 
 def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:

@@ -74,6 +74,9 @@ class Pages:
         """As transformers has them."""
         return self.tokens(start, end).movedim(0, -2)
 
+    def copy_token(self, source: int, target: int) -> None:
+        self.tokens(target, target + 1).copy_(self.tokens(source, source + 1))
+
     def find(self, states: torch.Tensor) -> range | None:
         """The tokens of which this is a view."""
         start, rest = divmod(states.data_ptr() - self.address, self.token_bytes)
@@ -158,7 +161,7 @@ class PagedLayer(DynamicLayer):
         assert self.held
         end = self.held[1]
         for pages in self.pages if ahead else ():
-            pages.tokens(end, end + 1).copy_(pages.tokens(end + ahead, end + ahead + 1))
+            pages.copy_token(end + ahead, end)
         self.commit(1)
 
     def make_room(self) -> bool:

@@ -184,7 +184,7 @@ class TieredLayer(DynamicLayer):
     def take_up(self, ahead: int) -> None:
         end = self._filled
         for pages in self._tail if ahead else ():
-            pages.tokens(end, end + 1).copy_(pages.tokens(end + ahead, end + ahead + 1))
+            pages.copy_token(end + ahead, end)
         self._filled += 1
 
     def seal_all(self) -> None:

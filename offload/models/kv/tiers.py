@@ -10,7 +10,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, cast
 
-from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from offload.base.folders import require_spaces
@@ -57,9 +56,7 @@ class KvTiers:
         """For a pass that is given none, if the one that the model would make will not do."""
         is_lean = self.is_rounded or bool(self._footprint.input_size)
         if is_lean or self._should_page(call, 0, itemsize, can_chunk=True):
-            cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-            caches.grow_in_place(cache)
-            return cache
+            return caches.new_cache(model.config)
         return None
 
     def arrange(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> bool:
