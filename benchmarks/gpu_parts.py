@@ -102,7 +102,7 @@ class Part:
             self.report("Stand-in", self.absence)
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
         self.report("Software", f"{versions}, Python {platform.python_version()}")
-        with mock.patch("offload.cli.common.emit") as emit:
+        with mock.patch("offload.cli.probe.emit") as emit:
             probe(self.folder.parent, save=self.out / "machine.json")
         self.report("Probe", "\n".join(call.args[0] for call in emit.call_args_list))
 

@@ -199,6 +199,7 @@ static void bind_reads(nb::module_& module) {
       .def("bytes_read", &ReadQueue::bytes_read)
       .def("bytes_written", &ReadQueue::bytes_written)
       .def("is_over", [](ReadQueue& self, int64_t ticket) { return self.ends_within(ticket, 0); })
+      .def("take_turns", &ReadQueue::take_turns)
       .def("busy_seconds", &ReadQueue::busy_seconds);
 }
 

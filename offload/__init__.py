@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         load_tokenizer,
         plan,
         stats,
+        trace,
         wrap,
     )
 
@@ -39,6 +40,7 @@ __all__ = [
     "load_tokenizer",
     "plan",
     "stats",
+    "trace",
     "wrap",
 ]
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from offload.base.errors import UsageError
 from offload.base.sizes import Size
+from offload.base.tracing import trace
 from offload.decoding.speculation.speculator import allow_speculation
 from offload.hybrid.machine import read_machine
 from offload.hybrid.plan import Plan
@@ -47,6 +48,7 @@ __all__ = [
     "load_tokenizer",
     "plan",
     "stats",
+    "trace",
     "wrap",
 ]
 

@@ -130,6 +130,20 @@ double ReadQueue::busy_seconds() {
   return std::chrono::duration<double>(busy_ + running).count();
 }
 
+std::vector<ReadQueue::Turn> ReadQueue::take_turns(bool goes_on) {
+  std::lock_guard lock(mutex_);
+  const auto age = [now = Clock::now()](Clock::time_point then) {
+    return std::chrono::duration<double>(now - then).count();
+  };
+  std::vector<Turn> taken;
+  if (turns_)
+    for (const Noted& turn : *turns_)
+      taken.emplace_back(age(turn.start), age(turn.end), turn.bytes, turn.is_write);
+  turns_.reset();
+  if (goes_on) turns_.emplace();
+  return taken;
+}
+
 std::deque<ReadQueue::Piece>* ReadQueue::next_queue() {
   for (int priority = 0; priority < (in_flight_ < window_ ? kPriorities : 1); ++priority)
     if (!queues_[priority].empty()) return &queues_[priority];
@@ -163,7 +177,9 @@ void ReadQueue::work() {
     lock.lock();
 
     in_flight_ -= length;
-    if (in_flight_ == 0) busy_ += Clock::now() - busy_since_;
+    const Clock::time_point now = Clock::now();
+    if (turns_) turns_->push_back({busy_since_, now, status ? 0 : required, reads[0].is_write});
+    busy_ += now - busy_since_, busy_since_ = now;
     Batch& batch = batches_.at(ticket);
     if (status == 0) (reads[0].is_write ? bytes_written_ : bytes_read_) += required;
     else batch.status = status;

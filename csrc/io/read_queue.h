@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -42,6 +43,12 @@ public:
   int64_t bytes_written();
   double busy_seconds();
 
+  // The drive's time from one piece's end to the next, or from when it was last idle: the seconds
+  // since that began and since it ended, the bytes, and whether they were written.
+  using Turn = std::tuple<double, double, int64_t, bool>;
+  // Gives the turns since the last call. Further ones are noted only if it `goes_on`.
+  std::vector<Turn> take_turns(bool goes_on);
+
 private:
   using Clock = std::chrono::steady_clock;
   struct Piece {
@@ -52,6 +59,12 @@ private:
     int64_t unfinished = 0;
     int status = 0;
     bool has_started = false;
+  };
+
+  struct Noted {
+    Clock::time_point start, end;
+    int64_t bytes;
+    bool is_write;
   };
 
   void work();
@@ -66,7 +79,8 @@ private:
   std::unordered_map<int64_t, Batch> batches_;
   std::vector<std::thread> workers_;
   int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0, bytes_written_ = 0;
-  Clock::time_point busy_since_;
+  Clock::time_point busy_since_; // and not yet counted
+  std::optional<std::vector<Noted>> turns_;
   Clock::duration busy_{};
   bool stopping_ = false;
 };

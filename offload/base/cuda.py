@@ -117,15 +117,7 @@ class CudaGpu(Gpu):
     def event(self, is_timed: bool = False) -> Event:
         return CudaEvent(self, is_timed)
 
-    def upload(
-        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
-    ) -> None:
-        self._copy(Lane.COPY, targets, sources, is_pinned)
-
-    def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
-        self._copy(Lane.RETURN, [target], [source], is_pinned)
-
-    def _copy(
+    def copy(
         self,
         lane: Lane,
         targets: Sequence[torch.Tensor],

@@ -1,11 +1,15 @@
 """All that offload asks of a GPU. `cuda.py` supplies it, and the tests supply a strict stand-in."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from enum import Enum, auto
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
 
 import torch
+
+from offload.base import tracing
 
 CPU = torch.device("cpu")
 
@@ -19,9 +23,11 @@ def is_shortage(error: BaseException) -> bool:
 class Lane(Enum):
     """A stream. Work in one lane runs in order; only events order it against the others."""
 
-    COMPUTE = auto()  # torch's current stream
-    COPY = auto()
-    RETURN = auto()  # of copies to RAM, which wait for kernels and would hold up the others
+    COMPUTE = tracing.GPU  # torch's current stream
+    COPY = tracing.TO_GPU
+    RETURN = (
+        tracing.FROM_GPU
+    )  # of copies to RAM, which wait for kernels and would hold up the others
 
 
 class Event(ABC):
@@ -77,14 +83,14 @@ class Gpu(ABC):
     def event(self, is_timed: bool = False) -> Event: ...
 
     @abstractmethod
-    def upload(
-        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
+    def copy(
+        self,
+        lane: Lane,
+        targets: Sequence[torch.Tensor],
+        sources: Sequence[torch.Tensor],
+        is_pinned: bool,
     ) -> None:
-        """In the copy lane. Pinned sources are read later; others, before this returns."""
-
-    @abstractmethod
-    def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
-        """In the return lane. A pinned target is written later; another, before this returns."""
+        """Pinned RAM is read or written later; other RAM, before this returns."""
 
     @abstractmethod
     def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -96,6 +102,25 @@ class Gpu(ABC):
         """Notes the kernels that `launch` queues, without running them, and gives what queues them
         again at the same addresses. They must neither allocate nor make the host wait. Raises
         RuntimeError."""
+
+    def upload(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
+    ) -> None:
+        length = sum(each.nbytes for each in sources) if tracing.active else 0
+        with self.span("copy", length, Lane.COPY):
+            self.copy(Lane.COPY, targets, sources, is_pinned)
+
+    def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
+        with self.span("copy", target.nbytes, Lane.RETURN):
+            self.copy(Lane.RETURN, [target], [source], is_pinned)
+
+    def span(
+        self, name: str, length: int = 0, lane: Lane = Lane.COMPUTE
+    ) -> AbstractContextManager[None]:
+        """A trace shows when the work that is queued inside it ran. Not within a capture."""
+        if not (timeline := tracing.active):
+            return tracing.UNTRACED
+        return timeline.log_of(self, lambda: _TimedWork(self)).around(name, length, lane)
 
     def unmap(self, host: torch.Tensor) -> None:
         """Before the last reference to mapped bytes is dropped."""
@@ -113,8 +138,8 @@ class Gpu(ABC):
         self.mark(Lane.COMPUTE).hold(Lane.COPY)
         return memory
 
-    def mark(self, lane: Lane) -> Event:
-        event = self.event()
+    def mark(self, lane: Lane, is_timed: bool = False) -> Event:
+        event = self.event(is_timed)
         event.record(lane)
         return event
 
@@ -122,3 +147,27 @@ class Gpu(ABC):
         """Waits for every lane, before memory that they use is freed."""
         for lane in Lane:
             self.mark(lane).wait()
+
+
+class _TimedWork:
+    """Places a GPU's events on the host's clock, by their distance from one that it waited for."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._anchor = gpu, gpu.mark(Lane.COMPUTE, is_timed=True)
+        self._anchor.wait()
+        self._anchor_time = time.perf_counter()
+        self._queued: deque[tuple[Lane, str, Event, Event, int]] = deque()
+
+    @contextmanager
+    def around(self, name: str, length: int, lane: Lane) -> Iterator[None]:
+        start = self._gpu.mark(lane, is_timed=True)
+        yield
+        self._queued.append((lane, name, start, self._gpu.mark(lane, is_timed=True), length))
+
+    def take(self, is_last: bool) -> Iterator[tracing.Slice]:
+        if is_last:
+            self._gpu.drain()
+        while self._queued and self._queued[0][3].is_done():
+            lane, name, start, end, length = self._queued.popleft()
+            began = self._anchor_time + self._anchor.seconds_until(start)
+            yield tracing.Slice(lane.value, name, began, began + start.seconds_until(end), length)

@@ -19,6 +19,7 @@ class Job:
     most_seconds: float | None = None  # ends a slow engine's decoding early
     samples: bool = False  # for random weights, whose greedy answer would repeat one routing
     options: dict[str, Any] = field(default_factory=dict)  # for offload alone
+    trace: str | None = None  # a file, for a further answer that is not timed
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,11 @@ class Measurement:
     ram_hit_rate: float | None = None
     prefetch_precision: float | None = None
     stalled_share: float | None = None
+    # The fields of `bounds.Use`, also in the timed decoding.
+    drive_share: float | None = None
+    link_share: float | None = None
+    gpu_share: float | None = None
+    cpu_share: float | None = None
+    host_share: float | None = None
+    cpu_share_of_ram_rate: float | None = None
+    limit_tokens_per_second: float | None = None

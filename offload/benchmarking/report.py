@@ -33,6 +33,8 @@ def format_report(result: dict[str, Any]) -> str:
             lines.append(f"{row['engine']}, {row['memory']}, peak VRAM: {peak}")
         if row["ram_hit_rate"] is not None:
             lines.append(f"{row['engine']}, {row['memory']}, experts: {describe_experts(row)}")
+        if row["verdict"]:
+            lines.append(f"{row['engine']}, {row['memory']}: {row['verdict']}")
         if row["error"]:
             lines.append(f"{row['engine']}, {row['memory']}, failed: {row['error']}")
     has_peers = any(row["engine"] != "offload" for row in result["results"])

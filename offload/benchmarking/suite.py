@@ -2,6 +2,7 @@
 
 import importlib.util
 import random
+import re
 import shutil
 import statistics
 import tempfile
@@ -18,6 +19,7 @@ from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.folders import cache_folder
 from offload.base.sizes import ProcessSize, format_size, parse_size
 from offload.benchmarking import engines, equal_memory, llama_gguf
+from offload.benchmarking.bounds import Use, Verdict, judge
 from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
 from offload.memory.cpu import cpu_name
@@ -51,24 +53,10 @@ class Benchmark:
     new_tokens: int = 48
     most_seconds: float | None = None  # ends a slow engine's decoding early
     repeats: int = 3
-    dtype: str = "auto"
-    threads: int | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
     gguf: Path | None = None
     llama_bench: list[str] | None = None
-    quantize: str | None = None
-    fuse: bool = True
-    draft: str | None = None
-    profile: str | None = None
-    sparsity: float | None = None
-    config: str | None = None
-    expert_profile: str | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        names = ("quantize", "fuse", "draft", "profile", "sparsity", "config", "expert_profile")
-        return {name: getattr(self, name) for name in names}
+    loading: dict[str, Any] = field(default_factory=dict)  # keywords of `offload.load`
+    trace: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -79,14 +67,19 @@ class _Setting:
     def label(self, engine: str) -> str:
         if self.free:
             return f"{format_size(self.free)} free"
-        return (
-            f"--ram {self.ram}" if self.ram and engine in ("offload", "accelerate") else "no limit"
-        )
+        return f"--ram {self.ram}" if self.bytes_for(engine) else "no limit"
+
+    def bytes_for(self, engine: str) -> int | None:
+        if self.ram and engine in ("offload", "accelerate"):
+            return parse_size(self.ram, "--ram", system_memory().total)
+        return self.free
 
 
 def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict[str, Any]:
     """Gives the medians, with every run beside them."""
     _check_peers(benchmark)
+    if benchmark.trace and not benchmark.trace.expanduser().parent.is_dir():
+        raise UsageError(f"--trace {benchmark.trace}: there is no such folder.")
     total = system_memory().total
     settings = [_Setting(ram=size) for size in benchmark.budgets]
     settings += [_Setting(free=parse_size(size, "--free", total)) for size in benchmark.free]
@@ -166,16 +159,7 @@ def _gguf_of(opening: Opening) -> Path | None:
 
 
 def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
-    opening = Opening(
-        model,
-        ram=ProcessSize(None),
-        gpu=benchmark.gpu or 0,
-        dtype=benchmark.dtype,
-        threads=benchmark.threads,
-        revision=benchmark.revision,
-        trust_remote_code=benchmark.trust_remote_code,
-        **benchmark.options,
-    )
+    opening = Opening(model, ram=ProcessSize(None), gpu=benchmark.gpu or 0, **benchmark.loading)
     opening.require_text_model()
     longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)
     if opening.context and longest > opening.context:
@@ -202,7 +186,8 @@ def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
     for size in benchmark.budgets:
         budget_for(opening.needs, replace(cast(ProcessSize, opening.ram), size=size), is_real=False)
     opening.download()
-    if benchmark.quantize or benchmark.profile:  # once, and not in the first timed run
+    # Weights are converted once, and not in the first timed run.
+    if benchmark.loading.get("quantize") or benchmark.loading.get("profile"):
         close(opening.load())
     return opening, prompt
 
@@ -239,13 +224,13 @@ def _alternate(
                 context=min(benchmark.context, len(prompt)),
                 new_tokens=benchmark.new_tokens,
                 ram=setting.ram,
-                # Naming float32 would turn the rounding of activations off.
-                dtype=benchmark.dtype if engine == "offload" else opening.needs.dtype,
+                dtype=opening.needs.dtype,
                 threads=torch.get_num_threads(),
-                trust_remote_code=benchmark.trust_remote_code,
+                trust_remote_code=bool(benchmark.loading.get("trust_remote_code")),
                 gpu=benchmark.gpu,
                 most_seconds=benchmark.most_seconds,
-                options=benchmark.options,
+                options=benchmark.loading | {"revision": None},  # it is a local folder by now
+                trace=None if repeat else _trace_for(benchmark.trace, setting, settings),
             )
             with equal_memory.leaving_free(setting.free, files) if setting.free else nullcontext():
                 try:
@@ -254,10 +239,26 @@ def _alternate(
                     failures[case] = str(error)
     return [
         {"engine": case[0], "memory": case[1], "error": failures.get(case)}
-        | _medians(runs[case])
+        | {"memory_bytes": setting.bytes_for(case[0])}
+        | (medians := _medians(runs[case]))
+        | _verdict(medians, opening)
         | {"runs": [asdict(run) for run in runs[case]]}
-        for case in cases
+        for case, setting in cases.items()
     ]
+
+
+def _trace_for(path: Path | None, setting: _Setting, settings: list[_Setting]) -> str | None:
+    if path and len(settings) > 1:
+        label = re.sub(r"[^\w.%]+", "-", setting.label("offload")).strip("-")
+        path = path.with_name(f"{path.stem}-{label}{path.suffix}")
+    return str(path) if path else None
+
+
+def _verdict(medians: dict[str, Any], opening: Opening) -> dict[str, Any]:
+    if medians["host_share"] is None:
+        return dict.fromkeys(Verdict._fields)
+    use = Use(*(medians[name] for name in Use._fields))
+    return judge(use, bool(opening.needs.packings), bool(opening.draft))._asdict()
 
 
 def _medians(runs: list[Measurement]) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
 from offload.decoding.timing import TokenClock, without_gradients
+from offload.memory.rates import Rates
 from offload.memory.system import peak_process_bytes, process_bytes, system_memory
 
 _ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
@@ -43,33 +44,41 @@ def generate(
     return clock
 
 
-def time_model(model: Any, job: Job) -> Measurement:
+def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
+    """With the machine's `rates`, an offloaded model also tells how its parts were used."""
     import torch
 
+    from offload.benchmarking.bounds import measure_use
     from offload.models.runtime import find_runtimes
 
     generate(model, job.prompt, 1)  # as llama-bench warms up
     prefill = generate(model, job.prompt, 1).first_token_seconds
-    mixtures, first = [each for each in find_runtimes(model) if each.mixture], list[Any]()
+    runtimes, at_start = find_runtimes(model)[:1], list[Any]()
 
     def note_start() -> None:
-        if mixtures and not first:
-            first.append(mixtures[0].stats().experts)
+        if not at_start:
+            at_start.extend(each.stats() for each in runtimes)
 
     options = {"max_time": job.most_seconds, "do_sample": job.samples}
     clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, note_start, **options)
     vram = torch.cuda.max_memory_reserved() if job.gpu and torch.cuda.is_available() else None
-    rates = len(job.prompt) / prefill, prefill, clock.tokens_per_second or 0
-    result = Measurement(*rates, peak_process_bytes(), vram)
-    if not (first and first[0] and (last := mixtures[0].stats().experts)):
+    speeds = len(job.prompt) / prefill, prefill, clock.tokens_per_second or 0
+    result, seconds = Measurement(*speeds, peak_process_bytes(), vram), clock.decode_seconds
+    if not (runtimes and seconds):
         return result
-    experts = last - first[0]
+    first, last = at_start[0], runtimes[0].stats()
+    if rates:
+        use = measure_use(first, last, seconds, len(clock.step_seconds), rates)
+        result = replace(result, **use._asdict())
+    if not last.experts:
+        return result
+    experts = last.experts - first.experts
     return replace(
         result,
         vram_hit_rate=experts.vram_hit_rate,
         ram_hit_rate=experts.ram_hit_rate,
         prefetch_precision=experts.prefetch_precision,
-        stalled_share=experts.stall_seconds / (clock.decode_seconds or 1),
+        stalled_share=experts.stall_seconds / seconds,
     )
 
 
@@ -78,19 +87,17 @@ def run_offload(job: Job) -> Measurement:
     from offload.api import start
     from offload.models.opening import Opening
 
-    options: dict[str, Any] = {
-        "gpu": job.gpu or 0,
-        "dtype": job.dtype,
-        "threads": job.threads,
-        "trust_remote_code": job.trust_remote_code,
-        **job.options,
-    }
+    # Not `job.dtype`: naming float32 would turn the rounding of activations off.
+    options = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
     opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
     with suppress(CheckpointError):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
     predicted = opening.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
-    model = start(opening)
-    result = replace(time_model(model, job), predicted_tokens_per_second=predicted)
+    rates, model = opening.pass_seconds().rates, start(opening)
+    result = replace(time_model(model, job, rates), predicted_tokens_per_second=predicted)
+    if job.trace:
+        with offload.trace(job.trace):
+            generate(model, job.prompt, min(job.new_tokens, _COMPARED_TOKENS))
     if job.gpu or opening.draft:  # the limits below are those of one token a pass
         return result
     # The same share again, as a budget for the model alone: the limits' samples do not count.
@@ -194,12 +201,21 @@ def run_llama_cpp(job: Job) -> Measurement:
 
     if os.path.getsize(job.model) > system_memory().available:
         _keep_weights_mapped(llama_cpp.llama_cpp)
+        return _time_llama_cpp(job, flash_attention=True)  # the drive sets its speed either way
+    both = [_time_llama_cpp(job, flash_attention) for flash_attention in (True, False)]
+    best = max(both, key=lambda run: run.prefill_tokens_per_second)
+    return replace(best, tokens_per_second=max(run.tokens_per_second for run in both))
+
+
+def _time_llama_cpp(job: Job, flash_attention: bool) -> Measurement:
+    import llama_cpp
+
     model = llama_cpp.Llama(
         job.model,
         n_ctx=max(len(job.prompt), job.context + job.new_tokens) + 1,
         n_threads=job.threads,
         n_threads_batch=job.threads,
-        flash_attn=True,
+        flash_attn=flash_attention,
         verbose=False,
     )
 
@@ -213,6 +229,7 @@ def run_llama_cpp(job: Job) -> Measurement:
     seconds = prefill(job.prompt)
     prefill(job.prompt[: job.context])
     rate = decode_with_llama_cpp(model, job.new_tokens, job.most_seconds or math.inf)
+    model.close()
     return Measurement(len(job.prompt) / seconds, seconds, rate, peak_process_bytes())
 
 

@@ -1,16 +1,19 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.groups import DecodingFlags, tracing_to, with_groups
+from offload.cli.output import emit, emit_json, note
 from offload.cli.perplexity import report_perplexity
 
 
+@with_groups
 def bench(
     model: Annotated[
         str | None,
@@ -18,18 +21,18 @@ def bench(
     ] = None,
     ram: Annotated[
         list[str] | None,
-        Option(metavar="SIZE", help="A budget for the whole process. Repeat it, or use 1GB,2GB."),
+        flags.memory(metavar="SIZE", help="The most for the whole process. Several: 1GB,2GB."),
     ] = None,
     free: Annotated[
         list[str] | None,
-        Option(
+        flags.memory(
             metavar="SIZE",
             help="Occupy all but this much memory, so that every engine has the same.",
         ),
     ] = None,
     gpu: Annotated[
         str | None,
-        Option(metavar="SIZE", help="VRAM for offload and accelerate. By default, the CPU only."),
+        flags.memory(metavar="SIZE", help="The most VRAM. By default none, as for the peers."),
     ] = None,
     against: Annotated[
         list[str] | None, Option(metavar="PEER", help="llama.cpp, accelerate or transformers.")
@@ -60,23 +63,23 @@ def bench(
         ),
     ] = None,
     chunks: Annotated[int | None, Option(min=1, help="The most that --perplexity scores.")] = None,
-    quantize: common.Quantize = None,
-    fuse: common.Fuse = True,
-    draft: common.Draft = None,
-    profile: common.Profile = None,
-    sparsity: common.Sparsity = None,
-    config: common.Config = None,
-    expert_profile: common.ExpertProfile = None,
-    dtype: common.Dtype = "auto",
-    threads: common.Threads = None,
-    revision: common.Revision = None,
-    trust_remote_code: common.TrustRemoteCode = False,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Draw speed against memory, as .png, .svg or .pdf."),
+    ] = None,
+    *,
+    loading: DecodingFlags,
+    trace: flags.Trace = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Measure speed at one or more budgets, alone or beside other engines, or perplexity.
 
-    Example: offload bench HuggingFaceTB/SmolLM2-1.7B-Instruct --free 2.2GB --against accelerate
+    \b
+    Examples:
+      offload bench HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 2GB
+      offload bench MODEL --free 1.5GB,2.2GB,3GB --against llama.cpp --plot speed.png
+      offload bench MODEL --perplexity book.txt --quantize q4_k
     """
     for flag, sizes in (
         ("--ram", _split(ram)),
@@ -84,27 +87,21 @@ def bench(
         ("--synthetic", [synthetic]),
     ):
         for size in sizes:
-            common.check_size(size, flag)
+            flags.check_size(size, flag)
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
-    shared: dict[str, Any] = {
-        "dtype": dtype,
-        "threads": threads,
-        "revision": revision,
-        "fuse": fuse,
-        "draft": draft,
-        "profile": profile and str(profile),
-        "sparsity": sparsity,
-    }
-    shared |= {"quantize": quantize, "config": config, "trust_remote_code": trust_remote_code}
-    shared["expert_profile"] = expert_profile and str(expert_profile.expanduser())
+    shared = {k: str(v) if isinstance(v, Path) else v for k, v in loading.keywords().items()}
     if perplexity:
-        if model is None or against or free or len(_split(ram)) > 1:
+        if model is None or against or free or plot or len(_split(ram)) > 1:
             raise UsageError(
-                "--perplexity takes a MODEL and one --ram, without --against or --free."
+                "--perplexity takes a MODEL and one --ram, without --against, --free or --plot."
             )
         shared |= {"ram": next(iter(_split(ram)), None), "gpu": gpu or "0"}
-        report_perplexity(perplexity, prompt_tokens, chunks, as_json, model, **shared)
+        with tracing_to(trace):
+            report_perplexity(perplexity, prompt_tokens, chunks, as_json, model, **shared)
         return
+    from offload.benchmarking.plot import check_plot, write_plot
+
+    plot = plot and check_plot(plot)
     from offload.benchmarking.report import format_report
     from offload.benchmarking.suite import Benchmark, run_benchmark
 
@@ -119,17 +116,20 @@ def bench(
         context=depth,
         new_tokens=max_tokens,
         repeats=repeats,
-        **shared,
+        loading=shared,
+        trace=trace,
         gguf=gguf,
         llama_bench=[os.path.expanduser(llama_bench), *shlex.split(llama_flags)]
         if llama_bench
         else None,
     )
-    result = run_benchmark(benchmark, common.note)
+    result = run_benchmark(benchmark, note)
     if as_json:
-        common.emit_json(result)
+        emit_json(result)
     else:
-        common.emit(format_report(result))
+        emit(format_report(result))
+    if plot:
+        write_plot(result, plot)
     if any(row["error"] for row in result["results"]):
         raise Exit(1)
 

@@ -4,7 +4,8 @@ from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import format_size
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.output import emit, emit_json, note
 
 
 def cache(
@@ -12,12 +13,14 @@ def cache(
         str | None, Argument(metavar="[MODEL]", help="Only this model, or this entry, as listed.")
     ] = None,
     clear: Annotated[bool, Option("--clear", help="Delete the entries.")] = False,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """List or delete the weights that --quantize and --profile have made.
 
-    Example: offload cache --clear
+    \b
+    Example:
+      offload cache --clear
     """
     from offload.storage import weight_cache
 
@@ -26,12 +29,12 @@ def cache(
         raise UsageError(f"The cache has nothing of {model}. `offload cache` lists what it has.")
     if as_json:
         listed = [entry._asdict() | {"path": str(entry.path)} for entry in entries]
-        common.emit_json({"deleted" if clear else "entries": listed})
+        emit_json({"deleted" if clear else "entries": listed})
         return
     for path, size, name, method in entries:
-        common.emit(f"{path.stem}  {format_size(size):>8}  {method:<10} {name}")
+        emit(f"{path.stem}  {format_size(size):>8}  {method:<10} {name}")
     total = format_size(sum(entry.size for entry in entries))
     done = (
         f"{total} {'deleted from' if clear else 'in'} {entries[0].path.parent}" if entries else ""
     )
-    common.note(done or "The cache holds no converted weights.")
+    note(done or "The cache holds no converted weights.")

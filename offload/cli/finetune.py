@@ -2,75 +2,75 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from offload.base.errors import UsageError
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.groups import PlacementFlags, tracing_to, with_groups
+from offload.cli.output import emit_json
 
 
+@with_groups
 def finetune(
-    model: common.Model,
+    model: flags.Model,
     data: Annotated[
         str, Option(metavar="FILE", help="JSONL, JSON, CSV, Parquet, text, or a Hub id.")
     ],
-    output: Annotated[Path, Option(metavar="DIR", help="For the result and the checkpoints.")],
-    method: common.Method = "full",
-    optimizer: common.Optimizer = "adamw",
-    ram: common.Ram = None,
-    gpu: common.Gpu = None,
-    cxl: common.Cxl = None,
-    cxl_nodes: common.CxlNodes = None,
-    mirror: common.Mirror = None,
-    device: common.Device = "auto",
-    scratch: common.Scratch = None,
-    steps: common.Steps = None,
-    epochs: Annotated[float | None, Option(help="Instead of --steps. By default, 1.")] = None,
-    batch_size: common.BatchSize = 4,
-    accumulate: common.Accumulate = 1,
-    seq_len: common.SeqLen = 512,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="For the result and the checkpoints.")
+    ],
+    method: flags.Method = "full",
+    optimizer: flags.Optimizer = "adamw",
+    *,
+    loading: PlacementFlags,
+    steps: flags.Steps = None,
+    epochs: Annotated[
+        float | None, flags.training(help="Instead of --steps. By default, 1.")
+    ] = None,
+    batch_size: flags.BatchSize = 4,
+    accumulate: flags.Accumulate = 1,
+    seq_len: flags.SeqLen = 512,
     lr: Annotated[
-        float | None, Option(help="The highest rate. By default 2e-5, or 2e-4 for adapters.")
+        float | None,
+        flags.training(help="The highest rate. By default 2e-5, or 2e-4 for adapters."),
     ] = None,
-    weight_decay: Annotated[float, Option(min=0, help="Of matrices.")] = 0.0,
-    lora_rank: common.LoraRank = 16,
-    optimizer_rank: common.OptimizerRank = 32,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="For the order and dropout.")] = 0,
+    weight_decay: Annotated[float, flags.training(min=0, help="Of matrices.")] = 0.0,
+    lora_rank: flags.LoraRank = 16,
+    optimizer_rank: flags.OptimizerRank = 32,
+    seed: Annotated[
+        int, flags.training(min=0, max=2**31 - 1, help="For the order and dropout.")
+    ] = 0,
     eval_data: Annotated[
-        str | None, Option(metavar="FILE", help="By default, 5% of --data is held out.")
+        str | None, flags.training(metavar="FILE", help="By default, 5% of --data is held out.")
     ] = None,
-    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
-    keep_checkpoints: Annotated[int, Option(min=1, help="The latest this many stay.")] = 2,
+    save_every: Annotated[int, flags.training(min=1, help="Steps between checkpoints.")] = 100,
+    keep_checkpoints: Annotated[int, flags.training(min=1, help="The latest this many stay.")] = 2,
     resume: Annotated[
-        bool, Option("--resume", help="Go on from the latest checkpoint, if there is one.")
+        bool, flags.training("--resume", help="Go on from the latest checkpoint, if there is one.")
     ] = False,
     rank_timeout: Annotated[
         int,
-        Option(
+        flags.training(
             min=1,
             max=10**6,
             metavar="SECONDS",
             help="Under torchrun: how long a rank waits for another.",
         ),
     ] = 900,
-    dtype: common.Dtype = "auto",
-    threads: common.Threads = None,
-    config: common.Config = None,
-    revision: common.Revision = None,
-    trust_remote_code: common.TrustRemoteCode = False,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    trace: flags.Trace = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Fine-tune a model. Ctrl-C saves a checkpoint and leaves.
 
-    Example: offload finetune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --output tuned
-
-    On several GPUs or machines: torchrun --nproc-per-node 2 -m offload finetune ...
+    \b
+    Examples:
+      offload finetune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl -o tuned
+      offload finetune MODEL --data pairs.csv -o tuned --method lora --resume
+      torchrun --nproc-per-node 2 -m offload finetune MODEL --data FILE -o DIR
     """
-    common.check_size(ram)
-    common.check_size(gpu, "--gpu")
-    tiers = common.cxl_options(cxl, cxl_nodes)
     if steps and epochs is not None:
         raise UsageError("Give either --steps or --epochs, not both.")
     for flag, value in (("--epochs", epochs), ("--lr", lr)):
@@ -91,7 +91,6 @@ def finetune(
         method=chosen,
         optimizer=choice,
         rank_timeout=rank_timeout,
-        scratch=scratch,
         steps=steps,
         epochs=epochs or 1,
         batch_size=batch_size,
@@ -104,15 +103,14 @@ def finetune(
         keep_checkpoints=keep_checkpoints,
         resumes=resume,
     )
-    loading: dict[str, Any] = {
-        "ram": ram,
-        "gpu": gpu,
-        "device": device,
-        "dtype": dtype,
-        "threads": threads,
-    }
-    loading |= tiers | {"mirror": mirror}
-    source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
-    summary = run_finetuning(request, loading | source)
+    with tracing_to(trace and _for_this_rank(trace)):
+        summary = run_finetuning(request, loading.keywords())
     if as_json and summary:
-        common.emit_json(summary)
+        emit_json(summary)
+
+
+def _for_this_rank(path: Path) -> Path:
+    from offload.training.ranks import Ranks
+
+    rank = Ranks.of_launcher().rank
+    return path.with_name(f"{path.stem}-rank{rank}{path.suffix}") if rank else path

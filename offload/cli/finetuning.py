@@ -18,8 +18,9 @@ from typer import Exit
 
 from offload import api
 from offload.base.errors import OffloadError, UsageError
-from offload.cli.common import note, open_model, peak_memory, without_notes
+from offload.cli.groups import open_model
 from offload.cli.launching import own_share, require_same_run, take_own_gpu
+from offload.cli.output import note, peak_memory, without_notes
 from offload.cli.signals import noting_signals
 from offload.memory.stripes import Scratch
 from offload.memory.system import peak_process_bytes
@@ -47,7 +48,6 @@ class Request:
     output: Path
     method: Method
     optimizer: Choice
-    scratch: list[Path] | None
     steps: int | None
     epochs: float
     batch_size: int
@@ -107,15 +107,13 @@ def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any] 
 def _run(
     request: Request, loading: dict[str, Any], output: Output, ranks: Ranks
 ) -> dict[str, Any] | None:
-    scratch = Scratch.of(request.scratch)
+    scratch = Scratch.of(loading["scratch"])
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     earlier = output.record.get("arithmetic", {})
     if earlier and earlier.get("ranks", 1) == ranks.count and not loading["threads"]:
         loading = loading | {"threads": min(earlier["threads"], os.cpu_count() or 1)}
-    loading = own_share(ranks, loading)
-    opening = open_for_training(
-        request.model, request.method, request.optimizer, scratch=scratch, **loading
-    )
+    loading = own_share(ranks, loading) | {"scratch": scratch}
+    opening = open_for_training(request.model, request.method, request.optimizer, **loading)
     if earlier:
         opening.prefer_dtype(getattr(torch, earlier["dtype"]))
     started = datetime.fromisoformat(

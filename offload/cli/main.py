@@ -12,7 +12,8 @@ import typer
 
 from offload.base.errors import OffloadError, first_line
 from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run, serve
-from offload.cli.common import Verbose, note
+from offload.cli.flags import Verbose
+from offload.cli.output import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (

@@ -5,25 +5,32 @@ from typer import Option
 
 from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.groups import SourceFlags, open_model, with_groups
+from offload.cli.output import emit_json, note
 
 
+@with_groups
 def merge(
-    model: common.Model,
+    model: flags.Model,
     adapter: Annotated[str, Option(metavar="DIR", help="A PEFT adapter's folder or Hub id.")],
-    output: Annotated[Path, Option(metavar="DIR", help="An empty folder for the result.")],
-    ram: common.Ram = None,
-    scratch: common.Scratch = None,
-    config: common.Config = None,
-    revision: common.Revision = None,
-    trust_remote_code: common.TrustRemoteCode = False,
-    verbose: common.Verbose = False,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="An empty folder for the result.")
+    ],
+    ram: flags.Ram = None,
+    scratch: flags.Scratch = None,
+    *,
+    source: SourceFlags,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Add an adapter to its model, and save a plain checkpoint.
 
-    Example: offload merge HuggingFaceTB/SmolLM2-135M-Instruct --adapter tuned --output merged
+    \b
+    Example:
+      offload merge HuggingFaceTB/SmolLM2-135M-Instruct --adapter tuned --output merged
     """
-    common.check_size(ram)
+    flags.check_size(ram, "--ram")
     output = output.expanduser()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise UsageError(f"{output} is not empty. Choose another --output.")
@@ -38,8 +45,7 @@ def merge(
     )
 
     check_adapter(adapter)
-    source = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
-    opening = common.open_model(model, ram, "0", scratch=scratch, train=True, **source)
+    opening = open_model(model, ram, gpu="0", scratch=scratch, train=True, **source.keywords())
     opening.prefer_dtype(torch.float32)
     tokenizer, loaded, dtype = opening.tokenizer, api.start(opening), opening.saved_dtype
     size = sum(each.numel() for each in loaded.parameters()) * dtype.itemsize
@@ -52,4 +58,6 @@ def merge(
     merge_adapter(adapted).save_pretrained(output, dtype=dtype, max_shard_size="5GB")
     tokenizer.save_pretrained(output)
     api.close(loaded)
-    common.note(f"Saved in {output}.")
+    note(f"Saved in {output}.")
+    if as_json:
+        emit_json({"output": str(output)})

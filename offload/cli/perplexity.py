@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from offload.base.errors import UsageError
-from offload.cli import common
+from offload.cli.groups import open_model
+from offload.cli.output import emit, emit_json, note
 from offload.cli.text import read_text, valid_text
 
 _LEAST_CHUNK = 8
@@ -18,7 +19,7 @@ def report_perplexity(
         raise UsageError(f"--perplexity needs --prompt-tokens of at least {_LEAST_CHUNK}.")
     with path.open("rb") as stream:
         text = valid_text(read_text(stream, str(path)), str(path))
-    opening = common.open_model(model, ctx_size=size, **keywords)
+    opening = open_model(model, ctx_size=size, **keywords)
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
     from offload.models.runtime import runtime_on
 
@@ -27,20 +28,18 @@ def report_perplexity(
         raise UsageError("--perplexity needs a model that continues text, not an encoder-decoder.")
     chunks = cut_into_chunks(opening.tokenizer, text, size, most)
     del text
-    common.note(plan := opening.plan(loads_next=True))
+    note(plan := opening.plan(loads_next=True))
 
     def show(so_far: Perplexity) -> None:
-        common.note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
+        note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
 
     if neurons := runtime_on(loaded := opening.load()).neurons:
         neurons.masks_prompts = True
     result = measure_perplexity(loaded, chunks, show)
     if as_json:
-        common.emit_json(
-            {"model": model, "dtype": plan.dtype, "formats": plan.formats} | asdict(result)
-        )
+        emit_json({"model": model, "dtype": plan.dtype, "formats": plan.formats} | asdict(result))
     else:
-        common.emit(
+        emit(
             f"Perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f}, over "
             f"{result.scored_tokens} tokens in {result.chunks} chunks of {size}"
         )

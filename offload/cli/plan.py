@@ -5,20 +5,19 @@ from typer import Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.groups import ModelFlags, open_model, with_groups
+from offload.cli.output import emit, emit_json
 
 if TYPE_CHECKING:
     from offload.hybrid.machine import Machine
 
 
+@with_groups
 def plan(
-    model: common.Model,
-    ram: common.Ram = None,
-    gpu: common.Gpu = None,
-    cxl: common.Cxl = None,
-    cxl_nodes: common.CxlNodes = None,
-    mirror: common.Mirror = None,
-    device: common.Device = "auto",
+    model: flags.Model,
+    *,
+    loading: ModelFlags,
     machine: Annotated[
         str | None,
         Option(
@@ -34,57 +33,28 @@ def plan(
         ),
     ] = None,
     train: Annotated[
-        bool, Option("--train", help="Plan `finetune`, with the next nine flags.")
+        bool, flags.training("--train", help="Plan `finetune`, with these flags.")
     ] = False,
-    method: common.Method = "full",
-    optimizer: common.Optimizer = "adamw",
-    optimizer_rank: common.OptimizerRank = 32,
-    batch_size: common.BatchSize = 4,
-    accumulate: common.Accumulate = 1,
-    seq_len: common.SeqLen = 512,
-    lora_rank: common.LoraRank = 16,
-    steps: common.Steps = None,
-    scratch: common.Scratch = None,
-    dtype: common.Dtype = "auto",
-    ctx_size: common.CtxSize = None,
-    threads: common.Threads = None,
-    expert_profile: common.ExpertProfile = None,
-    quantize: common.Quantize = None,
-    fuse: common.Fuse = True,
-    draft: common.Draft = None,
-    profile: common.Profile = None,
-    sparsity: common.Sparsity = None,
-    config: common.Config = None,
-    revision: common.Revision = None,
-    trust_remote_code: common.TrustRemoteCode = False,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    method: flags.Method = "full",
+    optimizer: flags.Optimizer = "adamw",
+    optimizer_rank: flags.OptimizerRank = 32,
+    batch_size: flags.BatchSize = 4,
+    accumulate: flags.Accumulate = 1,
+    seq_len: flags.SeqLen = 512,
+    lora_rank: flags.LoraRank = 16,
+    steps: flags.Steps = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Say what would live where, and how fast it would run. Reads only the headers.
 
-    Example: offload plan HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 2GB
+    \b
+    Examples:
+      offload plan HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 2GB
+      offload plan Qwen/Qwen3-30B-A3B --machine rtx3060
+      offload plan MODEL --train --method lora
     """
-    keywords: dict[str, Any] = dict(
-        ram=ram,
-        gpu=gpu,
-        **common.cxl_options(cxl, cxl_nodes),
-        mirror=mirror,
-        scratch=scratch,
-        device=device,
-        machine=_described(machine, drive),
-        dtype=dtype,
-        ctx_size=ctx_size,
-        threads=threads,
-        expert_profile=expert_profile,
-        quantize=quantize,
-        fuse=fuse,
-        draft=draft,
-        profile=profile,
-        sparsity=sparsity,
-        config=config,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    keywords = loading.keywords() | {"machine": _described(machine, drive)}
     if train:
         from offload.cli.finetuning import open_for_training
         from offload.training.methods import Method
@@ -97,11 +67,11 @@ def plan(
         result: Any = replace(planned, steps=steps)
         figures = {"step_seconds": result.step_seconds, "bottleneck": result.bottleneck}
     else:
-        result, figures = common.open_model(model, **keywords).plan(), {}
+        result, figures = open_model(model, **keywords).plan(), {}
     if as_json:
-        common.emit_json(asdict(result) | figures)
+        emit_json(asdict(result) | figures)
     else:
-        common.emit(result)
+        emit(result)
 
 
 def _described(name: str | None, drive: str | None) -> "Machine | None":

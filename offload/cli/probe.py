@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import format_size
-from offload.cli import common
+from offload.cli import flags
+from offload.cli.output import emit, emit_json
 
 if TYPE_CHECKING:
     from offload.kernels.levels import Level
@@ -24,13 +25,18 @@ def probe(
         Path | None,
         Option(metavar="FILE", dir_okay=False, help="Describe this machine, for `plan --machine`."),
     ] = None,
-    cxl_nodes: common.CxlNodes = None,
-    device: common.Device = "auto",
-    threads: common.Threads = None,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    cxl_nodes: flags.CxlNodes = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    """Measure this machine's memory, drive and GPU, and keep the result for later plans."""
+    """Measure this machine's memory, drive and GPU, and keep the result for later plans.
+
+    \b
+    Example:
+      offload probe /mnt/nvme --save desktop.json
+    """
     if save and not save.absolute().parent.is_dir():
         raise UsageError(f"--save {save}: there is no folder {save.parent}.")
     import torch
@@ -43,7 +49,7 @@ def probe(
     from offload.models.hardware import Hardware, prepare_kernels
     from offload.models.options import gpu_request
 
-    named = CxlRequest.of(None, common.cxl_options(None, cxl_nodes)["cxl_nodes"])
+    named = CxlRequest.of(None, flags.parse_nodes(cxl_nodes))
     hardware = Hardware(level := prepare_kernels(threads), gpu_request(None, device), cxl=named)
     use_threads(threads)
     folder = folder or Path(HF_HUB_CACHE)
@@ -52,7 +58,7 @@ def probe(
         write_machine(machine, save)
     rates, card, nodes = machine.rates, machine.card, _measure_nodes(level)
     if as_json:
-        common.emit_json(
+        emit_json(
             {
                 "cpu": machine.cpu,
                 "threads": torch.get_num_threads(),
@@ -74,7 +80,7 @@ def probe(
     drive = (
         f"reads {format_size(rates.drive)}/s" if rates.drive else "not measured: cannot write there"
     )
-    common.emit(
+    emit(
         f"CPU      {machine.cpu}, {torch.get_num_threads()} threads\n"
         f"Kernels  {level.name} (of {', '.join(available_levels())}), "
         f"multiply {format_size(rates.kernel)}/s\n"
@@ -83,17 +89,17 @@ def probe(
         f"Drive    {folder}, {drive}"
     )
     for node in nodes if len(nodes) > 1 else ():
-        common.emit(_node_line(node))
+        emit(_node_line(node))
     if cxl := machine.cxl:
-        common.emit(
+        emit(
             f"CXL      {format_size(cxl.free_bytes)} free of {format_size(cxl.total_bytes)}, "
             f"multiplied at {format_size(cxl.rates.cxl)}/s; together with RAM, "
             f"{format_size(cxl.rates.shared)}/s"
         )
     if not (card and rates.gpu):
-        common.emit(f"GPU      none. {hardware.no_gpu_reason or ''}".strip())
+        emit(f"GPU      none. {hardware.no_gpu_reason or ''}".strip())
         return
-    common.emit(
+    emit(
         f"GPU      {card.name}, {format_size(card.free_bytes)} free of "
         f"{format_size(card.total_bytes)}, multiplies {format_size(rates.gpu.kernel)}/s, "
         f"{rates.gpu.flops / 1e12:.3g} TFLOP/s\n"

@@ -8,9 +8,8 @@ from pathlib import Path
 from tqdm import tqdm
 from typer import Exit
 
-from offload.cli import common
-from offload.cli.answering import AnswerFlags, ModelFlags, start_batch
-from offload.cli.common import note
+from offload.cli.answering import AdaptedFlags, AnswerFlags, start_batch
+from offload.cli.output import emit_json, note, peak_memory
 from offload.cli.signals import noting_signals
 from offload.serving.row_files import Answers, read_lines
 
@@ -25,23 +24,23 @@ def answer_file(
     model: str,
     prompts: Path,
     output: Path,
-    loading: ModelFlags,
-    flags: AnswerFlags,
+    loading: AdaptedFlags,
+    asked: AnswerFlags,
     max_tokens: int,
     as_json: bool,
 ) -> None:
     name = Path(model).resolve().name if Path(model).exists() else model
-    figures, own = dict[str, object](), vars(flags) | vars(loading)
+    figures, own = dict[str, object](), vars(asked) | vars(loading)
     settings = {key: own[key] for key in _CHANGING if own[key]} | {"max_tokens": max_tokens}
     settings |= {"model": _located(model), "adapter": _located(loading.adapter)}
-    settings["temperature"] = flags.temperature
+    settings["temperature"] = asked.temperature
     with closing(Answers(output, prompts, name, settings)) as answers:
         if len(answers):
             note(f"{output} has {len(answers)} of the {answers.total} answers.")
         if len(answers) < answers.total:
-            figures = _answer(model, prompts, answers, loading, flags, max_tokens)
+            figures = _answer(model, prompts, answers, loading, asked, max_tokens)
     if as_json:
-        common.emit_json({"rows": len(answers), "errors": answers.errors} | figures)
+        emit_json({"rows": len(answers), "errors": answers.errors} | figures)
     errors = f", {answers.errors} of them errors" if answers.errors else ""
     note(f"{output} has all {len(answers)} rows{errors}.")
 
@@ -54,8 +53,8 @@ def _answer(
     model: str,
     prompts: Path,
     answers: Answers,
-    loading: ModelFlags,
-    flags: AnswerFlags,
+    loading: AdaptedFlags,
+    asked: AnswerFlags,
     max_tokens: int,
 ) -> dict[str, object]:
     opening = loading.open(model)
@@ -64,7 +63,7 @@ def _answer(
     from offload.serving.rows import answer_rows
 
     loaded, plan, service, batcher = start_batch(
-        opening, loading, flags, max_tokens, keeps_ended=False
+        opening, loading, asked, max_tokens, keeps_ended=False
     )
     counts, start = batcher.counts, time.perf_counter()
     bar = tqdm(total=answers.total, initial=len(answers), unit="row", disable=None, miniters=0)
@@ -80,7 +79,7 @@ def _answer(
     note(
         f"Prompts: {counts.prompt_tokens} tokens, and {counts.cached_tokens} more cached. Answers: "
         f"{counts.answer_tokens} tokens, of up to {counts.largest_batch} rows at once. In all: "
-        f"{seconds:.1f} s. {common.peak_memory(peak, stats)}"
+        f"{seconds:.1f} s. {peak_memory(peak, stats)}"
     )
     if len(answers) < answers.total and signals:
         note(f"Stopped after {len(answers)} of {answers.total} rows. The same command goes on.")

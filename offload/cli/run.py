@@ -9,9 +9,10 @@ from typer import Argument, Option
 
 from offload.base.errors import BudgetError, UsageError
 from offload.base.sizes import format_size
-from offload.cli import common
-from offload.cli.answering import AnswerFlags, ModelFlags, with_groups
-from offload.cli.common import emit, note
+from offload.cli import flags
+from offload.cli.answering import AdaptedFlags, AnswerFlags
+from offload.cli.groups import tracing_to, with_groups
+from offload.cli.output import emit, emit_json, note, peak_memory
 from offload.cli.text import read_text, valid_text
 
 if TYPE_CHECKING:
@@ -24,14 +25,16 @@ _ENDINGS = {"length": " (stopped by --max-tokens)", "context": " (the context is
 
 @with_groups
 def run(
-    model: common.Model,
+    model: flags.Model,
     prompt: Annotated[
         str | None,
         Argument(metavar="[PROMPT]", help="Left out: standard input, or a chat in a terminal."),
     ] = None,
     *,
-    loading: ModelFlags,
-    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For each answer.")] = 512,
+    loading: AdaptedFlags,
+    max_tokens: Annotated[
+        int, flags.answering("--max-tokens", "-n", min=1, help="For each answer.")
+    ] = 512,
     answers: AnswerFlags,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
     prompts: Annotated[
@@ -40,20 +43,25 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="For the batch. It resumes.")
     ] = None,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
+    trace: flags.Trace = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Answer a prompt, or chat. Text goes to stdout; the plan and the rates go to stderr.
 
-    Example: offload run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 2GB
+    \b
+    Examples:
+      offload run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 2GB
+      offload run model.Q4_K_M.gguf
+      offload run MODEL --prompts in.jsonl --output out.jsonl
     """
-    common.check_size(loading.ram)
     if prompts or output or answers.batch_size:
         if not (prompts and output) or prompt is not None or chat:
             raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
         from offload.cli.prompt_file import answer_file
 
-        return answer_file(model, prompts, output, loading, answers, max_tokens, as_json)
+        with tracing_to(trace):
+            return answer_file(model, prompts, output, loading, answers, max_tokens, as_json)
     chat = chat or (prompt is None and sys.stdin.isatty())
     if prompt == "-" or (prompt is None and not chat):
         prompt = read_text(sys.stdin.buffer, "Standard input")
@@ -61,6 +69,20 @@ def run(
         prompt = valid_text(prompt)
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
+    with tracing_to(trace):
+        return _converse(model, prompt, chat, loading, answers, max_tokens, as_json, verbose)
+
+
+def _converse(
+    model: str,
+    prompt: str | None,
+    chat: bool,
+    loading: AdaptedFlags,
+    answers: AnswerFlags,
+    max_tokens: int,
+    as_json: bool,
+    verbose: bool,
+) -> None:
     opening = loading.open(model)
     import torch
 
@@ -89,7 +111,7 @@ def run(
         after, peak = offload.stats(loaded), peak_process_bytes()
         if as_json:
             figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(plan)}
-            common.emit_json(asdict(reply) | figures)
+            emit_json(asdict(reply) | figures)
         else:
             emit("")
             note(_summary(reply, after.bytes_read - before.bytes_read, peak, after))
@@ -106,7 +128,6 @@ def run(
         answer(prompt)
     if chat:
         _chat(conversation, answer)
-    return None
 
 
 class _Display:
@@ -160,7 +181,7 @@ def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:
         + (f" at {rate:.3g} tokens/s" if rate else "")
         + f"{_ENDINGS.get(reply.finish_reason, '')}.",
         f"Drive: {format_size(bytes_read / seconds)}/s." if bytes_read else "",
-        common.peak_memory(peak, stats),
+        peak_memory(peak, stats),
         f"VRAM: up to {format_size(stats.gpu_peak_bytes)}." if stats.gpu_peak_bytes else "",
     ]
     return " ".join(filter(None, parts))

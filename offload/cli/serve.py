@@ -5,15 +5,16 @@ from typer import Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
-from offload.cli import common
-from offload.cli.answering import AnswerFlags, ModelFlags, start_batch, with_groups
-from offload.cli.common import note
+from offload.cli import flags
+from offload.cli.answering import AdaptedFlags, AnswerFlags, start_batch
+from offload.cli.groups import tracing_to, with_groups
+from offload.cli.output import emit_json, note
 from offload.cli.signals import noting_signals
 
 
 @with_groups
 def serve(
-    model: common.Model,
+    model: flags.Model,
     *,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
@@ -33,24 +34,29 @@ def serve(
         str | None,
         Option(metavar="SIZE", help="Of earlier requests' keys; 0 is none. By default, up to 8GB."),
     ] = None,
-    loading: ModelFlags,
+    loading: AdaptedFlags,
     max_tokens: Annotated[
         int | None,
-        Option("--max-tokens", "-n", min=1, help="Where a request gives none. By default, any."),
+        flags.answering(
+            "--max-tokens", "-n", min=1, help="Where a request gives none. By default, any."
+        ),
     ] = None,
     answers: AnswerFlags,
+    trace: flags.Trace = None,
     as_json: Annotated[bool, Option("--json", help="When ready, print one JSON object.")] = False,
-    verbose: common.Verbose = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Answer OpenAI's API, for editors, chat pages and scripts.
 
-    Example: offload serve HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8000 --ram 2GB
+    \b
+    Examples:
+      offload serve HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8000 --ram 2GB
+      offload serve MODEL --adapter tuned --host 0.0.0.0 --api-key KEY
     """
-    common.check_size(loading.ram)
     prefix_bytes = None if prefix_cache is None else parse_size(prefix_cache, "--prefix-cache")
     if api_key is not None and not api_key.strip():
         raise UsageError("--api-key is empty.")
-    with _bind(host, port) as listener:
+    with _bind(host, port) as listener, tracing_to(trace):
         try:
             from offload.serving import guards, server
         except ModuleNotFoundError as error:
@@ -74,7 +80,7 @@ def serve(
             listener.listen()
             note(f"Serving {names[0]} at {url}")
             if as_json:
-                common.emit_json({"url": url, "model": names[0]})
+                emit_json({"url": url, "model": names[0]})
             server.serve(loaded, names, service, batcher, listener, access, queue, signals, note)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from offload.base import tracing
 from offload.base.native import tensor_at
 from offload.experts.layer import Expert, Steps
 from offload.experts.ram import RamCache, blocks_of
@@ -42,7 +43,8 @@ class CpuExperts:
                 expert.located = locate(expert.index, [blocks_of(part) for part in expert.parts])
             fused.setdefault(shape, []).append(expert.located)
         for shape, located in fused.items():
-            run_experts(self.level, shape, routing, located)
+            with tracing.span("experts", count=len(located)):
+                run_experts(self.level, shape, routing, located)
         self.seconds += self._clock() - start
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
@@ -79,7 +81,8 @@ class CpuExperts:
         self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix
     ) -> torch.Tensor:
         product = start_product(self.level, x, matrix, None)
-        self._ram.read(expert, part, product.multiply)
+        with tracing.span("experts", count=1):
+            self._ram.read(expert, part, product.multiply)
         return product.result()
 
     def _read_bias(self, shape: ExpertShape, expert: Expert, part: Span) -> torch.Tensor:

@@ -131,7 +131,8 @@ class GpuExperts:
     ) -> None:
         rows = matrix.inputs if matrix.transposed else matrix.outputs
         weight = stored.view(carrier_of(matrix.encoding)).view(rows, -1)
-        self.launches += multiply_into(out, x, weight, matrix, self._scratch)
+        with self.vram.gpu.span("experts", stored.nbytes):
+            self.launches += multiply_into(out, x, weight, matrix, self._scratch)
 
     def _send(self, array: NDArray[numpy.generic]) -> torch.Tensor:
         values = torch.from_numpy(array)

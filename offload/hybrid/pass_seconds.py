@@ -18,7 +18,7 @@ _STEPS = 64  # of the budget, by which caches are told apart
 
 class PassSeconds:
     def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
-        self._needs, self._budget, self._rates, self._use = needs, budget, rates, use
+        self._needs, self._budget, self.rates, self._use = needs, budget, rates, use
         self._gpu = rates.gpu if use and use.holds_activations else None
         self._step = max(1, (use.budget if use and self._gpu else budget).limit // _STEPS)
         self._division = lru_cache(_STEPS)(self._divide)
@@ -29,7 +29,7 @@ class PassSeconds:
         are those of the planned context."""
         if cache_bytes is None:
             return self._predict(tokens, None)
-        reading = cache_bytes / (self._gpu or self._rates).kernel
+        reading = cache_bytes / (self._gpu or self.rates).kernel
         return self._predict(tokens, cache_bytes // self._step) + reading
 
     def chunk(self) -> int:
@@ -54,4 +54,4 @@ class PassSeconds:
             in_ram, in_vram = (replace(e, cache=size) for e in (needs.in_ram, needs.in_vram))
             needs = replace(needs, in_ram=in_ram, in_vram=in_vram)
             use = use and replace(use, needs=needs)
-        return Division(needs, self._budget, self._rates, use)
+        return Division(needs, self._budget, self.rates, use)

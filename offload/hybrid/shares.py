@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from offload.base import tracing
 from offload.base.device import Event, Lane
 from offload.base.native import tensor_at
 from offload.hybrid.routes import Stored
@@ -38,7 +39,7 @@ class CpuShare:
             self._product = self._start(self._x.reshape(-1, self._matrix.inputs))
         start = time.perf_counter()
         self._product.multiply(blocks)
-        self.seconds += time.perf_counter() - start
+        self.seconds += tracing.since(start, "product")
 
     def result(self) -> torch.Tensor:
         assert self._product is not None
@@ -91,6 +92,7 @@ class Feed:
         slot, rows, weight = self._slot, self._rows, self._weight
         assert slot is not None
         self._uplink.publish(slot)
-        self._multiply(slot.matrix(rows, rows * weight.row_bytes, weight.carrier), self._first_row)
+        with self._uplink.gpu.span("product", length := rows * weight.row_bytes):
+            self._multiply(slot.matrix(rows, length, weight.carrier), self._first_row)
         self._uplink.release(slot)
         self._slot, self._rows = None, 0

@@ -61,7 +61,8 @@ class Splitter:
             self._stream.pass_by(span)
             self.launches += 1
             self.gpu_bytes += span.length
-            return linear(x, whole.t() if matrix.transposed else whole, bias)
+            with self._gpu.span("product", span.length):
+                return linear(x, whole.t() if matrix.transposed else whole, bias)
         if route.gpu_rows < route.rows and not x.is_cpu:
             widest = x.numel() // matrix.inputs * max(matrix.inputs, matrix.outputs) * x.itemsize
             if widest > self.exchange.half_bytes:  # its copies in RAM would be outside the budget
@@ -161,7 +162,8 @@ class Splitter:
             else DeviceProduct(flat, matrix, rows, self.get_scratch)
         )
         if route.resident is not None:
-            product.multiply(route.resident, 0)
+            with self._gpu.span("product", route.resident.nbytes):
+                product.multiply(route.resident, 0)
         return product
 
     def _multiply_parcels(
@@ -172,9 +174,9 @@ class Splitter:
             if not uplink.expects(parcel):
                 uplink.follow(self._router.upcoming(route.parcels[index:], span, tokens))
             slot = uplink.receive()
-            product.multiply(
-                slot.matrix(parcel.rows, parcel.length, weight.carrier), parcel.first_row
-            )
+            rows = slot.matrix(parcel.rows, parcel.length, weight.carrier)
+            with self._gpu.span("product", parcel.length):
+                product.multiply(rows, parcel.first_row)
             uplink.release(slot)
 
     def join(

@@ -9,6 +9,7 @@ import weakref
 
 import torch
 
+from offload.base import tracing
 from offload.base.device import Gpu, Lane
 from offload.base.sizes import round_up
 
@@ -61,7 +62,7 @@ class Exchange:
         if self._is_waiting:
             start = time.perf_counter()
             self._arrived.wait()
-            self.wait_seconds += time.perf_counter() - start
+            self.wait_seconds += tracing.since(start, "waiting for the GPU")
             self.syncs += 1
             self._is_waiting = False
             if self._covered == self._sent:  # the kernels that read what was sent are done too

@@ -4,11 +4,12 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import torch
 
+from offload.base import tracing
 from offload.base.device import CPU
 from offload.kernels.adamw import sum_of_squares
 from offload.memory import pages
@@ -105,6 +106,11 @@ class PagedArray:
 
     def is_blank(self, index: int) -> bool:
         return not (self.pages[index].has_data or self._source)
+
+    def span(self, name: str, page: torch.Tensor) -> AbstractContextManager[None]:
+        """Shows work on a leased page in a trace."""
+        link = None if page.is_cpu else self.pager.link
+        return link.gpu.span(name, page.nbytes) if link else tracing.span(name, bytes=page.nbytes)
 
     def device_of(self, index: int) -> torch.device:
         """Where a lease would find the page."""

@@ -44,7 +44,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
         array.apply_factor()
         array.announce(rows.indices, (is_in_backward(), transposed))
         for index, in_page, among in rows.parts():
-            with array.lease(index, Access.READ, x.device) as page:
+            with array.lease(index, Access.READ, x.device) as page, array.span("product", page):
                 weight = page[in_page].to(x.dtype)
                 if transposed:
                     _add_product(out, flat[:, among], weight, is_first=among.start == 0)
@@ -61,7 +61,8 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
             is_whole = in_page.stop - in_page.start == len(array.rows_of(index))
             is_first = is_whole and array.is_blank(index)
             access = Access.OVERWRITE if is_first else Access.UPDATE
-            with array.lease(index, access, left.device if is_whole else None) as page:
+            device = left.device if is_whole else None
+            with array.lease(index, access, device) as page, array.span("gradient", page):
                 _add_product(page[in_page], left[:, among].t(), right, is_first)
                 if in_page.stop == len(page):
                     array.note_squares(index, page)

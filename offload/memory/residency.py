@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
+from offload.base import tracing
 from offload.base.device import Event, Gpu
 from offload.base.sizes import MIB
 from offload.memory.allocator import FreeList
@@ -261,7 +262,7 @@ class Residency:
     def _wait(self, ticket: Ticket) -> None:
         start = time.perf_counter()
         self.reader.wait(ticket)
-        self.stall_seconds += time.perf_counter() - start
+        self.stall_seconds += tracing.since(start, "waiting for the drive")
 
     def _drop(self, unit: Unit, copied: Event | None = None) -> None:
         assert not unit.is_leased, "a unit in use cannot be dropped"

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from offload.base import tracing
 from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.memory.rates import Rates
@@ -223,7 +224,8 @@ class Passes:
         """Again, if the GPU runs out of memory."""
         run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
         vram = self._workspace.vram
-        return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
+        with tracing.span("pass"):
+            return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
 
     def _run_base(
         self, base: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -250,9 +252,10 @@ class Passes:
         takes_any = self._generates and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         is_positional = "use_cache" in given.keys() - kwargs
         has_cache_option = ("use_cache" in accepted or takes_any) and not is_positional
-        return train(
-            lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
-        )
+        with tracing.span("pass"):
+            return train(
+                lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
+            )
 
     def _run_once(
         self,

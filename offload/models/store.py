@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from offload.base import tracing
 from offload.base.native import bytes_at, tensor_at
 from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
@@ -239,7 +240,7 @@ class Store:
         def consume(blocks: list[Block]) -> None:
             start = time.perf_counter()
             product.multiply(blocks)
-            self.kernel_seconds += time.perf_counter() - start
+            self.kernel_seconds += tracing.since(start, "product")
 
         self.governor.stream.read(span, consume)
         self.kernel_bytes += span.length

@@ -8,6 +8,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
+from offload.base import tracing
 from offload.hybrid.split import Splitter
 from offload.kernels.levels import Level
 from offload.kernels.neurons import DeviceNeurons, NeuronProduct, Neurons
@@ -134,7 +135,7 @@ class Gatherer:
             if len(numbers):
                 start = time.perf_counter()
                 product.multiply(numpy.stack([addresses, numbers, numpy.ones_like(numbers)], 1))
-                counts.cpu_seconds += time.perf_counter() - start
+                counts.cpu_seconds += tracing.since(start, "neurons")
 
         is_kept, fetched = layer.homes[wanted] != 0, self.recent.fetched
         kept = wanted[is_kept]

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import numpy
 from numpy.typing import NDArray
 
+from offload.base import tracing
 from offload.base.sizes import MIB, round_up
 from offload.memory.arena import Arena
 from offload.memory.shelves import Demand
@@ -169,4 +170,4 @@ class RecentNeurons:
     def _wait(self, ticket: Ticket) -> None:
         start = time.perf_counter()
         self._reader.wait(ticket)
-        self.stall_seconds += time.perf_counter() - start
+        self.stall_seconds += tracing.since(start, "waiting for the drive")

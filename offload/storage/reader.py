@@ -2,14 +2,15 @@
 
 import ctypes
 import os
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
 import numpy
 
-from offload.base import native
+from offload.base import native, tracing
 from offload.base.errors import OffloadError
 from offload.base.sizes import MIB, round_up
 from offload.storage.assembly import Assembly
@@ -57,6 +58,18 @@ def _on_disk(extent: Extent) -> list[Extent]:
     return file.sources(file.rows_of(offset, length)) if isinstance(file, Assembly) else [extent]
 
 
+class _DriveLog:
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        queue.take_turns(True)
+
+    def take(self, is_last: bool) -> Iterator[tracing.Slice]:
+        now = time.perf_counter()
+        for began, ended, length, wrote in self._queue.take_turns(not is_last):
+            name = "write" if wrote else "read"
+            yield tracing.Slice(tracing.DRIVE, name, now - began, now - ended, length)
+
+
 class Reader:
     """The memory given to `submit` must stay mapped until the ticket is waited for or cancelled."""
 
@@ -86,22 +99,20 @@ class Reader:
                 )
                 target += room
             start += room_for(extent)
-        return Ticket(self._queue.submit(reads, int(priority), False), extents, address, parts)
+        return Ticket(self._start(reads, priority), extents, address, parts)
 
     def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
         """Many small, aligned reads: each a descriptor, an offset, a length, the part of that which
         the file must have, and an address."""
         self._require_threads()
-        return Ticket(self._queue.submit(reads, int(Priority.DEMAND), False), (), 0, (within,))
+        return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """The extent starts on a sector, and the rest of its last one is written too."""
         self._require_threads()
         descriptor, room = cast(LocalFile, extent.file).descriptor, room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
-        return Ticket(
-            self._queue.submit(writes, int(Priority.PREFETCH), True), (), address, (extent,)
-        )
+        return Ticket(self._start(writes, Priority.PREFETCH, True), (), address, (extent,))
 
     def is_over(self, ticket: Ticket) -> bool:
         return self._queue.is_over(ticket.number)
@@ -162,6 +173,11 @@ class Reader:
     @property
     def busy_seconds(self) -> float:
         return self._queue.busy_seconds()
+
+    def _start(self, transfers: list[Any], priority: Priority, writes: bool = False) -> int:
+        if timeline := tracing.active:
+            timeline.log_of(self._queue, lambda: _DriveLog(self._queue))
+        return self._queue.submit(transfers, int(priority), writes)
 
     def _assemble(self, file: Assembly, extent: Extent, room: memoryview) -> None:
         """In place: the rows replace what they were made from."""

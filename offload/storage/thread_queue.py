@@ -11,6 +11,7 @@ from offload.base.native import bytes_at
 from offload.storage.files import move_fully
 
 Read = tuple[int, int, int, int, int]  # descriptor, offset, length, required length, address
+Turn = tuple[float, float, int, bool]  # start, end, bytes, and whether they were written
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class ThreadQueue:
         self._tickets = itertools.count()
         self._bytes_moved = [0, 0]  # read, and written
         self._busy_seconds = self._busy_since = 0.0
+        self._turns: list[Turn] | None = None
 
     def submit(self, reads: Sequence[Read], priority: int, writes: bool) -> int:
         with self._lock:
@@ -95,6 +97,15 @@ class ThreadQueue:
             running = time.perf_counter() - self._busy_since if self._running else 0
             return self._busy_seconds + running
 
+    def take_turns(self, goes_on: bool) -> list[Turn]:
+        with self._lock:
+            taken, self._turns, now = (
+                self._turns or [],
+                [] if goes_on else None,
+                time.perf_counter(),
+            )
+        return [(now - start, now - end, length, wrote) for start, end, length, wrote in taken]
+
     def _unqueue(self, batch: _Batch) -> bool:
         queue = next((queue for queue in self._queues if batch in queue), None)
         if queue is not None:
@@ -113,8 +124,10 @@ class ThreadQueue:
                 batch.status = status
                 self._bytes_moved[batch.writes] += done
                 self._running.remove(batch)
-                if not self._running:
-                    self._busy_seconds += time.perf_counter() - self._busy_since
+                start, self._busy_since = self._busy_since, time.perf_counter()
+                self._busy_seconds += self._busy_since - start
+                if self._turns is not None:
+                    self._turns.append((start, self._busy_since, done, batch.writes))
                 self._changed.notify_all()
 
     def _start_next(self) -> _Batch | None:

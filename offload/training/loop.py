@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from offload.base import tracing
 from offload.training.blocks import find_blocks
 from offload.training.corpus import Corpus, in_order, scored_tokens
 from offload.training.optimizers.choice import Choice
@@ -98,7 +99,7 @@ class Loop:
             last_good = step if math.isfinite(optimizer.grad_norm or 0.0) else last_good
             if step - last_good >= min(_MOST_SKIPS, 2 + schedule.steps - step):
                 raise Diverged(f"No gradient has been finite since step {last_good}")
-            seconds = time.perf_counter() - start
+            seconds = tracing.since(start, "step")
             yield StepReport(step, loss, lr, optimizer.grad_norm or 0.0, tokens, seconds)
 
     def evaluate(self, corpus: Corpus, examples: Sequence[int]) -> float:

@@ -5,8 +5,10 @@ import gguf
 import pytest
 import torch
 from support.commands import invoke, python
+from support.traces import read_trace
 
 from offload.benchmarking.llama_gguf import write_gguf
+from offload.benchmarking.plot import draw
 from offload.benchmarking.report import format_report
 from offload.models.opening import Opening
 
@@ -24,7 +26,8 @@ def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
     )
     stand_in.chmod(0o755)
     peers = ("--against", "accelerate,llama.cpp", "--llama-bench", stand_in)
-    outcome = invoke("bench", "--synthetic", "20MB", "--ram", "2GB", *peers, *QUICK, "--json")
+    shown = ("--plot", tmp_path / "speed.svg", "--trace", tmp_path / "trace.json", "--json")
+    outcome = invoke("bench", "--synthetic", "20MB", "--ram", "2GB", *peers, *QUICK, *shown)
     assert outcome.status == 0, outcome
     result = json.loads(outcome.out)
     ours, accelerate, llama = result["results"]
@@ -33,7 +36,16 @@ def test_a_synthetic_model_beside_peers_needs_no_network(tmp_path, monkeypatch):
     assert ours["share_of_limit"] > 0
     assert accelerate["tokens_per_second"] > 0
     assert (llama["prefill_tokens_per_second"], llama["tokens_per_second"]) == (1, 4)
-    assert "--ram 2GB" in format_report(result)
+    assert "offload, --ram 2GB: Decoding is bound by" in format_report(result)
+    assert ours["bound"] in ("memory", "compute", "Python")
+    assert "pass" in {each["name"] for each in read_trace(tmp_path / "trace.json")["CPU"]}
+    assert "<svg" in (tmp_path / "speed.svg").read_text()
+    assert [line.get_xydata().tolist() for line in draw(result).axes[0].lines] == [
+        [[2, ours["tokens_per_second"]]],
+        [[llama["peak_rss_bytes"] / 1e9, 4]],
+        [[2, accelerate["tokens_per_second"]]],
+        [[2, ours["limit_tokens_per_second"]]],
+    ]
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["probe.json"]
 
 
@@ -48,6 +60,7 @@ def test_the_default_settings_include_one_that_streams():
 
 def test_a_budget_or_a_peer_that_cannot_work(llama):
     assert "needs at least" in invoke("bench", llama, "--ram", "10MB", *QUICK).err
+    assert "ends in .png" in invoke("bench", llama, "--plot", "speed.txt").err
     assert "is not one of" in invoke("bench", llama, "--against", "vllm").err
     assert (
         "not a program" in invoke("bench", "--against", "llama.cpp", "--llama-bench", "/none").err

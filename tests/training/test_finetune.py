@@ -17,7 +17,7 @@ from support.training import FLOAT32, assert_same_weights, batch, ours, plain
 
 import offload
 from offload.base.interrupts import uninterrupted
-from offload.cli.common import note
+from offload.cli.output import note
 from offload.cli.signals import noting_signals
 from offload.memory import stripes
 from offload.training import output, passes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 import torch
 
-from offload.base import native
+from offload.base import native, tracing
 from offload.experts.resident import ResidentLayers
 from offload.kernels.attention import NO_VIEW, TYPES, View
 from offload.kernels.formats import format_number
@@ -81,7 +81,8 @@ class CpuPlayer(Player):
                 self._bind_products()
             if self._experts and self._experts_version != store.experts.ram.whole_version:
                 self._bind_experts()
-        return self._program.run(place, torch.get_num_threads())
+        with tracing.span("fused steps"):
+            return self._program.run(place, torch.get_num_threads())
 
     def account(self) -> None:
         _, products, experts, attention = self._program.take_seconds()

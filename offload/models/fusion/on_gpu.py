@@ -69,12 +69,13 @@ class GpuPlayer(Player):
             stretch = self._stretches[place] = self._find_stretch(place)
         if not stretch.steps:
             return place
-        if stretch.replay:
-            stretch.replay()
-        elif stretch.is_tried or not self._may_capture(stretch):
-            self._launch(stretch)
-        else:
-            self._capture(stretch)
+        with self._tier.gpu.span("fused steps"):
+            if stretch.replay:
+                stretch.replay()
+            elif stretch.is_tried or not self._may_capture(stretch):
+                self._launch(stretch)
+            else:
+                self._capture(stretch)
         self._splitter.note_fused(stretch.spans, 1 if stretch.replay else len(stretch.spans))
         return place + len(stretch.steps)
 

@@ -91,5 +91,5 @@ def _change_page(
     device = device or uses[-1][0].device_of(index)
     with ExitStack() as leases:
         pages = [leases.enter_context(each.lease_as_is(index, how, device)) for each, how in uses]
-        with split.timing(pages[0]) if split else nullcontext():
+        with split.timing(pages[0]) if split else nullcontext(), weights.span("update", pages[0]):
             change(index * weights.step * weights.row_length, *pages)

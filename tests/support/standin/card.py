@@ -37,6 +37,7 @@ class StandInEvent(Event):
         self._card, self._clock, self._time = card, Clock(), 0.0
 
     def record(self, lane):
+        self._card.refuse_in_capture("An event")
         self._clock, self._time = Clock(self._card.order.lanes[lane]), time.perf_counter()
 
     def hold(self, lane):
@@ -104,16 +105,19 @@ class Card(Gpu):
     def event(self, is_timed=False):
         return StandInEvent(self)
 
-    def upload(self, targets, sources, is_pinned):
+    def copy(self, lane, targets, sources, is_pinned):
         for target, source in zip(targets, sources, strict=True):
-            assert source.is_cpu
-            assert (target.shape, target.dtype) == (source.shape, source.dtype)
-            self.order.step(Lane.COPY)
-            self._touch(target, Lane.COPY, is_write=True)
-            backend.as_host_tensor(target).copy_(source)
-            self._finish_crossing(source, Lane.COPY, False, is_pinned)
+            {Lane.COPY: self._upload, Lane.RETURN: self._download}[lane](target, source, is_pinned)
 
-    def download(self, target, source, is_pinned):
+    def _upload(self, target, source, is_pinned):
+        assert source.is_cpu
+        assert (target.shape, target.dtype) == (source.shape, source.dtype)
+        self.order.step(Lane.COPY)
+        self._touch(target, Lane.COPY, is_write=True)
+        backend.as_host_tensor(target).copy_(source)
+        self._finish_crossing(source, Lane.COPY, False, is_pinned)
+
+    def _download(self, target, source, is_pinned):
         assert target.is_cpu
         self.order.step(Lane.RETURN)
         self._touch(source, Lane.RETURN, is_write=False)

@@ -1,0 +1,60 @@
+"""Results go to stdout, and everything else to stderr."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from typer import Exit
+
+from offload.base.sizes import format_size
+
+if TYPE_CHECKING:
+    from offload.models.stats import Stats
+
+_is_quiet = ContextVar("is_quiet", default=False)
+
+
+def peak_memory(resident: int, stats: "Stats") -> str:
+    if not stats.cxl_peak_bytes:
+        return f"Peak RAM: {format_size(resident)}."
+    on_cxl = format_size(stats.cxl_peak_bytes)
+    return f"Peak memory: {format_size(resident)}, up to {on_cxl} of it on CXL."
+
+
+def silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def note(text: object, end: str = "\n") -> None:
+    """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
+    try:
+        if not _is_quiet.get():
+            print(text, end=end, file=sys.stderr, flush=True)
+    except OSError:
+        silence(sys.stderr.fileno())
+
+
+@contextmanager
+def without_notes() -> Iterator[None]:
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def emit(text: object, end: str = "\n") -> None:
+    """Writes to stdout. A reader that has left, such as `head`, ends the command quietly."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        silence(sys.stdout.fileno())
+        raise Exit from None
+
+
+def emit_json(value: dict[str, Any]) -> None:
+    emit(json.dumps(value))
