@@ -100,7 +100,8 @@ def load(
         model_class: A model class or Auto class to use instead of the one that the config names.
         expert_profile: For a mixture of experts, a small file that remembers which are used most.
             It is read if it exists, and written when the model is closed or the process ends.
-        quantize: "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's cache.
+        quantize: "fp12", "q8_0", "q4_k", "q2_k" or "nf4": packs the weights once, into offload's
+            cache. "fp12" keeps the answers of a bfloat16 checkpoint, in three quarters of its size.
             In "q8_0+q4_k", the second is for experts that `expert_profile` shows to be rare.
         adapter: The folder or Hub id of a PEFT adapter to run with.
         fuse: False runs the model's own code for every token, with its own attention and sampling.

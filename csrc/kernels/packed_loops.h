@@ -5,6 +5,7 @@
 // 8 bits in the format's own groups, and both sides take the shape of a `ByteChunk`.
 #pragma once
 
+#include "float12.h"
 #include "packings.h"
 
 namespace offload {
@@ -306,6 +307,7 @@ template <class V> Kernels with_packings(Kernels kernels) {
       packed_kernels<V, Levelled<B, kFloat4Levels>>("FP4"),
       packed_kernels<V, Float8<B, 32>>("FP8/32"),
       packed_kernels<V, Float8<B, 128>>("FP8/128"),
+      float12_kernels<V>(),
   };
   static_assert(kPlainFormats + sizeof packed / sizeof *packed == kFormatCount);
   for (int i = kPlainFormats; i < kFormatCount; ++i) kernels.formats[i] = packed[i - kPlainFormats];

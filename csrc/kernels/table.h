@@ -13,7 +13,7 @@ using Index = std::ptrdiff_t;
 
 // A place in a level's table. The packed formats follow these, and then any that were adopted.
 enum class Format : int { f32, bf16, f16 };
-constexpr int kPlainFormats = 3, kFormatCount = 24;
+constexpr int kPlainFormats = 3, kFormatCount = 25;
 
 constexpr Index kChunk = 256;     // weights that are unpacked together; a multiple of every block
 constexpr Index kChunkWords = 96; // 32-bit words that they take as bytes, with their scales

@@ -61,6 +61,7 @@ PACKINGS = {
         Packing("FP4", 64, 36),
         Packing("FP8/32", 32, 36),
         Packing("FP8/128", 128, 132),
+        Packing("FP12", 64, 97),  # offload's own
     )
 }
 

@@ -88,7 +88,7 @@ def run_offload(job: Job) -> Measurement:
     from offload.models.opening import Opening
 
     # Not `job.dtype`: naming float32 would turn the rounding of activations off.
-    options = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
+    options: dict[str, Any] = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
     opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
     with suppress(CheckpointError):
         opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.

@@ -82,7 +82,11 @@ Threads = Annotated[
 ]
 Quantize = Annotated[
     str | None,
-    speed(metavar="NAME", help="q8_0, q4_k, q2_k or nf4. With A+B, rarely used experts get B."),
+    speed(
+        metavar="NAME",
+        help="fp12, which keeps bfloat16's answers; q8_0, q4_k, q2_k or nf4. With A+B, rarely "
+        "used experts get B.",
+    ),
 ]
 ExpertProfile = Annotated[
     Path | None,

@@ -54,7 +54,7 @@ def plan(
       offload plan Qwen/Qwen3-30B-A3B --machine rtx3060
       offload plan MODEL --train --method lora
     """
-    keywords = loading.keywords() | {"machine": _described(machine, drive)}
+    keywords: dict[str, Any] = loading.keywords() | {"machine": _described(machine, drive)}
     if train:
         from offload.cli.finetuning import open_for_training
         from offload.training.methods import Method

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from offload.base.interrupts import Harmless
-from offload.cli.common import silence
+from offload.cli.output import silence
 
 
 class _Listener(Harmless):

@@ -10,7 +10,7 @@ from offload.kernels.layouts import LAYOUTS, Float, Number
 
 BYTES_FOR_AN_ELEMENT = 24  # of temporaries, at most
 
-_SIZES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32}
+_SIZES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32, Float.EXPONENT: torch.uint8}
 
 
 class Tables(NamedTuple):
@@ -57,16 +57,17 @@ def decode(packing: Packing, blocks: torch.Tensor) -> torch.Tensor:
 def encode(
     packing: Packing, numbers: list[torch.Tensor], floats: list[torch.Tensor]
 ) -> torch.Tensor:
-    """The inverse. `numbers` are the bits of the codes and of any factors, as bytes, and `floats`
+    """The inverse. `numbers` are the bits of the codes and of any factors, and `floats`
     the scale and any minimum. Each has a row for each block."""
     layout, count = LAYOUTS[packing], len(numbers[0])
-    blocks = numbers[0].new_zeros((count, packing.block_bytes))
+    blocks = numbers[0].new_zeros((count, packing.block_bytes), dtype=torch.uint8)
     for number, (places, shifts, widths, _) in zip(
         numbers, tables_of(packing, blocks.device), strict=False
     ):
         number = number.reshape(count, -1)
         for place, shift, width in zip(places, shifts, widths, strict=True):
-            blocks.scatter_add_(1, place.expand(count, -1), (number & 2**width - 1) << shift)
+            field = (number & 2**width - 1).byte() << shift
+            blocks.scatter_add_(1, place.expand(count, -1), field)
             number = number >> min(width, 7)
     for values, start in zip(floats, (layout.scale_at, layout.minimum_at or 0), strict=False):
         stored = values.reshape(count, 1).to(_SIZES[layout.kind]).contiguous().view(torch.uint8)
@@ -79,7 +80,8 @@ def _number(tables: Tables, blocks: torch.Tensor) -> torch.Tensor:
         return tables.levels[:1]
     bits, low = None, 0
     for place, shift, width in zip(tables.bytes, tables.shifts, tables.widths, strict=True):
-        field = (blocks.index_select(1, place) >> shift & 2**width - 1) << low
+        field = blocks.index_select(1, place) >> shift & 2**width - 1
+        field = (field.short() if low + width > 8 else field) << low
         bits, low = field if bits is None else bits | field, low + width
     assert bits is not None
     return tables.levels.index_select(0, bits.flatten().int()).view(bits.shape)

@@ -59,6 +59,7 @@ _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 
 _DOUBLED_E2M1 = tuple(sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12))
 _SIGNED = (*range(128), *range(-128, 0))
 _E4M3 = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float().tolist()
+_E4M7 = (torch.arange(2048, device="cpu") << 3).short().view(torch.float16).tolist()
 
 
 def _planes(start: int, width: int, run: int) -> Bits:
@@ -100,6 +101,9 @@ _INT4 = Layout(
     minimum_factor=Number((Bits(lambda _: 4, lambda _: 0, 8),)),
 )
 _FP8 = Layout(Number((_in_turn(4, 8),), levels=_E4M3), kind=Float.SINGLE)
+# In 16-bit words, as csrc/kernels/float12.h takes them apart.
+_FP12_LOW = Bits(lambda i: 64 + i % 16 * 2 + i // 32, lambda i: i // 16 % 2 * 4, 4)
+_FP12_HIGH = Bits(lambda i: i // 32 * 32 + i % 16 * 2 + i // 16 % 2, lambda _: 0, 8)
 
 _BY_NAME = {
     "Q8_0": Layout(Number((_in_turn(2, 8),), levels=_SIGNED)),
@@ -143,5 +147,10 @@ _BY_NAME = {
     "FP4": _four_bit(FLOAT4_LEVELS),
     "FP8/32": _FP8,
     "FP8/128": _FP8,
+    "FP12": Layout(
+        Number((_FP12_LOW, _FP12_HIGH), levels=(*_E4M7, *(-each for each in _E4M7))),
+        scale_at=96,
+        kind=Float.EXPONENT,
+    ),
 }
 LAYOUTS: dict[Packing, Layout] = {PACKINGS[name]: layout for name, layout in _BY_NAME.items()}

@@ -17,6 +17,8 @@ def pack(packing: Packing, values: torch.Tensor) -> torch.Tensor:
     blocks = blocks.reshape(-1, packing.block)
     if layout.minimum_at is not None:
         numbers, floats = _affine(layout, blocks.view(len(blocks), -1, layout.group))
+    elif packing.name == "FP12":
+        numbers, floats = _float12(blocks)
     elif layout.code.fields[0].width == 8:
         # bitsandbytes has one scale for a whole row.
         spread = values if layout.kind is Float.SINGLE else blocks
@@ -29,6 +31,16 @@ def pack(packing: Packing, values: torch.Tensor) -> torch.Tensor:
         largest = blocks.abs().amax(1, keepdim=True)
         numbers, floats = [_nearest(layout.code, blocks * _inverse(largest))], [largest]
     return bit_fields.encode(packing, numbers, floats).view(rows, -1)
+
+
+def _float12(blocks: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Under its block's highest power of two, a bfloat16 is a half of which four bits are zero.
+    Only one that is 2^14 times below that power loses its last bits."""
+    most = torch.finfo(torch.bfloat16).max
+    values = blocks.clamp(-most, most).bfloat16().float()
+    exponents = (values.abs().amax(1, keepdim=True).view(torch.int32) >> 23).clamp_(min=1)
+    halves = values.div_((exponents << 23).view(torch.float32)).half().view(torch.int16)
+    return [((halves & 0x7FFF) + 4 >> 3) | (halves >> 4 & 0x800)], [exponents + 1]
 
 
 def _affine(layout: Layout, groups: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -12,6 +12,7 @@ from offload.kernels.bit_fields import tables_of
 from offload.kernels.layouts import LAYOUTS
 
 _CHUNK = tl.constexpr(256)  # columns that are decoded together; a multiple of every block
+_LEVELS = tl.constexpr(4096)  # the most that a number has
 _ROWS = 8
 
 
@@ -30,7 +31,7 @@ def _number(
     HIGH: tl.constexpr = FORM[7 + 4 * WHICH]
     ZERO: tl.constexpr = FORM[8 + 4 * WHICH]
     HAS_LEVELS: tl.constexpr = FORM[9 + 4 * WHICH]
-    fields, levels = fields + 2 * WHICH * _CHUNK, levels + WHICH * _CHUNK
+    fields, levels = fields + 2 * WHICH * _CHUNK, levels + WHICH * _LEVELS
     bits = tl.zeros(mask.shape, tl.int32)
     if LOW > 0:
         entry = tl.load(fields + places)
@@ -143,7 +144,7 @@ def arguments(packing: Packing, device: torch.device) -> dict[str, Any]:
     form = [packing.block, packing.block_bytes, layout.group, int(layout.kind), layout.scale_at]
     form.append(-1 if layout.minimum_at is None else layout.minimum_at)
     fields = torch.zeros((3, 2, _CHUNK.value), dtype=torch.int32, device="cpu")
-    levels = torch.zeros((3, _CHUNK.value), dtype=torch.float32, device="cpu")
+    levels = torch.zeros((3, _LEVELS.value), dtype=torch.float32, device="cpu")
     numbers = layout.code, layout.factor, layout.minimum_factor
     for index, tables in enumerate(tables_of(packing, fields.device)):
         for row, places, shifts in zip(fields[index], tables.bytes, tables.shifts, strict=False):

@@ -6,7 +6,7 @@ from typing import Any
 from offload.base.encodings import PACKINGS, Packing
 from offload.base.errors import UsageError
 
-_METHODS = ("q8_0", "q4_k", "q2_k", "nf4")
+_METHODS = ("fp12", "q8_0", "q4_k", "q2_k", "nf4")
 _BITSANDBYTES = ("NF4", "FP4", "INT8")
 
 
@@ -30,6 +30,8 @@ class Quantization:
 
     def for_vocabulary(self, length: int) -> Packing | None:
         """The head and the embeddings lose most. bitsandbytes leaves them alone."""
+        if self.packing.name == "FP12":
+            return self.for_matrix(length)
         is_left = self.packing.name in _BITSANDBYTES or length % PACKINGS["Q8_0"].block
         return None if is_left else PACKINGS["Q8_0"]
 

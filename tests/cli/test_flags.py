@@ -21,12 +21,12 @@ def test_a_name_has_one_short_form_and_one_type():
     seen, long_names = defaultdict(set), defaultdict(set)
     for verb in VERBS:
         for option in options(verb):
-            kind = option.type.name.replace("file", "path")
+            kind = option.type_descriptor.annotation
             seen[max(option.opts, key=len)].add((frozenset(option.opts), kind))
             for name in option.opts:
                 long_names[name].add(max(option.opts, key=len))
-    # For `finetune`, the data may also be a Hub id.
-    assert [name for name, forms in seen.items() if len(forms) > 1] == ["--data"]
+    # `bench` takes several budgets, and for `finetune` the data may also be a Hub id.
+    assert [name for name, forms in seen.items() if len(forms) > 1] == ["--ram", "--data"]
     assert all(len(names) == 1 for names in long_names.values())
 
 

@@ -62,7 +62,7 @@ def test_every_level_decodes_the_same_values(packing):
 
 @pytest.mark.parametrize("packing", LAYOUTS, ids=str)
 def test_every_level_multiplies_exactly_or_rounds_as_documented(packing):
-    rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8")
+    rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     torch.manual_seed(0)
     for tokens in (1, 3, 8, 9, 17, 33, 270):
         length = packing.block * rng.choice([1, 3, 1280 // packing.block])
@@ -144,6 +144,20 @@ def test_quantizing_to_q8_0_gives_ggufs_scales():
     assert torch.equal(ours.view(-1, 34)[:, :2], theirs.view(-1, 34)[:, :2])
     errors = [(by_gguf(packing, each) - values).norm() for each in (ours, theirs)]
     assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("scale", [1e-36, 0.02, 1e30])
+def test_fp12_keeps_bfloat16(scale):
+    generator, packing = torch.Generator().manual_seed(0), PACKINGS["FP12"]
+    spread = 2.0 ** torch.randint(-20, 1, (64, 256), generator=generator)
+    values = (torch.randn(64, 256, generator=generator) * spread * scale).bfloat16().float()
+    values[0], values[1, ::2], values[2, 0] = 0, 0, torch.finfo(torch.bfloat16).min
+    found = unpack(choose_level(), pack(packing, values), packing, 256).view(-1, 64)
+    values = values.view(-1, 64)
+    largest = values.abs().amax(1, keepdim=True)
+    is_small = (values != 0) & (values.abs() < largest / 2**14)
+    assert torch.equal(found[~is_small], values[~is_small])
+    assert ((found - values).abs() <= largest * 2.9e-7).all()
 
 
 # llama.cpp's own quantizer leaves 0.072, 0.079 and 0.297 of such values.

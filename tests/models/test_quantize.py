@@ -67,6 +67,17 @@ def test_each_method(method, most, tmp_path, streaming):
     check(model, load_reference(tmp_path), most)
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_fp12_keeps_the_answers_of_bfloat16(name, tmp_path, streaming):
+    write_tiny(tmp_path, name, hidden_size=128, intermediate_size=192)
+    load_reference(tmp_path).bfloat16().save_pretrained(tmp_path)
+    model, reference = offload.load(tmp_path, quantize="fp12", **FLOAT32), load_reference(tmp_path)
+    assert offload.stats(model).weight_bytes < 0.8 * offload.plan(tmp_path).weight_bytes
+    ids, options = token_ids(2, 20), {"max_new_tokens": 6, "do_sample": False}
+    assert relative_error(model(ids).logits, reference(ids).logits) < 2e-6
+    assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
+
+
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text", "mixtral", "gpt2"])
 def test_weights_that_are_stored_in_other_ways(name, tmp_path, slots, monkeypatch):
     slots(3)
@@ -183,8 +194,8 @@ def test_an_entry_of_version_1_opens(cache):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"quantize": "q3"}, "not one of q8_0"),
-        ({"quantize": True}, "not one of q8_0"),
+        ({"quantize": "q3"}, "not one of fp12, q8_0"),
+        ({"quantize": True}, "not one of fp12, q8_0"),
         ({"quantize": "q4_k+q8_0"}, "fewer bits"),
         ({"quantize": "q8_0+q4_k"}, "has no experts"),
         ({"quantize": "nf4", "load_in_4bit": True}, "not both"),
