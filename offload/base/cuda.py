@@ -1,7 +1,6 @@
 """Every call of torch.cuda and NVML."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from offload.base.collector import without_collection
 from offload.base.device import Event, Gpu, Lane, is_shortage
 from offload.base.errors import NoGpuError, first_line
 from offload.base.sizes import MIB
@@ -150,19 +150,17 @@ class CudaGpu(Gpu):
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
         # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
-        graph, last, collects = torch.cuda.CUDAGraph(), self._last_graph, gc.isenabled()
+        graph, last = torch.cuda.CUDAGraph(), self._last_graph
         stream = _capture_stream(self._index)
-        with torch.cuda.device(self._index), torch.cuda.stream(stream):
+        # A finalizer might wait for the device.
+        with torch.cuda.device(self._index), torch.cuda.stream(stream), without_collection():
             try:
-                gc.disable()  # a finalizer might wait for the device
                 # Another thread may be giving memory back meanwhile.
                 graph.capture_begin(
                     last.pool() if last else None, capture_error_mode="thread_local"
                 )
                 launch()
             finally:
-                if collects:
-                    gc.enable()
                 if torch.cuda.is_current_stream_capturing():
                     self._end_capture(graph)
         self._last_graph = graph

@@ -11,6 +11,8 @@ _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
 _MOST_WAITING = 8  # a character has at most four bytes
+_MOST_BROKEN = 64  # tokens; to some decoders one bad byte spoils those that follow it
+_MOST_BLANKS = 4  # that a later token can take back, as in "it ' s"
 
 
 class Detokenizer:
@@ -41,15 +43,22 @@ class Detokenizer:
         text = self._decode(self._ids)
         self._waiting = self._waiting + 1 if text.endswith(_UNFINISHED) else 0
         settled = text.rstrip(_UNFINISHED + " '") if self._waiting < _MOST_WAITING else text[:-3]
-        self._show(settled)
-        if self._shown == len(text) and len(self._ids) > 2 * _CONTEXT_TOKENS:
-            tail = self._decode(recent := self._ids[-_CONTEXT_TOKENS:])
-            if tail.strip() and text.endswith(tail):
-                self._ids, self._shown = recent, len(tail)
+        self._show(settled if self._waiting else max(settled, text[:-_MOST_BLANKS], key=len))
+        if len(self._ids) > 2 * _CONTEXT_TOKENS and not 0 < self._waiting < _MOST_BROKEN:
+            self._drop_shown(text)
 
     def end(self) -> None:
         self._show(self._decode(self._ids))
         self._ids, self._shown = [], 0
+
+    def _drop_shown(self, text: str) -> None:
+        """Keeps the fewest tokens that read the same alone: they must start with a character."""
+        unshown = len(text) - self._shown
+        for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS):
+            tail = self._decode(recent := self._ids[-count:])
+            if 0 <= unshown < len(tail) and text.endswith(tail):
+                self._ids, self._shown = recent, len(tail) - unshown
+                return
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))

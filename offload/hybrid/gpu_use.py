@@ -60,7 +60,7 @@ class GpuUse:
     @property
     def overhead(self) -> int:
         plain = self.needs.plain_bytes * self.holds_activations
-        unpacking = FALLBACK_BYTES * bool(self.needs.packings)
+        unpacking = FALLBACK_BYTES * self.needs.unpacks
         return self.card.runtime_bytes + plain + self.scratch_bytes + unpacking
 
     @property

@@ -37,7 +37,9 @@ class Needs:
     returned_bytes: int  # the logits that the least budget can hand back in RAM
     token_bytes: int  # a token's input and output of the widest product
     experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
-    packings: tuple[Packing, ...] = ()  # those with the most bytes first
+    packings: tuple[Packing, ...] = ()  # the model's own; those with the most bytes first
+    unpacks: bool = False  # those, or the predictors of its neurons
+    sheet_ring_bytes: int = 0  # if the KV cache is in sheets from its first token
     fuses: bool = False  # as a whole, as far as can be told without trying
 
     def without_padding(self, length: int) -> int:
@@ -61,8 +63,12 @@ class Needs:
 
     @property
     def least(self) -> int:
-        return self.overhead + self.in_ram.least + self.demand.least + self.experts.least
+        return self._beside_weights + self.demand.least + self.experts.least
 
     @property
     def most(self) -> int:
-        return self.overhead + self.in_ram.least + self.whole_bytes
+        return self._beside_weights + self.whole_bytes
+
+    @property
+    def _beside_weights(self) -> int:
+        return self.overhead + self.in_ram.least + self.sheet_ring_bytes

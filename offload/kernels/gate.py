@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -48,11 +49,25 @@ def recognise(
 ) -> Gate | None:
     """The gate that gives the function's values, for inputs from tiny to huge. Any slope or limit
     in it must be one of `numbers`."""
+    expected = function(_samples(width, has_up)).detach().float()
+    positive = frozenset(number for number in numbers if number > 0)
+    return _search(width, has_up, positive, expected.numpy().tobytes(), expected.shape)
+
+
+def _samples(width: int, has_up: bool) -> torch.Tensor:
     generator, shape = torch.Generator().manual_seed(0), (-(-_SAMPLES // width), width << has_up)
     signs = torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1
-    values = signs * 10 ** (torch.rand(shape, generator=generator, device="cpu") * 7 - 2)
-    expected = function(values.clone())
-    for gate in _candidates(has_up, {number for number in numbers if number > 0}):
+    return signs * 10 ** (torch.rand(shape, generator=generator, device="cpu") * 7 - 2)
+
+
+@lru_cache(maxsize=8)
+def _search(
+    width: int, has_up: bool, numbers: frozenset[float], results: bytes, shape: torch.Size
+) -> Gate | None:
+    """The `results` are bytes, so that all the layers that give the same share one search."""
+    values = _samples(width, has_up)
+    expected = torch.frombuffer(bytearray(results), dtype=torch.float32).view(shape)
+    for gate in _candidates(has_up, numbers):
         found = gate.apply(values)
         # A difference in the activation is multiplied by `up`.
         allowed = 1e-4 * expected.abs() + 2e-6 * gate._replace(relu_power=1).apply(values.abs())
@@ -61,7 +76,7 @@ def recognise(
     return None
 
 
-def _candidates(has_up: bool, numbers: set[float]) -> Iterator[Gate]:
+def _candidates(has_up: bool, numbers: frozenset[float]) -> Iterator[Gate]:
     curves = [(0, 1.0, 0.0), (0, _GELU, 0.044715 * _GELU), (1, 1.0, 0.0), (2, 1.0, 0.0)]
     curves += [(0, slope, 0.0) for slope in {1.702, *numbers}]
     limits = [(math.inf,) * 3]

@@ -8,7 +8,7 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -32,6 +32,10 @@ RING_PAGES = 12  # five leases at once leave room for a sixth, wherever they lie
 _MOST_ARRIVING = 2  # pages of the ring that the GPU has yet to fill
 
 
+def ring_for(page_bytes: int) -> int:
+    return RING_PAGES * round_up(page_bytes, ALIGNMENT)
+
+
 class Pager:
     """Everything but `forget` happens within `working`, or within the governor's `run`."""
 
@@ -42,7 +46,7 @@ class Pager:
             arena_bytes(budget.ceiling, budget.cxl_limit),
             Reader(len(scratch.folders)),
         )
-        ring = max(budget.ceiling, RING_PAGES * round_up(PAGE_BYTES, ALIGNMENT))
+        ring = max(budget.ceiling, ring_for(PAGE_BYTES))
         self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
         self.homes = Homes(self.residency, budget.ceiling)
         self.page_bytes = self.lingering = self._reach = 0
@@ -145,7 +149,7 @@ class Pager:
         """So many bytes of the latest pages are `lingering` there, for another use."""
         page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
         lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
-        if (ring := RING_PAGES * page_bytes + lingering) > self.residency.ring_bytes:
+        if (ring := ring_for(page_bytes) + lingering) > self.residency.ring_bytes:
             self._governor.raise_least(ring - self.residency.ring_bytes, purpose)
             self.page_bytes, self.lingering = page_bytes, lingering
             self.expect(())
@@ -366,6 +370,9 @@ class Pager:
 
     def _discard(self, page: Page) -> None:
         page.has_data = page.is_dirty = False
+        while page.writes and page.role is Role.KEYS:  # no checkpoint waits for these
+            with suppress(OffloadError):
+                self.residency.finish_writes(page)
         with self._failing():
             self._leave_ram(page)
         if page.is_placed:

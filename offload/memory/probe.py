@@ -29,7 +29,7 @@ from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Priority, Reader, Ticket
 from offload.storage.scratch import write_scratch
 
-_RAM_SAMPLE_BYTES = 1024 * MIB  # far larger than any processor's cache
+_RAM_SAMPLE_BYTES = 512 * MIB  # several times the cache that a processor's cores share
 _LEAST_SAMPLE_BYTES = 16 * MIB
 _DRIVE_SAMPLE_BYTES = 256 * MIB
 _READ_BYTES = 4 * MIB

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from offload.base.collector import without_collection
 from offload.base.device import CPU, is_shortage
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
@@ -40,6 +41,7 @@ class Blueprint:
     needs: Needs
 
     @classmethod
+    @without_collection()
     def of(
         cls,
         name: str,

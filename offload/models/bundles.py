@@ -41,6 +41,10 @@ class Bundled:
         return not self.sparsity and self.block.size.gate.relu_power > 0
 
     @property
+    def skips(self) -> bool:
+        return bool(self.sparsity) or self.is_exact
+
+    @property
     def active_share(self) -> float:
         return float(self.profile.uses.mean()) if self.is_exact else 1 - self.sparsity
 

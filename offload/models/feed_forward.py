@@ -60,8 +60,8 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
     """Those that run for every token. The model is in float32, and needs no data."""
     if find_expert_modules(model)[0]:
         raise UsageError(
-            f"{name} is a mixture of experts, whose router skips neurons already. To keep its most "
-            "used experts, use expert_profile= (--expert-profile)."
+            f"{name} is a mixture of experts, whose router skips neurons already, so it takes no "
+            "neuron profile. To keep its most used experts, use expert_profile= (--expert-profile)."
         )
     decoding, found = decoding_modules(model), []
     for path, module in model.named_modules():
@@ -69,14 +69,14 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
             weights = [getattr(module, child).weight.contents.weight for child in block.children]
             if not all(weight and not weight.is_packed for weight in weights):
                 raise UsageError(
-                    f"{name} is quantized, and a neuron's column cannot be taken out of packed "
-                    "rows. Use a checkpoint in 16 or 32 bits."
+                    f"{name} is quantized, so it takes no neuron profile: a neuron's column cannot "
+                    "be taken out of packed rows. Use a checkpoint in 16 or 32 bits."
                 )
             found.append(block)
     if not found:
         raise UsageError(
-            f"{name} has no feed-forward block that offload can divide: a module of its own, with "
-            "ReLU, SiLU or the tanh form of GELU between its products."
+            f"{name} has no feed-forward block that a neuron profile can divide: a module of its "
+            "own, with ReLU, SiLU or the tanh form of GELU between its products."
         )
     return found
 

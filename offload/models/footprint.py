@@ -69,6 +69,7 @@ class Footprint:
     has_flash_attention: bool = True  # of the GPU
     input_size: int = 0  # what a token takes in a layer's cache, if that keeps the layer's input
     is_pageable: bool = False  # some layers of its cache can go into sheets
+    starts_in_sheets: bool = False  # as 8-bit keys do
     tail_tokens: int = 0  # the most that such a layer keeps outside them, once they have
 
     def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:

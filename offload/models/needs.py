@@ -10,7 +10,7 @@ from offload.base.encodings import Encoding, Packing
 from offload.base.sizes import MB
 from offload.hybrid.cost import MatrixWork
 from offload.hybrid.needs import Needs, Working
-from offload.memory.pages import RING_PAGES
+from offload.memory.pages import ring_for
 from offload.memory.shelves import Demand
 from offload.models.context import chunkable_length, context_limit
 from offload.models.expert_layers import describe_experts
@@ -49,8 +49,10 @@ def describe(
     multiplied = survey.tiers[Use.EVERY_TOKEN] + survey.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
     sizes, assembled = Counter[Encoding](), 0
+    predictors = {each.predictor for each in survey.bundled if each.predictor}
     for weight in survey.weights:
-        sizes[weight.encoding] += weight.nbytes
+        if weight not in predictors:
+            sizes[weight.encoding] += weight.nbytes
         made = (unit.size for unit in weight.units if isinstance(unit.extent.file, Assembly))
         assembled = max([assembled, *made])
     packings = tuple(each for each, _ in sizes.most_common() if isinstance(each, Packing))
@@ -90,6 +92,8 @@ def describe(
         token_bytes=widest * itemsize,
         experts=describe_experts(survey.layers, footprint, itemsize),
         packings=packings,
+        unpacks=bool(packings) or any(each.is_packed for each in predictors),
+        sheet_ring_bytes=ring_for(footprint.sheet_bytes(1, itemsize)) * footprint.starts_in_sheets,
         fuses=footprint.fuses and chunkable_length(model) > 0,
     )
 
@@ -99,11 +103,16 @@ def _working(
 ) -> Working:
     """The least is that of a cache in sheets, where that is less."""
     whole = _working_with(model, survey, footprint, context, itemsize)
-    if not footprint.is_pageable or context <= DEFAULT_CONTEXT:
+    if not (footprint.starts_in_sheets or (footprint.is_pageable and context > DEFAULT_CONTEXT)):
         return whole
-    paged = _working_with(model, survey, footprint.in_sheets(1, itemsize), context, itemsize)
+    in_sheets = footprint.in_sheets(1, itemsize)
+    paged = _working_with(model, survey, in_sheets, context, itemsize)
+    if footprint.starts_in_sheets:  # whose attention will read them is not known yet
+        tiled = replace(in_sheets, tiles_scores=True)
+        ours = _working_with(model, survey, tiled, context, itemsize)
+        return replace(whole, least=max(paged.least, ours.least))
     # The ring must be had while the cache is still whole.
-    rings = 2 * RING_PAGES * footprint.sheet_bytes(1, itemsize) * (not footprint.is_on_gpu)
+    rings = 2 * ring_for(footprint.sheet_bytes(1, itemsize)) * (not footprint.is_on_gpu)
     return replace(whole, least=min(whole.least, paged.least + rings))
 
 

@@ -33,7 +33,7 @@ class NeuronCalls:
         for call, following in zip(self._calls, self._calls[1:], strict=False):
             call.following = following
         self.layers = [call.cold for call in self._calls]
-        self.skips = any(each.sparsity or each.is_exact for each in blocks)
+        self.skips = any(each.skips for each in blocks)
 
     def expect_drive(self, request_bytes: int) -> None:
         gatherer = self.gatherer

@@ -28,7 +28,7 @@ from offload.memory.cpu import use_threads
 from offload.memory.rates import Rates
 from offload.memory.stripes import Scratch
 from offload.memory.system import is_on_windows_drive, process_bytes, trim_heap
-from offload.models import architecture, skeleton
+from offload.models import architecture
 from offload.models.blueprint import Blueprint
 from offload.models.budgets import budget_for, choose_use, rates_for
 from offload.models.bundles import Bundler
@@ -176,7 +176,6 @@ class Opening:
             self.drafting.shown_in(plan) if self.drafting else plan,
             model=self.folder.name,
             draft=self.drafting.name if self.drafting else self.draft,
-            formats=() if self._bundler else plan.formats,  # only its predictors are packed
             machine=machine.name if machine else None,
             no_gpu_reason=self._hardware.no_gpu_reason,
         )
@@ -233,9 +232,11 @@ class Opening:
         dtype = self._dtype(card, bool(use and use.holds_activations))
         blueprint = self._blueprint(dtype, card, has_data=True)
         budget = budget or self._budget(blueprint.needs, use, is_real=True)
-        if self.draft:  # the probe needs room, so it comes before the weights
-            self.predict_pass = self.pass_seconds(budget)
-        request_bytes = self._rates(budget).request_bytes if self._bundler else 0
+        skips = any(each.skips for each in blueprint.survey.bundled)
+        # The probe needs room, so it comes before the weights.
+        rates = self._rates(budget) if self.draft or skips else None
+        if rates and self.draft:
+            self.predict_pass = PassSeconds(self.needs, budget, rates, self.gpu_use)
         stored = None if self._options.dtype else architecture.stored_dtype(self.checkpoint)
         store, profile = blueprint.store, None
         store.scratch, store.trains = self._options.scratch, self._options.trains
@@ -254,8 +255,8 @@ class Opening:
             self._mirroring.start()
             files += self._mirroring.copies
         blueprint.start(self._hardware, budget, use, files, self._options.ctx_size, stored, profile)
-        if (neurons := runtime_on(blueprint.model).neurons) and neurons.skips:
-            neurons.expect_drive(request_bytes)
+        if rates and skips and (neurons := runtime_on(blueprint.model).neurons):
+            neurons.expect_drive(rates.request_bytes)
         return blueprint.model
 
     @cached_property
@@ -362,10 +363,7 @@ class Opening:
         keywords |= self._options.for_transformers
         if self.model_class.can_generate() and "generation_config" not in keywords:
             keywords["generation_config"] = self._generation_config
-        handles = self.source.handles
-        return skeleton.build(
-            self.model_class, self.config, self.folder, handles, store, keywords
-        ), store
+        return self.source.build(store, keywords), store
 
     @cached_property
     def _generation_config(self) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.utils import logging as transformers_logging
 
+from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, first_line
 from offload.base.sizes import MB
 from offload.models.contents import Recipe
@@ -24,6 +25,7 @@ _TRAINING_ONLY = ("masked_spec_embed",)
 _MOST_COMPUTED_BYTES = 64 * MB
 
 
+@without_collection()
 def build(
     model_class: Any,
     config: Any,

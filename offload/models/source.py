@@ -3,16 +3,19 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, UsageError, first_line
 from offload.base.notices import say_once
-from offload.models import architecture
+from offload.models import architecture, skeleton
+from offload.models.folding import FoldedExperts
 from offload.models.gguf.config import config_of, vocabulary_settings
 from offload.models.gguf.families import FAMILIES, Family
 from offload.models.gguf.metadata import Metadata
@@ -28,10 +31,13 @@ from offload.models.skeleton import quiet_transformers
 from offload.models.store import Store
 from offload.storage.assembly import Assembly
 from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
+from offload.storage.files import StoredTensor
 from offload.storage.folder import Folder
 from offload.storage.gguf_files import choose_gguf, read_gguf
 from offload.storage.hub import HubOptions
 from offload.storage.scaled.methods import method_of, with_scales
+
+Handles = Callable[[Store], dict[str, torch.Tensor]]  # by the names that transformers takes
 
 
 class Source(ABC):
@@ -49,8 +55,8 @@ class Source(ABC):
         self._read()
 
     @abstractmethod
-    def handles(self, store: Store) -> dict[str, torch.Tensor]:
-        """By the names that transformers takes. The store is recording."""
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        """A model of handles. The keywords are for `from_pretrained`."""
 
     @abstractmethod
     def tokenizer(self) -> Any: ...
@@ -60,6 +66,9 @@ class Source(ABC):
 
     @abstractmethod
     def _read(self) -> None: ...
+
+    def _build_from(self, handles: Handles, store: Store, keywords: dict[str, Any]) -> Any:
+        return skeleton.build(self.model_class, self.config, self.folder, handles, store, keywords)
 
     @cached_property
     def _base(self) -> Folder | None:
@@ -91,6 +100,7 @@ class Source(ABC):
         return tokenizer
 
 
+@without_collection()
 def open_source(model: str | os.PathLike[str], options: Options) -> Source:
     folder, filename, gguf, tag = locate(model, options.hub)
     gguf = options.gguf_file or gguf
@@ -104,6 +114,8 @@ def open_source(model: str | os.PathLike[str], options: Options) -> Source:
 
 
 class TransformersSource(Source):
+    _folded: FoldedExperts | None
+
     def __init__(self, folder: Folder, filename: str | None, options: Options) -> None:
         super().__init__(folder, options)
         config = self._given_config() or architecture.parse_config(folder, options.trusts_code)
@@ -118,9 +130,18 @@ class TransformersSource(Source):
         self._filenames = [filename] if filename else options.filenames
         self._read()
 
-    def handles(self, store: Store) -> dict[str, torch.Tensor]:
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        if folded := self._folded:
+            try:
+                with folded:
+                    return self._build_from(partial(self._handles, folded.tensors), store, keywords)
+            except CheckpointError:  # any real fault shows again below, under its own names
+                self._folded = None
+        return self._build_from(partial(self._handles, self.checkpoint.tensors), store, keywords)
+
+    def _handles(self, tensors: dict[str, StoredTensor], store: Store) -> dict[str, torch.Tensor]:
         handles: dict[str, torch.Tensor] = {}
-        for key, tensor in self.checkpoint.tensors.items():
+        for key, tensor in tensors.items():
             is_packed = isinstance(tensor.extent.file, Assembly)
             handle = handle_of(store, tensor)
             handles[key] = handle.t() if is_packed and key.endswith(self._by_input) else handle
@@ -144,6 +165,8 @@ class TransformersSource(Source):
     def _read(self) -> None:
         checkpoint = read_checkpoint(self.folder, self._filenames)
         self.checkpoint = with_scales(checkpoint, self._quantization)
+        stacks_experts = self.model_class._can_set_experts_implementation()
+        self._folded = FoldedExperts(self.checkpoint.tensors) if stacks_experts else None
 
 
 class GgufSource(Source):
@@ -177,7 +200,10 @@ class GgufSource(Source):
                 "are wrong: check with `offload bench --perplexity`."
             )
 
-    def handles(self, store: Store) -> dict[str, torch.Tensor]:
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        return self._build_from(self._handles, store, keywords)
+
+    def _handles(self, store: Store) -> dict[str, torch.Tensor]:
         if self._wanted is None:
             with torch.device("meta"):
                 self._wanted = match_tensors(self._metadata, self.model_class(self.config))

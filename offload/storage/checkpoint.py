@@ -1,6 +1,7 @@
 """From a model's name to the place of each of its tensors."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -157,7 +158,7 @@ def _read_shard_index(folder: Folder, filename: str) -> dict[str, str]:
         shard_of = index.get("weight_map") if isinstance(index, dict) else None
         if not shard_of or not isinstance(shard_of, dict):
             raise ValueError("it has no weight_map")
-        for name in shard_of.values():
+        for name, _ in itertools.groupby(shard_of.values()):
             if not isinstance(name, str) or not _stays_inside(name):
                 raise ValueError(f"{name!r} is not a file in the model's folder")
     except (ValueError, RecursionError) as error:

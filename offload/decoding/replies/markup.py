@@ -12,6 +12,7 @@ from offload.decoding.replies.calls import WRAPPINGS, Schemas, ToolCall
 THINK, END_THINK = "<think>", "</think>"
 _CHANNEL, _MESSAGE = "<|channel|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_LONGEST_END = max(map(len, (_MESSAGE, *_ENDS, *(each.closing for each in WRAPPINGS.values()))))
 
 
 class Phase(Enum):
@@ -66,12 +67,25 @@ class Markup:
 class _Reader(Markup):
     def __init__(self, schemas: Schemas | None) -> None:
         self._schemas, self._rest = schemas, ""
+        self._unread: list[str] = []  # after that, so that a long call is not searched for each
+        self._latest = ""  # enough to hold any marker that the newest piece ends
 
     def feed(self, text: str) -> Text:
-        self._rest, out = self._rest + text, Text()
-        while self._advance(out):
-            pass
+        self._latest, out = self._latest[-_LONGEST_END:] + text, Text()
+        self._unread.append(text)
+        if not self._is_held_back(text):
+            self._rest = self._take_rest()
+            while self._advance(out):
+                pass
         return out
+
+    def _take_rest(self) -> str:
+        rest, self._rest, self._unread = "".join((self._rest, *self._unread)), "", []
+        return rest
+
+    def _is_held_back(self, text: str) -> bool:
+        """Whether this newest piece is sure to let nothing out."""
+        raise NotImplementedError
 
     def _advance(self, out: Text) -> bool:
         """False if it must wait for more."""
@@ -97,7 +111,7 @@ class Tags(_Reader):
         return (THINK,) * self._may_think + self._wrappings
 
     def finish(self, is_whole: bool) -> Text:
-        out, rest, self._rest = Text(), self._rest, ""
+        out, rest = Text(), self._take_rest()
         if self._opening:
             self._read_call(rest, "", out, may_be_call=is_whole)
         elif self.phase is Phase.BEFORE:
@@ -105,6 +119,11 @@ class Tags(_Reader):
         elif rest.strip() or not self._follows_tag:
             out.content = rest
         return out
+
+    def _is_held_back(self, text: str) -> bool:
+        if self._opening:
+            return WRAPPINGS[self._opening].closing not in self._latest
+        return text.isspace() and self._rest.isspace()
 
     def _advance(self, out: Text) -> bool:
         if self._opening:
@@ -163,12 +182,17 @@ class Harmony(_Reader):
         self._gap = ""  # between two messages of a kind
 
     def finish(self, is_whole: bool) -> Text:
-        out, rest, self._rest = Text(), self._rest, ""
+        out, rest = Text(), self._take_rest()
         if self._header is not None:
             self._write(rest, out, may_be_call=is_whole)
         elif "<|" not in rest:  # it gave no header
             out.content = rest
         return out
+
+    def _is_held_back(self, text: str) -> bool:
+        if self._header is None:
+            return _MESSAGE not in self._latest
+        return bool(self._tool) and not any(each in self._latest for each in _ENDS)
 
     def _advance(self, out: Text) -> bool:
         if self._header is None:

@@ -24,6 +24,7 @@ SLICE_TOKENS = 512  # that are projected at once
 def with_keeping(footprint: Footprint, keeping: Keeping, model: Any, name: str) -> Footprint:
     if any(keeping) and not footprint.is_pageable:
         raise UsageError(f"kv_cache is for layers that keep every token, and {name} has none.")
+    footprint = replace(footprint, starts_in_sheets=keeping.is_rounded)
     if not keeping.keeps_inputs:
         return footprint
     size = footprint.hidden + 2 * footprint.head_size  # with the position's rotation
@@ -47,8 +48,8 @@ def attentions_of(model: Any, name: str) -> list[Any]:
     layers = model.config.get_text_config(decoder=True).num_hidden_layers
     if [getattr(each, "layer_idx", None) for each in found] != [*range(layers)]:
         raise UsageError(
-            f"kv_cache='inputs' needs plain attention with rotary positions in every layer, which "
-            f"{name} does not have."
+            f"kv_cache='inputs' needs attention with rotary positions and a k_proj in every layer, "
+            f"which {name} does not have."
         )
     return found
 

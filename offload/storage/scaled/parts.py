@@ -1,5 +1,6 @@
 """What the methods share: taking a weight's tensors out of a checkpoint, and filling blocks."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -56,7 +57,7 @@ class Parts:
 def assembled(
     packing: Packing, shape: tuple[int, ...], step: int, sources: Sources, build: Build
 ) -> StoredTensor:
-    rows = int(numpy.prod(shape[:-1]))
+    rows = math.prod(shape[:-1])
     file = Assembly(rows, row_bytes(packing, shape[-1]), step, sources, build)
     return StoredTensor.contiguous(file.whole, packing, shape)
 
