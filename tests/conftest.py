@@ -1,10 +1,12 @@
 import gc
 import os
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from support import pressure
 from support.mixtures import write_mixture
 from support.profiles import write_profile
 from support.tiny import write_tiny, write_tokenizer
@@ -12,13 +14,8 @@ from support.tiny import write_tiny, write_tokenizer
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.benchmarking.synthetic import write_synthetic
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.memory.cyclic import CyclicStream
 from offload.memory.pages import Pager
-from offload.memory.rates import Rates
-from offload.models import hardware, weight
-from offload.models.kv import sheets
-from offload.models.kv.tiers import KvTiers
+from offload.models import hardware
 
 transformers.logging.disable_progress_bar()
 
@@ -76,15 +73,7 @@ def profile(llama, tmp_path_factory):
 
 @pytest.fixture
 def streaming(monkeypatch):
-    """A tiny model fits in the slack of any budget. This cuts it up and keeps a third at most."""
-    resize = CyclicStream.resize
-
-    def resize_to_a_third(stream, allowance, on_cxl=0):
-        resize(stream, min(allowance, max(stream.demand.least, stream.demand.total // 3)))
-
-    monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
-    monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
-    monkeypatch.setattr(Rates, "request_bytes", 0)  # or the drive would decide which neurons run
+    pressure.stream_weights(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -97,14 +86,7 @@ def mixture(tmp_path_factory):
 
 @pytest.fixture
 def slots(monkeypatch):
-    """Sets how many experts RAM holds at most. With none, they stream."""
-    ram_slots = ExpertNeeds.ram_slots
-
-    def hold(count):
-        monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
-        monkeypatch.setattr(ExpertNeeds, "ram_slots", lambda *a: min(count, ram_slots(*a)))
-
-    return hold
+    return partial(pressure.hold_experts, monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -139,20 +121,9 @@ def page_room(monkeypatch):
 
 @pytest.fixture
 def small_sheets(monkeypatch):
-    monkeypatch.setattr(sheets, "_LEAST_TOKENS", 5)
-    monkeypatch.setattr(sheets, "_MOST_TOKENS", 5)
+    pressure.shrink_sheets(monkeypatch)
 
 
 @pytest.fixture
 def in_sheets(monkeypatch, small_sheets):
-    """A tiny cache fits any budget. This sends it into sheets once it has so many tokens."""
-
-    def from_length(length=0):
-        monkeypatch.setattr(KvTiers, "_fits_whole", lambda *_: False)
-        monkeypatch.setattr(
-            KvTiers,
-            "_should_page",
-            lambda tiers, call, *_, **__: call.past + call.length > length,
-        )
-
-    return from_length
+    return partial(pressure.send_to_sheets, monkeypatch)

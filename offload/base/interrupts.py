@@ -1,28 +1,41 @@
-"""Holding Ctrl-C back during work that cannot be undone or done again."""
+"""Holding Ctrl-C and other signals back during work that cannot be undone or done again."""
 
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+# Those whose handlers people make raise: to stop, to time out, or when a job is pre-empted.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Harmless:
     """The base of a signal handler that raises nothing, and so need not wait."""
 
 
+class _Holder(Harmless, dict[int, FrameType | None]):
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self[number] = frame
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and callable(handler)) or isinstance(handler, Harmless):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    handlers = {
+        number: handler
+        for number in (_SIGNALS if is_main else ())
+        if callable(handler := signal.getsignal(number)) and not isinstance(handler, Harmless)
+    }
+    held = _Holder()
     try:
+        for number in handlers:
+            signal.signal(number, held)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in held:
-            handler(*arguments)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        with ExitStack() as each_in_turn:  # also after one has raised
+            for number in reversed(held):
+                each_in_turn.callback(handlers[number], number, held[number])

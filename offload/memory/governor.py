@@ -3,11 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol, TypeVar, TypeVarTuple
 
 from offload.base.errors import OffloadError
+from offload.base.forks import Locked
 from offload.memory.budget import Budget, margin_for
 from offload.memory.cyclic import CyclicStream
 from offload.memory.division import Chosen, divide_weights
@@ -54,7 +55,7 @@ class Pages(Protocol):
     def close(self) -> None: ...
 
 
-class Governor(Ledger):
+class Governor(Ledger, Locked):
     """Every use of the stream and of the cache goes through `run`."""
 
     pager: Pages | None = None
@@ -64,13 +65,13 @@ class Governor(Ledger):
     ) -> None:
         self.stream, self._cache = stream, cache
         self.least = stream.least + (cache.least if cache else 0)  # for weights
-        super().__init__(budget, overhead + self.least)
+        Ledger.__init__(self, budget, overhead + self.least)
+        Locked.__init__(self)
         self.upper_tiers: list[UpperTier] = [cache] if cache else []
         self._ring_of_pages = self.cxl_peak_bytes = 0
         self._first_outside = budget.outside
         self._overhead = overhead
         self._baseline = process_bytes()  # the process, without weights and what is claimed
-        self._lock = threading.RLock()
         self._is_interrupted = False
         self._closed = threading.Event()
         if budget.margin is not None:
@@ -240,8 +241,6 @@ class Governor(Ledger):
 
 def _watch(reference: weakref.ref[Governor], closed: threading.Event) -> None:
     while not closed.wait(WATCH_SECONDS) and (governor := reference()):
-        try:
+        with suppress(OffloadError, OSError):  # such as a full disk, or no descriptor to spare
             governor.relieve_pressure()
-        except OffloadError:  # closed meanwhile
-            return
         del governor

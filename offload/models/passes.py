@@ -16,6 +16,7 @@ import torch
 from offload.base import tracing
 from offload.base.device import CPU
 from offload.base.errors import UsageError
+from offload.base.forks import Locked
 from offload.memory.rates import Rates
 from offload.models.chunks import CACHE_NAMES, Chunks, asks
 from offload.models.context import context_limit, position_limit
@@ -49,7 +50,7 @@ class Speculation(Protocol):
     def stats(self) -> SpeculationStats: ...
 
 
-class Passes:
+class Passes(Locked):
     training: Training | None = None
     speculation: Speculation | None = None
     checks_length = True  # not of a draft, whose cache holds more guesses than positions
@@ -63,13 +64,13 @@ class Passes:
         ctx_size: int | None,
         rates: Rates | None,
     ) -> None:
+        super().__init__()
         self._workspace = workspace = store.workspace
         self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
         self._splitter = store.splitter
         self._gpu = workspace.vram.tier.gpu if workspace.vram else None
         self._home = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
         self._footprint = footprint
-        self._lock = threading.RLock()
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"

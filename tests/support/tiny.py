@@ -23,24 +23,32 @@ _SIZES = {
     24: "sliding_window",
     VOCABULARY: "vocab_size",
 }
-_SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
 
 
-def _shrink(config):
+def by_name(sizes):
+    return {name: size for size, names in sizes.items() for name in names.split()}
+
+
+_SETTINGS = by_name(_SIZES)
+
+
+def _shrink(config, refine):
     settings = {}
     for name, value in config.to_dict().items():
         if isinstance(child := vars(config).get(name), PreTrainedConfig):
-            settings[name] = _shrink(child) | {"model_type": child.model_type}
+            settings[name] = _shrink(child, refine) | {"model_type": child.model_type}
         elif name in _SETTINGS and type(value) is int:
             settings[name] = _SETTINGS[name]
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             settings[name] = {"pad": 0, "bos": 1, "eos": 2, "dec": 1}.get(name[:3], 3)
-    return settings
+    return settings | refine(config)
 
 
-def tiny_config(model_type, **overrides):
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    settings = _shrink(config_class())
+def tiny_config(model_type, refine=lambda config: {}, **overrides):
+    """`refine` gives more settings for the default config, and for each of its parts."""
+    is_named = isinstance(model_type, str)
+    config_class = transformers.CONFIG_MAPPING[model_type] if is_named else model_type
+    settings = _shrink(config_class(), refine)
     for name, value in copy.deepcopy(overrides).items():
         is_child = isinstance(value, dict) and name in config_class.sub_configs
         settings[name] = settings.get(name, {}) | value if is_child else value

@@ -1,0 +1,3 @@
+from gpu.conftest import force, gpu
+
+__all__ = ["force", "gpu"]

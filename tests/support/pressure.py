@@ -1,0 +1,46 @@
+"""A tiny model fits in the slack of any budget. These make it behave as one that does not fit."""
+
+from offload.hybrid.expert_needs import ExpertNeeds
+from offload.memory.cyclic import CyclicStream
+from offload.memory.rates import Rates
+from offload.models import weight
+from offload.models.kv import sheets
+from offload.models.kv.tiers import KvTiers
+from offload.models.workspace import Workspace
+
+_RAM_SLOTS = ExpertNeeds.ram_slots
+
+
+def stream_weights(monkeypatch):
+    """Cuts them up, and keeps a third at most."""
+    resize = CyclicStream.resize
+
+    def resize_to_a_third(stream, allowance, on_cxl=0):
+        resize(stream, min(allowance, max(stream.demand.least, stream.demand.total // 3)))
+
+    monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
+    monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
+    monkeypatch.setattr(Rates, "request_bytes", 0)  # or the drive would decide which neurons run
+
+
+def hold_experts(monkeypatch, count):
+    """RAM holds so many at most. With none, they stream."""
+    monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
+    monkeypatch.setattr(ExpertNeeds, "ram_slots", lambda *a: min(count, _RAM_SLOTS(*a)))
+
+
+def split_prompts(monkeypatch, tokens=16):
+    monkeypatch.setattr(Workspace, "_choose_chunk", lambda *_: tokens)
+
+
+def shrink_sheets(monkeypatch):
+    monkeypatch.setattr(sheets, "_LEAST_TOKENS", 5)
+    monkeypatch.setattr(sheets, "_MOST_TOKENS", 5)
+
+
+def send_to_sheets(monkeypatch, length=0):
+    """A cache goes there once it has so many tokens."""
+    monkeypatch.setattr(KvTiers, "_fits_whole", lambda *_: False)
+    monkeypatch.setattr(
+        KvTiers, "_should_page", lambda tiers, call, *_, **__: call.past + call.length > length
+    )
