@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 NATIVE = $(shell find csrc -name '*.cpp' -o -name '*.h')
+CHECKS = $(wildcard tests/native/*.cpp)
 
-.PHONY: demo test test-all lint format
+.PHONY: demo test test-all test-oldest sanitize neon lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -15,20 +17,41 @@ test: $(VENV)/.installed
 test-all: $(VENV)/.installed
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -m ''
 
+# In an environment of its own, with the oldest versions that pyproject.toml allows.
+test-oldest: build/constraints-oldest.txt
+	$(MAKE) test VENV=$(VENV)-oldest CONSTRAINTS=$<
+
+sanitize: $(VENV)/.build-tools
+	$(BIN)/python tests/native/sanitize.py address
+	$(BIN)/python tests/native/sanitize.py thread
+
+# Needs g++-aarch64-linux-gnu and qemu-user.
+neon: $(VENV)/.build-tools
+	$(BIN)/pytest tests/native/check_neon.py
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(CHECKS)
 
 format: $(VENV)/.installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) $(CHECKS)
 
-$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) CMakeLists.txt csrc/core.cmake $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' $(CONSTRAINTS))
+	$(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable '.[dev]'
 	touch $@
+
+$(VENV)/.build-tools: $(VENV)/.installed
+	$(BIN)/pip install --quiet cmake nanobind ninja
+	touch $@
+
+# The first pin of each package wins.
+build/constraints-oldest.txt: constraints-oldest.txt constraints.txt
+	mkdir -p build
+	awk -F == '!seen[$$1]++' $^ > $@

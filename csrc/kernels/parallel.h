@@ -6,7 +6,7 @@
 #include "table.h"
 
 #ifdef _OPENMP
-#include <omp.h>
+extern "C" int omp_get_thread_num(); // Apple's compiler knows the pragmas, but has no omp.h
 #endif
 
 namespace offload {

@@ -1,19 +1,34 @@
 """The entry point: the verbs, and how errors are shown."""
 
+import functools
 import io
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from offload.base.errors import OffloadError, first_line
+from offload.base.platforms import require_supported_platform
 from offload.cli import bench, cache, calibrate, finetune, merge, plan, probe, run, serve
 from offload.cli.flags import Verbose
 from offload.cli.output import note
+
+
+def _where_supported(verb: Callable[..., None]) -> Callable[..., None]:
+    """Its `--help` works anywhere."""
+
+    @functools.wraps(verb)
+    def checked(**flags: object) -> None:
+        require_supported_platform()
+        verb(**flags)
+
+    return checked
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
@@ -27,7 +42,7 @@ for verb in (
     bench.bench,
     cache.cache,
 ):
-    app.command()(verb)
+    app.command()(_where_supported(verb))
 
 
 @app.callback(invoke_without_command=True)

@@ -1,11 +1,13 @@
 """Open checkpoint files, and the byte ranges in them."""
 
 import errno
+import fcntl
 import io
 import math
 import mmap
 import os
 import stat
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,6 +23,7 @@ from offload.storage.mirrors import Mirrors
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address
 END_OF_FILE = -1  # a read's status, beside 0 and the errno values
+_MOST_AT_ONCE = 2**30  # macOS refuses a transfer of 2 GiB, where Linux shortens it
 
 
 class File(ABC):
@@ -107,11 +110,14 @@ class LocalFile(File):
         self.descriptor = self._buffered if direct is None else direct
 
     def _open_direct(self) -> int | None:
-        if not hasattr(os, "O_DIRECT") or os.environ.get("OFFLOAD_DIRECT_IO") == "0":
+        flag = getattr(os, "O_DIRECT", 0)
+        if not (flag or sys.platform == "darwin") or os.environ.get("OFFLOAD_DIRECT_IO") == "0":
             return None
         try:
-            direct = os.open(self.path, self.mode | os.O_DIRECT)
+            direct = os.open(self.path, self.mode | flag)
             self._descriptors.append(direct)
+            if sys.platform == "darwin":
+                fcntl.fcntl(direct, fcntl.F_NOCACHE, 1)
             # Some file systems accept the flag and then refuse the read.
             with mmap.mmap(-1, ALIGNMENT) as page:
                 os.preadv(direct, [page], 0)
@@ -163,7 +169,7 @@ def move_fully(
     move, done = os.pwritev if writes else os.preadv, 0
     while done < required:
         try:
-            count = move(descriptor, [memory[done:]], offset + done)
+            count = move(descriptor, [memory[done : done + _MOST_AT_ONCE]], offset + done)
         except OSError as error:
             return error.errno or errno.EIO
         if count == 0:

@@ -35,7 +35,10 @@ class WritableFile(LocalFile):
         if size > self.size:
             size += min(size, ahead)
             try:
-                os.posix_fallocate(self.descriptor, 0, size)
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(self.descriptor, 0, size)
+                else:  # on macOS a full disk shows only at the write
+                    os.ftruncate(self.descriptor, size)
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     self.check(error.errno or errno.EIO)

@@ -1,0 +1,69 @@
+"""Runs the tests of the core on a build of it with sanitizers. The first report ends the run.
+
+    python tests/native/sanitize.py address|thread [pytest's arguments, in place of the usual tests]
+
+`address` includes UBSan. It needs Linux and GCC.
+"""
+
+import os
+import subprocess
+import sys
+
+import nanobind
+from builds import ROOT, build, require
+
+# The flags, the runtime library, and its options. Python frees little at exit, so leaks are left.
+SANITIZERS = {
+    "address": ("address,undefined", "libasan.so", "detect_leaks=0"),
+    "thread": ("thread", "libtsan.so", "halt_on_error=1"),
+}
+TESTS = [
+    "tests/kernels",
+    "tests/storage/test_reader.py",
+    "tests/storage/test_read_queue.py",
+    "tests/fusion/test_steps.py",
+    "tests/fusion/test_same_answer.py",
+    "tests/kv/test_sheets.py",
+    "tests/batching/test_batches.py",
+    "tests/neurons/test_answers.py",
+    "tests/training/test_updates.py",
+    "tests/training/test_optimizers.py",
+    # These start other processes, which would have the ordinary core.
+    "--ignore=tests/kernels/test_triton.py",
+    "--deselect=tests/kernels/test_product.py::test_both_ways_of_prefetching",
+]
+
+
+def library_path(name):
+    command = [require("g++", "g++"), f"-print-file-name={name}"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def main(name, *arguments):
+    flags, runtime, options = SANITIZERS[name]
+    folder = build(
+        ROOT,
+        name,
+        OFFLOAD_SANITIZE=flags,
+        CMAKE_CXX_COMPILER=require("g++", "g++"),
+        Python_EXECUTABLE=sys.executable,
+        nanobind_DIR=nanobind.cmake_dir(),
+    )
+    environment = os.environ | {
+        # The runtime must find libstdc++ when it starts, or the first exception would crash it.
+        "LD_PRELOAD": f"{library_path(runtime)} {library_path('libstdc++.so')}",
+        "ASAN_OPTIONS" if name == "address" else "TSAN_OPTIONS": options,
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "OMP_NUM_THREADS": "1",
+    }
+    # Older runtimes cannot place their shadow memory under newer kernels' random layouts.
+    command = ["setarch", "-R", sys.executable, ROOT / "tests/native/with_core.py", folder]
+    # A report goes straight to the descriptor, where pytest's capture would lose it.
+    command += ["--capture=sys", "--timeout=0", "-q", *(arguments or TESTS)]
+    return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in SANITIZERS:
+        sys.exit(__doc__)
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,94 @@
+"""The native queue under several callers at once, which is also what ThreadSanitizer watches."""
+
+import ctypes
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from offload.base import native
+
+DATA = random.Random(0).randbytes(2**20)
+CALLERS, ROUNDS, PIECE, ROOM = 4, 150, 2**15, 2**19
+
+
+@pytest.fixture
+def queue():
+    queue = native.core.ReadQueue(4, PIECE, 2 * PIECE)
+    yield queue
+    queue.cancel_all()
+    queue.stop()
+
+
+@pytest.fixture
+def descriptor(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    with (tmp_path / "data").open("r+b") as file:
+        yield file.fileno()
+
+
+def wait(queue, ticket):
+    while (status := queue.wait(ticket, 1)) is None:
+        pass
+    return status
+
+
+def draw_reads(rng, descriptor, room):
+    """One that is cut into pieces, or many small ones, which go to the kernel together."""
+    count = rng.choice([1, 3, 100])
+    length, address = rng.randint(1, ROOM // count), ctypes.addressof(room)
+    offsets = [rng.randrange(len(DATA) - length) for _ in range(count)]
+    reads = [(descriptor, at, length, length, address + n * length) for n, at in enumerate(offsets)]
+    return reads, b"".join(DATA[at : at + length] for at in offsets)
+
+
+def test_a_caller_gets_its_bytes_and_none_after_it_cancels(queue, descriptor):
+    def call(seed):
+        rng, room = random.Random(seed), ctypes.create_string_buffer(ROOM)
+        for _ in range(ROUNDS):
+            reads, expected = draw_reads(rng, descriptor, room)
+            ticket = queue.submit(reads, rng.randrange(3), False)
+            time.sleep(rng.choice([0, 1e-4]))
+            action = rng.choice(["wait", "promote", "withdraw", "cancel"])
+            if action == "promote":
+                queue.promote(ticket)
+            if action == "cancel":
+                queue.cancel(ticket)
+            elif action != "withdraw" or not queue.withdraw(ticket):
+                assert wait(queue, ticket) == 0
+                assert room.raw.startswith(expected)
+            ctypes.memset(room, 0, ROOM)
+            assert queue.is_over(ticket)
+            assert min(queue.bytes_read(), queue.busy_seconds()) >= 0
+            assert room.raw == bytes(ROOM)
+
+    with ThreadPoolExecutor(CALLERS) as callers:
+        list(callers.map(call, range(CALLERS)))
+
+
+def test_writes_from_several_callers_all_land(queue, descriptor):
+    share, source = len(DATA) // CALLERS, ctypes.create_string_buffer(DATA[::-1])
+
+    def write(start):
+        writes = [(descriptor, start, share, share, ctypes.addressof(source) + start)]
+        return wait(queue, queue.submit(writes, 1, True))
+
+    with ThreadPoolExecutor(CALLERS) as callers:
+        assert not any(callers.map(write, range(0, len(DATA), share)))
+    assert os.pread(descriptor, len(DATA), 0) == DATA[::-1]
+    assert queue.bytes_written() == len(DATA)
+
+
+def test_nothing_arrives_after_all_is_cancelled(queue, descriptor):
+    rng, rooms = random.Random(0), [ctypes.create_string_buffer(ROOM) for _ in range(4)]
+    for _ in range(30):
+        for room in rooms:
+            queue.submit(draw_reads(rng, descriptor, room)[0], rng.randrange(3), False)
+        time.sleep(rng.choice([0, 1e-4]))
+        queue.cancel_all()
+        for room in rooms:
+            ctypes.memset(room, 0, ROOM)
+        time.sleep(1e-3)
+        assert all(room.raw == bytes(ROOM) for room in rooms)
