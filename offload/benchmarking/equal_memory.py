@@ -31,13 +31,17 @@ def check_possible(free: int) -> None:
         raise UsageError("--free needs a machine without swap, or the memory would not stay taken.")
 
 
-@contextmanager
-def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
-    """`cold` files are dropped from the page cache first."""
-    for path in cold:
+def drop_from_cache(paths: Iterable[Path]) -> None:
+    for path in paths:
         file = LocalFile(path)
         os.fsync(file.descriptor)
         file.forget_cached(0, file.size)
+
+
+@contextmanager
+def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
+    """`cold` files are dropped from the page cache first."""
+    drop_from_cache(cold)
     with suppress(OSError):  # if memory runs out, the benchmark dies and not the user's programs
         Path("/proc/self/oom_score_adj").write_text("1000")
     arena, used = Arena(system_memory().total), 0

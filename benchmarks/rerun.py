@@ -1,0 +1,161 @@
+"""Takes every published figure of the CPU again, beside its peer, and lists each with its target.
+
+    python benchmarks/rerun.py OUT_DIR --llama-cpp SOURCE_TREE [--only 'moe/*' ...] [--list]
+
+OUT_DIR gets a log for each run, the table targets.md, and the converted and widened models (about
+75 GB for all). A run that has a log is not repeated, so this goes on where it was stopped. It
+needs a machine without swap, with nothing else running. gpu_check.py does the same for a GPU.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+
+from materials import Materials, MissingError
+
+HERE = Path(__file__).resolve().parent
+_BENCH = "--llama-bench {llama-bench} --gguf {dense.gguf}"
+_SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
+
+# Each word in braces is a name in materials.py.
+RUNS = {
+    "dense/curve": "offload bench {dense} --free 1.4GB,2.2GB,3GB,4.4GB --against llama.cpp "
+    f"--prompt-tokens 32 --max-tokens 16 --plot speed.png {_BENCH}",
+    **{f"dense/{part}": f"dense.py {part} {_BENCH}" for part in ("free", "fits", "budgets")},
+    "dense/fp12": "packing.py {dense} --free 2.2GB",
+    "dense/cold-start": f"cold_start.py {{dense}} {{dense.gguf}} {_LITERATURE}",
+    "decode/dense": f"decode.py {{dense}} {{dense.gguf}} {_LITERATURE} --most-ms 3",
+    "decode/dense-q4": f"decode.py {{dense.q4.gguf}} {{dense.q4.gguf}} {_LITERATURE} --most-ms 3",
+    "decode/moe": f"decode.py {{moe}} {{moe.gguf}} {_LITERATURE}",
+    "decode/moe-q4": f"decode.py {{moe.q4.gguf}} {{moe.q4.gguf}} {_LITERATURE} --least 0.9",
+    "decode/wide-q4": f"decode.py {{moe*4.q4.gguf}} {{moe*4.q4.gguf}} {_LITERATURE}",
+    "moe/fits": "moe.py fits {moe} {moe.gguf}",
+    **{f"moe/{free}": f"moe.py {free} {{moe*4}} {{moe*4.gguf}}" for free in ("5.5GB", "3GB")},
+    "moe/beyond-ram": "offload bench {moe*16} --prompt-tokens 32 --repeats 1",
+    "moe/replay": "replay.py",
+    "moe/ablation": "ablation.py {moe*4} --ram 4.3GB",
+    "quantized/2GB": "quantized.py 2GB {moe*4.q4.gguf}",
+    "quantized/fits-wide": "quantized.py fits {moe*4.q4.gguf}",
+    "quantized/fits-dense": "quantized.py fits {dense.q4.gguf}",
+    **{
+        f"quantized/perplexity-{model}": f"quantized.py perplexity {{{model}.q4.gguf}} "
+        f"{_LITERATURE} --llama-perplexity {{llama-perplexity}}"
+        for model in ("dense", "moe")
+    },
+    **{
+        f"quantized/quality-{name or 'stored'}": "offload bench {moe} --perplexity "
+        f"{{literature.txt}} --chunks 8 {name and f'--quantize {name}'}"
+        for name in ("", "fp12", "q8_0", "q4_k")
+    },
+    "drafts/model": "speculation.py draft {dense} {small} --ggufs {dense.gguf} {small.gguf} "
+    "--free 2.2GB --chains 15",
+    "drafts/ngram": "speculation.py ngram {dense} --free 2.2GB",
+    "drafts/ngram-fits": "speculation.py ngram {dense}",
+    "neurons/relu": "neurons.py relu {relu} {relu.profile} --levels 0.8 0.85",
+    "neurons/speed": "neurons.py speed {dense} {dense.profile}",
+    "neurons/quality": f"neurons.py quality {{dense}} {{dense.profile}} {_LITERATURE} --ram 1.45GB",
+    **{
+        f"serving/{part}": f"serving.py {part} {{dense}} {_SCIENCE}"
+        for part in ("long", "prefix", "smaller")
+    },
+    "serving/batch": f"serving.py batch {{dense}} {_SCIENCE} --gguf {{dense.gguf}} "
+    "--batched-bench {llama-batched-bench}",
+    **{f"serving/{part}": f"serving.py {part} {{small}} {_SCIENCE}" for part in ("same", "soak")},
+    "training/deepspeed": f"training.py deepspeed {{small}} {_LITERATURE}",
+    **{f"training/{p}": f"training.py {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},
+    "training/kills": "kills.py",
+    **{
+        f"extremes/{part}": f"extremes.py {part} {{small}} {_SCIENCE}"
+        for part in ("long", "gradients", "state", "falls", "ranks")
+    },
+    "extremes/zeroth": f"extremes.py zeroth {{dense}} {_SCIENCE}",
+    "growth/plan": "growth.py plan",
+    "growth/scale": "growth.py scale",
+    "architectures": "architectures.py",
+    "endurance": "endurance.py {small} --ram 200MB",
+    "cost-model": "published.py",
+    "read-engines": "read_engines.py {dense.weights}",
+}
+_VERDICT = re.compile(r"^ *(met|MISSED):? +(.*)$", re.M)
+
+
+def command_of(line: str, materials: Materials) -> list[str]:
+    program, *words = line.split()
+    words = [str(materials[word[1:-1]]) if word.startswith("{") else word for word in words]
+    start = ["-m", "offload"] if program == "offload" else [str(HERE / program)]
+    return [sys.executable, *start, *words]
+
+
+def log_of(out: Path, name: str) -> Path:
+    return out / f"{name.replace('/', '-')}.log"
+
+
+def run(name: str, out: Path, materials: Materials) -> str | None:
+    """Gives the reason if it did not reach its end. A missed target is a result."""
+    log, start = log_of(out, name), time.monotonic()
+    try:
+        command = command_of(RUNS[name], materials)
+    except MissingError as error:
+        return str(error)
+    except subprocess.CalledProcessError as error:
+        return f"making its files failed: {(error.stderr.strip() or '?').splitlines()[-1]}"
+    unfinished = log.with_suffix(".unfinished")
+    with unfinished.open("w") as output:
+        streams = {"stdout": output, "stderr": subprocess.STDOUT}
+        environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+        status = subprocess.run(
+            command, cwd=out, env=environment, check=False, **streams
+        ).returncode
+    text = unfinished.read_text(errors="replace")
+    if status and (status != 1 or "Traceback" in text or not _VERDICT.search(text)):
+        return f"it ended with status {status}; see {unfinished}"
+    unfinished.rename(log)
+    print(f"{name}: done in {(time.monotonic() - start) / 60:.1f} min", file=sys.stderr, flush=True)
+    return None
+
+
+def table(out: Path, failures: dict[str, str]) -> str:
+    rows = ["| Run | Figure | Verdict |", "|---|---|---|"]
+    for name in RUNS:
+        if (log := log_of(out, name)).exists():
+            verdicts = _VERDICT.findall(log.read_text(errors="replace"))
+            rows += [f"| {name} | {figure} | {verdict} |" for verdict, figure in verdicts]
+            rows += [] if verdicts else [f"| {name} | See {log.name} | no target |"]
+        else:
+            rows.append(f"| {name} | {failures.get(name, '')} | not run |")
+    return "\n".join(rows) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("--llama-cpp", type=Path, help="its source tree, built in build/")
+    parser.add_argument("--fortunes", type=Path, default="/usr/share/games/fortunes")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="in this order")
+    parser.add_argument("--list", action="store_true", help="print the runs, and make none")
+    options = parser.parse_args()
+    if unknown := [each for each in options.only if not any(fnmatch(n, each) for n in RUNS)]:
+        parser.error(f"no run is named like {unknown[0]!r}; --list shows them")
+    names = dict.fromkeys(name for each in options.only for name in RUNS if fnmatch(name, each))
+    if options.list:
+        print("\n".join(f"{name}: {RUNS[name]}" for name in names))
+        return 0
+    (out := options.out.resolve()).mkdir(parents=True, exist_ok=True)
+    llama_cpp = options.llama_cpp and options.llama_cpp.resolve()
+    materials, failures = Materials(out / "materials", llama_cpp, options.fortunes), {}
+    for name in names:
+        if not log_of(out, name).exists() and (reason := run(name, out, materials)):
+            print(f"{name}: {reason}", file=sys.stderr, flush=True)
+            failures[name] = reason
+        (out / "targets.md").write_text(table(out, failures))
+    print(table(out, failures), end="")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
