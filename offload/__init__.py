@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
+from offload.base.platforms import require_supported_platform as _require_supported_platform
 
 if TYPE_CHECKING:
     from offload.api import (
@@ -49,6 +50,7 @@ def __getattr__(name: str) -> Any:
     # The API brings in torch and transformers, which take seconds to import.
     if name not in __all__:
         raise AttributeError(f"module 'offload' has no attribute {name!r}")
+    _require_supported_platform()
     from offload import api
 
     return getattr(api, name)

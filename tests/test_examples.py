@@ -33,7 +33,7 @@ def test_example(path, from_hub, capsys):
 def test_the_readme_python_on_a_smaller_model(from_hub, capsys):
     [code] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
     exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", from_hub(SMALL)), {})
-    assert "scatter" in capsys.readouterr().out
+    assert re.search(r"(?s)Predicted.*sky.*light", capsys.readouterr().out)
 
 
 def test_the_harness_scores_as_it_does_transformers_model(from_hub):

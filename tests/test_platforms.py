@@ -13,7 +13,8 @@ TESTS = Path(__file__).parent
 
 # The standard library and typer have their own ways on Windows, so they are imported first.
 ON_WINDOWS = """
-import sys, typer.rich_utils, typer.testing, tempfile
+import sys, sysconfig, typer.rich_utils, typer.testing, tempfile
+sysconfig.get_config_vars()
 from support.platforms import pretend_windows
 pretend_windows()
 """

@@ -21,7 +21,7 @@ def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
     assert both.least_budget_bytes > alone.least_budget_bytes + 0.9 * both.draft_bytes
     assert "the draft" in str(both)
     with pytest.raises(offload.BudgetError, match="with the draft") as refusal:
-        offload.load(llama, draft=draft, ram=alone.least_budget_bytes)
+        offload.load(llama, draft=draft, ram=alone.least_budget_bytes, dtype="float32")
     model = offload.load(llama, draft=draft, ram=refusal.value.least_bytes, dtype="float32")
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
 
