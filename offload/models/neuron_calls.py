@@ -147,8 +147,9 @@ class _Call:
         return self._profiles[device]
 
     def _with_biases(self, module: Any) -> Neurons:
+        """They are compared by value, since a change through `.data` leaves no other trace."""
         own = (getattr(module, rows.child).bias for rows in self.block.inputs)
-        biases = [bias.detach().to(CPU, torch.float32) for bias in own if bias is not None]
+        biases = [bias for bias in own if bias is not None]
         if len(biases) != len(self._biases) or not all(map(torch.equal, biases, self._biases)):
             order = self._bundled.profile.order
             found = [
@@ -156,7 +157,7 @@ class _Call:
                 for bias in self.block.biases(module)
             ]
             self._neurons = self._neurons._replace(bias=torch.stack(found).float())
-            self._biases = [each.clone() for each in biases]
+            self._biases = [each.detach().clone() for each in biases]
         return self._neurons
 
     def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:

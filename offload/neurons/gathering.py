@@ -60,10 +60,10 @@ class Gatherer:
     def prefetch_unasked(self, layer: NeuronLayer) -> bool:
         """Where scattered reads are dear, the hottest cold neurons come as one run. False if it is
         worth predicting which to read."""
-        self._locate(layer)
-        if self._gap(layer):
+        if self.reads_gaps(layer):
             self.recent.prefetch(layer.cold, self._lead(layer))
-        return self._gap(layer) > 0 or not layer.is_cold.any()
+            return True
+        return not layer.is_cold.any()
 
     def prefetch(self, layer: NeuronLayer, likeliest: Numbers) -> None:
         self._locate(layer)
@@ -137,10 +137,10 @@ class Gatherer:
                 product.multiply(numpy.stack([addresses, numbers, numpy.ones_like(numbers)], 1))
                 counts.cpu_seconds += tracing.since(start, "neurons")
 
-        is_kept, fetched = layer.homes[wanted] != 0, self.recent.fetched
-        kept = wanted[is_kept]
+        is_cold, fetched = layer.is_cold[wanted], self.recent.fetched
+        kept = wanted[~is_cold]
         self.recent.deliver(
-            layer.cold, wanted[~is_kept], consume, lambda: consume(kept, layer.homes[kept])
+            layer.cold, wanted[is_cold], consume, lambda: consume(kept, layer.homes[kept])
         )
         self._stream.bytes_used += len(wanted) * row_bytes
         self._stream.bytes_missed += (self.recent.fetched - fetched) * row_bytes
