@@ -1,6 +1,6 @@
 """Runs a layer of experts: the drive reads, the GPU computes and the CPU computes, all at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,11 +44,7 @@ class ExpertRunner:
         self, level: Level, layers: Sequence[ExpertLayer], usage: Usage, ram: RamCache
     ) -> None:
         self.usage, self.ram = usage, ram
-        self.cpu, self.prefetcher, self.counts = (
-            CpuExperts(level, ram),
-            Prefetcher(ram),
-            Counts(),
-        )
+        self.cpu, self.prefetcher, self.counts = CpuExperts(level, ram), Prefetcher(ram), Counts()
         self._total = sum(len(layer.experts) for layer in layers)
         self._owners = {
             part: (layer, expert)
@@ -95,40 +91,21 @@ class ExpertRunner:
         if self.depth:
             routed = [(later, g.tolist()) for (later, _), g in zip(lookahead, guesses, strict=True)]
             self.prefetcher.look_ahead(len(x), routed)
-        if not gpu:
-            routing = Routing(
-                x.contiguous(), chosen, weights, x.new_zeros(x.shape, dtype=torch.float64)
-            )
+        if gpu:
+            sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+            work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
+            costs = self._costs(layer, x.itemsize)
+            copied = self._choose_copies(costs, resident, others, counts, may_use_cpu)
+            routing = None
+            if len(copied) < len(others):  # before the GPU is given work that this would wait for
+                routing = _routing(x.cpu() if host_x is None else host_x, chosen, weights)
+            gpu.run(work, resident)
+            self._share_arrivals(gpu, work, routing, batches, copied, costs)
+        else:
+            routing = _routing(x.contiguous(), chosen, weights)
             for batch in batches:
                 self.cpu.run(routing, steps, batch, counts)
-            return routing.sums.to(x.dtype)
-
-        sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
-        work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
-        costs = self._costs(layer, x.itemsize)
-        copied = self._choose_copies(costs, resident, others, counts, may_use_cpu)
-        if len(copied) < len(others):  # before the GPU is given work that this would wait for
-            host_x = x.cpu() if host_x is None else host_x
-            routing = Routing(
-                host_x, chosen, weights, host_x.new_zeros(x.shape, dtype=torch.float64)
-            )
-        gpu.run(work, resident)
-        may_promote = True
-        for batch in batches:
-            gpu.run(work, [expert for expert in batch if expert in copied])
-            if own := [expert for expert in batch if expert not in copied]:
-                # The link is idle while the CPU works. One copy a layer cannot clog it.
-                favourite = max(own, key=lambda each: self.usage.scores[each.number])
-                may_promote = may_promote and not gpu.promote(favourite)
-                before = self.cpu.seconds
-                self.cpu.run(routing, steps, own, counts)
-                expected = sum(costs.on_cpu(counts[expert.index]) for expert in own)
-                self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
-        if len(copied) == len(others):
-            self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
-        else:
-            gpu.exchange.send(routing.sums.to(sums.dtype), part := torch.empty_like(sums))
-            sums += part
+            sums = routing.sums
         return sums.to(x.dtype)
 
     def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
@@ -154,6 +131,33 @@ class ExpertRunner:
 
     def recover(self) -> None:
         self.prefetcher.recover()
+
+    def _share_arrivals(
+        self,
+        gpu: GpuExperts,
+        work: GpuWork,
+        routing: Routing | None,
+        batches: Iterable[Sequence[Expert]],
+        copied: set[Expert],
+        costs: ExpertCosts,
+    ) -> None:
+        """The GPU runs those that are `copied`, and the CPU any others, by its `routing`."""
+        may_promote = True
+        for batch in batches:
+            gpu.run(work, [expert for expert in batch if expert in copied])
+            if routing and (own := [expert for expert in batch if expert not in copied]):
+                # The link is idle while the CPU works. One copy a layer cannot clog it.
+                favourite = max(own, key=lambda each: self.usage.scores[each.number])
+                may_promote = may_promote and not gpu.promote(favourite)
+                before = self.cpu.seconds
+                self.cpu.run(routing, work.steps, own, work.counts)
+                expected = sum(costs.on_cpu(work.counts[expert.index]) for expert in own)
+                self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
+        if routing:
+            gpu.exchange.send(routing.sums.to(work.sums.dtype), part := torch.empty_like(work.sums))
+            work.sums.add_(part)
+        else:
+            self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
 
     def _count(
         self, layer: ExpertLayer, needed: list[Expert], prefetched: set[Expert], is_on_gpu: bool
@@ -194,6 +198,10 @@ class ExpertRunner:
         order = sorted(others, key=lambda each: (-counts[each.index], -scores[each.number]))
         tokens = ([counts[each.index] for each in group] for group in (resident, order))
         return set(order[: count_to_copy(costs, *tokens)[0]])
+
+
+def _routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> Routing:
+    return Routing(x, chosen, weights, x.new_zeros(x.shape, dtype=torch.float64))
 
 
 def _fetch(

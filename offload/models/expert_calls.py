@@ -73,7 +73,7 @@ class _Call:
         for last in self._latest:
             last.successor = self if last.layer.numbers.start < self.layer.numbers.start else None
         self._latest[:] = [self]
-        depth, later, lookahead = self._store.expert_depth, self.successor, list[Any]()
+        depth, later, lookahead = self._store.experts.depth, self.successor, list[Any]()
         if depth and not self.router.is_calibrated:
             self.router.calibrate(x, chosen)
         while later and len(lookahead) < depth:

@@ -185,7 +185,7 @@ class Handle(torch.Tensor):
             return None
         (outputs, inputs), (first, rows, transposed) = self.view_of.shape, found
         span = weight.span(first, first + rows)
-        if weight.holds_experts and not self.contents.store.is_expert(span):
+        if weight.holds_experts and not self.contents.store.experts.knows(span):
             return None
         self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
         return self._operand

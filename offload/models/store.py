@@ -153,13 +153,6 @@ class Store:
         self.workspace.tidy()
         return self.tape.product(multiply)
 
-    def is_expert(self, span: Span) -> bool:
-        return self.experts.knows(span)
-
-    @property
-    def expert_depth(self) -> int:
-        return self.experts.depth
-
     def run_experts(
         self,
         layer: ExpertLayer,
