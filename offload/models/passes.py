@@ -8,7 +8,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import MethodType
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +25,7 @@ from offload.models.kv import caches
 from offload.models.kv.pack import Pack
 from offload.models.kv.tiers import KvTiers
 from offload.models.moving import CALLBACKS, call_at
+from offload.models.patching import surround
 from offload.models.retained import Retained
 from offload.models.shortage import retrying
 from offload.models.stats import SpeculationStats
@@ -110,12 +110,8 @@ class Passes(Locked):
             yield
 
     def _surround(self, module: torch.nn.Module, name: str, around: Callable[..., Any]) -> None:
-        own, inner = vars(module).get(name), getattr(type(module), name)
-
-        # `wraps` keeps the signature, which `generate` and the pipelines inspect.
-        @functools.wraps(inner)
-        def method(bound: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(around, bound, own or MethodType(inner, bound))
+        def in_turn(bound: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            run = functools.partial(around, bound, method)
             call = functools.partial(run, args, kwargs)
             if self._home and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
                 call = functools.partial(
@@ -132,7 +128,7 @@ class Passes(Locked):
                     finally:
                         self._retained.reset()
 
-        setattr(module, name, MethodType(method, module))
+        surround(module, name, in_turn)
 
     def _call_outermost(self, call: Callable[[], Any], has_streamer: bool) -> Any:
         workspace = self._workspace

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from types import MethodType
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
 from offload.memory.paged_products import is_in_backward
 from offload.memory.tape import Tape
+from offload.models.patching import surround, with_forwards
 from offload.models.store import Store
 from offload.training import tiling
 from offload.training.kept_attention import KeptAttention
@@ -57,7 +57,9 @@ class Recomputing:
     def install(self, block: Any) -> None:
         if getattr(block, "gradient_checkpointing", False):  # or it would be recomputed twice
             block.gradient_checkpointing = False
-        _surround(block, self._run_block)
+        if _MARK not in vars(block):
+            surround(block, "forward", self._run_block)
+            setattr(block, _MARK, True)
 
     def _run_block(
         self,
@@ -84,21 +86,12 @@ class Recomputing:
         with saved_tensors_hooks(functools.partial(_save, self._store), lambda load: load()):
             return checkpoint(self._taped(run_on, saving.products), x, use_reentrant=False)
 
-    @contextmanager
-    def _tiling(self, block: nn.Module, saving: Saving) -> Iterator[None]:
+    def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
         """Only for the while, since decoding recognises some modules by their `forward`."""
-        modules = [*tiling.find_tiled(block, self.untiled)] if saving.tile else []
-        own = [vars(each).get("forward") for each in modules]
-        try:
-            for each in modules:
-                vars(each)["forward"] = functools.partial(
-                    self._run_tiled, each, each.forward, saving
-                )
-            yield
-        finally:
-            for each, forward in zip(modules, own, strict=True):
-                vars(each).pop("forward", None)
-                vars(each).update({"forward": forward} if forward else {})
+        modules = tiling.find_tiled(block, self.untiled) if saving.tile else ()
+        return with_forwards(
+            {e: functools.partial(self._run_tiled, e, e.forward, saving) for e in modules}
+        )
 
     def _run_tiled(
         self, module: nn.Module, run: Callable[..., Any], saving: Saving, *args: Any, **kwargs: Any
@@ -134,19 +127,6 @@ class Recomputing:
             self._store.tape = outer
             if tape:
                 tape.rewind()
-
-
-def _surround(block: Any, around: Callable[..., Any]) -> None:
-    if _MARK in vars(block):
-        return
-    own, inner = vars(block).get("forward"), type(block).forward
-
-    @functools.wraps(inner)
-    def forward(bound: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return around(bound, own or MethodType(inner, bound), args, kwargs)
-
-    block.forward = MethodType(forward, block)
-    setattr(block, _MARK, True)
 
 
 def _save(store: Store, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -1,8 +1,8 @@
 """What happens around a forward pass whose weights are being trained."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -16,6 +16,7 @@ from offload.models.chunks import CACHE_NAMES
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
+from offload.models.patching import with_forwards
 from offload.models.runtime import Runtime
 from offload.models.store import Store
 from offload.models.workspace import TRAINING
@@ -215,20 +216,14 @@ def _check_scratch(pager: Pager, spilled: int) -> None:
     require_spaces(uses, "The training state", "choose another `scratch`")
 
 
-@contextmanager
-def _lazy_logits(model: Any, tile: int | None) -> Iterator[None]:
+def _lazy_logits(model: Any, tile: int | None) -> AbstractContextManager[None]:
     head: Any = output_head(model)
     if not (type(head) is nn.Linear and isinstance(head.weight, Handle)) or "forward" in vars(head):
-        yield
-        return
+        return nullcontext()
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
             return nn.Linear.forward(head, hidden)
         return logits.LazyLogits.of(hidden, cast(Handle, head.weight), head.bias, tile)
 
-    try:
-        vars(head)["forward"] = forward
-        yield
-    finally:
-        del vars(head)["forward"]
+    return with_forwards({head: forward})

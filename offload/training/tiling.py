@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from offload.memory.paged_products import is_in_backward
+from offload.models.patching import evaluating
 
 TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its products
 _NAMES = re.compile(r"(MLP|FeedForward|FFN|Experts|ActDense)$", re.IGNORECASE)
@@ -43,21 +44,16 @@ def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
 
 def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor]) -> bool:
     """On noise, since real rows may be zeros, or all alike."""
-    modes = [(each, each.training) for each in module.modules()]
     few = [each[..., :_TRIED_TOKENS, :] for each in tokens]
     noise = torch.randn(few[0].shape, generator=torch.Generator().manual_seed(0), device="cpu")
     few[0] = noise.to(few[0]) if few[0].is_floating_point() else few[0]
     try:
-        module.eval()
-        with torch.no_grad():
+        with evaluating(module), torch.no_grad():
             whole = run(*(each.clone() for each in few))
             parts = (part for count in (2, _TRIED_TOKENS) for part in _tiles(few, count))
             twice = torch.cat([run(*(each.clone() for each in part)) for part in parts], -2)
     except (RuntimeError, TypeError, ValueError, IndexError):
         return False
-    finally:
-        for each, mode in modes:
-            each.training = mode
     if whole.shape[:-1] != few[0].shape[:-1] or not whole.any():
         return False
     if (whole := torch.cat([whole, whole], -2)).shape != twice.shape:

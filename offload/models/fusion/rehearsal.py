@@ -17,6 +17,7 @@ from offload.models.expert_calls import call_of
 from offload.models.fusion.arguments import join
 from offload.models.fusion.steps import UnfusableError
 from offload.models.handle import MATMULS, Handle
+from offload.models.patching import with_forwards
 
 Forward = Callable[..., Any]
 
@@ -42,16 +43,12 @@ class Rehearsal(TorchFunctionMode, ABC):
     def run(self, forward: Forward, description: Any, leaves: list[Any]) -> Any:
         args, kwargs = arguments = join(description, iter(leaves))
         states = [state for each in self._modules for state in (vars(each), each._buffers)]
-        experts = [(each, vars(each)["forward"]) for each in self._modules if call_of(each)]
+        experts = {each: partial(self.run_experts, each) for each in self._modules if call_of(each)}
         before = [dict(state) for state in states]
         try:
-            for module, _ in experts:
-                vars(module)["forward"] = partial(self.run_experts, module)
-            with self:
+            with with_forwards(experts), self:
                 result = forward(*args.values(), **kwargs)
         finally:
-            for module, own in experts:
-                vars(module)["forward"] = own
             pairs = zip(states, before, strict=True)
             for state, old in (changed := [pair for pair in pairs if not _is_same(*pair)]):
                 state.clear()

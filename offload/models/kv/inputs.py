@@ -2,8 +2,8 @@
 pass (XQuant). Without shared heads, an input is about half their size."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from offload.base.notices import say_once
 from offload.models.footprint import Footprint
 from offload.models.kv.options import Keeping
 from offload.models.kv.tiered import gathered
+from offload.models.patching import with_forwards
 
 _ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -34,37 +35,29 @@ def with_keeping(footprint: Footprint, keeping: Keeping, model: Any, name: str) 
             f"and its inputs would be {size}."
         )
         return footprint
-    attentions_of(model, name)
-    return replace(footprint, input_size=size)
-
-
-def attentions_of(model: Any, name: str) -> list[Any]:
-    found = [
-        each
-        for each in model.get_decoder().modules()
-        if hasattr(each, "k_proj")
-        and inspect.signature(each.forward).parameters.keys() >= _ARGUMENTS
-    ]
-    layers = model.config.get_text_config(decoder=True).num_hidden_layers
-    if [getattr(each, "layer_idx", None) for each in found] != [*range(layers)]:
+    if not find_attentions(model):
         raise UsageError(
             f"kv_cache='inputs' needs attention with rotary positions and a k_proj in every layer, "
             f"which {name} does not have."
         )
-    return found
+    return replace(footprint, input_size=size)
 
 
-@contextmanager
-def keeping_inputs(attentions: list[Any]) -> Iterator[None]:
-    own = [vars(each).get("forward") for each in attentions]
-    try:
-        for each in attentions:
-            each.forward = partial(_forward, each.forward, each.layer_idx)
-        yield
-    finally:
-        for each, forward in zip(attentions, own, strict=True):
-            vars(each).pop("forward", None)
-            vars(each).update({"forward": forward} if forward else {})
+def find_attentions(model: Any) -> list[str]:
+    """Their paths in the decoder, which serve its copies too. Empty unless each layer has one."""
+    found = {
+        path: getattr(each, "layer_idx", None)
+        for path, each in model.get_decoder().named_modules()
+        if hasattr(each, "k_proj")
+        and inspect.signature(each.forward).parameters.keys() >= _ARGUMENTS
+    }
+    layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    return [*found] if [*found.values()] == [*range(layers)] else []
+
+
+def keeping_inputs(model: Any, paths: list[str]) -> AbstractContextManager[None]:
+    attentions = map(model.get_decoder().get_submodule, paths)
+    return with_forwards({e: partial(_forward, e.forward, e.layer_idx) for e in attentions})
 
 
 class _ProjectedError(Exception):

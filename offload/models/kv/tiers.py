@@ -42,6 +42,7 @@ class KvTiers:
         self.joins_states = bool(footprint.latent_size or footprint.input_size)
         self._footprint = footprint
         self._layers = len(default_cache_layers(model.config)) if footprint.is_pageable else 0
+        self._attention_paths = inputs.find_attentions(model) if footprint.input_size else []
         self._in_vram = object()
 
     @property
@@ -76,11 +77,10 @@ class KvTiers:
 
     @contextmanager
     def around_pass(self, model: Any, has_own_attention: bool) -> Iterator[None]:
-        keeps_inputs = bool(self._footprint.input_size)
+        paths = self._attention_paths
         try:
             self.hands_out_sheets = has_own_attention and not self.joins_states
-            attentions = inputs.attentions_of(model, "") if keeps_inputs else []
-            with inputs.keeping_inputs(attentions) if attentions else nullcontext():
+            with inputs.keeping_inputs(model, paths) if paths else nullcontext():
                 yield
         finally:
             self.hands_out_sheets = False

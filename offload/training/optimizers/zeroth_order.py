@@ -15,6 +15,7 @@ from offload.base.interrupts import uninterrupted
 from offload.kernels.signs import add_signs
 from offload.memory import pages
 from offload.models.handle import Handle
+from offload.models.patching import evaluating
 from offload.models.store import UpdateNeeds
 from offload.training.blocks import find_blocks
 from offload.training.optimizers.base import Group, PagedOptimizer
@@ -64,7 +65,7 @@ class ZerothOrder(PagedOptimizer):
     def measure(self, closure: Closure) -> float:
         """Adds a batch to the next step, as `backward` would. Gives the mean of its two losses."""
         self._require_trained()
-        with torch.no_grad(), _evaluating(self._model), self._moving() as move:
+        with torch.no_grad(), evaluating(self._model), self._moving() as move:
             blocks = self._blocks if any(True for _ in self._paged()) else []
             ahead, behind = map(_as_loss, run_in_lockstep(closure, blocks, move))
         self._slope += (ahead - behind) / (2 * self.param_groups[0]["eps"])
@@ -154,14 +155,3 @@ def _as_loss(value: Any) -> float:
     if not (isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)):
         raise UsageError(f"The closure must give the loss, not a {type(value).__name__}.")
     return float(value)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(each, each.training) for each in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
