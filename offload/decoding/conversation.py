@@ -17,9 +17,9 @@ from offload.decoding.prompts import TooLongError, refuse_far_too_long, render, 
 from offload.decoding.replies.choosing import Chooser, Sampling, end_tokens
 from offload.decoding.replies.markup import Markup, Text, markup_for
 from offload.decoding.timing import TokenClock, without_gradients
-from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length
 from offload.models.footprint import default_cache_layers
+from offload.models.keywords import CACHE_NAMES
 from offload.models.kv.prefixes import shared_length
 
 _log = logging.getLogger("offload")

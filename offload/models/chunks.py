@@ -8,11 +8,11 @@ import torch
 
 from offload.models.context import APPENDING_LAYERS, chunkable_length
 from offload.models.footprint import Call
+from offload.models.keywords import CACHE_NAMES, asks, used_names
 from offload.models.kv import caches
 from offload.models.kv.tiers import KvTiers
 from offload.models.workspace import Workspace
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
 _CHUNKABLE = {
     *_TOKEN_AXES,
@@ -28,11 +28,10 @@ class Chunks:
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
-        used = {name for name, value in given.items() if value is not None and value is not False}
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         return (
             call.past + call.length <= self._longest
-            and used <= _CHUNKABLE
+            and used_names(given) <= _CHUNKABLE
             and not call.keeps_attentions
             and not asks(model, given, "output_router_logits")
             and not model.training
@@ -108,8 +107,3 @@ class _Joined:
             self.whole = part.new_empty((*part.shape[:-2], self._length, part.shape[-1]))
         self.whole[..., self._filled : self._filled + part.shape[-2], :] = part
         self._filled += part.shape[-2]
-
-
-def asks(model: Any, given: dict[str, Any], option: str) -> bool:
-    value = given.get(option)
-    return bool(getattr(model.config, option, False) if value is None else value)

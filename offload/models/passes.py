@@ -17,10 +17,11 @@ from offload.base.device import CPU
 from offload.base.errors import UsageError
 from offload.base.forks import Locked
 from offload.memory.rates import Rates
-from offload.models.chunks import CACHE_NAMES, Chunks, asks
+from offload.models.chunks import Chunks
 from offload.models.context import context_limit, position_limit
 from offload.models.footprint import Call, Footprint, generates
 from offload.models.fusion.fuser import Fuser, Fusers
+from offload.models.keywords import asks, cache_in
 from offload.models.kv import caches
 from offload.models.kv.pack import Pack
 from offload.models.kv.tiers import KvTiers
@@ -195,7 +196,7 @@ class Passes(Locked):
         given = dict(zip(self._positional, args, strict=False)) | kwargs
         if self.training and (train := self.training.take(model, given)):
             return self._train(train, forward, args, kwargs, given)
-        cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
+        cache = cache_in(given)
         caches.grow_in_place(cache)
         if self.speculation and not args:
             passes = self._workspace.passes

@@ -12,10 +12,10 @@ from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
 from offload.memory.page import Role
 from offload.memory.pages import Pager
-from offload.models.chunks import CACHE_NAMES
 from offload.models.footprint import Footprint, output_head
 from offload.models.gradients import make_trainable
 from offload.models.handle import Handle
+from offload.models.keywords import cache_in
 from offload.models.patching import with_forwards
 from offload.models.runtime import Runtime
 from offload.models.store import Store
@@ -55,7 +55,7 @@ class TrainingPasses:
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
         """`module` is the model or its base. What this gives must be called with its forward."""
-        cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
+        cache = cache_in(given)
         if self._store.workspace.is_decoding(cache):
             return None
         model: Any = self._model()

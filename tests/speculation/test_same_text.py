@@ -12,8 +12,8 @@ from support.tiny import relative_error, token_ids, write_tiny
 from transformers import AutoTokenizer, TextIteratorStreamer
 
 import offload
+from offload.models.keywords import CACHE_NAMES
 from offload.models.kv import layers as kv_layers
-from offload.models.passes import CACHE_NAMES
 
 WITH_LOGITS = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
 SHAPES = {"llama": "tree", "qwen3_moe": "tree", "deepseek_v3": "tree", "gpt2": "tree"}

@@ -9,9 +9,9 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from offload.decoding.batching.request import Request
-from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length, continues_states, rope_switch
 from offload.models.footprint import default_cache_layers
+from offload.models.keywords import CACHE_NAMES
 from offload.models.kv import caches
 from offload.models.kv.layers import SlidingLayer
 from offload.models.kv.pack import Lane, Pack, is_recurrent

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from offload.hybrid.speculation import SIZES
-from offload.models.chunks import CACHE_NAMES
 from offload.models.context import chunkable_length, position_limit
 from offload.models.footprint import default_cache_layers
 from offload.models.hooks import has_global_hooks, has_users_hooks
+from offload.models.keywords import CACHE_NAMES, OUTPUTS, used_names
 from offload.models.kv.caches import layers_of
 from offload.models.kv.layers import PagedLayer
 from offload.models.kv.tiered import TieredLayer
 
-_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES}
 _KNOWN |= {"use_cache", "logits_to_keep", "return_dict"}
@@ -58,7 +57,7 @@ def call_obstacle(model: Any, inputs: Any, setting: Callable[[str], Any]) -> str
         return "the prompt is not text"
     if (inputs is not None and len(inputs) > 1) or any((count or 1) > 1 for count in counts):
         return "there are several sequences"
-    if name := next((name for name in (*_OUTPUTS, *_OWN_GUESSES) if setting(name)), None):
+    if name := next((name for name in (*OUTPUTS, *_OWN_GUESSES) if setting(name)), None):
         return f"{name} is set"
     if setting("use_cache") is False:
         return "use_cache is off"
@@ -78,5 +77,5 @@ def step_obstacle(given: dict[str, Any], cache: Any) -> str | None:
         return f"a {type(cache).__name__} cannot give tokens back"
     if mask is not None and getattr(mask, "shape", ()) != (1, cache.get_seq_length() + 1):
         return "the mask is not of the usual shape"
-    used = {name for name, value in given.items() if value is not None and value is not False}
-    return f"each step is given {min(used - _KNOWN)}" if used - _KNOWN else None
+    unknown = used_names(given) - _KNOWN
+    return f"each step is given {min(unknown)}" if unknown else None

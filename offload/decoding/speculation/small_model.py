@@ -16,6 +16,7 @@ from offload.models.context import context_limit, position_limit
 from offload.models.drafting import DraftModel
 from offload.models.footprint import Call
 from offload.models.kv import caches
+from offload.models.kv.prefixes import shared_length
 from offload.models.runtime import runtime_on
 
 _GUESSES = 6  # after each node
@@ -55,9 +56,7 @@ class ModelDrafter:
 
     def begin(self, prompt: list[int]) -> None:
         self._settle()
-        pairs = zip(self._text[: self._read], prompt, strict=False)
-        shared = next((place for place, (old, new) in enumerate(pairs) if old != new), len(prompt))
-        self._read, self._text = min(self._read, shared), list(prompt)
+        self._read, self._text = shared_length(self._text[: self._read], prompt), list(prompt)
         caches.keep_tokens(self._cache, self._read, ())
 
     def append(self, token: int) -> None:

@@ -19,12 +19,12 @@ from offload.models.fusion.player import Player
 from offload.models.fusion.rehearsal import Forward
 from offload.models.fusion.steps import Foreign, Recording
 from offload.models.hooks import has_global_hooks
+from offload.models.keywords import OUTPUTS
 from offload.models.stats import FusionStats
 from offload.models.store import Store
 
 MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # more share the cost of Python among them
 
-_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _ATTRIBUTE = "_offload_fuser"
 _NOT_YET = "no token has been decoded yet"
 _FARTHEST_POSITION = 2**15
@@ -82,7 +82,7 @@ class Fuser:
 
     def around_pass(self, given: dict[str, Any], call: Call, turn: int) -> Any:
         """A context in which the model's attention is ours, if it can be."""
-        obstacle = _call_obstacle(self.model, given, _OUTPUTS)
+        obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
         if not self._is_step or call.batch != self.batch:
             self.release()
@@ -91,7 +91,7 @@ class Fuser:
             self._obstacle = f"it has over {MOST_SEQUENCES} sequences" if is_large else obstacle
             self.batch, self.turn, self.is_busy = call.batch, turn + self.store.changes, False
             self.steps += 1
-        obstacle = obstacle and _call_obstacle(self.model, given, _OUTPUTS[:1])
+        obstacle = obstacle and _call_obstacle(self.model, given, OUTPUTS[:1])
         self._attention_obstacle = obstacle or self.attention.obstacle()
         return nullcontext() if self._attention_obstacle else self.attention.chosen()
 

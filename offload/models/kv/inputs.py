@@ -13,12 +13,12 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.notices import say_once
 from offload.models.footprint import Footprint
+from offload.models.keywords import cache_name_in
 from offload.models.kv.options import Keeping
 from offload.models.kv.tiered import gathered
 from offload.models.patching import with_forwards
 
 _ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}
-_CACHE_NAMES = ("cache", "past_key_values")
 SLICE_TOKENS = 512  # that are projected at once
 
 
@@ -80,7 +80,7 @@ class _Cache:
 def _forward(
     forward: Callable[..., Any], index: int, hidden_states: torch.Tensor, **kwargs: Any
 ) -> Any:
-    if name := next((each for each in _CACHE_NAMES if kwargs.get(each) is not None), None):
+    if name := cache_name_in(kwargs):
         cache = kwargs[name]
         rotary = torch.cat(kwargs["position_embeddings"], -1).expand(len(hidden_states), -1, -1)
         inputs, rotary = map(gathered, cache.update(hidden_states[:, None], rotary[:, None], index))
