@@ -35,8 +35,7 @@ class DraftModel:
 
     def cover(self, call: Call) -> None:
         footprint, itemsize = self._runtime.footprint, self.model.dtype.itemsize
-        needed = footprint.cache(1, call.past, 0, itemsize)
-        needed += footprint.workspace(call, call.length, itemsize) - self.paid
+        needed = footprint.with_cache(call, call.length, itemsize) - self.paid
         if self.lender and needed > self.lender.claim_of(self._runtime):
             self.lender.claim(self._runtime, needed, "The draft")
 

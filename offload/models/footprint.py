@@ -98,7 +98,7 @@ class Footprint:
     def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
         if not tokens:
             return 0
-        row = batch * self._cached_elements * itemsize
+        row = batch * self.cached_elements * itemsize
 
         def held(window: int | None) -> int:
             if self.tail_tokens and not window:
@@ -108,10 +108,10 @@ class Footprint:
         return sum(count * (held(window) * row + _LAST_PAGES) for window, count in self.windows)
 
     def in_sheets(self, batch: int, itemsize: int) -> "Footprint":
-        return replace(self, tail_tokens=sheet_tokens(batch * self._cached_elements * itemsize))
+        return replace(self, tail_tokens=sheet_tokens(batch * self.cached_elements * itemsize))
 
     def sheet_bytes(self, batch: int, itemsize: int) -> int:
-        row = batch * self._cached_elements * itemsize
+        row = batch * self.cached_elements * itemsize
         return sheet_tokens(row) * row
 
     def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
@@ -153,8 +153,13 @@ class Footprint:
         parts = (self.cache_growth, self.activations, self.outputs)
         return sum(part(call, chunk, itemsize) for part in parts)
 
+    def with_cache(self, call: Call, chunk: int, itemsize: int) -> int:
+        """The workspace, and what the cache held before."""
+        held = self.cache(call.batch, call.past, 0, itemsize)
+        return held + self.workspace(call, chunk, itemsize)
+
     @property
-    def _cached_elements(self) -> int:
+    def cached_elements(self) -> int:
         """Of one token, in one layer."""
         return self.input_size or self.latent_size or 2 * self.cached_heads * self.head_size
 
@@ -164,7 +169,7 @@ class Footprint:
         arena = self.product(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
         if not call.is_step:
             return arena
-        cache = _REHEARSED_TOKENS * self.layers * self._cached_elements * itemsize
+        cache = _REHEARSED_TOKENS * self.layers * self.cached_elements * itemsize
         scores = self.is_on_gpu * 16 * self.heads * (call.past + 512)
         return call.batch * (3 * arena + cache + scores)
 

@@ -127,11 +127,8 @@ def _working_with(
     uses = [footprint.workspace(Call(1, scored, 0, scored, cross), scored, itemsize)]
     if generates(model):
         prompt = Call(1, 1, context - 1, 1, cross) if is_seq2seq else Call(1, context)
-        held = footprint.cache(1, prompt.past, 0, itemsize)
-        uses.append(held + footprint.workspace(prompt, min(chunk, prompt.length), itemsize))
-        uses.append(
-            footprint.cache(1, step.past, 0, itemsize) + footprint.workspace(step, 1, itemsize)
-        )
+        uses.append(footprint.with_cache(prompt, min(chunk, prompt.length), itemsize))
+        uses.append(footprint.with_cache(step, 1, itemsize))
     besides = FETCH_COPIES * survey.largest_copy
     if is_seq2seq or footprint.encoder_length or not generates(model):
         besides += _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)
@@ -140,7 +137,5 @@ def _working_with(
         cache=footprint.cache(1, context + cross, 0, itemsize),
         step=footprint.activations(step, 1, itemsize) + footprint.outputs(step, 1, itemsize),
         least=max(uses) + besides,
-        usual=footprint.cache(1, usual.past, 0, itemsize)
-        + footprint.workspace(usual, usual.length, itemsize)
-        + besides,
+        usual=footprint.with_cache(usual, usual.length, itemsize) + besides,
     )

@@ -307,8 +307,7 @@ class Passes(Locked):
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = keys.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
-        is_in_sheets = keys.arrange(held, call, itemsize, can_chunk)
-        chunk = workspace.cover_call(call, held, itemsize, can_chunk, is_in_sheets)
+        chunk, is_in_sheets = keys.cover(held, call, itemsize, can_chunk)
         if chunk < call.length or own is not None:
             return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
         run = forward

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -19,7 +19,6 @@ from offload.hybrid.needs import Needs
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Cache, Governor
-from offload.memory.pages import Pager
 from offload.models.footprint import Footprint
 from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
@@ -175,7 +174,7 @@ class Runtime:
             kernels=store.level.name,
             direct_io=all(file.is_direct for file in self._files),
         )
-        if pager := cast(Pager | None, self._governor.pager):
+        if pager := store.pager_if_any:
             reader = pager.residency.reader
             stats = replace(
                 stats,

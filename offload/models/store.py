@@ -86,13 +86,17 @@ class Store:
             self.is_recording = False
 
     @property
+    def pager_if_any(self) -> Pager | None:
+        return cast(Pager | None, self.governor.pager)
+
+    @property
     def pager(self) -> Pager:
         self.governor.require_open()
-        if self.governor.pager is None:
-            vram = self.workspace.vram
-            gpu = vram.tier.gpu if vram and self.workspace.ledger is vram else None
-            Pager(self.governor, self.scratch, gpu)
-        return cast(Pager, self.governor.pager)
+        if pager := self.pager_if_any:
+            return pager
+        vram = self.workspace.vram
+        gpu = vram.tier.gpu if vram and self.workspace.ledger is vram else None
+        return Pager(self.governor, self.scratch, gpu)  # which the governor then holds
 
     @property
     def is_between_passes(self) -> bool:

@@ -121,10 +121,11 @@ class Workspace:
         self.passes += 1
 
     def cover_call(
-        self, call: Call, cache: Any, itemsize: int, can_chunk: bool, is_in_sheets: bool
+        self, call: Call, cache: Any, held: int, itemsize: int, can_chunk: bool, is_in_sheets: bool
     ) -> int:
-        """Claims what a pass over text needs, and says how many tokens to run at a time."""
-        footprint, held = self._footprint, self.held_bytes(cache)
+        """Claims what a pass over text needs, and says how many tokens to run at a time. `held`
+        is the cache's `held_bytes`."""
+        footprint = self._footprint
         footprint = footprint.in_sheets(call.batch, itemsize) if is_in_sheets else footprint
         is_repeated, self.is_prompt = not self._is_new, not call.is_decoding
         self._review(held, call)

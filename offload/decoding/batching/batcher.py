@@ -219,7 +219,7 @@ class Batcher:
             self._make_room(parts, error)
         elif len(parts) == 1:
             self._failures = 0
-            if getattr(self._runtime.store.governor.pager, "has_failed", False):
+            if (pager := self._runtime.store.pager_if_any) and pager.has_failed:
                 self.reuse.clear()
             self._end(parts[0].request, "error", error)
         elif isinstance(error, UnpackableError) or self._failures + 1 >= _MOST_FAILURES:

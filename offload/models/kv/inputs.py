@@ -29,7 +29,7 @@ def with_keeping(footprint: Footprint, keeping: Keeping, model: Any, name: str) 
     if not keeping.keeps_inputs:
         return footprint
     size = footprint.hidden + 2 * footprint.head_size  # with the position's rotation
-    if size >= (usual := footprint.latent_size or 2 * footprint.cached_heads * footprint.head_size):
+    if size >= (usual := footprint.cached_elements):
         say_once(
             f"{name} keeps its keys and values: they are {usual} numbers for a token in a layer, "
             f"and its inputs would be {size}."

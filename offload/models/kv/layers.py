@@ -86,6 +86,12 @@ class Pages:
         return range(start, end) if states.stride() == self.states(start, end).stride() else None
 
 
+def can_append(new: tuple[torch.Tensor, ...]) -> bool:
+    """These keys and values have the same tokens, and need no gradient."""
+    count = new[0].shape[-2]
+    return all(each.numel() and each.shape[-2] == count and not each.requires_grad for each in new)
+
+
 def _states(index: int, name: str) -> Any:
     """`keys` or `values`. Once other code assigns one, both are plain attributes until the next
     token."""
@@ -116,7 +122,7 @@ class PagedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         new, count, found = (key_states, value_states), key_states.shape[-2], None
-        if all(each.numel() and each.shape[-2] == count and not each.requires_grad for each in new):
+        if can_append(new):
             found = self.open((Form.of(key_states), Form.of(value_states)), count)
         if found is None:
             keys, values = super().update(key_states, value_states, *args, **kwargs)

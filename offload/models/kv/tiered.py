@@ -12,7 +12,7 @@ from offload.memory.page import Role
 from offload.memory.pages import Pager
 from offload.memory.rates import Rates
 from offload.models.kv import sheets
-from offload.models.kv.layers import Form, PagedLayer, Pages
+from offload.models.kv.layers import Form, PagedLayer, Pages, can_append
 from offload.models.kv.sheets import Run, States
 
 
@@ -145,9 +145,8 @@ class TieredLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        new, count = (key_states, value_states), key_states.shape[-2]
-        is_usual = all(e.numel() and e.shape[-2] == count and not e.requires_grad for e in new)
-        if not is_usual or (self.is_initialized and tuple(map(Form.of, new)) != self.forms):
+        new = key_states, value_states
+        if not can_append(new) or (self.is_initialized and tuple(map(Form.of, new)) != self.forms):
             self.make_contiguous()
             return self.update(key_states, value_states, *args, **kwargs)
         self._append(tuple(each.movedim(-2, 0) for each in new))

@@ -8,7 +8,7 @@ which the pager spreads over VRAM, RAM, CXL and the drive.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from transformers.cache_utils import DynamicLayer
 
@@ -60,11 +60,13 @@ class KvTiers:
             return caches.new_cache(model.config)
         return None
 
-    def arrange(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> bool:
-        """Before a pass claims its memory. Says whether the cache is in sheets."""
+    def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
+        """Arranges the cache for a pass, and claims its memory. Says how many tokens to run at a
+        time, and whether the cache is in sheets."""
+        workspace = self._workspace
         owners = [lane.cache for lane in cache.lanes] if isinstance(cache, Pack) else [cache]
         tiered = [each for own in owners for each in _layers(own, TieredLayer)]
-        held = self._workspace.held_bytes(cache)
+        held, count = workspace.held_bytes(cache), len(tiered)
         if tiered and self._fits_whole(tiered, call, held, itemsize):
             self._make_contiguous(tiered, held)
             tiered = []
@@ -72,8 +74,12 @@ class KvTiers:
             len(owners) == 1 and self._should_page(call, held, itemsize, can_chunk, bool(tiered))
         ):
             tiered += self._make_tiered(owners, call, held, itemsize)
-        self._place(tiered, cache, call, itemsize, can_chunk)
-        return bool(tiered) and not call.lanes
+        if len(tiered) != count:
+            held = workspace.held_bytes(cache)
+        self._place(_in_order(tiered, cache), held, call, itemsize, can_chunk)
+        is_in_sheets = bool(tiered) and not call.lanes
+        chunk = workspace.cover_call(call, cache, held, itemsize, can_chunk, is_in_sheets)
+        return chunk, is_in_sheets
 
     @contextmanager
     def around_pass(self, model: Any, has_own_attention: bool) -> Iterator[None]:
@@ -103,7 +109,7 @@ class KvTiers:
     def rest(self) -> None:
         """Gives the room of caches that are gone back to the weights."""
         self._workspace.hold_only(0, _PURPOSE)
-        self._place([], None, Call(1, 1), 1, can_chunk=False)
+        self._place([], self._workspace.held_bytes(None), Call(1, 1), 1, can_chunk=False)
 
     def open_ring(self, itemsize: int, batch: int = 1, ahead: int = 0) -> None:
         """Outside a lease."""
@@ -119,7 +125,7 @@ class KvTiers:
 
     def _ring_to_come(self, call: Call, itemsize: int) -> int:
         """It is in RAM, and so takes nothing from a cache in VRAM."""
-        pager = cast(Pager | None, self._store.governor.pager)
+        pager = self._store.pager_if_any
         wanted = RING_PAGES * self._footprint.sheet_bytes(call.batch, itemsize)
         missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
         return 0 if self._footprint.is_on_gpu else missing
@@ -181,14 +187,14 @@ class KvTiers:
         return whole
 
     def _place(
-        self, tiered: list[Any], cache: Any, call: Call, itemsize: int, can_chunk: bool
+        self, tiered: Sequence[Any], held: int, call: Call, itemsize: int, can_chunk: bool
     ) -> None:
         """Gives the sheets their share, and starts to read the first layer's."""
-        if (pager := cast(Pager | None, self._store.governor.pager)) is None:
+        if (pager := self._store.pager_if_any) is None:
             return
         if not tiered and (pager.has_failed or not any(pager.wanted[Role.KEYS :])):
             return
-        pages = sheets.pages_of(run for layer in _in_order(tiered, cache) for run in layer.runs)
+        pages = sheets.pages_of(run for layer in tiered for run in layer.runs)
         with pager.working():
             pager.reassign(pages, Role.KEYS)
             pager.review(Role.KEYS)
@@ -196,7 +202,7 @@ class KvTiers:
             if self._footprint.is_on_gpu:
                 chunk = min(EFFICIENT_CHUNK, call.length) if can_chunk else call.length
                 paged = replace(self._paged(call, itemsize), tiles_scores=False)
-                working = self._workspace.held_bytes(cache) + paged.workspace(call, chunk, itemsize)
+                working = held + paged.workspace(call, chunk, itemsize)
                 self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
             spilled = sum(page.size for page in pages if not pager.homes.is_kept(page))
             ahead = min(
@@ -232,7 +238,7 @@ def _layers(cache: Any, kind: type) -> list[Any]:
 
 def _in_order(tiered: list[Any], cache: Any) -> Sequence[Any]:
     """As a pass reads them."""
-    if not isinstance(cache, Pack):
+    if not (tiered and isinstance(cache, Pack)):
         return tiered
     layers = zip(*(lane.cache.layers for lane in cache.lanes), strict=True)
     return [each for across in layers for each in across if type(each) is TieredLayer]
