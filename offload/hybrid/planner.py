@@ -17,7 +17,7 @@ from offload.memory.shelves import MOST_RING_BYTES, Demand
 
 
 def require_room(needs: Needs, budget: Budget) -> None:
-    if needs.least > budget.limit - budget.outside:
+    if needs.least > budget.usable:
         raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
 
 
@@ -27,8 +27,8 @@ def host_allowance(needs: Needs, budget: Budget) -> int:
 
 
 def _ram_allowance(needs: Needs, budget: Budget) -> int:
-    others = budget.outside + needs.overhead + needs.in_ram.step + needs.in_ram.cache
-    return max(needs.demand.least + needs.experts.least, budget.limit - others)
+    others = needs.overhead + needs.in_ram.step + needs.in_ram.cache
+    return max(needs.demand.least + needs.experts.least, budget.usable - others)
 
 
 class _InVram(NamedTuple):
@@ -161,7 +161,7 @@ def _spilled_cache(needs: Needs, budget: Budget, use: GpuUse | None) -> int:
     if use and use.holds_activations:
         own, room = use.working, use.budget.limit - use.least
     else:
-        own, room = needs.in_ram, budget.limit - budget.outside - needs.least
+        own, room = needs.in_ram, budget.usable - needs.least
     return max(0, own.cache + own.step - own.least - room)
 
 

@@ -28,6 +28,11 @@ class Budget:
     cxl: CxlBudget | None = None  # the tier beside it
 
     @property
+    def usable(self) -> int:
+        """By the model."""
+        return self.limit - self.outside
+
+    @property
     def cxl_limit(self) -> int:
         return self.cxl.limit if self.cxl else 0
 

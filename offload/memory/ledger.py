@@ -22,7 +22,7 @@ class Ledger(ABC):
         return self._claims.get(client, 0)
 
     def room_for(self, client: object) -> int:
-        return self.budget.limit - self.budget.outside - self.needed_with(client, 0)
+        return self.budget.usable - self.needed_with(client, 0)
 
     @abstractmethod
     def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:

@@ -16,7 +16,7 @@ from offload.base.device import Gpu
 from offload.base.errors import OffloadError
 from offload.base.interrupts import uninterrupted
 from offload.base.native import tensor_at
-from offload.base.sizes import MIB, format_size, round_up
+from offload.base.sizes import MIB, round_up
 from offload.memory.governor import Governor
 from offload.memory.page import Access, Page, Role
 from offload.memory.page_homes import SLACK, Homes, arena_bytes
@@ -315,12 +315,8 @@ class Pager:
         _await_arrival(page)
         if not page.is_placed:
             room = sum(self.homes.division.limits) + self._vram_room
-            if self.scratch.in_ram and sum(self._live) > room:
-                raise OffloadError(
-                    f"The scratch folder {self.scratch.in_ram} is in RAM, so it counts against the "
-                    f"budget, which cannot hold {format_size(sum(self._live))} of "
-                    f"{self._contents}. Choose a `scratch` on a drive."
-                )
+            # In mid-pass it is no fault of the input, as a server would say of a UsageError.
+            self.scratch.require_drives(sum(self._live) - room, "`scratch`", OffloadError)
             self._stripes.place(page)
         self.residency.write(page, page.extent)
         page.is_dirty = False

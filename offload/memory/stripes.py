@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from offload.base.errors import UsageError
+from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import cache_folder, nearest_existing, parse_paths
 from offload.base.sizes import format_size
 from offload.memory.allocator import FreeList
@@ -60,9 +60,11 @@ class Scratch:
         shares = self.shares if length > 0 else [0.0] * len(self.folders)
         return [(f, int(s * length), "scratch") for f, s in zip(self.folders, shares, strict=True)]
 
-    def require_drives(self, spilled: int, option: str) -> None:
+    def require_drives(
+        self, spilled: int, option: str, kind: type[OffloadError] = UsageError
+    ) -> None:
         if spilled > 0 and self.in_ram:
-            raise UsageError(
+            raise kind(
                 f"The scratch folder {self.in_ram} is in RAM, so it counts against the budget, "
                 f"which is {format_size(spilled)} short. Choose a {option} on a drive."
             )

@@ -39,7 +39,7 @@ def budget_for(
         return budget
     _collect_dropped_models()
     budget = make_budget(ram, needs.most if is_real else None, freed)
-    is_short = budget.margin is not None and needs.most > budget.limit - budget.outside
+    is_short = budget.margin is not None and needs.most > budget.usable
     advice = _advice("resident_bytes") if is_short else ""
     try:
         require_room(needs, budget)
@@ -99,7 +99,7 @@ def rates_for(
     refresh: bool = False,
 ) -> Rates:
     """Probing never takes more memory than the model itself would."""
-    room = min(budget.limit - budget.outside - needs.overhead, needs.whole_bytes)
+    room = min(budget.usable - needs.overhead, needs.whole_bytes)
     return hardware.rates(folder, files, room, use.weight_allowance if use else None, refresh)
 
 

@@ -117,7 +117,7 @@ class Hardware:
 
     def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool = False) -> Budget:
         """The first answer stands, so that the plan and the load agree."""
-        size, nodes, own = self._cxl_request.size, self.cxl_nodes, budget.limit - budget.outside
+        size, nodes, own = self._cxl_request.size, self.cxl_nodes, budget.usable
         if self.machine and (cxl := self.machine.cxl) and not self._cxl_request.is_off:
             limit = cxl_limit(size, cxl.total_bytes, cxl.free_bytes, None)
             return replace(budget, cxl=CxlBudget((), limit, cxl.rates))

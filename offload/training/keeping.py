@@ -25,6 +25,11 @@ class Spare(NamedTuple):
     vram: int
     host: int  # RAM and CXL, with that VRAM
 
+    @classmethod
+    def beside(cls, held: int, vram_room: int, host_room: int) -> "Spare":
+        """So many bytes take VRAM first."""
+        return cls(vram_room - held, vram_room + host_room - held)
+
 
 @dataclass(frozen=True)
 class Costs:

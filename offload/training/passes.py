@@ -175,14 +175,12 @@ class TrainingPasses:
             self._plan_pages(self._store.pager, self._store.pager.wanted[: Role.KEYS])
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
-        governor, ledger = self._store.governor, self._store.workspace.ledger
-        held = sum(needs.pages(batch)) + (0 if needs.paged_bytes else governor.prompt_bytes)
-        if ledger is governor:
-            return Spare(0, governor.room_for_pages - held)
-        if (vram := self._store.workspace.vram) and not needs.paged_bytes:
-            held += vram.tier.resident_bytes
-        in_vram = ledger.room_for(self._in_vram) - held
-        return Spare(in_vram, in_vram + governor.room_for_pages)
+        governor, workspace = self._store.governor, self._store.workspace
+        vram = workspace.vram if workspace.ledger is workspace.vram else None
+        frozen = governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
+        held = sum(needs.pages(batch)) + frozen * (not needs.paged_bytes)
+        vram_room = vram.room_for(self._in_vram) if vram else 0
+        return Spare.beside(held, vram_room, governor.room_for_pages)
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
         governor, ledger, in_vram = self._store.governor, self._store.workspace.ledger, 0

@@ -159,13 +159,12 @@ def plan_training(
             raise use.budget.refusal(least, purpose, mend)
     buffers = needs.ring_bytes(batch) + in_ram.demand.least + in_ram.experts.least
     least = in_ram.overhead + buffers + working * (not is_on_gpu)
-    if (room := budget.limit - budget.outside - least) < 0:
+    if (room := budget.usable - least) < 0:
         raise budget.refusal(least, purpose, mend)
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = blueprint.needs.tiered_bytes * (not needs.paged_bytes)
-    in_vram_spare = vram_room - sum(wanted) - frozen
-    spare = Spare(in_vram_spare, in_vram_spare + room - slack + budget.cxl_limit)
+    spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.cxl_limit)
     costs = Costs(model.dtype, None if machine else opening.scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
     lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
