@@ -61,7 +61,7 @@ class CyclicStream:
         for tier in tiers:
             start = self._shelves[-1].end if self._shelves else 0
             self._shelves.append(Shelf(tier, for_vram, start, most_bytes))
-        self.whole_demand = self.demand = Demand.of(tiers)
+        self.demand = Demand.of(tiers)
         self.least = self.demand.least
         ring = max(2 * MOST_RING_BYTES, self.least)
         self.residency = Residency(self._shelves[-1].end, ring, gpu, Reader(drives), cxl)

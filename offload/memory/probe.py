@@ -64,9 +64,8 @@ def probe(
         ("drive", "reading", "requests"),
         refresh,
     )
-    names = ("ram", "kernel", "flops", "step_seconds")
     return Rates(
-        **{name: processor[name] for name in names},
+        **processor,
         drive=drive.get("drive"),
         gpu=None,
         reading=drive.get("reading"),

@@ -71,7 +71,6 @@ class Uplink:
         self._timed_bytes = 0
         self._let_go: Callable[[], object] = lambda: None
         self.bytes_sent = 0
-        self.copies = 0
 
     @property
     def held_bytes(self) -> int:
@@ -103,7 +102,6 @@ class Uplink:
         length = source.shape[0]
         self.gpu.upload([slot.memory[offset : offset + length]], [source], is_pinned)
         self.bytes_sent += length
-        self.copies += 1
 
     def publish(self, slot: Slot) -> None:
         slot.filled.record(Lane.COPY)
@@ -162,7 +160,6 @@ class Uplink:
             slot.filled.record(Lane.COPY)
             self._sent.append((parcel, slot))
             self.bytes_sent += parcel.length
-            self.copies += len(parcel.sources)
 
 
 def _drain(gpu: Gpu, _memory: torch.Tensor) -> None:

@@ -12,15 +12,15 @@ from offload.models.handle import Handle
 from offload.models.saving import slices_of
 from offload.models.store import Store
 from offload.models.survey import is_worth_tiering, replace_tensors
-from offload.storage.files import Extent, File, LocalFile, StoredTensor, contiguous_stride
+from offload.storage.files import (
+    Extent,
+    File,
+    LocalFile,
+    StoredTensor,
+    Unwritten,
+    contiguous_stride,
+)
 from offload.storage.scratch import is_in_ram, write_scratch
-
-
-class _Unwritten(File):
-    name, size = "a scratch file", 0
-
-    def read(self, offset: int, length: int) -> bytes:
-        return b""
 
 
 class Spill:
@@ -41,7 +41,7 @@ class Spill:
 
     def sketch(self) -> None:
         """Installs handles that can be planned from, though nothing is written yet."""
-        self._point_at(_Unwritten())
+        self._point_at(Unwritten("a scratch file"))
 
     def write(self) -> LocalFile:
         needed = sum(each.nbytes for each in self._originals)

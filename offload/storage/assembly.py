@@ -9,7 +9,12 @@ import numpy
 from numpy.typing import NDArray
 
 from offload.base.encodings import row_bytes
-from offload.storage.files import Extent, File, LocalFile, StoredTensor, contiguous_stride
+from offload.storage.files import (
+    Extent,
+    FileAtHand,
+    StoredTensor,
+    contiguous_stride,
+)
 
 Bytes = NDArray[numpy.uint8]
 Order = Callable[[NDArray[numpy.int64]], NDArray[numpy.int64]]
@@ -19,7 +24,7 @@ Build = Callable[[range, list[Bytes], Bytes], None]
 COPIES = 4  # of a unit, that putting it together may take besides
 
 
-class Assembly(File):
+class Assembly(FileAtHand):
     """Looks like a file of rows. `step` of them are made at a time, from the extents that `sources`
     names for a range of rows. `build` takes that range, those extents' bytes, and the rows to fill.
     """
@@ -47,11 +52,6 @@ class Assembly(File):
         first, last = offset // self.step_bytes, -(-(offset + length) // self.step_bytes)
         return range(first * self._step, min(self.rows, last * self._step))
 
-    def read(self, offset: int, length: int) -> bytes:
-        data = bytearray(max(0, min(length, self.size - offset)))
-        self.read_into(offset, memoryview(data))
-        return bytes(data)
-
     def read_into(self, offset: int, target: memoryview) -> None:
         """The latest rows are kept, since one that is read in slices may be made only whole."""
         rows, latest = self.rows_of(offset, len(target)), Assembly._latest
@@ -70,7 +70,7 @@ class Assembly(File):
 def read_extent(extent: Extent) -> Bytes:
     file, offset, length = extent
     data = numpy.empty(length, numpy.uint8)
-    if isinstance(file, LocalFile | Assembly):
+    if isinstance(file, FileAtHand):
         file.read_into(offset, data.data)
     else:
         data[:] = numpy.frombuffer(file.read(offset, length), numpy.uint8)

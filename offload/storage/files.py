@@ -38,6 +38,28 @@ class File(ABC):
         """These bytes, or as many of them as the file has."""
 
 
+class Unwritten(File):
+    """Stands in for a file in a plan."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.size = name, 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b""
+
+
+class FileAtHand(File):
+    """One that can be read straight into memory."""
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None: ...
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = bytearray(max(0, min(length, self.size - offset)))
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+
 class Extent(NamedTuple):
     file: File
     offset: int
@@ -82,7 +104,7 @@ def elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
-class LocalFile(File):
+class LocalFile(FileAtHand):
     """A file that is held open, so that deleting or replacing it does not affect a model."""
 
     mode = os.O_RDONLY
@@ -124,11 +146,6 @@ class LocalFile(File):
         except OSError:
             return None
         return direct if os.path.sameopenfile(direct, self._buffered) else None
-
-    def read(self, offset: int, length: int) -> bytes:
-        data = bytearray(max(0, min(length, self.size - offset)))
-        self.read_into(offset, memoryview(data))
-        return bytes(data)
 
     def read_into(self, offset: int, target: memoryview) -> None:
         """A buffered read, for what is small or read once."""

@@ -3,8 +3,10 @@
 import errno
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -21,13 +23,9 @@ class WritableFile(LocalFile):
 
     @classmethod
     def scratch(cls, folder: Path) -> "WritableFile":
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as output:
-                output.truncate(ALIGNMENT)  # for the trial of direct reads
-                return cls(Path(f"/dev/fd/{output.fileno()}"), f"a scratch file in {folder}")
-        except OSError as error:
-            raise _refusal(folder, error) from error
+        with _nameless(folder) as (output, path, name):
+            output.truncate(ALIGNMENT)  # for the trial of direct reads
+            return cls(path, name)
 
     def reserve(self, size: int, ahead: int = _GROWTH_BYTES) -> None:
         """Takes the space now, so that a full disk shows here. Writes that extend a file would
@@ -55,21 +53,25 @@ class WritableFile(LocalFile):
 
 
 def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFile:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as output:
-            output.writelines(chunks)
-            output.flush()
-            os.fsync(output.fileno())
-            file = LocalFile(Path(f"/dev/fd/{output.fileno()}"), f"a scratch file in {folder}")
-    except OSError as error:
-        raise _refusal(folder, error) from error
+    with _nameless(folder) as (output, path, name):
+        output.writelines(chunks)
+        output.flush()
+        os.fsync(output.fileno())
+        file = LocalFile(path, name)
     file.forget_cached(0, file.size)
     return file
 
 
-def _refusal(folder: Path, error: OSError) -> OffloadError:
-    return OffloadError(f"Cannot write a scratch file in {folder}: {error.strerror}.")
+@contextmanager
+def _nameless(folder: Path) -> Iterator[tuple[BinaryIO, Path, str]]:
+    """Also gives a path by which to open it again meanwhile, and what to call it."""
+    name = f"a scratch file in {folder}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as output:
+            yield output, Path(f"/dev/fd/{output.fileno()}"), name
+    except OSError as error:
+        raise OffloadError(f"Cannot write {name}: {error.strerror}.") from error
 
 
 def is_in_ram(folder: Path) -> bool:

@@ -16,7 +16,7 @@ from offload.base.encodings import PACKINGS, Encoding, row_bytes
 from offload.base.errors import CheckpointError, OffloadError
 from offload.base.folders import cache_folder, require_space
 from offload.storage import safetensors_format
-from offload.storage.files import ALIGNMENT, Extent, File, LocalFile, StoredTensor
+from offload.storage.files import ALIGNMENT, Extent, LocalFile, StoredTensor, Unwritten
 
 FORMAT_VERSION = 1
 
@@ -105,7 +105,7 @@ class Entry:
 
 def imagine(contents: Contents) -> dict[str, StoredTensor]:
     """The tensors that an entry would have, for a plan."""
-    file, offset, tensors = _Unwritten(), ALIGNMENT, {}
+    file, offset, tensors = Unwritten("weights that are not converted yet"), ALIGNMENT, {}
     for key, shell in _shells(contents).items():
         tensors[key] = StoredTensor.contiguous(Extent(file, offset, shell.nbytes), *contents[key])
         offset += shell.nbytes
@@ -133,13 +133,6 @@ def clear(model: str | None = None) -> list[Listed]:
         for entry in (removed := list_entries(model)):
             entry.path.unlink(missing_ok=True)
     return removed
-
-
-class _Unwritten(File):
-    name, size = "weights that are not converted yet", 0
-
-    def read(self, offset: int, length: int) -> bytes:
-        return b""
 
 
 def _folder() -> Path:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import shutil
 from pathlib import Path
@@ -98,10 +99,7 @@ class Output:
         replace_text(self.folder / _METRICS, "".join(json.dumps(row) + "\n" for row in kept))
 
     def log(self, **row: Any) -> None:
-        finite = {
-            key: None if value != value or abs(value) == float("inf") else value
-            for key, value in row.items()
-        }
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         with (self.folder / _METRICS).open("a") as output:
             output.write(json.dumps(finite) + "\n")
 
