@@ -8,7 +8,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -49,6 +49,15 @@ class Speculation(Protocol):
     ) -> Any: ...
 
     def stats(self) -> SpeculationStats: ...
+
+
+class _Invocation(NamedTuple):
+    """A forward, and what it was called with."""
+
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    given: dict[str, Any]  # both of those, by name
 
 
 class Passes(Locked):
@@ -194,33 +203,26 @@ class Passes(Locked):
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = dict(zip(self._positional, args, strict=False)) | kwargs
+        invocation = _Invocation(forward, args, kwargs, given)
         if self.training and (train := self.training.take(model, given)):
-            return self._train(train, forward, args, kwargs, given)
+            return self._train(train, invocation)
         cache = cache_in(given)
         caches.grow_in_place(cache)
         if self.speculation and not args:
             passes = self._workspace.passes
 
             def run(own: dict[str, Any]) -> Any:
-                return self._run_surely(model, forward, cache, (), own, own)
+                return self._run_surely(model, _Invocation(forward, (), own, own), cache)
 
             if (output := self.speculation.take(model, given, cache, run)) is not None:
                 if self._workspace.passes == passes:  # it was checked ahead
                     self._retained.add_step(Call(1, 1, 1), model.dtype.itemsize)
                 return output
-        return self._run_surely(model, forward, cache, args, kwargs, given)
+        return self._run_surely(model, invocation, cache)
 
-    def _run_surely(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        cache: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        given: dict[str, Any],
-    ) -> Any:
+    def _run_surely(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
         """Again, if the GPU runs out of memory."""
-        run = functools.partial(self._run_once, model, forward, args, kwargs, given, cache)
+        run = functools.partial(self._run_once, model, invocation, cache)
         vram = self._workspace.vram
         with tracing.span("pass"):
             return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
@@ -232,17 +234,11 @@ class Passes(Locked):
         if self.training and not self._workspace.is_in_pass:
             given = dict(zip(_positional(forward), args, strict=False)) | kwargs
             if train := self.training.take(base, given):
-                return self._train(train, forward, args, kwargs, given)
+                return self._train(train, _Invocation(forward, args, kwargs, given))
         return forward(*args, **kwargs)
 
-    def _train(
-        self,
-        train: Callable[[Any], Any],
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        given: dict[str, Any],
-    ) -> Any:
+    def _train(self, train: Callable[[Any], Any], invocation: _Invocation) -> Any:
+        forward, args, kwargs, given = invocation
         if self._positions and torch.is_tensor(ids := given.get("input_ids")):
             is_packed = given.get("position_ids") is not None
             self._check_length(1 if is_packed else ids.shape[-1], is_prompt=True)
@@ -255,15 +251,8 @@ class Passes(Locked):
                 lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
             )
 
-    def _run_once(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        given: dict[str, Any],
-        cache: Any,
-    ) -> Any:
+    def _run_once(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
+        forward, args, kwargs, given = invocation
         workspace = self._workspace
         cache = cache if hasattr(cache, "get_seq_length") else None
         call = self._describe(model, given, cache) if self._generates else None
@@ -281,7 +270,7 @@ class Passes(Locked):
                 workspace.begin(self._signature(call), is_ours)
                 self._retained.add_step(call, model.dtype.itemsize)
                 with self.keys.around_pass(model, is_ours):
-                    return self._run_text(model, forward, args, kwargs, given, cache, call, fuser)
+                    return self._run_text(model, invocation, cache, call, fuser)
         finally:
             workspace.is_in_pass = False
 
@@ -293,16 +282,9 @@ class Passes(Locked):
         return call.batch, max(call.length, steady), max(call.logit_rows, steady), call.past == 0
 
     def _run_text(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        given: dict[str, Any],
-        cache: Any,
-        call: Call,
-        fuser: Fuser | None,
+        self, model: Any, invocation: _Invocation, cache: Any, call: Call, fuser: Fuser | None
     ) -> Any:
+        forward, args, kwargs, given = invocation
         workspace, keys, itemsize = self._workspace, self.keys, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = keys.new_cache(model, call, itemsize) if cache is None and can_chunk else None
