@@ -24,7 +24,7 @@ from offload.models.gpu_side import GpuChoice, GpuSide
 from offload.models.methods import replace_methods
 from offload.models.neuron_calls import NeuronCalls
 from offload.models.passes import Passes
-from offload.models.stats import Stats, with_cxl, with_experts, with_neurons
+from offload.models.stats import Stats, with_cxl, with_experts, with_gpu, with_neurons, with_pager
 from offload.models.store import Store
 from offload.models.survey import Survey
 from offload.models.workspace import Workspace
@@ -175,31 +175,8 @@ class Runtime:
             direct_io=all(file.is_direct for file in self._files),
         )
         if pager := store.pager_if_any:
-            reader = pager.residency.reader
-            stats = replace(
-                stats,
-                bytes_read=stats.bytes_read + reader.bytes_read,
-                bytes_written=reader.bytes_written,
-                read_seconds=stats.read_seconds + reader.busy_seconds,
-                stall_seconds=stats.stall_seconds + pager.residency.stall_seconds,
-                scratch_bytes=pager.scratch_bytes,
-            )
-        if not side:
-            return stats
-        pins, splitter = stream.residency.pins, side.splitter
-        return replace(
-            stats,
-            gpu=side.gpu.name,
-            gpu_budget_bytes=side.vram.budget.limit,
-            gpu_peak_bytes=side.vram.peak_bytes,
-            vram_bytes=is_open * in_vram,
-            gpu_kernel_bytes=splitter.gpu_bytes,
-            link_bytes=side.vram.tier.uplink.bytes_sent,
-            pinned=pins is not None and not pins.is_refused,
-            launches=splitter.launches,
-            syncs=splitter.exchange.syncs,
-            sync_seconds=splitter.exchange.wait_seconds,
-        )
+            stats = with_pager(stats, pager)
+        return with_gpu(stats, side, stream, is_open * in_vram) if side else stats
 
     def close(self) -> None:
         _runtimes.discard(self)

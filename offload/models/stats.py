@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from offload.experts.mixture import Mixture
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
+from offload.memory.pages import Pager
+from offload.models.gpu_side import GpuSide
 from offload.neurons.gathering import Gatherer
 
 
@@ -189,6 +191,35 @@ class Stats:
     cxl_peak_bytes: int = 0
     cxl_bytes: int = 0
     """Weights and training state on the CXL tier. The figures for RAM leave them out."""
+
+
+def with_pager(stats: Stats, pager: Pager) -> Stats:
+    reader = pager.residency.reader
+    return replace(
+        stats,
+        bytes_read=stats.bytes_read + reader.bytes_read,
+        bytes_written=reader.bytes_written,
+        read_seconds=stats.read_seconds + reader.busy_seconds,
+        stall_seconds=stats.stall_seconds + pager.residency.stall_seconds,
+        scratch_bytes=pager.scratch_bytes,
+    )
+
+
+def with_gpu(stats: Stats, side: GpuSide, stream: CyclicStream, vram_bytes: int) -> Stats:
+    pins, splitter = stream.residency.pins, side.splitter
+    return replace(
+        stats,
+        gpu=side.gpu.name,
+        gpu_budget_bytes=side.vram.budget.limit,
+        gpu_peak_bytes=side.vram.peak_bytes,
+        vram_bytes=vram_bytes,
+        gpu_kernel_bytes=splitter.gpu_bytes,
+        link_bytes=side.vram.tier.uplink.bytes_sent,
+        pinned=pins is not None and not pins.is_refused,
+        launches=splitter.launches,
+        syncs=splitter.exchange.syncs,
+        sync_seconds=splitter.exchange.wait_seconds,
+    )
 
 
 def with_cxl(stats: Stats, governor: Governor) -> Stats:
