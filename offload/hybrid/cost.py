@@ -215,5 +215,4 @@ def _gpu_seconds_per_byte(
     setting: Setting, gpu: GpuRates, matrix: MatrixWork, flops_per_byte: float
 ) -> float:
     traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
-    flops = gpu.flops if setting.itemsize == 2 else gpu.float32_flops
-    return max(traffic / gpu.kernel, flops_per_byte / flops)
+    return max(traffic / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))

@@ -34,7 +34,7 @@ class ExpertCosts(NamedTuple):
         return cls(
             *cpu,
             gpu_read=traffic / gpu.kernel + 2 * SMALL_KERNEL_SECONDS,
-            gpu_token=flops / (gpu.flops if itemsize == 2 else gpu.float32_flops),
+            gpu_token=flops / gpu.flops_for(itemsize),
             copy=length / gpu.link,
             launch=gpu.launch_seconds * setting.host_scale,
             contention=max(0, rates.kernel + gpu.link - gpu.shared) / rates.kernel,

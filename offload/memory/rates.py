@@ -15,6 +15,9 @@ class GpuRates:
     launch_seconds: float  # the host's time to queue a small kernel
     sync_seconds: float  # to bring a small result to the host
 
+    def flops_for(self, itemsize: int) -> float:
+        return self.flops if itemsize == 2 else self.float32_flops
+
 
 @dataclass(frozen=True)
 class Rates:

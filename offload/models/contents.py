@@ -13,7 +13,7 @@ from offload.memory.page import Role
 from offload.memory.paged_array import PagedArray
 from offload.models.store import Store
 from offload.models.weight import Weight
-from offload.storage.files import contiguous_stride, elements_spanned
+from offload.storage.files import contiguous_stride, elements_spanned, lies_in_order
 
 
 class Layout(NamedTuple):
@@ -37,8 +37,7 @@ class Layout(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        steps = zip(self.shape, self.stride, contiguous_stride(self.shape), strict=True)
-        return all(size == 1 or step == expected for size, step, expected in steps)
+        return lies_in_order(self.shape, self.stride)
 
     @property
     def storage_order(self) -> list[int]:

@@ -98,6 +98,12 @@ def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def lies_in_order(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    """Contiguous as torch means it: the stride of a dimension of one does not count."""
+    steps = zip(shape, stride, contiguous_stride(shape), strict=True)
+    return all(size == 1 or step == expected for size, step, expected in steps)
+
+
 def elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     if 0 in shape:
         return 0

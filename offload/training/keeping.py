@@ -41,8 +41,7 @@ class Costs:
     @property
     def flops(self) -> float:
         if self.rates and self.rates.gpu and self.is_on_gpu:
-            gpu = self.rates.gpu
-            return gpu.flops if self.dtype.itemsize == 2 else gpu.float32_flops
+            return self.rates.gpu.flops_for(self.dtype.itemsize)
         return self.rates.flops if self.rates and not self.scratch else product_rate(self.dtype)
 
     @property
@@ -68,9 +67,8 @@ class Costs:
         needed = _LEAST_ROOM * (length - min(0, spare.host))
         if self.scratch and (self.scratch.in_ram or self.scratch.free_bytes < needed):
             return False
-        return bool(rate := self.write_rate) and flop / self.flops > _LEAST_GAIN * moved / (
-            rate or 1
-        )
+        rate = self.write_rate
+        return flop / self.flops > _LEAST_GAIN * moved / rate if rate else False
 
 
 def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare) -> Saving:

@@ -71,7 +71,7 @@ def absorb(tape: Tape, step: Attend, halves: tuple[Half, Half], rank: int, key_s
             Value.new((heads, batch, outputs), dtype),
         )
         compute = partial(multiply_by_head, half)
-        tape.steps.append(ByHead((found,), (x,), compute, *half, half is halves[0]))
+        tape.steps.append(ByHead((found,), (x,), compute, *half))
         return found.permute(1, 0, 2)
 
     query, rest = query.view(batch, heads, size), size - key_size

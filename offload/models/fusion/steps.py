@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from offload.kernels.attention import Scoring
 from offload.models.kv.layers import Form
-from offload.storage.files import contiguous_stride
+from offload.storage.files import contiguous_stride, lies_in_order
 
 # As in csrc/kernels/table.h and csrc/steps/program.h.
 FUNCTIONS = (
@@ -47,8 +47,7 @@ class Value(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        steps = zip(self.shape, self.stride, contiguous_stride(self.shape), strict=True)
-        return all(size == 1 or step == expected for size, step, expected in steps)
+        return lies_in_order(self.shape, self.stride)
 
     def expand(self, shape: tuple[int, ...]) -> "Value":
         if shape == self.shape:
@@ -152,7 +151,6 @@ class ByHead(Call):
     weight: torch.Tensor
     rows: slice
     is_transposed: bool  # the rows are its inputs
-    is_for_keys: bool
 
 
 @dataclass(eq=False, slots=True)
