@@ -36,7 +36,8 @@ constexpr uint64_t kEachByte = 0x0101010101010101;
 // Moves the field of `width` bits at `from` in each byte to `to`.
 inline Bytes field(Bytes bytes, int from, int width, int to = 0) {
   const Shorts moved = from >= to ? (Shorts)bytes >> (from - to) : (Shorts)bytes << (to - from);
-  return (Bytes)moved & uint8_t(((1 << width) - 1) << to);
+  const uint8_t mask = ((1 << width) - 1) << to;
+  return (Bytes)moved & mask;
 }
 
 // Of 16 bytes: every low nibble, and then every high one.

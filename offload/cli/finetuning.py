@@ -200,7 +200,7 @@ def _read_data(request: Request, opening: Opening, scratch: Path, now: datetime)
         return _Data(corpus, range(len(corpus)), (other, range(len(other))))
     examples, held_out = corpus.split(request.seed)
     count = len(held_out)
-    note(f"{count} are held out." if count else "That is too few to hold any out.")
+    note(f"Held out: {count}." if count else "That is too few to hold any out.")
     return _Data(corpus, examples, (corpus, held_out))
 
 

@@ -2,26 +2,11 @@ import random
 
 import pytest
 import torch
+from support.definitions import by_definition
 
 from offload.kernels import attention
 from offload.kernels.attention import Scoring, attend
 from offload.kernels.levels import available_levels, choose_level
-
-
-def by_definition(query, keys, values, mask, sinks, scoring):
-    group = query.shape[1] // keys.shape[1]
-    keys, values = (each.double().repeat_interleave(group, 1) for each in (keys, values))
-    scores = query.double() @ keys.mT * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
-    if scoring.is_causal:
-        scores = scores.where(torch.ones_like(scores).tril().bool(), -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
-    weights = scores.softmax(-1).nan_to_num()[..., : keys.shape[2]]
-    return (weights @ values).transpose(1, 2)
 
 
 def draw(rng, dtype):

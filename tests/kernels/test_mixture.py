@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.blocks import by_gguf, random_rows
+from support.definitions import GATES, halves
 from support.tiny import relative_error
 from torch.nn import functional
 
@@ -16,25 +17,7 @@ from offload.kernels.levels import available_levels, choose_level
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
 from offload.kernels.product import Matrix
 
-
-def halves(function):
-    return lambda values: function(*values.chunk(2, -1))
-
-
-def clamped(values):
-    gate, up = values[..., ::2].clamp(max=0.7), values[..., 1::2].clamp(-0.7, 0.7)
-    return gate * torch.sigmoid(1.3 * gate) * (up + 1)
-
-
 NATIVE = [choose_level(name) for name in available_levels() if name != "torch"]
-GATES = [
-    (halves(lambda gate, up: functional.silu(gate) * up), True),
-    (halves(lambda gate, up: functional.gelu(gate, approximate="tanh") * up), True),
-    (halves(lambda gate, up: functional.silu(gate).clamp(max=0.7) * up.clamp(-0.7, 0.7)), True),
-    (halves(lambda gate, up: gate.relu() * up), True),
-    (clamped, True),
-    (lambda values: values.relu().square(), False),
-]
 
 
 def blocks(matrix, rng):

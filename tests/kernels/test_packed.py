@@ -6,6 +6,7 @@ import gguf
 import pytest
 import torch
 from support.blocks import by_gguf, random_rows
+from support.definitions import rounded
 
 from offload import CheckpointError
 from offload.base.encodings import PACKINGS
@@ -29,14 +30,6 @@ def multiply(level, x, packing, rows, length, cuts=(), transposed=False):
     for start, stop in itertools.pairwise(sorted({0, *cuts, len(rows)})):
         product.multiply([(memory.data_ptr() + 3 + start * rows.shape[1], start, stop - start)])
     return product.result()
-
-
-def rounded(x, group):
-    """To 8 bits, as documented."""
-    groups = torch.nn.functional.pad(x, (0, -x.shape[1] % group)).view(len(x), -1, group)
-    largest = groups.abs().amax(2, keepdim=True)
-    codes = (groups.double() * (127 / largest)).round()
-    return (codes * largest / 127).flatten(1)[:, : x.shape[1]]
 
 
 def test_the_sizes_are_ggufs():

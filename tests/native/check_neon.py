@@ -5,11 +5,9 @@ import random
 
 import pytest
 import torch
-from kernels.test_attention import by_definition
-from kernels.test_mixture import GATES
-from kernels.test_packed import rounded
 from native.emulated import EmulatedCore, build_driver
 from support.blocks import by_gguf, random_rows
+from support.definitions import GATES, by_definition, rounded
 from support.tiny import relative_error
 from torch.nn import functional
 
@@ -122,7 +120,7 @@ def test_packed_values(core, packing):
 
 @pytest.mark.parametrize("packing", LAYOUTS, ids=str)
 def test_packed_products(core, packing):
-    rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8")
+    rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     for tokens, rounds in itertools.product((1, 3, 8, 9, 17), (False, can_round)):
         length = packing.block * rng.choice([1, 3, 1280 // packing.block])
         rows = random_rows(packing, rng.choice([1, 7, 30]), length, tokens)
