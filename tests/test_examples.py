@@ -9,7 +9,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = {
     "demo.py": (SMALL, r"(?s)269 MB of weights.*Budget 90 MB.*Predicted.*sky.*tokens at"),
     "translate.py": ("google-t5/t5-small", "Das Haus ist klein"),
-    "wrap_module.py": (None, "same answer: True"),
+    "wrap_module.py": (None, r"(?s)same answer: True.*RAM: .* of the 120 MB allowed"),
 }
 
 
@@ -33,7 +33,7 @@ def test_example(path, from_hub, capsys):
 def test_the_readme_python_on_a_smaller_model(from_hub, capsys):
     [code] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
     exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", from_hub(SMALL)), {})
-    assert re.search(r"(?s)Predicted.*sky.*light", capsys.readouterr().out)
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_the_harness_scores_as_it_does_transformers_model(from_hub):

@@ -242,9 +242,7 @@ class Opening:
         store.scratch, store.trains = self._options.scratch, self._options.trains
         # A changed weight stays in memory only if all of them could.
         widened = sum(each.nbytes for each in blueprint.model.parameters())
-        store.pages_writes = (
-            store.trains or blueprint.needs.most + widened > budget.limit - budget.outside
-        )
+        store.pages_writes = store.trains or blueprint.needs.most + widened > budget.usable
         if path := self._options.expert_profile:
             layers = self._stored_experts().values() if self._quantizer else blueprint.survey.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
@@ -350,7 +348,7 @@ class Opening:
         bundled = []
         if self._bundler:  # it takes a while, so a budget that cannot work is refused first
             budget = self._require_budget() if has_data else None
-            room = budget.limit - budget.outside - self.needs.overhead if budget else None
+            room = budget.usable - self.needs.overhead if budget else None
             bundled = self._bundler.apply(model, self.checkpoint, room)
         made = Blueprint.of(self.folder.name, model, store, card, self._planned_context, bundled)
         return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from offload.base.sizes import format_size
 from offload.experts.mixture import Mixture
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
@@ -191,6 +192,25 @@ class Stats:
     cxl_peak_bytes: int = 0
     cxl_bytes: int = 0
     """Weights and training state on the CXL tier. The figures for RAM leave them out."""
+
+    def __str__(self) -> str:
+        def memory(weights: int, peak: int, budget: int) -> str:
+            held, most, allowed = map(format_size, (weights, peak, budget))
+            return f"{held} of weights; up to {most} of the {allowed} allowed" if budget else ""
+
+        read, written = map(format_size, (self.bytes_read, self.bytes_written))
+        lines = {
+            "Weights": f"{format_size(self.weight_bytes)}; {self.passes} passes",
+            "VRAM": memory(self.vram_bytes, self.gpu_peak_bytes, self.gpu_budget_bytes),
+            "RAM": memory(self.resident_bytes, self.peak_bytes, self.budget_bytes),
+            "CXL": memory(self.cxl_bytes, self.cxl_peak_bytes, self.cxl_budget_bytes),
+            "Drive": f"{read} read, {written} written, {self.stall_seconds:.2f} s stalled; "
+            f"{self.hit_rate:.0%} of the weights used were in memory",
+            "Experts": self.experts,
+            "Draft": self.speculation,
+            "Neurons": self.neurons,
+        }
+        return "\n".join(f"{name}: {text}." for name, text in lines.items() if text)
 
 
 def with_pager(stats: Stats, pager: Pager) -> Stats:

@@ -81,6 +81,8 @@ class Reader:
         )
         self._is_inherited = False
         self._scratch = numpy.empty(0, numpy.uint8)
+        # A file that was collected would free its descriptor for another, under a queued transfer.
+        self._files: dict[int, LocalFile] = {}
         _readers.add(self)
 
     def submit(self, extents: Sequence[Extent], address: int, priority: Priority) -> Ticket:
@@ -95,7 +97,7 @@ class Reader:
                     part = part._replace(file=(file := file.mirrors.choose(room)))
                 parts.append(part)
                 reads.append(
-                    (file.descriptor, part.offset - skip, room, skip + part.length, target)
+                    (self._hold(file), part.offset - skip, room, skip + part.length, target)
                 )
                 target += room
             start += room_for(extent)
@@ -105,12 +107,13 @@ class Reader:
         """Many small, aligned reads: each a descriptor, an offset, a length, the part of that which
         the file must have, and an address."""
         self._require_threads()
+        self._hold(cast(LocalFile, within.file))
         return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """The extent starts on a sector, and the rest of its last one is written too."""
         self._require_threads()
-        descriptor, room = cast(LocalFile, extent.file).descriptor, room_for(extent)
+        descriptor, room = self._hold(cast(LocalFile, extent.file)), room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
         return Ticket(self._start(writes, Priority.PREFETCH, True), (), address, (extent,))
 
@@ -160,6 +163,7 @@ class Reader:
         if not self._is_inherited:
             self._queue.cancel_all()
             self._queue.stop()
+        self._files.clear()
         self._scratch = numpy.empty(0, numpy.uint8)
 
     @property
@@ -173,6 +177,10 @@ class Reader:
     @property
     def busy_seconds(self) -> float:
         return self._queue.busy_seconds()
+
+    def _hold(self, file: LocalFile) -> int:
+        self._files[file.descriptor] = file
+        return file.descriptor
 
     def _start(self, transfers: list[Any], priority: Priority, writes: bool = False) -> int:
         if timeline := tracing.active:

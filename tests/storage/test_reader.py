@@ -90,3 +90,14 @@ def test_a_failed_read_raises(engine, path):
         os.dup2(unreadable.fileno(), file.descriptor)
     with pytest.raises(CheckpointError, match=r"Reading .*data failed"):
         reader.wait(reader.submit([Extent(file, 0, 100)], arena.address, Priority.DEMAND))
+
+
+def test_a_file_stays_open_until_its_reader_has_stopped(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(8192))
+    file, reader, arena = LocalFile(tmp_path / "data"), Reader(), Arena(8192)
+    is_open = file.close
+    reader.submit((Extent(file, 0, 8192),), arena.address, Priority.PREFETCH)
+    del file
+    assert is_open.alive
+    reader.close()
+    assert not is_open.alive

@@ -11,7 +11,7 @@ class Keeping(NamedTuple):
 
     @classmethod
     def parse(cls, name: object) -> "Keeping":
-        parts = set(name.split("+")) if isinstance(name, str) else {name or "auto"}
+        parts = set(str(name or "auto").split("+"))
         if parts != {"auto"} and not parts <= {"int8", "inputs"}:
             raise UsageError(f"kv_cache={name!r} is not one of auto, int8, inputs and inputs+int8.")
         return cls("int8" in parts, "inputs" in parts)
