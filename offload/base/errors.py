@@ -17,6 +17,10 @@ class CheckpointError(OffloadError):
     """A checkpoint cannot be found, fetched, understood or read."""
 
 
+class ReadError(CheckpointError):
+    """The drive failed. The file may well be whole."""
+
+
 class NoGpuError(OffloadError):
     """No GPU can be used. That `is_expected` on a machine which has none, or hides it."""
 

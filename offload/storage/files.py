@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.base.encodings import Encoding
-from offload.base.errors import CheckpointError
+from offload.base.errors import CheckpointError, ReadError
 from offload.storage.mirrors import Mirrors
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address
@@ -163,11 +163,11 @@ class LocalFile(FileAtHand):
     def check(self, status: int) -> None:
         """Raises unless a finished read succeeded, and gave the bytes that the header described."""
         if status > 0:
-            raise CheckpointError(f"Reading {self.name} failed: {os.strerror(status)}.")
+            raise ReadError(f"Reading {self.name} failed: {os.strerror(status)}.")
         try:
             now = os.fstat(self._buffered)
         except OSError as error:
-            raise CheckpointError(f"Reading {self.name} failed: {error.strerror}.") from error
+            raise ReadError(f"Reading {self.name} failed: {error.strerror}.") from error
         if status == END_OF_FILE or (now.st_size, now.st_mtime_ns) != self.version:
             raise CheckpointError(
                 f"{self.name} changed while it was in use. Load the model again once nothing is "

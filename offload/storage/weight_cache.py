@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from offload.base.encodings import PACKINGS, Encoding, row_bytes
-from offload.base.errors import CheckpointError, OffloadError
+from offload.base.errors import CheckpointError, OffloadError, ReadError
 from offload.base.folders import cache_folder, require_space
 from offload.storage import safetensors_format
 from offload.storage.files import ALIGNMENT, Extent, LocalFile, StoredTensor, Unwritten
@@ -61,6 +61,8 @@ class Entry:
                 tensors[key] = StoredTensor.contiguous(
                     stored[key].extent, packing, (*outer, length)
                 )
+        except ReadError:
+            raise
         except (CheckpointError, ValueError, TypeError, LookupError, AttributeError):
             return None
         return file, tensors

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 
 import psutil
@@ -10,11 +11,13 @@ import torch
 from support.workloads import DECODING, Trainee, decoding
 
 import offload
+from offload.memory.governor import WATCH_SECONDS
 from offload.memory.system import process_bytes, trim_heap
 
 
 def holdings():
     gc.collect()
+    time.sleep(2 * WATCH_SECONDS)  # for the last model's watch to end
     trim_heap()
     process, hooks = psutil.Process(), vars(torch.nn.modules.module)
     return {

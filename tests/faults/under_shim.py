@@ -60,7 +60,7 @@ class Drive:
             start = calls * (2 * place + 1) // (2 * PLACES + 1)
             yield from (striking(start, stop) for stop in (start + 1, NEVER))
         assert raised
-        assert all(os.strerror(error) in each for each in raised), raised
+        assert not [each for each in raised if os.strerror(error) not in each]
 
 
 @pytest.fixture
@@ -85,8 +85,9 @@ def test_decoding_goes_on_after_a_failed_read(workload, drive):
 
 def test_sheets_on_a_full_disk(request, drive):
     workload = decoding("sheets", request.getfixturevalue)
-    expected = workload.run(model := workload.load())
-    for striking in drive.failures("a full disk", lambda: workload.run(model)):
+    expected = workload.run(workload.load())
+    for striking in drive.failures("a full disk", lambda: workload.run(workload.load())):
+        model = workload.load()  # its scratch file has no sheets of an earlier answer
         with striking:
             assert is_same(workload.run(model), expected)
         assert is_same(workload.run(model), expected)

@@ -15,6 +15,11 @@ def require(program, package):
     return shutil.which(program, path=path) or sys.exit(f"{program} is missing: install {package}.")
 
 
+def library_path(compiler, name):
+    command = [compiler, f"-print-file-name={name}"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
 def build(source, name, **settings):
     """Gives the folder. CMAKE_BUILD_PARALLEL_LEVEL limits how many compilers run at once."""
     folder, cmake = ROOT / "build" / name, require("cmake", "cmake")

@@ -46,8 +46,10 @@ template <class Item> std::vector<Item> list(Item (*item)()) {
 
 Format format() {
   const std::string name = word();
+  const char* plain[] = {"F32", "BF16", "F16"};
   for (int place = 0; place < kFormatCount; ++place)
-    if (name == kernels.formats[place].name) return Format(place);
+    if (name == (place < kPlainFormats ? plain[place] : kernels.formats[place].name))
+      return Format(place);
   throw std::invalid_argument(name);
 }
 

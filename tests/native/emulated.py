@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from native.builds import build, require
+from native.builds import build, library_path, require
 
 _MEMORY_BYTES = 2**28
 
@@ -14,7 +14,7 @@ def build_driver():
     compiler = require("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     settings = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64"}
     settings |= {"CMAKE_CXX_COMPILER": compiler, "CMAKE_EXE_LINKER_FLAGS": "-static"}
-    settings |= {"CMAKE_FIND_LIBRARY_SUFFIXES": ".a"}
+    settings |= {"OpenMP_gomp_LIBRARY": library_path(compiler, "libgomp.a")}
     return build(Path(__file__).parent, "neon", **settings) / "driver"
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import nanobind
-from builds import ROOT, build, require
+from builds import ROOT, build, library_path, require
 
 # The flags, the runtime library, and its options. Python frees little at exit, so leaks are left.
 SANITIZERS = {
@@ -34,24 +34,20 @@ TESTS = [
 ]
 
 
-def library_path(name):
-    command = [require("g++", "g++"), f"-print-file-name={name}"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-
 def main(name, *arguments):
     flags, runtime, options = SANITIZERS[name]
+    compiler = require("g++", "g++")
     folder = build(
         ROOT,
         name,
         OFFLOAD_SANITIZE=flags,
-        CMAKE_CXX_COMPILER=require("g++", "g++"),
+        CMAKE_CXX_COMPILER=compiler,
         Python_EXECUTABLE=sys.executable,
         nanobind_DIR=nanobind.cmake_dir(),
     )
     environment = os.environ | {
         # The runtime must find libstdc++ when it starts, or the first exception would crash it.
-        "LD_PRELOAD": f"{library_path(runtime)} {library_path('libstdc++.so')}",
+        "LD_PRELOAD": " ".join(library_path(compiler, each) for each in (runtime, "libstdc++.so")),
         "ASAN_OPTIONS" if name == "address" else "TSAN_OPTIONS": options,
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "OMP_NUM_THREADS": "1",

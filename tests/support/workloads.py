@@ -1,6 +1,7 @@
 """Each way in which a model uses the drive, small enough to run many times."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,25 +22,28 @@ class Workload(NamedTuple):
 def decoding(name, fixture):
     """`fixture` gives one by its name."""
     fixture("streaming")
-    folder, options = fixture("llama"), {"dtype": torch.float32}
+    folder, options, copies = fixture("llama"), {"dtype": torch.float32}, 2
     if name == "experts":
         fixture("slots")(5)
         folder = fixture("mixture")[0]
     elif name == "sheets":
-        fixture("in_sheets")(14)
+        copies = 8  # more sheets than the pager's ring holds
+        fixture("in_sheets")(50)
         fixture("page_room")(0)
     elif name == "neurons":
         options |= {"profile": fixture("profile"), "sparsity": 0.5}
     elif name == "draft":
         price_passes(fixture("monkeypatch"))
         options["draft"] = "ngram"
-    return Workload(lambda **more: offload.load(folder, **options | more), _copy_the_prompt)
+    return Workload(
+        lambda **more: offload.load(folder, **options | more), partial(_copy_the_prompt, copies)
+    )
 
 
-def _copy_the_prompt(model):
+def _copy_the_prompt(copies, model):
     options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     options["prefix_allowed_tokens_fn"] = lambda _, text: [int(text[-6])]
-    return torch.cat(model.generate(token_ids(1, 6).repeat(1, 2), **options).logits)
+    return torch.cat(model.generate(token_ids(1, 6).repeat(1, copies), **options).logits)
 
 
 def is_same(ours, expected):
