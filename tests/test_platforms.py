@@ -37,6 +37,7 @@ MACOS_TESTS = [
     "experts/test_caching.py",
     "training/test_finetune.py",
 ]
+USE_LINUX_THEMSELVES = "unaligned_extents or full_disk"
 
 
 def run(code, *arguments):
@@ -66,7 +67,13 @@ def test_loading_on_windows_names_wsl2():
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_running_and_training_need_nothing_that_macos_lacks():
-    outcome = run(ON_MACOS, "-q", *(TESTS / each for each in MACOS_TESTS))
+    outcome = run(
+        ON_MACOS,
+        "-q",
+        "-k",
+        f"not ({USE_LINUX_THEMSELVES})",
+        *(TESTS / each for each in MACOS_TESTS),
+    )
     found = json.loads(outcome.out.splitlines()[-1])
     assert found["status"] == 0, outcome.out
     assert found["uncached"]

@@ -9,11 +9,12 @@ import mmap
 import os
 import signal
 import sys
+import tempfile
 
 _F_NOCACHE = 48
 _LINUX_ONLY = {
     os: ("O_DIRECT", "O_TMPFILE", "posix_f", "POSIX_FADV", "sched_getaff", "sched_setaff", "pipe2"),
-    mmap: ("MADV_HUGEPAGE", "MADV_NOHUGEPAGE", "MAP_POPULATE", "MAP_NORESERVE"),
+    mmap: ("MADV_HUGEPAGE", "MADV_NOHUGEPAGE", "MAP_POPULATE"),
 }
 _POSIX_ONLY = {
     os: ("fork", "register_at_fork", "pread", "pwrite", "O_NONBLOCK", "getuid", "sysconf", "uname"),
@@ -33,8 +34,10 @@ def pretend_windows():
 def pretend_macos():
     """On Apple silicon. Gives a list that receives the descriptors which bypass the cache."""
     _remove(_LINUX_ONLY)
+    tempfile._O_TMPFILE_WORKS = False
     sys.modules["triton"] = None
     mmap.PAGESIZE = 16384
+    mmap.MAP_NORESERVE = 0x4000  # macOS reserves nothing without being asked
     mmap.MADV_DONTNEED = mmap.MADV_NORMAL  # there it frees nothing
     uncached, control = [], fcntl.fcntl
 
@@ -62,4 +65,5 @@ def _hide_linux(event, arguments):
         is_linuxs = str(arguments[0]).startswith(("/proc/", "/sys/"))
         # psutil has other ways on macOS.
         if is_linuxs and not sys._getframe(1).f_globals["__name__"].startswith("psutil"):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), arguments[0])
+            # Not ENOENT, since `stat` cannot be hooked, and pathlib would see the two differ.
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), arguments[0])
