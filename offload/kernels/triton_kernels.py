@@ -127,7 +127,8 @@ def product_kernel(
 ) -> None:
     numbers = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     rows, token = numbers[:, None, None], tl.program_id(1)
-    sums = tl.zeros((ROWS, _CHUNK // FORM[2], FORM[2]), tl.float32)
+    GROUP: tl.constexpr = FORM[2]  # Triton 3.6 takes no bare item of a tuple in a shape
+    sums = tl.zeros((ROWS, _CHUNK // GROUP, GROUP), tl.float32)
     for first in range(0, LENGTH, _CHUNK):
         values, columns = _decode(
             stored + rows * row_bytes, rows < count, first, LENGTH, fields, levels, FORM

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.batches import cases, error_of, finish, open_pair, request, start, tokens
 from support.decoding import FAMILIES, HYBRIDS, write_decoder
+from support.versions import skip_unless_recent
 
 import offload
 from offload.base.errors import BudgetError
@@ -59,6 +60,7 @@ def test_layers_that_use_the_keys_of_others(tmp_path, small_sheets, in_sheets):
     _, batcher = start(tmp_path)
     done = [*finish(batcher, *mixed()), *finish(batcher, request(tokens(30, 30) + tokens(9, 99)))]
     assert all(error_of(each, reference) < 1e-4 for each in done)
+    skip_unless_recent("such requests take turns")
     assert (batcher.counts.passes < 20, batcher.counts.cached_tokens) == (True, 35)
 
 

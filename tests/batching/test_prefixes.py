@@ -5,6 +5,7 @@ from support.batches import cases, error_of, finish, open_pair, request, start, 
 from support.commands import invoke
 from support.decoding import write_decoder
 from support.tiny import write_tokenizer
+from support.versions import skip_unless_recent
 
 import offload
 from offload.base.errors import OffloadError
@@ -37,6 +38,8 @@ def test_a_prefix_comes_back_from_the_drive(tmp_path, name, page_room, small_she
 
 @pytest.mark.parametrize("name", cases(sorted(set(CONTINUING) - {"falcon_h1"})))
 def test_recurrent_states_serve_where_they_were_saved(tmp_path, name, page_room):
+    if name == "qwen3_5_text":
+        skip_unless_recent("a state cannot be continued by several tokens")
     page_room(0)
     reference, _, batcher = open_pair(tmp_path, name, chunk=64)
     (first,) = finish(batcher, request(PREFIX + tokens(50, 1), 12))
@@ -96,6 +99,8 @@ def test_a_full_drive_costs_only_the_prefixes(llama, reference, page_room, monke
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
 def test_a_chat_reuses_its_turns_past_a_window_or_a_state(tmp_path, name):
+    if name == "qwen3_5_text":
+        skip_unless_recent("a state cannot be continued by several tokens")
     write_decoder(tmp_path, name)
     write_tokenizer(tmp_path)
     flags = "--json", "--dtype", "float32", "-n", 6

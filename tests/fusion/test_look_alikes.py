@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.decoding import decode, write_decoder
 from support.tiny import relative_error, token_ids
+from support.versions import CACHE
 from transformers import AttentionInterface, DynamicCache
 from transformers.models.llama import modeling_llama
 
@@ -218,7 +219,9 @@ def test_a_list_in_the_config_that_changes(tmp_path):
         for kind in ("sliding_attention", "full_attention"):
             model.config.layer_types[0] = kind
             options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-            found.append(model.generate(token_ids(), cache=DynamicCache(), **options).logits[-1])
+            found.append(
+                model.generate(token_ids(), **{CACHE: DynamicCache()}, **options).logits[-1]
+            )
     assert relative_error(found[1], found[3]) < 2e-5 < relative_error(found[0], found[3])
 
 
@@ -236,8 +239,10 @@ def test_large_integers_stay_exact(pair, forward):
     for model in pair:
         model.model.embed_tokens.__class__ = hashed
         with torch.no_grad():
-            cache = model(token_ids()).cache
-            steps = [model(torch.tensor([[n]]), cache=cache).logits for n in (9, 10, 190, 191, 193)]
+            cache = model(token_ids())[CACHE]
+            steps = [
+                model(torch.tensor([[n]]), **{CACHE: cache}).logits for n in (9, 10, 190, 191, 193)
+            ]
         found.append(torch.cat(steps))
     assert relative_error(*found) < 2e-5
     assert offload.stats(pair[0]).fusion.fused == WHOLE
@@ -327,8 +332,8 @@ def test_gradients_through_a_step(pair):
     for model in pair:
         decode(model)
         with torch.no_grad():
-            cache = model(token_ids()).cache
+            cache = model(token_ids())[CACHE]
         x = torch.ones(1, 1, 64, requires_grad=True)
-        model(inputs_embeds=x, cache=cache).logits.square().sum().backward()
+        model(inputs_embeds=x, **{CACHE: cache}).logits.square().sum().backward()
         gradients.append(x.grad)
     assert relative_error(*gradients) < 1e-4

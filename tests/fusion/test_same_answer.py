@@ -7,6 +7,7 @@ from support.decoding import FAMILIES, decode, write_decoder
 from support.gguf_models import sample
 from support.mixtures import MIXTURES
 from support.tiny import relative_error, token_ids
+from support.versions import CACHE
 
 import offload
 from offload.experts.prediction import Prefetcher
@@ -117,9 +118,9 @@ def test_a_context_of_several_pages(llama, reference):
 @torch.no_grad()
 def test_a_result_outlives_the_next_step(llama):
     model, ids = offload.load(llama, **FLOAT32), token_ids()
-    cache = model(ids).cache
-    first = model(ids[:, :1], cache=cache).logits
+    cache = model(ids)[CACHE]
+    first = model(ids[:, :1], **{CACHE: cache}).logits
     kept = first.clone()
-    model(ids[:, 1:2], cache=cache)
+    model(ids[:, 1:2], **{CACHE: cache})
     assert is_whole(model)
     assert torch.equal(first, kept)

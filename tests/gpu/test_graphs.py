@@ -8,6 +8,7 @@ import torch
 from support.decoding import FAMILIES, decode, write_decoder
 from support.standin.order import UnorderedError
 from support.tiny import relative_error, token_ids
+from support.versions import CACHE
 
 import offload
 from offload.hybrid.expert_needs import ExpertNeeds
@@ -94,8 +95,8 @@ def test_caches_that_take_turns_are_not_captured_for_each_token(
     monkeypatch.setattr(standin, "capture", lambda launch: captures.append(1) or capture(launch))
     for model in (offload.load(llama, **FLOAT32), reference):
         with torch.no_grad():
-            caches = [model(token_ids(seed=seed)).cache for seed in range(2)]
-            steps = [model(token_ids(1, 1, n), cache=caches[n % 2]).logits for n in range(10)]
+            caches = [model(token_ids(seed=seed))[CACHE] for seed in range(2)]
+            steps = [model(token_ids(1, 1, n), **{CACHE: caches[n % 2]}).logits for n in range(10)]
         found.append(torch.cat(steps).cpu())
     assert relative_error(*found) < 1e-4
     assert len(captures) <= 2
