@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from offload.base.collector import without_collection as _without_collection
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 from offload.base.platforms import require_supported_platform as _require_supported_platform
 
@@ -51,7 +52,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'offload' has no attribute {name!r}")
     _require_supported_platform()
-    from offload import api
+    with _without_collection():
+        from offload import api
 
     return getattr(api, name)
 

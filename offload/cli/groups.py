@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offload.base import tracing
+from offload.base.collector import without_collection
 from offload.base.sizes import ProcessSize
 from offload.cli import flags
 
@@ -72,7 +73,8 @@ class ModelFlags(DecodingFlags, PlacementFlags):
 
 
 def open_model(model: str, ram: str | None = None, **keywords: Any) -> "Opening":
-    from offload.models.opening import Opening
+    with without_collection():  # it would take a fifth of the imports' time
+        from offload.models.opening import Opening
 
     return Opening(model, ram=ProcessSize(ram), **keywords)
 
