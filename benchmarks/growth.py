@@ -3,7 +3,7 @@
     python benchmarks/growth.py plan     # `offload plan` on a DeepSeek-V3 of sparse files
     python benchmarks/growth.py scale    # tiny-width models at the usual size, and ten times that
 
-Time is judged in CPU seconds, which other programs disturb least.
+`scale` is judged in CPU seconds, which other programs disturb least.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def plan() -> list[Row]:
         tensors = int(subprocess.run(writer, stdout=subprocess.PIPE, check=True).stdout)
         for name, flags in PLANS.items():
             row = {"name": name, "tensors": tensors} | _time_plan(folder, flags)
-            is_met = row["cpu_seconds"] < MOST_SECONDS and row["peak_bytes"] < MOST_BYTES
+            is_met = row["seconds"] < MOST_SECONDS and row["peak_bytes"] < MOST_BYTES
             rows.append(row | {"is_met": is_met})
     return rows
 

@@ -24,7 +24,7 @@ _SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
 
 # Each word in braces is a name in materials.py.
 RUNS = {
-    "dense/curve": "offload bench {dense} --free 1.4GB,2.2GB,3GB,4.4GB --against llama.cpp "
+    "dense/curve": "offload bench {dense} --free 2.2GB,3GB,4.4GB --against llama.cpp "
     f"--prompt-tokens 32 --max-tokens 16 --plot speed.png {_BENCH}",
     **{f"dense/{part}": f"dense.py {part} {_BENCH}" for part in ("free", "fits", "budgets")},
     "dense/fp12": "packing.py {dense} --free 2.2GB",

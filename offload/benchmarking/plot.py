@@ -50,9 +50,9 @@ def draw(result: dict[str, Any]) -> Any:
         axes.vlines(places, [*map(min, runs)], [*map(max, runs)], colors=colour, alpha=0.5)
     if known := [row for row in lines.get("offload", ()) if row["limit_tokens_per_second"]]:
         limits = [row["limit_tokens_per_second"] for row in known]
-        label = "the hardware's limit for offload's bytes"
+        label = "the limit for offload's bytes, at the probed rates"
         axes.plot([*map(_gigabytes, known)], limits, "_--", c="gray", ms=12, label=label)
-    title = f"{Path(result['model']).name}, {format_size(result['weight_bytes'])}"
+    title = f"{_short_name(result['model'])}, {format_size(result['weight_bytes'])}"
     machine = f"{result['cpu']}, {result['threads']} threads; median of {result['repeats']}"
     axes.set_title(f"{title}\n{machine}", fontsize=10, parse_math=False)
     axes.set(xlabel="Memory, GB", ylabel="Decoding, tokens/s")
@@ -62,6 +62,13 @@ def draw(result: dict[str, Any]) -> Any:
     if lines:
         axes.legend(frameon=False)
     return figure
+
+
+def _short_name(model: str) -> str:
+    """A folder in the Hub's cache is named after its commit."""
+    path = Path(model)
+    is_cached = path.parent.name == "snapshots"
+    return path.parent.parent.name.split("--")[-1] if is_cached else path.name
 
 
 def _gigabytes(row: dict[str, Any]) -> float:
