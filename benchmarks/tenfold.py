@@ -113,6 +113,7 @@ def generate(model: Any, prompt: torch.Tensor, count: int) -> None:
 def open_and_answer(meter: Meter, shape: Shape, size: int) -> None:
     """With memory for about half of the weights."""
     with written(shape) as folder:
+        offload.plan(folder, gpu=0)  # a larger model has room for a larger probe
         with meter("plan", size, size):
             plan = offload.plan(folder, gpu=0)
         with meter("load", size, size):

@@ -71,6 +71,8 @@ class Draw(NamedTuple):
             "quantize": self.quantize,
             "experts": self.model_type in _WITH_EXPERTS or self.architecture == "gemma4_moe",
             "packed weights": self.format in (*SCALED, "gguf packed"),
+            # The tests pack only experts that are stored one by one.
+            "reordered GPTQ": self.format == "gptq reordered" and self.model_type not in _STACKED,
             "no divisible block": self.model_type in _WITHOUT_DIVISIBLE_BLOCKS,
             "kv_cache": self.kv_cache,
             "no growing keys": self.model_type in _WITHOUT_GROWING_KEYS
@@ -87,6 +89,7 @@ class Draw(NamedTuple):
 
 
 _WITH_EXPERTS = {*MIXTURES, "granitemoehybrid"}
+_STACKED = {"aria_text"}
 _WITHOUT_GROWING_KEYS = {"mamba", "falcon_h1", "mistral"}
 _WITHOUT_ROTARY_ATTENTION = {"gpt2", "opt", "gpt_neox", "phi3", "qwen3_5_moe_text", *HYBRIDS}
 _WITHOUT_DIVISIBLE_BLOCKS = {"gpt_neox", "opt", "mamba"}
@@ -97,6 +100,7 @@ UNSUPPORTED = {
     ("profile", "experts"): ("neuron profile", "mixture of experts"),
     ("profile", "packed weights"): ("neuron profile", "quantized"),
     ("profile", "no divisible block"): ("neuron profile", "feed-forward block"),
+    ("reordered GPTQ", "experts"): ("GPTQ", "experts"),
     ("kv_cache", "no growing keys"): ("kv_cache", "layers that keep every token"),
     ("kept inputs", "no rotary attention"): ("kv_cache='inputs'", "rotary positions"),
 }
