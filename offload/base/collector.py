@@ -8,10 +8,11 @@ from contextlib import contextmanager
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Also a decorator. While a million lasting objects are made, it walks them many times."""
-    was_on = gc.isenabled()
+    if not gc.isenabled():  # another thread may turn it on again, and it must then stay on
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()
