@@ -53,6 +53,7 @@ function(add_core target)
     io/transfer.cpp
     kernels/adamw.cpp
     kernels/attention.cpp
+    kernels/fetching.cpp
     kernels/levels.cpp
     kernels/mixture.cpp
     kernels/neurons.cpp

@@ -5,6 +5,7 @@
 
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
+#include "kernels/fetching.h"
 #include "kernels/levels.h"
 #include "kernels/mixture.h"
 #include "kernels/neurons.h"
@@ -19,6 +20,8 @@ static void bind_kernels(nb::module_& module) {
     for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
     return names;
   });
+  module.attr("FETCH_WAYS") = kFetchWays;
+  module.def("force_fetch", force_fetch);
   // Follows a chain of addresses, so that each load must wait for the last.
   module.def("chase", [](uintptr_t address, Index hops) {
     for (; hops > 0; --hops) address = *reinterpret_cast<const uintptr_t*>(address);
@@ -28,11 +31,14 @@ static void bind_kernels(nb::module_& module) {
       "sum",
       [](int level, int threads, uintptr_t address, Index count) {
         const Kernels& kernels = supported_kernels().at(level);
-        const Index step = 1 << 20;
+        static FetchChooser chooser;
+        const Index step = 1 << 19;
         std::vector<float> sums((count + step - 1) / step);
         parallel_for(sums.size(), threads, [&](Index i) {
-          sums[i] = kernels.sum(reinterpret_cast<const float*>(address) + i * step,
-                                std::min(step, count - i * step));
+          const Index length = std::min(step, count - i * step);
+          chooser.run(length * sizeof(float), [&](int way) {
+            sums[i] = kernels.sum(reinterpret_cast<const float*>(address) + i * step, length, way);
+          });
         });
         return std::accumulate(sums.begin(), sums.end(), 0.0);
       },

@@ -1,20 +1,9 @@
 #include "levels.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <stdexcept>
 
 namespace offload {
-
-bool prefers_one_stream() {
-  // The variable lets one machine test and time both ways.
-  if (const char* forced = std::getenv("OFFLOAD_ONE_STREAM")) return *forced == '1';
-#if defined(OFFLOAD_X86)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
 
 static std::vector<Kernels> detect() {
   std::vector<Kernels> levels{portable_kernels()};

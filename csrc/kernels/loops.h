@@ -92,34 +92,42 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   }
 }
 
-template <class V, Format F, bool OneStream, int T>
+template <class V, Format F, Fetch How, int MostRows, int T>
 void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_stride) {
   constexpr int fitting = V::accumulators / T;
-  // On narrower vectors, two rows' chains of additions would be slower than the memory.
-  constexpr int most = !OneStream ? 8 : T == 1 && V::lanes == kMaxLanes ? 2 : 4;
-  constexpr int R = fitting >= most ? most : fitting >= 4 ? 4 : 2;
-  constexpr Fetch how = !OneStream              ? Fetch::next_block
-                        : V::lanes == kMaxLanes ? Fetch::in_order
-                                                : Fetch::apart;
-  const Index blocks = w.count / R, gap = how == Fetch::apart ? blocks : 1;
+  constexpr int R = fitting >= MostRows ? MostRows : fitting >= 4 ? 4 : 2;
+  const Index blocks = w.count / R, gap = How == Fetch::apart ? blocks : 1;
   for (Index block = 0; block < blocks; ++block) {
-    const Index r = how == Fetch::apart ? block : block * R;
-    dot_block<V, F, how, R, T>(w.data + r * w.stride, gap * w.stride, w.length, x, x_stride,
+    const Index r = How == Fetch::apart ? block : block * R;
+    dot_block<V, F, How, R, T>(w.data + r * w.stride, gap * w.stride, w.length, x, x_stride,
                                out + r, out_stride, gap);
   }
   for (Index r = blocks * R; r < w.count; ++r)
-    dot_block<V, F, how, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
+    dot_block<V, F, How, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
                                out_stride);
 }
 
-template <class V, Format F, bool OneStream>
-void dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+template <class V, Format F, Fetch How, int MostRows, int MostForOne = MostRows>
+void dot_fetching(Rows w, const float* x, Index x_stride, Index tokens, float* out,
+                  Index out_stride) {
   using Kernel = void (*)(Rows, const float*, Index, float*, Index);
-  constexpr Kernel by_tokens[] = {dot_tokens<V, F, OneStream, 1>, dot_tokens<V, F, OneStream, 2>,
-                                  dot_tokens<V, F, OneStream, 3>, dot_tokens<V, F, OneStream, 4>};
+  constexpr Kernel by_tokens[] = {
+      dot_tokens<V, F, How, MostForOne, 1>, dot_tokens<V, F, How, MostRows, 2>,
+      dot_tokens<V, F, How, MostRows, 3>, dot_tokens<V, F, How, MostRows, 4>};
   for (Index t = 0; t < tokens; t += 4)
     by_tokens[tokens - t < 4 ? tokens - t - 1 : 3](w, x + t * x_stride, x_stride,
                                                    out + t * out_stride, out_stride);
+}
+
+// These have won on a Zen 3, a Zen 4, a Zen 5 and an Ice Lake, in that order.
+template <class V, Format F>
+void dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+  // On narrower vectors, two rows' chains of additions would be slower than the memory.
+  constexpr int few = V::lanes == kMaxLanes ? 2 : 4;
+  constexpr RowKernel ways[kFetchWays] = {
+      dot_fetching<V, F, Fetch::apart, 4>, dot_fetching<V, F, Fetch::apart, 8>,
+      dot_fetching<V, F, Fetch::in_order, 4, few>, dot_fetching<V, F, Fetch::next_block, 8>};
+  ways[w.way](w, x, x_stride, tokens, out, out_stride);
 }
 
 template <class V, Format F, int R>
@@ -215,14 +223,14 @@ void transpose(const float* source, Index source_stride, float* target, Index ta
 }
 
 // Reads eight distant streams at once, which keeps the most loads in flight. The probe times it.
-template <class V, int Locality> float sum(const float* source, Index count) {
+template <class V, int Locality> float sum_fetching(const float* source, Index count) {
   constexpr int streams = 8;
   const Index length = count / streams / kMaxLanes * kMaxLanes;
   typename V::Vector sums[streams];
   UNROLL for (int s = 0; s < streams; ++s) sums[s] = V::splat(0);
   for (Index i = 0; i < length; i += V::lanes) {
     UNROLL for (int s = 0; s < streams; ++s) {
-      __builtin_prefetch(source + s * length + i + 256, 0, Locality);
+      if constexpr (Locality >= 0) __builtin_prefetch(source + s * length + i + 256, 0, Locality);
       sums[s] = V::fma(V::load(source + s * length + i), V::splat(1), sums[s]);
     }
   }
@@ -232,14 +240,15 @@ template <class V, int Locality> float sum(const float* source, Index count) {
   return total;
 }
 
+template <class V> float sum(const float* source, Index count, int way) {
+  constexpr float (*ways[kFetchWays])(const float*, Index) = {
+      sum_fetching<V, -1>, sum_fetching<V, 0>, sum_fetching<V, 2>, sum_fetching<V, 3>};
+  return ways[way](source, count);
+}
+
 template <class V, Format F> FormatKernels format_kernels(const char* name) {
-  FormatKernels format = {name,
-                          1,
-                          kSize<F>,
-                          widen<V, F>,
-                          prefers_one_stream() ? dot<V, F, true> : dot<V, F, false>,
-                          axpy<V, F>};
-  format.spaced_dot = dot<V, F, false>;
+  FormatKernels format = {name, 1, kSize<F>, widen<V, F>, dot<V, F>, axpy<V, F>};
+  format.spaced_dot = dot_fetching<V, F, Fetch::next_block, 8>;
   return format;
 }
 
@@ -255,7 +264,7 @@ template <class V> Kernels make_kernels(const char* name) {
           narrow_to_bf16<V>,
           activate,
           transpose<V>,
-          prefers_one_stream() ? sum<V, 0> : sum<V, 2>,
+          sum<V>,
           map,
           raise_to_highest<2 * V::lanes>,
           exponentiate<2 * V::lanes>};

@@ -11,7 +11,7 @@
 namespace offload {
 namespace {
 
-constexpr Index kPackedLead = 2048; // bytes by which the prefetch runs ahead
+constexpr Index kPackedLeads[kFetchWays] = {2048, 4096, 4096, 8192}; // of the prefetch, in bytes
 
 // For activations, `offsets` are the groups' sums. For weights, what each loses.
 struct __attribute__((may_alias)) ByteChunk {
@@ -38,9 +38,17 @@ inline void for_each_chunk(const char* row, Index count, Action action) {
   }
 }
 
-template <class F> inline void prefetch_after(const uint8_t* chunk) {
-  UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
-    __builtin_prefetch(chunk + kPackedLead + byte, 0, 3);
+// The first two ways fetch into L1, and the others into L2, which lets more loads be in flight.
+template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
+  const uint8_t* ahead = chunk + kPackedLeads[way];
+  if (way >= 2) {
+    UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
+      __builtin_prefetch(ahead + byte, 0, 2);
+    }
+  } else {
+    UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
+      __builtin_prefetch(ahead + byte, 0, 3);
+    }
   }
 }
 
@@ -88,7 +96,7 @@ void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, float* out,
     Floats sums[kDotTokens];
     for (Index t = 0; t < tokens; ++t) sums[t] = Floats{};
     for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-      prefetch_after<F>(p);
+      prefetch_after<F>(p, w.way);
       for (Index t = 0; t < tokens; ++t) {
         const float* values = x + t * x_stride + index * kChunk;
         Floats parts[4] = {sums[t]};
@@ -180,7 +188,7 @@ void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out,
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
       Floats sum = {};
       for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-        prefetch_after<F>(p);
+        prefetch_after<F>(p, w.way);
         sum = dot_chunk<B, F>(p, chunks[index], sum);
       });
       out[t * out_stride + r] = B::sum(sum);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "fetching.h"
 #include "levels.h"
 #include "parallel.h"
 
@@ -165,8 +166,10 @@ void Product::run(Index task) const {
 void Product::multiply_rows(const Part& part) const {
   float sums[kDotTokens * kDotOutputs];
   if (const RowKernel dot = words_ == Words::bytes ? weight_.rounded_dot : weight_.dot)
-    dot({part.weights, row_stride_, part.outputs, part.inputs}, x_, x_words_, op_.tokens, sums,
-        kDotOutputs);
+    chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
+      dot({part.weights, row_stride_, part.outputs, part.inputs, way}, x_, x_words_, op_.tokens,
+          sums, kDotOutputs);
+    });
   else multiply_adopted(part, sums);
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
 }

@@ -24,9 +24,9 @@ constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use dif
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
-// How weights are best drawn from RAM. AMD's cores are fastest on a few long streams, each in
-// address order; Intel's on eight neighbouring rows at once. loops.h has the patterns.
-bool prefers_one_stream();
+// Each loop over weights has so many ways to draw them from RAM. They give the same sums, bit for
+// bit, and fetching.h chooses among them.
+constexpr int kFetchWays = 4;
 
 // Weights as stored. `data` need not be aligned, not even to an element.
 struct Rows {
@@ -34,6 +34,7 @@ struct Rows {
   Index stride; // bytes
   Index count;
   Index length; // elements
+  int way = 0;  // of fetching
 };
 
 // sums[row][token] += panel[row] . x[..][token], for `tile_rows` rows and two vectors of tokens.
@@ -61,7 +62,7 @@ struct FormatKernels {
   AdoptedDot adopted_dot = nullptr;
   Decoder unpack = nullptr; // to a panel of `byte_tile`
   Tile byte_tile[2] = {};
-  RowKernel spaced_dot = nullptr; // `dot`, for rows that have other data between them
+  RowKernel spaced_dot = nullptr; // `dot`, for a few rows that have other data between them
 
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };
@@ -119,7 +120,7 @@ struct Kernels {
   // Both sizes are multiples of `lanes`.
   void (*transpose)(const float* source, Index source_stride, float* target, Index target_stride,
                     Index rows, Index columns);
-  float (*sum)(const float* source, Index count);
+  float (*sum)(const float* source, Index count, int way);
   // `out` may be one of the operands.
   void (*map)(Function function, const float* a, const float* b, const float* c, float* out,
               Index count);

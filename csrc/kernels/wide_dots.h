@@ -88,7 +88,7 @@ void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, 
       const uint8_t* p = reinterpret_cast<const uint8_t*>(w.data + r * w.stride);
       __m512 sums[2] = {};
       for (Index index = 0; index < w.length / kChunk; ++index, p += F::chunk_bytes) {
-        prefetch_after<F>(p);
+        prefetch_after<F>(p, w.way);
         Wide::add(p, chunks[index], sums);
       }
       out[t * out_stride + r] = _mm512_reduce_add_ps(sums[0] + sums[1]);

@@ -120,10 +120,10 @@ public:
       const Index count = lengths_[1];
       switch (kind_) {
       case Along::sum:
-        *out = kernels.sum(read(1, 1), count);
+        *out = kernels.sum(read(1, 1), count, 0);
         break;
       case Along::mean:
-        *out = kernels.sum(read(1, 1), count) / count;
+        *out = kernels.sum(read(1, 1), count, 0) / count;
         break;
       case Along::amax:
         *out = highest(read(1, 1), count);
@@ -167,7 +167,7 @@ private:
     const float most = highest(values, count);
     for (Index i = 0; i < count; ++i) out[i] = values[i] - most;
     kernels.map(Function::exp, out, out, out, out, count);
-    const float share = 1 / kernels.sum(out, count);
+    const float share = 1 / kernels.sum(out, count, 0);
     for (Index i = 0; i < count; ++i) out[i] *= share;
   }
 

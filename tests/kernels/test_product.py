@@ -1,10 +1,8 @@
 import itertools
-import os
 import random
 
 import pytest
 import torch
-from support.commands import python
 
 from offload import OffloadError
 from offload.base import native
@@ -25,6 +23,15 @@ def multiply(level, x, weight, bias=None, transposed=False, cuts=(), skew=0):
             [(memory.data_ptr() + skew + start * stored[0].nbytes, start, stop - start)]
         )
     return product.result()
+
+
+def fetching_each_way():
+    try:
+        for way in range(native.core.FETCH_WAYS):
+            native.core.force_fetch(way)
+            yield
+    finally:
+        native.core.force_fetch(-1)
 
 
 def test_the_native_core_is_built():
@@ -78,16 +85,26 @@ def test_neither_blocks_nor_threads_change_a_bit(level, tokens, monkeypatch):
 def test_the_probe_reads_every_value(level):
     values = torch.ones(3 * 2**20 + 77)
     index = choose_level(level).index
-    assert native.core.sum(index, 2, values.data_ptr(), len(values)) == len(values)
+    for _ in fetching_each_way():
+        assert native.core.sum(index, 2, values.data_ptr(), len(values)) == len(values)
 
 
-@pytest.mark.parametrize("one_stream", "01")
-def test_both_ways_of_prefetching(one_stream):
-    """The choice is made once in a process, by the processor's vendor."""
-    environment = os.environ | {"OFFLOAD_ONE_STREAM": one_stream}
-    environment.pop("PYTEST_ADDOPTS", None)
-    outcome = python("-m", "pytest", __file__, "-k", "float64", env=environment)
-    assert outcome.status == 0, outcome.out
+@pytest.mark.parametrize("level", available_levels()[1:])
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+def test_every_way_of_fetching_gives_the_same_bits(level, stored):
+    rng = random.Random(0)
+    for tokens in range(1, 9):
+        shape = rng.randint(1, 300), rng.randint(1, 700)
+        x, weight = torch.randn(tokens, shape[1]), torch.randn(shape).to(stored)
+        first, *others = (multiply(level, x, weight, skew=1) for _ in fetching_each_way())
+        assert all(torch.equal(each, first) for each in others)
+        torch.testing.assert_close(first, x @ weight.float().t(), atol=1e-3, rtol=1e-4)
+
+
+def test_results_stay_the_same_while_the_ways_are_tried():
+    x, weight = torch.randn(1, 1024), torch.randn(1024, 1024).bfloat16()
+    first = multiply(None, x, weight)
+    assert all(torch.equal(multiply(None, x, weight), first) for _ in range(2100))
 
 
 def test_the_environment_forces_a_level(monkeypatch):
