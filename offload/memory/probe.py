@@ -173,8 +173,9 @@ def read_rate(
 def _measure_drive(
     level: Level, folder: Path, device: int, files: Sequence[LocalFile], room: int
 ) -> dict[str, float]:
-    """Reads a scratch file on the drive; where none can be written, the checkpoint itself."""
-    for place in (cache_folder(), folder):
+    """Reads the checkpoint itself if it is a fair sample, since a file that has just been written
+    is read faster than an old one. Otherwise a scratch file, where one can be written."""
+    for place in () if _is_fair_sample(files) else (cache_folder(), folder):
         existing = nearest_existing(place)
         if existing.stat().st_dev == device:
             with contextlib.suppress(OffloadError):
@@ -190,6 +191,12 @@ def _measure_drive(
         return found | {"reading": _FREE_READING}
     sample = RamSample(level, room - buffer_bytes)
     return found | {"reading": _measure_reading(level, sample, files, buffer_bytes)}
+
+
+def _is_fair_sample(files: Sequence[LocalFile]) -> bool:
+    """The holes of a sparse file are not read from the drive."""
+    stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files)
+    return 2 * stored >= max(2 * _DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
 
 
 def _request_rate(file: LocalFile) -> float:

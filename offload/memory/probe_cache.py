@@ -25,7 +25,7 @@ def cached(
         entries = dict(stored["entries"]) if stored["version"] == FORMAT_VERSION else {}
         known = {field: float(entries[key][field]) for field in fields}
         is_sane = all(0 < value < 1e18 for value in known.values())
-        if is_sane and not refresh and 2 * entries[key]["sample_bytes"] > length:
+        if is_sane and not refresh and 2 * entries[key]["sample_bytes"] >= length:
             return known
     if measured := measure(length):
         entries[key] = {**measured, "sample_bytes": length}

@@ -1,15 +1,19 @@
 """Cores and container limits, on sysfs trees written after the kernel's documentation."""
 
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import offload
 from offload.kernels.levels import choose_level
-from offload.memory import probe, system
+from offload.memory import probe, system, training_probe
 from offload.memory.cpu import best_thread_count
 from offload.memory.system import system_memory
+from offload.storage.files import LocalFile
 
 
 def write_tree(root, files):
@@ -154,3 +158,31 @@ def test_a_model_on_a_windows_drive_is_warned_of(monkeypatch, caplog, llama):
     monkeypatch.setattr("offload.models.opening.is_on_windows_drive", lambda _: True)
     offload.load(llama)
     assert "Windows drive" in caplog.text
+
+
+def test_the_rates_of_training_are_measured_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(training_probe, "_WRITES", 2)
+    first, second = (
+        (training_probe.product_rate(torch.float32), training_probe.drive_rates(tmp_path))
+        for _ in range(2)
+    )
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("written", "size", "is_read"), [(9, 9, True), (1, 1, False), (9, 99, False)]
+)
+def test_the_probe_reads_a_checkpoint_that_is_large_and_has_no_holes(
+    tmp_path, monkeypatch, written, size, is_read
+):
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(probe, "_PROCESSOR_SECONDS", 0)
+    monkeypatch.setattr(probe, "_DRIVE_SAMPLE_BYTES", 2**23)
+    monkeypatch.setattr(probe, "read_rate", spy := mock.Mock(return_value=1e9))
+    with (path := tmp_path / "weights").open("wb") as stream:
+        stream.write(os.urandom(written * 2**20))
+        stream.truncate(size * 2**20)
+        os.fsync(stream)
+    probe.probe(choose_level(), tmp_path, files := [LocalFile(path)], 2**24)
+    assert (spy.call_args.args[0] == files) == is_read
