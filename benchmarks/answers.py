@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from offload.benchmarking.equal_memory import leaving_free
+from offload.benchmarking.equal_memory import holding_most, leaving_free
 
 PROSE = "Explain to a curious child why the seasons change, and why summer days are longer."
 CODE = (
@@ -49,8 +49,8 @@ def race(
 ) -> dict[str, Rates]:
     """Gives the medians for each prompt."""
     runs: dict[str, list[Rates]] = {name: [] for name in engines}
-    for _ in range(repeats):
-        for name, engine in engines.items():
+    with holding_most([free]):
+        for name, engine in repeats * [*engines.items()]:
             with leaving_free(free, files) if free else nullcontext():
                 runs[name].append(rates := _in_a_new_process(*engine))
             print(f"{name}: {', '.join(f'{rate:.3g}' for rate in rates)} tokens/s", flush=True)

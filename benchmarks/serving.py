@@ -30,7 +30,7 @@ import transformers
 from targets import target
 
 import offload
-from offload.benchmarking.equal_memory import leaving_free
+from offload.benchmarking.equal_memory import holding_most, leaving_free
 from offload.models.opening import Opening
 
 BUDGET, FREE = 2 * 10**9, 22 * 10**8
@@ -124,8 +124,8 @@ def prefix(options: Any) -> None:
 def batch(options: Any) -> None:
     rates: dict[str, list[tuple[float, float]]] = {"one": [], "many": [], "llama.cpp": []}
     cold = [*(each.path for each in Opening(options.model).files), options.gguf]
-    for _ in range(options.repeat):
-        for name, own in rates.items():
+    with holding_most([FREE]):
+        for name, own in options.repeat * [*rates.items()]:
             with leaving_free(FREE, cold):
                 own.append(peer(options) if name == "llama.cpp" else ours(options, name))
             print(name, "tokens/s in decoding, and with the prompts' time:", own[-1], flush=True)

@@ -6,8 +6,8 @@ this process occupies all the other memory instead.
 
 import ctypes
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,7 @@ from offload.storage.files import LocalFile
 
 _LEAST_FREE = 1000 * MB
 _STEP = 32 * MIB
+_DRIFT = 500 * MB  # of what is free, from run to run
 
 
 def check_possible(free: int) -> None:
@@ -52,3 +53,10 @@ def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
         yield
     finally:
         arena.release(0)
+
+
+def holding_most(frees: Sequence[int | None]) -> AbstractContextManager[None]:
+    """Around several runs, so that each has little left to occupy. That is the slow part."""
+    known = [each for each in frees if each]
+    is_always = known and len(known) == len(frees)
+    return leaving_free(max(known) + _DRIFT, ()) if is_always else nullcontext()

@@ -110,6 +110,7 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
             on_run("Copying the model to GGUF")
             gguf = scratch() / "model.gguf"
             llama_gguf.write_gguf(gguf, opening.config, opening.checkpoint, opening.level)
+        stack.enter_context(equal_memory.holding_most([each.free for each in settings]))
         rows = _alternate(benchmark, settings or [_Setting()], opening, prompt, gguf, on_run)
     return {
         "model": benchmark.model or "synthetic",

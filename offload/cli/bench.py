@@ -88,6 +88,10 @@ def bench(
     ):
         for size in sizes:
             flags.check_size(size, flag)
+    if llama_flags and not llama_bench:
+        raise UsageError("--llama-flags are for the program of --llama-bench.")
+    if chunks and not perplexity:
+        raise UsageError("--chunks goes with --perplexity.")
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
     shared = {k: str(v) if isinstance(v, Path) else v for k, v in loading.keywords().items()}
     if perplexity:
