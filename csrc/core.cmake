@@ -53,12 +53,14 @@ function(add_core target)
     io/transfer.cpp
     kernels/adamw.cpp
     kernels/attention.cpp
+    kernels/attention_backward.cpp
     kernels/fetching.cpp
     kernels/levels.cpp
     kernels/mixture.cpp
     kernels/neurons.cpp
     kernels/portable.cpp
     kernels/product.cpp
+    kernels/sights.cpp
     kernels/signs.cpp
     kernels/view.cpp
     steps/program.cpp

@@ -73,11 +73,20 @@ void bind_steps(nb::module_& module) {
              new (self)
                  Attention{v.at(0),     v.at(1),   v.at(2), v.at(3), v.at(4), v.at(5), v.at(6),
                            is_additive, is_causal, scale,   softcap, lead,    window,  v.at(7)};
+             if (v.size() > 8) self->statistics = v[8];
            })
       .def(
           "run",
           [](const Attention& self, int level, int threads) {
             attend(supported_kernels().at(level), threads, self);
+          },
+          WithoutGil())
+      .def(
+          "run_backward",
+          [](const Attention& self, int level, int threads, const ListedViews& listed) {
+            const std::vector<View> v = views_of(listed);
+            attend_backward(supported_kernels().at(level), threads, self,
+                            {v.at(0), v.at(1), v.at(2), v.at(3)});
           },
           WithoutGil())
       .def(

@@ -4,9 +4,10 @@
 #include <cfloat>
 #include <cmath>
 #include <memory>
-#include <utility>
 
 #include "parallel.h"
+#include "scratch.h"
+#include "sights.h"
 
 namespace offload {
 namespace {
@@ -19,41 +20,12 @@ constexpr Index kMostSplits = 64;
 constexpr Index kSharedKeys = 1024;                     // a lane with fewer is one thread's
 constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
 constexpr Index kMostWidth = 2 * kMaxLanes;
-constexpr float kHiding = -1e30f; // added to a score, it leaves nothing of it
-constexpr float kNever = -INFINITY;
-
-// The keys that a query may see. If it is plain, it sees all of them, with nothing added.
-struct Sight {
-  Index first, last;
-  bool is_plain;
-};
+static_assert(kPageKeys <= Sights::kMostKeys);
 
 // A "row" is one query of one head. Those that share a head of keys are numbered query by query.
 struct Task {
   Index batch, first_head, last_head, first_row, rows, first_key, last_key, split;
 };
-
-// Carves aligned arrays out of memory that each thread keeps.
-class Scratch {
-public:
-  explicit Scratch(Index floats) {
-    thread_local std::vector<float> kept;
-    if (Index(kept.size()) < floats + 16 * kMaxLanes) kept.resize(floats + 16 * kMaxLanes);
-    next_ = kept.data() + (-reinterpret_cast<uintptr_t>(kept.data()) % 64) / sizeof(float);
-  }
-  float* take(Index count) { return std::exchange(next_, next_ + round_up(count, kMaxLanes)); }
-  float* take(Index count, float value) { return std::fill_n(take(count), count, value) - count; }
-
-private:
-  float* next_;
-};
-
-Run run_at(const View& view, Index batch, Index head, Index token, Index element = 0) {
-  const Index* strides = view.strides.data();
-  return {view.data + batch * strides[0] + head * strides[1] + token * strides[2] +
-              element * strides[3],
-          view.type, strides[3]};
-}
 
 class Job {
 public:
@@ -62,13 +34,11 @@ public:
         heads_(a_.query.shape[1]), queries_(a_.query.shape[2]), size_(a_.query.shape[3]),
         key_heads_(a_.keys.shape[1]), keys_(a_.keys.shape[2]), key_size_(a_.keys.shape[3]),
         value_size_(a_.values.shape[3]), group_(heads_ / key_heads_), rows_(group_ * queries_),
-        width_(2 * kernels.lanes), mask_heads_(a_.mask.data && a_.mask.strides[1] ? heads_ : 1) {}
+        width_(2 * kernels.lanes), sights_(kernels, attention) {}
 
   void run() {
     const int threads = batch_ * heads_ * queries_ * keys_ * size_ < kSerialWork / 4 ? 1 : threads_;
-    sights_.resize(batch_ * mask_heads_ * queries_);
-    parallel_for(sights_.size(), a_.mask.data && queries_ > 1 ? threads : 1,
-                 [&](Index n) { sights_[n] = find_sight(n); });
+    sights_.find(threads);
     const std::vector<Task> tasks = divide();
     if (splits_ > 1) partial_.reset(new float[batch_ * heads_ * queries_ * splits_ * part_size()]);
     parallel_for(tasks.size(), threads,
@@ -77,39 +47,6 @@ public:
   }
 
 private:
-  Sight find_sight(Index n) const {
-    const Index query = n % queries_, reach = query + 1 + a_.lead;
-    const Index end = a_.is_causal ? std::clamp<Index>(reach, 0, keys_) : keys_;
-    if (!a_.mask.data)
-      return {a_.window ? std::clamp<Index>(reach - a_.window, 0, end) : 0, end, true};
-    const Index head = n / queries_ % mask_heads_, batch = n / queries_ / mask_heads_;
-    Index first = end, last = 0, plain = 0;
-    float room[kPageKeys];
-    for (Index start = 0; start < end; start += kPageKeys) {
-      const Index count = std::min(kPageKeys, end - start);
-      const float* mask =
-          read_floats(kernels_, run_at(a_.mask, batch, head, query, start), count, room);
-      int seen = 0, zeros = 0;
-      for (Index i = 0; i < count; ++i) seen += is_seen(mask[i]), zeros += mask[i] == 0;
-      plain += a_.is_additive ? zeros : seen;
-      if (!seen) continue;
-      Index low = 0, high = count;
-      while (!is_seen(mask[low])) ++low;
-      while (!is_seen(mask[high - 1])) --high;
-      first = std::min(first, start + low), last = start + high;
-    }
-    // As in torch, a query with all keys hidden gives zeros, or their mean if the mask is added.
-    if (!last) return {0, a_.is_additive ? end : 0, false};
-    return {first, last, plain == last - first};
-  }
-
-  bool is_seen(float mask) const { return a_.is_additive ? !(mask <= kHiding) : mask != 0; }
-
-  const Sight& sight_of(Index batch, Index key_head, Index row) const {
-    const Index head = mask_heads_ > 1 ? head_of(key_head, row) : 0;
-    return sights_[(batch * mask_heads_ + head) * queries_ + row / group_];
-  }
-
   Index head_of(Index key_head, Index row) const { return key_head * group_ + row % group_; }
   Index part_size() const { return value_size_ + 2; }
 
@@ -135,13 +72,12 @@ private:
     return tasks;
   }
 
-  // The task's keys that any of these rows sees. It is plain if all of them see just those.
+  // The task's keys that any of these rows sees.
   Sight common_sight(const Task& task, Index first_row, Index rows) const {
     Sight common = {keys_, 0, true};
     for (Index head = task.first_head; head < task.last_head; ++head)
       for (Index row = first_row; row < first_row + rows; ++row)
-        if (const Sight& sight = sight_of(task.batch, head, row); sight.first < sight.last)
-          common = {std::min(common.first, sight.first), std::max(common.last, sight.last), true};
+        common.include(sights_.of(task.batch, head_of(head, row), row / group_));
     return {std::max(common.first, task.first_key), std::min(common.last, task.last_key), true};
   }
 
@@ -159,22 +95,9 @@ private:
     for (Index i = 0; i < count; ++i) scores[i] *= a_.softcap;
   }
 
-  // Applies the mask to a row's scores for `count` keys from `start`.
   void hide(const Task& task, Index key_head, Index row, Index start, Index count, float* scores,
             Index stride) const {
-    const Sight& sight = sight_of(task.batch, key_head, row);
-    const Index low = std::clamp<Index>(sight.first - start, 0, count);
-    const Index high = std::clamp<Index>(sight.last - start, low, count);
-    for (Index i = 0; i < low; ++i) scores[i * stride] = kNever;
-    for (Index i = high; i < count; ++i) scores[i * stride] = kNever;
-    if (sight.is_plain || low == high) return;
-    float room[kPageKeys];
-    const Run run = run_at(a_.mask, task.batch, head_of(key_head, row), row / group_, start);
-    const float* mask = read_floats(kernels_, run, count, room);
-    for (Index i = low; i < high; ++i) {
-      float& score = scores[i * stride];
-      score = a_.is_additive ? score + mask[i] : mask[i] ? score : kNever;
-    }
+    sights_.hide(task.batch, head_of(key_head, row), row / group_, start, count, scores, stride);
   }
 
   Rows rows_at(const View& view, const Task& task, Index head, Index key, Index count) const {
@@ -379,6 +302,11 @@ private:
       const Run run = run_at(a_.running, n / queries_ / heads_, head, n % queries_);
       return add_to(reinterpret_cast<float*>(run.data), sums, highest, total);
     }
+    if (a_.statistics.data) {
+      const float both[] = {highest, total};
+      write_floats(kernels_, both, 2,
+                   run_at(a_.statistics, n / queries_ / heads_, head, n % queries_));
+    }
     if (a_.sinks.data && total) {
       float sink;
       copy_floats(kernels_, {a_.sinks.data + head * a_.sinks.strides[0], a_.sinks.type, 0}, 1,
@@ -403,9 +331,9 @@ private:
   const int threads_;
   const Attention& a_;
   const Index batch_, heads_, queries_, size_, key_heads_, keys_, key_size_, value_size_;
-  const Index group_, rows_, width_, mask_heads_;
+  const Index group_, rows_, width_;
+  Sights sights_;
   Index splits_ = 1;
-  std::vector<Sight> sights_;
   std::unique_ptr<float[]> partial_; // for each split: the sums, the highest score and the total
 };
 

@@ -19,10 +19,21 @@ struct Attention {
   // For keys that come in parts, in the place of `out`: floats for each query that these keys are
   // added to. They are the weighted sum of the values, the highest score, and the weights' total.
   View running = {};
+  View statistics = {}; // beside `out`: those last two figures, which the gradient needs
 };
 
 // out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.
 void attend(const Kernels& kernels, int threads, const Attention& attention);
+
+// Those of the keys and the values are float32, and are added to.
+struct AttentionGradients {
+  View out, query, keys, values;
+};
+
+// From that of `out`, after `attend` has given `out` and `statistics`. There are no sinks, cap or
+// extra keys, and no head is larger than kPanelDepth. The threads do not change the result.
+void attend_backward(const Kernels& kernels, int threads, const Attention& attention,
+                     const AttentionGradients& gradients);
 
 // The cache of one sequence, which lies token after token.
 struct Lane {

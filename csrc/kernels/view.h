@@ -23,6 +23,14 @@ struct Run {
   bool is_floats() const { return type == Type::f32 && stride == 4; }
 };
 
+// Of a view with four dimensions.
+inline Run run_at(const View& view, Index batch, Index head, Index token, Index element = 0) {
+  const Index* strides = view.strides.data();
+  return {view.data + batch * strides[0] + head * strides[1] + token * strides[2] +
+              element * strides[3],
+          view.type, strides[3]};
+}
+
 // The floats themselves if that is what the run holds, or else a copy in `room`.
 const float* read_floats(const Kernels& kernels, Run run, Index count, float* room);
 // The same, but always in `target`.

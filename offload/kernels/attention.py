@@ -1,7 +1,7 @@
 """softmax(query . keys) . values, without ever holding all of the scores."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,7 +45,7 @@ def attend(
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, values.shape[-1]))
     if _can_be_native(level, query, mask, sinks):
-        _run_native(level, query, keys, values, mask, scoring, out.transpose(1, 2), sinks, None)
+        _run_native(level, query, keys, values, mask, scoring, out=out.transpose(1, 2), sinks=sinks)
         return out
     for rows, scores, highest in _score(query, keys, mask, scoring):
         totals = scores.sum(-1, keepdim=True)
@@ -68,7 +68,7 @@ def attend_lanes(
     out = query.new_empty((len(lanes), 1, query.shape[1], values.shape[-1]))
     keys, values = keys.contiguous(), values.contiguous()
     sinks = None if sinks is None else sinks.float()
-    views = [*map(_view, (query, keys, values, out.transpose(1, 2), None, None, sinks, None))]
+    views = [*map(view_of, (query, keys, values, out.transpose(1, 2), None, None, sinks, None))]
     assert level.index is not None
     native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0).run_lanes(
         level.index, torch.get_num_threads(), lanes
@@ -89,7 +89,7 @@ class RunningAttention:
     ) -> None:
         query, running = self._side(keys.device)
         if _can_be_native(self._level, query, mask, None):
-            _run_native(self._level, query, keys, values, mask, scoring, None, None, running)
+            _run_native(self._level, query, keys, values, mask, scoring, running=running)
             return
         for rows, scores, highest in _score(query, keys, mask, scoring):
             totals = scores.sum(-1, keepdim=True)
@@ -130,6 +130,29 @@ def _can_be_native(
     return query.is_cpu and is_known and is_native(level, query.dtype)
 
 
+def native_attention(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    scoring: Scoring,
+    out: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    running: torch.Tensor | None = None,
+    statistics: torch.Tensor | None = None,
+) -> Any:
+    """As in csrc/kernels/attention.h. It does not keep the tensors alive."""
+    mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
+    views = [*map(view_of, (query, keys, values, out, None, mask, sinks, running, statistics))]
+    is_additive = mask is not None and mask.is_floating_point()
+    scale, softcap, is_causal, lead, window = scoring
+    return native.core.Attention(views, is_additive, is_causal, scale, softcap, lead, window)
+
+
+def with_whole_heads(states: torch.Tensor) -> torch.Tensor:
+    return states if states.stride(-1) == 1 else states.contiguous()
+
+
 def _run_native(
     level: Level,
     query: torch.Tensor,
@@ -137,22 +160,14 @@ def _run_native(
     values: torch.Tensor,
     mask: torch.Tensor | None,
     scoring: Scoring,
-    out: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    running: torch.Tensor | None,
+    **others: torch.Tensor | None,
 ) -> None:
-    keys, values = (each if each.stride(-1) == 1 else each.contiguous() for each in (keys, values))
-    mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
-    views = [*map(_view, (query, keys, values, out, None, mask, sinks, running))]
-    is_additive = mask is not None and mask.is_floating_point()
-    scale, softcap, is_causal, lead, window = scoring
-    assert level.index is not None
-    native.core.Attention(views, is_additive, is_causal, scale, softcap, lead, window).run(
-        level.index, torch.get_num_threads()
-    )
+    keys, values = map(with_whole_heads, (keys, values))
+    attention = native_attention(query, keys, values, mask, scoring, **others)
+    attention.run(level.index, torch.get_num_threads())
 
 
-def _view(tensor: torch.Tensor | None) -> View:
+def view_of(tensor: torch.Tensor | None) -> View:
     if tensor is None:
         return NO_VIEW
     itemsize = tensor.itemsize

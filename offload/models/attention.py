@@ -154,10 +154,10 @@ class OwnAttention:
         return attend(level, query, gathered(keys), gathered(values), mask, sinks, scoring)
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
-        """Its own kernel is tiled too, and multiplies in bf16 where the CPU can."""
+        """Its own kernel is tiled too, and uses AMX."""
         is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
         is_ours = query.is_cpu and is_native(self._level, query.dtype)
-        return not is_ours or (is_large and self._level.has_bf16)
+        return not is_ours or (is_large and self._level.has_matrix_unit)
 
     def _judge(
         self,

@@ -1,5 +1,7 @@
-"""Keeps the result of a block's fused attention in pages, so that recomputing skips it."""
+"""A trained block's attention: by our kernels on a CPU, and kept so that recomputing skips it."""
 
+import operator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,7 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offload.memory.pages import Pager
+from offload.kernels.levels import Level
+from offload.kernels.trained_attention import attend_with_gradient
 from offload.memory.tape import Tape
 
 aten = torch.ops.aten
@@ -19,22 +22,26 @@ _FUSED = {
 }
 
 
-class KeptAttention(TorchFunctionMode):
-    """The first time that it is entered it records, and then it replays."""
+class BlockAttention(TorchFunctionMode):
+    """With a tape, the first time that it is entered it records, and then it replays."""
 
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, level: Level, tape: Tape | None) -> None:
         super().__init__()
-        self._tape = Tape(pager)
+        self._level, self._tape = level, tape
 
     def __exit__(self, *error: Any) -> None:
-        self._tape.rewind()
+        if self._tape:
+            self._tape.rewind()
         super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not scaled_dot_product_attention or not torch.is_grad_enabled():
             return func(*args, **kwargs or {})
+        keep = self._tape.results if self._tape else operator.call
+        if (out := attend_with_gradient(self._level, keep, *args, **kwargs or {})) is not None:
+            return out
         # Only here: under a dispatch mode, other operators take slower paths.
-        with _BelowAutograd(self._tape):
+        with _BelowAutograd(self._tape) if self._tape else nullcontext():
             return func(*args, **kwargs or {})
 
 

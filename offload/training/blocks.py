@@ -18,7 +18,7 @@ from offload.memory.tape import Tape
 from offload.models.patching import surround, with_forwards
 from offload.models.store import Store
 from offload.training import tiling
-from offload.training.kept_attention import KeptAttention
+from offload.training.attention import BlockAttention
 
 _MARK = "_offload_recomputes"
 
@@ -75,10 +75,15 @@ class Recomputing:
         rest, keywords = args[1:], {**kwargs}
         name = None if args else "hidden_states"
         keywords.pop(name or "", None)
-        attention = KeptAttention(self._store.pager) if saving.attention else None
+        attention = BlockAttention(
+            self._store.level, Tape(self._store.pager) if saving.attention else None
+        )
 
         def run_on(x: torch.Tensor) -> Any:
-            with attention or nullcontext(), self._tiling(block, saving):
+            with (
+                attention if x.is_cpu or saving.attention else nullcontext(),
+                self._tiling(block, saving),
+            ):
                 return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
 
         if not torch.is_grad_enabled():

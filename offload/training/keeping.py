@@ -14,7 +14,8 @@ from offload.training.tiling import TILE_TOKENS
 
 _LEAST_GAIN = 2  # writes wear the drive, and slow down once its cache is full
 _LEAST_ROOM = 2  # times what would be written
-_LEAST_KEPT_LENGTH = 1024  # below it, attention is a small part of a block
+_ATTENTION_SLOWDOWN = 2  # beside large products, for the same arithmetic
+_DEAR_FLOP = 4096  # for an element of attention
 _SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
 _GPU_WORKING_SHARE = 2
 
@@ -72,9 +73,10 @@ class Costs:
 
 
 def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare) -> Saving:
-    """Attention comes first: at such lengths, a byte of it has taken the most arithmetic."""
-    length = needs.attention_bytes(batch) * (batch.length >= _LEAST_KEPT_LENGTH)
-    attention = costs.favours_keeping(length, 2 * batch.length, spare)
+    """Attention comes first, unless sequences are so short that it is a small part of a block."""
+    flop = 2 * batch.length * _ATTENTION_SLOWDOWN
+    length = needs.attention_bytes(batch) * (flop >= min(needs.footprint.hidden, _DEAR_FLOP))
+    attention = costs.favours_keeping(length, flop, spare)
     spare = Spare(*(each - length * attention for each in spare))
     products = costs.favours_keeping(needs.product_bytes(batch), 2 * needs.footprint.hidden, spare)
     return Saving(True, products, attention, batch.tile)

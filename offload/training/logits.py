@@ -19,6 +19,7 @@ from offload.models.handle import Handle
 SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
 COPIES = 4  # of logits, while a loss and its gradient are computed
 _LEAST_SLICE = 256
+_BAND_BYTES = 2 * MIB
 
 _T = torch.Tensor
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "layout", "is_nested")
@@ -112,7 +113,7 @@ class LazyLogits(torch.Tensor):
         is_scaling = func in _SCALINGS and isinstance(rest[0], int | float)
         is_cast = func is _T.to and len(rest) == 1 and isinstance(rest[0], torch.dtype)
         if is_scaling or func in _UNARY or (is_cast and rest[0].is_floating_point):
-            steps = (*recipe.steps, lambda logits: func(logits, *rest))
+            steps = (*recipe.steps, (lambda logits: func(logits, *rest)) if rest else func)
             dtype = func(torch.empty(0, dtype=self.dtype, device="meta"), *rest).dtype
             return LazyLogits(replace(recipe, steps=steps), dtype)
         if func in (_T.view, _T.reshape) and all(type(size) is int for size in rest):
@@ -136,19 +137,21 @@ class LazyLogits(torch.Tensor):
         if self.ndim != 2 or target.shape != self.shape[:1] or target.is_floating_point():
             return None
         recipe, vocabulary = self._recipe, self.shape[1]
+        while recipe.steps[-1:] in ((_T.float,), (_T.contiguous,)):  # scoring widens them itself
+            recipe = replace(recipe, steps=recipe.steps[:-1])
         scored = (target != ignore_index).nonzero()[:, 0]
         target = target[scored]
         if bool(((target < 0) | (target >= vocabulary)).any()):
             raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
 
-        def score(hidden: torch.Tensor, wanted: torch.Tensor, rows: slice) -> Any:
-            return _Scores.apply(recipe.compute(hidden, rows).float(), wanted - rows.start)
+        def score(hidden: torch.Tensor, wanted: torch.Tensor, rows: slice, known: list[Any]) -> Any:
+            return _Scores.apply(recipe.compute(hidden, rows), wanted - rows.start, known)
 
         def losses_of(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
             step = slice_rows(len(wanted))
             slices = [slice(start, start + step) for start in range(0, vocabulary, step)]
             options: Any = {"use_reentrant": False, "preserve_rng_state": False}
-            parts = [checkpoint(score, hidden, wanted, rows, **options) for rows in slices]
+            parts = [checkpoint(score, hidden, wanted, rows, [], **options) for rows in slices]
             totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
             return totals.logsumexp(0) - chosen.sum(0)
 
@@ -174,21 +177,38 @@ class _Scores(torch.autograd.Function):
     """Of a slice of the vocabulary: its log-sum-exp, and the target's logit if it lies there."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor) -> Any:
+    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, known: list[Any]) -> Any:
+        """`known` keeps the log-sum-exp for when the slice is recomputed."""
         ctx.is_inside = (target >= 0) & (target < logits.shape[1])
         ctx.columns = target.clamp(0, logits.shape[1] - 1)[:, None]
-        chosen = logits.gather(1, ctx.columns)[:, 0] * ctx.is_inside
-        most = logits.amax(1, keepdim=True)
-        weights = (logits - most).exp_()
-        ctx.sums = weights.sum(1)
-        ctx.save_for_backward(weights)
-        return ctx.sums.log() + most[:, 0], chosen
+        chosen = logits.gather(1, ctx.columns)[:, 0].float() * ctx.is_inside
+        if not known:
+            known.append(torch.cat([_log_sum_exp(each) for each in logits.split(_band(logits))]))
+        ctx.totals = known[0]
+        ctx.save_for_backward(logits)
+        return known[0][:, 0].clone(), chosen
 
     @staticmethod
     def backward(ctx: Any, of_total: torch.Tensor, of_chosen: torch.Tensor) -> Any:
-        # The saved tensor was recomputed for this call alone.
-        gradient = ctx.saved_tensors[0].detach().mul_((of_total / ctx.sums)[:, None])
-        return gradient.scatter_add_(1, ctx.columns, (of_chosen * ctx.is_inside)[:, None]), None
+        (logits,) = ctx.saved_tensors
+        gradient, of_chosen = torch.empty_like(logits), of_chosen * ctx.is_inside
+        wholes = logits, gradient, ctx.totals, ctx.columns, of_total[:, None], of_chosen[:, None]
+        bands = (each.split(_band(logits)) for each in wholes)
+        for own, out, totals, columns, factors, added in zip(*bands, strict=True):
+            wide = own.to(torch.float32, copy=True).sub_(totals).exp_()
+            out.copy_(wide.mul_(factors).scatter_add_(1, columns, added))
+        return gradient, None, None
+
+
+def _band(logits: torch.Tensor) -> int:
+    """The tokens that are widened at a time: on a CPU, few enough to stay in its cache."""
+    return max(1, _BAND_BYTES // (4 * logits.shape[1]) if logits.is_cpu else len(logits))
+
+
+def _log_sum_exp(logits: torch.Tensor) -> torch.Tensor:
+    wide = logits.to(torch.float32, copy=True)
+    most = wide.amax(1, keepdim=True)
+    return wide.sub_(most).exp_().sum(1, keepdim=True).log_().add_(most)
 
 
 def slice_rows(tokens: int) -> int:

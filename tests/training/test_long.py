@@ -10,6 +10,7 @@ from torch.profiler import profile
 
 import offload
 from offload.hybrid.machine import read_machine
+from offload.kernels import trained_attention
 from offload.training import keeping, passes
 from offload.training.blocks import Saving
 from offload.training.keeping import Costs, Spare
@@ -72,25 +73,28 @@ def test_tiles_give_the_gradients_of_plain_torch(
     assert not blocks.untiled
 
 
-def test_a_tile_is_computed_twice_and_attention_once(llama, keep):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_tile_is_computed_twice_and_attention_once(llama, keep, is_native, monkeypatch):
+    spy = mock.Mock(wraps=trained_attention.native_attention)
+    monkeypatch.setattr(trained_attention, "native_attention", spy)
+    monkeypatch.setattr(trained_attention, "is_native", lambda *_: is_native)
     model = offload.load(llama, train=True, **FLOAT32)
     gradients(model)
     seen, counts, found = watch(model.model.layers[0].mlp.up_proj), [], []
     for attention in (False, True):
         keep(False, attention)
         seen.clear()
+        spy.reset_mock()
         with profile() as events:
             found.append(gradients(model))
         assert max(seen) <= TILE
         assert sum(seen) == 2 * INPUTS["input_ids"].numel()
         name = "aten::_scaled_dot_product_flash_attention_for_cpu"
-        counts.append(
-            sum(
-                e.name == name and "aten::empty" in {c.name for c in e.cpu_children}
-                for e in events.events()
-            )
-        )
-    assert counts == [4, 2]
+        ran = (e for e in events.events() if e.name == name and e.cpu_children)
+        torchs = sum("aten::empty" in {c.name for c in e.cpu_children} for e in ran)
+        ours = spy.call_count - 2 * is_native  # of which each layer's backward makes one
+        counts.append((ours, torchs) if is_native else (torchs, ours))
+    assert counts == [(4, 0), (2, 0)]
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 

@@ -1,0 +1,108 @@
+"""torch's scaled_dot_product_attention with its gradient, in the native kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from offload.kernels.attention import (
+    TYPES,
+    Scoring,
+    is_native,
+    native_attention,
+    view_of,
+    with_whole_heads,
+)
+from offload.kernels.levels import Level
+
+Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # computes results, or has them
+
+_LARGEST_HEAD = 256  # kPanelDepth in csrc/kernels/table.h
+
+
+def attend_with_gradient(
+    level: Level,
+    keep: Keep,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    """After `keep`, it takes torch's arguments. None where torch is to take them."""
+    states = [query, key, value]
+    if dropout_p or not all(type(e) is torch.Tensor and e.is_cpu and e.ndim == 4 for e in states):
+        return None
+    dtypes = {each.dtype for each in states}
+    if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
+        dtypes = {torch.get_autocast_dtype("cpu")}
+    dtype, has_matrix_unit = dtypes.pop(), level.has_matrix_unit
+    if dtypes or not is_native(level, dtype) or (has_matrix_unit and dtype is torch.bfloat16):
+        return None
+    if not _has_usual_shapes(query, key, value, enable_gqa):
+        return None
+    if attn_mask is not None and (is_causal or not _is_usual_mask(attn_mask, query, key)):
+        return None
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, is_causal=is_causal)
+    states = [with_whole_heads(each.to(dtype)) for each in states]
+    return _Attention.apply(level, keep, scoring, *states, attn_mask)
+
+
+def _has_usual_shapes(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, shares_keys: bool
+) -> bool:
+    if not (query.numel() and values.numel()) or keys.shape[:3] != values.shape[:3]:
+        return False
+    (batch, heads, _, size), key_heads = query.shape, keys.shape[1]
+    if heads % key_heads if shares_keys else heads != key_heads:
+        return False
+    is_small = max(size, values.shape[3]) <= _LARGEST_HEAD
+    return is_small and (len(keys), keys.shape[3]) == (batch, size)
+
+
+def _is_usual_mask(mask: torch.Tensor, query: torch.Tensor, keys: torch.Tensor) -> bool:
+    is_typed = mask.dtype is torch.bool or (mask.is_floating_point() and mask.dtype in TYPES)
+    if type(mask) is not torch.Tensor or mask.requires_grad or not (is_typed and mask.is_cpu):
+        return False
+    sizes = zip(mask.shape, (*query.shape[:3], keys.shape[2]), strict=False)
+    return mask.ndim == 4 and all(given in (1, full) for given, full in sizes)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, level: Level, keep: Keep, scoring: Scoring, *operands: Any) -> Any:
+        query, keys, values, mask = operands
+
+        def compute() -> tuple[torch.Tensor, torch.Tensor]:
+            out = _by_token(query, values.shape[3], query.dtype)
+            statistics = _by_token(query, 2, torch.float32)
+            job = native_attention(query, keys, values, mask, scoring, out, statistics=statistics)
+            job.run(level.index, torch.get_num_threads())
+            return out, statistics
+
+        out, statistics = keep(compute)
+        ctx.level, ctx.scoring = level, scoring
+        ctx.save_for_backward(*operands, out, statistics)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_out: torch.Tensor) -> Any:
+        query, keys, values, mask, out, statistics = ctx.saved_tensors
+        of_query = _by_token(query, query.shape[3], query.dtype)
+        sums = [_by_token(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
+        job = native_attention(query, keys, values, mask, ctx.scoring, out, statistics=statistics)
+        gradients = [with_whole_heads(of_out), of_query, *sums]
+        job.run_backward(ctx.level.index, torch.get_num_threads(), [*map(view_of, gradients)])
+        return None, None, None, of_query, *(each.to(query.dtype) for each in sums), None
+
+
+def _by_token(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
+    """A token's heads lie together, as the products on either side want them."""
+    shape = (*like.shape[:3], size)
+    return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device="cpu")
