@@ -10,9 +10,10 @@ import json
 import subprocess
 import sys
 
+from materials import HUB_IDS
 from targets import Row, paired, show, target
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODEL = HUB_IDS["dense"]
 BUDGETS = {"1GB": 1e9, "2GB": 2e9, "3GB": 3e9}
 
 

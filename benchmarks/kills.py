@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import transformers
+from materials import HUB_IDS
 
 from offload.base.folders import cache_folder
 from offload.benchmarking.synthetic import write_random
@@ -90,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ram", default="850MB")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=HUB_IDS["small"])
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as work:
         check(Path(work), parser.parse_args())

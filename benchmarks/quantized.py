@@ -53,7 +53,7 @@ def perplexity(gguf: Path, text: Path, peer: Path) -> None:
         for dtype in ("auto", "float32")
     )
     print(f"offload {ours:.4f}, and {exact:.4f} in float32; llama.cpp {theirs:.4f}")
-    print(f"{ours / theirs - 1:+.2%} (target: within 1%)")
+    target("more perplexity than llama.cpp, in percent", 100 * (ours / theirs - 1), -1, 1)
 
 
 def main() -> None:

@@ -16,13 +16,15 @@ from unittest import mock
 
 import numpy
 import torch
+from materials import HUB_IDS
 from numpy.typing import NDArray
+from targets import target
 from transformers import AutoTokenizer
 
 import offload
 from offload.experts.policy import Slots, Usage
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODEL = HUB_IDS["moe"]
 SHARES = (0.2, 0.35, 0.48, 0.6, 0.75)
 NEW_TOKENS = 128
 PROMPTS = (
@@ -139,12 +141,15 @@ def main() -> None:
     count = max(call.numbers.stop for call in calls)
     print("| Experts held | LRU | offload | Against LRU | Optimum |")
     print("|---" * 5 + "|")
+    ratios = []
     for share in SHARES:
         lru, own, best = (
             miss_rate(calls, cache(calls, round(share * count)))
             for cache in (least_recently_used, ours, optimum)
         )
         print(f"| {share:.0%} | {lru:.1%} | {own:.1%} | {own / lru:.2f} | {best:.1%} |")
+        ratios.append(own / lru)
+    target("misses / LRU's, at worst", max(ratios), 0, 0.8)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ RUNS = {
     f"--prompt-tokens 32 --max-tokens 16 --plot speed.png {_BENCH}",
     **{f"dense/{part}": f"dense.py {part} {_BENCH}" for part in ("free", "fits", "budgets")},
     "dense/fp12": "packing.py {dense} --free 2.2GB",
+    "dense/fp12-fits": "packing.py {dense}",
     "dense/cold-start": f"cold_start.py {{dense}} {{dense.gguf}} {_LITERATURE}",
     "decode/dense": f"decode.py {{dense}} {{dense.gguf}} {_LITERATURE} --most-ms 3",
     "decode/dense-q4": f"decode.py {{dense.q4.gguf}} {{dense.q4.gguf}} {_LITERATURE} --most-ms 3",
@@ -133,7 +134,7 @@ def table(out: Path, failures: dict[str, str]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("out", type=Path, nargs="?", metavar="OUT_DIR")
     parser.add_argument("--llama-cpp", type=Path, help="its source tree, built in build/")
     parser.add_argument("--fortunes", type=Path, default="/usr/share/games/fortunes")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="in this order")
@@ -145,6 +146,8 @@ def main() -> int:
     if options.list:
         print("\n".join(f"{name}: {RUNS[name]}" for name in names))
         return 0
+    if not options.out:
+        parser.error("give OUT_DIR, or --list")
     (out := options.out.resolve()).mkdir(parents=True, exist_ok=True)
     llama_cpp = options.llama_cpp and options.llama_cpp.resolve()
     materials, failures = Materials(out / "materials", llama_cpp, options.fortunes), {}

@@ -6,12 +6,12 @@ Work is counted in tensors for opening a model, and in multiplications for runni
 import gc
 import multiprocessing
 import random
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from offload.decoding.speculation.tree import Node, Odds
 from offload.hybrid.speculation import PassTimes, Sizer
 from offload.memory.system import peak_process_bytes, process_bytes, trim_heap
 
+REPEATS = 3
 SLACK = 1.3  # for noise, and for the processor's caches, which hold less of the larger case
 LEAST_BYTES = 4e6  # less than this is lost among the allocators' own steps
 WIDTH, HEADS, VOCABULARY, EXPERT_WIDTH, TOP_K = 128, 4, 512, 64, 8
@@ -229,6 +230,13 @@ def measure(case: Case, size: int) -> dict[str, dict[str, float]]:
     return meter.phases
 
 
+def medians(runs: list[dict[str, dict[str, float]]]) -> dict[str, dict[str, float]]:
+    return {
+        phase: {name: statistics.median(run[phase][name] for run in runs) for name in figures}
+        for phase, figures in runs[0].items()
+    }
+
+
 def compare_all(prefix: str) -> Iterator[dict[str, Any]]:
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     transformers.logging.disable_progress_bar()
@@ -237,7 +245,8 @@ def compare_all(prefix: str) -> Iterator[dict[str, Any]]:
     for case, usual in USUAL.items():
         if case.__name__.startswith(prefix):
             measure(case, usual // 4)  # imports and probes would hide the usual size's own cost
-            one, ten = map(partial(forked, measure, case), (usual, 10 * usual))
+            runs = [forked(measure, case, size) for size in REPEATS * (usual, 10 * usual)]
+            one, ten = medians(runs[::2]), medians(runs[1::2])
             for phase in one:
                 yield compare(f"{usual} {case.__name__}: {phase}", one[phase], ten[phase])
 

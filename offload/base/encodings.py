@@ -13,6 +13,7 @@ class Packing:
     block: int  # elements
     block_bytes: int
     ggml_type: int | None = None
+    keeps_bf16: bool = False  # it loses nothing that shows, so any weight may take it
 
     @property
     def itemsize(self) -> float:
@@ -61,7 +62,7 @@ PACKINGS = {
         Packing("FP4", 64, 36),
         Packing("FP8/32", 32, 36),
         Packing("FP8/128", 128, 132),
-        Packing("FP12", 64, 97),  # offload's own
+        Packing("FP12", 64, 97, keeps_bf16=True),  # offload's own
     )
 }
 

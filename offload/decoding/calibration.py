@@ -25,6 +25,7 @@ from offload.models.feed_forward import FeedForward, fingerprint_of
 from offload.models.footprint import Call
 from offload.models.opening import Opening
 from offload.models.runtime import runtime_on
+from offload.models.tokens import opening_tokens
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 
@@ -61,8 +62,8 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
     chunks = ids[: len(ids) // CHUNK * CHUNK].view(-1, CHUNK)
     count = min(len(chunks), most // CHUNK)
     chunks = chunks[torch.arange(count) * len(chunks) // count]
-    if (start := tokenizer("a")["input_ids"][0]) == tokenizer.bos_token_id:
-        chunks[:, 0] = start
+    if start := opening_tokens(tokenizer):
+        chunks[:, 0] = start[0]
     is_held_out = torch.arange(count) % _HELD_OUT == _HELD_OUT - 1
     return chunks[~is_held_out], chunks[is_held_out]
 

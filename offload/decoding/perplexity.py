@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from offload.base.errors import BudgetError, UsageError
 from offload.decoding.timing import without_gradients
+from offload.models.tokens import opening_tokens
 
 _SCORED_AT_ONCE = 8  # rows of logits, whose float32 copy is outside the model's own claim
 _WINDOW, _OVERLAP = 2**16, 2**10  # characters
@@ -30,7 +31,7 @@ class Perplexity:
 
 def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> torch.Tensor:
     """Whole ones only. If the tokenizer starts a text with a token, each starts with it."""
-    start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
+    start = opening_tokens(tokenizer)
     stream = itertools.chain(start, token_ids(tokenizer, text))
     ids = numpy.fromiter(itertools.islice(stream, most and most * size), numpy.int32)
     if len(ids) < size:

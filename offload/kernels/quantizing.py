@@ -17,7 +17,7 @@ def pack(packing: Packing, values: torch.Tensor) -> torch.Tensor:
     blocks = blocks.reshape(-1, packing.block)
     if layout.minimum_at is not None:
         numbers, floats = _affine(layout, blocks.view(len(blocks), -1, layout.group))
-    elif packing.name == "FP12":
+    elif packing.keeps_bf16:
         numbers, floats = _float12(blocks)
     elif layout.code.fields[0].width == 8:
         # bitsandbytes has one scale for a whole row.

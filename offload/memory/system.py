@@ -37,12 +37,13 @@ def is_wsl() -> bool:
     return "microsoft" in platform.release().lower()
 
 
-def is_on_windows_drive(path: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+def is_on_windows_drive(path: Path) -> bool:
     """Under WSL2 such a file is read over a network protocol, at a fraction of the drive's rate."""
-    entries = [line.split()[1:3] for line in read_text(mounts).splitlines()]
-    kinds = {Path(point.replace("\\040", " ")): kind for point, kind in entries}
+    if not is_wsl():
+        return False
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     mount = next((folder for folder in path.resolve().parents if folder in kinds), None)
-    return is_wsl() and mount is not None and kinds[mount] in ("9p", "drvfs", "virtiofs")
+    return mount is not None and kinds[mount] in ("9p", "drvfs", "virtiofs")
 
 
 def process_bytes() -> int:

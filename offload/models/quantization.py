@@ -30,7 +30,7 @@ class Quantization:
 
     def for_vocabulary(self, length: int) -> Packing | None:
         """The head and the embeddings lose most. bitsandbytes leaves them alone."""
-        if self.packing.name == "FP12":
+        if self.packing.keeps_bf16:
             return self.for_matrix(length)
         is_left = self.packing.name in _BITSANDBYTES or length % PACKINGS["Q8_0"].block
         return None if is_left else PACKINGS["Q8_0"]

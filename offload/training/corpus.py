@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from offload.base.errors import UsageError
+from offload.models.tokens import opening_tokens
 from offload.storage.scratch import write_scratch
 from offload.training.examples import Encoder, Example, header_rank
 from offload.training.rows import read_rows
@@ -89,7 +90,7 @@ class Corpus:
     def _examples(self, tokenizer: Any) -> Iterator[Example]:
         """A long text is cut into windows, each of which starts as any text does."""
         length, rest = self.length, list[int]()
-        start = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
+        start = opening_tokens(tokenizer)
         step = length - len(start)
         for row in read_rows(self.source, header_rank):
             ids, is_scored = self._encoder.encode(row)

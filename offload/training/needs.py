@@ -157,7 +157,7 @@ class TrainingNeeds:
         )
 
     def ring_bytes(self, batch: Batch) -> int:
-        return pages.RING_PAGES * self.page_bytes(batch)
+        return pages.ring_for(self.page_bytes(batch))
 
     def lingering_bytes(self, room: int) -> int:
         """For the ring. Less than the whole block would be gone before its second use."""

@@ -1,7 +1,7 @@
 """What a training run would keep where, and how long a step would take."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,8 @@ from offload.training.sharding import Shard
 _CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
 _OUTSIDE_PRODUCTS = 1.25  # norms, activations and the loss
 _ROLE_NAMES = ("master weights", "saved activations", "gradients", "moments")
+
+_Row = tuple[str, int, str]  # the tier, the bytes and their use
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class TrainingPlan:
     budget_bytes: int
     least_budget_bytes: int
     gpu_budget_bytes: int
-    tiers: list[tuple[str, int, str]]  # the tier, the bytes and their use
+    tiers: list[_Row]
     scratch_bytes: int
     checkpoint_bytes: int
     output_bytes: int
@@ -121,6 +123,49 @@ class TrainingPlan:
         return sum(length / rate for length, rate in rates if rate)
 
 
+class _Places(NamedTuple):
+    """The bytes on each tier: for each role, and then of the frozen weights."""
+
+    vram: list[int]
+    ram: list[int]
+    cxl: list[int]
+    drive: list[int]
+
+    @classmethod
+    def of(cls, wanted: list[int], frozen: int, vram: int, ram: int, cxl: int) -> "_Places":
+        in_vram = divide(vram, wholes := [*wanted, frozen])
+        rest = [whole - part for whole, part in zip(wholes, in_vram, strict=True)]
+        kept, on_cxl = map(list, divide_host(ram, cxl, rest[:-1]))
+        kept.append(min(rest[-1], ram - sum(kept)))
+        on_cxl.append(min(rest[-1] - kept[-1], cxl - sum(on_cxl)))
+        spilled = [whole - near - far for whole, near, far in zip(rest, kept, on_cxl, strict=True)]
+        return cls(in_vram, kept, on_cxl, spilled)
+
+    @property
+    def outside_vram(self) -> list[int]:
+        return [sum(each) for each in zip(self.ram, self.cxl, self.drive, strict=True)]
+
+    def sent_bytes(self, fetches: float) -> float:
+        """Over the link, in a pass."""
+        outside = self.outside_vram
+        return fetches * (outside[Role.WEIGHTS] + outside[-1]) + 2 * outside[Role.ACTIVATIONS]
+
+    def rows(self, working: _Row, runtime: _Row) -> list[_Row]:
+        def named(tier: str, sizes: list[int]) -> list[_Row]:
+            names = (*_ROLE_NAMES, "frozen weights")
+            return [(tier, size, name) for size, name in zip(sizes, names, strict=False)]
+
+        return [
+            *named("VRAM", self.vram),
+            working,
+            *named("RAM", self.ram),
+            runtime,
+            *named("CXL", self.cxl),
+            *named("scratch", self.drive[:-1]),
+            ("drive", self.drive[-1], "frozen weights, read in place"),
+        ]
+
+
 def plan_training(
     opening: Opening,
     method: Method,
@@ -169,43 +214,18 @@ def plan_training(
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
     lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
     wanted, room, buffers = needs.pages(batch, saving), room - lingering, buffers + lingering
-    # Of each weight in a pass: the products, and the times that it is fetched.
-    products = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
-    uses: float = 3 - saving.products if batch.has_backward else 2 - bool(lingering)
-    uses *= 1 + (-(-batch.tokens // batch.tile_tokens) - 1) * needs.tiled_width / max(
-        1, needs.width
-    )
-    *in_vram, frozen_in_vram = divide(vram_room, [*wanted, frozen])
-    rest = [
-        whole - part
-        for whole, part in zip([*wanted, frozen], [*in_vram, frozen_in_vram], strict=True)
-    ]
-    kept, on_cxl = divide_host(room - slack, budget.cxl_limit, rest[:-1])
-    frozen_in_ram = min(rest[-1], room - slack - sum(kept))
-    frozen_on_cxl = min(rest[-1] - frozen_in_ram, budget.cxl_limit - sum(on_cxl))
-    spilled = [whole - near - far for whole, near, far in zip(rest, kept, on_cxl, strict=False)]
-    streamed = rest[-1] - frozen_in_ram - frozen_on_cxl
-    tiers = [
-        *(("VRAM", size, name) for size, name in zip(in_vram, _ROLE_NAMES, strict=True)),
-        ("VRAM", frozen_in_vram, "frozen weights"),
+    uses = _fetches(needs, batch, saving, bool(lingering))
+    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.cxl_limit)
+    *spilled, streamed = places.drive
+    tiers = places.rows(
         ("VRAM" if is_on_gpu else "RAM", working + slack, "activations and small tensors' state"),
-        *(("RAM", size, name) for size, name in zip(kept, _ROLE_NAMES, strict=True)),
-        ("RAM", frozen_in_ram, "frozen weights"),
         ("RAM", budget.outside + in_ram.overhead + buffers, "runtime and buffers"),
-        *(("CXL", size, name) for size, name in zip(on_cxl, _ROLE_NAMES, strict=True)),
-        ("CXL", frozen_on_cxl, "frozen weights"),
-        *(("scratch", size, name) for size, name in zip(spilled, _ROLE_NAMES, strict=True)),
-        ("drive", streamed, "frozen weights, read in place"),
-    ]
+    )
 
-    attention = 2 * footprint.layers * footprint.heads * footprint.head_size * seq_len
-    attention *= 4 - saving.attention if batch.has_backward else 2
-    flop = batch.tokens * accumulate * (2 * products * multiplied + attention)
-    seconds = _OUTSIDE_PRODUCTS * flop / costs.flops
+    seconds = accumulate * _pass_flop(multiplied, needs, batch, saving) / costs.flops
     if rates.gpu and is_on_gpu:
-        sent = uses * (rest[Role.WEIGHTS] + rest[-1]) + 2 * rest[Role.ACTIVATIONS]
-        seconds = max(seconds, accumulate * sent / rates.gpu.link)
-    seconds += _update_seconds(rates, is_on_gpu, wanted, rest, on_cxl) / ranks.count
+        seconds = max(seconds, accumulate * places.sent_bytes(uses) / rates.gpu.link)
+    update = _update_seconds(rates, is_on_gpu, wanted, places.outside_vram, places.cxl)
     is_striped = any(spilled) and not machine and len(opening.scratch.folders) > 1
     return TrainingPlan(
         model=blueprint.needs.name,
@@ -226,7 +246,7 @@ def plan_training(
         output_bytes=trained * (opening.saved_dtype.itemsize if needs.paged_bytes else 4),
         cached_bytes=blueprint.needs.tiered_bytes * opening.has_to_quantize,
         traffic=_traffic(spilled, streamed, accumulate, uses),
-        compute_seconds=seconds,
+        compute_seconds=seconds + update / ranks.count,
         read_rate=opening.scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
         optimizer=choice.name,
@@ -235,6 +255,21 @@ def plan_training(
         kept=[name for name in ("products", "attention") if getattr(saving, name)],
         tile=batch.tile,
     )
+
+
+def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) -> float:
+    """Of each weight, in a pass."""
+    tiles = -(-batch.tokens // batch.tile_tokens)
+    uses = 3 - saving.products if batch.has_backward else 2 - lingers
+    return uses * (1 + (tiles - 1) * needs.tiled_width / max(1, needs.width))
+
+
+def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Saving) -> float:
+    model = needs.footprint
+    products = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
+    attention = 2 * model.layers * model.heads * model.head_size * batch.length
+    attention *= 4 - saving.attention if batch.has_backward else 2
+    return _OUTSIDE_PRODUCTS * batch.tokens * (2 * products * multiplied + attention)
 
 
 def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Traffic:

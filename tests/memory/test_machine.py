@@ -147,11 +147,13 @@ def test_the_probe_is_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypat
     [("/mnt/my c/m", True, True), ("/home/m", True, False), ("/mnt/my c/m", False, False)],
 )
 def test_a_windows_drive_is_known_by_its_mount(tmp_path, monkeypatch, path, is_wsl, is_slow):
-    (mounts := tmp_path / "mounts").write_text(
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/mounts").write_text(
         "/dev/sdc / ext4 rw 0 0\nC:\\134 /mnt/my\\040c 9p rw,aname=drvfs 0 0\n"
     )
     monkeypatch.setattr(system, "is_wsl", lambda: is_wsl)
-    assert system.is_on_windows_drive(Path(path), mounts) is is_slow
+    monkeypatch.setattr("psutil.PROCFS_PATH", str(tmp_path))
+    assert system.is_on_windows_drive(Path(path)) is is_slow
 
 
 def test_a_model_on_a_windows_drive_is_warned_of(monkeypatch, caplog, llama):

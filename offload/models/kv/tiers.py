@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer
 
 from offload.base.folders import require_spaces
 from offload.memory.page import Role
-from offload.memory.pages import RING_PAGES, Pager
+from offload.memory.pages import Pager, ring_for
 from offload.memory.rates import Rates
 from offload.models.footprint import Call, Footprint, default_cache_layers
 from offload.models.fusion.fuser import Fuser
@@ -126,7 +126,7 @@ class KvTiers:
     def _ring_to_come(self, call: Call, itemsize: int) -> int:
         """It is in RAM, and so takes nothing from a cache in VRAM."""
         pager = self._store.pager_if_any
-        wanted = RING_PAGES * self._footprint.sheet_bytes(call.batch, itemsize)
+        wanted = ring_for(self._footprint.sheet_bytes(call.batch, itemsize))
         missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
         return 0 if self._footprint.is_on_gpu else missing
 
