@@ -71,15 +71,16 @@ class Gatherer:
 
     def reads_gaps(self, layer: NeuronLayer) -> bool:
         self._locate(layer)
-        return self._gap(layer) > 0 and bool(layer.is_cold.any())
+        return self.request_bytes >= layer.cold.row_bytes and bool(layer.is_cold.any())
 
     def widen(self, layer: NeuronLayer, mask: torch.Tensor) -> torch.Tensor:
         """Adds the cold neurons that are quicker to read than to pass over."""
         if not self.reads_gaps(layer):
             return mask
-        own, gap = mask.numpy().copy(), self._gap(layer)
+        own = mask.numpy().copy()
         own[:, self._lead(layer)] = True
-        return torch.from_numpy(own | bridged(own & layer.is_cold, gap) & layer.is_cold)
+        read = balanced(own & layer.is_cold, self.request_bytes / layer.cold.row_bytes)
+        return torch.from_numpy(own | read & layer.is_cold)
 
     def run(
         self,
@@ -150,9 +151,6 @@ class Gatherer:
             counts.missed += numpy.count_nonzero(right & ~mask & is_sampled) / _AUDITED_SHARE
         return product.result()
 
-    def _gap(self, layer: NeuronLayer) -> int:
-        return self.request_bytes // layer.cold.row_bytes
-
     def _lead(self, layer: NeuronLayer) -> Numbers:
         return numpy.flatnonzero(layer.is_cold)[: self.recent.most_early(layer.cold)]
 
@@ -172,9 +170,16 @@ class Gatherer:
         layer.epoch = stream.epoch
 
 
-def bridged(mask: NDArray[numpy.bool_], gap: int) -> NDArray[numpy.bool_]:
-    """Each row, with its runs of up to `gap` unset places between two set ones filled."""
-    places, far = numpy.arange(width := mask.shape[1]), width + gap + 1
+def balanced(mask: NDArray[numpy.bool_], request: float) -> NDArray[numpy.bool_]:
+    """Each row, with its shortest gaps filled until its runs take no longer than its places do. A
+    drive works on both at once, and a run costs as much as `request` places."""
+    places, far = numpy.arange(width := mask.shape[1]), 2 * width + int(request)
     before = numpy.maximum.accumulate(numpy.where(mask, places, -far), 1)
-    after = numpy.minimum.accumulate(numpy.where(mask, places, far + width)[:, ::-1], 1)[:, ::-1]
-    return after - before <= gap + 1
+    after = numpy.minimum.accumulate(numpy.where(mask, places, far)[:, ::-1], 1)[:, ::-1]
+    gaps, filled = after - before - 1, mask.copy()
+    for gap in range(1, int(request) + 1):
+        runs = filled[:, 0] + (filled[:, 1:] > filled[:, :-1]).sum(1)
+        if not (is_ragged := runs * request > filled.sum(1)).any():
+            break
+        filled[is_ragged] = gaps[is_ragged] <= gap
+    return filled

@@ -7,7 +7,7 @@ import pytest
 
 from offload.base.sizes import MIB
 from offload.memory.shelves import Demand
-from offload.neurons.gathering import bridged
+from offload.neurons.gathering import balanced
 from offload.neurons.recent import ColdLayer, RecentNeurons
 from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Reader
@@ -50,11 +50,13 @@ def test_every_neuron_arrives_once_and_whole(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_only_short_gaps_between_two_neurons_are_bridged(seed):
+def test_the_shortest_gaps_are_filled_while_requests_take_longer_than_bytes(seed):
     rng = random.Random(seed)
-    gap, width = rng.randint(1, 5), rng.randint(1, 40)
-    texts = ["".join(rng.choices("x...", k=width)) for _ in range(3)]
-    found = bridged(numpy.array([[each == "x" for each in text] for text in texts]), gap)
-    for text, row in zip(texts, found, strict=True):
-        filled = re.sub(rf"(?<=x)\.{{1,{gap}}}(?=x)", lambda dots: "x" * len(dots[0]), text)
-        assert row.tolist() == [each == "x" for each in filled]
+    request, width = rng.uniform(1, 6), rng.randint(1, 40)
+    texts = ["".join(rng.choices(kinds, k=width)) for kinds in ("x...", "x.", "xxxx.", ".")]
+    found = balanced(numpy.array([[each == "x" for each in text] for text in texts]), request)
+    for row, text in zip(found, texts, strict=True):
+        for gap in range(1, int(request) + 1):
+            if len(re.findall("x+", text)) * request > text.count("x"):
+                text = re.sub(rf"(?<=x)\.{{{gap}}}(?=x)", "x" * gap, text)
+        assert row.tolist() == [each == "x" for each in text]
