@@ -12,7 +12,7 @@ from offload.memory.cxl import CxlBudget
 from offload.memory.cxl_zone import last_slabs
 from offload.memory.cyclic import Span
 from offload.memory.residency import Residency, State, Unit
-from offload.memory.shelves import MOST_RING_BYTES
+from offload.memory.shelves import USUAL_RING_BYTES
 from offload.storage.reader import Priority, Reader
 
 _PASSING_SHARE = 8  # the most of the slots that one layer's reads may take at once
@@ -37,7 +37,7 @@ class RamCache:
         self._homes, self._end = needs.homes, needs.homes[self._capacity]
         sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
         self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
-        self.residency = Residency(self._end, max(MOST_RING_BYTES, needs.least), gpu, reader, cxl)
+        self.residency = Residency(self._end, max(USUAL_RING_BYTES, needs.least), gpu, reader, cxl)
         self._held: set[int] = set()  # the current layer needs these
         self._guessed: set[int] = set()  # a later one may
         self.spared: Collection[int] = ()
@@ -79,7 +79,7 @@ class RamCache:
             self.residency.release_homes(self._homes[count], self._end)
         if zone := self.residency.cxl:
             zone.become([last_slabs(0, self._homes[count], on_cxl)])
-        ring = 0 if count else max(self._needs.least, min(allowance - on_cxl, MOST_RING_BYTES))
+        ring = 0 if count else max(self._needs.least, min(allowance - on_cxl, USUAL_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)

@@ -13,7 +13,7 @@ from offload.hybrid.scheduler import Scheduler
 from offload.memory.budget import Budget
 from offload.memory.division import divide_weights
 from offload.memory.rates import Rates
-from offload.memory.shelves import MOST_RING_BYTES, Demand
+from offload.memory.shelves import USUAL_RING_BYTES, Demand
 
 
 def require_room(needs: Needs, budget: Budget) -> None:
@@ -97,7 +97,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     each = experts.weight_bytes // max(1, experts.count)
     on_demand += each * (experts.count - vram_count - ram_count)
     if experts and not experts.ram_slots(for_experts):
-        ring += min(for_experts, MOST_RING_BYTES)
+        ring += min(for_experts, USUAL_RING_BYTES)
     in_vram = sum(resident) + vram.others + each * vram_count
     in_vram += (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
     is_known = rates.drive is not None or not (streamed or traffic.drive)

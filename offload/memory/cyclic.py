@@ -13,7 +13,7 @@ from offload.kernels.product import Block
 from offload.memory.cxl import CxlBudget
 from offload.memory.cxl_zone import Range, last_slabs
 from offload.memory.residency import Residency, State, Unit
-from offload.memory.shelves import MOST_RING_BYTES, Demand, Shelf
+from offload.memory.shelves import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, Shelf
 from offload.storage.reader import Priority, Reader
 
 
@@ -109,7 +109,7 @@ class CyclicStream:
     def keep_nothing(self, allowance: int) -> None:
         """Holds only a ring, for units that are on their way to VRAM."""
         self._allowance, self._on_cxl = allowance, 0
-        self._arrange(max(self.least, min(allowance, MOST_RING_BYTES, self.demand.total)), 0)
+        self._arrange(max(self.least, min(allowance, USUAL_RING_BYTES, self.demand.total)), 0)
 
     def notice_vram(self) -> None:
         """After `in_vram` has changed. A `resize` must follow before the next read."""

@@ -10,7 +10,8 @@ from offload.base.sizes import MIB, round_up
 from offload.memory.arena import SLAB_BYTES
 from offload.memory.residency import State, Unit
 
-MOST_RING_BYTES = 64 * MIB
+USUAL_RING_BYTES, MOST_RING_BYTES = 64 * MIB, 128 * MIB
+_STREAMED_SHARE = 10  # the larger keeps a drive busier, and is worth this part of what streams
 _RING_SHARE = 4  # of the allowance, at most; a byte of ring is one more byte to read each cycle
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -39,7 +40,10 @@ class Demand:
         """It lies in the part of the allowance that is RAM."""
         if allowance >= self.total:
             return 0
-        wanted = min(MOST_RING_BYTES, allowance // _RING_SHARE, allowance - on_cxl)
+        most = min(
+            MOST_RING_BYTES, max(USUAL_RING_BYTES, (self.cycle - allowance) // _STREAMED_SHARE)
+        )
+        wanted = min(most, allowance // _RING_SHARE, allowance - on_cxl)
         if allowance - self.least >= self.cycle:
             wanted = min(wanted, allowance - self.cycle)
         # Resizing the ring empties it, so its size changes only in doublings.

@@ -13,7 +13,7 @@ from offload.memory.cgroups import MemoryLimit
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.residency import State
-from offload.memory.shelves import spread
+from offload.memory.shelves import Demand, spread
 from offload.models import weight as weight_module
 from offload.models.weight import Weight
 from offload.storage.files import Extent, LocalFile
@@ -153,3 +153,9 @@ def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
     cycle.governor.claim(cycle, 0, "The test")
     cycle.go_round()
     assert cycle.stream.keeps_everything
+
+
+@pytest.mark.parametrize(("streamed", "ring"), [(100, 64), (1200, 64), (1300, 128), (10**5, 128)])
+def test_the_ring_is_larger_where_much_streams(streamed, ring):
+    total = (2000 + streamed) * 2**20
+    assert Demand(total, total, 4 * 2**20).ring_for(2000 * 2**20) == ring * 2**20
