@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
+from offload.base.first_order import first_order
 from offload.kernels.attention import (
     TYPES,
     Scoring,
@@ -37,6 +37,8 @@ def attend_with_gradient(
     """After `keep`, it takes torch's arguments. None where torch is to take them."""
     states = [query, key, value]
     if dropout_p or not all(type(e) is torch.Tensor and e.is_cpu and e.ndim == 4 for e in states):
+        return None
+    if not torch.backends.cuda.flash_sdp_enabled():  # `sdpa_kernel` sets it for the CPU too
         return None
     dtypes = {each.dtype for each in states}
     if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
@@ -79,8 +81,8 @@ class _Attention(torch.autograd.Function):
         query, keys, values, mask = operands
 
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
-            out = _by_token(query, values.shape[3], query.dtype)
-            statistics = _by_token(query, 2, torch.float32)
+            out = _laid_like(query, values.shape[3], query.dtype)
+            statistics = _laid_like(query, 2, torch.float32)
             job = native_attention(query, keys, values, mask, scoring, out, statistics=statistics)
             job.run(level.index, torch.get_num_threads())
             return out, statistics
@@ -91,18 +93,18 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, of_out: torch.Tensor) -> Any:
         query, keys, values, mask, out, statistics = ctx.saved_tensors
-        of_query = _by_token(query, query.shape[3], query.dtype)
-        sums = [_by_token(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
+        of_query = _laid_like(query, query.shape[3], query.dtype)
+        sums = [_laid_like(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
         job = native_attention(query, keys, values, mask, ctx.scoring, out, statistics=statistics)
         gradients = [with_whole_heads(of_out), of_query, *sums]
         job.run_backward(ctx.level.index, torch.get_num_threads(), [*map(view_of, gradients)])
         return None, None, None, of_query, *(each.to(query.dtype) for each in sums), None
 
 
-def _by_token(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """A token's heads lie together, as the products on either side want them."""
-    shape = (*like.shape[:3], size)
-    return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device="cpu")
+def _laid_like(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
+    """Heads and tokens keep their order, as in torch's results, which callers take views of."""
+    order = (0, 2, 1, 3) if like.stride(1) < like.stride(2) else (0, 1, 2, 3)
+    return torch.empty_permuted((*like.shape[:3], size), order, dtype=dtype, device="cpu")

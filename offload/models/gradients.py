@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from offload.base.errors import UsageError
+from offload.base.first_order import first_order
 from offload.memory import paged_products
 from offload.memory.page import Role
 from offload.memory.paged_array import settle_all
@@ -76,7 +76,7 @@ class _WeightGradient(torch.autograd.Function):
         return x.new_empty(()).expand(*x.shape[:-1], width)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
         ctx.parameter.contents.store.workspace.tidy()
@@ -96,7 +96,7 @@ class _Product(torch.autograd.Function):
         return out.detach()  # not a view, so that the caller may change it in place
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if ctx.rows.array.version != ctx.version:
             raise UsageError("A weight has changed since the forward pass of this backward.")
@@ -122,7 +122,7 @@ class _LookUp(torch.autograd.Function):
         return torch.embedding(table, indices).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (rows, _), indices = ctx.rows, ctx.indices
         gradient = gradient.reshape(len(indices), rows.array.row_length)

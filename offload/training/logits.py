@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from offload.base.errors import UsageError
+from offload.base.first_order import first_order
 from offload.base.sizes import MIB
 from offload.models.handle import Handle
 
@@ -189,6 +190,7 @@ class _Scores(torch.autograd.Function):
         return known[0][:, 0].clone(), chosen
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, of_total: torch.Tensor, of_chosen: torch.Tensor) -> Any:
         (logits,) = ctx.saved_tensors
         gradient, of_chosen = torch.empty_like(logits), of_chosen * ctx.is_inside

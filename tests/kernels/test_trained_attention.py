@@ -79,6 +79,17 @@ def test_autocast_narrows_as_in_torch():
     torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_the_result_lies_as_torchs_does(order):
+    states = [torch.empty_permuted((2, 3, 20, 8), order).normal_() for _ in range(3)]
+    assert ours(LEVEL)(*states).stride() == scaled_dot_product_attention(*states).stride()
+
+
+def test_a_chosen_backend_is_left_to_torch():
+    with sdpa_kernel(SDPBackend.MATH):
+        assert ours(LEVEL)(*torch.randn(3, 1, 2, 5, 8)) is None
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [

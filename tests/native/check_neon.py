@@ -152,6 +152,23 @@ def test_attention(core, dtype, queries, length):
         assert (out - exact).norm() <= (1e-5 if dtype is torch.float32 else 4e-3) * exact.norm()
 
 
+@pytest.mark.parametrize(("tokens", "size"), [(9, 8), (130, 70)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_gradients_of_attention(core, tokens, size, is_causal):
+    states = [torch.randn(1, heads, tokens, size) for heads in (6, 2, 2)]
+    mask, given = None if is_causal else torch.rand(1, 6, tokens, tokens) > 0.3, states[0].cos()
+    out, *found = (core.share(torch.zeros_like(each)) for each in (given, *states))
+    *operands, seen, of_out, statistics = (
+        view(core.share(each)) for each in (*states, mask, given, torch.zeros(1, 6, tokens, 2))
+    )
+    forward = *operands, view(out), seen, is_causal, size**-0.5, statistics
+    core.call("attention_backward", *forward, of_out, *map(view, found))
+    wide = [each.double().requires_grad_() for each in states]
+    exact = functional.scaled_dot_product_attention(*wide, mask, 0, is_causal, enable_gqa=True)
+    for one, other in zip(found, torch.autograd.grad(exact, wide, given.double()), strict=True):
+        assert (one - other).norm() <= 1e-5 * other.norm()
+
+
 @pytest.mark.parametrize(("function", "has_up"), GATES)
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_experts(core, function, has_up, tokens):

@@ -78,6 +78,13 @@ void attention() {
          {view(), view(), view(), view(), {}, view(), view(), flag(), flag(), real(), real()});
 }
 
+void attention_backward() {
+  Attention job{view(), view(), view(), view(), {}, view(), {}, false, flag(), real(), 0};
+  job.statistics = view();
+  attend(kernels, kThreads, job);
+  attend_backward(kernels, kThreads, job, {view(), view(), view(), view()});
+}
+
 void experts() {
   const ExpertShape shape{whole(), whole(), format(), format(), Format::f32,
                           false,   false,   gate(),   false};
@@ -134,9 +141,11 @@ void read_blocks() {
 
 int main(int, char** arguments) {
   const std::map<std::string, void (*)()> calls = {
-      {"widen", widen},     {"multiply", multiply}, {"attention", attention},
-      {"experts", experts}, {"neurons", neurons},   {"map", map},
-      {"along", along},     {"update", update},     {"read", read_blocks}};
+      {"widen", widen},         {"multiply", multiply},
+      {"attention", attention}, {"experts", experts},
+      {"neurons", neurons},     {"map", map},
+      {"along", along},         {"update", update},
+      {"read", read_blocks},    {"attention_backward", attention_backward}};
   descriptor = open(arguments[1], O_RDWR);
   memory = static_cast<char*>(mmap(nullptr, lseek(descriptor, 0, SEEK_END), PROT_READ | PROT_WRITE,
                                    MAP_SHARED, descriptor, 0));

@@ -28,9 +28,8 @@ TESTS = [
     "tests/neurons/test_answers.py",
     "tests/training/test_updates.py",
     "tests/training/test_optimizers.py",
-    # These start other processes, which would have the ordinary core.
+    # It starts other processes, which would have the ordinary core.
     "--ignore=tests/kernels/test_triton.py",
-    "--deselect=tests/kernels/test_product.py::test_both_ways_of_prefetching",
 ]
 
 

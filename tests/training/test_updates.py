@@ -240,6 +240,13 @@ def test_a_gradient_of_the_input_leaves_the_weights_without_one(llama):
     torch.testing.assert_close(*found)
 
 
+def test_a_second_derivative_is_refused_and_not_left_out(llama):
+    model = trainable(llama).train()
+    x = torch.randn(1, 5, model.config.hidden_size, requires_grad=True)
+    with pytest.raises(offload.OffloadError, match="second derivatives"):
+        torch.autograd.grad(model(inputs_embeds=x).logits.sum(), x, create_graph=True)
+
+
 @pytest.mark.parametrize(
     "settings", [{"lr": -1}, {"betas": (1, 0.9)}, {"max_grad_norm": 0}, {"eps": torch.nan}]
 )
