@@ -12,6 +12,8 @@ from offload.cli.groups import DecodingFlags, tracing_to, with_groups
 from offload.cli.output import emit, emit_json, note
 from offload.cli.perplexity import report_perplexity
 
+_SYNTHETIC = "1GB"
+
 
 @with_groups
 def bench(
@@ -44,7 +46,9 @@ def bench(
     max_tokens: Annotated[int, Option("--max-tokens", "-n", min=1, help="For decode.")] = 48,
     depth: Annotated[int, Option(min=1, help="Prompt tokens that precede the decoding.")] = 32,
     repeats: Annotated[int, Option("--repeats", "-r", min=1, help="The median is shown.")] = 3,
-    synthetic: Annotated[str, Option(metavar="SIZE", help="Of the synthetic model.")] = "1GB",
+    synthetic: Annotated[
+        str | None, Option(metavar="SIZE", help=f"Without a MODEL. By default, {_SYNTHETIC}.")
+    ] = None,
     llama_bench: Annotated[
         str | None,
         Option(
@@ -84,12 +88,16 @@ def bench(
     for flag, sizes in (
         ("--ram", _split(ram)),
         ("--free", _split(free)),
-        ("--synthetic", [synthetic]),
+        ("--synthetic", [synthetic or _SYNTHETIC]),
     ):
         for size in sizes:
             flags.check_size(size, flag)
     if llama_flags and not llama_bench:
         raise UsageError("--llama-flags are for the program of --llama-bench.")
+    if (llama_bench or gguf) and "llama.cpp" not in _split(against):
+        raise UsageError("--llama-bench and --gguf go with --against llama.cpp.")
+    if synthetic and model:
+        raise UsageError("--synthetic takes the place of a MODEL.")
     if chunks and not perplexity:
         raise UsageError("--chunks goes with --perplexity.")
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
@@ -111,7 +119,7 @@ def bench(
 
     benchmark = Benchmark(
         model=model,
-        synthetic_size=synthetic,
+        synthetic_size=synthetic or _SYNTHETIC,
         budgets=_split(ram),
         free=_split(free),
         gpu=gpu if uses_gpu else None,

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from typer import Exit
 
 from offload import api
@@ -21,6 +19,7 @@ from offload.base.errors import OffloadError, UsageError
 from offload.cli.groups import open_model
 from offload.cli.launching import own_share, require_same_run, take_own_gpu
 from offload.cli.output import note, peak_memory, without_notes
+from offload.cli.progress import Progress
 from offload.cli.signals import noting_signals
 from offload.memory.stripes import Scratch
 from offload.memory.system import peak_process_bytes
@@ -29,15 +28,13 @@ from offload.models.runtime import runtimes_of
 from offload.training.adapters import require_peft
 from offload.training.checkpoints import Checkpoints, list_checkpoints
 from offload.training.corpus import Corpus
-from offload.training.loop import Diverged, Loop, Schedule, StepReport, Stopped
+from offload.training.loop import Diverged, Loop, Schedule, Stopped
 from offload.training.methods import Method, apply_method
 from offload.training.optimizers.choice import Choice
 from offload.training.output import Output, Unwritten
 from offload.training.plan import TrainingPlan, plan_training
 from offload.training.ranks import Ranks
 from offload.training.watch import DriveWatch
-
-_LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
 
 
 @dataclass(frozen=True)
@@ -240,7 +237,7 @@ def _train(
         note("The finished run left no checkpoint, so this longer one starts afresh.")
     output.forget_metrics_after(done or -1)
     progress, watch = (
-        _Progress(done, steps, not isinstance(output, Unwritten)),
+        Progress(done, steps, not isinstance(output, Unwritten)),
         DriveWatch(plan, model),
     )
 
@@ -315,27 +312,3 @@ def _summary(output: Output, steps: int) -> dict[str, Any]:
         if seconds
         else None,
     }
-
-
-class _Progress:
-    def __init__(self, done: int, steps: int, is_shown: bool) -> None:
-        layout = "{n}/{total} {bar} {remaining} left{postfix}"
-        self.bar = tqdm(
-            initial=done, total=steps, bar_format=layout, disable=None if is_shown else True
-        )
-        self._steps, self._said = steps, -math.inf
-
-    def show(self, report: StepReport) -> None:
-        figures = f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s"
-        self.bar.set_postfix_str(figures, refresh=False)
-        self.bar.update()
-        is_due = time.monotonic() - self._said > _LOG_SECONDS or report.step == self._steps
-        if self.bar.disable and is_due:
-            left = tqdm.format_interval((self._steps - report.step) * report.seconds)
-            note(f"Step {report.step}/{self._steps}: {figures}, {left} left")
-            self._said = time.monotonic()
-
-    def say(self, text: str) -> None:
-        self.bar.clear()
-        note(text)
-        self.bar.refresh()

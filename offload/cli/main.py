@@ -8,9 +8,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from offload.base.errors import OffloadError, first_line
 from offload.base.platforms import require_supported_platform
@@ -30,7 +31,27 @@ def _where_supported(verb: Callable[..., None]) -> Callable[..., None]:
     return checked
 
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+def _with_bare_switches(parameters: list[Any]) -> list[Any]:
+    """Typer would list a switch with `<bool>`, as if it took a value."""
+    for each in parameters:
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""
+    return parameters
+
+
+class _Verb(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+class _Program(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+app = typer.Typer(
+    cls=_Program, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for verb in (
     run.run,
     serve.serve,
@@ -42,7 +63,7 @@ for verb in (
     bench.bench,
     cache.cache,
 ):
-    app.command()(_where_supported(verb))
+    app.command(cls=_Verb)(_where_supported(verb))
 
 
 @app.callback(invoke_without_command=True)

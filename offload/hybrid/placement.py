@@ -86,7 +86,7 @@ def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowanc
     """The setting once RAM has kept what it can of the rest."""
     held = sum(resident) * demand.cycle // max(1, sum(m.length for m in setting.matrices))
     demand = Demand(demand.total - held, demand.cycle - held, demand.largest_unit)
-    ring = demand.ring_for(allowance)
+    ring = demand.ring_within(allowance)
     share = max(0, 1 - (allowance - ring) / demand.cycle) if demand.cycle else 0
     use = _drive_use(setting, resident, share * demand.cycle)
     return replace(setting, drive_share=share, drive_use=use, read_ahead_bytes=ring)

@@ -103,7 +103,7 @@ class CyclicStream:
         units load in the background."""
         assert allowance - on_cxl >= self.demand.least
         self._allowance = allowance = min(allowance, self._most_bytes)
-        self._on_cxl, ring = on_cxl, self.demand.ring_for(allowance, on_cxl)
+        self._on_cxl, ring = on_cxl, self.demand.ring_within(allowance, on_cxl)
         self._arrange(ring, allowance - ring)
 
     def keep_nothing(self, allowance: int) -> None:

@@ -194,8 +194,8 @@ def _measure_drive(
 
 
 def _is_fair_sample(files: Sequence[LocalFile]) -> bool:
-    """The holes of a sparse file are not read from the drive."""
-    stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files)
+    """Neither the holes of a sparse file nor cached pages are read from the drive."""
+    stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files if file.is_direct)
     return 2 * stored >= max(2 * _DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
 
 

@@ -36,7 +36,7 @@ class Demand:
     def least(self) -> int:
         return min(self.total, 2 * self.largest_unit)
 
-    def ring_for(self, allowance: int, on_cxl: int = 0) -> int:
+    def ring_within(self, allowance: int, on_cxl: int = 0) -> int:
         """It lies in the part of the allowance that is RAM."""
         if allowance >= self.total:
             return 0

@@ -110,7 +110,7 @@ class TrainingPlan:
             f"{format_size(self.checkpoint_bytes)}. The result: {format_size(self.output_bytes)}",
             self.cached_bytes
             and f"A quantized copy in the cache: {format_size(self.cached_bytes)}",
-            f"Written to the SSD in {steps:,} steps: {written / 1e12:.3g} TB",
+            f"Written to the SSD in {steps:,} steps: {format_size(written)}",
             f"Predicted: {self.step_seconds:.3g} s for a step of {self.batch_size} x {self.seq_len}"
             f"{times} tokens ({tokens / self.step_seconds:,.0f} tokens/s), "
             f"bound by {self.bottleneck}",

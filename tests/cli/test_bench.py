@@ -67,6 +67,14 @@ def test_a_budget_or_a_peer_that_cannot_work(llama):
     )
 
 
+@pytest.mark.parametrize(
+    "flag",
+    ["--llama-bench=x", f"--gguf={__file__}", "--llama-flags=x", "--chunks=2", "--synthetic=1GB"],
+)
+def test_a_flag_that_would_do_nothing_is_refused(llama, flag):
+    assert flag.partition("=")[0] in invoke("bench", llama, flag).err
+
+
 def test_the_gguf_copy_holds_the_same_weights(llama, reference, tmp_path):
     opening = Opening(llama)
     write_gguf(tmp_path / "a.gguf", opening.config, opening.checkpoint, opening.level)

@@ -43,6 +43,7 @@ def test_what_run_loads_can_be_served_and_planned():
 def test_help_has_examples_whose_flags_exist(verb):
     examples = re.findall(rf"^ +(?:torchrun .*)?offload {verb}\b(.*)", VERBS[verb].help, re.M)
     shown, known = invoke(verb, "--help").out, {n for each in options(verb) for n in each.opts}
+    assert "<bool>" not in shown
     assert examples
     assert f"offload {verb}" in shown.partition("Example")[2]
     assert {"--json", "--verbose"} <= known

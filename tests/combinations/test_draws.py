@@ -96,7 +96,7 @@ def check(draw, request):
     if draw.dtype == "float32" and "int8" not in (draw.kv_cache or ""):
         assert errors.max() < 1e-4
     else:  # rounding may turn a router's choice for a token
-        assert errors.median() < max(0.05, 2 * rounding_error(reference, prompts[0]))
+        assert errors.median(-1).values.max() < max(0.05, 2 * rounding_error(reference, prompts[0]))
 
 
 def rounding_error(reference, prompt):

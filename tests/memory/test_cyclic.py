@@ -158,4 +158,4 @@ def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("streamed", "ring"), [(100, 64), (1200, 64), (1300, 128), (10**5, 128)])
 def test_the_ring_is_larger_where_much_streams(streamed, ring):
     total = (2000 + streamed) * 2**20
-    assert Demand(total, total, 4 * 2**20).ring_for(2000 * 2**20) == ring * 2**20
+    assert Demand(total, total, 4 * 2**20).ring_within(2000 * 2**20) == ring * 2**20

@@ -173,11 +173,13 @@ def test_the_rates_of_training_are_measured_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("written", "size", "is_read"), [(9, 9, True), (1, 1, False), (9, 99, False)]
+    ("written", "size", "direct", "is_read"),
+    [(9, 9, "1", True), (1, 1, "1", False), (9, 99, "1", False), (9, 9, "0", False)],
 )
-def test_the_probe_reads_a_checkpoint_that_is_large_and_has_no_holes(
-    tmp_path, monkeypatch, written, size, is_read
+def test_the_probe_reads_a_checkpoint_that_is_large_uncached_and_has_no_holes(
+    tmp_path, monkeypatch, written, size, direct, is_read
 ):
+    monkeypatch.setenv("OFFLOAD_DIRECT_IO", direct)
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
     monkeypatch.setattr(probe, "_PROCESSOR_SECONDS", 0)
     monkeypatch.setattr(probe, "_DRIVE_SAMPLE_BYTES", 2**23)

@@ -17,7 +17,7 @@ GGUFS = ("gguf", "gguf packed")
 
 # A value that is listed twice is drawn twice as often.
 _CHOICES = {
-    "quantize": [None] * 9 + ["q8_0", "q4_k", "nf4"],
+    "quantize": [None] * 8 + ["fp12", "q8_0", "q4_k", "nf4"],
     "budget": ["ample", "least", "streaming", "streaming"],
     "device": ["cpu"] * 4 + ["gpu", "gpu at its least", "split", "split, activations in RAM"],
     "dtype": ["float32"] * 5 + ["bfloat16"],

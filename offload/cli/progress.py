@@ -1,0 +1,35 @@
+"""How far a fine-tuning run has come: a bar on a terminal, and otherwise lines."""
+
+import math
+import time
+
+from tqdm import tqdm
+
+from offload.cli.output import note
+from offload.training.loop import StepReport
+
+_LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
+
+
+class Progress:
+    def __init__(self, done: int, steps: int, is_shown: bool) -> None:
+        layout = "{n}/{total} {bar} {remaining} left{postfix}"
+        self.bar = tqdm(
+            initial=done, total=steps, bar_format=layout, disable=None if is_shown else True
+        )
+        self._steps, self._said = steps, -math.inf
+
+    def show(self, report: StepReport) -> None:
+        figures = f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s"
+        self.bar.set_postfix_str(figures, refresh=False)
+        self.bar.update()
+        is_due = time.monotonic() - self._said > _LOG_SECONDS or report.step == self._steps
+        if self.bar.disable and is_due:
+            left = tqdm.format_interval((self._steps - report.step) * report.seconds)
+            note(f"Step {report.step}/{self._steps}: {figures}, {left} left")
+            self._said = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.bar.clear()
+        note(text)
+        self.bar.refresh()
