@@ -48,7 +48,8 @@ class Call(NamedTuple):
 
 
 def record(name: str) -> list[Call]:
-    model, tokenizer = offload.load(name, gpu=0), AutoTokenizer.from_pretrained(name)
+    # A fused step over resident experts would note all its layers as one.
+    model, tokenizer = offload.load(name, gpu=0, fuse=False), AutoTokenizer.from_pretrained(name)
     calls, note = [], Usage.note
 
     def note_and_keep(usage: Usage, numbers: slice, chosen: NDArray) -> NDArray:
