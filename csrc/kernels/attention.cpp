@@ -208,14 +208,14 @@ private:
           for (Index key = 0; key < count; key += kernels_.tile_rows)
             multiply(keys + first / kPanelDepth * panel_floats + key * kPanelStride,
                      queries + at * depth + first * width_, std::min(kPanelDepth, size_ - first),
-                     scores + key * width_);
+                     scores + key * width_, {});
         cap(scores, count * width_);
         for (Index i = 0; i < rows; ++i)
           hide(task, head, task.first_row + at + i, start, count, scores + i, width_);
         weigh_tile(scores, count, highest + at, totals + at, sums + at * outputs);
         for (Index output = 0; output < value_size_; output += kernels_.tile_rows)
           multiply(values + output * kPanelStride, scores, count,
-                   sums + at * outputs + output * width_);
+                   sums + at * outputs + output * width_, {});
       }
     }
     for (Index at = 0; at < wide; at += width_) {

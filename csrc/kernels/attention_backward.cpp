@@ -170,7 +170,7 @@ private:
 
   void multiply(const float* panel, Index rows, const float* x, Index depth, float* sums) const {
     for (Index row = 0; row < rows; row += kernels_.tile_rows)
-      kernels_.tile[1](panel + row * kPanelStride, x, depth, sums + row * width_);
+      kernels_.tile[1](panel + row * kPanelStride, x, depth, sums + row * width_, {});
   }
 
   const Kernels& kernels_;

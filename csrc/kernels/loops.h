@@ -12,7 +12,6 @@
 namespace offload {
 namespace {
 
-constexpr Index kCacheLine = 64;
 constexpr Index kLead = 3072; // bytes by which a single stream's prefetch runs further ahead
 
 template <Format F> constexpr Index kSize = F == Format::f32 ? 4 : 2;
@@ -92,31 +91,48 @@ inline void dot_block(const char* w, Index stride, Index length, const float* x,
   }
 }
 
+constexpr int kBlockTokens = 4;
+
+// More tokens than a block takes go in two halves, and the second finds the rows in the cache.
+template <int T> constexpr int kFirstHalf = T > kBlockTokens ? (T + 1) / 2 : T;
+
+template <class V, Format F, Fetch How, int R, int T>
+inline void dot_halves(const char* w, Index stride, Index length, const float* x, Index x_stride,
+                       float* out, Index out_stride, Index gap = 1) {
+  constexpr int first = kFirstHalf<T>;
+  dot_block<V, F, How, R, first>(w, stride, length, x, x_stride, out, out_stride, gap);
+  if constexpr (T > first)
+    dot_block<V, F, Fetch::apart, R, T - first>(w, stride, length, x + first * x_stride, x_stride,
+                                                out + first * out_stride, out_stride, gap);
+}
+
 template <class V, Format F, Fetch How, int MostRows, int T>
 void dot_tokens(Rows w, const float* x, Index x_stride, float* out, Index out_stride) {
-  constexpr int fitting = V::accumulators / T;
+  constexpr int fitting = V::accumulators / kFirstHalf<T>;
   constexpr int R = fitting >= MostRows ? MostRows : fitting >= 4 ? 4 : 2;
   const Index blocks = w.count / R, gap = How == Fetch::apart ? blocks : 1;
   for (Index block = 0; block < blocks; ++block) {
     const Index r = How == Fetch::apart ? block : block * R;
-    dot_block<V, F, How, R, T>(w.data + r * w.stride, gap * w.stride, w.length, x, x_stride,
-                               out + r, out_stride, gap);
+    dot_halves<V, F, How, R, T>(w.data + r * w.stride, gap * w.stride, w.length, x, x_stride,
+                                out + r, out_stride, gap);
   }
   for (Index r = blocks * R; r < w.count; ++r)
-    dot_block<V, F, How, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
-                               out_stride);
+    dot_halves<V, F, How, 1, T>(w.data + r * w.stride, w.stride, w.length, x, x_stride, out + r,
+                                out_stride);
 }
 
 template <class V, Format F, Fetch How, int MostRows, int MostForOne = MostRows>
 void dot_fetching(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                   Index out_stride) {
   using Kernel = void (*)(Rows, const float*, Index, float*, Index);
-  constexpr Kernel by_tokens[] = {
+  constexpr Kernel by_tokens[kDotTokens] = {
       dot_tokens<V, F, How, MostForOne, 1>, dot_tokens<V, F, How, MostRows, 2>,
-      dot_tokens<V, F, How, MostRows, 3>, dot_tokens<V, F, How, MostRows, 4>};
-  for (Index t = 0; t < tokens; t += 4)
-    by_tokens[tokens - t < 4 ? tokens - t - 1 : 3](w, x + t * x_stride, x_stride,
-                                                   out + t * out_stride, out_stride);
+      dot_tokens<V, F, How, MostRows, 3>,   dot_tokens<V, F, How, MostRows, 4>,
+      dot_tokens<V, F, How, MostRows, 5>,   dot_tokens<V, F, How, MostRows, 6>,
+      dot_tokens<V, F, How, MostRows, 7>,   dot_tokens<V, F, How, MostRows, 8>};
+  for (Index t = 0; t < tokens; t += kDotTokens)
+    by_tokens[(tokens - t < kDotTokens ? tokens - t : kDotTokens) - 1](
+        w, x + t * x_stride, x_stride, out + t * out_stride, out_stride);
 }
 
 // These have won on a Zen 3, a Zen 4, a Zen 5 and an Ice Lake, in that order.
@@ -175,22 +191,30 @@ void axpy(Rows w, const float* x, Index x_stride, Index tokens, float* out, Inde
 
 // Tokens lie along the vector and weights are broadcast, so weights are never reordered.
 template <class V, int Vectors>
-void tile(const float* panel, const float* x, Index depth, float* out) {
+void tile(const float* panel, const float* x, Index depth, float* out, const Ahead& ahead) {
   constexpr int R = V::tile_rows;
   constexpr Index width = 2 * V::lanes;
+  constexpr Index run = (kPanelDepth + R - 1) / R; // the words during which one row is asked for
+  const Index step = (ahead.bytes + run - 2) / (run - 1);
+  // Asking for an address that is not mapped would walk the page tables every time.
+  const char* row = ahead.bytes ? ahead.data : reinterpret_cast<const char*>(panel);
   typename V::Vector sums[R][Vectors];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
     sums[r][v] = V::load(out + r * width + v * V::lanes);
   }
-  for (Index i = 0; i < depth; ++i) {
-    typename V::Vector tokens[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) tokens[v] = V::load(x + i * width + v * V::lanes);
-    if constexpr (V::lanes == kMaxLanes) // two lines a turn outrun the core's own prefetcher
-      UNROLL for (int v = 0; v < Vectors; ++v)
-          __builtin_prefetch(x + (i + 16) * width + v * V::lanes);
-    UNROLL for (int r = 0; r < R; ++r) {
-      const typename V::Vector weight = V::splat(panel[r * kPanelStride + i]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = V::fma(tokens[v], weight, sums[r][v]);
+  for (Index i = 0; i < depth; row += ahead.stride) {
+    const Index end = i + run < depth ? i + run : depth;
+    for (const char* wanted = row; i < end; ++i, wanted += step) {
+      __builtin_prefetch(wanted, 0, 2);
+      typename V::Vector tokens[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) tokens[v] = V::load(x + i * width + v * V::lanes);
+      if constexpr (V::lanes == kMaxLanes) // two lines a turn outrun the core's own prefetcher
+        UNROLL for (int v = 0; v < Vectors; ++v)
+            __builtin_prefetch(x + (i + 16) * width + v * V::lanes);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const typename V::Vector weight = V::splat(panel[r * kPanelStride + i]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = V::fma(tokens[v], weight, sums[r][v]);
+      }
     }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -261,6 +285,7 @@ template <class V> Kernels make_kernels(const char* name) {
            format_kernels<V, Format::f16>("float16")},
           {tile<V, 1>, tile<V, 2>},
           {nullptr, nullptr},
+          nullptr,
           narrow_to_bf16<V>,
           activate,
           transpose<V>,

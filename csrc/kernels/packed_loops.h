@@ -246,15 +246,21 @@ inline void add_group(const float* panel, const float* x,
 
 // As `tile` in loops.h, with four weights to a word.
 template <class V, int Group, int Run, bool IsSigned, bool HasOffset, int Vectors>
-void byte_tile(const float* panel, const float* x, Index depth, float* out) {
+void byte_tile(const float* panel, const float* x, Index depth, float* out, const Ahead& ahead) {
   using Vector = typename V::Vector;
   constexpr int words = Group / 4, width = 2 * V::lanes, scales = kChunk / 4, offsets = scales + 16;
   // Narrow sums beside wide ones take twice the registers.
   constexpr int R = V::Products::is_narrow && Run < words ? V::tile_rows / 2 : V::tile_rows;
+  int asked = 0;
   for (int row = 0; row < V::tile_rows; row += R, panel += R * kPanelStride, out += R * width) {
     for (Index chunk = 0; chunk < depth; chunk += kChunkWords) {
       ROLLED for (int group = 0; group < kChunk / Group; ++group) {
         asm volatile("" ::: "memory"); // or `out` would be copied to the stack, and both updated
+        if (asked < V::tile_rows) {
+          const char* wanted = ahead.data + asked++ * ahead.stride;
+          for (Index byte = 0; byte < ahead.bytes; byte += kCacheLine)
+            __builtin_prefetch(wanted + byte, 0, 2);
+        }
         const float *w = panel + chunk, *tokens = x + chunk * width;
         typename V::Products::Words sums[R][Vectors];
         add_group<V, words, Run, IsSigned>(w + group * words, tokens + group * words * width, sums);

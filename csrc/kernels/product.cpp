@@ -16,6 +16,7 @@ constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every level's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kRowsAhead = 8;
+constexpr Index kByteDotTokens = 5; // those loops unpack a row again for each token
 
 struct alignas(64) TileScratch {
   float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
@@ -34,7 +35,8 @@ TileScratch& tile_scratch() {
 Product::Product(const Kernels& kernels, int threads, const Operands& op)
     : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
-      tiled_(op.tokens > kDotTokens), words_(choose_words()),
+      tiled_(op.tokens > (op.rounds && weight_.unpack ? kByteDotTokens : kDotTokens)),
+      words_(choose_words()),
       panel_length_(words_ == Words::floats ? kPanelDepth : 2 * kPanelDepth),
       x_words_(
           round_up(words_for(op.inputs), tiled_ || words_ == Words::bytes ? kMaxLanes : kChunk)),
@@ -57,8 +59,9 @@ Product::Product(const Kernels& kernels, int threads, const Operands& op)
 Product::Words Product::choose_words() const {
   if (op_.rounds && weight_.round && (weight_.unpack || !tiled_)) return Words::bytes;
   const bool is_bf16 = op_.x_format == Format::bf16 && op_.weight_format == Format::bf16;
-  return tiled_ && is_bf16 && kernels_.pair_tile[0] && !op_.transposed ? Words::pairs
-                                                                       : Words::floats;
+  const bool has_loop =
+      tiled_ ? kernels_.pair_tile[0] != nullptr : kernels_.pair_dot && op_.inputs % 2 == 0;
+  return is_bf16 && has_loop && !op_.transposed ? Words::pairs : Words::floats;
 }
 
 Index Product::words_for(Index elements) const {
@@ -165,10 +168,14 @@ void Product::run(Index task) const {
 
 void Product::multiply_rows(const Part& part) const {
   float sums[kDotTokens * kDotOutputs];
-  if (const RowKernel dot = words_ == Words::bytes ? weight_.rounded_dot : weight_.dot)
+  const RowKernel dot = words_ == Words::bytes   ? weight_.rounded_dot
+                        : words_ == Words::pairs ? kernels_.pair_dot
+                                                 : weight_.dot;
+  const Index length = words_ == Words::pairs ? part.inputs / 2 : part.inputs;
+  if (dot)
     chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
-      dot({part.weights, row_stride_, part.outputs, part.inputs, way}, x_, x_words_, op_.tokens,
-          sums, kDotOutputs);
+      dot({part.weights, row_stride_, part.outputs, length, way}, x_, x_words_, op_.tokens, sums,
+          kDotOutputs);
     });
   else multiply_adopted(part, sums);
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
@@ -203,7 +210,7 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
   const Index width = 2 * kernels_.lanes, rows = kernels_.tile_rows;
   const Index tokens = std::min(kTaskTokens, op_.tokens - first_token);
   const Index tiles = ceil_div(tokens, width), padded = round_up(part.outputs, kOutputStep);
-  const Index panel_bytes = weight_.bytes(panel_length_);
+  const Index panel_bytes = weight_.bytes(panel_length_), share = ceil_div(panel_bytes, tiles);
   const Tile* tile = words_ == Words::bytes   ? weight_.byte_tile
                      : words_ == Words::pairs ? kernels_.pair_tile
                                               : kernels_.tile;
@@ -220,14 +227,13 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
       const char* next = part.weights + (wraps ? 0 : output + rows) * row_stride_ +
                          (input / panel_length_ + wraps) * panel_bytes;
       for (Index i = 0; i < tiles; ++i) {
-        if (!op_.transposed) // fetch the next panel a little at a time, behind the arithmetic
-          for (Index r = rows * i / tiles; r < rows * (i + 1) / tiles; ++r)
-            for (Index byte = 0; byte < panel_bytes; byte += 64)
-              __builtin_prefetch(next + r * row_stride_ + byte, 0, 2);
+        // Rows are seldom aligned, and then a panel's piece of one ends in a further line.
+        const Index wanted = share + (i == tiles - 1) * kCacheLine;
+        const Ahead ahead = op_.transposed ? Ahead{} : Ahead{next + i * share, row_stride_, wanted};
         const float* x =
             x_ + (first_token + i * width) * x_words_ + (part.first_input + word) * width;
-        tile[tokens - i * width > kernels_.lanes](panel, x, depth,
-                                                  scratch.sums + (i * padded + output) * width);
+        tile[tokens - i * width > kernels_.lanes](
+            panel, x, depth, scratch.sums + (i * padded + output) * width, ahead);
       }
     }
   }
@@ -257,7 +263,7 @@ void Product::turn_panels(const Part& part, Index input, Index count, float* str
   for (Index first = 0; first < count; first += kMaxLanes) {
     for (Index i = 0; i < std::min(kMaxLanes, count - first); ++i) {
       const char* source = part.weights + (input + first + i) * row_stride_;
-      for (Index byte = 0; byte < bytes; byte += 64)
+      for (Index byte = 0; byte < bytes + kCacheLine; byte += kCacheLine)
         __builtin_prefetch(source + kRowsAhead * row_stride_ + byte, 0, 2);
       to_words(weight_, source, part.outputs, strip + i * padded, padded);
     }

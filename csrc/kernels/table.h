@@ -21,6 +21,7 @@ constexpr Index kChunkWords = 96; // 32-bit words that they take as bytes, with 
 constexpr Index kDotTokens = 8;                  // larger batches are multiplied in tiles
 constexpr Index kPanelDepth = 256;               // 32-bit words of a weight row in one panel
 constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use different cache sets
+constexpr Index kCacheLine = 64;
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
@@ -37,8 +38,16 @@ struct Rows {
   int way = 0;  // of fetching
 };
 
+// The weights of the next panel, which a tile asks for a little at a time. Asked for at once, they
+// would hold the arithmetic up until most had come.
+struct Ahead {
+  const char* data = nullptr;
+  Index stride = 0, bytes = 0; // of each of `tile_rows` rows
+};
+
 // sums[row][token] += panel[row] . x[..][token], for `tile_rows` rows and two vectors of tokens.
-using Tile = void (*)(const float* panel, const float* x, Index depth, float* sums);
+using Tile = void (*)(const float* panel, const float* x, Index depth, float* sums,
+                      const Ahead& ahead);
 using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                            Index out_stride);
 using Decoder = void (*)(const char* source, float* target, Index count);
@@ -113,8 +122,9 @@ struct Kernels {
   Index lanes;
   Index tile_rows;
   FormatKernels formats[kFormatCount];
-  Tile tile[2];      // indexed by the number of token vectors in use, less one
-  Tile pair_tile[2]; // the same on words of two bf16; null without native bf16
+  Tile tile[2];       // indexed by the number of token vectors in use, less one
+  Tile pair_tile[2];  // the same on words of two bf16; null without native bf16
+  RowKernel pair_dot; // `dot` on such words, or null
   void (*narrow_to_bf16)(const float* source, char* target, Index count);
   void (*activate)(const Gate& gate, const float* source, float* target, Index width);
   // Both sizes are multiples of `lanes`.
