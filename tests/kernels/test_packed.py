@@ -57,7 +57,7 @@ def test_every_level_decodes_the_same_values(packing):
 def test_every_level_multiplies_exactly_or_rounds_as_documented(packing):
     rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     torch.manual_seed(0)
-    for tokens in (1, 3, 8, 9, 17, 33, 270):
+    for tokens in (1, 5, 6, 9, 17, 33, 270):
         length = packing.block * rng.choice([1, 3, 1280 // packing.block])
         length -= rng.choice([0, 5]) * packing.name.startswith(("INT", "FP8"))
         count, dtype = rng.choice([1, 7, 50, 200]), rng.choice([torch.float32, torch.bfloat16])
