@@ -47,7 +47,10 @@ def test_every_level_matches_float64(level, stored, active):
     torch.manual_seed(0)
     for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 70, 300):
         for transposed in (False, True):
-            inputs, outputs = rng.choice([1, 7, 64, 70, 257, 1100]), rng.choice([1, 5, 48, 193, 500])
+            inputs, outputs = (
+                rng.choice([1, 7, 64, 70, 257, 1100]),
+                rng.choice([1, 5, 48, 193, 500]),
+            )
             x, weight = (
                 torch.randn(tokens, inputs).to(active),
                 torch.randn(outputs, inputs).to(stored),
