@@ -39,8 +39,9 @@ def misses(model):
     return experts.uses - experts.ram_hits
 
 
-def test_it_misses_less_than_lru_on_a_trained_models_routing():
-    replay = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/replay.py"))
+def test_it_misses_less_than_lru_on_a_trained_models_routing(monkeypatch):
+    monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[2] / "benchmarks")
+    replay = runpy.run_path(str(benchmarks / "replay.py"))
     calls = replay["load"](Path(__file__).with_name("granite-routing.npz"))
     for size in (154, 576):  # a fifth, and three quarters
         lru, ours, best = (
