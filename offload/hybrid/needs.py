@@ -66,6 +66,17 @@ class Needs:
         return self._beside_weights + self.demand.least + self.experts.least
 
     @property
+    def enough(self) -> int:
+        """To decode without the drive, but for rows of tables."""
+        dense = min(self.demand.total, self.demand.cycle + self.demand.least)
+        return self.while_decoding + dense + self.experts.total
+
+    @property
+    def while_decoding(self) -> int:
+        """The RAM besides the weights, at the planned context."""
+        return self.overhead + self.in_ram.step + self.in_ram.cache
+
+    @property
     def most(self) -> int:
         return self._beside_weights + self.whole_bytes
 

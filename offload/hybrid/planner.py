@@ -27,8 +27,7 @@ def host_allowance(needs: Needs, budget: Budget) -> int:
 
 
 def _ram_allowance(needs: Needs, budget: Budget) -> int:
-    others = needs.overhead + needs.in_ram.step + needs.in_ram.cache
-    return max(needs.demand.least + needs.experts.least, budget.usable - others)
+    return max(needs.demand.least + needs.experts.least, budget.usable - needs.while_decoding)
 
 
 class _InVram(NamedTuple):

@@ -56,9 +56,11 @@ class Budget:
         )
 
 
-def margin_for(available: int) -> int:
-    wanted = min(max(_LEAST_MARGIN, int(_MARGIN_SHARE * available)), _MOST_MARGIN)
-    return min(wanted, available // 2)
+def margin_for(available: int, enough: int = 0) -> int:
+    """With `enough` bytes the model decodes without the drive, which is worth half the margin."""
+    usual = min(max(_LEAST_MARGIN, int(_MARGIN_SHARE * available)), _MOST_MARGIN)
+    narrow = max(_LEAST_MARGIN, usual // 2)
+    return min(narrow if narrow <= available - enough < usual else usual, available // 2)
 
 
 def check_size(ram: Size | ProcessSize | None) -> int | None:
@@ -66,7 +68,9 @@ def check_size(ram: Size | ProcessSize | None) -> int | None:
     return None if size is None else parse_size(size, "ram", system_memory().total)
 
 
-def make_budget(ram: Size | ProcessSize | None, useful: int | None, freed: int = 0) -> Budget:
+def make_budget(
+    ram: Size | ProcessSize | None, useful: int | None, freed: int = 0, enough: int = 0
+) -> Budget:
     """A budget as asked, or from what is free now.
 
     `useful` is the most that the model could use. Where that much of the asked budget is not free,
@@ -79,7 +83,7 @@ def make_budget(ram: Size | ProcessSize | None, useful: int | None, freed: int =
     outside = ram.outside if isinstance(ram, ProcessSize) else 0
     if asked is not None and (useful is None or min(asked - outside, useful) <= available):
         return Budget(asked, asked, outside, None, covers_process)
-    margin = margin_for(available)
+    margin = margin_for(available, enough)
     limit = outside + available - margin
     if asked is not None:
         logging.getLogger("offload").warning(
@@ -89,10 +93,10 @@ def make_budget(ram: Size | ProcessSize | None, useful: int | None, freed: int =
     return Budget(limit, asked or memory.total, outside, margin, covers_process)
 
 
-def described_budget(ram: Size | ProcessSize | None, total: int, free: int) -> Budget:
+def described_budget(ram: Size | ProcessSize | None, total: int, free: int, enough: int) -> Budget:
     """For another machine, where a budget may be more than it has now."""
     size, outside = (ram.size, ram.outside) if isinstance(ram, ProcessSize) else (ram, 0)
-    limit = free - margin_for(free) if size is None else parse_size(size, "ram", total)
+    limit = free - margin_for(free, enough) if size is None else parse_size(size, "ram", total)
     return Budget(limit, limit, outside, None, isinstance(ram, ProcessSize))
 
 

@@ -33,12 +33,11 @@ def budget_for(
 ) -> Budget:
     """Refuses a budget that cannot work. Names any other open model that is in the way."""
     if machine:
-        require_room(
-            needs, budget := described_budget(ram, machine.ram_bytes, machine.free_ram_bytes)
-        )
+        budget = described_budget(ram, machine.ram_bytes, machine.free_ram_bytes, needs.enough)
+        require_room(needs, budget)
         return budget
     _collect_dropped_models()
-    budget = make_budget(ram, needs.most if is_real else None, freed)
+    budget = make_budget(ram, needs.most if is_real else None, freed, needs.enough)
     is_short = budget.margin is not None and needs.most > budget.usable
     advice = _advice("resident_bytes") if is_short else ""
     try:
