@@ -66,7 +66,7 @@ class RamCache:
 
     def has(self, expert: Expert) -> bool:
         """Or will have, once the reads that were asked for are done."""
-        return expert.is_ready or all(unit.state is not State.ABSENT for unit in expert.units)
+        return expert.is_ready or expert.units[0].state is not State.ABSENT
 
     def resize(self, allowance: int, on_cxl: int = 0) -> None:
         """New slots stay empty until they are needed."""
@@ -121,8 +121,7 @@ class RamCache:
         coming = deque(expert for expert in others if expert.number in slot_of)
         absent = deque(expert for expert in others if expert.number not in slot_of)
         for expert in coming:
-            for unit in expert.units:
-                self.residency.hurry(unit)
+            self.residency.hurry(expert.units[0])
             self._start(expert, Priority.PREFETCH)
         self._ask(coming, absent)
         return self._batches(ready, coming, absent)
@@ -138,10 +137,9 @@ class RamCache:
         return True
 
     def settle_guess(self, expert: Expert, is_right: bool) -> None:
-        """Of a wrong one, what the drive has not started on is left unread."""
+        """A wrong one that the drive has not started on is left unread."""
         if expert.number in self._guessed and not is_right:
-            for unit in reversed(expert.units):
-                self.residency.withdraw(unit)
+            self.residency.withdraw(expert.units)
         self._guessed.discard(expert.number)
 
     def read(
@@ -174,9 +172,9 @@ class RamCache:
         self, ready: list[Expert], coming: deque[Expert], absent: deque[Expert]
     ) -> Iterator[list[Expert]]:
         while ready or coming:
-            if not ready:
+            while coming and (not ready or self.residency.has_arrived(coming[0].units[0])):
                 self._finish(coming[0])
-                ready = [coming.popleft()]
+                ready.append(coming.popleft())
             yield ready
             self._held.difference_update(expert.number for expert in ready)
             ready = []
@@ -224,13 +222,10 @@ class RamCache:
         self.slots.assign(slot, None)
 
     def _start(self, expert: Expert, priority: Priority) -> None:
-        for unit in expert.units:
-            self.residency.prefetch(unit, priority)
+        self.residency.prefetch_together(expert.units, priority)
 
     def _finish(self, expert: Expert) -> None:
-        for unit in expert.units:
-            self.residency.acquire(unit)
-            self.residency.release(unit)
+        self.residency.finish_together(expert.units)
         self._version += 1
         expert.is_ready = True
 

@@ -160,6 +160,29 @@ class Residency:
         unit.state = State.LOADING
         return True
 
+    def prefetch_together(self, units: Sequence[Unit], priority: Priority) -> None:
+        """As one request, for kept units whose homes follow one another. They then share their
+        state, so they must be withdrawn, finished and evicted together."""
+        if (first := units[0]).state is State.ABSENT:
+            assert first.home is not None
+            start = self.homes.address + first.home
+            ticket = self.reader.submit([unit.extent for unit in units], start, priority)
+            for unit in units:
+                unit.address, unit.ticket = start + lead(unit.extent), ticket
+                unit.state = State.LOADING
+                start += unit.size
+
+    def finish_together(self, units: Sequence[Unit]) -> None:
+        if (first := units[0]).state is State.LOADING:
+            assert first.ticket is not None
+            self._wait(first.ticket)
+            for unit in units:
+                unit.state = State.READY
+
+    def has_arrived(self, unit: Unit) -> bool:
+        """Of one that is loading."""
+        return unit.ticket is not None and self.reader.is_over(unit.ticket)
+
     def write(self, unit: Unit, extent: Extent) -> None:
         """Starts writing the unit there. Its bytes must not change until `finish_writes`."""
         unit.writes += (self.reader.write(extent, unit.address),)
@@ -195,10 +218,12 @@ class Residency:
             assert unit.ticket is not None
             self.reader.promote(unit.ticket)
 
-    def withdraw(self, unit: Unit) -> None:
-        """Takes back the prefetch of a kept unit, unless the drive has started on it."""
-        if unit.state is State.LOADING and unit.ticket and self.reader.withdraw(unit.ticket):
-            unit.state = State.ABSENT
+    def withdraw(self, units: Sequence[Unit]) -> None:
+        """Takes back what was prefetched together, unless the drive has started on it."""
+        first = units[0]
+        if first.state is State.LOADING and first.ticket and self.reader.withdraw(first.ticket):
+            for unit in units:
+                unit.state = State.ABSENT
 
     def acquire(self, unit: Unit) -> int:
         """The address of the unit's bytes, valid until `release`."""

@@ -69,8 +69,9 @@ class ThreadQueue:
 
     def cancel(self, ticket: int) -> None:
         with self._lock:
-            self._unqueue(batch := self._batches.pop(ticket))
-            self._changed.wait_for(lambda: batch not in self._running)
+            if batch := self._batches.pop(ticket, None):
+                self._unqueue(batch)
+                self._changed.wait_for(lambda: batch not in self._running)
 
     def cancel_all(self) -> None:
         with self._lock:
