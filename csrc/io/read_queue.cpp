@@ -7,6 +7,7 @@
 namespace offload {
 
 constexpr int64_t kSmallBytes = 256 << 10;
+constexpr int64_t kGuessShare = 4;
 
 static bool is_small(const Read& read) { return !read.is_write && read.length <= kSmallBytes; }
 
@@ -145,7 +146,8 @@ std::vector<ReadQueue::Turn> ReadQueue::take_turns(bool goes_on) {
 }
 
 std::deque<ReadQueue::Piece>* ReadQueue::next_queue() {
-  for (int priority = 0; priority < (in_flight_ < window_ ? kPriorities : 1); ++priority)
+  const int open = in_flight_ >= window_ ? 1 : kPriorities - (kGuessShare * in_flight_ >= window_);
+  for (int priority = 0; priority < open; ++priority)
     if (!queues_[priority].empty()) return &queues_[priority];
   return nullptr;
 }

@@ -15,12 +15,13 @@
 
 namespace offload {
 
-constexpr int kPriorities = 3; // 0 goes first
+constexpr int kPriorities = 4; // 0 goes first
 
 // Blocking reads and writes on a pool of threads. A ticket stands for a batch of them.
 class ReadQueue {
 public:
   // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
+  // The last priority, of guesses, gets a quarter: what has not started can still be withdrawn.
   ReadQueue(int threads, int64_t piece, int64_t window);
   ~ReadQueue() { stop(); }
 

@@ -133,7 +133,7 @@ class RamCache:
         if expert.number not in self.slots.slot_of and not self._take_slot(expert):
             return False
         self._guessed.add(expert.number)
-        self._start(expert, Priority.BACKGROUND)
+        self._start(expert, Priority.GUESS)
         return True
 
     def settle_guess(self, expert: Expert, is_right: bool) -> None:

@@ -172,7 +172,7 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
     flops_per_byte = 2 * setting.tokens / matrix.itemsize
-    cpu = on_cpu * max(slowdown / rates.kernel, flops_per_byte / rates.flops)
+    cpu = on_cpu * rates.product_seconds(matrix.itemsize, setting.tokens, slowdown)
     cpu *= matrix.active if setting.tokens == 1 else 1
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
     read *= setting.drive_use if setting.tokens == 1 else 1

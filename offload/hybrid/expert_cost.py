@@ -14,7 +14,7 @@ from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
 
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
-_FUSED_LAYER_STEPS = 6  # what is left of those in a fused step, unless all are in RAM
+_FUSED_LAYER_STEPS = 9  # what is left of those in a fused step, unless all are in RAM
 _FUSED_LAYER_LAUNCHES = 22
 _MISS_STEPS = 5  # to guess an expert, make room for it and ask for it
 
@@ -40,7 +40,7 @@ def add_experts(
     rates, tokens = setting.rates, setting.tokens
     in_vram = needs.vram_slots(vram_allowance) / max(1, needs.count)
     held = in_vram + needs.ram_slots(ram_allowance) / max(1, needs.count)
-    sums = dict.fromkeys(("waiting", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
+    sums = dict.fromkeys(("waiting", "busy", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
     layers = [layer for layer in needs.layers if layer.is_decoding or tokens > 1]
     for layer in set(layers):
         costs = ExpertCosts.of(setting, layer.length, layer.itemsize, setting.itemsize)
@@ -51,11 +51,13 @@ def add_experts(
             if needs.slabs(vram_allowance):
                 copied, seconds = count_to_copy(costs, [each] * resident, [each] * others)
             reading = missed * layer.length / (rates.drive or math.inf)
+            reading += bool(missed) * (rates.drive_latency or 0)  # each layer finds the drive idle
             seconds += missed * (
                 layer.length / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
             )
             found = {
                 "waiting": max(seconds, reading + bool(missed) * seconds / (resident + others)),
+                "busy": (others - copied) * costs.cpu_read,
                 "cpu": (others - copied) * layer.length,
                 "link": copied * layer.length,
                 "drive": missed * layer.length,
@@ -77,7 +79,7 @@ def add_experts(
         dense,
         seconds=max(in_turn, drive),
         python=dense.python + python,
-        cpu=dense.cpu + sums["cpu"] / rates.kernel,
+        cpu=dense.cpu + sums["busy"],
         link=dense.link + (sums["link"] / rates.gpu.link if rates.gpu else 0),
         drive=drive,
         launches=dense.launches + crossings * launches // 2 + round(2 * sums["gpu_runs"]),

@@ -79,7 +79,7 @@ class Scheduler:
                 matrix.length - resident,
             )
             assert gpu is not None
-            cpu = absent * max(1 / rates.kernel, 2 * tokens / matrix.itemsize / rates.flops)
+            cpu = absent * rates.product_seconds(matrix.itemsize, tokens)
             # An unpinned copy is slower, and keeps the CPU from its own share.
             link = absent / gpu.link * (1 if self._can_stream_ahead else 2)
             both = max(cpu * link / (cpu + link), absent / gpu.shared)
@@ -132,6 +132,7 @@ class Scheduler:
         gpu = replace(rates.gpu, link=link_rate, shared=max(kernel, kernel + link_rate - lost))
         drive_rate = rates.drive and rates.drive * drive
         rates = replace(rates, kernel=kernel, flops=rates.flops / cpu, drive=drive_rate, gpu=gpu)
+        rates = replace(rates, unpacking=rates.unpacking and rates.unpacking / cpu)
         self.setting = replace(setting, rates=rates, host_scale=setting.host_scale * python)
         self._alone.clear()
         if (before := self._fractions.get(tokens)) is not None:

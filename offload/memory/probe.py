@@ -9,11 +9,13 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from offload.base import native
+from offload.base.encodings import PACKINGS
 from offload.base.errors import OffloadError
 from offload.base.folders import cache_folder, nearest_existing
 from offload.base.sizes import MIB
@@ -39,8 +41,10 @@ _BATCH_TOKENS = 64
 _PROCESSOR_SECONDS = 1.0
 _DRIVE_SECONDS = 1.5
 _FREE_READING = 1e15
+_LEAST_LATENCY = 1e-6
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
+_USUAL_PACKING = PACKINGS["Q4_K"]
 
 
 def probe(
@@ -54,14 +58,15 @@ def probe(
         f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads",
         sample_bytes(room),
         lambda length: _measure_processor(level, length),
-        ("ram", "kernel", "flops", "step_seconds"),
+        ("ram", "kernel", "flops", "step_seconds", "rounded", "unrounded"),
         refresh,
     )
+    rounded, unrounded = processor.pop("rounded"), processor.pop("unrounded")
     drive = cached(
         f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}",
         min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
         lambda length: _measure_drive(level, folder, device, files, length),
-        ("drive", "reading", "requests"),
+        ("drive", "reading", "requests", "latency"),
         refresh,
     )
     return Rates(
@@ -70,6 +75,8 @@ def probe(
         gpu=None,
         reading=drive.get("reading"),
         requests=drive.get("requests"),
+        unpacking=rounded if level.rounds else unrounded,
+        drive_latency=drive.get("latency"),
     )
 
 
@@ -104,6 +111,16 @@ class RamSample:
         product.multiply([(each, index * rows, rows) for index, each in enumerate(addresses)])
         return 2 * matrix.outputs * matrix.inputs / (time.perf_counter() - start)
 
+    def unpacking_rate(self, rounds: bool) -> float:
+        """In weights of the commonest quantized format."""
+        matrix = _MATRIX._replace(encoding=_USUAL_PACKING)
+        product = start_product(
+            replace(self._level, rounds=rounds), self.activations(1), matrix, None
+        )
+        start = time.perf_counter()
+        product.multiply([(self.arena.address, 0, matrix.outputs)])
+        return matrix.inputs * matrix.outputs / (time.perf_counter() - start)
+
     def activations(self, tokens: int) -> torch.Tensor:
         dtype = torch.bfloat16 if self._level.has_bf16 else torch.float32
         return torch.ones(1, tokens, _MATRIX.inputs, dtype=dtype)
@@ -117,9 +134,11 @@ def _measure_processor(level: Level, length: int) -> dict[str, float]:
     sample = RamSample(level, length)
     x = sample.activations(1)
     scans: list[float] = []
-    products, steps = [], []
+    products, steps, rounded, unrounded = [], [], [], []
     deadline = time.perf_counter() + _PROCESSOR_SECONDS
     while len(scans) < 3 or time.perf_counter() < deadline:
+        rounded.append(sample.unpacking_rate(rounds=True))
+        unrounded.append(sample.unpacking_rate(rounds=False))
         scans.append(sample.read_rate())
         for offset in range(0, length, _MATRIX_BYTES):
             product = start_product(level, x, _MATRIX, None)
@@ -137,6 +156,8 @@ def _measure_processor(level: Level, length: int) -> dict[str, float]:
         "ram": statistics.median(scans),
         "kernel": _MATRIX_BYTES / statistics.median(products),
         "step_seconds": statistics.median(steps),
+        "rounded": statistics.median(rounded),
+        "unrounded": statistics.median(unrounded),
     }
 
 
@@ -186,7 +207,10 @@ def _measure_drive(
         return {}
     buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
     found = {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)}
-    found["requests"] = _request_rate(max(files, key=lambda file: file.size))
+    found["requests"] = _request_rate(largest := max(files, key=lambda file: file.size))
+    one_at_a_time = read_rate([largest], _READ_BYTES, _DRIVE_SECONDS / 10)
+    late = min(_READ_BYTES, largest.size) * (1 / one_at_a_time - 1 / found["drive"])
+    found["latency"] = max(_LEAST_LATENCY, late)
     if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
         return found | {"reading": _FREE_READING}
     sample = RamSample(level, room - buffer_bytes)

@@ -29,6 +29,14 @@ class Rates:
     gpu: GpuRates | None = None
     reading: float | None = None  # bytes read for each second that this takes from the products
     requests: float | None = None  # small, scattered reads in a second
+    unpacking: float | None = None  # quantized weights that one token's product takes in a second
+    drive_latency: float | None = None  # what a read of an idle drive takes beyond its bytes' time
+
+    def product_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
+        """On the CPU, for each byte of weights that have `stored` bytes each. The `slowdown` is
+        that of RAM."""
+        unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0
+        return max(slowdown / self.kernel, max(unpacking, 2 * tokens / self.flops) / stored)
 
     @property
     def request_bytes(self) -> int:

@@ -28,6 +28,7 @@ class Priority(IntEnum):
     DEMAND = 0
     PREFETCH = 1
     BACKGROUND = 2
+    GUESS = 3  # starts only when the drive has little else to do
 
 
 class Ticket(NamedTuple):

@@ -29,7 +29,7 @@ class ThreadQueue:
         self._workers: set[threading.Thread] = set()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._queues: list[deque[_Batch]] = [deque(), deque(), deque()]
+        self._queues: list[deque[_Batch]] = [deque() for _ in range(4)]
         self._batches: dict[int, _Batch] = {}
         self._running: set[_Batch] = set()
         self._tickets = itertools.count()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import invoke
+from support.mixtures import write_mixture
 
 import offload
 from offload.benchmarking.synthetic import write_synthetic
@@ -88,6 +89,28 @@ def test_more_ram_a_faster_drive_and_more_vram_each_buy_speed(model):
         < speed()
     )
     assert "Simulated for rtx3060" in invoke("plan", model, "--machine", "rtx3060").out
+
+
+def planned_with(folder, model, rates, **options):
+    stored = json.loads(SHIPPED.read_text())
+    stored["rates"] |= rates
+    (path := folder / "changed.json").write_text(json.dumps(stored))
+    return offload.plan(model, machine=path, gpu=0, **options)
+
+
+def test_slow_unpacking_bounds_only_quantized_weights(tmp_path, model):
+    slow = {"unpacking": 1e8}
+    plain = planned_with(tmp_path, model, slow)
+    assert plain.tokens_per_second == planned_with(tmp_path, model, {}).tokens_per_second
+    quantized = planned_with(tmp_path, model, slow, quantize="q8_0")
+    assert quantized.tokens_per_second == pytest.approx(1e8 / (plain.cpu_bytes / 2), rel=0.05)
+
+
+def test_each_layer_that_misses_an_expert_waits_for_the_drives_latency(tmp_path):
+    write_mixture(model := tmp_path / "moe", "qwen3_moe", 64, moe_intermediate_size=256)
+    late, least = {"drive_latency": 1.0}, planned_with(tmp_path, model, {}).least_budget_bytes
+    assert 2.5 < 1 / planned_with(tmp_path, model, late, ram=least).tokens_per_second < 3.1
+    assert planned_with(tmp_path, model, late).tokens_per_second > 10
 
 
 def test_ram_too_small_for_cuda_is_planned_on_the_cpu(model, monkeypatch):

@@ -5,10 +5,13 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from offload.base import native
+from offload.memory.arena import Arena
+from offload.storage.reader import Priority
 
 DATA = random.Random(0).randbytes(2**20)
 CALLERS, ROUNDS, PIECE, ROOM = 4, 150, 2**15, 2**19
@@ -49,7 +52,7 @@ def test_a_caller_gets_its_bytes_and_none_after_it_cancels(queue, descriptor):
         rng, room = random.Random(seed), ctypes.create_string_buffer(ROOM)
         for _ in range(ROUNDS):
             reads, expected = draw_reads(rng, descriptor, room)
-            ticket = queue.submit(reads, rng.randrange(3), False)
+            ticket = queue.submit(reads, rng.randrange(4), False)
             time.sleep(rng.choice([0, 1e-4]))
             action = rng.choice(["wait", "promote", "withdraw", "cancel"])
             if action == "promote":
@@ -85,10 +88,25 @@ def test_nothing_arrives_after_all_is_cancelled(queue, descriptor):
     rng, rooms = random.Random(0), [ctypes.create_string_buffer(ROOM) for _ in range(4)]
     for _ in range(30):
         for room in rooms:
-            queue.submit(draw_reads(rng, descriptor, room)[0], rng.randrange(3), False)
+            queue.submit(draw_reads(rng, descriptor, room)[0], rng.randrange(4), False)
         time.sleep(rng.choice([0, 1e-4]))
         queue.cancel_all()
         for room in rooms:
             ctypes.memset(room, 0, ROOM)
         time.sleep(1e-3)
         assert all(room.raw == bytes(ROOM) for room in rooms)
+
+
+def test_a_guess_does_not_start_beside_a_quarter_of_the_window(descriptor):
+    long, small = 2**28, ctypes.create_string_buffer(2)
+    queue, arena = native.core.ReadQueue(4, long, 4 * long), Arena(long)
+    reads = [[(descriptor, 0, 1, 1, ctypes.addressof(small) + at)] for at in range(2)]
+    with Path("/dev/urandom").open("rb") as slow:
+        busy = queue.submit([(slow.fileno(), 0, long, long, arena.address)], 1, False)
+        guess = queue.submit(reads[0], Priority.GUESS, False)
+        assert wait(queue, queue.submit(reads[1], Priority.BACKGROUND, False)) == 0
+        time.sleep(0.01)
+        assert not queue.is_over(guess)
+        assert (wait(queue, busy), wait(queue, guess)) == (0, 0)
+    assert small.raw == DATA[:1] * 2
+    queue.stop()

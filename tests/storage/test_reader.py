@@ -74,6 +74,15 @@ def test_an_urgent_read_overtakes_the_queue_and_cancelling_stops_it(engine, path
     assert reader.bytes_read < 400 * large.length
 
 
+def test_units_that_share_a_ticket_may_each_cancel_it(engine, path):
+    reader, arena = Reader(), Arena(MIB)
+    ticket = reader.submit([Extent(LocalFile(path), 0, 10)], arena.address, Priority.GUESS)
+    reader.cancel(ticket)
+    reader.cancel(ticket)
+    reader.wait(reader.submit(ticket.extents, arena.address, Priority.GUESS))
+    assert native.bytes_at(arena.address, 10) == DATA[:10]
+
+
 @pytest.mark.parametrize("change", ["truncate", "overwrite"])
 def test_a_file_that_changes_raises(engine, path, change):
     os.utime(path, (1, 1))
