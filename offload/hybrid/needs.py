@@ -68,8 +68,7 @@ class Needs:
     @property
     def enough(self) -> int:
         """To decode without the drive, but for rows of tables."""
-        dense = min(self.demand.total, self.demand.cycle + self.demand.least)
-        return self.while_decoding + dense + self.experts.total
+        return self.while_decoding + self.demand.enough + self.experts.total
 
     @property
     def while_decoding(self) -> int:

@@ -139,7 +139,7 @@ class Governor(Ledger, Locked):
                 )
                 ready += self.pager.held_bytes if self.pager else 0
                 usable = max(0, ready - self.cxl_bytes) + in_use + system_memory().available
-                margin = margin_for(usable)
+                margin = margin_for(usable, self._enough)
                 limit = min(budget.ceiling, budget.outside + usable - margin)
                 if limit > budget.limit + margin // 4:
                     budget = replace(budget, limit=limit, margin=margin)
@@ -222,6 +222,12 @@ class Governor(Ledger, Locked):
         held = self.needed_with(None, 0) - self.least + self.held_bytes
         self.peak_bytes = max(self.peak_bytes, budget.outside + held)
         self.cxl_peak_bytes = max(self.cxl_peak_bytes, self.cxl_bytes)
+
+    @property
+    def _enough(self) -> int:
+        """For the weights to stay off the drive, beside what is claimed now."""
+        weights = self.stream.demand.enough + (self._cache.total if self._cache else 0)
+        return self.needed_with(None, 0) - self.least + weights
 
     def _process_ram(self) -> int:
         return process_bytes() - self.cxl_bytes

@@ -36,6 +36,11 @@ class Demand:
     def least(self) -> int:
         return min(self.total, 2 * self.largest_unit)
 
+    @property
+    def enough(self) -> int:
+        """To keep all that every cycle reads."""
+        return min(self.total, self.cycle + self.least)
+
     def ring_within(self, allowance: int, on_cxl: int = 0) -> int:
         """It lies in the part of the allowance that is RAM."""
         if allowance >= self.total:

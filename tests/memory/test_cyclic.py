@@ -129,6 +129,20 @@ def test_ctrl_c_at_any_line_leaves_the_stream_whole(tmp_path):
     assert interrupted > 100
 
 
+@pytest.mark.parametrize(("taken", "fits"), [(0.9, True), (0.97, False)])
+def test_a_model_that_just_fits_once_memory_returns_is_kept(tmp_path, monkeypatch, taken, fits):
+    free = [0]
+    monkeypatch.setattr(governor_module, "system_memory", lambda: MemoryLimit(10**8, free[0]))
+    monkeypatch.setattr(governor_module, "WATCH_SECONDS", 1000)
+    monkeypatch.setattr("offload.memory.budget._LEAST_MARGIN", 0)
+    cycle = Cycle(tmp_path, 0, margin=400_000)
+    cycle.governor.relieve_pressure()
+    free[0] = int(cycle.stream.demand.total / taken)
+    cycle.governor.review(0)
+    cycle.governor.claim(cycle, 0, "The test")
+    assert cycle.stream.keeps_everything is fits
+
+
 def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
     free = [10**7]
     monkeypatch.setattr(governor_module, "system_memory", lambda: MemoryLimit(10**8, free[0]))
