@@ -41,12 +41,14 @@ inline float hyperbolic_tangent(float x) {
 template <Index Step>
 void activate_every(const Gate gate, const float* __restrict source, float* __restrict target,
                     Index width) {
-  for (Index i = 0; i < width; ++i) {
-    const float g = at_most(source[i * Step], gate.limit), relu = at_least(g, 0.f);
-    const float smooth = g * sigmoid(g * (gate.linear + gate.cubic * g * g));
-    const float sharp = relu * (gate.relu_power == 2 ? relu : 1.f);
-    target[i] = at_most(gate.relu_power ? sharp : smooth, gate.cap);
-  }
+  // A loop for each kind: GCC does not vectorise one that chooses between them.
+  const auto apply = [&](auto function) {
+    for (Index i = 0; i < width; ++i)
+      target[i] = at_most(function(at_most(source[i * Step], gate.limit)), gate.cap);
+  };
+  if (gate.relu_power == 2) apply([](float g) { return at_least(g, 0.f) * at_least(g, 0.f); });
+  else if (gate.relu_power) apply([](float g) { return at_least(g, 0.f); });
+  else apply([&](float g) { return g * sigmoid(g * (gate.linear + gate.cubic * g * g)); });
   if (!gate.has_up) return;
   const float* up = source + (Step == 2 ? 1 : width);
   for (Index i = 0; i < width; ++i)
