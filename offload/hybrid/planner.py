@@ -21,6 +21,9 @@ def require_room(needs: Needs, budget: Budget) -> None:
         raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
 
 
+_LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
+
+
 def host_allowance(needs: Needs, budget: Budget) -> int:
     """For weights outside VRAM, while decoding at the planned context."""
     return _ram_allowance(needs, budget) + budget.cxl_limit
@@ -106,6 +109,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     seconds = decoding.seconds + spilled / (
         (rates.kernel if is_on_gpu else rates.drive) or rates.kernel
     )
+    seconds += _LOOP_STEPS * rates.step_seconds * (not is_on_gpu)
     plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
