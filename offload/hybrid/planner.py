@@ -15,13 +15,12 @@ from offload.memory.division import divide_weights
 from offload.memory.rates import Rates
 from offload.memory.shelves import USUAL_RING_BYTES, Demand
 
+_LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
+
 
 def require_room(needs: Needs, budget: Budget) -> None:
     if needs.least > budget.usable:
         raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
-
-
-_LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
 
 
 def host_allowance(needs: Needs, budget: Budget) -> int:
