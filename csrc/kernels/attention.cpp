@@ -271,7 +271,10 @@ private:
       for (float* row = sums; row < sums + value_size_ * width_; row += width_)
         kernels_.map(Function::mul, row, factors, factors, row, width_);
     }
-    kernels_.exponentiate(scores, count, highest, totals);
+    // Summed apart: one by one, small weights would be rounded away beside a sink's large one.
+    float added[kMostWidth] = {};
+    kernels_.exponentiate(scores, count, highest, added);
+    for (Index i = 0; i < width_; ++i) totals[i] += added[i];
   }
 
   void deliver(const Task& task, Index key_head, Index row, float* sums, float highest,
