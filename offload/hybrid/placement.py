@@ -252,8 +252,11 @@ def _balanced(setting: Setting) -> float:
     """The share at which the link and the CPU would take as long as each other."""
     rates = setting.rates
     assert rates.gpu is not None
-    cpu = min(rates.kernel, rates.flops / setting.tokens)
-    return round(rates.gpu.link / (rates.gpu.link + cpu), 6)
+    link = sum(m.length for m in setting.matrices) / rates.gpu.link
+    cpu = sum(
+        m.length * rates.product_seconds(m.itemsize, setting.tokens) for m in setting.matrices
+    )
+    return round(cpu / (link + cpu), 6)
 
 
 def ring_choices(most_bytes: int, largest_unit: int) -> list[RingShape]:

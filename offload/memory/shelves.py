@@ -49,7 +49,7 @@ class Demand:
             MOST_RING_BYTES, max(USUAL_RING_BYTES, (self.cycle - allowance) // _STREAMED_SHARE)
         )
         wanted = min(most, allowance // _RING_SHARE, allowance - on_cxl)
-        if allowance - self.least >= self.cycle:
+        if allowance >= self.enough:
             wanted = min(wanted, allowance - self.cycle)
         # Resizing the ring empties it, so its size changes only in doublings.
         ring = self.least
