@@ -122,16 +122,17 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
         scans.append(sample.read_rate())
 
     clock = generate(model, prompt, count + 1, scan)
-    decoding = clock.decode_seconds - sum(sample.length / rate for rate in scans[:-1])
-    steps = [
-        (new.kernel_bytes - old.kernel_bytes, new.kernel_seconds - old.kernel_seconds)
-        for old, new in itertools.pairwise(seen)
-    ]
+    in_kernels, in_steps = [], []
+    for step, (old, new) in enumerate(itertools.pairwise(seen)):
+        size = new.kernel_bytes - old.kernel_bytes
+        in_kernels.append(size / (new.kernel_seconds - old.kernel_seconds))
+        in_steps.append(size / (clock.step_seconds[step] - sample.length / scans[step]))
+    # Medians, since the first steps after loading also record the fused program.
     ram = statistics.median(scans)
-    share = sum(size for size, _ in steps) / decoding / ram
+    share = statistics.median(in_steps) / ram
     result = replace(
         result,
-        kernel_bytes_per_second=statistics.median(size / seconds for size, seconds in steps),
+        kernel_bytes_per_second=statistics.median(in_kernels),
         ram_limit_bytes_per_second=ram,
         share_of_limit=share,
     )
