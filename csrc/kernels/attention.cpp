@@ -109,10 +109,10 @@ private:
     const Index all = (task.last_head - task.first_head) * rows_, extra = size_ - key_size_;
     const Index extra_at = round_up(key_size_, kMaxLanes),
                 stride = extra_at + round_up(extra, kMaxLanes);
-    Scratch scratch(all * (stride + kPageKeys + value_size_ + 2));
+    Scratch scratch(all * (stride + kPageKeys + 2 * value_size_ + 2));
     float *queries = scratch.take(all * stride, 0), *scores = scratch.take(all * kPageKeys);
     float *sums = scratch.take(all * value_size_, 0), *highest = scratch.take(all, -FLT_MAX);
-    float* totals = scratch.take(all, 0);
+    float *totals = scratch.take(all, 0), *added = scratch.take(all * value_size_);
     for (Index n = 0; n < all; ++n) {
       const Index head = task.first_head + n / rows_;
       read_query(task, head, n % rows_, 0, key_size_, queries + n * stride);
@@ -143,10 +143,12 @@ private:
         hide(task, task.first_head + n / rows_, n % rows_, start, count, scores + n * kPageKeys, 1);
         weigh_row(scores + n * kPageKeys, count, highest[n], totals[n], sums + n * value_size_);
       }
+      std::fill_n(added, all * value_size_, 0.f); // summed apart, as the weights are
       each_group([&](Index head, Index n, Index key, Index keys) {
         format.axpy(rows_at(a_.values, task, head, start + key, keys), scores + n * kPageKeys + key,
-                    kPageKeys, rows_, sums + n * value_size_, value_size_);
+                    kPageKeys, rows_, added + n * value_size_, value_size_);
       });
+      kernels_.map(Function::add, sums, added, sums, sums, all * value_size_);
     }
     for (Index n = 0; n < all; ++n)
       deliver(task, task.first_head + n / rows_, n % rows_, sums + n * value_size_, highest[n],

@@ -199,8 +199,9 @@ void tile(const float* panel, const float* x, Index depth, float* out, const Ahe
   // Asking for an address that is not mapped would walk the page tables every time.
   const char* row = ahead.bytes ? ahead.data : reinterpret_cast<const char*>(panel);
   typename V::Vector sums[R][Vectors];
+  // From zero: added to `out` one by one, small terms would be rounded away beside a large one.
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
-    sums[r][v] = V::load(out + r * width + v * V::lanes);
+    sums[r][v] = V::splat(0);
   }
   for (Index i = 0; i < depth; row += ahead.stride) {
     const Index end = i + run < depth ? i + run : depth;
@@ -218,7 +219,8 @@ void tile(const float* panel, const float* x, Index depth, float* out, const Ahe
     }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < Vectors; ++v) {
-    V::store(out + r * width + v * V::lanes, sums[r][v]);
+    float* target = out + r * width + v * V::lanes;
+    V::store(target, V::load(target) + sums[r][v]);
   }
 }
 

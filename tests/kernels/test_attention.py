@@ -72,11 +72,12 @@ def test_the_threads_do_not_change_the_result():
 
 
 @pytest.mark.parametrize("level", available_levels())
-@pytest.mark.parametrize("queries", [1, 64])
-def test_many_weights_too_small_to_add_to_the_first_keys_still_count(level, queries):
-    count, small = 8192, 4e-8
-    keys, values = torch.zeros(2, 1, 1, count, 16)
+@pytest.mark.parametrize(("queries", "count"), [(1, 131_072), (64, 8192)])
+@pytest.mark.parametrize("others", [0.0, 1.0])
+def test_many_weights_too_small_to_add_to_the_first_keys_still_count(level, queries, count, others):
+    keys, values = torch.zeros(1, 1, count, 16), torch.full((1, 1, count, 16), others)
+    rest = (count - 1) * (small := 4e-8)
     keys[..., 1:, 0], values[..., 0, :] = torch.tensor(small).log(), 1
     query = torch.ones(1, 1, queries, 16)
     out = attend(choose_level(level), query, keys, values, None, None, Scoring(1))
-    assert (out - 1 / (1 + (count - 1) * small)).abs().max() < 3e-5
+    assert (out - (1 + others * rest) / (1 + rest)).abs().max() < 3e-5
