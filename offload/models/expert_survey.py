@@ -3,7 +3,8 @@
 import copy
 import inspect
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -108,7 +109,23 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
         elif "Expert" in name and "Shared" not in name and module not in known:
             stacked = (each for each in module.parameters(recurse=False) if each.ndim > 1)
             unknown |= {name for _ in stacked if not isinstance(module, nn.Linear)}
-    return found, unknown
+    apart = _apart(found)
+    unknown |= {type(each.module).__name__ for each in found if each.module not in apart}
+    return [each for each in found if each.module in apart], unknown
+
+
+def _apart(found: list[ExpertModule]) -> set[nn.Module]:
+    """A weight can lie in only one expert's slot, so modules must share all of theirs or none."""
+    places = {
+        each.module: tuple(_place(part) for handle in each.handles for part in parts_of(handle))
+        for each in found
+    }
+    uses = Counter(place for own in set(places.values()) for place in own)
+    return {module for module, own in places.items() if all(uses[place] == 1 for place in own)}
+
+
+def _place(handle: Handle) -> Hashable:
+    return tuple(_weight(handle).extents_of(handle.view_of.offset, handle.view_of.end))
 
 
 def _stacks_of(module: Any) -> dict[str, Handle]:

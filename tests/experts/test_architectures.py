@@ -1,11 +1,14 @@
 """The same answer as transformers, whether the experts fit, are cached, or stream."""
 
+import copy
+
 import pytest
 import torch
 from support.architectures import pair
 from support.mixtures import MIXTURES, write_mixture
 from support.tiny import relative_error, token_ids
 from support.versions import skip_unless_recent
+from torch import nn
 
 import offload
 from offload.experts.on_cpu import CpuExperts
@@ -69,3 +72,46 @@ def test_an_unknown_layout_runs_as_dense_and_says_so(tmp_path, caplog):
     assert relative_error(model(token_ids()).logits, reference(token_ids()).logits) < 1e-5
     assert "JetMoeParallelExperts, so its experts run as dense" in caplog.text
     assert offload.stats(model).experts is None
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        return sum(expert(x) for expert in self.experts)
+
+
+@pytest.mark.parametrize(
+    ("ties", "has_experts"),
+    [
+        ({"0.experts.1.0": "0.experts.0.0"}, True),
+        ({"0.experts.1.1": "0.experts.1.0"}, True),
+        ({"1.experts.0.0": "0.experts.0.0"}, False),
+        ({f"1.experts.{e}.{m}": f"0.experts.{e}.{m}" for e in range(4) for m in range(2)}, True),
+    ],
+    ids=["two experts", "within one", "two layers in part", "two layers wholly"],
+)
+@pytest.mark.parametrize("count", [3, 100])
+@torch.no_grad()
+def test_experts_with_tied_weights(tmp_path, slots, count, ties, has_experts):
+    slots(count)
+    reference, x = nn.Sequential(Layer(), Layer()), torch.randn(2, 64)
+    for tied, source in ties.items():
+        reference.get_submodule(tied).weight = reference.get_submodule(source).weight
+    model = offload.wrap(copy.deepcopy(reference), scratch=tmp_path)
+    for _ in range(2):
+        assert relative_error(model(x), reference(x)) < 1e-5
+    assert (offload.stats(model).experts is not None) is has_experts
+
+
+def test_layers_that_share_one_stack(tmp_path, slots, mixture):
+    slots(5)
+    reference = copy.deepcopy(mixture[1])
+    first, second = (layer.mlp.experts for layer in reference.model.layers[:2])
+    second.gate_up_proj = first.gate_up_proj
+    model = offload.wrap(copy.deepcopy(reference), scratch=tmp_path)
+    assert relative_error(model(token_ids()).logits, reference(token_ids()).logits) < 1e-5
