@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy
 
 from offload.base import native, tracing
-from offload.base.errors import OffloadError
+from offload.base.errors import OffloadError, ReadError
 from offload.base.sizes import MIB, round_up
 from offload.storage.assembly import Assembly
 from offload.storage.files import ALIGNMENT, Extent, LocalFile
@@ -76,7 +76,7 @@ class Reader:
 
     def __init__(self, drives: int = 1) -> None:
         self._queue = (
-            ThreadQueue(_PYTHON_THREADS)
+            ThreadQueue(_PYTHON_THREADS, len(Priority))
             if native.MISSING
             else native.core.ReadQueue(_THREADS, _PIECE_BYTES, drives * _WINDOW_BYTES)
         )
@@ -126,10 +126,11 @@ class Reader:
         self.promote(ticket)
         while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
-        if status > 0 and len(names := {part.file.name for part in ticket.parts}) > 1:
-            raise OffloadError(
-                f"Reading {' or '.join(sorted(names))} failed: {os.strerror(status)}."
-            )
+        if status and len(names := {part.file.name for part in ticket.parts}) > 1:
+            for part in ticket.parts:
+                cast(LocalFile, part.file).check(0)  # names a file that has changed
+            reason = os.strerror(status) if status > 0 else "it was cut short"
+            raise ReadError(f"Reading {' or '.join(sorted(names))} failed: {reason}.")
         for part in ticket.parts:
             file = cast(LocalFile, part.file)
             file.check(status)

@@ -24,12 +24,12 @@ class _Batch:
 class ThreadQueue:
     """Each thread reads one whole batch at a time, and ends when there is none left."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, priorities: int) -> None:
         self._most_threads = threads
         self._workers: set[threading.Thread] = set()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._queues: list[deque[_Batch]] = [deque() for _ in range(4)]
+        self._queues: list[deque[_Batch]] = [deque() for _ in range(priorities)]
         self._batches: dict[int, _Batch] = {}
         self._running: set[_Batch] = set()
         self._tickets = itertools.count()

@@ -27,7 +27,7 @@ def test_a_trace_agrees_with_the_counters(
 ):
     with monkeypatch.context() as patch:
         if queue == "python":
-            patch.setattr(native.core, "ReadQueue", lambda *_: reader.ThreadQueue(4))
+            patch.setattr(native.core, "ReadQueue", lambda *_: reader.ThreadQueue(4, 4))
         with offload.trace(tmp_path / "t.json") as path:
             model = offload.load(llama, dtype="float32", fuse=False)
             tokens = decode(model)

@@ -93,6 +93,15 @@ def test_a_file_that_changes_raises(engine, path, change):
         reader.wait(reader.submit([Extent(file, 8192, 100)], arena.address, Priority.DEMAND))
 
 
+def test_of_several_files_the_one_that_was_cut_short_is_named(engine, path):
+    (other := path.with_name("other")).write_bytes(DATA[:20_000])
+    extents = [Extent(LocalFile(each), 8192, 100) for each in (path, other)]
+    reader, arena = Reader(), Arena(MIB)
+    os.truncate(other, 100)
+    with pytest.raises(CheckpointError, match="other changed while it was in use"):
+        reader.wait(reader.submit(extents, arena.address, Priority.DEMAND))
+
+
 def test_a_failed_read_raises(engine, path):
     file, reader, arena = LocalFile(path), Reader(), Arena(MIB)
     with path.open("ab") as unreadable:
