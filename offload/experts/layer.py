@@ -11,6 +11,7 @@ from offload.base.device import Event
 from offload.kernels.mixture import ExpertShape
 from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
+from offload.memory.residency import in_requests
 
 
 class Expert:
@@ -24,6 +25,7 @@ class Expert:
         "located",
         "number",
         "parts",
+        "requests",
         "shape",
         "size",
         "units",
@@ -38,6 +40,7 @@ class Expert:
         self.parts = parts
         self.shape = shape  # its layer's, but for the encodings
         self.units = [piece.unit for part in parts for piece in part.pieces]
+        self.requests = in_requests(self.units)
         self.length = sum(part.length for part in parts)
         self.size = sum(unit.size for unit in self.units)  # in RAM
         self.is_ready = False  # all of it is in RAM

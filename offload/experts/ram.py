@@ -66,7 +66,7 @@ class RamCache:
 
     def has(self, expert: Expert) -> bool:
         """Or will have, once the reads that were asked for are done."""
-        return expert.is_ready or expert.units[0].state is not State.ABSENT
+        return expert.is_ready or expert.units[-1].state is not State.ABSENT
 
     def resize(self, allowance: int, on_cxl: int = 0) -> None:
         """New slots stay empty until they are needed."""
@@ -121,7 +121,7 @@ class RamCache:
         coming = deque(expert for expert in others if expert.number in slot_of)
         absent = deque(expert for expert in others if expert.number not in slot_of)
         for expert in coming:
-            self.residency.hurry(expert.units[0])
+            self._hurry(expert)
             self._start(expert, Priority.PREFETCH)
         self._ask(coming, absent)
         return self._batches(ready, coming, absent)
@@ -137,9 +137,10 @@ class RamCache:
         return True
 
     def settle_guess(self, expert: Expert, is_right: bool) -> None:
-        """A wrong one that the drive has not started on is left unread."""
+        """What the drive has not started on of a wrong one is left unread."""
         if expert.number in self._guessed and not is_right:
-            self.residency.withdraw(expert.units)
+            for request in reversed(expert.requests):
+                self.residency.withdraw(request)
         self._guessed.discard(expert.number)
 
     def read(
@@ -172,7 +173,7 @@ class RamCache:
         self, ready: list[Expert], coming: deque[Expert], absent: deque[Expert]
     ) -> Iterator[list[Expert]]:
         while ready or coming:
-            while coming and (not ready or self.residency.has_arrived(coming[0].units[0])):
+            while coming and (not ready or self._has_arrived(coming[0])):
                 self._finish(coming[0])
                 ready.append(coming.popleft())
             yield ready
@@ -222,10 +223,19 @@ class RamCache:
         self.slots.assign(slot, None)
 
     def _start(self, expert: Expert, priority: Priority) -> None:
-        self.residency.prefetch_together(expert.units, priority)
+        for request in expert.requests:
+            self.residency.prefetch_together(request, priority)
+
+    def _hurry(self, expert: Expert) -> None:
+        for request in expert.requests:
+            self.residency.hurry(request[0])
+
+    def _has_arrived(self, expert: Expert) -> bool:
+        return all(self.residency.has_arrived(request[0]) for request in expert.requests)
 
     def _finish(self, expert: Expert) -> None:
-        self.residency.finish_together(expert.units)
+        for request in expert.requests:
+            self.residency.finish_together(request)
         self._version += 1
         expert.is_ready = True
 

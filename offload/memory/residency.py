@@ -20,6 +20,7 @@ from offload.storage.files import Extent
 from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
 
 STAGING_BYTES = MIB
+_REQUEST_BYTES = 8 * MIB  # a request that has started is read whole, even if it was a wrong guess
 
 
 class State(Enum):
@@ -61,6 +62,19 @@ class Unit:
         self.in_vram = False
         self.worth = 1.0  # the share of it that a token is likely to need
         self.writes: tuple[Ticket, ...] = ()  # that still read its RAM
+
+
+def in_requests(units: Iterable[Unit]) -> list[list[Unit]]:
+    """Groups units for `prefetch_together`, in their order."""
+    requests: list[list[Unit]] = []
+    room = 0
+    for unit in units:
+        if unit.size > room:
+            requests.append([])
+            room = _REQUEST_BYTES
+        requests[-1].append(unit)
+        room -= unit.size
+    return requests
 
 
 class Residency:
@@ -168,6 +182,7 @@ class Residency:
             start = self.homes.address + first.home
             ticket = self.reader.submit([unit.extent for unit in units], start, priority)
             for unit in units:
+                assert unit.home == start - self.homes.address
                 unit.address, unit.ticket = start + lead(unit.extent), ticket
                 unit.state = State.LOADING
                 start += unit.size

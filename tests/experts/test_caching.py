@@ -6,6 +6,7 @@ import random
 import runpy
 import shutil
 import weakref
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import offload
 from offload.base.sizes import MB
 from offload.experts.prediction import Prefetcher
+from offload.memory import residency
+from offload.memory.residency import State
 from offload.models.lookahead import EarlyRouter
 from offload.models.runtime import runtimes_of
+from offload.storage.reader import Priority, Reader
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
@@ -118,6 +122,35 @@ def test_wrong_guesses_change_nothing_and_soon_stop(monkeypatch, slots, mixture)
     assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
     experts = offload.stats(model).experts
     assert 0 < experts.prefetches - experts.prefetch_hits < 30  # of 180 layers
+
+
+def test_only_the_started_part_of_a_large_wrong_guess_is_read(monkeypatch, slots, mixture):
+    slots(8)
+    monkeypatch.setattr(residency, "_REQUEST_BYTES", 1)
+    folder, reference = mixture
+    model = offload.load(folder, **FLOAT32)
+    ram = runtimes_of(model)[0].mixture.runner.ram
+    expert = next(each for each in ram._experts if not ram.has(each))
+    asked, submit = [], Reader.submit
+    with monkeypatch.context() as patch:
+        patch.setattr(Reader, "submit", lambda *given: asked.append(given[-1]) or submit(*given))
+        patch.setattr(Reader, "withdraw", partialmethod(withdraw_unless, expert.units[0]))
+        assert ram.guess(expert)
+        ram.settle_guess(expert, is_right=False)
+    assert asked == [Priority.GUESS] * len(expert.units)
+    assert [unit.state is State.LOADING for unit in expert.units] == [True] + [False] * len(
+        asked[1:]
+    )
+    assert not ram.has(expert)
+    layer, index = divmod(expert.number, 8)
+    chosen = [index, (index + 1) % 8]
+    assert relative_error(route(model, layer, chosen), route(reference, layer, chosen)) < 1e-5
+
+
+def withdraw_unless(reader, started, ticket):
+    if ticket is not started.ticket:
+        reader.cancel(ticket)
+    return ticket is not started.ticket
 
 
 @pytest.mark.parametrize(
