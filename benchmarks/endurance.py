@@ -24,11 +24,19 @@ ANSWERS_PER_ROUND = 4
 WARM_UP_SHARE = 0.2  # of the rounds, in which every code path and cache is first touched
 LEAST_ROUNDS = 8
 # What the line through the later samples may gain from the first of them to the last.
-ALLOWED_GROWTH = {"megabytes": 8, "descriptors": 0.5, "threads": 0.5, "mappings": 8, "objects": 500}
+ALLOWED_GROWTH = {
+    "megabytes": 8,
+    "anonymous": 8,
+    "descriptors": 0.5,
+    "threads": 0.5,
+    "mappings": 8,
+    "objects": 500,
+}
 
 
 class Sample(NamedTuple):
     megabytes: float
+    anonymous: float  # of those; libraries' pages that the system takes back could hide a leak
     descriptors: int
     threads: int
     mappings: int
@@ -38,8 +46,10 @@ class Sample(NamedTuple):
 def measure() -> Sample:
     gc.collect()
     process = psutil.Process()
+    memory = process.memory_info()
     return Sample(
-        process.memory_info().rss / 1e6,
+        memory.rss / 1e6,
+        (memory.rss - memory.shared) / 1e6,
         process.num_fds(),
         process.num_threads(),
         len(process.memory_maps(grouped=False)),
