@@ -4,6 +4,7 @@ Formulas cover what offload runs itself: matmuls, attention, experts, and keys a
 model's own code allocates around those comes from a trial without data.
 """
 
+import inspect
 import mmap
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from offload.models.trial.trial import Trial
 
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
 _HEAP_FACTOR = 1.5
+_UNTRIED_FACTOR = 2  # Code that needs data to run may build position biases and the like.
 _REHEARSED_TOKENS = 12
 _SHEETS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
 _LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
@@ -68,6 +70,7 @@ class Footprint:
     builds_scores: bool = False
     tiles_scores: bool = False  # our attention runs in the place of the model's
     rescales_logits: bool = False
+    may_widen_logits: bool = False  # to float32, as code without `logits_to_keep` often does
     encoder_length: int = 0  # where the config fixes it, as for audio and images
     token_copies: int = 0  # where a layer repeats its input for every expert
     fuses: bool = False
@@ -99,7 +102,9 @@ class Footprint:
         return scores + batch * context * (length * (2 * itemsize + 2) + repeated)
 
     def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
-        return rows * vocabulary * itemsize * (3 if self.rescales_logits else 1)
+        if not self.rescales_logits:
+            return rows * vocabulary * itemsize
+        return rows * vocabulary * (itemsize + 3 * 4 if self.may_widen_logits else 3 * itemsize)
 
     def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
         return self._keys_and_values(batch, tokens, chunk, itemsize) + self.state(batch, tokens)
@@ -151,6 +156,8 @@ class Footprint:
         else:
             block += self.attention(call.batch, chunk, call.past + call.length, itemsize)
             tried = self._tried(call, chunk)
+        if self.trial and not tried:
+            block *= _UNTRIED_FACTOR
         return max(block, tried) + besides
 
     def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
@@ -249,6 +256,7 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
             for each in configs
         ),
         rescales_logits=any("logit" in key and value for key, value in vars(text).items()),
+        may_widen_logits="logits_to_keep" not in inspect.signature(model.forward).parameters,
         encoder_length=max(map(_fixed_length, configs)),
         is_pageable=generates(model)
         and not config.is_encoder_decoder

@@ -8,10 +8,15 @@ import torch
 from transformers import PreTrainedModel
 
 from offload.base.errors import UsageError
+from offload.base.sizes import MB
+from offload.models.footprint import output_head
 from offload.models.gguf.samplers import follow_llama_cpp
+from offload.models.patching import surround
 from offload.models.sampling import quicken
 from offload.models.saving import save_pretrained
 from offload.models.store import Store
+
+_LEAST_GUARDED_BYTES = MB
 
 
 def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) -> None:
@@ -62,6 +67,19 @@ def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) 
         methods["_get_logits_processor"] = processors
     for name, method in methods.items():
         setattr(model, name, MethodType(method, model))
+
+
+def flatten_inputs_of_plain_head(model: Any) -> None:
+    """Given the last token of each sequence as a strided view, torch copies a frozen 16-bit weight
+    once for each sequence. A head is plain if transformers wrote to it while loading."""
+    head = output_head(model)
+    weight = getattr(head, "weight", None)
+    if head and type(weight) is torch.nn.Parameter and weight.nbytes >= _LEAST_GUARDED_BYTES:
+        surround(head, "forward", _with_contiguous_input)
+
+
+def _with_contiguous_input(head: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return forward(*(each.contiguous() for each in args[:1]), *args[1:], **kwargs)
 
 
 def _check_device(device: torch.device, gpu: torch.device | None) -> None:

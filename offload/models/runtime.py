@@ -22,7 +22,7 @@ from offload.memory.governor import Cache, Governor
 from offload.models.base_record import BaseRecord
 from offload.models.footprint import Footprint
 from offload.models.gpu_side import GpuChoice, GpuSide
-from offload.models.methods import replace_methods
+from offload.models.methods import flatten_inputs_of_plain_head, replace_methods
 from offload.models.neuron_calls import NeuronCalls
 from offload.models.passes import Passes
 from offload.models.precision import note_stored_precision
@@ -140,6 +140,7 @@ class Runtime:
         self.passes = Passes(model, self.store, self.footprint, ctx_size, self._rates)
         self.passes.install(model)
         self._watch.install(model)
+        flatten_inputs_of_plain_head(model)
         if self.neurons:
             self.neurons.take_over(model)
         replace_methods(model, self.store, stored_dtype)

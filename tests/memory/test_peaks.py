@@ -15,6 +15,8 @@ QUICK = [
     ("qwen3_5_text", "batch"),
     ("nemotron_h", "training"),
     ("glm_moe_dsa", "prompt"),
+    ("youtu", "batch"),  # transformers writes to its head, which then is a plain tensor.
+    ("xlstm", "batch"),  # It widens its logits to float32.
 ]
 KINDS = ("llama", "qwen3_5_text", "qwen4_text", "nemotron_h", "glm_moe_dsa", "deepseek_v4", "dory")
 

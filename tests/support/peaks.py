@@ -32,6 +32,7 @@ _OWN_SIZES = {
     "mamba": {"expand": 32, "intermediate_size": 2048},
     "falcon_mamba": {"expand": 32, "intermediate_size": 2048},
     "mamba2": {"expand": 8, "head_dim": 64},
+    "blt": {"vocab_size": 260},  # Its tokens are bytes.
     "kolibri1_1": {"index_num_heads": 2},
 }
 # What a budget allows for the code of torch that a first pass pages in. It is in memory already
