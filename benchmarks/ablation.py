@@ -19,12 +19,12 @@ from transformers import AutoTokenizer
 
 import offload
 from offload.benchmarking.worker import generate
+from offload.engine.runtime import runtimes_of
 from offload.experts import on_cpu
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.experts.runner import ExpertRunner
 from offload.memory.residency import Residency
-from offload.models.runtime import runtimes_of
 
 
 def wait_for_all(cache: RamCache, needed: Any, deliver: Any = RamCache.deliver) -> Any:

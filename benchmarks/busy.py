@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import offload
-from offload.memory.cpu import use_threads
+from offload.machine.cpu import use_threads
 
 PROMPT = "Write a long story about a lighthouse keeper who finds a letter in a bottle."
 LEAST_RATIO = 0.9

@@ -85,7 +85,7 @@ def speed(options: Any) -> None:
 def quality(options: Any) -> None:
     import offload
     from offload.decoding.perplexity import cut_into_chunks, measure_perplexity
-    from offload.models.runtime import runtime_on
+    from offload.engine.runtime import runtime_on
 
     tokenizer, dense = offload.load_tokenizer(options.model), math.nan
     chunks = cut_into_chunks(tokenizer, options.text.read_text(), 512, options.chunks)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from offload.base.sizes import MIB
-from offload.hybrid.cost import MatrixWork, Setting, Share, simulate
-from offload.hybrid.machine import read_machine
-from offload.memory.rates import Rates
-from offload.memory.uplink import RingShape
+from offload.hybrid.planning.cost import MatrixWork, Setting, Share, simulate
+from offload.machine.description import read_machine
+from offload.machine.rates import Rates
+from offload.memory.gpu.staging_ring import RingShape
 
 
 class Peaks(NamedTuple):

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from offload.base.sizes import MIB
-from offload.memory.probe import read_rate
+from offload.machine.probes.host import read_rate
 from offload.storage.files import LocalFile
 
 SECONDS = 2

@@ -31,7 +31,7 @@ from targets import target
 
 import offload
 from offload.benchmarking.equal_memory import holding_most, leaving_free
-from offload.models.opening import Opening
+from offload.loading.loader import Opening
 
 BUDGET, FREE = 2 * 10**9, 22 * 10**8
 LONG, PREFIX = 8000, 2000

@@ -28,8 +28,8 @@ from offload.chat.template import ChatTemplate
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.tree import Node, Odds
-from offload.hybrid.speculation import PassTimes, Sizer
-from offload.memory.system import peak_process_bytes, process_bytes, trim_heap
+from offload.hybrid.planning.speculation import PassTimes, Sizer
+from offload.machine.system import peak_process_bytes, process_bytes, trim_heap
 
 REPEATS = 3
 SLACK = 1.3  # for noise, and for the processor's caches, which hold less of the larger case

@@ -26,10 +26,10 @@ from targets import target
 
 import offload
 from offload.base.folders import cache_folder
-from offload.kernels.levels import choose_level
-from offload.memory.system import peak_process_bytes
-from offload.memory.training_probe import measure_products
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.kernels.isa import choose_level
+from offload.machine.probes.training import measure_products
+from offload.machine.system import peak_process_bytes
 from offload.training.methods import Method, apply_method
 
 # For each: the engines, the batch, its length, the budget, untimed and timed steps, and runs.

@@ -11,26 +11,26 @@ from offload.base.errors import UsageError
 from offload.base.sizes import Size
 from offload.base.tracing import trace
 from offload.decoding.speculation.speculator import allow_speculation
-from offload.hybrid.machine import read_machine
-from offload.hybrid.plan import Plan
+from offload.engine.runtime import find_runtimes, runtimes_of
+from offload.engine.stats import Stats
+from offload.hybrid.planning.plan import Plan
+from offload.loading.adapter_files import AdapterFiles
+from offload.loading.budgets import budget_for, choose_use
+from offload.loading.hardware import Hardware, prepare_kernels
+from offload.loading.loader import Opening
+from offload.loading.model_spec import Blueprint
+from offload.loading.options import gpu_request, require_count, sort_options
+from offload.loading.source import open_source
+from offload.loading.wrapping.spill import Spill
+from offload.loading.wrapping.stale_parameters import watching_replacements
+from offload.machine.description import read_machine
+from offload.machine.system import trim_heap
 from offload.memory.budget import check_size
-from offload.memory.cxl import CxlRequest
-from offload.memory.stripes import Folders, Scratch
-from offload.memory.system import trim_heap
-from offload.models.adapter_files import AdapterFiles
-from offload.models.blueprint import Blueprint
-from offload.models.budgets import budget_for, choose_use
-from offload.models.hardware import Hardware, prepare_kernels
-from offload.models.opening import Opening
-from offload.models.options import gpu_request, require_count, sort_options
-from offload.models.runtime import find_runtimes, runtimes_of
-from offload.models.source import open_source
-from offload.models.spill import Spill
-from offload.models.stale_parameters import watching_replacements
-from offload.models.stats import Stats
-from offload.models.store import Store
+from offload.memory.cxl.budget import CxlRequest
+from offload.memory.paging.stripes import Folders, Scratch
+from offload.tensor.store import Store
 from offload.training.adapters import load_adapter, read_adapter_config
-from offload.training.checkpoints import Checkpoints
+from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.optimizers.adamw import AdamW, AdamW8bit
 from offload.training.optimizers.low_rank import APOLLO, GaLore
 from offload.training.optimizers.zeroth_order import ZerothOrder

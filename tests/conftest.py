@@ -17,9 +17,9 @@ from support.tiny import write_tiny, write_tokenizer
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.benchmarking.synthetic import write_synthetic
-from offload.memory import disturbance, probe_cache
-from offload.memory.pages import Pager
-from offload.models import hardware
+from offload.loading import hardware
+from offload.machine.probes import cache, disturbance
+from offload.memory.paging.pager import Pager
 
 transformers.logging.disable_progress_bar()
 
@@ -44,7 +44,7 @@ def others(monkeypatch, tmp_path):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(disturbance, "LoadMeter", (programs := OtherPrograms()).meter)
     monkeypatch.setattr(disturbance, "allowed_cpus", lambda: range(torch.get_num_threads()))
-    monkeypatch.setattr(probe_cache, "_machine", probe_cache._QuietCheck())
+    monkeypatch.setattr(cache, "_machine", cache._QuietCheck())
     return programs
 
 

@@ -13,8 +13,9 @@ import pytest
 import torch
 from support.commands import python
 
-from offload.kernels import bit_fields, on_device
-from offload.memory.cpu import use_threads
+from offload.formats import bit_fields
+from offload.kernels import on_device
+from offload.machine.cpu import use_threads
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 SCRIPT = BENCHMARKS / "gpu_check.py"

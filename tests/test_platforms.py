@@ -33,7 +33,7 @@ MACOS_TESTS = [
     "memory/test_cyclic.py",
     "memory/test_pages.py",
     "storage/test_reader.py",
-    "kv/test_sheets.py",
+    "kv_cache/test_blocks.py",
     "experts/test_caching.py",
     "training/test_finetune.py",
 ]

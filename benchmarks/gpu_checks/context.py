@@ -18,12 +18,12 @@ import torch
 from gpu_checks.catalog import ROOT
 from gpu_checks.report import write_atomically
 from offload.base import native
-from offload.base.device import Gpu
 from offload.base.errors import NoGpuError, one_line
-from offload.base.self_test import FastPath, run_tests
 from offload.base.sizes import MB, format_size
-from offload.memory.cpu import cpu_name
-from offload.models import hardware
+from offload.devices.interface import Gpu
+from offload.devices.self_test import FastPath, run_tests
+from offload.loading import hardware
+from offload.machine.cpu import cpu_name
 
 sys.path.append(str(ROOT / "tests"))  # The stand-in and the random blocks are the tests' own.
 

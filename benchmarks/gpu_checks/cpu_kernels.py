@@ -8,16 +8,16 @@ from functools import partial
 import torch
 
 from gpu_checks.context import GB, Context, relative_error
-from offload.base.encodings import PACKINGS, Encoding, Packing
 from offload.base.sizes import MIB
-from offload.kernels import bit_fields
+from offload.formats import bit_fields
+from offload.formats.encodings import PACKINGS, Encoding, Packing
 from offload.kernels.gate import Gate
-from offload.kernels.levels import Level, choose_level
+from offload.kernels.isa import Level, choose_level
+from offload.kernels.matmul import Matrix, start_product
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
-from offload.kernels.product import Matrix, start_product
-from offload.memory.cpu import best_thread_count, use_threads
-from offload.memory.load import BUSY_CORES, LoadMeter, allowed_cpus
-from offload.memory.probe import RamSample
+from offload.machine.cpu import best_thread_count, use_threads
+from offload.machine.load import BUSY_CORES, LoadMeter, allowed_cpus
+from offload.machine.probes.host import RamSample
 
 ENCODINGS = {"bfloat16": torch.bfloat16} | {n: PACKINGS[n] for n in ("Q4_K", "Q6_K", "Q8_0")}
 

@@ -15,9 +15,9 @@ from gpu_checks.models import TINY, VOCABULARY, compare_with_cpu, make_job, writ
 from gpu_checks.peers import time_accelerate, time_engine
 from offload.base.sizes import MB, MIB, format_size
 from offload.benchmarking import worker
-from offload.hybrid.scheduler import Scheduler
-from offload.memory.system import peak_process_bytes, process_bytes, system_memory
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.hybrid.planning.scheduler import Scheduler
+from offload.machine.system import peak_process_bytes, process_bytes, system_memory
 
 LLAMA_7B = {
     "hidden_size": 4096,

@@ -8,16 +8,17 @@ from itertools import pairwise
 import torch
 
 from gpu_checks.context import GB, Context, relative_error
-from offload.base.device import Lane
-from offload.base.encodings import PACKINGS, Packing
 from offload.base.sizes import MIB
-from offload.kernels import bit_fields, on_device
-from offload.kernels.device_product import can_capture, multiply_into
+from offload.devices.interface import Lane
+from offload.formats import bit_fields
+from offload.formats.encodings import PACKINGS, Packing
+from offload.formats.layouts import LAYOUTS
+from offload.kernels import on_device
+from offload.kernels.device_matmul import can_capture, multiply_into
 from offload.kernels.gate import Gate
-from offload.kernels.layouts import LAYOUTS
+from offload.kernels.matmul import Matrix
 from offload.kernels.neurons import DeviceNeurons, Neurons
-from offload.kernels.product import Matrix
-from offload.memory.fast_paths import COMMON_PATHS, GRAPHS
+from offload.memory.self_tests import COMMON_PATHS, GRAPHS
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "INT4/32")
 

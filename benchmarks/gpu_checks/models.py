@@ -16,8 +16,8 @@ from gpu_checks.context import Context, relative_error
 from offload.benchmarking import worker
 from offload.benchmarking.job import Job
 from offload.benchmarking.synthetic import write_random
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.hybrid.planning.expert_needs import ExpertNeeds
 
 VOCABULARY = 32000
 TINY = {

@@ -13,7 +13,7 @@ import offload
 from gpu_checks.context import GB, Context, relative_error
 from gpu_checks.models import TINY, VOCABULARY, loaded, write_model
 from offload.base.sizes import MB
-from offload.hybrid.update_split import UpdateClocks
+from offload.hybrid.planning.update_split import UpdateClocks
 
 LAYERS = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
 SIDES = {"as the cost model chose": None, "all on the CPU": False, "all on the GPU": True}

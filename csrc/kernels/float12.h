@@ -1,6 +1,6 @@
 // FP12: a sign, four bits of exponent and bfloat16's seven of mantissa, under a power of two for
 // each 64 weights. Its codes are halves with four bits left out, so the processor widens them.
-// offload/kernels/layouts.py has the same as data.
+// offload/formats/layouts.py has the same as data.
 #pragma once
 
 #include "bytes.h"

@@ -1,6 +1,6 @@
 // The packed formats. Each takes apart a chunk of 256 weights, which is one block or several:
 // `codes` gives 32 of them as unsigned bytes, and `scales` gives a scale and a minimum for each
-// group. A weight is scale * (code - zero) - minimum. offload/kernels/layouts.py has the same as
+// group. A weight is scale * (code - zero) - minimum. offload/formats/layouts.py has the same as
 // data.
 #pragma once
 

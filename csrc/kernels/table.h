@@ -85,7 +85,7 @@ struct Gate {
   float linear, cubic, limit, cap, up_limit, up_offset;
 };
 
-// A function of up to three elements. offload/models/fusion/steps.py has the same list.
+// A function of up to three elements. offload/graph/steps.py has the same list.
 enum class Function : int {
   copy,
   add,

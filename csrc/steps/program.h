@@ -53,7 +53,7 @@ struct MaskEntry {
   Index batch_stride, head_stride, key_stride;
 };
 
-// Works along the last dimension. offload/models/fusion/steps.py has the same list.
+// Works along the last dimension. offload/graph/steps.py has the same list.
 enum class Along : int { sum, mean, amax, softmax, topk, unsorted_topk, gather, scatter };
 
 // The result comes first, and all have one shape. With `base`, the result lies where that points.

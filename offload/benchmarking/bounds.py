@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from offload.memory.rates import Rates
-from offload.models.stats import Stats
+from offload.engine.stats import Stats
+from offload.machine.rates import Rates
 
 _SATURATED = 0.7  # of the time, or of a rate
 

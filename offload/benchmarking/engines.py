@@ -13,7 +13,7 @@ import psutil
 
 from offload.base.errors import OffloadError, one_line
 from offload.benchmarking.job import Job, Measurement
-from offload.memory.load import LoadMeter
+from offload.machine.load import LoadMeter
 
 _SAMPLE_SECONDS = 0.25
 

@@ -14,8 +14,8 @@ import psutil
 
 from offload.base.errors import UsageError
 from offload.base.sizes import MB, MIB, format_size
-from offload.memory.arena import Arena
-from offload.memory.system import system_memory
+from offload.machine.arena import Arena
+from offload.machine.system import system_memory
 from offload.storage.files import LocalFile
 
 _LEAST_FREE = 1000 * MB

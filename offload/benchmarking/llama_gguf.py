@@ -7,10 +7,10 @@ import torch
 
 from offload.base.errors import UsageError
 from offload.base.folders import require_space
-from offload.kernels.levels import Level
-from offload.models.handle import Handle
-from offload.models.store import Store
+from offload.kernels.isa import Level
 from offload.storage.checkpoint import Checkpoint
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import Store
 
 
 def require_convertible(config: Any) -> None:

@@ -22,12 +22,12 @@ from offload.benchmarking import engines, equal_memory, llama_gguf
 from offload.benchmarking.bounds import Use, Verdict, judge
 from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
-from offload.memory.cpu import cpu_name
-from offload.memory.load import BUSY_CORES
-from offload.memory.system import system_memory
-from offload.models.budgets import budget_for
-from offload.models.opening import Opening
-from offload.models.source import GgufSource
+from offload.loading.budgets import budget_for
+from offload.loading.loader import Opening
+from offload.loading.source import GgufSource
+from offload.machine.cpu import cpu_name
+from offload.machine.load import BUSY_CORES
+from offload.machine.system import system_memory
 
 PEERS = ("llama.cpp", "accelerate", "transformers")
 

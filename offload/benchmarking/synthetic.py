@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 
 from offload.base.folders import require_space
-from offload.models.saving import slices_of
+from offload.engine.saving import slices_of
 from offload.storage.safetensors_format import encode_header
 
 _HEAD_SIZE = 64

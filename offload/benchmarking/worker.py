@@ -18,9 +18,9 @@ from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
 from offload.decoding.timing import TokenClock, without_gradients
-from offload.memory.load import LoadMeter
-from offload.memory.rates import Rates
-from offload.memory.system import peak_process_bytes, process_bytes, system_memory
+from offload.machine.load import LoadMeter
+from offload.machine.rates import Rates
+from offload.machine.system import peak_process_bytes, process_bytes, system_memory
 
 _ACCELERATE_WORKSPACE = 400 * MB  # its max_memory covers only weights
 _DRIVE_ROUNDS = 5
@@ -50,7 +50,7 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
     import torch
 
     from offload.benchmarking.bounds import measure_use
-    from offload.models.runtime import find_runtimes
+    from offload.engine.runtime import find_runtimes
 
     generate(model, job.prompt, 1)  # as llama-bench warms up
     meter = LoadMeter()
@@ -88,7 +88,7 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
 def run_offload(job: Job) -> Measurement:
     import offload
     from offload.api import start
-    from offload.models.opening import Opening
+    from offload.loading.loader import Opening
 
     # Not `job.dtype`: naming float32 would turn the rounding of activations off.
     options: dict[str, Any] = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
@@ -113,7 +113,7 @@ def run_offload(job: Job) -> Measurement:
 def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
     """On a shared machine the limits drift within seconds, so they are timed between tokens."""
     import offload
-    from offload.memory.probe import RamSample, read_rate
+    from offload.machine.probes.host import RamSample, read_rate
 
     model = opening.load()
     prompt, count = job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS)

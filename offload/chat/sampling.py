@@ -16,7 +16,7 @@ from transformers import StopStringCriteria
 from transformers.generation import GenerationMode
 
 from offload.base.errors import UsageError, one_line
-from offload.models.sampling import quicken
+from offload.integrations.sampling import quicken
 
 _LOWEST_TEMPERATURE = 1e-4  # a lower one would overflow the scores, and is as good as greedy
 _UNLIMITED = 2**31

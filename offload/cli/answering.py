@@ -14,8 +14,8 @@ from offload.cli.text import valid_text
 if TYPE_CHECKING:
     from offload.chat.sampling import Sampling
     from offload.decoding.batching.batcher import Batcher
-    from offload.hybrid.plan import Plan
-    from offload.models.opening import Opening
+    from offload.hybrid.planning.plan import Plan
+    from offload.loading.loader import Opening
     from offload.serving.service import Service
 
 

@@ -14,8 +14,8 @@ from offload.serving.prompt_rows import digest_of
 from offload.serving.row_files import Origin
 
 if TYPE_CHECKING:
-    from offload.models.opening import Opening
-    from offload.models.quantization import Quantization
+    from offload.loading.conversion.quantization import Quantization
+    from offload.loading.loader import Opening
 
 # Every other flag counts as changing answers. These move work about, and change only rounding.
 _OF_SPEED = (
@@ -41,7 +41,7 @@ def origin_of(
     columns: Mapping[str, str],
 ) -> Origin:
     """Downloads a model that is on the Hub, and reads every byte of one that is new."""
-    from offload.models import identity
+    from offload.loading import identity
 
     tokenizer = opening.tokenizer  # It is loaded before the download measures the process.
     trusts_code = loading.trust_remote_code

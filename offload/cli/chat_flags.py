@@ -13,7 +13,7 @@ from offload.cli import flags
 
 if TYPE_CHECKING:
     from offload.chat.template import ChatTemplate
-    from offload.models.opening import Opening
+    from offload.loading.loader import Opening
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 

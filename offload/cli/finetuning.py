@@ -21,14 +21,14 @@ from offload.cli.output import note, peak_memory, without_notes
 from offload.cli.progress import Progress
 from offload.cli.signals import noting_signals
 from offload.cli.training_data import DataRequest, TrainingData, read_data
-from offload.memory.stripes import Scratch
-from offload.memory.system import peak_process_bytes
-from offload.models.architecture import parse_dtype
-from offload.models.opening import Opening
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.loading.architecture import parse_dtype
+from offload.loading.loader import Opening
+from offload.machine.system import peak_process_bytes
+from offload.memory.paging.stripes import Scratch
 from offload.training.adapters import require_peft
-from offload.training.checkpoint_file import checksum
-from offload.training.checkpoints import Checkpoints
+from offload.training.checkpoint.checkpoints import Checkpoints
+from offload.training.checkpoint.file import checksum
 from offload.training.data.corpus import Corpus
 from offload.training.loop import Diverged, Loop, Schedule, Stopped
 from offload.training.methods import Method, apply_method

@@ -14,7 +14,7 @@ from offload.base.sizes import ProcessSize
 from offload.cli import flags
 
 if TYPE_CHECKING:
-    from offload.models.opening import Opening
+    from offload.loading.loader import Opening
 
 
 @dataclass
@@ -74,7 +74,7 @@ class ModelFlags(DecodingFlags, PlacementFlags):
 
 def open_model(model: str, ram: str | None = None, **keywords: Any) -> "Opening":
     with without_collection():  # it would take a fifth of the imports' time
-        from offload.models.opening import Opening
+        from offload.loading.loader import Opening
 
     return Opening(model, ram=ProcessSize(ram), **keywords)
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from offload.base import cuda
 from offload.base.errors import UsageError
+from offload.devices import cuda
+from offload.loading.options import gpu_request
+from offload.machine.cpu import best_thread_count
+from offload.machine.system import process_bytes, system_memory
 from offload.memory.budget import margin_for
-from offload.memory.cpu import best_thread_count
-from offload.memory.cxl import CxlRequest, cxl_limit, cxl_memory, find_nodes
-from offload.memory.system import process_bytes, system_memory
-from offload.models.options import gpu_request
+from offload.memory.cxl.budget import CxlRequest, cxl_limit, cxl_memory, find_nodes
 from offload.training.ranks import Ranks
 
 

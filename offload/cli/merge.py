@@ -52,7 +52,7 @@ def merge(
     import torch
 
     from offload import api
-    from offload.models.architecture import parse_dtype
+    from offload.loading.architecture import parse_dtype
     from offload.training.adapters import load_adapter, read_adapter_config
     from offload.training.merging import merge_adapter, merged_bytes, spilled_by_merging
     from offload.training.result import Result

@@ -14,7 +14,7 @@ from typer import Exit
 from offload.base.sizes import format_size
 
 if TYPE_CHECKING:
-    from offload.models.stats import Stats
+    from offload.engine.stats import Stats
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _is_quiet = ContextVar("is_quiet", default=False)

@@ -26,7 +26,7 @@ def report_perplexity(
     text = read_file(path, encoding).rstrip("\n")
     opening = open_model(model, ctx_size=size, **keywords)
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
-    from offload.models.runtime import runtime_on
+    from offload.engine.runtime import runtime_on
 
     opening.require_text_model()
     if opening.config.is_encoder_decoder:

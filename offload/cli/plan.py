@@ -13,8 +13,8 @@ from offload.cli.output import emit, emit_json
 from offload.cli.run import start_conversation
 
 if TYPE_CHECKING:
-    from offload.hybrid.machine import Machine
-    from offload.models.opening import Opening
+    from offload.loading.loader import Opening
+    from offload.machine.description import Machine
 
 
 @with_groups
@@ -60,8 +60,8 @@ def plan(
     """
     described = _described(machine, drive)
     keywords: dict[str, Any] = loading.keywords() | {"machine": described}
-    from offload.hybrid.plan import describe_busy_probe
-    from offload.memory.disturbance import collecting_disturbances
+    from offload.hybrid.planning.plan import describe_busy_probe
+    from offload.machine.probes.disturbance import collecting_disturbances
 
     if train:
         from offload.cli.finetuning import open_for_training
@@ -104,7 +104,7 @@ def _described(name: str | None, drive: str | None) -> "Machine | None":
         raise UsageError("--drive takes a rate above zero, and changes the machine of --machine.")
     if name is None:
         return None
-    from offload.hybrid.machine import read_machine
+    from offload.machine.description import read_machine
 
     machine = read_machine(name)
     return replace(machine, rates=replace(machine.rates, drive=rate)) if rate else machine

@@ -11,8 +11,8 @@ from offload.cli import flags
 from offload.cli.output import emit, emit_json, note
 
 if TYPE_CHECKING:
-    from offload.kernels.levels import Level
-    from offload.memory.disturbance import Disturbances
+    from offload.kernels.isa import Level
+    from offload.machine.probes.disturbance import Disturbances
 
 
 def probe(
@@ -43,13 +43,13 @@ def probe(
     import torch
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    from offload.hybrid.machine import write_machine
-    from offload.kernels.levels import available_levels
-    from offload.memory.cpu import use_threads
-    from offload.memory.cxl import CxlRequest
-    from offload.memory.disturbance import collecting_disturbances
-    from offload.models.hardware import Hardware, prepare_kernels
-    from offload.models.options import gpu_request
+    from offload.kernels.isa import available_levels
+    from offload.loading.hardware import Hardware, prepare_kernels
+    from offload.loading.options import gpu_request
+    from offload.machine.cpu import use_threads
+    from offload.machine.description import write_machine
+    from offload.machine.probes.disturbance import collecting_disturbances
+    from offload.memory.cxl.budget import CxlRequest
 
     named = CxlRequest.of(None, flags.parse_nodes(cxl_nodes))
     hardware = Hardware(level := prepare_kernels(threads), gpu_request(None, device), cxl=named)
@@ -133,8 +133,8 @@ def _describe_load(disturbances: "Disturbances", beside_nodes: float | None) -> 
 
 
 def _measure_nodes(level: "Level") -> list[dict[str, Any]]:
-    from offload.memory.locality import topology
-    from offload.memory.node_probe import measure_node
+    from offload.machine.locality import topology
+    from offload.machine.probes.nodes import measure_node
 
     found = []
     for node in topology().nodes:

@@ -18,13 +18,13 @@ from offload.cli.batch_origin import origin_of, with_rare_experts
 from offload.cli.chat_flags import read_template
 from offload.cli.output import emit_json, note, peak_memory
 from offload.cli.signals import noting_signals
-from offload.memory.system import system_memory
+from offload.machine.system import system_memory
 from offload.serving.prompt_rows import PromptFile, row_limit
 from offload.serving.row_files import Answers
 
 if TYPE_CHECKING:
     from offload.decoding.batching.batcher import Batcher
-    from offload.hybrid.plan import Plan
+    from offload.hybrid.planning.plan import Plan
     from offload.serving.service import Service
 
 _SAMPLING_CHANGED = (
@@ -51,7 +51,7 @@ def answer_file(
         asked = replace(asked, chat_template=str(read_template(asked.chat_template)))
     with closing(Answers(output, source)) as answers:
         opening = loading.open(model)
-        from offload.models.runtime import runtime_on
+        from offload.engine.runtime import runtime_on
 
         origin = origin_of(model, opening, loading, asked, max_tokens, columns or {})
         options = opening, loading, asked, max_tokens, DEFAULT_MAX_TOKENS
@@ -85,7 +85,7 @@ def _answer(
     answers: Answers, loaded: Any, plan: "Plan", service: "Service", batcher: "Batcher"
 ) -> dict[str, object]:
     import offload
-    from offload.memory.system import peak_process_bytes
+    from offload.machine.system import peak_process_bytes
     from offload.serving.rows import answer_rows
 
     counts, start = batcher.counts, time.perf_counter()

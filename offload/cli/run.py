@@ -19,8 +19,8 @@ from offload.cli.text import read_text, valid_text
 if TYPE_CHECKING:
     from offload.chat.messages import Delta
     from offload.decoding.conversation import Conversation, Reply
-    from offload.models.opening import Opening
-    from offload.models.stats import Stats
+    from offload.engine.stats import Stats
+    from offload.loading.loader import Opening
 
 _ENDINGS = {"length": " (the most allowed; see --max-tokens)", "context": " (the context is full)"}
 
@@ -122,7 +122,7 @@ def _converse(
     from offload import api
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.conversation import forgets_its_past
-    from offload.memory.system import peak_process_bytes
+    from offload.machine.system import peak_process_bytes
 
     conversation = start_conversation(opening, answers, prompt, chat)
     plan = opening.plan(loads_next=True)

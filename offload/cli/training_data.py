@@ -12,8 +12,8 @@ from offload.base.errors import UsageError
 from offload.cli.chat_flags import ChatFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note, printable
-from offload.memory.stripes import Scratch
-from offload.models.opening import Opening
+from offload.loading.loader import Opening
+from offload.memory.paging.stripes import Scratch
 from offload.training.data.corpus import Corpus
 from offload.training.data.examples import Encoder
 from offload.training.data.first_rules import FirstRulesEncoder

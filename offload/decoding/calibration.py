@@ -13,19 +13,19 @@ from typing import IO, Any
 import torch
 from torch.nn.functional import cross_entropy
 
-from offload.base.device import CPU
+from offload.activations.footprint import Call
 from offload.base.errors import UsageError
 from offload.base.folders import cache_folder, require_space
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB
+from offload.chat.start_tokens import opening_tokens
 from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
-from offload.models.bundles import copy_rows
-from offload.models.feed_forward import FeedForward, fingerprint_of
-from offload.models.footprint import Call
-from offload.models.opening import Opening
-from offload.models.runtime import runtime_on
-from offload.models.tokens import opening_tokens
+from offload.devices.interface import CPU
+from offload.engine.runtime import runtime_on
+from offload.loading.conversion.bundles import copy_rows
+from offload.loading.conversion.feed_forward import FeedForward, fingerprint_of
+from offload.loading.loader import Opening
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 

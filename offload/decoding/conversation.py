@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer
 
+from offload.activations.context import chunkable_length
+from offload.activations.footprint import default_cache_layers
 from offload.base.errors import BudgetError, UsageError
 from offload.chat.messages import Delta, Message
 from offload.chat.reply_stream import ReplyStream
@@ -18,10 +20,8 @@ from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
 from offload.decoding.replies.choosing import Chooser
 from offload.decoding.timing import TokenClock, without_gradients
-from offload.models.context import chunkable_length
-from offload.models.footprint import default_cache_layers
-from offload.models.keywords import CACHE_NAMES
-from offload.models.kv.prefixes import shared_length
+from offload.engine.prefix_cache import shared_length
+from offload.integrations.keywords import CACHE_NAMES
 
 _log = logging.getLogger("offload")
 

@@ -13,8 +13,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from offload.base.errors import BudgetError, UsageError
+from offload.chat.start_tokens import opening_tokens
 from offload.decoding.timing import without_gradients
-from offload.models.tokens import opening_tokens
 
 _SCORED_AT_ONCE = 8  # rows of logits, whose float32 copy is outside the model's own claim
 _WINDOW, _OVERLAP = 2**16, 2**10  # characters

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from offload.base.device import Event
+from offload.devices.interface import Event
+from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
-from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
 from offload.memory.residency import in_requests
 

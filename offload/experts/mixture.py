@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from offload.base.device import Gpu
+from offload.devices.interface import Gpu
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.on_gpu import GpuExperts
 from offload.experts.policy import Usage
 from offload.experts.ram import RamCache
 from offload.experts.runner import ExpertRunner
 from offload.experts.vram import VramCache
-from offload.hybrid.expert_needs import ExpertNeeds
+from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.hybrid.split import Splitter
-from offload.kernels.levels import Level
-from offload.memory.cxl import CxlBudget
-from offload.memory.shelves import Demand
+from offload.kernels.isa import Level
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.resident_sets import Demand
 from offload.storage.reader import Reader
 
 

@@ -10,9 +10,9 @@ from offload.base import tracing
 from offload.base.native import tensor_at
 from offload.experts.layer import Expert, Steps
 from offload.experts.ram import RamCache, blocks_of
-from offload.kernels.levels import Level
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Matrix, start_product
 from offload.kernels.mixture import ExpertShape, Routing, can_fuse, locate, run_experts
-from offload.kernels.product import Matrix, start_product
 from offload.memory.cyclic import Span
 
 

@@ -7,14 +7,14 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.base.encodings import carrier_of
 from offload.experts.layer import Expert, Steps
 from offload.experts.vram import VramCache
-from offload.kernels.device_product import multiply_into
+from offload.formats.encodings import carrier_of
+from offload.kernels.device_matmul import multiply_into
+from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
-from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
-from offload.memory.exchange import Exchange
+from offload.memory.gpu.exchange import Exchange
 
 _WAVE_LAUNCHES = 8  # besides the products
 

@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from offload.base.device import Event, Gpu
+from offload.devices.interface import Event, Gpu
 from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage, fit_among
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.kernels.product import Block
-from offload.memory.cxl import CxlBudget
-from offload.memory.cxl_zone import last_slabs
+from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.kernels.matmul import Block
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.cxl.zone import last_slabs
 from offload.memory.cyclic import Span
 from offload.memory.residency import Residency, State, Unit
-from offload.memory.shelves import USUAL_RING_BYTES
+from offload.memory.resident_sets import USUAL_RING_BYTES
 from offload.storage.reader import Priority, Reader
 
 _PASSING_SHARE = 8  # the most of the slots that one layer's reads may take at once

@@ -11,11 +11,11 @@ from offload.experts.on_gpu import GpuExperts, GpuWork
 from offload.experts.policy import Usage
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
-from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
-from offload.hybrid.scheduler import EXCHANGED_TOKENS, Scheduler
-from offload.kernels.levels import Level
+from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
+from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS, Scheduler
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import Routing
-from offload.kernels.product import Matrix
 from offload.memory.cyclic import Span
 
 Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # each later layer's guess, surest first

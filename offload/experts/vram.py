@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from offload.base.device import Event, Gpu, Lane
 from offload.base.native import tensor_at
 from offload.base.sizes import round_up
+from offload.devices.interface import Event, Gpu, Lane
 from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage
 from offload.experts.ram import RamCache
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.kernels.product import Block
-from offload.memory.vram import VRAM_ALIGNMENT
+from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.kernels.matmul import Block
+from offload.memory.gpu.vram import VRAM_ALIGNMENT
 
 _CLEAR_LEAD = 1.25  # over the weakest score, and one use more: near ties would swap for ever
 

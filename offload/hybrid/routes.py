@@ -6,13 +6,13 @@ from typing import Protocol
 
 import torch
 
-from offload.base.encodings import Encoding
 from offload.base.native import tensor_at
-from offload.hybrid.cost import MatrixWork
-from offload.hybrid.scheduler import EXCHANGED_TOKENS, Scheduler
-from offload.kernels.product import Block
+from offload.formats.encodings import Encoding
+from offload.hybrid.planning.cost import MatrixWork
+from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS, Scheduler
+from offload.kernels.matmul import Block
 from offload.memory.cyclic import CyclicStream, Span
-from offload.memory.uplink import Parcel
+from offload.memory.gpu.staging_ring import Parcel
 
 _ROW_STEP = 16  # a split here keeps the results' rows aligned for cuBLAS
 

@@ -5,16 +5,16 @@ import time
 import torch
 
 from offload.base import tracing
-from offload.base.device import Event, Lane
 from offload.base.native import tensor_at
+from offload.devices.interface import Event, Lane
 from offload.hybrid.routes import Stored
-from offload.kernels.device_product import DeviceProduct
-from offload.kernels.levels import Level
+from offload.kernels.device_matmul import DeviceProduct
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Block, Matrix, NativeProduct, ReferenceProduct, start_product
 from offload.kernels.neurons import NeuronProduct, Neurons
-from offload.kernels.product import Block, Matrix, NativeProduct, ReferenceProduct, start_product
-from offload.memory.exchange import Exchange
+from offload.memory.gpu.exchange import Exchange
+from offload.memory.gpu.staging_ring import Slot, Uplink
 from offload.memory.residency import Residency
-from offload.memory.uplink import Slot, Uplink
 
 
 class CpuShare:

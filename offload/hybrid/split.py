@@ -5,17 +5,17 @@ import time
 import torch
 from torch.nn.functional import linear
 
-from offload.base.device import Event
+from offload.devices.interface import Event
+from offload.hybrid.planning.scheduler import Observed, Scheduler, size_class
 from offload.hybrid.routes import Route, Router, Stored, divide, resident_rows
-from offload.hybrid.scheduler import Observed, Scheduler, size_class
 from offload.hybrid.shares import CpuShare, Feed
-from offload.kernels.device_product import DeviceProduct
-from offload.kernels.levels import Level
+from offload.kernels.device_matmul import DeviceProduct
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Block, Matrix
 from offload.kernels.neurons import DeviceNeurons, Neurons
-from offload.kernels.product import Block, Matrix
 from offload.memory.cyclic import CyclicStream, Span
-from offload.memory.exchange import Exchange
-from offload.memory.vram import VramTier
+from offload.memory.gpu.exchange import Exchange
+from offload.memory.gpu.vram import VramTier
 
 
 class Splitter:

@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from offload.base import native
-from offload.base.device import gpu_of
 from offload.base.sizes import MIB
-from offload.kernels.levels import Level
+from offload.devices.interface import gpu_of
+from offload.kernels.isa import Level
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.int32: 3, torch.bool: 4}
 """As in csrc/kernels/view.h."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.base import native
-from offload.kernels.formats import format_number, has_kernel
+from offload.formats.native_table import format_number, has_kernel
 from offload.kernels.gate import Gate
-from offload.kernels.levels import Level
-from offload.kernels.product import MATRIX_UNIT_TOKENS, Block, Matrix
+from offload.kernels.isa import Level
+from offload.kernels.matmul import MATRIX_UNIT_TOKENS, Block, Matrix
 
 
 class ExpertShape(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from offload.base import native
-from offload.base.device import gpu_of
+from offload.devices.interface import gpu_of
+from offload.formats.native_table import format_number, has_kernel
 from offload.kernels import on_device
-from offload.kernels.device_product import DeviceProduct
-from offload.kernels.formats import format_number, has_kernel
+from offload.kernels.device_matmul import DeviceProduct
 from offload.kernels.gate import Gate
-from offload.kernels.levels import Level
-from offload.kernels.product import Block, Matrix
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Block, Matrix
 
 _BAND = 1024  # neurons at a time in torch, which bounds its temporaries
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from offload.base import self_test
-from offload.base.device import Gpu, gpu_of, is_shortage
-from offload.base.encodings import PACKINGS, Packing, row_bytes
 from offload.base.errors import one_line
 from offload.base.notices import say_once
-from offload.base.self_test import FastPath
-from offload.kernels import bit_fields
+from offload.devices import self_test
+from offload.devices.interface import Gpu, gpu_of, is_shortage
+from offload.devices.self_test import FastPath
+from offload.formats import bit_fields
+from offload.formats.encodings import PACKINGS, Packing, row_bytes
 
 FALLBACK_BYTES = 3 * 2**20  # of VRAM, for torch's temporaries
 

@@ -14,7 +14,7 @@ from offload.kernels.attention import (
     view_of,
     with_whole_heads,
 )
-from offload.kernels.levels import Level
+from offload.kernels.isa import Level
 
 Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # computes results, or has them
 

@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from offload.base.encodings import Packing
-from offload.kernels.bit_fields import tables_of
-from offload.kernels.layouts import LAYOUTS
+from offload.formats.bit_fields import tables_of
+from offload.formats.encodings import Packing
+from offload.formats.layouts import LAYOUTS
 
 _CHUNK = tl.constexpr(256)  # columns that are decoded together; a multiple of every block
 _LEVELS = tl.constexpr(4096)  # the most that a number has

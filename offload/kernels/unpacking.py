@@ -6,13 +6,13 @@ from collections.abc import Collection
 import torch
 
 from offload.base import native
-from offload.base.encodings import Encoding, Packing
 from offload.base.errors import CheckpointError, one_line
 from offload.base.notices import say_once
-from offload.kernels import bit_fields
-from offload.kernels.formats import format_number, has_kernel
-from offload.kernels.layouts import LAYOUTS
-from offload.kernels.levels import Level
+from offload.formats import bit_fields
+from offload.formats.encodings import Encoding, Packing
+from offload.formats.layouts import LAYOUTS
+from offload.formats.native_table import format_number, has_kernel
+from offload.kernels.isa import Level
 from offload.kernels.on_device import expand
 
 _SLICE_ELEMENTS = 2**17

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import MB, ProcessSize, Size, format_size, parse_size, round_up_for_print
-from offload.memory.cxl import CxlBudget
-from offload.memory.system import is_wsl, system_memory
+from offload.machine.system import is_wsl, system_memory
+from offload.memory.cxl.budget import CxlBudget
 
 _MARGIN_SHARE = 0.15
 _LEAST_MARGIN = 300 * MB

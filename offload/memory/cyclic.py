@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from offload.base.device import Event, Gpu
-from offload.kernels.product import Block
-from offload.memory.cxl import CxlBudget
-from offload.memory.cxl_zone import Range, last_slabs
+from offload.devices.interface import Event, Gpu
+from offload.kernels.matmul import Block
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.cxl.zone import Range, last_slabs
 from offload.memory.residency import Residency, State, Unit
-from offload.memory.shelves import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, Shelf
+from offload.memory.resident_sets import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, Shelf
 from offload.storage.reader import Priority, Reader
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from offload.memory.cxl import CxlBudget
-from offload.memory.shelves import Demand
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.resident_sets import Demand
 
 
 class Chosen(Protocol):

@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar, TypeVarTuple
 
 from offload.base.errors import OffloadError
 from offload.base.forks import Locked
+from offload.machine.system import process_bytes, system_memory, trim_heap
 from offload.memory.budget import Budget, margin_for
 from offload.memory.cyclic import CyclicStream
 from offload.memory.division import Chosen, divide_weights
 from offload.memory.ledger import Ledger
-from offload.memory.system import process_bytes, system_memory, trim_heap
 
 WATCH_SECONDS = 0.25
 

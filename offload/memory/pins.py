@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from offload.base import forks, self_test
-from offload.base.device import Gpu
+from offload.base import forks
 from offload.base.notices import say_once
 from offload.base.sizes import MIB
-from offload.memory.fast_paths import PINNED_COPIES
-from offload.memory.system import is_wsl, system_memory
+from offload.devices import self_test
+from offload.devices.interface import Gpu
+from offload.machine.system import is_wsl, system_memory
+from offload.memory.self_tests import PINNED_COPIES
 
 _RANGE_BYTES = 64 * MIB  # shrinking unpins whole ranges, and pins the rest of one again
 # Under WSL2, pinned memory comes from a limited pool of Windows', which CUDA needs for itself too.

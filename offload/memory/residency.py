@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from offload.base import tracing
-from offload.base.device import Event, Gpu
 from offload.base.sizes import MIB
+from offload.devices.interface import Event, Gpu
+from offload.machine.arena import Arena
+from offload.machine.topology import pci_node
 from offload.memory.allocator import FreeList
-from offload.memory.arena import Arena
-from offload.memory.cxl import CxlBudget
-from offload.memory.cxl_zone import CxlZone
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.cxl.zone import CxlZone
 from offload.memory.pins import Pins
-from offload.memory.topology import pci_node
 from offload.storage.files import Extent
 from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
 

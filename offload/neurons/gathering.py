@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from offload.base import tracing
 from offload.hybrid.split import Splitter
-from offload.kernels.levels import Level
+from offload.kernels.isa import Level
 from offload.kernels.neurons import DeviceNeurons, NeuronProduct, Neurons
 from offload.memory.cyclic import CyclicStream, Span
 from offload.neurons.recent import ColdLayer, Numbers, RecentNeurons

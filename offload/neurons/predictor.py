@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.functional import pad
 
+from offload.formats.quantizing import pack
 from offload.kernels.gate import Gate
-from offload.kernels.levels import Level
-from offload.kernels.quantizing import pack
+from offload.kernels.isa import Level
 from offload.kernels.unpacking import unpack
 from offload.neurons.profile import PACKING, QUANTILES, BlockProfile, BlockSize
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from offload.base.encodings import PACKINGS, row_bytes
 from offload.base.errors import CheckpointError, OffloadError, ReadError, UsageError
 from offload.base.folders import replacing
 from offload.base.native import bytes_at
 from offload.base.sizes import round_up
+from offload.formats.encodings import PACKINGS, row_bytes
 from offload.kernels.gate import Gate
 from offload.storage import safetensors_format
 from offload.storage.files import LocalFile, StoredTensor

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from offload.base import tracing
 from offload.base.sizes import MIB, round_up
-from offload.memory.arena import Arena
-from offload.memory.shelves import Demand
+from offload.machine.arena import Arena
+from offload.memory.resident_sets import Demand
 from offload.storage.files import ALIGNMENT, Extent, LocalFile
 from offload.storage.reader import Reader, Ticket
 

@@ -8,7 +8,7 @@ from typing import cast
 import numpy
 from numpy.typing import NDArray
 
-from offload.base.encodings import row_bytes
+from offload.formats.encodings import row_bytes
 from offload.storage.files import (
     Extent,
     FileAtHand,

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from offload.base.encodings import Encoding
 from offload.base.errors import CheckpointError, ReadError
+from offload.formats.encodings import Encoding
 from offload.storage.mirrors import Mirrors
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from offload.base.encodings import PACKINGS, Encoding, Packing, row_bytes
 from offload.base.errors import CheckpointError
 from offload.base.sizes import MB, MIB, format_size, round_up
+from offload.formats.encodings import PACKINGS, Encoding, Packing, row_bytes
 from offload.storage.files import Extent, File, StoredTensor, truncated
 
 MAGIC = b"GGUF"

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from offload.base.encodings import PACKINGS, Encoding, row_bytes
 from offload.base.errors import CheckpointError, OffloadError, ReadError
 from offload.base.folders import cache_folder, private_cache, require_space
 from offload.base.privacy import PRIVATE_FILE, make_private
+from offload.formats.encodings import PACKINGS, Encoding, row_bytes
 from offload.storage import safetensors_format
 from offload.storage.files import ALIGNMENT, Extent, LocalFile, StoredTensor, Unwritten
 

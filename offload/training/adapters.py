@@ -15,9 +15,9 @@ from torch import nn
 from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
 from offload.chat.end_tokens import declared_end_tokens
 from offload.chat.template import ChatTemplate
-from offload.models.adapter_files import AdapterFiles, with_end_tokens
-from offload.models.handle import Handle
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.loading.adapter_files import AdapterFiles, with_end_tokens
+from offload.tensor.offloaded import Handle
 from offload.training.added_tokens import require_rows_for_tokens, resize_for_adapter
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # their product is added to the weight

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from offload.base.errors import CheckpointError
-from offload.models.adapter_files import AdapterFiles
-from offload.models.runtime import runtimes_of
-from offload.models.skeleton import quiet_transformers
+from offload.engine.runtime import runtimes_of
+from offload.loading.adapter_files import AdapterFiles
+from offload.loading.skeleton import quiet_transformers
 
 _PREFIX = "base_model.model."
 # What follows a module's path in the name of an adapter's tensor that holds all of its rows.

@@ -9,9 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offload.kernels.levels import Level
+from offload.kernels.isa import Level
 from offload.kernels.trained_attention import attend_with_gradient
-from offload.memory.tape import Tape
+from offload.memory.paging.saved_activations import Tape
 
 aten = torch.ops.aten
 

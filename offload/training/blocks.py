@@ -11,13 +11,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from offload.base.device import attention_kernels
-from offload.memory.page import Role
-from offload.memory.paged_array import PagedArray
-from offload.memory.paged_products import is_in_backward
-from offload.memory.tape import Tape
-from offload.models.patching import surround, with_forwards
-from offload.models.store import Store
+from offload.devices.interface import attention_kernels
+from offload.hybrid.paged_matmul import is_in_backward
+from offload.integrations.patching import surround, with_forwards
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import PagedArray
+from offload.memory.paging.saved_activations import Tape
+from offload.tensor.store import Store
 from offload.training import tiling
 from offload.training.attention import BlockAttention
 

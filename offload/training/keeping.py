@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from offload.memory.rates import Rates
-from offload.memory.stripes import Scratch
-from offload.memory.training_probe import product_rate
+from offload.machine.probes.training import product_rate
+from offload.machine.rates import Rates
+from offload.memory.paging.stripes import Scratch
 from offload.training.blocks import Saving
 from offload.training.needs import Batch, TrainingNeeds
 from offload.training.tiling import TILE_TOKENS

@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
-from offload.models.footprint import output_head
-from offload.models.handle import Handle
+from offload.tensor.offloaded import Handle
 
 SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
 COPIES = 4  # of logits, while a loss and its gradient are computed

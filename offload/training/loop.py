@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from offload.base import tracing
-from offload.models.blocks import find_blocks
+from offload.integrations.blocks import find_blocks
 from offload.training.data.corpus import Corpus, in_order, scored_tokens
 from offload.training.optimizers.choice import Choice
 from offload.training.optimizers.zeroth_order import ZerothOrder

@@ -9,9 +9,9 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
-from offload.memory.system import trim_heap
-from offload.models.handle import Handle
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.machine.system import trim_heap
+from offload.tensor.offloaded import Handle
 from offload.training.adapters import lora_factors, require_peft
 
 _MERGED_BYTES = 4 * MIB

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
-from offload.models.footprint import output_head
-from offload.models.handle import Handle
+from offload.tensor.offloaded import Handle
 from offload.training.adapters import require_peft
 
 NAMES = ("full", "lora", "qlora")

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from offload.activations.footprint import Footprint, output_head, with_heap_holes
 from offload.base.sizes import MB, round_up
-from offload.memory import pages
-from offload.memory.page import Role
-from offload.memory.paged_array import rows_per_page
-from offload.models.blocks import find_blocks
-from offload.models.footprint import Footprint, output_head, with_heap_holes
-from offload.models.handle import Handle
-from offload.models.store import UpdateNeeds
+from offload.integrations.blocks import find_blocks
+from offload.memory.paging import pager
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import UpdateNeeds
 from offload.training import logits
 from offload.training.blocks import Saving
 from offload.training.tiling import find_tiled, kind_of
@@ -170,7 +170,7 @@ class TrainingNeeds:
         )
 
     def ring_bytes(self, batch: Batch) -> int:
-        return pages.ring_for(self.page_bytes(batch))
+        return pager.ring_for(self.page_bytes(batch))
 
     def lingering_bytes(self, room: int) -> int:
         """For the ring. Less than the whole block would be gone before its second use."""

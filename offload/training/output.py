@@ -10,8 +10,8 @@ from typing import Any
 from offload.base.errors import UsageError
 from offload.base.folders import cache_folder, replace_text, require_spaces
 from offload.base.staging import contents_of, lock_folder, remove_abandoned
-from offload.memory.stripes import Scratch
-from offload.training.checkpoints import list_checkpoints, remove_unfinished, step_of
+from offload.memory.paging.stripes import Scratch
+from offload.training.checkpoint.checkpoints import list_checkpoints, remove_unfinished, step_of
 from offload.training.plan import TrainingPlan
 from offload.training.result import has_result
 

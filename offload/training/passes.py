@@ -8,19 +8,19 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from offload.activations.budget import TRAINING
+from offload.activations.footprint import Footprint, output_head
 from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
-from offload.memory.page import Role
-from offload.memory.pages import Pager
-from offload.models.blocks import find_blocks
-from offload.models.footprint import Footprint, output_head
-from offload.models.gradients import make_trainable
-from offload.models.handle import Handle
-from offload.models.keywords import cache_in
-from offload.models.patching import with_forwards
-from offload.models.runtime import Runtime
-from offload.models.store import Store
-from offload.models.workspace import TRAINING
+from offload.engine.runtime import Runtime
+from offload.integrations.blocks import find_blocks
+from offload.integrations.keywords import cache_in
+from offload.integrations.patching import with_forwards
+from offload.memory.paging.page import Role
+from offload.memory.paging.pager import Pager
+from offload.tensor.gradients import make_trainable
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import Store
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import Recomputing, Saving

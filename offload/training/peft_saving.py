@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from offload.base.staging import staging_in
-from offload.models.handle import Handle
-from offload.models.precision import unrounded
-from offload.models.runtime import find_runtimes
-from offload.models.saving import publish
+from offload.engine.precision import unrounded
+from offload.engine.runtime import find_runtimes
+from offload.engine.saving import publish
+from offload.tensor.offloaded import Handle
 
 
 def support_peft_saving() -> None:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from offload.activations.budget import heap_slack
+from offload.activations.footprint import output_head
 from offload.base.sizes import format_size
-from offload.hybrid.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
-from offload.memory import pages
-from offload.memory.page import Role, divide, divide_host
-from offload.memory.rates import Rates
-from offload.memory.shelves import golden_draw
-from offload.models.blocks import find_blocks
-from offload.models.footprint import output_head
-from offload.models.opening import Opening
-from offload.models.workspace import heap_slack
+from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
+from offload.integrations.blocks import find_blocks
+from offload.loading.loader import Opening
+from offload.machine.rates import Rates
+from offload.memory.paging import pager
+from offload.memory.paging.page import Role, divide, divide_host
+from offload.memory.resident_sets import golden_draw
 from offload.training.blocks import Saving
 from offload.training.keeping import Costs, Spare, choose_saving, with_tile
 from offload.training.logits import has_plain_head
@@ -305,7 +305,7 @@ def _update_seconds(
     slowdown = 1 + (_CXL_SLOWDOWN - 1) * on_cxl[Role.MOMENTS] / max(1, outside_vram[Role.MOMENTS])
     if not (rates.gpu and is_on_gpu):
         return slowdown * sum(wanted[role] * (1 + changes) for role, changes in roles) / rates.ram
-    count = max(1, wanted[Role.WEIGHTS] // pages.PAGE_BYTES)
+    count = max(1, wanted[Role.WEIGHTS] // pager.PAGE_BYTES)
     clocks = UpdateClocks(assumed_cpu_rate(rates) / slowdown, rates.gpu)
     arrays = [(wanted[role] // count, changes) for role, changes in roles]
     for page in range(count):

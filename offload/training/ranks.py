@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from offload.base.device import CPU
 from offload.base.errors import OffloadError, UsageError, one_line
+from offload.devices.interface import CPU
 
 Wait = Callable[[], None]
 

@@ -13,17 +13,17 @@ from transformers import GenerationConfig, PreTrainedModel
 from offload.base.errors import CheckpointError, OffloadError, one_line
 from offload.base.privacy import is_any_private
 from offload.base.staging import staging_in
-from offload.models import saving
-from offload.models.adapter_files import with_end_tokens
-from offload.models.gradients import make_trainable
-from offload.models.handle import Handle
-from offload.models.opening import Opening
-from offload.models.precision import read_in_slices
-from offload.models.runtime import runtimes_of
-from offload.models.side_files import copy_code, copy_side_files
-from offload.models.source import GgufSource
+from offload.engine import saving
+from offload.engine.precision import read_in_slices
+from offload.engine.runtime import runtimes_of
+from offload.loading.adapter_files import with_end_tokens
+from offload.loading.loader import Opening
+from offload.loading.source import GgufSource
+from offload.tensor.gradients import make_trainable
+from offload.tensor.offloaded import Handle
 from offload.training.adapters import require_peft
 from offload.training.optimizers.state import master_of
+from offload.training.side_files import copy_code, copy_side_files
 
 _SHARD_SIZE = "5GB"
 

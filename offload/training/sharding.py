@@ -12,13 +12,13 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from offload.memory import pages
-from offload.memory.page import Access, Role
-from offload.memory.paged_array import PagedArray
-from offload.memory.paged_products import is_in_backward
-from offload.models.gradients import gradient_of, make_trainable
-from offload.models.handle import Handle
-from offload.models.store import UpdateNeeds
+from offload.hybrid.paged_matmul import is_in_backward
+from offload.memory.paging import pager
+from offload.memory.paging.page import Access, Role
+from offload.memory.paging.paged_array import PagedArray
+from offload.tensor.gradients import gradient_of, make_trainable
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import UpdateNeeds
 from offload.training.ranks import Ranks, Wait
 
 _IN_FLIGHT = 4  # pages
@@ -80,7 +80,7 @@ class Shard:
         others = [sum(4 * e.numel() for e in stage if not self.owns(e)) for stage in paged]
         # The head's gradient comes first, and is sent last.
         dropped = sum(others[:-1]) - max(others[:-1], default=0) if self._passes == 1 else 0
-        buffers = (_IN_FLIGHT + 2) * pages.PAGE_BYTES
+        buffers = (_IN_FLIGHT + 2) * pager.PAGE_BYTES
         return needs._replace(in_pass=needs.in_pass + buffers, dropped_gradients=dropped)
 
     @contextmanager

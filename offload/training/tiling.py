@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from offload.memory.paged_products import is_in_backward
-from offload.models.patching import evaluating
+from offload.hybrid.paged_matmul import is_in_backward
+from offload.integrations.patching import evaluating
 
 TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its products
 _NAMES = re.compile(r"(MLP|FeedForward|FFN|Experts|ActDense)$", re.IGNORECASE)

@@ -9,11 +9,11 @@ from torch.utils.serialization import config
 from transformers.core_model_loading import revert_weight_conversion
 
 from offload.base.errors import UsageError
-from offload.memory.page import Role
-from offload.memory.system import page_out
-from offload.models.gradients import make_trainable
-from offload.models.handle import Handle
-from offload.models.runtime import find_runtimes, runtimes_of
+from offload.engine.runtime import find_runtimes, runtimes_of
+from offload.machine.system import page_out
+from offload.memory.paging.page import Role
+from offload.tensor.gradients import make_trainable
+from offload.tensor.offloaded import Handle
 
 _LOADS = "_load_optimizer_and_scheduler"
 _TRL_ROWS = "_CHUNKED_LOGPROB_CHUNK_SIZE"

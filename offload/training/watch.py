@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
 from offload.training.plan import TrainingPlan
 
 _LEAST_SECONDS = 30  # of steps that are looked at together

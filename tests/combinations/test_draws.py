@@ -23,11 +23,11 @@ from support.vram import vram_within
 
 import offload
 from offload import api
+from offload.activations.budget import Workspace
+from offload.activations.context import chunkable_length
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
-from offload.models.context import chunkable_length
-from offload.models.opening import Opening
-from offload.models.workspace import Workspace
+from offload.loading.loader import Opening
 
 QUICK = (0, 1, 2, 20, 132)
 SEEDS = range(*map(int, os.environ.get("OFFLOAD_TESTS_DRAWS", "0:200").split(":")))

@@ -20,11 +20,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import offload
 from offload.base.sizes import MB
+from offload.engine.runtime import runtimes_of
 from offload.experts.prediction import Prefetcher
+from offload.layers.early_router import EarlyRouter
 from offload.memory import residency
 from offload.memory.residency import State
-from offload.models.lookahead import EarlyRouter
-from offload.models.runtime import runtimes_of
 from offload.storage.reader import Priority, Reader
 
 FLOAT32 = {"dtype": torch.float32}

@@ -3,7 +3,7 @@ import functools
 import pytest
 from support.workloads import DECODING, Trainee, decoding
 
-from offload.memory import pages
+from offload.memory.paging import pager
 
 
 @pytest.fixture(params=DECODING)
@@ -13,6 +13,6 @@ def workload(request):
 
 @pytest.fixture
 def new_trainee(llama, page_room, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 16384)
+    monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     page_room(0)
     return functools.partial(Trainee, llama)

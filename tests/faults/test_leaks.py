@@ -11,8 +11,8 @@ import torch
 from support.workloads import DECODING, Trainee, decoding
 
 import offload
+from offload.machine.system import process_bytes, trim_heap
 from offload.memory.governor import WATCH_SECONDS
-from offload.memory.system import process_bytes, trim_heap
 
 
 def holdings():

@@ -15,8 +15,9 @@ from support.tiny import token_ids
 from support.workloads import Trainee, decoding, is_same
 
 import offload
-from offload.memory import governor, paged_array
-from offload.memory.cgroups import MemoryLimit
+from offload.machine.cgroups import MemoryLimit
+from offload.memory import governor
+from offload.memory.paging import paged_array
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def drive(tmp_path_factory):
 
 def test_decoding_through_short_transfers(workload, drive, monkeypatch):
     expected = workload.run(workload.load())
-    monkeypatch.setattr("offload.models.weight.UNIT_BYTES", 16384)  # several sectors
+    monkeypatch.setattr("offload.tensor.weight.UNIT_BYTES", 16384)  # several sectors
     with drive.choppy():
         assert is_same(workload.run(workload.load()), expected)
 

@@ -8,16 +8,17 @@ import pytest
 import torch
 from support.standin.card import Card, watch
 
-from offload.base import cuda, self_test
-from offload.hybrid import gpu_use
-from offload.hybrid.gpu_use import GpuUse
-from offload.hybrid.machine import read_machine
-from offload.hybrid.placement import Placement
-from offload.hybrid.scheduler import Scheduler
-from offload.memory.fast_paths import COMMON_PATHS
-from offload.memory.uplink import RingShape
-from offload.models import hardware, weight
-from offload.models.runtime import open_runtimes
+from offload.devices import cuda, self_test
+from offload.engine.runtime import open_runtimes
+from offload.hybrid.planning import gpu_use
+from offload.hybrid.planning.gpu_use import GpuUse
+from offload.hybrid.planning.placement import Placement
+from offload.hybrid.planning.scheduler import Scheduler
+from offload.loading import hardware
+from offload.machine.description import read_machine
+from offload.memory.gpu.staging_ring import RingShape
+from offload.memory.self_tests import COMMON_PATHS
+from offload.tensor import weight
 
 OPEN_CUDA = hardware.open_gpu
 

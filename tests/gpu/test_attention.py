@@ -14,9 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import offload
 from offload.base.sizes import MB
+from offload.engine.runtime import runtimes_of
 from offload.kernels.attention import Scoring
-from offload.models.attention import OwnAttention
-from offload.models.runtime import runtimes_of
+from offload.layers.attention import OwnAttention
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -12,9 +12,9 @@ from support.vram import vram_within
 
 import offload
 from offload.base.sizes import MB
+from offload.engine.runtime import runtimes_of
+from offload.kv_cache import layers as kv_layers
 from offload.memory import budget as budget_module
-from offload.models.kv import layers as kv_layers
-from offload.models.runtime import runtimes_of
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}

@@ -6,9 +6,9 @@ from support.far_node import FarNode
 from support.tiny import token_ids
 
 import offload
-from offload.memory.rates import CxlRates
-from offload.models import weight
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.machine.rates import CxlRates
+from offload.tensor import weight
 
 
 @pytest.mark.parametrize("is_movable", [False, True])

@@ -13,12 +13,12 @@ from support.tiny import relative_error, token_ids
 from support.vram import forgive, skip_hold, vram_within
 
 import offload
-from offload.base.device import Lane
 from offload.base.sizes import MB
+from offload.devices.interface import Lane
+from offload.engine.runtime import runtimes_of
 from offload.experts import runner
 from offload.experts.vram import VramCache
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.models.runtime import runtimes_of
+from offload.hybrid.planning.expert_needs import ExpertNeeds
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}

@@ -14,9 +14,9 @@ from support.versions import CACHE
 
 import offload
 from offload.base.sizes import MB
-from offload.hybrid.expert_needs import ExpertNeeds
-from offload.models.fusion.on_gpu import GpuPlayer
-from offload.models.kv import layers as kv_layers
+from offload.graph.on_gpu import GpuPlayer
+from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.kv_cache import layers as kv_layers
 
 FLOAT32 = {"dtype": torch.float32}
 QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3")

@@ -7,10 +7,10 @@ from support.decoding import decode, write_decoder
 from support.tiny import relative_error
 
 import offload
-from offload.hybrid.machine import read_machine
-from offload.models.kv import attention
-from offload.models.kv.tiers import KvTiers
-from offload.models.runtime import runtimes_of
+from offload.engine.kv_tiers import KvTiers
+from offload.engine.runtime import runtimes_of
+from offload.kv_cache import attention
+from offload.machine.description import read_machine
 
 
 @pytest.fixture

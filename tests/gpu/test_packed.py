@@ -13,20 +13,20 @@ from support.tiny import relative_error, token_ids, write_tiny
 from support.vram import vram_within
 
 import offload
-from offload.base.encodings import PACKINGS
 from offload.base.sizes import MB
-from offload.hybrid.expert_needs import ExpertNeeds
+from offload.formats.encodings import PACKINGS
+from offload.formats.layouts import LAYOUTS
+from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels import on_device
-from offload.kernels.device_product import DeviceProduct
-from offload.kernels.layouts import LAYOUTS
-from offload.kernels.levels import choose_level
-from offload.kernels.product import Matrix
+from offload.kernels.device_matmul import DeviceProduct
+from offload.kernels.isa import choose_level
+from offload.kernels.matmul import Matrix
 from offload.kernels.unpacking import unpack
 
 pytest.importorskip("triton")
 
 FLOAT32 = {"dtype": torch.float32}
-SAMPLES = Path(__file__).parents[1] / "gguf" / "samples"
+SAMPLES = Path(__file__).parents[1] / "loading/gguf/samples"
 
 
 def compare(name, **options):

@@ -10,9 +10,9 @@ from support.tiny import token_ids
 
 import offload
 from offload.base.sizes import MIB
+from offload.machine.arena import Arena
+from offload.machine.system import MemoryLimit
 from offload.memory import pins
-from offload.memory.arena import Arena
-from offload.memory.system import MemoryLimit
 
 
 def in_a_child(action):

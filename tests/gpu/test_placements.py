@@ -9,7 +9,7 @@ from support.interrupts import interrupt_at
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
 SHARES = [(1, 0), (0, 1), (0, 0), (0, 0.5), (0.5, 0), (0.5, 1), (0.4, 0.5)]

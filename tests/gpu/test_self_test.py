@@ -12,11 +12,11 @@ from support.standin.card import Card
 from support.tiny import relative_error
 
 import offload
-from offload.base import self_test
-from offload.base.encodings import PACKINGS
-from offload.base.self_test import FastPath
+from offload.devices import self_test
+from offload.devices.self_test import FastPath
+from offload.formats.encodings import PACKINGS
 from offload.kernels import on_device
-from offload.memory.fast_paths import COMMON_PATHS
+from offload.memory.self_tests import COMMON_PATHS
 
 FLOAT32 = {"dtype": torch.float32}
 

@@ -6,7 +6,7 @@ from support.drafts import GREEDY, price_passes, write_blurred
 from support.tiny import token_ids
 
 import offload
-from offload.models.runtime import runtime_on
+from offload.engine.runtime import runtime_on
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ from support.tiny import relative_error, token_ids
 from support.vram import forgive, skip_hold
 
 import offload
-from offload.base.device import Lane
-from offload.memory import uplink
-from offload.memory.arena import Arena
-from offload.memory.exchange import Exchange
+from offload.devices.interface import Lane
+from offload.engine.runtime import Runtime, runtimes_of
+from offload.machine.arena import Arena
+from offload.memory.gpu import staging_ring
+from offload.memory.gpu.exchange import Exchange
 from offload.memory.pins import Pins
 from offload.memory.residency import Residency
-from offload.models.runtime import Runtime, runtimes_of
 
 
 def reuse_ram_slots_at_once(patch):
@@ -111,7 +111,7 @@ def test_a_dropped_model_waits_for_its_copies(standin, force, monkeypatch, llama
 
     force(0, 1)
     assert not drop_ring_with_copies_in_flight()
-    monkeypatch.setattr(uplink, "_drain", lambda *_: None)
+    monkeypatch.setattr(staging_ring, "_drain", lambda *_: None)
     assert "freed while a copy" in drop_ring_with_copies_in_flight()[0]
     forgive(standin)
 

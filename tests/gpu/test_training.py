@@ -18,8 +18,8 @@ from support.training import (
 )
 
 import offload
-from offload.memory import pages
-from offload.memory.pages import Pager
+from offload.memory.paging import pager
+from offload.memory.paging.pager import Pager
 from offload.training import logits, passes
 from offload.training.blocks import Saving
 from offload.training.optimizers import adamw, split
@@ -27,7 +27,7 @@ from offload.training.optimizers import adamw, split
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 16384)
+    monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
     monkeypatch.setattr(logits, "_LEAST_SLICE", 128)
 
@@ -141,7 +141,7 @@ def test_the_smaller_optimizers_do_as_on_the_cpu(name, gpu, llama, vram_room):
 
 
 def test_the_gpu_budget_holds(standin, tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 2**18)
+    monkeypatch.setattr(pager, "PAGE_BYTES", 2**18)
     write_tiny(tmp_path, intermediate_size=4000)
     model = offload.load(tmp_path, train=True, gpu="16MB", **FLOAT32)
     train(model, ours, steps=2, accumulation=1)

@@ -13,9 +13,9 @@ from support.tiny import relative_error, token_ids, write_tiny
 from torch import nn
 
 import offload
-from offload.hybrid.machine import read_machine
-from offload.memory import gpu_probe
-from offload.models import hardware
+from offload.loading import hardware
+from offload.machine.description import read_machine
+from offload.memory.gpu import probe
 
 GREEDY = {"max_new_tokens": 4, "do_sample": False}
 
@@ -173,8 +173,8 @@ def test_a_process_budget_too_small_for_cuda_runs_on_the_cpu(gpu, monkeypatch, l
 
 
 def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypatch, medium):
-    monkeypatch.setattr(hardware, "probe_gpu", gpu_probe.probe_gpu)
-    monkeypatch.setattr(gpu_probe, "_SAMPLE_BYTES", 8 * 2**20)
+    monkeypatch.setattr(hardware, "probe_gpu", probe.probe_gpu)
+    monkeypatch.setattr(probe, "_SAMPLE_BYTES", 8 * 2**20)
     path = tmp_path / "mine.json"
     assert gpu.name in invoke("probe", "--save", path).out
     assert read_machine(path).card.name == gpu.name
@@ -187,11 +187,11 @@ def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypat
 
 @pytest.mark.slow
 def test_the_process_exits_cleanly_with_copies_in_flight(gpu, medium):
-    start = "from support.standin.card import Card; from offload.models import hardware as h\n"
+    start = "from support.standin.card import Card; from offload.loading import hardware as h\n"
     start += "card = Card(); h.find_gpu, h.open_gpu = lambda _: 0, lambda _: card\n"
     script = f"""
 import offload, torch
-from offload.hybrid.scheduler import Scheduler
+from offload.hybrid.planning.scheduler import Scheduler
 Scheduler.streamed_share = lambda *_: 1
 options = dict(model={str(medium)!r}, dtype="float32", ram="100MB")
 least = offload.plan(**options).least_gpu_budget_bytes

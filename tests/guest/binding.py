@@ -8,8 +8,8 @@ import numpy
 from guest.hardware import CXL_NODE, DRAM_NODE, NVDIMM_NODE, PLAIN_NODE
 from guest.usage import anonymous_bytes
 
-from offload.memory import locality, numa
-from offload.memory.arena import Arena
+from offload.machine import locality, numa
+from offload.machine.arena import Arena
 
 LENGTH = 16 << 20
 LEAST_PLACED = 0.99

@@ -11,7 +11,7 @@ from guest.report import megabytes
 from support.sysfs import write_tree
 
 import offload
-from offload.memory.topology import Kind, read_topology
+from offload.machine.topology import Kind, read_topology
 
 AUTO_ONLINE = Path("/sys/devices/system/memory/auto_online_blocks")
 KINDS = {

@@ -9,7 +9,7 @@ from guest.report import megabytes
 from guest.usage import Growth
 
 import offload
-from offload.memory.arena import SLAB_BYTES
+from offload.machine.arena import SLAB_BYTES
 
 RAM_BYTES, CXL_BYTES = 62_000_000, 44_000_000
 TRAINING_RAM_BYTES, TRAINING_CXL_BYTES = 150_000_000, 24_000_000

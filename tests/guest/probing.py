@@ -8,7 +8,7 @@ from guest.report import megabytes
 from typer.testing import CliRunner
 
 from offload.cli.main import app
-from offload.memory.topology import Kind
+from offload.machine.topology import Kind
 
 
 def check_probe(report, folder):

@@ -64,7 +64,7 @@ def _parse_arguments():
     parser.add_argument(
         "--only", nargs="+", choices=PARTS, default=PARTS, help="discovery always runs"
     )
-    parser.add_argument("--record", action="store_true", help="renew tests/memory/sysfs")
+    parser.add_argument("--record", action="store_true", help="renew tests/machine/sysfs")
     parser.add_argument("--timeout", type=float, default=3600, help="for the guest, in seconds")
     options = parser.parse_args()
     if not options.kernel.is_file():

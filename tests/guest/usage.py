@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
-from offload.memory.system import trim_heap
+from offload.machine.system import trim_heap
 
 _SAMPLE_SECONDS = 0.2
 

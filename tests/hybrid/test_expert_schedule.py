@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from offload.hybrid.expert_schedule import ExpertCosts, count_to_copy
+from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
 
 
 def finish(costs, resident, copied, on_cpu):

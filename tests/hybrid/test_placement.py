@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from offload.base.sizes import MIB
-from offload.hybrid.cost import MatrixWork, Setting, Share, simulate
-from offload.hybrid.machine import read_machine, shipped_machines
-from offload.hybrid.placement import place, ring_choices, with_ram
-from offload.hybrid.scheduler import Observed, Scheduler
-from offload.memory.rates import GpuRates, Rates
-from offload.memory.shelves import Demand
-from offload.memory.uplink import RingShape
+from offload.hybrid.planning.cost import MatrixWork, Setting, Share, simulate
+from offload.hybrid.planning.placement import place, ring_choices, with_ram
+from offload.hybrid.planning.scheduler import Observed, Scheduler
+from offload.machine.description import read_machine, shipped_machines
+from offload.machine.rates import GpuRates, Rates
+from offload.memory.gpu.staging_ring import RingShape
+from offload.memory.resident_sets import Demand
 
 UNIT = 4 * MIB
 

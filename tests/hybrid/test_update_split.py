@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from offload.hybrid.machine import read_machine
-from offload.hybrid.update_split import UpdateClocks, UpdateWork
+from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork
+from offload.machine.description import read_machine
 
 GPU, PAGE = read_machine("rtx4090").rates.gpu, 2**23
 ADAMW = [(PAGE, True), (PAGE, False), (PAGE, True), (PAGE, True)]

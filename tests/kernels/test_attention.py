@@ -6,7 +6,7 @@ from support.definitions import by_definition
 
 from offload.kernels import attention
 from offload.kernels.attention import Scoring, attend
-from offload.kernels.levels import available_levels, choose_level
+from offload.kernels.isa import available_levels, choose_level
 
 
 def draw(rng, dtype):

@@ -11,11 +11,11 @@ from support.definitions import GATES, halves
 from support.tiny import relative_error
 from torch.nn import functional
 
-from offload.base.encodings import PACKINGS
+from offload.formats.encodings import PACKINGS
 from offload.kernels.gate import Gate, recognise
-from offload.kernels.levels import available_levels, choose_level
+from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
-from offload.kernels.product import Matrix
 
 NATIVE = [choose_level(name) for name in available_levels() if name != "torch"]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from offload.kernels.gate import Gate
-from offload.kernels.levels import available_levels, choose_level
+from offload.kernels.isa import available_levels, choose_level
 from offload.kernels.neurons import NeuronProduct, Neurons
 
 

@@ -9,12 +9,12 @@ from support.blocks import by_gguf, random_rows
 from support.definitions import rounded
 
 from offload import CheckpointError
-from offload.base.encodings import PACKINGS
-from offload.kernels import formats
-from offload.kernels.layouts import LAYOUTS
-from offload.kernels.levels import available_levels, choose_level
-from offload.kernels.product import Matrix, start_product
-from offload.kernels.quantizing import pack
+from offload.formats import native_table
+from offload.formats.encodings import PACKINGS
+from offload.formats.layouts import LAYOUTS
+from offload.formats.quantizing import pack
+from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.matmul import Matrix, start_product
 from offload.kernels.unpacking import require_readable, unpack
 
 TORCH = choose_level("torch")
@@ -114,7 +114,7 @@ def test_the_other_types_work(packing, caplog):
     rows = torch.randint(256, (40, 512 // packing.block * packing.block_bytes), generator=generator)
     rows = (rows & 0xB3).byte()  # every scale is finite
     require_readable("model", [packing])
-    assert ("very slow" in caplog.text) != formats.has_kernel(packing)
+    assert ("very slow" in caplog.text) != native_table.has_kernel(packing)
     expected = by_gguf(packing, rows)
     torch.testing.assert_close(unpack(choose_level(), rows, packing, 512), expected)
     for tokens, rounds in itertools.product((2, 20), (False, True)):

@@ -6,8 +6,8 @@ import torch
 
 from offload import OffloadError
 from offload.base import native
-from offload.kernels.levels import available_levels, choose_level
-from offload.kernels.product import Matrix, start_product
+from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.matmul import Matrix, start_product
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

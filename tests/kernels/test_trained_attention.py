@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from offload.kernels.levels import available_levels, choose_level
+from offload.kernels.isa import available_levels, choose_level
 from offload.kernels.trained_attention import attend_with_gradient
 
 LEVEL = choose_level(available_levels()[-1])

@@ -9,11 +9,11 @@ from support.blocks import random_rows
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from offload.base.device import CPU
-from offload.base.encodings import PACKINGS
+from offload.devices.interface import CPU
+from offload.formats.encodings import PACKINGS
+from offload.formats.layouts import LAYOUTS
 from offload.kernels import on_device, triton_kernels, triton_neurons
-from offload.kernels.layouts import LAYOUTS
-from offload.kernels.levels import choose_level
+from offload.kernels.isa import choose_level
 from offload.kernels.unpacking import unpack
 
 

@@ -17,20 +17,21 @@ from support.training import FLOAT32, assert_same_weights, ours, plain, torchs, 
 import offload
 from offload.base.errors import UsageError
 from offload.base.sizes import MB, MIB
-from offload.hybrid.expert_needs import ExpertNeeds, LayerWork
-from offload.kernels.levels import choose_level
-from offload.memory import locality, numa, pages
-from offload.memory.arena import SLAB_BYTES, Arena
-from offload.memory.cxl import CxlBudget
-from offload.memory.cxl_zone import CxlZone
+from offload.engine.runtime import runtimes_of
+from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
+from offload.kernels.isa import choose_level
+from offload.machine import locality, numa
+from offload.machine.arena import SLAB_BYTES, Arena
+from offload.machine.probes.nodes import measure_node, probe_cxl
+from offload.machine.rates import CxlRates
+from offload.machine.system import system_memory
+from offload.machine.topology import Topology, read_topology
+from offload.memory.cxl.budget import CxlBudget
+from offload.memory.cxl.zone import CxlZone
 from offload.memory.division import divide_weights
-from offload.memory.node_probe import measure_node, probe_cxl
-from offload.memory.page import Role, divide_host
-from offload.memory.rates import CxlRates
-from offload.memory.shelves import Demand
-from offload.memory.system import system_memory
-from offload.memory.topology import Topology, read_topology
-from offload.models.runtime import runtimes_of
+from offload.memory.paging import pager
+from offload.memory.paging.page import Role, divide_host
+from offload.memory.resident_sets import Demand
 
 SPREADING = CxlRates(40e9, 20e9, 55e9)
 
@@ -59,7 +60,7 @@ def test_the_kernel_binds_pages_and_says_where_they_are():
 
 def test_a_node_is_measured(monkeypatch):
     require_mbind()
-    monkeypatch.setattr("offload.memory.probe._RAM_SAMPLE_BYTES", 64 * MIB)
+    monkeypatch.setattr("offload.machine.probes.host._RAM_SAMPLE_BYTES", 64 * MIB)
     bandwidth, latency = measure_node(level := choose_level(), 0)
     assert 1e8 < bandwidth < 1e13
     assert 2e-9 < latency < 1e-5
@@ -110,7 +111,7 @@ def test_experts_lie_on_the_tier(far, tmp_path):
 def test_moments_stay_in_ram_and_streamed_state_goes_to_the_tier(
     far, llama, page_room, monkeypatch
 ):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 16384)
+    monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     reference = plain(llama)
     page_room(13 * sum(each.numel() for each in reference.parameters()))
     model = offload.load(llama, train=True, cxl="20MB", **FLOAT32)

@@ -7,16 +7,16 @@ import torch
 from support.interrupts import interrupt_at
 
 from offload.base.native import bytes_at
+from offload.machine.cgroups import MemoryLimit
 from offload.memory import governor as governor_module
 from offload.memory.budget import Budget
-from offload.memory.cgroups import MemoryLimit
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.residency import State
-from offload.memory.shelves import Demand, spread
-from offload.models import weight as weight_module
-from offload.models.weight import Weight
+from offload.memory.resident_sets import Demand, spread
 from offload.storage.files import Extent, LocalFile
+from offload.tensor import weight as weight_module
+from offload.tensor.weight import Weight
 
 ROW = 100
 

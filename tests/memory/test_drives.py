@@ -10,10 +10,10 @@ from support.tiny import token_ids
 from support.training import FLOAT32, assert_same_weights, batch, ours, plain, torchs, train
 
 import offload
-from offload.memory import pages, stripes
-from offload.memory.training_probe import DriveRates
-from offload.models import mirroring
-from offload.models.runtime import runtimes_of
+from offload.engine.runtime import runtimes_of
+from offload.loading import mirroring
+from offload.machine.probes.training import DriveRates
+from offload.memory.paging import pager, stripes
 from offload.storage.mirrors import Drive, Mirrors
 
 
@@ -21,7 +21,7 @@ from offload.storage.mirrors import Drive, Mirrors
 def drives(tmp_path, monkeypatch, page_room):
     """Two folders, of which the second is said to be three times as fast."""
     page_room(0)
-    monkeypatch.setattr(pages, "PAGE_BYTES", 16384)
+    monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     rates = {tmp_path / "a": DriveRates(2e9, 1e9), tmp_path / "b": DriveRates(6e9, 3e9)}
     monkeypatch.setattr(stripes, "drive_rates", rates.__getitem__)
     return [*rates]

@@ -7,9 +7,9 @@ from support.tiny import write_tiny
 
 import offload
 from offload.base.sizes import MB
+from offload.machine.cgroups import MemoryLimit
 from offload.memory import budget
 from offload.memory.budget import margin_for
-from offload.memory.cgroups import MemoryLimit
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,17 @@ import pytest
 import torch
 
 from offload.base.errors import OffloadError
+from offload.hybrid import paged_matmul
+from offload.hybrid.paged_matmul import Rows
 from offload.kernels.adamw import AdamStep, sum_of_squares, update
-from offload.memory import paged_products, pages
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
-from offload.memory.page import Access, Role
-from offload.memory.paged_array import Chore, PagedArray
-from offload.memory.paged_products import Rows
-from offload.memory.pages import Pager
-from offload.memory.stripes import Scratch
+from offload.memory.paging import pager as pages
+from offload.memory.paging.page import Access, Role
+from offload.memory.paging.paged_array import Chore, PagedArray
+from offload.memory.paging.pager import Pager
+from offload.memory.paging.stripes import Scratch
 
 BUDGET = 400_000
 CPU = torch.device("cpu")
@@ -57,11 +58,11 @@ def test_nothing_is_lost_and_the_budget_holds(seed, governor, tmp_path):
                 plain.view(-1)[start:stop] = values
             case 2:
                 with pager.working():
-                    paged_products.add_outer(rows, left, right)
+                    paged_matmul.add_outer(rows, left, right)
                 part += left.T @ right
             case 3:
-                assert torch.equal(paged_products.multiply(left, rows, True), left @ part)
-                assert torch.equal(paged_products.multiply(right, rows, False), right @ part.T)
+                assert torch.equal(paged_matmul.multiply(left, rows, True), left @ part)
+                assert torch.equal(paged_matmul.multiply(right, rows, False), right @ part.T)
             case 4:
                 array.defer(Chore(double, []))
                 plain *= 2

@@ -11,14 +11,14 @@ from support.definitions import GATES, by_definition, rounded
 from support.tiny import relative_error
 from torch.nn import functional
 
-from offload.base.encodings import PACKINGS
+from offload.formats.encodings import PACKINGS
+from offload.formats.layouts import LAYOUTS
+from offload.graph.steps import FUNCTIONS, KINDS
 from offload.kernels.adamw import AdamStep
 from offload.kernels.attention import TYPES, Scoring
 from offload.kernels.gate import Gate, recognise
-from offload.kernels.layouts import LAYOUTS
-from offload.kernels.levels import choose_level
+from offload.kernels.isa import choose_level
 from offload.kernels.unpacking import unpack
-from offload.models.fusion.steps import FUNCTIONS, KINDS
 
 pytestmark = pytest.mark.timeout(1800)  # the first test compiles
 

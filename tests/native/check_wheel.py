@@ -5,8 +5,8 @@ from importlib.metadata import files
 import torch
 
 from offload.base import native
-from offload.kernels.levels import available_levels, choose_level
-from offload.kernels.product import Matrix, start_product
+from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.matmul import Matrix, start_product
 
 assert not native.MISSING, native.MISSING
 vendored = [file for file in files("offload") if file.name.startswith(("libgomp", "libomp"))]

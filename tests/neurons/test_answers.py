@@ -10,9 +10,9 @@ from support.profiles import mask_llama, write_profile
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
-from offload.kernels.levels import available_levels
-from offload.memory.rates import Rates
-from offload.models.runtime import runtime_on
+from offload.engine.runtime import runtime_on
+from offload.kernels.isa import available_levels
+from offload.machine.rates import Rates
 
 FLOAT32 = {"dtype": torch.float32}
 BLOCKS = {

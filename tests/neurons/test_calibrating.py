@@ -15,7 +15,7 @@ from support.tiny import relative_error, write_tiny
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import offload
-from offload.models.opening import Opening
+from offload.loading.loader import Opening
 from offload.storage import weight_cache
 
 

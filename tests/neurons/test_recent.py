@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 from offload.base.sizes import MIB
-from offload.memory.shelves import Demand
+from offload.memory.resident_sets import Demand
 from offload.neurons.gathering import balanced
 from offload.neurons.recent import ColdLayer, RecentNeurons
 from offload.storage.files import Extent, LocalFile

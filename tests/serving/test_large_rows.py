@@ -128,7 +128,7 @@ def write_huge(path):
 PEAK = """
 import atexit
 from offload.cli.main import main
-from offload.memory.system import peak_process_bytes
+from offload.machine.system import peak_process_bytes
 atexit.register(lambda: print(peak_process_bytes()))
 main()
 """

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from offload.base import native
-from offload.memory.arena import Arena
+from offload.machine.arena import Arena
 from offload.storage.reader import Priority
 
 DATA = random.Random(0).randbytes(2**20)

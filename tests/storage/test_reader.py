@@ -7,7 +7,7 @@ import pytest
 from offload import CheckpointError
 from offload.base import native
 from offload.base.sizes import MIB
-from offload.memory.arena import Arena
+from offload.machine.arena import Arena
 from offload.storage import reader as reader_module
 from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Priority, Reader, lead, room_for

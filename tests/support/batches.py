@@ -8,7 +8,7 @@ from support.tiny import token_ids
 from offload import api
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request, Token
-from offload.models.opening import Opening
+from offload.loading.loader import Opening
 
 QUICK = ("qwen3_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "falcon_h1", "gpt2")
 

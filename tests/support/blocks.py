@@ -3,8 +3,8 @@
 import numpy
 import torch
 
-from offload.base.encodings import row_bytes
-from offload.kernels.layouts import LAYOUTS, Float
+from offload.formats.encodings import row_bytes
+from offload.formats.layouts import LAYOUTS, Float
 
 _EXTREMES = [0, 6e-8, -6e-8, 6.1e-5, 1, -1, 65504, -65504]
 _DTYPES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32}

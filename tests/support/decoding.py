@@ -4,7 +4,7 @@ import torch
 from support.mixtures import MIXTURES, write_mixture
 from support.tiny import token_ids, write_tiny
 
-from offload.models.keywords import CACHE_NAMES
+from offload.integrations.keywords import CACHE_NAMES
 
 _BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 FAMILIES = {

@@ -5,7 +5,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from offload.hybrid.speculation import PassTimes
+from offload.hybrid.planning.speculation import PassTimes
 
 GREEDY = {"max_new_tokens": 30, "min_new_tokens": 30, "do_sample": False}
 
@@ -18,7 +18,7 @@ def price_passes(monkeypatch, target=lambda size: 10 + size**2 / 100, draft=lamb
 
     monkeypatch.setattr(PassTimes, "__init__", with_prices)
     monkeypatch.setattr(PassTimes, "observe", lambda *_: None)
-    monkeypatch.setattr("offload.hybrid.speculation.Sizer.note_round", lambda *_: None)
+    monkeypatch.setattr("offload.hybrid.planning.speculation.Sizer.note_round", lambda *_: None)
 
 
 def write_blurred(source, folder, noise=0.15):

@@ -5,12 +5,13 @@ from collections import Counter
 import pytest
 
 from offload.base.sizes import round_up
-from offload.memory import cxl, locality, numa, system
-from offload.memory.arena import SLAB_BYTES
-from offload.memory.cgroups import MemoryLimit
-from offload.memory.rates import CxlRates
-from offload.memory.topology import Kind, Node, Topology
-from offload.models import hardware
+from offload.loading import hardware
+from offload.machine import locality, numa, system
+from offload.machine.arena import SLAB_BYTES
+from offload.machine.cgroups import MemoryLimit
+from offload.machine.rates import CxlRates
+from offload.machine.topology import Kind, Node, Topology
+from offload.memory.cxl import budget
 
 SIZE = 10**9
 RAM = Node(0, Kind.DRAM, frozenset({0}), 8 * SIZE, (10, 20), 4, False, ())
@@ -20,7 +21,7 @@ BIND, NODES_OF = numa.bind, numa.nodes_of
 
 def require_mbind():
     try:
-        arena = cxl._trial([0])
+        arena = budget._trial([0])
         NODES_OF(arena.address, SLAB_BYTES)
     except OSError as error:
         pytest.skip(f"this system refuses mbind or move_pages: {error.strerror}")
@@ -40,7 +41,7 @@ class FarNode:
         monkeypatch.setattr(numa, "bind", self._bind)
         monkeypatch.setattr(numa, "nodes_of", self._nodes_of)
         monkeypatch.setattr(hardware, "probe_cxl", lambda *_: self.rates)
-        for module in (cxl, system):
+        for module in (budget, system):
             monkeypatch.setattr(module, "node_memory", lambda _: MemoryLimit(SIZE, SIZE))
 
     def has(self, address):

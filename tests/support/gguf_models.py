@@ -1,4 +1,4 @@
-"""Tiny models of each GGUF family. tests/gguf/make_samples.py has llama.cpp convert them."""
+"""Tiny models of each GGUF family, which make_samples.py has llama.cpp convert."""
 
 import lzma
 import zlib
@@ -9,7 +9,7 @@ import torch
 import transformers
 from support.tiny import tiny_config
 
-SAMPLES = Path(__file__).parents[1] / "gguf" / "samples"
+SAMPLES = Path(__file__).parents[1] / "loading/gguf/samples"
 VOCABULARY = 320
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": VOCABULARY}

@@ -13,7 +13,7 @@ from support.causal_lms import write_causal_lm
 from support.tiny import by_name, token_ids
 
 import offload
-from offload.memory.system import peak_process_bytes, process_bytes, trim_heap
+from offload.machine.system import peak_process_bytes, process_bytes, trim_heap
 
 # Those of published models. A state-space layer is 2,048 wide, in 32 heads. Kimi's linear
 # attention keeps its four tiny-model heads, since each of real size takes seconds.

@@ -1,12 +1,12 @@
 """A tiny model fits in the slack of any budget. These make it behave as one that does not fit."""
 
-from offload.hybrid.expert_needs import ExpertNeeds
+from offload.activations.budget import Workspace
+from offload.engine.kv_tiers import KvTiers
+from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.kv_cache import blocks
+from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream
-from offload.memory.rates import Rates
-from offload.models import weight
-from offload.models.kv import sheets
-from offload.models.kv.tiers import KvTiers
-from offload.models.workspace import Workspace
+from offload.tensor import weight
 
 _RAM_SLOTS = ExpertNeeds.ram_slots
 
@@ -34,8 +34,8 @@ def split_prompts(monkeypatch, tokens=16):
 
 
 def shrink_sheets(monkeypatch):
-    monkeypatch.setattr(sheets, "_LEAST_TOKENS", 5)
-    monkeypatch.setattr(sheets, "_MOST_TOKENS", 5)
+    monkeypatch.setattr(blocks, "_LEAST_TOKENS", 5)
+    monkeypatch.setattr(blocks, "_MOST_TOKENS", 5)
 
 
 def send_to_sheets(monkeypatch, length=0):

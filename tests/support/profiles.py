@@ -5,9 +5,9 @@ from safetensors.torch import load_file
 from support.tiny import token_ids
 
 from offload.decoding import calibration
-from offload.kernels.levels import choose_level
+from offload.kernels.isa import choose_level
 from offload.kernels.unpacking import unpack
-from offload.models.opening import Opening
+from offload.loading.loader import Opening
 from offload.neurons.profile import PACKING
 
 

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-RECORDINGS = Path(__file__).parents[1] / "memory/sysfs"
+RECORDINGS = Path(__file__).parents[1] / "machine/sysfs"
 LINK = "-> "
 
 

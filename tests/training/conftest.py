@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from offload.memory import pages
+from offload.memory.paging import pager
 from offload.training import logits
 
 
@@ -9,7 +9,7 @@ from offload.training import logits
 def small_pages():
     """A tiny model then has several pages to a matrix, and its loss has several slices."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pages, "PAGE_BYTES", 16384)
+        patch.setattr(pager, "PAGE_BYTES", 16384)
         patch.setattr(logits, "SLICE_BYTES", 4096)
         patch.setattr(logits, "_LEAST_SLICE", 128)
         yield

@@ -19,7 +19,7 @@ import offload
 from offload.base.interrupts import uninterrupted
 from offload.cli.output import note
 from offload.cli.signals import noting_signals
-from offload.memory import stripes
+from offload.memory.paging import stripes
 from offload.training import output, passes
 from offload.training.loop import Loop
 

@@ -9,8 +9,8 @@ from support.training import FLOAT32, batch, plain, with_lora
 from torch.profiler import profile
 
 import offload
-from offload.hybrid.machine import read_machine
 from offload.kernels import trained_attention
+from offload.machine.description import read_machine
 from offload.training import keeping, passes
 from offload.training.blocks import Saving
 from offload.training.keeping import Costs, Spare

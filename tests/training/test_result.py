@@ -14,8 +14,8 @@ from support.tiny import relative_error, token_ids, write_tiny, write_tokenizer
 from support.training import batch, plain, with_lora
 
 import offload
-from offload.models import architecture
-from offload.models.opening import Opening
+from offload.loading import architecture
+from offload.loading.loader import Opening
 from offload.training import result
 from offload.training.loop import Loop
 from offload.training.methods import Method

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from offload.activations.budget import LEAST_CHUNK
+from offload.activations.footprint import Call
 from offload.base.errors import BudgetError, one_line
 from offload.base.notices import say_once
 from offload.decoding.batching.request import Ending, Request
@@ -18,13 +20,11 @@ from offload.decoding.batching.reservations import CrowdedError, RequestMemory
 from offload.decoding.batching.reuse import Reuse
 from offload.decoding.batching.stepping import Part, Stepper, is_whole
 from offload.decoding.timing import without_gradients
-from offload.hybrid.pass_seconds import PassSeconds
-from offload.memory.system import trim_heap
-from offload.models.footprint import Call
-from offload.models.kv import caches
-from offload.models.kv.pack import UnpackableError
-from offload.models.runtime import runtimes_of
-from offload.models.workspace import LEAST_CHUNK
+from offload.engine.packed_batch import UnpackableError
+from offload.engine.runtime import runtimes_of
+from offload.hybrid.planning.pass_seconds import PassSeconds
+from offload.kv_cache import caches
+from offload.machine.system import trim_heap
 
 MOST_SEQUENCES = 256
 _MOST_UNPACKED = 4  # they only take turns

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.decoding.batching.reservations import Reservation
-from offload.models.kv.prefixes import Trail
+from offload.engine.prefix_cache import Trail
 
 
 class Token(NamedTuple):

@@ -9,8 +9,8 @@ from offload.base.errors import BudgetError, one_line
 from offload.base.notices import say_once
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.stepping import Stepper
-from offload.models.kv.prefixes import LEAST_TOKENS, Prefixes, can_keep, shared_length
-from offload.models.runtime import Runtime
+from offload.engine.prefix_cache import LEAST_TOKENS, Prefixes, can_keep, shared_length
+from offload.engine.runtime import Runtime
 
 DEFAULT_BYTES = 8 * 10**9
 _DISK_SHARE = 4  # the most of its free space, by default

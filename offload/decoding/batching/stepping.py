@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
+from offload.activations.context import longest_split, rope_switch
+from offload.activations.footprint import default_cache_layers
 from offload.decoding.batching.request import Request
-from offload.models.context import longest_split, rope_switch
-from offload.models.footprint import default_cache_layers
-from offload.models.keywords import CACHE_NAMES
-from offload.models.kv import caches
-from offload.models.kv.layers import SlidingLayer
-from offload.models.kv.pack import Lane, Pack, is_recurrent
-from offload.models.runtime import Runtime
+from offload.engine.packed_batch import Lane, Pack, is_recurrent
+from offload.engine.runtime import Runtime
+from offload.integrations.keywords import CACHE_NAMES
+from offload.kv_cache import caches
+from offload.kv_cache.layers import SlidingLayer
 
 
 class Part(NamedTuple):

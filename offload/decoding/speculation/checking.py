@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from offload.base.device import is_shortage
 from offload.base.errors import OffloadError
 from offload.decoding.speculation.tree import Node, as_mask, is_chain, sight_of
-from offload.models.kv import caches
+from offload.devices.interface import is_shortage
+from offload.kv_cache import caches
 
 Run = Callable[[dict[str, Any]], Any]
 

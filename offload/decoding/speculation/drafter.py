@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from offload.decoding.speculation.tree import Node, Odds
-from offload.hybrid.speculation import Sizer
+from offload.hybrid.planning.speculation import Sizer
 
 
 class Brief(NamedTuple):

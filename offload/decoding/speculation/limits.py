@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from offload.hybrid.speculation import SIZES
-from offload.models.context import chunkable_length, position_limit
-from offload.models.footprint import default_cache_layers
-from offload.models.hooks import has_global_hooks, has_users_hooks
-from offload.models.keywords import CACHE_NAMES, OUTPUTS, used_names
-from offload.models.kv.caches import layers_of
-from offload.models.kv.layers import PagedLayer
-from offload.models.kv.tiered import TieredLayer
+from offload.activations.context import chunkable_length, position_limit
+from offload.activations.footprint import default_cache_layers
+from offload.hybrid.planning.speculation import SIZES
+from offload.integrations.hooks import has_global_hooks, has_users_hooks
+from offload.integrations.keywords import CACHE_NAMES, OUTPUTS, used_names
+from offload.kv_cache.caches import layers_of
+from offload.kv_cache.layers import PagedLayer
+from offload.kv_cache.tiered import TieredLayer
 
 _OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES}

@@ -6,7 +6,7 @@ import numpy
 
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node
-from offload.models.options import NGRAM
+from offload.loading.options import NGRAM
 
 _LONGEST_MATCH = 32
 _EVEN_ODDS = 3  # a match of this many tokens is first taken to go on half of the time

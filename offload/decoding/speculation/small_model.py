@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from offload.base.device import is_shortage
+from offload.activations.context import context_limit, position_limit
+from offload.activations.footprint import Call
 from offload.base.errors import OffloadError
 from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node, as_mask, ranked, sight_of
-from offload.hybrid.speculation import PassTimes
-from offload.models.context import context_limit, position_limit
-from offload.models.drafting import DraftModel
-from offload.models.footprint import Call
-from offload.models.kv import caches
-from offload.models.kv.prefixes import shared_length
-from offload.models.runtime import runtime_on
+from offload.devices.interface import is_shortage
+from offload.engine.prefix_cache import shared_length
+from offload.engine.runtime import runtime_on
+from offload.hybrid.planning.speculation import PassTimes
+from offload.kv_cache import caches
+from offload.loading.drafting import DraftModel
 
 _GUESSES = 6  # after each node
 _WIDEST_PASS = 16

@@ -26,11 +26,11 @@ from offload.decoding.speculation.limits import Limits, call_obstacle, step_obst
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.small_model import ModelDrafter
 from offload.decoding.speculation.tree import Node, Odds, is_chain, ranked
-from offload.hybrid.speculation import SIZES, PassTimes, Sizer
-from offload.models.opening import Opening
-from offload.models.passes import Passes
-from offload.models.runtime import Runtime
-from offload.models.stats import SpeculationStats
+from offload.engine.runner import Passes
+from offload.engine.runtime import Runtime
+from offload.engine.stats import SpeculationStats
+from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer
+from offload.loading.loader import Opening
 
 _PROOFS = 2  # rounding may spoil one, by changing a router's choice
 _DOES_NOT_PAY = "guesses would cost more time than they save"

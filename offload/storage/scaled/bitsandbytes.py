@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.base.encodings import PACKINGS, Packing
+from offload.formats.encodings import PACKINGS, Packing
 from offload.storage.assembly import Assembly, Bytes, part_of, read_extent
 from offload.storage.files import Extent, StoredTensor
 from offload.storage.scaled.parts import Parts, assembled, fill, fill_codes, floats_of

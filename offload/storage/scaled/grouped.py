@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.base.encodings import PACKINGS
+from offload.formats.encodings import PACKINGS
 from offload.storage.assembly import Bytes, read_extent
 from offload.storage.files import StoredTensor
 from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_codes, floats_of

@@ -8,8 +8,8 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.base.encodings import Packing, row_bytes
 from offload.base.errors import CheckpointError
+from offload.formats.encodings import Packing, row_bytes
 from offload.storage.assembly import Assembly, Build, Bytes, Sources
 from offload.storage.files import StoredTensor
 

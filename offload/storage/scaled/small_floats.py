@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from offload.base.encodings import PACKINGS
+from offload.formats.encodings import PACKINGS
 from offload.storage.assembly import Bytes, part_of
 from offload.storage.files import Extent, StoredTensor
 from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_codes, floats_of

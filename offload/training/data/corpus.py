@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from offload.base.errors import UsageError
-from offload.models.tokens import opening_tokens
+from offload.chat.start_tokens import opening_tokens
 from offload.storage.scratch import write_scratch
 from offload.training.data.examples import Encoder, Example
 from offload.training.data.preview import CLOSE, OPEN, marked

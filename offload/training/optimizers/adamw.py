@@ -7,8 +7,8 @@ import torch
 
 from offload.base.errors import UsageError
 from offload.kernels.adamw import AdamStep, update
-from offload.memory import pages
-from offload.models.store import UpdateNeeds
+from offload.memory.paging import pager
+from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer, Parameters
 from offload.training.optimizers.state import Kind, Like, Packed
 from offload.training.optimizers.target import Target
@@ -63,7 +63,7 @@ class AdamW8bit(AdamW):
         return {"moments": Packed(lambda elements: -(-elements // _BLOCK) * _BLOCK_WORDS)}
 
     def _working_needs(self) -> UpdateNeeds:
-        return UpdateNeeds(in_pass=_TEMPORARIES * pages.PAGE_BYTES)
+        return UpdateNeeds(in_pass=_TEMPORARIES * pager.PAGE_BYTES)
 
     def _update(self, group: Group, target: Target, scale: float) -> None:
         if "moments" not in target.state:

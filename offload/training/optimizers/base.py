@@ -10,10 +10,10 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
 from offload.kernels.adamw import sum_of_squares
-from offload.memory.paged_array import settle_all
-from offload.models.gradients import gradient_of, make_trainable
-from offload.models.handle import Handle
-from offload.models.store import UpdateNeeds
+from offload.memory.paging.paged_array import settle_all
+from offload.tensor.gradients import gradient_of, make_trainable
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.split import UpdateSplit
 from offload.training.optimizers.state import Kind, master_of
 from offload.training.optimizers.target import Target, dense

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from offload.base.notices import say_once
-from offload.models.handle import Handle
+from offload.tensor.offloaded import Handle
 
 
 def run_in_lockstep(

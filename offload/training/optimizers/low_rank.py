@@ -12,11 +12,11 @@ import numpy
 import torch
 from torch import nn
 
+from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
-from offload.memory import pages
-from offload.models.footprint import output_head
-from offload.models.handle import Handle
-from offload.models.store import UpdateNeeds
+from offload.memory.paging import pager
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.adamw import MOMENTS, update_whole, whole_moments
 from offload.training.optimizers.base import (
     Group,
@@ -240,7 +240,7 @@ def _matrices(group: Group, parameter: torch.Tensor) -> Matrices | None:
         shape = (
             parameter.view_of.in_storage_order().shape if parameter.is_whole else parameter.shape
         )
-        if 4 * shape[-1] > pages.PAGE_BYTES:  # its pages are not of whole rows
+        if 4 * shape[-1] > pager.PAGE_BYTES:  # its pages are not of whole rows
             return None
     elif not (shape := parameter.shape) or not parameter.is_contiguous():
         return None

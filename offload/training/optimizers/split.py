@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from offload.base.device import CPU
-from offload.hybrid.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
-from offload.memory.page import Access
-from offload.memory.paged_array import PagedArray
-from offload.memory.rates import Rates
+from offload.devices.interface import CPU
+from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
+from offload.machine.rates import Rates
+from offload.memory.paging.page import Access
+from offload.memory.paging.paged_array import PagedArray
 
 _Place = tuple[PagedArray, int]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from offload.memory.page import Role
-from offload.memory.paged_array import PagedArray
-from offload.models.contents import Contents, Layout
-from offload.models.handle import Handle
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import PagedArray
+from offload.tensor.offloaded import Handle
+from offload.tensor.storage import Contents, Layout
 
 
 class Like:

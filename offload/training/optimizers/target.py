@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import torch
 
-from offload.memory.page import Access
-from offload.memory.paged_array import Chore, PagedArray
-from offload.memory.paged_products import Rows
-from offload.models.handle import Handle
+from offload.hybrid.paged_matmul import Rows
+from offload.memory.paging.page import Access
+from offload.memory.paging.paged_array import Chore, PagedArray
+from offload.tensor.offloaded import Handle
 from offload.training.optimizers.split import UpdateSplit
 
 # Takes the number of the piece's first element, its weights, and its parts of the other tensors.

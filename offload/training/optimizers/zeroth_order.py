@@ -12,12 +12,12 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
+from offload.integrations.blocks import find_blocks
+from offload.integrations.patching import evaluating
 from offload.kernels.signs import add_signs
-from offload.memory import pages
-from offload.models.blocks import find_blocks
-from offload.models.handle import Handle
-from offload.models.patching import evaluating
-from offload.models.store import UpdateNeeds
+from offload.memory.paging import pager
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer
 from offload.training.optimizers.lockstep import run_in_lockstep
 from offload.training.optimizers.state import Kind
@@ -104,7 +104,7 @@ class ZerothOrder(PagedOptimizer):
             )
             for b in self._blocks
         )
-        return UpdateNeeds(in_pass=2 * pages.PAGE_BYTES, lingering=max(sizes, default=0))
+        return UpdateNeeds(in_pass=2 * pager.PAGE_BYTES, lingering=max(sizes, default=0))
 
     def _update(self, group: Group, target: Target, scale: float) -> None:
         key, lr = self._key(target.parameter, target.step), float(group["lr"])

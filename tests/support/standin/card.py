@@ -12,10 +12,10 @@ from support.standin.attention import fused_kernel
 from support.standin.graphs import Capturing
 from support.standin.order import Clock, Order, UnorderedError
 
-from offload.base import cuda
-from offload.base.device import Event, Gpu, Lane
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB
+from offload.devices import cuda
+from offload.devices.interface import Event, Gpu, Lane
 from offload.storage.files import elements_spanned
 
 
@@ -272,7 +272,7 @@ class Card(Gpu):
 
 def watch(card, patch):
     """Has the drive's reads and the arenas' releases checked too. `patch` is a MonkeyPatch."""
-    from offload.memory.arena import SLAB_BYTES, Arena
+    from offload.machine.arena import SLAB_BYTES, Arena
     from offload.storage.reader import Reader, room_for
 
     submit, release, clone = Reader.submit, Arena.release, torch.UntypedStorage.clone

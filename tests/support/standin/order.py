@@ -6,7 +6,7 @@ Everything really runs at once, in program order. What is checked is whether it 
 import ctypes
 from dataclasses import dataclass
 
-from offload.base.device import Lane
+from offload.devices.interface import Lane
 
 POISON = 0xFF  # not a number, in every float format
 

@@ -1,0 +1,1 @@
+"""How much memory a pass needs besides weights, and claiming it before the pass runs."""

@@ -1,0 +1,319 @@
+"""Claims memory for the KV cache, activations and logits before they are allocated.
+
+A pass over text is sized in advance. Anything else is sized from the operands of each operation on
+a weight, just before it runs.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from offload.activations.footprint import Call, Footprint
+from offload.base.sizes import MB
+from offload.kernels.matmul import Matrix
+from offload.kv_cache import caches
+from offload.machine.system import trim_heap
+from offload.memory.governor import Governor
+from offload.memory.gpu.vram_governor import VramGovernor
+from offload.memory.ledger import Ledger
+
+LEAST_CHUNK = 16
+TRAINING = "training"  # the signature of all such passes
+FETCH_COPIES = 2  # a convolution reorders its weight
+EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
+_LIVE_ACTIVATIONS = 6  # around an operation that is not a product
+_REVIEW_PASSES = 64
+_UNTIDY_BYTES = 4 * MB
+_SLACK_SHARE = 4
+_EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
+_HELPING_SHARE = 4  # the most of RAM that experts give up, so that the CPU can help with a prompt
+_ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
+_SHORTER = ", or use a shorter input or a smaller batch"
+
+
+@dataclass(frozen=True)
+class _Claim:
+    cache: int = 0
+    activations: int = 0
+    outputs: int = 0
+    fetched: int = 0
+    slack: int = 0  # for the heap's holes; it gives way to the others
+
+    @property
+    def total(self) -> int:
+        return self.cache + self.activations + self.outputs + self.fetched + self.slack
+
+
+def heap_slack(burst: int, spare: int) -> int:
+    """Without it the heap is trimmed before each product, and every tensor faults its pages in."""
+    return max(0, min(2 * burst, spare // _SLACK_SHARE))
+
+
+class Workspace:
+    def __init__(
+        self, governor: Governor, footprint: Footprint, vram: VramGovernor | None = None
+    ) -> None:
+        self.governor, self.vram = governor, vram
+        self._home = vram if footprint.is_on_gpu else None  # None while activations are in RAM
+        self.ledger: Ledger = self._home or governor
+        self._footprint = self._with_scores = footprint
+        self._tiled = replace(footprint, tiles_scores=True)
+        self._claim = _Claim()
+        self._cache: weakref.ref[Any] | None = None
+        self._signature: Hashable = None
+        self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
+        self._visiting = 0  # VRAM for the operands of a product whose activations are in RAM
+        self._helping = 0  # RAM for the CPU's experts, while activations are in VRAM
+        self._burst = self._held = 0  # of a training pass
+        self._cpu_tokens: dict[tuple[int, Matrix], int] = {}
+        self._last_prompt: Call | None = None
+        self._is_new = True
+        self._has_encoded = False  # so a long operand is the source's keys, not self-attention
+        self.is_in_pass = False
+        self.is_prompt = True  # of the latest pass over text
+        self.is_answering = False  # so the token ids are the model's own
+        self.passes = 0
+        self.others: Sequence[Any] = ()  # the caches of a batch, whether in this pass or not
+
+    @property
+    def footprint(self) -> Footprint:
+        return self._footprint
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._claim.cache
+
+    def held_bytes(self, cache: Any) -> int:
+        """By this cache and the others."""
+        is_listed = any(each is cache for each in self.others)
+        return sum(map(caches.held_bytes, self.others)) + (not is_listed) * caches.held_bytes(cache)
+
+    def hold_only(self, length: int, purpose: str) -> None:
+        """Drops the claim for activations, and claims this much for caches."""
+        self._start_anew(self._signature)
+        self._raise_to(purpose, cache=length)
+        self._is_new = True
+
+    def drop_activations(self) -> None:
+        self.hold_only(self._claim.cache, "The KV cache")
+
+    def expect(self, length: int) -> None:
+        """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
+        self.ledger.claim(self, min(length, self.ledger.room_for(self)), "The model")
+
+    def clear_for(self, length: int, purpose: str) -> None:
+        """Drops the last pass's claim, and checks that this much could be claimed."""
+        self._start_anew(None)
+        self._has_encoded = False
+        self.ledger.claim(self, length, purpose, self._mend)
+        self.ledger.disclaim(self)
+
+    def begin(self, signature: Hashable, tiles_attention: bool = False) -> None:
+        """Starts a pass. One with the same signature as the last needs the same again."""
+        footprint = self._tiled if tiles_attention else self._with_scores
+        if signature != self._signature or footprint is not self._footprint:
+            self._start_anew(signature)
+        self._footprint = footprint
+        self._has_encoded = False
+        self.passes += 1
+
+    def cover_call(
+        self, call: Call, cache: Any, held: int, itemsize: int, can_chunk: bool, is_in_sheets: bool
+    ) -> int:
+        """Claims what a pass over text needs, and says how many tokens to run at a time. `held`
+        is the cache's `held_bytes`."""
+        footprint = self._footprint
+        footprint = footprint.in_sheets(call.batch, itemsize) if is_in_sheets else footprint
+        is_repeated, self.is_prompt = not self._is_new, not call.is_decoding
+        self._review(held, call)
+        self._has_encoded = call.has_encoded
+        held += footprint.cache(call.batch, caches.unallocated_tokens(cache), 0, itemsize)
+        chunk = self._choose_chunk(footprint, call, held, itemsize) if can_chunk else call.length
+        self._cache = None if cache is None or self.others else weakref.ref(cache)
+        count = len(call.lanes) or call.batch
+        sequences = f"{count} sequences" if count > 1 else "A sequence"
+        self._raise_to(
+            f"{sequences} of {call.past + call.length} tokens",
+            cache=held + footprint.cache_growth(call, chunk, itemsize),
+            activations=footprint.activations(call, chunk, itemsize),
+            outputs=footprint.outputs(call, chunk, itemsize),
+        )
+        if call.lanes and call.is_decoding:  # many short passes, each with tensors of some size
+            self.leave_slack(self._claim.activations)
+        self.make_room(cache, call)
+        # Weights come back to VRAM once the claim is known: for a visit, that takes a pass.
+        if self.vram and (not call.past if self._home else is_repeated):
+            self.vram.refill()
+        return chunk
+
+    def cover_training(self, purpose: str, activations: int, held: int) -> None:
+        """`held` is claimed for the small trained tensors. Between steps they have no gradient."""
+        self._review(held * 3 // 4, None, is_due=True)
+        self._raise_to(purpose, cache=0, activations=activations)
+        self._held = held
+
+    def cover_more(self, purpose: str, activations: int) -> None:
+        """Within a training pass."""
+        self._raise_to(purpose, activations=activations)
+
+    def leave_slack(self, burst: int) -> None:
+        """`burst` is the most of the activations that are made between two products."""
+        self._burst = max(self._burst, burst)
+        if not self._home:
+            spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
+            self._raise_to("This input", slack=heap_slack(self._burst, spare))
+
+    @property
+    def is_training(self) -> bool:
+        return self.is_in_pass and self._signature == TRAINING
+
+    def is_decoding(self, cache: Any) -> bool:
+        """This is the cache of the latest pass."""
+        return cache is not None and self._cache is not None and self._cache() is cache
+
+    def make_room(self, cache: Any, call: Call) -> None:
+        if self._home:
+            caches.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
+
+    def cover_other_call(self) -> None:
+        self._review(0, None)
+        if self.vram and not self._is_new:
+            self.vram.refill()
+
+    def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
+        """Says whether the operands fit the GPU."""
+        self.tidy()
+        if (fits := self._covered.get((x.shape, matrix))) is not None:
+            return fits
+        footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
+        if is_head:
+            itemsize += 4 * (x.dtype is torch.float16)  # it is computed in float32
+            part = "activations" if self._signature == TRAINING else "outputs"  # it has the loss
+            self._raise_to("This input", **{part: footprint.logits(rows, matrix.outputs, itemsize)})
+        else:
+            narrow, wide = sorted((matrix.inputs, matrix.outputs))
+            length = x.shape[-2] if x.ndim > 2 else 1
+            needed = footprint.product(rows, narrow, wide, itemsize)
+            if length > 1 and not self._has_encoded:
+                needed += footprint.attention(rows // length, length, length, itemsize)
+            self._raise_to("This input", activations=needed)
+        fits = self._covered[x.shape, matrix] = self._cover_visit(rows, matrix, x.itemsize)
+        return fits
+
+    def cover_experts(self, x: torch.Tensor, up: Matrix) -> int:
+        """Says for how many of the tokens the CPU has room."""
+        self.tidy()
+        if (count := self._cpu_tokens.get(key := (len(x), up))) is not None:
+            return count
+        count, each = len(x), self._footprint.product(1, up.inputs, up.outputs, x.itemsize)
+        self._raise_to("This input", activations=count * each)
+        if self._home:
+            room = self.governor.room_for(self)
+            count = min(
+                count, max(1, min(LEAST_CHUNK, room // each), room // _HELPING_SHARE // each)
+            )
+            if count * each > self._helping:
+                self._helping = count * each
+                self.governor.claim(self, self._helping, "This input", _SHORTER)
+        self._cpu_tokens[key] = count
+        return count
+
+    def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
+        """For attention that turns out not to be tiled."""
+        needed = self._with_scores.attention(batch, length, context, itemsize)
+        needed += self._footprint.product(
+            batch * length, self._tiled.hidden, self._tiled.widest, itemsize
+        )
+        self._raise_to("This input", activations=needed)
+
+    def cover_fetch(self, fetched: int, activation: int) -> None:
+        activations = _LIVE_ACTIVATIONS * activation
+        self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
+        self.tidy()
+
+    @property
+    def _mend(self) -> str:
+        return _SHORTER + _ELSEWHERE * bool(self._home)
+
+    def _start_anew(self, signature: Hashable) -> None:
+        self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
+        self._helping = self._burst = self._held = 0
+        self._covered.clear()
+        self._cpu_tokens.clear()
+
+    def _cover_visit(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
+        if self._home or not (vram := self.vram):
+            return True
+        sums = 4 + itemsize if matrix.transposed else itemsize
+        needed, room = (
+            rows * (matrix.inputs * itemsize + matrix.outputs * sums),
+            vram.room_for(self),
+        )
+        # One that does not fit takes all the room, so that the CPU finds every row in RAM.
+        if min(needed, room) > self._visiting:
+            self._visiting = min(needed, room)
+            vram.claim(self, self._visiting, "This input", _SHORTER)
+        return needed <= room
+
+    def tidy(self) -> None:
+        """Freed activations fragment the heap, which can grow to several times what is in use."""
+        churn = self._claim.activations + self._claim.fetched
+        if churn > _UNTIDY_BYTES and not self._home:
+            self.governor.trim_unless_room(self, (self._burst or churn * 3 // 4) - self._held)
+
+    def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
+        if self._home:
+            self._home.in_use = held
+        if not (is_due or self._is_new or self.passes % _REVIEW_PASSES == 0):
+            return
+        trim_heap()
+        self.governor.review(0 if self._home else held)
+        if self._home:
+            self.governor.run(self.governor.rebalance)
+        if self.vram:
+            is_prompt = call is None or call.length > 1 or not call.past
+            # What the allocator kept of a prompt is of use only to one of the same size.
+            is_different = is_prompt and self._is_new and (not call or call != self._last_prompt)
+            self.vram.review(is_different)
+            self._last_prompt = call if is_prompt else self._last_prompt
+
+    def _raise_to(self, purpose: str, **needed: int) -> None:
+        claim = self._claim
+        if self._cache is not None and self._cache() is None:
+            claim, self._cache = replace(claim, cache=0), None
+        cache = needed.pop("cache", claim.cache)
+        raised = {part: max(size, getattr(claim, part)) for part, size in needed.items()}
+        claim = replace(claim, cache=cache, **raised)
+        if claim != self._claim or self._is_new:
+            if claim.slack and (excess := claim.total - self.ledger.room_for(self)) > 0:
+                claim = replace(claim, slack=max(0, claim.slack - excess))
+            self.ledger.claim(self, claim.total, purpose, self._mend)
+            self._claim, self._is_new = claim, False
+
+    def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
+        """Longer chunks evict more weights; shorter ones read those that stream more often."""
+        room = self.ledger.room_for(self) - held
+        in_sheets = bool(footprint.tail_tokens and not self._home) * self._footprint.cache(
+            call.batch, call.past + call.length // 2, 0, itemsize
+        )
+        options, count = [], 1
+        while True:
+            chunk = -(-call.length // count)
+            spare = room - footprint.workspace(call, chunk, itemsize)
+            if spare >= 0:
+                options.append((self._bytes_moved(count, spare - in_sheets), -chunk))
+            if chunk <= (2 * EFFICIENT_CHUNK if options else LEAST_CHUNK):
+                return -min(options)[1] if options else chunk
+            count += 1 + count // 8
+
+    def _bytes_moved(self, chunks: int, spare: int) -> int:
+        governor = self.governor
+        if not self._home:
+            kept = governor.least + spare + governor.budget.cxl_limit
+            return chunks * max(0, governor.prompt_bytes - kept)
+        tier = self._home.tier
+        evicted = max(0, tier.held_bytes - tier.least - spare)
+        return chunks * (governor.prompt_bytes + evicted) + _EVICTION_COST * evicted

@@ -1,0 +1,111 @@
+"""How long an input may be, and how long one may be and still be split into chunks."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+
+from offload.activations.footprint import default_cache_layers, generates
+from offload.kv_cache.layers import PAGED
+from offload.kv_cache.tiered import TieredLayer
+
+_EMPTY_LAYER = getattr(transformers.cache_utils, "DummyLayer", None)  # it uses another's keys
+APPENDING_LAYERS = (*PAGED, *PAGED.values(), TieredLayer, _EMPTY_LAYER)
+CONTINUING = (
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid"),
+    *("falcon_h1", "nemotron_h", "olmo_hybrid"),
+)
+_CONTINUING_SINCE = Version("5.27")
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+
+
+def context_limit(config: Any) -> int | None:
+    """The most tokens that a decoder was built for."""
+    text = config.get_text_config(decoder=True)
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if type(limit) is not int or limit <= 0 or config.is_encoder_decoder:
+        return None
+    for rope in _rope_settings(text):
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
+            base = rope.get("original_max_position_embeddings") or text.max_position_embeddings
+            limit = max(limit, int(base * rope["factor"]))
+    return limit
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [each for each in (settings, *settings.values()) if isinstance(each, dict)]
+
+
+def chunkable_length(model: Any) -> float:
+    """Up to what context a prompt gives the same answer in chunks as whole; 0 if it never does."""
+    if not generates(model) or model.config.is_encoder_decoder:
+        return 0
+    text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
+    names = inspect.signature(type(model).forward).parameters
+    decoder = model.get_decoder().modules()
+    # GPT-NeoX has this setting, and never reads it.
+    is_decoder = getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
+    is_causal = is_decoder and all(getattr(each, "is_causal", True) for each in (text, *decoder))
+    # Older models mask in their own ways, and some take only one token after a cache.
+    is_modern = (
+        model._supports_sdpa or model._supports_attention_backend or model._can_compile_fullgraph
+    )
+    if (
+        not (is_causal and is_modern and model._supports_default_dynamic_cache())
+        or not (layers and all(type(layer) in APPENDING_LAYERS for layer in layers))
+        or not ("cache" in names or "past_key_values" in names)
+        or getattr(model, "_is_stateful", False)
+    ):
+        return 0
+    # These rotary embeddings change with the longest position of each call.
+    switches = _rope_switches(text, ("dynamic", "longrope"))
+    # If the cache slides and the mask does not, a whole prompt sees keys that chunks would not.
+    code = sys.modules[type(model.get_decoder()).__module__]
+    if not any(hasattr(code, name) for name in _WINDOW_MASKS):
+        switches += [layer.sliding_window for layer in layers if getattr(layer, "is_sliding", 0)]
+    return min(switches, default=float("inf"))
+
+
+def rope_switch(config: Any) -> float:
+    """Past this length all positions are rotated otherwise, so earlier keys no longer serve."""
+    text = config.get_text_config(decoder=True)
+    return min(_rope_switches(text, ("longrope",)), default=float("inf"))
+
+
+def _rope_switches(text: Any, kinds: tuple[str, ...]) -> list[int]:
+    return [
+        rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        for rope in _rope_settings(text)
+        if rope.get("rope_type") in kinds
+    ]
+
+
+def continues_states(model: Any) -> bool:
+    """Its recurrent layers take several tokens after their states. Mamba's own forget them then."""
+    if not generates(model):
+        return False
+    kind = model.config.get_text_config(decoder=True).model_type
+    return kind in CONTINUING and Version(transformers.__version__) >= _CONTINUING_SINCE
+
+
+def longest_split(model: Any) -> float:
+    """Up to what context a prompt may come in chunks, recurrent layers included."""
+    return float("inf") if continues_states(model) else chunkable_length(model)
+
+
+def position_limit(model: Any) -> int | None:
+    """The size of the table of positions, for a text model that has one and cannot go past it."""
+    config = getattr(model, "config", None)
+    tables = (
+        module.num_embeddings
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Embedding)
+        and name.endswith(("position_embeddings", "embed_positions", "wpe"))
+    )
+    limit = getattr(config, "max_position_embeddings", None)
+    # Some tables have two more rows, for padding.
+    return limit if type(limit) is int and any(0 <= rows - limit <= 2 for rows in tables) else None

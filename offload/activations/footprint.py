@@ -1,0 +1,320 @@
+"""The memory that a forward pass needs besides weights. The figures err on the high side.
+
+Formulas cover what offload runs itself: matmuls, attention, experts, and keys and values. What the
+model's own code allocates around those comes from a trial without data.
+"""
+
+import inspect
+import mmap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import DynamicLayer
+
+from offload.activations.trial.trial import Trial
+from offload.kernels.attention import TILE_BYTES
+from offload.kv_cache.blocks import sheet_tokens
+from offload.kv_cache.layers import tokens_held
+
+_SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
+_HEAP_FACTOR = 1.5
+_UNTRIED_FACTOR = 2  # Code that needs data to run may build position biases and the like.
+_REHEARSED_TOKENS = 12
+_SHEETS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
+_LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
+
+
+@dataclass(frozen=True)
+class Call:
+    """The size of a forward pass over text."""
+
+    batch: int
+    length: int
+    past: int = 0
+    logit_rows: int = 1  # for each sequence
+    source_length: int = 0  # of an encoder's output whose keys and values are not cached yet
+    has_encoded: bool = False
+    has_state: bool = False  # A purely recurrent cache has a past, but does not count its tokens.
+    computes_loss: bool = False
+    keeps_hidden_states: bool = False
+    keeps_attentions: bool = False
+    lanes: tuple["Call", ...] = ()  # the sequences of a pack, whose tokens make up `length`
+
+    @property
+    def is_step(self) -> bool:
+        """Of decoding: one more token of each sequence."""
+        return self.length == 1 and self.past > 0 and not self.lanes
+
+    @property
+    def is_decoding(self) -> bool:
+        return all(each.is_step for each in self.lanes or (self,))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The default describes a module without a config, of which only the products are known."""
+
+    hidden: int = 0
+    widest: int = 0
+    heads: int = 0
+    head_size: int = 0
+    layers: int = 0
+    vocabulary: int = 0
+    cached_heads: int = 0
+    latent_size: int = 0  # what a token takes in a layer's cache, if that is kept compressed
+    windows: tuple[tuple[int | None, int], ...] = ()  # each, with the layers that cache so many
+    builds_scores: bool = False
+    tiles_scores: bool = False  # our attention runs in the place of the model's
+    rescales_logits: bool = False
+    may_widen_logits: bool = False  # to float32, as code without `logits_to_keep` often does
+    encoder_length: int = 0  # where the config fixes it, as for audio and images
+    token_copies: int = 0  # where a layer repeats its input for every expert
+    fuses: bool = False
+    is_on_gpu: bool = False
+    has_flash_attention: bool = True  # of the GPU
+    input_size: int = 0  # what a token takes in a layer's cache, if that keeps the layer's input
+    is_pageable: bool = False  # some layers of its cache can go into sheets
+    starts_in_sheets: bool = False  # as 8-bit keys do
+    tail_tokens: int = 0  # the most that such a layer keeps outside them, once they have
+    fetched: int = 0  # the most that copies of a weight take
+    trial: Trial | None = field(default=None, compare=False)
+
+    def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
+        """A block around products between these two widths."""
+        return rows * (wide * (4 * itemsize + 4) + narrow * (8 * itemsize + 16))
+
+    def attention(self, batch: int, length: int, context: int, itemsize: int) -> int:
+        if not self.heads:
+            return 0
+        scores = self.heads * (2 * itemsize + 8) if self.has_scores(itemsize) else 0
+        scores *= batch * context * length
+        if self.tiles_scores and self.builds_scores:
+            scores = min(scores, TILE_BYTES + 2 * scores // length)
+        repeated = (2 * self.heads * self.head_size + self.input_size) * itemsize
+        if self.tail_tokens and self.tiles_scores and not (self.latent_size or self.input_size):
+            scores, repeated = min(scores, TILE_BYTES), 0
+            scores += 2 * batch * length * self.heads * (self.head_size + 2) * 4
+            scores += _SHEETS_AT_HAND * self.sheet_bytes(batch, itemsize)
+        return scores + batch * context * (length * (2 * itemsize + 2) + repeated)
+
+    def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
+        if not self.rescales_logits:
+            return rows * vocabulary * itemsize
+        return rows * vocabulary * (itemsize + 3 * 4 if self.may_widen_logits else 3 * itemsize)
+
+    def cache(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
+        return self._keys_and_values(batch, tokens, chunk, itemsize) + self.state(batch, tokens)
+
+    def state(self, batch: int, tokens: int) -> int:
+        """What a cache holds besides keys and values, such as recurrent states."""
+        return batch * self.trial.state_bytes(tokens) if self.trial else 0
+
+    def _keys_and_values(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
+        if not tokens:
+            return 0
+        row = batch * self.cached_elements * itemsize
+
+        def held(window: int | None) -> int:
+            if self.tail_tokens and not window:
+                return self.tail_tokens if self.is_on_gpu else min(tokens, self.tail_tokens)
+            return tokens_held(batch, tokens, window, chunk, self.is_on_gpu)
+
+        return sum(count * (held(window) * row + _LAST_PAGES) for window, count in self.windows)
+
+    def in_sheets(self, batch: int, itemsize: int) -> "Footprint":
+        return replace(self, tail_tokens=sheet_tokens(batch * self.cached_elements * itemsize))
+
+    def sheet_bytes(self, batch: int, itemsize: int) -> int:
+        row = batch * self.cached_elements * itemsize
+        return sheet_tokens(row) * row
+
+    def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
+        if call.lanes:
+            return sum(self.cache_growth(each, each.length, itemsize) for each in call.lanes)
+        after = self._keys_and_values(call.batch, call.past + call.length, chunk, itemsize)
+        cross = self._keys_and_values(call.batch, call.source_length, 0, itemsize)
+        growth = after - self._keys_and_values(call.batch, call.past, 0, itemsize)
+        if growth and self.is_on_gpu:  # one layer at a time is held twice
+            growth += after // sum(count for _, count in self.windows)
+        past = call.past or call.has_state
+        growth += self.state(call.batch, past + call.length) - self.state(call.batch, past)
+        return growth + cross
+
+    def activations(self, call: Call, chunk: int, itemsize: int) -> int:
+        block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
+        block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
+        besides = self._fusing(call, itemsize) if self.fuses else 0
+        if call.lanes:
+            each = [self.attention(1, e.length, e.past + e.length, itemsize) for e in call.lanes]
+            block += sum(each) if self.latent_size or self.input_size else max(each)
+            tried = sum(self._tried(each, each.length) for each in call.lanes)
+            besides += sum(self.state(1, each.past) for each in call.lanes)  # They are stacked.
+        else:
+            block += self.attention(call.batch, chunk, call.past + call.length, itemsize)
+            tried = self._tried(call, chunk)
+        if self.trial and not tried:
+            block *= _UNTRIED_FACTOR
+        return max(block, tried) + besides
+
+    def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
+        rows, tokens = call.batch * call.logit_rows, call.batch * call.length
+        total = self.logits(rows, self.vocabulary, itemsize)
+        total += call.batch * self.vocabulary * _SAMPLING_BYTES
+        if call.computes_loss:
+            total += rows * self.vocabulary * 12
+        if chunk < call.length:
+            total += self.logits(
+                call.batch * min(chunk, call.logit_rows), self.vocabulary, itemsize
+            )
+        if call.keeps_hidden_states:
+            total += (self.layers + 2) * tokens * self.hidden * itemsize
+        if call.keeps_attentions:
+            total += self.layers * self.heads * tokens * (call.past + call.length) * itemsize
+        return total
+
+    def workspace(self, call: Call, chunk: int, itemsize: int) -> int:
+        parts = (self.cache_growth, self.activations, self.outputs)
+        return sum(part(call, chunk, itemsize) for part in parts)
+
+    def with_cache(self, call: Call, chunk: int, itemsize: int) -> int:
+        """The workspace, and what the cache held before."""
+        held = self.cache(call.batch, call.past, 0, itemsize)
+        return held + self.workspace(call, chunk, itemsize)
+
+    @property
+    def cached_elements(self) -> int:
+        """Of one token, in one layer."""
+        return self.input_size or self.latent_size or 2 * self.cached_heads * self.head_size
+
+    def _tried(self, call: Call, chunk: int) -> int:
+        """The peak of the model's own code in the call's last chunk."""
+        if self.trial is None:
+            return 0
+        past = call.past + call.length - chunk or call.has_state
+        return with_heap_holes(call.batch * self.trial.pass_bytes(chunk, past))
+
+    def _fusing(self, call: Call, itemsize: int) -> int:
+        """One sequence's arena outlasts its step. A step also copies its arena to check a graph,
+        and rehearses on a short cache."""
+        arena = self.product(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
+        if not call.is_step:
+            return arena
+        cache = _REHEARSED_TOKENS * self.layers * self.cached_elements * itemsize
+        scores = self.is_on_gpu * 16 * self.heads * (call.past + 512)
+        return call.batch * (3 * arena + cache + scores)
+
+    def has_scores(self, itemsize: int) -> bool:
+        """Of CUDA's fused kernels, only flash attention takes grouped heads, in 16 bits. Under a
+        mask, none takes a head whose size is no multiple of 16 bytes."""
+        is_fused = self.cached_heads == self.heads or (self.has_flash_attention and itemsize == 2)
+        is_fused &= self.head_size * itemsize % 16 == 0
+        return self.builds_scores or (self.is_on_gpu and not is_fused)
+
+
+def with_heap_holes(live_bytes: int) -> int:
+    """Tensors of many sizes that come and go take more of the heap than those that are alive."""
+    return int(_HEAP_FACTOR * live_bytes)
+
+
+def footprint_of(model: torch.nn.Module) -> Footprint:
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        return Footprint()
+    text, configs = config.get_text_config(decoder=True), list(_with_sub_configs(config))
+    if _is_staged(config) and not generates(model):
+        return Footprint()
+    head = output_head(model)
+    hidden = _number(text, "hidden_size", "d_model")
+    heads = _number(text, "num_attention_heads", "decoder_attention_heads")
+    latent = _number(text, "qk_nope_head_dim") + _number(text, "qk_rope_head_dim")
+    layers = _number(text, "num_decoder_layers", "decoder_layers", "num_hidden_layers")
+    is_multi_query = getattr(text, "multi_query", False) is True
+    widths = [
+        max(parameter.shape[-2:])
+        for module in model.modules()
+        if module is not head and not isinstance(module, torch.nn.Embedding)
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim in (2, 3) and hidden in parameter.shape[-2:]
+    ]
+    return Footprint(
+        hidden=hidden,
+        widest=max(widths, default=hidden),
+        heads=max(heads, *(_number(each, "num_attention_heads", "num_heads") for each in configs)),
+        head_size=latent or _number(text, "head_dim", "d_kv") or hidden // max(1, heads),
+        layers=layers,
+        vocabulary=0 if head is None else _number(text, "vocab_size"),
+        cached_heads=_number(text, "num_key_value_heads") or (1 if is_multi_query else heads),
+        latent_size=(_number(text, "kv_lora_rank") + _number(text, "qk_rope_head_dim"))
+        * any(hasattr(each, "expand_kv") for each in model.modules()),
+        windows=tuple(Counter(_windows(config, layers) if generates(model) else ()).items()),
+        builds_scores=any(
+            each._attn_implementation == "eager" or hasattr(each, "relative_attention_num_buckets")
+            for each in configs
+        ),
+        rescales_logits=any("logit" in key and value for key, value in vars(text).items()),
+        may_widen_logits="logits_to_keep" not in inspect.signature(model.forward).parameters,
+        encoder_length=max(map(_fixed_length, configs)),
+        is_pageable=generates(model)
+        and not config.is_encoder_decoder
+        and any(type(each) is DynamicLayer for each in default_cache_layers(config)),
+    )
+
+
+def generates(model: Any) -> bool:
+    return hasattr(model, "can_generate") and model.can_generate()
+
+
+def output_head(model: Any) -> torch.nn.Module | None:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def default_cache_layers(config: Any) -> list[Any]:
+    try:
+        return DynamicCache(config=config.get_text_config(decoder=True)).layers
+    except (AttributeError, KeyError, TypeError, ValueError):  # a model with a cache of its own
+        return []
+
+
+def _windows(config: Any, layers: int) -> list[int | None]:
+    found = default_cache_layers(config)
+    windows = [getattr(layer, "sliding_window", None) for layer in found if hasattr(layer, "keys")]
+    return windows if found else [None] * layers
+
+
+def _is_staged(config: Any) -> bool:
+    """Such a vision model attends within windows, or at a lower resolution than its patches."""
+    return hasattr(config, "depths") or hasattr(config, "hidden_sizes")
+
+
+def _fixed_length(config: Any) -> int:
+    if _is_staged(config):
+        return 0
+    side = _number(config, "image_size") // (_number(config, "patch_size") or 2**31)
+    return max(_number(config, "max_source_positions"), side**2 + 2 if side else 0)
+
+
+def _with_sub_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if isinstance(child := getattr(config, name, None), PreTrainedConfig):
+            yield from _with_sub_configs(child)
+
+
+def _number(config: Any, *names: str) -> int:
+    """The first of these settings that the config has; the first stage's, if it has several; the
+    largest, if its layers differ."""
+    for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            return max(_number(layer, name) for layer in config.per_layer_config)
+        value = getattr(config, name, None)
+        values = value if isinstance(value, list | tuple) else [value]
+        if numbers := [each for each in values if type(each) is int and each > 0]:
+            return numbers[0]
+    return 0

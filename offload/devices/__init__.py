@@ -1,0 +1,1 @@
+"""The interface to a GPU, and one module for each kind of GPU."""

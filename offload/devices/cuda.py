@@ -1,0 +1,325 @@
+"""Every call of torch.cuda and NVML."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from offload.base.collector import without_collection
+from offload.base.errors import NoGpuError, one_line
+from offload.base.sizes import MIB
+from offload.devices.interface import Event, Gpu, Lane, is_shortage
+
+_COPY_LANES = (Lane.COPY, Lane.RETURN)
+_PORTABLE = 1  # cudaHostRegisterPortable
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NO_CARD = "No NVIDIA card was found."
+_INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-started)."
+
+
+class CudaEvent(Event):
+    def __init__(self, gpu: "CudaGpu", is_timed: bool) -> None:
+        self._stream = gpu.stream
+        self._event = torch.Event(device=gpu.device, enable_timing=is_timed)
+
+    def record(self, lane: Lane) -> None:
+        self._event.record(self._stream(lane))
+
+    def hold(self, lane: Lane) -> None:
+        self._event.wait(self._stream(lane))
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def is_done(self) -> bool:
+        return self._event.query()
+
+    def seconds_until(self, later: Event) -> float:
+        return self._event.elapsed_time(cast(CudaEvent, later)._event) / 1000
+
+
+class CudaGpu(Gpu):
+    """Making one creates the CUDA context."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(torch.device("cuda", index))
+        self._index, self._process = index, os.getpid()
+        try:
+            properties = torch.cuda.get_device_properties(index)
+            self._streams = {lane: torch.Stream(device=self.device) for lane in _COPY_LANES}
+            # This fails on a card that is too old for this torch.
+            self._tiny = torch.zeros(1, device=self.device)
+        except RuntimeError as error:
+            is_full = is_shortage(error)
+            mend = "Close the programs that use it." if is_full else _INSTALL_TORCH
+            raise NoGpuError(f"torch cannot use {self.device}: {one_line(error)}. {mend}") from None
+        self._last_stream = self.stream(Lane.COMPUTE)
+        self.name = properties.name
+        self.has_bf16 = properties.major >= 8
+        # torch gives cuBLAS 32 MiB for each stream from Hopper on and 8 before, and allocates in
+        # 20 MiB segments. Graphs are captured in a second stream.
+        self.runtime_bytes = (132 if properties.major >= 9 else 96) * MIB
+        self._graphs = Graphs(index)
+        self._nvml = nvml = _start_nvml()
+        self.identity = f"{self.name} {properties.uuid}, driver {nvml.nvmlSystemGetDriverVersion()}"
+        self._card, self.link = None, "an unknown link"
+        with contextlib.suppress(nvml.NVMLError):  # a slice of a card, or a virtual one
+            # By UUID, since NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES.
+            card = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+            nvml.nvmlDeviceGetMemoryInfo(card)
+            self._card = card
+            # An idle link drops to a lower generation, so its highest is asked for.
+            generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(card)
+            self.link = f"PCIe {generation}.0 x{nvml.nvmlDeviceGetCurrPcieLinkWidth(card)}"
+            place = nvml.nvmlDeviceGetPciInfo(card)
+            self.address = f"{place.domain:04x}:{place.bus:02x}:{place.device:02x}.0"
+
+    def opener(self) -> Callable[[], Gpu]:
+        return partial(_open_alone, self._index)
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._index)
+
+    def stream(self, lane: Lane) -> torch.Stream:
+        if lane is Lane.COMPUTE:
+            return torch._C._accelerator_getStream(self._index)
+        return self._streams[lane]
+
+    def memory(self) -> tuple[int, int]:
+        free, total = torch.cuda.mem_get_info(self._index)
+        if self._card is not None:  # under Windows, CUDA does not see what other programs hold
+            free = min(free, self._nvml.nvmlDeviceGetMemoryInfo(self._card).free)
+        return total, free + self.cached_bytes()
+
+    def cached_bytes(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        return int(
+            stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+        )
+
+    def release_cached(self) -> None:
+        with torch.cuda.device(self._index):
+            torch.cuda.empty_cache()
+
+    def pin(self, address: int, length: int) -> bool:
+        with torch.cuda.device(self._index):
+            status = torch.cuda.cudart().cudaHostRegister(address, length, _PORTABLE)
+        return self._succeeded(status)
+
+    def unpin(self, address: int) -> None:
+        if os.getpid() == self._process:
+            with torch.cuda.device(self._index):
+                self._succeeded(torch.cuda.cudart().cudaHostUnregister(address))
+
+    def drain(self) -> None:
+        if os.getpid() == self._process:  # a forked child runs finalizers too, and has no CUDA
+            self._follow_last_stream()
+            super().drain()
+
+    def event(self, is_timed: bool = False) -> Event:
+        return CudaEvent(self, is_timed)
+
+    def copy(
+        self,
+        lane: Lane,
+        targets: Sequence[torch.Tensor],
+        sources: Sequence[torch.Tensor],
+        is_pinned: bool,
+    ) -> None:
+        # Not `with stream`: Ctrl-C before its exit would leave the model running in the copy lane.
+        previous, index = self.stream(Lane.COMPUTE), torch.cuda.current_device()
+        try:
+            torch._C._accelerator_setStream(self._streams[lane])
+            torch._foreach_copy_(list(targets), list(sources), non_blocking=is_pinned)
+        finally:
+            torch._C._accelerator_setStream(previous)
+            if index != self._index:  # setting a stream also sets its device
+                torch.cuda._maybe_exchange_device(index)  # `set_device` would make a context there
+
+    def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        # Not by `pin`: under WSL2, registered memory has another address on the device. Memory
+        # from cudaHostAlloc has the same one wherever addressing is unified.
+        try:
+            with torch.cuda.device(self._index):
+                host = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:
+            self._succeeded(1)
+            return None
+        storage = torch._C._construct_storage_from_data_pointer(
+            host.data_ptr(), self.device, length
+        )
+        return host, torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
+        with self.as_current(), torch.cuda.stream(_capture_stream(self._index)):
+            return self._graphs.capture(launch)
+
+    def fuses_attention(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        mask: torch.Tensor | None,
+        is_causal: bool,
+    ) -> bool:
+        flags = torch.backends.cuda
+        call = flags.SDPAParams(query, keys, values, mask, 0.0, is_causal, False)
+        return (
+            flags.can_use_efficient_attention(call)
+            or flags.can_use_flash_attention(call)
+            or flags.can_use_cudnn_attention(call)
+        )
+
+    @contextlib.contextmanager
+    def running_a_model(self) -> Iterator[None]:
+        self._follow_last_stream()
+        with super().running_a_model():
+            yield
+
+    def _follow_last_stream(self) -> None:
+        """The compute lane stays in order when the user changes the current stream."""
+        if (stream := self.stream(Lane.COMPUTE)) != self._last_stream:
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+
+    def _succeeded(self, status: Any) -> bool:
+        if int(status):
+            # CUDA keeps the error for the next kernel launch to report, so this launch takes it.
+            with contextlib.suppress(RuntimeError):
+                self._tiny.neg()
+        return not int(status)
+
+
+class Graphs:
+    """Captures graphs in the current stream, into one memory pool."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._last: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+        self._abandoned: list[torch.cuda.CUDAGraph] = []
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
+        # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
+        graph = torch.cuda.CUDAGraph()
+        pool = self._last.pool() if self._last else torch.cuda.graph_pool_handle()
+        with without_collection():  # a finalizer might wait for the device
+            try:
+                # Another thread may be giving memory back meanwhile.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                launch()
+                graph.capture_end()
+            except BaseException:
+                self._abandon(graph, pool)
+                raise
+        self._last = graph
+        return graph.replay
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        """Up to torch 2.12, a capture that CUDA has invalidated leaves the allocator recording
+        (pytorch#180395), so that `empty_cache` frees nothing and the next capture raises."""
+        # The allocator of pinned RAM goes on recording too, and Python cannot stop it. It refuses
+        # this pool from now on, and keeps a pointer to this graph.
+        self._last = None
+        self._abandoned.append(graph)
+        with contextlib.suppress(RuntimeError):
+            if torch.cuda.is_current_stream_capturing():
+                graph.capture_end()
+        with contextlib.suppress(RuntimeError):  # it raises if torch has done this itself
+            torch._C._cuda_endAllocateToPool(self._index, pool)
+        # The generator stays marked as capturing too, and sampling would fail.
+        generator = torch.cuda.default_generators[self._index]
+        generator.graphsafe_set_state(generator.clone_state())
+
+
+def _open_alone(index: int) -> Gpu:
+    torch.cuda.set_device(index)  # or the first card would get a context too
+    return CudaGpu(index)
+
+
+@cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each. That is made here, so that it
+    does not lie in a graph's pool."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(index)):
+        torch.mm(square := torch.zeros(8, 8, device=stream.device), square)
+    return stream
+
+
+def choose_index(asked: int | None) -> int:
+    """The card to use, or NoGpuError with the reason. This creates no CUDA context."""
+    if torch.version.cuda is None:
+        if has_card():
+            raise NoGpuError(f"This torch has no CUDA, so it cannot use the card. {_INSTALL_TORCH}")
+        raise NoGpuError(_NO_CARD, is_expected=True)
+    if torch.cuda._is_in_bad_fork():
+        raise NoGpuError("CUDA was started before this process forked. Use 'spawn' instead.")
+    nvml = _start_nvml()
+    if not torch.cuda.is_available():
+        if not torch.cuda.device_count():
+            raise NoGpuError(
+                "CUDA sees no card. Check CUDA_VISIBLE_DEVICES and nvidia-smi.", is_expected=True
+            )
+        raise NoGpuError(
+            f"CUDA {torch.version.cuda} does not start on driver "
+            f"{nvml.nvmlSystemGetDriverVersion()}. Update the driver, or install an older torch."
+        )
+    if asked is None:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if asked >= (count := torch.cuda.device_count()):
+        raise NoGpuError(
+            f"There is no cuda:{asked}: CUDA sees {count}, numbered from 0. Check "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    return asked
+
+
+def count_cards() -> int:
+    return torch.cuda.device_count()
+
+
+def make_current(index: int) -> None:
+    torch.cuda.set_device(choose_index(index))
+    torch.cuda.init()
+
+
+def has_card(root: Path = Path("/")) -> bool:
+    """Whatever the state of the driver."""
+    for device in (root / "sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def _start_nvml() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        if not (has_card() or torch.cuda.device_count()):
+            raise NoGpuError(_NO_CARD, is_expected=True) from None
+        raise NoGpuError("NVML's bindings are missing. Run `pip install nvidia-ml-py`.") from None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if not has_card():
+            raise NoGpuError(_NO_CARD, is_expected=True) from None
+        raise NoGpuError(
+            f"NVIDIA's driver does not answer ({error}). Install it, or start the container with "
+            "--gpus all; nvidia-smi must work."
+        ) from None
+    return pynvml
+
+
+def random_state() -> list[torch.Tensor]:
+    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+
+def set_random_state(states: list[torch.Tensor]) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])

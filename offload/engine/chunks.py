@@ -1,0 +1,115 @@
+"""Runs a long prompt a part at a time."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from offload.activations.budget import Workspace
+from offload.activations.context import APPENDING_LAYERS, continues_states, longest_split
+from offload.activations.footprint import Call
+from offload.engine.kv_tiers import KvTiers
+from offload.engine.packed_batch import has_states
+from offload.integrations.keywords import CACHE_NAMES, asks, used_names
+from offload.kv_cache import caches
+
+_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
+_CHUNKABLE = {
+    *_TOKEN_AXES,
+    *CACHE_NAMES,
+    *("attention_mask", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states"),
+}
+
+
+class Chunks:
+    def __init__(self, model: Any, cache_name: str, workspace: Workspace, keys: KvTiers) -> None:
+        self._cache_name, self._workspace, self._keys = cache_name, workspace, keys
+        self._longest, self._is_recurrent = longest_split(model), continues_states(model)
+        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        return (
+            call.past + call.length <= self._longest
+            and used_names(given) <= _CHUNKABLE
+            and not call.keeps_attentions
+            and not asks(model, given, "output_router_logits")
+            and not model.training
+            and not isinstance(given.get("logits_to_keep"), torch.Tensor)
+            and (
+                mask is None or getattr(mask, "shape", ()) == (call.batch, call.past + call.length)
+            )
+            and all(map(self._takes_chunks, caches.layers_of(cache)))
+            # A recurrent layer leaves padding out only in its first pass.
+            and not (self._is_recurrent and mask is not None and not mask.all())
+            # A multimodal model works out positions from the whole input.
+            and (positions is not None or not model.config.sub_configs)
+            # Without a mask, positions that restart mark sequences that are packed together.
+            and (mask is not None or positions is None or bool((positions.diff() == 1).all()))
+        )
+
+    def _takes_chunks(self, layer: Any) -> bool:
+        return type(layer) in APPENDING_LAYERS or (self._is_recurrent and has_states(layer))
+
+    def run(
+        self,
+        model: Any,
+        forward: Callable[..., Any],
+        given: dict[str, Any],
+        call: Call,
+        cache: Any,
+        chunk: int,
+        is_callers_cache: bool,
+    ) -> Any:
+        cache_name = self._cache_name
+        common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
+        common |= {"use_cache": True, "return_dict": True}
+        first_kept = call.length - call.logit_rows
+        logits, states = _Joined(call.logit_rows), list[_Joined]()
+        for start in range(0, call.length, chunk):
+            count = min(chunk, call.length - start)
+            part = common | {cache_name: cache}
+            for name, axis in _TOKEN_AXES.items():
+                if given.get(name) is not None:
+                    part[name] = given[name].narrow(axis, start, count)
+            if given.get("attention_mask") is not None:
+                part["attention_mask"] = given["attention_mask"][:, : call.past + start + count]
+            if self._picks_logits:
+                # With no index at all, the head's weight is not read.
+                part["logits_to_keep"] = torch.arange(count)[max(0, first_kept - start) :]
+            if start:
+                self._keys.expect_again(cache)
+            output = forward(**part)
+            cache = output[cache_name]
+            caches.grow_in_place(cache)
+            self._workspace.make_room(cache, call)
+            logits.append(output.logits)
+            for index, state in enumerate(output.get("hidden_states") or ()):
+                states += [_Joined(call.length)] * (index == len(states))
+                states[index].append(state)
+        returns_cache = is_callers_cache or asks(model, given, "use_cache")
+        fields = dict(output) | {
+            "logits": logits.whole,
+            cache_name: cache if returns_cache else None,
+        }
+        if states:
+            fields["hidden_states"] = tuple(state.whole for state in states)
+        output = type(output)(**fields)
+        return output if asks(model, given, "return_dict") else output.to_tuple()
+
+
+class _Joined:
+    """Joins chunks along the token axis without holding them twice."""
+
+    whole: torch.Tensor
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._filled = 0
+
+    def append(self, part: torch.Tensor) -> None:
+        if not self._filled:
+            self.whole = part.new_empty((*part.shape[:-2], self._length, part.shape[-1]))
+        self.whole[..., self._filled : self._filled + part.shape[-2], :] = part
+        self._filled += part.shape[-2]

@@ -1,0 +1,250 @@
+"""Divides the budget between the weights and the KV cache, as the context grows.
+
+A token reads all keys and values, as it does all dense weights, and keys that leave must be written
+first. So weights make way until they are at their least. Only then does the cache go into sheets,
+which the pager spreads over VRAM, RAM, CXL and the drive.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from transformers.cache_utils import DynamicLayer
+
+from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK
+from offload.activations.footprint import Call, Footprint, default_cache_layers
+from offload.base.folders import require_spaces
+from offload.engine import kv_inputs
+from offload.engine.packed_batch import Pack, UnpackableError
+from offload.graph.fuser import Fuser
+from offload.kv_cache import blocks, caches
+from offload.kv_cache.layers import PagedLayer
+from offload.kv_cache.tiered import TieredLayer
+from offload.machine.rates import Rates
+from offload.memory.paging.page import Role
+from offload.memory.paging.pager import Pager, ring_for
+from offload.tensor.store import Store
+
+_PURPOSE = "The KV cache"
+_MARGIN = 4  # a cache comes back whole only with this part to spare
+_AHEAD_SHARE = 16  # the most of the room that reads a layer ahead
+
+
+class KvTiers:
+    """Of one model's runtime. It is the keeper of tiered layers."""
+
+    hands_out_sheets = False
+
+    def __init__(self, model: Any, store: Store, footprint: Footprint, rates: Rates | None) -> None:
+        self._store, self._workspace = store, store.workspace
+        self.is_rounded = store.keeping.is_rounded
+        self.rates = rates if footprint.is_on_gpu else None
+        self.joins_states = bool(footprint.latent_size or footprint.input_size)
+        self._footprint = footprint
+        self._layers = len(default_cache_layers(model.config)) if footprint.is_pageable else 0
+        self._attention_paths = kv_inputs.find_attentions(model) if footprint.input_size else []
+        self._in_vram = object()
+
+    @property
+    def pager(self) -> Pager:
+        return self._store.pager
+
+    def cover_gathering(self, length: int) -> None:
+        if self._workspace.is_in_pass and not self.joins_states:  # or else it is claimed
+            self._workspace.cover_fetch(length // 2 + 1, 0)
+
+    def new_cache(self, model: Any, call: Call, itemsize: int) -> Any:
+        """For a pass that is given none, if the one that the model would make will not do."""
+        is_lean = self.is_rounded or bool(self._footprint.input_size)
+        if is_lean or self._should_page(call, 0, itemsize, can_chunk=True):
+            return caches.new_cache(model.config)
+        return None
+
+    def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
+        """Arranges the cache for a pass, and claims its memory. Says how many tokens to run at a
+        time, and whether the cache is in sheets."""
+        workspace = self._workspace
+        owners = [lane.cache for lane in cache.lanes] if isinstance(cache, Pack) else [cache]
+        tiered = [each for own in owners for each in _layers(own, TieredLayer)]
+        held, count = workspace.held_bytes(cache), len(tiered)
+        if tiered and self._fits_whole(tiered, call, held, itemsize):
+            self._make_contiguous(tiered, held)
+            tiered = []
+        elif self.is_rounded or (
+            len(owners) == 1 and self._should_page(call, held, itemsize, can_chunk, bool(tiered))
+        ):
+            tiered += self._make_tiered(owners, call, held, itemsize)
+        if len(tiered) != count:
+            held = workspace.held_bytes(cache)
+        self._place(_in_order(tiered, cache), held, call, itemsize, can_chunk)
+        is_in_sheets = bool(tiered) and not call.lanes
+        chunk = workspace.cover_call(call, cache, held, itemsize, can_chunk, is_in_sheets)
+        return chunk, is_in_sheets
+
+    @contextmanager
+    def around_pass(self, model: Any, has_own_attention: bool) -> Iterator[None]:
+        paths = self._attention_paths
+        try:
+            self.hands_out_sheets = has_own_attention and not self.joins_states
+            with kv_inputs.keeping_inputs(model, paths) if paths else nullcontext():
+                yield
+        finally:
+            self.hands_out_sheets = False
+
+    def run_pack(
+        self, pack: Pack, fuser: Fuser | None, forward: Callable[..., Any], /, **given: Any
+    ) -> Any:
+        if not (fuser and fuser.tiles_attention):
+            raise UnpackableError("offload's attention cannot take the place of the model's")
+        attention, pack.joins_states = fuser.attention, self.joins_states
+        pack.level = self._store.level
+        pack.begin()
+        try:
+            attention.listener, pack.attend_one = pack, attention.attend_causally
+            output = forward(**given)
+        finally:
+            attention.listener = None
+        pack.finish()
+        return output
+
+    def rest(self) -> None:
+        """Gives the room of caches that are gone back to the weights."""
+        self._workspace.hold_only(0, _PURPOSE)
+        self._place([], self._workspace.held_bytes(None), Call(1, 1), 1, can_chunk=False)
+
+    def open_ring(self, itemsize: int, batch: int = 1, ahead: int = 0) -> None:
+        """Outside a lease."""
+        with self.pager.working():
+            self.pager.widen_ring(self._footprint.sheet_bytes(batch, itemsize), ahead, _PURPOSE)
+
+    def _paged(self, call: Call, itemsize: int) -> Footprint:
+        return self._footprint.in_sheets(call.batch, itemsize)
+
+    def _room(self) -> int:
+        ledger = self._workspace.ledger
+        return ledger.room_for(self._workspace) + ledger.claim_of(self._in_vram)
+
+    def _ring_to_come(self, call: Call, itemsize: int) -> int:
+        """It is in RAM, and so takes nothing from a cache in VRAM."""
+        pager = self._store.pager_if_any
+        wanted = ring_for(self._footprint.sheet_bytes(call.batch, itemsize))
+        missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
+        return 0 if self._footprint.is_on_gpu else missing
+
+    def _needs(self, call: Call, held: int, itemsize: int, chunk: int) -> int:
+        footprint = self._workspace.footprint
+        return held + footprint.workspace(call, min(chunk, call.length), itemsize)
+
+    def _should_page(
+        self, call: Call, held: int, itemsize: int, can_chunk: bool, has_begun: bool = False
+    ) -> bool:
+        if has_begun or not self._footprint.is_pageable:
+            return has_begun
+        ring, chunk = self._ring_to_come(call, itemsize), EFFICIENT_CHUNK
+        if self._needs(call, held, itemsize, chunk if can_chunk else 2**62) + ring <= self._room():
+            return False
+        tokens = call.past + call.length
+        whole, paged = (
+            each.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
+            for each in (self._footprint, self._paged(call, itemsize))
+        )
+        can_spill = not self._store.scratch.in_ram or self._footprint.is_on_gpu
+        return whole > paged + ring and (can_spill or bool(self._store.governor.budget.cxl))
+
+    def _fits_whole(self, tiered: list[Any], call: Call, held: int, itemsize: int) -> bool:
+        if self.is_rounded:
+            return False
+        more = sum(map(_sealed_bytes, tiered))
+        needed = self._needs(call, held + more, itemsize, EFFICIENT_CHUNK)
+        return needed + needed // _MARGIN <= self._room()
+
+    def _make_contiguous(self, tiered: list[Any], held: int) -> None:
+        self._leave_vram_to(0)
+        with self.pager.working():
+            self.pager.expect(blocks.pages_of(run for each in tiered for run in each.runs))
+        for layer in tiered:
+            held += _sealed_bytes(layer)
+            self._workspace.hold_only(held, _PURPOSE)
+            layer.make_contiguous()
+
+    def _make_tiered(self, owners: list[Any], call: Call, held: int, itemsize: int) -> list[Any]:
+        """Layer by layer, so that the room which one leaves takes the next one's sheets."""
+        for own in owners:
+            if getattr(own, "layer_class_to_replicate", None) is DynamicLayer:
+                own.layers += [PagedLayer() for _ in range(self._layers - len(own.layers))]
+        if not (whole := [each for own in owners for each in _layers(own, PagedLayer)]):
+            return []
+        governor, scratch = self._store.governor, self._store.scratch
+        size = self._footprint.cache(call.batch, call.past + call.length, 0, itemsize)
+        spilled = size // (itemsize if self.is_rounded else 1) - governor.room_for_pages - held
+        require_spaces(scratch.uses(max(0, spilled)), _PURPOSE, "choose another `scratch`")
+        self._workspace.hold_only(held, _PURPOSE)
+        self.open_ring(itemsize, call.batch)
+        for layer in whole:
+            held -= caches.layer_bytes(layer)
+            TieredLayer.take_over(layer, self)
+            if (held := held + caches.layer_bytes(layer)) and layer.runs:
+                self._workspace.hold_only(held, _PURPOSE)
+        return whole
+
+    def _place(
+        self, tiered: Sequence[Any], held: int, call: Call, itemsize: int, can_chunk: bool
+    ) -> None:
+        """Gives the sheets their share, and starts to read the first layer's."""
+        if (pager := self._store.pager_if_any) is None:
+            return
+        if not tiered and (pager.has_failed or not any(pager.wanted[Role.KEYS :])):
+            return
+        pages = blocks.pages_of(run for layer in tiered for run in layer.runs)
+        with pager.working():
+            pager.reassign(pages, Role.KEYS)
+            pager.review(Role.KEYS)
+            pager.review(Role.PREFIXES)
+            if self._footprint.is_on_gpu:
+                chunk = min(EFFICIENT_CHUNK, call.length) if can_chunk else call.length
+                paged = replace(self._paged(call, itemsize), tiles_scores=False)
+                working = held + paged.workspace(call, chunk, itemsize)
+                self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
+            spilled = sum(page.size for page in pages if not pager.homes.is_kept(page))
+            ahead = min(
+                spilled // max(1, len(tiered)), self._store.governor.room_for_pages // _AHEAD_SHARE
+            )
+            if ahead > 2 * pager.lingering + pager.page_bytes:
+                self.open_ring(itemsize, call.batch, ahead)
+            pager.expect(pages, ahead)
+
+    def expect_again(self, cache: Any) -> None:
+        """Between the chunks of a prompt."""
+        if tiered := _layers(cache, TieredLayer):
+            with (pager := self.pager).working():
+                pages = blocks.pages_of(run for layer in tiered for run in layer.runs)
+                pager.expect(pages, pager.lingering)
+
+    def _leave_vram_to(self, length: int) -> None:
+        ledger, pager, governor = self._workspace.ledger, self.pager, self._store.governor
+        before = ledger.claim_of(self._in_vram)
+        if ledger is governor or pager.has_training_state or length == before:
+            return
+        if length > before:
+            self._workspace.drop_activations()
+            ledger.claim(self._in_vram, length, _PURPOSE)
+        pager.plan((), length)
+        governor.run(governor.rebalance)
+        ledger.claim(self._in_vram, length, _PURPOSE)
+
+
+def _layers(cache: Any, kind: type) -> list[Any]:
+    return [each for each in getattr(cache, "layers", ()) if type(each) is kind]
+
+
+def _in_order(tiered: list[Any], cache: Any) -> Sequence[Any]:
+    """As a pass reads them."""
+    if not (tiered and isinstance(cache, Pack)):
+        return tiered
+    layers = zip(*(lane.cache.layers for lane in cache.lanes), strict=True)
+    return [each for across in layers for each in across if type(each) is TieredLayer]
+
+
+def _sealed_bytes(layer: TieredLayer) -> int:
+    return blocks.tokens_of(layer.runs) * sum(each.token_bytes for each in layer.forms)

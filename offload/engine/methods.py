@@ -1,0 +1,95 @@
+"""The methods of a model that would move or copy all of its weights, and their replacements."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from offload.activations.footprint import output_head
+from offload.base.errors import UsageError
+from offload.base.sizes import MB
+from offload.engine.saving import save_pretrained
+from offload.integrations.llama_cpp_samplers import follow_llama_cpp
+from offload.integrations.patching import surround
+from offload.integrations.sampling import quicken
+from offload.tensor.store import Store
+
+_LEAST_GUARDED_BYTES = MB
+
+
+def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) -> None:
+    chosen, gpu = getattr(model, "dtype", None), store.gpu_device
+
+    def save(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return type(model).save_pretrained(model, *args, **kwargs)
+        dtype = stored_dtype if model.dtype is chosen else None
+        return save_pretrained(model, store, dtype, *args, **kwargs)
+
+    def to(model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The device is checked first: torch would fail on one that is absent, less clearly."""
+        named = kwargs.get("device", args[0] if args else None)
+        if isinstance(named, int):
+            _check_device(torch.device("cuda", named), gpu)
+        elif (device := torch._C._nn._parse_to(*args, **kwargs)[0]) is not None:
+            _check_device(device, gpu)
+        return type(model).to(model, *args, **kwargs)
+
+    def cuda(model: Any, device: Any = None) -> Any:
+        return to(model, "cuda" if device is None else device)
+
+    def apply(model: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every `.to`, `.half` and `.cpu` ends here, a wrapper's too. Only dtypes change."""
+        _check_device(convert(torch.empty(0)).device, gpu)
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(convert(torch.empty(0, dtype=tensor.dtype)).dtype)
+
+        try:
+            store.is_converting = True
+            return type(model)._apply(model, cast if gpu else convert, *args, **kwargs)
+        finally:
+            store.is_converting = False
+
+    def processors(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        built = type(model)._get_logits_processor(model, generation_config, *args, **kwargs)
+        built = follow_llama_cpp(built, generation_config)
+        return quicken(built) if store.fuses else built
+
+    methods: dict[str, Callable[..., Any]] = {"to": to, "cuda": cuda, "_apply": apply}
+    if isinstance(model, PreTrainedModel):
+        methods["save_pretrained"] = save
+        # With a static cache on a GPU, `generate` would compile the model, handles and all.
+        methods["_valid_auto_compile_criteria"] = lambda *_, **__: False
+    if hasattr(model, "_get_logits_processor"):
+        methods["_get_logits_processor"] = processors
+    for name, method in methods.items():
+        setattr(model, name, MethodType(method, model))
+
+
+def flatten_inputs_of_plain_head(model: Any) -> None:
+    """Given the last token of each sequence as a strided view, torch copies a frozen 16-bit weight
+    once for each sequence. A head is plain if transformers wrote to it while loading."""
+    head = output_head(model)
+    weight = getattr(head, "weight", None)
+    if head and type(weight) is torch.nn.Parameter and weight.nbytes >= _LEAST_GUARDED_BYTES:
+        surround(head, "forward", _with_contiguous_input)
+
+
+def _with_contiguous_input(head: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return forward(*(each.contiguous() for each in args[:1]), *args[1:], **kwargs)
+
+
+def _check_device(device: torch.device, gpu: torch.device | None) -> None:
+    """A model takes inputs from the CPU and from its GPU, so a move to either needs nothing."""
+    if device.type == "cpu" or (
+        gpu and device.type == gpu.type and device.index in (None, gpu.index)
+    ):
+        return
+    raise UsageError(
+        f"An offloaded model cannot move to {device}: that would load all of its weights there. It "
+        f"computes on {gpu or 'the CPU'}; leave it there (for a pipeline, device=model.device), or "
+        "give `device` to offload.load."
+    )

@@ -1,0 +1,240 @@
+"""One pass for several sequences, each with a cache of its own.
+
+Their tokens lie end to end in one row, so that no product sees padding, and only attention takes
+them apart. Where a model has recurrent layers, each sequence is a row with one token.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from transformers import Cache
+
+from offload.graph.past import window_of
+from offload.graph.steps import UnfusableError
+from offload.kernels.attention import Scoring, attend_lanes, is_native
+from offload.kernels.isa import Level
+from offload.kv_cache.layers import Form, PagedLayer
+
+_STATES = ("conv_states", "recurrent_states")
+
+Spot = tuple[int, int, int, int]  # as `attend_lanes` takes it
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any, Scoring], torch.Tensor]
+
+
+class UnpackableError(Exception):
+    """The model does something that would mix the sequences up. Their caches are spoiled."""
+
+
+class Lane(NamedTuple):
+    cache: Any
+    past: int
+    tokens: int
+
+
+class _Given(NamedTuple):
+    """What one layer's update stands for."""
+
+    states: list[Any]  # the keys and values of each lane that has no spot
+    spots: Sequence[Spot] = ()
+    new: tuple[torch.Tensor, ...] = ()
+    handed: tuple[torch.Tensor, ...] = ()  # to the model, without tokens
+
+
+class _Window(NamedTuple):
+    """In the place of a mask."""
+
+    size: int | None
+
+
+class _NoLength:
+    """The sequences have no length in common. A model may ask for it, but not use it."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UnpackableError("it goes by the length of the cache, and not by the positions")
+
+    __bool__ = __index__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = _refuse
+    __hash__ = object.__hash__
+
+
+class _Opaque:
+    """In the place of a layer. A model that wants more of it fails."""
+
+    is_compileable = False
+
+    def __init__(self, layer: Any) -> None:
+        self.is_sliding = getattr(layer, "is_sliding", False)
+
+
+class Pack(Cache):
+    """The cache of such a pass, and the listener of its attention."""
+
+    attend_one: Attend
+    level: Level
+    joins_states = False  # the model works on them before it attends
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self.lanes, first = lanes, lanes[0].cache
+        self.is_in_rows = is_recurrent(first)
+        self._is_dummy = getattr(first, "is_dummy", [])
+        super().__init__(layers=[_Opaque(each) for each in first.layers])
+        self._shares_keys = any(self._is_dummy) and not self.is_in_rows
+        self._counts = [lane.tokens for lane in lanes]
+        self._joined: dict[int, list[int]] = {}  # for each total, the sequences' lengths
+        self._given: dict[int, _Given] = {}  # by the identity of the keys
+        self._unattended = 0
+
+    @property
+    def is_dummy(self) -> list[bool]:
+        return self._is_dummy
+
+    @property
+    def is_linear(self) -> list[bool]:
+        return list(self.lanes[0].cache.is_linear)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return _NoLength()
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, 0
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        layers = [lane.cache.layers[layer_idx] for lane in self.lanes]
+        new = self._checked(key_states), self._checked(value_states)
+        spots = [] if self.joins_states else self._open(layers, *new)
+        others = zip(layers[len(spots) :], *(self._split(e, len(spots)) for e in new), strict=True)
+        states = [layer.update(keys, values) for layer, keys, values in others]
+        self._unattended += 1
+        if not self.joins_states:
+            keys, values = key_states[:, :, :0], value_states[:, :, :0]
+            if not self._shares_keys:  # or else all layers' states would be held
+                self._given.clear()
+            self._given[id(keys)] = _Given(states, spots, new, (keys, values))
+            return keys, values
+        lengths = [keys.shape[-2] for keys, _ in states]
+        self._joined[sum(lengths)] = lengths
+        keys, values = (torch.cat(side, -2) for side in zip(*states, strict=True))
+        return keys, values
+
+    def make_mask(self, **settings: Any) -> Any:
+        if settings.get("attention_mask") is not None:
+            raise UnpackableError("it makes a mask of its own")
+        try:
+            return _Window(window_of(settings["mask_function"], settings.get("local_size")))
+        except UnfusableError as error:
+            raise UnpackableError(str(error)) from None
+
+    def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
+        query, keys, values, window = operands
+        if type(window) is not _Window or (scoring := judge()) is None:
+            raise UnpackableError("its attention does more than offload's")
+        states, spots, new, _ = self._find(keys, values)
+        outputs, reach = [], window.size or 2**62
+        if spots:
+            rows = [self._rows(each, len(spots)) for each in (self._checked(query), *new)]
+            spots = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in spots]
+            if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
+                raise UnpackableError("its queries are not of the form of its keys")
+            out = attend_lanes(self.level, rows[0], rows[1], rows[2], sinks, scoring, spots)
+            outputs.append(out if self.is_in_rows else out.transpose(0, 1))
+        for own, (seen, read) in zip(self._split(query, len(spots)), states, strict=True):
+            lead = seen.shape[-2] - own.shape[-2]
+            causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
+            outputs.append(self.attend_one(own, seen, read, sinks, causal))
+        self._unattended = max(0, self._unattended - 1)
+        return torch.cat(outputs, 0 if self.is_in_rows else 1)
+
+    def begin(self) -> None:
+        """Stacks the sequences' recurrent states, once the pass has claimed room for that."""
+        for index, layers in enumerate(zip(*(e.cache.layers for e in self.lanes), strict=True)):
+            if has_states(layers[0]):
+                self.layers[index] = _stacked(layers)
+
+    def finish(self) -> None:
+        """Gives each sequence its recurrent states back."""
+        self._given.clear()
+        if self._unattended:
+            raise UnpackableError("it attends in a way of its own")
+        for index, stacked in enumerate(self.layers):
+            for row, lane in enumerate(self.lanes) if has_states(stacked) else ():
+                layer = lane.cache.layers[index]
+                for name, key, states in states_of(stacked):
+                    getattr(layer, name)[key].copy_(states[row : row + 1])
+                if hasattr(layer, "cumulative_length_linear"):
+                    layer.cumulative_length_linear += 1
+
+    def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Spot]:
+        """Of the first lanes, as far as each brings one token to a whole layer in RAM. One native
+        call writes those tokens and attends, since a call for each costs more than its work."""
+        spots = list[Spot]()
+        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self.level, keys.dtype)):
+            return spots
+        forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
+        for layer, count in zip(layers, self._counts, strict=True):
+            is_ready = count == 1 and isinstance(layer, PagedLayer) and layer.held
+            if not (found := is_ready and layer.open(forms, 1)):
+                break
+            spots.append((layer.pages[0].address, layer.pages[1].address, *found))
+            layer.commit(1)
+        return spots
+
+    def _checked(self, states: torch.Tensor) -> torch.Tensor:
+        rows, length = (len(self.lanes), 1) if self.is_in_rows else (1, sum(self._counts))
+        if states.ndim != 4 or (len(states), states.shape[-2]) != (rows, length):
+            raise UnpackableError("its cache does not hold one entry for each token")
+        return states
+
+    def _rows(self, states: torch.Tensor, count: int) -> torch.Tensor:
+        """The first lanes' tokens, as a batch."""
+        return states[:count] if self.is_in_rows else states[:, :, :count].transpose(0, 2)
+
+    def _split(self, states: torch.Tensor, skipped: int) -> Sequence[torch.Tensor]:
+        """The others', lane by lane."""
+        if not (counts := self._counts[skipped:]):
+            return ()
+        if self.is_in_rows:
+            return self._checked(states)[skipped:].split(1)
+        return self._checked(states)[:, :, skipped:].split(counts, -2)
+
+    def _find(self, keys: torch.Tensor, values: torch.Tensor) -> _Given:
+        if (given := self._given.get(id(keys))) and given.handed[1] is values:
+            return given
+        if lengths := self._joined.get(keys.shape[-2] if keys.ndim == 4 else -1):
+            return _Given([*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)])
+        raise UnpackableError("it changes its keys or values after it has cached them")
+
+
+def is_recurrent(cache: Any) -> bool:
+    return any(map(has_states, cache.layers))
+
+
+def holds_states(cache: Any) -> bool:
+    """Whether a pass has left recurrent states in it."""
+    layers = getattr(cache, "layers", ())
+    return any(has_states(each) and any(states_of(each)) for each in layers)
+
+
+def has_states(layer: Any) -> bool:
+    return _STATES[0] in vars(layer)
+
+
+def states_of(layer: Any) -> Iterator[tuple[str, int, torch.Tensor]]:
+    for name in _STATES:
+        yield from ((name, key, e) for key, e in getattr(layer, name).items() if e is not None)
+
+
+def _stacked(layers: Sequence[Any]) -> Any:
+    stacked = copy.copy(first := layers[0])
+    for name, value in vars(first).items():
+        if name not in ("keys", "values") and (isinstance(value, dict) or torch.is_tensor(value)):
+            setattr(stacked, name, value.copy() if isinstance(value, dict) else value.clone())
+    for name, key, _ in states_of(first):
+        getattr(stacked, name)[key] = torch.cat([getattr(each, name)[key] for each in layers])
+    return stacked

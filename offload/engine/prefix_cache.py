@@ -1,0 +1,199 @@
+"""The keys and values of earlier sequences, for later ones that begin alike.
+
+They are kept as sheets, which get the memory that no weight wants, and otherwise lie on the drive.
+"""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from offload.activations.budget import Workspace
+from offload.engine.kv_tiers import KvTiers
+from offload.engine.packed_batch import has_states, states_of
+from offload.kv_cache import blocks, caches
+from offload.kv_cache.blocks import Run
+from offload.kv_cache.layers import PagedLayer, SlidingLayer
+from offload.kv_cache.tiered import TieredLayer, fill
+from offload.memory.paging.page import Role
+
+LEAST_TOKENS = 32  # fewer are as quickly computed again
+_MOST_ENTRIES = 256
+_MOST_MARKS = 4
+_ROW_BYTES = 2048  # of a recurrent state, which a sheet takes for a token
+
+
+class _SavedStates:
+    """Of one recurrent layer."""
+
+    def __init__(self, layer: Any, keys: KvTiers) -> None:
+        blanks = {id(states): states.to("meta") for _, _, states in states_of(layer)}
+        self._layer = copy.deepcopy(layer, blanks)
+        self.runs: list[list[Run]] = []
+        for _, _, states in states_of(layer):
+            flat = states.flatten().view(torch.uint8)
+            rows = torch.nn.functional.pad(flat, (0, -len(flat) % _ROW_BYTES))
+            self.runs += [
+                blocks.seal(keys.pager, (rows.view(-1, _ROW_BYTES),), Role.PREFIXES, False)
+            ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for _, _, states in states_of(self._layer))
+
+    def restored(self) -> Any:
+        layer = copy.deepcopy(self._layer)
+        for (name, key, blank), runs in zip([*states_of(layer)], self.runs, strict=True):
+            shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].sheet.forms[0].device
+            blocks.copy_out(
+                runs, 0, (rows := torch.empty(shape, dtype=torch.uint8, device=device),)
+            )
+            states = rows.flatten()[: blank.nbytes].view(blank.dtype)
+            getattr(layer, name)[key] = states.view(blank.shape)
+        return layer
+
+
+@dataclass
+class Trail:
+    """What has been kept of one sequence."""
+
+    runs: dict[int, list[Run]] = field(default_factory=dict)  # by layer, from its first token
+    # A recurrent state cannot be cut back, so it is of use only at the length where it was saved.
+    marks: dict[int, dict[int, _SavedStates]] = field(default_factory=dict)
+
+    def cut(self, length: int) -> "Trail":
+        runs = {index: blocks.first_tokens(each, length) for index, each in self.runs.items()}
+        return Trail(runs, {place: each for place, each in self.marks.items() if place <= length})
+
+
+class _Entry(NamedTuple):
+    ids: np.ndarray
+    scope: Hashable
+    trail: Trail
+
+
+class Prefixes:
+    """A sequence finds only those of its own scope. The scopes share one limit."""
+
+    def __init__(self, keys: KvTiers, workspace: Workspace, itemsize: int, limit: int) -> None:
+        self._keys, self._workspace, self._itemsize, self._limit = keys, workspace, itemsize, limit
+        self._entries: list[_Entry] = []  # the longest unused first
+
+    @property
+    def held_bytes(self) -> int:
+        return self._keys.pager.live_bytes(Role.PREFIXES) if self._entries else 0
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def find(self, ids: Sequence[int], scope: Hashable) -> tuple[int, int, Trail]:
+        """How many of these tokens some sequence had, for how many its cache can serve, and that
+        much of its trail."""
+        wanted, most, best = np.asarray(ids), 0, (0, -1)
+        for index, (own, own_scope, trail) in enumerate(self._entries):
+            if own_scope != scope:
+                continue
+            usable = shared = shared_length(own, wanted)
+            if trail.marks:
+                usable = max((each for each in trail.marks if each <= shared), default=0)
+            most, best = max(most, shared), max(best, (usable, index))
+        if best[0] < LEAST_TOKENS:
+            return most, 0, Trail()
+        self._entries.append(entry := self._entries.pop(best[1]))
+        return most, best[0], entry.trail.cut(best[0])
+
+    def restore(self, cache: Any, trail: Trail, length: int) -> None:
+        """Into an empty cache. The next pass brings the sheets together, if they fit."""
+        saved, footprint = trail.marks.get(length, {}), self._workspace.footprint
+        needed = footprint.in_sheets(1, self._itemsize).cache(1, length, 0, self._itemsize)
+        needed += 2 * sum(each.nbytes for each in saved.values())
+        self._workspace.hold_only(self._workspace.held_bytes(cache) + needed, "A sequence's past")
+        for index, runs in trail.runs.items():
+            if isinstance(layer := cache.layers[index], SlidingLayer):
+                first = max(0, length - layer.window + 1)
+                fill(layer, runs, first, length, runs[0].sheet.forms, length - first)
+                layer.cumulative_length = length
+            else:
+                TieredLayer.take_over(layer, self._keys, runs)
+        for index, states in saved.items():
+            cache.layers[index] = states.restored()
+
+    def follow(self, cache: Any, trail: Trail) -> None:
+        """After a pass. A window lets go of its past only once the trail has it."""
+        for index, layer in enumerate(cache.layers):
+            if isinstance(layer, SlidingLayer) and layer.held:
+                (first, end), size = layer.held, sum(each.token_bytes for each in layer.forms)
+                if end - first >= layer.window + min(layer.window, blocks.sheet_tokens(size)):
+                    self._catch_up(layer, trail.runs.setdefault(index, []))
+                    layer.held = end - layer.window + 1, end
+
+    def mark(self, cache: Any, trail: Trail, length: int) -> None:
+        layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
+        if layers and length >= LEAST_TOKENS and length not in trail.marks:
+            self._keys.open_ring(self._itemsize)
+            trail.marks[length] = {index: _SavedStates(each, self._keys) for index, each in layers}
+            for place in sorted(trail.marks)[:-_MOST_MARKS]:
+                del trail.marks[place]
+
+    def keep(self, ids: Sequence[int], scope: Hashable, cache: Any, trail: Trail) -> None:
+        """The cache holds just these tokens."""
+        if len(ids) < LEAST_TOKENS or self._size_of(len(ids)) > self._limit:
+            return
+        own = np.array(ids)
+        unmarked = (e.ids for e in self._entries if e.scope == scope and not e.trail.marks)
+        if any(shared_length(own, each) == len(own) for each in unmarked):
+            return
+        self.mark(cache, trail, len(ids))
+        for index, layer in enumerate(cache.layers):
+            if isinstance(layer, PagedLayer | TieredLayer) and layer.get_seq_length():
+                self._catch_up(layer, trail.runs.setdefault(index, []))
+        self._entries = [
+            e for e in self._entries if e.scope != scope or shared_length(e.ids, own) < len(e.ids)
+        ]
+        self._entries.append(_Entry(own, scope, trail.cut(len(ids))))
+        with (pager := self._keys.pager).working():
+            runs = (run for each in trail.runs.values() for run in each)
+            pager.reassign(blocks.pages_of(runs), Role.PREFIXES)
+        self._evict()
+
+    def _size_of(self, tokens: int) -> int:
+        return self._workspace.footprint.cache(1, tokens, tokens, self._itemsize)
+
+    def _catch_up(self, layer: Any, runs: list[Run]) -> None:
+        self._keys.open_ring(self._itemsize)
+        if isinstance(layer, TieredLayer):
+            layer.seal_all()
+            runs[:] = layer.runs
+        elif missing := layer.get_seq_length() - blocks.tokens_of(runs):
+            states = tuple(e.movedim(-2, 0)[-missing:] for e in (layer.keys, layer.values))
+            runs += blocks.seal(self._keys.pager, states, Role.PREFIXES, is_rounded=False)
+
+    def _evict(self) -> None:
+        while True:
+            with (pager := self._keys.pager).working():  # which frees what was let go
+                is_over = self.held_bytes > self._limit or len(self._entries) > _MOST_ENTRIES
+                if not is_over or len(self._entries) <= 1:
+                    pager.review(Role.KEYS)
+                    return pager.review(Role.PREFIXES)
+            del self._entries[0]
+
+
+def can_keep(cache: Any) -> bool:
+    """Its layers hold keys and values, or recurrent states, or nothing; and none holds both."""
+    return all(
+        isinstance(each, PagedLayer) or (has_states(each) and not hasattr(each, "keys")) or is_dummy
+        for each, is_dummy in zip(caches.layers_of(cache), _dummies(cache), strict=True)
+    )
+
+
+def _dummies(cache: Any) -> list[bool]:
+    return list(getattr(cache, "is_dummy", [False] * len(cache.layers)))
+
+
+def shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differs = np.flatnonzero(np.asarray(one[:length]) != np.asarray(other[:length]))
+    return int(differs[0]) if len(differs) else length

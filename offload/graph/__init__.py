@@ -1,0 +1,1 @@
+"""Traces a decoding step once, and replays it for each token."""

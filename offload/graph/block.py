@@ -1,0 +1,169 @@
+"""A module that may be fused: recording it, checking it, and falling back on its parts."""
+
+import inspect
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from offload.devices.interface import CPU
+from offload.graph.arguments import split
+from offload.graph.check import Check
+from offload.graph.dry_run import Forward, rehearsing
+from offload.graph.executor import Player
+from offload.graph.guards import Watch, find_obstacle
+from offload.graph.layout import lay_out
+from offload.graph.recorder import Recorder
+from offload.graph.steps import Recording, UnfusableError
+from offload.integrations.hooks import has_users_forward
+from offload.kernels.attention import is_native
+from offload.layers.expert_forward import call_of
+
+if TYPE_CHECKING:
+    from offload.graph.fuser import Fuser
+
+_KEPT_RECORDINGS = 3
+_LEAST_STEPS = 4  # fewer are quicker in torch
+# An attempt takes as long as many calls, so a block that never settles must stop making them.
+_FREE_ATTEMPTS = 4
+_CALLS_FOR_AN_ATTEMPT = 8
+
+
+class Block:
+    """A module, with a recording for each way in which it is called, or the reason for none."""
+
+    def __init__(self, fuser: "Fuser", module: torch.nn.Module) -> None:
+        self._fuser, self.module = fuser, module
+        self._names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self._recordings: dict[Hashable, Recording | str] = {}
+        self.players: dict[Recording, Player] = {}
+        self._watch: Watch | None = None
+        self._turn = -1
+        self._parts: list[Block] | None = None
+        self._credit = _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT
+        self._postponed: Hashable = None
+        self._inner: Forward | None = None
+        self._wrapper = self._wrap  # one object, since the watch sees it
+        self.obstacle: str | None = None  # these three are of the latest call
+        self.latest: Recording | None = None
+        self.step = -1
+
+    def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        fuser, leaves = self._fuser, list[Any]()
+        self.step, self.obstacle, self.latest = fuser.steps, None, None
+        try:
+            fuser.is_busy = True
+            self._review()
+            named = dict(zip(self._names, args, strict=False))
+            if len(named) < len(args):
+                raise UnfusableError("its arguments have no names")
+            found = self._recording_for(forward, split((named, kwargs), "", leaves), leaves)
+            if type(found) is str:
+                self.obstacle = found or None
+            else:
+                if (player := self.players.get(found)) is None:  # type: ignore[arg-type]
+                    player = self.players[found] = fuser.make_player(found)  # type: ignore[arg-type, index]
+                player.has_weights = True
+                if result := player.run(leaves):
+                    self.latest = player.recording
+                    return result[0]
+                self.obstacle = "its cache or its mask is not of the usual shape"
+        except UnfusableError as error:
+            self.obstacle = str(error)
+        finally:
+            fuser.is_busy = False
+        return self._call_in_parts(forward, args, kwargs)
+
+    def _review(self) -> None:
+        """In full only for the first token of a `generate`."""
+        watch, turn = self._watch, self._fuser.turn
+        if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
+            self._watch, self._parts, self._postponed = Watch(self.module), None, None
+            self._recordings.clear()
+            self.players.clear()
+        self._turn = turn
+        self._credit = min(self._credit + 1, _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT)
+
+    def _recording_for(self, forward: Forward, description: Any, leaves: Any) -> Recording | str:
+        """Or the reason for none, which is empty if the block is only too small."""
+        if (found := self._recordings.get(description)) is not None:
+            return found
+        if obstacle := find_obstacle(self.module):
+            found = obstacle
+        elif self._credit < _CALLS_FOR_AN_ATTEMPT:
+            if description != self._postponed:
+                self._credit, self._postponed = 0, description
+            return "it, or the shape of its input, keeps changing"
+        else:
+            self._credit -= _CALLS_FOR_AN_ATTEMPT
+            try:
+                with rehearsing():
+                    found = self._record(forward, description, leaves)
+            except UnfusableError as error:
+                found = str(error)
+        if len(self._recordings) >= _KEPT_RECORDINGS:
+            self.players.pop(self._recordings.pop(next(iter(self._recordings))), None)  # type: ignore[arg-type]
+        self._recordings[description] = found
+        return found
+
+    def _record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording | str:
+        fuser, attention = self._fuser, self._fuser.attention
+        dtype = fuser.model.dtype
+        if not is_native(fuser.store.level, dtype) and (fuser.device == CPU or dtype.itemsize > 4):
+            return "the native core does not run this dtype, or is not in use"
+        try:
+            attention.listener = recorder = Recorder(self.module, fuser.device, fuser.batch)
+            recording = recorder.record(forward, description, leaves)
+        finally:
+            attention.listener = None
+        del recorder
+        lay_out(recording)
+        if len(recording.steps) < _LEAST_STEPS:
+            return ""
+        player = fuser.make_player(recording)
+        with attention.chosen(is_ours=False):
+            Check(self.module, player, fuser.positions, dtype).require_agreement(
+                forward, description, leaves
+            )
+        self.players[recording] = player
+        return recording
+
+    def _call_in_parts(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if self._parts is None:
+            self._parts = list(self._find_parts(self.module))
+        installed = []
+        try:
+            for part in self._parts:
+                own = vars(part.module).get("forward")
+                if own is not part._wrapper:  # unless an interrupt left it there
+                    part._inner = own
+                installed.append(part)
+                vars(part.module)["forward"] = part._wrapper
+            result = forward(*args, **kwargs)
+            if all(part.step != self._fuser.steps for part in self._parts):
+                # It reaches past its parts, as OPT does to its model's decoder.
+                self._parts = [own for part in self._parts for own in self._find_parts(part.module)]
+            return result
+        finally:
+            for part in installed:
+                vars(part.module).pop("forward", None)
+                if part._inner:
+                    vars(part.module)["forward"] = part._inner
+
+    def _wrap(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self._inner or type(self.module).forward.__get__(self.module)
+        if self._fuser.is_busy or not self._fuser.store.workspace.is_in_pass:
+            return forward(*args, **kwargs)
+        return self.call(forward, args, kwargs)
+
+    def _find_parts(self, module: torch.nn.Module) -> Iterator["Block"]:
+        for child in module.children():
+            if call_of(child) or type(child) in (torch.nn.Linear, torch.nn.Embedding):
+                continue
+            is_container = type(child).forward is torch.nn.Module.forward
+            if is_container or has_users_forward(child):
+                yield from self._find_parts(child)
+            elif child._modules or child._parameters or child._buffers:
+                if child not in self._fuser.blocks:
+                    self._fuser.blocks[child] = Block(self._fuser, child)
+                yield self._fuser.blocks[child]

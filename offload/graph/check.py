@@ -1,0 +1,165 @@
+"""Runs a block's own code beside its recording, on new inputs and a cache of another length.
+
+Wherever the block asks for a weight, the two must ask with the same values, and get the same
+made-up answer. So no weight is read, and no rounding builds up over the layers.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from offload.graph.arguments import Role, leaves_of, split
+from offload.graph.dry_run import Forward, Rehearsal, cache_like, unobserved
+from offload.graph.executor import Player
+from offload.graph.latent import Half, multiply_by_head
+from offload.graph.steps import ByHead, Call, UnfusableError, Weighted
+from offload.kv_cache import caches
+from offload.kv_cache.layers import Form, PagedLayer
+
+_PAST = 4
+_DIFFERS = "its fused form gives other values"
+
+
+class Check(Rehearsal):
+    _pending: Iterator[Call]
+
+    def __init__(
+        self, block: torch.nn.Module, player: Player, positions: int, dtype: torch.dtype
+    ) -> None:
+        """`positions` is how many the model has, and `dtype` that of its activations."""
+        super().__init__(block, seed=1)
+        self._player, self._positions = player, positions
+        self._by_head = [step for step in player.recording.steps if type(step) is ByHead]
+        self._projections: dict[tuple[int, ...], torch.Tensor] = {}
+        self._past = _PAST
+        # A GPU may be allowed to round float32 in its products.
+        is_rounded = (
+            player.recording.device.type != "cpu"
+            and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+        self._allowed = 0.05 if dtype.itemsize < 4 else 5e-3 if is_rounded else 1e-4
+        self._errors: list[torch.Tensor] = []  # as shares of what is allowed
+
+    def require_agreement(self, forward: Forward, description: Any, leaves: list[Any]) -> None:
+        player, recording = self._player, self._player.recording
+        if recording.cache is not None:
+            windows = (getattr(layer, "window", None) for layer in leaves[recording.cache].layers)
+            self._past = max(1, min([_PAST, *(window - 1 for window in windows if window)]))
+        roles = [leaf.role for leaf in leaves_of(description)]
+        theirs = [self._vary(role, leaf) for role, leaf in zip(roles, leaves, strict=True)]
+        ours = list(theirs)
+        if recording.cache is not None:
+            cache, states = leaves[recording.cache], dict[Form, torch.Tensor]()
+            for given in (theirs, ours):
+                given[recording.cache] = cache_like(cache, partial(self._layer_like, states))
+            caches.grow_in_place(ours[recording.cache])
+        if not player.enter(ours):
+            raise UnfusableError("its mask does not go with its cache")
+        self._pending = player.play()
+        expected = self.run(forward, description, theirs)
+        if self._next_weighted():
+            raise UnfusableError(_DIFFERS)
+        if recording.cache is not None:
+            caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
+        pairs = list[Any](), list[Any]()
+        if split(player.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
+            raise UnfusableError(_DIFFERS)
+        for found, wanted in zip(*pairs, strict=True):
+            if torch.is_tensor(wanted):
+                self._compare(found, wanted)
+        if self._errors and not bool((torch.stack(self._errors) <= 1).all()):
+            raise UnfusableError(_DIFFERS)
+
+    def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        if self._by_head and x.ndim == 4 and x.shape[2] == self._past + 1:
+            heads = self._by_head[0].ins[0].shape[0]
+            projection = self._projection(len(weight) // heads, x.shape[-1], x)
+            return (x.float() @ projection.t()).to(x.dtype).repeat(1, 1, 1, heads)
+        return self._answer((*x.shape[:-1], len(weight)), x.dtype, x, bias)
+
+    def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        return self._answer((*indices.shape, table.shape[1]), table.dtype, indices)
+
+    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+        return self._answer(args[0].shape, args[0].dtype, *args)
+
+    def _answer(self, shape: Any, dtype: torch.dtype, *asked: Any) -> torch.Tensor:
+        with unobserved():
+            step = self._next_weighted()
+            if step is None or step.outs[0].shape != tuple(shape) or len(step.ins) != len(asked):
+                raise UnfusableError(_DIFFERS)
+            for value, wanted in zip(step.ins, asked, strict=True):
+                if wanted is not None:
+                    self._compare(self._player.tensor(value), wanted)
+            self._player.deliver(step, out := self.noise(shape, dtype, asked[0].device))
+        return out
+
+    def _next_weighted(self) -> Call | None:
+        player = self._player
+        for step in self._pending:
+            if isinstance(step, Weighted):
+                return step
+            compute = (
+                partial(self._multiply_by_head, step) if type(step) is ByHead else step.compute
+            )
+            player.deliver(step, compute(*map(player.operand, step.ins)))
+        return None
+
+    def _multiply_by_head(self, step: ByHead, x: torch.Tensor) -> torch.Tensor:
+        """Every head has the same made-up rows."""
+        first = self._by_head.index(step) // 2 * 2
+        keys, values = self._by_head[first : first + 2]
+        (key_size, rank), value_size = (
+            (e[0].shape[-1] for e in (keys.ins, keys.outs)),
+            values.outs[0].shape[-1],
+        )
+        rows = slice(0, key_size) if step is keys else slice(key_size, None)
+        half = Half(self._projection(key_size + value_size, rank, x), rows, step is keys)
+        return multiply_by_head(half, x.flatten(0, 1)[None]).view(*x.shape[:2], -1)
+
+    def _projection(self, rows: int, rank: int, like: torch.Tensor) -> torch.Tensor:
+        if (rows, rank) not in self._projections:
+            noise = self.noise((rows, rank), torch.float32, like.device)
+            self._projections[rows, rank] = noise / rank**0.5
+        return self._projections[rows, rank]
+
+    def _compare(self, found: torch.Tensor, wanted: torch.Tensor) -> None:
+        """The verdict waits for the end, since each would make the host wait for a GPU."""
+        if found.shape != wanted.shape:
+            raise UnfusableError(_DIFFERS)
+        if wanted.is_complex():
+            found, wanted = torch.view_as_real(found), torch.view_as_real(wanted)
+        if not wanted.is_floating_point():
+            self._errors.append(2.0 * (found != wanted).any())
+            return
+        error = (found.float() - wanted.float()).norm()
+        self._errors.append(error / (self._allowed * wanted.float().norm() + 1e-30))
+
+    def _vary(self, role: Role, leaf: Any) -> Any:
+        if role is Role.CACHE:
+            return leaf
+        if role is Role.MASK:
+            return self.mask_like(leaf, self._past + 1)
+        if leaf.is_floating_point() or leaf.is_complex():
+            return self.noise(leaf.shape, leaf.dtype, leaf.device)
+        return self.integers(self._positions, leaf) if role is Role.POSITIONS else leaf.clone()
+
+    def _layer_like(self, states: dict[Form, torch.Tensor], index: int, old: Any) -> Any:
+        """transformers' own kind, with a past that all layers share."""
+        if not isinstance(old, PagedLayer):
+            return None
+        layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
+        unused = Form((1, 1, 1), torch.float32, self._player.recording.device)
+        forms = self._player.recording.forms.get(index, (unused, unused))
+        for form in set(forms) - set(states):
+            shape = (2, *form.shape[:2], self._past, form.shape[2])
+            states[form] = self.noise(shape, form.dtype, form.device)
+        layer.lazy_initialization(*(past := [states[form][n] for n, form in enumerate(forms)]))
+        layer.keys, layer.values = past
+        vars(layer)["most_tokens"] = self._past + 1  # for when it is paged
+        if old.window:
+            layer.cumulative_length = self._past
+        return layer

@@ -1,0 +1,146 @@
+"""Runs a block's own code without its weights, and leaves no mark on the model."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import embedding, linear
+from torch.overrides import TorchFunctionMode
+
+from offload.base.errors import one_line
+from offload.devices.interface import is_shortage
+from offload.graph.arguments import join
+from offload.graph.steps import UnfusableError
+from offload.integrations.patching import with_forwards
+from offload.layers.expert_forward import call_of
+from offload.tensor.offloaded import MATMULS, Handle
+
+Forward = Callable[..., Any]
+
+_NOISE_SCALE = 0.5
+
+
+class Rehearsal(TorchFunctionMode, ABC):
+    """What a weight would give, it makes up."""
+
+    def __init__(self, block: torch.nn.Module, seed: int) -> None:
+        super().__init__()
+        self._modules, self._generator = list(block.modules()), torch.Generator().manual_seed(seed)
+
+    @abstractmethod
+    def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor: ...
+
+    @abstractmethod
+    def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor: ...
+
+    def run(self, forward: Forward, description: Any, leaves: list[Any]) -> Any:
+        args, kwargs = arguments = join(description, iter(leaves))
+        states = [state for each in self._modules for state in (vars(each), each._buffers)]
+        experts = {each: partial(self.run_experts, each) for each in self._modules if call_of(each)}
+        before = [dict(state) for state in states]
+        try:
+            with with_forwards(experts), self:
+                result = forward(*args.values(), **kwargs)
+        finally:
+            pairs = zip(states, before, strict=True)
+            for state, old in (changed := [pair for pair in pairs if not _is_same(*pair)]):
+                state.clear()
+                state.update(old)
+        if changed or not _is_same(arguments, join(description, iter(leaves))):
+            raise UnfusableError("it keeps a state of its own")
+        return result
+
+    def noise(self, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        wide = torch.complex64 if dtype.is_complex else torch.float32
+        values = torch.randn(tuple(shape), generator=self._generator, dtype=wide, device="cpu")
+        return values.mul_(_NOISE_SCALE).to(device, dtype)
+
+    def integers(self, end: int, like: torch.Tensor) -> torch.Tensor:
+        values = torch.randint(end, like.shape, generator=self._generator, device="cpu")
+        return values.to(like.device, like.dtype)
+
+    def mask_like(self, mask: torch.Tensor, length: int) -> torch.Tensor:
+        """With holes, though never at the newest token."""
+        is_seen = self.noise((*mask.shape[:-1], length), torch.float32, mask.device) > -0.2
+        is_seen[..., -1], is_seen[..., 0] = True, length == 1
+        if mask.ndim == 2 or not mask.is_floating_point():
+            return is_seen.to(mask.dtype)
+        return mask.new_zeros(is_seen.shape).masked_fill_(~is_seen, torch.finfo(mask.dtype).min)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is linear:
+            x, weight, bias = _linear_operands(*args, **kwargs or {})
+            if weight.ndim == 2:
+                return self.multiply(x, weight, bias)
+        elif func is torch.addmm and not kwargs and isinstance(args[2], Handle):
+            return self.multiply(args[1], args[2].t(), args[0])
+        elif func in MATMULS and not kwargs and isinstance(args[1], Handle) and args[1].ndim == 2:
+            return self.multiply(args[0], args[1].t(), None)
+        elif func is embedding and kwargs.get("max_norm") is None:
+            return self.look_up(*args)
+        return func(*args, **kwargs or {})
+
+
+def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is dict:
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if type(one) in (tuple, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return type(one) in (int, float, str) and one == other
+
+
+@contextmanager
+def rehearsing() -> Iterator[None]:
+    """Outside inference mode, where composite operators would arrive whole."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    except UnfusableError:
+        raise
+    except Exception as error:  # made-up inputs can upset a model in any way
+        if is_shortage(error):
+            raise
+        raise UnfusableError(f"it cannot be rehearsed ({one_line(error)})") from error
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class _Forbidden:
+    """Stands for a layer of the cache that holds something other than keys and values."""
+
+    def __init__(self, layer: Any) -> None:
+        vars(self)["_class"] = type(layer)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._class
+
+    def __getattr__(self, name: str) -> Any:
+        raise UnfusableError(f"its cache has a {self._class.__name__}")
+
+
+def cache_like(cache: Any, make_layer: Callable[[int, Any], Any]) -> Any:
+    """`make_layer` gives None for a layer that must not be used."""
+    other = copy.copy(cache)
+    made = ((make_layer(index, layer), layer) for index, layer in enumerate(cache.layers))
+    other.layers = [_Forbidden(old) if new is None else new for new, old in made]
+    return other

@@ -1,0 +1,104 @@
+"""Plays a recording. A device's player runs the stretches that it can, and the host the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from offload.graph.arguments import join
+from offload.graph.steps import Attend, Call, Recording, Value
+from offload.tensor.store import Store
+
+Spots = dict[int, tuple[int, int]]  # for each layer, the first token that is seen and the new one
+
+
+class Player(ABC):
+    def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
+        """The arena may be shared with players that never run at the same time."""
+        self.recording, self.store, self.arena = recording, store, arena
+        self.has_weights = False  # until then, every step that needs one is left to the host
+        self.attends = [step for step in recording.steps if type(step) is Attend]
+        self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
+        self._tensors: dict[Value, torch.Tensor] = {}
+
+    @abstractmethod
+    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
+        """At the cache and the masks of this call."""
+
+    @abstractmethod
+    def advance(self, place: int) -> int:
+        """Runs from this step up to the next that is left to the host, and gives its place."""
+
+    def account(self) -> None:  # noqa: B027
+        """Adds a finished call to the counters."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Frees what grows with the context."""
+
+    def run(self, leaves: list[Any]) -> tuple[Any] | None:
+        """The block's result. None, with nothing done, if a cache or mask is not as recorded."""
+        if not self.enter(leaves):
+            return None
+        for step in self.play():
+            self.deliver(step, step.compute(*map(self.operand, step.ins)))
+        self.account()
+        return (self.leave(leaves),)
+
+    def enter(self, leaves: list[Any]) -> bool:
+        recording, spots = self.recording, {}
+        layers = () if recording.cache is None else leaves[recording.cache].layers
+        for index, forms in recording.forms.items():
+            if (spot := layers[index].open(forms, 1)) is None:
+                return False
+            spots[index] = spot
+        for argument, index in self._masked:
+            shape, (first, place) = leaves[argument].shape, spots[index]
+            seen = layers[index].get_seq_length() if len(shape) == 2 else place - first
+            if shape[-1] != seen + 1:
+                return False
+        for index, value in recording.inputs.items():
+            self.tensor(value).copy_(leaves[index])
+        for index, value in recording.lengths.items():
+            self.tensor(value).fill_(layers[index].get_seq_length())
+        self.point_at(layers, spots, leaves)
+        return True
+
+    def play(self) -> Iterator[Call]:
+        """Gives each step that is left to the host, which must `deliver` its result."""
+        steps, run, place = self.recording.steps, self.store.governor.run, 0
+        while (place := run(self.advance, place)) < len(steps):
+            yield steps[place]  # type: ignore[misc]
+            place += 1
+
+    def deliver(self, step: Call, result: Any) -> None:
+        results = (result,) if isinstance(result, torch.Tensor) else result
+        for value, tensor in zip(step.outs, results, strict=True):
+            self.tensor(value).copy_(tensor)
+
+    def leave(self, leaves: list[Any]) -> Any:
+        """Only now does the cache grow, so a call that is cut short leaves it as it was."""
+        recording = self.recording
+        outputs = [
+            self.tensor(each).clone() if isinstance(each, Value) else leaves[each]
+            for each in recording.outputs
+        ]
+        if recording.cache is not None:
+            layers = leaves[recording.cache].layers
+            for index in recording.forms:
+                layers[index].commit(1)
+        return join(recording.result, iter(outputs))
+
+    def operand(self, value: Any) -> Any:
+        return self.tensor(value) if type(value) is Value else value
+
+    def tensor(self, value: Value) -> torch.Tensor:
+        """Each has a version counter of its own."""
+        if (tensor := self._tensors.get(value)) is None:
+            buffer, dtype, shape, stride, offset = value
+            storage = self.arena.untyped_storage() if buffer.constant is None else buffer.constant
+            with torch.inference_mode(False):
+                tensor = torch.empty(0, dtype=dtype, device=self.recording.device)
+                tensor.set_(storage, buffer.start // dtype.itemsize + offset, shape, stride)
+            self._tensors[value] = tensor
+        return tensor

@@ -1,0 +1,85 @@
+"""Orders a recording's steps, and gives its buffers their places in one arena."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from offload.base.sizes import round_up
+from offload.graph.steps import Buffer, Map, Product, Recording, Step, Value, Weighted
+from offload.memory.gpu.vram import VRAM_ALIGNMENT
+
+
+def lay_out(recording: Recording) -> None:
+    needed = _buffers(recording.outputs)
+    steps = _gather_products(_without_idle(recording.steps, needed))
+    recording.steps = steps
+    for given in (recording.inputs, recording.lengths):
+        for index in [index for index, value in given.items() if value.buffer not in needed]:
+            del given[index]
+
+    last_use = {buffer: place for place, step in enumerate(steps) for buffer in _touched(step)}
+    last_use |= dict.fromkeys(_buffers(recording.outputs), len(steps))
+    free, placed, leaving = defaultdict[int, list[int]](list), set[Buffer](), list[Buffer]()
+
+    def give_place(buffer: Buffer) -> None:
+        if buffer not in placed:
+            placed.add(buffer)
+            if same := free[size := round_up(buffer.nbytes, VRAM_ALIGNMENT)]:
+                buffer.start = same.pop()
+            else:
+                buffer.start, recording.arena_bytes = (
+                    recording.arena_bytes,
+                    recording.arena_bytes + size,
+                )
+
+    for buffer in _buffers([*recording.inputs.values(), *recording.lengths.values()]):
+        give_place(buffer)
+    for place, step in enumerate(steps):
+        # Neighbouring products may run at once.
+        if not (type(step) is Product and type(steps[place - 1]) is Product):
+            for buffer in leaving:
+                free[round_up(buffer.nbytes, VRAM_ALIGNMENT)].append(buffer.start)
+            leaving.clear()
+        for buffer in _touched(step):
+            give_place(buffer)
+            leaving += [buffer] * (last_use[buffer] == place)
+    for buffer in _buffers(recording.outputs):
+        give_place(buffer)
+
+
+def _buffers(operands: Iterable[object]) -> dict[Buffer, None]:
+    """Those in the arena, in order."""
+    values = (each for each in operands if type(each) is Value)
+    return dict.fromkeys(each.buffer for each in values if each.buffer.constant is None)
+
+
+def _touched(step: Step) -> dict[Buffer, None]:
+    return _buffers((*step.ins, *step.outs))
+
+
+def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
+    """Adds to `needed` all that the remaining steps read."""
+    kept = []
+    for step in reversed(steps):
+        is_needed = any(each.buffer in needed for each in step.outs)
+        if is_needed or not step.outs or isinstance(step, Weighted):
+            needed |= _buffers(step.ins)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _gather_products(steps: list[Step]) -> list[Step]:
+    """A gated block activates between its first two products. With the second moved up, they share
+    one meeting of the threads, or one trip of their input from the GPU."""
+    ordered: list[Step] = []
+    for step in steps:
+        place = len(ordered)
+        if type(step) is Product:
+            read = _buffers(step.ins)
+            while place and type(last := ordered[place - 1]) is Map:
+                if last.outs[0].buffer in read:
+                    break
+                place -= 1
+            is_after_product = place and type(ordered[place - 1]) is Product
+            place = place if is_after_product else len(ordered)
+        ordered.insert(place, step)
+    return ordered

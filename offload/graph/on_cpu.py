@@ -1,0 +1,236 @@
+"""Plays a recording in the native core: one call for a token, when all its weights are in RAM."""
+
+import math
+from typing import Any
+
+import numpy
+import torch
+
+from offload.base import native, tracing
+from offload.experts.resident import ResidentLayers
+from offload.formats.native_table import format_number
+from offload.graph.executor import Player, Spots
+from offload.graph.steps import (
+    FUNCTIONS,
+    KINDS,
+    Along,
+    Append,
+    Attend,
+    ByHead,
+    Experts,
+    Map,
+    Product,
+    Recording,
+    Value,
+)
+from offload.kernels.attention import NO_VIEW, TYPES, View
+from offload.kernels.matmul import Block, Matrix
+from offload.kernels.mixture import native_shape
+from offload.kv_cache.layers import Form
+from offload.layers.expert_forward import call_of
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import Store
+
+_FLOATS = (torch.float32, torch.bfloat16)
+
+
+class CpuPlayer(Player):
+    def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
+        super().__init__(recording, store, arena)
+        assert store.level.index is not None
+        self._program = native.core.Program(store.level.index, len(recording.steps))
+        self._address, self._numbers = arena.data_ptr(), dict[float, numpy.ndarray[Any, Any]]()
+        # Their rows are the CacheEntry and the MaskEntry of csrc/steps/program.h.
+        self._caches = {layer: row for row, layer in enumerate(recording.forms)}
+        masks = sorted({step.mask for step in self.attends if step.mask is not None})
+        self._masks = {argument: row for row, argument in enumerate(masks)}
+        self._cache_table = numpy.zeros((len(self._caches), 3), numpy.int64)
+        self._mask_table = numpy.zeros((len(masks), 4), numpy.int64)
+        self._has_small_steps = False
+        self._epoch: int | None = None
+        self._weight_bytes = 0
+        self._experts = [
+            (place, step) for place, step in enumerate(recording.steps) if type(step) is Experts
+        ]
+        self._experts_version: int | None = None  # as the cache's is while it lacks some
+        self._resident: ResidentLayers | None = None
+
+    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
+        if not self._has_small_steps:  # attention's need the masks' types
+            self._add_small_steps(leaves)
+        rows = []
+        for index, (first, place) in spots.items():
+            keys, values = layers[index].pages
+            newest_keys = keys.address + place * keys.token_bytes
+            rows.append(
+                (newest_keys, values.address + place * values.token_bytes, place - first + 1)
+            )
+        if rows:
+            self._cache_table[:] = rows
+        for argument, row in self._masks.items():
+            mask = leaves[argument]
+            sizes = zip(mask.shape, mask.stride(), strict=True)
+            steps = [mask.itemsize * step * (size > 1) for size, step in sizes]
+            last = mask.data_ptr() + (mask.shape[-1] - 1) * steps[-1]
+            self._mask_table[row] = last, steps[0], steps[1] * (len(steps) == 4), steps[-1]
+
+    def advance(self, place: int) -> int:
+        store = self.store
+        if self.has_weights:
+            if self._epoch != store.governor.stream.epoch:
+                self._bind_products()
+            if self._experts and self._experts_version != store.experts.ram.whole_version:
+                self._bind_experts()
+        with tracing.span("fused steps"):
+            return self._program.run(place, torch.get_num_threads())
+
+    def account(self) -> None:
+        _, products, experts, attention = self._program.take_seconds()
+        self.store.count_fused(self._weight_bytes, products, attention)
+        if self._resident:
+            self._resident.note(experts)
+
+    def _add_small_steps(self, leaves: list[Any]) -> None:
+        program = self._program
+        for place, step in enumerate(self.recording.steps):
+            if type(step) is Map:
+                shape = step.outs[0].shape
+                views = [self._view(each, shape) for each in (*step.outs, *step.ins)]
+                program.map(place, FUNCTIONS.index(step.function), views, 0)
+            elif type(step) is Along:
+                views = [self._view(each) for each in (*step.outs, *step.ins)]
+                program.along(place, KINDS.index(step.kind), views)
+            elif type(step) is Append:
+                form = self.recording.forms[step.layer][step.is_values]
+                entry = self._cache_table[self._caches[step.layer], int(step.is_values) :]
+                views = [_token_view(form), self._view(step.ins[0])]
+                program.map(place, FUNCTIONS.index("copy"), views, entry.ctypes.data)
+            elif type(step) is Attend:
+                self._add_attention(place, step, leaves)
+        self._has_small_steps = True
+
+    def _add_attention(self, place: int, step: Attend, leaves: list[Any]) -> None:
+        keys, values = map(_token_view, self.recording.forms[step.layer])
+        values, extra = (keys, values) if step.is_latent else (values, NO_VIEW)
+        mask, entry, is_additive = NO_VIEW, 0, False
+        if step.mask is not None:
+            given = leaves[step.mask]
+            mask = (0, TYPES[given.dtype], (), ())
+            entry = self._mask_table[self._masks[step.mask]].ctypes.data
+            is_additive = given.ndim == 4 and given.is_floating_point()
+        query, sinks, out = (self._view(each) for each in (*step.ins, *step.outs))
+        scale, softcap = step.scoring[:2]
+        views = [query, keys, values, out, extra, mask, sinks, NO_VIEW]
+        attention = native.core.Attention(views, is_additive, False, scale, softcap, 0, 0)
+        cache = self._cache_table[self._caches[step.layer]].ctypes.data
+        self._program.attention(place, attention, cache, entry, step.window or 0)
+
+    def _bind_products(self) -> None:
+        """A product joins the one before it unless it needs its result."""
+        program, self._weight_bytes = self._program, 0
+        program.take_seconds()  # those of the check
+        first, group, written = 0, list[Any](), set[Any]()
+        for place, step in enumerate(self.recording.steps):
+            if type(step) is ByHead:
+                self._bind_by_head(place, step)
+            elif type(step) is Product:
+                if (factor := self._factor(step)) is None:
+                    program.clear(place)
+                    continue
+                if place != first + len(group) or any(e and e.buffer in written for e in step.ins):
+                    first, group, written = place, [], set()
+                group.append(factor)
+                written.add(step.outs[0].buffer)
+                program.products(place, [])
+                program.products(first, group)
+        self._epoch = self.store.governor.stream.epoch
+
+    def _factor(self, step: Product) -> Any:
+        (x, bias), (out,) = step.ins, step.outs
+        if x.dtype not in _FLOATS or (
+            bias and (bias.dtype, bias.shape) != (x.dtype, out.shape[-1:])
+        ):
+            return None
+        if not (found := self._locate(step.weight)):
+            return None
+        matrix, blocks, length = found
+        if matrix.transposed and out.dtype is not torch.float32:
+            return None
+        self._weight_bytes += length
+        return self._describe(x, bias, out, math.prod(x.shape[:-1]), matrix, blocks)
+
+    def _bind_by_head(self, place: int, step: ByHead) -> None:
+        (x,), (out,) = step.ins, step.outs
+        if not (found := self._locate(step.weight)) or found[0].transposed:
+            self._program.clear(place)
+            return
+        (heads, tokens, inputs), (whole, blocks, length) = x.shape, found
+        matrix = Matrix(whole.encoding, inputs, out.shape[-1], step.is_transposed)
+        factor, head_rows = (
+            self._describe(x, None, out, tokens, matrix, blocks),
+            whole.outputs // heads,
+        )
+        self._program.by_head(place, factor, heads, head_rows, step.rows.start)
+        self._weight_bytes += length * (step.rows.stop - step.rows.start) // head_rows
+
+    def _locate(self, weight: torch.Tensor) -> tuple[Matrix, list[Block], int] | None:
+        """With the bytes that it counts for."""
+        if isinstance(weight, Handle):
+            operand = weight.operand()
+            blocks = operand and self.store.kept_blocks(operand.weight, operand.span)
+            is_native = operand and blocks and operand.matrix.is_native
+            return (operand.matrix, blocks, operand.span.length) if is_native else None  # type: ignore[union-attr, return-value]
+        if weight.dtype not in _FLOATS or not weight.is_contiguous():
+            return None
+        outputs, inputs = weight.shape
+        return Matrix(weight.dtype, inputs, outputs, False), [(weight.data_ptr(), 0, outputs)], 0
+
+    def _describe(
+        self, x: Value, bias: Value | None, out: Value, tokens: int, matrix: Matrix, blocks: Any
+    ) -> Any:
+        addresses = (self._view(each)[0] for each in (x, bias, out))
+        formats = map(format_number, (x.dtype, matrix.encoding, out.dtype))
+        rest = matrix.transposed, self.store.level.rounds, blocks
+        return native.core.Factor(
+            *addresses, tokens, matrix.inputs, matrix.outputs, *formats, *rest
+        )
+
+    def _bind_experts(self) -> None:
+        """All layers or none: one that the host runs looks ahead to the next."""
+        runner, self._resident = self.store.experts, None
+        layers = [
+            call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins),))
+            for _, s in self._experts
+        ]
+        x, chosen = self._experts[0][1].ins[0], [step.ins[-1].shape for _, step in self._experts]
+        if runner.ram.whole_version is not None and all(layers):
+            self._resident = ResidentLayers.of(runner, layers, chosen, x.dtype)
+        for index, (place, step) in enumerate(self._experts):
+            if not (resident := self._resident):
+                self._program.clear(place)
+                continue
+            shape = native_shape(layers[index].experts[0].shape, self.store.level.rounds)
+            views = [self._view(each) for each in (*step.ins, *step.outs)]
+            self._program.experts(place, shape, resident.located(index), views, resident.log(index))
+        self._experts_version = runner.ram.whole_version
+
+    def _view(self, value: Any, shape: tuple[int, ...] = ()) -> View:
+        """`shape` is for a number."""
+        if value is None:
+            return NO_VIEW
+        if type(value) is not Value:
+            number = self._numbers.setdefault(value, torch.tensor(value).float().numpy())
+            return number.ctypes.data, TYPES[torch.float32], shape, (0,) * len(shape)
+        buffer, size = value.buffer, value.dtype.itemsize
+        base = (
+            self._address + buffer.start if buffer.constant is None else buffer.constant.data_ptr()
+        )
+        strides = tuple([step * size for step in value.stride])
+        return base + value.offset * size, TYPES[value.dtype], value.shape, strides
+
+
+def _token_view(form: Form) -> View:
+    """Of one token in a layer's pages, wherever it is."""
+    (batch, heads, size), item = form.shape, form.dtype.itemsize
+    strides = (heads * size * item, size * item, batch * heads * size * item, item)
+    return 0, TYPES[form.dtype], (batch, heads, 1, size), strides

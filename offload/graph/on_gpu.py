@@ -1,0 +1,156 @@
+"""Plays a recording on a GPU. Each stretch between the host's steps is captured, and replayed as
+one launch."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offload.base.errors import one_line
+from offload.base.notices import say_once
+from offload.devices import self_test
+from offload.devices.interface import is_shortage
+from offload.graph.executor import Player, Spots
+from offload.graph.gpu_attention import CacheSlots
+from offload.graph.launches import Launch, launch_for
+from offload.graph.steps import Append, Attend, Call, Product, Recording, Step
+from offload.kernels.device_matmul import can_capture, multiply_into
+from offload.kernels.matmul import Matrix
+from offload.memory.cyclic import Span
+from offload.memory.self_tests import GRAPHS
+from offload.tensor.offloaded import Handle
+from offload.tensor.store import Store
+
+_LEAST_CAPTURED = 3  # steps; fewer are launched as quickly one by one
+
+
+@dataclass
+class _Stretch:
+    steps: list[Step]
+    spans: list[Span]  # of the weights that it multiplies
+    uses_cache: bool
+    is_tried: bool = False
+    replay: Launch | None = None
+
+
+class GpuPlayer(Player):
+    """It holds no view of a weight or of the cache, which could then not be freed. A graph holds
+    only their addresses, and goes when they move."""
+
+    def __init__(self, recording: Recording, store: Store, arena: Tensor) -> None:
+        super().__init__(recording, store, arena)
+        assert store.splitter
+        assert store.workspace.vram
+        self._splitter, self._tier = store.splitter, store.workspace.vram.tier
+        self._slots = CacheSlots(recording, self.attends, self.operand)
+        self._launches: dict[Step, Launch] = {}
+        self._stretches: dict[int, _Stretch] = {}  # by their first steps
+        self._version: int | None = None
+        self._moves = 0  # of the cache, in a row
+        store.graphs_failure = store.graphs_failure or self_test.failure_of(self._tier.gpu, GRAPHS)
+
+    @property
+    def graphs(self) -> int:
+        return sum(stretch.replay is not None for stretch in self._stretches.values())
+
+    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
+        has_moved = self._slots.have_moved(layers, spots)
+        self._moves = self._moves + 1 if has_moved and self.has_weights else 0
+        if has_moved:
+            self.rest()
+        self._slots.fill(layers, spots, leaves)
+
+    def rest(self) -> None:
+        self._stretches = {n: each for n, each in self._stretches.items() if not each.uses_cache}
+        self._slots.release()
+
+    def advance(self, place: int) -> int:
+        if self._version != (version := self._tier.version if self.has_weights else None):
+            self._stretches, self._version = {}, version
+        if (stretch := self._stretches.get(place)) is None:
+            stretch = self._stretches[place] = self._find_stretch(place)
+        if not stretch.steps:
+            return place
+        with self._tier.gpu.span("fused steps"):
+            if stretch.replay:
+                stretch.replay()
+            elif stretch.is_tried or not self._may_capture(stretch):
+                self._launch(stretch)
+            else:
+                self._capture(stretch)
+        self._splitter.note_fused(stretch.spans, 1 if stretch.replay else len(stretch.spans))
+        return place + len(stretch.steps)
+
+    def _find_stretch(self, first: int) -> _Stretch:
+        steps, spans = [], []
+        for step in self.recording.steps[first:]:
+            if isinstance(step, Call):
+                if not (self.has_weights and type(step) is Product and self._can_capture(step)):
+                    break
+                if isinstance(step.weight, Handle) and (operand := step.weight.operand()):
+                    spans.append(operand.span)
+            steps.append(step)
+        return _Stretch(steps, spans, any(type(step) in (Append, Attend) for step in steps))
+
+    def _operands(self, step: Product) -> tuple[Tensor, Tensor, Tensor, Matrix] | None:
+        """The first arguments of `multiply_into`. None unless all of the weight is in VRAM."""
+        x, out, weight = self.operand(step.ins[0]), self.tensor(step.outs[0]), step.weight
+        x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+        if not isinstance(weight, Handle):
+            return out, x, weight, Matrix(weight.dtype, x.shape[1], out.shape[1], False)
+        operand = weight.operand()
+        stored = self._splitter.whole_in_vram(*operand[:2]) if operand else None
+        return (out, x, stored, operand.matrix) if operand and stored is not None else None
+
+    def _can_capture(self, step: Product) -> bool:
+        operands = self._operands(step)
+        return operands is not None and can_capture(operands[1], operands[3])
+
+    def _multiply(self, step: Product) -> None:
+        operands = self._operands(step)
+        assert operands
+        multiply_into(*operands, self._splitter.get_scratch)
+        if (bias := self.operand(step.ins[1])) is not None:
+            operands[0].add_(bias)
+
+    def _launch(self, stretch: _Stretch) -> None:
+        for step in stretch.steps:
+            if type(step) is Append:
+                self._slots.append(step)
+            elif type(step) is Attend:
+                self._slots.attend(step)
+            elif type(step) is Product:
+                self._multiply(step)
+            else:
+                if step not in self._launches:
+                    self._launches[step] = launch_for(step, self.tensor)
+                self._launches[step]()
+
+    def _may_capture(self, stretch: _Stretch) -> bool:
+        is_worth_it = self.has_weights and len(stretch.steps) >= _LEAST_CAPTURED
+        # Of caches that take turns, a graph would never be replayed.
+        is_worth_it &= not (stretch.uses_cache and self._moves > 1)
+        return is_worth_it and self.store.graphs_failure is None
+
+    def _capture(self, stretch: _Stretch) -> None:
+        """Runs the stretch one launch at a time, and then again as a graph from the same state."""
+        arena, stretch.is_tried = self.arena[: self.recording.arena_bytes], True
+        before = arena.clone()
+        self._launch(stretch)
+        expected = arena.clone()
+        try:
+            replay = self._tier.gpu.capture(partial(self._launch, stretch))
+            arena.copy_(before)
+            replay()
+            if not torch.equal(arena, expected):
+                raise RuntimeError("a replay gave other values")
+            stretch.replay = replay
+        except RuntimeError as error:
+            if is_shortage(error):
+                raise
+            self.store.graphs_failure = reason = one_line(error)
+            say_once(f"Decoding goes on without CUDA graphs, which is slower: {reason}")
+            arena.copy_(before)
+            self._launch(stretch)

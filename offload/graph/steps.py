@@ -1,0 +1,188 @@
+"""What a recording is made of: steps that read and write strided views of fixed buffers."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import linear
+
+from offload.kernels.attention import Scoring
+from offload.kv_cache.layers import Form
+from offload.storage.files import contiguous_stride, lies_in_order
+
+# As in csrc/kernels/table.h and csrc/steps/program.h.
+FUNCTIONS = (
+    *("copy", "add", "sub", "mul", "div", "pow", "maximum", "minimum"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "where", "abs", "floor", "sqrt", "rsqrt"),
+    *("exp", "log", "cos", "sin", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"),
+)
+KINDS = ("sum", "mean", "amax", "softmax", "topk", "unsorted_topk", "gather", "scatter")
+
+
+class UnfusableError(Exception):
+    """Its text says why, of a block: "it reads a tensor's value"."""
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    nbytes: int
+    constant: torch.UntypedStorage | None = None  # the model's own; otherwise it lies in an arena
+    start: int = 0  # there
+
+
+class Value(NamedTuple):
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0  # in elements, as the strides are
+
+    @classmethod
+    def new(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Value":
+        return cls(
+            Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, contiguous_stride(shape)
+        )
+
+    @property
+    def is_contiguous(self) -> bool:
+        return lies_in_order(self.shape, self.stride)
+
+    def expand(self, shape: tuple[int, ...]) -> "Value":
+        if shape == self.shape:
+            return self
+        own = (step * (size != 1) for size, step in zip(self.shape, self.stride, strict=True))
+        return self._replace(shape=shape, stride=(0,) * (len(shape) - len(self.shape)) + (*own,))
+
+    def view(self, *shape: int) -> "Value":
+        """Of a contiguous one."""
+        return self._replace(shape=shape, stride=contiguous_stride(shape))
+
+    def permute(self, *order: int) -> "Value":
+        shape, stride = (tuple(each[dim] for dim in order) for each in (self.shape, self.stride))
+        return self._replace(shape=shape, stride=stride)
+
+    def with_last(self, dim: int) -> "Value":
+        dim %= len(self.shape)
+        return self.permute(*(each for each in range(len(self.shape)) if each != dim), dim)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Value":
+        dim %= len(self.shape)
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return self._replace(shape=shape, offset=self.offset + start * self.stride[dim])
+
+    def unsqueeze(self, dim: int) -> "Value":
+        dim %= len(self.shape) + 1
+        shape, stride = ((*each[:dim], 1, *each[dim:]) for each in (self.shape, self.stride))
+        return self._replace(shape=shape, stride=stride)
+
+    def parts(self) -> tuple["Value", ...]:
+        """The real and the imaginary, of complex64."""
+        stride = tuple(2 * step for step in self.stride)
+        real = self._replace(dtype=torch.float32, stride=stride, offset=2 * self.offset)
+        return real, real._replace(offset=real.offset + 1)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    outs: tuple[Value, ...]
+    ins: tuple[Any, ...]  # values; or numbers, or None, where the kind of step allows them
+
+
+@dataclass(eq=False, slots=True)
+class Map(Step):
+    """A function of elements. The values have one shape."""
+
+    function: str
+
+
+@dataclass(eq=False, slots=True)
+class Along(Step):
+    """Along the last dimension. `gather` reads a source and indices, `scatter` indices and a
+    source."""
+
+    kind: str
+
+
+@dataclass(eq=False, slots=True)
+class Call(Step):
+    """One that the host can run in torch. It does unless a player has something quicker."""
+
+    compute: Callable[..., Any]
+
+
+@dataclass(eq=False, slots=True)
+class Foreign(Call):
+    """A torch operator that no other step stands for."""
+
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class Weighted(Call):
+    """One that needs a weight, and so is never run in a rehearsal."""
+
+
+@dataclass(eq=False, slots=True)
+class Product(Weighted):
+    """Reads a contiguous x, and a bias or None."""
+
+    weight: torch.Tensor
+
+    @classmethod
+    def of(cls, out: Value, x: Value, weight: torch.Tensor, bias: Value | None) -> "Product":
+        def compute(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            return linear(x, weight if weight.dtype is x.dtype else weight.to(x.dtype), bias)
+
+        return cls((out,), (x, bias), compute, weight)
+
+
+@dataclass(eq=False, slots=True)
+class Experts(Weighted):
+    module: Any
+
+
+@dataclass(eq=False, slots=True)
+class ByHead(Call):
+    """Half of latent attention's projection, on [heads, batch, size]. Of each head's rows in
+    `weight`, it takes `rows`."""
+
+    weight: torch.Tensor
+    rows: slice
+    is_transposed: bool  # the rows are its inputs
+
+
+@dataclass(eq=False, slots=True)
+class Append(Step):
+    """Writes the new token's keys, or its values, to a layer of the cache."""
+
+    layer: int
+    is_values: bool
+
+
+@dataclass(eq=False, slots=True)
+class Attend(Step):
+    """Reads a contiguous query, and sinks or None. Latent attention takes the layer's keys for its
+    values too, and its values as the rest of its keys."""
+
+    layer: int
+    scoring: Scoring
+    mask: int | None  # among the arguments
+    window: int | None
+    is_latent: bool
+
+
+@dataclass(eq=False)
+class Recording:
+    """Arguments and results are numbered as `arguments.split` finds them."""
+
+    device: torch.device
+    steps: list[Step] = field(default_factory=list)
+    inputs: dict[int, Value] = field(default_factory=dict)
+    cache: int | None = None  # among the arguments
+    forms: dict[int, tuple[Form, ...]] = field(default_factory=dict)  # of the layers appended to
+    lengths: dict[int, Value] = field(default_factory=dict)  # of the layers that were asked
+    result: Hashable = None
+    outputs: list[Value | int] = field(default_factory=list)  # a number is an argument, handed back
+    arena_bytes: int = 0

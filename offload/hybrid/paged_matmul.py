@@ -1,0 +1,114 @@
+"""Products with a paged matrix, and their gradients, a page at a time. No copy of it is made."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from offload.memory.paging.page import Access
+from offload.memory.paging.paged_array import PagedArray
+
+
+class Rows(NamedTuple):
+    """Some of an array's rows, as a matrix."""
+
+    array: PagedArray
+    first: int
+    length: int
+
+    @property
+    def indices(self) -> range:
+        return self.array.indices_of(self.first, self.length)
+
+    def parts(self) -> Iterator[tuple[int, slice, slice]]:
+        """Each page's index, and where the shared rows are in it and among these."""
+        for index in self.indices:
+            page = self.array.rows_of(index)
+            start, stop = max(page.start, self.first), min(page.stop, self.first + self.length)
+            in_page, among = (slice(start - at, stop - at) for at in (page.start, self.first))
+            yield index, in_page, among
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
+    """x @ rows if they are `transposed`, and else x @ rows.T."""
+    array, flat = rows.array, x.reshape(-1, x.shape[-1])
+    width = array.row_length if transposed else rows.length
+    # Partial sums are not rounded to 16 bits.
+    is_wide = transposed and len(rows.indices) > 1 and x.itemsize < 4
+    out = flat.new_empty((len(flat), width), dtype=torch.float32 if is_wide else x.dtype)
+    with array.pager.working(), torch.autocast(x.device.type, enabled=False):
+        array.apply_factor()
+        array.announce(rows.indices, (is_in_backward(), transposed))
+        for index, in_page, among in rows.parts():
+            with array.lease(index, Access.READ, x.device) as page, array.span("product", page):
+                weight = page[in_page].to(x.dtype)
+                if transposed:
+                    _add_product(out, flat[:, among], weight, is_first=among.start == 0)
+                else:
+                    torch.mm(flat, weight.t(), out=out[:, among])
+    return out.to(x.dtype).view(*x.shape[:-1], width)
+
+
+def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
+    """gradient += left.T @ right"""
+    array = gradient.array
+    with torch.autocast(left.device.type, enabled=False):
+        for index, in_page, among in gradient.parts():
+            is_whole = in_page.stop - in_page.start == len(array.rows_of(index))
+            is_first = is_whole and array.is_blank(index)
+            access = Access.OVERWRITE if is_first else Access.UPDATE
+            device = left.device if is_whole else None
+            with array.lease(index, access, device) as page, array.span("gradient", page):
+                _add_product(page[in_page], left[:, among].t(), right, is_first)
+                if in_page.stop == len(page):
+                    array.note_squares(index, page)
+
+
+def look_up(table: Rows, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A row for each of the flat `indices`, which are on the CPU."""
+    array = table.array
+    out = torch.empty((len(indices), array.row_length), dtype=dtype, device="cpu")
+    with array.pager.working():
+        array.apply_factor()
+        array.announce(table.indices, "look up")
+        for index, places, rows in _by_page(table, indices):
+            with array.lease(index, Access.READ) as page:
+                found = page.index_select(0, rows.to(page.device))
+                out.index_copy_(0, places, found.to("cpu", dtype))
+    return out
+
+
+def add_rows(gradient: Rows, indices: torch.Tensor, values: torch.Tensor) -> None:
+    """gradient[indices] += values, in the same order every time."""
+    array = gradient.array
+    for index, places, rows in _by_page(gradient, indices):
+        with array.lease(index, Access.UPDATE) as page:
+            added = values.index_select(0, places.to(values.device)).to(page.device, page.dtype)
+            if page.is_cpu:
+                page.index_add_(0, rows, added)
+            else:
+                page.index_put_((rows.to(page.device),), added, accumulate=True)
+            array.note_squares(index, page)
+
+
+def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Each page that is needed, the places in `indices` that name its rows, and those rows."""
+    stored, step = indices.long() + rows.first, rows.array.step
+    pages, order = torch.sort(stored // step, stable=True)
+    found, counts = pages.unique_consecutive(return_counts=True)
+    for index, places in zip(found.tolist(), order.split(counts.tolist()), strict=True):
+        yield index, places, stored[places] - index * step
+
+
+def _add_product(
+    out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool
+) -> None:
+    if (out.dtype, out.device) == (left.dtype, left.device):
+        out.addmm_(left, right, beta=0 if is_first else 1)
+    else:
+        product = torch.mm(left, right).to(out.device)
+        out.copy_(product) if is_first else out.add_(product)

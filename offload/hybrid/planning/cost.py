@@ -1,0 +1,218 @@
+"""How long a pass takes, by playing it on four clocks: the CPU, the GPU, the link and the drive."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from offload.base.sizes import MIB
+from offload.machine.rates import GpuRates, Rates
+from offload.memory.gpu.staging_ring import RingShape
+
+# Around each product, a model's own code takes a few of the probe's steps. It takes three times as
+# long when the CPU's share was large enough to push that code out of the processor's caches.
+_WARM_STEPS = 2.0
+_COLD_STEPS = 6.0
+_FLUSHING_BYTES = 8 * MIB
+# What a fused step leaves of that, if the product goes to the host and if it does not.
+_FUSED_ON_HOST = 0.5
+_FUSED_NATIVE = 0.03
+
+# Kernel launches for each product: the model's own (norms, rotary steps, attention, the cache), and
+# the scheduler's. The latter are those of hybrid/split.py, with its calls on events and streams.
+MODEL_LAUNCHES = 6
+_PYTHON_FOR_A_LAUNCH = 2.0  # a launch among modules and handles, against the probe's bare one
+_HANDOFF_LAUNCHES = 8
+_PARCEL_LAUNCHES = 7
+SMALL_KERNEL_SECONDS = 2.5e-6  # the least that any kernel keeps the GPU
+CONVERSION_TRAFFIC = 5  # bytes that cross VRAM for each one that is widened and then multiplied
+_SLOWEST_CONTENDED = 0.25
+
+
+class MatrixWork(NamedTuple):
+    """One product of a pass."""
+
+    length: int  # bytes, as stored
+    unit_bytes: int  # VRAM holds a whole number of these, or all of it
+    itemsize: float
+    kind: int  # the same for the same matrix of each layer
+    active: float = 1  # the share of it that one token needs
+    row_bytes: int = 1
+
+
+class Share(NamedTuple):
+    """The bytes of a matrix that the GPU multiplies. The CPU takes the rest."""
+
+    resident: int = 0
+    streamed: int = 0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that the time of a pass depends on, besides the shares."""
+
+    matrices: Sequence[MatrixWork]
+    rates: Rates
+    tokens: int = 1
+    itemsize: int = 2  # of activations
+    cache_bytes: int = 0  # that attention reads
+    is_on_gpu: bool = False  # where activations, attention and the KV cache are
+    ring: RingShape = RingShape(0, 0)  # noqa: RUF009  It is a tuple.
+    drive_share: float = 0  # of the bytes that are not in VRAM
+    drive_use: float = 1  # the share of those that one token needs
+    read_ahead_bytes: int = 0
+    host_scale: float = 1  # Python's time, as observed against predicted
+    fuses: bool = False  # the model, when it decodes
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fuses and self.tokens == 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one pass. The parts overlap, so they add up to more than the whole."""
+
+    seconds: float
+    python: float
+    cpu: float
+    gpu: float
+    link: float
+    drive: float
+    launches: int
+    syncs: int
+
+    @property
+    def bottleneck(self) -> str:
+        host = "memory bandwidth" if self.cpu > self.python else "Python"
+        busy = {host: self.cpu + self.python, "GPU": self.gpu, "PCIe link": self.link}
+        busy["drive"] = self.drive
+        return max(busy, key=busy.__getitem__)
+
+
+def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
+    """A pass that follows another, so that reading and sending ahead have reached their pace."""
+    steps = _steps(setting, shares)
+    ring, rates = setting.ring, setting.rates
+    sync = rates.gpu.sync_seconds if rates.gpu else 0
+    lead = setting.read_ahead_bytes / rates.drive if rates.drive else 0
+    is_on_gpu = setting.is_on_gpu
+    host = gpu = link = drive = start = 0.0
+    consumed = deque([0.0] * ring.slots)  # when each slot comes free
+    for _ in range(2):
+        start = host
+        for python, other, resident, parcels, issue, copy, multiply, cpu, read, _, _ in steps:
+            host += python
+            gpu = (gpu if gpu > host else host) + other
+            input_ready = gpu + sync
+            gpu += resident
+            if read:
+                drive = max(drive, host - lead) + read
+            for _ in range(parcels):
+                # Only rows that stay in RAM are sent before their product begins.
+                link = max(link, consumed.popleft(), host if read else 0) + copy
+                host += issue
+                gpu = max(gpu, link, host) + multiply
+                consumed.append(gpu)
+            if cpu:
+                host = (input_ready if is_on_gpu and input_ready > host else host) + cpu
+            if read and drive > host:
+                host = drive
+            if not is_on_gpu and (resident or parcels):
+                host = max(host, gpu + sync)
+        host = max(host, gpu + sync) if is_on_gpu else host  # sampling needs the logits
+    return Timing(
+        seconds=host - start,
+        python=sum(step.python + step.parcels * step.issue for step in steps),
+        cpu=sum(step.cpu for step in steps),
+        gpu=sum(step.other + step.resident + step.parcels * step.multiply for step in steps),
+        link=sum(step.parcels * step.copy for step in steps),
+        drive=sum(step.read for step in steps),
+        launches=sum(step.launches for step in steps) + (is_on_gpu and setting.is_fused),
+        syncs=sum(step.syncs for step in steps) + is_on_gpu,
+    )
+
+
+class _Step(NamedTuple):
+    """A product's seconds on each clock."""
+
+    python: float
+    other: float  # the GPU's, for the model's own kernels
+    resident: float
+    parcels: int
+    issue: float  # this and the next two are for each parcel
+    copy: float
+    multiply: float
+    cpu: float
+    read: float
+    launches: int
+    syncs: int
+
+
+def _steps(setting: Setting, shares: Sequence[Share]) -> list[_Step]:
+    pairs = list(zip(setting.matrices, shares, strict=True))
+    streamed = sum(share.streamed for share in shares)
+    on_cpu = sum(matrix.length - sum(share) for matrix, share in pairs)
+    slowdown = _contention(setting.rates, streamed, on_cpu)
+    known = {pair: _step(setting, *pair, slowdown) for pair in set(pairs)}
+    return [known[pair] for pair in pairs]
+
+
+def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
+    """How much longer the CPU's products take while the link reads the same RAM."""
+    if not (rates.gpu and streamed and on_cpu):
+        return 1
+    link = rates.gpu.link
+    loss = min(1, max(0, (rates.kernel + link - rates.gpu.shared) / link))
+    throughout = 1 / max(_SLOWEST_CONTENDED, 1 - loss * link / rates.kernel)
+    return min(throughout, 1 + loss * streamed / on_cpu)
+
+
+def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -> _Step:
+    rates, gpu = setting.rates, setting.rates.gpu
+    on_cpu = matrix.length - share.resident - share.streamed
+    flops_per_byte = 2 * setting.tokens / matrix.itemsize
+    cpu = on_cpu * rates.product_seconds(matrix.itemsize, setting.tokens, slowdown)
+    cpu *= matrix.active if setting.tokens == 1 else 1
+    read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
+    read *= setting.drive_use if setting.tokens == 1 else 1
+    cache = setting.cache_bytes / len(setting.matrices)
+    steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
+    python = (steps + _WARM_STEPS * (not setting.is_on_gpu)) * rates.step_seconds
+    if setting.is_fused:
+        python *= _FUSED_ON_HOST if gpu or setting.drive_share else _FUSED_NATIVE
+    if not setting.is_on_gpu:
+        python += cache / rates.kernel
+    if gpu is None:
+        return _Step(python * setting.host_scale, 0, 0, 0, 0, 0, 0, cpu, read, 0, 0)
+
+    parcels = -(-share.streamed // setting.ring.slot_bytes) if share.streamed else 0
+    parcel = share.streamed / max(1, parcels)
+    crosses = bool(on_cpu) if setting.is_on_gpu else on_cpu < matrix.length
+    own = MODEL_LAUNCHES * setting.is_on_gpu
+    launches = own + bool(share.resident)
+    if setting.is_fused and setting.is_on_gpu:  # a graph leads up to each product of the host's
+        launches = 0 if share.resident == matrix.length else 1 + bool(share.resident)
+    queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * crosses
+    copies = -(-parcel // matrix.unit_bytes)
+    per_byte = _gpu_seconds_per_byte(setting, gpu, matrix, flops_per_byte)
+    return _Step(
+        python=(python + queued * gpu.launch_seconds) * setting.host_scale,
+        other=(own + 2 * crosses) * SMALL_KERNEL_SECONDS + setting.is_on_gpu * cache / gpu.kernel,
+        resident=share.resident and share.resident * per_byte + SMALL_KERNEL_SECONDS,
+        parcels=parcels,
+        issue=(_PARCEL_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
+        copy=parcel / gpu.link,
+        multiply=parcel * per_byte + SMALL_KERNEL_SECONDS,
+        cpu=cpu,
+        read=read,
+        launches=launches + parcels + 2 * crosses,
+        syncs=int(crosses),
+    )
+
+
+def _gpu_seconds_per_byte(
+    setting: Setting, gpu: GpuRates, matrix: MatrixWork, flops_per_byte: float
+) -> float:
+    traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
+    return max(traffic / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))

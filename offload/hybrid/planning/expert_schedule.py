@@ -1,0 +1,69 @@
+"""Dividing a layer's experts between the GPU, the link and the CPU (as HybriMoE does)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from offload.hybrid.planning.cost import CONVERSION_TRAFFIC, SMALL_KERNEL_SECONDS, Setting
+
+_RUN_LAUNCHES = 7  # an expert's two products and their views, in the probe's bare launches
+_COPY_LAUNCHES = 16  # its copy, with its slices and events
+_WAVE_LAUNCHES = 20  # the kernels that the GPU's experts share
+
+
+class ExpertCosts(NamedTuple):
+    """Seconds, for one expert."""
+
+    cpu_read: float
+    cpu_token: float
+    gpu_read: float = 0
+    gpu_token: float = 0
+    copy: float = 0
+    launch: float = 0
+    contention: float = 0  # the share of a copy's time that the CPU loses to it
+
+    @classmethod
+    def of(
+        cls, setting: Setting, length: int, stored: float, itemsize: int, cpu_scale: float = 1
+    ) -> "ExpertCosts":
+        """For `length` bytes, with `stored` in a weight and `itemsize` in an activation."""
+        rates, gpu, flops = setting.rates, setting.rates.gpu, 2 * length / stored
+        cpu = cpu_scale * length * rates.product_seconds(stored), cpu_scale * flops / rates.flops
+        if gpu is None:
+            return cls(*cpu)
+        traffic = length * (1 if stored == itemsize else CONVERSION_TRAFFIC)
+        return cls(
+            *cpu,
+            gpu_read=traffic / gpu.kernel + 2 * SMALL_KERNEL_SECONDS,
+            gpu_token=flops / gpu.flops_for(itemsize),
+            copy=length / gpu.link,
+            launch=gpu.launch_seconds * setting.host_scale,
+            contention=max(0, rates.kernel + gpu.link - gpu.shared) / rates.kernel,
+        )
+
+    def on_cpu(self, tokens: int) -> float:
+        return max(self.cpu_read, tokens * self.cpu_token)
+
+    def on_gpu(self, tokens: int) -> float:
+        return max(self.gpu_read, tokens * self.gpu_token)
+
+
+def count_to_copy(
+    costs: ExpertCosts, resident: Sequence[int], others: Sequence[int]
+) -> tuple[int, float]:
+    """Takes the tokens of the experts in VRAM, and of the others from most to fewest. Gives how
+    many of those to copy, so that the last clock stops soonest, and the seconds that then pass.
+
+    A copy costs the same whatever the tokens, so the best division is a cut in that order.
+    """
+    queued = costs.launch * (_RUN_LAUNCHES * len(resident) + _WAVE_LAUNCHES * bool(resident))
+    gpu, link = max(queued, sum(map(costs.on_gpu, resident))), queued
+    cpu = sum(map(costs.on_cpu, others))
+    best = max(gpu, queued + cpu), 0
+    for count, tokens in enumerate(others, 1):
+        queued += costs.launch * (_RUN_LAUNCHES + _COPY_LAUNCHES + _WAVE_LAUNCHES * (count == 1))
+        link += costs.copy
+        gpu = max(gpu, link, queued) + costs.on_gpu(tokens)
+        cpu -= costs.on_cpu(tokens)
+        lost = costs.contention * min(cpu, count * costs.copy)
+        best = min(best, (max(gpu, queued + cpu + lost), count))
+    return best[1], best[0]

@@ -1,0 +1,121 @@
+"""What a GPU budget is spent on: activations first, if it holds them, and then weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from offload.base.sizes import MIB, round_up
+from offload.hybrid.planning.cost import Setting
+from offload.hybrid.planning.needs import Needs, Working
+from offload.hybrid.planning.placement import Placement, least_ring, place
+from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
+from offload.kernels.on_device import FALLBACK_BYTES
+from offload.machine.description import Card
+from offload.machine.rates import Rates
+from offload.memory.budget import Budget
+
+_LEAST_TOKENS = 16  # that a product must hold when only its operands visit the GPU
+_USUAL_TOKENS = 512
+_MOST_EXCHANGE_BYTES = 8 * MIB
+_MOST_SCRATCH_BYTES = 32 * MIB
+_MOST_HEADROOM = 8  # the part of the budget that weights leave for a prompt that may never come
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    needs: Needs
+    card: Card
+    budget: Budget
+    holds_activations: bool  # with attention, norms and the KV cache
+    # Without Triton, torch unpacks weights so slowly that only a long prompt gains from the GPU.
+    lacks_triton: bool = False
+
+    @classmethod
+    def choose(cls, needs: Needs, card: Card, budget: Budget, homes: Sequence[bool]) -> "GpuUse":
+        """The first of these values of `holds_activations` that fits, or BudgetError."""
+        options = [cls(needs, card, budget, holds) for holds in homes]
+        for option in options:
+            if option.least <= budget.limit:
+                return option
+        purpose = f"{needs.name}, with {needs.context} tokens of context,"
+        least = min(option.least for option in options)
+        raise budget.refusal(least, purpose, ", or run on the CPU with gpu=0 (--gpu 0)")
+
+    @property
+    def working(self) -> Working:
+        token = self.needs.token_bytes
+        visiting = Working(0, token, _LEAST_TOKENS * token, _USUAL_TOKENS * token)
+        return self.needs.in_vram if self.holds_activations else visiting
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For weights that are stored in another dtype than the activations'."""
+        least = 2 * max(self.needs.demand.largest_unit, self.needs.experts.largest_unit)
+        wanted = min(_MOST_SCRATCH_BYTES, self.needs.whole_bytes // 128)
+        return round_up(max(least, wanted, 1), 256)
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Of pinned RAM, each way. torch allocates it in powers of two."""
+        wanted = min(_MOST_EXCHANGE_BYTES, EXCHANGED_TOKENS * self.needs.token_bytes)
+        return 1 << (max(wanted, 4096) - 1).bit_length()
+
+    @property
+    def overhead(self) -> int:
+        plain = self.needs.plain_bytes * self.holds_activations
+        unpacking = FALLBACK_BYTES * self.needs.unpacks
+        return self.card.runtime_bytes + plain + self.scratch_bytes + unpacking
+
+    @property
+    def least(self) -> int:
+        ring = least_ring(self.needs.demand.largest_unit)
+        return self.overhead + self.working.least + ring.bytes
+
+    @property
+    def weight_allowance(self) -> int:
+        """The most that weights ever get. The rest is headroom, so that prompts move none."""
+        room, working, needs = self.budget.limit - self.overhead, self.working, self.needs
+        least = least_ring(needs.demand.largest_unit).bytes
+        if self.lacks_triton:
+            return least
+        usual = room - min(working.usual, self.budget.limit // _MOST_HEADROOM)
+        cycle = sum(matrix.length for matrix in needs.matrices)
+        cycle += needs.experts.vram_total * self.holds_activations
+        if usual < cycle <= room - working.cache - working.step:
+            return cycle
+        return max(least, usual)
+
+    def dense_share(self, allowance: int) -> int:
+        """Experts use the GPU only if it holds the activations."""
+        spare = allowance - least_ring(self.needs.demand.largest_unit).bytes
+        return allowance - self.needs.experts.vram_reserve(spare) * self.holds_activations
+
+    @property
+    def ram_needs(self) -> Needs:
+        """What is left for RAM to hold."""
+        needs, demand = self.needs, self.needs.demand
+        # VRAM may have to give every weight up, so the least that RAM needs stays the same.
+        total = max(demand.least, demand.total - self.weight_allowance)
+        least = needs.returned_bytes + _LEAST_TOKENS * needs.experts.token_bytes
+        return replace(
+            needs,
+            demand=replace(demand, total=total, cycle=min(total, demand.cycle)),
+            overhead=needs.overhead + 2 * self.exchange_bytes,
+            in_ram=Working(least=least) if self.holds_activations else needs.in_ram,
+        )
+
+    def place(self, rates: Rates, ram_allowance: int) -> Placement:
+        if self.lacks_triton:
+            ring = least_ring(self.needs.demand.largest_unit)
+            return Placement([0] * len(self.needs.matrices), [], ring)
+        needs, setting = self.needs, setting_for(self.needs, rates, self.holds_activations)
+        # A long context must still find room beside the ring, which does not shrink.
+        most_ring = self.budget.limit - self.overhead - self.working.least
+        vram = self.dense_share(self.weight_allowance)
+        ram_allowance = needs.experts.dense_share(ram_allowance, self.ram_needs.demand)
+        return place(setting, vram, needs.demand, ram_allowance, most_ring, needs.prompt_bytes)
+
+
+def setting_for(needs: Needs, rates: Rates, is_on_gpu: bool) -> Setting:
+    """Of a decoded token, half-way through the context."""
+    cache = needs.in_ram.cache // 2
+    return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu, fuses=needs.fuses)

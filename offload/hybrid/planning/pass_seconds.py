@@ -1,0 +1,57 @@
+"""The cost model's time for a pass of some tokens, and the sizes of batch that follow from it."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from offload.hybrid.planning.gpu_use import GpuUse
+from offload.hybrid.planning.needs import Needs
+from offload.hybrid.planning.planner import Division
+from offload.hybrid.planning.speculation import first_guess
+from offload.machine.rates import Rates
+from offload.memory.budget import Budget
+
+_CHUNKS = (128, 256, 512, 1024, 2048, 4096)
+_NEARLY = 1.1  # the model is no surer than this
+_FEW = 4  # sequences, which may be slower than one that is fused, but are on the way to many
+_STEPS = 64  # of the budget, by which caches are told apart
+
+
+class PassSeconds:
+    def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
+        self._needs, self._budget, self.rates, self._use = needs, budget, rates, use
+        self._gpu = rates.gpu if use and use.holds_activations else None
+        self._step = max(1, (use.budget if use and self._gpu else budget).limit // _STEPS)
+        self._division = lru_cache(_STEPS)(self._divide)
+        self._predict = lru_cache(4096)(self._simulate)
+
+    def __call__(self, tokens: int, cache_bytes: int | None = None) -> float:
+        """Keys and values are read in each pass, and take room from the weights. By default, they
+        are those of the planned context."""
+        if cache_bytes is None:
+            return self._predict(tokens, None)
+        reading = cache_bytes / (self._gpu or self.rates).kernel
+        return self._predict(tokens, cache_bytes // self._step) + reading
+
+    def chunk(self) -> int:
+        """The fewest tokens of a prompt that a pass takes at nearly its best rate. Those who are
+        being answered wait for it."""
+        best = min(self(each) / each for each in _CHUNKS)
+        return next(each for each in _CHUNKS if self(each) / each <= _NEARLY * best)
+
+    def pays_to_join(self, caches: list[int]) -> bool:
+        """Whether a batch with caches of these sizes is about as fast as any smaller one."""
+        counts = [n for part in (1, 2, 3) if (n := len(caches) * part // 4) >= _FEW]
+        best = max((n / self(n, sum(caches[:n])) for n in counts), default=0)
+        return _NEARLY * len(caches) / self(len(caches), sum(caches)) >= best
+
+    def _simulate(self, tokens: int, steps: int | None) -> float:
+        return first_guess(self._division(steps).predict(tokens)[1])
+
+    def _divide(self, steps: int | None) -> Division:
+        needs, use = self._needs, self._use
+        if steps is not None:
+            size = steps * self._step
+            in_ram, in_vram = (replace(e, cache=size) for e in (needs.in_ram, needs.in_vram))
+            needs = replace(needs, in_ram=in_ram, in_vram=in_vram)
+            use = use and replace(use, needs=needs)
+        return Division(needs, self._budget, self.rates, use)

@@ -1,0 +1,184 @@
+"""Dividing the budgets, and predicting the speed that follows."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from offload.hybrid.planning.cost import Share, Timing, simulate
+from offload.hybrid.planning.expert_cost import ExpertTraffic, add_experts
+from offload.hybrid.planning.gpu_use import GpuUse, setting_for
+from offload.hybrid.planning.needs import Needs
+from offload.hybrid.planning.placement import Placement, with_ram
+from offload.hybrid.planning.plan import PROMPT_TOKENS, Plan
+from offload.hybrid.planning.scheduler import Scheduler
+from offload.machine.rates import Rates
+from offload.memory.budget import Budget
+from offload.memory.division import divide_weights
+from offload.memory.resident_sets import USUAL_RING_BYTES, Demand
+
+_LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
+
+
+def require_room(needs: Needs, budget: Budget) -> None:
+    if needs.least > budget.usable:
+        raise budget.refusal(needs.least, f"{needs.name}, with {needs.context} tokens of context,")
+
+
+def host_allowance(needs: Needs, budget: Budget) -> int:
+    """For weights outside VRAM, while decoding at the planned context."""
+    return _ram_allowance(needs, budget) + budget.cxl_limit
+
+
+def _ram_allowance(needs: Needs, budget: Budget) -> int:
+    return max(needs.demand.least + needs.experts.least, budget.usable - needs.while_decoding)
+
+
+class _InVram(NamedTuple):
+    resident: list[int]  # bytes of each matrix
+    others: int = 0  # of weights that only a prompt or a lookup uses
+    ring: int = 0
+    experts: int = 0  # their allowance
+    placement: Placement | None = None
+
+
+class Division:
+    """Of the budgets, among the weights."""
+
+    def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
+        in_ram, self._experts = use.ram_needs if use else needs, needs.experts
+        allowance, is_on_gpu = host_allowance(in_ram, budget), bool(use and use.holds_activations)
+        setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
+        vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
+        if vram.placement:
+            setting = replace(setting, ring=vram.placement.ring)
+        ram, experts = _ram_allowance(in_ram, budget), needs.experts or None
+        dense, cached = divide_weights(ram, in_ram.demand, experts, budget.cxl)
+        self.vram, self.dense, self.for_experts = vram, dense.total, cached.total
+        self.on_cxl = 0
+        if budget.cxl:  # which holds only what VRAM does not
+            in_vram, whole = (
+                sum(vram.resident) + min(vram.experts, needs.experts.total),
+                in_ram.whole_bytes,
+            )
+            busy = max(1, needs.demand.cycle + needs.experts.total - in_vram)
+            self.on_cxl = budget.cxl.part_of(whole - in_vram - vram.others, busy, ram)
+            share = min(1, self.on_cxl / min(busy, allowance))
+            setting = replace(setting, rates=budget.cxl.rates.applied_to(setting.rates, share))
+        self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
+
+    def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
+        """A pass, with the decisions of the scheduler that would run."""
+        setting, vram = self.setting, self.vram
+        shares = [Share()] * len(vram.resident)
+        if setting.rates.gpu:
+            planned = vram.placement.fractions if vram.placement and tokens == 1 else None
+            scheduler = Scheduler(setting, planned)
+            scheduler.update(vram.resident, setting.drive_share, setting.read_ahead_bytes, True)
+            shares = scheduler.shares(tokens)
+        setting = replace(setting, tokens=tokens)
+        dense = simulate(setting, shares)
+        return shares, *add_experts(dense, setting, self._experts, vram.experts, self.for_experts)
+
+
+def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = None) -> Plan:
+    in_ram, experts = use.ram_needs if use else needs, needs.experts
+    division, is_on_gpu = Division(needs, budget, rates, use), bool(use and use.holds_activations)
+    setting, vram, resident = division.setting, division.vram, division.vram.resident
+    dense, for_experts = division.dense, division.for_experts
+    absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
+    rest = needs.prompt_bytes + needs.table_bytes - vram.others
+    demand = Demand(absent + rest, absent, needs.demand.largest_unit)
+    shares, decoding, traffic = division.predict(1)
+    prefill = division.predict(PROMPT_TOKENS)[1]
+
+    streamed = int(absent * setting.drive_share)
+    ring = demand.ring_within(needs.without_padding(dense) if dense < needs.demand.total else dense)
+    on_demand = max(0, min(rest, absent + rest - (dense - ring)))
+    vram_count = experts.vram_slots(vram.experts)
+    ram_count = min(experts.ram_slots(for_experts), experts.count - vram_count)
+    each = experts.weight_bytes // max(1, experts.count)
+    on_demand += each * (experts.count - vram_count - ram_count)
+    if experts and not experts.ram_slots(for_experts):
+        ring += min(for_experts, USUAL_RING_BYTES)
+    in_vram = sum(resident) + vram.others + each * vram_count
+    in_vram += (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
+    is_known = rates.drive is not None or not (streamed or traffic.drive)
+    on_link = sum(share.streamed for share in shares)
+    kept = max(0, needs.weight_bytes - in_vram - streamed - on_demand)
+    spilled = _spilled_cache(in_ram, budget, use)
+    seconds = decoding.seconds + spilled / (
+        (rates.kernel if is_on_gpu else rates.drive) or rates.kernel
+    )
+    seconds += _LOOP_STEPS * rates.step_seconds * (not is_on_gpu)
+    plan = Plan(
+        model=needs.name,
+        architecture=needs.architecture,
+        dtype=needs.dtype,
+        context_tokens=needs.context,
+        budget_bytes=budget.limit,
+        least_budget_bytes=budget.least_for(in_ram.least),
+        weight_bytes=needs.weight_bytes,
+        resident_bytes=max(0, kept - division.on_cxl),
+        cxl_budget_bytes=budget.cxl_limit,
+        cxl_bytes=min(kept, division.on_cxl),
+        streamed_bytes=streamed,
+        on_demand_bytes=on_demand,
+        buffer_bytes=ring,
+        kv_cache_bytes=(needs.in_vram if is_on_gpu else needs.in_ram).cache,
+        kv_spilled_bytes=spilled,
+        other_bytes=budget.outside + in_ram.overhead + in_ram.in_ram.step,
+        tokens_per_second=1 / seconds if is_known and seconds else None,
+        bottleneck=decoding.bottleneck if is_known else "drive",
+        prefill_tokens_per_second=(
+            PROMPT_TOKENS / prefill.seconds if is_known and prefill.seconds else None
+        ),
+        cpu_bytes=absent - on_link + traffic.cpu,
+        experts=experts.count,
+        experts_in_vram=vram_count,
+        experts_in_ram=ram_count,
+        expert_bytes=traffic.used,
+        expert_drive_bytes=traffic.drive,
+        formats=tuple(each.name.partition("/")[0] for each in needs.packings),
+        busy_cores=rates.busy_cores,
+    )
+    if not use:
+        return plan
+    return replace(
+        plan,
+        gpu=use.card.name,
+        gpu_budget_bytes=use.budget.limit,
+        least_gpu_budget_bytes=use.budget.least_for(use.least),
+        gpu_holds_activations=is_on_gpu,
+        vram_bytes=in_vram,
+        vram_buffer_bytes=vram.ring
+        + experts.slabs(vram.experts) * experts.slab_bytes
+        - each * vram_count,
+        vram_other_bytes=use.overhead + use.working.step,
+        link_bytes=on_link + traffic.link,
+        launches=decoding.launches,
+        syncs=decoding.syncs,
+    )
+
+
+def _spilled_cache(needs: Needs, budget: Budget, use: GpuUse | None) -> int:
+    """What the device of the activations cannot hold, with the weights at their least."""
+    if use and use.holds_activations:
+        own, room = use.working, use.budget.limit - use.least
+    else:
+        own, room = needs.in_ram, budget.usable - needs.least
+    return max(0, own.cache + own.step - own.least - room)
+
+
+def _divide_vram(use: GpuUse, rates: Rates, ram: int) -> _InVram:
+    needs, placement = use.needs, use.place(rates, ram)
+    room = use.budget.limit - use.overhead - use.working.cache - use.working.step
+    resident = placement.within(use.dense_share(room), needs.matrices)
+    spare, ring = min(room, use.weight_allowance) - sum(resident), placement.ring.bytes
+    wanted = needs.experts.vram_total * use.holds_activations
+    if sum(resident) < sum(matrix.length for matrix in needs.matrices):
+        others = 0
+    elif max(0, spare - wanted) < needs.prompt_bytes:
+        others = max(0, spare - wanted - ring)
+    else:
+        has_tables = spare - wanted >= needs.prompt_bytes + needs.table_bytes
+        others, ring = needs.prompt_bytes + needs.table_bytes * has_tables, 0
+    return _InVram(resident, others, ring, min(wanted, max(0, spare - others - ring)), placement)

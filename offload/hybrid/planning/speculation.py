@@ -1,0 +1,96 @@
+"""How many guesses a pass should check. Time is priced in the tokens that it would yield."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy
+
+from offload.hybrid.planning.cost import Timing
+
+# Tokens of a pass. The kernels take them in fours, and then in whole vectors.
+SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+# Variances of the log of a pass's time: of all sizes together, of like sizes, and of one pass.
+_LEVEL, _SHAPE, _NOISE = 0.25, 0.06, 0.008
+_LEVEL_DRIFT = 0.003
+_FORGETTING = 0.004  # for each pass, so that a size which was once slow is tried again
+_MOST_SURPRISE = 0.7
+_OPTIMISM = 0.25  # standard deviations, so that a size which may be better is tried
+_RATE_MEMORY = 0.85
+
+
+def first_guess(timing: Timing) -> float:
+    """Of a pass's seconds, as if reading and computing did not overlap. Otherwise guesses would
+    seem free up to the drive's time, and no smaller tree would ever be tried."""
+    return timing.seconds + min(timing.cpu + timing.python, timing.drive)
+
+
+class PassTimes:
+    """The cost model's time for each size of pass, corrected by a Kalman filter. So a slow spell
+    of the machine counts for all sizes, and a size that is not in use follows its neighbours."""
+
+    def __init__(self, predict: Callable[[int], float], most: int = SIZES[-1]) -> None:
+        self.sizes = [size for size in SIZES if size <= most]
+        self._predicted = numpy.array([max(predict(size), 1e-6) for size in self.sizes])
+        places = numpy.log2(self.sizes)
+        places[0] = -2  # a single token runs fused, and so is unlike the others
+        self._prior = _LEVEL + _SHAPE * numpy.exp(-abs(places[:, None] - places) / 2)
+        self._covariance, self._errors = self._prior.copy(), numpy.zeros(len(places))
+        self._has_run = [False, False]  # the first pass of each kind also sets things up
+        self.seconds: list[float] = self._predicted.tolist()
+
+    def observe(self, size: int, seconds: float) -> None:
+        """A size between two counts as the larger."""
+        has_run, self._has_run[size > 1] = self._has_run[size > 1], True
+        if not has_run or seconds <= 0 or size > self.sizes[-1]:
+            return
+        index, covariance = numpy.searchsorted(self.sizes, size), self._covariance
+        covariance += _LEVEL_DRIFT + _FORGETTING * (self._prior - covariance)
+        self._errors += _FORGETTING * (self._errors[index] - self._errors)
+        surprise = numpy.log(seconds / self._predicted[index]) - self._errors[index]
+        gain = covariance[index] / (covariance[index, index] + _NOISE)
+        self._errors += gain * min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)
+        covariance -= numpy.outer(gain, covariance[index])
+        apart = covariance.diagonal() + covariance[index, index] - 2 * covariance[index]
+        hoped = self._errors - _OPTIMISM * numpy.sqrt(apart.clip(0))
+        self.seconds = (self._predicted * numpy.exp(hoped)).tolist()
+
+
+class Sizer:
+    """Its methods take the chances of a tree's tokens, in falling order from the root's 1."""
+
+    def __init__(self, times: PassTimes) -> None:
+        self.times = times
+        self.most = times.sizes[-1]  # for the next pass
+        self._tokens = self._seconds = 0.0
+
+    def note_round(self, tokens: int, seconds: float) -> None:
+        """Of one pass, with its drafting."""
+        self._tokens = _RATE_MEMORY * self._tokens + tokens
+        self._seconds = _RATE_MEMORY * self._seconds + seconds
+
+    def choose(self, chances: Sequence[float]) -> int:
+        """How many of them the next pass should take."""
+        return self._best(chances, self._rate(chances))[1]
+
+    def gain(self, chances: Sequence[float], more: Sequence[float], seconds: float) -> float:
+        """In tokens, of spending that time on `more` guesses."""
+        rate, richer = self._rate(chances), sorted([*chances, *more], reverse=True)
+        return self._best(richer, rate)[0] - self._best(chances, rate)[0] - rate * seconds
+
+    def _rate(self, chances: Sequence[float]) -> float:
+        """In tokens/s, of late; with no record yet, the best that this tree offers."""
+        if self._seconds:
+            return max(1 / self.times.seconds[0], self._tokens / self._seconds)
+        return max(tokens / seconds for _, tokens, seconds in self._passes(chances))
+
+    def _best(self, chances: Sequence[float], rate: float) -> tuple[float, int]:
+        """A pass's tokens less the price of its time, and its size."""
+        return max((tokens - rate * seconds, n) for n, tokens, seconds in self._passes(chances))
+
+    def _passes(self, chances: Sequence[float]) -> Iterator[tuple[int, float, float]]:
+        sums = list(itertools.accumulate(chances[: self.most]))
+        for size, seconds in zip(self.times.sizes, self.times.seconds, strict=True):
+            yield (count := min(size, len(sums))), sums[count - 1], seconds
+            if size >= len(sums):
+                return

@@ -1,0 +1,91 @@
+"""x @ weight on the GPU, for a weight that arrives in blocks of stored rows."""
+
+from collections.abc import Callable
+
+import torch
+
+from offload.formats.encodings import Packing
+from offload.kernels import on_device
+from offload.kernels.matmul import Matrix
+
+
+class DeviceProduct:
+    def __init__(
+        self,
+        x: torch.Tensor,
+        matrix: Matrix,
+        rows: int,
+        scratch: Callable[[], torch.Tensor],
+        out: torch.Tensor | None = None,
+    ) -> None:
+        """`x` has one row for each token, and the result covers this many stored rows. A block of
+        another dtype is converted in the `scratch` bytes, a part at a time. A packed one is given
+        as bytes. `out` is used if the matrix is not transposed."""
+        self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
+        self._packing = matrix.encoding if isinstance(matrix.encoding, Packing) else None
+        self._length = matrix.outputs if matrix.transposed else matrix.inputs
+        self.launches = 0
+        if matrix.transposed:  # blocks add up, and a narrow sum would round at each one
+            wide = torch.promote_types(x.dtype, torch.float32)
+            self.out = x.new_zeros((x.shape[0], matrix.outputs), dtype=wide)
+        else:
+            self.out = x.new_empty((x.shape[0], rows)) if out is None else out
+
+    def multiply(self, block: torch.Tensor, first_row: int) -> None:
+        dtype = self._x.dtype
+        if block.dtype is dtype:
+            self._multiply(block, first_row)
+            return
+        if self._packing and not self._transposed:
+            out = self.out[:, first_row : first_row + block.shape[0]]
+            if on_device.multiply(self._packing, self._x, block, out):
+                self.launches += 1
+                return
+        scratch, length = self._scratch().view(dtype), self._length
+        step = max(1, scratch.shape[0] // length)
+        for start in range(0, block.shape[0], step):
+            part = block[start : start + step]
+            count = part.shape[0] * length
+            room = scratch[:count] if count <= scratch.shape[0] else scratch.new_empty(count)
+            converted = room.view(-1, length)
+            if self._packing:
+                on_device.expand(self._packing, part, converted)
+            else:
+                converted.copy_(part)
+            self.launches += 1
+            self._multiply(converted, first_row + start)
+
+    def _multiply(self, block: torch.Tensor, first_row: int) -> None:
+        taken = slice(first_row, first_row + block.shape[0])
+        if self._transposed:
+            self.out += torch.mm(self._x[:, taken], block)
+        else:
+            torch.mm(self._x, block.t(), out=self.out[:, taken])
+        self.launches += 1 + self._transposed
+
+
+def multiply_into(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    stored: torch.Tensor,
+    matrix: Matrix,
+    scratch: Callable[[], torch.Tensor],
+) -> int:
+    """By all of a weight's rows. Gives the number of launches."""
+    if matrix.encoding is x.dtype:
+        torch.mm(x, stored if matrix.transposed else stored.t(), out=out)
+        return 1
+    product = DeviceProduct(x, matrix, len(stored), scratch, out)
+    product.multiply(stored, 0)
+    if product.out is not out:
+        out.copy_(product.out)
+    return product.launches + (product.out is not out)
+
+
+def can_capture(x: torch.Tensor, matrix: Matrix) -> bool:
+    """Whether `multiply_into` allocates nothing."""
+    if matrix.encoding is x.dtype or matrix.transposed:
+        return matrix.encoding is x.dtype
+    if isinstance(matrix.encoding, Packing):
+        return on_device.triton_for(matrix.encoding, x.device) is not None
+    return True

@@ -1,0 +1,51 @@
+"""Attention over keys and values that lie in sheets."""
+
+import torch
+
+from offload.kernels.attention import RunningAttention, Scoring
+from offload.kernels.isa import Level
+from offload.kv_cache.blocks import States
+from offload.kv_cache.tiered import Past
+from offload.machine.rates import Rates
+
+
+def attend_to_sheets(
+    level: Level,
+    query: torch.Tensor,
+    past: Past,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scoring: Scoring,
+) -> torch.Tensor:
+    rates = past.keeper.rates
+    running, masks = RunningAttention(level, query, past.latest[1].shape[-1]), {query.is_cpu: mask}
+    sends = rates is not None and is_worth_sending(query, past.latest[0], rates)
+    start = 0
+
+    def add(states: States) -> None:
+        nonlocal start
+        keys, values = (each.movedim(0, -2) for each in states)
+        own, end = None, start + keys.shape[-2]
+        if mask is not None:
+            if keys.is_cpu not in masks:
+                masks[keys.is_cpu] = mask.to(keys.device)
+            own = masks[keys.is_cpu].expand(-1, -1, -1, past.tokens)[..., start:end]  # type: ignore[union-attr]
+        running.add(keys, values, own, scoring._replace(lead=scoring.lead - start))
+        start = end
+
+    with past.keeper.pager.working():
+        for run in past.runs:
+            with run.read(sends) as states:
+                add(states)
+    if len(past.latest[0]):
+        add(past.latest)
+    return running.result(sinks)
+
+
+def is_worth_sending(query: torch.Tensor, keys: torch.Tensor, rates: Rates) -> bool:
+    """To the GPU, for a sheet in RAM. Each element of it takes a multiply-add for each query of
+    each head that shares it."""
+    assert rates.gpu
+    flops = 2 * query.shape[-2] * query.shape[1] / keys.shape[-2]
+    on_cpu = max(keys.itemsize / rates.kernel, flops / rates.flops)
+    return keys.itemsize / rates.gpu.link + flops / rates.gpu.float32_flops < on_cpu

@@ -1,0 +1,124 @@
+"""Putting paged layers into a transformers cache, and measuring any cache."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from offload.kv_cache.layers import PAGED, PagedLayer
+from offload.kv_cache.tiered import TieredLayer
+
+
+def layers_of(cache: Any) -> Iterator[Any]:
+    for name in ("self_attention_cache", "cross_attention_cache"):
+        yield from getattr(getattr(cache, name, None), "layers", ())
+    yield from getattr(cache, "layers", ())
+
+
+def grow_in_place(cache: Any) -> None:
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        if paged := PAGED.get(type(layer)):
+            layer.__class__ = paged
+
+
+def new_cache(config: Any) -> Any:
+    grow_in_place(cache := DynamicCache(config=config.get_text_config(decoder=True)))
+    return cache
+
+
+def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:
+    """Layer by layer, so that what one frees can be given back before the next takes more."""
+    for layer in layers_of(getattr(cache, "self_attention_cache", cache)):
+        if isinstance(layer, PagedLayer):
+            layer.expected = tokens
+            if layer.make_room():
+                after_each()
+
+
+@contextmanager
+def tentative(cache: Any) -> Iterator[None]:
+    """What is added within it is taken back, however it ends. The layers are paged."""
+    before = [(each, each.get_seq_length(), each.held[1] - each.held[0]) for each in cache.layers]
+    try:
+        yield
+    finally:
+        for layer, length, held in before:
+            if layer.held is None:  # an undo has assigned its states
+                layer.open(layer.forms, 0)
+            layer.take_back(layer.get_seq_length() - length, held)
+
+
+def take_up(cache: Any, ahead: int) -> None:
+    """Of the tokens that were taken back."""
+    for layer in cache.layers:
+        layer.take_up(ahead)
+
+
+def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
+    """Keeps so many, and then those at these rising places. No layer slides."""
+    grow_in_place(cache)
+    for layer in cache.layers:
+        if layer.held or (layer.pages and layer.open(layer.forms, 0)):
+            layer.take_back(layer.get_seq_length() - length, length)
+            for index, place in enumerate(places):
+                layer.take_up(place - length - index)
+        elif layer.is_initialized:
+            kept = torch.tensor([*range(length), *places], dtype=torch.long).to(layer.keys.device)
+            layer.keys, layer.values = layer.keys[..., kept, :], layer.values[..., kept, :]
+
+
+def prepare_undo(cache: Any) -> Callable[[], bool]:
+    """What takes a pass back, wherever it stopped. It fails if a layer overwrites its past."""
+    if cache is not None and not hasattr(cache, "layers"):
+        return lambda: False
+    layers = list(layers_of(cache))
+    if any(type(e) not in (PagedLayer, TieredLayer) and not _is_unused(e) for e in layers):
+        return lambda: False
+    before = [copy.deepcopy(each) if _is_unused(each) else each.get_seq_length() for each in layers]
+
+    def undo() -> bool:
+        if cache is not None:
+            del cache.layers[len(layers) :]
+        for layer, old in zip(layers, before, strict=True):
+            if isinstance(old, int):
+                layer.crop(old - layer.get_seq_length())
+            else:
+                layer.__class__, layer.__dict__ = type(old), vars(copy.deepcopy(old))
+        return True
+
+    return undo
+
+
+def _is_unused(layer: Any) -> bool:
+    return getattr(layer, "is_initialized", True) is False and not hasattr(layer, "conv_states")
+
+
+def unallocated_tokens(cache: Any) -> int:
+    """What a static cache will allocate at its first update."""
+    waiting = (layer for layer in layers_of(cache) if not getattr(layer, "is_initialized", True))
+    return max((getattr(layer, "max_cache_len", 0) for layer in waiting), default=0)
+
+
+def held_bytes(cache: Any) -> int:
+    """A model's own kind of cache may also keep tensors outside its layers."""
+    return sum(map(layer_bytes, layers_of(cache))) + _tensor_bytes(cache)
+
+
+def layer_bytes(layer: Any) -> int:
+    """Sheets aside."""
+    if isinstance(layer, TieredLayer) or (isinstance(layer, PagedLayer) and layer.pages):
+        return layer.written_bytes()
+    return _tensor_bytes(layer)
+
+
+def _tensor_bytes(holder: Any) -> int:
+    """Of its attributes, and of the items of those that are dictionaries or lists."""
+    total = 0
+    for value in getattr(holder, "__dict__", {}).values():
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, dict | list) else [value]:
+            total += item.untyped_storage().nbytes() if isinstance(item, torch.Tensor) else 0
+    return total

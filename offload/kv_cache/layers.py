@@ -1,0 +1,270 @@
+"""KV cache layers that are appended to in place. transformers' own copy all that they hold for
+every token, and the freed copies fragment the heap."""
+
+import math
+import mmap
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from offload.base.errors import OffloadError
+from offload.base.sizes import MIB, round_up
+from offload.machine.arena import reserve
+
+_RESERVED_BYTES = 1024 * MIB  # of address space, for one layer's keys or values
+_PAGE_TOKENS = 256  # over the batch
+_LEAST_PAGE_TOKENS = 32
+
+
+def tokens_held(batch: int, tokens: int, window: int | None, chunk: int, is_on_gpu: bool) -> int:
+    """How many a layer pays for. VRAM costs as much unwritten as written, so there it grows a page
+    at a time. A window has a page to slide along."""
+    page = max(_LEAST_PAGE_TOKENS, _PAGE_TOKENS // batch)
+    held = round_up(tokens, page) if is_on_gpu else tokens
+    return min(held, window + chunk + page) if window else held
+
+
+class Form(NamedTuple):
+    """Of one token's keys, or of its values."""
+
+    shape: tuple[int, ...]  # batch, heads, size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, states: torch.Tensor) -> "Form":
+        return cls((*states.shape[:-2], states.shape[-1]), states.dtype, states.device)
+
+    @property
+    def token_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Pages:
+    """Keys or values, token after token, so that any run of tokens is one run of bytes. In RAM they
+    lie in reserved address space, which takes memory only as it is written."""
+
+    def __init__(self, form: Form, capacity: int, may_grow: bool) -> None:
+        self.form, self.capacity, self._elements = form, capacity, math.prod(form.shape)
+        self.token_bytes = form.token_bytes
+        self._memory: mmap.mmap | torch.Tensor
+        if form.device.type != "cpu":
+            with torch.inference_mode(False):  # zeros, since a captured step reads them all
+                shape = (capacity, *form.shape)
+                self._memory = torch.zeros(shape, dtype=form.dtype, device=form.device)
+        else:
+            try:
+                self.capacity = max(capacity, may_grow * _RESERVED_BYTES // self.token_bytes)
+                self._memory = reserve(self.capacity * self.token_bytes, huge_pages=False)
+            except OffloadError:  # address space is limited here
+                self.capacity = capacity
+                self._memory = reserve(capacity * self.token_bytes, huge_pages=False)
+        self.address = self.tokens(0, 1).data_ptr()
+
+    def tokens(self, start: int, end: int) -> torch.Tensor:
+        """[tokens, batch, heads, size]. In RAM its storage ends with it, so a copy is small."""
+        if isinstance(self._memory, torch.Tensor):
+            return self._memory[start:end]
+        count, offset = max(1, end - start) * self._elements, start * self.token_bytes
+        flat = torch.frombuffer(self._memory, dtype=self.form.dtype, count=count, offset=offset)
+        return flat.view(-1, *self.form.shape)[: end - start]
+
+    def states(self, start: int, end: int) -> torch.Tensor:
+        """As transformers has them."""
+        return self.tokens(start, end).movedim(0, -2)
+
+    def copy_token(self, source: int, target: int) -> None:
+        self.tokens(target, target + 1).copy_(self.tokens(source, source + 1))
+
+    def find(self, states: torch.Tensor) -> range | None:
+        """The tokens of which this is a view."""
+        start, rest = divmod(states.data_ptr() - self.address, self.token_bytes)
+        end = start + states.shape[-2]
+        if rest or start < 0 or end > self.capacity or Form.of(states) != self.form:
+            return None
+        return range(start, end) if states.stride() == self.states(start, end).stride() else None
+
+
+def can_append(new: tuple[torch.Tensor, ...]) -> bool:
+    """These keys and values have the same tokens, and need no gradient."""
+    count = new[0].shape[-2]
+    return all(each.numel() and each.shape[-2] == count and not each.requires_grad for each in new)
+
+
+def _states(index: int, name: str) -> Any:
+    """`keys` or `values`. Once other code assigns one, both are plain attributes until the next
+    token."""
+
+    def get(layer: "PagedLayer") -> Any:
+        return layer.pages[index].states(*layer.held) if layer.held else vars(layer)[name]
+
+    def assign(layer: "PagedLayer", value: Any) -> None:
+        layer.__dict__.update({"keys": layer.keys, "values": layer.values} if layer.held else {})
+        layer.__dict__[name], layer.held = value, None
+
+    return property(get, assign)
+
+
+class PagedLayer(DynamicLayer):
+    keys, values = _states(0, "keys"), _states(1, "values")
+    pages: tuple[Pages, ...] = ()
+    forms: tuple[Form, ...] = ()
+    held: tuple[int, int] | None = None  # the first token in the pages, and the end
+    window: int | None = None
+    expected = 0  # tokens that it will have seen when the prompt has been read
+    most_tokens: int | None = None  # that it will ever hold, if that is known
+    _capacity = _written = 0
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        new, count, found = (key_states, value_states), key_states.shape[-2], None
+        if can_append(new):
+            found = self.open((Form.of(key_states), Form.of(value_states)), count)
+        if found is None:
+            keys, values = super().update(key_states, value_states, *args, **kwargs)
+            self.pages = ()
+            return keys, values
+        first, place = found
+        for pages, states in zip(self.pages, new, strict=True):
+            pages.states(place, place + count).copy_(states)
+        self.commit(count)
+        return self.pages[0].states(first, place + count), self.pages[1].states(
+            first, place + count
+        )
+
+    def open(self, forms: tuple[Form, ...], count: int) -> tuple[int, int] | None:
+        """Makes room for these tokens. Gives the first that they see, and their own place; or None
+        if they do not go with what it holds."""
+        if self.held is None:
+            if not self._take_over(forms, count):
+                return None
+        elif forms != self.forms:
+            return None
+        assert self.held
+        if self.held[1] + count > self._capacity or (self.window and self._is_wasteful(count)):
+            self._move(forms, count)
+        start, end = self.held
+        return max(start, end - self.window + 1) if self.window else start, end
+
+    def commit(self, count: int) -> None:
+        """The tokens that it was opened for have been written."""
+        assert self.held
+        self.held = self.held[0], (end := self.held[1] + count)
+        if end > self._written:
+            self._written = end
+
+    def take_back(self, count: int, held: int) -> None:
+        """The latest tokens stay in the pages, past the end. `held` came before them."""
+        assert self.held
+        self.held = (end := self.held[1] - count) - held, end
+
+    def take_up(self, ahead: int) -> None:
+        """Appends the token that lies this far past the end."""
+        assert self.held
+        end = self.held[1]
+        for pages in self.pages if ahead else ():
+            pages.copy_token(end + ahead, end)
+        self.commit(1)
+
+    def make_room(self) -> bool:
+        """Grows to what is expected, ahead of `update`. True if that freed the old pages."""
+        count = self.expected - self.get_seq_length()
+        if self.window or not self.held or self.held[1] + count <= self._capacity:
+            return False
+        self._move(self.forms, count)
+        return True
+
+    def get_seq_length(self) -> int:
+        return self.held[1] - self.held[0] if self.held else super().get_seq_length()
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if not self.held or len(beam_idx) != self.forms[0].shape[0]:
+            return super().reorder_cache(beam_idx)
+        for states in (self.keys, self.values):
+            states.copy_(states.index_select(0, beam_idx.to(states.device)))
+        return None
+
+    def reset(self) -> None:
+        super().reset()
+        self.pages = self.pages if self.held else ()
+
+    def written_bytes(self) -> int:
+        """Pages stay after a crop."""
+        if self.forms[0].device.type != "cpu":
+            return self._capacity * sum(each.token_bytes for each in self.pages)
+        return sum(self._written * each.token_bytes + mmap.PAGESIZE for each in self.pages)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes what is in use, not the whole reservation."""
+        used = {"keys": self.keys.clone(), "values": self.values.clone()} if self.pages else {}
+        return vars(self) | used | {"pages": (), "held": None}
+
+    def _take_over(self, forms: tuple[Form, ...], count: int) -> bool:
+        """Of states that were assigned. After a crop they still lie in the pages."""
+        states = (self.keys, self.values)
+        if any(each is None or each.requires_grad for each in states):
+            return False
+        if states[0].numel() or states[1].numel():
+            if tuple(map(Form.of, states)) != forms or states[0].shape[-2] != states[1].shape[-2]:
+                return False
+            found = {pages.find(each) for pages, each in zip(self.pages, states, strict=False)}
+            if len(found) == 1 and (tokens := found.pop()):
+                self.held = tokens.start, tokens.stop
+                self.__dict__.update(keys=None, values=None)
+                return True
+        self._move(forms, count)
+        return True
+
+    def _is_wasteful(self, count: int) -> bool:
+        """A window has left a long prompt behind."""
+        assert self.held
+        return self._capacity > max(self._room_for(count), 2 * (self.held[1] - self.held[0]))
+
+    def _room_for(self, count: int) -> int:
+        return tokens_held(self.forms[0].shape[0], 2**62, self.window, count, False)
+
+    def _move(self, forms: tuple[Form, ...], count: int) -> None:
+        states, self.forms = (self.keys, self.values), forms
+        length = states[0].shape[-2] if states[0].numel() else 0
+        capacity = self._room_for(count) if self.window else 2 * (length + count)
+        if forms[0].device.type != "cpu":
+            seen = max(self.expected, self.get_seq_length() + count)
+            capacity = tokens_held(forms[0].shape[0], seen, self.window, count, is_on_gpu=True)
+        if capacity < length + count:  # a window whose past is kept, for a rollback
+            capacity = length + self._room_for(count)
+        may_grow = not (self.window or self.most_tokens)
+        pages = tuple(Pages(form, self.most_tokens or capacity, may_grow) for form in forms)
+        for target, source in zip(pages, states, strict=True) if length else ():
+            target.states(0, length).copy_(source)
+        self._capacity, self._written = min(each.capacity for each in pages), length
+        self.pages, self.held = pages, (0, length)
+        self.__dict__.update(keys=None, values=None)
+
+
+class SlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+    """At the end of its pages, it moves its window to new ones."""
+
+    @property
+    def window(self) -> int:  # type: ignore[override]
+        return self.sliding_window
+
+    def commit(self, count: int) -> None:
+        super().commit(count)
+        assert self.held
+        self.cumulative_length += count
+        if not getattr(self, "record_past", False):
+            self.held = max(self.held[0], self.held[1] - self.window + 1), self.held[1]
+
+    def take_back(self, count: int, held: int) -> None:
+        super().take_back(count, held)
+        self.cumulative_length -= count
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+
+PAGED = {DynamicLayer: PagedLayer, DynamicSlidingWindowLayer: SlidingLayer}

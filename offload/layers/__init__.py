@@ -1,0 +1,1 @@
+"""Finds a model's weights, experts and attention, and runs the layers that offload takes over."""

@@ -1,0 +1,256 @@
+"""Puts our attention in the place of `sdpa` and `eager` for the length of a pass.
+
+A module gets it only after it has matched the function that it replaces.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
+
+from offload.activations.budget import Workspace
+from offload.devices.interface import is_shortage
+from offload.integrations.attention_names import (
+    IMPLEMENTATION,
+    Alias,
+    aliases,
+    looks_attention_up,
+    names_in,
+)
+from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
+from offload.kernels.attention import Scoring, attend, attend_by_torch, has_fused_kernel, is_native
+from offload.kernels.isa import Level
+from offload.kernels.matmul import MATRIX_UNIT_TOKENS
+from offload.kv_cache.attention import attend_to_sheets
+from offload.kv_cache.tiered import Scattered, gathered
+
+_EAGER = "eager_attention_forward"
+_SINKS = "s_aux"
+_HARMLESS_TENSORS = ("position_ids", "cache_position", _SINKS)
+_CHECKED_KEYS, _CHECKED_SIZE = 12, 16
+_ALIASES = aliases("offload")
+
+
+class Listener(Protocol):
+    """Takes the calls instead, while a block is recorded or a pack runs."""
+
+    def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any: ...
+
+    def make_mask(self, **settings: Any) -> Any: ...
+
+
+_current: ContextVar["OwnAttention | None"] = ContextVar("attention", default=None)
+
+
+class OwnAttention:
+    """Of one model's text decoder."""
+
+    listener: Listener | None = None
+
+    def __init__(self, model: Any, level: Level, workspace: Workspace) -> None:
+        self._level, self._workspace = level, workspace
+        self._config = config = model.config.get_text_config(decoder=True)
+        own = (each for each in model.modules() if vars(each).get("config") is config)
+        self._modules = [each for each in own if looks_attention_up(each)]
+        self._is_known = bool(self._modules) and not model.config.is_encoder_decoder
+        self._is_known &= all(_EAGER in names_in(each) for each in self._modules)
+        self._one_of_each = {type(each): each for each in self._modules}.values()
+        self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
+        self.has_failed = False  # some module keeps the model's function
+
+    def obstacle(self) -> str | None:
+        if not self._is_known:
+            return "the model does not call it through transformers' interface"
+        if (name := self._name) not in _ALIASES:
+            return f"attn_implementation is {name}"
+        functions = [_original(name, each) for each in self._one_of_each]
+        if any(map(is_users_code, (*functions, ALL_MASK_ATTENTION_FUNCTIONS[name]))):
+            return "its function, or its mask's, is not the model's own"
+        seen = (has_users_hooks(each) or has_users_forward(each) for each in self._modules)
+        if name == "eager" and any(seen):  # sdpa gives no weights
+            return "a hook or a patch may want its weights"
+        return None
+
+    @contextmanager
+    def chosen(self, is_ours: bool = True) -> Iterator[None]:
+        settings, name = vars(self._config), self._name
+        was_ours, token = _current.get() is self, _current.set(self if is_ours else None)
+        try:
+            settings[IMPLEMENTATION] = _ALIASES.get(name, name) if is_ours else name
+            yield
+        finally:
+            _current.reset(token)
+            settings[IMPLEMENTATION] = _ALIASES.get(name, name) if was_ours else name
+
+    @property
+    def _name(self) -> Any:
+        name = vars(self._config).get(IMPLEMENTATION)
+        return name.original if isinstance(name, Alias) else name
+
+    def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
+        """None where the model's own function is to run."""
+        query, keys, values, mask = operands
+        sinks = options.get(_SINKS) if name == "eager" else None
+        judge = partial(self._judge, name, module, query, keys, sinks, options)
+        if self.listener:
+            return self.listener.attend(judge, sinks, *operands)
+        is_plain = name == "sdpa" and not isinstance(keys, Scattered)
+        if is_plain and self._prefers_torch(query) and not _builds_scores(*operands):
+            return None
+        if _is_usual(query, keys, values, mask) and (scoring := judge()):
+            is_causal = scoring.is_causal and mask is None and query.shape[2] > 1
+            scoring = scoring._replace(is_causal=is_causal)
+            return self._attend(query, keys, values, mask, sinks, scoring)
+        self.has_failed = True
+        if name == "eager":
+            self._workspace.cover_scores(
+                len(query), query.shape[-2], keys.shape[-2], query.itemsize
+            )
+        return None
+
+    def attend_causally(
+        self, query: torch.Tensor, keys: Any, values: Any, sinks: Any, scoring: Scoring
+    ) -> torch.Tensor:
+        """For one sequence of a pack."""
+        is_plain = sinks is None and not scoring.softcap and not isinstance(keys, Scattered)
+        is_for_torch = is_plain and self._prefers_torch(query)
+        if is_for_torch and (out := attend_by_torch(query, keys, values, scoring)) is not None:
+            return out
+        return self._attend(query, keys, values, None, sinks, scoring)
+
+    def _attend(
+        self, query: torch.Tensor, keys: Any, values: Any, mask: Any, sinks: Any, scoring: Scoring
+    ) -> torch.Tensor:
+        level = self._level
+        is_pair = isinstance(keys, Scattered) and getattr(values, "past", None) is keys.past
+        if is_pair and (keys.side, values.side) == (0, 1):
+            return attend_to_sheets(level, query, keys.past, mask, sinks, scoring)
+        return attend(level, query, gathered(keys), gathered(values), mask, sinks, scoring)
+
+    def _prefers_torch(self, query: torch.Tensor) -> bool:
+        """Its own kernel is tiled too, and uses AMX."""
+        is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
+        is_ours = query.is_cpu and is_native(self._level, query.dtype)
+        return not is_ours or (is_large and self._level.has_matrix_unit)
+
+    def _judge(
+        self,
+        name: str,
+        module: Any,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        sinks: torch.Tensor | None,
+        options: dict[str, Any],
+    ) -> Scoring | None:
+        """How the module scores, if that is all that its function does."""
+        tensors = (key for key, value in options.items() if isinstance(value, torch.Tensor))
+        if options.get("dropout") or not set(tensors).issubset(_HARMLESS_TENSORS):
+            return None
+        if (is_causal := options.get("is_causal")) is None:
+            is_causal = getattr(module, "is_causal", True)
+        scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+        softcap = options.get("softcap") if name == "eager" else 0
+        scoring = Scoring(scale, softcap or 0, name == "sdpa" and bool(is_causal))
+        original, verdicts = _original(name, module), self._verdicts.setdefault(module, {})
+        if (verdict := verdicts.get(key := (original, scoring, sinks is None))) is None:
+            theirs = partial(original, module, **options | {"scaling": scale})
+            verdict = verdicts[key] = _agrees(self._level, theirs, query, keys, sinks, scoring)
+        return scoring if verdict else None
+
+
+def _agrees(
+    level: Level,
+    theirs: Callable[..., Any],
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scoring: Scoring,
+) -> bool:
+    """In float32, with no mask and with a window that has holes, on scores small and large."""
+    generator, count = torch.Generator().manual_seed(0), _CHECKED_KEYS
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(query.device)
+
+    sides = (query, keys, keys)
+    asked, own_keys, values = (noise(2, each.shape[1], count, _CHECKED_SIZE) for each in sides)
+    asked *= torch.logspace(-1, 1.5, count, device="cpu").to(query.device)[:, None]
+    asked /= (scoring.scale or 1) * _CHECKED_SIZE**0.5
+    places = torch.arange(count, device=query.device)
+    behind = places[:, None] - places
+    is_hidden = (behind < 0) | (behind > 4) | ((noise(2, 1, 1, count) > 0.5) & (behind > 0))
+    try:
+        for mask in (None, is_hidden * torch.finfo(torch.float32).min):
+            own = scoring._replace(is_causal=scoring.is_causal and mask is None)
+            ours = attend(level, asked, own_keys, values, mask, sinks, own)
+            expected = theirs(asked, own_keys, values, mask)[0]
+            # Tensor cores may be allowed to round float32.
+            if not (ours - expected).norm() <= (1e-4 if query.is_cpu else 1e-2) * expected.norm():
+                return False
+    except Exception as error:  # it wants other shapes than ours
+        if is_shortage(error):
+            raise
+        return False
+    return True
+
+
+def _builds_scores(query: Any, keys: Any, values: Any, mask: Any) -> bool:
+    """Whether torch would, for a prompt on a GPU, in a call that our tiles can take instead."""
+    if query.is_cpu or query.shape[-2] == 1 or not _is_usual(query, keys, values, mask):
+        return False
+    return not has_fused_kernel(query, keys, values, mask if mask is None else mask[:, :1])
+
+
+def _is_usual(query: Any, keys: Any, values: Any, mask: Any) -> bool:
+    states = (query, keys, values)
+    if not all(type(e) in (torch.Tensor, Scattered) and e.ndim == 4 and e.numel() for e in states):
+        return False
+    batch, heads, queries, size = query.shape
+    if not query.dtype is keys.dtype is values.dtype or keys.shape[:3] != values.shape[:3]:
+        return False
+    if (len(keys), keys.shape[3]) != (batch, size) or heads % keys.shape[1]:
+        return False
+    if mask is None:
+        return True
+    sizes = zip(mask.shape, (batch, heads, queries, keys.shape[2]), strict=False)
+    is_typed = mask.dtype is torch.bool or mask.is_floating_point()
+    return is_typed and mask.ndim == 4 and all(given in (1, full) for given, full in sizes)
+
+
+def _original(name: str, module: Any) -> Any:
+    if name != "eager":
+        return ALL_ATTENTION_FUNCTIONS[name]
+    sources = (vars(sys.modules[each.__module__]) for each in type(module).__mro__)
+    return next(source[_EAGER] for source in sources if _EAGER in source)
+
+
+def _call(
+    name: str, module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    options = dict(kwargs)
+    mask = args[0] if args else options.pop("attention_mask", None)
+    own = _current.get() if len(args) <= 1 else None
+    out = own.attend(name, module, (query, key, value, mask), options) if own else None
+    if out is None:
+        return _original(name, module)(
+            module, query, gathered(key), gathered(value), *args, **kwargs
+        )
+    return out, None
+
+
+def _make_mask(name: str, **settings: Any) -> Any:
+    if (own := _current.get()) and own.listener:
+        return own.listener.make_mask(**settings)
+    return ALL_MASK_ATTENTION_FUNCTIONS[name](**settings)
+
+
+for _name, _alias in _ALIASES.items():
+    AttentionInterface.register(_alias, partial(_call, _name))
+    AttentionMaskInterface.register(_alias, partial(_make_mask, _name))

@@ -1,0 +1,144 @@
+"""Takes over the call of each stack of experts. The model's own code runs where that cannot."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+
+from offload.experts.layer import ExpertLayer, Steps
+from offload.layers.early_router import EarlyRouter
+from offload.layers.expert_modules import Calling, ExpertModule, activate
+from offload.tensor.offloaded import Handle, needs_dispatcher
+from offload.tensor.store import Store
+
+_BUILT_IN = (None, "eager", "auto", "batched_mm", "grouped_mm")  # these all give the same answer
+
+
+def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], store: Store) -> None:
+    latest: list[_Call] = []
+    for each, layer in found:
+        if each.stacks:
+            install(each.module, _Call(each, layer, store, latest))
+
+
+def install(target: Any, call: Any) -> None:
+    # A function, not a method of ours: a deep copy of the model then binds it to the copy.
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        out = None if kwargs else call.run(module, args)
+        return type(module).forward(module, *args, **kwargs) if out is None else out
+
+    forward.call = call  # type: ignore[attr-defined]
+    target.forward = MethodType(forward, target)
+
+
+def call_of(module: Any) -> Any:
+    """What has taken over this module's call, or None."""
+    return getattr(vars(module).get("forward"), "call", None)
+
+
+class _Call:
+    """Holds no module, so that the model can be collected."""
+
+    def __init__(
+        self, found: ExpertModule, layer: ExpertLayer, store: Store, latest: list["_Call"]
+    ) -> None:
+        """`latest` is shared, and holds the call that ran last."""
+        self.layer, self._store, self._calling, self._latest = layer, store, found.calling, latest
+        self._stacks = [(n, each.contents.origin, each.view_of) for n, each in found.stacks.items()]
+        self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
+        self._gate = self._gate_of(found.module)
+        self.router = EarlyRouter(found)
+        self.successor: _Call | None = None  # in the same pass
+
+    def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
+        is_batched = self._calling is Calling.BATCHED
+        if len(args) != (1 if is_batched else 3) or not self._applies(module, args):
+            return None
+        x, steps = args[0], self._steps(module, args[0].device)
+        if is_batched:
+            return self._run_batched(x, steps)
+        return self._run(steps, *args) if _is_routing(*args) else None
+
+    def routed_layer(self, module: Any, args: tuple[Any, ...]) -> ExpertLayer | None:
+        """Its layer, if `run` would only hand these to it."""
+        if self._calling is not Calling.ROUTED or len(args) != 3 or not self._applies(module, args):
+            return None
+        return self.layer if _is_routing(*args) else None
+
+    def _run(
+        self, steps: Steps, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        for last in self._latest:
+            last.successor = self if last.layer.numbers.start < self.layer.numbers.start else None
+        self._latest[:] = [self]
+        depth, later, lookahead = self._store.experts.depth, self.successor, list[Any]()
+        if depth and not self.router.is_calibrated:
+            self.router.calibrate(x, chosen)
+        while later and len(lookahead) < depth:
+            if (guess := later.router.guess(self.router, x)) is None:
+                break
+            lookahead.append((later.layer, guess))
+            later = later.successor
+        return self._store.run_experts(self.layer, steps, x, chosen, weights, lookahead)
+
+    def _gate_of(self, module: Any) -> list[object]:
+        """Whatever a user could change of the gate that was recognised."""
+        own = vars(module)
+        way = getattr(own.get("config"), "_experts_implementation", None)
+        parts = [
+            (type(each), bool(each._forward_hooks or each._forward_pre_hooks))
+            for each in module._modules.values()
+        ]
+        return [way in _BUILT_IN, parts, *map(own.get, ("act_fn", "_apply_gate", *self._numbers))]
+
+    def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
+        """Not to gradients or autocast, nor to a gate or a weight that was changed."""
+        x, shape = args[0], self.layer.shape
+        if any(type(each) is not torch.Tensor or each.device != x.device for each in args):
+            return False
+        if self._gate_of(module) != self._gate:
+            return False
+        assert shape is not None
+        if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
+            return False
+        handles: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
+        for handle, (_, origin, layout) in zip(handles, self._stacks, strict=True):
+            if type(handle) is not Handle or handle.contents.origin is not origin:
+                return False
+            if handle.contents.is_changed:
+                return False
+            if handle.view_of != layout or handle.contents.device != x.device:
+                return False
+        is_same_dtype = handles[0].contents.dtype is x.dtype
+        return is_same_dtype and not needs_dispatcher((*args, *handles))
+
+    def _steps(self, module: Any, device: torch.device) -> Steps:
+        """The module's own small weights lie on its device, wherever the values do."""
+        calling = self._calling
+
+        def at_home(values: torch.Tensor) -> torch.Tensor:
+            return activate(module, calling, values.to(device)).to(values.device)
+
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        return Steps(at_home, partial(_normalise, module, device) if has_norm else None)
+
+    def _run_batched(self, x: torch.Tensor, steps: Steps) -> torch.Tensor:
+        """A row of zeros gives zeros, so only the others are run."""
+        out, rows = torch.zeros_like(x), x.any(dim=1).nonzero()
+        if len(rows):
+            chosen = rows // (len(x) // len(self.layer.experts))
+            weights = torch.ones_like(chosen, dtype=torch.float32)
+            found = self._run(steps, x[rows[:, 0]], chosen, weights)
+            out.index_copy_(0, rows[:, 0], found)
+        return out
+
+
+def _is_routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> bool:
+    return chosen.ndim == 2 and chosen.shape == weights.shape and len(chosen) == len(x)
+
+
+def _normalise(module: Any, device: torch.device, values: torch.Tensor, index: int) -> torch.Tensor:
+    indices = torch.full((len(values),), index, device=device)
+    return module._apply_post_expert_norm(values.to(device), indices).to(values.device)

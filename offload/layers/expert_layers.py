@@ -1,0 +1,79 @@
+"""Cuts the experts that were found into units, and describes them to the planner."""
+
+from collections.abc import Sequence
+
+from offload.activations.footprint import Footprint
+from offload.base.sizes import round_up
+from offload.experts.layer import Expert, ExpertLayer
+from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
+from offload.layers.expert_modules import ExpertModule, parts_of
+from offload.memory.cyclic import Span
+from offload.memory.gpu.vram import VRAM_ALIGNMENT
+from offload.tensor.offloaded import Handle
+from offload.tensor.weight import Weight
+
+
+def make_layer(
+    found: ExpertModule, before: Sequence[ExpertLayer], is_decoding: bool
+) -> ExpertLayer:
+    first = before[-1].numbers.stop if before else 0
+    if found.stacks:
+        parts = list(
+            zip(*(_slices(each, len(each)) for each in found.stacks.values()), strict=True)
+        )
+    else:
+        parts = [tuple(_slices(each, 1)[0] for each in member) for member in found.members]
+    shapes = found.shapes()
+    experts = [Expert(first + index, index, own, shapes[index]) for index, own in enumerate(parts)]
+    itemsize = weights_of(found)[0].encoding.itemsize
+    return ExpertLayer(experts, found.top_k, shapes[0], is_decoding, itemsize)
+
+
+def weights_of(found: ExpertModule) -> list[Weight]:
+    parts = (part for handle in found.handles for part in parts_of(handle))
+    return [weight for part in parts if (weight := part.contents.weight)]
+
+
+def describe_experts(
+    layers: Sequence[ExpertLayer], footprint: Footprint, itemsize: int
+) -> ExpertNeeds:
+    if not (experts := [expert for layer in layers for expert in layer.experts]):
+        return ExpertNeeds()
+    shapes = [layer.shape.up for layer in layers if layer.shape]
+    return ExpertNeeds(
+        layers=tuple(
+            LayerWork(len(e.experts), e.top_k, e.length, e.itemsize, e.is_decoding) for e in layers
+        ),
+        slots=_slot_sizes(layers),
+        vram_slot_bytes=max(
+            sum(round_up(part.length, VRAM_ALIGNMENT) for part in each.parts) for each in experts
+        ),
+        largest_unit=max(unit.size for expert in experts for unit in expert.units),
+        token_bytes=max(
+            (footprint.product(1, up.inputs, up.outputs, itemsize) for up in shapes), default=0
+        ),
+    )
+
+
+def _slot_sizes(layers: Sequence[ExpertLayer]) -> tuple[int, ...]:
+    """Experts of one length share a size. Any number of slots has the same share of each layer,
+    and of a layer the larger experts, which were given more bits for being used more. The first
+    two hold any expert."""
+    sizes: dict[int, int] = {}
+    ranked = []
+    for layer in layers:
+        lengths = sorted((expert.length for expert in layer.experts), reverse=True)
+        ranked += [(rank / len(lengths), -length) for rank, length in enumerate(lengths)]
+        for expert in layer.experts:
+            sizes[expert.length] = max(expert.size, sizes.get(expert.length, 0))
+    slots = [sizes[-length] for _, length in sorted(ranked)]
+    return (*[max(slots)] * len(slots[:2]), *slots[2:])
+
+
+def _slices(handle: Handle, count: int) -> list[Span]:
+    if (weight := handle.contents.weight) is None:
+        return [_slices(part, 1)[0] for part in parts_of(handle)]
+    rows = weight.rows // count
+    if not weight.units:
+        weight.divide(rows)
+    return [weight.span(start, start + rows) for start in range(0, weight.rows, rows)]

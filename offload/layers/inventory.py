@@ -1,0 +1,232 @@
+"""Sorts a model's tensors: those that stay plain, and those that are tiered, in order of use."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from offload.activations.footprint import generates, output_head
+from offload.experts.layer import ExpertLayer
+from offload.layers.expert_layers import make_layer, weights_of
+from offload.layers.expert_modules import ExpertModule, find_expert_modules
+from offload.memory.residency import Unit
+from offload.neurons.recent import least_bytes
+from offload.tensor.offloaded import Handle
+from offload.tensor.storage import Contents, Layout, Recipe
+from offload.tensor.weight import Weight
+
+if TYPE_CHECKING:
+    from offload.loading.conversion.bundles import Bundled
+
+_LEAST_TIERED_BYTES = 4096
+
+
+class Use(IntEnum):
+    """From most to least worth keeping in RAM."""
+
+    EVERY_TOKEN = 0
+    EVERY_PROMPT = 1
+    BY_ROW = 2
+
+
+@dataclass(frozen=True)
+class Survey:
+    tiers: list[list[Weight]]  # by `Use`
+    plain_bytes: int
+    weight_bytes: int
+    largest_copy: int  # of a weight that the kernels cannot use in place
+    tiered: set[int]  # the parameters' ids
+    expert_modules: list[tuple[ExpertModule, ExpertLayer]]
+    unknown_experts: set[str]
+    bundled: Sequence["Bundled"]
+
+    @property
+    def neuron_bytes(self) -> int:
+        """Of RAM: where cold ones are read to, and two tables of addresses."""
+        ring = max((least_bytes(each.bundles.row_bytes) for each in self.bundled), default=0)
+        return ring + sum(16 * each.bundles.rows for each in self.bundled)
+
+    @property
+    def layers(self) -> list[ExpertLayer]:
+        return list(dict.fromkeys(layer for _, layer in self.expert_modules))
+
+    @property
+    def weights(self) -> list[Weight]:
+        """All that are tiered."""
+        experts = (weight for module, _ in self.expert_modules for weight in weights_of(module))
+        return list(dict.fromkeys(itertools.chain(*self.tiers, experts)))
+
+    @property
+    def units(self) -> list[list[Unit]]:
+        return [[unit for weight in tier for unit in weight.units] for tier in self.tiers]
+
+    def link(self) -> None:
+        """Guesses that weights are used in the order of the modules, until a pass shows better."""
+        order = self.tiers[Use.EVERY_PROMPT] + self.tiers[Use.EVERY_TOKEN]
+        order += self.tiers[Use.EVERY_TOKEN][:1]
+        for span, successor in itertools.pairwise(w.span(0, w.rows) for w in order):
+            span.successor = successor
+
+
+def is_worth_tiering(tensor: torch.Tensor) -> bool:
+    is_matrix = tensor.ndim >= 2 and tensor.is_floating_point()
+    return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
+
+
+def survey(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> Survey:
+    """Also divides each tiered weight into units."""
+    decoding, head = decoding_modules(model), output_head(model)
+    uses: dict[Weight, Use] = {}
+    shared: dict[Any, Weight] = {}
+    largest_copy = 0
+    roles: dict[Weight, str] = {}
+    found, unknown = find_expert_modules(model)
+    blocks = [(model.get_submodule(each.block.path), each) for each in bundled]
+    small = {id(each) for module in found for each in module.small_parameters}
+    tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
+    tiered |= {id(handle) for module in found for handle in module.handles}
+    tiered |= {id(getattr(m, name).weight) for m, each in blocks for name in each.block.children}
+    for_images = {module for path, module in model.named_modules() if ".vision_" in path}
+    expert_modules = _layers_of(found, shared, decoding - for_images)
+    replaced = {f"{e.block.path}.{child}" for e in bundled for child in e.replaced}
+    last_products = {f"{each.block.path}.{each.block.down}": each for each in bundled}
+    for path, module in model.named_modules():
+        use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
+        if block := last_products.get(path):
+            for role, own_weight in (("predictor", block.predictor), ("neurons", block.bundles)):
+                if own_weight:
+                    uses[own_weight], roles[own_weight] = use, role
+        for parameter in module.parameters(recurse=False):
+            if id(parameter) not in tiered or path in replaced:
+                continue
+            assert isinstance(parameter, Handle)
+            weights = list(_own_weights(parameter, shared))
+            if weights[0].holds_experts:
+                continue
+            is_stored = parameter.contents.weight is not None
+            is_table = is_stored and isinstance(module, nn.Embedding)
+            if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
+                largest_copy = max(largest_copy, _copied_bytes(parameter))
+            for weight in weights:
+                weight.is_head |= module is head
+                # A tied weight takes the place of its most frequent use.
+                if (own := Use.BY_ROW if is_table else use) < uses.get(weight, len(Use)):
+                    uses.pop(weight, None)
+                    uses[weight], roles[weight] = own, path.rpartition(".")[2].strip("0123456789")
+    kinds: dict[tuple[str, int, int], int] = {}
+    for weight, use in uses.items():
+        weight.divide()
+        if use is Use.EVERY_TOKEN:
+            key = roles[weight], weight.nbytes, weight.row_bytes
+            weight.kind = kinds.setdefault(key, len(kinds))
+    for each in bundled:
+        each.bundles.active_share = each.active_share
+        each.bundles.rate_units(each.profile.uses)
+    plain = [each for each in model.parameters() if id(each) not in tiered]
+    vectors = [vector for each in bundled for vector in each.profile]
+    experts = {weight for module in found for weight in weights_of(module)}
+    return Survey(
+        tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
+        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers(), *vectors)),
+        weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
+        + sum(map(_stored_bytes, plain)),
+        largest_copy=largest_copy,
+        tiered=tiered,
+        expert_modules=expert_modules,
+        unknown_experts=unknown,
+        bundled=bundled,
+    )
+
+
+def _layers_of(
+    found: list[ExpertModule], shared: dict[Any, Weight], decoding: set[nn.Module]
+) -> list[tuple[ExpertModule, ExpertLayer]]:
+    """Modules whose weights are tied share a layer."""
+    layers: dict[tuple[Weight, ...], ExpertLayer] = {}
+    for each in found:
+        key = tuple(weight for handle in each.handles for weight in _own_weights(handle, shared))
+        if key not in layers:
+            layers[key] = make_layer(each, list(layers.values()), each.module in decoding)
+    return [(each, layers[tuple(weights_of(each))]) for each in found]
+
+
+def settle(model: nn.Module, found: Survey, device: torch.device) -> None:
+    """Puts the model on a device. Every handle that is not tiered becomes a plain tensor."""
+
+    def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        is_tiered = is_parameter and id(tensor) in found.tiered
+        if tensor.device == device and (is_tiered or not isinstance(tensor, Handle)):
+            return tensor
+        if not isinstance(tensor, Handle):
+            values = tensor.detach().to(device)
+        elif is_tiered:
+            values = tensor.lazy_copy(device=device)
+        else:
+            values = tensor.read(device).contiguous()
+        return nn.Parameter(values, requires_grad=False) if is_parameter else values
+
+    replace_tensors(model, read)
+
+
+def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tensor]) -> None:
+    """Calls `replace(tensor, is_parameter)` once for each, so that tied tensors stay tied."""
+    replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for module in model.modules():
+        for name, old in (*module._parameters.items(), *module._buffers.items()):
+            if old is None:
+                continue
+            if id(old) not in replaced:
+                replaced[id(old)] = old, replace(old, name in module._parameters)
+            if (new := replaced[id(old)][1]) is not old:
+                new._is_hf_initialized = True  # type: ignore[attr-defined]
+                setattr(module, name, new)
+
+
+def _is_tiered(tensor: torch.Tensor) -> bool:
+    is_unread = isinstance(tensor, Handle) and not tensor.contents.is_changed
+    return is_unread and is_worth_tiering(tensor)
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    weight = tensor.contents.weight if isinstance(tensor, Handle) else None
+    return round(tensor.numel() * (weight.encoding if weight else tensor.dtype).itemsize)
+
+
+def _copied_bytes(handle: Handle) -> int:
+    origin = handle.contents.origin
+    if isinstance(origin, Recipe) and origin.shortcut:
+        return origin.shortcut.copied_bytes
+    return handle.contents.bytes_to_read(handle.view_of)
+
+
+def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
+    """The weights that a handle reads. One that is a slice of a stored tensor gets its own."""
+    contents, layout = handle.contents, handle.view_of
+    if isinstance(contents.origin, Recipe):
+        for source in contents.origin.inputs:
+            yield from _own_weights(source, shared)
+    elif (weight := contents.weight) is not None:
+        if (stored := layout.in_storage_order()).is_contiguous:
+            row_length = next((size for size in stored.shape[::-1] if size > 1), 1)
+            if len(layout.shape) == 2 and layout.is_contiguous:
+                row_length = layout.shape[1]
+            if weight.can_cut(layout.offset, layout.end, row_length):
+                extents = tuple(weight.extents_of(layout.offset, layout.end))
+                key = (extents, weight.encoding, row_length)
+                weight = shared.setdefault(key, Weight(*key))
+                own = Contents(contents.store, weight, contents.dtype)
+                handle.data = Handle(own, Layout(layout.shape, layout.stride))
+        yield weight
+
+
+def decoding_modules(model: Any) -> set[nn.Module]:
+    """Those that run for every token: all but an encoder, or a vision or audio tower."""
+    if generates(model) and (model.config.is_encoder_decoder or model.config.sub_configs):
+        parts = [part for part in (model.get_decoder(), output_head(model)) if part is not None]
+        return {module for part in parts for module in part.modules()}
+    return set(model.modules())

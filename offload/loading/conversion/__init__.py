@@ -1,0 +1,1 @@
+"""Weights that are quantized or bundled once, into offload's cache."""

@@ -1,0 +1,73 @@
+"""What `quantize=` or a BitsAndBytesConfig asks for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from offload.base.errors import UsageError
+from offload.formats.encodings import PACKINGS, Packing
+
+_METHODS = ("fp12", "q8_0", "q4_k", "q2_k", "nf4")
+_BITSANDBYTES = ("NF4", "FP4", "INT8")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    packing: Packing
+    for_rare_experts: Packing | None = None
+    skipped: tuple[str, ...] = ()  # modules
+    # Which experts are rare, by the path of their module. Left out, an expert profile decides.
+    rare_experts: dict[str, list[bool]] | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return "+".join(each.name.lower() for each in (self.packing, self.for_rare_experts) if each)
+
+    def for_matrix(self, length: int, is_rare: bool = False) -> Packing | None:
+        """A row that does not divide into the blocks takes shorter ones, or stays as it is."""
+        wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.packing
+        options = [wanted, PACKINGS["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
+        return next(
+            (each for each in options if length % each.block == 0 or each.name == "INT8"), None
+        )
+
+    def for_vocabulary(self, length: int) -> Packing | None:
+        """The head and the embeddings lose most. bitsandbytes leaves them alone."""
+        if self.packing.keeps_bf16:
+            return self.for_matrix(length)
+        is_left = self.packing.name in _BITSANDBYTES or length % PACKINGS["Q8_0"].block
+        return None if is_left else PACKINGS["Q8_0"]
+
+
+def parse_quantization(quantize: Any, config: Any) -> Quantization | None:
+    if quantize is not None and config is not None:
+        raise UsageError("Give either `quantize` or `quantization_config`, not both.")
+    if config is not None:
+        return _from_bitsandbytes(config)
+    if quantize is None:
+        return None
+    names = quantize.lower().replace(" ", "").split("+") if isinstance(quantize, str) else []
+    if not 0 < len(names) < 3 or not set(names) <= set(_METHODS):
+        raise UsageError(
+            f"quantize={quantize!r} is not one of {', '.join(_METHODS)}, or two of them, as in "
+            "q8_0+q4_k, of which the second is for rarely used experts."
+        )
+    first, *rare = (PACKINGS[name.upper()] for name in names)
+    if rare and rare[0].itemsize >= first.itemsize:
+        raise UsageError(f"In quantize={quantize!r}, the second must have fewer bits.")
+    return Quantization(first, next(iter(rare), None))
+
+
+def _from_bitsandbytes(config: Any) -> Quantization | None:
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, dict) or not {"load_in_4bit", "load_in_8bit"} & settings.keys():
+        raise UsageError(
+            f"quantization_config takes a BitsAndBytesConfig, not a {type(config).__name__}. A "
+            "checkpoint that is already quantized needs none."
+        )
+    kind = str(settings.get("bnb_4bit_quant_type", "fp4")).upper()
+    if not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        return None
+    if kind not in _BITSANDBYTES[:2]:
+        raise UsageError(f"bnb_4bit_quant_type is nf4 or fp4, not {kind.lower()!r}.")
+    skipped = tuple(settings.get("llm_int8_skip_modules") or ())
+    return Quantization(PACKINGS[kind if settings.get("load_in_4bit") else "INT8"], None, skipped)

@@ -1,0 +1,174 @@
+"""Quantizes on load: a model's matrices are packed once, into the cache, and read from there."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub.utils import tqdm
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from offload.activations.footprint import output_head
+from offload.base.errors import CheckpointError, OffloadError
+from offload.base.native import bytes_at
+from offload.base.notices import say_once
+from offload.devices.interface import CPU
+from offload.formats.encodings import Packing
+from offload.formats.quantizing import pack
+from offload.layers.expert_modules import find_expert_modules
+from offload.layers.inventory import replace_tensors
+from offload.loading.conversion.quantization import Quantization
+from offload.loading.rearranged import stacked
+from offload.storage import weight_cache
+from offload.storage.checkpoint import Checkpoint
+from offload.storage.files import LocalFile, StoredTensor
+from offload.tensor.offloaded import Handle
+
+_LEAST_ELEMENTS = 2048
+_SLICE_ELEMENTS = 2**17
+_BAND_ELEMENTS = 2**20  # of a matrix that is stored by input, for each pass over it
+
+RareExperts = Callable[[], dict[str, list[bool]]]  # by the path of their module
+
+
+class _Target(NamedTuple):
+    parameter: Handle
+    by_output: Any  # the same, with a row for each output
+    is_vocabulary: bool
+    experts: str | None  # the path of their module
+
+
+class Quantizer:
+    def __init__(self, quantization: Quantization, rare_experts: RareExperts) -> None:
+        self._quantization, self._rare_experts = quantization, rare_experts
+        self.files: list[LocalFile] = []
+        self.applied = quantization  # once there are files, it says which experts they hold as rare
+
+    def apply(self, model: Any, checkpoint: Checkpoint, has_data: bool) -> None:
+        """Without data, nothing is written."""
+        if not (targets := self._targets(model)):
+            say_once(f"{self._quantization.name} would shrink no weight, so they stay as stored.")
+            return
+        entry = self._entry(model, checkpoint, targets)
+        if (opened := entry.open()) is None:
+            sources = dict(self._choose(targets))
+            contents = {
+                key: (packing, tuple(each.shape)) for key, (packing, each) in sources.items()
+            }
+            if not has_data:
+                self._replace(model, targets, weight_cache.imagine(contents))
+                return
+            entry.write(contents, _packed(checkpoint.folder.name, sources))
+            if (opened := entry.open()) is None:
+                raise OffloadError(f"{entry.path} was removed while it was being made.")
+        self.files = [opened[0]]
+        if self._quantization.for_rare_experts:
+            self.applied = replace(self.applied, rare_experts=self._rare_in(targets, opened[1]))
+        self._replace(model, targets, opened[1])
+
+    def _rare_in(
+        self, targets: dict[str, _Target], stored: dict[str, StoredTensor]
+    ) -> dict[str, list[bool]]:
+        """The cached copy may have been made with an earlier state of the expert profile."""
+        rare: dict[str, list[bool]] = {}
+        for key, target in targets.items():
+            if target.experts and key not in stored:
+                experts = range(len(target.parameter))
+                flags = [stored[f"{key}.{n}"].encoding != self._packing(target) for n in experts]
+                if any(flags):
+                    rare[target.experts] = flags
+        return rare
+
+    def _targets(self, model: Any) -> dict[str, _Target]:
+        found, head, targets = find_expert_modules(model)[0], output_head(model), {}
+        experts = {each.module: each for each in found if each.stacks}
+        seen = {id(parameter) for each in found for parameter in each.small_parameters}
+        for path, module in model.named_modules():
+            is_skipped = any(f".{name}." in f".{path}." for name in self._quantization.skipped)
+            is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+            for name, parameter in module.named_parameters(recurse=False):
+                is_stack = module in experts and parameter.ndim == 3
+                if id(parameter) in seen or not (is_stack or (is_matrix and name == "weight")):
+                    continue
+                seen.add(id(parameter))
+                is_stored = isinstance(parameter, Handle) and parameter.contents.weight is not None
+                if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
+                    continue
+                is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
+                by_output = parameter.transpose(-1, -2) if is_turned else parameter
+                is_vocabulary = module is head or isinstance(module, nn.Embedding)
+                target = _Target(parameter, by_output, is_vocabulary, path if is_stack else None)
+                if self._packing(target):
+                    targets[f"{path}.{name}"] = target
+        return targets
+
+    def _packing(self, target: _Target, is_rare: bool = False) -> Packing | None:
+        length, weight = target.by_output.shape[-1], target.parameter.contents.weight
+        packing = self._quantization.for_matrix(length, is_rare)
+        if target.is_vocabulary:
+            packing = self._quantization.for_vocabulary(length)
+        assert weight is not None
+        return packing if packing and packing.itemsize < weight.encoding.itemsize else None
+
+    def _entry(self, model: Any, checkpoint: Checkpoint, targets: dict[str, _Target]) -> Any:
+        files = [file.path.resolve() for file in checkpoint.local_files]
+        identity = repr((files, type(model).__name__, self._quantization.skipped))
+        if self._quantization.rare_experts is not None:
+            identity += repr(self._quantization.rare_experts)
+        shapes = [(key, tuple(each.by_output.shape)) for key, each in targets.items()]
+        state = repr(([file.version for file in checkpoint.local_files], shapes))
+        return weight_cache.Entry(checkpoint.folder.name, self._quantization.name, identity, state)
+
+    def _choose(self, targets: dict[str, _Target]) -> Iterator[tuple[str, tuple[Packing, Any]]]:
+        """Experts whose packings differ are tensors of their own."""
+        if (rare := self._quantization.rare_experts) is None:
+            rare = self._rare_experts() if self._quantization.for_rare_experts else {}
+        for key, target in targets.items():
+            usual = self._packing(target)
+            assert usual is not None
+            if not any(flags := rare.get(target.experts or "", ())):
+                yield key, (usual, target.by_output)
+            for index, is_rare in enumerate(flags if any(flags) else ()):
+                packing = self._packing(target, is_rare) or usual
+                yield f"{key}.{index}", (packing, target.by_output[index])
+
+    def _replace(
+        self, model: Any, targets: dict[str, _Target], stored: dict[str, StoredTensor]
+    ) -> None:
+        replacements = {}
+        for key, (parameter, by_output, _, _) in targets.items():
+            names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
+            parts: list[Any] = [Handle.of(parameter.contents.store, stored[name]) for name in names]
+            parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]
+            handle = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
+            replacements[id(parameter)] = nn.Parameter(handle, requires_grad=False)
+        replace_tensors(model, lambda tensor, _: replacements.get(id(tensor), tensor))
+
+
+def _packed(name: str, sources: dict[str, tuple[Packing, Any]]) -> Iterator[memoryview]:
+    total = sum(handle.numel() for _, handle in sources.values())
+    with tqdm(
+        desc="Quantizing", total=total, unit="", unit_scale=True, disable=None, leave=False
+    ) as bar:
+        for key, (packing, handle) in sources.items():
+            exact = handle.lazy_copy(torch.float32)
+            for matrix in exact.unbind() if exact.ndim == 3 else [exact]:
+                for values in _slices(matrix):
+                    if not values.isfinite().all():
+                        raise CheckpointError(f"{key} of {name} has values that are not finite.")
+                    packed = pack(packing, values)
+                    yield bytes_at(packed.data_ptr(), packed.nbytes)
+                    bar.update(values.numel())
+
+
+def _slices(matrix: Any) -> Iterator[torch.Tensor]:
+    rows, length = matrix.shape
+    step = max(1, _SLICE_ELEMENTS // length)
+    if matrix.stride(1) == 1:
+        yield from (part.read(CPU) for part in matrix.split(step))
+        return
+    for first in range(0, rows, count := max(1, _BAND_ELEMENTS // length)):
+        parts = matrix.t().split(max(1, _SLICE_ELEMENTS // rows))
+        band = torch.cat([part.read(CPU)[:, first : first + count].clone() for part in parts])
+        yield from (part.contiguous() for part in band.t().split(step))

@@ -1,0 +1,184 @@
+"""A transformers config from a GGUF file's metadata."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from offload.base.errors import CheckpointError, OffloadError, one_line
+from offload.loading.gguf.families import (
+    COMMON,
+    FIXED_KEYS,
+    UNLISTED_SETTINGS,
+    Family,
+    Setting,
+)
+from offload.loading.gguf.keys import refuse_unknown_keys
+from offload.loading.gguf.metadata import Metadata
+
+_MOST_SIZE = 2**24  # of any count or width in a config
+_STOPPED = 1e20  # a rotary factor that stands for no rotation
+_YARN: dict[str, Setting] = {
+    "original_max_position_embeddings": lambda m: (
+        m.get("rope.scaling.original_context_length") or m["context_length"]
+    ),
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+_LLAMA3: dict[str, Any] = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def config_of(metadata: Metadata, family: Family) -> Any:
+    if family.model_type is None:
+        raise CheckpointError(
+            f"{metadata.name} has the architecture {metadata.architecture!r}, whose config offload "
+            "cannot rebuild. Name the model that it was made from with config= (--config)."
+        )
+    try:
+        model_type = (
+            family.model_type(metadata) if callable(family.model_type) else family.model_type
+        )
+        _require_fixed_keys(metadata, model_type)
+        config = _build(metadata, family, transformers.CONFIG_MAPPING[model_type])
+    except OffloadError:
+        raise
+    except Exception as error:  # a key can hold anything, and each config validates in its own way
+        raise CheckpointError(
+            f"{metadata.name} does not describe a usable model: {one_line(error)}"
+        ) from error
+    refuse_unknown_keys(metadata, family, has_config=False)
+    return config
+
+
+def _require_fixed_keys(metadata: Metadata, model_type: str) -> None:
+    has_experts = metadata.has_tensor("ffn_gate_inp.weight")
+    for key, allowed in FIXED_KEYS.get(model_type, {}).items():
+        is_followed = metadata.get(key) in (None, *allowed)
+        if not is_followed and (has_experts or not key.startswith("expert_")):
+            raise metadata.refusal(f"{metadata.architecture}.{key}")
+
+
+def _build(metadata: Metadata, family: Family, config_class: Any) -> Any:
+    known = {each.name for each in dataclasses.fields(config_class)}
+    known |= {*UNLISTED_SETTINGS, *config_class.attribute_map}
+    # A key counts as followed once it is read, so a setting that the class lacks is not resolved.
+    wanted = {name: each for name, each in {**COMMON, **family.settings}.items() if name in known}
+    settings = _resolve(metadata, wanted)
+    for name, value in settings.items():
+        if type(value) is int and value > _MOST_SIZE and "position" not in name:
+            raise ValueError(f"its {name} of {value} passes the limit of {_MOST_SIZE}")
+    rope, layer_types = _rope(metadata, family), list(settings.get("layer_types", ()))
+    if family.local_rope_base:
+        base = metadata.get("rope.freq_base_swa", family.local_rope_base)
+        local = {"rope_type": "default", "rope_theta": base}
+        rope = {"full_attention": rope, "sliding_attention": local}
+    config = config_class(**settings, **vocabulary_settings(metadata), rope_parameters=rope)
+    if layer_types and config.layer_types != layer_types:  # Gemma 4's last layer has no window
+        raise ValueError(
+            f"transformers' {config.model_type} cannot have its sliding_window_pattern"
+        )
+    return config
+
+
+def vocabulary_settings(metadata: Metadata) -> dict[str, Any]:
+    """These are the file's, even beside another model's config."""
+    size = metadata.shape_of("token_embd.weight")[0]
+    settings = {"vocab_size": size, "tie_word_embeddings": "output.weight" not in metadata.tensors}
+    for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
+        token = metadata.get(f"tokenizer.ggml.{theirs}_token_id")
+        settings[f"{ours}_token_id"] = token if type(token) is int and 0 <= token < size else None  # type: ignore[assignment]
+    return settings
+
+
+def _resolve(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    resolved = {}
+    for name, setting in settings.items():
+        if not isinstance(setting, str):
+            resolved[name] = setting(metadata) if callable(setting) else setting
+        elif (value := metadata.uniform(setting)) is not None:
+            resolved[name] = value
+    return resolved
+
+
+def _rope(metadata: Metadata, family: Family) -> dict[str, Any]:
+    base = float(metadata.get("rope.freq_base", 10000))
+    rope = {"rope_type": "default", "rope_theta": base, **_scaling(metadata, base)}
+    own = _resolve(metadata, family.rope)
+    rope |= {name: value for name, value in own.items() if value is not None}
+    # llama.cpp applies this key on top of YaRN's own scale, and never reads yarn_attn_factor. It
+    # also applies it to DeepSeek's whole keys and to Gemma's local layers, so there it is refused.
+    is_plain = rope["rope_type"] == "yarn" and not (rope.get("mscale") or family.local_rope_base)
+    if is_plain and (extra := metadata.get("rope.scaling.attn_factor")):
+        rope["attention_factor"] = (1 + 0.1 * math.log(max(1, rope["factor"]))) * extra
+    return rope
+
+
+def _scaling(metadata: Metadata, base: float) -> dict[str, Any]:
+    """llama.cpp would apply a scaling factor on top of a tensor of factors. transformers cannot,
+    so beside such a tensor the factor stays unread, and is refused."""
+    kind = metadata.get("rope.scaling.type", "linear")
+    long, short, fixed = (
+        metadata.factors(f"rope_{name}.weight")
+        for name in ("factors_long", "factors_short", "freqs")
+    )
+    if kind not in ("none", "linear", "yarn") and not (kind == "longrope" and long):
+        raise metadata.refusal(f"{metadata.architecture}.rope.scaling.type")
+    if bool(long) != bool(short) or (long and fixed):
+        raise ValueError("it must have rope_factors_long and rope_factors_short, or rope_freqs")
+    if long:
+        return {
+            "rope_type": "longrope",
+            "long_factor": long,
+            "short_factor": short,
+            "original_max_position_embeddings": metadata["rope.scaling.original_context_length"],
+            "attention_factor": metadata.get("rope.scaling.attn_factor", 1.0),
+        }
+    if fixed:
+        return _slowed(fixed, base, metadata["context_length"])
+    factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
+    if not factor or kind == "none":
+        return {}
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        **_resolve(metadata, _YARN if kind == "yarn" else {}),
+    }
+
+
+def _slowed(factors: list[float], base: float, context: int) -> dict[str, Any]:
+    """The rule that gives these factors. Any at all fit longrope, which costs more."""
+    if all(each == 1 or each > _STOPPED for each in factors):
+        return (
+            {"rope_type": "proportional", "partial_rotary_factor": factors.count(1) / len(factors)}
+            if max(factors) > 1
+            else {}
+        )
+    llama3 = {"rope_type": "llama3", "factor": max(factors), **_LLAMA3}
+    usual = llama3_factors(llama3 | {"rope_theta": base}, len(factors))
+    if all(math.isclose(*each, rel_tol=1e-4) for each in zip(factors, usual, strict=True)):
+        return llama3
+    return {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": context,
+        **dict.fromkeys(("long_factor", "short_factor"), factors),
+        "factor": 1.0,
+        "attention_factor": 1.0,
+    }
+
+
+def llama3_factors(rope: Mapping[str, Any], count: int) -> list[float]:
+    """How much Llama 3's rule slows each of `count` frequencies."""
+    low, high, original = (rope[name] for name in _LLAMA3)
+    factors = []
+    for index in range(count):
+        turns = original * rope["rope_theta"] ** (-index / count) / (2 * math.pi)
+        kept = min(1, max(0, (turns - low) / (high - low))) if high > low else turns > low
+        factors.append(1 / (kept + (1 - kept) / rope["factor"]))
+    return factors

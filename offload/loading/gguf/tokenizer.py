@@ -1,0 +1,175 @@
+"""A tokenizer from a GGUF file's vocabulary, which gives the ids that llama.cpp gives."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerFast
+
+from offload.base.errors import CheckpointError
+from offload.loading.gguf.metadata import Metadata
+from offload.loading.gguf.splitting import SPLITTINGS, Splitting
+from offload.loading.gguf.vocabulary import Vocabulary
+
+_SPACE = "▁"
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_KNOWN_KEYS = re.compile(
+    r"tokenizer\.(chat_templates?(\..*)?|huggingface\.json)|tokenizer\.ggml\.("
+    r"model|pre|tokens|scores|merges|token_type(_count)?|suppress_tokens|add_space_prefix"
+    r"|\w+_token_ids?|add_\w+_token"
+    # llama.cpp uses these only to tidy its output, or with other kinds of tokenizer.
+    r"|clean_spaces|remove_extra_whitespaces|precompiled_charsmap)"
+)
+_NEUTRAL_VALUES = {
+    "tokenizer.ggml.metaspace.prepend_scheme": "never",
+    "tokenizer.ggml.normalizer.nfc": False,
+    "tokenizer.ggml.normalizer.lowercase": False,
+    "tokenizer.ggml.normalizer.strip_accents": False,
+}
+
+
+def tokenizer_of(metadata: Metadata) -> Any:
+    for key in metadata.keys_under("tokenizer."):
+        if not _KNOWN_KEYS.fullmatch(key) and metadata.get(key) != _NEUTRAL_VALUES.get(key):
+            raise metadata.refusal(key)
+    kind, vocabulary = metadata.get("tokenizer.ggml.model", "none"), Vocabulary(metadata)
+    added = vocabulary.added_tokens()
+    named = {
+        f"{ours}_token": vocabulary.tokens[index]
+        for ours, theirs in _NAMED.items()
+        if (index := vocabulary.named(theirs)) is not None and index < len(vocabulary.tokens)
+    }
+    # No merge may make a special token, or text could become one without being parsed as one.
+    mergeable = [token for token in vocabulary.tokens if not added.get(token)]
+    # It is filled afterwards, since transformers would take seconds to copy a full one.
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(BPE()),
+        chat_template=_chat_template(metadata),
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    tokenizer, starts = wrapped.backend_tokenizer, True
+    if kind == "gpt2":
+        merges = _known(_listed_merges(metadata), mergeable)
+        starts = _byte_level(tokenizer, metadata, vocabulary.ids, merges).adds_start
+    elif kind in ("llama", "gemma4"):
+        pairs = (
+            _scored_merges(metadata, vocabulary) if kind == "llama" else _listed_merges(metadata)
+        )
+        _sentencepiece(tokenizer, metadata, vocabulary.ids, _known(pairs, mergeable))
+    else:
+        raise _unknown(metadata, f"is of the kind {str(kind)[:40]!r}")
+    tokenizer.add_tokens(_added_tokens(metadata, added))
+    starts = metadata.get("tokenizer.ggml.add_bos_token", starts) or kind == "gemma4"
+    ends = metadata.get("tokenizer.ggml.add_eos_token")
+    around = [
+        [named[name]] if is_added and name in named else []
+        for name, is_added in (("bos_token", starts), ("eos_token", ends))
+    ]
+    tokenizer.post_processor = _surround(around, vocabulary.ids)
+    for name, token in named.items():
+        setattr(wrapped, name, token)
+    return wrapped
+
+
+def is_splitting_unstated(metadata: Metadata) -> bool:
+    """Files from before 2024's converter do not say how their text is split."""
+    return metadata.get("tokenizer.ggml.model") == "gpt2" and not metadata.get("tokenizer.ggml.pre")
+
+
+def _unknown(metadata: Metadata, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"The tokenizer in {metadata.name} {problem}, which offload cannot build. Name the model "
+        "that it was made from with config= (--config)."
+    )
+
+
+def _byte_level(
+    tokenizer: Tokenizer,
+    metadata: Metadata,
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+) -> Splitting:
+    name = metadata.get("tokenizer.ggml.pre") or "default"
+    if (splitting := SPLITTINGS.get(name)) is None:
+        raise _unknown(metadata, f"splits text in the way of {name[:40]!r}")
+    tokenizer.model = BPE(vocabulary, merges, ignore_merges=splitting.keeps_known_words)
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return splitting
+
+
+def _listed_merges(metadata: Metadata) -> Iterable[tuple[str, str]]:
+    return (merge.partition(" ")[::2] for merge in metadata["tokenizer.ggml.merges"])
+
+
+def _scored_merges(metadata: Metadata, vocabulary: Vocabulary) -> Iterable[tuple[str, str]]:
+    """Of all neighbours, those that make the token with the best score are joined first."""
+    scores = metadata.get("tokenizer.ggml.scores") or [0] * len(vocabulary.tokens)
+    return (
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary.ids, key=lambda token: -scores[vocabulary.ids[token]])
+        for cut in range(len(token) - 1, 0, -1)
+    )
+
+
+def _known(pairs: Iterable[tuple[str, str]], tokens: list[str]) -> list[tuple[str, str]]:
+    """In the vocabulary's own strings: half a million more would raise the process's peak."""
+    own = {token: token for token in tokens}
+    return [(own[a], own[b]) for a, b in pairs if a in own and b in own and a + b in own]
+
+
+def _sentencepiece(
+    tokenizer: Tokenizer,
+    metadata: Metadata,
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+) -> None:
+    tokenizer.model = BPE(vocabulary, merges, byte_fallback=True)
+    spaced = metadata.get("tokenizer.ggml.add_space_prefix", True)
+    steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if spaced:
+        steps.insert(0, normalizers.Prepend(_SPACE))
+        back.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.decoder = decoders.Sequence(back)
+
+
+def _added_tokens(metadata: Metadata, added: dict[str, bool]) -> list[AddedToken]:
+    # Phi-3's take the white space that follows them. Only the model's name tells.
+    is_phi3 = re.search("phi-?3", str(metadata.get("general.name", "")), re.IGNORECASE) is not None
+    return [
+        AddedToken(
+            token,
+            special=is_special,
+            normalized=False,
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, is_special in added.items()
+    ]
+
+
+def _surround(around: list[list[str]], vocabulary: dict[str, int]) -> TemplateProcessing:
+    """A token's own text could be taken for the template's syntax, so each goes by a name."""
+    first, last = ([name] * len(side) for name, side in zip(("first", "last"), around, strict=True))
+    specials = [
+        {"id": name, "ids": [vocabulary[token]], "tokens": [token]}
+        for name, side in zip(("first", "last"), around, strict=True)
+        for token in side
+    ]
+    single = [*first, "$A", *last]
+    return TemplateProcessing(single, [*single, *first, "$B", *last], specials)
+
+
+def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
+    default, others = (
+        metadata.get("tokenizer.chat_template"),
+        metadata.under("tokenizer.chat_template."),
+    )
+    return {"default": default, **others} if default and others else default

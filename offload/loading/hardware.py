@@ -1,0 +1,235 @@
+"""The machine that a model is opened on, or planned for: which GPU, and what rates."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from offload.base import native
+from offload.base.errors import NoGpuError, UsageError
+from offload.base.notices import say_once
+from offload.base.sizes import MB, MIB, ProcessSize, Size, format_size
+from offload.devices import cuda, self_test
+from offload.devices.interface import Gpu, is_shortage
+from offload.formats.encodings import Packing
+from offload.hybrid.planning.needs import Needs
+from offload.kernels import on_device
+from offload.kernels.isa import Level, choose_level
+from offload.machine.cpu import cpu_name, use_threads
+from offload.machine.description import Card, CxlMemory, Machine
+from offload.machine.probes.host import probe
+from offload.machine.probes.nodes import probe_cxl
+from offload.machine.rates import Rates
+from offload.machine.system import process_bytes, system_memory
+from offload.memory.budget import Budget, check_size
+from offload.memory.cxl.budget import (
+    CxlBudget,
+    CxlRequest,
+    can_pin,
+    cxl_limit,
+    cxl_memory,
+    find_nodes,
+)
+from offload.memory.gpu.probe import probe_gpu
+from offload.memory.self_tests import COMMON_PATHS
+from offload.storage.files import LocalFile
+
+# What CUDA's libraries take of RAM once a model has run: 0.7 to 1 GB with torch 2.11 on an H100.
+CUDA_HOST_BYTES = 1200 * MB
+CUDA_LATER_BYTES = 900 * MB  # the part that comes after the context is made
+_TOKENIZER_AND_SLACK = 300 * MB
+_LEAST_CXL_BYTES = 16 * MIB  # the probe's least sample
+
+_IN_VAIN = "A GPU was asked for, and none can be used."
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    size: Size | None = None
+    index: int | None = None
+    is_off: bool = False
+    is_named: bool = False  # as the device of the model, which must then be its `model.device`
+
+    @property
+    def is_explicit(self) -> bool:
+        return not self.is_off and (self.size is not None or self.is_named)
+
+
+class Hardware:
+    def __init__(
+        self,
+        level: Level,
+        request: GpuRequest,
+        machine: Machine | None = None,
+        cxl: CxlRequest | None = None,
+    ) -> None:
+        self.level, self.request, self.machine = level, request, machine
+        self._cxl_request = cxl or CxlRequest()
+        self.cxl_nodes = () if machine else find_nodes(self._cxl_request)
+        if machine and not machine.cxl and self._cxl_request.is_explicit:
+            raise UsageError(f"{machine.name} has no CXL memory. The machine cxl-server has some.")
+        self._cxl_budget: CxlBudget | None = None
+        self.cpu_has_bf16 = machine.has_bf16 if machine else level.has_bf16
+        self.gpu: Gpu | None = None
+        self.no_gpu_reason: str | None = None
+        self._without_triton: list[Packing] = []  # of the model's formats
+
+    def check_request(self) -> None:
+        """Fails early, and without starting CUDA, if a GPU was asked for in vain."""
+        if self.request.is_explicit and not self.machine:
+            try:
+                find_gpu(self.request.index)
+            except NoGpuError as error:
+                raise NoGpuError(f"{_IN_VAIN} {error}") from None
+
+    def find_card(
+        self,
+        ram: Size | ProcessSize | None = None,
+        least_ram: Callable[[], int] = int,
+        obstacle: str = "",
+    ) -> Card | None:
+        """Without one, the reason is noted, or raised if a GPU was asked for."""
+        if self.request.is_off:
+            return None
+        try:
+            if self.machine and self.machine.card is None:
+                raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
+            index = 0 if self.machine else find_gpu(self.request.index)
+            if obstacle:
+                raise NoGpuError(obstacle)
+            if not self.request.is_explicit:
+                _require_ram_for_cuda(ram, least_ram)
+            if self.machine:
+                return self.machine.card
+            self.gpu = gpu = open_gpu(index)
+        except NoGpuError as error:
+            if self.request.is_explicit:
+                raise NoGpuError(f"{_IN_VAIN} {error}") from None
+            self.go_without(str(error), error.is_expected)
+            return None
+        total, free = gpu.memory()
+        return Card(gpu.name, gpu.link, gpu.has_bf16, total, free, gpu.runtime_bytes)
+
+    def test_gpu(self, packings: Sequence[Packing], skips_neurons: bool) -> bool:
+        """Runs the self-tests that a model needs, and says whether Triton takes all its formats.
+        A described machine is taken to pass."""
+        if gpu := self.gpu:
+            paths = on_device.triton_paths(packings, skips_neurons)
+            self_test.run_tests(gpu, [*COMMON_PATHS, *paths])
+            self._without_triton = [e for e in packings if not on_device.triton_for(e, gpu.device)]
+        return not self._without_triton
+
+    def describe(self, name: str, folder: Path) -> Machine:
+        """Measures afresh, with the drive under `folder`."""
+        card, memory = self.find_card(), system_memory()
+        if self.gpu:
+            self_test.run_tests(self.gpu, COMMON_PATHS, refresh=True)
+        rates = self.rates(folder, [], memory.available, card.free_bytes if card else None, True)
+        source = f"Measured by offload probe, with {torch.get_num_threads()} threads."
+        cxl = None
+        if nodes := self.cxl_nodes:
+            total, free = cxl_memory(nodes)
+            cxl = CxlMemory(
+                total, free, probe_cxl(self.level, nodes, memory.available // 2, free // 2, True)
+            )
+        return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
+
+    def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool = False) -> Budget:
+        """The first answer stands, so that the plan and the load agree."""
+        size, nodes, own = self._cxl_request.size, self.cxl_nodes, budget.usable
+        if self.machine and (cxl := self.machine.cxl) and not self._cxl_request.is_off:
+            limit = cxl_limit(size, cxl.total_bytes, cxl.free_bytes, None)
+            return replace(budget, cxl=CxlBudget((), limit, cxl.rates))
+        if nodes and self._cxl_budget is None:
+            useful = sys.maxsize if trains else needs.whole_bytes
+            total, free = cxl_memory(nodes)
+            limit = cxl_limit(
+                size,
+                total,
+                free,
+                useful if is_real else None,
+                min(own, needs.most + useful * trains),
+            )
+            room = min(own - needs.overhead, needs.whole_bytes, system_memory().available // 2)
+            if min(limit, free) >= _LEAST_CXL_BYTES:
+                rates = probe_cxl(self.level, nodes, room, min(limit, free // 2))
+                pins = self.gpu is None or can_pin(nodes, self.gpu)
+                self._cxl_budget = CxlBudget(nodes, limit, rates, pins)
+            else:
+                least = format_size(_LEAST_CXL_BYTES)
+                say_once(f"offload goes on without the CXL tier, which takes at least {least}.")
+        return replace(budget, cxl=self._cxl_budget)
+
+    def go_without(self, reason: str, is_expected: bool = False) -> None:
+        self.no_gpu_reason = reason
+        say_once(
+            f"offload runs on the CPU. {reason}", logging.INFO if is_expected else logging.WARNING
+        )
+
+    def rates(
+        self,
+        folder: Path,
+        files: Sequence[LocalFile],
+        ram_room: int,
+        vram_room: int | None,
+        refresh: bool = False,
+    ) -> Rates:
+        """The GPU is left out unless it has a `vram_room`."""
+        if self.machine:
+            return self.machine.rates
+        rates = probe(self.level, folder, files, ram_room, refresh)
+        if self.gpu is None or vram_room is None:
+            return rates
+        self_test.run_tests(self.gpu, COMMON_PATHS)
+        room = min(ram_room, vram_room, self.gpu.memory()[1] // 2, system_memory().available // 2)
+        try:
+            found = probe_gpu(self.gpu, self.level, room, refresh)
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
+            raise NoGpuError(
+                f"{self.gpu.name} has no memory left. Close the programs that use it, or run on "
+                "the CPU with gpu=0 (--gpu 0)."
+            ) from None
+        # Weights stream to the GPU no faster than it can unpack them.
+        slow = [on_device.fallback_rate(e, found.launch_seconds) for e in self._without_triton]
+        return replace(rates, gpu=replace(found, link=min([found.link, *slow])))
+
+
+def prepare_kernels(threads: int | None) -> Level:
+    level = choose_level()
+    native.warn_if_missing()
+    use_threads(threads)
+    _settle_mkl()
+    return level
+
+
+@cache
+def _settle_mkl() -> None:
+    """If threads race to a function's first call, one may get a coarse kernel: pytorch#188792."""
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+        function(one)
+
+
+def find_gpu(index: int | None) -> int:
+    return cuda.choose_index(index)
+
+
+@cache
+def open_gpu(index: int) -> Gpu:
+    return cuda.CudaGpu(index)
+
+
+def _require_ram_for_cuda(ram: Size | ProcessSize | None, least: Callable[[], int]) -> None:
+    """Starting CUDA cannot be undone, so a budget for the whole process is checked first."""
+    if isinstance(ram, ProcessSize) and (asked := check_size(ram)) is not None:
+        needed = least() + process_bytes() + CUDA_HOST_BYTES + _TOKENIZER_AND_SLACK
+        if needed > asked:
+            raise NoGpuError(
+                f"CUDA itself takes RAM, so it needs --ram {format_size(needed * 1.05)}."
+            )

@@ -1,0 +1,84 @@
+"""Identifies a model, an adapter and a profile by the contents of the files that shape answers."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from offload.loading.adapter_files import AdapterFiles
+from offload.loading.base_record import FILENAME
+from offload.loading.loader import Opening
+from offload.loading.source import GgufSource
+from offload.storage.checkpoint import locate
+from offload.storage.digests import digest_of_files
+from offload.storage.files import LocalFile
+from offload.storage.folder import Folder
+from offload.storage.hub import HubOptions
+
+# Only files that a load reads count. A folder may also hold its owner's own files, and offline a
+# file of the Hub's that no load has fetched cannot be told from one that is absent.
+_OF_MODEL = ("config.json", "generation_config.json")
+_OF_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.jinja",
+)
+_OF_ADAPTER = ("adapter_config.json", FILENAME)
+_VOCABULARIES = ("vocab*", "merges.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken*")
+_TEMPLATES = "additional_chat_templates"
+
+
+def identify_model(opening: Opening, config: str | None, trusts_code: bool) -> str:
+    """Downloads the model if it is on the Hub. `config` names the one whose config it uses."""
+    opening.download()
+    parts = [digest_of_files(opening.checkpoint.local_files)]
+    if not isinstance(opening.source, GgufSource):  # The files around a GGUF are not its own.
+        parts.append(
+            _of_files(opening.folder, [*_OF_MODEL, *_code_in(opening.folder, trusts_code)])
+        )
+    if config:
+        folder = locate(config, HubOptions()).folder
+        parts.append(_of_files(folder, ["config.json", *_code_in(folder, trusts_code)]))
+    return _joined(parts)
+
+
+def identify_tokenizer(opening: Opening) -> str:
+    """The digest of the files that it was read from, and of its templates, wherever they were."""
+    templates = json.dumps(opening.tokenizer.chat_template, sort_keys=True)
+    folders = opening.source.tokenizer_folders
+    return _joined([templates, *(_of_files(each, _tokenizer_files(each)) for each in folders)])
+
+
+def identify_adapter(adapter: AdapterFiles, trusts_code: bool) -> str:
+    adapter.download()
+    weights = adapter.folder.find(["adapter_model.safetensors", "adapter_model.bin"])
+    assert weights
+    folder = adapter.folder
+    settings = [*_OF_MODEL, *_tokenizer_files(folder), *_code_in(folder, trusts_code)]
+    return _of_files(folder, [weights, *_OF_ADAPTER, *settings])
+
+
+def identify_profile(path: Path) -> str:
+    return _joined([digest_of_files([LocalFile(path.expanduser())])])
+
+
+def _tokenizer_files(folder: Folder) -> list[str]:
+    names = [*_OF_TOKENIZER]
+    if not folder.fetch("tokenizer.json"):
+        listed = (name for name in folder.list_files("") if "/" not in name)
+        names += [name for name in listed if any(fnmatchcase(name, e) for e in _VOCABULARIES)]
+    names += [name for name in folder.list_files(".jinja") if name.startswith(f"{_TEMPLATES}/")]
+    return names
+
+
+def _code_in(folder: Folder, is_trusted: bool) -> list[str]:
+    return [name for name in folder.list_files(".py") if "/" not in name] if is_trusted else []
+
+
+def _of_files(folder: Folder, names: Sequence[str]) -> str:
+    found = {name: path for name in sorted(set(names)) if (path := folder.fetch(name))}
+    return _joined([*found, digest_of_files([*map(LocalFile, found.values())])])
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,131 @@
+"""A model of handles that has been surveyed, and starting it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload.activations.budget import FETCH_COPIES
+from offload.activations.footprint import Footprint, footprint_of, generates
+from offload.activations.trial.trial import Trial
+from offload.base.collector import without_collection
+from offload.base.errors import BudgetError
+from offload.base.folders import cache_folder
+from offload.base.notices import say_once
+from offload.devices.interface import CPU, is_shortage
+from offload.engine.gpu_parts import GpuChoice
+from offload.engine.kv_inputs import with_keeping
+from offload.engine.runtime import Runtime
+from offload.hybrid.planning.gpu_use import GpuUse
+from offload.hybrid.planning.needs import Needs
+from offload.hybrid.planning.planner import host_allowance
+from offload.layers.expert_forward import take_over
+from offload.layers.expert_modules import Calling
+from offload.layers.inventory import Survey, settle, survey
+from offload.loading.budgets import rates_for
+from offload.loading.conversion.bundles import Bundled
+from offload.loading.hardware import Hardware
+from offload.loading.needs import describe
+from offload.machine.description import Card
+from offload.memory.budget import Budget
+from offload.storage.files import LocalFile
+from offload.tensor.store import Store
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: Any
+    store: Store
+    survey: Survey
+    footprint: Footprint
+    needs: Needs
+
+    @classmethod
+    @without_collection()
+    def of(
+        cls,
+        name: str,
+        model: Any,
+        store: Store,
+        card: Card | None,
+        context: int | None = None,
+        bundled: Sequence[Bundled] = (),
+    ) -> "Blueprint":
+        found, footprint = survey(model, bundled), footprint_of(model)
+        for kind in sorted(found.unknown_experts):
+            say_once(
+                f"offload does not know the layout of {kind}, so its experts run as dense weights. "
+                "The answer is the same, but it is slow if they do not fit."
+            )
+        if card:  # both came with Ampere
+            footprint = replace(footprint, has_flash_attention=card.has_bf16)
+        batched = (
+            len(layer.experts)
+            for each, layer in found.expert_modules
+            if each.calling is Calling.BATCHED
+        )
+        footprint = replace(
+            footprint,
+            token_copies=max(batched, default=0),
+            fuses=store.fuses and generates(model),
+            fetched=FETCH_COPIES * found.largest_copy,
+            trial=_trial_of(model, found),
+        )
+        footprint = with_keeping(footprint, store.keeping, model, name)
+        needs = describe(name, model, found, footprint, context)
+        return cls(model, store, found, footprint, needs)
+
+    def start(
+        self,
+        hardware: Hardware,
+        budget: Budget,
+        use: GpuUse | None,
+        files: list[LocalFile],
+        ctx_size: int | None = None,
+        stored_dtype: torch.dtype | None = None,
+        expert_profile: tuple[Path, str] | None = None,
+    ) -> None:
+        """`expert_profile` is its path, and the experts' fingerprint."""
+        choice = None
+        if use and (gpu := hardware.gpu):
+            use = replace(use, needs=self.needs)
+            folder = files[0].path.parent if files else cache_folder()
+            rates = rates_for(hardware, self.needs, budget, use, folder, files)
+            choice = GpuChoice(
+                gpu, use, rates, use.place(rates, host_allowance(use.ram_needs, budget))
+            )
+        try:
+            settle(
+                self.model,
+                self.survey,
+                choice.gpu.device if choice and choice.use.holds_activations else CPU,
+            )
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
+            raise BudgetError(
+                "Another program has taken the GPU's memory. Close it, or pass gpu=0."
+            ) from None
+        runtime = Runtime(
+            self.store, self.survey, self.footprint, self.needs, budget, files, choice
+        )
+        runtime.attach(self.model, ctx_size, stored_dtype)
+        take_over(self.survey.expert_modules, self.store)
+        if expert_profile:
+            runtime.keep_profile(*expert_profile)
+        runtime.fill()
+
+
+def _trial_of(model: Any, found: Survey) -> Trial | None:
+    """Only of a decoder. Any other model is sized from each operation's operands as it runs."""
+    if not generates(model) or model.config.is_encoder_decoder:
+        return None
+    stacked = {each.module for each, _ in found.expert_modules if each.stacks}
+    try:
+        return Trial(model, stacked)
+    except TypeError as error:  # It holds something that cannot be copied.
+        logging.getLogger("offload").debug(f"{type(model).__name__} gets no trial: {error}")
+        return None

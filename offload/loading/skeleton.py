@@ -1,0 +1,125 @@
+"""Builds a transformers model whose parameters are all handles, without reading a weight.
+
+transformers resolves the names itself: it runs its usual conversions, on handles that record them.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers.utils import logging as transformers_logging
+
+from offload.base.collector import without_collection
+from offload.base.errors import CheckpointError, OffloadError, one_line
+from offload.base.sizes import MB
+from offload.storage.folder import Folder
+from offload.tensor.offloaded import Handle
+from offload.tensor.storage import Recipe
+from offload.tensor.store import Store
+
+# Published checkpoints omit these, and only training reads them.
+_TRAINING_ONLY = ("masked_spec_embed",)
+_MOST_COMPUTED_BYTES = 64 * MB
+
+
+@without_collection()
+def build(
+    model_class: Any,
+    config: Any,
+    folder: Folder,
+    handles: Callable[[Store], dict[str, torch.Tensor]],
+    store: Store,
+    options: dict[str, Any],
+) -> Any:
+    name = folder.name
+    try:
+        with (
+            store.recording(),
+            quiet_transformers(),
+            _BoundInitialisation(),
+            torch.random.fork_rng([]),
+        ):
+            model, report = model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=handles(store),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                use_kernels=False,
+                **options,
+            )
+    except OffloadError:
+        raise
+    except Exception as error:  # each architecture fails in its own way
+        raise CheckpointError(
+            f"transformers cannot build {model_class.__name__} from {name}: {one_line(error)}"
+        ) from error
+    _check_report(name, model, report)
+    store.trainable = {key for key, each in model.named_parameters() if each.requires_grad}
+    model.requires_grad_(False)
+    model.name_or_path = model.config.name_or_path = folder.source()[0]
+    return model
+
+
+def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise CheckpointError(
+            f"{name} stores {key} with the shape {list(stored)}, and its config calls for "
+            f"{list(expected)}. The config and the weights do not belong together."
+        )
+    missing = {key for key in report["missing_keys"] if not key.endswith(_TRAINING_ONLY)}
+    missing.update(key for key, parameter in model.named_parameters() if parameter.is_meta)
+    if missing:
+        raise CheckpointError(
+            f"{name} lacks {_some(missing)}, which {type(model).__name__} needs. The checkpoint "
+            "is incomplete, or was saved from another class (see `model_class`)."
+        )
+    for key, parameter in model.named_parameters():
+        origin = parameter.contents.origin if isinstance(parameter, Handle) else None
+        for source in origin.inputs if isinstance(origin, Recipe) else ():
+            if parameter.is_floating_point() and not source.is_floating_point():
+                raise CheckpointError(
+                    f"{name} stores {key} as {source.dtype}, where a float belongs. If it is "
+                    "quantized, config.json needs the quantization_config that came with it."
+                )
+    if report["unexpected_keys"]:
+        logging.getLogger("offload").warning(
+            f"{type(model).__name__} does not use {_some(report['unexpected_keys'])} of {name}."
+        )
+
+
+def _some(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class _BoundInitialisation(TorchFunctionMode):
+    """transformers fills missing weights with random ones before it reports them. Past a size that
+    covers the few that it computes (sinusoidal tables), they stay on the meta device instead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._allocated = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty_like and args and type(args[0]) is torch.nn.Parameter:
+            self._allocated += args[0].nbytes
+            if args[0].is_meta and self._allocated > _MOST_COMPUTED_BYTES:
+                return func(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its progress bar would count handles, and its report would precede our error."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(max(verbosity, logging.ERROR))
+    shows_bars, transformers_logging._tqdm_active = transformers_logging._tqdm_active, False
+    try:
+        yield
+    finally:
+        transformers_logging._tqdm_active = shows_bars
+        transformers_logging.set_verbosity(verbosity)

@@ -1,0 +1,279 @@
+"""Where a model comes from: a transformers checkpoint, or a GGUF file."""
+
+import inspect
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+from offload.base.collector import without_collection
+from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
+from offload.base.notices import say_once
+from offload.loading import architecture, skeleton
+from offload.loading.folding import FoldedExperts
+from offload.loading.gguf import ollama
+from offload.loading.gguf.agreement import check_given_config
+from offload.loading.gguf.config import config_of, vocabulary_settings
+from offload.loading.gguf.families import family_of
+from offload.loading.gguf.generation import generation_config_of
+from offload.loading.gguf.metadata import Metadata
+from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_handles, match_tensors
+from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
+from offload.loading.options import Options
+from offload.loading.rearranged import handle_of
+from offload.loading.skeleton import quiet_transformers
+from offload.storage.assembly import Assembly
+from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
+from offload.storage.files import StoredTensor
+from offload.storage.folder import TOKENIZER_FILES, Folder
+from offload.storage.gguf_files import choose_gguf, read_gguf
+from offload.storage.hub import HubOptions
+from offload.storage.scaled.methods import method_of, with_scales
+from offload.tensor.store import Store
+
+Handles = Callable[[Store], dict[str, torch.Tensor]]  # by the names that transformers takes
+
+
+class Source(ABC):
+    """Its headers are read and checked."""
+
+    config: Any
+    model_class: Any
+    checkpoint: Checkpoint
+
+    def __init__(self, folder: Folder, options: Options) -> None:
+        self.folder, self._options = folder, options
+        self.tokenizer_folders: list[Folder] = []  # those from which a tokenizer has been loaded
+
+    def download(self) -> None:
+        self.folder.download(self.checkpoint.files)
+        self._read()
+
+    @abstractmethod
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        """A model of handles. The keywords are for `from_pretrained`."""
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def generation_config(self) -> Any: ...
+
+    @abstractmethod
+    def _read(self) -> None: ...
+
+    def _build_from(self, handles: Handles, store: Store, keywords: dict[str, Any]) -> Any:
+        model = skeleton.build(self.model_class, self.config, self.folder, handles, store, keywords)
+        if store.has_data and self.checkpoint.is_local:
+            self.folder.mark_loaded()
+        return model
+
+    @cached_property
+    def _base(self) -> Folder | None:
+        """The model whose config the user has named."""
+        if not isinstance(named := self._options.config, str | os.PathLike):
+            return None
+        hub = self._options.hub
+        shared = HubOptions(None, hub.token, hub.cache_dir, "", hub.local_files_only)
+        return locate(named, shared).folder
+
+    def _given_config(self) -> Any:
+        if self._base:
+            return architecture.parse_config(self._base, self._options.trusts_code)
+        return self._options.config
+
+    def tokenizer_in(self, folder: Folder) -> Any:
+        folder.prefetch(TOKENIZER_FILES)
+        load = partial(AutoTokenizer.from_pretrained, trust_remote_code=self._options.trusts_code)
+        try:
+            tokenizer = folder.load_with(load)
+        except Exception as error:  # each tokenizer fails in its own way
+            raise CheckpointError(
+                f"Cannot load the tokenizer of {folder.name}: {one_line(error)}"
+            ) from error
+        # Without its files, transformers makes a tokenizer that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
+            raise CheckpointError(f"{folder.name} has no tokenizer files.")
+        tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
+        if folder not in self.tokenizer_folders:
+            self.tokenizer_folders.append(folder)
+        return tokenizer
+
+
+def _processor_template(folder: Folder) -> str | dict[str, str] | None:
+    """The chat template in the JSON files of a processor, in the order that a processor prefers.
+    The tokenizer has already looked at chat_template.jinja and additional_chat_templates/."""
+    for filename in ("processor_config.json", "chat_template.json"):
+        if (path := folder.fetch(filename)) is None:
+            continue
+        try:
+            template = json.loads(path.read_bytes()).get("chat_template")
+            if isinstance(template, list):
+                template = {each["name"]: each["template"] for each in template}
+        except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+            raise CheckpointError(
+                f"Cannot read the chat template in {path}: {one_line(error)}"
+            ) from error
+        if template:
+            return template
+    return None
+
+
+@without_collection()
+def open_source(model: str | os.PathLike[str], options: Options) -> Source:
+    folder, filename, gguf, tag = locate(model, options.hub)
+    gguf = options.gguf_file or gguf
+    if tag and (gguf or filename):
+        raise UsageError(f"{gguf or filename} is one file, so there is no :{tag} to choose.")
+    open_it = partial(_open_in, folder, filename, gguf, tag, options)
+    try:
+        return open_it()
+    except CheckpointError as error:
+        if not (folder.reconnect() or folder.fall_back(error)):
+            raise
+    return open_it()
+
+
+def _open_in(
+    folder: Folder, filename: str | None, gguf: str | None, tag: str | None, options: Options
+) -> Source:
+    if not (gguf or filename) and (tag or not folder.find(options.filenames)):
+        gguf = choose_gguf(folder, tag)
+    return (
+        GgufSource(folder, gguf, options) if gguf else TransformersSource(folder, filename, options)
+    )
+
+
+class TransformersSource(Source):
+    _folded: FoldedExperts | None
+
+    def __init__(self, folder: Folder, filename: str | None, options: Options) -> None:
+        super().__init__(folder, options)
+        own = folder.fetch("config.json") if options.trusts_code else None
+        if own and own.is_file() and b'"auto_map"' in own.read_bytes():
+            folder.prefetch(("*.py",))
+        config = self._given_config() or architecture.parse_config(folder, options.trusts_code)
+        config = architecture.override(config, options.config_overrides)
+        self._quantization = architecture.take_quantization(config)
+        if self._quantization:
+            method_of(folder.name, self._quantization)
+        self.model_class, self.config = architecture.resolve_class(
+            folder, config, options.model_class, options.trusts_code
+        )
+        filename = filename or getattr(config, "transformers_weights", None)
+        self._filenames = [filename] if filename else options.filenames
+        self._read()
+
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        if folded := self._folded:
+            try:
+                with folded:
+                    return self._build_from(partial(self._handles, folded.tensors), store, keywords)
+            except CheckpointError:  # any real fault shows again below, under its own names
+                self._folded = None
+        return self._build_from(partial(self._handles, self.checkpoint.tensors), store, keywords)
+
+    def _handles(self, tensors: dict[str, StoredTensor], store: Store) -> dict[str, torch.Tensor]:
+        handles: dict[str, torch.Tensor] = {}
+        for key, tensor in tensors.items():
+            is_packed = isinstance(tensor.extent.file, Assembly)
+            handle = handle_of(store, tensor)
+            handles[key] = handle.t() if is_packed and key.endswith(self._by_input) else handle
+        return handles
+
+    def tokenizer(self) -> Any:
+        return self.tokenizer_in(self.folder)
+
+    def generation_config(self) -> Any:
+        return architecture.read_generation_config(self.folder)
+
+    @cached_property
+    def _by_input(self) -> tuple[str, ...]:
+        """The weights of GPT-2's Conv1D layers, which quantizers store as nn.Linear's."""
+        if not hasattr(inspect.getmodule(self.model_class), "Conv1D"):
+            return ()
+        with torch.device("meta"), quiet_transformers():
+            modules = self.model_class(self.config).base_model.named_modules()
+        return tuple(f"{path}.weight" for path, each in modules if isinstance(each, Conv1D))
+
+    def _read(self) -> None:
+        checkpoint = read_checkpoint(self.folder, self._filenames)
+        self.checkpoint = with_scales(checkpoint, self._quantization)
+        stacks_experts = self.model_class._can_set_experts_implementation()
+        self._folded = FoldedExperts(self.checkpoint.tensors) if stacks_experts else None
+
+
+class GgufSource(Source):
+    _wanted: dict[str, Wanted] | None
+
+    def __init__(self, folder: Folder, filename: str, options: Options) -> None:
+        super().__init__(folder, options)
+        self._filename = filename
+        self._read()
+        metadata, overrides = self._metadata, options.config_overrides
+        self._family = family = family_of(metadata)
+        with quiet_transformers():
+            if (config := self._given_config()) is None:
+                config = config_of(metadata, family)
+            else:
+                config = architecture.override(config, {}).get_text_config(decoder=True)
+                check_given_config(metadata, family, config)
+                overrides = vocabulary_settings(metadata) | overrides
+        config = architecture.override(config, overrides)
+        architecture.take_quantization(config)
+        self.model_class, self.config = architecture.resolve_class(
+            self._base or folder,
+            config,
+            options.model_class or AutoModelForCausalLM,
+            options.trusts_code,
+        )
+        self.config.architectures = [self.model_class.__name__]
+
+    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+        with KeepStoredWeights():
+            return self._build_from(self._handles, store, keywords)
+
+    def _handles(self, store: Store) -> dict[str, torch.Tensor]:
+        if self._wanted is None:
+            with torch.device("meta"):
+                self._wanted = match_tensors(self._metadata, self.model_class(self.config))
+        return make_handles(self._wanted, self._family.changes, self.config, store)
+
+    def tokenizer(self) -> Any:
+        if is_splitting_unstated(self._metadata):
+            if self._base:
+                return self.tokenizer_in(self._base)
+            say_once(
+                f"{self._metadata.name} does not say how its text is split, so its answers may be "
+                "worse. Name the model that it was made from with config= (--config)."
+            )
+        try:
+            return self._explained("tokenizer", tokenizer_of)
+        except CheckpointError:
+            if self._base is None:
+                raise
+        return self.tokenizer_in(self._base)
+
+    def generation_config(self) -> Any:
+        return self._explained("generation settings", generation_config_of, self.config)
+
+    def _explained(self, what: str, make: Any, *arguments: Any) -> Any:
+        try:
+            return make(self._metadata, *arguments)
+        except OffloadError:
+            raise
+        except Exception as error:  # a key can hold anything
+            raise CheckpointError(
+                f"Cannot use the {what} in {self._metadata.name}: {one_line(error)}"
+            ) from error
+
+    def _read(self) -> None:
+        self.checkpoint = ollama.translate(read_gguf(self.folder, self._filename))
+        self._metadata = Metadata(self.checkpoint)
+        self._wanted = None

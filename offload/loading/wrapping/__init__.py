@@ -1,0 +1,1 @@
+"""Brings a module that is already built under a budget."""

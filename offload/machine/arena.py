@@ -1,0 +1,69 @@
+"""Address space that is reserved once, and costs memory only where it has been written."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+from offload.base.errors import OffloadError
+from offload.base.sizes import MIB, format_size, round_up
+from offload.machine.locality import keep_in_ram
+
+SLAB_BYTES = 2 * MIB  # a huge page: the step in which an arena's memory is committed
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+_FIXED = 0x10  # MAP_FIXED, which Python does not name
+
+_map = ctypes.CDLL(None).mmap
+_map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_map.restype = ctypes.c_void_p
+
+
+def reserve(length: int, huge_pages: bool, near: int | None = None) -> mmap.mmap:
+    """In RAM, and on the node `near` if that has room."""
+    try:
+        memory = mmap.mmap(-1, length, flags=_PRIVATE)
+    except OSError as error:
+        raise OffloadError(
+            f"Cannot reserve {format_size(length)} of address space: {error.strerror}. Lower the "
+            "budget, or raise `ulimit -v`."
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    keep_in_ram(_address_of(memory), length, near)
+    return memory
+
+
+def _address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _map_afresh(address: int, length: int) -> None:
+    if _map(address, length, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | _FIXED, -1, 0) != address:
+        raise OffloadError(f"The system refused to take back {format_size(length)} of memory.")
+
+
+class Arena:
+    def __init__(self, capacity: int, huge_pages: bool = True, near: int | None = None) -> None:
+        self.capacity = capacity
+        self._memory = reserve(round_up(capacity, SLAB_BYTES) + SLAB_BYTES, huge_pages, near)
+        start = _address_of(self._memory)
+        self._padding = -start % SLAB_BYTES
+        self.address = start + self._padding
+
+    def commit(self, length: int) -> None:
+        """Touches each slab up to `length`, whose contents are lost."""
+        for offset in range(0, length, SLAB_BYTES):
+            self._memory[self._padding + offset] = 0
+
+    def release(self, start: int = 0, end: int | None = None) -> None:
+        """Gives back to the system every slab that begins in this range."""
+        end = round_up(self.capacity if end is None else end, SLAB_BYTES)
+        start = round_up(start, SLAB_BYTES)
+        if start >= end:
+            return
+        if sys.platform == "linux":
+            self._memory.madvise(mmap.MADV_DONTNEED, self._padding + start, end - start)
+        else:  # elsewhere that advice is only a hint, and the pages would stay
+            _map_afresh(self.address + start, end - start)

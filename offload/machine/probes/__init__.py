@@ -1,0 +1,1 @@
+"""Measurements of the machine's rates, and their cache."""

@@ -1,0 +1,289 @@
+"""Measuring the machine. Results are cached, for each processor setting and each drive."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from offload.base import native
+from offload.base.errors import OffloadError
+from offload.base.folders import cache_folder, nearest_existing
+from offload.base.sizes import MIB
+from offload.formats.encodings import PACKINGS
+from offload.kernels.isa import Level
+from offload.kernels.matmul import Matrix, start_product
+from offload.machine import numa
+from offload.machine.arena import Arena
+from offload.machine.cpu import cpu_name
+from offload.machine.probes.cache import cached
+from offload.machine.probes.disturbance import Conditions
+from offload.machine.rates import Rates
+from offload.machine.system import system_memory
+from offload.storage.files import Extent, LocalFile
+from offload.storage.reader import Priority, Reader, Ticket
+from offload.storage.scratch import write_scratch
+
+_RAM_SAMPLE_BYTES = 512 * MIB  # several times the cache that a processor's cores share
+_LEAST_SAMPLE_BYTES = 16 * MIB
+_DRIVE_SAMPLE_BYTES = 256 * MIB
+_READ_BYTES = 4 * MIB
+_READS_AHEAD = 16
+_SINGLE_READS = 16
+_SMALL_BYTES, _SCATTERED, _SCATTERED_ROUNDS = 12 * 1024, 1024, 11
+_BATCH_TOKENS = 64
+_PROCESSOR_SECONDS = 1.0
+_DRIVE_SECONDS = 1.5
+_FREE_READING = 1e15
+_LEAST_LATENCY = 1e-6
+_MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
+_MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
+PROBED_PACKING = PACKINGS["Q4_K"]
+
+
+def probe(
+    level: Level, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
+) -> Rates:
+    """The rates of this machine and of the drive under `folder`, using at most `room` bytes."""
+    room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
+    device = files[0].device if files else nearest_existing(folder).stat().st_dev
+    processor = cached(
+        processor_name(level),
+        sample_bytes(room),
+        lambda length: _measure_processor(level, length),
+        ("ram", "kernel", "flops", "step_seconds", "rounded", "unrounded"),
+        refresh,
+    )
+    rounded, unrounded = processor.pop("rounded"), processor.pop("unrounded")
+    drive = cached(
+        drive_name(device, all(file.is_direct for file in files)),
+        min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
+        lambda length: _measure_drive(level, folder, device, files, length),
+        ("drive", "reading", "requests", "latency"),
+        refresh,
+    )
+    return Rates(
+        **processor,
+        drive=drive.get("drive"),
+        gpu=None,
+        reading=drive.get("reading"),
+        requests=drive.get("requests"),
+        unpacking=rounded if level.rounds else unrounded,
+        drive_latency=drive.get("latency"),
+    )
+
+
+def processor_name(level: Level) -> str:
+    """The name under which the processor's rates are cached."""
+    return f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads"
+
+
+def drive_name(device: int, is_direct: bool) -> str:
+    """The name under which a drive's rates are cached."""
+    return f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}"
+
+
+class RamSample:
+    def __init__(self, level: Level, room: int, nodes: Sequence[int] = ()) -> None:
+        self._level = level
+        self.length = sample_bytes(room)
+        self.arena = Arena(self.length)
+        if nodes:
+            numa.bind(self.arena.address, self.length, nodes, stripes=True)
+        ctypes.memset(self.arena.address, 0x3C, self.length)  # a small normal number in any format
+
+    def read_rate(self) -> float:
+        address, start = self.arena.address, time.perf_counter()
+        if self._level.index is None:
+            torch.frombuffer(native.bytes_at(address, self.length), dtype=torch.float32).sum()
+        else:
+            native.core.sum(self._level.index, torch.get_num_threads(), address, self.length // 4)
+        return self.length / (time.perf_counter() - start)
+
+    def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
+        return self.rate_over(
+            [self.arena.address], min(self.length, most_bytes or self.length), tokens
+        )
+
+    def rate_over(self, addresses: Sequence[int], length: int, tokens: int = 1) -> float:
+        """Of a product with a matrix whose blocks lie there, each of this length."""
+        rows = length // (2 * _MATRIX.inputs)
+        matrix = _MATRIX._replace(outputs=rows * len(addresses))
+        x, start = self.activations(tokens), time.perf_counter()
+        product = start_product(self._level, x, matrix, None)
+        product.multiply([(each, index * rows, rows) for index, each in enumerate(addresses)])
+        return 2 * matrix.outputs * matrix.inputs / (time.perf_counter() - start)
+
+    def unpacking_rate(self, rounds: bool) -> float:
+        """In weights of the commonest quantized format."""
+        matrix = _MATRIX._replace(encoding=PROBED_PACKING)
+        product = start_product(
+            replace(self._level, rounds=rounds), self.activations(1), matrix, None
+        )
+        start = time.perf_counter()
+        product.multiply([(self.arena.address, 0, matrix.outputs)])
+        return matrix.inputs * matrix.outputs / (time.perf_counter() - start)
+
+    def activations(self, tokens: int) -> torch.Tensor:
+        dtype = torch.bfloat16 if self._level.has_bf16 else torch.float32
+        return torch.ones(1, tokens, _MATRIX.inputs, dtype=dtype)
+
+
+def sample_bytes(room: int) -> int:
+    return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
+
+
+def _measure_processor(level: Level, length: int) -> dict[str, float]:
+    sample = RamSample(level, length)
+    x, conditions = sample.activations(1), Conditions()
+    scans: list[float] = []
+    products, steps, rounded, unrounded = [], [], [], []
+    deadline = time.perf_counter() + _PROCESSOR_SECONDS
+    while len(scans) < 3 or time.perf_counter() < deadline:
+        rounded.append(sample.unpacking_rate(rounds=True))
+        unrounded.append(sample.unpacking_rate(rounds=False))
+        scans.append(sample.read_rate())
+        for offset in range(0, length, _MATRIX_BYTES):
+            product = start_product(level, x, _MATRIX, None)
+            start = time.perf_counter()
+            product.multiply([(sample.arena.address + offset, 0, _MATRIX.outputs)])
+            middle = time.perf_counter()
+            wide = x.to(torch.float32)
+            x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+            steps.append(time.perf_counter() - middle)
+            products.append(_MATRIX_BYTES / (middle - start))
+    # With two bytes to a weight and two operations on each, a byte is one operation for a token.
+    batch_rate = partial(sample.kernel_rate, _BATCH_TOKENS, _MATRIX_BYTES)
+    batched = [batch_rate() for _ in range(5)]
+    kernel = conditions.parallel_rate(products, sample.kernel_rate, is_bound_by_cores=False)
+    arithmetic_rate = partial(conditions.parallel_rate, is_bound_by_cores=True)
+    if conditions.busy_cores:  # a scan is too long to go uninterrupted, and a product reads RAM too
+        scans.append(kernel)
+    return {
+        "flops": _BATCH_TOKENS * arithmetic_rate(batched, batch_rate),
+        "ram": conditions.rate(scans),
+        "kernel": kernel,
+        "step_seconds": conditions.seconds(steps),
+        "rounded": arithmetic_rate(rounded, partial(sample.unpacking_rate, rounds=True)),
+        "unrounded": arithmetic_rate(unrounded, partial(sample.unpacking_rate, rounds=False)),
+    }
+
+
+def read_rate(
+    files: Sequence[LocalFile],
+    buffer_bytes: int,
+    seconds: float,
+    between: Callable[[], object] = lambda: None,
+) -> float:
+    """Reads the files from start to end, again and again, as fast as the drive gives them."""
+    extents = [
+        Extent(file, offset, min(_READ_BYTES, file.size - offset))
+        for file in files
+        for offset in range(0, file.size, _READ_BYTES)
+    ]
+    arena, reader = Arena(buffer_bytes), Reader()
+    ctypes.memset(arena.address, 0, buffer_bytes)
+    slots = range(arena.address, arena.address + buffer_bytes, _READ_BYTES)
+    tickets: deque[Ticket] = deque()
+    start = time.perf_counter()
+    try:
+        for extent, slot in zip(itertools.cycle(extents), itertools.cycle(slots)):
+            if len(tickets) == len(slots):
+                between()
+                reader.wait(tickets.popleft())
+                if time.perf_counter() - start > seconds:
+                    break
+            tickets.append(reader.submit((extent,), slot, Priority.PREFETCH))
+        return reader.bytes_read / (time.perf_counter() - start)
+    finally:
+        reader.cancel_all()
+
+
+def _measure_drive(
+    level: Level, folder: Path, device: int, files: Sequence[LocalFile], room: int
+) -> dict[str, float]:
+    """Reads the checkpoint itself if it is a fair sample, since a file that has just been written
+    is read faster than an old one. Otherwise a scratch file, where one can be written."""
+    for place in () if is_fair_sample(files) else (cache_folder(), folder):
+        existing = nearest_existing(place)
+        if existing.stat().st_dev == device:
+            with contextlib.suppress(OffloadError):
+                chunks = (os.urandom(MIB) for _ in range(_DRIVE_SAMPLE_BYTES // MIB))
+                files = [write_scratch(existing, chunks)]
+                break
+    if not files:
+        return {}
+    buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
+    found = {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)}
+    found["requests"] = _request_rate(largest := max(files, key=lambda file: file.size))
+    late = min(_READ_BYTES, largest.size) * (1 / _single_read_rate(largest) - 1 / found["drive"])
+    found["latency"] = max(_LEAST_LATENCY, late)
+    if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
+        return found | {"reading": _FREE_READING}
+    sample = RamSample(level, room - buffer_bytes)
+    return found | {"reading": _measure_reading(level, sample, files, buffer_bytes)}
+
+
+def is_fair_sample(files: Sequence[LocalFile]) -> bool:
+    """Neither the holes of a sparse file nor cached pages are read from the drive."""
+    stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files if file.is_direct)
+    return 2 * stored >= max(2 * _DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
+
+
+def _single_read_rate(file: LocalFile) -> float:
+    """With one read in flight. Under load most reads also wait for a core, so the best counts."""
+    conditions, rate = Conditions(), read_rate([file], _READ_BYTES, _DRIVE_SECONDS / 10)
+    if not conditions.busy_cores:
+        return rate
+    return max(rate, *(read_rate([file], _READ_BYTES, 0) for _ in range(_SINGLE_READS)))
+
+
+def _request_rate(file: LocalFile) -> float:
+    arena, reader, rng = Arena(_SCATTERED * _SMALL_BYTES), Reader(), random.Random(0)
+    targets = range(arena.address, arena.address + _SCATTERED * _SMALL_BYTES, _SMALL_BYTES)
+    places, rates = range(0, max(1, file.size - _SMALL_BYTES), _SMALL_BYTES), []
+    conditions = Conditions()
+    try:
+        for _ in range(_SCATTERED_ROUNDS):
+            pairs = zip(rng.choices(places, k=_SCATTERED), targets, strict=True)
+            reads = [(file.descriptor, place, _SMALL_BYTES, 1, target) for place, target in pairs]
+            start = time.perf_counter()
+            reader.wait(reader.submit_scattered(Extent(file, 0, file.size), reads))
+            rates.append(_SCATTERED / (time.perf_counter() - start))
+    finally:
+        reader.cancel_all()
+    return conditions.rate(rates)
+
+
+def _measure_reading(
+    level: Level, sample: RamSample, files: Sequence[LocalFile], buffer_bytes: int
+) -> float:
+    """Reads share the RAM's bandwidth with the products, and in a virtual machine the cores too."""
+    x, offsets = sample.activations(1), itertools.cycle(range(0, sample.length, _MATRIX_BYTES))
+    times: list[float] = []
+    conditions = Conditions()
+
+    def multiply() -> None:
+        start = time.perf_counter()
+        block = sample.arena.address + next(offsets), 0, _MATRIX.outputs
+        product = start_product(level, x, _MATRIX, None)
+        product.multiply([block])
+        times.append(time.perf_counter() - start)
+
+    read_rate(files, buffer_bytes, _DRIVE_SECONDS / 2, multiply)
+    count = len(times)
+    for _ in range(count):
+        multiply()
+    # Under load, the means would mostly compare the waits for other programs.
+    typical: Callable[[list[float]], float] = min if conditions.busy_cores else statistics.mean
+    lost = typical(times[:count]) - typical(times[count:])
+    return _READ_BYTES / max(lost, _READ_BYTES / _FREE_READING)

@@ -1,0 +1,84 @@
+"""Measuring each node of memory, and the CXL tier beside RAM."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+
+from offload.base import native
+from offload.base.sizes import MIB
+from offload.kernels.isa import Level
+from offload.machine import locality
+from offload.machine.cpu import cpu_name
+from offload.machine.probes.cache import cached
+from offload.machine.probes.disturbance import Conditions, report_disturbance
+from offload.machine.probes.host import RamSample, sample_bytes
+from offload.machine.rates import CxlRates
+from offload.machine.topology import node_memory
+from offload.memory.resident_sets import golden_draw
+
+_BLOCK_BYTES = 4 * MIB  # a unit, which lies on one tier
+_LINE_WORDS = 8
+_HOPS = 2**19
+_MOST_ROUNDS, _SECONDS = 9, 1.0
+
+
+class NodeRates(NamedTuple):
+    bandwidth: float
+    latency: float | None  # seconds; it takes the native core
+
+
+def measure_node(level: Level, node: int) -> NodeRates:
+    """From wherever this process's threads run. Raises OSError where binding is forbidden."""
+    sample = RamSample(level, node_memory(node).available // 2, [node])
+    conditions, scans = Conditions(), [sample.read_rate() for _ in range(3)]
+    latency = None if native.MISSING else _latency(sample)
+    report_disturbance(conditions.busy_cores)
+    return NodeRates(conditions.rate(scans), latency)
+
+
+def probe_cxl(
+    level: Level, nodes: Sequence[int], ram_room: int, cxl_room: int, refresh: bool = False
+) -> CxlRates:
+    found = cached(
+        f"nodes {[*nodes]} beside {locality.ram_nodes()}, {cpu_name()}, {level.name}, "
+        f"{torch.get_num_threads()} threads",
+        sample_bytes(min(ram_room, cxl_room)),
+        lambda length: _measure_tier(level, nodes, length),
+        ("ram", "cxl", "shared"),
+        refresh,
+    )
+    return CxlRates(found["ram"], found["cxl"], found["shared"])
+
+
+def _measure_tier(level: Level, nodes: Sequence[int], length: int) -> dict[str, float]:
+    near, far = RamSample(level, length), RamSample(level, length, nodes)
+
+    def rate(share: float) -> float:
+        """With this share of the blocks on the tier."""
+        starts = enumerate(range(0, length, _BLOCK_BYTES))
+        blocks = [(far if golden_draw(i) < share else near).arena.address + at for i, at in starts]
+        rates, deadline = list[float](), time.perf_counter() + _SECONDS
+        conditions = Conditions()
+        while len(rates) < _MOST_ROUNDS and (not rates or time.perf_counter() < deadline):
+            rates.append(near.rate_over(blocks, _BLOCK_BYTES))
+        return conditions.rate(rates)
+
+    ram, cxl = rate(0), rate(1)
+    return {"ram": ram, "cxl": cxl, "shared": rate(cxl / (ram + cxl))}
+
+
+def _latency(sample: RamSample) -> float:
+    """Each cache line on a random path holds the address of the next."""
+    address = sample.arena.address
+    words = numpy.ctypeslib.as_array((ctypes.c_uint64 * (sample.length // 8)).from_address(address))
+    lines = len(words) // _LINE_WORDS
+    path = numpy.random.default_rng(0).choice(lines, min(lines, _HOPS), replace=False) * _LINE_WORDS
+    words[path] = address + 8 * numpy.roll(path, -1)
+    sample.read_rate()  # which pushes the path out of the caches
+    start = time.perf_counter()
+    native.core.chase(address + 8 * int(path[0]), len(path))
+    return (time.perf_counter() - start) / len(path)

@@ -1,0 +1,1 @@
+"""The CXL tier: its budget, and the address ranges that lie on it."""

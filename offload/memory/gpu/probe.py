@@ -1,0 +1,131 @@
+"""Measuring a GPU and its link."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+
+import torch
+
+from offload.base.native import tensor_at
+from offload.base.sizes import MIB
+from offload.devices.interface import Gpu, Lane
+from offload.kernels.isa import Level
+from offload.machine.cpu import cpu_name
+from offload.machine.probes.cache import cached
+from offload.machine.probes.disturbance import Conditions
+from offload.machine.probes.host import RamSample
+from offload.machine.rates import GpuRates
+from offload.memory.gpu.exchange import Exchange
+from offload.memory.pins import Pins
+
+_SAMPLE_BYTES = 512 * MIB  # several times any GPU's cache
+_LEAST_SAMPLE_BYTES = 8 * MIB
+_COPY_BYTES = 4 * MIB
+_WIDTH = 4096
+_LONG_ENOUGH_SECONDS = 0.002
+_ROUNDS = 5
+
+
+def probe_gpu(gpu: Gpu, level: Level, room: int, refresh: bool = False) -> GpuRates:
+    """Uses at most `room` bytes, of RAM and of VRAM."""
+    length = max(_LEAST_SAMPLE_BYTES, min(room, _SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
+    name = f"{gpu.name}, {gpu.link}, {cpu_name()}, {torch.get_num_threads()} threads"
+    names = tuple(field.name for field in fields(GpuRates))
+    try:
+        return GpuRates(**cached(name, length, lambda n: _measure(gpu, level, n), names, refresh))
+    finally:
+        gpu.release_cached()
+
+
+@torch.inference_mode(False)
+def _measure(gpu: Gpu, level: Level, length: int) -> dict[str, float]:
+    memory, sample, pins = gpu.allocate(length), RamSample(level, length), Pins(gpu)
+    try:
+        pins.pin([sample.arena.address, sample.arena.address + sample.length])
+        link = _measure_link(gpu, memory, sample, not pins.is_refused)
+    finally:
+        pins.close()
+    narrow = torch.bfloat16 if gpu.has_bf16 else torch.float16
+    # Not zeros, on which a GPU draws less power and runs faster.
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(_WIDTH + 1, generator=generator).to(gpu.device)
+
+    def filled(dtype: torch.dtype) -> torch.Tensor:
+        flat = memory.view(dtype)
+        flat[: len(flat) // len(values) * len(values)].view(-1, len(values)).copy_(values)
+        return flat
+
+    weight = filled(narrow).view(-1, _WIDTH)
+    x = weight[:1].clone()
+    return {
+        "kernel": length / _seconds(gpu, lambda: torch.nn.functional.linear(x, weight)),
+        "flops": _measure_flops(gpu, weight.view(-1)),
+        "float32_flops": _measure_flops(gpu, filled(torch.float32)),
+        **link,
+        **_measure_latency(gpu, x),
+    }
+
+
+def _measure_link(
+    gpu: Gpu, memory: torch.Tensor, sample: RamSample, is_pinned: bool
+) -> dict[str, float]:
+    pieces = memory.split(_COPY_BYTES)
+    sources = tensor_at(sample.arena.address, sample.length).split(_COPY_BYTES)
+    targets = [pieces[index % len(pieces)] for index in range(len(sources))]
+    link = sample.length / _seconds(gpu, lambda: gpu.upload(targets, sources, is_pinned), Lane.COPY)
+    together, conditions = [], Conditions()
+    for _ in range(_ROUNDS):
+        start, end = gpu.event(is_timed=True), gpu.event(is_timed=True)
+        start.record(Lane.COPY)
+        for _ in range(2):
+            gpu.upload(targets, sources, is_pinned)
+        end.record(Lane.COPY)
+        cpu = [sample.kernel_rate()]
+        while not end.is_done():
+            cpu.append(sample.kernel_rate())
+        # The last round of the CPU outlasted the copies.
+        both = statistics.mean(cpu[:-1] or cpu) + 2 * sample.length / start.seconds_until(end)
+        together.append(both if is_pinned else max(link, *cpu))
+    return {"link": link, "shared": conditions.rate(together)}
+
+
+def _measure_flops(gpu: Gpu, flat: torch.Tensor) -> float:
+    side = 128
+    while True:
+        left, right, out = (part.view(side, side) for part in flat[: 3 * side**2].chunk(3))
+        seconds = _seconds(gpu, partial(torch.mm, left, right.t(), out=out))
+        if seconds > _LONG_ENOUGH_SECONDS or 12 * side**2 > len(flat) or side >= _WIDTH:
+            return 2 * side**3 / seconds
+        side *= 2
+
+
+def _measure_latency(gpu: Gpu, x: torch.Tensor) -> dict[str, float]:
+    launches, syncs = [], []
+    exchange, conditions = Exchange(gpu, 2 * x.nbytes), Conditions()
+    for _ in range(40 * _ROUNDS):
+        start = time.perf_counter()
+        y = (x * x).neg() + x
+        launches.append((time.perf_counter() - start) / 3)
+        exchange.fetch(y)
+        start = time.perf_counter()
+        exchange.wait()
+        syncs.append(time.perf_counter() - start)
+    exchange.close()
+    launch = conditions.seconds(launches)
+    return {"launch_seconds": launch, "sync_seconds": max(launch, conditions.seconds(syncs))}
+
+
+def _seconds(gpu: Gpu, work: Callable[[], object], lane: Lane = Lane.COMPUTE) -> float:
+    work()
+    times = []
+    for _ in range(_ROUNDS):
+        start, end = gpu.event(is_timed=True), gpu.event(is_timed=True)
+        work()  # keeps the device busy while the timed work is queued
+        start.record(lane)
+        work()
+        end.record(lane)
+        end.wait()
+        times.append(start.seconds_until(end))
+    return statistics.median(times)

@@ -1,0 +1,63 @@
+"""A unit that can change, and the roles by which such units share each tier."""
+
+from collections.abc import Sequence
+from enum import Enum, IntEnum, auto
+
+import torch
+
+from offload.devices.interface import Event
+from offload.memory.residency import Unit
+from offload.storage.files import Extent, File
+
+
+class Role(IntEnum):
+    """From most to least traffic for a byte, which is the order of keeping them."""
+
+    WEIGHTS = 0
+    ACTIVATIONS = 1
+    GRADIENTS = 2
+    MOMENTS = 3
+    KEYS = 4  # and values, of a sequence that is being decoded
+    PREFIXES = 5  # those of one that has ended. They get only the room that no weight wants.
+
+
+# An update reads and writes several arrays at once, and is several times slower on CXL. What is
+# only streamed loses little there.
+_FIRST_FOR_CXL = (
+    *(Role.PREFIXES, Role.KEYS),
+    *(Role.ACTIVATIONS, Role.WEIGHTS, Role.GRADIENTS, Role.MOMENTS),
+)
+
+
+class Access(Enum):
+    READ = auto()
+    UPDATE = auto()
+    OVERWRITE = auto()
+
+
+class Page(Unit):
+    __slots__ = ("arrived", "copied", "draw", "has_data", "is_dirty", "is_placed", "on_gpu", "role")
+
+    def __init__(self, file: File, role: Role, length: int, draw: float) -> None:
+        super().__init__(Extent(file, 0, length))
+        self.role = role
+        self.draw = draw  # it is kept if this is within its role's share
+        self.has_data = False  # or else it is all zeros
+        self.is_dirty = False
+        self.is_placed = False  # in a scratch file, where its extent says
+        self.on_gpu: torch.Tensor | None = None
+        self.copied: Event | None = None  # after the latest copy from its place in RAM
+        self.arrived: Event | None = None  # after a copy to that place
+
+
+def divide(room: int, wanted: Sequence[int]) -> list[int]:
+    """What each role gets of a tier."""
+    return [max(0, min(length, room - sum(wanted[:role]))) for role, length in enumerate(wanted)]
+
+
+def divide_host(ram: int, cxl: int, wanted: Sequence[int]) -> tuple[list[int], list[int]]:
+    """What each role gets of RAM, and of the CXL tier, which takes only what RAM cannot hold."""
+    kept, order = divide(ram + cxl, wanted), [each for each in _FIRST_FOR_CXL if each < len(wanted)]
+    parts = divide(sum(kept) - ram, [kept[role] for role in order])
+    far = [part for _, part in sorted(zip(order, parts, strict=True))]
+    return [whole - part for whole, part in zip(kept, far, strict=True)], far

@@ -1,0 +1,258 @@
+"""A matrix that changes, as pages of whole rows, and the work that waits for each page's use."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import torch
+
+from offload.base import tracing
+from offload.devices.interface import CPU
+from offload.kernels.adamw import sum_of_squares
+from offload.memory.paging import pager as pages
+from offload.memory.paging.page import Access, Page, Role
+from offload.memory.paging.pager import Pager
+
+_VISITS_AHEAD = 24
+
+
+class Chore(NamedTuple):
+    run: Callable[["PagedArray", int], None]  # takes the array that has it, and the page's index
+    others: Sequence["PagedArray"]  # whose page it reads too
+    small: Sequence["PagedArray"] = ()  # of which it may read any page
+
+
+class Visit:
+    """One operation's use of some pages. It remembers the visit that followed it."""
+
+    def __init__(self, array: "PagedArray", indices: range, reads_gradient: bool) -> None:
+        self._array, self._indices = weakref.ref(array), indices
+        self._reads_gradient = reads_gradient
+        self.successor: Visit | None = None
+
+    def upcoming(self) -> Iterator[Page]:
+        visit: Visit | None = self
+        for _ in range(_VISITS_AHEAD):
+            if visit is None:
+                return
+            yield from visit._pages()
+            visit = visit.successor
+
+    def _pages(self) -> list[Page]:
+        array = self._array()
+        if array and self._reads_gradient:
+            array = array.gradient()
+        return array.pages_for(self._indices) if array else []
+
+
+_last_visits: "weakref.WeakKeyDictionary[Pager, Visit]" = weakref.WeakKeyDictionary()
+
+
+def rows_per_page(row_length: int, itemsize: int = 4) -> int:
+    """A power of two, so that slices of such lengths cut no page."""
+    return 1 << max(1, pages.PAGE_BYTES // (row_length * itemsize)).bit_length() - 1
+
+
+class PagedArray:
+    """Starts as zeros, or as what `source` gives for a range of elements."""
+
+    def __init__(
+        self,
+        pager: Pager,
+        shape: tuple[int, int],
+        role: Role,
+        dtype: torch.dtype = torch.float32,
+        source: Callable[[int, int], torch.Tensor] | None = None,
+        like: Sequence[Page] = (),
+        step: int | None = None,  # rows in a page, if not the usual
+    ) -> None:
+        if shape[1] * dtype.itemsize > pages.PAGE_BYTES:
+            shape = math.prod(shape), 1
+        self.pager, self.dtype, (self.rows, self.row_length) = pager, dtype, shape
+        self.step = step or rows_per_page(self.row_length, dtype.itemsize)
+        self.indices = range(-(-self.rows // self.step))
+        lengths = [len(self.rows_of(i)) * self.row_length * dtype.itemsize for i in self.indices]
+        with pager.working():
+            self.pages: list[Page] = pager.new_pages(lengths, role, like)
+        weakref.finalize(self, pager.forget, self.pages).atexit = False
+        self._source, self.is_beside = source, bool(like)  # another, page for page
+        self._squares: dict[int, float | torch.Tensor] = {}
+        self._chores: dict[int, deque[Chore]] = {}
+        self._visits: dict[object, Visit] = {}
+        self._leader: Callable[[], PagedArray | None] = lambda: None  # whose chores use this
+        self.gradient: Callable[[], PagedArray | None] = lambda: None
+        self.factor = 1.0  # by which the elements have yet to be multiplied
+        self.version = 0
+        # What readers get in place of a page's rows. It takes the number of their first element.
+        self.disguise: Callable[[int, torch.Tensor], torch.Tensor] | None = None
+
+    def another(self, role: Role) -> "PagedArray":
+        """Zeros, in pages that match these."""
+        return PagedArray(self.pager, (self.rows, self.row_length), role, like=self.pages)
+
+    def beside(self, role: Role, words: Callable[[int], int]) -> "PagedArray":
+        """Zeros, with a page for each of these. `words` gives its length from their elements."""
+        lengths = [words(len(self.rows_of(index)) * self.row_length) for index in self.indices]
+        return PagedArray(self.pager, (sum(lengths), 1), role, like=self.pages, step=lengths[0])
+
+    def rows_of(self, index: int) -> range:
+        return range(index * self.step, min(self.rows, (index + 1) * self.step))
+
+    def indices_of(self, first_row: int, rows: int) -> range:
+        return range(first_row // self.step, -(-(first_row + rows) // self.step))
+
+    def is_blank(self, index: int) -> bool:
+        return not (self.pages[index].has_data or self._source)
+
+    def span(self, name: str, page: torch.Tensor) -> AbstractContextManager[None]:
+        """Shows work on a leased page in a trace."""
+        link = None if page.is_cpu else self.pager.link
+        return link.gpu.span(name, page.nbytes) if link else tracing.span(name, bytes=page.nbytes)
+
+    def device_of(self, index: int) -> torch.device:
+        """Where a lease would find the page."""
+        link = self.pager.link
+        return link.gpu.device if link and self.pager.is_for_gpu(self.pages[index]) else CPU
+
+    def pages_for(self, indices: Sequence[int]) -> list[Page]:
+        """Those that leases of these would read."""
+        found = []
+        for index in indices:
+            chores = self._chores.get(index, ())
+            found += [self.pages[index], *(o.pages[index] for c in chores for o in c.others)]
+            found += [page for chore in chores for each in chore.small for page in each.pages]
+        return found
+
+    def announce(self, indices: range, kind: object, reads_gradient: bool = False) -> None:
+        """Reads ahead for this use, and for those that followed its kind the last time."""
+        if (visit := self._visits.get(key := (indices, kind, reads_gradient))) is None:
+            visit = self._visits[key] = Visit(self, indices, reads_gradient)
+        if last := _last_visits.get(self.pager):
+            last.successor = visit
+        _last_visits[self.pager] = visit
+        self.pager.expect(visit.upcoming())
+
+    def defer(self, chore: Chore, changes: bool = True) -> None:
+        """It runs on each page just before that page's next use, or that of one of `others`."""
+        for index in self.indices:
+            self._chores.setdefault(index, deque()).append(chore)
+        self.version += changes
+        for other in chore.others:
+            other._leader = weakref.ref(self)
+
+    @property
+    def has_chores(self) -> bool:
+        return bool(self._chores)
+
+    def settle(self, index: int) -> None:
+        if leader := self._leader():
+            leader.settle(index)
+        while chores := self._chores.get(index):
+            chores[0].run(self, index)
+            chores.popleft()
+        self._chores.pop(index, None)
+
+    @contextmanager
+    def lease(
+        self, index: int, access: Access, device: torch.device | None = None
+    ) -> Iterator[torch.Tensor]:
+        """A page's rows, by default wherever they lie. Only within `pager.working`."""
+        self.settle(index)
+        assert self.factor == 1, "apply_factor comes first"
+        self.version += access is not Access.READ
+        with self.lease_as_is(index, access, device) as rows:
+            if self.disguise and access is Access.READ:
+                rows = self.disguise(index * self.step * self.row_length, rows)
+            yield rows
+
+    @contextmanager
+    def lease_as_is(
+        self, index: int, access: Access, device: torch.device | None = None
+    ) -> Iterator[torch.Tensor]:
+        """For chores."""
+        page = self.pages[index]
+        if self._source and not page.has_data and access is not Access.OVERWRITE:
+            rows = self.rows_of(index)
+            values = self._source(rows.start * self.row_length, rows.stop * self.row_length)
+            with self.pager.lease(page, Access.OVERWRITE) as memory:
+                memory.view(self.dtype).copy_(values)
+        if access is not Access.READ:
+            self._squares.pop(index, None)
+        with self.pager.lease(page, access, device not in (None, CPU)) as memory:
+            own = memory.view(self.dtype).view(-1, self.row_length)
+            moved = own if device is None else own.to(device)
+            yield moved
+            if moved is not own and access is not Access.READ:
+                own.copy_(moved)
+
+    def read(self, start: int, stop: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A flat copy of these elements."""
+        out = torch.empty(stop - start, dtype=dtype, device=device)
+        for own, given in self._parts(start, out, Access.READ):
+            given.copy_(own)
+        return out
+
+    def write(self, start: int, values: torch.Tensor) -> None:
+        for own, given in self._parts(start, values.detach(), Access.UPDATE):
+            own.copy_(given)
+
+    def note_squares(self, index: int, rows: torch.Tensor) -> None:
+        """At the end of a lease, so that the norm needs no pass of its own."""
+        self._squares[index] = sum_of_squares(rows)
+
+    def sum_of_squares(self) -> float:
+        with self.pager.working():
+            settle_all([self._leader() or self])
+            unknown = [i for i in self.indices if i not in self._squares and not self.is_blank(i)]
+            if unknown:
+                self.pager.expect(self.pages_for(unknown))
+            for index in unknown:
+                with self.lease_as_is(index, Access.READ) as rows:
+                    self.note_squares(index, rows)
+            return math.fsum(map(float, self._squares.values())) * self.factor**2
+
+    def apply_factor(self) -> None:
+        factor, self.factor = self.factor, 1.0
+        if factor != 1:
+            with self.pager.working():
+                self.pager.expect(self.pages_for(self.indices))
+                for index in self.indices:
+                    with self.lease(index, Access.UPDATE) as rows:
+                        rows.mul_(factor)
+
+    def _parts(
+        self, start: int, flat: torch.Tensor, access: Access
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        size, stop = self.step * self.row_length, start + len(flat)
+        indices = range(start // size, -(-stop // size)) if len(flat) else range(0)
+        with self.pager.working():
+            self.apply_factor()
+            if len(indices) > 1:
+                self.pager.expect(self.pages_for(indices) if access is Access.READ else ())
+            for index in indices:
+                rows = self.rows_of(index)
+                first, end = rows.start * self.row_length, rows.stop * self.row_length
+                is_whole = start <= first and end <= stop
+                begin, end = max(start, first), min(stop, end)
+                how = Access.OVERWRITE if is_whole and access is Access.UPDATE else access
+                device = flat.device if is_whole and self.pager.link and not flat.is_cpu else None
+                with self.lease(index, how, device) as own:
+                    yield (
+                        own.view(-1)[begin - first : end - first],
+                        flat[begin - start : end - start],
+                    )
+
+
+def settle_all(arrays: Sequence[PagedArray]) -> None:
+    waiting = [array for array in arrays if array.has_chores]
+    for position, array in enumerate(waiting):
+        with array.pager.working():
+            soon = waiting[position : position + _VISITS_AHEAD]
+            array.pager.expect(
+                page for each in soon for page in each.pages_for(sorted(each._chores))
+            )
+            for index in array.indices:
+                array.settle(index)

@@ -1,0 +1,385 @@
+"""The policy for bytes that change: training state, saved activations, and keys and values.
+
+Each role gets a share of VRAM, of RAM and of CXL, spread evenly over its pages. The other pages lie
+in scratch files, and pass through a ring that reads ahead and writes behind.
+"""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+
+from offload.base.errors import OffloadError
+from offload.base.interrupts import uninterrupted
+from offload.base.native import tensor_at
+from offload.base.sizes import MIB, round_up
+from offload.devices.interface import Gpu
+from offload.memory.governor import Governor
+from offload.memory.paging.page import Access, Page, Role
+from offload.memory.paging.page_link import PageLink
+from offload.memory.paging.page_slots import SLACK, Homes, arena_bytes
+from offload.memory.paging.stripes import Scratch, Stripes
+from offload.memory.residency import Residency, State
+from offload.memory.resident_sets import golden_draw
+from offload.storage.files import ALIGNMENT, Extent
+from offload.storage.reader import Reader
+
+PAGE_BYTES = 8 * MIB  # at most; fewer rows than this would slow the products down
+RING_PAGES = 12  # five leases at once leave room for a sixth, wherever they lie
+_MOST_ARRIVING = 2  # pages of the ring that the GPU has yet to fill
+
+
+def ring_for(page_bytes: int) -> int:
+    return RING_PAGES * round_up(page_bytes, ALIGNMENT)
+
+
+class Pager:
+    """Everything but `forget` happens within `working`, or within the governor's `run`."""
+
+    def __init__(self, governor: Governor, scratch: Scratch, gpu: Gpu | None) -> None:
+        self.scratch, self.link = scratch, gpu and PageLink(gpu)
+        self._governor, self._stripes, budget = governor, Stripes(scratch), governor.budget
+        capacity, reader = (
+            arena_bytes(budget.ceiling, budget.cxl_limit),
+            Reader(len(scratch.folders)),
+        )
+        ring = max(budget.ceiling, ring_for(PAGE_BYTES))
+        self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
+        self.homes = Homes(self.residency, budget.ceiling)
+        self.page_bytes = self.lingering = self._reach = 0
+        self._kept: set[Page] = set()
+        self._on_gpu: set[Page] = set()
+        self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
+        self._ahead: dict[Page, None] = {}  # in the ring, in the order that they will be used
+        self._arriving: deque[Page] = deque()  # in the ring, and to be written once they have come
+        self._upcoming: Iterator[Page] = iter(())
+        self._next: Page | None = None  # taken from those, and waiting for room
+        self._forgotten: deque[Sequence[Page]] = deque()
+        self._live, self.wanted = [0] * len(Role), [0] * len(Role)
+        self._vram_room = self.vram_bytes = self._pages_made = 0
+        self._worker: int | None = None
+        self._failure: str | None = None
+        governor.pager = self
+
+    @property
+    def held_bytes(self) -> int:
+        return self.homes.held_bytes + self.residency.ring_bytes
+
+    @property
+    def cxl_bytes(self) -> int:
+        return self.homes.cxl_bytes
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def has_training_state(self) -> bool:
+        return any(self.wanted[: Role.KEYS])
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._stripes.file_bytes
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """An update that was cut short could be neither finished nor undone."""
+        if self._worker == threading.get_ident():
+            yield
+            return
+        with self._governor.alone(), uninterrupted():
+            if self._failure and not self._has_lost_nothing():
+                raise OffloadError(f"{self._failure} The {self._contents} is lost.")
+            self._failure = None
+            while self._forgotten:
+                self._discard_all(self._forgotten.popleft())
+            self._worker = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._worker = None
+
+    def new_pages(self, lengths: Sequence[int], role: Role, like: Sequence[Page]) -> list[Page]:
+        """Not during a lease. They are kept when those that they are `like` would be."""
+        numbers = range(self._pages_made, self._pages_made + len(lengths) * (not like))
+        draws, file = (
+            [page.draw for page in like] or [*map(golden_draw, numbers)],
+            self._stripes.first_file,
+        )
+        pages = [Page(file, role, *each) for each in zip(lengths, draws, strict=True)]
+        self._pages_made = numbers.stop
+        self.widen_ring(pages[0].size)
+        self._live[role] += sum(page.size for page in pages)
+        if self._live[role] > self.wanted[role]:
+            self.wanted[role] = self._live[role] + self._live[role] // SLACK
+            try:
+                self._governor.run(self._governor.rebalance)
+            except OffloadError:
+                self.forget(pages)
+                raise
+        return pages
+
+    def forget(self, pages: Sequence[Page]) -> None:
+        """Safe to call from a finalizer."""
+        self._forgotten.append(pages)
+
+    def reassign(self, pages: Iterable[Page], role: Role) -> None:
+        """Not during a lease. `review` follows it."""
+        for page in pages:
+            self._live[page.role] -= page.size
+            self._live[role] += page.size
+            page.role = role
+
+    def live_bytes(self, role: Role) -> int:
+        return self._live[role]
+
+    def review(self, role: Role) -> None:
+        """For a role that has no plan: its share follows what it holds."""
+        size = self._live[role]
+        if not size <= self.wanted[role] <= size + 2 * size // SLACK:
+            self.wanted[role] = size + size // SLACK
+            self._governor.run(self._governor.rebalance)
+
+    def widen_ring(
+        self, page_bytes: int, lingering: int = 0, purpose: str = "Changing the weights"
+    ) -> None:
+        """So many bytes of the latest pages are `lingering` there, for another use."""
+        page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
+        lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
+        if (ring := ring_for(page_bytes) + lingering) > self.residency.ring_bytes:
+            self._governor.raise_least(ring - self.residency.ring_bytes, purpose)
+            self.page_bytes, self.lingering = page_bytes, lingering
+            self.expect(())
+            with self._failing():
+                while self._idle:
+                    self._leave_ram(next(iter(self._idle)))
+            self.residency.resize_ring(ring)
+
+    def plan(self, wanted: Sequence[int], vram_room: int) -> None:
+        """Says how many bytes each role will have. The governor's next `rebalance` follows it."""
+        self.wanted[: len(wanted)] = map(max, wanted, self._live)
+        self._vram_room = vram_room
+
+    def resize(self, room: int, cxl_room: int, spare: int) -> tuple[int, int]:
+        """Gives how much of each room it takes, besides the ring."""
+        homes = self.homes
+        division = homes.plan(self.wanted, self._vram_room, room, cxl_room, spare)
+        if division == homes.division:
+            return division.limits
+        with uninterrupted(), self._failing():
+            homes.division = division
+            leaving = [page for page in self._kept if not homes.may_stay(page)]
+            for page in leaving:
+                self._write_back(page)
+            for page in leaving:
+                self._leave_ram(page)
+            homes.fit_limits()
+            for page in sorted(self._on_gpu, key=lambda each: (-each.role, -each.draw)):
+                if not homes.is_for_vram(page) or self.vram_bytes > self._vram_room:
+                    self._leave_vram(page)
+        return division.limits
+
+    def is_for_gpu(self, page: Page) -> bool:
+        has_room = self.vram_bytes + page.size <= self._vram_room
+        return page.on_gpu is not None or (has_room and self.homes.is_for_vram(page))
+
+    def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
+        """These will probably be leased next, in this order. Half of the ring reads ahead, and
+        `reach` more of what it has for lingering."""
+        self._reach = min(reach, self.lingering)
+        self._idle |= self._ahead
+        self._ahead.clear()
+        self._upcoming, self._next = iter(pages if self._stripes.used_bytes else ()), None
+        with self._failing():
+            self._read_ahead()
+
+    @contextmanager
+    def lease(self, page: Page, access: Access, on_gpu: bool = False) -> Iterator[torch.Tensor]:
+        """The page's bytes, where they lie or `on_gpu`. The host waits for no copy to it."""
+        if page.on_gpu is None and self.is_for_gpu(page):
+            self._enter_vram(page, access)
+        if page.on_gpu is not None:
+            page.has_data |= access is not Access.READ
+            yield page.on_gpu
+            return
+        with self._in_ram(page, access) as memory:
+            if not (on_gpu and self.link):
+                yield memory
+                return
+            is_pinned = self.residency.is_pinned(page.address)
+            with self.link.visit(page, memory, is_pinned, access) as visiting:
+                yield visiting
+
+    def copy_to(self, page: Page, extent: Extent) -> None:
+        """During a lease in RAM: starts writing the page there too."""
+        self.residency.write(page, extent)
+
+    def finish_writes(self) -> None:
+        with self._failing():
+            for page in (*self._kept, *self._idle, *self._ahead):
+                self.residency.finish_writes(page)
+
+    def close(self) -> None:
+        if self.link:
+            self.link.close()
+        for page in self._on_gpu:
+            page.on_gpu = None
+        self.residency.close()
+        self._stripes.close()
+
+    @property
+    def _contents(self) -> str:
+        return "training state" if self.has_training_state else "KV cache"
+
+    def _has_lost_nothing(self) -> bool:
+        """Every page has been forgotten since, so it can start again."""
+        forgotten = sum(page.size for pages in self._forgotten.copy() for page in pages)
+        return not self.has_training_state and forgotten == sum(self._live)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OffloadError as error:
+            self._failure = str(error)  # whose traceback would keep the pages' owners alive
+            raise
+
+    @contextmanager
+    def _in_ram(self, page: Page, access: Access) -> Iterator[torch.Tensor]:
+        residency, reads = self.residency, page.has_data and access is not Access.OVERWRITE
+        with self._failing():
+            self._idle.pop(page, None)
+            self._ahead.pop(page, None)
+            while not self._admit(page, reads):
+                self._leave_ram(next(iter(self._idle) if self._idle else reversed(self._ahead)))
+            address = residency.acquire(page)
+            _await_arrival(page)
+            if access is not Access.READ:
+                self._quieten(page)
+        if not page.has_data and access is not Access.OVERWRITE:
+            ctypes.memset(address, 0, page.extent.length)
+        if access is not Access.READ:
+            page.has_data = page.is_dirty = True
+        try:
+            yield tensor_at(address, page.extent.length)
+        finally:
+            page.is_leased = False
+            with self._failing():
+                if page.home is None:
+                    self._idle[page] = None
+                    self._arriving.append(page) if page.arrived else self._write_back(page)
+                self._write_arrivals()
+                self._read_ahead()
+
+    def _admit(self, page: Page, reads: bool) -> bool:
+        """False if the page needs the ring, which has no room."""
+        if page.state is not State.ABSENT:
+            return True
+        if (home := self.homes.allocate(page)) is not None:
+            self.residency.keep(page, home)
+            self._kept.add(page)
+        return self.residency.prefetch(page) if reads else self.residency.create(page)
+
+    def _read_ahead(self) -> None:
+        residency = self.residency
+        room = RING_PAGES * self.page_bytes // 2 + self._reach
+        room -= sum(page.size for page in self._ahead)
+        while room > 0 and (page := self._next or next(self._upcoming, None)):
+            self._next = page
+            if page.is_placed and page.has_data and not page.is_leased:
+                while not self._admit(page, reads=True):
+                    oldest = next(iter(self._idle), None)
+                    if oldest is None or oldest.is_dirty or not residency.is_written(oldest):
+                        return
+                    self._leave_ram(oldest)
+                if page.home is None and page not in self._ahead:
+                    self._idle.pop(page, None)
+                    self._ahead[page] = None
+                    room -= page.size
+            self._next = None
+
+    def _write_arrivals(self) -> None:
+        while pages := self._arriving:
+            is_coming = pages[0].arrived and not pages[0].arrived.is_done()
+            if is_coming and len(pages) <= _MOST_ARRIVING:
+                return
+            if (page := pages.popleft()).home is None and not page.is_leased:
+                self._write_back(page)
+
+    def _write_back(self, page: Page) -> None:
+        if not page.is_dirty:
+            return
+        _await_arrival(page)
+        if not page.is_placed:
+            room = sum(self.homes.division.limits) + self._vram_room
+            # In mid-pass it is no fault of the input, as a server would say of a UsageError.
+            self.scratch.require_drives(sum(self._live) - room, "`scratch`", OffloadError)
+            self._stripes.place(page)
+        self.residency.write(page, page.extent)
+        page.is_dirty = False
+
+    def _quieten(self, page: Page) -> None:
+        """Waits for whatever still reads the page's RAM, or fills it."""
+        self.residency.finish_writes(page)
+        _await_arrival(page)
+        if page.copied:
+            page.copied.wait()
+            page.copied = None
+
+    def _leave_ram(self, page: Page) -> None:
+        self._write_back(page)
+        self._quieten(page)
+        self._idle.pop(page, None)
+        self._ahead.pop(page, None)
+        if page.home is not None:
+            self.homes.free(page)
+            self._kept.remove(page)
+        self.residency.evict(page)
+
+    def _enter_vram(self, page: Page, access: Access) -> None:
+        assert self.link
+        memory, had_data = self.link.gpu.allocate(page.extent.length), page.has_data
+        if had_data and access is not Access.OVERWRITE:
+            with self._in_ram(page, Access.READ) as source:
+                memory.copy_(source)
+        else:
+            memory.zero_()
+        self._discard(page)
+        page.on_gpu, page.has_data = memory, had_data
+        self._on_gpu.add(page)
+        self.vram_bytes += page.size
+
+    def _leave_vram(self, page: Page) -> None:
+        source, had_data = page.on_gpu, page.has_data
+        self._discard(page)
+        if had_data and source is not None:
+            with self._in_ram(page, Access.OVERWRITE) as memory:
+                memory.copy_(source)
+
+    def _discard_all(self, pages: Sequence[Page]) -> None:
+        for page in pages:
+            self._discard(page)
+            self._live[page.role] -= page.size
+
+    def _discard(self, page: Page) -> None:
+        page.has_data = page.is_dirty = False
+        while page.writes and page.role is Role.KEYS:  # no checkpoint waits for these
+            with suppress(OffloadError):
+                self.residency.finish_writes(page)
+        with self._failing():
+            self._leave_ram(page)
+        if page.is_placed:
+            self._stripes.free(page)
+        if page.on_gpu is not None:
+            self._on_gpu.remove(page)
+            self.vram_bytes -= page.size
+            page.on_gpu = None
+
+
+def _await_arrival(page: Page) -> None:
+    if page.arrived:
+        page.arrived.wait()
+        page.arrived = None

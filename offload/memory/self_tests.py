@@ -1,0 +1,83 @@
+"""The self-tests of the fast paths that every model on a GPU takes."""
+
+import torch
+
+from offload.base.native import tensor_at
+from offload.devices.interface import Gpu, Lane
+from offload.devices.self_test import FastPath
+from offload.machine.arena import Arena
+
+_LENGTH = 2**16  # bytes
+_ROUNDS = 3  # each with other values at the same addresses, so that a stale copy shows
+
+
+def _noise(seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, (_LENGTH,), generator=generator, dtype=torch.uint8, device="cpu")
+
+
+def _check_pinned_copies(gpu: Gpu) -> None:
+    """A system that refuses to pin passes, since every use of pinning allows for that."""
+    arena = Arena(2 * _LENGTH, huge_pages=False)
+    source, target = tensor_at(arena.address, 2 * _LENGTH).zero_().chunk(2)
+    memory = gpu.allocate(_LENGTH)
+    if not gpu.pin(arena.address, 2 * _LENGTH):
+        return
+    try:
+        for seed in range(_ROUNDS):
+            gpu.upload([memory], [source.copy_(_noise(seed))], is_pinned=True)
+            gpu.mark(Lane.COPY).hold(Lane.COMPUTE)
+            memory.bitwise_not_()
+            gpu.mark(Lane.COMPUTE).hold(Lane.RETURN)
+            gpu.download(target, memory, is_pinned=True)
+            gpu.mark(Lane.RETURN).wait()
+            if not torch.equal(target, ~source):
+                raise RuntimeError("other bytes came back than were sent")
+    finally:
+        gpu.drain()
+        gpu.unpin(arena.address)
+
+
+def _check_mapped_memory(gpu: Gpu) -> None:
+    if (sides := gpu.map(2 * _LENGTH)) is None:
+        return
+    (sent, received), (mapped_sent, mapped_received) = (side.chunk(2) for side in sides)
+    try:
+        for seed in range(_ROUNDS):
+            sent.copy_(_noise(seed))
+            torch.mul(mapped_sent.bitwise_not(), 1, out=mapped_received)
+            gpu.mark(Lane.COMPUTE).wait()
+            if not torch.equal(received, ~sent):
+                raise RuntimeError("the host and the kernels see different bytes")
+    finally:
+        gpu.unmap(sides[0])
+
+
+def _check_graphs(gpu: Gpu) -> None:
+    """Two graphs, since they share a pool, of the kinds of kernel that decoding captures."""
+    x, product, found = torch.zeros(3, 16, 16, dtype=torch.float32, device=gpu.device)
+
+    def launch() -> None:
+        torch.mm(x, x, out=product)
+        torch._softmax(product.mul_(0.1), -1, False, out=found)
+
+    launch()
+    replays = [gpu.capture(launch) for _ in range(2)]
+    for seed in range(_ROUNDS):
+        x.copy_(_noise(seed)[: x.numel()].view(x.shape) / 256)
+        launch()
+        expected = found.clone()
+        found.zero_()
+        replays[seed % 2]()
+        if not torch.equal(found, expected):
+            raise RuntimeError("a replay gave other values")
+
+
+PINNED_COPIES = FastPath(
+    "copies from pinned RAM", _check_pinned_copies, "Copies to the GPU will be slower."
+)
+MAPPED_MEMORY = FastPath(
+    "mapped memory", _check_mapped_memory, "Activations cross by plain copies, which is slower."
+)
+GRAPHS = FastPath("CUDA graphs", _check_graphs, "Decoding goes on without them, which is slower.")
+COMMON_PATHS = (PINNED_COPIES, MAPPED_MEMORY, GRAPHS)

@@ -1,1 +1,0 @@
-"""The adapter between transformers and the runtime."""

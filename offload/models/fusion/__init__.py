@@ -1,1 +1,0 @@
-"""Runs a step of decoding as a recorded program, rather than as Python."""

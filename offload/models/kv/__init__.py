@@ -1,1 +1,0 @@
-"""The KV cache: layers that grow in place, and pages for what memory cannot hold."""

@@ -1,0 +1,1 @@
+"""The offloaded tensor and its operators."""

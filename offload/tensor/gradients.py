@@ -1,0 +1,204 @@
+"""Uses of a trained handle whose gradient goes straight to pages, without being made whole.
+
+Any other use leaves the gradient to autograd, and it is paged when it arrives.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch.nn import functional
+
+from offload.base.errors import UsageError
+from offload.base.first_order import first_order
+from offload.hybrid import paged_matmul
+from offload.hybrid.paged_matmul import Rows
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import settle_all
+from offload.tensor.offloaded import PLAIN, Handle
+from offload.tensor.storage import Layout, Recipe
+from offload.tensor.store import Store
+
+
+def make_trainable(parameter: Handle) -> None:
+    """Gives it master weights of its own. They are read from the checkpoint as they are used."""
+    if not parameter.is_whole:
+        old = cast(Handle, parameter.detach())
+        recipe = Recipe(old.read, [old], old.numel())
+        parameter.data = Handle(old.contents.made_by(recipe), Layout.contiguous(old.shape))
+    parameter.paged()
+    if not hasattr(parameter, "_offload_hook"):
+        hook = parameter.register_post_accumulate_grad_hook(gradient_of)
+        vars(parameter)["_offload_hook"] = hook
+
+
+def gradient_of(parameter: Any) -> None:
+    """Makes `.grad`, if there is one, a paged handle that lies as the parameter does."""
+    if (given := parameter.grad) is not None and not _is_paged_like(given, parameter):
+        _start_gradient(parameter)
+        parameter.grad.copy_(given)
+
+
+def _is_paged_like(gradient: torch.Tensor, parameter: Handle) -> bool:
+    if not (isinstance(gradient, Handle) and (pages := gradient.contents.pages)):
+        return False
+    is_same = gradient.view_of == parameter.view_of and not gradient.contents.borrows
+    return is_same and pages.row_length == parameter.paged().row_length
+
+
+def _start_gradient(parameter: Handle) -> None:
+    settle_all([parameter.paged()])  # which lets the last step's gradient go
+    parameter.grad = parameter.zeros(Role.GRADIENTS)
+
+
+def _gradient_rows(parameter: Handle, rows: Rows) -> Rows:
+    """Only within the pager's `working`."""
+    gradient_of(parameter)
+    if parameter.grad is None:
+        _start_gradient(parameter)
+    gradient = cast(Handle, parameter.grad).paged()
+    gradient.apply_factor()
+    rows.array.gradient = weakref.ref(gradient)
+    rows.array.announce(rows.indices, "gradient", reads_gradient=True)
+    return rows._replace(array=gradient)
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Stands before the product, so that recomputing a block can stop short of its last one."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Handle, x: torch.Tensor, rows: Rows, transposed: bool) -> Any:
+        ctx.parameter, ctx.rows, ctx.transposed = parameter, rows, transposed
+        ctx.save_for_backward(x)
+        width = rows.array.row_length if transposed else rows.length
+        return x.new_empty(()).expand(*x.shape[:-1], width)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
+        ctx.parameter.contents.store.workspace.tidy()
+        with ctx.rows.array.pager.working():
+            target = _gradient_rows(ctx.parameter, ctx.rows)
+            paged_matmul.add_outer(target, *((x, gradient) if ctx.transposed else (gradient, x)))
+        return None, None, None, None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, _: torch.Tensor, store: Store, rows: Rows, transposed: bool
+    ) -> Any:
+        out = store.taped(partial(paged_matmul.multiply, x, rows, transposed))
+        ctx.rows, ctx.transposed, ctx.version = rows, transposed, rows.array.version
+        return out.detach()  # not a view, so that the caller may change it in place
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if ctx.rows.array.version != ctx.version:
+            raise UsageError("A weight has changed since the forward pass of this backward.")
+        gradient = gradient.contiguous()
+        if not ctx.needs_input_grad[0]:
+            return None, gradient, None, None, None
+        return (
+            paged_matmul.multiply(gradient, ctx.rows, not ctx.transposed),
+            gradient,
+            None,
+            None,
+            None,
+        )
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, parameter: Handle, table: Handle, indices: torch.Tensor, padding: int | None
+    ) -> Any:
+        ctx.parameter, ctx.rows, ctx.padding = parameter, table.paged_rows(), padding
+        ctx.indices = indices.flatten().to("cpu", copy=True)
+        return torch.embedding(table, indices).detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        (rows, _), indices = ctx.rows, ctx.indices
+        gradient = gradient.reshape(len(indices), rows.array.row_length)
+        if ctx.padding is not None:
+            counts = indices != ctx.padding % rows.length
+            gradient, indices = gradient[counts.to(gradient.device)], indices[counts]
+        with rows.array.pager.working():
+            paged_matmul.add_rows(_gradient_rows(ctx.parameter, rows), indices, gradient)
+        return None, None, None, None
+
+
+def _owner(weight: Any) -> Handle | None:
+    """The trained parameter that this is, or is a view of."""
+    if not (isinstance(weight, Handle) and weight.requires_grad):
+        return None
+    owner = weight if weight.is_leaf else weight._base
+    is_parameter = isinstance(owner, Handle) and owner.is_leaf and owner.contents is weight.contents
+    if not (is_parameter and (owner := cast(Handle, owner)).is_whole):
+        return None
+    if owner._backward_hooks or not owner.contents.store.is_started:  # a hook wants a tensor
+        return None
+    make_trainable(owner)
+    return owner
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+    if type(x) not in PLAIN or not (x.numel() and x.ndim) or (owner := _owner(weight)) is None:
+        return None
+    if not (found := weight.paged_rows()) or x.shape[-1] != weight.shape[1]:
+        return None
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    elif x.dtype is not weight.dtype:
+        return None
+    (store := weight.contents.store).workspace.tidy()
+    x = x.contiguous()
+    out = _Product.apply(x, _WeightGradient.apply(owner, x.detach(), *found), store, *found)
+    return out if bias is None else out.add_(bias.to(out.dtype))
+
+
+def _matmul(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+    if not isinstance(weight, Handle) or type(x) not in PLAIN or _owner(weight) is None:
+        return None
+    if weight.ndim == x.ndim == 3 and len(weight) == len(x):
+        products = [_matmul(part, weight[index]) for index, part in enumerate(x.unbind())]
+        return None if any(each is None for each in products) else torch.stack(cast(Any, products))
+    return _linear(x, weight.t(), bias) if weight.ndim == 2 else None
+
+
+def _embedding(
+    indices: torch.Tensor,
+    weight: Any,
+    padding_idx: int | None = None,
+    norm_type: float = 2,
+    **others: Any,
+) -> torch.Tensor | None:
+    if any(others.values()) or (owner := _owner(weight)) is None:
+        return None
+    if not (found := weight.paged_rows()) or found[1]:
+        return None
+    return _LookUp.apply(owner, weight.detach(), indices, padding_idx)
+
+
+def _without_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: None if kwargs else function(*args)
+
+
+_MATMULS = ("matmul", "mm", "bmm")
+USES: dict[Any, Callable[..., torch.Tensor | None]] = {
+    functional.linear: lambda input, weight, bias=None: _linear(input, weight, bias),
+    functional.embedding: _embedding,
+    torch.addmm: _without_options(lambda bias, x, weight: _matmul(x, weight, bias)),
+    torch.Tensor.__matmul__: _matmul,
+    **{
+        getattr(owner, name): _without_options(_matmul)
+        for owner in (torch, torch.Tensor)
+        for name in _MATMULS
+    },
+}

@@ -1,0 +1,285 @@
+"""A tensor whose elements are not in memory.
+
+Products go to the kernels, views and casts stay lazy, and any other use reads a copy.
+"""
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.nn.functional import embedding, linear
+
+from offload.devices.interface import CPU
+from offload.formats.encodings import Packing
+from offload.hybrid.paged_matmul import Rows, multiply
+from offload.kernels.matmul import Matrix
+from offload.memory.cyclic import Span
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import PagedArray
+from offload.storage.files import StoredTensor
+from offload.tensor.pickling import is_torch_saving, reduce_lazily
+from offload.tensor.storage import Contents, Layout, Recipe, Shortcut
+from offload.tensor.store import Store
+from offload.tensor.weight import Weight
+
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_TRAINED_USES = {linear, embedding, torch.addmm, *MATMULS}
+_TRAINED_USES |= {torch.mm, torch.bmm, torch.Tensor.mm, torch.Tensor.bmm}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Operand(NamedTuple):
+    """A handle as the kernels take it."""
+
+    weight: Weight
+    span: Span
+    matrix: Matrix
+
+
+class Handle(torch.Tensor):
+    contents: Contents
+    view_of: Layout
+    _operand: Operand | None
+
+    @staticmethod
+    def __new__(cls: type["Handle"], contents: Contents, layout: Layout) -> "Handle":
+        # A view that is made in inference mode must not be an inference tensor if its base is not.
+        with torch.inference_mode(False):
+            handle = torch.Tensor._make_wrapper_subclass(
+                cls,
+                layout.shape,
+                layout.stride,
+                layout.offset,
+                dtype=contents.dtype,
+                device=contents.device,
+            )
+        handle._point_at(contents, layout)
+        return handle
+
+    def __init__(self, contents: Contents, layout: Layout) -> None:
+        pass
+
+    @classmethod
+    def of(cls, store: Store, stored: StoredTensor) -> "Handle":
+        """Its columns are as stored."""
+        layout = Layout(stored.shape, stored.stride)
+        shape = (
+            layout.in_storage_order().shape
+            if isinstance(stored.encoding, Packing)
+            else layout.shape
+        )
+        weight = Weight([stored.extent], stored.encoding, shape[-1] if shape else 1)
+        return cls(Contents(store, weight, weight.dtype), layout)
+
+    def _point_at(self, contents: Contents, layout: Layout) -> None:
+        self.contents, self.view_of, self._operand = contents, layout, None
+
+    def read(self, device: torch.device | None = None) -> torch.Tensor:
+        """The values as a plain tensor: a copy, unless the handle has been written to."""
+        return self.contents.read(self.view_of, device or self.contents.device)
+
+    def lazy_copy(
+        self, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> "Handle":
+        old = self.contents
+        new = Contents(old.store, old.origin, dtype or old.dtype, device or old.device)
+        if old.written is not None:
+            new.write(old.written.to(new.dtype, copy=True))
+        new.pages = old.pages
+        new.borrows = old.borrows or not (old.pages is None or old.store.is_converting)
+        return Handle(new, self.view_of)
+
+    @property
+    def is_whole(self) -> bool:
+        """It has each element of its contents once."""
+        layout = self.view_of
+        is_dense = not layout.offset and layout.in_storage_order().is_contiguous
+        return is_dense and layout.end == self.contents.numel
+
+    def paged(self) -> PagedArray:
+        if self.contents.pages and not self.contents.borrows:
+            return self.contents.pages
+        sizes = self.view_of.in_storage_order().shape
+        weight = self.contents.weight
+        is_own = self.is_whole or not weight
+        return self.contents.page(
+            sizes[-1] if sizes and is_own else weight.row_length if weight else 1
+        )
+
+    def paged_rows(self) -> tuple[Rows, bool] | None:
+        """And whether they are transposed. None unless it is a matrix of whole paged rows."""
+        if not (
+            (pages := self.contents.pages) and (found := self.view_of.as_rows(pages.row_length))
+        ):
+            return None
+        return Rows(pages, *found[:2]), found[2]
+
+    def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "Handle":
+        """Paged as this whole handle is."""
+        old = self.contents
+        assert old.pages
+        new = Contents(old.store, None, dtype or old.dtype, old.device)
+        new.pages = old.pages.another(role)
+        return Handle(new, self.view_of)
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
+        contents = self.contents
+        paged = self.paged_rows() if contents.pages else None
+        operand = self.operand()
+        shortcut = None if operand or contents.is_changed else self._shortcut()
+        if not (operand or shortcut or paged):
+            return None
+        outputs, inputs = self.view_of.shape
+        if type(x) not in PLAIN or x.dtype is not contents.dtype:
+            return None
+        if not (x.is_cpu or x.device == contents.store.gpu_device):
+            return None
+        if x.shape[-1:] != (inputs,) or x.layout is not torch.strided:
+            return None
+        if bias is not None and not (
+            type(bias) in PLAIN
+            and bias.device in (x.device, contents.device)
+            and bias.dtype is x.dtype
+            and bias.shape == (outputs,)
+        ):
+            return None
+        if x.numel() == 0:
+            return x.new_empty((*x.shape[:-1], outputs))
+        bias = bias if bias is None else bias.to(x.device)
+        if operand and contents.store.tape:
+            return contents.store.taped(partial(contents.store.multiply, x, *operand, bias))
+        if operand:
+            return contents.store.multiply(x, *operand, bias)
+        if shortcut:
+            out = shortcut.multiply(x, *contents.operands)
+        else:
+            assert paged
+            contents.store.workspace.tidy()
+            out = contents.store.taped(partial(multiply, x, *paged))
+        return out if bias is None else out.add_(bias)
+
+    def operand(self) -> Operand | None:
+        """None unless it is a matrix of whole rows, as they are stored."""
+        return None if self.contents.is_changed else self._operand or self._as_operand()
+
+    def _shortcut(self) -> Shortcut | None:
+        contents, origin = self.contents, self.contents.origin
+        if not (isinstance(origin, Recipe) and origin.shortcut and contents.store.is_started):
+            return None
+        if not contents.operands:
+            contents.operands = [
+                e.lazy_copy(contents.dtype, contents.device) for e in origin.inputs
+            ]
+        is_whole = self.view_of.shape == origin.shortcut.shape and self.view_of.is_contiguous
+        return origin.shortcut if is_whole else None
+
+    def _as_operand(self) -> Operand | None:
+        weight = self.contents.weight
+        if weight is None or not weight.units or not self.contents.store.is_started:
+            return None
+        if not (found := self.view_of.as_rows(weight.row_length)):
+            return None
+        (outputs, inputs), (first, rows, transposed) = self.view_of.shape, found
+        span = weight.span(first, first + rows)
+        if weight.holds_experts and not self.contents.store.experts.knows(span):
+            return None
+        self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
+        return self._operand
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is linear and not kwargs and type(weight := args[1]) is Handle:
+                # The hot path: it skips the dispatcher, which would call back three times.
+                x, bias = args[0], args[2] if len(args) > 2 else None
+                if not needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
+                    return out
+            if func in _TRAINED_USES and torch.is_grad_enabled():
+                from offload.tensor.gradients import USES  # it imports this module
+
+                if (out := USES[func](*args, **kwargs or {})) is not None:
+                    return out
+            if func == _SET_DATA and isinstance(args[0], Handle):
+                return args[0]._set_data(args[1])
+            if (func is linear or func in MATMULS) and len(args) > 1 and type(args[0]) in PLAIN:
+                # torch would copy the weight for each row of a batch that it cannot flatten.
+                args = (args[0].contiguous(), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        from offload.tensor.operators import dispatch  # it imports this module
+
+        return dispatch(func, args, kwargs or {})
+
+    def _set_data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Handle):
+            contents = Contents(self.contents.store, None, value.dtype, self.contents.device)
+            contents.write(value.detach().contiguous())
+            value = Handle(contents, Layout.contiguous(value.shape))
+            if contents.store.pages_writes and value.is_floating_point():
+                value.paged()
+        elif value.contents.borrows:
+            value.paged()
+        _SET_DATA(self, value)
+        self._point_at(value.contents, value.view_of)
+
+    # What follows reaches a tensor's memory without the dispatcher, so each needs an answer.
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.contents.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.lazy_copy()
+        if copy.contents.borrows:
+            copy.paged()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.contents.pages and is_torch_saving():
+            return reduce_lazily(self, lambda: self.read(CPU).contiguous())
+        values, store = self.read(CPU), self.contents.store
+        if store.is_started and self.contents.written is None:
+            # `torch.save` holds every copy until it has written the last.
+            storage, client = values.untyped_storage(), object()
+            mend = ", or use save_pretrained, which streams"
+            store.governor.claim(client, storage.nbytes(), "Pickling these weights", mend)
+            weakref.finalize(storage, store.governor.disclaim, client)
+        return values.__reduce_ex__(protocol)
+
+    def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
+        array = self.read(CPU).numpy(force=force)
+        # A write to a copy would be lost.
+        array.flags.writeable = self.contents.written is not None and self.is_cpu
+        return array
+
+    def tolist(self) -> Any:
+        return self.read(CPU).tolist()
+
+    def data_ptr(self) -> int:
+        return self._in_memory().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._in_memory().untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._in_memory().__dlpack__(*args, **kwargs)
+
+    def _in_memory(self) -> torch.Tensor:
+        self.contents.make_writable()
+        return self.read()
+
+
+def needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    if torch._C._is_any_autocast_enabled():
+        return True
+    return torch.is_grad_enabled() and any(arg is not None and arg.requires_grad for arg in args)

@@ -1,0 +1,206 @@
+"""What a handle stands for: elements in a file, a recipe for them, or what was written, which
+lies in memory or in pages."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.devices.interface import CPU
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import PagedArray
+from offload.storage.files import contiguous_stride, elements_spanned, lies_in_order
+from offload.tensor.store import Store
+from offload.tensor.weight import Weight
+
+
+class Layout(NamedTuple):
+    """A strided view of flat contents."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...]) -> "Layout":
+        return cls(tuple(shape), contiguous_stride(tuple(shape)))
+
+    @property
+    def end(self) -> int:
+        return self.offset + elements_spanned(self.shape, self.stride)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return lies_in_order(self.shape, self.stride)
+
+    @property
+    def storage_order(self) -> list[int]:
+        return sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
+
+    def as_rows(self, length: int) -> tuple[int, int, bool] | None:
+        """The first row, their number and whether it is transposed, if it is a matrix of them."""
+        if len(self.shape) != 2 or 0 in self.shape:
+            return None
+        (outputs, inputs), stride = self.shape, self.stride
+        transposed = (inputs, *stride) != (length, length, 1)
+        first, misalignment = divmod(self.offset, length)
+        if misalignment or (transposed and (outputs, *stride) != (length, 1, length)):
+            return None
+        return first, inputs if transposed else outputs, transposed
+
+    def in_storage_order(self) -> "Layout":
+        order = self.storage_order
+        shape, stride = (tuple(values[dim] for dim in order) for values in self[:2])
+        return Layout(shape, stride, self.offset)
+
+
+class Shortcut(NamedTuple):
+    """Multiplies by a recipe's matrix without making it."""
+
+    multiply: Callable[..., torch.Tensor]  # takes x, and then the recipe's inputs
+    shape: tuple[int, ...]
+    copied_bytes: int = 0  # of the inputs, that it reads in full
+
+
+class Recipe(NamedTuple):
+    """A conversion that is not a plain gather of bytes. It is applied after each read."""
+
+    compute: Callable[[torch.device], torch.Tensor]
+    inputs: list[Any]  # the handles that it reads
+    numel: int
+    shortcut: Shortcut | None = None
+    is_stack: bool = False  # of its inputs, which are stored in different ways
+
+
+class Contents:
+    """Shared by a handle and its views, like a tensor's storage.
+
+    The origin never changes, so a cast or a copy is just new contents with the same origin.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        origin: Weight | Recipe | None,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+    ) -> None:
+        self.store = store
+        self.origin = origin
+        self.dtype, self.device = dtype, device
+        self.written: torch.Tensor | None = None
+        self.pages: PagedArray | None = None  # in float32, whatever the dtype is
+        self.borrows = False  # those of other contents, of which these are a cast
+        self.operands: list[Any] = []  # a shortcut's inputs, in this dtype and on this device
+        self._client = object()  # names the claim without keeping these contents alive
+
+    @property
+    def weight(self) -> Weight | None:
+        """The stored weight, while that is what these contents equal."""
+        return self.origin if not self.is_changed and isinstance(self.origin, Weight) else None
+
+    @property
+    def is_changed(self) -> bool:
+        return self.written is not None or self.pages is not None
+
+    @property
+    def numel(self) -> int:
+        if self.written is not None:
+            return self.written.numel()
+        held = self.pages or self.origin
+        assert held is not None
+        return held.numel if isinstance(held, Recipe) else held.rows * held.row_length
+
+    def made_by(self, origin: Weight | Recipe | None) -> "Contents":
+        return Contents(self.store, origin, self.dtype, self.device)
+
+    def bytes_to_read(self, layout: Layout) -> int:
+        """The memory that `read` takes."""
+        if self.written is not None:
+            return 0
+        if self.pages:
+            return (layout.end - layout.offset) * self.dtype.itemsize
+        if isinstance(self.origin, Recipe):
+            inputs = sum(
+                handle.contents.bytes_to_read(handle.view_of) for handle in self.origin.inputs
+            )
+            return inputs + 2 * self.origin.numel * self.dtype.itemsize
+        assert self.origin is not None
+        cast = 0 if self.dtype is self.origin.dtype else self.dtype.itemsize
+        begin, end = self.origin.bytes_of(layout.offset, layout.end)
+        packed = (end - begin) * self.origin.is_packed
+        return (layout.end - layout.offset) * (self.origin.dtype.itemsize + cast) + packed
+
+    def read(self, layout: Layout, device: torch.device) -> torch.Tensor:
+        if self.written is not None and self.written.device != device:
+            return self.read(layout, self.written.device).to(device)
+        if self.written is not None:
+            flat, offset = self.written, int(self.written.storage_offset()) + layout.offset
+        elif self.pages:
+            flat, offset = self.pages.read(layout.offset, layout.end, self.dtype, device), 0
+        elif isinstance(self.origin, Recipe):
+            flat = self.origin.compute(device).to(self.dtype).contiguous()
+            offset = int(flat.storage_offset()) + layout.offset
+        else:
+            assert self.origin is not None
+            flat = self.store.read(self.origin, layout.offset, layout.end, device).to(self.dtype)
+            flat = flat.contiguous()
+            offset = int(flat.storage_offset())
+        return flat.as_strided(layout.shape, layout.stride, offset)
+
+    def make_writable(self) -> None:
+        """Moves the contents into memory for good, at the budget's expense. The file stays."""
+        if self.written is not None:
+            return
+        whole = Layout.contiguous((self.numel,))
+        self._claim(self.bytes_to_read(whole))
+        with torch.inference_mode(False):
+            self.write(self.read(whole, self.device))
+
+    def write(self, values: torch.Tensor) -> None:
+        self._claim(values.nbytes)
+        self.written, self.pages, self.borrows = values.to(self.device), None, False
+        self.store.changes += 1
+
+    def page(self, row_length: int) -> PagedArray:
+        """Gives the contents pages of their own, if they have none. The file stays."""
+        if self.pages and not self.borrows:
+            return self.pages
+        numel, weight, store = self.numel, self.weight, self.store
+        shape = (numel // row_length, row_length) if numel % row_length == 0 else (numel, 1)
+        source = partial(store.read, weight, device=CPU) if weight else None
+        pages = PagedArray(store.pager, shape, Role.WEIGHTS, source=source)
+        if self.pages:
+            for start in range(0, numel, size := pages.step * pages.row_length):
+                stop = min(numel, start + size)
+                pages.write(start, self.pages.read(start, stop, torch.float32, CPU))
+        elif not weight:
+            whole = Layout.contiguous((numel,))
+            self._claim(max(self.bytes_to_read(whole), numel * self.dtype.itemsize))
+            pages.write(0, self.read(whole, self.device))
+            store.ledger_of(self.device).disclaim(self._client)
+        self.written, self.pages, self.borrows = None, pages, False
+        store.changes += 1
+        return pages
+
+    def put(self, layout: Layout, values: torch.Tensor) -> None:
+        """Writes a view of paged contents."""
+        assert self.pages
+        if layout.is_contiguous:
+            return self.pages.write(layout.offset, values.reshape(-1))
+        flat = self.pages.read(layout.offset, layout.end, torch.float32, values.device)
+        flat.as_strided(layout.shape, layout.stride).copy_(values)
+        return self.pages.write(layout.offset, flat)
+
+    def _claim(self, length: int) -> None:
+        if self.store.is_started:
+            purpose = "A weight that is changed, or whose address is taken, stays in memory. That"
+            ledger = self.store.ledger_of(self.device)
+            ledger.claim(self._client, length, purpose)
+            weakref.finalize(self, ledger.disclaim, self._client)

@@ -1,0 +1,1 @@
+"""Saves a training run while it goes on, and resumes it."""

@@ -1,0 +1,140 @@
+"""Moving a rank's tensors to a checkpoint and back.
+
+A page is written just after its update, which has brought it into RAM. So a save reads nothing.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload.base.errors import OffloadError
+from offload.base.native import bytes_at
+from offload.base.sizes import MIB, round_up
+from offload.memory.paging.page import Access
+from offload.memory.paging.paged_array import Chore, PagedArray, settle_all
+from offload.storage.files import ALIGNMENT, Extent
+from offload.storage.scratch import WritableFile
+from offload.tensor.offloaded import Handle
+from offload.training.checkpoint.file import (
+    Piece,
+    checksum,
+    tensors_name,
+)
+
+_PIECE_BYTES = 8 * MIB
+
+
+class Writing:
+    """Plain tensors are written at once, and pages as their turn comes."""
+
+    def __init__(self, folder: Path, tensors: dict[str, list[torch.Tensor]], rank: int) -> None:
+        self.folder, self._end = folder, 0
+        self.entries: dict[str, Any] = {
+            name: {
+                "layouts": [*map(layout_of, group)],
+                "pieces": [*map(self._lay_out, group)],
+                "rank": rank,
+            }
+            for name, group in tensors.items()
+        }
+        self._arrays: list[PagedArray] = []
+        with explained(folder.parent, folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            (path := folder / tensors_name(rank)).write_bytes(bytes(ALIGNMENT))
+            self.file = WritableFile(path)
+            self.file.reserve(self._end, ahead=0)
+            for name, group in tensors.items():
+                for tensor, pieces in zip(group, self.entries[name]["pieces"], strict=True):
+                    if not isinstance(tensor, Handle):
+                        self._write_plain(tensor, pieces)
+        for name, group in tensors.items():
+            pairs = zip(group, self.entries[name]["pieces"], strict=True)
+            paged = [(each.paged(), pieces) for each, pieces in pairs if isinstance(each, Handle)]
+            beside = [each for each in paged if each[0].is_beside]
+            for array, pieces in (each for each in paged if not each[0].is_beside):
+                others = [each for each, _ in beside]
+                write = partial(self._write_pages, others, [pieces, *(own for _, own in beside)])
+                array.defer(Chore(write, others), changes=False)
+                self._arrays.append(array)
+                beside = []  # they go with the master, which is the first
+
+    def finish(self) -> None:
+        settle_all(self._arrays)
+        for pager in {array.pager for array in self._arrays}:
+            with pager.working():
+                pager.finish_writes()
+
+    def sync(self) -> None:
+        if self.file.close.alive:
+            os.fsync(self.file.descriptor)
+            self.file.close()
+
+    def _lay_out(self, tensor: torch.Tensor) -> list[Piece]:
+        if isinstance(tensor, Handle):
+            lengths = [page.extent.length for page in tensor.paged().pages]
+        else:
+            starts = range(0, tensor.nbytes, _PIECE_BYTES)
+            lengths = [min(_PIECE_BYTES, tensor.nbytes - start) for start in starts]
+        pieces = []
+        for length in lengths:
+            pieces.append((self._end, length, ""))
+            self._end += round_up(length, ALIGNMENT)
+        return pieces
+
+    def _write_plain(self, tensor: torch.Tensor, pieces: list[Piece], first: int = 0) -> None:
+        values, done = tensor.detach().cpu().contiguous(), 0
+        while done < values.nbytes:
+            offset, length, _ = pieces[first]
+            self.file.write(offset, data := bytes_at(values.data_ptr() + done, length))
+            pieces[first] = offset, length, checksum(data)
+            first, done = first + 1, done + length
+
+    def _write_pages(
+        self, moments: list[PagedArray], pieces: list[list[Piece]], master: PagedArray, index: int
+    ) -> None:
+        for array, own in zip((master, *moments), pieces, strict=True):
+            with array.lease_as_is(index, Access.READ) as rows:
+                if not rows.is_cpu:
+                    self._write_plain(rows, own, index)
+                    continue
+                offset, length, _ = own[index]
+                array.pager.copy_to(array.pages[index], Extent(self.file, offset, length))
+                own[index] = offset, length, checksum(bytes_at(rows.data_ptr(), length))
+
+
+@contextmanager
+def explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OffloadError) as error:
+        if unfinished:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if isinstance(error, OffloadError):
+            raise
+        raise OffloadError(
+            f"Cannot write a checkpoint in {folder}: {error.strerror or error}."
+        ) from error
+
+
+def layout_of(tensor: torch.Tensor) -> list[Any]:
+    """Its dtype, its shape, and the order of its axes in the file."""
+    if isinstance(tensor, Handle):
+        return ["float32", [*tensor.shape], tensor.view_of.storage_order]
+    return [str(tensor.dtype).removeprefix("torch."), [*tensor.shape], [*range(tensor.ndim)]]
+
+
+def load_tensor(tensor: torch.Tensor, pieces: Iterator[bytearray]) -> None:
+    if isinstance(tensor, Handle):
+        start = 0
+        for data in pieces:
+            tensor.paged().write(start, torch.frombuffer(data, dtype=torch.float32))
+            start += len(data) // 4
+    elif tensor.numel():
+        values = torch.frombuffer(bytearray().join(pieces), dtype=tensor.dtype)
+        tensor.copy_(values.view(tensor.shape))

@@ -1,0 +1,112 @@
+"""A trial without data finds what transformers' code really allocates."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+from support import pressure
+from support.causal_lms import write_causal_lm
+from support.peaks import write_with_real_states
+from support.tiny import relative_error, token_ids, write_tiny
+from support.versions import CACHE, require_type, skip_unless_recent
+
+import offload
+from offload.activations.context import CONTINUING
+from offload.activations.trial import allocations
+from offload.activations.trial.trial import Trial
+
+
+def plain_model(folder, model_type):
+    require_type(model_type)
+    model_class = write_with_real_states(folder, model_type)
+    return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def trial_of(model):
+    return Trial(model, [each for each in model.modules() if hasattr(each, "has_gate")])
+
+
+def profiled_peak(run):
+    """By torch's profiler, which sees each call of the allocator."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [each for each in profile.profiler.kineto_results.events() if each.nbytes()]
+    events.sort(key=lambda each: each.start_ns())
+    return max(itertools.accumulate(each.nbytes() for each in events))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_the_peak_and_the_states_are_those_of_a_real_pass(model_type, tmp_path):
+    model = plain_model(tmp_path, model_type)
+    trial, ids = trial_of(model), token_ids(1, 128)
+    cache = model.base_model(ids, use_cache=True)[CACHE]
+    states = sum(
+        each.nbytes
+        for layer in cache.layers
+        for name in ("conv_states", "recurrent_states")
+        for each in getattr(layer, name, {}).values()
+        if each is not None
+    )
+    assert trial.state_bytes(128) == pytest.approx(states, rel=0.01)
+    real = profiled_peak(lambda: model.base_model(ids, use_cache=False))
+    assert trial.pass_bytes(128, 0) == pytest.approx(real, rel=0.2)
+
+
+def test_an_indexers_scores_grow_with_the_context(tmp_path):
+    trial = trial_of(model := plain_model(tmp_path, "glm_moe_dsa"))
+    scores = 4 * model.config.index_n_heads * 64 * 2**16
+    assert scores <= trial.pass_bytes(64, 2**16 - 64) <= 4 * scores
+
+
+def test_a_loop_over_tokens_is_extrapolated(tmp_path, monkeypatch):
+    model = plain_model(tmp_path, "mamba")
+    whole = trial_of(model).pass_bytes(256, 0)
+    monkeypatch.setattr(allocations, "MOST_OPERATORS", 1000)
+    assert trial_of(model).pass_bytes(256, 0) == pytest.approx(whole, rel=0.05)
+
+
+def test_it_leaves_no_trace(reference):
+    seen, state = [], torch.get_rng_state()
+    hook = reference.model.layers[0].register_forward_hook(lambda *_: seen.append(1))
+    with torch.inference_mode():
+        assert trial_of(reference).training_bytes(40, True, frozenset()) > 0
+    hook.remove()
+    assert not seen
+    assert torch.equal(state, torch.get_rng_state())
+    assert not any(each.is_meta for each in (*reference.parameters(), *reference.buffers()))
+
+
+def test_code_that_takes_an_address_is_stopped(tmp_path, monkeypatch):
+    model, addresses = write_tiny(tmp_path).from_pretrained(tmp_path), []
+    norm = type(model.model.norm)
+    monkeypatch.setattr(norm, "forward", lambda _, x: addresses.append(x.data_ptr()) or x)
+    assert (trial_of(model).pass_bytes(16, 0), addresses) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(e, marks=() if e == "qwen3_5_text" else pytest.mark.slow) for e in CONTINUING],
+)
+def test_a_hybrids_prompt_in_chunks_gives_the_same_logits(model_type, tmp_path, monkeypatch):
+    skip_unless_recent("recurrent layers forget their states")
+    plain = write_causal_lm(tmp_path, model_type).from_pretrained(tmp_path, dtype=torch.float32)
+    model, ids, lengths = offload.load(tmp_path, dtype=torch.float32), token_ids(2, 49), []
+    pressure.split_prompts(monkeypatch)
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    padded = torch.ones_like(ids)
+    padded[1, :20] = 0
+    for mask in (torch.ones_like(ids), padded):
+        ours, expected = (each(ids, attention_mask=mask).logits[:, 20:] for each in (model, plain))
+        assert relative_error(ours, expected) < 1e-4
+    assert lengths == [16, 16, 16, 1, 49]
+
+
+def test_a_model_may_hold_what_cannot_be_copied(tmp_path):
+    model = write_tiny(tmp_path).from_pretrained(tmp_path)
+    model.model.lock = threading.Lock()
+    assert trial_of(model).pass_bytes(16, 0) > 0
+    model.model.locks = [threading.Lock()]
+    expected = model(token_ids()).logits
+    assert relative_error(offload.wrap(model)(token_ids()).logits, expected) < 0.05

@@ -1,0 +1,57 @@
+import json
+import lzma
+
+import pytest
+import transformers
+from support.gguf_models import SAMPLES, rewrite, sample, write_vocabulary
+from support.tiny import write_tokenizer
+
+import offload
+from offload.loading.gguf.metadata import Metadata
+from offload.loading.gguf.splitting import SPLITTINGS
+from offload.loading.gguf.tokenizer import tokenizer_of
+from offload.storage.folder import Folder
+from offload.storage.gguf_files import read_gguf
+
+RECORDED = json.loads(lzma.decompress((SAMPLES / "token-ids.json.xz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", [*SPLITTINGS, "mistral", "gemma3", "gemma4"])
+def test_the_ids_are_llama_cpps(name, tmp_path):
+    if name in SPLITTINGS:
+        path = write_vocabulary(tmp_path / "own.gguf", name, RECORDED["tokens"], RECORDED["merges"])
+    else:
+        path = sample(tmp_path, name)
+    tokenizer = tokenizer_of(Metadata(read_gguf(Folder(name, tmp_path), path.name)))
+    for text, ids in zip(RECORDED["texts"], RECORDED["ids"][name], strict=True):
+        assert tokenizer(text)["input_ids"] == ids, text
+        if "<" not in text:
+            assert tokenizer.decode(ids, skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3"])
+def test_it_survives_saving(name, tmp_path):
+    tokenizer, text = offload.load_tokenizer(sample(tmp_path, name)), "the License, é</s> 中"
+    tokenizer.save_pretrained(tmp_path / "saved")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert saved(text)["input_ids"] == tokenizer(text)["input_ids"]
+    assert saved.eos_token_id == tokenizer.eos_token_id == 2
+    turn = [{"role": "user", "content": "Hi"}]
+    assert saved.apply_chat_template(turn, tokenize=False) == "[user]Hi[assistant]"
+
+
+def test_a_file_that_does_not_say_how_to_split(tmp_path, caplog):
+    keys = {"tokenizer.ggml.pre": None}
+    offload.load_tokenizer(rewrite(sample(tmp_path, "qwen3"), tmp_path / "old.gguf", keys=keys))
+    assert "does not say how its text is split" in caplog.text
+
+
+def test_an_unknown_kind_is_refused_or_taken_from_the_base_model(tmp_path):
+    path = rewrite(
+        sample(tmp_path, "qwen3"), tmp_path / "new.gguf", keys={"tokenizer.ggml.pre": "novel"}
+    )
+    with pytest.raises(offload.CheckpointError, match=r"'novel'.*--config"):
+        offload.load_tokenizer(path)
+    offload.load(path).config.save_pretrained(tmp_path / "base")
+    write_tokenizer(tmp_path / "base")
+    assert len(offload.load_tokenizer(path, config=tmp_path / "base")) == 200

@@ -1,0 +1,132 @@
+"""Described machines, and plans for them."""
+
+import json
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+from support.commands import invoke
+from support.mixtures import write_mixture
+
+import offload
+from offload.benchmarking.synthetic import write_synthetic
+from offload.machine import description as machine_module
+from offload.machine.description import read_machine, shipped_machines, write_machine
+
+VERSION_1 = Path(__file__).with_name("machine-version-1.json")  # saved by a probe; never edit it
+SHIPPED = Path(machine_module.__file__).with_name("machines") / "rtx3060.json"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    write_synthetic(folder := tmp_path_factory.mktemp("described"), 300 * 10**6)
+    return folder
+
+
+def test_every_shipped_machine_survives_being_written(tmp_path):
+    assert shipped_machines() == ["cxl-server", "laptop-8gb", "rtx3060", "rtx4090"]
+    for name in shipped_machines():
+        write_machine(machine := read_machine(name), tmp_path / "copy.json")
+        assert read_machine(tmp_path / "copy.json") == machine
+
+
+def test_a_stored_description_opens_whole():
+    machine, stored = read_machine(VERSION_1), json.loads(VERSION_1.read_text())
+    assert (machine.cpu, machine.ram_bytes) == (stored["cpu"], stored["ram_bytes"])
+    assert machine.rates.kernel == stored["rates"]["kernel"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_description_that_was_edited_on_windows(tmp_path, encoding):
+    (path := tmp_path / "mine.json").write_text(SHIPPED.read_text(), encoding, newline="\r\n")
+    assert read_machine(path) == read_machine("rtx3060")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2}, "has version 2"),
+        ({"version": None}, "no version"),
+        ({"ram_bytes": "32GB"}, "`ram_bytes` must be a positive number"),
+        ({"ram_bytes": float("nan")}, "`ram_bytes` must be a positive number"),
+        ({"rma_bytes": 1}, "`rma_bytes` is not a setting"),
+        ({"card": None}, "both `card` and `rates.gpu`"),
+        ({"rates": {"ram": 1e9}}, "`rates.kernel` must be"),
+    ],
+)
+def test_a_bad_description_names_the_field(tmp_path, change, cause):
+    (path := tmp_path / "bad.json").write_text(json.dumps(json.loads(SHIPPED.read_text()) | change))
+    with pytest.raises(offload.OffloadError, match=cause):
+        read_machine(path)
+
+
+def test_a_damaged_description_is_read_or_refused(tmp_path):
+    rng, whole, refused = random.Random(0), SHIPPED.read_bytes(), 0
+    for _ in range(300):
+        start = rng.randrange(len(whole))
+        filler = rng.choice([b"", b"null", b"-", b"[]", b"\xff", b"e999", b"}"])
+        (tmp_path / "m").write_bytes(whole[:start] + filler + whole[start + rng.randrange(9) :])
+        try:
+            assert read_machine(tmp_path / "m").rates.kernel > 0
+        except offload.OffloadError:
+            refused += 1
+    assert 100 < refused < 300
+
+
+def test_more_ram_a_faster_drive_and_more_vram_each_buy_speed(model):
+    def speed(*flags):
+        outcome = invoke("plan", model, "--machine", "rtx3060", "--json", *flags)
+        assert outcome.status == 0, outcome.err
+        return json.loads(outcome.out)["tokens_per_second"]
+
+    little = invoke("plan", model, "--machine", "rtx3060", "--gpu", "200MB", "--json").out
+    ram = str(json.loads(little)["least_budget_bytes"] + 50 * 10**6)
+    assert (
+        speed("--gpu", "200MB", "--ram", ram)
+        < speed("--gpu", "200MB", "--ram", ram, "--drive", "7GB/s")
+        < speed("--gpu", "200MB")
+        < speed()
+    )
+    assert "Simulated for rtx3060" in invoke("plan", model, "--machine", "rtx3060").out
+
+
+def planned_with(folder, model, rates, **options):
+    stored = json.loads(SHIPPED.read_text())
+    stored["rates"] |= rates
+    (path := folder / "changed.json").write_text(json.dumps(stored))
+    return offload.plan(model, machine=path, gpu=0, **options)
+
+
+def test_slow_unpacking_bounds_only_quantized_weights(tmp_path, model):
+    slow = {"unpacking": 1e8}
+    plain = planned_with(tmp_path, model, slow)
+    assert plain.tokens_per_second == planned_with(tmp_path, model, {}).tokens_per_second
+    quantized = planned_with(tmp_path, model, slow, quantize="q8_0")
+    assert quantized.tokens_per_second == pytest.approx(1e8 / (plain.cpu_bytes / 2), rel=0.05)
+
+
+def test_each_layer_that_misses_an_expert_waits_for_the_drives_latency(tmp_path):
+    write_mixture(model := tmp_path / "moe", "qwen3_moe", 64, moe_intermediate_size=256)
+    late, least = {"drive_latency": 1.0}, planned_with(tmp_path, model, {}).least_budget_bytes
+    assert 2.5 < 1 / planned_with(tmp_path, model, late, ram=least).tokens_per_second < 3.1
+    assert planned_with(tmp_path, model, late).tokens_per_second > 10
+
+
+def test_ram_too_small_for_cuda_is_planned_on_the_cpu(model, monkeypatch):
+    monkeypatch.setattr("offload.loading.hardware.CUDA_HOST_BYTES", 10**12)
+    outcome = invoke("plan", model, "--machine", "rtx3060", "--ram", "20GB")
+    assert "CUDA itself takes RAM" in outcome.out
+
+
+def test_an_unknown_machine_and_a_drive_without_one(model):
+    assert "laptop-8gb, rtx3060" in invoke("plan", model, "--machine", "rtx9").err
+    assert "changes the machine of" in invoke("plan", model, "--drive", "7GB").err
+
+
+def test_decoding_in_vram_is_predicted_as_llama_cpp_measures_it():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/published.py"))
+    rows = [row for row in script["comparisons"]() if "llama.cpp" in row[0] and "decode" in row[0]]
+    assert [simulated / published for _, published, simulated in rows] == pytest.approx(
+        [1, 1, 1], abs=0.15
+    )
