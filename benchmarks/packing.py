@@ -21,8 +21,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     model, free = options.model, options.free and parse_size(options.free, "--free")
-    packing = ["run", model, "Hello", "--quantize", "fp12", "--max-tokens", "1"]
-    subprocess.run([sys.executable, "-m", "offload", *packing], check=True, capture_output=True)
+    quant_type = ["run", model, "Hello", "--quantize", "fp12", "--max-tokens", "1"]
+    subprocess.run([sys.executable, "-m", "offload", *quant_type], check=True, capture_output=True)
     prompts, settings = encode(model, [PROSE]), {"stored": {}, "fp12": {"quantize": "fp12"}}
     engines = {name: (with_offload, model, prompts, 48, 15, e) for name, e in settings.items()}
     files = [*Path(model).glob("*.safetensors"), *cache_folder().glob("*/*.safetensors")]

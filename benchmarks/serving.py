@@ -31,7 +31,7 @@ from targets import target
 
 import offload
 from offload.benchmarking.equal_memory import holding_most, leaving_free
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 
 BUDGET, FREE = 2 * 10**9, 22 * 10**8
 LONG, PREFIX = 8000, 2000
@@ -123,7 +123,7 @@ def prefix(options: Any) -> None:
 
 def batch(options: Any) -> None:
     rates: dict[str, list[tuple[float, float]]] = {"one": [], "many": [], "llama.cpp": []}
-    cold = [*(each.path for each in Opening(options.model).files), options.gguf]
+    cold = [*(each.path for each in Loader(options.model).files), options.gguf]
     with holding_most([FREE]):
         for name, own in options.repeat * [*rates.items()]:
             with leaving_free(FREE, cold):

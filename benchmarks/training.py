@@ -27,8 +27,8 @@ from targets import target
 import offload
 from offload.base.folders import cache_folder
 from offload.engine.runtime import runtimes_of
-from offload.kernels.isa import choose_level
-from offload.machine.probes.training import measure_products
+from offload.kernels.isa import choose_isa
+from offload.machine.probes.training import measure_matmuls
 from offload.machine.system import peak_process_bytes
 from offload.training.methods import Method, apply_method
 
@@ -44,7 +44,7 @@ Step = Callable[[torch.Tensor], float]
 
 
 def fastest_dtype() -> torch.dtype:
-    return torch.bfloat16 if choose_level().has_bf16 else torch.float32
+    return torch.bfloat16 if choose_isa().has_bf16 else torch.float32
 
 
 def stepper(model: Any, optimizer: Any, clips: bool) -> Step:
@@ -129,7 +129,7 @@ def run(options: Any) -> None:
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
         step, model = globals()[f"with_{options.engine}"](options, scratch)
-        limits = [measure_products(fastest_dtype(), 2048)] if options.setting == "full" else []
+        limits = [measure_matmuls(fastest_dtype(), 2048)] if options.setting == "full" else []
         # A shorter first step leaves the same update to do.
         losses = [step(e[:1] if options.setting == "full" else e) for e in batches[:untimed]]
         start = time.perf_counter()
@@ -137,7 +137,7 @@ def run(options: Any) -> None:
         rate = steps * size * length / (time.perf_counter() - start)
         found = {"tokens_per_second": rate, "peak_rss": peak_process_bytes(), "losses": losses}
         if limits:
-            limits.append(measure_products(fastest_dtype(), 2048))
+            limits.append(measure_matmuls(fastest_dtype(), 2048))
             found |= {"flops": 8 * model.num_parameters() * rate, "limits": limits}
         if options.engine == "offload":
             found["stall_seconds"] = offload.stats(model).stall_seconds

@@ -20,29 +20,29 @@ function(share_openmp target)
   endif()
 endfunction()
 
-# Only a level's own file gets its flags; levels.cpp chooses among them at run time.
-function(add_level target name)
+# Only an ISA's own file gets its flags; isa.cpp chooses among them at run time.
+function(add_isa target name)
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/${name}.cpp)
   target_sources(${target} PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
-function(add_levels target)
+function(add_isas target)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     # GCC 12 warns about its own AVX-512 headers.
     set(avx512 -mavx512f -mavx512bw -mavx512vl -mfma -mf16c -Wno-uninitialized
         $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-    add_level(${target} avx2 -mavx2 -mfma -mf16c)
-    add_level(${target} avx512 ${avx512})
-    add_level(${target} avx512_vnni ${avx512} -mavx512vnni)
+    add_isa(${target} avx2 -mavx2 -mfma -mf16c)
+    add_isa(${target} avx512 ${avx512})
+    add_isa(${target} avx512_vnni ${avx512} -mavx512vnni)
     target_compile_definitions(${target} PRIVATE OFFLOAD_X86)
     check_cxx_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)
     if(HAS_AVX512_BF16)
-      add_level(${target} avx512_bf16 ${avx512} -mavx512bf16)
+      add_isa(${target} avx512_bf16 ${avx512} -mavx512bf16)
       target_compile_definitions(${target} PRIVATE OFFLOAD_AVX512_BF16)
     endif()
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    add_level(${target} neon)
+    add_isa(${target} neon)
     target_compile_definitions(${target} PRIVATE OFFLOAD_NEON)
   endif()
 endfunction()
@@ -55,12 +55,12 @@ function(add_core target)
     kernels/attention.cpp
     kernels/attention_backward.cpp
     kernels/fetching.cpp
-    kernels/levels.cpp
+    kernels/isa.cpp
     kernels/mixture.cpp
     kernels/neurons.cpp
     kernels/portable.cpp
-    kernels/product.cpp
-    kernels/sights.cpp
+    kernels/matmul.cpp
+    kernels/key_ranges.cpp
     kernels/signs.cpp
     kernels/team.cpp
     kernels/view.cpp
@@ -74,7 +74,7 @@ function(add_core target)
   target_compile_options(${target} PRIVATE -fno-trapping-math -fno-math-errno -Wall -Wextra -Wno-psabi)
   target_link_libraries(${target} PRIVATE Threads::Threads)
   share_openmp(${target})
-  add_levels(${target})
+  add_isas(${target})
 
   if(OFFLOAD_SANITIZE)
     target_compile_options(${target} PRIVATE

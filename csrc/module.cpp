@@ -6,7 +6,7 @@
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
 #include "kernels/fetching.h"
-#include "kernels/levels.h"
+#include "kernels/isa.h"
 #include "kernels/mixture.h"
 #include "kernels/neurons.h"
 #include "kernels/parallel.h"
@@ -15,7 +15,7 @@
 using namespace offload;
 
 static void bind_kernels(nb::module_& module) {
-  module.def("levels", [] {
+  module.def("isas", [] {
     std::vector<std::string> names;
     for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
     return names;
@@ -30,8 +30,8 @@ static void bind_kernels(nb::module_& module) {
   });
   module.def(
       "sum",
-      [](int level, int threads, uintptr_t address, Index count) {
-        const Kernels& kernels = supported_kernels().at(level);
+      [](int isa, int threads, uintptr_t address, Index count) {
+        const Kernels& kernels = supported_kernels().at(isa);
         static FetchChooser chooser;
         const Index step = 1 << 19;
         std::vector<float> sums((count + step - 1) / step);
@@ -44,21 +44,21 @@ static void bind_kernels(nb::module_& module) {
         return std::accumulate(sums.begin(), sums.end(), 0.0);
       },
       WithoutGil());
-  nb::class_<Product>(module, "Product")
+  nb::class_<Matmul>(module, "Matmul")
       .def(
           "__init__",
-          [](Product* self, int level, int threads, uintptr_t x, uintptr_t bias, uintptr_t out,
+          [](Matmul* self, int isa, int threads, uintptr_t x, uintptr_t bias, uintptr_t out,
              Index tokens, Index inputs, Index outputs, int x_format, int weight_format,
              int out_format, bool transposed, bool rounds) {
             new (self)
-                Product(supported_kernels().at(level), threads,
-                        {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
-                         Format(weight_format), Format(out_format), transposed, nullptr, rounds});
+                Matmul(supported_kernels().at(isa), threads,
+                       {at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
+                        Format(weight_format), Format(out_format), transposed, nullptr, rounds});
           },
           WithoutGil())
       .def(
           "multiply",
-          [](Product& self, const ListedBlocks& listed) { self.multiply(blocks_of(listed)); },
+          [](Matmul& self, const ListedBlocks& listed) { self.multiply(blocks_of(listed)); },
           WithoutGil());
 }
 
@@ -77,9 +77,9 @@ static void bind_formats(nb::module_& module) {
       });
   module.def(
       "widen",
-      [](int level, int threads, int number, uintptr_t source, uintptr_t target, Index rows,
+      [](int isa, int threads, int number, uintptr_t source, uintptr_t target, Index rows,
          Index length) {
-        const FormatKernels& format = kernels_of(supported_kernels().at(level), Format(number));
+        const FormatKernels& format = kernels_of(supported_kernels().at(isa), Format(number));
         const Index step = 1 + (1 << 16) / length;
         parallel_for((rows + step - 1) / step, threads, [&](Index task) {
           for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row)
@@ -114,10 +114,10 @@ static void bind_experts(nb::module_& module) {
       });
   module.def(
       "run_experts",
-      [](int level, int threads, const ExpertShape& shape, uintptr_t x, int x_format, Index tokens,
+      [](int isa, int threads, const ExpertShape& shape, uintptr_t x, int x_format, Index tokens,
          Index top_k, uintptr_t chosen, uintptr_t weights, uintptr_t sums,
          const std::vector<const Expert*>& experts) {
-        run_experts(supported_kernels().at(level), threads, shape,
+        run_experts(supported_kernels().at(isa), threads, shape,
                     {at(x), Format(x_format), tokens, top_k, reinterpret_cast<int64_t*>(chosen),
                      reinterpret_cast<float*>(weights), reinterpret_cast<double*>(sums)},
                     experts);
@@ -136,10 +136,10 @@ static void bind_neurons(nb::module_& module) {
   static_assert(sizeof(Block) == 3 * sizeof(int64_t));
   module.def(
       "run_neurons",
-      [=](int level, int threads, const Neurons& neurons, uintptr_t x, int x_format, Index tokens,
+      [=](int isa, int threads, const Neurons& neurons, uintptr_t x, int x_format, Index tokens,
           uintptr_t mask, uintptr_t activations, uintptr_t sums, uintptr_t table, Index count) {
         const Block* blocks = reinterpret_cast<const Block*>(table);
-        run_neurons(supported_kernels().at(level), threads, neurons,
+        run_neurons(supported_kernels().at(isa), threads, neurons,
                     {at(x), Format(x_format), tokens, reinterpret_cast<uint8_t*>(mask),
                      floats(activations), floats(sums)},
                     {blocks, blocks + count});

@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "kernels/product.h"
+#include "kernels/matmul.h"
 
 namespace nb = nanobind;
 

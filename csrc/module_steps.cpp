@@ -1,5 +1,5 @@
 // The bindings of attention and of programs.
-#include "kernels/levels.h"
+#include "kernels/isa.h"
 #include "module.h"
 #include "steps/program.h"
 
@@ -23,8 +23,8 @@ std::vector<View> views_of(const ListedViews& listed) {
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
-           [](Program* self, int level, Index length) {
-             new (self) Program(supported_kernels().at(level), length);
+           [](Program* self, int isa, Index length) {
+             new (self) Program(supported_kernels().at(isa), length);
            })
       .def("run", &Program::run, WithoutGil())
       .def("take_seconds", &Program::take_seconds)
@@ -38,9 +38,9 @@ void bind_program(nb::module_& module) {
            [](Program& self, Index place, int kind, const ListedViews& views) {
              self.set(place, along_step(Along(kind), views_of(views)));
            })
-      .def("products",
+      .def("matmuls",
            [](Program& self, Index place, std::vector<Factor> factors) {
-             self.set(place, products_step(std::move(factors)));
+             self.set(place, matmuls_step(std::move(factors)));
            })
       .def("by_head",
            [](Program& self, Index place, Factor factor, Index heads, Index head_rows,
@@ -77,27 +77,27 @@ void bind_steps(nb::module_& module) {
            })
       .def(
           "run",
-          [](const Attention& self, int level, int threads) {
-            attend(supported_kernels().at(level), threads, self);
+          [](const Attention& self, int isa, int threads) {
+            attend(supported_kernels().at(isa), threads, self);
           },
           WithoutGil())
       .def(
           "run_backward",
-          [](const Attention& self, int level, int threads, const ListedViews& listed) {
+          [](const Attention& self, int isa, int threads, const ListedViews& listed) {
             const std::vector<View> v = views_of(listed);
-            attend_backward(supported_kernels().at(level), threads, self,
+            attend_backward(supported_kernels().at(isa), threads, self,
                             {v.at(0), v.at(1), v.at(2), v.at(3)});
           },
           WithoutGil())
       .def(
-          "run_lanes",
-          [](const Attention& self, int level, int threads,
+          "run_sequences",
+          [](const Attention& self, int isa, int threads,
              const std::vector<std::tuple<uintptr_t, uintptr_t, Index, Index>>& listed) {
-            std::vector<Lane> lanes;
+            std::vector<Sequence> sequences;
             for (const auto& [keys, values, first, place] : listed)
-              lanes.push_back(
+              sequences.push_back(
                   {reinterpret_cast<char*>(keys), reinterpret_cast<char*>(values), first, place});
-            attend_lanes(supported_kernels().at(level), threads, self, lanes);
+            attend_sequences(supported_kernels().at(isa), threads, self, sequences);
           },
           WithoutGil());
   nb::class_<Factor>(module, "Factor")

@@ -17,8 +17,8 @@ from offload.hybrid.planning.plan import Plan
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.budgets import budget_for, choose_use
 from offload.loading.hardware import Hardware, prepare_kernels
-from offload.loading.loader import Opening
-from offload.loading.model_spec import Blueprint
+from offload.loading.loader import Loader
+from offload.loading.model_spec import ModelSpec
 from offload.loading.options import gpu_request, require_count, sort_options
 from offload.loading.source import open_source
 from offload.loading.wrapping.spill import Spill
@@ -34,7 +34,7 @@ from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.optimizers.adamw import AdamW, AdamW8bit
 from offload.training.optimizers.low_rank import APOLLO, GaLore
 from offload.training.optimizers.zeroth_order import ZerothOrder
-from offload.training.passes import allow_training
+from offload.training.runner import allow_training
 
 __all__ = [
     "APOLLO",
@@ -133,17 +133,17 @@ def load(
     if train and adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     keywords["adapter"] = adapter
-    return start(Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords))
+    return start(Loader(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords))
 
 
-def start(opening: Opening) -> Any:
+def start(loader: Loader) -> Any:
     """Loads the model, with the opening's adapter and draft."""
-    if files := opening.adapter:
+    if files := loader.adapter:
         read_adapter_config(files)
-    model = opening.load()
+    model = loader.load()
     allow_training(model, runtime := runtimes_of(model)[0])
-    if opening.draft:
-        allow_speculation(model, runtime, opening)
+    if loader.draft:
+        allow_speculation(model, runtime, loader)
     if files:
         load_adapter(model, files)
     return model
@@ -177,7 +177,7 @@ def plan(
     """
     keywords["machine"] = None if machine is None else read_machine(machine)
     keywords |= {"ctx_size": ctx_size, "threads": threads, "model_class": model_class}
-    return Opening(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).plan()
+    return Loader(model, ram=ram, gpu=gpu, device=device, dtype=dtype, **keywords).plan()
 
 
 def wrap(
@@ -212,14 +212,14 @@ def wrap(
     store = Store(prepare_kernels(threads))
     store.fuses, store.scratch = bool(fuse), Scratch.of(scratch)
     request = gpu_request(0 if gpu is device is None else gpu, device)
-    hardware = Hardware(store.level, request, cxl=CxlRequest.of(cxl, cxl_nodes))
+    hardware = Hardware(store.isa, request, cxl=CxlRequest.of(cxl, cxl_nodes))
     card, is_named = hardware.find_card(), hardware.request.is_named
     name = getattr(module, "name_or_path", None) or type(module).__name__
     with watching_replacements(module):
         spill = Spill(module, store, store.scratch.folders[0])
         try:
             spill.sketch()
-            needs = Blueprint.of(name, module, store, card).needs
+            needs = ModelSpec.of(name, module, store, card).needs
             use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
             # The module's own weights are about to be freed.
             budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.whole_bytes)
@@ -231,7 +231,7 @@ def wrap(
         del spill
         module.requires_grad_(False)
         trim_heap()
-        Blueprint.of(name, module, store, card).start(hardware, budget, use, [file])
+        ModelSpec.of(name, module, store, card).start(hardware, budget, use, [file])
     return module
 
 

@@ -149,10 +149,10 @@ def page_room(monkeypatch):
 
 
 @pytest.fixture
-def small_sheets(monkeypatch):
-    pressure.shrink_sheets(monkeypatch)
+def small_kv_blocks(monkeypatch):
+    pressure.shrink_kv_blocks(monkeypatch)
 
 
 @pytest.fixture
-def in_sheets(monkeypatch, small_sheets):
-    return partial(pressure.send_to_sheets, monkeypatch)
+def in_kv_blocks(monkeypatch, small_kv_blocks):
+    return partial(pressure.send_to_kv_blocks, monkeypatch)

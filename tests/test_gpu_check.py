@@ -154,9 +154,9 @@ def test_the_first_eight_minutes_cover_what_matters_most():
 def test_one_wrong_row_fails_its_format_and_the_others_are_still_measured(context, monkeypatch):
     multiply = on_device.multiply
 
-    def spoil(packing, x, stored, out):
-        is_done = multiply(packing, x, stored, out)
-        if packing.name == "Q6_K":
+    def spoil(quant_type, x, stored, out):
+        is_done = multiply(quant_type, x, stored, out)
+        if quant_type.name == "Q6_K":
             out[:, 7].neg_()
         return is_done
 

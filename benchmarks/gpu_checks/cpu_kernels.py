@@ -10,16 +10,16 @@ import torch
 from gpu_checks.context import GB, Context, relative_error
 from offload.base.sizes import MIB
 from offload.formats import bit_fields
-from offload.formats.encodings import PACKINGS, Encoding, Packing
+from offload.formats.encodings import QUANT_TYPES, Encoding, QuantType
 from offload.kernels.gate import Gate
-from offload.kernels.isa import Level, choose_level
-from offload.kernels.matmul import Matrix, start_product
+from offload.kernels.isa import Isa, choose_isa
+from offload.kernels.matmul import Matrix, start_matmul
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
 from offload.machine.cpu import best_thread_count, use_threads
 from offload.machine.load import BUSY_CORES, LoadMeter, allowed_cpus
 from offload.machine.probes.host import RamSample
 
-ENCODINGS = {"bfloat16": torch.bfloat16} | {n: PACKINGS[n] for n in ("Q4_K", "Q6_K", "Q8_0")}
+ENCODINGS = {"bfloat16": torch.bfloat16} | {n: QUANT_TYPES[n] for n in ("Q4_K", "Q6_K", "Q8_0")}
 
 _SAMPLE_BYTES = 512 * MIB  # Several times the cache that a processor's cores share.
 _HIDDEN, _EXPERT_WIDTH, _TOP_K = 2048, 512, 8  # As in Qwen3.5-35B-A3B.
@@ -34,11 +34,11 @@ def thread_counts(cores: int, logical: int) -> list[int]:
 
 
 def check_scaling(context: Context) -> None:
-    level, meter = choose_level(), LoadMeter()
-    context.report("Kernels", level.name + (", with AMX" if level.has_matrix_unit else ""))
+    isa, meter = choose_isa(), LoadMeter()
+    context.report("Kernels", isa.name + (", with AMX" if isa.has_matrix_unit else ""))
     length = _SAMPLE_BYTES if context.is_real else 16 * MIB
-    sample = RamSample(level, length)
-    weights = {name: _Weights(level, encoding, length) for name, encoding in ENCODINGS.items()}
+    sample = RamSample(isa, length)
+    weights = {name: _Weights(isa, encoding, length) for name, encoding in ENCODINGS.items()}
     for threads in thread_counts(best_thread_count(), len(allowed_cpus())):
         use_threads(threads)
         _measure(context, threads, sample, weights)
@@ -55,7 +55,7 @@ def _measure(
     tokens = _PREFILL_TOKENS if context.is_real else 32
     for name, each in weights.items():
         for count in (1, tokens):
-            error = each.product_error(count)
+            error = each.matmul_error(count)
             context.expect(
                 error < _TOLERANCE,
                 f"{name} by {count} tokens on {threads} threads is off by {error:.2g}.",
@@ -66,7 +66,7 @@ def _measure(
         prefill[name] /= 1e9
     context.add_row("Decode, in GB/s of weights", decode)
     context.add_row(f"Prefill of {tokens} tokens, in GFLOP/s", prefill)
-    if choose_level().index is None:  # The experts' kernel is in the native core.
+    if choose_isa().index is None:  # The experts' kernel is in the native core.
         return
     experts = _Experts(weights["Q4_K"])
     error, taken = experts.error(), seconds(experts.run_all)
@@ -79,11 +79,11 @@ def _measure(
 class _Weights:
     """Matrices of a layer's size, in all about `length` bytes, that repeat a few random rows."""
 
-    def __init__(self, level: Level, encoding: Encoding, length: int) -> None:
+    def __init__(self, isa: Isa, encoding: Encoding, length: int) -> None:
         from support.blocks import random_rows
 
-        self.level, self.matrix = level, Matrix(encoding, _HIDDEN, 2 * _HIDDEN, transposed=False)
-        if isinstance(encoding, Packing):
+        self.isa, self.matrix = isa, Matrix(encoding, _HIDDEN, 2 * _HIDDEN, transposed=False)
+        if isinstance(encoding, QuantType):
             rows = random_rows(encoding, _DISTINCT_ROWS, _HIDDEN)
             values = bit_fields.decode(encoding, rows.view(-1, encoding.block_bytes))
         else:
@@ -94,18 +94,18 @@ class _Weights:
         self.nbytes = self.stored.nbytes
 
     def inputs(self, tokens: int) -> torch.Tensor:
-        return _noise(tokens, _HIDDEN).to(torch.bfloat16 if self.level.has_bf16 else torch.float32)
+        return _noise(tokens, _HIDDEN).to(torch.bfloat16 if self.isa.has_bf16 else torch.float32)
 
     def multiply(self, x: torch.Tensor, index: int) -> torch.Tensor:
-        product = start_product(self.level, x, self.matrix, None)
-        product.multiply([(self.stored[index].data_ptr(), 0, self.matrix.outputs)])
-        return product.result()
+        matmul = start_matmul(self.isa, x, self.matrix, None)
+        matmul.multiply([(self.stored[index].data_ptr(), 0, self.matrix.outputs)])
+        return matmul.result()
 
     def multiply_all(self, x: torch.Tensor) -> None:
         for index in range(len(self.stored)):
             self.multiply(x, index)
 
-    def product_error(self, tokens: int) -> float:
+    def matmul_error(self, tokens: int) -> float:
         x = self.inputs(tokens)
         expected = (x.double() @ self._values.t()).repeat(1, self.matrix.outputs // _DISTINCT_ROWS)
         return relative_error(self.multiply(x, 0), expected)
@@ -115,12 +115,12 @@ class _Experts:
     """Takes the bytes of quantized `weights` as layers of experts, of which a token uses all."""
 
     def __init__(self, weights: _Weights) -> None:
-        self._level, self._packing = weights.level, weights.matrix.encoding
-        up = Matrix(self._packing, _HIDDEN, 2 * _EXPERT_WIDTH, transposed=False)
-        down = Matrix(self._packing, _EXPERT_WIDTH, _HIDDEN, transposed=False)
+        self._isa, self._quant_type = weights.isa, weights.matrix.encoding
+        up = Matrix(self._quant_type, _HIDDEN, 2 * _EXPERT_WIDTH, transposed=False)
+        down = Matrix(self._quant_type, _EXPERT_WIDTH, _HIDDEN, transposed=False)
         self._shape = ExpertShape(up, down, None, Gate(True))
         # Each expert is three equal parts: the gate, up and down.
-        part_bytes = int(_HIDDEN * _EXPERT_WIDTH * self._packing.itemsize)
+        part_bytes = int(_HIDDEN * _EXPERT_WIDTH * self._quant_type.itemsize)
         self.layers = weights.nbytes // (_TOP_K * 3 * part_bytes)
         self.nbytes = self.layers * _TOP_K * 3 * part_bytes
         self._stored = weights.stored.view(-1)[: self.nbytes].view(self.layers, _TOP_K, 3, -1)
@@ -136,16 +136,16 @@ class _Experts:
 
     def run_all(self) -> None:
         for experts in self._located:
-            run_experts(self._level, self._shape, self._routing, experts)
+            run_experts(self._isa, self._shape, self._routing, experts)
 
     def error(self) -> float:
         """Of the first layer, against torch."""
         self._routing.sums.zero_()
-        run_experts(self._level, self._shape, self._routing, self._located[0])
+        run_experts(self._isa, self._shape, self._routing, self._located[0])
         x, expected = self._routing.x[0].float(), torch.zeros(_HIDDEN)
         for expert in self._stored[0]:
-            blocks = expert.view(-1, self._packing.block_bytes)
-            gate, up, down = bit_fields.decode(self._packing, blocks).view(3, -1)
+            blocks = expert.view(-1, self._quant_type.block_bytes)
+            gate, up, down = bit_fields.decode(self._quant_type, blocks).view(3, -1)
             active = torch.nn.functional.silu(gate.view(-1, _HIDDEN) @ x)
             expected += down.view(_HIDDEN, -1) @ (active * (up.view(-1, _HIDDEN) @ x))
         return relative_error(self._routing.sums[0], expected)

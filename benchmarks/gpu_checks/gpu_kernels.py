@@ -9,9 +9,9 @@ import torch
 
 from gpu_checks.context import GB, Context, relative_error
 from offload.base.sizes import MIB
-from offload.devices.interface import Lane
+from offload.devices.interface import GpuStream
 from offload.formats import bit_fields
-from offload.formats.encodings import PACKINGS, Packing
+from offload.formats.encodings import QUANT_TYPES, QuantType
 from offload.formats.layouts import LAYOUTS
 from offload.kernels import on_device
 from offload.kernels.device_matmul import can_capture, multiply_into
@@ -31,28 +31,30 @@ _TOLERANCE = 0.03  # Rounding to bfloat16 gives about 0.01 in the worst element.
 
 
 def check_common_formats(context: Context) -> None:
-    _check_formats(context, [PACKINGS[name] for name in COMMON_FORMATS])
+    _check_formats(context, [QUANT_TYPES[name] for name in COMMON_FORMATS])
 
 
 def check_other_formats(context: Context) -> None:
     _check_formats(context, [each for each in LAYOUTS if each.name not in COMMON_FORMATS])
 
 
-def _check_formats(context: Context, packings: list[Packing]) -> None:
-    context.run_self_tests([*COMMON_PATHS, *on_device.triton_paths(packings, skips_neurons=False)])
+def _check_formats(context: Context, quant_types: list[QuantType]) -> None:
+    context.run_self_tests(
+        [*COMMON_PATHS, *on_device.triton_paths(quant_types, skips_neurons=False)]
+    )
     bandwidth = _copy_rate(context)
     context.report("The card's bandwidth, in a copy within VRAM", f"{bandwidth / GB:,.0f} GB/s")
     side = 8192 if context.is_real else 256
-    for packing in packings:
-        with context.attempt(packing.name):
-            _check_format(context, packing, (side, side), bandwidth)
-            if packing.name == "Q4_K":
+    for quant_type in quant_types:
+        with context.attempt(quant_type.name):
+            _check_format(context, quant_type, (side, side), bandwidth)
+            if quant_type.name == "Q4_K":
                 shape = _EXPERT_SHAPE if context.is_real else (64, 512)
-                _check_format(context, packing, shape, bandwidth)
+                _check_format(context, quant_type, shape, bandwidth)
 
 
 def _check_format(
-    context: Context, packing: Packing, shape: tuple[int, int], bandwidth: float
+    context: Context, quant_type: QuantType, shape: tuple[int, int], bandwidth: float
 ) -> None:
     """The matrix draws its rows at random from a few, so that the CPU's reference is quick."""
     from support.blocks import random_rows
@@ -60,15 +62,17 @@ def _check_format(
     gpu, (outputs, inputs) = context.gpu, shape
     dtype = torch.bfloat16 if gpu.has_bf16 else torch.float16
     generator = torch.Generator().manual_seed(0)
-    rows = random_rows(packing, _DISTINCT_ROWS, inputs)
-    values = bit_fields.decode(packing, rows.view(-1, packing.block_bytes)).view(len(rows), inputs)
+    rows = random_rows(quant_type, _DISTINCT_ROWS, inputs)
+    values = bit_fields.decode(quant_type, rows.view(-1, quant_type.block_bytes)).view(
+        len(rows), inputs
+    )
     drawn = torch.randint(len(rows), (outputs,), generator=generator)
     stored, plain = (each.to(gpu.device)[drawn] for each in (rows, values.to(dtype)))
     scratch = gpu.allocate(32 * MIB if context.is_real else MIB)
-    matrix = Matrix(packing, inputs, outputs, transposed=False)
-    has_triton = on_device.triton_for(packing, gpu.device) is not None
-    context.expect(has_triton or not context.is_real, f"{packing} does not run in Triton.")
-    row = {"Format": packing.name, "Matrix": f"{outputs} x {inputs}"}
+    matrix = Matrix(quant_type, inputs, outputs, transposed=False)
+    has_triton = on_device.triton_for(quant_type, gpu.device) is not None
+    context.expect(has_triton or not context.is_real, f"{quant_type} does not run in Triton.")
+    row = {"Format": quant_type.name, "Matrix": f"{outputs} x {inputs}"}
     row["Kernel"] = "Triton" if has_triton else "torch"
 
     for tokens in (1, _PREFILL_TOKENS if context.is_real else 8):
@@ -79,7 +83,9 @@ def _check_format(
         multiply = partial(multiply_into, out, x, matrix=matrix, scratch=lambda: scratch)
         multiply(stored)
         error = _worst_error(out.cpu(), expected)
-        context.expect(error < _TOLERANCE, f"{packing} by {tokens} tokens is off by {error:.2g}.")
+        context.expect(
+            error < _TOLERANCE, f"{quant_type} by {tokens} tokens is off by {error:.2g}."
+        )
 
         ours = _seconds_for_each(context, multiply, stored, can_capture(x, matrix))
         theirs = _seconds_for_each(context, partial(torch.mm, x, out=out), plain.t(), True)
@@ -128,10 +134,10 @@ def _copy_rate(context: Context) -> float:
 def _seconds(context: Context, launch: Callable[[], object]) -> float:
     """The median time on the device, by its own events."""
     launch()
-    marks = [context.gpu.mark(Lane.COMPUTE, is_timed=True)]
+    marks = [context.gpu.mark(GpuStream.COMPUTE, is_timed=True)]
     for _ in range(2 * context.repeats - 1):
         launch()
-        marks.append(context.gpu.mark(Lane.COMPUTE, is_timed=True))
+        marks.append(context.gpu.mark(GpuStream.COMPUTE, is_timed=True))
     marks[-1].wait()
     return statistics.median(start.seconds_until(end) for start, end in pairwise(marks))
 

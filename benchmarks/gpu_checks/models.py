@@ -83,7 +83,7 @@ def time_paths(context: Context, model: Any, job: Job, title: str) -> None:
     rates, captures = {name: [] for name in _PATHS}, []
     for _ in range(context.repeats):
         for name, settings in _PATHS.items():
-            runtime.passes.fusers.close()
+            runtime.runner.fusers.close()
             with mock.patch.multiple(runtime.store, **settings):
                 worker.generate(model, prompt[:8], 3)
                 clock = worker.generate(model, prompt, job.new_tokens + 2, do_sample=job.samples)

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <memory>
 
+#include "key_ranges.h"
 #include "parallel.h"
 #include "scratch.h"
-#include "sights.h"
 
 namespace offload {
 namespace {
@@ -20,7 +20,7 @@ constexpr Index kMostSplits = 64;
 constexpr Index kSharedKeys = 1024;                     // a lane with fewer is one thread's
 constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
 constexpr Index kMostWidth = 2 * kMaxLanes;
-static_assert(kPageKeys <= Sights::kMostKeys);
+static_assert(kPageKeys <= KeyRanges::kMostKeys);
 
 // A "row" is one query of one head. Those that share a head of keys are numbered query by query.
 struct Task {
@@ -34,11 +34,11 @@ public:
         heads_(a_.query.shape[1]), queries_(a_.query.shape[2]), size_(a_.query.shape[3]),
         key_heads_(a_.keys.shape[1]), keys_(a_.keys.shape[2]), key_size_(a_.keys.shape[3]),
         value_size_(a_.values.shape[3]), group_(heads_ / key_heads_), rows_(group_ * queries_),
-        width_(2 * kernels.lanes), sights_(kernels, attention) {}
+        width_(2 * kernels.lanes), key_ranges_(kernels, attention) {}
 
   void run() {
     const int threads = batch_ * heads_ * queries_ * keys_ * size_ < kSerialWork / 4 ? 1 : threads_;
-    sights_.find(threads);
+    key_ranges_.find(threads);
     const std::vector<Task> tasks = divide();
     if (splits_ > 1) partial_.reset(new float[batch_ * heads_ * queries_ * splits_ * part_size()]);
     parallel_for(tasks.size(), threads,
@@ -73,11 +73,11 @@ private:
   }
 
   // The task's keys that any of these rows sees.
-  Sight common_sight(const Task& task, Index first_row, Index rows) const {
-    Sight common = {keys_, 0, true};
+  KeyRange common_key_range(const Task& task, Index first_row, Index rows) const {
+    KeyRange common = {keys_, 0, true};
     for (Index head = task.first_head; head < task.last_head; ++head)
       for (Index row = first_row; row < first_row + rows; ++row)
-        common.include(sights_.of(task.batch, head_of(head, row), row / group_));
+        common.include(key_ranges_.of(task.batch, head_of(head, row), row / group_));
     return {std::max(common.first, task.first_key), std::min(common.last, task.last_key), true};
   }
 
@@ -97,7 +97,8 @@ private:
 
   void hide(const Task& task, Index key_head, Index row, Index start, Index count, float* scores,
             Index stride) const {
-    sights_.hide(task.batch, head_of(key_head, row), row / group_, start, count, scores, stride);
+    key_ranges_.hide(task.batch, head_of(key_head, row), row / group_, start, count, scores,
+                     stride);
   }
 
   Rows rows_at(const View& view, const Task& task, Index head, Index key, Index count) const {
@@ -120,7 +121,7 @@ private:
         read_query(task, head, n % rows_, key_size_, extra, queries + n * stride + extra_at);
     }
     const FormatKernels& format = kernels_.formats[int(a_.keys.type)];
-    const Sight seen = common_sight(task, 0, rows_);
+    const KeyRange seen = common_key_range(task, 0, rows_);
     for (Index start = seen.first; start < seen.last; start += kPageKeys) {
       const Index count = std::min(kPageKeys, seen.last - start);
       const auto each_group = [&](auto action) {
@@ -187,7 +188,7 @@ private:
           *values = scratch.take(outputs * kPanelStride);
     float *strip = scratch.take(kMostWidth * line), *scores = scratch.take(kMostWidth * kPanelKeys);
 
-    Sight sights[kTaskRows / 8];
+    KeyRange key_ranges[kTaskRows / 8];
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index first = task.first_row + tile * width_,
                   rows = std::min(width_, task.rows - tile * width_);
@@ -195,14 +196,14 @@ private:
       for (Index i = 0; i < rows; ++i)
         read_query(task, head, first + i, 0, size_, strip + i * depth);
       kernels_.transpose(strip, depth, queries + tile * width_ * depth, width_, width_, depth);
-      sights[tile] = common_sight(task, first, rows);
+      key_ranges[tile] = common_key_range(task, first, rows);
     }
-    const Sight seen = common_sight(task, task.first_row, task.rows);
+    const KeyRange seen = common_key_range(task, task.first_row, task.rows);
     for (Index start = seen.first; start < seen.last; start += kPanelKeys) {
       fill_panels(task, start, std::min(kPanelKeys, seen.last - start), keys, strip, values);
       for (Index tile = 0; tile < tiles; ++tile) {
-        const Index count = std::min(kPanelKeys, sights[tile].last - start), at = tile * width_;
-        if (count <= 0 || start + count <= sights[tile].first) continue;
+        const Index count = std::min(kPanelKeys, key_ranges[tile].last - start), at = tile * width_;
+        if (count <= 0 || start + count <= key_ranges[tile].first) continue;
         const Index rows = std::min(width_, task.rows - at);
         const Tile multiply = kernels_.tile[rows > kernels_.lanes];
         std::fill_n(scores, kPanelKeys * width_, 0.f);
@@ -337,18 +338,19 @@ private:
   const Attention& a_;
   const Index batch_, heads_, queries_, size_, key_heads_, keys_, key_size_, value_size_;
   const Index group_, rows_, width_;
-  Sights sights_;
+  KeyRanges key_ranges_;
   Index splits_ = 1;
   std::unique_ptr<float[]> partial_; // for each split: the sums, the highest score and the total
 };
 
-// Copies one token's states into a lane, and makes the view show what the lane sees.
-void append(View& states, char* memory, const Lane& lane) {
+// Copies one token's states into a sequence, and makes the view show what the sequence sees.
+void append(View& states, char* memory, const Sequence& sequence) {
   const Index head = states.shape[3] * states.strides[3], token = states.shape[1] * head;
   for (Index h = 0; h < states.shape[1]; ++h)
-    std::copy_n(states.data + h * states.strides[1], head, memory + lane.place * token + h * head);
-  states.data = memory + lane.first * token;
-  states.shape[2] = lane.place + 1 - lane.first;
+    std::copy_n(states.data + h * states.strides[1], head,
+                memory + sequence.place * token + h * head);
+  states.data = memory + sequence.first * token;
+  states.shape[2] = sequence.place + 1 - sequence.first;
   states.strides[1] = head, states.strides[2] = token;
 }
 
@@ -358,21 +360,23 @@ void attend(const Kernels& kernels, int threads, const Attention& attention) {
   Job(kernels, threads, attention).run();
 }
 
-void attend_lanes(const Kernels& kernels, int threads, const Attention& attention,
-                  const std::vector<Lane>& lanes) {
+void attend_sequences(const Kernels& kernels, int threads, const Attention& attention,
+                      const std::vector<Sequence>& sequences) {
   const auto run = [&](Index n, int own_threads) {
     Attention own = attention;
     for (View* view : {&own.query, &own.keys, &own.values, &own.out})
       view->data += n * view->strides[0], view->shape[0] = 1;
-    append(own.keys, lanes[n].keys, lanes[n]);
-    append(own.values, lanes[n].values, lanes[n]);
+    append(own.keys, sequences[n].keys, sequences[n]);
+    append(own.values, sequences[n].values, sequences[n]);
     attend(kernels, own_threads, own);
   };
-  const auto is_long = [&](Index n) { return lanes[n].place - lanes[n].first >= kSharedKeys; };
-  parallel_for(lanes.size(), threads, [&](Index n) {
+  const auto is_long = [&](Index n) {
+    return sequences[n].place - sequences[n].first >= kSharedKeys;
+  };
+  parallel_for(sequences.size(), threads, [&](Index n) {
     if (!is_long(n)) run(n, 1);
   });
-  for (Index n = 0; n < Index(lanes.size()); ++n)
+  for (Index n = 0; n < Index(sequences.size()); ++n)
     if (is_long(n)) run(n, threads);
 }
 

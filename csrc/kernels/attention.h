@@ -36,14 +36,14 @@ void attend_backward(const Kernels& kernels, int threads, const Attention& atten
                      const AttentionGradients& gradients);
 
 // The cache of one sequence, which lies token after token.
-struct Lane {
+struct Sequence {
   char *keys, *values;
   Index first, place; // the first token that is seen, and the new one
 };
 
-// Each row of the batch is one new token of a lane. Its key and value are put in their place, and
-// its query attends to the lane.
-void attend_lanes(const Kernels& kernels, int threads, const Attention& attention,
-                  const std::vector<Lane>& lanes);
+// Each row of the batch is one new token of a sequence. Its key and value are put in their place,
+// and its query attends to the sequence.
+void attend_sequences(const Kernels& kernels, int threads, const Attention& attention,
+                      const std::vector<Sequence>& sequences);
 
 } // namespace offload

@@ -2,13 +2,13 @@
 //
 // With e = exp(score - highest) and g = the output's gradient / the total of e, a score's gradient
 // is e * (value . g - out . g). A "row" is one query of one head, as in attention.cpp.
+#include "key_ranges.h"
 #include "scratch.h"
-#include "sights.h"
 
 namespace offload {
 namespace {
 
-constexpr Index kKeys = 48; // in a panel; a multiple of every level's lanes and tile rows
+constexpr Index kKeys = 48; // in a panel; a multiple of every ISA's lanes and tile rows
 constexpr Index kRows = kPanelDepth;
 constexpr Index kMostWidth = 2 * kMaxLanes;
 constexpr float kLeastWeight = 1e-20f; // a smaller one would lead to denormals, which are slow
@@ -24,8 +24,8 @@ struct Operand {
 class HeadJob {
 public:
   HeadJob(const Kernels& kernels, const Attention& attention, const AttentionGradients& gradients,
-          const Sights& sights, Index batch, Index head)
-      : kernels_(kernels), a_(attention), g_(gradients), sights_(sights), batch_(batch),
+          const KeyRanges& key_ranges, Index batch, Index head)
+      : kernels_(kernels), a_(attention), g_(gradients), key_ranges_(key_ranges), batch_(batch),
         head_(head), group_(a_.query.shape[1] / a_.keys.shape[1]), width_(2 * kernels.lanes),
         line_(round_up(std::max(a_.keys.shape[3], a_.values.shape[3]), 2 * kKeys)),
         scratch_(kRows * (5 * line_ + 2) + (4 * kKeys + line_) * kPanelStride +
@@ -41,7 +41,7 @@ public:
     const Index all = group_ * a_.query.shape[2];
     for (first_row_ = 0; first_row_ < all; first_row_ += kRows) {
       rows_ = std::min(kRows, all - first_row_);
-      Sight seen = {a_.keys.shape[2], 0, true};
+      KeyRange seen = {a_.keys.shape[2], 0, true};
       for (Index at = 0; at < rows_; at += width_) seen.include(read_tile(at));
       std::fill_n(query_sums_, kRows * line_, 0.f);
       for (Index start = seen.first; start < seen.last; start += kKeys)
@@ -64,9 +64,9 @@ private:
   }
 
   // Gives the keys that any of its rows sees.
-  Sight read_tile(Index at) {
+  KeyRange read_tile(Index at) {
     const Index rows = std::min(width_, rows_ - at);
-    Sight& seen = tile_sights_[at / width_] = {a_.keys.shape[2], 0, true};
+    KeyRange& seen = tile_key_ranges_[at / width_] = {a_.keys.shape[2], 0, true};
     float factors[kMostWidth], out[kPanelDepth];
     std::fill_n(factors, width_, a_.scale);
     fill(queries_, a_.query, at, factors);
@@ -76,7 +76,7 @@ private:
       float both[2];
       copy_floats(kernels_, run_of(a_.statistics, at + i), 2, both);
       highest_[at + i] = both[0], factors[i] = both[1] == 0 ? 0 : 1 / both[1];
-      seen.include(sights_.of(batch_, head_of(at + i), query_of(at + i)));
+      seen.include(key_ranges_.of(batch_, head_of(at + i), query_of(at + i)));
     }
     fill(given_, g_.out, at, factors);
     for (Index i = 0; i < rows; ++i) {
@@ -113,8 +113,8 @@ private:
     kernels_.transpose(keys_, kPanelStride, turned_keys_, kPanelStride, kKeys, queries_.padded);
     Index first = rows_, last = 0;
     for (Index at = 0; at < rows_; at += width_) {
-      const Sight& sight = tile_sights_[at / width_];
-      if (sight.first < start + count && start < sight.last)
+      const KeyRange& key_range = tile_key_ranges_[at / width_];
+      if (key_range.first < start + count && start < key_range.last)
         first = std::min(first, at), last = std::min(rows_, at + width_);
     }
     if (first >= last) return;
@@ -127,7 +127,8 @@ private:
     multiply(keys_, count, queries_.by_element + at * line_, queries_.size, cleared(scores_));
     multiply(values_, count, given_.by_element + at * line_, given_.size, cleared(dots_));
     for (Index row = at; row < std::min(rows_, at + width_); ++row)
-      sights_.hide(batch_, head_of(row), query_of(row), start, count, scores_ + row - at, width_);
+      key_ranges_.hide(batch_, head_of(row), query_of(row), start, count, scores_ + row - at,
+                       width_);
     float unused[kMostWidth] = {};
     kernels_.exponentiate(scores_, count, highest_ + at, unused);
     for (Index key = 0; key < count; ++key) {
@@ -176,7 +177,7 @@ private:
   const Kernels& kernels_;
   const Attention& a_;
   const AttentionGradients& g_;
-  const Sights& sights_;
+  const KeyRanges& key_ranges_;
   const Index batch_, head_, group_, width_;
   const Index line_; // floats that hold any head, in whole tiles
   Scratch scratch_;
@@ -186,18 +187,18 @@ private:
   float *const weights_, *const slopes_;                     // e and the scores' gradients, by key
   float *const scores_, *const dots_, *const strip_;
   Index first_row_ = 0, rows_ = 0;
-  Sight tile_sights_[kRows / 8];
+  KeyRange tile_key_ranges_[kRows / 8];
 };
 
 } // namespace
 
 void attend_backward(const Kernels& kernels, int threads, const Attention& attention,
                      const AttentionGradients& gradients) {
-  Sights sights(kernels, attention);
-  sights.find(threads);
+  KeyRanges key_ranges(kernels, attention);
+  key_ranges.find(threads);
   const Index heads = attention.keys.shape[1];
   parallel_for(attention.keys.shape[0] * heads, threads, [&](Index n) {
-    HeadJob(kernels, attention, gradients, sights, n / heads, n % heads).run();
+    HeadJob(kernels, attention, gradients, key_ranges, n / heads, n % heads).run();
   });
 }
 

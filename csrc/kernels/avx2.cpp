@@ -34,6 +34,6 @@ struct Avx2 {
 
 } // namespace
 
-Kernels avx2_kernels() { return with_packings<Avx2>(make_kernels<Avx2>("avx2")); }
+Kernels avx2_kernels() { return with_quant_types<Avx2>(make_kernels<Avx2>("avx2")); }
 
 } // namespace offload

@@ -5,6 +5,6 @@
 
 namespace offload {
 
-Kernels avx512_kernels() { return with_packings<Avx512>(make_kernels<Avx512>("avx512")); }
+Kernels avx512_kernels() { return with_quant_types<Avx512>(make_kernels<Avx512>("avx512")); }
 
 } // namespace offload

@@ -32,7 +32,7 @@ struct Avx512Vnni : Avx512 {
 } // namespace
 
 Kernels avx512_vnni_kernels() {
-  Kernels kernels = with_packings<Avx512Vnni>(avx512_kernels());
+  Kernels kernels = with_quant_types<Avx512Vnni>(avx512_kernels());
   widen_dots<Avx512Vnni::Unpacker>(kernels);
   kernels.name = "avx512_vnni";
   return kernels;

@@ -89,13 +89,13 @@ private:
   int threads_for(Index elements) const { return elements < kSerialElements ? 1 : threads_; }
 
   template <class Describe> void multiply(std::vector<Block> Expert::* blocks, Describe describe) {
-    std::vector<std::unique_ptr<Product>> products;
+    std::vector<std::unique_ptr<Matmul>> matmuls;
     std::vector<const std::vector<Block>*> weights;
     for (const Job* job : jobs_) {
-      products.emplace_back(new Product(kernels_, threads_, describe(*job)));
+      matmuls.emplace_back(new Matmul(kernels_, threads_, describe(*job)));
       weights.push_back(&(job->expert->*blocks));
     }
-    multiply_together(products, weights, ceil_div(threads_, jobs_.size()),
+    multiply_together(matmuls, weights, ceil_div(threads_, jobs_.size()),
                       threads_for(rows_ * shape_.hidden * shape_.width / 8));
   }
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "product.h"
+#include "matmul.h"
 
 namespace offload {
 

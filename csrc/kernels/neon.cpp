@@ -36,6 +36,6 @@ struct Neon {
 
 } // namespace
 
-Kernels neon_kernels() { return with_packings<Neon>(make_kernels<Neon>("neon")); }
+Kernels neon_kernels() { return with_quant_types<Neon>(make_kernels<Neon>("neon")); }
 
 } // namespace offload

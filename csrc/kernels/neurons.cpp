@@ -60,16 +60,16 @@ public:
     std::vector<Block> rows;
     for (Index part = 0; part < inputs_; ++part)
       rows.push_back({band.data + part * part_bytes_, part * count, count});
-    Product(kernels_, threads_,
-            {op_.x, nullptr, out, tokens, hidden, inputs_ * count, op_.x_format, neurons_.format,
-             Format::f32, false, nullptr, false, row_bytes_})
+    Matmul(kernels_, threads_,
+           {op_.x, nullptr, out, tokens, hidden, inputs_ * count, op_.x_format, neurons_.format,
+            Format::f32, false, nullptr, false, row_bytes_})
         .multiply(rows);
     parallel_for(tokens, threads_, [&](Index t) {
       activate(t, band, values.get() + t * inputs_ * count, activated.get() + t * count);
     });
-    Product(kernels_, threads_,
-            {reinterpret_cast<char*>(activated.get()), nullptr, out, tokens, count, hidden,
-             Format::f32, neurons_.format, Format::f32, true, nullptr, false, row_bytes_})
+    Matmul(kernels_, threads_,
+           {reinterpret_cast<char*>(activated.get()), nullptr, out, tokens, count, hidden,
+            Format::f32, neurons_.format, Format::f32, true, nullptr, false, row_bytes_})
         .multiply({{band.data + inputs_ * part_bytes_, 0, count}});
     parallel_for(tokens, threads_, [&](Index t) {
       for (Index i = t * hidden; i < (t + 1) * hidden; ++i) op_.sums[i] += values[i];

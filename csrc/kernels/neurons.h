@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "product.h"
+#include "matmul.h"
 
 namespace offload {
 

@@ -1,4 +1,4 @@
-// Inner loops for packed weights, written once over the formats of packings.h. As in loops.h,
+// Inner loops for packed weights, written once over the formats of quant_types.h. As in loops.h,
 // everything has internal linkage.
 //
 // The exact loops widen weights to floats. The others multiply bytes: activations are rounded to
@@ -6,7 +6,7 @@
 #pragma once
 
 #include "float12.h"
-#include "packings.h"
+#include "quant_types.h"
 
 namespace offload {
 namespace {
@@ -297,7 +297,7 @@ template <class V, class F> FormatKernels packed_kernels(const char* name) {
 }
 
 // Fills the table, after the plain formats.
-template <class V> Kernels with_packings(Kernels kernels) {
+template <class V> Kernels with_quant_types(Kernels kernels) {
   using B = typename V::Unpacker;
   const FormatKernels packed[] = {
       packed_kernels<V, Q8_0<B>>("Q8_0"),

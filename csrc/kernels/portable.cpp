@@ -45,6 +45,8 @@ struct Portable {
 
 } // namespace
 
-Kernels portable_kernels() { return with_packings<Portable>(make_kernels<Portable>("portable")); }
+Kernels portable_kernels() {
+  return with_quant_types<Portable>(make_kernels<Portable>("portable"));
+}
 
 } // namespace offload

@@ -11,7 +11,7 @@ using Index = std::ptrdiff_t;
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
-// A place in a level's table. The packed formats follow these, and then any that were adopted.
+// A place in an ISA's table. The packed formats follow these, and then any that were adopted.
 enum class Format : int { f32, bf16, f16 };
 constexpr int kPlainFormats = 3, kFormatCount = 25;
 

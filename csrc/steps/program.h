@@ -11,7 +11,7 @@ namespace offload {
 
 class Step {
 public:
-  enum Clock { small, products, experts, attention, kClocks };
+  enum Clock { small, matmuls, experts, attention, kClocks };
 
   explicit Step(Clock clock) : clock(clock) {}
   virtual ~Step() = default;
@@ -66,7 +66,7 @@ struct Factor {
 };
 
 // Products of which none needs another's result.
-Made products_step(std::vector<Factor> factors);
+Made matmuls_step(std::vector<Factor> factors);
 // A product for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);

@@ -1,7 +1,7 @@
 // The steps that are bound by memory: those that read weights, or the KV cache.
 #include <algorithm>
 
-#include "../kernels/levels.h"
+#include "../kernels/isa.h"
 #include "../kernels/parallel.h"
 #include "program.h"
 
@@ -46,25 +46,25 @@ void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Bloc
 
 } // namespace
 
-Made products_step(std::vector<Factor> factors) {
-  return step_of(Step::products,
+Made matmuls_step(std::vector<Factor> factors) {
+  return step_of(Step::matmuls,
                  [factors = std::move(factors)](const Kernels& kernels, int threads) {
                    if (factors.empty()) return; // its product has joined an earlier one
-                   std::vector<std::unique_ptr<Product>> products;
+                   std::vector<std::unique_ptr<Matmul>> matmuls;
                    std::vector<const std::vector<Block>*> blocks;
                    Index work = 0;
                    for (const auto& [op, own] : factors) {
-                     products.emplace_back(new Product(kernels, threads, op));
+                     matmuls.emplace_back(new Matmul(kernels, threads, op));
                      blocks.push_back(&own);
                      work += op.tokens * op.inputs * op.outputs;
                    }
                    if (work < kSerialWork) threads = 1;
-                   multiply_together(products, blocks, threads, threads);
+                   multiply_together(matmuls, blocks, threads, threads);
                  });
 }
 
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) {
-  return step_of(Step::products, [=](const Kernels& kernels, int threads) {
+  return step_of(Step::matmuls, [=](const Kernels& kernels, int threads) {
     parallel_for(heads, threads, [&](Index head) {
       Operands op = factor.operands;
       op.x += 4 * head * op.tokens * op.inputs, op.out += 4 * head * op.tokens * op.outputs;
@@ -79,7 +79,7 @@ Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) 
         if (low < high)
           own.push_back({block.data + (low - block.first_row) * stride, low - first, high - low});
       }
-      op.transposed ? add_rows(kernels, op, own) : Product(kernels, 1, op).multiply(own);
+      op.transposed ? add_rows(kernels, op, own) : Matmul(kernels, 1, op).multiply(own);
     });
   });
 }

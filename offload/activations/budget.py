@@ -52,13 +52,13 @@ def heap_slack(burst: int, spare: int) -> int:
     return max(0, min(2 * burst, spare // _SLACK_SHARE))
 
 
-class Workspace:
+class ActivationBudget:
     def __init__(
         self, governor: Governor, footprint: Footprint, vram: VramGovernor | None = None
     ) -> None:
         self.governor, self.vram = governor, vram
-        self._home = vram if footprint.is_on_gpu else None  # None while activations are in RAM
-        self.ledger: Ledger = self._home or governor
+        self._on_gpu = vram if footprint.is_on_gpu else None  # None while activations are in RAM
+        self.ledger: Ledger = self._on_gpu or governor
         self._footprint = self._with_scores = footprint
         self._tiled = replace(footprint, tiles_scores=True)
         self._claim = _Claim()
@@ -108,7 +108,7 @@ class Workspace:
         """Drops the last pass's claim, and checks that this much could be claimed."""
         self._start_anew(None)
         self._has_encoded = False
-        self.ledger.claim(self, length, purpose, self._mend)
+        self.ledger.claim(self, length, purpose, self._hint)
         self.ledger.disclaim(self)
 
     def begin(self, signature: Hashable, tiles_attention: bool = False) -> None:
@@ -121,19 +121,25 @@ class Workspace:
         self.passes += 1
 
     def cover_call(
-        self, call: Call, cache: Any, held: int, itemsize: int, can_chunk: bool, is_in_sheets: bool
+        self,
+        call: Call,
+        cache: Any,
+        held: int,
+        itemsize: int,
+        can_chunk: bool,
+        is_in_kv_blocks: bool,
     ) -> int:
         """Claims what a pass over text needs, and says how many tokens to run at a time. `held`
         is the cache's `held_bytes`."""
         footprint = self._footprint
-        footprint = footprint.in_sheets(call.batch, itemsize) if is_in_sheets else footprint
+        footprint = footprint.in_kv_blocks(call.batch, itemsize) if is_in_kv_blocks else footprint
         is_repeated, self.is_prompt = not self._is_new, not call.is_decoding
         self._review(held, call)
         self._has_encoded = call.has_encoded
         held += footprint.cache(call.batch, caches.unallocated_tokens(cache), 0, itemsize)
         chunk = self._choose_chunk(footprint, call, held, itemsize) if can_chunk else call.length
         self._cache = None if cache is None or self.others else weakref.ref(cache)
-        count = len(call.lanes) or call.batch
+        count = len(call.sequences) or call.batch
         sequences = f"{count} sequences" if count > 1 else "A sequence"
         self._raise_to(
             f"{sequences} of {call.past + call.length} tokens",
@@ -141,11 +147,11 @@ class Workspace:
             activations=footprint.activations(call, chunk, itemsize),
             outputs=footprint.outputs(call, chunk, itemsize),
         )
-        if call.lanes and call.is_decoding:  # many short passes, each with tensors of some size
+        if call.sequences and call.is_decoding:  # many short passes, each with tensors of some size
             self.leave_slack(self._claim.activations)
         self.make_room(cache, call)
         # Weights come back to VRAM once the claim is known: for a visit, that takes a pass.
-        if self.vram and (not call.past if self._home else is_repeated):
+        if self.vram and (not call.past if self._on_gpu else is_repeated):
             self.vram.refill()
         return chunk
 
@@ -162,7 +168,7 @@ class Workspace:
     def leave_slack(self, burst: int) -> None:
         """`burst` is the most of the activations that are made between two products."""
         self._burst = max(self._burst, burst)
-        if not self._home:
+        if not self._on_gpu:
             spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
             self._raise_to("This input", slack=heap_slack(self._burst, spare))
 
@@ -175,15 +181,15 @@ class Workspace:
         return cache is not None and self._cache is not None and self._cache() is cache
 
     def make_room(self, cache: Any, call: Call) -> None:
-        if self._home:
-            caches.make_room(cache, call.past + call.length, self._home.tier.gpu.release_cached)
+        if self._on_gpu:
+            caches.make_room(cache, call.past + call.length, self._on_gpu.tier.gpu.release_cached)
 
     def cover_other_call(self) -> None:
         self._review(0, None)
         if self.vram and not self._is_new:
             self.vram.refill()
 
-    def cover_product(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
+    def cover_matmul(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
         """Says whether the operands fit the GPU."""
         self.tidy()
         if (fits := self._covered.get((x.shape, matrix))) is not None:
@@ -196,7 +202,7 @@ class Workspace:
         else:
             narrow, wide = sorted((matrix.inputs, matrix.outputs))
             length = x.shape[-2] if x.ndim > 2 else 1
-            needed = footprint.product(rows, narrow, wide, itemsize)
+            needed = footprint.matmul(rows, narrow, wide, itemsize)
             if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
@@ -208,9 +214,9 @@ class Workspace:
         self.tidy()
         if (count := self._cpu_tokens.get(key := (len(x), up))) is not None:
             return count
-        count, each = len(x), self._footprint.product(1, up.inputs, up.outputs, x.itemsize)
+        count, each = len(x), self._footprint.matmul(1, up.inputs, up.outputs, x.itemsize)
         self._raise_to("This input", activations=count * each)
-        if self._home:
+        if self._on_gpu:
             room = self.governor.room_for(self)
             count = min(
                 count, max(1, min(LEAST_CHUNK, room // each), room // _HELPING_SHARE // each)
@@ -224,7 +230,7 @@ class Workspace:
     def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
         """For attention that turns out not to be tiled."""
         needed = self._with_scores.attention(batch, length, context, itemsize)
-        needed += self._footprint.product(
+        needed += self._footprint.matmul(
             batch * length, self._tiled.hidden, self._tiled.widest, itemsize
         )
         self._raise_to("This input", activations=needed)
@@ -235,8 +241,8 @@ class Workspace:
         self.tidy()
 
     @property
-    def _mend(self) -> str:
-        return _SHORTER + _ELSEWHERE * bool(self._home)
+    def _hint(self) -> str:
+        return _SHORTER + _ELSEWHERE * bool(self._on_gpu)
 
     def _start_anew(self, signature: Hashable) -> None:
         self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
@@ -245,7 +251,7 @@ class Workspace:
         self._cpu_tokens.clear()
 
     def _cover_visit(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
-        if self._home or not (vram := self.vram):
+        if self._on_gpu or not (vram := self.vram):
             return True
         sums = 4 + itemsize if matrix.transposed else itemsize
         needed, room = (
@@ -261,17 +267,17 @@ class Workspace:
     def tidy(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         churn = self._claim.activations + self._claim.fetched
-        if churn > _UNTIDY_BYTES and not self._home:
+        if churn > _UNTIDY_BYTES and not self._on_gpu:
             self.governor.trim_unless_room(self, (self._burst or churn * 3 // 4) - self._held)
 
     def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
-        if self._home:
-            self._home.in_use = held
+        if self._on_gpu:
+            self._on_gpu.in_use = held
         if not (is_due or self._is_new or self.passes % _REVIEW_PASSES == 0):
             return
         trim_heap()
-        self.governor.review(0 if self._home else held)
-        if self._home:
+        self.governor.review(0 if self._on_gpu else held)
+        if self._on_gpu:
             self.governor.run(self.governor.rebalance)
         if self.vram:
             is_prompt = call is None or call.length > 1 or not call.past
@@ -290,30 +296,30 @@ class Workspace:
         if claim != self._claim or self._is_new:
             if claim.slack and (excess := claim.total - self.ledger.room_for(self)) > 0:
                 claim = replace(claim, slack=max(0, claim.slack - excess))
-            self.ledger.claim(self, claim.total, purpose, self._mend)
+            self.ledger.claim(self, claim.total, purpose, self._hint)
             self._claim, self._is_new = claim, False
 
     def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
         room = self.ledger.room_for(self) - held
-        in_sheets = bool(footprint.tail_tokens and not self._home) * self._footprint.cache(
+        in_kv_blocks = bool(footprint.tail_tokens and not self._on_gpu) * self._footprint.cache(
             call.batch, call.past + call.length // 2, 0, itemsize
         )
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)
-            spare = room - footprint.workspace(call, chunk, itemsize)
+            spare = room - footprint.pass_bytes(call, chunk, itemsize)
             if spare >= 0:
-                options.append((self._bytes_moved(count, spare - in_sheets), -chunk))
+                options.append((self._bytes_moved(count, spare - in_kv_blocks), -chunk))
             if chunk <= (2 * EFFICIENT_CHUNK if options else LEAST_CHUNK):
                 return -min(options)[1] if options else chunk
             count += 1 + count // 8
 
     def _bytes_moved(self, chunks: int, spare: int) -> int:
         governor = self.governor
-        if not self._home:
+        if not self._on_gpu:
             kept = governor.least + spare + governor.budget.cxl_limit
             return chunks * max(0, governor.prompt_bytes - kept)
-        tier = self._home.tier
+        tier = self._on_gpu.tier
         evicted = max(0, tier.held_bytes - tier.least - spare)
         return chunks * (governor.prompt_bytes + evicted) + _EVICTION_COST * evicted

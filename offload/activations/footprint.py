@@ -17,14 +17,14 @@ from transformers.cache_utils import DynamicLayer
 
 from offload.activations.trial.trial import Trial
 from offload.kernels.attention import TILE_BYTES
-from offload.kv_cache.blocks import sheet_tokens
+from offload.kv_cache.blocks import kv_block_tokens
 from offload.kv_cache.layers import tokens_held
 
 _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and probabilities
 _HEAP_FACTOR = 1.5
 _UNTRIED_FACTOR = 2  # Code that needs data to run may build position biases and the like.
-_REHEARSED_TOKENS = 12
-_SHEETS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
+_DRY_RUN_TOKENS = 12
+_KV_BLOCKS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
 _LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
 
 
@@ -42,16 +42,16 @@ class Call:
     computes_loss: bool = False
     keeps_hidden_states: bool = False
     keeps_attentions: bool = False
-    lanes: tuple["Call", ...] = ()  # the sequences of a pack, whose tokens make up `length`
+    sequences: tuple["Call", ...] = ()  # the sequences of a pack, whose tokens make up `length`
 
     @property
     def is_step(self) -> bool:
         """Of decoding: one more token of each sequence."""
-        return self.length == 1 and self.past > 0 and not self.lanes
+        return self.length == 1 and self.past > 0 and not self.sequences
 
     @property
     def is_decoding(self) -> bool:
-        return all(each.is_step for each in self.lanes or (self,))
+        return all(each.is_step for each in self.sequences or (self,))
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ class Footprint:
     has_flash_attention: bool = True  # of the GPU
     input_size: int = 0  # what a token takes in a layer's cache, if that keeps the layer's input
     is_pageable: bool = False  # some layers of its cache can go into sheets
-    starts_in_sheets: bool = False  # as 8-bit keys do
+    starts_in_kv_blocks: bool = False  # as 8-bit keys do
     tail_tokens: int = 0  # the most that such a layer keeps outside them, once they have
     fetched: int = 0  # the most that copies of a weight take
     trial: Trial | None = field(default=None, compare=False)
 
-    def product(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
+    def matmul(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
         """A block around products between these two widths."""
         return rows * (wide * (4 * itemsize + 4) + narrow * (8 * itemsize + 16))
 
@@ -98,7 +98,7 @@ class Footprint:
         if self.tail_tokens and self.tiles_scores and not (self.latent_size or self.input_size):
             scores, repeated = min(scores, TILE_BYTES), 0
             scores += 2 * batch * length * self.heads * (self.head_size + 2) * 4
-            scores += _SHEETS_AT_HAND * self.sheet_bytes(batch, itemsize)
+            scores += _KV_BLOCKS_AT_HAND * self.kv_block_bytes(batch, itemsize)
         return scores + batch * context * (length * (2 * itemsize + 2) + repeated)
 
     def logits(self, rows: int, vocabulary: int, itemsize: int) -> int:
@@ -125,16 +125,16 @@ class Footprint:
 
         return sum(count * (held(window) * row + _LAST_PAGES) for window, count in self.windows)
 
-    def in_sheets(self, batch: int, itemsize: int) -> "Footprint":
-        return replace(self, tail_tokens=sheet_tokens(batch * self.cached_elements * itemsize))
+    def in_kv_blocks(self, batch: int, itemsize: int) -> "Footprint":
+        return replace(self, tail_tokens=kv_block_tokens(batch * self.cached_elements * itemsize))
 
-    def sheet_bytes(self, batch: int, itemsize: int) -> int:
+    def kv_block_bytes(self, batch: int, itemsize: int) -> int:
         row = batch * self.cached_elements * itemsize
-        return sheet_tokens(row) * row
+        return kv_block_tokens(row) * row
 
     def cache_growth(self, call: Call, chunk: int, itemsize: int) -> int:
-        if call.lanes:
-            return sum(self.cache_growth(each, each.length, itemsize) for each in call.lanes)
+        if call.sequences:
+            return sum(self.cache_growth(each, each.length, itemsize) for each in call.sequences)
         after = self._keys_and_values(call.batch, call.past + call.length, chunk, itemsize)
         cross = self._keys_and_values(call.batch, call.source_length, 0, itemsize)
         growth = after - self._keys_and_values(call.batch, call.past, 0, itemsize)
@@ -145,14 +145,16 @@ class Footprint:
         return growth + cross
 
     def activations(self, call: Call, chunk: int, itemsize: int) -> int:
-        block = self.product(call.batch * chunk, self.hidden, self.widest, itemsize)
+        block = self.matmul(call.batch * chunk, self.hidden, self.widest, itemsize)
         block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
         besides = self._fusing(call, itemsize) if self.fuses else 0
-        if call.lanes:
-            each = [self.attention(1, e.length, e.past + e.length, itemsize) for e in call.lanes]
+        if call.sequences:
+            each = [
+                self.attention(1, e.length, e.past + e.length, itemsize) for e in call.sequences
+            ]
             block += sum(each) if self.latent_size or self.input_size else max(each)
-            tried = sum(self._tried(each, each.length) for each in call.lanes)
-            besides += sum(self.state(1, each.past) for each in call.lanes)  # They are stacked.
+            tried = sum(self._tried(each, each.length) for each in call.sequences)
+            besides += sum(self.state(1, each.past) for each in call.sequences)  # They are stacked.
         else:
             block += self.attention(call.batch, chunk, call.past + call.length, itemsize)
             tried = self._tried(call, chunk)
@@ -176,14 +178,14 @@ class Footprint:
             total += self.layers * self.heads * tokens * (call.past + call.length) * itemsize
         return total
 
-    def workspace(self, call: Call, chunk: int, itemsize: int) -> int:
+    def pass_bytes(self, call: Call, chunk: int, itemsize: int) -> int:
         parts = (self.cache_growth, self.activations, self.outputs)
         return sum(part(call, chunk, itemsize) for part in parts)
 
     def with_cache(self, call: Call, chunk: int, itemsize: int) -> int:
         """The workspace, and what the cache held before."""
         held = self.cache(call.batch, call.past, 0, itemsize)
-        return held + self.workspace(call, chunk, itemsize)
+        return held + self.pass_bytes(call, chunk, itemsize)
 
     @property
     def cached_elements(self) -> int:
@@ -200,10 +202,10 @@ class Footprint:
     def _fusing(self, call: Call, itemsize: int) -> int:
         """One sequence's arena outlasts its step. A step also copies its arena to check a graph,
         and rehearses on a short cache."""
-        arena = self.product(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
+        arena = self.matmul(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
         if not call.is_step:
             return arena
-        cache = _REHEARSED_TOKENS * self.layers * self.cached_elements * itemsize
+        cache = _DRY_RUN_TOKENS * self.layers * self.cached_elements * itemsize
         scores = self.is_on_gpu * 16 * self.heads * (call.past + 512)
         return call.batch * (3 * arena + cache + scores)
 

@@ -46,15 +46,17 @@ def describe_generation(
 def least_bytes(footprint: Footprint, job: Generation, itemsize: int) -> int:
     """With the shortest chunks, and with the cache in sheets where that takes less."""
     whole = _busiest_pass(footprint, job, itemsize)
-    if not (footprint.starts_in_sheets or (footprint.is_pageable and job.total > SHORT_CONTEXT)):
+    if not (footprint.starts_in_kv_blocks or (footprint.is_pageable and job.total > SHORT_CONTEXT)):
         return whole
-    in_sheets = footprint.in_sheets(job.sequences, itemsize)
-    paged = _busiest_pass(in_sheets, job, itemsize)
-    if footprint.starts_in_sheets:  # Whose attention will read them is not known yet.
-        return max(paged, _busiest_pass(replace(in_sheets, tiles_scores=True), job, itemsize))
+    in_kv_blocks = footprint.in_kv_blocks(job.sequences, itemsize)
+    paged = _busiest_pass(in_kv_blocks, job, itemsize)
+    if footprint.starts_in_kv_blocks:  # Whose attention will read them is not known yet.
+        return max(paged, _busiest_pass(replace(in_kv_blocks, tiles_scores=True), job, itemsize))
     # The ring must be had while the cache is still whole.
     rings = (
-        0 if footprint.is_on_gpu else 2 * ring_for(footprint.sheet_bytes(job.sequences, itemsize))
+        0
+        if footprint.is_on_gpu
+        else 2 * ring_for(footprint.kv_block_bytes(job.sequences, itemsize))
     )
     return min(whole, paged + rings)
 

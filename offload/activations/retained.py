@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.activations.footprint import Call, Footprint
 from offload.activations.generation import Generation
 
@@ -14,16 +14,16 @@ _ATTENTION_COPIES = 3  # of one layer's scores, while they are computed
 
 
 class Retained:
-    def __init__(self, workspace: Workspace, footprint: Footprint) -> None:
-        self._workspace, self._footprint = workspace, footprint
+    def __init__(self, activation_budget: ActivationBudget, footprint: Footprint) -> None:
+        self._activation_budget, self._footprint = activation_budget, footprint
         self.reset()
 
     def reset(self) -> None:
         """Around the outermost call: once it returns, its results are the caller's."""
         self._bytes = self._returned = 0
         self._score_copies: int | None = None  # None outside `generate`
-        self._workspace.is_answering = False
-        self._workspace.ledger.disclaim(self)
+        self._activation_budget.is_answering = False
+        self._activation_budget.ledger.disclaim(self)
 
     def begin_generation(self, model: Any, inputs: Any, setting: Callable[[str], Any]) -> None:
         kept = bool(setting("output_scores")) + bool(setting("output_logits"))
@@ -34,10 +34,10 @@ class Retained:
         footprint, itemsize, source = self._footprint, model.dtype.itemsize, self._length(inputs)
         rows = len(inputs) * max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
         repeated = rows * source * footprint.hidden * itemsize
-        first_step = footprint.workspace(Call(rows, 1, source_length=source), 1, itemsize)
-        first_step += footprint.product(rows * source, footprint.hidden, footprint.hidden, itemsize)
+        first_step = footprint.pass_bytes(Call(rows, 1, source_length=source), 1, itemsize)
+        first_step += footprint.matmul(rows * source, footprint.hidden, footprint.hidden, itemsize)
         encoding = footprint.activations(Call(len(inputs), source), source, itemsize)
-        self._workspace.clear_for(
+        self._activation_budget.clear_for(
             repeated + max(first_step, encoding), f"An input of {rows} x {source} tokens"
         )
         self._add(repeated)
@@ -58,14 +58,14 @@ class Retained:
             return
         footprint = self._footprint
         kept = self._score_copies * call.batch * footprint.vocabulary * 4
-        self._add(kept + (self._returned if self._workspace.is_answering else 0))
+        self._add(kept + (self._returned if self._activation_budget.is_answering else 0))
         if kept and not footprint.is_on_gpu:  # They pin the holes that each step's sampling leaves.
             step = footprint.outputs(call, call.length, itemsize)
-            self._workspace.governor.trim_unless_room(self._workspace, step)
+            self._activation_budget.governor.trim_unless_room(self._activation_budget, step)
         plain = replace(call, keeps_hidden_states=False, keeps_attentions=False)
         sizes = [footprint.outputs(each, call.length, itemsize) for each in (call, plain)]
         self._returned = sizes[0] - sizes[1]
-        self._workspace.is_answering = True
+        self._activation_budget.is_answering = True
 
     def bytes_to_come(self, job: Generation, setting: Callable[[str], Any], itemsize: int) -> int:
         """What this call of `generate` has yet to claim, if it runs to its limit."""
@@ -87,5 +87,5 @@ class Retained:
     def _add(self, length: int) -> None:
         if length:
             self._bytes += length
-            mend = ", or ask `generate` to return less"
-            self._workspace.ledger.claim(self, self._bytes, "What this call returns", mend)
+            hint = ", or ask `generate` to return less"
+            self._activation_budget.ledger.claim(self, self._bytes, "What this call returns", hint)

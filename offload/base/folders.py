@@ -50,23 +50,23 @@ def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
 
 
-def require_space(folder: Path, needed: int, purpose: str, mend: str) -> None:
+def require_space(folder: Path, needed: int, purpose: str, hint: str) -> None:
     free = shutil.disk_usage(nearest_existing(folder)).free
     if needed > free:
         raise OffloadError(
             f"{purpose} needs {format_size(needed)} in {folder}, which has {format_size(free)} "
-            f"free. Free some space, or {mend}."
+            f"free. Free some space, or {hint}."
         )
 
 
-def require_spaces(uses: Iterable[tuple[Path, int, str]], purpose: str, mend: str) -> None:
+def require_spaces(uses: Iterable[tuple[Path, int, str]], purpose: str, hint: str) -> None:
     """Each use is a folder, its bytes and its name. They are added up for each file system."""
     by_device = defaultdict(list)
     for use in uses:
         by_device[nearest_existing(use[0]).stat().st_dev].append(use)
     for shared in by_device.values():
         parts = ", ".join(f"{format_size(size)} for {name}" for _, size, name in shared if size)
-        require_space(shared[0][0], sum(use[1] for use in shared), f"{purpose} ({parts})", mend)
+        require_space(shared[0][0], sum(use[1] for use in shared), f"{purpose} ({parts})", hint)
 
 
 def replace_text(path: Path, text: str, is_private: bool = False) -> None:

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 from offload.base.errors import OffloadError, UsageError
 from offload.base.folders import replacing
 
-DRIVE, TO_GPU, FROM_GPU, CPU, GPU = LANES = ("Drive", "PCIe to GPU", "PCIe from GPU", "CPU", "GPU")
+DRIVE, TO_GPU, FROM_GPU, CPU, GPU = ROWS = ("Drive", "PCIe to GPU", "PCIe from GPU", "CPU", "GPU")
 MOST_EVENTS = 2_000_000  # about 250 MB
 UNTRACED = nullcontext()
 
@@ -27,7 +27,7 @@ _ROUNDING_SECONDS = 1e-4  # by which slices that were timed on another clock may
 
 
 class Slice(NamedTuple):
-    lane: str
+    row: str
     name: str
     start: float  # as of time.perf_counter
     end: float
@@ -81,14 +81,14 @@ class Timeline:
 
     def _take(self, log: Log, is_last: bool) -> None:
         """A viewer drops slices that overlap on a track, so such a slice gets another."""
-        for lane, name, start, end, length in log.take(is_last):
-            ends = self._ends[lane]
+        for row, name, start, end, length in log.take(is_last):
+            ends = self._ends[row]
             free = (n for n, last in enumerate(ends) if last < start + _ROUNDING_SECONDS)
             if (number := next(free, len(ends))) == len(ends):
                 ends.append(self._origin)
             start = max(start, ends[number])
             ends[number] = end = max(start, end)
-            self._add((lane, number), name, start, end, {"bytes": length})
+            self._add((row, number), name, start, end, {"bytes": length})
 
     def _add(
         self, track: tuple[str, int], name: str, start: float, end: float, figures: dict[str, int]
@@ -106,8 +106,8 @@ class Timeline:
     def _number(self, track: tuple[str, int]) -> int:
         """Viewers order tracks by their numbers."""
         if track not in self._tracks:
-            earlier = sum(lane == track[0] for lane, _ in self._tracks)
-            self._tracks[track] = number = 1000 * (1 + LANES.index(track[0])) + earlier
+            earlier = sum(row == track[0] for row, _ in self._tracks)
+            self._tracks[track] = number = 1000 * (1 + ROWS.index(track[0])) + earlier
             name = f"{track[0]} {earlier + 1}" if earlier else track[0]
             self._write(
                 b",\n" + _encode(ph="M", tid=number, name="thread_name", args={"name": name})

@@ -49,12 +49,12 @@ def judge(use: Use, is_packed: bool, has_draft: bool) -> Verdict:
     busiest = max(use.drive_share, use.link_share, use.gpu_share, use.cpu_share)
     if busiest < min(_SATURATED, use.host_share):
         seen = f"which takes {use.host_share:.0%} of the time with torch's small operators"
-        mends = ["a batch", "fusing whatever `run --verbose` lists as not fused"]
-        return _say("Python", "Python", seen, mends)
+        hints = ["a batch", "fusing whatever `run --verbose` lists as not fused"]
+        return _say("Python", "Python", seen, hints)
     share = f"{busiest:.0%} of the time"
     if busiest == use.drive_share:
-        mends = ["more RAM", *fewer_bytes, "a second drive (--mirror)"]
-        return _say("drive", "the drive", f"which is busy {share}", mends)
+        hints = ["more RAM", *fewer_bytes, "a second drive (--mirror)"]
+        return _say("drive", "the drive", f"which is busy {share}", hints)
     if busiest == use.link_share:
         return _say("link", "the PCIe link", f"which is busy {share}", ["more VRAM", *fewer_bytes])
     if busiest == use.gpu_share:
@@ -65,6 +65,6 @@ def judge(use: Use, is_packed: bool, has_draft: bool) -> Verdict:
     return _say("compute", "compute", seen, ["more cores (--threads)", "a GPU"])
 
 
-def _say(bound: str, name: str, seen: str, mends: list[str]) -> Verdict:
-    listed = " or ".join(filter(None, (", ".join(mends[:-1]), mends[-1])))
+def _say(bound: str, name: str, seen: str, hints: list[str]) -> Verdict:
+    listed = " or ".join(filter(None, (", ".join(hints[:-1]), hints[-1])))
     return Verdict(bound, f"Decoding is bound by {name}, {seen}; {listed} would help.")

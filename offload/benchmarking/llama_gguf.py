@@ -7,9 +7,9 @@ import torch
 
 from offload.base.errors import UsageError
 from offload.base.folders import require_space
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.storage.checkpoint import Checkpoint
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 
 
@@ -21,7 +21,7 @@ def require_convertible(config: Any) -> None:
         )
 
 
-def write_gguf(path: Path, config: Any, checkpoint: Checkpoint, level: Level) -> None:
+def write_gguf(path: Path, config: Any, checkpoint: Checkpoint, isa: Isa) -> None:
     """The file has no tokenizer: the benchmark passes token ids."""
     import gguf
 
@@ -45,11 +45,11 @@ def write_gguf(path: Path, config: Any, checkpoint: Checkpoint, level: Level) ->
     types = gguf.GGMLQuantizationType
     type_of = {torch.bfloat16: types.BF16, torch.float16: types.F16, torch.float32: types.F32}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    store, tensors = Store(level), {}
+    store, tensors = Store(isa), {}
     for key, stored in checkpoint.tensors.items():
         if name := names.get_name(key, try_suffixes=(".weight", ".bias")):
-            handle = Handle.of(store, stored)
-            tensors[name] = tensor = handle if handle.ndim > 1 else handle.float()
+            offloaded = OffloadedTensor.of(store, stored)
+            tensors[name] = tensor = offloaded if offloaded.ndim > 1 else offloaded.float()
             writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, type_of[tensor.dtype])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

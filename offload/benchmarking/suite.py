@@ -23,7 +23,7 @@ from offload.benchmarking.bounds import Use, Verdict, judge
 from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
 from offload.loading.budgets import budget_for
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.loading.source import GgufSource
 from offload.machine.cpu import cpu_name
 from offload.machine.load import BUSY_CORES
@@ -99,33 +99,33 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
                 folder := scratch(), parse_size(benchmark.synthetic_size, "--synthetic")
             )
             model = str(folder)
-        opening, prompt = _open(model, benchmark)
+        loader, prompt = _open(model, benchmark)
         if not settings and benchmark.model is None:
-            plan = opening.plan()
+            plan = loader.plan()
             settings = [
                 _Setting(),
                 _Setting(ram=format_size(plan.least_budget_bytes + plan.weight_bytes / 2)),
             ]
-        gguf = benchmark.gguf or _gguf_of(opening)
+        gguf = benchmark.gguf or _gguf_of(loader)
         if "llama.cpp" in benchmark.peers and not gguf:
             on_run("Copying the model to GGUF")
             gguf = scratch() / "model.gguf"
-            llama_gguf.write_gguf(gguf, opening.config, opening.checkpoint, opening.level)
+            llama_gguf.write_gguf(gguf, loader.config, loader.checkpoint, loader.isa)
         stack.enter_context(equal_memory.holding_most([each.free for each in settings]))
-        rows = _alternate(benchmark, settings or [_Setting()], opening, prompt, gguf, on_run)
+        rows = _alternate(benchmark, settings or [_Setting()], loader, prompt, gguf, on_run)
     return {
         "model": benchmark.model or "synthetic",
-        "weight_bytes": opening.needs.weight_bytes,
-        "dtype": opening.needs.dtype,
+        "weight_bytes": loader.needs.weight_bytes,
+        "dtype": loader.needs.dtype,
         "cpu": cpu_name(),
         "gpu_budget": benchmark.gpu,
-        "kernels": opening.level.name,
+        "kernels": loader.isa.name,
         "threads": torch.get_num_threads(),
         "prompt_tokens": len(prompt),
         "context": min(benchmark.context, len(prompt)),
         "new_tokens": benchmark.new_tokens,
         "repeats": benchmark.repeats,
-        "has_false_routing": bool(opening.needs.experts and benchmark.llama_bench and gguf),
+        "has_false_routing": bool(loader.needs.experts and benchmark.llama_bench and gguf),
         "was_busy": any(row["busy_runs"] for row in rows),
         "results": rows,
     }
@@ -156,49 +156,49 @@ def _require_package(name: str) -> None:
         raise UsageError(f"This comparison needs {name}: run `pip install {name}`.")
 
 
-def _gguf_of(opening: Opening) -> Path | None:
-    is_gguf = isinstance(opening.source, GgufSource)
-    return opening.checkpoint.local_files[0].path if is_gguf else None
+def _gguf_of(loader: Loader) -> Path | None:
+    is_gguf = isinstance(loader.source, GgufSource)
+    return loader.checkpoint.local_files[0].path if is_gguf else None
 
 
-def _open(model: str, benchmark: Benchmark) -> tuple[Opening, list[int]]:
-    opening = Opening(model, ram=ProcessSize(None), gpu=benchmark.gpu or 0, **benchmark.loading)
-    opening.require_text_model()
+def _open(model: str, benchmark: Benchmark) -> tuple[Loader, list[int]]:
+    loader = Loader(model, ram=ProcessSize(None), gpu=benchmark.gpu or 0, **benchmark.loading)
+    loader.require_text_model()
     longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)
-    if opening.context and longest > opening.context:
+    if loader.context and longest > loader.context:
         raise UsageError(
-            f"The benchmark needs {longest} tokens, and the context holds {opening.context}. "
+            f"The benchmark needs {longest} tokens, and the context holds {loader.context}. "
             "Lower --prompt-tokens or --max-tokens."
         )
-    if isinstance(opening.source, GgufSource):
+    if isinstance(loader.source, GgufSource):
         if others := set(benchmark.peers) - {"llama.cpp"}:
             raise UsageError(f"{min(others)} would expand a GGUF. Use --against llama.cpp.")
     elif "llama.cpp" in benchmark.peers and not benchmark.gguf:
-        if opening.needs.packings:
+        if loader.needs.quant_types:
             raise UsageError("llama.cpp needs a GGUF with as many bits. Pass one with --gguf.")
         _require_package("gguf")
-        llama_gguf.require_convertible(opening.config)
+        llama_gguf.require_convertible(loader.config)
     count = benchmark.prompt_tokens
     try:
         text = _TEXT * (count // len(_TEXT.split()) + 1)
-        prompt = opening.tokenizer(text, verbose=False)["input_ids"][:count]
+        prompt = loader.tokenizer(text, verbose=False)["input_ids"][:count]
     except CheckpointError:  # without a tokenizer, any tokens cost a dense model the same
         prompt = random.Random(0).choices(
-            range(opening.config.get_text_config().vocab_size), k=count
+            range(loader.config.get_text_config().vocab_size), k=count
         )
     for size in benchmark.budgets:
-        budget_for(opening.needs, replace(cast(ProcessSize, opening.ram), size=size), is_real=False)
-    opening.download()
+        budget_for(loader.needs, replace(cast(ProcessSize, loader.ram), size=size), is_real=False)
+    loader.download()
     # Weights are converted once, and not in the first timed run.
     if benchmark.loading.get("quantize") or benchmark.loading.get("profile"):
-        close(opening.load())
-    return opening, prompt
+        close(loader.load())
+    return loader, prompt
 
 
 def _alternate(
     benchmark: Benchmark,
     settings: list[_Setting],
-    opening: Opening,
+    loader: Loader,
     prompt: list[int],
     gguf: Path | None,
     on_run: Callable[[str], object],
@@ -211,7 +211,7 @@ def _alternate(
     }
     runs: dict[tuple[str, str], list[Measurement]] = {case: [] for case in cases}
     failures = {}
-    files = [file.path for file in opening.files] + ([gguf] if gguf else [])
+    files = [file.path for file in loader.files] + ([gguf] if gguf else [])
     for repeat in range(benchmark.repeats):
         for case, setting in cases.items():
             if case in failures:
@@ -221,13 +221,13 @@ def _alternate(
             job = Job(
                 engine=engine,
                 model=str(
-                    gguf if engine == "llama.cpp" else _gguf_of(opening) or opening.folder.path
+                    gguf if engine == "llama.cpp" else _gguf_of(loader) or loader.folder.path
                 ),
                 prompt=prompt,
                 context=min(benchmark.context, len(prompt)),
                 new_tokens=benchmark.new_tokens,
                 ram=setting.ram,
-                dtype=opening.needs.dtype,
+                dtype=loader.needs.dtype,
                 threads=torch.get_num_threads(),
                 trust_remote_code=bool(benchmark.loading.get("trust_remote_code")),
                 gpu=benchmark.gpu,
@@ -244,7 +244,7 @@ def _alternate(
         {"engine": case[0], "memory": case[1], "error": failures.get(case)}
         | {"memory_bytes": setting.bytes_for(case[0])}
         | (medians := _medians(runs[case]))
-        | _verdict(medians, opening)
+        | _verdict(medians, loader)
         | _load(runs[case])
         | {"runs": [asdict(run) for run in runs[case]]}
         for case, setting in cases.items()
@@ -258,11 +258,11 @@ def _trace_for(path: Path | None, setting: _Setting, settings: list[_Setting]) -
     return str(path) if path else None
 
 
-def _verdict(medians: dict[str, Any], opening: Opening) -> dict[str, Any]:
+def _verdict(medians: dict[str, Any], loader: Loader) -> dict[str, Any]:
     if medians["host_share"] is None:
         return dict.fromkeys(Verdict._fields)
     use = Use(*(medians[name] for name in Use._fields))
-    return judge(use, bool(opening.needs.packings), bool(opening.draft))._asdict()
+    return judge(use, bool(loader.needs.quant_types), bool(loader.draft))._asdict()
 
 
 def _load(runs: list[Measurement]) -> dict[str, float | None]:

@@ -12,13 +12,13 @@ from offload.storage.safetensors_format import encode_header
 
 _HEAD_SIZE = 64
 _POOL_ELEMENTS = 2**23
-_PURPOSE, _MEND = "The synthetic model", "set OFFLOAD_CACHE to another drive"
+_PURPOSE, _HINT = "The synthetic model", "set OFFLOAD_CACHE to another drive"
 _WIDTH_PER_LAYER = 96  # roughly the proportions of published models
 
 
 def write_synthetic(folder: Path, size: int) -> None:
     """About `size` bytes of bf16."""
-    require_space(folder, 2 * size, _PURPOSE, _MEND)  # llama.cpp may need a copy
+    require_space(folder, 2 * size, _PURPOSE, _HINT)  # llama.cpp may need a copy
     # A layer holds 16 squares of the width, in two bytes each.
     heads = max(1, round((size * _WIDTH_PER_LAYER / 32) ** (1 / 3) / _HEAD_SIZE))
     width = heads * _HEAD_SIZE
@@ -43,7 +43,7 @@ def write_random(folder: Path, config: PreTrainedConfig, table_scale: float = 1)
     """
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).to(torch.bfloat16).state_dict()
-    require_space(folder, sum(meta.nbytes for meta in shapes.values()), _PURPOSE, _MEND)
+    require_space(folder, sum(meta.nbytes for meta in shapes.values()), _PURPOSE, _HINT)
     config.save_pretrained(folder)
     pool, starts = torch.empty(_POOL_ELEMENTS, dtype=torch.bfloat16), random.Random(0)
     pool.uniform_(-0.03, 0.03, generator=torch.Generator().manual_seed(0))

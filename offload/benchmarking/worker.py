@@ -88,37 +88,37 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
 def run_offload(job: Job) -> Measurement:
     import offload
     from offload.api import start
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
 
     # Not `job.dtype`: naming float32 would turn the rounding of activations off.
     options: dict[str, Any] = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
-    opening = Opening(job.model, ram=ProcessSize(job.ram), **options)
+    loader = Loader(job.model, ram=ProcessSize(job.ram), **options)
     with suppress(CheckpointError):
-        opening.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
-    predicted = opening.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
-    rates, model = opening.pass_seconds().rates, start(opening)
+        loader.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
+    predicted = loader.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
+    rates, model = loader.pass_seconds().rates, start(loader)
     result = replace(time_model(model, job, rates), predicted_tokens_per_second=predicted)
     if job.trace:
         with offload.trace(job.trace):
             generate(model, job.prompt, min(job.new_tokens, _COMPARED_TOKENS))
-    if job.gpu or opening.draft:  # the limits below are those of one token a pass
+    if job.gpu or loader.draft:  # the limits below are those of one token a pass
         return result
     # The same share again, as a budget for the model alone: the limits' samples do not count.
-    share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, opening.ram).outside
+    share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, loader.ram).outside
     offload.close(model)
-    opening = Opening(job.model, ram=share_of_budget, **options)
-    return _beside_limits(result, opening, job)
+    loader = Loader(job.model, ram=share_of_budget, **options)
+    return _beside_limits(result, loader, job)
 
 
-def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
+def _beside_limits(result: Measurement, loader: Any, job: Job) -> Measurement:
     """On a shared machine the limits drift within seconds, so they are timed between tokens."""
     import offload
     from offload.machine.probes.host import RamSample, read_rate
 
-    model = opening.load()
+    model = loader.load()
     prompt, count = job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS)
 
-    sample, scans, seen = RamSample(opening.level, system_memory().available // 2), [], []
+    sample, scans, seen = RamSample(loader.isa, system_memory().available // 2), [], []
 
     def scan() -> None:
         seen.append(offload.stats(model))
@@ -151,7 +151,7 @@ def _beside_limits(result: Measurement, opening: Any, job: Job) -> Measurement:
             model, [next(starts)], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
         )
         rates.append((seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds)
-        limits.append(read_rate(opening.files, 64 * MIB, min(1.5, clock.decode_seconds)))
+        limits.append(read_rate(loader.files, 64 * MIB, min(1.5, clock.decode_seconds)))
     drive, limit = statistics.mean(rates), statistics.mean(limits)
     return replace(
         result,

@@ -226,11 +226,11 @@ def _choose_writing(dialect: Dialect, shape: _Shape) -> Writing:
 
 def _explain_loss(dialect: Dialect, shape: _Shape) -> str:
     if shape.has_reasoning and dialect.format.reasoning is None:
-        lost, mend = "the assistant's reasoning", "Write it into the content, or remove it"
+        lost, hint = "the assistant's reasoning", "Write it into the content, or remove it"
     elif shape.calls > 1 and not dialect.format.writes_parallel_calls:
-        lost, mend = "a second call in one turn", "Give each call a turn of its own"
+        lost, hint = "a second call in one turn", "Give each call a turn of its own"
     elif shape.calls and shape.has_content:
-        lost, mend = "the text beside a call", "Remove that text"
+        lost, hint = "the text beside a call", "Remove that text"
     else:
-        lost, mend = "a part of the assistant's turn", "Remove the row"
-    return f"the chat template would drop {lost}. {mend}, or {_OTHER_TEMPLATE}"
+        lost, hint = "a part of the assistant's turn", "Remove the row"
+    return f"the chat template would drop {lost}. {hint}, or {_OTHER_TEMPLATE}"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from offload.chat.sampling import Sampling
     from offload.decoding.batching.batcher import Batcher
     from offload.hybrid.planning.plan import Plan
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
     from offload.serving.service import Service
 
 
@@ -26,15 +26,15 @@ DEFAULT_MAX_TOKENS = 512  # of `run`, where neither a flag nor the generation co
 class AdaptedFlags(ModelFlags):
     adapter: flags.Adapter = None
 
-    def open(self, model: str) -> "Opening":
-        opening = open_model(model, **self.keywords())
-        if opening.adapter:
+    def open(self, model: str) -> "Loader":
+        loader = open_model(model, **self.keywords())
+        if loader.adapter:
             from offload.training.adapters import read_adapter_config
 
             # This imports PEFT, which must happen before the process is measured.
-            read_adapter_config(opening.adapter)
-        opening.require_text_model()
-        return opening
+            read_adapter_config(loader.adapter)
+        loader.require_text_model()
+        return loader
 
 
 @dataclass
@@ -76,10 +76,10 @@ class AnswerFlags(ChatFlags):
     def _settings(self) -> dict[str, Any]:
         return flags.parse_object(self.generation_config, "--generation-config")
 
-    def _generation_config(self, opening: "Opening") -> Any:
+    def _generation_config(self, loader: "Loader") -> Any:
         if "eos_token_id" in self._settings:
             return SimpleNamespace(eos_token_id=self._settings["eos_token_id"])
-        return opening.generation_config
+        return loader.generation_config
 
     def sampling(self, max_tokens: int | None, default_max_tokens: int | None) -> "Sampling":
         from offload.chat.sampling import Sampling
@@ -96,7 +96,7 @@ class AnswerFlags(ChatFlags):
 
 
 def start_batch(
-    opening: "Opening",
+    loader: "Loader",
     loading: AdaptedFlags,
     answers: AnswerFlags,
     max_tokens: int | None,
@@ -107,16 +107,14 @@ def start_batch(
     from offload.decoding.batching.batcher import Batcher
     from offload.serving.service import Defaults, Service
 
-    if opening.config.is_encoder_decoder:
-        raise UsageError(
-            f"{opening.folder.name} has an encoder, and so takes one prompt at a time."
-        )
-    template = answers.template(opening)
-    note(plan := opening.plan(loads_next=True))
-    costs = opening.pass_seconds()
-    model = api.start(opening)
+    if loader.config.is_encoder_decoder:
+        raise UsageError(f"{loader.folder.name} has an encoder, and so takes one prompt at a time.")
+    template = answers.template(loader)
+    note(plan := loader.plan(loads_next=True))
+    costs = loader.pass_seconds()
+    model = api.start(loader)
     defaults = Defaults(
         answers.sampling(max_tokens, default_max_tokens), answers.system, answers.raw
     )
-    batcher = Batcher(model, costs, opening.context, answers.batch_size, **options)
+    batcher = Batcher(model, costs, loader.context, answers.batch_size, **options)
     return model, plan, Service(model, template, defaults, batcher.memory), batcher

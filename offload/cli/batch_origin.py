@@ -15,7 +15,7 @@ from offload.serving.row_files import Origin
 
 if TYPE_CHECKING:
     from offload.loading.conversion.quantization import Quantization
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
 
 # Every other flag counts as changing answers. These move work about, and change only rounding.
 _OF_SPEED = (
@@ -34,7 +34,7 @@ _OF_VERSION_1 = (
 
 def origin_of(
     model: str,
-    opening: "Opening",
+    loader: "Loader",
     loading: AdaptedFlags,
     asked: AnswerFlags,
     max_tokens: int | None,
@@ -43,12 +43,12 @@ def origin_of(
     """Downloads a model that is on the Hub, and reads every byte of one that is new."""
     from offload.loading import identity
 
-    tokenizer = opening.tokenizer  # It is loaded before the download measures the process.
+    tokenizer = loader.tokenizer  # It is loaded before the download measures the process.
     trusts_code = loading.trust_remote_code
-    sources = {"model": identity.identify_model(opening, loading.config, trusts_code)}
-    sources["tokenizer"] = identity.identify_tokenizer(opening)
-    if opening.adapter:
-        sources["adapter"] = identity.identify_adapter(opening.adapter, trusts_code)
+    sources = {"model": identity.identify_model(loader, loading.config, trusts_code)}
+    sources["tokenizer"] = identity.identify_tokenizer(loader)
+    if loader.adapter:
+        sources["adapter"] = identity.identify_adapter(loader.adapter, trusts_code)
     if loading.profile:
         sources["profile"] = identity.identify_profile(loading.profile)
     settings = _given(loading) | _given(asked)

@@ -49,7 +49,7 @@ def calibrate(
     if not os.access(path.parent, os.W_OK):
         raise UsageError(f"{path.parent} is not a folder that can be written to.")
     open_again = partial(open_model, model, **loading.keywords())
-    opening = open_again()
+    loader = open_again()
     from rich.console import Console
 
     from offload.decoding import calibration
@@ -57,13 +57,13 @@ def calibrate(
 
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_profile(path))):
         raise UsageError(f"{path} exists and is not a profile. Name another --output.")
-    opening.require_text_model()
-    blocks = opening.feed_forwards()
+    loader.require_text_model()
+    blocks = loader.feed_forwards()
     text = calibration.built_in_text() if text is None else text
-    fitted, held_out = calibration.divide_text(opening.tokenizer, text, tokens)
+    fitted, held_out = calibration.divide_text(loader.tokenizer, text, tokens)
     with Console(stderr=True).status("Loading") as status:
-        calibration.calibrate(opening, blocks, fitted, path, status.update)
-        del opening
+        calibration.calibrate(loader, blocks, fitted, path, status.update)
+        del loader
         note(f"Saved {path} ({format_size(path.stat().st_size)}).")
         levels = calibration.levels_for(blocks)
         loaded = open_again(profile=path, sparsity=levels[0]).load()

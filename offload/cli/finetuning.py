@@ -23,7 +23,7 @@ from offload.cli.signals import noting_signals
 from offload.cli.training_data import DataRequest, TrainingData, read_data
 from offload.engine.runtime import runtimes_of
 from offload.loading.architecture import parse_dtype
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.machine.system import peak_process_bytes
 from offload.memory.paging.stripes import Scratch
 from offload.training.adapters import require_peft
@@ -61,19 +61,19 @@ class Request:
 
 def open_for_training(
     model: str, method: Method, optimizer: Choice | None = None, **keywords: Any
-) -> Opening:
+) -> Loader:
     if optimizer:  # before the process is measured
         optimizer.prepare()
     if method.name != "full":
         require_peft()
-    opening = open_model(model, train=method.name == "full", **keywords)
-    opening.require_text_model()
-    if opening.config.is_encoder_decoder:
+    loader = open_model(model, train=method.name == "full", **keywords)
+    loader.require_text_model()
+    if loader.config.is_encoder_decoder:
         raise UsageError(f"{model} has an encoder. Train it in Python, with offload.load.")
-    if method.name == "qlora" and not (opening.is_packed or keywords.get("quantize")):
-        opening = open_model(model, **keywords | {"quantize": "nf4"})
-    opening.avoids_float16 = True
-    return opening
+    if method.name == "qlora" and not (loader.is_packed or keywords.get("quantize")):
+        loader = open_model(model, **keywords | {"quantize": "nf4"})
+    loader.avoids_float16 = True
+    return loader
 
 
 def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any] | None:
@@ -104,14 +104,14 @@ def _run(
     if earlier and earlier.get("ranks", 1) == ranks.count and not loading["threads"]:
         loading = loading | {"threads": min(earlier["threads"], os.cpu_count() or 1)}
     loading = own_share(ranks, loading) | {"scratch": scratch}
-    opening = open_for_training(request.model, request.method, request.optimizer, **loading)
+    loader = open_for_training(request.model, request.method, request.optimizer, **loading)
     if earlier:
-        opening.prefer_dtype(getattr(torch, earlier["dtype"]))
+        loader.prefer_dtype(getattr(torch, earlier["dtype"]))
     started = datetime.fromisoformat(
         ranks.gather(earlier.get("started", datetime.now().isoformat()))[0]
     )
     resumed = output.record.get("settings", {}).get("data", [None])[0]
-    data = read_data(request.data, opening, scratch.folders[0], started, resumed)
+    data = read_data(request.data, loader, scratch.folders[0], started, resumed)
     per_step = (
         request.batch_size
         * request.accumulate
@@ -126,7 +126,7 @@ def _run(
         request.weight_decay,
         request.data.seed,
     )
-    settings = _settings(request, opening, data.corpus)
+    settings = _settings(request, loader, data.corpus)
     output.check_settings(settings, steps)
     others = {"--steps": steps, "--save-every": request.save_every}
     require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
@@ -135,7 +135,7 @@ def _run(
         return _summary(output, steps) if ranks.is_first else None
     length = max(data.corpus.longest, data.held_out[0].longest)
     plan = plan_training(
-        opening,
+        loader,
         request.method,
         request.batch_size,
         length,
@@ -149,14 +149,14 @@ def _run(
     if earlier and earlier.get("ranks", 1) != ranks.count:
         note(f"A step keeps its {per_step} examples, now divided among {ranks.count} ranks.")
     output.check_space(plan, scratch, request.keep_checkpoints, ranks.local_count)
-    base = api.start(opening)
+    base = api.start(loader)
     try:
         torch.manual_seed(request.data.seed)
         model = apply_method(base, request.method, runtimes_of(base)[0].store.trainable)
         end_tokens = data.corpus.end_tokens
         source = Path(request.data.data).expanduser()
         files = [source, *source.rglob("*")]
-        result = Result(model, opening, opening.tokenizer, end_tokens, opening.saved_dtype, files)
+        result = Result(model, loader, loader.tokenizer, end_tokens, loader.saved_dtype, files)
         arithmetic = {
             "dtype": plan.dtype,
             "threads": torch.get_num_threads(),
@@ -168,7 +168,7 @@ def _run(
         }
         if ranks.is_first:
             output.begin(settings, arithmetic)
-            result.rehearse(output.folder)
+            result.run_dry(output.folder)
         ranks.agree_on(base.device)
         if not ranks.is_first:
             output.begin(settings, arithmetic)
@@ -195,11 +195,11 @@ def _has_result_as_asked(request: Request, loading: dict[str, Any]) -> bool:
     return has_result(request.output) and (dtype is None or is_saved_in(request.output, dtype))
 
 
-def _settings(request: Request, opening: Opening, corpus: Corpus) -> dict[str, Any]:
+def _settings(request: Request, loader: Loader, corpus: Corpus) -> dict[str, Any]:
     """Those that a resumed run must share."""
     flags = ("batch_size", "accumulate", "lr", "weight_decay")
     return {
-        "model": opening.checkpoint.fingerprint(),
+        "model": loader.checkpoint.fingerprint(),
         "--method": request.method.name,
         "--lora-rank": request.method.rank,
         "--optimizer": request.optimizer.name,

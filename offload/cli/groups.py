@@ -14,7 +14,7 @@ from offload.base.sizes import ProcessSize
 from offload.cli import flags
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
 
 
 @dataclass
@@ -72,11 +72,11 @@ class ModelFlags(DecodingFlags, PlacementFlags):
     ctx_size: flags.CtxSize = None
 
 
-def open_model(model: str, ram: str | None = None, **keywords: Any) -> "Opening":
+def open_model(model: str, ram: str | None = None, **keywords: Any) -> "Loader":
     with without_collection():  # it would take a fifth of the imports' time
-        from offload.loading.loader import Opening
+        from offload.loading.loader import Loader
 
-    return Opening(model, ram=ProcessSize(ram), **keywords)
+    return Loader(model, ram=ProcessSize(ram), **keywords)
 
 
 def tracing_to(path: Path | None) -> AbstractContextManager[object]:

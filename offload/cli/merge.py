@@ -59,22 +59,22 @@ def merge(
 
     rounded_to = parse_dtype(dtype)
     keywords = {"gpu": "0", "scratch": scratch, "train": True, "adapter": adapter}
-    opening = open_model(model, ram, **keywords, **source.keywords())
-    assert opening.adapter
-    read_adapter_config(opening.adapter)
-    opening.prefer_dtype(torch.float32)
-    template = ChatFlags(chat_template).template(opening)
-    tokenizer, loaded = opening.tokenizer, opening.load()
+    loader = open_model(model, ram, **keywords, **source.keywords())
+    assert loader.adapter
+    read_adapter_config(loader.adapter)
+    loader.prefer_dtype(torch.float32)
+    template = ChatFlags(chat_template).template(loader)
+    tokenizer, loaded = loader.tokenizer, loader.load()
     with ExitStack() as stack:
         stack.callback(api.close, loaded)
         stack.callback(os.close, _take(output))
         end_tokens = template.usual_end_tokens if chat_template else ()
-        result = Result(loaded, opening, tokenizer, end_tokens, rounded_to)
-        result.rehearse(output)
-        adapted = load_adapter(loaded, opening.adapter)
+        result = Result(loaded, loader, tokenizer, end_tokens, rounded_to)
+        result.run_dry(output)
+        adapted = load_adapter(loaded, loader.adapter)
         uses = [
             (output, merged_bytes(adapted, rounded_to), "the result"),
-            *opening.scratch.uses(spilled_by_merging(adapted)),
+            *loader.scratch.uses(spilled_by_merging(adapted)),
         ]
         require_spaces(uses, "Merging", "choose another --output or --scratch")
         merge_adapter(adapted)

@@ -24,21 +24,21 @@ def report_perplexity(
     if size < _LEAST_CHUNK:
         raise UsageError(f"--perplexity needs --prompt-tokens of at least {_LEAST_CHUNK}.")
     text = read_file(path, encoding).rstrip("\n")
-    opening = open_model(model, ctx_size=size, **keywords)
+    loader = open_model(model, ctx_size=size, **keywords)
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
     from offload.engine.runtime import runtime_on
 
-    opening.require_text_model()
-    if opening.config.is_encoder_decoder:
+    loader.require_text_model()
+    if loader.config.is_encoder_decoder:
         raise UsageError("--perplexity needs a model that continues text, not an encoder-decoder.")
-    chunks = cut_into_chunks(opening.tokenizer, text, size, most)
+    chunks = cut_into_chunks(loader.tokenizer, text, size, most)
     del text
-    note(plan := opening.plan(loads_next=True))
+    note(plan := loader.plan(loads_next=True))
 
     def show(so_far: Perplexity) -> None:
         note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
 
-    if neurons := runtime_on(loaded := opening.load()).neurons:
+    if neurons := runtime_on(loaded := loader.load()).neurons:
         neurons.masks_prompts = True
     result = measure_perplexity(loaded, chunks, show)
     if as_json:

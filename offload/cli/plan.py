@@ -13,7 +13,7 @@ from offload.cli.output import emit, emit_json
 from offload.cli.run import start_conversation
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
     from offload.machine.description import Machine
 
 
@@ -71,8 +71,8 @@ def plan(
 
         chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
         with collecting_disturbances() as disturbances:
-            opening = open_for_training(model, chosen, choice, **keywords)
-            planned = plan_training(opening, chosen, batch_size, seq_len, accumulate, choice=choice)
+            loader = open_for_training(model, chosen, choice, **keywords)
+            planned = plan_training(loader, chosen, batch_size, seq_len, accumulate, choice=choice)
         planned = replace(planned, steps=steps)
         busy = described.rates.busy_cores if described else disturbances.used
         figures = {"step_seconds": planned.step_seconds, "bottleneck": planned.bottleneck}
@@ -89,13 +89,13 @@ def plan(
         emit(text)
 
 
-def _open_as_run_does(model: str, keywords: dict[str, Any]) -> "Opening":
+def _open_as_run_does(model: str, keywords: dict[str, Any]) -> "Loader":
     """With the tokenizer and the template in memory, so that both name the same least budget."""
-    opening = open_model(model, **keywords)
+    loader = open_model(model, **keywords)
     with suppress(OffloadError):  # A model that `run` cannot take still has a plan.
-        opening.require_text_model()
-        start_conversation(opening, AnswerFlags(), "Hello.", chat=False)
-    return opening
+        loader.require_text_model()
+        start_conversation(loader, AnswerFlags(), "Hello.", chat=False)
+    return loader
 
 
 def _described(name: str | None, drive: str | None) -> "Machine | None":

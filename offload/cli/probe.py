@@ -11,7 +11,7 @@ from offload.cli import flags
 from offload.cli.output import emit, emit_json, note
 
 if TYPE_CHECKING:
-    from offload.kernels.isa import Level
+    from offload.kernels.isa import Isa
     from offload.machine.probes.disturbance import Disturbances
 
 
@@ -43,7 +43,7 @@ def probe(
     import torch
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    from offload.kernels.isa import available_levels
+    from offload.kernels.isa import available_isas
     from offload.loading.hardware import Hardware, prepare_kernels
     from offload.loading.options import gpu_request
     from offload.machine.cpu import use_threads
@@ -52,7 +52,7 @@ def probe(
     from offload.memory.cxl.budget import CxlRequest
 
     named = CxlRequest.of(None, flags.parse_nodes(cxl_nodes))
-    hardware = Hardware(level := prepare_kernels(threads), gpu_request(None, device), cxl=named)
+    hardware = Hardware(isa := prepare_kernels(threads), gpu_request(None, device), cxl=named)
     use_threads(threads)
     folder = folder or Path(HF_HUB_CACHE)
     with collecting_disturbances() as disturbances:
@@ -63,15 +63,15 @@ def probe(
         if disturbances.used:
             note(f"{save} describes a busy machine, and plans from it will say so.")
     with collecting_disturbances() as of_nodes:
-        nodes = _measure_nodes(level)
+        nodes = _measure_nodes(isa)
     rates, card = machine.rates, machine.card
     if as_json:
         emit_json(
             {
                 "cpu": machine.cpu,
                 "threads": torch.get_num_threads(),
-                "kernels": level.name,
-                "available_kernels": available_levels(),
+                "kernels": isa.name,
+                "available_kernels": available_isas(),
                 "ram_bytes": machine.ram_bytes,
                 "free_ram_bytes": machine.free_ram_bytes,
                 "ram_bytes_per_second": rates.ram,
@@ -92,7 +92,7 @@ def probe(
     )
     emit(
         f"CPU      {machine.cpu}, {torch.get_num_threads()} threads\n"
-        f"Kernels  {level.name} (of {', '.join(available_levels())}), "
+        f"Kernels  {isa.name} (of {', '.join(available_isas())}), "
         f"multiply {format_size(rates.kernel)}/s\n"
         f"RAM      {format_size(machine.free_ram_bytes)} free of {format_size(machine.ram_bytes)}, "
         f"reads {format_size(rates.ram)}/s\n"
@@ -132,7 +132,7 @@ def _describe_load(disturbances: "Disturbances", beside_nodes: float | None) -> 
     return f"other programs kept {busy:.1f} cores busy, so {outcome}."
 
 
-def _measure_nodes(level: "Level") -> list[dict[str, Any]]:
+def _measure_nodes(isa: "Isa") -> list[dict[str, Any]]:
     from offload.machine.locality import topology
     from offload.machine.probes.nodes import measure_node
 
@@ -140,7 +140,7 @@ def _measure_nodes(level: "Level") -> list[dict[str, Any]]:
     for node in topology().nodes:
         bandwidth = latency = None
         with contextlib.suppress(OSError):  # binding to it is forbidden
-            bandwidth, latency = measure_node(level, node.number)
+            bandwidth, latency = measure_node(isa, node.number)
         rates = {"bytes_per_second": bandwidth, "latency_seconds": latency}
         found.append(asdict(node) | {"cpus": sorted(node.cpus)} | rates)
     return found

@@ -50,11 +50,11 @@ def answer_file(
     if asked.chat_template and Path(asked.chat_template).is_fifo():  # It can be read only once.
         asked = replace(asked, chat_template=str(read_template(asked.chat_template)))
     with closing(Answers(output, source)) as answers:
-        opening = loading.open(model)
+        loader = loading.open(model)
         from offload.engine.runtime import runtime_on
 
-        origin = origin_of(model, opening, loading, asked, max_tokens, columns or {})
-        options = opening, loading, asked, max_tokens, DEFAULT_MAX_TOKENS
+        origin = origin_of(model, loader, loading, asked, max_tokens, columns or {})
+        options = loader, loading, asked, max_tokens, DEFAULT_MAX_TOKENS
         start = cache(partial(start_batch, *options, keeps_ended=False))
         if loading.quantize and "+" in loading.quantize:
             # Only the loaded copy says which experts are rare. The profile changes with each run.

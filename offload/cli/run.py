@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from offload.chat.messages import Delta
     from offload.decoding.conversation import Conversation, Reply
     from offload.engine.stats import Stats
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
 
 _ENDINGS = {"length": " (the most allowed; see --max-tokens)", "context": " (the context is full)"}
 
@@ -90,18 +90,18 @@ def run(
 
 
 def start_conversation(
-    opening: "Opening", answers: AnswerFlags, prompt: str | None, chat: bool
+    loader: "Loader", answers: AnswerFlags, prompt: str | None, chat: bool
 ) -> "Conversation":
     """This comes before a plan, which counts the memory that the process has by then."""
     import offload.api  # noqa: F401
     from offload.decoding.conversation import Conversation
 
-    template = answers.template(opening)
+    template = answers.template(loader)
     # One prompt for a model without a template is a text to go on with, and no chat.
     is_raw = answers.raw or not (template.exists or chat or answers.system)
     conversation = Conversation(template, answers.system, is_raw)
     if prompt is not None:
-        opening.expect_prompt(len(conversation.prompt_for(prompt).ids))
+        loader.expect_prompt(len(conversation.prompt_for(prompt).ids))
     return conversation
 
 
@@ -115,7 +115,7 @@ def _converse(
     as_json: bool,
     verbose: bool,
 ) -> None:
-    opening = loading.open(model)
+    loader = loading.open(model)
     import torch
 
     import offload
@@ -124,12 +124,12 @@ def _converse(
     from offload.decoding.conversation import forgets_its_past
     from offload.machine.system import peak_process_bytes
 
-    conversation = start_conversation(opening, answers, prompt, chat)
-    plan = opening.plan(loads_next=True)
+    conversation = start_conversation(loader, answers, prompt, chat)
+    plan = loader.plan(loads_next=True)
     note(plan)
-    costs = opening.pass_seconds() if chat and forgets_its_past(opening.config) else None
-    loaded = api.start(opening)
-    conversation.batcher = Batcher(loaded, costs, opening.context) if costs else None
+    costs = loader.pass_seconds() if chat and forgets_its_past(loader.config) else None
+    loaded = api.start(loader)
+    conversation.batcher = Batcher(loaded, costs, loader.context) if costs else None
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.
 

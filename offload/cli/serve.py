@@ -68,9 +68,9 @@ def serve(
             from offload.serving import guards, server
         except ModuleNotFoundError as error:
             raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
-        opening = loading.open(model)
+        loader = loading.open(model)
         loaded, _, service, batcher = start_batch(
-            opening, loading, answers, max_tokens, prefix_bytes=prefix_bytes
+            loader, loading, answers, max_tokens, prefix_bytes=prefix_bytes
         )
         address, port = listener.getsockname()[:2]
         access = guards.Access(
@@ -81,7 +81,7 @@ def serve(
         )
         if not (access.is_on_loopback or keys):
             note("Anyone who can reach this machine may use the model. --api-key limits that.")
-        names = [*filter(None, (alias, opening.folder.name, model))]
+        names = [*filter(None, (alias, loader.folder.name, model))]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         with noting_signals() as signals:
             listener.listen()

@@ -12,7 +12,7 @@ from offload.base.errors import UsageError
 from offload.cli.chat_flags import ChatFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note, printable
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.memory.paging.stripes import Scratch
 from offload.training.data.corpus import Corpus
 from offload.training.data.examples import Encoder
@@ -39,15 +39,15 @@ class TrainingData:
 
 def read_data(
     request: DataRequest,
-    opening: Opening,
+    loader: Loader,
     scratch: Path,
     now: datetime,
     resumed: str | None = None,
 ) -> TrainingData:
     """`now` is the date that a chat template prints, and `resumed` the fingerprint of the data of
     a run that goes on."""
-    template = request.chat.template(opening, now)
-    length = min(request.seq_len, opening.context or request.seq_len)
+    template = request.chat.template(loader, now)
+    length = min(request.seq_len, loader.context or request.seq_len)
 
     def read(source: str, rules: type[Encoder]) -> Corpus:
         return Corpus(source, rules(template, length), scratch, request.columns, request.encoding)
@@ -78,7 +78,7 @@ def read_data(
 
 def preview_data(model: str, request: DataRequest, loading: dict[str, Any]) -> dict[str, int]:
     """For `--dry-run`, which reads no weight and writes no output. Returns the counts."""
-    opening = open_model(model, **loading)
-    opening.require_text_model()
-    data = read_data(request, opening, Scratch.of(loading["scratch"]).folders[0], datetime.now())
+    loader = open_model(model, **loading)
+    loader.require_text_model()
+    data = read_data(request, loader, Scratch.of(loading["scratch"]).folders[0], datetime.now())
     return data.corpus.counts() | {"held_out": len(data.held_out[1])}

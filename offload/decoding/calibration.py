@@ -25,7 +25,7 @@ from offload.devices.interface import CPU
 from offload.engine.runtime import runtime_on
 from offload.loading.conversion.bundles import copy_rows
 from offload.loading.conversion.feed_forward import FeedForward, fingerprint_of
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 
@@ -69,7 +69,7 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
 
 
 def calibrate(
-    opening: Opening,
+    opening: Loader,
     blocks: Sequence[FeedForward],
     chunks: torch.Tensor,
     path: Path,
@@ -83,9 +83,9 @@ def calibrate(
     require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
     needed = max(fitting_bytes(block.size, tokens) for block in blocks)
     call = Call(1, CHUNK, logit_rows=CHUNK)
-    measuring = runtime.footprint.workspace(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
+    measuring = runtime.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
     claim = partial(
-        governor.claim, client := object(), purpose="Calibrating", mend=", or lower --tokens"
+        governor.claim, client := object(), purpose="Calibrating", hint=", or lower --tokens"
     )
     claim(max(needed, measuring))  # so that a refusal comes before the long work
     governor.disclaim(client)
@@ -99,7 +99,7 @@ def calibrate(
             for done, chunk in enumerate(chunks):
                 show(f"Reading chunk {done + 1} of {len(chunks)}")
                 _logits(model, chunk)
-        runtime.store.workspace.clear_for(0, "Calibrating")
+        runtime.store.activation_budget.clear_for(0, "Calibrating")
         claim(needed)
         stack.callback(governor.disclaim, client)
         sizes, fingerprint = [e.size for e in blocks], fingerprint_of(opening.checkpoint, blocks)
@@ -152,7 +152,7 @@ def _spool(spool: IO[bytes], _: Any, args: tuple[torch.Tensor, ...]) -> None:
 def _fit_each(
     model: Any, blocks: Sequence[FeedForward], spools: Sequence[Any], tokens: int, show: Progress
 ) -> Iterator[tuple[BlockProfile, torch.Tensor]]:
-    level, earlier = runtime_on(model).store.level, None
+    isa, earlier = runtime_on(model).store.isa, None
     for done, (block, spool) in enumerate(zip(blocks, spools, strict=True)):
         show(f"Fitting block {done + 1} of {len(blocks)}")
         x = torch.empty((tokens, block.size.hidden), dtype=torch.float32, device=CPU)
@@ -164,7 +164,7 @@ def _fit_each(
             raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
         earlier = earlier if earlier is not None and earlier.shape == x.shape else x
         module = model.get_submodule(block.path)
-        yield fit(level, block.size, x, earlier, _reader(block, module))
+        yield fit(isa, block.size, x, earlier, _reader(block, module))
         earlier = x
 
 

@@ -13,9 +13,9 @@ import torch
 from offload.base.collector import without_collection
 from offload.base.errors import NoGpuError, one_line
 from offload.base.sizes import MIB
-from offload.devices.interface import Event, Gpu, Lane, is_shortage
+from offload.devices.interface import Event, Gpu, GpuStream, is_out_of_memory
 
-_COPY_LANES = (Lane.COPY, Lane.RETURN)
+_COPY_STREAMS = (GpuStream.COPY, GpuStream.RETURN)
 _PORTABLE = 1  # cudaHostRegisterPortable
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _NO_CARD = "No NVIDIA card was found."
@@ -27,11 +27,11 @@ class CudaEvent(Event):
         self._stream = gpu.stream
         self._event = torch.Event(device=gpu.device, enable_timing=is_timed)
 
-    def record(self, lane: Lane) -> None:
-        self._event.record(self._stream(lane))
+    def record(self, stream: GpuStream) -> None:
+        self._event.record(self._stream(stream))
 
-    def hold(self, lane: Lane) -> None:
-        self._event.wait(self._stream(lane))
+    def hold(self, stream: GpuStream) -> None:
+        self._event.wait(self._stream(stream))
 
     def wait(self) -> None:
         self._event.synchronize()
@@ -51,14 +51,14 @@ class CudaGpu(Gpu):
         self._index, self._process = index, os.getpid()
         try:
             properties = torch.cuda.get_device_properties(index)
-            self._streams = {lane: torch.Stream(device=self.device) for lane in _COPY_LANES}
+            self._streams = {stream: torch.Stream(device=self.device) for stream in _COPY_STREAMS}
             # This fails on a card that is too old for this torch.
             self._tiny = torch.zeros(1, device=self.device)
         except RuntimeError as error:
-            is_full = is_shortage(error)
-            mend = "Close the programs that use it." if is_full else _INSTALL_TORCH
-            raise NoGpuError(f"torch cannot use {self.device}: {one_line(error)}. {mend}") from None
-        self._last_stream = self.stream(Lane.COMPUTE)
+            is_full = is_out_of_memory(error)
+            hint = "Close the programs that use it." if is_full else _INSTALL_TORCH
+            raise NoGpuError(f"torch cannot use {self.device}: {one_line(error)}. {hint}") from None
+        self._last_stream = self.stream(GpuStream.COMPUTE)
         self.name = properties.name
         self.has_bf16 = properties.major >= 8
         # torch gives cuBLAS 32 MiB for each stream from Hopper on and 8 before, and allocates in
@@ -85,10 +85,10 @@ class CudaGpu(Gpu):
     def as_current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._index)
 
-    def stream(self, lane: Lane) -> torch.Stream:
-        if lane is Lane.COMPUTE:
+    def stream(self, stream: GpuStream) -> torch.Stream:
+        if stream is GpuStream.COMPUTE:
             return torch._C._accelerator_getStream(self._index)
-        return self._streams[lane]
+        return self._streams[stream]
 
     def memory(self) -> tuple[int, int]:
         free, total = torch.cuda.mem_get_info(self._index)
@@ -126,15 +126,15 @@ class CudaGpu(Gpu):
 
     def copy(
         self,
-        lane: Lane,
+        stream: GpuStream,
         targets: Sequence[torch.Tensor],
         sources: Sequence[torch.Tensor],
         is_pinned: bool,
     ) -> None:
         # Not `with stream`: Ctrl-C before its exit would leave the model running in the copy lane.
-        previous, index = self.stream(Lane.COMPUTE), torch.cuda.current_device()
+        previous, index = self.stream(GpuStream.COMPUTE), torch.cuda.current_device()
         try:
-            torch._C._accelerator_setStream(self._streams[lane])
+            torch._C._accelerator_setStream(self._streams[stream])
             torch._foreach_copy_(list(targets), list(sources), non_blocking=is_pinned)
         finally:
             torch._C._accelerator_setStream(previous)
@@ -183,7 +183,7 @@ class CudaGpu(Gpu):
 
     def _follow_last_stream(self) -> None:
         """The compute lane stays in order when the user changes the current stream."""
-        if (stream := self.stream(Lane.COMPUTE)) != self._last_stream:
+        if (stream := self.stream(GpuStream.COMPUTE)) != self._last_stream:
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
 

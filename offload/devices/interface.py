@@ -16,7 +16,7 @@ from offload.base import tracing
 CPU = torch.device("cpu")
 
 
-def is_shortage(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocator has an exception for a full card. The driver and the libraries do not."""
     signs = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
@@ -34,7 +34,7 @@ def attention_kernels() -> list[SDPBackend]:
     return [kernel for kernel, is_enabled in states.items() if is_enabled]
 
 
-class Lane(Enum):
+class GpuStream(Enum):
     """A stream. Work in one lane runs in order; only events order it against the others."""
 
     COMPUTE = tracing.GPU  # torch's current stream
@@ -48,10 +48,10 @@ class Event(ABC):
     """Stands for the work before its latest `record`. One that was never recorded is done."""
 
     @abstractmethod
-    def record(self, lane: Lane) -> None: ...
+    def record(self, stream: GpuStream) -> None: ...
 
     @abstractmethod
-    def hold(self, lane: Lane) -> None:
+    def hold(self, stream: GpuStream) -> None:
         """Makes the lane's later work wait for this event. The host goes on."""
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Gpu(ABC):
     @abstractmethod
     def copy(
         self,
-        lane: Lane,
+        stream: GpuStream,
         targets: Sequence[torch.Tensor],
         sources: Sequence[torch.Tensor],
         is_pinned: bool,
@@ -146,20 +146,20 @@ class Gpu(ABC):
         self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], is_pinned: bool
     ) -> None:
         length = sum(each.nbytes for each in sources) if tracing.active else 0
-        with self.span("copy", length, Lane.COPY):
-            self.copy(Lane.COPY, targets, sources, is_pinned)
+        with self.span("copy", length, GpuStream.COPY):
+            self.copy(GpuStream.COPY, targets, sources, is_pinned)
 
     def download(self, target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> None:
-        with self.span("copy", target.nbytes, Lane.RETURN):
-            self.copy(Lane.RETURN, [target], [source], is_pinned)
+        with self.span("copy", target.nbytes, GpuStream.RETURN):
+            self.copy(GpuStream.RETURN, [target], [source], is_pinned)
 
     def span(
-        self, name: str, length: int = 0, lane: Lane = Lane.COMPUTE
+        self, name: str, length: int = 0, stream: GpuStream = GpuStream.COMPUTE
     ) -> AbstractContextManager[None]:
         """A trace shows when the work that is queued inside it ran. Not within a capture."""
         if not (timeline := tracing.active):
             return tracing.UNTRACED
-        return timeline.log_of(self, lambda: _TimedWork(self)).around(name, length, lane)
+        return timeline.log_of(self, lambda: _TimedWork(self)).around(name, length, stream)
 
     def unmap(self, host: torch.Tensor) -> None:
         """Before the last reference to mapped bytes is dropped."""
@@ -184,18 +184,18 @@ class Gpu(ABC):
         with torch.inference_mode(False):
             memory = torch.empty(length, dtype=torch.uint8, device=self.device)
         # The allocator may hand out memory that a queued kernel has yet to finish with.
-        self.mark(Lane.COMPUTE).hold(Lane.COPY)
+        self.mark(GpuStream.COMPUTE).hold(GpuStream.COPY)
         return memory
 
-    def mark(self, lane: Lane, is_timed: bool = False) -> Event:
+    def mark(self, stream: GpuStream, is_timed: bool = False) -> Event:
         event = self.event(is_timed)
-        event.record(lane)
+        event.record(stream)
         return event
 
     def drain(self) -> None:
         """Waits for every lane, before memory that they use is freed."""
-        for lane in Lane:
-            self.mark(lane).wait()
+        for stream in GpuStream:
+            self.mark(stream).wait()
 
 
 _opened = weakref.WeakValueDictionary[torch.device, Gpu]()
@@ -210,21 +210,21 @@ class _TimedWork:
     """Places a GPU's events on the host's clock, by their distance from one that it waited for."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._anchor = gpu, gpu.mark(Lane.COMPUTE, is_timed=True)
+        self._gpu, self._anchor = gpu, gpu.mark(GpuStream.COMPUTE, is_timed=True)
         self._anchor.wait()
         self._anchor_time = time.perf_counter()
-        self._queued: deque[tuple[Lane, str, Event, Event, int]] = deque()
+        self._queued: deque[tuple[GpuStream, str, Event, Event, int]] = deque()
 
     @contextmanager
-    def around(self, name: str, length: int, lane: Lane) -> Iterator[None]:
-        start = self._gpu.mark(lane, is_timed=True)
+    def around(self, name: str, length: int, stream: GpuStream) -> Iterator[None]:
+        start = self._gpu.mark(stream, is_timed=True)
         yield
-        self._queued.append((lane, name, start, self._gpu.mark(lane, is_timed=True), length))
+        self._queued.append((stream, name, start, self._gpu.mark(stream, is_timed=True), length))
 
     def take(self, is_last: bool) -> Iterator[tracing.Slice]:
         if is_last:
             self._gpu.drain()
         while self._queued and self._queued[0][3].is_done():
-            lane, name, start, end, length = self._queued.popleft()
+            stream, name, start, end, length = self._queued.popleft()
             began = self._anchor_time + self._anchor.seconds_until(start)
-            yield tracing.Slice(lane.value, name, began, began + start.seconds_until(end), length)
+            yield tracing.Slice(stream.value, name, began, began + start.seconds_until(end), length)

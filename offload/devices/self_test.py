@@ -30,7 +30,7 @@ import torch
 from offload.base.errors import one_line
 from offload.base.folders import cache_folder, replace_text
 from offload.base.notices import say_once
-from offload.devices.interface import Gpu, is_shortage
+from offload.devices.interface import Gpu, is_out_of_memory
 
 FORMAT_VERSION = 1
 SECONDS_FOR_A_STEP = 180  # starting CUDA, or one test; a step that takes longer is taken to hang
@@ -103,7 +103,7 @@ def _test_one(gpu: Gpu, path: FastPath) -> _Outcome:
             path.check(gpu)
             gpu.drain()  # a kernel's fault is reported only to whoever waits for it
     except Exception as error:  # compilers and drivers fail in many ways
-        return _Outcome(one_line(error), is_conclusive=not is_shortage(error))
+        return _Outcome(one_line(error), is_conclusive=not is_out_of_memory(error))
     return _Outcome()
 
 

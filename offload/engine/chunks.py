@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.activations.context import APPENDING_LAYERS, continues_states, longest_split
 from offload.activations.footprint import Call
 from offload.engine.kv_tiers import KvTiers
@@ -23,8 +23,10 @@ _CHUNKABLE = {
 
 
 class Chunks:
-    def __init__(self, model: Any, cache_name: str, workspace: Workspace, keys: KvTiers) -> None:
-        self._cache_name, self._workspace, self._keys = cache_name, workspace, keys
+    def __init__(
+        self, model: Any, cache_name: str, activation_budget: ActivationBudget, keys: KvTiers
+    ) -> None:
+        self._cache_name, self._activation_budget, self._keys = cache_name, activation_budget, keys
         self._longest, self._is_recurrent = longest_split(model), continues_states(model)
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
@@ -83,7 +85,7 @@ class Chunks:
             output = forward(**part)
             cache = output[cache_name]
             caches.grow_in_place(cache)
-            self._workspace.make_room(cache, call)
+            self._activation_budget.make_room(cache, call)
             logits.append(output.logits)
             for index, state in enumerate(output.get("hidden_states") or ()):
                 states += [_Joined(call.length)] * (index == len(states))

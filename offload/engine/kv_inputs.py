@@ -15,18 +15,20 @@ from offload.base.errors import UsageError
 from offload.base.notices import say_once
 from offload.integrations.keywords import cache_name_in
 from offload.integrations.patching import with_forwards
-from offload.kv_cache.mode import Keeping
+from offload.kv_cache.mode import KvCacheMode
 from offload.kv_cache.tiered import gathered
 
 _ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}
 SLICE_TOKENS = 512  # that are projected at once
 
 
-def with_keeping(footprint: Footprint, keeping: Keeping, model: Any, name: str) -> Footprint:
-    if any(keeping) and not footprint.is_pageable:
+def with_kv_cache_mode(
+    footprint: Footprint, kv_cache_mode: KvCacheMode, model: Any, name: str
+) -> Footprint:
+    if any(kv_cache_mode) and not footprint.is_pageable:
         raise UsageError(f"kv_cache is for layers that keep every token, and {name} has none.")
-    footprint = replace(footprint, starts_in_sheets=keeping.is_rounded)
-    if not keeping.keeps_inputs:
+    footprint = replace(footprint, starts_in_kv_blocks=kv_cache_mode.is_rounded)
+    if not kv_cache_mode.keeps_inputs:
         return footprint
     size = footprint.hidden + 2 * footprint.head_size  # with the position's rotation
     if size >= (usual := footprint.cached_elements):

@@ -16,10 +16,10 @@ from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK
 from offload.activations.footprint import Call, Footprint, default_cache_layers
 from offload.base.folders import require_spaces
 from offload.engine import kv_inputs
-from offload.engine.packed_batch import Pack, UnpackableError
+from offload.engine.packed_batch import PackedBatch, UnpackableError
 from offload.graph.fuser import Fuser
 from offload.kv_cache import blocks, caches
-from offload.kv_cache.layers import PagedLayer
+from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 from offload.machine.rates import Rates
 from offload.memory.paging.page import Role
@@ -34,11 +34,11 @@ _AHEAD_SHARE = 16  # the most of the room that reads a layer ahead
 class KvTiers:
     """Of one model's runtime. It is the keeper of tiered layers."""
 
-    hands_out_sheets = False
+    hands_out_kv_blocks = False
 
     def __init__(self, model: Any, store: Store, footprint: Footprint, rates: Rates | None) -> None:
-        self._store, self._workspace = store, store.workspace
-        self.is_rounded = store.keeping.is_rounded
+        self._store, self._activation_budget = store, store.activation_budget
+        self.is_rounded = store.kv_cache_mode.is_rounded
         self.rates = rates if footprint.is_on_gpu else None
         self.joins_states = bool(footprint.latent_size or footprint.input_size)
         self._footprint = footprint
@@ -51,8 +51,8 @@ class KvTiers:
         return self._store.pager
 
     def cover_gathering(self, length: int) -> None:
-        if self._workspace.is_in_pass and not self.joins_states:  # or else it is claimed
-            self._workspace.cover_fetch(length // 2 + 1, 0)
+        if self._activation_budget.is_in_pass and not self.joins_states:  # or else it is claimed
+            self._activation_budget.cover_fetch(length // 2 + 1, 0)
 
     def new_cache(self, model: Any, call: Call, itemsize: int) -> Any:
         """For a pass that is given none, if the one that the model would make will not do."""
@@ -64,10 +64,14 @@ class KvTiers:
     def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
         """Arranges the cache for a pass, and claims its memory. Says how many tokens to run at a
         time, and whether the cache is in sheets."""
-        workspace = self._workspace
-        owners = [lane.cache for lane in cache.lanes] if isinstance(cache, Pack) else [cache]
+        activation_budget = self._activation_budget
+        owners = (
+            [sequence.cache for sequence in cache.sequences]
+            if isinstance(cache, PackedBatch)
+            else [cache]
+        )
         tiered = [each for own in owners for each in _layers(own, TieredLayer)]
-        held, count = workspace.held_bytes(cache), len(tiered)
+        held, count = activation_budget.held_bytes(cache), len(tiered)
         if tiered and self._fits_whole(tiered, call, held, itemsize):
             self._make_contiguous(tiered, held)
             tiered = []
@@ -76,65 +80,67 @@ class KvTiers:
         ):
             tiered += self._make_tiered(owners, call, held, itemsize)
         if len(tiered) != count:
-            held = workspace.held_bytes(cache)
+            held = activation_budget.held_bytes(cache)
         self._place(_in_order(tiered, cache), held, call, itemsize, can_chunk)
-        is_in_sheets = bool(tiered) and not call.lanes
-        chunk = workspace.cover_call(call, cache, held, itemsize, can_chunk, is_in_sheets)
-        return chunk, is_in_sheets
+        is_in_kv_blocks = bool(tiered) and not call.sequences
+        chunk = activation_budget.cover_call(
+            call, cache, held, itemsize, can_chunk, is_in_kv_blocks
+        )
+        return chunk, is_in_kv_blocks
 
     @contextmanager
     def around_pass(self, model: Any, has_own_attention: bool) -> Iterator[None]:
         paths = self._attention_paths
         try:
-            self.hands_out_sheets = has_own_attention and not self.joins_states
+            self.hands_out_kv_blocks = has_own_attention and not self.joins_states
             with kv_inputs.keeping_inputs(model, paths) if paths else nullcontext():
                 yield
         finally:
-            self.hands_out_sheets = False
+            self.hands_out_kv_blocks = False
 
     def run_pack(
-        self, pack: Pack, fuser: Fuser | None, forward: Callable[..., Any], /, **given: Any
+        self, batch: PackedBatch, fuser: Fuser | None, forward: Callable[..., Any], /, **given: Any
     ) -> Any:
         if not (fuser and fuser.tiles_attention):
             raise UnpackableError("offload's attention cannot take the place of the model's")
-        attention, pack.joins_states = fuser.attention, self.joins_states
-        pack.level = self._store.level
-        pack.begin()
+        attention, batch.joins_states = fuser.attention, self.joins_states
+        batch.isa = self._store.isa
+        batch.begin()
         try:
-            attention.listener, pack.attend_one = pack, attention.attend_causally
+            attention.listener, batch.attend_one = batch, attention.attend_causally
             output = forward(**given)
         finally:
             attention.listener = None
-        pack.finish()
+        batch.finish()
         return output
 
     def rest(self) -> None:
         """Gives the room of caches that are gone back to the weights."""
-        self._workspace.hold_only(0, _PURPOSE)
-        self._place([], self._workspace.held_bytes(None), Call(1, 1), 1, can_chunk=False)
+        self._activation_budget.hold_only(0, _PURPOSE)
+        self._place([], self._activation_budget.held_bytes(None), Call(1, 1), 1, can_chunk=False)
 
     def open_ring(self, itemsize: int, batch: int = 1, ahead: int = 0) -> None:
         """Outside a lease."""
         with self.pager.working():
-            self.pager.widen_ring(self._footprint.sheet_bytes(batch, itemsize), ahead, _PURPOSE)
+            self.pager.widen_ring(self._footprint.kv_block_bytes(batch, itemsize), ahead, _PURPOSE)
 
     def _paged(self, call: Call, itemsize: int) -> Footprint:
-        return self._footprint.in_sheets(call.batch, itemsize)
+        return self._footprint.in_kv_blocks(call.batch, itemsize)
 
     def _room(self) -> int:
-        ledger = self._workspace.ledger
-        return ledger.room_for(self._workspace) + ledger.claim_of(self._in_vram)
+        ledger = self._activation_budget.ledger
+        return ledger.room_for(self._activation_budget) + ledger.claim_of(self._in_vram)
 
     def _ring_to_come(self, call: Call, itemsize: int) -> int:
         """It is in RAM, and so takes nothing from a cache in VRAM."""
         pager = self._store.pager_if_any
-        wanted = ring_for(self._footprint.sheet_bytes(call.batch, itemsize))
+        wanted = ring_for(self._footprint.kv_block_bytes(call.batch, itemsize))
         missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
         return 0 if self._footprint.is_on_gpu else missing
 
     def _needs(self, call: Call, held: int, itemsize: int, chunk: int) -> int:
-        footprint = self._workspace.footprint
-        return held + footprint.workspace(call, min(chunk, call.length), itemsize)
+        footprint = self._activation_budget.footprint
+        return held + footprint.pass_bytes(call, min(chunk, call.length), itemsize)
 
     def _should_page(
         self, call: Call, held: int, itemsize: int, can_chunk: bool, has_begun: bool = False
@@ -165,27 +171,27 @@ class KvTiers:
             self.pager.expect(blocks.pages_of(run for each in tiered for run in each.runs))
         for layer in tiered:
             held += _sealed_bytes(layer)
-            self._workspace.hold_only(held, _PURPOSE)
+            self._activation_budget.hold_only(held, _PURPOSE)
             layer.make_contiguous()
 
     def _make_tiered(self, owners: list[Any], call: Call, held: int, itemsize: int) -> list[Any]:
         """Layer by layer, so that the room which one leaves takes the next one's sheets."""
         for own in owners:
             if getattr(own, "layer_class_to_replicate", None) is DynamicLayer:
-                own.layers += [PagedLayer() for _ in range(self._layers - len(own.layers))]
-        if not (whole := [each for own in owners for each in _layers(own, PagedLayer)]):
+                own.layers += [GrowingLayer() for _ in range(self._layers - len(own.layers))]
+        if not (whole := [each for own in owners for each in _layers(own, GrowingLayer)]):
             return []
         governor, scratch = self._store.governor, self._store.scratch
         size = self._footprint.cache(call.batch, call.past + call.length, 0, itemsize)
         spilled = size // (itemsize if self.is_rounded else 1) - governor.room_for_pages - held
         require_spaces(scratch.uses(max(0, spilled)), _PURPOSE, "choose another `scratch`")
-        self._workspace.hold_only(held, _PURPOSE)
+        self._activation_budget.hold_only(held, _PURPOSE)
         self.open_ring(itemsize, call.batch)
         for layer in whole:
             held -= caches.layer_bytes(layer)
             TieredLayer.take_over(layer, self)
             if (held := held + caches.layer_bytes(layer)) and layer.runs:
-                self._workspace.hold_only(held, _PURPOSE)
+                self._activation_budget.hold_only(held, _PURPOSE)
         return whole
 
     def _place(
@@ -204,9 +210,9 @@ class KvTiers:
             if self._footprint.is_on_gpu:
                 chunk = min(EFFICIENT_CHUNK, call.length) if can_chunk else call.length
                 paged = replace(self._paged(call, itemsize), tiles_scores=False)
-                working = held + paged.workspace(call, chunk, itemsize)
+                working = held + paged.pass_bytes(call, chunk, itemsize)
                 self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
-            spilled = sum(page.size for page in pages if not pager.homes.is_kept(page))
+            spilled = sum(page.size for page in pages if not pager.resident_slots.is_kept(page))
             ahead = min(
                 spilled // max(1, len(tiered)), self._store.governor.room_for_pages // _AHEAD_SHARE
             )
@@ -222,12 +228,12 @@ class KvTiers:
                 pager.expect(pages, pager.lingering)
 
     def _leave_vram_to(self, length: int) -> None:
-        ledger, pager, governor = self._workspace.ledger, self.pager, self._store.governor
+        ledger, pager, governor = self._activation_budget.ledger, self.pager, self._store.governor
         before = ledger.claim_of(self._in_vram)
         if ledger is governor or pager.has_training_state or length == before:
             return
         if length > before:
-            self._workspace.drop_activations()
+            self._activation_budget.drop_activations()
             ledger.claim(self._in_vram, length, _PURPOSE)
         pager.plan((), length)
         governor.run(governor.rebalance)
@@ -240,9 +246,9 @@ def _layers(cache: Any, kind: type) -> list[Any]:
 
 def _in_order(tiered: list[Any], cache: Any) -> Sequence[Any]:
     """As a pass reads them."""
-    if not (tiered and isinstance(cache, Pack)):
+    if not (tiered and isinstance(cache, PackedBatch)):
         return tiered
-    layers = zip(*(lane.cache.layers for lane in cache.lanes), strict=True)
+    layers = zip(*(sequence.cache.layers for sequence in cache.sequences), strict=True)
     return [each for across in layers for each in across if type(each) is TieredLayer]
 
 

@@ -14,17 +14,17 @@ CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 
 
 def call_at(
-    home: torch.device,
+    target: torch.device,
     governor: Governor,
     function: Callable[[Any, Any], Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     devices = [tensor.device for tensor in _tensors((args, kwargs))]
-    if all(device == home for device in devices):
+    if all(device == target for device in devices):
         return function(args, kwargs)
-    result = function(*_moved((args, kwargs), home))
-    if home in devices:
+    result = function(*_moved((args, kwargs), target))
+    if target in devices:
         return result
     if devices[0].type == "cpu":
         length, client = sum(tensor.nbytes for tensor in _tensors(result)), object()

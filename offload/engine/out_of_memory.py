@@ -5,7 +5,7 @@ from typing import Any
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
-from offload.devices.interface import is_shortage
+from offload.devices.interface import is_out_of_memory
 from offload.memory.gpu.vram_governor import VramGovernor
 
 
@@ -15,14 +15,14 @@ def retrying(vram: VramGovernor, run: Callable[[], Any], take_back: Callable[[],
         try:
             return run()
         except RuntimeError as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
         # Out here, the failed run's tensors are freed.
         can_repeat, has_shrunk = take_back(), vram.retreat()
         if not (has_shrunk and can_repeat):
             gpu = vram.tier.gpu
-            mend = "Weights have made way, so call it again" if has_shrunk else "Shorten the input"
+            hint = "Weights have made way, so call it again" if has_shrunk else "Shorten the input"
             raise BudgetError(
                 f"{gpu.name} ran out of memory, and has {format_size(gpu.memory()[1])} free. "
-                f"{mend}, or close other programs that use it. The model is still usable."
+                f"{hint}, or close other programs that use it. The model is still usable."
             )

@@ -13,13 +13,13 @@ from transformers import Cache
 
 from offload.graph.past import window_of
 from offload.graph.steps import UnfusableError
-from offload.kernels.attention import Scoring, attend_lanes, is_native
-from offload.kernels.isa import Level
-from offload.kv_cache.layers import Form, PagedLayer
+from offload.kernels.attention import Scoring, attend_sequences, is_native
+from offload.kernels.isa import Isa
+from offload.kv_cache.layers import Form, GrowingLayer
 
 _STATES = ("conv_states", "recurrent_states")
 
-Spot = tuple[int, int, int, int]  # as `attend_lanes` takes it
+Spot = tuple[int, int, int, int]  # as `attend_sequences` takes it
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any, Scoring], torch.Tensor]
 
 
@@ -27,7 +27,7 @@ class UnpackableError(Exception):
     """The model does something that would mix the sequences up. Their caches are spoiled."""
 
 
-class Lane(NamedTuple):
+class PackedSequence(NamedTuple):
     cache: Any
     past: int
     tokens: int
@@ -68,20 +68,20 @@ class _Opaque:
         self.is_sliding = getattr(layer, "is_sliding", False)
 
 
-class Pack(Cache):
+class PackedBatch(Cache):
     """The cache of such a pass, and the listener of its attention."""
 
     attend_one: Attend
-    level: Level
+    isa: Isa
     joins_states = False  # the model works on them before it attends
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.lanes, first = lanes, lanes[0].cache
+    def __init__(self, sequences: Sequence[PackedSequence]) -> None:
+        self.sequences, first = sequences, sequences[0].cache
         self.is_in_rows = is_recurrent(first)
         self._is_dummy = getattr(first, "is_dummy", [])
         super().__init__(layers=[_Opaque(each) for each in first.layers])
         self._shares_keys = any(self._is_dummy) and not self.is_in_rows
-        self._counts = [lane.tokens for lane in lanes]
+        self._counts = [sequence.tokens for sequence in sequences]
         self._joined: dict[int, list[int]] = {}  # for each total, the sequences' lengths
         self._given: dict[int, _Given] = {}  # by the identity of the keys
         self._unattended = 0
@@ -92,7 +92,7 @@ class Pack(Cache):
 
     @property
     def is_linear(self) -> list[bool]:
-        return list(self.lanes[0].cache.is_linear)
+        return list(self.sequences[0].cache.is_linear)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return _NoLength()
@@ -106,7 +106,7 @@ class Pack(Cache):
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        layers = [lane.cache.layers[layer_idx] for lane in self.lanes]
+        layers = [sequence.cache.layers[layer_idx] for sequence in self.sequences]
         new = self._checked(key_states), self._checked(value_states)
         spots = [] if self.joins_states else self._open(layers, *new)
         others = zip(layers[len(spots) :], *(self._split(e, len(spots)) for e in new), strict=True)
@@ -142,7 +142,7 @@ class Pack(Cache):
             spots = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in spots]
             if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
                 raise UnpackableError("its queries are not of the form of its keys")
-            out = attend_lanes(self.level, rows[0], rows[1], rows[2], sinks, scoring, spots)
+            out = attend_sequences(self.isa, rows[0], rows[1], rows[2], sinks, scoring, spots)
             outputs.append(out if self.is_in_rows else out.transpose(0, 1))
         for own, (seen, read) in zip(self._split(query, len(spots)), states, strict=True):
             lead = seen.shape[-2] - own.shape[-2]
@@ -153,7 +153,7 @@ class Pack(Cache):
 
     def begin(self) -> None:
         """Stacks the sequences' recurrent states, once the pass has claimed room for that."""
-        for index, layers in enumerate(zip(*(e.cache.layers for e in self.lanes), strict=True)):
+        for index, layers in enumerate(zip(*(e.cache.layers for e in self.sequences), strict=True)):
             if has_states(layers[0]):
                 self.layers[index] = _stacked(layers)
 
@@ -163,8 +163,8 @@ class Pack(Cache):
         if self._unattended:
             raise UnpackableError("it attends in a way of its own")
         for index, stacked in enumerate(self.layers):
-            for row, lane in enumerate(self.lanes) if has_states(stacked) else ():
-                layer = lane.cache.layers[index]
+            for row, sequence in enumerate(self.sequences) if has_states(stacked) else ():
+                layer = sequence.cache.layers[index]
                 for name, key, states in states_of(stacked):
                     getattr(layer, name)[key].copy_(states[row : row + 1])
                 if hasattr(layer, "cumulative_length_linear"):
@@ -174,11 +174,11 @@ class Pack(Cache):
         """Of the first lanes, as far as each brings one token to a whole layer in RAM. One native
         call writes those tokens and attends, since a call for each costs more than its work."""
         spots = list[Spot]()
-        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self.level, keys.dtype)):
+        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self.isa, keys.dtype)):
             return spots
         forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
         for layer, count in zip(layers, self._counts, strict=True):
-            is_ready = count == 1 and isinstance(layer, PagedLayer) and layer.held
+            is_ready = count == 1 and isinstance(layer, GrowingLayer) and layer.held
             if not (found := is_ready and layer.open(forms, 1)):
                 break
             spots.append((layer.pages[0].address, layer.pages[1].address, *found))
@@ -186,7 +186,7 @@ class Pack(Cache):
         return spots
 
     def _checked(self, states: torch.Tensor) -> torch.Tensor:
-        rows, length = (len(self.lanes), 1) if self.is_in_rows else (1, sum(self._counts))
+        rows, length = (len(self.sequences), 1) if self.is_in_rows else (1, sum(self._counts))
         if states.ndim != 4 or (len(states), states.shape[-2]) != (rows, length):
             raise UnpackableError("its cache does not hold one entry for each token")
         return states

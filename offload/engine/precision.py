@@ -13,7 +13,7 @@ import torch
 
 from offload.base.sizes import MIB
 from offload.devices.interface import CPU
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 _SLICE_BYTES = MIB
 _STORED_WIDE = "_offload_stored_wide"
@@ -28,7 +28,7 @@ def note_stored_precision(model: Any, stored_dtype: torch.dtype | None) -> None:
         vars(model)[_STORED_WIDE] = {
             name
             for name, tensor in chain(model.named_parameters(), model.named_buffers())
-            if not isinstance(tensor, Handle) and not _is_exact_in(stored_dtype, tensor)
+            if not isinstance(tensor, OffloadedTensor) and not _is_exact_in(stored_dtype, tensor)
         }
 
 
@@ -56,15 +56,20 @@ def without_loss(
 
 def unrounded(tensor: torch.Tensor) -> torch.Tensor:
     """Paged weights are held in float32, whatever dtype they show. This shows all of their bits."""
-    if isinstance(tensor, Handle) and tensor.contents.pages:
+    if isinstance(tensor, OffloadedTensor) and tensor.offloaded_storage.pages:
         return tensor.lazy_copy(torch.promote_types(tensor.dtype, torch.float32))
     return tensor
 
 
 def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
     """A tensor's values in order, a little at a time, each slice with its index."""
-    if tensor.nbytes <= _SLICE_BYTES or (isinstance(tensor, Handle) and not _is_sliceable(tensor)):
-        yield (...,), tensor.read(CPU) if isinstance(tensor, Handle) else tensor.detach().to(CPU)
+    if tensor.nbytes <= _SLICE_BYTES or (
+        isinstance(tensor, OffloadedTensor) and not _is_sliceable(tensor)
+    ):
+        yield (
+            (...,),
+            tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU),
+        )
     elif tensor.nbytes > len(tensor) * _SLICE_BYTES:
         for row in range(len(tensor)):
             yield from (((row, *index), values) for index, values in read_in_slices(tensor[row]))
@@ -75,15 +80,17 @@ def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torc
             yield from (((index,), values) for _, values in read_in_slices(tensor[index]))
 
 
-def _is_sliceable(handle: Handle) -> bool:
+def _is_sliceable(tensor: OffloadedTensor) -> bool:
     """A slice of a recipe or of a transposed weight would cost as much as the whole."""
-    is_by_rows = handle.view_of.stride[0] == max(handle.view_of.stride)
-    return is_by_rows and bool(handle.contents.weight or handle.contents.is_changed)
+    is_by_rows = tensor.view_of.stride[0] == max(tensor.view_of.stride)
+    return is_by_rows and bool(
+        tensor.offloaded_storage.weight or tensor.offloaded_storage.is_changed
+    )
 
 
 def _may_have_changed(model: Any, name: str, tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, Handle):
-        return tensor.contents.is_changed
+    if isinstance(tensor, OffloadedTensor):
+        return tensor.offloaded_storage.is_changed
     # transformers loads a tensor of another dtype than the model's in that dtype again.
     return tensor.dtype is model.dtype and name not in vars(model).get(_STORED_WIDE, ())
 
@@ -97,14 +104,14 @@ def _is_exact_in(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
 
 def _narrowest(tensor: torch.Tensor, usual: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
     """What has not changed stays as it is stored. `dtype` is the one that the config will name."""
-    if not isinstance(tensor, Handle):
+    if not isinstance(tensor, OffloadedTensor):
         return _cast(tensor, usual) if _is_exact_in(usual, tensor) else tensor
-    if weight := tensor.contents.weight:
+    if weight := tensor.offloaded_storage.weight:
         return _cast(tensor, dtype if weight.is_packed else weight.dtype)
-    return _cast(tensor, dtype) if tensor.contents.is_changed else tensor
+    return _cast(tensor, dtype) if tensor.offloaded_storage.is_changed else tensor
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype is dtype or not tensor.is_floating_point():
         return tensor
-    return tensor.lazy_copy(dtype) if isinstance(tensor, Handle) else tensor.to(dtype)
+    return tensor.lazy_copy(dtype) if isinstance(tensor, OffloadedTensor) else tensor.to(dtype)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.engine.kv_tiers import KvTiers
 from offload.engine.packed_batch import has_states, states_of
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.blocks import Run
-from offload.kv_cache.layers import PagedLayer, SlidingLayer
+from offload.kv_cache.layers import GrowingLayer, SlidingLayer
 from offload.kv_cache.tiered import TieredLayer, fill
 from offload.memory.paging.page import Role
 
@@ -47,7 +47,7 @@ class _SavedStates:
     def restored(self) -> Any:
         layer = copy.deepcopy(self._layer)
         for (name, key, blank), runs in zip([*states_of(layer)], self.runs, strict=True):
-            shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].sheet.forms[0].device
+            shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].kv_block.forms[0].device
             blocks.copy_out(
                 runs, 0, (rows := torch.empty(shape, dtype=torch.uint8, device=device),)
             )
@@ -57,29 +57,36 @@ class _SavedStates:
 
 
 @dataclass
-class Trail:
+class Prefix:
     """What has been kept of one sequence."""
 
     runs: dict[int, list[Run]] = field(default_factory=dict)  # by layer, from its first token
     # A recurrent state cannot be cut back, so it is of use only at the length where it was saved.
     marks: dict[int, dict[int, _SavedStates]] = field(default_factory=dict)
 
-    def cut(self, length: int) -> "Trail":
+    def cut(self, length: int) -> "Prefix":
         runs = {index: blocks.first_tokens(each, length) for index, each in self.runs.items()}
-        return Trail(runs, {place: each for place, each in self.marks.items() if place <= length})
+        return Prefix(runs, {place: each for place, each in self.marks.items() if place <= length})
 
 
 class _Entry(NamedTuple):
     ids: np.ndarray
     scope: Hashable
-    trail: Trail
+    prefix: Prefix
 
 
 class Prefixes:
     """A sequence finds only those of its own scope. The scopes share one limit."""
 
-    def __init__(self, keys: KvTiers, workspace: Workspace, itemsize: int, limit: int) -> None:
-        self._keys, self._workspace, self._itemsize, self._limit = keys, workspace, itemsize, limit
+    def __init__(
+        self, keys: KvTiers, activation_budget: ActivationBudget, itemsize: int, limit: int
+    ) -> None:
+        self._keys, self._activation_budget, self._itemsize, self._limit = (
+            keys,
+            activation_budget,
+            itemsize,
+            limit,
+        )
         self._entries: list[_Entry] = []  # the longest unused first
 
     @property
@@ -89,78 +96,80 @@ class Prefixes:
     def clear(self) -> None:
         self._entries.clear()
 
-    def find(self, ids: Sequence[int], scope: Hashable) -> tuple[int, int, Trail]:
+    def find(self, ids: Sequence[int], scope: Hashable) -> tuple[int, int, Prefix]:
         """How many of these tokens some sequence had, for how many its cache can serve, and that
-        much of its trail."""
+        much of its prefix."""
         wanted, most, best = np.asarray(ids), 0, (0, -1)
-        for index, (own, own_scope, trail) in enumerate(self._entries):
+        for index, (own, own_scope, prefix) in enumerate(self._entries):
             if own_scope != scope:
                 continue
             usable = shared = shared_length(own, wanted)
-            if trail.marks:
-                usable = max((each for each in trail.marks if each <= shared), default=0)
+            if prefix.marks:
+                usable = max((each for each in prefix.marks if each <= shared), default=0)
             most, best = max(most, shared), max(best, (usable, index))
         if best[0] < LEAST_TOKENS:
-            return most, 0, Trail()
+            return most, 0, Prefix()
         self._entries.append(entry := self._entries.pop(best[1]))
-        return most, best[0], entry.trail.cut(best[0])
+        return most, best[0], entry.prefix.cut(best[0])
 
-    def restore(self, cache: Any, trail: Trail, length: int) -> None:
+    def restore(self, cache: Any, prefix: Prefix, length: int) -> None:
         """Into an empty cache. The next pass brings the sheets together, if they fit."""
-        saved, footprint = trail.marks.get(length, {}), self._workspace.footprint
-        needed = footprint.in_sheets(1, self._itemsize).cache(1, length, 0, self._itemsize)
+        saved, footprint = prefix.marks.get(length, {}), self._activation_budget.footprint
+        needed = footprint.in_kv_blocks(1, self._itemsize).cache(1, length, 0, self._itemsize)
         needed += 2 * sum(each.nbytes for each in saved.values())
-        self._workspace.hold_only(self._workspace.held_bytes(cache) + needed, "A sequence's past")
-        for index, runs in trail.runs.items():
+        self._activation_budget.hold_only(
+            self._activation_budget.held_bytes(cache) + needed, "A sequence's past"
+        )
+        for index, runs in prefix.runs.items():
             if isinstance(layer := cache.layers[index], SlidingLayer):
                 first = max(0, length - layer.window + 1)
-                fill(layer, runs, first, length, runs[0].sheet.forms, length - first)
+                fill(layer, runs, first, length, runs[0].kv_block.forms, length - first)
                 layer.cumulative_length = length
             else:
                 TieredLayer.take_over(layer, self._keys, runs)
         for index, states in saved.items():
             cache.layers[index] = states.restored()
 
-    def follow(self, cache: Any, trail: Trail) -> None:
-        """After a pass. A window lets go of its past only once the trail has it."""
+    def follow(self, cache: Any, prefix: Prefix) -> None:
+        """After a pass. A window lets go of its past only once the prefix has it."""
         for index, layer in enumerate(cache.layers):
             if isinstance(layer, SlidingLayer) and layer.held:
                 (first, end), size = layer.held, sum(each.token_bytes for each in layer.forms)
-                if end - first >= layer.window + min(layer.window, blocks.sheet_tokens(size)):
-                    self._catch_up(layer, trail.runs.setdefault(index, []))
+                if end - first >= layer.window + min(layer.window, blocks.kv_block_tokens(size)):
+                    self._catch_up(layer, prefix.runs.setdefault(index, []))
                     layer.held = end - layer.window + 1, end
 
-    def mark(self, cache: Any, trail: Trail, length: int) -> None:
+    def mark(self, cache: Any, prefix: Prefix, length: int) -> None:
         layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
-        if layers and length >= LEAST_TOKENS and length not in trail.marks:
+        if layers and length >= LEAST_TOKENS and length not in prefix.marks:
             self._keys.open_ring(self._itemsize)
-            trail.marks[length] = {index: _SavedStates(each, self._keys) for index, each in layers}
-            for place in sorted(trail.marks)[:-_MOST_MARKS]:
-                del trail.marks[place]
+            prefix.marks[length] = {index: _SavedStates(each, self._keys) for index, each in layers}
+            for place in sorted(prefix.marks)[:-_MOST_MARKS]:
+                del prefix.marks[place]
 
-    def keep(self, ids: Sequence[int], scope: Hashable, cache: Any, trail: Trail) -> None:
+    def keep(self, ids: Sequence[int], scope: Hashable, cache: Any, prefix: Prefix) -> None:
         """The cache holds just these tokens."""
         if len(ids) < LEAST_TOKENS or self._size_of(len(ids)) > self._limit:
             return
         own = np.array(ids)
-        unmarked = (e.ids for e in self._entries if e.scope == scope and not e.trail.marks)
+        unmarked = (e.ids for e in self._entries if e.scope == scope and not e.prefix.marks)
         if any(shared_length(own, each) == len(own) for each in unmarked):
             return
-        self.mark(cache, trail, len(ids))
+        self.mark(cache, prefix, len(ids))
         for index, layer in enumerate(cache.layers):
-            if isinstance(layer, PagedLayer | TieredLayer) and layer.get_seq_length():
-                self._catch_up(layer, trail.runs.setdefault(index, []))
+            if isinstance(layer, GrowingLayer | TieredLayer) and layer.get_seq_length():
+                self._catch_up(layer, prefix.runs.setdefault(index, []))
         self._entries = [
             e for e in self._entries if e.scope != scope or shared_length(e.ids, own) < len(e.ids)
         ]
-        self._entries.append(_Entry(own, scope, trail.cut(len(ids))))
+        self._entries.append(_Entry(own, scope, prefix.cut(len(ids))))
         with (pager := self._keys.pager).working():
-            runs = (run for each in trail.runs.values() for run in each)
+            runs = (run for each in prefix.runs.values() for run in each)
             pager.reassign(blocks.pages_of(runs), Role.PREFIXES)
         self._evict()
 
     def _size_of(self, tokens: int) -> int:
-        return self._workspace.footprint.cache(1, tokens, tokens, self._itemsize)
+        return self._activation_budget.footprint.cache(1, tokens, tokens, self._itemsize)
 
     def _catch_up(self, layer: Any, runs: list[Run]) -> None:
         self._keys.open_ring(self._itemsize)
@@ -184,7 +193,9 @@ class Prefixes:
 def can_keep(cache: Any) -> bool:
     """Its layers hold keys and values, or recurrent states, or nothing; and none holds both."""
     return all(
-        isinstance(each, PagedLayer) or (has_states(each) and not hasattr(each, "keys")) or is_dummy
+        isinstance(each, GrowingLayer)
+        or (has_states(each) and not hasattr(each, "keys"))
+        or is_dummy
         for each, is_dummy in zip(caches.layers_of(cache), _dummies(cache), strict=True)
     )
 

@@ -20,12 +20,12 @@ class RateWatch:
         self, store: Store, needs: Needs, files: Sequence[LocalFile], skips_neurons: bool
     ) -> None:
         self._store, self._dense_bytes = store, needs.demand.total
-        self._watches_products = not (skips_neurons or store.governor.budget.cxl)
+        self._watches_matmuls = not (skips_neurons or store.governor.budget.cxl)
         weights = sum(each.length / each.itemsize for each in needs.matrices)
         self.observed = ObservedRates(
-            store.level,
+            store.isa,
             sum(each.length for each in needs.matrices) / weights if weights else needs.itemsize,
-            needs.packings[0] if needs.packings else None,
+            needs.quant_types[0] if needs.quant_types else None,
             files,
             reads_in_bulk=not (skips_neurons or needs.experts),
         )
@@ -50,7 +50,7 @@ class RateWatch:
     def _note_pass(self, ids: Any, before: tuple[int, float, int]) -> None:
         """A prompt or a batch is bound by arithmetic, so only single tokens tell RAM's rate."""
         self.note_reads()
-        if not (self._watches_products and isinstance(ids, torch.Tensor) and ids.numel() == 1):
+        if not (self._watches_matmuls and isinstance(ids, torch.Tensor) and ids.numel() == 1):
             return
         after = self._counters()
         length, seconds, streamed = after[0] - before[0], after[1] - before[1], after[2] - before[2]

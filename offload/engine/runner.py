@@ -24,7 +24,7 @@ from offload.engine.chunks import Chunks
 from offload.engine.kv_tiers import KvTiers
 from offload.engine.moving import CALLBACKS, call_at
 from offload.engine.out_of_memory import retrying
-from offload.engine.packed_batch import Pack, holds_states
+from offload.engine.packed_batch import PackedBatch, holds_states
 from offload.engine.stats import SpeculationStats
 from offload.graph.fuser import Fuser, Fusers
 from offload.integrations.keywords import asks, cache_in
@@ -65,7 +65,7 @@ class _Invocation(NamedTuple):
     given: dict[str, Any]  # both of those, by name
 
 
-class Passes(Locked):
+class ModelRunner(Locked):
     training: Training | None = None
     speculation: Speculation | None = None
     checks_length = True  # not of a draft, whose cache holds more guesses than positions
@@ -80,22 +80,22 @@ class Passes(Locked):
         rates: Rates | None,
     ) -> None:
         super().__init__()
-        self._workspace = workspace = store.workspace
+        self._activation_budget = activation_budget = store.activation_budget
         self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
         self._splitter = store.splitter
-        self._gpu = workspace.vram.tier.gpu if workspace.vram else None
-        self._home = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
+        self._gpu = activation_budget.vram.tier.gpu if activation_budget.vram else None
+        self._device = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
         self._footprint = footprint
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self.keys = KvTiers(model, store, footprint, rates)
-        self._chunks = Chunks(model, self.cache_name, workspace, self.keys)
+        self._chunks = Chunks(model, self.cache_name, activation_budget, self.keys)
         self._positional = _positional(model.forward)
         self._generates = generates(model)
         self._positions = position_limit(model)
         self._context = ctx_size or (context_limit(model.config) if self._generates else None)
-        self._retained = Retained(workspace, footprint)
+        self._retained = Retained(activation_budget, footprint)
         self._prompts = 0  # that `generate` has been given
         self._turn = 0  # counts the outermost calls
 
@@ -129,9 +129,9 @@ class Passes(Locked):
         def in_turn(bound: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             run = functools.partial(around, bound, method)
             call = functools.partial(run, args, kwargs)
-            if self._home and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
+            if self._device and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
                 call = functools.partial(
-                    call_at, self._home, self._workspace.governor, run, args, kwargs
+                    call_at, self._device, self._activation_budget.governor, run, args, kwargs
                 )
             with self._lock:
                 if self._outermost.locked():
@@ -147,13 +147,15 @@ class Passes(Locked):
         surround(module, name, in_turn)
 
     def _call_outermost(self, call: Callable[[], Any], has_streamer: bool) -> Any:
-        workspace = self._workspace
-        if not (vram := workspace.vram):
+        activation_budget = self._activation_budget
+        if not (vram := activation_budget.vram):
             return call()
-        passes, prompts = workspace.passes, self._prompts
+        passes, prompts = activation_budget.passes, self._prompts
 
         def has_left_no_trace() -> bool:
-            return workspace.passes == passes and not (has_streamer and self._prompts != prompts)
+            return activation_budget.passes == passes and not (
+                has_streamer and self._prompts != prompts
+            )
 
         with vram.tier.gpu.running_a_model():
             return retrying(vram, call, has_left_no_trace)
@@ -186,17 +188,17 @@ class Passes(Locked):
         self, error: RefusalError, model: Any, tokens: Any, setting: Callable[[str], Any]
     ) -> BudgetError:
         """Memory is claimed pass by pass, but a refusal must name a budget for them all."""
-        workspace, itemsize = self._workspace, model.dtype.itemsize
-        ledger, job = workspace.ledger, describe_generation(model, tokens, setting)
+        activation_budget, itemsize = self._activation_budget, model.dtype.itemsize
+        ledger, job = activation_budget.ledger, describe_generation(model, tokens, setting)
         if job is None or error.tier != ledger.budget.tier:
             return error
-        busiest = ledger.needed_with(workspace, least_bytes(self._footprint, job, itemsize))
+        busiest = ledger.needed_with(activation_budget, least_bytes(self._footprint, job, itemsize))
         later = self._footprint.fetched + self._retained.bytes_to_come(job, setting, itemsize)
         sequences = f"{job.sequences} sequences" if job.sequences > 1 else "A sequence"
         purpose = f"{sequences} of up to {job.total} tokens"
         # A real cache can be a little larger than its formula, as when it keeps a view.
         needed = int(_LEAST_MARGIN * (max(error.needed, busiest) + later))
-        return ledger.budget.refusal(needed, purpose, error.mend)
+        return ledger.budget.refusal(needed, purpose, error.hint)
 
     def _encode(
         self,
@@ -235,13 +237,13 @@ class Passes(Locked):
         cache = cache_in(given)
         caches.grow_in_place(cache)
         if self.speculation and not args:
-            passes = self._workspace.passes
+            passes = self._activation_budget.passes
 
             def run(own: dict[str, Any]) -> Any:
                 return self._run_surely(model, _Invocation(forward, (), own, own), cache)
 
             if (output := self.speculation.take(model, given, cache, run)) is not None:
-                if self._workspace.passes == passes:  # it was checked ahead
+                if self._activation_budget.passes == passes:  # it was checked ahead
                     self._retained.add_step(Call(1, 1, 1), model.dtype.itemsize)
                 return output
         return self._run_surely(model, invocation, cache)
@@ -249,7 +251,7 @@ class Passes(Locked):
     def _run_surely(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
         """Again, if the GPU runs out of memory."""
         run = functools.partial(self._run_once, model, invocation, cache)
-        vram = self._workspace.vram
+        vram = self._activation_budget.vram
         with tracing.span("pass"):
             return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
 
@@ -257,7 +259,7 @@ class Passes(Locked):
         self, base: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """A caller that computes its own loss, as TRL does, skips the model's forward."""
-        if self.training and not self._workspace.is_in_pass:
+        if self.training and not self._activation_budget.is_in_pass:
             given = dict(zip(_positional(forward), args, strict=False)) | kwargs
             if train := self.training.take(base, given):
                 return self._train(train, _Invocation(forward, args, kwargs, given))
@@ -279,32 +281,34 @@ class Passes(Locked):
 
     def _run_once(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
         forward, args, kwargs, given = invocation
-        workspace = self._workspace
+        activation_budget = self._activation_budget
         cache = cache if hasattr(cache, "get_seq_length") else None
         call = self._describe(model, given, cache) if self._generates else None
         decoding_threads.begin_pass(call is not None and call.batch * call.length <= _SHORT_TOKENS)
         try:
-            workspace.is_in_pass = True
+            activation_budget.is_in_pass = True
             if call is None:
                 if self._positions and torch.is_tensor(ids := given.get("input_ids")):
                     self._check_length(ids.shape[-1], is_prompt=True)
-                workspace.begin(tuple(getattr(each, "shape", None) for each in given.values()))
-                workspace.cover_other_call()
+                activation_budget.begin(
+                    tuple(getattr(each, "shape", None) for each in given.values())
+                )
+                activation_budget.cover_other_call()
                 return forward(*args, **kwargs)
             fuser = self.fusers.of(model) if self.fusers else None
             with fuser.around_pass(given, call, self._turn) if fuser else nullcontext():
                 is_ours = bool(fuser and fuser.tiles_attention)
-                workspace.begin(self._signature(call), is_ours)
+                activation_budget.begin(self._signature(call), is_ours)
                 self._retained.add_step(call, model.dtype.itemsize)
                 with self.keys.around_pass(model, is_ours):
                     return self._run_text(model, invocation, cache, call, fuser)
         finally:
-            workspace.is_in_pass = False
+            activation_budget.is_in_pass = False
             decoding_threads.end_pass()
 
     def _signature(self, call: Call) -> tuple[int, ...]:
         """Packs of about the same size share a claim, so that few weights come and go."""
-        if call.lanes:
+        if call.sequences:
             return (-call.length.bit_length(),)
         steady = self.steady_length
         return call.batch, max(call.length, steady), max(call.logit_rows, steady), call.past == 0
@@ -313,30 +317,30 @@ class Passes(Locked):
         self, model: Any, invocation: _Invocation, cache: Any, call: Call, fuser: Fuser | None
     ) -> Any:
         forward, args, kwargs, given = invocation
-        workspace, keys, itemsize = self._workspace, self.keys, model.dtype.itemsize
+        activation_budget, keys, itemsize = self._activation_budget, self.keys, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = keys.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
-        chunk, is_in_sheets = keys.cover(held, call, itemsize, can_chunk)
+        chunk, is_in_kv_blocks = keys.cover(held, call, itemsize, can_chunk)
         if chunk < call.length or own is not None:
             return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
         run = forward
-        if isinstance(cache, Pack):
+        if isinstance(cache, PackedBatch):
             run = functools.partial(keys.run_pack, cache, fuser, forward)
-        elif fuser and not (is_in_sheets or self._footprint.input_size):
+        elif fuser and not (is_in_kv_blocks or self._footprint.input_size):
             run = functools.partial(fuser.run, forward)
         if not (self._splitter and call.past):
             return run(*args, **kwargs)
         self._splitter.begin_pass()
         output = run(*args, **kwargs)
-        workspace.governor.run(self._splitter.end_pass, call.batch * call.length)
+        activation_budget.governor.run(self._splitter.end_pass, call.batch * call.length)
         return output
 
     def _describe(self, model: Any, given: dict[str, Any], cache: Any) -> Call | None:
-        if isinstance(cache, Pack):
-            lanes = tuple(Call(1, each.tokens, each.past) for each in cache.lanes)
-            length, past = sum(e.length for e in lanes), max(e.past for e in lanes)
-            return Call(1, length, past, logit_rows=len(lanes), lanes=lanes)
+        if isinstance(cache, PackedBatch):
+            sequences = tuple(Call(1, each.tokens, each.past) for each in cache.sequences)
+            length, past = sum(e.length for e in sequences), max(e.past for e in sequences)
+            return Call(1, length, past, logit_rows=len(sequences), sequences=sequences)
         config = model.config
         prefix = "decoder_" if config.is_encoder_decoder else ""
         inputs = (
@@ -347,7 +351,7 @@ class Passes(Locked):
             return None
         batch, length = tokens.shape[:2]
         past = _past_length(cache)
-        is_prompt = (length > 1 or not past) and not self._workspace.is_answering
+        is_prompt = (length > 1 or not past) and not self._activation_budget.is_answering
         self._check_length(past + length, is_prompt)
         kept = given.get("logits_to_keep", 0) if "logits_to_keep" in self._parameters else 0
         return Call(

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from huggingface_hub.utils import tqdm
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.activations.footprint import Footprint
 from offload.base.errors import UsageError
-from offload.engine.gpu_parts import GpuChoice, GpuSide
+from offload.engine.gpu_parts import GpuChoice, GpuParts
 from offload.engine.methods import flatten_inputs_of_plain_head, replace_methods
 from offload.engine.precision import note_stored_precision
 from offload.engine.rate_watch import RateWatch
-from offload.engine.runner import Passes
+from offload.engine.runner import ModelRunner
 from offload.engine.stats import Stats, with_cxl, with_experts, with_gpu, with_neurons, with_pager
 from offload.experts.mixture import Mixture
 from offload.experts.profile import Profile
 from offload.hybrid.planning.needs import Needs
-from offload.layers.inventory import Survey
+from offload.layers.inventory import WeightInventory
 from offload.layers.neuron_forward import NeuronCalls
 from offload.loading.base_record import BaseRecord
 from offload.memory.budget import Budget
@@ -44,7 +44,7 @@ class Runtime:
     def __init__(
         self,
         store: Store,
-        survey: Survey,
+        inventory: WeightInventory,
         footprint: Footprint,
         needs: Needs,
         budget: Budget,
@@ -54,39 +54,39 @@ class Runtime:
         self.needs, self._rates = needs, choice.rates if choice else None
         footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
         self.store, self.footprint, self._files = store, footprint, files
-        survey.link()
-        self._side = side = GpuSide(choice, survey) if choice else None
+        inventory.link()
+        self._side = side = GpuParts(choice, inventory) if choice else None
         drives = max((len(each.mirrors.copies) for each in files if each.mirrors), default=1)
         most, for_vram = budget.ceiling + budget.cxl_limit, side.units if side else ()
         self._stream = CyclicStream(
-            survey.units, most, side.gpu if side else None, for_vram, budget.cxl, drives
+            inventory.units, most, side.gpu if side else None, for_vram, budget.cxl, drives
         )
         overhead = side.use.ram_needs.overhead if side else needs.overhead
-        self.layers, self.mixture = survey.layers, None
+        self.layers, self.mixture = inventory.layers, None
         if needs.experts:
             gpu = side.gpu if side and footprint.is_on_gpu else None
             shared = most, self._stream.residency.reader
             vram = side.expert_allowance if side else 0
             self.mixture = Mixture(
-                store.level, self.layers, needs.experts, *shared, gpu, vram, budget.cxl
+                store.isa, self.layers, needs.experts, *shared, gpu, vram, budget.cxl
             )
             store.experts = self.mixture.runner
-        self.neurons = NeuronCalls(survey.bundled, store) if survey.bundled else None
+        self.neurons = NeuronCalls(inventory.bundled, store) if inventory.bundled else None
         cache: Cache | None = self.mixture
         if self.neurons and self.neurons.skips:
-            self.neurons.gatherer = Gatherer(store.level, self.neurons.layers, self._stream)
+            self.neurons.gatherer = Gatherer(store.isa, self.neurons.layers, self._stream)
             cache = self.neurons.gatherer.recent
         self._governor = governor = Governor(self._stream, budget, overhead, cache)
         self._save_profile: Callable[[], object] = lambda: None
         if side:
-            side.start(store.level, governor, self.mixture.vram if self.mixture else None)
+            side.start(store.isa, governor, self.mixture.vram if self.mixture else None)
             if self.mixture:
                 self.mixture.share_gpu(side.splitter)
             if self.neurons and self.neurons.skips:
                 self.neurons.gatherer.splitter = side.splitter
         store.start(
             governor,
-            Workspace(governor, footprint, side.vram if side else None),
+            ActivationBudget(governor, footprint, side.vram if side else None),
             side.splitter if side else None,
         )
         self._watch = RateWatch(store, needs, files, bool(self.neurons and self.neurons.skips))
@@ -103,7 +103,7 @@ class Runtime:
         working = self.needs.in_vram if self.footprint.is_on_gpu else self.needs.in_ram
         # Master weights will take the place of those that would be read now.
         aside = sys.maxsize if self.store.trains else working.cache + working.step
-        expect = partial(self.store.workspace.expect, aside)
+        expect = partial(self.store.activation_budget.expect, aside)
         with tqdm(desc="Loading", unit="B", unit_scale=True, disable=None, leave=False) as bar:
             if side:
                 if self.footprint.is_on_gpu:
@@ -118,7 +118,7 @@ class Runtime:
             if self.mixture:
                 governor.run(self.mixture.fill, bar.update)
         if self.store.trains:
-            self.store.workspace.ledger.disclaim(self.store.workspace)
+            self.store.activation_budget.ledger.disclaim(self.store.activation_budget)
         self._stream.residency.stall_seconds = 0
         self._watch.note_reads()
         for owner in (self._stream, self.mixture and self.mixture.ram):
@@ -137,8 +137,8 @@ class Runtime:
 
     def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
         """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
-        self.passes = Passes(model, self.store, self.footprint, ctx_size, self._rates)
-        self.passes.install(model)
+        self.runner = ModelRunner(model, self.store, self.footprint, ctx_size, self._rates)
+        self.runner.install(model)
         self._watch.install(model)
         flatten_inputs_of_plain_head(model)
         if self.neurons:
@@ -149,13 +149,13 @@ class Runtime:
 
     def stats(self) -> Stats:
         stats = self._dense_stats()
-        if fusers := self.passes.fusers:
+        if fusers := self.runner.fusers:
             stats = replace(
                 stats, fusion=fusers.stats(), attention_seconds=self.store.attention_seconds
             )
         if self.neurons and self.neurons.skips:
             stats = with_neurons(stats, self.neurons.gatherer)
-        if speculation := self.passes.speculation:
+        if speculation := self.runner.speculation:
             stats = replace(stats, speculation=speculation.stats())
         is_open = not self._governor.is_closed
         if self.mixture:
@@ -175,14 +175,14 @@ class Runtime:
             weight_bytes=needs.weight_bytes,
             resident_bytes=is_open
             * max(0, needs.weight_bytes - needs.experts.weight_bytes - in_vram - absent),
-            passes=store.workspace.passes,
+            passes=store.activation_budget.passes,
             bytes_read=stream.residency.reader.bytes_read,
             read_seconds=stream.residency.reader.busy_seconds,
             stall_seconds=stream.residency.stall_seconds,
             hit_rate=1 - stream.bytes_missed / max(1, stream.bytes_used),
             kernel_bytes=side.splitter.cpu_bytes if side else store.kernel_bytes,
             kernel_seconds=side.splitter.cpu_seconds if side else store.kernel_seconds,
-            kernels=store.level.name,
+            kernels=store.isa.name,
             direct_io=all(file.is_direct for file in self._files),
         )
         if pager := store.pager_if_any:
@@ -195,8 +195,8 @@ class Runtime:
         self._correct_rates()
         for companion in self.companions:
             companion.close()
-        if self.passes.fusers:
-            self.passes.fusers.close()
+        if self.runner.fusers:
+            self.runner.fusers.close()
         self._governor.close()
         for file in self._files:
             file.close()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from offload.base.sizes import format_size
-from offload.engine.gpu_parts import GpuSide
+from offload.engine.gpu_parts import GpuParts
 from offload.experts.mixture import Mixture
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
@@ -225,7 +225,7 @@ def with_pager(stats: Stats, pager: Pager) -> Stats:
     )
 
 
-def with_gpu(stats: Stats, side: GpuSide, stream: CyclicStream, vram_bytes: int) -> Stats:
+def with_gpu(stats: Stats, side: GpuParts, stream: CyclicStream, vram_bytes: int) -> Stats:
     pins, splitter = stream.residency.pins, side.splitter
     return replace(
         stats,
@@ -234,7 +234,7 @@ def with_gpu(stats: Stats, side: GpuSide, stream: CyclicStream, vram_bytes: int)
         gpu_peak_bytes=side.vram.peak_bytes,
         vram_bytes=vram_bytes,
         gpu_kernel_bytes=splitter.gpu_bytes,
-        link_bytes=side.vram.tier.uplink.bytes_sent,
+        link_bytes=side.vram.tier.staging_ring.bytes_sent,
         pinned=pins is not None and not pins.is_refused,
         launches=splitter.launches,
         syncs=splitter.exchange.syncs,
@@ -283,8 +283,8 @@ def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: 
             counts.uses,
             counts.in_vram,
             counts.in_ram,
-            runner.prefetcher.right_guesses,
-            runner.prefetcher.guesses,
+            runner.prefetcher.right_prefetches,
+            runner.prefetcher.prefetches,
             stalled,
         ),
     )

@@ -11,7 +11,7 @@ from offload.experts.runner import ExpertRunner
 from offload.experts.vram import VramCache
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.hybrid.split import Splitter
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.memory.cxl.budget import CxlBudget
 from offload.memory.resident_sets import Demand
 from offload.storage.reader import Reader
@@ -20,7 +20,7 @@ from offload.storage.reader import Reader
 class Mixture:
     def __init__(
         self,
-        level: Level,
+        isa: Isa,
         layers: Sequence[ExpertLayer],
         needs: ExpertNeeds,
         most_bytes: int,
@@ -35,7 +35,7 @@ class Mixture:
         self.usage = usage = Usage(len(experts))
         self.ram = ram = RamCache(experts, needs, usage, most_bytes, reader, gpu, cxl)
         self.vram = VramCache(gpu, experts, needs, usage, ram, most_vram) if gpu else None
-        self.runner = ExpertRunner(level, layers, usage, ram)
+        self.runner = ExpertRunner(isa, layers, usage, ram)
         self.least, self.total = needs.least, needs.total
 
     def share_gpu(self, splitter: Splitter) -> None:

@@ -10,15 +10,15 @@ from offload.base import tracing
 from offload.base.native import tensor_at
 from offload.experts.layer import Expert, Steps
 from offload.experts.ram import RamCache, blocks_of
-from offload.kernels.isa import Level
-from offload.kernels.matmul import Matrix, start_product
+from offload.kernels.isa import Isa
+from offload.kernels.matmul import Matrix, start_matmul
 from offload.kernels.mixture import ExpertShape, Routing, can_fuse, locate, run_experts
 from offload.memory.cyclic import Span
 
 
 class CpuExperts:
-    def __init__(self, level: Level, ram: RamCache) -> None:
-        self.level, self._ram = level, ram
+    def __init__(self, isa: Isa, ram: RamCache) -> None:
+        self.isa, self._ram = isa, ram
         self.bytes = 0
         self.seconds = 0.0
 
@@ -35,7 +35,7 @@ class CpuExperts:
             shape = expert.shape
             assert shape is not None
             self.bytes += expert.length
-            fits = can_fuse(self.level, shape, routing.x.dtype, counts[expert.index])
+            fits = can_fuse(self.isa, shape, routing.x.dtype, counts[expert.index])
             if not (expert.is_ready and fits):
                 self._run_in_steps(shape, routing, steps, expert)
                 continue
@@ -44,7 +44,7 @@ class CpuExperts:
             fused.setdefault(shape, []).append(expert.located)
         for shape, located in fused.items():
             with tracing.span("experts", count=len(located)):
-                run_experts(self.level, shape, routing, located)
+                run_experts(self.isa, shape, routing, located)
         self.seconds += self._clock() - start
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
@@ -80,10 +80,10 @@ class CpuExperts:
     def _multiply(
         self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix
     ) -> torch.Tensor:
-        product = start_product(self.level, x, matrix, None)
+        matmul = start_matmul(self.isa, x, matrix, None)
         with tracing.span("experts", count=1):
-            self._ram.read(expert, part, product.multiply)
-        return product.result()
+            self._ram.read(expert, part, matmul.multiply)
+        return matmul.result()
 
     def _read_bias(self, shape: ExpertShape, expert: Expert, part: Span) -> torch.Tensor:
         assert shape.bias_dtype is not None

@@ -28,7 +28,7 @@ class Prefetcher:
         self._least_chance = _MOST_CHANCE
         self._reviewed = time.perf_counter(), 0.0
         self._layers = 0
-        self.guesses = self.right_guesses = 0
+        self.prefetches = self.right_prefetches = 0
 
     @property
     def depth(self) -> int:
@@ -43,10 +43,10 @@ class Prefetcher:
             self._records[kind] = hits * _MEMORY + is_right, total * _MEMORY + 1
             if expert in self._read:
                 self._read.remove(expert)
-                self._ram.settle_guess(expert, is_right)
-                self.guesses += 1
+                self._ram.settle_prefetch(expert, is_right)
+                self.prefetches += 1
                 right |= {expert} if is_right else set()
-        self.right_guesses += len(right)
+        self.right_prefetches += len(right)
         return right
 
     def look_ahead(self, tokens: int, routed: Sequence[tuple[ExpertLayer, list[int]]]) -> None:
@@ -71,7 +71,7 @@ class Prefetcher:
             return
         self._open.setdefault(layer, []).append((expert, kind))
         hits, total = self._records.get(kind, (0, 0))
-        if (hits + 1) / (total + 2) >= self._least_chance and self._ram.guess(expert):
+        if (hits + 1) / (total + 2) >= self._least_chance and self._ram.prefetch_expert(expert):
             self._read.add(expert)
 
     def _review(self) -> None:

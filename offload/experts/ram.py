@@ -34,12 +34,12 @@ class RamCache:
         self._experts, self._needs = experts, needs
         self._capacity = needs.ram_slots(most_bytes)
         self.slots = Slots(usage, self._capacity)
-        self._homes, self._end = needs.homes, needs.homes[self._capacity]
+        self._slot_offsets, self._end = needs.slot_offsets, needs.slot_offsets[self._capacity]
         sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
         self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
         self.residency = Residency(self._end, max(USUAL_RING_BYTES, needs.least), gpu, reader, cxl)
         self._held: set[int] = set()  # the current layer needs these
-        self._guessed: set[int] = set()  # a later one may
+        self._prefetched: set[int] = set()  # a later one may
         self.spared: Collection[int] = ()
         self._upcoming: deque[Unit] = deque()  # while streaming
         self._version = 0
@@ -51,7 +51,7 @@ class RamCache:
 
     @property
     def held_bytes(self) -> int:
-        return self._homes[self.slots.count] + self.residency.ring_bytes
+        return self._slot_offsets[self.slots.count] + self.residency.ring_bytes
 
     @property
     def _window(self) -> int:
@@ -76,16 +76,16 @@ class RamCache:
             for slot in range(count, before):
                 self._evict(slot)
             self.slots.count = count
-            self.residency.release_homes(self._homes[count], self._end)
+            self.residency.release_slots(self._slot_offsets[count], self._end)
         if zone := self.residency.cxl:
-            zone.become([last_slabs(0, self._homes[count], on_cxl)])
+            zone.become([last_slabs(0, self._slot_offsets[count], on_cxl)])
         ring = 0 if count else max(self._needs.least, min(allowance - on_cxl, USUAL_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)
         if count > before:
             self.slots.count = count
-            self.residency.pin_homes(self._homes[before : count + 1])
+            self.residency.pin_slots(self._slot_offsets[before : count + 1])
 
     def fill(self, wanted: Sequence[Expert], on_read: Callable[[int], object]) -> None:
         """Reads as many of these as fit, for which any others make way."""
@@ -126,22 +126,22 @@ class RamCache:
         self._ask(coming, absent)
         return self._batches(ready, coming, absent)
 
-    def guess(self, expert: Expert) -> bool:
+    def prefetch_expert(self, expert: Expert) -> bool:
         """Reads it when nothing else is waiting. False if enough guesses are open."""
-        if len(self._guessed) >= min(self._window, self.slots.count - 2):
+        if len(self._prefetched) >= min(self._window, self.slots.count - 2):
             return False
         if expert.number not in self.slots.slot_of and not self._take_slot(expert):
             return False
-        self._guessed.add(expert.number)
+        self._prefetched.add(expert.number)
         self._start(expert, Priority.GUESS)
         return True
 
-    def settle_guess(self, expert: Expert, is_right: bool) -> None:
+    def settle_prefetch(self, expert: Expert, is_right: bool) -> None:
         """What the drive has not started on of a wrong one is left unread."""
-        if expert.number in self._guessed and not is_right:
+        if expert.number in self._prefetched and not is_right:
             for request in reversed(expert.requests):
                 self.residency.withdraw(request)
-        self._guessed.discard(expert.number)
+        self._prefetched.discard(expert.number)
 
     def read(
         self, expert: Expert, part: Span, consume: Callable[[list[Block]], Event | None]
@@ -161,13 +161,13 @@ class RamCache:
             self._read_ahead()
 
     def recover(self) -> None:
-        self._held, self._guessed, self._upcoming = set(), set(), deque()
+        self._held, self._prefetched, self._upcoming = set(), set(), deque()
         self.slots.keep_only({expert.number for expert in self._experts if expert.is_ready})
         for expert in self._experts:
             for unit in () if expert.is_ready else expert.units:
-                unit.home = None
+                unit.resident_slot = None
         self.residency.recover(unit for expert in self._experts for unit in expert.units)
-        self.residency.release_homes(self._homes[self.slots.count], self._end)
+        self.residency.release_slots(self._slot_offsets[self.slots.count], self._end)
 
     def _batches(
         self, ready: list[Expert], coming: deque[Expert], absent: deque[Expert]
@@ -186,9 +186,9 @@ class RamCache:
         """Only a few at a time: a prompt's experts then pass through the same few slots."""
         while absent and len(coming) < self._window:
             if not self._take_slot(absent[0]):
-                if coming or self._held or not self._guessed:
+                if coming or self._held or not self._prefetched:
                     return
-                self._guessed.clear()  # the cache has shrunk since they were made
+                self._prefetched.clear()  # the cache has shrunk since they were made
                 continue
             self._held.add(absent[0].number)
             # In turn rather than all at once, so that the first can be computed meanwhile.
@@ -196,17 +196,17 @@ class RamCache:
             coming.append(absent.popleft())
 
     def _take_slot(self, expert: Expert) -> bool:
-        held, fit = self._held | self._guessed, self._fits[expert.length]
+        held, fit = self._held | self._prefetched, self._fits[expert.length]
         if (slot := self.slots.weakest(held, self.spared, fit)) is not None:
             self._place(expert, slot)
         return slot is not None
 
     def _place(self, expert: Expert, slot: int) -> None:
         self._evict(slot)
-        home = self._homes[slot]
+        resident_slot = self._slot_offsets[slot]
         for unit in expert.units:
-            self.residency.keep(unit, home)
-            home += unit.size
+            self.residency.keep(unit, resident_slot)
+            resident_slot += unit.size
         self.slots.assign(slot, expert.number)
 
     def _evict(self, slot: int) -> None:
@@ -219,7 +219,7 @@ class RamCache:
         expert.is_ready, expert.located, expert.copied = False, None, None
         for unit in expert.units:
             self.residency.evict(unit)
-        self._guessed.discard(number)
+        self._prefetched.discard(number)
         self.slots.assign(slot, None)
 
     def _start(self, expert: Expert, priority: Priority) -> None:

@@ -40,9 +40,7 @@ class ResidentLayers:
             own = layer.experts[0].shape
             if layer.numbers != slice(first + index * count, first + (index + 1) * count):
                 return None
-            if shape != choices[0] or not (
-                own and can_fuse(runner.cpu.level, own, dtype, shape[0])
-            ):
+            if shape != choices[0] or not (own and can_fuse(runner.cpu.isa, own, dtype, shape[0])):
                 return None
             if not all(expert.is_ready and expert.shape == own for expert in layer.experts):
                 return None

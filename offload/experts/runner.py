@@ -13,7 +13,7 @@ from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS, Scheduler
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import Routing
 from offload.memory.cyclic import Span
@@ -41,10 +41,10 @@ class ExpertRunner:
     scheduler: Scheduler | None = None  # of the dense weights; it knows the machine's rates
 
     def __init__(
-        self, level: Level, layers: Sequence[ExpertLayer], usage: Usage, ram: RamCache
+        self, isa: Isa, layers: Sequence[ExpertLayer], usage: Usage, ram: RamCache
     ) -> None:
         self.usage, self.ram = usage, ram
-        self.cpu, self.prefetcher, self.counts = CpuExperts(level, ram), Prefetcher(ram), Counts()
+        self.cpu, self.prefetcher, self.counts = CpuExperts(isa, ram), Prefetcher(ram), Counts()
         self._total = sum(len(layer.experts) for layer in layers)
         self._owners = {
             part: (layer, expert)
@@ -76,10 +76,13 @@ class ExpertRunner:
     ) -> torch.Tensor:
         """Each tensor has a row for each token. The result lies where `x` does."""
         assert layer.shape is not None
-        gpu, guesses = None if x.is_cpu else self.gpu, [guess for _, guess in lookahead]
+        gpu, predictions = (
+            None if x.is_cpu else self.gpu,
+            [prediction for _, prediction in lookahead],
+        )
         host_x: torch.Tensor | None = x
         if gpu:
-            host_x, chosen, weights, guesses = _fetch(gpu, x, chosen, weights, guesses)
+            host_x, chosen, weights, predictions = _fetch(gpu, x, chosen, weights, predictions)
         chosen, weights = chosen.long().contiguous(), weights.float().contiguous()
         tokens_of = self.usage.note(layer.numbers, chosen.numpy())
         indices, counts = tokens_of.nonzero()[0], tokens_of.tolist()
@@ -89,7 +92,9 @@ class ExpertRunner:
         others = [expert for expert in needed if not expert.views] if gpu else needed
         batches = self.ram.deliver(others)
         if self.depth:
-            routed = [(later, g.tolist()) for (later, _), g in zip(lookahead, guesses, strict=True)]
+            routed = [
+                (later, g.tolist()) for (later, _), g in zip(lookahead, predictions, strict=True)
+            ]
             self.prefetcher.look_ahead(len(x), routed)
         if gpu:
             sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -209,14 +214,19 @@ def _fetch(
     x: torch.Tensor,
     chosen: torch.Tensor,
     weights: torch.Tensor,
-    guesses: list[torch.Tensor],
+    predictions: list[torch.Tensor],
 ) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
     """All that the host needs, for one wait. A large `x` is left, since it may not be needed."""
-    parts = [weights.float(), chosen, *guesses, *[x] * (len(x) <= EXCHANGED_TOKENS)]
+    parts = [weights.float(), chosen, *predictions, *[x] * (len(x) <= EXCHANGED_TOKENS)]
     packet = gpu.exchange.fetch(torch.cat([part.reshape(-1) for part in parts]))
     gpu.exchange.wait()
     gpu.launches += 3
     found = packet.split([part.numel() for part in parts])
     host_x = found[-1].view(x.shape).to(x.dtype, copy=True) if parts[-1] is x else None
-    guesses = [guess.long() for guess in found[2 : 2 + len(guesses)]]
-    return host_x, found[1].view(chosen.shape).long(), found[0].view(chosen.shape).clone(), guesses
+    predictions = [prediction.long() for prediction in found[2 : 2 + len(predictions)]]
+    return (
+        host_x,
+        found[1].view(chosen.shape).long(),
+        found[0].view(chosen.shape).clone(),
+        predictions,
+    )

@@ -8,7 +8,7 @@ import torch
 
 from offload.base.native import tensor_at
 from offload.base.sizes import round_up
-from offload.devices.interface import Event, Gpu, Lane
+from offload.devices.interface import Event, Gpu, GpuStream
 from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage
 from offload.experts.ram import RamCache
@@ -87,7 +87,7 @@ class VramCache:
             place = self._needs.passing_slots + kept_slot
             self._evict(kept_slot)
         if consumed := self._consumed.pop(place, None):
-            consumed.hold(Lane.COPY)
+            consumed.hold(GpuStream.COPY)
         slab, within = divmod(place, self._needs.slab_slots)
         sizes = (round_up(part.length, VRAM_ALIGNMENT) for part in expert.parts)
         starts = itertools.accumulate(sizes, initial=within * self._needs.vram_slot_bytes)
@@ -96,7 +96,7 @@ class VramCache:
             views.append(view := self._slabs[slab][start : start + part.length])
             row_bytes = part.length // sum(piece.rows for piece in part.pieces)
             self._ram.read(expert, part, partial(self._upload, view, row_bytes))
-        self._filled[place] = self.gpu.mark(Lane.COPY)
+        self._filled[place] = self.gpu.mark(GpuStream.COPY)
         self.bytes_sent += expert.length
         if kept_slot is not None:
             self.slots.assign(kept_slot, expert.number)
@@ -111,11 +111,11 @@ class VramCache:
         """Before the kernels that read these slots are queued."""
         for place in places:
             if filled := self._filled.pop(place, None):
-                filled.hold(Lane.COMPUTE)
+                filled.hold(GpuStream.COMPUTE)
 
     def release(self, places: Sequence[int]) -> None:
         """After the kernels that read these slots have been queued."""
-        self._consumed.update(dict.fromkeys(places, self.gpu.mark(Lane.COMPUTE)))
+        self._consumed.update(dict.fromkeys(places, self.gpu.mark(GpuStream.COMPUTE)))
 
     def recover(self) -> None:
         self.gpu.drain()
@@ -138,4 +138,4 @@ class VramCache:
         targets = [view[first * row_bytes : (first + n) * row_bytes] for _, first, n in blocks]
         sources = [tensor_at(address, rows * row_bytes) for address, _, rows in blocks]
         self.gpu.upload(targets, sources, self._ram.residency.is_pinned(blocks[0][0]))
-        return self.gpu.mark(Lane.COPY)
+        return self.gpu.mark(GpuStream.COPY)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS, Float, Number
 
 BYTES_FOR_AN_ELEMENT = 24  # of temporaries, at most
@@ -23,7 +23,7 @@ class Tables(NamedTuple):
 
 
 @cache
-def tables_of(packing: Packing, device: torch.device) -> tuple[Tables, Tables, Tables]:
+def tables_of(quant_type: QuantType, device: torch.device) -> tuple[Tables, Tables, Tables]:
     """For the code, the factor and the minimum's factor."""
 
     def tables(number: Number, count: int) -> Tables:
@@ -36,16 +36,19 @@ def tables_of(packing: Packing, device: torch.device) -> tuple[Tables, Tables, T
             torch.tensor(levels, dtype=torch.float32, device=device),
         )
 
-    layout = LAYOUTS[packing]
-    groups = packing.block // layout.group
+    layout = LAYOUTS[quant_type]
+    groups = quant_type.block // layout.group
     with torch.inference_mode(False):
         factors = tables(layout.factor, groups), tables(layout.minimum_factor, groups)
-        return tables(layout.code, packing.block), *factors
+        return tables(layout.code, quant_type.block), *factors
 
 
-def decode(packing: Packing, blocks: torch.Tensor) -> torch.Tensor:
+def decode(quant_type: QuantType, blocks: torch.Tensor) -> torch.Tensor:
     """From [blocks, bytes] to [blocks, elements] of float32."""
-    layout, (code, factor, minimum_factor) = LAYOUTS[packing], tables_of(packing, blocks.device)
+    layout, (code, factor, minimum_factor) = (
+        LAYOUTS[quant_type],
+        tables_of(quant_type, blocks.device),
+    )
     values = _number(code, blocks).view(len(blocks), -1, layout.group)
     values *= (_float(blocks, layout.scale_at, layout.kind) * _number(factor, blocks))[..., None]
     if layout.minimum_at is not None:
@@ -55,14 +58,14 @@ def decode(packing: Packing, blocks: torch.Tensor) -> torch.Tensor:
 
 
 def encode(
-    packing: Packing, numbers: list[torch.Tensor], floats: list[torch.Tensor]
+    quant_type: QuantType, numbers: list[torch.Tensor], floats: list[torch.Tensor]
 ) -> torch.Tensor:
     """The inverse. `numbers` are the bits of the codes and of any factors, and `floats`
     the scale and any minimum. Each has a row for each block."""
-    layout, count = LAYOUTS[packing], len(numbers[0])
-    blocks = numbers[0].new_zeros((count, packing.block_bytes), dtype=torch.uint8)
+    layout, count = LAYOUTS[quant_type], len(numbers[0])
+    blocks = numbers[0].new_zeros((count, quant_type.block_bytes), dtype=torch.uint8)
     for number, (places, shifts, widths, _) in zip(
-        numbers, tables_of(packing, blocks.device), strict=False
+        numbers, tables_of(quant_type, blocks.device), strict=False
     ):
         number = number.reshape(count, -1)
         for place, shift, width in zip(places, shifts, widths, strict=True):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.formats.encodings import PACKINGS, Packing
+from offload.formats.encodings import QUANT_TYPES, QuantType
 
 Place = Callable[[int], int]
 
@@ -153,4 +153,4 @@ _BY_NAME = {
         kind=Float.EXPONENT,
     ),
 }
-LAYOUTS: dict[Packing, Layout] = {PACKINGS[name]: layout for name, layout in _BY_NAME.items()}
+LAYOUTS: dict[QuantType, Layout] = {QUANT_TYPES[name]: layout for name, layout in _BY_NAME.items()}

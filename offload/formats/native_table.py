@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from offload.base import native
-from offload.formats.encodings import Encoding, Packing
+from offload.formats.encodings import Encoding, QuantType
 
 _PLAIN = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
 _MOST_ROUNDED_BYTES = 384  # for 256 activations; the same
@@ -48,27 +48,27 @@ def format_number(encoding: Encoding) -> int:
 def _find(encoding: Encoding) -> int | None:
     if native.MISSING:
         return None
-    if not isinstance(encoding, Packing):
+    if not isinstance(encoding, QuantType):
         return _PLAIN.get(encoding)
     if encoding.name in (names := native.core.formats()):
         return names.index(encoding.name)
     return _adopt(encoding)
 
 
-def _adopt(packing: Packing) -> int | None:
+def _adopt(quant_type: QuantType) -> int | None:
     if (library := _ggml()) is None:
         return None
     traits, cpu_traits = library.ggml_get_type_traits, library.ggml_get_type_traits_cpu
     # An older ggml has fewer types, and would read past its table.
-    if not hasattr(library, f"dequantize_row_{packing.name.lower()}"):
+    if not hasattr(library, f"dequantize_row_{quant_type.name.lower()}"):
         return None
-    own, cpu = traits(packing.ggml_type).contents, cpu_traits(packing.ggml_type).contents
+    own, cpu = traits(quant_type.ggml_type).contents, cpu_traits(quant_type.ggml_type).contents
     x, rounding = traits(cpu.x_type).contents, cpu_traits(cpu.x_type).contents.round
-    is_known = (own.block, own.block_bytes) == (packing.block, packing.block_bytes)
+    is_known = (own.block, own.block_bytes) == (quant_type.block, quant_type.block_bytes)
     fits = 256 * x.block_bytes <= _MOST_ROUNDED_BYTES * x.block
     if not (is_known and fits and own.widen and cpu.dot and rounding):
         return None
-    return native.core.adopt(packing.block, packing.block_bytes, own.widen, rounding, cpu.dot)
+    return native.core.adopt(quant_type.block, quant_type.block_bytes, own.widen, rounding, cpu.dot)
 
 
 @cache

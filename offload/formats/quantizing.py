@@ -3,21 +3,21 @@
 import torch
 
 from offload.formats import bit_fields
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS, Float, Layout, Number
 
 _STRETCHES = (-0.5, 0.0, 0.5, 1.0)  # more steps than the codes have, which clips a group's ends
 _LARGEST_HALF = 65504
 
 
-def pack(packing: Packing, values: torch.Tensor) -> torch.Tensor:
+def pack(quant_type: QuantType, values: torch.Tensor) -> torch.Tensor:
     """From finite float32 [rows, length] to [rows, bytes]."""
-    layout, rows = LAYOUTS[packing], len(values)
-    blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % packing.block))
-    blocks = blocks.reshape(-1, packing.block)
+    layout, rows = LAYOUTS[quant_type], len(values)
+    blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % quant_type.block))
+    blocks = blocks.reshape(-1, quant_type.block)
     if layout.minimum_at is not None:
         numbers, floats = _affine(layout, blocks.view(len(blocks), -1, layout.group))
-    elif packing.keeps_bf16:
+    elif quant_type.keeps_bf16:
         numbers, floats = _float12(blocks)
     elif layout.code.fields[0].width == 8:
         # bitsandbytes has one scale for a whole row.
@@ -30,7 +30,7 @@ def pack(packing: Packing, values: torch.Tensor) -> torch.Tensor:
     else:
         largest = blocks.abs().amax(1, keepdim=True)
         numbers, floats = [_nearest(layout.code, blocks * _inverse(largest))], [largest]
-    return bit_fields.encode(packing, numbers, floats).view(rows, -1)
+    return bit_fields.encode(quant_type, numbers, floats).view(rows, -1)
 
 
 def _float12(blocks: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -9,8 +9,8 @@ import torch
 from offload.devices.interface import CPU
 from offload.graph.arguments import split
 from offload.graph.check import Check
-from offload.graph.dry_run import Forward, rehearsing
-from offload.graph.executor import Player
+from offload.graph.dry_run import Forward, running_dry
+from offload.graph.executor import Executor
 from offload.graph.guards import Watch, find_obstacle
 from offload.graph.layout import lay_out
 from offload.graph.recorder import Recorder
@@ -36,7 +36,7 @@ class Block:
         self._fuser, self.module = fuser, module
         self._names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._recordings: dict[Hashable, Recording | str] = {}
-        self.players: dict[Recording, Player] = {}
+        self.executors: dict[Recording, Executor] = {}
         self._watch: Watch | None = None
         self._turn = -1
         self._parts: list[Block] | None = None
@@ -61,11 +61,11 @@ class Block:
             if type(found) is str:
                 self.obstacle = found or None
             else:
-                if (player := self.players.get(found)) is None:  # type: ignore[arg-type]
-                    player = self.players[found] = fuser.make_player(found)  # type: ignore[arg-type, index]
-                player.has_weights = True
-                if result := player.run(leaves):
-                    self.latest = player.recording
+                if (executor := self.executors.get(found)) is None:  # type: ignore[arg-type]
+                    executor = self.executors[found] = fuser.make_executor(found)  # type: ignore[arg-type, index]
+                executor.has_weights = True
+                if result := executor.run(leaves):
+                    self.latest = executor.recording
                     return result[0]
                 self.obstacle = "its cache or its mask is not of the usual shape"
         except UnfusableError as error:
@@ -80,7 +80,7 @@ class Block:
         if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
             self._watch, self._parts, self._postponed = Watch(self.module), None, None
             self._recordings.clear()
-            self.players.clear()
+            self.executors.clear()
         self._turn = turn
         self._credit = min(self._credit + 1, _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT)
 
@@ -97,19 +97,19 @@ class Block:
         else:
             self._credit -= _CALLS_FOR_AN_ATTEMPT
             try:
-                with rehearsing():
+                with running_dry():
                     found = self._record(forward, description, leaves)
             except UnfusableError as error:
                 found = str(error)
         if len(self._recordings) >= _KEPT_RECORDINGS:
-            self.players.pop(self._recordings.pop(next(iter(self._recordings))), None)  # type: ignore[arg-type]
+            self.executors.pop(self._recordings.pop(next(iter(self._recordings))), None)  # type: ignore[arg-type]
         self._recordings[description] = found
         return found
 
     def _record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording | str:
         fuser, attention = self._fuser, self._fuser.attention
         dtype = fuser.model.dtype
-        if not is_native(fuser.store.level, dtype) and (fuser.device == CPU or dtype.itemsize > 4):
+        if not is_native(fuser.store.isa, dtype) and (fuser.device == CPU or dtype.itemsize > 4):
             return "the native core does not run this dtype, or is not in use"
         try:
             attention.listener = recorder = Recorder(self.module, fuser.device, fuser.batch)
@@ -120,12 +120,12 @@ class Block:
         lay_out(recording)
         if len(recording.steps) < _LEAST_STEPS:
             return ""
-        player = fuser.make_player(recording)
+        executor = fuser.make_executor(recording)
         with attention.chosen(is_ours=False):
-            Check(self.module, player, fuser.positions, dtype).require_agreement(
+            Check(self.module, executor, fuser.positions, dtype).require_agreement(
                 forward, description, leaves
             )
-        self.players[recording] = player
+        self.executors[recording] = executor
         return recording
 
     def _call_in_parts(self, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -152,7 +152,7 @@ class Block:
 
     def _wrap(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._inner or type(self.module).forward.__get__(self.module)
-        if self._fuser.is_busy or not self._fuser.store.workspace.is_in_pass:
+        if self._fuser.is_busy or not self._fuser.store.activation_budget.is_in_pass:
             return forward(*args, **kwargs)
         return self.call(forward, args, kwargs)
 

@@ -12,39 +12,39 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.graph.arguments import Role, leaves_of, split
-from offload.graph.dry_run import Forward, Rehearsal, cache_like, unobserved
-from offload.graph.executor import Player
+from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
+from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
 from offload.graph.steps import ByHead, Call, UnfusableError, Weighted
 from offload.kv_cache import caches
-from offload.kv_cache.layers import Form, PagedLayer
+from offload.kv_cache.layers import Form, GrowingLayer
 
 _PAST = 4
 _DIFFERS = "its fused form gives other values"
 
 
-class Check(Rehearsal):
+class Check(DryRun):
     _pending: Iterator[Call]
 
     def __init__(
-        self, block: torch.nn.Module, player: Player, positions: int, dtype: torch.dtype
+        self, block: torch.nn.Module, executor: Executor, positions: int, dtype: torch.dtype
     ) -> None:
         """`positions` is how many the model has, and `dtype` that of its activations."""
         super().__init__(block, seed=1)
-        self._player, self._positions = player, positions
-        self._by_head = [step for step in player.recording.steps if type(step) is ByHead]
+        self._executor, self._positions = executor, positions
+        self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
         self._past = _PAST
         # A GPU may be allowed to round float32 in its products.
         is_rounded = (
-            player.recording.device.type != "cpu"
+            executor.recording.device.type != "cpu"
             and torch.backends.cuda.matmul.fp32_precision == "tf32"
         )
         self._allowed = 0.05 if dtype.itemsize < 4 else 5e-3 if is_rounded else 1e-4
         self._errors: list[torch.Tensor] = []  # as shares of what is allowed
 
     def require_agreement(self, forward: Forward, description: Any, leaves: list[Any]) -> None:
-        player, recording = self._player, self._player.recording
+        executor, recording = self._executor, self._executor.recording
         if recording.cache is not None:
             windows = (getattr(layer, "window", None) for layer in leaves[recording.cache].layers)
             self._past = max(1, min([_PAST, *(window - 1 for window in windows if window)]))
@@ -56,16 +56,16 @@ class Check(Rehearsal):
             for given in (theirs, ours):
                 given[recording.cache] = cache_like(cache, partial(self._layer_like, states))
             caches.grow_in_place(ours[recording.cache])
-        if not player.enter(ours):
+        if not executor.enter(ours):
             raise UnfusableError("its mask does not go with its cache")
-        self._pending = player.play()
+        self._pending = executor.execute()
         expected = self.run(forward, description, theirs)
         if self._next_weighted():
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
             caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
         pairs = list[Any](), list[Any]()
-        if split(player.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
+        if split(executor.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
             raise UnfusableError(_DIFFERS)
         for found, wanted in zip(*pairs, strict=True):
             if torch.is_tensor(wanted):
@@ -93,19 +93,19 @@ class Check(Rehearsal):
                 raise UnfusableError(_DIFFERS)
             for value, wanted in zip(step.ins, asked, strict=True):
                 if wanted is not None:
-                    self._compare(self._player.tensor(value), wanted)
-            self._player.deliver(step, out := self.noise(shape, dtype, asked[0].device))
+                    self._compare(self._executor.tensor(value), wanted)
+            self._executor.deliver(step, out := self.noise(shape, dtype, asked[0].device))
         return out
 
     def _next_weighted(self) -> Call | None:
-        player = self._player
+        executor = self._executor
         for step in self._pending:
             if isinstance(step, Weighted):
                 return step
             compute = (
                 partial(self._multiply_by_head, step) if type(step) is ByHead else step.compute
             )
-            player.deliver(step, compute(*map(player.operand, step.ins)))
+            executor.deliver(step, compute(*map(executor.operand, step.ins)))
         return None
 
     def _multiply_by_head(self, step: ByHead, x: torch.Tensor) -> torch.Tensor:
@@ -149,11 +149,11 @@ class Check(Rehearsal):
 
     def _layer_like(self, states: dict[Form, torch.Tensor], index: int, old: Any) -> Any:
         """transformers' own kind, with a past that all layers share."""
-        if not isinstance(old, PagedLayer):
+        if not isinstance(old, GrowingLayer):
             return None
         layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
-        unused = Form((1, 1, 1), torch.float32, self._player.recording.device)
-        forms = self._player.recording.forms.get(index, (unused, unused))
+        unused = Form((1, 1, 1), torch.float32, self._executor.recording.device)
+        forms = self._executor.recording.forms.get(index, (unused, unused))
         for form in set(forms) - set(states):
             shape = (2, *form.shape[:2], self._past, form.shape[2])
             states[form] = self.noise(shape, form.dtype, form.device)

@@ -12,19 +12,19 @@ from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 
 from offload.base.errors import one_line
-from offload.devices.interface import is_shortage
+from offload.devices.interface import is_out_of_memory
 from offload.graph.arguments import join
 from offload.graph.steps import UnfusableError
 from offload.integrations.patching import with_forwards
 from offload.layers.expert_forward import call_of
-from offload.tensor.offloaded import MATMULS, Handle
+from offload.tensor.offloaded import MATMULS, OffloadedTensor
 
 Forward = Callable[..., Any]
 
 _NOISE_SCALE = 0.5
 
 
-class Rehearsal(TorchFunctionMode, ABC):
+class DryRun(TorchFunctionMode, ABC):
     """What a weight would give, it makes up."""
 
     def __init__(self, block: torch.nn.Module, seed: int) -> None:
@@ -81,9 +81,14 @@ class Rehearsal(TorchFunctionMode, ABC):
             x, weight, bias = _linear_operands(*args, **kwargs or {})
             if weight.ndim == 2:
                 return self.multiply(x, weight, bias)
-        elif func is torch.addmm and not kwargs and isinstance(args[2], Handle):
+        elif func is torch.addmm and not kwargs and isinstance(args[2], OffloadedTensor):
             return self.multiply(args[1], args[2].t(), args[0])
-        elif func in MATMULS and not kwargs and isinstance(args[1], Handle) and args[1].ndim == 2:
+        elif (
+            func in MATMULS
+            and not kwargs
+            and isinstance(args[1], OffloadedTensor)
+            and args[1].ndim == 2
+        ):
             return self.multiply(args[0], args[1].t(), None)
         elif func is embedding and kwargs.get("max_norm") is None:
             return self.look_up(*args)
@@ -105,7 +110,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 @contextmanager
-def rehearsing() -> Iterator[None]:
+def running_dry() -> Iterator[None]:
     """Outside inference mode, where composite operators would arrive whole."""
     try:
         with torch.inference_mode(False), torch.no_grad():
@@ -113,7 +118,7 @@ def rehearsing() -> Iterator[None]:
     except UnfusableError:
         raise
     except Exception as error:  # made-up inputs can upset a model in any way
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise
         raise UnfusableError(f"it cannot be rehearsed ({one_line(error)})") from error
 

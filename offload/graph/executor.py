@@ -13,7 +13,7 @@ from offload.tensor.store import Store
 Spots = dict[int, tuple[int, int]]  # for each layer, the first token that is seen and the new one
 
 
-class Player(ABC):
+class Executor(ABC):
     def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
         """The arena may be shared with players that never run at the same time."""
         self.recording, self.store, self.arena = recording, store, arena
@@ -40,7 +40,7 @@ class Player(ABC):
         """The block's result. None, with nothing done, if a cache or mask is not as recorded."""
         if not self.enter(leaves):
             return None
-        for step in self.play():
+        for step in self.execute():
             self.deliver(step, step.compute(*map(self.operand, step.ins)))
         self.account()
         return (self.leave(leaves),)
@@ -64,7 +64,7 @@ class Player(ABC):
         self.point_at(layers, spots, leaves)
         return True
 
-    def play(self) -> Iterator[Call]:
+    def execute(self) -> Iterator[Call]:
         """Gives each step that is left to the host, which must `deliver` its result."""
         steps, run, place = self.recording.steps, self.store.governor.run, 0
         while (place := run(self.advance, place)) < len(steps):

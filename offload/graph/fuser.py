@@ -13,9 +13,9 @@ from offload.devices.interface import CPU
 from offload.engine.stats import FusionStats
 from offload.graph.block import Block
 from offload.graph.dry_run import Forward
-from offload.graph.executor import Player
-from offload.graph.on_cpu import CpuPlayer
-from offload.graph.on_gpu import GpuPlayer
+from offload.graph.executor import Executor
+from offload.graph.on_cpu import CpuExecutor
+from offload.graph.on_gpu import GpuExecutor
 from offload.graph.steps import Foreign, Recording
 from offload.integrations.hooks import has_global_hooks
 from offload.integrations.keywords import OUTPUTS
@@ -63,7 +63,7 @@ class Fuser:
     def __init__(self, model: Any, store: Store, is_on_gpu: bool) -> None:
         self.store, self.model = store, model
         self.device = store.gpu_device if is_on_gpu and store.gpu_device else CPU
-        self.attention = OwnAttention(model, store.level, store.workspace)
+        self.attention = OwnAttention(model, store.isa, store.activation_budget)
         self.positions = min(
             filter(None, (position_limit(model), context_limit(model.config), _FARTHEST_POSITION))
         )
@@ -105,12 +105,12 @@ class Fuser:
             return self._root.call(forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    def make_player(self, recording: Recording) -> Player:
+    def make_executor(self, recording: Recording) -> Executor:
         if self._arena is None or len(self._arena) < recording.arena_bytes:
             with torch.inference_mode(False):
                 size = max(recording.arena_bytes, 1)
                 self._arena = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        kind = CpuPlayer if self.device == CPU else GpuPlayer
+        kind = CpuExecutor if self.device == CPU else GpuExecutor
         return kind(recording, self.store, self._arena)
 
     def release(self, keeps_small: bool = True) -> None:
@@ -119,9 +119,9 @@ class Fuser:
             self._arena = None
         for block in (self._root, *self.blocks.values()):
             if self._arena is None:
-                block.players.clear()
-            for player in block.players.values():
-                player.rest()
+                block.executors.clear()
+            for executor in block.executors.values():
+                executor.rest()
 
     def stats(self) -> FusionStats:
         names = {module: path for path, module in self.model.named_modules()}
@@ -136,7 +136,7 @@ class Fuser:
                 elif recording := block.latest:
                     fused.append(name)
                     foreign |= {step.name for step in recording.steps if type(step) is Foreign}
-                    graphs += sum(getattr(each, "graphs", 0) for each in block.players.values())
+                    graphs += sum(getattr(each, "graphs", 0) for each in block.executors.values())
         attention = self._attention_obstacle or (
             "it does more than offload's" if self.attention.has_failed else None
         )

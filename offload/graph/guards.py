@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from offload.integrations.hooks import has_users_hooks, is_patched
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 
 def find_obstacle(block: torch.nn.Module) -> str | None:
@@ -47,8 +47,8 @@ class Watch:
         self._tables += [each for each in nested if type(each) is dict]
         self._lists = [each for each in nested if type(each) is list]
         tensors = [*block.parameters(), *block.buffers()]
-        self._handles = [each for each in tensors if isinstance(each, Handle)]
-        self._plain = [each for each in tensors if not isinstance(each, Handle)]
+        self._offloaded_tensors = [each for each in tensors if isinstance(each, OffloadedTensor)]
+        self._plain = [each for each in tensors if not isinstance(each, OffloadedTensor)]
         self._objects, self._numbers = list(self._find_objects()), self._find_numbers()
         self._addresses = list(map(torch.Tensor.data_ptr, self._plain))
 
@@ -63,8 +63,12 @@ class Watch:
 
     def _find_objects(self) -> Any:
         values = chain.from_iterable([table.values() for table in self._tables] + self._lists)
-        return chain(values, map(type, self._modules), [each.contents for each in self._handles])
+        return chain(
+            values,
+            map(type, self._modules),
+            [each.offloaded_storage for each in self._offloaded_tensors],
+        )
 
     def _find_numbers(self) -> list[int]:
-        changes = [each.contents.is_changed for each in self._handles]
+        changes = [each.offloaded_storage.is_changed for each in self._offloaded_tensors]
         return [*map(len, self._tables), *map(len, self._lists), *changes]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from offload.graph.steps import Attend, ByHead, Value
-from offload.graph.tracer import Tape
-from offload.tensor.offloaded import Handle
+from offload.graph.tracer import Tracer
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Recipe
 
 
@@ -42,8 +42,8 @@ class Half(NamedTuple):
 def halves_of(weight: torch.Tensor, heads: int, key_size: int) -> tuple[Half, Half]:
     """A GGUF stores them apart, and the keys' half already turned."""
     rank, value_size = weight.shape[1], len(weight) // heads - key_size
-    contents = weight.contents if isinstance(weight, Handle) else None
-    origin = contents.origin if contents and not contents.is_changed else None
+    storage = weight.offloaded_storage if isinstance(weight, OffloadedTensor) else None
+    origin = storage.origin if storage and not storage.is_changed else None
     if isinstance(origin, Recipe) and origin.inputs[0].shape == (heads, rank, key_size):
         keys, values = (each.lazy_copy(weight.dtype, weight.device) for each in origin.inputs)
         turned = Half(keys.view(-1, key_size), slice(0, rank), False)
@@ -58,27 +58,29 @@ def multiply_by_head(half: Half, x: torch.Tensor) -> torch.Tensor:
     return torch.bmm(x.to(weight.dtype), by_head if is_transposed else by_head.mT)
 
 
-def absorb(tape: Tape, step: Attend, halves: tuple[Half, Half], rank: int, key_size: int) -> None:
+def absorb(
+    tracer: Tracer, step: Attend, halves: tuple[Half, Half], rank: int, key_size: int
+) -> None:
     """Records `step`, which is for expanded keys and values, as one on the cache itself."""
     (query, sinks), (out,) = step.ins, step.outs
     batch, heads, _, size = query.shape
-    dtype = torch.float32 if tape.device.type == "cpu" else query.dtype
+    dtype = torch.float32 if tracer.device.type == "cpu" else query.dtype
 
     def by_head(half: Half, x: Value, outputs: int) -> Value:
         """Of [batch, heads, size], and to it."""
         x, found = (
-            tape.contiguous(x.permute(1, 0, 2), dtype),
+            tracer.contiguous(x.permute(1, 0, 2), dtype),
             Value.new((heads, batch, outputs), dtype),
         )
         compute = partial(multiply_by_head, half)
-        tape.steps.append(ByHead((found,), (x,), compute, *half))
+        tracer.steps.append(ByHead((found,), (x,), compute, *half))
         return found.permute(1, 0, 2)
 
     query, rest = query.view(batch, heads, size), size - key_size
     asked = Value.new((batch, heads, rank + rest), dtype)
-    tape.copy(asked.narrow(2, 0, rank), by_head(halves[0], query.narrow(2, 0, key_size), rank))
-    tape.copy(asked.narrow(2, rank, rest), query.narrow(2, key_size, rest))
+    tracer.copy(asked.narrow(2, 0, rank), by_head(halves[0], query.narrow(2, 0, key_size), rank))
+    tracer.copy(asked.narrow(2, rank, rest), query.narrow(2, key_size, rest))
     summed = Value.new((batch, heads, rank), dtype)
     step.outs, step.ins, step.is_latent = (summed.unsqueeze(2),), (asked.unsqueeze(2), sinks), True
-    tape.steps.append(step)
-    tape.copy(out.view(batch, heads, out.shape[-1]), by_head(halves[1], summed, out.shape[-1]))
+    tracer.steps.append(step)
+    tracer.copy(out.view(batch, heads, out.shape[-1]), by_head(halves[1], summed, out.shape[-1]))

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offload.base.sizes import round_up
-from offload.graph.steps import Buffer, Map, Product, Recording, Step, Value, Weighted
+from offload.graph.steps import Buffer, Map, Matmul, Recording, Step, Value, Weighted
 from offload.memory.gpu.vram import VRAM_ALIGNMENT
 
 
 def lay_out(recording: Recording) -> None:
     needed = _buffers(recording.outputs)
-    steps = _gather_products(_without_idle(recording.steps, needed))
+    steps = _gather_matmuls(_without_idle(recording.steps, needed))
     recording.steps = steps
     for given in (recording.inputs, recording.lengths):
         for index in [index for index, value in given.items() if value.buffer not in needed]:
@@ -35,7 +35,7 @@ def lay_out(recording: Recording) -> None:
         give_place(buffer)
     for place, step in enumerate(steps):
         # Neighbouring products may run at once.
-        if not (type(step) is Product and type(steps[place - 1]) is Product):
+        if not (type(step) is Matmul and type(steps[place - 1]) is Matmul):
             for buffer in leaving:
                 free[round_up(buffer.nbytes, VRAM_ALIGNMENT)].append(buffer.start)
             leaving.clear()
@@ -67,19 +67,19 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
     return kept[::-1]
 
 
-def _gather_products(steps: list[Step]) -> list[Step]:
+def _gather_matmuls(steps: list[Step]) -> list[Step]:
     """A gated block activates between its first two products. With the second moved up, they share
     one meeting of the threads, or one trip of their input from the GPU."""
     ordered: list[Step] = []
     for step in steps:
         place = len(ordered)
-        if type(step) is Product:
+        if type(step) is Matmul:
             read = _buffers(step.ins)
             while place and type(last := ordered[place - 1]) is Map:
                 if last.outs[0].buffer in read:
                     break
                 place -= 1
-            is_after_product = place and type(ordered[place - 1]) is Product
-            place = place if is_after_product else len(ordered)
+            is_after_matmul = place and type(ordered[place - 1]) is Matmul
+            place = place if is_after_matmul else len(ordered)
         ordered.insert(place, step)
     return ordered

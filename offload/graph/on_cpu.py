@@ -9,7 +9,7 @@ import torch
 from offload.base import native, tracing
 from offload.experts.resident import ResidentLayers
 from offload.formats.native_table import format_number
-from offload.graph.executor import Player, Spots
+from offload.graph.executor import Executor, Spots
 from offload.graph.steps import (
     FUNCTIONS,
     KINDS,
@@ -19,7 +19,7 @@ from offload.graph.steps import (
     ByHead,
     Experts,
     Map,
-    Product,
+    Matmul,
     Recording,
     Value,
 )
@@ -28,17 +28,17 @@ from offload.kernels.matmul import Block, Matrix
 from offload.kernels.mixture import native_shape
 from offload.kv_cache.layers import Form
 from offload.layers.expert_forward import call_of
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 
 _FLOATS = (torch.float32, torch.bfloat16)
 
 
-class CpuPlayer(Player):
+class CpuExecutor(Executor):
     def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
         super().__init__(recording, store, arena)
-        assert store.level.index is not None
-        self._program = native.core.Program(store.level.index, len(recording.steps))
+        assert store.isa.index is not None
+        self._program = native.core.Program(store.isa.index, len(recording.steps))
         self._address, self._numbers = arena.data_ptr(), dict[float, numpy.ndarray[Any, Any]]()
         # Their rows are the CacheEntry and the MaskEntry of csrc/steps/program.h.
         self._caches = {layer: row for row, layer in enumerate(recording.forms)}
@@ -78,15 +78,15 @@ class CpuPlayer(Player):
         store = self.store
         if self.has_weights:
             if self._epoch != store.governor.stream.epoch:
-                self._bind_products()
+                self._bind_matmuls()
             if self._experts and self._experts_version != store.experts.ram.whole_version:
                 self._bind_experts()
         with tracing.span("fused steps"):
             return self._program.run(place, torch.get_num_threads())
 
     def account(self) -> None:
-        _, products, experts, attention = self._program.take_seconds()
-        self.store.count_fused(self._weight_bytes, products, attention)
+        _, matmuls, experts, attention = self._program.take_seconds()
+        self.store.count_fused(self._weight_bytes, matmuls, attention)
         if self._resident:
             self._resident.note(experts)
 
@@ -125,7 +125,7 @@ class CpuPlayer(Player):
         cache = self._cache_table[self._caches[step.layer]].ctypes.data
         self._program.attention(place, attention, cache, entry, step.window or 0)
 
-    def _bind_products(self) -> None:
+    def _bind_matmuls(self) -> None:
         """A product joins the one before it unless it needs its result."""
         program, self._weight_bytes = self._program, 0
         program.take_seconds()  # those of the check
@@ -133,7 +133,7 @@ class CpuPlayer(Player):
         for place, step in enumerate(self.recording.steps):
             if type(step) is ByHead:
                 self._bind_by_head(place, step)
-            elif type(step) is Product:
+            elif type(step) is Matmul:
                 if (factor := self._factor(step)) is None:
                     program.clear(place)
                     continue
@@ -141,11 +141,11 @@ class CpuPlayer(Player):
                     first, group, written = place, [], set()
                 group.append(factor)
                 written.add(step.outs[0].buffer)
-                program.products(place, [])
-                program.products(first, group)
+                program.matmuls(place, [])
+                program.matmuls(first, group)
         self._epoch = self.store.governor.stream.epoch
 
-    def _factor(self, step: Product) -> Any:
+    def _factor(self, step: Matmul) -> Any:
         (x, bias), (out,) = step.ins, step.outs
         if x.dtype not in _FLOATS or (
             bias and (bias.dtype, bias.shape) != (x.dtype, out.shape[-1:])
@@ -175,7 +175,7 @@ class CpuPlayer(Player):
 
     def _locate(self, weight: torch.Tensor) -> tuple[Matrix, list[Block], int] | None:
         """With the bytes that it counts for."""
-        if isinstance(weight, Handle):
+        if isinstance(weight, OffloadedTensor):
             operand = weight.operand()
             blocks = operand and self.store.kept_blocks(operand.weight, operand.span)
             is_native = operand and blocks and operand.matrix.is_native
@@ -190,7 +190,7 @@ class CpuPlayer(Player):
     ) -> Any:
         addresses = (self._view(each)[0] for each in (x, bias, out))
         formats = map(format_number, (x.dtype, matrix.encoding, out.dtype))
-        rest = matrix.transposed, self.store.level.rounds, blocks
+        rest = matrix.transposed, self.store.isa.rounds, blocks
         return native.core.Factor(
             *addresses, tokens, matrix.inputs, matrix.outputs, *formats, *rest
         )
@@ -209,7 +209,7 @@ class CpuPlayer(Player):
             if not (resident := self._resident):
                 self._program.clear(place)
                 continue
-            shape = native_shape(layers[index].experts[0].shape, self.store.level.rounds)
+            shape = native_shape(layers[index].experts[0].shape, self.store.isa.rounds)
             views = [self._view(each) for each in (*step.ins, *step.outs)]
             self._program.experts(place, shape, resident.located(index), views, resident.log(index))
         self._experts_version = runner.ram.whole_version

@@ -11,16 +11,16 @@ from torch import Tensor
 from offload.base.errors import one_line
 from offload.base.notices import say_once
 from offload.devices import self_test
-from offload.devices.interface import is_shortage
-from offload.graph.executor import Player, Spots
+from offload.devices.interface import is_out_of_memory
+from offload.graph.executor import Executor, Spots
 from offload.graph.gpu_attention import CacheSlots
 from offload.graph.launches import Launch, launch_for
-from offload.graph.steps import Append, Attend, Call, Product, Recording, Step
+from offload.graph.steps import Append, Attend, Call, Matmul, Recording, Step
 from offload.kernels.device_matmul import can_capture, multiply_into
 from offload.kernels.matmul import Matrix
 from offload.memory.cyclic import Span
 from offload.memory.self_tests import GRAPHS
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 
 _LEAST_CAPTURED = 3  # steps; fewer are launched as quickly one by one
@@ -35,15 +35,15 @@ class _Stretch:
     replay: Launch | None = None
 
 
-class GpuPlayer(Player):
+class GpuExecutor(Executor):
     """It holds no view of a weight or of the cache, which could then not be freed. A graph holds
     only their addresses, and goes when they move."""
 
     def __init__(self, recording: Recording, store: Store, arena: Tensor) -> None:
         super().__init__(recording, store, arena)
         assert store.splitter
-        assert store.workspace.vram
-        self._splitter, self._tier = store.splitter, store.workspace.vram.tier
+        assert store.activation_budget.vram
+        self._splitter, self._tier = store.splitter, store.activation_budget.vram.tier
         self._slots = CacheSlots(recording, self.attends, self.operand)
         self._launches: dict[Step, Launch] = {}
         self._stretches: dict[int, _Stretch] = {}  # by their first steps
@@ -87,28 +87,28 @@ class GpuPlayer(Player):
         steps, spans = [], []
         for step in self.recording.steps[first:]:
             if isinstance(step, Call):
-                if not (self.has_weights and type(step) is Product and self._can_capture(step)):
+                if not (self.has_weights and type(step) is Matmul and self._can_capture(step)):
                     break
-                if isinstance(step.weight, Handle) and (operand := step.weight.operand()):
+                if isinstance(step.weight, OffloadedTensor) and (operand := step.weight.operand()):
                     spans.append(operand.span)
             steps.append(step)
         return _Stretch(steps, spans, any(type(step) in (Append, Attend) for step in steps))
 
-    def _operands(self, step: Product) -> tuple[Tensor, Tensor, Tensor, Matrix] | None:
+    def _operands(self, step: Matmul) -> tuple[Tensor, Tensor, Tensor, Matrix] | None:
         """The first arguments of `multiply_into`. None unless all of the weight is in VRAM."""
         x, out, weight = self.operand(step.ins[0]), self.tensor(step.outs[0]), step.weight
         x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
-        if not isinstance(weight, Handle):
+        if not isinstance(weight, OffloadedTensor):
             return out, x, weight, Matrix(weight.dtype, x.shape[1], out.shape[1], False)
         operand = weight.operand()
         stored = self._splitter.whole_in_vram(*operand[:2]) if operand else None
         return (out, x, stored, operand.matrix) if operand and stored is not None else None
 
-    def _can_capture(self, step: Product) -> bool:
+    def _can_capture(self, step: Matmul) -> bool:
         operands = self._operands(step)
         return operands is not None and can_capture(operands[1], operands[3])
 
-    def _multiply(self, step: Product) -> None:
+    def _multiply(self, step: Matmul) -> None:
         operands = self._operands(step)
         assert operands
         multiply_into(*operands, self._splitter.get_scratch)
@@ -121,7 +121,7 @@ class GpuPlayer(Player):
                 self._slots.append(step)
             elif type(step) is Attend:
                 self._slots.attend(step)
-            elif type(step) is Product:
+            elif type(step) is Matmul:
                 self._multiply(step)
             else:
                 if step not in self._launches:
@@ -148,7 +148,7 @@ class GpuPlayer(Player):
                 raise RuntimeError("a replay gave other values")
             stretch.replay = replay
         except RuntimeError as error:
-            if is_shortage(error):
+            if is_out_of_memory(error):
                 raise
             self.store.graphs_failure = reason = one_line(error)
             say_once(f"Decoding goes on without CUDA graphs, which is slower: {reason}")

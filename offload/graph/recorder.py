@@ -9,36 +9,36 @@ import torch
 from torch.nn.functional import embedding
 
 from offload.graph.arguments import Role, leaves_of, split
-from offload.graph.dry_run import Forward, Rehearsal, cache_like, unobserved
+from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
 from offload.graph.latent import Expansion, absorb, halves_of
 from offload.graph.past import RecordedLayer, require_whole_context, shape_of, window_of
 from offload.graph.steps import (
     Append,
     Attend,
     Experts,
-    Product,
+    Matmul,
     Recording,
     UnfusableError,
     Value,
     Weighted,
 )
-from offload.graph.tracer import ON_THE_PAST, Tape
+from offload.graph.tracer import ON_THE_PAST, Tracer
 from offload.kernels.attention import Scoring
-from offload.kv_cache.layers import Form, PagedLayer
+from offload.kv_cache.layers import Form, GrowingLayer
 from offload.layers.expert_forward import call_of
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 _LENGTHS = (7, 11)  # of the made-up context: one that is not also the size of the batch
 _SHAPE = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
 _CUTS = (torch.Tensor.narrow, torch.narrow, torch.Tensor.select, torch.select)
 
 
-class Recorder(Rehearsal):
+class Recorder(DryRun):
     def __init__(self, block: torch.nn.Module, device: torch.device, batch: int) -> None:
         super().__init__(block, seed=0)
         self._mixtures = {e for e in block.modules() if getattr(call_of(e), "layer", None)}
         self._recording = Recording(device)
-        self._tape = Tape(device, self._recording.steps)
+        self._saved_activations = Tracer(device, self._recording.steps)
         self._length = _LENGTHS[batch == _LENGTHS[0]]
         self._held: dict[int, list[torch.Tensor]] = {}  # each layer's keys and values
         self._counts: dict[int, torch.Tensor] = {}
@@ -47,37 +47,37 @@ class Recorder(Rehearsal):
         self._expansion: Expansion | None = None
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
-        recording, tape = self._recording, self._tape
+        recording, tracer = self._recording, self._saved_activations
         roles = (leaf.role for leaf in leaves_of(description))
         given = [
             self._stand_in(*each) for each in zip(range(len(leaves)), roles, leaves, strict=True)
         ]
-        with tape:
+        with tracer:
             result = self.run(forward, description, given)
         recording.result = split(result, "", found := list[Any]())
         for each in found:
             place = next((index for index, own in enumerate(given) if own is each), None)
-            recording.outputs.append(tape.value(each) if place is None else place)
+            recording.outputs.append(tracer.value(each) if place is None else place)
         return recording
 
     def _stand_in(self, index: int, role: Role, leaf: Any) -> Any:
-        recording, tape = self._recording, self._tape
+        recording, tracer = self._recording, self._saved_activations
         if role is Role.CACHE:
             if recording.cache is not None:
                 raise UnfusableError("it takes two caches")
             recording.cache = index
             return cache_like(leaf, self._layer_like)
         if role is Role.MASK:
-            mask = tape.growing(self.mask_like(leaf, self._length))
+            mask = tracer.growing(self.mask_like(leaf, self._length))
             self._masks.append((mask, index))
             return mask
         own = leaf.clone(memory_format=torch.contiguous_format)
-        recording.inputs[index] = tape.fresh(own)
-        tape.read_only.add(recording.inputs[index].buffer)
+        recording.inputs[index] = tracer.fresh(own)
+        tracer.read_only.add(recording.inputs[index].buffer)
         return own
 
     def _layer_like(self, index: int, layer: Any) -> RecordedLayer | None:
-        if not isinstance(layer, PagedLayer):
+        if not isinstance(layer, GrowingLayer):
             return None
         append, count = partial(self._append, index), partial(self._count, index)
         return RecordedLayer(layer, self._length, append, count)
@@ -85,7 +85,7 @@ class Recorder(Rehearsal):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if args and self._tape.is_growing(args[0]):
+        if args and self._saved_activations.is_growing(args[0]):
             if func == _SHAPE or func is torch.Tensor.size:
                 shape, dims = shape_of(args[0], self._length), (*args[1:], *(kwargs or {}).values())
                 return shape[dims[0]] if dims else shape
@@ -98,39 +98,43 @@ class Recorder(Rehearsal):
         return super().__torch_function__(func, types, args, kwargs)
 
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        tape, shape = self._tape, (*x.shape[:-1], weight.shape[0])
+        tracer, shape = self._saved_activations, (*x.shape[:-1], weight.shape[0])
         with unobserved():
             out = self.noise(shape, x.dtype, x.device)
-            if tape.is_growing(x):
+            if tracer.is_growing(x):
                 if bias is not None or (layer := self._layer_with(x)) is None:
                     raise UnfusableError(ON_THE_PAST)
                 self._expansion = Expansion(layer, weight, out)
-                return tape.growing(out)
-            own_bias = None if bias is None else tape.contiguous(tape.value(bias))
-            own_x = tape.contiguous(tape.value(x))
-            tape.steps.append(Product.of(tape.fresh(out), own_x, self._fixed(weight), own_bias))
+                return tracer.growing(out)
+            own_bias = None if bias is None else tracer.contiguous(tracer.value(bias))
+            own_x = tracer.contiguous(tracer.value(x))
+            tracer.steps.append(Matmul.of(tracer.fresh(out), own_x, self._fixed(weight), own_bias))
         return out
 
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        tape, shape, dtype = self._tape, (*indices.shape, table.shape[1]), table.dtype
+        tracer, shape, dtype = (
+            self._saved_activations,
+            (*indices.shape, table.shape[1]),
+            table.dtype,
+        )
         with unobserved():
             out = self.noise(shape, dtype, indices.device)
             compute = partial(embedding, weight=self._fixed(table))
-            tape.steps.append(Weighted((tape.fresh(out),), (tape.value(indices),), compute))
+            tracer.steps.append(Weighted((tracer.fresh(out),), (tracer.value(indices),), compute))
         return out
 
     def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
-        tape, dtypes = self._tape, (None, torch.int64, torch.float32)
+        tracer, dtypes = self._saved_activations, (None, torch.int64, torch.float32)
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
-            ins = tuple(map(tape.contiguous, map(tape.value, args), dtypes))
-            outs, is_mixture = (tape.fresh(out),), module in self._mixtures
+            ins = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
+            outs, is_mixture = (tracer.fresh(out),), module in self._mixtures
             step = Experts(outs, ins, module, module) if is_mixture else Weighted(outs, ins, module)
-            tape.steps.append(step)
+            tracer.steps.append(step)
         return out
 
     def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
-        (query, keys, values, mask), tape = operands, self._tape
+        (query, keys, values, mask), tracer = operands, self._saved_activations
         with unobserved():
             if not (scoring := judge()):
                 raise UnfusableError("its attention is not of a kind that offload knows")
@@ -144,24 +148,29 @@ class Recorder(Rehearsal):
             if layer is None or queries != 1 or query.dtype is not keys.dtype:
                 raise UnfusableError("it attends to something other than its cache")
             out = self.noise((batch, 1, heads, values.shape[-1]), query.dtype, query.device)
-            ins = tape.contiguous(tape.value(query)), None if sinks is None else tape.value(sinks)
+            ins = (
+                tracer.contiguous(tracer.value(query)),
+                None if sinks is None else tracer.value(sinks),
+            )
             outs, scoring = (
-                (tape.fresh(out).permute(0, 2, 1, 3),),
+                (tracer.fresh(out).permute(0, 2, 1, 3),),
                 scoring._replace(is_causal=False),
             )
             step = Attend(outs, ins, layer, scoring, *self._mask_use(mask), is_latent=False)
         if expansion:
             rank, rest_size = (form.shape[-1] for form in self._recording.forms[layer])
             key_size = query.shape[-1] - rest_size
-            absorb(tape, step, halves_of(expansion.weight, heads, key_size), rank, key_size)
+            absorb(tracer, step, halves_of(expansion.weight, heads, key_size), rank, key_size)
         else:
-            tape.steps.append(step)
+            tracer.steps.append(step)
         return out
 
     def make_mask(self, **settings: Any) -> Any:
         with unobserved():
             shape = (settings["batch_size"], 1, 1, self._length)
-            mask = self._tape.growing(self.noise(shape, torch.float32, self._tape.device))
+            mask = self._saved_activations.growing(
+                self.noise(shape, torch.float32, self._saved_activations.device)
+            )
         self._masks.append((mask, settings))
         return mask
 
@@ -178,25 +187,25 @@ class Recorder(Rehearsal):
         return None if padding is None else self._source_of(padding, 2), source["window"]
 
     def _source_of(self, mask: Any, ndim: int) -> Any:
-        for known, source in self._masks if self._tape.is_growing(mask) else ():
+        for known, source in self._masks if self._saved_activations.is_growing(mask) else ():
             own = known.bool() if ndim == 2 else known
             if (mask.ndim, mask.dtype) == (ndim, own.dtype) and torch.equal(mask, own):
                 return source
         raise UnfusableError("it makes a mask of its own")
 
     def _append(self, layer: int, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tape = self._tape
+        tracer = self._saved_activations
         with unobserved():
             if layer in self._held or any(e.ndim != 4 or e.shape[2] != 1 for e in states):
                 raise UnfusableError("it caches more than one token's keys and values")
             if states[0].dtype is not states[1].dtype or not all(each.numel() for each in states):
                 raise UnfusableError("its keys and values are unalike")
-            tape.steps += [
-                Append((), (tape.value(e),), layer, bool(n)) for n, e in enumerate(states)
+            tracer.steps += [
+                Append((), (tracer.value(e),), layer, bool(n)) for n, e in enumerate(states)
             ]
             self._recording.forms[layer] = tuple(map(Form.of, states))
             self._held[layer] = [
-                tape.growing(
+                tracer.growing(
                     self.noise((*e.shape[:2], self._length, e.shape[3]), e.dtype, e.device)
                 )
                 for e in states
@@ -208,8 +217,10 @@ class Recorder(Rehearsal):
             raise UnfusableError("it depends on the length of the context")
         if layer not in self._counts:
             with unobserved():
-                self._counts[layer] = torch.tensor(self._length - 1).to(self._tape.device)
-                self._recording.lengths[layer] = self._tape.fresh(self._counts[layer])
+                self._counts[layer] = torch.tensor(self._length - 1).to(
+                    self._saved_activations.device
+                )
+                self._recording.lengths[layer] = self._saved_activations.fresh(self._counts[layer])
         return self._counts[layer]
 
     def _layer_with(self, *states: torch.Tensor) -> int | None:
@@ -226,9 +237,9 @@ class Recorder(Rehearsal):
         return next((layer for layer, held in latest if all(map(is_from, states, held))), None)
 
     def _fixed(self, weight: torch.Tensor) -> torch.Tensor:
-        if isinstance(weight, Handle):
+        if isinstance(weight, OffloadedTensor):
             return weight
-        value: Value = self._tape.value(weight)
-        if value.buffer.constant is None and value not in self._tape.widened:
+        value: Value = self._saved_activations.value(weight)
+        if value.buffer.constant is None and value not in self._saved_activations.widened:
             raise UnfusableError("it computes a weight")
-        return self._tape.widened.get(value, weight)
+        return self._saved_activations.widened.get(value, weight)

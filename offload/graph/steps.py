@@ -125,13 +125,13 @@ class Weighted(Call):
 
 
 @dataclass(eq=False, slots=True)
-class Product(Weighted):
+class Matmul(Weighted):
     """Reads a contiguous x, and a bias or None."""
 
     weight: torch.Tensor
 
     @classmethod
-    def of(cls, out: Value, x: Value, weight: torch.Tensor, bias: Value | None) -> "Product":
+    def of(cls, out: Value, x: Value, weight: torch.Tensor, bias: Value | None) -> "Matmul":
         def compute(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             return linear(x, weight if weight.dtype is x.dtype else weight.to(x.dtype), bias)
 

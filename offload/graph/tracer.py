@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from offload.graph.lowering import lower
 from offload.graph.steps import Buffer, Foreign, Map, Step, UnfusableError, Value
 from offload.integrations.keywords import tensors_in
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ _UNREPEATABLE = {
 }
 
 
-class Tape(TorchDispatchMode):
+class Tracer(TorchDispatchMode):
     def __init__(self, device: torch.device, steps: list[Step]) -> None:
         super().__init__()
         self.device, self.steps, self._token = device, steps, object()
@@ -56,7 +56,7 @@ class Tape(TorchDispatchMode):
 
     def value(self, tensor: torch.Tensor) -> Value:
         """A tensor that the block neither was given nor made is a constant, read where it lies."""
-        if isinstance(tensor, Handle):
+        if isinstance(tensor, OffloadedTensor):
             raise UnfusableError("it uses a weight other than in a product")
         if tensor.device != self.device:
             raise UnfusableError("it works on two devices")
@@ -95,7 +95,7 @@ class Tape(TorchDispatchMode):
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         name, tensors = func.overloadpacket.__name__, list(tensors_in((*args, *kwargs.values())))
-        if name == "_to_copy" and isinstance(args[0], Handle):
+        if name == "_to_copy" and isinstance(args[0], OffloadedTensor):
             return _lazy(func(*args, **kwargs))
         if "scaled_dot_product" in name:
             raise UnfusableError("its attention is not offload's")
@@ -161,7 +161,7 @@ class Tape(TorchDispatchMode):
 
 
 def _lazy(weight: torch.Tensor) -> torch.Tensor:
-    if not isinstance(weight, Handle):
+    if not isinstance(weight, OffloadedTensor):
         raise UnfusableError("it copies a weight")
     return weight
 

@@ -47,7 +47,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
             with array.lease(index, Access.READ, x.device) as page, array.span("product", page):
                 weight = page[in_page].to(x.dtype)
                 if transposed:
-                    _add_product(out, flat[:, among], weight, is_first=among.start == 0)
+                    _add_matmul(out, flat[:, among], weight, is_first=among.start == 0)
                 else:
                     torch.mm(flat, weight.t(), out=out[:, among])
     return out.to(x.dtype).view(*x.shape[:-1], width)
@@ -63,7 +63,7 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
             access = Access.OVERWRITE if is_first else Access.UPDATE
             device = left.device if is_whole else None
             with array.lease(index, access, device) as page, array.span("gradient", page):
-                _add_product(page[in_page], left[:, among].t(), right, is_first)
+                _add_matmul(page[in_page], left[:, among].t(), right, is_first)
                 if in_page.stop == len(page):
                     array.note_squares(index, page)
 
@@ -104,11 +104,9 @@ def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Ten
         yield index, places, stored[places] - index * step
 
 
-def _add_product(
-    out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool
-) -> None:
+def _add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:
     if (out.dtype, out.device) == (left.dtype, left.device):
         out.addmm_(left, right, beta=0 if is_first else 1)
     else:
-        product = torch.mm(left, right).to(out.device)
-        out.copy_(product) if is_first else out.add_(product)
+        matmul = torch.mm(left, right).to(out.device)
+        out.copy_(matmul) if is_first else out.add_(matmul)

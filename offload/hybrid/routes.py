@@ -12,7 +12,7 @@ from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS, Scheduler
 from offload.kernels.matmul import Block
 from offload.memory.cyclic import CyclicStream, Span
-from offload.memory.gpu.staging_ring import Parcel
+from offload.memory.gpu.staging_ring import Chunk
 
 _ROW_STEP = 16  # a split here keeps the results' rows aligned for cuBLAS
 
@@ -37,11 +37,11 @@ class Route:
     gpu_rows: int  # resident and streamed
     streams: bool
     is_kept: bool  # nothing comes from the drive, so the next two are known
-    parcels: list[Parcel] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)  # the CPU's, numbered from its first row
 
 
-class Router:
+class RowDivider:
     """A route holds views of VRAM and addresses in RAM, so all go when anything moves."""
 
     def __init__(
@@ -77,21 +77,21 @@ class Router:
     def forget(self) -> None:
         self._routes.clear()
 
-    def upcoming(self, parcels: Sequence[Parcel], span: Span, tokens: int) -> Iterator[Parcel]:
+    def upcoming(self, chunks: Sequence[Chunk], span: Span, tokens: int) -> Iterator[Chunk]:
         """These, and then those that will follow if the order repeats, as far as they are known."""
-        yield from parcels
+        yield from chunks
         barren: set[Span] = set()
         following = span.successor
         while following is not None and following not in barren:
             route = self._routes.get((following, tokens))
-            if route is None or (route.streams and not route.parcels):
+            if route is None or (route.streams and not route.chunks):
                 return
-            if not all(parcel.is_pinned for parcel in route.parcels):
+            if not all(chunk.is_pinned for chunk in route.chunks):
                 return
             barren.add(following)
-            if route.parcels:
+            if route.chunks:
                 barren.clear()
-            yield from route.parcels
+            yield from route.chunks
             following = following.successor
 
     def _is_pinned(self) -> bool:
@@ -118,16 +118,16 @@ class Router:
         streamed = round((rows - held) * share / _ROW_STEP) * _ROW_STEP
         gpu_rows = rows if share == 1 else min(rows, held + streamed)
         pieces = [piece for piece in span.pieces if not piece.unit.in_vram]
-        is_kept = all(piece.unit.home is not None for piece in pieces)
+        is_kept = all(piece.unit.resident_slot is not None for piece in pieces)
         route = Route(rows, resident, gpu_rows, gpu_rows > held, is_kept)
         if is_kept:
             address_of = self._stream.address_of
             blocks = [(address_of(unit) + skipped, first, n) for unit, skipped, first, n in pieces]
             streamed_blocks, route.blocks = divide(blocks, gpu_rows, row_bytes)
-            route.parcels = self._pack(streamed_blocks, row_bytes)
+            route.chunks = self._pack(streamed_blocks, row_bytes)
         return route
 
-    def _pack(self, blocks: list[Block], row_bytes: int) -> list[Parcel]:
+    def _pack(self, blocks: list[Block], row_bytes: int) -> list[Chunk]:
         most_rows, groups = (
             self._scheduler.setting.ring.slot_bytes // row_bytes,
             list[list[Block]](),
@@ -137,7 +137,7 @@ class Router:
                 groups.append([])
             groups[-1].append(block)
         return [
-            Parcel(
+            Chunk(
                 [tensor_at(address, rows * row_bytes) for address, _, rows in group],
                 first_row=group[0][1],
                 rows=sum(rows for _, _, rows in group),

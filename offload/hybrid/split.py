@@ -7,10 +7,10 @@ from torch.nn.functional import linear
 
 from offload.devices.interface import Event
 from offload.hybrid.planning.scheduler import Observed, Scheduler, size_class
-from offload.hybrid.routes import Route, Router, Stored, divide, resident_rows
+from offload.hybrid.routes import Route, RowDivider, Stored, divide, resident_rows
 from offload.hybrid.shares import CpuShare, Feed
-from offload.kernels.device_matmul import DeviceProduct
-from offload.kernels.isa import Level
+from offload.kernels.device_matmul import DeviceMatmul
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 from offload.kernels.neurons import DeviceNeurons, Neurons
 from offload.memory.cyclic import CyclicStream, Span
@@ -23,20 +23,25 @@ class Splitter:
 
     def __init__(
         self,
-        level: Level,
+        isa: Isa,
         stream: CyclicStream,
         tier: VramTier,
         scheduler: Scheduler,
-        router: Router,
+        row_divider: RowDivider,
         exchange: Exchange,
         scratch_bytes: int,
     ) -> None:
-        self._level, self._stream, self._gpu, self._uplink = level, stream, tier.gpu, tier.uplink
-        self.scheduler, self._router, self.exchange = scheduler, router, exchange
+        self._isa, self._stream, self._gpu, self._staging_ring = (
+            isa,
+            stream,
+            tier.gpu,
+            tier.staging_ring,
+        )
+        self.scheduler, self._row_divider, self.exchange = scheduler, row_divider, exchange
         self.device = tier.gpu.device
         self._scratch_bytes = scratch_bytes
         self._scratch: torch.Tensor | None = None
-        tier.before_freeing.append(router.forget)
+        tier.before_freeing.append(row_divider.forget)
         self._cycle_bytes = sum(matrix.length for matrix in scheduler.setting.matrices)
         self.launches = 0
         self.cpu_bytes = self.gpu_bytes = 0
@@ -55,7 +60,7 @@ class Splitter:
     ) -> torch.Tensor:
         """The result lies where `x` does. Unless it `fits_gpu`, none of it may be resident."""
         tokens = size_class(x.numel() // matrix.inputs)
-        route = self._router.route(weight, span, tokens, None if fits_gpu else 0)
+        route = self._row_divider.route(weight, span, tokens, None if fits_gpu else 0)
         whole = route.resident if route.gpu_rows == route.rows and not route.streams else None
         if whole is not None and whole.dtype is x.dtype and not x.is_cpu and type(matrix) is Matrix:
             self._stream.pass_by(span)
@@ -66,7 +71,7 @@ class Splitter:
         if route.gpu_rows < route.rows and not x.is_cpu:
             widest = x.numel() // matrix.inputs * max(matrix.inputs, matrix.outputs) * x.itemsize
             if widest > self.exchange.half_bytes:  # its copies in RAM would be outside the budget
-                route = self._router.route(weight, span, tokens, 1)
+                route = self._row_divider.route(weight, span, tokens, 1)
         out = self._split(x, weight, span, matrix, route, tokens)
         return out if bias is None else out.add_(bias)
 
@@ -94,16 +99,16 @@ class Splitter:
             return
         drive = read / reading if read and reading else None
         # Without Triton, unpacking limits what can be streamed, however fast the link is.
-        link = None if self._router.lacks_triton else self._uplink.take_rate()
+        link = None if self._row_divider.lacks_triton else self._staging_ring.take_rate()
         observed = Observed(whole - cpu - waiting, cpu, link, drive)
         self.scheduler.observe(size_class(tokens), observed)
 
     def recover(self) -> None:
-        self._router.forget()
+        self._row_divider.forget()
         self.exchange.recover()
 
     def close(self) -> None:
-        self._router.forget()
+        self._row_divider.forget()
         self._scratch = None
         self.exchange.close()
 
@@ -124,17 +129,19 @@ class Splitter:
     ) -> torch.Tensor:
         split, row_bytes = route.gpu_rows, weight.row_bytes
         on_cpu = (
-            CpuShare(self._level, self.exchange, x, matrix, split) if split < route.rows else None
+            CpuShare(self._isa, self.exchange, x, matrix, split) if split < route.rows else None
         )
         on_gpu = self._start_on_gpu(x, matrix, route) if split or not x.is_cpu else None
         if route.is_kept:
             self._stream.pass_by(span)
             if on_gpu:
-                self._multiply_parcels(on_gpu, weight, span, route, tokens)
+                self._multiply_chunks(on_gpu, weight, span, route, tokens)
             if on_cpu:
                 on_cpu.multiply(route.blocks)
         else:
-            feed = on_gpu and Feed(self._uplink, self._stream.residency, on_gpu, weight, split)
+            feed = on_gpu and Feed(
+                self._staging_ring, self._stream.residency, on_gpu, weight, split
+            )
 
             def consume(blocks: list[Block]) -> Event | None:
                 streamed, rest = divide(blocks, split, row_bytes)
@@ -152,41 +159,41 @@ class Splitter:
 
     def _start_on_gpu(
         self, x: torch.Tensor, matrix: Matrix | Neurons, route: Route
-    ) -> DeviceProduct:
+    ) -> DeviceMatmul:
         flat, rows = x.reshape(-1, matrix.inputs), route.rows
         if x.is_cpu:
             rows, values = route.gpu_rows, flat
             flat = torch.empty(flat.shape, dtype=x.dtype, device=self._gpu.device)
             self.exchange.send(values, flat)
-        product = (
+        matmul = (
             DeviceNeurons(flat, matrix, self.get_scratch)
             if isinstance(matrix, Neurons)
-            else DeviceProduct(flat, matrix, rows, self.get_scratch)
+            else DeviceMatmul(flat, matrix, rows, self.get_scratch)
         )
         if route.resident is not None:
             with self._gpu.span("product", route.resident.nbytes):
-                product.multiply(route.resident, 0)
-        return product
+                matmul.multiply(route.resident, 0)
+        return matmul
 
-    def _multiply_parcels(
-        self, product: DeviceProduct, weight: Stored, span: Span, route: Route, tokens: int
+    def _multiply_chunks(
+        self, matmul: DeviceMatmul, weight: Stored, span: Span, route: Route, tokens: int
     ) -> None:
-        uplink = self._uplink
-        for index, parcel in enumerate(route.parcels):
-            if not uplink.expects(parcel):
-                uplink.follow(self._router.upcoming(route.parcels[index:], span, tokens))
-            slot = uplink.receive()
-            rows = slot.matrix(parcel.rows, parcel.length, weight.carrier)
-            with self._gpu.span("product", parcel.length):
-                product.multiply(rows, parcel.first_row)
-            uplink.release(slot)
+        staging_ring = self._staging_ring
+        for index, chunk in enumerate(route.chunks):
+            if not staging_ring.expects(chunk):
+                staging_ring.follow(self._row_divider.upcoming(route.chunks[index:], span, tokens))
+            slot = staging_ring.receive()
+            rows = slot.matrix(chunk.rows, chunk.length, weight.carrier)
+            with self._gpu.span("product", chunk.length):
+                matmul.multiply(rows, chunk.first_row)
+            staging_ring.release(slot)
 
     def join(
         self,
         x: torch.Tensor,
         matrix: Matrix | Neurons,
         split: int,
-        on_gpu: DeviceProduct | None,
+        on_gpu: DeviceMatmul | None,
         from_cpu: torch.Tensor | None,
     ) -> torch.Tensor:
         if on_gpu is None:

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from offload.base import native
 from offload.base.sizes import MIB
 from offload.devices.interface import gpu_of
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.int32: 3, torch.bool: 4}
 """As in csrc/kernels/view.h."""
@@ -29,12 +29,12 @@ class Scoring(NamedTuple):
     window: int = 0  # if it is causal and has no mask, a query sees only so many keys
 
 
-def is_native(level: Level, dtype: torch.dtype) -> bool:
-    return level.index is not None and dtype in (torch.float32, torch.bfloat16)
+def is_native(isa: Isa, dtype: torch.dtype) -> bool:
+    return isa.index is not None and dtype in (torch.float32, torch.bfloat16)
 
 
 def attend(
-    level: Level,
+    isa: Isa,
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
@@ -46,8 +46,8 @@ def attend(
     mask is boolean or is added, and broadcasts to the scores."""
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, values.shape[-1]))
-    if _can_be_native(level, query, mask, sinks):
-        _run_native(level, query, keys, values, mask, scoring, out=out.transpose(1, 2), sinks=sinks)
+    if _can_be_native(isa, query, mask, sinks):
+        _run_native(isa, query, keys, values, mask, scoring, out=out.transpose(1, 2), sinks=sinks)
         return out
     for rows, scores, highest in _score(query, keys, mask, scoring):
         totals = scores.sum(-1, keepdim=True)
@@ -101,23 +101,23 @@ def has_fused_kernel(
     return gpu.fuses_attention(query[:, : keys.shape[1]], keys, values, mask, is_causal)
 
 
-def attend_lanes(
-    level: Level,
+def attend_sequences(
+    isa: Isa,
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
     sinks: torch.Tensor | None,
     scoring: Scoring,
-    lanes: Sequence[tuple[int, int, int, int]],
+    sequences: Sequence[tuple[int, int, int, int]],
 ) -> torch.Tensor:
     """Native only. Each row is one new token of a lane, which is as in csrc/kernels/attention.h."""
-    out = query.new_empty((len(lanes), 1, query.shape[1], values.shape[-1]))
+    out = query.new_empty((len(sequences), 1, query.shape[1], values.shape[-1]))
     keys, values = keys.contiguous(), values.contiguous()
     sinks = None if sinks is None else sinks.float()
     views = [*map(view_of, (query, keys, values, out.transpose(1, 2), None, None, sinks, None))]
-    assert level.index is not None
-    native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0).run_lanes(
-        level.index, torch.get_num_threads(), lanes
+    assert isa.index is not None
+    native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0).run_sequences(
+        isa.index, torch.get_num_threads(), sequences
     )
     return out
 
@@ -125,8 +125,8 @@ def attend_lanes(
 class RunningAttention:
     """The same, for keys that come in parts. Each part is attended on the device where it lies."""
 
-    def __init__(self, level: Level, query: torch.Tensor, value_size: int) -> None:
-        self._level, self._query, self._size = level, query, value_size
+    def __init__(self, isa: Isa, query: torch.Tensor, value_size: int) -> None:
+        self._isa, self._query, self._size = isa, query, value_size
         # For each device, the query and its running figures, as in csrc/kernels/attention.h.
         self._sides: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -134,8 +134,8 @@ class RunningAttention:
         self, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
     ) -> None:
         query, running = self._side(keys.device)
-        if _can_be_native(self._level, query, mask, None):
-            _run_native(self._level, query, keys, values, mask, scoring, running=running)
+        if _can_be_native(self._isa, query, mask, None):
+            _run_native(self._isa, query, keys, values, mask, scoring, running=running)
             return
         for rows, scores, highest in _score(query, keys, mask, scoring):
             totals = scores.sum(-1, keepdim=True)
@@ -170,10 +170,10 @@ def _merge(running: torch.Tensor, part: torch.Tensor) -> None:
 
 
 def _can_be_native(
-    level: Level, query: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor | None
+    isa: Isa, query: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor | None
 ) -> bool:
     is_known = all(each is None or each.dtype in TYPES for each in (mask, sinks))
-    return query.is_cpu and is_known and is_native(level, query.dtype)
+    return query.is_cpu and is_known and is_native(isa, query.dtype)
 
 
 def native_attention(
@@ -200,7 +200,7 @@ def with_whole_heads(states: torch.Tensor) -> torch.Tensor:
 
 
 def _run_native(
-    level: Level,
+    isa: Isa,
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
@@ -210,7 +210,7 @@ def _run_native(
 ) -> None:
     keys, values = map(with_whole_heads, (keys, values))
     attention = native_attention(query, keys, values, mask, scoring, **others)
-    attention.run(level.index, torch.get_num_threads())
+    attention.run(isa.index, torch.get_num_threads())
 
 
 def view_of(tensor: torch.Tensor | None) -> View:

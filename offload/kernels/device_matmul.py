@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.kernels import on_device
 from offload.kernels.matmul import Matrix
 
 
-class DeviceProduct:
+class DeviceMatmul:
     def __init__(
         self,
         x: torch.Tensor,
@@ -22,7 +22,7 @@ class DeviceProduct:
         another dtype is converted in the `scratch` bytes, a part at a time. A packed one is given
         as bytes. `out` is used if the matrix is not transposed."""
         self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
-        self._packing = matrix.encoding if isinstance(matrix.encoding, Packing) else None
+        self._quant_type = matrix.encoding if isinstance(matrix.encoding, QuantType) else None
         self._length = matrix.outputs if matrix.transposed else matrix.inputs
         self.launches = 0
         if matrix.transposed:  # blocks add up, and a narrow sum would round at each one
@@ -36,9 +36,9 @@ class DeviceProduct:
         if block.dtype is dtype:
             self._multiply(block, first_row)
             return
-        if self._packing and not self._transposed:
+        if self._quant_type and not self._transposed:
             out = self.out[:, first_row : first_row + block.shape[0]]
-            if on_device.multiply(self._packing, self._x, block, out):
+            if on_device.multiply(self._quant_type, self._x, block, out):
                 self.launches += 1
                 return
         scratch, length = self._scratch().view(dtype), self._length
@@ -48,8 +48,8 @@ class DeviceProduct:
             count = part.shape[0] * length
             room = scratch[:count] if count <= scratch.shape[0] else scratch.new_empty(count)
             converted = room.view(-1, length)
-            if self._packing:
-                on_device.expand(self._packing, part, converted)
+            if self._quant_type:
+                on_device.expand(self._quant_type, part, converted)
             else:
                 converted.copy_(part)
             self.launches += 1
@@ -75,17 +75,17 @@ def multiply_into(
     if matrix.encoding is x.dtype:
         torch.mm(x, stored if matrix.transposed else stored.t(), out=out)
         return 1
-    product = DeviceProduct(x, matrix, len(stored), scratch, out)
-    product.multiply(stored, 0)
-    if product.out is not out:
-        out.copy_(product.out)
-    return product.launches + (product.out is not out)
+    matmul = DeviceMatmul(x, matrix, len(stored), scratch, out)
+    matmul.multiply(stored, 0)
+    if matmul.out is not out:
+        out.copy_(matmul.out)
+    return matmul.launches + (matmul.out is not out)
 
 
 def can_capture(x: torch.Tensor, matrix: Matrix) -> bool:
     """Whether `multiply_into` allocates nothing."""
     if matrix.encoding is x.dtype or matrix.transposed:
         return matrix.encoding is x.dtype
-    if isinstance(matrix.encoding, Packing):
+    if isinstance(matrix.encoding, QuantType):
         return on_device.triton_for(matrix.encoding, x.device) is not None
     return True

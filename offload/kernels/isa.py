@@ -12,7 +12,7 @@ REFERENCE = "torch"
 
 
 @dataclass(frozen=True)
-class Level:
+class Isa:
     name: str
     index: int | None  # in the native table; None for the torch reference
     has_bf16: bool  # bf16 arithmetic is faster than float32
@@ -20,20 +20,20 @@ class Level:
     rounds: bool = True  # activations to 8 bits, where they meet packed weights
 
 
-def available_levels() -> list[str]:
+def available_isas() -> list[str]:
     """What this machine can run, slowest first."""
-    return [REFERENCE] + ([] if native.MISSING else native.core.levels())
+    return [REFERENCE] + ([] if native.MISSING else native.core.isas())
 
 
-def choose_level(name: str | None = None) -> Level:
+def choose_isa(name: str | None = None) -> Isa:
     """The named level, or the one in OFFLOAD_ISA, or the fastest."""
-    levels = available_levels()
+    isas = available_isas()
     forced = name or os.environ.get("OFFLOAD_ISA", "").strip().lower().replace("-", "_")
-    if forced and forced not in levels:
-        raise UsageError(f"OFFLOAD_ISA={forced} cannot run here. Choose from {', '.join(levels)}.")
-    name = forced or levels[-1]
+    if forced and forced not in isas:
+        raise UsageError(f"OFFLOAD_ISA={forced} cannot run here. Choose from {', '.join(isas)}.")
+    name = forced or isas[-1]
     if name == REFERENCE:
-        return Level(name, None, torch.cpu._is_avx512_bf16_supported(), False)
+        return Isa(name, None, torch.cpu._is_avx512_bf16_supported(), False)
     has_bf16 = name == "avx512_bf16"
     has_matrix_unit = has_bf16 and not forced and torch.cpu._is_amx_tile_supported()
-    return Level(name, levels.index(name) - 1, has_bf16, has_matrix_unit)
+    return Isa(name, isas.index(name) - 1, has_bf16, has_matrix_unit)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from offload.base import native
-from offload.formats.encodings import Encoding, Packing, row_bytes
+from offload.formats.encodings import Encoding, QuantType, row_bytes
 from offload.formats.native_table import format_number, has_kernel
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.unpacking import unpack
 
 Block = tuple[int, int, int]  # address, first stored row, number of rows
@@ -25,24 +25,24 @@ class Matrix(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        is_packed = isinstance(self.encoding, Packing)
+        is_packed = isinstance(self.encoding, QuantType)
         return has_kernel(self.encoding) and not (is_packed and self.transposed)
 
 
-class NativeProduct:
+class NativeMatmul:
     def __init__(
-        self, level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+        self, isa: Isa, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
         encoding, inputs, outputs, transposed = matrix
-        assert level.index is not None
+        assert isa.index is not None
         self._dtype = x.dtype
         narrows = x.dtype is torch.bfloat16 and not transposed
         out_dtype = torch.bfloat16 if narrows else torch.float32
         self._out = x.new_empty((*x.shape[:-1], outputs), dtype=out_dtype)
         x = x.contiguous()
         bias = None if bias is None else bias.contiguous()
-        self._product = native.core.Product(
-            level.index,
+        self._matmul = native.core.Matmul(
+            isa.index,
             torch.get_num_threads(),
             x.data_ptr(),
             0 if bias is None else bias.data_ptr(),
@@ -54,26 +54,26 @@ class NativeProduct:
             format_number(encoding),
             format_number(out_dtype),
             transposed,
-            level.rounds,
+            isa.rounds,
         )
 
     def multiply(self, blocks: Sequence[Block]) -> None:
-        self._product.multiply(blocks)  # through `self`, which keeps the result's memory alive
+        self._matmul.multiply(blocks)  # through `self`, which keeps the result's memory alive
 
     def result(self) -> torch.Tensor:
         return self._out if self._out.dtype is self._dtype else self._out.to(self._dtype)
 
 
-class ReferenceProduct:
+class ReferenceMatmul:
     """The same in torch: the native kernels' oracle, and their stand-in where they do not apply."""
 
     def __init__(
-        self, level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+        self, isa: Isa, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
-        self._level, self._matrix = level, matrix
+        self._isa, self._matrix = isa, matrix
         self._dtype = x.dtype
         self._shape = (*x.shape[:-1], matrix.outputs)
-        keeps_bf16 = x.dtype is torch.bfloat16 and level.has_bf16 and not matrix.transposed
+        keeps_bf16 = x.dtype is torch.bfloat16 and isa.has_bf16 and not matrix.transposed
         compute = x.dtype if keeps_bf16 else torch.promote_types(x.dtype, torch.float32)
         self._x = x.reshape(-1, matrix.inputs).to(compute)
         self._out = self._x.new_zeros((len(self._x), matrix.outputs))
@@ -86,12 +86,12 @@ class ReferenceProduct:
         size = row_bytes(encoding, length)
         for address, first, count in blocks:
             stored = native.tensor_at(address, count * size).view(count, size)
-            if not isinstance(encoding, Packing) and address % encoding.itemsize:
+            if not isinstance(encoding, QuantType) and address % encoding.itemsize:
                 stored = stored.clone()
             step = count if encoding is self._x.dtype else max(1, _REFERENCE_ELEMENTS // length)
             for index, rows in enumerate(stored.split(step)):
                 taken = slice(first + index * step, first + index * step + len(rows))
-                rows = unpack(self._level, rows, encoding, length).to(self._x.dtype)
+                rows = unpack(self._isa, rows, encoding, length).to(self._x.dtype)
                 if transposed:
                     self._out.addmm_(self._x[:, taken], rows)
                 else:
@@ -101,16 +101,16 @@ class ReferenceProduct:
         return self._out.view(self._shape).to(self._dtype)
 
 
-def start_product(
-    level: Level, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
-) -> NativeProduct | ReferenceProduct:
+def start_matmul(
+    isa: Isa, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
+) -> NativeMatmul | ReferenceMatmul:
     """Pass every stored row to `multiply`, in order, then take `result`.
 
     `x` is a plain CPU tensor whose last size is `matrix.inputs`; `bias` is a vector of its dtype.
     """
     is_native = matrix.is_native and has_kernel(x.dtype)
-    if level.has_matrix_unit and x.dtype is matrix.encoding is torch.bfloat16:
+    if isa.has_matrix_unit and x.dtype is matrix.encoding is torch.bfloat16:
         is_native = matrix.transposed or x.numel() < MATRIX_UNIT_TOKENS * matrix.inputs
-    if is_native and level.index is not None:
-        return NativeProduct(level, x, matrix, bias)
-    return ReferenceProduct(level, x, matrix, bias)
+    if is_native and isa.index is not None:
+        return NativeMatmul(isa, x, matrix, bias)
+    return ReferenceMatmul(isa, x, matrix, bias)

@@ -9,7 +9,7 @@ import torch
 from offload.base import native
 from offload.formats.native_table import format_number, has_kernel
 from offload.kernels.gate import Gate
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS, Block, Matrix
 
 
@@ -29,12 +29,12 @@ class Routing(NamedTuple):
     sums: torch.Tensor  # float64
 
 
-def can_fuse(level: Level, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
+def can_fuse(isa: Isa, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
     """`tokens` are those of one expert."""
-    is_large = level.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
+    is_large = isa.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
     if is_large and dtype is shape.up.encoding is torch.bfloat16 and not shape.up.transposed:
         return False  # torch's products use the matrix unit
-    return level.index is not None and _is_native(shape, dtype)
+    return isa.index is not None and _is_native(shape, dtype)
 
 
 def locate(index: int, parts: Sequence[list[Block]]) -> Any:
@@ -44,14 +44,14 @@ def locate(index: int, parts: Sequence[list[Block]]) -> Any:
     return native.core.Expert(index, up, down, up_bias, down_bias)
 
 
-def run_experts(level: Level, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
+def run_experts(isa: Isa, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
     """Adds these experts' part to the sums."""
     x, chosen, weights, sums = routing
-    assert level.index is not None
+    assert isa.index is not None
     native.core.run_experts(
-        level.index,
+        isa.index,
         torch.get_num_threads(),
-        native_shape(shape, level.rounds),
+        native_shape(shape, isa.rounds),
         x.data_ptr(),
         format_number(x.dtype),
         chosen.shape[0],

@@ -11,9 +11,9 @@ from offload.base import native
 from offload.devices.interface import gpu_of
 from offload.formats.native_table import format_number, has_kernel
 from offload.kernels import on_device
-from offload.kernels.device_matmul import DeviceProduct
+from offload.kernels.device_matmul import DeviceMatmul
 from offload.kernels.gate import Gate
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 
 _BAND = 1024  # neurons at a time in torch, which bounds its temporaries
@@ -46,20 +46,20 @@ class Neurons(NamedTuple):
         return (2 + self.gate.has_up) * self.hidden
 
 
-class NeuronProduct:
+class NeuronMatmul:
     """On the CPU. Blocks are numbered from the neuron `first`, and may be any of them."""
 
     def __init__(
         self,
-        level: Level,
+        isa: Isa,
         x: torch.Tensor,
         neurons: Neurons,
         first: int = 0,
         notes_activations: bool = False,
     ) -> None:
-        self._level, self._neurons, self._first = level, neurons, first
+        self._isa, self._neurons, self._first = isa, neurons, first
         self._shape, self._dtype = x.shape, x.dtype
-        self._is_native = level.index is not None and has_kernel(x.dtype)
+        self._is_native = isa.index is not None and has_kernel(x.dtype)
         self._x = x.reshape(-1, neurons.hidden).contiguous()
         wide = torch.promote_types(x.dtype, torch.float32)
         self._sums = torch.zeros_like(self._x, dtype=wide)
@@ -72,12 +72,12 @@ class NeuronProduct:
         if not self._is_native:
             return self._multiply_in_torch(table.tolist())
         neurons, x = self._neurons, self._x
-        assert self._level.index is not None
+        assert self._isa.index is not None
         optional = (neurons.bias, neurons.mask, self.activations)
         bias, mask, activations = (0 if each is None else each.data_ptr() for each in optional)
         shape = neurons.hidden, neurons.width, format_number(neurons.encoding)
         return native.core.run_neurons(
-            self._level.index,
+            self._isa.index,
             torch.get_num_threads(),
             native.core.Neurons(*shape, native.core.Gate(*neurons.gate), bias),
             *(x.data_ptr(), format_number(x.dtype), len(x)),
@@ -98,7 +98,7 @@ class NeuronProduct:
                 _add_rows(self._sums, x, rows.to(x.dtype), neurons, start, self.activations)
 
 
-class DeviceNeurons(DeviceProduct):
+class DeviceNeurons(DeviceMatmul):
     def __init__(
         self, x: torch.Tensor, neurons: Neurons, scratch: Callable[[], torch.Tensor]
     ) -> None:

@@ -11,10 +11,10 @@ import torch
 from offload.base.errors import one_line
 from offload.base.notices import say_once
 from offload.devices import self_test
-from offload.devices.interface import Gpu, gpu_of, is_shortage
+from offload.devices.interface import Gpu, gpu_of, is_out_of_memory
 from offload.devices.self_test import FastPath
 from offload.formats import bit_fields
-from offload.formats.encodings import PACKINGS, Packing, row_bytes
+from offload.formats.encodings import QUANT_TYPES, QuantType, row_bytes
 
 FALLBACK_BYTES = 3 * 2**20  # of VRAM, for torch's temporaries
 
@@ -27,83 +27,85 @@ _WITHOUT_FORMAT = (
 _WITHOUT_NEURONS = "The GPU computes the neurons that could be skipped, which is slower."
 
 
-def expand(packing: Packing, stored: torch.Tensor, out: torch.Tensor) -> None:
+def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
     """From [rows, bytes] to [rows, elements] of any float dtype. Both are contiguous."""
-    if not _launch("expand", packing, stored.device, stored, out):
-        _expand_in_torch(packing, stored, out)
+    if not _launch("expand", quant_type, stored.device, stored, out):
+        _expand_in_torch(quant_type, stored, out)
 
 
-def multiply(packing: Packing, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor) -> bool:
+def multiply(
+    quant_type: QuantType, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor
+) -> bool:
     """out = x @ weight.T without expanding it. False, with nothing done, if that would not pay."""
     if len(x) > _FUSED_TOKENS or x.stride(1) != 1 or x.dtype is torch.float64:
         return False
-    return _launch("multiply", packing, stored.device, x, stored, out)
+    return _launch("multiply", quant_type, stored.device, x, stored, out)
 
 
-def triton_for(packing: Packing, device: torch.device) -> Any:
+def triton_for(quant_type: QuantType, device: torch.device) -> Any:
     """The module of the kernels, or None unless they have passed their self-test on that GPU."""
-    return _module("triton_kernels") if _is_trusted(_path_of(packing), device) else None
+    return _module("triton_kernels") if _is_trusted(_path_of(quant_type), device) else None
 
 
 def triton_for_neurons(device: torch.device) -> Any:
     return _module("triton_neurons") if _is_trusted(_NEURONS, device) else None
 
 
-def triton_paths(packings: Iterable[Packing], skips_neurons: bool) -> list[FastPath]:
+def triton_paths(quant_types: Iterable[QuantType], skips_neurons: bool) -> list[FastPath]:
     """Those that a model needs tested."""
     if _is_turned_off():
         return []
-    paths = [_path_of(each) for each in sorted(packings, key=lambda each: each.name)]
+    paths = [_path_of(each) for each in sorted(quant_types, key=lambda each: each.name)]
     return [*paths, _NEURONS] if skips_neurons else paths
 
 
-def fallback_rate(packing: Packing, launch_seconds: float) -> float:
+def fallback_rate(quant_type: QuantType, launch_seconds: float) -> float:
     """The stored bytes that torch expands in a second. The host's launches are what limits it."""
     elements = FALLBACK_BYTES // bit_fields.BYTES_FOR_AN_ELEMENT
-    return elements * packing.itemsize / (_FALLBACK_LAUNCHES * launch_seconds)
+    return elements * quant_type.itemsize / (_FALLBACK_LAUNCHES * launch_seconds)
 
 
-def give_up(device: torch.device, error: Exception, packing: Packing | None = None) -> None:
+def give_up(device: torch.device, error: Exception, quant_type: QuantType | None = None) -> None:
     """After an error from the kernels of a format, or else from those for neurons.
 
     Triton compiles again for new shapes, so it can still fail after its self-test, as when the
     drive of its cache is full.
     """
-    if is_shortage(error) or (gpu := gpu_of(device)) is None:
+    if is_out_of_memory(error) or (gpu := gpu_of(device)) is None:
         raise error
-    gpu.tested[(_path_of(packing) if packing else _NEURONS).name] = reason = one_line(error)
+    gpu.tested[(_path_of(quant_type) if quant_type else _NEURONS).name] = reason = one_line(error)
     say_once(f"Some products are slow on {gpu.name} from now on, since Triton failed: {reason}.")
 
 
-def check(kernels: Any, packing: Packing, device: torch.device, dtype: torch.dtype) -> None:
+def check(kernels: Any, quant_type: QuantType, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless both kernels agree with torch on the CPU, and write nothing else."""
-    generator, rows, length = torch.Generator().manual_seed(0), 11, 256 + packing.block
+    generator, rows, length = torch.Generator().manual_seed(0), 11, 256 + quant_type.block
     # With these two bits clear in every byte, every scale is finite.
-    shape = rows, row_bytes(packing, length)
+    shape = rows, row_bytes(quant_type, length)
     stored = (torch.randint(256, shape, generator=generator, device="cpu") & 0xB7).byte()
     x = torch.randn((2, length), generator=generator, device="cpu").to(dtype)
-    _expand_in_torch(packing, stored, weight := x.new_empty((rows, length), dtype=torch.float32))
+    _expand_in_torch(quant_type, stored, weight := x.new_empty((rows, length), dtype=torch.float32))
     # Each has a row or a column to spare, which must stay zero.
-    found, product = (x.new_zeros(each).to(device) for each in ((rows + 1, length), (2, rows + 1)))
-    kernels.expand(packing, stored.to(device), found[:rows])
-    kernels.multiply(packing, x.to(device), stored.to(device), product[:, :rows])
-    found, product = found.cpu().double(), product.cpu().double()
+    found, matmul = (x.new_zeros(each).to(device) for each in ((rows + 1, length), (2, rows + 1)))
+    kernels.expand(quant_type, stored.to(device), found[:rows])
+    kernels.multiply(quant_type, x.to(device), stored.to(device), matmul[:, :rows])
+    found, matmul = found.cpu().double(), matmul.cpu().double()
     terms, limits = x[:, None].double() * weight, torch.finfo(dtype)
     sums, sizes = terms.sum(2), terms.abs().sum(2)
     is_near = (
-        product[:, :rows] - sums
+        matmul[:, :rows] - sums
     ).abs() <= 1e-5 * sizes + limits.eps * sums.abs() + limits.tiny
     is_near |= sizes > limits.max / 2  # it may overflow
     is_same = torch.allclose(found[:rows], weight.to(dtype).double(), rtol=1e-5, atol=1e-30)
-    if not (is_same and is_near.all()) or found[rows].any() or product[:, rows].any():
+    if not (is_same and is_near.all()) or found[rows].any() or matmul[:, rows].any():
         raise ArithmeticError("the kernels give wrong values")
 
 
 def _check_format(name: str, gpu: Gpu) -> None:
     """It takes a name because it runs in another process, and tables know a format by identity."""
-    packing = PACKINGS[name]
+    quant_type = QUANT_TYPES[name]
     for dtype in (torch.float32, torch.bfloat16 if gpu.has_bf16 else torch.float16):
-        check(_module("triton_kernels"), packing, gpu.device, dtype)
+        check(_module("triton_kernels"), quant_type, gpu.device, dtype)
 
 
 def _check_neurons(gpu: Gpu) -> None:
@@ -114,9 +116,9 @@ _NEURONS = FastPath("Triton's kernels for neurons", _check_neurons, _WITHOUT_NEU
 
 
 @cache
-def _path_of(packing: Packing) -> FastPath:
-    name = f"Triton's {packing.name} kernels"
-    return FastPath(name, partial(_check_format, packing.name), _WITHOUT_FORMAT)
+def _path_of(quant_type: QuantType) -> FastPath:
+    name = f"Triton's {quant_type.name} kernels"
+    return FastPath(name, partial(_check_format, quant_type.name), _WITHOUT_FORMAT)
 
 
 @cache
@@ -133,21 +135,23 @@ def _is_trusted(path: FastPath, device: torch.device) -> bool:
     return gpu is not None and not _is_turned_off() and self_test.failure_of(gpu, path) is None
 
 
-def _launch(name: str, packing: Packing, device: torch.device, *operands: torch.Tensor) -> bool:
-    if not ((gpu := gpu_of(device)) and (kernels := triton_for(packing, device))):
+def _launch(
+    name: str, quant_type: QuantType, device: torch.device, *operands: torch.Tensor
+) -> bool:
+    if not ((gpu := gpu_of(device)) and (kernels := triton_for(quant_type, device))):
         return False
     try:
         with gpu.as_current():
-            getattr(kernels, name)(packing, *operands)
+            getattr(kernels, name)(quant_type, *operands)
     except Exception as error:
-        give_up(device, error, packing)
+        give_up(device, error, quant_type)
         return False
     return True
 
 
-def _expand_in_torch(packing: Packing, stored: torch.Tensor, out: torch.Tensor) -> None:
+def _expand_in_torch(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
     length = out.shape[1]
     step = max(1, FALLBACK_BYTES // bit_fields.BYTES_FOR_AN_ELEMENT // length)
     for rows, target in zip(stored.split(step), out.split(step), strict=True):
-        values = bit_fields.decode(packing, rows.view(-1, packing.block_bytes))
+        values = bit_fields.decode(quant_type, rows.view(-1, quant_type.block_bytes))
         target.copy_(values.view(len(rows), -1)[:, :length])

@@ -14,7 +14,7 @@ from offload.kernels.attention import (
     view_of,
     with_whole_heads,
 )
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 
 Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # computes results, or has them
 
@@ -22,7 +22,7 @@ _LARGEST_HEAD = 256  # kPanelDepth in csrc/kernels/table.h
 
 
 def attend_with_gradient(
-    level: Level,
+    isa: Isa,
     keep: Keep,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -43,8 +43,8 @@ def attend_with_gradient(
     dtypes = {each.dtype for each in states}
     if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
         dtypes = {torch.get_autocast_dtype("cpu")}
-    dtype, has_matrix_unit = dtypes.pop(), level.has_matrix_unit
-    if dtypes or not is_native(level, dtype) or (has_matrix_unit and dtype is torch.bfloat16):
+    dtype, has_matrix_unit = dtypes.pop(), isa.has_matrix_unit
+    if dtypes or not is_native(isa, dtype) or (has_matrix_unit and dtype is torch.bfloat16):
         return None
     if not _has_usual_shapes(query, key, value, enable_gqa):
         return None
@@ -52,7 +52,7 @@ def attend_with_gradient(
         return None
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, is_causal=is_causal)
     states = [with_whole_heads(each.to(dtype)) for each in states]
-    return _Attention.apply(level, keep, scoring, *states, attn_mask)
+    return _Attention.apply(isa, keep, scoring, *states, attn_mask)
 
 
 def _has_usual_shapes(
@@ -77,18 +77,18 @@ def _is_usual_mask(mask: torch.Tensor, query: torch.Tensor, keys: torch.Tensor) 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, level: Level, keep: Keep, scoring: Scoring, *operands: Any) -> Any:
+    def forward(ctx: Any, isa: Isa, keep: Keep, scoring: Scoring, *operands: Any) -> Any:
         query, keys, values, mask = operands
 
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
             out = _laid_like(query, values.shape[3], query.dtype)
             statistics = _laid_like(query, 2, torch.float32)
             job = native_attention(query, keys, values, mask, scoring, out, statistics=statistics)
-            job.run(level.index, torch.get_num_threads())
+            job.run(isa.index, torch.get_num_threads())
             return out, statistics
 
         out, statistics = keep(compute)
-        ctx.level, ctx.scoring = level, scoring
+        ctx.isa, ctx.scoring = isa, scoring
         ctx.save_for_backward(*operands, out, statistics)
         return out
 
@@ -100,7 +100,7 @@ class _Attention(torch.autograd.Function):
         sums = [_laid_like(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
         job = native_attention(query, keys, values, mask, ctx.scoring, out, statistics=statistics)
         gradients = [with_whole_heads(of_out), of_query, *sums]
-        job.run_backward(ctx.level.index, torch.get_num_threads(), [*map(view_of, gradients)])
+        job.run_backward(ctx.isa.index, torch.get_num_threads(), [*map(view_of, gradients)])
         return None, None, None, of_query, *(each.to(query.dtype) for each in sums), None
 
 

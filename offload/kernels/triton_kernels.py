@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from offload.formats.bit_fields import tables_of
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS
 
 _CHUNK = tl.constexpr(256)  # columns that are decoded together; a multiple of every block
@@ -115,7 +115,7 @@ def expand_kernel(
     do_not_specialize=["count", "x_stride", "out_stride"],
     do_not_specialize_on_alignment=["stored", "x", "out"],
 )
-def product_kernel(
+def matmul_kernel(
     stored: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
@@ -143,15 +143,21 @@ def product_kernel(
 
 
 @cache
-def arguments(packing: Packing, device: torch.device) -> dict[str, Any]:
+def arguments(quant_type: QuantType, device: torch.device) -> dict[str, Any]:
     """What both kernels need to know of a format."""
-    layout = LAYOUTS[packing]
-    form = [packing.block, packing.block_bytes, layout.group, int(layout.kind), layout.scale_at]
+    layout = LAYOUTS[quant_type]
+    form = [
+        quant_type.block,
+        quant_type.block_bytes,
+        layout.group,
+        int(layout.kind),
+        layout.scale_at,
+    ]
     form.append(-1 if layout.minimum_at is None else layout.minimum_at)
     fields = torch.zeros((3, 2, _CHUNK.value), dtype=torch.int32, device="cpu")
     levels = torch.zeros((3, _LEVELS.value), dtype=torch.float32, device="cpu")
     numbers = layout.code, layout.factor, layout.minimum_factor
-    for index, tables in enumerate(tables_of(packing, fields.device)):
+    for index, tables in enumerate(tables_of(quant_type, fields.device)):
         for row, places, shifts in zip(fields[index], tables.bytes, tables.shifts, strict=False):
             row[: len(places)] = 8 * places + shifts
         levels[index, : len(tables.levels)] = tables.levels
@@ -160,16 +166,18 @@ def arguments(packing: Packing, device: torch.device) -> dict[str, Any]:
     return on_device | {"FORM": tuple(form), "ROWS": _ROWS}
 
 
-def expand(packing: Packing, stored: torch.Tensor, out: torch.Tensor) -> None:
+def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
     count, length = out.shape
     grid = -(-count // _ROWS), -(-length // _CHUNK.value)
-    shared = arguments(packing, stored.device) | OPTIONS
+    shared = arguments(quant_type, stored.device) | OPTIONS
     expand_kernel[grid](stored, out, count, length, stored.shape[1], **shared)
 
 
-def multiply(packing: Packing, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor) -> None:
+def multiply(
+    quant_type: QuantType, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor
+) -> None:
     """The rows of `x` and of `out` are contiguous, however far apart they lie."""
     count, row_bytes = stored.shape
     sizes = count, row_bytes, x.stride(0), out.stride(0)
-    shared = arguments(packing, stored.device) | OPTIONS
-    product_kernel[-(-count // _ROWS), len(x)](stored, x, out, *sizes, LENGTH=x.shape[1], **shared)
+    shared = arguments(quant_type, stored.device) | OPTIONS
+    matmul_kernel[-(-count // _ROWS), len(x)](stored, x, out, *sizes, LENGTH=x.shape[1], **shared)

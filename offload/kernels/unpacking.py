@@ -9,27 +9,27 @@ from offload.base import native
 from offload.base.errors import CheckpointError, one_line
 from offload.base.notices import say_once
 from offload.formats import bit_fields
-from offload.formats.encodings import Encoding, Packing
+from offload.formats.encodings import Encoding, QuantType
 from offload.formats.layouts import LAYOUTS
 from offload.formats.native_table import format_number, has_kernel
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.on_device import expand
 
 _SLICE_ELEMENTS = 2**17
 
 
-def unpack(level: Level, stored: torch.Tensor, encoding: Encoding, length: int) -> torch.Tensor:
+def unpack(isa: Isa, stored: torch.Tensor, encoding: Encoding, length: int) -> torch.Tensor:
     """`stored` is contiguous [rows, bytes]. A plain one is only viewed; packed gives float32."""
-    if not isinstance(encoding, Packing):
+    if not isinstance(encoding, QuantType):
         return stored.view(encoding)
     out = torch.empty((len(stored), length), dtype=torch.float32, device=stored.device)
     if not out.numel():
         return out
     if not stored.is_cpu:
         expand(encoding, stored, out)
-    elif level.index is not None and has_kernel(encoding):
+    elif isa.index is not None and has_kernel(encoding):
         number, addresses = format_number(encoding), (stored.data_ptr(), out.data_ptr())
-        native.core.widen(level.index, torch.get_num_threads(), number, *addresses, *out.shape)
+        native.core.widen(isa.index, torch.get_num_threads(), number, *addresses, *out.shape)
     else:
         step = max(1, _SLICE_ELEMENTS // length)
         for rows, target in zip(stored.split(step), out.split(step), strict=True):
@@ -38,9 +38,9 @@ def unpack(level: Level, stored: torch.Tensor, encoding: Encoding, length: int) 
     return out
 
 
-def require_readable(name: str, packings: Collection[Packing]) -> None:
+def require_readable(name: str, quant_types: Collection[QuantType]) -> None:
     """Before any weight is read. Says so if some have no kernel."""
-    slow = [each for each in packings if each not in LAYOUTS and not has_kernel(each)]
+    slow = [each for each in quant_types if each not in LAYOUTS and not has_kernel(each)]
     if not slow:
         return
     names = ", ".join(sorted(each.name for each in slow))
@@ -62,10 +62,10 @@ def require_readable(name: str, packings: Collection[Packing]) -> None:
     )
 
 
-def _decode_slowly(packing: Packing, blocks: torch.Tensor) -> torch.Tensor:
-    if packing in LAYOUTS:
-        return bit_fields.decode(packing, blocks)
+def _decode_slowly(quant_type: QuantType, blocks: torch.Tensor) -> torch.Tensor:
+    if quant_type in LAYOUTS:
+        return bit_fields.decode(quant_type, blocks)
     import gguf
 
-    kind = gguf.GGMLQuantizationType(packing.ggml_type)
+    kind = gguf.GGMLQuantizationType(quant_type.ggml_type)
     return torch.from_numpy(gguf.dequantize(blocks.numpy(), kind))

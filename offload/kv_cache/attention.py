@@ -3,22 +3,22 @@
 import torch
 
 from offload.kernels.attention import RunningAttention, Scoring
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kv_cache.blocks import States
 from offload.kv_cache.tiered import Past
 from offload.machine.rates import Rates
 
 
-def attend_to_sheets(
-    level: Level,
+def attend_to_kv_blocks(
+    isa: Isa,
     query: torch.Tensor,
     past: Past,
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
     scoring: Scoring,
 ) -> torch.Tensor:
-    rates = past.keeper.rates
-    running, masks = RunningAttention(level, query, past.latest[1].shape[-1]), {query.is_cpu: mask}
+    rates = past.owner.rates
+    running, masks = RunningAttention(isa, query, past.latest[1].shape[-1]), {query.is_cpu: mask}
     sends = rates is not None and is_worth_sending(query, past.latest[0], rates)
     start = 0
 
@@ -33,7 +33,7 @@ def attend_to_sheets(
         running.add(keys, values, own, scoring._replace(lead=scoring.lead - start))
         start = end
 
-    with past.keeper.pager.working():
+    with past.owner.pager.working():
         for run in past.runs:
             with run.read(sends) as states:
                 add(states)

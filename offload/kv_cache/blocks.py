@@ -20,11 +20,11 @@ _STEPS = 255
 States = tuple[torch.Tensor, ...]  # keys and values, each [tokens, batch, heads, size]
 
 
-def sheet_tokens(token_bytes: int) -> int:
+def kv_block_tokens(token_bytes: int) -> int:
     return max(_LEAST_TOKENS, min(_MOST_TOKENS, PAGE_BYTES // max(1, token_bytes)))
 
 
-class Sheet:
+class KvBlock:
     """Some tokens of one layer. In 8 bits, each channel has its own lowest value and step, since
     keys have channels that are far larger than the rest."""
 
@@ -73,14 +73,14 @@ def _round(states: torch.Tensor) -> list[torch.Tensor]:
 class Run(NamedTuple):
     """The first tokens of a sheet, as one cache sees them."""
 
-    sheet: Sheet
+    kv_block: KvBlock
     tokens: int
     rows: torch.Tensor | None = None  # of its batch, once beams have changed places
 
     @contextmanager
     def read(self, on_gpu: bool) -> Iterator[States]:
-        with self.sheet.read(on_gpu) as states:
-            if self.tokens < self.sheet.tokens:
+        with self.kv_block.read(on_gpu) as states:
+            if self.tokens < self.kv_block.tokens:
                 states = tuple(each[: self.tokens] for each in states)
             if self.rows is not None:
                 states = tuple(each.index_select(1, self.rows.to(each.device)) for each in states)
@@ -88,9 +88,9 @@ class Run(NamedTuple):
 
 
 def seal(pager: Pager, states: States, role: Role, is_rounded: bool) -> list[Run]:
-    step = sheet_tokens(sum(math.prod(each.shape[1:]) * each.itemsize for each in states))
+    step = kv_block_tokens(sum(math.prod(each.shape[1:]) * each.itemsize for each in states))
     parts = zip(*(each.split(step) for each in states), strict=True) if len(states[0]) else ()
-    return [Run(Sheet(pager, part, role, is_rounded), len(part[0])) for part in parts]
+    return [Run(KvBlock(pager, part, role, is_rounded), len(part[0])) for part in parts]
 
 
 def tokens_of(runs: Iterable[Run]) -> int:
@@ -98,7 +98,7 @@ def tokens_of(runs: Iterable[Run]) -> int:
 
 
 def pages_of(runs: Iterable[Run]) -> list[Page]:
-    return [run.sheet.page for run in runs]
+    return [run.kv_block.page for run in runs]
 
 
 def first_tokens(runs: Sequence[Run], count: int) -> list[Run]:
@@ -116,7 +116,7 @@ def copy_out(runs: Sequence[Run], first: int, targets: States) -> None:
     for run in runs:
         low, high = max(first, start), min(end, start + run.tokens)
         if low < high:
-            with run.sheet.pager.working(), run.read(not targets[0].is_cpu) as states:
+            with run.kv_block.pager.working(), run.read(not targets[0].is_cpu) as states:
                 for target, each in zip(targets, states, strict=True):
                     target[low - first : high - first].copy_(each[low - start : high - start])
         start += run.tokens

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from offload.kv_cache.layers import PAGED, PagedLayer
+from offload.kv_cache.layers import PAGED, GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 
 
@@ -32,7 +32,7 @@ def new_cache(config: Any) -> Any:
 def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:
     """Layer by layer, so that what one frees can be given back before the next takes more."""
     for layer in layers_of(getattr(cache, "self_attention_cache", cache)):
-        if isinstance(layer, PagedLayer):
+        if isinstance(layer, GrowingLayer):
             layer.expected = tokens
             if layer.make_room():
                 after_each()
@@ -75,7 +75,7 @@ def prepare_undo(cache: Any) -> Callable[[], bool]:
     if cache is not None and not hasattr(cache, "layers"):
         return lambda: False
     layers = list(layers_of(cache))
-    if any(type(e) not in (PagedLayer, TieredLayer) and not _is_unused(e) for e in layers):
+    if any(type(e) not in (GrowingLayer, TieredLayer) and not _is_unused(e) for e in layers):
         return lambda: False
     before = [copy.deepcopy(each) if _is_unused(each) else each.get_seq_length() for each in layers]
 
@@ -109,7 +109,7 @@ def held_bytes(cache: Any) -> int:
 
 def layer_bytes(layer: Any) -> int:
     """Sheets aside."""
-    if isinstance(layer, TieredLayer) or (isinstance(layer, PagedLayer) and layer.pages):
+    if isinstance(layer, TieredLayer) or (isinstance(layer, GrowingLayer) and layer.pages):
         return layer.written_bytes()
     return _tensor_bytes(layer)
 

@@ -96,17 +96,17 @@ def _states(index: int, name: str) -> Any:
     """`keys` or `values`. Once other code assigns one, both are plain attributes until the next
     token."""
 
-    def get(layer: "PagedLayer") -> Any:
+    def get(layer: "GrowingLayer") -> Any:
         return layer.pages[index].states(*layer.held) if layer.held else vars(layer)[name]
 
-    def assign(layer: "PagedLayer", value: Any) -> None:
+    def assign(layer: "GrowingLayer", value: Any) -> None:
         layer.__dict__.update({"keys": layer.keys, "values": layer.values} if layer.held else {})
         layer.__dict__[name], layer.held = value, None
 
     return property(get, assign)
 
 
-class PagedLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     keys, values = _states(0, "keys"), _states(1, "values")
     pages: tuple[Pages, ...] = ()
     forms: tuple[Form, ...] = ()
@@ -245,7 +245,7 @@ class PagedLayer(DynamicLayer):
         self.__dict__.update(keys=None, values=None)
 
 
-class SlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+class SlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
     """At the end of its pages, it moves its window to new ones."""
 
     @property
@@ -267,4 +267,4 @@ class SlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         return self.cumulative_length
 
 
-PAGED = {DynamicLayer: PagedLayer, DynamicSlidingWindowLayer: SlidingLayer}
+PAGED = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: SlidingLayer}

@@ -10,16 +10,16 @@ from transformers.cache_utils import DynamicLayer
 
 from offload.kv_cache import blocks
 from offload.kv_cache.blocks import Run, States
-from offload.kv_cache.layers import Form, PagedLayer, Pages, can_append
+from offload.kv_cache.layers import Form, GrowingLayer, Pages, can_append
 from offload.machine.rates import Rates
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager
 
 
-class Keeper(Protocol):
+class KvBlockOwner(Protocol):
     is_rounded: bool
     rates: Rates | None  # where the cache is on a GPU
-    hands_out_sheets: bool  # the attention of this pass takes them
+    hands_out_kv_blocks: bool  # the attention of this pass takes them
 
     @property
     def pager(self) -> Pager: ...
@@ -30,16 +30,14 @@ class Keeper(Protocol):
 class Past:
     """A layer's tokens at one moment."""
 
-    def __init__(self, keeper: Keeper, runs: Sequence[Run], latest: States) -> None:
-        self.keeper, self.runs, self.latest = keeper, tuple(runs), latest
+    def __init__(self, owner: KvBlockOwner, runs: Sequence[Run], latest: States) -> None:
+        self.owner, self.runs, self.latest = owner, tuple(runs), latest
         self.tokens = blocks.tokens_of(runs) + len(latest[0])
 
     @cached_property
     def gathered(self) -> States:
         """As transformers has them."""
-        self.keeper.cover_gathering(
-            sum(self.tokens * e.stride(0) * e.itemsize for e in self.latest)
-        )
+        self.owner.cover_gathering(sum(self.tokens * e.stride(0) * e.itemsize for e in self.latest))
         whole = tuple(each.new_empty((self.tokens, *each.shape[1:])) for each in self.latest)
         blocks.copy_out(self.runs, 0, whole)
         for target, each in zip(whole, self.latest, strict=True):
@@ -90,10 +88,10 @@ def _states(side: int, name: str) -> Any:
 
 
 class TieredLayer(DynamicLayer):
-    """A `PagedLayer` becomes one in place, and back, so that whoever holds it can go on."""
+    """A `GrowingLayer` becomes one in place, and back, so that whoever holds it can go on."""
 
     keys, values = _states(0, "keys"), _states(1, "values")
-    keeper: Keeper
+    owner: KvBlockOwner
     runs: list[Run]
     _tail: tuple[Pages, ...]
     _sealed: int
@@ -101,32 +99,32 @@ class TieredLayer(DynamicLayer):
     _written: int
 
     @classmethod
-    def take_over(cls, layer: Any, keeper: Keeper, runs: Sequence[Run] = ()) -> None:
+    def take_over(cls, layer: Any, owner: KvBlockOwner, runs: Sequence[Run] = ()) -> None:
         """Of a layer with all of its past, or of an empty one that is given `runs`."""
         states = (layer.keys, layer.values) if layer.get_seq_length() else ()
-        own = cls._like(keeper, runs)
+        own = cls._like(owner, runs)
         if states:
             own._append(tuple(each.detach().movedim(-2, 0) for each in states))
         layer.__class__, layer.__dict__ = cls, vars(own)
 
     @classmethod
-    def _like(cls, keeper: Keeper, runs: Sequence[Run]) -> "TieredLayer":
+    def _like(cls, owner: KvBlockOwner, runs: Sequence[Run]) -> "TieredLayer":
         own = cls.__new__(cls)
-        own.is_initialized, own.keeper = False, keeper
+        own.is_initialized, own.owner = False, owner
         own.runs, own._sealed = list(runs), blocks.tokens_of(runs)
         own._tail, own._filled, own._written = (), 0, 0
         if runs:
-            rows, forms = runs[0].rows, runs[0].sheet.forms
+            rows, forms = runs[0].rows, runs[0].kv_block.forms
             batch = forms[0].shape[0] if rows is None else len(rows)
             own._start([each._replace(shape=(batch, *each.shape[1:])) for each in forms])
         return own
 
     def make_contiguous(self) -> None:
-        layer, length = PagedLayer(), self.get_seq_length()
+        layer, length = GrowingLayer(), self.get_seq_length()
         if length:
             fill(layer, self.runs, 0, self._sealed, self.forms, length)
             layer.update(*(each.movedim(0, -2) for each in self._latest()))
-        self.__class__, self.__dict__ = PagedLayer, vars(layer)  # type: ignore[assignment]
+        self.__class__, self.__dict__ = GrowingLayer, vars(layer)  # type: ignore[assignment]
 
     @property
     def forms(self) -> tuple[Form, ...]:
@@ -140,7 +138,7 @@ class TieredLayer(DynamicLayer):
         return self._sealed + self._filled
 
     def past(self) -> Past:
-        return Past(self.keeper, self.runs, self._latest())
+        return Past(self.owner, self.runs, self._latest())
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -153,7 +151,7 @@ class TieredLayer(DynamicLayer):
         past = self.past()
         if not self.runs:
             keys, values = (each.movedim(0, -2) for each in past.latest)
-        elif self.keeper.hands_out_sheets:
+        elif self.owner.hands_out_kv_blocks:
             keys, values = Scattered(past, 0), Scattered(past, 1)
         else:
             keys, values = past.gathered
@@ -168,7 +166,7 @@ class TieredLayer(DynamicLayer):
         self._filled = max(0, kept - self._sealed)
 
     def take_back(self, count: int, held: int) -> None:
-        """As `PagedLayer` does: the tokens stay in the tail, past its end."""
+        """As `GrowingLayer` does: the tokens stay in the tail, past its end."""
         if (missing := count - self._filled) > 0:
             latest, runs, first = self._latest(), self.runs, self._sealed - missing
             self._start(self.forms, count)
@@ -187,13 +185,11 @@ class TieredLayer(DynamicLayer):
         self._filled += 1
 
     def seal_all(self) -> None:
-        self.runs += blocks.seal(
-            self.keeper.pager, self._latest(), Role.KEYS, self.keeper.is_rounded
-        )
+        self.runs += blocks.seal(self.owner.pager, self._latest(), Role.KEYS, self.owner.is_rounded)
         self._sealed, self._filled = self._sealed + self._filled, 0
 
     def reset(self) -> None:
-        self.__class__, self.__dict__ = PagedLayer, vars(PagedLayer())  # type: ignore[assignment]
+        self.__class__, self.__dict__ = GrowingLayer, vars(GrowingLayer())  # type: ignore[assignment]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self._choose_rows(lambda rows: rows[beam_idx.cpu()])
@@ -210,7 +206,7 @@ class TieredLayer(DynamicLayer):
         return sum(min(touched, each.capacity) * each.token_bytes for each in self._tail)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredLayer":
-        own = self._like(self.keeper, self.runs)
+        own = self._like(self.owner, self.runs)
         if self._filled:
             own._append(self._latest())
         return own
@@ -226,7 +222,7 @@ class TieredLayer(DynamicLayer):
 
     def _start(self, forms: Sequence[Form], least: int = 0) -> None:
         """With an empty tail."""
-        capacity = max(least, blocks.sheet_tokens(sum(each.token_bytes for each in forms)))
+        capacity = max(least, blocks.kv_block_tokens(sum(each.token_bytes for each in forms)))
         self._tail = tuple(Pages(form, capacity, may_grow=False) for form in forms)
         self._filled = self._written = 0
         self.device, self.is_initialized = forms[0].device, True
@@ -259,7 +255,7 @@ class TieredLayer(DynamicLayer):
 
 
 def fill(
-    layer: PagedLayer, runs: Sequence[Run], first: int, end: int, forms: Sequence[Form], room: int
+    layer: GrowingLayer, runs: Sequence[Run], first: int, end: int, forms: Sequence[Form], room: int
 ) -> None:
     """Gives an empty layer these tokens of the runs."""
     empty = (torch.empty(0, dtype=each.dtype, device=each.device) for each in forms)

@@ -15,8 +15,8 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from offload.activations.budget import Workspace
-from offload.devices.interface import is_shortage
+from offload.activations.budget import ActivationBudget
+from offload.devices.interface import is_out_of_memory
 from offload.integrations.attention_names import (
     IMPLEMENTATION,
     Alias,
@@ -26,9 +26,9 @@ from offload.integrations.attention_names import (
 )
 from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
 from offload.kernels.attention import Scoring, attend, attend_by_torch, has_fused_kernel, is_native
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
-from offload.kv_cache.attention import attend_to_sheets
+from offload.kv_cache.attention import attend_to_kv_blocks
 from offload.kv_cache.tiered import Scattered, gathered
 
 _EAGER = "eager_attention_forward"
@@ -54,8 +54,8 @@ class OwnAttention:
 
     listener: Listener | None = None
 
-    def __init__(self, model: Any, level: Level, workspace: Workspace) -> None:
-        self._level, self._workspace = level, workspace
+    def __init__(self, model: Any, isa: Isa, activation_budget: ActivationBudget) -> None:
+        self._isa, self._activation_budget = isa, activation_budget
         self._config = config = model.config.get_text_config(decoder=True)
         own = (each for each in model.modules() if vars(each).get("config") is config)
         self._modules = [each for each in own if looks_attention_up(each)]
@@ -110,7 +110,7 @@ class OwnAttention:
             return self._attend(query, keys, values, mask, sinks, scoring)
         self.has_failed = True
         if name == "eager":
-            self._workspace.cover_scores(
+            self._activation_budget.cover_scores(
                 len(query), query.shape[-2], keys.shape[-2], query.itemsize
             )
         return None
@@ -128,17 +128,17 @@ class OwnAttention:
     def _attend(
         self, query: torch.Tensor, keys: Any, values: Any, mask: Any, sinks: Any, scoring: Scoring
     ) -> torch.Tensor:
-        level = self._level
+        isa = self._isa
         is_pair = isinstance(keys, Scattered) and getattr(values, "past", None) is keys.past
         if is_pair and (keys.side, values.side) == (0, 1):
-            return attend_to_sheets(level, query, keys.past, mask, sinks, scoring)
-        return attend(level, query, gathered(keys), gathered(values), mask, sinks, scoring)
+            return attend_to_kv_blocks(isa, query, keys.past, mask, sinks, scoring)
+        return attend(isa, query, gathered(keys), gathered(values), mask, sinks, scoring)
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
         """Its own kernel is tiled too, and uses AMX."""
         is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
-        is_ours = query.is_cpu and is_native(self._level, query.dtype)
-        return not is_ours or (is_large and self._level.has_matrix_unit)
+        is_ours = query.is_cpu and is_native(self._isa, query.dtype)
+        return not is_ours or (is_large and self._isa.has_matrix_unit)
 
     def _judge(
         self,
@@ -161,12 +161,12 @@ class OwnAttention:
         original, verdicts = _original(name, module), self._verdicts.setdefault(module, {})
         if (verdict := verdicts.get(key := (original, scoring, sinks is None))) is None:
             theirs = partial(original, module, **options | {"scaling": scale})
-            verdict = verdicts[key] = _agrees(self._level, theirs, query, keys, sinks, scoring)
+            verdict = verdicts[key] = _agrees(self._isa, theirs, query, keys, sinks, scoring)
         return scoring if verdict else None
 
 
 def _agrees(
-    level: Level,
+    isa: Isa,
     theirs: Callable[..., Any],
     query: torch.Tensor,
     keys: torch.Tensor,
@@ -189,13 +189,13 @@ def _agrees(
     try:
         for mask in (None, is_hidden * torch.finfo(torch.float32).min):
             own = scoring._replace(is_causal=scoring.is_causal and mask is None)
-            ours = attend(level, asked, own_keys, values, mask, sinks, own)
+            ours = attend(isa, asked, own_keys, values, mask, sinks, own)
             expected = theirs(asked, own_keys, values, mask)[0]
             # Tensor cores may be allowed to round float32.
             if not (ours - expected).norm() <= (1e-4 if query.is_cpu else 1e-2) * expected.norm():
                 return False
     except Exception as error:  # it wants other shapes than ours
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise
         return False
     return True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from offload.devices.interface import is_shortage
+from offload.devices.interface import is_out_of_memory
 from offload.layers.expert_modules import Calling, ExpertModule
 
 MOST_TOKENS = 16  # of a pass; these already name most of a layer's experts
@@ -52,20 +52,20 @@ class EarlyRouter:
         found = [bare, *filter(None, (_affine_of(norm(), x) for norm in self._norms))]
         own = found[-1] if self._is_scaled else min(found, key=partial(_distance_from_unit, x))
         for routed in (own, bare):
-            guess = self._ask(_apply(_between(own, routed, x.dtype), x))
-            if guess is not None and _agreement(guess, chosen) >= _LEAST_AGREEMENT:
+            predict = self._ask(_apply(_between(own, routed, x.dtype), x))
+            if predict is not None and _agreement(predict, chosen) >= _LEAST_AGREEMENT:
                 self._routed = routed
                 break
         self._input, self.is_calibrated = own, True
 
-    def guess(self, earlier: "EarlyRouter", x: torch.Tensor) -> torch.Tensor | None:
+    def predict(self, earlier: "EarlyRouter", x: torch.Tensor) -> torch.Tensor | None:
         """The experts' indices, each token's surest first."""
         if not (self._routed and earlier._input) or x.shape[1] != len(self._routed.gain):
             return None
         if (change := self._from.get(key := (earlier, x.dtype))) is None:
             change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
-        guess = self._ask(_apply(change, x[-MOST_TOKENS:]))
-        return None if guess is None else guess.t().reshape(-1)
+        predict = self._ask(_apply(change, x[-MOST_TOKENS:]))
+        return None if predict is None else predict.t().reshape(-1)
 
     def _ask(self, x: torch.Tensor) -> torch.Tensor | None:
         router: Any = self._router()
@@ -92,7 +92,7 @@ def _attempt(function: Any, x: torch.Tensor) -> Any:
     try:
         return function(x)
     except Exception as error:  # it takes other arguments than we know to give
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise
         return None
 
@@ -125,5 +125,5 @@ def _apply(affine: _Affine, x: torch.Tensor) -> torch.Tensor:
     return torch.addcmul(affine.shift, x, affine.gain)
 
 
-def _agreement(guess: torch.Tensor, chosen: torch.Tensor) -> float:
-    return float((guess[:, :, None] == chosen[:, None, :]).any(2).float().mean())
+def _agreement(predict: torch.Tensor, chosen: torch.Tensor) -> float:
+    return float((predict[:, :, None] == chosen[:, None, :]).any(2).float().mean())

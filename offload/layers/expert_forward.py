@@ -10,7 +10,7 @@ import torch
 from offload.experts.layer import ExpertLayer, Steps
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
-from offload.tensor.offloaded import Handle, needs_dispatcher
+from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 from offload.tensor.store import Store
 
 _BUILT_IN = (None, "eager", "auto", "batched_mm", "grouped_mm")  # these all give the same answer
@@ -46,7 +46,9 @@ class _Call:
     ) -> None:
         """`latest` is shared, and holds the call that ran last."""
         self.layer, self._store, self._calling, self._latest = layer, store, found.calling, latest
-        self._stacks = [(n, each.contents.origin, each.view_of) for n, each in found.stacks.items()]
+        self._stacks = [
+            (n, each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
+        ]
         self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
         self._gate = self._gate_of(found.module)
         self.router = EarlyRouter(found)
@@ -77,9 +79,9 @@ class _Call:
         if depth and not self.router.is_calibrated:
             self.router.calibrate(x, chosen)
         while later and len(lookahead) < depth:
-            if (guess := later.router.guess(self.router, x)) is None:
+            if (prediction := later.router.predict(self.router, x)) is None:
                 break
-            lookahead.append((later.layer, guess))
+            lookahead.append((later.layer, prediction))
             later = later.successor
         return self._store.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
@@ -103,26 +105,26 @@ class _Call:
         assert shape is not None
         if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
             return False
-        handles: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
-        for handle, (_, origin, layout) in zip(handles, self._stacks, strict=True):
-            if type(handle) is not Handle or handle.contents.origin is not origin:
+        tensors: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
+        for tensor, (_, origin, layout) in zip(tensors, self._stacks, strict=True):
+            if type(tensor) is not OffloadedTensor or tensor.offloaded_storage.origin is not origin:
                 return False
-            if handle.contents.is_changed:
+            if tensor.offloaded_storage.is_changed:
                 return False
-            if handle.view_of != layout or handle.contents.device != x.device:
+            if tensor.view_of != layout or tensor.offloaded_storage.device != x.device:
                 return False
-        is_same_dtype = handles[0].contents.dtype is x.dtype
-        return is_same_dtype and not needs_dispatcher((*args, *handles))
+        is_same_dtype = tensors[0].offloaded_storage.dtype is x.dtype
+        return is_same_dtype and not needs_dispatcher((*args, *tensors))
 
     def _steps(self, module: Any, device: torch.device) -> Steps:
         """The module's own small weights lie on its device, wherever the values do."""
         calling = self._calling
 
-        def at_home(values: torch.Tensor) -> torch.Tensor:
+        def on_own_device(values: torch.Tensor) -> torch.Tensor:
             return activate(module, calling, values.to(device)).to(values.device)
 
         has_norm = getattr(module, "has_post_expert_norm", False)
-        return Steps(at_home, partial(_normalise, module, device) if has_norm else None)
+        return Steps(on_own_device, partial(_normalise, module, device) if has_norm else None)
 
     def _run_batched(self, x: torch.Tensor, steps: Steps) -> torch.Tensor:
         """A row of zeros gives zeros, so only the others are run."""

@@ -9,7 +9,7 @@ from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
 from offload.layers.expert_modules import ExpertModule, parts_of
 from offload.memory.cyclic import Span
 from offload.memory.gpu.vram import VRAM_ALIGNMENT
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.weight import Weight
 
 
@@ -30,8 +30,8 @@ def make_layer(
 
 
 def weights_of(found: ExpertModule) -> list[Weight]:
-    parts = (part for handle in found.handles for part in parts_of(handle))
-    return [weight for part in parts if (weight := part.contents.weight)]
+    parts = (part for tensor in found.tensors for part in parts_of(tensor))
+    return [weight for part in parts if (weight := part.offloaded_storage.weight)]
 
 
 def describe_experts(
@@ -50,7 +50,7 @@ def describe_experts(
         ),
         largest_unit=max(unit.size for expert in experts for unit in expert.units),
         token_bytes=max(
-            (footprint.product(1, up.inputs, up.outputs, itemsize) for up in shapes), default=0
+            (footprint.matmul(1, up.inputs, up.outputs, itemsize) for up in shapes), default=0
         ),
     )
 
@@ -70,9 +70,9 @@ def _slot_sizes(layers: Sequence[ExpertLayer]) -> tuple[int, ...]:
     return (*[max(slots)] * len(slots[:2]), *slots[2:])
 
 
-def _slices(handle: Handle, count: int) -> list[Span]:
-    if (weight := handle.contents.weight) is None:
-        return [_slices(part, 1)[0] for part in parts_of(handle)]
+def _slices(tensor: OffloadedTensor, count: int) -> list[Span]:
+    if (weight := tensor.offloaded_storage.weight) is None:
+        return [_slices(part, 1)[0] for part in parts_of(tensor)]
     rows = weight.rows // count
     if not weight.units:
         weight.divide(rows)

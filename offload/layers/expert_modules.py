@@ -16,7 +16,7 @@ from offload.formats.encodings import row_bytes
 from offload.kernels.gate import Gate, recognise
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Recipe
 from offload.tensor.weight import Weight
 
@@ -34,15 +34,15 @@ class Calling(Enum):
 class ExpertModule:
     module: Any
     calling: Calling
-    stacks: dict[str, Handle]  # up, down and any biases, with a slice for each expert
-    members: list[list[Handle]]  # or else each expert's own matrices
+    stacks: dict[str, OffloadedTensor]  # up, down and any biases, with a slice for each expert
+    members: list[list[OffloadedTensor]]  # or else each expert's own matrices
     top_k: int
     router: nn.Module | None
     block: nn.Module | None  # that calls the router and the experts
     norms: list[nn.Module]  # one of them probably makes the experts' input
 
     @property
-    def handles(self) -> list[Handle]:
+    def tensors(self) -> list[OffloadedTensor]:
         return [*self.stacks.values(), *(each for member in self.members for each in member)]
 
     @property
@@ -51,7 +51,7 @@ class ExpertModule:
         if self.router:
             yield from self.router.parameters()
         if self.stacks:
-            own = set(map(id, self.handles))
+            own = set(map(id, self.tensors))
             yield from (each for each in self.module.parameters() if id(each) not in own)
 
     def activate(self, values: torch.Tensor) -> torch.Tensor:
@@ -117,18 +117,18 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
 def _apart(found: list[ExpertModule]) -> set[nn.Module]:
     """A weight can lie in only one expert's slot, so modules must share all of theirs or none."""
     places = {
-        each.module: tuple(_place(part) for handle in each.handles for part in parts_of(handle))
+        each.module: tuple(_place(part) for tensor in each.tensors for part in parts_of(tensor))
         for each in found
     }
     uses = Counter(place for own in set(places.values()) for place in own)
     return {module for module, own in places.items() if all(uses[place] == 1 for place in own)}
 
 
-def _place(handle: Handle) -> Hashable:
-    return tuple(_weight(handle).extents_of(handle.view_of.offset, handle.view_of.end))
+def _place(tensor: OffloadedTensor) -> Hashable:
+    return tuple(_weight(tensor).extents_of(tensor.view_of.offset, tensor.view_of.end))
 
 
-def _stacks_of(module: Any) -> dict[str, Handle]:
+def _stacks_of(module: Any) -> dict[str, OffloadedTensor]:
     is_routed = hasattr(module, "is_transposed") and hasattr(module, "has_gate")
     up = "up_proj" if is_routed and not module.has_gate else "gate_up_proj"
     names = [up, "down_proj"]
@@ -145,9 +145,9 @@ def _stacks_of(module: Any) -> dict[str, Handle]:
 
 def _is_stack(tensor: Any, ndim: int) -> bool:
     """Each expert must be one run of whole rows, as they are stored."""
-    if not isinstance(tensor, Handle) or tensor.ndim != ndim:
+    if not isinstance(tensor, OffloadedTensor) or tensor.ndim != ndim:
         return False
-    if (weight := tensor.contents.weight) is None:
+    if (weight := tensor.offloaded_storage.weight) is None:
         parts = parts_of(tensor)
         return parts[0] is not tensor and all(_is_stack(each, ndim - 1) for each in parts)
     layout, stored = tensor.view_of, tensor.view_of.in_storage_order()
@@ -161,9 +161,9 @@ def _is_stack(tensor: Any, ndim: int) -> bool:
     return can_cut and all(each.length % size == 0 for each in extents)
 
 
-def parts_of(stack: Handle) -> list[Handle]:
+def parts_of(stack: OffloadedTensor) -> list[OffloadedTensor]:
     """Its slices, if they are stored in different ways. Else itself."""
-    origin = stack.contents.origin
+    origin = stack.offloaded_storage.origin
     return origin.inputs if isinstance(origin, Recipe) and origin.is_stack else [stack]
 
 
@@ -185,7 +185,7 @@ def _is_batched(module: Any) -> bool:
         return False
 
 
-def _members_of(path: str, module: nn.Module) -> list[list[Handle]]:
+def _members_of(path: str, module: nn.Module) -> list[list[OffloadedTensor]]:
     if not isinstance(module, nn.ModuleDict | nn.ModuleList) or path.split(".")[-1] != "experts":
         return []
     members: list[list[Any]] = [
@@ -197,7 +197,7 @@ def _members_of(path: str, module: nn.Module) -> list[list[Handle]]:
     return members if len(members) > 1 and all(members) and are_stored else []
 
 
-def _matrices(stack: Handle, takes_rows: bool) -> list[Matrix]:
+def _matrices(stack: OffloadedTensor, takes_rows: bool) -> list[Matrix]:
     """`takes_rows` says that the model multiplies by [inputs, outputs], however it is stored."""
     count, rows, columns = stack.view_of.shape
     inputs, outputs = (rows, columns) if takes_rows else (columns, rows)
@@ -210,9 +210,9 @@ def _matrices(stack: Handle, takes_rows: bool) -> list[Matrix]:
     return matrices * (count // len(matrices))
 
 
-def _weight(handle: Handle) -> Weight:
-    assert handle.contents.weight is not None
-    return handle.contents.weight
+def _weight(tensor: OffloadedTensor) -> Weight:
+    assert tensor.offloaded_storage.weight is not None
+    return tensor.offloaded_storage.weight
 
 
 def _router_near(around: list[nn.Module]) -> nn.Module | None:

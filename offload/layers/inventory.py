@@ -16,8 +16,8 @@ from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
 from offload.memory.residency import Unit
 from offload.neurons.recent import least_bytes
-from offload.tensor.offloaded import Handle
-from offload.tensor.storage import Contents, Layout, Recipe
+from offload.tensor.offloaded import OffloadedTensor
+from offload.tensor.storage import Layout, OffloadedStorage, Recipe
 from offload.tensor.weight import Weight
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Use(IntEnum):
 
 
 @dataclass(frozen=True)
-class Survey:
+class WeightInventory:
     tiers: list[list[Weight]]  # by `Use`
     plain_bytes: int
     weight_bytes: int
@@ -78,7 +78,7 @@ def is_worth_tiering(tensor: torch.Tensor) -> bool:
     return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
 
 
-def survey(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> Survey:
+def take_inventory(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> WeightInventory:
     """Also divides each tiered weight into units."""
     decoding, head = decoding_modules(model), output_head(model)
     uses: dict[Weight, Use] = {}
@@ -89,26 +89,26 @@ def survey(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> Survey:
     blocks = [(model.get_submodule(each.block.path), each) for each in bundled]
     small = {id(each) for module in found for each in module.small_parameters}
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
-    tiered |= {id(handle) for module in found for handle in module.handles}
+    tiered |= {id(tensor) for module in found for tensor in module.tensors}
     tiered |= {id(getattr(m, name).weight) for m, each in blocks for name in each.block.children}
     for_images = {module for path, module in model.named_modules() if ".vision_" in path}
     expert_modules = _layers_of(found, shared, decoding - for_images)
     replaced = {f"{e.block.path}.{child}" for e in bundled for child in e.replaced}
-    last_products = {f"{each.block.path}.{each.block.down}": each for each in bundled}
+    last_matmuls = {f"{each.block.path}.{each.block.down}": each for each in bundled}
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
-        if block := last_products.get(path):
+        if block := last_matmuls.get(path):
             for role, own_weight in (("predictor", block.predictor), ("neurons", block.bundles)):
                 if own_weight:
                     uses[own_weight], roles[own_weight] = use, role
         for parameter in module.parameters(recurse=False):
             if id(parameter) not in tiered or path in replaced:
                 continue
-            assert isinstance(parameter, Handle)
+            assert isinstance(parameter, OffloadedTensor)
             weights = list(_own_weights(parameter, shared))
             if weights[0].holds_experts:
                 continue
-            is_stored = parameter.contents.weight is not None
+            is_stored = parameter.offloaded_storage.weight is not None
             is_table = is_stored and isinstance(module, nn.Embedding)
             if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
                 largest_copy = max(largest_copy, _copied_bytes(parameter))
@@ -130,7 +130,7 @@ def survey(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> Survey:
     plain = [each for each in model.parameters() if id(each) not in tiered]
     vectors = [vector for each in bundled for vector in each.profile]
     experts = {weight for module in found for weight in weights_of(module)}
-    return Survey(
+    return WeightInventory(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
         plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers(), *vectors)),
         weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
@@ -149,20 +149,20 @@ def _layers_of(
     """Modules whose weights are tied share a layer."""
     layers: dict[tuple[Weight, ...], ExpertLayer] = {}
     for each in found:
-        key = tuple(weight for handle in each.handles for weight in _own_weights(handle, shared))
+        key = tuple(weight for tensor in each.tensors for weight in _own_weights(tensor, shared))
         if key not in layers:
             layers[key] = make_layer(each, list(layers.values()), each.module in decoding)
     return [(each, layers[tuple(weights_of(each))]) for each in found]
 
 
-def settle(model: nn.Module, found: Survey, device: torch.device) -> None:
+def settle(model: nn.Module, found: WeightInventory, device: torch.device) -> None:
     """Puts the model on a device. Every handle that is not tiered becomes a plain tensor."""
 
     def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
         is_tiered = is_parameter and id(tensor) in found.tiered
-        if tensor.device == device and (is_tiered or not isinstance(tensor, Handle)):
+        if tensor.device == device and (is_tiered or not isinstance(tensor, OffloadedTensor)):
             return tensor
-        if not isinstance(tensor, Handle):
+        if not isinstance(tensor, OffloadedTensor):
             values = tensor.detach().to(device)
         elif is_tiered:
             values = tensor.lazy_copy(device=device)
@@ -188,29 +188,29 @@ def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tenso
 
 
 def _is_tiered(tensor: torch.Tensor) -> bool:
-    is_unread = isinstance(tensor, Handle) and not tensor.contents.is_changed
+    is_unread = isinstance(tensor, OffloadedTensor) and not tensor.offloaded_storage.is_changed
     return is_unread and is_worth_tiering(tensor)
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
-    weight = tensor.contents.weight if isinstance(tensor, Handle) else None
+    weight = tensor.offloaded_storage.weight if isinstance(tensor, OffloadedTensor) else None
     return round(tensor.numel() * (weight.encoding if weight else tensor.dtype).itemsize)
 
 
-def _copied_bytes(handle: Handle) -> int:
-    origin = handle.contents.origin
+def _copied_bytes(tensor: OffloadedTensor) -> int:
+    origin = tensor.offloaded_storage.origin
     if isinstance(origin, Recipe) and origin.shortcut:
         return origin.shortcut.copied_bytes
-    return handle.contents.bytes_to_read(handle.view_of)
+    return tensor.offloaded_storage.bytes_to_read(tensor.view_of)
 
 
-def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
+def _own_weights(tensor: OffloadedTensor, shared: dict[Any, Weight]) -> Iterator[Weight]:
     """The weights that a handle reads. One that is a slice of a stored tensor gets its own."""
-    contents, layout = handle.contents, handle.view_of
-    if isinstance(contents.origin, Recipe):
-        for source in contents.origin.inputs:
+    storage, layout = tensor.offloaded_storage, tensor.view_of
+    if isinstance(storage.origin, Recipe):
+        for source in storage.origin.inputs:
             yield from _own_weights(source, shared)
-    elif (weight := contents.weight) is not None:
+    elif (weight := storage.weight) is not None:
         if (stored := layout.in_storage_order()).is_contiguous:
             row_length = next((size for size in stored.shape[::-1] if size > 1), 1)
             if len(layout.shape) == 2 and layout.is_contiguous:
@@ -219,8 +219,8 @@ def _own_weights(handle: Handle, shared: dict[Any, Weight]) -> Iterator[Weight]:
                 extents = tuple(weight.extents_of(layout.offset, layout.end))
                 key = (extents, weight.encoding, row_length)
                 weight = shared.setdefault(key, Weight(*key))
-                own = Contents(contents.store, weight, contents.dtype)
-                handle.data = Handle(own, Layout(layout.shape, layout.stride))
+                own = OffloadedStorage(storage.store, weight, storage.dtype)
+                tensor.data = OffloadedTensor(own, Layout(layout.shape, layout.stride))
         yield weight
 
 

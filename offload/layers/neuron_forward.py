@@ -15,7 +15,7 @@ from offload.loading.conversion.bundles import Bundled
 from offload.neurons.gathering import Gatherer, NeuronLayer
 from offload.neurons.predictor import at_share, prepared, scores_of
 from offload.neurons.profile import BlockProfile
-from offload.tensor.offloaded import Handle, needs_dispatcher
+from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 from offload.tensor.store import Store
 
 _MOST_SKIPPING_TOKENS = 4  # between them, more need so many neurons that all are quicker
@@ -78,9 +78,13 @@ class _Call:
             return None
         store, calls, (hidden, width, _) = self._store, self._calls, self.block.size
         x, neurons = args[0].reshape(-1, hidden), self._with_biases(module)
-        fits_gpu = store.workspace.cover_product(x, Matrix(x.dtype, hidden, width, True), False)
+        fits_gpu = store.activation_budget.cover_matmul(
+            x, Matrix(x.dtype, hidden, width, True), False
+        )
         is_few = len(x) <= _MOST_SKIPPING_TOKENS
-        if is_few and (not store.workspace.is_prompt if calls.sparsity else self._bundled.is_exact):
+        if is_few and (
+            not store.activation_budget.is_prompt if calls.sparsity else self._bundled.is_exact
+        ):
             out = self._gather(module, x, neurons)
         else:
             if calls.sparsity and calls.masks_prompts:
@@ -101,7 +105,7 @@ class _Call:
             name, first = self.block.inputs[0]
             order = self._profile(x.device).order
             mask = ~(getattr(module, name)(x)[:, first:].index_select(1, order) <= 0)
-            chooser = getattr(module, name).weight.contents.weight
+            chooser = getattr(module, name).weight.offloaded_storage.weight
         gatherer.counts.used_bytes += chooser.nbytes
         matters = self._matters if bundled.predictor else None
         out = run(lambda: gatherer.run(self.cold, x, neurons, mask, self._resident(), matters))
@@ -166,7 +170,10 @@ class _Call:
         if module.training or self._parts_of(module) != self._parts:
             return False
         first = getattr(module, self.block.inputs[0].child).weight
-        is_alike = (x.dtype, x.device) == (first.contents.dtype, first.contents.device)
+        is_alike = (x.dtype, x.device) == (
+            first.offloaded_storage.dtype,
+            first.offloaded_storage.device,
+        )
         is_alike &= x.shape[-1:] == (self.block.size.hidden,)
         return is_alike and not needs_dispatcher((x, *module.parameters()))
 
@@ -175,6 +182,10 @@ class _Call:
         parts: list[object] = [e for e in vars(module).values() if type(e) is float]
         for child in module._modules.values():
             weight = child._parameters.get("weight")
-            stored = (weight.contents.weight, weight.view_of) if type(weight) is Handle else None
+            stored = (
+                (weight.offloaded_storage.weight, weight.view_of)
+                if type(weight) is OffloadedTensor
+                else None
+            )
             parts += [type(child), stored, has_users_hooks(child), "forward" in vars(child)]
         return parts

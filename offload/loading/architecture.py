@@ -16,7 +16,7 @@ from transformers.models.auto.auto_factory import (
 )
 
 from offload.base.errors import CheckpointError, UsageError, one_line
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
 
@@ -166,13 +166,13 @@ def stored_dtype(checkpoint: Checkpoint, config: Any) -> torch.dtype:
     It counts as float32, because computing in 16 bits would round the training away.
     """
     encodings = {tensor.encoding for tensor in checkpoint.tensors.values()}
-    is_packed = any(isinstance(each, Packing) for each in encodings)
+    is_packed = any(isinstance(each, QuantType) for each in encodings)
     if config.dtype in (torch.float32, "float32") and torch.float32 in encodings and not is_packed:
         return torch.float32
     sizes: Counter[torch.dtype] = Counter()
     for tensor in checkpoint.tensors.values():
         # Packed weights are coarser than any dtype.
-        dtype = torch.bfloat16 if isinstance(tensor.encoding, Packing) else tensor.encoding
+        dtype = torch.bfloat16 if isinstance(tensor.encoding, QuantType) else tensor.encoding
         if dtype.is_floating_point:
             sizes[dtype] += tensor.extent.length
     return sizes.most_common(1)[0][0] if sizes else torch.float32

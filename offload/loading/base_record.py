@@ -13,7 +13,7 @@ from typing import Any
 
 from offload.base.errors import CheckpointError, UsageError
 from offload.base.folders import replace_text
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.loading.conversion.quantization import Quantization
 from offload.loading.options import Options
 from offload.storage.checkpoint import Checkpoint
@@ -93,7 +93,7 @@ class BaseRecord:
             return None  # another program's file of that name
         settings = stored["settings"]
         is_qlora = settings["--method"] == "qlora"
-        quantization = Quantization(PACKINGS["NF4"]) if is_qlora else None
+        quantization = Quantization(QUANT_TYPES["NF4"]) if is_qlora else None
         return cls(settings["model"], quantization=quantization, origin=path)
 
     def write(self, folder: Path) -> None:
@@ -160,7 +160,7 @@ class BaseRecord:
 def _changes_values(quantization: Quantization | None) -> bool:
     if quantization is None:
         return False
-    return bool(quantization.for_rare_experts) or not quantization.packing.keeps_bf16
+    return bool(quantization.for_rare_experts) or not quantization.quant_type.keeps_bf16
 
 
 def _remembered(settings: dict[str, Any]) -> dict[str, Any]:
@@ -189,6 +189,6 @@ def _quantization_to_json(quantization: Quantization) -> dict[str, Any]:
 
 
 def _quantization_from(stored: dict[str, Any]) -> Quantization:
-    usual, *rare = (PACKINGS[name.upper()] for name in stored["method"].split("+"))
+    usual, *rare = (QUANT_TYPES[name.upper()] for name in stored["method"].split("+"))
     skipped = tuple(stored["skipped"])
     return Quantization(usual, next(iter(rare), None), skipped, stored["rare_experts"])

@@ -72,9 +72,9 @@ def choose_use(
         + needs.experts.vram_total
     )
     budget = make_vram_budget(request.size, card.total_bytes, free, useful if is_real else None)
-    homes = [True] * may_hold_activations + [False] * (not request.is_named)
+    choices = [True] * may_hold_activations + [False] * (not request.is_named)
     try:
-        use = GpuUse.choose(needs, card, budget, homes)
+        use = GpuUse.choose(needs, card, budget, choices)
     except BudgetError as error:
         reason = f"{error} {advice}".strip()
         if request.is_explicit:

@@ -18,7 +18,7 @@ from offload.memory.budget import Budget
 from offload.memory.ledger import Ledger
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Opening
+    from offload.loading.loader import Loader
 
 _MOST_DIFFERENT = 0.02  # of a vocabulary; a family's models differ in their special tokens
 
@@ -51,14 +51,14 @@ class DraftModel:
 class Drafting:
     """The draft lies whole in VRAM if that can be, and otherwise whole in RAM."""
 
-    def __init__(self, target: Source, open_draft: Callable[..., "Opening"]) -> None:
+    def __init__(self, target: Source, open_draft: Callable[..., "Loader"]) -> None:
         self._open = open_draft
-        self._opening = opening = open_draft(gpu=0)
-        self.name = opening.folder.name
-        if opening.config.is_encoder_decoder or not opening.model_class.can_generate():
+        self._loader = loader = open_draft(gpu=0)
+        self.name = loader.folder.name
+        if loader.config.is_encoder_decoder or not loader.model_class.can_generate():
             raise UsageError(f"{self.name} cannot be a draft: it is not a causal language model.")
-        _require_same_vocabulary(target, opening.source)
-        if not chunkable_length(opening.bare_model()):
+        _require_same_vocabulary(target, loader.source)
+        if not chunkable_length(loader.bare_model()):
             raise UsageError(
                 f"{self.name} cannot be a draft: its state cannot give a wrong guess back. Use a "
                 "model whose layers all have attention, or the draft 'ngram'."
@@ -84,7 +84,7 @@ class Drafting:
         """The card as the target then sees it; None if the target is left to the CPU. The target
         needs `target_bytes` of VRAM, or is to stay off it."""
         try:
-            use = (opening := self._open(**request)).gpu_use
+            use = (loader := self._open(**request)).gpu_use
         except BudgetError:
             if target_bytes is None:
                 raise
@@ -97,7 +97,7 @@ class Drafting:
         has_room = target_bytes is not None and taken + target_bytes <= use.budget.limit
         if must_share and not has_room:
             return card
-        self._opening, self._use = opening, use
+        self._loader, self._use = loader, use
         return replace(card, runtime_bytes=card.runtime_bytes + taken) if has_room else None
 
     def added_to(self, needs: Needs) -> Needs:
@@ -105,7 +105,7 @@ class Drafting:
         return replace(needs, name=name, overhead=needs.overhead + self.ram_bytes)
 
     def download(self) -> None:
-        self._opening.download()
+        self._loader.download()
 
     def shown_in(self, plan: Plan) -> Plan:
         return replace(
@@ -119,24 +119,24 @@ class Drafting:
     def load(self) -> None:
         # In RAM its own budget never binds, since the target's covers all that it holds.
         limit = self.ram_bytes if self._use else max(self.ram_bytes, system_memory().total)
-        seconds = self._opening.pass_seconds(budget := Budget(limit, limit))
-        self._loaded = self._opening.load(budget), seconds
+        seconds = self._loader.pass_seconds(budget := Budget(limit, limit))
+        self._loaded = self._loader.load(budget), seconds
 
     def hand_to(self, target: Runtime) -> DraftModel:
         model, pass_seconds = self._loaded
         del self._loaded
         target.companions.append(runtime_on(model))
-        workspace, needs = target.store.workspace, self._needs
+        activation_budget, needs = target.store.activation_budget, self._needs
         paid, lender = (
-            (needs.in_vram.least, workspace.vram)
+            (needs.in_vram.least, activation_budget.vram)
             if self._use
-            else (needs.in_ram.least, workspace.governor)
+            else (needs.in_ram.least, activation_budget.governor)
         )
         return DraftModel(self.name, model, pass_seconds, paid, lender)
 
     @property
     def _needs(self) -> Needs:
-        return self._opening.needs
+        return self._loader.needs
 
 
 def _whole_in_vram(use: GpuUse) -> int:
@@ -145,18 +145,18 @@ def _whole_in_vram(use: GpuUse) -> int:
 
 def _require_same_vocabulary(target: Source, draft: Source) -> None:
     names = f"{draft.folder.name} cannot draft for {target.folder.name}"
-    mend = "Use a small model of the same family, or the draft 'ngram'."
+    hint = "Use a small model of the same family, or the draft 'ngram'."
     try:
         ours, theirs = (each.tokenizer().get_vocab() for each in (target, draft))
     except CheckpointError:  # without a tokenizer, only the sizes can be compared
         sizes = [each.config.get_text_config(decoder=True).vocab_size for each in (draft, target)]
         if sizes[0] != sizes[1]:
             raise UsageError(
-                f"{names}: its vocabulary has {sizes[0]} tokens, not {sizes[1]}. {mend}"
+                f"{names}: its vocabulary has {sizes[0]} tokens, not {sizes[1]}. {hint}"
             ) from None
         return
     if len(lacked := ours.items() - theirs.items()) > _MOST_DIFFERENT * len(ours):
         raise UsageError(
             f"{names}: it has another vocabulary, in which {len(lacked)} of the {len(ours)} tokens "
-            f"are missing or have other numbers. {mend}"
+            f"are missing or have other numbers. {hint}"
         )

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from offload.storage.files import Extent, StoredTensor
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout
 from offload.tensor.weight import Weight
 
@@ -45,17 +45,17 @@ class FoldedExperts(TorchFunctionMode):
         stack = self._unfold(*args, **kwargs or {}) if func is torch.stack else None
         return func(*args, **kwargs or {}) if stack is None else stack
 
-    def _unfold(self, tensors: Any, dim: int = 0, out: Any = None) -> Handle | None:
-        if len(tensors) != 1 or dim or not isinstance(first := tensors[0], Handle):
+    def _unfold(self, tensors: Any, dim: int = 0, out: Any = None) -> OffloadedTensor | None:
+        if len(tensors) != 1 or dim or not isinstance(first := tensors[0], OffloadedTensor):
             return None
-        if not (weight := first.contents.weight) or len(weight.extents) != 1:
+        if not (weight := first.offloaded_storage.weight) or len(weight.extents) != 1:
             return None
         members = self._stacks.get(weight.extents[0])
         if not members or first.view_of != Layout.contiguous(members[0].shape):
             return None
         stack = Weight([each.extent for each in members], weight.encoding, first.shape[-1])
         layout = Layout.contiguous((len(members), *first.shape))
-        return Handle(first.contents.made_by(stack), layout)
+        return OffloadedTensor(first.offloaded_storage.made_by(stack), layout)
 
 
 def _are_alike(members: list[StoredTensor]) -> bool:

@@ -14,11 +14,11 @@ from offload.base.errors import NoGpuError, UsageError
 from offload.base.notices import say_once
 from offload.base.sizes import MB, MIB, ProcessSize, Size, format_size
 from offload.devices import cuda, self_test
-from offload.devices.interface import Gpu, is_shortage
-from offload.formats.encodings import Packing
+from offload.devices.interface import Gpu, is_out_of_memory
+from offload.formats.encodings import QuantType
 from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
-from offload.kernels.isa import Level, choose_level
+from offload.kernels.isa import Isa, choose_isa
 from offload.machine.cpu import cpu_name, use_threads
 from offload.machine.description import Card, CxlMemory, Machine
 from offload.machine.probes.host import probe
@@ -62,21 +62,21 @@ class GpuRequest:
 class Hardware:
     def __init__(
         self,
-        level: Level,
+        isa: Isa,
         request: GpuRequest,
         machine: Machine | None = None,
         cxl: CxlRequest | None = None,
     ) -> None:
-        self.level, self.request, self.machine = level, request, machine
+        self.isa, self.request, self.machine = isa, request, machine
         self._cxl_request = cxl or CxlRequest()
         self.cxl_nodes = () if machine else find_nodes(self._cxl_request)
         if machine and not machine.cxl and self._cxl_request.is_explicit:
             raise UsageError(f"{machine.name} has no CXL memory. The machine cxl-server has some.")
         self._cxl_budget: CxlBudget | None = None
-        self.cpu_has_bf16 = machine.has_bf16 if machine else level.has_bf16
+        self.cpu_has_bf16 = machine.has_bf16 if machine else isa.has_bf16
         self.gpu: Gpu | None = None
         self.no_gpu_reason: str | None = None
-        self._without_triton: list[Packing] = []  # of the model's formats
+        self._without_triton: list[QuantType] = []  # of the model's formats
 
     def check_request(self) -> None:
         """Fails early, and without starting CUDA, if a GPU was asked for in vain."""
@@ -114,13 +114,15 @@ class Hardware:
         total, free = gpu.memory()
         return Card(gpu.name, gpu.link, gpu.has_bf16, total, free, gpu.runtime_bytes)
 
-    def test_gpu(self, packings: Sequence[Packing], skips_neurons: bool) -> bool:
+    def test_gpu(self, quant_types: Sequence[QuantType], skips_neurons: bool) -> bool:
         """Runs the self-tests that a model needs, and says whether Triton takes all its formats.
         A described machine is taken to pass."""
         if gpu := self.gpu:
-            paths = on_device.triton_paths(packings, skips_neurons)
+            paths = on_device.triton_paths(quant_types, skips_neurons)
             self_test.run_tests(gpu, [*COMMON_PATHS, *paths])
-            self._without_triton = [e for e in packings if not on_device.triton_for(e, gpu.device)]
+            self._without_triton = [
+                e for e in quant_types if not on_device.triton_for(e, gpu.device)
+            ]
         return not self._without_triton
 
     def describe(self, name: str, folder: Path) -> Machine:
@@ -134,7 +136,7 @@ class Hardware:
         if nodes := self.cxl_nodes:
             total, free = cxl_memory(nodes)
             cxl = CxlMemory(
-                total, free, probe_cxl(self.level, nodes, memory.available // 2, free // 2, True)
+                total, free, probe_cxl(self.isa, nodes, memory.available // 2, free // 2, True)
             )
         return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
 
@@ -156,7 +158,7 @@ class Hardware:
             )
             room = min(own - needs.overhead, needs.whole_bytes, system_memory().available // 2)
             if min(limit, free) >= _LEAST_CXL_BYTES:
-                rates = probe_cxl(self.level, nodes, room, min(limit, free // 2))
+                rates = probe_cxl(self.isa, nodes, room, min(limit, free // 2))
                 pins = self.gpu is None or can_pin(nodes, self.gpu)
                 self._cxl_budget = CxlBudget(nodes, limit, rates, pins)
             else:
@@ -181,15 +183,15 @@ class Hardware:
         """The GPU is left out unless it has a `vram_room`."""
         if self.machine:
             return self.machine.rates
-        rates = probe(self.level, folder, files, ram_room, refresh)
+        rates = probe(self.isa, folder, files, ram_room, refresh)
         if self.gpu is None or vram_room is None:
             return rates
         self_test.run_tests(self.gpu, COMMON_PATHS)
         room = min(ram_room, vram_room, self.gpu.memory()[1] // 2, system_memory().available // 2)
         try:
-            found = probe_gpu(self.gpu, self.level, room, refresh)
+            found = probe_gpu(self.gpu, self.isa, room, refresh)
         except RuntimeError as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             raise NoGpuError(
                 f"{self.gpu.name} has no memory left. Close the programs that use it, or run on "
@@ -200,12 +202,12 @@ class Hardware:
         return replace(rates, gpu=replace(found, link=min([found.link, *slow])))
 
 
-def prepare_kernels(threads: int | None) -> Level:
-    level = choose_level()
+def prepare_kernels(threads: int | None) -> Isa:
+    isa = choose_isa()
     native.warn_if_missing()
     use_threads(threads)
     _settle_mkl()
-    return level
+    return isa
 
 
 @cache

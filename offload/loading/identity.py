@@ -8,7 +8,7 @@ from pathlib import Path
 
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.base_record import FILENAME
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.loading.source import GgufSource
 from offload.storage.checkpoint import locate
 from offload.storage.digests import digest_of_files
@@ -28,24 +28,22 @@ _VOCABULARIES = ("vocab*", "merges.txt", "*.model", "*.model.v*", "*.spm", "*.ti
 _TEMPLATES = "additional_chat_templates"
 
 
-def identify_model(opening: Opening, config: str | None, trusts_code: bool) -> str:
+def identify_model(loader: Loader, config: str | None, trusts_code: bool) -> str:
     """Downloads the model if it is on the Hub. `config` names the one whose config it uses."""
-    opening.download()
-    parts = [digest_of_files(opening.checkpoint.local_files)]
-    if not isinstance(opening.source, GgufSource):  # The files around a GGUF are not its own.
-        parts.append(
-            _of_files(opening.folder, [*_OF_MODEL, *_code_in(opening.folder, trusts_code)])
-        )
+    loader.download()
+    parts = [digest_of_files(loader.checkpoint.local_files)]
+    if not isinstance(loader.source, GgufSource):  # The files around a GGUF are not its own.
+        parts.append(_of_files(loader.folder, [*_OF_MODEL, *_code_in(loader.folder, trusts_code)]))
     if config:
         folder = locate(config, HubOptions()).folder
         parts.append(_of_files(folder, ["config.json", *_code_in(folder, trusts_code)]))
     return _joined(parts)
 
 
-def identify_tokenizer(opening: Opening) -> str:
+def identify_tokenizer(loader: Loader) -> str:
     """The digest of the files that it was read from, and of its templates, wherever they were."""
-    templates = json.dumps(opening.tokenizer.chat_template, sort_keys=True)
-    folders = opening.source.tokenizer_folders
+    templates = json.dumps(loader.tokenizer.chat_template, sort_keys=True)
+    folders = loader.source.tokenizer_folders
     return _joined([templates, *(_of_files(each, _tokenizer_files(each)) for each in folders)])
 
 

@@ -16,7 +16,7 @@ from offload.base.sizes import ProcessSize, Size
 from offload.engine.runtime import runtime_on
 from offload.experts.layer import ExpertLayer
 from offload.experts.profile import find_rare, fingerprint_of
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
@@ -24,7 +24,7 @@ from offload.hybrid.planning.pass_seconds import PassSeconds
 from offload.hybrid.planning.plan import Plan
 from offload.hybrid.planning.planner import make_plan
 from offload.kernels.unpacking import require_readable
-from offload.layers.inventory import survey
+from offload.layers.inventory import take_inventory
 from offload.loading import architecture
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.base_record import BaseRecord
@@ -40,7 +40,7 @@ from offload.loading.hardware import (
     prepare_kernels,
 )
 from offload.loading.mirroring import Mirroring
-from offload.loading.model_spec import Blueprint
+from offload.loading.model_spec import ModelSpec
 from offload.loading.needs import DEFAULT_CONTEXT
 from offload.loading.options import NGRAM, require_count, sort_options
 from offload.loading.source import open_source
@@ -50,7 +50,7 @@ from offload.machine.rates import Rates
 from offload.machine.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.memory.budget import Budget
 from offload.memory.paging.stripes import Scratch
-from offload.neurons.profile import PACKING as PREDICTOR_PACKING
+from offload.neurons.profile import QUANT_TYPE as PREDICTOR_QUANT_TYPE
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile
 from offload.tensor.store import Store
@@ -60,7 +60,7 @@ _HUB_OPTIONS_OF_A_DRAFT = ("token", "cache_dir", "local_files_only")
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
 
 
-class Opening:
+class Loader:
     """A checkpoint whose headers are read and checked. Takes the arguments of `offload.load`."""
 
     predict_pass: Callable[[int], float]  # once it is loaded with a draft
@@ -78,8 +78,8 @@ class Opening:
         self._options = options = trained_on.with_its_settings(options) if trained_on else options
         self._name = model
         require_count("threads", threads)
-        self.level = replace(prepare_kernels(threads), rounds=options.dtype is not torch.float32)
-        self._hardware = Hardware(self.level, options.gpu, machine, options.cxl)
+        self.isa = replace(prepare_kernels(threads), rounds=options.dtype is not torch.float32)
+        self._hardware = Hardware(self.isa, options.gpu, machine, options.cxl)
         use_threads(threads)  # again, since the tier may have taken a socket's cores
         self._hardware.check_request()
         self._sketches: dict[tuple[torch.dtype, Card | None], Needs] = {}
@@ -91,8 +91,8 @@ class Opening:
             source.model_class,
         )
         encodings = {tensor.encoding for tensor in self.checkpoint.tensors.values()}
-        self._packings = [each for each in encodings if isinstance(each, Packing)]
-        require_readable(self.folder.name, self._packings)
+        self._quant_types = [each for each in encodings if isinstance(each, QuantType)]
+        require_readable(self.folder.name, self._quant_types)
         quantization = options.quantization
         if trained_on:
             trained_on.require_same_weights(self.checkpoint, self.is_packed)
@@ -124,7 +124,7 @@ class Opening:
             shared = {name: getattr(options.hub, name) for name in _HUB_OPTIONS_OF_A_DRAFT}
             shared |= {"trust_remote_code": options.trusts_code, "fuse": options.fuses, "cxl": 0}
             self.drafting = Drafting(
-                source, partial(Opening, options.draft, threads, machine, **shared)
+                source, partial(Loader, options.draft, threads, machine, **shared)
             )
 
     @property
@@ -194,20 +194,18 @@ class Opening:
             no_gpu_reason=self._hardware.no_gpu_reason,
         )
 
-    def outline(self, is_real: bool) -> tuple[Blueprint, GpuUse | None, Budget, Rates, str | None]:
+    def outline(self, is_real: bool) -> tuple[ModelSpec, GpuUse | None, Budget, Rates, str | None]:
         """For a plan of training: a model without data, its budgets, and the machine's rates and
         name."""
         needs, use = self._decide(is_real)
         card, budget = use.card if use else None, self._budget(needs, use, is_real)
-        blueprint = self._blueprint(
-            self._dtype(card, bool(use and use.holds_activations)), card, False
-        )
+        spec = self._model_spec(self._dtype(card, bool(use and use.holds_activations)), card, False)
         rates, machine = self._rates(budget), self._hardware.machine
-        return blueprint, use, budget, rates, machine.name if machine else None
+        return spec, use, budget, rates, machine.name if machine else None
 
     @property
     def is_packed(self) -> bool:
-        return bool(self._packings)
+        return bool(self._quant_types)
 
     @property
     def has_to_quantize(self) -> bool:
@@ -244,21 +242,21 @@ class Opening:
         use = self._decide(is_real=True)[1] if self._card else None
         card = use.card if use else None
         dtype = self._dtype(card, bool(use and use.holds_activations))
-        blueprint = self._blueprint(dtype, card, has_data=True)
-        budget = budget or self._budget(blueprint.needs, use, is_real=True)
-        skips = any(each.skips for each in blueprint.survey.bundled)
+        spec = self._model_spec(dtype, card, has_data=True)
+        budget = budget or self._budget(spec.needs, use, is_real=True)
+        skips = any(each.skips for each in spec.inventory.bundled)
         # The probe needs room, so it comes before the weights.
         rates = self._rates(budget) if self.draft or skips else None
         if rates and self.draft:
             self.predict_pass = PassSeconds(self.needs, budget, rates, self.gpu_use)
         stored = None if self._options.dtype else self._stored_dtype
-        store, profile = blueprint.store, None
+        store, profile = spec.store, None
         store.scratch, store.trains = self._options.scratch, self._options.trains
         # A changed weight stays in memory only if all of them could.
-        widened = sum(each.nbytes for each in blueprint.model.parameters())
-        store.pages_writes = store.trains or blueprint.needs.most + widened > budget.usable
+        widened = sum(each.nbytes for each in spec.model.parameters())
+        store.pages_writes = store.trains or spec.needs.most + widened > budget.usable
         if path := self._options.expert_profile:
-            layers = self._stored_experts().values() if self._quantizer else blueprint.survey.layers
+            layers = self._stored_experts().values() if self._quantizer else spec.inventory.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
         if self.drafting:  # before the process is measured
             self.drafting.load()
@@ -266,17 +264,17 @@ class Opening:
         if self._mirroring:
             self._mirroring.start()
             files += self._mirroring.copies
-        blueprint.start(self._hardware, budget, use, files, self._options.ctx_size, stored, profile)
-        if rates and skips and (neurons := runtime_on(blueprint.model).neurons):
+        spec.start(self._hardware, budget, use, files, self._options.ctx_size, stored, profile)
+        if rates and skips and (neurons := runtime_on(spec.model).neurons):
             neurons.expect_drive(rates.request_bytes)
-        runtime_on(blueprint.model).base = BaseRecord.of(
+        runtime_on(spec.model).base = BaseRecord.of(
             os.fspath(self._name),
             self.checkpoint,
             self._options,
             self.is_packed,
             self._quantizer.applied if self._quantizer else None,
         )
-        return blueprint.model
+        return spec.model
 
     @property
     def _stored_dtype(self) -> torch.dtype:
@@ -296,7 +294,7 @@ class Opening:
 
     @cached_property
     def _card(self) -> Card | None:
-        names = ", ".join(sorted(each.name for each in self._packings if each not in LAYOUTS))
+        names = ", ".join(sorted(each.name for each in self._quant_types if each not in LAYOUTS))
         obstacle = names and f"offload has no GPU kernels for {names} weights."
         return self._hardware.find_card(self._options.ram, lambda: self._sketch().least, obstacle)
 
@@ -321,8 +319,8 @@ class Opening:
     def _test_gpu(self, needs: Needs) -> bool:
         """Whether Triton takes all of the model's formats, those of its predictors included."""
         skips = bool(self._bundler and self._options.sparsity)
-        predictors = [PREDICTOR_PACKING] if skips and needs.unpacks else []
-        return self._hardware.test_gpu([*needs.packings, *predictors], skips)
+        predictors = [PREDICTOR_QUANT_TYPE] if skips and needs.unpacks else []
+        return self._hardware.test_gpu([*needs.quant_types, *predictors], skips)
 
     def _beside_draft(self, card: Card) -> Card | None:
         if not self.drafting:
@@ -373,10 +371,10 @@ class Opening:
 
     def _sketch(self, card: Card | None = None, is_on_gpu: bool = False) -> Needs:
         if (key := (self._dtype(card, is_on_gpu), card)) not in self._sketches:
-            self._sketches[key] = self._blueprint(*key, has_data=False).needs
+            self._sketches[key] = self._model_spec(*key, has_data=False).needs
         return self._sketches[key]
 
-    def _blueprint(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> Blueprint:
+    def _model_spec(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> ModelSpec:
         model, store = self._build(dtype, has_data)
         if self._quantizer:
             self._quantizer.apply(model, self.checkpoint, has_data)
@@ -385,12 +383,12 @@ class Opening:
             budget = self._require_budget() if has_data else None
             room = budget.usable - self.needs.overhead if budget else None
             bundled = self._bundler.apply(model, self.checkpoint, room)
-        made = Blueprint.of(self.folder.name, model, store, card, self._planned_context, bundled)
+        made = ModelSpec.of(self.folder.name, model, store, card, self._planned_context, bundled)
         return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made
 
     def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
-        store = Store(self.level, has_data)
-        store.fuses, store.keeping = self._options.fuses, self._options.keeping
+        store = Store(self.isa, has_data)
+        store.fuses, store.kv_cache_mode = self._options.fuses, self._options.kv_cache_mode
         # For calls that offload does not take over: the other ways copy all of a layer's experts.
         keywords = {"dtype": dtype, "experts_implementation": "eager"}
         keywords |= self._options.for_transformers
@@ -410,7 +408,7 @@ class Opening:
         """By path, as the checkpoint has them. A profile is theirs, however they are quantized."""
         model = self.bare_model()
         paths = {module: path for path, module in model.named_modules()}
-        return {paths[each.module]: layer for each, layer in survey(model).expert_modules}
+        return {paths[each.module]: layer for each, layer in take_inventory(model).expert_modules}
 
     def _rare_experts(self) -> dict[str, list[bool]]:
         path, layers = self._options.expert_profile, self._stored_experts()

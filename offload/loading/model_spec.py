@@ -15,16 +15,16 @@ from offload.base.collector import without_collection
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
 from offload.base.notices import say_once
-from offload.devices.interface import CPU, is_shortage
+from offload.devices.interface import CPU, is_out_of_memory
 from offload.engine.gpu_parts import GpuChoice
-from offload.engine.kv_inputs import with_keeping
+from offload.engine.kv_inputs import with_kv_cache_mode
 from offload.engine.runtime import Runtime
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
-from offload.layers.inventory import Survey, settle, survey
+from offload.layers.inventory import WeightInventory, settle, take_inventory
 from offload.loading.budgets import rates_for
 from offload.loading.conversion.bundles import Bundled
 from offload.loading.hardware import Hardware
@@ -36,10 +36,10 @@ from offload.tensor.store import Store
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     model: Any
     store: Store
-    survey: Survey
+    inventory: WeightInventory
     footprint: Footprint
     needs: Needs
 
@@ -53,8 +53,8 @@ class Blueprint:
         card: Card | None,
         context: int | None = None,
         bundled: Sequence[Bundled] = (),
-    ) -> "Blueprint":
-        found, footprint = survey(model, bundled), footprint_of(model)
+    ) -> "ModelSpec":
+        found, footprint = take_inventory(model, bundled), footprint_of(model)
         for kind in sorted(found.unknown_experts):
             say_once(
                 f"offload does not know the layout of {kind}, so its experts run as dense weights. "
@@ -74,7 +74,7 @@ class Blueprint:
             fetched=FETCH_COPIES * found.largest_copy,
             trial=_trial_of(model, found),
         )
-        footprint = with_keeping(footprint, store.keeping, model, name)
+        footprint = with_kv_cache_mode(footprint, store.kv_cache_mode, model, name)
         needs = describe(name, model, found, footprint, context)
         return cls(model, store, found, footprint, needs)
 
@@ -100,26 +100,26 @@ class Blueprint:
         try:
             settle(
                 self.model,
-                self.survey,
+                self.inventory,
                 choice.gpu.device if choice and choice.use.holds_activations else CPU,
             )
         except RuntimeError as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             raise BudgetError(
                 "Another program has taken the GPU's memory. Close it, or pass gpu=0."
             ) from None
         runtime = Runtime(
-            self.store, self.survey, self.footprint, self.needs, budget, files, choice
+            self.store, self.inventory, self.footprint, self.needs, budget, files, choice
         )
         runtime.attach(self.model, ctx_size, stored_dtype)
-        take_over(self.survey.expert_modules, self.store)
+        take_over(self.inventory.expert_modules, self.store)
         if expert_profile:
             runtime.keep_profile(*expert_profile)
         runtime.fill()
 
 
-def _trial_of(model: Any, found: Survey) -> Trial | None:
+def _trial_of(model: Any, found: WeightInventory) -> Trial | None:
     """Only of a decoder. Any other model is sized from each operation's operands as it runs."""
     if not generates(model) or model.config.is_encoder_decoder:
         return None

@@ -10,11 +10,11 @@ from offload.activations.context import chunkable_length, context_limit, longest
 from offload.activations.footprint import Call, Footprint, generates
 from offload.activations.generation import SHORT_CONTEXT, Generation, least_bytes
 from offload.base.sizes import MB
-from offload.formats.encodings import Encoding, Packing
+from offload.formats.encodings import Encoding, QuantType
 from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.needs import Needs, Working
 from offload.layers.expert_layers import describe_experts
-from offload.layers.inventory import Survey, Use
+from offload.layers.inventory import Use, WeightInventory
 from offload.memory.paging.pager import ring_for
 from offload.memory.resident_sets import Demand
 from offload.storage.assembly import COPIES, Assembly
@@ -33,11 +33,11 @@ _UNIT_BYTES = 600
 
 
 def describe(
-    name: str, model: Any, survey: Survey, footprint: Footprint, ctx_size: int | None
+    name: str, model: Any, inventory: WeightInventory, footprint: Footprint, ctx_size: int | None
 ) -> Needs:
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     dtype = getattr(model, "dtype", None) or next(dtypes, torch.float32)
-    itemsize, units = dtype.itemsize, survey.units
+    itemsize, units = dtype.itemsize, inventory.units
     context = ctx_size or DEFAULT_CONTEXT
     if not ctx_size and generates(model):
         context = min(context, context_limit(model.config) or context)
@@ -45,23 +45,23 @@ def describe(
         _working(model, replace(footprint, is_on_gpu=is_on_gpu), context, itemsize)
         for is_on_gpu in (False, True)
     )
-    expert_units = sum(len(each.units) + 2 for layer in survey.layers for each in layer.experts)
-    multiplied = survey.tiers[Use.EVERY_TOKEN] + survey.tiers[Use.EVERY_PROMPT]
+    expert_units = sum(len(each.units) + 2 for layer in inventory.layers for each in layer.experts)
+    multiplied = inventory.tiers[Use.EVERY_TOKEN] + inventory.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
     sizes, assembled = Counter[Encoding](), 0
-    predictors = {each.predictor for each in survey.bundled if each.predictor}
-    for weight in survey.weights:
+    predictors = {each.predictor for each in inventory.bundled if each.predictor}
+    for weight in inventory.weights:
         if weight not in predictors:
             sizes[weight.encoding] += weight.nbytes
         made = (unit.size for unit in weight.units if isinstance(unit.extent.file, Assembly))
         assembled = max([assembled, *made])
-    packings = tuple(each for each, _ in sizes.most_common() if isinstance(each, Packing))
+    quant_types = tuple(each for each, _ in sizes.most_common() if isinstance(each, QuantType))
     return Needs(
         name=name,
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
         itemsize=itemsize,
-        weight_bytes=survey.weight_bytes,
+        weight_bytes=inventory.weight_bytes,
         demand=Demand.of(units),
         matrices=tuple(
             MatrixWork(
@@ -72,15 +72,15 @@ def describe(
                 each.active_share,
                 each.row_bytes,
             )
-            for each in survey.tiers[Use.EVERY_TOKEN]
+            for each in inventory.tiers[Use.EVERY_TOKEN]
         ),
-        prompt_bytes=sum(weight.nbytes for weight in survey.tiers[Use.EVERY_PROMPT]),
-        table_bytes=sum(weight.nbytes for weight in survey.tiers[Use.BY_ROW]),
-        plain_bytes=survey.plain_bytes,
-        overhead=survey.plain_bytes
+        prompt_bytes=sum(weight.nbytes for weight in inventory.tiers[Use.EVERY_PROMPT]),
+        table_bytes=sum(weight.nbytes for weight in inventory.tiers[Use.BY_ROW]),
+        plain_bytes=inventory.plain_bytes,
+        overhead=inventory.plain_bytes
         + _RUNTIME_BYTES
         + COPIES * assembled
-        + survey.neuron_bytes
+        + inventory.neuron_bytes
         + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
@@ -90,10 +90,11 @@ def describe(
         in_vram=in_vram,
         returned_bytes=min(context, _SCORED_TOKENS) * footprint.vocabulary * itemsize,
         token_bytes=widest * itemsize,
-        experts=describe_experts(survey.layers, footprint, itemsize),
-        packings=packings,
-        unpacks=bool(packings) or any(each.is_packed for each in predictors),
-        sheet_ring_bytes=ring_for(footprint.sheet_bytes(1, itemsize)) * footprint.starts_in_sheets,
+        experts=describe_experts(inventory.layers, footprint, itemsize),
+        quant_types=quant_types,
+        unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
+        kv_block_ring_bytes=ring_for(footprint.kv_block_bytes(1, itemsize))
+        * footprint.starts_in_kv_blocks,
         fuses=footprint.fuses and chunkable_length(model) > 0,
     )
 
@@ -103,15 +104,15 @@ def _working(model: Any, footprint: Footprint, context: int, itemsize: int) -> W
     source = footprint.encoder_length or context
     cross = source if is_seq2seq else 0
     scored, step = min(context, _SCORED_TOKENS), Call(1, 1, context - 1)
-    uses = [footprint.workspace(Call(1, scored, 0, scored, cross), scored, itemsize)]
+    uses = [footprint.pass_bytes(Call(1, scored, 0, scored, cross), scored, itemsize)]
     if is_seq2seq:
         uses.append(footprint.with_cache(replace(step, source_length=cross), 1, itemsize))
     elif generates(model):
         job = Generation(1, context, context, longest_split(model))
         uses.append(least_bytes(footprint, job, itemsize))
-    if footprint.starts_in_sheets:
-        tiled = replace(footprint.in_sheets(1, itemsize), tiles_scores=True)
-        uses.append(tiled.workspace(Call(1, scored, 0, scored), scored, itemsize))
+    if footprint.starts_in_kv_blocks:
+        tiled = replace(footprint.in_kv_blocks(1, itemsize), tiles_scores=True)
+        uses.append(tiled.pass_bytes(Call(1, scored, 0, scored), scored, itemsize))
     besides = footprint.fetched
     if is_seq2seq or footprint.encoder_length or not generates(model):
         besides += _ENCODER_SLACK + footprint.activations(Call(1, source), source, itemsize)

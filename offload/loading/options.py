@@ -12,7 +12,7 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.folders import parse_paths
 from offload.base.sizes import ProcessSize, Size, parse_size
-from offload.kv_cache.mode import Keeping
+from offload.kv_cache.mode import KvCacheMode
 from offload.loading.architecture import parse_dtype
 from offload.loading.conversion.quantization import Quantization, parse_quantization
 from offload.loading.hardware import GpuRequest
@@ -47,7 +47,7 @@ class Options:
     adapter: str | None
     trains: bool
     fuses: bool
-    keeping: Keeping
+    kv_cache_mode: KvCacheMode
     profile: Path | None
     sparsity: float
     draft: str | None
@@ -131,7 +131,7 @@ def sort_options(
         adapter=os.fspath(adapter) if adapter else None,
         trains=bool(train),
         fuses=bool(fuse),
-        keeping=Keeping.parse(kv_cache),
+        kv_cache_mode=KvCacheMode.parse(kv_cache),
         draft=os.fspath(draft) if draft else None,
         profile=_path("profile", profile),
         sparsity=float(sparsity or 0),

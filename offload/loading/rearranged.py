@@ -8,21 +8,21 @@ import torch
 from torch.nn.functional import linear
 
 from offload.storage.files import StoredTensor
-from offload.tensor.offloaded import Handle
-from offload.tensor.storage import Contents, Layout, Recipe, Shortcut
+from offload.tensor.offloaded import OffloadedTensor
+from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
 from offload.tensor.store import Store
 
 Order = Callable[[], torch.Tensor]
 
 
-def handle_of(store: Store, stored: StoredTensor) -> Handle:
-    handle = Handle.of(store, stored)
-    return rearranged([handle], columns=stored.columns) if stored.columns else handle
+def tensor_of(store: Store, stored: StoredTensor) -> OffloadedTensor:
+    tensor = OffloadedTensor.of(store, stored)
+    return rearranged([tensor], columns=stored.columns) if stored.columns else tensor
 
 
 def rearranged(
-    parts: list[Handle], rows: Order | None = None, columns: Order | None = None
-) -> Handle:
+    parts: list[OffloadedTensor], rows: Order | None = None, columns: Order | None = None
+) -> OffloadedTensor:
     """`rows` says which of the parts' rows each row is, and `columns` which each stored one is."""
     shape = (sum(len(part) for part in parts), *parts[0].shape[1:])
 
@@ -33,39 +33,44 @@ def rearranged(
 
     def compute(device: torch.device) -> torch.Tensor:
         values = torch.cat([part.read(device).float() for part in parts])
-        if columns and parts[0].contents.store.has_data:
+        if columns and parts[0].offloaded_storage.store.has_data:
             values = torch.empty_like(values).index_copy_(1, order_on(columns, device), values)
         return values.index_select(0, order_on(rows, device)) if rows else values
 
-    def multiply(x: torch.Tensor, *operands: Handle) -> torch.Tensor:
+    def multiply(x: torch.Tensor, *operands: OffloadedTensor) -> torch.Tensor:
         x = x.index_select(-1, order_on(columns, x.device)) if columns else x
-        products = [_product(x, each) for each in operands]
+        products = [_matmul(x, each) for each in operands]
         out = torch.cat(products, -1) if len(products) > 1 else products[0]
         return out.index_select(-1, order_on(rows, x.device)) if rows else out
 
     return _made_by(compute, parts, shape, Shortcut(multiply, shape) if len(shape) == 2 else None)
 
 
-def latent_projection(keys: Handle, values: Handle) -> Handle:
+def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> OffloadedTensor:
     """DeepSeek's kv_b_proj, from [heads, rank, key size] and [heads, value size, rank]."""
     (heads, rank, key_size), value_size = keys.shape, values.shape[1]
-    shape, rows = (heads * (key_size + value_size), rank), cast(Handle, values.view(-1, rank))
+    shape, rows = (
+        (heads * (key_size + value_size), rank),
+        cast(OffloadedTensor, values.view(-1, rank)),
+    )
 
     def compute(device: torch.device) -> torch.Tensor:
         by_head = rows.read(device).float().view(heads, value_size, rank)
         return torch.cat([keys.read(device).float().transpose(1, 2), by_head], 1).view(shape)
 
-    def multiply(x: torch.Tensor, own_keys: Handle, own_values: Handle) -> torch.Tensor:
+    def multiply(
+        x: torch.Tensor, own_keys: OffloadedTensor, own_values: OffloadedTensor
+    ) -> torch.Tensor:
         flat = x.reshape(-1, rank)
         found = torch.matmul(flat, own_keys.read(x.device)).transpose(0, 1)
-        rest = _product(flat, own_values).view(len(flat), heads, value_size)
+        rest = _matmul(flat, own_values).view(len(flat), heads, value_size)
         return torch.cat([found, rest], 2).view(*x.shape[:-1], shape[0])
 
-    copied = keys.contents.bytes_to_read(keys.view_of) + 2 * keys.numel()
+    copied = keys.offloaded_storage.bytes_to_read(keys.view_of) + 2 * keys.numel()
     return _made_by(compute, [keys, rows], shape, Shortcut(multiply, shape, copied))
 
 
-def stacked(parts: list[Handle]) -> Handle:
+def stacked(parts: list[OffloadedTensor]) -> OffloadedTensor:
     """Of experts whose encodings differ."""
 
     def compute(device: torch.device) -> torch.Tensor:
@@ -76,16 +81,18 @@ def stacked(parts: list[Handle]) -> Handle:
 
 def _made_by(
     compute: Callable[[torch.device], torch.Tensor],
-    parts: list[Handle],
+    parts: list[OffloadedTensor],
     shape: tuple[int, ...],
     shortcut: Shortcut | None,
     is_stack: bool = False,
-) -> Handle:
+) -> OffloadedTensor:
     layout = Layout.contiguous(shape)
     recipe = Recipe(compute, parts, layout.end, shortcut, is_stack)
-    return Handle(Contents(parts[0].contents.store, recipe, torch.float32), layout)
+    return OffloadedTensor(
+        OffloadedStorage(parts[0].offloaded_storage.store, recipe, torch.float32), layout
+    )
 
 
-def _product(x: torch.Tensor, weight: Handle) -> torch.Tensor:
+def _matmul(x: torch.Tensor, weight: OffloadedTensor) -> torch.Tensor:
     out = weight.linear(x, None)
     return linear(x, weight.read(x.device)) if out is None else out

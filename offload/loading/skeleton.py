@@ -16,7 +16,7 @@ from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, one_line
 from offload.base.sizes import MB
 from offload.storage.folder import Folder
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Recipe
 from offload.tensor.store import Store
 
@@ -30,7 +30,7 @@ def build(
     model_class: Any,
     config: Any,
     folder: Folder,
-    handles: Callable[[Store], dict[str, torch.Tensor]],
+    make_tensors: Callable[[Store], dict[str, torch.Tensor]],
     store: Store,
     options: dict[str, Any],
 ) -> Any:
@@ -45,7 +45,7 @@ def build(
             model, report = model_class.from_pretrained(
                 None,
                 config=config,
-                state_dict=handles(store),
+                state_dict=make_tensors(store),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 use_kernels=False,
@@ -78,7 +78,9 @@ def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
             "is incomplete, or was saved from another class (see `model_class`)."
         )
     for key, parameter in model.named_parameters():
-        origin = parameter.contents.origin if isinstance(parameter, Handle) else None
+        origin = (
+            parameter.offloaded_storage.origin if isinstance(parameter, OffloadedTensor) else None
+        )
         for source in origin.inputs if isinstance(origin, Recipe) else ():
             if parameter.is_floating_point() and not source.is_floating_point():
                 raise CheckpointError(

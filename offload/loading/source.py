@@ -23,10 +23,10 @@ from offload.loading.gguf.config import config_of, vocabulary_settings
 from offload.loading.gguf.families import family_of
 from offload.loading.gguf.generation import generation_config_of
 from offload.loading.gguf.metadata import Metadata
-from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_handles, match_tensors
+from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_tensors, match_tensors
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.options import Options
-from offload.loading.rearranged import handle_of
+from offload.loading.rearranged import tensor_of
 from offload.loading.skeleton import quiet_transformers
 from offload.storage.assembly import Assembly
 from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
@@ -37,7 +37,7 @@ from offload.storage.hub import HubOptions
 from offload.storage.scaled.methods import method_of, with_scales
 from offload.tensor.store import Store
 
-Handles = Callable[[Store], dict[str, torch.Tensor]]  # by the names that transformers takes
+TensorFactory = Callable[[Store], dict[str, torch.Tensor]]  # by the names that transformers takes
 
 
 class Source(ABC):
@@ -68,8 +68,12 @@ class Source(ABC):
     @abstractmethod
     def _read(self) -> None: ...
 
-    def _build_from(self, handles: Handles, store: Store, keywords: dict[str, Any]) -> Any:
-        model = skeleton.build(self.model_class, self.config, self.folder, handles, store, keywords)
+    def _build_from(
+        self, make_tensors: TensorFactory, store: Store, keywords: dict[str, Any]
+    ) -> Any:
+        model = skeleton.build(
+            self.model_class, self.config, self.folder, make_tensors, store, keywords
+        )
         if store.has_data and self.checkpoint.is_local:
             self.folder.mark_loaded()
         return model
@@ -174,18 +178,26 @@ class TransformersSource(Source):
         if folded := self._folded:
             try:
                 with folded:
-                    return self._build_from(partial(self._handles, folded.tensors), store, keywords)
+                    return self._build_from(
+                        partial(self._offloaded_tensors, folded.tensors), store, keywords
+                    )
             except CheckpointError:  # any real fault shows again below, under its own names
                 self._folded = None
-        return self._build_from(partial(self._handles, self.checkpoint.tensors), store, keywords)
+        return self._build_from(
+            partial(self._offloaded_tensors, self.checkpoint.tensors), store, keywords
+        )
 
-    def _handles(self, tensors: dict[str, StoredTensor], store: Store) -> dict[str, torch.Tensor]:
-        handles: dict[str, torch.Tensor] = {}
+    def _offloaded_tensors(
+        self, tensors: dict[str, StoredTensor], store: Store
+    ) -> dict[str, torch.Tensor]:
+        make_tensors: dict[str, torch.Tensor] = {}
         for key, tensor in tensors.items():
             is_packed = isinstance(tensor.extent.file, Assembly)
-            handle = handle_of(store, tensor)
-            handles[key] = handle.t() if is_packed and key.endswith(self._by_input) else handle
-        return handles
+            offloaded = tensor_of(store, tensor)
+            make_tensors[key] = (
+                offloaded.t() if is_packed and key.endswith(self._by_input) else offloaded
+            )
+        return make_tensors
 
     def tokenizer(self) -> Any:
         return self.tokenizer_in(self.folder)
@@ -237,13 +249,13 @@ class GgufSource(Source):
 
     def build(self, store: Store, keywords: dict[str, Any]) -> Any:
         with KeepStoredWeights():
-            return self._build_from(self._handles, store, keywords)
+            return self._build_from(self._offloaded_tensors, store, keywords)
 
-    def _handles(self, store: Store) -> dict[str, torch.Tensor]:
+    def _offloaded_tensors(self, store: Store) -> dict[str, torch.Tensor]:
         if self._wanted is None:
             with torch.device("meta"):
                 self._wanted = match_tensors(self._metadata, self.model_class(self.config))
-        return make_handles(self._wanted, self._family.changes, self.config, store)
+        return make_tensors(self._wanted, self._family.changes, self.config, store)
 
     def tokenizer(self) -> Any:
         if is_splitting_unstated(self._metadata):

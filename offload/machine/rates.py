@@ -33,7 +33,7 @@ class Rates:
     drive_latency: float | None = None  # what a read of an idle drive takes beyond its bytes' time
     busy_cores: float | None = None  # that other programs took, if they disturbed the probe
 
-    def product_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
+    def matmul_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
         """On the CPU, for each byte of weights that have `stored` bytes each. The `slowdown` is
         that of RAM."""
         unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0

@@ -49,7 +49,7 @@ class Offline:
 
     name: str
     size_bytes: int
-    mend: str  # A command for root.
+    hint: str  # A command for root.
 
 
 @dataclass(frozen=True)
@@ -237,7 +237,7 @@ def _offline_cards(machine: _Machine) -> Iterator[Offline]:
     )
     for card in machine.memdevs:
         unused = _integer(card / "ram/size") or 0
-        mend = f"cxl create-region -m -t ram {_window_option(machine, card)}{card.name}"
+        hint = f"cxl create-region -m -t ram {_window_option(machine, card)}{card.name}"
         if card.name in endpoints:
             for decoder in _entries(endpoints[card.name], "decoder.*"):
                 if read_text(decoder / "mode") == "ram" and _integer(decoder / "size"):
@@ -245,9 +245,9 @@ def _offline_cards(machine: _Machine) -> Iterator[Offline]:
         elif has_unclaimed:
             continue
         else:
-            mend = f"cxl enable-memdev {card.name}"
+            hint = f"cxl enable-memdev {card.name}"
         if unused > 0:
-            yield Offline(card.name, unused, mend)
+            yield Offline(card.name, unused, hint)
 
 
 def _window_option(machine: _Machine, card: Path) -> str:
@@ -276,16 +276,16 @@ def _offline_regions(machine: _Machine) -> Iterator[Offline]:
         if machine.block_states(_integer(region / "resource"), size):
             continue  # The firmware made it System RAM.
         if not _integer(region / "commit"):
-            mend = f"cxl destroy-region {region.name}"  # Half made: its cards are free after this.
+            hint = f"cxl destroy-region {region.name}"  # Half made: its cards are free after this.
         elif not _link_name(region / "driver"):
-            mend = f"cxl enable-region {region.name}"
+            hint = f"cxl enable-region {region.name}"
         elif not (holders := _entries(region, r"dax_region\d+")):
             continue
         elif not _link_name(holders[0] / "driver"):
-            mend = "modprobe dax_cxl"
+            hint = "modprobe dax_cxl"
         else:
-            mend = f"daxctl create-device -r {region.name.removeprefix('region')}"
-        yield Offline(region.name, size, mend)
+            hint = f"daxctl create-device -r {region.name.removeprefix('region')}"
+        yield Offline(region.name, size, hint)
 
 
 def _offline_daxes(machine: _Machine) -> Iterator[Offline]:
@@ -296,8 +296,8 @@ def _offline_daxes(machine: _Machine) -> Iterator[Offline]:
         if dax.kind != Kind.CXL or dax.is_persistent or not dax.size:
             continue
         if not dax.is_ram:
-            mend = f"daxctl reconfigure-device --mode=system-ram {force}{dax.name}"
-            yield Offline(dax.name, dax.size, mend)
+            hint = f"daxctl reconfigure-device --mode=system-ram {force}{dax.name}"
+            yield Offline(dax.name, dax.size, hint)
             continue
         given = sum(
             other.size for other in machine.daxes if other.is_ram and other.node == dax.node

@@ -22,7 +22,7 @@ class RefusalError(BudgetError):
 
     tier: str
     needed: int  # by the model
-    mend: str
+    hint: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Budget:
         jitter = _PROCESS_JITTER if self.covers_process else 0
         return round_up_for_print(needed + self.outside + jitter)
 
-    def refusal(self, needed: int, purpose: str, mend: str = "") -> BudgetError:
+    def refusal(self, needed: int, purpose: str, hint: str = "") -> BudgetError:
         least = self.least_for(needed)
         if self.margin is not None and self.limit < self.ceiling:
             has, action = f"only {format_size(self.limit)} can be spared", "Close other programs"
@@ -59,10 +59,10 @@ class Budget:
         scope = ", counting Python and torch" if self.covers_process else ""
         error = RefusalError(
             f"{purpose} needs at least {format_size(least)} of {self.tier}{scope}, and {has}. "
-            f"{action}{mend}.",
+            f"{action}{hint}.",
             least,
         )
-        error.tier, error.needed, error.mend = self.tier, needed, mend
+        error.tier, error.needed, error.hint = self.tier, needed, hint
         return error
 
 

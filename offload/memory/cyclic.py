@@ -13,7 +13,7 @@ from offload.kernels.matmul import Block
 from offload.memory.cxl.budget import CxlBudget
 from offload.memory.cxl.zone import Range, last_slabs
 from offload.memory.residency import Residency, State, Unit
-from offload.memory.resident_sets import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, Shelf
+from offload.memory.resident_sets import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, ResidentSet
 from offload.storage.reader import Priority, Reader
 
 
@@ -57,14 +57,14 @@ class CyclicStream:
         """Each tier is in order of use, and is kept before any of the next. VRAM will hold some
         prefix of `for_vram`."""
         self._in_use_order = [unit for tier in tiers for unit in tier]
-        self._shelves: list[Shelf] = []
+        self._resident_sets: list[ResidentSet] = []
         for tier in tiers:
-            start = self._shelves[-1].end if self._shelves else 0
-            self._shelves.append(Shelf(tier, for_vram, start, most_bytes))
+            start = self._resident_sets[-1].end if self._resident_sets else 0
+            self._resident_sets.append(ResidentSet(tier, for_vram, start, most_bytes))
         self.demand = Demand.of(tiers)
         self.least = self.demand.least
         ring = max(2 * MOST_RING_BYTES, self.least)
-        self.residency = Residency(self._shelves[-1].end, ring, gpu, Reader(drives), cxl)
+        self.residency = Residency(self._resident_sets[-1].end, ring, gpu, Reader(drives), cxl)
         self._most_bytes = most_bytes
         self._allowance = self._on_cxl = 0
         self.epoch = 0  # changes whenever a unit's home does
@@ -75,7 +75,7 @@ class CyclicStream:
 
     @property
     def kept_bytes(self) -> int:
-        return sum(shelf.kept_bytes for shelf in self._shelves)
+        return sum(resident_set.kept_bytes for resident_set in self._resident_sets)
 
     @property
     def held_bytes(self) -> int:
@@ -88,7 +88,7 @@ class CyclicStream:
     @property
     def drive_share(self) -> float:
         """Of the cycle's bytes that are not in VRAM."""
-        return 1 - self._shelves[0].kept_bytes / self.demand.cycle if self.demand.cycle else 0
+        return 1 - self._resident_sets[0].kept_bytes / self.demand.cycle if self.demand.cycle else 0
 
     def ready_bytes(self) -> int:
         """The kept bytes that have certainly arrived."""
@@ -96,7 +96,7 @@ class CyclicStream:
 
     @property
     def keeps_everything(self) -> bool:
-        return all(shelf.kept >= shelf.wanted for shelf in self._shelves)
+        return all(resident_set.kept >= resident_set.wanted for resident_set in self._resident_sets)
 
     def resize(self, allowance: int, on_cxl: int = 0) -> None:
         """Holds at most `allowance` bytes from now on, of which `on_cxl` are not RAM. Newly kept
@@ -115,9 +115,9 @@ class CyclicStream:
         """After `in_vram` has changed. A `resize` must follow before the next read."""
         self.epoch += 1
         self._forget_prediction()
-        for shelf in self._shelves:
-            shelf.recount()
-        wanted = [shelf.wanted_bytes for shelf in self._shelves]
+        for resident_set in self._resident_sets:
+            resident_set.recount()
+        wanted = [resident_set.wanted_bytes for resident_set in self._resident_sets]
         self.demand = Demand(sum(wanted), wanted[0], self.demand.largest_unit)
 
     def fill(self, on_read: Callable[[int], object]) -> None:
@@ -148,7 +148,7 @@ class CyclicStream:
         for unit, skipped, first_row, rows in span.pieces:
             if unit.in_vram:
                 continue
-            if unit.home is not None:
+            if unit.resident_slot is not None:
                 kept.append((self.address_of(unit) + skipped, first_row, rows))
                 continue
             if kept:
@@ -166,12 +166,12 @@ class CyclicStream:
         """These will be taken next, once and in this order, whatever the cycle is."""
         self._forget_prediction()
         self.residency.empty_ring()
-        self._predicted = (unit for unit in units if unit.home is None)
+        self._predicted = (unit for unit in units if unit.resident_slot is None)
         self._read_ahead()
 
     def take(self, unit: Unit) -> int:
         """The address of a kept unit, or of the next one in the ring, until `give_back`."""
-        if unit.home is None:
+        if unit.resident_slot is None:
             while not self._claimed:
                 # Copies, or what an older prediction left in the ring, are in the way.
                 if not self.residency.wait_for_slot():
@@ -184,7 +184,7 @@ class CyclicStream:
 
     def give_back(self, unit: Unit, copied: Event | None) -> None:
         self.residency.release(unit, copied)
-        if unit.home is None:
+        if unit.resident_slot is None:
             self._claimed.popleft()
             self._read_ahead()
 
@@ -192,45 +192,50 @@ class CyclicStream:
         self.epoch += 1
         self._forget_prediction()
         self.residency.recover(self._in_use_order)
-        for shelf in self._shelves:
-            shelf.close_gaps()
-            self.residency.release_homes(shelf.homes[shelf.kept], shelf.end)
+        for resident_set in self._resident_sets:
+            resident_set.close_gaps()
+            self.residency.release_slots(
+                resident_set.resident_slots[resident_set.kept], resident_set.end
+            )
         self.resize(self._allowance, self._on_cxl)
 
     def _arrange(self, ring: int, room: int) -> None:
         residency, counts = self.residency, []
-        for shelf in self._shelves:
-            counts.append(shelf.count_for(room))
-            room = max(0, room - shelf.wanted_bytes)
+        for resident_set in self._resident_sets:
+            counts.append(resident_set.count_for(room))
+            room = max(0, room - resident_set.wanted_bytes)
         changes = [
-            (s, s.kept, n) for s, n in zip(self._shelves, counts, strict=True) if n != s.kept
+            (s, s.kept, n) for s, n in zip(self._resident_sets, counts, strict=True) if n != s.kept
         ]
         if changes or ring != residency.ring_bytes:
             self.epoch += 1
             self._forget_prediction()
-        for shelf, before, count in changes:
+        for resident_set, before, count in changes:
             if count < before:
-                for unit in shelf.ranked[count:before]:
+                for unit in resident_set.ranked[count:before]:
                     residency.evict(unit)
-                residency.release_homes(shelf.homes[count], shelf.end)
-                shelf.kept = count
+                residency.release_slots(resident_set.resident_slots[count], resident_set.end)
+                resident_set.kept = count
         if residency.cxl:
             residency.cxl.become(self._cxl_ranges(counts, residency.cxl.budget))
         residency.resize_ring(ring)
         if grown := [change for change in changes if change[2] > change[1]]:
-            for shelf, before, count in grown:
+            for resident_set, before, count in grown:
                 for index in range(before, count):
-                    residency.keep(shelf.ranked[index], shelf.homes[index])
-                shelf.kept = count
+                    residency.keep(resident_set.ranked[index], resident_set.resident_slots[index])
+                resident_set.kept = count
             for unit in self._kept_in_use_order():
                 residency.prefetch(unit, Priority.BACKGROUND)
-            for shelf, before, count in grown:  # while the drive works
-                residency.pin_homes(shelf.homes[before : count + 1])
+            for resident_set, before, count in grown:  # while the drive works
+                residency.pin_slots(resident_set.resident_slots[before : count + 1])
 
     def _cxl_ranges(self, counts: list[int], cxl: CxlBudget) -> list[Range]:
         """The cycle has its best share there, and more only if the other weights are all there.
         Any run of a shelf is spread over the depth, so each matrix is read from both tiers."""
-        kept = [(s.homes[0], s.homes[n]) for s, n in zip(self._shelves, counts, strict=True)]
+        kept = [
+            (s.resident_slots[0], s.resident_slots[n])
+            for s, n in zip(self._resident_sets, counts, strict=True)
+        ]
         cycle, *others = (end - start for start, end in kept)
         left = self._on_cxl
         most = min(left, max(int(cxl.rates.best_share * cycle), left - sum(others)))
@@ -240,7 +245,7 @@ class CyclicStream:
         return ranges
 
     def _kept_in_use_order(self) -> Iterator[Unit]:
-        return (unit for unit in self._in_use_order if unit.home is not None)
+        return (unit for unit in self._in_use_order if unit.resident_slot is not None)
 
     def _forget_prediction(self) -> None:
         self._predicted = None
@@ -282,7 +287,7 @@ def _streamed_from(span: Span | None) -> Iterator[Unit]:
     while span is not None and span not in barren:
         barren.add(span)
         for piece in span.pieces:
-            if piece.unit.home is None and not piece.unit.in_vram:
+            if piece.unit.resident_slot is None and not piece.unit.in_vram:
                 barren.clear()
                 yield piece.unit
         span = span.successor

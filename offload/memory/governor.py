@@ -112,7 +112,7 @@ class Governor(Ledger, Locked):
         if self._closed.is_set():
             raise OffloadError("This model was closed with offload.close. Load it again.")
 
-    def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
+    def claim(self, client: object, length: int, purpose: str, hint: str = "") -> None:
         with self._lock:
             shortfall, budget = length - self.room_for(client), self.budget
             # An automatic budget dips into its margin rather than fail in mid-answer.
@@ -121,7 +121,7 @@ class Governor(Ledger, Locked):
                 if shortfall <= extra:
                     self.budget = replace(budget, limit=budget.limit + shortfall)
             if length > self.room_for(client):
-                raise self.budget.refusal(self.needed_with(client, length), purpose, mend)
+                raise self.budget.refusal(self.needed_with(client, length), purpose, hint)
             self.run(self._set_claim, client, length)
 
     def review(self, in_use: int) -> None:

@@ -25,7 +25,7 @@ class Ledger(ABC):
         return self.budget.usable - self.needed_with(client, 0)
 
     @abstractmethod
-    def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
+    def claim(self, client: object, length: int, purpose: str, hint: str = "") -> None:
         """Replaces the client's claim, or raises BudgetError. Weights make way at once."""
 
     def disclaim(self, client: object) -> None:

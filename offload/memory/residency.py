@@ -32,16 +32,16 @@ class State(Enum):
 class Unit:
     """A range of a file that moves as one.
 
-    A kept unit has a `home` and stays there. One that is `in_vram` needs no RAM. Any other passes
-    through a `slot` of the ring.
+    A kept unit has a `resident_slot` and stays there. One that is `in_vram` needs no RAM. Any
+    other passes through a `slot` of the ring.
     """
 
     __slots__ = (
         "address",
         "extent",
-        "home",
         "in_vram",
         "is_leased",
+        "resident_slot",
         "size",
         "slot",
         "state",
@@ -54,7 +54,7 @@ class Unit:
         self.extent = extent
         self.size = room_for(extent)
         self.state = State.ABSENT
-        self.home: int | None = None
+        self.resident_slot: int | None = None
         self.slot: int | None = None
         self.address = 0
         self.ticket: Ticket | None = None
@@ -82,7 +82,7 @@ class Residency:
 
     def __init__(
         self,
-        home_capacity: int,
+        slot_capacity: int,
         ring_capacity: int,
         gpu: Gpu | None,
         reader: Reader | None = None,
@@ -91,8 +91,8 @@ class Residency:
         """Those that share a `reader` share its priorities, and recover and close together."""
         self.reader = reader or Reader()
         self.pins = Pins(gpu) if gpu else None
-        self.homes = Arena(home_capacity)
-        self.cxl = cxl and CxlZone(self.homes, cxl, self.pins)
+        self.resident_slots = Arena(slot_capacity)
+        self.cxl = cxl and CxlZone(self.resident_slots, cxl, self.pins)
         self._ring = Arena(
             ring_capacity, near=pci_node(gpu.address) if gpu and gpu.address else None
         )
@@ -103,7 +103,11 @@ class Residency:
         self.stall_seconds = 0.0
         # The arenas must outlive the reads into them, also when this object is collected.
         self.close = weakref.finalize(
-            self, _shut_down, self.reader, self.pins, [self.homes, self._ring, self._staging]
+            self,
+            _shut_down,
+            self.reader,
+            self.pins,
+            [self.resident_slots, self._ring, self._staging],
         )
         self.close.atexit = False
         # At exit the memory is left as it is, since another thread may still be computing from it.
@@ -144,25 +148,25 @@ class Residency:
         self._reclaim()
         return True
 
-    def pin_homes(self, edges: Sequence[int]) -> None:
+    def pin_slots(self, edges: Sequence[int]) -> None:
         if self.pins:
-            self.pins.pin([self.homes.address + edge for edge in edges])
+            self.pins.pin([self.resident_slots.address + edge for edge in edges])
 
-    def release_homes(self, start: int, end: int, unpins_from: int | None = None) -> None:
-        self._unpin(self.homes, start if unpins_from is None else unpins_from, end)
-        self.homes.release(start, end)
+    def release_slots(self, start: int, end: int, unpins_from: int | None = None) -> None:
+        self._unpin(self.resident_slots, start if unpins_from is None else unpins_from, end)
+        self.resident_slots.release(start, end)
 
     def is_pinned(self, address: int) -> bool:
         return self.pins is not None and self.pins.covers(address)
 
-    def keep(self, unit: Unit, home: int) -> None:
-        assert home + unit.size <= self.homes.capacity
+    def keep(self, unit: Unit, resident_slot: int) -> None:
+        assert resident_slot + unit.size <= self.resident_slots.capacity
         self._drop(unit)
-        unit.home = home
+        unit.resident_slot = resident_slot
 
     def evict(self, unit: Unit) -> None:
         self._drop(unit)
-        unit.home = None
+        unit.resident_slot = None
 
     def prefetch(self, unit: Unit, priority: Priority = Priority.PREFETCH) -> bool:
         """Starts reading the unit. False if it has no home and the ring has no room."""
@@ -178,11 +182,11 @@ class Residency:
         """As one request, for kept units whose homes follow one another. They then share their
         state, so they must be withdrawn, finished and evicted together."""
         if (first := units[0]).state is State.ABSENT:
-            assert first.home is not None
-            start = self.homes.address + first.home
+            assert first.resident_slot is not None
+            start = self.resident_slots.address + first.resident_slot
             ticket = self.reader.submit([unit.extent for unit in units], start, priority)
             for unit in units:
-                assert unit.home == start - self.homes.address
+                assert unit.resident_slot == start - self.resident_slots.address
                 unit.address, unit.ticket = start + lead(unit.extent), ticket
                 unit.state = State.LOADING
                 start += unit.size
@@ -216,8 +220,8 @@ class Residency:
 
     def _place(self, unit: Unit, state: State) -> bool:
         self._reclaim()
-        if unit.home is not None:
-            start = self.homes.address + unit.home
+        if unit.resident_slot is not None:
+            start = self.resident_slots.address + unit.resident_slot
         elif (slot := self._slots.allocate(unit.size)) is not None:
             unit.slot = slot
             self.in_ring.add(unit)
@@ -254,7 +258,7 @@ class Residency:
     def release(self, unit: Unit, copied: Event | None = None) -> None:
         """A slot is not filled again until the copy that reads it has `copied`."""
         unit.is_leased = False
-        if unit.home is None:
+        if unit.resident_slot is None:
             self._drop(unit, copied)
 
     def copy_out(self, copies: Iterable[tuple[Extent, int]]) -> None:
@@ -274,7 +278,7 @@ class Residency:
         """Forgets everything but the kept units that were ready, wherever work was cut short."""
         self.reader.cancel_all()
         for unit in units:
-            if unit.home is None or unit.state is not State.READY:
+            if unit.resident_slot is None or unit.state is not State.READY:
                 unit.state = State.ABSENT
             unit.slot, unit.is_leased = None, False
         self.in_ring.clear()

@@ -68,7 +68,7 @@ def spread(items: Sequence[Item]) -> list[Item]:
     return [items[i] for i in sorted(range(len(items)), key=golden_draw)]
 
 
-class Shelf:
+class ResidentSet:
     """One tier's units, ranked, each with a place in the arena. A prefix of them is kept.
 
     Those that VRAM may hold come last, in the order in which it would give them up.
@@ -81,28 +81,32 @@ class Shelf:
         self.ranked = spread([unit for unit in tier if unit not in shared])
         self.ranked.sort(key=lambda unit: -unit.worth)
         self.ranked += [unit for unit in reversed(for_vram) if unit in own]
-        self.homes = list(itertools.accumulate((unit.size for unit in self.ranked), initial=start))
-        self.end = round_up(min(self.homes[-1], start + most_bytes), SLAB_BYTES)
+        self.resident_slots = list(
+            itertools.accumulate((unit.size for unit in self.ranked), initial=start)
+        )
+        self.end = round_up(min(self.resident_slots[-1], start + most_bytes), SLAB_BYTES)
         self.kept = 0
         self.wanted = len(self.ranked)  # those that are not in VRAM
 
     @property
     def kept_bytes(self) -> int:
-        return self.homes[self.kept] - self.homes[0]
+        return self.resident_slots[self.kept] - self.resident_slots[0]
 
     @property
     def wanted_bytes(self) -> int:
-        return self.homes[self.wanted] - self.homes[0]
+        return self.resident_slots[self.wanted] - self.resident_slots[0]
 
     def count_for(self, room: int) -> int:
-        return min(self.wanted, bisect.bisect(self.homes, self.homes[0] + room) - 1)
+        return min(
+            self.wanted, bisect.bisect(self.resident_slots, self.resident_slots[0] + room) - 1
+        )
 
     def recount(self) -> None:
         self.wanted = sum(not unit.in_vram for unit in self.ranked)
 
     def close_gaps(self) -> None:
         """An interrupted resize may have left some among the kept units."""
-        homeless = (index for index, unit in enumerate(self.ranked) if unit.home is None)
+        homeless = (index for index, unit in enumerate(self.ranked) if unit.resident_slot is None)
         self.kept = next(homeless, len(self.ranked))
         for unit in self.ranked[self.kept :]:
-            unit.state, unit.home = State.ABSENT, None
+            unit.state, unit.resident_slot = State.ABSENT, None

@@ -3,7 +3,7 @@
 import torch
 
 from offload.base.native import tensor_at
-from offload.devices.interface import Gpu, Lane
+from offload.devices.interface import Gpu, GpuStream
 from offload.devices.self_test import FastPath
 from offload.machine.arena import Arena
 
@@ -26,11 +26,11 @@ def _check_pinned_copies(gpu: Gpu) -> None:
     try:
         for seed in range(_ROUNDS):
             gpu.upload([memory], [source.copy_(_noise(seed))], is_pinned=True)
-            gpu.mark(Lane.COPY).hold(Lane.COMPUTE)
+            gpu.mark(GpuStream.COPY).hold(GpuStream.COMPUTE)
             memory.bitwise_not_()
-            gpu.mark(Lane.COMPUTE).hold(Lane.RETURN)
+            gpu.mark(GpuStream.COMPUTE).hold(GpuStream.RETURN)
             gpu.download(target, memory, is_pinned=True)
-            gpu.mark(Lane.RETURN).wait()
+            gpu.mark(GpuStream.RETURN).wait()
             if not torch.equal(target, ~source):
                 raise RuntimeError("other bytes came back than were sent")
     finally:
@@ -46,7 +46,7 @@ def _check_mapped_memory(gpu: Gpu) -> None:
         for seed in range(_ROUNDS):
             sent.copy_(_noise(seed))
             torch.mul(mapped_sent.bitwise_not(), 1, out=mapped_received)
-            gpu.mark(Lane.COMPUTE).wait()
+            gpu.mark(GpuStream.COMPUTE).wait()
             if not torch.equal(received, ~sent):
                 raise RuntimeError("the host and the kernels see different bytes")
     finally:
@@ -55,11 +55,11 @@ def _check_mapped_memory(gpu: Gpu) -> None:
 
 def _check_graphs(gpu: Gpu) -> None:
     """Two graphs, since they share a pool, of the kinds of kernel that decoding captures."""
-    x, product, found = torch.zeros(3, 16, 16, dtype=torch.float32, device=gpu.device)
+    x, matmul, found = torch.zeros(3, 16, 16, dtype=torch.float32, device=gpu.device)
 
     def launch() -> None:
-        torch.mm(x, x, out=product)
-        torch._softmax(product.mul_(0.1), -1, False, out=found)
+        torch.mm(x, x, out=matmul)
+        torch._softmax(matmul.mul_(0.1), -1, False, out=found)
 
     launch()
     replays = [gpu.capture(launch) for _ in range(2)]

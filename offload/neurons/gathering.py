@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from offload.base import tracing
 from offload.hybrid.split import Splitter
-from offload.kernels.isa import Level
-from offload.kernels.neurons import DeviceNeurons, NeuronProduct, Neurons
+from offload.kernels.isa import Isa
+from offload.kernels.neurons import DeviceNeurons, NeuronMatmul, Neurons
 from offload.memory.cyclic import CyclicStream, Span
 from offload.neurons.recent import ColdLayer, Numbers, RecentNeurons
 from offload.storage.files import Extent
@@ -38,7 +38,9 @@ class NeuronLayer:
     def __init__(self, extent: Extent, span: Span, width: int) -> None:
         """`span` has every neuron, hottest first."""
         self.span, self.cold = span, ColdLayer(extent, width)
-        self.homes = numpy.zeros(width, numpy.int64)  # the addresses of those that RAM keeps
+        self.resident_slots = numpy.zeros(
+            width, numpy.int64
+        )  # the addresses of those that RAM keeps
         self.in_vram = 0  # the first so many
         self.is_cold = numpy.ones(width, bool)
         self.epoch = -1
@@ -51,8 +53,8 @@ class Gatherer:
     splitter: Splitter | None = None
     request_bytes = 0  # as in Rates
 
-    def __init__(self, level: Level, layers: Sequence[NeuronLayer], stream: CyclicStream) -> None:
-        self._level, self._stream = level, stream
+    def __init__(self, isa: Isa, layers: Sequence[NeuronLayer], stream: CyclicStream) -> None:
+        self._isa, self._stream = isa, stream
         self.recent = RecentNeurons([each.cold for each in layers], stream.residency.reader)
         self.counts = Counts()
         self._random = numpy.random.default_rng(0)
@@ -130,26 +132,26 @@ class Gatherer:
         counts.used_bytes += len(wanted) * row_bytes
         wanted = wanted[wanted >= layer.in_vram]
         counts.cpu_bytes += len(wanted) * row_bytes
-        product = NeuronProduct(self._level, x, neurons, notes_activations=is_audited)
+        matmul = NeuronMatmul(self._isa, x, neurons, notes_activations=is_audited)
 
         def consume(numbers: Numbers, addresses: Numbers) -> None:
             if len(numbers):
                 start = time.perf_counter()
-                product.multiply(numpy.stack([addresses, numbers, numpy.ones_like(numbers)], 1))
+                matmul.multiply(numpy.stack([addresses, numbers, numpy.ones_like(numbers)], 1))
                 counts.cpu_seconds += tracing.since(start, "neurons")
 
         is_cold, fetched = layer.is_cold[wanted], self.recent.fetched
         kept = wanted[~is_cold]
         self.recent.deliver(
-            layer.cold, wanted[is_cold], consume, lambda: consume(kept, layer.homes[kept])
+            layer.cold, wanted[is_cold], consume, lambda: consume(kept, layer.resident_slots[kept])
         )
         self._stream.bytes_used += len(wanted) * row_bytes
         self._stream.bytes_missed += (self.recent.fetched - fetched) * row_bytes
-        if matters and product.activations is not None:
-            right = matters(product.activations).numpy()
+        if matters and matmul.activations is not None:
+            right = matters(matmul.activations).numpy()
             counts.caught += numpy.count_nonzero(right & mask)
             counts.missed += numpy.count_nonzero(right & ~mask & is_sampled) / _AUDITED_SHARE
-        return product.result()
+        return matmul.result()
 
     def _lead(self, layer: NeuronLayer) -> Numbers:
         return numpy.flatnonzero(layer.is_cold)[: self.recent.most_early(layer.cold)]
@@ -158,14 +160,14 @@ class Gatherer:
         stream, row_bytes = self._stream, layer.cold.row_bytes
         if layer.epoch == stream.epoch:
             return
-        layer.homes[:], layer.in_vram = 0, 0
+        layer.resident_slots[:], layer.in_vram = 0, 0
         for unit, _, first, count in layer.span.pieces:
             if unit.in_vram:
                 layer.in_vram = first + count
-            elif unit.home is not None:
+            elif unit.resident_slot is not None:
                 starts = row_bytes * numpy.arange(count)
-                layer.homes[first : first + count] = stream.address_of(unit) + starts
-        layer.is_cold = layer.homes == 0
+                layer.resident_slots[first : first + count] = stream.address_of(unit) + starts
+        layer.is_cold = layer.resident_slots == 0
         layer.is_cold[: layer.in_vram] = False
         layer.epoch = stream.epoch
 

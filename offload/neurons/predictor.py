@@ -7,9 +7,9 @@ from torch.nn.functional import pad
 
 from offload.formats.quantizing import pack
 from offload.kernels.gate import Gate
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.unpacking import unpack
-from offload.neurons.profile import PACKING, QUANTILES, BlockProfile, BlockSize
+from offload.neurons.profile import QUANT_TYPE, QUANTILES, BlockProfile, BlockSize
 
 BAND = 1024  # neurons that the caller may hold while they are fitted
 FITTED_NEURONS = 128  # at a time
@@ -46,7 +46,7 @@ def fitting_bytes(size: BlockSize, tokens: int) -> int:
 
 
 def fit(
-    level: Level,
+    isa: Isa,
     size: BlockSize,
     x: torch.Tensor,
     earlier: torch.Tensor,
@@ -68,9 +68,11 @@ def fit(
         values = torch.cat([torch.nn.functional.linear(x, *pair) for pair in pairs], dim=1)
         reach[taken] = down.norm(dim=1)
         true[:, taken] = size.gate.apply(values).abs_() * reach[taken]
-        rows = pack(PACKING, pad(torch.cat(inputs[:parts]) / scale, (0, size.padded - size.hidden)))
+        rows = pack(
+            QUANT_TYPE, pad(torch.cat(inputs[:parts]) / scale, (0, size.padded - size.hidden))
+        )
         packed.append(rows.view(parts, len(down), -1))
-        guessed = centred @ unpack(level, rows, PACKING, size.padded).t()
+        guessed = centred @ unpack(isa, rows, QUANT_TYPE, size.padded).t()
         gain, shift = _line(guessed, values := values[:, : len(rows)])
         guessed = guessed.mul_(gain).add_(shift)
         error = (guessed - values).std(0).clamp_(min=1e-6)

@@ -13,13 +13,13 @@ from offload.base.errors import CheckpointError, OffloadError, ReadError, UsageE
 from offload.base.folders import replacing
 from offload.base.native import bytes_at
 from offload.base.sizes import round_up
-from offload.formats.encodings import PACKINGS, row_bytes
+from offload.formats.encodings import QUANT_TYPES, row_bytes
 from offload.kernels.gate import Gate
 from offload.storage import safetensors_format
 from offload.storage.files import LocalFile, StoredTensor
 
 FORMAT_VERSION = 1
-PACKING = PACKINGS["Q2_K"]
+QUANT_TYPE = QUANT_TYPES["Q2_K"]
 QUANTILES = 201
 
 _KIND = "offload neuron profile"
@@ -37,7 +37,7 @@ class BlockSize(NamedTuple):
 
     @property
     def padded(self) -> int:
-        return round_up(self.hidden, PACKING.block)
+        return round_up(self.hidden, QUANT_TYPE.block)
 
 
 class BlockProfile(NamedTuple):
@@ -92,9 +92,9 @@ def is_profile(path: Path) -> bool:
 class Profile:
     def __init__(self, path: Path, model: str) -> None:
         """Only the header is read. `model` is the one that it is to serve."""
-        self._mend = f"Make one with: offload calibrate {model} --output PATH"
+        self._hint = f"Make one with: offload calibrate {model} --output PATH"
         if not path.is_file():
-            raise UsageError(f"There is no profile at {path}. {self._mend}")
+            raise UsageError(f"There is no profile at {path}. {self._hint}")
         self.file = LocalFile(path)
         try:
             metadata, self._tensors = safetensors_format.read_header(self.file)
@@ -133,10 +133,10 @@ class Profile:
         if not (is_order and all(each.isfinite().all() for each in block)):
             raise self._refusal(f"is damaged: block {index} has impossible values")
         rows = self._tensors[f"{index}.rows"]
-        return block, StoredTensor.contiguous(rows.extent, PACKING, (rows.shape[0], size.padded))
+        return block, StoredTensor.contiguous(rows.extent, QUANT_TYPE, (rows.shape[0], size.padded))
 
     def _refusal(self, reason: str) -> UsageError:
-        return UsageError(f"{self.file.name} {reason}. {self._mend}")
+        return UsageError(f"{self.file.name} {reason}. {self._hint}")
 
 
 def _layout(size: BlockSize) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
@@ -148,4 +148,4 @@ def _layout(size: BlockSize) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         name: (torch.int32 if name == "order" else torch.float32, (lengths.get(name, QUANTILES),))
         for name in BlockProfile._fields
     }
-    return layout | {"rows": (torch.uint8, (rows, row_bytes(PACKING, size.padded)))}
+    return layout | {"rows": (torch.uint8, (rows, row_bytes(QUANT_TYPE, size.padded)))}

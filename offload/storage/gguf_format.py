@@ -10,7 +10,7 @@ import torch
 
 from offload.base.errors import CheckpointError
 from offload.base.sizes import MB, MIB, format_size, round_up
-from offload.formats.encodings import PACKINGS, Encoding, Packing, row_bytes
+from offload.formats.encodings import QUANT_TYPES, Encoding, QuantType, row_bytes
 from offload.storage.files import Extent, File, StoredTensor, truncated
 
 MAGIC = b"GGUF"
@@ -34,7 +34,7 @@ ENCODINGS: dict[int, Encoding] = {
     27: torch.int64,
     28: torch.float64,
     30: torch.bfloat16,
-    **{each.ggml_type: each for each in PACKINGS.values() if each.ggml_type is not None},
+    **{each.ggml_type: each for each in QUANT_TYPES.values() if each.ggml_type is not None},
 }
 
 
@@ -103,7 +103,7 @@ def _place(file: File, start: int, entries: list[_Entry]) -> dict[str, StoredTen
             )
         if name in tensors or offset < end:
             raise _damaged(file, f"{name!r} appears twice, or overlaps another tensor")
-        is_ragged = isinstance(encoding, Packing) and shape[-1] % encoding.block
+        is_ragged = isinstance(encoding, QuantType) and shape[-1] % encoding.block
         if is_ragged or math.prod(filter(None, shape)) >= 2**48:
             raise _damaged(file, f"{name!r} cannot have the shape {list(shape)}")
         end = offset + (length := math.prod(shape[:-1]) * row_bytes(encoding, shape[-1]))

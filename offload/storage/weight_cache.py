@@ -18,7 +18,7 @@ import torch
 from offload.base.errors import CheckpointError, OffloadError, ReadError
 from offload.base.folders import cache_folder, private_cache, require_space
 from offload.base.privacy import PRIVATE_FILE, make_private
-from offload.formats.encodings import PACKINGS, Encoding, row_bytes
+from offload.formats.encodings import QUANT_TYPES, Encoding, row_bytes
 from offload.storage import safetensors_format
 from offload.storage.files import ALIGNMENT, Extent, LocalFile, StoredTensor, Unwritten
 
@@ -30,9 +30,9 @@ _WHOLE, _UNFINISHED = ".safetensors", ".unfinished"
 _ENCODINGS: dict[str, Encoding] = {
     str(e): e for e in (torch.float32, torch.float16, torch.bfloat16)
 }
-_ENCODINGS |= PACKINGS
+_ENCODINGS |= QUANT_TYPES
 
-Contents = Mapping[str, tuple[Encoding, tuple[int, ...]]]  # with each tensor's shape
+OffloadedStorage = Mapping[str, tuple[Encoding, tuple[int, ...]]]  # with each tensor's shape
 
 
 class Listed(NamedTuple):
@@ -60,11 +60,11 @@ class Entry:
                 return None
             tensors = {}
             for key, (name, length) in json.loads(metadata["packings"]).items():
-                packing, (*outer, size) = _ENCODINGS[name], stored[key].shape
-                if size != row_bytes(packing, length) or stored[key].encoding is not torch.uint8:
+                quant_type, (*outer, size) = _ENCODINGS[name], stored[key].shape
+                if size != row_bytes(quant_type, length) or stored[key].encoding is not torch.uint8:
                     return None
                 tensors[key] = StoredTensor.contiguous(
-                    stored[key].extent, packing, (*outer, length)
+                    stored[key].extent, quant_type, (*outer, length)
                 )
         except ReadError:
             raise
@@ -72,14 +72,14 @@ class Entry:
             return None
         return file, tensors
 
-    def write(self, contents: Contents, data: Iterable[memoryview]) -> None:
+    def write(self, contents: OffloadedStorage, data: Iterable[memoryview]) -> None:
         """`data` is not taken if another process has made the entry meanwhile."""
         shells = _shells(contents)
         names = {encoding: name for name, encoding in _ENCODINGS.items()}
-        packings = {
+        quant_types = {
             key: (names[encoding], shape[-1]) for key, (encoding, shape) in contents.items()
         }
-        metadata = self._stamp | self._names | {"packings": json.dumps(packings)}
+        metadata = self._stamp | self._names | {"packings": json.dumps(quant_types)}
         draft = self.path.with_suffix(_UNFINISHED)
         try:
             with _locked():
@@ -89,12 +89,12 @@ class Entry:
                     return
                 self.path.unlink(missing_ok=True)
                 needed = sum(shell.nbytes for shell in shells.values())
-                mend = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
+                hint = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
                 require_space(
                     draft.parent,
                     needed,
                     f"A copy of {self._names['model']} ({self._names['method']})",
-                    mend,
+                    hint,
                 )
                 try:
                     draft.touch(PRIVATE_FILE)
@@ -113,7 +113,7 @@ class Entry:
             ) from error
 
 
-def imagine(contents: Contents) -> dict[str, StoredTensor]:
+def imagine(contents: OffloadedStorage) -> dict[str, StoredTensor]:
     """The tensors that an entry would have, for a plan."""
     file, offset, tensors = Unwritten("weights that are not converted yet"), ALIGNMENT, {}
     for key, shell in _shells(contents).items():
@@ -159,12 +159,12 @@ def _tighten() -> None:
                     make_private(path)
 
 
-def _shells(contents: Contents) -> dict[str, torch.Tensor]:
+def _shells(contents: OffloadedStorage) -> dict[str, torch.Tensor]:
     return {
         key: torch.empty(
-            (*shape[:-1], row_bytes(packing, shape[-1])), dtype=torch.uint8, device="meta"
+            (*shape[:-1], row_bytes(quant_type, shape[-1])), dtype=torch.uint8, device="meta"
         )
-        for key, (packing, shape) in contents.items()
+        for key, (quant_type, shape) in contents.items()
     }
 
 

@@ -17,17 +17,19 @@ from offload.hybrid import paged_matmul
 from offload.hybrid.paged_matmul import Rows
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import settle_all
-from offload.tensor.offloaded import PLAIN, Handle
+from offload.tensor.offloaded import PLAIN, OffloadedTensor
 from offload.tensor.storage import Layout, Recipe
 from offload.tensor.store import Store
 
 
-def make_trainable(parameter: Handle) -> None:
+def make_trainable(parameter: OffloadedTensor) -> None:
     """Gives it master weights of its own. They are read from the checkpoint as they are used."""
     if not parameter.is_whole:
-        old = cast(Handle, parameter.detach())
+        old = cast(OffloadedTensor, parameter.detach())
         recipe = Recipe(old.read, [old], old.numel())
-        parameter.data = Handle(old.contents.made_by(recipe), Layout.contiguous(old.shape))
+        parameter.data = OffloadedTensor(
+            old.offloaded_storage.made_by(recipe), Layout.contiguous(old.shape)
+        )
     parameter.paged()
     if not hasattr(parameter, "_offload_hook"):
         hook = parameter.register_post_accumulate_grad_hook(gradient_of)
@@ -41,24 +43,24 @@ def gradient_of(parameter: Any) -> None:
         parameter.grad.copy_(given)
 
 
-def _is_paged_like(gradient: torch.Tensor, parameter: Handle) -> bool:
-    if not (isinstance(gradient, Handle) and (pages := gradient.contents.pages)):
+def _is_paged_like(gradient: torch.Tensor, parameter: OffloadedTensor) -> bool:
+    if not (isinstance(gradient, OffloadedTensor) and (pages := gradient.offloaded_storage.pages)):
         return False
-    is_same = gradient.view_of == parameter.view_of and not gradient.contents.borrows
+    is_same = gradient.view_of == parameter.view_of and not gradient.offloaded_storage.borrows
     return is_same and pages.row_length == parameter.paged().row_length
 
 
-def _start_gradient(parameter: Handle) -> None:
+def _start_gradient(parameter: OffloadedTensor) -> None:
     settle_all([parameter.paged()])  # which lets the last step's gradient go
     parameter.grad = parameter.zeros(Role.GRADIENTS)
 
 
-def _gradient_rows(parameter: Handle, rows: Rows) -> Rows:
+def _gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
     """Only within the pager's `working`."""
     gradient_of(parameter)
     if parameter.grad is None:
         _start_gradient(parameter)
-    gradient = cast(Handle, parameter.grad).paged()
+    gradient = cast(OffloadedTensor, parameter.grad).paged()
     gradient.apply_factor()
     rows.array.gradient = weakref.ref(gradient)
     rows.array.announce(rows.indices, "gradient", reads_gradient=True)
@@ -69,7 +71,9 @@ class _WeightGradient(torch.autograd.Function):
     """Stands before the product, so that recomputing a block can stop short of its last one."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Handle, x: torch.Tensor, rows: Rows, transposed: bool) -> Any:
+    def forward(
+        ctx: Any, parameter: OffloadedTensor, x: torch.Tensor, rows: Rows, transposed: bool
+    ) -> Any:
         ctx.parameter, ctx.rows, ctx.transposed = parameter, rows, transposed
         ctx.save_for_backward(x)
         width = rows.array.row_length if transposed else rows.length
@@ -79,19 +83,19 @@ class _WeightGradient(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
-        ctx.parameter.contents.store.workspace.tidy()
+        ctx.parameter.offloaded_storage.store.activation_budget.tidy()
         with ctx.rows.array.pager.working():
             target = _gradient_rows(ctx.parameter, ctx.rows)
             paged_matmul.add_outer(target, *((x, gradient) if ctx.transposed else (gradient, x)))
         return None, None, None, None
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, _: torch.Tensor, store: Store, rows: Rows, transposed: bool
     ) -> Any:
-        out = store.taped(partial(paged_matmul.multiply, x, rows, transposed))
+        out = store.run_or_restore(partial(paged_matmul.multiply, x, rows, transposed))
         ctx.rows, ctx.transposed, ctx.version = rows, transposed, rows.array.version
         return out.detach()  # not a view, so that the caller may change it in place
 
@@ -115,7 +119,11 @@ class _Product(torch.autograd.Function):
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, parameter: Handle, table: Handle, indices: torch.Tensor, padding: int | None
+        ctx: Any,
+        parameter: OffloadedTensor,
+        table: OffloadedTensor,
+        indices: torch.Tensor,
+        padding: int | None,
     ) -> Any:
         ctx.parameter, ctx.rows, ctx.padding = parameter, table.paged_rows(), padding
         ctx.indices = indices.flatten().to("cpu", copy=True)
@@ -134,15 +142,21 @@ class _LookUp(torch.autograd.Function):
         return None, None, None, None
 
 
-def _owner(weight: Any) -> Handle | None:
+def _owner(weight: Any) -> OffloadedTensor | None:
     """The trained parameter that this is, or is a view of."""
-    if not (isinstance(weight, Handle) and weight.requires_grad):
+    if not (isinstance(weight, OffloadedTensor) and weight.requires_grad):
         return None
     owner = weight if weight.is_leaf else weight._base
-    is_parameter = isinstance(owner, Handle) and owner.is_leaf and owner.contents is weight.contents
-    if not (is_parameter and (owner := cast(Handle, owner)).is_whole):
+    is_parameter = (
+        isinstance(owner, OffloadedTensor)
+        and owner.is_leaf
+        and owner.offloaded_storage is weight.offloaded_storage
+    )
+    if not (is_parameter and (owner := cast(OffloadedTensor, owner)).is_whole):
         return None
-    if owner._backward_hooks or not owner.contents.store.is_started:  # a hook wants a tensor
+    if (
+        owner._backward_hooks or not owner.offloaded_storage.store.is_started
+    ):  # a hook wants a tensor
         return None
     make_trainable(owner)
     return owner
@@ -157,18 +171,18 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     elif x.dtype is not weight.dtype:
         return None
-    (store := weight.contents.store).workspace.tidy()
+    (store := weight.offloaded_storage.store).activation_budget.tidy()
     x = x.contiguous()
-    out = _Product.apply(x, _WeightGradient.apply(owner, x.detach(), *found), store, *found)
+    out = _Matmul.apply(x, _WeightGradient.apply(owner, x.detach(), *found), store, *found)
     return out if bias is None else out.add_(bias.to(out.dtype))
 
 
 def _matmul(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    if not isinstance(weight, Handle) or type(x) not in PLAIN or _owner(weight) is None:
+    if not isinstance(weight, OffloadedTensor) or type(x) not in PLAIN or _owner(weight) is None:
         return None
     if weight.ndim == x.ndim == 3 and len(weight) == len(x):
-        products = [_matmul(part, weight[index]) for index, part in enumerate(x.unbind())]
-        return None if any(each is None for each in products) else torch.stack(cast(Any, products))
+        matmuls = [_matmul(part, weight[index]) for index, part in enumerate(x.unbind())]
+        return None if any(each is None for each in matmuls) else torch.stack(cast(Any, matmuls))
     return _linear(x, weight.t(), bias) if weight.ndim == 2 else None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import embedding, linear
 
 from offload.devices.interface import CPU
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.hybrid.paged_matmul import Rows, multiply
 from offload.kernels.matmul import Matrix
 from offload.memory.cyclic import Span
@@ -20,7 +20,7 @@ from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.storage.files import StoredTensor
 from offload.tensor.pickling import is_torch_saving, reduce_lazily
-from offload.tensor.storage import Contents, Layout, Recipe, Shortcut
+from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
 from offload.tensor.store import Store
 from offload.tensor.weight import Weight
 
@@ -39,110 +39,113 @@ class Operand(NamedTuple):
     matrix: Matrix
 
 
-class Handle(torch.Tensor):
-    contents: Contents
+class OffloadedTensor(torch.Tensor):
+    offloaded_storage: OffloadedStorage
     view_of: Layout
     _operand: Operand | None
 
     @staticmethod
-    def __new__(cls: type["Handle"], contents: Contents, layout: Layout) -> "Handle":
+    def __new__(
+        cls: type["OffloadedTensor"], storage: OffloadedStorage, layout: Layout
+    ) -> "OffloadedTensor":
         # A view that is made in inference mode must not be an inference tensor if its base is not.
         with torch.inference_mode(False):
-            handle = torch.Tensor._make_wrapper_subclass(
+            tensor = torch.Tensor._make_wrapper_subclass(
                 cls,
                 layout.shape,
                 layout.stride,
                 layout.offset,
-                dtype=contents.dtype,
-                device=contents.device,
+                dtype=storage.dtype,
+                device=storage.device,
             )
-        handle._point_at(contents, layout)
-        return handle
+        tensor._point_at(storage, layout)
+        return tensor
 
-    def __init__(self, contents: Contents, layout: Layout) -> None:
+    def __init__(self, storage: OffloadedStorage, layout: Layout) -> None:
         pass
 
     @classmethod
-    def of(cls, store: Store, stored: StoredTensor) -> "Handle":
+    def of(cls, store: Store, stored: StoredTensor) -> "OffloadedTensor":
         """Its columns are as stored."""
         layout = Layout(stored.shape, stored.stride)
         shape = (
             layout.in_storage_order().shape
-            if isinstance(stored.encoding, Packing)
+            if isinstance(stored.encoding, QuantType)
             else layout.shape
         )
         weight = Weight([stored.extent], stored.encoding, shape[-1] if shape else 1)
-        return cls(Contents(store, weight, weight.dtype), layout)
+        return cls(OffloadedStorage(store, weight, weight.dtype), layout)
 
-    def _point_at(self, contents: Contents, layout: Layout) -> None:
-        self.contents, self.view_of, self._operand = contents, layout, None
+    def _point_at(self, storage: OffloadedStorage, layout: Layout) -> None:
+        self.offloaded_storage, self.view_of, self._operand = storage, layout, None
 
     def read(self, device: torch.device | None = None) -> torch.Tensor:
         """The values as a plain tensor: a copy, unless the handle has been written to."""
-        return self.contents.read(self.view_of, device or self.contents.device)
+        return self.offloaded_storage.read(self.view_of, device or self.offloaded_storage.device)
 
     def lazy_copy(
         self, dtype: torch.dtype | None = None, device: torch.device | None = None
-    ) -> "Handle":
-        old = self.contents
-        new = Contents(old.store, old.origin, dtype or old.dtype, device or old.device)
+    ) -> "OffloadedTensor":
+        old = self.offloaded_storage
+        new = OffloadedStorage(old.store, old.origin, dtype or old.dtype, device or old.device)
         if old.written is not None:
             new.write(old.written.to(new.dtype, copy=True))
         new.pages = old.pages
         new.borrows = old.borrows or not (old.pages is None or old.store.is_converting)
-        return Handle(new, self.view_of)
+        return OffloadedTensor(new, self.view_of)
 
     @property
     def is_whole(self) -> bool:
         """It has each element of its contents once."""
         layout = self.view_of
         is_dense = not layout.offset and layout.in_storage_order().is_contiguous
-        return is_dense and layout.end == self.contents.numel
+        return is_dense and layout.end == self.offloaded_storage.numel
 
     def paged(self) -> PagedArray:
-        if self.contents.pages and not self.contents.borrows:
-            return self.contents.pages
+        if self.offloaded_storage.pages and not self.offloaded_storage.borrows:
+            return self.offloaded_storage.pages
         sizes = self.view_of.in_storage_order().shape
-        weight = self.contents.weight
+        weight = self.offloaded_storage.weight
         is_own = self.is_whole or not weight
-        return self.contents.page(
+        return self.offloaded_storage.page(
             sizes[-1] if sizes and is_own else weight.row_length if weight else 1
         )
 
     def paged_rows(self) -> tuple[Rows, bool] | None:
         """And whether they are transposed. None unless it is a matrix of whole paged rows."""
         if not (
-            (pages := self.contents.pages) and (found := self.view_of.as_rows(pages.row_length))
+            (pages := self.offloaded_storage.pages)
+            and (found := self.view_of.as_rows(pages.row_length))
         ):
             return None
         return Rows(pages, *found[:2]), found[2]
 
-    def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "Handle":
+    def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "OffloadedTensor":
         """Paged as this whole handle is."""
-        old = self.contents
+        old = self.offloaded_storage
         assert old.pages
-        new = Contents(old.store, None, dtype or old.dtype, old.device)
+        new = OffloadedStorage(old.store, None, dtype or old.dtype, old.device)
         new.pages = old.pages.another(role)
-        return Handle(new, self.view_of)
+        return OffloadedTensor(new, self.view_of)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
-        contents = self.contents
-        paged = self.paged_rows() if contents.pages else None
+        storage = self.offloaded_storage
+        paged = self.paged_rows() if storage.pages else None
         operand = self.operand()
-        shortcut = None if operand or contents.is_changed else self._shortcut()
+        shortcut = None if operand or storage.is_changed else self._shortcut()
         if not (operand or shortcut or paged):
             return None
         outputs, inputs = self.view_of.shape
-        if type(x) not in PLAIN or x.dtype is not contents.dtype:
+        if type(x) not in PLAIN or x.dtype is not storage.dtype:
             return None
-        if not (x.is_cpu or x.device == contents.store.gpu_device):
+        if not (x.is_cpu or x.device == storage.store.gpu_device):
             return None
         if x.shape[-1:] != (inputs,) or x.layout is not torch.strided:
             return None
         if bias is not None and not (
             type(bias) in PLAIN
-            and bias.device in (x.device, contents.device)
+            and bias.device in (x.device, storage.device)
             and bias.dtype is x.dtype
             and bias.shape == (outputs,)
         ):
@@ -150,42 +153,40 @@ class Handle(torch.Tensor):
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], outputs))
         bias = bias if bias is None else bias.to(x.device)
-        if operand and contents.store.tape:
-            return contents.store.taped(partial(contents.store.multiply, x, *operand, bias))
+        if operand and storage.store.saved_activations:
+            return storage.store.run_or_restore(partial(storage.store.multiply, x, *operand, bias))
         if operand:
-            return contents.store.multiply(x, *operand, bias)
+            return storage.store.multiply(x, *operand, bias)
         if shortcut:
-            out = shortcut.multiply(x, *contents.operands)
+            out = shortcut.multiply(x, *storage.operands)
         else:
             assert paged
-            contents.store.workspace.tidy()
-            out = contents.store.taped(partial(multiply, x, *paged))
+            storage.store.activation_budget.tidy()
+            out = storage.store.run_or_restore(partial(multiply, x, *paged))
         return out if bias is None else out.add_(bias)
 
     def operand(self) -> Operand | None:
         """None unless it is a matrix of whole rows, as they are stored."""
-        return None if self.contents.is_changed else self._operand or self._as_operand()
+        return None if self.offloaded_storage.is_changed else self._operand or self._as_operand()
 
     def _shortcut(self) -> Shortcut | None:
-        contents, origin = self.contents, self.contents.origin
-        if not (isinstance(origin, Recipe) and origin.shortcut and contents.store.is_started):
+        storage, origin = self.offloaded_storage, self.offloaded_storage.origin
+        if not (isinstance(origin, Recipe) and origin.shortcut and storage.store.is_started):
             return None
-        if not contents.operands:
-            contents.operands = [
-                e.lazy_copy(contents.dtype, contents.device) for e in origin.inputs
-            ]
+        if not storage.operands:
+            storage.operands = [e.lazy_copy(storage.dtype, storage.device) for e in origin.inputs]
         is_whole = self.view_of.shape == origin.shortcut.shape and self.view_of.is_contiguous
         return origin.shortcut if is_whole else None
 
     def _as_operand(self) -> Operand | None:
-        weight = self.contents.weight
-        if weight is None or not weight.units or not self.contents.store.is_started:
+        weight = self.offloaded_storage.weight
+        if weight is None or not weight.units or not self.offloaded_storage.store.is_started:
             return None
         if not (found := self.view_of.as_rows(weight.row_length)):
             return None
         (outputs, inputs), (first, rows, transposed) = self.view_of.shape, found
         span = weight.span(first, first + rows)
-        if weight.holds_experts and not self.contents.store.experts.knows(span):
+        if weight.holds_experts and not self.offloaded_storage.store.experts.knows(span):
             return None
         self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
         return self._operand
@@ -195,7 +196,7 @@ class Handle(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if func is linear and not kwargs and type(weight := args[1]) is Handle:
+            if func is linear and not kwargs and type(weight := args[1]) is OffloadedTensor:
                 # The hot path: it skips the dispatcher, which would call back three times.
                 x, bias = args[0], args[2] if len(args) > 2 else None
                 if not needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
@@ -205,7 +206,7 @@ class Handle(torch.Tensor):
 
                 if (out := USES[func](*args, **kwargs or {})) is not None:
                     return out
-            if func == _SET_DATA and isinstance(args[0], Handle):
+            if func == _SET_DATA and isinstance(args[0], OffloadedTensor):
                 return args[0]._set_data(args[1])
             if (func is linear or func in MATMULS) and len(args) > 1 and type(args[0]) in PLAIN:
                 # torch would copy the weight for each row of a batch that it cannot flatten.
@@ -221,45 +222,47 @@ class Handle(torch.Tensor):
         return dispatch(func, args, kwargs or {})
 
     def _set_data(self, value: torch.Tensor) -> None:
-        if not isinstance(value, Handle):
-            contents = Contents(self.contents.store, None, value.dtype, self.contents.device)
-            contents.write(value.detach().contiguous())
-            value = Handle(contents, Layout.contiguous(value.shape))
-            if contents.store.pages_writes and value.is_floating_point():
+        if not isinstance(value, OffloadedTensor):
+            storage = OffloadedStorage(
+                self.offloaded_storage.store, None, value.dtype, self.offloaded_storage.device
+            )
+            storage.write(value.detach().contiguous())
+            value = OffloadedTensor(storage, Layout.contiguous(value.shape))
+            if storage.store.pages_writes and value.is_floating_point():
                 value.paged()
-        elif value.contents.borrows:
+        elif value.offloaded_storage.borrows:
             value.paged()
         _SET_DATA(self, value)
-        self._point_at(value.contents, value.view_of)
+        self._point_at(value.offloaded_storage, value.view_of)
 
     # What follows reaches a tensor's memory without the dispatcher, so each needs an answer.
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.contents.dtype})"
+        return f"offloaded tensor(shape={self.view_of.shape}, dtype={self.offloaded_storage.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.lazy_copy()
-        if copy.contents.borrows:
+        if copy.offloaded_storage.borrows:
             copy.paged()
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.contents.pages and is_torch_saving():
+        if self.offloaded_storage.pages and is_torch_saving():
             return reduce_lazily(self, lambda: self.read(CPU).contiguous())
-        values, store = self.read(CPU), self.contents.store
-        if store.is_started and self.contents.written is None:
+        values, store = self.read(CPU), self.offloaded_storage.store
+        if store.is_started and self.offloaded_storage.written is None:
             # `torch.save` holds every copy until it has written the last.
             storage, client = values.untyped_storage(), object()
-            mend = ", or use save_pretrained, which streams"
-            store.governor.claim(client, storage.nbytes(), "Pickling these weights", mend)
+            hint = ", or use save_pretrained, which streams"
+            store.governor.claim(client, storage.nbytes(), "Pickling these weights", hint)
             weakref.finalize(storage, store.governor.disclaim, client)
         return values.__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
         array = self.read(CPU).numpy(force=force)
         # A write to a copy would be lost.
-        array.flags.writeable = self.contents.written is not None and self.is_cpu
+        array.flags.writeable = self.offloaded_storage.written is not None and self.is_cpu
         return array
 
     def tolist(self) -> Any:
@@ -275,7 +278,7 @@ class Handle(torch.Tensor):
         return self._in_memory().__dlpack__(*args, **kwargs)
 
     def _in_memory(self) -> torch.Tensor:
-        self.contents.make_writable()
+        self.offloaded_storage.make_writable()
         return self.read()
 
 

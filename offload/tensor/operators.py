@@ -14,9 +14,9 @@ from offload.devices.interface import CPU
 from offload.hybrid import paged_matmul
 from offload.memory.paging.page import Role
 from offload.tensor import paged_operators
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.paged_operators import is_paged, run_by_page
-from offload.tensor.storage import Contents, Layout, Recipe
+from offload.tensor.storage import Layout, OffloadedStorage, Recipe
 from offload.tensor.weight import Weight
 
 aten = torch.ops.aten
@@ -37,34 +37,40 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _mutate(func, args, kwargs)
     if func.is_view or func is aten._unsafe_view.default:
         return _view(func, args, kwargs)
-    handles = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle)]
-    store = handles[0].contents.store
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
+    store = tensors[0].offloaded_storage.store
     if store.is_recording and (result := _record(func, args, kwargs)) is not None:
         return result
     if store.is_between_passes and (result := run_by_page(func, args, kwargs, [])) is not None:
         return result
     # Outside a pass a copy is the caller's own tensor, but `generate` runs encoders directly.
-    if store.is_started and (store.workspace.is_in_pass or func is aten.convolution.default):
-        fetched = sum(handle.contents.bytes_to_read(handle.view_of) for handle in handles)
-        store.workspace.cover_fetch(fetched, _largest_activation(func, args))
+    if store.is_started and (
+        store.activation_budget.is_in_pass or func is aten.convolution.default
+    ):
+        fetched = sum(tensor.offloaded_storage.bytes_to_read(tensor.view_of) for tensor in tensors)
+        store.activation_budget.cover_fetch(fetched, _largest_activation(func, args))
     return _run_on_copies(func, args, kwargs)
 
 
 def _run_on_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Handle, Handle.read, (args, kwargs))
+    args, kwargs = tree_map_only(OffloadedTensor, OffloadedTensor.read, (args, kwargs))
     return func(*args, **kwargs)
 
 
 def _run_at(device: torch.device, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def bring(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.read(device) if isinstance(tensor, Handle) else tensor.to(device)
+        return tensor.read(device) if isinstance(tensor, OffloadedTensor) else tensor.to(device)
 
     args, kwargs = tree_map_only(torch.Tensor, bring, (args, kwargs))
     return func(*args, **(kwargs | {"device": device} if kwargs.get("device") else kwargs))
 
 
 def _largest_activation(func: Any, args: tuple[Any, ...]) -> int:
-    plain = [arg for arg in args if isinstance(arg, torch.Tensor) and not isinstance(arg, Handle)]
+    plain = [
+        arg
+        for arg in args
+        if isinstance(arg, torch.Tensor) and not isinstance(arg, OffloadedTensor)
+    ]
     largest = max((tensor.nbytes for tensor in plain), default=0)
     if func is aten.convolution.default:
         x, weight, _, stride, _, _, transposed, _, groups = args
@@ -82,29 +88,31 @@ def _mutate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if argument.alias_info and argument.alias_info.is_write
     ]
     tensors = [each for each in tree_leaves(targets) if each is not None]
-    handles = [each for each in tensors if isinstance(each, Handle)]
-    for handle in handles:
+    offloaded = [each for each in tensors if isinstance(each, OffloadedTensor)]
+    for tensor in offloaded:
         if torch.Tag.inplace_view in func.tags:
             raise UsageError(f"{func.__name__} cannot reshape an offloaded weight in place.")
-        contents = handle.contents
-        may_page = contents.store.pages_writes and handle.is_floating_point()
-        if contents.pages or (may_page and contents.written is None):
-            handle.paged()
+        storage = tensor.offloaded_storage
+        may_page = storage.store.pages_writes and tensor.is_floating_point()
+        if storage.pages or (may_page and storage.written is None):
+            tensor.paged()
         else:
-            contents.make_writable()
+            storage.make_writable()
     if run_by_page(func, args, kwargs, tensors) is not None:
         return targets[0] if func._schema.returns else None
-    copies = {id(each): each.read() for each in handles}
-    args, kwargs = tree_map_only(Handle, lambda each: copies.get(id(each), each), (args, kwargs))
+    copies = {id(each): each.read() for each in offloaded}
+    args, kwargs = tree_map_only(
+        OffloadedTensor, lambda each: copies.get(id(each), each), (args, kwargs)
+    )
     result = _run_on_copies(func, args, kwargs)
-    for handle in handles:
-        if handle.contents.pages:
-            handle.contents.put(handle.view_of, copies[id(handle)])
+    for tensor in offloaded:
+        if tensor.offloaded_storage.pages:
+            tensor.offloaded_storage.put(tensor.view_of, copies[id(tensor)])
     return targets[0] if len(targets) == 1 and isinstance(result, torch.Tensor) else result
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
-    layout = tensor.view_of if isinstance(tensor, Handle) else Layout.of(tensor)
+    layout = tensor.view_of if isinstance(tensor, OffloadedTensor) else Layout.of(tensor)
     return torch.empty(layout.end, dtype=tensor.dtype, device="meta").as_strided(*layout)
 
 
@@ -120,10 +128,12 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _record(aten.reshape.default, args, kwargs)
     if any(view.dtype is not base.dtype for view in tree_leaves(views)):
         return _run_on_copies(func, args, kwargs)
-    return tree_map_only(torch.Tensor, lambda view: Handle(base.contents, Layout.of(view)), views)
+    return tree_map_only(
+        torch.Tensor, lambda view: OffloadedTensor(base.offloaded_storage, Layout.of(view)), views
+    )
 
 
-def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
+def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OffloadedTensor | None:
     try:
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
         meta_kwargs.pop("device", None)
@@ -132,56 +142,60 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle 
         return None
     if not isinstance(result, torch.Tensor):
         return None
-    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle)]
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
     recipe = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
-    contents = Contents(inputs[0].contents.store, recipe, result.dtype, inputs[0].device)
-    return Handle(contents, Layout.contiguous(result.shape))
+    storage = OffloadedStorage(
+        inputs[0].offloaded_storage.store, recipe, result.dtype, inputs[0].device
+    )
+    return OffloadedTensor(storage, Layout.contiguous(result.shape))
 
 
 # Each of these gives None where it does not apply.
 
 
-def _cast(handle: Handle, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    contents = handle.contents
-    if (device := options.get("device") or contents.device).type != contents.device.type:
+def _cast(tensor: OffloadedTensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    storage = tensor.offloaded_storage
+    if (device := options.get("device") or storage.device).type != storage.device.type:
         # Straight to the other device, and not by way of a copy on this one.
-        values = handle.read(CPU if device.type == "cpu" else contents.device)
+        values = tensor.read(CPU if device.type == "cpu" else storage.device)
         return aten._to_copy(values, dtype=dtype, **options)
-    is_lazy = contents.store.is_recording or contents.store.is_converting
-    if contents.pages and not is_lazy and contents.store.is_between_passes:
-        is_float = (dtype or handle.dtype).is_floating_point and dtype is not torch.float64
-        return _copy_pages(handle, dtype) if is_float else None
+    is_lazy = storage.store.is_recording or storage.store.is_converting
+    if storage.pages and not is_lazy and storage.store.is_between_passes:
+        is_float = (dtype or tensor.dtype).is_floating_point and dtype is not torch.float64
+        return _copy_pages(tensor, dtype) if is_float else None
     if not is_lazy:
         # A copy that was asked for is real, and so is one that must keep an earlier rounding.
-        stored = contents.weight.dtype if contents.weight else contents.dtype
-        is_rounded = stored is not contents.dtype and contents.dtype.itemsize <= stored.itemsize
-        if dtype in (None, contents.dtype) or is_rounded:
+        stored = storage.weight.dtype if storage.weight else storage.dtype
+        is_rounded = stored is not storage.dtype and storage.dtype.itemsize <= stored.itemsize
+        if dtype in (None, storage.dtype) or is_rounded:
             return None
-    stays = device.index in (None, contents.device.index)
-    is_float = handle.is_floating_point() and (dtype or handle.dtype).is_floating_point
+    stays = device.index in (None, storage.device.index)
+    is_float = tensor.is_floating_point() and (dtype or tensor.dtype).is_floating_point
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
     if stays and is_float and keeps_layout and not options.get("pin_memory"):
-        return handle.lazy_copy(dtype)
+        return tensor.lazy_copy(dtype)
     return None
 
 
-def _clone(handle: Handle, memory_format: Any = None) -> Handle | None:
-    store = handle.contents.store
+def _clone(tensor: OffloadedTensor, memory_format: Any = None) -> OffloadedTensor | None:
+    store = tensor.offloaded_storage.store
     if store.is_recording:
-        return handle.lazy_copy()
-    keeps_layout = memory_format in (None, torch.preserve_format) or handle.is_contiguous()
-    return _copy_pages(handle) if keeps_layout and store.is_between_passes else None
+        return tensor.lazy_copy()
+    keeps_layout = memory_format in (None, torch.preserve_format) or tensor.is_contiguous()
+    return _copy_pages(tensor) if keeps_layout and store.is_between_passes else None
 
 
-def _copy_pages(handle: Handle, dtype: torch.dtype | None = None) -> Any:
-    return handle.zeros(Role.MOMENTS, dtype).copy_(handle) if is_paged(handle) else None
+def _copy_pages(tensor: OffloadedTensor, dtype: torch.dtype | None = None) -> Any:
+    return tensor.zeros(Role.MOMENTS, dtype).copy_(tensor) if is_paged(tensor) else None
 
 
 def _mm(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
-    if isinstance(right, Handle):
+    if isinstance(right, OffloadedTensor):
         shape, stride, offset = right.view_of
-        return Handle(right.contents, Layout(shape[::-1], stride[::-1], offset)).linear(left, bias)
-    if isinstance(left, Handle) and bias is None:
+        return OffloadedTensor(
+            right.offloaded_storage, Layout(shape[::-1], stride[::-1], offset)
+        ).linear(left, bias)
+    if isinstance(left, OffloadedTensor) and bias is None:
         product = left.linear(right.t(), None)
         return None if product is None else product.t().contiguous()
     return None
@@ -192,11 +206,15 @@ def _addmm(bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) 
 
 
 def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Tensor | None:
-    if isinstance(table, Handle) and table.contents.pages:
+    if isinstance(table, OffloadedTensor) and table.offloaded_storage.pages:
         return _look_up_paged(table, indices, wraps)
-    if not isinstance(table, Handle) or (weight := table.contents.weight) is None:
+    if not isinstance(table, OffloadedTensor) or (weight := table.offloaded_storage.weight) is None:
         return None
-    (shape, stride, offset), length, store = table.view_of, weight.row_length, table.contents.store
+    (shape, stride, offset), length, store = (
+        table.view_of,
+        weight.row_length,
+        table.offloaded_storage.store,
+    )
     if shape[1:] != (length,) or stride != (length, 1) or offset % length or store.is_recording:
         return None
     if not _is_index(indices) or not store.can_look_up(weight):
@@ -205,7 +223,7 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
     device, first = table.device if wraps else indices.device, offset // length
     if indices.device == store.gpu_device and not wraps:
         # A wrong index on a GPU ends the process, and checking one makes the host wait.
-        if not store.workspace.is_answering:
+        if not store.activation_budget.is_answering:
             _check_rows(indices.flatten().tolist(), 0, shape[0])
         if (found := store.gather(weight, first, shape[0], indices)) is not None:
             return found.to(table.dtype)
@@ -214,9 +232,14 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
     return found.to(device, table.dtype).view(*indices.shape, length)
 
 
-def _look_up_paged(table: Handle, indices: Any, wraps: bool) -> torch.Tensor | None:
+def _look_up_paged(table: OffloadedTensor, indices: Any, wraps: bool) -> torch.Tensor | None:
     found = table.paged_rows()
-    if not found or found[1] or not _is_index(indices) or table.contents.store.is_recording:
+    if (
+        not found
+        or found[1]
+        or not _is_index(indices)
+        or table.offloaded_storage.store.is_recording
+    ):
         return None
     flat, count = indices.flatten().cpu(), len(table)
     _check_rows(flat.tolist(), -count if wraps else 0, count)
@@ -236,19 +259,22 @@ def _check_rows(rows: list[int], least: int, count: int) -> None:
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
     """In slices: transformers compares the two copies of a tied weight."""
-    if not (isinstance(first, Handle) and isinstance(second, Handle)) or first.ndim == 0:
+    if (
+        not (isinstance(first, OffloadedTensor) and isinstance(second, OffloadedTensor))
+        or first.ndim == 0
+    ):
         return None
-    if first.shape != second.shape or not first.contents.store.has_data:
+    if first.shape != second.shape or not first.offloaded_storage.store.has_data:
         return first.shape == second.shape
     rows = max(1, _COMPARED_ELEMENTS * len(first) // max(1, first.numel()))
     pairs: Any = zip(first.split(rows), second.split(rows), strict=True)
     return all(torch.equal(one.read(CPU), other.read(CPU)) for one, other in pairs)
 
 
-def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
+def _join(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
     """A concatenation of whole rows is a longer list of extents."""
     first = parts[0]
-    if not isinstance(first, Handle) or not first.contents.store.is_recording:
+    if not isinstance(first, OffloadedTensor) or not first.offloaded_storage.store.is_recording:
         return None
     dim %= first.ndim
     outer = math.prod(first.shape[:dim])
@@ -256,7 +282,10 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
         return None
     sources: list[tuple[Weight, int, int]] = []
     for part in parts:
-        if not isinstance(part, Handle) or (weight := part.contents.weight) is None:
+        if (
+            not isinstance(part, OffloadedTensor)
+            or (weight := part.offloaded_storage.weight) is None
+        ):
             return None
         others = (part.shape[:dim], part.shape[dim + 1 :], part.dtype)
         if others != (first.shape[:dim], first.shape[dim + 1 :], first.dtype):
@@ -280,12 +309,13 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
     ]
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     joined = Weight(extents, sources[0][0].encoding, shape[-1])
-    return Handle(
-        Contents(first.contents.store, joined, first.dtype, first.device), Layout.contiguous(shape)
+    return OffloadedTensor(
+        OffloadedStorage(first.offloaded_storage.store, joined, first.dtype, first.device),
+        Layout.contiguous(shape),
     )
 
 
-def _stack(parts: list[torch.Tensor], dim: int = 0) -> Handle | None:
+def _stack(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
     return _join([part.unsqueeze(dim) for part in parts], dim)
 
 

@@ -10,7 +10,7 @@ from offload.devices.interface import CPU
 from offload.machine.system import page_out
 from offload.memory.paging.page import Access, Role
 from offload.memory.paging.paged_array import PagedArray
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout
 
 aten = torch.ops.aten
@@ -22,7 +22,11 @@ _OVERWRITING = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 
 
 def is_paged(tensor: Any) -> bool:
-    return isinstance(tensor, Handle) and tensor.contents.pages is not None and tensor.is_whole
+    return (
+        isinstance(tensor, OffloadedTensor)
+        and tensor.offloaded_storage.pages is not None
+        and tensor.is_whole
+    )
 
 
 def takes_lists(func: Any, args: tuple[Any, ...]) -> bool:
@@ -56,7 +60,7 @@ def run_by_page(
     for place, leaf in enumerate(leaves):
         is_target = any(leaf is each for each in targets)
         if is_paged(leaf) and _lie_alike(leaf, leader):
-            arrays[place] = leaf.contents.pages
+            arrays[place] = leaf.offloaded_storage.pages
         elif isinstance(leaf, torch.Tensor) and leaf.numel() != 1:
             if (flat := _as_rows(leaf, leader, is_target)) is None:
                 return None
@@ -66,7 +70,9 @@ def run_by_page(
     result = None if targets else _result_for(func, leaves, tree, leader)
     if not targets and result is None:
         return None
-    written = {each.contents.pages for each in targets if isinstance(each, Handle)}
+    written = {
+        each.offloaded_storage.pages for each in targets if isinstance(each, OffloadedTensor)
+    }
     is_overwritten = name in _OVERWRITING and len(set(arrays.values())) == len(arrays)
     writing = Access.OVERWRITE if is_overwritten else Access.UPDATE
     distinct: list[PagedArray] = list(dict.fromkeys(arrays.values()))
@@ -106,7 +112,7 @@ def run_by_page(
 def norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False, **more: Any) -> Any:
     if not is_paged(tensor) or dim is not None or keepdim:
         return None
-    pages, dtype = tensor.contents.pages, more.get("dtype") or tensor.dtype
+    pages, dtype = tensor.offloaded_storage.pages, more.get("dtype") or tensor.dtype
     if order == 2:
         total = torch.tensor(pages.sum_of_squares() ** 0.5, dtype=torch.float64, device="cpu")
         return total.to(dtype).to(tensor.device)
@@ -123,14 +129,14 @@ def scale(tensor: Any, factor: Any) -> Any:
     is_number = not isinstance(factor, torch.Tensor) or factor.ndim == 0
     if not (is_number and _is_gradient(tensor)):
         return None
-    tensor.contents.pages.factor *= float(factor)
+    tensor.offloaded_storage.pages.factor *= float(factor)
     return tensor
 
 
 def clear(tensor: Any) -> Any:
     if not _is_gradient(tensor):
         return None
-    tensor.contents.pages = tensor.contents.pages.another(Role.GRADIENTS)
+    tensor.offloaded_storage.pages = tensor.offloaded_storage.pages.another(Role.GRADIENTS)
     return tensor
 
 
@@ -149,29 +155,29 @@ def _name(func: Any) -> str:
 
 
 def _is_gradient(tensor: Any) -> bool:
-    if not is_paged(tensor) or tensor.contents.borrows:
+    if not is_paged(tensor) or tensor.offloaded_storage.borrows:
         return False
-    return tensor.contents.pages.pages[0].role is Role.GRADIENTS
+    return tensor.offloaded_storage.pages.pages[0].role is Role.GRADIENTS
 
 
-def _lie_alike(tensor: Handle, leader: Handle) -> bool:
-    own, other = tensor.contents.pages, leader.contents.pages
+def _lie_alike(tensor: OffloadedTensor, leader: OffloadedTensor) -> bool:
+    own, other = tensor.offloaded_storage.pages, leader.offloaded_storage.pages
     if not (own and other):
         return False
     is_same_cut = (own.row_length, own.pager) == (other.row_length, other.pager)
     return is_same_cut and tensor.view_of == leader.view_of
 
 
-def _as_rows(tensor: torch.Tensor, leader: Handle, is_target: bool) -> torch.Tensor | None:
+def _as_rows(tensor: torch.Tensor, leader: OffloadedTensor, is_target: bool) -> torch.Tensor | None:
     """Its elements in the order of the leader's pages."""
     shape = leader.paged().rows, leader.paged().row_length
     if torch.broadcast_shapes(tensor.shape, leader.shape) != leader.shape:
         return None
-    if isinstance(tensor, Handle):
+    if isinstance(tensor, OffloadedTensor):
         if is_target:
             return None
-        if tensor.view_of == leader.view_of and tensor.contents.weight:
-            return Handle(tensor.contents, Layout.contiguous(shape))
+        if tensor.view_of == leader.view_of and tensor.offloaded_storage.weight:
+            return OffloadedTensor(tensor.offloaded_storage, Layout.contiguous(shape))
         tensor = tensor.read()
     ordered = tensor.detach().expand(leader.shape).permute(leader.view_of.storage_order)
     return None if is_target and not ordered.is_contiguous() else ordered.reshape(shape)
@@ -181,17 +187,19 @@ def _borrow(
     part: torch.Tensor, device: torch.device, leases: ExitStack, whole: Any, targets: list[Any]
 ) -> torch.Tensor:
     """An operand as the pages are. What is written to it goes back."""
-    part = part.read(device) if isinstance(part, Handle) else part
+    part = part.read(device) if isinstance(part, OffloadedTensor) else part
     is_narrow = part.is_floating_point() and part.itemsize < 4
     moved = part.to(device, torch.float32 if is_narrow else part.dtype)
     if any(whole is each for each in targets):
         leases.callback(part.copy_, moved)
-    elif part.is_cpu and part.numel() > 1 and not isinstance(whole, Handle):
+    elif part.is_cpu and part.numel() > 1 and not isinstance(whole, OffloadedTensor):
         leases.callback(page_out, part.data_ptr(), part.nbytes)  # it may be a mapped checkpoint
     return moved
 
 
-def _result_for(func: Any, leaves: list[Any], tree: Any, leader: Handle) -> Handle | None:
+def _result_for(
+    func: Any, leaves: list[Any], tree: Any, leader: OffloadedTensor
+) -> OffloadedTensor | None:
     def sample(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf

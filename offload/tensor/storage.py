@@ -78,7 +78,7 @@ class Recipe(NamedTuple):
     is_stack: bool = False  # of its inputs, which are stored in different ways
 
 
-class Contents:
+class OffloadedStorage:
     """Shared by a handle and its views, like a tensor's storage.
 
     The origin never changes, so a cast or a copy is just new contents with the same origin.
@@ -117,8 +117,8 @@ class Contents:
         assert held is not None
         return held.numel if isinstance(held, Recipe) else held.rows * held.row_length
 
-    def made_by(self, origin: Weight | Recipe | None) -> "Contents":
-        return Contents(self.store, origin, self.dtype, self.device)
+    def made_by(self, origin: Weight | Recipe | None) -> "OffloadedStorage":
+        return OffloadedStorage(self.store, origin, self.dtype, self.device)
 
     def bytes_to_read(self, layout: Layout) -> int:
         """The memory that `read` takes."""
@@ -128,7 +128,8 @@ class Contents:
             return (layout.end - layout.offset) * self.dtype.itemsize
         if isinstance(self.origin, Recipe):
             inputs = sum(
-                handle.contents.bytes_to_read(handle.view_of) for handle in self.origin.inputs
+                tensor.offloaded_storage.bytes_to_read(tensor.view_of)
+                for tensor in self.origin.inputs
             )
             return inputs + 2 * self.origin.numel * self.dtype.itemsize
         assert self.origin is not None

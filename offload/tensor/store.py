@@ -9,23 +9,23 @@ from typing import NamedTuple, cast
 
 import torch
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.base import tracing
 from offload.base.native import bytes_at, tensor_at
 from offload.experts.layer import ExpertLayer, Steps
 from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.split import Splitter
-from offload.kernels.isa import Level
-from offload.kernels.matmul import Block, Matrix, NativeProduct, ReferenceProduct, start_product
-from offload.kernels.neurons import NeuronProduct, Neurons
+from offload.kernels.isa import Isa
+from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
+from offload.kernels.neurons import NeuronMatmul, Neurons
 from offload.kernels.unpacking import unpack
-from offload.kv_cache.mode import Keeping
+from offload.kv_cache.mode import KvCacheMode
 from offload.memory.cyclic import Span
 from offload.memory.governor import Governor
 from offload.memory.ledger import Ledger
 from offload.memory.paging.pager import Pager
-from offload.memory.paging.saved_activations import Tape
+from offload.memory.paging.saved_activations import SavedActivations
 from offload.memory.paging.stripes import Scratch
 from offload.memory.residency import STAGING_BYTES, State
 from offload.storage.files import Extent, LocalFile
@@ -46,14 +46,14 @@ class Store:
     """Until `start`, and for weights without units, only `read` works, straight from the files."""
 
     governor: Governor
-    workspace: Workspace
+    activation_budget: ActivationBudget
     splitter: Splitter | None = None
     experts: ExpertRunner
     gpu_device: torch.device | None = None
-    tape: Tape | None = None  # of the block that is running
+    saved_activations: SavedActivations | None = None  # of the block that is running
 
-    def __init__(self, level: Level, has_data: bool = True) -> None:
-        self.level = level
+    def __init__(self, isa: Isa, has_data: bool = True) -> None:
+        self.isa = isa
         self.has_data = has_data  # without it, as in a plan, every weight reads as zeros
         self.is_started = False
         self.is_recording = False
@@ -62,7 +62,7 @@ class Store:
         self.trains = False
         self.update_needs = UpdateNeeds()
         self.fuses = True
-        self.keeping = Keeping()
+        self.kv_cache_mode = KvCacheMode()
         self.trainable: set[str] = set()  # the parameters that transformers would train
         self.pages_writes = False  # or else a weight that is changed stays in memory
         self.changes = 0  # how often a weight has ceased to be what is stored
@@ -71,9 +71,11 @@ class Store:
         self.attention_seconds = 0.0
         self.graphs_failure: str | None = None  # why none is captured any more
 
-    def start(self, governor: Governor, workspace: Workspace, splitter: Splitter | None) -> None:
-        self.governor, self.workspace, self.splitter = governor, workspace, splitter
-        self.gpu_device = workspace.vram.tier.gpu.device if workspace.vram else None
+    def start(
+        self, governor: Governor, activation_budget: ActivationBudget, splitter: Splitter | None
+    ) -> None:
+        self.governor, self.activation_budget, self.splitter = governor, activation_budget, splitter
+        self.gpu_device = activation_budget.vram.tier.gpu.device if activation_budget.vram else None
         self.is_started = True
 
     @contextmanager
@@ -94,23 +96,25 @@ class Store:
         self.governor.require_open()
         if pager := self.pager_if_any:
             return pager
-        vram = self.workspace.vram
-        gpu = vram.tier.gpu if vram and self.workspace.ledger is vram else None
+        vram = self.activation_budget.vram
+        gpu = vram.tier.gpu if vram and self.activation_budget.ledger is vram else None
         return Pager(self.governor, self.scratch, gpu)  # which the governor then holds
 
     @property
     def is_between_passes(self) -> bool:
-        return self.is_started and not (self.workspace.is_in_pass or is_in_backward())
+        return self.is_started and not (self.activation_budget.is_in_pass or is_in_backward())
 
     def ledger_of(self, device: torch.device) -> Ledger:
         return (
-            self.workspace.vram if self.workspace.vram and device.type != "cpu" else self.governor
+            self.activation_budget.vram
+            if self.activation_budget.vram and device.type != "cpu"
+            else self.governor
         )
 
     def multiply(
         self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        fits_gpu = self.workspace.cover_product(x, matrix, weight.is_head)
+        fits_gpu = self.activation_budget.cover_matmul(x, matrix, weight.is_head)
         if weight.holds_experts:
             out = self.governor.run(self._unplanned, self.experts.multiply, x, span, matrix)
             return out if bias is None else out.add_(bias)
@@ -121,7 +125,7 @@ class Store:
             return self.governor.run(
                 self.splitter.multiply, x, weight, span, matrix, bias, fits_gpu
             )
-        return self.governor.run(self._multiply, start_product(self.level, x, matrix, bias), span)
+        return self.governor.run(self._multiply, start_matmul(self.isa, x, matrix, bias), span)
 
     def multiply_neurons(
         self, x: torch.Tensor, weight: Weight, neurons: Neurons, fits_gpu: bool
@@ -132,7 +136,7 @@ class Store:
             return self.governor.run(
                 self.splitter.multiply, x, weight, span, neurons, None, fits_gpu
             )
-        return self.governor.run(self._multiply, NeuronProduct(self.level, x, neurons), span)
+        return self.governor.run(self._multiply, NeuronMatmul(self.isa, x, neurons), span)
 
     def kept_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
         """Where a span lies until the stream's next epoch, if nothing is to be sent or read ahead.
@@ -140,7 +144,7 @@ class Store:
         stream = self.governor.stream
         if self.splitter or stream.drive_share or weight.holds_experts:
             return None
-        if any(piece.unit.home is None for piece in span.pieces):
+        if any(piece.unit.resident_slot is None for piece in span.pieces):
             return None
         return [(stream.address_of(unit) + skipped, *rows) for unit, skipped, *rows in span.pieces]  # type: ignore[misc]
 
@@ -151,11 +155,11 @@ class Store:
         self.kernel_seconds += seconds
         self.attention_seconds += attention_seconds
 
-    def taped(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
-        if self.tape is None:
+    def run_or_restore(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if self.saved_activations is None:
             return multiply()
-        self.workspace.tidy()
-        return self.tape.product(multiply)
+        self.activation_budget.tidy()
+        return self.saved_activations.matmul(multiply)
 
     def run_experts(
         self,
@@ -167,7 +171,7 @@ class Store:
         lookahead: Lookahead,
     ) -> torch.Tensor:
         assert layer.shape is not None
-        on_cpu, gpu = self.workspace.cover_experts(x, layer.shape.up), self.experts.gpu
+        on_cpu, gpu = self.activation_budget.cover_experts(x, layer.shape.up), self.experts.gpu
         run = partial(self.governor.run, self._unplanned, self.experts.run, layer, steps)
         if on_cpu == len(x) or (gpu and gpu.vram.passing_slots):
             return run(x, chosen, weights, lookahead, on_cpu == len(x))
@@ -180,7 +184,7 @@ class Store:
             return torch.zeros((), dtype=weight.dtype, device=device).expand(stop - start)
         begin, end = weight.bytes_of(start, stop)
         count = (end - begin) // weight.carrier.itemsize
-        if self._is_streamed(weight) and self.workspace.is_in_pass:
+        if self._is_streamed(weight) and self.activation_budget.is_in_pass:
             out = torch.empty(count, dtype=weight.carrier, device=device)
             self.governor.run(self._read_streamed, weight, begin, out.view(torch.uint8))
         else:
@@ -217,7 +221,7 @@ class Store:
         return self._unpack(weight, out)
 
     def _unpack(self, weight: Weight, rows: torch.Tensor) -> torch.Tensor:
-        return unpack(self.level, rows, weight.encoding, weight.row_length)
+        return unpack(self.isa, rows, weight.encoding, weight.row_length)
 
     def _is_streamed(self, weight: Weight) -> bool:
         return self.is_started and bool(weight.units) and not weight.holds_experts
@@ -232,16 +236,16 @@ class Store:
         return out
 
     def _multiply(
-        self, product: NativeProduct | ReferenceProduct | NeuronProduct, span: Span
+        self, matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul, span: Span
     ) -> torch.Tensor:
         def consume(blocks: list[Block]) -> None:
             start = time.perf_counter()
-            product.multiply(blocks)
+            matmul.multiply(blocks)
             self.kernel_seconds += tracing.since(start, "product")
 
         self.governor.stream.read(span, consume)
         self.kernel_bytes += span.length
-        return product.result()
+        return matmul.result()
 
     def _read_streamed(self, weight: Weight, start: int, out: torch.Tensor) -> None:
         first_row, skipped = divmod(start, weight.row_bytes)

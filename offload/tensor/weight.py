@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from offload.base.sizes import MIB
-from offload.formats.encodings import Encoding, Packing, carrier_of, dtype_of, row_bytes
+from offload.formats.encodings import Encoding, QuantType, carrier_of, dtype_of, row_bytes
 from offload.memory.cyclic import Piece, Span
-from offload.memory.gpu.vram import Lodger
+from offload.memory.gpu.vram import GpuShard
 from offload.memory.residency import Unit
 from offload.storage.files import Extent
 
@@ -22,7 +22,7 @@ class Weight:
     def __init__(self, extents: Sequence[Extent], encoding: Encoding, row_length: int) -> None:
         """A packed one's extents hold whole rows, and nothing less can be taken from it."""
         self.extents = tuple(extent for extent in extents if extent.length)
-        self.encoding, self.is_packed = encoding, isinstance(encoding, Packing)
+        self.encoding, self.is_packed = encoding, isinstance(encoding, QuantType)
         self.dtype, self.carrier = dtype_of(encoding), carrier_of(encoding)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
         self.nbytes = self._starts[-1]
@@ -37,14 +37,14 @@ class Weight:
         self.active_share = 1.0  # of its rows, for one token
         self.units: list[Unit] = []
         self.kind: int | None = None  # as in MatrixWork, if every token uses it
-        self.lodger: Lodger | None = None
+        self.shard: GpuShard | None = None
         self._first_rows = [0]
         self._spans: dict[tuple[int, int, int], Span] = {}
 
     @property
     def in_vram(self) -> torch.Tensor | None:
         """Its first bytes, or all of them."""
-        return self.lodger.memory if self.lodger else None
+        return self.shard.memory if self.shard else None
 
     def can_cut(self, start: int, stop: int, row_length: int) -> bool:
         """Whether these elements, in rows of this length, could be a weight of their own."""

@@ -17,7 +17,7 @@ from offload.chat.end_tokens import declared_end_tokens
 from offload.chat.template import ChatTemplate
 from offload.engine.runtime import runtimes_of
 from offload.loading.adapter_files import AdapterFiles, with_end_tokens
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.added_tokens import require_rows_for_tokens, resize_for_adapter
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # their product is added to the weight
@@ -60,12 +60,12 @@ class _Adapted:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, weight, bias = list[Any]((*args, None, None))[:3]
-        is_product = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
-        if is_product and func is nn.functional.linear:
+        is_by_weight = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
+        if is_by_weight and func is nn.functional.linear:
             out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
             return out if bias is None else out + bias
         is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
-        if is_product and is_matmul and weight.base.ndim in (2, x.ndim):
+        if is_by_weight and is_matmul and weight.base.ndim in (2, x.ndim):
             return weight.__rmatmul__(x)
         return func(
             *(each._whole() if isinstance(each, cls) else each for each in args), **kwargs or {}
@@ -88,7 +88,7 @@ def adapt_experts(model: nn.Module) -> None:
 def _activate(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     owner, name = wrapper.get_base_layer(), wrapper.parameter_name
     base = owner._parameters[name]
-    if not isinstance(base, Handle):
+    if not isinstance(base, OffloadedTensor):
         with type(wrapper)._activate_lora(wrapper, adapters):
             yield
         return
@@ -168,9 +168,11 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         )
     store, small = (
         runtimes_of(model)[0].store,
-        (e for e in placed.values() if type(e) is not Handle),
+        (e for e in placed.values() if type(e) is not OffloadedTensor),
     )
-    store.workspace.ledger.claim(object(), sum(each.nbytes for each in small), "The adapter")
+    store.activation_budget.ledger.claim(
+        object(), sum(each.nbytes for each in small), "The adapter"
+    )
     if adapter.own_tokenizer is not None and model.can_generate():
         _end_where_turns_end(model, adapter.own_tokenizer)
     return adapted

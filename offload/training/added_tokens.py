@@ -84,7 +84,7 @@ def _trained_tokens(config: Any, path: str, model: Any) -> list[int]:
 
 def _resize(model: Any, size: int, table_bytes: int) -> None:
     """transformers makes each new table in memory, beside a copy of the old one."""
-    ledger, client = runtimes_of(model)[0].store.workspace.ledger, object()
+    ledger, client = runtimes_of(model)[0].store.activation_budget.ledger, object()
     ledger.claim(client, 2 * table_bytes, "Resizing the embeddings for the adapter")
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_transformers():

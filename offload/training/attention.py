@@ -9,9 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kernels.trained_attention import attend_with_gradient
-from offload.memory.paging.saved_activations import Tape
+from offload.memory.paging.saved_activations import SavedActivations
 
 aten = torch.ops.aten
 
@@ -25,39 +25,39 @@ _FUSED = {
 class BlockAttention(TorchFunctionMode):
     """With a tape, the first time that it is entered it records, and then it replays."""
 
-    def __init__(self, level: Level, tape: Tape | None) -> None:
+    def __init__(self, isa: Isa, saved_activations: SavedActivations | None) -> None:
         super().__init__()
-        self._level, self._tape = level, tape
+        self._isa, self._saved_activations = isa, saved_activations
 
     def __exit__(self, *error: Any) -> None:
-        if self._tape:
-            self._tape.rewind()
+        if self._saved_activations:
+            self._saved_activations.rewind()
         super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not scaled_dot_product_attention or not torch.is_grad_enabled():
             return func(*args, **kwargs or {})
-        keep = self._tape.results if self._tape else operator.call
-        if (out := attend_with_gradient(self._level, keep, *args, **kwargs or {})) is not None:
+        keep = self._saved_activations.results if self._saved_activations else operator.call
+        if (out := attend_with_gradient(self._isa, keep, *args, **kwargs or {})) is not None:
             return out
         # Only here: under a dispatch mode, other operators take slower paths.
-        with _BelowAutograd(self._tape) if self._tape else nullcontext():
+        with _BelowAutograd(self._saved_activations) if self._saved_activations else nullcontext():
             return func(*args, **kwargs or {})
 
 
 class _BelowAutograd(TorchDispatchMode):
     """There the kernel also gives the sums that its backward needs."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, saved_activations: SavedActivations) -> None:
         super().__init__()
-        self._tape = tape
+        self._saved_activations = saved_activations
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A replay would leave the random state behind.
         drops = func in _FUSED and _dropout(func, args, kwargs or {})
         if func not in _FUSED or drops:
             return func(*args, **kwargs or {})
-        return self._tape.results(lambda: func(*args, **kwargs or {}))
+        return self._saved_activations.results(lambda: func(*args, **kwargs or {}))
 
 
 def _dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:

@@ -16,7 +16,7 @@ from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import surround, with_forwards
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
-from offload.memory.paging.saved_activations import Tape
+from offload.memory.paging.saved_activations import SavedActivations
 from offload.tensor.store import Store
 from offload.training import tiling
 from offload.training.attention import BlockAttention
@@ -63,7 +63,7 @@ class Recomputing:
         name = None if args else "hidden_states"
         keywords.pop(name or "", None)
         attention = BlockAttention(
-            self._store.level, Tape(self._store.pager) if saving.attention else None
+            self._store.isa, SavedActivations(self._store.pager) if saving.attention else None
         )
         # Backward runs outside the model's call, where torch may prefer another kernel of
         # attention. That one would save other tensors than those which backward is waiting for.
@@ -96,7 +96,7 @@ class Recomputing:
         tokens, kind = None if kwargs else tiling.as_tokens(args), tiling.kind_of(module)
         if tokens and tokens[0].shape[-2] <= saving.tile:
             return run(*args)
-        untaped = functools.partial(self._with_tape, None, run)
+        untaped = functools.partial(self._with_saved_activations, None, run)
         if kind not in self._tiled and not is_in_backward():
             is_tiled = tokens and tiling.treats_tokens_alone(module, untaped, tokens)
             (self._tiled if is_tiled else self.untiled).add(kind)
@@ -109,20 +109,24 @@ class Recomputing:
         )
         return out.view(*args[0].shape[:-1], -1)
 
-    def _taped(self, run: Callable[..., Any], keeps_products: bool) -> Callable[..., Any]:
+    def _taped(self, run: Callable[..., Any], keeps_matmuls: bool) -> Callable[..., Any]:
         """Its first call records the products, and later ones replay them."""
         return functools.partial(
-            self._with_tape, Tape(self._store.pager) if keeps_products else None, run
+            self._with_saved_activations,
+            SavedActivations(self._store.pager) if keeps_matmuls else None,
+            run,
         )
 
-    def _with_tape(self, tape: Tape | None, run: Callable[..., Any], *args: Any) -> Any:
-        outer, self._store.tape = self._store.tape, tape
+    def _with_saved_activations(
+        self, saved_activations: SavedActivations | None, run: Callable[..., Any], *args: Any
+    ) -> Any:
+        outer, self._store.saved_activations = self._store.saved_activations, saved_activations
         try:
             return run(*args)
         finally:
-            self._store.tape = outer
-            if tape:
-                tape.rewind()
+            self._store.saved_activations = outer
+            if saved_activations:
+                saved_activations.rewind()
 
 
 def _save(store: Store, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

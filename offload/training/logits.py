@@ -16,7 +16,7 @@ from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
 COPIES = 4  # of logits, while a loss and its gradient are computed
@@ -34,7 +34,7 @@ _UNARY = {torch.tanh, _T.tanh, _T.float, _T.contiguous}
 @dataclass(frozen=True)
 class _Recipe:
     hidden: torch.Tensor
-    weight: Handle
+    weight: OffloadedTensor
     bias: torch.Tensor | None
     autocast: torch.dtype | None
     has_gradient: bool
@@ -77,7 +77,11 @@ class LazyLogits(torch.Tensor):
 
     @classmethod
     def of(
-        cls, hidden: torch.Tensor, weight: Handle, bias: torch.Tensor | None, tile: int | None
+        cls,
+        hidden: torch.Tensor,
+        weight: OffloadedTensor,
+        bias: torch.Tensor | None,
+        tile: int | None,
     ) -> "LazyLogits":
         kind = hidden.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -166,9 +170,9 @@ class LazyLogits(torch.Tensor):
     def _compute(self) -> torch.Tensor:
         if self._computed is None:
             recipe, client = self._recipe, object()
-            ledger = recipe.weight.contents.store.workspace.ledger
-            mend = ", or use only the model's own loss"
-            ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", mend)
+            ledger = recipe.weight.offloaded_storage.store.activation_budget.ledger
+            hint = ", or use only the model's own loss"
+            ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", hint)
             weakref.finalize(self, ledger.disclaim, client)
             with torch.enable_grad(), recipe.resumed():
                 self._computed = recipe.compute(recipe.hidden, slice(None))
@@ -217,7 +221,7 @@ def _log_sum_exp(logits: torch.Tensor) -> torch.Tensor:
 def has_plain_head(model: Any) -> bool:
     """Whether its logits can be lazy. A head with code of its own computes them whole."""
     head = output_head(model)
-    return type(head) is torch.nn.Linear and isinstance(head.weight, Handle)
+    return type(head) is torch.nn.Linear and isinstance(head.weight, OffloadedTensor)
 
 
 def slice_rows(tokens: int) -> int:
@@ -225,6 +229,6 @@ def slice_rows(tokens: int) -> int:
     return 1 << max(_LEAST_SLICE, SLICE_BYTES // (4 * max(1, tokens))).bit_length() - 1
 
 
-def _version_of(weight: Handle) -> object:
-    pages = weight.contents.pages
+def _version_of(weight: OffloadedTensor) -> object:
+    pages = weight.offloaded_storage.pages
     return pages and (id(pages), pages.version)

@@ -11,7 +11,7 @@ from offload.base.errors import UsageError
 from offload.base.sizes import MIB
 from offload.engine.runtime import runtimes_of
 from offload.machine.system import trim_heap
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import lora_factors, require_peft
 
 _MERGED_BYTES = 4 * MIB
@@ -30,7 +30,11 @@ def merged_bytes(adapted: Any, dtype: torch.dtype | None) -> int:
     changed, untouched, total = _adapted_modules(adapted), set(), 0
     for module in adapted.modules():
         for parameter in module.parameters(recurse=False):
-            weight = parameter.contents.weight if isinstance(parameter, Handle) else None
+            weight = (
+                parameter.offloaded_storage.weight
+                if isinstance(parameter, OffloadedTensor)
+                else None
+            )
             saved = torch.float32
             if module not in changed:
                 if id(parameter) in untouched:
@@ -88,7 +92,11 @@ def _untie(adapted: Any) -> None:
         for module, name in sharers:
             if module in changed:
                 shared = getattr(module, name)
-                copy = shared.lazy_copy() if isinstance(shared, Handle) else shared.detach().clone()
+                copy = (
+                    shared.lazy_copy()
+                    if isinstance(shared, OffloadedTensor)
+                    else shared.detach().clone()
+                )
                 setattr(module, name, nn.Parameter(copy, requires_grad=False))
 
 
@@ -110,8 +118,8 @@ def _tie_again(model: Any) -> bool:
 
 def _add_plain_lora(adapted: Any) -> None:
     lora = require_peft().tuners.lora.layer
-    workspace = runtimes_of(adapted)[0].store.workspace
-    workspace.ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
+    activation_budget = runtimes_of(adapted)[0].store.activation_budget
+    activation_budget.ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
     with torch.no_grad():
         for module in adapted.modules():
             is_matrix = type(module) is lora.Linear and not module.lora_variant
@@ -124,20 +132,20 @@ def _add_plain_lora(adapted: Any) -> None:
                     weight = module.get_base_layer().weight
                     left, right = module.lora_B[name].weight, module.lora_A[name].weight
                     left, right = (right.t(), left.t()) if module.fan_in_fan_out else (left, right)
-                    _add_product(weight, left * module.scaling[name], right)
+                    _add_matmul(weight, left * module.scaling[name], right)
                 else:
-                    _add_product(module.get_param(), *lora_factors(module, name))
+                    _add_matmul(module.get_param(), *lora_factors(module, name))
                 module.merged_adapters.append(name)
                 trim_heap()
-    workspace.ledger.disclaim(adapted)
+    activation_budget.ledger.disclaim(adapted)
 
 
-def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def _add_matmul(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if weight.ndim == 3:
         for index in range(len(weight)):
-            _add_product(weight[index], left[index], right[index])
+            _add_matmul(weight[index], left[index], right[index])
     elif weight.stride(0) < weight.stride(1):
-        _add_product(weight.t(), right.t(), left.t())
+        _add_matmul(weight.t(), right.t(), left.t())
     else:
         step = max(1, _MERGED_BYTES // (4 * weight.shape[1]))
         for start in range(0, len(weight), step):

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import require_peft
 
 NAMES = ("full", "lora", "qlora")
@@ -40,12 +40,12 @@ def apply_method(model: Any, method: Method, trainable: set[str]) -> Any:
         path
         for path, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
-        if isinstance(module.weight, Handle) and not path.endswith((".gate", ".router"))
+        if isinstance(module.weight, OffloadedTensor) and not path.endswith((".gate", ".router"))
     ]
     stacks = [
         path
         for path, each in model.named_parameters()
-        if isinstance(each, Handle) and each.ndim == 3 and "expert" in path
+        if isinstance(each, OffloadedTensor) and each.ndim == 3 and "expert" in path
     ]
     config = peft.LoraConfig(
         r=method.rank,

@@ -15,7 +15,7 @@ from offload.memory.paging import pager
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import UpdateNeeds
 from offload.training import logits
 from offload.training.blocks import Saving
@@ -78,14 +78,16 @@ class TrainingNeeds:
     ) -> "TrainingNeeds":
         blocks = find_blocks(model)
         trained = [each for each in model.parameters() if each.requires_grad]
-        page_sizes = [size for each in trained if isinstance(each, Handle) for size in _pages(each)]
-        small = [each for each in trained if not isinstance(each, Handle)]
+        page_sizes = [
+            size for each in trained if isinstance(each, OffloadedTensor) for size in _pages(each)
+        ]
+        small = [each for each in trained if not isinstance(each, OffloadedTensor)]
         experts, head = footprint.token_copies or top_k, output_head(model)
         settings = vars(model.config.get_text_config()) if hasattr(model, "config") else {}
         drops = any(settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
 
         def width_of(*modules: nn.Module) -> int:
-            return sum(sum(pair) for each in modules for pair in _products(each, experts, head))
+            return sum(sum(pair) for each in modules for pair in _matmuls(each, experts, head))
 
         width = max(map(width_of, blocks or [model]))
         rests = [width_of(each) - width_of(*find_tiled(each, untiled)) for each in blocks]
@@ -98,7 +100,7 @@ class TrainingNeeds:
             width,
             0 if is_batched else width - max(rests, default=width),
             frozenset(kind_of(e) for block in blocks for e in find_tiled(block, untiled)),
-            sum(outputs for each in blocks for outputs, _ in _products(each, experts, head)),
+            sum(outputs for each in blocks for outputs, _ in _matmuls(each, experts, head)),
             max(map(_adapter_bytes, blocks or [model])),
             # The CPU's fused attention has no dropout.
             builds_scores=drops and not footprint.is_on_gpu,
@@ -176,7 +178,7 @@ class TrainingNeeds:
         """For the ring. Less than the whole block would be gone before its second use."""
         return self.update.lingering * (self.update.lingering <= room)
 
-    def product_bytes(self, batch: Batch) -> int:
+    def matmul_bytes(self, batch: Batch) -> int:
         return batch.tokens * self.outputs * batch.itemsize
 
     def attention_bytes(self, batch: Batch) -> int:
@@ -198,7 +200,7 @@ class TrainingNeeds:
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
         saved, moments = self.blocks * block_input, self.update.moments
         if saving:
-            saved += saving.products * self.product_bytes(batch)
+            saved += saving.products * self.matmul_bytes(batch)
             saved += saving.attention * self.attention_bytes(batch)
         gradients = self.paged_bytes - self.update.dropped_gradients
         return [
@@ -209,14 +211,14 @@ class TrainingNeeds:
         ]
 
 
-def _pages(parameter: Handle) -> Iterator[int]:
+def _pages(parameter: OffloadedTensor) -> Iterator[int]:
     length = parameter.view_of.in_storage_order().shape[-1]
     rows, step = parameter.numel() // length, rows_per_page(length)
     for start in range(0, rows, step):
         yield round_up(4 * length * min(step, rows - start), ALIGNMENT)
 
 
-def _products(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:
+def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:
     """The outputs and the inputs of each, for a token."""
     for path, module in block.named_modules():
         if module is head or isinstance(module, nn.Embedding) or "lora_" in path:

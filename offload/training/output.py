@@ -89,8 +89,8 @@ class Output:
             (self.folder, plan.output_bytes, "the result"),
             (cache_folder(), plan.cached_bytes, "the quantized model"),
         ]
-        mend = "choose another --scratch or --output, or lower --keep-checkpoints"
-        require_spaces(uses, "This run", mend)
+        hint = "choose another --scratch or --output, or lower --keep-checkpoints"
+        require_spaces(uses, "This run", hint)
 
     def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from offload.base.staging import staging_in
 from offload.engine.precision import unrounded
 from offload.engine.runtime import find_runtimes
 from offload.engine.saving import publish
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 
 def support_peft_saving() -> None:
@@ -89,6 +89,6 @@ def _record_base(model: Any, folder: Path) -> None:
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
     """Saving takes a tensor's address. On the model's own weight, that would move it into memory
     for good, and round its float32 master to the model's dtype."""
-    if not isinstance(tensor, Handle) or tensor.contents.written is not None:
+    if not isinstance(tensor, OffloadedTensor) or tensor.offloaded_storage.written is not None:
         return tensor
-    return unrounded(tensor) if tensor.contents.pages else tensor.lazy_copy()
+    return unrounded(tensor) if tensor.offloaded_storage.pages else tensor.lazy_copy()

@@ -10,22 +10,22 @@ from offload.activations.footprint import output_head
 from offload.base.sizes import format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.machine.rates import Rates
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role, divide, divide_host
 from offload.memory.resident_sets import golden_draw
 from offload.training.blocks import Saving
-from offload.training.keeping import Costs, Spare, choose_saving, with_tile
 from offload.training.logits import has_plain_head
 from offload.training.methods import Method, apply_method
 from offload.training.needs import Batch, TrainingNeeds
 from offload.training.optimizers.choice import Choice
 from offload.training.ranks import Ranks
+from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
 
 _CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
-_OUTSIDE_PRODUCTS = 1.25  # norms, activations and the loss
+_OUTSIDE_MATMULS = 1.25  # norms, activations and the loss
 _ROLE_NAMES = ("master weights", "saved activations", "gradients", "moments")
 
 _Row = tuple[str, int, str]  # the tier, the bytes and their use
@@ -170,7 +170,7 @@ class _Places(NamedTuple):
 
 
 def plan_training(
-    opening: Opening,
+    loader: Loader,
     method: Method,
     batch_size: int,
     seq_len: int,
@@ -180,21 +180,21 @@ def plan_training(
     ranks: Ranks | None = None,
 ) -> TrainingPlan:
     """Refuses budgets that cannot work."""
-    blueprint, use, budget, rates, machine = opening.outline(is_real)
-    model, is_on_gpu = blueprint.model, bool(use and use.holds_activations)
-    in_ram = use.ram_needs if use else blueprint.needs
-    top_k = max((layer.top_k for layer in blueprint.survey.layers), default=1)
+    spec, use, budget, rates, machine = loader.outline(is_real)
+    model, is_on_gpu = spec.model, bool(use and use.holds_activations)
+    in_ram = use.ram_needs if use else spec.needs
+    top_k = max((layer.top_k for layer in spec.inventory.layers), default=1)
     multiplied = _multiplied_parameters(model, top_k)
     choice, ranks = choice or Choice(), ranks or Ranks()
-    optimizer = choice.make(apply_method(model, method, blueprint.store.trainable))
+    optimizer = choice.make(apply_method(model, method, spec.store.trainable))
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     output_bytes = 4 * trained
     if method.name == "full":
-        output_bytes = model.num_parameters() * opening.saved_dtype.itemsize
+        output_bytes = model.num_parameters() * loader.saved_dtype.itemsize
     checkpoint_bytes = 4 * trained + optimizer.state_bytes
     optimizer.use_shard(Shard(ranks, model, find_blocks(model), accumulate))
-    footprint = replace(blueprint.footprint, is_on_gpu=is_on_gpu)
-    needs = TrainingNeeds.of(model, footprint, top_k, blueprint.store.update_needs)
+    footprint = replace(spec.footprint, is_on_gpu=is_on_gpu)
+    needs = TrainingNeeds.of(model, footprint, top_k, spec.store.update_needs)
     batch = Batch(
         batch_size,
         seq_len,
@@ -207,25 +207,25 @@ def plan_training(
     batch = with_tile(needs, batch, vram)
     passes = [batch]
     if method.name == "full":  # its last held-out loss is taken in the dtype that it is saved in
-        passes.append(replace(batch, itemsize=opening.saved_dtype.itemsize, has_backward=False))
+        passes.append(replace(batch, itemsize=loader.saved_dtype.itemsize, has_backward=False))
     working, wanted = max(map(needs.activations, passes)) + needs.small_bytes, needs.pages(batch)
     working += footprint.fetched
-    purpose = f"Training {blueprint.needs.name} on {batch_size} x {seq_len} tokens"
-    mend = ", or lower --batch-size and raise --accumulate"
+    purpose = f"Training {spec.needs.name} on {batch_size} x {seq_len} tokens"
+    hint = ", or lower --batch-size and raise --accumulate"
     vram_room = 0
     if use and is_on_gpu:
         least = use.least - use.working.least + working
         if (vram_room := use.budget.limit - least) < 0:
-            raise use.budget.refusal(least, purpose, mend)
+            raise use.budget.refusal(least, purpose, hint)
     buffers = max(map(needs.ring_bytes, passes)) + in_ram.demand.least + in_ram.experts.least
     least = in_ram.overhead + buffers + working * (not is_on_gpu)
     if (room := budget.usable - least) < 0:
-        raise budget.refusal(least, purpose, mend)
+        raise budget.refusal(least, purpose, hint)
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
-    frozen = blueprint.needs.tiered_bytes * (not needs.paged_bytes)
+    frozen = spec.needs.tiered_bytes * (not needs.paged_bytes)
     spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.cxl_limit)
-    costs = Costs(model.dtype, None if machine else opening.scratch, rates, is_on_gpu)
+    costs = Costs(model.dtype, None if machine else loader.scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
     lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
     wanted, room, buffers = needs.pages(batch, saving), room - lingering, buffers + lingering
@@ -241,11 +241,11 @@ def plan_training(
     if rates.gpu and is_on_gpu:
         seconds = max(seconds, accumulate * places.sent_bytes(uses) / rates.gpu.link)
     update = _update_seconds(rates, is_on_gpu, wanted, places.outside_vram, places.cxl)
-    is_striped = any(spilled) and not machine and len(opening.scratch.folders) > 1
+    is_striped = any(spilled) and not machine and len(loader.scratch.folders) > 1
     return TrainingPlan(
-        model=blueprint.needs.name,
+        model=spec.needs.name,
         method=method.name,
-        dtype=blueprint.needs.dtype,
+        dtype=spec.needs.dtype,
         machine=machine,
         gpu=use.card.name if use else None,
         trained_parameters=trained,
@@ -259,10 +259,10 @@ def plan_training(
         scratch_bytes=sum(spilled),
         checkpoint_bytes=checkpoint_bytes,
         output_bytes=output_bytes,
-        cached_bytes=blueprint.needs.tiered_bytes * opening.has_to_quantize,
+        cached_bytes=spec.needs.tiered_bytes * loader.has_to_quantize,
         traffic=_traffic(spilled, streamed, accumulate, uses),
         compute_seconds=seconds + update / ranks.count,
-        read_rate=opening.scratch.rates.read if is_striped else rates.drive,
+        read_rate=loader.scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
         optimizer=choice.name,
         state_bytes=optimizer.state_bytes,
@@ -284,7 +284,7 @@ def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Savi
     products = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
     attention = 2 * model.layers * model.heads * model.head_size * batch.length
     attention *= 4 - saving.attention if batch.has_backward else 2
-    return _OUTSIDE_PRODUCTS * batch.tokens * (2 * products * multiplied + attention)
+    return _OUTSIDE_MATMULS * batch.tokens * (2 * products * multiplied + attention)
 
 
 def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Traffic:

@@ -17,10 +17,10 @@ from offload.engine import saving
 from offload.engine.precision import read_in_slices
 from offload.engine.runtime import runtimes_of
 from offload.loading.adapter_files import with_end_tokens
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.loading.source import GgufSource
 from offload.tensor.gradients import make_trainable
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import require_peft
 from offload.training.optimizers.state import master_of
 from offload.training.side_files import copy_code, copy_side_files
@@ -41,7 +41,7 @@ class Result:
     """
 
     model: Any
-    opening: Opening
+    loader: Loader
     tokenizer: Any
     end_tokens: Collection[int]
     dtype: torch.dtype | None
@@ -51,7 +51,7 @@ class Result:
     def is_adapter(self) -> bool:
         return not isinstance(self.model, PreTrainedModel)
 
-    def rehearse(self, folder: Path) -> None:
+    def run_dry(self, folder: Path) -> None:
         """Saves all but a whole model's weights, and throws that away. So whatever would stop the
         save is raised before the long work, and the files that it needs are downloaded."""
         with _explained(folder), staging_in(folder) as staging:
@@ -98,7 +98,7 @@ class Result:
             peft.set_peft_model_state_dict(self.model, stored)
             return
         model_class = type(self.model)
-        saved = Opening(
+        saved = Loader(
             folder,
             torch.get_num_threads(),
             gpu=0,
@@ -117,9 +117,9 @@ class Result:
     @property
     def _is_private(self) -> bool:
         """Whether it is made from anything that other users cannot read."""
-        adapter = self.opening.adapter
+        adapter = self.loader.adapter
         of_adapter = adapter.folder.path.glob("adapter_model.*") if adapter else ()
-        return self.opening.checkpoint.is_private or is_any_private([*self.data, *of_adapter])
+        return self.loader.checkpoint.is_private or is_any_private([*self.data, *of_adapter])
 
     def _write_adapter(self, staging: Path) -> None:
         self.model.save_pretrained(staging, save_embedding_layers=False)
@@ -129,9 +129,9 @@ class Result:
         if self.model.can_generate():
             config = self.model.generation_config or GenerationConfig()
             saving.write_generation_config(with_end_tokens(config, self.end_tokens), staging)
-        if isinstance(self.opening.source, GgufSource):  # the files around it are not its own
+        if isinstance(self.loader.source, GgufSource):  # the files around it are not its own
             return
-        folder, adapter = self.opening.folder, self.opening.adapter
+        folder, adapter = self.loader.folder, self.loader.adapter
         if self.is_adapter:
             copy_code(folder, staging)
         else:
@@ -157,7 +157,7 @@ def _masters(model: Any) -> dict[str, torch.Tensor]:
     """The trained parameters. A paged one is given in float32, as its pages hold it."""
     masters: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and isinstance(parameter, Handle):
+        if parameter.requires_grad and isinstance(parameter, OffloadedTensor):
             make_trainable(parameter)
             masters[name] = master_of(parameter, None)
         elif parameter.requires_grad:

@@ -17,7 +17,7 @@ from offload.memory.paging import pager
 from offload.memory.paging.page import Access, Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.tensor.gradients import gradient_of, make_trainable
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import UpdateNeeds
 from offload.training.ranks import Ranks, Wait
 
@@ -76,7 +76,9 @@ class Shard:
     def added_to(self, needs: UpdateNeeds) -> UpdateNeeds:
         if self.ranks.count == 1 or self.is_replicated:
             return needs
-        paged = [[each for each in stage if isinstance(each, Handle)] for stage in self._stages]
+        paged = [
+            [each for each in stage if isinstance(each, OffloadedTensor)] for stage in self._stages
+        ]
         others = [sum(4 * e.numel() for e in stage if not self.owns(e)) for stage in paged]
         # The head's gradient comes first, and is sent last.
         dropped = sum(others[:-1]) - max(others[:-1], default=0) if self._passes == 1 else 0
@@ -122,7 +124,7 @@ class Shard:
     def share_weights(self) -> None:
         """After the updates."""
         for stage in reversed(self._stages):
-            for parameter in (each for each in stage if isinstance(each, Handle)):
+            for parameter in (each for each in stage if isinstance(each, OffloadedTensor)):
                 make_trainable(parameter)
                 array, owner = parameter.paged(), self._owners[parameter]
                 is_own = self.owns(parameter)
@@ -143,19 +145,19 @@ class Shard:
     def _reduce_stage(self) -> None:
         stage, self._reduced = self._stages[self._reduced], self._reduced + 1
         self._had_gradient |= {each: each.grad is not None for each in stage}
-        for parameter in (each for each in stage if isinstance(each, Handle)):
+        for parameter in (each for each in stage if isinstance(each, OffloadedTensor)):
             self._reduce_paged(parameter)
         for owner, bucket in self._buckets(stage):
             flat = self._joined([torch.zeros_like(e) if e.grad is None else e.grad for e in bucket])
             receive = partial(_scatter, flat, bucket, _set_gradient)
             self._fly(self.ranks.reduce(flat, owner), receive if owner == self.ranks.rank else None)
 
-    def _reduce_paged(self, parameter: Handle) -> None:
+    def _reduce_paged(self, parameter: OffloadedTensor) -> None:
         make_trainable(parameter)
         gradient_of(parameter)
         if parameter.grad is None and self.owns(parameter):
             parameter.grad = parameter.zeros(Role.GRADIENTS)
-        gradient = None if parameter.grad is None else cast(Handle, parameter.grad).paged()
+        gradient = None if parameter.grad is None else cast(OffloadedTensor, parameter.grad).paged()
         for index, values in self._copies(gradient, parameter.paged()):
             receive = (
                 partial(_put, gradient, index, values)
@@ -184,7 +186,7 @@ class Shard:
     def _buckets(self, stage: list[torch.Tensor]) -> list[tuple[int, list[torch.Tensor]]]:
         """The tensors that are not paged travel together, by owner."""
         found: dict[int, list[torch.Tensor]] = {}
-        for parameter in (each for each in stage if not isinstance(each, Handle)):
+        for parameter in (each for each in stage if not isinstance(each, OffloadedTensor)):
             found.setdefault(self._owners[parameter], []).append(parameter)
         return [*found.items()]
 

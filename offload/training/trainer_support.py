@@ -13,7 +13,7 @@ from offload.engine.runtime import find_runtimes, runtimes_of
 from offload.machine.system import page_out
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 _LOADS = "_load_optimizer_and_scheduler"
 _TRL_ROWS = "_CHUNKED_LOGPROB_CHUNK_SIZE"
@@ -27,7 +27,7 @@ def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: obj
         return
     owners: dict[object, str] = {}
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, Handle) and parameter.requires_grad:
+        if isinstance(parameter, OffloadedTensor) and parameter.requires_grad:
             make_trainable(parameter)
             own[name] = parameter.detach()
         owners[_memory_of(own[name])] = name
@@ -36,8 +36,8 @@ def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: obj
     for key in sorted(given.keys() & places.keys() - own.keys()):
         if (name := owners.get(_memory_of(place := places[key]))) is None:
             raise UsageError(f"{key} cannot be loaded in place. Pass its folder to offload.load.")
-        if isinstance(place, Handle):
-            place = Handle(own[name].contents, place.view_of)
+        if isinstance(place, OffloadedTensor):
+            place = OffloadedTensor(own[name].offloaded_storage, place.view_of)
         place.copy_(values := given.pop(key))
         if type(values) is torch.Tensor and values.is_cpu:
             page_out(values.data_ptr(), values.nbytes)
@@ -45,8 +45,8 @@ def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: obj
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
-    if isinstance(tensor, Handle):
-        return tensor.contents.pages or tensor.contents
+    if isinstance(tensor, OffloadedTensor):
+        return tensor.offloaded_storage.pages or tensor.offloaded_storage
     return tensor.untyped_storage().data_ptr()
 
 
@@ -77,10 +77,10 @@ def support_trainer(*_: object) -> None:
 def _page_state(optimizer: Any) -> None:
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
-            if not isinstance(value, torch.Tensor) or isinstance(value, Handle):
+            if not isinstance(value, torch.Tensor) or isinstance(value, OffloadedTensor):
                 continue
             is_like = value.shape == parameter.shape and value.is_floating_point()
-            if isinstance(parameter, Handle) and parameter.is_whole and is_like:
+            if isinstance(parameter, OffloadedTensor) and parameter.is_whole and is_like:
                 parameter.paged()
                 state[name] = parameter.zeros(Role.MOMENTS, value.dtype).copy_(value)
             else:  # the file may be replaced by a later save

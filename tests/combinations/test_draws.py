@@ -23,11 +23,11 @@ from support.vram import vram_within
 
 import offload
 from offload import api
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.activations.context import chunkable_length
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 
 QUICK = (0, 1, 2, 20, 132)
 SEEDS = range(*map(int, os.environ.get("OFFLOAD_TESTS_DRAWS", "0:200").split(":")))
@@ -187,7 +187,7 @@ def squeeze(draw, fixture):
         fixture("streaming")
         fixture("slots")([0, 3, 7][draw.seed % 3])
     if draw.context == "chunks":
-        fixture("monkeypatch").setattr(Workspace, "_choose_chunk", lambda *_: CHUNK)
+        fixture("monkeypatch").setattr(ActivationBudget, "_choose_chunk", lambda *_: CHUNK)
     if draw.context == "sheets":
         fixture("in_sheets")([0, 20, 40][draw.seed // 3 % 3])
         fixture("page_room")(12_000)
@@ -212,11 +212,11 @@ def run_generate(path, options, prompts, scripts):
 
 
 def run_batcher(path, options, prompts, scripts):
-    costs = (opening := Opening(path, **options)).pass_seconds()
+    costs = (loader := Loader(path, **options)).pass_seconds()
     costs.chunk = lambda: 16
-    model = api.start(opening)
+    model = api.start(loader)
     requests = [Request(list(p), STEPS, Recorder(s)) for p, s in zip(prompts, scripts, strict=True)]
-    finish(Batcher(model, costs, opening.context, batch_size=8), *requests)
+    finish(Batcher(model, costs, loader.context, batch_size=8), *requests)
     for ending in (each.answerer.ending for each in requests):
         if ending.error:
             raise ending.error

@@ -48,15 +48,15 @@ def machine(monkeypatch):
         ({"starts": False}, "470.1. Update the driver", logging.WARNING),
     ],
 )
-def test_without_a_gpu_it_says_why_once_or_refuses(machine, caplog, llama, state, mend, level):
+def test_without_a_gpu_it_says_why_once_or_refuses(machine, caplog, llama, state, hint, level):
     machine(**state)
     with caplog.at_level(logging.INFO, "offload"):
         assert [offload.load(llama).device.type for _ in range(2)] == ["cpu", "cpu"]
-    assert [each.levelno for each in caplog.records if mend in each.message] == [level]
+    assert [each.levelno for each in caplog.records if hint in each.message] == [level]
     if state.get("has_card") is False:
         assert not re.search("driver|install", caplog.text, re.IGNORECASE)
     for request in ({"gpu": "8GB"}, {"device": "cuda"}):
-        with pytest.raises(offload.OffloadError, match=f"A GPU was asked for.*{mend}"):
+        with pytest.raises(offload.OffloadError, match=f"A GPU was asked for.*{hint}"):
             offload.load(llama, **request)
 
 

@@ -8,7 +8,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
 from offload.activations.context import chunkable_length
-from offload.kernels.isa import available_levels
+from offload.kernels.isa import available_isas
 
 
 @pytest.fixture
@@ -103,14 +103,14 @@ def test_an_input_that_cannot_fit_names_a_budget_that_can(llama):
     assert offload.load(llama, ram=refusal.value.least_bytes)(ids).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize("level", available_isas())
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_every_level_and_stored_dtype(tmp_path, streaming, monkeypatch, level, stored):
-    monkeypatch.setenv("OFFLOAD_ISA", level)
+def test_every_level_and_stored_dtype(tmp_path, streaming, monkeypatch, isa, stored):
+    monkeypatch.setenv("OFFLOAD_ISA", isa)
     model_class = write_tiny(tmp_path, dtype=stored)
     expected = model_class.from_pretrained(tmp_path, dtype=torch.float32)(token_ids()).logits
     model = offload.load(tmp_path)
-    assert offload.stats(model).kernels == level
+    assert offload.stats(model).kernels == isa
     assert model.dtype in (torch.float32, stored)
     tolerance = 1e-4 if model.dtype is torch.float32 else 0.03
     assert relative_error(model(token_ids()).logits, expected) < tolerance

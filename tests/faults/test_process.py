@@ -121,15 +121,15 @@ def test_a_handler_that_raises_does_not_cut_an_update_in_half(new_trainee, monke
     def time_out(*_):
         raise TimeoutError
 
-    def defer_with_a_signal(array, chore, **options):
+    def defer_with_a_signal(array, update, **options):
         def run(*arguments):
-            chore.run(*arguments)
-            if next(chores) == 5:
+            update.run(*arguments)
+            if next(updates) == 5:
                 signal.raise_signal(number)
 
-        defer(array, chore._replace(run=run), **options)
+        defer(array, update._replace(run=run), **options)
 
-    expected, defer, chores = (
+    expected, defer, updates = (
         new_trainee().finish(),
         paged_array.PagedArray.defer,
         itertools.count(),

@@ -40,12 +40,12 @@ class Drive:
             yield
         assert self._shim.shim_faults()
 
-    def failures(self, failure, rehearse):
-        """Contexts in which it strikes at places all through what `rehearse` does, once or for
+    def failures(self, failure, run_dry):
+        """Contexts in which it strikes at places all through what `run_dry` does, once or for
         good. Each takes an error that names the cause, and some must get one."""
         kinds, error = FAILURES[failure]
         with self._armed(kinds, error, NEVER, NEVER):
-            rehearse()
+            run_dry()
         calls, raised = self._shim.shim_calls(), []
 
         @contextmanager
@@ -83,7 +83,7 @@ def test_decoding_goes_on_after_a_failed_read(workload, drive):
         assert is_same(workload.run(model), expected)
 
 
-def test_sheets_on_a_full_disk(request, drive):
+def test_kv_blocks_on_a_full_disk(request, drive):
     workload = decoding("sheets", request.getfixturevalue)
     expected = workload.run(workload.load())
     for striking in drive.failures("a full disk", lambda: workload.run(workload.load())):

@@ -26,7 +26,7 @@ def attend(gpu, llama):
     """What a packed batch calls for each of its sequences."""
     model = offload.load(llama)
     with gpu.running_a_model():
-        yield runtimes_of(model)[0].passes.fusers.of(model).attention.attend_causally
+        yield runtimes_of(model)[0].runner.fusers.of(model).attention.attend_causally
 
 
 def states(queries, length, size, dtype, value_size=None, heads=8):

@@ -95,7 +95,7 @@ def test_a_context_that_vram_cannot_hold_stays_in_ram(gpu, medium, expected):
         offload.load(medium, gpu=limit, ctx_size=8192, device="cuda")
 
 
-def test_a_product_too_large_for_the_gpu_runs_on_the_cpu(gpu, medium, expected):
+def test_a_matmul_too_large_for_the_gpu_runs_on_the_cpu(gpu, medium, expected):
     least = offload.plan(medium, **FLOAT32, ctx_size=8192).least_gpu_budget_bytes
     with pytest.raises(offload.BudgetError) as refusal:
         offload.load(medium, gpu=1000, **FLOAT32)

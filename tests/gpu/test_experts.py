@@ -14,7 +14,7 @@ from support.vram import forgive, skip_hold, vram_within
 
 import offload
 from offload.base.sizes import MB
-from offload.devices.interface import Lane
+from offload.devices.interface import GpuStream
 from offload.engine.runtime import runtimes_of
 from offload.experts import runner
 from offload.experts.vram import VramCache
@@ -115,7 +115,7 @@ def test_both_budgets_hold_as_experts_make_way(tmp_path, gpu):
 @pytest.mark.parametrize(
     ("mutate", "message"),
     [
-        (lambda patch: skip_hold(patch, Lane.COMPUTE, "await_copies"), "COMPUTE lane reads"),
+        (lambda patch: skip_hold(patch, GpuStream.COMPUTE, "await_copies"), "COMPUTE lane reads"),
         (lambda patch: patch.setattr(VramCache, "release", lambda *_: None), "COPY lane writes"),
         (lambda patch: patch.setattr(VramCache, "_upload", upload_and_forget), "is read into"),
     ],

@@ -14,7 +14,7 @@ from offload.machine.description import read_machine
 
 
 @pytest.fixture
-def vram_for_sheets(monkeypatch):
+def vram_for_kv_blocks(monkeypatch):
     leave = KvTiers._leave_vram_to
 
     def hold(most):
@@ -33,14 +33,23 @@ def vram_for_sheets(monkeypatch):
         ("deepseek_v3", 0, True, {}),
     ],
 )
-def test_sheets_on_every_tier(
-    tmp_path, force, in_sheets, page_room, vram_for_sheets, monkeypatch, name, vram, sends, options
+def test_kv_blocks_on_every_tier(
+    tmp_path,
+    force,
+    in_kv_blocks,
+    page_room,
+    vram_for_kv_blocks,
+    monkeypatch,
+    name,
+    vram,
+    sends,
+    options,
 ):
     reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, dtype=torch.float32)
     force()
-    in_sheets(20)
+    in_kv_blocks(20)
     page_room(12_000)
-    vram_for_sheets(vram)
+    vram_for_kv_blocks(vram)
     monkeypatch.setattr(attention, "is_worth_sending", lambda *_: sends)
     model = offload.load(tmp_path, dtype=torch.float32, **options)
     error = relative_error(decode(model, 2, 17, 20), decode(reference, 2, 17, 20))
@@ -51,7 +60,7 @@ def test_sheets_on_every_tier(
     assert stats.gpu_peak_bytes <= stats.gpu_budget_bytes
 
 
-def test_a_token_is_attended_where_the_sheets_lie_and_a_prompt_on_the_gpu():
+def test_a_token_is_attended_where_the_kv_blocks_lie_and_a_prompt_on_the_gpu():
     rates, keys = read_machine("rtx4090").rates, torch.empty(256, 1, 8, 128, dtype=torch.bfloat16)
     queries = (torch.empty(1, 32, count, 128) for count in (1, 512))
     assert [attention.is_worth_sending(each, keys, rates) for each in queries] == [False, True]
@@ -59,7 +68,7 @@ def test_a_token_is_attended_where_the_sheets_lie_and_a_prompt_on_the_gpu():
 
 @pytest.mark.parametrize("holds_activations", [True, False])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma2"])
-def test_batches_and_prefixes(tmp_path, force, small_sheets, name, holds_activations, caplog):
+def test_batches_and_prefixes(tmp_path, force, small_kv_blocks, name, holds_activations, caplog):
     reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, dtype=torch.float32)
     force(holds_activations=holds_activations)
     _, batcher = start(tmp_path)

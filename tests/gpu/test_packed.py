@@ -14,12 +14,12 @@ from support.vram import vram_within
 
 import offload
 from offload.base.sizes import MB
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels import on_device
-from offload.kernels.device_matmul import DeviceProduct
-from offload.kernels.isa import choose_level
+from offload.kernels.device_matmul import DeviceMatmul
+from offload.kernels.isa import choose_isa
 from offload.kernels.matmul import Matrix
 from offload.kernels.unpacking import unpack
 
@@ -37,18 +37,18 @@ def compare(name, **options):
 
 
 @pytest.mark.parametrize("packing", LAYOUTS, ids=str)
-def test_every_format(gpu, packing):
-    rows, scratch = random_rows(packing, 37, 512), gpu.allocate(2**15)
-    weight = unpack(choose_level(), rows, packing, 512)
+def test_every_format(gpu, quant_type):
+    rows, scratch = random_rows(quant_type, 37, 512), gpu.allocate(2**15)
+    weight = unpack(choose_isa(), rows, quant_type, 512)
     for tokens in (1, 9):
         x = torch.randn(tokens, 512)
-        product = DeviceProduct(
-            x.to(gpu.device), Matrix(packing, 512, 37, False), 37, lambda: scratch
+        matmul = DeviceMatmul(
+            x.to(gpu.device), Matrix(quant_type, 512, 37, False), 37, lambda: scratch
         )
-        product.multiply(rows[:5].to(gpu.device), 0)
-        product.multiply(rows[5:].to(gpu.device), 5)
-        assert relative_error(product.out.cpu(), x @ weight.t()) < 1e-5
-    assert on_device.triton_for(packing, gpu.device)
+        matmul.multiply(rows[:5].to(gpu.device), 0)
+        matmul.multiply(rows[5:].to(gpu.device), 5)
+        assert relative_error(matmul.out.cpu(), x @ weight.t()) < 1e-5
+    assert on_device.triton_for(quant_type, gpu.device)
 
 
 @pytest.mark.parametrize("holds_activations", [True, False])
@@ -102,7 +102,7 @@ def test_the_vram_budget_holds(gpu, medium):
 def test_a_type_without_gpu_kernels_stays_on_the_cpu(gpu, tmp_path, monkeypatch, caplog):
     path = tmp_path / "model.gguf"
     path.write_bytes(lzma.decompress((SAMPLES / "llama-Q4_K_M.gguf.xz").read_bytes()))
-    monkeypatch.delitem(LAYOUTS, PACKINGS["Q5_0"])
+    monkeypatch.delitem(LAYOUTS, QUANT_TYPES["Q5_0"])
     assert offload.load(path).device.type == "cpu"
     assert "no GPU kernels for Q5_0" in caplog.text
 

@@ -14,7 +14,7 @@ from support.tiny import relative_error
 import offload
 from offload.devices import self_test
 from offload.devices.self_test import FastPath
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.kernels import on_device
 from offload.memory.self_tests import COMMON_PATHS
 
@@ -87,7 +87,10 @@ def test_a_crash_or_a_sticky_error_stays_in_the_child(standin, cache, monkeypatc
 def test_a_healthy_card_passes_every_test_in_the_child(standin, cache, monkeypatch):
     monkeypatch.setattr(standin, "opener", lambda: mishaps.open_healthy)
     monkeypatch.setattr(self_test, "_test_one", None)  # Nothing may fall back on this process.
-    paths = [*COMMON_PATHS, *on_device.triton_paths([PACKINGS["Q4_K"], PACKINGS["INT4/32"]], True)]
+    paths = [
+        *COMMON_PATHS,
+        *on_device.triton_paths([QUANT_TYPES["Q4_K"], QUANT_TYPES["INT4/32"]], True),
+    ]
     standin.tested.clear()
     self_test.run_tests(standin, paths)
     assert standin.tested == dict.fromkeys(each.name for each in paths)
@@ -120,9 +123,9 @@ def break_pinning(card, patch):
     """Asynchronous copies to the GPU carry nothing."""
     real = card.copy
 
-    def copy(lane, targets, sources, is_pinned):
+    def copy(stream, targets, sources, is_pinned):
         if not (is_pinned and sources[0].is_cpu):
-            real(lane, targets, sources, is_pinned)
+            real(stream, targets, sources, is_pinned)
 
     patch.setattr(card, "copy", copy)
 
@@ -146,11 +149,11 @@ def test_a_broken_path_is_left_out(
 def test_fused_rounding_and_stray_accesses_show_on_the_stand_in(standin, cache, monkeypatch):
     kernels = pytest.importorskip("offload.kernels.triton_kernels")
     monkeypatch.setattr(kernels, "OPTIONS", {})
-    packing = PACKINGS["INT4/32"]
-    assert on_device.triton_for(packing, standin.device) is None
+    quant_type = QUANT_TYPES["INT4/32"]
+    assert on_device.triton_for(quant_type, standin.device) is None
     stored, out = standin.allocate(21).view(1, -1), torch.empty(2, 32, device=standin.device)
     with pytest.raises(Exception, match="illegal memory access"):
-        kernels.expand(packing, stored, out)
+        kernels.expand(quant_type, stored, out)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         out.neg()
     standin.sticky_error = None

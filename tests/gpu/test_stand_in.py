@@ -9,7 +9,7 @@ from support.tiny import relative_error, token_ids
 from support.vram import forgive, skip_hold
 
 import offload
-from offload.devices.interface import Lane
+from offload.devices.interface import GpuStream
 from offload.engine.runtime import Runtime, runtimes_of
 from offload.machine.arena import Arena
 from offload.memory.gpu import staging_ring
@@ -56,11 +56,11 @@ def claim_pins_that_are_refused(patch):
 # Each with whether the drive is used, and what the stand-in must say.
 MUTATIONS = {
     "a kernel reads a slot that was sent ahead": (
-        lambda patch: skip_hold(patch, Lane.COMPUTE, "receive"), False, "COMPUTE lane reads"),
+        lambda patch: skip_hold(patch, GpuStream.COMPUTE, "receive"), False, "COMPUTE lane reads"),
     "a kernel reads a slot that was filled on demand": (
-        lambda patch: skip_hold(patch, Lane.COMPUTE, "publish"), True, "COMPUTE lane reads"),
+        lambda patch: skip_hold(patch, GpuStream.COMPUTE, "publish"), True, "COMPUTE lane reads"),
     "a copy refills a slot": (
-        lambda patch: skip_hold(patch, Lane.COPY, "_claim"), False, "COPY lane writes"),
+        lambda patch: skip_hold(patch, GpuStream.COPY, "_claim"), False, "COPY lane writes"),
     "the drive refills a RAM slot": (reuse_ram_slots_at_once, True, "is read into"),
     "the CPU rewrites a result": (reuse_exchange_at_once, False, "rewritten before"),
     "a kernel reads a new slab": (use_slabs_at_once, False, "COMPUTE lane reads"),
@@ -106,7 +106,7 @@ def test_a_dropped_model_waits_for_its_copies(standin, force, monkeypatch, llama
     def drop_ring_with_copies_in_flight():
         model = offload.load(llama, dtype=torch.float32)
         model.generate(token_ids(), max_new_tokens=3)
-        runtimes_of(model)[0]._side.vram.tier.uplink.close()
+        runtimes_of(model)[0]._side.vram.tier.staging_ring.close()
         return standin.faults
 
     force(0, 1)

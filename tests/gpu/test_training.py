@@ -20,7 +20,8 @@ from support.training import (
 import offload
 from offload.memory.paging import pager
 from offload.memory.paging.pager import Pager
-from offload.training import logits, passes
+from offload.training import logits
+from offload.training import runner as training_runner
 from offload.training.blocks import Saving
 from offload.training.optimizers import adamw, split
 
@@ -113,8 +114,8 @@ def test_a_long_sequence_is_tiled_and_its_results_wait_on_the_drive(
 ):
     vram_room(0)
     page_room(0)
-    monkeypatch.setattr(passes, "with_tile", lambda _, own, __: replace(own, tile=8))
-    monkeypatch.setattr(passes, "choose_saving", lambda *_: Saving(True, True, True, 8))
+    monkeypatch.setattr(training_runner, "with_tile", lambda _, own, __: replace(own, tile=8))
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: Saving(True, True, True, 8))
     model, reference = offload.load(llama, train=True, **FLOAT32), plain(llama)
     torch.testing.assert_close(
         train(model, ours, 2, 1), train(reference, torchs, 2, 1), atol=1e-4, rtol=0
@@ -168,8 +169,10 @@ def gradients(model, inputs, dtype=None):
 )
 def test_gradients_in_16_bits(gpu, llama, monkeypatch, dtype, saving, is_padded):
     """A block must be recomputed with the attention kernel that its forward took."""
-    monkeypatch.setattr(passes, "with_tile", lambda _, own, __: replace(own, tile=saving.tile))
-    monkeypatch.setattr(passes, "choose_saving", lambda *_: saving)
+    monkeypatch.setattr(
+        training_runner, "with_tile", lambda _, own, __: replace(own, tile=saving.tile)
+    )
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: saving)
     inputs = batch(0)
     if is_padded:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -183,7 +186,7 @@ def test_gradients_in_16_bits(gpu, llama, monkeypatch, dtype, saving, is_padded)
 
 @pytest.mark.parametrize("kind", ["dense", "moe", "lora", "qlora"])
 def test_training_in_bfloat16(kind, gpu, llama, mixture, monkeypatch):
-    monkeypatch.setattr(passes, "choose_saving", lambda *_: Saving(recomputes=True))
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: Saving(recomputes=True))
     folder, is_adapted = mixture[0] if kind == "moe" else llama, "lora" in kind
     options = {"quantize": "q8_0"} if kind == "qlora" else {}
     model = offload.load(folder, train=not is_adapted, dtype=torch.bfloat16, **options)

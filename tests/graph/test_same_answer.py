@@ -12,7 +12,7 @@ from support.versions import CACHE
 import offload
 from offload.engine.runtime import runtimes_of
 from offload.experts.prediction import Prefetcher
-from offload.kernels.isa import available_levels
+from offload.kernels.isa import available_isas
 from offload.kv_cache import layers as kv_layers
 
 FLOAT32 = {"dtype": torch.float32}
@@ -59,13 +59,13 @@ def test_bfloat16_is_as_near_as_transformers_is(tmp_path, name):
     assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
 
 
-@pytest.mark.parametrize("level", [each for each in available_levels() if each != "torch"])
-def test_every_level(monkeypatch, mixture, level):
-    monkeypatch.setenv("OFFLOAD_ISA", level)
+@pytest.mark.parametrize("level", [each for each in available_isas() if each != "torch"])
+def test_every_level(monkeypatch, mixture, isa):
+    monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(mixture[0], **FLOAT32)
     assert relative_error(decode(model), decode(mixture[1])) < 2e-5
     assert is_whole(model)
-    assert offload.stats(model).kernels == level
+    assert offload.stats(model).kernels == isa
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 import offload
 from offload.graph.arguments import split
-from offload.graph.dry_run import rehearsing
+from offload.graph.dry_run import running_dry
 from offload.graph.layout import lay_out
-from offload.graph.on_cpu import CpuPlayer
+from offload.graph.on_cpu import CpuExecutor
 from offload.graph.recorder import Recorder
 from offload.graph.steps import Foreign
 
@@ -79,12 +79,12 @@ def test_a_chain_gives_what_torch_gives(store, seed):
         shape = rng.choice([1, 3]), rng.choice([1, 2, 5]), rng.choice([4, 16, 37, 1500])
         a, b, *later = torch.randn(4, *shape).to(dtype)
         description = split(({"a": a, "b": b}, {}), "", leaves := [])
-        with rehearsing():
+        with running_dry():
             recording = Recorder(chain, a.device, 1).record(chain.forward, description, leaves)
         lay_out(recording)
         assert not any(type(step) is Foreign for step in recording.steps)
         arena = torch.full([recording.arena_bytes], 255, dtype=torch.uint8)
-        (found,) = CpuPlayer(recording, store, arena).run(later)
+        (found,) = CpuExecutor(recording, store, arena).run(later)
         for ours, theirs in zip(found, chain(*later), strict=True):
             allowed = 1e-4 if dtype is torch.float32 else 1e-2
             assert (ours - theirs).float().norm() <= allowed * theirs.float().norm() + 1e-6

@@ -30,8 +30,8 @@ class Discovery:
         """Leaves the card online."""
         _run("ndctl create-namespace --force --reconfig=namespace0.0 --mode=devdax --map=mem")
         _run("daxctl reconfigure-device --mode=system-ram dax0.0")
-        self._mend("no_region", "cxl create-region")
-        self._mend("blocks_offline", "daxctl online-memory")
+        self._hint("no_region", "cxl create-region")
+        self._hint("blocks_offline", "daxctl online-memory")
         region, dax = self._expect_online("online").devices
         with unprivileged():
             entries, topology = record(), read_topology()
@@ -40,29 +40,29 @@ class Discovery:
         self._report.check(same, "a user other than root finds the same", _describe(topology))
         _run(f"daxctl reconfigure-device --mode=devdax --force {dax}")
         _run(f"cxl disable-region {region}")
-        self._mend("region_disabled", "cxl enable-region")
+        self._hint("region_disabled", "cxl enable-region")
         _run(f"daxctl reconfigure-device --mode=devdax {dax}")
-        self._mend("devdax", "daxctl reconfigure-device")
+        self._hint("devdax", "daxctl reconfigure-device")
         self._expect_online()
         # Debian's kernel does this by default, and daxctl then wants to be forced.
         _run(f"daxctl reconfigure-device --mode=devdax --force {dax}")
         AUTO_ONLINE.write_text("online_movable")
-        self._mend(None, "daxctl reconfigure-device --mode=system-ram --force")
+        self._hint(None, "daxctl reconfigure-device --mode=system-ram --force")
         self._expect_online()
 
-    def _mend(self, state, expected):
+    def _hint(self, state, expected):
         topology = self._look(state)
         [offline] = topology.offline
-        holds = offline.mend.startswith(expected) and offline.size_bytes == hardware.CXL_BYTES
+        holds = offline.hint.startswith(expected) and offline.size_bytes == hardware.CXL_BYTES
         self._report.check(
             holds and {node.number: node.kind for node in topology.nodes} == KINDS,
             f"{state or 'devdax, with automatic onlining'}",
-            f"{offline.name}, {megabytes(offline.size_bytes)}, mend `{offline.mend}`",
+            f"{offline.name}, {megabytes(offline.size_bytes)}, mend `{offline.hint}`",
         )
         if self._model:
             message = refusal(self._model, cxl="64MB")
-            self._report.check(offline.mend in message, "cxl= is refused with the mend", message)
-        _run(offline.mend)
+            self._report.check(offline.hint in message, "cxl= is refused with the mend", message)
+        _run(offline.hint)
 
     def _expect_online(self, state=None):
         topology = self._look(state)

@@ -6,7 +6,7 @@ from support.definitions import by_definition
 
 from offload.kernels import attention
 from offload.kernels.attention import Scoring, attend
-from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.isa import available_isas, choose_isa
 
 
 def draw(rng, dtype):
@@ -34,50 +34,50 @@ def draw(rng, dtype):
     return query, keys, values, mask, sinks, scoring
 
 
-@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize("level", available_isas())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_level_matches_the_definition(monkeypatch, level, dtype):
+def test_every_level_matches_the_definition(monkeypatch, isa, dtype):
     monkeypatch.setattr(attention, "TILE_BYTES", 2**20)
-    rng, level = random.Random(0), choose_level(level)
+    rng, isa = random.Random(0), choose_isa(isa)
     torch.manual_seed(0)
-    allowed = 1e-5 if dtype is torch.float32 else 3e-2 if level.index is None else 4e-3
+    allowed = 1e-5 if dtype is torch.float32 else 3e-2 if isa.index is None else 4e-3
     for _ in range(40):
         case = draw(rng, dtype)
         expected = by_definition(*case)
-        assert (attend(level, *case) - expected).norm() <= allowed * expected.norm()
+        assert (attend(isa, *case) - expected).norm() <= allowed * expected.norm()
 
 
-@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize("level", available_isas())
 @pytest.mark.parametrize("queries", [1, 40])
-def test_a_query_that_sees_nothing_is_as_in_torch(level, queries):
+def test_a_query_that_sees_nothing_is_as_in_torch(isa, queries):
     query, keys, values = torch.randn(2, 2, queries, 8), *torch.randn(2, 2, 2, 600, 8)
     seen = torch.tensor([False, True]).view(2, 1, 1, 1).expand(2, 1, queries, 600)
     for mask in (seen, ~seen * torch.finfo(torch.float32).min):
         expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask)
-        found = attend(choose_level(level), query, keys, values, mask, None, Scoring(8**-0.5))
+        found = attend(choose_isa(isa), query, keys, values, mask, None, Scoring(8**-0.5))
         torch.testing.assert_close(found.transpose(1, 2), expected)
 
 
 def test_the_threads_do_not_change_the_result():
-    rng, level, before = random.Random(1), choose_level(None), torch.get_num_threads()
+    rng, isa, before = random.Random(1), choose_isa(None), torch.get_num_threads()
     try:
         for _ in range(10):
             case, results = draw(rng, torch.float32), []
             for threads in (1, 3):
                 torch.set_num_threads(threads)
-                results.append(attend(level, *case))
+                results.append(attend(isa, *case))
             assert torch.equal(*results)
     finally:
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize("level", available_isas())
 @pytest.mark.parametrize(("queries", "count"), [(1, 131_072), (64, 8192)])
 @pytest.mark.parametrize("others", [0.0, 1.0])
-def test_many_weights_too_small_to_add_to_the_first_keys_still_count(level, queries, count, others):
+def test_many_weights_too_small_to_add_to_the_first_keys_still_count(isa, queries, count, others):
     keys, values = torch.zeros(1, 1, count, 16), torch.full((1, 1, count, 16), others)
     rest = (count - 1) * (small := 4e-8)
     keys[..., 1:, 0], values[..., 0, :] = torch.tensor(small).log(), 1
     query = torch.ones(1, 1, queries, 16)
-    out = attend(choose_level(level), query, keys, values, None, None, Scoring(1))
+    out = attend(choose_isa(isa), query, keys, values, None, None, Scoring(1))
     assert (out - (1 + others * rest) / (1 + rest)).abs().max() < 3e-5

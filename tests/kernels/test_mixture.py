@@ -11,13 +11,13 @@ from support.definitions import GATES, halves
 from support.tiny import relative_error
 from torch.nn import functional
 
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.kernels.gate import Gate, recognise
-from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
 
-NATIVE = [choose_level(name) for name in available_levels() if name != "torch"]
+NATIVE = [choose_isa(name) for name in available_isas() if name != "torch"]
 
 
 def blocks(matrix, rng):
@@ -25,9 +25,9 @@ def blocks(matrix, rng):
     return [(matrix[a].data_ptr(), a, b - a) for a, b in itertools.pairwise(cuts)]
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
+@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("seed", range(24))
-def test_random_layers(level, seed):
+def test_random_layers(isa, seed):
     rng, (function, has_up) = random.Random(seed), GATES[seed % len(GATES)]
     torch.manual_seed(seed)
     hidden, width, tokens = (
@@ -59,8 +59,8 @@ def test_random_layers(level, seed):
     shape = ExpertShape(*matrices, stored if has_bias else None, gate)
     routing = Routing(x, chosen, weights, torch.zeros_like(expected))
     for some in (experts[3:], experts[:3]):
-        run_experts(level, shape, routing, some)
-    narrows = level.has_bf16 and dtype is torch.bfloat16
+        run_experts(isa, shape, routing, some)
+    narrows = isa.has_bf16 and dtype is torch.bfloat16
     assert relative_error(routing.sums, expected) < (1e-2 if narrows else 1e-5)
 
 
@@ -76,22 +76,22 @@ def test_a_gate_that_only_nearly_matches_is_not_recognised(function):
     assert recognise(function, 64, True, [7]) is None
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
-def test_extreme_values_pass_through_the_gate(level):
+@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
+def test_extreme_values_pass_through_the_gate(isa):
     x = torch.tensor([[-1e30], [-200.0], [0.0], [200.0], [1e30], [torch.nan]])
     one, sums = torch.ones(1, 1), torch.zeros(6, 1, dtype=torch.float64)
     matrix, block = Matrix(torch.float32, 1, 1, False), [(one.data_ptr(), 0, 1)]
     routing = Routing(x, torch.zeros(6, 1, dtype=torch.long), torch.ones(6, 1), sums)
     run_experts(
-        level, ExpertShape(matrix, matrix, None, Gate(False)), routing, [locate(0, [block] * 2)]
+        isa, ExpertShape(matrix, matrix, None, Gate(False)), routing, [locate(0, [block] * 2)]
     )
     torch.testing.assert_close(sums.float(), functional.silu(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda level: level.name)
+@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_packed_experts_whose_two_types_differ(level, tokens):
-    rng, first, second = random.Random(0), PACKINGS["Q4_K"], PACKINGS["Q6_K"]
+def test_packed_experts_whose_two_types_differ(isa, tokens):
+    rng, first, second = random.Random(0), QUANT_TYPES["Q4_K"], QUANT_TYPES["Q6_K"]
     up, down = random_rows(first, 3 * 512, 256).chunk(3), random_rows(second, 3 * 256, 256).chunk(3)
     x = torch.randn(tokens, 256, generator=torch.Generator().manual_seed(0)) / 50
     expected = sum(
@@ -105,5 +105,5 @@ def test_packed_experts_whose_two_types_differ(level, tokens):
     for rounds, least, most in ((False, 0, 1e-5), (True, 1e-4, 0.03)):
         chosen, sums = torch.arange(3).repeat(tokens, 1), torch.zeros(tokens, 256).double()
         routing = Routing(x, chosen, torch.ones(tokens, 3), sums)
-        run_experts(replace(level, rounds=rounds), shape, routing, experts)
+        run_experts(replace(isa, rounds=rounds), shape, routing, experts)
         assert least <= relative_error(sums, expected) < most

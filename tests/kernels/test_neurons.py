@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from offload.kernels.gate import Gate
-from offload.kernels.isa import available_levels, choose_level
-from offload.kernels.neurons import NeuronProduct, Neurons
+from offload.kernels.isa import available_isas, choose_isa
+from offload.kernels.neurons import NeuronMatmul, Neurons
 
 
-@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize("level", available_isas())
 @pytest.mark.parametrize("seed", range(8))
-def test_any_neurons_in_any_blocks(level, seed):
+def test_any_neurons_in_any_blocks(isa, seed):
     rng, _ = random.Random(seed), torch.manual_seed(seed)
     hidden, width, tokens = (
         rng.choice([5, 64, 300]),
@@ -28,9 +28,9 @@ def test_any_neurons_in_any_blocks(level, seed):
     given = sorted(rng.sample(range(width), rng.choice([width, width // 2 + 1])))
     expected = (activated * mask)[:, given] @ rows[given, -1].double()
     neurons = Neurons(dtype, hidden, width, Gate(has_up, relu_power=int(is_relu)), bias, mask)
-    product = NeuronProduct(choose_level(level), x, neurons, notes_activations=True)
+    matmul = NeuronMatmul(choose_isa(isa), x, neurons, notes_activations=True)
     for part in (given[:2], given[2:]):
-        product.multiply([(rows[n].data_ptr(), n, 1) for n in part])
-    torch.testing.assert_close(product.result().double(), expected, rtol=1e-4, atol=1e-4)
-    found = product.activations[:, given].double()
+        matmul.multiply([(rows[n].data_ptr(), n, 1) for n in part])
+    torch.testing.assert_close(matmul.result().double(), expected, rtol=1e-4, atol=1e-4)
+    found = matmul.activations[:, given].double()
     torch.testing.assert_close(found, activated[:, given], rtol=1e-4, atol=1e-4)

@@ -6,10 +6,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from offload.kernels.isa import available_levels, choose_level
+from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.trained_attention import attend_with_gradient
 
-LEVEL = choose_level(available_levels()[-1])
+ISA = choose_isa(available_isas()[-1])
 
 
 def draw(rng, dtype):
@@ -42,18 +42,18 @@ def with_gradients(function, states, mask, options):
     return out.detach(), *torch.autograd.grad(out, states, weights.to(out.dtype))
 
 
-def ours(level):
-    return lambda *args, **options: attend_with_gradient(level, operator.call, *args, **options)
+def ours(isa):
+    return lambda *args, **options: attend_with_gradient(isa, operator.call, *args, **options)
 
 
-@pytest.mark.parametrize("level", available_levels()[1:])
+@pytest.mark.parametrize("level", available_isas()[1:])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_level_matches_torch_in_float64(level, dtype):
+def test_every_level_matches_torch_in_float64(isa, dtype):
     rng, allowed = random.Random(0), 1e-5 if dtype is torch.float32 else 1e-2
     torch.manual_seed(0)
     for _ in range(20):
         states, mask, options = draw(rng, dtype)
-        found = with_gradients(ours(choose_level(level)), states, mask, options)
+        found = with_gradients(ours(choose_isa(isa)), states, mask, options)
         mask = mask.double() if mask is not None and mask.is_floating_point() else mask
         with sdpa_kernel(SDPBackend.MATH):
             wide = [each.double() for each in states]
@@ -67,27 +67,27 @@ def test_every_level_matches_torch_in_float64(level, dtype):
 
 def test_the_threads_do_not_change_the_gradients(monkeypatch):
     case = draw(random.Random(3), torch.float32)
-    first = with_gradients(ours(LEVEL), *case)
+    first = with_gradients(ours(ISA), *case)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    assert all(map(torch.equal, with_gradients(ours(LEVEL), *case), first))
+    assert all(map(torch.equal, with_gradients(ours(ISA), *case), first))
 
 
 def test_autocast_narrows_as_in_torch():
     states = torch.randn(3, 1, 2, 20, 8, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
-        found, wanted = (f(*states) for f in (ours(LEVEL), scaled_dot_product_attention))
+        found, wanted = (f(*states) for f in (ours(ISA), scaled_dot_product_attention))
     torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
 def test_the_result_lies_as_torchs_does(order):
     states = [torch.empty_permuted((2, 3, 20, 8), order).normal_() for _ in range(3)]
-    assert ours(LEVEL)(*states).stride() == scaled_dot_product_attention(*states).stride()
+    assert ours(ISA)(*states).stride() == scaled_dot_product_attention(*states).stride()
 
 
 def test_a_chosen_backend_is_left_to_torch():
     with sdpa_kernel(SDPBackend.MATH):
-        assert ours(LEVEL)(*torch.randn(3, 1, 2, 5, 8)) is None
+        assert ours(ISA)(*torch.randn(3, 1, 2, 5, 8)) is None
 
 
 @pytest.mark.parametrize(
@@ -103,4 +103,4 @@ def test_a_chosen_backend_is_left_to_torch():
     ],
 )
 def test_the_rest_is_left_to_torch(shape, dtype, options):
-    assert ours(LEVEL)(*torch.randn(3, *shape).to(dtype), **options) is None
+    assert ours(ISA)(*torch.randn(3, *shape).to(dtype), **options) is None

@@ -14,7 +14,7 @@ import offload
 from offload.base.errors import UsageError
 from offload.engine.runtime import runtimes_of
 from offload.kernels.attention import RunningAttention, Scoring, attend, causal_mask
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.kv_cache.tiered import Past, TieredLayer
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
@@ -24,14 +24,14 @@ def load(folder, **options):
     return offload.load(folder, dtype=torch.float32, **options)
 
 
-def has_sheets(cache):
+def has_kv_blocks(cache):
     return any(isinstance(each, TieredLayer) and each.runs for each in cache.layers)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_attention_in_parts_is_attention(llama, seed):
-    rng, level = random.Random(seed), runtimes_of(load(llama))[0].store.level
-    level = Level(**vars(level) | {"index": None}) if seed % 3 == 0 else level
+    rng, isa = random.Random(seed), runtimes_of(load(llama))[0].store.isa
+    isa = Isa(**vars(isa) | {"index": None}) if seed % 3 == 0 else isa
     torch.manual_seed(seed)
     count, length = rng.choice([1, 3, 40]), rng.randint(40, 600)
     query, (keys, values) = 3 * torch.randn(2, 4, count, 16), torch.randn(2, 2, 2, length, 16)
@@ -44,29 +44,29 @@ def test_attention_in_parts_is_attention(llama, seed):
         scores = torch.cat([scores, sinks.view(4, 1, 1).expand(2, 4, count, 1)], -1)
     weights = scores.softmax(-1)[..., :length]
     expected = (weights @ values.double().repeat_interleave(2, 1)).transpose(1, 2)
-    running, cuts = RunningAttention(level, query, 16), sorted(rng.sample(range(1, length), 4))
+    running, cuts = RunningAttention(isa, query, 16), sorted(rng.sample(range(1, length), 4))
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         part = scoring._replace(lead=scoring.lead - start)
         running.add(keys[:, :, start:end], values[:, :, start:end], None, part)
     assert relative_error(running.result(sinks), expected) < 1e-5
-    assert relative_error(attend(level, query, keys, values, None, sinks, scoring), expected) < 1e-5
+    assert relative_error(attend(isa, query, keys, values, None, sinks, scoring), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
     "name", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "gpt2", "bloom"]
 )
-def test_families_with_every_sheet_on_the_drive(tmp_path, name, in_sheets, page_room):
+def test_families_with_every_kv_block_on_the_drive(tmp_path, name, in_kv_blocks, page_room):
     assert name in FAMILIES | HYBRIDS or name in ("gpt2", "bloom")
     reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, dtype=torch.float32)
-    in_sheets(20)
+    in_kv_blocks(20)
     page_room(0)
     model = load(tmp_path)
     assert relative_error(decode(model, 2, 17, 12), decode(reference, 2, 17, 12)) < 2e-5
     assert offload.stats(model).bytes_written > 0
 
 
-def test_attention_reads_the_sheets_where_they_lie(llama, reference, in_sheets, monkeypatch):
-    in_sheets()
+def test_attention_reads_the_kv_blocks_where_they_lie(llama, reference, in_kv_blocks, monkeypatch):
+    in_kv_blocks()
     monkeypatch.setattr(Past, "gathered", property(lambda _: pytest.fail("they were gathered")))
     ids = token_ids(1, 33)
     assert torch.equal(load(llama).generate(ids, **GREEDY), reference.generate(ids, **GREEDY))
@@ -82,22 +82,22 @@ def test_attention_reads_the_sheets_where_they_lie(llama, reference, in_sheets, 
         ({"attn_implementation": "eager"}, {"output_attentions": True}),
     ],
 )
-def test_ways_to_generate(llama, reference, in_sheets, page_room, streaming, loading, options):
-    in_sheets(30)
+def test_ways_to_generate(llama, reference, in_kv_blocks, page_room, streaming, loading, options):
+    in_kv_blocks(30)
     page_room(0)
     ids, settings = token_ids(1, 7).repeat(1, 4), GREEDY | {"max_new_tokens": 30} | options
     ours = load(llama, **loading).generate(ids, return_dict_in_generate=True, **settings)
     settings.pop("output_attentions", None)
     assert torch.equal(ours.sequences, reference.generate(ids, **settings))
-    assert has_sheets(ours.get("cache") or ours["past_key_values"])
+    assert has_kv_blocks(ours.get("cache") or ours["past_key_values"])
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_layer_does_what_transformers_own_does(llama, small_sheets, page_room, seed):
+def test_a_layer_does_what_transformers_own_does(llama, small_kv_blocks, page_room, seed):
     page_room(8192)
-    rng, keeper = random.Random(seed), runtimes_of(model := load(llama))[0].passes.keys
+    rng, owner = random.Random(seed), runtimes_of(model := load(llama))[0].runner.keys
     ours, theirs, batch = (*(transformers.DynamicLayer() for _ in range(2)), 2)
-    TieredLayer.take_over(ours, keeper)
+    TieredLayer.take_over(ours, owner)
     for _ in range(60):
         action, length = rng.randrange(8), theirs.get_seq_length()
         if action < 3 or length < 2:
@@ -122,7 +122,7 @@ def test_a_layer_does_what_transformers_own_does(llama, small_sheets, page_room,
         else:
             assert torch.equal(pickle.loads(pickle.dumps(ours)).keys, theirs.keys)
             ours.make_contiguous()
-            TieredLayer.take_over(ours, keeper)
+            TieredLayer.take_over(ours, owner)
         assert torch.equal(ours.keys, theirs.keys)
         assert torch.equal(ours.values, theirs.values)
     offload.close(model)
@@ -139,10 +139,10 @@ def test_8_bits_are_close_and_a_quarter_of_float32(llama, reference, page_room, 
 
 
 @pytest.mark.parametrize(("name", "is_paged"), [("llama", False), ("olmo2", True)])
-def test_inputs_in_the_place_of_keys_and_values(tmp_path, name, is_paged, in_sheets, streaming):
+def test_inputs_in_the_place_of_keys_and_values(tmp_path, name, is_paged, in_kv_blocks, streaming):
     kind = write_decoder(tmp_path, name, num_key_value_heads=4)
     if is_paged:
-        in_sheets()
+        in_kv_blocks()
     model = load(tmp_path, kv_cache="inputs")
     expected = decode(kind.from_pretrained(tmp_path, dtype=torch.float32))
     assert relative_error(decode(model), expected) < 1e-5

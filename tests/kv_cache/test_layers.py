@@ -48,7 +48,7 @@ def test_any_history_gives_what_transformers_gives(monkeypatch, window, seed):
 
 
 def test_a_token_copies_none_before_it():
-    layer, addresses = kv_layers.PagedLayer(), set()
+    layer, addresses = kv_layers.GrowingLayer(), set()
     for _ in range(2000):
         addresses.add(layer.update(*torch.randn(2, 1, 2, 1, 4))[0].data_ptr())
     assert len(addresses) == 1

@@ -42,7 +42,7 @@ def test_the_budget_holds_and_the_room_comes_back(wide, tight):
     assert stats.bytes_written < 1.1 * 59e6  # no sheet is written twice
     gc.collect()
     tight.generate(token_ids(1, 5), **SETTINGS)
-    assert pager.live_bytes(Role.KEYS) == pager.homes.held_bytes == 0
+    assert pager.live_bytes(Role.KEYS) == pager.resident_slots.held_bytes == 0
 
 
 def test_a_cache_that_fits_is_left_whole(wide):

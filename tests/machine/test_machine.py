@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import offload
-from offload.kernels.isa import choose_level
+from offload.kernels.isa import choose_isa
 from offload.machine import system
 from offload.machine.cpu import best_thread_count
 from offload.machine.probes import host, training
@@ -136,9 +136,9 @@ def test_the_probe_is_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypat
     monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**23)
     if stored:
         (tmp_path / "probe.json").write_text(stored)
-    first = host.probe(choose_level(), tmp_path, [], 2**24)
-    assert host.probe(choose_level(), tmp_path, [], 2**24) == first
-    assert host.probe(choose_level(), tmp_path, [], 2**26).ram != first.ram
+    first = host.probe(choose_isa(), tmp_path, [], 2**24)
+    assert host.probe(choose_isa(), tmp_path, [], 2**24) == first
+    assert host.probe(choose_isa(), tmp_path, [], 2**26).ram != first.ram
     assert json.loads((tmp_path / "probe.json").read_text())["version"] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["probe.json"]
 
@@ -167,7 +167,7 @@ def test_the_rates_of_training_are_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
     monkeypatch.setattr(training, "_WRITES", 2)
     first, second = (
-        (training.product_rate(torch.float32), training.drive_rates(tmp_path)) for _ in range(2)
+        (training.matmul_rate(torch.float32), training.drive_rates(tmp_path)) for _ in range(2)
     )
     assert first == second
 
@@ -188,5 +188,5 @@ def test_the_probe_reads_a_checkpoint_that_is_large_uncached_and_has_no_holes(
         stream.write(os.urandom(written * 2**20))
         stream.truncate(size * 2**20)
         os.fsync(stream)
-    host.probe(choose_level(), tmp_path, files := [LocalFile(path)], 2**24)
+    host.probe(choose_isa(), tmp_path, files := [LocalFile(path)], 2**24)
     assert (spy.call_args.args[0] == files) == is_read

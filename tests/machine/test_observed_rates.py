@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import offload
-from offload.formats.encodings import PACKINGS
-from offload.kernels.isa import choose_level
+from offload.formats.encodings import QUANT_TYPES
+from offload.kernels.isa import choose_isa
 from offload.machine.probes import host, observed_rates
 from offload.machine.probes.cache import cached
 from offload.machine.probes.observed_rates import ObservedRates
@@ -43,7 +43,7 @@ class Cached:
 @pytest.fixture
 def processor(others):
     gc.collect()  # or the model of an earlier test could report during this one
-    return Cached(host.processor_name(choose_level()))
+    return Cached(host.processor_name(choose_isa()))
 
 
 @pytest.mark.parametrize(
@@ -67,10 +67,10 @@ def processor(others):
     ],
     ids=str,
 )
-def test_what_a_runs_products_correct(processor, others, monkeypatch, run, changes, probes):
-    packing = PACKINGS.get(run.get("packing"))
-    itemsize = packing.itemsize if packing else run.get("itemsize", 2)
-    observed = ObservedRates(choose_level(), itemsize, packing, [], True)
+def test_what_a_runs_matmuls_correct(processor, others, monkeypatch, run, changes, probes):
+    quant_type = QUANT_TYPES.get(run.get("packing"))
+    itemsize = quant_type.itemsize if quant_type else run.get("itemsize", 2)
+    observed = ObservedRates(choose_isa(), itemsize, quant_type, [], True)
     length, others.busy_cores = run.get("length", 20 * GB), run.get("busy", 0)
     threads = torch.get_num_threads() + run.get("more_threads", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
@@ -104,7 +104,7 @@ def test_what_a_runs_reads_correct(others, tmp_path, monkeypatch, run, changes, 
     file = LocalFile(path)
     file.is_direct = run.get("is_direct", True)
     drive = Cached(host.drive_name(file.device, True))
-    observed = ObservedRates(choose_level(), 2, None, [file], run.get("in_bulk", True))
+    observed = ObservedRates(choose_isa(), 2, None, [file], run.get("in_bulk", True))
     length, others.busy_cores = run.get("length", GB), run.get("busy", 0)
     observed.note_reads(length, length / (run["rate"] * GB))
     observed.report()

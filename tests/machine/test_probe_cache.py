@@ -13,7 +13,7 @@ from support.commands import invoke
 
 import offload
 from offload.base.folders import cache_folder
-from offload.kernels.isa import choose_level
+from offload.kernels.isa import choose_isa
 from offload.machine.description import read_machine
 from offload.machine.probes import cache, cache_file, disturbance, host
 from offload.machine.probes.cache import cached, correct
@@ -212,7 +212,7 @@ def test_under_load_the_processor_is_also_timed_with_one_thread(others, monkeypa
         )
     try:
         torch.set_num_threads(2)
-        found = host._measure_processor(choose_level(), 2**24)
+        found = host._measure_processor(choose_isa(), 2**24)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)

@@ -69,9 +69,9 @@ class TestRecorded:
             ("blocks_offline", "dax1.0", "daxctl online-memory dax1.0"),
         ],
     )
-    def test_a_card_that_is_not_online_has_the_mend_that_worked(self, name, device, mend, tmp_path):
+    def test_a_card_that_is_not_online_has_the_hint_that_worked(self, name, device, hint, tmp_path):
         topology = read_topology(unpack(name, tmp_path))
-        assert topology.offline == (Offline(device, CARD, mend),)
+        assert topology.offline == (Offline(device, CARD, hint),)
         assert [node.kind for node in topology.nodes] == LOOK_ALIKES
 
 
@@ -156,7 +156,7 @@ class TestMadeUp:
         assert read_topology(root).offline == expected
         assert not read_topology(write_tree(meminfo(3, MemTotal=CARD - 8 * MIB), root)).offline
 
-    def test_no_mend_would_overwrite_persistent_memory(self, tmp_path):
+    def test_no_hint_would_overwrite_persistent_memory(self, tmp_path):
         entries = {
             f"{CXL}/mem0/ram/size": "0x0",
             f"{CXL}/mem0/pmem/size": hex(CARD),

@@ -19,7 +19,7 @@ from offload.base.errors import UsageError
 from offload.base.sizes import MB, MIB
 from offload.engine.runtime import runtimes_of
 from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
-from offload.kernels.isa import choose_level
+from offload.kernels.isa import choose_isa
 from offload.machine import locality, numa
 from offload.machine.arena import SLAB_BYTES, Arena
 from offload.machine.probes.nodes import measure_node, probe_cxl
@@ -61,10 +61,10 @@ def test_the_kernel_binds_pages_and_says_where_they_are():
 def test_a_node_is_measured(monkeypatch):
     require_mbind()
     monkeypatch.setattr("offload.machine.probes.host._RAM_SAMPLE_BYTES", 64 * MIB)
-    bandwidth, latency = measure_node(level := choose_level(), 0)
+    bandwidth, latency = measure_node(isa := choose_isa(), 0)
     assert 1e8 < bandwidth < 1e13
     assert 2e-9 < latency < 1e-5
-    rates = probe_cxl(level, [0], 32 * MIB, 32 * MIB)
+    rates = probe_cxl(isa, [0], 32 * MIB, 32 * MIB)
     assert 0.1 < rates.cxl / rates.ram < 10
 
 
@@ -77,7 +77,7 @@ def test_weights_move_between_the_tiers_and_both_budgets_hold(far, medium):
     for _ in range(4):
         assert torch.equal(model(ids).logits, wanted)
         governor.run(governor.stream.fill, lambda _: None)
-        in_ram, on_cxl = far.resident(governor.stream.residency.homes)
+        in_ram, on_cxl = far.resident(governor.stream.residency.resident_slots)
         assert 30 * MB < on_cxl <= 40 * MB
         assert on_cxl == pytest.approx(offload.stats(model).cxl_bytes, abs=SLAB_BYTES)
         assert in_ram + governor.stream.residency.ring_bytes <= governor.allowance + 3 * SLAB_BYTES
@@ -89,7 +89,7 @@ def test_weights_move_between_the_tiers_and_both_budgets_hold(far, medium):
 def test_weights_that_fit_are_spread_only_if_that_is_faster(rates, share, far, medium):
     far.rates = rates
     stream = governor_of(offload.load(medium)).stream
-    cycle = stream._shelves[0]
+    cycle = stream._resident_sets[0]
     order = [unit for unit in stream._in_use_order if unit in cycle.ranked]
     for part in (order, order[: len(order) // 2]):
         on_cxl = sum(unit.size for unit in part if far.has(unit.address))
@@ -104,7 +104,7 @@ def test_experts_lie_on_the_tier(far, tmp_path):
     model = offload.load(tmp_path, **FLOAT32)
     wanted = reference.from_pretrained(tmp_path, **FLOAT32)(ids).logits
     torch.testing.assert_close(model(ids).logits, wanted, atol=1e-4, rtol=0)
-    in_ram, on_cxl = far.resident(runtimes_of(model)[0].mixture.ram.residency.homes)
+    in_ram, on_cxl = far.resident(runtimes_of(model)[0].mixture.ram.residency.resident_slots)
     assert on_cxl / (in_ram + on_cxl) == pytest.approx(1 / 3, abs=0.12)
 
 
@@ -226,13 +226,13 @@ def test_a_tier_that_is_not_there_is_refused(options, message, llama, monkeypatc
     ],
 )
 def test_memory_that_is_not_online_gets_its_command(
-    recording, mend, llama, tmp_path, monkeypatch, caplog
+    recording, hint, llama, tmp_path, monkeypatch, caplog
 ):
     pretend(monkeypatch, read_topology(unpack(recording, tmp_path)))
-    with pytest.raises(UsageError, match=f"not online. Run `{mend}"):
+    with pytest.raises(UsageError, match=f"not online. Run `{hint}"):
         offload.plan(llama, cxl="100MB")
     assert not offload.plan(llama).cxl_budget_bytes
-    assert mend in caplog.text
+    assert hint in caplog.text
 
 
 def test_where_mbind_is_forbidden_only_an_automatic_plan_goes_on(far, llama, monkeypatch, caplog):

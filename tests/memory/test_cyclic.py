@@ -90,7 +90,9 @@ def test_a_learned_cycle_reads_only_what_is_not_kept_and_runs_across_its_end(tmp
     submit = reader.submit
     reader.submit = lambda extents, *rest: submitted.extend(extents) or submit(extents, *rest)
     cycle.go_round()
-    streamed = [unit for weight in cycle.weights for unit in weight.units if unit.home is None]
+    streamed = [
+        unit for weight in cycle.weights for unit in weight.units if unit.resident_slot is None
+    ]
     assert sorted(submitted) == sorted(unit.extent for unit in streamed)
     assert all(unit.state is State.LOADING for unit in streamed[:2])
 

@@ -16,7 +16,7 @@ from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.paging import pager as pages
 from offload.memory.paging.page import Access, Role
-from offload.memory.paging.paged_array import Chore, PagedArray
+from offload.memory.paging.paged_array import DeferredUpdate, PagedArray
 from offload.memory.paging.pager import Pager
 from offload.memory.paging.stripes import Scratch
 
@@ -64,7 +64,7 @@ def test_nothing_is_lost_and_the_budget_holds(seed, governor, tmp_path):
                 assert torch.equal(paged_matmul.multiply(left, rows, True), left @ part)
                 assert torch.equal(paged_matmul.multiply(right, rows, False), right @ part.T)
             case 4:
-                array.defer(Chore(double, []))
+                array.defer(DeferredUpdate(double, []))
                 plain *= 2
             case 5:
                 governor.claim(rng, rng.randint(0, governor.room_for(rng)), "The test")

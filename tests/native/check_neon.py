@@ -11,13 +11,13 @@ from support.definitions import GATES, by_definition, rounded
 from support.tiny import relative_error
 from torch.nn import functional
 
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.graph.steps import FUNCTIONS, KINDS
 from offload.kernels.adamw import AdamStep
 from offload.kernels.attention import TYPES, Scoring
 from offload.kernels.gate import Gate, recognise
-from offload.kernels.isa import choose_level
+from offload.kernels.isa import choose_isa
 from offload.kernels.unpacking import unpack
 
 pytestmark = pytest.mark.timeout(1800)  # the first test compiles
@@ -80,11 +80,11 @@ def multiply(core, x, rows, name, outputs, bias=None, transposed=False, rounds=F
     return out
 
 
-def decoded(packing, rows, length):
+def decoded(quant_type, rows, length):
     """By gguf, or by the tables of bit fields if the format is not GGUF's."""
-    if packing.ggml_type:
-        return by_gguf(packing, rows)
-    return unpack(choose_level("torch"), rows, packing, length)
+    if quant_type.ggml_type:
+        return by_gguf(quant_type, rows)
+    return unpack(choose_isa("torch"), rows, quant_type, length)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -96,7 +96,7 @@ def test_every_16_bit_value_is_widened_exactly(core, dtype):
 
 @pytest.mark.parametrize("stored", PLAIN, ids=str)
 @pytest.mark.parametrize("active", PLAIN, ids=str)
-def test_plain_products(core, stored, active):
+def test_plain_matmuls(core, stored, active):
     rng = random.Random(0)
     for tokens, transposed in itertools.product((*range(1, 10), 17, 33), (False, True)):
         inputs, outputs = rng.choice([1, 7, 64, 257, 600]), rng.choice([1, 5, 48, 101])
@@ -110,23 +110,26 @@ def test_plain_products(core, stored, active):
 
 
 @pytest.mark.parametrize("packing", LAYOUTS, ids=str)
-def test_packed_values(core, packing):
+def test_packed_values(core, quant_type):
     for extreme, count in itertools.product((False, True), (1, 11, 64)):
-        length = count * packing.block
-        rows, out = random_rows(packing, 1, length, count, extreme), core.share(torch.zeros(length))
-        core.call("widen", packing.name, (core.share(rows, skew=1), 0, length), out)
-        assert torch.equal(out, decoded(packing, rows, length)[0])
+        length = count * quant_type.block
+        rows, out = (
+            random_rows(quant_type, 1, length, count, extreme),
+            core.share(torch.zeros(length)),
+        )
+        core.call("widen", quant_type.name, (core.share(rows, skew=1), 0, length), out)
+        assert torch.equal(out, decoded(quant_type, rows, length)[0])
 
 
 @pytest.mark.parametrize("packing", LAYOUTS, ids=str)
-def test_packed_products(core, packing):
-    rng, can_round = random.Random(0), packing.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
+def test_packed_matmuls(core, quant_type):
+    rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     for tokens, rounds in itertools.product((1, 3, 8, 9, 17), (False, can_round)):
-        length = packing.block * rng.choice([1, 3, 1280 // packing.block])
-        rows = random_rows(packing, rng.choice([1, 7, 30]), length, tokens)
-        x, weight = torch.randn(tokens, length), decoded(packing, rows, length).double()
-        exact = (rounded(x, LAYOUTS[packing].group) if rounds else x.double()) @ weight.t()
-        ours = multiply(core, x, rows, packing.name, len(rows), rounds=rounds)
+        length = quant_type.block * rng.choice([1, 3, 1280 // quant_type.block])
+        rows = random_rows(quant_type, rng.choice([1, 7, 30]), length, tokens)
+        x, weight = torch.randn(tokens, length), decoded(quant_type, rows, length).double()
+        exact = (rounded(x, LAYOUTS[quant_type].group) if rounds else x.double()) @ weight.t()
+        ours = multiply(core, x, rows, quant_type.name, len(rows), rounds=rounds)
         errors = (ours - exact).abs() / (weight.norm(dim=1) + exact.abs() + 1e-30)
         # A value half-way between two steps may go either way.
         assert errors.max() < (4e-3 if rounds else 2e-5), (tokens, rounds, length)
@@ -172,16 +175,16 @@ def test_the_gradients_of_attention(core, tokens, size, is_causal):
 @pytest.mark.parametrize(("function", "has_up"), GATES)
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_experts(core, function, has_up, tokens):
-    hidden, width, packing = 256, 37, PACKINGS["Q4_K"]
-    ups = [random_rows(packing, width << has_up, hidden, seed) for seed in range(3)]
+    hidden, width, quant_type = 256, 37, QUANT_TYPES["Q4_K"]
+    ups = [random_rows(quant_type, width << has_up, hidden, seed) for seed in range(3)]
     downs, x = torch.randn(3, hidden, width).bfloat16(), torch.randn(tokens, hidden) / 50
     chosen, weights = torch.randint(3, (tokens, 2)), torch.rand(tokens, 2)
     exact = sum(
         (weights * (chosen == n)).sum(1, keepdim=True)
-        * (function(x.double() @ by_gguf(packing, ups[n]).double().t()) @ downs[n].double().t())
+        * (function(x.double() @ by_gguf(quant_type, ups[n]).double().t()) @ downs[n].double().t())
         for n in range(3)
     )
-    shape = hidden, width, packing.name, "BF16", recognise(function, width, has_up, [0.7, 1.3])
+    shape = hidden, width, quant_type.name, "BF16", recognise(function, width, has_up, [0.7, 1.3])
     sums = core.share(torch.zeros_like(exact))
     routing = core.share(x), *chosen.shape, core.share(chosen), core.share(weights), sums
     experts = [(n, blocks(core, ups[n]), blocks(core, downs[n]), None, None) for n in range(3)]

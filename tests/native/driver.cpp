@@ -10,7 +10,7 @@
 
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
-#include "kernels/levels.h"
+#include "kernels/isa.h"
 #include "kernels/neurons.h"
 #include "steps/program.h"
 
@@ -70,7 +70,7 @@ void widen() {
 void multiply() {
   const Operands operands{address(), address(), address(), whole(), whole(), whole(),
                           format(),  format(),  format(),  flag(),  nullptr, flag()};
-  Product(kernels, kThreads, operands).multiply(list(block));
+  Matmul(kernels, kThreads, operands).multiply(list(block));
 }
 
 void attention() {

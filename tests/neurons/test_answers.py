@@ -11,7 +11,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
 from offload.engine.runtime import runtime_on
-from offload.kernels.isa import available_levels
+from offload.kernels.isa import available_isas
 from offload.machine.rates import Rates
 
 FLOAT32 = {"dtype": torch.float32}
@@ -38,9 +38,9 @@ def test_a_profile_alone_loses_nothing(tmp_path, streaming, kind):
     assert not stats.neurons or 0.3 < stats.neurons.active_share < 0.8
 
 
-@pytest.mark.parametrize("level", available_levels())
-def test_sparsity_drops_the_predicted_neurons(llama, reference, profile, monkeypatch, level):
-    monkeypatch.setenv("OFFLOAD_ISA", level)
+@pytest.mark.parametrize("level", available_isas())
+def test_sparsity_drops_the_predicted_neurons(llama, reference, profile, monkeypatch, isa):
+    monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
     expected = decode(mask_llama(copy.deepcopy(reference), profile, 50), prompt=12)
     assert relative_error(decode(model, prompt=12), expected) < 2e-5

@@ -15,7 +15,7 @@ from support.tiny import relative_error, write_tiny
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import offload
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.storage import weight_cache
 
 
@@ -121,7 +121,7 @@ def test_bundles_are_made_once_and_not_by_a_plan(tmp_path):
     ],
 )
 def test_a_look_alike_is_not_divided(llama, monkeypatch, forward):
-    assert len(Opening(llama).feed_forwards()) == 2
+    assert len(Loader(llama).feed_forwards()) == 2
     monkeypatch.setattr(LlamaMLP, "forward", forward)
     with pytest.raises(offload.OffloadError, match="no feed-forward block"):
-        Opening(llama).feed_forwards()
+        Loader(llama).feed_forwards()

@@ -8,7 +8,7 @@ from support.tiny import token_ids
 from offload import api
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request, Token
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 
 QUICK = ("qwen3_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "falcon_h1", "gpt2")
 
@@ -42,11 +42,11 @@ def request(prompt, steps=5, seed=99):
 
 
 def start(folder, chunk=16, batch_size=8, prefix_bytes=None, **options):
-    opening = Opening(folder, dtype=torch.float32, **options)
-    costs = opening.pass_seconds()
+    loader = Loader(folder, dtype=torch.float32, **options)
+    costs = loader.pass_seconds()
     costs.chunk = lambda: chunk
-    model = api.start(opening)
-    return model, Batcher(model, costs, opening.context, batch_size, prefix_bytes)
+    model = api.start(loader)
+    return model, Batcher(model, costs, loader.context, batch_size, prefix_bytes)
 
 
 def finish(batcher, *requests, between=lambda step: None):

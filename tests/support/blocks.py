@@ -10,12 +10,12 @@ _EXTREMES = [0, 6e-8, -6e-8, 6.1e-5, 1, -1, 65504, -65504]
 _DTYPES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32}
 
 
-def random_rows(packing, rows, length, seed=0, extreme=False):
+def random_rows(quant_type, rows, length, seed=0, extreme=False):
     """Any bits, but for finite scales: modest ones, or the least and the greatest there are."""
-    generator, size = torch.Generator().manual_seed(seed), packing.block_bytes
-    count, layout = rows * row_bytes(packing, length) // size, LAYOUTS[packing]
+    generator, size = torch.Generator().manual_seed(seed), quant_type.block_bytes
+    count, layout = rows * row_bytes(quant_type, length) // size, LAYOUTS[quant_type]
     blocks = torch.randint(256, (count, size), generator=generator).byte()
-    if packing.name.startswith("FP8"):
+    if quant_type.name.startswith("FP8"):
         blocks[blocks & 127 == 127] = 0  # NaN
     for start in {layout.scale_at, layout.minimum_at} - {None}:
         if layout.kind is Float.EXPONENT:
@@ -30,9 +30,9 @@ def random_rows(packing, rows, length, seed=0, extreme=False):
     return blocks.view(rows, -1)
 
 
-def by_gguf(packing, rows):
+def by_gguf(quant_type, rows):
     import gguf
 
     with numpy.errstate(all="ignore"):
-        kind = gguf.GGMLQuantizationType(packing.ggml_type)
+        kind = gguf.GGMLQuantizationType(quant_type.ggml_type)
         return torch.from_numpy(gguf.dequantize(rows.numpy(), kind))

@@ -15,7 +15,7 @@ import offload
 from offload.base.errors import BudgetError, one_line
 
 TOLERANCE = 1e-4  # of the largest logit
-_FORCED_SHEETS_BYTES = 10**6  # The least budget is for a cache that is left where it fits.
+_FORCED_KV_BLOCKS_BYTES = 10**6  # The least budget is for a cache that is left where it fits.
 _PADDING = 5  # what is computed there is arbitrary
 _PROMPT, _ANSWER = 21, 8  # decoding passes the end of a sliding window
 
@@ -111,12 +111,12 @@ class _Trial:
             pressure.stream_weights(patch)
             pressure.hold_experts(patch, 5)
             pressure.split_prompts(patch)
-            model = self._load(self._least_budget() + _FORCED_SHEETS_BYTES)
+            model = self._load(self._least_budget() + _FORCED_KV_BLOCKS_BYTES)
             self._check(model, "streamed", ["forward"])
             before = offload.stats(model).bytes_read
             self._check(model, "streamed", ["generate"])
-            pressure.shrink_sheets(patch)
-            pressure.send_to_sheets(patch)
+            pressure.shrink_kv_blocks(patch)
+            pressure.send_to_kv_blocks(patch)
             self._check(model, "streamed, in sheets", ["forward", "generate with padding"])
             self.streamed_bytes = offload.stats(model).bytes_read - before
             offload.close(model)

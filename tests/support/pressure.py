@@ -1,6 +1,6 @@
 """A tiny model fits in the slack of any budget. These make it behave as one that does not fit."""
 
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.engine.kv_tiers import KvTiers
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kv_cache import blocks
@@ -30,15 +30,15 @@ def hold_experts(monkeypatch, count):
 
 
 def split_prompts(monkeypatch, tokens=16):
-    monkeypatch.setattr(Workspace, "_choose_chunk", lambda *_: tokens)
+    monkeypatch.setattr(ActivationBudget, "_choose_chunk", lambda *_: tokens)
 
 
-def shrink_sheets(monkeypatch):
+def shrink_kv_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_LEAST_TOKENS", 5)
     monkeypatch.setattr(blocks, "_MOST_TOKENS", 5)
 
 
-def send_to_sheets(monkeypatch, length=0):
+def send_to_kv_blocks(monkeypatch, length=0):
     """A cache goes there once it has so many tokens."""
     monkeypatch.setattr(KvTiers, "_fits_whole", lambda *_: False)
     monkeypatch.setattr(

@@ -5,16 +5,16 @@ from safetensors.torch import load_file
 from support.tiny import token_ids
 
 from offload.decoding import calibration
-from offload.kernels.isa import choose_level
+from offload.kernels.isa import choose_isa
 from offload.kernels.unpacking import unpack
-from offload.loading.loader import Opening
-from offload.neurons.profile import PACKING
+from offload.loading.loader import Loader
+from offload.neurons.profile import QUANT_TYPE
 
 
 def write_profile(folder, path):
-    opening = Opening(folder, dtype=torch.float32, gpu=0)
+    loader = Loader(folder, dtype=torch.float32, gpu=0)
     chunks = token_ids(2, calibration.CHUNK) % 190 + 4
-    calibration.calibrate(opening, opening.feed_forwards(), chunks, path, len)
+    calibration.calibrate(loader, loader.feed_forwards(), chunks, path, len)
     return path
 
 
@@ -23,7 +23,7 @@ def mask_llama(reference, profile, percent):
     stored = load_file(profile)
     for index, layer in enumerate(reference.model.layers):
         own = {k.partition(".")[2]: v for k, v in stored.items() if k.startswith(f"{index}.")}
-        rows = unpack(choose_level(), own["rows"], PACKING, 256)[:, : len(own["mean"])]
+        rows = unpack(choose_isa(), own["rows"], QUANT_TYPE, 256)[:, : len(own["mean"])]
         inputs = []
 
         def drop(_, args, own=own, rows=rows, inputs=inputs):

@@ -24,12 +24,12 @@ def vram_within(gpu, limit):
     assert torch.cuda.max_memory_reserved() - before <= limit
 
 
-def skip_hold(patch, skipped_lane, caller):
+def skip_hold(patch, skipped_stream, caller):
     hold = StandInEvent.hold
 
-    def partial_hold(event, lane):
-        if not (lane is skipped_lane and sys._getframe(1).f_code.co_name == caller):
-            hold(event, lane)
+    def partial_hold(event, stream):
+        if not (stream is skipped_stream and sys._getframe(1).f_code.co_name == caller):
+            hold(event, stream)
 
     patch.setattr(StandInEvent, "hold", partial_hold)
 

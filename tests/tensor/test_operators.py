@@ -11,7 +11,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 from torch.nn import functional
 
 import offload
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 NAME = "model.layers.0.mlp.up_proj.weight"
 
@@ -69,7 +69,7 @@ def test_random_chains_of_views_stay_lazy_and_right(model, reference):
         ours, expected = model.get_parameter(NAME), reference.get_parameter(NAME)
         for view in rng.choices(views, k=4):
             ours, expected = view(ours), view(expected)
-        assert isinstance(ours, Handle)
+        assert isinstance(ours, OffloadedTensor)
         assert torch.equal(ours.reshape(-1), expected.reshape(-1))
 
 
@@ -122,7 +122,7 @@ def test_pickling_more_than_the_budget_raises(tmp_path):
 def test_a_deep_copy_is_lazy_and_independent(model, reference):
     twin = copy.deepcopy(model)
     assert twin.lm_head.weight is twin.model.embed_tokens.weight
-    assert twin.get_parameter(NAME).contents.written is None
+    assert twin.get_parameter(NAME).offloaded_storage.written is None
     twin.get_parameter(NAME).zero_()
     expected = reference(token_ids()).logits
     assert relative_error(model(token_ids()).logits, expected) < 1e-5
@@ -147,7 +147,7 @@ def test_gradients_flow_through_weights_that_have_left_memory(model, reference):
 
 def test_casts_read_nothing_and_moves_explain(model, reference, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Handle, "read", None)
+        patch.setattr(OffloadedTensor, "read", None)
         assert model.half().to("cpu").cpu().dtype is torch.float16
     logits = model(token_ids()).logits
     assert logits.dtype is torch.float16

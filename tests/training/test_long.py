@@ -11,24 +11,27 @@ from torch.profiler import profile
 import offload
 from offload.kernels import trained_attention
 from offload.machine.description import read_machine
-from offload.training import keeping, passes
+from offload.training import recomputation
+from offload.training import runner as training_runner
 from offload.training.blocks import Saving
-from offload.training.keeping import Costs, Spare
 from offload.training.needs import Batch
+from offload.training.recomputation import Costs, Spare
 
 TILE, INPUTS = 16, batch(0, 2, 21)
 
 
 @pytest.fixture(autouse=True)
 def short_tiles(monkeypatch):
-    monkeypatch.setattr(keeping, "TILE_TOKENS", TILE)
+    monkeypatch.setattr(recomputation, "TILE_TOKENS", TILE)
 
 
 @pytest.fixture
 def keep(monkeypatch):
     def choose(products, attention):
         monkeypatch.setattr(
-            passes, "choose_saving", lambda _, own, *__: Saving(True, products, attention, own.tile)
+            training_runner,
+            "choose_saving",
+            lambda _, own, *__: Saving(True, products, attention, own.tile),
         )
 
     return choose
@@ -68,7 +71,7 @@ def test_tiles_give_the_gradients_of_plain_torch(
     page_room(0 if keeps else 10**9)
     found, wanted = (gradients(each, **inputs) for each in models)
     torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-4)
-    blocks = offload.api.runtimes_of(models[0])[0].passes.training._blocks
+    blocks = offload.api.runtimes_of(models[0])[0].runner.training._blocks
     assert blocks._tiled
     assert not blocks.untiled
 
@@ -135,19 +138,21 @@ def test_a_module_that_mixes_its_tokens_is_not_tiled(llama, monkeypatch):
 def test_results_are_kept_in_spare_ram_or_where_the_drive_is_faster(
     spare, flops, in_ram, length, kept, monkeypatch
 ):
-    monkeypatch.setattr(keeping, "product_rate", lambda _: flops)
+    monkeypatch.setattr(recomputation, "matmul_rate", lambda _: flops)
     scratch = mock.Mock(in_ram=in_ram, free_bytes=10**12, rates=mock.Mock(write=1e9))
-    needs = mock.Mock(product_bytes=lambda _: 10**6, attention_bytes=lambda _: 10**6)
+    needs = mock.Mock(matmul_bytes=lambda _: 10**6, attention_bytes=lambda _: 10**6)
     needs.footprint.hidden = 1000
     costs = Costs(torch.float32, scratch)
-    assert keeping.choose_saving(needs, Batch(1, length, 4), costs, Spare(0, spare))[1:3] == kept
+    assert (
+        recomputation.choose_saving(needs, Batch(1, length, 4), costs, Spare(0, spare))[1:3] == kept
+    )
 
 
 @pytest.mark.parametrize(("machine", "keeps"), [("rtx4090", False), ("rtx3060", True)])
-def test_a_gpu_keeps_products_only_if_the_link_is_faster_than_its_arithmetic(machine, keeps):
+def test_a_gpu_keeps_matmuls_only_if_the_link_is_faster_than_its_arithmetic(machine, keeps):
     costs = Costs(torch.bfloat16, None, read_machine(machine).rates, True)
-    assert costs.favours_keeping(10**9, 2 * 4096, Spare(0, 10**10)) == keeps
-    assert costs.favours_keeping(10**9, 2 * 4096, Spare(10**9, 10**10))
+    assert costs.favours_saving(10**9, 2 * 4096, Spare(0, 10**10)) == keeps
+    assert costs.favours_saving(10**9, 2 * 4096, Spare(10**9, 10**10))
 
 
 def test_a_frozen_block_before_the_first_trained_tensor(tmp_path, keep):

@@ -284,5 +284,5 @@ def test_signs_are_even_independent_and_the_same_however_they_are_cut():
             torch.testing.assert_close(part.float(), whole[start:stop])
     signs, other = (add_signs(values, each, 0, 0, 1) for each in (key, key + 1))
     assert signs.abs().eq(1).all()
-    for product in (signs, signs * other, *(signs * signs.roll(by) for by in (1, 8, 64, 576))):
-        assert abs(product.mean()) < 0.012
+    for matmul in (signs, signs * other, *(signs * signs.roll(by) for by in (1, 8, 64, 576))):
+        assert abs(matmul.mean()) < 0.012

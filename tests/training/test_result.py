@@ -15,7 +15,7 @@ from support.training import batch, plain, with_lora
 
 import offload
 from offload.loading import architecture
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 from offload.training import result
 from offload.training.loop import Loop
 from offload.training.methods import Method
@@ -166,8 +166,8 @@ def test_the_least_budget_holds_the_last_evaluation_too(tmp_path, monkeypatch):
     write_tiny(tmp_path, num_hidden_layers=1, intermediate_size=8192)
 
     def least(**options):
-        opening = Opening(tmp_path, train=True, **options)
-        return plan_training(opening, Method(), 8, 256, choice=Choice("zo")).least_budget_bytes
+        loader = Loader(tmp_path, train=True, **options)
+        return plan_training(loader, Method(), 8, 256, choice=Choice("zo")).least_budget_bytes
 
     assert least(dtype="bfloat16") + 10**7 < least() == pytest.approx(least(dtype="float32"), 0.03)
 

@@ -21,7 +21,7 @@ from support.training import (
 )
 
 import offload
-from offload.training import passes
+from offload.training import runner as training_runner
 from offload.training.blocks import Saving
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
@@ -68,14 +68,14 @@ def test_twenty_steps_match(kind, method, spills, llama, few_experts, page_room,
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-def test_neither_the_budget_nor_keeping_products_changes_a_bit(
+def test_neither_the_budget_nor_keeping_matmuls_changes_a_bit(
     method, llama, page_room, monkeypatch
 ):
     found, multiplied = [], set()
     for room, keeps in ((10**9, True), (300_000, False), (0, True)):
         page_room(room)
         monkeypatch.setattr(
-            passes, "choose_saving", lambda *_, keeps=keeps: Saving(True, keeps, keeps)
+            training_runner, "choose_saving", lambda *_, keeps=keeps: Saving(True, keeps, keeps)
         )
         train(model := adapted(trainable(llama), method), ours)
         found.append(values_of(model))

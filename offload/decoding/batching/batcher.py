@@ -62,7 +62,10 @@ class Batcher:
         prefixes that running ones share are kept."""
         self._model, self._runtime = model, runtimes_of(model)[0]
         self._costs, self._context, self._batch_size = costs, context, batch_size
-        self._workspace, self._keeps_ended = self._runtime.store.workspace, keeps_ended
+        self._activation_budget, self._keeps_ended = (
+            self._runtime.store.activation_budget,
+            keeps_ended,
+        )
         self._stepper = Stepper(model, self._runtime)
         self.reuse = Reuse(model, self._runtime, self._stepper, prefix_bytes)
         self.waiting: deque[Request] = deque()
@@ -73,7 +76,7 @@ class Batcher:
         self._failures = 0
         self._is_stepping = False
         self.has_work = threading.Event()  # It is set when `step` has something new to do.
-        self.memory = RequestMemory(self._workspace.governor, self, self.has_work)
+        self.memory = RequestMemory(self._activation_budget.governor, self, self.has_work)
 
     @property
     def is_busy(self) -> bool:
@@ -82,7 +85,7 @@ class Batcher:
     @property
     def cache_bytes(self) -> int:
         """As last claimed."""
-        return self._workspace.cache_bytes if self.active else 0
+        return self._activation_budget.cache_bytes if self.active else 0
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -91,11 +94,11 @@ class Batcher:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with without_gradients(self._model), self._runtime.passes.in_one_turn():
+            with without_gradients(self._model), self._runtime.runner.in_one_turn():
                 yield
         finally:
             self._stepper.draft_for(None)
-            self._workspace.others = ()
+            self._activation_budget.others = ()
 
     def step(self) -> None:
         """One more token for each request that is being answered, and a chunk of the prompts."""
@@ -127,21 +130,21 @@ class Batcher:
 
     def least_pass_bytes(self) -> int:
         """The RAM that a pass needs beside the caches."""
-        workspace, rows = self._workspace, max(1, len(self.active))
-        if workspace.ledger is not workspace.governor:
+        activation_budget, rows = self._activation_budget, max(1, len(self.active))
+        if activation_budget.ledger is not activation_budget.governor:
             return 0
         call = Call(1, max(rows, LEAST_CHUNK), logit_rows=rows)
-        return workspace.footprint.workspace(call, call.length, self._model.dtype.itemsize)
+        return activation_budget.footprint.pass_bytes(call, call.length, self._model.dtype.itemsize)
 
     def release_activations(self) -> int:
         """Lowers the passes' claim to the caches, and returns the RAM that those hold."""
-        workspace, held = self._workspace, 0
+        activation_budget, held = self._activation_budget, 0
         self._list_caches()
         trim_heap()
-        if workspace.ledger is workspace.governor:
-            workspace.governor.review(held := workspace.held_bytes(None))
+        if activation_budget.ledger is activation_budget.governor:
+            activation_budget.governor.review(held := activation_budget.held_bytes(None))
             with suppress(BudgetError):
-                workspace.hold_only(held, "The KV cache")
+                activation_budget.hold_only(held, "The KV cache")
         return held
 
     def _run_passes(self) -> None:
@@ -236,21 +239,24 @@ class Batcher:
             or self.reuse.should_wait(request, self.active)
         ):
             return False
-        workspace, itemsize = self._workspace, self._model.dtype.itemsize
+        activation_budget, itemsize = self._activation_budget, self._model.dtype.itemsize
         # A pack holds a second copy of each sequence's recurrent states.
-        states = workspace.footprint.state(1, 1) if self._stepper.is_recurrent else 0
+        states = activation_budget.footprint.state(1, 1) if self._stepper.is_recurrent else 0
         sizes = [states + self._expected_bytes(each) for each in (*self.active, request)]
         if is_overtaking:
             sizes[:-1] = (states + caches.held_bytes(each.cache) for each in self.active)
         call = Call(1, max(len(sizes), self._chunk // 2), logit_rows=len(sizes))
-        working = workspace.footprint.workspace(call, call.length, itemsize)
-        if sum(sizes) + working > workspace.ledger.room_for(workspace):
+        working = activation_budget.footprint.pass_bytes(call, call.length, itemsize)
+        if sum(sizes) + working > activation_budget.ledger.room_for(activation_budget):
             return False
         return is_overtaking or bool(self._batch_size) or self._costs.pays_to_join(sizes)
 
     def _expected_bytes(self, request: Request) -> int:
         left = request.most_tokens - request.answered if request.most_tokens else _USUAL_ANSWER
-        tokens, footprint = len(request.ids) + min(left, _USUAL_ANSWER), self._workspace.footprint
+        tokens, footprint = (
+            len(request.ids) + min(left, _USUAL_ANSWER),
+            self._activation_budget.footprint,
+        )
         return footprint.cache(1, tokens, 0, self._model.dtype.itemsize)
 
     def _restart(self, request: Request) -> None:
@@ -260,7 +266,9 @@ class Batcher:
         self.reuse.start(request, ())
 
     def _list_caches(self) -> None:
-        self._workspace.others = [each.cache for each in self.active if each.cache is not None]
+        self._activation_budget.others = [
+            each.cache for each in self.active if each.cache is not None
+        ]
 
     def _run(self, parts: list[Part]) -> bool:
         """False if the step must be planned again."""
@@ -371,5 +379,5 @@ class Batcher:
         if not self.is_busy:
             # It fails if the process has outgrown the budget, which the next pass then reports.
             with suppress(BudgetError):
-                self._runtime.passes.keys.rest()
+                self._runtime.runner.keys.rest()
         return None

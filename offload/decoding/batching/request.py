@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.decoding.batching.reservations import Reservation
-from offload.engine.prefix_cache import Trail
+from offload.engine.prefix_cache import Prefix
 
 
 class Token(NamedTuple):
@@ -52,7 +52,7 @@ class Request:
     expected_unread: int | None = None  # while it waits, by the prefixes kept when first asked
     cache: Any = None
     read: int = 0  # the tokens that the cache holds
-    trail: Trail = field(default_factory=Trail)
+    prefix: Prefix = field(default_factory=Prefix)
     stops: tuple[int, ...] = ()  # lengths at which its recurrent states are to be saved
     runs_alone: bool = False
 
@@ -65,4 +65,4 @@ class Request:
         return self.unread == 1 and self.read > 0
 
     def drop_cache(self) -> None:
-        self.cache, self.read, self.trail = None, 0, Trail()
+        self.cache, self.read, self.prefix = None, 0, Prefix()

@@ -29,8 +29,8 @@ class Reuse:
         if limit and scratch.in_ram:
             say_once(f"{scratch.in_ram} is in RAM, so no prefix is kept. Choose another --scratch.")
         elif limit and stepper.longest_split and cache is not None and can_keep(cache):
-            keys, workspace = runtime.passes.keys, runtime.store.workspace
-            self._prefixes = Prefixes(keys, workspace, model.dtype.itemsize, limit)
+            keys, activation_budget = runtime.runner.keys, runtime.store.activation_budget
+            self._prefixes = Prefixes(keys, activation_budget, model.dtype.itemsize, limit)
 
     @property
     def held_bytes(self) -> int:
@@ -57,20 +57,20 @@ class Reuse:
         if not (self._prefixes and self._serves(request)):
             return
         wanted, is_restored = request.ids[:-1], False
-        shared, length, trail = self._prefixes.find(wanted, request.scope)
+        shared, length, prefix = self._prefixes.find(wanted, request.scope)
         running = [each for each in running if each.scope == request.scope]
         lengths = [min(each.read, shared_length(wanted, each.ids)) for each in running]
         if max(lengths, default=0) >= shared + LEAST_TOKENS:
             self.keep(running[lengths.index(max(lengths))])
-            shared, length, trail = self._prefixes.find(wanted, request.scope)
+            shared, length, prefix = self._prefixes.find(wanted, request.scope)
         if self._stepper.is_recurrent:
             stops = (shared, len(request.ids) - _OPENING_TOKENS)
             request.stops = tuple(each for each in stops if each >= length + LEAST_TOKENS)
         if not length:
             return
         with self._trying():
-            self._prefixes.restore(request.cache, trail, length)
-            request.read, request.trail, is_restored = length, trail, True
+            self._prefixes.restore(request.cache, prefix, length)
+            request.read, request.prefix, is_restored = length, prefix, True
         if not is_restored:
             request.cache = self._stepper.new_cache(True)
 
@@ -78,15 +78,15 @@ class Reuse:
         """After each pass."""
         if self._prefixes and self._serves(request):
             with self._trying():
-                self._prefixes.follow(request.cache, request.trail)
+                self._prefixes.follow(request.cache, request.prefix)
                 if not was_decoding and request.unread:
-                    self._prefixes.mark(request.cache, request.trail, request.read)
+                    self._prefixes.mark(request.cache, request.prefix, request.read)
 
     def keep(self, request: Request) -> None:
         if self._prefixes and self._serves(request):
             with self._trying():
                 ids = request.ids[: request.read]
-                self._prefixes.keep(ids, request.scope, request.cache, request.trail)
+                self._prefixes.keep(ids, request.scope, request.cache, request.prefix)
 
     def clear(self) -> None:
         if self._prefixes:

@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 from offload.activations.context import longest_split, rope_switch
 from offload.activations.footprint import default_cache_layers
 from offload.decoding.batching.request import Request
-from offload.engine.packed_batch import Lane, Pack, is_recurrent
+from offload.engine.packed_batch import PackedBatch, PackedSequence, is_recurrent
 from offload.engine.runtime import Runtime
 from offload.integrations.keywords import CACHE_NAMES
 from offload.kv_cache import caches
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 class Stepper:
     def __init__(self, model: Any, runtime: Runtime) -> None:
-        self._model, self._passes = model, runtime.passes
+        self._model, self._runner = model, runtime.runner
         names = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in names), None)
         self._makes_cache = bool(
@@ -80,7 +80,7 @@ class Stepper:
             return
         self._drafting.close()
         self._drafted = request  # type: ignore[assignment]
-        if request and (speculation := self._passes.speculation):
+        if request and (speculation := self._runner.speculation):
             temperature = request.answerer.temperature
             settings = {"temperature": temperature, "do_sample": temperature > 0}
             if request.most_tokens:
@@ -99,27 +99,29 @@ class Stepper:
         }
         if request.cache is not None and self._cache_name:
             given[self._cache_name] = request.cache
-        output = self._model(**self._passes.accepted(given))
+        output = self._model(**self._runner.accepted(given))
         if request.cache is None:
             request.cache = output.get(self._cache_name)
         return [output.logits[0, -1]] * part.is_last
 
     def _run_pack(self, parts: Sequence[Part]) -> list[torch.Tensor]:
-        pack = Pack([Lane(request.cache, request.read, tokens) for request, tokens in parts])
+        batch = PackedBatch(
+            [PackedSequence(request.cache, request.read, tokens) for request, tokens in parts]
+        )
         ids, positions, ends = list[int](), list[int](), list[int]()
         for part in parts:
             start, end = part.request.read, part.request.read + part.tokens
             ids += part.request.ids[start:end]
             positions += range(start, end)
             ends += [len(ids) - 1] * part.is_last
-        shape = (-1, 1) if pack.is_in_rows else (1, -1)
+        shape = (-1, 1) if batch.is_in_rows else (1, -1)
         output = self._model(
             input_ids=torch.tensor(ids).view(shape),
             position_ids=torch.tensor(positions).view(shape),
-            logits_to_keep=1 if pack.is_in_rows else torch.tensor(ends, dtype=torch.long),
+            logits_to_keep=1 if batch.is_in_rows else torch.tensor(ends, dtype=torch.long),
             use_cache=True,
             return_dict=True,
-            **{str(self._cache_name): pack},
+            **{str(self._cache_name): batch},
         )
         return list(output.logits.flatten(0, 1))
 

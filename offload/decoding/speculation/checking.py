@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from offload.base.errors import OffloadError
-from offload.decoding.speculation.tree import Node, as_mask, is_chain, sight_of
-from offload.devices.interface import is_shortage
+from offload.decoding.speculation.tree import Node, as_mask, is_chain, key_range_of
+from offload.devices.interface import is_out_of_memory
 from offload.kv_cache import caches
 
 Run = Callable[[dict[str, Any]], Any]
@@ -59,7 +59,7 @@ def check_with_proof(
     try:
         checked = check([*nodes, Node(nodes[0].token)], run, given, cache, dtype)
     except Exception as error:
-        if isinstance(error, OffloadError) or is_shortage(error):
+        if isinstance(error, OffloadError) or is_out_of_memory(error):
             raise
         raise TreeRefusedError from error
     logits = checked.output.logits[0]
@@ -85,7 +85,7 @@ def _arguments(
     if mask is not None:
         wide["attention_mask"] = mask = torch.cat([mask, mask.new_ones(1, len(nodes) - 1)], dim=1)
     if not is_chain(nodes):
-        sees = sight_of(nodes, {node: past + place for place, node in enumerate(nodes)}, length)
+        sees = key_range_of(nodes, {node: past + place for place, node in enumerate(nodes)}, length)
         sees = sees if mask is None else sees & mask.bool().cpu()
         wide["attention_mask"] = as_mask(sees, dtype, ids.device)
     return wide

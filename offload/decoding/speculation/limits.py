@@ -12,7 +12,7 @@ from offload.hybrid.planning.speculation import SIZES
 from offload.integrations.hooks import has_global_hooks, has_users_hooks
 from offload.integrations.keywords import CACHE_NAMES, OUTPUTS, used_names
 from offload.kv_cache.caches import layers_of
-from offload.kv_cache.layers import PagedLayer
+from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 
 _OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -73,7 +73,7 @@ def step_obstacle(given: dict[str, Any], cache: Any) -> str | None:
     if not torch.is_tensor(ids) or ids.shape != (1, 1):
         return "a step is not one token of one sequence"
     layers = list(layers_of(cache))
-    if not layers or not all(isinstance(e, PagedLayer | TieredLayer) and e.held for e in layers):
+    if not layers or not all(isinstance(e, GrowingLayer | TieredLayer) and e.held for e in layers):
         return f"a {type(cache).__name__} cannot give tokens back"
     if mask is not None and getattr(mask, "shape", ()) != (1, cache.get_seq_length() + 1):
         return "the mask is not of the usual shape"

@@ -11,8 +11,8 @@ from offload.activations.footprint import Call
 from offload.base.errors import OffloadError
 from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import Brief
-from offload.decoding.speculation.tree import Node, as_mask, ranked, sight_of
-from offload.devices.interface import is_shortage
+from offload.decoding.speculation.tree import Node, as_mask, key_range_of, ranked
+from offload.devices.interface import is_out_of_memory
 from offload.engine.prefix_cache import shared_length
 from offload.engine.runtime import runtime_on
 from offload.hybrid.planning.speculation import PassTimes
@@ -36,8 +36,8 @@ class ModelDrafter:
     def __init__(self, draft: DraftModel, vocabulary: int) -> None:
         """`vocabulary` is the target's, whose table may be padded to another size."""
         self.name, self._draft, self._model = draft.name, draft, draft.model
-        self._passes = runtime_on(draft.model).passes
-        self._passes.steady_length, self._passes.checks_length = _WIDEST_PASS, False
+        self._runner = runtime_on(draft.model).runner
+        self._runner.steady_length, self._runner.checks_length = _WIDEST_PASS, False
         self._widest = _WIDEST_PASS
         self._own_vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._vocabulary = min(vocabulary, self._own_vocabulary)
@@ -72,7 +72,7 @@ class ModelDrafter:
             return
         chosen: list[Node] = []
         try:
-            with self._passes.in_one_turn():
+            with self._runner.in_one_turn():
                 self._add_guesses([root], self._catch_up(), brief)
                 self._places = {root: self._read - 1}
                 while chosen := self._choose(ranked(root, brief.is_chain), most_depth, brief):
@@ -82,7 +82,7 @@ class ModelDrafter:
             self.forget()  # its layers may differ in length
             self._text = text
             is_its_own = isinstance(error, Exception) and not isinstance(error, OffloadError)
-            if len(chosen) < 2 or not is_its_own or is_shortage(error):
+            if len(chosen) < 2 or not is_its_own or is_out_of_memory(error):
                 raise
             self._widest = 1  # it takes no tree's mask
 
@@ -138,7 +138,7 @@ class ModelDrafter:
         first = self._read - 1
         for node in nodes:
             self._places[node] = first + len(self._places)
-        sees = sight_of(nodes, self._places, first + len(self._places))
+        sees = key_range_of(nodes, self._places, first + len(self._places))
         return self._run([e.token for e in nodes], [first + e.depth for e in nodes], sees)
 
     def _run(self, tokens: list[int], positions: list[int], sees: torch.Tensor) -> torch.Tensor:
@@ -154,9 +154,9 @@ class ModelDrafter:
             "logits_to_keep": rows,
             "use_cache": True,
             "return_dict": True,
-            self._passes.cache_name: self._cache,
+            self._runner.cache_name: self._cache,
         }
-        logits = model(**self._passes.accepted(given)).logits[0, -rows:, : self._vocabulary].cpu()
+        logits = model(**self._runner.accepted(given)).logits[0, -rows:, : self._vocabulary].cpu()
         if rows == len(tokens):
             self._times.observe(rows, time.perf_counter() - start)
         return logits

@@ -26,11 +26,11 @@ from offload.decoding.speculation.limits import Limits, call_obstacle, step_obst
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.small_model import ModelDrafter
 from offload.decoding.speculation.tree import Node, Odds, is_chain, ranked
-from offload.engine.runner import Passes
+from offload.engine.runner import ModelRunner
 from offload.engine.runtime import Runtime
 from offload.engine.stats import SpeculationStats
 from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer
-from offload.loading.loader import Opening
+from offload.loading.loader import Loader
 
 _PROOFS = 2  # rounding may spoil one, by changing a router's choice
 _DOES_NOT_PAY = "guesses would cost more time than they save"
@@ -42,7 +42,7 @@ class Speculator:
     def __init__(
         self,
         model: Any,
-        passes: Passes,
+        passes: ModelRunner,
         drafter: Drafter,
         pass_seconds: Callable[[int], float],
         rounds: bool,
@@ -190,14 +190,14 @@ class Speculator:
         self._node = self._checked = self._round = None
 
 
-def allow_speculation(model: Any, runtime: Runtime, opening: Opening) -> None:
+def allow_speculation(model: Any, runtime: Runtime, loader: Loader) -> None:
     drafter: Drafter = NgramDrafter()
-    if opening.drafting:
+    if loader.drafting:
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        drafter = ModelDrafter(opening.drafting.hand_to(runtime), vocabulary)
-    rounds = runtime.store.level.rounds and bool(runtime.needs.packings)
-    passes = runtime.passes
-    passes.speculation = Speculator(model, passes, drafter, opening.predict_pass, rounds)
+        drafter = ModelDrafter(loader.drafting.hand_to(runtime), vocabulary)
+    rounds = runtime.store.isa.rounds and bool(runtime.needs.quant_types)
+    runner = runtime.runner
+    runner.speculation = Speculator(model, runner, drafter, loader.predict_pass, rounds)
 
 
 def _forgetting(drafter: Drafter) -> Callable[[Any], None]:

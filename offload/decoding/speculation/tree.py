@@ -69,7 +69,7 @@ def is_chain(nodes: Sequence[Node]) -> bool:
     return all(node.depth == place for place, node in enumerate(nodes))
 
 
-def sight_of(asking: Sequence[Node], places: dict[Node, int], length: int) -> torch.Tensor:
+def key_range_of(asking: Sequence[Node], places: dict[Node, int], length: int) -> torch.Tensor:
     """Which of `length` tokens each node sees: the text, and its own line among the `places`."""
     sees = torch.zeros((len(asking), length), dtype=torch.bool, device="cpu")
     sees[:, : length - len(places)] = True

@@ -23,7 +23,7 @@ _FUSED_NATIVE = 0.03
 MODEL_LAUNCHES = 6
 _PYTHON_FOR_A_LAUNCH = 2.0  # a launch among modules and handles, against the probe's bare one
 _HANDOFF_LAUNCHES = 8
-_PARCEL_LAUNCHES = 7
+_CHUNK_LAUNCHES = 7
 SMALL_KERNEL_SECONDS = 2.5e-6  # the least that any kernel keeps the GPU
 CONVERSION_TRAFFIC = 5  # bytes that cross VRAM for each one that is widened and then multiplied
 _SLOWEST_CONTENDED = 0.25
@@ -101,14 +101,14 @@ def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
     consumed = deque([0.0] * ring.slots)  # when each slot comes free
     for _ in range(2):
         start = host
-        for python, other, resident, parcels, issue, copy, multiply, cpu, read, _, _ in steps:
+        for python, other, resident, chunks, issue, copy, multiply, cpu, read, _, _ in steps:
             host += python
             gpu = (gpu if gpu > host else host) + other
             input_ready = gpu + sync
             gpu += resident
             if read:
                 drive = max(drive, host - lead) + read
-            for _ in range(parcels):
+            for _ in range(chunks):
                 # Only rows that stay in RAM are sent before their product begins.
                 link = max(link, consumed.popleft(), host if read else 0) + copy
                 host += issue
@@ -118,15 +118,15 @@ def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
                 host = (input_ready if is_on_gpu and input_ready > host else host) + cpu
             if read and drive > host:
                 host = drive
-            if not is_on_gpu and (resident or parcels):
+            if not is_on_gpu and (resident or chunks):
                 host = max(host, gpu + sync)
         host = max(host, gpu + sync) if is_on_gpu else host  # sampling needs the logits
     return Timing(
         seconds=host - start,
-        python=sum(step.python + step.parcels * step.issue for step in steps),
+        python=sum(step.python + step.chunks * step.issue for step in steps),
         cpu=sum(step.cpu for step in steps),
-        gpu=sum(step.other + step.resident + step.parcels * step.multiply for step in steps),
-        link=sum(step.parcels * step.copy for step in steps),
+        gpu=sum(step.other + step.resident + step.chunks * step.multiply for step in steps),
+        link=sum(step.chunks * step.copy for step in steps),
         drive=sum(step.read for step in steps),
         launches=sum(step.launches for step in steps) + (is_on_gpu and setting.is_fused),
         syncs=sum(step.syncs for step in steps) + is_on_gpu,
@@ -139,7 +139,7 @@ class _Step(NamedTuple):
     python: float
     other: float  # the GPU's, for the model's own kernels
     resident: float
-    parcels: int
+    chunks: int
     issue: float  # this and the next two are for each parcel
     copy: float
     multiply: float
@@ -172,7 +172,7 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
     flops_per_byte = 2 * setting.tokens / matrix.itemsize
-    cpu = on_cpu * rates.product_seconds(matrix.itemsize, setting.tokens, slowdown)
+    cpu = on_cpu * rates.matmul_seconds(matrix.itemsize, setting.tokens, slowdown)
     cpu *= matrix.active if setting.tokens == 1 else 1
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
     read *= setting.drive_use if setting.tokens == 1 else 1
@@ -186,27 +186,27 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     if gpu is None:
         return _Step(python * setting.host_scale, 0, 0, 0, 0, 0, 0, cpu, read, 0, 0)
 
-    parcels = -(-share.streamed // setting.ring.slot_bytes) if share.streamed else 0
-    parcel = share.streamed / max(1, parcels)
+    chunks = -(-share.streamed // setting.ring.slot_bytes) if share.streamed else 0
+    chunk = share.streamed / max(1, chunks)
     crosses = bool(on_cpu) if setting.is_on_gpu else on_cpu < matrix.length
     own = MODEL_LAUNCHES * setting.is_on_gpu
     launches = own + bool(share.resident)
     if setting.is_fused and setting.is_on_gpu:  # a graph leads up to each product of the host's
         launches = 0 if share.resident == matrix.length else 1 + bool(share.resident)
     queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * crosses
-    copies = -(-parcel // matrix.unit_bytes)
+    copies = -(-chunk // matrix.unit_bytes)
     per_byte = _gpu_seconds_per_byte(setting, gpu, matrix, flops_per_byte)
     return _Step(
         python=(python + queued * gpu.launch_seconds) * setting.host_scale,
         other=(own + 2 * crosses) * SMALL_KERNEL_SECONDS + setting.is_on_gpu * cache / gpu.kernel,
         resident=share.resident and share.resident * per_byte + SMALL_KERNEL_SECONDS,
-        parcels=parcels,
-        issue=(_PARCEL_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
-        copy=parcel / gpu.link,
-        multiply=parcel * per_byte + SMALL_KERNEL_SECONDS,
+        chunks=chunks,
+        issue=(_CHUNK_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
+        copy=chunk / gpu.link,
+        multiply=chunk * per_byte + SMALL_KERNEL_SECONDS,
         cpu=cpu,
         read=read,
-        launches=launches + parcels + 2 * crosses,
+        launches=launches + chunks + 2 * crosses,
         syncs=int(crosses),
     )
 

@@ -49,13 +49,13 @@ class ExpertNeeds:
         return max(self.slots, default=0)
 
     @cached_property
-    def homes(self) -> list[int]:
+    def slot_offsets(self) -> list[int]:
         """Where each slot starts, and the last ends."""
         return list(itertools.accumulate(self.slots, initial=0))
 
     @property
     def total(self) -> int:
-        return self.homes[-1]
+        return self.slot_offsets[-1]
 
     @property
     def least(self) -> int:
@@ -67,7 +67,7 @@ class ExpertNeeds:
 
     def ram_slots(self, allowance: int) -> int:
         """One slot could not overlap reading and computing, which streaming does."""
-        slots = bisect.bisect(self.homes, allowance) - 1
+        slots = bisect.bisect(self.slot_offsets, allowance) - 1
         return slots if slots >= min(2, self.count) else 0
 
     def dense_share(self, allowance: int, dense: Demand) -> int:

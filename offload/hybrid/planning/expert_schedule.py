@@ -27,7 +27,7 @@ class ExpertCosts(NamedTuple):
     ) -> "ExpertCosts":
         """For `length` bytes, with `stored` in a weight and `itemsize` in an activation."""
         rates, gpu, flops = setting.rates, setting.rates.gpu, 2 * length / stored
-        cpu = cpu_scale * length * rates.product_seconds(stored), cpu_scale * flops / rates.flops
+        cpu = cpu_scale * length * rates.matmul_seconds(stored), cpu_scale * flops / rates.flops
         if gpu is None:
             return cls(*cpu)
         traffic = length * (1 if stored == itemsize else CONVERSION_TRAFFIC)

@@ -30,9 +30,9 @@ class GpuUse:
     lacks_triton: bool = False
 
     @classmethod
-    def choose(cls, needs: Needs, card: Card, budget: Budget, homes: Sequence[bool]) -> "GpuUse":
+    def choose(cls, needs: Needs, card: Card, budget: Budget, choices: Sequence[bool]) -> "GpuUse":
         """The first of these values of `holds_activations` that fits, or BudgetError."""
-        options = [cls(needs, card, budget, holds) for holds in homes]
+        options = [cls(needs, card, budget, holds) for holds in choices]
         for option in options:
             if option.least <= budget.limit:
                 return option

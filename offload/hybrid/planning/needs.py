@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.memory.resident_sets import Demand
@@ -37,9 +37,9 @@ class Needs:
     returned_bytes: int  # the logits that the least budget can hand back in RAM
     token_bytes: int  # a token's input and output of the widest product
     experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
-    packings: tuple[Packing, ...] = ()  # the model's own; those with the most bytes first
+    quant_types: tuple[QuantType, ...] = ()  # the model's own; those with the most bytes first
     unpacks: bool = False  # those, or the predictors of its neurons
-    sheet_ring_bytes: int = 0  # if the KV cache is in sheets from its first token
+    kv_block_ring_bytes: int = 0  # if the KV cache is in sheets from its first token
     fuses: bool = False  # as a whole, as far as can be told without trying
 
     def without_padding(self, length: int) -> int:
@@ -81,4 +81,4 @@ class Needs:
 
     @property
     def _beside_weights(self) -> int:
-        return self.overhead + self.in_ram.least + self.sheet_ring_bytes
+        return self.overhead + self.in_ram.least + self.kv_block_ring_bytes

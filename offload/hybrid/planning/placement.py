@@ -15,7 +15,7 @@ from offload.memory.gpu.staging_ring import RingShape
 from offload.memory.resident_sets import Demand, spread
 
 _MOST_SLOT_BYTES = 32 * MIB
-_SIMULATED_PRODUCTS = 100_000  # bounds the search to about a second
+_SIMULATED_MATMULS = 100_000  # bounds the search to about a second
 _TRIALS_FOR_A_START = 50
 _WORTHWHILE = 0.998  # a change must bring the time under this share of the best
 
@@ -55,7 +55,7 @@ def choose_fractions(
     starts = [(share,) * count for share in (0.0, 1.0, _balanced(setting))]
     if start:
         return _descend([start, *starts], seconds, nearby, (1 / 8, 1 / 32), 24)
-    trials = _SIMULATED_PRODUCTS // 20 // (len(matrices) + 16)
+    trials = _SIMULATED_MATMULS // 20 // (len(matrices) + 16)
     return _descend(starts, seconds, nearby, (1, 1 / 4, 1 / 8, 1 / 24), max(20, trials))
 
 
@@ -152,7 +152,7 @@ class _Search:
             for layout in layouts
             for share in (0.0, 1.0, _balanced(self._setting))
         ]
-        trials = max(60, _SIMULATED_PRODUCTS // (len(self._matrices) + 16))
+        trials = max(60, _SIMULATED_MATMULS // (len(self._matrices) + 16))
         # The fewer the matrices, the rougher the ground, and the more trials there are to spare.
         rng = random.Random(0)
         starts += [self._any_choice(rng) for _ in range(trials // _TRIALS_FOR_A_START)]
@@ -253,9 +253,7 @@ def _balanced(setting: Setting) -> float:
     rates = setting.rates
     assert rates.gpu is not None
     link = sum(m.length for m in setting.matrices) / rates.gpu.link
-    cpu = sum(
-        m.length * rates.product_seconds(m.itemsize, setting.tokens) for m in setting.matrices
-    )
+    cpu = sum(m.length * rates.matmul_seconds(m.itemsize, setting.tokens) for m in setting.matrices)
     return round(cpu / (link + cpu), 6)
 
 

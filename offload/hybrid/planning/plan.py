@@ -9,9 +9,9 @@ PROMPT_TOKENS = 512
 
 def describe_busy_probe(busy_cores: float, machine: str | None) -> str:
     """`machine` is the name of a described one, or None for this one."""
-    mend = "Describe it again when it is quiet" if machine else "It is repeated once they stop"
+    hint = "Describe it again when it is quiet" if machine else "It is repeated once they stop"
     return (
-        f"Speeds are rough: other programs kept {busy_cores:.1f} cores busy in the probe. {mend}."
+        f"Speeds are rough: other programs kept {busy_cores:.1f} cores busy in the probe. {hint}."
     )
 
 

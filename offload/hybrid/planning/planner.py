@@ -137,7 +137,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         experts_in_ram=ram_count,
         expert_bytes=traffic.used,
         expert_drive_bytes=traffic.drive,
-        formats=tuple(each.name.partition("/")[0] for each in needs.packings),
+        formats=tuple(each.name.partition("/")[0] for each in needs.quant_types),
         busy_cores=rates.busy_cores,
     )
     if not use:

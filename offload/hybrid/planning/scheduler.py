@@ -79,14 +79,14 @@ class Scheduler:
                 matrix.length - resident,
             )
             assert gpu is not None
-            cpu = absent * rates.product_seconds(matrix.itemsize, tokens)
+            cpu = absent * rates.matmul_seconds(matrix.itemsize, tokens)
             # An unpinned copy is slower, and keeps the CPU from its own share.
             link = absent / gpu.link * (1 if self._can_stream_ahead else 2)
             both = max(cpu * link / (cpu + link), absent / gpu.shared)
-            parcel = 10 * gpu.launch_seconds
-            options = {0.0: cpu + gpu.sync_seconds, 1.0: link + parcel}
+            chunk = 10 * gpu.launch_seconds
+            options = {0.0: cpu + gpu.sync_seconds, 1.0: link + chunk}
             if self._can_stream_ahead:
-                options[cpu / (cpu + link)] = both + parcel + gpu.sync_seconds
+                options[cpu / (cpu + link)] = both + chunk + gpu.sync_seconds
             share = self._alone[key] = min(options, key=options.__getitem__)
         return share
 

@@ -73,19 +73,19 @@ class Bundler:
     def apply(self, model: Any, checkpoint: Checkpoint, room: int | None) -> list[Bundled]:
         """The file is made in `room` bytes of RAM. With None, it is only imagined."""
         matrices = [each.matrices(model.get_submodule(each.path)) for each in self._blocks]
-        contents = {
+        storage = {
             block.path: (_dtype_of(own), (block.size.width, len(own) * block.size.hidden))
             for block, own in zip(self._blocks, matrices, strict=True)
         }
         files = checkpoint.local_files
         identity = repr(([file.path.resolve() for file in files], self._orders))
-        state = repr(([file.version for file in files], contents))
+        state = repr(([file.version for file in files], storage))
         entry = weight_cache.Entry(self._name, "neurons", identity, state)
         if (opened := entry.open()) is None and room is not None:
-            entry.write(contents, self._bytes_of(matrices, room))
+            entry.write(storage, self._bytes_of(matrices, room))
             if (opened := entry.open()) is None:
                 raise OffloadError(f"{entry.path} was removed while it was being made.")
-        self._file, tensors = opened or (None, weight_cache.imagine(contents))
+        self._file, tensors = opened or (None, weight_cache.imagine(storage))
         return [
             Bundled(
                 block,
@@ -130,7 +130,7 @@ def copy_rows(matrix: Any, rows: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def _dtype_of(matrices: Sequence[Any]) -> torch.dtype:
-    return reduce(torch.promote_types, (each.contents.weight.dtype for each in matrices))
+    return reduce(torch.promote_types, (each.offloaded_storage.weight.dtype for each in matrices))
 
 
 def _weight_of(stored: StoredTensor) -> Weight:

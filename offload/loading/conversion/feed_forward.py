@@ -12,13 +12,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import UsageError
-from offload.graph.dry_run import Rehearsal
+from offload.graph.dry_run import DryRun
 from offload.kernels.gate import Gate, recognise
 from offload.layers.expert_modules import find_expert_modules
 from offload.layers.inventory import decoding_modules
 from offload.neurons.profile import BlockSize
 from offload.storage.checkpoint import Checkpoint
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 _SAMPLES_OF_A_KIND, _SAMPLED_BYTES = 4, 4096
 
@@ -66,7 +66,9 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
     decoding, found = decoding_modules(model), []
     for path, module in model.named_modules():
         if module in decoding and (block := _recognise(path, module)):
-            weights = [getattr(module, child).weight.contents.weight for child in block.children]
+            weights = [
+                getattr(module, child).weight.offloaded_storage.weight for child in block.children
+            ]
             if not all(weight and not weight.is_packed for weight in weights):
                 raise UsageError(
                     f"{name} is quantized, so it takes no neuron profile: a neuron's column cannot "
@@ -106,7 +108,7 @@ def _recognise(path: str, module: nn.Module) -> FeedForward | None:
         return None
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
-    if not all(isinstance(each.weight, Handle) for each in linears.values()):
+    if not all(isinstance(each.weight, OffloadedTensor) for each in linears.values()):
         return None
     shapes = {name: _by_output(each).shape for name, each in linears.items()}
     numbers = [e for part in module.modules() for e in vars(part).values() if type(e) is float]
@@ -124,7 +126,7 @@ def _recognise(path: str, module: nn.Module) -> FeedForward | None:
     return None
 
 
-class _Trial(Rehearsal):
+class _Trial(DryRun):
     """Gives the first products made-up results, and notes what the last one is asked."""
 
     def __init__(
@@ -132,7 +134,9 @@ class _Trial(Rehearsal):
     ) -> None:
         super().__init__(module, seed=0)
         self._module, self._inputs, self._down, self._hidden = module, inputs, down, hidden
-        self._linears = {id(each.weight.contents): (n, each) for n, each in linears.items()}
+        self._linears = {
+            id(each.weight.offloaded_storage): (n, each) for n, each in linears.items()
+        }
 
     def find_gate(self, width: int, numbers: list[float]) -> Gate | None:
         try:
@@ -154,7 +158,7 @@ class _Trial(Rehearsal):
         return self._asked[0].reshape(len(values), -1)
 
     def multiply(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        name, linear = self._linears[id(weight.contents)]
+        name, linear = self._linears[id(weight.offloaded_storage)]
         if bias is not linear.bias or weight.shape != _by_output(linear).shape:
             raise ValueError("it uses a child in its own way")
         if name == self._down:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offload.base.errors import UsageError
-from offload.formats.encodings import PACKINGS, Packing
+from offload.formats.encodings import QUANT_TYPES, QuantType
 
 _METHODS = ("fp12", "q8_0", "q4_k", "q2_k", "nf4")
 _BITSANDBYTES = ("NF4", "FP4", "INT8")
@@ -12,30 +12,32 @@ _BITSANDBYTES = ("NF4", "FP4", "INT8")
 
 @dataclass(frozen=True)
 class Quantization:
-    packing: Packing
-    for_rare_experts: Packing | None = None
+    quant_type: QuantType
+    for_rare_experts: QuantType | None = None
     skipped: tuple[str, ...] = ()  # modules
     # Which experts are rare, by the path of their module. Left out, an expert profile decides.
     rare_experts: dict[str, list[bool]] | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
-        return "+".join(each.name.lower() for each in (self.packing, self.for_rare_experts) if each)
+        return "+".join(
+            each.name.lower() for each in (self.quant_type, self.for_rare_experts) if each
+        )
 
-    def for_matrix(self, length: int, is_rare: bool = False) -> Packing | None:
+    def for_matrix(self, length: int, is_rare: bool = False) -> QuantType | None:
         """A row that does not divide into the blocks takes shorter ones, or stays as it is."""
-        wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.packing
-        options = [wanted, PACKINGS["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
+        wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.quant_type
+        options = [wanted, QUANT_TYPES["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
         return next(
             (each for each in options if length % each.block == 0 or each.name == "INT8"), None
         )
 
-    def for_vocabulary(self, length: int) -> Packing | None:
+    def for_vocabulary(self, length: int) -> QuantType | None:
         """The head and the embeddings lose most. bitsandbytes leaves them alone."""
-        if self.packing.keeps_bf16:
+        if self.quant_type.keeps_bf16:
             return self.for_matrix(length)
-        is_left = self.packing.name in _BITSANDBYTES or length % PACKINGS["Q8_0"].block
-        return None if is_left else PACKINGS["Q8_0"]
+        is_left = self.quant_type.name in _BITSANDBYTES or length % QUANT_TYPES["Q8_0"].block
+        return None if is_left else QUANT_TYPES["Q8_0"]
 
 
 def parse_quantization(quantize: Any, config: Any) -> Quantization | None:
@@ -51,7 +53,7 @@ def parse_quantization(quantize: Any, config: Any) -> Quantization | None:
             f"quantize={quantize!r} is not one of {', '.join(_METHODS)}, or two of them, as in "
             "q8_0+q4_k, of which the second is for rarely used experts."
         )
-    first, *rare = (PACKINGS[name.upper()] for name in names)
+    first, *rare = (QUANT_TYPES[name.upper()] for name in names)
     if rare and rare[0].itemsize >= first.itemsize:
         raise UsageError(f"In quantize={quantize!r}, the second must have fewer bits.")
     return Quantization(first, next(iter(rare), None))
@@ -70,4 +72,6 @@ def _from_bitsandbytes(config: Any) -> Quantization | None:
     if kind not in _BITSANDBYTES[:2]:
         raise UsageError(f"bnb_4bit_quant_type is nf4 or fp4, not {kind.lower()!r}.")
     skipped = tuple(settings.get("llm_int8_skip_modules") or ())
-    return Quantization(PACKINGS[kind if settings.get("load_in_4bit") else "INT8"], None, skipped)
+    return Quantization(
+        QUANT_TYPES[kind if settings.get("load_in_4bit") else "INT8"], None, skipped
+    )

@@ -14,7 +14,7 @@ from offload.base.errors import CheckpointError, OffloadError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
-from offload.formats.encodings import Packing
+from offload.formats.encodings import QuantType
 from offload.formats.quantizing import pack
 from offload.layers.expert_modules import find_expert_modules
 from offload.layers.inventory import replace_tensors
@@ -23,7 +23,7 @@ from offload.loading.rearranged import stacked
 from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile, StoredTensor
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 _LEAST_ELEMENTS = 2048
 _SLICE_ELEMENTS = 2**17
@@ -33,7 +33,7 @@ RareExperts = Callable[[], dict[str, list[bool]]]  # by the path of their module
 
 
 class _Target(NamedTuple):
-    parameter: Handle
+    parameter: OffloadedTensor
     by_output: Any  # the same, with a row for each output
     is_vocabulary: bool
     experts: str | None  # the path of their module
@@ -53,13 +53,13 @@ class Quantizer:
         entry = self._entry(model, checkpoint, targets)
         if (opened := entry.open()) is None:
             sources = dict(self._choose(targets))
-            contents = {
-                key: (packing, tuple(each.shape)) for key, (packing, each) in sources.items()
+            storage = {
+                key: (quant_type, tuple(each.shape)) for key, (quant_type, each) in sources.items()
             }
             if not has_data:
-                self._replace(model, targets, weight_cache.imagine(contents))
+                self._replace(model, targets, weight_cache.imagine(storage))
                 return
-            entry.write(contents, _packed(checkpoint.folder.name, sources))
+            entry.write(storage, _packed(checkpoint.folder.name, sources))
             if (opened := entry.open()) is None:
                 raise OffloadError(f"{entry.path} was removed while it was being made.")
         self.files = [opened[0]]
@@ -75,7 +75,7 @@ class Quantizer:
         for key, target in targets.items():
             if target.experts and key not in stored:
                 experts = range(len(target.parameter))
-                flags = [stored[f"{key}.{n}"].encoding != self._packing(target) for n in experts]
+                flags = [stored[f"{key}.{n}"].encoding != self._quant_type(target) for n in experts]
                 if any(flags):
                     rare[target.experts] = flags
         return rare
@@ -92,24 +92,27 @@ class Quantizer:
                 if id(parameter) in seen or not (is_stack or (is_matrix and name == "weight")):
                     continue
                 seen.add(id(parameter))
-                is_stored = isinstance(parameter, Handle) and parameter.contents.weight is not None
+                is_stored = (
+                    isinstance(parameter, OffloadedTensor)
+                    and parameter.offloaded_storage.weight is not None
+                )
                 if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
                     continue
                 is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
                 by_output = parameter.transpose(-1, -2) if is_turned else parameter
                 is_vocabulary = module is head or isinstance(module, nn.Embedding)
                 target = _Target(parameter, by_output, is_vocabulary, path if is_stack else None)
-                if self._packing(target):
+                if self._quant_type(target):
                     targets[f"{path}.{name}"] = target
         return targets
 
-    def _packing(self, target: _Target, is_rare: bool = False) -> Packing | None:
-        length, weight = target.by_output.shape[-1], target.parameter.contents.weight
-        packing = self._quantization.for_matrix(length, is_rare)
+    def _quant_type(self, target: _Target, is_rare: bool = False) -> QuantType | None:
+        length, weight = target.by_output.shape[-1], target.parameter.offloaded_storage.weight
+        quant_type = self._quantization.for_matrix(length, is_rare)
         if target.is_vocabulary:
-            packing = self._quantization.for_vocabulary(length)
+            quant_type = self._quantization.for_vocabulary(length)
         assert weight is not None
-        return packing if packing and packing.itemsize < weight.encoding.itemsize else None
+        return quant_type if quant_type and quant_type.itemsize < weight.encoding.itemsize else None
 
     def _entry(self, model: Any, checkpoint: Checkpoint, targets: dict[str, _Target]) -> Any:
         files = [file.path.resolve() for file in checkpoint.local_files]
@@ -120,18 +123,18 @@ class Quantizer:
         state = repr(([file.version for file in checkpoint.local_files], shapes))
         return weight_cache.Entry(checkpoint.folder.name, self._quantization.name, identity, state)
 
-    def _choose(self, targets: dict[str, _Target]) -> Iterator[tuple[str, tuple[Packing, Any]]]:
+    def _choose(self, targets: dict[str, _Target]) -> Iterator[tuple[str, tuple[QuantType, Any]]]:
         """Experts whose packings differ are tensors of their own."""
         if (rare := self._quantization.rare_experts) is None:
             rare = self._rare_experts() if self._quantization.for_rare_experts else {}
         for key, target in targets.items():
-            usual = self._packing(target)
+            usual = self._quant_type(target)
             assert usual is not None
             if not any(flags := rare.get(target.experts or "", ())):
                 yield key, (usual, target.by_output)
             for index, is_rare in enumerate(flags if any(flags) else ()):
-                packing = self._packing(target, is_rare) or usual
-                yield f"{key}.{index}", (packing, target.by_output[index])
+                quant_type = self._quant_type(target, is_rare) or usual
+                yield f"{key}.{index}", (quant_type, target.by_output[index])
 
     def _replace(
         self, model: Any, targets: dict[str, _Target], stored: dict[str, StoredTensor]
@@ -139,25 +142,28 @@ class Quantizer:
         replacements = {}
         for key, (parameter, by_output, _, _) in targets.items():
             names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
-            parts: list[Any] = [Handle.of(parameter.contents.store, stored[name]) for name in names]
+            parts: list[Any] = [
+                OffloadedTensor.of(parameter.offloaded_storage.store, stored[name])
+                for name in names
+            ]
             parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]
-            handle = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
-            replacements[id(parameter)] = nn.Parameter(handle, requires_grad=False)
+            offloaded = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
+            replacements[id(parameter)] = nn.Parameter(offloaded, requires_grad=False)
         replace_tensors(model, lambda tensor, _: replacements.get(id(tensor), tensor))
 
 
-def _packed(name: str, sources: dict[str, tuple[Packing, Any]]) -> Iterator[memoryview]:
-    total = sum(handle.numel() for _, handle in sources.values())
+def _packed(name: str, sources: dict[str, tuple[QuantType, Any]]) -> Iterator[memoryview]:
+    total = sum(tensor.numel() for _, tensor in sources.values())
     with tqdm(
         desc="Quantizing", total=total, unit="", unit_scale=True, disable=None, leave=False
     ) as bar:
-        for key, (packing, handle) in sources.items():
-            exact = handle.lazy_copy(torch.float32)
+        for key, (quant_type, tensor) in sources.items():
+            exact = tensor.lazy_copy(torch.float32)
             for matrix in exact.unbind() if exact.ndim == 3 else [exact]:
                 for values in _slices(matrix):
                     if not values.isfinite().all():
                         raise CheckpointError(f"{key} of {name} has values that are not finite.")
-                    packed = pack(packing, values)
+                    packed = pack(quant_type, values)
                     yield bytes_at(packed.data_ptr(), packed.nbytes)
                     bar.update(values.numel())
 

@@ -25,7 +25,7 @@ from offload.loading.gguf.names import (
 from offload.loading.rearranged import latent_projection, rearranged
 from offload.storage.assembly import Order, reordered, rows_of
 from offload.storage.files import StoredTensor
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.(.+)")
@@ -50,7 +50,7 @@ class KeepStoredWeights(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.zero_ and isinstance(args[0], Handle):
+        if func is torch.Tensor.zero_ and isinstance(args[0], OffloadedTensor):
             return args[0]
         return func(*args, **(kwargs or {}))
 
@@ -105,20 +105,20 @@ def _is_shared(name: str, metadata: Metadata) -> bool:
     return match is not None and int(match[1]) >= first
 
 
-def make_handles(
+def make_tensors(
     wanted: dict[str, Wanted], changes: Change, config: Any, store: Store
 ) -> dict[str, torch.Tensor]:
     """While the store is recording. transformers will name a tensor of the wrong shape."""
-    handles = {}
+    tensors = {}
     for name, each in wanted.items():
         count, expected = sum(math.prod(part.shape) for part in each.parts), math.prod(each.shape)
         if count == expected and _have_shape(each):
-            handle = _undo_values(name, each, changes, _undo_order(each, changes, config, store))
-            handle = handle.transpose(-1, -2) if each.is_transposed else handle
-            handles[name] = handle.view(each.shape) if handle.shape != each.shape else handle
+            tensor = _undo_values(name, each, changes, _undo_order(each, changes, config, store))
+            tensor = tensor.transpose(-1, -2) if each.is_transposed else tensor
+            tensors[name] = tensor.view(each.shape) if tensor.shape != each.shape else tensor
         else:
-            handles[name] = Handle.of(store, each.parts[0])
-    return handles
+            tensors[name] = OffloadedTensor.of(store, each.parts[0])
+    return tensors
 
 
 def _have_shape(wanted: Wanted) -> bool:
@@ -178,41 +178,44 @@ def _separate(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]
 
 def _undo_order(wanted: Wanted, changes: Change, config: Any, store: Store) -> torch.Tensor:
     leaf, parts, first = wanted.leaf, wanted.parts, wanted.parts[0]
-    handles, is_alike = [Handle.of(store, e) for e in parts], first.encoding is parts[-1].encoding
+    tensors, is_alike = (
+        [OffloadedTensor.of(store, e) for e in parts],
+        first.encoding is parts[-1].encoding,
+    )
     if Change.ROTARY_PAIRS in changes and leaf in ("attn_q", "attn_k"):
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         order = partial(_deal, size // 2, 2)
-        return Handle.of(
+        return OffloadedTensor.of(
             store, reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
         )
     if leaf == "ffn_gate_up_exps" and len(parts) == 2:
         if Change.SPLIT_GATED_EXPERTS not in changes:
-            return torch.cat(cast(list[torch.Tensor], handles), 1)
+            return torch.cat(cast(list[torch.Tensor], tensors), 1)
         if not is_alike:
-            return torch.stack(cast(list[torch.Tensor], handles), 2).flatten(1, 2)
+            return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
         shape = (first.shape[0], 2 * first.shape[1], *first.shape[2:])
         in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
-        return Handle.of(store, reordered(parts, shape, in_turn, 2, math.prod(shape[2:])))
+        return OffloadedTensor.of(store, reordered(parts, shape, in_turn, 2, math.prod(shape[2:])))
     if leaf in ("ffn_gate_up", "ffn_gate_up_shexp") and len(parts) == 2:
-        return rearranged(handles)
+        return rearranged(tensors)
     if leaf == "attn_kv_b" and len(parts) == 2:
-        return latent_projection(*handles)
+        return latent_projection(*tensors)
     if leaf == "ssm_in" and len(parts) == 2:
-        return rearranged(handles, rows=partial(_by_key_head, config))
+        return rearranged(tensors, rows=partial(_by_key_head, config))
     if Change.TILED_VALUE_HEADS in changes and (
         order_of := _value_order(leaf, first.shape, config)
     ):
         if leaf == "ssm_out":
-            return rearranged(handles, columns=lambda: order_of().argsort())
-        return rearranged(handles, rows=order_of)
-    return handles[0]
+            return rearranged(tensors, columns=lambda: order_of().argsort())
+        return rearranged(tensors, rows=order_of)
+    return tensors[0]
 
 
-def _undo_values(name: str, wanted: Wanted, changes: Change, handle: torch.Tensor) -> torch.Tensor:
+def _undo_values(name: str, wanted: Wanted, changes: Change, tensor: torch.Tensor) -> torch.Tensor:
     if wanted.leaf == "ssm_a":
-        return handle.neg().log()
+        return tensor.neg().log()
     is_shifted = wanted.leaf.endswith("norm") and wanted.leaf != "ssm_norm" and "bias" not in name
-    return handle - 1 if is_shifted and Change.NORMS_PLUS_ONE in changes else handle
+    return tensor - 1 if is_shifted and Change.NORMS_PLUS_ONE in changes else tensor
 
 
 def _deal(count: int, hands: int, rows: Any) -> Any:

@@ -19,7 +19,7 @@ from offload.storage.files import (
     contiguous_stride,
 )
 from offload.storage.scratch import is_in_ram, write_scratch
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 
 
@@ -59,14 +59,16 @@ class Spill:
         self._install(list(self._originals))
 
     def _point_at(self, file: File) -> None:
-        handles: list[torch.Tensor] = []
+        tensors: list[torch.Tensor] = []
         offset = 0
         for original in self._originals:
             extent, shape = Extent(file, offset, original.nbytes), tuple(original.shape)
             stored = StoredTensor(extent, original.dtype, shape, contiguous_stride(shape))
-            handles.append(nn.Parameter(Handle.of(self._store, stored), requires_grad=False))
+            tensors.append(
+                nn.Parameter(OffloadedTensor.of(self._store, stored), requires_grad=False)
+            )
             offset += original.nbytes
-        self._install(handles)
+        self._install(tensors)
 
     def _install(self, tensors: list[torch.Tensor]) -> None:
         new = {id(old): tensor for old, tensor in zip(self._current, tensors, strict=True)}

@@ -19,9 +19,9 @@ from offload.base import native
 from offload.base.errors import OffloadError
 from offload.base.folders import cache_folder, nearest_existing
 from offload.base.sizes import MIB
-from offload.formats.encodings import PACKINGS
-from offload.kernels.isa import Level
-from offload.kernels.matmul import Matrix, start_product
+from offload.formats.encodings import QUANT_TYPES
+from offload.kernels.isa import Isa
+from offload.kernels.matmul import Matrix, start_matmul
 from offload.machine import numa
 from offload.machine.arena import Arena
 from offload.machine.cpu import cpu_name
@@ -47,19 +47,19 @@ _FREE_READING = 1e15
 _LEAST_LATENCY = 1e-6
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
-PROBED_PACKING = PACKINGS["Q4_K"]
+PROBED_QUANT_TYPE = QUANT_TYPES["Q4_K"]
 
 
 def probe(
-    level: Level, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
+    isa: Isa, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
 ) -> Rates:
     """The rates of this machine and of the drive under `folder`, using at most `room` bytes."""
     room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
     device = files[0].device if files else nearest_existing(folder).stat().st_dev
     processor = cached(
-        processor_name(level),
+        processor_name(isa),
         sample_bytes(room),
-        lambda length: _measure_processor(level, length),
+        lambda length: _measure_processor(isa, length),
         ("ram", "kernel", "flops", "step_seconds", "rounded", "unrounded"),
         refresh,
     )
@@ -67,7 +67,7 @@ def probe(
     drive = cached(
         drive_name(device, all(file.is_direct for file in files)),
         min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
-        lambda length: _measure_drive(level, folder, device, files, length),
+        lambda length: _measure_drive(isa, folder, device, files, length),
         ("drive", "reading", "requests", "latency"),
         refresh,
     )
@@ -77,14 +77,14 @@ def probe(
         gpu=None,
         reading=drive.get("reading"),
         requests=drive.get("requests"),
-        unpacking=rounded if level.rounds else unrounded,
+        unpacking=rounded if isa.rounds else unrounded,
         drive_latency=drive.get("latency"),
     )
 
 
-def processor_name(level: Level) -> str:
+def processor_name(isa: Isa) -> str:
     """The name under which the processor's rates are cached."""
-    return f"{cpu_name()}, {level.name}, {torch.get_num_threads()} threads"
+    return f"{cpu_name()}, {isa.name}, {torch.get_num_threads()} threads"
 
 
 def drive_name(device: int, is_direct: bool) -> str:
@@ -93,8 +93,8 @@ def drive_name(device: int, is_direct: bool) -> str:
 
 
 class RamSample:
-    def __init__(self, level: Level, room: int, nodes: Sequence[int] = ()) -> None:
-        self._level = level
+    def __init__(self, isa: Isa, room: int, nodes: Sequence[int] = ()) -> None:
+        self._isa = isa
         self.length = sample_bytes(room)
         self.arena = Arena(self.length)
         if nodes:
@@ -103,10 +103,10 @@ class RamSample:
 
     def read_rate(self) -> float:
         address, start = self.arena.address, time.perf_counter()
-        if self._level.index is None:
+        if self._isa.index is None:
             torch.frombuffer(native.bytes_at(address, self.length), dtype=torch.float32).sum()
         else:
-            native.core.sum(self._level.index, torch.get_num_threads(), address, self.length // 4)
+            native.core.sum(self._isa.index, torch.get_num_threads(), address, self.length // 4)
         return self.length / (time.perf_counter() - start)
 
     def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
@@ -119,22 +119,20 @@ class RamSample:
         rows = length // (2 * _MATRIX.inputs)
         matrix = _MATRIX._replace(outputs=rows * len(addresses))
         x, start = self.activations(tokens), time.perf_counter()
-        product = start_product(self._level, x, matrix, None)
-        product.multiply([(each, index * rows, rows) for index, each in enumerate(addresses)])
+        matmul = start_matmul(self._isa, x, matrix, None)
+        matmul.multiply([(each, index * rows, rows) for index, each in enumerate(addresses)])
         return 2 * matrix.outputs * matrix.inputs / (time.perf_counter() - start)
 
     def unpacking_rate(self, rounds: bool) -> float:
         """In weights of the commonest quantized format."""
-        matrix = _MATRIX._replace(encoding=PROBED_PACKING)
-        product = start_product(
-            replace(self._level, rounds=rounds), self.activations(1), matrix, None
-        )
+        matrix = _MATRIX._replace(encoding=PROBED_QUANT_TYPE)
+        matmul = start_matmul(replace(self._isa, rounds=rounds), self.activations(1), matrix, None)
         start = time.perf_counter()
-        product.multiply([(self.arena.address, 0, matrix.outputs)])
+        matmul.multiply([(self.arena.address, 0, matrix.outputs)])
         return matrix.inputs * matrix.outputs / (time.perf_counter() - start)
 
     def activations(self, tokens: int) -> torch.Tensor:
-        dtype = torch.bfloat16 if self._level.has_bf16 else torch.float32
+        dtype = torch.bfloat16 if self._isa.has_bf16 else torch.float32
         return torch.ones(1, tokens, _MATRIX.inputs, dtype=dtype)
 
 
@@ -142,29 +140,29 @@ def sample_bytes(room: int) -> int:
     return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
 
 
-def _measure_processor(level: Level, length: int) -> dict[str, float]:
-    sample = RamSample(level, length)
+def _measure_processor(isa: Isa, length: int) -> dict[str, float]:
+    sample = RamSample(isa, length)
     x, conditions = sample.activations(1), Conditions()
     scans: list[float] = []
-    products, steps, rounded, unrounded = [], [], [], []
+    matmuls, steps, rounded, unrounded = [], [], [], []
     deadline = time.perf_counter() + _PROCESSOR_SECONDS
     while len(scans) < 3 or time.perf_counter() < deadline:
         rounded.append(sample.unpacking_rate(rounds=True))
         unrounded.append(sample.unpacking_rate(rounds=False))
         scans.append(sample.read_rate())
         for offset in range(0, length, _MATRIX_BYTES):
-            product = start_product(level, x, _MATRIX, None)
+            matmul = start_matmul(isa, x, _MATRIX, None)
             start = time.perf_counter()
-            product.multiply([(sample.arena.address + offset, 0, _MATRIX.outputs)])
+            matmul.multiply([(sample.arena.address + offset, 0, _MATRIX.outputs)])
             middle = time.perf_counter()
             wide = x.to(torch.float32)
             x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
             steps.append(time.perf_counter() - middle)
-            products.append(_MATRIX_BYTES / (middle - start))
+            matmuls.append(_MATRIX_BYTES / (middle - start))
     # With two bytes to a weight and two operations on each, a byte is one operation for a token.
     batch_rate = partial(sample.kernel_rate, _BATCH_TOKENS, _MATRIX_BYTES)
     batched = [batch_rate() for _ in range(5)]
-    kernel = conditions.parallel_rate(products, sample.kernel_rate, is_bound_by_cores=False)
+    kernel = conditions.parallel_rate(matmuls, sample.kernel_rate, is_bound_by_cores=False)
     arithmetic_rate = partial(conditions.parallel_rate, is_bound_by_cores=True)
     if conditions.busy_cores:  # a scan is too long to go uninterrupted, and a product reads RAM too
         scans.append(kernel)
@@ -209,7 +207,7 @@ def read_rate(
 
 
 def _measure_drive(
-    level: Level, folder: Path, device: int, files: Sequence[LocalFile], room: int
+    isa: Isa, folder: Path, device: int, files: Sequence[LocalFile], room: int
 ) -> dict[str, float]:
     """Reads the checkpoint itself if it is a fair sample, since a file that has just been written
     is read faster than an old one. Otherwise a scratch file, where one can be written."""
@@ -229,8 +227,8 @@ def _measure_drive(
     found["latency"] = max(_LEAST_LATENCY, late)
     if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
         return found | {"reading": _FREE_READING}
-    sample = RamSample(level, room - buffer_bytes)
-    return found | {"reading": _measure_reading(level, sample, files, buffer_bytes)}
+    sample = RamSample(isa, room - buffer_bytes)
+    return found | {"reading": _measure_reading(isa, sample, files, buffer_bytes)}
 
 
 def is_fair_sample(files: Sequence[LocalFile]) -> bool:
@@ -265,7 +263,7 @@ def _request_rate(file: LocalFile) -> float:
 
 
 def _measure_reading(
-    level: Level, sample: RamSample, files: Sequence[LocalFile], buffer_bytes: int
+    isa: Isa, sample: RamSample, files: Sequence[LocalFile], buffer_bytes: int
 ) -> float:
     """Reads share the RAM's bandwidth with the products, and in a virtual machine the cores too."""
     x, offsets = sample.activations(1), itertools.cycle(range(0, sample.length, _MATRIX_BYTES))
@@ -275,8 +273,8 @@ def _measure_reading(
     def multiply() -> None:
         start = time.perf_counter()
         block = sample.arena.address + next(offsets), 0, _MATRIX.outputs
-        product = start_product(level, x, _MATRIX, None)
-        product.multiply([block])
+        matmul = start_matmul(isa, x, _MATRIX, None)
+        matmul.multiply([block])
         times.append(time.perf_counter() - start)
 
     read_rate(files, buffer_bytes, _DRIVE_SECONDS / 2, multiply)

@@ -10,7 +10,7 @@ import torch
 
 from offload.base import native
 from offload.base.sizes import MIB
-from offload.kernels.isa import Level
+from offload.kernels.isa import Isa
 from offload.machine import locality
 from offload.machine.cpu import cpu_name
 from offload.machine.probes.cache import cached
@@ -31,9 +31,9 @@ class NodeRates(NamedTuple):
     latency: float | None  # seconds; it takes the native core
 
 
-def measure_node(level: Level, node: int) -> NodeRates:
+def measure_node(isa: Isa, node: int) -> NodeRates:
     """From wherever this process's threads run. Raises OSError where binding is forbidden."""
-    sample = RamSample(level, node_memory(node).available // 2, [node])
+    sample = RamSample(isa, node_memory(node).available // 2, [node])
     conditions, scans = Conditions(), [sample.read_rate() for _ in range(3)]
     latency = None if native.MISSING else _latency(sample)
     report_disturbance(conditions.busy_cores)
@@ -41,21 +41,21 @@ def measure_node(level: Level, node: int) -> NodeRates:
 
 
 def probe_cxl(
-    level: Level, nodes: Sequence[int], ram_room: int, cxl_room: int, refresh: bool = False
+    isa: Isa, nodes: Sequence[int], ram_room: int, cxl_room: int, refresh: bool = False
 ) -> CxlRates:
     found = cached(
-        f"nodes {[*nodes]} beside {locality.ram_nodes()}, {cpu_name()}, {level.name}, "
+        f"nodes {[*nodes]} beside {locality.ram_nodes()}, {cpu_name()}, {isa.name}, "
         f"{torch.get_num_threads()} threads",
         sample_bytes(min(ram_room, cxl_room)),
-        lambda length: _measure_tier(level, nodes, length),
+        lambda length: _measure_tier(isa, nodes, length),
         ("ram", "cxl", "shared"),
         refresh,
     )
     return CxlRates(found["ram"], found["cxl"], found["shared"])
 
 
-def _measure_tier(level: Level, nodes: Sequence[int], length: int) -> dict[str, float]:
-    near, far = RamSample(level, length), RamSample(level, length, nodes)
+def _measure_tier(isa: Isa, nodes: Sequence[int], length: int) -> dict[str, float]:
+    near, far = RamSample(isa, length), RamSample(isa, length, nodes)
 
     def rate(share: float) -> float:
         """With this share of the blocks on the tier."""

@@ -9,13 +9,18 @@ from pathlib import Path
 import torch
 
 from offload.base.sizes import MIB
-from offload.formats.encodings import Packing
-from offload.kernels.isa import Level
+from offload.formats.encodings import QuantType
+from offload.kernels.isa import Isa
 from offload.machine.cgroups import read_text
 from offload.machine.load import allowed_cpus
 from offload.machine.probes.cache import correct
 from offload.machine.probes.disturbance import Conditions
-from offload.machine.probes.host import PROBED_PACKING, drive_name, is_fair_sample, processor_name
+from offload.machine.probes.host import (
+    PROBED_QUANT_TYPE,
+    drive_name,
+    is_fair_sample,
+    processor_name,
+)
 from offload.storage.files import LocalFile
 
 _LEAST_TOKENS, _LATEST_TOKENS = 4, 256
@@ -31,18 +36,18 @@ class ObservedRates:
 
     def __init__(
         self,
-        level: Level,
+        isa: Isa,
         itemsize: float,
-        packing: Packing | None,
+        quant_type: QuantType | None,
         files: Sequence[LocalFile],
         reads_in_bulk: bool,
     ) -> None:
-        """`itemsize` is the mean bytes of a weight, and `packing` the main quantized format."""
-        self._level, self._itemsize, self._packing = level, itemsize, packing
-        self._processor, self._threads = processor_name(level), torch.get_num_threads()
+        """`itemsize` is the mean bytes of a weight, and `quant_type` the main quantized format."""
+        self._isa, self._itemsize, self._quant_type = isa, itemsize, quant_type
+        self._processor, self._threads = processor_name(isa), torch.get_num_threads()
         self._drive, self._reads_in_bulk = _drive_of(files), reads_in_bulk
         self._conditions, self._had_all_threads = Conditions(), True
-        self._products: deque[float] = deque(maxlen=_LATEST_TOKENS)  # bytes a second, by token
+        self._matmuls: deque[float] = deque(maxlen=_LATEST_TOKENS)  # bytes a second, by token
         self._read_bytes, self._read_seconds = 0, 0.0
 
     def note_token(self, length: int, seconds: float) -> None:
@@ -50,7 +55,7 @@ class ObservedRates:
         is_from_ram = length >= _CACHE_MULTIPLE * _cpu_cache_bytes()
         # Decoding gives up threads on a busy machine. All of them would be at least as fast.
         if is_from_ram and seconds > 0 and (threads := torch.get_num_threads()) <= self._threads:
-            self._products.append(length / seconds)
+            self._matmuls.append(length / seconds)
             self._had_all_threads &= threads == self._threads
 
     def note_reads(self, length: int, seconds: float) -> None:
@@ -59,20 +64,22 @@ class ObservedRates:
 
     def report(self) -> None:
         """Corrects the cached rates."""
-        if len(self._products) >= _LEAST_TOKENS:
-            self._report_products(statistics.median(self._products))
+        if len(self._matmuls) >= _LEAST_TOKENS:
+            self._report_matmuls(statistics.median(self._matmuls))
         if self._drive and self._read_bytes >= _LEAST_READ_BYTES and self._read_seconds > 0:
             reached = {"drive": self._read_bytes / self._read_seconds}
             is_at_best = self._reads_in_bulk and not self._conditions.busy_cores
             correct(self._drive, reached, reached if is_at_best else {})
 
-    def _report_products(self, rate: float) -> None:
+    def _report_matmuls(self, rate: float) -> None:
         # Wider weights take less arithmetic for a byte than the probe's, so they count by number.
         reached = {"ram": rate, "kernel": rate * min(1, _PROBED_ITEMSIZE / self._itemsize)}
-        is_like_probed = 1 <= round(self._itemsize / PROBED_PACKING.itemsize, 2) <= _MOST_MIXED
-        if self._packing == PROBED_PACKING and is_like_probed:
-            reached["rounded" if self._level.rounds else "unrounded"] = rate / self._itemsize
-        is_at_best = self._had_all_threads and not self._packing and not self._conditions.busy_cores
+        is_like_probed = 1 <= round(self._itemsize / PROBED_QUANT_TYPE.itemsize, 2) <= _MOST_MIXED
+        if self._quant_type == PROBED_QUANT_TYPE and is_like_probed:
+            reached["rounded" if self._isa.rounds else "unrounded"] = rate / self._itemsize
+        is_at_best = (
+            self._had_all_threads and not self._quant_type and not self._conditions.busy_cores
+        )
         correct(self._processor, reached, {"kernel": rate} if is_at_best else {})
 
 

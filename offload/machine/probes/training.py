@@ -30,19 +30,19 @@ class DriveRates(NamedTuple):
     write: float
 
 
-def product_rate(dtype: torch.dtype) -> float:
+def matmul_rate(dtype: torch.dtype) -> float:
     """FLOP/s of torch's product of two large matrices on the CPU."""
-    return _product_rate(dtype, torch.get_num_threads(), cache_folder())
+    return _matmul_rate(dtype, torch.get_num_threads(), cache_folder())
 
 
 @cache
-def _product_rate(dtype: torch.dtype, threads: int, folder: Path) -> float:
+def _matmul_rate(dtype: torch.dtype, threads: int, folder: Path) -> float:
     """The first answer from a cache folder stands, so that no probe runs amid training."""
     key = f"products in {dtype}, {cpu_name()}, {threads} threads"
-    return cached(key, 0, lambda _: {"flops": measure_products(dtype)}, ("flops",), False)["flops"]
+    return cached(key, 0, lambda _: {"flops": measure_matmuls(dtype)}, ("flops",), False)["flops"]
 
 
-def measure_products(dtype: torch.dtype, side: int = _SIDE, repeats: int = 9) -> float:
+def measure_matmuls(dtype: torch.dtype, side: int = _SIDE, repeats: int = 9) -> float:
     left, right, out = (torch.full((side, side), 0.01, dtype=dtype, device="cpu") for _ in range(3))
 
     def rate() -> float:

@@ -156,6 +156,6 @@ def _listed(machine: Topology) -> str:
 def _offline(machine: Topology) -> str:
     return " ".join(
         f"{each.name} ({format_size(each.size_bytes)} of CXL memory) is not online. "
-        f"Run `{each.mend}`."
+        f"Run `{each.hint}`."
         for each in machine.offline
     )

@@ -12,7 +12,7 @@ import torch
 from offload.base import tracing
 from offload.base.sizes import round_up
 from offload.devices import self_test
-from offload.devices.interface import Gpu, Lane
+from offload.devices.interface import Gpu, GpuStream
 from offload.memory.self_tests import MAPPED_MEMORY
 
 _MOST_VIEWS = 256
@@ -53,7 +53,7 @@ class Exchange:
             return tensor.cpu()
         host, mapped = self._view(0, tensor.shape, tensor.dtype)
         torch.mul(tensor, 1, out=mapped)
-        self._arrived.record(Lane.COMPUTE)
+        self._arrived.record(GpuStream.COMPUTE)
         self._is_waiting, self._covered = True, self._sent
         self._last = weakref.ref(tensor), version, host
         return host
@@ -78,7 +78,7 @@ class Exchange:
             target.copy_(values)
             return
         if self._sent + length > self._capacity:
-            self._arrived.record(Lane.COMPUTE)
+            self._arrived.record(GpuStream.COMPUTE)
             self._is_waiting, self._covered = True, self._sent
             self.wait()
         host, mapped = self._view(self.half_bytes + self._sent, values.shape, values.dtype)

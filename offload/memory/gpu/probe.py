@@ -10,8 +10,8 @@ import torch
 
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB
-from offload.devices.interface import Gpu, Lane
-from offload.kernels.isa import Level
+from offload.devices.interface import Gpu, GpuStream
+from offload.kernels.isa import Isa
 from offload.machine.cpu import cpu_name
 from offload.machine.probes.cache import cached
 from offload.machine.probes.disturbance import Conditions
@@ -28,20 +28,20 @@ _LONG_ENOUGH_SECONDS = 0.002
 _ROUNDS = 5
 
 
-def probe_gpu(gpu: Gpu, level: Level, room: int, refresh: bool = False) -> GpuRates:
+def probe_gpu(gpu: Gpu, isa: Isa, room: int, refresh: bool = False) -> GpuRates:
     """Uses at most `room` bytes, of RAM and of VRAM."""
     length = max(_LEAST_SAMPLE_BYTES, min(room, _SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
     name = f"{gpu.name}, {gpu.link}, {cpu_name()}, {torch.get_num_threads()} threads"
     names = tuple(field.name for field in fields(GpuRates))
     try:
-        return GpuRates(**cached(name, length, lambda n: _measure(gpu, level, n), names, refresh))
+        return GpuRates(**cached(name, length, lambda n: _measure(gpu, isa, n), names, refresh))
     finally:
         gpu.release_cached()
 
 
 @torch.inference_mode(False)
-def _measure(gpu: Gpu, level: Level, length: int) -> dict[str, float]:
-    memory, sample, pins = gpu.allocate(length), RamSample(level, length), Pins(gpu)
+def _measure(gpu: Gpu, isa: Isa, length: int) -> dict[str, float]:
+    memory, sample, pins = gpu.allocate(length), RamSample(isa, length), Pins(gpu)
     try:
         pins.pin([sample.arena.address, sample.arena.address + sample.length])
         link = _measure_link(gpu, memory, sample, not pins.is_refused)
@@ -74,14 +74,16 @@ def _measure_link(
     pieces = memory.split(_COPY_BYTES)
     sources = tensor_at(sample.arena.address, sample.length).split(_COPY_BYTES)
     targets = [pieces[index % len(pieces)] for index in range(len(sources))]
-    link = sample.length / _seconds(gpu, lambda: gpu.upload(targets, sources, is_pinned), Lane.COPY)
+    link = sample.length / _seconds(
+        gpu, lambda: gpu.upload(targets, sources, is_pinned), GpuStream.COPY
+    )
     together, conditions = [], Conditions()
     for _ in range(_ROUNDS):
         start, end = gpu.event(is_timed=True), gpu.event(is_timed=True)
-        start.record(Lane.COPY)
+        start.record(GpuStream.COPY)
         for _ in range(2):
             gpu.upload(targets, sources, is_pinned)
-        end.record(Lane.COPY)
+        end.record(GpuStream.COPY)
         cpu = [sample.kernel_rate()]
         while not end.is_done():
             cpu.append(sample.kernel_rate())
@@ -117,15 +119,15 @@ def _measure_latency(gpu: Gpu, x: torch.Tensor) -> dict[str, float]:
     return {"launch_seconds": launch, "sync_seconds": max(launch, conditions.seconds(syncs))}
 
 
-def _seconds(gpu: Gpu, work: Callable[[], object], lane: Lane = Lane.COMPUTE) -> float:
+def _seconds(gpu: Gpu, work: Callable[[], object], stream: GpuStream = GpuStream.COMPUTE) -> float:
     work()
     times = []
     for _ in range(_ROUNDS):
         start, end = gpu.event(is_timed=True), gpu.event(is_timed=True)
         work()  # keeps the device busy while the timed work is queued
-        start.record(lane)
+        start.record(stream)
         work()
-        end.record(lane)
+        end.record(stream)
         end.wait()
         times.append(start.seconds_until(end))
     return statistics.median(times)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.devices.interface import Gpu, Lane
+from offload.devices.interface import Gpu, GpuStream
 
 
 class RingShape(NamedTuple):
@@ -19,7 +19,7 @@ class RingShape(NamedTuple):
         return self.slots * self.slot_bytes
 
 
-class Parcel:
+class Chunk:
     """Consecutive rows that stay in RAM and fit a slot, so that they can be sent ahead."""
 
     __slots__ = ("first_row", "is_pinned", "length", "lengths", "rows", "sources")
@@ -56,7 +56,7 @@ class Slot:
         self._matrices.clear()
 
 
-class Uplink:
+class StagingRing:
     """Each slot goes round: `claim`, copies, `publish`, kernels, `release`. The host never waits:
     the copy lane waits for a slot's last kernel, and the compute lane for its last copy."""
 
@@ -65,8 +65,8 @@ class Uplink:
         self.shape = shape
         self._slots: list[Slot] = []
         self._free: deque[Slot] = deque()
-        self._sent: deque[tuple[Parcel, Slot]] = deque()
-        self._upcoming: Iterator[Parcel] = iter(())
+        self._sent: deque[tuple[Chunk, Slot]] = deque()
+        self._upcoming: Iterator[Chunk] = iter(())
         self._timer = (gpu.event(is_timed=True), gpu.event(is_timed=True))
         self._timed_bytes = 0
         self._let_go: Callable[[], object] = lambda: None
@@ -76,10 +76,10 @@ class Uplink:
     def held_bytes(self) -> int:
         return self.shape.bytes if self._slots else 0
 
-    def expects(self, parcel: Parcel) -> bool:
-        return bool(self._sent) and self._sent[0][0] is parcel
+    def expects(self, chunk: Chunk) -> bool:
+        return bool(self._sent) and self._sent[0][0] is chunk
 
-    def follow(self, upcoming: Iterator[Parcel]) -> None:
+    def follow(self, upcoming: Iterator[Chunk]) -> None:
         """Drops what was sent ahead, and sends these instead, as slots come free."""
         self._reset()
         self._upcoming = upcoming
@@ -88,7 +88,7 @@ class Uplink:
     def receive(self) -> Slot:
         """The slot of the parcel that is expected, ready for kernels."""
         slot = self._sent.popleft()[1]
-        slot.filled.hold(Lane.COMPUTE)
+        slot.filled.hold(GpuStream.COMPUTE)
         return slot
 
     def claim(self) -> Slot:
@@ -104,11 +104,11 @@ class Uplink:
         self.bytes_sent += length
 
     def publish(self, slot: Slot) -> None:
-        slot.filled.record(Lane.COPY)
-        slot.filled.hold(Lane.COMPUTE)
+        slot.filled.record(GpuStream.COPY)
+        slot.filled.hold(GpuStream.COMPUTE)
 
     def release(self, slot: Slot) -> None:
-        slot.consumed.record(Lane.COMPUTE)
+        slot.consumed.record(GpuStream.COMPUTE)
         self._free.append(slot)
         self._send_ahead()
 
@@ -123,7 +123,7 @@ class Uplink:
     def forget(self) -> None:
         """Drops what was sent ahead. Also mends the ring, wherever work was cut short."""
         for slot in self._slots:
-            slot.consumed.record(Lane.COMPUTE)
+            slot.consumed.record(GpuStream.COMPUTE)
             slot.forget_views()
         self._sent.clear()
         self._free, self._upcoming, self._timed_bytes = deque(self._slots), iter(()), 0
@@ -144,22 +144,22 @@ class Uplink:
 
     def _claim(self) -> Slot:
         slot = self._free.popleft()
-        slot.consumed.hold(Lane.COPY)
+        slot.consumed.hold(GpuStream.COPY)
         return slot
 
     def _send_ahead(self) -> None:
-        while self._free and (parcel := next(self._upcoming, None)) is not None:
+        while self._free and (chunk := next(self._upcoming, None)) is not None:
             slot = self._claim()
-            is_timed = not self._timed_bytes and 2 * parcel.length >= self.shape.slot_bytes
+            is_timed = not self._timed_bytes and 2 * chunk.length >= self.shape.slot_bytes
             if is_timed:
-                self._timer[0].record(Lane.COPY)
-            self.gpu.upload(slot.parts(parcel.lengths), parcel.sources, parcel.is_pinned)
+                self._timer[0].record(GpuStream.COPY)
+            self.gpu.upload(slot.parts(chunk.lengths), chunk.sources, chunk.is_pinned)
             if is_timed:
-                self._timer[1].record(Lane.COPY)
-                self._timed_bytes = parcel.length
-            slot.filled.record(Lane.COPY)
-            self._sent.append((parcel, slot))
-            self.bytes_sent += parcel.length
+                self._timer[1].record(GpuStream.COPY)
+                self._timed_bytes = chunk.length
+            slot.filled.record(GpuStream.COPY)
+            self._sent.append((chunk, slot))
+            self.bytes_sent += chunk.length
 
 
 def _drain(gpu: Gpu, _memory: torch.Tensor) -> None:

@@ -9,9 +9,9 @@ import torch
 
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB, round_up
-from offload.devices.interface import Gpu, Lane
+from offload.devices.interface import Gpu, GpuStream
 from offload.memory.cyclic import CyclicStream
-from offload.memory.gpu.staging_ring import RingShape, Uplink
+from offload.memory.gpu.staging_ring import RingShape, StagingRing
 from offload.memory.residency import Unit
 
 VRAM_ALIGNMENT = 256  # cuBLAS picks its fastest kernels for aligned operands
@@ -20,7 +20,7 @@ LEAST_SLABS = 32
 _DRIVER_PAGE = 2 * MIB
 
 
-class Lodger:
+class GpuShard:
     """The first units of a weight, which lie together so that one kernel multiplies them."""
 
     def __init__(self, units: Sequence[Unit]) -> None:
@@ -32,9 +32,9 @@ class Lodger:
 class Slab:
     """One allocation: the step in which VRAM is taken and given back."""
 
-    def __init__(self, lodgers: list[Lodger]) -> None:
-        self.lodgers = lodgers
-        sizes = (round_up(lodger.length, VRAM_ALIGNMENT) for lodger in lodgers)
+    def __init__(self, shards: list[GpuShard]) -> None:
+        self.shards = shards
+        sizes = (round_up(shard.length, VRAM_ALIGNMENT) for shard in shards)
         self.offsets = [0, *itertools.accumulate(sizes)]
         self.size = slab_size(self.offsets[-1])
 
@@ -43,18 +43,18 @@ def slab_size(length: int) -> int:
     return round_up(length, _DRIVER_PAGE) if length > _DRIVER_PAGE else length
 
 
-def pack(lodgers: Sequence[Lodger]) -> list[Slab]:
-    wanted = min(VRAM_SLAB_BYTES, sum(lodger.length for lodger in lodgers) // LEAST_SLABS)
+def pack(shards: Sequence[GpuShard]) -> list[Slab]:
+    wanted = min(VRAM_SLAB_BYTES, sum(shard.length for shard in shards) // LEAST_SLABS)
     slabs, group, length = [], [], 0
-    for lodger in lodgers:
-        group.append(lodger)
-        if (length := length + lodger.length) >= wanted or lodger is lodgers[-1]:
+    for shard in shards:
+        group.append(shard)
+        if (length := length + shard.length) >= wanted or shard is shards[-1]:
             slabs.append(Slab(group))
             group, length = [], 0
     return slabs
 
 
-class Guest(Protocol):
+class VramClient(Protocol):
     """A cache that takes what the slabs leave, and a small reserve even if they want it."""
 
     @property
@@ -76,19 +76,19 @@ class VramTier:
         self,
         gpu: Gpu,
         stream: CyclicStream,
-        lodgers: Sequence[Lodger],
+        shards: Sequence[GpuShard],
         ring: RingShape,
         multiplied: int | None,
-        guest: Guest | None = None,
+        cache: VramClient | None = None,
     ) -> None:
-        """`lodgers` come in the order in which they are worth keeping. While the first
+        """`shards` come in the order in which they are worth keeping. While the first
         `multiplied` of them are held, no product needs the ring."""
         self.gpu = gpu
-        self.uplink = Uplink(gpu, ring)
-        self._stream, self._guest = stream, guest
-        self._slabs = pack(lodgers[:multiplied])
+        self.staging_ring = StagingRing(gpu, ring)
+        self._stream, self._cache = stream, cache
+        self._slabs = pack(shards[:multiplied])
         self._ringless = len(self._slabs) + (multiplied is None)  # slabs that spare the ring
-        self._slabs += pack(lodgers[multiplied:]) if multiplied is not None else []
+        self._slabs += pack(shards[multiplied:]) if multiplied is not None else []
         self._ends = [0, *itertools.accumulate(slab.size for slab in self._slabs)]
         self._count = 0
         self.least = min([ring.bytes, *self._ends[self._ringless :]])
@@ -100,80 +100,80 @@ class VramTier:
     def held_bytes(self) -> int:
         """The ring is allocated at its first use, and counts from when it may be needed."""
         is_spared = self._count >= self._ringless
-        ring = self.uplink.held_bytes if is_spared else self.uplink.shape.bytes
-        return self._ends[self._count] + ring + self._guest_bytes
+        ring = self.staging_ring.held_bytes if is_spared else self.staging_ring.shape.bytes
+        return self._ends[self._count] + ring + self._cache_bytes
 
     @property
     def weight_room(self) -> int:
         """For weights that stay."""
-        return self.resident_bytes + self._guest_bytes
+        return self.resident_bytes + self._cache_bytes
 
     def missing_bytes(self, allowance: int) -> int:
         """What `grow` would bring in."""
         count = self._count_for(allowance - self._reserve(allowance), closes_ring=True)
         missing = self._ends[count] - self._ends[self._count]
-        if self._guest:
-            missing += self._guest.bytes_within(self._left(allowance) - missing) - self._guest_bytes
+        if self._cache:
+            missing += self._cache.bytes_within(self._left(allowance) - missing) - self._cache_bytes
         return missing
 
     def shrink(self, allowance: int) -> None:
-        if self._guest:
-            self._guest.shrink(max(self._reserve(allowance), self._left(allowance)))
-        count = self._count_for(allowance - self._guest_bytes)
+        if self._cache:
+            self._cache.shrink(max(self._reserve(allowance), self._left(allowance)))
+        count = self._count_for(allowance - self._cache_bytes)
         if self.held_bytes > allowance and count < self._count:
             self._drop_from(count)
 
     def grow(self, allowance: int, on_read: Callable[[int], object] = lambda _: None) -> None:
         """After torch.OutOfMemoryError, the slabs that came before it stay."""
-        own = allowance - max(self._reserve(allowance), self._guest_bytes)
+        own = allowance - max(self._reserve(allowance), self._cache_bytes)
         if self._count_for(own, closes_ring=True) >= self._ringless:
-            self.uplink.close()
+            self.staging_ring.close()
         count, before = self._count_for(own), self._count
         self.gpu.release_cached()  # or the slabs would be cut from segments that outlive them
         slabs = self._slabs[before:count]
-        self._stream.expect(u for slab in slabs for each in slab.lodgers for u in each.units)
+        self._stream.expect(u for slab in slabs for each in slab.shards for u in each.units)
         try:
             for slab in slabs:
                 self._fill(slab, on_read)
                 self._count += 1
         finally:
             self._settle()
-        if self._guest:
-            self._guest.grow(self._left(allowance))
+        if self._cache:
+            self._cache.grow(self._left(allowance))
 
     def recover(self) -> None:
         self._drop_from(self._count)
 
     def close(self) -> None:
-        self.uplink.close()
+        self.staging_ring.close()
         self._drop_from(0)
 
     @property
-    def _guest_bytes(self) -> int:
-        return self._guest.held_bytes if self._guest else 0
+    def _cache_bytes(self) -> int:
+        return self._cache.held_bytes if self._cache else 0
 
     def _reserve(self, allowance: int) -> int:
-        return self._guest.reserve(allowance - self.least) if self._guest else 0
+        return self._cache.reserve(allowance - self.least) if self._cache else 0
 
     def _left(self, allowance: int) -> int:
-        return allowance - self.held_bytes + self._guest_bytes
+        return allowance - self.held_bytes + self._cache_bytes
 
     def _count_for(self, allowance: int, closes_ring: bool = False) -> int:
-        ring = 0 if closes_ring else self.uplink.held_bytes
+        ring = 0 if closes_ring else self.staging_ring.held_bytes
         if (count := bisect.bisect(self._ends, allowance - ring) - 1) >= self._ringless:
             return count
-        return max(0, bisect.bisect(self._ends, allowance - self.uplink.shape.bytes) - 1)
+        return max(0, bisect.bisect(self._ends, allowance - self.staging_ring.shape.bytes) - 1)
 
     def _fill(self, slab: Slab, on_read: Callable[[int], object]) -> None:
         memory, residency = self.gpu.allocate(slab.size), self._stream.residency
-        for lodger, offset in zip(slab.lodgers, slab.offsets, strict=False):
-            lodger.memory = memory[offset : offset + lodger.length]
-            targets = lodger.memory.split([unit.extent.length for unit in lodger.units])
-            for unit, target in zip(lodger.units, targets, strict=True):
+        for shard, offset in zip(slab.shards, slab.offsets, strict=False):
+            shard.memory = memory[offset : offset + shard.length]
+            targets = shard.memory.split([unit.extent.length for unit in shard.units])
+            for unit, target in zip(shard.units, targets, strict=True):
                 address = self._stream.take(unit)
                 source = tensor_at(address, len(target))
                 self.gpu.upload([target], [source], residency.is_pinned(address))
-                self._stream.give_back(unit, self.gpu.mark(Lane.COPY))
+                self._stream.give_back(unit, self.gpu.mark(GpuStream.COPY))
                 on_read(unit.size)
 
     def _drop_from(self, count: int) -> None:
@@ -185,15 +185,15 @@ class VramTier:
         """Makes every unit agree with the count of slabs."""
         self.version += 1
         self.gpu.drain()
-        self.uplink.forget()
+        self.staging_ring.forget()
         for drop_views in self.before_freeing:
             drop_views()
         self.resident_bytes = 0
         for index, slab in enumerate(self._slabs):
-            for lodger in slab.lodgers:
+            for shard in slab.shards:
                 is_held = index < self._count
-                self.resident_bytes += lodger.length * is_held
-                lodger.memory = lodger.memory if is_held else None
-                for unit in lodger.units:
+                self.resident_bytes += shard.length * is_held
+                shard.memory = shard.memory if is_held else None
+                for unit in shard.units:
                     unit.in_vram = is_held
         self._stream.notice_vram()

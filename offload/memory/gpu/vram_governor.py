@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from offload.base.sizes import format_size
-from offload.devices.interface import is_shortage
+from offload.devices.interface import is_out_of_memory
 from offload.memory.budget import Budget, vram_margin
 from offload.memory.governor import Governor
 from offload.memory.gpu.vram import VramTier
@@ -33,13 +33,13 @@ class VramGovernor(Ledger):
         allowance = self.tier.least + max(0, self.room_for(None))
         return min(allowance, self._cap[0]) if self._cap else allowance
 
-    def claim(self, client: object, length: int, purpose: str, mend: str = "") -> None:
+    def claim(self, client: object, length: int, purpose: str, hint: str = "") -> None:
         needed = self.needed_with(client, length)
         if needed > min(self._checked, self.budget.limit):
             self._follow_card()
             self._checked = needed + self._margin // 4
         if needed > self.budget.limit:
-            raise self.budget.refusal(needed, purpose, mend)
+            raise self.budget.refusal(needed, purpose, hint)
         self._governor.run(self._set_claim, client, length)
 
     def fill(self, on_read: Callable[[int], object]) -> None:
@@ -104,7 +104,7 @@ class VramGovernor(Ledger):
         try:
             self.tier.grow(self.allowance, on_read)
         except RuntimeError as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             self._retreat()
         if rebalances:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from offload.devices.interface import Event, Gpu, Lane
+from offload.devices.interface import Event, Gpu, GpuStream
 from offload.memory.paging.page import Access, Page
 
 SLOTS = 3  # that wait for their next use, before another is made
@@ -18,7 +18,7 @@ class PageLink:
         self._slots: deque[tuple[torch.Tensor, Event]] = deque()  # and when each comes free
 
     @contextmanager
-    def visit(
+    def access(
         self, page: Page, host: torch.Tensor, is_pinned: bool, access: Access
     ) -> Iterator[torch.Tensor]:
         """Gives the bytes on the GPU. The host waits for no copy, and the page notes each."""
@@ -26,16 +26,16 @@ class PageLink:
         slot = whole[: len(host)]
         if access is not Access.OVERWRITE:
             gpu.upload([slot], [host], is_pinned)
-            page.copied = gpu.mark(Lane.COPY)
-            page.copied.hold(Lane.COMPUTE)
+            page.copied = gpu.mark(GpuStream.COPY)
+            page.copied.hold(GpuStream.COMPUTE)
         try:
             yield slot
         finally:
-            done = gpu.mark(Lane.COMPUTE)
+            done = gpu.mark(GpuStream.COMPUTE)
             if access is not Access.READ:
-                done.hold(Lane.RETURN)
+                done.hold(GpuStream.RETURN)
                 gpu.download(host, slot, is_pinned)
-                page.arrived = done = gpu.mark(Lane.RETURN)
+                page.arrived = done = gpu.mark(GpuStream.RETURN)
             self._slots.append((whole, done))
 
     def close(self) -> None:
@@ -46,8 +46,8 @@ class PageLink:
         if len(self._slots) >= SLOTS:
             slot, free = self._slots.popleft()
             if len(slot) >= length:
-                free.hold(Lane.COMPUTE if access is Access.OVERWRITE else Lane.COPY)
+                free.hold(GpuStream.COMPUTE if access is Access.OVERWRITE else GpuStream.COPY)
                 return slot
-            free.hold(Lane.COMPUTE)  # in which the allocator hands it out again
+            free.hold(GpuStream.COMPUTE)  # in which the allocator hands it out again
             del slot
         return self.gpu.allocate(length)

@@ -36,12 +36,12 @@ def arena_bytes(ram: int, cxl: int) -> int:
     return round_up(ram, SLAB_BYTES) + cxl
 
 
-class Homes:
+class PageSlots:
     """RAM's pages lie at the start of the residency's arena, and CXL's at its end."""
 
     def __init__(self, residency: Residency, ram_ceiling: int) -> None:
         self._residency, cxl = residency, residency.cxl
-        border, end = round_up(ram_ceiling, SLAB_BYTES), residency.homes.capacity
+        border, end = round_up(ram_ceiling, SLAB_BYTES), residency.resident_slots.capacity
         self._ram = _Zone(0, border, bool(residency.pins))
         self._cxl = _Zone(border, end, bool(residency.pins and cxl and cxl.budget.can_pin))
         if cxl:
@@ -82,12 +82,12 @@ class Homes:
         return page.draw < self.division.cxl_edges[page.role]
 
     def is_on_cxl(self, page: Page) -> bool:
-        return page.home is not None and page.home >= self._cxl.start
+        return page.resident_slot is not None and page.resident_slot >= self._cxl.start
 
     def may_stay(self, page: Page) -> bool:
         """In its home, under the latest division."""
         zone, limit = self._zone_of(page), self.division.limits[self.is_on_cxl(page)]
-        is_within = (page.home or 0) + page.size <= zone.start + limit
+        is_within = (page.resident_slot or 0) + page.size <= zone.start + limit
         return is_within and self.is_kept(page)
 
     def allocate(self, page: Page) -> int | None:
@@ -103,15 +103,15 @@ class Homes:
 
     def free(self, page: Page) -> None:
         zone = self._zone_of(page)
-        zone.places.free((page.home or 0) - zone.start, page.size)
+        zone.places.free((page.resident_slot or 0) - zone.start, page.size)
 
     def fit_limits(self) -> None:
         """Once the pages that may not stay have left."""
         for zone, limit in zip((self._ram, self._cxl), self.division.limits, strict=True):
             if limit != zone.places.capacity:
-                self._residency.release_homes(zone.start + limit, zone.end, unpins_from=zone.start)
+                self._residency.release_slots(zone.start + limit, zone.end, unpins_from=zone.start)
                 if zone.is_pinned:
-                    self._residency.pin_homes([zone.start, zone.start + limit])
+                    self._residency.pin_slots([zone.start, zone.start + limit])
                 zone.places.resize(limit)
                 zone.touched = limit if zone.is_pinned else min(zone.touched, limit)
 

@@ -19,27 +19,27 @@ from offload.memory.paging.pager import Pager
 _VISITS_AHEAD = 24
 
 
-class Chore(NamedTuple):
+class DeferredUpdate(NamedTuple):
     run: Callable[["PagedArray", int], None]  # takes the array that has it, and the page's index
     others: Sequence["PagedArray"]  # whose page it reads too
     small: Sequence["PagedArray"] = ()  # of which it may read any page
 
 
-class Visit:
+class PageAccess:
     """One operation's use of some pages. It remembers the visit that followed it."""
 
     def __init__(self, array: "PagedArray", indices: range, reads_gradient: bool) -> None:
         self._array, self._indices = weakref.ref(array), indices
         self._reads_gradient = reads_gradient
-        self.successor: Visit | None = None
+        self.successor: PageAccess | None = None
 
     def upcoming(self) -> Iterator[Page]:
-        visit: Visit | None = self
+        access: PageAccess | None = self
         for _ in range(_VISITS_AHEAD):
-            if visit is None:
+            if access is None:
                 return
-            yield from visit._pages()
-            visit = visit.successor
+            yield from access._pages()
+            access = access.successor
 
     def _pages(self) -> list[Page]:
         array = self._array()
@@ -48,7 +48,7 @@ class Visit:
         return array.pages_for(self._indices) if array else []
 
 
-_last_visits: "weakref.WeakKeyDictionary[Pager, Visit]" = weakref.WeakKeyDictionary()
+_last_visits: "weakref.WeakKeyDictionary[Pager, PageAccess]" = weakref.WeakKeyDictionary()
 
 
 def rows_per_page(row_length: int, itemsize: int = 4) -> int:
@@ -80,8 +80,8 @@ class PagedArray:
         weakref.finalize(self, pager.forget, self.pages).atexit = False
         self._source, self.is_beside = source, bool(like)  # another, page for page
         self._squares: dict[int, float | torch.Tensor] = {}
-        self._chores: dict[int, deque[Chore]] = {}
-        self._visits: dict[object, Visit] = {}
+        self._deferred: dict[int, deque[DeferredUpdate]] = {}
+        self._visits: dict[object, PageAccess] = {}
         self._leader: Callable[[], PagedArray | None] = lambda: None  # whose chores use this
         self.gradient: Callable[[], PagedArray | None] = lambda: None
         self.factor = 1.0  # by which the elements have yet to be multiplied
@@ -121,39 +121,39 @@ class PagedArray:
         """Those that leases of these would read."""
         found = []
         for index in indices:
-            chores = self._chores.get(index, ())
-            found += [self.pages[index], *(o.pages[index] for c in chores for o in c.others)]
-            found += [page for chore in chores for each in chore.small for page in each.pages]
+            updates = self._deferred.get(index, ())
+            found += [self.pages[index], *(o.pages[index] for c in updates for o in c.others)]
+            found += [page for update in updates for each in update.small for page in each.pages]
         return found
 
     def announce(self, indices: range, kind: object, reads_gradient: bool = False) -> None:
         """Reads ahead for this use, and for those that followed its kind the last time."""
-        if (visit := self._visits.get(key := (indices, kind, reads_gradient))) is None:
-            visit = self._visits[key] = Visit(self, indices, reads_gradient)
+        if (access := self._visits.get(key := (indices, kind, reads_gradient))) is None:
+            access = self._visits[key] = PageAccess(self, indices, reads_gradient)
         if last := _last_visits.get(self.pager):
-            last.successor = visit
-        _last_visits[self.pager] = visit
-        self.pager.expect(visit.upcoming())
+            last.successor = access
+        _last_visits[self.pager] = access
+        self.pager.expect(access.upcoming())
 
-    def defer(self, chore: Chore, changes: bool = True) -> None:
+    def defer(self, update: DeferredUpdate, changes: bool = True) -> None:
         """It runs on each page just before that page's next use, or that of one of `others`."""
         for index in self.indices:
-            self._chores.setdefault(index, deque()).append(chore)
+            self._deferred.setdefault(index, deque()).append(update)
         self.version += changes
-        for other in chore.others:
+        for other in update.others:
             other._leader = weakref.ref(self)
 
     @property
-    def has_chores(self) -> bool:
-        return bool(self._chores)
+    def has_deferred_updates(self) -> bool:
+        return bool(self._deferred)
 
     def settle(self, index: int) -> None:
         if leader := self._leader():
             leader.settle(index)
-        while chores := self._chores.get(index):
-            chores[0].run(self, index)
-            chores.popleft()
-        self._chores.pop(index, None)
+        while updates := self._deferred.get(index):
+            updates[0].run(self, index)
+            updates.popleft()
+        self._deferred.pop(index, None)
 
     @contextmanager
     def lease(
@@ -247,12 +247,12 @@ class PagedArray:
 
 
 def settle_all(arrays: Sequence[PagedArray]) -> None:
-    waiting = [array for array in arrays if array.has_chores]
+    waiting = [array for array in arrays if array.has_deferred_updates]
     for position, array in enumerate(waiting):
         with array.pager.working():
             soon = waiting[position : position + _VISITS_AHEAD]
             array.pager.expect(
-                page for each in soon for page in each.pages_for(sorted(each._chores))
+                page for each in soon for page in each.pages_for(sorted(each._deferred))
             )
             for index in array.indices:
                 array.settle(index)

@@ -20,7 +20,7 @@ from offload.devices.interface import Gpu
 from offload.memory.governor import Governor
 from offload.memory.paging.page import Access, Page, Role
 from offload.memory.paging.page_link import PageLink
-from offload.memory.paging.page_slots import SLACK, Homes, arena_bytes
+from offload.memory.paging.page_slots import SLACK, PageSlots, arena_bytes
 from offload.memory.paging.stripes import Scratch, Stripes
 from offload.memory.residency import Residency, State
 from offload.memory.resident_sets import golden_draw
@@ -48,7 +48,7 @@ class Pager:
         )
         ring = max(budget.ceiling, ring_for(PAGE_BYTES))
         self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
-        self.homes = Homes(self.residency, budget.ceiling)
+        self.resident_slots = PageSlots(self.residency, budget.ceiling)
         self.page_bytes = self.lingering = self._reach = 0
         self._kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
@@ -66,11 +66,11 @@ class Pager:
 
     @property
     def held_bytes(self) -> int:
-        return self.homes.held_bytes + self.residency.ring_bytes
+        return self.resident_slots.held_bytes + self.residency.ring_bytes
 
     @property
     def cxl_bytes(self) -> int:
-        return self.homes.cxl_bytes
+        return self.resident_slots.cxl_bytes
 
     @property
     def has_failed(self) -> bool:
@@ -165,26 +165,26 @@ class Pager:
 
     def resize(self, room: int, cxl_room: int, spare: int) -> tuple[int, int]:
         """Gives how much of each room it takes, besides the ring."""
-        homes = self.homes
-        division = homes.plan(self.wanted, self._vram_room, room, cxl_room, spare)
-        if division == homes.division:
+        resident_slots = self.resident_slots
+        division = resident_slots.plan(self.wanted, self._vram_room, room, cxl_room, spare)
+        if division == resident_slots.division:
             return division.limits
         with uninterrupted(), self._failing():
-            homes.division = division
-            leaving = [page for page in self._kept if not homes.may_stay(page)]
+            resident_slots.division = division
+            leaving = [page for page in self._kept if not resident_slots.may_stay(page)]
             for page in leaving:
                 self._write_back(page)
             for page in leaving:
                 self._leave_ram(page)
-            homes.fit_limits()
+            resident_slots.fit_limits()
             for page in sorted(self._on_gpu, key=lambda each: (-each.role, -each.draw)):
-                if not homes.is_for_vram(page) or self.vram_bytes > self._vram_room:
+                if not resident_slots.is_for_vram(page) or self.vram_bytes > self._vram_room:
                     self._leave_vram(page)
         return division.limits
 
     def is_for_gpu(self, page: Page) -> bool:
         has_room = self.vram_bytes + page.size <= self._vram_room
-        return page.on_gpu is not None or (has_room and self.homes.is_for_vram(page))
+        return page.on_gpu is not None or (has_room and self.resident_slots.is_for_vram(page))
 
     def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
         """These will probably be leased next, in this order. Half of the ring reads ahead, and
@@ -210,7 +210,7 @@ class Pager:
                 yield memory
                 return
             is_pinned = self.residency.is_pinned(page.address)
-            with self.link.visit(page, memory, is_pinned, access) as visiting:
+            with self.link.access(page, memory, is_pinned, access) as visiting:
                 yield visiting
 
     def copy_to(self, page: Page, extent: Extent) -> None:
@@ -268,7 +268,7 @@ class Pager:
         finally:
             page.is_leased = False
             with self._failing():
-                if page.home is None:
+                if page.resident_slot is None:
                     self._idle[page] = None
                     self._arriving.append(page) if page.arrived else self._write_back(page)
                 self._write_arrivals()
@@ -278,8 +278,8 @@ class Pager:
         """False if the page needs the ring, which has no room."""
         if page.state is not State.ABSENT:
             return True
-        if (home := self.homes.allocate(page)) is not None:
-            self.residency.keep(page, home)
+        if (resident_slot := self.resident_slots.allocate(page)) is not None:
+            self.residency.keep(page, resident_slot)
             self._kept.add(page)
         return self.residency.prefetch(page) if reads else self.residency.create(page)
 
@@ -295,7 +295,7 @@ class Pager:
                     if oldest is None or oldest.is_dirty or not residency.is_written(oldest):
                         return
                     self._leave_ram(oldest)
-                if page.home is None and page not in self._ahead:
+                if page.resident_slot is None and page not in self._ahead:
                     self._idle.pop(page, None)
                     self._ahead[page] = None
                     room -= page.size
@@ -306,7 +306,7 @@ class Pager:
             is_coming = pages[0].arrived and not pages[0].arrived.is_done()
             if is_coming and len(pages) <= _MOST_ARRIVING:
                 return
-            if (page := pages.popleft()).home is None and not page.is_leased:
+            if (page := pages.popleft()).resident_slot is None and not page.is_leased:
                 self._write_back(page)
 
     def _write_back(self, page: Page) -> None:
@@ -314,7 +314,7 @@ class Pager:
             return
         _await_arrival(page)
         if not page.is_placed:
-            room = sum(self.homes.division.limits) + self._vram_room
+            room = sum(self.resident_slots.division.limits) + self._vram_room
             # In mid-pass it is no fault of the input, as a server would say of a UsageError.
             self.scratch.require_drives(sum(self._live) - room, "`scratch`", OffloadError)
             self._stripes.place(page)
@@ -334,8 +334,8 @@ class Pager:
         self._quieten(page)
         self._idle.pop(page, None)
         self._ahead.pop(page, None)
-        if page.home is not None:
-            self.homes.free(page)
+        if page.resident_slot is not None:
+            self.resident_slots.free(page)
             self._kept.remove(page)
         self.residency.evict(page)
 

@@ -27,7 +27,7 @@ class _Kept:
         return stored.permute([*map(self._order.index, range(len(self._order)))]).detach()
 
 
-class Tape:
+class SavedActivations:
     """Its first run records. Each `rewind` starts a run that replays."""
 
     def __init__(self, pager: Pager) -> None:
@@ -38,7 +38,7 @@ class Tape:
     def rewind(self) -> None:
         self._next = 0
 
-    def product(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def matmul(self, multiply: Callable[[], torch.Tensor]) -> torch.Tensor:
         return self.results(lambda: [multiply()])[0]
 
     def results(self, compute: Callable[[], Sequence[Any]]) -> Sequence[Any]:

@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.formats.encodings import PACKINGS, Packing
+from offload.formats.encodings import QUANT_TYPES, QuantType
 from offload.storage.assembly import Assembly, Bytes, part_of, read_extent
 from offload.storage.files import Extent, StoredTensor
 from offload.storage.scaled.parts import Parts, assembled, fill, fill_codes, floats_of
@@ -51,7 +51,7 @@ def join_bitsandbytes(parts: Parts, settings: Settings) -> None:
             if codes.extent.length != -(-state.rows * state.length // 2):
                 raise parts.misfit(key, f"{codes.extent.length} bytes")
             levels = parts.take(f"{key}.quant_map", _SINGLE, (16,))
-            parts.tensors[key] = _four_bit(PACKINGS[kind.upper()], codes, levels, absmax)
+            parts.tensors[key] = _four_bit(QUANT_TYPES[kind.upper()], codes, levels, absmax)
 
 
 def _read_state(parts: Parts, key: str, stored: StoredTensor) -> tuple[_State, float]:
@@ -117,7 +117,7 @@ class _Scales:
 
 
 def _four_bit(
-    packing: Packing, codes: StoredTensor, levels: StoredTensor, scales: _Scales
+    quant_type: QuantType, codes: StoredTensor, levels: StoredTensor, scales: _Scales
 ) -> StoredTensor:
     count, length, block, _ = scales.state
 
@@ -126,29 +126,29 @@ def _four_bit(
         return [part_of(codes.extent, own, 1), *scales.sources(rows)]
 
     def build(rows: range, found: list[Bytes], out: Bytes) -> None:
-        fill(packing, out, 0, scales.at(rows, found[1:], packing.block))
-        fill_codes(packing, out, 4, found[0])
+        fill(quant_type, out, 0, scales.at(rows, found[1:], quant_type.block))
+        fill_codes(quant_type, out, 4, found[0])
 
     def expand(rows: range, found: list[Bytes], out: Bytes) -> None:
         nibbles = numpy.stack([found[0] >> 4, found[0] & 15], 1).reshape(-1)[: len(rows) * length]
         values = floats_of(found[-1], levels)[nibbles].reshape(len(rows), length)
         numpy.multiply(values, scales.at(rows, found[1:-1], 1), out=out.view(numpy.float32))
 
-    if length % packing.block == block % packing.block == 0:
-        return assembled(packing, (count, length), 1, sources, build)
+    if length % quant_type.block == block % quant_type.block == 0:
+        return assembled(quant_type, (count, length), 1, sources, build)
     # Blocks that cross rows have no kernel, so the few such weights are widened as they are read.
     file = Assembly(count, 4 * length, 2, lambda rows: [*sources(rows), levels.extent], expand)
     return StoredTensor.contiguous(file.whole, torch.float32, (count, length))
 
 
 def _int8(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
-    packing, length = PACKINGS["INT8"], codes.shape[1]
+    quant_type, length = QUANT_TYPES["INT8"], codes.shape[1]
 
     def sources(rows: range) -> list[Extent]:
         return [part_of(codes.extent, rows, length), part_of(scales.extent, rows, 4)]
 
     def build(rows: range, found: list[Bytes], out: Bytes) -> None:
-        fill(packing, out, 0, floats_of(found[1], scales)[:, None] / numpy.float32(127))
-        fill_codes(packing, out, 4, found[0])
+        fill(quant_type, out, 0, floats_of(found[1], scales)[:, None] / numpy.float32(127))
+        fill_codes(quant_type, out, 4, found[0])
 
-    return assembled(packing, codes.shape, 1, sources, build)
+    return assembled(quant_type, codes.shape, 1, sources, build)

@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.storage.assembly import Bytes, read_extent
 from offload.storage.files import StoredTensor
 from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_codes, floats_of
@@ -132,18 +132,20 @@ def _join(
     groups = -(-inputs // size)
     scales = parts.take(f"{module}.scales", FLOATS, (groups, outputs))
     zeros = parts.take(f"{module}.qzeros", _INT32, (groups, outputs // 8))
-    packing = PACKINGS["INT4/32" if size % 128 and size < inputs else "INT4/128"]
+    quant_type = QUANT_TYPES["INT4/32" if size % 128 and size < inputs else "INT4/128"]
 
     def build(_: range, found: list[Bytes], out: Bytes) -> None:
-        owners = numpy.arange(0, inputs, packing.block) // size
-        fill(packing, out, 0, floats_of(found[1], scales).reshape(groups, -1)[owners].T)
-        fill(packing, out, 4, zero_points(found[2].view("u4")).reshape(groups, -1)[owners].T)
+        owners = numpy.arange(0, inputs, quant_type.block) // size
+        fill(quant_type, out, 0, floats_of(found[1], scales).reshape(groups, -1)[owners].T)
+        fill(quant_type, out, 4, zero_points(found[2].view("u4")).reshape(groups, -1)[owners].T)
         words = found[0].view("u4").reshape(codes.shape)
         for first in range(0, outputs, _BAND):
-            fill_codes(packing, out[first : first + _BAND], 5, turn(words, first).view(numpy.uint8))
+            fill_codes(
+                quant_type, out[first : first + _BAND], 5, turn(words, first).view(numpy.uint8)
+            )
 
     extents = [codes.extent, scales.extent, zeros.extent]
-    return assembled(packing, shape, outputs, lambda _: extents, build)
+    return assembled(quant_type, shape, outputs, lambda _: extents, build)
 
 
 def _group_size(settings: Mapping[str, Any], inputs: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from offload.base.errors import CheckpointError
-from offload.formats.encodings import Packing, row_bytes
+from offload.formats.encodings import QuantType, row_bytes
 from offload.storage.assembly import Assembly, Build, Bytes, Sources
 from offload.storage.files import StoredTensor
 
@@ -55,11 +55,11 @@ class Parts:
 
 
 def assembled(
-    packing: Packing, shape: tuple[int, ...], step: int, sources: Sources, build: Build
+    quant_type: QuantType, shape: tuple[int, ...], step: int, sources: Sources, build: Build
 ) -> StoredTensor:
     rows = math.prod(shape[:-1])
-    file = Assembly(rows, row_bytes(packing, shape[-1]), step, sources, build)
-    return StoredTensor.contiguous(file.whole, packing, shape)
+    file = Assembly(rows, row_bytes(quant_type, shape[-1]), step, sources, build)
+    return StoredTensor.contiguous(file.whole, quant_type, shape)
 
 
 def floats_of(data: Bytes, tensor: StoredTensor) -> NDArray[numpy.float32]:
@@ -67,18 +67,18 @@ def floats_of(data: Bytes, tensor: StoredTensor) -> NDArray[numpy.float32]:
     return torch.tensor(data, device="cpu").view(tensor.encoding).float().numpy()
 
 
-def fill(packing: Packing, out: Bytes, start: int, values: NDArray[Any]) -> None:
+def fill(quant_type: QuantType, out: Bytes, start: int, values: NDArray[Any]) -> None:
     """Puts a value at this place in each block. They are [rows, blocks], or broadcast to that."""
     shape, strides = (
-        (len(out), out.shape[1] // packing.block_bytes),
-        (out.shape[1], packing.block_bytes),
+        (len(out), out.shape[1] // quant_type.block_bytes),
+        (out.shape[1], quant_type.block_bytes),
     )
     numpy.ndarray(shape, values.dtype, out.data, start, strides)[...] = values
 
 
-def fill_codes(packing: Packing, out: Bytes, start: int, codes: Bytes) -> None:
+def fill_codes(quant_type: QuantType, out: Bytes, start: int, codes: Bytes) -> None:
     """From `start` to each block's end. Short rows are padded."""
-    size, codes = packing.block_bytes - start, codes.reshape(len(out), -1)
+    size, codes = quant_type.block_bytes - start, codes.reshape(len(out), -1)
     if lacking := -codes.shape[1] % size:
         codes = numpy.pad(codes, ((0, 0), (0, lacking)))
-    fill(packing, out, start, codes.view(f"V{size}"))
+    fill(quant_type, out, start, codes.view(f"V{size}"))

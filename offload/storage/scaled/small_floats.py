@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from offload.formats.encodings import PACKINGS
+from offload.formats.encodings import QUANT_TYPES
 from offload.storage.assembly import Bytes, part_of
 from offload.storage.files import Extent, StoredTensor
 from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_codes, floats_of
@@ -77,7 +77,7 @@ def _fp8(
     weight: StoredTensor, scales: StoredTensor, height: int, width: int, divides: bool
 ) -> StoredTensor:
     rows, length = weight.shape[-2:]
-    packing = PACKINGS["FP8/32" if width % 128 and width < length else "FP8/128"]
+    quant_type = QUANT_TYPES["FP8/32" if width % 128 and width < length else "FP8/128"]
     down, across = -(-rows // height), -(-length // width)
     scale_bytes = across * int(scales.encoding.itemsize)
 
@@ -91,26 +91,26 @@ def _fp8(
     def build(wanted: range, found: list[Bytes], out: Bytes) -> None:
         table = floats_of(found[1], scales).reshape(-1, across)
         table = numpy.reciprocal(table) if divides else table
-        table = table[:, numpy.arange(0, length, packing.block) // width]
+        table = table[:, numpy.arange(0, length, quant_type.block) // width]
         fill(
-            packing,
+            quant_type,
             out,
             0,
             table[band(numpy.arange(wanted.start, wanted.stop)) - band(wanted.start)],
         )
-        fill_codes(packing, out, 4, found[0])
+        fill_codes(quant_type, out, 4, found[0])
 
-    return assembled(packing, weight.shape, 1, sources, build)
+    return assembled(quant_type, weight.shape, 1, sources, build)
 
 
 def _mxfp4(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
-    packing, blocks = PACKINGS["MXFP4/paired"], scales.shape[2]
+    quant_type, blocks = QUANT_TYPES["MXFP4/paired"], scales.shape[2]
 
     def sources(wanted: range) -> list[Extent]:
         return [part_of(codes.extent, wanted, 16 * blocks), part_of(scales.extent, wanted, blocks)]
 
     def build(wanted: range, found: list[Bytes], out: Bytes) -> None:
-        fill(packing, out, 0, found[1].reshape(-1, blocks))
-        fill_codes(packing, out, 1, found[0])
+        fill(quant_type, out, 0, found[1].reshape(-1, blocks))
+        fill_codes(quant_type, out, 1, found[0])
 
-    return assembled(packing, (*scales.shape[:2], 32 * blocks), 1, sources, build)
+    return assembled(quant_type, (*scales.shape[:2], 32 * blocks), 1, sources, build)

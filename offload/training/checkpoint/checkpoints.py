@@ -21,7 +21,7 @@ from offload.base.interrupts import uninterrupted
 from offload.base.privacy import PRIVATE_FOLDER, make_private
 from offload.base.staging import lock_folder
 from offload.devices import cuda
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.checkpoint import file
 from offload.training.checkpoint.file import (
     DamagedError,
@@ -160,7 +160,7 @@ class Checkpoints:
             own.update(settings)
         self._optimizer.skipped_steps = progress["skipped_steps"]
         for parameter, state in self._optimizer.state.items():
-            if "master" in state and not isinstance(parameter, Handle):
+            if "master" in state and not isinstance(parameter, OffloadedTensor):
                 parameter.detach().copy_(state["master"])
         if self._scheduler and progress["scheduler"]:
             self._scheduler.load_state_dict(progress["scheduler"])

@@ -17,10 +17,10 @@ from offload.base.errors import OffloadError
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB, round_up
 from offload.memory.paging.page import Access
-from offload.memory.paging.paged_array import Chore, PagedArray, settle_all
+from offload.memory.paging.paged_array import DeferredUpdate, PagedArray, settle_all
 from offload.storage.files import ALIGNMENT, Extent
 from offload.storage.scratch import WritableFile
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.checkpoint.file import (
     Piece,
     checksum,
@@ -51,16 +51,20 @@ class Writing:
             self.file.reserve(self._end, ahead=0)
             for name, group in tensors.items():
                 for tensor, pieces in zip(group, self.entries[name]["pieces"], strict=True):
-                    if not isinstance(tensor, Handle):
+                    if not isinstance(tensor, OffloadedTensor):
                         self._write_plain(tensor, pieces)
         for name, group in tensors.items():
             pairs = zip(group, self.entries[name]["pieces"], strict=True)
-            paged = [(each.paged(), pieces) for each, pieces in pairs if isinstance(each, Handle)]
+            paged = [
+                (each.paged(), pieces)
+                for each, pieces in pairs
+                if isinstance(each, OffloadedTensor)
+            ]
             beside = [each for each in paged if each[0].is_beside]
             for array, pieces in (each for each in paged if not each[0].is_beside):
                 others = [each for each, _ in beside]
                 write = partial(self._write_pages, others, [pieces, *(own for _, own in beside)])
-                array.defer(Chore(write, others), changes=False)
+                array.defer(DeferredUpdate(write, others), changes=False)
                 self._arrays.append(array)
                 beside = []  # they go with the master, which is the first
 
@@ -76,7 +80,7 @@ class Writing:
             self.file.close()
 
     def _lay_out(self, tensor: torch.Tensor) -> list[Piece]:
-        if isinstance(tensor, Handle):
+        if isinstance(tensor, OffloadedTensor):
             lengths = [page.extent.length for page in tensor.paged().pages]
         else:
             starts = range(0, tensor.nbytes, _PIECE_BYTES)
@@ -124,13 +128,13 @@ def explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
 
 def layout_of(tensor: torch.Tensor) -> list[Any]:
     """Its dtype, its shape, and the order of its axes in the file."""
-    if isinstance(tensor, Handle):
+    if isinstance(tensor, OffloadedTensor):
         return ["float32", [*tensor.shape], tensor.view_of.storage_order]
     return [str(tensor.dtype).removeprefix("torch."), [*tensor.shape], [*range(tensor.ndim)]]
 
 
 def load_tensor(tensor: torch.Tensor, pieces: Iterator[bytearray]) -> None:
-    if isinstance(tensor, Handle):
+    if isinstance(tensor, OffloadedTensor):
         start = 0
         for data in pieces:
             tensor.paged().write(start, torch.frombuffer(data, dtype=torch.float32))

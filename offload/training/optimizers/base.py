@@ -12,7 +12,7 @@ from offload.base.interrupts import uninterrupted
 from offload.kernels.adamw import sum_of_squares
 from offload.memory.paging.paged_array import settle_all
 from offload.tensor.gradients import gradient_of, make_trainable
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.split import UpdateSplit
 from offload.training.optimizers.state import Kind, master_of
@@ -97,7 +97,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         """It has a `master` unless the parameter is one itself."""
         state = self.state[parameter]
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        if isinstance(parameter, Handle):
+        if isinstance(parameter, OffloadedTensor):
             make_trainable(parameter)
         kinds = self._kinds_for(parameter) if self.shard.owns(parameter) else {}
         state |= {name: kind.make(parameter) for name, kind in kinds.items() if name not in state}
@@ -117,7 +117,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def settle(self) -> None:
         """Completes the updates that wait for their pages' next use."""
-        settle_all([each.paged() for each in self._paged() if each.contents.pages])
+        settle_all([each.paged() for each in self._paged() if each.offloaded_storage.pages])
 
     def _kinds(self, group: Group, parameter: torch.Tensor) -> dict[str, Kind]:
         raise NotImplementedError
@@ -151,14 +151,18 @@ class PagedOptimizer(torch.optim.Optimizer):
         kinds = self._kinds_for(parameter).values() if parameter.requires_grad else ()
         return 4 * sum(kind.elements(parameter) for kind in kinds)
 
-    def _paged(self) -> Iterator[Handle]:
-        return (each for each in self._places if isinstance(each, Handle) and each.requires_grad)
+    def _paged(self) -> Iterator[OffloadedTensor]:
+        return (
+            each
+            for each in self._places
+            if isinstance(each, OffloadedTensor) and each.requires_grad
+        )
 
     def _announce_needs(self) -> None:
         """The next pass divides the budgets by them."""
         needs, paged = self._working_needs(), [*self._paged()]
-        for store in {each.contents.store for each in paged}:
-            own = [e for e in paged if e.contents.store is store and self.shard.owns(e)]
+        for store in {each.offloaded_storage.store for each in paged}:
+            own = [e for e in paged if e.offloaded_storage.store is store and self.shard.owns(e)]
             store.update_needs = self.shard.added_to(
                 needs._replace(moments=sum(map(self._state_bytes, own)))
             )
@@ -171,7 +175,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             )
 
     def _step(self, parameters: list[torch.Tensor]) -> None:
-        paged = [each for each in parameters if isinstance(each, Handle)]
+        paged = [each for each in parameters if isinstance(each, OffloadedTensor)]
         for each in paged:
             make_trainable(each)
             gradient_of(each)
@@ -206,7 +210,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             yield self._group_of(parameter), Target(parameter, state, self.split)
 
     def _new_split(self) -> UpdateSplit | None:
-        stores = {each.contents.store for each in self._paged()}
+        stores = {each.offloaded_storage.store for each in self._paged()}
         if len(stores) != 1 or not ((store := stores.pop()).splitter and store.pager.link):
             return None
         rates = store.splitter.scheduler.setting.rates
@@ -226,6 +230,6 @@ def require_counts(group: Group, *names: str) -> None:
 
 
 def _sum_of_squares(gradient: torch.Tensor) -> float | torch.Tensor:
-    if isinstance(gradient, Handle):
+    if isinstance(gradient, OffloadedTensor):
         return gradient.paged().sum_of_squares()
     return sum_of_squares(dense(gradient))

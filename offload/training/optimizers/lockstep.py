@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from offload.base.notices import say_once
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 
 
 def run_in_lockstep(
@@ -62,5 +62,5 @@ def run_in_lockstep(
 
 def _is_training_pass(block: nn.Module) -> bool:
     """Any other may keep a cache, or run in chunks, and is sized for running alone."""
-    weight = next((each for each in block.parameters() if isinstance(each, Handle)), None)
-    return weight is not None and weight.contents.store.workspace.is_training
+    weight = next((each for each in block.parameters() if isinstance(each, OffloadedTensor)), None)
+    return weight is not None and weight.offloaded_storage.store.activation_budget.is_training

@@ -15,7 +15,7 @@ from torch import nn
 from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.memory.paging import pager
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.adamw import MOMENTS, update_whole, whole_moments
 from offload.training.optimizers.base import (
@@ -236,7 +236,7 @@ def unprojected(model: nn.Module) -> set[torch.Tensor]:
 
 
 def _matrices(group: Group, parameter: torch.Tensor) -> Matrices | None:
-    if isinstance(parameter, Handle):
+    if isinstance(parameter, OffloadedTensor):
         shape = (
             parameter.view_of.in_storage_order().shape if parameter.is_whole else parameter.shape
         )
@@ -337,4 +337,4 @@ def _decay(group: Group) -> float:
 
 
 def _values(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.read(device) if isinstance(tensor, Handle) else tensor
+    return tensor.read(device) if isinstance(tensor, OffloadedTensor) else tensor

@@ -30,11 +30,11 @@ class UpdateSplit:
 
     def divide(self, uses: Sequence[tuple[PagedArray, Access]]) -> None:
         """The weights come first. A page that waits for the drive stays where its state lies."""
-        weights, homes = uses[0][0], uses[0][0].pager.homes
+        weights, resident_slots = uses[0][0], uses[0][0].pager.resident_slots
         for index in weights.indices:
             pages = [(array.pages[index], access) for array, access in uses]
             in_vram = [array.device_of(index) != CPU for array, _ in uses]
-            if all(in_vram) or not all(homes.is_kept(page) for page, _ in pages):
+            if all(in_vram) or not all(resident_slots.is_kept(page) for page, _ in pages):
                 continue
             lengths = [(page.extent.length, access is Access.UPDATE) for page, access in pages]
             work = UpdateWork.of(lengths, in_vram)

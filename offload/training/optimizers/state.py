@@ -8,8 +8,8 @@ import torch
 
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
-from offload.tensor.offloaded import Handle
-from offload.tensor.storage import Contents, Layout
+from offload.tensor.offloaded import OffloadedTensor
+from offload.tensor.storage import Layout, OffloadedStorage
 
 
 class Like:
@@ -19,7 +19,7 @@ class Like:
         return parameter.numel()
 
     def make(self, parameter: torch.Tensor) -> torch.Tensor:
-        if isinstance(parameter, Handle):
+        if isinstance(parameter, OffloadedTensor):
             return parameter.zeros(Role.MOMENTS, torch.float32)
         return parameter.new_zeros(parameter.shape, dtype=_wide(parameter))
 
@@ -34,7 +34,7 @@ class Packed:
         return self.words(parameter.numel())
 
     def make(self, parameter: torch.Tensor) -> torch.Tensor:
-        if not isinstance(parameter, Handle):
+        if not isinstance(parameter, OffloadedTensor):
             return parameter.new_zeros(self.elements(parameter), dtype=torch.float32)
         pages = parameter.paged().beside(Role.MOMENTS, self.words)
         return _handle(parameter, pages, (pages.rows,))
@@ -48,7 +48,7 @@ class Shaped:
         return math.prod(self.shape)
 
     def make(self, parameter: torch.Tensor) -> torch.Tensor:
-        if not isinstance(parameter, Handle) or len(self.shape) == 1:
+        if not isinstance(parameter, OffloadedTensor) or len(self.shape) == 1:
             return torch.zeros(self.shape, dtype=_wide(parameter), device=parameter.device)
         rows = math.prod(self.shape[:-1]), self.shape[-1]
         return _handle(
@@ -61,17 +61,23 @@ Kind = Like | Packed | Shaped
 
 def master_of(parameter: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
     """The float32 values of a narrower parameter."""
-    if isinstance(parameter, Handle):
+    if isinstance(parameter, OffloadedTensor):
         return _handle(parameter, parameter.paged(), parameter.view_of)
     wide = parameter.detach().float()
     # The parameter may have been set since the last step.
     return wide if old is None else torch.where(old.to(parameter.dtype) == parameter, old, wide)
 
 
-def _handle(parameter: Handle, pages: PagedArray, layout: Layout | tuple[int, ...]) -> Handle:
-    contents = Contents(parameter.contents.store, None, torch.float32, parameter.device)
-    contents.pages = pages
-    return Handle(contents, layout if isinstance(layout, Layout) else Layout.contiguous(layout))
+def _handle(
+    parameter: OffloadedTensor, pages: PagedArray, layout: Layout | tuple[int, ...]
+) -> OffloadedTensor:
+    storage = OffloadedStorage(
+        parameter.offloaded_storage.store, None, torch.float32, parameter.device
+    )
+    storage.pages = pages
+    return OffloadedTensor(
+        storage, layout if isinstance(layout, Layout) else Layout.contiguous(layout)
+    )
 
 
 def _wide(parameter: torch.Tensor) -> torch.dtype:

@@ -9,8 +9,8 @@ import torch
 
 from offload.hybrid.paged_matmul import Rows
 from offload.memory.paging.page import Access
-from offload.memory.paging.paged_array import Chore, PagedArray
-from offload.tensor.offloaded import Handle
+from offload.memory.paging.paged_array import DeferredUpdate, PagedArray
+from offload.tensor.offloaded import OffloadedTensor
 from offload.training.optimizers.split import UpdateSplit
 
 # Takes the number of the piece's first element, its weights, and its parts of the other tensors.
@@ -27,18 +27,18 @@ class Target:
     @property
     def gradient(self) -> torch.Tensor:
         gradient = cast(torch.Tensor, self.parameter.grad)
-        if isinstance(self.parameter, Handle):
+        if isinstance(self.parameter, OffloadedTensor):
             return gradient
         return dense(gradient).to(self.state.get("master", self.parameter).dtype)
 
     @property
     def gradient_factor(self) -> float:
         """By which the pieces of the gradient have yet to be multiplied."""
-        return _pages(self.gradient).factor if isinstance(self.parameter, Handle) else 1.0
+        return _pages(self.gradient).factor if isinstance(self.parameter, OffloadedTensor) else 1.0
 
     def gradient_rows(self, first: int, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
         """Pieces of these stored rows, with their places. Each is valid until the next."""
-        if not isinstance(self.parameter, Handle):
+        if not isinstance(self.parameter, OffloadedTensor):
             yield slice(0, count), self.gradient.flatten(0, -2)[first : first + count]
             return
         rows = Rows(array := _pages(self.gradient), first, count)
@@ -57,7 +57,7 @@ class Target:
     ) -> None:
         """Now, or to each page before its next use. `change` gets its parts of the tensors that are
         `read` and `updated`, and reads the `small` ones itself."""
-        if not isinstance(self.parameter, Handle):
+        if not isinstance(self.parameter, OffloadedTensor):
             master = self.state.get("master", self.parameter)
             change(0, master, *read, *updated)
             self.parameter.copy_(master)  # which autograd notices, as it must
@@ -68,7 +68,7 @@ class Target:
         if self._split:
             self._split.divide(uses)
         run = partial(_change_page, change, uses[1:], self._split)
-        weights.defer(Chore(run, [array for array, _ in uses[1:]], [*map(_pages, small)]))
+        weights.defer(DeferredUpdate(run, [array for array, _ in uses[1:]], [*map(_pages, small)]))
 
 
 def dense(gradient: torch.Tensor) -> torch.Tensor:
@@ -76,7 +76,7 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _pages(tensor: torch.Tensor) -> PagedArray:
-    return cast(Handle, tensor).paged()
+    return cast(OffloadedTensor, tensor).paged()
 
 
 def _change_page(

@@ -16,7 +16,7 @@ from offload.integrations.blocks import find_blocks
 from offload.integrations.patching import evaluating
 from offload.kernels.signs import add_signs
 from offload.memory.paging import pager
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer
 from offload.training.optimizers.lockstep import run_in_lockstep
@@ -100,7 +100,9 @@ class ZerothOrder(PagedOptimizer):
     def _working_needs(self) -> UpdateNeeds:
         sizes = (
             sum(
-                4 * p.numel() for p in b.parameters() if p in self._places and isinstance(p, Handle)
+                4 * p.numel()
+                for p in b.parameters()
+                if p in self._places and isinstance(p, OffloadedTensor)
             )
             for b in self._blocks
         )
@@ -125,7 +127,7 @@ class ZerothOrder(PagedOptimizer):
         for parameter in self._trained():
             state = self.state_of(parameter)
             key = self._key(parameter, int(state["step"]) + 1)
-            if isinstance(parameter, Handle):
+            if isinstance(parameter, OffloadedTensor):
                 sides = {side: partial(_moved, key, side * eps) for side in (1, -1)}
                 paged.append((parameter.paged(), sides))
             else:

@@ -11,11 +11,11 @@ from support.decoding import FAMILIES, HYBRIDS, write_decoder
 from support.versions import skip_unless_recent
 
 import offload
-from offload.activations.budget import Workspace
+from offload.activations.budget import ActivationBudget
 from offload.activations.context import CONTINUING
 from offload.base.errors import BudgetError
 from offload.decoding.batching.stepping import Stepper
-from offload.engine.packed_batch import Pack
+from offload.engine.packed_batch import PackedBatch
 
 TAKING_TURNS = ("bloom", "mamba", "llama4_text", "openai-gpt", "opt")
 
@@ -51,12 +51,12 @@ def test_keys_are_made_again_where_longrope_switches(tmp_path):
     assert torch.allclose(done.answerer.logits[-1], expected, atol=1e-4)
 
 
-def test_layers_that_use_the_keys_of_others(tmp_path, small_sheets, in_sheets):
+def test_layers_that_use_the_keys_of_others(tmp_path, small_kv_blocks, in_kv_blocks):
     kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
     sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 200}
     kind = write_decoder(tmp_path, "gemma4_text", hidden_size_per_layer_input=8, **kinds | sizes)
     reference = kind.from_pretrained(tmp_path, dtype=torch.float32)
-    in_sheets(25)
+    in_kv_blocks(25)
     _, batcher = start(tmp_path)
     done = [*finish(batcher, *mixed()), *finish(batcher, request(tokens(30, 30) + tokens(9, 99)))]
     assert all(error_of(each, reference) < 1e-4 for each in done)
@@ -69,7 +69,9 @@ def test_each_family_that_continues_its_states_is_tested():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_requests_come_and_go(llama, reference, streaming, small_sheets, page_room, seed, caplog):
+def test_requests_come_and_go(
+    llama, reference, streaming, small_kv_blocks, page_room, seed, caplog
+):
     page_room(0)
     rng = random.Random(seed)
     options = [{}, {"draft": "ngram"}, {"fuse": False}, {}][seed]
@@ -94,7 +96,7 @@ def test_requests_come_and_go(llama, reference, streaming, small_sheets, page_ro
 
 
 @pytest.mark.parametrize("kv_cache", ["int8", "inputs"])
-def test_smaller_caches(tmp_path, small_sheets, kv_cache):
+def test_smaller_caches(tmp_path, small_kv_blocks, kv_cache):
     kind = write_decoder(tmp_path, "llama", num_key_value_heads=4)
     reference = kind.from_pretrained(tmp_path, dtype=torch.float32)
     _, batcher = start(tmp_path, kv_cache=kv_cache)
@@ -156,27 +158,27 @@ def test_a_request_that_fails_leaves_the_others_alone(llama, reference):
 
 def test_a_pass_that_fails_halfway_is_done_again(llama, reference, monkeypatch):
     _, batcher = start(llama)
-    update, calls = Pack.update, iter(range(1000))
+    update, calls = PackedBatch.update, iter(range(1000))
 
     def fail_once(*args, **kwargs):
         if next(calls) == 7:
             raise RuntimeError("a fault")
         return update(*args, **kwargs)
 
-    monkeypatch.setattr(Pack, "update", fail_once)
+    monkeypatch.setattr(PackedBatch, "update", fail_once)
     assert all(error_of(each, reference) < 1e-5 for each in finish(batcher, *mixed()))
 
 
 def test_the_youngest_waits_when_memory_runs_out(llama, reference, monkeypatch):
     _, batcher = start(llama, chunk=64)
-    cover = Workspace.cover_call
+    cover = ActivationBudget.cover_call
 
-    def hold_few_tokens(workspace, *args):
-        if sum(each.get_seq_length() for each in workspace.others) > 110:
+    def hold_few_tokens(activation_budget, *args):
+        if sum(each.get_seq_length() for each in activation_budget.others) > 110:
             raise BudgetError("No room.")
-        return cover(workspace, *args)
+        return cover(activation_budget, *args)
 
-    monkeypatch.setattr(Workspace, "cover_call", hold_few_tokens)
+    monkeypatch.setattr(ActivationBudget, "cover_call", hold_few_tokens)
     done = finish(batcher, *(request(tokens(33, seed), 20) for seed in range(3)))
     assert all(error_of(each, reference) < 1e-5 for each in done)
     assert batcher.counts.pauses

@@ -24,7 +24,7 @@ def cached(batcher, prompt, reference):
 @pytest.mark.parametrize(
     "name", cases(["qwen3_moe", "gemma2", "gpt_oss", "mistral", "deepseek_v3"])
 )
-def test_a_prefix_comes_back_from_the_drive(tmp_path, name, page_room, small_sheets):
+def test_a_prefix_comes_back_from_the_drive(tmp_path, name, page_room, small_kv_blocks):
     page_room(0)
     reference, model, batcher = open_pair(tmp_path, name)
     (first,) = finish(batcher, request(PREFIX + tokens(20, 1), 12))
@@ -50,8 +50,8 @@ def test_recurrent_states_serve_where_they_were_saved(tmp_path, name, page_room)
     assert cached(batcher, PREFIX[:50] + tokens(30, 5), reference) == 50
 
 
-def test_a_prefix_that_does_not_fit_stays_in_sheets(llama, reference, in_sheets, page_room):
-    in_sheets(20)
+def test_a_prefix_that_does_not_fit_stays_in_kv_blocks(llama, reference, in_kv_blocks, page_room):
+    in_kv_blocks(20)
     page_room(0)
     _, batcher = start(llama)
     finish(batcher, request([*PREFIX, 5]))

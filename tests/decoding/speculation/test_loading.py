@@ -28,9 +28,11 @@ def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
 
 def test_with_no_room_for_the_draft_the_answer_goes_on(model, reference, monkeypatch, caplog):
     footprint = type(runtime_on(model).footprint)
-    own, workspace = runtime_on(model).companions[0].footprint, footprint.workspace
+    own, activation_budget = runtime_on(model).companions[0].footprint, footprint.activation_budget
     monkeypatch.setattr(
-        footprint, "workspace", lambda self, *a: 10**15 if self is own else workspace(self, *a)
+        footprint,
+        "workspace",
+        lambda self, *a: 10**15 if self is own else activation_budget(self, *a),
     )
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
     assert "no room" in caplog.text

@@ -15,7 +15,7 @@ from support.standin.order import Clock, Order, UnorderedError
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB
 from offload.devices import cuda
-from offload.devices.interface import Event, Gpu, Lane
+from offload.devices.interface import Event, Gpu, GpuStream
 from offload.storage.files import elements_spanned
 
 
@@ -24,7 +24,9 @@ class Allocation:
         self.card, self.length, self.block, self.is_mapped = card, length, block, is_mapped
         # Its last owner's kernels may still be queued.
         self.accesses = {
-            (0, length, Lane.COMPUTE, True): card.order.lanes[Lane.COMPUTE][Lane.COMPUTE]
+            (0, length, GpuStream.COMPUTE, True): card.order.streams[GpuStream.COMPUTE][
+                GpuStream.COMPUTE
+            ]
         }
         card.allocated += length
 
@@ -33,8 +35,8 @@ class Allocation:
         if self.block:
             self.card.allocator.free(self.block)
         order = self.card.order
-        for (_, _, lane, _), tick in self.accesses.items():
-            if tick > max(order.lanes[Lane.COMPUTE][lane], order.host[lane]):
+        for (_, _, stream, _), tick in self.accesses.items():
+            if tick > max(order.streams[GpuStream.COMPUTE][stream], order.host[stream]):
                 self.card.faults.append("VRAM was freed while a copy may still be using it")
                 break
 
@@ -43,12 +45,12 @@ class StandInEvent(Event):
     def __init__(self, card):
         self._card, self._clock, self._time = card, Clock(), 0.0
 
-    def record(self, lane):
+    def record(self, stream):
         self._card.refuse_in_capture("An event")
-        self._clock, self._time = Clock(self._card.order.lanes[lane]), time.perf_counter()
+        self._clock, self._time = Clock(self._card.order.streams[stream]), time.perf_counter()
 
-    def hold(self, lane):
-        self._card.order.lanes[lane].learn(self._clock)
+    def hold(self, stream):
+        self._card.order.streams[stream].learn(self._clock)
 
     def wait(self):
         self._card.refuse_in_capture("Waiting", invalidates=True)
@@ -67,7 +69,7 @@ class StandInEvent(Event):
         return later._time - self._time
 
     def _is_known(self):
-        return all(tick <= self._card.order.host[lane] for lane, tick in self._clock.items())
+        return all(tick <= self._card.order.host[stream] for stream, tick in self._clock.items())
 
 
 class Card(Gpu):
@@ -129,25 +131,27 @@ class Card(Gpu):
     def event(self, is_timed=False):
         return StandInEvent(self)
 
-    def copy(self, lane, targets, sources, is_pinned):
+    def copy(self, stream, targets, sources, is_pinned):
         for target, source in zip(targets, sources, strict=True):
-            {Lane.COPY: self._upload, Lane.RETURN: self._download}[lane](target, source, is_pinned)
+            {GpuStream.COPY: self._upload, GpuStream.RETURN: self._download}[stream](
+                target, source, is_pinned
+            )
 
     def _upload(self, target, source, is_pinned):
         assert source.is_cpu
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
-        self.order.step(Lane.COPY)
-        self._touch(target, Lane.COPY, is_write=True)
+        self.order.step(GpuStream.COPY)
+        self._touch(target, GpuStream.COPY, is_write=True)
         backend.as_host_tensor(target).copy_(source)
-        self._finish_crossing(source, Lane.COPY, False, is_pinned)
+        self._finish_crossing(source, GpuStream.COPY, False, is_pinned)
 
     def _download(self, target, source, is_pinned):
         assert target.is_cpu
-        self.order.step(Lane.RETURN)
-        self._touch(source, Lane.RETURN, is_write=False)
-        self.order.finish_reads_before(Lane.RETURN)
+        self.order.step(GpuStream.RETURN)
+        self._touch(source, GpuStream.RETURN, is_write=False)
+        self.order.finish_reads_before(GpuStream.RETURN)
         target.copy_(backend.as_host_tensor(source))
-        self._finish_crossing(target, Lane.RETURN, True, is_pinned)
+        self._finish_crossing(target, GpuStream.RETURN, True, is_pinned)
 
     def map(self, length):
         host = torch.empty(length, dtype=torch.uint8)
@@ -168,7 +172,7 @@ class Card(Gpu):
     def replay(self, kernels):
         self.launches += 1
         for run, accesses in kernels:
-            self.order.step(Lane.COMPUTE)
+            self.order.step(GpuStream.COMPUTE)
             if any(access[0]() is None for access in accesses):
                 raise UnorderedError("a graph was replayed on memory that has been freed")
             run()
@@ -204,7 +208,7 @@ class Card(Gpu):
                 (
                     weakref.ref(each.untyped_storage().allocation),
                     *_place_of(each),
-                    Lane.COMPUTE,
+                    GpuStream.COMPUTE,
                     writes,
                 )
                 for tensors, writes in ((read, False), (written, True))
@@ -213,23 +217,23 @@ class Card(Gpu):
             self.capturing.kernels.append((run, accesses))
             return None
         self.launches += 1
-        self.order.step(Lane.COMPUTE)
+        self.order.step(GpuStream.COMPUTE)
         result = run()
         for tensors, is_write in ((read, False), (written, True)):
             for tensor in tensors:
-                self._touch(tensor, Lane.COMPUTE, is_write)
+                self._touch(tensor, GpuStream.COMPUTE, is_write)
         return result
 
     def cross(self, target, source, is_asynchronous, run):
         self.refuse_in_capture("A copy to or from RAM", invalidates=True)
-        self.order.step(Lane.COMPUTE)
-        self._touch(source if target.is_cpu else target, Lane.COMPUTE, is_write=source.is_cpu)
+        self.order.step(GpuStream.COMPUTE)
+        self._touch(source if target.is_cpu else target, GpuStream.COMPUTE, is_write=source.is_cpu)
         run()
         host = target if target.is_cpu else source
-        self._finish_crossing(host, Lane.COMPUTE, target.is_cpu, is_asynchronous)
+        self._finish_crossing(host, GpuStream.COMPUTE, target.is_cpu, is_asynchronous)
 
     def wait_for_compute(self):
-        self.mark(Lane.COMPUTE).wait()
+        self.mark(GpuStream.COMPUTE).wait()
 
     def require_unpinned(self, start, end):
         if self._overlapping(start, end):
@@ -242,25 +246,25 @@ class Card(Gpu):
         if self.sticky_error:
             raise RuntimeError(self.sticky_error)
 
-    def _finish_crossing(self, host, lane, is_write, is_asynchronous):
+    def _finish_crossing(self, host, stream, is_write, is_asynchronous):
         start, end = _range_of(host)
         if is_asynchronous:
             self._require_pinned(start, end)
-            self.order.touch_ram(start, end, lane, is_write)
+            self.order.touch_ram(start, end, stream, is_write)
             return
         if self._overlapping(start, end):  # CUDA refuses a copy that is only partly pinned
             self._require_pinned(start, end)
-        self.mark(lane).wait()
+        self.mark(stream).wait()
 
-    def _touch(self, tensor, lane, is_write):
-        self._touch_range(tensor.untyped_storage().allocation, *_place_of(tensor), lane, is_write)
+    def _touch(self, tensor, stream, is_write):
+        self._touch_range(tensor.untyped_storage().allocation, *_place_of(tensor), stream, is_write)
 
-    def _touch_range(self, allocation, base, start, end, lane, is_write):
+    def _touch_range(self, allocation, base, start, end, stream, is_write):
         if allocation.is_mapped:
             self._require_pinned(start, end)
-            self.order.touch_ram(start, end, lane, is_write)
+            self.order.touch_ram(start, end, stream, is_write)
         elif allocation.card is self:
-            self.order.touch_vram(allocation.accesses, start - base, end - base, lane, is_write)
+            self.order.touch_vram(allocation.accesses, start - base, end - base, stream, is_write)
 
     def _overlapping(self, start, end):
         return [each for each in self.pinned.items() if each[0] < end and start < each[1]]

@@ -6,7 +6,7 @@ Everything really runs at once, in program order. What is checked is whether it 
 import ctypes
 from dataclasses import dataclass
 
-from offload.devices.interface import Lane
+from offload.devices.interface import GpuStream
 
 POISON = 0xFF  # not a number, in every float format
 
@@ -19,11 +19,11 @@ class Clock(dict):
     """For each lane, the last of its operations that is known to have finished."""
 
     def __init__(self, other=None):
-        super().__init__(other or dict.fromkeys(Lane, 0))
+        super().__init__(other or dict.fromkeys(GpuStream, 0))
 
     def learn(self, other):
-        for lane, tick in other.items():
-            self[lane] = max(self[lane], tick)
+        for stream, tick in other.items():
+            self[stream] = max(self[stream], tick)
 
 
 @dataclass
@@ -32,7 +32,7 @@ class HostAccess:
 
     start: int
     end: int
-    lane: Lane
+    stream: GpuStream
     tick: int
     is_write: bool
     data: bytes  # what it read, or what it will write
@@ -45,55 +45,57 @@ class HostAccess:
 class Order:
     def __init__(self):
         self.host = Clock()
-        self.lanes = {lane: Clock() for lane in Lane}
+        self.streams = {stream: Clock() for stream in GpuStream}
         self._pending = []
 
-    def step(self, lane):
+    def step(self, stream):
         """Starts an operation in the lane."""
-        clock = self.lanes[lane]
+        clock = self.streams[stream]
         clock.learn(self.host)
-        clock[lane] += 1
+        clock[stream] += 1
 
     def host_learns(self, clock):
         self.host.learn(clock)
-        done = [each for each in self._pending if each.tick <= self.host[each.lane]]
-        self._pending = [each for each in self._pending if each.tick > self.host[each.lane]]
+        done = [each for each in self._pending if each.tick <= self.host[each.stream]]
+        self._pending = [each for each in self._pending if each.tick > self.host[each.stream]]
         for access in done:
             if access.is_write:
                 ctypes.memmove(access.start, access.data, len(access.data))
             else:
                 access.require_unchanged()
 
-    def finish_reads_before(self, lane):
+    def finish_reads_before(self, stream):
         """Those that the lane has waited for. It may then write what they read."""
-        clock, pending, self._pending = self.lanes[lane], self._pending, []
+        clock, pending, self._pending = self.streams[stream], self._pending, []
         for access in pending:
-            if access.is_write or access.tick > clock[access.lane]:
+            if access.is_write or access.tick > clock[access.stream]:
                 self._pending.append(access)
             else:
                 access.require_unchanged()
 
-    def touch_vram(self, accesses, start, end, lane, is_write):
+    def touch_vram(self, accesses, start, end, stream, is_write):
         """`accesses` is one allocation's history: (start, end, lane, is_write) to the last tick."""
-        clock = self.lanes[lane]
+        clock = self.streams[stream]
         for key, tick in list(accesses.items()):
-            old_start, old_end, old_lane, wrote = key
-            if old_lane is lane:
+            old_start, old_end, old_stream, wrote = key
+            if old_stream is stream:
                 continue
-            if tick <= clock[old_lane]:
-                if tick <= self.host[old_lane]:
+            if tick <= clock[old_stream]:
+                if tick <= self.host[old_stream]:
                     del accesses[key]
             elif (wrote or is_write) and old_start < end and start < old_end:
                 raise UnorderedError(
-                    f"the {lane.name} lane {'writes' if is_write else 'reads'} VRAM that the "
-                    f"{old_lane.name} lane may still be {'writing' if wrote else 'reading'}"
+                    f"the {stream.name} lane {'writes' if is_write else 'reads'} VRAM that the "
+                    f"{old_stream.name} lane may still be {'writing' if wrote else 'reading'}"
                 )
-        accesses[start, end, lane, is_write] = clock[lane]
+        accesses[start, end, stream, is_write] = clock[stream]
 
-    def touch_ram(self, start, end, lane, is_write):
+    def touch_ram(self, start, end, stream, is_write):
         """After the access. What it wrote is withheld until the host has waited for it."""
         data = ctypes.string_at(start, end - start)
-        self._pending.append(HostAccess(start, end, lane, self.lanes[lane][lane], is_write, data))
+        self._pending.append(
+            HostAccess(start, end, stream, self.streams[stream][stream], is_write, data)
+        )
         if is_write:
             ctypes.memset(start, POISON, end - start)
 

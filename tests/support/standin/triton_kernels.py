@@ -110,9 +110,9 @@ def _cast(cast, source, kind):
 
 
 def _multiply(multiply, left, right):
-    product = multiply(left, right)
-    product.factors = left.data, right.data
-    return product
+    matmul = multiply(left, right)
+    matmul.factors = left.data, right.data
+    return matmul
 
 
 def _add(add, sign, left, right):

@@ -19,14 +19,14 @@ from offload.integrations.patching import with_forwards
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager
 from offload.tensor.gradients import make_trainable
-from offload.tensor.offloaded import Handle
+from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.store import Store
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import Recomputing, Saving
-from offload.training.keeping import Costs, Spare, choose_saving, with_tile
 from offload.training.needs import Batch, TrainingNeeds
 from offload.training.peft_saving import record_base_of_added_adapters, support_peft_saving
+from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -34,7 +34,7 @@ _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_em
 
 def allow_training(model: Any, runtime: Runtime) -> None:
     top_k = max((layer.top_k for layer in runtime.layers), default=1)
-    runtime.passes.training = TrainingPasses(model, runtime.store, runtime.footprint, top_k)
+    runtime.runner.training = TrainingRunner(model, runtime.store, runtime.footprint, top_k)
     model.register_load_state_dict_pre_hook(support_trainer)
     support_peft_saving()
     record_base_of_added_adapters(model)
@@ -45,7 +45,7 @@ def allow_training(model: Any, runtime: Runtime) -> None:
             parameter.requires_grad_(name in runtime.store.trainable)
 
 
-class TrainingPasses:
+class TrainingRunner:
     """Takes the passes that record gradients, or only a trained model's loss."""
 
     def __init__(self, model: Any, store: Store, footprint: Footprint, top_k: int) -> None:
@@ -60,7 +60,7 @@ class TrainingPasses:
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
         """`module` is the model or its base. What this gives must be called with its forward."""
         cache = cache_in(given)
-        if self._store.workspace.is_decoding(cache):
+        if self._store.activation_budget.is_decoding(cache):
             return None
         model: Any = self._model()
         model = model if getattr(model, "base_model", None) is module else module
@@ -80,18 +80,24 @@ class TrainingPasses:
     def _run(
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
     ) -> Any:
-        workspace, has_labels = self._store.workspace, given.get("labels") is not None
+        activation_budget, has_labels = (
+            self._store.activation_budget,
+            given.get("labels") is not None,
+        )
         recomputes = not (has_cache or given.get("use_cache"))
         slices_loss = module is not model or (has_labels and logits.has_plain_head(model))
         batch = self._describe(model, given, slices_loss)
-        outer = workspace.is_in_pass, self._blocks.saving  # zeroth order runs one within another
+        outer = (
+            activation_budget.is_in_pass,
+            self._blocks.saving,
+        )  # zeroth order runs one within another
         saving = self._prepare(model, module, batch, recomputes)
         try:
-            workspace.is_in_pass, self._blocks.saving = True, saving
+            activation_budget.is_in_pass, self._blocks.saving = True, saving
             with _lazy_logits(model, saving.tile) if has_labels else nullcontext():
                 return forward({"use_cache": False} if recomputes else {})
         finally:
-            workspace.is_in_pass, self._blocks.saving = outer
+            activation_budget.is_in_pass, self._blocks.saving = outer
 
     def _describe(self, model: Any, given: dict[str, Any], slices_loss: bool) -> Batch:
         shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
@@ -120,11 +126,17 @@ class TrainingPasses:
         return self._needs[1]
 
     def _prepare(self, model: Any, module: Any, batch: Batch, recomputes: bool) -> Saving:
-        store, workspace, needs = self._store, self._store.workspace, self._needs_of(model)
-        ledger, pager = workspace.ledger, store.pager
+        store, activation_budget, needs = (
+            self._store,
+            self._store.activation_budget,
+            self._needs_of(model),
+        )
+        ledger, pager = activation_budget.ledger, store.pager
         ledger.disclaim(self._in_vram)
         if recomputes:
-            batch = with_tile(needs, batch, ledger.room_for(workspace) if pager.link else None)
+            batch = with_tile(
+                needs, batch, ledger.room_for(activation_budget) if pager.link else None
+            )
         purpose, besides = f"Training on {batch.size} x {batch.length} tokens", 0
         head = getattr(output_head(model), "weight", None)
         if module is not model and head is not None:  # the caller computes the loss
@@ -138,15 +150,15 @@ class TrainingPasses:
             fetched = self._footprint.fetched
             self._require_all(purpose, activations + needs.small_bytes + ring + fetched)
         # The claim only grows, so that batches of different lengths move no pages.
-        workspace.begin(TRAINING)
+        activation_budget.begin(TRAINING)
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
-        workspace.cover_training(purpose, activations, needs.small_bytes)
+        activation_budget.cover_training(purpose, activations, needs.small_bytes)
         ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
         saving = Saving(recomputes, tile=batch.tile)
         with pager.working():
             pager.widen_ring(needs.page_bytes(batch))
-            workspace.leave_slack(needs.burst(batch))
+            activation_budget.leave_slack(needs.burst(batch))
             spare = self._spare(needs, batch)
             if not pager.lingering and spare.host < 0:
                 pager.widen_ring(0, needs.lingering_bytes(store.governor.room_for(None)))
@@ -157,7 +169,7 @@ class TrainingPasses:
             self._plan_pages(pager, needs.pages(batch, saving))
         store.pages_writes = True
         for parameter in model.parameters():
-            if isinstance(parameter, Handle) and parameter.requires_grad:
+            if isinstance(parameter, OffloadedTensor) and parameter.requires_grad:
                 make_trainable(parameter)
         for block in find_blocks(model):
             self._blocks.install(block)
@@ -165,32 +177,34 @@ class TrainingPasses:
 
     def _require_all(self, purpose: str, length: int) -> None:
         """The parts are claimed one by one, but a refusal must name a budget for them all."""
-        governor, workspace = self._store.governor, self._store.workspace
+        governor, activation_budget = self._store.governor, self._store.activation_budget
         length -= governor.claim_of(self._small)
-        if governor.budget.margin is None and length > governor.room_for(workspace):
-            needed = governor.needed_with(workspace, length)
+        if governor.budget.margin is None and length > governor.room_for(activation_budget):
+            needed = governor.needed_with(activation_budget, length)
             raise governor.budget.refusal(
                 needed, purpose, ", or use a shorter input or a smaller batch"
             )
 
     def _cover_untiled(self) -> None:
         purpose, batch, besides = self._latest
-        self._store.workspace.ledger.disclaim(self._in_vram)
+        self._store.activation_budget.ledger.disclaim(self._in_vram)
         activations = self._needs_of(self._model()).activations(batch) + besides
-        self._store.workspace.cover_more(purpose, activations)
+        self._store.activation_budget.cover_more(purpose, activations)
         with self._store.pager.working():
             self._plan_pages(self._store.pager, self._store.pager.wanted[: Role.KEYS])
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
-        governor, workspace = self._store.governor, self._store.workspace
-        vram = workspace.vram if workspace.ledger is workspace.vram else None
+        governor, activation_budget = self._store.governor, self._store.activation_budget
+        vram = (
+            activation_budget.vram if activation_budget.ledger is activation_budget.vram else None
+        )
         frozen = governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
         held = sum(needs.pages(batch)) + frozen * (not needs.paged_bytes)
         vram_room = vram.room_for(self._in_vram) if vram else 0
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
-        governor, ledger, in_vram = self._store.governor, self._store.workspace.ledger, 0
+        governor, ledger, in_vram = self._store.governor, self._store.activation_budget.ledger, 0
         wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
         if ledger is not governor:
             in_vram = min(sum(wanted), ledger.room_for(self._in_vram))
@@ -201,7 +215,7 @@ class TrainingPasses:
         governor.run(governor.rebalance)
         if in_vram:
             ledger.claim(self._in_vram, in_vram, "The training state")
-        if (vram := self._store.workspace.vram) and not sizes[Role.WEIGHTS]:
+        if (vram := self._store.activation_budget.vram) and not sizes[Role.WEIGHTS]:
             vram.refill()
 
 
@@ -229,6 +243,6 @@ def _lazy_logits(model: Any, tile: int | None) -> AbstractContextManager[None]:
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
             return nn.Linear.forward(head, hidden)
-        return logits.LazyLogits.of(hidden, cast(Handle, head.weight), head.bias, tile)
+        return logits.LazyLogits.of(hidden, cast(OffloadedTensor, head.weight), head.bias, tile)
 
     return with_forwards({head: forward})

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.machine.probes.training import product_rate
+from offload.machine.probes.training import matmul_rate
 from offload.machine.rates import Rates
 from offload.memory.paging.stripes import Scratch
 from offload.training.blocks import Saving
@@ -43,7 +43,7 @@ class Costs:
     def flops(self) -> float:
         if self.rates and self.rates.gpu and self.is_on_gpu:
             return self.rates.gpu.flops_for(self.dtype.itemsize)
-        return self.rates.flops if self.rates and not self.scratch else product_rate(self.dtype)
+        return self.rates.flops if self.rates and not self.scratch else matmul_rate(self.dtype)
 
     @property
     def write_rate(self) -> float | None:
@@ -51,7 +51,7 @@ class Costs:
             return self.scratch.rates.write
         return self.rates.drive / _SUSTAINED_SHARE if self.rates and self.rates.drive else None
 
-    def favours_keeping(self, length: int, flop: float, spare: Spare) -> bool:
+    def favours_saving(self, length: int, flop: float, spare: Spare) -> bool:
         """Of so many bytes, where an element takes this `flop` to compute."""
         if not length or length <= spare.vram:
             return bool(length)
@@ -76,9 +76,9 @@ def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare
     """Attention comes first, unless sequences are so short that it is a small part of a block."""
     flop = 2 * batch.length * _ATTENTION_SLOWDOWN
     length = needs.attention_bytes(batch) * (flop >= min(needs.footprint.hidden, _DEAR_FLOP))
-    attention = costs.favours_keeping(length, flop, spare)
+    attention = costs.favours_saving(length, flop, spare)
     spare = Spare(*(each - length * attention for each in spare))
-    products = costs.favours_keeping(needs.product_bytes(batch), 2 * needs.footprint.hidden, spare)
+    products = costs.favours_saving(needs.matmul_bytes(batch), 2 * needs.footprint.hidden, spare)
     return Saving(True, products, attention, batch.tile)
 
 

@@ -1,11 +1,11 @@
-#include "product.h"
+#include "matmul.h"
 
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
 #include "fetching.h"
-#include "levels.h"
+#include "isa.h"
 #include "parallel.h"
 
 namespace offload {
@@ -13,7 +13,7 @@ namespace {
 
 constexpr Index kTaskTokens = 256;                // a panel's depth of these stays in the L2 cache
 constexpr Index kTaskOutputs = 192;               // and so do their sums
-constexpr Index kOutputStep = 48;                 // a multiple of every level's lanes and tile rows
+constexpr Index kOutputStep = 48;                 // a multiple of every ISA's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kRowsAhead = 8;
 constexpr Index kByteDotTokens = 5; // those loops unpack a row again for each token
@@ -32,7 +32,7 @@ TileScratch& tile_scratch() {
 
 } // namespace
 
-Product::Product(const Kernels& kernels, int threads, const Operands& op)
+Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
     : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
       tiled_(op.tokens > (op.rounds && weight_.unpack ? kByteDotTokens : kDotTokens)),
@@ -56,7 +56,7 @@ Product::Product(const Kernels& kernels, int threads, const Operands& op)
       std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
 }
 
-Product::Words Product::choose_words() const {
+Matmul::Words Matmul::choose_words() const {
   if (op_.rounds && weight_.round && (weight_.unpack || !tiled_)) return Words::bytes;
   const bool is_bf16 = op_.x_format == Format::bf16 && op_.weight_format == Format::bf16;
   const bool has_loop =
@@ -64,14 +64,14 @@ Product::Words Product::choose_words() const {
   return is_bf16 && has_loop && !op_.transposed ? Words::pairs : Words::floats;
 }
 
-Index Product::words_for(Index elements) const {
+Index Matmul::words_for(Index elements) const {
   if (words_ == Words::bytes) return ceil_div(elements, kChunk) * kChunkWords;
   return words_ == Words::pairs ? ceil_div(elements, 2) : elements;
 }
 
 // Writes `words` words: `count` elements, widened or in pairs as they are, then zeros.
-void Product::to_words(const FormatKernels& format, const char* source, Index count, float* target,
-                       Index words) const {
+void Matmul::to_words(const FormatKernels& format, const char* source, Index count, float* target,
+                      Index words) const {
   const Index written = count * (words_ == Words::pairs ? 2 : 4);
   if (words_ == Words::pairs) std::memcpy(target, source, written);
   else format.widen(source, target, count);
@@ -79,7 +79,7 @@ void Product::to_words(const FormatKernels& format, const char* source, Index co
 }
 
 // The same for a part of a token.
-void Product::prepare(Index token, Index first, Index count, float* target, Index words) const {
+void Matmul::prepare(Index token, Index first, Index count, float* target, Index words) const {
   const FormatKernels& format = kernels_.formats[int(op_.x_format)];
   const Index row = op_.x_rows ? op_.x_rows[token] : token;
   const char* source = op_.x + format.bytes(row * op_.inputs + first);
@@ -92,12 +92,12 @@ void Product::prepare(Index token, Index first, Index count, float* target, Inde
   weight_.round(wide.data(), target, count);
 }
 
-void Product::widen_activations() {
+void Matmul::widen_activations() {
   for (Index t = 0; t < op_.tokens; ++t) prepare(t, 0, op_.inputs, x_ + t * x_words_, x_words_);
 }
 
 // Lays the activations out as [tile][word][token in the tile].
-void Product::pack_activations() {
+void Matmul::pack_activations() {
   const Index width = 2 * kernels_.lanes, panels = ceil_div(op_.inputs, panel_length_);
   parallel_for(ceil_div(op_.tokens, width) * panels, threads_, [&](Index task) {
     const Index first_token = task / panels * width, input = task % panels * panel_length_;
@@ -113,7 +113,7 @@ void Product::pack_activations() {
   });
 }
 
-Index Product::outputs_per_task(const std::vector<Block>& blocks, int threads) const {
+Index Matmul::outputs_per_task(const std::vector<Block>& blocks, int threads) const {
   if (!tiled_ && op_.transposed) return round_up(ceil_div(op_.outputs, threads), 128);
   Index outputs = 0;
   for (const Block& block : blocks) outputs += block.rows;
@@ -123,23 +123,23 @@ Index Product::outputs_per_task(const std::vector<Block>& blocks, int threads) c
   return std::clamp(round_up(balanced, kOutputStep), kOutputStep, kTaskOutputs);
 }
 
-void Product::multiply(const std::vector<Block>& blocks) {
+void Matmul::multiply(const std::vector<Block>& blocks) {
   parallel_for(divide(blocks, threads_), threads_, [&](Index task) { run(task); });
 }
 
-void multiply_together(const std::vector<std::unique_ptr<Product>>& products,
+void multiply_together(const std::vector<std::unique_ptr<Matmul>>& matmuls,
                        const std::vector<const std::vector<Block>*>& blocks, int sharers,
                        int threads) {
   std::vector<Index> ends;
-  for (size_t i = 0; i < products.size(); ++i)
-    ends.push_back(products[i]->divide(*blocks[i], sharers) + (i ? ends.back() : 0));
+  for (size_t i = 0; i < matmuls.size(); ++i)
+    ends.push_back(matmuls[i]->divide(*blocks[i], sharers) + (i ? ends.back() : 0));
   parallel_for(ends.back(), threads, [&](Index n) {
     const Index place = std::upper_bound(ends.begin(), ends.end(), n) - ends.begin();
-    products[place]->run(n - (place ? ends[place - 1] : 0));
+    matmuls[place]->run(n - (place ? ends[place - 1] : 0));
   });
 }
 
-Index Product::divide(const std::vector<Block>& blocks, int threads) {
+Index Matmul::divide(const std::vector<Block>& blocks, int threads) {
   const Index step = outputs_per_task(blocks, threads);
   parts_.clear();
   if (op_.transposed) { // the blocks all add to the same outputs, so one task takes them in turn
@@ -157,7 +157,7 @@ Index Product::divide(const std::vector<Block>& blocks, int threads) {
   return parts_.size() / parts_per_task_ * token_groups_;
 }
 
-void Product::run(Index task) const {
+void Matmul::run(Index task) const {
   for (Index i = 0; i < parts_per_task_; ++i) {
     const Part& part = parts_[task / token_groups_ * parts_per_task_ + i];
     if (tiled_) multiply_tiles(part, task % token_groups_ * kTaskTokens);
@@ -166,7 +166,7 @@ void Product::run(Index task) const {
   }
 }
 
-void Product::multiply_rows(const Part& part) const {
+void Matmul::multiply_rows(const Part& part) const {
   float sums[kDotTokens * kDotOutputs];
   const RowKernel dot = words_ == Words::bytes   ? weight_.rounded_dot
                         : words_ == Words::pairs ? kernels_.pair_dot
@@ -181,7 +181,7 @@ void Product::multiply_rows(const Part& part) const {
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
 }
 
-void Product::multiply_adopted(const Part& part, float* sums) const {
+void Matmul::multiply_adopted(const Part& part, float* sums) const {
   thread_local std::vector<float> wide;
   wide.resize(part.inputs);
   for (Index r = 0; r < part.outputs; ++r) {
@@ -199,13 +199,13 @@ void Product::multiply_adopted(const Part& part, float* sums) const {
   }
 }
 
-void Product::multiply_columns(const Part& part) const {
+void Matmul::multiply_columns(const Part& part) const {
   weight_.axpy({part.weights, row_stride_, part.inputs, part.outputs}, x_ + part.first_input,
                x_words_, op_.tokens, reinterpret_cast<float*>(op_.out) + part.first_output,
                op_.outputs);
 }
 
-void Product::multiply_tiles(const Part& part, Index first_token) const {
+void Matmul::multiply_tiles(const Part& part, Index first_token) const {
   TileScratch& scratch = tile_scratch();
   const Index width = 2 * kernels_.lanes, rows = kernels_.tile_rows;
   const Index tokens = std::min(kTaskTokens, op_.tokens - first_token);
@@ -245,8 +245,8 @@ void Product::multiply_tiles(const Part& part, Index first_token) const {
   }
 }
 
-void Product::fill_panel(const Part& part, Index output, Index input, Index count,
-                         float* panel) const {
+void Matmul::fill_panel(const Part& part, Index output, Index input, Index count,
+                        float* panel) const {
   const Index rows = std::min(kernels_.tile_rows, part.outputs - output);
   const char* source = part.weights + output * row_stride_ + weight_.bytes(input);
   for (Index r = 0; r < rows; ++r, source += row_stride_) {
@@ -257,8 +257,8 @@ void Product::fill_panel(const Part& part, Index output, Index input, Index coun
 }
 
 // The panels of all of a part's outputs at once, so that each stored row is visited once.
-void Product::turn_panels(const Part& part, Index input, Index count, float* strip,
-                          float* panels) const {
+void Matmul::turn_panels(const Part& part, Index input, Index count, float* strip,
+                         float* panels) const {
   const Index padded = round_up(part.outputs, kOutputStep), bytes = weight_.bytes(part.outputs);
   for (Index first = 0; first < count; first += kMaxLanes) {
     for (Index i = 0; i < std::min(kMaxLanes, count - first); ++i) {
@@ -271,7 +271,7 @@ void Product::turn_panels(const Part& part, Index input, Index count, float* str
   }
 }
 
-void Product::write(Index token, const Part& part, float* sums) const {
+void Matmul::write(Index token, const Part& part, float* sums) const {
   const Index first = token * op_.outputs + part.first_output;
   float* out = reinterpret_cast<float*>(op_.out);
   if (!bias_.empty()) {

@@ -14,7 +14,7 @@ struct Scales {
 };
 
 template <int Block, int BlockBytes, int Group, int Top, int Zero, bool HasMinimum = false>
-struct Packing {
+struct QuantType {
   static constexpr int block = Block, block_bytes = BlockBytes, group = Group;
   static constexpr int top = Top, zero = Zero; // no code is above `top`
   static constexpr bool has_minimum = HasMinimum, is_integer = true;
@@ -58,14 +58,15 @@ template <class B> inline Bytes fifth_bits(const uint8_t* p) {
   return (Bytes)((B::look_up((Bytes)(Ints{} + read<int32_t>(p)), owners) & bit) == bit) & 16;
 }
 
-template <class B> struct Q8_0 : Packing<32, 34, 32, 255, 128> {
+template <class B> struct Q8_0 : QuantType<32, 34, 32, 255, 128> {
   static Scales scales(const uint8_t* p) { return {{B::template halves<34>(p)}, {}}; }
   static Bytes codes(const uint8_t* p, int i) { return read<Bytes>(p + 34 * i + 2) ^ 128; }
 };
 
 // Q4_0, Q4_1, Q5_0 and Q5_1: a scale, any offset, any fifth bits, and the nibbles.
 template <class B, int Bits, bool HasOffset, int Size = 2 + 2 * HasOffset + 4 * Bits>
-struct Simple : Packing<32, Size, 32, (1 << Bits) - 1, HasOffset ? 0 : 1 << (Bits - 1), HasOffset> {
+struct Simple
+    : QuantType<32, Size, 32, (1 << Bits) - 1, HasOffset ? 0 : 1 << (Bits - 1), HasOffset> {
   static Scales scales(const uint8_t* p) {
     return {{B::template halves<Size>(p)},
             {HasOffset ? -B::template halves<Size>(p + 2) : Floats{}}};
@@ -76,7 +77,7 @@ struct Simple : Packing<32, Size, 32, (1 << Bits) - 1, HasOffset ? 0 : 1 << (Bit
   }
 };
 
-template <class B> struct Q2_K : Packing<256, 84, 16, 3, 0, true> {
+template <class B> struct Q2_K : QuantType<256, 84, 16, 3, 0, true> {
   static Scales scales(const uint8_t* p) {
     const auto nibbles = [&](int at, int shift) {
       return B::floats(read<uint64_t>(p + at) >> shift & 15 * kEachByte);
@@ -90,7 +91,7 @@ template <class B> struct Q2_K : Packing<256, 84, 16, 3, 0, true> {
   }
 };
 
-template <class B> struct Q3_K : Packing<256, 110, 16, 7, 4> {
+template <class B> struct Q3_K : QuantType<256, 110, 16, 7, 4> {
   static Scales scales(const uint8_t* p) {
     const uint64_t low = read<uint64_t>(p + 96), high = read<uint32_t>(p + 104);
     const auto eight = [&](int shift) {
@@ -106,7 +107,7 @@ template <class B> struct Q3_K : Packing<256, 110, 16, 7, 4> {
 
 // Q4_K and Q5_K: eight scales and eight minimums of six bits, any fifth bits, and the nibbles.
 template <class B, int Bits, int Size = 16 + 32 * Bits>
-struct SixBitScaled : Packing<256, Size, 32, (1 << Bits) - 1, 0, true> {
+struct SixBitScaled : QuantType<256, Size, 32, (1 << Bits) - 1, 0, true> {
   static Scales scales(const uint8_t* p) {
     const auto eight = [&](int at, int shift) {
       const uint32_t first = read<uint32_t>(p + at), nibbles = read<uint32_t>(p + 12) >> shift;
@@ -121,7 +122,7 @@ struct SixBitScaled : Packing<256, Size, 32, (1 << Bits) - 1, 0, true> {
   }
 };
 
-template <class B> struct Q6_K : Packing<256, 210, 16, 63, 32> {
+template <class B> struct Q6_K : QuantType<256, 210, 16, 63, 32> {
   static Scales scales(const uint8_t* p) {
     const auto eight = [&](int at) { return B::half(p + 208) * B::floats(read<uint64_t>(p + at)); };
     return {{eight(192), eight(200)}, {}};
@@ -138,12 +139,12 @@ template <class B> inline Bytes uneven_levels(const uint8_t* nibbles) {
   return B::look_up(B::twice(levels), split_nibbles<B>(nibbles)) ^ 128;
 }
 
-template <class B> struct IQ4_NL : Packing<32, 18, 32, 255, 128> {
+template <class B> struct IQ4_NL : QuantType<32, 18, 32, 255, 128> {
   static Scales scales(const uint8_t* p) { return {{B::template halves<18>(p)}, {}}; }
   static Bytes codes(const uint8_t* p, int i) { return uneven_levels<B>(p + 18 * i + 2); }
 };
 
-template <class B> struct IQ4_XS : Packing<256, 136, 32, 255, 128> {
+template <class B> struct IQ4_XS : QuantType<256, 136, 32, 255, 128> {
   static Scales scales(const uint8_t* p) {
     const Ints order = {0, 1, 2, 3, 4, 5, 6, 7};
     const Ints low = (Ints{} + read<int32_t>(p + 4)) >> 4 * order & 15;
@@ -154,7 +155,7 @@ template <class B> struct IQ4_XS : Packing<256, 136, 32, 255, 128> {
 };
 
 // The levels are doubled, which makes them whole, and the scale is halved.
-template <class B, bool IsPaired> struct Mxfp4 : Packing<32, 17, 32, 24, 12> {
+template <class B, bool IsPaired> struct Mxfp4 : QuantType<32, 17, 32, 24, 12> {
   static Scales scales(const uint8_t* p) {
     const Ints exponent = {p[0], p[17], p[34], p[51], p[68], p[85], p[102], p[119]};
     const Ints is_tiny = exponent < 2, tiny = (exponent + 1) << 21;
@@ -170,7 +171,7 @@ template <class B, bool IsPaired> struct Mxfp4 : Packing<32, 17, 32, 24, 12> {
 
 // What follows has no such layout in any file: scales are put beside their weights after a read.
 
-template <class B, int Block, class P = Packing<Block, 5 + Block / 2, 32, 15, 0, true>>
+template <class B, int Block, class P = QuantType<Block, 5 + Block / 2, 32, 15, 0, true>>
 struct Int4 : P {
   static Scales scales(const uint8_t* p) {
     const Floats scale = P::template for_each_group<float>(p);
@@ -181,7 +182,7 @@ struct Int4 : P {
   }
 };
 
-struct Int8 : Packing<128, 132, 32, 255, 128> {
+struct Int8 : QuantType<128, 132, 32, 255, 128> {
   static Scales scales(const uint8_t* p) { return {{for_each_group<float>(p)}, {}}; }
   static Bytes codes(const uint8_t* p, int i) {
     return read<Bytes>(block_of(p, i) + 4 + place_of(i)) ^ 128;
@@ -198,7 +199,7 @@ constexpr float kFloat4Levels[] = {
     0.f, 0.0625f / 12,  8.f / 12,  1.f,  4.f / 12,  0.5f,  2.f / 12,  0.25f,
     0.f, -0.0625f / 12, -8.f / 12, -1.f, -4.f / 12, -0.5f, -2.f / 12, -0.25f};
 
-template <class B, const float* Levels> struct Levelled : Packing<64, 36, 32, 15, 0> {
+template <class B, const float* Levels> struct Levelled : QuantType<64, 36, 32, 15, 0> {
   static constexpr bool is_integer = false;
   static void values(const uint8_t* p, int i, Floats* out) {
     const Longs codes = (Longs)paired_nibbles<B, false>(block_of(p, i) + 4 + place_of(i) / 2);
@@ -208,7 +209,7 @@ template <class B, const float* Levels> struct Levelled : Packing<64, 36, 32, 15
 };
 
 // E4M3 is the top of a float16 whose exponent is eight too small. Its largest code is NaN.
-template <class B, int Block, class P = Packing<Block, 4 + Block, 32, 255, 0>> struct Float8 : P {
+template <class B, int Block, class P = QuantType<Block, 4 + Block, 32, 255, 0>> struct Float8 : P {
   static constexpr bool is_integer = false;
   static void values(const uint8_t* p, int i, Floats* out) {
     const Floats scale = B::splat(read<float>(P::block_of(p, i)) * 256);

@@ -1,4 +1,4 @@
-#include "sights.h"
+#include "key_ranges.h"
 
 #include "parallel.h"
 
@@ -6,17 +6,17 @@ namespace offload {
 
 constexpr float kHiding = -1e30f; // added to a score, it leaves nothing of it
 
-Sights::Sights(const Kernels& kernels, const Attention& attention)
+KeyRanges::KeyRanges(const Kernels& kernels, const Attention& attention)
     : kernels_(kernels), a_(attention), queries_(a_.query.shape[2]), keys_(a_.keys.shape[2]),
       mask_heads_(a_.mask.data && a_.mask.strides[1] ? a_.query.shape[1] : 1),
-      sights_(a_.query.shape[0] * mask_heads_ * queries_) {}
+      key_ranges_(a_.query.shape[0] * mask_heads_ * queries_) {}
 
-void Sights::find(int threads) {
-  parallel_for(sights_.size(), a_.mask.data && queries_ > 1 ? threads : 1,
-               [&](Index n) { sights_[n] = find_sight(n); });
+void KeyRanges::find(int threads) {
+  parallel_for(key_ranges_.size(), a_.mask.data && queries_ > 1 ? threads : 1,
+               [&](Index n) { key_ranges_[n] = find_key_range(n); });
 }
 
-Sight Sights::find_sight(Index n) const {
+KeyRange KeyRanges::find_key_range(Index n) const {
   const Index query = n % queries_, reach = query + 1 + a_.lead;
   const Index end = a_.is_causal ? std::clamp<Index>(reach, 0, keys_) : keys_;
   if (!a_.mask.data)
@@ -42,16 +42,18 @@ Sight Sights::find_sight(Index n) const {
   return {first, last, plain == last - first};
 }
 
-bool Sights::is_seen(float mask) const { return a_.is_additive ? !(mask <= kHiding) : mask != 0; }
+bool KeyRanges::is_seen(float mask) const {
+  return a_.is_additive ? !(mask <= kHiding) : mask != 0;
+}
 
-void Sights::hide(Index batch, Index head, Index query, Index start, Index count, float* scores,
-                  Index stride) const {
-  const Sight& sight = of(batch, head, query);
-  const Index low = std::clamp<Index>(sight.first - start, 0, count);
-  const Index high = std::clamp<Index>(sight.last - start, low, count);
+void KeyRanges::hide(Index batch, Index head, Index query, Index start, Index count, float* scores,
+                     Index stride) const {
+  const KeyRange& key_range = of(batch, head, query);
+  const Index low = std::clamp<Index>(key_range.first - start, 0, count);
+  const Index high = std::clamp<Index>(key_range.last - start, low, count);
   for (Index i = 0; i < low; ++i) scores[i * stride] = kNever;
   for (Index i = high; i < count; ++i) scores[i * stride] = kNever;
-  if (sight.is_plain || low == high) return;
+  if (key_range.is_plain || low == high) return;
   float room[kMostKeys];
   const float* mask =
       read_floats(kernels_, run_at(a_.mask, batch, head, query, start), count, room);

@@ -28,12 +28,12 @@ struct Operands {
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;
 // `out` is complete when every stored row has been passed to `multiply`.
-class Product {
+class Matmul {
 public:
-  Product(const Kernels& kernels, int threads, const Operands& operands);
+  Matmul(const Kernels& kernels, int threads, const Operands& operands);
   void multiply(const std::vector<Block>& blocks);
 
-  // The same in two steps, for a caller that threads over several products. `divide` gives the
+  // The same in two steps, for a caller that threads over several matmuls. `divide` gives the
   // number of tasks, enough to keep `threads` busy. Any thread may then `run` each of them.
   Index divide(const std::vector<Block>& blocks, int threads);
   void run(Index task) const;
@@ -82,7 +82,7 @@ private:
 };
 
 // Each product with its blocks, for one meeting of the threads. `sharers` is as in `divide`.
-void multiply_together(const std::vector<std::unique_ptr<Product>>& products,
+void multiply_together(const std::vector<std::unique_ptr<Matmul>>& matmuls,
                        const std::vector<const std::vector<Block>*>& blocks, int sharers,
                        int threads);
 
