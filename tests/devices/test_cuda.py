@@ -36,7 +36,7 @@ def machine(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("state", "mend", "level"),
+    ("state", "hint", "level"),
     [
         ({"build": None, "has_card": False}, "No NVIDIA card was found", logging.INFO),
         ({"build": None}, "Install a CUDA build of torch", logging.WARNING),

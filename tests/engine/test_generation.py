@@ -103,7 +103,7 @@ def test_an_input_that_cannot_fit_names_a_budget_that_can(llama):
     assert offload.load(llama, ram=refusal.value.least_bytes)(ids).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_every_level_and_stored_dtype(tmp_path, streaming, monkeypatch, isa, stored):
     monkeypatch.setenv("OFFLOAD_ISA", isa)

@@ -36,7 +36,7 @@ def compare(name, **options):
     return model
 
 
-@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+@pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_every_format(gpu, quant_type):
     rows, scratch = random_rows(quant_type, 37, 512), gpu.allocate(2**15)
     weight = unpack(choose_isa(), rows, quant_type, 512)

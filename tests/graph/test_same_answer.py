@@ -59,7 +59,7 @@ def test_bfloat16_is_as_near_as_transformers_is(tmp_path, name):
     assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
 
 
-@pytest.mark.parametrize("level", [each for each in available_isas() if each != "torch"])
+@pytest.mark.parametrize("isa", [each for each in available_isas() if each != "torch"])
 def test_every_level(monkeypatch, mixture, isa):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(mixture[0], **FLOAT32)

@@ -34,7 +34,7 @@ def draw(rng, dtype):
     return query, keys, values, mask, sinks, scoring
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_level_matches_the_definition(monkeypatch, isa, dtype):
     monkeypatch.setattr(attention, "TILE_BYTES", 2**20)
@@ -47,7 +47,7 @@ def test_every_level_matches_the_definition(monkeypatch, isa, dtype):
         assert (attend(isa, *case) - expected).norm() <= allowed * expected.norm()
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("queries", [1, 40])
 def test_a_query_that_sees_nothing_is_as_in_torch(isa, queries):
     query, keys, values = torch.randn(2, 2, queries, 8), *torch.randn(2, 2, 2, 600, 8)
@@ -71,7 +71,7 @@ def test_the_threads_do_not_change_the_result():
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize(("queries", "count"), [(1, 131_072), (64, 8192)])
 @pytest.mark.parametrize("others", [0.0, 1.0])
 def test_many_weights_too_small_to_add_to_the_first_keys_still_count(isa, queries, count, others):

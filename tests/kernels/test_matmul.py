@@ -39,7 +39,7 @@ def test_the_native_core_is_built():
     assert "portable" in available_isas()
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
 @pytest.mark.parametrize("active", DTYPES, ids=str)
 def test_every_level_matches_float64(isa, stored, active):
@@ -66,7 +66,7 @@ def test_every_level_matches_float64(isa, stored, active):
             assert (ours - exact).abs().max() <= allowed, (tokens, inputs, outputs, transposed)
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("stored", DTYPES[1:], ids=str)
 def test_every_16_bit_value_is_widened_exactly(isa, stored):
     weight = torch.arange(2**16).to(torch.int16).view(stored).view(-1, 1)
@@ -74,7 +74,7 @@ def test_every_16_bit_value_is_widened_exactly(isa, stored):
     torch.testing.assert_close(ours, weight.float().t(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("level", available_isas()[1:])
+@pytest.mark.parametrize("isa", available_isas()[1:])
 @pytest.mark.parametrize("tokens", [1, 6, 40])
 def test_neither_blocks_nor_threads_change_a_bit(isa, tokens, monkeypatch):
     x, weight = torch.randn(tokens, 700), torch.randn(450, 700).bfloat16()
@@ -84,7 +84,7 @@ def test_neither_blocks_nor_threads_change_a_bit(isa, tokens, monkeypatch):
         assert torch.equal(multiply(isa, x, weight, cuts=(3, 100, 449)), whole)
 
 
-@pytest.mark.parametrize("level", available_isas()[1:])
+@pytest.mark.parametrize("isa", available_isas()[1:])
 def test_the_probe_reads_every_value(isa):
     values = torch.ones(3 * 2**20 + 77)
     index = choose_isa(isa).index
@@ -92,7 +92,7 @@ def test_the_probe_reads_every_value(isa):
         assert native.core.sum(index, 2, values.data_ptr(), len(values)) == len(values)
 
 
-@pytest.mark.parametrize("level", available_isas()[1:])
+@pytest.mark.parametrize("isa", available_isas()[1:])
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
 def test_every_way_of_fetching_gives_the_same_bits(isa, stored):
     rng = random.Random(0)

@@ -25,7 +25,7 @@ def blocks(matrix, rng):
     return [(matrix[a].data_ptr(), a, b - a) for a, b in itertools.pairwise(cuts)]
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layers(isa, seed):
     rng, (function, has_up) = random.Random(seed), GATES[seed % len(GATES)]
@@ -76,7 +76,7 @@ def test_a_gate_that_only_nearly_matches_is_not_recognised(function):
     assert recognise(function, 64, True, [7]) is None
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)
 def test_extreme_values_pass_through_the_gate(isa):
     x = torch.tensor([[-1e30], [-200.0], [0.0], [200.0], [1e30], [torch.nan]])
     one, sums = torch.ones(1, 1), torch.zeros(6, 1, dtype=torch.float64)
@@ -88,7 +88,7 @@ def test_extreme_values_pass_through_the_gate(isa):
     torch.testing.assert_close(sums.float(), functional.silu(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("level", NATIVE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_packed_experts_whose_two_types_differ(isa, tokens):
     rng, first, second = random.Random(0), QUANT_TYPES["Q4_K"], QUANT_TYPES["Q6_K"]

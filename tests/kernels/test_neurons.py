@@ -8,7 +8,7 @@ from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.neurons import NeuronMatmul, Neurons
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("seed", range(8))
 def test_any_neurons_in_any_blocks(isa, seed):
     rng, _ = random.Random(seed), torch.manual_seed(seed)

@@ -40,7 +40,7 @@ def test_the_sizes_are_ggufs():
             assert gguf.GGML_QUANT_SIZES[kind] == (quant_type.block, quant_type.block_bytes)
 
 
-@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+@pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_every_level_decodes_the_same_values(quant_type):
     """The formats that are not GGUF's meet their own libraries in test_scaled.py."""
     for extreme, blocks in itertools.product((False, True), (1, 11, 64)):
@@ -55,7 +55,7 @@ def test_every_level_decodes_the_same_values(quant_type):
             assert torch.equal(unpack(choose_isa(isa), rows, quant_type, length), expected), isa
 
 
-@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+@pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_every_level_multiplies_exactly_or_rounds_as_documented(quant_type):
     rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     torch.manual_seed(0)
@@ -83,7 +83,7 @@ def test_every_level_multiplies_exactly_or_rounds_as_documented(quant_type):
             assert dtype is torch.bfloat16 or errors.median() < 1e-5
 
 
-@pytest.mark.parametrize("packing", OF_GGUF, ids=str)
+@pytest.mark.parametrize("quant_type", OF_GGUF, ids=str)
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_the_largest_matmuls_do_not_overflow(quant_type, tokens):
     layout = LAYOUTS[quant_type]
@@ -100,7 +100,7 @@ def test_the_largest_matmuls_do_not_overflow(quant_type, tokens):
             assert (ours - x @ weight.t()).abs().max() <= 1e-4 * (weight.abs().sum() + 1), name
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("tokens", [2, 20])
 def test_a_nan_is_not_rounded_away(isa, tokens):
     quant_type, x = QUANT_TYPES["Q4_K"], torch.zeros(tokens, 256)
@@ -117,7 +117,7 @@ def test_a_matmul_with_the_transpose():
     torch.testing.assert_close(ours, x @ by_gguf(quant_type, rows), rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("packing", OTHERS, ids=str)
+@pytest.mark.parametrize("quant_type", OTHERS, ids=str)
 def test_the_other_types_work(quant_type, caplog):
     """Through ggml if llama-cpp-python is installed, and else through gguf."""
     generator = torch.Generator().manual_seed(0)

@@ -46,7 +46,7 @@ def ours(isa):
     return lambda *args, **options: attend_with_gradient(isa, operator.call, *args, **options)
 
 
-@pytest.mark.parametrize("level", available_isas()[1:])
+@pytest.mark.parametrize("isa", available_isas()[1:])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_level_matches_torch_in_float64(isa, dtype):
     rng, allowed = random.Random(0), 1e-5 if dtype is torch.float32 else 1e-2

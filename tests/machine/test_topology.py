@@ -61,7 +61,7 @@ class TestRecorded:
         assert (topology.offline, topology.allowed) == ((), {0, 1, 2, 3})
 
     @pytest.mark.parametrize(
-        ("name", "device", "mend"),
+        ("name", "device", "hint"),
         [
             ("no_region", "mem0", "cxl create-region -m -t ram -d decoder0.0 mem0"),
             ("region_disabled", "region1", "cxl enable-region region1"),

@@ -218,7 +218,7 @@ def test_a_tier_that_is_not_there_is_refused(options, message, llama, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("recording", "mend"),
+    ("recording", "hint"),
     [
         ("no_region", "cxl create-region"),
         ("devdax", "daxctl reconfigure-device"),

@@ -109,7 +109,7 @@ def test_plain_matmuls(core, stored, active):
         assert (ours - exact).abs().max() <= allowed, (tokens, inputs, outputs, transposed)
 
 
-@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+@pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_packed_values(core, quant_type):
     for extreme, count in itertools.product((False, True), (1, 11, 64)):
         length = count * quant_type.block
@@ -121,7 +121,7 @@ def test_packed_values(core, quant_type):
         assert torch.equal(out, decoded(quant_type, rows, length)[0])
 
 
-@pytest.mark.parametrize("packing", LAYOUTS, ids=str)
+@pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_packed_matmuls(core, quant_type):
     rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     for tokens, rounds in itertools.product((1, 3, 8, 9, 17), (False, can_round)):

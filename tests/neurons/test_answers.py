@@ -38,7 +38,7 @@ def test_a_profile_alone_loses_nothing(tmp_path, streaming, kind):
     assert not stats.neurons or 0.3 < stats.neurons.active_share < 0.8
 
 
-@pytest.mark.parametrize("level", available_isas())
+@pytest.mark.parametrize("isa", available_isas())
 def test_sparsity_drops_the_predicted_neurons(llama, reference, profile, monkeypatch, isa):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
