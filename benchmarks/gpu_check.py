@@ -23,9 +23,10 @@ import signal
 import sys
 from pathlib import Path
 
-from gpu_checks.catalog import BUILD, PARTS, PEER_VARIABLE, Part
-from gpu_checks.report import Report, ReportError
-from gpu_checks.runner import Runner, lock_folder, work_folder
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # This file is run by its path.
+from benchmarks.gpu.catalog import BUILD, PARTS, PEER_VARIABLE, Part
+from benchmarks.gpu.report import Report, ReportError
+from benchmarks.gpu.runner import Runner, lock_folder, work_folder
 
 
 def parse_arguments() -> argparse.Namespace:

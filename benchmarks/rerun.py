@@ -16,35 +16,37 @@ import time
 from fnmatch import fnmatch
 from pathlib import Path
 
-from materials import Materials, MissingError
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # This file is run by its path.
+from benchmarks import module_command
+from benchmarks.common.materials import Materials, MissingError
 
-HERE = Path(__file__).resolve().parent
 _BENCH = "--llama-bench {llama-bench} --gguf {dense.gguf}"
 _SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
 
-# Each word in braces is a name in materials.py.
+# A run starts with `offload` or a module of this package. A word in braces names a `Materials` item.
 RUNS = {
     "dense/curve": "offload bench {dense} --free 2.2GB,3GB,4.4GB --against llama.cpp "
     f"--prompt-tokens 32 --max-tokens 16 --plot speed.png {_BENCH}",
-    **{f"dense/{part}": f"dense.py {part} {_BENCH}" for part in ("free", "fits", "budgets")},
-    "dense/fp12": "packing.py {dense} --free 2.2GB",
-    "dense/fp12-fits": "packing.py {dense}",
-    "dense/cold-start": f"cold_start.py {{dense}} {{dense.gguf}} {_LITERATURE}",
-    "decode/dense": f"decode.py {{dense}} {{dense.gguf}} {_LITERATURE} --most-ms 3",
-    "decode/dense-q4": f"decode.py {{dense.q4.gguf}} {{dense.q4.gguf}} {_LITERATURE} --most-ms 3",
-    "decode/moe": f"decode.py {{moe}} {{moe.gguf}} {_LITERATURE}",
-    "decode/moe-q4": f"decode.py {{moe.q4.gguf}} {{moe.q4.gguf}} {_LITERATURE} --least 0.9",
-    "decode/wide-q4": f"decode.py {{moe*4.q4.gguf}} {{moe*4.q4.gguf}} {_LITERATURE}",
-    "moe/fits": "moe.py fits {moe} {moe.gguf}",
-    **{f"moe/{free}": f"moe.py {free} {{moe*4}} {{moe*4.gguf}}" for free in ("5.5GB", "3GB")},
+    **{f"dense/{part}": f"decoding.dense {part} {_BENCH}" for part in ("free", "fits", "budgets")},
+    "dense/fp12": "formats.fp12 {dense} --free 2.2GB",
+    "dense/fp12-fits": "formats.fp12 {dense}",
+    "dense/cold-start": f"decoding.cold_start {{dense}} {{dense.gguf}} {_LITERATURE}",
+    "decode/dense": f"decoding.in_ram {{dense}} {{dense.gguf}} {_LITERATURE} --most-ms 3",
+    "decode/dense-q4": "decoding.in_ram {dense.q4.gguf} {dense.q4.gguf} "
+    f"{_LITERATURE} --most-ms 3",
+    "decode/moe": f"decoding.in_ram {{moe}} {{moe.gguf}} {_LITERATURE}",
+    "decode/moe-q4": f"decoding.in_ram {{moe.q4.gguf}} {{moe.q4.gguf}} {_LITERATURE} --least 0.9",
+    "decode/wide-q4": f"decoding.in_ram {{moe*4.q4.gguf}} {{moe*4.q4.gguf}} {_LITERATURE}",
+    "moe/fits": "experts.moe fits {moe} {moe.gguf}",
+    **{f"moe/{free}": f"experts.moe {free} {{moe*4}} {{moe*4.gguf}}" for free in ("5.5GB", "3GB")},
     "moe/beyond-ram": "offload bench {moe*16} --prompt-tokens 32 --repeats 1",
-    "moe/replay": "replay.py",
-    "moe/ablation": "ablation.py {moe*4} --ram 4.3GB",
-    "quantized/2GB": "quantized.py 2GB {moe*4.q4.gguf}",
-    "quantized/fits-wide": "quantized.py fits {moe*4.q4.gguf}",
-    "quantized/fits-dense": "quantized.py fits {dense.q4.gguf}",
+    "moe/replay": "experts.replay",
+    "moe/ablation": "experts.ablation {moe*4} --ram 4.3GB",
+    "quantized/2GB": "formats.quantized 2GB {moe*4.q4.gguf}",
+    "quantized/fits-wide": "formats.quantized fits {moe*4.q4.gguf}",
+    "quantized/fits-dense": "formats.quantized fits {dense.q4.gguf}",
     **{
-        f"quantized/perplexity-{model}": f"quantized.py perplexity {{{model}.q4.gguf}} "
+        f"quantized/perplexity-{model}": f"formats.quantized perplexity {{{model}.q4.gguf}} "
         f"{_LITERATURE} --llama-perplexity {{llama-perplexity}}"
         for model in ("dense", "moe")
     },
@@ -53,38 +55,42 @@ RUNS = {
         f"{{literature.txt}} --chunks 8 {name and f'--quantize {name}'}"
         for name in ("", "fp12", "q8_0", "q4_k")
     },
-    "drafts/model": "speculation.py draft {dense} {small} --ggufs {dense.gguf} {small.gguf} "
+    "drafts/model": "decoding.speculation draft {dense} {small} --ggufs {dense.gguf} {small.gguf} "
     "--free 2.2GB --chains 15",
-    "drafts/ngram": "speculation.py ngram {dense} --free 2.2GB",
-    "drafts/ngram-fits": "speculation.py ngram {dense}",
-    "neurons/relu": "neurons.py relu {relu} {relu.profile} --levels 0.8 0.85",
-    "neurons/speed": "neurons.py speed {dense} {dense.profile}",
-    "neurons/quality": f"neurons.py quality {{dense}} {{dense.profile}} {_LITERATURE} --ram 1.45GB",
+    "drafts/ngram": "decoding.speculation ngram {dense} --free 2.2GB",
+    "drafts/ngram-fits": "decoding.speculation ngram {dense}",
+    "neurons/relu": "decoding.neurons relu {relu} {relu.profile} --levels 0.8 0.85",
+    "neurons/speed": "decoding.neurons speed {dense} {dense.profile}",
+    "neurons/quality": "decoding.neurons quality {dense} {dense.profile} "
+    f"{_LITERATURE} --ram 1.45GB",
     **{
-        f"serving/{part}": f"serving.py {part} {{dense}} {_SCIENCE}"
+        f"serving/{part}": f"serving.workloads {part} {{dense}} {_SCIENCE}"
         for part in ("long", "prefix", "smaller")
     },
-    "serving/batch": f"serving.py batch {{dense}} {_SCIENCE} --gguf {{dense.gguf}} "
+    "serving/batch": f"serving.workloads batch {{dense}} {_SCIENCE} --gguf {{dense.gguf}} "
     "--batched-bench {llama-batched-bench}",
-    **{f"serving/{part}": f"serving.py {part} {{small}} {_SCIENCE}" for part in ("same", "soak")},
-    "training/deepspeed": f"training.py deepspeed {{small}} {_LITERATURE}",
-    **{f"training/{p}": f"training.py {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},
-    "training/kills": "kills.py",
     **{
-        f"extremes/{part}": f"extremes.py {part} {{small}} {_SCIENCE}"
+        f"serving/{part}": f"serving.workloads {part} {{small}} {_SCIENCE}"
+        for part in ("same", "soak")
+    },
+    "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
+    **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},
+    "training/kills": "reliability.kills",
+    **{
+        f"extremes/{part}": f"training.extremes {part} {{small}} {_SCIENCE}"
         for part in ("long", "gradients", "state", "falls", "ranks")
     },
-    "extremes/zeroth": f"extremes.py zeroth {{dense}} {_SCIENCE}",
-    "growth/plan": "growth.py plan",
-    "growth/scale": "growth.py scale",
-    "architectures": "architectures.py",
-    "peaks": "peaks.py",
-    "busy/resident": "busy.py {moe}",
-    "busy/streamed": "busy.py {small} --ram 200MB --turns 3",
-    "templates": "templates.py",
-    "endurance": "endurance.py {small} --ram 200MB",
-    "cost-model": "published.py",
-    "read-engines": "read_engines.py {dense.weights}",
+    "extremes/zeroth": f"training.extremes zeroth {{dense}} {_SCIENCE}",
+    "growth/plan": "scaling.growth plan",
+    "growth/scale": "scaling.growth scale",
+    "architectures": "reliability.architectures",
+    "peaks": "reliability.peaks",
+    "busy/resident": "decoding.busy {moe}",
+    "busy/streamed": "decoding.busy {small} --ram 200MB --turns 3",
+    "templates": "serving.templates",
+    "endurance": "reliability.endurance {small} --ram 200MB",
+    "cost-model": "machine.cost_model",
+    "read-engines": "machine.read_engines {dense.weights}",
 }
 _VERDICT = re.compile(r"^ *(met|MISSED):? +(.*)$", re.M)
 
@@ -92,8 +98,8 @@ _VERDICT = re.compile(r"^ *(met|MISSED):? +(.*)$", re.M)
 def command_of(line: str, materials: Materials) -> list[str]:
     program, *words = line.split()
     words = [str(materials[word[1:-1]]) if word.startswith("{") else word for word in words]
-    start = ["-m", "offload"] if program == "offload" else [str(HERE / program)]
-    return [sys.executable, *start, *words]
+    start = [sys.executable, "-m", "offload"] if program == "offload" else module_command(program)
+    return [*start, *words]
 
 
 def log_of(out: Path, name: str) -> Path:

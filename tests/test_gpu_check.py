@@ -17,15 +17,15 @@ from offload.formats import bit_fields
 from offload.kernels import on_device
 from offload.machine.cpu import use_threads
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-SCRIPT = BENCHMARKS / "gpu_check.py"
-sys.path.append(str(BENCHMARKS))
+ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "benchmarks/gpu_check.py"
+sys.path.append(str(ROOT))
 
-from gpu_checks import cpu_kernels, gpu_kernels, mixtures  # noqa: E402
-from gpu_checks.catalog import BUILD, MODEL, PARTS, PEER_VARIABLE, Part  # noqa: E402
-from gpu_checks.context import open_context  # noqa: E402
-from gpu_checks.report import Report, Result  # noqa: E402
-from gpu_checks.runner import Runner, lock_folder  # noqa: E402
+from benchmarks.gpu import cpu_kernels, gpu_kernels, mixtures  # noqa: E402
+from benchmarks.gpu.catalog import BUILD, MODEL, PARTS, PEER_VARIABLE, Part  # noqa: E402
+from benchmarks.gpu.context import open_context  # noqa: E402
+from benchmarks.gpu.report import Report, Result  # noqa: E402
+from benchmarks.gpu.runner import Runner, lock_folder  # noqa: E402
 
 # A finding that each part must give. The docs publish most of these.
 FINDINGS = {
@@ -67,7 +67,7 @@ def succeed(context):
 # It stands in for the real context, which would cost each process the import of torch.
 LIGHT_CONTEXT = """
 import contextlib, json, sys, types
-from gpu_checks.report import write_atomically
+from benchmarks.gpu.report import write_atomically
 
 @contextlib.contextmanager
 def open_context(work, out, uses_gpu):
@@ -75,7 +75,7 @@ def open_context(work, out, uses_gpu):
         write_atomically(work / "part/findings.json", json.dumps({"findings": {title: value}}))
     yield types.SimpleNamespace(report=report, failures=[])
 
-sys.modules["gpu_checks.context"] = types.SimpleNamespace(open_context=open_context)
+sys.modules["benchmarks.gpu.context"] = types.SimpleNamespace(open_context=open_context)
 """
 
 
@@ -99,7 +99,7 @@ def check(tmp_path, monkeypatch):
 def misbehaving(tmp_path, monkeypatch):
     (tmp_path / "misbehaving.py").write_text(MISBEHAVING)
     (tmp_path / "sitecustomize.py").write_text(
-        f"import sys; sys.path.append({str(BENCHMARKS)!r})\n{LIGHT_CONTEXT}"
+        f"import sys; sys.path.append({str(ROOT)!r})\n{LIGHT_CONTEXT}"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     return lambda name, cap=200: Part(name, cap, f"misbehaving:{name}", "")
@@ -132,7 +132,7 @@ def test_each_part_runs_alone_on_the_stand_in(name, context, tmp_path, monkeypat
     if name == "mixture":  # Triton's interpreter is slow. The whole check has every placement.
         monkeypatch.setattr(mixtures, "PLACEMENTS", [mixtures.ON_CPU])
     if name == "llama":
-        import true_shape
+        from benchmarks.models import true_shape
 
         shape = true_shape.shrink(true_shape.SHAPES["qwen3-30b-a3b"])
         true_shape.write_gguf(gguf := tmp_path / "model.gguf", shape)
@@ -225,7 +225,7 @@ def test_parts_that_the_time_cuts_off_can_be_resumed(misbehaving, tmp_path):
 
 def test_a_killed_check_keeps_its_findings_and_leaves_no_process(misbehaving, tmp_path):
     script = (
-        "from gpu_checks.runner import *; here = Path(sys.argv[1]); "
+        "from benchmarks.gpu.runner import *; here = Path(sys.argv[1]); "
         f"Runner(Report(here), here, 250).run({[misbehaving('succeed'), misbehaving('hang')]})"
     )
     with subprocess.Popen([sys.executable, "-c", script, tmp_path]) as runner:

@@ -44,8 +44,8 @@ def misses(model):
 
 
 def test_it_misses_less_than_lru_on_a_trained_models_routing(monkeypatch):
-    monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[2] / "benchmarks")
-    replay = runpy.run_path(str(benchmarks / "replay.py"))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    replay = runpy.run_module("benchmarks.experts.replay")
     calls = replay["load"](Path(__file__).with_name("granite-routing.npz"))
     for size in (154, 576):  # a fifth, and three quarters
         lru, ours, best = (

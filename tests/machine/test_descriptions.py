@@ -125,7 +125,7 @@ def test_an_unknown_machine_and_a_drive_without_one(model):
 
 
 def test_decoding_in_vram_is_predicted_as_llama_cpp_measures_it():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/published.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/machine/cost_model.py"))
     rows = [row for row in script["comparisons"]() if "llama.cpp" in row[0] and "decode" in row[0]]
     assert [simulated / published for _, published, simulated in rows] == pytest.approx(
         [1, 1, 1], abs=0.15

@@ -1,0 +1,91 @@
+"""The models, texts and peers' programs that the benchmarks take. Each is made when first asked
+for, and kept."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import module_command
+
+HUB_IDS = {
+    "small": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "dense": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "relu": "google-t5/t5-small",
+}
+_PATTERNS = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+
+
+class MissingError(Exception):
+    """Something that only the user can provide."""
+
+
+class Materials:
+    """A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
+    `.q4.gguf`, `.weights` and `.profile`; one of fortunes' texts; or a program of llama.cpp."""
+
+    def __init__(self, folder: Path, llama_cpp: Path | None, fortunes: Path) -> None:
+        self._folder, self._llama_cpp, self._fortunes = folder, llama_cpp, fortunes
+
+    def __getitem__(self, name: str) -> Path:
+        model, _, kind = name.partition(".")
+        if name.startswith("llama-"):
+            return self._of_llama_cpp(f"build/bin/{name}")
+        if kind == "weights":
+            return max(self[model].glob("*.safetensors"), key=lambda each: each.stat().st_size)
+        if name in HUB_IDS:
+            from huggingface_hub import snapshot_download
+
+            options = {"allow_patterns": _PATTERNS, "ignore_patterns": "*/*"}
+            return Path(snapshot_download(HUB_IDS[name], **options))
+        makers = {
+            "": self._widen,
+            "gguf": self._convert,
+            "q4.gguf": self._quantize,
+            "profile": self._calibrate,
+            "txt": self._copy_text,
+        }
+        return self._once(name.replace("*", "-x"), lambda target: makers[kind](model, target))
+
+    def _once(self, name: str, make: Callable[[Path], None]) -> Path:
+        if not (path := self._folder / name).exists():
+            unfinished = self._folder / "unfinished"
+            shutil.rmtree(unfinished / name, ignore_errors=True)
+            unfinished.mkdir(parents=True, exist_ok=True)
+            print(f"Making {path}", file=sys.stderr, flush=True)
+            make(unfinished / name)
+            (unfinished / name).rename(path)
+        return path
+
+    def _widen(self, model: str, target: Path) -> None:
+        base, factor = model.split("*")
+        _run(*module_command("models.widen"), HUB_IDS[base], factor, target)
+
+    def _convert(self, model: str, target: Path) -> None:
+        converter = self._of_llama_cpp("convert_hf_to_gguf.py")
+        _run(sys.executable, converter, self[model], "--outtype", "bf16", "--outfile", target)
+
+    def _quantize(self, model: str, target: Path) -> None:
+        _run(self["llama-quantize"], self[f"{model}.gguf"], target, "Q4_K_M")
+
+    def _calibrate(self, model: str, target: Path) -> None:
+        flags = "--output", target, "--tokens", 2048
+        _run(sys.executable, "-m", "offload", "calibrate", self[model], *flags)
+
+    def _copy_text(self, name: str, target: Path) -> None:
+        if not (source := self._fortunes / name).is_file():
+            raise MissingError(
+                f"{source} is missing: install Debian's fortunes, or give --fortunes"
+            )
+        target.write_bytes(source.read_bytes()[:120_000])
+
+    def _of_llama_cpp(self, name: str) -> Path:
+        if not self._llama_cpp or not (path := self._llama_cpp / name).is_file():
+            raise MissingError(f"--llama-cpp must name a built source tree that has {name}")
+        return path
+
+
+def _run(*command: object) -> None:
+    subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)

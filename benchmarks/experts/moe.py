@@ -1,0 +1,54 @@
+"""Every target for mixtures of experts on the CPU, each beside its peer or limit in the same run.
+
+    python -m benchmarks.experts.moe fits MODEL GGUF       # a model that fits in RAM
+    python -m benchmarks.experts.moe 5.5GB MODEL GGUF      # or 3GB: a 10 GB model, with this much free
+
+llama.cpp runs through llama-cpp-python, since llama-bench's made-up tokens route falsely. Needs a
+machine without swap, with nothing else running. Each takes about ten minutes on two cores.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.common.targets import paired, show, target
+from offload.benchmarking.suite import Benchmark, run_benchmark
+
+DECODE_TARGETS = {
+    "fits": {"llama.cpp": None, "transformers": 1.5},
+    "5.5GB": {"llama.cpp": 1.8, "accelerate": 3},
+    "3GB": {"llama.cpp": 1.6},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("setting", choices=DECODE_TARGETS)
+    parser.add_argument("model")
+    parser.add_argument("gguf", type=Path, help="the model in bf16, from llama.cpp's converter")
+    options = parser.parse_args()
+    targets = DECODE_TARGETS[options.setting]
+    benchmark = Benchmark(options.model, peers=list(targets), gguf=options.gguf, most_seconds=40)
+    if options.setting != "fits":
+        benchmark = replace(benchmark, free=[options.setting], prompt_tokens=32)
+    ours, *peers = show(run_benchmark(benchmark, lambda step: print(step, file=sys.stderr)))
+    for peer, least in zip(peers, targets.values(), strict=True):
+        if least and not peer["error"]:
+            ratio = ours["tokens_per_second"] / peer["tokens_per_second"]
+            target(f"decode / {peer['engine']}", ratio, least)
+    if options.setting == "fits":
+        prefill = ours["prefill_tokens_per_second"] / peers[0]["prefill_tokens_per_second"]
+        target("prefill / llama.cpp", prefill, 1.5)
+        kernels = paired(ours, "kernel_bytes_per_second", "ram_limit_bytes_per_second")
+        target("kernels / RAM read rate", kernels, 0.85)
+    target(
+        "plan / measured",
+        paired(ours, "predicted_tokens_per_second", "tokens_per_second"),
+        0.75,
+        1.25,
+    )
+
+
+if __name__ == "__main__":
+    main()

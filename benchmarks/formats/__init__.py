@@ -1,0 +1,1 @@
+"""Benchmarks of the speed and quality of weight formats."""

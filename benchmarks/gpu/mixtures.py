@@ -1,0 +1,145 @@
+"""Mixtures of experts with the dimensions of popular models."""
+
+import statistics
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import offload
+from benchmarks.gpu.context import GB, Context
+from benchmarks.gpu.models import (
+    TINY,
+    VOCABULARY,
+    check_answer,
+    compare_with_cpu,
+    experts_on_cpu,
+    flush,
+    loaded,
+    logits_of,
+    make_job,
+    reference_logits,
+    time_paths,
+    write_model,
+)
+from benchmarks.gpu.peers import time_accelerate, time_engine
+from offload.base.sizes import format_size
+from offload.benchmarking import worker
+from offload.benchmarking.job import Job
+from offload.experts import runner
+
+QWEN3_MOE = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 6,
+    "head_dim": 128,
+    "vocab_size": VOCABULARY,
+}
+TINY_MOE = TINY | {"moe_intermediate_size": 128, "num_experts": 16, "num_experts_per_tok": 2}
+ON_CPU, QUARTER = "experts on the CPU", "a quarter of the experts in VRAM"
+PLACEMENTS = ("all that fits in VRAM", ON_CPU, QUARTER)
+
+_GGUF_LAYERS = 8  # They take seconds to write, and a card of 8 GB holds them all.
+
+
+def check_hybrid_gguf(context: Context) -> None:
+    _check_gguf(context, "qwen3.5-35b-a3b")
+
+
+def check_attention_gguf(context: Context) -> None:
+    _check_gguf(context, "qwen3-30b-a3b")
+
+
+def _check_gguf(context: Context, name: str) -> None:
+    path, start = context.scratch / f"{name}.gguf", time.perf_counter()
+    shape = _write_gguf(context, name, path)
+    size, seconds = format_size(path.stat().st_size), time.perf_counter() - start
+    context.report("Model", f"{shape.layers} layers, {size}, written in {seconds:.1f} s")
+    context.report("Note", "The weights are random, so hit rates are not a trained model's.")
+    expected = reference_logits(context, path)
+    quarter = _budget_for_quarter(path, shape.experts, shape.experts_used)
+    for title in PLACEMENTS:
+        with context.attempt(title), experts_on_cpu() if title == ON_CPU else nullcontext():
+            _check_placement(context, title, path, quarter if title == QUARTER else None, expected)
+    # Only float32 is exact enough to show a small fault. This placement uses every path.
+    with loaded(path, gpu=quarter, dtype="float32") as model:
+        found = logits_of(context, model)
+    check_answer(context, "a quarter, in float32", found, expected, is_float32=True)
+
+
+def _write_gguf(context: Context, name: str, path: Path) -> Any:
+    from benchmarks.models import (
+        true_shape,  # It needs the gguf package, which the other parts do not.
+    )
+
+    shape = replace(true_shape.SHAPES[name], layers=_GGUF_LAYERS)
+    if not context.is_real:
+        shape = true_shape.shrink(shape)
+    true_shape.write_gguf(path, shape)
+    flush(path)
+    return shape
+
+
+def _check_placement(
+    context: Context, title: str, path: Path, budget: int | None, expected: torch.Tensor
+) -> None:
+    plan, job = offload.plan(path, gpu=budget), make_job(context, path, samples=True)
+    job = replace(job, most_seconds=3 if context.is_real else None)
+    context.reset_peak_vram()
+    with loaded(path, gpu=budget) as model:
+        check_answer(context, title, logits_of(context, model), expected, is_float32=False)
+        runs = [worker.time_model(model, job) for _ in range(context.repeats)]
+        stats, peak = offload.stats(model), context.peak_vram()
+    row = {
+        "Placement": title,
+        "Prefill": statistics.median(run.prefill_tokens_per_second for run in runs),
+        "Decode": statistics.median(run.tokens_per_second for run in runs),
+        "Predicted decode": plan.tokens_per_second,
+        "% of experts' uses in VRAM": 100 * runs[-1].vram_hit_rate,
+        "Graphs": stats.fusion.graphs,
+        "Peak VRAM, GB": peak / GB,
+    }
+    context.add_row("Speed, in tokens/s", row)
+    context.report(f"Fusion with {title}", str(stats.fusion))
+    context.expect(stats.gpu_kernel_bytes, f"With {title}, the GPU multiplied nothing.")
+    context.expect(peak <= stats.gpu_budget_bytes, f"With {title}, the GPU budget was broken.")
+
+
+def _budget_for_quarter(path: Path, experts: int, experts_used: int) -> int:
+    """A GPU budget that holds the dense weights and a quarter of the experts."""
+    whole = offload.plan(path)
+    expert_bytes = whole.expert_bytes * experts // experts_used
+    return whole.least_gpu_budget_bytes + whole.weight_bytes - expert_bytes * 3 // 4
+
+
+def check_bfloat16_experts(context: Context) -> None:
+    """Six layers of Qwen3-30B-A3B's shape, with a quarter of their experts in VRAM."""
+    sizes = QWEN3_MOE if context.is_real else TINY_MOE
+    folder = write_model(context.scratch / "model", sizes, "Qwen3Moe")
+    budget = _budget_for_quarter(folder, sizes["num_experts"], sizes["num_experts_per_tok"])
+    context.report("Plan", str(offload.plan(folder, gpu=budget)))
+    job = make_job(context, folder, samples=True)
+    with experts_on_cpu(), loaded(folder, gpu=budget) as model:
+        time_paths(context, model, job, "With all experts on the CPU")
+    job = replace(job, gpu=str(budget) if context.is_real else None, most_seconds=14)
+    model = offload.load(folder, gpu=budget)
+    ours = time_engine(context, "offload", model, job)
+    context.check_vram(budget)
+    _time_expert_schedules(context, model, job)
+    compare_with_cpu(context, model, folder)
+    time_accelerate(context, job, ours, targets={"Decode": 5})
+
+
+def _time_expert_schedules(context: Context, model: Any, job: Job) -> None:
+    choices = {"run on the CPU": lambda *_: (0, 0), "are copied": lambda *a: (len(a[2]), 0)}
+    for name, choose in choices.items():
+        with mock.patch.object(runner, "count_to_copy", choose):
+            run = worker.time_model(model, job)
+        rates = f"decode {run.tokens_per_second:.3g}, prefill {run.prefill_tokens_per_second:.0f}"
+        context.report(f"When all experts outside VRAM {name}", rates)

@@ -1,0 +1,1 @@
+"""Benchmarks of the drive's read engine and of the cost model."""

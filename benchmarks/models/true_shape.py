@@ -1,0 +1,232 @@
+"""Writes a GGUF file with a popular mixture's real dimensions and random weights.
+
+    python -m benchmarks.models.true_shape qwen3.5-35b-a3b OUT.gguf [--layers 12] [--experts IQ2_XXS]
+
+A layer costs what the real model's does. The text is noise and the routing is untrained, so the
+file shows the cost of arithmetic and overhead, and not a cache's hit rate.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy
+from gguf import GGMLQuantizationType as Type
+
+from offload.base.errors import OffloadError
+from offload.base.folders import require_space
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    vocabulary: int
+    heads: int
+    key_heads: int
+    head_size: int
+    experts: int
+    expert_width: int
+    experts_used: int = 8
+    hidden: int = 2048
+    # In a hybrid, one layer in so many has attention, and the others have gated DeltaNet.
+    attention_interval: int = 4
+    state_size: int = 128
+    state_heads: int = 32
+    state_key_heads: int = 16
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.architecture == "qwen35moe"
+
+
+SHAPES = {
+    "qwen3-30b-a3b": Shape("qwen3moe", 48, 151936, 32, 4, 128, 128, 768),
+    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 248320, 16, 2, 256, 256, 512),
+}
+# The offsets of a block's float16 scales, with values that give weights of about 0.02.
+SCALES = {
+    Type.Q4_K: {0: 8e-5, 2: 6e-4},
+    Type.Q6_K: {208: 1.5e-5},
+    Type.Q8_0: {0: 3e-4},
+    Type.IQ4_XS: {0: 1.5e-5},
+    Type.IQ3_XXS: {0: 1.5e-4},
+    Type.IQ2_XXS: {0: 4e-4},
+    Type.IQ1_S: {0: 3e-3},
+}
+_CONVOLUTION_WIDTH = 4
+_EMBEDDING_GAIN = 50  # Large embeddings give each token a route of its own.
+
+Tensor = tuple[str, tuple[int, ...], Type]
+
+
+def shrink(shape: Shape) -> Shape:
+    """The same kinds of layers in a few megabytes, for a trial run."""
+    attention = {"heads": 2, "key_heads": 1, "state_heads": 8, "state_key_heads": 4}
+    experts = {"experts": 4, "experts_used": 2, "expert_width": 256}
+    sizes = {"vocabulary": 1024, "hidden": 256, "state_size": 32}
+    return replace(shape, layers=2, attention_interval=2, **sizes, **attention, **experts)
+
+
+def write_gguf(path: Path, shape: Shape, experts: Type = Type.Q4_K) -> None:
+    tensors = list(_list_tensors(shape, experts))
+    lengths = [math.prod(gguf.quant_shape_to_byte_shape(size, kind)) for _, size, kind in tensors]
+    require_space(path.parent, sum(lengths), "The model", "write fewer layers")
+    out = gguf.GGUFWriter(path, shape.architecture)
+    _add_settings(out, shape)
+    _add_tokenizer(out, shape.vocabulary)
+    for (name, size, kind), length in zip(tensors, lengths, strict=True):
+        out.add_tensor_info(name, size, numpy.dtype(numpy.float32), length, kind)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_ti_data_to_file()
+    random = numpy.random.default_rng(0)
+    for tensor in tensors:
+        out.write_tensor_data(_draw(*tensor, random))
+    out.close()
+
+
+def _list_tensors(shape: Shape, experts: Type) -> Iterator[Tensor]:
+    yield "token_embd.weight", (shape.vocabulary, shape.hidden), Type.Q4_K
+    yield "output_norm.weight", (shape.hidden,), Type.F32
+    yield "output.weight", (shape.vocabulary, shape.hidden), Type.Q6_K
+    for layer in range(shape.layers):
+        is_recurrent = shape.is_hybrid and (layer + 1) % shape.attention_interval != 0
+        mixer = _delta_net(shape) if is_recurrent else _attention(shape)
+        for name, size, kind in (*mixer, *_mixture(shape, experts)):
+            yield f"blk.{layer}.{name}", size, kind
+
+
+def _attention(shape: Shape) -> Iterator[Tensor]:
+    hidden, head = shape.hidden, shape.head_size
+    queries, keys = shape.heads * head, shape.key_heads * head
+    yield "attn_norm.weight", (hidden,), Type.F32
+    # A hybrid's queries come with a gate of the same size.
+    yield "attn_q.weight", (2 * queries if shape.is_hybrid else queries, hidden), Type.Q4_K
+    yield "attn_k.weight", (keys, hidden), Type.Q4_K
+    yield "attn_v.weight", (keys, hidden), Type.Q6_K
+    yield "attn_q_norm.weight", (head,), Type.F32
+    yield "attn_k_norm.weight", (head,), Type.F32
+    yield "attn_output.weight", (hidden, queries), Type.Q4_K
+
+
+def _delta_net(shape: Shape) -> Iterator[Tensor]:
+    hidden, heads = shape.hidden, shape.state_heads
+    values = shape.state_size * heads
+    mixed = 2 * shape.state_size * shape.state_key_heads + values
+    yield "attn_norm.weight", (hidden,), Type.F32
+    yield "attn_qkv.weight", (mixed, hidden), Type.Q4_K
+    yield "attn_gate.weight", (values, hidden), Type.Q4_K
+    yield "ssm_a", (heads,), Type.F32
+    yield "ssm_alpha.weight", (heads, hidden), Type.Q4_K
+    yield "ssm_beta.weight", (heads, hidden), Type.Q4_K
+    yield "ssm_conv1d.weight", (mixed, _CONVOLUTION_WIDTH), Type.F32
+    yield "ssm_dt.bias", (heads,), Type.F32
+    yield "ssm_norm.weight", (shape.state_size,), Type.F32
+    yield "ssm_out.weight", (hidden, values), Type.Q4_K
+
+
+def _mixture(shape: Shape, kind: Type) -> Iterator[Tensor]:
+    hidden, count, width = shape.hidden, shape.experts, shape.expert_width
+    norm = "post_attention_norm" if shape.is_hybrid else "ffn_norm"
+    yield f"{norm}.weight", (hidden,), Type.F32
+    yield "ffn_gate_inp.weight", (count, hidden), Type.F32
+    yield "ffn_gate_exps.weight", (count, width, hidden), kind
+    yield "ffn_up_exps.weight", (count, width, hidden), kind
+    yield "ffn_down_exps.weight", (count, hidden, width), kind
+    if shape.is_hybrid:
+        yield "ffn_gate_inp_shexp.weight", (hidden,), Type.F32
+        yield "ffn_gate_shexp.weight", (width, hidden), Type.Q4_K
+        yield "ffn_up_shexp.weight", (width, hidden), Type.Q4_K
+        yield "ffn_down_shexp.weight", (hidden, width), Type.Q6_K
+
+
+def _draw(
+    name: str, size: tuple[int, ...], kind: Type, random: numpy.random.Generator
+) -> numpy.ndarray:
+    """A quantized tensor is random bits under fixed scales, which is as quick as the drive."""
+    if kind == Type.F32:
+        if "norm" in name:
+            return numpy.ones(size, numpy.float32)
+        if name.endswith("ssm_a"):
+            return -random.uniform(0.01, 1, size).astype(numpy.float32)
+        return random.standard_normal(size, numpy.float32) * (0.3 if "conv" in name else 0.02)
+    stored = gguf.quant_shape_to_byte_shape(size, kind)
+    words = random.bit_generator.random_raw(math.prod(stored) // 8)
+    blocks = words.view(numpy.uint8).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    gain = _EMBEDDING_GAIN if name.startswith("token_embd") else 1
+    for offset, scale in SCALES[kind].items():
+        blocks.view(numpy.float16)[:, offset // 2] = scale * gain
+    return blocks.reshape(stored)
+
+
+def _add_settings(out: gguf.GGUFWriter, shape: Shape) -> None:
+    out.add_block_count(shape.layers)
+    out.add_context_length(131072)
+    out.add_embedding_length(shape.hidden)
+    out.add_head_count(shape.heads)
+    out.add_head_count_kv(shape.key_heads)
+    out.add_key_length(shape.head_size)
+    out.add_value_length(shape.head_size)
+    out.add_rope_freq_base(1e7)
+    out.add_layer_norm_rms_eps(1e-6)
+    out.add_expert_count(shape.experts)
+    out.add_expert_used_count(shape.experts_used)
+    out.add_expert_feed_forward_length(shape.expert_width)
+    if not shape.is_hybrid:
+        out.add_feed_forward_length(3 * shape.hidden)
+        return
+    out.add_expert_shared_feed_forward_length(shape.expert_width)
+    out.add_ssm_conv_kernel(_CONVOLUTION_WIDTH)
+    out.add_ssm_state_size(shape.state_size)
+    out.add_ssm_group_count(shape.state_key_heads)
+    out.add_ssm_time_step_rank(shape.state_heads)
+    out.add_ssm_inner_size(shape.state_size * shape.state_heads)
+    out.add_uint32(f"{shape.architecture}.full_attention_interval", shape.attention_interval)
+    out.add_rope_dimension_count(64)
+    out.add_rope_dimension_sections([11, 11, 10, 0])
+
+
+def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:
+    """A token for each byte, and made-up words for the rest of the vocabulary."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    tokens = [*map(chr, printable), *(chr(256 + n) for n in range(256 - len(printable))), "ĠĠ"]
+    tokens += [f"Ġw{n}" for n in range(size - len(tokens) - 2)]
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("qwen2")
+    out.add_token_list([*tokens, "<|im_start|>", "<|im_end|>"])
+    out.add_token_types([gguf.TokenType.NORMAL] * len(tokens) + [gguf.TokenType.CONTROL] * 2)
+    out.add_token_merges(["Ġ Ġ"])
+    out.add_eos_token_id(size - 1)
+    out.add_add_bos_token(False)
+    out.add_chat_template(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--layers", type=int, help="default: as many as the real model has")
+    parser.add_argument("--experts", default="Q4_K", choices=[kind.name for kind in SCALES])
+    arguments = parser.parse_args()
+    shape = SHAPES[arguments.shape]
+    if arguments.layers is not None:
+        if arguments.layers < 1:
+            parser.error("--layers must be at least 1")
+        shape = replace(shape, layers=arguments.layers)
+    try:
+        write_gguf(arguments.path, shape, Type[arguments.experts])
+    except (OffloadError, OSError) as error:
+        parser.exit(1, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Long checks of answers, budgets, leaks and crash recovery."""

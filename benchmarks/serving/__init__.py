@@ -1,0 +1,1 @@
+"""Benchmarks of long contexts, batches, the server and chat templates."""
