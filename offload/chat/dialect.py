@@ -8,8 +8,8 @@ from typing import Any
 from offload.chat.formats import markup
 from offload.chat.formats.calls import GENERIC, Schemas
 from offload.chat.formats.replies import THINK, ReplyFormat
-from offload.chat.formats.turns import Turns
-from offload.chat.history import History
+from offload.chat.formats.turns import TurnFormat
+from offload.chat.history import HistoryRenderer
 from offload.chat.messages import INSTRUCTION_ROLES, Message, Tool, with_linked_calls
 from offload.chat.readers.base import Reader
 from offload.chat.readers.derived import DerivedReader, Markers
@@ -47,9 +47,11 @@ class Dialect:
         self._renderer = renderer = Renderer(
             tokenizer, source, self._escaper.escape(dict(variables)), has_tools, now
         )
-        turns = Turns(renderer, tokens, [text for text in tokens if tokens[text] in declared_ends])
+        turns = TurnFormat(
+            renderer, tokens, [text for text in tokens if tokens[text] in declared_ends]
+        )
         self.format = form = ReplyFormat(turns, source)
-        self.history = History(renderer, form)
+        self.history = HistoryRenderer(renderer, form)
         self.end_tokens = {*declared_ends, *(tokens[each] for each in turns.end_tokens)}
         special = special_tokens(tokenizer).values()
         self._markers = Markers(form, special)

@@ -24,7 +24,7 @@ Rewrite = Callable[[Messages], Messages]
 _SENTINEL = re.compile(r"zq(\d+)[a-z]\d*zq")
 
 
-class History:
+class HistoryRenderer:
     """Renders chats for one template."""
 
     def __init__(self, renderer: Renderer, form: ReplyFormat) -> None:

@@ -37,7 +37,7 @@ _PURPOSE = "Reading this request"
 
 
 @dataclass
-class Desk:
+class RequestHandler:
     """Takes requests in."""
 
     names: Sequence[str]  # of the model; replies give the first
@@ -100,12 +100,12 @@ class Desk:
     ) -> bodies.Cost:
         """Its whole length is reserved at once, so that bodies do not crowd each other out when
         each is half read. One that can never fit is only counted, to name a budget that fits it."""
-        census, is_kept = bodies.Census(kind is ChatBody, self.service.context), True
+        counter, is_kept = bodies.BodyCounter(kind is ChatBody, self.service.context), True
         declared = int(request.headers.get("content-length", 0))
         async for part in _parts_of(request, declared):
             if self._held_bytes + len(part) > _MOST_HELD_BYTES:
                 raise RequestError(429, "Too many large requests have come at once.")
-            wanted = census.least_bytes(max(declared, census.length + len(part)))
+            wanted = counter.least_bytes(max(declared, counter.nbytes + len(part)))
             if is_kept and wanted > memory.length:
                 try:
                     await asyncio.wrap_future(memory.ask(wanted - memory.length, _PURPOSE))
@@ -116,11 +116,11 @@ class Desk:
             if is_kept:
                 data += part
                 self._held_bytes += len(part)
-            census.add(part)
-        await asyncio.wrap_future(memory.ask(max(0, census.cost.peak - memory.length), _PURPOSE))
+            counter.add(part)
+        await asyncio.wrap_future(memory.ask(max(0, counter.cost.peak - memory.length), _PURPOSE))
         if not is_kept:
             raise CrowdedError
-        return census.cost
+        return counter.cost
 
     def _require_room(self, count: int) -> None:
         waiting = sum(not each.is_cancelled for each in self.batcher.waiting.copy())
@@ -144,7 +144,7 @@ class Desk:
 
 async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[bytes]:
     """Only the time spent waiting for the client counts against it."""
-    parts, length, seconds = request.stream(), 0, float(_BODY_SECONDS)
+    parts, nbytes, seconds = request.stream(), 0, float(_BODY_SECONDS)
     while declared <= MOST_BODY_BYTES:
         start = time.monotonic()
         try:
@@ -154,8 +154,8 @@ async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[by
             raise RequestError(408, f"The body took over {_BODY_SECONDS} seconds.") from None
         if part is None:
             return
-        seconds, length = seconds - (time.monotonic() - start), length + len(part)
-        if length > MOST_BODY_BYTES:
+        seconds, nbytes = seconds - (time.monotonic() - start), nbytes + len(part)
+        if nbytes > MOST_BODY_BYTES:
             break
         yield part
     message = f"A request may have {format_size(MOST_BODY_BYTES)} at most."
@@ -169,18 +169,18 @@ def _drop_frames(error: BaseException | None) -> None:
         error.__context__, error.__traceback__, error = None, None, error.__context__
 
 
-def make_app(desk: Desk, access: Access) -> fastapi.FastAPI:
+def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-    card = {"id": desk.names[0], "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "offload", "max_model_len": desk.service.context}
+    card = {"id": handler.names[0], "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "offload", "max_model_len": handler.service.context}
 
     @app.post("/v1/chat/completions")
     async def chat(request: fastapi.Request) -> Response:
-        return await desk.take(request, ChatBody)
+        return await handler.take(request, ChatBody)
 
     @app.post("/v1/completions")
     async def complete(request: fastapi.Request) -> Response:
-        return await desk.take(request, TextBody)
+        return await handler.take(request, TextBody)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -188,7 +188,7 @@ def make_app(desk: Desk, access: Access) -> fastapi.FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        desk.require_model(name)
+        handler.require_model(name)
         return card
 
     @app.get("/health")
@@ -197,11 +197,11 @@ def make_app(desk: Desk, access: Access) -> fastapi.FastAPI:
 
     @app.get("/metrics")
     def metrics() -> Response:  # This runs on another thread, since it may wait for a pass.
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(handler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(RequestError)
     async def refuse(_: fastapi.Request, error: RequestError) -> Response:
-        desk.metrics.requests.labels(error.status).inc()
+        handler.metrics.requests.labels(error.status).inc()
         return refusal(error)
 
     @app.exception_handler(HTTPException)

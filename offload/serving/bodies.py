@@ -31,13 +31,13 @@ class Cost(NamedTuple):
     kept: int  # until it ends
 
 
-class Census:
+class BodyCounter:
     """Counts the parts of a body as it arrives."""
 
     def __init__(self, is_rendered: bool, context: int | None) -> None:
         """A body that `is_rendered` goes through a chat template."""
         self._copies, self._is_rendered = _RENDERED_COPIES if is_rendered else _COPIES, is_rendered
-        self.length = self._values = self._quotes = self._containers = self._keys = 0
+        self.nbytes = self._values = self._quotes = self._containers = self._keys = 0
         self._depth = self._indents = 0
         self._width, self._escape, self._tail = 1, b"", b""
         self._context = None if is_rendered else context
@@ -45,7 +45,7 @@ class Census:
 
     def add(self, part: bytes) -> None:
         """Raises RequestError if the body has too many parts, or its prompt too many tokens."""
-        self.length += len(part)
+        self.nbytes += len(part)
         if not part.isascii() or _WIDE.search(self._tail + part):
             self._width = 4
         self._count_tokens(part)
@@ -68,16 +68,16 @@ class Census:
         if depths.max(initial=0) > _MOST_DEPTH:
             raise RequestError(400, f"The JSON may be nested {_MOST_DEPTH} levels deep at most.")
 
-    def least_bytes(self, length: int) -> int:
+    def least_bytes(self, nbytes: int) -> int:
         """The peak of any body of this length."""
-        return (_RAW_COPIES + self._copies) * length
+        return (_RAW_COPIES + self._copies) * nbytes
 
     @property
     def cost(self) -> Cost:
-        one = self._width * self.length + _VALUE_BYTES * self._values
+        one = self._width * self.nbytes + _VALUE_BYTES * self._values
         one += _STRING_BYTES * self._quotes // 2
         one += _CONTAINER_BYTES * self._containers + _KEY_BYTES * self._keys
-        peak = _RAW_COPIES * self.length + self._copies * one
+        peak = _RAW_COPIES * self.nbytes + self._copies * one
         if self._is_rendered:
             return Cost(peak + self._width * _INDENT_BYTES * self._indents, 2 * one)
         return Cost(peak, one)

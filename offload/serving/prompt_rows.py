@@ -39,14 +39,14 @@ def row_limit(ram: int) -> RowLimit:
     return RowLimit(characters, characters // 16, max(ram // 12, 16 * MB), ", which follows --ram")
 
 
-class Bulk(NamedTuple):
+class ValueSize(NamedTuple):
     """How much a JSON value holds, from which the memory for handling it is estimated."""
 
     nbytes: int  # as Python's objects
     quoted_values: int  # at most, in strings that may be parsed as JSON or as Python
 
     @classmethod
-    def of(cls, value: Any) -> "Bulk":
+    def of(cls, value: Any) -> "ValueSize":
         nbytes, quoted, left = 0, 0, [value]
         while left:
             nbytes += sys.getsizeof(each := left.pop())
@@ -158,7 +158,7 @@ class PromptFile:
 
     def _is_costly(self, row: Row) -> bool:
         """Whether trying the row must wait until the budget can refuse it."""
-        return Bulk.of(row.value).quoted_values > self._limit.values // 16
+        return ValueSize.of(row.value).quoted_values > self._limit.values // 16
 
 
 def _turns(fields: Fields) -> list[Turn]:

@@ -15,13 +15,13 @@ from offload.base.privacy import PRIVATE_FILE, is_any_private
 from offload.base.sizes import MB
 from offload.base.staging import remove_abandoned
 from offload.serving.prompt_rows import PromptFile
-from offload.serving.row_spool import RowSpool, Slot
+from offload.serving.row_spool import RowEntry, RowSpool
 
 VERSION = 2
 _START = b'{"line": '
 _OF_BUDGET = ("memory_budget_exceeded", "memory_busy")
-_PIECE_BYTES = MB
-_TAIL_BYTES = 2**16  # of a long row, which hold its error and the fields for resuming
+PIECE_BYTES = MB
+TAIL_BYTES = 2**16  # of a long row, which hold its error and the fields for resuming
 
 
 class Origin(NamedTuple):
@@ -75,14 +75,14 @@ class Answers:
     def __len__(self) -> int:
         return self._count
 
-    def unanswered(self) -> Iterator[tuple[int, Slot]]:
-        return ((number, slot) for number, slot in self.prompts if not slot.answer_length)
+    def unanswered(self) -> Iterator[tuple[int, RowEntry]]:
+        return ((number, entry) for number, entry in self.prompts if not entry.answer_bytes)
 
     def resume(self, origin: Origin) -> None:
         """Takes over the rows that the file has. One from another origin is refused."""
         own = {"model": origin.model, "sources": origin.sources, "settings": origin.settings}
         offset, unconfirmed, confirmed = self._file.seek(0), dict[str, str](), None
-        for data, length in _lines_in(self._file):
+        for data, nbytes in _lines_in(self._file):
             if row := _row_in(data):
                 is_first = row["version"] == 1
                 why = _other_origin(row, origin)
@@ -94,13 +94,13 @@ class Answers:
                     why, self.has_version_1 = None, True
                 elif not (is_first or why):
                     confirmed = row.get("first_settings", confirmed)
-                self._take(row, why, offset, length + (not data.endswith(b"\n")))
+                self._take(row, why, offset, nbytes + (not data.endswith(b"\n")))
             elif data.strip():
                 start = data.rstrip(b"\0")[: len(_START)]
                 if data.endswith(b"\n") or not _START.startswith(start):
                     raise UsageError(f"{self._path} holds something else. Choose another --output.")
                 break  # A kill cut it short.
-            offset += length
+            offset += nbytes
         unconfirmed.pop(str(confirmed), None)
         if unconfirmed:
             raise self._refusal(next(iter(unconfirmed.values())))
@@ -114,14 +114,14 @@ class Answers:
 
     def add(self, number: int, place: str, fields: dict[str, Any]) -> None:
         """A field that is an iterator gives its JSON in pieces."""
-        slot = self.prompts.slot(number)
-        assert slot
-        fields = fields | self._own_fields | {"digest": slot.digest.hex(), "version": VERSION}
+        entry = self.prompts.entry(number)
+        assert entry
+        fields = fields | self._own_fields | {"digest": entry.digest.hex(), "version": VERSION}
         offset = self._file.seek(0, os.SEEK_END)
         pieces = _pieces_of({"line": number} | fields)
         self._file.writelines(each.encode(errors="backslashreplace") for each in pieces)
         self._file.flush()
-        self._note(number, slot, offset, self._file.tell() - offset, "error" in fields)
+        self._note(number, entry, offset, self._file.tell() - offset, "error" in fields)
         if "error" in fields:
             message = f"{place}: {fields['error']['message']}"
             self.first_error = self.first_error or message
@@ -137,40 +137,40 @@ class Answers:
             if not self._own_fields or len(self) < self.total or self._is_tidy:
                 return self.sync()
             with replacing(self._path) as output:
-                for _, slot in self.prompts:
-                    end = slot.answer_offset + slot.answer_length
-                    for start in range(slot.answer_offset, end, _PIECE_BYTES):
-                        length = min(_PIECE_BYTES, end - start)
-                        output.write(os.pread(self._file.fileno(), length, start))
+                for _, entry in self.prompts:
+                    end = entry.answer_offset + entry.answer_bytes
+                    for start in range(entry.answer_offset, end, PIECE_BYTES):
+                        nbytes = min(PIECE_BYTES, end - start)
+                        output.write(os.pread(self._file.fileno(), nbytes, start))
         return None
 
-    def _take(self, row: dict[str, Any], why: str | None, offset: int, length: int) -> None:
+    def _take(self, row: dict[str, Any], why: str | None, offset: int, nbytes: int) -> None:
         """An error that may not recur is dropped, and an answer that is stale is refused. `why`
         says how the row's origin differs."""
-        number, slot = row["line"], self.prompts.slot(row["line"])
+        number, entry = row["line"], self.prompts.entry(row["line"])
         if row["version"] not in (1, VERSION):
             raise self._refusal("a newer offload wrote it")
-        if not why and not (slot and slot.digest.hex() == row["digest"]):
+        if not why and not (entry and entry.digest.hex() == row["digest"]):
             why = f"line {number} of the prompts has changed since"
-        if not why and slot and slot.answer_length:
+        if not why and entry and entry.answer_bytes:
             why = f"it answers line {number} twice"
         if "error" in row and (why or _may_not_recur(row["error"])):
             self._is_tidy = False
         elif why:
             raise self._refusal(why)
-        elif slot:
-            self._note(number, slot, offset, length, "error" in row)
+        elif entry:
+            self._note(number, entry, offset, nbytes, "error" in row)
 
-    def _note(self, number: int, slot: Slot, offset: int, length: int, is_error: bool) -> None:
-        self.prompts.note_answer(number, slot, offset, length)
+    def _note(self, number: int, entry: RowEntry, offset: int, nbytes: int, is_error: bool) -> None:
+        self.prompts.note_answer(number, entry, offset, nbytes)
         self._is_tidy = self._is_tidy and number > self._last_line
         self._count, self._last_line = self._count + 1, number
         self.errors += is_error
 
     def _start_afresh(self) -> None:
         self._file.truncate(0)
-        for number, slot in self.prompts if len(self) else ():
-            self.prompts.note_answer(number, slot, 0, 0)
+        for number, entry in self.prompts if len(self) else ():
+            self.prompts.note_answer(number, entry, 0, 0)
         self._count = self._last_line = self.errors = 0
         self._is_tidy = True
 
@@ -216,11 +216,11 @@ def _may_not_recur(error: Any) -> bool:
 
 def _lines_in(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     """Each line and its length. A long row comes without its answer, which resuming never needs."""
-    while head := file.readline(_PIECE_BYTES):
-        tail, length = head, len(head)
-        while not tail.endswith(b"\n") and (piece := file.readline(_PIECE_BYTES)):
-            tail, length = (tail + piece)[-_TAIL_BYTES:], length + len(piece)
-        yield head if length == len(head) else _shortened(head, tail), length
+    while head := file.readline(PIECE_BYTES):
+        tail, nbytes = head, len(head)
+        while not tail.endswith(b"\n") and (piece := file.readline(PIECE_BYTES)):
+            tail, nbytes = (tail + piece)[-TAIL_BYTES:], nbytes + len(piece)
+        yield head if nbytes == len(head) else _shortened(head, tail), nbytes
 
 
 def _shortened(head: bytes, tail: bytes) -> bytes:

@@ -15,23 +15,23 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from offload.base.errors import OffloadError
-from offload.serving.prompt_rows import Bulk, PromptFile, PromptRow
+from offload.serving.prompt_rows import PromptFile, PromptRow, ValueSize
 
-_SLOT = struct.Struct("<8s5Q")
-_SLOTS_AT_ONCE = 1024
+_ENTRY = struct.Struct("<8s5Q")
+_ENTRIES_AT_ONCE = 1024
 _COPIES = 3  # of a row's value, while a request is made of it
 _QUOTED_VALUE_BYTES = 1200  # that Python's parser takes, for a list that was printed into a cell
 
 
-class Slot(NamedTuple):
+class RowEntry(NamedTuple):
     """What is known of one row. A length of 0 means that there is no such row, or no answer."""
 
     digest: bytes
     offset: int
-    length: int
+    nbytes: int
     reading_bytes: int
     answer_offset: int
-    answer_length: int
+    answer_bytes: int
 
 
 class RowSpool:
@@ -41,12 +41,12 @@ class RowSpool:
         self._columns, self._count, self._end = prompts.columns, 0, 0
         try:
             self._rows = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            self._slots = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            self._index = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             try:
                 for prompt in tqdm(prompts, "Reading", unit="row", disable=None, leave=False):
                     self._add(prompt)
                 self._rows.flush()
-                self._slots.flush()
+                self._index.flush()
             except BaseException:
                 self.close()
                 raise
@@ -56,30 +56,32 @@ class RowSpool:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[tuple[int, Slot]]:
-        """Each row's number and slot, in order."""
-        size = _SLOT.size
-        for first in range(0, self._end, _SLOTS_AT_ONCE):
-            data = os.pread(self._slots.fileno(), _SLOTS_AT_ONCE * size, first * size)
-            slots = enumerate(map(Slot._make, _SLOT.iter_unpack(data)), first)
-            yield from ((number, slot) for number, slot in slots if slot.length)
+    def __iter__(self) -> Iterator[tuple[int, RowEntry]]:
+        """Each row's number and entry, in order."""
+        size = _ENTRY.size
+        for first in range(0, self._end, _ENTRIES_AT_ONCE):
+            data = os.pread(self._index.fileno(), _ENTRIES_AT_ONCE * size, first * size)
+            entries = enumerate(map(RowEntry._make, _ENTRY.iter_unpack(data)), first)
+            yield from ((number, entry) for number, entry in entries if entry.nbytes)
 
-    def slot(self, number: int) -> Slot | None:
+    def entry(self, number: int) -> RowEntry | None:
         if not 0 <= number < self._end:
             return None
-        slot = Slot(*_SLOT.unpack(os.pread(self._slots.fileno(), _SLOT.size, number * _SLOT.size)))
-        return slot if slot.length else None
+        entry = RowEntry(
+            *_ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, number * _ENTRY.size))
+        )
+        return entry if entry.nbytes else None
 
-    def read(self, slot: Slot) -> PromptRow:
-        row = pickle.loads(os.pread(self._rows.fileno(), slot.length, slot.offset))
+    def read(self, entry: RowEntry) -> PromptRow:
+        row = pickle.loads(os.pread(self._rows.fileno(), entry.nbytes, entry.offset))
         return PromptRow(row, self._columns)
 
-    def note_answer(self, number: int, slot: Slot, offset: int, length: int) -> None:
-        data = _SLOT.pack(*slot._replace(answer_offset=offset, answer_length=length))
-        os.pwrite(self._slots.fileno(), data, number * _SLOT.size)
+    def note_answer(self, number: int, entry: RowEntry, offset: int, nbytes: int) -> None:
+        data = _ENTRY.pack(*entry._replace(answer_offset=offset, answer_bytes=nbytes))
+        os.pwrite(self._index.fileno(), data, number * _ENTRY.size)
 
     def close(self) -> None:
-        with self._rows, self._slots:
+        with self._rows, self._index:
             pass
 
     def _add(self, prompt: PromptRow) -> None:
@@ -88,10 +90,10 @@ class RowSpool:
             data = pickle.dumps(row)
         except RecursionError:
             data = pickle.dumps(row := row._replace(value=None, error="it is nested too deeply"))
-        bulk = Bulk.of(row.value)
-        cost = len(data) + _COPIES * bulk.nbytes + _QUOTED_VALUE_BYTES * bulk.quoted_values
+        size = ValueSize.of(row.value)
+        cost = len(data) + _COPIES * size.nbytes + _QUOTED_VALUE_BYTES * size.quoted_values
         if row.number != self._end:
-            self._slots.seek(row.number * _SLOT.size)
-        self._slots.write(_SLOT.pack(digest, self._rows.tell(), len(data), cost, 0, 0))
+            self._index.seek(row.number * _ENTRY.size)
+        self._index.write(_ENTRY.pack(digest, self._rows.tell(), len(data), cost, 0, 0))
         self._rows.write(data)
         self._count, self._end = self._count + 1, row.number + 1

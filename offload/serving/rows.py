@@ -12,10 +12,10 @@ from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import Reservation
 from offload.decoding.replies.answer import Update
 from offload.serving.errors import RequestError
-from offload.serving.prompt_rows import Bulk, PromptRow
+from offload.serving.prompt_rows import PromptRow, ValueSize
 from offload.serving.protocol import Body, ChatBody, TextBody
 from offload.serving.row_files import Answers
-from offload.serving.row_spool import Slot
+from offload.serving.row_spool import RowEntry
 from offload.serving.service import Service
 from offload.serving.shapes import Reply, json_pieces
 
@@ -49,11 +49,11 @@ class _Rows:
         held = sum(self._running[each].memory.length for each in waiting)
         return len(waiting) < _MOST_WAITING and held < _MOST_WAITING_BYTES
 
-    def start(self, number: int, slot: Slot) -> None:
+    def start(self, number: int, entry: RowEntry) -> None:
         row = _Row(number, Reservation(self._batcher.memory))
         try:
-            with row.memory.borrowing(slot.reading_bytes, _PURPOSE):
-                request = self._prepare(row, self._answers.prompts.read(slot))
+            with row.memory.borrowing(entry.reading_bytes, _PURPOSE):
+                request = self._prepare(row, self._answers.prompts.read(entry))
         except Exception as error:  # Whatever it is, the other rows go on.
             return self._write(row, RequestError.of(error).body)
         self._running[request], row.request = row, request
@@ -62,8 +62,8 @@ class _Rows:
     def _prepare(self, row: _Row, prompt: PromptRow) -> Request:
         row.place, row.names = prompt.place, prompt.names
         asked = prompt.request()
-        size = Bulk.of(asked).nbytes
-        row.memory.grow(_KEPT_COPIES * size + Bulk.of(row.names).nbytes, _PURPOSE)
+        size = ValueSize.of(asked).nbytes
+        row.memory.grow(_KEPT_COPIES * size + ValueSize.of(row.names).nbytes, _PURPOSE)
         if asked.get("seed") is None and (seed := self._service.defaults.sampling.seed) is not None:
             asked["seed"] = seed + row.number
         with row.memory.borrowing(_PASSING_COPIES * size, _PURPOSE):

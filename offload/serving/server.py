@@ -13,7 +13,7 @@ import uvicorn
 
 from offload.base.errors import OffloadError
 from offload.decoding.batching.batcher import Batcher
-from offload.serving.app import Desk, make_app
+from offload.serving.app import RequestHandler, make_app
 from offload.serving.connections import Connection
 from offload.serving.guards import Access
 from offload.serving.metrics import Metrics
@@ -36,9 +36,11 @@ def serve(
     say: Callable[[str], object],
 ) -> None:
     """Until a signal has come and the requests in hand are answered, or a second one has."""
-    desk = Desk(names, service, batcher, batcher.submit, Metrics(model, batcher), most_waiting)
+    handler = RequestHandler(
+        names, service, batcher, batcher.submit, Metrics(model, batcher), most_waiting
+    )
     config = uvicorn.Config(
-        make_app(desk, access),
+        make_app(handler, access),
         log_level="warning",
         lifespan="off",
         loop="asyncio",
@@ -62,7 +64,7 @@ def serve(
                     say("Finishing the requests in hand. Another signal stops at once.")
             batcher.has_work.clear()
             _step(batcher)
-            if batcher.is_busy or desk.is_preparing:
+            if batcher.is_busy or handler.is_preparing:
                 last_work = time.monotonic()
             elif signals and time.monotonic() - last_work > _LAST_SECONDS:
                 break

@@ -13,7 +13,7 @@ from offload.chat.template import ChatTemplate, Prompt
 from offload.chat.tokenizing import TooLongError
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import RequestMemory, Reservation
-from offload.decoding.replies.answer import Answer, Limits, Update
+from offload.decoding.replies.answer import Answer, Constraints, Update
 from offload.decoding.replies.choosing import Chooser
 from offload.decoding.replies.grammar import Grammars, Schema
 from offload.serving.errors import RequestError
@@ -74,15 +74,19 @@ class Service:
                 asked = self._prompts(body, is_lone_prompt, memory)
             settings = self._settings_for(sampling := self._sampling(body), asked[0].end_tokens)
             likeliest, requests = _likeliest(body), list[Request]()
-            limits, schema = _call_limits(body), self._schema(body, memory, scope)
+            constraints, schema = _call_constraints(body), self._schema(body, memory, scope)
             for prompt, number in itertools.product(asked, range(body.n)):
                 seed = None if sampling.seed is None else sampling.seed + number
                 stream = ReplyStream(self.tokenizer, prompt, body.stop)
-                grammar = self._grammars.of(schema, stream.end_tokens, memory) if schema else None
+                grammar = (
+                    self._grammars.new_grammar(schema, stream.end_tokens, memory)
+                    if schema
+                    else None
+                )
                 answer = Answer(
                     Chooser(settings, seed, likeliest),
                     stream,
-                    limits._replace(grammar=grammar),
+                    constraints._replace(grammar=grammar),
                     partial(send, len(requests)),
                     memory,
                 )
@@ -159,7 +163,7 @@ class Service:
             if wanted.type == "json_schema" and not wanted.json_schema:
                 raise RequestError(400, "response_format.json_schema is missing.", param)
             schema = wanted.json_schema.own if wanted.json_schema else {"type": "object"}
-        if isinstance(body, ChatBody) and _call_limits(body).is_call:
+        if isinstance(body, ChatBody) and _call_constraints(body).is_call:
             schema, param = _call_schema(_offered(body)), "tools"
         try:
             return None if schema is None else self._grammars.compile(schema, memory, scope)
@@ -167,11 +171,11 @@ class Service:
             raise RequestError.of(error, param) from None
 
 
-def _call_limits(body: Body) -> Limits:
+def _call_constraints(body: Body) -> Constraints:
     if not isinstance(body, ChatBody):
-        return Limits()
+        return Constraints()
     is_named = isinstance(body.tool_choice, Tool)
-    return Limits(
+    return Constraints(
         is_call=is_named or body.tool_choice == "required",
         has_one_call=is_named or not body.parallel_tool_calls,
     )

@@ -48,7 +48,7 @@ def sentencepiece():
 
 def grammar_of(grammars, schema):
     memory = Reservation()
-    return grammars.of(grammars.compile(schema, memory, None), [], memory)
+    return grammars.new_grammar(grammars.compile(schema, memory, None), [], memory)
 
 
 def test_the_tokens_bytes_are_llguidances(tokenizer):

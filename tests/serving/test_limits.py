@@ -137,10 +137,13 @@ def test_a_stalled_reader_does_not_block_sigterm(server):
 @pytest.mark.parametrize("slice_bytes", [1, 2, 7, 1000])
 def test_marks_within_strings_are_not_counted(monkeypatch, slice_bytes):
     def cost(value):
-        census, data = bodies.Census(is_rendered=True, context=None), json.dumps(value).encode()
+        counter, data = (
+            bodies.BodyCounter(is_rendered=True, context=None),
+            json.dumps(value).encode(),
+        )
         for start in range(0, len(data), slice_bytes):
-            census.add(data[start : start + slice_bytes])
-        return census.cost
+            counter.add(data[start : start + slice_bytes])
+        return counter.cost
 
     monkeypatch.setattr(bodies, "MOST_STRUCTURES", 5)
     odd = '[{\\":,\\\\"[[\\'
@@ -153,10 +156,10 @@ def test_marks_within_strings_are_not_counted(monkeypatch, slice_bytes):
 @pytest.mark.parametrize("slice_bytes", [1, 5, 1000])
 def test_tokens_are_counted_as_they_arrive(slice_bytes):
     def count(length):
-        census = bodies.Census(is_rendered=False, context=20)
+        counter = bodies.BodyCounter(is_rendered=False, context=20)
         data = json.dumps({"prompt": [31] * length, "stop": [*"abc"] * 9}).encode()
         for start in range(0, len(data), slice_bytes):
-            census.add(data[start : start + slice_bytes])
+            counter.add(data[start : start + slice_bytes])
 
     for length in (1, 19):
         count(length)

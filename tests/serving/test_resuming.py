@@ -190,8 +190,8 @@ def test_long_rows_are_resumed_without_being_read_whole(batch, monkeypatch):
     batch.source.write_text("\n".join(map(json.dumps, [*rows, {"prompt": "b"}])))
     batch()
     first, second, _ = whole = batch.output.read_bytes().splitlines(keepends=True)
-    monkeypatch.setattr(row_files, "_PIECE_BYTES", 500)
-    monkeypatch.setattr(row_files, "_TAIL_BYTES", 500)
+    monkeypatch.setattr(row_files, "PIECE_BYTES", 500)
+    monkeypatch.setattr(row_files, "TAIL_BYTES", 500)
     batch.output.write_bytes(second + first + first[:2000])
     assert json.loads(batch("--json").out)["answer_tokens"] == 3
     assert batch.output.read_bytes().splitlines(keepends=True) == whole

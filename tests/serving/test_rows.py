@@ -224,7 +224,7 @@ def test_a_file_with_no_answer_fails_and_can_be_tried_again(batch):
         assert "line 1: top_p" in outcome.err
 
 
-def test_a_bad_row_is_answered_once_it_is_mended(batch):
+def test_a_bad_row_is_answered_once_it_is_corrected(batch):
     batch(text='{"prompt": "a"\n{"prompt": "b"}')
     failed, kept = batch.rows()
     assert "error" in failed

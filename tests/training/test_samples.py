@@ -331,7 +331,7 @@ def test_json_rows_are_whole_and_have_their_lines_wherever_a_piece_ends(tmp_path
     rows = [json.dumps({"text": text, "n": [NAN, -float("inf"), 10**30]}) for text in texts]
     (path := tmp_path / "a.json").write_text("[\n" + ",\n".join(rows) + "]")
     for size in range(2, 40):
-        monkeypatch.setattr(json_files, "_PIECE", size)
+        monkeypatch.setattr(json_files, "PIECE_CHARACTERS", size)
         assert [*read_samples(str(path))] == [
             Document(f"{path}, line {line}", text.replace("\ud83d", "?"))
             for line, text in enumerate(texts, 2)
@@ -339,7 +339,7 @@ def test_json_rows_are_whole_and_have_their_lines_wherever_a_piece_ends(tmp_path
 
 
 def test_the_limit_is_on_a_row_of_a_list_that_has_one_line(read, monkeypatch):
-    monkeypatch.setattr(json_files, "_PIECE", 60)
+    monkeypatch.setattr(json_files, "PIECE_CHARACTERS", 60)
     monkeypatch.setattr(files, "RowLimit", lambda: RowLimit(1000))
     assert read(json.dumps(["中文" * 50] * 50), "a.json") == [Document("", "中文" * 50)] * 50
     with pytest.raises(UsageError, match="a row passes the limit"):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from offload.chat import probes
 from offload.chat.formats import markup
 from offload.chat.formats.calls import CallFormat
-from offload.chat.formats.turns import Turns
+from offload.chat.formats.turns import TurnFormat
 from offload.chat.messages import Message
 
 _PROMPT_TAIL = 200  # characters, which is more than any opener has
@@ -42,7 +42,7 @@ class ReplyFormat:
         calls: The template's own format, or None if it has none that can be read back.
     """
 
-    def __init__(self, turns: Turns, source: str) -> None:
+    def __init__(self, turns: TurnFormat, source: str) -> None:
         """`source` is the text of the template."""
         self.turns = turns
         conventions = (e for e in _CONVENTIONS if any(tag.strip() in source for tag in e))

@@ -11,7 +11,7 @@ from offload.chat.renderer import Renderer
 _SENTINEL = re.compile("|".join((probes.REASONING, probes.CONTENT, *probes.NAMES)))
 
 
-class Turns:
+class TurnFormat:
     """The frame of an assistant's turn.
 
     Attributes:
@@ -115,8 +115,8 @@ class Turns:
         if known and (known[0] in earlier or not shared):
             token = known[0]
         else:
-            guesses = shared[-1:] or last[-1:] or earlier[:1]
-            token = next((each for each in guesses if each not in self._inner), None)
+            candidates = shared[-1:] or last[-1:] or earlier[:1]
+            token = next((each for each in candidates if each not in self._inner), None)
         self.answer_end = token
         self._is_end_in_tail = token in last
         written = tail if token is None or token in last else gap
@@ -149,8 +149,8 @@ class Turns:
                 if e not in self._next_turn - self.end_tokens
             ]
             is_last_first = self._is_end_in_tail and self.end_tokens.isdisjoint(following)
-            guesses = last + following if is_last_first else following + last
-            token = next((each for each in guesses if each not in self._inner), None)
+            candidates = last + following if is_last_first else following + last
+            token = next((each for each in candidates if each not in self._inner), None)
         if token:
             self.calls_end = token
             self.end_tokens.add(token)

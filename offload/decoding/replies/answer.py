@@ -33,7 +33,7 @@ def _unsent_bytes(token: Token) -> int:
     return _UPDATE_BYTES + _PAIR_BYTES * len(token.likeliest)
 
 
-class Limits(NamedTuple):
+class Constraints(NamedTuple):
     grammar: Grammar | None = None
     is_call: bool = False  # the grammar's JSON is a tool call
     has_one_call: bool = False
@@ -44,27 +44,32 @@ class Answer:
         self,
         chooser: Chooser,
         stream: ReplyStream,
-        limits: Limits,
+        constraints: Constraints,
         send: Callable[[Update], object],
         memory: Reservation,
     ) -> None:
-        self._chooser, self._stream, self._limits, self._send = chooser, stream, limits, send
+        self._chooser, self._stream, self._constraints, self._send = (
+            chooser,
+            stream,
+            constraints,
+            send,
+        )
         self.temperature, self._memory = chooser.temperature, memory
         self._delta, self._tokens = Delta(), list[Token]()
         self._forced_call = ""  # its JSON so far
         self._has_called = self._is_json = False
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
-        grammar, may_call = self._limits.grammar, not self._limits.is_call
+        grammar, may_call = self._constraints.grammar, not self._constraints.is_call
         allowed = grammar.allowed(self._stream.reader, may_call) if grammar else None
         return self._chooser.choose(ids, logits, allowed)
 
     def accept(self, token: Token) -> bool:
         if token.id in self._stream.end_tokens:
             return False
-        grammar = self._limits.grammar
+        grammar = self._constraints.grammar
         if grammar and grammar.take(token.id) and not self._is_json:
-            self._stream.end_markup(keeps_stops=not self._limits.is_call)
+            self._stream.end_markup(keeps_stops=not self._constraints.is_call)
             self._is_json = True
         self._memory.charge(_TEXT_BYTES + _unsent_bytes(token))
         self._tokens.append(token)
@@ -74,7 +79,7 @@ class Answer:
         return not (self._has_stopped or (grammar and grammar.is_complete))
 
     def end(self, ending: Ending) -> None:
-        if grammar := self._limits.grammar:
+        if grammar := self._constraints.grammar:
             grammar.close()
         if ending.reason not in ("cancelled", "error"):
             self._take(self._stream.finish(ending.reason == "stop"))
@@ -83,13 +88,13 @@ class Answer:
 
     @property
     def _has_stopped(self) -> bool:
-        return self._stream.has_stopped or (self._limits.has_one_call and self._has_called)
+        return self._stream.has_stopped or (self._constraints.has_one_call and self._has_called)
 
     def _take(self, delta: Delta) -> None:
-        if self._limits.has_one_call:
+        if self._constraints.has_one_call:
             delta.calls = [] if self._has_called else delta.calls[:1]
             self._has_called |= bool(delta.calls)
-        if self._limits.is_call and self._is_json:
+        if self._constraints.is_call and self._is_json:
             self._forced_call, delta.content = self._forced_call + delta.content, ""
         self._delta.add(delta)
 

@@ -37,7 +37,7 @@ _LISTING_BYTES = 128  # For each token, while the vocabulary is listed.
 _TOKEN_BYTES, _NODE_BYTES, _SLICE_SHARE = 62, 72, 0.4
 _MOST_NODES = 4  # for each token, where the vocabulary has not been listed; English has about 2
 _LONGEST_FORCED_TEXT = 1000  # A longer one is split greedily, by the worker.
-_KEPT_VERDICTS = 256
+_KEPT_SCHEMAS = 256
 _PURPOSE = "An answer that follows a schema"
 
 
@@ -55,7 +55,7 @@ class Grammars:
         self.tokenizer, self._ends = tokenizer, sorted(ends or {tokenizer.eos_token_id} - {None})
         self.vocabulary = max(vocabulary, len(tokenizer))
         self._encoder, self._keys = TextEncoder(tokenizer), itertools.count()
-        self._verdicts: dict[Hashable, int] = {}
+        self._compiled_bytes: dict[Hashable, int] = {}
         self._process: GrammarProcess | None = None
         self._matchers: dict[int, int] = {}  # Those in the process, with the bytes that each has.
         self._table_bytes = self._shared_bytes = 0
@@ -71,16 +71,18 @@ class Grammars:
             raise SchemaError(f"it is longer than {format_size(_LONGEST_SCHEMA)}")
         key = scope, hashlib.sha256(data).digest()
         try:
-            nbytes = self._verdicts.pop(key, 0) or _try_schema(text, memory)
+            nbytes = self._compiled_bytes.pop(key, 0) or _try_schema(text, memory)
             self._start(memory)
         except BudgetError as error:
             raise self._with_later_needs(error, memory) from None
-        self._verdicts[key] = nbytes
-        if len(self._verdicts) > _KEPT_VERDICTS:
-            del self._verdicts[next(iter(self._verdicts))]
+        self._compiled_bytes[key] = nbytes
+        if len(self._compiled_bytes) > _KEPT_SCHEMAS:
+            del self._compiled_bytes[next(iter(self._compiled_bytes))]
         return Schema(text, nbytes)
 
-    def of(self, schema: Schema, end_tokens: Collection[int], memory: Reservation) -> "Grammar":
+    def new_grammar(
+        self, schema: Schema, end_tokens: Collection[int], memory: Reservation
+    ) -> "Grammar":
         memory.grow(schema.nbytes, _PURPOSE)
         return Grammar(_Matcher(next(self._keys), schema, [], memory), self, end_tokens)
 
@@ -89,14 +91,14 @@ class Grammars:
         key, schema, tokens, memory = matcher
         process = self._start(memory)
         if key not in self._matchers:
-            self._cover(process, memory)
+            self._reserve_growth(process, memory)
             self._matchers[key] = schema.nbytes
             most = _STEP_BYTES + 2 * schema.nbytes
             process.call("start", key, schema.text, tokens, most_bytes=most)
         # An array that doubles asks for as much again as it has, and touches little of that.
         most = _STEP_BYTES + max(0, process.resident_bytes - self._table_bytes)
         result = process.call(method, key, *arguments, most_bytes=most)
-        self._cover(process, memory)
+        self._reserve_growth(process, memory)
         return result
 
     def drop(self, matcher: "_Matcher") -> None:
@@ -163,7 +165,7 @@ class Grammars:
     def _tokenize(self, text: str) -> list[int]:
         return self._encoder.encode_within(text) if len(text) <= _LONGEST_FORCED_TEXT else []
 
-    def _cover(self, process: GrammarProcess, memory: Reservation) -> None:
+    def _reserve_growth(self, process: GrammarProcess, memory: Reservation) -> None:
         """Reserves what the process holds beyond its matchers' own bytes, and one more step."""
         wanted = process.resident_bytes + CODE_BYTES - sum(self._matchers.values()) + _STEP_BYTES
         if wanted > self._shared_bytes:
@@ -171,10 +173,10 @@ class Grammars:
             self._resize(wanted, memory)
             memory.shrink(more)
 
-    def _resize(self, length: int, memory: Reservation) -> None:
+    def _resize(self, nbytes: int, memory: Reservation) -> None:
         with self._lock:
-            memory.share(length - self._shared_bytes)
-            self._shared_bytes = length
+            memory.share(nbytes - self._shared_bytes)
+            self._shared_bytes = nbytes
 
 
 def _trial_bytes(attempt: int) -> int:

@@ -121,7 +121,7 @@ class Encoder:
                 "or as prompt and completion"
             )
         chat = without_markup(chat, dialect)
-        limit, tools = _Limit(self.length, self._count), chat.tools or ()
+        limit, tools = _LengthCheck(self.length, self._count), chat.tools or ()
         texts = score_chat(
             self._template, chat.messages, chat.is_scored, tools, chat.variables, limit.is_passed
         )
@@ -172,7 +172,7 @@ class Encoder:
             most *= 2
 
 
-class _Limit:
+class _LengthCheck:
     """Tells when a chat's growing prompts have passed the length, and tokenizes few of them."""
 
     def __init__(self, length: int, count: Callable[[str], int]) -> None:

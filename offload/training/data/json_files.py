@@ -19,7 +19,7 @@ from offload.training.data.row import Row, RowLimit, row_hash
 
 _LISTS_OF_ROWS = ("train", "data", "rows", "examples", "items", "records", "prompts")
 _FIRST_LINES = 20
-_PIECE = MB
+PIECE_CHARACTERS = MB
 _STRING_OR_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 _ESCAPE = re.compile(
     r"""\\(?:
@@ -46,10 +46,10 @@ def _parse(line: str) -> tuple[Any, str | None]:
 
 
 def _has_a_row_on_each_line(path: Path, encoding: str | None, columns: Columns) -> bool:
-    pieces = (each for each in read_pieces(path, encoding, _PIECE) if each.strip())
+    pieces = (each for each in read_pieces(path, encoding, PIECE_CHARACTERS) if each.strip())
     if not (top := [*itertools.islice(pieces, _FIRST_LINES)]):
         return True
-    if len(top[0]) >= _PIECE:  # The line is too long to try, so the name decides.
+    if len(top[0]) >= PIECE_CHARACTERS:  # The line is too long to try, so the name decides.
         return top[0].lstrip().startswith("{") and ".json" not in map(str.lower, path.suffixes)
     first, error = _parse(top[0])
     if error:
@@ -177,7 +177,7 @@ class _Document:
     def _feed(self) -> Iterator[str]:
         """Gives the parser no more than a line at a time, so that its line is always known."""
         starts_line, held = True, ""
-        size = min(_PIECE, self._limit.characters // 16)
+        size = min(PIECE_CHARACTERS, self._limit.characters // 16)
         try:
             for piece in read_pieces(self._path, self._encoding, size):
                 self._line += starts_line
