@@ -1,1 +1,1 @@
-"""Messages to tokens and back, for every command."""
+"""Turns messages into tokens and tokens into replies, in the same way for every command."""

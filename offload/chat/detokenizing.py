@@ -1,4 +1,4 @@
-"""Text from tokens as they come."""
+"""Turns tokens into text as they are generated."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -12,14 +12,14 @@ from offload.chat.tokenizing import special_tokens
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
-_MOST_WAITING = 8  # a character has at most four bytes
-_MOST_BROKEN = 64  # tokens; to some decoders one bad byte spoils those that follow it
-_MOST_BLANKS = 4  # that a later token can take back, as in "it ' s"
+_MOST_WAITING = 8  # tokens to wait for the rest of a character, which has at most four bytes
+_MOST_BROKEN = 64  # tokens kept after a bad byte, which in some decoders spoils later ones
+_MOST_BLANKS = 4  # trailing characters that a later token can change, as in "it ' s"
 
 
 class Detokenizer:
-    """A streamer that decodes only the last few tokens, where transformers' decodes the whole line
-    for each. A token's text can depend on its neighbours, so a last space waits for the next."""
+    """A streamer that decodes only the last few tokens, where transformers' decodes a whole line. A
+    token's text can depend on its neighbours, so a trailing space waits for the next token."""
 
     def __init__(
         self,
@@ -28,13 +28,13 @@ class Detokenizer:
         kept: Collection[str] = (),
         after: Sequence[int] = (),
     ) -> None:
-        """Special tokens are left out, but for the `kept`. The text goes on from `after`."""
+        """Special tokens other than `kept` are left out. The text continues the tokens `after`."""
         self._tokenizer, self._on_text = tokenizer, on_text
         self._hidden = {id for id, text in special_tokens(tokenizer).items() if text not in kept}
         self._ids = [each for each in after[-_MOST_WAITING:] if each not in self._hidden]
         while self._decode(self._ids).startswith(_UNFINISHED):  # within a character
             del self._ids[0]
-        self._shown = len(self._decode(self._ids))  # characters of their text
+        self._shown = len(self._decode(self._ids))  # characters of their text already sent
         self._waiting = 0
 
     def put(self, tokens: Any) -> None:
@@ -54,7 +54,7 @@ class Detokenizer:
         self._ids, self._shown = [], 0
 
     def _drop_shown(self, text: str) -> None:
-        """Keeps the fewest tokens that read the same alone: they must start with a character."""
+        """Keeps the fewest recent tokens that decode to the same text without the earlier ones."""
         unshown = len(text) - self._shown
         for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS):
             tail = self._decode(recent := self._ids[-count:])
@@ -72,7 +72,7 @@ class Detokenizer:
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:
-    """As it reads within a text. A token may be part of a character."""
+    """Returns a token's bytes as it reads within a text. They may be part of a character."""
     anchor = _anchor(tokenizer)
     text = tokenizer.decode([*anchor, token], clean_up_tokenization_spaces=False)
     text = text.removeprefix(tokenizer.decode(anchor))

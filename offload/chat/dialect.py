@@ -1,4 +1,4 @@
-"""All that follows from one template's text and one set of its variables."""
+"""Derives a model's chat format from one template and one set of its variables."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,7 @@ from offload.chat.tokenizing import Escaper, control_tokens, special_tokens
 
 
 class Dialect:
-    """Renders chats and reads replies. Making one takes a few dozen probes of the template.
-
-    Attributes:
-        end_tokens: The ids at which a reply ends.
-    """
+    """Renders chats and reads replies. Making one renders a few dozen probes of the template."""
 
     def __init__(
         self,
@@ -52,12 +48,13 @@ class Dialect:
         )
         self.format = form = ReplyFormat(turns, source)
         self.history = HistoryRenderer(renderer, form)
+        # A reply ends at any of these ids.
         self.end_tokens = {*declared_ends, *(tokens[each] for each in turns.end_tokens)}
         special = special_tokens(tokenizer).values()
         self._markers = Markers(form, special)
         self._declared_tokens = None
         response_template = getattr(tokenizer, "response_template", None)
-        if response_template and (form.calls or not has_tools):  # It does not know generic calls.
+        if response_template and (form.calls or not has_tools):  # It cannot read generic calls.
             self._declared_tokens = declared_tokens(response_template, special)
         # Instructions describe the markup of replies, and data sets write calls out in an answer.
         # That markup cannot forge a turn, so it stays what it is there.
@@ -69,7 +66,7 @@ class Dialect:
         self._answer_escaper = Escaper(tokens.keys() - inner | thinking)
 
     def prepare(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages as `render` takes them, with their texts escaped."""
+        """Returns the messages as `render` takes them, with their texts escaped."""
         prepared = []
         for message in with_linked_calls(messages):
             escaper = self._escaper
@@ -82,11 +79,11 @@ class Dialect:
         return prepared
 
     def render(self, prepared: list[Message], tools: Sequence[Tool], is_prompt: bool) -> str:
-        """The text is for `TextEncoder.encode_rendered`."""
+        """Returns the chat's text, to be tokenized by `TextEncoder.encode_rendered`."""
         return self.history.render(prepared, self._escaper.escape(list(tools)), is_prompt)
 
     def reader(self, prompt: str, schemas: Schemas | None) -> Reader:
-        """For the reply to a rendered prompt. Calls are read only if there are `schemas`."""
+        """Returns a reader for a rendered prompt's reply. It reads calls only with `schemas`."""
         reader: Reader = DerivedReader(self._markers, prompt, schemas)
         if self.is_harmony:
             reader = HarmonyReader(schemas)
@@ -97,11 +94,11 @@ class Dialect:
         )
 
     def probe(self, *messages: Message) -> str:
-        """The template's own text for messages of sentinels, or nothing if it refuses them."""
+        """Returns the template's text for messages of sentinels, or "" if it refuses them."""
         return self._renderer.probe(*messages)
 
     def without_end_token(self, message: Message) -> Message:
-        """Some data sets end an answer with the token that the template adds itself."""
+        """Strips the template's own end token, with which some data sets end an answer."""
         content = message["content"].rstrip()
         for token in self.format.turns.end_tokens if message["role"] == "assistant" else ():
             if content.endswith(token):

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def declared_end_tokens(generation_config: Any, config: Any, tokenizer: Any) -> list[int]:
-    """Those of the generation config, the model's config with its text model's, and the tokenizer.
+    """Returns the end tokens of the generation config, the model's config and the tokenizer.
 
     A GGUF's generation config holds all that llama.cpp would stop at. A chat also ends at the
     tokens with which its template ends a turn, which `ChatTemplate` adds.

@@ -25,7 +25,7 @@ _SENTINEL = re.compile(r"zq(\d+)[a-z]\d*zq")
 
 
 class HistoryRenderer:
-    """Renders chats for one template."""
+    """Renders chats with one template, rewriting them where it would drop or refuse a message."""
 
     def __init__(self, renderer: Renderer, form: ReplyFormat) -> None:
         self._renderer, self._format = renderer, form
@@ -51,7 +51,7 @@ class HistoryRenderer:
         ]
 
     def render(self, messages: Messages, tools: list[Tool], is_prompt: bool) -> str:
-        """Raises UsageError if no rewriting gets every message into the text."""
+        """Returns the chat's text. Raises UsageError if no rewrite gets every message into it."""
         skeleton, failure = [_skeleton_of(*each) for each in enumerate(messages)], None
         wanted = {found[0] for found in _SENTINEL.finditer(json.dumps(skeleton))}
         tried: list[tuple[Messages, bool]] = []
@@ -73,7 +73,7 @@ class HistoryRenderer:
         raise failure or UsageError("The chat has no messages.")
 
     def write_inline(self, message: Message) -> str:
-        """The message's text and calls as the model would write them, for use as its content."""
+        """Returns a message's text and calls as the model writes them, for use as its content."""
         if not self._format.calls:
             return write_generic(message)
         write = self._format.write_without_reasoning
@@ -83,7 +83,7 @@ class HistoryRenderer:
         return "\n".join(filter(None, (message["content"], calls.strip())))
 
     def _candidates(self, tools: list[Tool]) -> Iterator[tuple[tuple[Rewrite, ...], bool]]:
-        """The rewrites, the mildest first, each with whether the template lists the tools."""
+        """Yields chains of rewrites, mildest first, and whether the template lists the tools."""
         turn_rewrites: list[tuple[Rewrite, ...]] = [(), (_with_alternating_roles,)]
         ladders = (self._call_rewrites, self._role_rewrites, turn_rewrites)
         steps = sorted(itertools.product(*(range(len(each)) for each in ladders)), key=sum)
@@ -111,7 +111,7 @@ def _apply(rewrites: Sequence[Rewrite], messages: Messages) -> Messages:
 
 
 def _skeleton_of(index: int, message: Message) -> Message:
-    """The message with a sentinel for its text and for each call. Reasoning may be dropped."""
+    """Puts a sentinel in place of the message's text and of each call's arguments."""
     own = message | {"content": f"zq{index}tzq" if message["content"].strip() else ""}
     if message.get("reasoning_content"):
         own["reasoning_content"] = probes.REASONING
@@ -148,7 +148,7 @@ def _without_developer(messages: Messages) -> Messages:
 
 
 def _with_one_system_message(messages: Messages) -> Messages:
-    """Those at the start become one. A later one keeps its place, as the user's."""
+    """Joins the system messages at the start. A later one stays in place and becomes the user's."""
     rewritten: Messages = []
     for message in messages:
         if message["role"] != "system" or not rewritten:

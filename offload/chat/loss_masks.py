@@ -1,4 +1,4 @@
-"""From a chat to training text, and the stretches of it that the loss is on.
+"""Renders a chat for training, and finds the spans of its text that the loss is on.
 
 All that the assistant said is scored, with the token that ends its turn, after the very prompt that
 inference would give it. Where a template writes a turn differently once another follows, as those
@@ -24,9 +24,11 @@ _OTHER_TEMPLATE = "give a template that keeps it with --chat-template"
 
 @dataclass
 class ScoredText:
-    text: str  # as a template renders it, for `TextEncoder`
+    """A training sequence as text, with the spans of characters that the loss is on."""
+
+    text: str  # the template's output, to be tokenized by `TextEncoder`
     spans: list[Span] = field(default_factory=list)
-    end_tokens: set[int] = field(default_factory=set)  # with which the spans end
+    end_tokens: set[int] = field(default_factory=set)  # the ids with which the spans end
 
 
 class _Turn(NamedTuple):
@@ -36,11 +38,11 @@ class _Turn(NamedTuple):
 
 
 class _Shape(NamedTuple):
-    """All that decides how a reply is written."""
+    """The features of a message that decide how its reply is written."""
 
     has_reasoning: bool
     has_content: bool
-    calls: int  # up to two
+    calls: int  # the number of tool calls, counted up to two
     prompt_opens_reasoning: bool
 
 
@@ -52,7 +54,7 @@ def score_chat(
     variables: Variables,
     is_too_long: Callable[[str], bool] = lambda _: False,
 ) -> list[ScoredText]:
-    """Raises UsageError, which names the way out, if the template would drop something scored.
+    """Returns a chat's training sequences. Raises UsageError if the template drops a scored part.
 
     A turn whose prompt `is_too_long` is left out. The first such prompt ends the list, with no
     spans, to show that the chat was cut.
@@ -142,7 +144,7 @@ class _TurnWriter:
         return _Turn(prompt, reply, end or self._end_of_text)
 
     def find(self, turn: _Turn, text: str) -> Span | None:
-        """Where a longer text has this turn, after the same prompt."""
+        """Returns the span of a turn's reply in a longer text that has the same prompt, or None."""
         if not text.startswith(turn.prompt):
             return None
         replies = [turn.reply]
@@ -165,7 +167,7 @@ def _has_words_of(message: Message, reply: str) -> bool:
     return all("".join(each.split()) in written for each in texts)
 
 
-# Each gives the reply for a message, where the prompt may have opened the reasoning.
+# Returns the reply for a message. Its last argument says whether the prompt opened the reasoning.
 Writing = Callable[[Dialect, Message, bool], str]
 
 
@@ -178,13 +180,13 @@ def _as_rendered(dialect: Dialect, message: Message, is_open: bool) -> str:
 
 
 def _composed(dialect: Dialect, message: Message, is_open: bool) -> str:
-    """For a template that leaves the reasoning out, or renders it otherwise than it prompts."""
+    """Adds reasoning itself, for a template that drops it or renders it unlike its own prompt."""
     body = dialect.format.write_without_reasoning(message)
     return _after_reasoning(dialect, message, is_open, body)
 
 
 def _with_inline_calls(dialect: Dialect, message: Message, is_open: bool) -> str:
-    """For a template that drops calls, or the text beside them."""
+    """Writes calls into the content, for a template that drops them or the text beside them."""
     if not (message.get("tool_calls") and dialect.format.can_inline_calls):
         return ""
     inline = {"role": "assistant", "content": dialect.history.write_inline(message)}
@@ -204,7 +206,7 @@ def _after_reasoning(dialect: Dialect, message: Message, is_open: bool, body: st
 
 @functools.lru_cache(maxsize=256)
 def _choose_writing(dialect: Dialect, shape: _Shape) -> Writing:
-    """The first way to write such a reply that the model's own reader reads back."""
+    """Returns the first way to write such a reply that the model's own reader reads back."""
     form, message = dialect.format, probes.reply(*shape[:3])
     prompt = form.turns.header + form.turns.prefill
     is_usual = form.opens_reasoning(prompt) == shape.prompt_opens_reasoning

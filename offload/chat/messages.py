@@ -18,8 +18,10 @@ TOOL_NAME = r"[\w.:/-]{1,128}"
 
 
 class ToolCall(NamedTuple):
+    """A call that a model made to a tool."""
+
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # the text of a JSON object
 
     @classmethod
     def of(cls, name: object, arguments: object) -> "ToolCall":
@@ -37,7 +39,7 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Delta:
-    """What a stretch of a reply adds to the assistant's message."""
+    """The reasoning, answer and calls that a stretch of a reply adds to the assistant's message."""
 
     reasoning: str = ""
     content: str = ""
@@ -53,7 +55,7 @@ class Delta:
 
 
 def tool_call(name: str, arguments: Any, call_id: str) -> dict[str, Any]:
-    """An entry of a message's `tool_calls`."""
+    """Returns an entry for a message's `tool_calls`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -39,7 +39,7 @@ def reply(
     calls: int = 0,
     arguments: dict[str, Any] | None = None,
 ) -> Message:
-    """An assistant's message with up to two calls, which by default have one argument each."""
+    """Returns an assistant's message with up to two calls, which by default have one argument."""
     message: Message = {"role": "assistant", "content": CONTENT if has_content else ""}
     if has_reasoning:
         message["reasoning_content"] = REASONING
@@ -50,5 +50,5 @@ def reply(
 
 
 def result() -> Message:
-    """A tool's answer to the first call of `reply`."""
+    """Returns a tool's answer to the first call of `reply`."""
     return {"role": "tool", "content": RESULT, "name": NAMES[0], "tool_call_id": CALL_IDS[0]}

@@ -46,7 +46,7 @@ class _Spelling:
 
 
 class Renderer:
-    """One template with one set of variables."""
+    """Renders messages with one template and one set of its variables."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Renderer:
         self._spelling = self._find_call_spelling(self._find_text_spelling())
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], is_prompt: bool) -> str:
-        """A prompt ends with the opening of the assistant's turn."""
+        """Returns the messages' text. A prompt ends with the opening of the assistant's turn."""
         try:
             return self._render(self._spelling, messages, tools, is_prompt)
         except TemplateError:
@@ -77,7 +77,7 @@ class Renderer:
         return self._render(self._spelling, messages, completed, is_prompt)
 
     def probe(self, *messages: Message, is_prompt: bool = False) -> str:
-        """The text of these messages, with the probes' tools. It is empty if they are refused."""
+        """Returns the text of these messages with the probes' tools, or "" if they are refused."""
         return self._probe(self._spelling, *messages, is_prompt=is_prompt)
 
     def _find_text_spelling(self) -> _Spelling:
@@ -153,7 +153,7 @@ class Renderer:
 
 
 def with_stopped_clock(source: str, now: datetime | None) -> str:
-    """The template with this time written in wherever it would ask for the present one."""
+    """Returns the template with this time written in wherever it asks for the present one."""
     return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), source) if now else source
 
 
@@ -165,7 +165,7 @@ def _with_optional_fields(tool: Tool) -> Tool:
 
 
 def _new_call_ids(spelling: _Spelling, messages: Sequence[Message]) -> dict[str, str]:
-    """The ids that the template needs in the place of the client's."""
+    """Maps the client's call ids to those that the template needs in their place."""
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if spelling.call_ids == "named":  # Kimi's template names a tool only through the id.
         return {e["id"]: f"functions.{e['function']['name']}:{n}" for n, e in enumerate(calls)}

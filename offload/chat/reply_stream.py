@@ -1,4 +1,4 @@
-"""From a reply's tokens to what they say, as they arrive."""
+"""Turns a reply's tokens into reasoning, an answer and calls, as they arrive."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from offload.chat.tokenizing import special_tokens
 
 
 class ReplyStream:
-    """Stop strings count in the answer, and not in its reasoning or its calls. One that is a
-    control token ends the reply anywhere."""
+    """Detokenizes and reads one reply. A stop string counts only in the answer, not in reasoning or
+    calls, unless it is a control token."""
 
     def __init__(self, tokenizer: Any, prompt: Prompt, stops: Sequence[str] = ()) -> None:
         self.reader = prompt.new_reader()
@@ -36,14 +36,14 @@ class ReplyStream:
         return self._take()
 
     def finish(self, is_whole: bool) -> Delta:
-        """The reply `is_whole` if the model ended it, and no limit did."""
+        """Returns what was held back. The reply `is_whole` if the model ended it, not a limit."""
         self._detokenizer.end()
         self._collect(self.reader.finish(is_whole))
         self._delta.content += self._held
         return self._take()
 
     def end_markup(self, keeps_stops: bool) -> None:
-        """All that follows is the answer, whatever it looks like."""
+        """Treats all further text as the answer, whatever it looks like."""
         self._collect(self.reader.finish(is_whole=True))
         self.reader = Reader()
         if not keeps_stops:

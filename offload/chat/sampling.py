@@ -39,7 +39,7 @@ _BAD_SETTING = (ValueError, TypeError, IndexError, RuntimeError)
 
 @dataclass(frozen=True)
 class Sampling:
-    """What the user asked for. Whatever is None is left to the model's generation config."""
+    """The sampling settings that the user asked for. None leaves one to the generation config."""
 
     max_tokens: int | None
     temperature: float | None = None
@@ -81,7 +81,7 @@ class GenerationSettings:
 
     @property
     def temperature(self) -> float:
-        """It is 0 if decoding is greedy."""
+        """The sampling temperature, which is 0 if decoding is greedy."""
         return float(self.config.temperature or 1) if self.config.do_sample else 0.0
 
     def check(self) -> None:
@@ -96,7 +96,7 @@ class GenerationSettings:
             raise _unusable(error) from error
 
     def max_tokens(self, prompt_length: int) -> int | None:
-        """The most tokens that the settings allow an answer, whatever the context has room for."""
+        """Returns the most tokens that the settings allow an answer, ignoring the context."""
         if limit := self.config.max_new_tokens:
             return int(limit)
         counted = 1 if self._model.config.is_encoder_decoder else prompt_length
@@ -105,18 +105,18 @@ class GenerationSettings:
         return left if left > 0 else self.sampling.default_max_tokens
 
     def room(self, prompt_length: int) -> int:
-        """The most tokens that an answer can have within both the settings and the context."""
+        """Returns the most tokens that an answer can have within the settings and the context."""
         in_context = self._context - prompt_length if self._context else _UNLIMITED
         return min(self.max_tokens(prompt_length) or _UNLIMITED, in_context)
 
     def keywords(self, prompt_length: int) -> dict[str, Any]:
-        """The keywords that make `generate` use these settings."""
+        """Returns the keywords that make `generate` use these settings."""
         limits = {"max_new_tokens": self.room(prompt_length), "max_length": None}
         tokenizer = {"tokenizer": self._tokenizer} if self.config.stop_strings else {}
         return self._overrides | limits | tokenizer
 
     def processors(self, prompt: torch.Tensor) -> Any:
-        """New logits processors for one answer, as `generate` would build them for this prompt."""
+        """Returns new logits processors for one answer to this prompt, as `generate` would."""
         model, config, length = self._model, copy.copy(self.config), prompt.shape[1]
         config.max_new_tokens = self.room(length)
         model._prepare_special_tokens(config, True, device="cpu")
@@ -146,7 +146,7 @@ class GenerationSettings:
 
 
 def _overrides(config: Any, sampling: Sampling, end_tokens: Collection[int]) -> dict[str, Any]:
-    """The settings that replace those of the model's generation config."""
+    """Returns the settings that replace those of the model's generation config."""
     asked = {name: getattr(sampling, name) for name in (*_SAMPLING_SWITCHES, "repetition_penalty")}
     asked["max_new_tokens"] = sampling.max_tokens
     asked = {name: value for name, value in asked.items() if value is not None}
@@ -206,5 +206,5 @@ def _unusable(error: Exception) -> UsageError:
 
 @lru_cache(maxsize=2)
 def _stop_criteria(tokenizer: Any, stops: tuple[str, ...]) -> Any:
-    """It is kept because making one reads the whole vocabulary."""
+    """Returns the criteria from a cache, because making them reads the whole vocabulary."""
     return StopStringCriteria(tokenizer, list(stops))

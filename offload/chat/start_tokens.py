@@ -1,8 +1,8 @@
-"""What a tokenizer does that its settings do not say."""
+"""Finds out whether a tokenizer adds a start token, which its settings do not always say."""
 
 from typing import Any
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
-    """The start token, if it puts one before a text."""
+    """Returns a list of the start token if the tokenizer puts one before a text, or else []."""
     return [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]

@@ -21,6 +21,8 @@ Variables = Mapping[str, Any]
 
 
 class NoTemplateError(UsageError):
+    """A chat was given to a model that has no chat template."""
+
     def __init__(self) -> None:
         super().__init__(
             "This model has no chat template. Give it one with --chat-template, or pass --raw to "
@@ -43,13 +45,13 @@ class Prompt:
     ids: list[int]
     end_tokens: frozenset[int]
     new_reader: Callable[[], Reader] = Reader
-    stops: tuple[str, ...] = field(default=())  # They end a turn where no token does.
-    is_continued: bool = True  # The reply goes on with the prompt's text, and is no turn of a chat.
-    control_tokens: Mapping[str, int] = field(default_factory=dict)  # of its template
+    stops: tuple[str, ...] = field(default=())  # strings that end a turn where no token does
+    is_continued: bool = True  # whether the reply continues plain text, rather than being a turn
+    control_tokens: Mapping[str, int] = field(default_factory=dict)  # the template's, text to id
 
 
 class ChatTemplate:
-    """Also makes the prompts of plain text, for a model that has no template."""
+    """Makes prompts from chats, and from plain text, which needs no template."""
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class ChatTemplate:
 
     @property
     def usual_end_tokens(self) -> set[int]:
-        """Those of a chat without tools, or of plain text if there is no usable template."""
+        """The ids that end a chat without tools, or plain text if there is no usable template."""
         try:
             return self.dialect().end_tokens
         except UsageError:
@@ -86,7 +88,7 @@ class ChatTemplate:
         return self._dialect(has_tools, json.dumps(self.variables | dict(variables or {})))
 
     def text_prompt(self, text: str) -> Prompt:
-        """Special tokens in the text are taken as such."""
+        """Returns the prompt for plain text. Special tokens in the text are taken as such."""
         self.encoder.refuse_far_too_long(text, self.context)
         return self.token_prompt(self.encoder.encode_plain(text))
 
@@ -94,7 +96,7 @@ class ChatTemplate:
         return Prompt(ids, frozenset(self.declared_ends))
 
     def raw_prompt(self, messages: Sequence[Message]) -> Prompt:
-        """The messages' texts, one on each line, with no template."""
+        """Returns a prompt of the messages' texts, one on each line, with no template."""
         return self.text_prompt("\n".join(each["content"] for each in messages))
 
     def chat_prompt(
@@ -104,7 +106,7 @@ class ChatTemplate:
         variables: Variables | None = None,
         effort: str | None = None,
     ) -> Prompt:
-        """`effort` is OpenAI's `reasoning_effort`. The `variables` overrule it."""
+        """Renders a chat. `effort` is OpenAI's `reasoning_effort`, which `variables` overrule."""
         self.encoder.refuse_far_too_long("".join(e["content"] for e in messages), self.context)
         variables = self._variables_for(effort, bool(tools)) | dict(variables or {})
         dialect = self.dialect(bool(tools), variables)
@@ -125,7 +127,7 @@ class ChatTemplate:
         )
 
     def thinking_variables(self, is_on: bool, has_tools: bool) -> dict[str, Any]:
-        """The template's switches for reasoning, all set one way."""
+        """Returns the template's switches for reasoning, all set to `is_on`."""
         source = self.dialect(has_tools).source
         return {name: is_on for name in _THINKING_SWITCHES if name in source}
 

@@ -1,4 +1,4 @@
-"""From text to tokens, with users' text kept from becoming the template's control tokens.
+"""Tokenizes text, and keeps a user's text from becoming the template's control tokens.
 
 A control token is one that gives a chat its structure, such as `<|im_start|>`. Where a user's text
 spells one, `escape` puts a mark inside it. The mark passes through the template, and `encode` then
@@ -19,7 +19,7 @@ MARK = "\ufdd0"  # Unicode keeps this noncharacter for a program's own use.
 _ESCAPED_MARK = r"\ufdd0"
 _MARKS = re.compile(f"{MARK}|{re.escape(_ESCAPED_MARK)}")
 _SLICE_CHARACTERS = 4000
-# While a tokenizer works, it takes up to so much for each byte of the text and for each token.
+# While a tokenizer works, it takes up to this many bytes for each byte of text and each token.
 _BYTE_BYTES, _TOKEN_BYTES = 130, 330
 _MOST_SKIPPED = 64  # characters of white space before a token
 
@@ -28,6 +28,8 @@ Borrow = Callable[[int, str], AbstractContextManager[None]]
 
 
 class TooLongError(UsageError):
+    """A prompt does not fit in the model's context."""
+
     @classmethod
     def of(cls, tokens: object, context: int) -> "TooLongError":
         return cls(
@@ -38,14 +40,14 @@ class TooLongError(UsageError):
 
 @lru_cache(maxsize=2)
 def special_tokens(tokenizer: Any) -> dict[int, str]:
-    """The text of each special token, by its id."""
+    """Returns the text of each special token, by its id."""
     added = tokenizer.added_tokens_decoder.items()
     named = zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False)
     return {token_id: token.content for token_id, token in added if token.special} | dict(named)
 
 
 def control_tokens(tokenizer: Any, template: str) -> dict[str, int]:
-    """The special tokens, and the other added tokens that the template uses as markup."""
+    """Returns the ids, by text, of the special tokens and the added ones that the template uses."""
     found = {text: token_id for token_id, text in special_tokens(tokenizer).items()}
     for token_id, token in tokenizer.added_tokens_decoder.items():
         if re.search(r"[^\w\s]", token.content) and token.content in template:
@@ -63,7 +65,7 @@ class Escaper:
         self._starts = re.compile("|".join(sorted(starts)))
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON value, in which every string and every key is escaped."""
+        """Returns a copy of a JSON value in which every string and every key is escaped."""
         if isinstance(value, str):
             return self._starts.sub(self._marked, value)
         if isinstance(value, list):
@@ -93,7 +95,7 @@ class TextEncoder:
 
     @contextmanager
     def borrowing_from(self, borrow: Borrow) -> Iterator[None]:
-        """Meanwhile, each call of the tokenizer is within `borrow(bytes, purpose)`."""
+        """Within this block, each call of the tokenizer runs inside `borrow(nbytes, purpose)`."""
         self._borrow = borrow
         try:
             yield
@@ -121,11 +123,11 @@ class TextEncoder:
         return ids
 
     def encode_within(self, piece: str) -> list[int]:
-        """The tokens of a piece from the middle of a text."""
+        """Returns the tokens of a piece from the middle of a text."""
         return self._continue(piece)[0]
 
     def locate(self, text: str, add_special_tokens: bool = False) -> tuple[list[int], list[Span]]:
-        """The tokens of a text, and the characters that each stands for."""
+        """Returns the tokens of a text, and the span of characters that each stands for."""
         if self._tokenizer.is_fast:
             found = self._call(text, add_special_tokens, return_offsets_mapping=True)
             return found["input_ids"], found["offset_mapping"]
@@ -133,7 +135,7 @@ class TextEncoder:
         return ids, self._find_tokens(text, ids)
 
     def locate_rendered(self, text: str) -> tuple[list[int], list[Span]]:
-        """The tokens of `encode_rendered`, and the characters that each stands for."""
+        """Returns the tokens of `encode_rendered`, and the span of characters of each."""
         ids, spans, start = list[int](), list[Span](), 0
         for end, following in [*(e.span() for e in _MARKS.finditer(text)), (len(text), 0)]:
             piece = text[start:end]
@@ -158,8 +160,7 @@ class TextEncoder:
             yield len(self._encode(text[start : start + _SLICE_CHARACTERS]))
 
     def _find_tokens(self, text: str, ids: list[int]) -> list[Span]:
-        """For a tokenizer without offsets. A token whose text is not found, such as a part of a
-        character, is given the next character."""
+        """Finds spans without offsets. A token whose text is not found gets the next character."""
         spans, start, skipped = [], 0, 0
         for token in ids:
             word = self._tokenizer.decode([token]).strip()
@@ -173,7 +174,7 @@ class TextEncoder:
         return spans
 
     def _continue(self, piece: str) -> tuple[list[int], str]:
-        """The tokens of a piece from the middle of a text, and the prefix that was used for them.
+        """Returns the tokens of a piece from the middle of a text, and the prefix used for them.
 
         SentencePiece puts a space before a text. After a line break, it does not.
         """

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes, and the handler that admits their requests."""
 
 import asyncio
 import logging
@@ -31,16 +31,16 @@ from offload.serving.service import Service
 from offload.serving.shapes import Reply
 
 MOST_BODY_BYTES = 16 * 10**6
-_MOST_HELD_BYTES = 4 * MOST_BODY_BYTES  # of all bodies that wait to be read
+_MOST_HELD_BYTES = 4 * MOST_BODY_BYTES  # the total of all bodies that wait to be parsed
 _BODY_SECONDS = 60
 _PURPOSE = "Reading this request"
 
 
 @dataclass
 class RequestHandler:
-    """Takes requests in."""
+    """Reads, checks and tokenizes requests within the memory budget and the queue's limit."""
 
-    names: Sequence[str]  # of the model; replies give the first
+    names: Sequence[str]  # the model's names, of which replies give the first
     service: Service
     batcher: Batcher
     submit: Callable[[Request], object]
@@ -49,7 +49,7 @@ class RequestHandler:
 
     def __post_init__(self) -> None:
         self._arriving = self._preparing = self._held_bytes = 0
-        # One at a time, so that long prompts do not add up in memory.
+        # Requests are prepared one at a time, so that long prompts do not add up in memory.
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="offload-requests")
 
     @property
@@ -98,8 +98,8 @@ class RequestHandler:
     async def _read_body(
         self, request: fastapi.Request, kind: type[Body], data: bytearray, memory: Reservation
     ) -> bodies.Cost:
-        """Its whole length is reserved at once, so that bodies do not crowd each other out when
-        each is half read. One that can never fit is only counted, to name a budget that fits it."""
+        """Reads the body into `data`. All of it is reserved at once, so that half-read bodies do
+        not crowd each other out. One that can never fit is only counted, to name a budget."""
         counter, is_kept = bodies.BodyCounter(kind is ChatBody, self.service.context), True
         declared = int(request.headers.get("content-length", 0))
         async for part in _parts_of(request, declared):
@@ -143,7 +143,7 @@ class RequestHandler:
 
 
 async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[bytes]:
-    """Only the time spent waiting for the client counts against it."""
+    """Yields a body's parts. Only the time spent waiting for the client counts against it."""
     parts, nbytes, seconds = request.stream(), 0, float(_BODY_SECONDS)
     while declared <= MOST_BODY_BYTES:
         start = time.monotonic()
@@ -163,7 +163,7 @@ async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[by
 
 
 def _drop_frames(error: BaseException | None) -> None:
-    """They hold the parsed body, in a cycle that could last until a collection."""
+    """Clears an error's frames, which hold the parsed body in a cycle until a collection."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error.__context__, error.__traceback__, error = None, None, error.__context__

@@ -1,4 +1,4 @@
-"""What a body of JSON will cost, found without parsing it.
+"""Estimates the memory that a JSON body will take, without parsing it.
 
 Parsing holds the interpreter's lock, and can take a hundred times the body's size in memory.
 """
@@ -14,7 +14,7 @@ from offload.serving.errors import RequestError
 MOST_VALUES = 2_000_000
 MOST_STRUCTURES = 400_000  # objects, arrays and keys together
 _MOST_DEPTH = 200
-_TAIL_BYTES = 32  # of the last part, in which what is searched for may begin
+_TAIL_BYTES = 32  # kept from the previous part, since a pattern may begin there
 # These are the bytes for each of the things that are counted, in one copy of the parsed body.
 _VALUE_BYTES, _STRING_BYTES, _CONTAINER_BYTES, _KEY_BYTES = 48, 64, 300, 100
 _RAW_COPIES = 2  # The array of its bytes is copied as it grows.
@@ -27,12 +27,14 @@ _WIDE = re.compile(rb"\\u(?:[^0]|0[^0])")
 
 
 class Cost(NamedTuple):
-    peak: int  # while the request is prepared
-    kept: int  # until it ends
+    """The memory that a request's body takes."""
+
+    peak: int  # the bytes needed while the request is prepared
+    kept: int  # the bytes held until the request ends
 
 
 class BodyCounter:
-    """Counts the parts of a body as it arrives."""
+    """Counts the values, strings and containers of a JSON body as it arrives."""
 
     def __init__(self, is_rendered: bool, context: int | None) -> None:
         """A body that `is_rendered` goes through a chat template."""
@@ -41,7 +43,7 @@ class BodyCounter:
         self._depth = self._indents = 0
         self._width, self._escape, self._tail = 1, b"", b""
         self._context = None if is_rendered else context
-        self._tokens = 0  # of a prompt that is a list of tokens, while it is arriving
+        self._tokens = 0  # the count so far, while a prompt that is a list of tokens arrives
 
     def add(self, part: bytes) -> None:
         """Raises RequestError if the body has too many parts, or its prompt too many tokens."""
@@ -69,7 +71,7 @@ class BodyCounter:
             raise RequestError(400, f"The JSON may be nested {_MOST_DEPTH} levels deep at most.")
 
     def least_bytes(self, nbytes: int) -> int:
-        """The peak of any body of this length."""
+        """Returns a lower bound on the peak memory of any body of this size."""
         return (_RAW_COPIES + self._copies) * nbytes
 
     @property

@@ -5,13 +5,13 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-STALL_SECONDS = 120.0  # for which a client may leave its reply unread
-CLOSING_STALL_SECONDS = 5.0  # the same, once the server is shutting down
+STALL_SECONDS = 120.0  # A client may leave its reply unread for this long.
+CLOSING_STALL_SECONDS = 5.0  # This replaces it once the server is shutting down.
 _READ_BYTES = 16_384  # asyncio's 256 kB would be held for each body that waits for memory
 
 
 class Connection(H11Protocol):
-    """It is cut when its client stops reading, which ends the request as a hang-up does."""
+    """A connection that is cut when its client stops reading, as if the client had hung up."""
 
     _cutting: asyncio.TimerHandle | None = None
     _is_closing = False

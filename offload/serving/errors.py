@@ -11,6 +11,8 @@ _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class RequestError(Exception):
+    """An error with an HTTP status, and the parameter and code that OpenAI's clients expect."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""One request's time in the batch, as the event loop sees it."""
+"""Follows one request through the batch on the event loop, and writes its response."""
 
 import asyncio
 import itertools
@@ -22,8 +22,8 @@ from offload.serving.service import Job
 from offload.serving.shapes import Reply, json_pieces
 
 KEEP_ALIVE_SECONDS = 5.0
-MOST_UNSENT_BYTES = 32 * MB  # of a stream's tokens, as they are held
-HUNG_UP = 499
+MOST_UNSENT_BYTES = 32 * MB  # A stream ends once its unsent updates hold this much memory.
+HUNG_UP = 499  # the status that is counted when a client disconnects
 _PART_BYTES = 65_536
 _TURN_SECONDS = 0.005  # The other connections get their turn after this long.
 _KEEP_ALIVE = ": keep-alive\n\n"
@@ -36,7 +36,7 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    """However it ends, its sequences leave the batch."""
+    """A response that submits its job to the batch, and cancels it however the response ends."""
 
     body_of_request: Body
     job: Job
@@ -49,7 +49,7 @@ class Exchange(Response):
         self._unsent_bytes, self._turn_began = 0, 0.0
 
     def post(self, index: int, update: Update) -> None:
-        """From the batch's thread."""
+        """Hands an update of one choice from the batch's thread to the event loop."""
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._enqueue, index, update)
 
@@ -86,12 +86,12 @@ class Exchange(Response):
             self.forget()
 
     def forget(self) -> None:
-        """Lets go of the request at once. Its answers refer to this in turn."""
+        """Frees the request at once, by breaking the cycle between it and this response."""
         for name in ("job", "reply", "body_of_request"):
             vars(self).pop(name, None)
 
     async def _follow(self) -> AsyncIterator[tuple[int, Update] | None]:
-        """Gives None when it has been quiet for a while."""
+        """Yields each choice's index and update, or None when a keep-alive is due."""
         is_first = True
         while not self.reply.is_done:
             try:
@@ -135,7 +135,7 @@ class Exchange(Response):
     async def _write(
         self, send: Send, pieces: Iterable[str], is_last: bool = False, start: Any = None
     ) -> None:
-        """Holds one part at a time. A reply of a single part states its length in its `start`."""
+        """Sends the pieces in parts. A reply of a single part states its length in its `start`."""
         part = bytearray()
         for piece in itertools.chain(pieces, [None]):
             part += (piece or "").encode()

@@ -1,4 +1,4 @@
-"""Who may ask. A web page can make a browser send requests to any address, this one too."""
+"""Decides who may use the server. A web page can make a browser send requests to any address."""
 
 import hashlib
 import ipaddress
@@ -18,9 +18,11 @@ _HEADERS = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
 
 @dataclass(frozen=True)
 class Access:
+    """The rules that a request's Host, Origin and Authorization headers must meet."""
+
     is_on_loopback: bool = True
     api_keys: Sequence[str] = ()
-    origins: Sequence[str] = ()  # of the web pages that may ask
+    origins: Sequence[str] = ()  # the origins of the web pages that may use the server
     hosts: Sequence[str] = ()  # further names of this server, as behind a proxy
 
     def check(self, headers: Headers, needs_key: bool) -> None:
@@ -39,6 +41,8 @@ class Access:
 
 
 class Guard:
+    """ASGI middleware that refuses the requests which `Access` does not allow."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
@@ -51,7 +55,7 @@ class Guard:
 
 
 def caller_of(headers: Headers) -> bytes:
-    """A digest of the request's bearer token, whether or not the server asks for one."""
+    """Returns a digest of the request's bearer token, whether or not the server asks for one."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return _digest(key.strip().encode("latin-1") if scheme.lower() == "bearer" else b"")
 

@@ -1,4 +1,4 @@
-"""What /metrics says, in Prometheus's format."""
+"""The figures that /metrics reports, in Prometheus's format."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -23,7 +23,7 @@ _PROMPTS = ("prompt", "instruction", "question", "input", "user", "query")
 _LAYOUTS = [(name,) for name in ("messages", "prompt", "body", *CONVERSATIONS[1:], *_PROMPTS[1:])]
 _ADVICE = "A row needs prompt or messages. Name yours with --columns, as in --columns prompt=COLUMN"
 _NAMES = ("id", "custom_id")  # They are copied to the answer.
-_MOST_NAMES = 1000  # of columns, that are kept for a message
+_MOST_NAMES = 1000  # column names that are kept for an error message
 _NOT_FOR_A_ROW = ("model", "stream", "stream_options")
 _ENDPOINTS = {"/chat/completions": "messages", "/completions": "prompt"}
 _MAY_BE_PARSED = re.compile(r"\s*(?:[\[{(]|array\()")
@@ -34,7 +34,7 @@ def digest_of(text: str) -> str:
 
 
 def row_limit(ram: int) -> RowLimit:
-    """The largest row that can be read in a process of this size, before the model is loaded."""
+    """Returns the largest row that can be read within `ram` bytes, before the model is loaded."""
     characters = min(max(ram // 128, MB), MOST_CHARACTERS)
     return RowLimit(characters, characters // 16, max(ram // 12, 16 * MB), ", which follows --ram")
 
@@ -42,8 +42,8 @@ def row_limit(ram: int) -> RowLimit:
 class ValueSize(NamedTuple):
     """How much a JSON value holds, from which the memory for handling it is estimated."""
 
-    nbytes: int  # as Python's objects
-    quoted_values: int  # at most, in strings that may be parsed as JSON or as Python
+    nbytes: int  # the size of its Python objects
+    quoted_values: int  # a bound on the values in strings that may be parsed as JSON or Python
 
     @classmethod
     def of(cls, value: Any) -> "ValueSize":
@@ -61,6 +61,8 @@ class ValueSize(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptRow:
+    """A row of a file of prompts, which can be turned into a request."""
+
     row: Row
     columns: Columns
 
@@ -74,7 +76,7 @@ class PromptRow:
 
     @property
     def digest(self) -> str:
-        """Changes when the row does. It is stored with the answer, so it must stay as it is."""
+        """A hash of the row. It is stored with the answer, so its method must not change."""
         row = self.row
         return row.skipped or digest_of(
             row.line or json.dumps(row.value, sort_keys=True, default=str)
@@ -93,7 +95,7 @@ class PromptRow:
         return name in _PROMPTS and not messages_in(fields.get(name), name)
 
     def request(self) -> dict[str, Any]:
-        """The body of a request. It has `messages`, unless it is for OpenAI's /v1/completions."""
+        """Returns the body of a request, which has `messages` unless it is for /v1/completions."""
         if self.row.skipped:
             raise BudgetError(f"This was not read: {self.row.error}.")
         if self.row.error:
@@ -122,7 +124,7 @@ class PromptRow:
 
 
 class PromptFile:
-    """JSONL, JSON, CSV, TSV or Parquet. `columns` maps our names to the file's."""
+    """A JSONL, JSON, CSV, TSV or Parquet file of prompts. `columns` maps our names to its own."""
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class PromptFile:
         self.columns.check_mapping(known | ChatBody.model_fields.keys())
 
     def __iter__(self) -> Iterator[PromptRow]:
-        """A file in which no row can be understood is an error, once its end is reached."""
+        """Yields the rows. At the end, raises UsageError if none of them could be understood."""
         is_understood, failure = False, ""
         absent, names = self.columns.absent(()), dict[str, None]()
         for row in file_rows(self.path, self.columns, self._encoding, self._limit):
@@ -178,7 +180,7 @@ def _turns(fields: Fields) -> list[Turn]:
 
 
 def _batch_request(fields: Fields) -> dict[str, Any]:
-    """A row of OpenAI's batch format holds the whole request, which is checked as a server's is."""
+    """Returns the request that a row of OpenAI's batch format holds whole."""
     url = fields.text("url").rstrip("/") or "/v1/chat/completions"
     if not (source := next((e for end, e in _ENDPOINTS.items() if url.endswith(end)), None)):
         raise UsageError(f"its url is {url}, not /v1/chat/completions or /v1/completions")
@@ -191,7 +193,7 @@ def _batch_request(fields: Fields) -> dict[str, Any]:
 
 
 def _parameter(name: str, value: Any, is_cell: bool) -> Any:
-    """A parameter with the type that a table lost. The request's check refuses a wrong one."""
+    """Restores the type that a table's value lost. The request's check refuses a wrong one."""
     # pandas makes floats of a column of integers that has an empty cell.
     if not is_cell:
         return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""The requests. A parameter that is null counts as left out."""
+"""The bodies of OpenAI's requests, as pydantic models. A null parameter counts as left out."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,19 +17,19 @@ from pydantic_core import from_json, to_json
 
 from offload.serving.errors import RequestError
 
-MOST_CHOICES = 128  # of one request, over all of its prompts
+MOST_CHOICES = 128  # the answers that one request may ask for, over all of its prompts
 _MOST_STOPS, _LONGEST_STOP = 64, 1000
 _MOST_LOGPROBS = 20
 _LONGEST_SALT = 1024
-_LONGEST_VARIABLES = 32_000  # as JSON; the template is probed with each new set, which is then kept
+_LONGEST_VARIABLES = 32_000  # bytes of JSON; each new set of variables is probed and then kept
 # These are checked first, since pydantic would describe an error in each of the items.
 _MOST_ITEMS = {"messages": 20_000, "logit_bias": 20_000, "tools": 4096, "stop": _MOST_STOPS}
 
-_HARMLESS = {  # they would not change the result
+_HARMLESS = {  # These parameters are ignored, since they would not change the result.
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
 }
-_UNSUPPORTED = {  # with the value that changes nothing
+_UNSUPPORTED = {  # These are refused unless they have the value that changes nothing.
     "best_of": 1,
     "suffix": "",
     "modalities": ["text"],
@@ -52,12 +52,16 @@ class _Part(BaseModel):
 
 
 class Function(_Part):
+    """A function that the model may call."""
+
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
 class Tool(_Part):
+    """An entry of a request's `tools`, or a `tool_choice` that names a function."""
+
     type: Literal["function"]
     function: Function
 
@@ -125,6 +129,8 @@ class _StreamOptions(_Part):
 
 
 class Body(BaseModel):
+    """The parameters that both endpoints take."""
+
     model_config = ConfigDict(strict=True, extra="forbid")
     source: ClassVar[str]  # the parameter that holds the prompt
 
@@ -153,6 +159,7 @@ class Body(BaseModel):
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
+        """Returns the checked body. Raises RequestError, which names the first wrong parameter."""
         own = {key: e for key, e in given.items() if e is not None and key not in _HARMLESS}
         for name, harmless in _UNSUPPORTED.items():
             if own.pop(name, harmless) != harmless:
@@ -175,6 +182,8 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
+    """A request to /v1/chat/completions."""
+
     source = "messages"
 
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -207,6 +216,8 @@ def _kind_of_prompt(prompt: Any) -> str:
 
 
 class TextBody(Body):
+    """A request to /v1/completions."""
+
     source = "prompt"
 
     prompt: Annotated[
@@ -231,7 +242,7 @@ def read_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def _explained(error: Any) -> RequestError:
-    """pydantic names the branch of a union in the place of the error."""
+    """Restates pydantic's error in OpenAI's shape, without the names of a union's branches."""
     first, *rest = error["loc"]
     inner = [
         e for e in rest if isinstance(e, int) or (e.isidentifier() and e not in ("str", "Tool"))

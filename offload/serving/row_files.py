@@ -1,4 +1,4 @@
-"""The file of answers, from which a run that was cut short goes on."""
+"""Writes the file of answers, from which an interrupted run resumes."""
 
 import fcntl
 import json
@@ -20,14 +20,14 @@ from offload.serving.row_spool import RowEntry, RowSpool
 VERSION = 2
 _START = b'{"line": '
 _OF_BUDGET = ("memory_budget_exceeded", "memory_busy")
-PIECE_BYTES = MB
-TAIL_BYTES = 2**16  # of a long row, which hold its error and the fields for resuming
+PIECE_BYTES = MB  # The file is read and copied in pieces of this size.
+TAIL_BYTES = 2**16  # This much of a long row's end holds its error and the fields for resuming.
 
 
 class Origin(NamedTuple):
     """All that the answers of a run depend on, besides their rows."""
 
-    model: str  # its name, for people to read
+    model: str  # the model's name, for people to read
     sources: dict[str, str]  # digests of the model, tokenizer, adapter and profile
     settings: str  # a digest of the flags that change answers
     first_settings: str  # what version 1 stored in place of both: a digest of flags and paths
@@ -49,7 +49,7 @@ class Answers:
         self.has_version_1 = False  # Some of the answers that were resumed are of that version.
         self.errors = 0
         self.first_error = ""
-        self.failures = 0  # of the errors, those that the model caused
+        self.failures = 0  # the number of errors that the model caused
         self.first_failure = ""
         if path.exists() and (not path.is_file() or path.samefile(prompts.path)):
             raise UsageError(f"--output must be a file of its own, which {path} is not.")
@@ -113,7 +113,7 @@ class Answers:
             self._start_afresh()
 
     def add(self, number: int, place: str, fields: dict[str, Any]) -> None:
-        """A field that is an iterator gives its JSON in pieces."""
+        """Appends the answer to a row. A field that is an iterator gives its JSON in pieces."""
         entry = self.prompts.entry(number)
         assert entry
         fields = fields | self._own_fields | {"digest": entry.digest.hex(), "version": VERSION}
@@ -145,8 +145,8 @@ class Answers:
         return None
 
     def _take(self, row: dict[str, Any], why: str | None, offset: int, nbytes: int) -> None:
-        """An error that may not recur is dropped, and an answer that is stale is refused. `why`
-        says how the row's origin differs."""
+        """Keeps a stored row, drops an error that may not recur, or refuses a stale answer. `why`
+        says how the row's origin differs from this run's."""
         number, entry = row["line"], self.prompts.entry(row["line"])
         if row["version"] not in (1, VERSION):
             raise self._refusal("a newer offload wrote it")
@@ -189,7 +189,7 @@ def _pieces_of(row: dict[str, Any]) -> Iterator[str]:
 
 
 def _other_origin(row: dict[str, Any], origin: Origin) -> str | None:
-    """Says how the run that wrote a row differs from this one."""
+    """Returns how the run that wrote a row differs from this one, or None if it does not."""
     if row["version"] == 1:
         if row["model"] != origin.model:
             return f"its answers are from {row['model']}"
@@ -215,7 +215,7 @@ def _may_not_recur(error: Any) -> bool:
 
 
 def _lines_in(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Each line and its length. A long row comes without its answer, which resuming never needs."""
+    """Yields each line and its size in bytes. A long row comes without its answer's text."""
     while head := file.readline(PIECE_BYTES):
         tail, nbytes = head, len(head)
         while not tail.endswith(b"\n") and (piece := file.readline(PIECE_BYTES)):
@@ -233,7 +233,7 @@ def _shortened(head: bytes, tail: bytes) -> bytes:
 
 
 def _row_in(data: bytes) -> dict[str, Any]:
-    """Empty if it is not one of ours."""
+    """Returns the row of answers on a line, or {} if the line is something else."""
     try:
         row = json.loads(data)
     except (ValueError, RecursionError):

@@ -19,23 +19,23 @@ from offload.serving.prompt_rows import PromptFile, PromptRow, ValueSize
 
 _ENTRY = struct.Struct("<8s5Q")
 _ENTRIES_AT_ONCE = 1024
-_COPIES = 3  # of a row's value, while a request is made of it
-_QUOTED_VALUE_BYTES = 1200  # that Python's parser takes, for a list that was printed into a cell
+_COPIES = 3  # A row's value is held this many times while a request is made of it.
+_QUOTED_VALUE_BYTES = 1200  # Python's parser takes this for each value printed into a cell.
 
 
 class RowEntry(NamedTuple):
-    """What is known of one row. A length of 0 means that there is no such row, or no answer."""
+    """Where a row is in the spool, and its answer in the output. A size of 0 means absent."""
 
     digest: bytes
     offset: int
     nbytes: int
-    reading_bytes: int
+    reading_bytes: int  # the memory that making a request of the row takes
     answer_offset: int
     answer_bytes: int
 
 
 class RowSpool:
-    """Its files have no name, and only their owner can read them."""
+    """Holds the pickled rows and their index in two unnamed files that only the owner can read."""
 
     def __init__(self, prompts: PromptFile, folder: Path) -> None:
         self._columns, self._count, self._end = prompts.columns, 0, 0
@@ -57,7 +57,7 @@ class RowSpool:
         return self._count
 
     def __iter__(self) -> Iterator[tuple[int, RowEntry]]:
-        """Each row's number and entry, in order."""
+        """Yields each row's number and entry, in order."""
         size = _ENTRY.size
         for first in range(0, self._end, _ENTRIES_AT_ONCE):
             data = os.pread(self._index.fileno(), _ENTRIES_AT_ONCE * size, first * size)

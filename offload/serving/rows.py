@@ -27,7 +27,7 @@ _PURPOSE = "This row"
 
 
 class _Row:
-    """One that is being answered. It holds only what the answer needs of the prompt's row."""
+    """A row that is being answered. It holds only what the answer needs of the prompt's row."""
 
     reply: Reply
 
@@ -121,8 +121,8 @@ def answer_rows(
     signals: Sequence[int],
     after_step: Callable[[], object],
 ) -> None:
-    """Answers those that have no answer yet, until a signal comes. Raises CheckpointError as soon
-    as the model's files cannot be read, since every other row would fail too."""
+    """Answers the rows that have no answer yet, until a signal comes. Raises CheckpointError as
+    soon as the model's files cannot be read, since every other row would fail too."""
     rows, left, synced = _Rows(answers, service, batcher), answers.unanswered(), time.monotonic()
     with batcher.running():
         while not signals:

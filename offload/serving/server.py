@@ -21,7 +21,7 @@ from offload.serving.service import Service
 
 _IDLE_SECONDS = 0.1
 _KEEP_OPEN_SECONDS = 75  # longer than clients keep a connection, so that none is closed under them
-_LAST_SECONDS = 10  # that clients have to read their replies, once all is answered after a signal
+_LAST_SECONDS = 10  # After a signal and the last answer, clients have this long to read.
 
 
 def serve(
@@ -35,7 +35,7 @@ def serve(
     signals: Sequence[int],
     say: Callable[[str], object],
 ) -> None:
-    """Until a signal has come and the requests in hand are answered, or a second one has."""
+    """Serves until a signal has come and the requests in hand are answered, or a second signal."""
     handler = RequestHandler(
         names, service, batcher, batcher.submit, Metrics(model, batcher), most_waiting
     )

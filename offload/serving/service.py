@@ -26,7 +26,7 @@ _CHOICE_TOKEN_BYTES = 32  # Each choice has the prompt's ids in a list and in a 
 
 @dataclass(frozen=True)
 class Defaults:
-    """The command's, for what a request leaves out."""
+    """The command's settings, which apply where a request leaves them out."""
 
     sampling: Sampling = field(default_factory=lambda: Sampling(None))
     system: str | None = None
@@ -34,12 +34,16 @@ class Defaults:
 
 
 class Job(NamedTuple):
+    """The prompts, sequences and reserved memory of one HTTP request or one row."""
+
     prompts: list[Prompt]
     requests: list[Request]  # one for each choice
     memory: Reservation
 
 
 class Service:
+    """Turns request bodies into sequences for the batch, for both `serve` and `run --prompts`."""
+
     def __init__(
         self,
         model: Any,
@@ -65,9 +69,13 @@ class Service:
         caller: Hashable = None,
         memory: Reservation | None = None,
     ) -> Job:
-        """`send` is given the number of the choice. A chat that `is_lone_prompt` was made from
-        one, which a model without a template continues as plain text. Callers share no prefixes.
-        `memory` is the request's reservation, if it has one already."""
+        """Returns a body's job, or raises RequestError. `send` gets each choice's index and
+        updates.
+
+        A chat that `is_lone_prompt` was made from a bare prompt, which a model without a template
+        continues as plain text. Callers share no prefixes. `memory` is the request's reservation,
+        if it has one already.
+        """
         memory, scope = memory or Reservation(self._memory), (caller, body.cache_salt)
         try:
             with self.template.encoder.borrowing_from(memory.borrowing):

@@ -1,4 +1,4 @@
-"""The replies, whole and in chunks."""
+"""Builds the JSON of OpenAI's replies, whole and in chunks."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ class _Choice:
     tokens: list[Token] = field(default_factory=list)
     ending: Ending | None = None
     has_begun: bool = False
-    offset: int = 0  # of the next token's text
+    offset: int = 0  # the character at which the next token's text starts
 
     @property
     def finish_reason(self) -> str | None:
@@ -41,6 +41,8 @@ class _Choice:
 
 
 class Reply:
+    """Collects the updates of a job's choices, and gives them as JSON for `json_pieces`."""
+
     def __init__(
         self, body: Body, job: Job, model: str, tokenizer: Any, is_streamed: bool = False
     ) -> None:
@@ -59,7 +61,7 @@ class Reply:
         return all(each.ending for each in self._choices)
 
     def take(self, index: int, update: Update) -> None:
-        """Raises the error that ended a choice."""
+        """Records an update of one choice. Raises RequestError if an error ended that choice."""
         if update.ending and update.ending.reason == "error" and update.ending.error:
             raise RequestError.of(update.ending.error)
         choice = self._choices[index]
@@ -71,7 +73,7 @@ class Reply:
             self._job.memory.shrink(update.nbytes)
 
     def chunk(self, index: int, update: Update) -> Json:
-        """After `take`. Its log-probabilities are iterators, for `json_pieces`."""
+        """Returns the stream's chunk for an update that `take` has recorded."""
         return self._streamed([self._shape(index, update.delta, update.tokens, is_whole=False)])
 
     def usage_chunk(self) -> Json:
@@ -158,8 +160,8 @@ class Reply:
 
 
 def json_pieces(value: Any) -> Iterator[str]:
-    """A value's JSON in short pieces, with iterators as arrays. It is in ASCII, since some clients
-    of a stream take other characters for the end of a line."""
+    """Yields a value's JSON in short pieces, with iterators as arrays. It is in ASCII, since some
+    clients of a stream take other characters for the end of a line."""
     if isinstance(value, str) and len(value) > _TEXT_SLICE:
         slices = (value[i : i + _TEXT_SLICE] for i in range(0, len(value), _TEXT_SLICE))
         yield from itertools.chain('"', (json.dumps(each)[1:-1] for each in slices), '"')

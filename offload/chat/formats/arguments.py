@@ -25,7 +25,9 @@ _LITERAL_KEY = r"[^\n=:,(){}]{1,200}?"
 
 
 class Notation(Protocol):
-    start: str  # a pattern for what follows the name
+    """A way to write arguments. `read` returns them, and the index at which the call ends."""
+
+    start: str  # a pattern for the markup that follows the tool's name
     closer: str  # the markup after the last value
 
     def read(self, text: str, start: int, schema: Schema) -> tuple[dict[str, Any], int]: ...
@@ -50,7 +52,8 @@ class _Frame(NamedTuple):
 
 
 def derive_notation(write: WriteCall, section_closer: str, followers: str) -> Notation:
-    """`followers` is a pattern for what may come after a call. Raises ValueError if none fits."""
+    """Returns the notation that `write` uses, or raises ValueError if none fits. `followers` is a
+    pattern for what may come after a call."""
 
     def frame_of(value: Any) -> _Frame:
         text = write(dict.fromkeys(probes.KEYS, value))
@@ -165,7 +168,7 @@ class _Tags:
 
 
 def _any_type(number: _Frame, string: _Frame) -> str:
-    """A pattern for the markup before a value, with any word where the template names a type."""
+    """Returns a pattern for the markup before a value, which allows any word as its type."""
     ours, theirs = markup.lexemes(number.middle), markup.lexemes(string.middle)
     if len(ours) != len(theirs):
         return pattern_of(number.middle)

@@ -20,7 +20,7 @@ from offload.chat.formats.markup import Pattern, compiled, pattern_of
 from offload.chat.formats.schemas import Schema
 from offload.chat.messages import Message, ToolCall
 
-Schemas = Mapping[str, Any]  # of each tool's parameters, by its name
+Schemas = Mapping[str, Any]  # the JSON Schema of each tool's parameters, by the tool's name
 # Gives what a model writes for this message, without reasoning's markup and the end token.
 WriteReply = Callable[[Message], str]
 
@@ -93,7 +93,7 @@ class _SeparateArguments:
 
 
 def _read_json(text: str, start: int) -> tuple[Any, int]:
-    """Models also slip into Python's spelling."""
+    """Returns the JSON value at `start` and its end. Models also slip into Python's spelling."""
     try:
         return _DECODER.raw_decode(text, skip_space(text, start))
     except ValueError:
@@ -102,12 +102,12 @@ def _read_json(text: str, start: int) -> tuple[Any, int]:
 
 @dataclass(frozen=True)
 class Head:
-    """What a call begins with. The match's group `body` starts where the body does."""
+    """The markup that begins a call. The pattern's group `body` starts where the body does."""
 
     format: "CallFormat"
     markup: str
     pattern: Pattern
-    is_first: bool  # It opens a section, where others go on with one.
+    is_first: bool  # whether it begins the first call of a reply, rather than a further one
 
     @property
     def may_follow_text(self) -> bool:
@@ -117,7 +117,7 @@ class Head:
 
 
 class CallFormat:
-    """Raises ValueError if the writer drops calls, or has a notation that cannot be read back."""
+    """Reads calls as `write` writes them. Making one raises ValueError if that is impossible."""
 
     def __init__(self, write: WriteReply) -> None:
         one = write(probes.reply(calls=1))
@@ -142,9 +142,9 @@ class CallFormat:
     def read(
         self, text: str, start: int, name: str, schemas: Schemas, is_last: bool
     ) -> tuple[ToolCall, int] | None:
-        """The call whose body is at `start` and where it ends, or None if there is none so far.
+        """Returns the call whose body is at `start` and its end, or None if it is not whole yet.
 
-        Where the reply `is_last` and ends here, the model may have left out the outer closers.
+        If the text `is_last` in the reply, the model may have left out the outer closers.
         """
         endings = [self.section_closer, *markup.endings(self.body.closer)] if is_last else []
         for ending in ("", *endings):
@@ -180,7 +180,7 @@ class CallFormat:
 
 
 def _json_objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
-    """Every JSON object in a probe's text, with its span, the outer before the inner."""
+    """Yields every JSON object in a probe's text with its span, the outer before the inner."""
     for start in (index for index, character in enumerate(text) if character == "{"):
         with suppress(ValueError):
             value, end = _DECODER.raw_decode(text, start)
@@ -200,7 +200,7 @@ def _find_json_body(text: str) -> _Body | None:
 
 
 def _locate(text: str, index: int, json_body: _Body | None) -> tuple[int, int]:
-    """Where the body of a probe's call starts, and where its one argument ends."""
+    """Returns where the body of a probe's call starts, and where its one argument ends."""
     name, number = probes.NAMES[index], str(probes.NUMBERS[0])
     value = text.index(number, text.index(name))
     if json_body is None:
@@ -214,7 +214,7 @@ def _locate(text: str, index: int, json_body: _Body | None) -> tuple[int, int]:
 
 
 def _first_heads(write: WriteReply, json_body: _Body | None) -> list[str]:
-    """The markup before the first call, at the start of a reply and after text."""
+    """Returns the markup before the first call, both at the start of a reply and after text."""
     heads = []
     for has_content in (False, True):
         text = write(probes.reply(has_content=has_content, calls=1))
@@ -224,7 +224,7 @@ def _first_heads(write: WriteReply, json_body: _Body | None) -> list[str]:
 
 
 def write_generic(message: Message) -> str:
-    """The format for models whose template has none: JSON in tags, which most have seen."""
+    """Writes calls as JSON in tags, for a template with no format. Most models have seen this."""
     blocks = [
         f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
         for call in message.get("tool_calls", ())

@@ -16,7 +16,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_whole_literal(text: str) -> Any:
-    """Raises ValueError unless all of the text is one value."""
+    """Returns the value that the text spells. Raises ValueError unless it is exactly one."""
     value, end = read_literal(text, 0)
     if text[end:].strip():
         raise ValueError("Text follows the value.")
@@ -24,7 +24,7 @@ def read_whole_literal(text: str) -> Any:
 
 
 def read_literal(text: str, start: int, quote: str | None = None) -> tuple[Any, int]:
-    """The value at `start`, and where it ends. Nothing is escaped between two of `quote`."""
+    """Returns the value at `start` and its end. Nothing is escaped between two of `quote`."""
     start = skip_space(text, start)
     if found := _read_string(text, start, quote):
         return found
@@ -82,7 +82,7 @@ def _read_container(text: str, start: int, quote: str | None) -> tuple[Any, int]
 
 
 def _read_key(text: str, start: int, quote: str | None) -> tuple[str, int]:
-    """A key, and where its value starts."""
+    """Returns an object's key, and the index at which its value starts."""
     if found := _read_string(text, start, quote):
         key, end = found
     elif bare := _BARE_KEY.match(text, start):

@@ -31,7 +31,7 @@ def has_tag(markup: str) -> bool:
 
 
 def common_prefix(first: str, *others: str) -> str:
-    """The start of the first markup that the others share."""
+    """Returns the start of the first markup that the others share."""
     end, rows = 0, zip(_LEXEME.finditer(first), *map(lexemes, others), strict=False)
     for found, *rest in rows:
         if any(each != found[0] for each in rest):
@@ -41,13 +41,11 @@ def common_prefix(first: str, *others: str) -> str:
 
 
 def without_prefix(markup: str, prefix: str) -> str:
-    """The markup as it is, unless it starts with the prefix."""
     shared = common_prefix(markup, prefix)
     return markup[len(shared) :] if lexemes(shared) == lexemes(prefix) else markup
 
 
 def without_suffix(markup: str, suffix: str) -> str:
-    """The markup as it is, unless it ends with the suffix."""
     found, wanted = list(_LEXEME.finditer(markup)), lexemes(suffix)
     if wanted and [each[0] for each in found[-len(wanted) :]] == wanted:
         return markup[: found[-len(wanted)].start()]
@@ -55,13 +53,13 @@ def without_suffix(markup: str, suffix: str) -> str:
 
 
 def endings(markup: str) -> Iterator[str]:
-    """What is left of the markup after each of its lexemes but the last, the shortest first."""
+    """Yields what is left of the markup after each lexeme but the last, the shortest first."""
     for found in reversed(list(_LEXEME.finditer(markup))[:-1]):
         yield markup[found.end() :]
 
 
 def pattern_of(markup: str) -> str:
-    """Matches the markup with any name, id, index or key where the probe had its own.
+    """Returns a pattern for the markup, with any name, id, index or key where the probe had one.
 
     The tool's name is captured as `name`. White space at either end is no part of the match.
     """
@@ -91,6 +89,6 @@ def between(text: str, before: str, after: str) -> str:
 
 
 def first_lexeme(markup: str) -> str:
-    """The first lexeme, with the white space before it."""
+    """Returns the first lexeme, with the white space before it."""
     found = _LEXEME.search(markup)
     return markup[: found.end()] if found else ""

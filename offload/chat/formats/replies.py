@@ -11,7 +11,7 @@ from offload.chat.formats.calls import CallFormat
 from offload.chat.formats.turns import TurnFormat
 from offload.chat.messages import Message
 
-_PROMPT_TAIL = 200  # characters, which is more than any opener has
+_PROMPT_TAIL = 200  # characters at a prompt's end that are searched for an opener
 
 
 class Reasoning(NamedTuple):
@@ -34,12 +34,12 @@ _CONVENTIONS = (
 
 
 class ReplyFormat:
-    """What one template renders for an assistant's turn.
+    """The markup that one template renders within an assistant's turn.
 
     Attributes:
-        reasoning: Its markup, or None if the template knows none.
+        reasoning: The markup around reasoning, or None if the template knows none.
         answer_openers: The markup that may come before the words of an answer.
-        calls: The template's own format, or None if it has none that can be read back.
+        calls: The template's format of tool calls, or None if it has none that can be read back.
     """
 
     def __init__(self, turns: TurnFormat, source: str) -> None:
@@ -71,7 +71,7 @@ class ReplyFormat:
         return is_bare and self.calls.heads[0].may_follow_text
 
     def write_without_reasoning(self, message: Message) -> str:
-        """The reply to write after any reasoning, without the empty block that many put there."""
+        """Returns the text that follows a message's reasoning, without any empty block of it."""
         own = {key: each for key, each in message.items() if key != "reasoning_content"}
         return self.without_empty_reasoning(self.turns.write(own))
 
@@ -83,7 +83,7 @@ class ReplyFormat:
         return text[found.end() :] if found else text
 
     def without_empty_block(self, text: str) -> str:
-        """As `without_empty_reasoning`, for a text that may have reasoning, which stays."""
+        """Removes a closed, empty block of reasoning from the start. Real reasoning stays."""
         rest = self.without_empty_reasoning(text)
         removed = text[: len(text) - len(rest)]
         return rest if self.closes_reasoning(removed) else text
@@ -104,13 +104,13 @@ class ReplyFormat:
         return any(markup.without_suffix(tail, each) != tail for each in (closer, THINK.closer))
 
     def tokens(self, candidates: Collection[str]) -> set[str]:
-        """Those of the candidates that a reply may have as markup."""
+        """Returns those of the candidates that may appear in a reply as markup."""
         own = [*(self.reasoning or ()), *THINK, *self.answer_openers, self.turns.answer_closer]
         text = "\0".join([*own, self.calls.markup if self.calls else ""])
         return {each for each in candidates if each in text}
 
     def _derive_reasoning(self) -> Reasoning | None:
-        """The closer is what follows reasoning both before an answer and before a call."""
+        """Finds the markup of reasoning. Its closer precedes both an answer and a call."""
         openers, gaps, closers = list[str](), list[str](), list[str]()
         for calls, sentinel in ((0, probes.CONTENT), (1, probes.NAMES[0])):
             thinking = self.turns.write(probes.reply(True, not calls, calls))
@@ -132,7 +132,7 @@ class ReplyFormat:
         return Reasoning(openers[0], closer) if markup.has_tag(closer) else None
 
     def _find_prompt_opener(self) -> str:
-        """How the prompt ends, where it opens reasoning with markup that no reply has."""
+        """Returns the prompt's ending if that opens reasoning with markup that no reply has."""
         turns = self.turns
         if self.reasoning is None or self.reasoning.opener.strip():
             return ""

@@ -1,4 +1,4 @@
-"""What a tool's JSON Schema says of an argument's type. Many formats write 7 and "7" alike."""
+"""Reads an argument's type from a tool's JSON Schema, since many formats write 7 and "7" alike."""
 
 import json
 from collections.abc import Iterator
@@ -56,10 +56,9 @@ class Schema:
         return True in verdicts or False not in verdicts
 
     def value_of(self, text: str) -> Any:
-        """The value of an argument that was written without quotation marks.
+        """Returns the value of an argument that was written without quotation marks.
 
-        Where the schema allows both the string and the number or other value that it spells, the
-        text cannot tell them apart, and the other value wins.
+        If the schema allows both the string and the value that it spells, that value wins.
         """
         try:
             value = read_whole_literal(text)
@@ -70,7 +69,7 @@ class Schema:
         return value
 
     def conform(self, value: Any) -> Any:
-        """The value as the schema wants it, where a parser mistook a string or its JSON."""
+        """Converts between a string and the JSON that it spells, if the schema wants the other."""
         if self.allows(value):
             return value
         if isinstance(value, str):
@@ -79,7 +78,7 @@ class Schema:
         return text if self.allows(text) else value
 
     def _branches(self) -> Iterator[dict[str, Any]]:
-        """The options, and all that they include by reference or by a combinator."""
+        """Yields the options, and all that they include by reference or by a combinator."""
         waiting = list(self.options)
         for _ in range(_MOST_BRANCHES):
             if not waiting:

@@ -1,4 +1,4 @@
-"""Where an assistant's turn begins and ends in a template's text."""
+"""Finds where an assistant's turn begins and ends in a template's text."""
 
 import re
 from collections.abc import Collection
@@ -12,14 +12,14 @@ _SENTINEL = re.compile("|".join((probes.REASONING, probes.CONTENT, *probes.NAMES
 
 
 class TurnFormat:
-    """The frame of an assistant's turn.
+    """The markup that a template puts around an assistant's turn.
 
     Attributes:
         header: The markup from the user's last word to the start of the reply.
         prefill: What the prompt has after the header, such as the opening of reasoning.
         answer_closer: The markup between an answer's last word and its end token.
         answer_end, calls_end: The tokens that end a turn, or None where the template has none.
-        end_tokens: All that the template ends a turn with.
+        end_tokens: Every token with which the template ends a turn.
         frame_tokens: The control tokens between an answer and the next question.
         stop: Where a template has no end token, the text that shows that the turn is over.
     """
@@ -54,14 +54,11 @@ class TurnFormat:
         self._find_calls_end(with_result)
 
     def write(self, message: Message) -> str:
-        """The reply that the template renders for a message, without its header and end token.
-
-        It is empty if the template refuses the message.
-        """
+        """Returns a message's text without header and end token, or "" if it is refused."""
         return self.cut(self._without_header(self._turn(message)))[0]
 
     def cut(self, text: str) -> tuple[str, str | None]:
-        """The text up to the end of its turn, and the end token if the template wrote one."""
+        """Returns the text up to the end of its turn, and the end token if it has one."""
         for found in self._tokens.finditer(text):
             if found[0] in self.end_tokens:
                 return text[: found.start()], found[0]
@@ -73,7 +70,7 @@ class TurnFormat:
         return markup.without_suffix(text, self._epilogue)
 
     def _find_epilogue(self, opening: str, answer: Message) -> str:
-        """What the template adds after any chat, such as the opening of a turn not asked for."""
+        """Returns what the template adds after any chat, such as an unwanted opening of a turn."""
         ending = self._after_question()
         if ending != opening and self._after_question(answer).startswith(ending.rstrip()):
             return ""
@@ -157,6 +154,6 @@ class TurnFormat:
 
 
 def _before_last(text: str) -> str:
-    """The text before its last sentinel, or before the last call's argument."""
+    """Returns the text before its last sentinel, or before the last call's argument."""
     ends = [found.start() for found in _SENTINEL.finditer(text)]
     return text[: max([*ends, text.rfind(str(probes.NUMBERS[0])), 0])]

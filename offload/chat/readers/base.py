@@ -8,10 +8,10 @@ from offload.chat.messages import Delta
 
 
 class Phase(Enum):
-    """Where a reply stands, for a grammar that holds only the answer."""
+    """The part of a reply that is being written. A grammar constrains only the answer."""
 
     OPEN = auto()  # Reasoning, the answer or a call may begin.
-    BEFORE = auto()  # It is within something that must end before the answer.
+    BEFORE = auto()  # Reasoning or markup is under way, and must end before the answer.
     ANSWER = auto()
     CALL = auto()
 
@@ -20,7 +20,7 @@ class Reader:
     """Reads a reply that has no markup. However the text is cut into pieces, a reader's deltas
     add up to the same message."""
 
-    tokens: frozenset[str] = frozenset()  # the special tokens that it must be shown
+    tokens: frozenset[str] = frozenset()  # the special tokens that must be kept in its input
 
     @property
     def phase(self) -> Phase:
@@ -32,14 +32,14 @@ class Reader:
         return False
 
     def openings(self, may_call: bool) -> list[str]:
-        """The markup with which something other than the answer's words may begin now."""
+        """Returns the markup with which something other than the answer's words may begin now."""
         return []
 
     def feed(self, text: str) -> Delta:
         return Delta(content=text)
 
     def finish(self, is_whole: bool) -> Delta:
-        """The reply `is_whole` if the model ended it, and no limit did."""
+        """Returns what was held back. The reply `is_whole` if the model ended it, not a limit."""
         return Delta()
 
 
@@ -72,15 +72,15 @@ class FieldWriter:
         self._blanks, self._is_at_border = [], True
 
     def take_blanks(self) -> str:
-        """The white space that was held back in case markup followed."""
+        """Returns the white space that was held back in case markup followed."""
         blanks, self._blanks = "".join(self._blanks), []
         return "" if self._is_at_border else blanks
 
 
 def cut_at(text: str, markers: Iterable[str]) -> tuple[str, str | None, str]:
-    """The text before the first marker, the marker, and the text after it.
+    """Returns the text before the first marker, the marker, and the text after it.
 
-    Without a marker, the last of these is the end of the text where that may yet become one.
+    Without a marker, the last of these is the end of the text if that may yet become one.
     """
     markers = tuple(markers)
     if found := [(place, each) for each in markers if (place := text.find(each)) >= 0]:

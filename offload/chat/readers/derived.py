@@ -77,7 +77,7 @@ class Markers:
 
 
 class DerivedReader(Reader):
-    """Text that only looks like a call goes out as it was written, so that nothing is lost."""
+    """A state machine over the markers. Text that only looks like a call goes out as written."""
 
     def __init__(self, markers: Markers, prompt: str, schemas: Schemas | None) -> None:
         """Calls are read only where there are `schemas` of tools that were offered."""
@@ -90,13 +90,13 @@ class DerivedReader(Reader):
         self._reasoning = FieldWriter("reasoning")
         is_padded = any(each[-1:].isspace() for each in form.answer_openers)
         self._content = FieldWriter("content", keeps_indent=not (is_padded or is_thinking))
-        self._pending = ""  # It may become a marker.
-        self._section: CallFormat | None = None  # of the call just before
+        self._pending = ""  # unread text, which may be the start of a marker
+        self._section: CallFormat | None = None  # the format of the call just read
         self._failures = 0
         # These describe the text that is held back in the states CALL and UNCLOSED.
         self._held: list[str] = []
         self._held_length = self._tried_length = 0
-        self._call: tuple[Head, str, int] | None = None  # with the name, and the body's start
+        self._call: tuple[Head, str, int] | None = None  # head, tool's name, index of the body
 
     @property
     def phase(self) -> Phase:
@@ -143,7 +143,7 @@ class DerivedReader(Reader):
         return self._schemas is not None and self._failures < _MOST_FAILED_CALLS
 
     def _advance(self, out: Delta, is_last: bool) -> bool:
-        """Takes one step. False means that it needs more text."""
+        """Takes one step through the pending text. Returns False if it needs more text."""
         if not self._pending:
             return False
         if self._state is _State.CALL:
@@ -200,9 +200,9 @@ class DerivedReader(Reader):
     def _find(
         self, markers: Sequence[_Marker], is_last: bool, is_anchored: bool
     ) -> tuple[_Marker | None, Any, int]:
-        """The first and longest marker in the pending text, its match, and where it starts.
+        """Returns the first and longest marker in the pending text, its match, and its start.
 
-        If there is none, or it is too early to tell, the place is where one may yet start.
+        If there is none, or it is too early to tell, the index is where one may yet start.
         """
         text = self._pending
         best, best_match, unsure = None, None, len(text)
@@ -251,7 +251,7 @@ class DerivedReader(Reader):
         self._held_length += len(text)
 
     def _try_call(self, out: Delta, is_last: bool) -> bool:
-        """Whether the held text turned out to be a call, or to be none."""
+        """Reads the held text as a call. Returns False if it is too early to tell."""
         assert self._call
         (head, name, start), text = self._call, "".join(self._held)
         self._held, self._tried_length = [text], len(text)

@@ -16,11 +16,13 @@ _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
 class HarmonyReader(Reader):
+    """Sorts each message of a reply into reasoning, the answer or a call, by its header."""
+
     tokens = frozenset({CHANNEL, MESSAGE, "<|start|>", "<|constrain|>", *_ENDS})
 
     def __init__(self, schemas: Schemas | None) -> None:
         self._schemas, self._pending = schemas, ""
-        self._header: str | None = None  # of the message that is being written
+        self._header: str | None = None  # the current message's header, once it is whole
         self._held: list[str] = []  # a header or a call's arguments, until they are whole
         self._reasoning, self._content = FieldWriter("reasoning"), FieldWriter("content")
         self._phase = Phase.BEFORE

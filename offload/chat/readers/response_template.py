@@ -17,7 +17,7 @@ Event = dict[str, Any]
 
 
 def declared_tokens(response_template: Any, special_tokens: Iterable[str]) -> frozenset[str]:
-    """The special tokens that its delimiters and patterns mention."""
+    """Returns the special tokens that a response template's delimiters and patterns mention."""
     text = json.dumps(response_template, ensure_ascii=False).replace("\\", "")
     return frozenset(each for each in special_tokens if each in text)
 
@@ -122,5 +122,5 @@ class ResponseTemplateReader(Reader):
 
 
 def _rest_of(text: str, sent: str) -> str:
-    """The two readers may differ in the white space at the start."""
+    """Returns the text not yet sent. The two readers may differ in the leading white space."""
     return text.lstrip().removeprefix(sent.lstrip()) if sent else text

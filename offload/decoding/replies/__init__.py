@@ -1,1 +1,1 @@
-"""From logits to a reply: the choice of each token, and what its text means."""
+"""Turns logits into a reply: chooses each token, within a grammar if there is one, and reads it."""

@@ -15,17 +15,19 @@ from offload.decoding.replies.grammar import Grammar
 
 _TEXT_BYTES = 200  # A token's id and text are held until its request ends.
 _UPDATE_BYTES = 800  # A token is also held in an update, until that has been sent.
-_PAIR_BYTES = 140  # This is for each of the likeliest tokens.
+_PAIR_BYTES = 140  # An update holds this for each alternative that has a log-probability.
 
 
 class Update(NamedTuple):
+    """The part of an answer that is new since the last update."""
+
     delta: Delta
-    tokens: list[Token]  # since the last one
+    tokens: list[Token]
     ending: Ending | None = None
 
     @property
     def nbytes(self) -> int:
-        """What its taker gives back to the request's reservation, once it lets go of it."""
+        """The bytes that its receiver returns to the request's reservation once it is sent."""
         return sum(map(_unsent_bytes, self.tokens))
 
 
@@ -34,12 +36,16 @@ def _unsent_bytes(token: Token) -> int:
 
 
 class Constraints(NamedTuple):
+    """The form that a request demands of its answer."""
+
     grammar: Grammar | None = None
-    is_call: bool = False  # the grammar's JSON is a tool call
-    has_one_call: bool = False
+    is_call: bool = False  # whether the grammar's JSON is a forced tool call
+    has_one_call: bool = False  # whether the answer ends with its first call
 
 
 class Answer:
+    """The `Answerer` of one sequence. It passes an `Update` to `send` when there is new text."""
+
     def __init__(
         self,
         chooser: Chooser,
@@ -56,7 +62,7 @@ class Answer:
         )
         self.temperature, self._memory = chooser.temperature, memory
         self._delta, self._tokens = Delta(), list[Token]()
-        self._forced_call = ""  # its JSON so far
+        self._forced_call = ""  # the JSON of a forced call so far
         self._has_called = self._is_json = False
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
@@ -99,7 +105,7 @@ class Answer:
         self._delta.add(delta)
 
     def _take_forced_call(self) -> None:
-        """One that a limit cut short goes out as text."""
+        """Adds the forced call to the delta. One that a limit cut short goes out as text."""
         try:
             call = json.loads(self._forced_call, strict=False)
             self._delta.calls.append(ToolCall.of(call["name"], call["arguments"]))

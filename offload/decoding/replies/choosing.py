@@ -1,4 +1,4 @@
-"""The choice of one sequence's next token. It does not depend on the others in its batch."""
+"""Chooses one sequence's next token, independently of the others in its batch."""
 
 import time
 from collections import Counter
@@ -11,10 +11,12 @@ from offload.decoding.batching.request import Token
 
 
 class Chooser:
+    """Samples the tokens of one answer, with its own random generator and logits processors."""
+
     def __init__(
         self, settings: GenerationSettings, seed: int | None, likeliest: int | None = None
     ) -> None:
-        """With a count of the `likeliest` tokens, it gives the model's own log-probabilities."""
+        """With `likeliest`, tokens carry raw log-probabilities, and that many alternatives."""
         self._settings, self._likeliest = settings, likeliest
         self.temperature = settings.temperature
         self._counts = Counter[int]()
@@ -28,8 +30,7 @@ class Chooser:
         self._ids, self._start = torch.empty(0), 0.0
 
     def choose(self, ids: list[int], logits: torch.Tensor, allowed: torch.Tensor | None) -> Token:
-        """`ids` is the prompt followed by the tokens chosen so far. `allowed` is a grammar's
-        mask over the vocabulary."""
+        """Returns the token after `ids`, the prompt and answer so far, within a grammar's mask."""
         settings = self._settings
         if self._processors is None:
             self._ids, self._start = torch.tensor([ids]), time.monotonic()

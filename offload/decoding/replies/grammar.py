@@ -31,25 +31,25 @@ _LONGEST_SCHEMA = MB
 _COMPILING_BYTES = (4 * MB, 32 * MB, 256 * MB)  # A schema is tried with each of these in turn.
 _MATCHER_BYTES = 250_000  # An ordinary answer's matcher grows by less than this.
 _STEP_BYTES = 8 * MB  # A matcher may grow by this much for one token.
-_LISTING_BYTES = 128  # For each token, while the vocabulary is listed.
-# While the table of tokens is built, for each token and each node of their trie. The slice, which
-# makes the masks within strings several times quicker, adds a part of that.
+_LISTING_BYTES = 128  # Listing the vocabulary takes this for each token.
+# Building the table of tokens takes these bytes for each token and each node of their trie. The
+# slice, which makes the masks within strings several times quicker, adds a share of that.
 _TOKEN_BYTES, _NODE_BYTES, _SLICE_SHARE = 62, 72, 0.4
-_MOST_NODES = 4  # for each token, where the vocabulary has not been listed; English has about 2
-_LONGEST_FORCED_TEXT = 1000  # A longer one is split greedily, by the worker.
+_MOST_NODES = 4  # trie nodes assumed for each token before they are counted; English has about 2
+_LONGEST_FORCED_TEXT = 1000  # characters; the worker tokenizes a longer text greedily
 _KEPT_SCHEMAS = 256
 _PURPOSE = "An answer that follows a schema"
 
 
 class Schema(NamedTuple):
-    """One that is known to compile."""
+    """A JSON Schema that is known to compile."""
 
     text: str
-    nbytes: int  # that a matcher of it takes
+    nbytes: int  # the memory that one matcher of this schema takes
 
 
 class Grammars:
-    """Of one tokenizer. The matchers live in a process that starts with the first schema."""
+    """Makes grammars for one tokenizer. Their matchers live in a process started at first use."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, ends: Collection[int]) -> None:
         self.tokenizer, self._ends = tokenizer, sorted(ends or {tokenizer.eos_token_id} - {None})
@@ -57,13 +57,13 @@ class Grammars:
         self._encoder, self._keys = TextEncoder(tokenizer), itertools.count()
         self._compiled_bytes: dict[Hashable, int] = {}
         self._process: GrammarProcess | None = None
-        self._matchers: dict[int, int] = {}  # Those in the process, with the bytes that each has.
+        self._matchers: dict[int, int] = {}  # the bytes of each matcher in the process, by its key
         self._table_bytes = self._shared_bytes = 0
         # Only the batch's thread calls a process that is running, but either thread may start one.
         self._lock = threading.RLock()
 
     def compile(self, schema: dict[str, Any], memory: Reservation, scope: Hashable) -> Schema:
-        """Raises UsageError if it cannot be followed. No scope learns of another's schemas."""
+        """Raises UsageError if the schema cannot be followed. Each scope has a cache of its own."""
         if not importlib.util.find_spec("llguidance"):
             raise UsageError("JSON answers need llguidance: pip install 'offload[serve]'")
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
@@ -87,7 +87,7 @@ class Grammars:
         return Grammar(_Matcher(next(self._keys), schema, [], memory), self, end_tokens)
 
     def call(self, matcher: "_Matcher", method: str, *arguments: object) -> Any:
-        """A matcher is made at its first use, and again if another has ended the process."""
+        """Calls the worker for a matcher, which is made at first use and after the process died."""
         key, schema, tokens, memory = matcher
         process = self._start(memory)
         if key not in self._matchers:
@@ -110,7 +110,7 @@ class Grammars:
                     self._resize(wanted, matcher.memory)
 
     def opening_token(self, markup: str) -> int | None:
-        """The added token with which the markup starts, if it does."""
+        """Returns the added token with which the markup starts, or None."""
         first = self.tokenizer.encode(markup.strip(), add_special_tokens=False)[:1]
         return first[0] if first and first[0] in self._added_tokens else None
 
@@ -119,7 +119,7 @@ class Grammars:
         return set(self.tokenizer.get_added_vocab().values())
 
     def _with_later_needs(self, error: BudgetError, memory: Reservation) -> BudgetError:
-        """The refusal of an early step, restated to name a budget that holds the table too."""
+        """Restates an early step's refusal to name a budget that also holds the table of tokens."""
         if self._process or isinstance(error, CrowdedError):
             return error
         table = (_TOKEN_BYTES + _MOST_NODES * _NODE_BYTES) * self.vocabulary
@@ -184,7 +184,7 @@ def _trial_bytes(attempt: int) -> int:
 
 
 def _try_schema(text: str, memory: Reservation, attempt: int = 0) -> int:
-    """Compiles it in a process of its own, and returns the bytes that a matcher takes."""
+    """Compiles a schema in a process of its own, and returns the bytes that a matcher takes."""
     try:
         with memory.borrowing(_trial_bytes(attempt), _PURPOSE), closing(GrammarProcess()) as trial:
             peak: int = trial.call("check", text, most_bytes=_COMPILING_BYTES[attempt])
@@ -198,17 +198,20 @@ def _try_schema(text: str, memory: Reservation, attempt: int = 0) -> int:
 class _Matcher(NamedTuple):
     key: int
     schema: Schema
-    tokens: list[int]  # that it has taken
+    tokens: list[int]  # the tokens consumed so far, from which a lost matcher is rebuilt
     memory: Reservation
 
 
 class Grammar:
+    """Follows one answer through its schema."""
+
     def __init__(self, matcher: _Matcher, grammars: Grammars, end_tokens: Collection[int]) -> None:
         self._matcher, self._grammars, self._end_tokens = matcher, grammars, list(end_tokens)
         self._is_bound = self.is_complete = False
         self._openings: list[int] = []
 
     def allowed(self, reader: Reader, may_call: bool) -> torch.Tensor | None:
+        """Returns a mask of the tokens that may come next, or None if all may."""
         grammars, phase = self._grammars, Phase.ANSWER if self._matcher.tokens else reader.phase
         self._is_bound = phase in (Phase.OPEN, Phase.ANSWER)
         if phase is Phase.CALL:
@@ -227,7 +230,7 @@ class Grammar:
         return allowed
 
     def take(self, token: int) -> bool:
-        """Whether the token is part of the JSON."""
+        """Consumes a token, and returns whether it is part of the JSON."""
         if not self._is_bound or token in self._openings:
             return False
         self.is_complete = self._grammars.call(self._matcher, "consume", [token])

@@ -15,21 +15,23 @@ from offload.base.sizes import MB, format_size
 
 EMPTY_BYTES = 13 * MB  # An interpreter takes this beside its code, which processes share.
 CODE_BYTES = 5 * MB  # This much of llguidance's code is used.
-MOST_SECONDS = 3  # This is the processor's time, for one schema or for one token.
+MOST_SECONDS = 3  # Compiling a schema, or one token's mask, may take this much CPU time.
 _PROGRAM = Path(__file__).with_name("grammar_worker.py")
 
 
 class SchemaError(UsageError):
+    """A JSON Schema is invalid, or takes too much to follow."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"The schema cannot be followed: {reason.rstrip('.')}.")
 
 
 class SchemaMemoryError(SchemaError):
-    """It might be followed with more memory."""
+    """A schema passed its limit of memory, and might be followed with more."""
 
 
 class GrammarProcess:
-    """One thread at a time may use it."""
+    """A running `grammar_worker.py`. One thread at a time may use it."""
 
     def __init__(self, tokenize: Callable[[str], list[int]] = lambda _: []) -> None:
         self._tokenize, self.resident_bytes = tokenize, EMPTY_BYTES
@@ -47,7 +49,7 @@ class GrammarProcess:
         return self._process.poll() is None
 
     def call(self, method: str, *arguments: object, most_bytes: int = 0) -> Any:
-        """With `most_bytes`, the process may grow by that much, and its time is limited too."""
+        """Calls a method of the worker. `most_bytes` limits its growth, and its time with it."""
         try:
             kind, value, resident = self._exchange(
                 (method, most_bytes, MOST_SECONDS if most_bytes else 0, arguments)

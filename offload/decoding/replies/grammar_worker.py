@@ -29,7 +29,7 @@ _SLICES = [r'[^"\\\x00-\x1F\x7F]+']
 
 
 class _Tokens(Sequence[bytes]):
-    """Makes each token's object only when it is read."""
+    """The tokens' bytes as a sequence, which makes each object only when it is read."""
 
     def __init__(self, data: bytes, offsets: bytes) -> None:
         self._data, self._offsets = data, memoryview(offsets).cast("q")
@@ -42,7 +42,7 @@ class _Tokens(Sequence[bytes]):
 
 
 class _Vocabulary(SimpleNamespace):
-    """What llguidance takes for a tokenizer."""
+    """Stands in for a tokenizer to llguidance, and asks the parent process to tokenize."""
 
     def __call__(self, text: str) -> list[int]:
         _send("tokenize", text, 0)
@@ -92,7 +92,7 @@ class Worker:
         self.consume(key, tokens)
 
     def mask(self, key: int) -> bytes:
-        """One bit for each token, which is set if the token may come next."""
+        """Returns one bit for each token, which is set if the token may come next."""
         mask = self._matchers[key].compute_bitmask()
         self._require_sound(key)
         return mask
@@ -119,14 +119,14 @@ def _send(*message: object) -> None:
 
 
 def _peak_bytes() -> int:
-    """getrusage starts from the parent's size, so Linux's own count is used where there is one."""
+    """Returns the peak RSS, from Linux's own count if possible: getrusage inherits the parent's."""
     with suppress(OSError), open("/proc/self/status") as lines:
         return next(int(each.split()[1]) * 1024 for each in lines if each.startswith("VmHWM"))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _sizes() -> tuple[int, int]:
-    """The bytes in RAM that map no file, and the bytes that RLIMIT_DATA counts, if it is known."""
+    """Returns the anonymous bytes in RAM, and the bytes that RLIMIT_DATA counts (0 if unknown)."""
     with suppress(OSError), open("/proc/self/statm") as file:
         _, resident, of_files, _, _, data, _ = map(int, file.read().split())
         return (resident - of_files) * mmap.PAGESIZE, data * mmap.PAGESIZE
@@ -139,7 +139,7 @@ def _trim_heap() -> None:
 
 
 def _limit(more_bytes: int, seconds: float) -> None:
-    """The time is the processor's, so a busy machine refuses no schema. 0 is no limit."""
+    """Limits growth and CPU time, so that a busy machine refuses no schema. 0 is no limit."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     if data := _sizes()[1]:
         most = resource.getrlimit(resource.RLIMIT_DATA)[1]

@@ -1,7 +1,4 @@
-"""The bytes of every token, as llguidance takes them.
-
-Its own way to get them holds three more copies of the tokenizer.
-"""
+"""Lists the bytes of every token for llguidance, whose own way copies the tokenizer three times."""
 
 import json
 import re
@@ -20,12 +17,14 @@ _LETTERS = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Vocabulary(NamedTuple):
-    data: bytes  # of all tokens, joined
-    offsets: bytes  # of each token's start and of the last one's end, as 64-bit integers
+    """The bytes of every token, packed to be sent to the grammar's process."""
+
+    data: bytes  # the bytes of all tokens, joined
+    offsets: bytes  # each token's start and the last one's end, as 64-bit integers
 
     @classmethod
     def of(cls, tokenizer: Any, count: int) -> "Vocabulary":
-        """Tokens past the tokenizer's own are empty."""
+        """Lists `count` tokens. Those past the tokenizer's own are empty."""
         data, offsets = bytearray(), array("q", [0])
         for each in _tokens(tokenizer, count):
             data += each
@@ -33,7 +32,7 @@ class Vocabulary(NamedTuple):
         return cls(bytes(data), offsets.tobytes())
 
     def count_prefixes(self) -> int:
-        """These are the nodes of a trie of the tokens."""
+        """Returns the number of nodes in a trie of the tokens."""
         data, offsets = np.frombuffer(self.data, np.uint8), np.frombuffer(self.offsets, np.int64)
         places, ends, nodes, count = offsets[:-1], offsets[1:], np.zeros_like(offsets[1:]), 0
         while (goes_on := places < ends).any():

@@ -1,1 +1,1 @@
-"""From data files to rows, and from rows to samples. Nothing here needs a tokenizer."""
+"""Reads data files into rows, rows into samples, and samples into tokenized examples."""

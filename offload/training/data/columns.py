@@ -1,4 +1,4 @@
-"""Which of a row's columns mean what: the names that offload knows, and the user's mapping."""
+"""Maps a row's columns to their meanings, by the names that offload knows and by `--columns`."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -45,11 +45,11 @@ def listed(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """What a command can use of a row."""
+    """The sets of columns that a command can use, and the user's names for them."""
 
     layouts: Sequence[Layout]  # The first that fits is taken.
-    mapping: Mapping[str, str]  # From our names to the file's.
-    advice: str  # Says what a row needs, and shows `--columns`.
+    mapping: Mapping[str, str]  # It maps our names to the file's.
+    advice: str  # It says what a row needs, and shows `--columns`.
 
     def check_mapping(self, known: Collection[str]) -> None:
         for ours, theirs in self.mapping.items():
@@ -60,7 +60,7 @@ class Columns:
                 )
 
     def rename(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields under our names, which are in lower case."""
+        """Returns the fields under our names, which are in lower case."""
         fields = {normalize(name): value for name, value in given.items()}
         fields |= {name: value for name, value in given.items() if name in fields}
         mapped = {ours: normalize(theirs) for ours, theirs in self.mapping.items() if theirs}
@@ -69,12 +69,12 @@ class Columns:
         return kept | {ours: fields[theirs] for ours, theirs in mapped.items() if theirs in fields}
 
     def absent(self, names: Iterable[str]) -> set[str]:
-        """The columns that the user mapped, and that are not among these."""
+        """Returns the columns that the user mapped, and that are not among these names."""
         present = {normalize(name) for name in names}
         return {e for e in self.mapping.values() if e and normalize(e) not in present}
 
     def layout(self, fields: Mapping[str, Any]) -> Layout | None:
-        """The layout of renamed fields. One that the user mapped, or that has values, is first."""
+        """Returns the layout that renamed fields fit, preferring a mapped or a filled one."""
         fitting = [each for each in self.layouts if all(name in fields for name in each)]
 
         def merit(layout: Layout) -> tuple[int, bool]:
@@ -84,12 +84,12 @@ class Columns:
         return max(fitting, key=merit, default=None)
 
     def matches(self, names: Iterable[str]) -> int:
-        """How many names the largest layout has that these columns of the file fill."""
+        """Returns the size of the largest layout that these columns of the file fill, or 0."""
         own = self.rename(dict.fromkeys(names)).keys()
         return max((len(each) for each in self.layouts if own >= set(each)), default=0)
 
     def complaint(self, names: Collection[str]) -> str:
-        """Why a row or a header with these names cannot be used."""
+        """Returns the reason why a row or a header with these names cannot be used."""
         has = f"it has {listed(names) or 'no fields'}"
         if absent := self.absent(names):
             return f"{has}, but not {listed(sorted(absent))}, which --columns names"

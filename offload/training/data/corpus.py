@@ -25,7 +25,7 @@ _LONGEST_STRETCH = 1200  # characters in the preview
 
 
 class Corpus:
-    """Each token is stored as twice its id, plus one if it is scored."""
+    """A tokenized data set. Each token is stored as twice its id, plus one if it is scored."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Corpus:
 
     @property
     def end_tokens(self) -> set[int]:
-        """Those with which the examples teach the model to end."""
+        """The ids with which the examples teach the model to end."""
         return self._encoder.end_tokens
 
     def counts(self) -> dict[str, int]:
@@ -69,7 +69,7 @@ class Corpus:
         }
 
     def preview(self) -> str:
-        """The first example, with its scored tokens marked."""
+        """Returns the first example's text, with its scored tokens marked."""
         stored = self._read(0)
         example = Example((stored >> 1).tolist(), (stored % 2 == 1).tolist())
         return (
@@ -93,7 +93,7 @@ class Corpus:
         return " ".join(parts)
 
     def split(self, seed: int) -> tuple[Sequence[int], Sequence[int]]:
-        """The examples to train on, and those of a few rows, which are held out."""
+        """Returns the indices of the examples to train on, and those of a few held-out rows."""
         order = numpy.random.RandomState(seed).permutation(len(self._groups))
         starts = numpy.array(self._groups)[order]
         sizes = numpy.diff(self._groups, append=len(self))[order]
@@ -127,7 +127,7 @@ class Corpus:
                 yield data
 
     def _examples(self) -> Iterator[list[Example]]:
-        """Those of each row. A long text is cut into windows, which start as any text does."""
+        """Yields each row's examples. A long text is cut into windows, each with a start token."""
         length, rest = self.length, list[int]()
         start = opening_tokens(self._tokenizer)
         step = length - len(start)
@@ -156,7 +156,7 @@ def scored_tokens(batch: dict[str, torch.Tensor]) -> int:
 
 
 def in_order(examples: Sequence[int], size: int, seed: int, first_step: int) -> Iterator[list[int]]:
-    """Each step's examples, endlessly. An epoch's last step may have fewer."""
+    """Yields each step's examples, endlessly. An epoch's last step may have fewer."""
     epoch, step = divmod(first_step, -(-len(examples) // size))
     while True:
         # RandomState's stream is the same in every version of numpy.

@@ -1,4 +1,4 @@
-"""From a sample to its tokens, and which of them the loss is on."""
+"""Tokenizes a sample, and finds the tokens that the loss is on."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -24,20 +24,24 @@ Tokens = tuple[list[int], list[Span]]  # the ids, and the characters of each
 
 
 class Example(NamedTuple):
+    """One training sequence: its tokens, and whether the loss is on each."""
+
     ids: list[int]
     is_scored: list[bool]
 
 
 class Encoder:
+    """Turns samples into examples with one chat template."""
+
     def __init__(self, template: ChatTemplate, length: int) -> None:
-        """An example may stop anywhere after `length` tokens."""
+        """An example may be cut anywhere after `length` tokens, so the rest is not tokenized."""
         self._template, self.length = template, length
         self.tokenizer, self._encoder = template.tokenizer, template.encoder
-        self.end_tokens: set[int] = set()  # those that the examples so far teach
+        self.end_tokens: set[int] = set()  # the end tokens that the examples so far teach
         self._frame = lru_cache(_KEPT_FRAMES)(self._make_frame)
 
     def encode(self, sample: Sample) -> list[Example]:
-        """A sample with nothing to learn gives no example, and a chat may give several."""
+        """Returns a sample's examples: none if it teaches nothing, and several for some chats."""
         try:
             if isinstance(sample, Document):
                 return self._document(sample)
@@ -128,17 +132,17 @@ class Encoder:
         return [self._rendered(each) for each in texts]
 
     def _count(self, rendered: str) -> int:
-        """It may stop anywhere after the length."""
+        """Returns the number of tokens in a text. Counting may stop anywhere after `length`."""
         return len(self._tokenize(rendered, self._encoder.locate_rendered)[0])
 
     def _plain(self, text: str, start: int, end_token: int | None) -> Example:
-        """Text that no template is applied to, which starts as the tokenizer starts any text."""
+        """Tokenizes text that has no template, which starts as the tokenizer starts any text."""
         own = self._encoder.from_start(text)
         start = max(0, start - len(text) + len(own))
         return self._ended(own, start, end_token, self._encoder.lacks_start(own))
 
     def _ended(self, text: str, start: int, end_token: int | None, adds_start: bool) -> Example:
-        """The text is scored from `start`, and gets an end if it has none."""
+        """Scores the text from the character `start`, and adds the end token if it has none."""
         ids, places = self._tokenize(text, lambda own: self._encoder.locate(own, adds_start))
         is_scored = overlapping(places, [(start, len(text))])
         ends = self._usual_ends
@@ -162,7 +166,7 @@ class Encoder:
         return Example(ids, overlapping(places, spans))
 
     def _tokenize(self, text: str, locate: Callable[[str], Tokens]) -> Tokens:
-        """Only the start of a long text: a tokenizer takes hundreds of bytes for a character."""
+        """Tokenizes only the start of a long text, as each character takes hundreds of bytes."""
         enough = self.length + _SPARE_TOKENS
         most = _CHARACTERS_PER_TOKEN * enough
         while True:

@@ -40,11 +40,11 @@ class Fields:
         return name in self._mapping
 
     def own_name(self, name: str) -> str:
-        """The file's name for a field."""
+        """Returns the file's name for a field."""
         return self._mapping.get(name, name)
 
     def unread(self) -> dict[str, Any]:
-        """The fields that have a value, and that nothing has asked for."""
+        """Returns the fields that have a value, and that nothing has asked for."""
         return {
             name: value
             for name, value in self._values.items()
@@ -52,7 +52,7 @@ class Fields:
         }
 
     def prompt(self, name: str) -> str:
-        """The text under this name, and after it the row's input and context."""
+        """Returns the text under this name, followed by the row's input and context."""
         return "\n\n".join(filter(None, map(self.text, dict.fromkeys((name, *BESIDE_PROMPT)))))
 
     def history(self) -> tuple[tuple[str, str], ...]:
@@ -64,7 +64,7 @@ class Fields:
         return tuple((text_of(a, "history"), text_of(b, "history")) for a, b in pairs)
 
     def prompt_turns(self, name: str) -> list[Turn]:
-        """The history and the prompt, as messages."""
+        """Returns the history and the prompt as messages."""
         messages = [
             {"role": role, "content": text}
             for pair in self.history()

@@ -1,4 +1,4 @@
-"""The rows of a source of data, by the reader for its kind."""
+"""Reads the rows of a source of data, with the reader for its kind."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *_TABLE_SUFFIXES)
 
 
 def read_rows(source: str, columns: Columns, encoding: str | None = None) -> Iterator[Row]:
-    """`source` is a file, a folder of `datasets`, or a Hub id with an optional `:config`."""
+    """Reads a file, a folder of `datasets`, or a Hub id with an optional `:config`."""
     path = Path(source).expanduser()
     suffix = _suffix(path)
     if not path.exists():
@@ -37,7 +37,7 @@ def read_rows(source: str, columns: Columns, encoding: str | None = None) -> Ite
 
 
 def file_rows(path: Path, columns: Columns, encoding: str | None, limit: RowLimit) -> Iterator[Row]:
-    """The rows of a file, which is JSON or JSONL unless its name says otherwise."""
+    """Returns the rows of a file, which is JSON or JSONL unless its name says otherwise."""
     if _suffix(path) == ".parquet":
         return parquet_rows(path, limit)
     reader = table_rows if _suffix(path) in _TABLE_SUFFIXES else json_rows

@@ -19,6 +19,8 @@ _STAND_IN = "\ue000offload\ue000"
 
 
 class FirstRulesEncoder(Encoder):
+    """Makes the examples that the first release made, so that its runs can be resumed."""
+
     def _whole_text(self, text: str) -> Example:
         return self._plain(text, 0, self.tokenizer.eos_token_id)
 

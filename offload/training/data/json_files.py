@@ -19,7 +19,7 @@ from offload.training.data.row import Row, RowLimit, row_hash
 
 _LISTS_OF_ROWS = ("train", "data", "rows", "examples", "items", "records", "prompts")
 _FIRST_LINES = 20
-PIECE_CHARACTERS = MB
+PIECE_CHARACTERS = MB  # A longer line is read in pieces of this many characters.
 _STRING_OR_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 _ESCAPE = re.compile(
     r"""\\(?:
@@ -38,7 +38,7 @@ def json_rows(path: Path, encoding: str | None, columns: Columns, limit: RowLimi
 
 
 def _parse(line: str) -> tuple[Any, str | None]:
-    """The value, or why there is none."""
+    """Returns the line's value and None, or None and the reason why it is not JSON."""
     try:
         return json.loads(line, strict=False), None
     except (ValueError, RecursionError) as error:
@@ -97,7 +97,7 @@ def _skip_line(first: str, pieces: Iterator[str]) -> str:
 
 
 def _has_more_values(text: str, most: int) -> bool:
-    """Counts without parsing, since a parsed value can take thirty times the size of its text."""
+    """Whether JSON has over `most` values. Parsing it could take thirty times its size."""
     if len(text) <= most or sum(map(text.count, ",[{")) <= most:
         return False
     return sum(bool(found[1]) for found in _STRING_OR_VALUE.finditer(text)) > most

@@ -1,4 +1,4 @@
-"""Messages, from the forms that data sets use to one canonical form.
+"""Converts messages from the forms that data sets use to one canonical form.
 
 A canonical message has a `role` (system, developer, user, assistant or tool) and a string as its
 `content`. It has `reasoning_content`, `name`, `tool_call_id` and `tool_calls` only where they are
@@ -48,10 +48,12 @@ _STARTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content)\1\s*:""
 
 
 class Turn(NamedTuple):
+    """A canonical message, and whether the loss is on it."""
+
     message: Message
     is_scored: bool
     tools: list[Tool]  # Some data sets put the tools in the system message.
-    stray_key: str = ""  # One that was not read, and may hold what the assistant said.
+    stray_key: str = ""  # A key that was not read, and may hold what the assistant said.
 
 
 def is_chat(value: Any) -> bool:
@@ -64,7 +66,7 @@ def is_chat(value: Any) -> bool:
 
 
 def messages_in(value: Any, name: str) -> list[Any] | None:
-    """The messages of a field that may hold either text or messages, even as a string."""
+    """Returns a field's messages, even if they are written as a string, or None if it is text."""
     if isinstance(value, str) and _STARTS_OBJECTS.match(value):
         try:
             value = parsed(value, name)
@@ -100,13 +102,13 @@ def read_turns(value: Any) -> list[Turn]:
 
 
 def key_of(name: str) -> str:
-    """Our spelling of a message's key, such as `tool_calls` for `toolCalls`."""
+    """Returns our spelling of a message's key, such as `tool_calls` for `toolCalls`."""
     name = name.strip().lower()
     return _CAMEL_CASE.get(name, name)
 
 
 def text_of(value: Any, name: str) -> str:
-    """The text of a field, which may be a list of text parts."""
+    """Returns the text of a field, which may be a list of text parts."""
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         return as_text(value, name)
     parts = _Parts.of(value)
@@ -159,7 +161,7 @@ class _Parts:
 
 
 def _turns(given_role: str, own: dict[str, Any]) -> list[Turn]:
-    """One message, after any tools' results that were among its parts."""
+    """Returns one message's turn, after a turn for each tool's result among its parts."""
     if (role := _ROLES.get(given_role)) is None:
         raise UsageError(
             f"a message has the role {given_role!r}, not system, user, assistant or tool"

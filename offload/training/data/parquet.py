@@ -9,7 +9,7 @@ from offload.base.sizes import MB, format_size
 from offload.training.data.row import Row, RowLimit
 from offload.training.data.values import without_padding
 
-_LEVEL_BYTES = 16  # that pyarrow takes for each element of a list
+_LEVEL_BYTES = 16  # pyarrow takes this for each element of a list.
 _DICTIONARY_PAGE = 2
 
 
@@ -40,7 +40,7 @@ def parquet_rows(path: Path, limit: RowLimit) -> Iterator[Row]:
 
 
 def _features(schema: Any) -> Any:
-    """Only an extension type, such as JSON, needs `datasets` to decode it."""
+    """Returns the features of `datasets` if an extension type, such as JSON, needs them."""
     if "extension<" not in schema.to_string(truncate_metadata=True):
         return {}
     import datasets
@@ -49,7 +49,7 @@ def _features(schema: Any) -> Any:
 
 
 def _check_pages(path: Path, file: Any, limit: RowLimit) -> None:
-    """A page is decompressed whole, and a small file can hold a huge one."""
+    """Refuses a file with huge pages. A page is decompressed whole, however small the file is."""
     if limit.page_bytes is None:
         return
     with path.open("rb") as stream:
@@ -67,8 +67,8 @@ def _check_pages(path: Path, file: Any, limit: RowLimit) -> None:
 
 
 def _held_bytes(stream: BinaryIO, column: Any, is_list: bool) -> int:
-    """The size of a column chunk's dictionary and its largest page. pyarrow does not give the sizes
-    of pages, so their headers are read here."""
+    """Returns the bytes of a column chunk's dictionary and its largest page. pyarrow does not give
+    the sizes of pages, so their headers are read here."""
     starts = (column.dictionary_page_offset, column.data_page_offset)
     start = min(filter(None, starts), default=0)
     end, dictionary, largest = start + column.total_compressed_size, 0, 0
@@ -88,8 +88,8 @@ def _held_bytes(stream: BinaryIO, column: Any, is_list: bool) -> int:
 
 
 def _read_struct(stream: BinaryIO) -> dict[int, Any]:
-    """The integers and structs in a struct of Thrift's compact protocol, by field number. A page
-    header has only those, booleans and strings."""
+    """Returns the integers and structs in a struct of Thrift's compact protocol, by field number. A
+    page header has only those, booleans and strings."""
     fields, number = dict[int, Any](), 0
     while byte := stream.read(1)[0]:
         step, kind = divmod(byte, 16)

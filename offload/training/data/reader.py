@@ -1,4 +1,4 @@
-"""From the rows of a source of training data to samples."""
+"""Turns the rows of a source of training data into samples."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -76,7 +76,7 @@ class SampleReader:
 
     @property
     def unused_columns(self) -> list[str]:
-        """Those that had a value which no sample took, in the rows that have been read."""
+        """The columns that had a value which no sample took, in the rows read so far."""
         return sorted(self._unused)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -168,7 +168,7 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
 
 
 def _beside_answer(fields: Fields) -> dict[str, Any]:
-    """The columns with the reasoning and the calls of an answer, as the keys of a message."""
+    """Returns the columns with an answer's reasoning and calls, as the keys of a message."""
     thoughts = ("reasoning",) if fields.is_mapped("reasoning") else _THOUGHTS
     names = [name for name in fields.unread() if key_of(name) in (*thoughts, *_CALLS)]
     values = {key_of(name): fields.get(name) for name in names}
@@ -188,7 +188,7 @@ def _starts_with(turns: list[Turn], start: list[Turn]) -> bool:
 
 
 def _answer_turns(fields: Fields, name: str, is_chat: bool) -> list[Turn] | None:
-    """The completion's messages, or None if it is text."""
+    """Returns the completion's messages, or None if it is text."""
     value = fields.get(name)
     if not (messages := messages_in(value, name)):
         return read_turns(value) if is_chat and value in ([], "[]") else None

@@ -1,4 +1,4 @@
-"""Text in a data set that already has the markup of a chat template."""
+"""Recognizes text in a data set that already has the markup of a chat template."""
 
 import re
 from dataclasses import replace
@@ -61,7 +61,7 @@ class Frame:
         return any(markup.without_suffix(prompt, each) != prompt for each in endings)
 
     def with_start(self, text: str) -> str:
-        """A rendered text as the template starts it. A start token that the text has is kept."""
+        """Starts a rendered text as the template does. A start token that the text has is kept."""
         has_token = text.lstrip().startswith(self._start_token)
         is_extra = has_token and self._start_token not in self._start
         return (self._start_token if is_extra else self._start) + self._without_start(text)
@@ -74,10 +74,8 @@ class Frame:
         return prompt
 
     def unanswered(self, prompt: str, completion: str) -> str | None:
-        """A rendered prompt up to the user's last word, if it lacks the assistant's header.
-
-        It is None if the completion can follow the prompt as it is.
-        """
+        """Returns a rendered prompt up to the user's last word, if it lacks the assistant's header.
+        Returns None if the completion can follow the prompt as it is."""
         asked = max((found.end() for found in self._question.finditer(prompt)), default=0)
         seam = len(prompt) + len(completion) - len(completion.lstrip())
         headers = [*self._header.finditer(prompt + completion, asked)]
@@ -106,14 +104,14 @@ class Frame:
 
 
 def _first_tag(opening: str) -> str:
-    """A pattern for markup as far as the lexeme after its first tag, which is often the role."""
+    """Returns a pattern for markup up to the lexeme after its first tag, often the role."""
     lexemes = markup.lexemes(opening)
     place = next((n for n, each in enumerate(lexemes) if markup.has_tag(each)), None)
     return _NOTHING if place is None else markup.pattern_of(" ".join(lexemes[: place + 2]))
 
 
 def _own_part(header: str, question: str) -> str:
-    """A pattern for as much of the assistant's header as tells it from the user's, and prose."""
+    """Returns a pattern for enough of the assistant's header to tell it from other text."""
     shared = len(markup.lexemes(markup.common_prefix(header, question)))
     lexemes = markup.lexemes(header)
     count = shared + 1 if any(map(markup.has_tag, lexemes[: shared + 1])) else max(shared + 1, 3)

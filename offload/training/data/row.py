@@ -8,11 +8,13 @@ from offload.base.text import MOST_CHARACTERS
 
 
 class Row(NamedTuple):
+    """One record of a data file, as it was parsed."""
+
     place: str  # The file and the line or row, for error messages.
     number: int  # From 1: the line in JSONL, CSV and text, and otherwise the count of rows.
     value: Any  # Usually a dict, with the file's own names.
     line: str | None = None  # In JSONL, the text that was parsed.
-    error: str | None = None  # In JSONL, why that text was not. The next rows are still read.
+    error: str | None = None  # In JSONL, why the line could not be parsed. Later rows are read.
     has_cells: bool = False  # It is from a table, where every value is a string.
     continues: bool = False  # It is a piece of one long text.
     skipped: str | None = None  # In JSONL, the digest of a line that passes the limit.
@@ -22,9 +24,9 @@ class RowLimit(NamedTuple):
     """The largest row that a reader takes into memory."""
 
     characters: int = MOST_CHARACTERS
-    values: int = MOST_CHARACTERS  # in JSON: its numbers, strings, lists and objects
-    page_bytes: int | None = None  # in Parquet: one page and the dictionary of every column
-    advice: str = ""  # follows the limit in a message
+    values: int = MOST_CHARACTERS  # the most numbers, strings, lists and objects in a JSON row
+    page_bytes: int | None = None  # in Parquet, the most for one page and dictionary of each column
+    advice: str = ""  # text that follows the limit in an error message
 
     @property
     def too_long(self) -> str:
@@ -36,5 +38,5 @@ class RowLimit(NamedTuple):
 
 
 def row_hash(text: str = "") -> hashlib.blake2b:
-    """Files of answers store these digests, so the function must stay as it is."""
+    """Returns the hash of a row's text. Files of answers store it, so it must not change."""
     return hashlib.blake2b(text.encode(), digest_size=8)

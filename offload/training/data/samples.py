@@ -28,9 +28,9 @@ class Chat:
 
     place: str
     messages: list[Message]
-    is_scored: list[bool]  # One for each message.
+    is_scored: list[bool]  # It has one flag for each message.
     tools: list[Tool] | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # For the chat template.
+    variables: dict[str, Any] = field(default_factory=dict)  # These go to the chat template.
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Pair:
     completion: str  # If it is blank, there is nothing to learn.
     system: str = ""
     history: tuple[tuple[str, str], ...] = ()  # Earlier prompts and answers, which are scored too.
-    separator: str = ""  # Goes between the two for a model with no chat template.
+    separator: str = ""  # It precedes the completion for a model with no chat template.
     tools: list[Tool] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
 
     def plain_prompt(self) -> str:
-        """All that precedes the completion for a model with no chat template."""
+        """Returns all that precedes the completion for a model with no chat template."""
         turns = [asked + self.separator + answer for asked, answer in self.history]
         return "\n\n".join(filter(None, (self.system, *turns, self.prompt))) + self.separator
 

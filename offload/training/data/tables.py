@@ -13,8 +13,8 @@ from offload.training.data.columns import Columns, normalize
 from offload.training.data.row import Row, RowLimit
 
 _FIRST_LINES = 20  # The header is among them.
-_REMARKS = ("#", "sep=")  # How a comment starts, and the line that tells Excel the delimiter.
-_NAN = ("nan", "NaN")  # How Python and pandas print an empty cell.
+_REMARKS = ("#", "sep=")  # These start a comment, and the line that tells Excel the delimiter.
+_NAN = ("nan", "NaN")  # Python and pandas print an empty cell as these.
 
 Parsed = TypeVar("Parsed")
 
@@ -184,7 +184,7 @@ def _is_data(record: _Record, records: list[_Record], columns: Columns) -> bool:
 
 
 def _likeliest_header(records: list[_Record]) -> _Record:
-    """For an error message: the first record of the most common shape that has several cells."""
+    """Returns the first record of the commonest shape with several cells, for an error message."""
     filled = [each for each in records if each.filled]
     wide = [each for each in filled if each.filled > 1] or filled
     shapes = [(each.delimiter, len(each.cells)) for each in wide]

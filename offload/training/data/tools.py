@@ -1,4 +1,4 @@
-"""Tools and calls to them, from the forms that data sets use to the one that templates take."""
+"""Converts tools and calls from the forms that data sets use to the one that templates take."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _function(given: dict[str, Any], what: str) -> dict[str, Any]:
-    """The object with the function's name: that under `function`, or else the whole."""
+    """Returns the object with the function's name: that under `function`, or else the whole."""
     function = parsed(given.get("function"), what) or given
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f"a {what} has no function with a name")

@@ -34,7 +34,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
-    """True or false, as JSON, Python or a spreadsheet writes it. None for anything else."""
+    """Reads true or false as JSON, Python or a spreadsheet writes it, or else returns None."""
     word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     if word in ("true", "yes", "1", "1.0"):
         return True
@@ -57,7 +57,7 @@ def without_padding(value: Any, feature: Any) -> Any:
 
 
 def parsed(value: Any, name: str) -> Any:
-    """The value that a string holds, as JSON or as Python prints it. None if it is empty."""
+    """Returns the value that a string holds as JSON or as Python prints it, or None if empty."""
     if is_missing(value) or (isinstance(value, str) and not value.strip()):
         return None
     if not isinstance(value, str):
