@@ -21,9 +21,10 @@ from benchmarks import module_command
 from benchmarks.common.materials import Materials, MissingError
 
 _BENCH = "--llama-bench {llama-bench} --gguf {dense.gguf}"
+_PERPLEXITY = "offload bench {moe} --perplexity {literature.txt} --chunks 8"
 _SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
 
-# A run starts with `offload` or a module of this package. A word in braces names a `Materials` item.
+# A run starts with `offload` or a module of this package. `Materials` fills in the braces.
 RUNS = {
     "dense/curve": "offload bench {dense} --free 2.2GB,3GB,4.4GB --against llama.cpp "
     f"--prompt-tokens 32 --max-tokens 16 --plot speed.png {_BENCH}",
@@ -51,10 +52,10 @@ RUNS = {
         for model in ("dense", "moe")
     },
     **{
-        f"quantized/quality-{name or 'stored'}": "offload bench {moe} --perplexity "
-        f"{{literature.txt}} --chunks 8 {name and f'--quantize {name}'}"
-        for name in ("", "fp12", "q8_0", "q4_k")
+        f"quantized/quality-{name}": f"{_PERPLEXITY} --quantize {name}"
+        for name in ("fp12", "q8_0", "q4_k")
     },
+    "quantized/quality-stored": _PERPLEXITY,
     "drafts/model": "decoding.speculation draft {dense} {small} --ggufs {dense.gguf} {small.gguf} "
     "--free 2.2GB --chains 15",
     "drafts/ngram": "decoding.speculation ngram {dense} --free 2.2GB",
@@ -107,7 +108,7 @@ def log_of(out: Path, name: str) -> Path:
 
 
 def run(name: str, out: Path, materials: Materials) -> str | None:
-    """Gives the reason if it did not reach its end. A missed target is a result."""
+    """Makes one run, and returns why if it did not finish. A missed target counts as finished."""
     log, start = log_of(out, name), time.monotonic()
     try:
         command = command_of(RUNS[name], materials)
@@ -136,7 +137,8 @@ def table(out: Path, failures: dict[str, str]) -> str:
         if (log := log_of(out, name)).exists():
             verdicts = _VERDICT.findall(log.read_text(errors="replace"))
             rows += [f"| {name} | {figure} | {verdict} |" for verdict, figure in verdicts]
-            rows += [] if verdicts else [f"| {name} | See {log.name} | no target |"]
+            if not verdicts:
+                rows.append(f"| {name} | See {log.name} | no target |")
         else:
             rows.append(f"| {name} | {failures.get(name, '')} | not run |")
     return "\n".join(rows) + "\n"
@@ -158,9 +160,11 @@ def main() -> int:
         return 0
     if not options.out:
         parser.error("give OUT_DIR, or --list")
-    (out := options.out.resolve()).mkdir(parents=True, exist_ok=True)
-    llama_cpp = options.llama_cpp and options.llama_cpp.resolve()
-    materials, failures = Materials(out / "materials", llama_cpp, options.fortunes), {}
+    out = options.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    llama_cpp = options.llama_cpp.resolve() if options.llama_cpp else None
+    materials = Materials(out / "materials", llama_cpp, options.fortunes)
+    failures = {}
     for name in names:
         if not log_of(out, name).exists() and (reason := run(name, out, materials)):
             print(f"{name}: {reason}", file=sys.stderr, flush=True)

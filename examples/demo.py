@@ -24,7 +24,8 @@ start = time.perf_counter()
 output = model.generate(**inputs, max_new_tokens=80, streamer=streamer)
 seconds = time.perf_counter() - start
 
-tokens, stats = output.shape[1] - inputs["input_ids"].shape[1], offload.stats(model)
+tokens = output.shape[1] - inputs["input_ids"].shape[1]
+stats = offload.stats(model)
 print(
     f"\n{tokens} tokens at {tokens / seconds:.1f} tokens/s, with {stats.hit_rate:.0%} of the "
     f"weights in RAM and the drive at {stats.bytes_read / stats.read_seconds / 1e9:.1f} GB/s"

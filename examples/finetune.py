@@ -32,13 +32,13 @@ def first_lines(module: str) -> list[str]:
 def accuracy(model: str, chats: list[list[dict[str, str]]]) -> float:
     answer = pipeline("text-generation", model, dtype="float32", max_new_tokens=6, do_sample=False)
     replies = (answer(chat[:-1])[0]["generated_text"][-1]["content"] for chat in chats)
-    return sum(
-        chat[-1]["content"] in reply for chat, reply in zip(chats, replies, strict=True)
-    ) / len(chats)
+    right = sum(chat[-1]["content"] in reply for chat, reply in zip(chats, replies, strict=True))
+    return right / len(chats)
 
 
 def make_chats() -> list[list[dict[str, str]]]:
-    rng, chats = random.Random(0), []
+    rng = random.Random(0)
+    chats = []
     for module in MODULES:
         lines = first_lines(module)
         for line in rng.sample(lines, min(LINES_EACH, len(lines))):
@@ -57,18 +57,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         data, tuned = Path(folder, "train.jsonl"), f"{folder}/tuned"
         data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats[HELD_OUT:]))
-        flags = [
-            "--data",
-            data,
-            "--output",
-            tuned,
-            "--ram",
-            "1.2GB",
-            "--batch-size",
-            "8",
-            "--lr",
-            "1e-4",
-        ]
+        flags = ["--data", data, "--output", tuned, "--ram", "1.2GB"]
+        flags += ["--batch-size", "8", "--lr", "1e-4"]
         subprocess.run([sys.executable, "-m", "offload", "finetune", NAME, *flags], check=True)
         before, after = (accuracy(model, chats[:HELD_OUT]) for model in (NAME, tuned))
     print(f"Right on {HELD_OUT} held-out lines: {before:.0%} before, {after:.0%} after")

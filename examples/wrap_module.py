@@ -1,4 +1,4 @@
-"""Brings a plain torch module under a budget. Needs no network."""
+"""Brings a plain torch module under a budget. It needs no network."""
 
 import torch
 

@@ -124,7 +124,7 @@ def have_ended(pids):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in PARTS]
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in PARTS]
 )
 def test_each_part_runs_alone_on_the_stand_in(name, context, tmp_path, monkeypatch):
     if PARTS[name].uses_7b_model:

@@ -1,4 +1,4 @@
-"""Greedy answers to a few prompts, each engine in a fresh process, taking turns."""
+"""Times greedy answers to a few prompts. Engines take turns, each in a fresh process."""
 
 import multiprocessing
 import statistics
@@ -26,7 +26,7 @@ Engine = tuple[Callable[..., Rates], *tuple[Any, ...]]  # a function, and its ar
 
 
 def encode(model: str, prompts: Sequence[str]) -> list[list[int]]:
-    """In another process, so that this one holds no torch."""
+    """Tokenizes the prompts as chats, in another process so that this one holds no torch."""
     return _in_a_new_process(_encode, model, prompts)
 
 
@@ -47,12 +47,13 @@ def with_offload(
 def race(
     engines: dict[str, Engine], free: int | None, files: list[Path], repeats: int
 ) -> dict[str, Rates]:
-    """Gives the medians for each prompt."""
+    """Returns each engine's median rates, with `free` bytes of RAM left and `files` uncached."""
     runs: dict[str, list[Rates]] = {name: [] for name in engines}
     with holding_most([free]):
         for name, engine in repeats * [*engines.items()]:
             with leaving_free(free, files) if free else nullcontext():
-                runs[name].append(rates := _in_a_new_process(*engine))
+                rates = _in_a_new_process(*engine)
+            runs[name].append(rates)
             print(f"{name}: {', '.join(f'{rate:.3g}' for rate in rates)} tokens/s", flush=True)
     return {
         name: list(map(statistics.median, zip(*own, strict=True))) for name, own in runs.items()

@@ -1,5 +1,4 @@
-"""The models, texts and peers' programs that the benchmarks take. Each is made when first asked
-for, and kept."""
+"""Provides the benchmarks' models, texts and peers' programs. Each is made once, on demand."""
 
 import shutil
 import subprocess
@@ -19,12 +18,15 @@ _PATTERNS = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 
 
 class MissingError(Exception):
-    """Something that only the user can provide."""
+    """A file is missing that only the user can provide."""
 
 
 class Materials:
-    """A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
-    `.q4.gguf`, `.weights` and `.profile`; one of fortunes' texts; or a program of llama.cpp."""
+    """Maps a name to a path, and makes the file if it is not there yet.
+
+    A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
+    `.q4.gguf`, `.weights` and `.profile`; one of fortunes' texts; or a program of llama.cpp.
+    """
 
     def __init__(self, folder: Path, llama_cpp: Path | None, fortunes: Path) -> None:
         self._folder, self._llama_cpp, self._fortunes = folder, llama_cpp, fortunes
@@ -32,7 +34,7 @@ class Materials:
     def __getitem__(self, name: str) -> Path:
         model, _, kind = name.partition(".")
         if name.startswith("llama-"):
-            return self._of_llama_cpp(f"build/bin/{name}")
+            return self._llama_cpp_file(f"build/bin/{name}")
         if kind == "weights":
             return max(self[model].glob("*.safetensors"), key=lambda each: each.stat().st_size)
         if name in HUB_IDS:
@@ -64,7 +66,7 @@ class Materials:
         _run(*module_command("models.widen"), HUB_IDS[base], factor, target)
 
     def _convert(self, model: str, target: Path) -> None:
-        converter = self._of_llama_cpp("convert_hf_to_gguf.py")
+        converter = self._llama_cpp_file("convert_hf_to_gguf.py")
         _run(sys.executable, converter, self[model], "--outtype", "bf16", "--outfile", target)
 
     def _quantize(self, model: str, target: Path) -> None:
@@ -81,7 +83,7 @@ class Materials:
             )
         target.write_bytes(source.read_bytes()[:120_000])
 
-    def _of_llama_cpp(self, name: str) -> Path:
+    def _llama_cpp_file(self, name: str) -> Path:
         if not self._llama_cpp or not (path := self._llama_cpp / name).is_file():
             raise MissingError(f"--llama-cpp must name a built source tree that has {name}")
         return path

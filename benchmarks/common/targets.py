@@ -1,4 +1,4 @@
-"""Printing a benchmark's result, and each figure beside its target."""
+"""Prints a benchmark's result, and each figure beside its target."""
 
 import statistics
 from typing import Any
@@ -9,6 +9,7 @@ Row = dict[str, Any]
 
 
 def show(result: dict[str, Any]) -> list[Row]:
+    """Prints the result of `offload bench`, and returns its rows."""
     print(format_report(result), end="\n\n")
     for row in result["results"]:
         rates = [f"{run['tokens_per_second']:.3g}" for run in row["runs"]]
@@ -17,11 +18,12 @@ def show(result: dict[str, Any]) -> list[Row]:
 
 
 def target(name: str, value: float, least: float, most: float = float("inf")) -> None:
+    """Prints whether the value lies within its bounds, in a line that rerun.py collects."""
     wanted = f"at least {least}" if most == float("inf") else f"{least} to {most}"
     verdict = "met" if least <= value <= most else "MISSED"
     print(f"{verdict:>6}  {name}: {value:.2f} (target: {wanted})", flush=True)
 
 
 def paired(row: Row, numerator: str, denominator: str) -> float:
-    """The median of a ratio whose two sides were measured in the same process."""
+    """Returns the median of a ratio whose two sides were measured in the same process."""
     return statistics.median(run[numerator] / run[denominator] for run in row["runs"])

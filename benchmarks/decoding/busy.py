@@ -1,4 +1,4 @@
-"""Decoding beside other busy programs: the default threads against each fixed count.
+"""Times decoding beside other busy programs, with the default threads and each fixed count.
 
     python -m benchmarks.decoding.busy MODEL [--ram SIZE] [--programs 0 1 4] [--json]
 
@@ -52,7 +52,8 @@ class Clock(transformers.generation.BaseStreamer):
 
 def decode_rate(model: Any, ids: torch.Tensor, tokens: int) -> float:
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    model.generate(ids, do_sample=False, streamer=(clock := Clock()), **lengths)
+    clock = Clock()
+    model.generate(ids, do_sample=False, streamer=clock, **lengths)
     return (tokens - 1) / (clock.times[-1] - clock.times[1])
 
 
@@ -66,10 +67,10 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     model = offload.load(options.model, ram=options.ram, gpu=0)
-    ids = transformers.AutoTokenizer.from_pretrained(options.model)(
-        PROMPT, return_tensors="pt"
-    ).input_ids
-    pool, rows = torch.get_num_threads(), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    pool = torch.get_num_threads()
+    rows = []
     counts = sorted({1, pool // 2 or 1, pool - 1 or 1, pool, max(1, pool - max(options.programs))})
     decode_rate(model, ids, 4)
     for programs in options.programs:

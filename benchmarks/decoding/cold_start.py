@@ -1,4 +1,4 @@
-"""The time from a new process to its first token, with the model on the drive, beside llama.cpp.
+"""Times a new process to its first token, with the model on the drive, beside llama.cpp.
 
     python -m benchmarks.decoding.cold_start MODEL GGUF --text FILE
 
@@ -24,7 +24,8 @@ print(model(sys.argv[2], max_tokens=1, temperature=0)["choices"][0]["text"] or "
 
 
 def seconds_to_output(*arguments: str) -> float:
-    start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], **pipes) as child:
         child.stdout.read(1)
         seconds = time.perf_counter() - start

@@ -1,8 +1,8 @@
-"""Every target for dense models, each beside its peer or limit in the same run.
+"""Measures a dense model on the CPU, beside its peers and limits in the same run.
 
     python -m benchmarks.decoding.dense --llama-bench PATH [--gguf FILE] [fits] [free] [budgets]
 
-Needs a machine without swap, with nothing else running. Takes about 25 minutes on two cores.
+It needs a machine without swap, with nothing else running, and takes about 25 minutes on two cores.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Decoding with everything in RAM, beside llama.cpp, at several lengths of context.
+"""Times decoding with everything in RAM, beside llama.cpp, at several lengths of context.
 
     python -m benchmarks.decoding.in_ram MODEL GGUF --text FILE [--least 0.9] [--most-ms 3]
 
@@ -24,7 +24,7 @@ Figures = dict[str, float]  # seconds for a token
 
 class Engine(Protocol):
     def decode(self, prompt: list[int]) -> Figures:
-        """Each prompt begins with the one before it."""
+        """Times decoding after the prompt, which must begin with the previous prompt."""
 
 
 class Offload:
@@ -48,12 +48,13 @@ class Offload:
                 first.append(time.perf_counter())
 
         generate(model, prompt, NEW_TOKENS + 1, note_start, cache=cache)
-        (before, start), end, after = first, time.perf_counter(), offload.stats(model)
+        end, after = time.perf_counter(), offload.stats(model)
+        before, start = first
         cache.crop(len(prompt) - 1 - cache.get_seq_length())
-        products = after.kernel_seconds - before.kernel_seconds
+        matmuls = after.kernel_seconds - before.kernel_seconds
         attention = after.attention_seconds - before.attention_seconds
-        parts = {"token": end - start, "products": products, "attention": attention}
-        parts["the rest"] = end - start - products - attention
+        parts = {"token": end - start, "products": matmuls, "attention": attention}
+        parts["the rest"] = end - start - matmuls - attention
         return {name: seconds / NEW_TOKENS for name, seconds in parts.items()}
 
 
@@ -73,7 +74,7 @@ class LlamaCpp:
         return {"token": 1 / rate}
 
 
-_engine: Engine  # of this worker
+_engine: Engine  # the engine that this worker process runs
 
 
 def _start(kind: type, *arguments: Any) -> None:
@@ -86,7 +87,7 @@ def _decode(prompt: list[int]) -> Figures:
 
 
 def race(engines: dict[str, ProcessPoolExecutor], prompt: list[int], repeats: int) -> Any:
-    """The first round reads the prompt and warms up, and is not counted."""
+    """Returns each engine's median figures. A first round reads the prompt and is not counted."""
     runs: dict[str, list[Figures]] = {name: [] for name in engines}
     for _ in range(1 + repeats):
         for name, engine in engines.items():
@@ -112,10 +113,12 @@ def main() -> None:
     parser.add_argument("gguf")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 4096])
-    parser.add_argument("--least", type=float, default=1, help="of llama.cpp's rate")
-    parser.add_argument("--most-ms", type=float, help="of a token, outside the kernels")
+    parser.add_argument("--least", type=float, default=1, help="target share of llama.cpp's rate")
+    parser.add_argument(
+        "--most-ms", type=float, help="target for a token's time outside the kernels"
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--unfused", action="store_true", help="time that as well")
+    parser.add_argument("--unfused", action="store_true", help="also time fuse=False")
     options = parser.parse_args()
     ids = offload.load_tokenizer(options.model)(options.text.read_text()).input_ids
     if len(ids) < (longest := max(options.contexts)):

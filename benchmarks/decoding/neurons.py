@@ -1,4 +1,4 @@
-"""What skipping neurons saves, and what it costs. Each part needs `offload calibrate` first.
+"""Measures what skipping neurons saves and costs. Each part needs `offload calibrate` first.
 
     python -m benchmarks.decoding.neurons relu google-t5/t5-small PROFILE
     python -m benchmarks.decoding.neurons speed MODEL PROFILE --free 2.2GB
@@ -36,8 +36,12 @@ def relu(options: Any) -> None:
     texts = [f"translate English to {to}: {s}" for to in ("German", "French") for s in SENTENCES]
 
     def translate(**keywords: Any) -> tuple[float, float]:
-        """Each step follows the dense text, so one changed token counts once."""
-        model, same = offload.load(options.model, gpu=0, profile=options.profile, **keywords), []
+        """Returns the ratio of dense to used bytes, and the share of unchanged greedy tokens.
+
+        Each step follows the dense text, so one changed token counts once.
+        """
+        model = offload.load(options.model, gpu=0, profile=options.profile, **keywords)
+        same = []
         for ids, wanted in zip(sources, dense, strict=True):
             given = {"output_logits": True, "return_dict_in_generate": True}
             given["prefix_allowed_tokens_fn"] = lambda _, text, own=wanted: [own[len(text)]]
@@ -50,13 +54,11 @@ def relu(options: Any) -> None:
     sources = [tokenizer(text, return_tensors="pt").input_ids for text in texts]
     plain = offload.load(options.model, gpu=0)
     dense = [plain.generate(ids, max_new_tokens=64)[0].tolist() for ids in sources]
-    for keywords, least in [
-        ({}, (1.7, 1)),
-        *(({"sparsity": e}, (3, 0.98)) for e in options.levels or [0.8]),
-    ]:
+    sparse = [({"sparsity": level}, 3, 0.98) for level in options.levels or [0.8]]
+    for keywords, least_saving, least_same in [({}, 1.7, 1), *sparse]:
         fewer, same = translate(**keywords)
-        target("fewer feed-forward bytes", fewer, least[0])
-        target("greedy tokens unchanged, in percent", 100 * same, 100 * least[1])
+        target("fewer feed-forward bytes", fewer, least_saving)
+        target("greedy tokens unchanged, in percent", 100 * same, 100 * least_same)
 
 
 def settings_of(options: Any) -> dict[str, dict[str, Any]]:
@@ -86,7 +88,8 @@ def quality(options: Any) -> None:
     from offload.decoding.perplexity import cut_into_chunks, measure_perplexity
     from offload.engine.runtime import runtime_on
 
-    tokenizer, dense = offload.load_tokenizer(options.model), math.nan
+    tokenizer = offload.load_tokenizer(options.model)
+    dense = math.nan
     chunks = cut_into_chunks(tokenizer, options.text.read_text(), 512, options.chunks)
     for name, keywords in settings_of(options).items():
         model = offload.load(options.model, gpu=0, ram=options.ram, **keywords)
@@ -111,7 +114,7 @@ def main() -> None:
     parser.add_argument("--ram", help="for quality: cold neurons may be read with their neighbours")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--chunks", type=int, default=3, help="of 512 tokens")
+    parser.add_argument("--chunks", type=int, default=3, help="chunks of 512 tokens to score")
     options = parser.parse_args()
     parts[options.part](options)
 

@@ -1,4 +1,4 @@
-"""Speculative decoding beside plain decoding, and beside llama.cpp with the same draft.
+"""Times speculative decoding beside plain decoding, and beside llama.cpp with the same draft.
 
     python -m benchmarks.decoding.speculation draft MODEL DRAFT --ggufs GGUF DRAFT_GGUF --free 2.2GB
     python -m benchmarks.decoding.speculation ngram MODEL [--free 2.2GB]
@@ -23,7 +23,7 @@ PLAIN_SECONDS = 16  # for each prompt, since every plain token takes the same ti
 
 
 def with_llama_cpp(gguf: str, draft_gguf: str, prompts: list[list[int]], chain: int) -> Rates:
-    """The loop of its `speculative-simple` example. The draft is not mapped, so it stays in RAM."""
+    """Follows llama.cpp's `speculative-simple` example. The draft is unmapped, to stay in RAM."""
     import llama_cpp
     import numpy
 
@@ -46,11 +46,11 @@ def with_llama_cpp(gguf: str, draft_gguf: str, prompts: list[list[int]], chain: 
         text = prompt + best_after(model, prompt, 1)
         start = time.perf_counter()
         while len(text) - len(prompt) < NEW_TOKENS:
-            guesses: list[int] = []
+            drafted: list[int] = []
             for _ in range(chain):
-                guesses += best_after(draft, text + guesses, 1)
-            found = best_after(model, text + guesses, chain + 1)
-            right = next((n for n, guess in enumerate(guesses) if guess != found[n]), chain)
+                drafted += best_after(draft, text + drafted, 1)
+            found = best_after(model, text + drafted, chain + 1)
+            right = next((n for n, token in enumerate(drafted) if token != found[n]), chain)
             text += found[: right + 1]
         rates.append((len(text) - len(prompt) - 1) / (time.perf_counter() - start))
     return rates
@@ -61,12 +61,15 @@ def main() -> None:
     parser.add_argument("kind", choices=["draft", "ngram"])
     parser.add_argument("model")
     parser.add_argument("draft", nargs="?", default="ngram")
-    parser.add_argument("--ggufs", nargs=2, help="of the model and the draft, for llama.cpp")
-    parser.add_argument("--chains", type=int, nargs="+", default=[7, 15], help="llama.cpp's")
+    parser.add_argument("--ggufs", nargs=2, help="the model and the draft, for llama.cpp")
+    parser.add_argument(
+        "--chains", type=int, nargs="+", default=[7, 15], help="llama.cpp's draft lengths"
+    )
     parser.add_argument("--free")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    model, free = options.model, options.free and parse_size(options.free, "--free")
+    model = options.model
+    free = parse_size(options.free, "--free") if options.free else None
     prompts = encode(model, [PROSE, CODE] if options.kind == "draft" else [PROSE, EDIT])
     engines: dict[str, Engine] = {
         "plain": (with_offload, model, prompts, NEW_TOKENS, PLAIN_SECONDS, {}),

@@ -28,6 +28,7 @@ from offload.memory.residency import Residency
 
 
 def wait_for_all(cache: RamCache, needed: Any, deliver: Any = RamCache.deliver) -> Any:
+    """Replaces `RamCache.deliver`, so that nothing is computed until every miss is read."""
     batches = deliver(cache, needed)
 
     def when_all_are_read() -> Any:
@@ -58,24 +59,27 @@ def main() -> None:
     parser.add_argument("--only", choices=list(SETTINGS)[1:], help="compare just this one")
     arguments = parser.parse_args()
     names = [name for name in SETTINGS if name == "everything on" or arguments.only in (None, name)]
-    if math.gcd(len(names), count := arguments.repeats) > 1:
+    count = arguments.repeats
+    if math.gcd(len(names), count) > 1:
         parser.error(
             f"for each setting to meet each prompt, --repeats must be coprime to {len(names)}"
         )
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = offload.load(arguments.model, ram=arguments.ram, gpu=0, threads=arguments.threads)
     runtime = runtimes_of(model)[0]
-    runner, runs = runtime.mixture.runner, {name: [] for name in names}
+    runner = runtime.mixture.runner
+    runs = {name: [] for name in names}
     prefetchers = {name: Prefetcher(runner.ram) for name in names}
     for turn in range(count * len(names)):
         name, prompt = names[turn % len(names)], PROMPTS[turn % count]
         messages = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        runner.prefetcher, seen = prefetchers[name], []
+        runner.prefetcher = prefetchers[name]
+        seen: list[int] = []
         with SETTINGS[name]():
             note = lambda seen=seen: seen.append(runner.ram.residency.reader.bytes_read)  # noqa: E731
             clock = generate(model, ids, arguments.max_tokens + 1, note)
-        runtime._governor.run(runtime.mixture.recover)  # drops the guesses that are open
+        runtime._governor.run(runtime.mixture.recover)  # drops the pending prefetches
         runs[name].append((clock.tokens_per_second, (seen[-1] - seen[0]) / arguments.max_tokens))
     print("| Setting | Decode, tokens/s | Each run | Read for a token |\n|---|---|---|---|")
     for name, found in runs.items():

@@ -1,10 +1,10 @@
-"""Every target for mixtures of experts on the CPU, each beside its peer or limit in the same run.
+"""Measures a mixture of experts on the CPU, beside its peers and limits in the same run.
 
-    python -m benchmarks.experts.moe fits MODEL GGUF       # a model that fits in RAM
-    python -m benchmarks.experts.moe 5.5GB MODEL GGUF      # or 3GB: a 10 GB model, with this much free
+    python -m benchmarks.experts.moe fits MODEL GGUF     # a model that fits in RAM
+    python -m benchmarks.experts.moe 5.5GB MODEL GGUF    # or 3GB: free RAM for a 10 GB model
 
-llama.cpp runs through llama-cpp-python, since llama-bench's made-up tokens route falsely. Needs a
-machine without swap, with nothing else running. Each takes about ten minutes on two cores.
+llama.cpp runs through llama-cpp-python, since llama-bench's made-up tokens route falsely. It needs
+a machine without swap, with nothing else running. Each takes about ten minutes on two cores.
 """
 
 import argparse
@@ -42,12 +42,8 @@ def main() -> None:
         target("prefill / llama.cpp", prefill, 1.5)
         kernels = paired(ours, "kernel_bytes_per_second", "ram_limit_bytes_per_second")
         target("kernels / RAM read rate", kernels, 0.85)
-    target(
-        "plan / measured",
-        paired(ours, "predicted_tokens_per_second", "tokens_per_second"),
-        0.75,
-        1.25,
-    )
+    predicted = paired(ours, "predicted_tokens_per_second", "tokens_per_second")
+    target("plan / measured", predicted, 0.75, 1.25)
 
 
 if __name__ == "__main__":

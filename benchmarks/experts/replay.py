@@ -37,10 +37,10 @@ PROMPTS = (
 
 
 class Call(NamedTuple):
-    """Of one layer."""
+    """The routing of one layer in one pass."""
 
-    numbers: slice
-    chosen: NDArray[numpy.int64]
+    numbers: slice  # the layer's experts, numbered across the model
+    chosen: NDArray[numpy.int64]  # a row of experts for each token, numbered within the layer
 
     @property
     def experts(self) -> list[int]:
@@ -50,7 +50,8 @@ class Call(NamedTuple):
 def record(name: str) -> list[Call]:
     # A fused step over resident experts would note all its layers as one.
     model, tokenizer = offload.load(name, gpu=0, fuse=False), AutoTokenizer.from_pretrained(name)
-    calls, note = [], Usage.note
+    calls = []
+    note = Usage.note
 
     def note_and_keep(usage: Usage, numbers: slice, chosen: NDArray) -> NDArray:
         calls.append(Call(numbers, chosen.copy()))
@@ -81,8 +82,8 @@ def load(path: Path) -> list[Call]:
     return [Call(slice(start, stop), chosen) for (start, stop, _), chosen in rows]
 
 
-# Each of these gives the misses of each call. An expert that the call needs is never evicted for
-# another that it needs, unless it has been used.
+# Each policy below yields the misses of each call. An expert that the call needs is never evicted
+# for another that it needs, unless it has been used.
 
 
 def ours(calls: list[Call], size: int) -> Iterator[int]:
@@ -112,8 +113,9 @@ def least_recently_used(calls: list[Call], size: int) -> Iterator[int]:
 
 
 def optimum(calls: list[Call], size: int) -> Iterator[int]:
-    """Belady's, for decoding: it keeps those that will be needed soonest."""
-    needed, following = [], dict[int, int]()
+    """Follows Belady's rule: it keeps the experts that decoding will need soonest."""
+    needed = []
+    following: dict[int, int] = {}  # each expert's next use in decoding
     for place, call in reversed(list(enumerate(calls))):
         needed.append({number: following.get(number, len(calls)) for number in call.experts})
         following |= dict.fromkeys(call.experts if len(call.chosen) == 1 else (), place)

@@ -1,4 +1,4 @@
-"""Decoding with the weights as they are stored, beside the same values packed as FP12.
+"""Times decoding with the weights as they are stored, and with the same values in FP12.
 
 python -m benchmarks.formats.fp12 MODEL [--free 2.2GB]
 """
@@ -19,10 +19,12 @@ def main() -> None:
     parser.add_argument("--free", help="without it, everything is in RAM")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    model, free = options.model, options.free and parse_size(options.free, "--free")
-    quant_type = ["run", model, "Hello", "--quantize", "fp12", "--max-tokens", "1"]
-    subprocess.run([sys.executable, "-m", "offload", *quant_type], check=True, capture_output=True)
-    prompts, settings = encode(model, [PROSE]), {"stored": {}, "fp12": {"quantize": "fp12"}}
+    model = options.model
+    free = parse_size(options.free, "--free") if options.free else None
+    quantize = ["run", model, "Hello", "--quantize", "fp12", "--max-tokens", "1"]
+    subprocess.run([sys.executable, "-m", "offload", *quantize], check=True, capture_output=True)
+    prompts = encode(model, [PROSE])
+    settings = {"stored": {}, "fp12": {"quantize": "fp12"}}
     engines = {name: (with_offload, model, prompts, 48, 15, e) for name, e in settings.items()}
     files = [*Path(model).glob("*.safetensors"), *cache_folder().glob("*/*.safetensors")]
     (stored,), (packed,) = race(engines, free, files, options.repeats).values()

@@ -1,4 +1,4 @@
-"""Every target for quantized models on the CPU, beside llama.cpp on the same GGUF file.
+"""Measures a quantized model on the CPU, beside llama.cpp on the same GGUF file.
 
     python -m benchmarks.formats.quantized fits GGUF
     python -m benchmarks.formats.quantized 2GB GGUF       # a 3 GB mixture, with this much free
@@ -28,8 +28,8 @@ def speed(gguf: Path, setting: str) -> None:
         benchmark = replace(benchmark, free=[setting], prompt_tokens=32)
     ours, peer = show(run_benchmark(benchmark, lambda step: print(step, file=sys.stderr)))
     if setting == "fits":
-        products = offload.plan(gguf, gpu=0).cpu_bytes / ours["kernel_bytes_per_second"]
-        target("llama.cpp's token / our products", 1 / peer["tokens_per_second"] / products, 1)
+        matmuls = offload.plan(gguf, gpu=0).cpu_bytes / ours["kernel_bytes_per_second"]
+        target("llama.cpp's token / our products", 1 / peer["tokens_per_second"] / matmuls, 1)
         prefill = ours["prefill_tokens_per_second"] / peer["prefill_tokens_per_second"]
         target("prefill / llama.cpp", prefill, 1)
     else:

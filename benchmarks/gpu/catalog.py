@@ -6,6 +6,8 @@ PEER_VARIABLE = "OFFLOAD_CHECK_PEER"  # It holds the paths of llama-bench and it
 
 
 class Part(NamedTuple):
+    """One check, which runs in a process of its own for at most `cap_seconds`."""
+
     name: str
     cap_seconds: int
     function: str  # It is written "module:name", and takes a `Context`.

@@ -28,7 +28,7 @@ _STAND_IN_BYTES = 100 * MB
 
 
 class Context:
-    """`is_real` is False on the stand-in, where every size is tiny."""
+    """A part's GPU, folders and findings. `is_real` is False on the stand-in, with tiny sizes."""
 
     def __init__(self, work: Path, out: Path, gpu: Gpu | None, is_real: bool) -> None:
         self.gpu, self.is_real, self.out = gpu, is_real, out
@@ -64,7 +64,7 @@ class Context:
             self.expect(False, f"{name}: {type(error).__name__}: {one_line(error)}")
 
     def run_self_tests(self, paths: list[FastPath]) -> None:
-        """Runs them in one process. Left to their first use, each would start its own."""
+        """Runs the paths' self-tests in one process. At first use, each would start its own."""
         start = time.perf_counter()
         run_tests(self.gpu, paths)
         self.report("Time for self-tests", f"{time.perf_counter() - start:.1f} s")
@@ -82,11 +82,12 @@ class Context:
 
     def check_vram(self, budget: int, title: str = "Peak VRAM") -> None:
         peak = self.peak_vram()
-        self.report(title, found := f"{format_size(peak)} of {format_size(budget)}")
+        found = f"{format_size(peak)} of {format_size(budget)}"
+        self.report(title, found)
         self.expect(peak <= budget, f"The GPU budget was broken. {title}: {found}.")
 
     def save(self) -> None:
-        """Also notes the self-tests that offload has consulted. A failed one fails the part."""
+        """Writes the findings, with offload's self-tests. A failed self-test fails the part."""
         for path, failure in self.gpu.tested.items() if self.gpu else ():
             if failure and (line := f"Self-test of {path}: {failure}.") not in self.failures:
                 self.failures.append(line)

@@ -1,4 +1,4 @@
-"""How the CPU's kernels scale from one core to all."""
+"""Measures how the CPU's kernels scale from one core to all."""
 
 import statistics
 import time
@@ -29,16 +29,16 @@ _TOLERANCE = 0.03  # Activations are rounded to 8 bits where they meet quantized
 
 
 def thread_counts(cores: int, logical: int) -> list[int]:
-    """Powers of two, then every physical core, then every logical one."""
+    """Returns the powers of two up to `cores`, and the counts of physical and logical cores."""
     return sorted({*(2**power for power in range(cores.bit_length())), cores, logical})
 
 
 def check_scaling(context: Context) -> None:
     isa, meter = choose_isa(), LoadMeter()
     context.report("Kernels", isa.name + (", with AMX" if isa.has_matrix_unit else ""))
-    length = _SAMPLE_BYTES if context.is_real else 16 * MIB
-    sample = RamSample(isa, length)
-    weights = {name: _Weights(isa, encoding, length) for name, encoding in ENCODINGS.items()}
+    nbytes = _SAMPLE_BYTES if context.is_real else 16 * MIB
+    sample = RamSample(isa, nbytes)
+    weights = {name: _Weights(isa, encoding, nbytes) for name, encoding in ENCODINGS.items()}
     for threads in thread_counts(best_thread_count(), len(allowed_cpus())):
         use_threads(threads)
         _measure(context, threads, sample, weights)
@@ -77,9 +77,9 @@ def _measure(
 
 
 class _Weights:
-    """Matrices of a layer's size, in all about `length` bytes, that repeat a few random rows."""
+    """Matrices of a layer's size, in all about `nbytes` bytes, that repeat a few random rows."""
 
-    def __init__(self, isa: Isa, encoding: Encoding, length: int) -> None:
+    def __init__(self, isa: Isa, encoding: Encoding, nbytes: int) -> None:
         from support.blocks import random_rows
 
         self.isa, self.matrix = isa, Matrix(encoding, _HIDDEN, 2 * _HIDDEN, transposed=False)
@@ -90,7 +90,7 @@ class _Weights:
             rows = values = _noise(_DISTINCT_ROWS, _HIDDEN).to(encoding)
         self._values = values.view(_DISTINCT_ROWS, _HIDDEN).double()
         one = rows.repeat(self.matrix.outputs // _DISTINCT_ROWS, 1)
-        self.stored = one.repeat(max(2, length // one.nbytes), 1, 1)
+        self.stored = one.repeat(max(2, nbytes // one.nbytes), 1, 1)
         self.nbytes = self.stored.nbytes
 
     def inputs(self, tokens: int) -> torch.Tensor:
@@ -139,7 +139,7 @@ class _Experts:
             run_experts(self._isa, self._shape, self._routing, experts)
 
     def error(self) -> float:
-        """Of the first layer, against torch."""
+        """Returns the first layer's relative error against torch."""
         self._routing.sums.zero_()
         run_experts(self._isa, self._shape, self._routing, self._located[0])
         x, expected = self._routing.x[0].float(), torch.zeros(_HIDDEN)
@@ -156,7 +156,7 @@ def _noise(rows: int, columns: int) -> torch.Tensor:
 
 
 def _seconds(repeats: int, work: Callable[[], object]) -> float:
-    """The median, after one run that warms up."""
+    """Returns the median time of `work`, after one run that warms up."""
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()

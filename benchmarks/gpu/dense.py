@@ -96,7 +96,7 @@ def _folder(context: Context) -> Path:
 
 
 def _third_of_model(context: Context) -> int:
-    """A GPU budget. A tiny model needs more than a third of itself for its activations."""
+    """Returns a GPU budget of a third of the weights. A tiny model gets room for activations."""
     folder = _folder(context)
     size = (folder / "model.safetensors").stat().st_size // 3
     return size if context.is_real else size + offload.plan(folder).least_gpu_budget_bytes
@@ -121,7 +121,7 @@ def _time_schedules(context: Context, model: Any) -> None:
 
 
 def _time_streaming(context: Context, model: Any) -> None:
-    """The limit is torch's own copy of large pinned tensors."""
+    """Reports the link's rate in a prefill, beside torch's own copy of large pinned tensors."""
     ours, limits = [], []
     for _ in range(2 * context.repeats - 1):
         sent = offload.stats(model).link_bytes
@@ -129,22 +129,23 @@ def _time_streaming(context: Context, model: Any) -> None:
         ours.append((offload.stats(model).link_bytes - sent) / seconds)
         if context.is_real:
             limits.append(_pinned_copy_rate())
-    text = f"{format_size(rate := statistics.median(ours))}/s"
+    rate = statistics.median(ours)
+    text = f"{format_size(rate)}/s"
     if limits:
         limit = statistics.median(limits)
         text += f", {rate / limit:.0%} of the pinned copy's {format_size(limit)}/s (target 90%)"
     context.report("Streaming over a whole prefill", text)
 
 
-def _pinned_copy_rate(length: int = 32 * MIB, copies: int = 64) -> float:
-    source = torch.ones(8, length, dtype=torch.uint8).pin_memory()
-    target = torch.empty(length, dtype=torch.uint8, device="cuda")
+def _pinned_copy_rate(nbytes: int = 32 * MIB, copies: int = 64) -> float:
+    source = torch.ones(8, nbytes, dtype=torch.uint8).pin_memory()
+    target = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
     for index in range(copies):
         target.copy_(source[index % len(source)], non_blocking=True)
     torch.cuda.synchronize()
-    return copies * length / (time.perf_counter() - start)
+    return copies * nbytes / (time.perf_counter() - start)
 
 
 def _count_calls(context: Context, model: Any) -> None:

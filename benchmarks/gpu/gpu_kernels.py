@@ -1,4 +1,4 @@
-"""The GPU's kernels for quantized weights and for neurons: are they right, and how fast."""
+"""Checks and times the GPU's kernels for quantized weights and for neurons."""
 
 import statistics
 from collections.abc import Callable
@@ -100,7 +100,7 @@ def _check_format(
 
 
 def _worst_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """By element, since a norm would hide one wrong row among thousands. NaN stays NaN."""
+    """Returns the worst element's relative error, or NaN. A norm would hide one wrong row."""
     typical = expected.square().mean().sqrt()
     return ((found - expected).abs() / (expected.abs() + typical)).max().item()
 
@@ -111,7 +111,7 @@ def _seconds_for_each(
     weight: torch.Tensor,
     is_capturable: bool,
 ) -> float:
-    """Times one product in a graph over many copies of the weight.
+    """Times one matmul in a graph over many copies of the weight.
 
     The copies keep the weight out of the GPU's cache, and the graph keeps Python out of the time.
     """
@@ -125,14 +125,14 @@ def _seconds_for_each(
 
 
 def _copy_rate(context: Context) -> float:
-    """Bytes read and written in a second."""
-    length = _SAMPLE_BYTES if context.is_real else MIB
-    source = torch.randn(length // 4, device=context.gpu.device)
-    return 2 * length / _seconds(context, partial(torch.empty_like(source).copy_, source))
+    """Returns the bytes that a copy within VRAM reads and writes in a second."""
+    nbytes = _SAMPLE_BYTES if context.is_real else MIB
+    source = torch.randn(nbytes // 4, device=context.gpu.device)
+    return 2 * nbytes / _seconds(context, partial(torch.empty_like(source).copy_, source))
 
 
 def _seconds(context: Context, launch: Callable[[], object]) -> float:
-    """The median time on the device, by its own events."""
+    """Returns the median time on the device, by its own events."""
     launch()
     marks = [context.gpu.mark(GpuStream.COMPUTE, is_timed=True)]
     for _ in range(2 * context.repeats - 1):
@@ -143,7 +143,7 @@ def _seconds(context: Context, launch: Callable[[], object]) -> float:
 
 
 def check_neurons(context: Context) -> None:
-    """Gathering a share of a block's neurons, beside running all of them."""
+    """Times gathering a share of a block's neurons, beside running all of them."""
     device, hidden = context.gpu.device, 4096 if context.is_real else 128
     width, kernels = 3 * hidden, "Triton" if on_device.triton_for_neurons(device) else "torch"
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""CUDA graphs: decoding in them, and what a failed capture leaves behind."""
+"""Checks decoding in CUDA graphs, and what a failed capture leaves behind."""
 
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from benchmarks.gpu.models import (
 )
 from offload.base.sizes import MIB
 
-# The layers of Llama 3.2 1B. Their products are so short that launches decide the speed.
+# The layers of Llama 3.2 1B. Their matmuls are so short that launches decide the speed.
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -48,7 +48,8 @@ def check_decoding(context: Context, folder: Path) -> None:
 
 def _check_failed_capture(context: Context) -> None:
     """A capture that makes the host wait must fail, and leave graphs and the allocator working."""
-    gpu, length = context.gpu, 256 * MIB if context.is_real else 24 * MIB
+    gpu = context.gpu
+    nbytes = 256 * MIB if context.is_real else 24 * MIB
     count = torch.zeros(1, device=gpu.device)
     try:
         gpu.capture(lambda: count.add_(1).item())
@@ -58,9 +59,9 @@ def _check_failed_capture(context: Context) -> None:
         context.expect(False, "A capture that waits for the device did not fail.")
     gpu.release_cached()
     before = gpu.cached_bytes()
-    gpu.allocate(length)
+    gpu.allocate(nbytes)
     gpu.release_cached()
-    is_freed = gpu.cached_bytes() - before < length
+    is_freed = gpu.cached_bytes() - before < nbytes
     context.expect(is_freed, "After a failed capture, freed VRAM does not return to the driver.")
     replay = gpu.capture(partial(count.add_, 1))
     replay()

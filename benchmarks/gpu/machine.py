@@ -1,4 +1,4 @@
-"""The machine's rates, and the project's own device tests."""
+"""Probes the machine's rates, and runs the project's own device tests."""
 
 import importlib.util
 import os
@@ -37,7 +37,8 @@ def run_device_tests(context: Context) -> None:
             print(line, end="")
             words = line.split()
             if "%]" in line and "PASSED" in words:
-                context.report("Passed", passed := passed + 1)
+                passed += 1
+                context.report("Passed", passed)
             elif "%]" in line:
                 context.expect({"FAILED", "ERROR"}.isdisjoint(words), line.strip())
     context.report("Summary", line.strip("= \n"))
@@ -45,7 +46,7 @@ def run_device_tests(context: Context) -> None:
 
 
 def _count_workers(context: Context) -> int:
-    """Each takes two cores, and up to 2 GB of VRAM with its CUDA context."""
+    """Returns how many test workers fit. Each takes two cores and up to 2 GB of VRAM."""
     if not importlib.util.find_spec("xdist"):
         return 1
     return min(7, (os.cpu_count() or 1) // 2 - 1, context.gpu.memory()[1] // (2 * 10**9))

@@ -1,4 +1,4 @@
-"""Mixtures of experts with the dimensions of popular models."""
+"""Checks mixtures of experts with the dimensions of popular models."""
 
 import statistics
 import time
@@ -112,14 +112,14 @@ def _check_placement(
 
 
 def _budget_for_quarter(path: Path, experts: int, experts_used: int) -> int:
-    """A GPU budget that holds the dense weights and a quarter of the experts."""
+    """Returns a GPU budget that holds the dense weights and a quarter of the experts."""
     whole = offload.plan(path)
     expert_bytes = whole.expert_bytes * experts // experts_used
     return whole.least_gpu_budget_bytes + whole.weight_bytes - expert_bytes * 3 // 4
 
 
 def check_bfloat16_experts(context: Context) -> None:
-    """Six layers of Qwen3-30B-A3B's shape, with a quarter of their experts in VRAM."""
+    """Times six layers of Qwen3-30B-A3B's shape, with a quarter of their experts in VRAM."""
     sizes = QWEN3_MOE if context.is_real else TINY_MOE
     folder = write_model(context.scratch / "model", sizes, "Qwen3Moe")
     budget = _budget_for_quarter(folder, sizes["num_experts"], sizes["num_experts_per_tok"])

@@ -68,7 +68,7 @@ def experts_on_cpu() -> Iterator[None]:
 
 
 def make_job(context: Context, path: Path, /, **settings: Any) -> Job:
-    """A prefill of the whole prompt, and decoding after 32 tokens of it."""
+    """Returns a job that prefills the whole prompt, and decodes after 32 tokens of it."""
     usual = {"engine": "accelerate", "prompt": context.prompt, "context": 32, "ram": None}
     usual |= {"new_tokens": context.new_tokens, "dtype": "auto", "threads": torch.get_num_threads()}
     return Job(model=str(path), **usual | settings)
@@ -99,7 +99,7 @@ def time_paths(context: Context, model: Any, job: Job, title: str) -> None:
 
 
 def logits_of(context: Context, model: Any) -> torch.Tensor:
-    """The logits of a short prompt, and of a few given tokens that are decoded after it."""
+    """Returns the logits of a short prompt, and of a few given tokens decoded after it."""
     ids = torch.tensor([context.prompt[: _PROMPT_TOKENS + _STEPS]])
     with torch.no_grad():
         output = model(ids[:, :_PROMPT_TOKENS])
@@ -111,12 +111,13 @@ def logits_of(context: Context, model: Any) -> torch.Tensor:
 
 
 def reference_logits(context: Context, path: Path, ram: str | None = None) -> torch.Tensor:
-    """From the CPU alone, in float32 and unfused, which the tests hold against transformers."""
+    """Returns the CPU's unfused float32 logits, a path that the tests compare with transformers."""
     kept = path / "reference.logits" if path.is_dir() else path.with_suffix(".logits")
     if not kept.exists():
         with loaded(path, gpu=0, ram=ram, dtype="float32", fuse=False) as model:
-            torch.save(logits_of(context, model), draft := context.scratch / "draft.logits")
-        draft.replace(kept)
+            unfinished = context.scratch / "unfinished.logits"
+            torch.save(logits_of(context, model), unfinished)
+        unfinished.replace(kept)
     return torch.load(kept, weights_only=True)
 
 

@@ -1,4 +1,4 @@
-"""Timing offload beside accelerate and llama.cpp."""
+"""Times offload beside accelerate and llama.cpp."""
 
 import json
 import os

@@ -17,11 +17,13 @@ _SIMULATED = (
 
 
 class ReportError(Exception):
-    pass
+    """The folder holds a report.json that cannot be added to."""
 
 
 @dataclass
 class Result:
+    """The outcome and the findings of one part."""
+
     outcome: str
     seconds: int = 0
     # A finding is a text, a number, or a table given as a list of rows.
@@ -66,7 +68,8 @@ class Report:
             if result.is_simulated:
                 blocks.append(_SIMULATED)
             if result.setting not in ("", last_setting):
-                blocks.append(last_setting := result.setting)
+                last_setting = result.setting
+                blocks.append(last_setting)
             blocks += [f"- **Failure:** {failure}" for failure in result.failures]
             for title, value in result.findings.items():
                 blocks += _finding(title, value)

@@ -32,6 +32,8 @@ _SHOWN_LINES = 25
 
 
 class Runner:
+    """Runs parts within `seconds` in all, and records each in the report as it goes."""
+
     def __init__(self, report: Report, work: Path, seconds: float, cap_scale: float = 1) -> None:
         self._report, self._work, self._cap_scale = report, work, cap_scale
         self._deadline = time.monotonic() + seconds
@@ -94,7 +96,8 @@ class Runner:
 
     def _run(self, part: Part, command: list[str]) -> bool:
         print(f"{part.name} ...", end=" ", file=sys.stderr, flush=True)
-        (scratch := self._work / "part").mkdir()
+        scratch = self._work / "part"
+        scratch.mkdir()
         log, start = self._report.folder / "log.txt", time.monotonic()
         cap = start + part.cap_seconds * self._cap_scale
         result = Result(UNFINISHED)  # This is what the report keeps if we are killed.
@@ -181,7 +184,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def work_folder() -> Iterator[Path]:
-    """A temporary folder in offload's cache. Those that killed checks left there are deleted."""
+    """Yields a temporary folder in offload's cache, and deletes those that killed checks left."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "offload")
     cache = Path(os.environ.get("OFFLOAD_CACHE") or home).expanduser().absolute()
     cache.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Training on the GPU, beside plain torch with all of its state in VRAM."""
+"""Checks training on the GPU, beside plain torch with all of its state in VRAM."""
 
 import time
 from contextlib import nullcontext
@@ -75,7 +75,7 @@ def _check_batch(context: Context, folder: Path, name: str, batch: Batch) -> Non
 
 
 def _gradients(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-    """The first block's gradients, which have come back through every other block."""
+    """Returns the first block's gradients, which have come back through every other block."""
     model(**{key: value.to(model.device) for key, value in batch.items()}).loss.backward()
     weights = model.model.layers[0].named_parameters()
     # A clone of an offloaded gradient would be lazy, and end with the model.
@@ -85,7 +85,7 @@ def _gradients(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def check_divided_updates(context: Context) -> None:
-    """Full AdamW with VRAM for half of its state."""
+    """Times full AdamW with VRAM for half of its state, in each way of dividing the update."""
     layers = 8 if context.gpu.memory()[1] > 14 * GB else 3  # Plain torch must fit too.
     sizes = LAYERS | {"num_hidden_layers": layers, "vocab_size": VOCABULARY}
     folder = write_model(context.scratch / "model", sizes if context.is_real else TINY)
@@ -122,7 +122,7 @@ def _train_plain(context: Context, model: Any, batch: Batch, autocasts: bool) ->
 
 
 def _train(context: Context, model: Any, optimizer: Any, batch: Batch, autocasts: bool) -> Run:
-    """The first step is left out of the rate."""
+    """Takes a few steps, and returns their losses and the rate of all but the first."""
     losses, starts = [], []
     batch = {key: value.to(model.device) for key, value in batch.items()}
     for _ in range(4 if context.is_real else 2):

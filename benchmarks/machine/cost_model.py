@@ -43,7 +43,7 @@ def rates_of(card: str) -> Rates:
 
 
 def decoder(layers: int, width: int, others: list[int], vocabulary: int) -> list[MatrixWork]:
-    """Every matrix has the width on one side, and two bytes for a weight."""
+    """Returns a decoder's 16-bit matrices. `others` are their sides beside `width`, in a layer."""
     sides = others * layers + [vocabulary]
     return [MatrixWork(2 * width * side, 4 * MIB, 2, 0) for side in sides]
 
@@ -53,7 +53,7 @@ def plain_decoder(layers: int, width: int, vocabulary: int) -> list[MatrixWork]:
 
 
 def seconds(matrices: list[MatrixWork], card: str, tokens: int, streams: bool = False) -> float:
-    """Of one pass. Only the last token of a prompt needs the head."""
+    """Returns the simulated time of one pass. Only a prompt's last token needs the head."""
     matrices = matrices[:-1] if tokens >= 512 else matrices
     shares = [Share(0, each.length) if streams else Share(each.length) for each in matrices]
     setting = Setting(matrices, rates_of(card), tokens, is_on_gpu=True, ring=RingShape(4, 32 * MIB))
@@ -61,13 +61,13 @@ def seconds(matrices: list[MatrixWork], card: str, tokens: int, streams: bool = 
 
 
 def streamed_rate(matrices: list[MatrixWork], batch: int) -> float:
-    """32 new tokens after a prompt of 512, whose time counts."""
+    """Returns the tokens/s of 32 new tokens after a prompt of 512, whose time counts."""
     prompt, step = (seconds(matrices, "T4", batch * length, streams=True) for length in (512, 1))
     return 32 * batch / (prompt + 31 * step)
 
 
 def comparisons() -> list[tuple[str, float, float]]:
-    """Each has the published tokens a second, and then the simulated."""
+    """Returns rows of a name, the published tokens/s and the simulated tokens/s."""
     llama = decoder(32, 4096, [4096, 1024, 1024, 4096, 14336, 14336, 14336], 128256)
     llama_cpp = {"RTX 4090": (54.84, 9382), "RTX 4080": (40.58, 7247), "RTX 3090": (47.40, 4445)}
     rows = [

@@ -1,15 +1,15 @@
-"""offload's thread pool beside fio's io_uring and fio's threads, on one large file.
+"""Times offload's thread pool beside fio's io_uring and fio's threads, on one large file.
 
     python -m benchmarks.machine.read_engines FILE
 
 All three read 4 MiB pieces directly, eight at a time, into huge pages.
 """
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 
 from offload.base.sizes import MIB
@@ -30,7 +30,9 @@ def fio(file: LocalFile, *options: str) -> float:
 
 
 def main() -> None:
-    file = LocalFile(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", type=Path)
+    file = LocalFile(parser.parse_args().file)
     share = f"{file.size // 8 // MIB}M"
     threads = ("--ioengine=psync", "--numjobs=8", f"--size={share}", f"--offset_increment={share}")
     engines = {

@@ -1,8 +1,8 @@
-"""DeepSeek-V3 as it is published, but with holes for weights: 689 GB that take 20 MB."""
+"""Writes DeepSeek-V3's checkpoint with file holes for weights: 689 GB that take 20 MB."""
 
+import argparse
 import itertools
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ Tensors = Iterator[tuple[str, tuple[int, ...], torch.dtype]]
 
 
 def write_sparse(folder: Path, config: dict[str, Any] = CONFIG, shards: int = SHARDS) -> int:
-    """Gives the number of tensors."""
+    """Writes the checkpoint, and returns the number of its tensors."""
     tensors = {
         name: torch.empty(shape, dtype=dtype, device="meta")
         for name, shape, dtype in _tensors(config)
@@ -150,4 +150,6 @@ def _plain(path: str, *shape: int) -> tuple[str, tuple[int, ...], torch.dtype]:
 
 
 if __name__ == "__main__":
-    print(write_sparse(Path(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    print(write_sparse(parser.parse_args().folder))

@@ -1,6 +1,6 @@
 """Writes a GGUF file with a popular mixture's real dimensions and random weights.
 
-    python -m benchmarks.models.true_shape qwen3.5-35b-a3b OUT.gguf [--layers 12] [--experts IQ2_XXS]
+    python -m benchmarks.models.true_shape SHAPE OUT.gguf [--layers 12] [--experts IQ2_XXS]
 
 A layer costs what the real model's does. The text is noise and the routing is untrained, so the
 file shows the cost of arithmetic and overhead, and not a cache's hit rate.
@@ -22,6 +22,8 @@ from offload.base.folders import require_space
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of a mixture of experts, with its GGUF architecture."""
+
     architecture: str
     layers: int
     vocabulary: int
@@ -64,7 +66,7 @@ Tensor = tuple[str, tuple[int, ...], Type]
 
 
 def shrink(shape: Shape) -> Shape:
-    """The same kinds of layers in a few megabytes, for a trial run."""
+    """Returns a shape with the same kinds of layers in a few megabytes, for tests."""
     attention = {"heads": 2, "key_heads": 1, "state_heads": 8, "state_key_heads": 4}
     experts = {"experts": 4, "experts_used": 2, "expert_width": 256}
     sizes = {"vocabulary": 1024, "hidden": 256, "state_size": 32}
@@ -73,13 +75,15 @@ def shrink(shape: Shape) -> Shape:
 
 def write_gguf(path: Path, shape: Shape, experts: Type = Type.Q4_K) -> None:
     tensors = list(_list_tensors(shape, experts))
-    lengths = [math.prod(gguf.quant_shape_to_byte_shape(size, kind)) for _, size, kind in tensors]
-    require_space(path.parent, sum(lengths), "The model", "write fewer layers")
+    byte_counts = [
+        math.prod(gguf.quant_shape_to_byte_shape(size, kind)) for _, size, kind in tensors
+    ]
+    require_space(path.parent, sum(byte_counts), "The model", "write fewer layers")
     out = gguf.GGUFWriter(path, shape.architecture)
     _add_settings(out, shape)
     _add_tokenizer(out, shape.vocabulary)
-    for (name, size, kind), length in zip(tensors, lengths, strict=True):
-        out.add_tensor_info(name, size, numpy.dtype(numpy.float32), length, kind)
+    for (name, size, kind), nbytes in zip(tensors, byte_counts, strict=True):
+        out.add_tensor_info(name, size, numpy.dtype(numpy.float32), nbytes, kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
@@ -147,7 +151,7 @@ def _mixture(shape: Shape, kind: Type) -> Iterator[Tensor]:
 def _draw(
     name: str, size: tuple[int, ...], kind: Type, random: numpy.random.Generator
 ) -> numpy.ndarray:
-    """A quantized tensor is random bits under fixed scales, which is as quick as the drive."""
+    """Returns random weights. Quantized ones are raw bits under fixed scales, which is quick."""
     if kind == Type.F32:
         if "norm" in name:
             return numpy.ones(size, numpy.float32)
@@ -191,7 +195,7 @@ def _add_settings(out: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:
-    """A token for each byte, and made-up words for the rest of the vocabulary."""
+    """Adds a token for each byte, and made-up words for the rest of the vocabulary."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [*map(chr, printable), *(chr(256 + n) for n in range(256 - len(printable))), "ĠĠ"]
     tokens += [f"Ġw{n}" for n in range(size - len(tokens) - 2)]

@@ -1,11 +1,11 @@
-"""Make a large checkpoint out of a small trained one, without changing what it computes.
+"""Makes a large checkpoint out of a small trained one, without changing what it computes.
 
     python -m benchmarks.models.widen HuggingFaceTB/SmolLM2-1.7B-Instruct 4 OUT_DIR
 
 Every feed-forward neuron is repeated FACTOR times and its output weight divided by FACTOR
 (a power of two, so this is exact in bf16). Text, routing and activation statistics stay
 those of the trained model, which random weights cannot give; only the bytes grow.
-Knows the Llama and GraniteMoe checkpoint layouts.
+It knows the Llama and GraniteMoe checkpoint layouts.
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 Each type gives its logits for a forward pass and for each step of a greedy `generate`, in float32:
 first with all weights resident, then at the least budget, with weights streamed, prompts split and
-the KV cache in sheets. It needs the `dev` extra.
+the KV cache in blocks. It needs the `dev` extra.
 """
 
 import argparse
@@ -57,8 +57,8 @@ def main() -> int:
         print(json.dumps(report, indent=2))
     else:
         for outcome, own in names.items():
-            listed = ", ".join(own) if outcome is not Outcome.MATCH else ""
-            print(f"{len(own):>4} {outcome}{': ' * bool(listed)}{listed}")
+            listed = f": {', '.join(own)}" if own and outcome is not Outcome.MATCH else ""
+            print(f"{len(own):>4} {outcome}{listed}")
         print(
             f"{'met' if is_met else 'MISSED'}: {matches} match of the {runnable} that transformers "
             f"{transformers.__version__} runs (target: {LEAST_SHARE:.0%}, and the rest refused)"
@@ -67,7 +67,7 @@ def main() -> int:
 
 
 def prepare_to_fork() -> None:
-    """One comparison here makes the imports that every child would make."""
+    """Quiets this process, and runs one comparison so that no child has imports to make."""
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     transformers.logging.set_verbosity(logging.CRITICAL)

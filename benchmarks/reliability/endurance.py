@@ -21,7 +21,7 @@ import torch
 import offload
 
 ANSWERS_PER_ROUND = 4
-WARM_UP_SHARE = 0.2  # of the rounds, in which every code path and cache is first touched
+WARM_UP_SHARE = 0.2  # the share of rounds left out, while code paths and caches are first touched
 LEAST_ROUNDS = 8
 # What the line through the later samples may gain from the first of them to the last.
 ALLOWED_GROWTH = {
@@ -35,8 +35,8 @@ ALLOWED_GROWTH = {
 
 
 class Sample(NamedTuple):
-    megabytes: float
-    anonymous: float  # of those; libraries' pages that the system takes back could hide a leak
+    megabytes: float  # RSS
+    anonymous: float  # MB of RSS without libraries' pages, whose eviction could hide a leak
     descriptors: int
     threads: int
     mappings: int
@@ -58,7 +58,7 @@ def measure() -> Sample:
 
 
 def answer(model: Any, prompts: list[list[int]], length: int, **options: Any) -> list[list[int]]:
-    """Exactly `length` new tokens for each prompt."""
+    """Returns exactly `length` new tokens for each prompt."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts])
     mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
@@ -68,7 +68,7 @@ def answer(model: Any, prompts: list[list[int]], length: int, **options: Any) ->
 
 
 def answer_at_random(model: Any, text: list[int], chance: random.Random) -> int:
-    """Gives the count of new tokens. Most prompts are short, and a few are long."""
+    """Answers a random batch of mostly short prompts, and returns the count of new tokens."""
     count = chance.choice([1, 1, 1, 2, 3])
     lengths = [int(2 ** chance.uniform(2, 9)) // count + 1 for _ in range(count)]
     starts = [chance.randrange(len(text) - length) for length in lengths]
@@ -98,7 +98,8 @@ def main() -> None:
     prose = files("offload.decoding").joinpath("calibration.txt").read_text(encoding="utf-8")
     text = offload.load_tokenizer(options.model)(prose, verbose=False).input_ids
     model = offload.load(options.model, ram=options.ram, threads=options.threads)
-    chance, start = random.Random(0), time.monotonic()
+    chance = random.Random(0)
+    start = time.monotonic()
     torch.manual_seed(0)
     expected = answer(model, [text[:24]], 16, do_sample=False)
     samples: dict[float, Sample] = {}
@@ -106,10 +107,12 @@ def main() -> None:
     while time.monotonic() - start < 60 * options.minutes or len(samples) < LEAST_ROUNDS:
         tokens += sum(answer_at_random(model, text, chance) for _ in range(ANSWERS_PER_ROUND))
         changed += answer(model, [text[:24]], 16, do_sample=False) != expected
-        samples[minute := (time.monotonic() - start) / 60] = measure()
+        minute = (time.monotonic() - start) / 60
+        samples[minute] = measure()
         print(f"{minute:5.1f} min, {tokens:,} tokens: {samples[minute]}", file=sys.stderr)
 
-    stats, later = offload.stats(model), list(samples)[int(WARM_UP_SHARE * len(samples)) :]
+    stats = offload.stats(model)
+    later = list(samples)[int(WARM_UP_SHARE * len(samples)) :]
     print(f"{later[-1]:.0f} minutes, {ANSWERS_PER_ROUND * len(samples)} answers, {tokens:,} tokens")
     print(f"{stats.bytes_read / 1e9:,.0f} GB read; {stats.hit_rate:.0%} of weights came from RAM")
     print(f"The fixed prompt's answer changed in {changed} of {len(samples)} rounds")

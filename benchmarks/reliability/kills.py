@@ -35,7 +35,8 @@ def prepare(folder: Path, tokenizer_name: str) -> None:
         "vocab_size": len(tokenizer),
     }
     settings = {"num_hidden_layers": 4, "attention_dropout": 0.1, "tie_word_embeddings": True}
-    (model := folder / "model").mkdir()
+    model = folder / "model"
+    model.mkdir()
     write_random(model, transformers.LlamaConfig(**SIZES, **names, **settings))
     tokenizer.save_pretrained(model)
     rows = ({"prompt": f"Square {n}.", "completion": f"It is {n * n}."} for n in range(40))
@@ -51,7 +52,7 @@ def finetune(folder: Path, name: str, ram: str) -> None:
 
 
 def attempt(folder: Path, name: str, ram: str, seconds: float | None) -> bool:
-    """Says whether the run ended by itself."""
+    """Runs fine-tuning, kills it after `seconds`, and returns whether it had ended by itself."""
     process = multiprocessing.get_context("fork").Process(target=finetune, args=(folder, name, ram))
     process.start()
     process.join(seconds)
@@ -70,9 +71,11 @@ def check(folder: Path, options: argparse.Namespace) -> None:
     maker.join()
     start = time.monotonic()
     attempt(folder, "unbroken", options.ram, None)
-    seconds, wanted = time.monotonic() - start, (folder / "unbroken/model.safetensors").read_bytes()
+    seconds = time.monotonic() - start
+    wanted = (folder / "unbroken/model.safetensors").read_bytes()
     print((folder / "unbroken.log").read_text())
-    rng, kills, in_saves, runs = random.Random(options.seed), 0, 0, 0
+    rng = random.Random(options.seed)
+    kills = in_saves = runs = 0
     while kills < options.kills:
         output = folder / f"run-{runs}"
         while not attempt(folder, output.name, options.ram, rng.uniform(0.15, 0.6) * seconds):

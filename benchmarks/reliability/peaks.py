@@ -22,7 +22,7 @@ from offload.base.errors import one_line
 
 
 def measure_type(name: str) -> dict[str, Any]:
-    """For each job, the share of its budget that it took and its refusals, or why it cannot run."""
+    """Returns each job's peak as a share of its budget and its refusals, or else its error."""
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         for job in ("writing", *JOBS):

@@ -1,7 +1,7 @@
-"""Whether time and memory grow faster than the work. Linux only.
+"""Checks that time and memory grow no faster than the work. Linux only.
 
     python -m benchmarks.scaling.growth plan     # `offload plan` on a DeepSeek-V3 of sparse files
-    python -m benchmarks.scaling.growth scale    # tiny-width models at the usual size, and ten times that
+    python -m benchmarks.scaling.growth scale    # narrow models at 1x and 10x the usual size
 
 `scale` is judged in CPU seconds, which other programs disturb least.
 """

@@ -39,12 +39,14 @@ SHORT_PROMPT, SHORT_ANSWER = 16, 32
 
 
 class Meter:
+    """Records the time and the peak memory of each phase of a case."""
+
     def __init__(self) -> None:
         self.phases: dict[str, dict[str, float]] = {}
 
     @contextmanager
     def __call__(self, name: str, work: float, data: float) -> Iterator[None]:
-        """Time may grow as the `work` does, and memory as the `data`."""
+        """Measures the block as a phase. Its time may grow as `work`, and its memory as `data`."""
         gc.collect()
         trim_heap()
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
@@ -109,13 +111,13 @@ def token_ids(length: int, seed: int = 0) -> torch.Tensor:
 
 
 def generate(model: Any, prompt: torch.Tensor, count: int) -> None:
-    """Sampled, since a random model's likeliest tokens soon repeat."""
+    """Samples `count` tokens, since a random model's likeliest tokens soon repeat."""
     torch.manual_seed(0)
     model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=True, top_k=0)
 
 
 def open_and_answer(meter: Meter, shape: Shape, size: int) -> None:
-    """With memory for about half of the weights."""
+    """Measures planning, loading and decoding, with memory for about half of the weights."""
     with written(shape) as folder:
         offload.plan(folder, gpu=0)  # a larger model has room for a larger probe
         with meter("plan", size, size):
@@ -140,7 +142,8 @@ def experts(meter: Meter, count: int) -> None:
 
 
 def tokens(meter: Meter, count: int) -> None:
-    with written(shape := Shape()) as folder:
+    shape = Shape()
+    with written(shape) as folder:
         model = offload.load(folder, gpu=0)
         generate(model, token_ids(SHORT_PROMPT), 2)
         with meter("prompt", shape.work(count), count):
@@ -190,7 +193,7 @@ def detokenizing(meter: Meter, count: int) -> None:
 
 
 def drafts(meter: Meter, count: int) -> None:
-    """Each guess looks through the text once, as attention does."""
+    """Each draft token looks through the text once, as attention does."""
     words = random.Random(0).choices(range(1000), [1 / (1 + n) for n in range(1000)], k=count)
     brief = Brief(Odds(), Sizer(PassTimes(lambda _: 1.0)), 8, False, 0)
     for name, text in (("prose", words), ("one token", [7] * count)):
@@ -241,7 +244,8 @@ USUAL: dict[Case, int] = {
 
 
 def measure(case: Case, size: int) -> dict[str, dict[str, float]]:
-    case(meter := Meter(), size)
+    meter = Meter()
+    case(meter, size)
     return meter.phases
 
 

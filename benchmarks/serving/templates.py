@@ -53,10 +53,10 @@ def main() -> None:
         paths = sorted(folder.glob("*.jinja"))
         results[str(folder)] = count({path.stem: path.read_text() for path in paths})
     if arguments.json:
-        return print(json.dumps(results))
+        print(json.dumps(results))
+        return
     for name, result in results.items():
         print(name, *(f"{key}: {value}" for key, value in result.items()), sep="\n  ")
-    return None
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Long contexts, prefixes, batches and the server.
+"""Measures long contexts, prefix reuse, batches and the server.
 
 python -m benchmarks.serving.workloads long MODEL --text FILE
 python -m benchmarks.serving.workloads prefix MODEL --text FILE
@@ -56,7 +56,7 @@ def passages(options: Any, count: int, length: int) -> list[str]:
 
 
 def run_rows(options: Any, count: int, *flags: object) -> tuple[dict[str, Any], list[str]]:
-    """No answer may end early."""
+    """Answers `count` prompts at full length, and returns the run's figures and the texts."""
     bias = {str(options.tokenizer.eos_token_id): -100}
     rows = [{"prompt": each, "logit_bias": bias} for each in passages(options, count, PROMPT)]
     with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +72,8 @@ def serving(options: Any, *flags: object) -> Iterator[tuple[openai.OpenAI, str, 
     words = command("serve", options.model, "--port", 0, *GREEDY, *flags)
     with subprocess.Popen(words, stdout=subprocess.PIPE) as server:
         try:
-            ready, own = json.loads(server.stdout.readline()), httpx.Client(trust_env=False)
+            ready = json.loads(server.stdout.readline())
+            own = httpx.Client(trust_env=False)
             client = openai.OpenAI(
                 base_url=ready["url"], api_key="-", max_retries=0, http_client=own
             )
@@ -82,36 +83,25 @@ def serving(options: Any, *flags: object) -> Iterator[tuple[openai.OpenAI, str, 
 
 
 def long(options: Any) -> None:
-    (prompt,), runs = passages(options, 1, LONG), []
+    [prompt] = passages(options, 1, LONG)
+    names = "prompt_tokens", "prefill_tokens_per_second", "tokens_per_second", "peak_rss_bytes"
+    runs = []
     for flags in (("--ram", BUDGET), ()):
-        runs.append(
-            own := run(options.model, "--raw", "-n", 16, "--dtype", "float32", *flags, stdin=prompt)
-        )
-        names = (
-            "prompt_tokens",
-            "prefill_tokens_per_second",
-            "tokens_per_second",
-            "peak_rss_bytes",
-        )
-        print(
-            flags,
-            {name: own[name] for name in names},
-            "written",
-            own["stats"]["bytes_written"],
-            flush=True,
-        )
+        own = run(options.model, "--raw", "-n", 16, "--dtype", "float32", *flags, stdin=prompt)
+        runs.append(own)
+        figures = {name: own[name] for name in names}
+        print(flags, figures, "written", own["stats"]["bytes_written"], flush=True)
     target("peak RSS / budget", runs[0]["peak_rss_bytes"] / BUDGET, 0, 1)
     target("the same tokens", runs[0]["token_ids"] == runs[1]["token_ids"], 1)
 
 
 def prefix(options: Any) -> None:
-    (shared,), seconds = passages(options, 1, PREFIX), []
+    [shared] = passages(options, 1, PREFIX)
+    seconds = []
     with serving(options, "--ram", BUDGET) as (client, name, _):
         for question in ("Sum that up.", "Which line is the best?", "Who is quoted most?"):
-            messages, start = (
-                [{"role": "user", "content": f"{shared}\n\n{question}"}],
-                time.perf_counter(),
-            )
+            messages = [{"role": "user", "content": f"{shared}\n\n{question}"}]
+            start = time.perf_counter()
             usage = client.chat.completions.create(
                 model=name, messages=messages, max_tokens=1
             ).usage
@@ -156,8 +146,9 @@ def same(options: Any) -> None:
 
 
 def smaller(options: Any) -> None:
-    """The second half of 1,024 tokens, given the first."""
-    ids, first = options.tokenizer(*passages(options, 1, 1024), return_tensors="pt").input_ids, None
+    """Scores the second half of 1,024 tokens under each KV cache mode."""
+    ids = options.tokenizer(*passages(options, 1, 1024), return_tensors="pt").input_ids
+    first = None
     for name in (None, "int8", "inputs", "inputs+int8"):
         model = offload.load(options.model, gpu=0, dtype="float32", kv_cache=name)
         with torch.no_grad():
@@ -179,14 +170,16 @@ def smaller(options: Any) -> None:
 
 
 def soak(options: Any) -> None:
-    """A reply is mixed up if it is not the one that its prompt gets alone."""
+    """Loads the server with many clients. Each reply must be the one its prompt gets alone."""
     prompts, rng = passages(options, DISTINCT, 24), random.Random(0)
     plan = [(rng.randrange(DISTINCT), number % 5 == 0) for number in range(REQUESTS)]
-    bias, sizes = {str(options.tokenizer.eos_token_id): -100}, []
+    bias = {str(options.tokenizer.eos_token_id): -100}
+    sizes = []
     with serving(options, "--dtype", "float32") as (client, name, server):
 
         def ask(which: int, hangs_up: bool = False) -> str:
-            messages, text = [{"role": "user", "content": prompts[which]}], ""
+            messages = [{"role": "user", "content": prompts[which]}]
+            text = ""
             settings = {"max_tokens": 1000 if hangs_up else 12, "logit_bias": bias, "stream": True}
             with client.chat.completions.create(
                 model=name, messages=messages, **settings
@@ -198,7 +191,8 @@ def soak(options: Any) -> None:
             sizes.append(server.memory_info().rss)
             return text
 
-        alone, start = [*map(ask, range(DISTINCT))], time.perf_counter()
+        alone = [*map(ask, range(DISTINCT))]
+        start = time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as pool:
             texts = [*pool.map(ask, *zip(*plan, strict=True))]
     pairs = zip(plan, texts, strict=True)

@@ -1,11 +1,11 @@
-"""Training at the extremes: a long sequence, smaller state, zeroth order, and two ranks.
+"""Measures training with a long sequence, smaller optimizer state, zeroth order and two ranks.
 
-python -m benchmarks.training.extremes long HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
-python -m benchmarks.training.extremes gradients HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
-python -m benchmarks.training.extremes state HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
-python -m benchmarks.training.extremes falls HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
-python -m benchmarks.training.extremes zeroth HuggingFaceTB/SmolLM2-1.7B-Instruct --text FILE
-python -m benchmarks.training.extremes ranks HuggingFaceTB/SmolLM2-135M-Instruct --text FILE
+python -m benchmarks.training.extremes long SMALL_MODEL --text FILE
+python -m benchmarks.training.extremes gradients SMALL_MODEL --text FILE
+python -m benchmarks.training.extremes state SMALL_MODEL --text FILE
+python -m benchmarks.training.extremes falls SMALL_MODEL --text FILE
+python -m benchmarks.training.extremes zeroth MODEL --text FILE
+python -m benchmarks.training.extremes ranks SMALL_MODEL --text FILE
 """
 
 import argparse
@@ -38,7 +38,7 @@ ZEROTH_BATCH = 4, 256
 
 
 def finetune(options: Any, *flags: object, ranks: int = 1) -> dict[str, Any]:
-    """The command's summary, with the rows of its metrics."""
+    """Runs `offload finetune`, and returns its summary with the rows of its metrics."""
     launcher: list[object] = []
     if ranks > 1:
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -66,9 +66,8 @@ def token_ids(options: Any, size: int, length: int) -> torch.Tensor:
 
 def long(options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "one.jsonl")).write_text(
-            json.dumps({"text": options.text.read_text()})
-        )
+        data = Path(folder, "one.jsonl")
+        data.write_text(json.dumps({"text": options.text.read_text()}))
         flags = "--data", data, "--steps", 2, "--batch-size", 1, "--seq-len", LONG
         run = finetune(options, *flags, "--ram", int(BUDGET), "--dtype", "float32")
     print("tokens/s", [row["tokens"] / row["seconds"] for row in run["rows"]])
@@ -76,8 +75,11 @@ def long(options: Any) -> None:
 
 
 def gradients(options: Any) -> None:
-    """Of that sequence, beside plain torch's. Its loss is taken in float64: in float32, its sum
-    over the vocabulary drops the small terms, which puts its gradients off by up to 0.5%."""
+    """Compares the gradients of one long sequence with plain torch's.
+
+    torch's loss is taken in float64: in float32, its sum over the vocabulary drops the small terms,
+    which puts its gradients off by up to 0.5%.
+    """
     ids = token_ids(options, 1, LONG)
     ours = offload.load(options.model, ram="1GB", gpu=0, train=True, dtype=torch.float32)
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -88,7 +90,8 @@ def gradients(options: Any) -> None:
     }
     for name, take_loss in losses.items():
         start = time.perf_counter()
-        (loss := take_loss()).backward()
+        loss = take_loss()
+        loss.backward()
         print(name, f"loss {loss.item():.6f}, {LONG / (time.perf_counter() - start):.1f} tokens/s")
     pairs = zip(ours.parameters(), plain.parameters(), strict=True)
     errors = [
@@ -103,21 +106,21 @@ def state(options: Any) -> None:
     for name, run in runs.items():
         size, losses = run["plan"]["state_bytes"], column(run, "held_out_loss")
         print(name, size, "bytes; held-out", losses, f"{run['tokens_per_second']:.1f} tokens/s")
-        if (adamw := runs.get("adamw", run)) is not run:
+        adamw = runs.get("adamw", run)
+        if adamw is not run:
             target(f"AdamW's moments / {name}'s", adamw["plan"]["state_bytes"] / size, 3)
             target(f"{name}'s loss / AdamW's", losses[-1] / adamw["held_out_loss"], 0, 1.03)
 
 
 def falls(options: Any) -> None:
-    """On the task of examples/finetune.py."""
+    """Checks that zeroth order lowers the loss on the task of examples/finetune.py."""
     example = runpy.run_path(str(ROOT / "examples/finetune.py"))
-    rows, count = (
-        [json.dumps({"messages": e}) for e in example["make_chats"]()],
-        example["HELD_OUT"],
-    )
+    rows = [json.dumps({"messages": chat}) for chat in example["make_chats"]()]
+    count = example["HELD_OUT"]
     with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "train.jsonl")).write_text("\n".join(rows[count:]))
-        (held_out := Path(folder, "held-out.jsonl")).write_text("\n".join(rows[:count]))
+        data, held_out = Path(folder, "train.jsonl"), Path(folder, "held-out.jsonl")
+        data.write_text("\n".join(rows[count:]))
+        held_out.write_text("\n".join(rows[:count]))
         run = finetune(options, *ZEROTH_FLAGS, "--data", data, "--eval-data", held_out)
     losses = column(run, "held_out_loss")
     print("held-out", losses)
@@ -125,9 +128,10 @@ def falls(options: Any) -> None:
 
 
 def zeroth(options: Any) -> None:
-    """The first step has no update to make, so it is left out."""
+    """Times zeroth-order steps against forward passes, but for the first, which has no update."""
     size, length = ZEROTH_BATCH
-    ids, forwards = token_ids(options, size, length), []
+    ids = token_ids(options, size, length)
+    forwards = []
 
     def time_forward() -> None:
         model = offload.load(options.model, ram="1GB", gpu=0)
@@ -140,7 +144,8 @@ def zeroth(options: Any) -> None:
 
     time_forward()
     with tempfile.TemporaryDirectory() as folder:
-        (held_out := Path(folder, "short.txt")).write_text(options.text.read_text()[:200])
+        held_out = Path(folder, "short.txt")
+        held_out.write_text(options.text.read_text()[:200])
         flags = "--steps", 4, "--batch-size", size, "--seq-len", length, "--eval-data", held_out
         run = finetune(options, *flags, "--optimizer", "zo", "--ram", int(BUDGET))
     time_forward()
@@ -158,12 +163,8 @@ def ranks(options: Any) -> None:
     print("tokens/s", one["tokens_per_second"], two["tokens_per_second"], "losses", losses)
     worst = max(abs(a - b) for a, b in zip(*losses, strict=True))
     target("largest difference of a loss, in 1e-6", 1e6 * worst, 0, 100)
-    target(
-        "a rank's state / one process's",
-        two["plan"]["state_bytes"] / one["plan"]["state_bytes"],
-        0.49,
-        0.51,
-    )
+    share = two["plan"]["state_bytes"] / one["plan"]["state_bytes"]
+    target("a rank's state / one process's", share, 0.49, 0.51)
 
 
 def main() -> None:

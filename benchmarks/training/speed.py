@@ -1,6 +1,6 @@
-"""The speed targets of training, each beside its peer or its limit.
+"""Times training steps beside DeepSpeed, PEFT, or the machine's matmul rate.
 
-    python -m benchmarks.training.speed deepspeed SMALL_MODEL    # needs deepspeed, and libaio's headers
+    python -m benchmarks.training.speed deepspeed SMALL_MODEL    # needs deepspeed and libaio-dev
     python -m benchmarks.training.speed full MODEL
     python -m benchmarks.training.speed lora MODEL
 
@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -33,11 +33,21 @@ from offload.machine.probes.training import measure_matmuls
 from offload.machine.system import peak_process_bytes
 from offload.training.methods import Method, apply_method
 
-# For each: the engines, the batch, its length, the budget, untimed and timed steps, and runs.
+
+class Setting(NamedTuple):
+    engines: list[str]
+    batch_size: int
+    sequence_length: int
+    ram: str
+    untimed_steps: int
+    timed_steps: int
+    runs: int
+
+
 SETTINGS = {
-    "deepspeed": (["offload", "deepspeed"], 4, 256, "1.2GB", 2, 2, 3),
-    "full": (["offload"], 8, 512, "3GB", 1, 1, 1),
-    "lora": (["offload", "torch"], 2, 256, "2GB", 1, 1, 3),
+    "deepspeed": Setting(["offload", "deepspeed"], 4, 256, "1.2GB", 2, 2, 3),
+    "full": Setting(["offload"], 8, 512, "3GB", 1, 1, 1),
+    "lora": Setting(["offload", "torch"], 2, 256, "2GB", 1, 1, 3),
 }
 LR = 2e-5
 
@@ -50,7 +60,8 @@ def fastest_dtype() -> torch.dtype:
 
 def stepper(model: Any, optimizer: Any, clips: bool) -> Step:
     def step(ids: torch.Tensor) -> float:
-        (loss := model(input_ids=ids, labels=ids).loss).backward()
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
         if clips:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -64,10 +75,8 @@ def with_offload(options: Any, scratch: str) -> tuple[Step, Any]:
     from offload.api import start
     from offload.cli.finetuning import open_for_training
 
-    method, ram = (
-        Method("lora" if options.setting == "lora" else "full"),
-        SETTINGS[options.setting][3],
-    )
+    method = Method("lora" if options.setting == "lora" else "full")
+    ram = SETTINGS[options.setting].ram
     base = start(open_for_training(options.model, method, ram=ram, gpu="0", scratch=scratch))
     model = apply_method(base, method, runtimes_of(base)[0].store.trainable).train()
     return stepper(model, offload.AdamW(model, LR, max_grad_norm=1.0), clips=False), model
@@ -101,35 +110,41 @@ def with_deepspeed(options: Any, scratch: str) -> tuple[Step, Any]:
 
     on_disk = {"device": "nvme", "nvme_path": scratch}
     config = {
-        "train_micro_batch_size_per_gpu": SETTINGS[options.setting][1],
+        "train_micro_batch_size_per_gpu": SETTINGS[options.setting].batch_size,
         "optimizer": {"type": "AdamW", "params": {"lr": LR}},
         "gradient_clipping": 1.0,
         "bf16": {"enabled": fastest_dtype() is torch.bfloat16},
         "zero_optimization": {"stage": 3, "sub_group_size": 2e7, "offload_optimizer": on_disk},
     }
     model = in_ram(options)
-    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
-        0
-    ]
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), config=config
+    )
 
     def step(ids: torch.Tensor) -> float:
-        engine.backward(loss := engine(input_ids=ids, labels=ids, use_cache=False).loss)
+        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+        engine.backward(loss)
         engine.step()
         return loss.item()
 
     return step, model
 
 
+ENGINES = {"offload": with_offload, "torch": with_torch, "deepspeed": with_deepspeed}
+
+
 def run(options: Any) -> None:
-    """offload updates a weight in the next step, so each timed step holds one whole update."""
-    _, size, length, _, untimed, steps, _ = SETTINGS[options.setting]
+    """Times one engine. offload defers an update to the next step, so each step holds one."""
+    setting = SETTINGS[options.setting]
+    size, length = setting.batch_size, setting.sequence_length
+    untimed, steps = setting.untimed_steps, setting.timed_steps
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])
     batches = ids[: (untimed + steps) * size * length].view(-1, size, length)
     del tokenizer
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-        step, model = globals()[f"with_{options.engine}"](options, scratch)
+        step, model = ENGINES[options.engine](options, scratch)
         limits = [measure_matmuls(fastest_dtype(), 2048)] if options.setting == "full" else []
         # A shorter first step leaves the same update to do.
         losses = [step(e[:1] if options.setting == "full" else e) for e in batches[:untimed]]
@@ -146,10 +161,11 @@ def run(options: Any) -> None:
 
 
 def compare(options: Any) -> None:
-    engines, _, _, budget, *_, repeats = SETTINGS[options.setting]
+    setting = SETTINGS[options.setting]
+    engines = setting.engines
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     runs: dict[str, list[dict[str, Any]]] = {engine: [] for engine in engines}
-    for _ in range(repeats):
+    for _ in range(setting.runs):
         for engine in engines:
             command = [*module_command("training.speed"), *sys.argv[1:], "--engine", engine]
             printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -158,7 +174,7 @@ def compare(options: Any) -> None:
             print(engine, line, flush=True)
     rates = {name: statistics.median(r["tokens_per_second"] for r in runs[name]) for name in runs}
     peak = max(each["peak_rss"] for each in runs["offload"])
-    target("peak RSS / budget", peak / (float(budget.removesuffix("GB")) * 1e9), 0, 1)
+    target("peak RSS / budget", peak / (float(setting.ram.removesuffix("GB")) * 1e9), 0, 1)
     if options.setting == "full":
         own = runs["offload"][0]
         target("share of the matrix-product rate", own["flops"] / max(own["limits"]), 0.65)
@@ -171,10 +187,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("setting", choices=SETTINGS)
     parser.add_argument("model")
-    parser.add_argument("--text", type=Path, required=True, help="of at least 8,192 tokens")
-    parser.add_argument("--engine", help="makes one run of this engine")
+    parser.add_argument("--text", type=Path, required=True, help="a .txt of at least 8,192 tokens")
+    parser.add_argument("--engine", choices=ENGINES, help="makes one run of this engine")
     options = parser.parse_args()
-    run(options) if options.engine else compare(options)
+    if options.engine:
+        run(options)
+    else:
+        compare(options)
 
 
 if __name__ == "__main__":
