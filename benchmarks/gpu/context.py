@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -18,9 +17,9 @@ from benchmarks.gpu.report import write_atomically
 from offload.base import native
 from offload.base.errors import NoGpuError, one_line
 from offload.base.sizes import MB, format_size
+from offload.devices import registry
 from offload.devices.interface import Gpu
 from offload.devices.self_test import FastPath, run_tests
-from offload.loading import hardware
 from offload.machine.cpu import cpu_name
 
 GB = 10**9
@@ -105,12 +104,12 @@ def open_context(work: Path, out: Path, uses_gpu: bool = True) -> Iterator[Conte
         return
     with ExitStack() as stack:
         try:
-            index = hardware.find_gpu(None)
+            kind, index = registry.find_gpu()
         except NoGpuError as absence:
             context = Context(work, out, stack.enter_context(_stand_in()), is_real=False)
             context.report("Why there is no GPU", str(absence))
         else:
-            context = Context(work, out, hardware.open_gpu(index), is_real=True)
+            context = Context(work, out, registry.open_gpu(kind, index), is_real=True)
         try:
             yield context
         finally:
@@ -121,8 +120,8 @@ def open_context(work: Path, out: Path, uses_gpu: bool = True) -> Iterator[Conte
 def _stand_in() -> Iterator[Gpu]:
     from support.standin.card import Card
 
-    card = Card(capacity=_STAND_IN_BYTES)
-    with mock.patch.multiple(hardware, find_gpu=lambda _: 0, open_gpu=lambda _: card):
+    card = registry.open_gpu(Card(capacity=_STAND_IN_BYTES).kind, 0)
+    with registry.registered(card.kind):
         yield card
 
 
