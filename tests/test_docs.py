@@ -16,7 +16,8 @@ import offload
 from offload.cli.main import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 VERBS = typer.main.get_command(app).commands
 # test_examples.py runs the README's Python, and serving/ that of the client.
 WITH_PYTHON = [
@@ -28,7 +29,7 @@ NEEDS_MORE = re.compile(
 
 
 def each_page(pages=PAGES):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, language):
@@ -36,7 +37,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    """Without comments, and without the parts in brackets."""
+    """Returns the page's `offload` commands, without comments and the parts in brackets."""
     lines = (line for block in blocks(page, "sh") for line in block.splitlines())
     lines = (re.sub(r"\s+#.*| \[[^]]*]", "", line) for line in lines)
     return [line for line in lines if line.startswith("offload ")]
@@ -57,6 +58,15 @@ def test_links_and_paths_exist(page):
     sources = [each.as_posix() for folder in folders for each in (ROOT / folder).rglob("*.*")]
     for path in re.findall(r"`(\w+/[\w/]+\.(?:py|h|cpp))`", page.read_text()):
         assert any(each.endswith(f"/{path}") for each in sources), path
+
+
+@each_page([ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", ROOT / "docs/benchmarks.md"])
+def test_the_benchmarks_that_are_named_exist(page):
+    groups = "|".join(each.parent.name for each in ROOT.glob("benchmarks/*/__init__.py"))
+    for group, name in re.findall(
+        rf"(?:benchmarks\.|`)({groups})\.(?!py|md)(\w+)", page.read_text()
+    ):
+        assert (ROOT / f"benchmarks/{group}/{name}.py").exists(), f"{group}.{name}"
 
 
 @each_page()
@@ -89,6 +99,7 @@ def test_the_python_runs(page, llama, request, tmp_path, monkeypatch):
 def test_the_commands_run(page, llama, mixture, tmp_path, monkeypatch):
     """In order, on a tiny model. Those that need a GPU, a peer or another drive are left out."""
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     Path("text.txt").write_text("The sky is blue, and the sea is green. " * 200)
     Path("chats.jsonl").write_text('{"prompt": "Why?", "completion": "So."}\n' * 8)
     for name in ("in.jsonl", "IN.jsonl"):
@@ -101,5 +112,7 @@ def test_the_commands_run(page, llama, mixture, tmp_path, monkeypatch):
         line = re.sub(r"MODEL|\S+\.gguf|(HuggingFaceTB|Qwen|unsloth)/\S+", str(model), line)
         line = re.sub(r" < \S+| --ctx-size \d+", "", line.replace("--data FILE", "--data text.txt"))
         words = shlex.split(re.sub(r"--ram \S+", "--ram 8GB", line))[1:]
-        outcome = invoke(*words, *["-n", 4] * (words[0] in ("run", "bench")), stdin=b"Why?")
+        if words[0] in ("run", "bench"):
+            words += ["-n", 4]
+        outcome = invoke(*words, stdin=b"Why?")
         assert outcome.status == 0, f"{line}\n{outcome.err}"

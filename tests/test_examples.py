@@ -1,8 +1,11 @@
+import json
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+from support.commands import invoke
 
 ROOT = Path(__file__).parent.parent
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,8 +39,23 @@ def test_the_readme_python_on_a_smaller_model(from_hub, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
+def test_the_readme_fine_tunes_on_a_file_in_the_clone(from_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    [line] = re.findall(r"(?m)^offload finetune \S+ (.*)", (ROOT / "README.md").read_text())
+    words = shlex.split(line)
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    rows = Path(flags["--data"]).read_text().splitlines()
+    answers = [json.loads(row)["messages"][-1]["content"] for row in rows]
+    data, output = ("--data", flags["--data"]), ("--output", tmp_path / "tuned")
+    outcome = invoke("finetune", from_hub(SMALL), *data, *output, "--dry-run")
+    assert outcome.status == 0, outcome.err
+    assert any(f"⟦{answer}" in outcome.out + outcome.err for answer in answers)
+
+
+@pytest.mark.slow
 def test_the_harness_scores_as_it_does_transformers_model(from_hub):
-    lm_eval = pytest.importorskip("lm_eval", reason="it is large, so the dev extra leaves it out")
+    import lm_eval  # `make test-all` installs it. Without it, this test fails.
+
     example = runpy.run_path(str(ROOT / "examples/evaluate.py"))
     arguments = {"pretrained": from_hub(SMALL), "dtype": "float32"}
     plain = lm_eval.simple_evaluate("hf", arguments, [example["OWN_TASK"]], device="cpu")

@@ -33,7 +33,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-all, sanitize, neon, test-oldest]
+        target: [test-all, sanitize, neon, test-oldest, test-newest]
     runs-on: ubuntu-24.04
     timeout-minutes: 240
     steps:
