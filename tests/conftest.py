@@ -17,7 +17,8 @@ from support.tiny import write_tiny, write_tokenizer
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.benchmarking.synthetic import write_synthetic
-from offload.loading import hardware
+from offload.devices import registry
+from offload.devices.cuda import CudaKind
 from offload.machine.probes import cache, disturbance
 from offload.memory.paging.pager import Pager
 
@@ -62,15 +63,17 @@ def quick_collections():
     gc.unfreeze()
 
 
-@pytest.fixture(autouse=True)
-def without_gpu(monkeypatch):
-    """Tests run on the CPU unless they ask for `gpu`, whatever the machine has."""
-
-    def find_none(index):
+class HiddenCuda(CudaKind):
+    def choose_index(self, asked):
         raise NoGpuError("The tests hide the GPU.", is_expected=True)
 
-    monkeypatch.setattr(hardware, "find_gpu", find_none)
+
+@pytest.fixture(autouse=True)
+def without_gpu():
+    """Tests run on the CPU unless they ask for `gpu`, whatever the machine has."""
     say_once.cache_clear()
+    with registry.registered(HiddenCuda()):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
 from offload.decoding.timing import TokenClock, without_gradients
+from offload.devices.registry import installed_kind
 from offload.machine.load import LoadMeter
 from offload.machine.rates import Rates
 from offload.machine.system import peak_process_bytes, process_bytes, system_memory
@@ -47,8 +48,6 @@ def generate(
 
 def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
     """With the machine's `rates`, an offloaded model also tells how its parts were used."""
-    import torch
-
     from offload.benchmarking.bounds import measure_use
     from offload.engine.runtime import find_runtimes
 
@@ -63,7 +62,7 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
 
     options = {"max_time": job.most_seconds, "do_sample": job.samples}
     clock = generate(model, job.prompt[: job.context], job.new_tokens + 1, note_start, **options)
-    vram = torch.cuda.max_memory_reserved() if job.gpu and torch.cuda.is_available() else None
+    vram = installed_kind().peak_bytes() if job.gpu else None
     speeds = len(job.prompt) / prefill, prefill, clock.tokens_per_second or 0
     result = Measurement(*speeds, peak_process_bytes(), vram, meter.busy_cores())
     seconds = clock.decode_seconds
@@ -180,13 +179,13 @@ def open_with_transformers(job: Job) -> Iterator[Any]:
     auto = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
     if job.engine == "transformers":
         model = auto.from_pretrained(job.model, dtype=job.dtype, **options)
-        yield model.cuda() if job.gpu else model
+        yield model.to(installed_kind().device_type) if job.gpu else model
         return
     budget = check_size(job.ram)
     room = system_memory().available if budget is None else budget - process_bytes()
     limits: dict[int | str, int] = {"cpu": max(MB, room - _ACCELERATE_WORKSPACE)}
     if job.gpu:  # all of it for weights, though offload's must hold the activations too
-        limits = {0: parse_size(job.gpu, "--gpu", torch.cuda.mem_get_info()[1]), **limits}
+        limits = {0: parse_size(job.gpu, "--gpu", installed_kind().total_bytes()), **limits}
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         # In the stored dtype, which lets it read the checkpoint in place and keep the most.

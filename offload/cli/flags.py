@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
+from offload.devices.registry import device_choices
 
 # Each is a heading of --help.
 memory: Callable[..., Any] = partial(Option, rich_help_panel="Memory")
@@ -58,7 +59,7 @@ Mirror = Annotated[
     list[Path] | None,
     memory(metavar="DIR", help="A copy of the model on another drive, which shares the reads."),
 ]
-Device = Annotated[str, memory(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, memory(metavar="NAME", help=f"{device_choices('or')}.")]
 CtxSize = Annotated[
     int | None, memory("--ctx-size", "-c", min=1, help="A context that the budget must hold.")
 ]

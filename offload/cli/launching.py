@@ -3,7 +3,8 @@
 from typing import Any
 
 from offload.base.errors import UsageError
-from offload.devices import cuda
+from offload.devices.interface import GpuKind
+from offload.devices.registry import installed_kind
 from offload.loading.options import gpu_request
 from offload.machine.cpu import best_thread_count
 from offload.machine.system import process_bytes, system_memory
@@ -12,22 +13,25 @@ from offload.memory.cxl.budget import CxlRequest, cxl_limit, cxl_memory, find_no
 from offload.training.ranks import Ranks
 
 
-def take_own_gpu(ranks: Ranks, loading: dict[str, Any]) -> bool:
-    """Makes it the current one, which is the one that a model takes. False if there is none."""
+def take_own_gpu(ranks: Ranks, loading: dict[str, Any]) -> GpuKind | None:
+    """Makes this rank's GPU the current one, which a model takes, and returns its kind, if any."""
     request = gpu_request(loading["gpu"], loading["device"])
-    if ranks.count == 1 or request.is_off or not (count := cuda.count_cards()):
-        return False
+    if ranks.count == 1 or request.is_off:
+        return None
+    kind = installed_kind(request.device_type)
+    if not (count := kind.count_cards()):
+        return None
     if ranks.local_count > (count if request.index is None else 1):
         raise UsageError(
             f"The {ranks.local_count} ranks of this machine need a GPU each. Lower "
             "--nproc-per-node, leave --device out, or pass --gpu 0."
         )
-    cuda.make_current(ranks.local_rank if request.index is None else request.index)
-    return True
+    kind.make_current(ranks.local_rank if request.index is None else request.index)
+    return kind
 
 
 def own_share(ranks: Ranks, loading: dict[str, Any]) -> dict[str, Any]:
-    """Of whatever the flags leave open. torchrun would give each rank one thread."""
+    """Fills in this rank's share of what the flags leave open. torchrun would give one thread."""
     nodes = find_nodes(CxlRequest.of(loading["cxl"], loading["cxl_nodes"]))
     free, sharers = system_memory().available, ranks.local_count
     shares: dict[str, Any] = {

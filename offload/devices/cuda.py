@@ -1,7 +1,8 @@
-"""Every call of torch.cuda and NVML."""
+"""NVIDIA's GPUs. Every call of torch.cuda and NVML is here."""
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -9,17 +10,105 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from offload.base.collector import without_collection
 from offload.base.errors import NoGpuError, one_line
-from offload.base.sizes import MIB
-from offload.devices.interface import Event, Gpu, GpuStream, is_out_of_memory
+from offload.base.sizes import MB, MIB
+from offload.devices.interface import Event, Gpu, GpuKind, GpuStream
 
 _COPY_STREAMS = (GpuStream.COPY, GpuStream.RETURN)
 _PORTABLE = 1  # cudaHostRegisterPortable
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _NO_CARD = "No NVIDIA card was found."
 _INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-started)."
+
+
+class CudaKind(GpuKind):
+    name, device_type = "CUDA", "cuda"
+    host_bytes = 1200 * MB  # 0.7 to 1 GB were measured with torch 2.11 on an H100
+    later_host_bytes = 900 * MB
+
+    def version(self) -> str:
+        return str(torch.version.cuda)
+
+    def count_cards(self) -> int:
+        return torch.cuda.device_count()
+
+    def choose_index(self, asked: int | None) -> int:
+        if torch.version.cuda is None:
+            if has_card():
+                raise NoGpuError(
+                    f"This torch has no CUDA, so it cannot use the card. {_INSTALL_TORCH}"
+                )
+            raise NoGpuError(_NO_CARD, is_expected=True)
+        if torch.cuda._is_in_bad_fork():
+            raise NoGpuError("CUDA was started before this process forked. Use 'spawn' instead.")
+        nvml = _start_nvml()
+        if not torch.cuda.is_available():
+            if not torch.cuda.device_count():
+                raise NoGpuError(
+                    "CUDA sees no card. Check CUDA_VISIBLE_DEVICES and nvidia-smi.",
+                    is_expected=True,
+                )
+            driver = nvml.nvmlSystemGetDriverVersion()
+            raise NoGpuError(
+                f"CUDA {torch.version.cuda} does not start on driver {driver}. Update the driver, "
+                "or install an older torch."
+            )
+        if asked is None:
+            return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        if asked >= (count := torch.cuda.device_count()):
+            raise NoGpuError(
+                f"There is no cuda:{asked}: CUDA sees {count}, numbered from 0. Check "
+                "CUDA_VISIBLE_DEVICES."
+            )
+        return asked
+
+    def open(self, index: int) -> Gpu:
+        return CudaGpu(self, index)
+
+    def make_current(self, index: int) -> None:
+        torch.cuda.set_device(self.choose_index(index))
+        torch.cuda.init()
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
+
+    def peak_bytes(self) -> int | None:
+        return torch.cuda.max_memory_reserved() if torch.cuda.is_available() else None
+
+    def random_state(self) -> list[torch.Tensor]:
+        return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def set_random_state(self, states: list[torch.Tensor]) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """torch's allocator has an exception for a full card. The driver and libraries do not."""
+        signs = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+        return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
+
+    def attention_kernels(self) -> list[SDPBackend]:
+        cudnn = [SDPBackend.CUDNN_ATTENTION] if torch.backends.cuda.cudnn_sdp_enabled() else []
+        return cudnn + super().attention_kernels()
+
+    def rounds_float32(self) -> bool:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def collective_backend(self) -> str | None:
+        return "nccl" if torch.distributed.is_nccl_available() else None
+
+    def card_of_node(self, node: int, root: Path) -> str | None:
+        for status in sorted(root.glob("proc/driver/nvidia/gpus/*/numa_status")):
+            with contextlib.suppress(OSError):
+                if re.search(rf"^Node:\s*{node}$", status.read_text(errors="replace"), re.M):
+                    return status.parent.name
+        return None
+
+
+CUDA = CudaKind()
 
 
 class CudaEvent(Event):
@@ -46,8 +135,8 @@ class CudaEvent(Event):
 class CudaGpu(Gpu):
     """Making one creates the CUDA context."""
 
-    def __init__(self, index: int) -> None:
-        super().__init__(torch.device("cuda", index))
+    def __init__(self, kind: CudaKind, index: int) -> None:
+        super().__init__(kind, torch.device("cuda", index))
         self._index, self._process = index, os.getpid()
         try:
             properties = torch.cuda.get_device_properties(index)
@@ -55,7 +144,7 @@ class CudaGpu(Gpu):
             # This fails on a card that is too old for this torch.
             self._tiny = torch.zeros(1, device=self.device)
         except RuntimeError as error:
-            is_full = is_out_of_memory(error)
+            is_full = kind.is_out_of_memory(error)
             hint = "Close the programs that use it." if is_full else _INSTALL_TORCH
             raise NoGpuError(f"torch cannot use {self.device}: {one_line(error)}. {hint}") from None
         self._last_stream = self.stream(GpuStream.COMPUTE)
@@ -67,7 +156,8 @@ class CudaGpu(Gpu):
         self._graphs = Graphs(index)
         self._nvml = nvml = _start_nvml()
         self.identity = f"{self.name} {properties.uuid}, driver {nvml.nvmlSystemGetDriverVersion()}"
-        self._card, self.link = None, "an unknown link"
+        self._card = None
+        self.link = "an unknown link"
         with contextlib.suppress(nvml.NVMLError):  # a slice of a card, or a virtual one
             # By UUID, since NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES.
             card = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
@@ -106,9 +196,9 @@ class CudaGpu(Gpu):
         with torch.cuda.device(self._index):
             torch.cuda.empty_cache()
 
-    def pin(self, address: int, length: int) -> bool:
+    def pin(self, address: int, nbytes: int) -> bool:
         with torch.cuda.device(self._index):
-            status = torch.cuda.cudart().cudaHostRegister(address, length, _PORTABLE)
+            status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)
         return self._succeeded(status)
 
     def unpin(self, address: int) -> None:
@@ -131,7 +221,7 @@ class CudaGpu(Gpu):
         sources: Sequence[torch.Tensor],
         is_pinned: bool,
     ) -> None:
-        # Not `with stream`: Ctrl-C before its exit would leave the model running in the copy lane.
+        # Not `with stream`: Ctrl-C before its exit would leave the model running in a copy stream.
         previous, index = self.stream(GpuStream.COMPUTE), torch.cuda.current_device()
         try:
             torch._C._accelerator_setStream(self._streams[stream])
@@ -141,17 +231,17 @@ class CudaGpu(Gpu):
             if index != self._index:  # setting a stream also sets its device
                 torch.cuda._maybe_exchange_device(index)  # `set_device` would make a context there
 
-    def map(self, length: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def map(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor] | None:
         # Not by `pin`: under WSL2, registered memory has another address on the device. Memory
         # from cudaHostAlloc has the same one wherever addressing is unified.
         try:
             with torch.cuda.device(self._index):
-                host = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
+                host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:
             self._succeeded(1)
             return None
         storage = torch._C._construct_storage_from_data_pointer(
-            host.data_ptr(), self.device, length
+            host.data_ptr(), self.device, nbytes
         )
         return host, torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
 
@@ -178,11 +268,11 @@ class CudaGpu(Gpu):
     @contextlib.contextmanager
     def running_a_model(self) -> Iterator[None]:
         self._follow_last_stream()
-        with super().running_a_model():
+        with without_cudnn_attention():
             yield
 
     def _follow_last_stream(self) -> None:
-        """The compute lane stays in order when the user changes the current stream."""
+        """Keeps the kernels in order when the user changes the current stream."""
         if (stream := self.stream(GpuStream.COMPUTE)) != self._last_stream:
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
@@ -236,59 +326,39 @@ class Graphs:
         generator.graphsafe_set_state(generator.clone_state())
 
 
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on, torch prefers cuDNN's attention, which compiles for each new length of the
+    KV cache: 83 ms a token on an H100. A user who leaves only that one on keeps it."""
+    flags = torch.backends.cuda
+    was_enabled = flags.cudnn_sdp_enabled()
+    has_others = flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()
+    try:
+        flags.enable_cudnn_sdp(was_enabled and not has_others)
+        yield
+    finally:
+        if was_enabled:
+            flags.enable_cudnn_sdp(True)
+
+
 def _open_alone(index: int) -> Gpu:
     torch.cuda.set_device(index)  # or the first card would get a context too
-    return CudaGpu(index)
+    return CUDA.open(index)
 
 
 @cache
 def _capture_stream(index: int) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each. That is made here, so that it
-    does not lie in a graph's pool."""
-    with torch.cuda.stream(stream := torch.cuda.Stream(index)):
-        torch.mm(square := torch.zeros(8, 8, device=stream.device), square)
+    """Returns the process's one stream for captures, since cuBLAS keeps a workspace for each
+    stream. The matmul makes that workspace now, so that it does not lie in a graph's pool."""
+    stream = torch.cuda.Stream(index)
+    with torch.cuda.stream(stream):
+        square = torch.zeros(8, 8, device=stream.device)
+        torch.mm(square, square)
     return stream
 
 
-def choose_index(asked: int | None) -> int:
-    """The card to use, or NoGpuError with the reason. This creates no CUDA context."""
-    if torch.version.cuda is None:
-        if has_card():
-            raise NoGpuError(f"This torch has no CUDA, so it cannot use the card. {_INSTALL_TORCH}")
-        raise NoGpuError(_NO_CARD, is_expected=True)
-    if torch.cuda._is_in_bad_fork():
-        raise NoGpuError("CUDA was started before this process forked. Use 'spawn' instead.")
-    nvml = _start_nvml()
-    if not torch.cuda.is_available():
-        if not torch.cuda.device_count():
-            raise NoGpuError(
-                "CUDA sees no card. Check CUDA_VISIBLE_DEVICES and nvidia-smi.", is_expected=True
-            )
-        raise NoGpuError(
-            f"CUDA {torch.version.cuda} does not start on driver "
-            f"{nvml.nvmlSystemGetDriverVersion()}. Update the driver, or install an older torch."
-        )
-    if asked is None:
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    if asked >= (count := torch.cuda.device_count()):
-        raise NoGpuError(
-            f"There is no cuda:{asked}: CUDA sees {count}, numbered from 0. Check "
-            "CUDA_VISIBLE_DEVICES."
-        )
-    return asked
-
-
-def count_cards() -> int:
-    return torch.cuda.device_count()
-
-
-def make_current(index: int) -> None:
-    torch.cuda.set_device(choose_index(index))
-    torch.cuda.init()
-
-
 def has_card(root: Path = Path("/")) -> bool:
-    """Whatever the state of the driver."""
+    """Whether the machine has an NVIDIA card, whatever the state of its driver."""
     for device in (root / "sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
@@ -314,12 +384,3 @@ def _start_nvml() -> Any:
             "--gpus all; nvidia-smi must work."
         ) from None
     return pynvml
-
-
-def random_state() -> list[torch.Tensor]:
-    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-
-def set_random_state(states: list[torch.Tensor]) -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])

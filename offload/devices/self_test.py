@@ -1,11 +1,12 @@
 """Each fast path of a GPU passes a short test on the user's card before it is used.
 
-The tests run in a child process, because a kernel that faults leaves CUDA unusable in its process,
-and a compiler may crash or hang. Their outcomes are kept in the cache folder.
+The tests run in a child process, because a kernel that faults leaves the GPU unusable in its
+process, and a compiler may crash or hang. Their outcomes are kept in the cache folder.
 """
 
 import contextlib
 import hashlib
+import inspect
 import json
 import logging
 import os
@@ -30,18 +31,20 @@ import torch
 from offload.base.errors import one_line
 from offload.base.folders import cache_folder, replace_text
 from offload.base.notices import say_once
-from offload.devices.interface import Gpu, is_out_of_memory
+from offload.devices.interface import Gpu
 
 FORMAT_VERSION = 1
-SECONDS_FOR_A_STEP = 180  # starting CUDA, or one test; a step that takes longer is taken to hang
+SECONDS_FOR_A_STEP = 180  # to open the card, or for one test; after that it is taken to hang
 
 _FAILURE_SECONDS = 24 * 3600  # a failure is tested again after this, since its cause may be gone
-_MOST_SETUPS = 16  # that the file remembers
+_MOST_SETUPS = 16  # the file forgets the oldest setups beyond this number
 _CHILD = "from offload.devices.self_test import _serve; _serve()"
 
 
 class FastPath(NamedTuple):
-    name: str  # in notices and in the cache
+    """A quicker way to use a GPU, which offload can do without if its test fails."""
+
+    name: str  # shown in notices, and its key in the cache
     check: Callable[[Gpu], None]  # raises unless the path works; it must be picklable
     fallback: str  # a sentence that says what happens without it
 
@@ -52,7 +55,7 @@ class _Outcome(NamedTuple):
 
 
 def failure_of(gpu: Gpu, path: FastPath) -> str | None:
-    """Why the path must not be used on this GPU, or None if it has passed."""
+    """Returns why the path must not be used on this GPU, or None if it has passed."""
     if path.name not in gpu.tested:
         run_tests(gpu, [path])
     return gpu.tested[path.name]
@@ -72,7 +75,8 @@ def run_tests(gpu: Gpu, paths: Iterable[FastPath], refresh: bool = False) -> Non
     outcomes = {name: _Outcome(kept[name]["failure"]) for name in new if name in kept}
     if untested := [path for name, path in new.items() if name not in outcomes]:
         logging.getLogger("offload").info(f"Testing offload's fast paths on {gpu.name}, once.")
-        outcomes |= (found := _test(gpu, untested))
+        found = _test(gpu, untested)
+        outcomes |= found
         for name, outcome in found.items():
             if outcome.is_conclusive:
                 kept[name] = {"failure": outcome.failure, "time": time.time()}
@@ -90,7 +94,7 @@ def run_tests(gpu: Gpu, paths: Iterable[FastPath], refresh: bool = False) -> Non
 
 
 def _test(gpu: Gpu, paths: Sequence[FastPath]) -> dict[str, _Outcome]:
-    """A child that dies is replaced, so that each path gets its own outcome."""
+    """Tests the paths. A child that dies is replaced, so that each gets its own outcome."""
     outcomes: list[_Outcome] = []
     while rest := paths[len(outcomes) :]:
         outcomes += _test_in_child(gpu, rest) or [_test_one(gpu, path) for path in rest]
@@ -103,13 +107,13 @@ def _test_one(gpu: Gpu, path: FastPath) -> _Outcome:
             path.check(gpu)
             gpu.drain()  # a kernel's fault is reported only to whoever waits for it
     except Exception as error:  # compilers and drivers fail in many ways
-        return _Outcome(one_line(error), is_conclusive=not is_out_of_memory(error))
+        return _Outcome(one_line(error), is_conclusive=not gpu.kind.is_out_of_memory(error))
     return _Outcome()
 
 
 def _test_in_child(gpu: Gpu, paths: Sequence[FastPath]) -> list[_Outcome]:
-    """The outcomes of the first paths. It gives none if a second process cannot use the card, as
-    in its exclusive mode."""
+    """Returns the outcomes of the paths that one child got to. There are none if a second process
+    cannot use the card, as in its exclusive mode."""
     opener = gpu.opener()
     if opener is None or not sys.executable or getattr(sys, "frozen", False):
         return []
@@ -133,7 +137,7 @@ def _test_in_child(gpu: Gpu, paths: Sequence[FastPath]) -> list[_Outcome]:
 
 
 def _run_child(request: Path, answers: Path) -> int | None:
-    """Its exit status, or None if it stopped answering."""
+    """Returns the child's exit status, or None if it stopped answering."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-c", _CHILD, request, answers],
         stdin=subprocess.DEVNULL,
@@ -144,7 +148,8 @@ def _run_child(request: Path, answers: Path) -> int | None:
     )
     try:
         answered = -1
-        while answered < (answered := answers.stat().st_size):
+        while (size := answers.stat().st_size) > answered:
+            answered = size
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return child.wait(SECONDS_FOR_A_STEP)
         return None
@@ -155,14 +160,15 @@ def _run_child(request: Path, answers: Path) -> int | None:
 
 
 def _serve() -> None:
-    """The child. It writes an empty line once it has the card, and then a line for each path."""
+    """Runs in the child. Writes an empty line once it has the card, then a line for each path."""
     request, answers = map(Path, sys.argv[1:])
     opener, paths = pickle.loads(request.read_bytes())
     gpu = opener()
     with answers.open("w", buffering=1) as output:
         output.write("\n")
         for path in paths:
-            output.write(json.dumps(outcome := _test_one(gpu, path)) + "\n")
+            outcome = _test_one(gpu, path)
+            output.write(json.dumps(outcome) + "\n")
             if outcome.failure and _test_one(gpu, path._replace(check=_add)).failure:
                 break  # the error is sticky, and every later test would fail of it
     os._exit(0)  # tearing down a broken context may crash, which would be laid to the next path
@@ -173,21 +179,23 @@ def _add(gpu: Gpu) -> None:
 
 
 def _setup(gpu: Gpu) -> str:
-    """All that an outcome depends on. Triton needs a C compiler and Python's headers."""
+    """Describes all that an outcome depends on. Triton needs a C compiler and Python's headers."""
     compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     python = f"Python {platform.python_version()} {'with' if headers else 'without'} headers"
-    return f"{gpu.identity}; {_versions()}; {python}; {compiler or 'no C compiler'}"
+    kind = gpu.kind
+    versions = _versions(f"{kind.name} {kind.version()}", Path(inspect.getfile(type(kind))))
+    return f"{gpu.identity}; {versions}; {python}; {compiler or 'no C compiler'}"
 
 
 @cache
-def _versions() -> str:
+def _versions(runtime: str, kind_source: Path) -> str:
     """The kernels' source stands for offload's version, which stays the same within a clone."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for source in sorted([*package.glob("kernels/*.py"), package / "devices/cuda.py"]):
+    for source in sorted([*package.glob("kernels/*.py"), kind_source]):
         with contextlib.suppress(OSError):
             digest.update(source.read_bytes())
-    found = [f"torch {torch.__version__}", f"CUDA {torch.version.cuda}"]
+    found = [f"torch {torch.__version__}", runtime]
     for name in ("triton", "offload"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
@@ -199,7 +207,7 @@ def _file() -> Path:
 
 
 def _read() -> dict[str, dict[str, Any]]:
-    """For each setup, the outcomes that still hold. A file that is not understood has none."""
+    """Returns each setup's outcomes that still hold. A file that is not understood has none."""
 
     def holds(entry: Any) -> bool:
         is_recent = 0 <= time.time() - entry["time"] < _FAILURE_SECONDS

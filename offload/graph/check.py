@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from offload.devices.registry import gpu_of
 from offload.graph.arguments import Role, leaves_of, split
 from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
 from offload.graph.executor import Executor
@@ -35,11 +36,8 @@ class Check(DryRun):
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
         self._past = _PAST
-        # A GPU may be allowed to round float32 in its products.
-        is_rounded = (
-            executor.recording.device.type != "cpu"
-            and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
+        gpu = gpu_of(executor.recording.device)
+        is_rounded = gpu is not None and gpu.kind.rounds_float32()
         self._allowed = 0.05 if dtype.itemsize < 4 else 5e-3 if is_rounded else 1e-4
         self._errors: list[torch.Tensor] = []  # as shares of what is allowed
 

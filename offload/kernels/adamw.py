@@ -8,7 +8,7 @@ from offload.base import native
 
 
 class AdamStep(NamedTuple):
-    """One step's numbers, with the bias corrections worked in."""
+    """The coefficients of one step of AdamW, with the bias corrections worked in."""
 
     gradient_scale: float
     decay: float
@@ -24,12 +24,14 @@ class AdamStep(NamedTuple):
         cls, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
     ) -> "AdamStep":
         beta1, beta2 = betas
-        corrected = (1 - beta2**step) ** 0.5, eps, lr / (1 - beta1**step)
-        return cls(1.0, 1 - lr * weight_decay, 1 - beta1, beta2, 1 - beta2, *corrected)
+        root_correction = (1 - beta2**step) ** 0.5
+        step_size = lr / (1 - beta1**step)
+        decay = 1 - lr * weight_decay
+        return cls(1.0, decay, 1 - beta1, beta2, 1 - beta2, root_correction, eps, step_size)
 
 
 def update(step: AdamStep, *tensors: torch.Tensor) -> None:
-    """Takes the weight, the gradient and the two moments. The gradient is left as it is."""
+    """Takes the weight, its gradient and the two moments, and updates all but the gradient."""
     weight, gradient, first, second = tensors
     if all(map(is_native, tensors)):
         addresses = (each.data_ptr() for each in tensors)
@@ -44,7 +46,7 @@ def update(step: AdamStep, *tensors: torch.Tensor) -> None:
 
 
 def sum_of_squares(values: torch.Tensor) -> float | torch.Tensor:
-    """On a GPU it is a tensor, so that the host need not wait."""
+    """Returns a float from the native kernel, or else a tensor, so that no GPU is waited for."""
     if is_native(values):
         threads = torch.get_num_threads()
         return native.core.sum_of_squares(threads, values.data_ptr(), values.numel())

@@ -8,12 +8,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from offload.base import native
 from offload.base.sizes import MIB
-from offload.devices.interface import gpu_of
+from offload.devices.registry import gpu_of
 from offload.kernels.isa import Isa
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.int32: 3, torch.bool: 4}
-"""As in csrc/kernels/view.h."""
-TILE_BYTES = 16 * MIB  # the most that the torch twin holds, unless one query's scores are more
+"""The number that csrc/kernels/view.h gives each dtype."""
+TILE_BYTES = 16 * MIB  # the most that torch's path holds, unless one query's scores are more
 
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # address, type, shape, strides in bytes
 NO_VIEW: View = (0, 0, (), ())
@@ -22,6 +22,8 @@ _BYTES_FOR_A_SCORE = 16
 
 
 class Scoring(NamedTuple):
+    """How scores are scaled and capped, and which keys each query sees."""
+
     scale: float
     softcap: float = 0
     is_causal: bool = False  # query i sees the keys up to i + lead
@@ -42,8 +44,8 @@ def attend(
     sinks: torch.Tensor | None,
     scoring: Scoring,
 ) -> torch.Tensor:
-    """From [batch, heads, tokens, size] to [batch, queries, heads, size]. Heads may share keys. The
-    mask is boolean or is added, and broadcasts to the scores."""
+    """Takes [batch, heads, tokens, size] and returns [batch, queries, heads, size]. Heads may share
+    keys. The mask is boolean or is added, and broadcasts to the scores."""
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, values.shape[-1]))
     if _can_be_native(isa, query, mask, sinks):
@@ -60,11 +62,13 @@ def attend(
 def attend_by_torch(
     query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
 ) -> torch.Tensor | None:
-    """As `attend`, for the last queries of one causal sequence, by one of torch's fused kernels.
-    None if it has none for these, since it would then build all of the scores."""
-    (_, heads, queries, size), lead, window = query.shape, scoring.lead, scoring.window
+    """Does `attend` with a fused kernel of torch's, for the last queries of one causal sequence.
+    Returns None if torch has none for these operands, since it would then build all the scores."""
+    _, heads, queries, size = query.shape
+    lead, window = scoring.lead, scoring.window
     if window and (unseen := lead + 1 - window) > 0:
-        keys, values, lead = keys[:, :, unseen:], values[:, :, unseen:], lead - unseen
+        keys, values = keys[:, :, unseen:], values[:, :, unseen:]
+        lead -= unseen
     groups, length = keys.shape[1:3]
     is_causal = queries > 1 and not lead and not 0 < window < length
     mask = None
@@ -110,7 +114,7 @@ def attend_sequences(
     scoring: Scoring,
     sequences: Sequence[tuple[int, int, int, int]],
 ) -> torch.Tensor:
-    """Native only. Each row is one new token of a lane, which is as in csrc/kernels/attention.h."""
+    """Attends natively for one new token of each sequence, as csrc/kernels/attention.h says."""
     out = query.new_empty((len(sequences), 1, query.shape[1], values.shape[-1]))
     keys, values = keys.contiguous(), values.contiguous()
     sinks = None if sinks is None else sinks.float()
@@ -123,11 +127,11 @@ def attend_sequences(
 
 
 class RunningAttention:
-    """The same, for keys that come in parts. Each part is attended on the device where it lies."""
+    """Attention over keys that come in parts, each attended on the device where it lies."""
 
     def __init__(self, isa: Isa, query: torch.Tensor, value_size: int) -> None:
         self._isa, self._query, self._size = isa, query, value_size
-        # For each device, the query and its running figures, as in csrc/kernels/attention.h.
+        # For the CPU and the GPU: the query, and its weighted sums, highest scores and totals.
         self._sides: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def add(
@@ -154,13 +158,14 @@ class RunningAttention:
         return (sums / totals.clamp(min=1)).to(self._query.dtype).transpose(1, 2).contiguous()
 
     def _side(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        if (side := self._sides.get(is_cpu := device.type == "cpu")) is None:
+        is_cpu = device.type == "cpu"
+        if is_cpu not in self._sides:
             query = self._query.to(device)
             wide = torch.promote_types(query.dtype, torch.float32)
             running = query.new_zeros((*query.shape[:3], self._size + 2), dtype=wide)
             running[..., -2] = torch.finfo(wide).min
-            side = self._sides[is_cpu] = query, running
-        return side
+            self._sides[is_cpu] = query, running
+        return self._sides[is_cpu]
 
 
 def _merge(running: torch.Tensor, part: torch.Tensor) -> None:
@@ -187,7 +192,7 @@ def native_attention(
     running: torch.Tensor | None = None,
     statistics: torch.Tensor | None = None,
 ) -> Any:
-    """As in csrc/kernels/attention.h. It does not keep the tensors alive."""
+    """Returns a job of csrc/kernels/attention.h. The caller must keep the tensors alive."""
     mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
     views = [*map(view_of, (query, keys, values, out, None, mask, sinks, running, statistics))]
     is_additive = mask is not None and mask.is_floating_point()
@@ -224,20 +229,25 @@ def view_of(tensor: torch.Tensor | None) -> View:
 def _score(
     query: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
 ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """The native kernel's twin. For a few queries at a time: their weights, of which the largest is
-    1, and their highest scores."""
-    (batch, heads, queries, size), length = query.shape, keys.shape[-2]
+    """Scores in torch, a few queries at a time. Yields their rows, their weights scaled so that the
+    largest is 1, and their highest scores."""
+    batch, heads, queries, size = query.shape
+    length = keys.shape[-2]
     wide = torch.promote_types(query.dtype, torch.float32)
     step = max(1, TILE_BYTES // (_BYTES_FOR_A_SCORE * batch * heads * length))
     for start in range(0, queries, step):
-        part = query[:, :, (rows := slice(start, start + step))] * scoring.scale
+        rows = slice(start, start + step)
+        part = query[:, :, rows] * scoring.scale
         scores = part.reshape(batch, keys.shape[1], -1, size) @ keys.mT
         scores = scores.view(batch, heads, -1, length).to(wide)
         if scoring.softcap:
             scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
         if mask is not None:
             own = mask.expand(batch, -1, queries, length)[:, :, rows]
-            scores.add_(own) if own.is_floating_point() else scores.masked_fill_(~own, -torch.inf)
+            if own.is_floating_point():
+                scores.add_(own)
+            else:
+                scores.masked_fill_(~own, -torch.inf)
         if scoring.is_causal:
             seen = causal_mask(scores, start + scoring.lead, scoring.window)
             scores.masked_fill_(~seen, -torch.inf)
@@ -246,7 +256,7 @@ def _score(
 
 
 def causal_mask(scores: torch.Tensor, lead: int, window: int) -> torch.Tensor:
-    """True where a query sees a key."""
+    """Returns a mask that is true where a query sees a key."""
     seen = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril_(lead)
     return seen.triu_(lead - window + 1) if window else seen
 

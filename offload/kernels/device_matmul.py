@@ -10,6 +10,8 @@ from offload.kernels.matmul import Matrix
 
 
 class DeviceMatmul:
+    """One matmul on the GPU. Pass each block to `multiply`, and then read `out`."""
+
     def __init__(
         self,
         x: torch.Tensor,
@@ -19,11 +21,11 @@ class DeviceMatmul:
         out: torch.Tensor | None = None,
     ) -> None:
         """`x` has one row for each token, and the result covers this many stored rows. A block of
-        another dtype is converted in the `scratch` bytes, a part at a time. A packed one is given
-        as bytes. `out` is used if the matrix is not transposed."""
+        another dtype is converted in the `scratch` bytes, a part at a time. A quantized one is
+        given as bytes. `out` is used if the matrix is not transposed."""
         self._x, self._transposed, self._scratch = x, matrix.transposed, scratch
         self._quant_type = matrix.encoding if isinstance(matrix.encoding, QuantType) else None
-        self._length = matrix.outputs if matrix.transposed else matrix.inputs
+        self._row_length = matrix.outputs if matrix.transposed else matrix.inputs
         self.launches = 0
         if matrix.transposed:  # blocks add up, and a narrow sum would round at each one
             wide = torch.promote_types(x.dtype, torch.float32)
@@ -41,7 +43,8 @@ class DeviceMatmul:
             if on_device.multiply(self._quant_type, self._x, block, out):
                 self.launches += 1
                 return
-        scratch, length = self._scratch().view(dtype), self._length
+        scratch = self._scratch().view(dtype)
+        length = self._row_length
         step = max(1, scratch.shape[0] // length)
         for start in range(0, block.shape[0], step):
             part = block[start : start + step]
@@ -61,7 +64,7 @@ class DeviceMatmul:
             self.out += torch.mm(self._x[:, taken], block)
         else:
             torch.mm(self._x, block.t(), out=self.out[:, taken])
-        self.launches += 1 + self._transposed
+        self.launches += 2 if self._transposed else 1
 
 
 def multiply_into(
@@ -71,15 +74,16 @@ def multiply_into(
     matrix: Matrix,
     scratch: Callable[[], torch.Tensor],
 ) -> int:
-    """By all of a weight's rows. Gives the number of launches."""
+    """Multiplies by a whole weight that lies on the GPU, and returns the number of launches."""
     if matrix.encoding is x.dtype:
         torch.mm(x, stored if matrix.transposed else stored.t(), out=out)
         return 1
     matmul = DeviceMatmul(x, matrix, len(stored), scratch, out)
     matmul.multiply(stored, 0)
-    if matmul.out is not out:
-        out.copy_(matmul.out)
-    return matmul.launches + (matmul.out is not out)
+    if matmul.out is out:
+        return matmul.launches
+    out.copy_(matmul.out)
+    return matmul.launches + 1
 
 
 def can_capture(x: torch.Tensor, matrix: Matrix) -> bool:

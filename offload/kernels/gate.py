@@ -1,4 +1,4 @@
-"""What lies between an expert's two products, and recognising it in a model's own function."""
+"""The activation between an expert's two matmuls, and recognising it in a model's own code."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ _SAMPLES = 2048
 
 
 class Gate(NamedTuple):
-    """As in csrc/kernels/table.h."""
+    """An activation function, gated or not. csrc/kernels/table.h explains the fields."""
 
     has_up: bool
     interleaved: bool = False
@@ -26,7 +26,7 @@ class Gate(NamedTuple):
     up_offset: float = 0
 
     def apply(self, values: torch.Tensor) -> torch.Tensor:
-        """The native kernel's twin."""
+        """Computes in torch what the native kernel does."""
         gate = up = wide = values.to(torch.promote_types(values.dtype, torch.float32))
         if self.has_up:
             gate, up = (wide[..., ::2], wide[..., 1::2]) if self.interleaved else wide.chunk(2, -1)
@@ -47,15 +47,16 @@ def recognise(
     has_up: bool,
     numbers: Iterable[float],
 ) -> Gate | None:
-    """The gate that gives the function's values, for inputs from tiny to huge. Any slope or limit
-    in it must be one of `numbers`."""
+    """Returns the gate that gives the function's values for inputs from tiny to huge, if one does.
+    Any slope or limit in it must be one of `numbers`."""
     expected = function(_samples(width, has_up)).detach().float()
     positive = frozenset(number for number in numbers if number > 0)
     return _search(width, has_up, positive, expected.numpy().tobytes(), expected.shape)
 
 
 def _samples(width: int, has_up: bool) -> torch.Tensor:
-    generator, shape = torch.Generator().manual_seed(0), (-(-_SAMPLES // width), width << has_up)
+    generator = torch.Generator().manual_seed(0)
+    shape = math.ceil(_SAMPLES / width), 2 * width if has_up else width
     signs = torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1
     return signs * 10 ** (torch.rand(shape, generator=generator, device="cpu") * 7 - 2)
 

@@ -13,20 +13,22 @@ REFERENCE = "torch"
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set that the CPU's kernels are built for, or torch in their place."""
+
     name: str
     index: int | None  # in the native table; None for the torch reference
     has_bf16: bool  # bf16 arithmetic is faster than float32
-    has_matrix_unit: bool  # AMX, which only torch's own products use
-    rounds: bool = True  # activations to 8 bits, where they meet packed weights
+    has_matrix_unit: bool  # AMX, which only torch's own matmuls use
+    rounds: bool = True  # whether activations are rounded to 8 bits for quantized weights
 
 
 def available_isas() -> list[str]:
-    """What this machine can run, slowest first."""
+    """Returns the names of the ISAs that this machine can run, slowest first."""
     return [REFERENCE] + ([] if native.MISSING else native.core.isas())
 
 
 def choose_isa(name: str | None = None) -> Isa:
-    """The named level, or the one in OFFLOAD_ISA, or the fastest."""
+    """Returns the named ISA, or the one in OFFLOAD_ISA, or the fastest."""
     isas = available_isas()
     forced = name or os.environ.get("OFFLOAD_ISA", "").strip().lower().replace("-", "_")
     if forced and forced not in isas:

@@ -18,6 +18,8 @@ _REFERENCE_ELEMENTS = 2**18  # converted at a time, so that the copy stays in th
 
 
 class Matrix(NamedTuple):
+    """The shape and the encoding of a weight as it is stored."""
+
     encoding: Encoding
     inputs: int
     outputs: int
@@ -25,11 +27,13 @@ class Matrix(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        is_packed = isinstance(self.encoding, QuantType)
-        return has_kernel(self.encoding) and not (is_packed and self.transposed)
+        is_quantized = isinstance(self.encoding, QuantType)
+        return has_kernel(self.encoding) and not (is_quantized and self.transposed)
 
 
 class NativeMatmul:
+    """One matmul in the native kernels. See `start_matmul`."""
+
     def __init__(
         self, isa: Isa, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
@@ -65,7 +69,7 @@ class NativeMatmul:
 
 
 class ReferenceMatmul:
-    """The same in torch: the native kernels' oracle, and their stand-in where they do not apply."""
+    """One matmul in torch, which checks the native kernels and serves where there are none."""
 
     def __init__(
         self, isa: Isa, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None
@@ -83,9 +87,9 @@ class ReferenceMatmul:
     def multiply(self, blocks: Sequence[Block]) -> None:
         encoding, inputs, outputs, transposed = self._matrix
         length = outputs if transposed else inputs
-        size = row_bytes(encoding, length)
+        nbytes = row_bytes(encoding, length)
         for address, first, count in blocks:
-            stored = native.tensor_at(address, count * size).view(count, size)
+            stored = native.tensor_at(address, count * nbytes).view(count, nbytes)
             if not isinstance(encoding, QuantType) and address % encoding.itemsize:
                 stored = stored.clone()
             step = count if encoding is self._x.dtype else max(1, _REFERENCE_ELEMENTS // length)

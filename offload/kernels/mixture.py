@@ -1,4 +1,4 @@
-"""A layer's experts in one native call: both products, the gate and the weighted sum."""
+"""A layer's experts in one native call: both matmuls, the gate and the weighted sum."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,14 +14,16 @@ from offload.kernels.matmul import MATRIX_UNIT_TOKENS, Block, Matrix
 
 
 class ExpertShape(NamedTuple):
+    """The matrices and the activation that each expert of a layer has."""
+
     up: Matrix  # with the gate's rows, if there are any
     down: Matrix
     bias_dtype: torch.dtype | None
-    gate: Gate | None  # None where only the model's own code can do what follows a product
+    gate: Gate | None  # None where only the model's own code can do what follows a matmul
 
 
 class Routing(NamedTuple):
-    """Contiguous CPU tensors, with a row for each token."""
+    """A layer's inputs, choices and outputs, as contiguous CPU tensors with a row per token."""
 
     x: torch.Tensor
     chosen: torch.Tensor  # int64; a number that is no expert's is passed over
@@ -30,22 +32,22 @@ class Routing(NamedTuple):
 
 
 def can_fuse(isa: Isa, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
-    """`tokens` are those of one expert."""
+    """Whether `run_experts` is the way to run an expert that has this many tokens."""
     is_large = isa.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
     if is_large and dtype is shape.up.encoding is torch.bfloat16 and not shape.up.transposed:
-        return False  # torch's products use the matrix unit
+        return False  # torch's matmuls use the matrix unit
     return isa.index is not None and _is_native(shape, dtype)
 
 
 def locate(index: int, parts: Sequence[list[Block]]) -> Any:
-    """An expert as `run_experts` takes it. Its parts are up, down, and any biases of the two."""
+    """Returns an expert for `run_experts`. Its parts are up, down, and any biases of the two."""
     up, down, *biases = parts
     up_bias, down_bias = [blocks[0][0] for blocks in biases] or (0, 0)
     return native.core.Expert(index, up, down, up_bias, down_bias)
 
 
 def run_experts(isa: Isa, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
-    """Adds these experts' part to the sums."""
+    """Adds these experts' weighted outputs to `routing.sums`."""
     x, chosen, weights, sums = routing
     assert isa.index is not None
     native.core.run_experts(

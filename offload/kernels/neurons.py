@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from offload.base import native
-from offload.devices.interface import gpu_of
+from offload.devices.registry import gpu_of
 from offload.formats.native_table import format_number, has_kernel
 from offload.kernels import on_device
 from offload.kernels.device_matmul import DeviceMatmul
@@ -16,11 +16,11 @@ from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 
-_BAND = 1024  # neurons at a time in torch, which bounds its temporaries
+_NEURONS_AT_ONCE = 1024  # in torch on the GPU, which bounds its temporaries
 
 
 class Neurons(NamedTuple):
-    """It stands where a transposed `Matrix` does: its rows add up to the result."""
+    """Describes such a block. As with a transposed `Matrix`, its rows add up to the result."""
 
     encoding: torch.dtype
     hidden: int
@@ -43,11 +43,11 @@ class Neurons(NamedTuple):
 
     @property
     def row_length(self) -> int:
-        return (2 + self.gate.has_up) * self.hidden
+        return (3 if self.gate.has_up else 2) * self.hidden
 
 
 class NeuronMatmul:
-    """On the CPU. Blocks are numbered from the neuron `first`, and may be any of them."""
+    """Runs any of a block's neurons on the CPU. Rows are numbered from the neuron `first`."""
 
     def __init__(
         self,
@@ -99,12 +99,14 @@ class NeuronMatmul:
 
 
 class DeviceNeurons(DeviceMatmul):
+    """Runs a block's neurons on the GPU."""
+
     def __init__(
         self, x: torch.Tensor, neurons: Neurons, scratch: Callable[[], torch.Tensor]
     ) -> None:
         matrix = Matrix(neurons.encoding, neurons.hidden, neurons.hidden, transposed=True)
         super().__init__(x, matrix, 0, scratch)
-        self._length = neurons.row_length
+        self._row_length = neurons.row_length
         moved: dict[str, Any] = {
             name: value.to(x.device)
             for name in ("bias", "mask")
@@ -113,7 +115,7 @@ class DeviceNeurons(DeviceMatmul):
         self._neurons = neurons._replace(**moved)
 
     def gather(self, rows: torch.Tensor, mask: torch.Tensor) -> None:
-        """The first neurons, under a mask that lies on the GPU. Triton reads only those in it."""
+        """Runs the first neurons under a mask on the GPU. Triton loads only those in the mask."""
         self._neurons = neurons = self._neurons._replace(mask=mask)
         gpu, kernels = gpu_of(rows.device), on_device.triton_for_neurons(rows.device)
         if not (gpu and kernels) or len(self._x) > 1 or self._x.dtype is torch.float64:
@@ -133,10 +135,10 @@ class DeviceNeurons(DeviceMatmul):
         return None
 
     def _multiply(self, block: torch.Tensor, first_row: int) -> None:
-        for start in range(0, len(block), _BAND):
-            rows = block[start : start + _BAND]
+        for start in range(0, len(block), _NEURONS_AT_ONCE):
+            rows = block[start : start + _NEURONS_AT_ONCE]
             _add_rows(self.out, self._x, rows, self._neurons, first_row + start)
-            self.launches += 2 + self._neurons.gate.has_up
+            self.launches += 3 if self._neurons.gate.has_up else 2
 
 
 def _add_rows(
@@ -147,7 +149,8 @@ def _add_rows(
     first: int,
     activations: torch.Tensor | None = None,
 ) -> None:
-    (*inputs, down), taken = rows.split(neurons.hidden, dim=1), slice(first, first + len(rows))
+    *inputs, down = rows.split(neurons.hidden, dim=1)
+    taken = slice(first, first + len(rows))
     values = torch.cat([torch.mm(x, part.t()) for part in inputs], dim=1)
     if neurons.bias is not None:
         values += neurons.bias[:, taken].reshape(-1)

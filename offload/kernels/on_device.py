@@ -1,7 +1,8 @@
-"""Packed weights on the GPU: through Triton, once it has matched torch there, or else in torch."""
+"""Quantized weights on the GPU: by Triton once it has matched torch there, or else by torch."""
 
 import importlib
 import os
+import sys
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 from offload.base.errors import one_line
 from offload.base.notices import say_once
 from offload.devices import self_test
-from offload.devices.interface import Gpu, gpu_of, is_out_of_memory
+from offload.devices.interface import Gpu
+from offload.devices.registry import gpu_of, is_out_of_memory
 from offload.devices.self_test import FastPath
 from offload.formats import bit_fields
 from offload.formats.encodings import QUANT_TYPES, QuantType, row_bytes
@@ -28,7 +30,7 @@ _WITHOUT_NEURONS = "The GPU computes the neurons that could be skipped, which is
 
 
 def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
-    """From [rows, bytes] to [rows, elements] of any float dtype. Both are contiguous."""
+    """Dequantizes [rows, bytes] into [rows, elements] of any float dtype. Both are contiguous."""
     if not _launch("expand", quant_type, stored.device, stored, out):
         _expand_in_torch(quant_type, stored, out)
 
@@ -36,14 +38,14 @@ def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> No
 def multiply(
     quant_type: QuantType, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor
 ) -> bool:
-    """out = x @ weight.T without expanding it. False, with nothing done, if that would not pay."""
+    """Sets out = x @ weight.T without expanding it, or returns False if that would not pay."""
     if len(x) > _FUSED_TOKENS or x.stride(1) != 1 or x.dtype is torch.float64:
         return False
     return _launch("multiply", quant_type, stored.device, x, stored, out)
 
 
 def triton_for(quant_type: QuantType, device: torch.device) -> Any:
-    """The module of the kernels, or None unless they have passed their self-test on that GPU."""
+    """Returns the kernels' module if they have passed their self-test on that GPU, or None."""
     return _module("triton_kernels") if _is_trusted(_path_of(quant_type), device) else None
 
 
@@ -52,7 +54,7 @@ def triton_for_neurons(device: torch.device) -> Any:
 
 
 def triton_paths(quant_types: Iterable[QuantType], skips_neurons: bool) -> list[FastPath]:
-    """Those that a model needs tested."""
+    """Returns the fast paths of Triton that such a model needs tested."""
     if _is_turned_off():
         return []
     paths = [_path_of(each) for each in sorted(quant_types, key=lambda each: each.name)]
@@ -60,13 +62,13 @@ def triton_paths(quant_types: Iterable[QuantType], skips_neurons: bool) -> list[
 
 
 def fallback_rate(quant_type: QuantType, launch_seconds: float) -> float:
-    """The stored bytes that torch expands in a second. The host's launches are what limits it."""
+    """Returns the stored bytes that torch expands in a second, which its launches limit."""
     elements = FALLBACK_BYTES // bit_fields.BYTES_FOR_AN_ELEMENT
     return elements * quant_type.itemsize / (_FALLBACK_LAUNCHES * launch_seconds)
 
 
 def give_up(device: torch.device, error: Exception, quant_type: QuantType | None = None) -> None:
-    """After an error from the kernels of a format, or else from those for neurons.
+    """Stops using a quant type's kernels, or without one those for neurons, after an error.
 
     Triton compiles again for new shapes, so it can still fail after its self-test, as when the
     drive of its cache is full.
@@ -79,12 +81,14 @@ def give_up(device: torch.device, error: Exception, quant_type: QuantType | None
 
 def check(kernels: Any, quant_type: QuantType, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless both kernels agree with torch on the CPU, and write nothing else."""
-    generator, rows, length = torch.Generator().manual_seed(0), 11, 256 + quant_type.block
+    generator = torch.Generator().manual_seed(0)
+    rows, length = 11, 256 + quant_type.block
     # With these two bits clear in every byte, every scale is finite.
     shape = rows, row_bytes(quant_type, length)
     stored = (torch.randint(256, shape, generator=generator, device="cpu") & 0xB7).byte()
     x = torch.randn((2, length), generator=generator, device="cpu").to(dtype)
-    _expand_in_torch(quant_type, stored, weight := x.new_empty((rows, length), dtype=torch.float32))
+    weight = x.new_empty((rows, length), dtype=torch.float32)
+    _expand_in_torch(quant_type, stored, weight)
     # Each has a row or a column to spare, which must stay zero.
     found, matmul = (x.new_zeros(each).to(device) for each in ((rows + 1, length), (2, rows + 1)))
     kernels.expand(quant_type, stored.to(device), found[:rows])
@@ -92,9 +96,8 @@ def check(kernels: Any, quant_type: QuantType, device: torch.device, dtype: torc
     found, matmul = found.cpu().double(), matmul.cpu().double()
     terms, limits = x[:, None].double() * weight, torch.finfo(dtype)
     sums, sizes = terms.sum(2), terms.abs().sum(2)
-    is_near = (
-        matmul[:, :rows] - sums
-    ).abs() <= 1e-5 * sizes + limits.eps * sums.abs() + limits.tiny
+    allowed = 1e-5 * sizes + limits.eps * sums.abs() + limits.tiny
+    is_near = (matmul[:, :rows] - sums).abs() <= allowed
     is_near |= sizes > limits.max / 2  # it may overflow
     is_same = torch.allclose(found[:rows], weight.to(dtype).double(), rtol=1e-5, atol=1e-30)
     if not (is_same and is_near.all()) or found[rows].any() or matmul[:, rows].any():
@@ -121,9 +124,10 @@ def _path_of(quant_type: QuantType) -> FastPath:
     return FastPath(name, partial(_check_format, quant_type.name), _WITHOUT_FORMAT)
 
 
-@cache
 def _module(name: str) -> Any:
-    return importlib.import_module(f"offload.kernels.{name}")
+    """Imports Triton's kernels at their first use, since Triton is optional."""
+    path = f"offload.kernels.{name}"
+    return sys.modules.get(path) or importlib.import_module(path)
 
 
 def _is_turned_off() -> bool:

@@ -21,7 +21,7 @@ def add_signs(
     distance: float,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """factor * values + distance * signs. `first` is the number of the first of the values."""
+    """Returns factor * values + distance * signs. The elements are numbered from `first`."""
     out = torch.empty_like(values) if out is None else out
     if is_native(values) and is_native(out):
         places = values.data_ptr(), out.data_ptr(), values.numel()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from offload.base.first_order import first_order
+from offload.devices.interface import is_flash_attention_enabled
 from offload.kernels.attention import (
     TYPES,
     Scoring,
@@ -16,7 +17,7 @@ from offload.kernels.attention import (
 )
 from offload.kernels.isa import Isa
 
-Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # computes results, or has them
+Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # calls it, or has saved its results
 
 _LARGEST_HEAD = 256  # kPanelDepth in csrc/kernels/table.h
 
@@ -34,17 +35,17 @@ def attend_with_gradient(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    """After `keep`, it takes torch's arguments. None where torch is to take them."""
+    """Takes torch's arguments after `keep`. Returns None for a call that is left to torch."""
     states = [query, key, value]
     if dropout_p or not all(type(e) is torch.Tensor and e.is_cpu and e.ndim == 4 for e in states):
         return None
-    if not torch.backends.cuda.flash_sdp_enabled():  # `sdpa_kernel` sets it for the CPU too
+    if not is_flash_attention_enabled():  # the user has chosen another kernel
         return None
     dtypes = {each.dtype for each in states}
     if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
         dtypes = {torch.get_autocast_dtype("cpu")}
-    dtype, has_matrix_unit = dtypes.pop(), isa.has_matrix_unit
-    if dtypes or not is_native(isa, dtype) or (has_matrix_unit and dtype is torch.bfloat16):
+    dtype = dtypes.pop()
+    if dtypes or not is_native(isa, dtype) or (isa.has_matrix_unit and dtype is torch.bfloat16):
         return None
     if not _has_usual_shapes(query, key, value, enable_gqa):
         return None
@@ -60,8 +61,8 @@ def _has_usual_shapes(
 ) -> bool:
     if not (query.numel() and values.numel()) or keys.shape[:3] != values.shape[:3]:
         return False
-    (batch, heads, _, size), key_heads = query.shape, keys.shape[1]
-    if heads % key_heads if shares_keys else heads != key_heads:
+    batch, heads, _, size = query.shape
+    if heads != keys.shape[1] and not (shares_keys and heads % keys.shape[1] == 0):
         return False
     is_small = max(size, values.shape[3]) <= _LARGEST_HEAD
     return is_small and (len(keys), keys.shape[3]) == (batch, size)
@@ -94,17 +95,17 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, of_out: torch.Tensor) -> Any:
+    def backward(ctx: Any, out_gradient: torch.Tensor) -> Any:
         query, keys, values, mask, out, statistics = ctx.saved_tensors
-        of_query = _laid_like(query, query.shape[3], query.dtype)
+        query_gradient = _laid_like(query, query.shape[3], query.dtype)
         sums = [_laid_like(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
         job = native_attention(query, keys, values, mask, ctx.scoring, out, statistics=statistics)
-        gradients = [with_whole_heads(of_out), of_query, *sums]
+        gradients = [with_whole_heads(out_gradient), query_gradient, *sums]
         job.run_backward(ctx.isa.index, torch.get_num_threads(), [*map(view_of, gradients)])
-        return None, None, None, of_query, *(each.to(query.dtype) for each in sums), None
+        return None, None, None, query_gradient, *(each.to(query.dtype) for each in sums), None
 
 
 def _laid_like(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """Heads and tokens keep their order, as in torch's results, which callers take views of."""
+    """Allocates with heads and tokens in `like`'s order, as torch does: callers take views."""
     order = (0, 2, 1, 3) if like.stride(1) < like.stride(2) else (0, 1, 2, 3)
     return torch.empty_permuted((*like.shape[:3], size), order, dtype=dtype, device="cpu")

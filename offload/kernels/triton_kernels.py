@@ -1,4 +1,4 @@
-"""Triton kernels for packed weights. One decoder serves every format, from its layout's tables."""
+"""Triton kernels for quantized weights. One decoder serves every type, from its layout."""
 
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS
 
 _CHUNK = tl.constexpr(256)  # columns that are decoded together; a multiple of every block
-_LEVELS = tl.constexpr(4096)  # the most that a number has
+_LEVELS = tl.constexpr(4096)  # the most values that a code or a factor is looked up among
 _ROWS = 8
 
 # Fused, `code * scale - minimum` would round once where the CPU rounds twice, so that a weight
@@ -30,7 +30,7 @@ def _number(
     FORM: tl.constexpr,
     WHICH: tl.constexpr,
 ) -> tl.tensor:
-    """The code, the factor or the minimum's factor. A field's entries are 8 * byte + shift."""
+    """Loads the code, the factor or the minimum's factor. A field's entry is 8 * byte + shift."""
     LOW: tl.constexpr = FORM[6 + 4 * WHICH]
     HIGH: tl.constexpr = FORM[7 + 4 * WHICH]
     ZERO: tl.constexpr = FORM[8 + 4 * WHICH]
@@ -50,7 +50,7 @@ def _number(
 
 @triton.jit
 def _float(start: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Byte by byte, since blocks are not aligned."""
+    """Loads a scale or a minimum byte by byte, since blocks are not aligned."""
     bits = tl.load(start, mask=mask, other=0).to(tl.int32)
     if KIND == 2:
         value = tl.where(bits < 2, (bits + 1) << 21, (bits - 1) << 23).to(tl.float32, bitcast=True)
@@ -74,7 +74,7 @@ def _decode(
     levels: tl.tensor,
     FORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A chunk of each row as [row, group, element], and its columns. See `arguments` for FORM."""
+    """Returns a chunk as [row, group, element], and its columns. `arguments` builds FORM."""
     BLOCK: tl.constexpr = FORM[0]
     GROUP: tl.constexpr = FORM[2]
     starts = first + tl.arange(0, _CHUNK // GROUP)[None, :, None] * GROUP
@@ -144,16 +144,11 @@ def matmul_kernel(
 
 @cache
 def arguments(quant_type: QuantType, device: torch.device) -> dict[str, Any]:
-    """What both kernels need to know of a format."""
+    """Returns the keywords that describe a quant type to both kernels."""
     layout = LAYOUTS[quant_type]
-    form = [
-        quant_type.block,
-        quant_type.block_bytes,
-        layout.group,
-        int(layout.kind),
-        layout.scale_at,
-    ]
-    form.append(-1 if layout.minimum_at is None else layout.minimum_at)
+    minimum_at = -1 if layout.minimum_at is None else layout.minimum_at
+    form = [quant_type.block, quant_type.block_bytes, layout.group]
+    form += [int(layout.kind), layout.scale_at, minimum_at]
     fields = torch.zeros((3, 2, _CHUNK.value), dtype=torch.int32, device="cpu")
     levels = torch.zeros((3, _LEVELS.value), dtype=torch.float32, device="cpu")
     numbers = layout.code, layout.factor, layout.minimum_factor
@@ -161,7 +156,8 @@ def arguments(quant_type: QuantType, device: torch.device) -> dict[str, Any]:
         for row, places, shifts in zip(fields[index], tables.bytes, tables.shifts, strict=False):
             row[: len(places)] = 8 * places + shifts
         levels[index, : len(tables.levels)] = tables.levels
-        form += [*[*tables.widths, 0, 0][:2], numbers[index].zero, int(bool(numbers[index].levels))]
+        low_bits, high_bits = [*tables.widths, 0, 0][:2]
+        form += [low_bits, high_bits, numbers[index].zero, int(bool(numbers[index].levels))]
     on_device = {"fields": fields.to(device), "levels": levels.to(device)}
     return on_device | {"FORM": tuple(form), "ROWS": _ROWS}
 

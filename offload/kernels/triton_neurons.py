@@ -55,8 +55,9 @@ def sum_kernel(
 
 
 def dots(rows: torch.Tensor, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Float32 [gate and up, neurons]; zero outside the mask."""
-    (count, stride), hidden = rows.shape, x.shape[-1]
+    """Returns x's dot products as float32 [gate and up, neurons], zero outside the mask."""
+    count, stride = rows.shape
+    hidden = x.shape[-1]
     out = x.new_empty((stride // hidden - 1, count), dtype=torch.float32)
     operands = rows, x.contiguous(), mask.view(torch.uint8), out, count, stride
     grid = triton.cdiv(count, _NEURONS), len(out)
@@ -65,9 +66,10 @@ def dots(rows: torch.Tensor, x: torch.Tensor, mask: torch.Tensor) -> torch.Tenso
 
 
 def weighted_sum(rows: torch.Tensor, factors: torch.Tensor, hidden: int) -> torch.Tensor:
-    """Of the neurons' columns, with float32 factors."""
-    (count, stride), groups = rows.shape, triton.cdiv(len(rows), _SUMMED_NEURONS)
-    out, grid = factors.new_empty((groups, hidden)), (groups, triton.cdiv(hidden, _COLUMNS))
+    """Returns the sum of the neurons' down columns, each times its float32 factor."""
+    count, stride = rows.shape
+    grid = triton.cdiv(count, _SUMMED_NEURONS), triton.cdiv(hidden, _COLUMNS)
+    out = factors.new_empty((grid[0], hidden))
     sum_kernel[grid](
         rows, factors, out, count, stride, hidden, _SUMMED_NEURONS, _COLUMNS, **_OPTIONS
     )
@@ -76,7 +78,8 @@ def weighted_sum(rows: torch.Tensor, factors: torch.Tensor, hidden: int) -> torc
 
 def check(device: torch.device) -> None:
     """Raises unless both kernels agree with torch."""
-    generator, count, hidden = torch.Generator().manual_seed(0), 75, 300
+    generator = torch.Generator().manual_seed(0)
+    count, hidden = 75, 300
     rows, x, factors = (
         torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
         for shape in ((count, 3, hidden), (1, hidden), (1, count))

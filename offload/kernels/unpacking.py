@@ -1,4 +1,4 @@
-"""Stored rows to their values, by the fastest means that the format and the device have."""
+"""Decodes stored rows, by the fastest means that the format and the device have."""
 
 import importlib.util
 from collections.abc import Collection
@@ -19,7 +19,7 @@ _SLICE_ELEMENTS = 2**17
 
 
 def unpack(isa: Isa, stored: torch.Tensor, encoding: Encoding, length: int) -> torch.Tensor:
-    """`stored` is contiguous [rows, bytes]. A plain one is only viewed; packed gives float32."""
+    """Takes contiguous [rows, bytes]. Returns a view of plain rows, or float32 if quantized."""
     if not isinstance(encoding, QuantType):
         return stored.view(encoding)
     out = torch.empty((len(stored), length), dtype=torch.float32, device=stored.device)
@@ -39,7 +39,7 @@ def unpack(isa: Isa, stored: torch.Tensor, encoding: Encoding, length: int) -> t
 
 
 def require_readable(name: str, quant_types: Collection[QuantType]) -> None:
-    """Before any weight is read. Says so if some have no kernel."""
+    """Raises if one of the quant types cannot be decoded, and warns if one is decoded slowly."""
     slow = [each for each in quant_types if each not in LAYOUTS and not has_kernel(each)]
     if not slow:
         return

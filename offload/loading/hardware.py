@@ -13,8 +13,8 @@ from offload.base import native
 from offload.base.errors import NoGpuError, UsageError
 from offload.base.notices import say_once
 from offload.base.sizes import MB, MIB, ProcessSize, Size, format_size
-from offload.devices import cuda, self_test
-from offload.devices.interface import Gpu, is_out_of_memory
+from offload.devices import registry, self_test
+from offload.devices.interface import Gpu, GpuKind
 from offload.formats.encodings import QuantType
 from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
@@ -38,9 +38,8 @@ from offload.memory.gpu.probe import probe_gpu
 from offload.memory.self_tests import COMMON_PATHS
 from offload.storage.files import LocalFile
 
-# What CUDA's libraries take of RAM once a model has run: 0.7 to 1 GB with torch 2.11 on an H100.
-CUDA_HOST_BYTES = 1200 * MB
-CUDA_LATER_BYTES = 900 * MB  # the part that comes after the context is made
+CUDA_HOST_BYTES = registry.kinds("cuda")[0].host_bytes
+CUDA_LATER_BYTES = registry.kinds("cuda")[0].later_host_bytes
 _TOKENIZER_AND_SLACK = 300 * MB
 _LEAST_CXL_BYTES = 16 * MIB  # the probe's least sample
 
@@ -49,10 +48,13 @@ _IN_VAIN = "A GPU was asked for, and none can be used."
 
 @dataclass(frozen=True)
 class GpuRequest:
+    """What the user has asked of a GPU. The defaults take one if there is one."""
+
     size: Size | None = None
     index: int | None = None
     is_off: bool = False
     is_named: bool = False  # as the device of the model, which must then be its `model.device`
+    device_type: str | None = None  # the kind of GPU, if one was named
 
     @property
     def is_explicit(self) -> bool:
@@ -75,14 +77,26 @@ class Hardware:
         self._cxl_budget: CxlBudget | None = None
         self.cpu_has_bf16 = machine.has_bf16 if machine else isa.has_bf16
         self.gpu: Gpu | None = None
+        self._kind = registry.kinds(request.device_type)[0]  # until a card is found
         self.no_gpu_reason: str | None = None
         self._without_triton: list[QuantType] = []  # of the model's formats
 
+    @property
+    def device_name(self) -> str:
+        """The value of `device` that asks for the same card."""
+        device_type, index = self._kind.device_type, self.request.index
+        return device_type if index is None else f"{device_type}:{index}"
+
+    @property
+    def host_bytes_to_come(self) -> int:
+        """The RAM that the GPU's runtime has yet to take, once `find_card` has found a card."""
+        return self._kind.host_bytes if self.machine else self._kind.later_host_bytes
+
     def check_request(self) -> None:
-        """Fails early, and without starting CUDA, if a GPU was asked for in vain."""
+        """Fails early, and without starting its runtime, if a GPU was asked for in vain."""
         if self.request.is_explicit and not self.machine:
             try:
-                find_gpu(self.request.index)
+                registry.find_gpu(self.request.device_type, self.request.index)
             except NoGpuError as error:
                 raise NoGpuError(f"{_IN_VAIN} {error}") from None
 
@@ -98,14 +112,15 @@ class Hardware:
         try:
             if self.machine and self.machine.card is None:
                 raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
-            index = 0 if self.machine else find_gpu(self.request.index)
+            if not self.machine:
+                self._kind, index = registry.find_gpu(self.request.device_type, self.request.index)
             if obstacle:
                 raise NoGpuError(obstacle)
             if not self.request.is_explicit:
-                _require_ram_for_cuda(ram, least_ram)
+                _require_ram_for(self._kind, ram, least_ram)
             if self.machine:
                 return self.machine.card
-            self.gpu = gpu = open_gpu(index)
+            self.gpu = gpu = registry.open_gpu(self._kind, index)
         except NoGpuError as error:
             if self.request.is_explicit:
                 raise NoGpuError(f"{_IN_VAIN} {error}") from None
@@ -191,7 +206,7 @@ class Hardware:
         try:
             found = probe_gpu(self.gpu, self.isa, room, refresh)
         except RuntimeError as error:
-            if not is_out_of_memory(error):
+            if not self.gpu.kind.is_out_of_memory(error):
                 raise
             raise NoGpuError(
                 f"{self.gpu.name} has no memory left. Close the programs that use it, or run on "
@@ -218,20 +233,13 @@ def _settle_mkl() -> None:
         function(one)
 
 
-def find_gpu(index: int | None) -> int:
-    return cuda.choose_index(index)
-
-
-@cache
-def open_gpu(index: int) -> Gpu:
-    return cuda.CudaGpu(index)
-
-
-def _require_ram_for_cuda(ram: Size | ProcessSize | None, least: Callable[[], int]) -> None:
-    """Starting CUDA cannot be undone, so a budget for the whole process is checked first."""
+def _require_ram_for(
+    kind: GpuKind, ram: Size | ProcessSize | None, least: Callable[[], int]
+) -> None:
+    """Starting a GPU's runtime cannot be undone, so a budget for the process is checked first."""
     if isinstance(ram, ProcessSize) and (asked := check_size(ram)) is not None:
-        needed = least() + process_bytes() + CUDA_HOST_BYTES + _TOKENIZER_AND_SLACK
+        needed = least() + process_bytes() + kind.host_bytes + _TOKENIZER_AND_SLACK
         if needed > asked:
             raise NoGpuError(
-                f"CUDA itself takes RAM, so it needs --ram {format_size(needed * 1.05)}."
+                f"{kind.name} itself takes RAM, so it needs --ram {format_size(needed * 1.05)}."
             )

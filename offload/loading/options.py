@@ -12,6 +12,7 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.folders import parse_paths
 from offload.base.sizes import ProcessSize, Size, parse_size
+from offload.devices import registry
 from offload.kv_cache.mode import KvCacheMode
 from offload.loading.architecture import parse_dtype
 from offload.loading.conversion.quantization import Quantization, parse_quantization
@@ -186,7 +187,9 @@ def gpu_request(
                 "Use 'auto' or one device, or leave it out."
             )
         device = device_map
-    kind, index = _parse_device(device)
+    device_type, index = _parse_device(device)
+    is_cpu = device_type == "cpu"
+    is_named = not is_cpu and (device_type is not None or index is not None)
     cards = {key: value for key, value in (limits or {}).items() if key != "cpu"}
     if cards and size is not None:
         raise UsageError("Give either `gpu` or a GPU in max_memory, not both.")
@@ -194,22 +197,34 @@ def gpu_request(
     if len(used) > 1:
         raise UsageError(f"offload uses one GPU, and max_memory names {len(used)}.")
     for key, value in used.items():
-        if index not in (None, listed := _parse_device(key)[1]):
-            raise UsageError(f"The device is cuda:{index}, and max_memory is for GPU {key}.")
-        size, index = value, listed
+        listed_type, listed = _parse_device(key)
+        is_other_kind = is_named and listed_type and device_type not in (None, listed_type)
+        if is_other_kind or index not in (None, listed):
+            name = device_type or registry.device_types()[0]
+            shown = name if index is None else f"{name}:{index}"
+            raise UsageError(f"The device is {shown}, and max_memory is for GPU {key}.")
+        size, index, device_type = value, listed, device_type or listed_type
     # For accelerate too, a max_memory that lists no GPU means none.
-    is_off = _is_zero(size) if size is not None else bool(limits) and kind != "cuda"
-    if (kind == "cuda" and is_off) or (kind == "cpu" and size is not None and not is_off):
+    is_off = _is_zero(size) if size is not None else bool(limits) and not is_named
+    if (is_named and is_off) or (is_cpu and size is not None and not is_off):
         raise UsageError(f"device={device!r} and a GPU budget of {size!r} contradict each other.")
-    return GpuRequest(size, index, is_off or kind == "cpu", is_named=kind == "cuda")
+    gpu_type = None if device_type == "cpu" else device_type
+    return GpuRequest(size, index, is_off or is_cpu, is_named, gpu_type)
 
 
 def _parse_device(device: Any) -> tuple[str | None, int | None]:
+    """Returns the device type and the index, where given. A bare number is a GPU of any kind."""
     if device is None or device == "auto":
         return None, None
-    if not (match := re.fullmatch(r"(cpu)(?::0)?|cuda|(?:cuda:)?(\d{1,3})", str(device), re.ASCII)):
-        raise UsageError(f"device={device!r} is not one of auto, cpu, cuda and cuda:N.")
-    return match[1] or "cuda", None if match[2] is None else int(match[2])
+    name = str(device)
+    if name in ("cpu", "cpu:0"):
+        return "cpu", None
+    if name in registry.device_types():
+        return name, None
+    match = re.fullmatch(r"(?:(\w+):)?(\d{1,3})", name, re.ASCII)
+    if not match or match[1] not in (None, *registry.device_types()):
+        raise UsageError(f"device={device!r} is not one of {registry.device_choices('and')}.")
+    return match[1], int(match[2])
 
 
 def _is_zero(size: Size) -> bool:

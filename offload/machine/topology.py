@@ -13,6 +13,7 @@ from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
+from offload.devices import registry
 from offload.machine.cgroups import MemoryLimit, read_text
 
 _NODES = "sys/devices/system/node"
@@ -75,7 +76,7 @@ def node_memory(number: int, root: Path = Path("/")) -> MemoryLimit:
 
 
 def pci_node(address: str, root: Path = Path("/")) -> int | None:
-    # NVML writes the domain with eight digits, and in capitals.
+    # A GPU's driver may write the domain with eight digits, and in capitals.
     name = re.sub(r"^0+(?=\w{4}:)", "", address.lower())
     return _integer(root / "sys/bus/pci/devices" / name / "numa_node")
 
@@ -126,9 +127,9 @@ class _Machine:
 
     def _backing(self, number: int, daxes: list[_Dax]) -> tuple[Kind, list[str]]:
         """The kind of a node without CPUs, and the devices beside `daxes` that show it."""
-        for gpu in _entries(self.root / "proc/driver/nvidia/gpus", ".*"):
-            if re.search(rf"^Node:\s*{number}$", read_text(gpu / "numa_status"), re.M):
-                return Kind.GPU, [gpu.name]
+        for gpu_kind in registry.kinds():
+            if gpu := gpu_kind.card_of_node(number, self.root):
+                return Kind.GPU, [gpu]
         if known := [dax for dax in daxes if dax.kind != Kind.OTHER]:
             return max(known, key=lambda dax: dax.size).kind, []
         # What is left of CXL was set up by the firmware.

@@ -1,7 +1,6 @@
 """Which ranges of the arenas are pinned, so that the GPU can copy from them by itself."""
 
 import bisect
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,9 +13,11 @@ from offload.machine.system import is_wsl, system_memory
 from offload.memory.self_tests import PINNED_COPIES
 
 _RANGE_BYTES = 64 * MIB  # shrinking unpins whole ranges, and pins the rest of one again
-# Under WSL2, pinned memory comes from a limited pool of Windows', which CUDA needs for itself too.
+# Under WSL2, pinned memory comes from a limited pool of Windows', which the driver needs too.
 _MOST_SHARE_UNDER_WSL = 0.5  # of the RAM that Linux has
-_LEFT_FOR_CUDA = 512 * MIB  # given back if the pool runs out all the same
+_LEFT_FOR_DRIVER = 512 * MIB  # given back if the pool runs out all the same
+
+_pinned_bytes: dict[int, int] = {}  # the size of each pinned range of this process, by its start
 
 
 class Pins:
@@ -26,7 +27,6 @@ class Pins:
         self._skipped: list[tuple[int, int]] = []  # for touching one that is avoided
         self.avoided: list[tuple[int, int]] = []  # pinning would move their pages
         self.is_refused = self_test.failure_of(gpu, PINNED_COPIES) is not None
-        _all.add(self)
 
     def pin(self, edges: Sequence[int]) -> None:
         """From the first address to the last. A copy may cross none of those between."""
@@ -65,6 +65,7 @@ class Pins:
             self._gpu.unpin(each[0])
             forks.stop_withholding(each[0])
             self._ranges.remove(each)
+            _pinned_bytes.pop(each[0], None)
         self._skipped = [each for each in self._skipped if each not in skipped]
         return sorted(pinned + skipped)
 
@@ -74,7 +75,7 @@ class Pins:
         if _touching(self.avoided, start, end):
             self._skipped.append((start, end))
             return
-        if is_wsl() and _pinned_bytes() + end - start > _most_under_wsl():
+        if is_wsl() and sum(_pinned_bytes.values()) + end - start > _most_under_wsl():
             self._skipped.append((start, end))
             say_once(
                 "Under WSL2 offload pins at most half of the RAM, so copies of the other weights "
@@ -84,7 +85,9 @@ class Pins:
         # Noted first: to unpin what is not pinned is harmless, and the reverse is not.
         bisect.insort(self._ranges, (start, end))
         forks.withhold(start, end)
-        if not self._gpu.pin(start, end - start):
+        if self._gpu.pin(start, end - start):
+            _pinned_bytes[start] = end - start
+        else:
             forks.stop_withholding(start)
             self._ranges.remove((start, end))
             self.is_refused = True
@@ -97,18 +100,11 @@ class Pins:
 
     def _give_back(self, refused: int) -> None:
         """The ranges nearest to the one that was refused, which were pinned last."""
-        owed = _LEFT_FOR_CUDA
+        owed = _LEFT_FOR_DRIVER
         for start, end in sorted(self._ranges, key=lambda each: abs(each[0] - refused)):
             if owed > 0:
                 self._take(start, end)
                 owed -= end - start
-
-
-_all: weakref.WeakSet[Pins] = weakref.WeakSet()
-
-
-def _pinned_bytes() -> int:
-    return sum(end - start for pins in _all for start, end in pins._ranges)
 
 
 def _most_under_wsl() -> float:

@@ -12,28 +12,29 @@ import torch
 from torch import distributed
 
 from offload.base.errors import OffloadError, UsageError, one_line
-from offload.devices.interface import CPU
+from offload.devices.interface import CPU, GpuKind
 
 Wait = Callable[[], None]
 
 
 class LostRankError(OffloadError):
-    pass
+    """Another rank cannot be reached, or has stopped."""
 
 
 @dataclass
 class Ranks:
-    """By default, this process alone."""
+    """This process's place among the ranks, and their collectives. By default it is alone."""
 
     rank: int = 0
     count: int = 1
     local_rank: int = 0
     local_count: int = 1
     device: torch.device = CPU  # where large tensors are exchanged
+    gpu_type: str | None = None  # the device type that the process group has a back end for
 
     @classmethod
     def of_launcher(cls) -> "Ranks":
-        """A cluster may set WORLD_SIZE for every process, so RANK must be there too."""
+        """Reads torchrun's variables. A cluster may set WORLD_SIZE alone, so RANK decides."""
         if "RANK" not in os.environ:
             return cls()
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -50,11 +51,15 @@ class Ranks:
         return self.rank == 0
 
     @contextmanager
-    def joined(self, timeout: float, uses_gpu: bool) -> Iterator[None]:
+    def joined(self, timeout: float, kind: GpuKind | None) -> Iterator[None]:
+        """Joins the process group for the block. `timeout` is in seconds."""
         if self.count == 1:
             yield
             return
-        backend = "cpu:gloo,cuda:nccl" if uses_gpu and distributed.is_nccl_available() else "gloo"
+        backend = "gloo"
+        if kind and (gpu_backend := kind.collective_backend()):
+            backend = f"cpu:gloo,{kind.device_type}:{gpu_backend}"
+            self.gpu_type = kind.device_type
         try:
             distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
         except (RuntimeError, ValueError) as error:
@@ -67,11 +72,11 @@ class Ranks:
             distributed.destroy_process_group()
 
     def agree_on(self, device: torch.device) -> None:
-        """NCCL is used only if every rank computes on a GPU."""
-        is_nccl = self.count > 1 and "nccl" in distributed.get_backend_config()
-        self.device = device if all(self.gather(device.type == "cuda" and is_nccl)) else CPU
+        """Has large tensors exchanged on the GPU, but only if every rank computes on one."""
+        self.device = device if all(self.gather(device.type == self.gpu_type)) else CPU
 
     def sum(self, *values: float) -> list[float]:
+        """Returns each value's sum over the ranks. It also serves as a barrier."""
         if self.count == 1:
             return [*values]
         total = torch.tensor(values, dtype=torch.float64, device=CPU)
@@ -79,20 +84,20 @@ class Ranks:
         return total.tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's, which must be plain JSON."""
+        """Returns every rank's value, in order of rank. The values must be plain JSON."""
         if self.count == 1:
             return [value]
         text = bytearray(json.dumps(value).encode())
-        lengths = self.sum(*(len(text) * (rank == self.rank) for rank in range(self.count)))
+        sizes = self.sum(*(len(text) if rank == self.rank else 0 for rank in range(self.count)))
         found = []
-        for rank, length in enumerate(lengths):
-            data = text if rank == self.rank else bytearray(int(length))
+        for rank, nbytes in enumerate(sizes):
+            data = text if rank == self.rank else bytearray(int(nbytes))
             self.broadcast(torch.frombuffer(data, dtype=torch.uint8), rank)()
             found.append(json.loads(data))
         return found
 
     def reduce(self, values: torch.Tensor, owner: int) -> Wait:
-        """Starts adding all ranks' up, in the owner's."""
+        """Starts summing all ranks' values into the owner's, and returns what waits for that."""
         return self._start(distributed.reduce, values, owner)
 
     def broadcast(self, values: torch.Tensor, owner: int) -> Wait:

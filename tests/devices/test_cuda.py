@@ -3,7 +3,6 @@
 import logging
 import re
 import sys
-from functools import partial
 from unittest import mock
 
 import pynvml
@@ -12,16 +11,14 @@ import torch
 
 import offload
 from offload.base.errors import NoGpuError
-from offload.devices import cuda
-from offload.devices.interface import Gpu
-from offload.loading import hardware
+from offload.devices import cuda, registry
+from offload.devices.cuda import CUDA
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, without_gpu):
     def set_up(build="13.0", has_card=True, driver=True, bindings=True, cards=2, starts=True):
         failure = None if driver else pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-        monkeypatch.setattr(hardware, "find_gpu", cuda.choose_index)
         monkeypatch.setattr(cuda, "has_card", lambda: has_card)
         monkeypatch.setattr(torch.version, "cuda", build)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: starts and cards > 0)
@@ -32,7 +29,8 @@ def machine(monkeypatch):
         if not bindings:
             monkeypatch.setitem(sys.modules, "pynvml", None)
 
-    return set_up
+    with registry.registered(CUDA):
+        yield set_up
 
 
 @pytest.mark.parametrize(
@@ -64,14 +62,14 @@ def test_a_forked_child_does_not_touch_cuda(machine, monkeypatch):
     machine()
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     with pytest.raises(NoGpuError, match="spawn"):
-        cuda.choose_index(None)
+        CUDA.choose_index(None)
 
 
 def test_cards_are_numbered_as_cuda_sees_them(machine):
     machine(cards=2)
-    assert [cuda.choose_index(asked) for asked in (None, 0, 1)] == [0, 0, 1]
+    assert [CUDA.choose_index(asked) for asked in (None, 0, 1)] == [0, 0, 1]
     with pytest.raises(NoGpuError, match="no cuda:2: CUDA sees 2"):
-        cuda.choose_index(2)
+        CUDA.choose_index(2)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,7 @@ def test_a_card_is_found_without_its_driver(tmp_path, vendor, kind, is_card):
 
 
 def test_cudnn_attention_is_off_only_while_a_model_runs():
-    running, attention = partial(Gpu.running_a_model, mock.Mock()), torch.nn.attention
+    running, attention = cuda.without_cudnn_attention, torch.nn.attention
     with running():
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -97,12 +95,13 @@ def test_cudnn_attention_is_off_only_while_a_model_runs():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"device": "mps"}, "not one of auto, cpu"),
+        ({"device": "mps"}, r"not one of auto, cpu, cuda and cuda:N\."),
         ({"device": "cpu", "gpu": "1GB"}, "contradict"),
         ({"device": "cuda", "gpu": 0}, "contradict"),
         ({"gpu": "1GB", "max_memory": {0: "1GB"}}, "not both"),
         ({"max_memory": {0: "1GB", 1: "1GB"}}, "one GPU"),
         ({"device": "cuda:1", "max_memory": {0: "1GB"}}, "is for GPU 0"),
+        ({"device": 1, "max_memory": {0: "1GB"}}, "is cuda:1, and"),
         ({"gpu": 0.5}, "not a size.*60%"),
         ({"gpu": "0.5"}, "not a size.*60%"),
     ],

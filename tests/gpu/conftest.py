@@ -8,7 +8,8 @@ import pytest
 import torch
 from support.standin.card import Card, watch
 
-from offload.devices import cuda, self_test
+from offload.devices import registry, self_test
+from offload.devices.cuda import CUDA
 from offload.engine.runtime import open_runtimes
 from offload.hybrid.planning import gpu_use
 from offload.hybrid.planning.gpu_use import GpuUse
@@ -20,32 +21,30 @@ from offload.memory.gpu.staging_ring import RingShape
 from offload.memory.self_tests import COMMON_PATHS
 from offload.tensor import weight
 
-OPEN_CUDA = hardware.open_gpu
-
 
 @pytest.fixture(scope="session")
 def tested_card():
     """Later cards find these outcomes in the cache, whatever a test breaks on purpose."""
-    self_test.run_tests(OPEN_CUDA(0) if torch.cuda.is_available() else Card(), COMMON_PATHS)
+    card = registry.open_gpu(CUDA, 0) if torch.cuda.is_available() else Card()
+    self_test.run_tests(card, COMMON_PATHS)
 
 
 @pytest.fixture
 def gpu(monkeypatch, without_gpu, tested_card):
     """The rates are a described machine's, so that placements do not depend on timing."""
     if torch.cuda.is_available():
-        monkeypatch.setattr(hardware, "find_gpu", cuda.choose_index)
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        card = OPEN_CUDA(0)
+        card = registry.open_gpu(CUDA, 0)
     else:
-        watch(card := Card(), monkeypatch)
-        monkeypatch.setattr(hardware, "find_gpu", lambda index: 0)
-        monkeypatch.setattr(hardware, "open_gpu", lambda index: card)
+        card = registry.open_gpu(Card().kind, 0)
+        watch(card, monkeypatch)
     rates = read_machine("rtx4090").rates
     monkeypatch.setattr(hardware, "probe", lambda *_: replace(rates, gpu=None))
     monkeypatch.setattr(hardware, "probe_gpu", lambda *_: rates.gpu)
-    yield card
-    for runtime in open_runtimes():
-        runtime.close()
+    with registry.registered(card.kind):
+        yield card
+        for runtime in open_runtimes():
+            runtime.close()
     if isinstance(card, Card):
         if card.pinned:  # a model that was dropped may be only half collected
             gc.collect()

@@ -114,7 +114,6 @@ def test_without_triton_packed_weights_stay_off_the_gpu(
 ):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(sys.modules, "offload.kernels.triton_kernels", None)
-    on_device._module.cache_clear()
     write_decoder(folder := tmp_path / "model", name)
     options = {"quantize": "q8_0", **FLOAT32}
     own = {"device": "cuda"} if is_asked_for else {}

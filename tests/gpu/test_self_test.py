@@ -86,13 +86,14 @@ def test_a_crash_or_a_sticky_error_stays_in_the_child(standin, cache, monkeypatc
 
 def test_a_healthy_card_passes_every_test_in_the_child(standin, cache, monkeypatch):
     monkeypatch.setattr(standin, "opener", lambda: mishaps.open_healthy)
-    monkeypatch.setattr(self_test, "_test_one", None)  # Nothing may fall back on this process.
     paths = [
         *COMMON_PATHS,
         *on_device.triton_paths([QUANT_TYPES["Q4_K"], QUANT_TYPES["INT4/32"]], True),
     ]
     standin.tested.clear()
+    standin.sticky_error = "Nothing may fall back on this process."
     self_test.run_tests(standin, paths)
+    standin.sticky_error = None
     assert standin.tested == dict.fromkeys(each.name for each in paths)
 
 

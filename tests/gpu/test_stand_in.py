@@ -12,7 +12,6 @@ import offload
 from offload.devices.interface import GpuStream
 from offload.engine.runtime import Runtime, runtimes_of
 from offload.machine.arena import Arena
-from offload.memory.gpu import staging_ring
 from offload.memory.gpu.exchange import Exchange
 from offload.memory.pins import Pins
 from offload.memory.residency import Residency
@@ -103,16 +102,17 @@ def test_a_copy_into_new_vram_must_wait_for_its_last_owner(standin):
 
 
 def test_a_dropped_model_waits_for_its_copies(standin, force, monkeypatch, llama):
-    def drop_ring_with_copies_in_flight():
+    def drop_ring_with_copies_in_flight(drain):
         model = offload.load(llama, dtype=torch.float32)
         model.generate(token_ids(), max_new_tokens=3)
+        monkeypatch.setattr(standin, "drain", drain)
         runtimes_of(model)[0]._side.vram.tier.staging_ring.close()
+        monkeypatch.delattr(standin, "drain")
         return standin.faults
 
     force(0, 1)
-    assert not drop_ring_with_copies_in_flight()
-    monkeypatch.setattr(staging_ring, "_drain", lambda *_: None)
-    assert "freed while a copy" in drop_ring_with_copies_in_flight()[0]
+    assert not drop_ring_with_copies_in_flight(standin.drain)
+    assert "freed while a copy" in drop_ring_with_copies_in_flight(lambda: None)[0]
     forgive(standin)
 
 

@@ -57,9 +57,17 @@ def test_calls_on_a_users_own_streams(gpu, model, reference):
             assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
 
 
-def test_a_static_cache_is_not_compiled(model, reference):
-    found = model.generate(token_ids(), cache_implementation="static", **GREEDY)
-    assert torch.equal(found, reference.generate(token_ids(), **GREEDY))
+def test_a_static_cache_is_not_compiled(model, reference, monkeypatch):
+    """transformers compiles only on the devices that it knows, unless it is told to on all."""
+    config, compiled = transformers.CompileConfig(), []
+    config._compile_all_devices = True
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
+    options = GREEDY | {"cache_implementation": "static", "compile_config": config}
+    expected = copy.deepcopy(reference).generate(token_ids(), **options)
+    assert compiled, "transformers would have compiled a plain model"
+    compiled.clear()
+    assert torch.equal(model.generate(token_ids(), **options), expected)
+    assert not compiled
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
@@ -140,13 +148,11 @@ def test_ways_to_ask(gpu, llama, options, is_used):
     assert offload.plan(llama, **options).gpu == (gpu.name if is_used else None)
 
 
-def test_the_named_card_is_the_one_that_is_opened(standin, monkeypatch, llama):
-    opened = []
-    monkeypatch.setattr(hardware, "find_gpu", lambda index: index)
-    monkeypatch.setattr(hardware, "open_gpu", lambda index: opened.append(index) or standin)
+def test_the_named_card_is_the_one_that_is_opened(standin, llama):
+    standin.kind.opened.clear()
     offload.plan(llama, device="cuda:1")
     offload.plan(llama, max_memory={0: 0, 2: "1GB"})
-    assert opened == [1, 2]
+    assert standin.kind.opened == [1, 2]
 
 
 def test_a_card_without_bf16_gets_float32(tmp_path, gpu, monkeypatch, caplog, llama):
@@ -166,7 +172,7 @@ def test_run_gives_the_cpus_text(gpu, llama):
 
 
 def test_a_process_budget_too_small_for_cuda_runs_on_the_cpu(gpu, monkeypatch, llama):
-    monkeypatch.setattr(hardware, "CUDA_HOST_BYTES", 10**12)
+    monkeypatch.setattr(gpu.kind, "host_bytes", 10**12)
     plan = json.loads(invoke("plan", llama, "--ram", "20GB", "--json").out)
     assert plan["gpu"] is None
     assert "CUDA itself takes RAM" in plan["no_gpu_reason"]
@@ -187,8 +193,14 @@ def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypat
 
 @pytest.mark.slow
 def test_the_process_exits_cleanly_with_copies_in_flight(gpu, medium):
-    start = "from support.standin.card import Card; from offload.loading import hardware as h\n"
-    start += "card = Card(); h.find_gpu, h.open_gpu = lambda _: 0, lambda _: card\n"
+    stand_in = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from support.standin.card import Card
+from offload.devices import registry
+registration = registry.registered(Card().kind)
+registration.__enter__()
+"""
     script = f"""
 import offload, torch
 from offload.hybrid.planning.scheduler import Scheduler
@@ -200,7 +212,8 @@ for ram in ("100MB", "1GB"):
     globals()[ram].generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=3)
 print("done")
 """
-    start = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n" + start
-    outcome = python("-P", "-c", start * isinstance(gpu, Card) + script, sees_gpu=True)
+    if isinstance(gpu, Card):
+        script = stand_in + script
+    outcome = python("-P", "-c", script, sees_gpu=True)
     assert (outcome.status, outcome.out) == (0, "done\n"), outcome.err
     assert "Traceback" not in outcome.err

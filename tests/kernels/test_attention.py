@@ -36,7 +36,7 @@ def draw(rng, dtype):
 
 @pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_level_matches_the_definition(monkeypatch, isa, dtype):
+def test_every_isa_matches_the_definition(monkeypatch, isa, dtype):
     monkeypatch.setattr(attention, "TILE_BYTES", 2**20)
     rng, isa = random.Random(0), choose_isa(isa)
     torch.manual_seed(0)

@@ -42,7 +42,7 @@ def test_the_native_core_is_built():
 @pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
 @pytest.mark.parametrize("active", DTYPES, ids=str)
-def test_every_level_matches_float64(isa, stored, active):
+def test_every_isa_matches_float64(isa, stored, active):
     rng = random.Random(0)
     torch.manual_seed(0)
     for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 70, 300):
@@ -110,7 +110,7 @@ def test_results_stay_the_same_while_the_ways_are_tried():
     assert all(torch.equal(multiply(None, x, weight), first) for _ in range(2100))
 
 
-def test_the_environment_forces_a_level(monkeypatch):
+def test_the_environment_forces_an_isa(monkeypatch):
     monkeypatch.setenv("OFFLOAD_ISA", "portable")
     assert choose_isa().name == "portable"
     monkeypatch.setenv("OFFLOAD_ISA", "mmx")

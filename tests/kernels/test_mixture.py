@@ -90,7 +90,7 @@ def test_extreme_values_pass_through_the_gate(isa):
 
 @pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_packed_experts_whose_two_types_differ(isa, tokens):
+def test_quantized_experts_whose_two_types_differ(isa, tokens):
     rng, first, second = random.Random(0), QUANT_TYPES["Q4_K"], QUANT_TYPES["Q6_K"]
     up, down = random_rows(first, 3 * 512, 256).chunk(3), random_rows(second, 3 * 256, 256).chunk(3)
     x = torch.randn(tokens, 256, generator=torch.Generator().manual_seed(0)) / 50

@@ -41,7 +41,7 @@ def test_the_sizes_are_ggufs():
 
 
 @pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
-def test_every_level_decodes_the_same_values(quant_type):
+def test_every_isa_decodes_the_same_values(quant_type):
     """The formats that are not GGUF's meet their own libraries in test_scaled.py."""
     for extreme, blocks in itertools.product((False, True), (1, 11, 64)):
         length = blocks * quant_type.block
@@ -56,7 +56,7 @@ def test_every_level_decodes_the_same_values(quant_type):
 
 
 @pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
-def test_every_level_multiplies_exactly_or_rounds_as_documented(quant_type):
+def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
     rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
     torch.manual_seed(0)
     for tokens in (1, 5, 6, 9, 17, 33, 270):

@@ -48,7 +48,7 @@ def ours(isa):
 
 @pytest.mark.parametrize("isa", available_isas()[1:])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_level_matches_torch_in_float64(isa, dtype):
+def test_every_isa_matches_torch_in_float64(isa, dtype):
     rng, allowed = random.Random(0), 1e-5 if dtype is torch.float32 else 1e-2
     torch.manual_seed(0)
     for _ in range(20):

@@ -20,17 +20,14 @@ from offload.base.errors import CheckpointError, UsageError
 from offload.base.interrupts import uninterrupted
 from offload.base.privacy import PRIVATE_FOLDER, make_private
 from offload.base.staging import lock_folder
-from offload.devices import cuda
+from offload.devices import registry
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.checkpoint import file
-from offload.training.checkpoint.file import (
-    DamagedError,
-    read_pieces,
-)
-from offload.training.checkpoint.tensors import Writing, explained, layout_of, load_tensor
+from offload.training.checkpoint.file import DamagedError, read_pieces
+from offload.training.checkpoint.tensors import TensorWriter, explained, layout_of, load_tensor
 from offload.training.optimizers.base import PagedOptimizer
 
-_PROGRESS = "progress"  # all but the tensors, as `torch.save` writes it
+_PROGRESS = "progress"  # the entry that holds all but the tensors, as `torch.save` writes it
 _UNFINISHED = re.compile(r"\.step-[0-9]+(-old)?")
 
 
@@ -83,7 +80,7 @@ class Checkpoints:
             raise UsageError(f"keep must be a positive whole number, not {keep!r}.")
         self.folder, self._keep = Path(folder).expanduser(), keep
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._writing: Writing | None = None
+        self._writer: TensorWriter | None = None
         self._publishing: Future[None] | None = None
         self._lock: _FolderLock | None = None  # while a checkpoint is being written
         self._thread = ThreadPoolExecutor(1, "offload-checkpoint")
@@ -109,10 +106,11 @@ class Checkpoints:
             "extra": extra | {"step": step},
             "groups": [_without(group, "params") for group in optimizer.param_groups],
             "skipped_steps": optimizer.skipped_steps,
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "random": _random_state(),
         }
-        torch.save(progress, saved := io.BytesIO())
+        saved = io.BytesIO()
+        torch.save(progress, saved)
         try:
             torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
         except Exception as error:
@@ -124,23 +122,23 @@ class Checkpoints:
                 self._lock = _FolderLock.on(self.folder)
                 remove_unfinished(self.folder)
                 (self.folder / f".step-{step}").mkdir(PRIVATE_FOLDER)
-                _tighten(folders)
-            ranks.sum(0)  # the others wait for that
-            self._writing = Writing(self.folder / f".step-{step}", tensors, ranks.rank)
+                _make_all_private(folders)
+            ranks.sum(0)  # the other ranks wait until the folder exists
+            self._writer = TensorWriter(self.folder / f".step-{step}", tensors, ranks.rank)
 
     def wait(self) -> None:
-        """Until the latest checkpoint is safely on the drive."""
+        """Waits until the latest checkpoint is safely on the drive."""
         self._finish_writing()
         if publishing := self._publishing:
             publishing.exception()
             self._check_publishing()
 
     def resume(self) -> dict[str, Any] | None:
-        """Loads the latest checkpoint, and gives its `step` and `extra`. None if there is none."""
+        """Loads the latest checkpoint, and returns its `step` and `extra`, or None without one."""
         self.wait()
         if not (folders := list_checkpoints(self.folder)):
             return None
-        _tighten(folders)
+        _make_all_private(folders)
         folder, optimizer = folders[-1], self._optimizer
         with _explaining_damage(folders):
             stored = file.read_manifest(folder)
@@ -151,8 +149,9 @@ class Checkpoints:
             places = self._places_in(folder, stored)
             if len(progress["groups"]) != len(optimizer.param_groups):
                 raise CheckpointError(f"{folder} is of an optimizer with other groups.")
-            for _, name, index in places:  # all of it, before anything is changed
-                sum(1 for _ in read_pieces(folder, name, stored[name], index))
+            for _, name, index in places:  # every checksum, before anything is changed
+                for _ in read_pieces(folder, name, stored[name], index):
+                    pass
             optimizer.settle()
             for tensor, name, index in places:
                 load_tensor(tensor, read_pieces(folder, name, stored[name], index))
@@ -170,8 +169,9 @@ class Checkpoints:
     def _places_in(
         self, folder: Path, stored: dict[str, Any]
     ) -> list[tuple[torch.Tensor, str, int]]:
-        """Each tensor, with its entry and its index there. Any rank may have written it."""
-        tensors, places = self._tensors(), []
+        """Returns each tensor with its entry's name and its index there, whoever wrote it."""
+        tensors = self._tensors()
+        places = []
         for name in sorted(stored.keys() | tensors.keys()):
             group, is_own = tensors.get(name, ([], True))
             layouts = stored.get(name, {}).get("layouts", [])
@@ -182,8 +182,9 @@ class Checkpoints:
         return places
 
     def _tensors(self) -> dict[str, tuple[list[torch.Tensor], bool]]:
-        """Each entry's, and whether this rank is the one to write them."""
-        optimizer, tensors = self._optimizer, {}
+        """Returns each entry's tensors, and whether this rank is the one to write them."""
+        optimizer = self._optimizer
+        tensors = {}
         trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for name, parameter in self._model.named_parameters():
             if id(parameter) in trained and parameter.requires_grad:
@@ -196,37 +197,38 @@ class Checkpoints:
 
     def _finish_writing(self) -> None:
         self._check_publishing()
-        if writing := self._writing:
+        ranks = self._optimizer.shard.ranks
+        if writer := self._writer:
             with uninterrupted():
-                self._writing = None
+                self._writer = None
                 try:
-                    writing.finish()
-                    if (ranks := self._optimizer.shard.ranks).count > 1:
+                    writer.finish()
+                    if ranks.count > 1:
                         with explained(self.folder):
-                            writing.sync()
-                        for entries in ranks.gather(writing.entries):
-                            writing.entries |= entries
+                            writer.sync()
+                        for entries in ranks.gather(writer.entries):
+                            writer.entries |= entries
                 except BaseException:
-                    shutil.rmtree(writing.folder, ignore_errors=True)
+                    shutil.rmtree(writer.folder, ignore_errors=True)
                     self._lock = None
                     raise
                 if ranks.is_first:
-                    self._publishing = self._thread.submit(self._publish, writing)
+                    self._publishing = self._thread.submit(self._publish, writer)
 
     def _check_publishing(self) -> None:
         if (publishing := self._publishing) and publishing.done():
             self._publishing = self._lock = None
             publishing.result()
 
-    def _publish(self, writing: Writing) -> None:
-        with explained(self.folder, writing.folder):
-            writing.sync()
-            file.write_manifest(writing.folder, writing.entries)
-            _tighten([writing.folder])
-            file.sync_folder(writing.folder)
-            final = self.folder / writing.folder.name[1:]
-            replaced = [final.rename(f"{writing.folder}-old")] if final.exists() else []
-            writing.folder.rename(final)
+    def _publish(self, writer: TensorWriter) -> None:
+        with explained(self.folder, writer.folder):
+            writer.sync()
+            file.write_manifest(writer.folder, writer.entries)
+            _make_all_private([writer.folder])
+            file.sync_folder(writer.folder)
+            final = self.folder / writer.folder.name[1:]
+            replaced = [final.rename(f"{writer.folder}-old")] if final.exists() else []
+            writer.folder.rename(final)
             file.sync_folder(self.folder)
             folders = list_checkpoints(self.folder)
             old = folders[: max(0, folders.index(final) + 1 - self._keep)]
@@ -236,7 +238,7 @@ class Checkpoints:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """Returns the folders of the whole checkpoints, oldest first."""
     found = [each for each in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", each.name)]
     return sorted(found, key=step_of)
 
@@ -248,7 +250,7 @@ def remove_unfinished(folder: Path) -> None:
             shutil.rmtree(path)
 
 
-def _tighten(folders: list[Path]) -> None:
+def _make_all_private(folders: list[Path]) -> None:
     for folder in folders:
         for path in (folder, *folder.glob("*")):
             make_private(path)
@@ -277,7 +279,7 @@ def _random_state() -> dict[str, Any]:
     kind, keys, *rest = numpy.random.get_state(legacy=True)
     return {
         "torch": torch.get_rng_state(),
-        "cuda": cuda.random_state(),
+        **{each.device_type: each.random_state() for each in registry.kinds()},
         "python": random.getstate(),
         "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
     }
@@ -285,6 +287,7 @@ def _random_state() -> dict[str, Any]:
 
 def _set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
-    cuda.set_random_state(state["cuda"])
+    for kind in registry.kinds():  # a checkpoint may be older than a kind of GPU
+        kind.set_random_state(state.get(kind.device_type, []))
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])

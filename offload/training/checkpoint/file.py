@@ -14,11 +14,11 @@ MANIFEST = "manifest.json"
 _MOST_MANIFEST_BYTES = 512 * MB
 _MOST_PIECE_BYTES = 64 * MB
 
-Piece = tuple[int, int, str]  # offset, length and checksum
+Piece = tuple[int, int, str]  # its offset in the file, its bytes and its checksum
 
 
 class DamagedError(CheckpointError):
-    pass
+    """A file of a checkpoint is missing, cut short or altered."""
 
 
 def tensors_name(rank: int) -> str:
@@ -56,8 +56,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if version not in (1, VERSION):
         raise CheckpointError(
             f"{folder} has version {version} of the format, and this offload reads up to "
-            f"{VERSION}. "
-            "Upgrade offload."
+            f"{VERSION}. Upgrade offload."
         )
     if not is_whole:
         raise DamagedError(f"{MANIFEST} does not match its checksum")
@@ -65,13 +64,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_pieces(folder: Path, name: str, entry: dict[str, Any], index: int) -> Iterator[bytearray]:
-    """Of one of an entry's tensors."""
+    """Yields the checked bytes of the entry's tensor number `index`, a piece at a time."""
     file, pieces = tensors_name(entry.get("rank", 0)), entry["pieces"][index]
     try:
         with (folder / file).open("rb", buffering=0) as source:
-            for offset, length, expected in pieces:
-                data = bytearray(min(length, _MOST_PIECE_BYTES))
-                if os.preadv(source.fileno(), [data], offset) < length:
+            for offset, nbytes, expected in pieces:
+                data = bytearray(min(nbytes, _MOST_PIECE_BYTES))
+                if os.preadv(source.fileno(), [data], offset) < nbytes:
                     raise DamagedError(f"{file} is cut short")
                 if checksum(memoryview(data)) != expected:
                     raise DamagedError(f"{name} does not match its checksum")

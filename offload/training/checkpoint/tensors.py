@@ -21,20 +21,17 @@ from offload.memory.paging.paged_array import DeferredUpdate, PagedArray, settle
 from offload.storage.files import ALIGNMENT, Extent
 from offload.storage.scratch import WritableFile
 from offload.tensor.offloaded import OffloadedTensor
-from offload.training.checkpoint.file import (
-    Piece,
-    checksum,
-    tensors_name,
-)
+from offload.training.checkpoint.file import Piece, checksum, tensors_name
 
 _PIECE_BYTES = 8 * MIB
 
 
-class Writing:
-    """Plain tensors are written at once, and pages as their turn comes."""
+class TensorWriter:
+    """Writes one rank's file: plain tensors at once, and each page when it is next in RAM."""
 
     def __init__(self, folder: Path, tensors: dict[str, list[torch.Tensor]], rank: int) -> None:
-        self.folder, self._end = folder, 0
+        self.folder = folder
+        self._end = 0  # of the pieces that are laid out so far
         self.entries: dict[str, Any] = {
             name: {
                 "layouts": [*map(layout_of, group)],
@@ -46,7 +43,8 @@ class Writing:
         self._arrays: list[PagedArray] = []
         with explained(folder.parent, folder):
             folder.mkdir(parents=True, exist_ok=True)
-            (path := folder / tensors_name(rank)).write_bytes(bytes(ALIGNMENT))
+            path = folder / tensors_name(rank)
+            path.write_bytes(bytes(ALIGNMENT))
             self.file = WritableFile(path)
             self.file.reserve(self._end, ahead=0)
             for name, group in tensors.items():
@@ -81,23 +79,26 @@ class Writing:
 
     def _lay_out(self, tensor: torch.Tensor) -> list[Piece]:
         if isinstance(tensor, OffloadedTensor):
-            lengths = [page.extent.length for page in tensor.paged().pages]
+            sizes = [page.extent.length for page in tensor.paged().pages]
         else:
             starts = range(0, tensor.nbytes, _PIECE_BYTES)
-            lengths = [min(_PIECE_BYTES, tensor.nbytes - start) for start in starts]
+            sizes = [min(_PIECE_BYTES, tensor.nbytes - start) for start in starts]
         pieces = []
-        for length in lengths:
-            pieces.append((self._end, length, ""))
-            self._end += round_up(length, ALIGNMENT)
+        for nbytes in sizes:
+            pieces.append((self._end, nbytes, ""))
+            self._end += round_up(nbytes, ALIGNMENT)
         return pieces
 
     def _write_plain(self, tensor: torch.Tensor, pieces: list[Piece], first: int = 0) -> None:
-        values, done = tensor.detach().cpu().contiguous(), 0
+        values = tensor.detach().cpu().contiguous()
+        done = 0
         while done < values.nbytes:
-            offset, length, _ = pieces[first]
-            self.file.write(offset, data := bytes_at(values.data_ptr() + done, length))
-            pieces[first] = offset, length, checksum(data)
-            first, done = first + 1, done + length
+            offset, nbytes, _ = pieces[first]
+            data = bytes_at(values.data_ptr() + done, nbytes)
+            self.file.write(offset, data)
+            pieces[first] = offset, nbytes, checksum(data)
+            first += 1
+            done += nbytes
 
     def _write_pages(
         self, moments: list[PagedArray], pieces: list[list[Piece]], master: PagedArray, index: int
@@ -107,13 +108,14 @@ class Writing:
                 if not rows.is_cpu:
                     self._write_plain(rows, own, index)
                     continue
-                offset, length, _ = own[index]
-                array.pager.copy_to(array.pages[index], Extent(self.file, offset, length))
-                own[index] = offset, length, checksum(bytes_at(rows.data_ptr(), length))
+                offset, nbytes, _ = own[index]
+                array.pager.copy_to(array.pages[index], Extent(self.file, offset, nbytes))
+                own[index] = offset, nbytes, checksum(bytes_at(rows.data_ptr(), nbytes))
 
 
 @contextmanager
 def explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
+    """Turns a failure to write into an OffloadError, and removes the `unfinished` folder."""
     try:
         yield
     except (OSError, OffloadError) as error:
@@ -127,7 +129,7 @@ def explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
 
 
 def layout_of(tensor: torch.Tensor) -> list[Any]:
-    """Its dtype, its shape, and the order of its axes in the file."""
+    """Returns the tensor's dtype, its shape, and the order of its axes in the file."""
     if isinstance(tensor, OffloadedTensor):
         return ["float32", [*tensor.shape], tensor.view_of.storage_order]
     return [str(tensor.dtype).removeprefix("torch."), [*tensor.shape], [*range(tensor.ndim)]]

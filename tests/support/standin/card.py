@@ -72,14 +72,29 @@ class StandInEvent(Event):
         return all(tick <= self._card.order.host[stream] for stream, tick in self._clock.items())
 
 
+class StandInKind(cuda.CudaKind):
+    """Takes CUDA's place in the registry, so that `device="cuda"` gives the stand-in."""
+
+    def __init__(self, card):
+        self.card = card
+        self.opened = []  # the indices that were asked for
+
+    def choose_index(self, asked):
+        return asked or 0
+
+    def open(self, index):
+        self.opened.append(index)
+        return self.card
+
+
 class Card(Gpu):
     """The latest one that was made is the one that torch's `standin` device runs on."""
 
     name, link, identity = "the stand-in GPU", "no real link", "the stand-in GPU"
     runtime_bytes = 64 * MIB // SCALE  # what a real card allows for its allocator's rounding
 
-    def __init__(self, capacity=8 * 10**9, seed=0):
-        super().__init__(backend.register()[0])
+    def __init__(self, capacity=8 * 10**9, seed=0, kind=None):
+        super().__init__(kind or StandInKind(self), backend.register()[0])
         self.capability = (9, 0)  # Hopper, where torch prefers cuDNN's attention
         self.has_bf16 = True
         backend.card = self
@@ -114,6 +129,9 @@ class Card(Gpu):
         self.refuse_in_capture("Waiting", invalidates=True)
         self.device_waits += 1
         self.allocator.release()
+
+    def running_a_model(self):
+        return cuda.without_cudnn_attention()
 
     def fuses_attention(self, query, keys, values, mask, is_causal):
         return fused_kernel(self.capability, query, keys, values, mask, is_causal) is not None

@@ -1,4 +1,4 @@
-"""Happens-before between the host and the lanes.
+"""Happens-before between the host and the streams.
 
 Everything really runs at once, in program order. What is checked is whether it would have had to.
 """
@@ -16,7 +16,7 @@ class UnorderedError(AssertionError):
 
 
 class Clock(dict):
-    """For each lane, the last of its operations that is known to have finished."""
+    """For each stream, the last of its operations that is known to have finished."""
 
     def __init__(self, other=None):
         super().__init__(other or dict.fromkeys(GpuStream, 0))
@@ -28,7 +28,7 @@ class Clock(dict):
 
 @dataclass
 class HostAccess:
-    """A lane's use of RAM, which may happen at any time until the host has waited for it."""
+    """A stream's use of RAM, which may happen at any time until the host has waited for it."""
 
     start: int
     end: int
@@ -49,7 +49,7 @@ class Order:
         self._pending = []
 
     def step(self, stream):
-        """Starts an operation in the lane."""
+        """Starts an operation in the stream."""
         clock = self.streams[stream]
         clock.learn(self.host)
         clock[stream] += 1
@@ -65,7 +65,7 @@ class Order:
                 access.require_unchanged()
 
     def finish_reads_before(self, stream):
-        """Those that the lane has waited for. It may then write what they read."""
+        """Those that the stream has waited for. It may then write what they read."""
         clock, pending, self._pending = self.streams[stream], self._pending, []
         for access in pending:
             if access.is_write or access.tick > clock[access.stream]:
@@ -74,7 +74,7 @@ class Order:
                 access.require_unchanged()
 
     def touch_vram(self, accesses, start, end, stream, is_write):
-        """`accesses` is one allocation's history: (start, end, lane, is_write) to the last tick."""
+        """`accesses` maps one allocation's (start, end, stream, is_write) to their last tick."""
         clock = self.streams[stream]
         for key, tick in list(accesses.items()):
             old_start, old_end, old_stream, wrote = key
