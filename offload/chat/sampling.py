@@ -4,7 +4,6 @@ transformers merges the user's settings over the model's generation config, and 
 processors from the result. A batch therefore follows whatever `generate` follows.
 """
 
-import copy
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from transformers import StopStringCriteria
 from transformers.generation import GenerationMode
 
 from offload.base.errors import UsageError, one_line
+from offload.integrations.generation_setup import logits_processors, merged_generation_config
 from offload.integrations.sampling import quicken
 
 _LOWEST_TEMPERATURE = 1e-4  # a lower one would overflow the scores, and is as good as greedy
@@ -72,7 +72,7 @@ class GenerationSettings:
         self._model, self._tokenizer, self._context = model, tokenizer, context
         try:
             self._overrides = _overrides(model.generation_config, sampling, end_tokens)
-            self.config, _ = model._prepare_generation_config(None, **self._overrides)
+            self.config = merged_generation_config(model, self._overrides)
         except _BAD_SETTING as error:
             raise _unusable(error) from error
         if unknown := [name for name in self._overrides if not hasattr(self.config, name)]:
@@ -117,22 +117,8 @@ class GenerationSettings:
 
     def processors(self, prompt: torch.Tensor) -> Any:
         """Returns new logits processors for one answer to this prompt, as `generate` would."""
-        model, config, length = self._model, copy.copy(self.config), prompt.shape[1]
-        config.max_new_tokens = self.room(length)
-        model._prepare_special_tokens(config, True, device="cpu")
-        config = model._prepare_generated_length(
-            generation_config=config,
-            has_default_max_length=True,
-            has_default_min_length=True,
-            model_input_name="input_ids",
-            input_ids_length=length,
-            inputs_tensor=prompt,
-        )
-        return quicken(
-            model._get_logits_processor(
-                config, input_ids_seq_length=length, encoder_input_ids=prompt, device="cpu"
-            )
-        )
+        room = self.room(prompt.shape[1])
+        return quicken(logits_processors(self._model, self.config, prompt, room))
 
     def ends_with_stop_string(self, ids: torch.Tensor) -> bool:
         """Whether the last token completes one of the generation config's `stop_strings`."""
