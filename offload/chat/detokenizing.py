@@ -57,7 +57,8 @@ class Detokenizer:
         """Keeps the fewest recent tokens that decode to the same text without the earlier ones."""
         unshown = len(text) - self._shown
         for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS):
-            tail = self._decode(recent := self._ids[-count:])
+            recent = self._ids[-count:]
+            tail = self._decode(recent)
             if 0 <= unshown < len(tail) and text.endswith(tail):
                 self._ids, self._shown = recent, len(tail) - unshown
                 return

@@ -52,7 +52,8 @@ class HistoryRenderer:
 
     def render(self, messages: Messages, tools: list[Tool], is_prompt: bool) -> str:
         """Returns the chat's text. Raises UsageError if no rewrite gets every message into it."""
-        skeleton, failure = [_skeleton_of(*each) for each in enumerate(messages)], None
+        skeleton = [_skeleton_of(*each) for each in enumerate(messages)]
+        failure = None
         wanted = {found[0] for found in _SENTINEL.finditer(json.dumps(skeleton))}
         tried: list[tuple[Messages, bool]] = []
         for rewrites, lists_tools in self._candidates(tools):
@@ -86,8 +87,9 @@ class HistoryRenderer:
         """Yields chains of rewrites, mildest first, and whether the template lists the tools."""
         turn_rewrites: list[tuple[Rewrite, ...]] = [(), (_with_alternating_roles,)]
         ladders = (self._call_rewrites, self._role_rewrites, turn_rewrites)
-        steps = sorted(itertools.product(*(range(len(each)) for each in ladders)), key=sum)
-        chains = [sum((a[b] for a, b in zip(ladders, step, strict=True)), ()) for step in steps]
+        ranked = itertools.product(*map(enumerate, ladders))  # each rewrite with its harshness
+        mildest_first = sorted(ranked, key=lambda choice: sum(rank for rank, _ in choice))
+        chains = [sum((rewrites for _, rewrites in choice), ()) for choice in mildest_first]
         if not tools or (self._lists_tools and self._format.calls):
             yield from ((chain, True) for chain in chains)
         if tools:  # Some templates also fail on a schema that they cannot put in their own words.
@@ -172,14 +174,12 @@ def _without_system(messages: Messages) -> Messages:
 def _with_alternating_roles(messages: Messages) -> Messages:
     rewritten: Messages = []
     for message in messages:
-        role, previous = message["role"], rewritten[-1] if rewritten else {"role": "system"}
+        role = message["role"]
+        previous = rewritten[-1] if rewritten else {"role": "system"}
         if role == "assistant" and previous["role"] in INSTRUCTION_ROLES:
             rewritten.append({"role": "user", "content": ""})
-        if (
-            role == previous["role"]
-            and role in ("user", "assistant")
-            and "tool_calls" not in previous
-        ):
+        is_repeated = role == previous["role"] and role in ("user", "assistant")
+        if is_repeated and "tool_calls" not in previous:
             rewritten[-1] = _joined(previous, message)
         else:
             rewritten.append(message)

@@ -69,9 +69,12 @@ def score_chat(
     if not indices:
         return []
     writer = _TurnWriter(dialect, tools, template.tokenizer.eos_token or "")
-    whole, turns, too_long = writer.whole(prepared), list[_Turn](), list[ScoredText]()
+    whole = writer.whole(prepared)
+    turns = list[_Turn]()
+    too_long = list[ScoredText]()
     for index in indices:
-        if not is_too_long(prompt := writer.prompt(prepared, index)):
+        prompt = writer.prompt(prepared, index)
+        if not is_too_long(prompt):
             turns.append(writer.turn(prepared, index, prompt))
             continue
         too_long = too_long or [ScoredText(prompt)]
@@ -125,7 +128,8 @@ class _TurnWriter:
         has_content, is_open = bool(message["content"].strip()), form.opens_reasoning(prompt)
         shape = _Shape(has_reasoning, has_content, min(2, len(calls)), is_open)
         write = _choose_writing(self._dialect, shape)
-        reply, end = write(self._dialect, message, is_open), None
+        reply = write(self._dialect, message, is_open)
+        end = None
         if write is _as_rendered:
             # In its own place, a turn has the ids and numbers that follow from the earlier ones.
             through = form.turns.without_epilogue(self.whole(messages[: index + 1]))
@@ -174,9 +178,7 @@ Writing = Callable[[Dialect, Message, bool], str]
 def _as_rendered(dialect: Dialect, message: Message, is_open: bool) -> str:
     turns = dialect.format.turns
     text = turns.write(message)
-    if text.startswith(turns.prefill):
-        return text[len(turns.prefill) :]
-    return ""
+    return text.removeprefix(turns.prefill) if text.startswith(turns.prefill) else ""
 
 
 def _composed(dialect: Dialect, message: Message, is_open: bool) -> str:
@@ -212,7 +214,8 @@ def _choose_writing(dialect: Dialect, shape: _Shape) -> Writing:
     is_usual = form.opens_reasoning(prompt) == shape.prompt_opens_reasoning
     if not is_usual:  # The template prompts differently after a tool's result.
         prompt = form.reasoning_or_think.opener if shape.prompt_opens_reasoning else ""
-    for write in (_as_rendered, _composed, _with_inline_calls)[0 if is_usual else 1 :]:
+    fallbacks = (_composed, _with_inline_calls)
+    for write in (_as_rendered, *fallbacks) if is_usual else fallbacks:
         reader = dialect.reader(prompt, dict.fromkeys(probes.NAMES))
         found = reader.feed(write(dialect, message, shape.prompt_opens_reasoning))
         found.add(reader.finish(is_whole=True))

@@ -65,13 +65,16 @@ def with_linked_calls(messages: Sequence[Message]) -> list[Message]:
     Templates look these up, while clients and data sets often leave them out. A result with no
     id answers the earliest call that has none yet.
     """
-    linked, unanswered, count = [], dict[str, str](), 0
+    linked = []
+    unanswered = dict[str, str]()
+    count = 0
     for message in messages:
         message = dict(message)
         if calls := message.pop("tool_calls", None):
             message["tool_calls"], unanswered = [], {}
             for call in calls:
-                function, count = call["function"], count + 1
+                function = call["function"]
+                count += 1
                 call_id = call.get("id") or f"call{count:05}"
                 arguments = _parsed(function.get("arguments"))
                 message["tool_calls"].append(tool_call(function["name"], arguments, call_id))

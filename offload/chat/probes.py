@@ -12,7 +12,7 @@ CONTENT, REASONING = "zqcontentzq", "zqreasoningzq"
 NAMES = ("zqtoolazq", "zqtoolbzq")
 CALL_IDS = ("zqcallazq", "zqcallbzq")  # Mistral's templates insist on nine characters.
 KEYS = ("zqkeyazq", "zqkeybzq")
-NUMBERS = (90817, 71809)
+NUMBER = 90817
 STRING = "zqstringzq"
 
 QUESTION: Message = {"role": "user", "content": USER}
@@ -44,7 +44,7 @@ def reply(
     if has_reasoning:
         message["reasoning_content"] = REASONING
     if calls:
-        arguments = {KEYS[0]: NUMBERS[0]} if arguments is None else arguments
+        arguments = {KEYS[0]: NUMBER} if arguments is None else arguments
         message["tool_calls"] = [tool_call(NAMES[i], arguments, CALL_IDS[i]) for i in range(calls)]
     return message
 

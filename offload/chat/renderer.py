@@ -72,7 +72,8 @@ class Renderer:
         try:
             return self._render(self._spelling, messages, tools, is_prompt)
         except TemplateError:
-            if (completed := [_with_optional_fields(each) for each in tools]) == list(tools):
+            completed = [_with_optional_fields(each) for each in tools]
+            if completed == list(tools):
                 raise
         return self._render(self._spelling, messages, completed, is_prompt)
 
@@ -85,9 +86,8 @@ class Renderer:
         for as_parts, as_list, as_variable in itertools.product((False, True), repeat=3):
             spelling = _Spelling(as_parts, as_list, as_variable)
             try:
-                texts = [
-                    self._render(spelling, [probes.QUESTION], e) for e in (self._probe_tools, [])
-                ]
+                tool_lists = (self._probe_tools, ())
+                texts = [self._render(spelling, [probes.QUESTION], each) for each in tool_lists]
                 if all(probes.USER in each for each in texts):
                     break
             except TemplateError as error:
@@ -105,7 +105,8 @@ class Renderer:
         return spelling
 
     def _find_call_spelling(self, usual: _Spelling) -> _Spelling:
-        long_id, arguments = "call_" + "0" * 24, {probes.KEYS[0]: probes.NUMBERS[0]}
+        long_id = "call_" + "0" * 24
+        arguments = {probes.KEYS[0]: probes.NUMBER}
         call = probes.reply() | {"tool_calls": [tool_call(probes.NAMES[0], arguments, long_id)]}
         styles: Any = ("given", "nine characters", "named")
         for call_ids, omits, as_json in itertools.product(styles, (False, True), (False, True)):
@@ -113,7 +114,7 @@ class Renderer:
                 usual, call_ids=call_ids, omits_empty_content=omits, arguments_as_json=as_json
             )
             text = self._probe(spelling, probes.QUESTION, call).rpartition(probes.USER)[2]
-            is_whole = probes.NAMES[0] in text and str(probes.NUMBERS[0]) in text
+            is_whole = probes.NAMES[0] in text and str(probes.NUMBER) in text
             if is_whole and repr(arguments) not in text:
                 return spelling
         return usual

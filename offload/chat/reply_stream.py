@@ -57,7 +57,8 @@ class ReplyStream:
             return
         if self._stops:
             delta.content, stop, rest = cut_at(self._held + delta.content, self._stops)
-            self._held, self.has_stopped = "" if stop else rest, bool(stop)
+            self._held = "" if stop else rest
+            self.has_stopped = bool(stop)
         self._delta.add(delta)
 
     def _take(self) -> Delta:

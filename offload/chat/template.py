@@ -45,7 +45,7 @@ class Prompt:
     ids: list[int]
     end_tokens: frozenset[int]
     new_reader: Callable[[], Reader] = Reader
-    stops: tuple[str, ...] = field(default=())  # strings that end a turn where no token does
+    stops: tuple[str, ...] = ()  # strings that end a turn where no token does
     is_continued: bool = True  # whether the reply continues plain text, rather than being a turn
     control_tokens: Mapping[str, int] = field(default_factory=dict)  # the template's, text to id
 

@@ -141,7 +141,8 @@ class TextEncoder:
             piece = text[start:end]
             prefix = self._continue(piece)[1] if start else ""
             own, places = self.locate(prefix + piece)
-            skipped, shift = len(self._anchor_ids) if prefix else 0, start - len(prefix)
+            skipped = len(self._anchor_ids) if prefix else 0
+            shift = start - len(prefix)
             ids += own[skipped:]
             spans += [(a + shift, b + shift) for a, b in places[skipped:]]
             start = following

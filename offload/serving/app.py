@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,6 @@ from starlette.responses import Response
 from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
 from offload.decoding.batching.batcher import Batcher
-from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import CrowdedError, Reservation
 from offload.serving import bodies
 from offload.serving.errors import RequestError
@@ -43,7 +42,6 @@ class RequestHandler:
     names: Sequence[str]  # the model's names, of which replies give the first
     service: Service
     batcher: Batcher
-    submit: Callable[[Request], object]
     metrics: Metrics
     most_waiting: int
 
@@ -58,9 +56,12 @@ class RequestHandler:
         return bool(self._preparing)
 
     async def take(self, request: fastapi.Request, kind: type[Body]) -> Response:
-        exchange, loop = Exchange(self.submit, self.metrics), asyncio.get_running_loop()
-        self._arriving, data = self._arriving + 1, bytearray()
-        memory, caller = Reservation(self.batcher.memory), caller_of(request.headers)
+        exchange = Exchange(self.batcher.submit, self.metrics)
+        loop = asyncio.get_running_loop()
+        self._arriving += 1
+        data = bytearray()
+        memory = Reservation(self.batcher.memory)
+        caller = caller_of(request.headers)
         try:
             self._require_room(self._arriving)
             with self.batcher.memory.arriving():
@@ -100,7 +101,8 @@ class RequestHandler:
     ) -> bodies.Cost:
         """Reads the body into `data`. All of it is reserved at once, so that half-read bodies do
         not crowd each other out. One that can never fit is only counted, to name a budget."""
-        counter, is_kept = bodies.BodyCounter(kind is ChatBody, self.service.context), True
+        counter = bodies.BodyCounter(kind is ChatBody, self.service.context)
+        is_kept = True
         declared = int(request.headers.get("content-length", 0))
         async for part in _parts_of(request, declared):
             if self._held_bytes + len(part) > _MOST_HELD_BYTES:
@@ -139,7 +141,7 @@ class RequestHandler:
         exchange.body_of_request = body = kind.of(read_object(data))
         self.require_model(body.model)
         exchange.job = job = self.service.prepare(body, exchange.post, caller=caller, memory=memory)
-        exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer, body.stream)
+        exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer)
 
 
 async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[bytes]:
@@ -154,7 +156,8 @@ async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[by
             raise RequestError(408, f"The body took over {_BODY_SECONDS} seconds.") from None
         if part is None:
             return
-        seconds, nbytes = seconds - (time.monotonic() - start), nbytes + len(part)
+        seconds -= time.monotonic() - start
+        nbytes += len(part)
         if nbytes > MOST_BODY_BYTES:
             break
         yield part
@@ -166,7 +169,9 @@ def _drop_frames(error: BaseException | None) -> None:
     """Clears an error's frames, which hold the parsed body in a cycle until a collection."""
     while error:
         traceback.clear_frames(error.__traceback__)
-        error.__context__, error.__traceback__, error = None, None, error.__context__
+        earlier = error.__context__
+        error.__context__ = error.__traceback__ = None
+        error = earlier
 
 
 def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:

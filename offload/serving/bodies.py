@@ -38,7 +38,8 @@ class BodyCounter:
 
     def __init__(self, is_rendered: bool, context: int | None) -> None:
         """A body that `is_rendered` goes through a chat template."""
-        self._copies, self._is_rendered = _RENDERED_COPIES if is_rendered else _COPIES, is_rendered
+        self._copies = _RENDERED_COPIES if is_rendered else _COPIES
+        self._is_rendered = is_rendered
         self.nbytes = self._values = self._quotes = self._containers = self._keys = 0
         self._depth = self._indents = 0
         self._width, self._escape, self._tail = 1, b"", b""

@@ -39,6 +39,5 @@ class RequestError(Exception):
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _KINDS.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
-        }
+        error = {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+        return {"error": error}

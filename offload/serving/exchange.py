@@ -44,8 +44,11 @@ class Exchange(Response):
 
     def __init__(self, submit: Callable[[Request], object], metrics: Metrics) -> None:
         super().__init__()
-        self._submit, self._metrics, self._began = submit, metrics, time.perf_counter()
-        self._loop, self._updates = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
+        self._submit = submit
+        self._metrics = metrics
+        self._began = time.perf_counter()
+        self._loop = asyncio.get_running_loop()
+        self._updates = asyncio.Queue[tuple[int, Update]]()
         self._unsent_bytes, self._turn_began = 0, 0.0
 
     def post(self, index: int, update: Update) -> None:
@@ -116,7 +119,7 @@ class Exchange(Response):
             await refusal(error)(scope, receive, send)
             return error.status
         start = {"type": "http.response.start", "status": 200, "headers": _WHOLE_HEADERS}
-        await self._write(send, json_pieces(self.reply.lazy_whole()), is_last=True, start=start)
+        await self._write(send, json_pieces(self.reply.whole()), is_last=True, start=start)
         return 200
 
     async def _stream(self, send: Send) -> int:
@@ -144,10 +147,8 @@ class Exchange(Response):
                     start["headers"] = [*start["headers"], (b"content-length", b"%d" % len(part))]
                 if start:
                     await send(start)
-                has_more = piece is not None or not is_last
-                await send(
-                    {"type": "http.response.body", "body": bytes(part), "more_body": has_more}
-                )
+                more = piece is not None or not is_last
+                await send({"type": "http.response.body", "body": bytes(part), "more_body": more})
                 part, start = bytearray(), None
             if time.perf_counter() - self._turn_began > _TURN_SECONDS and piece is not None:
                 await asyncio.sleep(0)

@@ -13,9 +13,10 @@ from offload.decoding.batching.batcher import Batcher
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 1800)
 
 
-class Metrics(Collector):
+class Metrics:
+    """The registry that /metrics reports, with the counters that requests update."""
+
     def __init__(self, model: Any, batcher: Batcher) -> None:
-        self._model, self._batcher = model, batcher
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
             "offload_requests", "By status; 499 is a hang-up.", ["status"], registry=registry
@@ -30,7 +31,12 @@ class Metrics(Collector):
             "offload_request_seconds", "To its last token.", registry=registry, buckets=_SECONDS
         )
         ProcessCollector(registry=registry)
-        registry.register(self)
+        registry.register(_BatchCollector(model, batcher))
+
+
+class _BatchCollector(Collector):
+    def __init__(self, model: Any, batcher: Batcher) -> None:
+        self._model, self._batcher = model, batcher
 
     def collect(self) -> Iterator[Metric]:
         batcher, counts, stats = self._batcher, self._batcher.counts, offload.stats(self._model)

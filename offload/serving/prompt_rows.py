@@ -49,7 +49,8 @@ class ValueSize(NamedTuple):
     def of(cls, value: Any) -> "ValueSize":
         nbytes, quoted, left = 0, 0, [value]
         while left:
-            nbytes += sys.getsizeof(each := left.pop())
+            each = left.pop()
+            nbytes += sys.getsizeof(each)
             if isinstance(each, dict):
                 left += (*each, *each.values())
             elif isinstance(each, list | tuple):
@@ -78,9 +79,9 @@ class PromptRow:
     def digest(self) -> str:
         """A hash of the row. It is stored with the answer, so its method must not change."""
         row = self.row
-        return row.skipped or digest_of(
-            row.line or json.dumps(row.value, sort_keys=True, default=str)
-        )
+        if row.skipped:
+            return row.skipped
+        return digest_of(row.line or json.dumps(row.value, sort_keys=True, default=str))
 
     @property
     def names(self) -> dict[str, Any]:
@@ -143,9 +144,11 @@ class PromptFile:
     def __iter__(self) -> Iterator[PromptRow]:
         """Yields the rows. At the end, raises UsageError if none of them could be understood."""
         is_understood, failure = False, ""
-        absent, names = self.columns.absent(()), dict[str, None]()
+        absent = self.columns.absent(())
+        names = dict[str, None]()
         for row in file_rows(self.path, self.columns, self._encoding, self._limit):
-            yield (prompt := PromptRow(row, self.columns))
+            prompt = PromptRow(row, self.columns)
+            yield prompt
             if absent and isinstance(row.value, dict):
                 absent &= self.columns.absent(row.value)
                 names |= dict.fromkeys(row.value) if len(names) < _MOST_NAMES else {}

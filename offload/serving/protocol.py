@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests, as pydantic models. A null parameter counts as left out."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -45,6 +46,7 @@ Count = Annotated[int, Field(ge=1, le=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Logprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class _Part(BaseModel):
@@ -78,6 +80,8 @@ class _Call(_Part):
 
 
 class Message(_Part):
+    """A message of a chat request, with its parts joined into one text."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
@@ -152,10 +156,17 @@ class Body(BaseModel):
     stream: bool = False
     stream_options: _StreamOptions | None = None
 
+    @property
+    @abstractmethod
+    def likeliest(self) -> int | None:
+        """The number of alternatives to give for each token, or None for no log-probabilities."""
+
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
-        return [stop] * bool(stop) if isinstance(stop, str) else stop
+        if not isinstance(stop, str):
+            return stop
+        return [stop] if stop else []
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
@@ -193,10 +204,12 @@ class ChatBody(Body):
     tools: Annotated[list[Tool], _FAIL_FAST] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -229,6 +242,10 @@ class TextBody(Body):
     ]
     logprobs: Logprobs | None = None
     echo: bool = False
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.logprobs
 
 
 def read_object(data: bytes | bytearray) -> dict[str, Any]:

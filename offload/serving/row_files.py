@@ -34,7 +34,7 @@ class Origin(NamedTuple):
 
 
 class Answers:
-    """A row is added when its answer is whole. At the end, all are put in the prompts' order.
+    """The output file. Rows are added as they finish, and put in the prompts' order at the end.
 
     A row that failed for a cause outside itself, the model or the budget, has an error until the
     next run, which tries it again.
@@ -81,7 +81,9 @@ class Answers:
     def resume(self, origin: Origin) -> None:
         """Takes over the rows that the file has. One from another origin is refused."""
         own = {"model": origin.model, "sources": origin.sources, "settings": origin.settings}
-        offset, unconfirmed, confirmed = self._file.seek(0), dict[str, str](), None
+        offset = self._file.seek(0)
+        unconfirmed = dict[str, str]()
+        confirmed = None
         for data, nbytes in _lines_in(self._file):
             if row := _row_in(data):
                 is_first = row["version"] == 1
@@ -135,14 +137,14 @@ class Answers:
     def close(self) -> None:
         with self._open_files:
             if not self._own_fields or len(self) < self.total or self._is_tidy:
-                return self.sync()
+                self.sync()
+                return
             with replacing(self._path) as output:
                 for _, entry in self.prompts:
                     end = entry.answer_offset + entry.answer_bytes
                     for start in range(entry.answer_offset, end, PIECE_BYTES):
                         nbytes = min(PIECE_BYTES, end - start)
                         output.write(os.pread(self._file.fileno(), nbytes, start))
-        return None
 
     def _take(self, row: dict[str, Any], why: str | None, offset: int, nbytes: int) -> None:
         """Keeps a stored row, drops an error that may not recur, or refuses a stale answer. `why`
@@ -219,7 +221,8 @@ def _lines_in(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     while head := file.readline(PIECE_BYTES):
         tail, nbytes = head, len(head)
         while not tail.endswith(b"\n") and (piece := file.readline(PIECE_BYTES)):
-            tail, nbytes = (tail + piece)[-TAIL_BYTES:], nbytes + len(piece)
+            tail = (tail + piece)[-TAIL_BYTES:]
+            nbytes += len(piece)
         yield head if nbytes == len(head) else _shortened(head, tail), nbytes
 
 

@@ -85,11 +85,13 @@ class RowSpool:
             pass
 
     def _add(self, prompt: PromptRow) -> None:
-        row, digest = prompt.row._replace(line=None), bytes.fromhex(prompt.digest)
+        row = prompt.row._replace(line=None)
+        digest = bytes.fromhex(prompt.digest)
         try:
             data = pickle.dumps(row)
         except RecursionError:
-            data = pickle.dumps(row := row._replace(value=None, error="it is nested too deeply"))
+            row = row._replace(value=None, error="it is nested too deeply")
+            data = pickle.dumps(row)
         size = ValueSize.of(row.value)
         cost = len(data) + _COPIES * size.nbytes + _QUOTED_VALUE_BYTES * size.quoted_values
         if row.number != self._end:

@@ -56,7 +56,8 @@ class _Rows:
                 request = self._prepare(row, self._answers.prompts.read(entry))
         except Exception as error:  # Whatever it is, the other rows go on.
             return self._write(row, RequestError.of(error).body)
-        self._running[request], row.request = row, request
+        row.request = request
+        self._running[request] = row
         return self._batcher.submit(request)
 
     def _prepare(self, row: _Row, prompt: PromptRow) -> Request:
@@ -104,7 +105,7 @@ def _fields_of(reply: Reply, index: int, last: Update) -> dict[str, Any]:
     reply.take(index, last)
     if last.ending and last.ending.reason == "budget":  # Another budget gives another answer.
         raise last.ending.error or BudgetError("The budget cannot hold all of this answer.")
-    whole = reply.lazy_whole()
+    whole = reply.whole()
     (choice,) = whole["choices"]
     message = choice.get("message") or {"content": choice["text"]}
     fields = {"text": message["content"] or "", "finish_reason": choice["finish_reason"]}
@@ -123,7 +124,9 @@ def answer_rows(
 ) -> None:
     """Answers the rows that have no answer yet, until a signal comes. Raises CheckpointError as
     soon as the model's files cannot be read, since every other row would fail too."""
-    rows, left, synced = _Rows(answers, service, batcher), answers.unanswered(), time.monotonic()
+    rows = _Rows(answers, service, batcher)
+    left = answers.unanswered()
+    synced = time.monotonic()
     with batcher.running():
         while not signals:
             if rows.wants_more and (found := next(left, None)):

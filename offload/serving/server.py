@@ -36,9 +36,7 @@ def serve(
     say: Callable[[str], object],
 ) -> None:
     """Serves until a signal has come and the requests in hand are answered, or a second signal."""
-    handler = RequestHandler(
-        names, service, batcher, batcher.submit, Metrics(model, batcher), most_waiting
-    )
+    handler = RequestHandler(names, service, batcher, Metrics(model, batcher), most_waiting)
     config = uvicorn.Config(
         make_app(handler, access),
         log_level="warning",
@@ -59,7 +57,8 @@ def serve(
     with batcher.running():
         while thread.is_alive() and len(signals) < 2:
             if signals and not server.should_exit:
-                server.should_exit, last_work = True, time.monotonic()
+                server.should_exit = True
+                last_work = time.monotonic()
                 if batcher.is_busy:
                     say("Finishing the requests in hand. Another signal stops at once.")
             batcher.has_work.clear()

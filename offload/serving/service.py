@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from offload.base.errors import BudgetError, UsageError
+from offload.chat.messages import INSTRUCTION_ROLES
 from offload.chat.reply_stream import ReplyStream
 from offload.chat.sampling import GenerationSettings, Sampling
 from offload.chat.template import ChatTemplate, Prompt
@@ -17,7 +18,7 @@ from offload.decoding.replies.answer import Answer, Constraints, Update
 from offload.decoding.replies.choosing import Chooser
 from offload.decoding.replies.grammar import Grammars, Schema
 from offload.serving.errors import RequestError
-from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, TextBody, Tool
+from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, Tool
 
 _CHOICE_BYTES = 24_000  # for a choice's random generator, processors and readers
 _PROMPT_TOKEN_BYTES = 64  # for a token's id and its part of the rendered text
@@ -76,13 +77,16 @@ class Service:
         continues as plain text. Callers share no prefixes. `memory` is the request's reservation,
         if it has one already.
         """
-        memory, scope = memory or Reservation(self._memory), (caller, body.cache_salt)
+        memory = memory or Reservation(self._memory)
+        scope = caller, body.cache_salt
         try:
             with self.template.encoder.borrowing_from(memory.borrowing):
                 asked = self._prompts(body, is_lone_prompt, memory)
-            settings = self._settings_for(sampling := self._sampling(body), asked[0].end_tokens)
-            likeliest, requests = _likeliest(body), list[Request]()
-            constraints, schema = _call_constraints(body), self._schema(body, memory, scope)
+            sampling = self._sampling(body)
+            settings = self._settings_for(sampling, asked[0].end_tokens)
+            requests = list[Request]()
+            constraints = _call_constraints(body)
+            schema = self._schema(body, memory, scope)
             for prompt, number in itertools.product(asked, range(body.n)):
                 seed = None if sampling.seed is None else sampling.seed + number
                 stream = ReplyStream(self.tokenizer, prompt, body.stop)
@@ -92,7 +96,7 @@ class Service:
                     else None
                 )
                 answer = Answer(
-                    Chooser(settings, seed, likeliest),
+                    Chooser(settings, seed, body.likeliest),
                     stream,
                     constraints._replace(grammar=grammar),
                     partial(send, len(requests)),
@@ -104,11 +108,9 @@ class Service:
             raise RequestError.of(error, body.source) from None
         return Job(asked, requests, memory)
 
-    def _prompts(self, body: Body, is_lone_prompt: bool, memory: Reservation) -> list[Prompt]:
+    def _prompts(self, body: Body, is_lone: bool, memory: Reservation) -> list[Prompt]:
         asked = []
-        made = (
-            [self._chat(body, is_lone_prompt)] if isinstance(body, ChatBody) else self._texts(body)
-        )
+        made = [self._chat(body, is_lone)] if isinstance(body, ChatBody) else self._texts(body)
         for each in made:
             self._check(each.ids, body.source)
             of_choice = _CHOICE_BYTES + _CHOICE_TOKEN_BYTES * len(each.ids)
@@ -138,7 +140,7 @@ class Service:
 
     def _chat(self, body: ChatBody, is_lone_prompt: bool) -> Prompt:
         messages = [each.model_dump(exclude_none=True) for each in body.messages]
-        if self.defaults.system and messages[0]["role"] not in ("system", "developer"):
+        if self.defaults.system and messages[0]["role"] not in INSTRUCTION_ROLES:
             messages.insert(0, {"role": "system", "content": self.defaults.system})
         functions = [each.model_dump(exclude_none=True) for each in _offered(body)]
         is_plain_text = is_lone_prompt and len(messages) == 1 and not functions
@@ -153,7 +155,7 @@ class Service:
         )
 
     def _sampling(self, body: Body) -> Sampling:
-        names = Sampling.__dataclass_fields__.keys() & body.model_fields_set
+        names = {each.name for each in fields(Sampling)} & body.model_fields_set
         given = {name: getattr(body, name) for name in names}
         if isinstance(body, ChatBody) and body.max_completion_tokens:
             given["max_tokens"] = body.max_completion_tokens
@@ -163,6 +165,8 @@ class Service:
             if not (key.isdecimal() and len(key) < 10 and int(key) < self._vocabulary):
                 raise RequestError(400, f"{key[:40]!r} is not one of the tokens.", "logit_bias")
         given["logit_bias"] = {int(key): bias for key, bias in body.logit_bias.items()}
+        if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
+            raise RequestError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return replace(self.defaults.sampling, **given)
 
     def _schema(self, body: Body, memory: Reservation, scope: Hashable) -> Schema | None:
@@ -187,15 +191,6 @@ def _call_constraints(body: Body) -> Constraints:
         is_call=is_named or body.tool_choice == "required",
         has_one_call=is_named or not body.parallel_tool_calls,
     )
-
-
-def _likeliest(body: Body) -> int | None:
-    if isinstance(body, TextBody):
-        return body.logprobs
-    assert isinstance(body, ChatBody)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    return body.top_logprobs if body.logprobs else None
 
 
 def _offered(body: ChatBody) -> list[Function]:

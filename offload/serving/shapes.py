@@ -17,7 +17,6 @@ from offload.serving.protocol import Body, ChatBody, TextBody
 from offload.serving.service import Job
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
-_SCORED_BYTES = 700  # for a token's text, bytes and log-probability, as objects and then as JSON
 _TEXT_SLICE = 16_384
 
 Json = dict[str, Any]
@@ -43,14 +42,10 @@ class _Choice:
 class Reply:
     """Collects the updates of a job's choices, and gives them as JSON for `json_pieces`."""
 
-    def __init__(
-        self, body: Body, job: Job, model: str, tokenizer: Any, is_streamed: bool = False
-    ) -> None:
-        """One that `is_streamed` keeps no log-probabilities for `whole`."""
-        self._is_streamed = is_streamed
+    def __init__(self, body: Body, job: Job, model: str, tokenizer: Any) -> None:
         self._body, self._job, self._tokenizer = body, job, tokenizer
         self._is_chat = isinstance(body, ChatBody)
-        self._has_logprobs = body.logprobs if self._is_chat else body.logprobs is not None  # type: ignore[attr-defined]
+        self._has_logprobs = body.likeliest is not None
         prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = model
@@ -67,7 +62,7 @@ class Reply:
         choice = self._choices[index]
         choice.text.add(update.delta)
         choice.ending = update.ending
-        if self._has_logprobs and not self._is_streamed:
+        if self._has_logprobs and not self._body.stream:
             choice.tokens += update.tokens
         else:
             self._job.memory.shrink(update.nbytes)
@@ -80,13 +75,7 @@ class Reply:
         return self._streamed([]) | {"usage": self._usage()}
 
     def whole(self) -> Json:
-        """Raises BudgetError if there is no room for all of the log-probabilities at once."""
-        if scored := sum(1 + len(e.likeliest) for each in self._choices for e in each.tokens):
-            self._job.memory.grow(scored * _SCORED_BYTES, "An answer with log-probabilities")
-        return dict(_listed(self.lazy_whole()))
-
-    def lazy_whole(self) -> Json:
-        """Its long arrays are iterators, for `json_pieces`."""
+        """Returns the whole reply. Its long arrays are iterators, so it can be read only once."""
         choices = (self._shape(i, e.text, e.tokens, True) for i, e in enumerate(self._choices))
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
@@ -109,7 +98,8 @@ class Reply:
 
     def _shape(self, index: int, text: Delta, tokens: list[Token], is_whole: bool) -> Json:
         choice = self._choices[index]
-        is_first, choice.has_begun = is_whole or not choice.has_begun, True
+        is_first = is_whole or not choice.has_begun
+        choice.has_begun = True
         shape: Json = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
         if self._has_logprobs:
             shape["logprobs"] = self._logprobs(choice, tokens)
@@ -184,12 +174,6 @@ def _is_lazy(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_is_lazy, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Iterator) or (isinstance(value, str) and len(value) > _TEXT_SLICE)
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _listed(each) for key, each in value.items()}
-    return [*map(_listed, value)] if isinstance(value, Iterator | list) else value
 
 
 def _call(call: ToolCall) -> Json:

@@ -8,8 +8,8 @@ from tokenizers.processors import TemplateProcessing
 
 from offload.base.errors import UsageError
 from offload.chat.template import ChatTemplate
+from offload.training.data.corpus import marked
 from offload.training.data.examples import Encoder
-from offload.training.data.preview import marked
 from offload.training.data.samples import Chat, Document, Pair
 
 TEMPLATES = templates.trl_templates()

@@ -168,10 +168,10 @@ def test_the_scores_are_those_of_generate(loaded, reference, tokenizer):
 
 def test_sampling_without_a_seed_follows_the_distribution(loaded, tokenizer):
     chooser = Chooser(settings_of(loaded[0], tokenizer, {}, temperature=1, top_k=3), None)
-    chooser._generator.manual_seed(0)
     logits = torch.tensor([0.1, 0.2, 0.3, 0.4]).log()
-    drawn = torch.tensor([chooser.choose([0], logits, None).id for _ in range(3000)])
-    assert torch.allclose(drawn.bincount() / 3000, torch.tensor([0, 2, 3, 4]) / 9, atol=0.03)
+    count = 10_000  # The tolerance is then six standard deviations.
+    drawn = torch.tensor([chooser.choose([0], logits, None).id for _ in range(count)])
+    assert torch.allclose(drawn.bincount() / count, torch.tensor([0, 2, 3, 4]) / 9, atol=0.03)
 
 
 def test_settings_that_are_off_cost_nothing(loaded, tokenizer):

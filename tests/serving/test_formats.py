@@ -16,7 +16,7 @@ from offload.decoding.replies.choosing import Chooser
 from offload.serving.errors import RequestError
 from offload.serving.protocol import ChatBody
 from offload.serving.service import Defaults, Service
-from offload.serving.shapes import Reply
+from offload.serving.shapes import Reply, json_pieces
 
 SCHEMA = {
     "type": "object",
@@ -66,7 +66,7 @@ def ask(loaded, tokenizer, monkeypatch):
     def run(wish="", name="qwen3", **fields):
         """The model is made to want the text of the `wish`."""
         (model, batcher), choose = loaded, Chooser.choose
-        wanted = iter(tokenizer.encode(wish) + [tokenizer.eos_token_id] * bool(wish))
+        wanted = iter([*tokenizer.encode(wish), tokenizer.eos_token_id] if wish else [])
 
         def wishing(chooser, ids, logits, allowed):
             if (token := next(wanted, None)) is not None:
@@ -85,7 +85,7 @@ def ask(loaded, tokenizer, monkeypatch):
             job = service.prepare(body, lambda *update: reply.take(*update))
             reply = Reply(body, job, "", tokenizer)
             finish(batcher, *job.requests)
-        (choice,) = reply.whole()["choices"]
+        (choice,) = json.loads("".join(json_pieces(reply.whole())))["choices"]
         return choice["message"] | choice | {"prompt": tokenizer.decode(job.prompts[0].ids)}
 
     return run

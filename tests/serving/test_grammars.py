@@ -3,6 +3,7 @@
 import json
 from array import array
 
+import psutil
 import pytest
 import transformers
 from llguidance import LLMatcher
@@ -64,7 +65,9 @@ def test_the_tokens_bytes_are_llguidances(tokenizer):
         assert vocabulary.count_prefixes() == len(prefixes)
 
 
-def test_masks_are_llguidances_even_if_the_process_is_lost(grammars, tokenizer):
+def test_masks_are_llguidances_even_if_the_process_is_lost(tokenizer):
+    earlier = psutil.Process().children()
+    grammars = Grammars(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     options = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,40}"}
     text = LLMatcher.grammar_from_json_schema(SCHEMA, overrides=options)
     reference, ours = LLMatcher(from_tokenizer(tokenizer), text), grammar_of(grammars, SCHEMA)
@@ -72,7 +75,9 @@ def test_masks_are_llguidances_even_if_the_process_is_lost(grammars, tokenizer):
         tokenizer.encode(json.dumps({"the weather": "é", "degrees": 7}, ensure_ascii=False))
     ):
         if place == 5:
-            grammars._process.close()
+            (worker,) = [each for each in psutil.Process().children() if each not in earlier]
+            worker.kill()
+            worker.wait()
         allowed = ours.allowed(Reader(), may_call=False)
         assert allowed.tolist() == [*map(bool, reference.compute_logit_bias())]
         assert ours.take(token)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from support.gguf_models import sample
 from support.training import with_lora
 
 from offload.base.errors import BudgetError
-from offload.decoding.batching.batcher import Batcher
+from offload.decoding.replies.answer import Answer
 from offload.decoding.replies.choosing import Chooser
 from offload.serving import row_files
 from offload.storage import digests
@@ -130,9 +131,10 @@ def test_rows_of_version_1_stay_valid_when_the_model_moves_after_a_resume(batch,
 
 
 def test_a_remembered_digest_is_dropped_when_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_LEAST_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(digests, "_SETTLED_NS", -(10**12))
-    (path := tmp_path / "weights").write_bytes(os.urandom(3_000_000))
+    path = tmp_path / "weights"
+    path.write_bytes(os.urandom(3_000_000))
+    os.truncate(path, 70_000_000)  # Only the digest of a large file is remembered,
+    time.sleep(2.1)  # and only if the file has not just changed.
 
     def expected():
         return hashlib.sha256(hashlib.sha256(path.read_bytes()).hexdigest().encode()).hexdigest()
@@ -171,14 +173,12 @@ def test_a_failure_of_the_model_fails_the_run_and_is_tried_again(batch, monkeypa
 
 
 def test_an_answer_that_the_budget_cut_short_is_tried_again(batch, monkeypatch):
-    end = Batcher._end
-
-    def cut_the_first(batcher, request, reason, error=None):
+    def cut_the_first(answer, ending):
         patch.undo()
-        end(batcher, request, "budget", BudgetError("No room."))
+        answer.end(ending._replace(reason="budget", error=BudgetError("No room.")))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Batcher, "_end", cut_the_first)
+        patch.setattr(Answer, "end", cut_the_first)
         batch()
     assert sum("error" in each for each in batch.rows()) == 1
     batch()

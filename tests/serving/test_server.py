@@ -228,7 +228,7 @@ def test_a_stream_ends_when_its_client_is_too_far_behind():
         exchange, sent, is_read = Exchange(lambda _: None, Mock()), [], asyncio.Event()
         exchange.body_of_request = body = TextBody.of({"prompt": "a", "stream": True})
         exchange.job = job = Job([], [request := Request([1], None, None)], Reservation())
-        exchange.reply = Reply(body, job, "", None, is_streamed=True)
+        exchange.reply = Reply(body, job, "", None)
 
         async def send(message):
             await is_read.wait()

@@ -142,7 +142,7 @@ def exchange(service, request, written="", is_streamed=False):
             reason = "stop"
             break
     answerer.end(Ending(reason, 0, 0))
-    choice = reply.whole()["choices"][0]
+    choice = next(reply.whole()["choices"])
     message = _joined(chunks) if is_streamed else choice["message"]
     ids = job.prompts[0].ids
     return SimpleNamespace(

@@ -12,7 +12,7 @@ import pytest
 from offload.base.errors import UsageError
 from offload.training.data import files, json_files
 from offload.training.data.columns import parse_columns
-from offload.training.data.reader import read_samples
+from offload.training.data.reader import SampleReader
 from offload.training.data.row import RowLimit
 from offload.training.data.samples import Chat, Document, Pair
 
@@ -37,7 +37,7 @@ def read(tmp_path):
             contents = json.dumps(contents)
         if contents is not None:
             (tmp_path / name).write_text(contents, "utf-8")
-        samples = read_samples(str(tmp_path / name), parse_columns(columns and [columns]))
+        samples = SampleReader(str(tmp_path / name), parse_columns(columns and [columns]))
         return [replace(each, place="") for each in samples]
 
     return read
@@ -221,7 +221,7 @@ def test_a_pair_as_a_chat_and_as_plain_text():
 def test_a_mapping_overrules_known_names_and_the_rest_are_listed(read, tmp_path):
     row = {"prompt": "a", "completion": "b", "Body": "c", "notes": None}
     assert read(row, columns="text=body") == [Document("", "c")]
-    [*(samples := read_samples(str(tmp_path / "a.jsonl"), {"text": "body"}))]
+    [*(samples := SampleReader(str(tmp_path / "a.jsonl"), {"text": "body"}))]
     assert samples.unused_columns == ["completion", "prompt"]
     row = {"question": "Hi", "why": "Hm", "answer": "Yo"}
     assert read(row, columns="reasoning=why")[0].messages[1]["reasoning_content"] == "Hm"
@@ -332,7 +332,7 @@ def test_json_rows_are_whole_and_have_their_lines_wherever_a_piece_ends(tmp_path
     (path := tmp_path / "a.json").write_text("[\n" + ",\n".join(rows) + "]")
     for size in range(2, 40):
         monkeypatch.setattr(json_files, "PIECE_CHARACTERS", size)
-        assert [*read_samples(str(path))] == [
+        assert [*SampleReader(str(path))] == [
             Document(f"{path}, line {line}", text.replace("\ud83d", "?"))
             for line, text in enumerate(texts, 2)
         ]
@@ -351,7 +351,7 @@ def test_a_json_file_is_streamed_and_a_late_fault_has_its_line(opening, tmp_path
     rows = (opening + '{"text": "a"},\n' * 100).encode()
     for end, message in [(b'{"text": }', "is not JSON"), (b'"\xe9"', "is not UTF-8")]:
         (path := tmp_path / "a.json").write_bytes(rows + end)
-        samples = iter(read_samples(str(path)))
+        samples = iter(SampleReader(str(path)))
         assert next(samples).text == "a"
         with pytest.raises(UsageError, match=f"line 101, {message}"):
             list(samples)

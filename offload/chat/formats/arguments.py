@@ -18,7 +18,7 @@ from offload.chat.formats.schemas import Schema
 # Gives the text of a call with these arguments, from after its name to the end of the reply.
 WriteCall = Callable[[dict[str, Any]], str]
 
-_NUMBERS = tuple(map(str, probes.NUMBERS))
+_NUMBER = str(probes.NUMBER)
 # Some templates write a string differently once it has characters like these.
 _AWKWARD_STRING = f"{probes.STRING}<\n\\{probes.STRING}"
 _LITERAL_KEY = r"[^\n=:,(){}]{1,200}?"
@@ -41,33 +41,27 @@ class _Frame(NamedTuple):
     between: str
     last: str
 
-    @classmethod
-    def of(cls, text: str, values: tuple[str, ...], section_closer: str) -> "_Frame":
-        first, _, rest = text.partition(probes.KEYS[0])
-        middle, rest = rest.split(values[0], 1)
-        last = markup.without_suffix(
-            rest[rest.rindex(values[1]) + len(values[1]) :], section_closer
-        )
-        return cls(first, middle, rest[: rest.index(probes.KEYS[1])], last)
-
 
 def derive_notation(write: WriteCall, section_closer: str, followers: str) -> Notation:
     """Returns the notation that `write` uses, or raises ValueError if none fits. `followers` is a
     pattern for what may come after a call."""
 
     def frame_of(value: Any) -> _Frame:
-        text = write(dict.fromkeys(probes.KEYS, value))
-        return _Frame.of(text, (str(value), str(value)), section_closer)
+        first, _, rest = write(dict.fromkeys(probes.KEYS, value)).partition(probes.KEYS[0])
+        middle, rest = rest.split(str(value), 1)
+        _, last = rest.rsplit(str(value), 1)
+        between = rest[: rest.index(probes.KEYS[1])]
+        return _Frame(first, middle, between, markup.without_suffix(last, section_closer))
 
-    number, string = frame_of(probes.NUMBERS[0]), frame_of(probes.STRING)
+    number, string = frame_of(probes.NUMBER), frame_of(probes.STRING)
     empty = markup.without_suffix(write({}), section_closer)
     is_raw = _AWKWARD_STRING in write({probes.KEYS[0]: _AWKWARD_STRING})
     quote = string.middle.removeprefix(number.middle)
     if quote and string.between == quote + number.between:
         return _Literals(number, empty, quote, followers if is_raw else None)
-    nested = write({probes.KEYS[0]: {probes.KEYS[1]: probes.NUMBERS[0]}})
-    if probes.KEYS[1] + number.middle + _NUMBERS[0] in nested:
-        return _Elements(number, empty, write({probes.KEYS[0]: [probes.NUMBERS[0]]}))
+    nested = write({probes.KEYS[0]: {probes.KEYS[1]: probes.NUMBER}})
+    if probes.KEYS[1] + number.middle + _NUMBER in nested:
+        return _Elements(number, empty, write({probes.KEYS[0]: [probes.NUMBER]}))
     return _Tags(number, [string, frame_of(_AWKWARD_STRING)], empty)
 
 
@@ -106,7 +100,8 @@ class _Literals:
 
     def _read_unescaped(self, text: str, start: int, keys: set[str]) -> tuple[str, int]:
         """The string ends at the first quotation mark after which the call can go on."""
-        frame, key = self._frame, "|".join(map(re.escape, keys)) or r"\w+"
+        frame = self._frame
+        key = "|".join(map(re.escape, keys)) or r"\w+"
         following = rf"{_spaced(frame.between)}\s*(?:{key}){_spaced(frame.middle)}"
         ending = rf"{text[start]}(?={following}|{_spaced(frame.last)}\s*(?:{self._followers}))"
         if not (found := compiled(ending).search(text, start + 1)):
@@ -180,7 +175,8 @@ class _Elements:
     """Objects and lists nest as XML does, as in `<a><item>1</item></a>`."""
 
     def __init__(self, frame: _Frame, empty: str, listed: str) -> None:
-        self.closer, self._empty = frame.last, compiled(_spaced(empty))
+        self.closer = frame.last
+        self._empty = compiled(_spaced(empty))
         # The key is written again in the closing tag, which the next opening tag follows.
         before_key, _, rest = frame.between.partition(probes.KEYS[0])
         self._closing = before_key, frame.middle
@@ -189,7 +185,7 @@ class _Elements:
         self._first = compiled(_spaced(frame.first.removesuffix(opening)))
         self._last = compiled(_spaced(frame.last.partition(probes.KEYS[1] + frame.middle)[2]))
         self.start = rf"(?:{self._empty.pattern}|{_spaced(frame.first)})"
-        self._item = self._open.findall(listed.partition(_NUMBERS[0])[0])[-1]
+        self._item = self._open.findall(listed.partition(_NUMBER)[0])[-1]
 
     def read(self, text: str, start: int, schema: Schema) -> tuple[dict[str, Any], int]:
         if found := self._empty.match(text, start):
@@ -202,7 +198,8 @@ class _Elements:
         children = []
         while found := self._open.match(text, at):
             inner, at = self._read_children(text, found.end())
-            end = text.index(closing := found[1].join(self._closing), at)
+            closing = found[1].join(self._closing)
+            end = text.index(closing, at)
             children.append((found[1], inner or text[at:end]))
             at = end + len(closing)
         return children, at

@@ -25,7 +25,7 @@ Schemas = Mapping[str, Any]  # the JSON Schema of each tool's parameters, by the
 WriteReply = Callable[[Message], str]
 
 _DECODER = json.JSONDecoder(strict=False)
-_ARGUMENTS = {probes.KEYS[0]: probes.NUMBERS[0]}
+_ARGUMENTS = {probes.KEYS[0]: probes.NUMBER}
 
 
 class NoCallError(ValueError):
@@ -33,30 +33,23 @@ class NoCallError(ValueError):
 
 
 class _Body(Protocol):
-    @property
-    def start(self) -> str:
-        """A pattern for its first characters."""
-
-    @property
-    def closer(self) -> str:
-        """The markup that it reads after the last argument."""
+    start: str  # a pattern for its first characters
+    closer: str  # the markup that it reads after the last argument
 
     def read(self, text: str, start: int, name: str, schemas: Schemas) -> tuple[ToolCall, int]: ...
 
 
-@dataclass(frozen=True)
 class _JsonArguments:
     """The body is the arguments, as a JSON object."""
 
-    start: str = r"\s*\{"
-    closer: str = ""
+    start, closer = r"\s*\{", ""
 
     def read(self, text: str, start: int, name: str, schemas: Schemas) -> tuple[ToolCall, int]:
         arguments, end = _read_json(text, start)
         return ToolCall.of(name, arguments), end
 
 
-@dataclass(frozen=True)
+@dataclass
 class _JsonCall:
     """The body is a JSON object with the name and the arguments, in any order."""
 
@@ -79,13 +72,11 @@ class _JsonCall:
             raise NoCallError from error
 
 
-@dataclass(frozen=True)
 class _SeparateArguments:
     """The body has each argument in markup of its own."""
 
-    notation: Notation
-    start: str
-    closer: str
+    def __init__(self, notation: Notation) -> None:
+        self.notation, self.start, self.closer = notation, notation.start, notation.closer
 
     def read(self, text: str, start: int, name: str, schemas: Schemas) -> tuple[ToolCall, int]:
         arguments, end = self.notation.read(text, start, Schema.of(schemas.get(name)))
@@ -124,7 +115,8 @@ class CallFormat:
         json_body = _find_json_body(one)
         first, end = _locate(one, 0, json_body)
         closing, further = one[end:], None
-        if probes.NAMES[1] in (two := write(probes.reply(calls=2))):
+        two = write(probes.reply(calls=2))
+        if probes.NAMES[1] in two:
             end = _locate(two, 0, json_body)[1]
             second, second_end = _locate(two, 1, json_body)
             closing, further = two[second_end:], two[end:second]
@@ -169,7 +161,7 @@ class CallFormat:
         if further is not None:
             followers.append(pattern_of(further + write_call(_ARGUMENTS).split(probes.KEYS[0])[0]))
         notation = derive_notation(write_call, self.section_closer, "|".join(followers))
-        return _SeparateArguments(notation, notation.start, notation.closer)
+        return _SeparateArguments(notation)
 
     def _check(self, write: WriteReply, start: int) -> None:
         arguments = {probes.KEYS[0]: 'a "b"\nc', probes.KEYS[1]: [1, {"d": True}]}
@@ -201,7 +193,7 @@ def _find_json_body(text: str) -> _Body | None:
 
 def _locate(text: str, index: int, json_body: _Body | None) -> tuple[int, int]:
     """Returns where the body of a probe's call starts, and where its one argument ends."""
-    name, number = probes.NAMES[index], str(probes.NUMBERS[0])
+    name, number = probes.NAMES[index], str(probes.NUMBER)
     value = text.index(number, text.index(name))
     if json_body is None:
         return text.rindex(name, 0, value) + len(name), value + len(number)

@@ -66,7 +66,9 @@ def _unescaped(found: re.Match[str]) -> str:
 def _read_container(text: str, start: int, quote: str | None) -> tuple[Any, int]:
     is_object = text[start] == "{"
     closer = "}" if is_object else "]"
-    keys, values, at = [], [], skip_space(text, start + 1)
+    keys = []
+    values = []
+    at = skip_space(text, start + 1)
     while not text.startswith(closer, at):
         if is_object:
             key, at = _read_key(text, at, quote)

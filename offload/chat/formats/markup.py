@@ -32,7 +32,8 @@ def has_tag(markup: str) -> bool:
 
 def common_prefix(first: str, *others: str) -> str:
     """Returns the start of the first markup that the others share."""
-    end, rows = 0, zip(_LEXEME.finditer(first), *map(lexemes, others), strict=False)
+    end = 0
+    rows = zip(_LEXEME.finditer(first), *map(lexemes, others), strict=False)
     for found, *rest in rows:
         if any(each != found[0] for each in rest):
             break
@@ -80,12 +81,6 @@ def pattern_of(markup: str) -> str:
 
 def compiled(pattern: str) -> Pattern:
     return regex.compile(pattern, regex.DOTALL)
-
-
-def between(text: str, before: str, after: str) -> str:
-    """The markup from the last `before` that precedes `after`. Raises ValueError without them."""
-    end = text.index(after)
-    return text[text.rindex(before, 0, end) + len(before) : end]
 
 
 def first_lexeme(markup: str) -> str:

@@ -127,7 +127,7 @@ class TurnFormat:
         self.stop = None if earlier or last else (tail.strip() or gap.rstrip() or None)
 
     def _find_calls_end(self, with_result: str) -> None:
-        number = str(probes.NUMBERS[0])
+        number = str(probes.NUMBER)
         text = self._turn(probes.reply(calls=2)) or self._turn(probes.reply(calls=1))
         self.calls_end = self.answer_end
         if number not in text:
@@ -137,14 +137,9 @@ class TurnFormat:
         if token is None and kept == tail:
             gap = with_result.partition(probes.RESULT)[0].rpartition(number)[2]
             last = [each for each in self._tokens.findall(tail) if tail.rstrip().endswith(each)]
-            gap = markup.without_prefix(
-                gap, self._turn(probes.reply(calls=1)).rpartition(number)[2]
-            )
-            following = [
-                e
-                for e in self._tokens.findall(gap)[:1]
-                if e not in self._next_turn - self.end_tokens
-            ]
+            written = self._turn(probes.reply(calls=1)).rpartition(number)[2]
+            first = self._tokens.findall(markup.without_prefix(gap, written))[:1]
+            following = [each for each in first if each not in self._next_turn - self.end_tokens]
             is_last_first = self._is_end_in_tail and self.end_tokens.isdisjoint(following)
             candidates = last + following if is_last_first else following + last
             token = next((each for each in candidates if each not in self._inner), None)
@@ -156,4 +151,4 @@ class TurnFormat:
 def _before_last(text: str) -> str:
     """Returns the text before its last sentinel, or before the last call's argument."""
     ends = [found.start() for found in _SENTINEL.finditer(text)]
-    return text[: max([*ends, text.rfind(str(probes.NUMBERS[0])), 0])]
+    return text[: max([*ends, text.rfind(str(probes.NUMBER)), 0])]

@@ -129,7 +129,7 @@ class DerivedReader(Reader):
                 pass
             if self._state is not _State.CALL:
                 break
-            if not self._try_call(out, is_last=is_whole) and self._state is _State.CALL:
+            if not self._try_call(out, is_last=is_whole):
                 self._give_up_call(out)
         if self._state is _State.UNCLOSED:
             self._finish_unclosed(out, is_whole)
@@ -149,10 +149,9 @@ class DerivedReader(Reader):
         if self._state is _State.CALL:
             text, self._pending = self._pending, ""
             self._hold(text)
-            is_due = (
-                self._held_length < _SHORT_CALL or self._held_length > self._tried_length * 1.25
-            )
-            return is_due and self._try_call(out, is_last=False)
+            if _SHORT_CALL <= self._held_length <= self._tried_length * 1.25:
+                return False
+            return self._try_call(out, is_last=False)
         if self._state is _State.BETWEEN:
             return self._advance_between(out, is_last)
         marker, found, start = self._find(self._within(), is_last, is_anchored=False)
@@ -214,7 +213,7 @@ class DerivedReader(Reader):
             if found.partial:
                 if len(text) - found.start() < _LONGEST_MARKER:
                     unsure = min(unsure, found.start())
-            elif self._is_offered(marker, found.groupdict().get("name")) and (
+            elif self._is_offered(marker.text, found.groupdict().get("name")) and (
                 best_match is None
                 or (found.start(), -found.end()) < (best_match.start(), -best_match.end())
             ):
@@ -223,9 +222,9 @@ class DerivedReader(Reader):
             return None, None, unsure
         return best, best_match, best_match.start()
 
-    def _is_offered(self, marker: _Marker, name: str | None) -> bool:
+    def _is_offered(self, head_markup: str, name: str | None) -> bool:
         """Where no tag sets a call apart from prose, it must name one of the tools."""
-        is_distinct = markup.has_tag(marker.text) or self._section is not None
+        is_distinct = markup.has_tag(head_markup) or self._section is not None
         return name is None or is_distinct or name in (self._schemas or ())
 
     def _cross(self, marker: _Marker, found: Any, out: Delta) -> None:
@@ -236,7 +235,8 @@ class DerivedReader(Reader):
         if marker.head:
             name = found.groupdict().get("name") or ""
             self._call = marker.head, name, found.start("body") - found.start()
-            self._state, self._held, self._held_length, self._tried_length = _State.CALL, [], 0, 0
+            self._state, self._held = _State.CALL, []
+            self._held_length = self._tried_length = 0
             return
         if self._state is _State.UNCLOSED:
             self._reasoning.write("".join(self._held), out)
@@ -253,7 +253,8 @@ class DerivedReader(Reader):
     def _try_call(self, out: Delta, is_last: bool) -> bool:
         """Reads the held text as a call. Returns False if it is too early to tell."""
         assert self._call
-        (head, name, start), text = self._call, "".join(self._held)
+        head, name, start = self._call
+        text = "".join(self._held)
         self._held, self._tried_length = [text], len(text)
         try:
             found = head.format.read(text, start, name, self._schemas or {}, is_last)
@@ -263,7 +264,7 @@ class DerivedReader(Reader):
         if found is None:
             return False
         call, end = found
-        if not self._is_offered(_Marker(head.markup, head.pattern, _State.CALL), call.name):
+        if not self._is_offered(head.markup, call.name):
             self._give_up_call(out)
             return True
         out.calls.append(call)
@@ -275,7 +276,8 @@ class DerivedReader(Reader):
     def _give_up_call(self, out: Delta) -> None:
         """The head goes out as text, and what follows it is read again."""
         assert self._call
-        text, end = "".join(self._held), max(1, self._call[2])
+        text = "".join(self._held)
+        end = max(1, self._call[2])
         self._content.write(text[:end], out)
         self._pending, self._section = text[end:], None
         self._state, self._may_think = _State.ANSWER, False
@@ -283,7 +285,8 @@ class DerivedReader(Reader):
 
     def _finish_unclosed(self, out: Delta, is_whole: bool) -> None:
         """Models often make their calls and end the turn without closing the reasoning."""
-        text, heads = "".join(self._held), self._markers.heads_in_reasoning
+        text = "".join(self._held)
+        heads = self._markers.heads_in_reasoning
         starts = {found.start() for e in heads for found in e.pattern.finditer(text)}
         for start in sorted(starts)[-_MOST_FAILED_CALLS:] if is_whole else ():
             reader = DerivedReader(self._markers, "", self._schemas)

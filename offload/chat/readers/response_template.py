@@ -23,9 +23,9 @@ def declared_tokens(response_template: Any, special_tokens: Iterable[str]) -> fr
 
 
 class ResponseTemplateReader(Reader):
-    """The reader that was derived from the chat template runs beside transformers' parser.
+    """Runs transformers' parser, and beside it the reader derived from the chat template.
 
-    It tells a grammar what may come next, and it finishes a reply on which the parser raises.
+    The latter tells a grammar what may come next, and finishes a reply on which the parser raises.
     Where both find the same calls, its arguments are used, because it follows references and
     combinators in a schema, and knows that an argument may hold a closing tag. So calls, and the
     text that follows them, are given only at the end.
@@ -44,7 +44,9 @@ class ResponseTemplateReader(Reader):
         except ValueError as error:
             message = f"The tokenizer's response_template cannot be used: {one_line(error)}"
             raise CheckpointError(message) from error
-        self._derived, self._schemas, self.tokens = derived, schemas, tokens | derived.tokens
+        self._derived = derived
+        self._schemas = schemas
+        self.tokens = tokens | derived.tokens
         self._reasoning, self._content = FieldWriter("reasoning"), FieldWriter("content")
         self._sent, self._held, self._derived_message = Delta(), Delta(), Delta()
         self._calls: list[ToolCall] = []

@@ -113,5 +113,6 @@ class Answer:
             self._delta.content += self._forced_call
 
     def _flush(self, ending: Ending | None = None) -> None:
-        update, self._delta, self._tokens = Update(self._delta, self._tokens, ending), Delta(), []
+        update = Update(self._delta, self._tokens, ending)
+        self._delta, self._tokens = Delta(), []
         self._send(update)

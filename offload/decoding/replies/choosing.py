@@ -20,7 +20,8 @@ class Chooser:
         self._settings, self._likeliest = settings, likeliest
         self.temperature = settings.temperature
         self._counts = Counter[int]()
-        self._is_seeded, self._generator = seed is not None, torch.Generator()
+        self._is_seeded = seed is not None
+        self._generator = torch.Generator()
         if seed is None:
             self._generator.seed()
         else:
@@ -62,9 +63,8 @@ class Chooser:
                 shifts[token] = shifts.get(token, 0) - penalty
         if not shifts:
             return logits
-        return logits.index_add(
-            0, torch.tensor([*shifts]), torch.tensor([*shifts.values()]).float()
-        )
+        amounts = torch.tensor([*shifts.values()]).float()
+        return logits.index_add(0, torch.tensor([*shifts]), amounts)
 
     def _select(self, scores: torch.Tensor, allowed: torch.Tensor | None) -> int:
         if allowed is not None:

@@ -52,9 +52,11 @@ class Grammars:
     """Makes grammars for one tokenizer. Their matchers live in a process started at first use."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, ends: Collection[int]) -> None:
-        self.tokenizer, self._ends = tokenizer, sorted(ends or {tokenizer.eos_token_id} - {None})
+        self.tokenizer = tokenizer
+        self._ends = sorted(ends or {tokenizer.eos_token_id} - {None})
         self.vocabulary = max(vocabulary, len(tokenizer))
-        self._encoder, self._keys = TextEncoder(tokenizer), itertools.count()
+        self._encoder = TextEncoder(tokenizer)
+        self._keys = itertools.count()
         self._compiled_bytes: dict[Hashable, int] = {}
         self._process: GrammarProcess | None = None
         self._matchers: dict[int, int] = {}  # the bytes of each matcher in the process, by its key
@@ -67,7 +69,8 @@ class Grammars:
         if not importlib.util.find_spec("llguidance"):
             raise UsageError("JSON answers need llguidance: pip install 'offload[serve]'")
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-        if len(data := text.encode(errors="replace")) > _LONGEST_SCHEMA:
+        data = text.encode(errors="replace")
+        if len(data) > _LONGEST_SCHEMA:
             raise SchemaError(f"it is longer than {format_size(_LONGEST_SCHEMA)}")
         key = scope, hashlib.sha256(data).digest()
         try:
@@ -139,7 +142,7 @@ class Grammars:
             vocabulary = Vocabulary.of(self.tokenizer, count)
             table = _TOKEN_BYTES * count + _NODE_BYTES * vocabulary.count_prefixes()
         with suppress(BudgetError):
-            sliced = round(table * (1 + _SLICE_SHARE)) + _trial_bytes(0)
+            sliced = round(table * (1 + _SLICE_SHARE)) + EMPTY_BYTES + _COMPILING_BYTES[0]
             return self._load(vocabulary, ends, sliced, memory, is_sliced=True)
         return self._load(vocabulary, ends, table, memory, is_sliced=False)
 
@@ -169,7 +172,8 @@ class Grammars:
         """Reserves what the process holds beyond its matchers' own bytes, and one more step."""
         wanted = process.resident_bytes + CODE_BYTES - sum(self._matchers.values()) + _STEP_BYTES
         if wanted > self._shared_bytes:
-            memory.grow(more := wanted - self._shared_bytes, _PURPOSE)
+            more = wanted - self._shared_bytes
+            memory.grow(more, _PURPOSE)
             self._resize(wanted, memory)
             memory.shrink(more)
 
@@ -179,20 +183,17 @@ class Grammars:
             self._shared_bytes = nbytes
 
 
-def _trial_bytes(attempt: int) -> int:
-    return EMPTY_BYTES + _COMPILING_BYTES[attempt]
-
-
-def _try_schema(text: str, memory: Reservation, attempt: int = 0) -> int:
+def _try_schema(text: str, memory: Reservation) -> int:
     """Compiles a schema in a process of its own, and returns the bytes that a matcher takes."""
-    try:
-        with memory.borrowing(_trial_bytes(attempt), _PURPOSE), closing(GrammarProcess()) as trial:
-            peak: int = trial.call("check", text, most_bytes=_COMPILING_BYTES[attempt])
-            return peak + _MATCHER_BYTES
-    except SchemaMemoryError:
-        if attempt + 1 == len(_COMPILING_BYTES):
-            raise
-    return _try_schema(text, memory, attempt + 1)
+
+    def within(limit: int) -> int:
+        with memory.borrowing(EMPTY_BYTES + limit, _PURPOSE), closing(GrammarProcess()) as trial:
+            return int(trial.call("check", text, most_bytes=limit)) + _MATCHER_BYTES
+
+    for limit in _COMPILING_BYTES[:-1]:
+        with suppress(SchemaMemoryError):
+            return within(limit)
+    return within(_COMPILING_BYTES[-1])
 
 
 class _Matcher(NamedTuple):
@@ -212,7 +213,8 @@ class Grammar:
 
     def allowed(self, reader: Reader, may_call: bool) -> torch.Tensor | None:
         """Returns a mask of the tokens that may come next, or None if all may."""
-        grammars, phase = self._grammars, Phase.ANSWER if self._matcher.tokens else reader.phase
+        grammars = self._grammars
+        phase = Phase.ANSWER if self._matcher.tokens else reader.phase
         self._is_bound = phase in (Phase.OPEN, Phase.ANSWER)
         if phase is Phase.CALL:
             return None

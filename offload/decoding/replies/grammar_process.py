@@ -50,10 +50,9 @@ class GrammarProcess:
 
     def call(self, method: str, *arguments: object, most_bytes: int = 0) -> Any:
         """Calls a method of the worker. `most_bytes` limits its growth, and its time with it."""
+        seconds = MOST_SECONDS if most_bytes else 0
         try:
-            kind, value, resident = self._exchange(
-                (method, most_bytes, MOST_SECONDS if most_bytes else 0, arguments)
-            )
+            kind, value, resident = self._exchange((method, most_bytes, seconds, arguments))
             while kind == "tokenize":
                 kind, value, resident = self._exchange(self._tokenize(value))
         except (EOFError, OSError, pickle.UnpicklingError):

@@ -34,11 +34,15 @@ class Vocabulary(NamedTuple):
     def count_prefixes(self) -> int:
         """Returns the number of nodes in a trie of the tokens."""
         data, offsets = np.frombuffer(self.data, np.uint8), np.frombuffer(self.offsets, np.int64)
-        places, ends, nodes, count = offsets[:-1], offsets[1:], np.zeros_like(offsets[1:]), 0
+        places = offsets[:-1]
+        ends = offsets[1:]
+        nodes = np.zeros_like(offsets[1:])
+        count = 0
         while (goes_on := places < ends).any():
             places, ends = places[goes_on], ends[goes_on]
             level, nodes = np.unique(nodes[goes_on] * 256 + data[places], return_inverse=True)
-            places, count = places + 1, count + len(level)
+            places = places + 1
+            count = count + len(level)
         return count
 
 

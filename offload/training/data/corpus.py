@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,7 @@ from offload.base.errors import UsageError
 from offload.chat.start_tokens import opening_tokens
 from offload.storage.scratch import write_scratch
 from offload.training.data.examples import Encoder, Example
-from offload.training.data.preview import CLOSE, OPEN, marked
-from offload.training.data.reader import read_samples
+from offload.training.data.reader import SampleReader
 from offload.training.data.samples import Document
 
 IGNORED = -100
@@ -22,6 +22,8 @@ _HELD_OUT_PART = 20
 _MOST_HELD_OUT = 100
 _MOST_NAMES = 20
 _LONGEST_STRETCH = 1200  # characters in the preview
+OPEN = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}"
+CLOSE = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 
 
 class Corpus:
@@ -35,16 +37,17 @@ class Corpus:
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
     ) -> None:
-        self._samples = read_samples(source, columns, encoding)
-        self._encoder, self._tokenizer, length = encoder, encoder.tokenizer, encoder.length
-        self.source, self.length = source, length
+        self._samples = SampleReader(source, columns, encoding)
+        self._encoder, self._tokenizer = encoder, encoder.tokenizer
+        self.source, self.length = source, encoder.length
         self.rows = self.cut = self.dropped = self.longest = self.scored = 0
         self._padding = self._tokenizer.pad_token_id or 0
-        self._starts, self._digest = array.array("q", [0]), hashlib.sha256()
+        self._starts = array.array("q", [0])
+        self._digest = hashlib.sha256()
         self._groups = array.array("q")  # the first example of each row, and each window of a text
         self._file = write_scratch(scratch, self._encode())
         if not len(self):
-            hint = f" Raise --seq-len, if the prompts fill its {length} tokens."
+            hint = f" Raise --seq-len, if the prompts fill its {self.length} tokens."
             raise UsageError(f"{source} has nothing to learn from.{hint if self.dropped else ''}")
 
     def __len__(self) -> int:
@@ -149,6 +152,18 @@ class Corpus:
                 self.dropped += 1
         if len(start + rest) > 1:
             yield [Example(start + rest, [True] * len(start + rest))]
+
+
+def marked(tokenizer: Any, example: Example, longest: int | None = None) -> str:
+    """Returns the text with its scored stretches marked. One over `longest` loses its middle."""
+    parts = []
+    for is_scored, group in itertools.groupby(zip(*example, strict=True), lambda pair: pair[1]):
+        text = tokenizer.decode([token for token, _ in group], clean_up_tokenization_spaces=False)
+        if longest and len(text) > longest:
+            half = longest // 2
+            text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
+        parts.append(f"{OPEN}{text}{CLOSE}" if is_scored else text)
+    return "".join(parts)
 
 
 def scored_tokens(batch: dict[str, torch.Tensor]) -> int:

@@ -63,12 +63,12 @@ class Encoder:
         return Frame(dialect, self.tokenizer.bos_token or "")
 
     def _document(self, document: Document) -> list[Example]:
-        if not (text := document.text).strip():
+        if not document.text.strip():
             return []
         if document.continues:
-            ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-            return [Example(ids, [True] * len(ids))]
-        ids = self._whole_text(text).ids
+            ids = self.tokenizer(document.text, add_special_tokens=False, verbose=False).input_ids
+        else:
+            ids = self._whole_text(document.text).ids
         return [Example(ids, [True] * len(ids))]
 
     def _whole_text(self, text: str) -> Example:
@@ -125,7 +125,8 @@ class Encoder:
                 "or as prompt and completion"
             )
         chat = without_markup(chat, dialect)
-        limit, tools = _LengthCheck(self.length, self._count), chat.tools or ()
+        limit = _LengthCheck(self.length, self._count)
+        tools = chat.tools or ()
         texts = score_chat(
             self._template, chat.messages, chat.is_scored, tools, chat.variables, limit.is_passed
         )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from offload.base.errors import UsageError
+from offload.chat.messages import Tool
 from offload.training.data.columns import Columns
 from offload.training.data.messages import Turn, read_turns, text_of
-from offload.training.data.samples import Tool
 from offload.training.data.tools import read_tools
 from offload.training.data.values import is_missing, parsed
 

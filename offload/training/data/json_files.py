@@ -74,7 +74,9 @@ def _lines(path: Path, encoding: str | None, limit: RowLimit) -> Iterator[Row]:
         place = f"{path}, line {number}"
         if len(line) > limit.characters:
             yield Row(place, number, None, error=limit.too_long, skipped=_skip_line(line, pieces))
-        elif _has_more_values(line := line.strip(), limit.values):
+            continue
+        line = line.strip()
+        if _has_more_values(line, limit.values):
             digest = row_hash(line).hexdigest()
             yield Row(place, number, None, error=limit.too_many_values, skipped=digest)
         elif line:
@@ -104,7 +106,7 @@ def _has_more_values(text: str, most: int) -> bool:
 
 
 class _Document:
-    """A list of rows, an object that holds such a list, or rows one after another."""
+    """Streams a JSON file: a list of rows, an object that holds one, or rows one after another."""
 
     def __init__(self, path: Path, encoding: str | None, columns: Columns, limit: RowLimit) -> None:
         self._path, self._encoding, self._columns = path, encoding, columns

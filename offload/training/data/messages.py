@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from offload.base.errors import UsageError
-from offload.training.data.samples import Message, Tool
+from offload.chat.messages import Message, Tool
 from offload.training.data.stray_words import all_text, holds_words
 from offload.training.data.tools import read_calls, read_tools
 from offload.training.data.values import as_flag, as_text, is_empty, is_missing, parsed
@@ -32,10 +32,10 @@ _CONTENT = ("value", "content", "text", "parts", "refusal")
 _REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 _REASONING_KEYS = (*_REASONING, "thoughts", "reasoning_text", "tool_plan")
 _REASONING_BLOCKS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's
-_CALLS = ("tool_calls", "function_call")
+CALL_KEYS = ("tool_calls", "function_call")
 _CAMEL_CASE = {
     key.replace("_", ""): key
-    for key in (*_REASONING_KEYS, *_REASONING_BLOCKS, *_CALLS, "tool_call_id")
+    for key in (*_REASONING_KEYS, *_REASONING_BLOCKS, *CALL_KEYS, "tool_call_id")
 }
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask", "loss_weight", "trainable")
 _REVERSED_SWITCHES = ("masked",)
@@ -193,7 +193,7 @@ def _turns(given_role: str, own: dict[str, Any]) -> list[Turn]:
         if turns:
             return turns
         known = ("name", "id", "tool_call_id", "tools", "functions", *_CONTENT, *_SWITCHES)
-        _refuse_hidden_text(own, (*known, *_CALLS))
+        _refuse_hidden_text(own, (*known, *CALL_KEYS))
         if role == "user" and not parts.texts:
             raise UsageError("a user message has no content")
     is_scored = role == "assistant" and has_words and _is_switched_on(own)
@@ -218,7 +218,7 @@ def _reasoning(own: dict[str, Any]) -> str:
 
 def _stray_key(given: dict[str, Any], message: Message) -> str:
     keys = {key: key_of(key) for key in given if not is_empty(given[key])}
-    read = {"tools", "functions", *_CALLS, *_REASONING_BLOCKS}
+    read = {"tools", "functions", *CALL_KEYS, *_REASONING_BLOCKS}
     # Of the keys that mean the same, the first is read, and the others may only repeat it.
     for kind in (_CONTENT, _REASONING_KEYS):
         read.update([key for key in kind if key in keys.values()][:1])

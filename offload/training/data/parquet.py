@@ -71,7 +71,9 @@ def _held_bytes(stream: BinaryIO, column: Any, is_list: bool) -> int:
     the sizes of pages, so their headers are read here."""
     starts = (column.dictionary_page_offset, column.data_page_offset)
     start = min(filter(None, starts), default=0)
-    end, dictionary, largest = start + column.total_compressed_size, 0, 0
+    end = start + column.total_compressed_size
+    dictionary = 0
+    largest = 0
     while column.num_values and start < end:
         stream.seek(start)
         header = _read_struct(stream)
@@ -113,7 +115,8 @@ def _read_integer(stream: BinaryIO) -> int:
 def _read_varint(stream: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        value |= ((byte := stream.read(1)[0]) & 127) << shift
+        byte = stream.read(1)[0]
+        value |= (byte & 127) << shift
         if byte < 128:
             return value
     raise ValueError("a page's header has a number that does not end")

@@ -7,7 +7,7 @@ from offload.base.errors import UsageError
 from offload.training.data.columns import Columns, Layout, listed
 from offload.training.data.fields import BESIDE_PROMPT, CONVERSATIONS, Fields
 from offload.training.data.files import read_rows
-from offload.training.data.messages import MEDIA, Turn, key_of, messages_in, read_turns
+from offload.training.data.messages import CALL_KEYS, MEDIA, Turn, key_of, messages_in, read_turns
 from offload.training.data.row import Row
 from offload.training.data.samples import Chat, Document, Pair, Sample
 from offload.training.data.stray_words import adds_to, all_text
@@ -39,7 +39,6 @@ _OPTIONAL = (
 # These columns are the assistant's. They are read as the keys of its message.
 _COMPLETIONS = ("completion", "response", "output", "assistant")
 _THOUGHTS = ("reasoning_content", "thinking", "reasoning_details", "thinking_blocks", "tool_plan")
-_CALLS = ("tool_calls", "function_call")
 # These may be the assistant's, or else a reference or a judge's notes.
 _REFERENCES = ("answer", "solution", "target")
 _NOTES = (
@@ -56,22 +55,18 @@ _IGNORE = "or ignore the column with --columns {}="
 _BAD_WORDS = ("-1", "bad", "rejected", "undesirable")
 
 
-def read_samples(
-    source: str, columns: Mapping[str, str] | None = None, encoding: str | None = None
-) -> "SampleReader":
-    """The samples of a file, a folder of `datasets`, or a Hub id with an optional `:config`.
-
-    `columns` maps our names to the source's, as `parse_columns` gives them.
-    """
-    return SampleReader(source, Columns(_LAYOUTS, columns or {}, _ADVICE), encoding)
-
-
 class SampleReader:
-    """Streams one sample for each row. A row that cannot be understood is an error."""
+    """Streams one sample for each row of a file, a folder of `datasets`, or a Hub id.
 
-    def __init__(self, source: str, columns: Columns, encoding: str | None) -> None:
-        columns.check_mapping({name for layout in _LAYOUTS for name in layout} | {*_OPTIONAL})
-        self._source, self._columns, self._encoding = source, columns, encoding
+    A row that cannot be understood is an error. `columns` maps our names to the source's.
+    """
+
+    def __init__(
+        self, source: str, columns: Mapping[str, str] | None = None, encoding: str | None = None
+    ) -> None:
+        self._source, self._encoding = source, encoding
+        self._columns = Columns(_LAYOUTS, columns or {}, _ADVICE)
+        self._columns.check_mapping({name for each in _LAYOUTS for name in each} | {*_OPTIONAL})
         self._unused: set[str] = set()
 
     @property
@@ -80,7 +75,8 @@ class SampleReader:
         return sorted(self._unused)
 
     def __iter__(self) -> Iterator[Sample]:
-        absent, names = self._columns.absent(()), dict[str, None]()
+        absent = self._columns.absent(())
+        names = dict[str, None]()
         for row in read_rows(self._source, self._columns, self._encoding):
             if row.skipped:
                 raise UsageError(f"{row.place}: {row.error}.")
@@ -123,7 +119,7 @@ def _pair(place: str, fields: Fields, asked: str, answered: str) -> Pair | Chat:
     if earlier is None and answers is None:
         prompt, completion = fields.prompt(asked), fields.text(answered)
         system = fields.text("system")
-        has_answer = bool(completion.strip()) or not beside.keys().isdisjoint(_CALLS)
+        has_answer = bool(completion.strip()) or not beside.keys().isdisjoint(CALL_KEYS)
         if has_answer and not (prompt + system).strip():
             raise UsageError(
                 f"its {asked} is empty. Fill or delete the row, or learn the answers alone with "
@@ -161,7 +157,7 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
         )
     answers = _answer_turns(fields, name, is_chat=True) if name else None
     if answers is None:
-        if not name and not any(key_of(each) in _CALLS for each in unread):
+        if not name and not any(key_of(each) in CALL_KEYS for each in unread):
             return _chat(place, fields, turns)
         answers = _answer(fields.text(name) if name else "", _beside_answer(fields))
     return _chat(place, fields, answers if _starts_with(answers, asked) else asked + answers)
@@ -170,7 +166,7 @@ def _conversation(place: str, fields: Fields, turns: list[Turn]) -> Chat:
 def _beside_answer(fields: Fields) -> dict[str, Any]:
     """Returns the columns with an answer's reasoning and calls, as the keys of a message."""
     thoughts = ("reasoning",) if fields.is_mapped("reasoning") else _THOUGHTS
-    names = [name for name in fields.unread() if key_of(name) in (*thoughts, *_CALLS)]
+    names = [name for name in fields.unread() if key_of(name) in (*thoughts, *CALL_KEYS)]
     values = {key_of(name): fields.get(name) for name in names}
     return {
         key: value
@@ -223,7 +219,7 @@ def _refuse_unlearned(fields: Fields, sample: Sample) -> None:
     is_text = isinstance(sample, Document)
     if is_text and fields.is_mapped("text"):
         return
-    ours = dict.fromkeys(_CALLS, "tool_calls")
+    ours = dict.fromkeys(CALL_KEYS, "tool_calls")
     if not fields.is_mapped("reasoning"):
         ours |= dict.fromkeys((*_THOUGHTS, *_NOTES), "reasoning")
     elif fields.own_name("reasoning"):

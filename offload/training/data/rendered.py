@@ -7,7 +7,8 @@ from offload.base.errors import UsageError
 from offload.chat import probes
 from offload.chat.dialect import Dialect
 from offload.chat.formats import markup
-from offload.training.data.samples import Chat, Message
+from offload.chat.messages import Message
+from offload.training.data.samples import Chat
 
 _RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*", re.DOTALL)
 _NOTHING = "(?!)"
@@ -34,9 +35,8 @@ class Frame:
         self._start = first[: len(first) - len(self._without_start(first))]
         system = dialect.probe({"role": "system", "content": probes.CONTENT}, probes.QUESTION)
         openings = (first, system.partition(probes.CONTENT)[0], question)
-        self._opening = markup.compiled(
-            "|".join(_first_tag(self._without_start(e)) for e in openings)
-        )
+        first_tags = (_first_tag(self._without_start(each)) for each in openings)
+        self._opening = markup.compiled("|".join(first_tags))
         question = self._without_start(question)
         self._question = markup.compiled(markup.pattern_of(question) or _NOTHING)
         self._header = markup.compiled(_own_part(turns.header, closer + question))
@@ -50,11 +50,8 @@ class Frame:
             return has_header or bool(self._question.search(prompt))
         turns, closer = self._turns, self._endings[1]
         if completion and closer and prompt.endswith(closer):
-            find = (
-                self._question.search
-                if closer.strip() in turns.end_tokens
-                else self._question.match
-            )
+            ends_turn = closer.strip() in turns.end_tokens
+            find = self._question.search if ends_turn else self._question.match
             if find(prompt):
                 return True
         endings = (turns.header, turns.header + turns.prefill) if has_header and completion else ()

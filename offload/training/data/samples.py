@@ -6,8 +6,7 @@ Each sample has a `place`, such as "data.jsonl, line 7", for error messages.
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+from offload.chat.messages import Message, Tool
 
 
 @dataclass(frozen=True)

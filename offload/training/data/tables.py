@@ -63,7 +63,8 @@ def table_rows(
     path: Path, encoding: str | None, columns: Columns, limit: RowLimit
 ) -> Iterator[Row]:
     csv.field_size_limit(limit.characters)
-    lines, longest = _Lines(path, encoding, limit), limit.characters // _FIRST_LINES
+    lines = _Lines(path, encoding, limit)
+    longest = limit.characters // _FIRST_LINES
     top = [line[:longest] for line in itertools.islice(lines.rows(lines), _FIRST_LINES)]
     header = _find_header(path, top, columns)
     names, delimiter = header.cells, header.delimiter
@@ -75,8 +76,9 @@ def table_rows(
         return _Lines(path, encoding, limit, header.line)
 
     is_plain = delimiter == "\t" and _quotes_are_text(path, header, body)
+    lines = body()
     reader = csv.reader(
-        lines := body(),
+        lines,
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
         skipinitialspace=f"{delimiter} " in top[header.line - 1],
@@ -108,10 +110,12 @@ def _quotes_are_text(path: Path, header: _Record, body: Callable[[], _Lines]) ->
 
     Every line of such a file is a whole row, and its quotation marks may stand anywhere.
     """
-    tabs, lines = len(header.cells) - 1, body()
+    tabs = len(header.cells) - 1
+    lines = body()
     if any(line.count("\t") != tabs for line in lines.rows(lines) if line.strip()):
         return False
-    reader, joined_until = csv.reader(lines := body(), delimiter="\t", strict=True), 0
+    lines, joined_until = body(), 0
+    reader = csv.reader(lines, delimiter="\t", strict=True)
     try:
         for cells in lines.rows(reader):
             if not joined_until and any("\n" in cell for cell in cells):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from offload.base.errors import UsageError
-from offload.training.data.samples import Tool
+from offload.chat.messages import Tool
 from offload.training.data.values import as_text, is_empty, is_missing, parsed
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -21,7 +21,8 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    if is_empty(value := parsed(value, name)):
+    value = parsed(value, name)
+    if is_empty(value):
         return []
     objects = [parsed(each, name) for each in (value if isinstance(value, list) else [value])]
     if not all(isinstance(each, dict) for each in objects):
