@@ -21,7 +21,7 @@ constexpr int kPriorities = 4; // 0 goes first
 class ReadQueue {
 public:
   // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
-  // The last priority, of guesses, gets a quarter: what has not started can still be withdrawn.
+  // The last priority, for speculative prefetches, gets a quarter, so that most can be withdrawn.
   ReadQueue(int threads, int64_t piece, int64_t window);
   ~ReadQueue() { stop(); }
 
@@ -30,11 +30,11 @@ public:
   void promote(int64_t ticket);
   // Whether the reads are done within that time. Several threads may ask at once.
   bool ends_within(int64_t ticket, double seconds);
-  // Gives 0, an errno or kEndOfFile and forgets the ticket; nothing if the time runs out first.
+  // Returns 0, an errno or kEndOfFile and forgets the ticket, or nothing if the time runs out.
   std::optional<int> wait(int64_t ticket, double seconds);
   // Forgets a ticket of which nothing has started, and says whether it did. Never blocks.
   bool withdraw(int64_t ticket);
-  // On return from either, nothing more is written for the cancelled tickets.
+  // Once either has returned, nothing more is written for the cancelled tickets.
   void cancel(int64_t ticket);
   void cancel_all();
   // Ends the threads. Nothing may be submitted afterwards.
@@ -47,7 +47,7 @@ public:
   // The drive's time from one piece's end to the next, or from when it was last idle: the seconds
   // since that began and since it ended, the bytes, and whether they were written.
   using Turn = std::tuple<double, double, int64_t, bool>;
-  // Gives the turns since the last call. Further ones are noted only if it `goes_on`.
+  // Returns the turns since the last call. Further ones are recorded only if it `goes_on`.
   std::vector<Turn> take_turns(bool goes_on);
 
 private:
@@ -80,7 +80,7 @@ private:
   std::unordered_map<int64_t, Batch> batches_;
   std::vector<std::thread> workers_;
   int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0, bytes_written_ = 0;
-  Clock::time_point busy_since_; // and not yet counted
+  Clock::time_point busy_since_; // the start of the busy time that is not yet counted
   std::optional<std::vector<Noted>> turns_;
   Clock::duration busy_{};
   bool stopping_ = false;

@@ -28,11 +28,11 @@ public:
   ~Transfers();
 
   bool can_join() const { return !is_refused_; }
-  // Gives 0, an errno or kEndOfFile.
+  // Returns 0, an errno or kEndOfFile.
   int run(const std::vector<Read>& reads);
 
 private:
-  // Sets how much of each was read.
+  // Records how many bytes of each transfer were read.
   void read_together(const std::vector<Read>& reads, int64_t* counts);
 
   unsigned long context_ = 0;

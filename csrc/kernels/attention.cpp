@@ -14,10 +14,10 @@ namespace {
 
 constexpr Index kPageKeys = 256; // scored at once for a few queries
 constexpr Index kStreams = 8;    // keys that are read side by side
-constexpr Index kPanelKeys = 96; // scored at once for many; a multiple of every tile's sides
-constexpr Index kRowStep = 48;   // the same
+constexpr Index kPanelKeys = 96; // scored at once for many queries; a multiple of each tile side
+constexpr Index kRowStep = 48;   // also a multiple of each tile side
 constexpr Index kMostSplits = 64;
-constexpr Index kSharedKeys = 1024;                     // a lane with fewer is one thread's
+constexpr Index kSharedKeys = 1024;                     // shorter sequences get one thread
 constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
 constexpr Index kMostWidth = 2 * kMaxLanes;
 static_assert(kPageKeys <= KeyRanges::kMostKeys);
@@ -72,7 +72,7 @@ private:
     return tasks;
   }
 
-  // The task's keys that any of these rows sees.
+  // Returns the task's keys that any of these rows sees.
   KeyRange common_key_range(const Task& task, Index first_row, Index rows) const {
     KeyRange common = {keys_, 0, true};
     for (Index head = task.first_head; head < task.last_head; ++head)
@@ -105,7 +105,7 @@ private:
     return {run_at(view, task.batch, head, key).data, view.strides[2], count, view.shape[3]};
   }
 
-  // For a few rows, at the speed of memory.
+  // Attends with a few rows, at the speed of memory.
   void run_few(const Task& task) const {
     const Index all = (task.last_head - task.first_head) * rows_, extra = size_ - key_size_;
     const Index extra_at = round_up(key_size_, kMaxLanes),
@@ -174,7 +174,7 @@ private:
     for (Index i = 0; i < width_; ++i) total += totals[i];
   }
 
-  // For many rows, in the products' tiles: rows lie along the vector, and keys are broadcast.
+  // Attends with many rows, in the matmul's tiles: rows lie along the vector, keys are broadcast.
   void run_many(const Task& task) const {
     const Index head = task.first_head, tiles = ceil_div(task.rows, width_), wide = tiles * width_;
     const Index depth = round_up(size_, kMaxLanes), panels = ceil_div(size_, kPanelDepth);

@@ -8,14 +8,14 @@ namespace offload {
 // used has no data.
 struct Attention {
   View query, keys, values, out;
-  View extra_keys;  // they go on from `keys`, as the rotary part of latent attention does
+  View extra_keys;  // they continue `keys`, as the rotary part of latent attention does
   View mask;        // [batch][heads][queries][keys], with any strides
   View sinks;       // [heads]: a score for each, that takes its share and has no value
   bool is_additive; // the mask is added to the scores; otherwise its zeros hide keys
   bool is_causal;   // query i sees the keys up to i + lead
   float scale, softcap;
   Index lead = 0;
-  Index window = 0; // if causal, it sees only so many of them
+  Index window = 0; // if causal, a query sees only this many of the latest keys
   // For keys that come in parts, in the place of `out`: floats for each query that these keys are
   // added to. They are the weighted sum of the values, the highest score, and the weights' total.
   View running = {};
@@ -25,13 +25,13 @@ struct Attention {
 // out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.
 void attend(const Kernels& kernels, int threads, const Attention& attention);
 
-// Those of the keys and the values are float32, and are added to.
+// The gradients of the keys and the values are float32, and are added to.
 struct AttentionGradients {
   View out, query, keys, values;
 };
 
-// From that of `out`, after `attend` has given `out` and `statistics`. There are no sinks, cap or
-// extra keys, and no head is larger than kPanelDepth. The threads do not change the result.
+// Computes the gradients from that of `out`, after `attend`. There must be no sinks, cap or
+// extra keys, and no head larger than kPanelDepth. The threads do not change the result.
 void attend_backward(const Kernels& kernels, int threads, const Attention& attention,
                      const AttentionGradients& gradients);
 

@@ -8,7 +8,7 @@
 namespace offload {
 namespace {
 
-constexpr Index kKeys = 48; // in a panel; a multiple of every ISA's lanes and tile rows
+constexpr Index kKeys = 48; // keys in a panel; a multiple of every ISA's lanes and tile rows
 constexpr Index kRows = kPanelDepth;
 constexpr Index kMostWidth = 2 * kMaxLanes;
 constexpr float kLeastWeight = 1e-20f; // a smaller one would lead to denormals, which are slow
@@ -63,7 +63,7 @@ private:
     return run_at(view, batch_, head_of(row), query_of(row));
   }
 
-  // Gives the keys that any of its rows sees.
+  // Returns the keys that any of the tile's rows sees.
   KeyRange read_tile(Index at) {
     const Index rows = std::min(width_, rows_ - at);
     KeyRange& seen = tile_key_ranges_[at / width_] = {a_.keys.shape[2], 0, true};
@@ -181,7 +181,7 @@ private:
   const Index batch_, head_, group_, width_;
   const Index line_; // floats that hold any head, in whole tiles
   Scratch scratch_;
-  const Operand queries_, given_; // the first scaled, and the second is g
+  const Operand queries_, given_;                            // the scaled queries, and g
   float *const query_sums_, *const highest_, *const shifts_; // a shift is out . g
   float *const keys_, *const values_, *const turned_keys_;   // panels
   float *const weights_, *const slopes_;                     // e and the scores' gradients, by key

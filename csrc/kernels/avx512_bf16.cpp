@@ -1,4 +1,4 @@
-// AVX-512 VNNI, and products of pairs of bf16.
+// AVX-512 VNNI, with dot products of pairs of bf16.
 #include "avx512.h"
 #include "loops.h"
 
@@ -18,7 +18,7 @@ Kernels avx512_bf16_kernels() {
   kernels.name = "avx512_bf16";
   kernels.pair_tile[0] = tile<Avx512Pairs, 1>;
   kernels.pair_tile[1] = tile<Avx512Pairs, 2>;
-  // It has been timed only there, and Intel's cores issue products of pairs more slowly.
+  // It has been timed only there, and Intel's cores issue dot products of pairs more slowly.
   if (__builtin_cpu_is("amd")) kernels.pair_dot = dot<Avx512Pairs, Format::f32>;
   return kernels;
 }

@@ -1,4 +1,4 @@
-// Only the products of bytes differ from AVX-512.
+// Only the dot products of bytes differ from AVX-512.
 #include "avx512.h"
 #include "packed_loops.h"
 #include "wide_dots.h"

@@ -1,4 +1,4 @@
-// Vectors of 32 bytes, in which packed weights are taken apart, and the operations on them that
+// Vectors of 32 bytes, in which quantized weights are decoded, and the operations on them that
 // the compiler's vector extensions lack. These run on any CPU; x86_bytes.h has faster twins.
 #pragma once
 
@@ -59,13 +59,13 @@ using FourLaneProducts = PortableProducts<FourWords, EightSigned, EightUnsigned>
 struct PortableBytes {
   using Products = PortableProducts<Ints, SignedShorts, Shorts>;
 
-  // Sixteen bytes, in both halves.
+  // Loads sixteen bytes into both halves.
   static Bytes twice(const void* source) {
     const uint64_t first = read<uint64_t>(source);
     const uint64_t second = read<uint64_t>(static_cast<const char*>(source) + 8);
     return (Bytes)Longs{first, second, first, second};
   }
-  // In a table whose halves are the same.
+  // Looks each byte up in a table whose halves are the same.
   static Bytes look_up(Bytes table, Bytes indices) {
     uint8_t entries[32], found[32];
     write(entries, table);
@@ -87,7 +87,7 @@ struct PortableBytes {
     for (int i = 0; i < 8; ++i) bytes |= uint64_t(uint8_t(values[i])) << 8 * i;
     return bytes;
   }
-  // Of a table of sixteen.
+  // Looks each code up in a table of sixteen floats.
   static Floats pick(const float* table, uint64_t indices) {
     float found[8];
     ROLLED for (int i = 0; i < 8; ++i) found[i] = table[uint8_t(indices >> 8 * i)];
@@ -106,7 +106,7 @@ struct PortableBytes {
     ROLLED for (int i = 0; i < 8; ++i) found[i] = widen_half(read<uint16_t>(source + i * Stride));
     return read<Floats>(found);
   }
-  // Each of two values, in a half.
+  // Fills each half of the vector with one of two values.
   static Floats spread(const float* two) {
     return Floats{two[0], two[0], two[0], two[0], two[1], two[1], two[1], two[1]};
   }

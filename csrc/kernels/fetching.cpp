@@ -29,7 +29,7 @@ int FetchChooser::chosen() const {
   return way < 0 ? best_.load() : way;
 }
 
-// Each round starts elsewhere, or a way might always get the same part of a product.
+// Each round starts elsewhere, or a way might always get the same part of a matmul.
 int FetchChooser::way_of(int trial) {
   return (trial + (unsigned(trial / kFetchWays) * 0x9e3779b9u >> 24)) % kFetchWays;
 }

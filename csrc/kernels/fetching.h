@@ -1,4 +1,4 @@
-// Finds the fastest way to draw weights from RAM, by timing the real products. No way is best
+// Finds the fastest way to fetch weights from RAM, by timing the real matmuls. No way is best
 // everywhere: the one that suits a Zen 5 takes 1.4 times as long as another on a Zen 4.
 #pragma once
 
@@ -9,12 +9,12 @@
 
 namespace offload {
 
-// Every way of every chooser becomes this one, so that tests reach each. -1 ends that.
+// Forces every chooser to take this way, so that tests reach each. -1 ends that.
 void force_fetch(int way);
 
 class FetchChooser {
 public:
-  // Calls read(way), which takes so many bytes. Now and then, a few calls in a row are trials.
+  // Calls read(way), which reads this many bytes. Now and then, a few calls in a row are trials.
   template <class Read> void run(Index bytes, Read read) {
     const int trial = next_trial(bytes);
     if (trial < 0) return read(chosen());

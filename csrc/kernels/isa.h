@@ -6,7 +6,7 @@
 
 namespace offload {
 
-// The kernels that this CPU can run, slowest first.
+// Returns the kernels that this CPU can run, slowest first.
 const std::vector<Kernels>& supported_kernels();
 
 // Takes in another library's kernels for a format, which then serve every ISA.

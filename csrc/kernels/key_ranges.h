@@ -23,7 +23,7 @@ struct KeyRange {
 
 class KeyRanges {
 public:
-  static constexpr Index kMostKeys = 256; // that `hide` takes
+  static constexpr Index kMostKeys = 256; // the most keys that `hide` takes
 
   KeyRanges(const Kernels& kernels, const Attention& attention);
   void find(int threads);

@@ -22,7 +22,7 @@ struct Operands {
   Format x_format, weight_format, out_format;
   bool transposed;      // the weight is stored [inputs][outputs] instead of [outputs][inputs]
   const Index* x_rows;  // the row of x for each token, or null for 0, 1, 2, ...
-  bool rounds;          // x may be rounded to 8 bits, if the weight is packed
+  bool rounds;          // x may be rounded to 8 bits, if the weight is quantized
   Index row_stride = 0; // in bytes, if other data lies between the stored rows
 };
 
@@ -42,7 +42,7 @@ private:
   // What a 32-bit word of the prepared activations, and of a panel, holds.
   enum class Words { floats, pairs, bytes };
 
-  // The part of the product that one task computes.
+  // The part of the matmul that one task computes.
   struct Part {
     const char* weights;
     Index first_output, outputs, first_input, inputs;
@@ -81,7 +81,7 @@ private:
   Index parts_per_task_ = 1;
 };
 
-// Each product with its blocks, for one meeting of the threads. `sharers` is as in `divide`.
+// Runs several matmuls, each with its blocks, in one parallel loop. `sharers` is as in `divide`.
 void multiply_together(const std::vector<std::unique_ptr<Matmul>>& matmuls,
                        const std::vector<const std::vector<Block>*>& blocks, int sharers,
                        int threads);

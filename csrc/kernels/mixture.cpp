@@ -40,7 +40,7 @@ std::vector<Job> group_by_expert(const Routing& routing,
   return jobs;
 }
 
-// Experts that are computed together, so that the threads meet once for each of the four steps.
+// A wave of experts is computed together, in one parallel loop for each of the four steps.
 class Wave {
 public:
   Wave(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
@@ -116,7 +116,7 @@ private:
     });
   }
 
-  // By columns, since two experts may add to the same token.
+  // The work is divided by columns, since two experts may add to the same token.
   void add_up() {
     const Index hidden = shape_.hidden, tasks = (hidden + kSummedColumns - 1) / kSummedColumns;
     parallel_for(tasks, threads_for(rows_ * hidden / 2), [&](Index task) {

@@ -19,7 +19,7 @@ struct ExpertShape {
   Format up_format, down_format, bias_format;
   bool up_transposed, down_transposed;
   Gate gate;
-  bool rounds; // as in Operands
+  bool rounds; // x may be rounded to 8 bits, if the weights are quantized
 };
 
 struct Routing {
@@ -27,7 +27,7 @@ struct Routing {
   Format x_format;
   Index tokens, top_k;
   const int64_t* chosen; // [tokens][top_k]
-  const float* weights;  // the same
+  const float* weights;  // [tokens][top_k]
   double* sums;          // [tokens][hidden]; so wide that the experts' order does not show
 };
 

@@ -8,7 +8,7 @@ namespace offload {
 namespace {
 
 constexpr Index kGroup = 16;  // neurons whose rows are multiplied side by side
-constexpr Index kBand = 1024; // neurons of one tiled product
+constexpr Index kBand = 1024; // neurons of one tiled matmul
 constexpr Index kSharesForAThread = 3;
 
 class Run {

@@ -1,4 +1,4 @@
-// Inner loops for packed weights, written once over the formats of quant_types.h. As in loops.h,
+// Inner loops for quantized weights, written once over the types of quant_types.h. As in loops.h,
 // everything has internal linkage.
 //
 // The exact loops widen weights to floats. The others multiply bytes: activations are rounded to
@@ -11,9 +11,9 @@
 namespace offload {
 namespace {
 
-constexpr Index kPackedLeads[kFetchWays] = {2048, 4096, 4096, 8192}; // of the prefetch, in bytes
+constexpr Index kPackedLeads[kFetchWays] = {2048, 4096, 4096, 8192}; // prefetch distances, in bytes
 
-// For activations, `offsets` are the groups' sums. For weights, what each loses.
+// `offsets` are the groups' sums for activations, and what is subtracted from each for weights.
 struct __attribute__((may_alias)) ByteChunk {
   uint8_t codes[kChunk];
   float scales[16], offsets[16];
@@ -213,7 +213,7 @@ constexpr int run_of(int top, int words) {
   return words == 1 || words * 2 * 127 * top < 32768 ? words : run_of(top, words / 2);
 }
 
-// One group of R rows. `panel` and `x` point at its codes.
+// Multiplies one group of R rows. `panel` and `x` point at its codes.
 template <class V, int Words, int Run, bool IsSigned, int R, int Vectors>
 inline void add_group(const float* panel, const float* x,
                       typename V::Products::Words (&sums)[R][Vectors]) {

@@ -1,7 +1,6 @@
-// The packed formats. Each takes apart a chunk of 256 weights, which is one block or several:
+// The quant types. Each decodes a chunk of 256 weights, which is one block or several:
 // `codes` gives 32 of them as unsigned bytes, and `scales` gives a scale and a minimum for each
-// group. A weight is scale * (code - zero) - minimum. offload/formats/layouts.py has the same as
-// data.
+// group. A weight is scale * (code - zero) - minimum. offload/formats/layouts.py is their twin.
 #pragma once
 
 #include "bytes.h"
@@ -40,18 +39,18 @@ inline Bytes field(Bytes bytes, int from, int width, int to = 0) {
   return (Bytes)moved & mask;
 }
 
-// Of 16 bytes: every low nibble, and then every high one.
+// Returns every low nibble of 16 bytes, and then every high one.
 template <class B> inline Bytes split_nibbles(const uint8_t* p) {
   return (Bytes)((Longs)B::twice(p) >> Longs{0, 0, 4, 4}) & 15;
 }
 
-// Of 16 bytes: each one's low nibble and then its high one, or the other way round.
+// Returns the low and then the high nibble of each of 16 bytes, or the other way round.
 template <class B, bool LowFirst = true> inline Bytes paired_nibbles(const uint8_t* p) {
   const Shorts each = B::shorts(p);
   return (Bytes)(LowFirst ? each | each << 4 : each >> 4 | each << 8) & 15;
 }
 
-// 32 bits, each as 16 or 0.
+// Spreads 32 bits over 32 bytes, each as 16 or 0.
 template <class B> inline Bytes fifth_bits(const uint8_t* p) {
   const Bytes owners = (Bytes)Longs{0, kEachByte, 2 * kEachByte, 3 * kEachByte};
   const Bytes bit = (Bytes)(Longs{} + 0x8040201008040201);

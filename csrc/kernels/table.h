@@ -11,7 +11,7 @@ using Index = std::ptrdiff_t;
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
-// A place in an ISA's table. The packed formats follow these, and then any that were adopted.
+// An index into an ISA's table. The quant types follow these, and then any borrowed from ggml.
 enum class Format : int { f32, bf16, f16 };
 constexpr int kPlainFormats = 3, kFormatCount = 25;
 
@@ -25,7 +25,7 @@ constexpr Index kCacheLine = 64;
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTileRows = 12;
 
-// Each loop over weights has so many ways to draw them from RAM. They give the same sums, bit for
+// Each loop over weights has this many ways to fetch them. They give the same sums, bit for
 // bit, and fetching.h chooses among them.
 constexpr int kFetchWays = 4;
 
@@ -35,7 +35,7 @@ struct Rows {
   Index stride; // bytes
   Index count;
   Index length; // elements
-  int way = 0;  // of fetching
+  int way = 0;  // which of the kFetchWays to use
 };
 
 // The weights of the next panel, which a tile asks for a little at a time. Asked for at once, they
@@ -52,11 +52,11 @@ using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens,
                            Index out_stride);
 using Decoder = void (*)(const char* source, float* target, Index count);
 using Rounder = void (*)(const float* source, float* words, Index count);
-// ggml's product of one row.
+// ggml's dot product of one row.
 using AdoptedDot = void (*)(int count, float* out, size_t, const void* w, size_t, const void* x,
                             size_t, int rows);
 
-// What a format lacks is null.
+// One format's kernels. Those that it lacks are null.
 struct FormatKernels {
   const char* name;
   Index block, block_bytes; // a row's last block may be partly used
@@ -76,7 +76,7 @@ struct FormatKernels {
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };
 
-// What lies between an expert's two products. With g = min(gate, limit), the gate's activation is
+// What lies between an expert's two matmuls. With g = min(gate, limit), the gate's activation is
 // g * sigmoid(linear * g + cubic * g^3), or max(g, 0)^relu_power; it is at most `cap`. That is
 // multiplied by clamp(up, -up_limit, up_limit) + up_offset.
 struct Gate {

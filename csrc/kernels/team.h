@@ -17,9 +17,9 @@ public:
 
   // Runs `lead` on this thread, with up to `threads - 1` others to help with its loops.
   static void gather(int threads, const std::function<void()>& lead);
-  // The outermost calls of `gather` by this thread. With several threads, each ends at a barrier.
+  // Counts this thread's outermost calls of `gather`. With several threads, each is a barrier.
   static long barriers();
-  // The team that this thread leads, or null. It is also null within a task.
+  // Returns the team that this thread leads, or null. It is also null within a task.
   static Team* current();
 
   // Runs task(context, 0) .. task(context, count - 1) on the first `threads` members.

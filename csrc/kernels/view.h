@@ -23,7 +23,7 @@ struct Run {
   bool is_floats() const { return type == Type::f32 && stride == 4; }
 };
 
-// Of a view with four dimensions.
+// Returns the run that starts at this element of a view with four dimensions.
 inline Run run_at(const View& view, Index batch, Index head, Index token, Index element = 0) {
   const Index* strides = view.strides.data();
   return {view.data + batch * strides[0] + head * strides[1] + token * strides[2] +
@@ -31,9 +31,9 @@ inline Run run_at(const View& view, Index batch, Index head, Index token, Index 
           view.type, strides[3]};
 }
 
-// The floats themselves if that is what the run holds, or else a copy in `room`.
+// Returns the run in place if it holds floats, or else a copy as floats in `room`.
 const float* read_floats(const Kernels& kernels, Run run, Index count, float* room);
-// The same, but always in `target`.
+// Always copies the run, as floats, to `target`.
 void copy_floats(const Kernels& kernels, Run run, Index count, float* target);
 void write_floats(const Kernels& kernels, const float* source, Index count, Run run);
 

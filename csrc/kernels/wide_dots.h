@@ -9,7 +9,7 @@
 namespace offload {
 namespace {
 
-// The products of a chunk's k-th 64 weights. `scales` has one for each group of the chunk.
+// Multiplies a chunk's k-th 64 weights. `scales` has one for each group of the chunk.
 template <int Group>
 inline __m512 add_sixty_four(__m512 sum, __m512i codes, const ByteChunk& x, __m512 scales, int k) {
   const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);

@@ -24,7 +24,7 @@ Index Program::run(Index place, int threads) {
   return place;
 }
 
-// Up to the host's next step. With fewer, one team for them all would save no barrier.
+// Looks up to the host's next step. With fewer than two, a shared team would save no barrier.
 bool Program::has_several_large_steps(Index place) const {
   int count = 0;
   for (; count < 2 && place < Index(steps_.size()) && steps_[place]; ++place)

@@ -29,9 +29,9 @@ public:
 
   // A place without a step is left to the host.
   void set(Index place, Made step) { steps_.at(place) = std::move(step); }
-  // Runs up to the next such place, or to the end, and gives it.
+  // Runs up to the next such place, or to the end, and returns that place.
   Index run(Index first, int threads);
-  // Since the last call.
+  // Returns the seconds that were spent since the last call.
   std::vector<double> take_seconds();
 
 private:
@@ -65,9 +65,9 @@ struct Factor {
   std::vector<Block> blocks;
 };
 
-// Products of which none needs another's result.
+// Matmuls of which none needs another's result.
 Made matmuls_step(std::vector<Factor> factors);
-// A product for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
+// A matmul for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);
 // All are contiguous. `experts` has every one, by index. The choices are copied to `log`.

@@ -49,7 +49,7 @@ void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Bloc
 Made matmuls_step(std::vector<Factor> factors) {
   return step_of(Step::matmuls,
                  [factors = std::move(factors)](const Kernels& kernels, int threads) {
-                   if (factors.empty()) return; // its product has joined an earlier one
+                   if (factors.empty()) return; // its matmul has joined an earlier one
                    std::vector<std::unique_ptr<Matmul>> matmuls;
                    std::vector<const std::vector<Block>*> blocks;
                    Index work = 0;
