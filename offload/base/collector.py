@@ -1,4 +1,4 @@
-"""Python's cycle collector."""
+"""Pausing Python's cycle collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Also a decorator. While a million lasting objects are made, it walks them many times."""
+    """Pauses the collector, which would walk a million new, lasting objects many times over."""
     if not gc.isenabled():  # another thread may turn it on again, and it must then stay on
         yield
         return

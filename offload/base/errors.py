@@ -1,4 +1,4 @@
-"""Every error that offload raises on purpose. A message names the cause and the mend."""
+"""Every error that offload raises on purpose. A message names the cause and the remedy."""
 
 import itertools
 import re
@@ -34,7 +34,7 @@ class ReadError(CheckpointError):
 
 
 class NoGpuError(OffloadError):
-    """No GPU can be used. That `is_expected` on a machine which has none, or hides it."""
+    """No GPU can be used. `is_expected` is true on a machine that has none, or hides it."""
 
     def __init__(self, message: str, is_expected: bool = False) -> None:
         super().__init__(message)
@@ -46,9 +46,9 @@ class UsageError(OffloadError, ValueError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error and its causes as one line, to quote in one of ours.
+    """Returns another library's error and its causes as one line, with no final period.
 
-    It has no final period. A long one loses its middle, since a cause comes first or last.
+    A long line loses its middle, since the cause comes first or last.
     """
     messages: list[str] = []
     for each in itertools.islice(_with_causes(error), _MOST_CAUSES):

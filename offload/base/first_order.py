@@ -10,7 +10,8 @@ from offload.base.errors import UsageError
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Under torch's `once_differentiable`, `autograd.grad` would silently leave this part out."""
+    """Makes a backward pass refuse second derivatives, which under torch's `once_differentiable`
+    `autograd.grad` would silently leave out."""
 
     @functools.wraps(backward)
     def checked(*arguments: Any) -> Any:

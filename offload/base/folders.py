@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
+
+import psutil
 
 from offload.base.errors import OffloadError, UsageError
 from offload.base.privacy import PRIVATE_FOLDER, make_private
@@ -37,9 +39,10 @@ def private_cache(name: str) -> Path:
 
 
 def parse_paths(name: str, value: object) -> tuple[Path, ...]:
-    """One path or several, as a user gives them, without repeats."""
-    is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-    given = [*cast(Iterable[object], value)] if is_several else [] if value is None else [value]
+    """Returns the path or paths that a user gave for the option `name`, without repeats."""
+    given = [] if value is None else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        given = list(value)
     paths = [each for each in given if isinstance(each, str | os.PathLike)]
     if len(paths) < len(given):
         raise UsageError(f"{name} must be a path or a list of paths, not {value!r}.")
@@ -48,6 +51,13 @@ def parse_paths(name: str, value: object) -> tuple[Path, ...]:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
+def file_system_of(path: Path) -> str | None:
+    """Returns the type of the file system that holds the path, such as "ext4"."""
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    return next((kinds[each] for each in (path, *path.parents) if each in kinds), None)
 
 
 def require_space(folder: Path, needed: int, purpose: str, hint: str) -> None:
@@ -60,7 +70,7 @@ def require_space(folder: Path, needed: int, purpose: str, hint: str) -> None:
 
 
 def require_spaces(uses: Iterable[tuple[Path, int, str]], purpose: str, hint: str) -> None:
-    """Each use is a folder, its bytes and its name. They are added up for each file system."""
+    """Checks that each file system has room for its uses: each a folder, its bytes and a name."""
     by_device = defaultdict(list)
     for use in uses:
         by_device[nearest_existing(use[0]).stat().st_dev].append(use)
@@ -76,8 +86,8 @@ def replace_text(path: Path, text: str, is_private: bool = False) -> None:
 
 @contextmanager
 def replacing(path: Path, is_private: bool = False) -> Iterator[BinaryIO]:
-    """A reader, or a crash, finds the old file or the new one, whole. The new one has the old
-    one's mode, and if it `is_private` only its owner can read it."""
+    """Yields a file that replaces `path` atomically and takes its mode. If `is_private`, only the
+    owner can read it."""
     path.parent.stat()  # A mistyped folder is an error, and is not made.
     with staging_in(path.parent) as staging:
         with (draft := staging / "draft").open("wb") as output:

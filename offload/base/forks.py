@@ -21,7 +21,7 @@ _WIPE_ON_FORK, _KEEP_ON_FORK = 18, 19
 
 _advise = ctypes.CDLL(None).madvise
 _advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_withheld: dict[int, int] = {}  # from start to end
+_withheld: dict[int, int] = {}  # the end address of each withheld range, by its start
 
 
 class Locked:
@@ -50,7 +50,7 @@ _owners: weakref.WeakSet[Locked] = weakref.WeakSet()
 
 
 def withhold(start: int, end: int) -> None:
-    """Children get none of these bytes, and refuse to use a model that they have inherited."""
+    """Keeps these addresses from forked children, which then refuse to use an inherited model."""
     _withheld[start] = end
     _advise_whole_pages(start, end, _WIPE_ON_FORK)
 
@@ -62,7 +62,7 @@ def stop_withholding(start: int) -> None:
 
 
 def _advise_whole_pages(start: int, end: int, advice: int) -> None:
-    """A system that refuses only copies more."""
+    """Ignores a refusal, which only makes a fork copy more."""
     start, end = round_up(start, mmap.PAGESIZE), end - end % mmap.PAGESIZE
     if sys.platform == "linux" and start < end:
         _advise(start, end - start, advice)

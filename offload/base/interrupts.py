@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-# Those whose handlers people make raise: to stop, to time out, or when a job is pre-empted.
+# The signals whose handlers often raise: to stop, to time out, or when a job is pre-empted.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
@@ -22,6 +22,7 @@ class _Holder(Harmless, dict[int, FrameType | None]):
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
+    """Holds signals back during the block, and calls their handlers after it."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {
         number: handler

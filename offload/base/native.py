@@ -25,13 +25,13 @@ def warn_if_missing() -> None:
         )
 
 
-def bytes_at(address: int, length: int) -> memoryview:
-    """A writable view of memory that the caller keeps alive."""
-    return _view_memory(address, length, _WRITABLE)
+def bytes_at(address: int, nbytes: int) -> memoryview:
+    """Returns a writable view of memory that the caller keeps alive."""
+    return _view_memory(address, nbytes, _WRITABLE)
 
 
-def tensor_at(address: int, length: int) -> torch.Tensor:
-    return torch.frombuffer(bytes_at(address, length), dtype=torch.uint8)
+def tensor_at(address: int, nbytes: int) -> torch.Tensor:
+    return torch.frombuffer(bytes_at(address, nbytes), dtype=torch.uint8)
 
 
 _WRITABLE = 0x200  # PyBUF_WRITE

@@ -1,4 +1,4 @@
-"""Warnings about the machine, which are worth one telling."""
+"""Warnings that a process gives only once."""
 
 import logging
 from functools import cache

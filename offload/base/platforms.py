@@ -6,7 +6,7 @@ from offload.base.errors import OffloadError
 
 
 def require_supported_platform() -> None:
-    """Comes before the imports that need POSIX, which would fail with no word on why."""
+    """Refuses Windows. Call it before the imports that need POSIX, whose errors name no cause."""
     if sys.platform == "win32":
         raise OffloadError(
             "offload does not run on Windows itself. Install it inside WSL2, which "

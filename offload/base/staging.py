@@ -19,14 +19,14 @@ from offload.base.errors import OffloadError
 _PREFIX = ".saving-offload-"
 _STAGING = re.compile(rf"{re.escape(_PREFIX)}\w{{8}}")
 _UNLOCKED_STAGING = re.compile(r"\.saving-\w{8}")  # as the first release named it
-_TURN = f"{_PREFIX}turn"
+_PUBLISH_LOCK = f"{_PREFIX}turn"
 _LOCK, _FILES, _JOURNAL = "lock", "files", "journal.json"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
 def staging_in(folder: Path) -> Iterator[Path]:
-    """An empty place for new files, which no other user can enter."""
+    """Yields an empty folder for new files, which no other user can enter."""
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder)
     lock = None
@@ -46,12 +46,12 @@ def staging_in(folder: Path) -> Iterator[Path]:
 @contextmanager
 def publishing_in(folder: Path) -> Iterator[None]:
     """Waits until no other writer is moving files into the folder."""
-    while (lock := _lock(folder / _TURN, waits=True)) is None:
+    while (lock := _lock(folder / _PUBLISH_LOCK, waits=True)) is None:
         continue
     try:
         yield
     finally:
-        (folder / _TURN).unlink(missing_ok=True)
+        (folder / _PUBLISH_LOCK).unlink(missing_ok=True)
         os.close(lock)
 
 
@@ -83,9 +83,11 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def contents_of(folder: Path) -> list[Path]:
-    """What the folder holds, apart from any writer's staging."""
+    """Returns what the folder holds, apart from any writer's staging folder and lock."""
     found = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [each for each in found if not (each.name == _TURN or _STAGING.fullmatch(each.name))]
+    return [
+        each for each in found if not (each.name == _PUBLISH_LOCK or _STAGING.fullmatch(each.name))
+    ]
 
 
 def lock_folder(folder: Path) -> int:
@@ -100,21 +102,21 @@ def lock_folder(folder: Path) -> int:
 
 
 def _abandoned(folder: Path) -> Iterator[Path]:
-    """Each is locked while the caller deals with it."""
+    """Yields the staging folders of killed writers, each locked while the caller deals with it."""
     for path in [*folder.glob(".saving-*")]:
         if path.is_symlink():
             continue
         if _UNLOCKED_STAGING.fullmatch(path.name) and _holds_a_save(path):
             yield path
-        elif path.name == _TURN or _STAGING.fullmatch(path.name):
+        elif path.name == _PUBLISH_LOCK or _STAGING.fullmatch(path.name):
             try:
-                lock = _lock(path if path.name == _TURN else path / _LOCK, waits=False)
+                lock = _lock(path if path.name == _PUBLISH_LOCK else path / _LOCK, waits=False)
             except OSError:  # It is in use, gone, or another user's.
                 continue
             if lock is None:
                 continue
             try:
-                if path.name == _TURN:
+                if path.name == _PUBLISH_LOCK:
                     path.unlink()
                 else:
                     yield path
@@ -133,9 +135,10 @@ def _holds_a_save(path: Path) -> bool:
 
 
 def _lock(path: Path, waits: bool) -> int | None:
-    """None if the file was removed before it could be locked. Unless it `waits`, also None on a
-    drive that has no locks, where nothing tells whether the file is in use."""
-    descriptor, is_held = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), False
+    """Returns a locked descriptor, or None if the file was removed first. Unless it `waits`, it
+    also returns None on a drive without locks, where nothing tells whether the file is in use."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    is_held = False
     try:
         with suppress(FileNotFoundError):
             is_ours = _flock(descriptor, waits) or waits
@@ -147,7 +150,7 @@ def _lock(path: Path, waits: bool) -> int | None:
 
 
 def _flock(descriptor: int, waits: bool) -> bool:
-    """False on a drive that has no locks."""
+    """Takes an exclusive lock. Returns False on a drive that has no locks."""
     import fcntl  # Windows has none, and `--help` must work there.
 
     try:
@@ -165,7 +168,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _undo(journal: Path, folder: Path) -> None:
-    """Does nothing if anyone has added or changed a file since."""
+    """Removes the files that the journal lists, unless anyone has added or changed a file since."""
     with suppress(OSError, ValueError):
         stamps = json.loads(journal.read_bytes())
         found = [each for top in contents_of(folder) for each in (top, *top.rglob("*"))]

@@ -32,13 +32,13 @@ codecs.register_error(_MARKING, _mark_undecodable)
 
 
 def read_file(path: Path, encoding: str | None = None) -> str:
-    """The whole text of a file, which may be gzipped or a pipe. Lines end in a line feed."""
+    """Returns the whole text of a file, which may be gzipped or a pipe, with line feeds."""
     with _opened(path) as stream:
         return read_stream(stream, str(path), encoding)
 
 
 def read_stream(stream: IO[bytes], name: str, encoding: str | None = None) -> str:
-    """The whole text of a stream, which errors call `name`. Lines end in a line feed."""
+    """Returns the whole text of a stream, with line feeds. Errors call the stream `name`."""
     data = stream.read(MOST_CHARACTERS + 1)
     if len(data) > MOST_CHARACTERS:
         raise UsageError(f"{name} passes the limit of {format_size(MOST_CHARACTERS)}.")

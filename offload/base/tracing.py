@@ -27,15 +27,17 @@ _ROUNDING_SECONDS = 1e-4  # by which slices that were timed on another clock may
 
 
 class Slice(NamedTuple):
+    """A span of work on one row of the timeline."""
+
     row: str
     name: str
-    start: float  # as of time.perf_counter
+    start: float  # in seconds of time.perf_counter
     end: float
-    length: int  # bytes
+    nbytes: int
 
 
 class Log(Protocol):
-    """Of work that the host does not wait for."""
+    """Records work that the host does not wait for, until the timeline takes it."""
 
     def take(self, is_last: bool) -> Iterable[Slice]: ...
 
@@ -44,22 +46,25 @@ SomeLog = TypeVar("SomeLog", bound=Log)
 
 
 class Timeline:
+    """Writes the events of one trace. Any thread may add to it."""
+
     def __init__(self, output: BinaryIO) -> None:
         self._output, self._origin, self._lock = output, time.perf_counter(), threading.RLock()
         self._logs: dict[object, tuple[Any, Iterator[int]]] = {}
         self._tracks: dict[tuple[str, int], int] = {}
-        self._ends: dict[str, list[float]] = defaultdict(list)  # of each track of a lane
+        self._ends: dict[str, list[float]] = defaultdict(list)  # by row: when each track ends
         self._events, self._is_open = 0, True
         self.failure: OSError | None = None
         self._write(b'{"displayTimeUnit": "ms", "traceEvents": [\n')
         self._write(_encode(ph="M", name="process_name", args={"name": "offload"}))
 
     def add_own(self, name: str, start: float, end: float, **figures: int) -> None:
-        """Of the calling thread, on which slices nest."""
+        """Adds a slice to the calling thread's track, on which slices nest."""
         with self._lock:
             self._add((CPU, threading.get_ident()), name, start, end, figures)
 
     def log_of(self, owner: object, make: Callable[[], SomeLog]) -> SomeLog:
+        """Returns the owner's log, which is made on first use and drained now and then."""
         with self._lock:
             if owner not in self._logs:
                 self._logs[owner] = make(), itertools.count(1)
@@ -80,15 +85,16 @@ class Timeline:
             )
 
     def _take(self, log: Log, is_last: bool) -> None:
-        """A viewer drops slices that overlap on a track, so such a slice gets another."""
-        for row, name, start, end, length in log.take(is_last):
+        """Drains a log. A viewer drops overlapping slices, so each goes on a track that is free."""
+        for row, name, start, end, nbytes in log.take(is_last):
             ends = self._ends[row]
             free = (n for n, last in enumerate(ends) if last < start + _ROUNDING_SECONDS)
-            if (number := next(free, len(ends))) == len(ends):
+            number = next(free, len(ends))
+            if number == len(ends):
                 ends.append(self._origin)
             start = max(start, ends[number])
             ends[number] = end = max(start, end)
-            self._add((row, number), name, start, end, {"bytes": length})
+            self._add((row, number), name, start, end, {"bytes": nbytes})
 
     def _add(
         self, track: tuple[str, int], name: str, start: float, end: float, figures: dict[str, int]
@@ -104,7 +110,7 @@ class Timeline:
         )
 
     def _number(self, track: tuple[str, int]) -> int:
-        """Viewers order tracks by their numbers."""
+        """Returns the track's number, by which viewers order it, and declares a new track."""
         if track not in self._tracks:
             earlier = sum(row == track[0] for row, _ in self._tracks)
             self._tracks[track] = number = 1000 * (1 + ROWS.index(track[0])) + earlier
@@ -139,7 +145,8 @@ def trace(path: str | os.PathLike[str] = "offload-trace.json") -> Iterator[Path]
     global active
     if active:
         raise UsageError("A trace is being recorded already.")
-    if (target := Path(path).expanduser().absolute()).exists() and not target.is_file():
+    target = Path(path).expanduser().absolute()
+    if target.exists() and not target.is_file():
         raise UsageError(f"The trace cannot replace {target}, which is not a plain file.")
     staging = ExitStack()
     with _reporting(target):
@@ -162,11 +169,11 @@ def _reporting(target: Path) -> Iterator[None]:
         raise OffloadError(f"Cannot write the trace {target}: {error.strerror}.") from None
 
 
-def since(start: float, name: str, length: int = 0) -> float:
-    """The seconds that this thread has spent on `name`, which a trace also shows."""
+def since(start: float, name: str, nbytes: int = 0) -> float:
+    """Returns the seconds since `start`, and shows them as `name` in a trace that is active."""
     end = time.perf_counter()
     if timeline := active:
-        timeline.add_own(name, start, end, bytes=length)
+        timeline.add_own(name, start, end, bytes=nbytes)
     return end - start
 
 

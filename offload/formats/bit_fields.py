@@ -1,4 +1,4 @@
-"""Takes blocks apart, and puts them together, in torch, on any device: the other kernels' twin."""
+"""Decodes and encodes blocks in torch, on any device. It is the reference for the other kernels."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,13 +8,13 @@ import torch
 from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS, Float, Number
 
-BYTES_FOR_AN_ELEMENT = 24  # of temporaries, at most
+BYTES_FOR_AN_ELEMENT = 24  # the most temporary memory that decoding one weight takes
 
 _SIZES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32, Float.EXPONENT: torch.uint8}
 
 
 class Tables(NamedTuple):
-    """A `Number`, as tensors."""
+    """A `Number` as tensors: the byte, shift and width of each field, and the codebook."""
 
     bytes: list[torch.Tensor]
     shifts: list[torch.Tensor]
@@ -24,7 +24,7 @@ class Tables(NamedTuple):
 
 @cache
 def tables_of(quant_type: QuantType, device: torch.device) -> tuple[Tables, Tables, Tables]:
-    """For the code, the factor and the minimum's factor."""
+    """Returns the tables of the code, the factor and the minimum's factor."""
 
     def tables(number: Number, count: int) -> Tables:
         fields, places = number.fields, range(count)
@@ -44,11 +44,9 @@ def tables_of(quant_type: QuantType, device: torch.device) -> tuple[Tables, Tabl
 
 
 def decode(quant_type: QuantType, blocks: torch.Tensor) -> torch.Tensor:
-    """From [blocks, bytes] to [blocks, elements] of float32."""
-    layout, (code, factor, minimum_factor) = (
-        LAYOUTS[quant_type],
-        tables_of(quant_type, blocks.device),
-    )
+    """Decodes [blocks, bytes] of uint8 into [blocks, elements] of float32."""
+    layout = LAYOUTS[quant_type]
+    code, factor, minimum_factor = tables_of(quant_type, blocks.device)
     values = _number(code, blocks).view(len(blocks), -1, layout.group)
     values *= (_float(blocks, layout.scale_at, layout.kind) * _number(factor, blocks))[..., None]
     if layout.minimum_at is not None:
@@ -60,13 +58,12 @@ def decode(quant_type: QuantType, blocks: torch.Tensor) -> torch.Tensor:
 def encode(
     quant_type: QuantType, numbers: list[torch.Tensor], floats: list[torch.Tensor]
 ) -> torch.Tensor:
-    """The inverse. `numbers` are the bits of the codes and of any factors, and `floats`
-    the scale and any minimum. Each has a row for each block."""
+    """Returns [blocks, bytes] of uint8. `numbers` are the bits of the codes and of any factors, and
+    `floats` the scale and any minimum. Each has a row for each block."""
     layout, count = LAYOUTS[quant_type], len(numbers[0])
     blocks = numbers[0].new_zeros((count, quant_type.block_bytes), dtype=torch.uint8)
-    for number, (places, shifts, widths, _) in zip(
-        numbers, tables_of(quant_type, blocks.device), strict=False
-    ):
+    tables = tables_of(quant_type, blocks.device)
+    for number, (places, shifts, widths, _) in zip(numbers, tables, strict=False):
         number = number.reshape(count, -1)
         for place, shift, width in zip(places, shifts, widths, strict=True):
             field = (number & 2**width - 1).byte() << shift
@@ -85,7 +82,8 @@ def _number(tables: Tables, blocks: torch.Tensor) -> torch.Tensor:
     for place, shift, width in zip(tables.bytes, tables.shifts, tables.widths, strict=True):
         field = blocks.index_select(1, place) >> shift & 2**width - 1
         field = (field.short() if low + width > 8 else field) << low
-        bits, low = field if bits is None else bits | field, low + width
+        bits = field if bits is None else bits | field
+        low += width
     assert bits is not None
     return tables.levels.index_select(0, bits.flatten().int()).view(bits.shape)
 

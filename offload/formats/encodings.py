@@ -7,12 +7,12 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class QuantType:
-    """Blocks never cross a row. A row's last block may be partly used."""
+    """A format of quantized blocks. None crosses a row, so a row's last may be partly used."""
 
     name: str
-    block: int  # elements
+    block: int  # the weights in a block
     block_bytes: int
-    ggml_type: int | None = None
+    ggml_type: int | None = None  # its number in GGUF files
     keeps_bf16: bool = False  # it loses nothing that shows, so any weight may take it
 
     @property
@@ -74,10 +74,10 @@ def row_bytes(encoding: Encoding, length: int) -> int:
 
 
 def carrier_of(encoding: Encoding) -> torch.dtype:
-    """The dtype of a tensor that holds it as stored."""
+    """Returns the dtype of a tensor that holds the weights as they are stored."""
     return torch.uint8 if isinstance(encoding, QuantType) else encoding
 
 
 def dtype_of(encoding: Encoding) -> torch.dtype:
-    """The one that holds its values."""
+    """Returns the dtype of the decoded weights."""
     return torch.float32 if isinstance(encoding, QuantType) else encoding

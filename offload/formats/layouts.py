@@ -1,4 +1,4 @@
-"""Where each packed format keeps its bits, as data. The torch and Triton kernels follow these.
+"""Where each quant type keeps its bits, as data. The torch and Triton kernels follow these.
 
 A weight is scale * factor * code - minimum * minimum_factor. `scale` and `minimum` are floats, one
 of each to a block. The factors are small numbers, one of each to a group.
@@ -16,7 +16,7 @@ Place = Callable[[int], int]
 
 
 class Bits(NamedTuple):
-    """A field of a block's bytes, for each element or group."""
+    """A bit field. `byte` and `shift` give its place in the block for each element or group."""
 
     byte: Place
     shift: Place
@@ -24,7 +24,7 @@ class Bits(NamedTuple):
 
 
 class Number(NamedTuple):
-    """One or two fields, the low bits first. They index `levels`, or else `zero` is taken off."""
+    """One or two fields, low bits first, whose value indexes `levels` or has `zero` taken off."""
 
     fields: tuple[Bits, ...] = ()
     zero: int = 0
@@ -32,6 +32,8 @@ class Number(NamedTuple):
 
 
 class Float(IntEnum):
+    """The type of a block's scale and minimum."""
+
     HALF = 0
     SINGLE = 1
     EXPONENT = 2  # one byte e, for 2^(e - 128)
@@ -41,6 +43,8 @@ _ONE = Number(zero=-1)
 
 
 class Layout(NamedTuple):
+    """Where a block keeps each term of the formula above. `..._at` is an offset in bytes."""
+
     code: Number
     scale_at: int = 0
     kind: Float = Float.HALF
@@ -63,19 +67,19 @@ _E4M7 = (torch.arange(2048, device="cpu") << 3).short().view(torch.float16).toli
 
 
 def _planes(start: int, width: int, run: int) -> Bits:
-    """`run` bytes hold as many values in their lowest bits, as many more above those, and so on."""
+    """Returns a field that fills the lowest bits of `run` bytes, then the bits above, and so on."""
     span = 8 // width * run
     return Bits(
         lambda i: start + i // span * run + i % run, lambda i: i % span // run * width, width
     )
 
 
-def _in_turn(start: int, width: int) -> Bits:
+def _consecutive(start: int, width: int) -> Bits:
     return _planes(start, width, 1)
 
 
 def _six_bits(start: int, nibble: int) -> Number:
-    """Four whole, and four whose top bits lie above those and whose others are nibbles."""
+    """Returns eight 6-bit numbers: four whole, and four split into a nibble and two top bits."""
     low = Bits(lambda g: start + g if g < 4 else 8 + g, lambda g: 0 if g < 4 else nibble, 4)
     return Number((low, Bits(lambda g: start + g % 4, lambda g: 4 if g < 4 else 6, 2)))
 
@@ -95,22 +99,22 @@ def _of_each_group(start: int, shift: int, width: int) -> Number:
 
 
 _INT4 = Layout(
-    Number((_in_turn(5, 4),)),
+    Number((_consecutive(5, 4),)),
     kind=Float.SINGLE,
     minimum_at=0,
     minimum_factor=Number((Bits(lambda _: 4, lambda _: 0, 8),)),
 )
-_FP8 = Layout(Number((_in_turn(4, 8),), levels=_E4M3), kind=Float.SINGLE)
+_FP8 = Layout(Number((_consecutive(4, 8),), levels=_E4M3), kind=Float.SINGLE)
 # In 16-bit words, as csrc/kernels/float12.h takes them apart.
 _FP12_LOW = Bits(lambda i: 64 + i % 16 * 2 + i // 32, lambda i: i // 16 % 2 * 4, 4)
 _FP12_HIGH = Bits(lambda i: i // 32 * 32 + i % 16 * 2 + i // 16 % 2, lambda _: 0, 8)
 
 _BY_NAME = {
-    "Q8_0": Layout(Number((_in_turn(2, 8),), levels=_SIGNED)),
+    "Q8_0": Layout(Number((_consecutive(2, 8),), levels=_SIGNED)),
     "Q4_0": Layout(Number((_planes(2, 4, 16),), zero=8)),
     "Q4_1": Layout(Number((_planes(4, 4, 16),)), minimum_at=2),
-    "Q5_0": Layout(Number((_planes(6, 4, 16), _in_turn(2, 1)), zero=16)),
-    "Q5_1": Layout(Number((_planes(8, 4, 16), _in_turn(4, 1))), minimum_at=2),
+    "Q5_0": Layout(Number((_planes(6, 4, 16), _consecutive(2, 1)), zero=16)),
+    "Q5_1": Layout(Number((_planes(8, 4, 16), _consecutive(4, 1))), minimum_at=2),
     "Q2_K": Layout(
         Number((_planes(16, 2, 32),)),
         scale_at=80,
@@ -131,18 +135,20 @@ _BY_NAME = {
         Number((_planes(0, 4, 64), _planes(128, 2, 32)), zero=32),
         scale_at=208,
         group=16,
-        factor=Number((_in_turn(192, 8),), levels=_SIGNED),
+        factor=Number((_consecutive(192, 8),), levels=_SIGNED),
     ),
     "IQ4_NL": Layout(Number((_planes(2, 4, 16),), levels=_UNEVEN)),
     "IQ4_XS": Layout(
         Number((_planes(8, 4, 16),), levels=_UNEVEN),
-        factor=Number((_in_turn(4, 4), _in_turn(2, 2)), zero=32),
+        factor=Number((_consecutive(4, 4), _consecutive(2, 2)), zero=32),
     ),
     "MXFP4": Layout(Number((_planes(1, 4, 16),), levels=_DOUBLED_E2M1), kind=Float.EXPONENT),
-    "MXFP4/paired": Layout(Number((_in_turn(1, 4),), levels=_DOUBLED_E2M1), kind=Float.EXPONENT),
+    "MXFP4/paired": Layout(
+        Number((_consecutive(1, 4),), levels=_DOUBLED_E2M1), kind=Float.EXPONENT
+    ),
     "INT4/32": _INT4,
     "INT4/128": _INT4,
-    "INT8": Layout(Number((_in_turn(4, 8),), levels=_SIGNED), kind=Float.SINGLE),
+    "INT8": Layout(Number((_consecutive(4, 8),), levels=_SIGNED), kind=Float.SINGLE),
     "NF4": _four_bit(NORMAL_LEVELS),
     "FP4": _four_bit(FLOAT4_LEVELS),
     "FP8/32": _FP8,

@@ -1,4 +1,4 @@
-"""Each encoding's place in the native table. Those that it lacks are borrowed from ggml."""
+"""Finds each encoding's kernels in the native core. Those that it lacks are borrowed from ggml."""
 
 import ctypes
 import importlib
@@ -11,11 +11,11 @@ from offload.base import native
 from offload.formats.encodings import Encoding, QuantType
 
 _PLAIN = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/table.h
-_MOST_ROUNDED_BYTES = 384  # for 256 activations; the same
+_MOST_ROUNDED_BYTES = 384  # for 256 activations: kChunkWords in csrc/kernels/table.h
 
 
 class _Traits(ctypes.Structure):
-    """ggml_type_traits."""
+    """Mirrors ggml_type_traits."""
 
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -28,7 +28,7 @@ class _Traits(ctypes.Structure):
 
 
 class _CpuTraits(ctypes.Structure):
-    """ggml_type_traits_cpu."""
+    """Mirrors ggml_type_traits_cpu."""
 
     _fields_ = (("round", ctypes.c_void_p), ("dot", ctypes.c_void_p), ("x_type", ctypes.c_int))
 
@@ -39,6 +39,7 @@ def has_kernel(encoding: Encoding) -> bool:
 
 @cache
 def format_number(encoding: Encoding) -> int:
+    """Returns the encoding's index in the native table of kernels."""
     number = _find(encoding)
     assert number is not None
     return number

@@ -1,4 +1,4 @@
-"""Packs weights: the scales and codes that come closest to them."""
+"""Quantizes weights, by finding the scales and codes that come closest to them."""
 
 import torch
 
@@ -11,7 +11,7 @@ _LARGEST_HALF = 65504
 
 
 def pack(quant_type: QuantType, values: torch.Tensor) -> torch.Tensor:
-    """From finite float32 [rows, length] to [rows, bytes]."""
+    """Quantizes finite float32 [rows, length] into uint8 [rows, bytes]."""
     layout, rows = LAYOUTS[quant_type], len(values)
     blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % quant_type.block))
     blocks = blocks.reshape(-1, quant_type.block)
@@ -22,9 +22,8 @@ def pack(quant_type: QuantType, values: torch.Tensor) -> torch.Tensor:
     elif layout.code.fields[0].width == 8:
         # bitsandbytes has one scale for a whole row.
         spread = values if layout.kind is Float.SINGLE else blocks
-        largest = (
-            spread.abs().amax(1, keepdim=True).repeat_interleave(len(blocks) // len(spread), 0)
-        )
+        largest = spread.abs().amax(1, keepdim=True)
+        largest = largest.repeat_interleave(len(blocks) // len(spread), 0)
         scale = _storable(layout, largest / 127)
         numbers, floats = [_codes(blocks, scale, -127, 127).char().view(torch.uint8)], [scale]
     else:
@@ -58,19 +57,19 @@ def _affine(layout: Layout, groups: torch.Tensor) -> tuple[list[torch.Tensor], l
 
 
 def _fit(groups: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each group's step, and its lowest value, which is never positive. Of a few ways to round, the
-    one whose least-squares line is best. Large weights count for more."""
+    """Returns each group's step and its lowest value, which is never positive. Of a few ways to
+    round, it takes the one with the least squared error, in which large weights count for more."""
     squares = groups.square()
-    worth = groups.abs().add_(squares.mean(-1, keepdim=True).sqrt_()).add_(1e-30)
-    worth /= worth.sum(-1, keepdim=True)
-    weighted = worth * groups
+    importance = groups.abs().add_(squares.mean(-1, keepdim=True).sqrt_()).add_(1e-30)
+    importance /= importance.sum(-1, keepdim=True)
+    weighted = importance * groups
     mean = weighted.sum(-1, keepdim=True)
     low = groups.amin(-1, keepdim=True).clamp_(max=0)
     span, raised = groups.amax(-1, keepdim=True) - low, groups - low
     best = [torch.full_like(low, torch.inf), span / top, low]
     for stretch in _STRETCHES:
         codes = _codes(raised, span / (top + stretch), 0, top)
-        both, scaled = (weighted * codes).sum(-1, keepdim=True), worth * codes
+        both, scaled = (weighted * codes).sum(-1, keepdim=True), importance * codes
         first, second = scaled.sum(-1, keepdim=True), scaled.mul_(codes).sum(-1, keepdim=True)
         step = (both - first * mean) * _inverse((second - first.square()).clamp_(min=1e-4))
         start = (mean - step * first).clamp_(max=0)
@@ -78,9 +77,8 @@ def _fit(groups: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
         # The squared error, less what is the same for every way.
         error = step * (step * second + 2 * (start * first - both)) + start * (start - 2 * mean)
         is_better = error < best[0]
-        best = [
-            torch.where(is_better, *pair) for pair in zip((error, step, start), best, strict=True)
-        ]
+        found = error, step, start
+        best = [torch.where(is_better, new, old) for new, old in zip(found, best, strict=True)]
     return best[1], best[2]
 
 

@@ -20,18 +20,18 @@ _map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c
 _map.restype = ctypes.c_void_p
 
 
-def reserve(length: int, huge_pages: bool, near: int | None = None) -> mmap.mmap:
-    """In RAM, and on the node `near` if that has room."""
+def reserve(nbytes: int, huge_pages: bool, near: int | None = None) -> mmap.mmap:
+    """Reserves address space in RAM, on the node `near` if that has room."""
     try:
-        memory = mmap.mmap(-1, length, flags=_PRIVATE)
+        memory = mmap.mmap(-1, nbytes, flags=_PRIVATE)
     except OSError as error:
         raise OffloadError(
-            f"Cannot reserve {format_size(length)} of address space: {error.strerror}. Lower the "
+            f"Cannot reserve {format_size(nbytes)} of address space: {error.strerror}. Lower the "
             "budget, or raise `ulimit -v`."
         ) from error
     with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    keep_in_ram(_address_of(memory), length, near)
+    keep_in_ram(_address_of(memory), nbytes, near)
     return memory
 
 
@@ -39,12 +39,14 @@ def _address_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def _map_afresh(address: int, length: int) -> None:
-    if _map(address, length, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | _FIXED, -1, 0) != address:
-        raise OffloadError(f"The system refused to take back {format_size(length)} of memory.")
+def _map_afresh(address: int, nbytes: int) -> None:
+    if _map(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | _FIXED, -1, 0) != address:
+        raise OffloadError(f"The system refused to take back {format_size(nbytes)} of memory.")
 
 
 class Arena:
+    """`capacity` bytes from `address`, which are committed and released in slabs."""
+
     def __init__(self, capacity: int, huge_pages: bool = True, near: int | None = None) -> None:
         self.capacity = capacity
         self._memory = reserve(round_up(capacity, SLAB_BYTES) + SLAB_BYTES, huge_pages, near)
@@ -52,9 +54,9 @@ class Arena:
         self._padding = -start % SLAB_BYTES
         self.address = start + self._padding
 
-    def commit(self, length: int) -> None:
-        """Touches each slab up to `length`, whose contents are lost."""
-        for offset in range(0, length, SLAB_BYTES):
+    def commit(self, nbytes: int) -> None:
+        """Commits the first `nbytes` by writing to each slab, which destroys their contents."""
+        for offset in range(0, nbytes, SLAB_BYTES):
             self._memory[self._padding + offset] = 0
 
     def release(self, start: int = 0, end: int | None = None) -> None:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class MemoryLimit(NamedTuple):
+    """The total and the available memory, in bytes."""
+
     total: int
     available: int
 
@@ -28,7 +30,7 @@ def memory_limits(root: Path) -> Iterator[MemoryLimit]:
 
 
 def cpu_quotas(root: Path) -> Iterator[float]:
-    """In cores."""
+    """Yields each quota that applies to this process, in cores."""
     for group in _groups(root, "cpu"):
         quota, period, *_ = read_text(group / "cpu.max").split() or [
             read_text(group / "cpu.cfs_quota_us"),
@@ -39,7 +41,7 @@ def cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and those above it. In a container only the topmost may exist."""
+    """Yields this process's group and those above it. A container may have only the topmost."""
     for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -49,7 +51,7 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def read_text(path: Path) -> str:
-    """The contents of a sysfs or procfs file, or nothing if this kernel lacks it."""
+    """Returns the contents of a sysfs or procfs file, or "" if this kernel lacks it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

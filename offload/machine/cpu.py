@@ -28,8 +28,8 @@ def cpu_name() -> str:
 
 
 def use_threads(asked: int | None) -> None:
-    """Sets the size of the pool that torch and the kernels share. Unasked, it is only lowered, and
-    decoding leaves out more threads while other programs have their cores."""
+    """Sets the size of the pool that torch and the kernels share. With None, the pool is only ever
+    lowered, and decoding leaves out more threads while other programs have their cores."""
     DecodingThreads.is_fixed = asked is not None or bool(os.environ.get("OMP_NUM_THREADS"))
     if asked is None and DecodingThreads.is_fixed:
         return
@@ -39,7 +39,7 @@ def use_threads(asked: int | None) -> None:
 
 
 def best_thread_count(root: Path = Path("/"), allowed: set[int] | None = None) -> int:
-    """One thread for each useful physical core that the process may run on, within its quota."""
+    """Counts the useful physical cores that the process may run on, within its quota."""
     if allowed is None:
         if not hasattr(os, "sched_getaffinity"):
             return psutil.cpu_count(logical=False) or 1

@@ -3,14 +3,14 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from offload.base.errors import OffloadError, UsageError, one_line
 from offload.base.folders import replace_text
 from offload.base.sizes import MB
-from offload.machine.rates import CxlRates, GpuRates, Rates
+from offload.machine.rates import CxlRates, Rates
 
 FORMAT_VERSION = 1
 
@@ -20,16 +20,20 @@ _MOST_BYTES = MB
 
 @dataclass(frozen=True)
 class Card:
+    """The GPU of a described machine."""
+
     name: str
     link: str
     has_bf16: bool
     total_bytes: int
     free_bytes: int  # once CUDA has started
-    runtime_bytes: int
+    runtime_bytes: int  # the VRAM that CUDA's libraries take during a run
 
 
 @dataclass(frozen=True)
 class CxlMemory:
+    """The CXL tier of a described machine."""
+
     total_bytes: int
     free_bytes: int
     rates: CxlRates
@@ -37,6 +41,8 @@ class CxlMemory:
 
 @dataclass(frozen=True)
 class Machine:
+    """All that a plan needs to know of a machine, which need not be this one."""
+
     name: str
     source: str  # where its figures come from
     cpu: str
@@ -61,7 +67,7 @@ def write_machine(machine: Machine, path: Path) -> None:
 
 
 def read_machine(name: str | os.PathLike[str]) -> Machine:
-    """A file, or the name of a machine that comes with offload."""
+    """Reads a file, or the description that comes with offload under this name."""
     path = Path(name).expanduser()
     if not path.is_file():
         if str(name) not in shipped_machines():
@@ -74,7 +80,8 @@ def read_machine(name: str | os.PathLike[str]) -> Machine:
         if path.stat().st_size > _MOST_BYTES:
             raise ValueError("it is over 1 MB")
         stored = json.loads(path.read_bytes())
-        if not isinstance(stored, dict) or type(version := stored.pop("version", None)) is not int:
+        version = stored.pop("version", None) if isinstance(stored, dict) else None
+        if type(version) is not int:
             raise ValueError("it has no version")
         if version != FORMAT_VERSION:
             raise ValueError(f"it has version {version}, and this offload reads {FORMAT_VERSION}")
@@ -90,19 +97,20 @@ def read_machine(name: str | os.PathLike[str]) -> Machine:
 
 
 def _parse(kind: Any, value: Any, name: str) -> Any:
+    """Builds a value of the annotated type from JSON. Errors name the field."""
     if options := get_args(kind):  # optional
         return None if value is None else _parse(options[0], value, name)
-    if kind in (Machine, Card, Rates, GpuRates, CxlMemory, CxlRates):
+    if is_dataclass(kind) and isinstance(kind, type):
         if not isinstance(value, dict):
             raise ValueError(f"`{name}` must be an object")
-        kinds, prefix = {field.name: field.type for field in fields(kind)}, name and f"{name}."
-        for unknown in sorted(value.keys() - kinds.keys()):
-            raise ValueError(f"`{prefix}{unknown}` is not a setting")
-        return kind(
-            **{key: _parse(each, value.get(key), prefix + key) for key, each in kinds.items()}
-        )
+        kinds = {field.name: field.type for field in fields(kind)}
+        prefix = f"{name}." if name else ""
+        if unknown := value.keys() - kinds.keys():
+            raise ValueError(f"`{prefix}{min(unknown)}` is not a setting")
+        parsed = {key: _parse(each, value.get(key), prefix + key) for key, each in kinds.items()}
+        return kind(**parsed)
     if kind in (int, float):
-        if type(value) not in (int, float) or not 1e-12 < value < 1e18 or not math.isfinite(value):
+        if type(value) not in (int, float) or not 1e-12 < value < 1e18:
             raise ValueError(f"`{name}` must be a positive number")
         return math.ceil(value) if kind is int else float(value)
     if type(value) is not kind:

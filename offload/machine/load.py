@@ -10,14 +10,14 @@ SHORTEST_SECONDS = 0.2  # The system counts CPU time in hundredths of a second.
 
 
 def allowed_cpus() -> list[int]:
-    """The numbers of the logical CPUs that this process may run on."""
+    """Returns the numbers of the logical CPUs that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 class LoadMeter:
-    """Measures from when it is made. This process and its finished children are not counted."""
+    """Measures the load since it was made, without this process and its finished children."""
 
     def __init__(self) -> None:
         self._start, self._others = time.monotonic(), _seconds_of_others()
@@ -27,13 +27,15 @@ class LoadMeter:
         return time.monotonic() - self._start
 
     def busy_cores(self) -> float:
-        """How many of the allowed CPUs other programs have kept busy, on average."""
+        """Returns how many of the allowed CPUs other programs have kept busy, on average."""
         return max(0.0, _seconds_of_others() - self._others) / max(self.seconds, SHORTEST_SECONDS)
 
 
 def _seconds_of_others() -> float:
-    """Only user time counts, since the kernel's threads also work for our own reads. Programs of a
-    low priority make way, unless this is one too."""
-    cpus, own, is_nice = psutil.cpu_times(percpu=True), os.times(), os.nice(0) > 0
-    allowed = (cpus[number] for number in allowed_cpus() if number < len(cpus))
-    return sum(each.user + is_nice * each.nice for each in allowed) - own.user - own.children_user
+    """Returns the CPU time of other programs. Only user time counts, since the kernel's threads
+    also work for our reads. Programs of a low priority make way, so they count only if this is one.
+    """
+    cpus, own = psutil.cpu_times(percpu=True), os.times()
+    allowed = [cpus[number] for number in allowed_cpus() if number < len(cpus)]
+    nice_seconds = sum(each.nice for each in allowed) if os.nice(0) > 0 else 0
+    return sum(each.user for each in allowed) + nice_seconds - own.user - own.children_user

@@ -20,7 +20,7 @@ def topology() -> Topology:
 
 
 def look_again() -> Topology:
-    """Memory can be brought online while a process runs."""
+    """Reads the topology again, since memory can be brought online while a process runs."""
     topology.cache_clear()
     return topology()
 
@@ -36,13 +36,13 @@ def ram_nodes(without: Collection[int] = ()) -> list[int]:
 
 
 def other_nodes() -> list[int]:
-    """Those whose memory the system counts, though it is not RAM to this process."""
+    """Returns the nodes whose memory the system counts, though it is not RAM to this process."""
     own = ram_nodes()
     return [node.number for node in topology().nodes if own and node.number not in own]
 
 
 def set_aside(nodes: Collection[int]) -> None:
-    """For good, since arenas that are already bound would not follow a change back."""
+    """Stops using these nodes as RAM. It is for good, since bound arenas would not change back."""
     _set_aside.update(nodes)
     far = {cpu for node in topology().nodes if node.number in nodes for cpu in node.cpus}
     for thread in Path("/proc/self/task").iterdir() if far else ():
@@ -51,11 +51,11 @@ def set_aside(nodes: Collection[int]) -> None:
                 os.sched_setaffinity(int(thread.name), near)
 
 
-def keep_in_ram(address: int, length: int, near: int | None = None) -> None:
-    """Under pressure the kernel would take pages from any node. `near` is the best one."""
+def keep_in_ram(address: int, nbytes: int, near: int | None = None) -> None:
+    """Keeps a range on RAM nodes, at best `near`. Under pressure the kernel would use any."""
     own = ram_nodes()
     with contextlib.suppress(OSError):  # a container may forbid it
         if near in own and len(own) > 1:
-            numa.prefer(address, length, near)
+            numa.prefer(address, nbytes, near)
         elif other_nodes():
-            numa.bind(address, length, own)
+            numa.bind(address, nbytes, own)

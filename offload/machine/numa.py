@@ -22,23 +22,23 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def bind(
-    address: int, length: int, nodes: Collection[int], moves: bool = False, stripes: bool = False
+    address: int, nbytes: int, nodes: Collection[int], moves: bool = False, stripes: bool = False
 ) -> None:
-    """Unless it `stripes` them, pages go to the nearest of the nodes. Raises OSError, with EIO if
-    some that it `moves` are pinned or being read into."""
+    """Puts pages on the nearest of the nodes, or `stripes` them over all. Raises OSError, with EIO
+    if it `moves` pages that are pinned or being read into."""
     mode = _INTERLEAVE if stripes and len(nodes) > 1 else _BIND
-    _set_policy(address, length, mode, nodes, (_STRICT | _MOVE) * moves)
+    _set_policy(address, nbytes, mode, nodes, _STRICT | _MOVE if moves else 0)
 
 
-def prefer(address: int, length: int, node: int) -> None:
-    _set_policy(address, length, _PREFERRED, [node], 0)
+def prefer(address: int, nbytes: int, node: int) -> None:
+    _set_policy(address, nbytes, _PREFERRED, [node], 0)
 
 
-def nodes_of(address: int, length: int, step: int = mmap.PAGESIZE) -> Counter[int]:
-    """The resident bytes on each node, from one page in each `step`. Raises OSError."""
+def nodes_of(address: int, nbytes: int, step: int = mmap.PAGESIZE) -> Counter[int]:
+    """Returns the resident bytes on each node, from one page in each `step`. Raises OSError."""
     found = Counter[int]()
-    for start in range(address, address + length, step * _PAGES_AT_ONCE):
-        stop = min(address + length, start + step * _PAGES_AT_ONCE)
+    for start in range(address, address + nbytes, step * _PAGES_AT_ONCE):
+        stop = min(address + nbytes, start + step * _PAGES_AT_ONCE)
         pages = numpy.arange(start, stop, step, dtype=numpy.uint64)
         nodes = numpy.empty(len(pages), numpy.int32)
         _call(_MOVE_PAGES, 0, len(pages), pages.ctypes.data, 0, nodes.ctypes.data, 0)
@@ -47,16 +47,17 @@ def nodes_of(address: int, length: int, step: int = mmap.PAGESIZE) -> Counter[in
     return found
 
 
-def _set_policy(address: int, length: int, mode: int, nodes: Collection[int], flags: int) -> None:
+def _set_policy(address: int, nbytes: int, mode: int, nodes: Collection[int], flags: int) -> None:
     words = max(nodes) // _WORD_BITS + 1
     bits = sum(1 << node for node in nodes).to_bytes(words * _WORD_BITS // 8, sys.byteorder)
     mask = ctypes.create_string_buffer(bits)
     # The kernel reads one bit less than it is told.
-    _call(_MBIND, address, length, mode, ctypes.addressof(mask), words * _WORD_BITS + 1, flags)
+    _call(_MBIND, address, nbytes, mode, ctypes.addressof(mask), words * _WORD_BITS + 1, flags)
 
 
 def _call(number: int, *arguments: int) -> None:
     if sys.platform != "linux" or not number:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     if _libc.syscall(*map(ctypes.c_long, (number, *arguments))) < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))

@@ -7,13 +7,15 @@ _WORTH_SPREADING = 1.05
 
 @dataclass(frozen=True)
 class GpuRates:
-    kernel: float  # the matrix-vector product, from VRAM
-    flops: float  # of large products in 16 bits
+    """The rates of a GPU and of its link to the host."""
+
+    kernel: float  # a single token's matmul, with weights in VRAM
+    flops: float  # FLOP/s of large matmuls in 16 bits
     float32_flops: float
-    link: float  # from pinned RAM
-    shared: float  # the CPU's product and the link together, which draw on the same RAM
+    link: float  # copies to the GPU from pinned RAM
+    shared: float  # the CPU's matmul and the link together, which draw on the same RAM
     launch_seconds: float  # the host's time to queue a small kernel
-    sync_seconds: float  # to bring a small result to the host
+    sync_seconds: float  # the time to bring a small result to the host
 
     def flops_for(self, itemsize: int) -> float:
         return self.flops if itemsize == 2 else self.float32_flops
@@ -21,33 +23,37 @@ class GpuRates:
 
 @dataclass(frozen=True)
 class Rates:
+    """The rates of the CPU, the RAM and the drive, and those of the GPU if there is one."""
+
     ram: float
-    kernel: float  # the matrix-vector product, from RAM
-    flops: float  # of large products
-    step_seconds: float  # a few small torch operations, just after a product has flushed the caches
+    kernel: float  # a single token's matmul, with weights in RAM
+    flops: float  # FLOP/s of large matmuls
+    step_seconds: float  # a few small torch operations, just after a matmul has flushed the caches
     drive: float | None
     gpu: GpuRates | None = None
-    reading: float | None = None  # bytes read for each second that this takes from the products
+    reading: float | None = None  # bytes read for each second that this takes from the matmuls
     requests: float | None = None  # small, scattered reads in a second
-    unpacking: float | None = None  # quantized weights that one token's product takes in a second
-    drive_latency: float | None = None  # what a read of an idle drive takes beyond its bytes' time
-    busy_cores: float | None = None  # that other programs took, if they disturbed the probe
+    unpacking: float | None = None  # quantized weights that one token's matmul takes in a second
+    drive_latency: float | None = None  # seconds that a read of an idle drive waits for its start
+    busy_cores: float | None = (
+        None  # the cores that other programs took, if they disturbed the probe
+    )
 
     def matmul_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
-        """On the CPU, for each byte of weights that have `stored` bytes each. The `slowdown` is
-        that of RAM."""
+        """Returns the CPU's seconds for one byte of weights that take `stored` bytes each, when RAM
+        is `slowdown` times slower than measured."""
         unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0
         return max(slowdown / self.kernel, max(unpacking, 2 * tokens / self.flops) / stored)
 
     @property
     def request_bytes(self) -> int:
-        """What the drive could read in the time that it takes for one more request."""
+        """The bytes that the drive could read in the time that one more request takes."""
         return int(self.drive / self.requests) if self.drive and self.requests else 0
 
 
 @dataclass(frozen=True)
 class CxlRates:
-    """Of the matrix-vector product."""
+    """The rates of a single token's matmul, with the weights in RAM, on CXL, or on both."""
 
     ram: float
     cxl: float
@@ -55,20 +61,20 @@ class CxlRates:
 
     @property
     def best_share(self) -> float:
-        """For CXL. A few cores cannot saturate RAM, so they gain nothing from a second source."""
-        return self._proportion * (self.shared > _WORTH_SPREADING * self.ram)
+        """The share of weights to put on CXL. It is 0 where the cores cannot saturate RAM."""
+        return self._proportion if self.shared > _WORTH_SPREADING * self.ram else 0.0
 
     def applied_to(self, rates: Rates, share: float) -> Rates:
-        """With this share of the weights on CXL."""
+        """Returns the rates with this share of the weights on CXL."""
         if not share:
             return rates
         best = self._proportion
         end, rate = (0, self.ram) if share < best else (1, self.cxl)
         toward_end = (share - best) / (end - best)
         gain = 1 / (self.ram * (toward_end / rate + (1 - toward_end) / self.shared))
-        gpu = rates.gpu and replace(
-            rates.gpu, link=min(rates.gpu.link, self.cxl / share), shared=rates.gpu.shared * gain
-        )
+        gpu = rates.gpu
+        if gpu:
+            gpu = replace(gpu, link=min(gpu.link, self.cxl / share), shared=gpu.shared * gain)
         return replace(rates, ram=rates.ram * gain, kernel=rates.kernel * gain, gpu=gpu)
 
     @property

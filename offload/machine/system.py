@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from offload.base.folders import file_system_of
 from offload.machine.cgroups import MemoryLimit, memory_limits, read_text
 from offload.machine.locality import other_nodes
 from offload.machine.topology import node_memory
@@ -20,8 +21,9 @@ _PAGE_OUT = 21  # Linux's MADV_PAGEOUT
 
 
 def system_memory(root: Path = Path("/")) -> MemoryLimit:
-    """The machine's RAM, or the container's if that is less."""
-    machine, others = psutil.virtual_memory(), [*map(node_memory, other_nodes())]
+    """Returns the machine's total and available RAM, or the container's where that is less."""
+    machine = psutil.virtual_memory()
+    others = [node_memory(node) for node in other_nodes()]
     total = machine.total - sum(each.total for each in others)
     available = max(0, machine.available - sum(each.available for each in others))
     limits = [MemoryLimit(total, available), *memory_limits(root)]
@@ -29,7 +31,7 @@ def system_memory(root: Path = Path("/")) -> MemoryLimit:
 
 
 def container_memory() -> MemoryLimit | None:
-    """It counts the pages of every node."""
+    """Returns the tightest limit of a control group, which counts the pages of every node."""
     return min(memory_limits(Path("/")), key=lambda each: each.available, default=None)
 
 
@@ -38,16 +40,12 @@ def is_wsl() -> bool:
 
 
 def is_on_windows_drive(path: Path) -> bool:
-    """Under WSL2 such a file is read over a network protocol, at a fraction of the drive's rate."""
-    if not is_wsl():
-        return False
-    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    mount = next((folder for folder in path.resolve().parents if folder in kinds), None)
-    return mount is not None and kinds[mount] in ("9p", "drvfs", "virtiofs")
+    """Whether WSL2 reads the file over a network protocol, at a fraction of the drive's rate."""
+    return is_wsl() and file_system_of(path) in ("9p", "drvfs", "virtiofs")
 
 
 def process_bytes() -> int:
-    try:  # several times faster than psutil, and a pass asks before each product
+    try:  # several times faster than psutil, and a pass asks before each matmul
         with open("/proc/self/statm", "rb", buffering=0) as sizes:
             return int(sizes.read(128).split()[1]) * mmap.PAGESIZE
     except OSError:
@@ -63,11 +61,11 @@ def peak_process_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def page_out(address: int, length: int) -> None:
-    """Lets go of this range if it maps a file. Its contents stay."""
+def page_out(address: int, nbytes: int) -> None:
+    """Drops the range from RAM if it maps a file, from which it is read again when needed."""
     if sys.platform == "linux" and _maps_a_file(address):
         skipped = address % mmap.PAGESIZE
-        _libc.madvise(*map(ctypes.c_size_t, (address - skipped, length + skipped)), _PAGE_OUT)
+        _libc.madvise(*map(ctypes.c_size_t, (address - skipped, nbytes + skipped)), _PAGE_OUT)
 
 
 def _maps_a_file(address: int) -> bool:

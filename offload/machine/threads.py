@@ -39,7 +39,7 @@ class _Window:
 
 
 class ThreadChoice:
-    """The policy alone. It is told of the free cores and of each pass's time."""
+    """Chooses the thread count from the free cores and the time of each pass."""
 
     def __init__(self, pool: int) -> None:
         self.pool = self._free = pool
@@ -65,7 +65,8 @@ class ThreadChoice:
             self._prefers_pool = self._is_in_trial = False
             return
         window = self._window
-        window.passes, window.seconds = window.passes + 1, window.seconds + seconds
+        window.passes += 1
+        window.seconds += seconds
         if window.seconds < (_TRIAL_SECONDS if self._is_in_trial else self._pause):
             return
         if self._is_in_trial:
@@ -74,7 +75,8 @@ class ThreadChoice:
         self._window, self._before_trial = _Window(), window
 
     def _judge_trial(self, trial: _Window) -> None:
-        usual, least_gain = self._before_trial, 1 if self._prefers_pool else _LEAST_GAIN_OF_THE_POOL
+        usual = self._before_trial
+        least_gain = 1 if self._prefers_pool else _LEAST_GAIN_OF_THE_POOL
         if trial.mean * least_gain < usual.mean:
             self._prefers_pool, self._pause = not self._prefers_pool, _FIRST_PAUSE_SECONDS
         else:
@@ -91,13 +93,13 @@ class DecodingThreads(threading.local):
     def __init__(self) -> None:
         self._choice, self._meter = ThreadChoice(1), LoadMeter()
         self._is_lowered = self._is_in_call = False
-        self._start: float | None = None  # of the latest pass, if it was short
+        self._start: float | None = None  # when the latest pass began, if it was short
         self._barriers = 0
         self._end = math.inf  # So the first pass knows the load while the model was loading.
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
-        """The pool has its own size again once the outermost of these ends."""
+        """Restores the pool's size when the outermost of these blocks ends."""
         was_in_call = self._is_in_call
         try:
             self._is_in_call = True
@@ -108,11 +110,11 @@ class DecodingThreads(threading.local):
                 self._use(self._choice.pool)
 
     def begin_pass(self, is_short: bool) -> None:
-        """A long prompt has long loops, so it gains from every thread that gets a turn."""
+        """Sets the pass's thread count. A long pass has long loops, so it gets the whole pool."""
         now, start = time.monotonic(), self._start
         self._start = now if is_short else None
-        barriers, before = 0 if native.MISSING else native.core.barriers(), self._barriers
-        self._barriers = barriers
+        before = self._barriers
+        self._barriers = 0 if native.MISSING else native.core.barriers()
         if self.is_fixed:
             return
         if not self._is_lowered and self._choice.pool != torch.get_num_threads():
@@ -120,7 +122,7 @@ class DecodingThreads(threading.local):
         if now - self._end > SHORTEST_SECONDS:  # The load during a pause says little about now.
             self._meter = LoadMeter()
         elif start is not None:  # The choice of a token between two passes counts too.
-            self._choice.note_pass(now - start, barriers - before)
+            self._choice.note_pass(now - start, self._barriers - before)
         if self._meter.seconds >= SHORTEST_SECONDS:
             busy, self._meter = self._meter.busy_cores(), LoadMeter()
             # A program that shares a core with one of our threads gets only a part of it.

@@ -9,35 +9,24 @@ import numpy
 from numpy.typing import NDArray
 
 from offload.formats.encodings import row_bytes
-from offload.storage.files import (
-    Extent,
-    FileAtHand,
-    StoredTensor,
-    contiguous_stride,
-)
+from offload.storage.files import Extent, ReadableFile, StoredTensor, contiguous_stride
 
 Bytes = NDArray[numpy.uint8]
 Order = Callable[[NDArray[numpy.int64]], NDArray[numpy.int64]]
 Sources = Callable[[range], list[Extent]]
 Build = Callable[[range, list[Bytes], Bytes], None]
 
-COPIES = 4  # of a unit, that putting it together may take besides
+COPIES = 4  # the temporary copies of a unit that assembling it may take
 
 
-class Assembly(FileAtHand):
-    """Looks like a file of rows. `step` of them are made at a time, from the extents that `sources`
-    names for a range of rows. `build` takes that range, those extents' bytes, and the rows to fill.
-    """
+class Assembly(ReadableFile):
+    """A virtual file of rows, which are made `step` at a time. `sources` names the extents that a
+    range of rows needs. `build` takes that range, those extents' bytes, and the rows to fill."""
 
     _latest: tuple["Assembly", range, Bytes] | None = None
 
     def __init__(
-        self,
-        rows: int,
-        row_bytes: int,
-        step: int,
-        sources: Sources,
-        build: Build,
+        self, rows: int, row_bytes: int, step: int, sources: Sources, build: Build
     ) -> None:
         self.name, self.size = "an assembled weight", rows * row_bytes
         self.rows, self.row_bytes, self.step_bytes = rows, row_bytes, step * row_bytes
@@ -48,12 +37,12 @@ class Assembly(FileAtHand):
         return Extent(self, 0, self.size)
 
     def rows_of(self, offset: int, length: int) -> range:
-        """Those that must be made for these bytes."""
+        """Returns the rows that must be made to give these bytes."""
         first, last = offset // self.step_bytes, -(-(offset + length) // self.step_bytes)
         return range(first * self._step, min(self.rows, last * self._step))
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """The latest rows are kept, since one that is read in slices may be made only whole."""
+        """Keeps the latest rows, since a step of them is made whole and may be read in slices."""
         rows, latest = self.rows_of(offset, len(target)), Assembly._latest
         if latest and latest[:2] == (self, rows):
             made = latest[2]
@@ -70,7 +59,7 @@ class Assembly(FileAtHand):
 def read_extent(extent: Extent) -> Bytes:
     file, offset, length = extent
     data = numpy.empty(length, numpy.uint8)
-    if isinstance(file, FileAtHand):
+    if isinstance(file, ReadableFile):
         file.read_into(offset, data.data)
     else:
         data[:] = numpy.frombuffer(file.read(offset, length), numpy.uint8)
@@ -89,8 +78,8 @@ def rows_of(tensor: StoredTensor, rows: range) -> StoredTensor:
 def reordered(
     parts: Sequence[StoredTensor], shape: tuple[int, ...], order: Order, step: int, length: int
 ) -> StoredTensor:
-    """The rows of `parts`, which are alike, in another order. `order` ranks each row by where it
-    is stored, and each `step` rows must take a like run from each part. A row has this `length`."""
+    """Returns the rows of `parts`, each of `length` elements, in another order. `order` ranks each
+    row by where it is stored. Each `step` rows must take an equal run from each part."""
     size = row_bytes(parts[0].encoding, length)
     count = math.prod(shape) // length
 

@@ -1,4 +1,4 @@
-"""From a model's name to the place of each of its tensors."""
+"""Finds a model's files by its name, and reads where each tensor lies in them."""
 
 import hashlib
 import itertools
@@ -22,6 +22,7 @@ from offload.storage.files import File, LocalFile, StoredTensor
 from offload.storage.folder import Folder
 from offload.storage.gguf_format import MAGIC
 from offload.storage.hub import HubOptions, Repository
+from offload.storage.hub_cache import snapshot_if_cached
 from offload.storage.hub_client import stays_inside
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -33,10 +34,12 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's open weight files, and the place of each tensor in them."""
+
     folder: Folder
     files: list[File]
     tensors: dict[str, StoredTensor]
-    metadata: dict[str, Any] = field(default_factory=dict)  # a GGUF's
+    metadata: dict[str, Any] = field(default_factory=dict)  # the keys of a GGUF file
 
     @property
     def local_files(self) -> list[LocalFile]:
@@ -52,7 +55,7 @@ class Checkpoint:
         return is_any_private(file.path for file in self.local_files)
 
     def fingerprint(self) -> str:
-        """From a sample of the matrices, wherever the files lie and however they are sharded."""
+        """Returns a hash of a sample of the matrices, which sharding and moving do not change."""
         extents = [each.extent for _, each in sorted(self.tensors.items()) if len(each.shape) > 1]
         digest = hashlib.sha256(repr([extent.length for extent in extents]).encode())
         for file, offset, length in extents[:: -(-len(extents) // _SAMPLED_TENSORS) | 1]:
@@ -60,11 +63,12 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
     def digest_of_values(self) -> str:
-        """From a sample of every kind of matrix, rounded to bfloat16. It stays the same when the
-        weights are saved in a wider dtype, or with a copy of a tied one."""
+        """Returns a hash of a sample of every kind of matrix, rounded to bfloat16. It stays the
+        same when the weights are saved in a wider dtype, or with a copy of a tied one."""
         kinds = defaultdict(list)
         for name in sorted(self.tensors, key=lambda name: (len(name), name)):
-            if len((tensor := self.tensors[name]).shape) > 1 and tensor.extent.length:
+            tensor = self.tensors[name]
+            if len(tensor.shape) > 1 and tensor.extent.length:
                 kinds[re.sub(r"\b\d+\b", "", name)].append(tensor)
         samples = {
             _first_values(each[step * (len(each) - 1) // (_SAMPLED_OF_A_KIND - 1)])
@@ -79,7 +83,7 @@ class Checkpoint:
 
 
 def _first_values(tensor: StoredTensor) -> bytes:
-    """Those of a packed tensor are taken as they are stored."""
+    """Returns a tensor's first values as bfloat16, or as they are stored if it is quantized."""
     (file, offset, length), dtype = tensor.extent, tensor.encoding
     if not (isinstance(dtype, torch.dtype) and dtype in _PLAIN_FLOATS):
         return bytes(file.read(offset, min(length, _SAMPLED_BYTES)))
@@ -88,10 +92,12 @@ def _first_values(tensor: StoredTensor) -> bytes:
 
 
 class Located(NamedTuple):
+    """The folder that a model's name leads to, and what else the name says."""
+
     folder: Folder
-    filename: str | None = None  # of the weights, if that is what was named
-    gguf: str | None = None  # the same
-    tag: str | None = None  # of a GGUF, as in name:Q4_K_M
+    filename: str | None = None  # the file of weights, if one was named
+    gguf: str | None = None  # the GGUF file, if one was named
+    tag: str | None = None  # the tag that chooses a GGUF file, as in name:Q4_K_M
 
 
 def locate(model: str | os.PathLike[str], options: HubOptions) -> Located:
@@ -109,9 +115,11 @@ def locate(model: str | os.PathLike[str], options: HubOptions) -> Located:
         is_whole = path.name.endswith(_WEIGHT_SUFFIXES) and "-of-" not in path.name
         return Located(folder, path.name if is_whole else None)
     if os.path.isdir(path):
-        return Located(Folder(name, (_snapshot(path, options) / options.subfolder).absolute()))
-    if ":" in name and (tag := name.rpartition(":"))[0] and re.fullmatch(r"[\w.-]+", tag[2]):
-        return locate(tag[0], options)._replace(tag=tag[2])
+        path = snapshot_if_cached(path, options.revision or "main")
+        return Located(Folder(name, (path / options.subfolder).absolute()))
+    untagged, _, tag = name.rpartition(":")
+    if untagged and re.fullmatch(r"[\w.-]+", tag):
+        return locate(untagged, options)._replace(tag=tag)
     if is_gguf:
         *owner, inside = name.split("/", 2)
         if len(owner) < 2 or os.path.isdir(owner[0]) or not _is_hub_id("/".join(owner)):
@@ -136,7 +144,7 @@ def require_inside(folder: Folder, name: object) -> None:
 
 
 def weight_filenames(variant: str | None, use_safetensors: bool | None) -> list[str]:
-    """The files that transformers would look for, in its order."""
+    """Returns the files that transformers would look for, in its order."""
     infix = f".{variant}" if variant else ""
     safetensors = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
     pickled = [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
@@ -156,15 +164,6 @@ def read_checkpoint(folder: Folder, candidates: list[str]) -> Checkpoint:
     # Where two shards hold the same name, the index says which is meant.
     tensors |= {key: indexes[name][key] for key, name in shard_of.items() if key in indexes[name]}
     return Checkpoint(folder, list(files.values()), tensors)
-
-
-def _snapshot(path: Path, options: HubOptions) -> Path:
-    """A repository's folder in the Hub cache stands for the snapshot that it refers to."""
-    if not os.path.isdir(path / "snapshots") or os.path.exists(path / "config.json"):
-        return path
-    revision = options.revision or "main"
-    reference = path / "refs" / revision
-    return path / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
 
 
 def _no_weights(folder: Folder, candidates: list[str]) -> CheckpointError:

@@ -20,14 +20,14 @@ from offload.storage.files import LocalFile
 FORMAT_VERSION = 1
 
 _FOLDER = "digests"
-_PIECE_BYTES = MIB
+_PIECE_BYTES = MIB  # hashed between two checks for Ctrl-C
 _THREADS = 4
-_LEAST_REMEMBERED_BYTES = 64 * MIB
+_LEAST_REMEMBERED_BYTES = 64 * MIB  # A smaller file is hashed each time.
 _SETTLED_NS = 2 * 10**9  # A file that changed more recently can change again in the same tick.
 
 
 def digest_of_files(files: Sequence[LocalFile]) -> str:
-    """The same for any files with these contents in this order, whatever their names."""
+    """Returns a SHA-256 that depends on the files' contents and order, and not on their names."""
     total, stop = sum(file.size for file in files), Event()
     options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False, "delay": 1}
     with (
@@ -53,7 +53,8 @@ def _digest_of(file: LocalFile, bar: tqdm, stop: Event) -> str:
     for start in range(0, file.size, _PIECE_BYTES):
         if stop.is_set():
             raise CheckpointError(f"Reading {file.name} was stopped.")
-        file.read_into(start, piece := memory[: file.size - start])
+        piece = memory[: file.size - start]
+        file.read_into(start, piece)
         digest.update(piece)
         if is_large:
             file.forget_cached(start, len(piece))
@@ -66,7 +67,7 @@ def _digest_of(file: LocalFile, bar: tqdm, stop: Event) -> str:
 
 
 def _state_of(file: LocalFile) -> list[int]:
-    """Ends with the change time, which unlike the modification time cannot be set back."""
+    """Returns what shows a file's changes. The last item is ctime, which cannot be set back."""
     status = os.fstat(file.descriptor)
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 

@@ -21,21 +21,21 @@ from offload.base.errors import CheckpointError, ReadError
 from offload.formats.encodings import Encoding
 from offload.storage.mirrors import Mirrors
 
-ALIGNMENT = 4096  # of a direct read's offset, length and address
+ALIGNMENT = 4096  # bytes, for a direct read's offset, length and address
 END_OF_FILE = -1  # a read's status, beside 0 and the errno values
 _MOST_AT_ONCE = 2**30  # macOS refuses a transfer of 2 GiB, where Linux shortens it
 
 
 class File(ABC):
-    """Enough of a file to parse its header, wherever it lies."""
+    """A local or remote file, with enough of an interface to parse its header."""
 
     name: str
     size: int
-    step_bytes = 1  # a read of less costs as much
+    step_bytes = 1  # A shorter read costs as much as one of this size.
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
-        """These bytes, or as many of them as the file has."""
+        """Returns these bytes, or as many of them as the file has."""
 
 
 class Unwritten(File):
@@ -48,8 +48,8 @@ class Unwritten(File):
         return b""
 
 
-class FileAtHand(File):
-    """One that can be read straight into memory."""
+class ReadableFile(File):
+    """A file that can be read straight into memory, which a remote one cannot."""
 
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None: ...
@@ -61,6 +61,8 @@ class FileAtHand(File):
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file."""
+
     file: File
     offset: int
     length: int
@@ -74,7 +76,7 @@ class StoredTensor:
     encoding: Encoding
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-    columns: Callable[[], torch.Tensor] | None = None  # which one each stored column is
+    columns: Callable[[], torch.Tensor] | None = None  # gives each stored column's true index
 
     @classmethod
     def contiguous(
@@ -99,7 +101,7 @@ def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lies_in_order(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    """Contiguous as torch means it: the stride of a dimension of one does not count."""
+    """Whether torch calls this contiguous: the stride of a dimension of one does not count."""
     steps = zip(shape, stride, contiguous_stride(shape), strict=True)
     return all(size == 1 or step == expected for size, step, expected in steps)
 
@@ -110,11 +112,11 @@ def elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
-class LocalFile(FileAtHand):
+class LocalFile(ReadableFile):
     """A file that is held open, so that deleting or replacing it does not affect a model."""
 
     mode = os.O_RDONLY
-    mirrors: "Mirrors[LocalFile] | None" = None  # itself among them
+    mirrors: "Mirrors[LocalFile] | None" = None  # its copies on all drives, itself included
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
@@ -154,11 +156,10 @@ class LocalFile(FileAtHand):
         return direct if os.path.sameopenfile(direct, self._buffered) else None
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """A buffered read, for what is small or read once."""
-        is_open = self.close.alive
-        self.check(
-            move_fully(self._buffered, offset, target, len(target)) if is_open else errno.EBADF
-        )
+        """Reads through the page cache, which suits what is small or read once."""
+        if not self.close.alive:
+            self.check(errno.EBADF)
+        self.check(move_fully(self._buffered, offset, target, len(target)))
 
     def check(self, status: int) -> None:
         """Raises unless a finished read succeeded, and gave the bytes that the header described."""
@@ -188,8 +189,9 @@ def _close_all(descriptors: list[int]) -> None:
 def move_fully(
     descriptor: int, offset: int, memory: memoryview, required: int, writes: bool = False
 ) -> int:
-    """Reads or writes at least `required` bytes. Gives 0, an errno or END_OF_FILE."""
-    move, done = os.pwritev if writes else os.preadv, 0
+    """Reads or writes at least `required` bytes. Returns 0, an errno or END_OF_FILE."""
+    move = os.pwritev if writes else os.preadv
+    done = 0
     while done < required:
         try:
             count = move(descriptor, [memory[done : done + _MOST_AT_ONCE]], offset + done)

@@ -21,22 +21,22 @@ T = TypeVar("T")
 
 
 class Folder:
-    """`name` is what the user calls the model; `path` is where its files lie or will lie."""
+    """A model's files. `name` is what the user calls the model, and `path` is where they lie."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.path = path
 
     def find(self, candidates: list[str]) -> str | None:
-        """The first of these files that the model has."""
+        """Returns the first of these files that the model has."""
         return next((name for name in candidates if self._is_here(name)), None)
 
     def fetch(self, filename: str) -> Path | None:
-        """The path of a small file, if the model has it."""
+        """Returns the path of a small file, if the model has it."""
         return self.path / filename if self._is_here(filename) else None
 
     def list_files(self, suffix: str) -> dict[str, int]:
-        """The sizes of those here and one folder down."""
+        """Returns the bytes of each file with this suffix, here and one folder down."""
         paths = (path for depth in ("*", "*/*") for path in self.path.glob(depth + suffix))
         return {str(e.relative_to(self.path)): e.stat().st_size for e in paths if e.is_file()}
 
@@ -67,7 +67,7 @@ class Folder:
         return False
 
     def source(self) -> tuple[str, dict[str, Any]]:
-        """The arguments with which `from_pretrained` finds the same files."""
+        """Returns the arguments with which `from_pretrained` finds the same files."""
         return str(self.path), {}
 
     def load_with(self, from_pretrained: Callable[..., T]) -> T:

@@ -20,7 +20,7 @@ _MOST_LISTED = 60
 
 
 def choose_gguf(folder: Folder, tag: str | None) -> str | None:
-    """`tag` is llama.cpp's, as in repository:Q4_K_M. None if there is neither it nor a GGUF."""
+    """Returns the file that a tag such as Q4_K_M names. Without a tag, the only one, or None."""
     sizes: Counter[str] = Counter()
     for name, size in sorted(folder.list_files(".gguf").items()):
         if not _is_companion(PurePosixPath(name).name):
@@ -47,7 +47,7 @@ def choose_gguf(folder: Folder, tag: str | None) -> str | None:
 
 
 def read_gguf(folder: Folder, filename: str) -> Checkpoint:
-    """Any split stands for the whole. No weight is read or downloaded."""
+    """Reads the headers of all splits, given any one. No weight is read or downloaded."""
     require_inside(folder, filename)
     names = [filename]
     if split := _SPLIT.search(filename):
@@ -55,9 +55,11 @@ def read_gguf(folder: Folder, filename: str) -> Checkpoint:
         names = [_SPLIT.sub(rf"-{number:05}-of-\2", filename) for number in numbers]
     files, headers = [], []
     for index, name in enumerate(names):
-        refuse_pointer(file := folder.open(name))
+        file = folder.open(name)
+        refuse_pointer(file)
+        header = read_header(file)
         files.append(file)
-        headers.append(header := read_header(file))
+        headers.append(header)
         place = [str(header.metadata.get(f"split.{key}", 0)) for key in ("no", "count")]
         if place != [str(index), str(len(names))] and (len(names) > 1 or place != ["0", "0"]):
             raise CheckpointError(
@@ -66,15 +68,12 @@ def read_gguf(folder: Folder, filename: str) -> Checkpoint:
             )
     tensors = {name: tensor for each in headers for name, tensor in each.tensors.items()}
     metadata, found = headers[0].metadata, sum(len(each.tensors) for each in headers)
-    if {found, len(tensors)} != {_as_count(metadata.get("split.tensors.count"), found)}:
+    stated = metadata.get("split.tensors.count")
+    if found != len(tensors) or (type(stated) is int and stated != found):
         raise CheckpointError(f"The splits of {files[0].name} do not belong together.")
     return Checkpoint(folder, files, tensors, metadata)
 
 
 def _is_companion(name: str) -> bool:
-    """A model that was quantized with an importance matrix may say so, beside its type."""
+    """Whether the file is no model. A model's name may have "imatrix" too, beside its type."""
     return bool(_COMPANION.search(name) or ("imatrix" in name.lower() and not _TYPE.search(name)))
-
-
-def _as_count(value: object, default: int) -> int:
-    return value if type(value) is int else default

@@ -1,4 +1,4 @@
-"""The GGUF header: reading one that may lie. Long lists of text are decoded only when asked for."""
+"""Reads and checks a GGUF header. Long lists of text are decoded only when asked for."""
 
 import math
 import struct
@@ -106,10 +106,10 @@ def _place(file: File, start: int, entries: list[_Entry]) -> dict[str, StoredTen
         is_ragged = isinstance(encoding, QuantType) and shape[-1] % encoding.block
         if is_ragged or math.prod(filter(None, shape)) >= 2**48:
             raise _damaged(file, f"{name!r} cannot have the shape {list(shape)}")
-        end = offset + (length := math.prod(shape[:-1]) * row_bytes(encoding, shape[-1]))
-        tensors[name] = StoredTensor.contiguous(
-            Extent(file, start + offset, length), encoding, shape
-        )
+        nbytes = math.prod(shape[:-1]) * row_bytes(encoding, shape[-1])
+        end = offset + nbytes
+        extent = Extent(file, start + offset, nbytes)
+        tensors[name] = StoredTensor.contiguous(extent, encoding, shape)
     if tensors and start + end > file.size:
         raise truncated(file, start + end)
     return tensors
@@ -123,7 +123,8 @@ class _Cursor:
         self.position = 0
 
     def take(self, length: int) -> bytearray:
-        self._reach(end := self.position + length)
+        end = self.position + length
+        self._reach(end)
         self.position = end
         return self._data[end - length : end]
 
@@ -161,7 +162,8 @@ class _Cursor:
 
     def _skip_texts(self, count: int) -> Texts:
         start = position = self.position
-        data, self._texts = self._data, self._texts + count
+        data = self._data
+        self._texts += count
         for _ in range(count):
             if position + 8 > len(data):
                 self._reach(position + 8)
@@ -177,9 +179,8 @@ class _Cursor:
             limit = format_size(MAX_HEADER_BYTES)
             raise _damaged(self._file, f"its header claims {end} bytes, and the limit is {limit}")
         if end <= self._file.size:
-            self._data += self._file.read(
-                held, min(MAX_HEADER_BYTES, max(end, 2 * held, MIB)) - held
-            )
+            ahead = min(MAX_HEADER_BYTES, max(end, 2 * held, MIB))
+            self._data += self._file.read(held, ahead - held)
         if end > len(self._data):
             raise truncated(self._file, end)
 

@@ -82,7 +82,7 @@ class Repository(Folder):
             self._resolve(is_brief=not options.force_download)
 
     def _resolve(self, is_brief: bool) -> None:
-        """Finds the commit. `is_brief` soon settles for the cached one, if there is any."""
+        """Finds the commit. With `is_brief`, a failing Hub soon gives way to a cached commit."""
         self._outage: Exception | None = None  # why the cache stands in for the Hub
         self._entries: dict[str, HubFile | None] = {}
         self._listing: dict[str, int] | None = None
@@ -159,7 +159,7 @@ class Repository(Folder):
         return next(filter(self._entry, ordered), None)
 
     def list_files(self, suffix: str) -> dict[str, int]:
-        """Where the Hub cannot be asked, those in the cache."""
+        """Returns the bytes of each file on the Hub, or in the cache if the Hub cannot be asked."""
         cached = super().list_files(suffix)
         if self._listing is None and not self._is_offline:
             is_brief = self._is_brief and suffix == ".gguf" and bool(cached)
@@ -199,7 +199,8 @@ class Repository(Folder):
             self._outage = None
         if not (self._is_offline or self._options.force_download):
             wanted = self._small_files(patterns)
-            self._download(entries := list(filter(None, map(self._entry, wanted))))
+            entries = list(filter(None, map(self._entry, wanted)))
+            self._download(entries)
             self._link(entries)
 
     def open(self, filename: str) -> File:
@@ -214,7 +215,8 @@ class Repository(Folder):
         return super().open(filename)
 
     def download(self, files: list[File]) -> None:
-        self._download(entries := [each.entry for each in files if isinstance(each, RemoteFile)])
+        entries = [each.entry for each in files if isinstance(each, RemoteFile)]
+        self._download(entries)
         self._link(entries + self._unlinked)
         self._unlinked = []
 
@@ -247,16 +249,11 @@ class Repository(Folder):
         else:
             return self._explain("config.json", self._outage)
         others = (each for each in self._cache.commits() if each != self._commit)
-        other = next(filter(self._cache.has_weights, others), None)
-        return CheckpointError(
-            f"The local cache lacks {filename} of {self.name}, and {reason}. Run once online to "
-            "download it."
-            + (
-                f" It has weights of another commit: revision={other} (--revision)."
-                if other
-                else ""
-            )
-        )
+        message = f"The local cache lacks {filename} of {self.name}, and {reason}. "
+        message += "Run once online to download it."
+        if other := next(filter(self._cache.has_weights, others), None):
+            message += f" It has weights of another commit: revision={other} (--revision)."
+        return CheckpointError(message)
 
     def read(self, entry: HubFile, start: int, end: int) -> bytes:
         with self._explained(entry.path):
@@ -273,7 +270,7 @@ class Repository(Folder):
         return self._entry_at(self._path_of(filename))
 
     def _entry_at(self, path: str) -> HubFile | None:
-        """None if this commit has no such file."""
+        """Returns what the Hub says of a file, or None if this commit lacks it."""
         if path not in self._entries:
             with self._explained(path):
                 try:
@@ -336,8 +333,9 @@ class Repository(Folder):
                     retrying(link)
 
     def _move_ref(self) -> None:
-        """First this commit gets what the cache held of the last one, such as its tokenizer, so
-        that all that loaded offline still does. Only other weights that have changed are left."""
+        """Points the ref at this commit, after fetching what the cache held of the last one, so
+        that all that loaded offline still does. Only other weights that have changed are left out.
+        """
         if self._cached_commit == self._commit or COMMIT_HASH.fullmatch(self._revision):
             return
         held = self._cache.files_of(self._cached_commit)
@@ -401,7 +399,7 @@ def _failure(error: Exception) -> str:
 
 
 def _says_absent(error: errors.HfHubHTTPError) -> bool:
-    """A mirror may say so by its status alone."""
+    """Whether the error means that the file is absent, which a mirror may say by status alone."""
     is_bare = type(error) is errors.HfHubHTTPError and status_of(error) in (403, 404)
     return is_bare or isinstance(error, errors.RemoteEntryNotFoundError)
 
@@ -414,5 +412,5 @@ def _commit_that_lacks_file(error: Exception) -> str | None:
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    """As in a shell, a star does not reach into a folder."""
+    """Whether a pattern matches the name. As in a shell, a star does not reach into a folder."""
     return any(fnmatchcase(name, e) and name.count("/") == e.count("/") for e in patterns)

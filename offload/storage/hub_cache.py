@@ -4,7 +4,8 @@ The folder holds each content once, as blobs/ETAG. snapshots/COMMIT/PATH is a li
 refs/BRANCH names the commit that is loaded offline.
 
 `hf_hub_download` cannot do the downloading. From version 1.18 it starts every file anew, its Xet
-path never resumed, and it moves the ref before the first byte has arrived.
+path never resumed, and it moves the ref before the first byte has arrived. The library
+has no public way to write to its cache, so this file is the one place that knows the layout.
 """
 
 import glob
@@ -40,6 +41,14 @@ def is_weight_file(path: str, size: int) -> bool:
     return path.lower().endswith(_WEIGHT_SUFFIXES) or size > _MOST_SMALL_BYTES
 
 
+def snapshot_if_cached(path: Path, revision: str) -> Path:
+    """Returns the revision's snapshot if `path` is a repository in a Hub cache, and else `path`."""
+    if not os.path.isdir(path / "snapshots") or os.path.exists(path / "config.json"):
+        return path
+    reference = path / "refs" / revision
+    return path / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
+
+
 class _Checksum:
     """Checks content against its ETag. That is a large file's SHA-256, and a small one's hash as a
     git object or, on some mirrors, its plain SHA-1. Any other ETag leaves only the size."""
@@ -67,6 +76,8 @@ class _Checksum:
 
 
 class RepositoryCache:
+    """The blobs, snapshots and refs of one repository."""
+
     def __init__(self, name: str, cache_dir: str | Path | None) -> None:
         self._name = name
         self.root = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
@@ -76,7 +87,7 @@ class RepositoryCache:
         return self._folder / "snapshots" / commit
 
     def files_of(self, commit: str | None) -> dict[str, int]:
-        """The sizes of those that the cache holds."""
+        """Returns the bytes of each file of this commit that the cache holds."""
         if commit is None:
             return {}
         snapshot = self.snapshot(commit)
@@ -87,7 +98,7 @@ class RepositoryCache:
         return any(is_weight_file(*each) for each in self.files_of(commit).items())
 
     def commits(self) -> list[str]:
-        """Those with a snapshot, the latest to change first."""
+        """Returns the commits that have a snapshot, the latest to change first."""
         snapshots = sorted(self._folder.glob("snapshots/*/"), key=os.path.getmtime, reverse=True)
         return [each.name for each in snapshots]
 
@@ -100,7 +111,8 @@ class RepositoryCache:
         return None
 
     def write_ref(self, revision: str, commit: str) -> None:
-        (path := self._folder / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+        path = self._folder / "refs" / revision
+        path.parent.mkdir(parents=True, exist_ok=True)
         replace_text(path, commit)
 
     @contextmanager
@@ -178,12 +190,12 @@ class RepositoryCache:
             if is_there and not replaces:
                 return report(file.size)
             incomplete, best = self._incomplete(file), self._best_partial(file)
-            if is_resumed := best is not None:
+            if best:
                 best.replace(incomplete)
             else:
                 incomplete.write_bytes(b"")
             is_right = _complete(incomplete, file, stream_from, report)
-            if is_resumed and not is_right:  # what was there had been damaged
+            if best and not is_right:  # what was there had been damaged
                 incomplete.write_bytes(b"")
                 report(-file.size)
                 is_right = _complete(incomplete, file, stream_from, report)
@@ -199,7 +211,7 @@ class RepositoryCache:
         return self.blob(file).with_name(f"{file.etag}.incomplete")
 
     def _best_partial(self, file: HubFile) -> Path | None:
-        """The longest start of the file: ours, or one that a killed huggingface_hub has left."""
+        """Returns the longest partial download: ours, or one that huggingface_hub has left."""
         paths = [self._incomplete(file)]
         if _Checksum(file).is_known:
             paths += self._folder.glob(f"blobs/{glob.escape(file.etag)}.*.incomplete")

@@ -24,10 +24,11 @@ from offload.base.errors import CheckpointError, one_line
 
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
 _ETAG = re.compile(r"\w[\w.+=:-]{0,199}")  # it becomes the name of a file
-_RETRIES, _FIRST_WAIT_SECONDS = 6, 0.5
+_RETRIES = 6
+FIRST_WAIT_SECONDS = 0.5  # before the first retry; each further one waits twice as long
 _MOST_SECONDS = 660  # the Hub counts requests in windows of five minutes
 _BRIEF_SECONDS = 5
-_MOST_BYTES_A_REQUEST = 10 * 10**9  # the Hub's storage serves no more than 50 GB at once
+MOST_BYTES_A_REQUEST = 10 * 10**9  # the Hub's storage serves no more than 50 GB at once
 # huggingface_hub 1 uses httpx and 2 uses httpx2, whose errors share only their names.
 _CONNECTION_ERRORS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ConnectionError"}
 
@@ -50,7 +51,7 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def transient_cause(error: BaseException | None) -> BaseException | None:
-    """The error, or the one behind it, that another try may not meet. None if there is none."""
+    """Returns the error, or the one behind it, that a retry may not meet, or else None."""
     while error is not None:
         if status := status_of(error):
             return error if status in (408, 429) or (status >= 500 and status != 501) else None
@@ -62,7 +63,7 @@ def transient_cause(error: BaseException | None) -> BaseException | None:
 
 
 def describe(error: BaseException) -> str:
-    """Why a request failed, without its address, which may hold a signature."""
+    """Returns why a request failed, without its address, which may hold a signature."""
     if status := status_of(error):
         asked = _asked_seconds(error)
         message = getattr(error, "server_message", None)
@@ -73,7 +74,7 @@ def describe(error: BaseException) -> str:
 
 
 def _asked_seconds(error: BaseException) -> float:
-    """How long the server wants us to wait, by Retry-After or by the Hub's RateLimit header."""
+    """Returns the wait that the server asks for, by Retry-After or the Hub's RateLimit header."""
     headers = getattr(getattr(error, "response", None), "headers", {})
     seconds, after = 0.0, headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
@@ -102,7 +103,7 @@ class _Backoff:
         if self._is_brief and type(cause).__name__ == "ConnectError":  # there is no network
             raise error
         self._deadline = self._deadline or time.monotonic() + _MOST_SECONDS
-        seconds = max(_asked_seconds(cause), _FIRST_WAIT_SECONDS * 2**self._retries)
+        seconds = max(_asked_seconds(cause), FIRST_WAIT_SECONDS * 2**self._retries)
         if time.monotonic() + seconds > self._deadline:
             raise error
         self._retries += 1
@@ -114,7 +115,7 @@ class _Backoff:
 
 
 def retrying(request: Callable[[], T], is_brief: bool = False) -> T:
-    """`is_brief` gives up within seconds, for a caller that can do without the answer."""
+    """Returns the request's result, retrying on transient errors: with `is_brief`, for seconds."""
     backoff = _Backoff(is_brief)
     while True:
         try:
@@ -145,7 +146,7 @@ class HubClient:
         return HubFile(path, commit, etag, int(size), found.xet_file_data is not None)
 
     def list_files(self, commit: str, is_brief: bool = False) -> dict[str, int]:
-        """The size of every file."""
+        """Returns the bytes of every file. `list_repo_tree` would bring its own retries."""
         sizes: dict[str, int] = {}
         url: str | None = (
             f"{constants.ENDPOINT}/api/models/{quote(self._name)}/tree/{commit}?recursive=true"
@@ -154,11 +155,11 @@ class HubClient:
             page = retrying(partial(self._request, "GET", url), is_brief)
             sizes |= {each["path"]: each["size"] for each in page.json() if each["type"] == "file"}
             following = page.links.get("next", {}).get("url")
-            url = following and urljoin(url, following)
+            url = urljoin(url, following) if following else None
         return {path: size for path, size in sizes.items() if stays_inside(path)}
 
     def stream(self, file: HubFile, start: int, end: int) -> Iterator[bytes]:
-        """Exactly these bytes of the file. After a failure it goes on from the last one given."""
+        """Yields exactly these bytes of the file, and resumes after a failure."""
         backoff = _Backoff()
         while start < end:
             try:
@@ -170,10 +171,10 @@ class HubClient:
                 backoff.wait_after(error)
 
     def _stream_once(self, file: HubFile, start: int, end: int) -> Iterator[bytes]:
-        """Gives at least one byte, or raises. Each try asks the Hub anew where the file is, since
+        """Yields at least one byte, or raises. Each try asks the Hub anew where the file is, since
         the address that it redirects to expires."""
         url = hub.hf_hub_url(self._name, file.path, revision=file.commit)
-        arguments, last = self._arguments(url), min(end, start + _MOST_BYTES_A_REQUEST)
+        arguments, last = self._arguments(url), min(end, start + MOST_BYTES_A_REQUEST)
         if last - start < file.size:
             arguments["headers"]["Range"] = f"bytes={start}-{last - 1}"
         with hub.get_session().stream("GET", url, **arguments) as response:
@@ -200,7 +201,7 @@ class HubClient:
         return response
 
     def _arguments(self, url: str) -> dict[str, Any]:
-        """The token is for the Hub alone. The session drops it at a redirect to another origin."""
+        """Returns a request's options. Only the Hub gets the token, even after a redirect."""
         is_hub = urlsplit(url)[:2] == urlsplit(constants.ENDPOINT)[:2]
         headers = build_hf_headers(token=self._token if is_hub else False)
         return {

@@ -9,18 +9,21 @@ Copy = TypeVar("Copy")
 
 @dataclass
 class Drive:
-    rate: float
-    busy_seconds: float = 0  # that the reads given to it so far should take
+    """A drive's share of the reads. Its files share one of these, so small files are balanced."""
+
+    rate: float  # bytes a second
+    busy_seconds: float = 0  # the time that the reads given to it so far should take
 
 
 class Mirrors(Generic[Copy]):
+    """The copies of one file. Each read goes to the drive that would finish it first."""
+
     def __init__(self, copies: Sequence[tuple[Copy, Drive]]) -> None:
-        """Files that share a drive share its object, so small ones are balanced too."""
         self.copies = copies
 
-    def choose(self, length: int) -> Copy:
+    def choose(self, nbytes: int) -> Copy:
         copy, drive = min(
-            self.copies, key=lambda each: each[1].busy_seconds + length / each[1].rate
+            self.copies, key=lambda each: each[1].busy_seconds + nbytes / each[1].rate
         )
-        drive.busy_seconds += length / drive.rate
+        drive.busy_seconds += nbytes / drive.rate
         return copy

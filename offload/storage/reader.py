@@ -25,27 +25,31 @@ _SIGNAL_CHECK_SECONDS = 0.1
 
 
 class Priority(IntEnum):
+    """The order in which queued reads start, from the most urgent."""
+
     DEMAND = 0
     PREFETCH = 1
     BACKGROUND = 2
-    GUESS = 3  # starts only when the drive has little else to do
+    GUESS = 3  # a speculative prefetch, which starts only when the drive has little else to do
 
 
 class Ticket(NamedTuple):
+    """A batch of transfers that has been submitted."""
+
     number: int
     extents: Sequence[Extent]
     address: int
-    parts: Sequence[Extent]  # on the drives
+    parts: Sequence[Extent]  # the ranges on the drives that the extents come from
 
 
 def lead(extent: Extent) -> int:
-    """How many bytes precede the extent's own in the memory that it is read into."""
-    return extent.offset % (
-        extent.file.step_bytes if isinstance(extent.file, Assembly) else ALIGNMENT
-    )
+    """Returns the bytes that precede the extent's own in the memory that it is read into."""
+    step = extent.file.step_bytes if isinstance(extent.file, Assembly) else ALIGNMENT
+    return extent.offset % step
 
 
 def room_for(extent: Extent) -> int:
+    """Returns the bytes of aligned memory that reading the extent takes."""
     file, offset, length = extent
     if not isinstance(file, Assembly):
         return round_up(offset % ALIGNMENT + length, ALIGNMENT)
@@ -72,19 +76,19 @@ class _DriveLog:
 
 
 class Reader:
-    """The memory given to `submit` must stay mapped until the ticket is waited for or cancelled."""
+    """Queues transfers. Their memory must stay mapped until they are waited for or cancelled."""
 
-    def __init__(self, drives: int = 1) -> None:
+    def __init__(self, drives: int = 1, threads: int = _THREADS) -> None:
         self._queue = (
-            ThreadQueue(_PYTHON_THREADS, len(Priority))
+            ThreadQueue(min(threads, _PYTHON_THREADS), len(Priority))
             if native.MISSING
-            else native.core.ReadQueue(_THREADS, _PIECE_BYTES, drives * _WINDOW_BYTES)
+            else native.core.ReadQueue(threads, _PIECE_BYTES, drives * _WINDOW_BYTES)
         )
-        self._is_inherited = False
+        self._process = os.getpid()
+        weakref.finalize(self, _leak_if_inherited, self._queue, self._process)
         self._scratch = numpy.empty(0, numpy.uint8)
         # A file that was collected would free its descriptor for another, under a queued transfer.
         self._files: dict[int, LocalFile] = {}
-        _readers.add(self)
 
     def submit(self, extents: Sequence[Extent], address: int, priority: Priority) -> Ticket:
         """Reads the extents one after another from `address`, each into `room_for` it."""
@@ -95,24 +99,24 @@ class Reader:
             for part in _on_disk(extent):
                 file, skip, room = cast(LocalFile, part.file), lead(part), room_for(part)
                 if file.mirrors:
-                    part = part._replace(file=(file := file.mirrors.choose(room)))
+                    file = file.mirrors.choose(room)
+                    part = part._replace(file=file)
                 parts.append(part)
-                reads.append(
-                    (self._hold(file), part.offset - skip, room, skip + part.length, target)
-                )
+                descriptor = self._hold(file)
+                reads.append((descriptor, part.offset - skip, room, skip + part.length, target))
                 target += room
             start += room_for(extent)
         return Ticket(self._start(reads, priority), extents, address, parts)
 
     def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
-        """Many small, aligned reads: each a descriptor, an offset, a length, the part of that which
-        the file must have, and an address."""
+        """Starts many small, aligned reads. Each is a descriptor, an offset, a length, the part of
+        that length which the file must have, and an address."""
         self._require_threads()
         self._hold(cast(LocalFile, within.file))
         return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
-        """The extent starts on a sector, and the rest of its last one is written too."""
+        """Starts a write. The extent must start on a sector, and its last one is written whole."""
         self._require_threads()
         descriptor, room = self._hold(cast(LocalFile, extent.file)), room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
@@ -190,7 +194,7 @@ class Reader:
         return self._queue.submit(transfers, int(priority), writes)
 
     def _assemble(self, file: Assembly, extent: Extent, room: memoryview) -> None:
-        """In place: the rows replace what they were made from."""
+        """Builds the rows in place, over the bytes that they are made from."""
         if len(self._scratch) < len(room):
             self._scratch = numpy.empty(len(room), numpy.uint8)
         memory, found, start = numpy.frombuffer(room, numpy.uint8), [], 0
@@ -208,18 +212,12 @@ class Reader:
                 "the 'spawn' start method."
             )
 
-    def _disown(self) -> None:
-        # The threads stayed in the parent: the queue must never be destroyed, which joins them.
-        self._is_inherited = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._queue))
+    @property
+    def _is_inherited(self) -> bool:
+        return os.getpid() != self._process
 
 
-_readers: weakref.WeakSet[Reader] = weakref.WeakSet()
-
-
-def _disown_readers() -> None:
-    for reader in _readers:
-        reader._disown()
-
-
-os.register_at_fork(after_in_child=_disown_readers)
+def _leak_if_inherited(queue: object, process: int) -> None:
+    """Keeps a forked child from destroying the queue, which would join the parent's threads."""
+    if os.getpid() != process:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(queue))

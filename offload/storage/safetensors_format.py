@@ -1,4 +1,4 @@
-"""The safetensors header: reading one that may lie, and writing one."""
+"""Reads and checks a safetensors header, and writes one."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def read_index(file: File) -> dict[str, StoredTensor]:
 
 
 def read_header(file: File) -> tuple[Any, dict[str, StoredTensor]]:
-    """The metadata, unchecked, and the tensors."""
+    """Returns the metadata, unchecked, and the tensors."""
     start = 8 + int.from_bytes(file.read(0, 8), "little")
     if file.size < 8 or (file.size < start <= MAX_HEADER_BYTES):
         raise truncated(file, start)
@@ -73,7 +73,7 @@ def encode_header(
     metadata: Mapping[str, str] | None = None,
     alignment: int = 64,
 ) -> bytes:
-    """The start of a file whose data follows in the order of `tensors`."""
+    """Returns the start of a file whose data follows in the order of `tensors`."""
     header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():

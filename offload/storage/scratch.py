@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
 from offload.base.errors import OffloadError
-from offload.base.folders import nearest_existing
+from offload.base.folders import file_system_of, nearest_existing
 from offload.base.privacy import PRIVATE_FOLDER
 from offload.base.sizes import MIB
 from offload.storage.files import ALIGNMENT, LocalFile, move_fully
@@ -20,6 +18,8 @@ _GROWTH_BYTES = 64 * MIB
 
 
 class WritableFile(LocalFile):
+    """A file that is both read and written, such as one for spilled tensors."""
+
     mode = os.O_RDWR
 
     @classmethod
@@ -44,7 +44,7 @@ class WritableFile(LocalFile):
             self.size = size
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Buffered, so nothing need be aligned."""
+        """Writes through the page cache, so nothing need be aligned."""
         self.check(move_fully(self._buffered, offset, data, len(data), writes=True))
 
     def check(self, status: int) -> None:
@@ -65,7 +65,7 @@ def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFi
 
 @contextmanager
 def _nameless(folder: Path) -> Iterator[tuple[BinaryIO, Path, str]]:
-    """Also gives a path by which to open it again meanwhile, and what to call it."""
+    """Yields an unlinked file, a path that opens it again meanwhile, and its name for messages."""
     name = f"a scratch file in {folder}"
     try:
         folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -76,7 +76,4 @@ def _nameless(folder: Path) -> Iterator[tuple[BinaryIO, Path, str]]:
 
 
 def is_in_ram(folder: Path) -> bool:
-    folder = nearest_existing(folder).resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    mounts.sort(key=lambda mount: len(mount.mountpoint))
-    return bool(mounts) and mounts[-1].fstype in ("tmpfs", "ramfs")
+    return file_system_of(nearest_existing(folder)) in ("tmpfs", "ramfs")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from offload.base.native import bytes_at
 from offload.storage.files import move_fully
 
-Read = tuple[int, int, int, int, int]  # descriptor, offset, length, required length, address
+Read = tuple[int, int, int, int, int]  # descriptor, offset, nbytes, required nbytes, address
 Turn = tuple[float, float, int, bool]  # start, end, bytes, and whether they were written
 
 
@@ -33,7 +33,7 @@ class ThreadQueue:
         self._batches: dict[int, _Batch] = {}
         self._running: set[_Batch] = set()
         self._tickets = itertools.count()
-        self._bytes_moved = [0, 0]  # read, and written
+        self._bytes_moved = {False: 0, True: 0}  # by whether they were written
         self._busy_seconds = self._busy_since = 0.0
         self._turns: list[Turn] | None = None
 
@@ -51,7 +51,8 @@ class ThreadQueue:
 
     def promote(self, ticket: int) -> None:
         with self._lock:
-            if self._unqueue(batch := self._batches[ticket]):
+            batch = self._batches[ticket]
+            if self._unqueue(batch):
                 self._queues[0].append(batch)
 
     def wait(self, ticket: int, seconds: float) -> int | None:
@@ -100,12 +101,10 @@ class ThreadQueue:
 
     def take_turns(self, goes_on: bool) -> list[Turn]:
         with self._lock:
-            taken, self._turns, now = (
-                self._turns or [],
-                [] if goes_on else None,
-                time.perf_counter(),
-            )
-        return [(now - start, now - end, length, wrote) for start, end, length, wrote in taken]
+            taken = self._turns or []
+            self._turns = [] if goes_on else None
+            now = time.perf_counter()
+        return [(now - start, now - end, nbytes, wrote) for start, end, nbytes, wrote in taken]
 
     def _unqueue(self, batch: _Batch) -> bool:
         queue = next((queue for queue in self._queues if batch in queue), None)
@@ -116,8 +115,8 @@ class ThreadQueue:
     def _work(self) -> None:
         while batch := self._start_next():
             status = done = 0
-            for descriptor, offset, length, required, address in batch.reads:
-                memory = bytes_at(address, length)
+            for descriptor, offset, nbytes, required, address in batch.reads:
+                memory = bytes_at(address, nbytes)
                 if status := move_fully(descriptor, offset, memory, required, batch.writes):
                     break
                 done += required
@@ -138,5 +137,6 @@ class ThreadQueue:
                 return None
             if not self._running:
                 self._busy_since = time.perf_counter()
-            self._running.add(batch := queue.popleft())
+            batch = queue.popleft()
+            self._running.add(batch)
             return batch

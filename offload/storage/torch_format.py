@@ -36,7 +36,7 @@ class _Storage(NamedTuple):
 
 
 class _Tensor(NamedTuple):
-    """A tuple while the pickle runs, so that it cannot be changed after it was checked."""
+    """A tensor in the pickle. It is a tuple, so that the pickle cannot change it once checked."""
 
     storage: _Storage
     offset: int

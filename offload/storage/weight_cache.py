@@ -25,17 +25,17 @@ from offload.storage.files import ALIGNMENT, Extent, LocalFile, StoredTensor, Un
 FORMAT_VERSION = 1
 
 _KIND, _FOLDER = "offload quantized weights", "quantized"
-_WHOLE, _UNFINISHED = ".safetensors", ".unfinished"
+_FINISHED, _UNFINISHED = ".safetensors", ".unfinished"
 
-_ENCODINGS: dict[str, Encoding] = {
-    str(e): e for e in (torch.float32, torch.float16, torch.bfloat16)
-}
-_ENCODINGS |= QUANT_TYPES
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_ENCODINGS: dict[str, Encoding] = {**{str(dtype): dtype for dtype in _FLOATS}, **QUANT_TYPES}
 
-OffloadedStorage = Mapping[str, tuple[Encoding, tuple[int, ...]]]  # with each tensor's shape
+Shapes = Mapping[str, tuple[Encoding, tuple[int, ...]]]  # each tensor's encoding and shape
 
 
 class Listed(NamedTuple):
+    """An entry as `offload cache` lists it."""
+
     path: Path
     size: int
     model: str
@@ -43,43 +43,42 @@ class Listed(NamedTuple):
 
 
 class Entry:
+    """One cached copy of a model. A new `state` of the same `identity` replaces the old one."""
+
     def __init__(self, model: str, method: str, identity: str, state: str) -> None:
-        """A new `state` of the same `identity`, such as a file that was changed, replaces it."""
         digest = hashlib.sha256(f"{FORMAT_VERSION} {method} {identity}".encode(errors="replace"))
-        self.path = _folder() / (digest.hexdigest()[:24] + _WHOLE)
+        self.path = _folder() / (digest.hexdigest()[:24] + _FINISHED)
         self._names = {"model": model, "method": method}
         state = hashlib.sha256(state.encode(errors="replace")).hexdigest()
         self._stamp = {"kind": _KIND, "version": str(FORMAT_VERSION), "state": state}
 
     def open(self) -> tuple[LocalFile, dict[str, StoredTensor]] | None:
-        """None unless it is there, whole, and made from the model as it is now."""
+        """Returns the file and its tensors, or None if it is absent, damaged or out of date."""
         _tighten()
         try:
-            metadata, stored = safetensors_format.read_header(file := LocalFile(self.path))
+            file = LocalFile(self.path)
+            metadata, stored = safetensors_format.read_header(file)
             if any(metadata[name] != value for name, value in self._stamp.items()):
                 return None
             tensors = {}
             for key, (name, length) in json.loads(metadata["packings"]).items():
-                quant_type, (*outer, size) = _ENCODINGS[name], stored[key].shape
-                if size != row_bytes(quant_type, length) or stored[key].encoding is not torch.uint8:
+                encoding, tensor = _ENCODINGS[name], stored[key]
+                *outer, size = tensor.shape
+                if size != row_bytes(encoding, length) or tensor.encoding is not torch.uint8:
                     return None
-                tensors[key] = StoredTensor.contiguous(
-                    stored[key].extent, quant_type, (*outer, length)
-                )
+                tensors[key] = StoredTensor.contiguous(tensor.extent, encoding, (*outer, length))
         except ReadError:
             raise
         except (CheckpointError, ValueError, TypeError, LookupError, AttributeError):
             return None
         return file, tensors
 
-    def write(self, contents: OffloadedStorage, data: Iterable[memoryview]) -> None:
-        """`data` is not taken if another process has made the entry meanwhile."""
-        shells = _shells(contents)
-        names = {encoding: name for name, encoding in _ENCODINGS.items()}
-        quant_types = {
-            key: (names[encoding], shape[-1]) for key, (encoding, shape) in contents.items()
-        }
-        metadata = self._stamp | self._names | {"packings": json.dumps(quant_types)}
+    def write(self, contents: Shapes, data: Iterable[memoryview]) -> None:
+        """Writes the entry. `data` is not consumed if another process has made it meanwhile."""
+        placeholders = _meta_tensors(contents)
+        encodings = {key: (str(encoding), shape[-1]) for key, (encoding, shape) in contents.items()}
+        metadata = self._stamp | self._names | {"packings": json.dumps(encodings)}
+        header = safetensors_format.encode_header(placeholders, metadata, ALIGNMENT)
         draft = self.path.with_suffix(_UNFINISHED)
         try:
             with _locked():
@@ -88,18 +87,14 @@ class Entry:
                 if self.open():
                     return
                 self.path.unlink(missing_ok=True)
-                needed = sum(shell.nbytes for shell in shells.values())
+                needed = sum(placeholder.nbytes for placeholder in placeholders.values())
                 hint = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
-                require_space(
-                    draft.parent,
-                    needed,
-                    f"A copy of {self._names['model']} ({self._names['method']})",
-                    hint,
-                )
+                purpose = f"A copy of {self._names['model']} ({self._names['method']})"
+                require_space(draft.parent, needed, purpose, hint)
                 try:
                     draft.touch(PRIVATE_FILE)
                     with draft.open("wb") as output:
-                        output.write(safetensors_format.encode_header(shells, metadata, ALIGNMENT))
+                        output.write(header)
                         output.writelines(data)
                         output.flush()
                         os.fsync(output.fileno())
@@ -113,12 +108,14 @@ class Entry:
             ) from error
 
 
-def imagine(contents: OffloadedStorage) -> dict[str, StoredTensor]:
-    """The tensors that an entry would have, for a plan."""
+def imagine(contents: Shapes) -> dict[str, StoredTensor]:
+    """Returns the tensors that an entry would have, for a plan. Nothing is written."""
     file, offset, tensors = Unwritten("weights that are not converted yet"), ALIGNMENT, {}
-    for key, shell in _shells(contents).items():
-        tensors[key] = StoredTensor.contiguous(Extent(file, offset, shell.nbytes), *contents[key])
-        offset += shell.nbytes
+    for key, placeholder in _meta_tensors(contents).items():
+        tensors[key] = StoredTensor.contiguous(
+            Extent(file, offset, placeholder.nbytes), *contents[key]
+        )
+        offset += placeholder.nbytes
     return tensors
 
 
@@ -126,7 +123,7 @@ def list_entries(model: str | None = None) -> list[Listed]:
     _tighten()
     entries = []
     for path in sorted(_folder().glob("*")):
-        if path.suffix not in (_WHOLE, _UNFINISHED) or not path.is_file():
+        if path.suffix not in (_FINISHED, _UNFINISHED) or not path.is_file():
             continue
         try:
             metadata = safetensors_format.read_header(LocalFile(path))[0]
@@ -139,9 +136,10 @@ def list_entries(model: str | None = None) -> list[Listed]:
 
 
 def clear(model: str | None = None) -> list[Listed]:
-    """Waits for an entry that is being written. A model that is open keeps running."""
+    """Removes entries and returns them, after any write has ended. Open models keep running."""
     with _locked():
-        for entry in (removed := list_entries(model)):
+        removed = list_entries(model)
+        for entry in removed:
             entry.path.unlink(missing_ok=True)
     return removed
 
@@ -151,26 +149,25 @@ def _folder() -> Path:
 
 
 def _tighten() -> None:
-    """The first release wrote entries that other users could read."""
+    """Makes entries private, since the first release wrote some that other users could read."""
     with suppress(OSError):
         if _folder().is_dir():
             for path in private_cache(_FOLDER).iterdir():
-                if path.suffix in (_WHOLE, _UNFINISHED) and not path.is_symlink():
+                if path.suffix in (_FINISHED, _UNFINISHED) and not path.is_symlink():
                     make_private(path)
 
 
-def _shells(contents: OffloadedStorage) -> dict[str, torch.Tensor]:
-    return {
-        key: torch.empty(
-            (*shape[:-1], row_bytes(quant_type, shape[-1])), dtype=torch.uint8, device="meta"
-        )
-        for key, (quant_type, shape) in contents.items()
+def _meta_tensors(contents: Shapes) -> dict[str, torch.Tensor]:
+    sizes = {
+        key: (*shape[:-1], row_bytes(kind, shape[-1])) for key, (kind, shape) in contents.items()
     }
+    return {key: torch.empty(size, dtype=torch.uint8, device="meta") for key, size in sizes.items()}
 
 
 @contextmanager
 def _locked() -> Iterator[None]:
-    (path := private_cache(_FOLDER) / "lock").touch(PRIVATE_FILE)
+    path = private_cache(_FOLDER) / "lock"
+    path.touch(PRIVATE_FILE)
     with path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -32,18 +32,18 @@ def test_a_trace_agrees_with_the_counters(
             model = offload.load(llama, dtype="float32", fuse=False)
             tokens = decode(model)
             offload.close(model)
-    lanes, stats = read_trace(path), offload.stats(model)
+    tracks, stats = read_trace(path), offload.stats(model)
     assert torch.equal(tokens, decode(reference))
-    assert set(lanes) == {"Drive", "CPU"}
-    assert total(lanes["Drive"], "read", lambda e: e["args"]["bytes"]) == stats.bytes_read
-    assert total(lanes["CPU"], "pass", lambda e: 1) == stats.passes == 4
-    for lane, name, seconds in [
+    assert set(tracks) == {"Drive", "CPU"}
+    assert total(tracks["Drive"], "read", lambda e: e["args"]["bytes"]) == stats.bytes_read
+    assert total(tracks["CPU"], "pass", lambda e: 1) == stats.passes == 4
+    for track, name, seconds in [
         ("CPU", "product", stats.kernel_seconds),
         ("Drive", "read", stats.read_seconds),
     ]:
-        assert total(lanes[lane], name, lambda e: e["dur"] / 1e6) == pytest.approx(seconds, 0.05)
-    passes = [each for each in lanes["CPU"] if each["name"] == "pass"]
-    assert any(passes[-1]["ts"] < each["ts"] for each in lanes["Drive"])
+        assert total(tracks[track], name, lambda e: e["dur"] / 1e6) == pytest.approx(seconds, 0.05)
+    passes = [each for each in tracks["CPU"] if each["name"] == "pass"]
+    assert any(passes[-1]["ts"] < each["ts"] for each in tracks["Drive"])
 
 
 def test_training_shows_its_writes_and_updates(llama, page_room, tmp_path):
@@ -91,5 +91,5 @@ def test_threads_have_a_track_each_and_the_length_has_a_limit(tmp_path, monkeypa
         thread.join()
         for _ in range(3):
             work()
-    assert {lane: len(own) for lane, own in read_trace(path).items()} == {"CPU": 2, "CPU 2": 1}
+    assert {track: len(own) for track, own in read_trace(path).items()} == {"CPU": 2, "CPU 2": 1}
     assert "first 3 of 5" in caplog.text

@@ -131,8 +131,8 @@ def test_no_limit_leaves_the_machine(tmp_path):
 )
 def test_the_probe_is_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypatch, stored):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(host, "_PROCESSOR_SECONDS", 0)
-    monkeypatch.setattr(host, "_DRIVE_SECONDS", 0)
+    monkeypatch.setattr(host, "PROCESSOR_SECONDS", 0)
+    monkeypatch.setattr(host, "DRIVE_SECONDS", 0)
     monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**23)
     if stored:
         (tmp_path / "probe.json").write_text(stored)
@@ -165,7 +165,7 @@ def test_a_model_on_a_windows_drive_is_warned_of(monkeypatch, caplog, llama):
 
 def test_the_rates_of_training_are_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(training, "_WRITES", 2)
+    monkeypatch.setattr(training, "TIMED_WRITES", 2)
     first, second = (
         (training.matmul_rate(torch.float32), training.drive_rates(tmp_path)) for _ in range(2)
     )
@@ -181,7 +181,7 @@ def test_the_probe_reads_a_checkpoint_that_is_large_uncached_and_has_no_holes(
 ):
     monkeypatch.setenv("OFFLOAD_DIRECT_IO", direct)
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(host, "_PROCESSOR_SECONDS", 0)
+    monkeypatch.setattr(host, "PROCESSOR_SECONDS", 0)
     monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**23)
     monkeypatch.setattr(host, "read_rate", spy := mock.Mock(return_value=1e9))
     with (path := tmp_path / "weights").open("wb") as stream:

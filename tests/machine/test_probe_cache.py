@@ -15,7 +15,7 @@ import offload
 from offload.base.folders import cache_folder
 from offload.kernels.isa import choose_isa
 from offload.machine.description import read_machine
-from offload.machine.probes import cache, cache_file, disturbance, host
+from offload.machine.probes import cache, cache_file, disturbance, host, nodes
 from offload.machine.probes.cache import cached, correct
 from offload.machine.probes.disturbance import Conditions, collecting_disturbances
 
@@ -161,7 +161,7 @@ def test_a_cache_that_cannot_be_written_costs_a_process_one_probe(rates):
 def test_concurrent_writers_keep_each_others_entries(others, monkeypatch):
     """Threads lock as processes do, each with its own descriptor. All measure before any writes."""
     barrier, write = threading.Barrier(6), cache_file.replace_text
-    monkeypatch.setattr(cache_file, "_LOCK_SECONDS", 120)
+    monkeypatch.setattr(cache_file, "LOCK_SECONDS", 120)
     monkeypatch.setattr(cache_file, "replace_text", lambda *a: (time.sleep(0.02), write(*a)))
 
     def measure(_):
@@ -204,7 +204,7 @@ def test_a_far_slower_run_has_the_probe_repeated_but_not_after_each_run(rates):
 def test_under_load_the_processor_is_also_timed_with_one_thread(others, monkeypatch):
     """With more, every sample waits for a thread that is not running."""
     others.busy_cores, before = 4, torch.get_num_threads()
-    monkeypatch.setattr(host, "_PROCESSOR_SECONDS", 0)
+    monkeypatch.setattr(host, "PROCESSOR_SECONDS", 0)
     monkeypatch.setattr(disturbance, "best_thread_count", lambda: 2)
     for name in ("kernel_rate", "unpacking_rate"):
         monkeypatch.setattr(
@@ -212,7 +212,7 @@ def test_under_load_the_processor_is_also_timed_with_one_thread(others, monkeypa
         )
     try:
         torch.set_num_threads(2)
-        found = host._measure_processor(choose_isa(), 2**24)
+        found = host.measure_processor(choose_isa(), 2**24)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
@@ -230,9 +230,9 @@ def machine(others, monkeypatch):
         return rates | {"step_seconds": 1e-5 * slowdown}
 
     drive = {"drive": 2e9, "reading": 1e11, "requests": 1e5, "latency": 1e-4}
-    monkeypatch.setattr(host, "_measure_processor", processor)
-    monkeypatch.setattr(host, "_measure_drive", lambda *_: drive)
-    monkeypatch.setattr("offload.cli.probe._measure_nodes", lambda _: [])
+    monkeypatch.setattr(host, "measure_processor", processor)
+    monkeypatch.setattr(host, "measure_drive", lambda *_: drive)
+    monkeypatch.setattr(nodes, "measure_node", lambda *_: nodes.NodeRates(3e10, 1e-7))
     return others
 
 

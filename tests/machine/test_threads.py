@@ -2,6 +2,7 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,6 @@ from support.tiny import token_ids
 
 import offload
 from offload.base import native
-from offload.machine import threads
 from offload.machine.load import SHORTEST_SECONDS, LoadMeter, allowed_cpus
 from offload.machine.threads import ThreadChoice
 
@@ -83,7 +83,6 @@ def test_only_decoding_gives_up_threads_and_only_by_default(asked, llama, refere
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(LoadMeter, "seconds", SHORTEST_SECONDS)
     monkeypatch.setattr(ThreadChoice, "note_pass", lambda *_: None)
-    monkeypatch.setattr(threads.decoding_threads, "_choice", ThreadChoice(1))
     model, counts = offload.load(llama, dtype=torch.float32, threads=asked), []
     monkeypatch.setattr(LoadMeter, "busy_cores", lambda _: len(allowed_cpus()))
     torch.set_num_threads(2)
@@ -93,6 +92,13 @@ def test_only_decoding_gives_up_threads_and_only_by_default(asked, llama, refere
         return scores
 
     options = {"min_new_tokens": 4, "max_new_tokens": 4}
-    ours = model.generate(token_ids(1, 40), logits_processor=[note], **options)
+
+    def generate():
+        torch.set_num_threads(2)
+        ours = model.generate(token_ids(1, 40), logits_processor=[note], **options)
+        return ours, torch.get_num_threads()
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread starts with no choice of its own.
+        ours, threads_after = pool.submit(generate).result()
     assert torch.equal(ours, reference.generate(token_ids(1, 40), **options))
-    assert (counts, torch.get_num_threads()) == ([2, *[asked or 1] * 3], 2)
+    assert (counts, threads_after) == ([2, *[asked or 1] * 3], 2)

@@ -25,7 +25,7 @@ def hub(tmp_path, monkeypatch, reference):
     server.install(monkeypatch)
     # transformers keeps a client, with the address that the Hub had at its first use.
     monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
-    monkeypatch.setattr(hub_client, "_FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(hub_client, "FIRST_WAIT_SECONDS", 0.001)
     yield server
     server.close()
 
@@ -41,7 +41,7 @@ def leave_free(hub, monkeypatch, free):
 
 
 def assert_loads_offline(hub, expected, has_tokenizer=False):
-    """By offload and by transformers, without a request."""
+    """Checks that offload and transformers both load it without a request."""
     asked = len(hub.requests)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -116,7 +116,7 @@ def test_a_stalled_connection_is_given_up(hub, monkeypatch):
 
 
 def test_a_file_too_large_for_one_request(hub, monkeypatch):
-    monkeypatch.setattr(hub_client, "_MOST_BYTES_A_REQUEST", 400_000)
+    monkeypatch.setattr(hub_client, "MOST_BYTES_A_REQUEST", 400_000)
     assert download() == DATA
     ranges = [each.range for each in hub.requests if each.line.startswith("storage")]
     assert ranges == ["bytes=0-399999", "bytes=400000-799999", "bytes=800000-999999"]

@@ -39,7 +39,7 @@ def wait(queue, ticket):
 
 
 def draw_reads(rng, descriptor, room):
-    """One that is cut into pieces, or many small ones, which go to the kernel together."""
+    """Returns one read that is cut into pieces, or many small ones that go in together."""
     count = rng.choice([1, 3, 100])
     length, address = rng.randint(1, ROOM // count), ctypes.addressof(room)
     offsets = [rng.randrange(len(DATA) - length) for _ in range(count)]
@@ -97,16 +97,16 @@ def test_nothing_arrives_after_all_is_cancelled(queue, descriptor):
         assert all(room.raw == bytes(ROOM) for room in rooms)
 
 
-def test_a_guess_does_not_start_beside_a_quarter_of_the_window(descriptor):
+def test_a_speculative_read_does_not_start_beside_a_quarter_of_the_window(descriptor):
     long, small = 2**28, ctypes.create_string_buffer(2)
     queue, arena = native.core.ReadQueue(4, long, 4 * long), Arena(long)
     reads = [[(descriptor, 0, 1, 1, ctypes.addressof(small) + at)] for at in range(2)]
     with Path("/dev/urandom").open("rb") as slow:
         busy = queue.submit([(slow.fileno(), 0, long, long, arena.address)], 1, False)
-        guess = queue.submit(reads[0], Priority.GUESS, False)
+        speculative = queue.submit(reads[0], Priority.GUESS, False)
         assert wait(queue, queue.submit(reads[1], Priority.BACKGROUND, False)) == 0
         time.sleep(0.01)
-        assert not queue.is_over(guess)
-        assert (wait(queue, busy), wait(queue, guess)) == (0, 0)
+        assert not queue.is_over(speculative)
+        assert (wait(queue, busy), wait(queue, speculative)) == (0, 0)
     assert small.raw == DATA[:1] * 2
     queue.stop()

@@ -8,7 +8,6 @@ from offload import CheckpointError
 from offload.base import native
 from offload.base.sizes import MIB
 from offload.machine.arena import Arena
-from offload.storage import reader as reader_module
 from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Priority, Reader, lead, room_for
 
@@ -62,10 +61,8 @@ def test_unaligned_extents_arrive_whole(engine, path, monkeypatch, refused):
     assert reader.bytes_read == sum(lead(extent) + extent.length for extent in extents)
 
 
-def test_an_urgent_read_overtakes_the_queue_and_cancelling_stops_it(engine, path, monkeypatch):
-    monkeypatch.setattr(reader_module, "_THREADS", 1)
-    monkeypatch.setattr(reader_module, "_PYTHON_THREADS", 1)
-    file, reader, arena = LocalFile(path), Reader(), Arena(16 * MIB)
+def test_an_urgent_read_overtakes_the_queue_and_cancelling_stops_it(engine, path):
+    file, reader, arena = LocalFile(path), Reader(threads=1), Arena(16 * MIB)
     large = Extent(file, 0, 8 * MIB)
     for _ in range(500):
         reader.submit([large], arena.address, Priority.PREFETCH)

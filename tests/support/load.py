@@ -9,7 +9,7 @@ class OtherPrograms:
         self.readings = 0
 
     def meter(self):
-        """As a `LoadMeter` that has run for long enough."""
+        """Returns a stand-in for a `LoadMeter` that has run for long enough."""
         return SimpleNamespace(seconds=1.0, busy_cores=self._read)
 
     def _read(self):

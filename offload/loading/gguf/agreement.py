@@ -78,8 +78,12 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
     refuse_unknown_keys(metadata, family, has_config=True)
 
 
+def _pair(m: Metadata, key: str, name: str, given: Any) -> Pair:
+    return key, m.get(key), name, given
+
+
 def _agree(stated: Any, given: Any) -> bool:
-    """One value agrees with a list that has it for every layer."""
+    """Whether two values agree. One value agrees with a list that has it for every layer."""
     if isinstance(stated, list) and isinstance(given, list):
         return len(stated) == len(given) and all(map(_agree, stated, given))
     if isinstance(given, list):
@@ -90,29 +94,28 @@ def _agree(stated: Any, given: Any) -> bool:
 
 
 def _plain_settings(m: Metadata, config: Any) -> Iterator[Pair]:
-    """A key for which the config has no setting stays unread, and is refused unless it is inert."""
+    """Yields the keys that have a setting. Any other stays unread, and may later be refused."""
     has_experts = m.has_tensor("ffn_gate_inp.weight")
     for key, (names, usual) in _SETTINGS.items():
-        found = [
-            (name, each) for name in names if (each := getattr(config, name, None)) is not None
-        ]
-        name, given = found[0] if found else (names[0], usual)
+        name = next((each for each in names if getattr(config, each, None) is not None), None)
+        given = getattr(config, name) if name else usual
         if given is None:
             continue
         stated = m.uniform(key)
         if stated == 0 and type(usual) is int:  # llama.cpp takes 0 for what is turned off
             stated = usual
         if has_experts or not key.startswith("expert_"):
-            yield key, stated, name, given
+            yield key, stated, name or names[0], given
     functions = [getattr(config, name, None) for name in ("scoring_func", "expert_selection_fn")]
     is_sigmoid = config.model_type in _SIGMOID_ROUTERS or "sigmoid" in functions
-    if (stated := m.get(key := "expert_gating_func")) and has_experts:
-        yield key, stated, "a router of kind", _SIGMOID if is_sigmoid else _SOFTMAX
+    if (stated := m.get("expert_gating_func")) and has_experts:
+        yield "expert_gating_func", stated, "a router of kind", _SIGMOID if is_sigmoid else _SOFTMAX
 
 
 def _attention(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
     if (scale := getattr(config, "attention_multiplier", None)) is not None:
-        stated = m.get(key := "attention.scale")
+        key = "attention.scale"
+        stated = m.get(key)
         yield key, head_size(m) ** -0.5 if stated == 0 else stated, "attention_multiplier", scale
     window, context = getattr(config, "sliding_window", None), m["context_length"]
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * m.layers
@@ -135,19 +138,19 @@ def _rotation(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
     base = rope["rope_theta"]
     if alpha := rope.get("alpha"):  # The converter works Hunyuan's scaling into the base.
         base *= alpha ** (head / (head - 2))
-    yield "rope.freq_base", m.get("rope.freq_base"), "rope_theta", base
-    yield "rope.freq_base_swa", m.get("rope.freq_base_swa"), "rope_theta", local.get("rope_theta")
+    yield _pair(m, "rope.freq_base", "rope_theta", base)
+    yield _pair(m, "rope.freq_base_swa", "rope_theta", local.get("rope_theta"))
     is_whole = rope.get("rope_type") == "proportional" or hasattr(config, "qk_rope_head_dim")
     size = head if is_whole else int(head * rope.get("partial_rotary_factor", 1))
-    yield "rope.dimension_count", m.get("rope.dimension_count"), "a rotary size", size
+    yield _pair(m, "rope.dimension_count", "a rotary size", size)
     for name in ("no_rope_layers", "layer_rope_theta"):
         if (layers := getattr(config, name, None)) and (stated := m.get("attention.rope_pattern")):
             yield "attention.rope_pattern", stated, name, list(map(bool, layers[: m.layers]))
     if m.architecture in ("granite", "granitemoe"):  # The key is their switch for the rotation.
         rotates = getattr(config, "position_embedding_type", "rope") == "rope"
-        yield (key := "rope.scaling.finetuned"), m.get(key), "a rotary embedding", rotates
-    key, name = "attention.temperature_scale", "llama_4_scaling_beta"
-    yield key, m.get(key), name, rope.get(name) or 0
+        yield _pair(m, "rope.scaling.finetuned", "a rotary embedding", rotates)
+    name = "llama_4_scaling_beta"
+    yield _pair(m, "attention.temperature_scale", name, rope.get(name) or 0)
     yield from _scaling(m, family, config, rope)
     yield from _factor_tensors(m, rope)
 
@@ -168,32 +171,35 @@ def _scaling(m: Metadata, family: Family, config: Any, rope: dict[str, Any]) -> 
         yield "rope.scaling.type", stated_kind, "rope_type", kind
     if kind not in ("yarn", "longrope"):
         return
-    original = rope[name := "original_max_position_embeddings"]
-    yield (key := "rope.scaling.original_context_length"), m.get(key) or None, name, original
+    name = "original_max_position_embeddings"
+    original, key = rope[name], "rope.scaling.original_context_length"
+    yield key, m.get(key) or None, name, original
     if kind == "longrope":
         stretch = max(1, config.max_position_embeddings / original)
         usual = math.sqrt(1 + math.log(stretch) / math.log(original))
-        given = rope.get(name := "attention_factor") or usual
-        yield (key := "rope.scaling.attn_factor"), m.get(key), name, given
+        given = rope.get("attention_factor") or usual
+        yield _pair(m, "rope.scaling.attn_factor", "attention_factor", given)
         return
     for name, default in _YARN.items():
         given = default if rope.get(name) is None else rope[name]
-        yield (key := f"rope.scaling.yarn_{name}"), m.get(key), name, given
+        yield _pair(m, f"rope.scaling.yarn_{name}", name, given)
     if given := rope.get("attention_factor"):
         extra = given / (1 + 0.1 * math.log(max(1, factor)))
-        stated = m.get(key := "rope.scaling.attn_factor")
+        key = "rope.scaling.attn_factor"
+        stated = m.get(key)
         if not _agree(stated, given):  # Older converters stored the whole factor for Olmo 3.
             yield key, stated, "an extra attention_factor", extra
-    share = 0.1 if m.architecture == "deepseek2" else 1  # of it, which the converter stores
-    key, given = "rope.scaling.yarn_log_multiplier", share * (rope.get("mscale_all_dim") or 0)
-    yield key, m.get(key), f"{share} * mscale_all_dim", given
+    share = 0.1 if m.architecture == "deepseek2" else 1  # The converter stores this part of it.
+    given = share * (rope.get("mscale_all_dim") or 0)
+    yield _pair(m, "rope.scaling.yarn_log_multiplier", f"{share} * mscale_all_dim", given)
 
 
 def _factor_tensors(m: Metadata, rope: dict[str, Any]) -> Iterator[Pair]:
     for length in ("long", "short"):
         key, name = f"rope_factors_{length}.weight", f"{length}_factor"
         yield key, m.factors(key), name, rope.get(name)
-    if not (stated := m.factors(key := "rope_freqs.weight")):
+    key = "rope_freqs.weight"
+    if not (stated := m.factors(key)):
         return
     if rope.get("rope_type") == "proportional":
         share = stated.count(1) / len(stated)
@@ -203,8 +209,5 @@ def _factor_tensors(m: Metadata, rope: dict[str, Any]) -> Iterator[Pair]:
         given = llama3_factors(rope, len(stated)) if is_llama3 else rope.get("short_factor")
         given = given or [1.0] * len(stated)
         # The converter computes them in float32.
-        is_close = all(
-            math.isclose(*each, rel_tol=1e-3) for each in zip(stated, given, strict=False)
-        )
-        if not is_close:
+        if not all(math.isclose(*each, rel_tol=1e-3) for each in zip(stated, given, strict=False)):
             yield key, stated, "rope_parameters with the factors", given

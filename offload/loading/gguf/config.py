@@ -8,13 +8,7 @@ from typing import Any
 import transformers
 
 from offload.base.errors import CheckpointError, OffloadError, one_line
-from offload.loading.gguf.families import (
-    COMMON,
-    FIXED_KEYS,
-    UNLISTED_SETTINGS,
-    Family,
-    Setting,
-)
+from offload.loading.gguf.families import COMMON, FIXED_KEYS, UNLISTED_SETTINGS, Family, Setting
 from offload.loading.gguf.keys import refuse_unknown_keys
 from offload.loading.gguf.metadata import Metadata
 
@@ -42,9 +36,8 @@ def config_of(metadata: Metadata, family: Family) -> Any:
             "cannot rebuild. Name the model that it was made from with config= (--config)."
         )
     try:
-        model_type = (
-            family.model_type(metadata) if callable(family.model_type) else family.model_type
-        )
+        named = family.model_type
+        model_type = named(metadata) if callable(named) else named
         _require_fixed_keys(metadata, model_type)
         config = _build(metadata, family, transformers.CONFIG_MAPPING[model_type])
     except OffloadError:
@@ -88,12 +81,13 @@ def _build(metadata: Metadata, family: Family, config_class: Any) -> Any:
 
 
 def vocabulary_settings(metadata: Metadata) -> dict[str, Any]:
-    """These are the file's, even beside another model's config."""
+    """Returns the settings of the vocabulary, which are the file's even with `config=`."""
     size = metadata.shape_of("token_embd.weight")[0]
-    settings = {"vocab_size": size, "tie_word_embeddings": "output.weight" not in metadata.tensors}
+    is_tied = "output.weight" not in metadata.tensors
+    settings: dict[str, Any] = {"vocab_size": size, "tie_word_embeddings": is_tied}
     for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = metadata.get(f"tokenizer.ggml.{theirs}_token_id")
-        settings[f"{ours}_token_id"] = token if type(token) is int and 0 <= token < size else None  # type: ignore[assignment]
+        settings[f"{ours}_token_id"] = token if type(token) is int and 0 <= token < size else None
     return settings
 
 
@@ -141,25 +135,19 @@ def _scaling(metadata: Metadata, base: float) -> dict[str, Any]:
             "attention_factor": metadata.get("rope.scaling.attn_factor", 1.0),
         }
     if fixed:
-        return _slowed(fixed, base, metadata["context_length"])
+        return _rope_of_factors(fixed, base, metadata["context_length"])
     factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
     if not factor or kind == "none":
         return {}
-    return {
-        "rope_type": kind,
-        "factor": factor,
-        **_resolve(metadata, _YARN if kind == "yarn" else {}),
-    }
+    yarn = _resolve(metadata, _YARN) if kind == "yarn" else {}
+    return {"rope_type": kind, "factor": factor, **yarn}
 
 
-def _slowed(factors: list[float], base: float, context: int) -> dict[str, Any]:
-    """The rule that gives these factors. Any at all fit longrope, which costs more."""
+def _rope_of_factors(factors: list[float], base: float, context: int) -> dict[str, Any]:
+    """Returns the rope type that gives these factors. longrope fits any, but costs more."""
     if all(each == 1 or each > _STOPPED for each in factors):
-        return (
-            {"rope_type": "proportional", "partial_rotary_factor": factors.count(1) / len(factors)}
-            if max(factors) > 1
-            else {}
-        )
+        share = factors.count(1) / len(factors)
+        return {"rope_type": "proportional", "partial_rotary_factor": share} if share < 1 else {}
     llama3 = {"rope_type": "llama3", "factor": max(factors), **_LLAMA3}
     usual = llama3_factors(llama3 | {"rope_theta": base}, len(factors))
     if all(math.isclose(*each, rel_tol=1e-4) for each in zip(factors, usual, strict=True)):
@@ -174,7 +162,7 @@ def _slowed(factors: list[float], base: float, context: int) -> dict[str, Any]:
 
 
 def llama3_factors(rope: Mapping[str, Any], count: int) -> list[float]:
-    """How much Llama 3's rule slows each of `count` frequencies."""
+    """Returns the factor by which Llama 3's rule slows each of `count` frequencies."""
     low, high, original = (rope[name] for name in _LLAMA3)
     factors = []
     for index in range(count):

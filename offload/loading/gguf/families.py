@@ -14,6 +14,8 @@ Setting = Callable[[Metadata], Any] | str | bool | int | None
 
 
 class Change(Flag):
+    """What llama.cpp's converter does to a model's tensors, which loading must undo."""
+
     NONE = 0
     ROTARY_PAIRS = auto()  # each head's query and key rows alternate between its two halves
     NORMS_PLUS_ONE = auto()
@@ -23,17 +25,19 @@ class Change(Flag):
 
 @dataclass(frozen=True)
 class Family:
+    """How to rebuild the config and the tensors of one GGUF architecture."""
+
     model_type: str | Callable[[Metadata], str] | None  # None if the user must name a config
     settings: Mapping[str, Setting] = field(default_factory=dict)
     changes: Change = Change.NONE
     rope: Mapping[str, Setting] = field(default_factory=dict)
-    local_rope_base: float | None = None  # of layers with a window, if they have their own
+    local_rope_base: float | None = None  # the default base of sliding-window layers, if separate
     configs: tuple[str, ...] = ()  # the model types that are converted so, if not just `model_type`
     always_states_window: bool = False  # so a file that states none has none
 
     @property
     def model_types(self) -> tuple[str, ...]:
-        """Those that a config which the user names may have."""
+        """The model types that a config which the user names may have."""
         return self.configs or (str(self.model_type),)
 
     def made_from(self, *configs: str) -> "Family":
@@ -60,7 +64,8 @@ def _rotary_share(m: Metadata) -> float:
 
 
 def _rotary_sections(m: Metadata) -> list[int]:
-    if any((sections := m["rope.dimension_sections"])[3:]):
+    sections = m["rope.dimension_sections"]
+    if any(sections[3:]):
         raise m.refusal(f"{m.architecture}.rope.dimension_sections")
     return sections[:3]
 
@@ -70,7 +75,7 @@ def _has(leaf: str) -> Setting:
 
 
 def _query_scalar(layers_of_27b: int) -> Setting:
-    """No file states it. Only the 27B models do not use the head size."""
+    """Returns Gemma's query scalar, which no file states: the head size, but for 27B models."""
     return lambda m: (
         m["embedding_length"] // _heads(m) if m.layers == layers_of_27b else head_size(m)
     )
@@ -90,13 +95,14 @@ def _shared_expert_width(m: Metadata) -> int:
 
 
 def _unless_zero(key: str, otherwise: float | None) -> Setting:
-    """llama.cpp takes 0 for a scale or a cap that is turned off."""
+    """Reads a scale or a cap, for which llama.cpp takes 0 to mean that it is turned off."""
     return lambda m: m.get(key) or otherwise
 
 
 def windowed(m: Metadata, period: int, window: int | None = None) -> list[bool]:
     """Whether each layer has a sliding window. The arguments are the architecture's defaults."""
-    pattern = m.get(key := "attention.sliding_window_pattern", period)
+    key = "attention.sliding_window_pattern"
+    pattern = m.get(key, period)
     if not m.get("attention.sliding_window", window):
         return [False] * m.layers
     if not isinstance(pattern, list):  # the last layer of each period sees everything
@@ -127,7 +133,8 @@ def _gemma4_key_heads(has_window: bool) -> Setting:
 
 
 def _gemma4_widths(m: Metadata) -> list[int]:
-    return widths if isinstance(widths := m["feed_forward_length"], list) else [widths]
+    widths = m["feed_forward_length"]
+    return widths if isinstance(widths, list) else [widths]
 
 
 def _per_layer_vocabulary(m: Metadata) -> int:
@@ -142,7 +149,7 @@ def _latent_key_size(m: Metadata) -> int:
 def _deepseek_strength(m: Metadata) -> float | None:
     """The converter stores a tenth of YaRN's `mscale_all_dim`."""
     stored = m.get("rope.scaling.yarn_log_multiplier")
-    return stored and round(stored * 10, 6)
+    return None if stored is None else round(stored * 10, 6)
 
 
 def _temperature_length(m: Metadata) -> int | None:

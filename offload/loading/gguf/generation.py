@@ -47,7 +47,7 @@ def generation_config_of(metadata: Metadata, config: Any) -> Any:
 
 
 def _sampling(metadata: Metadata) -> dict[str, Any]:
-    """The settings, with the two of offload's own that `samplers.follow_llama_cpp` applies."""
+    """Returns the settings, with two of offload's own that `follow_llama_cpp` applies."""
     stated = metadata.under(_PREFIX)
     _refuse_unsupported(metadata, stated)
     order = _order(metadata, stated.get("sequence"))
@@ -63,7 +63,7 @@ def _sampling(metadata: Metadata) -> dict[str, Any]:
 
 
 def _randomness(stated: dict[str, Any], order: list[str]) -> dict[str, Any]:
-    """Puts llama.cpp's ways of turning a sampler off as transformers takes them."""
+    """Translates llama.cpp's ways of turning a sampler off into transformers' ways."""
     if not stated or stated.get("temperature", 1) <= 0:
         return {}
     settings: dict[str, Any] = {"do_sample": True}
@@ -79,7 +79,7 @@ def _randomness(stated: dict[str, Any], order: list[str]) -> dict[str, Any]:
 
 
 def _order(metadata: Metadata, sequence: str | None) -> list[str]:
-    """The settings whose samplers run, in the order in which they run."""
+    """Returns the settings whose samplers run, in the order in which they run."""
     if not sequence:
         return list(_SETTINGS.values())
     spelled = sequence.lower().replace("_", "").replace("-", "").split(";")

@@ -90,7 +90,7 @@ _IS_NEUTRAL: dict[str, Callable[[Metadata, Any], bool]] = {
 
 
 def refuse_unknown_keys(metadata: Metadata, family: Family, has_config: bool) -> None:
-    """Call it once the config is built or compared. `has_config` says that the user gave it."""
+    """Checks the unread keys, once the config is built, or compared if the user `has_config`."""
     unread = metadata.unread_keys()
     if rotated := [key for key in unread if key.startswith("prism.hadamard.")]:
         raise CheckpointError(

@@ -29,7 +29,8 @@ _NO_MODELS = {
 
 
 class Metadata:
-    """A key that starts with neither `general` nor `tokenizer` is the architecture's own.
+    """A GGUF file's keys. One outside `general.` and `tokenizer.` is given without its
+    architecture's prefix.
 
     It records which keys have been read, so that those which nothing follows can be refused.
     """
@@ -49,7 +50,8 @@ class Metadata:
         self.architecture = str(self["general.architecture"])[:40]
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key := self._full(key))
+        key = self._full(key)
+        self._read.add(key)
         return _plain(self._values.get(key, default))
 
     def __getitem__(self, key: str) -> Any:
@@ -58,7 +60,7 @@ class Metadata:
         return value
 
     def uniform(self, key: str, layers: Iterable[int] | None = None) -> Any:
-        """The one value that these layers have, of a key that may list a value for each layer.
+        """Returns the one value that these layers have, if the key lists one for each layer.
 
         A layer that lacks what the key counts has 0, and is passed over.
         """
@@ -78,7 +80,7 @@ class Metadata:
         return [key for key in self._values if key.startswith(prefix)]
 
     def refusal(self, key: str) -> CheckpointError:
-        """The error for a key, named in full, that offload cannot follow."""
+        """Returns the error for a key, named in full, that offload cannot follow."""
         value = reprlib.repr(_plain(self._values[key]))
         key = repr(key[:100])[1:-1]
         name = key.removeprefix(f"{self.architecture}.")
@@ -92,7 +94,7 @@ class Metadata:
 
     @property
     def layers(self) -> int:
-        """Without those that only predict further tokens."""
+        """The number of layers, without those that only predict further tokens."""
         count = self["block_count"] - self.get("nextn_predict_layers", 0)
         if not 0 < count <= len(self.tensors):
             raise CheckpointError(

@@ -30,7 +30,7 @@ _GEMMA3_LONG_CONTEXT = 131072  # the models that have it scale their rotary embe
 
 
 def translate(checkpoint: Checkpoint) -> Checkpoint:
-    """A file of llama.cpp's own comes back as it was."""
+    """Returns the checkpoint with llama.cpp's names. One of llama.cpp's own is unchanged."""
     keys = dict(checkpoint.metadata)
     architecture = str(keys.get("general.architecture"))
     names = _KEY_NAMES | (_MISTRAL3_KEY_NAMES if architecture == "mistral3" else {})
@@ -52,7 +52,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _gemma3_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """The settings that Ollama has in its code, and therefore leaves out of the file."""
+    """Returns the settings that Ollama has in its code, and so leaves out of the file."""
     defaults = {
         "gemma3.attention.layer_norm_rms_epsilon": 1e-6,
         "gemma3.rope.freq_base": 1e6,

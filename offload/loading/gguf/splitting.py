@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 
 class Splitting(NamedTuple):
+    """The pre-tokenizer of a byte-level vocabulary."""
+
     patterns: tuple[str, ...]  # each cuts what the one before it left
     keeps_known_words: bool = False  # a word that is a token is not merged from its bytes
-    adds_start: bool = False  # unless the file says otherwise
+    adds_start: bool = False  # it adds a start token, unless the file says otherwise
 
 
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

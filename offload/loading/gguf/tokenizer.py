@@ -56,27 +56,24 @@ def tokenizer_of(metadata: Metadata) -> Any:
         merges = _known(_listed_merges(metadata), mergeable)
         starts = _byte_level(tokenizer, metadata, vocabulary.ids, merges).adds_start
     elif kind in ("llama", "gemma4"):
-        pairs = (
-            _scored_merges(metadata, vocabulary) if kind == "llama" else _listed_merges(metadata)
-        )
+        is_scored = kind == "llama"
+        pairs = _scored_merges(metadata, vocabulary) if is_scored else _listed_merges(metadata)
         _sentencepiece(tokenizer, metadata, vocabulary.ids, _known(pairs, mergeable))
     else:
         raise _unknown(metadata, f"is of the kind {str(kind)[:40]!r}")
     tokenizer.add_tokens(_added_tokens(metadata, added))
     starts = metadata.get("tokenizer.ggml.add_bos_token", starts) or kind == "gemma4"
     ends = metadata.get("tokenizer.ggml.add_eos_token")
-    around = [
-        [named[name]] if is_added and name in named else []
-        for name, is_added in (("bos_token", starts), ("eos_token", ends))
-    ]
-    tokenizer.post_processor = _surround(around, vocabulary.ids)
+    first = named.get("bos_token") if starts else None
+    last = named.get("eos_token") if ends else None
+    tokenizer.post_processor = _surround(first, last, vocabulary.ids)
     for name, token in named.items():
         setattr(wrapped, name, token)
     return wrapped
 
 
 def is_splitting_unstated(metadata: Metadata) -> bool:
-    """Files from before 2024's converter do not say how their text is split."""
+    """Whether the file does not say how text is split, as those from before 2024 do not."""
     return metadata.get("tokenizer.ggml.model") == "gpt2" and not metadata.get("tokenizer.ggml.pre")
 
 
@@ -109,7 +106,7 @@ def _listed_merges(metadata: Metadata) -> Iterable[tuple[str, str]]:
 
 
 def _scored_merges(metadata: Metadata, vocabulary: Vocabulary) -> Iterable[tuple[str, str]]:
-    """Of all neighbours, those that make the token with the best score are joined first."""
+    """Returns SentencePiece's merges: the pairs that make the best-scored token come first."""
     scores = metadata.get("tokenizer.ggml.scores") or [0] * len(vocabulary.tokens)
     return (
         (token[:cut], token[cut:])
@@ -119,7 +116,7 @@ def _scored_merges(metadata: Metadata, vocabulary: Vocabulary) -> Iterable[tuple
 
 
 def _known(pairs: Iterable[tuple[str, str]], tokens: list[str]) -> list[tuple[str, str]]:
-    """In the vocabulary's own strings: half a million more would raise the process's peak."""
+    """Returns the pairs that make a token, in the vocabulary's own strings to save memory."""
     own = {token: token for token in tokens}
     return [(own[a], own[b]) for a, b in pairs if a in own and b in own and a + b in own]
 
@@ -155,21 +152,20 @@ def _added_tokens(metadata: Metadata, added: dict[str, bool]) -> list[AddedToken
     ]
 
 
-def _surround(around: list[list[str]], vocabulary: dict[str, int]) -> TemplateProcessing:
-    """A token's own text could be taken for the template's syntax, so each goes by a name."""
-    first, last = ([name] * len(side) for name, side in zip(("first", "last"), around, strict=True))
+def _surround(first: str | None, last: str | None, ids: dict[str, int]) -> TemplateProcessing:
+    """Adds these tokens around a text. They go by names, as their text could look like syntax."""
     specials = [
-        {"id": name, "ids": [vocabulary[token]], "tokens": [token]}
-        for name, side in zip(("first", "last"), around, strict=True)
-        for token in side
+        {"id": name, "ids": [ids[token]], "tokens": [token]}
+        for name, token in (("first", first), ("last", last))
+        if token is not None
     ]
-    single = [*first, "$A", *last]
-    return TemplateProcessing(single, [*single, *first, "$B", *last], specials)
+    before = [] if first is None else ["first"]
+    after = [] if last is None else ["last"]
+    single = [*before, "$A", *after]
+    return TemplateProcessing(single, [*single, *before, "$B", *after], specials)
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
-    default, others = (
-        metadata.get("tokenizer.chat_template"),
-        metadata.under("tokenizer.chat_template."),
-    )
+    default = metadata.get("tokenizer.chat_template")
+    others = metadata.under("tokenizer.chat_template.")
     return {"default": default, **others} if default and others else default

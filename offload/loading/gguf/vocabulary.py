@@ -31,6 +31,8 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
 class Vocabulary:
+    """The tokens of a GGUF file, their ids and their roles."""
+
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
         # Ollama lists tokens for images that have no row in the text model's embeddings.
@@ -41,14 +43,14 @@ class Vocabulary:
         self._size = size or len(self.tokens)
 
     def named(self, role: str) -> int | None:
-        """The id of the token that the file names for a role such as "bos"."""
+        """Returns the id of the token that the file names for a role such as "bos"."""
         index = self._metadata.get(f"tokenizer.ggml.{role}_token_id")
         if not self._is_id(index) and self._metadata.get("tokenizer.ggml.model") == "llama":
             index = _SENTENCEPIECE_IDS.get(role)
         return index if self._is_id(index) else None
 
     def end_ids(self) -> list[int]:
-        """llama.cpp's end-of-generation tokens, with the file's own first."""
+        """Returns llama.cpp's end-of-generation tokens, with the file's own first."""
         ends = [self.named(role) for role in ("eos", "eot", "eom")]
         ends += self._metadata.get("tokenizer.ggml.eos_token_ids", [])  # Ollama's
         ends += self._found(_END_TEXTS)
@@ -66,7 +68,7 @@ class Vocabulary:
         return list(filter(self._is_id, self._metadata.get("tokenizer.ggml.suppress_tokens", [])))
 
     def added_tokens(self) -> dict[str, bool]:
-        """The tokens that are found in a text before it is split, and whether each is special.
+        """Returns the tokens that are matched before a text is split, and whether each is special.
 
         llama.cpp takes gpt-oss's <|start|>, <|end|> and the like for plain added tokens, so as to
         print them. They stay special here, since they begin and end a turn.

@@ -27,7 +27,7 @@ _FINDINGS = {"same"}  # fields that hold the result of a check, which no load ca
 
 
 class _QuietCheck:
-    """Looking at the load takes a fifth of a second, so a busy machine is looked at ever less."""
+    """Checks for a quiet machine. That takes 0.2 s, so a busy one is checked ever less often."""
 
     def __init__(self) -> None:
         self._pause, self._next = _FIRST_PAUSE_SECONDS, -math.inf
@@ -48,31 +48,33 @@ _machine = _QuietCheck()
 
 def cached(
     name: str,
-    length: int,
+    nbytes: int,
     measure: Callable[[int], dict[str, float]],
     fields: tuple[str, ...],
     refresh: bool,
 ) -> dict[str, float]:
-    """The best that is known of these fields, which `measure(length)` gives. A result from a much
-    smaller sample than `length` bytes is measured again. Disturbances are reported."""
+    """Returns the best known values of these fields, from the cache or from `measure(nbytes)`. A
+    result from a much smaller sample is measured again. Disturbances are reported."""
     key, is_timed = _key(name), not _FINDINGS.issuperset(fields)
-    kept, provisional = _look_up(read_entries(), key, length, fields)
+    kept, provisional = _look_up(read_entries(), key, nbytes, fields)
     if kept and not refresh and (_is_trusted(kept) or not is_timed):
         return _best(fields, kept)
     if provisional and not refresh and not (_may_retry(provisional) and _machine.is_quiet()):
         report_disturbance(provisional.busy_cores or 0)
         return _best(fields, provisional, kept)
 
-    rates, busy = measure_with_load(lambda: measure(length)) if is_timed else (measure(length), 0)
+    rates, busy = measure_with_load(lambda: measure(nbytes)) if is_timed else (measure(nbytes), 0)
     if not rates:
         return rates
-    retries = provisional.retries + (not refresh) if provisional and busy else 0
-    new = Entry(rates, length, busy, time.time(), retries)
+    retries = 0.0
+    if provisional and busy:
+        retries = provisional.retries if refresh else provisional.retries + 1
+    new = Entry(rates, nbytes, busy, time.time(), retries)
     with changing_entries() as entries:
         if not busy:
             _keep_trusted(entries, key, new)
             return rates
-        kept = _look_up(entries, key, length, fields)[0]  # another process may have written it
+        kept = _look_up(entries, key, nbytes, fields)[0]  # another process may have written it
         if kept and _is_trusted(kept):
             report_disturbance(busy, is_used=False)
             return _best(fields, kept)
@@ -119,11 +121,11 @@ def _key(name: str) -> str:
 
 
 def _look_up(
-    entries: Entries, key: str, length: int, fields: tuple[str, ...]
+    entries: Entries, key: str, nbytes: int, fields: tuple[str, ...]
 ) -> tuple[Entry | None, Entry | None]:
-    """The entry and the provisional one, each if it has these fields from a fair sample."""
+    """Returns the entry and the provisional one, if they have these fields and a fair sample."""
     kept, provisional = (
-        entry if entry and _covers(entry, length) and entry.rates.keys() >= {*fields} else None
+        entry if entry and _covers(entry, nbytes) and entry.rates.keys() >= {*fields} else None
         for entry in (entries.get(key), _provisional(entries, key))
     )
     return kept, provisional
@@ -135,7 +137,7 @@ def _provisional(entries: Entries, key: str) -> Entry | None:
 
 
 def _keep_trusted(entries: Entries, key: str, new: Entry) -> None:
-    """Remembers the disputes that it does not bear out, or each such run would cost a probe."""
+    """Stores an entry, with the disputes that it refutes, so that they cost no further probe."""
     old, provisional = entries.get(key), _provisional(entries, key)
     claims = old.dismissed | old.disputed if old else {}
     dismissed = {
@@ -160,7 +162,7 @@ def _keep_provisional(entries: Entries, key: str, new: Entry) -> Entry:
 
 
 def _best(fields: tuple[str, ...], *entries: Entry | None) -> dict[str, float]:
-    """Load only slows a measurement, so the fastest figure for each field is the least wrong."""
+    """Returns the fastest figure for each field, since load only ever slows a measurement."""
     known = [entry.rates for entry in entries if entry]
     return {
         field: (min if field.endswith(_DURATIONS) else max)(rates[field] for rates in known)
@@ -173,13 +175,13 @@ def _is_trusted(entry: Entry) -> bool:
 
 
 def _may_retry(provisional: Entry) -> bool:
-    """Load that comes and goes would otherwise have every process measure in vain."""
+    """Whether the back-off has passed. Without one, bursts of load would cost many probes."""
     retries = min(provisional.retries, 32)
     return not retries or _age(provisional) >= _RETRY_SECONDS * 2 ** (retries - 1)
 
 
-def _covers(entry: Entry, length: float) -> bool:
-    return 2 * entry.sample_bytes >= length
+def _covers(entry: Entry, nbytes: float) -> bool:
+    return 2 * entry.sample_bytes >= nbytes
 
 
 def _age(entry: Entry) -> float:

@@ -14,7 +14,7 @@ from offload.base.folders import cache_folder, replace_text
 
 FORMAT_VERSION = 1
 
-_LOCK_SECONDS = 5.0
+LOCK_SECONDS = 5.0  # the longest wait for another writer
 _LARGEST = 1e18
 
 # What could not be written to each file. It serves this process, which would else measure again.
@@ -29,9 +29,9 @@ class Entry:
     sample_bytes: float
     busy_cores: float | None = None  # 0 if nothing disturbed it, and None if that is unknown
     measured_at: float = 0  # in seconds since the epoch
-    retries: float = 0  # that began on a quiet machine, and were disturbed all the same
+    retries: float = 0  # the probes that began on a quiet machine, and were still disturbed
     disputed: dict[str, float] = field(default_factory=dict)  # a real run's rates, far from these
-    dismissed: dict[str, float] = field(default_factory=dict)  # those that a probe did not bear out
+    dismissed: dict[str, float] = field(default_factory=dict)  # disputed rates that a probe refuted
 
 
 class Entries:
@@ -65,11 +65,12 @@ def read_entries() -> Entries:
 
 @contextmanager
 def changing_entries() -> Iterator[Entries]:
-    """Processes take turns from reading to writing, so keep the block short."""
+    """Yields the entries and writes any change. Other processes wait, so keep the block short."""
     path = _path()
     with _locked(path.parent):
         before = _read(path)
-        yield (entries := Entries(dict(before)))
+        entries = Entries(dict(before))
+        yield entries
         if entries.stored == before:
             return
         try:
@@ -105,8 +106,9 @@ def _locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            deadline = time.monotonic() + _LOCK_SECONDS
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            deadline = time.monotonic() + LOCK_SECONDS
             while time.monotonic() < deadline:
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,7 +22,7 @@ _parts: ContextVar[list[float] | None] = ContextVar("parts", default=None)
 
 
 class Conditions:
-    """Those of a measurement, from when this is made until it is first asked about them."""
+    """The load during a measurement, from when this is made until it is first asked."""
 
     def __init__(self) -> None:
         self._meter = LoadMeter()
@@ -39,11 +39,11 @@ class Conditions:
         return busy
 
     def rate(self, samples: Iterable[float]) -> float:
-        """The median. Load only slows a sample, so under load the best one is nearer the truth."""
+        """Returns the median, or under load the best sample, since load only slows one."""
         return max(samples) if self.busy_cores else statistics.median(samples)
 
     def seconds(self, samples: Iterable[float]) -> float:
-        """As `rate`, for durations."""
+        """Returns the median duration, or under load the shortest."""
         return min(samples) if self.busy_cores else statistics.median(samples)
 
     def parallel_rate(
@@ -63,7 +63,7 @@ class Conditions:
 
 
 def measure_with_load(measure: Callable[[], dict[str, float]]) -> tuple[dict[str, float], float]:
-    """The result, and the `busy_cores` of the whole or of its most disturbed part."""
+    """Returns the result, and the `busy_cores` of the whole or of its most disturbed part."""
     conditions, parts = Conditions(), list[float]()
     token = _parts.set(parts)
     try:
@@ -86,7 +86,8 @@ _collectors: ContextVar[tuple[Disturbances, ...]] = ContextVar("disturbances", d
 @contextmanager
 def collecting_disturbances() -> Iterator[Disturbances]:
     """Gathers what is reported within the block, for rates that were measured or looked up."""
-    token = _collectors.set((*_collectors.get(), found := Disturbances()))
+    found = Disturbances()
+    token = _collectors.set((*_collectors.get(), found))
     try:
         yield found
     finally:

@@ -35,15 +35,15 @@ from offload.storage.scratch import write_scratch
 
 _RAM_SAMPLE_BYTES = 512 * MIB  # several times the cache that a processor's cores share
 _LEAST_SAMPLE_BYTES = 16 * MIB
-_DRIVE_SAMPLE_BYTES = 256 * MIB
+_DRIVE_SAMPLE_BYTES = 256 * MIB  # the size of the file that is written to time a drive
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
 _SINGLE_READS = 16
 _SMALL_BYTES, _SCATTERED, _SCATTERED_ROUNDS = 12 * 1024, 1024, 11
 _BATCH_TOKENS = 64
-_PROCESSOR_SECONDS = 1.0
-_DRIVE_SECONDS = 1.5
-_FREE_READING = 1e15
+PROCESSOR_SECONDS = 1.0  # how long the processor is timed for
+DRIVE_SECONDS = 1.5  # how long the drive's bulk reads are timed for
+_FREE_READING = 1e15  # the `reading` rate of a drive whose reads do not slow the matmuls
 _LEAST_LATENCY = 1e-6
 _MATRIX = Matrix(torch.bfloat16, 2048, 4096, transposed=False)
 _MATRIX_BYTES = 2 * _MATRIX.inputs * _MATRIX.outputs
@@ -53,13 +53,13 @@ PROBED_QUANT_TYPE = QUANT_TYPES["Q4_K"]
 def probe(
     isa: Isa, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
 ) -> Rates:
-    """The rates of this machine and of the drive under `folder`, using at most `room` bytes."""
+    """Returns the rates of this machine and of the drive under `folder`, within `room` bytes."""
     room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
     device = files[0].device if files else nearest_existing(folder).stat().st_dev
     processor = cached(
         processor_name(isa),
         sample_bytes(room),
-        lambda length: _measure_processor(isa, length),
+        lambda length: measure_processor(isa, length),
         ("ram", "kernel", "flops", "step_seconds", "rounded", "unrounded"),
         refresh,
     )
@@ -67,7 +67,7 @@ def probe(
     drive = cached(
         drive_name(device, all(file.is_direct for file in files)),
         min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
-        lambda length: _measure_drive(isa, folder, device, files, length),
+        lambda length: measure_drive(isa, folder, device, files, length),
         ("drive", "reading", "requests", "latency"),
         refresh,
     )
@@ -83,16 +83,18 @@ def probe(
 
 
 def processor_name(isa: Isa) -> str:
-    """The name under which the processor's rates are cached."""
+    """Returns the name under which the processor's rates are cached."""
     return f"{cpu_name()}, {isa.name}, {torch.get_num_threads()} threads"
 
 
 def drive_name(device: int, is_direct: bool) -> str:
-    """The name under which a drive's rates are cached."""
+    """Returns the name under which a drive's rates are cached."""
     return f"drive {device}, {'direct' if is_direct else 'buffered'}, {cpu_name()}"
 
 
 class RamSample:
+    """Memory that is filled with weights, on which scans and matmuls are timed."""
+
     def __init__(self, isa: Isa, room: int, nodes: Sequence[int] = ()) -> None:
         self._isa = isa
         self.length = sample_bytes(room)
@@ -110,12 +112,11 @@ class RamSample:
         return self.length / (time.perf_counter() - start)
 
     def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
-        return self.rate_over(
-            [self.arena.address], min(self.length, most_bytes or self.length), tokens
-        )
+        nbytes = min(self.length, most_bytes or self.length)
+        return self.rate_over([self.arena.address], nbytes, tokens)
 
     def rate_over(self, addresses: Sequence[int], length: int, tokens: int = 1) -> float:
-        """Of a product with a matrix whose blocks lie there, each of this length."""
+        """Returns the bytes a second of a matmul over blocks of `length` bytes at these places."""
         rows = length // (2 * _MATRIX.inputs)
         matrix = _MATRIX._replace(outputs=rows * len(addresses))
         x, start = self.activations(tokens), time.perf_counter()
@@ -124,7 +125,7 @@ class RamSample:
         return 2 * matrix.outputs * matrix.inputs / (time.perf_counter() - start)
 
     def unpacking_rate(self, rounds: bool) -> float:
-        """In weights of the commonest quantized format."""
+        """Returns the weights a second of a matmul in the commonest quant type."""
         matrix = _MATRIX._replace(encoding=PROBED_QUANT_TYPE)
         matmul = start_matmul(replace(self._isa, rounds=rounds), self.activations(1), matrix, None)
         start = time.perf_counter()
@@ -140,12 +141,12 @@ def sample_bytes(room: int) -> int:
     return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
 
 
-def _measure_processor(isa: Isa, length: int) -> dict[str, float]:
+def measure_processor(isa: Isa, length: int) -> dict[str, float]:
     sample = RamSample(isa, length)
     x, conditions = sample.activations(1), Conditions()
     scans: list[float] = []
     matmuls, steps, rounded, unrounded = [], [], [], []
-    deadline = time.perf_counter() + _PROCESSOR_SECONDS
+    deadline = time.perf_counter() + PROCESSOR_SECONDS
     while len(scans) < 3 or time.perf_counter() < deadline:
         rounded.append(sample.unpacking_rate(rounds=True))
         unrounded.append(sample.unpacking_rate(rounds=False))
@@ -164,7 +165,7 @@ def _measure_processor(isa: Isa, length: int) -> dict[str, float]:
     batched = [batch_rate() for _ in range(5)]
     kernel = conditions.parallel_rate(matmuls, sample.kernel_rate, is_bound_by_cores=False)
     arithmetic_rate = partial(conditions.parallel_rate, is_bound_by_cores=True)
-    if conditions.busy_cores:  # a scan is too long to go uninterrupted, and a product reads RAM too
+    if conditions.busy_cores:  # A scan is too long to go uninterrupted, and a matmul reads RAM too.
         scans.append(kernel)
     return {
         "flops": _BATCH_TOKENS * arithmetic_rate(batched, batch_rate),
@@ -182,7 +183,7 @@ def read_rate(
     seconds: float,
     between: Callable[[], object] = lambda: None,
 ) -> float:
-    """Reads the files from start to end, again and again, as fast as the drive gives them."""
+    """Returns the bytes a second at which the drive gives these files, read over and over."""
     extents = [
         Extent(file, offset, min(_READ_BYTES, file.size - offset))
         for file in files
@@ -206,11 +207,11 @@ def read_rate(
         reader.cancel_all()
 
 
-def _measure_drive(
+def measure_drive(
     isa: Isa, folder: Path, device: int, files: Sequence[LocalFile], room: int
 ) -> dict[str, float]:
-    """Reads the checkpoint itself if it is a fair sample, since a file that has just been written
-    is read faster than an old one. Otherwise a scratch file, where one can be written."""
+    """Times reads of the checkpoint if it is a fair sample, since a file that has just been written
+    is read faster than an old one. Otherwise it reads a scratch file, if it can write one."""
     for place in () if is_fair_sample(files) else (cache_folder(), folder):
         existing = nearest_existing(place)
         if existing.stat().st_dev == device:
@@ -221,8 +222,9 @@ def _measure_drive(
     if not files:
         return {}
     buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
-    found = {"drive": read_rate(files, buffer_bytes, _DRIVE_SECONDS)}
-    found["requests"] = _request_rate(largest := max(files, key=lambda file: file.size))
+    found = {"drive": read_rate(files, buffer_bytes, DRIVE_SECONDS)}
+    largest = max(files, key=lambda file: file.size)
+    found["requests"] = _request_rate(largest)
     late = min(_READ_BYTES, largest.size) * (1 / _single_read_rate(largest) - 1 / found["drive"])
     found["latency"] = max(_LEAST_LATENCY, late)
     if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
@@ -232,14 +234,14 @@ def _measure_drive(
 
 
 def is_fair_sample(files: Sequence[LocalFile]) -> bool:
-    """Neither the holes of a sparse file nor cached pages are read from the drive."""
+    """Whether the files are large and come from the drive, unlike holes and cached pages."""
     stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files if file.is_direct)
     return 2 * stored >= max(2 * _DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
 
 
 def _single_read_rate(file: LocalFile) -> float:
-    """With one read in flight. Under load most reads also wait for a core, so the best counts."""
-    conditions, rate = Conditions(), read_rate([file], _READ_BYTES, _DRIVE_SECONDS / 10)
+    """Returns the rate with one read in flight. Under load, the best single read counts."""
+    conditions, rate = Conditions(), read_rate([file], _READ_BYTES, DRIVE_SECONDS / 10)
     if not conditions.busy_cores:
         return rate
     return max(rate, *(read_rate([file], _READ_BYTES, 0) for _ in range(_SINGLE_READS)))
@@ -265,7 +267,8 @@ def _request_rate(file: LocalFile) -> float:
 def _measure_reading(
     isa: Isa, sample: RamSample, files: Sequence[LocalFile], buffer_bytes: int
 ) -> float:
-    """Reads share the RAM's bandwidth with the products, and in a virtual machine the cores too."""
+    """Returns the bytes read for each second by which reading slows the matmuls. The two share the
+    RAM's bandwidth, and in a virtual machine the cores too."""
     x, offsets = sample.activations(1), itertools.cycle(range(0, sample.length, _MATRIX_BYTES))
     times: list[float] = []
     conditions = Conditions()
@@ -277,7 +280,7 @@ def _measure_reading(
         matmul.multiply([block])
         times.append(time.perf_counter() - start)
 
-    read_rate(files, buffer_bytes, _DRIVE_SECONDS / 2, multiply)
+    read_rate(files, buffer_bytes, DRIVE_SECONDS / 2, multiply)
     count = len(times)
     for _ in range(count):
         multiply()

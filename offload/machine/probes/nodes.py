@@ -1,6 +1,7 @@
 """Measuring each node of memory, and the CXL tier beside RAM."""
 
 import ctypes
+import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from offload.machine.probes.disturbance import Conditions, report_disturbance
 from offload.machine.probes.host import RamSample, sample_bytes
 from offload.machine.rates import CxlRates
 from offload.machine.topology import node_memory
-from offload.memory.resident_sets import golden_draw
 
 _BLOCK_BYTES = 4 * MIB  # a unit, which lies on one tier
 _LINE_WORDS = 8
@@ -27,12 +27,12 @@ _MOST_ROUNDS, _SECONDS = 9, 1.0
 
 
 class NodeRates(NamedTuple):
-    bandwidth: float
-    latency: float | None  # seconds; it takes the native core
+    bandwidth: float  # bytes a second
+    latency: float | None  # in seconds, or None without the native core
 
 
 def measure_node(isa: Isa, node: int) -> NodeRates:
-    """From wherever this process's threads run. Raises OSError where binding is forbidden."""
+    """Measures a node from this process's CPUs. Raises OSError where binding is forbidden."""
     sample = RamSample(isa, node_memory(node).available // 2, [node])
     conditions, scans = Conditions(), [sample.read_rate() for _ in range(3)]
     latency = None if native.MISSING else _latency(sample)
@@ -47,20 +47,22 @@ def probe_cxl(
         f"nodes {[*nodes]} beside {locality.ram_nodes()}, {cpu_name()}, {isa.name}, "
         f"{torch.get_num_threads()} threads",
         sample_bytes(min(ram_room, cxl_room)),
-        lambda length: _measure_tier(isa, nodes, length),
+        lambda nbytes: _measure_tier(isa, nodes, nbytes),
         ("ram", "cxl", "shared"),
         refresh,
     )
     return CxlRates(found["ram"], found["cxl"], found["shared"])
 
 
-def _measure_tier(isa: Isa, nodes: Sequence[int], length: int) -> dict[str, float]:
-    near, far = RamSample(isa, length), RamSample(isa, length, nodes)
+def _measure_tier(isa: Isa, nodes: Sequence[int], nbytes: int) -> dict[str, float]:
+    near, far = RamSample(isa, nbytes), RamSample(isa, nbytes, nodes)
 
     def rate(share: float) -> float:
-        """With this share of the blocks on the tier."""
-        starts = enumerate(range(0, length, _BLOCK_BYTES))
-        blocks = [(far if golden_draw(i) < share else near).arena.address + at for i, at in starts]
+        """Times a matmul with this share of its blocks, evenly spread, on the tier."""
+        blocks = []
+        for index, offset in enumerate(range(0, nbytes, _BLOCK_BYTES)):
+            is_far = math.ceil((index + 1) * share) > math.ceil(index * share)
+            blocks.append((far if is_far else near).arena.address + offset)
         rates, deadline = list[float](), time.perf_counter() + _SECONDS
         conditions = Conditions()
         while len(rates) < _MOST_ROUNDS and (not rates or time.perf_counter() < deadline):
@@ -72,7 +74,7 @@ def _measure_tier(isa: Isa, nodes: Sequence[int], length: int) -> dict[str, floa
 
 
 def _latency(sample: RamSample) -> float:
-    """Each cache line on a random path holds the address of the next."""
+    """Returns the seconds of one load, on a random path where each line points to the next."""
     address = sample.arena.address
     words = numpy.ctypeslib.as_array((ctypes.c_uint64 * (sample.length // 8)).from_address(address))
     lines = len(words) // _LINE_WORDS

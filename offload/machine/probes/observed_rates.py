@@ -32,7 +32,7 @@ _MOST_MIXED = 1.3  # Q4_K_M keeps some matrices in more bits, which raises its m
 
 
 class ObservedRates:
-    """Holds only numbers, so that it can outlive its model and report when that has gone."""
+    """Collects a run's rates. It holds only numbers, so that it can outlive its model."""
 
     def __init__(
         self,
@@ -50,17 +50,17 @@ class ObservedRates:
         self._matmuls: deque[float] = deque(maxlen=_LATEST_TOKENS)  # bytes a second, by token
         self._read_bytes, self._read_seconds = 0, 0.0
 
-    def note_token(self, length: int, seconds: float) -> None:
-        """Takes the bytes and the time of the CPU's products in one pass over a single token."""
-        is_from_ram = length >= _CACHE_MULTIPLE * _cpu_cache_bytes()
+    def note_token(self, nbytes: int, seconds: float) -> None:
+        """Takes the bytes and the time of the CPU's matmuls in one pass over a single token."""
+        is_from_ram = nbytes >= _CACHE_MULTIPLE * _cpu_cache_bytes()
         # Decoding gives up threads on a busy machine. All of them would be at least as fast.
         if is_from_ram and seconds > 0 and (threads := torch.get_num_threads()) <= self._threads:
-            self._matmuls.append(length / seconds)
+            self._matmuls.append(nbytes / seconds)
             self._had_all_threads &= threads == self._threads
 
-    def note_reads(self, length: int, seconds: float) -> None:
+    def note_reads(self, nbytes: int, seconds: float) -> None:
         """Takes the totals so far. The seconds are those for which a read was in flight."""
-        self._read_bytes, self._read_seconds = length, seconds
+        self._read_bytes, self._read_seconds = nbytes, seconds
 
     def report(self) -> None:
         """Corrects the cached rates."""
@@ -84,7 +84,7 @@ class ObservedRates:
 
 
 def _drive_of(files: Sequence[LocalFile]) -> str | None:
-    """None unless every read goes to one and the same drive."""
+    """Returns the drive's name in the cache, or None unless every read goes to that one drive."""
     devices = {file.device for file in files}
     is_plain = all(file.is_direct and not file.mirrors for file in files)
     if len(devices) == 1 and is_plain and is_fair_sample(files):
@@ -94,7 +94,7 @@ def _drive_of(files: Sequence[LocalFile]) -> str | None:
 
 @cache
 def _cpu_cache_bytes(root: Path = Path("/")) -> int:
-    """Of all the caches that the process can use, since the last level may be several."""
+    """Returns the size of all caches that the process can use; the last level may be several."""
     sizes = {}
     for number in allowed_cpus():
         for folder in root.glob(f"sys/devices/system/cpu/cpu{number}/cache/index*"):

@@ -22,16 +22,18 @@ from offload.storage.scratch import WritableFile
 
 _SIDE = 1024
 _WRITE_BYTES = 8 * MIB
-_WRITES = 32
+TIMED_WRITES = 32  # how many blocks of that size are written and read back
 
 
 class DriveRates(NamedTuple):
+    """A drive's rates, in bytes a second."""
+
     read: float
     write: float
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of torch's product of two large matrices on the CPU."""
+    """Returns the FLOP/s of torch's matmul of two large matrices on the CPU."""
     return _matmul_rate(dtype, torch.get_num_threads(), cache_folder())
 
 
@@ -55,7 +57,7 @@ def measure_matmuls(dtype: torch.dtype, side: int = _SIDE, repeats: int = 9) -> 
 
 
 def drive_rates(folder: Path) -> DriveRates:
-    """In a burst. Most SSDs write several times more slowly once their cache is full."""
+    """Returns the rates of a burst. Most SSDs write far more slowly once their cache is full."""
     key = f"writes to drive {nearest_existing(folder).stat().st_dev}"
     return DriveRates(**cached(key, 0, lambda _: _measure_drive(folder), DriveRates._fields, False))
 
@@ -64,14 +66,16 @@ def _measure_drive(folder: Path) -> dict[str, float]:
     file, arena, reader = WritableFile.scratch(folder), Arena(_WRITE_BYTES), Reader()
     try:
         ctypes.memmove(arena.address, os.urandom(_WRITE_BYTES), _WRITE_BYTES)
-        file.reserve(_WRITES * _WRITE_BYTES, ahead=0)
-        extents = [Extent(file, index * _WRITE_BYTES, _WRITE_BYTES) for index in range(_WRITES)]
+        file.reserve(TIMED_WRITES * _WRITE_BYTES, ahead=0)
+        extents = [
+            Extent(file, index * _WRITE_BYTES, _WRITE_BYTES) for index in range(TIMED_WRITES)
+        ]
 
         def rate(move: Callable[[Extent], Ticket]) -> float:
             start = time.perf_counter()
             for ticket in [*map(move, extents)]:
                 reader.wait(ticket)
-            return _WRITES * _WRITE_BYTES / (time.perf_counter() - start)
+            return TIMED_WRITES * _WRITE_BYTES / (time.perf_counter() - start)
 
         return {
             "write": rate(lambda extent: reader.write(extent, arena.address)),

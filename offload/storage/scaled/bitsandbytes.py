@@ -42,12 +42,15 @@ def join_bitsandbytes(parts: Parts, settings: Settings) -> None:
     # Reading one may be a request to a server, so like weights share the first's until they load.
     states: dict[object, _State] = {}
     for kind in ("nf4", "fp4"):
-        for key in parts.prefixes(suffix := f".quant_state.bitsandbytes__{kind}"):
+        suffix = f".quant_state.bitsandbytes__{kind}"
+        for key in parts.prefixes(suffix):
             codes, stored = parts.take(key), parts.take(key + suffix, [torch.uint8], (-1,))
             read = cache(partial(_read_state, parts, key, stored))
-            if (like := (re.sub(r"\.\d+\.", ".", key), codes.extent.length)) not in states:
+            like = re.sub(r"\.\d+\.", ".", key), codes.extent.length
+            if like not in states:
                 states[like] = read()[0]
-            absmax = _Scales(parts, key, state := states[like], read)
+            state = states[like]
+            absmax = _Scales(parts, key, state, read)
             if codes.extent.length != -(-state.rows * state.length // 2):
                 raise parts.misfit(key, f"{codes.extent.length} bytes")
             levels = parts.take(f"{key}.quant_map", _SINGLE, (16,))
@@ -68,7 +71,7 @@ def _read_state(parts: Parts, key: str, stored: StoredTensor) -> tuple[_State, f
 
 
 class _Scales:
-    """One for each block of the flattened weight. They may be quantized in their turn."""
+    """The scale of each block of the flattened weight. The scales may be quantized too."""
 
     def __init__(
         self, parts: Parts, key: str, state: _State, read: Callable[[], tuple[_State, float]]
@@ -81,9 +84,8 @@ class _Scales:
                 parts.take(f"{key}.nested_absmax", _SINGLE, (-(-count // state.nested_block),)),
                 parts.take(f"{key}.nested_quant_map", _SINGLE, (256,)),
             ]
-        self._own = parts.take(
-            f"{key}.absmax", [torch.uint8] if self._nested else _SINGLE, (count,)
-        )
+        dtypes = [torch.uint8] if self._nested else _SINGLE
+        self._own = parts.take(f"{key}.absmax", dtypes, (count,))
 
     def blocks(self, rows: range) -> range:
         _, length, block, _ = self.state
@@ -93,15 +95,13 @@ class _Scales:
         blocks, size = self.blocks(rows), self.state.nested_block
         if not self._nested:
             return [part_of(self._own.extent, blocks, 4)]
-        outer, (absmax, levels) = range(blocks.start // size, -(-blocks.stop // size)), self._nested
-        return [
-            part_of(self._own.extent, blocks, 1),
-            part_of(absmax.extent, outer, 4),
-            levels.extent,
-        ]
+        outer = range(blocks.start // size, -(-blocks.stop // size))
+        absmax, levels = self._nested
+        own = part_of(self._own.extent, blocks, 1)
+        return [own, part_of(absmax.extent, outer, 4), levels.extent]
 
     def at(self, rows: range, found: list[Bytes], step: int) -> NDArray[numpy.float32]:
-        """For every `step`-th element of these rows."""
+        """Returns the scale of every `step`-th element of these rows."""
         (state, offset), blocks = self._read(), self.blocks(rows)
         if state != self.state:
             raise self._misfit

@@ -1,4 +1,4 @@
-"""4-bit GPTQ and AWQ. Both store a matrix by input, so it is turned as a whole after each read."""
+"""4-bit GPTQ and AWQ. Both store a matrix by input, so it is transposed whole after each read."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ Words = NDArray[numpy.uint32]
 
 _INT32 = [torch.int32]
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which holds each of a word's eight outputs
-_BAND = 128  # outputs that are turned at a time, within the cache
+_BAND = 128  # outputs that are transposed at a time, within the cache
 
 
 def join_gptq(parts: Parts, settings: Settings) -> None:
@@ -28,7 +28,11 @@ def join_gptq(parts: Parts, settings: Settings) -> None:
     if layout not in ("gptq", "gptq_v2"):
         raise parts.unsupported(f"GPTQ in the layout {layout[:20]!r}")
     # The first layout stores each zero point less one.
-    lost = numpy.uint32(0x11111111 if layout == "gptq" else 0)
+    zero_offset = numpy.uint32(0x11111111 if layout == "gptq" else 0)
+
+    def zero_points(words: Words) -> Bytes:
+        return _nibbles(words + zero_offset)
+
     seems_reordered: dict[str, bool] = {}
     for module in parts.prefixes(".qweight"):
         own = _four_bit_settings(parts, settings, module, "GPTQ")
@@ -36,10 +40,9 @@ def join_gptq(parts: Parts, settings: Settings) -> None:
         inputs, outputs = 8 * codes.shape[0], codes.shape[1]
         columns, check = _input_order(parts, module, own, inputs, seems_reordered)
         parts.drop(f"{module}.g_idx")
-        turn = partial(_gptq_rows, columns, check)
-        stored = _join(
-            parts, module, own, codes, (outputs, inputs), turn, lambda z: _nibbles(z + lost)
-        )
+        transpose = partial(_gptq_rows, columns, check)
+        shape = outputs, inputs
+        stored = _join(parts, module, own, codes, shape, transpose, zero_points)
         parts.tensors[f"{module}.weight"] = replace(stored, columns=columns)
 
 
@@ -53,17 +56,10 @@ def join_awq(parts: Parts, settings: Settings) -> None:
         own = _four_bit_settings(parts, settings, module, "AWQ")
         codes = parts.take(f"{module}.qweight", _INT32, (-1, -1))
         shape = 8 * codes.shape[1], codes.shape[0]
-        parts.tensors[f"{module}.weight"] = _join(
-            parts,
-            module,
-            own,
-            codes,
-            shape,
-            _awq_rows,
-            lambda z: _nibbles(z)[..., _AWQ_NIBBLES],
-        )
-    for module in parts.prefixes(".scales"):
-        raise parts.unsupported(f"AWQ that also scales activations, as in {module}")
+        stored = _join(parts, module, own, codes, shape, _awq_rows, _awq_zero_points)
+        parts.tensors[f"{module}.weight"] = stored
+    if modules := parts.prefixes(".scales"):
+        raise parts.unsupported(f"AWQ that also scales activations, as in {modules[0]}")
 
 
 def _input_order(
@@ -79,17 +75,16 @@ def _input_order(
     Some configs lack desc_act, and reading a g_idx may be a request to a server. So one is read for
     the same module of all layers and noted in `seems_reordered`. The others wait for their weights.
     """
-    size, key, is_reordered = (
-        _group_size(settings, inputs),
-        f"{module}.g_idx",
-        settings.get("desc_act"),
-    )
+    size = _group_size(settings, inputs)
+    key = f"{module}.g_idx"
+    is_reordered = settings.get("desc_act")
     is_stored = key in parts.tensors and parts.tensors[key].extent.length > 0
     if settings.get("group_size") == -1 or not (is_reordered or is_stored):
         return None, None
     groups = parts.take(key, _INT32, (inputs,))
     if not is_reordered:
-        if (like := re.sub(r"\.\d+\.", ".", module)) not in seems_reordered:
+        like = re.sub(r"\.\d+\.", ".", module)
+        if like not in seems_reordered:
             seems_reordered[like] = bool((numpy.diff(_owners(groups)) < 0).any())
         is_reordered = seems_reordered[like]
     if not is_reordered:
@@ -101,7 +96,7 @@ def _input_order(
 
 
 def _layout(settings: Settings, keys: tuple[str, ...], default: str) -> str:
-    """The first of the keys that is set names it."""
+    """Returns the layout that the first of these keys to be set names."""
     return text_of(next(filter(None, map(settings.common.get, keys)), default))
 
 
@@ -121,10 +116,10 @@ def _join(
     settings: Mapping[str, Any],
     codes: StoredTensor,
     shape: tuple[int, int],
-    turn: Callable[[Words, int], Words],
+    transpose: Callable[[Words, int], Words],
     zero_points: Callable[[Words], Bytes],
 ) -> StoredTensor:
-    """`turn` gives a band's rows, with eight inputs to a word."""
+    """Returns a module's weight. `transpose` gives a band's rows, with eight inputs to a word."""
     outputs, inputs = shape
     size = _group_size(settings, inputs)
     if size <= 0 or inputs % 8 or outputs % 8 or (size % 32 and size < inputs):
@@ -140,9 +135,8 @@ def _join(
         fill(quant_type, out, 4, zero_points(found[2].view("u4")).reshape(groups, -1)[owners].T)
         words = found[0].view("u4").reshape(codes.shape)
         for first in range(0, outputs, _BAND):
-            fill_codes(
-                quant_type, out[first : first + _BAND], 5, turn(words, first).view(numpy.uint8)
-            )
+            band = transpose(words, first).view(numpy.uint8)
+            fill_codes(quant_type, out[first : first + _BAND], 5, band)
 
     extents = [codes.extent, scales.extent, zeros.extent]
     return assembled(quant_type, shape, outputs, lambda _: extents, build)
@@ -159,7 +153,7 @@ def _owners(groups: StoredTensor) -> NDArray[numpy.int32]:
 
 
 def _require_order(misfit: Exception, groups: StoredTensor, size: int) -> None:
-    """A g_idx of zeros is a placeholder, which stands for groups that are in order."""
+    """Raises unless the groups are in order. A g_idx of zeros is a placeholder for that."""
     owners = _owners(groups)
     if owners.any() and (owners != numpy.arange(len(owners)) // size).any():
         raise misfit
@@ -176,6 +170,10 @@ def _by_group(misfit: Exception, groups: StoredTensor, size: int) -> torch.Tenso
 def _nibbles(words: Words) -> Bytes:
     pairs = words.view(numpy.uint8)
     return numpy.stack([pairs & 15, pairs >> 4], -1).reshape(*words.shape, 8)
+
+
+def _awq_zero_points(words: Words) -> Bytes:
+    return _nibbles(words)[..., _AWQ_NIBBLES]
 
 
 def _gptq_rows(

@@ -1,4 +1,4 @@
-"""From a config's quantization_config to weights that carry their scales."""
+"""Reads a quantization_config, and joins each weight with its scales."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,7 +45,7 @@ _WEIGHT_PARTS = (
 
 
 def method_of(name: str, settings: Any) -> str:
-    """Refuses a method, or a setting of one, that offload does not read."""
+    """Returns the quantization method. Refuses one, or a setting, that offload does not read."""
     settings = settings if isinstance(settings, dict) else {}
     is_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = settings.get("quant_method") or ("bitsandbytes" if is_bnb else "an unnamed method")
@@ -56,6 +56,7 @@ def method_of(name: str, settings: Any) -> str:
 
 
 def with_scales(checkpoint: Checkpoint, settings: dict[str, Any] | None) -> Checkpoint:
+    """Returns the checkpoint with each quantized weight and its scales as one tensor."""
     parts = Parts(checkpoint.folder.name, checkpoint.tensors)
     if settings:
         keys, join = _METHODS[method_of(parts.name, settings)]

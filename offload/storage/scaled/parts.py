@@ -28,7 +28,7 @@ class Parts:
     def take(
         self, key: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int, ...] | None = None
     ) -> StoredTensor:
-        """A size of -1 in `shape` is any but 0."""
+        """Removes a tensor, checks it and returns it. A size of -1 in `shape` is any but 0."""
         if (tensor := self.tensors.pop(key, None)) is None:
             raise CheckpointError(f"{self.name} is quantized, and lacks {key}.")
         wanted = tensor.shape if shape is None else shape
@@ -69,15 +69,13 @@ def floats_of(data: Bytes, tensor: StoredTensor) -> NDArray[numpy.float32]:
 
 def fill(quant_type: QuantType, out: Bytes, start: int, values: NDArray[Any]) -> None:
     """Puts a value at this place in each block. They are [rows, blocks], or broadcast to that."""
-    shape, strides = (
-        (len(out), out.shape[1] // quant_type.block_bytes),
-        (out.shape[1], quant_type.block_bytes),
-    )
+    shape = len(out), out.shape[1] // quant_type.block_bytes
+    strides = out.shape[1], quant_type.block_bytes
     numpy.ndarray(shape, values.dtype, out.data, start, strides)[...] = values
 
 
 def fill_codes(quant_type: QuantType, out: Bytes, start: int, codes: Bytes) -> None:
-    """From `start` to each block's end. Short rows are padded."""
+    """Fills each block with codes from byte `start` to its end. Short rows are padded."""
     size, codes = quant_type.block_bytes - start, codes.reshape(len(out), -1)
     if lacking := -codes.shape[1] % size:
         codes = numpy.pad(codes, ((0, 0), (0, lacking)))

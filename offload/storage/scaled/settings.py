@@ -87,7 +87,7 @@ BITSANDBYTES = Keys(
 
 
 def text_of(value: Any) -> str:
-    """A setting in lower case. transformers' config classes hold some as members of an enum."""
+    """Returns a setting in lower case. transformers' configs hold some as members of an enum."""
     return str(getattr(value, "value", value)).lower()
 
 
@@ -102,8 +102,8 @@ class Settings:
         self._rules = self._compile(given.get("dynamic") or {})
 
     def of(self, module: str) -> Mapping[str, Any]:
-        """The settings for one module. As in GPTQModel, the first pattern in `dynamic` that matches
-        the start of its name overrides the common ones."""
+        """Returns one module's settings. As in GPTQModel, the first pattern in `dynamic` that
+        matches the start of its name overrides the common ones."""
         for pattern, overrides in self._rules:
             if self._matches(pattern, module):
                 self._check(overrides, f" for {module} (in `dynamic`)")
@@ -134,7 +134,7 @@ class Settings:
                 raise self._parts.unsupported(setting)
 
     def _compile(self, dynamic: Any) -> list[tuple[Any, Mapping[str, Any]]]:
-        """A pattern that starts with "-:" leaves modules unquantized, which their tensors show."""
+        """Compiles the rules, but for those with "-:", whose modules' tensors are not quantized."""
         if not isinstance(dynamic, dict):
             raise self._parts.unsupported(f"dynamic={str(dynamic)[:60]}")
         rules: list[tuple[Any, Mapping[str, Any]]] = []

@@ -52,7 +52,7 @@ def _named_tile(parts: Parts, settings: Mapping[str, Any]) -> Any:
 def _tile(
     parts: Parts, settings: Mapping[str, Any], weight: StoredTensor, scales: StoredTensor
 ) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, or None if the scales do not fit the settings."""
+    """Returns the rows and columns that share a scale, or None if the scales do not fit."""
     *outer, rows, length = weight.shape
     count, named = math.prod(scales.shape) / math.prod(outer), _named_tile(parts, settings)
     if named is None and count in (1, rows):
@@ -64,7 +64,7 @@ def _tile(
 
 
 def join_mxfp4(parts: Parts, settings: Settings) -> None:
-    """transformers multiplies by the transposes of these."""
+    """Joins each weight as a transposed view, which is how transformers multiplies by it."""
     for key in parts.prefixes("_blocks"):
         codes = parts.take(f"{key}_blocks", [torch.uint8], (-1, -1, -1, 16))
         stored = _mxfp4(codes, parts.take(f"{key}_scales", [torch.uint8], codes.shape[:3]))
@@ -92,12 +92,8 @@ def _fp8(
         table = floats_of(found[1], scales).reshape(-1, across)
         table = numpy.reciprocal(table) if divides else table
         table = table[:, numpy.arange(0, length, quant_type.block) // width]
-        fill(
-            quant_type,
-            out,
-            0,
-            table[band(numpy.arange(wanted.start, wanted.stop)) - band(wanted.start)],
-        )
+        bands = band(numpy.arange(wanted.start, wanted.stop)) - band(wanted.start)
+        fill(quant_type, out, 0, table[bands])
         fill_codes(quant_type, out, 4, found[0])
 
     return assembled(quant_type, weight.shape, 1, sources, build)

@@ -67,7 +67,8 @@ def write_tokenizer(folder, name):
         "<|user|>",
         "<|observation|>",
     ]
-    specials += ["[gMASK]"] * (name == "glm4moe")
+    if name == "glm4moe":
+        specials.append("[gMASK]")
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(TEXT, VOCABULARY, show_progress=False, special_tokens=specials)
     PreTrainedTokenizerFast(
@@ -81,7 +82,7 @@ def convert(source, folder, name, model):
     if name == "granite4":  # the converter knows this kind of layer only by its published name
         config = folder / "config.json"
         config.write_text(config.read_text().replace("full_attention", "attention"))
-    flags = ["--fuse-qkv", "--fuse-gate-up-exps"] * name.endswith("_fused")
+    flags = ["--fuse-qkv", "--fuse-gate-up-exps"] if name.endswith("_fused") else []
     flags += ["--no-mtp"] * name.startswith(("qwen35", "qwen3next"))
     out = folder / "model.gguf"
     command = [sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", out]

@@ -8,7 +8,6 @@ from support.gguf_models import rewrite, sample
 from support.tiny import token_ids
 
 import offload
-from offload.integrations.llama_cpp_samplers import follow_llama_cpp
 
 NORMAL, CONTROL, ADDED = 1, 3, 4
 FIRST = 300  # the id of the first token that `with_tokens` replaces
@@ -155,14 +154,18 @@ USUAL_ORDER = "penalties;top_k;top_p;min_p;temperature"
 @pytest.mark.parametrize("sequence", [None, "temperature;min_p;top_p;top_k;penalties"])
 def test_the_processors_are_llama_cpps_samplers(sequence, tmp_path):
     model = offload.load(sampling(tmp_path, sequence=sequence, **SAMPLERS))
-    config, _ = model._prepare_generation_config(None)
-    model._prepare_special_tokens(config, True, device="cpu")
-    processors = follow_llama_cpp(type(model)._get_logits_processor(model, config, 40), config)
+    recorded = {"return_dict_in_generate": True, "output_scores": True}
     for seed in range(5):
         logits = torch.randn(320, generator=torch.Generator().manual_seed(seed))
         history = logits.topk(40).indices.flip(0)
+
+        def give_logits(module, inputs, output, logits=logits):
+            output.logits = logits.expand_as(output.logits).clone()
+
+        with model.register_forward_hook(give_logits):
+            out = model.generate(history[None], max_new_tokens=1, **recorded)
         expected = llama_cpps_chain(logits, history, sequence or USUAL_ORDER)
-        torch.testing.assert_close(processors(history[None], logits[None])[0], expected)
+        torch.testing.assert_close(out.scores[0][0], expected)
 
 
 def test_generate_samples_as_llama_cpp_does(tmp_path):
