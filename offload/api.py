@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +11,9 @@ from transformers import PreTrainedModel
 from offload.base.errors import UsageError
 from offload.base.sizes import Size
 from offload.base.tracing import trace
-from offload.decoding.speculation.speculator import allow_speculation
-from offload.engine.runtime import find_runtimes, runtimes_of
+from offload.decoding.speculation.speculator import make_speculator
+from offload.engine.runtime import Extensions, find_runtimes, runtime_of, start_runtime
+from offload.engine.settings import RunSettings
 from offload.engine.stats import Stats
 from offload.hybrid.planning.plan import Plan
 from offload.loading.adapter_files import AdapterFiles
@@ -28,13 +30,13 @@ from offload.machine.system import trim_heap
 from offload.memory.budget import check_size
 from offload.memory.cxl.budget import CxlRequest
 from offload.memory.paging.stripes import Folders, Scratch
-from offload.tensor.store import Store
+from offload.tensor.operators import new_context
 from offload.training.adapters import load_adapter, read_adapter_config
 from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.optimizers.adamw import AdamW, AdamW8bit
 from offload.training.optimizers.low_rank import APOLLO, GaLore
 from offload.training.optimizers.zeroth_order import ZerothOrder
-from offload.training.runner import allow_training
+from offload.training.runner import TrainingRunner, allow_training
 
 __all__ = [
     "APOLLO",
@@ -140,10 +142,9 @@ def start(loader: Loader) -> Any:
     """Loads the model, with the opening's adapter and draft."""
     if files := loader.adapter:
         read_adapter_config(files)
-    model = loader.load()
-    allow_training(model, runtime := runtimes_of(model)[0])
-    if loader.draft:
-        allow_speculation(model, runtime, loader)
+    speculation = partial(make_speculator, loader) if loader.draft else None
+    model = loader.load(extensions=Extensions(TrainingRunner, speculation))
+    allow_training(model)
     if files:
         load_adapter(model, files)
     return model
@@ -209,17 +210,17 @@ def wrap(
         raise UsageError("This module is offloaded already.")
     check_size(ram)
     require_count("threads", threads)
-    store = Store(prepare_kernels(threads))
-    store.fuses, store.scratch = bool(fuse), Scratch.of(scratch)
+    context = new_context(prepare_kernels(threads))
+    settings = RunSettings(Scratch.of(scratch), bool(fuse))
     request = gpu_request(0 if gpu is device is None else gpu, device)
-    hardware = Hardware(store.isa, request, cxl=CxlRequest.of(cxl, cxl_nodes))
+    hardware = Hardware(context.isa, request, cxl=CxlRequest.of(cxl, cxl_nodes))
     card, is_named = hardware.find_card(), hardware.request.is_named
     name = getattr(module, "name_or_path", None) or type(module).__name__
     with watching_replacements(module):
-        spill = Spill(module, store, store.scratch.folders[0])
+        spill = Spill(module, context, settings.scratch.folders[0])
         try:
             spill.sketch()
-            needs = ModelSpec.of(name, module, store, card).needs
+            needs = ModelSpec.of(name, module, context, settings, card).needs
             use = choose_use(hardware, card, needs, ram, True, is_named) if card else None
             # The module's own weights are about to be freed.
             budget = budget_for(use.ram_needs if use else needs, ram, freed=needs.whole_bytes)
@@ -231,16 +232,17 @@ def wrap(
         del spill
         module.requires_grad_(False)
         trim_heap()
-        ModelSpec.of(name, module, store, card).start(hardware, budget, use, [file])
+        spec = ModelSpec.of(name, module, context, settings, card)
+        start_runtime(module, spec.assemble(hardware, budget, use, [file]), settings, Extensions())
     return module
 
 
 def stats(model: torch.nn.Module) -> Stats:
     """Bytes moved, hit rate, stalls and peaks of a model from `load` or `wrap`."""
-    return runtimes_of(model)[0].stats()
+    return runtime_of(model).stats()
 
 
 def close(model: torch.nn.Module) -> None:
     """Frees the model's weights and files now, rather than when it is garbage collected."""
-    for runtime in runtimes_of(model):
+    for runtime in find_runtimes(model) or [runtime_of(model)]:
         runtime.close()

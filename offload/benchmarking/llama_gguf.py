@@ -10,7 +10,7 @@ from offload.base.folders import require_space
 from offload.kernels.isa import Isa
 from offload.storage.checkpoint import Checkpoint
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
+from offload.tensor.operators import new_context
 
 
 def require_convertible(config: Any) -> None:
@@ -45,10 +45,10 @@ def write_gguf(path: Path, config: Any, checkpoint: Checkpoint, isa: Isa) -> Non
     types = gguf.GGMLQuantizationType
     type_of = {torch.bfloat16: types.BF16, torch.float16: types.F16, torch.float32: types.F32}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    store, tensors = Store(isa), {}
+    context, tensors = new_context(isa), {}
     for key, stored in checkpoint.tensors.items():
         if name := names.get_name(key, try_suffixes=(".weight", ".bias")):
-            offloaded = OffloadedTensor.of(store, stored)
+            offloaded = OffloadedTensor.of(context, stored)
             tensors[name] = tensor = offloaded if offloaded.ndim > 1 else offloaded.float()
             writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, type_of[tensor.dtype])
     writer.write_header_to_file()

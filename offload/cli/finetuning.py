@@ -21,7 +21,7 @@ from offload.cli.output import note, peak_memory, without_notes
 from offload.cli.progress import Progress
 from offload.cli.signals import noting_signals
 from offload.cli.training_data import DataRequest, TrainingData, read_data
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.loading.architecture import parse_dtype
 from offload.loading.loader import Loader
 from offload.machine.system import peak_process_bytes
@@ -152,7 +152,7 @@ def _run(
     base = api.start(loader)
     try:
         torch.manual_seed(request.data.seed)
-        model = apply_method(base, request.method, runtimes_of(base)[0].store.trainable)
+        model = apply_method(base, request.method, runtime_of(base).settings.trainable)
         end_tokens = data.corpus.end_tokens
         source = Path(request.data.data).expanduser()
         files = [source, *source.rglob("*")]

@@ -26,7 +26,7 @@ def report_perplexity(
     text = read_file(path, encoding).rstrip("\n")
     loader = open_model(model, ctx_size=size, **keywords)
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
-    from offload.engine.runtime import runtime_on
+    from offload.engine.runtime import runtime_of
 
     loader.require_text_model()
     if loader.config.is_encoder_decoder:
@@ -38,7 +38,7 @@ def report_perplexity(
     def show(so_far: Perplexity) -> None:
         note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
 
-    if neurons := runtime_on(loaded := loader.load()).neurons:
+    if neurons := runtime_of(loaded := loader.load()).parts.neurons:
         neurons.masks_prompts = True
     result = measure_perplexity(loaded, chunks, show)
     if as_json:

@@ -51,14 +51,14 @@ def answer_file(
         asked = replace(asked, chat_template=str(read_template(asked.chat_template)))
     with closing(Answers(output, source)) as answers:
         loader = loading.open(model)
-        from offload.engine.runtime import runtime_on
+        from offload.loading.base_record import base_of
 
         origin = origin_of(model, loader, loading, asked, max_tokens, columns or {})
         options = loader, loading, asked, max_tokens, DEFAULT_MAX_TOKENS
         start = cache(partial(start_batch, *options, keeps_ended=False))
         if loading.quantize and "+" in loading.quantize:
             # Only the loaded copy says which experts are rare. The profile changes with each run.
-            base = runtime_on(start()[0]).base
+            base = base_of(start()[0])
             assert base
             origin = with_rare_experts(origin, base.quantization)
         answers.resume(origin)

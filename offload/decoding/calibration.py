@@ -22,7 +22,7 @@ from offload.chat.start_tokens import opening_tokens
 from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
 from offload.devices.interface import CPU
-from offload.engine.runtime import runtime_on
+from offload.engine.runtime import runtime_of
 from offload.loading.conversion.bundles import copy_rows
 from offload.loading.conversion.feed_forward import FeedForward, fingerprint_of
 from offload.loading.loader import Loader
@@ -76,14 +76,16 @@ def calibrate(
     show: Progress,
 ) -> None:
     """The blocks' inputs wait in nameless files, so that RAM holds only two at a time."""
-    runtime = runtime_on(model := opening.load())
-    governor, tokens = runtime.store.governor, len(chunks) * (CHUNK - 2)
+    runtime = runtime_of(model := opening.load())
+    governor, tokens = runtime.parts.governor, len(chunks) * (CHUNK - 2)
     (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
     spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
     require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
     needed = max(fitting_bytes(block.size, tokens) for block in blocks)
     call = Call(1, CHUNK, logit_rows=CHUNK)
-    measuring = runtime.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
+    measuring = (
+        runtime.parts.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
+    )
     claim = partial(
         governor.claim, client := object(), purpose="Calibrating", hint=", or lower --tokens"
     )
@@ -99,12 +101,12 @@ def calibrate(
             for done, chunk in enumerate(chunks):
                 show(f"Reading chunk {done + 1} of {len(chunks)}")
                 _logits(model, chunk)
-        runtime.store.activation_budget.clear_for(0, "Calibrating")
+        runtime.parts.activation_budget.clear_for(0, "Calibrating")
         claim(needed)
         stack.callback(governor.disclaim, client)
         sizes, fingerprint = [e.size for e in blocks], fingerprint_of(opening.checkpoint, blocks)
         fitted = _fit_each(model, blocks, spools, tokens, show)
-        write_profile(path, runtime.needs.name, fingerprint, sizes, fitted)
+        write_profile(path, runtime.parts.needs.name, fingerprint, sizes, fitted)
 
 
 def levels_for(blocks: Sequence[FeedForward]) -> tuple[float, ...]:
@@ -115,7 +117,7 @@ def measure_quality(
     model: Any, chunks: torch.Tensor, levels: Sequence[float], show: Progress
 ) -> list[Quality]:
     """Of a model that was loaded with a sparsity. The first result is without any."""
-    calls, found, dense = runtime_on(model).neurons, [], list[int]()
+    calls, found, dense = runtime_of(model).parts.neurons, [], list[int]()
     assert calls is not None
     calls.masks_prompts = True
     for calls.sparsity in (0, *levels):
@@ -152,7 +154,7 @@ def _spool(spool: IO[bytes], _: Any, args: tuple[torch.Tensor, ...]) -> None:
 def _fit_each(
     model: Any, blocks: Sequence[FeedForward], spools: Sequence[Any], tokens: int, show: Progress
 ) -> Iterator[tuple[BlockProfile, torch.Tensor]]:
-    isa, earlier = runtime_on(model).store.isa, None
+    isa, earlier = runtime_of(model).parts.context.isa, None
     for done, (block, spool) in enumerate(zip(blocks, spools, strict=True)):
         show(f"Fitting block {done + 1} of {len(blocks)}")
         x = torch.empty((tokens, block.size.hidden), dtype=torch.float32, device=CPU)

@@ -56,6 +56,11 @@ class GpuParts:
         ring = self._choice.placement.ring.bytes * (self._multiplied is None)
         return self.use.weight_allowance - ring - sum(shard.length for shard in self._shards)
 
+    @property
+    def current_rates(self) -> Rates:
+        """The probe's rates, as the scheduler has corrected them."""
+        return self.splitter.scheduler.setting.rates
+
     def start(self, isa: Isa, governor: Governor, cache: VramClient | None) -> None:
         use, stream, ring = self.use, governor.stream, self._choice.placement.ring
         tier = VramTier(self.gpu, stream, self._shards, ring, self._multiplied, cache)

@@ -12,19 +12,20 @@ from typing import Any
 
 from transformers.cache_utils import DynamicLayer
 
-from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK
+from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK, ActivationBudget
 from offload.activations.footprint import Call, Footprint, default_cache_layers
 from offload.base.folders import require_spaces
 from offload.engine import kv_inputs
 from offload.engine.packed_batch import PackedBatch, UnpackableError
 from offload.graph.fuser import Fuser
+from offload.kernels.isa import Isa
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 from offload.machine.rates import Rates
+from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager, ring_for
-from offload.tensor.store import Store
 
 _PURPOSE = "The KV cache"
 _MARGIN = 4  # a cache comes back whole only with this part to spare
@@ -36,9 +37,18 @@ class KvTiers:
 
     hands_out_kv_blocks = False
 
-    def __init__(self, model: Any, store: Store, footprint: Footprint, rates: Rates | None) -> None:
-        self._store, self._activation_budget = store, store.activation_budget
-        self.is_rounded = store.kv_cache_mode.is_rounded
+    def __init__(
+        self,
+        model: Any,
+        footprint: Footprint,
+        activation_budget: ActivationBudget,
+        paging: LazyPager,
+        isa: Isa,
+        rates: Rates | None,
+        is_rounded: bool,
+    ) -> None:
+        self._activation_budget, self._governor = activation_budget, activation_budget.governor
+        self._paging, self._isa, self.is_rounded = paging, isa, is_rounded
         self.rates = rates if footprint.is_on_gpu else None
         self.joins_states = bool(footprint.latent_size or footprint.input_size)
         self._footprint = footprint
@@ -48,7 +58,7 @@ class KvTiers:
 
     @property
     def pager(self) -> Pager:
-        return self._store.pager
+        return self._paging.pager
 
     def cover_gathering(self, length: int) -> None:
         if self._activation_budget.is_in_pass and not self.joins_states:  # or else it is claimed
@@ -104,7 +114,7 @@ class KvTiers:
         if not (fuser and fuser.tiles_attention):
             raise UnpackableError("offload's attention cannot take the place of the model's")
         attention, batch.joins_states = fuser.attention, self.joins_states
-        batch.isa = self._store.isa
+        batch.isa = self._isa
         batch.begin()
         try:
             attention.listener, batch.attend_one = batch, attention.attend_causally
@@ -133,7 +143,7 @@ class KvTiers:
 
     def _ring_to_come(self, call: Call, itemsize: int) -> int:
         """It is in RAM, and so takes nothing from a cache in VRAM."""
-        pager = self._store.pager_if_any
+        pager = self._paging.pager_if_any
         wanted = ring_for(self._footprint.kv_block_bytes(call.batch, itemsize))
         missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
         return 0 if self._footprint.is_on_gpu else missing
@@ -155,8 +165,8 @@ class KvTiers:
             each.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
             for each in (self._footprint, self._paged(call, itemsize))
         )
-        can_spill = not self._store.scratch.in_ram or self._footprint.is_on_gpu
-        return whole > paged + ring and (can_spill or bool(self._store.governor.budget.cxl))
+        can_spill = not self._paging.scratch.in_ram or self._footprint.is_on_gpu
+        return whole > paged + ring and (can_spill or bool(self._governor.budget.cxl))
 
     def _fits_whole(self, tiered: list[Any], call: Call, held: int, itemsize: int) -> bool:
         if self.is_rounded:
@@ -181,7 +191,7 @@ class KvTiers:
                 own.layers += [GrowingLayer() for _ in range(self._layers - len(own.layers))]
         if not (whole := [each for own in owners for each in _layers(own, GrowingLayer)]):
             return []
-        governor, scratch = self._store.governor, self._store.scratch
+        governor, scratch = self._governor, self._paging.scratch
         size = self._footprint.cache(call.batch, call.past + call.length, 0, itemsize)
         spilled = size // (itemsize if self.is_rounded else 1) - governor.room_for_pages - held
         require_spaces(scratch.uses(max(0, spilled)), _PURPOSE, "choose another `scratch`")
@@ -198,7 +208,7 @@ class KvTiers:
         self, tiered: Sequence[Any], held: int, call: Call, itemsize: int, can_chunk: bool
     ) -> None:
         """Gives the sheets their share, and starts to read the first layer's."""
-        if (pager := self._store.pager_if_any) is None:
+        if (pager := self._paging.pager_if_any) is None:
             return
         if not tiered and (pager.has_failed or not any(pager.wanted[Role.KEYS :])):
             return
@@ -214,7 +224,7 @@ class KvTiers:
                 self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
             spilled = sum(page.size for page in pages if not pager.resident_slots.is_kept(page))
             ahead = min(
-                spilled // max(1, len(tiered)), self._store.governor.room_for_pages // _AHEAD_SHARE
+                spilled // max(1, len(tiered)), self._governor.room_for_pages // _AHEAD_SHARE
             )
             if ahead > 2 * pager.lingering + pager.page_bytes:
                 self.open_ring(itemsize, call.batch, ahead)
@@ -228,7 +238,7 @@ class KvTiers:
                 pager.expect(pages, pager.lingering)
 
     def _leave_vram_to(self, length: int) -> None:
-        ledger, pager, governor = self._activation_budget.ledger, self.pager, self._store.governor
+        ledger, pager, governor = self._activation_budget.ledger, self.pager, self._governor
         before = ledger.claim_of(self._in_vram)
         if ledger is governor or pager.has_training_state or length == before:
             return

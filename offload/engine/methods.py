@@ -1,7 +1,6 @@
 """The methods of a model that would move or copy all of its weights, and their replacements."""
 
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,21 +11,23 @@ from offload.base.errors import UsageError
 from offload.base.sizes import MB
 from offload.engine.saving import save_pretrained
 from offload.integrations.llama_cpp_samplers import follow_llama_cpp
-from offload.integrations.patching import surround
+from offload.integrations.patching import replace_method, surround
 from offload.integrations.sampling import quicken
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 
 _LEAST_GUARDED_BYTES = MB
 
 
-def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) -> None:
-    chosen, gpu = getattr(model, "dtype", None), store.gpu_device
+def replace_methods(
+    model: Any, context: TensorContext, stored_dtype: torch.dtype | None, fuses: bool
+) -> None:
+    chosen, gpu = getattr(model, "dtype", None), context.gpu_device
 
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return type(model).save_pretrained(model, *args, **kwargs)
         dtype = stored_dtype if model.dtype is chosen else None
-        return save_pretrained(model, store, dtype, *args, **kwargs)
+        return save_pretrained(model, context, dtype, *args, **kwargs)
 
     def to(model: Any, *args: Any, **kwargs: Any) -> Any:
         """The device is checked first: torch would fail on one that is absent, less clearly."""
@@ -47,16 +48,13 @@ def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) 
         def cast(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(convert(torch.empty(0, dtype=tensor.dtype)).dtype)
 
-        try:
-            store.is_converting = True
+        with context.converting():
             return type(model)._apply(model, cast if gpu else convert, *args, **kwargs)
-        finally:
-            store.is_converting = False
 
     def processors(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         built = type(model)._get_logits_processor(model, generation_config, *args, **kwargs)
         built = follow_llama_cpp(built, generation_config)
-        return quicken(built) if store.fuses else built
+        return quicken(built) if fuses else built
 
     methods: dict[str, Callable[..., Any]] = {"to": to, "cuda": cuda, "_apply": apply}
     if isinstance(model, PreTrainedModel):
@@ -66,7 +64,7 @@ def replace_methods(model: Any, store: Store, stored_dtype: torch.dtype | None) 
     if hasattr(model, "_get_logits_processor"):
         methods["_get_logits_processor"] = processors
     for name, method in methods.items():
-        setattr(model, name, MethodType(method, model))
+        replace_method(model, name, method)
 
 
 def flatten_inputs_of_plain_head(model: Any) -> None:

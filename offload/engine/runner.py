@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.activations.context import context_limit, position_limit
-from offload.activations.footprint import Call, Footprint, generates
+from offload.activations.footprint import Call, generates
 from offload.activations.generation import describe_generation, least_bytes
 from offload.activations.retained import Retained
 from offload.base import tracing
@@ -25,15 +25,20 @@ from offload.engine.kv_tiers import KvTiers
 from offload.engine.moving import CALLBACKS, call_at
 from offload.engine.out_of_memory import retrying
 from offload.engine.packed_batch import PackedBatch, holds_states
+from offload.engine.parts import Parts
+from offload.engine.rate_watch import RateWatch
+from offload.engine.settings import RunSettings
 from offload.engine.stats import SpeculationStats
 from offload.graph.fuser import Fuser, Fusers
+from offload.graph.on_cpu import CpuExecutor
+from offload.graph.on_gpu import CaptureStatus, GpuExecutor
+from offload.graph.state import Target
+from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS
 from offload.integrations.keywords import asks, cache_in
-from offload.integrations.patching import surround
+from offload.integrations.patching import Forward, surround
 from offload.kv_cache import caches
-from offload.machine.rates import Rates
 from offload.machine.threads import decoding_threads
 from offload.memory.budget import RefusalError
-from offload.tensor.store import Store
 
 _SOURCES = ("input_ids", "inputs_embeds", "input_features", "pixel_values")
 _LEAST_MARGIN = 1.01
@@ -45,6 +50,12 @@ class Training(Protocol):
 
 
 class Speculation(Protocol):
+    """Answers decoding steps from draft tokens that were checked ahead."""
+
+    @property
+    def steady_length(self) -> int:
+        """Passes of up to so many tokens alternate now, and so share one claim."""
+
     def answering(
         self, model: Any, inputs: Any, setting: Callable[[str], Any]
     ) -> AbstractContextManager[None]: ...
@@ -66,41 +77,50 @@ class _Invocation(NamedTuple):
 
 
 class ModelRunner(Locked):
-    training: Training | None = None
-    speculation: Speculation | None = None
-    checks_length = True  # not of a draft, whose cache holds more guesses than positions
-    steady_length = 0  # passes of up to so many tokens take turns, and so share one claim
+    """Stands around a model's `forward` and `generate`."""
 
     def __init__(
         self,
         model: Any,
-        store: Store,
-        footprint: Footprint,
-        ctx_size: int | None,
-        rates: Rates | None,
+        parts: Parts,
+        settings: RunSettings,
+        watch: RateWatch,
+        training: Training | None,
+        speculation: Speculation | None,
     ) -> None:
         super().__init__()
-        self._activation_budget = activation_budget = store.activation_budget
-        self.fusers = Fusers(store, footprint.is_on_gpu) if generates(model) else None
-        self._splitter = store.splitter
-        self._gpu = activation_budget.vram.tier.gpu if activation_budget.vram else None
-        self._device = store.gpu_device and (store.gpu_device if footprint.is_on_gpu else CPU)
-        self._footprint = footprint
+        self.training, self.speculation, self._watch = training, speculation, watch
+        self._activation_budget = activation_budget = parts.activation_budget
+        self._footprint = footprint = parts.footprint
+        self._tensors, self._is_draft = parts.context, settings.is_draft
+        self._gpu = parts.gpu.gpu if parts.gpu else None
+        self._splitter = parts.gpu.splitter if parts.gpu else None
+        self._device = self._gpu and (self._gpu.device if footprint.is_on_gpu else CPU)
+        self.fusers = _make_fusers(parts, settings.fuses) if generates(model) else None
         self._outermost = threading.Lock()  # as a flag that Ctrl-C cannot leave set
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"
-        self.keys = KvTiers(model, store, footprint, rates)
+        self.keys = KvTiers(
+            model,
+            footprint,
+            activation_budget,
+            parts.paging,
+            parts.context.isa,
+            parts.rates,
+            settings.kv_cache_mode.is_rounded,
+        )
         self._chunks = Chunks(model, self.cache_name, activation_budget, self.keys)
         self._positional = _positional(model.forward)
         self._generates = generates(model)
         self._positions = position_limit(model)
-        self._context = ctx_size or (context_limit(model.config) if self._generates else None)
+        own_limit = context_limit(model.config) if self._generates else None
+        self._context = settings.ctx_size or own_limit
         self._retained = Retained(activation_budget, footprint)
         self._prompts = 0  # that `generate` has been given
         self._turn = 0  # counts the outermost calls
 
     def install(self, model: Any) -> None:
-        self._surround(model, "forward", self._run)
+        self._surround(model, "forward", self._run_watched)
         if self._generates and hasattr(model, "generate"):
             self._surround(model, "generate", self._generate)
             if model.config.is_encoder_decoder and (encoder := model.get_encoder()) is not model:
@@ -217,7 +237,7 @@ class ModelRunner(Locked):
         return forward(*args, **kwargs)
 
     def _check_length(self, tokens: int, is_prompt: bool) -> None:
-        if not self.checks_length:
+        if self._is_draft:  # Its cache holds more draft tokens than positions.
             return
         limit = min(filter(None, (self._positions, is_prompt and self._context)), default=tokens)
         if tokens > limit and is_prompt:
@@ -226,6 +246,12 @@ class ModelRunner(Locked):
             )
         if tokens > limit:
             raise UsageError(f"The context of {limit} tokens is full. Lower max_new_tokens.")
+
+    def _run_watched(self, model: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        before = self._watch.counters()
+        output = self._run(model, forward, args, kwargs)
+        self._watch.note_pass(args[0] if args else kwargs.get("input_ids"), before)
+        return output
 
     def _run(
         self, model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -296,7 +322,8 @@ class ModelRunner(Locked):
                 activation_budget.cover_other_call()
                 return forward(*args, **kwargs)
             fuser = self.fusers.of(model) if self.fusers else None
-            with fuser.around_pass(given, call, self._turn) if fuser else nullcontext():
+            turn = self._turn + self._tensors.changes
+            with fuser.around_pass(given, call, turn) if fuser else nullcontext():
                 is_ours = bool(fuser and fuser.tiles_attention)
                 activation_budget.begin(self._signature(call), is_ours)
                 self._retained.add_step(call, model.dtype.itemsize)
@@ -310,7 +337,8 @@ class ModelRunner(Locked):
         """Packs of about the same size share a claim, so that few weights come and go."""
         if call.sequences:
             return (-call.length.bit_length(),)
-        steady = self.steady_length
+        steady = DRAFT_PASS_TOKENS if self._is_draft else 0
+        steady = self.speculation.steady_length if self.speculation else steady
         return call.batch, max(call.length, steady), max(call.logit_rows, steady), call.past == 0
 
     def _run_text(
@@ -372,6 +400,20 @@ class ModelRunner(Locked):
             return int(encoded[0].shape[-2])
         source = given.get("input_ids")
         return self._footprint.encoder_length if source is None else source.shape[-1]
+
+
+def _make_fusers(parts: Parts, is_on: bool) -> Fusers:
+    isa, gpu, status = parts.context.isa, parts.gpu, CaptureStatus()
+
+    def make_executor(recording: Any, arena: torch.Tensor) -> CpuExecutor | GpuExecutor:
+        if gpu and parts.footprint.is_on_gpu:
+            tier = gpu.vram.tier
+            return GpuExecutor(recording, arena, parts.governor, gpu.splitter, tier, status)
+        experts = parts.mixture.runner if parts.mixture else None
+        return CpuExecutor(recording, arena, parts.governor, isa, parts.context.matmul, experts)
+
+    device = gpu.gpu.device if gpu and parts.footprint.is_on_gpu else CPU
+    return Fusers(Target(device, isa, parts.activation_budget, make_executor), status, is_on)
 
 
 def _positional(function: Callable[..., Any]) -> list[str]:

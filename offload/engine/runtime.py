@@ -1,228 +1,132 @@
-"""An open model: its memory, and the methods that are replaced on it."""
+"""A loaded model's runtime: starting it, finding it from the model, and closing it."""
 
 import logging
-import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub.utils import tqdm
 
-from offload.activations.budget import ActivationBudget
-from offload.activations.footprint import Footprint
 from offload.base.errors import UsageError
-from offload.engine.gpu_parts import GpuChoice, GpuParts
+from offload.engine.counters import collect_stats
 from offload.engine.methods import flatten_inputs_of_plain_head, replace_methods
+from offload.engine.parts import Parts, fill
 from offload.engine.precision import note_stored_precision
 from offload.engine.rate_watch import RateWatch
-from offload.engine.runner import ModelRunner
-from offload.engine.stats import Stats, with_cxl, with_experts, with_gpu, with_neurons, with_pager
-from offload.experts.mixture import Mixture
+from offload.engine.runner import ModelRunner, Speculation, Training
+from offload.engine.settings import RunSettings
+from offload.engine.stats import Stats
 from offload.experts.profile import Profile
-from offload.hybrid.planning.needs import Needs
-from offload.layers.inventory import WeightInventory
-from offload.layers.neuron_forward import NeuronCalls
-from offload.loading.base_record import BaseRecord
-from offload.memory.budget import Budget
-from offload.memory.cyclic import CyclicStream
-from offload.memory.governor import Cache, Governor
-from offload.neurons.gathering import Gatherer
-from offload.storage.files import LocalFile
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 
 _ATTRIBUTE = "_offload_runtime"
 _runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 
+class Extensions(NamedTuple):
+    """Makes, from a model and its parts, the handlers that higher layers add to its passes."""
+
+    training: Callable[[Any, Parts], Training] | None = None
+    speculation: Callable[[Any, Parts], Speculation] | None = None
+
+
 class Runtime:
-    """Belongs to the model and never refers to it, so that it goes when the model does."""
+    """Belongs to a model and never refers to it, so that it is collected when the model is."""
 
     def __init__(
         self,
-        store: Store,
-        inventory: WeightInventory,
-        footprint: Footprint,
-        needs: Needs,
-        budget: Budget,
-        files: list[LocalFile],
-        choice: GpuChoice | None,
+        parts: Parts,
+        settings: RunSettings,
+        runner: ModelRunner,
+        savers: Sequence[Callable[[], object]],
+        draft: "Runtime | None",
+        origin: object,
     ) -> None:
-        self.needs, self._rates = needs, choice.rates if choice else None
-        footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
-        self.store, self.footprint, self._files = store, footprint, files
-        inventory.link()
-        self._side = side = GpuParts(choice, inventory) if choice else None
-        drives = max((len(each.mirrors.copies) for each in files if each.mirrors), default=1)
-        most, for_vram = budget.ceiling + budget.cxl_limit, side.units if side else ()
-        self._stream = CyclicStream(
-            inventory.units, most, side.gpu if side else None, for_vram, budget.cxl, drives
-        )
-        overhead = side.use.ram_needs.overhead if side else needs.overhead
-        self.layers, self.mixture = inventory.layers, None
-        if needs.experts:
-            gpu = side.gpu if side and footprint.is_on_gpu else None
-            shared = most, self._stream.residency.reader
-            vram = side.expert_allowance if side else 0
-            self.mixture = Mixture(
-                store.isa, self.layers, needs.experts, *shared, gpu, vram, budget.cxl
-            )
-            store.experts = self.mixture.runner
-        self.neurons = NeuronCalls(inventory.bundled, store) if inventory.bundled else None
-        cache: Cache | None = self.mixture
-        if self.neurons and self.neurons.skips:
-            self.neurons.gatherer = Gatherer(store.isa, self.neurons.layers, self._stream)
-            cache = self.neurons.gatherer.recent
-        self._governor = governor = Governor(self._stream, budget, overhead, cache)
-        self._save_profile: Callable[[], object] = lambda: None
-        if side:
-            side.start(store.isa, governor, self.mixture.vram if self.mixture else None)
-            if self.mixture:
-                self.mixture.share_gpu(side.splitter)
-            if self.neurons and self.neurons.skips:
-                self.neurons.gatherer.splitter = side.splitter
-        store.start(
-            governor,
-            ActivationBudget(governor, footprint, side.vram if side else None),
-            side.splitter if side else None,
-        )
-        self._watch = RateWatch(store, needs, files, bool(self.neurons and self.neurons.skips))
-        # On closing, on collection, or at exit.
-        self._correct_rates = weakref.finalize(self, self._watch.observed.report)
-        self.scheduler = side.splitter.scheduler if side else None
-        self.companions: list[Runtime] = []  # that are closed with it
-        self.base: BaseRecord | None = None  # for adapters, if the model came from a checkpoint
-        _runtimes.add(self)
-
-    def fill(self) -> None:
-        """Reads the weights that stay in VRAM, and then those that stay in RAM."""
-        side, governor = self._side, self._governor
-        working = self.needs.in_vram if self.footprint.is_on_gpu else self.needs.in_ram
-        # Master weights will take the place of those that would be read now.
-        aside = sys.maxsize if self.store.trains else working.cache + working.step
-        expect = partial(self.store.activation_budget.expect, aside)
-        with tqdm(desc="Loading", unit="B", unit_scale=True, disable=None, leave=False) as bar:
-            if side:
-                if self.footprint.is_on_gpu:
-                    expect()
-                bar.total = side.vram.tier.missing_bytes(side.vram.allowance)
-                side.vram.fill(bar.update)
-            expect()
-            governor.run(governor.rebalance)
-            bar.total = bar.n + self._stream.kept_bytes
-            bar.total += self.mixture.bytes_to_fill() if self.mixture else 0
-            governor.run(self._stream.fill, bar.update)
-            if self.mixture:
-                governor.run(self.mixture.fill, bar.update)
-        if self.store.trains:
-            self.store.activation_budget.ledger.disclaim(self.store.activation_budget)
-        self._stream.residency.stall_seconds = 0
-        self._watch.note_reads()
-        for owner in (self._stream, self.mixture and self.mixture.ram):
-            if owner and owner.residency.cxl:
-                owner.residency.cxl.verify()
-
-    def keep_profile(self, path: Path, fingerprint: str) -> None:
-        """Before `fill`. It is saved on closing, on collection, or at exit."""
-        if self.mixture:
-            profile = Profile(path, self.layers, self.mixture.usage, fingerprint)
-            self._save_profile = weakref.finalize(self, profile.save)
-        else:
-            logging.getLogger("offload").warning(
-                f"{self.needs.name} has no experts to keep in {path}."
-            )
-
-    def attach(self, model: Any, ctx_size: int | None, stored_dtype: torch.dtype | None) -> None:
-        """`stored_dtype` is the checkpoint's, if the model's own was chosen only for speed."""
-        self.runner = ModelRunner(model, self.store, self.footprint, ctx_size, self._rates)
-        self.runner.install(model)
-        self._watch.install(model)
-        flatten_inputs_of_plain_head(model)
-        if self.neurons:
-            self.neurons.take_over(model)
-        replace_methods(model, self.store, stored_dtype)
-        note_stored_precision(model, stored_dtype)
-        setattr(model, _ATTRIBUTE, self)
+        """The `savers` run once: on closing, on collection or at exit. The `draft` is closed with
+        this runtime. `origin` is loading's record of the checkpoint, if there was one."""
+        self.parts, self.settings, self.runner, self.origin = parts, settings, runner, origin
+        self._draft = draft
+        self._savers = [weakref.finalize(self, each) for each in savers]
 
     def stats(self) -> Stats:
-        stats = self._dense_stats()
-        if fusers := self.runner.fusers:
-            stats = replace(
-                stats, fusion=fusers.stats(), attention_seconds=self.store.attention_seconds
-            )
-        if self.neurons and self.neurons.skips:
-            stats = with_neurons(stats, self.neurons.gatherer)
-        if speculation := self.runner.speculation:
-            stats = replace(stats, speculation=speculation.stats())
-        is_open = not self._governor.is_closed
-        if self.mixture:
-            stats = with_experts(stats, self.mixture, self._stream, is_open)
-        return with_cxl(stats, self._governor) if self._governor.budget.cxl else stats
-
-    def _dense_stats(self) -> Stats:
-        stream, store, needs, side = self._stream, self.store, self.needs, self._side
-        absent = needs.without_padding(max(0, stream.demand.total - stream.kept_bytes))
-        in_vram = side.vram.tier.resident_bytes if side else 0
-        if self.footprint.is_on_gpu:
-            in_vram += needs.weight_bytes - needs.tiered_bytes
-        is_open = not self._governor.is_closed
-        stats = Stats(
-            budget_bytes=self._governor.budget.limit,
-            peak_bytes=self._governor.peak_bytes,
-            weight_bytes=needs.weight_bytes,
-            resident_bytes=is_open
-            * max(0, needs.weight_bytes - needs.experts.weight_bytes - in_vram - absent),
-            passes=store.activation_budget.passes,
-            bytes_read=stream.residency.reader.bytes_read,
-            read_seconds=stream.residency.reader.busy_seconds,
-            stall_seconds=stream.residency.stall_seconds,
-            hit_rate=1 - stream.bytes_missed / max(1, stream.bytes_used),
-            kernel_bytes=side.splitter.cpu_bytes if side else store.kernel_bytes,
-            kernel_seconds=side.splitter.cpu_seconds if side else store.kernel_seconds,
-            kernels=store.isa.name,
-            direct_io=all(file.is_direct for file in self._files),
-        )
-        if pager := store.pager_if_any:
-            stats = with_pager(stats, pager)
-        return with_gpu(stats, side, stream, is_open * in_vram) if side else stats
+        fusers, speculation = self.runner.fusers, self.runner.speculation
+        fusion = fusers.stats() if fusers else None
+        return collect_stats(self.parts, fusion, speculation.stats() if speculation else None)
 
     def close(self) -> None:
         _runtimes.discard(self)
-        self._save_profile()
-        self._correct_rates()
-        for companion in self.companions:
-            companion.close()
+        for save in self._savers:
+            save()
+        if self._draft:
+            self._draft.close()
         if self.runner.fusers:
             self.runner.fusers.close()
-        self._governor.close()
-        for file in self._files:
+        self.parts.governor.close()
+        for file in self.parts.files:
             file.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
-        return self  # a copy of the model shares its weights and its budget
+        return self  # A copy of the model shares its weights and its budget.
 
     def __reduce__(self) -> Any:
         raise UsageError("An offloaded model cannot be pickled. Use save_pretrained.")
 
 
-def runtime_on(model: Any) -> Runtime:
-    """Of a model that `load` has just given."""
-    return vars(model)[_ATTRIBUTE]
+def start_runtime(
+    model: Any,
+    parts: Parts,
+    settings: RunSettings,
+    extensions: Extensions,
+    draft: Runtime | None = None,
+    origin: object = None,
+) -> None:
+    """Replaces the model's methods, and reads the weights that stay in memory."""
+    watch = RateWatch(
+        parts.context, parts.governor, parts.needs, parts.files, parts.gatherer is not None
+    )
+    training = extensions.training(model, parts) if extensions.training else None
+    speculation = extensions.speculation(model, parts) if extensions.speculation else None
+    runner = ModelRunner(model, parts, settings, watch, training, speculation)
+    runner.install(model)
+    flatten_inputs_of_plain_head(model)
+    if parts.neurons:
+        parts.neurons.take_over(model)
+    replace_methods(model, parts.context, settings.stored_dtype, settings.fuses)
+    note_stored_precision(model, settings.stored_dtype)
+    savers: list[Callable[[], object]] = [watch.observed.report]
+    if settings.expert_profile:
+        path, fingerprint = settings.expert_profile
+        if parts.mixture:
+            profile = Profile(path, parts.expert_layers, parts.mixture.usage, fingerprint)
+            savers.insert(0, profile.save)
+        else:
+            message = f"{parts.needs.name} has no experts to keep in {path}."
+            logging.getLogger("offload").warning(message)
+    runtime = Runtime(parts, settings, runner, savers, draft, origin)
+    setattr(model, _ATTRIBUTE, runtime)
+    _runtimes.add(runtime)
+    fill(parts, settings.trains)
+    watch.note_reads()
 
 
 def find_runtimes(model: Any) -> list[Runtime]:
-    """Also looks inside wrappers, such as PEFT's."""
+    """Returns those of the model and of its submodules, so that wrappers such as PEFT's work."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     return [vars(each)[_ATTRIBUTE] for each in modules if _ATTRIBUTE in vars(each)]
 
 
-def runtimes_of(model: Any) -> list[Runtime]:
+def runtime_of(model: Any) -> Runtime:
+    """Returns the model's runtime, or that of its first offloaded submodule."""
+    if own := getattr(model, "__dict__", {}).get(_ATTRIBUTE):
+        return own
     if not (runtimes := find_runtimes(model)):
         raise UsageError(f"This {type(model).__name__} is not from offload.load or offload.wrap.")
-    return runtimes
+    return runtimes[0]
+
+
+def open_runtime_with(context: TensorContext) -> Runtime | None:
+    """Returns the runtime whose tensors have this context, unless it has been closed."""
+    return next((each for each in open_runtimes() if each.parts.context is context), None)
 
 
 def open_runtimes() -> list[Runtime]:

@@ -19,16 +19,16 @@ from offload.base.native import bytes_at
 from offload.base.privacy import is_any_private, make_private
 from offload.base.staging import move_in, publishing_in, staging_in
 from offload.engine.precision import Tensors, read_in_slices, rounded_to, without_loss
-from offload.loading.skeleton import quiet_transformers
+from offload.integrations.quiet import quiet_transformers
 from offload.storage.safetensors_format import encode_header
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
 def save_pretrained(
     model: Any,
-    store: Store,
+    context: TensorContext,
     stored_dtype: torch.dtype | None,
     save_directory: str | os.PathLike[str],
     *,
@@ -61,7 +61,7 @@ def save_pretrained(
     else:
         tensors = rounded_to(dtype, tensors)
     if save_original_format:
-        with store.recording():
+        with context.recording():
             tensors = revert_weight_conversion(model, tensors)
     infix = f".{variant}" if variant else ""
     try:
@@ -77,9 +77,9 @@ def save_pretrained(
         ) from error
 
 
-def save_without_weights(model: Any, store: Store, folder: Path) -> None:
+def save_without_weights(model: Any, context: TensorContext, folder: Path) -> None:
     """Takes every step of `save_pretrained` that reads no weight, to find out whether it works."""
-    with store.recording():
+    with context.recording():
         encode_header(revert_weight_conversion(model, _without_ties(model, model.state_dict())))
     _write_configs(model, folder, model.dtype, {})
 

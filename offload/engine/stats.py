@@ -1,16 +1,9 @@
 """What `offload.stats` gives."""
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from offload.base.sizes import format_size
-from offload.engine.gpu_parts import GpuParts
-from offload.experts.mixture import Mixture
-from offload.memory.cyclic import CyclicStream
-from offload.memory.governor import Governor
-from offload.memory.paging.pager import Pager
-from offload.neurons.gathering import Gatherer
+from offload.graph.stats import FusionStats
 
 
 @dataclass(frozen=True)
@@ -52,38 +45,6 @@ class ExpertStats:
         if self.vram_hits + self.ram_hits < self.uses:
             parts += [f"{self.stall_seconds:.2f} s stalled"]
         return ", ".join(parts)
-
-
-@dataclass(frozen=True)
-class FusionStats:
-    """Of the latest token that was decoded."""
-
-    fused: tuple[str, ...]
-    """The modules that ran as programs, by path. The model itself goes by its class."""
-    unfused: dict[str, str]
-    """Why each of these did not. Its parts were tried instead."""
-    in_torch: tuple[str, ...] = ()
-    """Operators that the programs leave to torch."""
-    graphs: int = 0
-    """CUDA graphs that the programs replay."""
-
-    def __str__(self) -> str:
-        lines = [f"Fused: {_summarise(self.fused) or 'nothing'}."]
-        lines += [f"Left to torch: {', '.join(self.in_torch)}."] * bool(self.in_torch)
-        lines += [f"CUDA graphs: {self.graphs}."] * bool(self.graphs)
-        reasons: dict[str, list[str]] = {}
-        for name, reason in self.unfused.items():
-            reasons.setdefault(reason, []).append(name)
-        lines += [f"Not {_summarise(names)}: {reason}." for reason, names in reasons.items()]
-        return "\n".join(lines)
-
-
-def _summarise(paths: Iterable[str]) -> str:
-    """The same module of each layer is named once."""
-    alike: dict[str, list[str]] = {}
-    for path in paths:
-        alike.setdefault(re.sub(r"\.\d+\b", ".*", path), []).append(path)
-    return ", ".join(f"{key} ({len(own)})" if own[1:] else own[0] for key, own in alike.items())
 
 
 @dataclass(frozen=True)
@@ -211,89 +172,3 @@ class Stats:
             "Neurons": self.neurons,
         }
         return "\n".join(f"{name}: {text}." for name, text in lines.items() if text)
-
-
-def with_pager(stats: Stats, pager: Pager) -> Stats:
-    reader = pager.residency.reader
-    return replace(
-        stats,
-        bytes_read=stats.bytes_read + reader.bytes_read,
-        bytes_written=reader.bytes_written,
-        read_seconds=stats.read_seconds + reader.busy_seconds,
-        stall_seconds=stats.stall_seconds + pager.residency.stall_seconds,
-        scratch_bytes=pager.scratch_bytes,
-    )
-
-
-def with_gpu(stats: Stats, side: GpuParts, stream: CyclicStream, vram_bytes: int) -> Stats:
-    pins, splitter = stream.residency.pins, side.splitter
-    return replace(
-        stats,
-        gpu=side.gpu.name,
-        gpu_budget_bytes=side.vram.budget.limit,
-        gpu_peak_bytes=side.vram.peak_bytes,
-        vram_bytes=vram_bytes,
-        gpu_kernel_bytes=splitter.gpu_bytes,
-        link_bytes=side.vram.tier.staging_ring.bytes_sent,
-        pinned=pins is not None and not pins.is_refused,
-        launches=splitter.launches,
-        syncs=splitter.exchange.syncs,
-        sync_seconds=splitter.exchange.wait_seconds,
-    )
-
-
-def with_cxl(stats: Stats, governor: Governor) -> Stats:
-    held = 0 if governor.is_closed else governor.cxl_bytes
-    weights = held - (governor.pager.cxl_bytes if governor.pager else 0)
-    return replace(
-        stats,
-        resident_bytes=max(0, stats.resident_bytes - weights),
-        cxl_budget_bytes=governor.budget.cxl_limit,
-        cxl_peak_bytes=governor.cxl_peak_bytes,
-        cxl_bytes=held,
-    )
-
-
-def with_neurons(dense: Stats, gatherer: Gatherer) -> Stats:
-    counts = gatherer.counts
-    recall = counts.caught / (counts.caught + counts.missed) if counts.caught else None
-    share = counts.active / max(1, counts.offered)
-    return replace(
-        dense,
-        stall_seconds=dense.stall_seconds + gatherer.recent.stall_seconds,
-        kernel_bytes=dense.kernel_bytes + counts.cpu_bytes,
-        kernel_seconds=dense.kernel_seconds + counts.cpu_seconds,
-        neurons=NeuronStats(share, recall, counts.dense_bytes, counts.used_bytes),
-    )
-
-
-def with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:
-    runner, stalled = mixture.runner, mixture.ram.residency.stall_seconds
-    counts, gpu = runner.counts, runner.gpu
-    stats = replace(
-        dense,
-        resident_bytes=dense.resident_bytes + is_open * mixture.ram.kept_bytes,
-        stall_seconds=dense.stall_seconds + stalled,
-        hit_rate=1
-        - (stream.bytes_missed + counts.bytes_missed)
-        / max(1, stream.bytes_used + counts.bytes_used),
-        kernel_bytes=dense.kernel_bytes + runner.cpu.bytes,
-        kernel_seconds=dense.kernel_seconds + runner.cpu.seconds,
-        experts=ExpertStats(
-            counts.uses,
-            counts.in_vram,
-            counts.in_ram,
-            runner.prefetcher.right_prefetches,
-            runner.prefetcher.prefetches,
-            stalled,
-        ),
-    )
-    if not gpu:
-        return stats
-    return replace(
-        stats,
-        vram_bytes=dense.vram_bytes + gpu.vram.kept_bytes,
-        gpu_kernel_bytes=dense.gpu_kernel_bytes + gpu.bytes,
-        link_bytes=dense.link_bytes + gpu.vram.bytes_sent,
-        launches=dense.launches + gpu.launches,
-    )

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,13 +14,12 @@ from offload.graph.executor import Executor
 from offload.graph.guards import Watch, find_obstacle
 from offload.graph.layout import lay_out
 from offload.graph.recorder import Recorder
+from offload.graph.state import FusionState
 from offload.graph.steps import Recording, UnfusableError
 from offload.integrations.hooks import has_users_forward
+from offload.integrations.patching import replaced_forward, set_forward, with_forwards
 from offload.kernels.attention import is_native
 from offload.layers.expert_forward import call_of
-
-if TYPE_CHECKING:
-    from offload.graph.fuser import Fuser
 
 _KEPT_RECORDINGS = 3
 _LEAST_STEPS = 4  # fewer are quicker in torch
@@ -32,8 +31,11 @@ _CALLS_FOR_AN_ATTEMPT = 8
 class Block:
     """A module, with a recording for each way in which it is called, or the reason for none."""
 
-    def __init__(self, fuser: "Fuser", module: torch.nn.Module) -> None:
-        self._fuser, self.module = fuser, module
+    def __init__(
+        self, module: torch.nn.Module, state: FusionState, blocks: dict[torch.nn.Module, "Block"]
+    ) -> None:
+        """`blocks` has those of all the model's submodules that have been tried."""
+        self.module, self._state, self._blocks = module, state, blocks
         self._names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._recordings: dict[Hashable, Recording | str] = {}
         self.executors: dict[Recording, Executor] = {}
@@ -49,10 +51,10 @@ class Block:
         self.step = -1
 
     def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
-        fuser, leaves = self._fuser, list[Any]()
-        self.step, self.obstacle, self.latest = fuser.steps, None, None
+        state, leaves = self._state, list[Any]()
+        self.step, self.obstacle, self.latest = state.steps, None, None
         try:
-            fuser.is_busy = True
+            state.is_busy = True
             self._review()
             named = dict(zip(self._names, args, strict=False))
             if len(named) < len(args):
@@ -62,7 +64,7 @@ class Block:
                 self.obstacle = found or None
             else:
                 if (executor := self.executors.get(found)) is None:  # type: ignore[arg-type]
-                    executor = self.executors[found] = fuser.make_executor(found)  # type: ignore[arg-type, index]
+                    executor = self.executors[found] = state.make_executor(found)  # type: ignore[arg-type, index]
                 executor.has_weights = True
                 if result := executor.run(leaves):
                     self.latest = executor.recording
@@ -71,12 +73,12 @@ class Block:
         except UnfusableError as error:
             self.obstacle = str(error)
         finally:
-            fuser.is_busy = False
+            state.is_busy = False
         return self._call_in_parts(forward, args, kwargs)
 
     def _review(self) -> None:
         """In full only for the first token of a `generate`."""
-        watch, turn = self._watch, self._fuser.turn
+        watch, turn = self._watch, self._state.turn
         if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
             self._watch, self._parts, self._postponed = Watch(self.module), None, None
             self._recordings.clear()
@@ -107,12 +109,14 @@ class Block:
         return found
 
     def _record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording | str:
-        fuser, attention = self._fuser, self._fuser.attention
-        dtype = fuser.model.dtype
-        if not is_native(fuser.store.isa, dtype) and (fuser.device == CPU or dtype.itemsize > 4):
+        state, attention = self._state, self._state.attention
+        dtype = state.model.dtype
+        if not is_native(state.target.isa, dtype) and (
+            state.target.device == CPU or dtype.itemsize > 4
+        ):
             return "the native core does not run this dtype, or is not in use"
         try:
-            attention.listener = recorder = Recorder(self.module, fuser.device, fuser.batch)
+            attention.listener = recorder = Recorder(self.module, state.target.device, state.batch)
             recording = recorder.record(forward, description, leaves)
         finally:
             attention.listener = None
@@ -120,9 +124,9 @@ class Block:
         lay_out(recording)
         if len(recording.steps) < _LEAST_STEPS:
             return ""
-        executor = fuser.make_executor(recording)
+        executor = state.make_executor(recording)
         with attention.chosen(is_ours=False):
-            Check(self.module, executor, fuser.positions, dtype).require_agreement(
+            Check(self.module, executor, state.positions, dtype).require_agreement(
                 forward, description, leaves
             )
         self.executors[recording] = executor
@@ -131,28 +135,22 @@ class Block:
     def _call_in_parts(self, forward: Forward, args: Any, kwargs: Any) -> Any:
         if self._parts is None:
             self._parts = list(self._find_parts(self.module))
-        installed = []
-        try:
-            for part in self._parts:
-                own = vars(part.module).get("forward")
-                if own is not part._wrapper:  # unless an interrupt left it there
-                    part._inner = own
-                installed.append(part)
-                vars(part.module)["forward"] = part._wrapper
+        with with_forwards({part.module: part._prepare_wrapper() for part in self._parts}):
             result = forward(*args, **kwargs)
-            if all(part.step != self._fuser.steps for part in self._parts):
-                # It reaches past its parts, as OPT does to its model's decoder.
-                self._parts = [own for part in self._parts for own in self._find_parts(part.module)]
-            return result
-        finally:
-            for part in installed:
-                vars(part.module).pop("forward", None)
-                if part._inner:
-                    vars(part.module)["forward"] = part._inner
+        if all(part.step != self._state.steps for part in self._parts):
+            # It reaches past its parts, as OPT does to its model's decoder.
+            self._parts = [own for part in self._parts for own in self._find_parts(part.module)]
+        return result
+
+    def _prepare_wrapper(self) -> Forward:
+        if replaced_forward(self.module) is self._wrapper:  # An interrupt has left it there.
+            set_forward(self.module, self._inner)
+        self._inner = replaced_forward(self.module)
+        return self._wrapper
 
     def _wrap(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._inner or type(self.module).forward.__get__(self.module)
-        if self._fuser.is_busy or not self._fuser.store.activation_budget.is_in_pass:
+        if self._state.is_busy or not self._state.target.activation_budget.is_in_pass:
             return forward(*args, **kwargs)
         return self.call(forward, args, kwargs)
 
@@ -164,6 +162,6 @@ class Block:
             if is_container or has_users_forward(child):
                 yield from self._find_parts(child)
             elif child._modules or child._parameters or child._buffers:
-                if child not in self._fuser.blocks:
-                    self._fuser.blocks[child] = Block(self._fuser, child)
-                yield self._fuser.blocks[child]
+                if child not in self._blocks:
+                    self._blocks[child] = Block(child, self._state, self._blocks)
+                yield self._blocks[child]

@@ -8,15 +8,15 @@ import torch
 
 from offload.graph.arguments import join
 from offload.graph.steps import Attend, Call, Recording, Value
-from offload.tensor.store import Store
+from offload.memory.governor import Governor
 
 Spots = dict[int, tuple[int, int]]  # for each layer, the first token that is seen and the new one
 
 
 class Executor(ABC):
-    def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
+    def __init__(self, recording: Recording, arena: torch.Tensor, governor: Governor) -> None:
         """The arena may be shared with players that never run at the same time."""
-        self.recording, self.store, self.arena = recording, store, arena
+        self.recording, self.arena, self._governor = recording, arena, governor
         self.has_weights = False  # until then, every step that needs one is left to the host
         self.attends = [step for step in recording.steps if type(step) is Attend]
         self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
@@ -66,7 +66,7 @@ class Executor(ABC):
 
     def execute(self) -> Iterator[Call]:
         """Gives each step that is left to the host, which must `deliver` its result."""
-        steps, run, place = self.recording.steps, self.store.governor.run, 0
+        steps, run, place = self.recording.steps, self._governor.run, 0
         while (place := run(self.advance, place)) < len(steps):
             yield steps[place]  # type: ignore[misc]
             place += 1

@@ -7,50 +7,44 @@ from typing import Any
 
 import torch
 
-from offload.activations.context import context_limit, position_limit
 from offload.activations.footprint import Call
-from offload.devices.interface import CPU
-from offload.engine.stats import FusionStats
 from offload.graph.block import Block
 from offload.graph.dry_run import Forward
-from offload.graph.executor import Executor
-from offload.graph.on_cpu import CpuExecutor
-from offload.graph.on_gpu import GpuExecutor
-from offload.graph.steps import Foreign, Recording
+from offload.graph.on_gpu import CaptureStatus
+from offload.graph.state import FusionState, Target
+from offload.graph.stats import FusionStats
+from offload.graph.steps import Foreign
 from offload.integrations.hooks import has_global_hooks
 from offload.integrations.keywords import OUTPUTS
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
-from offload.layers.attention import OwnAttention
-from offload.tensor.store import Store
 
 MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # more share the cost of Python among them
 
 _ATTRIBUTE = "_offload_fuser"
 _NOT_YET = "no token has been decoded yet"
-_FARTHEST_POSITION = 2**15
 
 
 class Fusers:
     """Each copy of a model keeps its own. They are not kept here, where a copy could not go."""
 
-    def __init__(self, store: Store, is_on_gpu: bool) -> None:
-        self._store, self._is_on_gpu = store, is_on_gpu
+    def __init__(self, target: Target, capture: CaptureStatus, is_on: bool) -> None:
+        self._target, self.capture, self.is_on = target, capture, is_on
         self._all = weakref.WeakSet[Fuser]()
         self._latest: Callable[[], Fuser | None] = lambda: None
 
     def of(self, model: Any) -> "Fuser | None":
-        if not self._store.fuses:
+        if not self.is_on:
             return None
         if (fuser := vars(model).get(_ATTRIBUTE)) is None or fuser.model is not model:
-            fuser = vars(model)[_ATTRIBUTE] = Fuser(model, self._store, self._is_on_gpu)
+            fuser = vars(model)[_ATTRIBUTE] = Fuser(model, self._target)
             self._all.add(fuser)
         self._latest = weakref.ref(fuser)
         return fuser
 
     def stats(self) -> FusionStats:
         if fuser := self._latest():
-            return fuser.stats()
-        return FusionStats((), {"the model": _NOT_YET if self._store.fuses else "fuse is off"})
+            return fuser.stats(self.capture.failure)
+        return FusionStats((), {"the model": _NOT_YET if self.is_on else "fuse is off"})
 
     def close(self) -> None:
         for fuser in self._all:
@@ -60,19 +54,11 @@ class Fusers:
 class Fuser:
     """Of one model. It changes nothing in it but for the length of a pass."""
 
-    def __init__(self, model: Any, store: Store, is_on_gpu: bool) -> None:
-        self.store, self.model = store, model
-        self.device = store.gpu_device if is_on_gpu and store.gpu_device else CPU
-        self.attention = OwnAttention(model, store.isa, store.activation_budget)
-        self.positions = min(
-            filter(None, (position_limit(model), context_limit(model.config), _FARTHEST_POSITION))
-        )
-        self.blocks: dict[torch.nn.Module, Block] = {}
-        self.turn = 0  # rises with each call that the user makes, and each weight that changes
-        self.batch = self.steps = 0
-        self.is_busy = False  # so that a module which a step or a rehearsal calls runs as it is
-        self._root = Block(self, model)
-        self._arena: torch.Tensor | None = None
+    def __init__(self, model: Any, target: Target) -> None:
+        self._state = FusionState(model, target)
+        self.model, self.attention = model, self._state.attention
+        self._blocks: dict[torch.nn.Module, Block] = {}
+        self._root = Block(model, self._state, self._blocks)
         self._obstacle: str | None = _NOT_YET
         self._attention_obstacle: str | None = None
         self._is_step = False
@@ -84,13 +70,12 @@ class Fuser:
         """A context in which the model's attention is ours, if it can be."""
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
-        if not self._is_step or call.batch != self.batch:
+        if not self._is_step or call.batch != self._state.batch:
             self.release()
         if self._is_step:
             is_large = call.batch > MOST_SEQUENCES
             self._obstacle = f"it has over {MOST_SEQUENCES} sequences" if is_large else obstacle
-            self.batch, self.turn, self.is_busy = call.batch, turn + self.store.changes, False
-            self.steps += 1
+            self._state.begin_step(call.batch, turn)
         obstacle = obstacle and _call_obstacle(self.model, given, OUTPUTS[:1])
         self._attention_obstacle = obstacle or self.attention.obstacle()
         return nullcontext() if self._attention_obstacle else self.attention.chosen()
@@ -105,32 +90,24 @@ class Fuser:
             return self._root.call(forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    def make_executor(self, recording: Recording) -> Executor:
-        if self._arena is None or len(self._arena) < recording.arena_bytes:
-            with torch.inference_mode(False):
-                size = max(recording.arena_bytes, 1)
-                self._arena = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        kind = CpuExecutor if self.device == CPU else GpuExecutor
-        return kind(recording, self.store, self._arena)
-
     def release(self, keeps_small: bool = True) -> None:
         """Gives back what a step's claim has covered, before a pass of another kind."""
-        if self.batch > 1 or not keeps_small:
-            self._arena = None
-        for block in (self._root, *self.blocks.values()):
-            if self._arena is None:
+        if self._state.batch > 1 or not keeps_small:
+            self._state.arena = None
+        for block in (self._root, *self._blocks.values()):
+            if self._state.arena is None:
                 block.executors.clear()
             for executor in block.executors.values():
                 executor.rest()
 
-    def stats(self) -> FusionStats:
+    def stats(self, capture_failure: str | None) -> FusionStats:
         names = {module: path for path, module in self.model.named_modules()}
         names[self.model] = type(self.model).__name__
         fused, unfused, foreign, graphs = [], {}, set[str](), 0
         if self._obstacle:
             unfused[names[self.model]] = self._obstacle
-        for block in () if self._obstacle else (self._root, *self.blocks.values()):
-            if block.step == self.steps and (name := names.get(block.module)):
+        for block in () if self._obstacle else (self._root, *self._blocks.values()):
+            if block.step == self._state.steps and (name := names.get(block.module)):
                 if block.obstacle:
                     unfused[name] = block.obstacle
                 elif recording := block.latest:
@@ -141,7 +118,7 @@ class Fuser:
             "it does more than offload's" if self.attention.has_failed else None
         )
         unfused |= {"attention": attention} if attention else {}
-        unfused |= {"CUDA graphs": why} if (why := self.store.graphs_failure) else {}
+        unfused |= {"CUDA graphs": capture_failure} if capture_failure else {}
         return FusionStats(tuple(fused), unfused, tuple(sorted(foreign)), graphs)
 
 

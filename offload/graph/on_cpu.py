@@ -8,6 +8,7 @@ import torch
 
 from offload.base import native, tracing
 from offload.experts.resident import ResidentLayers
+from offload.experts.runner import ExpertRunner
 from offload.formats.native_table import format_number
 from offload.graph.executor import Executor, Spots
 from offload.graph.steps import (
@@ -24,21 +25,32 @@ from offload.graph.steps import (
     Value,
 )
 from offload.kernels.attention import NO_VIEW, TYPES, View
+from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 from offload.kernels.mixture import native_shape
 from offload.kv_cache.layers import Form
 from offload.layers.expert_forward import call_of
+from offload.memory.governor import Governor
+from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
 
 _FLOATS = (torch.float32, torch.bfloat16)
 
 
 class CpuExecutor(Executor):
-    def __init__(self, recording: Recording, store: Store, arena: torch.Tensor) -> None:
-        super().__init__(recording, store, arena)
-        assert store.isa.index is not None
-        self._program = native.core.Program(store.isa.index, len(recording.steps))
+    def __init__(
+        self,
+        recording: Recording,
+        arena: torch.Tensor,
+        governor: Governor,
+        isa: Isa,
+        matmul: WeightMatmul,
+        experts: ExpertRunner | None,
+    ) -> None:
+        super().__init__(recording, arena, governor)
+        self._isa, self._matmul, self._expert_runner = isa, matmul, experts
+        assert isa.index is not None
+        self._program = native.core.Program(isa.index, len(recording.steps))
         self._address, self._numbers = arena.data_ptr(), dict[float, numpy.ndarray[Any, Any]]()
         # Their rows are the CacheEntry and the MaskEntry of csrc/steps/program.h.
         self._caches = {layer: row for row, layer in enumerate(recording.forms)}
@@ -75,18 +87,18 @@ class CpuExecutor(Executor):
             self._mask_table[row] = last, steps[0], steps[1] * (len(steps) == 4), steps[-1]
 
     def advance(self, place: int) -> int:
-        store = self.store
+        runner = self._expert_runner
         if self.has_weights:
-            if self._epoch != store.governor.stream.epoch:
+            if self._epoch != self._governor.stream.epoch:
                 self._bind_matmuls()
-            if self._experts and self._experts_version != store.experts.ram.whole_version:
-                self._bind_experts()
+            if runner and self._experts and self._experts_version != runner.ram.whole_version:
+                self._bind_experts(runner)
         with tracing.span("fused steps"):
             return self._program.run(place, torch.get_num_threads())
 
     def account(self) -> None:
         _, matmuls, experts, attention = self._program.take_seconds()
-        self.store.count_fused(self._weight_bytes, matmuls, attention)
+        self._matmul.count_fused(self._weight_bytes, matmuls, attention)
         if self._resident:
             self._resident.note(experts)
 
@@ -143,7 +155,7 @@ class CpuExecutor(Executor):
                 written.add(step.outs[0].buffer)
                 program.matmuls(place, [])
                 program.matmuls(first, group)
-        self._epoch = self.store.governor.stream.epoch
+        self._epoch = self._governor.stream.epoch
 
     def _factor(self, step: Matmul) -> Any:
         (x, bias), (out,) = step.ins, step.outs
@@ -177,7 +189,7 @@ class CpuExecutor(Executor):
         """With the bytes that it counts for."""
         if isinstance(weight, OffloadedTensor):
             operand = weight.operand()
-            blocks = operand and self.store.kept_blocks(operand.weight, operand.span)
+            blocks = operand and self._matmul.resident_blocks(operand.weight, operand.span)
             is_native = operand and blocks and operand.matrix.is_native
             return (operand.matrix, blocks, operand.span.length) if is_native else None  # type: ignore[union-attr, return-value]
         if weight.dtype not in _FLOATS or not weight.is_contiguous():
@@ -190,14 +202,14 @@ class CpuExecutor(Executor):
     ) -> Any:
         addresses = (self._view(each)[0] for each in (x, bias, out))
         formats = map(format_number, (x.dtype, matrix.encoding, out.dtype))
-        rest = matrix.transposed, self.store.isa.rounds, blocks
+        rest = matrix.transposed, self._isa.rounds, blocks
         return native.core.Factor(
             *addresses, tokens, matrix.inputs, matrix.outputs, *formats, *rest
         )
 
-    def _bind_experts(self) -> None:
+    def _bind_experts(self, runner: ExpertRunner) -> None:
         """All layers or none: one that the host runs looks ahead to the next."""
-        runner, self._resident = self.store.experts, None
+        self._resident = None
         layers = [
             call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins),))
             for _, s in self._experts
@@ -209,7 +221,7 @@ class CpuExecutor(Executor):
             if not (resident := self._resident):
                 self._program.clear(place)
                 continue
-            shape = native_shape(layers[index].experts[0].shape, self.store.isa.rounds)
+            shape = native_shape(layers[index].experts[0].shape, self._isa.rounds)
             views = [self._view(each) for each in (*step.ins, *step.outs)]
             self._program.experts(place, shape, resident.located(index), views, resident.log(index))
         self._experts_version = runner.ram.whole_version

@@ -16,14 +16,23 @@ from offload.graph.executor import Executor, Spots
 from offload.graph.gpu_attention import CacheSlots
 from offload.graph.launches import Launch, launch_for
 from offload.graph.steps import Append, Attend, Call, Matmul, Recording, Step
+from offload.hybrid.split import Splitter
 from offload.kernels.device_matmul import can_capture, multiply_into
 from offload.kernels.matmul import Matrix
 from offload.memory.cyclic import Span
+from offload.memory.governor import Governor
+from offload.memory.gpu.vram import VramTier
 from offload.memory.self_tests import GRAPHS
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
 
 _LEAST_CAPTURED = 3  # steps; fewer are launched as quickly one by one
+
+
+@dataclass
+class CaptureStatus:
+    """Whether a model's executors still capture GPU graphs."""
+
+    failure: str | None = None  # why they have stopped
 
 
 @dataclass
@@ -39,17 +48,23 @@ class GpuExecutor(Executor):
     """It holds no view of a weight or of the cache, which could then not be freed. A graph holds
     only their addresses, and goes when they move."""
 
-    def __init__(self, recording: Recording, store: Store, arena: Tensor) -> None:
-        super().__init__(recording, store, arena)
-        assert store.splitter
-        assert store.activation_budget.vram
-        self._splitter, self._tier = store.splitter, store.activation_budget.vram.tier
+    def __init__(
+        self,
+        recording: Recording,
+        arena: Tensor,
+        governor: Governor,
+        splitter: Splitter,
+        tier: VramTier,
+        status: CaptureStatus,
+    ) -> None:
+        super().__init__(recording, arena, governor)
+        self._splitter, self._tier, self._status = splitter, tier, status
         self._slots = CacheSlots(recording, self.attends, self.operand)
         self._launches: dict[Step, Launch] = {}
         self._stretches: dict[int, _Stretch] = {}  # by their first steps
         self._version: int | None = None
         self._moves = 0  # of the cache, in a row
-        store.graphs_failure = store.graphs_failure or self_test.failure_of(self._tier.gpu, GRAPHS)
+        status.failure = status.failure or self_test.failure_of(self._tier.gpu, GRAPHS)
 
     @property
     def graphs(self) -> int:
@@ -132,7 +147,7 @@ class GpuExecutor(Executor):
         is_worth_it = self.has_weights and len(stretch.steps) >= _LEAST_CAPTURED
         # Of caches that take turns, a graph would never be replayed.
         is_worth_it &= not (stretch.uses_cache and self._moves > 1)
-        return is_worth_it and self.store.graphs_failure is None
+        return is_worth_it and self._status.failure is None
 
     def _capture(self, stretch: _Stretch) -> None:
         """Runs the stretch one launch at a time, and then again as a graph from the same state."""
@@ -150,7 +165,7 @@ class GpuExecutor(Executor):
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self.store.graphs_failure = reason = one_line(error)
+            self._status.failure = reason = one_line(error)
             say_once(f"Decoding goes on without CUDA graphs, which is slower: {reason}")
             arena.copy_(before)
             self._launch(stretch)

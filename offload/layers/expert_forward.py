@@ -1,51 +1,54 @@
 """Takes over the call of each stack of experts. The model's own code runs where that cannot."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 
 from offload.experts.layer import ExpertLayer, Steps
+from offload.integrations.patching import Forward, around_forward, surround
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
+from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
-from offload.tensor.store import Store
 
 _BUILT_IN = (None, "eager", "auto", "batched_mm", "grouped_mm")  # these all give the same answer
 
 
-def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], store: Store) -> None:
+class LayerCall(ABC):
+    """Stands around a module's forward. It holds no module, so that the model can be collected."""
+
+    def __call__(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        out = None if kwargs else self.run(module, args)
+        return forward(*args, **kwargs) if out is None else out
+
+    @abstractmethod
+    def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
+        """Returns the module's result, or None where its own code must run."""
+
+
+def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], matmul: WeightMatmul) -> None:
     latest: list[_Call] = []
     for each, layer in found:
         if each.stacks:
-            install(each.module, _Call(each, layer, store, latest))
-
-
-def install(target: Any, call: Any) -> None:
-    # A function, not a method of ours: a deep copy of the model then binds it to the copy.
-    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        out = None if kwargs else call.run(module, args)
-        return type(module).forward(module, *args, **kwargs) if out is None else out
-
-    forward.call = call  # type: ignore[attr-defined]
-    target.forward = MethodType(forward, target)
+            surround(each.module, "forward", _Call(each, layer, matmul, latest))
 
 
 def call_of(module: Any) -> Any:
-    """What has taken over this module's call, or None."""
-    return getattr(vars(module).get("forward"), "call", None)
+    """Returns the `LayerCall` that has taken over this module's forward, or None."""
+    around = around_forward(module)
+    return around if isinstance(around, LayerCall) else None
 
 
-class _Call:
-    """Holds no module, so that the model can be collected."""
-
+class _Call(LayerCall):
     def __init__(
-        self, found: ExpertModule, layer: ExpertLayer, store: Store, latest: list["_Call"]
+        self, found: ExpertModule, layer: ExpertLayer, matmul: WeightMatmul, latest: list["_Call"]
     ) -> None:
         """`latest` is shared, and holds the call that ran last."""
-        self.layer, self._store, self._calling, self._latest = layer, store, found.calling, latest
+        self.layer, self._calling = layer, found.calling
+        self._matmul, self._latest = matmul, latest
         self._stacks = [
             (n, each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
         ]
@@ -75,7 +78,7 @@ class _Call:
         for last in self._latest:
             last.successor = self if last.layer.numbers.start < self.layer.numbers.start else None
         self._latest[:] = [self]
-        depth, later, lookahead = self._store.experts.depth, self.successor, list[Any]()
+        depth, later, lookahead = self._matmul.lookahead_depth, self.successor, list[Any]()
         if depth and not self.router.is_calibrated:
             self.router.calibrate(x, chosen)
         while later and len(lookahead) < depth:
@@ -83,7 +86,7 @@ class _Call:
                 break
             lookahead.append((later.layer, prediction))
             later = later.successor
-        return self._store.run_experts(self.layer, steps, x, chosen, weights, lookahead)
+        return self._matmul.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
     def _gate_of(self, module: Any) -> list[object]:
         """Whatever a user could change of the gate that was recognised."""

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.activations.footprint import generates, output_head
 from offload.experts.layer import ExpertLayer
+from offload.layers.bundled import Bundled
 from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
 from offload.memory.residency import Unit
@@ -19,9 +20,6 @@ from offload.neurons.recent import least_bytes
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe
 from offload.tensor.weight import Weight
-
-if TYPE_CHECKING:
-    from offload.loading.conversion.bundles import Bundled
 
 _LEAST_TIERED_BYTES = 4096
 
@@ -43,7 +41,7 @@ class WeightInventory:
     tiered: set[int]  # the parameters' ids
     expert_modules: list[tuple[ExpertModule, ExpertLayer]]
     unknown_experts: set[str]
-    bundled: Sequence["Bundled"]
+    bundled: Sequence[Bundled]
 
     @property
     def neuron_bytes(self) -> int:
@@ -78,7 +76,7 @@ def is_worth_tiering(tensor: torch.Tensor) -> bool:
     return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
 
 
-def take_inventory(model: nn.Module, bundled: Sequence["Bundled"] = ()) -> WeightInventory:
+def take_inventory(model: nn.Module, bundled: Sequence[Bundled] = ()) -> WeightInventory:
     """Also divides each tiered weight into units."""
     decoding, head = decoding_modules(model), output_head(model)
     uses: dict[Weight, Use] = {}
@@ -219,7 +217,7 @@ def _own_weights(tensor: OffloadedTensor, shared: dict[Any, Weight]) -> Iterator
                 extents = tuple(weight.extents_of(layout.offset, layout.end))
                 key = (extents, weight.encoding, row_length)
                 weight = shared.setdefault(key, Weight(*key))
-                own = OffloadedStorage(storage.store, weight, storage.dtype)
+                own = OffloadedStorage(storage.context, weight, storage.dtype)
                 tensor.data = OffloadedTensor(own, Layout(layout.shape, layout.stride))
         yield weight
 

@@ -5,40 +5,60 @@ from typing import Any
 
 import torch
 
+from offload.activations.budget import ActivationBudget
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
 from offload.integrations.hooks import has_users_hooks
+from offload.integrations.patching import replaced_forward, surround
 from offload.kernels.matmul import Matrix
 from offload.kernels.neurons import Neurons
-from offload.layers.expert_forward import install
-from offload.loading.conversion.bundles import Bundled
+from offload.layers.bundled import Bundled
+from offload.layers.expert_forward import LayerCall
+from offload.memory.governor import Governor
 from offload.neurons.gathering import Gatherer, NeuronLayer
 from offload.neurons.predictor import at_share, prepared, scores_of
 from offload.neurons.profile import BlockProfile
+from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
-from offload.tensor.store import Store
 
 _MOST_SKIPPING_TOKENS = 4  # between them, more need so many neurons that all are quicker
 
 
+def cold_layer_of(bundled: Bundled) -> NeuronLayer:
+    weight, width = bundled.bundles, bundled.block.size.width
+    return NeuronLayer(weight.extents[0], weight.span(0, width), width)
+
+
 class NeuronCalls:
-    """Of all the blocks of one model."""
+    """Runs all the bundled blocks of one model."""
 
-    gatherer: Gatherer
-
-    def __init__(self, blocks: Sequence[Bundled], store: Store) -> None:
-        self.store, self.sparsity = store, blocks[0].sparsity
+    def __init__(
+        self,
+        blocks: Sequence[Bundled],
+        layers: Sequence[NeuronLayer],
+        gatherer: Gatherer | None,
+        matmul: WeightMatmul,
+        governor: Governor,
+        activation_budget: ActivationBudget,
+    ) -> None:
+        """There is a `gatherer` if any block skips neurons."""
+        self.matmul, self.governor, self.activation_budget = matmul, governor, activation_budget
+        self.layers, self._gatherer, self.skips = layers, gatherer, gatherer is not None
+        self.sparsity = blocks[0].sparsity
         self.masks_prompts = False  # so that a perplexity shows what decoding would lose
-        self._calls = [_Call(each, self) for each in blocks]
+        self._calls = [_Call(*each, self) for each in zip(blocks, layers, strict=True)]
         for call, following in zip(self._calls, self._calls[1:], strict=False):
             call.following = following
-        self.layers = [call.cold for call in self._calls]
-        self.skips = any(each.skips for each in blocks)
+
+    @property
+    def gatherer(self) -> Gatherer:
+        assert self._gatherer
+        return self._gatherer
 
     def expect_drive(self, request_bytes: int) -> None:
         gatherer = self.gatherer
         gatherer.request_bytes = request_bytes
-        is_dear = (self.store.governor.run(gatherer.reads_gaps, each) for each in self.layers)
+        is_dear = (self.governor.run(gatherer.reads_gaps, each) for each in self.layers)
         if self.sparsity and any(is_dear):
             say_once(
                 "This drive is slow at small reads, so sparsity may make decoding slower. A draft "
@@ -47,20 +67,18 @@ class NeuronCalls:
 
     def take_over(self, model: Any) -> None:
         for call in self._calls:
-            install(module := model.get_submodule(call.block.path), call)
+            module = model.get_submodule(call.block.path)
+            surround(module, "forward", call)
             call.note_parts(module)
 
 
-class _Call:
-    """Holds no module, so that the model can be collected."""
-
+class _Call(LayerCall):
     layer = None  # of experts
 
-    def __init__(self, bundled: Bundled, calls: NeuronCalls) -> None:
-        self._bundled, self._calls, self._store = bundled, calls, calls.store
+    def __init__(self, bundled: Bundled, cold: NeuronLayer, calls: NeuronCalls) -> None:
+        self._bundled, self.cold, self._calls = bundled, cold, calls
         self.block, weight = bundled.block, bundled.bundles
         hidden, width, gate = bundled.block.size
-        self.cold = NeuronLayer(weight.extents[0], weight.span(0, width), width)
         self._neurons = Neurons(weight.dtype, hidden, width, gate)
         self._profiles = {CPU: bundled.profile}
         self._biases: list[torch.Tensor] = []  # as they were when they were put in order
@@ -76,29 +94,27 @@ class _Call:
                 "hook, an adapter, a changed weight or gradients."
             )
             return None
-        store, calls, (hidden, width, _) = self._store, self._calls, self.block.size
+        calls, (hidden, width, _) = self._calls, self.block.size
         x, neurons = args[0].reshape(-1, hidden), self._with_biases(module)
-        fits_gpu = store.activation_budget.cover_matmul(
-            x, Matrix(x.dtype, hidden, width, True), False
-        )
-        is_few = len(x) <= _MOST_SKIPPING_TOKENS
-        if is_few and (
-            not store.activation_budget.is_prompt if calls.sparsity else self._bundled.is_exact
-        ):
+        matrix = Matrix(x.dtype, hidden, width, True)
+        fits_gpu = calls.activation_budget.cover_matmul(x, matrix, False)
+        is_prompt = calls.activation_budget.is_prompt
+        may_skip = not is_prompt if calls.sparsity else self._bundled.is_exact
+        if may_skip and len(x) <= _MOST_SKIPPING_TOKENS:
             out = self._gather(module, x, neurons)
         else:
             if calls.sparsity and calls.masks_prompts:
                 mask = (self._score(x) >= self._threshold).cpu()
                 mask[:: args[0].shape[-2]] = True  # a text's first token is never a decoded one
-                mask = store.governor.run(calls.gatherer.widen, self.cold, mask)
+                mask = calls.governor.run(calls.gatherer.widen, self.cold, mask)
                 neurons = neurons._replace(mask=mask)
-            out = store.multiply_neurons(x, self._bundled.bundles, neurons, fits_gpu)
+            out = calls.matmul.multiply_neurons(x, self._bundled.bundles, neurons, fits_gpu)
         down = getattr(module, self.block.down)
         out = out.to(down.weight.dtype).view(args[0].shape)
         return out if down.bias is None else out.add_(down.bias)
 
     def _gather(self, module: Any, x: torch.Tensor, neurons: Neurons) -> torch.Tensor:
-        bundled, gatherer, run = self._bundled, self._calls.gatherer, self._store.governor.run
+        bundled, gatherer, run = self._bundled, self._calls.gatherer, self._calls.governor.run
         if bundled.predictor:
             mask, chooser = self._score(x) >= self._threshold, bundled.predictor
         else:
@@ -120,7 +136,7 @@ class _Call:
         scores = self._score(earlier * profile.slope + profile.intercept, turn=1).amax(0).cpu()
         likely = (scores >= self._threshold).nonzero()[:, 0]
         likeliest = likely[scores[likely].argsort(descending=True)].numpy()
-        self._store.governor.run(gatherer.prefetch, self.cold, likeliest)
+        self._calls.governor.run(gatherer.prefetch, self.cold, likeliest)
 
     @property
     def _threshold(self) -> float:
@@ -131,7 +147,7 @@ class _Call:
         assert weight is not None
         matrix = Matrix(weight.encoding, size.padded, weight.rows, False)
         span = weight.span(0, weight.rows, turn)
-        values = self._store.multiply(prepared(x, profile, size), weight, span, matrix, None)
+        values = self._calls.matmul.multiply(prepared(x, profile, size), weight, span, matrix, None)
         values = torch.addcmul(profile.shift, values, profile.gain)
         return scores_of(size.gate, values, profile.error, profile.reach)
 
@@ -187,5 +203,5 @@ class _Call:
                 if type(weight) is OffloadedTensor
                 else None
             )
-            parts += [type(child), stored, has_users_hooks(child), "forward" in vars(child)]
+            parts += [type(child), stored, has_users_hooks(child), bool(replaced_forward(child))]
         return parts

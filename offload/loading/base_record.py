@@ -9,10 +9,11 @@ import os
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from offload.base.errors import CheckpointError, UsageError
 from offload.base.folders import replace_text
+from offload.engine.runtime import runtime_of
 from offload.formats.encodings import QUANT_TYPES
 from offload.loading.conversion.quantization import Quantization
 from offload.loading.options import Options
@@ -192,3 +193,8 @@ def _quantization_from(stored: dict[str, Any]) -> Quantization:
     usual, *rare = (QUANT_TYPES[name.upper()] for name in stored["method"].split("+"))
     skipped = tuple(stored["skipped"])
     return Quantization(usual, next(iter(rare), None), skipped, stored["rare_experts"])
+
+
+def base_of(model: Any) -> BaseRecord | None:
+    """Returns the record of the checkpoint that a model was loaded from. `wrap` leaves none."""
+    return cast(BaseRecord | None, runtime_of(model).origin)

@@ -112,6 +112,6 @@ def _collect_dropped_models() -> None:
 
 
 def _advice(field: str) -> str:
-    others = [(each.needs.name, getattr(each.stats(), field)) for each in open_runtimes()]
+    others = [(each.parts.needs.name, getattr(each.stats(), field)) for each in open_runtimes()]
     holders = " and ".join(f"{name} holds {format_size(size)}" for name, size in others if size)
     return holders and f"{holders}: free it with offload.close(model)."

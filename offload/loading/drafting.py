@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from offload.activations.budget import ActivationBudget
 from offload.activations.context import chunkable_length
 from offload.activations.footprint import Call
 from offload.base.errors import BudgetError, CheckpointError, UsageError
-from offload.engine.runtime import Runtime, runtime_on
+from offload.engine.runtime import Runtime, runtime_of
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.plan import Plan
@@ -34,7 +35,7 @@ class DraftModel:
     lender: Ledger | None  # the target's, unless the draft has its tier to itself
 
     def cover(self, call: Call) -> None:
-        footprint, itemsize = self._runtime.footprint, self.model.dtype.itemsize
+        footprint, itemsize = self._runtime.parts.footprint, self.model.dtype.itemsize
         needed = footprint.with_cache(call, call.length, itemsize) - self.paid
         if self.lender and needed > self.lender.claim_of(self._runtime):
             self.lender.claim(self._runtime, needed, "The draft")
@@ -45,7 +46,7 @@ class DraftModel:
 
     @property
     def _runtime(self) -> Runtime:
-        return runtime_on(self.model)
+        return runtime_of(self.model)
 
 
 class Drafting:
@@ -120,13 +121,16 @@ class Drafting:
         # In RAM its own budget never binds, since the target's covers all that it holds.
         limit = self.ram_bytes if self._use else max(self.ram_bytes, system_memory().total)
         seconds = self._loader.pass_seconds(budget := Budget(limit, limit))
-        self._loaded = self._loader.load(budget), seconds
+        self._loaded = self._loader.load(budget, is_draft=True), seconds
 
-    def hand_to(self, target: Runtime) -> DraftModel:
-        model, pass_seconds = self._loaded
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_of(self._loaded[0])
+
+    def hand_to(self, activation_budget: ActivationBudget) -> DraftModel:
+        """Takes the target's budget, from which the draft's longer texts are paid."""
+        (model, pass_seconds), needs = self._loaded, self._needs
         del self._loaded
-        target.companions.append(runtime_on(model))
-        activation_budget, needs = target.store.activation_budget, self._needs
         paid, lender = (
             (needs.in_vram.least, activation_budget.vram)
             if self._use

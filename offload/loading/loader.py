@@ -13,7 +13,8 @@ from offload.activations.context import context_limit
 from offload.base.errors import UsageError
 from offload.base.notices import say_once
 from offload.base.sizes import ProcessSize, Size
-from offload.engine.runtime import runtime_on
+from offload.engine.runtime import Extensions, start_runtime
+from offload.engine.settings import RunSettings
 from offload.experts.layer import ExpertLayer
 from offload.experts.profile import find_rare, fingerprint_of
 from offload.formats.encodings import QuantType
@@ -43,6 +44,7 @@ from offload.loading.mirroring import Mirroring
 from offload.loading.model_spec import ModelSpec
 from offload.loading.needs import DEFAULT_CONTEXT
 from offload.loading.options import NGRAM, require_count, sort_options
+from offload.loading.skeleton import Skeleton
 from offload.loading.source import open_source
 from offload.machine.cpu import use_threads
 from offload.machine.description import Card, Machine
@@ -53,7 +55,7 @@ from offload.memory.paging.stripes import Scratch
 from offload.neurons.profile import QUANT_TYPE as PREDICTOR_QUANT_TYPE
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile
-from offload.tensor.store import Store
+from offload.tensor.operators import new_context
 
 _LEAST_ANSWER = 32
 _HUB_OPTIONS_OF_A_DRAFT = ("token", "cache_dir", "local_files_only")
@@ -229,7 +231,12 @@ class Loader:
             self._require_budget()
             self.drafting.download()
 
-    def load(self, budget: Budget | None = None) -> Any:
+    def load(
+        self,
+        budget: Budget | None = None,
+        extensions: Extensions | None = None,
+        is_draft: bool = False,
+    ) -> Any:
         self.download()
         files = self.checkpoint.local_files
         if files and is_on_windows_drive(files[0].path):
@@ -250,11 +257,10 @@ class Loader:
         if rates and self.draft:
             self.predict_pass = PassSeconds(self.needs, budget, rates, self.gpu_use)
         stored = None if self._options.dtype else self._stored_dtype
-        store, profile = spec.store, None
-        store.scratch, store.trains = self._options.scratch, self._options.trains
         # A changed weight stays in memory only if all of them could.
         widened = sum(each.nbytes for each in spec.model.parameters())
-        store.pages_writes = store.trains or spec.needs.most + widened > budget.usable
+        pages_writes = self._options.trains or spec.needs.most + widened > budget.usable
+        profile = None
         if path := self._options.expert_profile:
             layers = self._stored_experts().values() if self._quantizer else spec.inventory.layers
             profile = path, fingerprint_of(list(dict.fromkeys(layers)))
@@ -264,16 +270,25 @@ class Loader:
         if self._mirroring:
             self._mirroring.start()
             files += self._mirroring.copies
-        spec.start(self._hardware, budget, use, files, self._options.ctx_size, stored, profile)
-        if rates and skips and (neurons := runtime_on(spec.model).neurons):
-            neurons.expect_drive(rates.request_bytes)
-        runtime_on(spec.model).base = BaseRecord.of(
+        settings = replace(
+            spec.settings,
+            pages_writes=pages_writes,
+            stored_dtype=stored,
+            expert_profile=profile,
+            is_draft=is_draft,
+        )
+        parts = replace(spec, settings=settings).assemble(self._hardware, budget, use, files)
+        base = BaseRecord.of(
             os.fspath(self._name),
             self.checkpoint,
             self._options,
             self.is_packed,
             self._quantizer.applied if self._quantizer else None,
         )
+        draft = self.drafting.runtime if self.drafting else None
+        start_runtime(spec.model, parts, settings, extensions or Extensions(), draft, base)
+        if rates and skips and parts.neurons:
+            parts.neurons.expect_drive(rates.request_bytes)
         return spec.model
 
     @property
@@ -375,7 +390,16 @@ class Loader:
         return self._sketches[key]
 
     def _model_spec(self, dtype: torch.dtype, card: Card | None, has_data: bool) -> ModelSpec:
-        model, store = self._build(dtype, has_data)
+        model, context, trainable = self._build(dtype, has_data)
+        options = self._options
+        settings = RunSettings(
+            options.scratch,
+            options.fuses,
+            options.kv_cache_mode,
+            options.ctx_size,
+            options.trains,
+            trainable,
+        )
         if self._quantizer:
             self._quantizer.apply(model, self.checkpoint, has_data)
         bundled = []
@@ -383,18 +407,18 @@ class Loader:
             budget = self._require_budget() if has_data else None
             room = budget.usable - self.needs.overhead if budget else None
             bundled = self._bundler.apply(model, self.checkpoint, room)
-        made = ModelSpec.of(self.folder.name, model, store, card, self._planned_context, bundled)
+        made = ModelSpec.of(
+            self.folder.name, model, context, settings, card, self._planned_context, bundled
+        )
         return replace(made, needs=self.drafting.added_to(made.needs)) if self.drafting else made
 
-    def _build(self, dtype: torch.dtype, has_data: bool) -> tuple[Any, Store]:
-        store = Store(self.isa, has_data)
-        store.fuses, store.kv_cache_mode = self._options.fuses, self._options.kv_cache_mode
+    def _build(self, dtype: torch.dtype, has_data: bool) -> Skeleton:
         # For calls that offload does not take over: the other ways copy all of a layer's experts.
         keywords = {"dtype": dtype, "experts_implementation": "eager"}
         keywords |= self._options.for_transformers
         if self.model_class.can_generate() and "generation_config" not in keywords:
             keywords["generation_config"] = self.generation_config
-        return self.source.build(store, keywords), store
+        return self.source.build(new_context(self.isa, has_data), keywords)
 
     @cached_property
     def generation_config(self) -> Any:

@@ -3,10 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from offload.activations.budget import FETCH_COPIES
 from offload.activations.footprint import Footprint, footprint_of, generates
@@ -18,7 +15,8 @@ from offload.base.notices import say_once
 from offload.devices.interface import CPU, is_out_of_memory
 from offload.engine.gpu_parts import GpuChoice
 from offload.engine.kv_inputs import with_kv_cache_mode
-from offload.engine.runtime import Runtime
+from offload.engine.parts import Parts, assemble
+from offload.engine.settings import RunSettings
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
@@ -32,13 +30,14 @@ from offload.loading.needs import describe
 from offload.machine.description import Card
 from offload.memory.budget import Budget
 from offload.storage.files import LocalFile
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     model: Any
-    store: Store
+    context: TensorContext
+    settings: RunSettings
     inventory: WeightInventory
     footprint: Footprint
     needs: Needs
@@ -49,9 +48,10 @@ class ModelSpec:
         cls,
         name: str,
         model: Any,
-        store: Store,
+        context: TensorContext,
+        settings: RunSettings,
         card: Card | None,
-        context: int | None = None,
+        planned_tokens: int | None = None,
         bundled: Sequence[Bundled] = (),
     ) -> "ModelSpec":
         found, footprint = take_inventory(model, bundled), footprint_of(model)
@@ -70,25 +70,18 @@ class ModelSpec:
         footprint = replace(
             footprint,
             token_copies=max(batched, default=0),
-            fuses=store.fuses and generates(model),
+            fuses=settings.fuses and generates(model),
             fetched=FETCH_COPIES * found.largest_copy,
             trial=_trial_of(model, found),
         )
-        footprint = with_kv_cache_mode(footprint, store.kv_cache_mode, model, name)
-        needs = describe(name, model, found, footprint, context)
-        return cls(model, store, found, footprint, needs)
+        footprint = with_kv_cache_mode(footprint, settings.kv_cache_mode, model, name)
+        needs = describe(name, model, found, footprint, planned_tokens)
+        return cls(model, context, settings, found, footprint, needs)
 
-    def start(
-        self,
-        hardware: Hardware,
-        budget: Budget,
-        use: GpuUse | None,
-        files: list[LocalFile],
-        ctx_size: int | None = None,
-        stored_dtype: torch.dtype | None = None,
-        expert_profile: tuple[Path, str] | None = None,
-    ) -> None:
-        """`expert_profile` is its path, and the experts' fingerprint."""
+    def assemble(
+        self, hardware: Hardware, budget: Budget, use: GpuUse | None, files: list[LocalFile]
+    ) -> Parts:
+        """Puts the model on its device, and makes the parts that will hold its weights."""
         choice = None
         if use and (gpu := hardware.gpu):
             use = replace(use, needs=self.needs)
@@ -109,14 +102,10 @@ class ModelSpec:
             raise BudgetError(
                 "Another program has taken the GPU's memory. Close it, or pass gpu=0."
             ) from None
-        runtime = Runtime(
-            self.store, self.inventory, self.footprint, self.needs, budget, files, choice
-        )
-        runtime.attach(self.model, ctx_size, stored_dtype)
-        take_over(self.inventory.expert_modules, self.store)
-        if expert_profile:
-            runtime.keep_profile(*expert_profile)
-        runtime.fill()
+        described = self.context, self.inventory, self.footprint, self.needs
+        parts = assemble(*described, budget, files, choice, self.settings)
+        take_over(self.inventory.expert_modules, self.context.matmul)
+        return parts
 
 
 def _trial_of(model: Any, found: WeightInventory) -> Trial | None:

@@ -8,15 +8,15 @@ import torch
 from torch.nn.functional import linear
 
 from offload.storage.files import StoredTensor
+from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
-from offload.tensor.store import Store
 
 Order = Callable[[], torch.Tensor]
 
 
-def tensor_of(store: Store, stored: StoredTensor) -> OffloadedTensor:
-    tensor = OffloadedTensor.of(store, stored)
+def tensor_of(context: TensorContext, stored: StoredTensor) -> OffloadedTensor:
+    tensor = OffloadedTensor.of(context, stored)
     return rearranged([tensor], columns=stored.columns) if stored.columns else tensor
 
 
@@ -33,7 +33,7 @@ def rearranged(
 
     def compute(device: torch.device) -> torch.Tensor:
         values = torch.cat([part.read(device).float() for part in parts])
-        if columns and parts[0].offloaded_storage.store.has_data:
+        if columns and parts[0].offloaded_storage.context.has_data:
             values = torch.empty_like(values).index_copy_(1, order_on(columns, device), values)
         return values.index_select(0, order_on(rows, device)) if rows else values
 
@@ -89,7 +89,7 @@ def _made_by(
     layout = Layout.contiguous(shape)
     recipe = Recipe(compute, parts, layout.end, shortcut, is_stack)
     return OffloadedTensor(
-        OffloadedStorage(parts[0].offloaded_storage.store, recipe, torch.float32), layout
+        OffloadedStorage(parts[0].offloaded_storage.context, recipe, torch.float32), layout
     )
 
 

@@ -4,25 +4,32 @@ transformers resolves the names itself: it runs its usual conversions, on handle
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers.utils import logging as transformers_logging
 
 from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, one_line
 from offload.base.sizes import MB
+from offload.integrations.quiet import quiet_transformers
 from offload.storage.folder import Folder
+from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Recipe
-from offload.tensor.store import Store
 
 # Published checkpoints omit these, and only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed",)
 _MOST_COMPUTED_BYTES = 64 * MB
+
+
+class Skeleton(NamedTuple):
+    """A frozen model whose parameters are offloaded tensors."""
+
+    model: Any
+    context: TensorContext
+    trainable: frozenset[str] = frozenset()  # the parameters that transformers would train
 
 
 @without_collection()
@@ -30,14 +37,14 @@ def build(
     model_class: Any,
     config: Any,
     folder: Folder,
-    make_tensors: Callable[[Store], dict[str, torch.Tensor]],
-    store: Store,
+    make_tensors: Callable[[TensorContext], dict[str, torch.Tensor]],
+    context: TensorContext,
     options: dict[str, Any],
-) -> Any:
+) -> Skeleton:
     name = folder.name
     try:
         with (
-            store.recording(),
+            context.recording(),
             quiet_transformers(),
             _BoundInitialisation(),
             torch.random.fork_rng([]),
@@ -45,7 +52,7 @@ def build(
             model, report = model_class.from_pretrained(
                 None,
                 config=config,
-                state_dict=make_tensors(store),
+                state_dict=make_tensors(context),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 use_kernels=False,
@@ -58,10 +65,10 @@ def build(
             f"transformers cannot build {model_class.__name__} from {name}: {one_line(error)}"
         ) from error
     _check_report(name, model, report)
-    store.trainable = {key for key, each in model.named_parameters() if each.requires_grad}
+    trainable = frozenset(key for key, each in model.named_parameters() if each.requires_grad)
     model.requires_grad_(False)
     model.name_or_path = model.config.name_or_path = folder.source()[0]
-    return model
+    return Skeleton(model, context, trainable)
 
 
 def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
@@ -112,16 +119,3 @@ class _BoundInitialisation(TorchFunctionMode):
             if args[0].is_meta and self._allocated > _MOST_COMPUTED_BYTES:
                 return func(args[0])
         return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Its progress bar would count handles, and its report would precede our error."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity(max(verbosity, logging.ERROR))
-    shows_bars, transformers_logging._tqdm_active = transformers_logging._tqdm_active, False
-    try:
-        yield
-    finally:
-        transformers_logging._tqdm_active = shows_bars
-        transformers_logging.set_verbosity(verbosity)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
 from offload.base.notices import say_once
+from offload.integrations.quiet import quiet_transformers
 from offload.loading import architecture, skeleton
 from offload.loading.folding import FoldedExperts
 from offload.loading.gguf import ollama
@@ -27,7 +28,6 @@ from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_tensors
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.options import Options
 from offload.loading.rearranged import tensor_of
-from offload.loading.skeleton import quiet_transformers
 from offload.storage.assembly import Assembly
 from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
 from offload.storage.files import StoredTensor
@@ -35,9 +35,11 @@ from offload.storage.folder import TOKENIZER_FILES, Folder
 from offload.storage.gguf_files import choose_gguf, read_gguf
 from offload.storage.hub import HubOptions
 from offload.storage.scaled.methods import method_of, with_scales
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 
-TensorFactory = Callable[[Store], dict[str, torch.Tensor]]  # by the names that transformers takes
+TensorFactory = Callable[
+    [TensorContext], dict[str, torch.Tensor]
+]  # by the names that transformers takes
 
 
 class Source(ABC):
@@ -56,7 +58,7 @@ class Source(ABC):
         self._read()
 
     @abstractmethod
-    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+    def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         """A model of handles. The keywords are for `from_pretrained`."""
 
     @abstractmethod
@@ -69,12 +71,12 @@ class Source(ABC):
     def _read(self) -> None: ...
 
     def _build_from(
-        self, make_tensors: TensorFactory, store: Store, keywords: dict[str, Any]
-    ) -> Any:
+        self, make_tensors: TensorFactory, context: TensorContext, keywords: dict[str, Any]
+    ) -> skeleton.Skeleton:
         model = skeleton.build(
-            self.model_class, self.config, self.folder, make_tensors, store, keywords
+            self.model_class, self.config, self.folder, make_tensors, context, keywords
         )
-        if store.has_data and self.checkpoint.is_local:
+        if context.has_data and self.checkpoint.is_local:
             self.folder.mark_loaded()
         return model
 
@@ -174,26 +176,26 @@ class TransformersSource(Source):
         self._filenames = [filename] if filename else options.filenames
         self._read()
 
-    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+    def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         if folded := self._folded:
             try:
                 with folded:
                     return self._build_from(
-                        partial(self._offloaded_tensors, folded.tensors), store, keywords
+                        partial(self._offloaded_tensors, folded.tensors), context, keywords
                     )
             except CheckpointError:  # any real fault shows again below, under its own names
                 self._folded = None
         return self._build_from(
-            partial(self._offloaded_tensors, self.checkpoint.tensors), store, keywords
+            partial(self._offloaded_tensors, self.checkpoint.tensors), context, keywords
         )
 
     def _offloaded_tensors(
-        self, tensors: dict[str, StoredTensor], store: Store
+        self, tensors: dict[str, StoredTensor], context: TensorContext
     ) -> dict[str, torch.Tensor]:
         make_tensors: dict[str, torch.Tensor] = {}
         for key, tensor in tensors.items():
             is_packed = isinstance(tensor.extent.file, Assembly)
-            offloaded = tensor_of(store, tensor)
+            offloaded = tensor_of(context, tensor)
             make_tensors[key] = (
                 offloaded.t() if is_packed and key.endswith(self._by_input) else offloaded
             )
@@ -247,15 +249,15 @@ class GgufSource(Source):
         )
         self.config.architectures = [self.model_class.__name__]
 
-    def build(self, store: Store, keywords: dict[str, Any]) -> Any:
+    def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         with KeepStoredWeights():
-            return self._build_from(self._offloaded_tensors, store, keywords)
+            return self._build_from(self._offloaded_tensors, context, keywords)
 
-    def _offloaded_tensors(self, store: Store) -> dict[str, torch.Tensor]:
+    def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
         if self._wanted is None:
             with torch.device("meta"):
                 self._wanted = match_tensors(self._metadata, self.model_class(self.config))
-        return make_tensors(self._wanted, self._family.changes, self.config, store)
+        return make_tensors(self._wanted, self._family.changes, self.config, context)
 
     def tokenizer(self) -> Any:
         if is_splitting_unstated(self._metadata):

@@ -5,7 +5,6 @@ Any other use leaves the gradient to autograd, and it is paged when it arrives.
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,9 +16,9 @@ from offload.hybrid import paged_matmul
 from offload.hybrid.paged_matmul import Rows
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import settle_all
+from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import PLAIN, OffloadedTensor
 from offload.tensor.storage import Layout, Recipe
-from offload.tensor.store import Store
 
 
 def make_trainable(parameter: OffloadedTensor) -> None:
@@ -83,7 +82,7 @@ class _WeightGradient(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
-        ctx.parameter.offloaded_storage.store.activation_budget.tidy()
+        ctx.parameter.offloaded_storage.context.memory.trim_heap_if_due()
         with ctx.rows.array.pager.working():
             target = _gradient_rows(ctx.parameter, ctx.rows)
             paged_matmul.add_outer(target, *((x, gradient) if ctx.transposed else (gradient, x)))
@@ -93,9 +92,14 @@ class _WeightGradient(torch.autograd.Function):
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, _: torch.Tensor, store: Store, rows: Rows, transposed: bool
+        ctx: Any,
+        x: torch.Tensor,
+        _: torch.Tensor,
+        matmul: WeightMatmul,
+        rows: Rows,
+        transposed: bool,
     ) -> Any:
-        out = store.run_or_restore(partial(paged_matmul.multiply, x, rows, transposed))
+        out = matmul.run_or_restore(paged_matmul.multiply, x, rows, transposed)
         ctx.rows, ctx.transposed, ctx.version = rows, transposed, rows.array.version
         return out.detach()  # not a view, so that the caller may change it in place
 
@@ -154,9 +158,8 @@ def _owner(weight: Any) -> OffloadedTensor | None:
     )
     if not (is_parameter and (owner := cast(OffloadedTensor, owner)).is_whole):
         return None
-    if (
-        owner._backward_hooks or not owner.offloaded_storage.store.is_started
-    ):  # a hook wants a tensor
+    # A hook wants a whole gradient.
+    if owner._backward_hooks or not owner.offloaded_storage.context.is_started:
         return None
     make_trainable(owner)
     return owner
@@ -171,9 +174,11 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     elif x.dtype is not weight.dtype:
         return None
-    (store := weight.offloaded_storage.store).activation_budget.tidy()
+    context = weight.offloaded_storage.context
+    context.memory.trim_heap_if_due()
     x = x.contiguous()
-    out = _Matmul.apply(x, _WeightGradient.apply(owner, x.detach(), *found), store, *found)
+    link = _WeightGradient.apply(owner, x.detach(), *found)
+    out = _Matmul.apply(x, link, context.matmul, *found)
     return out if bias is None else out.add_(bias.to(out.dtype))
 
 

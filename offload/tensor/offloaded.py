@@ -3,13 +3,12 @@
 Products go to the kernels, views and casts stay lazy, and any other use reads a copy.
 """
 
-import weakref
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch.nn.functional import embedding, linear
+from torch.utils._pytree import tree_leaves
 
 from offload.devices.interface import CPU
 from offload.formats.encodings import QuantType
@@ -19,9 +18,9 @@ from offload.memory.cyclic import Span
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.storage.files import StoredTensor
+from offload.tensor.context import TensorContext
 from offload.tensor.pickling import is_torch_saving, reduce_lazily
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
-from offload.tensor.store import Store
 from offload.tensor.weight import Weight
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -65,7 +64,7 @@ class OffloadedTensor(torch.Tensor):
         pass
 
     @classmethod
-    def of(cls, store: Store, stored: StoredTensor) -> "OffloadedTensor":
+    def of(cls, context: TensorContext, stored: StoredTensor) -> "OffloadedTensor":
         """Its columns are as stored."""
         layout = Layout(stored.shape, stored.stride)
         shape = (
@@ -74,7 +73,7 @@ class OffloadedTensor(torch.Tensor):
             else layout.shape
         )
         weight = Weight([stored.extent], stored.encoding, shape[-1] if shape else 1)
-        return cls(OffloadedStorage(store, weight, weight.dtype), layout)
+        return cls(OffloadedStorage(context, weight, weight.dtype), layout)
 
     def _point_at(self, storage: OffloadedStorage, layout: Layout) -> None:
         self.offloaded_storage, self.view_of, self._operand = storage, layout, None
@@ -87,11 +86,11 @@ class OffloadedTensor(torch.Tensor):
         self, dtype: torch.dtype | None = None, device: torch.device | None = None
     ) -> "OffloadedTensor":
         old = self.offloaded_storage
-        new = OffloadedStorage(old.store, old.origin, dtype or old.dtype, device or old.device)
+        new = OffloadedStorage(old.context, old.origin, dtype or old.dtype, device or old.device)
         if old.written is not None:
             new.write(old.written.to(new.dtype, copy=True))
         new.pages = old.pages
-        new.borrows = old.borrows or not (old.pages is None or old.store.is_converting)
+        new.borrows = old.borrows or not (old.pages is None or old.context.is_converting)
         return OffloadedTensor(new, self.view_of)
 
     @property
@@ -124,7 +123,7 @@ class OffloadedTensor(torch.Tensor):
         """Paged as this whole handle is."""
         old = self.offloaded_storage
         assert old.pages
-        new = OffloadedStorage(old.store, None, dtype or old.dtype, old.device)
+        new = OffloadedStorage(old.context, None, dtype or old.dtype, old.device)
         new.pages = old.pages.another(role)
         return OffloadedTensor(new, self.view_of)
 
@@ -139,7 +138,7 @@ class OffloadedTensor(torch.Tensor):
         outputs, inputs = self.view_of.shape
         if type(x) not in PLAIN or x.dtype is not storage.dtype:
             return None
-        if not (x.is_cpu or x.device == storage.store.gpu_device):
+        if not (x.is_cpu or x.device == storage.context.gpu_device):
             return None
         if x.shape[-1:] != (inputs,) or x.layout is not torch.strided:
             return None
@@ -153,16 +152,15 @@ class OffloadedTensor(torch.Tensor):
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], outputs))
         bias = bias if bias is None else bias.to(x.device)
-        if operand and storage.store.saved_activations:
-            return storage.store.run_or_restore(partial(storage.store.multiply, x, *operand, bias))
         if operand:
-            return storage.store.multiply(x, *operand, bias)
+            matmul = storage.context.matmul
+            return matmul.run_or_restore(matmul.multiply, x, *operand, bias)
         if shortcut:
             out = shortcut.multiply(x, *storage.operands)
         else:
             assert paged
-            storage.store.activation_budget.tidy()
-            out = storage.store.run_or_restore(partial(multiply, x, *paged))
+            storage.context.memory.trim_heap_if_due()
+            out = storage.context.matmul.run_or_restore(multiply, x, *paged)
         return out if bias is None else out.add_(bias)
 
     def operand(self) -> Operand | None:
@@ -171,7 +169,7 @@ class OffloadedTensor(torch.Tensor):
 
     def _shortcut(self) -> Shortcut | None:
         storage, origin = self.offloaded_storage, self.offloaded_storage.origin
-        if not (isinstance(origin, Recipe) and origin.shortcut and storage.store.is_started):
+        if not (isinstance(origin, Recipe) and origin.shortcut and storage.context.is_started):
             return None
         if not storage.operands:
             storage.operands = [e.lazy_copy(storage.dtype, storage.device) for e in origin.inputs]
@@ -180,13 +178,13 @@ class OffloadedTensor(torch.Tensor):
 
     def _as_operand(self) -> Operand | None:
         weight = self.offloaded_storage.weight
-        if weight is None or not weight.units or not self.offloaded_storage.store.is_started:
+        if weight is None or not weight.units or not self.offloaded_storage.context.is_started:
             return None
         if not (found := self.view_of.as_rows(weight.row_length)):
             return None
         (outputs, inputs), (first, rows, transposed) = self.view_of.shape, found
         span = weight.span(first, first + rows)
-        if weight.holds_experts and not self.offloaded_storage.store.experts.knows(span):
+        if weight.holds_experts and not self.offloaded_storage.context.matmul.is_one_expert(span):
             return None
         self._operand = Operand(weight, span, Matrix(weight.encoding, inputs, outputs, transposed))
         return self._operand
@@ -202,9 +200,8 @@ class OffloadedTensor(torch.Tensor):
                 if not needs_dispatcher(args) and (out := weight.linear(x, bias)) is not None:
                     return out
             if func in _TRAINED_USES and torch.is_grad_enabled():
-                from offload.tensor.gradients import USES  # it imports this module
-
-                if (out := USES[func](*args, **kwargs or {})) is not None:
+                use = _context_in(args, kwargs).operators.with_gradients[func]
+                if (out := use(*args, **kwargs or {})) is not None:
                     return out
             if func == _SET_DATA and isinstance(args[0], OffloadedTensor):
                 return args[0]._set_data(args[1])
@@ -217,18 +214,16 @@ class OffloadedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        from offload.tensor.operators import dispatch  # it imports this module
-
-        return dispatch(func, args, kwargs or {})
+        return _context_in(args, kwargs).operators.dispatch(func, args, kwargs or {})
 
     def _set_data(self, value: torch.Tensor) -> None:
         if not isinstance(value, OffloadedTensor):
             storage = OffloadedStorage(
-                self.offloaded_storage.store, None, value.dtype, self.offloaded_storage.device
+                self.offloaded_storage.context, None, value.dtype, self.offloaded_storage.device
             )
             storage.write(value.detach().contiguous())
             value = OffloadedTensor(storage, Layout.contiguous(value.shape))
-            if storage.store.pages_writes and value.is_floating_point():
+            if storage.context.pages_writes and value.is_floating_point():
                 value.paged()
         elif value.offloaded_storage.borrows:
             value.paged()
@@ -250,13 +245,12 @@ class OffloadedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.offloaded_storage.pages and is_torch_saving():
             return reduce_lazily(self, lambda: self.read(CPU).contiguous())
-        values, store = self.read(CPU), self.offloaded_storage.store
-        if store.is_started and self.offloaded_storage.written is None:
+        values, context = self.read(CPU), self.offloaded_storage.context
+        if context.is_started and self.offloaded_storage.written is None:
             # `torch.save` holds every copy until it has written the last.
-            storage, client = values.untyped_storage(), object()
+            copy, purpose = values.untyped_storage(), "Pickling these weights"
             hint = ", or use save_pretrained, which streams"
-            store.governor.claim(client, storage.nbytes(), "Pickling these weights", hint)
-            weakref.finalize(storage, store.governor.disclaim, client)
+            context.memory.claim(copy, object(), CPU, copy.nbytes(), purpose, hint)
         return values.__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
@@ -280,6 +274,14 @@ class OffloadedTensor(torch.Tensor):
     def _in_memory(self) -> torch.Tensor:
         self.offloaded_storage.make_writable()
         return self.read()
+
+
+def _context_in(args: tuple[Any, ...], kwargs: Any) -> TensorContext:
+    """Returns that of the first offloaded tensor among an operator's arguments."""
+    found = next((each for each in args if isinstance(each, OffloadedTensor)), None)
+    if found is None:
+        found = next(e for e in tree_leaves((args, kwargs)) if isinstance(e, OffloadedTensor))
+    return found.offloaded_storage.context
 
 
 def needs_dispatcher(args: tuple[Any, ...]) -> bool:

@@ -12,8 +12,11 @@ from offload.base.errors import UsageError
 from offload.base.sizes import MIB
 from offload.devices.interface import CPU
 from offload.hybrid import paged_matmul
+from offload.kernels.isa import Isa
 from offload.memory.paging.page import Role
 from offload.tensor import paged_operators
+from offload.tensor.context import Operators, TensorContext
+from offload.tensor.gradients import USES
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.paged_operators import is_paged, run_by_page
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe
@@ -23,6 +26,11 @@ aten = torch.ops.aten
 
 _COMPARED_ELEMENTS = MIB // 2
 _MOST_JOINED_EXTENTS = 2**16
+
+
+def new_context(isa: Isa, has_data: bool = True) -> TensorContext:
+    """Returns the context for the tensors of a new model."""
+    return TensorContext(isa, Operators(dispatch, USES), has_data)
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,17 +46,15 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func.is_view or func is aten._unsafe_view.default:
         return _view(func, args, kwargs)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
-    store = tensors[0].offloaded_storage.store
-    if store.is_recording and (result := _record(func, args, kwargs)) is not None:
+    context = tensors[0].offloaded_storage.context
+    if context.is_recording and (result := _record(func, args, kwargs)) is not None:
         return result
-    if store.is_between_passes and (result := run_by_page(func, args, kwargs, [])) is not None:
+    if context.is_between_passes and (result := run_by_page(func, args, kwargs, [])) is not None:
         return result
     # Outside a pass a copy is the caller's own tensor, but `generate` runs encoders directly.
-    if store.is_started and (
-        store.activation_budget.is_in_pass or func is aten.convolution.default
-    ):
+    if context.is_started and (context.memory.is_in_pass or func is aten.convolution.default):
         fetched = sum(tensor.offloaded_storage.bytes_to_read(tensor.view_of) for tensor in tensors)
-        store.activation_budget.cover_fetch(fetched, _largest_activation(func, args))
+        context.memory.cover_copies(fetched, _largest_activation(func, args))
     return _run_on_copies(func, args, kwargs)
 
 
@@ -93,7 +99,7 @@ def _mutate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in func.tags:
             raise UsageError(f"{func.__name__} cannot reshape an offloaded weight in place.")
         storage = tensor.offloaded_storage
-        may_page = storage.store.pages_writes and tensor.is_floating_point()
+        may_page = storage.context.pages_writes and tensor.is_floating_point()
         if storage.pages or (may_page and storage.written is None):
             tensor.paged()
         else:
@@ -145,7 +151,7 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Offload
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
     recipe = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
     storage = OffloadedStorage(
-        inputs[0].offloaded_storage.store, recipe, result.dtype, inputs[0].device
+        inputs[0].offloaded_storage.context, recipe, result.dtype, inputs[0].device
     )
     return OffloadedTensor(storage, Layout.contiguous(result.shape))
 
@@ -159,8 +165,8 @@ def _cast(tensor: OffloadedTensor, dtype: torch.dtype | None = None, **options: 
         # Straight to the other device, and not by way of a copy on this one.
         values = tensor.read(CPU if device.type == "cpu" else storage.device)
         return aten._to_copy(values, dtype=dtype, **options)
-    is_lazy = storage.store.is_recording or storage.store.is_converting
-    if storage.pages and not is_lazy and storage.store.is_between_passes:
+    is_lazy = storage.context.is_recording or storage.context.is_converting
+    if storage.pages and not is_lazy and storage.context.is_between_passes:
         is_float = (dtype or tensor.dtype).is_floating_point and dtype is not torch.float64
         return _copy_pages(tensor, dtype) if is_float else None
     if not is_lazy:
@@ -178,11 +184,11 @@ def _cast(tensor: OffloadedTensor, dtype: torch.dtype | None = None, **options: 
 
 
 def _clone(tensor: OffloadedTensor, memory_format: Any = None) -> OffloadedTensor | None:
-    store = tensor.offloaded_storage.store
-    if store.is_recording:
+    context = tensor.offloaded_storage.context
+    if context.is_recording:
         return tensor.lazy_copy()
     keeps_layout = memory_format in (None, torch.preserve_format) or tensor.is_contiguous()
-    return _copy_pages(tensor) if keeps_layout and store.is_between_passes else None
+    return _copy_pages(tensor) if keeps_layout and context.is_between_passes else None
 
 
 def _copy_pages(tensor: OffloadedTensor, dtype: torch.dtype | None = None) -> Any:
@@ -210,25 +216,25 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
         return _look_up_paged(table, indices, wraps)
     if not isinstance(table, OffloadedTensor) or (weight := table.offloaded_storage.weight) is None:
         return None
-    (shape, stride, offset), length, store = (
+    (shape, stride, offset), length, context = (
         table.view_of,
         weight.row_length,
-        table.offloaded_storage.store,
+        table.offloaded_storage.context,
     )
-    if shape[1:] != (length,) or stride != (length, 1) or offset % length or store.is_recording:
+    if shape[1:] != (length,) or stride != (length, 1) or offset % length or context.is_recording:
         return None
-    if not _is_index(indices) or not store.can_look_up(weight):
+    if not _is_index(indices) or not (context.is_started and context.reader.can_look_up(weight)):
         return None
     # Indexing takes indices from the CPU; the other two give their result where the indices are.
     device, first = table.device if wraps else indices.device, offset // length
-    if indices.device == store.gpu_device and not wraps:
+    if indices.device == context.gpu_device and not wraps:
         # A wrong index on a GPU ends the process, and checking one makes the host wait.
-        if not store.activation_budget.is_answering:
+        if not context.memory.are_token_ids_trusted:
             _check_rows(indices.flatten().tolist(), 0, shape[0])
-        if (found := store.gather(weight, first, shape[0], indices)) is not None:
+        if (found := context.reader.gather(weight, first, shape[0], indices)) is not None:
             return found.to(table.dtype)
     _check_rows(rows := indices.flatten().tolist(), -shape[0] if wraps else 0, shape[0])
-    found = store.look_up(weight, [first + row % shape[0] for row in rows])
+    found = context.reader.look_up(weight, [first + row % shape[0] for row in rows])
     return found.to(device, table.dtype).view(*indices.shape, length)
 
 
@@ -238,7 +244,7 @@ def _look_up_paged(table: OffloadedTensor, indices: Any, wraps: bool) -> torch.T
         not found
         or found[1]
         or not _is_index(indices)
-        or table.offloaded_storage.store.is_recording
+        or table.offloaded_storage.context.is_recording
     ):
         return None
     flat, count = indices.flatten().cpu(), len(table)
@@ -264,7 +270,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
         or first.ndim == 0
     ):
         return None
-    if first.shape != second.shape or not first.offloaded_storage.store.has_data:
+    if first.shape != second.shape or not first.offloaded_storage.context.has_data:
         return first.shape == second.shape
     rows = max(1, _COMPARED_ELEMENTS * len(first) // max(1, first.numel()))
     pairs: Any = zip(first.split(rows), second.split(rows), strict=True)
@@ -274,7 +280,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
 def _join(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
     """A concatenation of whole rows is a longer list of extents."""
     first = parts[0]
-    if not isinstance(first, OffloadedTensor) or not first.offloaded_storage.store.is_recording:
+    if not isinstance(first, OffloadedTensor) or not first.offloaded_storage.context.is_recording:
         return None
     dim %= first.ndim
     outer = math.prod(first.shape[:dim])
@@ -310,7 +316,7 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     joined = Weight(extents, sources[0][0].encoding, shape[-1])
     return OffloadedTensor(
-        OffloadedStorage(first.offloaded_storage.store, joined, first.dtype, first.device),
+        OffloadedStorage(first.offloaded_storage.context, joined, first.dtype, first.device),
         Layout.contiguous(shape),
     )
 

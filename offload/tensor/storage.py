@@ -1,7 +1,6 @@
 """What a handle stands for: elements in a file, a recipe for them, or what was written, which
 lies in memory or in pages."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from offload.devices.interface import CPU
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.storage.files import contiguous_stride, elements_spanned, lies_in_order
-from offload.tensor.store import Store
+from offload.tensor.context import TensorContext
 from offload.tensor.weight import Weight
 
 
@@ -86,12 +85,12 @@ class OffloadedStorage:
 
     def __init__(
         self,
-        store: Store,
+        context: TensorContext,
         origin: Weight | Recipe | None,
         dtype: torch.dtype,
         device: torch.device = CPU,
     ) -> None:
-        self.store = store
+        self.context = context
         self.origin = origin
         self.dtype, self.device = dtype, device
         self.written: torch.Tensor | None = None
@@ -118,7 +117,7 @@ class OffloadedStorage:
         return held.numel if isinstance(held, Recipe) else held.rows * held.row_length
 
     def made_by(self, origin: Weight | Recipe | None) -> "OffloadedStorage":
-        return OffloadedStorage(self.store, origin, self.dtype, self.device)
+        return OffloadedStorage(self.context, origin, self.dtype, self.device)
 
     def bytes_to_read(self, layout: Layout) -> int:
         """The memory that `read` takes."""
@@ -150,7 +149,7 @@ class OffloadedStorage:
             offset = int(flat.storage_offset()) + layout.offset
         else:
             assert self.origin is not None
-            flat = self.store.read(self.origin, layout.offset, layout.end, device).to(self.dtype)
+            flat = self.context.read(self.origin, layout.offset, layout.end, device).to(self.dtype)
             flat = flat.contiguous()
             offset = int(flat.storage_offset())
         return flat.as_strided(layout.shape, layout.stride, offset)
@@ -167,16 +166,16 @@ class OffloadedStorage:
     def write(self, values: torch.Tensor) -> None:
         self._claim(values.nbytes)
         self.written, self.pages, self.borrows = values.to(self.device), None, False
-        self.store.changes += 1
+        self.context.note_change()
 
     def page(self, row_length: int) -> PagedArray:
         """Gives the contents pages of their own, if they have none. The file stays."""
         if self.pages and not self.borrows:
             return self.pages
-        numel, weight, store = self.numel, self.weight, self.store
+        numel, weight, context = self.numel, self.weight, self.context
         shape = (numel // row_length, row_length) if numel % row_length == 0 else (numel, 1)
-        source = partial(store.read, weight, device=CPU) if weight else None
-        pages = PagedArray(store.pager, shape, Role.WEIGHTS, source=source)
+        source = partial(context.read, weight, device=CPU) if weight else None
+        pages = PagedArray(context.memory.pager, shape, Role.WEIGHTS, source=source)
         if self.pages:
             for start in range(0, numel, size := pages.step * pages.row_length):
                 stop = min(numel, start + size)
@@ -185,9 +184,9 @@ class OffloadedStorage:
             whole = Layout.contiguous((numel,))
             self._claim(max(self.bytes_to_read(whole), numel * self.dtype.itemsize))
             pages.write(0, self.read(whole, self.device))
-            store.ledger_of(self.device).disclaim(self._client)
+            context.memory.disclaim(self._client, self.device)
         self.written, self.pages, self.borrows = None, pages, False
-        store.changes += 1
+        context.note_change()
         return pages
 
     def put(self, layout: Layout, values: torch.Tensor) -> None:
@@ -200,8 +199,6 @@ class OffloadedStorage:
         return self.pages.write(layout.offset, flat)
 
     def _claim(self, length: int) -> None:
-        if self.store.is_started:
+        if self.context.is_started:
             purpose = "A weight that is changed, or whose address is taken, stays in memory. That"
-            ledger = self.store.ledger_of(self.device)
-            ledger.claim(self._client, length, purpose)
-            weakref.finalize(self, ledger.disclaim, self._client)
+            self.context.memory.claim(self, self._client, self.device, length, purpose)

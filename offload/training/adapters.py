@@ -15,7 +15,7 @@ from torch import nn
 from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
 from offload.chat.end_tokens import declared_end_tokens
 from offload.chat.template import ChatTemplate
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.loading.adapter_files import AdapterFiles, with_end_tokens
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.added_tokens import require_rows_for_tokens, resize_for_adapter
@@ -166,11 +166,11 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         raise CheckpointError(
             f"The adapter {source} was made for another model: only one of them has {differing[0]}."
         )
-    store, small = (
-        runtimes_of(model)[0].store,
+    parts, small = (
+        runtime_of(model).parts,
         (e for e in placed.values() if type(e) is not OffloadedTensor),
     )
-    store.activation_budget.ledger.claim(
+    parts.activation_budget.ledger.claim(
         object(), sum(each.nbytes for each in small), "The adapter"
     )
     if adapter.own_tokenizer is not None and model.can_generate():

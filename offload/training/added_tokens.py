@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from offload.base.errors import CheckpointError
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
+from offload.integrations.quiet import quiet_transformers
 from offload.loading.adapter_files import AdapterFiles
-from offload.loading.skeleton import quiet_transformers
 
 _PREFIX = "base_model.model."
 # What follows a module's path in the name of an adapter's tensor that holds all of its rows.
@@ -84,7 +84,7 @@ def _trained_tokens(config: Any, path: str, model: Any) -> list[int]:
 
 def _resize(model: Any, size: int, table_bytes: int) -> None:
     """transformers makes each new table in memory, beside a copy of the old one."""
-    ledger, client = runtimes_of(model)[0].store.activation_budget.ledger, object()
+    ledger, client = runtime_of(model).parts.activation_budget.ledger, object()
     ledger.claim(client, 2 * table_bytes, "Resizing the embeddings for the adapter")
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_transformers():

@@ -14,10 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from offload.devices.interface import attention_kernels
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import surround, with_forwards
+from offload.kernels.isa import Isa
+from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.memory.paging.saved_activations import SavedActivations
-from offload.tensor.store import Store
+from offload.tensor.matmul import WeightMatmul
 from offload.training import tiling
 from offload.training.attention import BlockAttention
 
@@ -34,11 +36,13 @@ class Saving(NamedTuple):
 
 
 class Recomputing:
-    def __init__(self, store: Store, on_untiled: Callable[[], None]) -> None:
+    def __init__(
+        self, isa: Isa, matmul: WeightMatmul, paging: LazyPager, on_untiled: Callable[[], None]
+    ) -> None:
         """`on_untiled` is called when a module turns out to mix its tokens, before it runs."""
         self.saving = Saving()  # of the pass that is running
         self.untiled: set[type] = set()
-        self._store, self._on_untiled = store, on_untiled
+        self._isa, self._matmul, self._paging, self._on_untiled = isa, matmul, paging, on_untiled
         self._tiled: set[type] = set()
 
     def install(self, block: Any) -> None:
@@ -63,7 +67,7 @@ class Recomputing:
         name = None if args else "hidden_states"
         keywords.pop(name or "", None)
         attention = BlockAttention(
-            self._store.isa, SavedActivations(self._store.pager) if saving.attention else None
+            self._isa, SavedActivations(self._paging.pager) if saving.attention else None
         )
         # Backward runs outside the model's call, where torch may prefer another kernel of
         # attention. That one would save other tensors than those which backward is waiting for.
@@ -79,7 +83,7 @@ class Recomputing:
 
         if not torch.is_grad_enabled():
             return run_on(x)
-        with saved_tensors_hooks(functools.partial(_save, self._store), lambda load: load()):
+        with saved_tensors_hooks(functools.partial(_save, self._paging), lambda load: load()):
             return checkpoint(self._taped(run_on, saving.products), x, use_reentrant=False)
 
     def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
@@ -113,27 +117,22 @@ class Recomputing:
         """Its first call records the products, and later ones replay them."""
         return functools.partial(
             self._with_saved_activations,
-            SavedActivations(self._store.pager) if keeps_matmuls else None,
+            SavedActivations(self._paging.pager) if keeps_matmuls else None,
             run,
         )
 
     def _with_saved_activations(
         self, saved_activations: SavedActivations | None, run: Callable[..., Any], *args: Any
     ) -> Any:
-        outer, self._store.saved_activations = self._store.saved_activations, saved_activations
-        try:
+        with self._matmul.saving_in(saved_activations):
             return run(*args)
-        finally:
-            self._store.saved_activations = outer
-            if saved_activations:
-                saved_activations.rewind()
 
 
-def _save(store: Store, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _save(paging: LazyPager, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     if not tensor.numel():
         return tensor.detach().clone
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     rows = tensor.numel() // shape[-1], shape[-1]
-    pages = PagedArray(store.pager, rows, Role.ACTIVATIONS, dtype)
+    pages = PagedArray(paging.pager, rows, Role.ACTIVATIONS, dtype)
     pages.write(0, tensor.reshape(-1))
     return lambda: pages.read(0, shape.numel(), dtype, device).view(shape)

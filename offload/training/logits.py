@@ -16,6 +16,7 @@ from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
+from offload.memory.ledger import Ledger
 from offload.tensor.offloaded import OffloadedTensor
 
 SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
@@ -36,6 +37,7 @@ class _Recipe:
     hidden: torch.Tensor
     weight: OffloadedTensor
     bias: torch.Tensor | None
+    ledger: Ledger  # from which whole logits are claimed
     autocast: torch.dtype | None
     has_gradient: bool
     version: object
@@ -81,12 +83,13 @@ class LazyLogits(torch.Tensor):
         hidden: torch.Tensor,
         weight: OffloadedTensor,
         bias: torch.Tensor | None,
+        ledger: Ledger,
         tile: int | None,
     ) -> "LazyLogits":
         kind = hidden.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         state = autocast, torch.is_grad_enabled(), _version_of(weight), tile
-        return cls(_Recipe(hidden, weight, bias, *state), autocast or hidden.dtype)
+        return cls(_Recipe(hidden, weight, bias, ledger, *state), autocast or hidden.dtype)
 
     @classmethod
     def __torch_function__(
@@ -169,8 +172,7 @@ class LazyLogits(torch.Tensor):
 
     def _compute(self) -> torch.Tensor:
         if self._computed is None:
-            recipe, client = self._recipe, object()
-            ledger = recipe.weight.offloaded_storage.store.activation_budget.ledger
+            recipe, client, ledger = self._recipe, object(), self._recipe.ledger
             hint = ", or use only the model's own loss"
             ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", hint)
             weakref.finalize(self, ledger.disclaim, client)

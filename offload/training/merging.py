@@ -9,7 +9,7 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.machine.system import trim_heap
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import lora_factors, require_peft
@@ -22,7 +22,7 @@ def spilled_by_merging(adapted: Any) -> int:
     """The bytes of changed weights that RAM would not hold."""
     bases = _adapted_modules(adapted)
     changed = sum(4 * each.numel() for base in bases for each in base.parameters(recurse=False))
-    return max(0, changed - runtimes_of(adapted)[0].store.governor.room_for_pages)
+    return max(0, changed - runtime_of(adapted).parts.governor.room_for_pages)
 
 
 def merged_bytes(adapted: Any, dtype: torch.dtype | None) -> int:
@@ -118,7 +118,7 @@ def _tie_again(model: Any) -> bool:
 
 def _add_plain_lora(adapted: Any) -> None:
     lora = require_peft().tuners.lora.layer
-    activation_budget = runtimes_of(adapted)[0].store.activation_budget
+    activation_budget = runtime_of(adapted).parts.activation_budget
     activation_budget.ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
     with torch.no_grad():
         for module in adapted.modules():

@@ -29,7 +29,7 @@ class Method:
         return 2e-5 if self.name == "full" else 2e-4
 
 
-def apply_method(model: Any, method: Method, trainable: set[str]) -> Any:
+def apply_method(model: Any, method: Method, trainable: frozenset[str]) -> Any:
     """Gives the model, or PEFT's wrapper of it. Adapters go on every matrix but the routers'."""
     if method.name == "full":
         for name, parameter in model.named_parameters():

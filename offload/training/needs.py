@@ -16,10 +16,10 @@ from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import UpdateNeeds
 from offload.training import logits
 from offload.training.blocks import Saving
 from offload.training.tiling import find_tiled, kind_of
+from offload.training.update_needs import UpdateNeeds
 
 SMALL_BYTES = 16  # for each trained element that is not paged: it, its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from offload.base.staging import staging_in
 from offload.engine.precision import unrounded
 from offload.engine.runtime import find_runtimes
 from offload.engine.saving import publish
+from offload.integrations.patching import replace_method
+from offload.loading.base_record import base_of
 from offload.tensor.offloaded import OffloadedTensor
 
 
@@ -59,7 +60,7 @@ def record_base_of_added_adapters(model: Any) -> None:
                 _record_base(model, folder)
         return None
 
-    model.save_pretrained = MethodType(save_with_base, model)
+    replace_method(model, "save_pretrained", save_with_base)
 
 
 @contextmanager
@@ -77,11 +78,11 @@ def _staged(model: Any, save_directory: Any, options: dict[str, Any]) -> Iterato
 
 
 def _is_private(model: Any) -> bool:
-    return any(each.base and each.base.is_private for each in find_runtimes(model))
+    return bool(find_runtimes(model) and (base := base_of(model)) and base.is_private)
 
 
 def _record_base(model: Any, folder: Path) -> None:
-    base = find_runtimes(model)[0].base
+    base = base_of(model)
     if base and (folder / "adapter_config.json").exists():
         base.write(folder)
 

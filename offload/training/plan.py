@@ -23,6 +23,7 @@ from offload.training.optimizers.choice import Choice
 from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
+from offload.training.update_needs import announced_needs
 
 _CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
 _OUTSIDE_MATMULS = 1.25  # norms, activations and the loss
@@ -186,7 +187,7 @@ def plan_training(
     top_k = max((layer.top_k for layer in spec.inventory.layers), default=1)
     multiplied = _multiplied_parameters(model, top_k)
     choice, ranks = choice or Choice(), ranks or Ranks()
-    optimizer = choice.make(apply_method(model, method, spec.store.trainable))
+    optimizer = choice.make(apply_method(model, method, spec.settings.trainable))
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     output_bytes = 4 * trained
     if method.name == "full":
@@ -194,7 +195,7 @@ def plan_training(
     checkpoint_bytes = 4 * trained + optimizer.state_bytes
     optimizer.use_shard(Shard(ranks, model, find_blocks(model), accumulate))
     footprint = replace(spec.footprint, is_on_gpu=is_on_gpu)
-    needs = TrainingNeeds.of(model, footprint, top_k, spec.store.update_needs)
+    needs = TrainingNeeds.of(model, footprint, top_k, announced_needs(spec.context))
     batch = Batch(
         batch_size,
         seq_len,

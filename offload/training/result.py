@@ -15,7 +15,7 @@ from offload.base.privacy import is_any_private
 from offload.base.staging import staging_in
 from offload.engine import saving
 from offload.engine.precision import read_in_slices
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.loading.adapter_files import with_end_tokens
 from offload.loading.loader import Loader
 from offload.loading.source import GgufSource
@@ -58,7 +58,9 @@ class Result:
             if self.is_adapter:
                 self._write_adapter(staging)
             else:
-                saving.save_without_weights(self.model, runtimes_of(self.model)[0].store, staging)
+                saving.save_without_weights(
+                    self.model, runtime_of(self.model).parts.context, staging
+                )
             self._write_other_files(staging)
             names = [path.name for path in staging.iterdir() if path.is_file()]
             for name in (*names, "model.safetensors", "model.safetensors.index.json"):

@@ -9,18 +9,19 @@ import torch
 from torch import nn
 
 from offload.activations.budget import TRAINING
-from offload.activations.footprint import Footprint, output_head
+from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
-from offload.engine.runtime import Runtime
+from offload.engine.parts import Parts
+from offload.engine.runtime import runtime_of
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import cache_in
-from offload.integrations.patching import with_forwards
+from offload.integrations.patching import replaced_forward, with_forwards
+from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
 from offload.training import logits
 from offload.training.adapters import adapt_experts
 from offload.training.blocks import Recomputing, Saving
@@ -28,39 +29,45 @@ from offload.training.needs import Batch, TrainingNeeds
 from offload.training.peft_saving import record_base_of_added_adapters, support_peft_saving
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
+from offload.training.update_needs import announced_needs
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
 
 
-def allow_training(model: Any, runtime: Runtime) -> None:
-    top_k = max((layer.top_k for layer in runtime.layers), default=1)
-    runtime.runner.training = TrainingRunner(model, runtime.store, runtime.footprint, top_k)
+def allow_training(model: Any) -> None:
+    """Lets Trainer and PEFT save and resume a loaded model, and unfreezes it if it is to train."""
+    settings = runtime_of(model).settings
     model.register_load_state_dict_pre_hook(support_trainer)
     support_peft_saving()
     record_base_of_added_adapters(model)
-    if runtime.store.trains:
+    if settings.trains:
         model.register_load_state_dict_pre_hook(load_original_format)
         model.train()
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name in runtime.store.trainable)
+            parameter.requires_grad_(name in settings.trainable)
 
 
 class TrainingRunner:
     """Takes the passes that record gradients, or only a trained model's loss."""
 
-    def __init__(self, model: Any, store: Store, footprint: Footprint, top_k: int) -> None:
+    def __init__(self, model: Any, parts: Parts) -> None:
         self._model = weakref.ref(model)
-        self._store, self._footprint, self._top_k = store, footprint, top_k
+        self._context, self._footprint, self._gpu = parts.context, parts.footprint, parts.gpu
+        self._governor, self._paging = parts.governor, parts.paging
+        self._activation_budget = parts.activation_budget
+        self._top_k = max((layer.top_k for layer in parts.expert_layers), default=1)
         self._needs: tuple[object, TrainingNeeds] | None = None  # with what they depend on
         self._wanted: list[int] = []
-        self._blocks = Recomputing(store, self._cover_untiled)
+        self._blocks = Recomputing(
+            parts.context.isa, parts.context.matmul, parts.paging, self._cover_untiled
+        )
         self._latest: tuple[str, Batch, int]  # its purpose, and the bytes of the caller's loss
         self._small, self._in_vram = object(), object()  # these name claims
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
         """`module` is the model or its base. What this gives must be called with its forward."""
         cache = cache_in(given)
-        if self._store.activation_budget.is_decoding(cache):
+        if self._activation_budget.is_decoding(cache):
             return None
         model: Any = self._model()
         model = model if getattr(model, "base_model", None) is module else module
@@ -81,7 +88,7 @@ class TrainingRunner:
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
     ) -> Any:
         activation_budget, has_labels = (
-            self._store.activation_budget,
+            self._activation_budget,
             given.get("labels") is not None,
         )
         recomputes = not (has_cache or given.get("use_cache"))
@@ -94,7 +101,8 @@ class TrainingRunner:
         saving = self._prepare(model, module, batch, recomputes)
         try:
             activation_budget.is_in_pass, self._blocks.saving = True, saving
-            with _lazy_logits(model, saving.tile) if has_labels else nullcontext():
+            ledger = activation_budget.ledger
+            with _lazy_logits(model, ledger, saving.tile) if has_labels else nullcontext():
                 return forward({"use_cache": False} if recomputes else {})
         finally:
             activation_budget.is_in_pass, self._blocks.saving = outer
@@ -115,7 +123,7 @@ class TrainingRunner:
         return Batch(*sizes, slices_loss, has_mask, has_backward)
 
     def _needs_of(self, model: Any) -> TrainingNeeds:
-        update, untiled = self._store.update_needs, self._blocks.untiled
+        update, untiled = announced_needs(self._context), self._blocks.untiled
         key = [id(each) for each in model.parameters() if each.requires_grad], update, len(untiled)
         if self._needs is None or self._needs[0] != key:
             self._needs = (
@@ -126,12 +134,8 @@ class TrainingRunner:
         return self._needs[1]
 
     def _prepare(self, model: Any, module: Any, batch: Batch, recomputes: bool) -> Saving:
-        store, activation_budget, needs = (
-            self._store,
-            self._store.activation_budget,
-            self._needs_of(model),
-        )
-        ledger, pager = activation_budget.ledger, store.pager
+        activation_budget, needs = self._activation_budget, self._needs_of(model)
+        ledger, pager = activation_budget.ledger, self._paging.pager
         ledger.disclaim(self._in_vram)
         if recomputes:
             batch = with_tile(
@@ -161,13 +165,13 @@ class TrainingRunner:
             activation_budget.leave_slack(needs.burst(batch))
             spare = self._spare(needs, batch)
             if not pager.lingering and spare.host < 0:
-                pager.widen_ring(0, needs.lingering_bytes(store.governor.room_for(None)))
+                pager.widen_ring(0, needs.lingering_bytes(self._governor.room_for(None)))
             if recomputes and batch.has_backward:
-                rates = store.splitter.scheduler.setting.rates if store.splitter else None
-                costs = Costs(model.dtype, store.scratch, rates, bool(pager.link))
+                rates = self._gpu.current_rates if self._gpu else None
+                costs = Costs(model.dtype, pager.scratch, rates, bool(pager.link))
                 saving = choose_saving(needs, batch, costs, spare)
             self._plan_pages(pager, needs.pages(batch, saving))
-        store.pages_writes = True
+        self._context.memory.page_all_writes()
         for parameter in model.parameters():
             if isinstance(parameter, OffloadedTensor) and parameter.requires_grad:
                 make_trainable(parameter)
@@ -177,7 +181,7 @@ class TrainingRunner:
 
     def _require_all(self, purpose: str, length: int) -> None:
         """The parts are claimed one by one, but a refusal must name a budget for them all."""
-        governor, activation_budget = self._store.governor, self._store.activation_budget
+        governor, activation_budget = self._governor, self._activation_budget
         length -= governor.claim_of(self._small)
         if governor.budget.margin is None and length > governor.room_for(activation_budget):
             needed = governor.needed_with(activation_budget, length)
@@ -187,14 +191,14 @@ class TrainingRunner:
 
     def _cover_untiled(self) -> None:
         purpose, batch, besides = self._latest
-        self._store.activation_budget.ledger.disclaim(self._in_vram)
+        self._activation_budget.ledger.disclaim(self._in_vram)
         activations = self._needs_of(self._model()).activations(batch) + besides
-        self._store.activation_budget.cover_more(purpose, activations)
-        with self._store.pager.working():
-            self._plan_pages(self._store.pager, self._store.pager.wanted[: Role.KEYS])
+        self._activation_budget.cover_more(purpose, activations)
+        with self._paging.pager.working():
+            self._plan_pages(self._paging.pager, self._paging.pager.wanted[: Role.KEYS])
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
-        governor, activation_budget = self._store.governor, self._store.activation_budget
+        governor, activation_budget = self._governor, self._activation_budget
         vram = (
             activation_budget.vram if activation_budget.ledger is activation_budget.vram else None
         )
@@ -204,7 +208,7 @@ class TrainingRunner:
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
-        governor, ledger, in_vram = self._store.governor, self._store.activation_budget.ledger, 0
+        governor, ledger, in_vram = self._governor, self._activation_budget.ledger, 0
         wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
         if ledger is not governor:
             in_vram = min(sum(wanted), ledger.room_for(self._in_vram))
@@ -215,7 +219,7 @@ class TrainingRunner:
         governor.run(governor.rebalance)
         if in_vram:
             ledger.claim(self._in_vram, in_vram, "The training state")
-        if (vram := self._store.activation_budget.vram) and not sizes[Role.WEIGHTS]:
+        if (vram := self._activation_budget.vram) and not sizes[Role.WEIGHTS]:
             vram.refill()
 
 
@@ -235,14 +239,16 @@ def _check_scratch(pager: Pager, spilled: int) -> None:
     require_spaces(uses, "The training state", "choose another `scratch`")
 
 
-def _lazy_logits(model: Any, tile: int | None) -> AbstractContextManager[None]:
+def _lazy_logits(model: Any, ledger: Ledger, tile: int | None) -> AbstractContextManager[None]:
     head: Any = output_head(model)
-    if not logits.has_plain_head(model) or "forward" in vars(head):  # An outer pass has done this.
+    if not logits.has_plain_head(model) or replaced_forward(head):  # An outer pass did this.
         return nullcontext()
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
             return nn.Linear.forward(head, hidden)
-        return logits.LazyLogits.of(hidden, cast(OffloadedTensor, head.weight), head.bias, tile)
+        return logits.LazyLogits.of(
+            hidden, cast(OffloadedTensor, head.weight), head.bias, ledger, tile
+        )
 
     return with_forwards({head: forward})

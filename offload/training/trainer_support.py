@@ -9,7 +9,7 @@ from torch.utils.serialization import config
 from transformers.core_model_loading import revert_weight_conversion
 
 from offload.base.errors import UsageError
-from offload.engine.runtime import find_runtimes, runtimes_of
+from offload.engine.runtime import find_runtimes, runtime_of
 from offload.machine.system import page_out
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
@@ -31,7 +31,7 @@ def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: obj
             make_trainable(parameter)
             own[name] = parameter.detach()
         owners[_memory_of(own[name])] = name
-    with runtimes_of(model)[0].store.recording():
+    with runtime_of(model).parts.context.recording():
         places = revert_weight_conversion(model, dict(own))
     for key in sorted(given.keys() & places.keys() - own.keys()):
         if (name := owners.get(_memory_of(place := places[key]))) is None:

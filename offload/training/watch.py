@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.training.plan import TrainingPlan
 
 _LEAST_SECONDS = 30  # of steps that are looked at together
@@ -12,7 +12,7 @@ _WORTH_SAYING = 1.25
 
 class DriveWatch:
     def __init__(self, plan: TrainingPlan, model: Any) -> None:
-        self._plan, self._runtime = plan, runtimes_of(model)[0]
+        self._plan, self._runtime = plan, runtime_of(model)
         self._before, self._seconds, self._steps = self._runtime.stats(), 0.0, 0
 
     def correction(self, step_seconds: float) -> str | None:

@@ -20,7 +20,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import offload
 from offload.base.sizes import MB
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.experts.prediction import Prefetcher
 from offload.layers.early_router import EarlyRouter
 from offload.memory import residency
@@ -76,12 +76,12 @@ def test_any_routing_under_a_changing_budget(slots, mixture, seed):
     rng, (folder, reference) = random.Random(seed), mixture
     slots(24)
     model = offload.load(folder, **FLOAT32)
-    runtime = runtimes_of(model)[0]
+    runtime = runtime_of(model)
     for step in range(40):
         if rng.random() < 0.4:
             slots(count := rng.choice([0, 2, 3, 4, 9, 24]))
-            runtime._governor.run(runtime._governor.rebalance)
-            assert runtime.mixture.ram.slots.count == count
+            runtime.parts.governor.run(runtime.parts.governor.rebalance)
+            assert runtime.parts.mixture.ram.slots.count == count
         ids = token_ids(1, rng.choice([1, 1, 1, 9]), step)
         assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
     assert offload.stats(model).experts.prefetches > 0
@@ -99,14 +99,14 @@ def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_p
     )
     slots(24)
     model = offload.load(tmp_path, **FLOAT32)
-    runtime = runtimes_of(model)[0]
-    experts = [expert for layer in runtime.layers for expert in layer.experts]
+    runtime = runtime_of(model)
+    experts = [expert for layer in runtime.parts.expert_layers for expert in layer.experts]
     assert all(expert.is_ready for expert in experts)
-    assert runtime.mixture.held_bytes < 0.75 * 24 * max(expert.size for expert in experts)
+    assert runtime.parts.mixture.held_bytes < 0.75 * 24 * max(expert.size for expert in experts)
     for step in range(25):
         if rng.random() < 0.4:
             slots(rng.choice([0, 2, 3, 4, 9, 24]))
-            runtime._governor.run(runtime._governor.rebalance)
+            runtime.parts.governor.run(runtime.parts.governor.rebalance)
         ids = token_ids(1, rng.choice([1, 1, 1, 9]), step)
         assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
 
@@ -117,7 +117,7 @@ def test_wrong_guesses_change_nothing_and_soon_stop(monkeypatch, slots, mixture)
     model, ids = offload.load(folder, **FLOAT32), token_ids()
     monkeypatch.setattr(EarlyRouter, "guess", lambda *_: torch.tensor([rng.randrange(8)]))
     monkeypatch.setattr(Prefetcher, "_review", lambda self: None)
-    runtimes_of(model)[0].mixture.runner.prefetcher._least_chance = 0.5
+    runtime_of(model).parts.mixture.runner.prefetcher._least_chance = 0.5
     options = GREEDY | {"max_new_tokens": 60, "min_new_tokens": 60}
     assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
     experts = offload.stats(model).experts
@@ -129,7 +129,7 @@ def test_only_the_started_part_of_a_large_wrong_guess_is_read(monkeypatch, slots
     monkeypatch.setattr(residency, "_REQUEST_BYTES", 1)
     folder, reference = mixture
     model = offload.load(folder, **FLOAT32)
-    ram = runtimes_of(model)[0].mixture.runner.ram
+    ram = runtime_of(model).parts.mixture.runner.ram
     expert = next(each for each in ram._experts if not ram.has(each))
     asked, submit = [], Reader.submit
     with monkeypatch.context() as patch:
@@ -187,7 +187,7 @@ def test_ctrl_c_at_any_line_leaves_the_cache_whole(slots, mixture):
             with interrupt_at(rng.randrange(1, 2500)):
                 route(model, rng.randrange(3), rng.sample(range(8), 2))
                 slots(rng.choice([0, 3, 5]))
-                (governor := runtimes_of(model)[0]._governor).run(governor.rebalance)
+                (governor := runtime_of(model).parts.governor).run(governor.rebalance)
         except KeyboardInterrupt:
             interrupted += 1
         assert relative_error(route(model, 1, *rows), route(reference, 1, *rows)) < 1e-5
@@ -241,7 +241,7 @@ def test_wrap_and_collection(tmp_path, slots, mixture):
         model.generate(token_ids(), **GREEDY), mixture[1].generate(token_ids(), **GREEDY)
     )
     assert offload.stats(model).experts.uses > 0
-    runtime = weakref.ref(runtimes_of(model)[0])
+    runtime = weakref.ref(runtime_of(model))
     del model
     gc.collect()
     assert runtime() is None
@@ -261,7 +261,7 @@ def test_the_budget_is_divided_as_planned(tmp_path):
         assert torch.equal(model.generate(ids, **GREEDY), reference.generate(ids, **GREEDY))
         stats = offload.stats(model)
         assert stats.peak_bytes <= stats.budget_bytes
-        assert runtimes_of(model)[0].mixture.ram.slots.count == pytest.approx(
+        assert runtime_of(model).parts.mixture.ram.slots.count == pytest.approx(
             plan.experts_in_ram, abs=3
         )
         speeds.append(plan.tokens_per_second)

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import offload
 from offload.base.sizes import MB
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.kernels.attention import Scoring
 from offload.layers.attention import OwnAttention
 
@@ -26,7 +26,7 @@ def attend(gpu, llama):
     """What a packed batch calls for each of its sequences."""
     model = offload.load(llama)
     with gpu.running_a_model():
-        yield runtimes_of(model)[0].runner.fusers.of(model).attention.attend_causally
+        yield runtime_of(model).runner.fusers.of(model).attention.attend_causally
 
 
 def states(queries, length, size, dtype, value_size=None, heads=8):

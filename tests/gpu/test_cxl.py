@@ -6,7 +6,7 @@ from support.far_node import FarNode
 from support.tiny import token_ids
 
 import offload
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.machine.rates import CxlRates
 from offload.tensor import weight
 
@@ -28,7 +28,7 @@ def test_the_tier_is_pinned_unless_that_would_move_its_pages(
     force(resident=0, streamed=1)
     monkeypatch.setattr(weight, "UNIT_BYTES", 2**20)
     model = offload.load(medium, dtype=torch.float32)
-    governor = runtimes_of(model)[0].store.governor
+    governor = runtime_of(model).parts.governor
     residency = governor.stream.residency
     for claim in (0, governor.room_for(far) - 90 * 10**6):
         governor.claim(far, claim, "The test")

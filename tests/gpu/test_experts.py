@@ -15,7 +15,7 @@ from support.vram import forgive, skip_hold, vram_within
 import offload
 from offload.base.sizes import MB
 from offload.devices.interface import GpuStream
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.experts import runner
 from offload.experts.vram import VramCache
 from offload.hybrid.planning.expert_needs import ExpertNeeds
@@ -107,7 +107,7 @@ def test_both_budgets_hold_as_experts_make_way(tmp_path, gpu):
             ids = token_ids(batch, length)
             ours, theirs = (each(ids, logits_to_keep=1).logits for each in (model, reference))
             assert relative_error(ours, theirs) < 1e-4
-            held.append(runtimes_of(model)[0].mixture.vram.slots.count)
+            held.append(runtime_of(model).parts.mixture.vram.slots.count)
     assert held[1] < held[0] == held[2] == pytest.approx(plan.experts_in_vram, abs=2)
     assert offload.stats(model).peak_bytes <= ram
 

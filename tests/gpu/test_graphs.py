@@ -66,7 +66,7 @@ def test_weights_in_every_place(gpu, force, streaming, llama, reference, seed):
 
 def test_weights_that_leave_take_their_graphs_along(gpu, llama, reference):
     model = offload.load(llama, **FLOAT32)
-    vram = model._offload_runtime.store.activation_budget.vram
+    vram = model._offload_runtime.parts.activation_budget.vram
     found = decode(model, between=lambda step: step == 3 and vram.retreat())
     assert relative_error(found, decode(reference)) < 1e-4
     assert offload.stats(model).vram_bytes < offload.stats(model).weight_bytes / 2

@@ -8,7 +8,7 @@ from support.tiny import relative_error
 
 import offload
 from offload.engine.kv_tiers import KvTiers
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.kv_cache import attention
 from offload.machine.description import read_machine
 
@@ -54,7 +54,7 @@ def test_kv_blocks_on_every_tier(
     model = offload.load(tmp_path, dtype=torch.float32, **options)
     error = relative_error(decode(model, 2, 17, 20), decode(reference, 2, 17, 20))
     assert error < (0.02 if options else 1e-4)
-    stats, pager = offload.stats(model), runtimes_of(model)[0].store.pager
+    stats, pager = offload.stats(model), runtime_of(model).parts.paging.pager
     assert bool(pager.vram_bytes) == bool(vram)
     assert stats.bytes_written or vram
     assert stats.gpu_peak_bytes <= stats.gpu_budget_bytes

@@ -9,7 +9,7 @@ from support.interrupts import interrupt_at
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
 SHARES = [(1, 0), (0, 1), (0, 0), (0, 0.5), (0.5, 0), (0.5, 1), (0.4, 0.5)]
@@ -52,14 +52,14 @@ def test_random_schedules_and_budgets(request, gpu, force, llama, reference, see
         request.getfixturevalue("streaming")
     force(seed=seed, holds_activations=seed % 3 > 0)
     model = offload.load(llama, dtype=torch.float32)
-    runtime, held = runtimes_of(model)[0], set()
-    vram = runtime._side.vram
+    runtime, held = runtime_of(model), set()
+    vram = runtime.parts.gpu.vram
     for step in range(12):
         vram.disclaim("test")
         vram._cap = rng.randrange(250_000), 2**62
         vram.claim("test", 0, "The test")
-        runtime._governor.run(vram._grow, lambda _: None, True)
-        runtime.scheduler.version += rng.random() < 0.5
+        runtime.parts.governor.run(vram._grow, lambda _: None, True)
+        runtime.parts.gpu.splitter.scheduler.version += rng.random() < 0.5
         held.add(offload.stats(model).vram_bytes)
         ids = token_ids(rng.randint(1, 3), rng.randint(1, 30), step)
         with torch.inference_mode(rng.random() < 0.5):
@@ -85,8 +85,8 @@ def test_an_input_that_changes_in_place_is_fetched_again(gpu, force, llama, refe
 def test_ctrl_c_at_any_line_leaves_the_model_whole(standin, force, streaming, llama, reference):
     force(0.3, 0.5)
     model, rng = offload.load(llama, dtype=torch.float32), random.Random(0)
-    runtime, x = runtimes_of(model)[0], torch.randn(2, 64)
-    mlp, vram = model.model.layers[0].mlp, runtime._side.vram
+    runtime, x = runtime_of(model), torch.randn(2, 64)
+    mlp, vram = model.model.layers[0].mlp, runtime.parts.gpu.vram
     expected, x, interrupted = reference.model.layers[0].mlp(x), x.to(model.device), 0
     for cap in itertools.islice(itertools.cycle([0, 10**6]), 120):
         try:
@@ -94,7 +94,7 @@ def test_ctrl_c_at_any_line_leaves_the_model_whole(standin, force, streaming, ll
                 mlp(x)
                 vram._cap = cap, 2**62
                 vram.claim("test", 0, "The test")
-                runtime._governor.run(vram._grow, lambda _: None, True)
+                runtime.parts.governor.run(vram._grow, lambda _: None, True)
         except KeyboardInterrupt:
             interrupted += 1
         assert relative_error(mlp(x).cpu(), expected) < 1e-5

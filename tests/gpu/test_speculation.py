@@ -6,7 +6,7 @@ from support.drafts import GREEDY, price_passes, write_blurred
 from support.tiny import token_ids
 
 import offload
-from offload.engine.runtime import runtime_on
+from offload.engine.runtime import runtime_of
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def draft(llama, tmp_path, monkeypatch):
 def require_the_same(model, reference):
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
     assert offload.stats(model).speculation.tokens_per_pass > 1.5
-    own = runtime_on(model).companions[0].stats()
+    own = runtime_of(model).companions[0].stats()
     assert own.vram_bytes == own.weight_bytes
 
 

@@ -10,7 +10,7 @@ from support.vram import forgive, skip_hold
 
 import offload
 from offload.devices.interface import GpuStream
-from offload.engine.runtime import Runtime, runtimes_of
+from offload.engine.runtime import Runtime, runtime_of
 from offload.machine.arena import Arena
 from offload.memory.gpu.exchange import Exchange
 from offload.memory.pins import Pins
@@ -106,7 +106,7 @@ def test_a_dropped_model_waits_for_its_copies(standin, force, monkeypatch, llama
         model = offload.load(llama, dtype=torch.float32)
         model.generate(token_ids(), max_new_tokens=3)
         monkeypatch.setattr(standin, "drain", drain)
-        runtimes_of(model)[0]._side.vram.tier.staging_ring.close()
+        runtime_of(model).parts.gpu.vram.tier.staging_ring.close()
         monkeypatch.delattr(standin, "drain")
         return standin.faults
 

@@ -10,7 +10,7 @@ from support.tiny import relative_error, token_ids
 from support.versions import CACHE
 
 import offload
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.experts.prediction import Prefetcher
 from offload.kernels.isa import available_isas
 from offload.kv_cache import layers as kv_layers
@@ -81,7 +81,7 @@ def test_while_weights_and_experts_stream(monkeypatch, streaming, slots, mixture
     monkeypatch.setattr(Prefetcher, "_review", lambda self: None)  # however busy the drive is
     fused, plain = (offload.load(mixture[0], fuse=fuse, **FLOAT32) for fuse in (True, False))
     for model in (fused, plain):
-        runtimes_of(model)[0].mixture.runner.prefetcher._least_chance = 0
+        runtime_of(model).parts.mixture.runner.prefetcher._least_chance = 0
         assert relative_error(decode(model, 1, steps=20), decode(mixture[1], 1, steps=20)) < 2e-5
     assert is_whole(fused)
     ours, theirs = offload.stats(fused), offload.stats(plain)

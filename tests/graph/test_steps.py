@@ -61,15 +61,15 @@ class Chain(torch.nn.Module):
 
 
 @pytest.fixture(scope="module")
-def store(llama):
+def parts(llama):
     model = offload.load(llama, gpu=0)
-    yield model._offload_runtime.store
+    yield model._offload_runtime.parts
     offload.close(model)
 
 
 @pytest.mark.parametrize("seed", range(4))
 @torch.no_grad()
-def test_a_chain_gives_what_torch_gives(store, seed):
+def test_a_chain_gives_what_torch_gives(parts, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     for _ in range(25):
@@ -84,7 +84,8 @@ def test_a_chain_gives_what_torch_gives(store, seed):
         lay_out(recording)
         assert not any(type(step) is Foreign for step in recording.steps)
         arena = torch.full([recording.arena_bytes], 255, dtype=torch.uint8)
-        (found,) = CpuExecutor(recording, store, arena).run(later)
+        isa, matmul = parts.context.isa, parts.context.matmul
+        (found,) = CpuExecutor(recording, arena, parts.governor, isa, matmul, None).run(later)
         for ours, theirs in zip(found, chain(*later), strict=True):
             allowed = 1e-4 if dtype is torch.float32 else 1e-2
             assert (ours - theirs).float().norm() <= allowed * theirs.float().norm() + 1e-6

@@ -12,7 +12,7 @@ from support.tiny import relative_error, token_ids
 
 import offload
 from offload.base.errors import UsageError
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.kernels.attention import RunningAttention, Scoring, attend, causal_mask
 from offload.kernels.isa import Isa
 from offload.kv_cache.tiered import Past, TieredLayer
@@ -30,7 +30,7 @@ def has_kv_blocks(cache):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_attention_in_parts_is_attention(llama, seed):
-    rng, isa = random.Random(seed), runtimes_of(load(llama))[0].store.isa
+    rng, isa = random.Random(seed), runtime_of(load(llama)).parts.context.isa
     isa = Isa(**vars(isa) | {"index": None}) if seed % 3 == 0 else isa
     torch.manual_seed(seed)
     count, length = rng.choice([1, 3, 40]), rng.randint(40, 600)
@@ -95,7 +95,7 @@ def test_ways_to_generate(llama, reference, in_kv_blocks, page_room, streaming, 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_layer_does_what_transformers_own_does(llama, small_kv_blocks, page_room, seed):
     page_room(8192)
-    rng, owner = random.Random(seed), runtimes_of(model := load(llama))[0].runner.keys
+    rng, owner = random.Random(seed), runtime_of(model := load(llama)).runner.keys
     ours, theirs, batch = (*(transformers.DynamicLayer() for _ in range(2)), 2)
     TieredLayer.take_over(ours, owner)
     for _ in range(60):

@@ -9,7 +9,7 @@ from support.tiny import token_ids, write_tiny
 
 import offload
 from offload.base.errors import OffloadError
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.kv_cache import blocks
 from offload.memory.paging.page import Role
 from offload.storage.scratch import WritableFile
@@ -36,7 +36,7 @@ def tight(wide, monkeypatch):
 
 def test_the_budget_holds_and_the_room_comes_back(wide, tight):
     assert torch.equal(tight.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])
-    stats, pager = offload.stats(tight), runtimes_of(tight)[0].store.pager
+    stats, pager = offload.stats(tight), runtime_of(tight).parts.paging.pager
     assert stats.peak_bytes <= stats.budget_bytes
     assert stats.scratch_bytes > 20e6
     assert stats.bytes_written < 1.1 * 59e6  # no sheet is written twice
@@ -48,7 +48,7 @@ def test_the_budget_holds_and_the_room_comes_back(wide, tight):
 def test_a_cache_that_fits_is_left_whole(wide):
     model = offload.load(wide[0], ram="300MB", dtype=torch.float32)
     assert torch.equal(model.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])
-    assert runtimes_of(model)[0].store.governor.pager is None
+    assert runtime_of(model).parts.governor.pager is None
 
 
 def test_a_full_drive_fails_that_call_alone(wide, tight, monkeypatch):

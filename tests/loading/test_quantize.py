@@ -15,7 +15,7 @@ from support.mixtures import write_mixture
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.loading.conversion import quantizer
 from offload.storage import weight_cache
 
@@ -124,7 +124,7 @@ def test_rarely_used_experts_get_fewer_bits(tmp_path, slots, monkeypatch):
         slots(held)
         check(model := offload.load(folder, **options), load_reference(folder), 0.09)
         forbid_packing(monkeypatch)
-    experts = [each for layer in runtimes_of(model)[0].layers for each in layer.experts]
+    experts = [each for layer in runtime_of(model).parts.expert_layers for each in layer.experts]
     by_name = {"Q8_0": [], "Q4_1": []}
     for expert, count in zip(experts, [n for row in uses for n in row], strict=True):
         by_name[expert.matrix(0).encoding.name].append(count)

@@ -14,7 +14,7 @@ from offload.machine.probes import host, observed_rates
 from offload.machine.probes.cache import cached
 from offload.machine.probes.observed_rates import ObservedRates
 from offload.storage.files import LocalFile
-from offload.tensor.store import Store
+from offload.tensor.matmul import WeightMatmul
 
 GB = 10**9
 PROBED = dict.fromkeys(("ram", "kernel", "rounded", "unrounded", "drive"), 10.0 * GB)
@@ -124,8 +124,9 @@ def test_the_cpus_caches_are_each_counted_once(tmp_path, monkeypatch):
 @pytest.fixture
 def fast_kernels(monkeypatch):
     """They multiply 18 GB/s, and a tiny model is larger than the CPU's cache."""
-    seconds = property(lambda store: store.kernel_bytes / (18 * GB), lambda *_: None)
-    monkeypatch.setattr(Store, "kernel_seconds", seconds, raising=False)
+    measured = WeightMatmul.cpu_work.fget
+    steady = property(lambda own: (measured(own)[0], measured(own)[0] / (18 * GB)))
+    monkeypatch.setattr(WeightMatmul, "cpu_work", steady)
     monkeypatch.setattr(observed_rates, "_cpu_cache_bytes", lambda: 1)
 
 

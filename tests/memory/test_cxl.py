@@ -17,7 +17,7 @@ from support.training import FLOAT32, assert_same_weights, ours, plain, torchs, 
 import offload
 from offload.base.errors import UsageError
 from offload.base.sizes import MB, MIB
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
 from offload.kernels.isa import choose_isa
 from offload.machine import locality, numa
@@ -42,7 +42,7 @@ def far(monkeypatch):
 
 
 def governor_of(model):
-    return runtimes_of(model)[0].store.governor
+    return runtime_of(model).parts.governor
 
 
 def test_the_kernel_binds_pages_and_says_where_they_are():
@@ -104,7 +104,7 @@ def test_experts_lie_on_the_tier(far, tmp_path):
     model = offload.load(tmp_path, **FLOAT32)
     wanted = reference.from_pretrained(tmp_path, **FLOAT32)(ids).logits
     torch.testing.assert_close(model(ids).logits, wanted, atol=1e-4, rtol=0)
-    in_ram, on_cxl = far.resident(runtimes_of(model)[0].mixture.ram.residency.resident_slots)
+    in_ram, on_cxl = far.resident(runtime_of(model).parts.mixture.ram.residency.resident_slots)
     assert on_cxl / (in_ram + on_cxl) == pytest.approx(1 / 3, abs=0.12)
 
 

@@ -10,7 +10,7 @@ from support.tiny import token_ids
 from support.training import FLOAT32, assert_same_weights, batch, ours, plain, torchs, train
 
 import offload
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.loading import mirroring
 from offload.machine.probes.training import DriveRates
 from offload.memory.paging import pager, stripes
@@ -28,7 +28,7 @@ def drives(tmp_path, monkeypatch, page_room):
 
 
 def stripes_of(model):
-    return [*runtimes_of(model)[0].store.pager._stripes._stripes.values()]
+    return [*runtime_of(model).parts.paging.pager._stripes._stripes.values()]
 
 
 def test_state_is_striped_by_rate_and_the_updates_are_torchs(drives, llama):
@@ -83,7 +83,7 @@ def test_a_mirror_shares_the_reads(llama, reference, streaming, tmp_path, monkey
     shutil.copy(llama / "model.safetensors", tmp_path)
     model, ids = offload.load(llama, mirror=tmp_path, **FLOAT32), token_ids(1, 5)
     torch.testing.assert_close(model(ids).logits, reference(ids).logits)
-    (_, own), (_, other) = runtimes_of(model)[0]._files[0].mirrors.copies
+    (_, own), (_, other) = runtime_of(model).parts.files[0].mirrors.copies
     assert other.busy_seconds == pytest.approx(own.busy_seconds, rel=0.2)
     os.truncate(tmp_path / "model.safetensors", 100)
     with pytest.raises(offload.CheckpointError, match=f"{tmp_path}.* changed while it was in use"):

@@ -10,7 +10,7 @@ from support.profiles import mask_llama, write_profile
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
-from offload.engine.runtime import runtime_on
+from offload.engine.runtime import runtime_of
 from offload.kernels.isa import available_isas
 from offload.machine.rates import Rates
 
@@ -61,7 +61,7 @@ def test_the_budget_does_not_change_a_sparse_answer(llama, reference, profile, s
     neurons = offload.stats(model).neurons
     assert 0.2 < neurons.active_share < 0.4
     assert 0.6 < neurons.recall <= 1
-    assert runtime_on(model).neurons.gatherer.recent.fetched
+    assert runtime_of(model).parts.neurons.gatherer.recent.fetched
 
 
 def test_where_requests_are_dear_gaps_are_read_and_run(

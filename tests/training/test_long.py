@@ -71,7 +71,7 @@ def test_tiles_give_the_gradients_of_plain_torch(
     page_room(0 if keeps else 10**9)
     found, wanted = (gradients(each, **inputs) for each in models)
     torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-4)
-    blocks = offload.api.runtimes_of(models[0])[0].runner.training._blocks
+    blocks = offload.api.runtime_of(models[0]).runner.training._blocks
     assert blocks._tiled
     assert not blocks.untiled
 

@@ -21,7 +21,7 @@ from offload.decoding.batching.reuse import Reuse
 from offload.decoding.batching.stepping import Part, Stepper, is_whole
 from offload.decoding.timing import without_gradients
 from offload.engine.packed_batch import UnpackableError
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.pass_seconds import PassSeconds
 from offload.kv_cache import caches
 from offload.machine.system import trim_heap
@@ -60,12 +60,10 @@ class Batcher:
     ) -> None:
         """Without a `batch_size`, the cost model picks it. Unless it `keeps_ended` requests, only
         prefixes that running ones share are kept."""
-        self._model, self._runtime = model, runtimes_of(model)[0]
+        self._model, self._runtime = model, runtime_of(model)
         self._costs, self._context, self._batch_size = costs, context, batch_size
-        self._activation_budget, self._keeps_ended = (
-            self._runtime.store.activation_budget,
-            keeps_ended,
-        )
+        self._activation_budget = self._runtime.parts.activation_budget
+        self._keeps_ended = keeps_ended
         self._stepper = Stepper(model, self._runtime)
         self.reuse = Reuse(model, self._runtime, self._stepper, prefix_bytes)
         self.waiting: deque[Request] = deque()
@@ -319,7 +317,7 @@ class Batcher:
             self._make_room(parts, error)
         elif len(parts) == 1:
             self._failures = 0
-            if (pager := self._runtime.store.pager_if_any) and pager.has_failed:
+            if (pager := self._runtime.parts.paging.pager_if_any) and pager.has_failed:
                 self.reuse.clear()
             self._end(parts[0].request, "error", error)
         elif isinstance(error, UnpackableError) or self._failures + 1 >= _MOST_FAILURES:

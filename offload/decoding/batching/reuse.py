@@ -21,7 +21,7 @@ class Reuse:
     """A prefix that cannot be kept or read is computed again, and no request fails for it."""
 
     def __init__(self, model: Any, runtime: Runtime, stepper: Stepper, limit: int | None) -> None:
-        self._stepper, scratch = stepper, runtime.store.scratch
+        self._stepper, scratch = stepper, runtime.settings.scratch
         self._prefixes: Prefixes | None = None
         if limit is None:
             limit = min(DEFAULT_BYTES, scratch.free_bytes // _DISK_SHARE)
@@ -29,7 +29,7 @@ class Reuse:
         if limit and scratch.in_ram:
             say_once(f"{scratch.in_ram} is in RAM, so no prefix is kept. Choose another --scratch.")
         elif limit and stepper.longest_split and cache is not None and can_keep(cache):
-            keys, activation_budget = runtime.runner.keys, runtime.store.activation_budget
+            keys, activation_budget = runtime.runner.keys, runtime.parts.activation_budget
             self._prefixes = Prefixes(keys, activation_budget, model.dtype.itemsize, limit)
 
     @property

@@ -46,7 +46,7 @@ class Stepper:
         self.can_pack = bool(
             (self.longest_split or self.is_recurrent)
             and self._makes_cache
-            and runtime.store.fuses
+            and runtime.settings.fuses
             and names.keys() >= {"position_ids", "logits_to_keep"}
         )
         self._drafting, self._drafted = ExitStack(), None

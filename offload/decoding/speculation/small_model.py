@@ -14,13 +14,12 @@ from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node, as_mask, key_range_of, ranked
 from offload.devices.interface import is_out_of_memory
 from offload.engine.prefix_cache import shared_length
-from offload.engine.runtime import runtime_on
-from offload.hybrid.planning.speculation import PassTimes
+from offload.engine.runtime import runtime_of
+from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes
 from offload.kv_cache import caches
 from offload.loading.drafting import DraftModel
 
 _GUESSES = 6  # after each node
-_WIDEST_PASS = 16
 _PROMPT_CHUNK = 128
 _MOST_STEPS = 2  # fused ones catch up on so few tokens sooner than one pass does
 _GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
@@ -36,13 +35,12 @@ class ModelDrafter:
     def __init__(self, draft: DraftModel, vocabulary: int) -> None:
         """`vocabulary` is the target's, whose table may be padded to another size."""
         self.name, self._draft, self._model = draft.name, draft, draft.model
-        self._runner = runtime_on(draft.model).runner
-        self._runner.steady_length, self._runner.checks_length = _WIDEST_PASS, False
-        self._widest = _WIDEST_PASS
+        self._runner = runtime_of(draft.model).runner
+        self._widest = DRAFT_PASS_TOKENS
         self._own_vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._vocabulary = min(vocabulary, self._own_vocabulary)
         self._positions = position_limit(self._model) or context_limit(self._model.config) or 2**62
-        self._times = PassTimes(draft.pass_seconds, _WIDEST_PASS)
+        self._times = PassTimes(draft.pass_seconds, DRAFT_PASS_TOKENS)
         self._hope = _FIRST_HOPE
         self.forget()
 

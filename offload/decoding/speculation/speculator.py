@@ -26,8 +26,7 @@ from offload.decoding.speculation.limits import Limits, call_obstacle, step_obst
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.small_model import ModelDrafter
 from offload.decoding.speculation.tree import Node, Odds, is_chain, ranked
-from offload.engine.runner import ModelRunner
-from offload.engine.runtime import Runtime
+from offload.engine.parts import Parts
 from offload.engine.stats import SpeculationStats
 from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer
 from offload.loading.loader import Loader
@@ -42,13 +41,12 @@ class Speculator:
     def __init__(
         self,
         model: Any,
-        passes: ModelRunner,
         drafter: Drafter,
         pass_seconds: Callable[[int], float],
         rounds: bool,
     ) -> None:
         """`rounds` says that activations may be rounded to 8 bits."""
-        self._passes, self._drafter, self._rounds = weakref.proxy(passes), drafter, rounds
+        self._drafter, self._rounds = drafter, rounds
         self._limits, self._odds = Limits.of(model), Odds()
         self._sizer = Sizer(PassTimes(pass_seconds))
         self._proofs_left: int | None = _PROOFS  # None once trees are known to work
@@ -63,6 +61,10 @@ class Speculator:
         self._counts = dict.fromkeys(("passes", "tokens", "guesses"), 0)
         self._shape = "none"
         self._reason: str | None = "no token has been decoded yet"
+
+    @property
+    def steady_length(self) -> int:
+        return SIZES[-1] + 1 if self._is_on else 0
 
     def stats(self) -> SpeculationStats:
         return SpeculationStats(self._drafter.name, self._shape, self._reason, **self._counts)
@@ -84,7 +86,7 @@ class Speculator:
                 most = (setting("max_length") or 2**62) - len(prompt)
                 self._left = setting("max_new_tokens") or most
                 self._temperature = (setting("temperature") or 1) * bool(setting("do_sample"))
-                self._is_on, self._passes.steady_length = True, SIZES[-1] + 1
+                self._is_on = True
             yield
         finally:
             self._is_answering = False
@@ -186,18 +188,17 @@ class Speculator:
         self._stop()
 
     def _stop(self) -> None:
-        self._is_on, self._passes.steady_length = False, 0
+        self._is_on = False
         self._node = self._checked = self._round = None
 
 
-def allow_speculation(model: Any, runtime: Runtime, loader: Loader) -> None:
+def make_speculator(loader: Loader, model: Any, parts: Parts) -> Speculator:
     drafter: Drafter = NgramDrafter()
     if loader.drafting:
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        drafter = ModelDrafter(loader.drafting.hand_to(runtime), vocabulary)
-    rounds = runtime.store.isa.rounds and bool(runtime.needs.quant_types)
-    runner = runtime.runner
-    runner.speculation = Speculator(model, runner, drafter, loader.predict_pass, rounds)
+        drafter = ModelDrafter(loader.drafting.hand_to(parts.activation_budget), vocabulary)
+    rounds = parts.context.isa.rounds and bool(parts.needs.quant_types)
+    return Speculator(model, drafter, loader.predict_pass, rounds)
 
 
 def _forgetting(drafter: Drafter) -> Callable[[Any], None]:

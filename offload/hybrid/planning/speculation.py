@@ -8,6 +8,7 @@ import numpy
 from offload.hybrid.planning.cost import Timing
 
 # Tokens of a pass. The kernels take them in fours, and then in whole vectors.
+DRAFT_PASS_TOKENS = 16  # the most that a draft model takes in one pass
 SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 # Variances of the log of a pass's time: of all sizes together, of like sizes, and of one pass.

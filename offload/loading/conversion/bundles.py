@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ from offload.base.errors import OffloadError
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB
 from offload.devices.interface import CPU
-from offload.loading.conversion.feed_forward import FeedForward, find_feed_forwards, fingerprint_of
-from offload.neurons.profile import BlockProfile, Profile
+from offload.layers.bundled import Bundled
+from offload.loading.conversion.feed_forward import find_feed_forwards, fingerprint_of
+from offload.neurons.profile import Profile
 from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile, StoredTensor
@@ -23,36 +23,6 @@ from offload.tensor.weight import Weight
 
 _SLICE_ELEMENTS = 2**19
 _LEAST_BAND_BYTES, _MOST_BAND_BYTES = 4 * MIB, 512 * MIB
-
-
-@dataclass(frozen=True)
-class Bundled:
-    """A block of one model, with the weights that stand in for its own."""
-
-    block: FeedForward
-    profile: BlockProfile
-    bundles: Weight
-    predictor: Weight | None
-    sparsity: float
-
-    @property
-    def is_exact(self) -> bool:
-        """Its own gate says which neurons fire."""
-        return not self.sparsity and self.block.size.gate.relu_power > 0
-
-    @property
-    def skips(self) -> bool:
-        return bool(self.sparsity) or self.is_exact
-
-    @property
-    def active_share(self) -> float:
-        return float(self.profile.uses.mean()) if self.is_exact else 1 - self.sparsity
-
-    @property
-    def replaced(self) -> list[str]:
-        """The children whose weights are no longer multiplied."""
-        kept = self.block.inputs[0].child if self.is_exact else None
-        return [name for name in self.block.children if name != kept]
 
 
 class Bundler:

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from offload.base.errors import UsageError
 from offload.graph.dry_run import DryRun
 from offload.kernels.gate import Gate, recognise
+from offload.layers.bundled import FeedForward, Rows, by_output
 from offload.layers.expert_modules import find_expert_modules
 from offload.layers.inventory import decoding_modules
 from offload.neurons.profile import BlockSize
@@ -21,39 +22,6 @@ from offload.storage.checkpoint import Checkpoint
 from offload.tensor.offloaded import OffloadedTensor
 
 _SAMPLES_OF_A_KIND, _SAMPLED_BYTES = 4, 4096
-
-
-class Rows(NamedTuple):
-    """One for each neuron, from this output of a child."""
-
-    child: str
-    first: int
-
-
-class FeedForward(NamedTuple):
-    path: str
-    size: BlockSize
-    inputs: tuple[Rows, ...]  # the gate's, and up's
-    down: str
-
-    @property
-    def children(self) -> list[str]:
-        return [*dict.fromkeys(each.child for each in self.inputs), self.down]
-
-    def matrices(self, module: Any) -> list[Any]:
-        """Views with a row for each neuron: gate, up and down."""
-        inputs = [
-            self._own(_by_output(getattr(module, name)), first) for name, first in self.inputs
-        ]
-        return [*inputs, _by_output(getattr(module, self.down)).t()]
-
-    def biases(self, module: Any) -> list[torch.Tensor | None]:
-        """Of the gate and up."""
-        found = ((getattr(module, name).bias, first) for name, first in self.inputs)
-        return [None if bias is None else self._own(bias, first) for bias, first in found]
-
-    def _own(self, tensor: torch.Tensor, first: int) -> torch.Tensor:
-        return tensor[first : first + self.size.width]
 
 
 def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
@@ -97,10 +65,6 @@ def fingerprint_of(checkpoint: Checkpoint, blocks: Sequence[FeedForward]) -> str
     return digest.hexdigest()
 
 
-def _by_output(linear: Any) -> Any:
-    return linear.weight.t() if isinstance(linear, Conv1D) else linear.weight
-
-
 def _recognise(path: str, module: nn.Module) -> FeedForward | None:
     linears = {n: e for n, e in module.named_children() if type(e) in (nn.Linear, Conv1D)}
     own = {id(each) for linear in linears.values() for each in linear.parameters()}
@@ -110,7 +74,7 @@ def _recognise(path: str, module: nn.Module) -> FeedForward | None:
         return None
     if not all(isinstance(each.weight, OffloadedTensor) for each in linears.values()):
         return None
-    shapes = {name: _by_output(each).shape for name, each in linears.items()}
+    shapes = {name: by_output(each).shape for name, each in linears.items()}
     numbers = [e for part in module.modules() for e in vars(part).values() if type(e) is float]
     for down, (hidden, width) in shapes.items():
         others = {name: shape for name, shape in shapes.items() if name != down}
@@ -159,7 +123,7 @@ class _Trial(DryRun):
 
     def multiply(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         name, linear = self._linears[id(weight.offloaded_storage)]
-        if bias is not linear.bias or weight.shape != _by_output(linear).shape:
+        if bias is not linear.bias or weight.shape != by_output(linear).shape:
             raise ValueError("it uses a child in its own way")
         if name == self._down:
             self._asked.append(x.clone())

@@ -143,7 +143,7 @@ class Quantizer:
         for key, (parameter, by_output, _, _) in targets.items():
             names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
             parts: list[Any] = [
-                OffloadedTensor.of(parameter.offloaded_storage.store, stored[name])
+                OffloadedTensor.of(parameter.offloaded_storage.context, stored[name])
                 for name in names
             ]
             parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]

@@ -25,8 +25,8 @@ from offload.loading.gguf.names import (
 from offload.loading.rearranged import latent_projection, rearranged
 from offload.storage.assembly import Order, reordered, rows_of
 from offload.storage.files import StoredTensor
+from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.(.+)")
 _IN_BLOCK = re.compile(r"blk\.(\d+)\.")
@@ -106,18 +106,18 @@ def _is_shared(name: str, metadata: Metadata) -> bool:
 
 
 def make_tensors(
-    wanted: dict[str, Wanted], changes: Change, config: Any, store: Store
+    wanted: dict[str, Wanted], changes: Change, config: Any, context: TensorContext
 ) -> dict[str, torch.Tensor]:
-    """While the store is recording. transformers will name a tensor of the wrong shape."""
+    """While the context is recording. transformers will name a tensor of the wrong shape."""
     tensors = {}
     for name, each in wanted.items():
         count, expected = sum(math.prod(part.shape) for part in each.parts), math.prod(each.shape)
         if count == expected and _have_shape(each):
-            tensor = _undo_values(name, each, changes, _undo_order(each, changes, config, store))
+            tensor = _undo_values(name, each, changes, _undo_order(each, changes, config, context))
             tensor = tensor.transpose(-1, -2) if each.is_transposed else tensor
             tensors[name] = tensor.view(each.shape) if tensor.shape != each.shape else tensor
         else:
-            tensors[name] = OffloadedTensor.of(store, each.parts[0])
+            tensors[name] = OffloadedTensor.of(context, each.parts[0])
     return tensors
 
 
@@ -176,17 +176,19 @@ def _separate(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]
                 stored[each], start = rows_of(whole, range(start, start + size)), start + size
 
 
-def _undo_order(wanted: Wanted, changes: Change, config: Any, store: Store) -> torch.Tensor:
+def _undo_order(
+    wanted: Wanted, changes: Change, config: Any, context: TensorContext
+) -> torch.Tensor:
     leaf, parts, first = wanted.leaf, wanted.parts, wanted.parts[0]
     tensors, is_alike = (
-        [OffloadedTensor.of(store, e) for e in parts],
+        [OffloadedTensor.of(context, e) for e in parts],
         first.encoding is parts[-1].encoding,
     )
     if Change.ROTARY_PAIRS in changes and leaf in ("attn_q", "attn_k"):
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         order = partial(_deal, size // 2, 2)
         return OffloadedTensor.of(
-            store, reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
+            context, reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
         )
     if leaf == "ffn_gate_up_exps" and len(parts) == 2:
         if Change.SPLIT_GATED_EXPERTS not in changes:
@@ -195,7 +197,9 @@ def _undo_order(wanted: Wanted, changes: Change, config: Any, store: Store) -> t
             return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
         shape = (first.shape[0], 2 * first.shape[1], *first.shape[2:])
         in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
-        return OffloadedTensor.of(store, reordered(parts, shape, in_turn, 2, math.prod(shape[2:])))
+        return OffloadedTensor.of(
+            context, reordered(parts, shape, in_turn, 2, math.prod(shape[2:]))
+        )
     if leaf in ("ffn_gate_up", "ffn_gate_up_shexp") and len(parts) == 2:
         return rearranged(tensors)
     if leaf == "attn_kv_b" and len(parts) == 2:

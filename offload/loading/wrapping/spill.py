@@ -19,15 +19,15 @@ from offload.storage.files import (
     contiguous_stride,
 )
 from offload.storage.scratch import is_in_ram, write_scratch
+from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import Store
 
 
 class Spill:
     """Holds the original parameters until it is dropped, so that a failure can restore them."""
 
-    def __init__(self, module: nn.Module, store: Store, folder: Path) -> None:
-        self._module, self._store, self._folder = module, store, folder
+    def __init__(self, module: nn.Module, context: TensorContext, folder: Path) -> None:
+        self._module, self._context, self._folder = module, context, folder
         if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
             raise UsageError("offload.wrap cannot take a TorchScript module. Wrap the original.")
         for name, parameter in module.named_parameters():
@@ -65,7 +65,7 @@ class Spill:
             extent, shape = Extent(file, offset, original.nbytes), tuple(original.shape)
             stored = StoredTensor(extent, original.dtype, shape, contiguous_stride(shape))
             tensors.append(
-                nn.Parameter(OffloadedTensor.of(self._store, stored), requires_grad=False)
+                nn.Parameter(OffloadedTensor.of(self._context, stored), requires_grad=False)
             )
             offset += original.nbytes
         self._install(tensors)

@@ -9,15 +9,16 @@ import torch
 
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
+from offload.engine.runtime import open_runtime_with
 from offload.kernels.adamw import sum_of_squares
 from offload.memory.paging.paged_array import settle_all
 from offload.tensor.gradients import gradient_of, make_trainable
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.split import UpdateSplit
 from offload.training.optimizers.state import Kind, master_of
 from offload.training.optimizers.target import Target, dense
 from offload.training.sharding import Shard
+from offload.training.update_needs import UpdateNeeds, announce_needs
 
 Parameters = torch.nn.Module | Iterable[Any]
 Group = dict[str, Any]
@@ -161,11 +162,10 @@ class PagedOptimizer(torch.optim.Optimizer):
     def _announce_needs(self) -> None:
         """The next pass divides the budgets by them."""
         needs, paged = self._working_needs(), [*self._paged()]
-        for store in {each.offloaded_storage.store for each in paged}:
-            own = [e for e in paged if e.offloaded_storage.store is store and self.shard.owns(e)]
-            store.update_needs = self.shard.added_to(
-                needs._replace(moments=sum(map(self._state_bytes, own)))
-            )
+        for context in {each.offloaded_storage.context for each in paged}:
+            own = [e for e in paged if e.offloaded_storage.context is context]
+            moments = sum(self._state_bytes(each) for each in own if self.shard.owns(each))
+            announce_needs(context, self.shard.added_to(needs._replace(moments=moments)))
 
     def _require_trained(self) -> None:
         if not any(each.requires_grad or each.grad is not None for each in self._places):
@@ -210,11 +210,11 @@ class PagedOptimizer(torch.optim.Optimizer):
             yield self._group_of(parameter), Target(parameter, state, self.split)
 
     def _new_split(self) -> UpdateSplit | None:
-        stores = {each.offloaded_storage.store for each in self._paged()}
-        if len(stores) != 1 or not ((store := stores.pop()).splitter and store.pager.link):
+        contexts = {each.offloaded_storage.context for each in self._paged()}
+        runtime = open_runtime_with(contexts.pop()) if len(contexts) == 1 else None
+        if not (runtime and (gpu := runtime.parts.gpu) and runtime.parts.footprint.is_on_gpu):
             return None
-        rates = store.splitter.scheduler.setting.rates
-        return UpdateSplit(rates, store.pager.link.gpu.device, self.split)
+        return UpdateSplit(gpu.current_rates, gpu.gpu.device, self.split)
 
 
 def trained_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from offload.base.notices import say_once
+from offload.engine.runtime import open_runtime_with
 from offload.tensor.offloaded import OffloadedTensor
 
 
@@ -63,4 +64,5 @@ def run_in_lockstep(
 def _is_training_pass(block: nn.Module) -> bool:
     """Any other may keep a cache, or run in chunks, and is sized for running alone."""
     weight = next((each for each in block.parameters() if isinstance(each, OffloadedTensor)), None)
-    return weight is not None and weight.offloaded_storage.store.activation_budget.is_training
+    runtime = None if weight is None else open_runtime_with(weight.offloaded_storage.context)
+    return runtime is not None and runtime.parts.activation_budget.is_training

@@ -72,7 +72,7 @@ def _handle(
     parameter: OffloadedTensor, pages: PagedArray, layout: Layout | tuple[int, ...]
 ) -> OffloadedTensor:
     storage = OffloadedStorage(
-        parameter.offloaded_storage.store, None, torch.float32, parameter.device
+        parameter.offloaded_storage.context, None, torch.float32, parameter.device
     )
     storage.pages = pages
     return OffloadedTensor(

@@ -17,12 +17,12 @@ from offload.integrations.patching import evaluating
 from offload.kernels.signs import add_signs
 from offload.memory.paging import pager
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.store import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer
 from offload.training.optimizers.lockstep import run_in_lockstep
 from offload.training.optimizers.state import Kind
 from offload.training.optimizers.target import Target
 from offload.training.sharding import Shard
+from offload.training.update_needs import UpdateNeeds
 
 Closure = Callable[[], Any]
 

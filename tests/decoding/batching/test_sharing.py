@@ -9,7 +9,7 @@ from offload.base.sizes import MB
 from offload.decoding.batching.reservations import CrowdedError, Reservation
 from offload.decoding.batching.stepping import Stepper
 from offload.engine.kv_tiers import KvTiers
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
@@ -57,7 +57,7 @@ def test_a_budget_that_is_spent_when_the_batch_empties_ends_nothing(llama, monke
 def test_reservations_are_claimed_and_a_refusal_names_a_budget_that_works(llama):
     model, batcher = start(llama, ram="200MB")
     governor, first = (
-        runtimes_of(model)[0].store.activation_budget.governor,
+        runtime_of(model).parts.activation_budget.governor,
         Reservation(batcher.memory),
     )
     first.grow(100 * MB, "One")
@@ -89,7 +89,7 @@ def test_a_pass_that_lacks_room_is_refused_for_good_only_if_it_would_alone(
     llama, monkeypatch, needed, is_crowded
 ):
     model, batcher = start(llama, ram="200MB")
-    governor = runtimes_of(model)[0].store.activation_budget.governor
+    governor = runtime_of(model).parts.activation_budget.governor
     (of_queued := Reservation(batcher.memory)).grow(100 * MB, "Another request")
     monkeypatch.setattr(Stepper, "run", lambda self, _: governor.claim(self, needed, "A pass"))
     (done,) = finish(batcher, request(tokens(5, 0)))

@@ -11,7 +11,7 @@ from support.drafts import GREEDY, price_passes
 from support.tiny import token_ids, write_tiny
 
 import offload
-from offload.engine.runtime import open_runtimes, runtime_on
+from offload.engine.runtime import open_runtimes, runtime_of
 
 
 def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
@@ -27,8 +27,8 @@ def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
 
 
 def test_with_no_room_for_the_draft_the_answer_goes_on(model, reference, monkeypatch, caplog):
-    footprint = type(runtime_on(model).footprint)
-    own, activation_budget = runtime_on(model).companions[0].footprint, footprint.activation_budget
+    footprint = type(runtime_of(model).parts.footprint)
+    own, activation_budget = runtime_of(model).companions[0].footprint, footprint.activation_budget
     monkeypatch.setattr(
         footprint,
         "workspace",
@@ -45,7 +45,7 @@ def test_the_draft_goes_with_the_model(llama, draft):
     assert len(open_runtimes()) == before
     model = offload.load(llama, draft=draft)
     model.generate(token_ids(), **GREEDY)
-    companion = weakref.ref(runtime_on(model).companions[0])
+    companion = weakref.ref(runtime_of(model).companions[0])
     del model
     gc.collect()
     assert companion() is None

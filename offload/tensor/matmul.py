@@ -1,0 +1,160 @@
+"""Multiplies by a loaded model's weights: on the CPU, split with a GPU, or as experts."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from offload.activations.budget import ActivationBudget
+from offload.base import tracing
+from offload.experts.layer import ExpertLayer, Steps
+from offload.experts.runner import ExpertRunner, Lookahead
+from offload.hybrid.paged_matmul import is_in_backward
+from offload.hybrid.split import Splitter
+from offload.kernels.isa import Isa
+from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
+from offload.kernels.neurons import NeuronMatmul, Neurons
+from offload.memory.cyclic import Span
+from offload.memory.governor import Governor
+from offload.memory.paging.saved_activations import SavedActivations
+from offload.tensor.weight import Weight
+
+
+class WeightMatmul:
+    """Claims each matmul's activations, and runs it under the governor's lock."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        governor: Governor,
+        activation_budget: ActivationBudget,
+        splitter: Splitter | None,
+        experts: ExpertRunner | None,
+    ) -> None:
+        self._isa, self._governor, self._activation_budget = isa, governor, activation_budget
+        self._splitter, self._experts = splitter, experts
+        self._saved: SavedActivations | None = None
+        self._cpu_bytes, self._cpu_seconds = 0, 0.0
+        self.attention_seconds = 0.0  # spent in fused steps on the CPU
+
+    @property
+    def cpu_work(self) -> tuple[int, float]:
+        """The bytes of dense weights that the CPU has multiplied, and the seconds that it took."""
+        if self._splitter:
+            return self._splitter.cpu_bytes, self._splitter.cpu_seconds
+        return self._cpu_bytes, self._cpu_seconds
+
+    @property
+    def lookahead_depth(self) -> int:
+        """For how many later layers it pays to predict the experts."""
+        return self._experts.depth if self._experts else 0
+
+    def is_one_expert(self, span: Span) -> bool:
+        return self._experts is not None and self._experts.knows(span)
+
+    def multiply(
+        self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Returns x times the matrix that is stored in this span of the weight, plus the bias."""
+        fits_gpu = self._activation_budget.cover_matmul(x, matrix, weight.is_head)
+        run = self._governor.run
+        if weight.holds_experts:
+            assert self._experts
+            out = run(self._unscheduled, self._experts.multiply, x, span, matrix)
+            return out if bias is None else out.add_(bias)
+        if is_in_backward():  # Another weight follows this one there.
+            stop = span.first_row + span.length // weight.row_bytes
+            span = weight.span(span.first_row, stop, turn=1 + matrix.transposed)
+        if self._splitter:
+            return run(self._splitter.multiply, x, weight, span, matrix, bias, fits_gpu)
+        return run(self._on_cpu, start_matmul(self._isa, x, matrix, bias), span)
+
+    def multiply_neurons(
+        self, x: torch.Tensor, weight: Weight, neurons: Neurons, fits_gpu: bool
+    ) -> torch.Tensor:
+        """Runs a bundled feed-forward block, reading all of its neurons."""
+        run, span = self._governor.run, weight.span(0, weight.rows)
+        if self._splitter:
+            return run(self._splitter.multiply, x, weight, span, neurons, None, fits_gpu)
+        return run(self._on_cpu, NeuronMatmul(self._isa, x, neurons), span)
+
+    def run_experts(
+        self,
+        layer: ExpertLayer,
+        steps: Steps,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        lookahead: Lookahead,
+    ) -> torch.Tensor:
+        """Returns each token's weighted sum over its `chosen` experts."""
+        assert self._experts
+        assert layer.shape is not None
+        cpu_tokens = self._activation_budget.cover_experts(x, layer.shape.up)
+        gpu = self._experts.gpu
+        run = partial(self._governor.run, self._unscheduled, self._experts.run, layer, steps)
+        if cpu_tokens == len(x) or (gpu and gpu.vram.passing_slots):
+            return run(x, chosen, weights, lookahead, cpu_tokens == len(x))
+        parts = zip(*(each.split(cpu_tokens) for each in (x, chosen, weights)), strict=True)
+        return torch.cat([run(*part, (), True) for part in parts])
+
+    def resident_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
+        """Returns where a span lies until the stream's next epoch, or None if anything must be
+        sent to the GPU or read ahead. It may be called only within the governor's `run`."""
+        stream = self._governor.stream
+        if self._splitter or stream.drive_share or weight.holds_experts:
+            return None
+        if any(piece.unit.resident_slot is None for piece in span.pieces):
+            return None
+        return [
+            (stream.address_of(unit) + skipped, row, count)
+            for unit, skipped, row, count in span.pieces
+        ]
+
+    def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
+        """Counts a fused step's matmuls, which ran on `resident_blocks` without this class."""
+        self._cpu_bytes += nbytes
+        self._governor.stream.bytes_used += nbytes
+        self._cpu_seconds += seconds
+        self.attention_seconds += attention_seconds
+
+    @contextmanager
+    def saving_in(self, saved: SavedActivations | None) -> Iterator[None]:
+        """Within it, `run_or_restore` saves results the first time, and restores them later."""
+        outer = self._saved
+        try:
+            self._saved = saved
+            yield
+        finally:
+            self._saved = outer
+            if saved:
+                saved.rewind()
+
+    def run_or_restore(self, multiply: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
+        if self._saved is None:
+            return multiply(*args)
+        self._activation_budget.tidy()
+        return self._saved.matmul(partial(multiply, *args))
+
+    def _unscheduled(self, action: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
+        """Keeps the experts' time out of what the scheduler of dense matmuls observes."""
+        if not (splitter := self._splitter):
+            return action(*arguments)
+        start = time.perf_counter() - splitter.exchange.wait_seconds
+        out = action(*arguments)
+        splitter.other_seconds += time.perf_counter() - splitter.exchange.wait_seconds - start
+        return out
+
+    def _on_cpu(
+        self, matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul, span: Span
+    ) -> torch.Tensor:
+        def consume(blocks: list[Block]) -> None:
+            start = time.perf_counter()
+            matmul.multiply(blocks)
+            self._cpu_seconds += tracing.since(start, "product")
+
+        self._governor.stream.read(span, consume)
+        self._cpu_bytes += span.length
+        return matmul.result()
