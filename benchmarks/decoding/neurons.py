@@ -47,7 +47,7 @@ def relu(options: Any) -> None:
             given["prefix_allowed_tokens_fn"] = lambda _, text, own=wanted: [own[len(text)]]
             logits = model.generate(ids, max_new_tokens=len(wanted) - 1, **given).logits
             same += [int(e.argmax()) == token for e, token in zip(logits, wanted[1:], strict=True)]
-        found = offload.stats(model).neurons
+        found = offload.stats(model).parts.neurons
         print(f"{keywords or 'lossless'}: {found}; {len(same)} tokens")
         return found.dense_bytes / found.used_bytes, sum(same) / len(same)
 
@@ -86,14 +86,14 @@ def speed(options: Any) -> None:
 def quality(options: Any) -> None:
     import offload
     from offload.decoding.perplexity import cut_into_chunks, measure_perplexity
-    from offload.engine.runtime import runtime_on
+    from offload.engine.runtime import runtime_of
 
     tokenizer = offload.load_tokenizer(options.model)
     dense = math.nan
     chunks = cut_into_chunks(tokenizer, options.text.read_text(), 512, options.chunks)
     for name, keywords in settings_of(options).items():
         model = offload.load(options.model, gpu=0, ram=options.ram, **keywords)
-        if neurons := runtime_on(model).neurons:
+        if neurons := runtime_of(model).parts.neurons:
             neurons.masks_prompts = True
         found = measure_perplexity(model, chunks, id).perplexity
         offload.close(model)

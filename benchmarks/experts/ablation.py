@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 import offload
 from benchmarks.experts.replay import PROMPTS
 from offload.benchmarking.worker import generate
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.experts import on_cpu
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
@@ -66,8 +66,8 @@ def main() -> None:
         )
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = offload.load(arguments.model, ram=arguments.ram, gpu=0, threads=arguments.threads)
-    runtime = runtimes_of(model)[0]
-    runner = runtime.mixture.runner
+    runtime = runtime_of(model)
+    runner = runtime.parts.mixture.runner
     runs = {name: [] for name in names}
     prefetchers = {name: Prefetcher(runner.ram) for name in names}
     for turn in range(count * len(names)):
@@ -79,7 +79,7 @@ def main() -> None:
         with SETTINGS[name]():
             note = lambda seen=seen: seen.append(runner.ram.residency.reader.bytes_read)  # noqa: E731
             clock = generate(model, ids, arguments.max_tokens + 1, note)
-        runtime._governor.run(runtime.mixture.recover)  # drops the pending prefetches
+        runtime.parts.governor.run(runtime.parts.mixture.recover)  # drops the pending prefetches
         runs[name].append((clock.tokens_per_second, (seen[-1] - seen[0]) / arguments.max_tokens))
     print("| Setting | Decode, tokens/s | Each run | Read for a token |\n|---|---|---|---|")
     for name, found in runs.items():

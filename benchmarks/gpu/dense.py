@@ -15,7 +15,7 @@ from benchmarks.gpu.models import TINY, VOCABULARY, compare_with_cpu, make_job, 
 from benchmarks.gpu.peers import time_accelerate, time_engine
 from offload.base.sizes import MB, MIB, format_size
 from offload.benchmarking import worker
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.scheduler import Scheduler
 from offload.machine.system import peak_process_bytes, process_bytes, system_memory
 
@@ -104,7 +104,7 @@ def _third_of_model(context: Context) -> int:
 
 def _time_schedules(context: Context, model: Any) -> None:
     """Sets the scheduler's division of the weights outside VRAM beside the two simple ones."""
-    scheduler, prompt = runtimes_of(model)[0].scheduler, context.prompt[:32]
+    scheduler, prompt = runtime_of(model).parts.gpu.splitter.scheduler, context.prompt[:32]
     rates: dict[str, list[float]] = {"chosen": [], "all on the CPU": [], "all streamed": []}
     worker.generate(model, prompt, context.new_tokens)
     for _ in range(context.repeats):

@@ -16,7 +16,7 @@ from benchmarks.gpu.context import Context, relative_error
 from offload.benchmarking import worker
 from offload.benchmarking.job import Job
 from offload.benchmarking.synthetic import write_random
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 
 VOCABULARY = 32000
@@ -29,10 +29,11 @@ TINY = {
 }
 
 _PROMPT_TOKENS, _STEPS = 20, 4  # The first steps record and capture, and the later ones replay.
+# Whether each path fuses, and its reason for capturing no graphs.
 _PATHS = {
-    "graphs": {"fuses": True},
-    "fused, without graphs": {"graphs_failure": "turned off, to be timed"},
-    "not fused": {"fuses": False},
+    "graphs": (True, None),
+    "fused, without graphs": (True, "turned off, to be timed"),
+    "not fused": (False, None),
 }
 
 
@@ -79,12 +80,15 @@ def time_paths(context: Context, model: Any, job: Job, title: str) -> None:
 
     The first two tokens, in which graphs are captured, are timed apart.
     """
-    runtime, prompt = runtimes_of(model)[0], job.prompt[: job.context]
+    fusers, prompt = runtime_of(model).runner.fusers, job.prompt[: job.context]
     rates, captures = {name: [] for name in _PATHS}, []
     for _ in range(context.repeats):
-        for name, settings in _PATHS.items():
-            runtime.runner.fusers.close()
-            with mock.patch.multiple(runtime.store, **settings):
+        for name, (fuses, reason) in _PATHS.items():
+            fusers.close()
+            with (
+                mock.patch.object(fusers, "is_on", fuses),
+                mock.patch.object(fusers.capture, "failure", reason or fusers.capture.failure),
+            ):
                 worker.generate(model, prompt[:8], 3)
                 clock = worker.generate(model, prompt, job.new_tokens + 2, do_sample=job.samples)
                 first, *rest = clock.step_seconds

@@ -27,7 +27,7 @@ import offload
 from benchmarks import module_command
 from benchmarks.common.targets import target
 from offload.base.folders import cache_folder
-from offload.engine.runtime import runtimes_of
+from offload.engine.runtime import runtime_of
 from offload.kernels.isa import choose_isa
 from offload.machine.probes.training import measure_matmuls
 from offload.machine.system import peak_process_bytes
@@ -78,7 +78,7 @@ def with_offload(options: Any, scratch: str) -> tuple[Step, Any]:
     method = Method("lora" if options.setting == "lora" else "full")
     ram = SETTINGS[options.setting].ram
     base = start(open_for_training(options.model, method, ram=ram, gpu="0", scratch=scratch))
-    model = apply_method(base, method, runtimes_of(base)[0].store.trainable).train()
+    model = apply_method(base, method, runtime_of(base).settings.trainable).train()
     return stepper(model, offload.AdamW(model, LR, max_grad_norm=1.0), clips=False), model
 
 

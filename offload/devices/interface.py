@@ -16,7 +16,6 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from offload.base import tracing
-from offload.devices.registry import attention_kernels, gpu_of, is_out_of_memory  # noqa: F401
 
 CPU = torch.device("cpu")
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.sizes import MB
+from offload.devices.registry import device_types
 from offload.engine.saving import save_pretrained
 from offload.integrations.llama_cpp_samplers import follow_llama_cpp
 from offload.integrations.patching import replace_method, surround
@@ -33,13 +34,13 @@ def replace_methods(
         """The device is checked first: torch would fail on one that is absent, less clearly."""
         named = kwargs.get("device", args[0] if args else None)
         if isinstance(named, int):
-            _check_device(torch.device("cuda", named), gpu)
+            _check_device(torch.device(gpu.type if gpu else device_types()[0], named), gpu)
         elif (device := torch._C._nn._parse_to(*args, **kwargs)[0]) is not None:
             _check_device(device, gpu)
         return type(model).to(model, *args, **kwargs)
 
-    def cuda(model: Any, device: Any = None) -> Any:
-        return to(model, "cuda" if device is None else device)
+    def mover(device_type: str) -> Callable[..., Any]:
+        return lambda model, device=None: to(model, device_type if device is None else device)
 
     def apply(model: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Every `.to`, `.half` and `.cpu` ends here, a wrapper's too. Only dtypes change."""
@@ -56,7 +57,8 @@ def replace_methods(
         built = follow_llama_cpp(built, generation_config)
         return quicken(built) if fuses else built
 
-    methods: dict[str, Callable[..., Any]] = {"to": to, "cuda": cuda, "_apply": apply}
+    methods: dict[str, Callable[..., Any]] = {"to": to, "_apply": apply}
+    methods |= {name: mover(name) for name in device_types() if hasattr(model, name)}
     if isinstance(model, PreTrainedModel):
         methods["save_pretrained"] = save
         # With a static cache on a GPU, `generate` would compile the model, handles and all.

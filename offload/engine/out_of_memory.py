@@ -5,7 +5,7 @@ from typing import Any
 
 from offload.base.errors import BudgetError
 from offload.base.sizes import format_size
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.memory.gpu.vram_governor import VramGovernor
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 
 from offload.base.errors import one_line
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.graph.arguments import join
 from offload.graph.steps import UnfusableError
 from offload.integrations.patching import with_forwards

@@ -11,7 +11,7 @@ from torch import Tensor
 from offload.base.errors import one_line
 from offload.base.notices import say_once
 from offload.devices import self_test
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.graph.executor import Executor, Spots
 from offload.graph.gpu_attention import CacheSlots
 from offload.graph.launches import Launch, launch_for

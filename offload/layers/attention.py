@@ -16,7 +16,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMa
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from offload.activations.budget import ActivationBudget
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.integrations.attention_names import (
     IMPLEMENTATION,
     Alias,

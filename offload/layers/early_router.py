@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.layers.expert_modules import Calling, ExpertModule
 
 MOST_TOKENS = 16  # of a pass; these already name most of a layer's experts

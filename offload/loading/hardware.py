@@ -38,8 +38,6 @@ from offload.memory.gpu.probe import probe_gpu
 from offload.memory.self_tests import COMMON_PATHS
 from offload.storage.files import LocalFile
 
-CUDA_HOST_BYTES = registry.kinds("cuda")[0].host_bytes
-CUDA_LATER_BYTES = registry.kinds("cuda")[0].later_host_bytes
 _TOKENIZER_AND_SLACK = 300 * MB
 _LEAST_CXL_BYTES = 16 * MIB  # the probe's least sample
 

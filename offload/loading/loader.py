@@ -35,8 +35,6 @@ from offload.loading.conversion.feed_forward import FeedForward, find_feed_forwa
 from offload.loading.conversion.quantizer import Quantizer
 from offload.loading.drafting import Drafting
 from offload.loading.hardware import (
-    CUDA_HOST_BYTES,
-    CUDA_LATER_BYTES,
     Hardware,
     prepare_kernels,
 )
@@ -303,7 +301,7 @@ class Loader:
         vocabulary = getattr(self.config.get_text_config(decoder=True), "vocab_size", None) or 0
         to_come = 0 if "tokenizer" in vars(self) else _TOKENIZER_BYTES * vocabulary
         if self._card and (self.gpu_use or (self.drafting and self.drafting.is_on_gpu)):
-            to_come += CUDA_HOST_BYTES if self._hardware.machine else CUDA_LATER_BYTES
+            to_come += self._hardware.host_bytes_to_come
         trim_heap()
         return replace(ram, outside=process_bytes() + to_come)
 
@@ -345,7 +343,7 @@ class Loader:
             least = GpuUse(self._sketch(card, True), card, Budget(0, 0), request.is_named).least
         asked = {
             "gpu": request.size,
-            "device": f"cuda:{request.index}" if request.index is not None else "cuda",
+            "device": self._hardware.device_name,
         }
         card_left = self.drafting.share(card, least, request.is_named, **asked)
         self._sketches.clear()

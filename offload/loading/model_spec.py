@@ -12,7 +12,8 @@ from offload.base.collector import without_collection
 from offload.base.errors import BudgetError
 from offload.base.folders import cache_folder
 from offload.base.notices import say_once
-from offload.devices.interface import CPU, is_out_of_memory
+from offload.devices.interface import CPU
+from offload.devices.registry import is_out_of_memory
 from offload.engine.gpu_parts import GpuChoice
 from offload.engine.kv_inputs import with_kv_cache_mode
 from offload.engine.parts import Parts, assemble

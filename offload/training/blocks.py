@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from offload.devices.interface import attention_kernels
+from offload.devices.registry import attention_kernels
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import surround, with_forwards
 from offload.kernels.isa import Isa

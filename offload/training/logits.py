@@ -16,6 +16,7 @@ from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
+from offload.devices.registry import device_types
 from offload.memory.ledger import Ledger
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -25,7 +26,16 @@ _LEAST_SLICE = 256
 _BAND_BYTES = 2 * MIB
 
 _T = torch.Tensor
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "layout", "is_nested")
+_PROPERTIES = (
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "is_cpu",
+    *(f"is_{name}" for name in device_types() if hasattr(torch.Tensor, f"is_{name}")),
+    "layout",
+    "is_nested",
+)
 _QUESTIONS = {_T.size, _T.dim, _T.numel, _T.__len__, _T.is_floating_point}
 _QUESTIONS |= {getattr(_T, name).__get__ for name in _PROPERTIES}
 _SCALINGS = {torch.mul, torch.div, _T.mul, _T.div, _T.__mul__, _T.__rmul__, _T.__truediv__}

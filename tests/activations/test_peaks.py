@@ -9,7 +9,7 @@ from support.versions import require_type
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux resets the peak RSS.")
 
-# benchmarks/peaks.py takes every type.
+# benchmarks/reliability/peaks.py takes every type.
 QUICK = [
     ("llama", "scores"),
     ("qwen3_5_text", "batch"),

@@ -1,4 +1,4 @@
-"""A sample of what benchmarks/architectures.py does for every causal LM type."""
+"""A sample of what benchmarks/reliability/architectures.py does for every causal LM type."""
 
 import pytest
 from support.comparison import Outcome, compare

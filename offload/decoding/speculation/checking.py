@@ -7,7 +7,7 @@ import torch
 
 from offload.base.errors import OffloadError
 from offload.decoding.speculation.tree import Node, as_mask, is_chain, key_range_of
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.kv_cache import caches
 
 Run = Callable[[dict[str, Any]], Any]

@@ -12,7 +12,7 @@ from offload.base.errors import OffloadError
 from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node, as_mask, key_range_of, ranked
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.engine.prefix_cache import shared_length
 from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes

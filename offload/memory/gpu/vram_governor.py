@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from offload.base.sizes import format_size
-from offload.devices.interface import is_out_of_memory
+from offload.devices.registry import is_out_of_memory
 from offload.memory.budget import Budget, vram_margin
 from offload.memory.governor import Governor
 from offload.memory.gpu.vram import VramTier
