@@ -14,8 +14,8 @@ from offload.serving.prompt_rows import digest_of
 from offload.serving.row_files import Origin
 
 if TYPE_CHECKING:
-    from offload.loading.conversion.quantization import Quantization
     from offload.loading.loader import Loader
+    from offload.loading.quantization import Quantization
 
 # Every other flag counts as changing answers. These move work about, and change only rounding.
 _OF_SPEED = (

@@ -23,9 +23,9 @@ from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
 from offload.devices.interface import CPU
 from offload.engine.runtime import runtime_of
-from offload.loading.conversion.bundles import copy_rows
-from offload.loading.conversion.feed_forward import FeedForward, fingerprint_of
 from offload.loading.loader import Loader
+from offload.neurons.bundler import copy_rows
+from offload.neurons.feed_forward import FeedForward, fingerprint_of
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 

@@ -4,13 +4,13 @@ import itertools
 from dataclasses import dataclass, replace
 
 from offload.devices.interface import Gpu
+from offload.engine.inventory import Use, WeightInventory
 from offload.hybrid.planning.gpu_use import GpuUse, setting_for
 from offload.hybrid.planning.placement import Placement
 from offload.hybrid.planning.scheduler import Scheduler
 from offload.hybrid.routes import RowDivider
 from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
-from offload.layers.inventory import Use, WeightInventory
 from offload.machine.rates import Rates
 from offload.memory.governor import Governor
 from offload.memory.gpu.exchange import Exchange

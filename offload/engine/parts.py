@@ -9,17 +9,17 @@ from huggingface_hub.utils import tqdm
 from offload.activations.budget import ActivationBudget
 from offload.activations.footprint import Footprint
 from offload.engine.gpu_parts import GpuChoice, GpuParts
+from offload.engine.inventory import WeightInventory
 from offload.engine.settings import RunSettings
 from offload.experts.layer import ExpertLayer
 from offload.experts.mixture import Mixture
 from offload.hybrid.planning.needs import Needs
-from offload.layers.inventory import WeightInventory
-from offload.layers.neuron_forward import NeuronCalls, cold_layer_of
 from offload.machine.rates import Rates
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.paging.lazy_pager import LazyPager
+from offload.neurons.forward import NeuronCalls, cold_layer_of
 from offload.neurons.gathering import Gatherer
 from offload.storage.files import LocalFile
 from offload.tensor.context import Backend, TensorContext

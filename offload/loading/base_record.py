@@ -15,8 +15,8 @@ from offload.base.errors import CheckpointError, UsageError
 from offload.base.folders import replace_text
 from offload.engine.runtime import runtime_of
 from offload.formats.encodings import QUANT_TYPES
-from offload.loading.conversion.quantization import Quantization
 from offload.loading.options import Options
+from offload.loading.quantization import Quantization
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
 

@@ -13,6 +13,7 @@ from offload.activations.context import context_limit
 from offload.base.errors import UsageError
 from offload.base.notices import say_once
 from offload.base.sizes import ProcessSize, Size
+from offload.engine.inventory import take_inventory
 from offload.engine.runtime import Extensions, start_runtime
 from offload.engine.settings import RunSettings
 from offload.experts.layer import ExpertLayer
@@ -25,14 +26,10 @@ from offload.hybrid.planning.pass_seconds import PassSeconds
 from offload.hybrid.planning.plan import Plan
 from offload.hybrid.planning.planner import make_plan
 from offload.kernels.unpacking import require_readable
-from offload.layers.inventory import take_inventory
 from offload.loading import architecture
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.base_record import BaseRecord
 from offload.loading.budgets import budget_for, choose_use, rates_for
-from offload.loading.conversion.bundles import Bundler
-from offload.loading.conversion.feed_forward import FeedForward, find_feed_forwards
-from offload.loading.conversion.quantizer import Quantizer
 from offload.loading.drafting import Drafting
 from offload.loading.hardware import (
     Hardware,
@@ -42,6 +39,7 @@ from offload.loading.mirroring import Mirroring
 from offload.loading.model_spec import ModelSpec
 from offload.loading.needs import DEFAULT_CONTEXT
 from offload.loading.options import NGRAM, require_count, sort_options
+from offload.loading.quantizer import Quantizer
 from offload.loading.skeleton import Skeleton
 from offload.loading.source import open_source
 from offload.machine.cpu import use_threads
@@ -50,6 +48,8 @@ from offload.machine.rates import Rates
 from offload.machine.system import is_on_windows_drive, process_bytes, trim_heap
 from offload.memory.budget import Budget
 from offload.memory.paging.stripes import Scratch
+from offload.neurons.bundler import Bundler
+from offload.neurons.feed_forward import FeedForward, find_feed_forwards
 from offload.neurons.profile import QUANT_TYPE as PREDICTOR_QUANT_TYPE
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import LocalFile

@@ -15,6 +15,7 @@ from offload.base.notices import say_once
 from offload.devices.interface import CPU
 from offload.devices.registry import is_out_of_memory
 from offload.engine.gpu_parts import GpuChoice
+from offload.engine.inventory import WeightInventory, settle, take_inventory
 from offload.engine.kv_inputs import with_kv_cache_mode
 from offload.engine.parts import Parts, assemble
 from offload.engine.settings import RunSettings
@@ -23,13 +24,12 @@ from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
-from offload.layers.inventory import WeightInventory, settle, take_inventory
 from offload.loading.budgets import rates_for
-from offload.loading.conversion.bundles import Bundled
 from offload.loading.hardware import Hardware
 from offload.loading.needs import describe
 from offload.machine.description import Card
 from offload.memory.budget import Budget
+from offload.neurons.bundler import Bundled
 from offload.storage.files import LocalFile
 from offload.tensor.context import TensorContext
 

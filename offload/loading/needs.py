@@ -10,11 +10,11 @@ from offload.activations.context import chunkable_length, context_limit, longest
 from offload.activations.footprint import Call, Footprint, generates
 from offload.activations.generation import SHORT_CONTEXT, Generation, least_bytes
 from offload.base.sizes import MB
+from offload.engine.inventory import Use, WeightInventory
 from offload.formats.encodings import Encoding, QuantType
 from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.needs import Needs, Working
 from offload.layers.expert_layers import describe_experts
-from offload.layers.inventory import Use, WeightInventory
 from offload.memory.paging.pager import ring_for
 from offload.memory.resident_sets import Demand
 from offload.storage.assembly import COPIES, Assembly

@@ -15,8 +15,8 @@ from offload.base.sizes import ProcessSize, Size, parse_size
 from offload.devices import registry
 from offload.kv_cache.mode import KvCacheMode
 from offload.loading.architecture import parse_dtype
-from offload.loading.conversion.quantization import Quantization, parse_quantization
 from offload.loading.hardware import GpuRequest
+from offload.loading.quantization import Quantization, parse_quantization
 from offload.memory.budget import check_size
 from offload.memory.cxl.budget import CxlRequest
 from offload.memory.paging.stripes import Folders, Scratch

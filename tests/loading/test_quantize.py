@@ -16,7 +16,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
 from offload.engine.runtime import runtime_of
-from offload.loading.conversion import quantizer
+from offload.loading import quantizer
 from offload.storage import weight_cache
 
 FLOAT32 = {"dtype": torch.float32}

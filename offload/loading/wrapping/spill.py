@@ -8,8 +8,8 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.folders import require_space
+from offload.engine.inventory import is_worth_tiering, replace_tensors
 from offload.engine.saving import slices_of
-from offload.layers.inventory import is_worth_tiering, replace_tensors
 from offload.storage.files import (
     Extent,
     File,

@@ -14,11 +14,11 @@ from offload.base.errors import CheckpointError, OffloadError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
+from offload.engine.inventory import replace_tensors
 from offload.formats.encodings import QuantType
 from offload.formats.quantizing import pack
 from offload.layers.expert_modules import find_expert_modules
-from offload.layers.inventory import replace_tensors
-from offload.loading.conversion.quantization import Quantization
+from offload.loading.quantization import Quantization
 from offload.loading.rearranged import stacked
 from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint

@@ -14,9 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from offload.base.errors import UsageError
 from offload.graph.dry_run import DryRun
 from offload.kernels.gate import Gate, recognise
-from offload.layers.bundled import FeedForward, Rows, by_output
+from offload.layers.decoding_modules import decoding_modules
 from offload.layers.expert_modules import find_expert_modules
-from offload.layers.inventory import decoding_modules
+from offload.neurons.bundled import FeedForward, Rows, by_output
 from offload.neurons.profile import BlockSize
 from offload.storage.checkpoint import Checkpoint
 from offload.tensor.offloaded import OffloadedTensor

@@ -12,9 +12,9 @@ from offload.integrations.hooks import has_users_hooks
 from offload.integrations.patching import replaced_forward, surround
 from offload.kernels.matmul import Matrix
 from offload.kernels.neurons import Neurons
-from offload.layers.bundled import Bundled
 from offload.layers.expert_forward import LayerCall
 from offload.memory.governor import Governor
+from offload.neurons.bundled import Bundled
 from offload.neurons.gathering import Gatherer, NeuronLayer
 from offload.neurons.predictor import at_share, prepared, scores_of
 from offload.neurons.profile import BlockProfile

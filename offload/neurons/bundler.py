@@ -13,8 +13,8 @@ from offload.base.errors import OffloadError
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB
 from offload.devices.interface import CPU
-from offload.layers.bundled import Bundled
-from offload.loading.conversion.feed_forward import find_feed_forwards, fingerprint_of
+from offload.neurons.bundled import Bundled
+from offload.neurons.feed_forward import find_feed_forwards, fingerprint_of
 from offload.neurons.profile import Profile
 from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from offload.activations.footprint import generates, output_head
+from offload.activations.footprint import output_head
 from offload.experts.layer import ExpertLayer
-from offload.layers.bundled import Bundled
+from offload.layers.decoding_modules import decoding_modules
 from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
 from offload.memory.residency import Unit
+from offload.neurons.bundled import Bundled
 from offload.neurons.recent import least_bytes
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe
@@ -220,11 +221,3 @@ def _own_weights(tensor: OffloadedTensor, shared: dict[Any, Weight]) -> Iterator
                 own = OffloadedStorage(storage.context, weight, storage.dtype)
                 tensor.data = OffloadedTensor(own, Layout(layout.shape, layout.stride))
         yield weight
-
-
-def decoding_modules(model: Any) -> set[nn.Module]:
-    """Those that run for every token: all but an encoder, or a vision or audio tower."""
-    if generates(model) and (model.config.is_encoder_decoder or model.config.sub_configs):
-        parts = [part for part in (model.get_decoder(), output_head(model)) if part is not None]
-        return {module for part in parts for module in part.modules()}
-    return set(model.modules())

@@ -1,0 +1,15 @@
+"""Tells the modules that run for every token from those that run once for a prompt."""
+
+from typing import Any
+
+from torch import nn
+
+from offload.activations.footprint import generates, output_head
+
+
+def decoding_modules(model: Any) -> set[nn.Module]:
+    """Those that run for every token: all but an encoder, or a vision or audio tower."""
+    if generates(model) and (model.config.is_encoder_decoder or model.config.sub_configs):
+        parts = [part for part in (model.get_decoder(), output_head(model)) if part is not None]
+        return {module for part in parts for module in part.modules()}
+    return set(model.modules())

@@ -1,1 +1,0 @@
-"""Weights that are quantized or bundled once, into offload's cache."""
