@@ -319,7 +319,7 @@ class Repository(Folder):
         if not self._cache.has_blob(entry):
             self._cache.recover_blob(entry)
         # Newer versions of huggingface_hub share Xet's files among repositories.
-        if entry.is_in_xet and (self._cache.root / "blobs").is_dir() and not self._has_blob(entry):
+        if entry.is_in_xet and self._cache.has_shared_blobs() and not self._has_blob(entry):
             link: Callable[..., Any] = partial(
                 hub.hf_hub_download,
                 self.name,

@@ -131,6 +131,9 @@ class RepositoryCache:
     def has_blob(self, file: HubFile) -> bool:
         return _size_of(self.blob(file)) == file.size
 
+    def has_shared_blobs(self) -> bool:
+        return (self.root / "blobs").is_dir()
+
     def has_shards_of(self, index: HubFile) -> bool:
         """Whether the snapshot holds every file that this downloaded index lists."""
         folder = (self.snapshot(index.commit) / index.path).parent

@@ -10,6 +10,7 @@ from support.tiny import write_tiny
 import offload
 from offload.base.errors import one_line
 from offload.benchmarking import engines
+from offload.benchmarking.job import Job
 
 
 def caused(error, cause=None, context=None):
@@ -69,6 +70,10 @@ def test_a_bad_config_says_what_is_wrong(tmp_path):
         offload.plan(tmp_path)
 
 
-def test_a_worker_that_fails_gives_its_whole_error():
+def test_a_worker_that_fails_gives_its_whole_error(tmp_path):
+    program = tmp_path / "llama-bench"
+    program.write_text(f"#!{sys.executable}\nraise ValueError('the cause\\nand some advice')\n")
+    program.chmod(0o700)
+    job = Job("llama.cpp", "model.gguf", [1], 0, 1, None, "float32", 1)
     with pytest.raises(offload.OffloadError, match=r"^ValueError: the cause and some advice$"):
-        engines._run([sys.executable, "-c", r"raise ValueError('the cause\nand some advice')"], "")
+        engines.measure(job, [str(program)])

@@ -113,9 +113,10 @@ def test_each_layer_that_misses_an_expert_waits_for_the_drives_latency(tmp_path)
     assert planned_with(tmp_path, model, late).tokens_per_second > 10
 
 
-def test_ram_too_small_for_cuda_is_planned_on_the_cpu(model, monkeypatch):
-    monkeypatch.setattr("offload.loading.hardware.CUDA_HOST_BYTES", 10**12)
-    outcome = invoke("plan", model, "--machine", "rtx3060", "--ram", "20GB")
+def test_ram_too_small_for_cuda_is_planned_on_the_cpu(model):
+    on_cpu = invoke("plan", model, "--machine", "rtx3060", "--gpu", "0", "--json").out
+    ram = json.loads(on_cpu)["least_budget_bytes"] + 400 * 10**6
+    outcome = invoke("plan", model, "--machine", "rtx3060", "--ram", ram)
     assert "CUDA itself takes RAM" in outcome.out
 
 

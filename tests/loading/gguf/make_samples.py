@@ -13,7 +13,7 @@ from pathlib import Path
 
 import sentencepiece
 from support.gguf_models import CONVERTED, FAMILIES, RELATIVES, SAMPLES, VOCABULARY, tiny_model
-from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer, Tokenizer
 from transformers import GemmaTokenizer, PreTrainedTokenizerFast
 
 TEXT = (Path(__file__).parents[3] / "LICENSE").read_text().splitlines()
@@ -72,7 +72,9 @@ def write_tokenizer(folder, name):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(TEXT, VOCABULARY, show_progress=False, special_tokens=specials)
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer._tokenizer, eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=Tokenizer.from_str(tokenizer.to_str()),
+        eos_token="</s>",
+        chat_template=TEMPLATE,
     ).save_pretrained(folder)
 
 
@@ -103,9 +105,8 @@ def main(source, quantizer, *names):
             packed = plain.with_name("packed.gguf")
             kind = "MXFP4_MOE" if name == "gpt_oss" else "Q4_K_M"
             # llama.cpp knows DeepSeek-V2-Lite, which has no such key, by its 27 layers.
-            lite = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] * (
-                name == "deepseek_v2"
-            )
+            override = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]
+            lite = override if name == "deepseek_v2" else []
             subprocess.run([quantizer, *lite, plain, packed, kind], capture_output=True, check=True)
             (SAMPLES / f"{name}-{kind}.gguf.xz").write_bytes(lzma.compress(packed.read_bytes()))
 
