@@ -59,6 +59,8 @@ class Texts:
 
 
 class Header(NamedTuple):
+    """The keys and the tensors of one GGUF file."""
+
     metadata: dict[str, Any]  # numbers, strings, numpy arrays and Texts
     tensors: dict[str, StoredTensor]
 

@@ -27,6 +27,8 @@ _MOST_ROUNDS, _SECONDS = 9, 1.0
 
 
 class NodeRates(NamedTuple):
+    """The speed of one node's memory."""
+
     bandwidth: float  # bytes a second
     latency: float | None  # in seconds, or None without the native core
 
