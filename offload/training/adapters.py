@@ -1,12 +1,9 @@
-"""PEFT's adapters on an offloaded model: loading them, and running them on stacks of experts."""
+"""Loads a PEFT adapter into an offloaded model."""
 
 import functools
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,8 +17,6 @@ from offload.loading.adapter_files import AdapterFiles, with_end_tokens
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.added_tokens import require_rows_for_tokens, resize_for_adapter
 
-Factors = tuple[torch.Tensor, torch.Tensor]  # their product is added to the weight
-
 # These act only through PEFT's wrapper, which prepares each call for them. The first are settings
 # of LoRA, and the others are types of adapter.
 _WRAPPED_SETTINGS = {
@@ -30,80 +25,6 @@ _WRAPPED_SETTINGS = {
 }
 _WRAPPED_TYPES = ("XLORA", "POLY", "SHADOW")
 _TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
-
-
-@dataclass(frozen=True)
-class _Adapted:
-    """Stands in for a stack, or for one expert's matrix, with its adapters added."""
-
-    base: torch.Tensor
-    factors: list[Factors]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.base if name in ("shape", "dtype", "device") else self._whole(), name)
-
-    def __getitem__(self, index: Any) -> Any:
-        is_number = isinstance(index, int) or getattr(index, "ndim", None) == 0
-        if not (is_number and self.base.ndim == 3):
-            return self._whole()[index]
-        index = int(index)
-        return _Adapted(self.base[index], [(a[index], b[index]) for a, b in self.factors])
-
-    def __rmatmul__(self, x: torch.Tensor) -> torch.Tensor:
-        if self.base.ndim == 3:
-            return torch.stack([part @ self[index] for index, part in enumerate(x.unbind())])
-        out = x @ self.base
-        for left, right in self.factors:
-            out = out + (x.to(left.dtype) @ left @ right).to(out.dtype)
-        return out
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x, weight, bias = list[Any]((*args, None, None))[:3]
-        is_by_weight = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
-        if is_by_weight and func is nn.functional.linear:
-            out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
-            return out if bias is None else out + bias
-        is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
-        if is_by_weight and is_matmul and weight.base.ndim in (2, x.ndim):
-            return weight.__rmatmul__(x)
-        return func(
-            *(each._whole() if isinstance(each, cls) else each for each in args), **kwargs or {}
-        )
-
-    def _whole(self) -> torch.Tensor:
-        return self.base + sum(left @ right for left, right in self.factors).to(self.base.dtype)  # type: ignore[union-attr]
-
-
-def adapt_experts(model: nn.Module) -> None:
-    """PEFT would add an adapter to a whole stack of experts on each call."""
-    if (layer := sys.modules.get("peft.tuners.lora.layer")) is None:
-        return
-    for module in model.modules():
-        if isinstance(module, layer.ParamWrapper) and "_activate_lora" not in vars(module):
-            vars(module)["_activate_lora"] = MethodType(_activate, module)
-
-
-@contextmanager
-def _activate(wrapper: Any, adapters: list[str]) -> Iterator[None]:
-    owner, name = wrapper.get_base_layer(), wrapper.parameter_name
-    base = owner._parameters[name]
-    if not isinstance(base, OffloadedTensor):
-        with type(wrapper)._activate_lora(wrapper, adapters):
-            yield
-        return
-    factors = [lora_factors(wrapper, each) for each in adapters if each in wrapper.lora_A]
-    try:
-        vars(owner)[name] = _Adapted(base, factors) if factors else base
-        yield
-    finally:
-        del vars(owner)[name]
-
-
-def lora_factors(wrapper: Any, adapter: str) -> Factors:
-    left, right, scaling = wrapper.get_delta_factors(adapter)
-    is_stack = wrapper.get_param().ndim == 3
-    return (left * scaling, right) if is_stack else (left[0] * scaling, right[0])
 
 
 @functools.cache

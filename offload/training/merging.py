@@ -10,9 +10,10 @@ from torch import nn
 from offload.base.errors import UsageError
 from offload.base.sizes import MIB
 from offload.engine.runtime import runtime_of
+from offload.integrations.peft_patches import lora_factors
 from offload.machine.system import trim_heap
 from offload.tensor.offloaded import OffloadedTensor
-from offload.training.adapters import lora_factors, require_peft
+from offload.training.adapters import require_peft
 
 _MERGED_BYTES = 4 * MIB
 _MERGING_COPIES = 12  # of those, with the page that is read from the checkpoint

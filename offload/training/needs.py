@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from offload.activations.footprint import Footprint, output_head, with_heap_holes
 from offload.base.sizes import MB, round_up
+from offload.integrations.attention_names import attention_name
 from offload.integrations.blocks import find_blocks
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role
@@ -83,7 +85,8 @@ class TrainingNeeds:
         ]
         small = [each for each in trained if not isinstance(each, OffloadedTensor)]
         experts, head = footprint.token_copies or top_k, output_head(model)
-        settings = vars(model.config.get_text_config()) if hasattr(model, "config") else {}
+        config = getattr(model, "config", None)  # A module given to `wrap` may have none.
+        settings = {} if config is None else vars(config.get_text_config())
         drops = any(settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
 
         def width_of(*modules: nn.Module) -> int:
@@ -93,7 +96,7 @@ class TrainingNeeds:
         rests = [width_of(each) - width_of(*find_tiled(each, untiled)) for each in blocks]
         is_batched = footprint.token_copies > 0  # such experts take all tokens for each expert
         windows = [settings.get(key) for key in ("sliding_window", "attention_chunk_size")]
-        is_plain = getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"
+        is_plain = isinstance(config, PreTrainedConfig) and attention_name(config) == "sdpa"
         return cls(
             footprint,
             len(blocks),

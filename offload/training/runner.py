@@ -17,18 +17,19 @@ from offload.engine.runtime import runtime_of
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import cache_in
 from offload.integrations.patching import replaced_forward, with_forwards
+from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
+from offload.integrations.trainers import narrow_trl_loss
 from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
-from offload.training.adapters import adapt_experts
 from offload.training.blocks import Recomputing, Saving
 from offload.training.needs import Batch, TrainingNeeds
-from offload.training.peft_saving import record_base_of_added_adapters, support_peft_saving
+from offload.training.peft_saving import record_base_of_added_adapters, save_peft_model
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
-from offload.training.trainer_support import load_original_format, narrow_trl_loss, support_trainer
+from offload.training.trainer_support import load_original_format, map_optimizer_state
 from offload.training.update_needs import announced_needs
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -37,8 +38,8 @@ _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_em
 def allow_training(model: Any) -> None:
     """Lets Trainer and PEFT save and resume a loaded model, and unfreezes it if it is to train."""
     settings = runtime_of(model).settings
-    model.register_load_state_dict_pre_hook(support_trainer)
-    support_peft_saving()
+    model.register_load_state_dict_pre_hook(map_optimizer_state)
+    surround_peft_saving(runtime_of(model), save_peft_model)
     record_base_of_added_adapters(model)
     if settings.trains:
         model.register_load_state_dict_pre_hook(load_original_format)
@@ -71,8 +72,8 @@ class TrainingRunner:
             return None
         model: Any = self._model()
         model = model if getattr(model, "base_model", None) is module else module
-        adapt_experts(model)
-        support_peft_saving()
+        adapt_experts(model, OffloadedTensor)
+        surround_peft_saving(self, save_peft_model)  # PEFT may have been imported since the load.
         has_labels = given.get("labels") is not None
         if not (torch.is_grad_enabled() or has_labels):
             return None
@@ -142,11 +143,12 @@ class TrainingRunner:
                 needs, batch, ledger.room_for(activation_budget) if pager.link else None
             )
         purpose, besides = f"Training on {batch.size} x {batch.length} tokens", 0
-        head = getattr(output_head(model), "weight", None)
-        if module is not model and head is not None:  # the caller computes the loss
-            narrow_trl_loss(logits.slice_rows(max(batch.tokens, head.shape[-1])) // 2)
-            # It makes the head's gradient whole, in float32.
-            besides = head.requires_grad * head.numel() * (4 + head.itemsize % 4)
+        head: Any = output_head(model)
+        weight = getattr(head, "weight", None)
+        if module is not model and weight is not None:  # The caller computes the loss.
+            narrow_trl_loss(head, logits.slice_rows(max(batch.tokens, weight.shape[-1])) // 2)
+            if weight.requires_grad:  # It makes the head's gradient whole, in float32.
+                besides = weight.numel() * (4 + weight.itemsize % 4)
         self._latest = purpose, batch, besides
         activations = needs.activations(batch, recomputes or not batch.has_backward) + besides
         if not pager.link:

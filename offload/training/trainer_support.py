@@ -1,7 +1,5 @@
-"""What transformers' Trainer and TRL need, to resume whole and to stay within the budget."""
+"""Lets transformers' Trainer resume an offloaded model whole, and within the budget."""
 
-import functools
-import sys
 from typing import Any
 
 import torch
@@ -10,18 +8,19 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from offload.base.errors import UsageError
 from offload.engine.runtime import find_runtimes, runtime_of
+from offload.integrations.patching import Forward
+from offload.integrations.trainers import surround_optimizer_loading
 from offload.machine.system import page_out
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 
-_LOADS = "_load_optimizer_and_scheduler"
-_TRL_ROWS = "_CHUNKED_LOGPROB_CHUNK_SIZE"
-
 
 def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: object) -> None:
-    """A hook for `load_state_dict`. A Trainer saves a mixture with the names of its checkpoint,
-    and would then resume without the experts."""
+    """A hook for `load_state_dict` that loads tensors which have their checkpoint's names.
+
+    A Trainer saves a mixture with those names, and would otherwise resume without the experts.
+    """
     own = model.state_dict()
     if prefix or given.keys() <= own.keys():
         return
@@ -34,11 +33,12 @@ def load_original_format(model: Any, given: dict[str, Any], prefix: str, *_: obj
     with runtime_of(model).parts.context.recording():
         places = revert_weight_conversion(model, dict(own))
     for key in sorted(given.keys() & places.keys() - own.keys()):
-        if (name := owners.get(_memory_of(place := places[key]))) is None:
+        place, values = places[key], given.pop(key)
+        if (name := owners.get(_memory_of(place))) is None:
             raise UsageError(f"{key} cannot be loaded in place. Pass its folder to offload.load.")
         if isinstance(place, OffloadedTensor):
             place = OffloadedTensor(own[name].offloaded_storage, place.view_of)
-        place.copy_(values := given.pop(key))
+        place.copy_(values)
         if type(values) is torch.Tensor and values.is_cpu:
             page_out(values.data_ptr(), values.nbytes)
         given[name] = own[name]
@@ -50,28 +50,17 @@ def _memory_of(tensor: torch.Tensor) -> object:
     return tensor.untyped_storage().data_ptr()
 
 
-def narrow_trl_loss(rows: int) -> None:
-    """TRL would copy 32,768 rows of the head at a time, and hold their logits several times."""
-    if hasattr(utilities := sys.modules.get("trl.trainer.utils"), _TRL_ROWS):
-        setattr(utilities, _TRL_ROWS, rows)
+def map_optimizer_state(model: Any, *_: object) -> None:
+    """A hook for `load_state_dict`, which a Trainer calls before it reads all of `optimizer.pt`."""
+    surround_optimizer_loading(runtime_of(model), _load_mapped)
 
 
-def support_trainer(*_: object) -> None:
-    """A hook too, which comes before a Trainer would read all of `optimizer.pt`."""
-    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    if (load := getattr(trainer, _LOADS, None)) is None or hasattr(load, "maps_files"):
-        return
-
-    @functools.wraps(load)
-    def load_mapped(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not find_runtimes(self.model):
-            return load(self, *args, **kwargs)
-        with config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
-            load(self, *args, **kwargs)
-        return _page_state(self.optimizer)
-
-    vars(load_mapped)["maps_files"] = True
-    setattr(trainer, _LOADS, load_mapped)
+def _load_mapped(trainer: Any, load: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not find_runtimes(trainer.model):
+        return load(*args, **kwargs)
+    with config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
+        load(*args, **kwargs)
+    return _page_state(trainer.optimizer)
 
 
 def _page_state(optimizer: Any) -> None:

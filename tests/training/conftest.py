@@ -1,5 +1,5 @@
 import pytest
-import torch
+from support.training import hide_accelerator
 
 from offload.memory.paging import pager
 from offload.training import logits
@@ -17,6 +17,4 @@ def small_pages():
 
 @pytest.fixture(autouse=True)
 def without_accelerator(monkeypatch):
-    """Once a test has registered the stand-in, accelerate and PEFT would choose it."""
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    hide_accelerator(monkeypatch)

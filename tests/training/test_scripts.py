@@ -125,9 +125,9 @@ def test_trainer_with_rounding_stays_close(settings, llama, tmp_path):
     assert (model.model.layers[0].mlp.up_proj.weight - before).abs().mean() > 5e-4
 
 
-def test_trl_with_quant_type(llama, tmp_path):
+def test_trl_with_packing(llama, tmp_path):
     model, reference = offload.load(llama, train=True, **FLOAT32), plain(llama)
-    found, wanted = (run_trl(each, llama, tmp_path, quant_type=True) for each in (model, reference))
+    found, wanted = (run_trl(each, llama, tmp_path, packing=True) for each in (model, reference))
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-4)
     assert_same_weights(model, reference, 1e-4)
 

@@ -14,6 +14,7 @@ from offload.decoding.batching.request import Request
 from offload.engine.packed_batch import PackedBatch, PackedSequence, is_recurrent
 from offload.engine.runtime import Runtime
 from offload.integrations.keywords import CACHE_NAMES
+from offload.integrations.model_traits import takes_dynamic_cache
 from offload.kv_cache import caches
 from offload.kv_cache.layers import SlidingLayer
 
@@ -35,9 +36,7 @@ class Stepper:
         names = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in names), None)
         self._makes_cache = bool(
-            self._cache_name
-            and model._supports_default_dynamic_cache()
-            and default_cache_layers(model.config)
+            self._cache_name and takes_dynamic_cache(model) and default_cache_layers(model.config)
         )
         self.is_recurrent = self._makes_cache and is_recurrent(self.new_cache(False))
         # Up to this length, a prompt may come in parts.

@@ -1,0 +1,103 @@
+"""Patches of PEFT, which is not imported unless the user has done so."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.integrations.class_patches import surround_while_alive
+from offload.integrations.patching import Around, replace_method
+from offload.integrations.private import require
+
+Factors = tuple[torch.Tensor, torch.Tensor]  # Their matmul is what LoRA adds to a weight.
+
+
+def surround_peft_saving(holder: object, around: Around) -> None:
+    """Puts `around` around `PeftModel.save_pretrained`, while `holder` is alive."""
+    if peft := sys.modules.get("peft"):
+        surround_while_alive(holder, require(peft, "PeftModel"), "save_pretrained", around)
+
+
+def adapt_experts(model: nn.Module, offloaded: type) -> None:
+    """Applies LoRA to one expert at a time, in the stacks of experts of the type `offloaded`.
+
+    PEFT would add the adapter to the whole stack on each call.
+    """
+    if not (peft := sys.modules.get("peft")):
+        return
+    wrapper_type = require(peft.tuners.lora, "ParamWrapper")
+    for module in model.modules():
+        if isinstance(module, wrapper_type) and "_activate_lora" not in vars(module):
+            require(module, "_activate_lora")
+            replace_method(module, "_activate_lora", partial(_activate, offloaded))
+
+
+@contextmanager
+def _activate(offloaded: type, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    owner, name = wrapper.get_base_layer(), wrapper.parameter_name
+    base: Any = owner._parameters[name]
+    if not isinstance(base, offloaded):
+        with type(wrapper)._activate_lora(wrapper, adapters):
+            yield
+        return
+    factors = [lora_factors(wrapper, each) for each in adapters if each in wrapper.lora_A]
+    try:
+        vars(owner)[name] = _Adapted(base, factors) if factors else base
+        yield
+    finally:
+        del vars(owner)[name]
+
+
+def lora_factors(wrapper: Any, adapter: str) -> Factors:
+    """Returns the scaled factors of one adapter of PEFT's ParamWrapper."""
+    left, right, scaling = wrapper.get_delta_factors(adapter)
+    is_stack = wrapper.get_param().ndim == 3
+    return (left * scaling, right) if is_stack else (left[0] * scaling, right[0])
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """Stands in for a stack of experts, or for one expert's matrix, with its adapters added."""
+
+    base: torch.Tensor
+    factors: list[Factors]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base if name in ("shape", "dtype", "device") else self._whole(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_number = isinstance(index, int) or getattr(index, "ndim", None) == 0
+        if not (is_number and self.base.ndim == 3):
+            return self._whole()[index]
+        index = int(index)
+        return _Adapted(self.base[index], [(a[index], b[index]) for a, b in self.factors])
+
+    def __rmatmul__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.base.ndim == 3:
+            return torch.stack([part @ self[index] for index, part in enumerate(x.unbind())])
+        out = x @ self.base
+        for left, right in self.factors:
+            out = out + (x.to(left.dtype) @ left @ right).to(out.dtype)
+        return out
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x, weight, bias = list[Any]((*args, None, None))[:3]
+        is_by_weight = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
+        if is_by_weight and func is nn.functional.linear:
+            out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
+            return out if bias is None else out + bias
+        is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
+        if is_by_weight and is_matmul and weight.base.ndim in (2, x.ndim):
+            return weight.__rmatmul__(x)
+        args = [each._whole() if isinstance(each, cls) else each for each in args]
+        return func(*args, **kwargs or {})
+
+    def _whole(self) -> torch.Tensor:
+        added: Any = sum(left @ right for left, right in self.factors)
+        return self.base + added.to(self.base.dtype)
