@@ -86,10 +86,23 @@ class ActivationBudget:
     def cache_bytes(self) -> int:
         return self._claim.cache
 
+    def enter_pass(self) -> None:
+        self.is_in_pass = True
+
+    def leave_pass(self, is_nested: bool = False) -> None:
+        self.is_in_pass = is_nested
+
+    def note_answering(self, is_answering: bool) -> None:
+        self.is_answering = is_answering
+
+    def track_caches(self, live: Sequence[Any]) -> None:
+        """Counts these caches in every claim, whether a pass uses them or not."""
+        self.others = live
+
     def held_bytes(self, cache: Any) -> int:
         """By this cache and the others."""
-        is_listed = any(each is cache for each in self.others)
-        return sum(map(caches.held_bytes, self.others)) + (not is_listed) * caches.held_bytes(cache)
+        own = 0 if any(each is cache for each in self.others) else caches.held_bytes(cache)
+        return own + sum(map(caches.held_bytes, self.others))
 
     def hold_only(self, length: int, purpose: str) -> None:
         """Drops the claim for activations, and claims this much for caches."""

@@ -8,7 +8,8 @@ import torch
 import transformers
 from packaging.version import Version
 
-from offload.activations.footprint import default_cache_layers, generates
+from offload.integrations.model_facts import default_cache_layers, generates, has_modern_attention
+from offload.integrations.model_traits import is_stateful, takes_dynamic_cache
 from offload.kv_cache.layers import PAGED
 from offload.kv_cache.tiered import TieredLayer
 
@@ -50,15 +51,11 @@ def chunkable_length(model: Any) -> float:
     # GPT-NeoX has this setting, and never reads it.
     is_decoder = getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
     is_causal = is_decoder and all(getattr(each, "is_causal", True) for each in (text, *decoder))
-    # Older models mask in their own ways, and some take only one token after a cache.
-    is_modern = (
-        model._supports_sdpa or model._supports_attention_backend or model._can_compile_fullgraph
-    )
     if (
-        not (is_causal and is_modern and model._supports_default_dynamic_cache())
+        not (is_causal and has_modern_attention(model) and takes_dynamic_cache(model))
         or not (layers and all(type(layer) in APPENDING_LAYERS for layer in layers))
         or not ("cache" in names or "past_key_values" in names)
-        or getattr(model, "_is_stateful", False)
+        or is_stateful(model)
     ):
         return 0
     # These rotary embeddings change with the longest position of each call.

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
 from offload.activations.trial.trial import Trial
+from offload.integrations.attention_names import attention_name
+from offload.integrations.model_facts import default_cache_layers, generates, output_head
 from offload.kernels.attention import TILE_BYTES
 from offload.kv_cache.blocks import kv_block_tokens
 from offload.kv_cache.layers import tokens_held
@@ -254,7 +256,7 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
         * any(hasattr(each, "expand_kv") for each in model.modules()),
         windows=tuple(Counter(_windows(config, layers) if generates(model) else ()).items()),
         builds_scores=any(
-            each._attn_implementation == "eager" or hasattr(each, "relative_attention_num_buckets")
+            attention_name(each) == "eager" or hasattr(each, "relative_attention_num_buckets")
             for each in configs
         ),
         rescales_logits=any("logit" in key and value for key, value in vars(text).items()),
@@ -264,24 +266,6 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
         and not config.is_encoder_decoder
         and any(type(each) is DynamicLayer for each in default_cache_layers(config)),
     )
-
-
-def generates(model: Any) -> bool:
-    return hasattr(model, "can_generate") and model.can_generate()
-
-
-def output_head(model: Any) -> torch.nn.Module | None:
-    try:
-        return model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):
-        return None
-
-
-def default_cache_layers(config: Any) -> list[Any]:
-    try:
-        return DynamicCache(config=config.get_text_config(decoder=True)).layers
-    except (AttributeError, KeyError, TypeError, ValueError):  # a model with a cache of its own
-        return []
 
 
 def _windows(config: Any, layers: int) -> list[int | None]:

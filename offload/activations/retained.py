@@ -16,16 +16,19 @@ _ATTENTION_COPIES = 3  # of one layer's scores, while they are computed
 class Retained:
     def __init__(self, activation_budget: ActivationBudget, footprint: Footprint) -> None:
         self._activation_budget, self._footprint = activation_budget, footprint
-        self.reset()
+        self.generations = 0  # how many calls of `generate` have begun
+        self._bytes = self._returned = 0
+        self._score_copies: int | None = None  # None outside `generate`
 
     def reset(self) -> None:
         """Around the outermost call: once it returns, its results are the caller's."""
         self._bytes = self._returned = 0
-        self._score_copies: int | None = None  # None outside `generate`
-        self._activation_budget.is_answering = False
+        self._score_copies = None
+        self._activation_budget.note_answering(False)
         self._activation_budget.ledger.disclaim(self)
 
     def begin_generation(self, model: Any, inputs: Any, setting: Callable[[str], Any]) -> None:
+        self.generations += 1
         kept = bool(setting("output_scores")) + bool(setting("output_logits"))
         self._score_copies = kept if setting("return_dict_in_generate") else 0
         if not model.config.is_encoder_decoder or not torch.is_tensor(inputs) or inputs.ndim < 2:
@@ -65,7 +68,7 @@ class Retained:
         plain = replace(call, keeps_hidden_states=False, keeps_attentions=False)
         sizes = [footprint.outputs(each, call.length, itemsize) for each in (call, plain)]
         self._returned = sizes[0] - sizes[1]
-        self._activation_budget.is_answering = True
+        self._activation_budget.note_answering(True)
 
     def bytes_to_come(self, job: Generation, setting: Callable[[str], Any], itemsize: int) -> int:
         """What this call of `generate` has yet to claim, if it runs to its limit."""

@@ -10,9 +10,9 @@ from offload.activations.budget import ActivationBudget
 from offload.activations.context import APPENDING_LAYERS, continues_states, longest_split
 from offload.activations.footprint import Call
 from offload.engine.kv_tiers import KvTiers
-from offload.engine.packed_batch import has_states
 from offload.integrations.keywords import CACHE_NAMES, asks, used_names
 from offload.kv_cache import caches
+from offload.kv_cache.recurrent import has_states
 
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
 _CHUNKABLE = {
@@ -24,16 +24,21 @@ _CHUNKABLE = {
 
 class Chunks:
     def __init__(
-        self, model: Any, cache_name: str, activation_budget: ActivationBudget, keys: KvTiers
+        self, model: Any, cache_name: str, activation_budget: ActivationBudget, kv_tiers: KvTiers
     ) -> None:
-        self._cache_name, self._activation_budget, self._keys = cache_name, activation_budget, keys
+        self._cache_name, self._activation_budget, self._kv_tiers = (
+            cache_name,
+            activation_budget,
+            kv_tiers,
+        )
         self._longest, self._is_recurrent = longest_split(model), continues_states(model)
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         return (
-            call.past + call.length <= self._longest
+            not call.sequences
+            and call.past + call.length <= self._longest
             and used_names(given) <= _CHUNKABLE
             and not call.keeps_attentions
             and not asks(model, given, "output_router_logits")
@@ -81,14 +86,15 @@ class Chunks:
                 # With no index at all, the head's weight is not read.
                 part["logits_to_keep"] = torch.arange(count)[max(0, first_kept - start) :]
             if start:
-                self._keys.expect_again(cache)
+                self._kv_tiers.expect_again(cache)
             output = forward(**part)
             cache = output[cache_name]
             caches.grow_in_place(cache)
             self._activation_budget.make_room(cache, call)
             logits.append(output.logits)
             for index, state in enumerate(output.get("hidden_states") or ()):
-                states += [_Joined(call.length)] * (index == len(states))
+                if index == len(states):
+                    states.append(_Joined(call.length))
                 states[index].append(state)
         returns_cache = is_callers_cache or asks(model, given, "use_cache")
         fields = dict(output) | {
@@ -104,11 +110,10 @@ class Chunks:
 class _Joined:
     """Joins chunks along the token axis without holding them twice."""
 
-    whole: torch.Tensor
-
     def __init__(self, length: int) -> None:
         self._length = length
         self._filled = 0
+        self.whole = torch.empty(0)
 
     def append(self, part: torch.Tensor) -> None:
         if not self._filled:

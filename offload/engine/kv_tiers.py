@@ -13,11 +13,12 @@ from typing import Any
 from transformers.cache_utils import DynamicLayer
 
 from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK, ActivationBudget
-from offload.activations.footprint import Call, Footprint, default_cache_layers
+from offload.activations.footprint import Call, Footprint
 from offload.base.folders import require_spaces
 from offload.engine import kv_inputs
-from offload.engine.packed_batch import PackedBatch, UnpackableError
+from offload.engine.packed_batch import PackedBatch, PackedCache, UnpackableError
 from offload.graph.fuser import Fuser
+from offload.integrations.model_facts import default_cache_layers
 from offload.kernels.isa import Isa
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.layers import GrowingLayer
@@ -34,8 +35,6 @@ _AHEAD_SHARE = 16  # the most of the room that reads a layer ahead
 
 class KvTiers:
     """Of one model's runtime. It is the keeper of tiered layers."""
-
-    hands_out_kv_blocks = False
 
     def __init__(
         self,
@@ -54,7 +53,8 @@ class KvTiers:
         self._footprint = footprint
         self._layers = len(default_cache_layers(model.config)) if footprint.is_pageable else 0
         self._attention_paths = kv_inputs.find_attentions(model) if footprint.input_size else []
-        self._in_vram = object()
+        self._in_vram = object()  # names the claim for KV blocks in VRAM
+        self.hands_out_kv_blocks = False
 
     @property
     def pager(self) -> Pager:
@@ -108,21 +108,21 @@ class KvTiers:
         finally:
             self.hands_out_kv_blocks = False
 
-    def run_pack(
+    def run_packed(
         self, batch: PackedBatch, fuser: Fuser | None, forward: Callable[..., Any], /, **given: Any
     ) -> Any:
         if not (fuser and fuser.tiles_attention):
             raise UnpackableError("offload's attention cannot take the place of the model's")
-        attention, batch.joins_states = fuser.attention, self.joins_states
-        batch.isa = self._isa
-        batch.begin()
-        try:
-            attention.listener, batch.attend_one = batch, attention.attend_causally
-            output = forward(**given)
-        finally:
-            attention.listener = None
-        batch.finish()
-        return output
+        return PackedCache(batch, fuser.attention, self._isa, self.joins_states).run(forward, given)
+
+    def sequence_bytes(self, tokens: int, itemsize: int) -> int:
+        return self._footprint.cache(1, tokens, tokens, itemsize)
+
+    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, state_bytes: int) -> None:
+        """Claims what `cache` will hold outside KV blocks once it has a prefix of this length."""
+        needed = self._footprint.in_kv_blocks(1, itemsize).cache(1, tokens, 0, itemsize)
+        needed += 2 * state_bytes + self._activation_budget.held_bytes(cache)
+        self._activation_budget.hold_only(needed, "A sequence's past")
 
     def rest(self) -> None:
         """Gives the room of caches that are gone back to the weights."""

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
-from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.sizes import MB
 from offload.devices.registry import device_types
 from offload.engine.saving import save_pretrained
+from offload.integrations.generation_setup import adjust_logits_processors
 from offload.integrations.llama_cpp_samplers import follow_llama_cpp
+from offload.integrations.model_facts import output_head
+from offload.integrations.model_traits import has_added_adapter
 from offload.integrations.patching import replace_method, surround
 from offload.integrations.sampling import quicken
 from offload.tensor.context import TensorContext
@@ -25,7 +27,7 @@ def replace_methods(
     chosen, gpu = getattr(model, "dtype", None), context.gpu_device
 
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+        if has_added_adapter(model):  # only the adapter is saved
             return type(model).save_pretrained(model, *args, **kwargs)
         dtype = stored_dtype if model.dtype is chosen else None
         return save_pretrained(model, context, dtype, *args, **kwargs)
@@ -52,19 +54,16 @@ def replace_methods(
         with context.converting():
             return type(model)._apply(model, cast if gpu else convert, *args, **kwargs)
 
-    def processors(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        built = type(model)._get_logits_processor(model, generation_config, *args, **kwargs)
-        built = follow_llama_cpp(built, generation_config)
-        return quicken(built) if fuses else built
+    def adjust(processors: Any, generation_config: Any) -> Any:
+        processors = follow_llama_cpp(processors, generation_config)
+        return quicken(processors) if fuses else processors
 
     methods: dict[str, Callable[..., Any]] = {"to": to, "_apply": apply}
     methods |= {name: mover(name) for name in device_types() if hasattr(model, name)}
     if isinstance(model, PreTrainedModel):
         methods["save_pretrained"] = save
-        # With a static cache on a GPU, `generate` would compile the model, handles and all.
-        methods["_valid_auto_compile_criteria"] = lambda *_, **__: False
-    if hasattr(model, "_get_logits_processor"):
-        methods["_get_logits_processor"] = processors
+    if isinstance(model, GenerationMixin):
+        adjust_logits_processors(model, adjust)
     for name, method in methods.items():
         replace_method(model, name, method)
 

@@ -4,8 +4,9 @@ Their tokens lie end to end in one row, so that no product sees padding, and onl
 them apart. Where a model has recurrent layers, each sequence is a row with one token.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,11 +17,10 @@ from offload.graph.steps import UnfusableError
 from offload.kernels.attention import Scoring, attend_sequences, is_native
 from offload.kernels.isa import Isa
 from offload.kv_cache.layers import Form, GrowingLayer
-
-_STATES = ("conv_states", "recurrent_states")
+from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states
+from offload.layers.attention import OwnAttention
 
 Spot = tuple[int, int, int, int]  # as `attend_sequences` takes it
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any, Scoring], torch.Tensor]
 
 
 class UnpackableError(Exception):
@@ -68,23 +68,51 @@ class _Opaque:
         self.is_sliding = getattr(layer, "is_sliding", False)
 
 
-class PackedBatch(Cache):
-    """The cache of such a pass, and the listener of its attention."""
+@dataclass(frozen=True, eq=False)
+class PackedBatch:
+    """What a caller gives the model as its cache, to run several sequences in one pass."""
 
-    attend_one: Attend
-    isa: Isa
-    joins_states = False  # the model works on them before it attends
+    sequences: Sequence[PackedSequence]
 
-    def __init__(self, sequences: Sequence[PackedSequence]) -> None:
-        self.sequences, first = sequences, sequences[0].cache
-        self.is_in_rows = is_recurrent(first)
-        self._is_dummy = getattr(first, "is_dummy", [])
-        super().__init__(layers=[_Opaque(each) for each in first.layers])
+    @property
+    def is_in_rows(self) -> bool:
+        """Whether each sequence is a row of the input, rather than a stretch of its only row."""
+        return is_recurrent(self.sequences[0].cache)
+
+
+class PackedCache(Cache):
+    """What the model's own code gets in the place of a packed batch. It takes attention's calls."""
+
+    def __init__(
+        self, batch: PackedBatch, attention: OwnAttention, isa: Isa, joins_states: bool
+    ) -> None:
+        """With `joins_states` the model works on its cached states before it attends."""
+        self.sequences = sequences = batch.sequences
+        self.is_in_rows = batch.is_in_rows
+        self._attention, self._isa, self._joins_states = attention, isa, joins_states
+        self._is_dummy = getattr(sequences[0].cache, "is_dummy", [])
+        super().__init__(layers=[_Opaque(each) for each in sequences[0].cache.layers])
         self._shares_keys = any(self._is_dummy) and not self.is_in_rows
         self._counts = [sequence.tokens for sequence in sequences]
-        self._joined: dict[int, list[int]] = {}  # for each total, the sequences' lengths
-        self._given: dict[int, _Given] = {}  # by the identity of the keys
-        self._unattended = 0
+        self._joined: dict[int, list[int]] = {}  # the sequences' lengths, by their total
+        self._given: dict[int, _Given] = {}  # by the id of the keys that the model was handed
+        self._unattended = 0  # layers that were updated, and have not attended yet
+
+    def run(self, forward: Callable[..., Any], given: dict[str, Any]) -> Any:
+        """Returns the output of the pass, which must have claimed room for stacked states."""
+        for index, layers in enumerate(zip(*(e.cache.layers for e in self.sequences), strict=True)):
+            if has_states(layers[0]):
+                self.layers[index] = stack_states(layers)
+        own = {name: self if type(each) is PackedBatch else each for name, each in given.items()}
+        output = self._attention.redirect(self, partial(forward, **own))
+        self._given.clear()
+        if self._unattended:
+            raise UnpackableError("it attends in a way of its own")
+        for index, stacked in enumerate(self.layers):
+            if has_states(stacked):
+                for row, sequence in enumerate(self.sequences):
+                    copy_row(stacked, row, sequence.cache.layers[index])
+        return output
 
     @property
     def is_dummy(self) -> list[bool]:
@@ -108,11 +136,11 @@ class PackedBatch(Cache):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         layers = [sequence.cache.layers[layer_idx] for sequence in self.sequences]
         new = self._checked(key_states), self._checked(value_states)
-        spots = [] if self.joins_states else self._open(layers, *new)
+        spots = [] if self._joins_states else self._open(layers, *new)
         others = zip(layers[len(spots) :], *(self._split(e, len(spots)) for e in new), strict=True)
         states = [layer.update(keys, values) for layer, keys, values in others]
         self._unattended += 1
-        if not self.joins_states:
+        if not self._joins_states:
             keys, values = key_states[:, :, :0], value_states[:, :, :0]
             if not self._shares_keys:  # or else all layers' states would be held
                 self._given.clear()
@@ -142,39 +170,20 @@ class PackedBatch(Cache):
             spots = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in spots]
             if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
                 raise UnpackableError("its queries are not of the form of its keys")
-            out = attend_sequences(self.isa, rows[0], rows[1], rows[2], sinks, scoring, spots)
+            out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, spots)
             outputs.append(out if self.is_in_rows else out.transpose(0, 1))
         for own, (seen, read) in zip(self._split(query, len(spots)), states, strict=True):
             lead = seen.shape[-2] - own.shape[-2]
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
-            outputs.append(self.attend_one(own, seen, read, sinks, causal))
+            outputs.append(self._attention.attend_causally(own, seen, read, sinks, causal))
         self._unattended = max(0, self._unattended - 1)
         return torch.cat(outputs, 0 if self.is_in_rows else 1)
-
-    def begin(self) -> None:
-        """Stacks the sequences' recurrent states, once the pass has claimed room for that."""
-        for index, layers in enumerate(zip(*(e.cache.layers for e in self.sequences), strict=True)):
-            if has_states(layers[0]):
-                self.layers[index] = _stacked(layers)
-
-    def finish(self) -> None:
-        """Gives each sequence its recurrent states back."""
-        self._given.clear()
-        if self._unattended:
-            raise UnpackableError("it attends in a way of its own")
-        for index, stacked in enumerate(self.layers):
-            for row, sequence in enumerate(self.sequences) if has_states(stacked) else ():
-                layer = sequence.cache.layers[index]
-                for name, key, states in states_of(stacked):
-                    getattr(layer, name)[key].copy_(states[row : row + 1])
-                if hasattr(layer, "cumulative_length_linear"):
-                    layer.cumulative_length_linear += 1
 
     def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Spot]:
         """Of the first lanes, as far as each brings one token to a whole layer in RAM. One native
         call writes those tokens and attends, since a call for each costs more than its work."""
         spots = list[Spot]()
-        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self.isa, keys.dtype)):
+        if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self._isa, keys.dtype)):
             return spots
         forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
         for layer, count in zip(layers, self._counts, strict=True):
@@ -209,32 +218,3 @@ class PackedBatch(Cache):
         if lengths := self._joined.get(keys.shape[-2] if keys.ndim == 4 else -1):
             return _Given([*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)])
         raise UnpackableError("it changes its keys or values after it has cached them")
-
-
-def is_recurrent(cache: Any) -> bool:
-    return any(map(has_states, cache.layers))
-
-
-def holds_states(cache: Any) -> bool:
-    """Whether a pass has left recurrent states in it."""
-    layers = getattr(cache, "layers", ())
-    return any(has_states(each) and any(states_of(each)) for each in layers)
-
-
-def has_states(layer: Any) -> bool:
-    return _STATES[0] in vars(layer)
-
-
-def states_of(layer: Any) -> Iterator[tuple[str, int, torch.Tensor]]:
-    for name in _STATES:
-        yield from ((name, key, e) for key, e in getattr(layer, name).items() if e is not None)
-
-
-def _stacked(layers: Sequence[Any]) -> Any:
-    stacked = copy.copy(first := layers[0])
-    for name, value in vars(first).items():
-        if name not in ("keys", "values") and (isinstance(value, dict) or torch.is_tensor(value)):
-            setattr(stacked, name, value.copy() if isinstance(value, dict) else value.clone())
-    for name, key, _ in states_of(first):
-        getattr(stacked, name)[key] = torch.cat([getattr(each, name)[key] for each in layers])
-    return stacked

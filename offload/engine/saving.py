@@ -19,6 +19,7 @@ from offload.base.native import bytes_at
 from offload.base.privacy import is_any_private, make_private
 from offload.base.staging import move_in, publishing_in, staging_in
 from offload.engine.precision import Tensors, read_in_slices, rounded_to, without_loss
+from offload.integrations.model_facts import unsaved_keys
 from offload.integrations.quiet import quiet_transformers
 from offload.storage.safetensors_format import encode_header
 from offload.tensor.context import TensorContext
@@ -112,7 +113,7 @@ def publish(staging: Path, folder: Path, is_private: bool, infix: str = "") -> N
     index = f"model.safetensors.index{infix}.json"
     weights = re.compile(rf"model{re.escape(infix)}(-\d+-of-\d+)?\.safetensors|{re.escape(index)}")
 
-    def turn(name: str) -> int:
+    def rank(name: str) -> int:
         if name in _CONFIGS and not (folder / name).exists():
             return 2
         return int(name in (index, f"model{infix}.safetensors", "adapter_model.safetensors"))
@@ -130,7 +131,7 @@ def publish(staging: Path, folder: Path, is_private: bool, infix: str = "") -> N
         for name in names:
             if is_private or is_any_private([folder / name]):
                 make_private(staging / name)
-        move_in(staging, folder, sorted(names, key=turn))
+        move_in(staging, folder, sorted(names, key=rank))
         for path in sorted(old, key=lambda each: "-of-" in each.name):
             if path.name not in names:
                 path.unlink()
@@ -159,7 +160,7 @@ def _avoid_taken_shard_names(index_path: Path, folder: Path) -> None:
 
 def _without_ties(model: Any, tensors: Tensors) -> Tensors:
     own = model.state_dict(keep_vars=True)
-    dropped = set(model._keys_to_ignore_on_save or ())
+    dropped = unsaved_keys(model)
     for target, source in model.all_tied_weights_keys.items():
         if source in tensors and source not in dropped and own.get(target) is own.get(source):
             dropped.add(target)

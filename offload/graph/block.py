@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,18 +55,17 @@ class Block:
         state, leaves = self._state, list[Any]()
         self.step, self.obstacle, self.latest = state.steps, None, None
         try:
-            state.is_busy = True
+            state.enter_block()
             self._review()
             named = dict(zip(self._names, args, strict=False))
             if len(named) < len(args):
                 raise UnfusableError("its arguments have no names")
             found = self._recording_for(forward, split((named, kwargs), "", leaves), leaves)
-            if type(found) is str:
+            if isinstance(found, str):
                 self.obstacle = found or None
             else:
-                if (executor := self.executors.get(found)) is None:  # type: ignore[arg-type]
-                    executor = self.executors[found] = state.make_executor(found)  # type: ignore[arg-type, index]
-                executor.has_weights = True
+                if (executor := self.executors.get(found)) is None:
+                    executor = self.executors[found] = state.make_executor(found)
                 if result := executor.run(leaves):
                     self.latest = executor.recording
                     return result[0]
@@ -73,8 +73,11 @@ class Block:
         except UnfusableError as error:
             self.obstacle = str(error)
         finally:
-            state.is_busy = False
+            state.leave_block()
         return self._call_in_parts(forward, args, kwargs)
+
+    def drop_executors(self) -> None:
+        self.executors.clear()
 
     def _review(self) -> None:
         """In full only for the first token of a `generate`."""
@@ -115,11 +118,10 @@ class Block:
             state.target.device == CPU or dtype.itemsize > 4
         ):
             return "the native core does not run this dtype, or is not in use"
-        try:
-            attention.listener = recorder = Recorder(self.module, state.target.device, state.batch)
-            recording = recorder.record(forward, description, leaves)
-        finally:
-            attention.listener = None
+        recorder = Recorder(self.module, state.target.device, state.batch)
+        recording = attention.redirect(
+            recorder, partial(recorder.record, forward, description, leaves)
+        )
         del recorder
         lay_out(recording)
         if len(recording.steps) < _LEAST_STEPS:

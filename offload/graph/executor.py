@@ -17,7 +17,7 @@ class Executor(ABC):
     def __init__(self, recording: Recording, arena: torch.Tensor, governor: Governor) -> None:
         """The arena may be shared with players that never run at the same time."""
         self.recording, self.arena, self._governor = recording, arena, governor
-        self.has_weights = False  # until then, every step that needs one is left to the host
+        self._has_weights = False  # until then, every step that needs one is left to the host
         self.attends = [step for step in recording.steps if type(step) is Attend]
         self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
         self._tensors: dict[Value, torch.Tensor] = {}
@@ -38,6 +38,7 @@ class Executor(ABC):
 
     def run(self, leaves: list[Any]) -> tuple[Any] | None:
         """The block's result. None, with nothing done, if a cache or mask is not as recorded."""
+        self._has_weights = True
         if not self.enter(leaves):
             return None
         for step in self.execute():

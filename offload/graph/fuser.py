@@ -15,7 +15,7 @@ from offload.graph.state import FusionState, Target
 from offload.graph.stats import FusionStats
 from offload.graph.steps import Foreign
 from offload.integrations.hooks import has_global_hooks
-from offload.integrations.keywords import OUTPUTS
+from offload.integrations.keywords import OUTPUTS, first_asked
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 
 MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # more share the cost of Python among them
@@ -37,6 +37,7 @@ class Fusers:
             return None
         if (fuser := vars(model).get(_ATTRIBUTE)) is None or fuser.model is not model:
             fuser = vars(model)[_ATTRIBUTE] = Fuser(model, self._target)
+            fuser.attention.register()
             self._all.add(fuser)
         self._latest = weakref.ref(fuser)
         return fuser
@@ -76,7 +77,8 @@ class Fuser:
             is_large = call.batch > MOST_SEQUENCES
             self._obstacle = f"it has over {MOST_SEQUENCES} sequences" if is_large else obstacle
             self._state.begin_step(call.batch, turn)
-        obstacle = obstacle and _call_obstacle(self.model, given, OUTPUTS[:1])
+        if obstacle:  # Of the extra outputs, only attention weights rule our attention out.
+            obstacle = _call_obstacle(self.model, given, OUTPUTS[:1])
         self._attention_obstacle = obstacle or self.attention.obstacle()
         return nullcontext() if self._attention_obstacle else self.attention.chosen()
 
@@ -93,10 +95,10 @@ class Fuser:
     def release(self, keeps_small: bool = True) -> None:
         """Gives back what a step's claim has covered, before a pass of another kind."""
         if self._state.batch > 1 or not keeps_small:
-            self._state.arena = None
+            self._state.drop_arena()
         for block in (self._root, *self._blocks.values()):
             if self._state.arena is None:
-                block.executors.clear()
+                block.drop_executors()
             for executor in block.executors.values():
                 executor.rest()
 
@@ -114,11 +116,10 @@ class Fuser:
                     fused.append(name)
                     foreign |= {step.name for step in recording.steps if type(step) is Foreign}
                     graphs += sum(getattr(each, "graphs", 0) for each in block.executors.values())
-        attention = self._attention_obstacle or (
-            "it does more than offload's" if self.attention.has_failed else None
-        )
-        unfused |= {"attention": attention} if attention else {}
-        unfused |= {"CUDA graphs": capture_failure} if capture_failure else {}
+        if not self.tiles_attention:
+            unfused["attention"] = self._attention_obstacle or "it does more than offload's"
+        if capture_failure:
+            unfused["CUDA graphs"] = capture_failure
         return FusionStats(tuple(fused), unfused, tuple(sorted(foreign)), graphs)
 
 
@@ -129,9 +130,5 @@ def _call_obstacle(model: Any, given: dict[str, Any], outputs: tuple[str, ...]) 
         return "autocast is on"
     if has_global_hooks() or torch.compiler.is_compiling():
         return "torch's operations are being watched"
-    settings = vars(model.config)
-    for name in outputs:
-        value = given.get(name)
-        if settings.get(name, settings.get(f"_{name}")) if value is None else value:
-            return f"{name} is set"
-    return None
+    name = first_asked(model, given, outputs)
+    return f"{name} is set" if name else None

@@ -4,6 +4,7 @@ The model makes each head's keys and values from one cached vector c, as K c and
 q . (K c) = (q K) . c, and V distributes over the weighted sum, the cache is attended to as it is.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -81,6 +82,6 @@ def absorb(
     tracer.copy(asked.narrow(2, 0, rank), by_head(halves[0], query.narrow(2, 0, key_size), rank))
     tracer.copy(asked.narrow(2, rank, rest), query.narrow(2, key_size, rest))
     summed = Value.new((batch, heads, rank), dtype)
-    step.outs, step.ins, step.is_latent = (summed.unsqueeze(2),), (asked.unsqueeze(2), sinks), True
-    tracer.steps.append(step)
+    outs, ins = (summed.unsqueeze(2),), (asked.unsqueeze(2), sinks)
+    tracer.steps.append(replace(step, outs=outs, ins=ins, is_latent=True))
     tracer.copy(out.view(batch, heads, out.shape[-1]), by_head(halves[1], summed, out.shape[-1]))

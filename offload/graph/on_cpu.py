@@ -88,7 +88,7 @@ class CpuExecutor(Executor):
 
     def advance(self, place: int) -> int:
         runner = self._expert_runner
-        if self.has_weights:
+        if self._has_weights:
             if self._epoch != self._governor.stream.epoch:
                 self._bind_matmuls()
             if runner and self._experts and self._experts_version != runner.ram.whole_version:

@@ -72,7 +72,7 @@ class GpuExecutor(Executor):
 
     def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
         has_moved = self._slots.have_moved(layers, spots)
-        self._moves = self._moves + 1 if has_moved and self.has_weights else 0
+        self._moves = self._moves + 1 if has_moved and self._has_weights else 0
         if has_moved:
             self.rest()
         self._slots.fill(layers, spots, leaves)
@@ -82,7 +82,7 @@ class GpuExecutor(Executor):
         self._slots.release()
 
     def advance(self, place: int) -> int:
-        if self._version != (version := self._tier.version if self.has_weights else None):
+        if self._version != (version := self._tier.version if self._has_weights else None):
             self._stretches, self._version = {}, version
         if (stretch := self._stretches.get(place)) is None:
             stretch = self._stretches[place] = self._find_stretch(place)
@@ -102,7 +102,7 @@ class GpuExecutor(Executor):
         steps, spans = [], []
         for step in self.recording.steps[first:]:
             if isinstance(step, Call):
-                if not (self.has_weights and type(step) is Matmul and self._can_capture(step)):
+                if not (self._has_weights and type(step) is Matmul and self._can_capture(step)):
                     break
                 if isinstance(step.weight, OffloadedTensor) and (operand := step.weight.operand()):
                     spans.append(operand.span)
@@ -144,7 +144,7 @@ class GpuExecutor(Executor):
                 self._launches[step]()
 
     def _may_capture(self, stretch: _Stretch) -> bool:
-        is_worth_it = self.has_weights and len(stretch.steps) >= _LEAST_CAPTURED
+        is_worth_it = self._has_weights and len(stretch.steps) >= _LEAST_CAPTURED
         # Of caches that take turns, a graph would never be replayed.
         is_worth_it &= not (stretch.uses_cache and self._moves > 1)
         return is_worth_it and self._status.failure is None

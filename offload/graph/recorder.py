@@ -38,7 +38,7 @@ class Recorder(DryRun):
         super().__init__(block, seed=0)
         self._mixtures = {e for e in block.modules() if getattr(call_of(e), "layer", None)}
         self._recording = Recording(device)
-        self._saved_activations = Tracer(device, self._recording.steps)
+        self._tracer = Tracer(device, self._recording.steps)
         self._length = _LENGTHS[batch == _LENGTHS[0]]
         self._held: dict[int, list[torch.Tensor]] = {}  # each layer's keys and values
         self._counts: dict[int, torch.Tensor] = {}
@@ -47,7 +47,7 @@ class Recorder(DryRun):
         self._expansion: Expansion | None = None
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
-        recording, tracer = self._recording, self._saved_activations
+        recording, tracer = self._recording, self._tracer
         roles = (leaf.role for leaf in leaves_of(description))
         given = [
             self._stand_in(*each) for each in zip(range(len(leaves)), roles, leaves, strict=True)
@@ -61,7 +61,7 @@ class Recorder(DryRun):
         return recording
 
     def _stand_in(self, index: int, role: Role, leaf: Any) -> Any:
-        recording, tracer = self._recording, self._saved_activations
+        recording, tracer = self._recording, self._tracer
         if role is Role.CACHE:
             if recording.cache is not None:
                 raise UnfusableError("it takes two caches")
@@ -85,7 +85,7 @@ class Recorder(DryRun):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if args and self._saved_activations.is_growing(args[0]):
+        if args and self._tracer.is_growing(args[0]):
             if func == _SHAPE or func is torch.Tensor.size:
                 shape, dims = shape_of(args[0], self._length), (*args[1:], *(kwargs or {}).values())
                 return shape[dims[0]] if dims else shape
@@ -98,7 +98,7 @@ class Recorder(DryRun):
         return super().__torch_function__(func, types, args, kwargs)
 
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        tracer, shape = self._saved_activations, (*x.shape[:-1], weight.shape[0])
+        tracer, shape = self._tracer, (*x.shape[:-1], weight.shape[0])
         with unobserved():
             out = self.noise(shape, x.dtype, x.device)
             if tracer.is_growing(x):
@@ -113,7 +113,7 @@ class Recorder(DryRun):
 
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
         tracer, shape, dtype = (
-            self._saved_activations,
+            self._tracer,
             (*indices.shape, table.shape[1]),
             table.dtype,
         )
@@ -124,7 +124,7 @@ class Recorder(DryRun):
         return out
 
     def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
-        tracer, dtypes = self._saved_activations, (None, torch.int64, torch.float32)
+        tracer, dtypes = self._tracer, (None, torch.int64, torch.float32)
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
             ins = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
@@ -134,7 +134,7 @@ class Recorder(DryRun):
         return out
 
     def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
-        (query, keys, values, mask), tracer = operands, self._saved_activations
+        (query, keys, values, mask), tracer = operands, self._tracer
         with unobserved():
             if not (scoring := judge()):
                 raise UnfusableError("its attention is not of a kind that offload knows")
@@ -168,9 +168,7 @@ class Recorder(DryRun):
     def make_mask(self, **settings: Any) -> Any:
         with unobserved():
             shape = (settings["batch_size"], 1, 1, self._length)
-            mask = self._saved_activations.growing(
-                self.noise(shape, torch.float32, self._saved_activations.device)
-            )
+            mask = self._tracer.growing(self.noise(shape, torch.float32, self._tracer.device))
         self._masks.append((mask, settings))
         return mask
 
@@ -187,14 +185,14 @@ class Recorder(DryRun):
         return None if padding is None else self._source_of(padding, 2), source["window"]
 
     def _source_of(self, mask: Any, ndim: int) -> Any:
-        for known, source in self._masks if self._saved_activations.is_growing(mask) else ():
+        for known, source in self._masks if self._tracer.is_growing(mask) else ():
             own = known.bool() if ndim == 2 else known
             if (mask.ndim, mask.dtype) == (ndim, own.dtype) and torch.equal(mask, own):
                 return source
         raise UnfusableError("it makes a mask of its own")
 
     def _append(self, layer: int, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tracer = self._saved_activations
+        tracer = self._tracer
         with unobserved():
             if layer in self._held or any(e.ndim != 4 or e.shape[2] != 1 for e in states):
                 raise UnfusableError("it caches more than one token's keys and values")
@@ -217,10 +215,8 @@ class Recorder(DryRun):
             raise UnfusableError("it depends on the length of the context")
         if layer not in self._counts:
             with unobserved():
-                self._counts[layer] = torch.tensor(self._length - 1).to(
-                    self._saved_activations.device
-                )
-                self._recording.lengths[layer] = self._saved_activations.fresh(self._counts[layer])
+                self._counts[layer] = torch.tensor(self._length - 1).to(self._tracer.device)
+                self._recording.lengths[layer] = self._tracer.fresh(self._counts[layer])
         return self._counts[layer]
 
     def _layer_with(self, *states: torch.Tensor) -> int | None:
@@ -239,7 +235,7 @@ class Recorder(DryRun):
     def _fixed(self, weight: torch.Tensor) -> torch.Tensor:
         if isinstance(weight, OffloadedTensor):
             return weight
-        value: Value = self._saved_activations.value(weight)
-        if value.buffer.constant is None and value not in self._saved_activations.widened:
+        value: Value = self._tracer.value(weight)
+        if value.buffer.constant is None and value not in self._tracer.widened:
             raise UnfusableError("it computes a weight")
-        return self._saved_activations.widened.get(value, weight)
+        return self._tracer.widened.get(value, weight)

@@ -41,6 +41,15 @@ class FusionState:
         self.batch, self.turn, self.is_busy = batch, turn, False
         self.steps += 1
 
+    def enter_block(self) -> None:
+        self.is_busy = True
+
+    def leave_block(self) -> None:
+        self.is_busy = False
+
+    def drop_arena(self) -> None:
+        self.arena = None
+
     def make_executor(self, recording: Recording) -> Executor:
         if self.arena is None or len(self.arena) < recording.arena_bytes:
             with torch.inference_mode(False):

@@ -1,9 +1,18 @@
-"""The names under which a model looks its attention up in transformers' tables."""
+"""Makes a model call offload's attention, by the name that its config gives to transformers."""
 
 import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-IMPLEMENTATION = "_attn_implementation_internal"  # the attribute of a config that holds the name
+from transformers.masking_utils import AttentionMaskInterface
+from transformers.modeling_utils import AttentionInterface
+
+from offload.integrations.private import require
+
+_IMPLEMENTATION = "_attn_implementation_internal"  # the attribute of a config that holds the name
 
 
 class Alias(str):
@@ -23,9 +32,51 @@ class Alias(str):
         return not self == other
 
 
-def aliases(prefix: str) -> dict[str, Alias]:
-    """One for `sdpa` and one for `eager`."""
-    return {name: Alias(f"{prefix}_{name}") for name in ("sdpa", "eager")}
+class AttentionBackend:
+    """Stands in for `sdpa` and `eager`. It is in transformers' tables only while it has a user."""
+
+    def __init__(
+        self, prefix: str, attend: Callable[..., Any], make_mask: Callable[..., Any] | None = None
+    ) -> None:
+        """Both functions take the name that they replace, and then transformers' arguments."""
+        self.aliases: dict[Any, Alias] = {
+            name: Alias(f"{prefix}_{name}") for name in ("sdpa", "eager")
+        }
+        self._functions: dict[Any, Callable[..., Any]] = {AttentionInterface: attend}
+        if make_mask:
+            self._functions[AttentionMaskInterface] = make_mask
+        self._users = 0
+        self._lock = threading.RLock()  # A collection can release a user at any moment.
+
+    def register_for(self, user: object) -> None:
+        """Keeps the aliases registered until `user` is collected."""
+        tables = [require(interface, "_global_mapping") for interface in self._functions]
+        with self._lock:
+            self._users += 1
+            weakref.finalize(user, self._release, tables)
+            for interface, function in self._functions.items():
+                for name, alias in self.aliases.items():
+                    interface.register(alias, partial(function, name))
+
+    def _release(self, tables: list[dict[str, Any]]) -> None:
+        """transformers has no public way to remove an entry."""
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for table in tables:
+                    for alias in self.aliases.values():
+                        table.pop(alias, None)
+
+
+def attention_name(config: Any) -> str | None:
+    """Returns the config's `attn_implementation` as the user knows it, never an alias."""
+    name = vars(config).get(_IMPLEMENTATION) or require(config, _IMPLEMENTATION)
+    return name.original if isinstance(name, Alias) else name
+
+
+def set_attention_name(config: Any, name: str | None) -> None:
+    """Changes this config alone. transformers' setter would change its sub-configs too."""
+    vars(config)[_IMPLEMENTATION] = name
 
 
 def looks_attention_up(module: Any) -> bool:

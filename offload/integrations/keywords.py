@@ -1,6 +1,7 @@
 """Reading the arguments that a model's forward, or an operator, is given."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ def cache_name_in(given: dict[str, Any]) -> str | None:
 
 
 def cache_in(given: dict[str, Any]) -> Any:
-    return (name := cache_name_in(given)) and given[name]
+    name = cache_name_in(given)
+    return given[name] if name else None
 
 
 def used_names(given: dict[str, Any]) -> set[str]:
@@ -24,6 +26,28 @@ def used_names(given: dict[str, Any]) -> set[str]:
 def asks(model: Any, given: dict[str, Any], option: str) -> bool:
     value = given.get(option)
     return bool(getattr(model.config, option, False) if value is None else value)
+
+
+def first_asked(model: Any, given: dict[str, Any], options: tuple[str, ...]) -> str | None:
+    """Returns the first of these options that is on. It avoids the config's slow attributes."""
+    settings = vars(model.config)
+    for name in options:
+        value = given.get(name)
+        if value is None:
+            value = settings.get(name, settings.get(f"_{name}"))  # Some lie behind a property.
+        if value:
+            return name
+    return None
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters
+    return [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters
+    return any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def tensors_in(values: Any) -> Iterator[torch.Tensor]:

@@ -32,10 +32,8 @@ def new_cache(config: Any) -> Any:
 def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:
     """Layer by layer, so that what one frees can be given back before the next takes more."""
     for layer in layers_of(getattr(cache, "self_attention_cache", cache)):
-        if isinstance(layer, GrowingLayer):
-            layer.expected = tokens
-            if layer.make_room():
-                after_each()
+        if isinstance(layer, GrowingLayer) and layer.make_room(tokens):
+            after_each()
 
 
 @contextmanager

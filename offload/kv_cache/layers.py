@@ -112,7 +112,7 @@ class GrowingLayer(DynamicLayer):
     forms: tuple[Form, ...] = ()
     held: tuple[int, int] | None = None  # the first token in the pages, and the end
     window: int | None = None
-    expected = 0  # tokens that it will have seen when the prompt has been read
+    _expected = 0  # tokens that it will have seen when the prompt has been read
     most_tokens: int | None = None  # that it will ever hold, if that is known
     _capacity = _written = 0
 
@@ -170,9 +170,10 @@ class GrowingLayer(DynamicLayer):
             pages.copy_token(end + ahead, end)
         self.commit(1)
 
-    def make_room(self) -> bool:
+    def make_room(self, tokens: int) -> bool:
         """Grows to what is expected, ahead of `update`. True if that freed the old pages."""
-        count = self.expected - self.get_seq_length()
+        self._expected = tokens
+        count = tokens - self.get_seq_length()
         if self.window or not self.held or self.held[1] + count <= self._capacity:
             return False
         self._move(self.forms, count)
@@ -232,7 +233,7 @@ class GrowingLayer(DynamicLayer):
         length = states[0].shape[-2] if states[0].numel() else 0
         capacity = self._room_for(count) if self.window else 2 * (length + count)
         if forms[0].device.type != "cpu":
-            seen = max(self.expected, self.get_seq_length() + count)
+            seen = max(self._expected, self.get_seq_length() + count)
             capacity = tokens_held(forms[0].shape[0], seen, self.window, count, is_on_gpu=True)
         if capacity < length + count:  # a window whose past is kept, for a rollback
             capacity = length + self._room_for(count)
@@ -262,6 +263,15 @@ class SlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
     def take_back(self, count: int, held: int) -> None:
         super().take_back(count, held)
         self.cumulative_length -= count
+
+    def drop_past(self) -> None:
+        """Lets go of the tokens that have left the window."""
+        assert self.held
+        self.held = self.held[1] - self.window + 1, self.held[1]
+
+    def skip(self, count: int) -> None:
+        """Counts so many tokens as having come before those that it holds."""
+        self.cumulative_length += count
 
     def get_seq_length(self) -> int:
         return self.cumulative_length

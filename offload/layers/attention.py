@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from offload.activations.budget import ActivationBudget
 from offload.devices.registry import is_out_of_memory
 from offload.integrations.attention_names import (
-    IMPLEMENTATION,
-    Alias,
-    aliases,
+    AttentionBackend,
+    attention_name,
     looks_attention_up,
     names_in,
+    set_attention_name,
 )
 from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
 from offload.kernels.attention import Scoring, attend, attend_by_torch, has_fused_kernel, is_native
@@ -35,7 +35,6 @@ _EAGER = "eager_attention_forward"
 _SINKS = "s_aux"
 _HARMLESS_TENSORS = ("position_ids", "cache_position", _SINKS)
 _CHECKED_KEYS, _CHECKED_SIZE = 12, 16
-_ALIASES = aliases("offload")
 
 
 class Listener(Protocol):
@@ -52,8 +51,6 @@ _current: ContextVar["OwnAttention | None"] = ContextVar("attention", default=No
 class OwnAttention:
     """Of one model's text decoder."""
 
-    listener: Listener | None = None
-
     def __init__(self, model: Any, isa: Isa, activation_budget: ActivationBudget) -> None:
         self._isa, self._activation_budget = isa, activation_budget
         self._config = config = model.config.get_text_config(decoder=True)
@@ -63,12 +60,25 @@ class OwnAttention:
         self._is_known &= all(_EAGER in names_in(each) for each in self._modules)
         self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
-        self.has_failed = False  # some module keeps the model's function
+        self._listener: Listener | None = None
+        self.has_failed = False  # whether some module has had to keep the model's function
+
+    def register(self) -> None:
+        """Lets transformers find this attention, for as long as it lives."""
+        _BACKEND.register_for(self)
+
+    def redirect(self, listener: Listener, run: Callable[[], Any]) -> Any:
+        """Returns `run()`, during which `listener` takes every call for attention or a mask."""
+        try:
+            self._listener = listener
+            return run()
+        finally:
+            self._listener = None
 
     def obstacle(self) -> str | None:
         if not self._is_known:
             return "the model does not call it through transformers' interface"
-        if (name := self._name) not in _ALIASES:
+        if (name := attention_name(self._config)) is None or name not in _BACKEND.aliases:
             return f"attn_implementation is {name}"
         functions = [_original(name, each) for each in self._one_of_each]
         if any(map(is_users_code, (*functions, ALL_MASK_ATTENTION_FUNCTIONS[name]))):
@@ -80,27 +90,28 @@ class OwnAttention:
 
     @contextmanager
     def chosen(self, is_ours: bool = True) -> Iterator[None]:
-        settings, name = vars(self._config), self._name
-        was_ours, token = _current.get() is self, _current.set(self if is_ours else None)
+        name = attention_name(self._config)
+        alias = _BACKEND.aliases.get(name, name)
+        was_ours = _current.get() is self
+        token = _current.set(self if is_ours else None)
         try:
-            settings[IMPLEMENTATION] = _ALIASES.get(name, name) if is_ours else name
+            set_attention_name(self._config, alias if is_ours else name)
             yield
         finally:
             _current.reset(token)
-            settings[IMPLEMENTATION] = _ALIASES.get(name, name) if was_ours else name
+            set_attention_name(self._config, alias if was_ours else name)
 
-    @property
-    def _name(self) -> Any:
-        name = vars(self._config).get(IMPLEMENTATION)
-        return name.original if isinstance(name, Alias) else name
+    def make_mask(self, name: str, settings: dict[str, Any]) -> Any:
+        make = self._listener.make_mask if self._listener else ALL_MASK_ATTENTION_FUNCTIONS[name]
+        return make(**settings)
 
     def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
         """None where the model's own function is to run."""
         query, keys, values, mask = operands
         sinks = options.get(_SINKS) if name == "eager" else None
         judge = partial(self._judge, name, module, query, keys, sinks, options)
-        if self.listener:
-            return self.listener.attend(judge, sinks, *operands)
+        if self._listener:
+            return self._listener.attend(judge, sinks, *operands)
         is_plain = name == "sdpa" and not isinstance(keys, Scattered)
         if is_plain and self._prefers_torch(query) and not _builds_scores(*operands):
             return None
@@ -246,11 +257,8 @@ def _call(
 
 
 def _make_mask(name: str, **settings: Any) -> Any:
-    if (own := _current.get()) and own.listener:
-        return own.listener.make_mask(**settings)
-    return ALL_MASK_ATTENTION_FUNCTIONS[name](**settings)
+    own = _current.get()
+    return own.make_mask(name, settings) if own else ALL_MASK_ATTENTION_FUNCTIONS[name](**settings)
 
 
-for _name, _alias in _ALIASES.items():
-    AttentionInterface.register(_alias, partial(_call, _name))
-    AttentionMaskInterface.register(_alias, partial(_make_mask, _name))
+_BACKEND = AttentionBackend("offload", _call, _make_mask)

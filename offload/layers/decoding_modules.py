@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from offload.activations.footprint import generates, output_head
+from offload.integrations.model_facts import generates, output_head
 
 
 def decoding_modules(model: Any) -> set[nn.Module]:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from offload.formats.encodings import row_bytes
+from offload.integrations.experts import apply_gate
 from offload.kernels.gate import Gate, recognise
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
@@ -87,7 +88,7 @@ def activate(module: Any, calling: Calling, values: torch.Tensor) -> torch.Tenso
     if calling is Calling.BATCHED:
         gate, up = values.chunk(2, dim=-1)
         return module.act_fn(gate) * up
-    return module._apply_gate(values) if module.has_gate else module.act_fn(values)
+    return apply_gate(module, values)
 
 
 def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]:
@@ -107,8 +108,9 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
             found.append(ExpertModule(module, kind, stacks, members, top_k, *near))
             known |= set(module.modules())
         elif "Expert" in name and "Shared" not in name and module not in known:
-            stacked = (each for each in module.parameters(recurse=False) if each.ndim > 1)
-            unknown |= {name for _ in stacked if not isinstance(module, nn.Linear)}
+            is_stacked = any(each.ndim > 1 for each in module.parameters(recurse=False))
+            if is_stacked and not isinstance(module, nn.Linear):
+                unknown.add(name)
     apart = _apart(found)
     unknown |= {type(each.module).__name__ for each in found if each.module not in apart}
     return [each for each in found if each.module in apart], unknown

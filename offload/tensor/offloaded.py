@@ -85,13 +85,7 @@ class OffloadedTensor(torch.Tensor):
     def lazy_copy(
         self, dtype: torch.dtype | None = None, device: torch.device | None = None
     ) -> "OffloadedTensor":
-        old = self.offloaded_storage
-        new = OffloadedStorage(old.context, old.origin, dtype or old.dtype, device or old.device)
-        if old.written is not None:
-            new.write(old.written.to(new.dtype, copy=True))
-        new.pages = old.pages
-        new.borrows = old.borrows or not (old.pages is None or old.context.is_converting)
-        return OffloadedTensor(new, self.view_of)
+        return OffloadedTensor(self.offloaded_storage.lazy_copy(dtype, device), self.view_of)
 
     @property
     def is_whole(self) -> bool:
@@ -121,11 +115,7 @@ class OffloadedTensor(torch.Tensor):
 
     def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "OffloadedTensor":
         """Paged as this whole handle is."""
-        old = self.offloaded_storage
-        assert old.pages
-        new = OffloadedStorage(old.context, None, dtype or old.dtype, old.device)
-        new.pages = old.pages.another(role)
-        return OffloadedTensor(new, self.view_of)
+        return OffloadedTensor(self.offloaded_storage.zeros(role, dtype), self.view_of)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
@@ -156,7 +146,7 @@ class OffloadedTensor(torch.Tensor):
             matmul = storage.context.matmul
             return matmul.run_or_restore(matmul.multiply, x, *operand, bias)
         if shortcut:
-            out = shortcut.multiply(x, *storage.operands)
+            out = shortcut.multiply(x, *storage.cast_inputs)
         else:
             assert paged
             storage.context.memory.trim_heap_if_due()
@@ -171,8 +161,6 @@ class OffloadedTensor(torch.Tensor):
         storage, origin = self.offloaded_storage, self.offloaded_storage.origin
         if not (isinstance(origin, Recipe) and origin.shortcut and storage.context.is_started):
             return None
-        if not storage.operands:
-            storage.operands = [e.lazy_copy(storage.dtype, storage.device) for e in origin.inputs]
         is_whole = self.view_of.shape == origin.shortcut.shape and self.view_of.is_contiguous
         return origin.shortcut if is_whole else None
 

@@ -136,7 +136,7 @@ def scale(tensor: Any, factor: Any) -> Any:
 def clear(tensor: Any) -> Any:
     if not _is_gradient(tensor):
         return None
-    tensor.offloaded_storage.pages = tensor.offloaded_storage.pages.another(Role.GRADIENTS)
+    tensor.offloaded_storage.clear_gradient()
     return tensor
 
 

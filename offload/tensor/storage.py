@@ -2,7 +2,7 @@
 lies in memory or in pages."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +96,6 @@ class OffloadedStorage:
         self.written: torch.Tensor | None = None
         self.pages: PagedArray | None = None  # in float32, whatever the dtype is
         self.borrows = False  # those of other contents, of which these are a cast
-        self.operands: list[Any] = []  # a shortcut's inputs, in this dtype and on this device
         self._client = object()  # names the claim without keeping these contents alive
 
     @property
@@ -118,6 +117,36 @@ class OffloadedStorage:
 
     def made_by(self, origin: Weight | Recipe | None) -> "OffloadedStorage":
         return OffloadedStorage(self.context, origin, self.dtype, self.device)
+
+    def lazy_copy(
+        self, dtype: torch.dtype | None, device: torch.device | None
+    ) -> "OffloadedStorage":
+        """Returns a storage with the same values. Only values that lie in memory are copied now."""
+        new = OffloadedStorage(
+            self.context, self.origin, dtype or self.dtype, device or self.device
+        )
+        if self.written is not None:
+            new.write(self.written.to(new.dtype, copy=True))
+        new.pages = self.pages
+        new.borrows = self.borrows or not (self.pages is None or self.context.is_converting)
+        return new
+
+    def zeros(self, role: Role, dtype: torch.dtype | None) -> "OffloadedStorage":
+        assert self.pages
+        new = OffloadedStorage(self.context, None, dtype or self.dtype, self.device)
+        new.pages = self.pages.another(role)
+        return new
+
+    def clear_gradient(self) -> None:
+        """Takes new pages, which read as zeros, so that no byte is written."""
+        assert self.pages
+        self.pages = self.pages.another(Role.GRADIENTS)
+
+    @cached_property
+    def cast_inputs(self) -> list[Any]:
+        """The inputs of the origin's conversion, in this dtype and on this device."""
+        assert isinstance(self.origin, Recipe)
+        return [each.lazy_copy(self.dtype, self.device) for each in self.origin.inputs]
 
     def bytes_to_read(self, layout: Layout) -> int:
         """The memory that `read` takes."""

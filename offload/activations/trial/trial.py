@@ -5,9 +5,8 @@ import inspect
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from offload.base.errors import one_line
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.patching import with_forwards
+from offload.integrations.quiet import without_one_time_warnings
 
 _SHORTEST_PROMPT, _SHORTEST_PAST = 16, 256
 _SIGNIFICANT_BITS = 3  # So a length is rounded up by at most a quarter.
@@ -137,9 +137,16 @@ class Trial:
         }
         forwards |= {each: partial(run_once, each, each.forward) for each in self._blocks}
         given = {"use_cache": asked.uses_cache, "return_dict": True}
-        given |= {} if cache is None else {self._cache_name: copy.deepcopy(cache)}
+        if cache is not None:
+            given[self._cache_name] = copy.deepcopy(cache)
         self._twin.train(asked.has_backward)
-        with _apart_from_the_caller(), with_forwards(forwards):
+        # The trial uses up neither the caller's random numbers nor a warning that is given once.
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            without_one_time_warnings(),
+            with_forwards(forwards),
+        ):
             ids = torch.empty(1, asked.tokens, dtype=torch.long, device=META)
             with log.recording():
                 cache = self._twin(input_ids=ids, **given).get(self._cache_name)
@@ -153,18 +160,6 @@ class Trial:
         kept = {*log.live.values()}.difference(keys_and_values)
         state = sum(each.nbytes * calls.get(each.owner, 1) for each in kept)
         return _Result(log.peak_without(keys_and_values), state, None if asked.past else cache)
-
-
-@contextmanager
-def _apart_from_the_caller() -> Iterator[None]:
-    """The trial draws none of its random numbers, and uses up none of transformers' warnings that
-    are given only once, such as that a fast kernel is missing."""
-    warn, logging.Logger.warning_once = logging.Logger.warning_once, lambda *_, **__: None  # type: ignore[attr-defined]
-    try:
-        with torch.no_grad(), torch.random.fork_rng([]):
-            yield
-    finally:
-        logging.Logger.warning_once = warn  # type: ignore[attr-defined]
 
 
 def _with_backward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

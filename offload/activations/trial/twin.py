@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
-from transformers.modeling_utils import AttentionInterface
 
 from offload.activations.trial.allocations import META
-from offload.integrations.attention_names import IMPLEMENTATION, aliases, looks_attention_up
+from offload.integrations.attention_names import (
+    AttentionBackend,
+    attention_name,
+    looks_attention_up,
+    set_attention_name,
+)
 from offload.integrations.blocks import find_blocks
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _COPIED = (dict, list, tuple, set, torch.Tensor, PreTrainedConfig)  # Other attributes are shared.
-_ALIASES = aliases("dataless")
 
 
 @torch.inference_mode(False)
@@ -44,10 +47,11 @@ def make_twin(model: Any, experts: Collection[nn.Module]) -> Any:
     twin = copy.deepcopy(decoder, memo)
     for module in twin.modules():
         vars(module).pop("forward", None)
-        if looks_attention_up(module) and hasattr(module, "config"):
+        if looks_attention_up(module) and isinstance(vars(module).get("config"), PreTrainedConfig):
             module.config = copy.copy(module.config)  # The masks are still made as before.
-            settings = vars(module.config)
-            settings[IMPLEMENTATION] = _ALIASES.get(settings.get(IMPLEMENTATION), _ALIASES["sdpa"])
+            name, aliases = attention_name(module.config), _BACKEND.aliases
+            set_attention_name(module.config, aliases.get(name, aliases["sdpa"]))
+    _BACKEND.register_for(twin)
     return twin
 
 
@@ -100,9 +104,8 @@ class _Attention(torch.autograd.Function):
         return tuple(map(torch.empty_like, context.saved_tensors[:3]))
 
 
-def _attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
+def _attend(name: str, module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
     return _Attention.apply(query, key, value), None
 
 
-for _alias in _ALIASES.values():
-    AttentionInterface.register(_alias, _attend)
+_BACKEND = AttentionBackend("dataless", _attend)

@@ -1,0 +1,78 @@
+"""Lets one thread at a time call a model, for a whole `forward` or a whole `generate`."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from offload.activations.retained import Retained
+from offload.base.forks import Locked
+from offload.devices.interface import CPU
+from offload.engine.moving import CALLBACKS, call_at
+from offload.engine.out_of_memory import retrying
+from offload.engine.parts import Parts
+from offload.integrations.patching import Around, surround
+from offload.machine.threads import decoding_threads
+
+
+class CallGate(Locked):
+    """Every call passes through it. It moves the inputs, and retries when VRAM runs out."""
+
+    def __init__(self, parts: Parts, retained: Retained) -> None:
+        super().__init__()
+        self._activation_budget, self._retained = parts.activation_budget, retained
+        self._gpu = parts.gpu.gpu if parts.gpu else None
+        self._device: torch.device | None = None  # where inputs must go, if there is a choice
+        if self._gpu:
+            self._device = self._gpu.device if parts.footprint.is_on_gpu else CPU
+        self._outermost = threading.Lock()  # a flag that Ctrl-C cannot leave set
+        self.outermost_calls = 0
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For calls between which nothing changes the model, as within a `generate`."""
+        with (
+            self._lock,
+            self._outermost,
+            decoding_threads.around_call(),
+            nullcontext() if self._gpu is None else self._gpu.running_a_model(),
+        ):
+            self.outermost_calls += 1
+            yield
+
+    def surround(self, module: torch.nn.Module, name: str, around: Around) -> None:
+        def gated(bound: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            run = functools.partial(around, bound, method)
+            call = functools.partial(run, args, kwargs)
+            if self._device and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
+                call = functools.partial(
+                    call_at, self._device, self._activation_budget.governor, run, args, kwargs
+                )
+            with self._lock:
+                if self._outermost.locked():
+                    return call()
+                with self._outermost, decoding_threads.around_call():
+                    try:
+                        self._retained.reset()
+                        self.outermost_calls += 1
+                        return self._call_outermost(call, kwargs.get("streamer") is not None)
+                    finally:
+                        self._retained.reset()
+
+        surround(module, name, gated)
+
+    def _call_outermost(self, call: Callable[[], Any], has_streamer: bool) -> Any:
+        activation_budget = self._activation_budget
+        if not (vram := activation_budget.vram):
+            return call()
+        passes, generations = activation_budget.passes, self._retained.generations
+
+        def has_left_no_trace() -> bool:
+            has_streamed = has_streamer and self._retained.generations != generations
+            return activation_budget.passes == passes and not has_streamed
+
+        with vram.tier.gpu.running_a_model():
+            return retrying(vram, call, has_left_no_trace)

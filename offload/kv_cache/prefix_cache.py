@@ -1,0 +1,208 @@
+"""The keys and values of earlier sequences, for later ones that begin alike.
+
+They are kept as sheets, which get the memory that no weight wants, and otherwise lie on the drive.
+"""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from offload.kv_cache import blocks, caches
+from offload.kv_cache.blocks import Run
+from offload.kv_cache.layers import GrowingLayer, SlidingLayer
+from offload.kv_cache.recurrent import has_states, states_of
+from offload.kv_cache.tiered import KvBlockOwner, TieredLayer, fill
+from offload.memory.paging.page import Role
+
+LEAST_TOKENS = 32  # fewer are as quickly computed again
+_MOST_ENTRIES = 256
+_MOST_MARKS = 4
+_ROW_BYTES = 2048  # of a recurrent state, which a sheet takes for a token
+
+
+class PrefixOwner(KvBlockOwner, Protocol):
+    """Gives the prefix cache its pager, and keeps it within the budget."""
+
+    def open_ring(self, itemsize: int) -> None: ...
+
+    def sequence_bytes(self, tokens: int, itemsize: int) -> int: ...
+
+    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, state_bytes: int) -> None: ...
+
+
+class _SavedStates:
+    """Of one recurrent layer."""
+
+    def __init__(self, layer: Any, owner: PrefixOwner) -> None:
+        blanks = {id(states): states.to("meta") for _, _, states in states_of(layer)}
+        self._layer = copy.deepcopy(layer, blanks)
+        self.runs: list[list[Run]] = []
+        for _, _, states in states_of(layer):
+            flat = states.flatten().view(torch.uint8)
+            rows = torch.nn.functional.pad(flat, (0, -len(flat) % _ROW_BYTES))
+            self.runs += [
+                blocks.seal(owner.pager, (rows.view(-1, _ROW_BYTES),), Role.PREFIXES, False)
+            ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for _, _, states in states_of(self._layer))
+
+    def restored(self) -> Any:
+        layer = copy.deepcopy(self._layer)
+        for (name, key, blank), runs in zip([*states_of(layer)], self.runs, strict=True):
+            shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].kv_block.forms[0].device
+            blocks.copy_out(
+                runs, 0, (rows := torch.empty(shape, dtype=torch.uint8, device=device),)
+            )
+            states = rows.flatten()[: blank.nbytes].view(blank.dtype)
+            getattr(layer, name)[key] = states.view(blank.shape)
+        return layer
+
+
+@dataclass
+class Prefix:
+    """What has been kept of one sequence."""
+
+    runs: dict[int, list[Run]] = field(default_factory=dict)  # by layer, from its first token
+    # A recurrent state cannot be cut back, so it is of use only at the length where it was saved.
+    marks: dict[int, dict[int, _SavedStates]] = field(default_factory=dict)
+
+    def cut(self, length: int) -> "Prefix":
+        runs = {index: blocks.first_tokens(each, length) for index, each in self.runs.items()}
+        return Prefix(runs, {place: each for place, each in self.marks.items() if place <= length})
+
+
+class _Entry(NamedTuple):
+    ids: np.ndarray
+    scope: Hashable
+    prefix: Prefix
+
+
+class PrefixCache:
+    """A sequence finds only those of its own scope. The scopes share one limit."""
+
+    def __init__(self, owner: PrefixOwner, itemsize: int, limit_bytes: int) -> None:
+        self._owner, self._itemsize, self._limit = owner, itemsize, limit_bytes
+        self._entries: list[_Entry] = []  # the longest unused first
+
+    @property
+    def held_bytes(self) -> int:
+        return self._owner.pager.live_bytes(Role.PREFIXES) if self._entries else 0
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def find(self, ids: Sequence[int], scope: Hashable) -> tuple[int, int, Prefix]:
+        """How many of these tokens some sequence had, for how many its cache can serve, and that
+        much of its prefix."""
+        wanted, most, best = np.asarray(ids), 0, (0, -1)
+        for index, (own, own_scope, prefix) in enumerate(self._entries):
+            if own_scope != scope:
+                continue
+            usable = shared = shared_length(own, wanted)
+            if prefix.marks:
+                usable = max((each for each in prefix.marks if each <= shared), default=0)
+            most, best = max(most, shared), max(best, (usable, index))
+        if best[0] < LEAST_TOKENS:
+            return most, 0, Prefix()
+        self._entries.append(entry := self._entries.pop(best[1]))
+        return most, best[0], entry.prefix.cut(best[0])
+
+    def restore(self, cache: Any, prefix: Prefix, length: int) -> None:
+        """Into an empty cache. The next pass brings the sheets together, if they fit."""
+        saved = prefix.marks.get(length, {})
+        state_bytes = sum(each.nbytes for each in saved.values())
+        self._owner.claim_prefix(cache, length, self._itemsize, state_bytes)
+        for index, runs in prefix.runs.items():
+            if isinstance(layer := cache.layers[index], SlidingLayer):
+                first = max(0, length - layer.window + 1)
+                fill(layer, runs, first, length, runs[0].kv_block.forms, length - first)
+                layer.skip(length - layer.get_seq_length())
+            else:
+                TieredLayer.take_over(layer, self._owner, runs)
+        for index, states in saved.items():
+            cache.layers[index] = states.restored()
+
+    def follow(self, cache: Any, prefix: Prefix) -> None:
+        """After a pass. A window lets go of its past only once the prefix has it."""
+        for index, layer in enumerate(cache.layers):
+            if isinstance(layer, SlidingLayer) and layer.held:
+                (first, end), size = layer.held, sum(each.token_bytes for each in layer.forms)
+                if end - first >= layer.window + min(layer.window, blocks.kv_block_tokens(size)):
+                    self._catch_up(layer, prefix.runs.setdefault(index, []))
+                    layer.drop_past()
+
+    def mark(self, cache: Any, prefix: Prefix, length: int) -> None:
+        layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
+        if layers and length >= LEAST_TOKENS and length not in prefix.marks:
+            self._owner.open_ring(self._itemsize)
+            prefix.marks[length] = {
+                index: _SavedStates(each, self._owner) for index, each in layers
+            }
+            for place in sorted(prefix.marks)[:-_MOST_MARKS]:
+                del prefix.marks[place]
+
+    def keep(self, ids: Sequence[int], scope: Hashable, cache: Any, prefix: Prefix) -> None:
+        """The cache holds just these tokens."""
+        nbytes = self._owner.sequence_bytes(len(ids), self._itemsize)
+        if len(ids) < LEAST_TOKENS or nbytes > self._limit:
+            return
+        own = np.array(ids)
+        unmarked = (e.ids for e in self._entries if e.scope == scope and not e.prefix.marks)
+        if any(shared_length(own, each) == len(own) for each in unmarked):
+            return
+        self.mark(cache, prefix, len(ids))
+        for index, layer in enumerate(cache.layers):
+            if isinstance(layer, GrowingLayer | TieredLayer) and layer.get_seq_length():
+                self._catch_up(layer, prefix.runs.setdefault(index, []))
+        self._entries = [
+            e for e in self._entries if e.scope != scope or shared_length(e.ids, own) < len(e.ids)
+        ]
+        self._entries.append(_Entry(own, scope, prefix.cut(len(ids))))
+        with (pager := self._owner.pager).working():
+            runs = (run for each in prefix.runs.values() for run in each)
+            pager.reassign(blocks.pages_of(runs), Role.PREFIXES)
+        self._evict()
+
+    def _catch_up(self, layer: Any, runs: list[Run]) -> None:
+        self._owner.open_ring(self._itemsize)
+        if isinstance(layer, TieredLayer):
+            layer.seal_all()
+            runs[:] = layer.runs
+        elif missing := layer.get_seq_length() - blocks.tokens_of(runs):
+            states = tuple(e.movedim(-2, 0)[-missing:] for e in (layer.keys, layer.values))
+            runs += blocks.seal(self._owner.pager, states, Role.PREFIXES, is_rounded=False)
+
+    def _evict(self) -> None:
+        while True:
+            with (pager := self._owner.pager).working():  # which frees what was let go
+                is_over = self.held_bytes > self._limit or len(self._entries) > _MOST_ENTRIES
+                if not is_over or len(self._entries) <= 1:
+                    pager.review(Role.KEYS)
+                    return pager.review(Role.PREFIXES)
+            del self._entries[0]
+
+
+def can_keep(cache: Any) -> bool:
+    """Its layers hold keys and values, or recurrent states, or nothing; and none holds both."""
+    return all(
+        isinstance(each, GrowingLayer)
+        or (has_states(each) and not hasattr(each, "keys"))
+        or is_dummy
+        for each, is_dummy in zip(caches.layers_of(cache), _dummies(cache), strict=True)
+    )
+
+
+def _dummies(cache: Any) -> list[bool]:
+    return list(getattr(cache, "is_dummy", [False] * len(cache.layers)))
+
+
+def shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differs = np.flatnonzero(np.asarray(one[:length]) != np.asarray(other[:length]))
+    return int(differs[0]) if len(differs) else length
