@@ -31,7 +31,8 @@ import transformers
 import offload
 from benchmarks.common.targets import target
 from offload.benchmarking.equal_memory import holding_most, leaving_free
-from offload.loading.loader import Loader
+from offload.config import Options
+from offload.loading.inspection import inspect_model
 
 BUDGET, FREE = 2 * 10**9, 22 * 10**8
 LONG, PREFIX = 8000, 2000
@@ -113,7 +114,10 @@ def prefix(options: Any) -> None:
 
 def batch(options: Any) -> None:
     rates: dict[str, list[tuple[float, float]]] = {"one": [], "many": [], "llama.cpp": []}
-    cold = [*(each.path for each in Loader(options.model).files), options.gguf]
+    cold = [
+        *(each.path for each in inspect_model(options.model, Options()).checkpoint.local_files),
+        options.gguf,
+    ]
     with holding_most([FREE]):
         for name, own in options.repeat * [*rates.items()]:
             with leaving_free(FREE, cold):

@@ -74,10 +74,13 @@ def stepper(model: Any, optimizer: Any, clips: bool) -> Step:
 def with_offload(options: Any, scratch: str) -> tuple[Step, Any]:
     from offload.api import start
     from offload.cli.finetuning import open_for_training
+    from offload.config import Options
+    from offload.loading.planning import Purpose, Workload, plan_load
 
     method = Method("lora" if options.setting == "lora" else "full")
     ram = SETTINGS[options.setting].ram
-    base = start(open_for_training(options.model, method, ram=ram, gpu="0", scratch=scratch))
+    inspection = open_for_training(options.model, Options(ram=ram, gpu=0, scratch=scratch), method)
+    base = start(plan_load(inspection, Purpose.LOAD_AT_ONCE, Workload(has_gradients=True)))
     model = apply_method(base, method, runtime_of(base).settings.trainable).train()
     return stepper(model, offload.AdamW(model, LR, max_grad_norm=1.0), clips=False), model
 

@@ -22,8 +22,12 @@ from offload.benchmarking import engines, equal_memory, llama_gguf
 from offload.benchmarking.bounds import Use, Verdict, judge
 from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
+from offload.config import Options
+from offload.engine.runtime import runtime_of
 from offload.loading.budgets import budget_for
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection, inspect_model
+from offload.loading.loader import download, load_model
+from offload.loading.planning import LoadPlan, Purpose, plan_load
 from offload.loading.source import GgufSource
 from offload.machine.cpu import cpu_name
 from offload.machine.load import BUSY_CORES
@@ -56,7 +60,9 @@ class Benchmark:
     repeats: int = 3
     gguf: Path | None = None
     llama_bench: list[str] | None = None
-    loading: dict[str, Any] = field(default_factory=dict)  # keywords of `offload.load`
+    loading: dict[str, Any] = field(
+        default_factory=dict
+    )  # load options, which go to workers as JSON
     trace: Path | None = None
 
 
@@ -99,33 +105,36 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
                 folder := scratch(), parse_size(benchmark.synthetic_size, "--synthetic")
             )
             model = str(folder)
-        loader, prompt = _open(model, benchmark)
+        load_plan, prompt = _prepare(model, benchmark)
+        inspection = load_plan.inspection
         if not settings and benchmark.model is None:
-            plan = loader.plan()
+            plan = load_plan.report()
             settings = [
                 _Setting(),
                 _Setting(ram=format_size(plan.least_budget_bytes + plan.weight_bytes / 2)),
             ]
-        gguf = benchmark.gguf or _gguf_of(loader)
+        gguf = benchmark.gguf or _gguf_of(inspection)
         if "llama.cpp" in benchmark.peers and not gguf:
             on_run("Copying the model to GGUF")
             gguf = scratch() / "model.gguf"
-            llama_gguf.write_gguf(gguf, loader.config, loader.checkpoint, loader.isa)
+            llama_gguf.write_gguf(
+                gguf, inspection.config, inspection.checkpoint, inspection.hardware.isa
+            )
         stack.enter_context(equal_memory.holding_most([each.free for each in settings]))
-        rows = _alternate(benchmark, settings or [_Setting()], loader, prompt, gguf, on_run)
+        rows = _alternate(benchmark, settings or [_Setting()], load_plan, prompt, gguf, on_run)
     return {
         "model": benchmark.model or "synthetic",
-        "weight_bytes": loader.needs.weight_bytes,
-        "dtype": loader.needs.dtype,
+        "weight_bytes": load_plan.needs.weight_bytes,
+        "dtype": load_plan.needs.dtype,
         "cpu": cpu_name(),
         "gpu_budget": benchmark.gpu,
-        "kernels": loader.isa.name,
+        "kernels": inspection.hardware.isa.name,
         "threads": torch.get_num_threads(),
         "prompt_tokens": len(prompt),
         "context": min(benchmark.context, len(prompt)),
         "new_tokens": benchmark.new_tokens,
         "repeats": benchmark.repeats,
-        "has_false_routing": bool(loader.needs.experts and benchmark.llama_bench and gguf),
+        "has_false_routing": bool(load_plan.needs.experts and benchmark.llama_bench and gguf),
         "was_busy": any(row["busy_runs"] for row in rows),
         "results": rows,
     }
@@ -156,53 +165,63 @@ def _require_package(name: str) -> None:
         raise UsageError(f"This comparison needs {name}: run `pip install {name}`.")
 
 
-def _gguf_of(loader: Loader) -> Path | None:
-    is_gguf = isinstance(loader.source, GgufSource)
-    return loader.checkpoint.local_files[0].path if is_gguf else None
+def _gguf_of(inspection: Inspection) -> Path | None:
+    is_gguf = isinstance(inspection.source, GgufSource)
+    return inspection.checkpoint.local_files[0].path if is_gguf else None
 
 
-def _open(model: str, benchmark: Benchmark) -> tuple[Loader, list[int]]:
-    loader = Loader(model, ram=ProcessSize(None), gpu=benchmark.gpu or 0, **benchmark.loading)
-    loader.require_text_model()
+def _prepare(model: str, benchmark: Benchmark) -> tuple[LoadPlan, list[int]]:
+    """Checks the benchmark, and downloads and converts the weights. Returns a plan and a prompt."""
+    options = Options.from_keywords(benchmark.loading | {"gpu": benchmark.gpu or 0})
+    inspection = inspect_model(model, options, covers_process=True)
+    inspection.require_text_model()
     longest = max(benchmark.prompt_tokens + 1, benchmark.context + benchmark.new_tokens + 1)
-    if loader.context and longest > loader.context:
+    if inspection.context and longest > inspection.context:
         raise UsageError(
-            f"The benchmark needs {longest} tokens, and the context holds {loader.context}. "
+            f"The benchmark needs {longest} tokens, and the context holds {inspection.context}. "
             "Lower --prompt-tokens or --max-tokens."
         )
-    if isinstance(loader.source, GgufSource):
+    if isinstance(inspection.source, GgufSource):
         if others := set(benchmark.peers) - {"llama.cpp"}:
             raise UsageError(f"{min(others)} would expand a GGUF. Use --against llama.cpp.")
     elif "llama.cpp" in benchmark.peers and not benchmark.gguf:
-        if loader.needs.quant_types:
+        if inspection.quant_types or inspection.parsed.quantization:
             raise UsageError("llama.cpp needs a GGUF with as many bits. Pass one with --gguf.")
         _require_package("gguf")
-        llama_gguf.require_convertible(loader.config)
+        llama_gguf.require_convertible(inspection.config)
     count = benchmark.prompt_tokens
     try:
         text = _TEXT * (count // len(_TEXT.split()) + 1)
-        prompt = loader.tokenizer(text, verbose=False)["input_ids"][:count]
+        prompt = inspection.tokenizer(text, verbose=False)["input_ids"][:count]
     except CheckpointError:  # without a tokenizer, any tokens cost a dense model the same
         prompt = random.Random(0).choices(
-            range(loader.config.get_text_config().vocab_size), k=count
+            range(inspection.config.get_text_config().vocab_size), k=count
         )
+    plan = plan_load(inspection, Purpose.SHOW)
     for size in benchmark.budgets:
-        budget_for(loader.needs, replace(cast(ProcessSize, loader.ram), size=size), is_real=False)
-    loader.download()
+        ram = replace(cast(ProcessSize, plan.ram), size=size)
+        budget_for(inspection.hardware, plan.needs, None, ram, is_real=False)
+    download(plan)
     # Weights are converted once, and not in the first timed run.
-    if benchmark.loading.get("quantize") or benchmark.loading.get("profile"):
-        close(loader.load())
-    return loader, prompt
+    if options.quantize or options.profile:
+        loaded = load_model(plan)
+        files = runtime_of(loaded).parts.files
+        cached = tuple(each for each in files if each not in inspection.checkpoint.local_files)
+        plan = replace(plan, cached_files=cached)
+        close(loaded)
+    return plan, prompt
 
 
 def _alternate(
     benchmark: Benchmark,
     settings: list[_Setting],
-    loader: Loader,
+    load_plan: LoadPlan,
     prompt: list[int],
     gguf: Path | None,
     on_run: Callable[[str], object],
 ) -> list[dict[str, Any]]:
+    """Runs every case in turn, `repeats` times over, and returns a row of results for each."""
+    inspection = load_plan.inspection
     # A peer that a budget does not bind is run once for all budgets.
     cases = {
         (engine, setting.label(engine)): setting
@@ -211,7 +230,7 @@ def _alternate(
     }
     runs: dict[tuple[str, str], list[Measurement]] = {case: [] for case in cases}
     failures = {}
-    files = [file.path for file in loader.files] + ([gguf] if gguf else [])
+    files = [file.path for file in load_plan.files] + ([gguf] if gguf else [])
     for repeat in range(benchmark.repeats):
         for case, setting in cases.items():
             if case in failures:
@@ -221,13 +240,15 @@ def _alternate(
             job = Job(
                 engine=engine,
                 model=str(
-                    gguf if engine == "llama.cpp" else _gguf_of(loader) or loader.folder.path
+                    gguf
+                    if engine == "llama.cpp"
+                    else _gguf_of(inspection) or inspection.source.folder.path
                 ),
                 prompt=prompt,
                 context=min(benchmark.context, len(prompt)),
                 new_tokens=benchmark.new_tokens,
                 ram=setting.ram,
-                dtype=loader.needs.dtype,
+                dtype=load_plan.needs.dtype,
                 threads=torch.get_num_threads(),
                 trust_remote_code=bool(benchmark.loading.get("trust_remote_code")),
                 gpu=benchmark.gpu,
@@ -244,7 +265,7 @@ def _alternate(
         {"engine": case[0], "memory": case[1], "error": failures.get(case)}
         | {"memory_bytes": setting.bytes_for(case[0])}
         | (medians := _medians(runs[case]))
-        | _verdict(medians, loader)
+        | _verdict(medians, load_plan)
         | _load(runs[case])
         | {"runs": [asdict(run) for run in runs[case]]}
         for case, setting in cases.items()
@@ -258,11 +279,13 @@ def _trace_for(path: Path | None, setting: _Setting, settings: list[_Setting]) -
     return str(path) if path else None
 
 
-def _verdict(medians: dict[str, Any], loader: Loader) -> dict[str, Any]:
+def _verdict(medians: dict[str, Any], load_plan: LoadPlan) -> dict[str, Any]:
     if medians["host_share"] is None:
         return dict.fromkeys(Verdict._fields)
     use = Use(*(medians[name] for name in Use._fields))
-    return judge(use, bool(loader.needs.quant_types), bool(loader.draft))._asdict()
+    return judge(
+        use, bool(load_plan.needs.quant_types), bool(load_plan.inspection.options.draft)
+    )._asdict()
 
 
 def _load(runs: list[Measurement]) -> dict[str, float | None]:

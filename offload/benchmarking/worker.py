@@ -17,6 +17,7 @@ from offload.base.errors import CheckpointError, OffloadError
 from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
 from offload.benchmarking.job import Job, Measurement
+from offload.config import Options
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.devices.registry import installed_kind
 from offload.machine.load import LoadMeter
@@ -87,37 +88,45 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
 def run_offload(job: Job) -> Measurement:
     import offload
     from offload.api import start
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import inspect_model
+    from offload.loading.planning import plan_load
 
     # Not `job.dtype`: naming float32 would turn the rounding of activations off.
-    options: dict[str, Any] = job.options | {"gpu": job.gpu or 0, "threads": job.threads}
-    loader = Loader(job.model, ram=ProcessSize(job.ram), **options)
+    options = Options.from_keywords(job.options | {"gpu": job.gpu or 0, "threads": job.threads})
+    inspection = inspect_model(job.model, replace(options, ram=job.ram), covers_process=True)
     with suppress(CheckpointError):
-        loader.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
-    predicted = loader.plan(loads_next=True, refresh=not job.gpu).tokens_per_second
-    rates, model = loader.pass_seconds().rates, start(loader)
+        inspection.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.
+    plan = plan_load(inspection)
+    predicted = plan.report(refresh=not job.gpu).tokens_per_second
+    rates = plan.rates()
+    model = start(plan)
     result = replace(time_model(model, job, rates), predicted_tokens_per_second=predicted)
     if job.trace:
         with offload.trace(job.trace):
             generate(model, job.prompt, min(job.new_tokens, _COMPARED_TOKENS))
-    if job.gpu or loader.draft:  # the limits below are those of one token a pass
+    if job.gpu or options.draft:  # the limits below are those of one token a pass
         return result
     # The same share again, as a budget for the model alone: the limits' samples do not count.
-    share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, loader.ram).outside
+    share_of_budget = offload.stats(model).budget_bytes - cast(ProcessSize, plan.ram).outside
     offload.close(model)
-    loader = Loader(job.model, ram=share_of_budget, **options)
-    return _beside_limits(result, loader, job)
+    return _beside_limits(result, replace(options, ram=share_of_budget), job)
 
 
-def _beside_limits(result: Measurement, loader: Any, job: Job) -> Measurement:
-    """On a shared machine the limits drift within seconds, so they are timed between tokens."""
+def _beside_limits(result: Measurement, options: Options, job: Job) -> Measurement:
+    """Adds the rates of RAM and the drive, and the share of them that decoding reaches. On a shared
+    machine they drift within seconds, so they are timed between tokens."""
     import offload
+    from offload.engine.runtime import runtime_of
+    from offload.loading.inspection import inspect_model
+    from offload.loading.loader import load_model
+    from offload.loading.planning import Purpose, plan_load
     from offload.machine.probes.host import RamSample, read_rate
 
-    model = loader.load()
+    model = load_model(plan_load(inspect_model(job.model, options), Purpose.LOAD_AT_ONCE))
+    parts = runtime_of(model).parts
     prompt, count = job.prompt[: job.context], min(job.new_tokens, _COMPARED_TOKENS)
 
-    sample, scans, seen = RamSample(loader.isa, system_memory().available // 2), [], []
+    sample, scans, seen = RamSample(parts.context.isa, system_memory().available // 2), [], []
 
     def scan() -> None:
         seen.append(offload.stats(model))
@@ -150,7 +159,7 @@ def _beside_limits(result: Measurement, loader: Any, job: Job) -> Measurement:
             model, [next(starts)], 1 + min(count, 4), lambda: seen.append(offload.stats(model))
         )
         rates.append((seen[-1].bytes_read - seen[0].bytes_read) / clock.decode_seconds)
-        limits.append(read_rate(loader.files, 64 * MIB, min(1.5, clock.decode_seconds)))
+        limits.append(read_rate(parts.files, 64 * MIB, min(1.5, clock.decode_seconds)))
     drive, limit = statistics.mean(rates), statistics.mean(limits)
     return replace(
         result,

@@ -7,38 +7,39 @@ from typing import TYPE_CHECKING, Annotated, Any
 from offload.base.errors import UsageError
 from offload.cli import flags
 from offload.cli.chat_flags import ChatFlags
-from offload.cli.groups import ModelFlags, open_model
+from offload.cli.groups import open_model
 from offload.cli.output import note
 from offload.cli.text import valid_text
+from offload.config import Options
 
 if TYPE_CHECKING:
     from offload.chat.sampling import Sampling
     from offload.decoding.batching.batcher import Batcher
     from offload.hybrid.planning.plan import Plan
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import Inspection
+    from offload.loading.planning import LoadPlan
     from offload.serving.service import Service
 
 
 DEFAULT_MAX_TOKENS = 512  # of `run`, where neither a flag nor the generation config sets a limit
 
 
-@dataclass
-class AdaptedFlags(ModelFlags):
-    adapter: flags.Adapter = None
+def open_for_answers(model: str, loading: Options) -> "Inspection":
+    """Inspects a model, and refuses one that does not answer text or has an unusable adapter."""
+    inspection = open_model(model, loading)
+    if inspection.adapter:
+        from offload.training.adapters import read_adapter_config
 
-    def open(self, model: str) -> "Loader":
-        loader = open_model(model, **self.keywords())
-        if loader.adapter:
-            from offload.training.adapters import read_adapter_config
-
-            # This imports PEFT, which must happen before the process is measured.
-            read_adapter_config(loader.adapter)
-        loader.require_text_model()
-        return loader
+        # This imports PEFT, which must happen before the process is measured.
+        read_adapter_config(inspection.adapter)
+    inspection.require_text_model()
+    return inspection
 
 
 @dataclass
 class AnswerFlags(ChatFlags):
+    """The flags that say how to prompt and sample."""
+
     temperature: Annotated[
         float | None,
         flags.answering(
@@ -65,7 +66,8 @@ class AnswerFlags(ChatFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.system = self.system and valid_text(self.system)
+        if self.system:
+            self.system = valid_text(self.system)
         ends = self._settings.get("eos_token_id") or []
         if not all(type(e) is int and e >= 0 for e in (ends if isinstance(ends, list) else [ends])):
             raise UsageError("The eos_token_id of --generation-config is a token's id, or a list.")
@@ -76,10 +78,10 @@ class AnswerFlags(ChatFlags):
     def _settings(self) -> dict[str, Any]:
         return flags.parse_object(self.generation_config, "--generation-config")
 
-    def _generation_config(self, loader: "Loader") -> Any:
+    def _generation_config(self, inspection: "Inspection") -> Any:
         if "eos_token_id" in self._settings:
             return SimpleNamespace(eos_token_id=self._settings["eos_token_id"])
-        return loader.generation_config
+        return inspection.generation_config
 
     def sampling(self, max_tokens: int | None, default_max_tokens: int | None) -> "Sampling":
         from offload.chat.sampling import Sampling
@@ -96,25 +98,31 @@ class AnswerFlags(ChatFlags):
 
 
 def start_batch(
-    loader: "Loader",
-    loading: AdaptedFlags,
+    inspection: "Inspection",
     answers: AnswerFlags,
     max_tokens: int | None,
     default_max_tokens: int | None = None,
-    **options: Any,
+    load_plan: "LoadPlan | None" = None,
+    prefix_bytes: int | None = None,
+    keeps_ended: bool = True,
 ) -> tuple[Any, "Plan", "Service", "Batcher"]:
+    """Loads the model for batched answers. It is planned here, unless a download needed a plan."""
     from offload import api
     from offload.decoding.batching.batcher import Batcher
+    from offload.loading.planning import plan_load
     from offload.serving.service import Defaults, Service
 
-    if loader.config.is_encoder_decoder:
-        raise UsageError(f"{loader.folder.name} has an encoder, and so takes one prompt at a time.")
-    template = answers.template(loader)
-    note(plan := loader.plan(loads_next=True))
-    costs = loader.pass_seconds()
-    model = api.start(loader)
+    if inspection.config.is_encoder_decoder:
+        raise UsageError(f"{inspection.name} has an encoder, and so takes one prompt at a time.")
+    template = answers.template(inspection)
+    load_plan = load_plan or plan_load(inspection)
+    plan, costs = load_plan.report(), load_plan.pass_seconds()
+    note(plan)
+    model = api.start(load_plan)
     defaults = Defaults(
         answers.sampling(max_tokens, default_max_tokens), answers.system, answers.raw
     )
-    batcher = Batcher(model, costs, loader.context, answers.batch_size, **options)
+    batcher = Batcher(
+        model, costs, inspection.context, answers.batch_size, prefix_bytes, keeps_ended=keeps_ended
+    )
     return model, plan, Service(model, template, defaults, batcher.memory), batcher

@@ -8,22 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offload.cli import flags
-from offload.cli.answering import DEFAULT_MAX_TOKENS, AdaptedFlags, AnswerFlags
+from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags
 from offload.cli.chat_flags import read_template
+from offload.config import Effect, Options, PathName
 from offload.serving.prompt_rows import digest_of
 from offload.serving.row_files import Origin
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import Inspection
     from offload.loading.quantization import Quantization
 
-# Every other flag counts as changing answers. These move work about, and change only rounding.
-_OF_SPEED = (
-    *("ram", "gpu", "cxl", "cxl_nodes", "mirror", "scratch", "device", "threads"),
-    *("fuse", "batch_size", "draft", "expert_profile"),
-)
-# These name files, which count by their contents.
-_OF_SOURCES = ("adapter", "profile", "config", "revision")
 # Version 1 of the output knew only these, and only where they were not zero.
 _OF_VERSION_1 = (
     *("top_p", "top_k", "seed", "system", "raw"),
@@ -33,25 +27,21 @@ _OF_VERSION_1 = (
 
 
 def origin_of(
-    model: str,
-    loader: "Loader",
-    loading: AdaptedFlags,
-    asked: AnswerFlags,
-    max_tokens: int | None,
-    columns: Mapping[str, str],
+    inspection: "Inspection", asked: AnswerFlags, max_tokens: int | None, columns: Mapping[str, str]
 ) -> Origin:
-    """Downloads a model that is on the Hub, and reads every byte of one that is new."""
+    """Reads every byte of a model that is new to offload, so it must be downloaded already."""
     from offload.loading import identity
 
-    tokenizer = loader.tokenizer  # It is loaded before the download measures the process.
-    trusts_code = loading.trust_remote_code
-    sources = {"model": identity.identify_model(loader, loading.config, trusts_code)}
-    sources["tokenizer"] = identity.identify_tokenizer(loader)
-    if loader.adapter:
-        sources["adapter"] = identity.identify_adapter(loader.adapter, trusts_code)
+    model, loading, tokenizer = inspection.model, inspection.options, inspection.tokenizer
+    sources = {"model": identity.identify_model(inspection)}
+    sources["tokenizer"] = identity.identify_tokenizer(inspection)
+    if inspection.adapter:
+        sources["adapter"] = identity.identify_adapter(
+            inspection.adapter, loading.trust_remote_code
+        )
     if loading.profile:
-        sources["profile"] = identity.identify_profile(loading.profile)
-    settings = _given(loading) | _given(asked)
+        sources["profile"] = identity.identify_profile(Path(loading.profile))
+    settings = loading.given(Effect.CHANGED) | _given(asked)
     for name in {"generation_config", "chat_template_kwargs"} & settings.keys():
         settings[name] = flags.parse_object(settings[name], name)
     if choice := asked.chat_template:
@@ -66,27 +56,29 @@ def origin_of(
 
 def with_rare_experts(origin: Origin, applied: "Quantization | None") -> Origin:
     """Adds the experts to which a mixed --quantize gave its second method."""
-    rare = applied and applied.rare_experts
+    rare = applied.rare_experts if applied else None
     return origin._replace(settings=_digest({"flags": origin.settings, "rare experts": rare}))
 
 
-def _given(group: Any) -> dict[str, Any]:
-    """Those that differ from their defaults, so that a new flag leaves old digests as they are."""
+def _given(asked: AnswerFlags) -> dict[str, Any]:
+    """Returns the flags that differ from their defaults, so that a new flag leaves old digests as
+    they are. The size of a batch changes only rounding."""
     return {
-        each.name: getattr(group, each.name)
-        for each in fields(group)
-        if each.name not in (*_OF_SPEED, *_OF_SOURCES) and getattr(group, each.name) != each.default
+        each.name: getattr(asked, each.name)
+        for each in fields(asked)
+        if each.name != "batch_size" and getattr(asked, each.name) != each.default
     }
 
 
 def _first_settings(
     model: str,
-    loading: AdaptedFlags,
+    loading: Options,
     asked: AnswerFlags,
     max_tokens: int | None,
     columns: Mapping[str, str],
 ) -> dict[str, Any]:
-    own = vars(asked) | vars(loading)
+    """Returns the settings as version 1 of the output recorded them."""
+    own = vars(loading) | vars(asked)
     settings = {key: own[key] for key in _OF_VERSION_1 if own[key]}
     settings |= {"max_tokens": max_tokens or DEFAULT_MAX_TOKENS, "temperature": asked.temperature}
     settings |= {"model": _located(model), "adapter": _located(loading.adapter)}
@@ -95,7 +87,7 @@ def _first_settings(
     return settings | ({"columns": dict(columns)} if columns else {})
 
 
-def _located(name: str | None) -> str | None:
+def _located(name: PathName | None) -> PathName | None:
     return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 

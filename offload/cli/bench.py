@@ -1,5 +1,6 @@
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
-from offload.cli import data_flags, flags
+from offload.cli import flags
 from offload.cli.groups import DecodingFlags, tracing_to, with_groups
 from offload.cli.output import emit, emit_json, note
 from offload.cli.perplexity import report_perplexity
@@ -67,7 +68,7 @@ def bench(
         ),
     ] = None,
     chunks: Annotated[int | None, Option(min=1, help="The most that --perplexity scores.")] = None,
-    encoding: data_flags.Encoding = None,
+    encoding: flags.Encoding = None,
     plot: Annotated[
         Path | None,
         Option(metavar="FILE", help="Draw speed against memory, as .png, .svg or .pdf."),
@@ -86,13 +87,11 @@ def bench(
       offload bench MODEL --free 1.5GB,2.2GB,3GB --against llama.cpp --plot speed.png
       offload bench MODEL --perplexity book.txt --quantize q4_k
     """
-    for flag, sizes in (
-        ("--ram", _split(ram)),
-        ("--free", _split(free)),
-        ("--synthetic", [synthetic or _SYNTHETIC]),
-    ):
-        for size in sizes:
-            flags.check_size(size, flag)
+    for size in _split(ram):
+        flags.check_size(size, "--ram")
+    for size in _split(free):
+        flags.check_size(size, "--free")
+    flags.check_size(synthetic or None, "--synthetic")
     if llama_flags and not llama_bench:
         raise UsageError("--llama-flags are for the program of --llama-bench.")
     if (llama_bench or gguf) and "llama.cpp" not in _split(against):
@@ -104,19 +103,18 @@ def bench(
     if encoding and not perplexity:
         raise UsageError("--encoding goes with --perplexity.")
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
-    shared = {k: str(v) if isinstance(v, Path) else v for k, v in loading.keywords().items()}
     if perplexity:
         if model is None or against or free or plot or len(_split(ram)) > 1:
             raise UsageError(
                 "--perplexity takes a MODEL and one --ram, without --against, --free or --plot."
             )
-        shared |= {"ram": next(iter(_split(ram)), None), "gpu": gpu or "0"}
+        loading = replace(loading, ram=next(iter(_split(ram)), None), gpu=gpu or "0")
         with tracing_to(trace):
-            report_perplexity(perplexity, encoding, prompt_tokens, chunks, as_json, model, **shared)
+            report_perplexity(perplexity, encoding, prompt_tokens, chunks, as_json, model, loading)
         return
     from offload.benchmarking.plot import check_plot, write_plot
 
-    plot = plot and check_plot(plot)
+    plot = check_plot(plot) if plot else None
     from offload.benchmarking.report import format_report
     from offload.benchmarking.suite import Benchmark, run_benchmark
 
@@ -131,7 +129,7 @@ def bench(
         context=depth,
         new_tokens=max_tokens,
         repeats=repeats,
-        loading=shared,
+        loading={k: str(v) if isinstance(v, Path) else v for k, v in loading.given().items()},
         trace=trace,
         gguf=gguf,
         llama_bench=[os.path.expanduser(llama_bench), *shlex.split(llama_flags)]

@@ -1,7 +1,6 @@
 import os
 import re
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from typer import Option
 from offload.base.errors import UsageError
 from offload.base.sizes import format_size
 from offload.base.text import read_file
-from offload.cli import data_flags, flags
+from offload.cli import flags
 from offload.cli.groups import PlacementFlags, open_model, with_groups
 from offload.cli.output import emit, emit_json, note
 
@@ -29,7 +28,7 @@ def calibrate(
     tokens: Annotated[
         int, Option(min=512, max=2**16, help="The most to use. A quarter is held out.")
     ] = 2048,
-    encoding: data_flags.Encoding = None,
+    encoding: flags.Encoding = None,
     *,
     loading: PlacementFlags,
     as_json: flags.Json = False,
@@ -48,25 +47,27 @@ def calibrate(
     text = read_file(data, encoding).rstrip("\n") if data else None
     if not os.access(path.parent, os.W_OK):
         raise UsageError(f"{path.parent} is not a folder that can be written to.")
-    open_again = partial(open_model, model, **loading.keywords())
-    loader = open_again()
+    inspection = open_model(model, loading)
     from rich.console import Console
 
     from offload.decoding import calibration
+    from offload.loading.loader import load_model
+    from offload.loading.planning import Purpose, plan_load
     from offload.neurons.profile import is_profile
 
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_profile(path))):
         raise UsageError(f"{path} exists and is not a profile. Name another --output.")
-    loader.require_text_model()
-    blocks = loader.feed_forwards()
+    inspection.require_text_model()
+    blocks = calibration.feed_forwards_of(inspection)
     text = calibration.built_in_text() if text is None else text
-    fitted, held_out = calibration.divide_text(loader.tokenizer, text, tokens)
+    fitted, held_out = calibration.divide_text(inspection.tokenizer, text, tokens)
     with Console(stderr=True).status("Loading") as status:
-        calibration.calibrate(loader, blocks, fitted, path, status.update)
-        del loader
+        calibration.calibrate(inspection, blocks, fitted, path, status.update)
+        del inspection
         note(f"Saved {path} ({format_size(path.stat().st_size)}).")
         levels = calibration.levels_for(blocks)
-        loaded = open_again(profile=path, sparsity=levels[0]).load()
+        profiled = open_model(model, replace(loading, profile=path, sparsity=levels[0]))
+        loaded = load_model(plan_load(profiled, Purpose.LOAD_AT_ONCE))
         results = calibration.measure_quality(loaded, held_out, levels, status.update)
     if as_json:
         sizes = {"fitted_tokens": fitted.numel(), "held_out_tokens": held_out.numel()}

@@ -13,7 +13,7 @@ from offload.cli import flags
 
 if TYPE_CHECKING:
     from offload.chat.template import ChatTemplate
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import Inspection
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 
@@ -42,24 +42,26 @@ class ChatFlags:
     def variables(self) -> dict[str, Any]:
         return flags.parse_object(self.chat_template_kwargs, "--chat-template-kwargs")
 
-    def template(self, loader: "Loader", now: datetime | None = None) -> "ChatTemplate":
+    def template(self, inspection: "Inspection", now: datetime | None = None) -> "ChatTemplate":
         """Also gives the chosen template to the opening's tokenizer, which saves it."""
         from offload.chat.end_tokens import declared_end_tokens
         from offload.chat.template import ChatTemplate
 
-        tokenizer = loader.tokenizer
+        tokenizer = inspection.tokenizer
         apply_template(tokenizer, self.chat_template)
-        ends = declared_end_tokens(self._generation_config(loader), loader.config, tokenizer)
-        template = ChatTemplate(tokenizer, ends, loader.context, self.variables, now)
+        ends = declared_end_tokens(
+            self._generation_config(inspection), inspection.config, tokenizer
+        )
+        template = ChatTemplate(tokenizer, ends, inspection.context, self.variables, now)
         if self.chat_template or self.variables:
             template.dialect()  # What cannot be used is refused before the model is loaded.
         if unknown := [each for each in self.variables if each not in str(tokenizer.chat_template)]:
             raise UsageError(f"The chat template has no variable {unknown[0]!r}.")
         return template
 
-    def _generation_config(self, loader: "Loader") -> Any:
+    def _generation_config(self, inspection: "Inspection") -> Any:
         """The one whose end tokens count."""
-        return loader.generation_config
+        return inspection.generation_config
 
 
 def apply_template(tokenizer: Any, choice: str | None) -> None:

@@ -9,7 +9,6 @@ from typer import Option
 from offload.base.errors import UsageError
 from offload.cli import flags
 from offload.cli.chat_flags import ChatFlags
-from offload.cli.data_flags import Columns, Encoding
 from offload.cli.groups import PlacementFlags, tracing_to, with_groups
 from offload.cli.output import emit_json
 
@@ -29,8 +28,8 @@ def finetune(
     *,
     loading: PlacementFlags,
     chat: ChatFlags,
-    columns: Columns = None,
-    encoding: Encoding = None,
+    columns: flags.Columns = None,
+    encoding: flags.Encoding = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the first example and the counts, and stop.")
     ] = False,
@@ -88,7 +87,8 @@ def finetune(
     for flag, value in (("--epochs", epochs), ("--lr", lr)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{flag} must be a number above zero, not {value}.")
-    if "torch" not in sys.modules:  # it reads this once. Activations then fault far fewer pages in
+    # torch reads this once, on import. With huge pages, activations cause far fewer page faults.
+    if "torch" not in sys.modules:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from offload.cli.finetuning import Request, run_finetuning
     from offload.cli.training_data import DataRequest, preview_data
@@ -99,7 +99,7 @@ def finetune(
     chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
     asked = DataRequest(data, eval_data, chat, parse_columns(columns), encoding, seq_len, seed)
     if dry_run or output is None:
-        counts = preview_data(model, asked, loading.keywords())
+        counts = preview_data(model, asked, loading)
         return emit_json(counts) if as_json else None
     request = Request(
         model=model,
@@ -118,8 +118,8 @@ def finetune(
         keep_checkpoints=keep_checkpoints,
         resumes=resume,
     )
-    with tracing_to(trace and _for_this_rank(trace)):
-        summary = run_finetuning(request, loading.keywords())
+    with tracing_to(_for_this_rank(trace) if trace else None):
+        summary = run_finetuning(request, loading)
     return emit_json(summary) if as_json and summary else None
 
 

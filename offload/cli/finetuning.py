@@ -15,17 +15,20 @@ from typer import Exit
 
 from offload import api
 from offload.base.errors import OffloadError, UsageError
+from offload.cli import flags
 from offload.cli.groups import open_model
 from offload.cli.launching import own_share, require_same_run, take_own_gpu
 from offload.cli.output import note, peak_memory, without_notes
 from offload.cli.progress import Progress
 from offload.cli.signals import noting_signals
 from offload.cli.training_data import DataRequest, TrainingData, read_data
+from offload.config import Effect, Options
 from offload.engine.runtime import runtime_of
 from offload.loading.architecture import parse_dtype
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection
+from offload.loading.planning import Purpose, Workload, plan_load
+from offload.machine.description import Machine
 from offload.machine.system import peak_process_bytes
-from offload.memory.paging.stripes import Scratch
 from offload.training.adapters import require_peft
 from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.checkpoint.file import checksum
@@ -34,14 +37,19 @@ from offload.training.loop import Diverged, Loop, Schedule, Stopped
 from offload.training.methods import Method, apply_method
 from offload.training.optimizers.choice import Choice
 from offload.training.output import Output, Unwritten
-from offload.training.plan import TrainingPlan, plan_training
+from offload.training.plan import TrainingPlan, plan_training, saved_dtype
 from offload.training.ranks import Ranks
 from offload.training.result import Result, has_result, is_saved_in
 from offload.training.watch import DriveWatch
 
+# A resumed run may change these load options. A finished one saves again in another --dtype.
+_FREE_ON_RESUMING = ("dtype", "trust_remote_code")
+
 
 @dataclass(frozen=True)
 class Request:
+    """The flags of `offload finetune`, other than those of loading."""
+
     model: str
     data: DataRequest
     output: Path
@@ -60,24 +68,28 @@ class Request:
 
 
 def open_for_training(
-    model: str, method: Method, optimizer: Choice | None = None, **keywords: Any
-) -> Loader:
-    if optimizer:  # before the process is measured
+    model: str,
+    loading: Options,
+    method: Method,
+    optimizer: Choice | None = None,
+    machine: Machine | None = None,
+) -> Inspection:
+    """Inspects a model as the method needs it, and imports what the plan must count."""
+    if optimizer:
         optimizer.prepare()
     if method.name != "full":
         require_peft()
-    loader = open_model(model, train=method.name == "full", **keywords)
-    loader.require_text_model()
-    if loader.config.is_encoder_decoder:
+    inspection = open_model(model, replace(loading, train=method.name == "full"), machine)
+    inspection.require_text_model()
+    if inspection.config.is_encoder_decoder:
         raise UsageError(f"{model} has an encoder. Train it in Python, with offload.load.")
-    if method.name == "qlora" and not (loader.is_packed or keywords.get("quantize")):
-        loader = open_model(model, **keywords | {"quantize": "nf4"})
-    loader.avoids_float16 = True
-    return loader
+    if method.name == "qlora" and not (inspection.quant_types or loading.quantize):
+        return open_model(model, replace(loading, quantize="nf4"), machine)
+    return inspection
 
 
-def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any] | None:
-    """Only the first rank gives a summary."""
+def run_finetuning(request: Request, loading: Options) -> dict[str, Any] | None:
+    """Trains and saves a model. The first rank returns a summary, and the others None."""
     ranks, folder = Ranks.of_launcher(), request.output
     try:
         with (
@@ -94,39 +106,26 @@ def run_finetuning(request: Request, loading: dict[str, Any]) -> dict[str, Any] 
         raise OffloadError(f"Cannot write to {place}: {error.strerror or error}.") from error
 
 
-def _run(
-    request: Request, loading: dict[str, Any], output: Output, ranks: Ranks
-) -> dict[str, Any] | None:
+def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> dict[str, Any] | None:
     checksum(b"")  # every run ends with a checkpoint, so what that needs must be installed
-    scratch = Scratch.of(loading["scratch"])
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     earlier = output.record.get("arithmetic", {})
-    if earlier and earlier.get("ranks", 1) == ranks.count and not loading["threads"]:
-        loading = loading | {"threads": min(earlier["threads"], os.cpu_count() or 1)}
-    loading = own_share(ranks, loading) | {"scratch": scratch}
-    loader = open_for_training(request.model, request.method, request.optimizer, **loading)
-    if earlier:
-        loader.prefer_dtype(getattr(torch, earlier["dtype"]))
+    if earlier and earlier.get("ranks", 1) == ranks.count and not loading.threads:
+        loading = replace(loading, threads=min(earlier["threads"], os.cpu_count() or 1))
+    loading = own_share(ranks, loading)
+    inspection = open_for_training(request.model, loading, request.method, request.optimizer)
     started = datetime.fromisoformat(
         ranks.gather(earlier.get("started", datetime.now().isoformat()))[0]
     )
     resumed = output.record.get("settings", {}).get("data", [None])[0]
-    data = read_data(request.data, loader, scratch.folders[0], started, resumed)
-    per_step = (
-        request.batch_size
-        * request.accumulate
-        * earlier.get("first_ranks", 1 if earlier else ranks.count)
-    )
+    data = read_data(request.data, inspection, started, resumed)
+    first_ranks = earlier.get("first_ranks", 1 if earlier else ranks.count)
+    per_step = request.batch_size * request.accumulate * first_ranks
     steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
     schedule = Schedule(
-        steps,
-        request.batch_size,
-        per_step,
-        request.lr,
-        request.weight_decay,
-        request.data.seed,
+        steps, request.batch_size, per_step, request.lr, request.weight_decay, request.data.seed
     )
-    settings = _settings(request, loader, data.corpus)
+    settings = _settings(request, loading, inspection, data.corpus)
     output.check_settings(settings, steps)
     others = {"--steps": steps, "--save-every": request.save_every}
     require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
@@ -134,37 +133,31 @@ def _run(
         note(f"The run in {output.folder} has finished its {steps} steps.")
         return _summary(output, steps) if ranks.is_first else None
     length = max(data.corpus.longest, data.held_out[0].longest)
-    plan = plan_training(
-        loader,
-        request.method,
-        request.batch_size,
-        length,
-        schedule.passes(ranks),
-        True,
-        request.optimizer,
-        ranks,
-    )
+    dtype = getattr(torch, earlier["dtype"]) if earlier else None
+    load_plan = plan_load(inspection, Purpose.LOAD, Workload(dtype=dtype, has_gradients=True))
+    batch = request.batch_size, length, schedule.passes(ranks)
+    plan = plan_training(load_plan, request.method, *batch, request.optimizer, ranks)
     plan = replace(plan, steps=steps, saves=math.ceil(steps / request.save_every))
     note(plan)
     if earlier and earlier.get("ranks", 1) != ranks.count:
         note(f"A step keeps its {per_step} examples, now divided among {ranks.count} ranks.")
-    output.check_space(plan, scratch, request.keep_checkpoints, ranks.local_count)
-    base = api.start(loader)
+    output.check_space(plan, inspection.parsed.scratch, request.keep_checkpoints, ranks.local_count)
+    base = api.start(load_plan)
     try:
         torch.manual_seed(request.data.seed)
         model = apply_method(base, request.method, runtime_of(base).settings.trainable)
         end_tokens = data.corpus.end_tokens
         source = Path(request.data.data).expanduser()
         files = [source, *source.rglob("*")]
-        result = Result(model, loader, loader.tokenizer, end_tokens, loader.saved_dtype, files)
+        result = Result(
+            model, inspection, inspection.tokenizer, end_tokens, saved_dtype(inspection), files
+        )
         arithmetic = {
             "dtype": plan.dtype,
             "threads": torch.get_num_threads(),
             "started": started.isoformat(),
-        }
-        arithmetic |= {
             "ranks": ranks.count,
-            "first_ranks": per_step // (request.batch_size * request.accumulate),
+            "first_ranks": first_ranks,
         }
         if ranks.is_first:
             output.begin(settings, arithmetic)
@@ -189,22 +182,26 @@ def _run(
     return _summary(output, steps) | {"peak_rss_bytes": peak, "plan": asdict(plan)}
 
 
-def _has_result_as_asked(request: Request, loading: dict[str, Any]) -> bool:
-    """Otherwise a finished run saves its result again."""
-    dtype = parse_dtype(loading["dtype"]) if request.method.name == "full" else None
+def _has_result_as_asked(request: Request, loading: Options) -> bool:
+    """Whether the result is saved, in the dtype asked for. If not, a finished run saves again."""
+    dtype = parse_dtype(loading.dtype) if request.method.name == "full" else None
     return has_result(request.output) and (dtype is None or is_saved_in(request.output, dtype))
 
 
-def _settings(request: Request, loader: Loader, corpus: Corpus) -> dict[str, Any]:
-    """Those that a resumed run must share."""
-    flags = ("batch_size", "accumulate", "lr", "weight_decay")
+def _settings(
+    request: Request, loading: Options, inspection: Inspection, corpus: Corpus
+) -> dict[str, Any]:
+    """Returns the settings that a resumed run must share."""
+    own = ("batch_size", "accumulate", "lr", "weight_decay")
+    changing = loading.given(Effect.CHANGED)
     return {
-        "model": loader.checkpoint.fingerprint(),
+        "model": inspection.checkpoint.fingerprint(),
         "--method": request.method.name,
         "--lora-rank": request.method.rank,
         "--optimizer": request.optimizer.name,
         "--optimizer-rank": request.optimizer.is_projected and request.optimizer.rank,
-        **{f"--{flag.replace('_', '-')}": getattr(request, flag) for flag in flags},
+        **{flags.name_of(name): getattr(request, name) for name in own},
+        **{flags.name_of(k): v for k, v in changing.items() if k not in _FREE_ON_RESUMING},
         "--seq-len": request.data.seq_len,
         "--seed": request.data.seed,
         "data": [corpus.fingerprint, bool(request.data.eval_data)],
@@ -220,7 +217,7 @@ def _train(
     plan: TrainingPlan,
     signals: list[int],
 ) -> None:
-    """Ends with a checkpoint of the last step, and with the model as it is to be saved."""
+    """Runs the steps. It ends with a checkpoint of the last, and the model as it is to be saved."""
     checkpoints = Checkpoints(
         output.checkpoints, result.model, loop.optimizer, keep=request.keep_checkpoints
     )
@@ -229,10 +226,8 @@ def _train(
     if done > steps:
         raise UsageError(f"The run in {output.folder} is already at step {done}, past {steps}.")
     output.forget_metrics_after(done or -1)
-    progress, watch = (
-        Progress(done, steps, not isinstance(output, Unwritten)),
-        DriveWatch(plan, result.model),
-    )
+    progress = Progress(done, steps, not isinstance(output, Unwritten))
+    watch = DriveWatch(plan, result.model)
 
     def evaluate() -> None:
         if len(data.held_out[1]):
@@ -252,11 +247,13 @@ def _train(
             if correction := watch.correction(report.seconds):
                 progress.say(correction)
             if done % request.save_every == 0 and math.isfinite(report.grad_norm):
-                checkpoints.save(saved := done)
+                saved = done
+                checkpoints.save(done)
                 if done < steps:
                     evaluate()
         if done != saved:
-            checkpoints.save(saved := done)
+            saved = done
+            checkpoints.save(done)
         checkpoints.wait()
         result.become_as_saved()
         evaluate()
@@ -291,18 +288,18 @@ def _resume(checkpoints: Checkpoints, result: Result, output: Output) -> int:
     return step
 
 
-def _command_to_try(request: Request, loading: dict[str, Any]) -> str:
-    """An adapter records how its base was quantized, so that needs no flag."""
+def _command_to_try(request: Request, loading: Options) -> str:
+    """Returns a command that runs the result. An adapter records its base's quantization."""
     folder = str(request.output)
     words = [f"./{folder}" if folder.startswith("-") else folder]
     if request.method.name != "full":
         words = [request.model, "--adapter", *words]
         for name in ("revision", "config"):
-            if loading[name]:
-                words += [f"--{name}", loading[name]]
+            if value := getattr(loading, name):
+                words += [f"--{name}", value]
     if variables := request.data.chat.chat_template_kwargs:
         words += ["--chat-template-kwargs", variables]
-    if loading["trust_remote_code"]:
+    if loading.trust_remote_code:
         words.append("--trust-remote-code")
     return shlex.join(["offload", "run", *words])
 

@@ -1,4 +1,4 @@
-"""Each flag that several verbs have is declared here, once."""
+"""The flags that several commands share. Those of loading are made from config.py."""
 
 import json
 import re
@@ -11,15 +11,27 @@ from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
-from offload.devices.registry import device_choices
+from offload.config import DECLARED
 
 # Each is a heading of --help.
 memory: Callable[..., Any] = partial(Option, rich_help_panel="Memory")
-loading: Callable[..., Any] = partial(Option, rich_help_panel="Model")
 templating: Callable[..., Any] = partial(Option, rich_help_panel="Chat template")
-speed: Callable[..., Any] = partial(Option, rich_help_panel="Speed")
 answering: Callable[..., Any] = partial(Option, rich_help_panel="Answers")
 training: Callable[..., Any] = partial(Option, rich_help_panel="Training")
+
+
+def of_option(name: str) -> Any:
+    """Returns typer's description of the flag that config.py declares for a load option."""
+    flag = DECLARED[name].flag
+    assert flag
+    option: Callable[..., Any] = partial(Option, rich_help_panel=flag.heading, help=flag.help)
+    return option(*flag.names, metavar=flag.metavar, min=flag.min, max=flag.max)
+
+
+def name_of(keyword: str) -> str:
+    """Returns the flag that stands for a keyword, as --ctx-size does for ctx_size."""
+    return f"--{keyword.replace('_', '-')}"
+
 
 Model = Annotated[
     str,
@@ -27,91 +39,12 @@ Model = Annotated[
         metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:Q4_K_M.", show_default=False
     ),
 ]
-Ram = Annotated[
-    str | None,
-    memory(
-        metavar="SIZE",
-        help="The most for the whole process: 2GB, 1.5GiB, 60%. By default, what is free.",
-    ),
-]
-Gpu = Annotated[
-    str | None,
-    memory(
-        metavar="SIZE", help="The most VRAM: 8GB, 60%; 0 is the CPU only. By default, what is free."
-    ),
-]
-Cxl = Annotated[
-    str | None,
-    memory(metavar="SIZE", help="The most CXL memory; 0 is none. By default, what is free."),
-]
-CxlNodes = Annotated[
-    str | None,
-    memory(metavar="LIST", help="The NUMA nodes of that tier, such as 2,3. By default, CXL's."),
-]
-Scratch = Annotated[
-    list[Path] | None,
-    memory(
-        metavar="DIR",
-        help="A fast drive for what RAM cannot hold, or several. By default, the cache.",
-    ),
-]
-Mirror = Annotated[
-    list[Path] | None,
-    memory(metavar="DIR", help="A copy of the model on another drive, which shares the reads."),
-]
-Device = Annotated[str, memory(metavar="NAME", help=f"{device_choices('or')}.")]
-CtxSize = Annotated[
-    int | None, memory("--ctx-size", "-c", min=1, help="A context that the budget must hold.")
-]
-KvCache = Annotated[
-    str | None,
-    memory(metavar="NAME", help="A smaller one: int8, which changes answers; inputs; inputs+int8."),
-]
-
-Adapter = Annotated[str | None, loading(metavar="DIR", help="A PEFT adapter's folder or Hub id.")]
-Dtype = Annotated[
-    str, loading(metavar="NAME", help="Of activations: auto, float32, bfloat16 or float16.")
-]
-Config = Annotated[
-    str | None, loading(metavar="MODEL", help="For a GGUF: the model whose config it needs.")
-]
-Revision = Annotated[str | None, loading(help="A branch, tag or commit on the Hub.")]
-TrustRemoteCode = Annotated[
-    bool, loading("--trust-remote-code", help="Run Python code that comes with the model.")
-]
-
-Threads = Annotated[
-    int | None, speed("--threads", "-t", min=1, max=1024, help="By default, the physical cores.")
-]
-Quantize = Annotated[
-    str | None,
-    speed(
-        metavar="NAME",
-        help="fp12, which keeps bfloat16's answers; q8_0, q4_k, q2_k or nf4. With A+B, rarely "
-        "used experts get B.",
-    ),
-]
-ExpertProfile = Annotated[
-    Path | None,
-    speed(metavar="FILE", help="Remembers a mixture's most used experts, for a warm start."),
-]
-Fuse = Annotated[
-    bool, speed("--fuse/--no-fuse", help="--no-fuse decodes with the model's own code alone.")
-]
-Draft = Annotated[
-    str | None,
-    speed(
-        metavar="MODEL", help="A small model that guesses ahead, or ngram. The text is the same."
-    ),
-]
-Profile = Annotated[
-    Path | None,
-    speed(metavar="FILE", help="From `offload calibrate`: places neurons by their use."),
-]
-Sparsity = Annotated[
-    float | None,
-    speed(metavar="SHARE", help="With --profile, of the neurons to skip. It changes answers."),
-]
+# These load options are also flags of commands that take no whole group.
+Ram = Annotated[str | None, of_option("ram")]
+Scratch = Annotated[list[Path] | None, of_option("scratch")]
+CxlNodes = Annotated[str | None, of_option("cxl_nodes")]
+Device = Annotated[str, of_option("device")]
+Threads = Annotated[int | None, of_option("threads")]
 
 Method = Annotated[str, training(metavar="NAME", help="full, lora or qlora.")]
 Optimizer = Annotated[
@@ -127,6 +60,15 @@ Accumulate = Annotated[int, training(min=1, help="Passes in a step.")]
 SeqLen = Annotated[int, training(min=2, help="The most tokens of an example.")]
 LoraRank = Annotated[int, training(min=1, max=4096, help="For lora and qlora.")]
 
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of text that is not Unicode, such as cp1252 or shift_jis."),
+]
+# `offload.training.data.columns.parse_columns` turns its value into a mapping.
+Columns = Annotated[
+    list[str] | None,
+    Option(metavar="OURS=YOURS", help="Names the data's columns: prompt=Frage,completion=Antwort."),
+]
 Trace = Annotated[
     Path | None, Option(metavar="FILE", help="Write a timeline, for ui.perfetto.dev.")
 ]
@@ -138,7 +80,7 @@ Verbose = Annotated[
 
 
 def check_size(size: str | None, flag: str) -> None:
-    """Before the seconds that importing torch takes."""
+    """Refuses a bad size before the seconds that importing torch takes."""
     if size is not None:
         parse_size(size, flag, whole=100)
 

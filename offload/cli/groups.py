@@ -1,82 +1,36 @@
-"""The flags with which a model is opened, in groups that the verbs take whole."""
+"""Gives commands the flags of the load options, in the groups that they take whole."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from offload.base import tracing
 from offload.base.collector import without_collection
-from offload.base.sizes import ProcessSize
 from offload.cli import flags
+from offload.config import DECLARED, Group, Options
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import Inspection
+    from offload.machine.description import Machine
+
+SourceFlags = Annotated[Options, Group.SOURCE]
+PlacementFlags = Annotated[SourceFlags, Group.ARITHMETIC, Group.PLACEMENT]
+DecodingFlags = Annotated[SourceFlags, Group.ARITHMETIC, Group.DECODING]
+ModelFlags = Annotated[PlacementFlags, Group.DECODING, Group.CONTEXT]
+AdaptedFlags = Annotated[ModelFlags, Group.ADAPTER]
 
 
-@dataclass
-class Group:
-    def keywords(self) -> dict[str, Any]:
-        """As `offload.load` takes them."""
-        return dict(vars(self))
-
-
-@dataclass
-class SourceFlags(Group):
-    config: flags.Config = None
-    revision: flags.Revision = None
-    trust_remote_code: flags.TrustRemoteCode = False
-
-
-@dataclass
-class ArithmeticFlags(SourceFlags):
-    dtype: flags.Dtype = "auto"
-    threads: flags.Threads = None
-
-
-@dataclass
-class PlacementFlags(ArithmeticFlags):
-    ram: flags.Ram = None
-    gpu: flags.Gpu = None
-    cxl: flags.Cxl = None
-    cxl_nodes: flags.CxlNodes = None
-    mirror: flags.Mirror = None
-    scratch: flags.Scratch = None
-    device: flags.Device = "auto"
-
-    def __post_init__(self) -> None:
-        for name in ("ram", "gpu", "cxl"):
-            flags.check_size(getattr(self, name), f"--{name}")
-        flags.parse_nodes(self.cxl_nodes)
-
-    def keywords(self) -> dict[str, Any]:
-        return super().keywords() | {"cxl_nodes": flags.parse_nodes(self.cxl_nodes)}
-
-
-@dataclass
-class DecodingFlags(ArithmeticFlags):
-    kv_cache: flags.KvCache = None
-    quantize: flags.Quantize = None
-    draft: flags.Draft = None
-    profile: flags.Profile = None
-    sparsity: flags.Sparsity = None
-    expert_profile: flags.ExpertProfile = None
-    fuse: flags.Fuse = True
-
-
-@dataclass
-class ModelFlags(DecodingFlags, PlacementFlags):
-    ctx_size: flags.CtxSize = None
-
-
-def open_model(model: str, ram: str | None = None, **keywords: Any) -> "Loader":
+def open_model(model: str, options: Options, machine: "Machine | None" = None) -> "Inspection":
+    """Inspects a model for a command, whose RAM budget covers the whole process."""
     with without_collection():  # it would take a fifth of the imports' time
-        from offload.loading.loader import Loader
+        import offload.loading.loader  # noqa: F401  A plan counts what the process has imported.
+        from offload.loading.inspection import inspect_model
 
-    return Loader(model, ram=ProcessSize(ram), **keywords)
+    return inspect_model(model, options, machine, covers_process=True)
 
 
 def tracing_to(path: Path | None) -> AbstractContextManager[object]:
@@ -84,21 +38,50 @@ def tracing_to(path: Path | None) -> AbstractContextManager[object]:
 
 
 def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
-    """Gives a verb the fields of each dataclass that it takes, as flags."""
-    own = inspect.signature(verb).parameters.values()
-    groups: dict[str, Any] = {
-        each.name: each.annotation for each in own if is_dataclass(each.annotation)
-    }
-    fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
+    """Expands each parameter that is a dataclass, or one of the groups above, into its flags."""
+    listed: list[inspect.Parameter] = []
+    groups: dict[str, tuple[Callable[..., Any], list[inspect.Parameter]]] = {}
+    for parameter in inspect.signature(verb).parameters.values():
+        kind, members = parameter.annotation, [parameter]
+        if get_origin(kind) is Annotated and get_args(kind)[0] is Options:
+            members = [each for group in get_args(kind)[1:] for each in _flags_in(group)]
+            groups[parameter.name] = _read_options, members
+        elif isinstance(kind, type) and is_dataclass(kind):
+            members = [*inspect.signature(kind).parameters.values()]
+            groups[parameter.name] = kind, members
+        listed += [each.replace(kind=each.KEYWORD_ONLY) for each in members]
 
     @functools.wraps(verb)
     def command(**given: Any) -> None:
-        for name, kind in groups.items():
-            given[name] = kind(**{flag: given.pop(flag) for flag in fields[name]})
+        for name, (make, members) in groups.items():
+            given[name] = make(**{each.name: given.pop(each.name) for each in members})
         verb(**given)
 
-    listed = [flag for each in own for flag in fields.get(each.name, {"": each}).values()]
-    listed = [each.replace(kind=each.KEYWORD_ONLY) for each in listed]
     vars(command)["__signature__"] = inspect.Signature(listed)
     command.__annotations__ = {each.name: each.annotation for each in listed}
     return command
+
+
+def _flags_in(group: Group) -> list[inspect.Parameter]:
+    return [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.flag.default or option.default,
+            annotation=Annotated[option.flag.kind, flags.of_option(name)],
+        )
+        for name, option in DECLARED.items()
+        if option.flag and option.flag.group is group
+    ]
+
+
+def _read_options(**given: Any) -> Options:
+    for name, value in given.items():
+        flag = DECLARED[name].flag
+        assert flag
+        if flag.metavar == "SIZE":
+            flags.check_size(value, flags.name_of(name))
+        if flag.default and value == flag.default:
+            given[name] = DECLARED[name].default
+    given["cxl_nodes"] = flags.parse_nodes(given.get("cxl_nodes"))
+    return Options(**given)

@@ -1,8 +1,10 @@
 """What each rank takes of a machine that torchrun has started several on."""
 
+from dataclasses import replace
 from typing import Any
 
 from offload.base.errors import UsageError
+from offload.config import Options
 from offload.devices.interface import GpuKind
 from offload.devices.registry import installed_kind
 from offload.loading.options import gpu_request
@@ -13,9 +15,9 @@ from offload.memory.cxl.budget import CxlRequest, cxl_limit, cxl_memory, find_no
 from offload.training.ranks import Ranks
 
 
-def take_own_gpu(ranks: Ranks, loading: dict[str, Any]) -> GpuKind | None:
+def take_own_gpu(ranks: Ranks, loading: Options) -> GpuKind | None:
     """Makes this rank's GPU the current one, which a model takes, and returns its kind, if any."""
-    request = gpu_request(loading["gpu"], loading["device"])
+    request = gpu_request(loading.gpu, loading.device)
     if ranks.count == 1 or request.is_off:
         return None
     kind = installed_kind(request.device_type)
@@ -30,9 +32,9 @@ def take_own_gpu(ranks: Ranks, loading: dict[str, Any]) -> GpuKind | None:
     return kind
 
 
-def own_share(ranks: Ranks, loading: dict[str, Any]) -> dict[str, Any]:
+def own_share(ranks: Ranks, loading: Options) -> Options:
     """Fills in this rank's share of what the flags leave open. torchrun would give one thread."""
-    nodes = find_nodes(CxlRequest.of(loading["cxl"], loading["cxl_nodes"]))
+    nodes = find_nodes(CxlRequest.of(loading.cxl, loading.cxl_nodes))
     free, sharers = system_memory().available, ranks.local_count
     shares: dict[str, Any] = {
         "threads": max(1, best_thread_count() // sharers),
@@ -40,7 +42,9 @@ def own_share(ranks: Ranks, loading: dict[str, Any]) -> dict[str, Any]:
         "cxl": str(cxl_limit(None, *cxl_memory(nodes), None) // sharers) if nodes else None,
     }
     ranks.sum(0)  # so that none loads before all have looked
-    return loading | {k: v for k, v in shares.items() if sharers > 1 and loading[k] is None}
+    if sharers == 1:
+        return loading
+    return replace(loading, **{k: v for k, v in shares.items() if getattr(loading, k) is None})
 
 
 def require_same_run(ranks: Ranks, settings: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -53,28 +54,29 @@ def merge(
 
     from offload import api
     from offload.loading.architecture import parse_dtype
+    from offload.loading.loader import load_model
+    from offload.loading.planning import Purpose, Workload, plan_load
     from offload.training.adapters import load_adapter, read_adapter_config
     from offload.training.merging import merge_adapter, merged_bytes, spilled_by_merging
     from offload.training.result import Result
 
     rounded_to = parse_dtype(dtype)
-    keywords = {"gpu": "0", "scratch": scratch, "train": True, "adapter": adapter}
-    loader = open_model(model, ram, **keywords, **source.keywords())
-    assert loader.adapter
-    read_adapter_config(loader.adapter)
-    loader.prefer_dtype(torch.float32)
-    template = ChatFlags(chat_template).template(loader)
-    tokenizer, loaded = loader.tokenizer, loader.load()
+    options = replace(source, ram=ram, gpu=0, scratch=scratch, train=True, adapter=adapter)
+    inspection = open_model(model, options)
+    assert inspection.adapter
+    read_adapter_config(inspection.adapter)
+    template = ChatFlags(chat_template).template(inspection)
+    loaded = load_model(plan_load(inspection, Purpose.LOAD_AT_ONCE, Workload(dtype=torch.float32)))
     with ExitStack() as stack:
         stack.callback(api.close, loaded)
         stack.callback(os.close, _take(output))
         end_tokens = template.usual_end_tokens if chat_template else ()
-        result = Result(loaded, loader, tokenizer, end_tokens, rounded_to)
+        result = Result(loaded, inspection, inspection.tokenizer, end_tokens, rounded_to)
         result.run_dry(output)
-        adapted = load_adapter(loaded, loader.adapter)
+        adapted = load_adapter(loaded, inspection.adapter)
         uses = [
             (output, merged_bytes(adapted, rounded_to), "the result"),
-            *loader.scratch.uses(spilled_by_merging(adapted)),
+            *inspection.parsed.scratch.uses(spilled_by_merging(adapted)),
         ]
         require_spaces(uses, "Merging", "choose another --output or --scratch")
         merge_adapter(adapted)

@@ -1,13 +1,13 @@
-"""`bench --perplexity`."""
+"""Measures and prints a model's perplexity, for `bench --perplexity`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from offload.base.errors import UsageError
 from offload.base.text import read_file
 from offload.cli.groups import open_model
 from offload.cli.output import emit, emit_json, note
+from offload.config import Options
 
 _LEAST_CHUNK = 8
 
@@ -19,26 +19,31 @@ def report_perplexity(
     most: int | None,
     as_json: bool,
     model: str,
-    **keywords: Any,
+    loading: Options,
 ) -> None:
     if size < _LEAST_CHUNK:
         raise UsageError(f"--perplexity needs --prompt-tokens of at least {_LEAST_CHUNK}.")
     text = read_file(path, encoding).rstrip("\n")
-    loader = open_model(model, ctx_size=size, **keywords)
+    inspection = open_model(model, replace(loading, ctx_size=size))
     from offload.decoding.perplexity import Perplexity, cut_into_chunks, measure_perplexity
     from offload.engine.runtime import runtime_of
+    from offload.loading.loader import load_model
+    from offload.loading.planning import plan_load
 
-    loader.require_text_model()
-    if loader.config.is_encoder_decoder:
+    inspection.require_text_model()
+    if inspection.config.is_encoder_decoder:
         raise UsageError("--perplexity needs a model that continues text, not an encoder-decoder.")
-    chunks = cut_into_chunks(loader.tokenizer, text, size, most)
+    chunks = cut_into_chunks(inspection.tokenizer, text, size, most)
     del text
-    note(plan := loader.plan(loads_next=True))
+    load_plan = plan_load(inspection)
+    plan = load_plan.report()
+    note(plan)
 
     def show(so_far: Perplexity) -> None:
         note(f"Chunk {so_far.chunks} of {len(chunks)}: {so_far.perplexity:.4f}")
 
-    if neurons := runtime_of(loaded := loader.load()).parts.neurons:
+    loaded = load_model(load_plan)
+    if neurons := runtime_of(loaded).parts.neurons:
         neurons.masks_prompts = True
     result = measure_perplexity(loaded, chunks, show)
     if as_json:

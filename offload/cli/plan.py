@@ -1,6 +1,6 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -13,7 +13,8 @@ from offload.cli.output import emit, emit_json
 from offload.cli.run import start_conversation
 
 if TYPE_CHECKING:
-    from offload.loading.loader import Loader
+    from offload.hybrid.planning.plan import Plan
+    from offload.loading.inspection import Inspection
     from offload.machine.description import Machine
 
 
@@ -59,28 +60,29 @@ def plan(
       offload plan MODEL --train --method lora
     """
     described = _described(machine, drive)
-    keywords: dict[str, Any] = loading.keywords() | {"machine": described}
     from offload.hybrid.planning.plan import describe_busy_probe
     from offload.machine.probes.disturbance import collecting_disturbances
 
     if train:
         from offload.cli.finetuning import open_for_training
+        from offload.loading.planning import Purpose, Workload, plan_load
         from offload.training.methods import Method
         from offload.training.optimizers.choice import Choice
         from offload.training.plan import plan_training
 
         chosen, choice = Method(method, lora_rank), Choice(optimizer, optimizer_rank)
         with collecting_disturbances() as disturbances:
-            loader = open_for_training(model, chosen, choice, **keywords)
-            planned = plan_training(loader, chosen, batch_size, seq_len, accumulate, choice=choice)
+            inspection = open_for_training(model, loading, chosen, choice, described)
+            load_plan = plan_load(inspection, Purpose.SHOW, Workload(has_gradients=True))
+            planned = plan_training(load_plan, chosen, batch_size, seq_len, accumulate, choice)
         planned = replace(planned, steps=steps)
         busy = described.rates.busy_cores if described else disturbances.used
         figures = {"step_seconds": planned.step_seconds, "bottleneck": planned.bottleneck}
         figures = asdict(planned) | figures | {"busy_cores": busy}
         text = f"{planned}\n{describe_busy_probe(busy, machine)}" if busy else str(planned)
     else:
-        with collecting_disturbances() as disturbances:  # of a CXL tier and mirrors too
-            result = _open_as_run_does(model, keywords).plan()
+        with collecting_disturbances() as disturbances:  # CXL and mirrors are probed too.
+            result = _plan_as_run_does(open_model(model, loading, described))
         result = replace(result, busy_cores=disturbances.used or result.busy_cores)
         figures, text = asdict(result), str(result)
     if as_json:
@@ -89,13 +91,15 @@ def plan(
         emit(text)
 
 
-def _open_as_run_does(model: str, keywords: dict[str, Any]) -> "Loader":
-    """With the tokenizer and the template in memory, so that both name the same least budget."""
-    loader = open_model(model, **keywords)
+def _plan_as_run_does(inspection: "Inspection") -> "Plan":
+    """Plans with the tokenizer and the template in memory, so that both name the same budget."""
+    from offload.loading.planning import Purpose, plan_load
+
+    workload = None
     with suppress(OffloadError):  # A model that `run` cannot take still has a plan.
-        loader.require_text_model()
-        start_conversation(loader, AnswerFlags(), "Hello.", chat=False)
-    return loader
+        inspection.require_text_model()
+        workload = start_conversation(inspection, AnswerFlags(), "Hello.", chat=False)[1]
+    return plan_load(inspection, Purpose.SHOW, workload).report()
 
 
 def _described(name: str | None, drive: str | None) -> "Machine | None":

@@ -1,4 +1,4 @@
-"""`run --prompts`."""
+"""Answers a file of prompts, for `run --prompts`."""
 
 import time
 from collections.abc import Mapping
@@ -13,11 +13,12 @@ from typer import Exit
 
 from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.sizes import parse_size
-from offload.cli.answering import DEFAULT_MAX_TOKENS, AdaptedFlags, AnswerFlags, start_batch
+from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, start_batch
 from offload.cli.batch_origin import origin_of, with_rare_experts
 from offload.cli.chat_flags import read_template
 from offload.cli.output import emit_json, note, peak_memory
 from offload.cli.signals import noting_signals
+from offload.config import Options
 from offload.machine.system import system_memory
 from offload.serving.prompt_rows import PromptFile, row_limit
 from offload.serving.row_files import Answers
@@ -37,7 +38,7 @@ def answer_file(
     model: str,
     prompts: Path,
     output: Path,
-    loading: AdaptedFlags,
+    loading: Options,
     asked: AnswerFlags,
     max_tokens: int | None,
     as_json: bool,
@@ -46,16 +47,24 @@ def answer_file(
 ) -> None:
     memory = system_memory()
     ram = parse_size(loading.ram, "--ram", memory.total) if loading.ram else memory.available
-    source, figures = PromptFile(prompts, columns, encoding, row_limit(ram)), dict[str, object]()
+    source = PromptFile(prompts, columns, encoding, row_limit(ram))
+    figures: dict[str, object] = {}
     if asked.chat_template and Path(asked.chat_template).is_fifo():  # It can be read only once.
         asked = replace(asked, chat_template=str(read_template(asked.chat_template)))
     with closing(Answers(output, source)) as answers:
-        loader = loading.open(model)
+        inspection = open_for_answers(model, loading)
         from offload.loading.base_record import base_of
+        from offload.loading.loader import download
+        from offload.loading.planning import plan_load
 
-        origin = origin_of(model, loader, loading, asked, max_tokens, columns or {})
-        options = loader, loading, asked, max_tokens, DEFAULT_MAX_TOKENS
-        start = cache(partial(start_batch, *options, keeps_ended=False))
+        load_plan = None
+        if not inspection.is_local:  # A budget that cannot work is refused before the download.
+            inspection.tokenizer  # noqa: B018  The plan counts its memory.
+            load_plan = plan_load(inspection)
+            download(load_plan)
+        origin = origin_of(inspection, asked, max_tokens, columns or {})
+        arguments = inspection, asked, max_tokens, DEFAULT_MAX_TOKENS, load_plan
+        start = cache(partial(start_batch, *arguments, keeps_ended=False))
         if loading.quantize and "+" in loading.quantize:
             # Only the loaded copy says which experts are rare. The profile changes with each run.
             base = base_of(start()[0])

@@ -10,17 +10,18 @@ from typer import Argument, Option
 from offload.base.errors import BudgetError, UsageError
 from offload.base.sizes import format_size
 from offload.cli import flags
-from offload.cli.answering import DEFAULT_MAX_TOKENS, AdaptedFlags, AnswerFlags
-from offload.cli.data_flags import Columns, Encoding
-from offload.cli.groups import tracing_to, with_groups
+from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers
+from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit, emit_json, note, peak_memory, printable
 from offload.cli.text import read_text, valid_text
+from offload.config import Options
 
 if TYPE_CHECKING:
     from offload.chat.messages import Delta
     from offload.decoding.conversation import Conversation, Reply
     from offload.engine.stats import Stats
-    from offload.loading.loader import Loader
+    from offload.loading.inspection import Inspection
+    from offload.loading.planning import Workload
 
 _ENDINGS = {"length": " (the most allowed; see --max-tokens)", "context": " (the context is full)"}
 
@@ -51,8 +52,8 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="For the batch. It resumes.")
     ] = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
+    columns: flags.Columns = None,
+    encoding: flags.Encoding = None,
     trace: flags.Trace = None,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
@@ -90,46 +91,49 @@ def run(
 
 
 def start_conversation(
-    loader: "Loader", answers: AnswerFlags, prompt: str | None, chat: bool
-) -> "Conversation":
-    """This comes before a plan, which counts the memory that the process has by then."""
+    inspection: "Inspection", answers: AnswerFlags, prompt: str | None, chat: bool
+) -> tuple["Conversation", "Workload"]:
+    """Returns the conversation, and the workload of its first prompt. This comes before a plan,
+    which counts the memory that the process has by then."""
     import offload.api  # noqa: F401
     from offload.decoding.conversation import Conversation
+    from offload.loading.planning import Workload
 
-    template = answers.template(loader)
+    template = answers.template(inspection)
     # One prompt for a model without a template is a text to go on with, and no chat.
     is_raw = answers.raw or not (template.exists or chat or answers.system)
     conversation = Conversation(template, answers.system, is_raw)
-    if prompt is not None:
-        loader.expect_prompt(len(conversation.prompt_for(prompt).ids))
-    return conversation
+    tokens = 0 if prompt is None else len(conversation.prompt_for(prompt).ids)
+    return conversation, Workload(prompt_tokens=tokens)
 
 
 def _converse(
     model: str,
     prompt: str | None,
     chat: bool,
-    loading: AdaptedFlags,
+    loading: Options,
     answers: AnswerFlags,
     max_tokens: int | None,
     as_json: bool,
     verbose: bool,
 ) -> None:
-    loader = loading.open(model)
+    inspection = open_for_answers(model, loading)
     import torch
 
     import offload
     from offload import api
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.conversation import forgets_its_past
+    from offload.loading.planning import Purpose, plan_load
     from offload.machine.system import peak_process_bytes
 
-    conversation = start_conversation(loader, answers, prompt, chat)
-    plan = loader.plan(loads_next=True)
+    conversation, workload = start_conversation(inspection, answers, prompt, chat)
+    load_plan = plan_load(inspection, Purpose.LOAD, workload)
+    plan = load_plan.report()
     note(plan)
-    costs = loader.pass_seconds() if chat and forgets_its_past(loader.config) else None
-    loaded = api.start(loader)
-    conversation.batcher = Batcher(loaded, costs, loader.context) if costs else None
+    costs = load_plan.pass_seconds() if chat and forgets_its_past(inspection.config) else None
+    loaded = api.start(load_plan)
+    conversation.batcher = Batcher(loaded, costs, inspection.context) if costs else None
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.
 

@@ -7,8 +7,8 @@ from typer import Option
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
 from offload.cli import flags
-from offload.cli.answering import AdaptedFlags, AnswerFlags, start_batch
-from offload.cli.groups import tracing_to, with_groups
+from offload.cli.answering import AnswerFlags, open_for_answers, start_batch
+from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit_json, note
 from offload.cli.signals import noting_signals
 
@@ -68,9 +68,9 @@ def serve(
             from offload.serving import guards, server
         except ModuleNotFoundError as error:
             raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
-        loader = loading.open(model)
+        inspection = open_for_answers(model, loading)
         loaded, _, service, batcher = start_batch(
-            loader, loading, answers, max_tokens, prefix_bytes=prefix_bytes
+            inspection, answers, max_tokens, prefix_bytes=prefix_bytes
         )
         address, port = listener.getsockname()[:2]
         access = guards.Access(
@@ -81,7 +81,7 @@ def serve(
         )
         if not (access.is_on_loopback or keys):
             note("Anyone who can reach this machine may use the model. --api-key limits that.")
-        names = [*filter(None, (alias, loader.folder.name, model))]
+        names = [*filter(None, (alias, inspection.name, model))]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         with noting_signals() as signals:
             listener.listen()
@@ -92,7 +92,7 @@ def serve(
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use is found at once."""
+    """Takes the port before the model is loaded, so that one in use is found at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

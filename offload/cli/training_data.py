@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
-from typing import Any
 
 from offload.base.errors import UsageError
 from offload.cli.chat_flags import ChatFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note, printable
-from offload.loading.loader import Loader
-from offload.memory.paging.stripes import Scratch
+from offload.config import Options
+from offload.loading.inspection import Inspection
 from offload.training.data.corpus import Corpus
 from offload.training.data.examples import Encoder
 from offload.training.data.first_rules import FirstRulesEncoder
@@ -21,6 +19,8 @@ from offload.training.data.first_rules import FirstRulesEncoder
 
 @dataclass(frozen=True)
 class DataRequest:
+    """The flags that say which data to train on, and how to read it."""
+
     data: str
     eval_data: str | None
     chat: ChatFlags
@@ -32,22 +32,21 @@ class DataRequest:
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The indices of the examples to train on and to hold out, each with their corpus."""
+
     corpus: Corpus
     examples: Sequence[int]
     held_out: tuple[Corpus, Sequence[int]]
 
 
 def read_data(
-    request: DataRequest,
-    loader: Loader,
-    scratch: Path,
-    now: datetime,
-    resumed: str | None = None,
+    request: DataRequest, inspection: Inspection, now: datetime, resumed: str | None = None
 ) -> TrainingData:
-    """`now` is the date that a chat template prints, and `resumed` the fingerprint of the data of
-    a run that goes on."""
-    template = request.chat.template(loader, now)
-    length = min(request.seq_len, loader.context or request.seq_len)
+    """Tokenizes and splits the data. `now` is the date that a chat template prints, and `resumed`
+    the fingerprint of the data of a run that goes on."""
+    template = request.chat.template(inspection, now)
+    scratch = inspection.parsed.scratch.folders[0]
+    length = min(request.seq_len, inspection.context or request.seq_len)
 
     def read(source: str, rules: type[Encoder]) -> Corpus:
         return Corpus(source, rules(template, length), scratch, request.columns, request.encoding)
@@ -76,9 +75,9 @@ def read_data(
     return TrainingData(corpus, examples, (corpus, held_out))
 
 
-def preview_data(model: str, request: DataRequest, loading: dict[str, Any]) -> dict[str, int]:
+def preview_data(model: str, request: DataRequest, loading: Options) -> dict[str, int]:
     """For `--dry-run`, which reads no weight and writes no output. Returns the counts."""
-    loader = open_model(model, **loading)
-    loader.require_text_model()
-    data = read_data(request, loader, Scratch.of(loading["scratch"]).folders[0], datetime.now())
+    inspection = open_model(model, loading)
+    inspection.require_text_model()
+    data = read_data(request, inspection, datetime.now())
     return data.corpus.counts() | {"held_out": len(data.held_out[1])}

@@ -23,9 +23,11 @@ from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
 from offload.devices.interface import CPU
 from offload.engine.runtime import runtime_of
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection
+from offload.loading.loader import load_model
+from offload.loading.planning import Purpose, plan_load
 from offload.neurons.bundler import copy_rows
-from offload.neurons.feed_forward import FeedForward, fingerprint_of
+from offload.neurons.feed_forward import FeedForward, find_feed_forwards, fingerprint_of
 from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 
@@ -68,15 +70,21 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
     return chunks[~is_held_out], chunks[is_held_out]
 
 
+def feed_forwards_of(inspection: Inspection) -> list[FeedForward]:
+    return find_feed_forwards(inspection.build().model, inspection.name)
+
+
 def calibrate(
-    opening: Loader,
+    inspection: Inspection,
     blocks: Sequence[FeedForward],
     chunks: torch.Tensor,
     path: Path,
     show: Progress,
 ) -> None:
-    """The blocks' inputs wait in nameless files, so that RAM holds only two at a time."""
-    runtime = runtime_of(model := opening.load())
+    """Loads the model, runs the chunks through it, and writes its profile to `path`. The blocks'
+    inputs wait in nameless files, so that RAM holds only two at a time."""
+    model = load_model(plan_load(inspection, Purpose.LOAD_AT_ONCE))
+    runtime = runtime_of(model)
     governor, tokens = runtime.parts.governor, len(chunks) * (CHUNK - 2)
     (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
     spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
@@ -104,7 +112,7 @@ def calibrate(
         runtime.parts.activation_budget.clear_for(0, "Calibrating")
         claim(needed)
         stack.callback(governor.disclaim, client)
-        sizes, fingerprint = [e.size for e in blocks], fingerprint_of(opening.checkpoint, blocks)
+        sizes, fingerprint = [e.size for e in blocks], fingerprint_of(inspection.checkpoint, blocks)
         fitted = _fit_each(model, blocks, spools, tokens, show)
         write_profile(path, runtime.parts.needs.name, fingerprint, sizes, fitted)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from offload.config import Options
 from offload.kv_cache.mode import KvCacheMode
 from offload.memory.paging.stripes import Scratch
 
@@ -13,13 +14,23 @@ from offload.memory.paging.stripes import Scratch
 class RunSettings:
     """The engine's view of the options, and of the checkpoint that they were applied to."""
 
+    options: Options
     scratch: Scratch
-    fuses: bool = True
     kv_cache_mode: KvCacheMode = field(default_factory=KvCacheMode)
-    ctx_size: int | None = None
-    trains: bool = False
     trainable: frozenset[str] = frozenset()  # the parameters that transformers would train
     pages_writes: bool = False  # Otherwise a weight that is written to stays in memory.
     stored_dtype: torch.dtype | None = None  # given if the model's dtype was chosen only for speed
     expert_profile: tuple[Path, str] | None = None  # its path, and the experts' fingerprint
     is_draft: bool = False
+
+    @property
+    def fuses(self) -> bool:
+        return bool(self.options.fuse)
+
+    @property
+    def ctx_size(self) -> int | None:
+        return self.options.ctx_size
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.options.train)

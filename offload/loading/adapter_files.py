@@ -13,9 +13,10 @@ from typing import Any
 from transformers import GenerationConfig
 
 from offload.base.errors import CheckpointError, one_line
+from offload.config import Options
 from offload.loading.architecture import read_generation_config
 from offload.loading.base_record import BaseRecord
-from offload.loading.options import Options
+from offload.loading.options import hub_options
 from offload.loading.source import Source
 from offload.storage.checkpoint import locate
 from offload.storage.hub import HubOptions
@@ -26,10 +27,10 @@ _VOCABULARIES = ("vocab*", "*.model", "tokenizer.model.*", "*.spm", "*.tiktoken"
 
 
 class AdapterFiles:
+    """Finds an adapter's files, and fetches each only when it is needed."""
+
     def __init__(self, name: str, hub: HubOptions) -> None:
-        """`hub` is the base model's, whose revision and subfolder do not apply here."""
-        shared = HubOptions(None, hub.token, hub.cache_dir, "", hub.local_files_only)
-        self.name, self.folder = name, locate(name, shared).folder
+        self.name, self.folder = name, locate(name, hub).folder
         if not any(os.path.exists(self.folder.path / each) for each in _WEIGHTS):
             self.folder.reconnect()
         if self.folder.fetch("adapter_config.json") is None:
@@ -40,7 +41,9 @@ class AdapterFiles:
 
     @classmethod
     def named_in(cls, options: Options) -> "AdapterFiles | None":
-        return cls(options.adapter, options.hub) if options.adapter else None
+        if not options.adapter:
+            return None
+        return cls(os.fspath(options.adapter), hub_options(options, is_for_another=True))
 
     @cached_property
     def has_vocabulary(self) -> bool:

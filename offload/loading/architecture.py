@@ -10,13 +10,12 @@ import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.auto_factory import (
-    _get_model_class,
-    add_generation_mixin_to_remote_model,
-)
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from offload.base.errors import CheckpointError, UsageError, one_line
+from offload.config import DECLARED
 from offload.formats.encodings import QuantType
+from offload.integrations.model_classes import class_chosen_by, is_auto_class
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
 
@@ -44,10 +43,8 @@ def override(given: Any, overrides: dict[str, Any]) -> Any:
         )
     for name, value in overrides.items():
         if name.startswith("_") or not hasattr(config, name):
-            known = ("ram", "dtype", "revision", "token", "trust_remote_code", *vars(config))
-            hint = "".join(
-                f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1)
-            )
+            close = difflib.get_close_matches(name, [*DECLARED, *vars(config)], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
             raise UsageError(f"{name!r} is not an option of offload or of this model.{hint}")
         setattr(config, name, value)
     return config
@@ -94,7 +91,7 @@ def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) ->
     """The model class, and the config that it takes. `asked` is a model or Auto class."""
     if isinstance(asked, type) and issubclass(asked, PreTrainedModel):
         return asked, _config_for(asked, config) or config
-    if asked is not None and not hasattr(asked, "_model_mapping"):
+    if asked is not None and not is_auto_class(asked):
         raise UsageError("`model_class` must be a transformers model class or Auto class.")
     named = next(iter(config.architectures or ()), "") if asked is None else ""
     autos = _AUTO_CLASSES if asked is None else (asked.__name__,)
@@ -111,8 +108,8 @@ def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) ->
         found.register_for_auto_class(next(k for k, v in remote.items() if v == references[0]))
         return add_generation_mixin_to_remote_model(found), config
 
-    mappings = [getattr(transformers, auto, asked)._model_mapping for auto in autos]
-    mapped = [_get_model_class(config, each) for each in mappings if type(config) in each]
+    chosen = (class_chosen_by(getattr(transformers, auto, asked), config) for auto in autos)
+    mapped = [each for each in chosen if each]
     found = getattr(transformers, named, None) if named.isidentifier() else None
     is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
     if is_model and (found in mapped or _config_for(found, config) is not None):

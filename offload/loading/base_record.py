@@ -13,9 +13,10 @@ from typing import Any, cast
 
 from offload.base.errors import CheckpointError, UsageError
 from offload.base.folders import replace_text
+from offload.config import Options
 from offload.engine.runtime import runtime_of
 from offload.formats.encodings import QUANT_TYPES
-from offload.loading.options import Options
+from offload.loading.options import ParsedOptions
 from offload.loading.quantization import Quantization
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
@@ -136,7 +137,7 @@ class BaseRecord:
             f"on {name}{revision}, and {checkpoint.folder.name} has other weights. Use that model"
         )
 
-    def quantization_for(self, options: Options, is_packed: bool) -> Quantization | None:
+    def quantization_for(self, options: ParsedOptions, is_packed: bool) -> Quantization | None:
         """The one to load the model with."""
         wanted, asked = self.quantization, options.quantization
         # A run's settings say qlora also where it took a quantized checkpoint as it was.

@@ -27,13 +27,24 @@ from offload.storage.files import LocalFile
 
 
 def budget_for(
+    hardware: Hardware,
     needs: Needs,
+    use: GpuUse | None,
     ram: Size | ProcessSize | None,
     is_real: bool = True,
-    freed: int = 0,
-    machine: Machine | None = None,
+    trains: bool = False,
+    freed_bytes: int = 0,
 ) -> Budget:
-    """Refuses a budget that cannot work. Names any other open model that is in the way."""
+    """Returns the budget of RAM and CXL memory, or raises BudgetError if it cannot work. Unless it
+    `is_real`, it is taken as given even if this machine lacks the memory."""
+    needs = use.ram_needs if use else needs
+    budget = _ram_budget(needs, ram, is_real, freed_bytes, hardware.machine)
+    return hardware.with_cxl(budget, needs, is_real, trains)
+
+
+def _ram_budget(
+    needs: Needs, ram: Size | ProcessSize | None, is_real: bool, freed: int, machine: Machine | None
+) -> Budget:
     if machine:
         budget = described_budget(ram, machine.ram_bytes, machine.free_ram_bytes, needs.enough)
         require_room(needs, budget)
@@ -59,7 +70,7 @@ def choose_use(
     is_real: bool,
     may_hold_activations: bool = True,
 ) -> GpuUse | None:
-    """A GPU that was not asked for is left out where it would make the budgets fail."""
+    """Returns how to use the card, or None if it was not asked for and the budgets would fail."""
     request, free, advice = hardware.request, card.free_bytes, ""
     if hardware.gpu:
         _collect_dropped_models()
@@ -72,7 +83,9 @@ def choose_use(
         + needs.experts.vram_total
     )
     budget = make_vram_budget(request.size, card.total_bytes, free, useful if is_real else None)
-    choices = [True] * may_hold_activations + [False] * (not request.is_named)
+    choices = [True] if may_hold_activations else []
+    if not request.is_named:
+        choices.append(False)
     try:
         use = GpuUse.choose(needs, card, budget, choices)
     except BudgetError as error:
@@ -99,7 +112,7 @@ def rates_for(
     files: Sequence[LocalFile],
     refresh: bool = False,
 ) -> Rates:
-    """Probing never takes more memory than the model itself would."""
+    """Returns the machine's rates. Probing never takes more memory than the model itself would."""
     room = min(budget.usable - needs.overhead, needs.whole_bytes)
     with collecting_disturbances() as disturbances:
         rates = hardware.rates(folder, files, room, use.weight_allowance if use else None, refresh)
@@ -112,6 +125,7 @@ def _collect_dropped_models() -> None:
 
 
 def _advice(field: str) -> str:
+    """Names the other open models that hold the memory which this field of `Stats` counts."""
     others = [(each.parts.needs.name, getattr(each.stats(), field)) for each in open_runtimes()]
     holders = " and ".join(f"{name} holds {format_size(size)}" for name, size in others if size)
-    return holders and f"{holders}: free it with offload.close(model)."
+    return f"{holders}: free it with offload.close(model)." if holders else ""

@@ -1,42 +1,78 @@
-"""A second, small model that guesses for the first: checking it, and its part of the budgets."""
+"""A draft model, which proposes tokens for its target: checking it, and paying for its memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from offload.activations.budget import ActivationBudget
 from offload.activations.context import chunkable_length
 from offload.activations.footprint import Call
-from offload.base.errors import BudgetError, CheckpointError, UsageError
+from offload.base.errors import CheckpointError, UsageError
+from offload.engine.parts import Parts
 from offload.engine.runtime import Runtime, runtime_of
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.plan import Plan
 from offload.loading.source import Source
-from offload.machine.description import Card
-from offload.machine.system import system_memory, trim_heap
-from offload.memory.budget import Budget
 from offload.memory.ledger import Ledger
-
-if TYPE_CHECKING:
-    from offload.loading.loader import Loader
 
 _MOST_DIFFERENT = 0.02  # of a vocabulary; a family's models differ in their special tokens
 
 
 @dataclass(frozen=True)
-class DraftModel:
-    """Its weights, and a short text, are paid for in the target's overhead."""
+class DraftShare:
+    """What a draft takes of its target's budgets: its weights, and room for a short text."""
 
     name: str
+    needs: Needs
+    gpu_use: GpuUse | None
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.gpu_use.ram_needs.least if self.gpu_use else self.needs.most
+
+    @property
+    def vram_bytes(self) -> int:
+        """Leaves out the GPU's runtime, which the two models share."""
+        return whole_in_vram(self.gpu_use) - self.gpu_use.card.runtime_bytes if self.gpu_use else 0
+
+    @property
+    def fits_vram(self) -> bool:
+        use = self.gpu_use
+        return bool(use and use.holds_activations and whole_in_vram(use) <= use.budget.limit)
+
+    def added_to(self, needs: Needs) -> Needs:
+        name = f"{needs.name} with the draft {self.name}"
+        return replace(needs, name=name, overhead=needs.overhead + self.ram_bytes)
+
+    def shown_in(self, plan: Plan) -> Plan:
+        return replace(
+            plan,
+            draft=self.name,
+            draft_bytes=self.ram_bytes,
+            draft_vram_bytes=self.vram_bytes,
+            other_bytes=plan.other_bytes - self.ram_bytes,
+            vram_other_bytes=max(0, plan.vram_other_bytes - self.vram_bytes),
+        )
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """A loaded draft, which borrows from its target's budget for texts beyond its share."""
+
+    share: DraftShare
     model: Any
     pass_seconds: Callable[[int], float]
-    paid: int  # besides the weights
-    lender: Ledger | None  # the target's, unless the draft has its tier to itself
+    lender: Ledger | None = None  # the target's, unless the draft has its tier to itself
+
+    def paid_by(self, target: Parts) -> "DraftModel":
+        budget = target.activation_budget
+        return replace(self, lender=budget.vram if self.share.gpu_use else budget.governor)
 
     def cover(self, call: Call) -> None:
+        """Claims the bytes that this call needs beyond the share, or raises BudgetError."""
         footprint, itemsize = self._runtime.parts.footprint, self.model.dtype.itemsize
-        needed = footprint.with_cache(call, call.length, itemsize) - self.paid
+        paid = self.share.needs.in_vram if self.share.gpu_use else self.share.needs.in_ram
+        needed = footprint.with_cache(call, call.length, itemsize) - paid.least
         if self.lender and needed > self.lender.claim_of(self._runtime):
             self.lender.claim(self._runtime, needed, "The draft")
 
@@ -49,102 +85,22 @@ class DraftModel:
         return runtime_of(self.model)
 
 
-class Drafting:
-    """The draft lies whole in VRAM if that can be, and otherwise whole in RAM."""
-
-    def __init__(self, target: Source, open_draft: Callable[..., "Loader"]) -> None:
-        self._open = open_draft
-        self._loader = loader = open_draft(gpu=0)
-        self.name = loader.folder.name
-        if loader.config.is_encoder_decoder or not loader.model_class.can_generate():
-            raise UsageError(f"{self.name} cannot be a draft: it is not a causal language model.")
-        _require_same_vocabulary(target, loader.source)
-        if not chunkable_length(loader.bare_model()):
-            raise UsageError(
-                f"{self.name} cannot be a draft: its state cannot give a wrong guess back. Use a "
-                "model whose layers all have attention, or the draft 'ngram'."
-            )
-        trim_heap()
-        self._use: GpuUse | None = None
-
-    @property
-    def is_on_gpu(self) -> bool:
-        return self._use is not None
-
-    @property
-    def ram_bytes(self) -> int:
-        return self._use.ram_needs.least if self._use else self._needs.most
-
-    @property
-    def vram_bytes(self) -> int:
-        return _whole_in_vram(self._use) - self._use.card.runtime_bytes if self._use else 0
-
-    def share(
-        self, card: Card, target_bytes: int | None, must_share: bool, **request: Any
-    ) -> Card | None:
-        """The card as the target then sees it; None if the target is left to the CPU. The target
-        needs `target_bytes` of VRAM, or is to stay off it."""
-        try:
-            use = (loader := self._open(**request)).gpu_use
-        except BudgetError:
-            if target_bytes is None:
-                raise
-            return card
-        if not use or not use.holds_activations or _whole_in_vram(use) > use.budget.limit:
-            if use and target_bytes is None:
-                raise use.budget.refusal(_whole_in_vram(use), f"The draft {self.name}")
-            return None if target_bytes is None else card
-        taken = _whole_in_vram(use) - card.runtime_bytes
-        has_room = target_bytes is not None and taken + target_bytes <= use.budget.limit
-        if must_share and not has_room:
-            return card
-        self._loader, self._use = loader, use
-        return replace(card, runtime_bytes=card.runtime_bytes + taken) if has_room else None
-
-    def added_to(self, needs: Needs) -> Needs:
-        name = f"{needs.name} with the draft {self.name}"
-        return replace(needs, name=name, overhead=needs.overhead + self.ram_bytes)
-
-    def download(self) -> None:
-        self._loader.download()
-
-    def shown_in(self, plan: Plan) -> Plan:
-        return replace(
-            plan,
-            draft_bytes=self.ram_bytes,
-            draft_vram_bytes=self.vram_bytes,
-            other_bytes=plan.other_bytes - self.ram_bytes,
-            vram_other_bytes=max(0, plan.vram_other_bytes - self.vram_bytes),
-        )
-
-    def load(self) -> None:
-        # In RAM its own budget never binds, since the target's covers all that it holds.
-        limit = self.ram_bytes if self._use else max(self.ram_bytes, system_memory().total)
-        seconds = self._loader.pass_seconds(budget := Budget(limit, limit))
-        self._loaded = self._loader.load(budget, is_draft=True), seconds
-
-    @property
-    def runtime(self) -> Runtime:
-        return runtime_of(self._loaded[0])
-
-    def hand_to(self, activation_budget: ActivationBudget) -> DraftModel:
-        """Takes the target's budget, from which the draft's longer texts are paid."""
-        (model, pass_seconds), needs = self._loaded, self._needs
-        del self._loaded
-        paid, lender = (
-            (needs.in_vram.least, activation_budget.vram)
-            if self._use
-            else (needs.in_ram.least, activation_budget.governor)
-        )
-        return DraftModel(self.name, model, pass_seconds, paid, lender)
-
-    @property
-    def _needs(self) -> Needs:
-        return self._loader.needs
-
-
-def _whole_in_vram(use: GpuUse) -> int:
+def whole_in_vram(use: GpuUse) -> int:
+    """Returns the bytes of VRAM that a model takes with all of its weights there."""
     return use.least + use.needs.demand.total + use.needs.experts.vram_total
+
+
+def require_able_to_draft(draft: Source, target: Source, build: Callable[[], Any]) -> None:
+    """Refuses a model that cannot be this target's draft. `build` returns it, without data."""
+    name = draft.folder.name
+    if draft.config.is_encoder_decoder or not draft.model_class.can_generate():
+        raise UsageError(f"{name} cannot be a draft: it is not a causal language model.")
+    _require_same_vocabulary(target, draft)
+    if not chunkable_length(build()):
+        raise UsageError(
+            f"{name} cannot be a draft: its state cannot give a wrong guess back. Use a model "
+            "whose layers all have attention, or the draft 'ngram'."
+        )
 
 
 def _require_same_vocabulary(target: Source, draft: Source) -> None:

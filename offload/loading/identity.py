@@ -8,7 +8,7 @@ from pathlib import Path
 
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.base_record import FILENAME
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection
 from offload.loading.source import GgufSource
 from offload.storage.checkpoint import locate
 from offload.storage.digests import digest_of_files
@@ -28,22 +28,23 @@ _VOCABULARIES = ("vocab*", "merges.txt", "*.model", "*.model.v*", "*.spm", "*.ti
 _TEMPLATES = "additional_chat_templates"
 
 
-def identify_model(loader: Loader, config: str | None, trusts_code: bool) -> str:
-    """Downloads the model if it is on the Hub. `config` names the one whose config it uses."""
-    loader.download()
-    parts = [digest_of_files(loader.checkpoint.local_files)]
-    if not isinstance(loader.source, GgufSource):  # The files around a GGUF are not its own.
-        parts.append(_of_files(loader.folder, [*_OF_MODEL, *_code_in(loader.folder, trusts_code)]))
+def identify_model(inspection: Inspection) -> str:
+    """Returns a digest of the weights, the config and any trusted code, which must be local."""
+    config, trusts_code = inspection.options.config, inspection.options.trust_remote_code
+    parts = [digest_of_files(inspection.checkpoint.local_files)]
+    if not isinstance(inspection.source, GgufSource):  # The files around a GGUF are not its own.
+        folder = inspection.source.folder
+        parts.append(_of_files(folder, [*_OF_MODEL, *_code_in(folder, trusts_code)]))
     if config:
         folder = locate(config, HubOptions()).folder
         parts.append(_of_files(folder, ["config.json", *_code_in(folder, trusts_code)]))
     return _joined(parts)
 
 
-def identify_tokenizer(loader: Loader) -> str:
-    """The digest of the files that it was read from, and of its templates, wherever they were."""
-    templates = json.dumps(loader.tokenizer.chat_template, sort_keys=True)
-    folders = loader.source.tokenizer_folders
+def identify_tokenizer(inspection: Inspection) -> str:
+    """Returns a digest of the tokenizer's files, and of its templates, wherever they were."""
+    templates = json.dumps(inspection.tokenizer.chat_template, sort_keys=True)
+    folders = inspection.source.tokenizer_folders
     return _joined([templates, *(_of_files(each, _tokenizer_files(each)) for each in folders)])
 
 

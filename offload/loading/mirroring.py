@@ -18,6 +18,8 @@ _PROBE_BYTES, _PROBE_SECONDS = 32 * MIB, 1.0
 
 
 class Mirroring:
+    """A checkpoint's files, their copies on other drives, and the rate of each drive."""
+
     def __init__(self, files: Sequence[LocalFile], places: Sequence[Path]) -> None:
         """Each place is a folder with copies of the files, or the copy of the only one."""
         self._sets = [[*files], *([_copy_of(file, place) for file in files] for place in places)]
@@ -25,20 +27,18 @@ class Mirroring:
 
     @property
     def gain(self) -> float:
-        """Over reading the checkpoint's own drive alone."""
+        """The read rate of all the drives, as a multiple of that of the checkpoint's own."""
         rates = [each.rate for each in self._drives.values()]
         return sum(rates) / rates[0]
 
-    def start(self) -> None:
+    def start(self) -> list[LocalFile]:
+        """Checks the copies, makes the files share their reads with them, and returns them."""
         # Copies on one drive take equal turns.
         drives = [Drive(self._drives[own[0].device].rate) for own in self._sets]
         for file, *copies in zip(*self._sets, strict=True):
             for copy in copies:
                 _require_same(file, copy)
             file.mirrors = Mirrors([*zip((file, *copies), drives, strict=True)])
-
-    @property
-    def copies(self) -> list[LocalFile]:
         return [file for own in self._sets[1:] for file in own]
 
 
@@ -59,7 +59,8 @@ def _rate_of(files: Sequence[LocalFile]) -> float:
 
 
 def _require_same(file: LocalFile, copy: LocalFile) -> None:
-    """Every byte, once for as long as neither changes: a stale copy would change the answer."""
+    """Compares every byte, since a stale copy would change the answer. The result is remembered
+    until either file changes."""
 
     def compare(_: int) -> dict[str, float]:
         options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False}

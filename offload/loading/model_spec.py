@@ -1,15 +1,18 @@
-"""A model of handles that has been surveyed, and starting it."""
+"""A model of offloaded tensors, with its weight inventory and its needs."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from offload.activations.budget import FETCH_COPIES
 from offload.activations.footprint import Footprint, footprint_of, generates
 from offload.activations.trial.trial import Trial
 from offload.base.collector import without_collection
-from offload.base.errors import BudgetError
+from offload.base.errors import BudgetError, UsageError
 from offload.base.folders import cache_folder
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
@@ -19,6 +22,8 @@ from offload.engine.inventory import WeightInventory, settle, take_inventory
 from offload.engine.kv_inputs import with_kv_cache_mode
 from offload.engine.parts import Parts, assemble
 from offload.engine.settings import RunSettings
+from offload.experts.layer import ExpertLayer
+from offload.experts.profile import find_rare
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
@@ -26,7 +31,10 @@ from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
 from offload.loading.budgets import rates_for
 from offload.loading.hardware import Hardware
+from offload.loading.inspection import Inspection
 from offload.loading.needs import describe
+from offload.loading.quantization import Quantization
+from offload.loading.quantizer import quantize
 from offload.machine.description import Card
 from offload.memory.budget import Budget
 from offload.neurons.bundler import Bundled
@@ -36,12 +44,16 @@ from offload.tensor.context import TensorContext
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model that is built and described. It runs once it has its parts and a runtime."""
+
     model: Any
     context: TensorContext
     settings: RunSettings
     inventory: WeightInventory
     footprint: Footprint
     needs: Needs
+    cached_files: tuple[LocalFile, ...] = ()  # converted weights, in offload's cache
+    quantization: Quantization | None = None  # as applied, with the experts that it took as rare
 
     @classmethod
     @without_collection()
@@ -61,7 +73,7 @@ class ModelSpec:
                 f"offload does not know the layout of {kind}, so its experts run as dense weights. "
                 "The answer is the same, but it is slow if they do not fit."
             )
-        if card:  # both came with Ampere
+        if card:  # FlashAttention and bfloat16 both came with Ampere.
             footprint = replace(footprint, has_flash_attention=card.has_bf16)
         batched = (
             len(layer.experts)
@@ -71,7 +83,7 @@ class ModelSpec:
         footprint = replace(
             footprint,
             token_copies=max(batched, default=0),
-            fuses=settings.fuses and generates(model),
+            fuses=bool(settings.options.fuse) and generates(model),
             fetched=FETCH_COPIES * found.largest_copy,
             trial=_trial_of(model, found),
         )
@@ -109,8 +121,47 @@ class ModelSpec:
         return parts
 
 
+def build_spec(
+    inspection: Inspection,
+    dtype: torch.dtype,
+    card: Card | None,
+    planned_tokens: int | None,
+    has_data: bool,
+    room_bytes: int | None = None,
+) -> ModelSpec:
+    """Builds a checkpoint's model. With data, weights that the options convert are written to the
+    cache, within `room_bytes` of RAM. Without, nothing is written."""
+    model, context, trainable = inspection.build(dtype, has_data)
+    parsed, checkpoint = inspection.parsed, inspection.checkpoint
+    settings = RunSettings(inspection.options, parsed.scratch, parsed.kv_cache_mode, trainable)
+    quantization, files, bundled = parsed.quantization, list[LocalFile](), list[Bundled]()
+    if quantization:
+        rare_experts = partial(_rare_experts, inspection)
+        quantization, files = quantize(model, checkpoint, quantization, rare_experts, has_data)
+    if bundler := inspection.bundler:
+        bundled = bundler.apply(model, checkpoint, room_bytes if has_data else None)
+        files = files or bundler.files
+    spec = ModelSpec.of(inspection.name, model, context, settings, card, planned_tokens, bundled)
+    return replace(spec, cached_files=tuple(files), quantization=quantization)
+
+
+def stored_experts(inspection: Inspection) -> dict[str, ExpertLayer]:
+    """Returns the layers of experts by their modules' paths, as the checkpoint stores them. An
+    expert profile belongs to these, however they are quantized."""
+    model = inspection.build().model
+    paths = {module: path for path, module in model.named_modules()}
+    return {paths[each.module]: layer for each, layer in take_inventory(model).expert_modules}
+
+
+def _rare_experts(inspection: Inspection) -> dict[str, list[bool]]:
+    if not (layers := stored_experts(inspection)):
+        raise UsageError(f"{inspection.name} has no experts, so `quantize` takes one method.")
+    is_rare = find_rare(inspection.parsed.expert_profile, list(dict.fromkeys(layers.values())))
+    return {name: is_rare[layer.numbers].tolist() for name, layer in layers.items()}
+
+
 def _trial_of(model: Any, found: WeightInventory) -> Trial | None:
-    """Only of a decoder. Any other model is sized from each operation's operands as it runs."""
+    """Returns a decoder's trial. Other models are sized from their operands as they run."""
     if not generates(model) or model.config.is_encoder_decoder:
         return None
     stacked = {each.module for each, _ in found.expert_modules if each.stacks}

@@ -1,8 +1,6 @@
-"""Sorts the keywords of `load` and `plan`, and refuses those that cannot be honoured."""
+"""Parses the options that need torch or the machine, and refuses those that clash."""
 
-import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.folders import parse_paths
 from offload.base.sizes import ProcessSize, Size, parse_size
+from offload.config import NGRAM, Options, PathName
 from offload.devices import registry
 from offload.kv_cache.mode import KvCacheMode
 from offload.loading.architecture import parse_dtype
@@ -19,159 +18,85 @@ from offload.loading.hardware import GpuRequest
 from offload.loading.quantization import Quantization, parse_quantization
 from offload.memory.budget import check_size
 from offload.memory.cxl.budget import CxlRequest
-from offload.memory.paging.stripes import Folders, Scratch
-from offload.storage.checkpoint import weight_filenames
+from offload.memory.paging.stripes import Scratch
 from offload.storage.hub import HubOptions
-
-# What these ask for is what offload does anyway.
-_IMPLIED = (
-    "low_cpu_mem_usage",
-    "offload_folder",
-    "offload_state_dict",
-    "offload_buffers",
-    "weights_only",
-)
-NGRAM = "ngram"  # the draft that is no model
-_FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
 
 
 @dataclass(frozen=True)
-class Options:
+class ParsedOptions:
+    """Holds only the options that need parsing. The others are read straight from `Options`."""
+
     ram: Size | ProcessSize | None
     gpu: GpuRequest
     cxl: CxlRequest
     dtype: torch.dtype | None
-    ctx_size: int | None
-    model_class: Any
-    expert_profile: Path | None
     quantization: Quantization | None
-    adapter: str | None
-    trains: bool
-    fuses: bool
     kv_cache_mode: KvCacheMode
-    profile: Path | None
-    sparsity: float
-    draft: str | None
-    drafts_alone_on_gpu: bool
     scratch: Scratch
     mirrors: tuple[Path, ...]
-    gguf_file: str | None
-    hub: HubOptions
-    filenames: list[str]
-    trusts_code: bool
-    config: Any
-    for_transformers: dict[str, Any]
-    config_overrides: dict[str, Any]
+    profile: Path | None
+    expert_profile: Path | None
+    drafts_alone_on_gpu: bool
 
 
-def sort_options(
-    ram: Size | ProcessSize | None = None,
-    gpu: Size | None = None,
-    device: Any = None,
-    cxl: Size | None = None,
-    cxl_nodes: int | Iterable[int] | None = None,
-    dtype: torch.dtype | str | None = None,
-    ctx_size: int | None = None,
-    model_class: Any = None,
-    expert_profile: str | os.PathLike[str] | None = None,
-    quantize: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    train: bool = False,
-    fuse: bool = True,
-    kv_cache: str | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    profile: str | os.PathLike[str] | None = None,
-    sparsity: float | None = None,
-    scratch: Folders | Scratch | None = None,
-    mirror: Folders | None = None,
-    **keywords: Any,
-) -> Options:
-    rest = {name: value for name, value in keywords.items() if name not in _IMPLIED}
-    older = {name: True for name in ("load_in_4bit", "load_in_8bit") if rest.pop(name, None)}
-    quantization = parse_quantization(
-        quantize, rest.pop("quantization_config", None) or older or None
-    )
-    gguf_file = rest.pop("gguf_file", None)
-    if not isinstance(gguf_file, str | None):
-        raise UsageError(f"gguf_file must be a file's name, not {gguf_file!r}.")
-    limits = dict(rest.pop("max_memory", None) or {})
-    limits.pop("disk", None)
-    if "cpu" in limits and ram is not None:
+def parse_options(options: Options, covers_process: bool = False) -> ParsedOptions:
+    """With `covers_process`, the RAM budget is for the whole process."""
+    quantization = parse_quantization(options.quantize, options.quantization_config)
+    mirrors = parse_paths("mirror", options.mirror)
+    _refuse_clashes(options, bool(quantization), bool(mirrors))
+    limits = {key: size for key, size in (options.max_memory or {}).items() if key != "disk"}
+    if "cpu" in limits and options.ram is not None:
         raise UsageError("Give either `ram` or max_memory['cpu'], not both.")
-    if not isinstance(draft, str | os.PathLike | None):
-        raise UsageError(f"draft must be a model's name or folder, or '{NGRAM}', not {draft!r}.")
-    if not isinstance(adapter, str | os.PathLike | None):
-        raise UsageError(f"adapter must be a folder or a Hub id, not {adapter!r}.")
-    if draft and train:
-        raise UsageError("A draft is for decoding. Leave it out to train.")
-    _check_neurons(profile, sparsity, train=train, quantize=quantization, draft=sparsity and draft)
-    if (mirrors := parse_paths("mirror", mirror)) and (quantization or profile):
-        raise UsageError(
-            f"mirror does not go with {'profile' if profile else 'quantize'}, whose weights are "
-            "read from offload's cache."
-        )
-    drafts_alone = draft not in (None, NGRAM) and str(device) == "cpu" and gpu is not None
-    request = gpu_request(
-        gpu, None if drafts_alone else device, rest.pop("device_map", None), limits
-    )
-    ram = limits.get("cpu", ram)
+    ram = limits.get("cpu", options.ram)
     check_size(ram)
-    require_count("ctx_size", ctx_size)
-    hub = {field.name: rest.pop(field.name, None) for field in fields(HubOptions)}
-    passed = {name: rest.pop(name, None) for name in _FOR_TRANSFORMERS}
-    older_dtype = rest.pop("torch_dtype", None)
-    return Options(
-        ram=ram,
-        gpu=request,
-        cxl=CxlRequest.of(cxl, cxl_nodes),
-        dtype=parse_dtype(dtype or older_dtype),
-        ctx_size=ctx_size,
-        model_class=model_class,
-        expert_profile=_path("expert_profile", expert_profile),
+    has_draft_model = options.draft not in (None, NGRAM)
+    drafts_alone = has_draft_model and str(options.device) == "cpu" and options.gpu is not None
+    device = None if drafts_alone else options.device
+    return ParsedOptions(
+        ram=ProcessSize(ram) if covers_process else ram,
+        gpu=gpu_request(options.gpu, device, options.device_map, limits),
+        cxl=CxlRequest.of(options.cxl, options.cxl_nodes),
+        dtype=parse_dtype(options.dtype),
         quantization=quantization,
-        adapter=os.fspath(adapter) if adapter else None,
-        trains=bool(train),
-        fuses=bool(fuse),
-        kv_cache_mode=KvCacheMode.parse(kv_cache),
-        draft=os.fspath(draft) if draft else None,
-        profile=_path("profile", profile),
-        sparsity=float(sparsity or 0),
-        drafts_alone_on_gpu=drafts_alone,
-        scratch=Scratch.of(scratch),
+        kv_cache_mode=KvCacheMode.parse(options.kv_cache),
+        scratch=Scratch.of(options.scratch),
         mirrors=mirrors,
-        gguf_file=gguf_file,
-        hub=HubOptions(**{name: value for name, value in hub.items() if value is not None}),
-        filenames=weight_filenames(rest.pop("variant", None), rest.pop("use_safetensors", None)),
-        trusts_code=bool(rest.pop("trust_remote_code", False)),
-        config=rest.pop("config", None),
-        for_transformers={name: value for name, value in passed.items() if value is not None},
-        config_overrides=rest,
+        profile=_resolved(options.profile),
+        expert_profile=_resolved(options.expert_profile),
+        drafts_alone_on_gpu=drafts_alone,
     )
 
 
-def _check_neurons(profile: object, sparsity: object, **others: object) -> None:
-    if sparsity is not None and not (isinstance(sparsity, int | float) and 0 <= sparsity < 1):
-        raise UsageError(
-            f"sparsity is the share of neurons to skip: at least 0 and below 1, not {sparsity!r}."
-        )
+def hub_options(options: Options, is_for_another: bool = False) -> HubOptions:
+    """Returns where the model's files are. Another repository, such as an adapter's, shares only
+    the way to reach the Hub."""
+    names = [each.name for each in fields(HubOptions)]
+    if is_for_another:
+        names = ["token", "cache_dir", "local_files_only"]
+    return HubOptions(**{name: value for name, value in options.given().items() if name in names})
+
+
+def _refuse_clashes(options: Options, quantizes: bool, has_mirrors: bool) -> None:
+    profile, sparsity = options.profile, options.sparsity
+    if options.draft and options.train:
+        raise UsageError("A draft is for decoding. Leave it out to train.")
     if sparsity and not profile:
         raise UsageError(
             "sparsity needs a profile. Make one with `offload calibrate MODEL --output PATH`, and "
             "name it with profile= (--profile)."
         )
-    if profile and (name := next((name for name, value in others.items() if value), None)):
-        raise UsageError(f"{'sparsity' if sparsity else 'profile'} does not go with {name}.")
+    others = {"train": options.train, "quantize": quantizes, "draft": sparsity and options.draft}
+    if profile and (clashing := [name for name, is_given in others.items() if is_given]):
+        raise UsageError(f"{'sparsity' if sparsity else 'profile'} does not go with {clashing[0]}.")
+    if has_mirrors and (quantizes or profile):
+        raise UsageError(
+            f"mirror does not go with {'profile' if profile else 'quantize'}, whose weights are "
+            "read from offload's cache."
+        )
 
 
-def _path(name: str, value: object) -> Path | None:
-    if not isinstance(value, str | os.PathLike | None):
-        raise UsageError(f"{name} must be a path, not {value!r}.")
-    return Path(value).expanduser().resolve() if value else None
-
-
-def require_count(name: str, value: int | None) -> None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
+def _resolved(path: PathName | None) -> Path | None:
+    return Path(path).expanduser().resolve() if path else None
 
 
 def gpu_request(

@@ -27,9 +27,11 @@ from offload.tensor.offloaded import OffloadedTensor
 
 _LEAST_ELEMENTS = 2048
 _SLICE_ELEMENTS = 2**17
-_BAND_ELEMENTS = 2**20  # of a matrix that is stored by input, for each pass over it
+# A matrix that is stored by input is transposed this many elements at a time. More takes more RAM,
+# and fewer passes over the matrix.
+BAND_ELEMENTS = 2**20
 
-RareExperts = Callable[[], dict[str, list[bool]]]  # by the path of their module
+RareExperts = Callable[[], dict[str, list[bool]]]  # finds them, by the path of their module
 
 
 class _Target(NamedTuple):
@@ -39,117 +41,130 @@ class _Target(NamedTuple):
     experts: str | None  # the path of their module
 
 
-class Quantizer:
-    def __init__(self, quantization: Quantization, rare_experts: RareExperts) -> None:
-        self._quantization, self._rare_experts = quantization, rare_experts
-        self.files: list[LocalFile] = []
-        self.applied = quantization  # once there are files, it says which experts they hold as rare
-
-    def apply(self, model: Any, checkpoint: Checkpoint, has_data: bool) -> None:
-        """Without data, nothing is written."""
-        if not (targets := self._targets(model)):
-            say_once(f"{self._quantization.name} would shrink no weight, so they stay as stored.")
-            return
-        entry = self._entry(model, checkpoint, targets)
+def quantize(
+    model: Any,
+    checkpoint: Checkpoint,
+    quantization: Quantization,
+    rare_experts: RareExperts,
+    has_data: bool,
+) -> tuple[Quantization, list[LocalFile]]:
+    """Replaces the model's matrices by quantized ones, which are written only if it `has_data`.
+    Returns the quantization, with the experts that the cached file holds as rare, and that file."""
+    if not (targets := _targets(quantization, model)):
+        say_once(f"{quantization.name} would shrink no weight, so they stay as stored.")
+        return quantization, []
+    entry = _entry(quantization, model, checkpoint, targets)
+    if (opened := entry.open()) is None:
+        sources = dict(_choose(quantization, rare_experts, targets))
+        storage = {key: (kind, tuple(each.shape)) for key, (kind, each) in sources.items()}
+        if not has_data:
+            _replace(model, targets, weight_cache.imagine(storage))
+            return quantization, []
+        entry.write(storage, _packed(checkpoint.folder.name, sources))
         if (opened := entry.open()) is None:
-            sources = dict(self._choose(targets))
-            storage = {
-                key: (quant_type, tuple(each.shape)) for key, (quant_type, each) in sources.items()
-            }
-            if not has_data:
-                self._replace(model, targets, weight_cache.imagine(storage))
-                return
-            entry.write(storage, _packed(checkpoint.folder.name, sources))
-            if (opened := entry.open()) is None:
-                raise OffloadError(f"{entry.path} was removed while it was being made.")
-        self.files = [opened[0]]
-        if self._quantization.for_rare_experts:
-            self.applied = replace(self.applied, rare_experts=self._rare_in(targets, opened[1]))
-        self._replace(model, targets, opened[1])
+            raise OffloadError(f"{entry.path} was removed while it was being made.")
+    file, stored = opened
+    if quantization.for_rare_experts:
+        quantization = replace(quantization, rare_experts=_rare_in(quantization, targets, stored))
+    _replace(model, targets, stored)
+    return quantization, [file]
 
-    def _rare_in(
-        self, targets: dict[str, _Target], stored: dict[str, StoredTensor]
-    ) -> dict[str, list[bool]]:
-        """The cached copy may have been made with an earlier state of the expert profile."""
-        rare: dict[str, list[bool]] = {}
-        for key, target in targets.items():
-            if target.experts and key not in stored:
-                experts = range(len(target.parameter))
-                flags = [stored[f"{key}.{n}"].encoding != self._quant_type(target) for n in experts]
-                if any(flags):
-                    rare[target.experts] = flags
-        return rare
 
-    def _targets(self, model: Any) -> dict[str, _Target]:
-        found, head, targets = find_expert_modules(model)[0], output_head(model), {}
-        experts = {each.module: each for each in found if each.stacks}
-        seen = {id(parameter) for each in found for parameter in each.small_parameters}
-        for path, module in model.named_modules():
-            is_skipped = any(f".{name}." in f".{path}." for name in self._quantization.skipped)
-            is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-            for name, parameter in module.named_parameters(recurse=False):
-                is_stack = module in experts and parameter.ndim == 3
-                if id(parameter) in seen or not (is_stack or (is_matrix and name == "weight")):
-                    continue
-                seen.add(id(parameter))
-                is_stored = (
-                    isinstance(parameter, OffloadedTensor)
-                    and parameter.offloaded_storage.weight is not None
-                )
-                if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
-                    continue
-                is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
-                by_output = parameter.transpose(-1, -2) if is_turned else parameter
-                is_vocabulary = module is head or isinstance(module, nn.Embedding)
-                target = _Target(parameter, by_output, is_vocabulary, path if is_stack else None)
-                if self._quant_type(target):
-                    targets[f"{path}.{name}"] = target
-        return targets
-
-    def _quant_type(self, target: _Target, is_rare: bool = False) -> QuantType | None:
-        length, weight = target.by_output.shape[-1], target.parameter.offloaded_storage.weight
-        quant_type = self._quantization.for_matrix(length, is_rare)
-        if target.is_vocabulary:
-            quant_type = self._quantization.for_vocabulary(length)
-        assert weight is not None
-        return quant_type if quant_type and quant_type.itemsize < weight.encoding.itemsize else None
-
-    def _entry(self, model: Any, checkpoint: Checkpoint, targets: dict[str, _Target]) -> Any:
-        files = [file.path.resolve() for file in checkpoint.local_files]
-        identity = repr((files, type(model).__name__, self._quantization.skipped))
-        if self._quantization.rare_experts is not None:
-            identity += repr(self._quantization.rare_experts)
-        shapes = [(key, tuple(each.by_output.shape)) for key, each in targets.items()]
-        state = repr(([file.version for file in checkpoint.local_files], shapes))
-        return weight_cache.Entry(checkpoint.folder.name, self._quantization.name, identity, state)
-
-    def _choose(self, targets: dict[str, _Target]) -> Iterator[tuple[str, tuple[QuantType, Any]]]:
-        """Experts whose packings differ are tensors of their own."""
-        if (rare := self._quantization.rare_experts) is None:
-            rare = self._rare_experts() if self._quantization.for_rare_experts else {}
-        for key, target in targets.items():
-            usual = self._quant_type(target)
-            assert usual is not None
-            if not any(flags := rare.get(target.experts or "", ())):
-                yield key, (usual, target.by_output)
-            for index, is_rare in enumerate(flags if any(flags) else ()):
-                quant_type = self._quant_type(target, is_rare) or usual
-                yield f"{key}.{index}", (quant_type, target.by_output[index])
-
-    def _replace(
-        self, model: Any, targets: dict[str, _Target], stored: dict[str, StoredTensor]
-    ) -> None:
-        replacements = {}
-        for key, (parameter, by_output, _, _) in targets.items():
-            names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
-            parts: list[Any] = [
-                OffloadedTensor.of(parameter.offloaded_storage.context, stored[name])
-                for name in names
+def _rare_in(
+    quantization: Quantization, targets: dict[str, _Target], stored: dict[str, StoredTensor]
+) -> dict[str, list[bool]]:
+    """Reads which experts are rare from the cached copy, which may predate the expert profile."""
+    rare: dict[str, list[bool]] = {}
+    for key, target in targets.items():
+        if target.experts and key not in stored:
+            experts = range(len(target.parameter))
+            flags = [
+                stored[f"{key}.{n}"].encoding != _quant_type(quantization, target) for n in experts
             ]
-            parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]
-            offloaded = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
-            replacements[id(parameter)] = nn.Parameter(offloaded, requires_grad=False)
-        replace_tensors(model, lambda tensor, _: replacements.get(id(tensor), tensor))
+            if any(flags):
+                rare[target.experts] = flags
+    return rare
+
+
+def _targets(quantization: Quantization, model: Any) -> dict[str, _Target]:
+    found, head, targets = find_expert_modules(model)[0], output_head(model), {}
+    experts = {each.module: each for each in found if each.stacks}
+    seen = {id(parameter) for each in found for parameter in each.small_parameters}
+    for path, module in model.named_modules():
+        is_skipped = any(f".{name}." in f".{path}." for name in quantization.skipped)
+        is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+        for name, parameter in module.named_parameters(recurse=False):
+            is_stack = module in experts and parameter.ndim == 3
+            if id(parameter) in seen or not (is_stack or (is_matrix and name == "weight")):
+                continue
+            seen.add(id(parameter))
+            is_stored = (
+                isinstance(parameter, OffloadedTensor)
+                and parameter.offloaded_storage.weight is not None
+            )
+            if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
+                continue
+            is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
+            by_output = parameter.transpose(-1, -2) if is_turned else parameter
+            is_vocabulary = module is head or isinstance(module, nn.Embedding)
+            target = _Target(parameter, by_output, is_vocabulary, path if is_stack else None)
+            if _quant_type(quantization, target):
+                targets[f"{path}.{name}"] = target
+    return targets
+
+
+def _quant_type(
+    quantization: Quantization, target: _Target, is_rare: bool = False
+) -> QuantType | None:
+    length, weight = target.by_output.shape[-1], target.parameter.offloaded_storage.weight
+    quant_type = quantization.for_matrix(length, is_rare)
+    if target.is_vocabulary:
+        quant_type = quantization.for_vocabulary(length)
+    assert weight is not None
+    return quant_type if quant_type and quant_type.itemsize < weight.encoding.itemsize else None
+
+
+def _entry(
+    quantization: Quantization, model: Any, checkpoint: Checkpoint, targets: dict[str, _Target]
+) -> Any:
+    files = [file.path.resolve() for file in checkpoint.local_files]
+    identity = repr((files, type(model).__name__, quantization.skipped))
+    if quantization.rare_experts is not None:
+        identity += repr(quantization.rare_experts)
+    shapes = [(key, tuple(each.by_output.shape)) for key, each in targets.items()]
+    state = repr(([file.version for file in checkpoint.local_files], shapes))
+    return weight_cache.Entry(checkpoint.folder.name, quantization.name, identity, state)
+
+
+def _choose(
+    quantization: Quantization, rare_experts: RareExperts, targets: dict[str, _Target]
+) -> Iterator[tuple[str, tuple[QuantType, Any]]]:
+    """Yields each tensor to write. A stack with rare experts becomes one tensor for each expert."""
+    if (rare := quantization.rare_experts) is None:
+        rare = rare_experts() if quantization.for_rare_experts else {}
+    for key, target in targets.items():
+        usual = _quant_type(quantization, target)
+        assert usual is not None
+        flags = rare.get(target.experts or "", ())
+        if not any(flags):
+            yield key, (usual, target.by_output)
+            continue
+        for index, is_rare in enumerate(flags):
+            quant_type = _quant_type(quantization, target, is_rare) or usual
+            yield f"{key}.{index}", (quant_type, target.by_output[index])
+
+
+def _replace(model: Any, targets: dict[str, _Target], stored: dict[str, StoredTensor]) -> None:
+    replacements = {}
+    for key, (parameter, by_output, _, _) in targets.items():
+        names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
+        parts: list[Any] = [
+            OffloadedTensor.of(parameter.offloaded_storage.context, stored[name]) for name in names
+        ]
+        parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]
+        offloaded = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
+        replacements[id(parameter)] = nn.Parameter(offloaded, requires_grad=False)
+    replace_tensors(model, lambda tensor, _: replacements.get(id(tensor), tensor))
 
 
 def _packed(name: str, sources: dict[str, tuple[QuantType, Any]]) -> Iterator[memoryview]:
@@ -174,7 +189,8 @@ def _slices(matrix: Any) -> Iterator[torch.Tensor]:
     if matrix.stride(1) == 1:
         yield from (part.read(CPU) for part in matrix.split(step))
         return
-    for first in range(0, rows, count := max(1, _BAND_ELEMENTS // length)):
+    count = max(1, BAND_ELEMENTS // length)
+    for first in range(0, rows, count):
         parts = matrix.t().split(max(1, _SLICE_ELEMENTS // rows))
         band = torch.cat([part.read(CPU)[:, first : first + count].clone() for part in parts])
         yield from (part.contiguous() for part in band.t().split(step))

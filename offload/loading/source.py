@@ -15,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from offload.base.collector import without_collection
 from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
 from offload.base.notices import say_once
+from offload.config import Options
+from offload.integrations.model_classes import stacks_experts
 from offload.integrations.quiet import quiet_transformers
 from offload.loading import architecture, skeleton
 from offload.loading.folding import FoldedExperts
@@ -26,14 +28,13 @@ from offload.loading.gguf.generation import generation_config_of
 from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_tensors, match_tensors
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
-from offload.loading.options import Options
+from offload.loading.options import hub_options
 from offload.loading.rearranged import tensor_of
 from offload.storage.assembly import Assembly
-from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint
+from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint, weight_filenames
 from offload.storage.files import StoredTensor
 from offload.storage.folder import TOKENIZER_FILES, Folder
 from offload.storage.gguf_files import choose_gguf, read_gguf
-from offload.storage.hub import HubOptions
 from offload.storage.scaled.methods import method_of, with_scales
 from offload.tensor.context import TensorContext
 
@@ -51,6 +52,7 @@ class Source(ABC):
 
     def __init__(self, folder: Folder, options: Options) -> None:
         self.folder, self._options = folder, options
+        self._trusts_code = bool(options.trust_remote_code)
         self.tokenizer_folders: list[Folder] = []  # those from which a tokenizer has been loaded
 
     def download(self) -> None:
@@ -85,18 +87,16 @@ class Source(ABC):
         """The model whose config the user has named."""
         if not isinstance(named := self._options.config, str | os.PathLike):
             return None
-        hub = self._options.hub
-        shared = HubOptions(None, hub.token, hub.cache_dir, "", hub.local_files_only)
-        return locate(named, shared).folder
+        return locate(named, hub_options(self._options, is_for_another=True)).folder
 
     def _given_config(self) -> Any:
         if self._base:
-            return architecture.parse_config(self._base, self._options.trusts_code)
+            return architecture.parse_config(self._base, self._trusts_code)
         return self._options.config
 
     def tokenizer_in(self, folder: Folder) -> Any:
         folder.prefetch(TOKENIZER_FILES)
-        load = partial(AutoTokenizer.from_pretrained, trust_remote_code=self._options.trusts_code)
+        load = partial(AutoTokenizer.from_pretrained, trust_remote_code=self._trusts_code)
         try:
             tokenizer = folder.load_with(load)
         except Exception as error:  # each tokenizer fails in its own way
@@ -133,7 +133,7 @@ def _processor_template(folder: Folder) -> str | dict[str, str] | None:
 
 @without_collection()
 def open_source(model: str | os.PathLike[str], options: Options) -> Source:
-    folder, filename, gguf, tag = locate(model, options.hub)
+    folder, filename, gguf, tag = locate(model, hub_options(options))
     gguf = options.gguf_file or gguf
     if tag and (gguf or filename):
         raise UsageError(f"{gguf or filename} is one file, so there is no :{tag} to choose.")
@@ -146,10 +146,14 @@ def open_source(model: str | os.PathLike[str], options: Options) -> Source:
     return open_it()
 
 
+def _filenames(options: Options) -> list[str]:
+    return weight_filenames(options.variant, options.use_safetensors)
+
+
 def _open_in(
     folder: Folder, filename: str | None, gguf: str | None, tag: str | None, options: Options
 ) -> Source:
-    if not (gguf or filename) and (tag or not folder.find(options.filenames)):
+    if not (gguf or filename) and (tag or not folder.find(_filenames(options))):
         gguf = choose_gguf(folder, tag)
     return (
         GgufSource(folder, gguf, options) if gguf else TransformersSource(folder, filename, options)
@@ -161,19 +165,19 @@ class TransformersSource(Source):
 
     def __init__(self, folder: Folder, filename: str | None, options: Options) -> None:
         super().__init__(folder, options)
-        own = folder.fetch("config.json") if options.trusts_code else None
+        own = folder.fetch("config.json") if self._trusts_code else None
         if own and own.is_file() and b'"auto_map"' in own.read_bytes():
             folder.prefetch(("*.py",))
-        config = self._given_config() or architecture.parse_config(folder, options.trusts_code)
+        config = self._given_config() or architecture.parse_config(folder, self._trusts_code)
         config = architecture.override(config, options.config_overrides)
         self._quantization = architecture.take_quantization(config)
         if self._quantization:
             method_of(folder.name, self._quantization)
         self.model_class, self.config = architecture.resolve_class(
-            folder, config, options.model_class, options.trusts_code
+            folder, config, options.model_class, self._trusts_code
         )
         filename = filename or getattr(config, "transformers_weights", None)
-        self._filenames = [filename] if filename else options.filenames
+        self._filenames = [filename] if filename else _filenames(options)
         self._read()
 
     def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
@@ -219,8 +223,8 @@ class TransformersSource(Source):
     def _read(self) -> None:
         checkpoint = read_checkpoint(self.folder, self._filenames)
         self.checkpoint = with_scales(checkpoint, self._quantization)
-        stacks_experts = self.model_class._can_set_experts_implementation()
-        self._folded = FoldedExperts(self.checkpoint.tensors) if stacks_experts else None
+        is_stacked = stacks_experts(self.model_class)
+        self._folded = FoldedExperts(self.checkpoint.tensors) if is_stacked else None
 
 
 class GgufSource(Source):
@@ -245,7 +249,7 @@ class GgufSource(Source):
             self._base or folder,
             config,
             options.model_class or AutoModelForCausalLM,
-            options.trusts_code,
+            self._trusts_code,
         )
         self.config.architectures = [self.model_class.__name__]
 

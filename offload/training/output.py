@@ -59,8 +59,11 @@ class Output:
         return found[-1] if found and step_of(found[-1]) >= self.finished_steps else None
 
     def check_settings(self, settings: dict[str, Any], steps: int) -> None:
+        """Refuses to resume a run with other settings, or with fewer steps than it has done."""
         earlier = self.record.get("settings", {})
-        for name, old in (earlier and {"--optimizer": "adamw"} | earlier).items():
+        if earlier:  # The first release had one optimizer, and did not record it.
+            earlier = {"--optimizer": "adamw"} | earlier
+        for name, old in earlier.items():
             if settings.get(name) != old:
                 change = _CHANGES.get(name, f"{name} {old}, not {settings.get(name)}")
                 raise UsageError(

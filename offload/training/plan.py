@@ -10,7 +10,8 @@ from offload.activations.footprint import output_head
 from offload.base.sizes import format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection
+from offload.loading.planning import LoadPlan
 from offload.machine.rates import Rates
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role, divide, divide_host
@@ -170,18 +171,24 @@ class _Places(NamedTuple):
         ]
 
 
+def saved_dtype(inspection: Inspection) -> torch.dtype:
+    """Returns the dtype that a trained model is saved in: as asked, or its master weights'."""
+    return inspection.parsed.dtype or torch.float32
+
+
 def plan_training(
-    loader: Loader,
+    load_plan: LoadPlan,
     method: Method,
     batch_size: int,
     seq_len: int,
     accumulate: int = 1,
-    is_real: bool = False,
     choice: Choice | None = None,
     ranks: Ranks | None = None,
 ) -> TrainingPlan:
-    """Refuses budgets that cannot work."""
-    spec, use, budget, rates, machine = loader.outline(is_real)
+    """Divides the load plan's budgets among a step's tensors, or raises BudgetError."""
+    inspection, use, budget = load_plan.inspection, load_plan.gpu_use, load_plan.budget
+    spec, rates = load_plan.build(has_data=False), load_plan.rates()
+    machine, scratch = inspection.hardware.machine, inspection.parsed.scratch
     model, is_on_gpu = spec.model, bool(use and use.holds_activations)
     in_ram = use.ram_needs if use else spec.needs
     top_k = max((layer.top_k for layer in spec.inventory.layers), default=1)
@@ -191,7 +198,7 @@ def plan_training(
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     output_bytes = 4 * trained
     if method.name == "full":
-        output_bytes = model.num_parameters() * loader.saved_dtype.itemsize
+        output_bytes = model.num_parameters() * saved_dtype(inspection).itemsize
     checkpoint_bytes = 4 * trained + optimizer.state_bytes
     optimizer.use_shard(Shard(ranks, model, find_blocks(model), accumulate))
     footprint = replace(spec.footprint, is_on_gpu=is_on_gpu)
@@ -208,7 +215,7 @@ def plan_training(
     batch = with_tile(needs, batch, vram)
     passes = [batch]
     if method.name == "full":  # its last held-out loss is taken in the dtype that it is saved in
-        passes.append(replace(batch, itemsize=loader.saved_dtype.itemsize, has_backward=False))
+        passes.append(replace(batch, itemsize=saved_dtype(inspection).itemsize, has_backward=False))
     working, wanted = max(map(needs.activations, passes)) + needs.small_bytes, needs.pages(batch)
     working += footprint.fetched
     purpose = f"Training {spec.needs.name} on {batch_size} x {seq_len} tokens"
@@ -226,7 +233,7 @@ def plan_training(
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = spec.needs.tiered_bytes * (not needs.paged_bytes)
     spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.cxl_limit)
-    costs = Costs(model.dtype, None if machine else loader.scratch, rates, is_on_gpu)
+    costs = Costs(model.dtype, None if machine else scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
     lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
     wanted, room, buffers = needs.pages(batch, saving), room - lingering, buffers + lingering
@@ -242,12 +249,13 @@ def plan_training(
     if rates.gpu and is_on_gpu:
         seconds = max(seconds, accumulate * places.sent_bytes(uses) / rates.gpu.link)
     update = _update_seconds(rates, is_on_gpu, wanted, places.outside_vram, places.cxl)
-    is_striped = any(spilled) and not machine and len(loader.scratch.folders) > 1
+    is_striped = any(spilled) and not machine and len(scratch.folders) > 1
+    has_to_quantize = spec.quantization and not spec.cached_files
     return TrainingPlan(
         model=spec.needs.name,
         method=method.name,
         dtype=spec.needs.dtype,
-        machine=machine,
+        machine=machine.name if machine else None,
         gpu=use.card.name if use else None,
         trained_parameters=trained,
         batch_size=batch_size,
@@ -260,10 +268,10 @@ def plan_training(
         scratch_bytes=sum(spilled),
         checkpoint_bytes=checkpoint_bytes,
         output_bytes=output_bytes,
-        cached_bytes=spec.needs.tiered_bytes * loader.has_to_quantize,
+        cached_bytes=spec.needs.tiered_bytes if has_to_quantize else 0,
         traffic=_traffic(spilled, streamed, accumulate, uses),
         compute_seconds=seconds + update / ranks.count,
-        read_rate=loader.scratch.rates.read if is_striped else rates.drive,
+        read_rate=scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
         optimizer=choice.name,
         state_bytes=optimizer.state_bytes,

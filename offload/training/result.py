@@ -13,11 +13,12 @@ from transformers import GenerationConfig, PreTrainedModel
 from offload.base.errors import CheckpointError, OffloadError, one_line
 from offload.base.privacy import is_any_private
 from offload.base.staging import staging_in
+from offload.config import Options
 from offload.engine import saving
 from offload.engine.precision import read_in_slices
 from offload.engine.runtime import runtime_of
 from offload.loading.adapter_files import with_end_tokens
-from offload.loading.loader import Loader
+from offload.loading.inspection import Inspection, inspect_model
 from offload.loading.source import GgufSource
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
@@ -34,14 +35,14 @@ class Result:
 
     Attributes:
         model: A transformers model, or PEFT's wrapper of one if only the adapter is to be saved.
-        opening: What the model was loaded from.
+        inspection: What the model was loaded from.
         end_tokens: Those that it was taught to end with. Its generation config gains them.
         dtype: The one to round a whole model to. With None, no weight loses precision.
         data: The files that it was trained on.
     """
 
     model: Any
-    loader: Loader
+    inspection: Inspection
     tokenizer: Any
     end_tokens: Collection[int]
     dtype: torch.dtype | None
@@ -99,15 +100,13 @@ class Result:
             _require_same_shapes(folder, own, stored)
             peft.set_peft_model_state_dict(self.model, stored)
             return
-        model_class = type(self.model)
-        saved = Loader(
-            folder,
-            torch.get_num_threads(),
+        options = Options(
+            threads=torch.get_num_threads(),
             gpu=0,
-            model_class=model_class,
+            model_class=type(self.model),
             config=self.model.config,
         )
-        stored = saved.stored_model().state_dict()
+        stored = inspect_model(folder, options).build(has_data=True).model.state_dict()
         kept = self.model.state_dict().keys()
         own = _masters(self.model) | {n: b for n, b in self.model.named_buffers() if n in kept}
         _require_same_shapes(folder, own, stored)
@@ -119,9 +118,9 @@ class Result:
     @property
     def _is_private(self) -> bool:
         """Whether it is made from anything that other users cannot read."""
-        adapter = self.loader.adapter
+        adapter = self.inspection.adapter
         of_adapter = adapter.folder.path.glob("adapter_model.*") if adapter else ()
-        return self.loader.checkpoint.is_private or is_any_private([*self.data, *of_adapter])
+        return self.inspection.checkpoint.is_private or is_any_private([*self.data, *of_adapter])
 
     def _write_adapter(self, staging: Path) -> None:
         self.model.save_pretrained(staging, save_embedding_layers=False)
@@ -131,9 +130,9 @@ class Result:
         if self.model.can_generate():
             config = self.model.generation_config or GenerationConfig()
             saving.write_generation_config(with_end_tokens(config, self.end_tokens), staging)
-        if isinstance(self.loader.source, GgufSource):  # the files around it are not its own
+        if isinstance(self.inspection.source, GgufSource):  # the files around it are not its own
             return
-        folder, adapter = self.loader.folder, self.loader.adapter
+        folder, adapter = self.inspection.source.folder, self.inspection.adapter
         if self.is_adapter:
             copy_code(folder, staging)
         else:

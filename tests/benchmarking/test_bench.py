@@ -13,7 +13,8 @@ from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.llama_gguf import write_gguf
 from offload.benchmarking.plot import draw
 from offload.benchmarking.report import format_report
-from offload.loading.loader import Loader
+from offload.config import Options
+from offload.loading.inspection import inspect_model
 
 QUICK = ("--prompt-tokens", 16, "--max-tokens", 3, "--repeats", 1)
 
@@ -121,8 +122,8 @@ def test_a_flag_that_would_do_nothing_is_refused(llama, flag):
 
 
 def test_the_gguf_copy_holds_the_same_weights(llama, reference, tmp_path):
-    loader = Loader(llama)
-    write_gguf(tmp_path / "a.gguf", loader.config, loader.checkpoint, loader.isa)
+    found = inspect_model(llama, Options())
+    write_gguf(tmp_path / "a.gguf", found.config, found.checkpoint, found.hardware.isa)
     tensors = {
         each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type))
         for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors

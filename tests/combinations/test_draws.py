@@ -25,9 +25,11 @@ import offload
 from offload import api
 from offload.activations.budget import ActivationBudget
 from offload.activations.context import chunkable_length
+from offload.config import Options
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
-from offload.loading.loader import Loader
+from offload.loading.inspection import inspect_model
+from offload.loading.planning import plan_load
 
 QUICK = (0, 1, 2, 20, 132)
 SEEDS = range(*map(int, os.environ.get("OFFLOAD_TESTS_DRAWS", "0:200").split(":")))
@@ -212,11 +214,12 @@ def run_generate(path, options, prompts, scripts):
 
 
 def run_batcher(path, options, prompts, scripts):
-    costs = (loader := Loader(path, **options)).pass_seconds()
+    plan = plan_load(inspect_model(path, Options.from_keywords(options)))
+    costs = plan.pass_seconds()
     costs.chunk = lambda: 16
-    model = api.start(loader)
+    model = api.start(plan)
     requests = [Request(list(p), STEPS, Recorder(s)) for p, s in zip(prompts, scripts, strict=True)]
-    finish(Batcher(model, costs, loader.context, batch_size=8), *requests)
+    finish(Batcher(model, costs, plan.inspection.context, batch_size=8), *requests)
     for ending in (each.answerer.ending for each in requests):
         if ending.error:
             raise ending.error

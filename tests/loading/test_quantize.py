@@ -81,7 +81,7 @@ def test_fp12_keeps_the_answers_of_bfloat16(name, tmp_path, streaming):
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text", "mixtral", "gpt2"])
 def test_weights_that_are_stored_in_other_ways(name, tmp_path, slots, monkeypatch):
     slots(3)
-    monkeypatch.setattr(quantizer, "_BAND_ELEMENTS", 2000)
+    monkeypatch.setattr(quantizer, "BAND_ELEMENTS", 2000)
     write_mixture(tmp_path, name, 4, 2)
     model = offload.load(tmp_path, quantize="q8_0", **FLOAT32)
     check(model, load_reference(tmp_path), 0.007)

@@ -15,7 +15,9 @@ from support.tiny import relative_error, write_tiny
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import offload
-from offload.loading.loader import Loader
+from offload.config import Options
+from offload.decoding.calibration import feed_forwards_of
+from offload.loading.inspection import inspect_model
 from offload.storage import weight_cache
 
 
@@ -121,7 +123,7 @@ def test_bundles_are_made_once_and_not_by_a_plan(tmp_path):
     ],
 )
 def test_a_look_alike_is_not_divided(llama, monkeypatch, forward):
-    assert len(Loader(llama).feed_forwards()) == 2
+    assert len(feed_forwards_of(inspect_model(llama, Options()))) == 2
     monkeypatch.setattr(LlamaMLP, "forward", forward)
     with pytest.raises(offload.OffloadError, match="no feed-forward block"):
-        Loader(llama).feed_forwards()
+        feed_forwards_of(inspect_model(llama, Options()))

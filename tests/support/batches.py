@@ -6,9 +6,11 @@ from support.decoding import write_decoder
 from support.tiny import token_ids
 
 from offload import api
+from offload.config import Options
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request, Token
-from offload.loading.loader import Loader
+from offload.loading.inspection import inspect_model
+from offload.loading.planning import plan_load
 
 QUICK = ("qwen3_moe", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "falcon_h1", "gpt2")
 
@@ -42,11 +44,13 @@ def request(prompt, steps=5, seed=99):
 
 
 def start(folder, chunk=16, batch_size=8, prefix_bytes=None, **options):
-    loader = Loader(folder, dtype=torch.float32, **options)
-    costs = loader.pass_seconds()
+    plan = plan_load(
+        inspect_model(folder, Options.from_keywords({"dtype": torch.float32} | options))
+    )
+    costs = plan.pass_seconds()
     costs.chunk = lambda: chunk
-    model = api.start(loader)
-    return model, Batcher(model, costs, loader.context, batch_size, prefix_bytes)
+    model = api.start(plan)
+    return model, Batcher(model, costs, plan.inspection.context, batch_size, prefix_bytes)
 
 
 def finish(batcher, *requests, between=lambda step: None):

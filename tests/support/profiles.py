@@ -4,17 +4,18 @@ import torch
 from safetensors.torch import load_file
 from support.tiny import token_ids
 
+from offload.config import Options
 from offload.decoding import calibration
 from offload.kernels.isa import choose_isa
 from offload.kernels.unpacking import unpack
-from offload.loading.loader import Loader
+from offload.loading.inspection import inspect_model
 from offload.neurons.profile import QUANT_TYPE
 
 
 def write_profile(folder, path):
-    loader = Loader(folder, dtype=torch.float32, gpu=0)
+    inspection = inspect_model(folder, Options(dtype=torch.float32, gpu=0))
     chunks = token_ids(2, calibration.CHUNK) % 190 + 4
-    calibration.calibrate(loader, loader.feed_forwards(), chunks, path, len)
+    calibration.calibrate(inspection, calibration.feed_forwards_of(inspection), chunks, path, len)
     return path
 
 

@@ -14,8 +14,10 @@ from support.tiny import relative_error, token_ids, write_tiny, write_tokenizer
 from support.training import batch, plain, with_lora
 
 import offload
+from offload.config import Options
 from offload.loading import architecture
-from offload.loading.loader import Loader
+from offload.loading.inspection import inspect_model
+from offload.loading.planning import Purpose, plan_load
 from offload.training import result
 from offload.training.loop import Loop
 from offload.training.methods import Method
@@ -166,8 +168,8 @@ def test_the_least_budget_holds_the_last_evaluation_too(tmp_path, monkeypatch):
     write_tiny(tmp_path, num_hidden_layers=1, intermediate_size=8192)
 
     def least(**options):
-        loader = Loader(tmp_path, train=True, **options)
-        return plan_training(loader, Method(), 8, 256, choice=Choice("zo")).least_budget_bytes
+        plan = plan_load(inspect_model(tmp_path, Options(train=True, **options)), Purpose.SHOW)
+        return plan_training(plan, Method(), 8, 256, choice=Choice("zo")).least_budget_bytes
 
     assert least(dtype="bfloat16") + 10**7 < least() == pytest.approx(least(dtype="float32"), 0.03)
 

@@ -9,6 +9,7 @@ import torch
 from offload.activations.context import chunkable_length, position_limit
 from offload.activations.footprint import default_cache_layers
 from offload.hybrid.planning.speculation import SIZES
+from offload.integrations.attention_names import attention_name
 from offload.integrations.hooks import has_global_hooks, has_users_hooks
 from offload.integrations.keywords import CACHE_NAMES, OUTPUTS, used_names
 from offload.kv_cache.caches import layers_of
@@ -37,7 +38,7 @@ class Limits:
             None if length else "the model's state cannot take several tokens and give them back",
             length,
             min(windows, default=float("inf")),
-            model.config.get_text_config(decoder=True)._attn_implementation in ("sdpa", "eager"),
+            attention_name(model.config.get_text_config(decoder=True)) in ("sdpa", "eager"),
         )
 
     def room(self, past: int, given: dict[str, Any]) -> tuple[int, str | None]:

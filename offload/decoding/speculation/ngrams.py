@@ -4,9 +4,9 @@ from array import array
 
 import numpy
 
+from offload.config import NGRAM
 from offload.decoding.speculation.drafter import Brief
 from offload.decoding.speculation.tree import Node
-from offload.loading.options import NGRAM
 
 _LONGEST_MATCH = 32
 _EVEN_ODDS = 3  # a match of this many tokens is first taken to go on half of the time

@@ -34,7 +34,7 @@ class ModelDrafter:
 
     def __init__(self, draft: DraftModel, vocabulary: int) -> None:
         """`vocabulary` is the target's, whose table may be padded to another size."""
-        self.name, self._draft, self._model = draft.name, draft, draft.model
+        self.name, self._draft, self._model = draft.share.name, draft, draft.model
         self._runner = runtime_of(draft.model).runner
         self._widest = DRAFT_PASS_TOKENS
         self._own_vocabulary = self._model.get_input_embeddings().weight.shape[0]

@@ -29,7 +29,7 @@ from offload.decoding.speculation.tree import Node, Odds, is_chain, ranked
 from offload.engine.parts import Parts
 from offload.engine.stats import SpeculationStats
 from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer
-from offload.loading.loader import Loader
+from offload.loading.drafting import DraftModel
 
 _PROOFS = 2  # rounding may spoil one, by changing a router's choice
 _DOES_NOT_PAY = "guesses would cost more time than they save"
@@ -192,13 +192,15 @@ class Speculator:
         self._node = self._checked = self._round = None
 
 
-def make_speculator(loader: Loader, model: Any, parts: Parts) -> Speculator:
+def make_speculator(
+    model: Any, parts: Parts, pass_seconds: Callable[[int], float], draft: DraftModel | None
+) -> Speculator:
+    """Without a draft model, the draft tokens come from n-grams of the text."""
     drafter: Drafter = NgramDrafter()
-    if loader.drafting:
-        vocabulary = model.get_input_embeddings().weight.shape[0]
-        drafter = ModelDrafter(loader.drafting.hand_to(parts.activation_budget), vocabulary)
+    if draft:
+        drafter = ModelDrafter(draft, model.get_input_embeddings().weight.shape[0])
     rounds = parts.context.isa.rounds and bool(parts.needs.quant_types)
-    return Speculator(model, drafter, loader.predict_pass, rounds)
+    return Speculator(model, drafter, pass_seconds, rounds)
 
 
 def _forgetting(drafter: Drafter) -> Callable[[Any], None]:

@@ -11,7 +11,12 @@ from support.drafts import GREEDY, price_passes
 from support.tiny import token_ids, write_tiny
 
 import offload
-from offload.engine.runtime import open_runtimes, runtime_of
+from offload.activations.footprint import Footprint
+from offload.engine.runtime import open_runtimes
+
+
+def draft_runtimes():
+    return [each for each in open_runtimes() if each.settings.is_draft]
 
 
 def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
@@ -27,13 +32,15 @@ def test_the_budget_holds_both(llama, draft, reference, monkeypatch):
 
 
 def test_with_no_room_for_the_draft_the_answer_goes_on(model, reference, monkeypatch, caplog):
-    footprint = type(runtime_of(model).parts.footprint)
-    own, activation_budget = runtime_of(model).companions[0].footprint, footprint.activation_budget
-    monkeypatch.setattr(
-        footprint,
-        "workspace",
-        lambda self, *a: 10**15 if self is own else activation_budget(self, *a),
+    of_drafts, with_cache = (
+        [each.parts.footprint for each in draft_runtimes()],
+        Footprint.with_cache,
     )
+
+    def huge_for_drafts(self, *arguments):
+        return 10**15 if any(self is each for each in of_drafts) else with_cache(self, *arguments)
+
+    monkeypatch.setattr(Footprint, "with_cache", huge_for_drafts)
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
     assert "no room" in caplog.text
 
@@ -43,9 +50,10 @@ def test_the_draft_goes_with_the_model(llama, draft):
     before = len(open_runtimes())
     offload.close(offload.load(llama, draft=draft))
     assert len(open_runtimes()) == before
+    others = draft_runtimes()
     model = offload.load(llama, draft=draft)
     model.generate(token_ids(), **GREEDY)
-    companion = weakref.ref(runtime_of(model).companions[0])
+    (companion,) = [weakref.ref(each) for each in draft_runtimes() if each not in others]
     del model
     gc.collect()
     assert companion() is None

@@ -1,0 +1,164 @@
+"""The first step of loading: reads a checkpoint's headers, and checks the options against them.
+
+planning.py has the second step, and loader.py the third. Every check precedes the long work.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from offload.activations.context import context_limit
+from offload.base.errors import UsageError
+from offload.config import DECLARED, NGRAM, Options, PathName
+from offload.formats.encodings import QuantType
+from offload.kernels.unpacking import require_readable
+from offload.loading.adapter_files import AdapterFiles
+from offload.loading.drafting import require_able_to_draft
+from offload.loading.hardware import Hardware, prepare_kernels
+from offload.loading.options import ParsedOptions, parse_options
+from offload.loading.skeleton import Skeleton
+from offload.loading.source import Source, open_source
+from offload.machine.cpu import use_threads
+from offload.machine.description import Machine
+from offload.machine.system import trim_heap
+from offload.neurons.bundler import Bundler
+from offload.storage.checkpoint import Checkpoint
+from offload.tensor.operators import new_context
+
+_FOR_TRANSFORMERS = ("attn_implementation", "generation_config", "key_mapping")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a checkpoint is, with the options and the hardware that it was checked against."""
+
+    model: str  # as the user named it
+    options: Options
+    parsed: ParsedOptions  # with the quantization that the adapter was trained over
+    hardware: Hardware
+    source: Source
+    adapter: AdapterFiles | None
+    quant_types: frozenset[QuantType]  # of the weights as the checkpoint stores them
+    context: int | None  # the most tokens of a text
+    bundler: Bundler | None = None  # given a profile of the neurons
+    draft: "Inspection | None" = None  # given a draft that is a model
+
+    @property
+    def name(self) -> str:
+        return self.source.folder.name
+
+    @property
+    def config(self) -> Any:
+        return self.source.config
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.source.checkpoint
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the weights, and those of the draft, need no download."""
+        return self.checkpoint.is_local and (self.draft is None or self.draft.is_local)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The adapter's or the model's. It takes much memory, so it is read on first use."""
+        return self.adapter.tokenizer(self.source) if self.adapter else self.source.tokenizer()
+
+    @property
+    def holds_tokenizer(self) -> bool:
+        """Whether the tokenizer is in memory, where measuring the process would count it."""
+        return "tokenizer" in vars(self)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """The adapter's or the model's, or None if there is no file to take it from."""
+        of_base = self.source.generation_config()
+        if self.adapter is None:
+            return of_base
+        return self.adapter.generation_config(of_base, lambda: self.tokenizer)
+
+    def require_text_model(self) -> None:
+        model_class = self.source.model_class
+        if not model_class.can_generate() or model_class.main_input_name != "input_ids":
+            raise UsageError(
+                f"{model_class.__name__} does not answer text. Use offload.load in Python."
+            )
+
+    def build(self, dtype: torch.dtype = torch.float32, has_data: bool = False) -> Skeleton:
+        """Builds the model as stored. It cannot run, but with data its weights can be read."""
+        # For calls that offload does not take over: the other ways copy all of a layer's experts.
+        keywords = {"dtype": dtype, "experts_implementation": "eager"}
+        keywords |= {k: v for k, v in self.options.given().items() if k in _FOR_TRANSFORMERS}
+        if self.source.model_class.can_generate() and "generation_config" not in keywords:
+            keywords["generation_config"] = self.generation_config
+        return self.source.build(new_context(self.hardware.isa, has_data), keywords)
+
+
+def inspect_model(
+    model: PathName, options: Options, machine: Machine | None = None, covers_process: bool = False
+) -> Inspection:
+    """Reads no weights. `machine` is one to plan for in place of this one. With `covers_process`,
+    the RAM budget is for the whole process, as on the command line."""
+    parsed = parse_options(options, covers_process)
+    adapter = AdapterFiles.named_in(options)
+    trained_on = adapter.base if adapter else None
+    if trained_on:
+        options = trained_on.with_its_settings(options)
+    hardware = open_hardware(options, parsed, machine)
+    source = open_source(model, options)
+    encodings = {tensor.encoding for tensor in source.checkpoint.tensors.values()}
+    quant_types = frozenset(each for each in encodings if isinstance(each, QuantType))
+    require_readable(source.folder.name, [*quant_types])
+    if trained_on:
+        trained_on.require_same_weights(source.checkpoint, bool(quant_types))
+        quantization = trained_on.quantization_for(parsed, bool(quant_types))
+        parsed = replace(parsed, quantization=quantization)
+    context = _context_of(source, options.ctx_size)
+    found = Inspection(
+        os.fspath(model), options, parsed, hardware, source, adapter, quant_types, context
+    )
+    if parsed.profile:
+        sparsity, bare = float(options.sparsity or 0), found.build().model
+        bundler = Bundler(parsed.profile, sparsity, found.name, bare, found.checkpoint)
+        found = replace(found, bundler=bundler)
+    if options.draft and not source.model_class.can_generate():
+        raise UsageError(f"{source.model_class.__name__} does not generate, so it takes no draft.")
+    if options.draft and os.fspath(options.draft) != NGRAM:
+        shared = {k: v for k, v in options.given().items() if DECLARED[k].for_draft}
+        draft = inspect_model(options.draft, Options(gpu=0, cxl=0, **shared), machine)
+        require_able_to_draft(draft.source, source, lambda: draft.build().model)
+        trim_heap()
+        found = replace(found, draft=draft)
+    return found
+
+
+def open_hardware(
+    options: Options, parsed: ParsedOptions, machine: Machine | None = None
+) -> Hardware:
+    """Sets the kernels and threads up, and refuses a GPU or CXL tier that was asked for in vain."""
+    isa = replace(prepare_kernels(options.threads), rounds=parsed.dtype is not torch.float32)
+    hardware = Hardware(isa, parsed.gpu, machine, parsed.cxl)
+    use_threads(options.threads)  # again, since the CXL tier may have taken a socket's cores
+    hardware.check_request()
+    return hardware
+
+
+def read_tokenizer(model: PathName, options: Options) -> Any:
+    """Returns the tokenizer that an inspection would have, and leaves the hardware alone."""
+    parse_options(options)
+    adapter, source = AdapterFiles.named_in(options), open_source(model, options)
+    return adapter.tokenizer(source) if adapter else source.tokenizer()
+
+
+def _context_of(source: Source, asked: int | None) -> int | None:
+    limit = context_limit(source.config) if source.model_class.can_generate() else None
+    if limit and asked and asked > limit:
+        raise UsageError(
+            f"A context of {asked} tokens is more than the {limit} that {source.folder.name} was "
+            "built for."
+        )
+    return asked or limit
