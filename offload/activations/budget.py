@@ -21,25 +21,27 @@ from offload.memory.gpu.vram_governor import VramGovernor
 from offload.memory.ledger import Ledger
 
 LEAST_CHUNK = 16
-TRAINING = "training"  # the signature of all such passes
+TRAINING = "training"  # the signature of every training pass
 FETCH_COPIES = 2  # a convolution reorders its weight
 EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
-_LIVE_ACTIVATIONS = 6  # around an operation that is not a product
+_LIVE_ACTIVATIONS = 6  # copies of its input that are alive around an operation but a matmul
 _REVIEW_PASSES = 64
 _UNTIDY_BYTES = 4 * MB
 _SLACK_SHARE = 4
 _EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
-_HELPING_SHARE = 4  # the most of RAM that experts give up, so that the CPU can help with a prompt
+_HELPING_SHARE = 4  # Experts give up a quarter of RAM at most, for the CPU's part of a prompt.
 _ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
 _SHORTER = ", or use a shorter input or a smaller batch"
 
 
 @dataclass(frozen=True)
 class _Claim:
+    """The bytes that the current pass has claimed, by their use."""
+
     cache: int = 0
     activations: int = 0
     outputs: int = 0
-    fetched: int = 0
+    fetched: int = 0  # copies of weights, for operators that have no kernel
     slack: int = 0  # for the heap's holes; it gives way to the others
 
     @property
@@ -48,11 +50,16 @@ class _Claim:
 
 
 def heap_slack(burst: int, spare: int) -> int:
-    """Without it the heap is trimmed before each product, and every tensor faults its pages in."""
+    """Returns the bytes for the heap's holes, which save trimming it before each matmul."""
     return max(0, min(2 * burst, spare // _SLACK_SHARE))
 
 
 class ActivationBudget:
+    """One model's claim on RAM, or on VRAM, for all that is not a weight.
+
+    A claim only rises while passes have the same signature, so a decoding step rarely changes it.
+    """
+
     def __init__(
         self, governor: Governor, footprint: Footprint, vram: VramGovernor | None = None
     ) -> None:
@@ -65,18 +72,18 @@ class ActivationBudget:
         self._cache: weakref.ref[Any] | None = None
         self._signature: Hashable = None
         self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
-        self._visiting = 0  # VRAM for the operands of a product whose activations are in RAM
-        self._helping = 0  # RAM for the CPU's experts, while activations are in VRAM
-        self._burst = self._held = 0  # of a training pass
+        self._operand_bytes = 0  # VRAM for a matmul's operands, while activations are in RAM
+        self._cpu_expert_bytes = 0  # RAM for the CPU's experts, while activations are in VRAM
+        self._burst = self._held = 0  # see `leave_slack`, and `held` in `cover_training`
         self._cpu_tokens: dict[tuple[int, Matrix], int] = {}
         self._last_prompt: Call | None = None
         self._is_new = True
         self._has_encoded = False  # so a long operand is the source's keys, not self-attention
         self.is_in_pass = False
-        self.is_prompt = True  # of the latest pass over text
-        self.is_answering = False  # so the token ids are the model's own
+        self.is_prompt = True  # whether the latest pass over text was a prefill
+        self.is_answering = False  # whether the token ids are ones that the model sampled
         self.passes = 0
-        self.others: Sequence[Any] = ()  # the caches of a batch, whether in this pass or not
+        self.others: Sequence[Any] = ()  # the caches of a server's running requests
 
     @property
     def footprint(self) -> Footprint:
@@ -100,28 +107,28 @@ class ActivationBudget:
         self.others = live
 
     def held_bytes(self, cache: Any) -> int:
-        """By this cache and the others."""
+        """Returns the bytes that this cache and the tracked ones hold."""
         own = 0 if any(each is cache for each in self.others) else caches.held_bytes(cache)
         return own + sum(map(caches.held_bytes, self.others))
 
-    def hold_only(self, length: int, purpose: str) -> None:
+    def hold_only(self, nbytes: int, purpose: str) -> None:
         """Drops the claim for activations, and claims this much for caches."""
         self._start_anew(self._signature)
-        self._raise_to(purpose, cache=length)
+        self._raise_to(purpose, cache=nbytes)
         self._is_new = True
 
     def drop_activations(self) -> None:
         self.hold_only(self._claim.cache, "The KV cache")
 
-    def expect(self, length: int) -> None:
+    def expect(self, nbytes: int) -> None:
         """Sets memory aside until the first pass, so that it is not filled only to be emptied."""
-        self.ledger.claim(self, min(length, self.ledger.room_for(self)), "The model")
+        self.ledger.claim(self, min(nbytes, self.ledger.room_for(self)), "The model")
 
-    def clear_for(self, length: int, purpose: str) -> None:
+    def clear_for(self, nbytes: int, purpose: str) -> None:
         """Drops the last pass's claim, and checks that this much could be claimed."""
         self._start_anew(None)
         self._has_encoded = False
-        self.ledger.claim(self, length, purpose, self._hint)
+        self.ledger.claim(self, nbytes, purpose, self._hint)
         self.ledger.disclaim(self)
 
     def begin(self, signature: Hashable, tiles_attention: bool = False) -> None:
@@ -142,7 +149,7 @@ class ActivationBudget:
         can_chunk: bool,
         is_in_kv_blocks: bool,
     ) -> int:
-        """Claims what a pass over text needs, and says how many tokens to run at a time. `held`
+        """Claims what a pass over text needs, and returns how many tokens to run at a time. `held`
         is the cache's `held_bytes`."""
         footprint = self._footprint
         footprint = footprint.in_kv_blocks(call.batch, itemsize) if is_in_kv_blocks else footprint
@@ -163,23 +170,23 @@ class ActivationBudget:
         if call.sequences and call.is_decoding:  # many short passes, each with tensors of some size
             self.leave_slack(self._claim.activations)
         self.make_room(cache, call)
-        # Weights come back to VRAM once the claim is known: for a visit, that takes a pass.
+        # Weights come back to VRAM once the claim is known, which for operands takes a pass.
         if self.vram and (not call.past if self._on_gpu else is_repeated):
             self.vram.refill()
         return chunk
 
     def cover_training(self, purpose: str, activations: int, held: int) -> None:
-        """`held` is claimed for the small trained tensors. Between steps they have no gradient."""
+        """Claims a training pass. `held` bytes are claimed already, for small trained tensors."""
         self._review(held * 3 // 4, None, is_due=True)
         self._raise_to(purpose, cache=0, activations=activations)
         self._held = held
 
     def cover_more(self, purpose: str, activations: int) -> None:
-        """Within a training pass."""
+        """Raises the claim for activations within a training pass."""
         self._raise_to(purpose, activations=activations)
 
     def leave_slack(self, burst: int) -> None:
-        """`burst` is the most of the activations that are made between two products."""
+        """Claims room for the heap's holes. `burst` is the most bytes made between two matmuls."""
         self._burst = max(self._burst, burst)
         if not self._on_gpu:
             spare = self.ledger.room_for(self) - self._claim.total + self._claim.slack
@@ -190,7 +197,7 @@ class ActivationBudget:
         return self.is_in_pass and self._signature == TRAINING
 
     def is_decoding(self, cache: Any) -> bool:
-        """This is the cache of the latest pass."""
+        """Whether this is the cache of the latest pass."""
         return cache is not None and self._cache is not None and self._cache() is cache
 
     def make_room(self, cache: Any, call: Call) -> None:
@@ -203,13 +210,14 @@ class ActivationBudget:
             self.vram.refill()
 
     def cover_matmul(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
-        """Says whether the operands fit the GPU."""
+        """Claims the activations around a matmul, and returns whether its operands fit the GPU."""
         self.tidy()
         if (fits := self._covered.get((x.shape, matrix))) is not None:
             return fits
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
-            itemsize += 4 * (x.dtype is torch.float16)  # it is computed in float32
+            if x.dtype is torch.float16:  # It is computed in float32.
+                itemsize += 4
             part = "activations" if self._signature == TRAINING else "outputs"  # it has the loss
             self._raise_to("This input", **{part: footprint.logits(rows, matrix.outputs, itemsize)})
         else:
@@ -219,13 +227,14 @@ class ActivationBudget:
             if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
-        fits = self._covered[x.shape, matrix] = self._cover_visit(rows, matrix, x.itemsize)
+        fits = self._covered[x.shape, matrix] = self._cover_operands(rows, matrix, x.itemsize)
         return fits
 
     def cover_experts(self, x: torch.Tensor, up: Matrix) -> int:
-        """Says for how many of the tokens the CPU has room."""
+        """Claims the experts' activations, and returns for how many tokens the CPU has room."""
         self.tidy()
-        if (count := self._cpu_tokens.get(key := (len(x), up))) is not None:
+        key = len(x), up
+        if (count := self._cpu_tokens.get(key)) is not None:
             return count
         count, each = len(x), self._footprint.matmul(1, up.inputs, up.outputs, x.itemsize)
         self._raise_to("This input", activations=count * each)
@@ -234,14 +243,14 @@ class ActivationBudget:
             count = min(
                 count, max(1, min(LEAST_CHUNK, room // each), room // _HELPING_SHARE // each)
             )
-            if count * each > self._helping:
-                self._helping = count * each
-                self.governor.claim(self, self._helping, "This input", _SHORTER)
+            if count * each > self._cpu_expert_bytes:
+                self._cpu_expert_bytes = count * each
+                self.governor.claim(self, self._cpu_expert_bytes, "This input", _SHORTER)
         self._cpu_tokens[key] = count
         return count
 
     def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
-        """For attention that turns out not to be tiled."""
+        """Claims the scores of attention that turns out not to be tiled."""
         needed = self._with_scores.attention(batch, length, context, itemsize)
         needed += self._footprint.matmul(
             batch * length, self._tiled.hidden, self._tiled.widest, itemsize
@@ -255,26 +264,24 @@ class ActivationBudget:
 
     @property
     def _hint(self) -> str:
-        return _SHORTER + _ELSEWHERE * bool(self._on_gpu)
+        return _SHORTER + _ELSEWHERE if self._on_gpu else _SHORTER
 
     def _start_anew(self, signature: Hashable) -> None:
-        self._signature, self._claim, self._visiting, self._is_new = signature, _Claim(), 0, True
-        self._helping = self._burst = self._held = 0
+        self._signature, self._claim, self._is_new = signature, _Claim(), True
+        self._operand_bytes = self._cpu_expert_bytes = self._burst = self._held = 0
         self._covered.clear()
         self._cpu_tokens.clear()
 
-    def _cover_visit(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
+    def _cover_operands(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
         if self._on_gpu or not (vram := self.vram):
             return True
         sums = 4 + itemsize if matrix.transposed else itemsize
-        needed, room = (
-            rows * (matrix.inputs * itemsize + matrix.outputs * sums),
-            vram.room_for(self),
-        )
+        needed = rows * (matrix.inputs * itemsize + matrix.outputs * sums)
+        room = vram.room_for(self)
         # One that does not fit takes all the room, so that the CPU finds every row in RAM.
-        if min(needed, room) > self._visiting:
-            self._visiting = min(needed, room)
-            vram.claim(self, self._visiting, "This input", _SHORTER)
+        if min(needed, room) > self._operand_bytes:
+            self._operand_bytes = min(needed, room)
+            vram.claim(self, self._operand_bytes, "This input", _SHORTER)
         return needed <= room
 
     def tidy(self) -> None:
@@ -284,6 +291,7 @@ class ActivationBudget:
             self.governor.trim_unless_room(self, (self._burst or churn * 3 // 4) - self._held)
 
     def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
+        """Now and then, has the governors compare their books with the memory really in use."""
         if self._on_gpu:
             self._on_gpu.in_use = held
         if not (is_due or self._is_new or self.passes % _REVIEW_PASSES == 0):
@@ -315,15 +323,18 @@ class ActivationBudget:
     def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
         room = self.ledger.room_for(self) - held
-        in_kv_blocks = bool(footprint.tail_tokens and not self._on_gpu) * self._footprint.cache(
-            call.batch, call.past + call.length // 2, 0, itemsize
-        )
+        if footprint.tail_tokens and not self._on_gpu:  # KV blocks compete with weights for RAM.
+            block_bytes = self._footprint.cache(
+                call.batch, call.past + call.length // 2, 0, itemsize
+            )
+        else:
+            block_bytes = 0
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)
             spare = room - footprint.pass_bytes(call, chunk, itemsize)
             if spare >= 0:
-                options.append((self._bytes_moved(count, spare - in_kv_blocks), -chunk))
+                options.append((self._bytes_moved(count, spare - block_bytes), -chunk))
             if chunk <= (2 * EFFICIENT_CHUNK if options else LEAST_CHUNK):
                 return -min(options)[1] if options else chunk
             count += 1 + count // 8

@@ -24,7 +24,7 @@ _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mas
 
 
 def context_limit(config: Any) -> int | None:
-    """The most tokens that a decoder was built for."""
+    """Returns the most tokens that a decoder was built for, if its config says."""
     text = config.get_text_config(decoder=True)
     limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     if type(limit) is not int or limit <= 0 or config.is_encoder_decoder:
@@ -42,7 +42,7 @@ def _rope_settings(config: Any) -> list[dict[str, Any]]:
 
 
 def chunkable_length(model: Any) -> float:
-    """Up to what context a prompt gives the same answer in chunks as whole; 0 if it never does."""
+    """Returns the longest context at which chunks give the whole prompt's answer, or 0."""
     if not generates(model) or model.config.is_encoder_decoder:
         return 0
     text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
@@ -68,7 +68,7 @@ def chunkable_length(model: Any) -> float:
 
 
 def rope_switch(config: Any) -> float:
-    """Past this length all positions are rotated otherwise, so earlier keys no longer serve."""
+    """Returns the length past which all positions rotate otherwise, which spoils cached keys."""
     text = config.get_text_config(decoder=True)
     return min(_rope_switches(text, ("longrope",)), default=float("inf"))
 
@@ -82,7 +82,7 @@ def _rope_switches(text: Any, kinds: tuple[str, ...]) -> list[int]:
 
 
 def continues_states(model: Any) -> bool:
-    """Its recurrent layers take several tokens after their states. Mamba's own forget them then."""
+    """Whether its recurrent layers take several tokens after a state. Mamba's forget it then."""
     if not generates(model):
         return False
     kind = model.config.get_text_config(decoder=True).model_type
@@ -90,12 +90,12 @@ def continues_states(model: Any) -> bool:
 
 
 def longest_split(model: Any) -> float:
-    """Up to what context a prompt may come in chunks, recurrent layers included."""
+    """Returns `chunkable_length`, or infinity for a model whose recurrent states continue."""
     return float("inf") if continues_states(model) else chunkable_length(model)
 
 
 def position_limit(model: Any) -> int | None:
-    """The size of the table of positions, for a text model that has one and cannot go past it."""
+    """Returns the size of the model's table of positions, if it has one."""
     config = getattr(model, "config", None)
     tables = (
         module.num_embeddings

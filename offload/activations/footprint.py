@@ -26,8 +26,8 @@ _SAMPLING_BYTES = 48  # for each vocabulary entry: scores, their sort, masks and
 _HEAP_FACTOR = 1.5
 _UNTRIED_FACTOR = 2  # Code that needs data to run may build position biases and the like.
 _DRY_RUN_TOKENS = 12
-_KV_BLOCKS_AT_HAND = 6  # on their way to the GPU, or widened from 8 bits
-_LAST_PAGES = 2 * mmap.PAGESIZE  # of a layer's keys and values, which are partly used
+_KV_BLOCKS_AT_HAND = 6  # copies on their way to the GPU, or widened from 8 bits
+_LAST_PAGES = 2 * mmap.PAGESIZE  # a layer's partly used pages, for keys and values
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Call:
     batch: int
     length: int
     past: int = 0
-    logit_rows: int = 1  # for each sequence
-    source_length: int = 0  # of an encoder's output whose keys and values are not cached yet
+    logit_rows: int = 1  # how many tokens of each sequence get logits
+    source_length: int = 0  # tokens of an encoder's output whose keys are not cached yet
     has_encoded: bool = False
     has_state: bool = False  # A purely recurrent cache has a past, but does not count its tokens.
     computes_loss: bool = False
     keeps_hidden_states: bool = False
     keeps_attentions: bool = False
-    sequences: tuple["Call", ...] = ()  # the sequences of a pack, whose tokens make up `length`
+    sequences: tuple["Call", ...] = ()  # those of a packed batch, whose tokens make up `length`
 
     @property
     def is_step(self) -> bool:
-        """Of decoding: one more token of each sequence."""
+        """Whether it is a decoding step, with one more token of each sequence."""
         return self.length == 1 and self.past > 0 and not self.sequences
 
     @property
@@ -58,7 +58,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Footprint:
-    """The default describes a module without a config, of which only the products are known."""
+    """A model's sizes, and formulas on them that give bytes. `itemsize` is an activation's.
+
+    The default describes a module without a config, of which only the matmuls are known.
+    """
 
     hidden: int = 0
     widest: int = 0
@@ -67,26 +70,28 @@ class Footprint:
     layers: int = 0
     vocabulary: int = 0
     cached_heads: int = 0
-    latent_size: int = 0  # what a token takes in a layer's cache, if that is kept compressed
-    windows: tuple[tuple[int | None, int], ...] = ()  # each, with the layers that cache so many
+    latent_size: int = 0  # a token's elements in a layer's cache, with latent attention
+    windows: tuple[tuple[int | None, int], ...] = ()  # each window, and how many layers have it
     builds_scores: bool = False
     tiles_scores: bool = False  # our attention runs in the place of the model's
     rescales_logits: bool = False
     may_widen_logits: bool = False  # to float32, as code without `logits_to_keep` often does
-    encoder_length: int = 0  # where the config fixes it, as for audio and images
-    token_copies: int = 0  # where a layer repeats its input for every expert
+    encoder_length: int = (
+        0  # the encoder's tokens, if the config fixes them as for audio and images
+    )
+    token_copies: int = 0  # the number of experts, if a layer repeats its input for each
     fuses: bool = False
     is_on_gpu: bool = False
-    has_flash_attention: bool = True  # of the GPU
-    input_size: int = 0  # what a token takes in a layer's cache, if that keeps the layer's input
-    is_pageable: bool = False  # some layers of its cache can go into sheets
-    starts_in_kv_blocks: bool = False  # as 8-bit keys do
-    tail_tokens: int = 0  # the most that such a layer keeps outside them, once they have
-    fetched: int = 0  # the most that copies of a weight take
+    has_flash_attention: bool = True  # whether the GPU has that kernel
+    input_size: int = 0  # a token's elements in a layer's cache, if that keeps the layer's input
+    is_pageable: bool = False  # some layers of its cache can go into KV blocks
+    starts_in_kv_blocks: bool = False  # true for a cache in 8 bits
+    tail_tokens: int = 0  # the most tokens that a tiered layer keeps outside its KV blocks
+    fetched: int = 0  # the most bytes that copies of a weight take
     trial: Trial | None = field(default=None, compare=False)
 
     def matmul(self, rows: int, narrow: int, wide: int, itemsize: int) -> int:
-        """A block around products between these two widths."""
+        """Returns the activations of a block whose matmuls go between these two widths."""
         return rows * (wide * (4 * itemsize + 4) + narrow * (8 * itemsize + 16))
 
     def attention(self, batch: int, length: int, context: int, itemsize: int) -> int:
@@ -112,7 +117,7 @@ class Footprint:
         return self._keys_and_values(batch, tokens, chunk, itemsize) + self.state(batch, tokens)
 
     def state(self, batch: int, tokens: int) -> int:
-        """What a cache holds besides keys and values, such as recurrent states."""
+        """Returns what a cache holds besides keys and values, such as recurrent states."""
         return batch * self.trial.state_bytes(tokens) if self.trial else 0
 
     def _keys_and_values(self, batch: int, tokens: int, chunk: int, itemsize: int) -> int:
@@ -185,35 +190,34 @@ class Footprint:
         return sum(part(call, chunk, itemsize) for part in parts)
 
     def with_cache(self, call: Call, chunk: int, itemsize: int) -> int:
-        """The workspace, and what the cache held before."""
+        """Returns the pass's own bytes, plus what the cache held before."""
         held = self.cache(call.batch, call.past, 0, itemsize)
         return held + self.pass_bytes(call, chunk, itemsize)
 
     @property
     def cached_elements(self) -> int:
-        """Of one token, in one layer."""
+        """The elements that one token takes in one layer's cache."""
         return self.input_size or self.latent_size or 2 * self.cached_heads * self.head_size
 
     def _tried(self, call: Call, chunk: int) -> int:
-        """The peak of the model's own code in the call's last chunk."""
+        """Returns the peak of the model's own code in the call's last chunk."""
         if self.trial is None:
             return 0
         past = call.past + call.length - chunk or call.has_state
         return with_heap_holes(call.batch * self.trial.pass_bytes(chunk, past))
 
     def _fusing(self, call: Call, itemsize: int) -> int:
-        """One sequence's arena outlasts its step. A step also copies its arena to check a graph,
-        and rehearses on a short cache."""
+        """Returns what fusing takes: an arena, its copies for a check, and a dry run's cache."""
         arena = self.matmul(1, self.hidden, self.widest, itemsize) + self.vocabulary * itemsize
         if not call.is_step:
             return arena
         cache = _DRY_RUN_TOKENS * self.layers * self.cached_elements * itemsize
-        scores = self.is_on_gpu * 16 * self.heads * (call.past + 512)
+        scores = 16 * self.heads * (call.past + 512) if self.is_on_gpu else 0
         return call.batch * (3 * arena + cache + scores)
 
     def has_scores(self, itemsize: int) -> bool:
-        """Of CUDA's fused kernels, only flash attention takes grouped heads, in 16 bits. Under a
-        mask, none takes a head whose size is no multiple of 16 bytes."""
+        """Whether attention builds all of its scores. On a GPU, grouped heads need flash attention
+        in 16 bits, and no fused kernel masks a head whose size is no multiple of 16 bytes."""
         is_fused = self.cached_heads == self.heads or (self.has_flash_attention and itemsize == 2)
         is_fused &= self.head_size * itemsize % 16 == 0
         return self.builds_scores or (self.is_on_gpu and not is_fused)
@@ -225,6 +229,7 @@ def with_heap_holes(live_bytes: int) -> int:
 
 
 def footprint_of(model: torch.nn.Module) -> Footprint:
+    """Reads a model's sizes from its config and its parameters' shapes."""
     config = getattr(model, "config", None)
     if not isinstance(config, PreTrainedConfig):
         return Footprint()
@@ -237,6 +242,9 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
     latent = _number(text, "qk_nope_head_dim") + _number(text, "qk_rope_head_dim")
     layers = _number(text, "num_decoder_layers", "decoder_layers", "num_hidden_layers")
     is_multi_query = getattr(text, "multi_query", False) is True
+    latent_size = 0
+    if any(hasattr(each, "expand_kv") for each in model.modules()):
+        latent_size = _number(text, "kv_lora_rank") + _number(text, "qk_rope_head_dim")
     widths = [
         max(parameter.shape[-2:])
         for module in model.modules()
@@ -252,8 +260,7 @@ def footprint_of(model: torch.nn.Module) -> Footprint:
         layers=layers,
         vocabulary=0 if head is None else _number(text, "vocab_size"),
         cached_heads=_number(text, "num_key_value_heads") or (1 if is_multi_query else heads),
-        latent_size=(_number(text, "kv_lora_rank") + _number(text, "qk_rope_head_dim"))
-        * any(hasattr(each, "expand_kv") for each in model.modules()),
+        latent_size=latent_size,
         windows=tuple(Counter(_windows(config, layers) if generates(model) else ()).items()),
         builds_scores=any(
             attention_name(each) == "eager" or hasattr(each, "relative_attention_num_buckets")
@@ -275,7 +282,7 @@ def _windows(config: Any, layers: int) -> list[int | None]:
 
 
 def _is_staged(config: Any) -> bool:
-    """Such a vision model attends within windows, or at a lower resolution than its patches."""
+    """Whether it is a vision model that attends within windows, or at lower resolutions."""
     return hasattr(config, "depths") or hasattr(config, "hidden_sizes")
 
 
@@ -294,8 +301,8 @@ def _with_sub_configs(config: Any) -> Iterator[Any]:
 
 
 def _number(config: Any, *names: str) -> int:
-    """The first of these settings that the config has; the first stage's, if it has several; the
-    largest, if its layers differ."""
+    """Returns the first of these settings that the config has, or 0. Of several stages it takes
+    the first, and of layers that differ the largest."""
     for name in names:
         if name in (getattr(config, "per_layer_attributes", None) or ()):
             return max(_number(layer, name) for layer in config.per_layer_config)

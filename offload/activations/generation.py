@@ -11,7 +11,7 @@ from offload.activations.context import context_limit, longest_split
 from offload.activations.footprint import Call, Footprint
 from offload.memory.paging.pager import ring_for
 
-SHORT_CONTEXT = 256  # A cache of so few tokens is never worth putting in sheets.
+SHORT_CONTEXT = 256  # A cache of so few tokens is never worth putting in KV blocks.
 _DEFAULT_ANSWER = 20  # transformers' limit, where nothing sets one
 
 
@@ -21,7 +21,7 @@ class Generation(NamedTuple):
     sequences: int
     prompt: int
     total: int  # tokens in each sequence at the end
-    longest_split: float  # the longest prompt that may come in chunks
+    longest_split: float  # the longest prompt that may be split into chunks
     uses_cache: bool = True  # Without one, each pass reads the whole text again.
 
     @property
@@ -32,7 +32,7 @@ class Generation(NamedTuple):
 def describe_generation(
     model: Any, tokens: Any, setting: Callable[[str], Any]
 ) -> Generation | None:
-    """Of a call of `generate` with these settings, or None unless it continues `tokens`."""
+    """Returns the size of a call of `generate`, or None unless it continues `tokens`."""
     if model.config.is_encoder_decoder or not torch.is_tensor(tokens) or tokens.ndim < 2:
         return None
     copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
@@ -44,7 +44,7 @@ def describe_generation(
 
 
 def least_bytes(footprint: Footprint, job: Generation, itemsize: int) -> int:
-    """With the shortest chunks, and with the cache in sheets where that takes less."""
+    """Assumes the shortest chunks, and a cache in KV blocks where that takes less."""
     whole = _busiest_pass(footprint, job, itemsize)
     if not (footprint.starts_in_kv_blocks or (footprint.is_pageable and job.total > SHORT_CONTEXT)):
         return whole
@@ -52,13 +52,9 @@ def least_bytes(footprint: Footprint, job: Generation, itemsize: int) -> int:
     paged = _busiest_pass(in_kv_blocks, job, itemsize)
     if footprint.starts_in_kv_blocks:  # Whose attention will read them is not known yet.
         return max(paged, _busiest_pass(replace(in_kv_blocks, tiles_scores=True), job, itemsize))
-    # The ring must be had while the cache is still whole.
-    rings = (
-        0
-        if footprint.is_on_gpu
-        else 2 * ring_for(footprint.kv_block_bytes(job.sequences, itemsize))
-    )
-    return min(whole, paged + rings)
+    if not footprint.is_on_gpu:  # The pager's ring is needed while the cache is still whole.
+        paged += 2 * ring_for(footprint.kv_block_bytes(job.sequences, itemsize))
+    return min(whole, paged)
 
 
 def _busiest_pass(footprint: Footprint, job: Generation, itemsize: int) -> int:

@@ -10,10 +10,12 @@ from offload.activations.budget import ActivationBudget
 from offload.activations.footprint import Call, Footprint
 from offload.activations.generation import Generation
 
-_ATTENTION_COPIES = 3  # of one layer's scores, while they are computed
+_ATTENTION_COPIES = 3  # copies of one layer's scores while they are computed
 
 
 class Retained:
+    """A claim that grows through one call of `generate`, and ends with it."""
+
     def __init__(self, activation_budget: ActivationBudget, footprint: Footprint) -> None:
         self._activation_budget, self._footprint = activation_budget, footprint
         self.generations = 0  # how many calls of `generate` have begun
@@ -21,7 +23,7 @@ class Retained:
         self._score_copies: int | None = None  # None outside `generate`
 
     def reset(self) -> None:
-        """Around the outermost call: once it returns, its results are the caller's."""
+        """Ends the claim, since the results of a call that has returned are the caller's."""
         self._bytes = self._returned = 0
         self._score_copies = None
         self._activation_budget.note_answering(False)
@@ -56,7 +58,7 @@ class Retained:
         self._add(len(inputs) * length * per_token * next(encoder.parameters()).itemsize)
 
     def add_step(self, call: Call, itemsize: int) -> None:
-        """Before a pass: what the last one returned is kept, as this one's scores will be."""
+        """Claims, before a pass, what the last one returned and this one's scores."""
         if self._score_copies is None:
             return
         footprint = self._footprint
@@ -71,7 +73,7 @@ class Retained:
         self._activation_budget.note_answering(True)
 
     def bytes_to_come(self, job: Generation, setting: Callable[[str], Any], itemsize: int) -> int:
-        """What this call of `generate` has yet to claim, if it runs to its limit."""
+        """Returns what this call of `generate` has yet to claim, if it runs to its limit."""
         footprint, steps = self._footprint, job.steps
         total = (self._score_copies or 0) * steps * job.sequences * footprint.vocabulary * 4
         plain = Call(job.sequences, job.total)
@@ -87,8 +89,8 @@ class Retained:
         is_fixed = inputs.is_floating_point() and inputs.shape[-1] != self._footprint.hidden
         return self._footprint.encoder_length if is_fixed else inputs.shape[1]
 
-    def _add(self, length: int) -> None:
-        if length:
-            self._bytes += length
+    def _add(self, nbytes: int) -> None:
+        if nbytes:
+            self._bytes += nbytes
             hint = ", or ask `generate` to return less"
             self._activation_budget.ledger.claim(self, self._bytes, "What this call returns", hint)

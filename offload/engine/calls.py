@@ -33,7 +33,7 @@ class CallGate(Locked):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For calls between which nothing changes the model, as within a `generate`."""
+        """Holds the gate for several calls, which then count as one outermost call."""
         with (
             self._lock,
             self._outermost,
@@ -44,6 +44,8 @@ class CallGate(Locked):
             yield
 
     def surround(self, module: torch.nn.Module, name: str, around: Around) -> None:
+        """Replaces the module's method by one that runs `around` inside the gate."""
+
         def gated(bound: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             run = functools.partial(around, bound, method)
             call = functools.partial(run, args, kwargs)

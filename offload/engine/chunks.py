@@ -1,4 +1,4 @@
-"""Runs a long prompt a part at a time."""
+"""Chunked prefill: runs a long prompt a part at a time."""
 
 import inspect
 from collections.abc import Callable
@@ -23,6 +23,8 @@ _CHUNKABLE = {
 
 
 class Chunks:
+    """Splits one call of `forward` into several, and joins their outputs."""
+
     def __init__(
         self, model: Any, cache_name: str, activation_budget: ActivationBudget, kv_tiers: KvTiers
     ) -> None:
@@ -35,6 +37,7 @@ class Chunks:
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
+        """Whether chunks would give the same answer as this call does."""
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         return (
             not call.sequences

@@ -27,7 +27,7 @@ class Speculation(Protocol):
 
     @property
     def steady_length(self) -> int:
-        """Passes of up to so many tokens alternate now, and so share one claim."""
+        """The most tokens in the passes that alternate now, and so share one claim."""
 
     def answering(
         self, model: Any, inputs: Any, setting: Callable[[str], Any]
@@ -66,7 +66,7 @@ class GenerateRunner:
     def _for_whole_generation(
         self, error: RefusalError, model: Any, tokens: Any, setting: Callable[[str], Any]
     ) -> BudgetError:
-        """Memory is claimed pass by pass, but a refusal must name a budget for them all."""
+        """Restates one pass's refusal with the budget that the whole generation needs."""
         activation_budget, itemsize = self._activation_budget, model.dtype.itemsize
         ledger, job = activation_budget.ledger, describe_generation(model, tokens, setting)
         if job is None or error.tier != ledger.budget.tier:
@@ -80,7 +80,7 @@ class GenerateRunner:
         return ledger.budget.refusal(needed, purpose, error.hint)
 
     def encode(self, encoder: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-        """`generate` calls the encoder by itself, outside any pass."""
+        """Claims the outputs of the encoder, which `generate` calls outside any pass."""
         inputs = next((each for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
         inputs = next((kwargs[name] for name in _SOURCES if kwargs.get(name) is not None), inputs)
         if inputs is not None and inputs.ndim > 1:
@@ -91,7 +91,7 @@ class GenerateRunner:
 
 
 def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
-    """Of a call of `generate`."""
+    """Returns a setting of `generate`: the call's, its config's, or else the model's."""
     configs = (options.get("generation_config"), model.generation_config)
     values = (options.get(name), *(getattr(config, name, None) for config in configs))
     return next((value for value in values if value is not None), None)

@@ -28,7 +28,7 @@ class InputReader:
         self._context = settings.ctx_size or own_limit
 
     def accepted(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Less the arguments that only some models take, if this is not one."""
+        """Returns `given` without the optional arguments that this model does not take."""
         optional = {"position_ids", "logits_to_keep"} - self._parameters.keys()
         return {name: value for name, value in given.items() if name not in optional}
 
@@ -52,6 +52,7 @@ class InputReader:
     def describe(
         self, model: Any, given: dict[str, Any], cache: Any, is_answering: bool
     ) -> Call | None:
+        """Returns the size of the pass, or None if its input is not text."""
         if isinstance(cache, PackedBatch):
             sequences = tuple(Call(1, each.tokens, each.past) for each in cache.sequences)
             length, past = sum(e.length for e in sequences), max(e.past for e in sequences)

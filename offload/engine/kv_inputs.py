@@ -19,12 +19,13 @@ from offload.kv_cache.mode import KvCacheMode
 from offload.kv_cache.tiered import gathered
 
 _ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}
-SLICE_TOKENS = 512  # that are projected at once
+SLICE_TOKENS = 512  # how many tokens are projected at once
 
 
 def with_kv_cache_mode(
     footprint: Footprint, kv_cache_mode: KvCacheMode, model: Any, name: str
 ) -> Footprint:
+    """Returns the footprint under this mode, or raises if the model `name` cannot use it."""
     if any(kv_cache_mode) and not footprint.is_pageable:
         raise UsageError(f"kv_cache is for layers that keep every token, and {name} has none.")
     footprint = replace(footprint, starts_in_kv_blocks=kv_cache_mode.is_rounded)
@@ -46,7 +47,7 @@ def with_kv_cache_mode(
 
 
 def find_attentions(model: Any) -> list[str]:
-    """Their paths in the decoder, which serve its copies too. Empty unless each layer has one."""
+    """Returns the attention modules' paths in the decoder, or none unless each layer has one."""
     found = {
         path: getattr(each, "layer_idx", None)
         for path, each in model.get_decoder().named_modules()
@@ -58,6 +59,7 @@ def find_attentions(model: Any) -> list[str]:
 
 
 def keeping_inputs(model: Any, paths: list[str]) -> AbstractContextManager[None]:
+    """Returns a context in which these attention modules cache their inputs."""
     attentions = map(model.get_decoder().get_submodule, paths)
     return with_forwards({e: partial(_forward, e.forward, e.layer_idx) for e in attentions})
 
@@ -67,7 +69,7 @@ class _ProjectedError(Exception):
 
 
 class _Cache:
-    """What the module is given in the place of the cache."""
+    """Stands in for the cache: it catches the keys and values, or hands out those it was given."""
 
     def __init__(self, states: tuple[torch.Tensor, ...] | None = None) -> None:
         self.states = states
@@ -93,16 +95,19 @@ def _forward(
 def _project(
     forward: Callable[..., Any], name: str, inputs: torch.Tensor, rotary: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """Each token goes as a sequence of its own, so that no room is claimed for scores."""
-    (batch, tokens, _), whole = inputs.shape, list[torch.Tensor]()
-    for start in range(0, tokens, step := max(1, SLICE_TOKENS // batch)):
-        own, turns = (e[:, start : start + step].flatten(0, 1)[:, None] for e in (inputs, rotary))
+    """Computes keys and values. Each token is a sequence of its own, so no scores are claimed."""
+    batch, tokens, _ = inputs.shape
+    step = max(1, SLICE_TOKENS // batch)
+    whole: list[torch.Tensor] = []
+    for start in range(0, tokens, step):
+        cache = _Cache()
+        own, angles = (e[:, start : start + step].flatten(0, 1)[:, None] for e in (inputs, rotary))
         with suppress(_ProjectedError):
             forward(
                 hidden_states=own,
-                position_embeddings=turns.chunk(2, -1),
+                position_embeddings=angles.chunk(2, -1),
                 attention_mask=None,
-                **{name: (cache := _Cache())},
+                **{name: cache},
             )
         parts = [each[:, :, 0].unflatten(0, (batch, -1)) for each in cache.states or ()]
         whole = whole or [each.new_empty((batch, tokens, *each.shape[2:])) for each in parts]

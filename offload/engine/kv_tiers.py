@@ -1,8 +1,8 @@
 """Divides the budget between the weights and the KV cache, as the context grows.
 
 A token reads all keys and values, as it does all dense weights, and keys that leave must be written
-first. So weights make way until they are at their least. Only then does the cache go into sheets,
-which the pager spreads over VRAM, RAM, CXL and the drive.
+first. So weights make way until they are at their least. Only then does the cache go into KV
+blocks, which the pager spreads over VRAM, RAM, CXL and the drive.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +29,12 @@ from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager, ring_for
 
 _PURPOSE = "The KV cache"
-_MARGIN = 4  # a cache comes back whole only with this part to spare
-_AHEAD_SHARE = 16  # the most of the room that reads a layer ahead
+_MARGIN = 4  # A cache becomes contiguous again only with a quarter to spare.
+_AHEAD_SHARE = 16  # Reading a layer ahead takes at most 1/16 of the pages' room.
 
 
 class KvTiers:
-    """Of one model's runtime. It is the keeper of tiered layers."""
+    """Decides where one model's KV cache lies, and owns its tiered layers' KV blocks."""
 
     def __init__(
         self,
@@ -60,26 +60,23 @@ class KvTiers:
     def pager(self) -> Pager:
         return self._paging.pager
 
-    def cover_gathering(self, length: int) -> None:
-        if self._activation_budget.is_in_pass and not self.joins_states:  # or else it is claimed
-            self._activation_budget.cover_fetch(length // 2 + 1, 0)
+    def cover_gathering(self, nbytes: int) -> None:
+        """Claims a contiguous copy of a layer. A model that joins states has claimed it already."""
+        if self._activation_budget.is_in_pass and not self.joins_states:
+            self._activation_budget.cover_fetch(nbytes // 2 + 1, 0)
 
     def new_cache(self, model: Any, call: Call, itemsize: int) -> Any:
-        """For a pass that is given none, if the one that the model would make will not do."""
+        """Returns a cache for a pass that has none, or None if the model may make its own."""
         is_lean = self.is_rounded or bool(self._footprint.input_size)
         if is_lean or self._should_page(call, 0, itemsize, can_chunk=True):
             return caches.new_cache(model.config)
         return None
 
     def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
-        """Arranges the cache for a pass, and claims its memory. Says how many tokens to run at a
-        time, and whether the cache is in sheets."""
+        """Arranges the cache for a pass, and claims the pass's memory. Returns how many tokens to
+        run at a time, and whether the cache is in KV blocks."""
         activation_budget = self._activation_budget
-        owners = (
-            [sequence.cache for sequence in cache.sequences]
-            if isinstance(cache, PackedBatch)
-            else [cache]
-        )
+        owners = [each.cache for each in cache.sequences] if call.sequences else [cache]
         tiered = [each for own in owners for each in _layers(own, TieredLayer)]
         held, count = activation_budget.held_bytes(cache), len(tiered)
         if tiered and self._fits_whole(tiered, call, held, itemsize):
@@ -130,7 +127,7 @@ class KvTiers:
         self._place([], self._activation_budget.held_bytes(None), Call(1, 1), 1, can_chunk=False)
 
     def open_ring(self, itemsize: int, batch: int = 1, ahead: int = 0) -> None:
-        """Outside a lease."""
+        """Makes the pager's ring wide enough for a KV block. No page may be leased meanwhile."""
         with self.pager.working():
             self.pager.widen_ring(self._footprint.kv_block_bytes(batch, itemsize), ahead, _PURPOSE)
 
@@ -142,7 +139,7 @@ class KvTiers:
         return ledger.room_for(self._activation_budget) + ledger.claim_of(self._in_vram)
 
     def _ring_to_come(self, call: Call, itemsize: int) -> int:
-        """It is in RAM, and so takes nothing from a cache in VRAM."""
+        """Returns the bytes that the ring still lacks. It takes nothing from a cache in VRAM."""
         pager = self._paging.pager_if_any
         wanted = ring_for(self._footprint.kv_block_bytes(call.batch, itemsize))
         missing = max(0, wanted - (pager.residency.ring_bytes if pager else 0))
@@ -185,7 +182,7 @@ class KvTiers:
             layer.make_contiguous()
 
     def _make_tiered(self, owners: list[Any], call: Call, held: int, itemsize: int) -> list[Any]:
-        """Layer by layer, so that the room which one leaves takes the next one's sheets."""
+        """Goes layer by layer, so that the room which one leaves takes the next one's blocks."""
         for own in owners:
             if getattr(own, "layer_class_to_replicate", None) is DynamicLayer:
                 own.layers += [GrowingLayer() for _ in range(self._layers - len(own.layers))]
@@ -200,14 +197,15 @@ class KvTiers:
         for layer in whole:
             held -= caches.layer_bytes(layer)
             TieredLayer.take_over(layer, self)
-            if (held := held + caches.layer_bytes(layer)) and layer.runs:
+            held += caches.layer_bytes(layer)
+            if held and layer.runs:
                 self._activation_budget.hold_only(held, _PURPOSE)
         return whole
 
     def _place(
         self, tiered: Sequence[Any], held: int, call: Call, itemsize: int, can_chunk: bool
     ) -> None:
-        """Gives the sheets their share, and starts to read the first layer's."""
+        """Gives the KV blocks their share of each tier, and starts to read the first layer's."""
         if (pager := self._paging.pager_if_any) is None:
             return
         if not tiered and (pager.has_failed or not any(pager.wanted[Role.KEYS :])):
@@ -231,23 +229,23 @@ class KvTiers:
             pager.expect(pages, ahead)
 
     def expect_again(self, cache: Any) -> None:
-        """Between the chunks of a prompt."""
+        """Restarts the read-ahead of the KV blocks, between the chunks of a prompt."""
         if tiered := _layers(cache, TieredLayer):
             with (pager := self.pager).working():
                 pages = blocks.pages_of(run for layer in tiered for run in layer.runs)
                 pager.expect(pages, pager.lingering)
 
-    def _leave_vram_to(self, length: int) -> None:
+    def _leave_vram_to(self, nbytes: int) -> None:
         ledger, pager, governor = self._activation_budget.ledger, self.pager, self._governor
         before = ledger.claim_of(self._in_vram)
-        if ledger is governor or pager.has_training_state or length == before:
+        if ledger is governor or pager.has_training_state or nbytes == before:
             return
-        if length > before:
+        if nbytes > before:
             self._activation_budget.drop_activations()
-            ledger.claim(self._in_vram, length, _PURPOSE)
-        pager.plan((), length)
+            ledger.claim(self._in_vram, nbytes, _PURPOSE)
+        pager.plan((), nbytes)
         governor.run(governor.rebalance)
-        ledger.claim(self._in_vram, length, _PURPOSE)
+        ledger.claim(self._in_vram, nbytes, _PURPOSE)
 
 
 def _layers(cache: Any, kind: type) -> list[Any]:
@@ -255,7 +253,7 @@ def _layers(cache: Any, kind: type) -> list[Any]:
 
 
 def _in_order(tiered: list[Any], cache: Any) -> Sequence[Any]:
-    """As a pass reads them."""
+    """Returns the tiered layers in the order in which a pass reads them."""
     if not (tiered and isinstance(cache, PackedBatch)):
         return tiered
     layers = zip(*(sequence.cache.layers for sequence in cache.sequences), strict=True)

@@ -24,6 +24,7 @@ _LEAST_GUARDED_BYTES = MB
 def replace_methods(
     model: Any, context: TensorContext, stored_dtype: torch.dtype | None, fuses: bool
 ) -> None:
+    """`stored_dtype` is the checkpoint's, if the model's was chosen only for speed."""
     chosen, gpu = getattr(model, "dtype", None), context.gpu_device
 
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,8 +70,8 @@ def replace_methods(
 
 
 def flatten_inputs_of_plain_head(model: Any) -> None:
-    """Given the last token of each sequence as a strided view, torch copies a frozen 16-bit weight
-    once for each sequence. A head is plain if transformers wrote to it while loading."""
+    """Makes the input of a head that is not offloaded contiguous, since torch would otherwise copy
+    a frozen 16-bit weight for each sequence. That is a head that transformers wrote to."""
     head = output_head(model)
     weight = getattr(head, "weight", None)
     if head and type(weight) is torch.nn.Parameter and weight.nbytes >= _LEAST_GUARDED_BYTES:

@@ -20,6 +20,7 @@ def call_at(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    """Calls `function` with its tensors on `target`, and moves the result to the inputs' device."""
     devices = [tensor.device for tensor in _tensors((args, kwargs))]
     if all(device == target for device in devices):
         return function(args, kwargs)
@@ -27,8 +28,8 @@ def call_at(
     if target in devices:
         return result
     if devices[0].type == "cpu":
-        length, client = sum(tensor.nbytes for tensor in _tensors(result)), object()
-        governor.claim(client, length, "The result", ", or put the inputs on model.device")
+        nbytes, client = sum(tensor.nbytes for tensor in _tensors(result)), object()
+        governor.claim(client, nbytes, "The result", ", or put the inputs on model.device")
         governor.disclaim(client)
     return _moved(result, devices[0])
 

@@ -1,4 +1,4 @@
-"""When the GPU runs out of memory in a call: weights make way, and the call runs again."""
+"""Repeats a call in which the GPU ran out of memory, after weights have made way."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from offload.memory.gpu.vram_governor import VramGovernor
 
 
 def retrying(vram: VramGovernor, run: Callable[[], Any], take_back: Callable[[], bool]) -> Any:
-    """`take_back` undoes what a failed run did, and says whether it could."""
+    """Returns `run()`. `take_back` undoes what a failed run did, and says whether it could."""
     while True:
         try:
             return run()

@@ -1,6 +1,6 @@
 """One pass for several sequences, each with a cache of its own.
 
-Their tokens lie end to end in one row, so that no product sees padding, and only attention takes
+Their tokens lie end to end in one row, so that no matmul sees padding, and only attention takes
 them apart. Where a model has recurrent layers, each sequence is a row with one token.
 """
 
@@ -20,7 +20,8 @@ from offload.kv_cache.layers import Form, GrowingLayer
 from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states
 from offload.layers.attention import OwnAttention
 
-Spot = tuple[int, int, int, int]  # as `attend_sequences` takes it
+# The addresses of a sequence's keys and values, the first token it sees, and the new token's index.
+Spot = tuple[int, int, int, int]
 
 
 class UnpackableError(Exception):
@@ -28,22 +29,24 @@ class UnpackableError(Exception):
 
 
 class PackedSequence(NamedTuple):
+    """One sequence of a packed batch: `tokens` new ones follow the `past` ones in its cache."""
+
     cache: Any
     past: int
     tokens: int
 
 
 class _Given(NamedTuple):
-    """What one layer's update stands for."""
+    """The real keys and values behind the empty ones that a layer's update gave the model."""
 
-    states: list[Any]  # the keys and values of each lane that has no spot
+    states: list[Any]  # the keys and values of each sequence that the native call leaves out
     spots: Sequence[Spot] = ()
     new: tuple[torch.Tensor, ...] = ()
-    handed: tuple[torch.Tensor, ...] = ()  # to the model, without tokens
+    handed: tuple[torch.Tensor, ...] = ()  # the empty tensors that the model got
 
 
 class _Window(NamedTuple):
-    """In the place of a mask."""
+    """Stands in for a mask, which is causal and may slide."""
 
     size: int | None
 
@@ -60,7 +63,7 @@ class _NoLength:
 
 
 class _Opaque:
-    """In the place of a layer. A model that wants more of it fails."""
+    """Stands in for a cache layer. A model that wants more of it fails."""
 
     is_compileable = False
 
@@ -180,15 +183,15 @@ class PackedCache(Cache):
         return torch.cat(outputs, 0 if self.is_in_rows else 1)
 
     def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Spot]:
-        """Of the first lanes, as far as each brings one token to a whole layer in RAM. One native
-        call writes those tokens and attends, since a call for each costs more than its work."""
+        """Makes room in the leading sequences that each bring one token to a contiguous layer in
+        RAM. One native call then writes and attends for all of them, which saves a call each."""
         spots = list[Spot]()
         if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self._isa, keys.dtype)):
             return spots
         forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
         for layer, count in zip(layers, self._counts, strict=True):
             is_ready = count == 1 and isinstance(layer, GrowingLayer) and layer.held
-            if not (found := is_ready and layer.open(forms, 1)):
+            if not is_ready or not (found := layer.open(forms, 1)):
                 break
             spots.append((layer.pages[0].address, layer.pages[1].address, *found))
             layer.commit(1)
@@ -201,11 +204,11 @@ class PackedCache(Cache):
         return states
 
     def _rows(self, states: torch.Tensor, count: int) -> torch.Tensor:
-        """The first lanes' tokens, as a batch."""
+        """Returns the tokens of the first `count` sequences, as a batch."""
         return states[:count] if self.is_in_rows else states[:, :, :count].transpose(0, 2)
 
     def _split(self, states: torch.Tensor, skipped: int) -> Sequence[torch.Tensor]:
-        """The others', lane by lane."""
+        """Returns the tokens of each sequence after the first `skipped`."""
         if not (counts := self._counts[skipped:]):
             return ()
         if self.is_in_rows:

@@ -39,10 +39,8 @@ def rounded_to(dtype: torch.dtype, tensors: Tensors) -> Tensors:
 def without_loss(
     model: Any, tensors: Tensors, stored_dtype: torch.dtype | None
 ) -> tuple[Tensors, torch.dtype]:
-    """The tensors as they should be written, and the dtype for the config.
-
-    `stored_dtype` is the checkpoint's, unless the user has chosen the model's own.
-    """
+    """Returns the tensors as they should be written, and the dtype for the config. `stored_dtype`
+    is the checkpoint's, unless the user has chosen the model's own."""
     usual = stored_dtype or model.dtype
     changed = (tensor for name, tensor in tensors.items() if _may_have_changed(model, name, tensor))
     if usual.itemsize < 4 and not all(_is_exact_in(usual, tensor) for tensor in changed):
@@ -62,14 +60,12 @@ def unrounded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
-    """A tensor's values in order, a little at a time, each slice with its index."""
+    """Yields a tensor's values in order, a little at a time, each slice with its index."""
     if tensor.nbytes <= _SLICE_BYTES or (
         isinstance(tensor, OffloadedTensor) and not _is_sliceable(tensor)
     ):
-        yield (
-            (...,),
-            tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU),
-        )
+        whole = tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU)
+        yield (...,), whole
     elif tensor.nbytes > len(tensor) * _SLICE_BYTES:
         for row in range(len(tensor)):
             yield from (((row, *index), values) for index, values in read_in_slices(tensor[row]))
@@ -81,11 +77,10 @@ def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torc
 
 
 def _is_sliceable(tensor: OffloadedTensor) -> bool:
-    """A slice of a recipe or of a transposed weight would cost as much as the whole."""
+    """A slice of a converted or of a transposed weight would cost as much as the whole."""
     is_by_rows = tensor.view_of.stride[0] == max(tensor.view_of.stride)
-    return is_by_rows and bool(
-        tensor.offloaded_storage.weight or tensor.offloaded_storage.is_changed
-    )
+    storage = tensor.offloaded_storage
+    return is_by_rows and bool(storage.weight or storage.is_changed)
 
 
 def _may_have_changed(model: Any, name: str, tensor: torch.Tensor) -> bool:

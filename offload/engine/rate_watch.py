@@ -15,6 +15,8 @@ _MOST_STREAMED = 1 / 8  # Weights that have just been read may still be in the C
 
 
 class RateWatch:
+    """Measures the drive's and the CPU's speed from the counters around each pass."""
+
     def __init__(
         self,
         context: TensorContext,
@@ -45,11 +47,11 @@ class RateWatch:
         if not (self._watches_matmuls and isinstance(ids, torch.Tensor) and ids.numel() == 1):
             return
         after = self.counters()
-        length, seconds, streamed = after[0] - before[0], after[1] - before[1], after[2] - before[2]
+        nbytes, seconds, streamed = after[0] - before[0], after[1] - before[1], after[2] - before[2]
         # A weight that one pass uses twice may come from the CPU's cache as well.
-        if length <= self._dense_bytes and streamed <= _MOST_STREAMED * length:
-            self.observed.note_token(length, seconds)
+        if nbytes <= self._dense_bytes and streamed <= _MOST_STREAMED * nbytes:
+            self.observed.note_token(nbytes, seconds)
 
     def counters(self) -> tuple[int, float, int]:
-        """Of dense weights: the bytes that the CPU multiplied, its seconds, and the bytes read."""
+        """Returns the dense bytes that the CPU has multiplied, its seconds, and the bytes read."""
         return *self._matmul.cpu_work, self._stream.bytes_missed

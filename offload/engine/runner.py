@@ -33,24 +33,26 @@ from offload.integrations.patching import Forward
 from offload.kv_cache import caches
 from offload.machine.threads import decoding_threads
 
-_SHORT_TOKENS = 32  # The loops of a pass with no more are brief beside a time slice.
+_SHORT_TOKENS = 32  # A pass of up to so many has parallel loops shorter than a time slice.
 
 
 class Training(Protocol):
+    """Gives a function that runs a call as a training pass, or None if it is not one."""
+
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None: ...
 
 
 class _Invocation(NamedTuple):
-    """A forward, and what it was called with."""
+    """A model's own forward, and what it was called with."""
 
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    given: dict[str, Any]  # both of those, by name
+    given: dict[str, Any]  # `args` and `kwargs` together, by name
 
 
 class ModelRunner:
-    """Stands around a model's `forward` and `generate`."""
+    """Wraps a model's `forward` and `generate`, and keeps each pass within the budget."""
 
     def __init__(
         self,
@@ -107,7 +109,7 @@ class ModelRunner:
         return output
 
     def _run_with_retries(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
-        """Again, if the GPU runs out of memory."""
+        """Runs the pass, and runs it again with fewer weights in VRAM if that runs out."""
         run = functools.partial(self._run_once, model, invocation, cache)
         vram = self._activation_budget.vram
         with tracing.span("pass"):
@@ -141,6 +143,7 @@ class ModelRunner:
     def _run_text(
         self, model: Any, invocation: _Invocation, cache: Any, call: Call, fuser: Fuser | None
     ) -> Any:
+        """Claims the pass's memory, and runs it in chunks, packed, fused or as it is."""
         forward, args, kwargs, given = invocation
         activation_budget, keys, itemsize = self._activation_budget, self.keys, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
@@ -171,7 +174,7 @@ class ModelRunner:
         return forward(*args, **kwargs)
 
     def _signature(self, call: Call) -> tuple[int, ...]:
-        """Packs of about the same size share a claim, so that few weights come and go."""
+        """Passes with one signature share a claim, so that few weights come and go."""
         if call.sequences:
             return (-call.length.bit_length(),)
         steady = DRAFT_PASS_TOKENS if self._is_draft else 0

@@ -31,7 +31,7 @@ class Extensions(NamedTuple):
 
 
 class Runtime:
-    """Belongs to a model and never refers to it, so that it is collected when the model is."""
+    """All that offload adds to a model. It never refers to the model, so both go together."""
 
     def __init__(
         self,

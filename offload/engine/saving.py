@@ -43,9 +43,9 @@ def save_pretrained(
     is_private: bool = False,
     **others: Any,
 ) -> None:
-    """With `stored_dtype`, weights are saved as they were stored, not in the model's dtype.
+    """With `stored_dtype`, weights are saved in the checkpoint's dtype, not in the model's.
     Those that have changed keep all of their precision, unless `dtype` asks to round them.
-    If it `is_private`, only their owner can read the files."""
+    With `is_private`, only their owner can read the files."""
     if push_to_hub:
         raise UsageError("Call model.push_to_hub(repo_id) instead of passing push_to_hub=True.")
     if any(each.inference_mode for each in getattr(model, "peft_config", {}).values()):
@@ -96,7 +96,7 @@ def write_generation_config(config: Any, folder: Path) -> None:
 
 
 def slices_of(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in order, a little at a time. Each is valid until the next is taken."""
+    """Yields a tensor's bytes in order, a little at a time. Each is valid until the next."""
     if tensor.nbytes:
         for _, values in read_in_slices(tensor):
             values = values.contiguous()
@@ -108,7 +108,7 @@ def publish(staging: Path, folder: Path, is_private: bool, infix: str = "") -> N
 
     One rename or one removal switches from the old weights to the new, so a kill leaves either
     set whole. A folder that had no config gets it last, since that makes it look like a model.
-    The files are private if it `is_private`, or if the weights that they replace were.
+    The files are private with `is_private`, or if the weights that they replace were.
     """
     index = f"model.safetensors.index{infix}.json"
     weights = re.compile(rf"model{re.escape(infix)}(-\d+-of-\d+)?\.safetensors|{re.escape(index)}")

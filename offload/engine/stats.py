@@ -8,15 +8,15 @@ from offload.graph.stats import FusionStats
 
 @dataclass(frozen=True)
 class ExpertStats:
-    """A pass uses an expert once, however many of its tokens chose it."""
+    """Where the experts were when they were used. A pass counts each expert once."""
 
     uses: int
     vram_hits: int
     ram_hits: int
     prefetch_hits: int
-    """Uses that came from the drive, and were guessed in time to start the read early."""
+    """Uses that came from the drive, and were predicted in time to start the read early."""
     prefetches: int
-    """Guesses that a read was started for, right or wrong."""
+    """Reads that were started on a prediction, right or wrong."""
     stall_seconds: float
 
     @property
@@ -37,7 +37,7 @@ class ExpertStats:
         )
 
     def __str__(self) -> str:
-        in_vram = f"{self.vram_hit_rate:.0%} in VRAM, " * bool(self.vram_hits)
+        in_vram = f"{self.vram_hit_rate:.0%} in VRAM, " if self.vram_hits else ""
         parts = [f"{in_vram}{self.ram_hit_rate:.0%} in RAM"]
         if (precision := self.prefetch_precision) is not None:
             share = self.prefetch_hits / self.uses
@@ -49,17 +49,19 @@ class ExpertStats:
 
 @dataclass(frozen=True)
 class SpeculationStats:
+    """How much speculative decoding has gained."""
+
     draft: str
     shape: str
-    """Of late: "tree", "chain" or "none"."""
+    """The shape of the latest drafts: "tree", "chain" or "none"."""
     reason: str | None
-    """Why it is not a tree."""
+    """Why the shape is not a tree."""
     passes: int
-    """Of the model itself, while it decoded with the draft."""
+    """Passes of the model itself, while it decoded with the draft."""
     tokens: int
-    """That those passes gave."""
+    """Tokens that those passes gave."""
     guesses: int
-    """That they checked."""
+    """Draft tokens that those passes checked."""
 
     @property
     def tokens_per_pass(self) -> float:
@@ -74,21 +76,21 @@ class SpeculationStats:
             return f"not used: {self.reason or 'no guess was worth checking'}"
         guesses = self.guesses / max(1, self.passes)
         text = f"{self.tokens_per_pass:.1f} tokens a pass, from {guesses:.1f} guesses"
-        return text + f" ({self.shape}: {self.reason})" * bool(self.reason)
+        return f"{text} ({self.shape}: {self.reason})" if self.reason else text
 
 
 @dataclass(frozen=True)
 class NeuronStats:
-    """Of the passes that skipped neurons. A prompt skips none."""
+    """The work saved in the passes that skipped neurons. A prompt skips none."""
 
     active_share: float
     recall: float | None
     """The share of the neurons that mattered which the predictor chose. It is estimated from a
     sample of the skipped ones outside VRAM. None without a predictor."""
     dense_bytes: int
-    """That the feed-forward blocks would have multiplied."""
+    """Bytes that the feed-forward blocks would have multiplied without skipping."""
     used_bytes: int
-    """That they did, predictors included."""
+    """Bytes that they did multiply, predictors included."""
 
     def __str__(self) -> str:
         recall = "" if self.recall is None else f", recall {self.recall:.1%}"
@@ -101,15 +103,15 @@ class Stats:
     """A model's counters since it was loaded, and where its memory is now."""
 
     budget_bytes: int
-    """Of RAM, as the next is."""
+    """The budget for RAM."""
     peak_bytes: int
-    """The most of the budget that has been assigned at once."""
+    """The most of that budget that has been assigned at once."""
     weight_bytes: int
     resident_bytes: int
-    """In RAM."""
+    """Weights that are in RAM."""
     passes: int
     bytes_read: int
-    """From the drive, loading included."""
+    """Bytes read from the drive, loading included."""
     read_seconds: float
     """The time for which any read was in flight."""
     stall_seconds: float
@@ -132,23 +134,23 @@ class Stats:
     """Weights that were streamed to the GPU, loading aside."""
     pinned: bool = False
     launches: int = 0
-    """Kernels for products with weights, and graphs. The model's own others are not counted."""
+    """GPU launches of graphs and of matmuls with weights. Other kernels are not counted."""
     syncs: int = 0
-    """Times that a product made the host wait for the GPU."""
+    """Times that a matmul made the host wait for the GPU."""
     sync_seconds: float = 0
     experts: ExpertStats | None = None
-    """For a mixture. The figures above include its experts."""
+    """None unless the model is a mixture. The figures above include its experts."""
     bytes_written: int = 0
-    """Of training state and checkpoints."""
+    """Bytes of training state and checkpoints that were written."""
     scratch_bytes: int = 0
     fusion: FusionStats | None = None
-    """For a model that generates."""
+    """None unless the model generates."""
     attention_seconds: float = 0
-    """In fused steps on the CPU. `kernel_seconds` does not include it."""
+    """Attention's time in fused steps on the CPU. `kernel_seconds` does not include it."""
     speculation: SpeculationStats | None = None
-    """With a draft. Its bytes are in the peaks, and in no other figure."""
+    """None without a draft. The draft's bytes are in the peaks, and in no other figure."""
     neurons: NeuronStats | None = None
-    """With a profile, if it lets neurons be skipped."""
+    """None unless a profile lets neurons be skipped."""
     cxl_budget_bytes: int = 0
     cxl_peak_bytes: int = 0
     cxl_bytes: int = 0

@@ -1,1 +1,5 @@
-"""Traces a decoding step once, and replays it for each token."""
+"""Traces a decoding step once, and replays it for each token.
+
+The `Fuser` offers each module to a `Block`, which has a `Recorder` turn it into steps and a `Check`
+compare those with the module's own code. An `Executor` then runs them, while a `Guard` holds.
+"""

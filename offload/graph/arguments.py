@@ -21,6 +21,8 @@ class Role(Enum):
 
 
 class Leaf(NamedTuple):
+    """Describes a tensor or a cache among the arguments."""
+
     role: Role
     shape: tuple[Any, ...]
     dtype: torch.dtype | None = None
@@ -28,7 +30,7 @@ class Leaf(NamedTuple):
 
 
 def split(value: Any, name: str, leaves: list[Any]) -> Hashable:
-    """`name` is that of the argument in which it lies."""
+    """Returns a hashable description of the argument `name`, and adds its tensors to `leaves`."""
     kind: Any = type(value)
     if kind in _FIXED:
         return value
@@ -49,6 +51,7 @@ def split(value: Any, name: str, leaves: list[Any]) -> Hashable:
 
 
 def join(description: Any, leaves: Iterator[Any]) -> Any:
+    """Undoes `split`, with other leaves."""
     if type(description) is Leaf:
         return next(leaves)
     if type(description) is not tuple:

@@ -24,7 +24,7 @@ from offload.layers.expert_forward import call_of
 
 _KEPT_RECORDINGS = 3
 _LEAST_STEPS = 4  # fewer are quicker in torch
-# An attempt takes as long as many calls, so a block that never settles must stop making them.
+# An attempt takes as long as many calls, so a block that keeps changing must stop making them.
 _FREE_ATTEMPTS = 4
 _CALLS_FOR_AN_ATTEMPT = 8
 
@@ -35,7 +35,7 @@ class Block:
     def __init__(
         self, module: torch.nn.Module, state: FusionState, blocks: dict[torch.nn.Module, "Block"]
     ) -> None:
-        """`blocks` has those of all the model's submodules that have been tried."""
+        """`blocks` is shared, and has the block of each submodule that has been tried."""
         self.module, self._state, self._blocks = module, state, blocks
         self._names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._recordings: dict[Hashable, Recording | str] = {}
@@ -46,12 +46,14 @@ class Block:
         self._credit = _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT
         self._postponed: Hashable = None
         self._inner: Forward | None = None
-        self._wrapper = self._wrap  # one object, since the watch sees it
-        self.obstacle: str | None = None  # these three are of the latest call
+        self._wrapper = self._wrap  # always the same object, since the guard compares it
+        # These three describe the latest call, for the statistics.
+        self.obstacle: str | None = None
         self.latest: Recording | None = None
         self.step = -1
 
     def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        """Runs the module's recording, or else its own code with its parts fused."""
         state, leaves = self._state, list[Any]()
         self.step, self.obstacle, self.latest = state.steps, None, None
         try:
@@ -80,7 +82,7 @@ class Block:
         self.executors.clear()
 
     def _review(self) -> None:
-        """In full only for the first token of a `generate`."""
+        """Drops the recordings if the module has changed. Only a new epoch checks in full."""
         watch, turn = self._watch, self._state.turn
         if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
             self._watch, self._parts, self._postponed = Watch(self.module), None, None
@@ -90,7 +92,7 @@ class Block:
         self._credit = min(self._credit + 1, _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT)
 
     def _recording_for(self, forward: Forward, description: Any, leaves: Any) -> Recording | str:
-        """Or the reason for none, which is empty if the block is only too small."""
+        """Returns the recording or the reason for none, which is "" if the block is too small."""
         if (found := self._recordings.get(description)) is not None:
             return found
         if obstacle := find_obstacle(self.module):

@@ -25,7 +25,7 @@ _DIFFERS = "its fused form gives other values"
 
 
 class Check(DryRun):
-    _pending: Iterator[Call]
+    """One comparison of an executor with the block's own code."""
 
     def __init__(
         self, block: torch.nn.Module, executor: Executor, positions: int, dtype: torch.dtype
@@ -36,12 +36,14 @@ class Check(DryRun):
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
         self._past = _PAST
+        self._pending: Iterator[Call] = iter(())  # the executor's remaining steps for the host
         gpu = gpu_of(executor.recording.device)
         is_rounded = gpu is not None and gpu.kind.rounds_float32()
         self._allowed = 0.05 if dtype.itemsize < 4 else 5e-3 if is_rounded else 1e-4
         self._errors: list[torch.Tensor] = []  # as shares of what is allowed
 
     def require_agreement(self, forward: Forward, description: Any, leaves: list[Any]) -> None:
+        """Raises UnfusableError unless both give the same values."""
         executor, recording = self._executor, self._executor.recording
         if recording.cache is not None:
             windows = (getattr(layer, "window", None) for layer in leaves[recording.cache].layers)
@@ -107,13 +109,11 @@ class Check(DryRun):
         return None
 
     def _multiply_by_head(self, step: ByHead, x: torch.Tensor) -> torch.Tensor:
-        """Every head has the same made-up rows."""
+        """Runs a latent projection in which every head has the same made-up rows."""
         first = self._by_head.index(step) // 2 * 2
         keys, values = self._by_head[first : first + 2]
-        (key_size, rank), value_size = (
-            (e[0].shape[-1] for e in (keys.ins, keys.outs)),
-            values.outs[0].shape[-1],
-        )
+        key_size, rank = keys.ins[0].shape[-1], keys.outs[0].shape[-1]
+        value_size = values.outs[0].shape[-1]
         rows = slice(0, key_size) if step is keys else slice(key_size, None)
         half = Half(self._projection(key_size + value_size, rank, x), rows, step is keys)
         return multiply_by_head(half, x.flatten(0, 1)[None]).view(*x.shape[:2], -1)
@@ -125,7 +125,7 @@ class Check(DryRun):
         return self._projections[rows, rank]
 
     def _compare(self, found: torch.Tensor, wanted: torch.Tensor) -> None:
-        """The verdict waits for the end, since each would make the host wait for a GPU."""
+        """Notes the error. The verdict waits for the end, so that the host waits for a GPU once."""
         if found.shape != wanted.shape:
             raise UnfusableError(_DIFFERS)
         if wanted.is_complex():
@@ -146,7 +146,7 @@ class Check(DryRun):
         return self.integers(self._positions, leaf) if role is Role.POSITIONS else leaf.clone()
 
     def _layer_like(self, states: dict[Form, torch.Tensor], index: int, old: Any) -> Any:
-        """transformers' own kind, with a past that all layers share."""
+        """Returns a layer of transformers' own class, with a made-up past that all share."""
         if not isinstance(old, GrowingLayer):
             return None
         layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
@@ -155,7 +155,8 @@ class Check(DryRun):
         for form in set(forms) - set(states):
             shape = (2, *form.shape[:2], self._past, form.shape[2])
             states[form] = self.noise(shape, form.dtype, form.device)
-        layer.lazy_initialization(*(past := [states[form][n] for n, form in enumerate(forms)]))
+        past = [states[form][side] for side, form in enumerate(forms)]
+        layer.lazy_initialization(*past)
         layer.keys, layer.values = past
         vars(layer)["most_tokens"] = self._past + 1  # for when it is paged
         if old.window:

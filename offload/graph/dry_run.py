@@ -25,7 +25,7 @@ _NOISE_SCALE = 0.5
 
 
 class DryRun(TorchFunctionMode, ABC):
-    """What a weight would give, it makes up."""
+    """Intercepts each use of a weight. A subclass makes up the result."""
 
     def __init__(self, block: torch.nn.Module, seed: int) -> None:
         super().__init__()
@@ -49,8 +49,8 @@ class DryRun(TorchFunctionMode, ABC):
             with with_forwards(experts), self:
                 result = forward(*args.values(), **kwargs)
         finally:
-            pairs = zip(states, before, strict=True)
-            for state, old in (changed := [pair for pair in pairs if not _is_same(*pair)]):
+            changed = [pair for pair in zip(states, before, strict=True) if not _is_same(*pair)]
+            for state, old in changed:
                 state.clear()
                 state.update(old)
         if changed or not _is_same(arguments, join(description, iter(leaves))):
@@ -67,7 +67,7 @@ class DryRun(TorchFunctionMode, ABC):
         return values.to(like.device, like.dtype)
 
     def mask_like(self, mask: torch.Tensor, length: int) -> torch.Tensor:
-        """With holes, though never at the newest token."""
+        """Returns a mask of this length with random holes, though none at the newest token."""
         is_seen = self.noise((*mask.shape[:-1], length), torch.float32, mask.device) > -0.2
         is_seen[..., -1], is_seen[..., 0] = True, length == 1
         if mask.ndim == 2 or not mask.is_floating_point():
@@ -83,13 +83,9 @@ class DryRun(TorchFunctionMode, ABC):
                 return self.multiply(x, weight, bias)
         elif func is torch.addmm and not kwargs and isinstance(args[2], OffloadedTensor):
             return self.multiply(args[1], args[2].t(), args[0])
-        elif (
-            func in MATMULS
-            and not kwargs
-            and isinstance(args[1], OffloadedTensor)
-            and args[1].ndim == 2
-        ):
-            return self.multiply(args[0], args[1].t(), None)
+        elif func in MATMULS and not kwargs and isinstance(args[1], OffloadedTensor):
+            if args[1].ndim == 2:
+                return self.multiply(args[0], args[1].t(), None)
         elif func is embedding and kwargs.get("max_norm") is None:
             return self.look_up(*args)
         return func(*args, **kwargs or {})
@@ -111,7 +107,8 @@ def _is_same(one: Any, other: Any) -> bool:
 
 @contextmanager
 def running_dry() -> Iterator[None]:
-    """Outside inference mode, where composite operators would arrive whole."""
+    """Makes any failure an UnfusableError, and leaves inference mode so that operators
+    decompose."""
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield
@@ -125,6 +122,7 @@ def running_dry() -> Iterator[None]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
+    """Hides the operators that run within it from the recorder and the tracer."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -144,7 +142,7 @@ class _Forbidden:
 
 
 def cache_like(cache: Any, make_layer: Callable[[int, Any], Any]) -> Any:
-    """`make_layer` gives None for a layer that must not be used."""
+    """Returns a copy of the cache with new layers. `make_layer` gives None to forbid one."""
     other = copy.copy(cache)
     made = ((make_layer(index, layer), layer) for index, layer in enumerate(cache.layers))
     other.layers = [_Forbidden(old) if new is None else new for new, old in made]

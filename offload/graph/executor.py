@@ -1,4 +1,4 @@
-"""Plays a recording. A device's player runs the stretches that it can, and the host the rest."""
+"""Runs a recording. The device runs the stretches of steps that it can, and torch the rest."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,25 +10,27 @@ from offload.graph.arguments import join
 from offload.graph.steps import Attend, Call, Recording, Value
 from offload.memory.governor import Governor
 
-Spots = dict[int, tuple[int, int]]  # for each layer, the first token that is seen and the new one
+Spots = dict[int, tuple[int, int]]  # by layer: the first token that is seen, and the new one
 
 
 class Executor(ABC):
+    """Runs one recording on one device, with its buffers in an arena."""
+
     def __init__(self, recording: Recording, arena: torch.Tensor, governor: Governor) -> None:
-        """The arena may be shared with players that never run at the same time."""
+        """The arena may be shared with executors that never run at the same time."""
         self.recording, self.arena, self._governor = recording, arena, governor
-        self._has_weights = False  # until then, every step that needs one is left to the host
+        self._has_weights = False  # Until `run`, as in a check, the host gets every such step.
         self.attends = [step for step in recording.steps if type(step) is Attend]
         self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
         self._tensors: dict[Value, torch.Tensor] = {}
 
     @abstractmethod
     def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        """At the cache and the masks of this call."""
+        """Makes the steps use the cache and the masks of this call."""
 
     @abstractmethod
     def advance(self, place: int) -> int:
-        """Runs from this step up to the next that is left to the host, and gives its place."""
+        """Runs from this step to the next that is left to the host, and returns its index."""
 
     def account(self) -> None:  # noqa: B027
         """Adds a finished call to the counters."""
@@ -37,7 +39,7 @@ class Executor(ABC):
         """Frees what grows with the context."""
 
     def run(self, leaves: list[Any]) -> tuple[Any] | None:
-        """The block's result. None, with nothing done, if a cache or mask is not as recorded."""
+        """Returns the block's result in a tuple, or None if a cache or mask is not as recorded."""
         self._has_weights = True
         if not self.enter(leaves):
             return None
@@ -47,6 +49,7 @@ class Executor(ABC):
         return (self.leave(leaves),)
 
     def enter(self, leaves: list[Any]) -> bool:
+        """Loads a call's inputs, and returns whether its cache and masks are as recorded."""
         recording, spots = self.recording, {}
         layers = () if recording.cache is None else leaves[recording.cache].layers
         for index, forms in recording.forms.items():
@@ -66,7 +69,7 @@ class Executor(ABC):
         return True
 
     def execute(self) -> Iterator[Call]:
-        """Gives each step that is left to the host, which must `deliver` its result."""
+        """Yields each step that is left to the host, which must `deliver` its result."""
         steps, run, place = self.recording.steps, self._governor.run, 0
         while (place := run(self.advance, place)) < len(steps):
             yield steps[place]  # type: ignore[misc]
@@ -78,7 +81,7 @@ class Executor(ABC):
             self.tensor(value).copy_(tensor)
 
     def leave(self, leaves: list[Any]) -> Any:
-        """Only now does the cache grow, so a call that is cut short leaves it as it was."""
+        """Returns the result. Only now does the cache grow, so an interrupted call leaves it be."""
         recording = self.recording
         outputs = [
             self.tensor(each).clone() if isinstance(each, Value) else leaves[each]
@@ -94,7 +97,7 @@ class Executor(ABC):
         return self.tensor(value) if type(value) is Value else value
 
     def tensor(self, value: Value) -> torch.Tensor:
-        """Each has a version counter of its own."""
+        """Returns a view of the value's buffer, with a version counter of its own."""
         if (tensor := self._tensors.get(value)) is None:
             buffer, dtype, shape, stride, offset = value
             storage = self.arena.untyped_storage() if buffer.constant is None else buffer.constant

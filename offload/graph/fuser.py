@@ -18,14 +18,14 @@ from offload.integrations.hooks import has_global_hooks
 from offload.integrations.keywords import OUTPUTS, first_asked
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 
-MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # more share the cost of Python among them
+MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # A larger batch spreads Python's cost well enough.
 
 _ATTRIBUTE = "_offload_fuser"
 _NOT_YET = "no token has been decoded yet"
 
 
 class Fusers:
-    """Each copy of a model keeps its own. They are not kept here, where a copy could not go."""
+    """Finds the fuser of a model or of a copy of it. Each is kept on its own model."""
 
     def __init__(self, target: Target, capture: CaptureStatus, is_on: bool) -> None:
         self._target, self.capture, self.is_on = target, capture, is_on
@@ -53,7 +53,7 @@ class Fusers:
 
 
 class Fuser:
-    """Of one model. It changes nothing in it but for the length of a pass."""
+    """Fuses one model's decoding steps. It changes the model only for the length of a pass."""
 
     def __init__(self, model: Any, target: Target) -> None:
         self._state = FusionState(model, target)
@@ -68,7 +68,7 @@ class Fuser:
         return None  # a copy of the model makes its own
 
     def around_pass(self, given: dict[str, Any], call: Call, turn: int) -> Any:
-        """A context in which the model's attention is ours, if it can be."""
+        """Returns the pass's context, in which the model's attention is ours if it can be."""
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
         if not self._is_step or call.batch != self._state.batch:
@@ -87,7 +87,7 @@ class Fuser:
         return not (self._attention_obstacle or self.attention.has_failed)
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Within `around_pass`. Only a pass over one more token of each sequence is fused."""
+        """Runs the pass within `around_pass`. Only a decoding step is fused."""
         if self._is_step and not self._obstacle:
             return self._root.call(forward, args, kwargs)
         return forward(*args, **kwargs)

@@ -17,7 +17,7 @@ _SCRATCHES = 3
 
 
 class CacheSlots:
-    """Layers that move in step share their slots, through the first of them."""
+    """The device tensors that tell a graph where the cache ends. Layers in step share them."""
 
     def __init__(
         self, recording: Recording, attends: list[Attend], operand: Callable[[Any], Any]
@@ -45,9 +45,8 @@ class CacheSlots:
             slot.fill_(spots[leader][1])
         for (leader, argument, window), slot in self._masks.items():
             first, place = spots[leader]
-            seen = slot.fill_(_HIDDEN)[
-                ..., max(first, place + 1 - (window or place + 1)) : place + 1
-            ]
+            start = max(first, place + 1 - window) if window else first
+            seen = slot.fill_(_HIDDEN)[..., start : place + 1]
             if argument is None:
                 seen.zero_()
                 continue
@@ -66,10 +65,8 @@ class CacheSlots:
         query, sinks, out = map(self._operand, (*step.ins, *step.outs))
         keys, values = (each.flatten(1, 2).transpose(0, 1) for each in self._tokens(step.layer))
         (groups, length, size), (batch, heads) = keys.shape, query.shape[:2]
-        query, width = (
-            query.view(groups, -1, query.shape[-1]),
-            length + _SINK_COLUMNS * (sinks is not None),
-        )
+        query = query.view(groups, -1, query.shape[-1])
+        width = length if sinks is None else length + _SINK_COLUMNS
 
         def room(index: int, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             assert self._scratch is not None
@@ -107,12 +104,8 @@ class CacheSlots:
             most = max(most, math.prod((batch, heads, length + _SINK_COLUMNS)))
             if (key := (leaders[step.layer], step.mask, step.window)) not in self._masks:
                 given = None if step.mask is None else leaves[step.mask]
-                shape = (
-                    batch,
-                    given.shape[1] if given is not None and given.ndim == 4 else 1,
-                    1,
-                    length,
-                )
+                mask_heads = given.shape[1] if given is not None and given.ndim == 4 else 1
+                shape = (batch, mask_heads, 1, length)
                 self._masks[key] = torch.empty(shape, dtype=torch.float32, device=self._device)
         self._scratch = torch.empty((_SCRATCHES, most), dtype=torch.float32, device=self._device)
         self._leaders = leaders

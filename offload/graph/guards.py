@@ -13,6 +13,7 @@ from offload.tensor.offloaded import OffloadedTensor
 
 
 def find_obstacle(block: torch.nn.Module) -> str | None:
+    """Returns why the block cannot be recorded, or None."""
     for path, module in block.named_modules():
         if type(module).__module__.startswith("peft."):
             return f"{path} has an adapter"
@@ -24,7 +25,7 @@ def find_obstacle(block: torch.nn.Module) -> str | None:
 
 
 class Watch:
-    """Over a block's attributes, parameters, hooks and config, and its classes' code."""
+    """Notices changes to a block's attributes, parameters, hooks, config and classes' code."""
 
     def __init__(self, block: torch.nn.Module) -> None:
         self._modules = modules = list(block.modules())
@@ -53,7 +54,7 @@ class Watch:
         self._addresses = list(map(torch.Tensor.data_ptr, self._plain))
 
     def seems_to_hold(self) -> bool:
-        """Quick enough for every token."""
+        """Checks only addresses and hooks, which is quick enough for every token."""
         is_in_place = list(map(torch.Tensor.data_ptr, self._plain)) == self._addresses
         return is_in_place and sum(map(len, self._hooks)) == self._hook_count
 

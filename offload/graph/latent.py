@@ -17,7 +17,7 @@ from offload.tensor.storage import Recipe
 
 
 class Expansion(NamedTuple):
-    """A product of a layer's cached keys."""
+    """A matmul on a layer's cached latent vectors, which the recorder has met."""
 
     layer: int
     weight: torch.Tensor
@@ -35,13 +35,15 @@ class Expansion(NamedTuple):
 
 
 class Half(NamedTuple):
+    """The rows of each head's projection that make its keys, or its values."""
+
     weight: torch.Tensor
     rows: slice
     is_transposed: bool
 
 
 def halves_of(weight: torch.Tensor, heads: int, key_size: int) -> tuple[Half, Half]:
-    """A GGUF stores them apart, and the keys' half already turned."""
+    """Returns the keys' half and the values'. A GGUF stores them apart, the first transposed."""
     rank, value_size = weight.shape[1], len(weight) // heads - key_size
     storage = weight.offloaded_storage if isinstance(weight, OffloadedTensor) else None
     origin = storage.origin if storage and not storage.is_changed else None
@@ -68,11 +70,9 @@ def absorb(
     dtype = torch.float32 if tracer.device.type == "cpu" else query.dtype
 
     def by_head(half: Half, x: Value, outputs: int) -> Value:
-        """Of [batch, heads, size], and to it."""
-        x, found = (
-            tracer.contiguous(x.permute(1, 0, 2), dtype),
-            Value.new((heads, batch, outputs), dtype),
-        )
+        """Adds a step that projects each head. Both `x` and the result are [batch, heads, size]."""
+        x = tracer.contiguous(x.permute(1, 0, 2), dtype)
+        found = Value.new((heads, batch, outputs), dtype)
         compute = partial(multiply_by_head, half)
         tracer.steps.append(ByHead((found,), (x,), compute, *half))
         return found.permute(1, 0, 2)

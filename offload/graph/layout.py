@@ -9,6 +9,7 @@ from offload.memory.gpu.vram import VRAM_ALIGNMENT
 
 
 def lay_out(recording: Recording) -> None:
+    """Drops the steps whose results go unused, and reuses a buffer's place after its last use."""
     needed = _buffers(recording.outputs)
     steps = _gather_matmuls(_without_idle(recording.steps, needed))
     recording.steps = steps
@@ -23,31 +24,31 @@ def lay_out(recording: Recording) -> None:
     def give_place(buffer: Buffer) -> None:
         if buffer not in placed:
             placed.add(buffer)
-            if same := free[size := round_up(buffer.nbytes, VRAM_ALIGNMENT)]:
-                buffer.start = same.pop()
+            size = round_up(buffer.nbytes, VRAM_ALIGNMENT)
+            if free[size]:
+                buffer.start = free[size].pop()
             else:
-                buffer.start, recording.arena_bytes = (
-                    recording.arena_bytes,
-                    recording.arena_bytes + size,
-                )
+                buffer.start = recording.arena_bytes
+                recording.arena_bytes += size
 
     for buffer in _buffers([*recording.inputs.values(), *recording.lengths.values()]):
         give_place(buffer)
     for place, step in enumerate(steps):
-        # Neighbouring products may run at once.
+        # Neighbouring matmuls may run at once.
         if not (type(step) is Matmul and type(steps[place - 1]) is Matmul):
             for buffer in leaving:
                 free[round_up(buffer.nbytes, VRAM_ALIGNMENT)].append(buffer.start)
             leaving.clear()
         for buffer in _touched(step):
             give_place(buffer)
-            leaving += [buffer] * (last_use[buffer] == place)
+            if last_use[buffer] == place:
+                leaving.append(buffer)
     for buffer in _buffers(recording.outputs):
         give_place(buffer)
 
 
 def _buffers(operands: Iterable[object]) -> dict[Buffer, None]:
-    """Those in the arena, in order."""
+    """Returns the operands' buffers that lie in the arena, as an ordered set."""
     values = (each for each in operands if type(each) is Value)
     return dict.fromkeys(each.buffer for each in values if each.buffer.constant is None)
 
@@ -57,7 +58,7 @@ def _touched(step: Step) -> dict[Buffer, None]:
 
 
 def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
-    """Adds to `needed` all that the remaining steps read."""
+    """Returns the steps whose results are needed, and adds to `needed` all that they read."""
     kept = []
     for step in reversed(steps):
         is_needed = any(each.buffer in needed for each in step.outs)
@@ -68,8 +69,8 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
 
 
 def _gather_matmuls(steps: list[Step]) -> list[Step]:
-    """A gated block activates between its first two products. With the second moved up, they share
-    one meeting of the threads, or one trip of their input from the GPU."""
+    """Moves a gated block's second matmul up to its first, past the activation. They then share one
+    barrier of the threads, or one transfer of their input from the GPU."""
     ordered: list[Step] = []
     for step in steps:
         place = len(ordered)

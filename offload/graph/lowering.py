@@ -1,4 +1,4 @@
-"""Says torch's operators as steps."""
+"""Translates torch's operators into steps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ class _UnknownError(Exception):
 def lower(
     name: str, outs: Sequence[Value], args: Sequence[Any], kwargs: dict[str, Any], is_on_gpu: bool
 ) -> list[Step] | None:
-    """Arguments hold values in the place of tensors. None for an operator that has no steps."""
+    """Returns an operator's steps, or None if it has none. Its tensors are given as values."""
     lowering = Lowering(_DTYPES | {torch.float16} if is_on_gpu else _DTYPES)
     try:
         if name in _SAME:
@@ -163,7 +163,7 @@ class Lowering:
         self.along("topk", dim, [_with_dim(each, x, dim) for each in (best, places)], x)
 
     def index(self, out: Value, source: Value, indices: Sequence[Any]) -> None:
-        """Of a vector. A negative index counts from its end."""
+        """Indexes a vector. A negative index counts from its end."""
         if len(source.shape) != 1 or not out.shape or indices[0].dtype is not torch.int64:
             raise _UnknownError
         shape, given = out.shape, indices[0]
@@ -192,7 +192,8 @@ class Lowering:
         self, out: Value, mean: Value, scale: Value, x: Value, shape: Any, *affine: Any
     ) -> None:
         weight, bias, epsilon = affine
-        own_mean = self._mean(x := self.wide("copy", x.shape, x), shape)
+        x = self.wide("copy", x.shape, x)
+        own_mean = self._mean(x, shape)
         self.map("copy", mean, own_mean)
         self.rms_norm(out, scale, self.map("sub", x, x, own_mean), shape, weight, epsilon, bias)
 
@@ -219,7 +220,8 @@ class Lowering:
     def _mean(self, x: Value, shape: Sequence[int]) -> Value:
         if len(shape) != 1:
             raise _UnknownError
-        self.along("mean", -1, [mean := Value.new((*x.shape[:-1], 1), torch.float32)], x)
+        mean = Value.new((*x.shape[:-1], 1), torch.float32)
+        self.along("mean", -1, [mean], x)
         return mean
 
 

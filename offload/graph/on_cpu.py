@@ -1,4 +1,4 @@
-"""Plays a recording in the native core: one call for a token, when all its weights are in RAM."""
+"""Runs a recording in the native core: one call for a token, when all its weights are in RAM."""
 
 import math
 from typing import Any
@@ -38,6 +38,8 @@ _FLOATS = (torch.float32, torch.bfloat16)
 
 
 class CpuExecutor(Executor):
+    """Builds a native program from the steps, and rebinds its weights whenever they move."""
+
     def __init__(
         self,
         recording: Recording,
@@ -64,11 +66,11 @@ class CpuExecutor(Executor):
         self._experts = [
             (place, step) for place, step in enumerate(recording.steps) if type(step) is Experts
         ]
-        self._experts_version: int | None = None  # as the cache's is while it lacks some
+        self._experts_version: int | None = None  # the expert cache's `whole_version` when bound
         self._resident: ResidentLayers | None = None
 
     def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        if not self._has_small_steps:  # attention's need the masks' types
+        if not self._has_small_steps:  # They wait for a call, which shows the masks' dtypes.
             self._add_small_steps(leaves)
         rows = []
         for index, (first, place) in spots.items():
@@ -82,9 +84,9 @@ class CpuExecutor(Executor):
         for argument, row in self._masks.items():
             mask = leaves[argument]
             sizes = zip(mask.shape, mask.stride(), strict=True)
-            steps = [mask.itemsize * step * (size > 1) for size, step in sizes]
+            steps = [mask.itemsize * step if size > 1 else 0 for size, step in sizes]
             last = mask.data_ptr() + (mask.shape[-1] - 1) * steps[-1]
-            self._mask_table[row] = last, steps[0], steps[1] * (len(steps) == 4), steps[-1]
+            self._mask_table[row] = last, steps[0], steps[1] if len(steps) == 4 else 0, steps[-1]
 
     def advance(self, place: int) -> int:
         runner = self._expert_runner
@@ -138,7 +140,7 @@ class CpuExecutor(Executor):
         self._program.attention(place, attention, cache, entry, step.window or 0)
 
     def _bind_matmuls(self) -> None:
-        """A product joins the one before it unless it needs its result."""
+        """Binds the weights that are in RAM. Neighbours that are independent run as one group."""
         program, self._weight_bytes = self._program, 0
         program.take_seconds()  # those of the check
         first, group, written = 0, list[Any](), set[Any]()
@@ -165,10 +167,10 @@ class CpuExecutor(Executor):
             return None
         if not (found := self._locate(step.weight)):
             return None
-        matrix, blocks, length = found
+        matrix, blocks, nbytes = found
         if matrix.transposed and out.dtype is not torch.float32:
             return None
-        self._weight_bytes += length
+        self._weight_bytes += nbytes
         return self._describe(x, bias, out, math.prod(x.shape[:-1]), matrix, blocks)
 
     def _bind_by_head(self, place: int, step: ByHead) -> None:
@@ -176,22 +178,21 @@ class CpuExecutor(Executor):
         if not (found := self._locate(step.weight)) or found[0].transposed:
             self._program.clear(place)
             return
-        (heads, tokens, inputs), (whole, blocks, length) = x.shape, found
+        (heads, tokens, inputs), (whole, blocks, nbytes) = x.shape, found
         matrix = Matrix(whole.encoding, inputs, out.shape[-1], step.is_transposed)
-        factor, head_rows = (
-            self._describe(x, None, out, tokens, matrix, blocks),
-            whole.outputs // heads,
-        )
+        factor = self._describe(x, None, out, tokens, matrix, blocks)
+        head_rows = whole.outputs // heads
         self._program.by_head(place, factor, heads, head_rows, step.rows.start)
-        self._weight_bytes += length * (step.rows.stop - step.rows.start) // head_rows
+        self._weight_bytes += nbytes * (step.rows.stop - step.rows.start) // head_rows
 
     def _locate(self, weight: torch.Tensor) -> tuple[Matrix, list[Block], int] | None:
-        """With the bytes that it counts for."""
+        """Returns the weight's matrix, its rows in RAM and its bytes, or None if it is absent."""
         if isinstance(weight, OffloadedTensor):
-            operand = weight.operand()
-            blocks = operand and self._matmul.resident_blocks(operand.weight, operand.span)
-            is_native = operand and blocks and operand.matrix.is_native
-            return (operand.matrix, blocks, operand.span.length) if is_native else None  # type: ignore[union-attr, return-value]
+            if not (operand := weight.operand()):
+                return None
+            blocks = self._matmul.resident_blocks(operand.weight, operand.span)
+            is_native = operand.matrix.is_native
+            return (operand.matrix, blocks, operand.span.length) if blocks and is_native else None
         if weight.dtype not in _FLOATS or not weight.is_contiguous():
             return None
         outputs, inputs = weight.shape
@@ -208,7 +209,7 @@ class CpuExecutor(Executor):
         )
 
     def _bind_experts(self, runner: ExpertRunner) -> None:
-        """All layers or none: one that the host runs looks ahead to the next."""
+        """Binds all layers of experts or none, since one that the host runs prefetches the next."""
         self._resident = None
         layers = [
             call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins),))
@@ -227,7 +228,7 @@ class CpuExecutor(Executor):
         self._experts_version = runner.ram.whole_version
 
     def _view(self, value: Any, shape: tuple[int, ...] = ()) -> View:
-        """`shape` is for a number."""
+        """Describes a value to the core. A plain number is broadcast to `shape`."""
         if value is None:
             return NO_VIEW
         if type(value) is not Value:
@@ -242,7 +243,7 @@ class CpuExecutor(Executor):
 
 
 def _token_view(form: Form) -> View:
-    """Of one token in a layer's pages, wherever it is."""
+    """Describes one token of a layer's pages. Its address is filled in for each call."""
     (batch, heads, size), item = form.shape, form.dtype.itemsize
     strides = (heads * size * item, size * item, batch * heads * size * item, item)
     return 0, TYPES[form.dtype], (batch, heads, 1, size), strides

@@ -1,5 +1,4 @@
-"""Plays a recording on a GPU. Each stretch between the host's steps is captured, and replayed as
-one launch."""
+"""Runs a recording on a GPU. Each stretch between the host's steps is replayed as one graph."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +24,7 @@ from offload.memory.gpu.vram import VramTier
 from offload.memory.self_tests import GRAPHS
 from offload.tensor.offloaded import OffloadedTensor
 
-_LEAST_CAPTURED = 3  # steps; fewer are launched as quickly one by one
+_LEAST_CAPTURED = 3  # Fewer steps are launched as quickly one by one.
 
 
 @dataclass
@@ -34,19 +33,22 @@ class CaptureStatus:
 
     failure: str | None = None  # why they have stopped
 
+    def note(self, failure: str | None) -> None:
+        self.failure = failure
+
 
 @dataclass
 class _Stretch:
     steps: list[Step]
-    spans: list[Span]  # of the weights that it multiplies
+    spans: list[Span]  # the weights that it multiplies
     uses_cache: bool
     is_tried: bool = False
     replay: Launch | None = None
 
 
 class GpuExecutor(Executor):
-    """It holds no view of a weight or of the cache, which could then not be freed. A graph holds
-    only their addresses, and goes when they move."""
+    """Captures and replays graphs. It holds no view of a weight or of the cache, which could then
+    not be freed. A graph holds only their addresses, and is dropped when they move."""
 
     def __init__(
         self,
@@ -63,8 +65,8 @@ class GpuExecutor(Executor):
         self._launches: dict[Step, Launch] = {}
         self._stretches: dict[int, _Stretch] = {}  # by their first steps
         self._version: int | None = None
-        self._moves = 0  # of the cache, in a row
-        status.failure = status.failure or self_test.failure_of(self._tier.gpu, GRAPHS)
+        self._moves = 0  # for how many calls in a row the cache has moved
+        status.note(status.failure or self_test.failure_of(self._tier.gpu, GRAPHS))
 
     @property
     def graphs(self) -> int:
@@ -82,7 +84,8 @@ class GpuExecutor(Executor):
         self._slots.release()
 
     def advance(self, place: int) -> int:
-        if self._version != (version := self._tier.version if self._has_weights else None):
+        version = self._tier.version if self._has_weights else None
+        if self._version != version:
             self._stretches, self._version = {}, version
         if (stretch := self._stretches.get(place)) is None:
             stretch = self._stretches[place] = self._find_stretch(place)
@@ -110,7 +113,7 @@ class GpuExecutor(Executor):
         return _Stretch(steps, spans, any(type(step) in (Append, Attend) for step in steps))
 
     def _operands(self, step: Matmul) -> tuple[Tensor, Tensor, Tensor, Matrix] | None:
-        """The first arguments of `multiply_into`. None unless all of the weight is in VRAM."""
+        """Returns the first arguments of `multiply_into`, if all of the weight is in VRAM."""
         x, out, weight = self.operand(step.ins[0]), self.tensor(step.outs[0]), step.weight
         x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
         if not isinstance(weight, OffloadedTensor):
@@ -145,7 +148,7 @@ class GpuExecutor(Executor):
 
     def _may_capture(self, stretch: _Stretch) -> bool:
         is_worth_it = self._has_weights and len(stretch.steps) >= _LEAST_CAPTURED
-        # Of caches that take turns, a graph would never be replayed.
+        # While several caches take turns, a graph would never be replayed.
         is_worth_it &= not (stretch.uses_cache and self._moves > 1)
         return is_worth_it and self._status.failure is None
 
@@ -165,7 +168,8 @@ class GpuExecutor(Executor):
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self._status.failure = reason = one_line(error)
+            reason = one_line(error)
+            self._status.note(reason)
             say_once(f"Decoding goes on without CUDA graphs, which is slower: {reason}")
             arena.copy_(before)
             self._launch(stretch)

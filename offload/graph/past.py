@@ -13,7 +13,7 @@ _FAR = 2**24 + 5
 
 
 class Length(int):
-    """The context's. It may size a tensor, and decide nothing."""
+    """The length of the context. Code may size a tensor with it, but not compute with it."""
 
     __hash__ = int.__hash__
 
@@ -26,7 +26,7 @@ class Length(int):
 
 
 class RecordedLayer(DynamicLayer):
-    """Its length is a tensor, as a static cache's is, so that its uses are recorded."""
+    """A cache layer whose length is a tensor, as a static cache's is, so that uses are traced."""
 
     def __init__(
         self, layer: Any, length: int, append: Callable[..., Any], count: Callable[[], Any]
@@ -52,7 +52,7 @@ def shape_of(tensor: torch.Tensor, length: int) -> tuple[int, ...]:
 
 
 def require_whole_context(index: Any, tensor: torch.Tensor, length: int) -> None:
-    """A bound that a short context never reaches would leave no mark on the recording."""
+    """Refuses a slice of the context, whose bound a short one would never reach."""
     parts = list(index) if isinstance(index, tuple) else [index]
     dim = 0
     for place, part in enumerate(parts):
@@ -67,15 +67,16 @@ def require_whole_context(index: Any, tensor: torch.Tensor, length: int) -> None
 
 
 def window_of(mask_function: Callable[..., Any], claimed: int | None) -> int | None:
-    """Tries the model's own function on both sides of the window's edge, near and far."""
+    """Returns the window that is `claimed`, once the model's mask function has borne it out."""
     if _holds_tensors(mask_function):
         raise UnfusableError("its mask depends on the input")
     window, zero = claimed or 2 * _FAR, torch.zeros((), dtype=torch.long, device="cpu")
     near = torch.arange(64, device="cpu")
     behind = torch.cat([near, near + window - 32, 2 ** near[:24], near * 7919]).clamp(min=0)
     for query in (3, window - 1, window, window + 1, 3 * window // 2, _FAR):
-        own = behind[behind <= (query := min(query, _FAR))]
-        if not torch.equal(mask_function(zero, zero, zero + query, query - own), own < window):
+        place = min(query, _FAR)
+        own = behind[behind <= place]
+        if not torch.equal(mask_function(zero, zero, zero + place, place - own), own < window):
             raise UnfusableError("its mask is neither causal nor a sliding window")
     return claimed
 

@@ -1,4 +1,4 @@
-"""Records what a block does to one token. Products, experts and attention are kept whole, so the
+"""Records what a block does to one token. Matmuls, experts and attention are kept whole, so the
 recording holds for any routing, any placement of the weights and any length of the context."""
 
 from collections.abc import Callable
@@ -28,21 +28,23 @@ from offload.kv_cache.layers import Form, GrowingLayer
 from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import OffloadedTensor
 
-_LENGTHS = (7, 11)  # of the made-up context: one that is not also the size of the batch
+_LENGTHS = (7, 11)  # The made-up context takes the first that is not the batch's size.
 _SHAPE = torch.Tensor.shape.__get__  # type: ignore[attr-defined]
 _CUTS = (torch.Tensor.narrow, torch.narrow, torch.Tensor.select, torch.select)
 
 
 class Recorder(DryRun):
+    """Makes one recording. It adds the steps that use weights or the cache, its tracer the rest."""
+
     def __init__(self, block: torch.nn.Module, device: torch.device, batch: int) -> None:
         super().__init__(block, seed=0)
         self._mixtures = {e for e in block.modules() if getattr(call_of(e), "layer", None)}
         self._recording = Recording(device)
         self._tracer = Tracer(device, self._recording.steps)
-        self._length = _LENGTHS[batch == _LENGTHS[0]]
+        self._length = next(each for each in _LENGTHS if each != batch)
         self._held: dict[int, list[torch.Tensor]] = {}  # each layer's keys and values
         self._counts: dict[int, torch.Tensor] = {}
-        # Each with the argument that it is, or the settings that it was made from.
+        # Each mask has the index of its argument, or the settings that it was made from.
         self._masks: list[tuple[torch.Tensor, int | dict[str, Any]]] = []
         self._expansion: Expansion | None = None
 
@@ -54,7 +56,8 @@ class Recorder(DryRun):
         ]
         with tracer:
             result = self.run(forward, description, given)
-        recording.result = split(result, "", found := list[Any]())
+        found: list[Any] = []
+        recording.result = split(result, "", found)
         for each in found:
             place = next((index for index, own in enumerate(given) if own is each), None)
             recording.outputs.append(tracer.value(each) if place is None else place)
@@ -112,13 +115,9 @@ class Recorder(DryRun):
         return out
 
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        tracer, shape, dtype = (
-            self._tracer,
-            (*indices.shape, table.shape[1]),
-            table.dtype,
-        )
+        tracer, shape = self._tracer, (*indices.shape, table.shape[1])
         with unobserved():
-            out = self.noise(shape, dtype, indices.device)
+            out = self.noise(shape, table.dtype, indices.device)
             compute = partial(embedding, weight=self._fixed(table))
             tracer.steps.append(Weighted((tracer.fresh(out),), (tracer.value(indices),), compute))
         return out
@@ -152,10 +151,8 @@ class Recorder(DryRun):
                 tracer.contiguous(tracer.value(query)),
                 None if sinks is None else tracer.value(sinks),
             )
-            outs, scoring = (
-                (tracer.fresh(out).permute(0, 2, 1, 3),),
-                scoring._replace(is_causal=False),
-            )
+            outs = (tracer.fresh(out).permute(0, 2, 1, 3),)
+            scoring = scoring._replace(is_causal=False)
             step = Attend(outs, ins, layer, scoring, *self._mask_use(mask), is_latent=False)
         if expansion:
             rank, rest_size = (form.shape[-1] for form in self._recording.forms[layer])
@@ -173,7 +170,7 @@ class Recorder(DryRun):
         return mask
 
     def _mask_use(self, mask: Any) -> tuple[int | None, int | None]:
-        """The argument that it comes from, and its window."""
+        """Returns the index of the argument that the mask comes from, and its window."""
         if mask is None:
             return None, None
         source = self._source_of(mask, 4)
@@ -220,8 +217,8 @@ class Recorder(DryRun):
         return self._counts[layer]
 
     def _layer_with(self, *states: torch.Tensor) -> int | None:
-        """Only views and copies are made of what is cached, so equal values prove where these came
-        from. Heads may have been repeated."""
+        """Returns the layer whose made-up cache equals these states, if need be with repeated
+        heads. Only views and copies are made of it, so equal values prove where they came from."""
 
         def is_from(found: torch.Tensor, held: torch.Tensor) -> bool:
             repeats = max(1, found.shape[1] // held.shape[1]) if found.ndim == 4 else 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FusionStats:
-    """Of the latest token that was decoded."""
+    """Which modules ran as fused programs for the latest token that was decoded."""
 
     fused: tuple[str, ...]
     """The modules that ran as programs, by path. The model itself goes by its class."""
@@ -20,8 +20,10 @@ class FusionStats:
 
     def __str__(self) -> str:
         lines = [f"Fused: {_summarise(self.fused) or 'nothing'}."]
-        lines += [f"Left to torch: {', '.join(self.in_torch)}."] * bool(self.in_torch)
-        lines += [f"CUDA graphs: {self.graphs}."] * bool(self.graphs)
+        if self.in_torch:
+            lines.append(f"Left to torch: {', '.join(self.in_torch)}.")
+        if self.graphs:
+            lines.append(f"CUDA graphs: {self.graphs}.")
         reasons: dict[str, list[str]] = {}
         for name, reason in self.unfused.items():
             reasons.setdefault(reason, []).append(name)

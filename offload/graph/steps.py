@@ -22,17 +22,21 @@ KINDS = ("sum", "mean", "amax", "softmax", "topk", "unsorted_topk", "gather", "s
 
 
 class UnfusableError(Exception):
-    """Its text says why, of a block: "it reads a tensor's value"."""
+    """A block cannot be fused. The text says why, as in "it draws random numbers"."""
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """The memory behind some values: a tensor of the model's, or a place in the arena."""
+
     nbytes: int
-    constant: torch.UntypedStorage | None = None  # the model's own; otherwise it lies in an arena
-    start: int = 0  # there
+    constant: torch.UntypedStorage | None = None  # None for a buffer in the arena
+    start: int = 0  # its byte offset in the arena
 
 
 class Value(NamedTuple):
+    """A strided view of a buffer, which stands for a tensor."""
+
     buffer: Buffer
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -52,11 +56,11 @@ class Value(NamedTuple):
     def expand(self, shape: tuple[int, ...]) -> "Value":
         if shape == self.shape:
             return self
-        own = (step * (size != 1) for size, step in zip(self.shape, self.stride, strict=True))
+        own = (0 if size == 1 else step for size, step in zip(self.shape, self.stride, strict=True))
         return self._replace(shape=shape, stride=(0,) * (len(shape) - len(self.shape)) + (*own,))
 
     def view(self, *shape: int) -> "Value":
-        """Of a contiguous one."""
+        """Reshapes a contiguous value."""
         return self._replace(shape=shape, stride=contiguous_stride(shape))
 
     def permute(self, *order: int) -> "Value":
@@ -78,7 +82,7 @@ class Value(NamedTuple):
         return self._replace(shape=shape, stride=stride)
 
     def parts(self) -> tuple["Value", ...]:
-        """The real and the imaginary, of complex64."""
+        """Returns the real and the imaginary part of a complex64 value."""
         stride = tuple(2 * step for step in self.stride)
         real = self._replace(dtype=torch.float32, stride=stride, offset=2 * self.offset)
         return real, real._replace(offset=real.offset + 1)
@@ -86,28 +90,30 @@ class Value(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """One operation of a recording."""
+
     outs: tuple[Value, ...]
     ins: tuple[Any, ...]  # values; or numbers, or None, where the kind of step allows them
 
 
 @dataclass(eq=False, slots=True)
 class Map(Step):
-    """A function of elements. The values have one shape."""
+    """Applies one of `FUNCTIONS` to each element. The values have one shape."""
 
     function: str
 
 
 @dataclass(eq=False, slots=True)
 class Along(Step):
-    """Along the last dimension. `gather` reads a source and indices, `scatter` indices and a
-    source."""
+    """Applies one of `KINDS` along the last dimension. `gather` reads a source and then indices,
+    and `scatter` the reverse."""
 
     kind: str
 
 
 @dataclass(eq=False, slots=True)
 class Call(Step):
-    """One that the host can run in torch. It does unless a player has something quicker."""
+    """A step that the host runs in torch, unless the executor has something quicker."""
 
     compute: Callable[..., Any]
 
@@ -121,12 +127,12 @@ class Foreign(Call):
 
 @dataclass(eq=False, slots=True)
 class Weighted(Call):
-    """One that needs a weight, and so is never run in a rehearsal."""
+    """A step that needs a weight, and so is never run in a dry run."""
 
 
 @dataclass(eq=False, slots=True)
 class Matmul(Weighted):
-    """Reads a contiguous x, and a bias or None."""
+    """Multiplies a contiguous x by a weight, and adds a bias unless that is None."""
 
     weight: torch.Tensor
 
@@ -140,6 +146,8 @@ class Matmul(Weighted):
 
 @dataclass(eq=False, slots=True)
 class Experts(Weighted):
+    """Runs a layer of experts on x, the chosen experts and their routing weights."""
+
     module: Any
 
 
@@ -150,7 +158,7 @@ class ByHead(Call):
 
     weight: torch.Tensor
     rows: slice
-    is_transposed: bool  # the rows are its inputs
+    is_transposed: bool  # whether the rows are its inputs
 
 
 @dataclass(eq=False, slots=True)
@@ -168,21 +176,21 @@ class Attend(Step):
 
     layer: int
     scoring: Scoring
-    mask: int | None  # among the arguments
+    mask: int | None  # the index of the argument that is its mask
     window: int | None
     is_latent: bool
 
 
 @dataclass(eq=False)
 class Recording:
-    """Arguments and results are numbered as `arguments.split` finds them."""
+    """A block's steps for one token. Arguments are numbered as `arguments.split` finds them."""
 
     device: torch.device
     steps: list[Step] = field(default_factory=list)
     inputs: dict[int, Value] = field(default_factory=dict)
-    cache: int | None = None  # among the arguments
-    forms: dict[int, tuple[Form, ...]] = field(default_factory=dict)  # of the layers appended to
-    lengths: dict[int, Value] = field(default_factory=dict)  # of the layers that were asked
+    cache: int | None = None  # the index of the argument that is the cache
+    forms: dict[int, tuple[Form, ...]] = field(default_factory=dict)  # by layer appended to
+    lengths: dict[int, Value] = field(default_factory=dict)  # by layer whose length is used
     result: Hashable = None
     outputs: list[Value | int] = field(default_factory=list)  # a number is an argument, handed back
     arena_bytes: int = 0

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 ON_THE_PAST = "it works on the whole context outside transformers' attention interface"
 
 _MARK = "_offload_buffer"
-_GROWING = Buffer(0)  # of tensors that have a column for each token so far
+_GROWING = Buffer(0)  # marks tensors that have a column for each token so far
 _COPIES = {"_to_copy", "clone", "copy_", "cat", "new_empty"}
 # Steps compute in float32, so integers that may be beyond its range, as a hash is, stay in torch.
 _ENLARGING = {"mul", "pow", "prod", "cumprod", "bitwise_left_shift", "__lshift__"}
@@ -30,6 +30,8 @@ _UNREPEATABLE = {
 
 
 class Tracer(TorchDispatchMode):
+    """Appends steps for the operators that run within it, and refuses what cannot be replayed."""
+
     def __init__(self, device: torch.device, steps: list[Step]) -> None:
         super().__init__()
         self.device, self.steps, self._token = device, steps, object()
@@ -43,6 +45,7 @@ class Tracer(TorchDispatchMode):
         return False  # or the first operator would import it
 
     def fresh(self, tensor: torch.Tensor) -> Value:
+        """Gives the tensor a new buffer in the arena, and returns its value."""
         storage = tensor.untyped_storage()
         setattr(storage, _MARK, (self._token, Buffer(storage.nbytes())))
         return self.value(tensor)

@@ -16,7 +16,7 @@ _IMPLEMENTATION = "_attn_implementation_internal"  # the attribute of a config t
 
 
 class Alias(str):
-    """Finds our functions in transformers' tables. A model that compares it sees the old name."""
+    """The name of one of our functions. A model that compares it finds the name it replaces."""
 
     __slots__ = ()
     __hash__ = str.__hash__
@@ -80,10 +80,11 @@ def set_attention_name(config: Any, name: str | None) -> None:
 
 
 def looks_attention_up(module: Any) -> bool:
+    """Whether the module's `forward` takes its attention from transformers' table."""
     return "ALL_ATTENTION_FUNCTIONS" in names_in(module)
 
 
 def names_in(module: Any) -> tuple[str, ...]:
-    """The globals and attributes that its `forward` mentions."""
+    """Returns the globals and attributes that the module's `forward` mentions."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code.co_names if code else ()

@@ -10,7 +10,7 @@ from offload.integrations.private import require
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost of the modules that transformers treats as one layer."""
+    """Returns the outermost of the modules that transformers treats as one layer."""
     if isinstance(model, PreTrainedModel):
         require(model, "_no_split_modules")
     names = getattr(model, "_no_split_modules", None) or ()  # A wrapper passes on its model's.

@@ -1,4 +1,4 @@
-"""The steps that `generate` takes before its loop, for which transformers has no public names."""
+"""The steps that `generate` takes before its loop, and offload's changes to them."""
 
 import copy
 from collections.abc import Callable, Mapping

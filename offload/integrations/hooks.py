@@ -1,4 +1,4 @@
-"""Telling a user's hooks and patches from the model's own code.
+"""Tells a user's hooks and patches from the model's own code.
 
 A user's code may do more than compute: count calls, keep values, read a switch. So it always runs.
 """
@@ -19,13 +19,13 @@ _TRUSTED_HELPERS = _TRUSTED | sys.stdlib_module_names
 
 
 def has_users_hooks(module: Any) -> bool:
-    """transformers' own do nothing unless a call asks for hidden states or the like."""
+    """Ignores transformers' own hooks, which are idle unless a call asks for extra outputs."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(each, "__name__", None) != "output_capturing_hook" for each in hooks)
 
 
 def has_global_hooks() -> bool:
-    """Or a mode that sees every operation."""
+    """Whether a hook sees every module, or a torch mode sees every operation."""
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return True
     modes = _get_current_function_mode_stack()
@@ -46,7 +46,7 @@ def has_users_forward(module: Any) -> bool:
 
 
 def is_patched(module: Any) -> bool:
-    """Its forward, or a function of transformers' that this calls."""
+    """Whether a user has replaced its forward, or a function of transformers' that this calls."""
     if has_users_forward(module):
         return True
     found = [type(module).forward]

@@ -1,4 +1,4 @@
-"""Reading the arguments that a model's forward, or an operator, is given."""
+"""Reads the arguments that a model's forward, or an operator, is given."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -24,6 +24,7 @@ def used_names(given: dict[str, Any]) -> set[str]:
 
 
 def asks(model: Any, given: dict[str, Any], option: str) -> bool:
+    """Whether the option is on in this call, or else in the model's config."""
     value = given.get(option)
     return bool(getattr(model.config, option, False) if value is None else value)
 

@@ -40,7 +40,7 @@ class _Windowed(LogitsProcessor):
 
 
 def follow_llama_cpp(processors: LogitsProcessorList, config: Any) -> LogitsProcessorList:
-    """`processors` are those that transformers built from the generation config `config`."""
+    """Reorders the processors that transformers built from `config`, and windows the penalty."""
     order = getattr(config, "sampler_order", None) or []
     window = getattr(config, "repetition_penalty_window", None)
     if not all(name in _PROCESSORS for name in order):

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 Forward = Callable[..., Any]
-# Takes the module, the method that it stands around, the arguments and the keywords.
+# Takes the module, the method that it wraps, the arguments and the keywords.
 Around = Callable[[Any, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -45,7 +45,7 @@ def around_forward(module: nn.Module) -> Around | None:
 
 
 def set_forward(module: nn.Module, forward: Forward | None) -> None:
-    """With None, the class's own `forward` applies again."""
+    """Replaces the module's forward. With None, the class's own applies again."""
     if forward is None:
         vars(module).pop("forward", None)
     else:

@@ -13,7 +13,7 @@ from offload.integrations.private import require
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its progress bar would count handles, and its report would precede our error."""
+    """Its progress bar would count unread tensors, and its report would precede our error."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity(max(verbosity, logging.ERROR))
     earlier_hook = transformers_logging.set_tqdm_hook(_hidden_bar)

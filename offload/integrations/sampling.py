@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-_ROUNDING = 2e-6  # of a sum of probabilities
+_ROUNDING = 2e-6  # the error that a sum of probabilities may have
 
 
 class _Processors(LogitsProcessorList):
@@ -53,9 +53,11 @@ def _valid(tokens: torch.Tensor, vocabulary: int) -> torch.Tensor:
 
 
 class _TopP(TopPLogitsWarper):
-    """Tokens whose probabilities are each under (1 - top_p) / vocabulary cannot reach 1 - top_p
-    together, so all of them go. Only the others are sorted. Where the sort's order among equals or
-    the sum's rounding would decide, transformers' own must run."""
+    """Sorts only the likely tokens.
+
+    Tokens whose probabilities are each under (1 - top_p) / vocabulary cannot reach 1 - top_p
+    together, so all of them go. transformers' own code runs where ties or rounding would decide.
+    """
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
         if not scores.is_cpu or scores.itemsize < 4 or self.min_tokens_to_keep > 1:
@@ -85,7 +87,7 @@ def quicken(processors: LogitsProcessorList) -> LogitsProcessorList:
 
 
 def _quicker(processor: Any) -> Any:
-    """It shares the original's settings, which a caller may change as it goes."""
+    """Returns a faster equivalent, which shares the original's settings since those may change."""
     if (kind := _QUICKER.get(type(processor))) is None:
         return processor
     quicker: Any = object.__new__(kind)

@@ -1,4 +1,4 @@
-"""Attention over keys and values that lie in sheets."""
+"""Attention over keys and values that lie in KV blocks."""
 
 import torch
 
@@ -17,6 +17,7 @@ def attend_to_kv_blocks(
     sinks: torch.Tensor | None,
     scoring: Scoring,
 ) -> torch.Tensor:
+    """Attends to one block at a time, each on the device where that is quicker."""
     rates = past.owner.rates
     running, masks = RunningAttention(isa, query, past.latest[1].shape[-1]), {query.is_cpu: mask}
     sends = rates is not None and is_worth_sending(query, past.latest[0], rates)
@@ -43,8 +44,7 @@ def attend_to_kv_blocks(
 
 
 def is_worth_sending(query: torch.Tensor, keys: torch.Tensor, rates: Rates) -> bool:
-    """To the GPU, for a sheet in RAM. Each element of it takes a multiply-add for each query of
-    each head that shares it."""
+    """Whether a KV block in RAM is attended to sooner on the GPU, its transfer included."""
     assert rates.gpu
     flops = 2 * query.shape[-2] * query.shape[1] / keys.shape[-2]
     on_cpu = max(keys.itemsize / rates.kernel, flops / rates.flops)

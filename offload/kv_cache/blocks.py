@@ -25,8 +25,8 @@ def kv_block_tokens(token_bytes: int) -> int:
 
 
 class KvBlock:
-    """Some tokens of one layer. In 8 bits, each channel has its own lowest value and step, since
-    keys have channels that are far larger than the rest."""
+    """A fixed number of one layer's tokens, in one page. In 8 bits each channel has its own lowest
+    value and step, since keys have channels that are far larger than the rest."""
 
     def __init__(self, pager: Pager, states: States, role: Role, is_rounded: bool) -> None:
         self.pager, self.tokens, self.is_rounded = pager, len(states[0]), is_rounded
@@ -48,7 +48,7 @@ class KvBlock:
 
     @contextmanager
     def read(self, on_gpu: bool) -> Iterator[States]:
-        """Within the pager's `working`. They are where they lie, or else `on_gpu`."""
+        """Leases the states, on the GPU if `on_gpu`. Call it within the pager's `working`."""
         with self.pager.lease(self.page, Access.READ, on_gpu) as memory:
             views = self._views(memory)
             if self.is_rounded:
@@ -71,11 +71,11 @@ def _round(states: torch.Tensor) -> list[torch.Tensor]:
 
 
 class Run(NamedTuple):
-    """The first tokens of a sheet, as one cache sees them."""
+    """The first tokens of a KV block, as one cache sees them."""
 
     kv_block: KvBlock
     tokens: int
-    rows: torch.Tensor | None = None  # of its batch, once beams have changed places
+    rows: torch.Tensor | None = None  # the order of the batch, once beams have changed places
 
     @contextmanager
     def read(self, on_gpu: bool) -> Iterator[States]:
@@ -88,6 +88,7 @@ class Run(NamedTuple):
 
 
 def seal(pager: Pager, states: States, role: Role, is_rounded: bool) -> list[Run]:
+    """Copies the states into new KV blocks."""
     step = kv_block_tokens(sum(math.prod(each.shape[1:]) * each.itemsize for each in states))
     parts = zip(*(each.split(step) for each in states), strict=True) if len(states[0]) else ()
     return [Run(KvBlock(pager, part, role, is_rounded), len(part[0])) for part in parts]

@@ -1,4 +1,4 @@
-"""Putting paged layers into a transformers cache, and measuring any cache."""
+"""Puts offload's layers into a transformers cache, takes tokens back, and measures any cache."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ def layers_of(cache: Any) -> Iterator[Any]:
 
 
 def grow_in_place(cache: Any) -> None:
+    """Turns transformers' dynamic layers into ones that are appended to without copying."""
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
         if paged := PAGED.get(type(layer)):
             layer.__class__ = paged
@@ -30,7 +31,7 @@ def new_cache(config: Any) -> Any:
 
 
 def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None:
-    """Layer by layer, so that what one frees can be given back before the next takes more."""
+    """Grows the layers one by one, so that what each frees is given back before the next grows."""
     for layer in layers_of(getattr(cache, "self_attention_cache", cache)):
         if isinstance(layer, GrowingLayer) and layer.make_room(tokens):
             after_each()
@@ -38,7 +39,7 @@ def make_room(cache: Any, tokens: int, after_each: Callable[[], object]) -> None
 
 @contextmanager
 def tentative(cache: Any) -> Iterator[None]:
-    """What is added within it is taken back, however it ends. The layers are paged."""
+    """Takes back the tokens that are added within it, however it ends. They stay in the pages."""
     before = [(each, each.get_seq_length(), each.held[1] - each.held[0]) for each in cache.layers]
     try:
         yield
@@ -50,13 +51,13 @@ def tentative(cache: Any) -> Iterator[None]:
 
 
 def take_up(cache: Any, ahead: int) -> None:
-    """Of the tokens that were taken back."""
+    """Accepts the token that was taken back and now lies `ahead` places past the end."""
     for layer in cache.layers:
         layer.take_up(ahead)
 
 
 def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
-    """Keeps so many, and then those at these rising places. No layer slides."""
+    """Keeps the first `length` tokens, and then those at these rising places. No layer slides."""
     grow_in_place(cache)
     for layer in cache.layers:
         if layer.held or (layer.pages and layer.open(layer.forms, 0)):
@@ -69,7 +70,7 @@ def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
 
 
 def prepare_undo(cache: Any) -> Callable[[], bool]:
-    """What takes a pass back, wherever it stopped. It fails if a layer overwrites its past."""
+    """Returns a function that takes the next pass back, and says whether it could."""
     if cache is not None and not hasattr(cache, "layers"):
         return lambda: False
     layers = list(layers_of(cache))
@@ -95,25 +96,25 @@ def _is_unused(layer: Any) -> bool:
 
 
 def unallocated_tokens(cache: Any) -> int:
-    """What a static cache will allocate at its first update."""
+    """Returns the tokens for which a static cache will allocate at its first update."""
     waiting = (layer for layer in layers_of(cache) if not getattr(layer, "is_initialized", True))
     return max((getattr(layer, "max_cache_len", 0) for layer in waiting), default=0)
 
 
 def held_bytes(cache: Any) -> int:
-    """A model's own kind of cache may also keep tensors outside its layers."""
+    """Returns the cache's bytes, with any tensors that it keeps outside its layers."""
     return sum(map(layer_bytes, layers_of(cache))) + _tensor_bytes(cache)
 
 
 def layer_bytes(layer: Any) -> int:
-    """Sheets aside."""
+    """Returns the layer's bytes outside KV blocks."""
     if isinstance(layer, TieredLayer) or (isinstance(layer, GrowingLayer) and layer.pages):
         return layer.written_bytes()
     return _tensor_bytes(layer)
 
 
 def _tensor_bytes(holder: Any) -> int:
-    """Of its attributes, and of the items of those that are dictionaries or lists."""
+    """Sums the tensors among its attributes, and in those that are dictionaries or lists."""
     total = 0
     for value in getattr(holder, "__dict__", {}).values():
         items = value.values() if isinstance(value, dict) else value

@@ -12,21 +12,21 @@ from offload.base.errors import OffloadError
 from offload.base.sizes import MIB, round_up
 from offload.machine.arena import reserve
 
-_RESERVED_BYTES = 1024 * MIB  # of address space, for one layer's keys or values
-_PAGE_TOKENS = 256  # over the batch
+_RESERVED_BYTES = 1024 * MIB  # the address space for one layer's keys or values
+_PAGE_TOKENS = 256  # the step by which a layer grows, in tokens over the whole batch
 _LEAST_PAGE_TOKENS = 32
 
 
 def tokens_held(batch: int, tokens: int, window: int | None, chunk: int, is_on_gpu: bool) -> int:
-    """How many a layer pays for. VRAM costs as much unwritten as written, so there it grows a page
-    at a time. A window has a page to slide along."""
+    """Returns for how many tokens a layer takes memory. Unwritten VRAM costs as much as written, so
+    there it grows a page at a time. A window has one more page to slide along."""
     page = max(_LEAST_PAGE_TOKENS, _PAGE_TOKENS // batch)
     held = round_up(tokens, page) if is_on_gpu else tokens
     return min(held, window + chunk + page) if window else held
 
 
 class Form(NamedTuple):
-    """Of one token's keys, or of its values."""
+    """The shape, dtype and device of one token's keys, or of its values."""
 
     shape: tuple[int, ...]  # batch, heads, size
     dtype: torch.dtype
@@ -55,7 +55,8 @@ class Pages:
                 self._memory = torch.zeros(shape, dtype=form.dtype, device=form.device)
         else:
             try:
-                self.capacity = max(capacity, may_grow * _RESERVED_BYTES // self.token_bytes)
+                if may_grow:
+                    self.capacity = max(capacity, _RESERVED_BYTES // self.token_bytes)
                 self._memory = reserve(self.capacity * self.token_bytes, huge_pages=False)
             except OffloadError:  # address space is limited here
                 self.capacity = capacity
@@ -63,7 +64,7 @@ class Pages:
         self.address = self.tokens(0, 1).data_ptr()
 
     def tokens(self, start: int, end: int) -> torch.Tensor:
-        """[tokens, batch, heads, size]. In RAM its storage ends with it, so a copy is small."""
+        """Returns a view, [tokens, batch, heads, size]. In RAM its storage ends where it does."""
         if isinstance(self._memory, torch.Tensor):
             return self._memory[start:end]
         count, offset = max(1, end - start) * self._elements, start * self.token_bytes
@@ -71,14 +72,14 @@ class Pages:
         return flat.view(-1, *self.form.shape)[: end - start]
 
     def states(self, start: int, end: int) -> torch.Tensor:
-        """As transformers has them."""
+        """Returns a view in transformers' order, [batch, heads, tokens, size]."""
         return self.tokens(start, end).movedim(0, -2)
 
     def copy_token(self, source: int, target: int) -> None:
         self.tokens(target, target + 1).copy_(self.tokens(source, source + 1))
 
     def find(self, states: torch.Tensor) -> range | None:
-        """The tokens of which this is a view."""
+        """Returns the tokens of which `states` is a view, or None if it lies elsewhere."""
         start, rest = divmod(states.data_ptr() - self.address, self.token_bytes)
         end = start + states.shape[-2]
         if rest or start < 0 or end > self.capacity or Form.of(states) != self.form:
@@ -87,14 +88,13 @@ class Pages:
 
 
 def can_append(new: tuple[torch.Tensor, ...]) -> bool:
-    """These keys and values have the same tokens, and need no gradient."""
+    """Whether these keys and values have the same tokens, and need no gradient."""
     count = new[0].shape[-2]
     return all(each.numel() and each.shape[-2] == count and not each.requires_grad for each in new)
 
 
 def _states(index: int, name: str) -> Any:
-    """`keys` or `values`. Once other code assigns one, both are plain attributes until the next
-    token."""
+    """Makes the property `keys` or `values`. An assignment holds until the next token."""
 
     def get(layer: "GrowingLayer") -> Any:
         return layer.pages[index].states(*layer.held) if layer.held else vars(layer)[name]
@@ -107,13 +107,15 @@ def _states(index: int, name: str) -> Any:
 
 
 class GrowingLayer(DynamicLayer):
+    """A cache layer whose keys and values lie in `Pages`, where new tokens are written in place."""
+
     keys, values = _states(0, "keys"), _states(1, "values")
     pages: tuple[Pages, ...] = ()
     forms: tuple[Form, ...] = ()
-    held: tuple[int, int] | None = None  # the first token in the pages, and the end
+    held: tuple[int, int] | None = None  # the range of the pages that holds its tokens
     window: int | None = None
-    _expected = 0  # tokens that it will have seen when the prompt has been read
-    most_tokens: int | None = None  # that it will ever hold, if that is known
+    _expected = 0  # the tokens that it will have seen when the prompt has been read
+    most_tokens: int | None = None  # a limit on the tokens that it will hold, if one is known
     _capacity = _written = 0
 
     def update(
@@ -132,13 +134,12 @@ class GrowingLayer(DynamicLayer):
         for pages, states in zip(self.pages, new, strict=True):
             pages.states(place, place + count).copy_(states)
         self.commit(count)
-        return self.pages[0].states(first, place + count), self.pages[1].states(
-            first, place + count
-        )
+        end = place + count
+        return self.pages[0].states(first, end), self.pages[1].states(first, end)
 
     def open(self, forms: tuple[Form, ...], count: int) -> tuple[int, int] | None:
-        """Makes room for these tokens. Gives the first that they see, and their own place; or None
-        if they do not go with what it holds."""
+        """Makes room for `count` tokens. Returns the index of the first token that they see and
+        their own, or None if their form differs from that of the tokens that it holds."""
         if self.held is None:
             if not self._take_over(forms, count):
                 return None
@@ -151,16 +152,18 @@ class GrowingLayer(DynamicLayer):
         return max(start, end - self.window + 1) if self.window else start, end
 
     def commit(self, count: int) -> None:
-        """The tokens that it was opened for have been written."""
+        """Appends the tokens that have been written since `open`."""
         assert self.held
-        self.held = self.held[0], (end := self.held[1] + count)
+        end = self.held[1] + count
+        self.held = self.held[0], end
         if end > self._written:
             self._written = end
 
     def take_back(self, count: int, held: int) -> None:
-        """The latest tokens stay in the pages, past the end. `held` came before them."""
+        """Goes back to the `held` tokens before the last `count`, which stay in the pages."""
         assert self.held
-        self.held = (end := self.held[1] - count) - held, end
+        end = self.held[1] - count
+        self.held = end - held, end
 
     def take_up(self, ahead: int) -> None:
         """Appends the token that lies this far past the end."""
@@ -171,7 +174,7 @@ class GrowingLayer(DynamicLayer):
         self.commit(1)
 
     def make_room(self, tokens: int) -> bool:
-        """Grows to what is expected, ahead of `update`. True if that freed the old pages."""
+        """Grows to `tokens` ahead of `update`. Returns whether that freed the old pages."""
         self._expected = tokens
         count = tokens - self.get_seq_length()
         if self.window or not self.held or self.held[1] + count <= self._capacity:
@@ -194,7 +197,7 @@ class GrowingLayer(DynamicLayer):
         self.pages = self.pages if self.held else ()
 
     def written_bytes(self) -> int:
-        """Pages stay after a crop."""
+        """Returns the memory that it takes, which a crop does not lower."""
         if self.forms[0].device.type != "cpu":
             return self._capacity * sum(each.token_bytes for each in self.pages)
         return sum(self._written * each.token_bytes + mmap.PAGESIZE for each in self.pages)
@@ -205,7 +208,7 @@ class GrowingLayer(DynamicLayer):
         return vars(self) | used | {"pages": (), "held": None}
 
     def _take_over(self, forms: tuple[Form, ...], count: int) -> bool:
-        """Of states that were assigned. After a crop they still lie in the pages."""
+        """Moves states that other code assigned into the pages, unless a crop left them there."""
         states = (self.keys, self.values)
         if any(each is None or each.requires_grad for each in states):
             return False
@@ -221,7 +224,7 @@ class GrowingLayer(DynamicLayer):
         return True
 
     def _is_wasteful(self, count: int) -> bool:
-        """A window has left a long prompt behind."""
+        """Whether a window's pages are still sized for a long prompt that it has left behind."""
         assert self.held
         return self._capacity > max(self._room_for(count), 2 * (self.held[1] - self.held[0]))
 
@@ -247,7 +250,7 @@ class GrowingLayer(DynamicLayer):
 
 
 class SlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
-    """At the end of its pages, it moves its window to new ones."""
+    """A growing layer with a window, which it moves to new pages at the end of its own."""
 
     @property
     def window(self) -> int:  # type: ignore[override]

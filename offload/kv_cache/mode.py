@@ -6,8 +6,10 @@ from offload.base.errors import UsageError
 
 
 class KvCacheMode(NamedTuple):
-    is_rounded: bool = False  # sheets are in 8 bits
-    keeps_inputs: bool = False  # of attention, in the place of its keys and values
+    """The option `kv_cache`, parsed."""
+
+    is_rounded: bool = False  # whether KV blocks are stored in 8 bits
+    keeps_inputs: bool = False  # whether attention's input is cached instead of keys and values
 
     @classmethod
     def parse(cls, name: object) -> "KvCacheMode":

@@ -1,6 +1,6 @@
 """The keys and values of earlier sequences, for later ones that begin alike.
 
-They are kept as sheets, which get the memory that no weight wants, and otherwise lie on the drive.
+They are kept as KV blocks, which get the memory that no weight wants, or else lie on the drive.
 """
 
 import copy
@@ -18,10 +18,10 @@ from offload.kv_cache.recurrent import has_states, states_of
 from offload.kv_cache.tiered import KvBlockOwner, TieredLayer, fill
 from offload.memory.paging.page import Role
 
-LEAST_TOKENS = 32  # fewer are as quickly computed again
+LEAST_TOKENS = 32  # Fewer are computed again as quickly as they are restored.
 _MOST_ENTRIES = 256
 _MOST_MARKS = 4
-_ROW_BYTES = 2048  # of a recurrent state, which a sheet takes for a token
+_ROW_BYTES = 2048  # A KV block takes this much of a recurrent state as if it were a token.
 
 
 class PrefixOwner(KvBlockOwner, Protocol):
@@ -35,7 +35,7 @@ class PrefixOwner(KvBlockOwner, Protocol):
 
 
 class _SavedStates:
-    """Of one recurrent layer."""
+    """A snapshot of one recurrent layer, in KV blocks."""
 
     def __init__(self, layer: Any, owner: PrefixOwner) -> None:
         blanks = {id(states): states.to("meta") for _, _, states in states_of(layer)}
@@ -44,9 +44,8 @@ class _SavedStates:
         for _, _, states in states_of(layer):
             flat = states.flatten().view(torch.uint8)
             rows = torch.nn.functional.pad(flat, (0, -len(flat) % _ROW_BYTES))
-            self.runs += [
-                blocks.seal(owner.pager, (rows.view(-1, _ROW_BYTES),), Role.PREFIXES, False)
-            ]
+            parts = (rows.view(-1, _ROW_BYTES),)
+            self.runs.append(blocks.seal(owner.pager, parts, Role.PREFIXES, is_rounded=False))
 
     @property
     def nbytes(self) -> int:
@@ -56,9 +55,8 @@ class _SavedStates:
         layer = copy.deepcopy(self._layer)
         for (name, key, blank), runs in zip([*states_of(layer)], self.runs, strict=True):
             shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].kv_block.forms[0].device
-            blocks.copy_out(
-                runs, 0, (rows := torch.empty(shape, dtype=torch.uint8, device=device),)
-            )
+            rows = torch.empty(shape, dtype=torch.uint8, device=device)
+            blocks.copy_out(runs, 0, (rows,))
             states = rows.flatten()[: blank.nbytes].view(blank.dtype)
             getattr(layer, name)[key] = states.view(blank.shape)
         return layer
@@ -84,11 +82,11 @@ class _Entry(NamedTuple):
 
 
 class PrefixCache:
-    """A sequence finds only those of its own scope. The scopes share one limit."""
+    """Keeps finished sequences. A sequence finds only those of its own scope."""
 
     def __init__(self, owner: PrefixOwner, itemsize: int, limit_bytes: int) -> None:
         self._owner, self._itemsize, self._limit = owner, itemsize, limit_bytes
-        self._entries: list[_Entry] = []  # the longest unused first
+        self._entries: list[_Entry] = []  # the least recently used first
 
     @property
     def held_bytes(self) -> int:
@@ -98,8 +96,8 @@ class PrefixCache:
         self._entries.clear()
 
     def find(self, ids: Sequence[int], scope: Hashable) -> tuple[int, int, Prefix]:
-        """How many of these tokens some sequence had, for how many its cache can serve, and that
-        much of its prefix."""
+        """Returns the longest start of `ids` that some sequence had, how many tokens of that can be
+        restored, and the prefix that restores them."""
         wanted, most, best = np.asarray(ids), 0, (0, -1)
         for index, (own, own_scope, prefix) in enumerate(self._entries):
             if own_scope != scope:
@@ -110,11 +108,12 @@ class PrefixCache:
             most, best = max(most, shared), max(best, (usable, index))
         if best[0] < LEAST_TOKENS:
             return most, 0, Prefix()
-        self._entries.append(entry := self._entries.pop(best[1]))
+        entry = self._entries.pop(best[1])
+        self._entries.append(entry)
         return most, best[0], entry.prefix.cut(best[0])
 
     def restore(self, cache: Any, prefix: Prefix, length: int) -> None:
-        """Into an empty cache. The next pass brings the sheets together, if they fit."""
+        """Fills an empty cache. The next pass makes its KV blocks contiguous, if they fit."""
         saved = prefix.marks.get(length, {})
         state_bytes = sum(each.nbytes for each in saved.values())
         self._owner.claim_prefix(cache, length, self._itemsize, state_bytes)
@@ -129,7 +128,7 @@ class PrefixCache:
             cache.layers[index] = states.restored()
 
     def follow(self, cache: Any, prefix: Prefix) -> None:
-        """After a pass. A window lets go of its past only once the prefix has it."""
+        """Call it after each pass. A window lets go of its past only once the prefix has it."""
         for index, layer in enumerate(cache.layers):
             if isinstance(layer, SlidingLayer) and layer.held:
                 (first, end), size = layer.held, sum(each.token_bytes for each in layer.forms)
@@ -138,6 +137,7 @@ class PrefixCache:
                     layer.drop_past()
 
     def mark(self, cache: Any, prefix: Prefix, length: int) -> None:
+        """Saves the cache's recurrent states, as they are after `length` tokens."""
         layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
         if layers and length >= LEAST_TOKENS and length not in prefix.marks:
             self._owner.open_ring(self._itemsize)
@@ -148,7 +148,7 @@ class PrefixCache:
                 del prefix.marks[place]
 
     def keep(self, ids: Sequence[int], scope: Hashable, cache: Any, prefix: Prefix) -> None:
-        """The cache holds just these tokens."""
+        """Adds an entry for `ids`, which must be just the tokens that the cache holds."""
         nbytes = self._owner.sequence_bytes(len(ids), self._itemsize)
         if len(ids) < LEAST_TOKENS or nbytes > self._limit:
             return
@@ -189,7 +189,7 @@ class PrefixCache:
 
 
 def can_keep(cache: Any) -> bool:
-    """Its layers hold keys and values, or recurrent states, or nothing; and none holds both."""
+    """Whether each layer holds keys and values, or recurrent states, or nothing, but not both."""
     return all(
         isinstance(each, GrowingLayer)
         or (has_states(each) and not hasattr(each, "keys"))
@@ -203,6 +203,7 @@ def _dummies(cache: Any) -> list[bool]:
 
 
 def shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:
+    """Returns the length of the longest common prefix."""
     length = min(len(one), len(other))
     differs = np.flatnonzero(np.asarray(one[:length]) != np.asarray(other[:length]))
     return int(differs[0]) if len(differs) else length

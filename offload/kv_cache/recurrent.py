@@ -14,7 +14,7 @@ def is_recurrent(cache: Any) -> bool:
 
 
 def holds_states(cache: Any) -> bool:
-    """Whether a pass has left recurrent states in it."""
+    """Whether a pass has left recurrent states in the cache."""
     layers = getattr(cache, "layers", ())
     return any(has_states(each) and any(states_of(each)) for each in layers)
 
@@ -24,11 +24,13 @@ def has_states(layer: Any) -> bool:
 
 
 def states_of(layer: Any) -> Iterator[tuple[str, int, torch.Tensor]]:
+    """Yields each state of a layer, with the attribute and the key under which it lies."""
     for name in _STATES:
         yield from ((name, key, e) for key, e in getattr(layer, name).items() if e is not None)
 
 
 def stack_states(layers: Sequence[Any]) -> Any:
+    """Returns one layer that holds the states of all of these, a row for each."""
     stacked = copy.copy(first := layers[0])
     for name, value in vars(first).items():
         if name not in ("keys", "values") and (isinstance(value, dict) or torch.is_tensor(value)):

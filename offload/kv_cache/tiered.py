@@ -1,4 +1,4 @@
-"""A cache layer that keeps only its latest tokens at hand, and the others in sheets."""
+"""A cache layer that keeps only its latest tokens at hand, and the others in KV blocks."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -17,18 +17,20 @@ from offload.memory.paging.pager import Pager
 
 
 class KvBlockOwner(Protocol):
+    """What a tiered layer needs from the engine."""
+
     is_rounded: bool
-    rates: Rates | None  # where the cache is on a GPU
-    hands_out_kv_blocks: bool  # the attention of this pass takes them
+    rates: Rates | None  # None unless the cache is on a GPU
+    hands_out_kv_blocks: bool  # whether this pass's attention can read KV blocks
 
     @property
     def pager(self) -> Pager: ...
 
-    def cover_gathering(self, length: int) -> None: ...
+    def cover_gathering(self, nbytes: int) -> None: ...
 
 
 class Past:
-    """A layer's tokens at one moment."""
+    """A layer's tokens at one moment: those in KV blocks, and then the latest."""
 
     def __init__(self, owner: KvBlockOwner, runs: Sequence[Run], latest: States) -> None:
         self.owner, self.runs, self.latest = owner, tuple(runs), latest
@@ -36,7 +38,7 @@ class Past:
 
     @cached_property
     def gathered(self) -> States:
-        """As transformers has them."""
+        """A contiguous copy of the keys and of the values, in transformers' order."""
         self.owner.cover_gathering(sum(self.tokens * e.stride(0) * e.itemsize for e in self.latest))
         whole = tuple(each.new_empty((self.tokens, *each.shape[1:])) for each in self.latest)
         blocks.copy_out(self.runs, 0, whole)
@@ -46,7 +48,7 @@ class Past:
 
 
 class Scattered(torch.Tensor):
-    """Keys or values that offload's attention reads sheet by sheet. Any other use gathers them."""
+    """Keys or values that offload's attention reads block by block. Other uses gather them."""
 
     past: Past
     side: int
@@ -75,7 +77,7 @@ def gathered(states: torch.Tensor) -> torch.Tensor:
 
 
 def _states(side: int, name: str) -> Any:
-    """`keys` or `values`. Other code gets a copy, and an assignment makes the layer a plain one."""
+    """Makes the property `keys` or `values`. Reading copies, and assigning ends the tiering."""
 
     def get(layer: "TieredLayer") -> Any:
         return layer.past().gathered[side] if layer.is_initialized else None
@@ -94,13 +96,13 @@ class TieredLayer(DynamicLayer):
     owner: KvBlockOwner
     runs: list[Run]
     _tail: tuple[Pages, ...]
-    _sealed: int
-    _filled: int  # of the tail
+    _sealed: int  # the tokens in KV blocks
+    _filled: int  # the tokens in the tail
     _written: int
 
     @classmethod
     def take_over(cls, layer: Any, owner: KvBlockOwner, runs: Sequence[Run] = ()) -> None:
-        """Of a layer with all of its past, or of an empty one that is given `runs`."""
+        """Makes `layer` a tiered one in place. It holds all of its past, or else gets `runs`."""
         states = (layer.keys, layer.values) if layer.get_seq_length() else ()
         own = cls._like(owner, runs)
         if states:
@@ -166,7 +168,7 @@ class TieredLayer(DynamicLayer):
         self._filled = max(0, kept - self._sealed)
 
     def take_back(self, count: int, held: int) -> None:
-        """As `GrowingLayer` does: the tokens stay in the tail, past its end."""
+        """Drops the last `count` tokens. They stay in the tail, past its end."""
         if (missing := count - self._filled) > 0:
             latest, runs, first = self._latest(), self.runs, self._sealed - missing
             self._start(self.forms, count)
@@ -221,7 +223,7 @@ class TieredLayer(DynamicLayer):
         return tuple(each.tokens(0, self._filled) for each in self._tail)
 
     def _start(self, forms: Sequence[Form], least: int = 0) -> None:
-        """With an empty tail."""
+        """Gives the layer an empty tail, with room for at least `least` tokens."""
         capacity = max(least, blocks.kv_block_tokens(sum(each.token_bytes for each in forms)))
         self._tail = tuple(Pages(form, capacity, may_grow=False) for form in forms)
         self._filled = self._written = 0
@@ -257,7 +259,7 @@ class TieredLayer(DynamicLayer):
 def fill(
     layer: GrowingLayer, runs: Sequence[Run], first: int, end: int, forms: Sequence[Form], room: int
 ) -> None:
-    """Gives an empty layer these tokens of the runs."""
+    """Gives an empty layer the tokens of the runs from `first` to `end`, and room for `room`."""
     empty = (torch.empty(0, dtype=each.dtype, device=each.device) for each in forms)
     layer.lazy_initialization(*empty)
     layer.open(tuple(forms), max(1, room))

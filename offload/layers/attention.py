@@ -38,7 +38,7 @@ _CHECKED_KEYS, _CHECKED_SIZE = 12, 16
 
 
 class Listener(Protocol):
-    """Takes the calls instead, while a block is recorded or a pack runs."""
+    """Takes attention's calls while a block is recorded or a packed batch runs."""
 
     def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any: ...
 
@@ -49,7 +49,7 @@ _current: ContextVar["OwnAttention | None"] = ContextVar("attention", default=No
 
 
 class OwnAttention:
-    """Of one model's text decoder."""
+    """offload's attention for one model's text decoder."""
 
     def __init__(self, model: Any, isa: Isa, activation_budget: ActivationBudget) -> None:
         self._isa, self._activation_budget = isa, activation_budget
@@ -76,6 +76,7 @@ class OwnAttention:
             self._listener = None
 
     def obstacle(self) -> str | None:
+        """Returns why the model must keep its own attention, or None."""
         if not self._is_known:
             return "the model does not call it through transformers' interface"
         if (name := attention_name(self._config)) is None or name not in _BACKEND.aliases:
@@ -90,6 +91,7 @@ class OwnAttention:
 
     @contextmanager
     def chosen(self, is_ours: bool = True) -> Iterator[None]:
+        """Within it the model calls our attention, or its own again if not `is_ours`."""
         name = attention_name(self._config)
         alias = _BACKEND.aliases.get(name, name)
         was_ours = _current.get() is self
@@ -106,7 +108,7 @@ class OwnAttention:
         return make(**settings)
 
     def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
-        """None where the model's own function is to run."""
+        """Returns attention's output, or None where the model's own function is to run."""
         query, keys, values, mask = operands
         sinks = options.get(_SINKS) if name == "eager" else None
         judge = partial(self._judge, name, module, query, keys, sinks, options)
@@ -129,7 +131,7 @@ class OwnAttention:
     def attend_causally(
         self, query: torch.Tensor, keys: Any, values: Any, sinks: Any, scoring: Scoring
     ) -> torch.Tensor:
-        """For one sequence of a pack."""
+        """Attends for one sequence of a packed batch."""
         is_plain = sinks is None and not scoring.softcap and not isinstance(keys, Scattered)
         is_for_torch = is_plain and self._prefers_torch(query)
         if is_for_torch and (out := attend_by_torch(query, keys, values, scoring)) is not None:
@@ -146,7 +148,7 @@ class OwnAttention:
         return attend(isa, query, gathered(keys), gathered(values), mask, sinks, scoring)
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
-        """Its own kernel is tiled too, and uses AMX."""
+        """Whether torch's kernel is the faster one. It is tiled too, and uses AMX."""
         is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
         is_ours = query.is_cpu and is_native(self._isa, query.dtype)
         return not is_ours or (is_large and self._isa.has_matrix_unit)
@@ -160,7 +162,7 @@ class OwnAttention:
         sinks: torch.Tensor | None,
         options: dict[str, Any],
     ) -> Scoring | None:
-        """How the module scores, if that is all that its function does."""
+        """Returns how the module scores, or None if its function does more than ours."""
         tensors = (key for key, value in options.items() if isinstance(value, torch.Tensor))
         if options.get("dropout") or not set(tensors).issubset(_HARMLESS_TENSORS):
             return None
@@ -170,7 +172,8 @@ class OwnAttention:
         softcap = options.get("softcap") if name == "eager" else 0
         scoring = Scoring(scale, softcap or 0, name == "sdpa" and bool(is_causal))
         original, verdicts = _original(name, module), self._verdicts.setdefault(module, {})
-        if (verdict := verdicts.get(key := (original, scoring, sinks is None))) is None:
+        key = original, scoring, sinks is None
+        if (verdict := verdicts.get(key)) is None:
             theirs = partial(original, module, **options | {"scaling": scale})
             verdict = verdicts[key] = _agrees(self._isa, theirs, query, keys, sinks, scoring)
         return scoring if verdict else None
@@ -184,7 +187,7 @@ def _agrees(
     sinks: torch.Tensor | None,
     scoring: Scoring,
 ) -> bool:
-    """In float32, with no mask and with a window that has holes, on scores small and large."""
+    """Compares `theirs` with ours in float32, with and without a mask, at many sizes of score."""
     generator, count = torch.Generator().manual_seed(0), _CHECKED_KEYS
 
     def noise(*shape: int) -> torch.Tensor:
@@ -213,7 +216,7 @@ def _agrees(
 
 
 def _builds_scores(query: Any, keys: Any, values: Any, mask: Any) -> bool:
-    """Whether torch would, for a prompt on a GPU, in a call that our tiles can take instead."""
+    """Whether torch would build all scores for a prompt on a GPU, which our tiles can avoid."""
     if query.is_cpu or query.shape[-2] == 1 or not _is_usual(query, keys, values, mask):
         return False
     return not has_fused_kernel(query, keys, values, mask if mask is None else mask[:, :1])

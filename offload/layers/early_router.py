@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from offload.devices.registry import is_out_of_memory
 from offload.layers.expert_modules import Calling, ExpertModule
 
-MOST_TOKENS = 16  # of a pass; these already name most of a layer's experts
+MOST_TOKENS = 16  # So many tokens of a pass already name most of a layer's experts.
 
 _LEAST_AGREEMENT = 0.9
 _LEAST_GAIN = 1e-3
@@ -26,7 +26,7 @@ class _Affine(NamedTuple):
 
 
 class EarlyRouter:
-    """It changes no result, so a router that cannot be understood is just left alone."""
+    """Predicts one layer's experts. A router that it cannot understand gives no prediction."""
 
     def __init__(self, found: ExpertModule) -> None:
         self._router = weakref.ref(found.router) if found.router else lambda: None
@@ -38,10 +38,9 @@ class EarlyRouter:
         # Such a layer scales its input by the router's score, which hides the norm that made it.
         self._is_scaled = found.calling is Calling.BATCHED
         self.is_calibrated = False
-        self._input: _Affine | None = (
-            None  # from the bare normalised residual to the experts' input
-        )
-        self._routed: _Affine | None = None  # and to the router's
+        # These map the bare normalised residual to the experts' input, and to the router's.
+        self._input: _Affine | None = None
+        self._routed: _Affine | None = None
         self._top_k = 0
         self._from: dict[tuple[EarlyRouter, torch.dtype], _Affine] = {}
 
@@ -52,20 +51,21 @@ class EarlyRouter:
         found = [bare, *filter(None, (_affine_of(norm(), x) for norm in self._norms))]
         own = found[-1] if self._is_scaled else min(found, key=partial(_distance_from_unit, x))
         for routed in (own, bare):
-            predict = self._ask(_apply(_between(own, routed, x.dtype), x))
-            if predict is not None and _agreement(predict, chosen) >= _LEAST_AGREEMENT:
+            predicted = self._ask(_apply(_between(own, routed, x.dtype), x))
+            if predicted is not None and _agreement(predicted, chosen) >= _LEAST_AGREEMENT:
                 self._routed = routed
                 break
         self._input, self.is_calibrated = own, True
 
     def predict(self, earlier: "EarlyRouter", x: torch.Tensor) -> torch.Tensor | None:
-        """The experts' indices, each token's surest first."""
+        """Returns expert indices, the surest first, from the input `x` of an earlier layer."""
         if not (self._routed and earlier._input) or x.shape[1] != len(self._routed.gain):
             return None
-        if (change := self._from.get(key := (earlier, x.dtype))) is None:
+        key = earlier, x.dtype
+        if (change := self._from.get(key)) is None:
             change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
-        predict = self._ask(_apply(change, x[-MOST_TOKENS:]))
-        return None if predict is None else predict.t().reshape(-1)
+        predicted = self._ask(_apply(change, x[-MOST_TOKENS:]))
+        return None if predicted is None else predicted.t().reshape(-1)
 
     def _ask(self, x: torch.Tensor) -> torch.Tensor | None:
         router: Any = self._router()
@@ -83,9 +83,9 @@ class EarlyRouter:
             scores = [e for e in outputs if e.is_floating_point() and e.shape[1] > self._top_k]
             return scores[0].topk(self._top_k).indices if scores else None
         weights = next((each for each in narrow if each.is_floating_point()), None)
-        return (
-            indices if weights is None else indices.gather(1, weights.argsort(1, descending=True))
-        )
+        if weights is None:
+            return indices
+        return indices.gather(1, weights.argsort(1, descending=True))
 
 
 def _attempt(function: Any, x: torch.Tensor) -> Any:
@@ -98,7 +98,7 @@ def _attempt(function: Any, x: torch.Tensor) -> Any:
 
 
 def _affine_of(norm: Any, x: torch.Tensor) -> _Affine | None:
-    """Alternating signs pass through any norm unchanged, but for its gain and shift."""
+    """Measures a norm's gain and shift, which are all that it does to alternating signs."""
     signs = (torch.arange(x.shape[1], device=x.device) % 2 * 2 - 1).float()
     both = _attempt(getattr(norm, "forward", None), torch.stack((signs, -signs))[None].to(x.dtype))
     if not torch.is_tensor(both) or both.shape != (1, 2, x.shape[1]):
@@ -125,5 +125,5 @@ def _apply(affine: _Affine, x: torch.Tensor) -> torch.Tensor:
     return torch.addcmul(affine.shift, x, affine.gain)
 
 
-def _agreement(predict: torch.Tensor, chosen: torch.Tensor) -> float:
-    return float((predict[:, :, None] == chosen[:, None, :]).any(2).float().mean())
+def _agreement(predicted: torch.Tensor, chosen: torch.Tensor) -> float:
+    return float((predicted[:, :, None] == chosen[:, None, :]).any(2).float().mean())

@@ -16,6 +16,7 @@ from offload.tensor.weight import Weight
 def make_layer(
     found: ExpertModule, before: Sequence[ExpertLayer], is_decoding: bool
 ) -> ExpertLayer:
+    """Describes a module's experts, numbered on from those of the layers `before` it."""
     first = before[-1].numbers.stop if before else 0
     if found.stacks:
         parts = list(
@@ -56,9 +57,11 @@ def describe_experts(
 
 
 def _slot_sizes(layers: Sequence[ExpertLayer]) -> tuple[int, ...]:
-    """Experts of one length share a size. Any number of slots has the same share of each layer,
-    and of a layer the larger experts, which were given more bits for being used more. The first
-    two hold any expert."""
+    """Returns the bytes of each cache slot, in the order in which slots are added.
+
+    Any number of slots holds the same share of each layer, and within a layer the larger experts,
+    which were given more bits for being used more. The first two slots hold any expert.
+    """
     sizes: dict[int, int] = {}
     ranked = []
     for layer in layers:

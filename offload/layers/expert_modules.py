@@ -26,6 +26,8 @@ _TOP_K_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "mo
 
 
 class Calling(Enum):
+    """How a model calls its experts."""
+
     ROUTED = auto()  # (x, chosen, weights), as transformers' ExpertsInterface has it
     BATCHED = auto()  # one copy of the tokens for each expert, zero where it was not chosen
     ONE_BY_ONE = auto()  # a module for each expert
@@ -33,13 +35,15 @@ class Calling(Enum):
 
 @dataclass(frozen=True)
 class ExpertModule:
+    """A layer's experts as they were found in the model, and the modules around them."""
+
     module: Any
     calling: Calling
     stacks: dict[str, OffloadedTensor]  # up, down and any biases, with a slice for each expert
     members: list[list[OffloadedTensor]]  # or else each expert's own matrices
     top_k: int
     router: nn.Module | None
-    block: nn.Module | None  # that calls the router and the experts
+    block: nn.Module | None  # the module that calls the router and the experts
     norms: list[nn.Module]  # one of them probably makes the experts' input
 
     @property
@@ -48,7 +52,7 @@ class ExpertModule:
 
     @property
     def small_parameters(self) -> Iterator[torch.Tensor]:
-        """Those that stay plain: they are used between the experts' own steps."""
+        """The parameters that stay plain tensors, since they are used between experts' steps."""
         if self.router:
             yield from self.router.parameters()
         if self.stacks:
@@ -59,7 +63,7 @@ class ExpertModule:
         return activate(self.module, self.calling, values)
 
     def shapes(self) -> list[ExpertShape | None]:
-        """Each expert's. None where the model's own code multiplies by each part."""
+        """Returns each expert's shape, or None where the model's own code runs the expert."""
         if not self.stacks:
             return [None] * len(self.members)
         up, down, *biases = self.stacks.values()
@@ -92,7 +96,7 @@ def activate(module: Any, calling: Calling, values: torch.Tensor) -> torch.Tenso
 
 
 def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]:
-    """Also gives the classes that seem to hold experts, in a layout that is not known."""
+    """Returns the expert modules, and the classes that seem to hold experts in unknown ways."""
     found, unknown, modules = [], set(), dict(model.named_modules())
     known: set[nn.Module] = set()
     for path, module in modules.items():
@@ -117,7 +121,8 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
 
 
 def _apart(found: list[ExpertModule]) -> set[nn.Module]:
-    """A weight can lie in only one expert's slot, so modules must share all of theirs or none."""
+    """Returns the modules that share all of their weights or none, as a weight has only one
+    slot."""
     places = {
         each.module: tuple(_place(part) for tensor in each.tensors for part in parts_of(tensor))
         for each in found
@@ -146,7 +151,7 @@ def _stacks_of(module: Any) -> dict[str, OffloadedTensor]:
 
 
 def _is_stack(tensor: Any, ndim: int) -> bool:
-    """Each expert must be one run of whole rows, as they are stored."""
+    """Whether each expert's slice is one run of whole rows, as they are stored."""
     if not isinstance(tensor, OffloadedTensor) or tensor.ndim != ndim:
         return False
     if (weight := tensor.offloaded_storage.weight) is None:
@@ -155,22 +160,20 @@ def _is_stack(tensor: Any, ndim: int) -> bool:
     layout, stored = tensor.view_of, tensor.view_of.in_storage_order()
     if min(layout.shape) < 2 or not stored.is_contiguous or layout.stride[0] != stored.stride[0]:
         return False
-    size, extents = (
-        row_bytes(weight.encoding, stored.shape[-1]),
-        weight.extents_of(layout.offset, layout.end),
-    )
+    size = row_bytes(weight.encoding, stored.shape[-1])
+    extents = weight.extents_of(layout.offset, layout.end)
     can_cut = weight.can_cut(layout.offset, layout.end, stored.shape[-1])
     return can_cut and all(each.length % size == 0 for each in extents)
 
 
 def parts_of(stack: OffloadedTensor) -> list[OffloadedTensor]:
-    """Its slices, if they are stored in different ways. Else itself."""
+    """Returns the stack's slices if they are stored in different ways, and else the stack."""
     origin = stack.offloaded_storage.origin
     return origin.inputs if isinstance(origin, Recipe) and origin.is_stack else [stack]
 
 
 def _is_batched(module: Any) -> bool:
-    """Tries the module's own code on two small experts."""
+    """Whether the module's own code, tried on two small experts, follows `Calling.BATCHED`."""
     if len(inspect.signature(module.forward).parameters) != 1 or not hasattr(module, "act_fn"):
         return False
     generator, hidden = torch.Generator().manual_seed(0), module.gate_up_proj.shape[1]
@@ -233,7 +236,7 @@ def _norms(around: list[nn.Module]) -> list[nn.Module]:
 
 
 def _top_k(holders: list[Any]) -> int:
-    """Only the plan needs this, so a guess will do."""
+    """Returns how many experts a token takes. Only the plan needs this, so an estimate will do."""
     for holder in holders:
         for name in _TOP_K_NAMES:
             if type(value := getattr(holder, name, None)) is int and value > 0:

@@ -41,7 +41,7 @@ class TensorContext:
         self.is_started = False
         self.is_recording = False
         self.is_converting = False
-        self.changes = 0  # how many times a weight has ceased to be what is stored
+        self.changes = 0  # how many times a weight has come to differ from its file
 
     def start(self, backend: Backend) -> None:
         """From now on the tensors are multiplied, read and written within the budget."""

@@ -1,4 +1,4 @@
-"""Uses of a trained handle whose gradient goes straight to pages, without being made whole.
+"""Uses of a trained offloaded tensor whose gradient goes to pages without being made whole.
 
 Any other use leaves the gradient to autograd, and it is paged when it arrives.
 """
@@ -36,7 +36,7 @@ def make_trainable(parameter: OffloadedTensor) -> None:
 
 
 def gradient_of(parameter: Any) -> None:
-    """Makes `.grad`, if there is one, a paged handle that lies as the parameter does."""
+    """Makes `.grad`, if there is one, a paged tensor that is laid out as the parameter is."""
     if (given := parameter.grad) is not None and not _is_paged_like(given, parameter):
         _start_gradient(parameter)
         parameter.grad.copy_(given)
@@ -55,7 +55,7 @@ def _start_gradient(parameter: OffloadedTensor) -> None:
 
 
 def _gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
-    """Only within the pager's `working`."""
+    """Returns these rows of the gradient. Call it within the pager's `working`."""
     gradient_of(parameter)
     if parameter.grad is None:
         _start_gradient(parameter)
@@ -67,7 +67,7 @@ def _gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
 
 
 class _WeightGradient(torch.autograd.Function):
-    """Stands before the product, so that recomputing a block can stop short of its last one."""
+    """Stands before the matmul, so that recomputing a block can stop short of its last one."""
 
     @staticmethod
     def forward(
@@ -109,15 +109,10 @@ class _Matmul(torch.autograd.Function):
         if ctx.rows.array.version != ctx.version:
             raise UsageError("A weight has changed since the forward pass of this backward.")
         gradient = gradient.contiguous()
-        if not ctx.needs_input_grad[0]:
-            return None, gradient, None, None, None
-        return (
-            paged_matmul.multiply(gradient, ctx.rows, not ctx.transposed),
-            gradient,
-            None,
-            None,
-            None,
-        )
+        for_x = None
+        if ctx.needs_input_grad[0]:
+            for_x = paged_matmul.multiply(gradient, ctx.rows, not ctx.transposed)
+        return for_x, gradient, None, None, None
 
 
 class _LookUp(torch.autograd.Function):
@@ -147,16 +142,13 @@ class _LookUp(torch.autograd.Function):
 
 
 def _owner(weight: Any) -> OffloadedTensor | None:
-    """The trained parameter that this is, or is a view of."""
+    """Returns the trained parameter that `weight` is, or is a view of."""
     if not (isinstance(weight, OffloadedTensor) and weight.requires_grad):
         return None
     owner = weight if weight.is_leaf else weight._base
-    is_parameter = (
-        isinstance(owner, OffloadedTensor)
-        and owner.is_leaf
-        and owner.offloaded_storage is weight.offloaded_storage
-    )
-    if not (is_parameter and (owner := cast(OffloadedTensor, owner)).is_whole):
+    if not (isinstance(owner, OffloadedTensor) and owner.is_leaf):
+        return None
+    if owner.offloaded_storage is not weight.offloaded_storage or not owner.is_whole:
         return None
     # A hook wants a whole gradient.
     if owner._backward_hooks or not owner.offloaded_storage.context.is_started:

@@ -1,6 +1,6 @@
 """A tensor whose elements are not in memory.
 
-Products go to the kernels, views and casts stay lazy, and any other use reads a copy.
+Matmuls go to the kernels, views and casts stay lazy, and any other use reads a copy.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Operand(NamedTuple):
-    """A handle as the kernels take it."""
+    """An offloaded matrix as the kernels take it."""
 
     weight: Weight
     span: Span
@@ -39,6 +39,8 @@ class Operand(NamedTuple):
 
 
 class OffloadedTensor(torch.Tensor):
+    """A view, `view_of`, of an `offloaded_storage`. To torch it is a tensor like any other."""
+
     offloaded_storage: OffloadedStorage
     view_of: Layout
     _operand: Operand | None
@@ -65,13 +67,10 @@ class OffloadedTensor(torch.Tensor):
 
     @classmethod
     def of(cls, context: TensorContext, stored: StoredTensor) -> "OffloadedTensor":
-        """Its columns are as stored."""
+        """Returns an offloaded tensor for one that is stored in a checkpoint."""
         layout = Layout(stored.shape, stored.stride)
-        shape = (
-            layout.in_storage_order().shape
-            if isinstance(stored.encoding, QuantType)
-            else layout.shape
-        )
+        is_quantized = isinstance(stored.encoding, QuantType)
+        shape = layout.in_storage_order().shape if is_quantized else layout.shape
         weight = Weight([stored.extent], stored.encoding, shape[-1] if shape else 1)
         return cls(OffloadedStorage(context, weight, weight.dtype), layout)
 
@@ -79,7 +78,7 @@ class OffloadedTensor(torch.Tensor):
         self.offloaded_storage, self.view_of, self._operand = storage, layout, None
 
     def read(self, device: torch.device | None = None) -> torch.Tensor:
-        """The values as a plain tensor: a copy, unless the handle has been written to."""
+        """Returns the values as a plain tensor, which is a copy unless it has been written to."""
         return self.offloaded_storage.read(self.view_of, device or self.offloaded_storage.device)
 
     def lazy_copy(
@@ -89,36 +88,34 @@ class OffloadedTensor(torch.Tensor):
 
     @property
     def is_whole(self) -> bool:
-        """It has each element of its contents once."""
+        """Whether it has each element of its storage exactly once."""
         layout = self.view_of
         is_dense = not layout.offset and layout.in_storage_order().is_contiguous
         return is_dense and layout.end == self.offloaded_storage.numel
 
     def paged(self) -> PagedArray:
-        if self.offloaded_storage.pages and not self.offloaded_storage.borrows:
-            return self.offloaded_storage.pages
-        sizes = self.view_of.in_storage_order().shape
-        weight = self.offloaded_storage.weight
-        is_own = self.is_whole or not weight
-        return self.offloaded_storage.page(
-            sizes[-1] if sizes and is_own else weight.row_length if weight else 1
-        )
+        """Returns the storage's own pages, which it makes if there are none."""
+        storage = self.offloaded_storage
+        if storage.pages and not storage.borrows:
+            return storage.pages
+        sizes, weight = self.view_of.in_storage_order().shape, storage.weight
+        if sizes and (self.is_whole or not weight):
+            return storage.page(sizes[-1])
+        return storage.page(weight.row_length if weight else 1)
 
     def paged_rows(self) -> tuple[Rows, bool] | None:
-        """And whether they are transposed. None unless it is a matrix of whole paged rows."""
-        if not (
-            (pages := self.offloaded_storage.pages)
-            and (found := self.view_of.as_rows(pages.row_length))
-        ):
+        """Returns its rows and whether they are transposed, if it is a matrix of paged rows."""
+        pages = self.offloaded_storage.pages
+        if not pages or not (found := self.view_of.as_rows(pages.row_length)):
             return None
         return Rows(pages, *found[:2]), found[2]
 
     def zeros(self, role: Role, dtype: torch.dtype | None = None) -> "OffloadedTensor":
-        """Paged as this whole handle is."""
+        """Returns a tensor of zeros that is paged as this whole tensor is."""
         return OffloadedTensor(self.offloaded_storage.zeros(role, dtype), self.view_of)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-        """x @ self.T + bias by the kernels, or None if they do not apply. Autograd sees nothing."""
+        """Returns x @ self.T + bias, or None if the kernels do not apply. Autograd sees nothing."""
         storage = self.offloaded_storage
         paged = self.paged_rows() if storage.pages else None
         operand = self.operand()
@@ -154,7 +151,7 @@ class OffloadedTensor(torch.Tensor):
         return out if bias is None else out.add_(bias)
 
     def operand(self) -> Operand | None:
-        """None unless it is a matrix of whole rows, as they are stored."""
+        """Returns it for the kernels, or None unless it is a matrix of whole stored rows."""
         return None if self.offloaded_storage.is_changed else self._operand or self._as_operand()
 
     def _shortcut(self) -> Shortcut | None:
@@ -206,9 +203,8 @@ class OffloadedTensor(torch.Tensor):
 
     def _set_data(self, value: torch.Tensor) -> None:
         if not isinstance(value, OffloadedTensor):
-            storage = OffloadedStorage(
-                self.offloaded_storage.context, None, value.dtype, self.offloaded_storage.device
-            )
+            old = self.offloaded_storage
+            storage = OffloadedStorage(old.context, None, value.dtype, old.device)
             storage.write(value.detach().contiguous())
             value = OffloadedTensor(storage, Layout.contiguous(value.shape))
             if storage.context.pages_writes and value.is_floating_point():
@@ -265,7 +261,7 @@ class OffloadedTensor(torch.Tensor):
 
 
 def _context_in(args: tuple[Any, ...], kwargs: Any) -> TensorContext:
-    """Returns that of the first offloaded tensor among an operator's arguments."""
+    """Returns the context of the first offloaded tensor among an operator's arguments."""
     found = next((each for each in args if isinstance(each, OffloadedTensor)), None)
     if found is None:
         found = next(e for e in tree_leaves((args, kwargs)) if isinstance(e, OffloadedTensor))

@@ -1,4 +1,4 @@
-"""What each torch operator does when it is given a handle."""
+"""What each torch operator does when it is given an offloaded tensor."""
 
 import math
 from collections.abc import Callable
@@ -34,6 +34,7 @@ def new_context(isa: Isa, has_data: bool = True) -> TensorContext:
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator the cheapest way: by a rule, lazily, page by page, or else on copies."""
     if (special := _SPECIAL.get(func)) and (result := special(*args, **kwargs)) is not None:
         return result
     # In inference mode, composite operators such as `linear` and `to` arrive whole.
@@ -72,11 +73,7 @@ def _run_at(device: torch.device, func: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def _largest_activation(func: Any, args: tuple[Any, ...]) -> int:
-    plain = [
-        arg
-        for arg in args
-        if isinstance(arg, torch.Tensor) and not isinstance(arg, OffloadedTensor)
-    ]
+    plain = (e for e in args if torch.is_tensor(e) and not isinstance(e, OffloadedTensor))
     largest = max((tensor.nbytes for tensor in plain), default=0)
     if func is aten.convolution.default:
         x, weight, _, stride, _, _, transposed, _, groups = args
@@ -150,9 +147,8 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Offload
         return None
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
     recipe = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
-    storage = OffloadedStorage(
-        inputs[0].offloaded_storage.context, recipe, result.dtype, inputs[0].device
-    )
+    context = inputs[0].offloaded_storage.context
+    storage = OffloadedStorage(context, recipe, result.dtype, inputs[0].device)
     return OffloadedTensor(storage, Layout.contiguous(result.shape))
 
 
@@ -198,9 +194,8 @@ def _copy_pages(tensor: OffloadedTensor, dtype: torch.dtype | None = None) -> An
 def _mm(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
     if isinstance(right, OffloadedTensor):
         shape, stride, offset = right.view_of
-        return OffloadedTensor(
-            right.offloaded_storage, Layout(shape[::-1], stride[::-1], offset)
-        ).linear(left, bias)
+        transposed = Layout(shape[::-1], stride[::-1], offset)
+        return OffloadedTensor(right.offloaded_storage, transposed).linear(left, bias)
     if isinstance(left, OffloadedTensor) and bias is None:
         product = left.linear(right.t(), None)
         return None if product is None else product.t().contiguous()
@@ -216,11 +211,8 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
         return _look_up_paged(table, indices, wraps)
     if not isinstance(table, OffloadedTensor) or (weight := table.offloaded_storage.weight) is None:
         return None
-    (shape, stride, offset), length, context = (
-        table.view_of,
-        weight.row_length,
-        table.offloaded_storage.context,
-    )
+    shape, stride, offset = table.view_of
+    length, context = weight.row_length, table.offloaded_storage.context
     if shape[1:] != (length,) or stride != (length, 1) or offset % length or context.is_recording:
         return None
     if not _is_index(indices) or not (context.is_started and context.reader.can_look_up(weight)):
@@ -233,19 +225,15 @@ def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Te
             _check_rows(indices.flatten().tolist(), 0, shape[0])
         if (found := context.reader.gather(weight, first, shape[0], indices)) is not None:
             return found.to(table.dtype)
-    _check_rows(rows := indices.flatten().tolist(), -shape[0] if wraps else 0, shape[0])
+    rows = indices.flatten().tolist()
+    _check_rows(rows, -shape[0] if wraps else 0, shape[0])
     found = context.reader.look_up(weight, [first + row % shape[0] for row in rows])
     return found.to(device, table.dtype).view(*indices.shape, length)
 
 
 def _look_up_paged(table: OffloadedTensor, indices: Any, wraps: bool) -> torch.Tensor | None:
-    found = table.paged_rows()
-    if (
-        not found
-        or found[1]
-        or not _is_index(indices)
-        or table.offloaded_storage.context.is_recording
-    ):
+    found, context = table.paged_rows(), table.offloaded_storage.context
+    if not found or found[1] or not _is_index(indices) or context.is_recording:
         return None
     flat, count = indices.flatten().cpu(), len(table)
     _check_rows(flat.tolist(), -count if wraps else 0, count)
@@ -264,11 +252,10 @@ def _check_rows(rows: list[int], least: int, count: int) -> None:
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
-    """In slices: transformers compares the two copies of a tied weight."""
-    if (
-        not (isinstance(first, OffloadedTensor) and isinstance(second, OffloadedTensor))
-        or first.ndim == 0
-    ):
+    """Compares in slices, since transformers compares the two copies of a tied weight."""
+    if not (isinstance(first, OffloadedTensor) and isinstance(second, OffloadedTensor)):
+        return None
+    if first.ndim == 0:
         return None
     if first.shape != second.shape or not first.offloaded_storage.context.has_data:
         return first.shape == second.shape
@@ -288,23 +275,18 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
         return None
     sources: list[tuple[Weight, int, int]] = []
     for part in parts:
-        if (
-            not isinstance(part, OffloadedTensor)
-            or (weight := part.offloaded_storage.weight) is None
-        ):
+        if not isinstance(part, OffloadedTensor) or not (weight := part.offloaded_storage.weight):
             return None
         others = (part.shape[:dim], part.shape[dim + 1 :], part.dtype)
         if others != (first.shape[:dim], first.shape[dim + 1 :], first.dtype):
             return None
         offset, run = part.view_of.offset, math.prod(part.shape[dim:])
-        if not part.view_of.is_contiguous or not weight.can_cut(
-            offset, offset + run, part.shape[-1]
+        if not (
+            part.view_of.is_contiguous and weight.can_cut(offset, offset + run, part.shape[-1])
         ):
             return None
-        if sources and (
-            weight.encoding is not sources[0][0].encoding
-            or (weight.is_packed and dim == first.ndim - 1)
-        ):
+        splits_blocks = weight.is_packed and dim == first.ndim - 1
+        if sources and (weight.encoding is not sources[0][0].encoding or splits_blocks):
             return None
         sources.append((weight, offset, run))
     extents = [
@@ -315,10 +297,7 @@ def _join(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:
     ]
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     joined = Weight(extents, sources[0][0].encoding, shape[-1])
-    return OffloadedTensor(
-        OffloadedStorage(first.offloaded_storage.context, joined, first.dtype, first.device),
-        Layout.contiguous(shape),
-    )
+    return OffloadedTensor(first.offloaded_storage.made_by(joined), Layout.contiguous(shape))
 
 
 def _stack(parts: list[torch.Tensor], dim: int = 0) -> OffloadedTensor | None:

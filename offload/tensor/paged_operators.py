@@ -1,4 +1,4 @@
-"""Operators on paged handles, a page at a time. With these, torch's own optimizers work."""
+"""Operators on paged tensors, a page at a time. With these, torch's own optimizers work."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -22,11 +22,8 @@ _OVERWRITING = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 
 
 def is_paged(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, OffloadedTensor)
-        and tensor.offloaded_storage.pages is not None
-        and tensor.is_whole
-    )
+    is_offloaded = isinstance(tensor, OffloadedTensor)
+    return is_offloaded and tensor.offloaded_storage.pages is not None and tensor.is_whole
 
 
 def takes_lists(func: Any, args: tuple[Any, ...]) -> bool:
@@ -34,7 +31,7 @@ def takes_lists(func: Any, args: tuple[Any, ...]) -> bool:
 
 
 def run_in_turn(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An operator over lists of tensors, on one of each at a time."""
+    """Runs an operator over lists of tensors on one tensor of each list at a time."""
     count, results = len(args[0]), list[Any]()
     for index in range(count):
         own = [
@@ -48,7 +45,8 @@ def run_in_turn(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def run_by_page(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]
 ) -> Any:
-    """Gives the result, or `targets`; None unless it is elementwise, on arrays that lie alike."""
+    """Runs an elementwise operator on tensors that are paged alike, or else returns None. It
+    returns the new result, or `targets` for an operator that writes to those."""
     name, (leaves, tree) = _name(func), tree_flatten((args, kwargs))
     is_elementwise = torch.Tag.pointwise in func.tags or name in _OVERWRITING
     if not (is_elementwise or name.startswith(_OVER_LISTS)) or name in _REDUCTIONS:
@@ -125,7 +123,7 @@ def norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False, 
 
 
 def scale(tensor: Any, factor: Any) -> Any:
-    """Clipping a gradient moves no bytes."""
+    """Only notes a gradient's factor, so that clipping it moves no bytes."""
     is_number = not isinstance(factor, torch.Tensor) or factor.ndim == 0
     if not (is_number and _is_gradient(tensor)):
         return None
@@ -141,7 +139,7 @@ def clear(tensor: Any) -> Any:
 
 
 def filled(tensor: Any, value: float = 0, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    """An optimizer's state."""
+    """Returns a paged tensor for `zeros_like` and its kin, which make an optimizer's state."""
     if not is_paged(tensor) or device not in (None, tensor.device):
         return None
     if not (dtype or tensor.dtype).is_floating_point:
@@ -169,7 +167,7 @@ def _lie_alike(tensor: OffloadedTensor, leader: OffloadedTensor) -> bool:
 
 
 def _as_rows(tensor: torch.Tensor, leader: OffloadedTensor, is_target: bool) -> torch.Tensor | None:
-    """Its elements in the order of the leader's pages."""
+    """Returns the tensor's elements in the order of the leader's pages, if that is possible."""
     shape = leader.paged().rows, leader.paged().row_length
     if torch.broadcast_shapes(tensor.shape, leader.shape) != leader.shape:
         return None
@@ -186,7 +184,7 @@ def _as_rows(tensor: torch.Tensor, leader: OffloadedTensor, is_target: bool) -> 
 def _borrow(
     part: torch.Tensor, device: torch.device, leases: ExitStack, whole: Any, targets: list[Any]
 ) -> torch.Tensor:
-    """An operand as the pages are. What is written to it goes back."""
+    """Returns an operand in the pages' precision and on their device. A target is copied back."""
     part = part.read(device) if isinstance(part, OffloadedTensor) else part
     is_narrow = part.is_floating_point() and part.itemsize < 4
     moved = part.to(device, torch.float32 if is_narrow else part.dtype)

@@ -22,7 +22,7 @@ class _Deferred(torch.UntypedStorage):
 
 
 def is_torch_saving() -> bool:
-    """Any other pickler would find the storage empty."""
+    """Whether `torch.save` is the pickler. Any other would find the storage empty."""
     frame: Any = sys._getframe()
     while frame and frame.f_code is not torch.serialization._save.__code__:
         frame = frame.f_back
@@ -30,7 +30,7 @@ def is_torch_saving() -> bool:
 
 
 def reduce_lazily(like: torch.Tensor, read: Callable[[], torch.Tensor]) -> Any:
-    """The file holds a plain tensor."""
+    """Returns what `__reduce_ex__` must, for the file to hold `read()` as a plain tensor."""
     deferred = _Deferred(like.numel() * like.itemsize, device="meta")
     deferred.read = read
     storage = torch.storage.TypedStorage(wrap_storage=deferred, dtype=like.dtype, _internal=True)

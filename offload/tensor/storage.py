@@ -1,5 +1,5 @@
-"""What a handle stands for: elements in a file, a recipe for them, or what was written, which
-lies in memory or in pages."""
+"""What an offloaded tensor stands for: elements in a file, a conversion of those, or values that
+were written, which lie in memory or in pages."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from offload.tensor.weight import Weight
 
 
 class Layout(NamedTuple):
-    """A strided view of flat contents."""
+    """A strided view of a flat storage, in elements."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -43,7 +43,8 @@ class Layout(NamedTuple):
         return sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
 
     def as_rows(self, length: int) -> tuple[int, int, bool] | None:
-        """The first row, their number and whether it is transposed, if it is a matrix of them."""
+        """Returns the first row, the number of rows and whether it is transposed, if it is a matrix
+        made of whole rows of this length."""
         if len(self.shape) != 2 or 0 in self.shape:
             return None
         (outputs, inputs), stride = self.shape, self.stride
@@ -60,27 +61,27 @@ class Layout(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """Multiplies by a recipe's matrix without making it."""
+    """Multiplies by a converted matrix without making it."""
 
-    multiply: Callable[..., torch.Tensor]  # takes x, and then the recipe's inputs
+    multiply: Callable[..., torch.Tensor]  # takes x, and then the conversion's inputs
     shape: tuple[int, ...]
-    copied_bytes: int = 0  # of the inputs, that it reads in full
+    copied_bytes: int = 0  # the bytes of the inputs that it reads in full
 
 
 class Recipe(NamedTuple):
     """A conversion that is not a plain gather of bytes. It is applied after each read."""
 
     compute: Callable[[torch.device], torch.Tensor]
-    inputs: list[Any]  # the handles that it reads
+    inputs: list[Any]  # the offloaded tensors that it reads
     numel: int
     shortcut: Shortcut | None = None
-    is_stack: bool = False  # of its inputs, which are stored in different ways
+    is_stack: bool = False  # whether it only stacks inputs that are stored in different ways
 
 
 class OffloadedStorage:
-    """Shared by a handle and its views, like a tensor's storage.
+    """The elements that an offloaded tensor and its views share, like a tensor's storage.
 
-    The origin never changes, so a cast or a copy is just new contents with the same origin.
+    The origin never changes, so a cast or a copy is just a new storage with the same origin.
     """
 
     def __init__(
@@ -95,12 +96,12 @@ class OffloadedStorage:
         self.dtype, self.device = dtype, device
         self.written: torch.Tensor | None = None
         self.pages: PagedArray | None = None  # in float32, whatever the dtype is
-        self.borrows = False  # those of other contents, of which these are a cast
-        self._client = object()  # names the claim without keeping these contents alive
+        self.borrows = False  # whether the pages belong to a storage of which this is a cast
+        self._client = object()  # names the claim without keeping this storage alive
 
     @property
     def weight(self) -> Weight | None:
-        """The stored weight, while that is what these contents equal."""
+        """The checkpoint's weight, as long as this storage equals it."""
         return self.origin if not self.is_changed and isinstance(self.origin, Weight) else None
 
     @property
@@ -149,7 +150,7 @@ class OffloadedStorage:
         return [each.lazy_copy(self.dtype, self.device) for each in self.origin.inputs]
 
     def bytes_to_read(self, layout: Layout) -> int:
-        """The memory that `read` takes."""
+        """Returns the bytes of memory that `read` takes for this view."""
         if self.written is not None:
             return 0
         if self.pages:
@@ -163,7 +164,7 @@ class OffloadedStorage:
         assert self.origin is not None
         cast = 0 if self.dtype is self.origin.dtype else self.dtype.itemsize
         begin, end = self.origin.bytes_of(layout.offset, layout.end)
-        packed = (end - begin) * self.origin.is_packed
+        packed = end - begin if self.origin.is_packed else 0
         return (layout.end - layout.offset) * (self.origin.dtype.itemsize + cast) + packed
 
     def read(self, layout: Layout, device: torch.device) -> torch.Tensor:
@@ -184,7 +185,7 @@ class OffloadedStorage:
         return flat.as_strided(layout.shape, layout.stride, offset)
 
     def make_writable(self) -> None:
-        """Moves the contents into memory for good, at the budget's expense. The file stays."""
+        """Moves the values into memory for good, at the budget's expense. The file stays."""
         if self.written is not None:
             return
         whole = Layout.contiguous((self.numel,))
@@ -198,7 +199,7 @@ class OffloadedStorage:
         self.context.note_change()
 
     def page(self, row_length: int) -> PagedArray:
-        """Gives the contents pages of their own, if they have none. The file stays."""
+        """Gives the storage pages of its own, if it has none. The file stays."""
         if self.pages and not self.borrows:
             return self.pages
         numel, weight, context = self.numel, self.weight, self.context
@@ -206,7 +207,8 @@ class OffloadedStorage:
         source = partial(context.read, weight, device=CPU) if weight else None
         pages = PagedArray(context.memory.pager, shape, Role.WEIGHTS, source=source)
         if self.pages:
-            for start in range(0, numel, size := pages.step * pages.row_length):
+            size = pages.step * pages.row_length
+            for start in range(0, numel, size):
                 stop = min(numel, start + size)
                 pages.write(start, self.pages.read(start, stop, torch.float32, CPU))
         elif not weight:
@@ -219,7 +221,7 @@ class OffloadedStorage:
         return pages
 
     def put(self, layout: Layout, values: torch.Tensor) -> None:
-        """Writes a view of paged contents."""
+        """Writes a view of a paged storage."""
         assert self.pages
         if layout.is_contiguous:
             return self.pages.write(layout.offset, values.reshape(-1))
@@ -227,7 +229,7 @@ class OffloadedStorage:
         flat.as_strided(layout.shape, layout.stride).copy_(values)
         return self.pages.write(layout.offset, flat)
 
-    def _claim(self, length: int) -> None:
+    def _claim(self, nbytes: int) -> None:
         if self.context.is_started:
             purpose = "A weight that is changed, or whose address is taken, stays in memory. That"
-            self.context.memory.claim(self, self._client, self.device, length, purpose)
+            self.context.memory.claim(self, self._client, self.device, nbytes, purpose)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from offload.integrations.keywords import tensors_in
 
 META = torch.device("meta")
-MOST_OPERATORS = 10_000  # in one pass; only a loop over its tokens takes more
+MOST_OPERATORS = 10_000  # Only a pass that loops over its tokens runs more.
 
 _aten = torch.ops.aten
 _Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
@@ -34,20 +34,23 @@ class Allocation(NamedTuple):
 
 
 class AllocationLog(TorchDispatchMode):
-    """Where the code asks for a tensor's values, it gets ones.
+    """Records the tensors that operators make. Code that asks for values gets ones.
 
-    What is computed from weights alone is left out, since offload keeps their casts and views
-    lazy and claims their copies itself.
+    What is computed from weights alone is left out, since offload keeps their casts and views lazy
+    and claims their copies itself.
     """
 
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__()
-        self.owner: object = None  # of what is allocated from now on
+        self._owner: object = None  # the block to which new allocations are charged
         self.live: dict[int, Allocation] = {}  # by the id of the storage
         self._events: list[tuple[int, int]] = []  # an allocation's number, and the change in bytes
         self._of_weights = weakref.WeakSet(each.untyped_storage() for each in weights)
         self._references: dict[int, Any] = {}
         self._operators = 0
+
+    def charge_to(self, owner: object) -> None:
+        self._owner = owner
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -56,7 +59,7 @@ class AllocationLog(TorchDispatchMode):
             yield
 
     def peak_without(self, left_out: Collection[Allocation | None]) -> int:
-        """The most bytes that were alive at once."""
+        """Returns the most bytes that were alive at once, but for these allocations."""
         numbers = {each.number for each in left_out if each}
         changes = (change for number, change in self._events if number not in numbers)
         return max(itertools.accumulate(changes), default=0)
@@ -89,7 +92,7 @@ class AllocationLog(TorchDispatchMode):
             self._events.append((number, -nbytes))
 
         self._events.append((number, nbytes))
-        self.live[key] = Allocation(number, nbytes, self.owner)
+        self.live[key] = Allocation(number, nbytes, self._owner)
         self._references[key] = weakref.ref(storage, release)
 
 

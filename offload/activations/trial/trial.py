@@ -1,4 +1,4 @@
-"""The memory that a decoder's own code takes for one sequence, found by running its twin."""
+"""The memory that a decoder's own code takes for one sequence, found by running a meta copy."""
 
 import copy
 import inspect
@@ -42,9 +42,9 @@ class _Result(NamedTuple):
 
 
 class Trial:
-    """Each length is tried when it is first asked for. All sizes are in bytes.
+    """Measures a model's own allocations, in bytes, for each length when it is first asked for.
 
-    They leave out weights, the cache's keys and values, and the insides of attention and of
+    The sizes leave out weights, the cache's keys and values, and the insides of attention and of
     experts. A model whose code cannot run without data gives 0.
     """
 
@@ -55,24 +55,23 @@ class Trial:
         names = inspect.signature(twin.forward).parameters
         self._cache_name = next((each for each in (*CACHE_NAMES, "state") if each in names), "")
         self._results: dict[_Pass, _Result] = {}
-        self._too_long: dict[bool, int] = {}  # the least such length, with a backward and without
+        self._too_long: dict[bool, int] = {}  # the least length that failed, by `has_backward`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trial":
         return self
 
     def pass_bytes(self, tokens: int, past: int) -> int:
-        """The most that is alive at once while so many tokens follow `past` earlier ones."""
+        """Returns the peak while so many tokens follow `past` earlier ones."""
         tokens = 1 if tokens == 1 and past else _rounded(tokens, _SHORTEST_PROMPT)
         return self._result(_Pass(tokens, _rounded(past, _SHORTEST_PAST) if past else 0)).peak
 
     def training_bytes(self, tokens: int, has_backward: bool, left_out: frozenset[type]) -> int:
-        """The most that is alive at once in a block's forward and any backward, without the
-        insides of the modules of these classes."""
+        """Returns a block's peak in training, without the insides of the `left_out` classes."""
         tokens = _rounded(tokens, _SHORTEST_PROMPT)
         return self._result(_Pass(tokens, 0, False, has_backward, left_out)).peak
 
     def state_bytes(self, tokens: int) -> int:
-        """What the cache holds besides keys and values, such as recurrent states."""
+        """Returns what the cache holds besides keys and values, such as recurrent states."""
         fixed, for_each_token = self._state
         return fixed + tokens * for_each_token if tokens else 0
 
@@ -110,7 +109,7 @@ class Trial:
         return self._extrapolated(asked, "tokens") if asked.tokens >= 4 else _Result()
 
     def _extrapolated(self, asked: _Pass, length: str) -> _Result:
-        """Along a straight line, from a quarter and a half of the length with this name."""
+        """Extends a straight line through a quarter and a half of the field named `length`."""
         quarter, half = (
             self._result(asked._replace(**{length: getattr(asked, length) // part}))
             for part in (4, 2)
@@ -126,10 +125,10 @@ class Trial:
         def run_once(block: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             calls[block] += 1
             if block not in outputs:
-                log.owner = block
+                log.charge_to(block)
                 run = partial(_with_backward, forward) if asked.has_backward else forward
                 outputs[block] = run(*args, **kwargs)
-                log.owner = None
+                log.charge_to(None)
             return outputs[block]
 
         forwards: dict[nn.Module, Callable[..., Any]] = {

@@ -24,8 +24,8 @@ _COPIED = (dict, list, tuple, set, torch.Tensor, PreTrainedConfig)  # Other attr
 
 @torch.inference_mode(False)
 def make_twin(model: Any, experts: Collection[nn.Module]) -> Any:
-    """Layers that are alike become one module. Attention and these `experts`, which offload
-    runs itself, allocate only their results. Users' hooks and patches are left out."""
+    """Returns the copy, without users' hooks and patches. Layers that are alike become one module.
+    Attention and these `experts`, which offload runs itself, allocate only their results."""
     decoder = model.get_decoder()
     decoder = decoder if find_blocks(decoder) else model.base_model  # Some call their head so.
     memo: dict[int, Any] = {id(each): _Experts() for each in experts}
