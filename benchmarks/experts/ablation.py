@@ -34,7 +34,7 @@ def wait_for_all(cache: RamCache, needed: Any, deliver: Any = RamCache.deliver) 
     def when_all_are_read() -> Any:
         for expert in needed:
             if expert.number in cache.slots.slot_of:
-                cache._finish(expert)
+                cache.wait_for(expert)
         yield from batches
 
     return when_all_are_read()
@@ -77,7 +77,7 @@ def main() -> None:
         runner.prefetcher = prefetchers[name]
         seen: list[int] = []
         with SETTINGS[name]():
-            note = lambda seen=seen: seen.append(runner.ram.residency.reader.bytes_read)  # noqa: E731
+            note = lambda seen=seen: seen.append(runtime.parts.reader.bytes_read)  # noqa: E731
             clock = generate(model, ids, arguments.max_tokens + 1, note)
         runtime.parts.governor.run(runtime.parts.mixture.recover)  # drops the pending prefetches
         runs[name].append((clock.tokens_per_second, (seen[-1] - seen[0]) / arguments.max_tokens))

@@ -1,3 +1,5 @@
+"""`offload probe`: measures this machine."""
+
 import contextlib
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -52,8 +54,9 @@ def probe(
     from offload.memory.cxl.budget import CxlRequest
 
     named = CxlRequest.of(None, flags.parse_nodes(cxl_nodes))
-    hardware = Hardware(isa := prepare_kernels(threads), gpu_request(None, device), cxl=named)
-    use_threads(threads)
+    isa = prepare_kernels(threads)
+    hardware = Hardware(isa, gpu_request(None, device), cxl=named)
+    use_threads(threads)  # again, since a far socket that serves as the tier loses its cores
     folder = folder or Path(HF_HUB_CACHE)
     with collecting_disturbances() as disturbances:
         machine = hardware.describe(save.stem if save else "this machine", folder)
@@ -81,7 +84,7 @@ def probe(
                 "gpu": asdict(card) | {"rates": asdict(rates.gpu)} if card and rates.gpu else None,
                 "no_gpu_reason": hardware.no_gpu_reason,
                 "nodes": nodes,
-                "cxl": machine.cxl and asdict(machine.cxl) | {"nodes": hardware.cxl_nodes},
+                "cxl": machine.cxl and asdict(machine.cxl) | {"nodes": hardware.cxl.nodes},
                 "busy_cores": disturbances.used or disturbances.discarded or of_nodes.used,
                 "is_provisional": disturbances.used is not None,
             }
@@ -152,9 +155,9 @@ def _node_line(node: dict[str, Any]) -> str:
         f"{node['kind']}{' (' + ', '.join(node['devices']) + ')' if node['devices'] else ''}",
         format_size(node["total_bytes"]),
         f"{len(node['cpus']) or 'no'} CPUs",
-        node["tier"] is not None and f"tier {node['tier']}",
+        None if node["tier"] is None else f"tier {node['tier']}",
         f"distances {' '.join(map(str, node['distances']))}",
         f"reads {format_size(bandwidth)}/s" if bandwidth else "not measured: cannot bind to it",
-        latency and f"{latency * 1e9:.0f} ns",
+        f"{latency * 1e9:.0f} ns" if latency else None,
     ]
     return f"Node {node['number']:<3} {', '.join(part for part in parts if part)}"

@@ -8,33 +8,35 @@ from offload.engine.stats import ExpertStats, NeuronStats, SpeculationStats, Sta
 from offload.experts.mixture import Mixture
 from offload.graph.stats import FusionStats
 from offload.memory.cyclic import CyclicStream
-from offload.memory.governor import Governor
 from offload.memory.paging.pager import Pager
-from offload.neurons.gathering import Gatherer
+from offload.neurons.forward import NeuronCalls
 
 
 def collect_stats(
     parts: Parts, fusion: FusionStats | None, speculation: SpeculationStats | None
 ) -> Stats:
-    governor = parts.governor
     stats = replace(_dense_stats(parts), fusion=fusion, speculation=speculation)
-    if parts.gatherer:
-        stats = _with_neurons(stats, parts.gatherer)
+    if pager := parts.paging.pager_if_any:
+        stats = _with_pager(stats, pager)
+    if parts.neurons and parts.neurons.skips:
+        stats = _with_neurons(stats, parts.neurons)
     if parts.mixture:
-        stats = _with_experts(stats, parts.mixture, governor.stream, not governor.is_closed)
-    return _with_cxl(stats, governor) if governor.budget.cxl else stats
+        stats = _with_experts(stats, parts.mixture, parts.stream)
+    governor = parts.governor
+    in_ram = 0 if governor.is_closed else stats.resident_bytes - governor.weights.far_bytes
+    return replace(stats, resident_bytes=max(0, in_ram))
 
 
 def _dense_stats(parts: Parts) -> Stats:
     governor, needs, gpu, matmul = parts.governor, parts.needs, parts.gpu, parts.context.matmul
-    stream, reader = governor.stream, governor.stream.residency.reader
+    stream, reader = parts.stream, parts.reader
     on_drive = needs.without_padding(max(0, stream.demand.total - stream.kept_bytes))
     in_vram = gpu.vram.tier.resident_bytes if gpu else 0
     if parts.footprint.is_on_gpu:
         in_vram += needs.weight_bytes - needs.tiered_bytes
     in_ram = max(0, needs.weight_bytes - needs.experts.weight_bytes - in_vram - on_drive)
     if governor.is_closed:
-        in_ram = in_vram = 0
+        in_vram = 0
     kernel_bytes, kernel_seconds = matmul.cpu_work
     stats = Stats(
         budget_bytes=governor.budget.limit,
@@ -51,9 +53,10 @@ def _dense_stats(parts: Parts) -> Stats:
         attention_seconds=matmul.attention_seconds,
         kernels=parts.context.isa.name,
         direct_io=all(file.is_direct for file in parts.files),
+        cxl_budget_bytes=governor.budget.far.limit,
+        cxl_peak_bytes=governor.far_peak_bytes,
+        cxl_bytes=governor.far_bytes,
     )
-    if pager := parts.paging.pager_if_any:
-        stats = _with_pager(stats, pager)
     return _with_gpu(stats, gpu, stream, in_vram) if gpu else stats
 
 
@@ -70,7 +73,7 @@ def _with_pager(stats: Stats, pager: Pager) -> Stats:
 
 
 def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream, vram_bytes: int) -> Stats:
-    pins, splitter = stream.residency.pins, gpu.splitter
+    splitter = gpu.splitter
     return replace(
         stats,
         gpu=gpu.gpu.name,
@@ -78,49 +81,36 @@ def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream, vram_bytes: int
         gpu_peak_bytes=gpu.vram.peak_bytes,
         vram_bytes=vram_bytes,
         gpu_kernel_bytes=splitter.gpu_bytes,
-        link_bytes=gpu.vram.tier.staging_ring.bytes_sent,
-        pinned=pins is not None and not pins.is_refused,
+        link_bytes=splitter.staging_ring.bytes_sent,
+        pinned=stream.residency.can_pin,
         launches=splitter.launches,
         syncs=splitter.exchange.syncs,
         sync_seconds=splitter.exchange.wait_seconds,
     )
 
 
-def _with_cxl(stats: Stats, governor: Governor) -> Stats:
-    held = 0 if governor.is_closed else governor.cxl_bytes
-    weights = held - (governor.pager.cxl_bytes if governor.pager else 0)
-    return replace(
-        stats,
-        resident_bytes=max(0, stats.resident_bytes - weights),
-        cxl_budget_bytes=governor.budget.cxl_limit,
-        cxl_peak_bytes=governor.cxl_peak_bytes,
-        cxl_bytes=held,
-    )
-
-
-def _with_neurons(dense: Stats, gatherer: Gatherer) -> Stats:
-    counts = gatherer.counts
-    recall = counts.caught / (counts.caught + counts.missed) if counts.caught else None
-    share = counts.active / max(1, counts.offered)
+def _with_neurons(dense: Stats, neurons: NeuronCalls) -> Stats:
+    counts = neurons.counts
     return replace(
         dense,
-        stall_seconds=dense.stall_seconds + gatherer.recent.stall_seconds,
+        stall_seconds=dense.stall_seconds + neurons.stall_seconds,
         kernel_bytes=dense.kernel_bytes + counts.cpu_bytes,
         kernel_seconds=dense.kernel_seconds + counts.cpu_seconds,
-        neurons=NeuronStats(share, recall, counts.dense_bytes, counts.used_bytes),
+        neurons=NeuronStats(
+            counts.active_share, counts.recall, counts.dense_bytes, counts.used_bytes
+        ),
     )
 
 
-def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream, is_open: bool) -> Stats:
+def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats:
     runner, stalled = mixture.runner, mixture.ram.residency.stall_seconds
     counts, gpu = runner.counts, runner.gpu
+    missed = stream.bytes_missed + counts.bytes_missed
     stats = replace(
         dense,
-        resident_bytes=dense.resident_bytes + is_open * mixture.ram.kept_bytes,
+        resident_bytes=dense.resident_bytes + mixture.ram.kept_bytes,
         stall_seconds=dense.stall_seconds + stalled,
-        hit_rate=1
-        - (stream.bytes_missed + counts.bytes_missed)
-        / max(1, stream.bytes_used + counts.bytes_used),
+        hit_rate=1 - missed / max(1, stream.bytes_used + counts.bytes_used),
         kernel_bytes=dense.kernel_bytes + runner.cpu.bytes,
         kernel_seconds=dense.kernel_seconds + runner.cpu.seconds,
         experts=ExpertStats(

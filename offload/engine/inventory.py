@@ -16,8 +16,8 @@ from offload.layers.decoding_modules import decoding_modules
 from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
 from offload.memory.residency import Unit
-from offload.neurons.bundled import Bundled
-from offload.neurons.recent import least_bytes
+from offload.memory.use_order import assume_order
+from offload.neurons.bundled import Bundled, BundledBlocks
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Layout, OffloadedStorage, Recipe
 from offload.tensor.weight import Weight
@@ -26,7 +26,7 @@ _LEAST_TIERED_BYTES = 4096
 
 
 class Use(IntEnum):
-    """From most to least worth keeping in RAM."""
+    """How often a weight is used, from most to least worth keeping in RAM."""
 
     EVERY_TOKEN = 0
     EVERY_PROMPT = 1
@@ -35,20 +35,20 @@ class Use(IntEnum):
 
 @dataclass(frozen=True)
 class WeightInventory:
+    """A model's weights, sorted by how they are used, and the bytes that they take."""
+
     tiers: list[list[Weight]]  # by `Use`
     plain_bytes: int
     weight_bytes: int
-    largest_copy: int  # of a weight that the kernels cannot use in place
-    tiered: set[int]  # the parameters' ids
+    largest_copy: int  # in bytes, of a weight that the kernels cannot use in place
+    tiered: set[int]  # the ids of the parameters that stay offloaded
     expert_modules: list[tuple[ExpertModule, ExpertLayer]]
     unknown_experts: set[str]
-    bundled: Sequence[Bundled]
+    bundled: BundledBlocks
 
     @property
     def neuron_bytes(self) -> int:
-        """Of RAM: where cold ones are read to, and two tables of addresses."""
-        ring = max((least_bytes(each.bundles.row_bytes) for each in self.bundled), default=0)
-        return ring + sum(16 * each.bundles.rows for each in self.bundled)
+        return self.bundled.buffer_bytes
 
     @property
     def layers(self) -> list[ExpertLayer]:
@@ -56,7 +56,7 @@ class WeightInventory:
 
     @property
     def weights(self) -> list[Weight]:
-        """All that are tiered."""
+        """All the weights that are tiered, the experts' included."""
         experts = (weight for module, _ in self.expert_modules for weight in weights_of(module))
         return list(dict.fromkeys(itertools.chain(*self.tiers, experts)))
 
@@ -65,11 +65,10 @@ class WeightInventory:
         return [[unit for weight in tier for unit in weight.units] for tier in self.tiers]
 
     def link(self) -> None:
-        """Guesses that weights are used in the order of the modules, until a pass shows better."""
+        """Assumes that weights are used in the order of the modules, until a pass shows better."""
         order = self.tiers[Use.EVERY_PROMPT] + self.tiers[Use.EVERY_TOKEN]
         order += self.tiers[Use.EVERY_TOKEN][:1]
-        for span, successor in itertools.pairwise(w.span(0, w.rows) for w in order):
-            span.successor = successor
+        assume_order(weight.span(0, weight.rows) for weight in order)
 
 
 def is_worth_tiering(tensor: torch.Tensor) -> bool:
@@ -77,31 +76,27 @@ def is_worth_tiering(tensor: torch.Tensor) -> bool:
     return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
 
 
-def take_inventory(model: nn.Module, bundled: Sequence[Bundled] = ()) -> WeightInventory:
-    """Also divides each tiered weight into units."""
+def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightInventory:
+    """Sorts the model's weights, and divides each tiered one into units."""
     decoding, head = decoding_modules(model), output_head(model)
     uses: dict[Weight, Use] = {}
     shared: dict[Any, Weight] = {}
     largest_copy = 0
     roles: dict[Weight, str] = {}
     found, unknown = find_expert_modules(model)
-    blocks = [(model.get_submodule(each.block.path), each) for each in bundled]
+    bundled = BundledBlocks(blocks)
     small = {id(each) for module in found for each in module.small_parameters}
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
     tiered |= {id(tensor) for module in found for tensor in module.tensors}
-    tiered |= {id(getattr(m, name).weight) for m, each in blocks for name in each.block.children}
+    tiered |= {id(model.get_submodule(path).weight) for path in bundled.paths}
     for_images = {module for path, module in model.named_modules() if ".vision_" in path}
     expert_modules = _layers_of(found, shared, decoding - for_images)
-    replaced = {f"{e.block.path}.{child}" for e in bundled for child in e.replaced}
-    last_matmuls = {f"{each.block.path}.{each.block.down}": each for each in bundled}
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
-        if block := last_matmuls.get(path):
-            for role, own_weight in (("predictor", block.predictor), ("neurons", block.bundles)):
-                if own_weight:
-                    uses[own_weight], roles[own_weight] = use, role
+        for weight, role in bundled.weights_at(path).items():
+            uses[weight], roles[weight] = use, role
         for parameter in module.parameters(recurse=False):
-            if id(parameter) not in tiered or path in replaced:
+            if id(parameter) not in tiered or path in bundled.replaced:
                 continue
             assert isinstance(parameter, OffloadedTensor)
             weights = list(_own_weights(parameter, shared))
@@ -123,15 +118,12 @@ def take_inventory(model: nn.Module, bundled: Sequence[Bundled] = ()) -> WeightI
         if use is Use.EVERY_TOKEN:
             key = roles[weight], weight.nbytes, weight.row_bytes
             weight.kind = kinds.setdefault(key, len(kinds))
-    for each in bundled:
-        each.bundles.active_share = each.active_share
-        each.bundles.rate_units(each.profile.uses)
+    bundled.rate_units()
     plain = [each for each in model.parameters() if id(each) not in tiered]
-    vectors = [vector for each in bundled for vector in each.profile]
     experts = {weight for module in found for weight in weights_of(module)}
     return WeightInventory(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
-        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers(), *vectors)),
+        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())) + bundled.plain_bytes,
         weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
         + sum(map(_stored_bytes, plain)),
         largest_copy=largest_copy,
@@ -145,7 +137,7 @@ def take_inventory(model: nn.Module, bundled: Sequence[Bundled] = ()) -> WeightI
 def _layers_of(
     found: list[ExpertModule], shared: dict[Any, Weight], decoding: set[nn.Module]
 ) -> list[tuple[ExpertModule, ExpertLayer]]:
-    """Modules whose weights are tied share a layer."""
+    """Returns each module with its layer. Modules whose weights are tied share one."""
     layers: dict[tuple[Weight, ...], ExpertLayer] = {}
     for each in found:
         key = tuple(weight for tensor in each.tensors for weight in _own_weights(tensor, shared))
@@ -155,7 +147,7 @@ def _layers_of(
 
 
 def settle(model: nn.Module, found: WeightInventory, device: torch.device) -> None:
-    """Puts the model on a device. Every handle that is not tiered becomes a plain tensor."""
+    """Puts the model on a device. Every offloaded tensor that is not tiered becomes a plain one."""
 
     def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
         is_tiered = is_parameter and id(tensor) in found.tiered
@@ -204,7 +196,7 @@ def _copied_bytes(tensor: OffloadedTensor) -> int:
 
 
 def _own_weights(tensor: OffloadedTensor, shared: dict[Any, Weight]) -> Iterator[Weight]:
-    """The weights that a handle reads. One that is a slice of a stored tensor gets its own."""
+    """Yields the weights that a tensor reads. A slice of a stored tensor gets its own."""
     storage, layout = tensor.offloaded_storage, tensor.view_of
     if isinstance(storage.origin, Recipe):
         for source in storage.origin.inputs:

@@ -8,7 +8,7 @@ from huggingface_hub.utils import tqdm
 
 from offload.activations.budget import ActivationBudget
 from offload.activations.footprint import Footprint
-from offload.engine.gpu_parts import GpuChoice, GpuParts
+from offload.engine.gpu_parts import GpuChoice, GpuLayout, GpuParts, make_splitter, start_gpu
 from offload.engine.inventory import WeightInventory
 from offload.engine.settings import RunSettings
 from offload.experts.layer import ExpertLayer
@@ -16,12 +16,15 @@ from offload.experts.mixture import Mixture
 from offload.hybrid.planning.needs import Needs
 from offload.machine.rates import Rates
 from offload.memory.budget import Budget
+from offload.memory.client import NO_CACHE
 from offload.memory.cyclic import CyclicStream
+from offload.memory.division import HostWeights
 from offload.memory.governor import Governor
 from offload.memory.paging.lazy_pager import LazyPager
-from offload.neurons.forward import NeuronCalls, cold_layer_of
+from offload.neurons.forward import NeuronCalls
 from offload.neurons.gathering import Gatherer
 from offload.storage.files import LocalFile
+from offload.storage.reader import Reader
 from offload.tensor.context import Backend, TensorContext
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.memory import TensorMemory
@@ -36,15 +39,24 @@ class Parts:
     needs: Needs
     footprint: Footprint
     files: Sequence[LocalFile]
+    reader: Reader
+    stream: CyclicStream
     governor: Governor
     activation_budget: ActivationBudget
     paging: LazyPager
     expert_layers: Sequence[ExpertLayer]
     mixture: Mixture | None
     neurons: NeuronCalls | None
-    gatherer: Gatherer | None  # if neurons are skipped
     gpu: GpuParts | None
     rates: Rates | None  # if there is a GPU
+
+    @property
+    def skips_neurons(self) -> bool:
+        return self.neurons is not None and self.neurons.skips
+
+    @property
+    def gatherer(self) -> Gatherer | None:
+        return self.neurons.gatherer if self.neurons and self.neurons.skips else None
 
 
 def assemble(
@@ -61,51 +73,57 @@ def assemble(
     isa = context.isa
     footprint = replace(footprint, is_on_gpu=bool(choice and choice.use.holds_activations))
     inventory.link()
-    gpu = GpuParts(choice, inventory) if choice else None
-    activations_gpu = gpu.gpu if gpu and footprint.is_on_gpu else None
-    drives = max((len(each.mirrors.copies) for each in files if each.mirrors), default=1)
-    most_bytes, for_vram = budget.ceiling + budget.cxl_limit, gpu.units if gpu else ()
-    stream = CyclicStream(
-        inventory.units, most_bytes, gpu.gpu if gpu else None, for_vram, budget.cxl, drives
-    )
-    mixture = None
+    layout = GpuLayout(choice, inventory) if choice else None
+    card = choice.gpu if choice else None
+    reader = Reader(max((len(each.mirrors.copies) for each in files if each.mirrors), default=1))
+    most_bytes, for_vram = budget.ceiling + budget.far.limit, layout.units if layout else ()
+    stream = CyclicStream(inventory.units, most_bytes, reader, card, for_vram, budget.far)
+    splitter = make_splitter(isa, layout, stream) if layout else None
+
+    cache, mixture, gatherer = NO_CACHE, None, None
     if needs.experts:
-        shared = most_bytes, stream.residency.reader, activations_gpu
-        vram_bytes = gpu.expert_allowance if gpu else 0
-        mixture = Mixture(isa, inventory.layers, needs.experts, *shared, vram_bytes, budget.cxl)
-    cold_layers = [cold_layer_of(each) for each in inventory.bundled]
-    skips_neurons = any(each.skips for each in inventory.bundled)
-    gatherer = Gatherer(isa, cold_layers, stream) if skips_neurons else None
-    overhead = gpu.use.ram_needs.overhead if gpu else needs.overhead
-    governor = Governor(stream, budget, overhead, gatherer.recent if gatherer else mixture)
-    if gpu:
-        gpu.start(isa, governor, mixture.vram if mixture else None)
-        if mixture:
-            mixture.share_gpu(gpu.splitter)
-        if gatherer:
-            gatherer.splitter = gpu.splitter
+        cache = mixture = Mixture(
+            isa,
+            inventory.layers,
+            needs.experts,
+            most_bytes,
+            reader,
+            budget.far,
+            splitter if footprint.is_on_gpu else None,
+            layout.expert_allowance if layout else 0,
+        )
+    elif inventory.bundled:
+        gatherer = Gatherer(isa, inventory.bundled, stream, reader, splitter)
+        cache = gatherer.cache
+    overhead = choice.use.ram_needs.overhead if choice else needs.overhead
+    governor = Governor(HostWeights(stream, cache, budget.far), budget, overhead)
+    gpu = None
+    if layout and splitter:
+        vram_cache = mixture.vram if mixture and mixture.vram else NO_CACHE
+        gpu = start_gpu(layout, splitter, stream, governor, vram_cache)
+
     activation_budget = ActivationBudget(governor, footprint, gpu.vram if gpu else None)
-    paging = LazyPager(governor, settings.scratch, activations_gpu)
-    splitter, experts = gpu.splitter if gpu else None, mixture.runner if mixture else None
-    matmul = WeightMatmul(isa, governor, activation_budget, splitter, experts)
+    paging = LazyPager(governor, settings.scratch, card if footprint.is_on_gpu else None)
+    experts = mixture.runner if mixture else None
+    matmul = WeightMatmul(isa, governor, stream, activation_budget, splitter, experts)
     memory = TensorMemory(governor, activation_budget, paging, settings.pages_writes)
-    context.start(Backend(matmul, WeightReader(isa, governor, activation_budget), memory))
+    context.start(Backend(matmul, WeightReader(isa, governor, stream, activation_budget), memory))
     neurons = None
-    if inventory.bundled:
-        blocks = inventory.bundled
-        neurons = NeuronCalls(blocks, cold_layers, gatherer, matmul, governor, activation_budget)
+    if gatherer:
+        neurons = NeuronCalls(inventory.bundled, gatherer, matmul, governor, activation_budget)
     return Parts(
         context,
         needs,
         footprint,
         files,
+        reader,
+        stream,
         governor,
         activation_budget,
         paging,
         inventory.layers,
         mixture,
         neurons,
-        gatherer,
         gpu,
         choice.rates if choice else None,
     )
@@ -114,7 +132,7 @@ def assemble(
 def fill(parts: Parts, trains: bool) -> None:
     """Reads the weights that stay in VRAM, and then those that stay in RAM."""
     governor, gpu, mixture = parts.governor, parts.gpu, parts.mixture
-    stream, activation_budget = governor.stream, parts.activation_budget
+    stream, activation_budget = parts.stream, parts.activation_budget
     working = parts.needs.in_vram if parts.footprint.is_on_gpu else parts.needs.in_ram
     # In training, master weights will take the place of those that would be read now.
     reserved = sys.maxsize if trains else working.cache + working.step
@@ -132,7 +150,3 @@ def fill(parts: Parts, trains: bool) -> None:
             governor.run(mixture.fill, bar.update)
     if trains:
         activation_budget.ledger.disclaim(activation_budget)
-    stream.residency.stall_seconds = 0
-    for owner in (stream, mixture and mixture.ram):
-        if owner and owner.residency.cxl:
-            owner.residency.cxl.verify()

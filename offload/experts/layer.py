@@ -42,9 +42,9 @@ class Expert:
         self.units = [piece.unit for part in parts for piece in part.pieces]
         self.requests = in_requests(self.units)
         self.length = sum(part.length for part in parts)
-        self.size = sum(unit.size for unit in self.units)  # in RAM
+        self.size = sum(unit.size for unit in self.units)  # its bytes in RAM, with padding
         self.is_ready = False  # all of it is in RAM
-        self.located: Any = None  # for the native kernel, while it is ready
+        self.located: Any = None  # its addresses for the native kernel, while it is ready
         self.copied: Event | None = None  # after the latest copy from its place in RAM
         self.views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
 
@@ -55,6 +55,8 @@ class Expert:
 
 @dataclass(eq=False)
 class ExpertLayer:
+    """The experts among which one router chooses."""
+
     experts: list[Expert]
     top_k: int  # for planning only
     shape: ExpertShape | None  # None if the model's own code multiplies by each part
@@ -63,7 +65,7 @@ class ExpertLayer:
 
     @cached_property
     def length(self) -> int:
-        """Of an average expert."""
+        """The bytes of an average expert."""
         return sum(expert.length for expert in self.experts) // len(self.experts)
 
     @property
@@ -72,7 +74,7 @@ class ExpertLayer:
 
 
 class Steps(NamedTuple):
-    """The model's own code for what follows each product."""
+    """The model's own code for what follows each of an expert's matmuls."""
 
     activate: Callable[[torch.Tensor], torch.Tensor]
     finish: Callable[[torch.Tensor, int], torch.Tensor] | None  # also takes the expert's index

@@ -1,8 +1,7 @@
-"""All of a model's experts, as the governors see them."""
+"""Puts all of a model's experts under its budgets."""
 
 from collections.abc import Callable, Sequence
 
-from offload.devices.interface import Gpu
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.on_gpu import GpuExperts
 from offload.experts.policy import Usage
@@ -12,12 +11,15 @@ from offload.experts.vram import VramCache
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
-from offload.memory.cxl.budget import CxlBudget
+from offload.memory.client import Client
+from offload.memory.far_tier import FarTier
 from offload.memory.resident_sets import Demand
 from offload.storage.reader import Reader
 
 
-class Mixture:
+class Mixture(Client):
+    """The experts' caches and their runner. It is the cache that shares RAM with dense weights."""
+
     def __init__(
         self,
         isa: Isa,
@@ -25,31 +27,35 @@ class Mixture:
         needs: ExpertNeeds,
         most_bytes: int,
         reader: Reader,
-        gpu: Gpu | None,
+        far: FarTier,
+        splitter: Splitter | None,
         most_vram: int,
-        cxl: CxlBudget | None = None,
     ) -> None:
-        """With a `gpu`, `share_gpu` must follow."""
+        """A `splitter` is given if the activations are on its GPU."""
         self._layers, self._needs = layers, needs
         experts = [expert for layer in layers for expert in layer.experts]
-        self.usage = usage = Usage(len(experts))
-        self.ram = ram = RamCache(experts, needs, usage, most_bytes, reader, gpu, cxl)
-        self.vram = VramCache(gpu, experts, needs, usage, ram, most_vram) if gpu else None
-        self.runner = ExpertRunner(isa, layers, usage, ram)
-        self.least, self.total = needs.least, needs.total
+        gpu = splitter.gpu if splitter else None
+        self.usage = Usage(len(experts))
+        self.ram = RamCache(experts, needs, self.usage, most_bytes, reader, gpu, far)
+        self.vram = VramCache(gpu, experts, needs, self.usage, self.ram, most_vram) if gpu else None
+        on_gpu = GpuExperts(self.vram, splitter) if self.vram and splitter else None
+        self.runner = ExpertRunner(isa, layers, self.usage, self.ram, on_gpu)
 
-    def share_gpu(self, splitter: Splitter) -> None:
-        if self.vram:
-            self.runner.gpu = GpuExperts(self.vram, splitter.exchange, splitter.get_scratch)
-            self.runner.scheduler = splitter.scheduler
+    @property
+    def least(self) -> int:
+        return self._needs.least
+
+    @property
+    def total(self) -> int:
+        return self._needs.total
 
     @property
     def held_bytes(self) -> int:
         return self.ram.held_bytes
 
     @property
-    def cxl_bytes(self) -> int:
-        return self.ram.residency.cxl_bytes
+    def far_bytes(self) -> int:
+        return self.ram.residency.far.nbytes
 
     def ready_bytes(self) -> int:
         return self.ram.ready_bytes()
@@ -57,13 +63,13 @@ class Mixture:
     def dense_share(self, allowance: int, dense: Demand) -> int:
         return self._needs.dense_share(allowance, dense)
 
-    def resize(self, allowance: int, on_cxl: int = 0) -> None:
+    def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
         """RAM may hold copies of what is in VRAM, so that experts can leave VRAM without a read.
         They are the first to go, and are of no use if VRAM has room for all."""
-        needs = self._needs
+        needs, allowance = self._needs, near + far
         if self.vram and self.vram.slots.count == needs.count:
             allowance = min(allowance, 2 * needs.slot_bytes)
-        self.ram.resize(max(needs.least, allowance), on_cxl)
+        self.ram.resize(max(needs.least, allowance), far)
 
     def bytes_to_fill(self) -> int:
         return sum(expert.size for part in self._first_contents() for expert in part)
@@ -79,7 +85,7 @@ class Mixture:
                     on_read(expert.size)
             vram.bytes_sent = 0
         self.ram.fill(for_ram, on_read)
-        self.ram.residency.stall_seconds = 0
+        self.ram.residency.finish_loading()
 
     def recover(self) -> None:
         if self.vram:
@@ -89,11 +95,12 @@ class Mixture:
 
     def close(self) -> None:
         if self.vram:
-            self.vram.shrink(0)
+            self.vram.resize(0)
         self.ram.residency.close()
 
     def _first_contents(self) -> tuple[list[Expert], list[Expert]]:
-        """The most used first; without a profile, the same share of each layer."""
+        """Returns the experts to load into VRAM and into RAM. The most used come first, and without
+        a profile each layer gets the same share."""
         places = {
             expert: (
                 not layer.is_decoding,
@@ -103,8 +110,6 @@ class Mixture:
             for layer in self._layers
             for expert in layer.experts
         }
-        order, count = (
-            sorted(places, key=places.__getitem__),
-            self.vram.slots.count if self.vram else 0,
-        )
+        order = sorted(places, key=places.__getitem__)
+        count = self.vram.slots.count if self.vram else 0
         return order[:count], order[count : count + self.ram.slots.count]

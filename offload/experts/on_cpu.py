@@ -17,6 +17,8 @@ from offload.memory.cyclic import Span
 
 
 class CpuExperts:
+    """Runs experts from RAM, and counts their bytes and seconds."""
+
     def __init__(self, isa: Isa, ram: RamCache) -> None:
         self.isa, self._ram = isa, ram
         self.bytes = 0
@@ -48,7 +50,7 @@ class CpuExperts:
         self.seconds += self._clock() - start
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
-        """For a model that runs its experts itself."""
+        """Returns one matmul's result, for a model that runs its experts itself."""
         start = self._clock()
         out = self._multiply(x, expert, part, matrix)
         self.bytes += part.length
@@ -61,7 +63,7 @@ class CpuExperts:
     def _run_in_steps(
         self, shape: ExpertShape, routing: Routing, steps: Steps, expert: Expert
     ) -> None:
-        """The fused kernel's twin, which also takes any gate, and weights that stream."""
+        """Does what the fused kernel does, with any gate, and also for weights that stream."""
         tokens, places = (routing.chosen == expert.index).nonzero(as_tuple=True)
         up, down, *biases = expert.parts
         values = self._multiply(routing.x[tokens], expert, up, shape.up)

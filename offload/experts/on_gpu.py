@@ -1,6 +1,6 @@
 """The GPU's share of a layer's experts. The host only queues it, and never waits for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 from offload.experts.layer import Expert, Steps
 from offload.experts.vram import VramCache
 from offload.formats.encodings import carrier_of
+from offload.hybrid.split import Splitter
 from offload.kernels.device_matmul import multiply_into
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
 from offload.memory.cyclic import Span
-from offload.memory.gpu.exchange import Exchange
+from offload.memory.gpu.slots import Slot
 
-_WAVE_LAUNCHES = 8  # besides the products
+_WAVE_LAUNCHES = 8  # besides the matmuls
 
 
 class GpuWork(NamedTuple):
-    """One layer's call."""
+    """The inputs of one layer's call, and the sums to which its experts are added."""
 
     shape: ExpertShape
     steps: Steps
@@ -32,16 +33,18 @@ class GpuWork(NamedTuple):
 
 
 class GpuExperts:
-    def __init__(
-        self, vram: VramCache, exchange: Exchange, scratch: Callable[[], torch.Tensor]
-    ) -> None:
-        self.vram, self.exchange, self._scratch = vram, exchange, scratch
+    """Runs experts on the GPU, copying those that VRAM lacks."""
+
+    def __init__(self, vram: VramCache, splitter: Splitter) -> None:
+        """It shares the dense weights' exchange and scratch, and their scheduler's rates."""
+        self.vram, self.exchange, self.scheduler = vram, splitter.exchange, splitter.scheduler
+        self._scratch = splitter.get_scratch
         self.bytes = self.launches = 0
 
     def run(self, work: GpuWork, experts: Sequence[Expert]) -> None:
-        """Each is in VRAM, or RAM has just delivered it. They go in waves, which share their small
-        kernels: none takes more memory than an expert that every token chose, nor more than half
-        of the passing slots, so that the next can be copied meanwhile."""
+        """Runs experts that are in VRAM, or that RAM has just delivered. They go in waves, which
+        share their small kernels. A wave takes no more memory than an expert that every token
+        chose, and half of the passing slots at most, so that the next can be copied meanwhile."""
         most_rows, most_copies = max(work.chosen.shape), max(1, self.vram.passing_slots // 2)
         wave: list[Expert] = []
         rows = copies = 0
@@ -63,30 +66,33 @@ class GpuExperts:
         return True
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
-        """For a model that runs its experts itself."""
-        (place,), (views,) = self._bring([expert])
+        """Returns one matmul's result, for a model that runs its experts itself."""
+        buffers, (views,) = self._bring([expert])
         flat = x.reshape(-1, matrix.inputs)
         out = flat.new_empty((len(flat), matrix.outputs))
         self._multiply(flat, views[expert.parts.index(part)], matrix, out)
-        self.vram.release([place])
+        self.vram.release(buffers)
         self.bytes += part.length
         return out.view(*x.shape[:-1], matrix.outputs)
 
-    def _bring(self, wave: list[Expert]) -> tuple[list[int], list[list[torch.Tensor]]]:
-        vram, held, places, views = self.vram, [expert.number for expert in wave], [], []
+    def _bring(self, wave: list[Expert]) -> tuple[list[Slot], list[list[torch.Tensor]]]:
+        """Returns each expert's buffer and parts, ready for kernels."""
+        vram, held = self.vram, [expert.number for expert in wave]
+        buffers, views = [], []
         for expert in wave:
             if expert.views:
-                place, found = vram.place_of(expert), expert.views
+                buffer, parts = vram.buffer_of(expert), expert.views
             else:
-                place, found = vram.load(expert, vram.slot_to_keep(expert, held))
-            places.append(place)
-            views.append(found)
-        vram.await_copies(places)
-        return places, views
+                buffer, parts = vram.load(expert, vram.slot_to_keep(expert, held))
+            buffers.append(buffer)
+            views.append(parts)
+        for buffer in buffers:
+            buffer.receive()
+        return buffers, views
 
     def _run_wave(self, work: GpuWork, wave: list[Expert]) -> None:
         shape, steps, x = work.shape, work.steps, work.x
-        places, views = self._bring(wave)
+        buffers, views = self._bring(wave)
         chosen, counts = work.chosen.numpy(), [work.counts[expert.index] for expert in wave]
         pairs = numpy.concatenate([numpy.flatnonzero(chosen == expert.index) for expert in wave])
         weights = self._send(work.weights.numpy().reshape(-1, 1)[pairs])
@@ -96,7 +102,7 @@ class GpuExperts:
             self._multiply_each(values, counts, views, wave, shape.bias_dtype, 0)
         )
         values = self._multiply_each(values, counts, views, wave, shape.bias_dtype, 1)
-        self.vram.release(places)
+        self.vram.release(buffers)
         if steps.finish:
             parts = zip(values.split(counts), wave, strict=True)
             values = torch.cat([steps.finish(part, expert.index) for part, expert in parts])

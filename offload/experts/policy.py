@@ -18,7 +18,7 @@ Fit = NDArray[numpy.float64]  # how unwilling an expert is to take each slot
 
 
 def fit_among(sizes: Sequence[int], size: int) -> Fit:
-    """It takes a slot that is larger than it needs only if none of its own size can be had."""
+    """Returns a penalty for each slot, so that a larger one than is needed is taken last."""
     slots = numpy.array(sizes)
     return numpy.where(slots < size, numpy.inf, _OVERSIZED * (slots > slots[slots >= size].min()))
 
@@ -32,7 +32,7 @@ class Usage:
         self.totals = numpy.zeros(count)  # not decayed
 
     def note(self, numbers: slice, chosen: NDArray[numpy.int64]) -> NDArray[numpy.int64]:
-        """Takes a layer's routing, with a row for each token. Gives each expert's tokens."""
+        """Notes a layer's routing, which has a row for each token. Returns each expert's tokens."""
         scores, (tokens, top_k) = self.scores[numbers], chosen.shape
         count, evidence = len(scores), min(tokens, MOST_EVIDENCE)
         # Some routers mark a token that goes to no expert with an index out of range.
@@ -45,13 +45,13 @@ class Usage:
         return counts
 
     def note_one(self, numbers: slice, number: int) -> None:
-        """For a layer whose routing shows only in the experts that are asked for."""
+        """Notes a use in a layer whose routing shows only in the experts that are asked for."""
         self.scores[numbers] *= 0.5 ** (1 / (numbers.stop - numbers.start) / HALF_LIFE)
         self.scores[number] += 1
         self.totals[number] += 1
 
     def discount(self, numbers: slice) -> None:
-        """For a layer that only prompts use, whose scores would not decay during an answer."""
+        """Caps the scores of a layer that only prompts use, which would not decay in an answer."""
         self.scores[numbers] = self.scores[numbers].clip(max=_PROMPT_WORTH)
 
 
@@ -71,7 +71,7 @@ class Slots:
     def weakest(
         self, held: Collection[int] = (), spared: Collection[int] = (), fit: Fit | None = None
     ) -> int | None:
-        """The slot to fill next: never that of a `held` expert, and a `spared` one's last."""
+        """Returns the slot to fill next: never a `held` expert's, and a `spared` one's last."""
         owners, slot_of = self._owners[: self.count], self.slot_of
         worth = numpy.where(self.is_redundant[owners], -1, self._scores[owners])
         if fit is not None:
@@ -87,7 +87,7 @@ class Slots:
             self.slot_of[number] = slot
 
     def keep_only(self, numbers: Collection[int]) -> None:
-        """Also mends an `assign` that was cut short."""
+        """Empties the other experts' slots, and repairs an `assign` that was cut short."""
         self.slot_of = {n: slot for n, slot in self.slot_of.items() if n in numbers}
         self._owners[:] = _EMPTY
         self._owners[list(self.slot_of.values())] = list(self.slot_of)

@@ -1,6 +1,6 @@
-"""Deciding which guesses at a later layer's experts are worth a read.
+"""Decides which predictions of a later layer's experts are worth a read.
 
-Each kind of guess, by its depth and its rank, keeps a record of how often it was right.
+Each kind of prediction, by its depth and its rank, keeps a record of how often it was right.
 """
 
 import time
@@ -13,19 +13,22 @@ from numpy.typing import NDArray
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.ram import RamCache
 
-_MEMORY = 0.99  # of a record, at each guess of its kind
-_LEAST_CHANCE, _MOST_CHANCE = 0.3, 0.85
+_MEMORY = 0.99  # of a record, at each prediction of its kind
+# A prefetch needs a chance of being right that follows the drive's busy share, within these bounds.
+LEAST_CHANCE, MOST_CHANCE = 0.3, 0.85
 _REVIEW_LAYERS = 64
-_IDLE_ENOUGH = 0.5  # a drive that is busier than this has no time for guesses two layers ahead
+_IDLE_ENOUGH = 0.5  # A drive that is busier than this has no time to read two layers ahead.
 
 
 class Prefetcher:
+    """Starts reading the experts that later layers will probably choose."""
+
     def __init__(self, ram: RamCache) -> None:
         self._ram, self._reader = ram, ram.residency.reader
         self._records: dict[Hashable, tuple[float, float]] = {}  # right, and all
         self._open: dict[ExpertLayer, list[tuple[Expert, Hashable]]] = {}
         self._read: set[Expert] = set()
-        self._least_chance = _MOST_CHANCE
+        self._least_chance = MOST_CHANCE
         self._reviewed = time.perf_counter(), 0.0
         self._layers = 0
         self.prefetches = self.right_prefetches = 0
@@ -35,7 +38,7 @@ class Prefetcher:
         return 2 if self._least_chance < _IDLE_ENOUGH else 1
 
     def settle(self, layer: ExpertLayer, counts: NDArray[numpy.int64]) -> set[Expert]:
-        """Compares the guesses with the router's choice. Gives the right ones that were read."""
+        """Compares predictions with the router's choice. Returns the right ones that were read."""
         right = set()
         for expert, kind in self._open.pop(layer, ()):
             is_right = bool(counts[expert.index])
@@ -45,12 +48,13 @@ class Prefetcher:
                 self._read.remove(expert)
                 self._ram.settle_prefetch(expert, is_right)
                 self.prefetches += 1
-                right |= {expert} if is_right else set()
+                if is_right:
+                    right.add(expert)
         self.right_prefetches += len(right)
         return right
 
     def look_ahead(self, tokens: int, routed: Sequence[tuple[ExpertLayer, list[int]]]) -> None:
-        """`routed` has what the following layers' routers would choose now, the surest first."""
+        """Prefetches from what the following layers' routers would choose now, the surest first."""
         self._review()
         candidates = []
         for depth, (layer, indices) in enumerate(routed):
@@ -75,12 +79,12 @@ class Prefetcher:
             self._read.add(expert)
 
     def _review(self) -> None:
-        """A right guess gains only where the drive would have idled, and a wrong one costs only
-        where it would not. So a guess pays if its chance is above the drive's busy share."""
+        """A right prefetch gains only where the drive would have idled, and a wrong one costs only
+        where it would not. So one pays if its chance is above the drive's busy share."""
         self._layers += 1
         if self._layers % _REVIEW_LAYERS:
             return
         now = time.perf_counter(), self._reader.busy_seconds
         busy = (now[1] - self._reviewed[1]) / (now[0] - self._reviewed[0])
-        self._least_chance += (min(_MOST_CHANCE, max(_LEAST_CHANCE, busy)) - self._least_chance) / 2
+        self._least_chance += (min(MOST_CHANCE, max(LEAST_CHANCE, busy)) - self._least_chance) / 2
         self._reviewed = now

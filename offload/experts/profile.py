@@ -25,7 +25,7 @@ _UNUSABLE = (OSError, ValueError, TypeError, RecursionError, OverflowError)
 
 
 class Profile:
-    """A file that cannot be used is never written over."""
+    """Starts `usage` from a file, and saves it there. A file that cannot be used is left alone."""
 
     def __init__(
         self, path: Path, layers: Sequence[ExpertLayer], usage: Usage, fingerprint: str
@@ -44,7 +44,7 @@ class Profile:
                 usage.scores[layer.numbers] = counts / total * layer.top_k * MOST_EVIDENCE
 
     def save(self) -> None:
-        """Earlier runs count half, so that the profile follows a change of subject."""
+        """Writes the uses. Earlier runs count half, so that it follows a change of subject."""
         if not (self._is_ours and self._usage.totals.any()):
             return
         counts = (self._earlier / 2 + self._usage.totals).round(1)
@@ -58,7 +58,7 @@ class Profile:
 
 
 def find_rare(path: Path | None, layers: Sequence[ExpertLayer]) -> NDArray[numpy.bool_]:
-    """The least used experts, which together have a fifth of the uses."""
+    """Returns a mask of the least used experts, which together have a fifth of the uses."""
     try:
         if path is None or not (counts := _read(path, layers, fingerprint_of(layers))).any():
             raise ValueError("there is none yet")
@@ -93,7 +93,7 @@ def _read(path: Path, layers: Sequence[ExpertLayer], fingerprint: str) -> NDArra
 
 
 def fingerprint_of(layers: Sequence[ExpertLayer]) -> str:
-    """Of the sizes and some of the weights, so that it survives moving the checkpoint."""
+    """Hashes the sizes and some of the weights, so that it survives moving the checkpoint."""
     digest = hashlib.sha256(repr([(len(e.experts), e.experts[0].length) for e in layers]).encode())
     for layer in layers:
         file, offset, length = layer.experts[0].units[0].extent

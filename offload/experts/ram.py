@@ -8,9 +8,8 @@ from offload.experts.layer import Expert
 from offload.experts.policy import Slots, Usage, fit_among
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels.matmul import Block
-from offload.memory.cxl.budget import CxlBudget
-from offload.memory.cxl.zone import last_slabs
 from offload.memory.cyclic import Span
+from offload.memory.far_tier import FarTier
 from offload.memory.residency import Residency, State, Unit
 from offload.memory.resident_sets import USUAL_RING_BYTES
 from offload.storage.reader import Priority, Reader
@@ -19,7 +18,8 @@ _PASSING_SHARE = 8  # the most of the slots that one layer's reads may take at o
 
 
 class RamCache:
-    """Not thread-safe. After any exception from a method, call `recover` before another."""
+    """Keeps an expert in each of its slots, and reads the others when they are needed. It is not
+    thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class RamCache:
         most_bytes: int,
         reader: Reader,
         gpu: Gpu | None,
-        cxl: CxlBudget | None = None,
+        far: FarTier,
     ) -> None:
         self._experts, self._needs = experts, needs
         self._capacity = needs.ram_slots(most_bytes)
@@ -37,16 +37,16 @@ class RamCache:
         self._slot_offsets, self._end = needs.slot_offsets, needs.slot_offsets[self._capacity]
         sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
         self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
-        self.residency = Residency(self._end, max(USUAL_RING_BYTES, needs.least), gpu, reader, cxl)
-        self._held: set[int] = set()  # the current layer needs these
-        self._prefetched: set[int] = set()  # a later one may
+        self.residency = Residency(self._end, max(USUAL_RING_BYTES, needs.least), gpu, reader, far)
+        self._held: set[int] = set()  # the experts that the current layer needs
+        self._prefetched: set[int] = set()  # those that a later one may need
         self.spared: Collection[int] = ()
         self._upcoming: deque[Unit] = deque()  # while streaming
         self._version = 0
 
     @property
     def whole_version(self) -> int | None:
-        """Changes whenever an expert comes or goes. None unless it has a place for each."""
+        """A number that changes when an expert comes or goes. It is None unless each has a slot."""
         return self._version if len(self.slots.slot_of) == len(self._experts) else None
 
     @property
@@ -65,11 +65,11 @@ class RamCache:
         return sum(expert.size for expert in self._experts if expert.is_ready)
 
     def has(self, expert: Expert) -> bool:
-        """Or will have, once the reads that were asked for are done."""
+        """Whether the expert is in RAM, or will be once the reads that were asked for are done."""
         return expert.is_ready or expert.units[-1].state is not State.ABSENT
 
-    def resize(self, allowance: int, on_cxl: int = 0) -> None:
-        """New slots stay empty until they are needed."""
+    def resize(self, allowance: int, far: int) -> None:
+        """Holds `allowance` bytes, `far` of them on the far tier. New slots stay empty for now."""
         before = self.slots.count
         count = min(self._capacity, self._needs.ram_slots(allowance))
         if count < before:
@@ -77,9 +77,8 @@ class RamCache:
                 self._evict(slot)
             self.slots.count = count
             self.residency.release_slots(self._slot_offsets[count], self._end)
-        if zone := self.residency.cxl:
-            zone.become([last_slabs(0, self._slot_offsets[count], on_cxl)])
-        ring = 0 if count else max(self._needs.least, min(allowance - on_cxl, USUAL_RING_BYTES))
+        self.residency.far.hold([(0, self._slot_offsets[count])], far)
+        ring = 0 if count else max(self._needs.least, min(allowance - far, USUAL_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)
@@ -100,15 +99,16 @@ class RamCache:
             if fitting and not expert.is_ready:
                 self._place(expert, free[min(fitting)].pop())
                 absent.append(expert)
-        for expert in (absent := sorted(absent, key=lambda each: each.number)):
+        absent.sort(key=lambda each: each.number)
+        for expert in absent:
             self._start(expert, Priority.BACKGROUND)
         for expert in absent:
-            self._finish(expert)
+            self.wait_for(expert)
             on_read(expert.size)
 
     def deliver(self, needed: Sequence[Expert]) -> Iterator[list[Expert]]:
-        """Starts reading at once. Gives those in RAM first, and then the others as they arrive.
-        Each may be read until the next batch is asked for."""
+        """Starts reading at once, and returns batches: those in RAM first, and then the others as
+        they arrive. Each may be read until the next batch is asked for."""
         ready = [expert for expert in needed if expert.is_ready]
         if not self.slots.count:
             self._expect(unit for expert in needed for unit in expert.units)
@@ -127,7 +127,7 @@ class RamCache:
         return self._batches(ready, coming, absent)
 
     def prefetch_expert(self, expert: Expert) -> bool:
-        """Reads it when nothing else is waiting. False if enough guesses are open."""
+        """Reads it when nothing else is waiting. Returns False if enough prefetches are open."""
         if len(self._prefetched) >= min(self._window, self.slots.count - 2):
             return False
         if expert.number not in self.slots.slot_of and not self._take_slot(expert):
@@ -137,7 +137,7 @@ class RamCache:
         return True
 
     def settle_prefetch(self, expert: Expert, is_right: bool) -> None:
-        """What the drive has not started on of a wrong one is left unread."""
+        """Closes a prefetch. What the drive has not started on of a wrong one is left unread."""
         if expert.number in self._prefetched and not is_right:
             for request in reversed(expert.requests):
                 self.residency.withdraw(request)
@@ -146,8 +146,8 @@ class RamCache:
     def read(
         self, expert: Expert, part: Span, consume: Callable[[list[Block]], Event | None]
     ) -> None:
-        """Of an expert that was just delivered. A block is valid only in the call of `consume`,
-        or until the event that it returns."""
+        """Gives `consume` a part of an expert that was just delivered. A block is valid only in
+        that call, or until the event that it returns."""
         if expert.is_ready:
             expert.copied = consume(blocks_of(part)) or expert.copied
             return
@@ -174,7 +174,7 @@ class RamCache:
     ) -> Iterator[list[Expert]]:
         while ready or coming:
             while coming and (not ready or self._has_arrived(coming[0])):
-                self._finish(coming[0])
+                self.wait_for(coming[0])
                 ready.append(coming.popleft())
             yield ready
             self._held.difference_update(expert.number for expert in ready)
@@ -183,7 +183,7 @@ class RamCache:
         assert not absent
 
     def _ask(self, coming: deque[Expert], absent: deque[Expert]) -> None:
-        """Only a few at a time: a prompt's experts then pass through the same few slots."""
+        """Starts only a few reads, so that a prompt's experts pass through the same few slots."""
         while absent and len(coming) < self._window:
             if not self._take_slot(absent[0]):
                 if coming or self._held or not self._prefetched:
@@ -233,7 +233,7 @@ class RamCache:
     def _has_arrived(self, expert: Expert) -> bool:
         return all(self.residency.has_arrived(request[0]) for request in expert.requests)
 
-    def _finish(self, expert: Expert) -> None:
+    def wait_for(self, expert: Expert) -> None:
         for request in expert.requests:
             self.residency.finish_together(request)
         self._version += 1
@@ -251,5 +251,5 @@ class RamCache:
 
 
 def blocks_of(part: Span) -> list[Block]:
-    """Of an expert that is ready."""
+    """Returns where a part lies in RAM, for an expert that is ready."""
     return [(unit.address, first_row, rows) for unit, _, first_row, rows in part.pieces]

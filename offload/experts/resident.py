@@ -33,8 +33,8 @@ class ResidentLayers:
         choices: Sequence[tuple[int, ...]],
         dtype: torch.dtype,
     ) -> "ResidentLayers | None":
-        """`choices` has the shape of each layer's. None unless the layers are alike, follow one
-        another, and can all go to the native kernel."""
+        """Returns None unless the layers are alike, follow one another, and can all go to the
+        native kernel. `choices` has the shape of each layer's routing."""
         count, first = len(layers[0].experts), layers[0].numbers.start
         for index, (layer, shape) in enumerate(zip(layers, choices, strict=True)):
             own = layer.experts[0].shape
@@ -51,18 +51,18 @@ class ResidentLayers:
         return [locate(each.index, [blocks_of(part) for part in each.parts]) for each in experts]
 
     def log(self, index: int) -> int:
-        """Its address."""
+        """Returns the address at which the step leaves this layer's choices."""
         return self._log[index].ctypes.data
 
     def note(self, seconds: float) -> None:
-        """As one wide layer, whose scores decay as each of these would."""
+        """Notes the logged uses as one wide layer, whose scores decay as each of these would."""
         runner, log = self._runner, self._log
         chosen = numpy.where(log.view(numpy.uint64) < self._count, log + self._firsts, -1)
         by_token = chosen.swapaxes(0, 1).reshape(log.shape[1], -1)
         used = self._lengths[runner.usage.note(self._numbers, by_token) > 0]
-        counts, length = runner.counts, int(used.sum())
+        counts, nbytes = runner.counts, int(used.sum())
         counts.uses += len(used)
         counts.in_ram += len(used)
-        counts.bytes_used += length
-        runner.cpu.bytes += length
+        counts.bytes_used += nbytes
+        runner.cpu.bytes += nbytes
         runner.cpu.seconds += seconds

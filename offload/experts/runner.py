@@ -12,20 +12,20 @@ from offload.experts.policy import Usage
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
-from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS, Scheduler
+from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import Routing
 from offload.memory.cyclic import Span
 
-Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # each later layer's guess, surest first
+Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # later layers' choices, surest first
 
 _CPU_MEMORY = 0.95  # of the CPU's observed speed, at each layer
 
 
 @dataclass
 class Counts:
-    """Of experts that a pass needed, by where each was then."""
+    """How many experts the passes have needed, by where each was then, and their bytes."""
 
     uses: int = 0
     in_vram: int = 0
@@ -35,15 +35,18 @@ class Counts:
 
 
 class ExpertRunner:
-    """Not thread-safe. After any exception from a method, call `recover` before another."""
-
-    gpu: GpuExperts | None = None
-    scheduler: Scheduler | None = None  # of the dense weights; it knows the machine's rates
+    """Shares each layer's experts between the CPU and the GPU, and prefetches later layers'. It is
+    not thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
-        self, isa: Isa, layers: Sequence[ExpertLayer], usage: Usage, ram: RamCache
+        self,
+        isa: Isa,
+        layers: Sequence[ExpertLayer],
+        usage: Usage,
+        ram: RamCache,
+        gpu: GpuExperts | None,
     ) -> None:
-        self.usage, self.ram = usage, ram
+        self.usage, self.ram, self.gpu = usage, ram, gpu
         self.cpu, self.prefetcher, self.counts = CpuExperts(isa, ram), Prefetcher(ram), Counts()
         self._total = sum(len(layer.experts) for layer in layers)
         self._owners = {
@@ -56,7 +59,7 @@ class ExpertRunner:
 
     @property
     def depth(self) -> int:
-        """How many layers ahead a guess is of use."""
+        """For how many layers ahead a prediction is of use."""
         in_vram = len(self.gpu.vram.slots.slot_of) if self.gpu else 0
         is_whole = self._total in (len(self.ram.slots.slot_of), in_vram)
         return 0 if is_whole or self.ram.slots.count <= 2 else self.prefetcher.depth
@@ -74,12 +77,10 @@ class ExpertRunner:
         lookahead: Lookahead,
         may_use_cpu: bool,
     ) -> torch.Tensor:
-        """Each tensor has a row for each token. The result lies where `x` does."""
+        """Returns the weighted sums on x's device. Each tensor has a row for each token."""
         assert layer.shape is not None
-        gpu, predictions = (
-            None if x.is_cpu else self.gpu,
-            [prediction for _, prediction in lookahead],
-        )
+        gpu = None if x.is_cpu else self.gpu
+        predictions = [prediction for _, prediction in lookahead]
         host_x: torch.Tensor | None = x
         if gpu:
             host_x, chosen, weights, predictions = _fetch(gpu, x, chosen, weights, predictions)
@@ -92,14 +93,14 @@ class ExpertRunner:
         others = [expert for expert in needed if not expert.views] if gpu else needed
         batches = self.ram.deliver(others)
         if self.depth:
-            routed = [
-                (later, g.tolist()) for (later, _), g in zip(lookahead, predictions, strict=True)
-            ]
+            pairs = zip(lookahead, predictions, strict=True)
+            routed = [(later, indices.tolist()) for (later, _), indices in pairs]
             self.prefetcher.look_ahead(len(x), routed)
         if gpu:
             sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
             work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
-            costs = self._costs(layer, x.itemsize)
+            setting, scale = gpu.scheduler.setting, self._cpu_scale
+            costs = ExpertCosts.of(setting, layer.length, layer.itemsize, x.itemsize, scale)
             copied = self._choose_copies(costs, resident, others, counts, may_use_cpu)
             routing = None
             if len(copied) < len(others):  # before the GPU is given work that this would wait for
@@ -114,7 +115,7 @@ class ExpertRunner:
         return sums.to(x.dtype)
 
     def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
-        """One product of a model that runs its experts itself."""
+        """Returns one matmul's result, for a model that runs its experts itself."""
         layer, expert = self._owners[part]
         gpu = None if x.is_cpu else self.gpu
         if part is expert.parts[0]:
@@ -124,11 +125,8 @@ class ExpertRunner:
             return gpu.multiply(x, expert, part, matrix)
         for _ in self.ram.deliver([expert]):
             is_large = x.numel() > EXCHANGED_TOKENS * matrix.inputs
-            if (
-                gpu
-                and gpu.vram.passing_slots
-                and (is_large or gpu.vram.slot_to_keep(expert) is not None)
-            ):
+            vram = gpu.vram if gpu and gpu.vram.passing_slots else None
+            if gpu and vram and (is_large or vram.slot_to_keep(expert) is not None):
                 out = gpu.multiply(x, expert, part, matrix)
             else:
                 out = self.cpu.multiply(x.cpu(), expert, part, matrix).to(x.device)
@@ -159,7 +157,8 @@ class ExpertRunner:
                 expected = sum(costs.on_cpu(work.counts[expert.index]) for expert in own)
                 self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
         if routing:
-            gpu.exchange.send(routing.sums.to(work.sums.dtype), part := torch.empty_like(work.sums))
+            part = torch.empty_like(work.sums)
+            gpu.exchange.send(routing.sums.to(part.dtype), part)
             work.sums.add_(part)
         else:
             self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
@@ -179,11 +178,6 @@ class ExpertRunner:
                 counts.in_ram += 1
             else:
                 counts.bytes_missed += expert.length
-
-    def _costs(self, layer: ExpertLayer, itemsize: int) -> ExpertCosts:
-        assert self.scheduler is not None
-        setting, length = self.scheduler.setting, layer.length
-        return ExpertCosts.of(setting, length, layer.itemsize, itemsize, self._cpu_scale)
 
     def _choose_copies(
         self,
@@ -216,17 +210,15 @@ def _fetch(
     weights: torch.Tensor,
     predictions: list[torch.Tensor],
 ) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-    """All that the host needs, for one wait. A large `x` is left, since it may not be needed."""
-    parts = [weights.float(), chosen, *predictions, *[x] * (len(x) <= EXCHANGED_TOKENS)]
+    """Brings all that the host needs in one wait. A large `x` is left, as it may not be needed."""
+    parts = [weights.float(), chosen, *predictions]
+    if len(x) <= EXCHANGED_TOKENS:
+        parts.append(x)
     packet = gpu.exchange.fetch(torch.cat([part.reshape(-1) for part in parts]))
     gpu.exchange.wait()
     gpu.launches += 3
     found = packet.split([part.numel() for part in parts])
     host_x = found[-1].view(x.shape).to(x.dtype, copy=True) if parts[-1] is x else None
     predictions = [prediction.long() for prediction in found[2 : 2 + len(predictions)]]
-    return (
-        host_x,
-        found[1].view(chosen.shape).long(),
-        found[0].view(chosen.shape).clone(),
-        predictions,
-    )
+    weights, chosen = found[0].view(chosen.shape).clone(), found[1].view(chosen.shape).long()
+    return host_x, chosen, weights, predictions

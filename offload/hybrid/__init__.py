@@ -1,1 +1,1 @@
-"""The cost model and the planner."""
+"""Runs one operation on the CPU and the GPU together, and plans how to divide it."""

@@ -1,4 +1,4 @@
-"""Products with a paged matrix, and their gradients, a page at a time. No copy of it is made."""
+"""Matmuls with a paged matrix, and their gradients, a page at a time. No copy of it is made."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
         return self.array.indices_of(self.first, self.length)
 
     def parts(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each page's index, and where the shared rows are in it and among these."""
+        """Yields each page's index, and where the shared rows are in it and among these."""
         for index in self.indices:
             page = self.array.rows_of(index)
             start, stop = max(page.start, self.first), min(page.stop, self.first + self.length)
@@ -34,7 +34,7 @@ def is_in_backward() -> bool:
 
 
 def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
-    """x @ rows if they are `transposed`, and else x @ rows.T."""
+    """Returns x @ rows if they are `transposed`, and else x @ rows.T."""
     array, flat = rows.array, x.reshape(-1, x.shape[-1])
     width = array.row_length if transposed else rows.length
     # Partial sums are not rounded to 16 bits.
@@ -54,7 +54,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
 
 
 def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
-    """gradient += left.T @ right"""
+    """Adds left.T @ right to the gradient."""
     array = gradient.array
     with torch.autocast(left.device.type, enabled=False):
         for index, in_page, among in gradient.parts():
@@ -69,7 +69,7 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
 
 
 def look_up(table: Rows, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A row for each of the flat `indices`, which are on the CPU."""
+    """Returns a row for each of the flat `indices`, which are on the CPU."""
     array = table.array
     out = torch.empty((len(indices), array.row_length), dtype=dtype, device="cpu")
     with array.pager.working():
@@ -83,7 +83,7 @@ def look_up(table: Rows, indices: torch.Tensor, dtype: torch.dtype) -> torch.Ten
 
 
 def add_rows(gradient: Rows, indices: torch.Tensor, values: torch.Tensor) -> None:
-    """gradient[indices] += values, in the same order every time."""
+    """Adds the values to these rows of the gradient, in the same order every time."""
     array = gradient.array
     for index, places, rows in _by_page(gradient, indices):
         with array.lease(index, Access.UPDATE) as page:
@@ -96,7 +96,7 @@ def add_rows(gradient: Rows, indices: torch.Tensor, values: torch.Tensor) -> Non
 
 
 def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """Each page that is needed, the places in `indices` that name its rows, and those rows."""
+    """Yields each page that is needed, the places in `indices` that name its rows, and those."""
     stored, step = indices.long() + rows.first, rows.array.step
     pages, order = torch.sort(stored // step, stable=True)
     found, counts = pages.unique_consecutive(return_counts=True)
@@ -107,6 +107,7 @@ def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Ten
 def _add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:
     if (out.dtype, out.device) == (left.dtype, left.device):
         out.addmm_(left, right, beta=0 if is_first else 1)
+    elif is_first:
+        out.copy_(torch.mm(left, right).to(out.device))
     else:
-        matmul = torch.mm(left, right).to(out.device)
-        out.copy_(matmul) if is_first else out.add_(matmul)
+        out.add_(torch.mm(left, right).to(out.device))

@@ -18,7 +18,7 @@ _ROW_STEP = 16  # a split here keeps the results' rows aligned for cuBLAS
 
 
 class Stored(Protocol):
-    """A weight, as far as routing goes."""
+    """What dividing a matmul needs to know of a weight."""
 
     encoding: Encoding
     carrier: torch.dtype
@@ -32,6 +32,8 @@ class Stored(Protocol):
 
 @dataclass(slots=True)
 class Route:
+    """Where each of a span's rows is multiplied."""
+
     rows: int
     resident: torch.Tensor | None  # the first rows, as stored
     gpu_rows: int  # resident and streamed
@@ -42,7 +44,7 @@ class Route:
 
 
 class RowDivider:
-    """A route holds views of VRAM and addresses in RAM, so all go when anything moves."""
+    """Builds and keeps routes. They hold views and addresses, so all go when anything moves."""
 
     def __init__(
         self,
@@ -51,13 +53,13 @@ class RowDivider:
         cycle: Sequence[Stored],
         lacks_triton: bool,
     ) -> None:
-        self.lacks_triton = lacks_triton
+        self.lacks_triton, self._residency = lacks_triton, stream.residency
         self._stream, self._scheduler, self._cycle = stream, scheduler, cycle
         self._routes: dict[tuple[Span, int], Route] = {}
         self._state: tuple[int, int, bool] | None = None  # in which the routes were built
 
     def route(self, weight: Stored, span: Span, tokens: int, share: float | None = None) -> Route:
-        """`share` overrules the scheduler."""
+        """Returns a matmul's route. A `share` of rows to stream overrules the scheduler."""
         if self._state != self._current_state():
             self.refresh()
         if share is not None:
@@ -68,8 +70,8 @@ class RowDivider:
 
     def refresh(self) -> None:
         stream, resident = self._stream, [_resident_bytes(weight) for weight in self._cycle]
-        ring_bytes = stream.residency.ring_bytes
-        self._scheduler.update(resident, stream.drive_share, ring_bytes, self._is_pinned())
+        ring_bytes = self._residency.ring_bytes
+        self._scheduler.update(resident, stream.drive_share, ring_bytes, self._residency.can_pin)
         if self._state != (state := self._current_state()):
             self.forget()
             self._state = state
@@ -78,29 +80,21 @@ class RowDivider:
         self._routes.clear()
 
     def upcoming(self, chunks: Sequence[Chunk], span: Span, tokens: int) -> Iterator[Chunk]:
-        """These, and then those that will follow if the order repeats, as far as they are known."""
-        yield from chunks
-        barren: set[Span] = set()
-        following = span.successor
-        while following is not None and following not in barren:
-            route = self._routes.get((following, tokens))
-            if route is None or (route.streams and not route.chunks):
-                return
-            if not all(chunk.is_pinned for chunk in route.chunks):
-                return
-            barren.add(following)
-            if route.chunks:
-                barren.clear()
-            yield from route.chunks
-            following = following.successor
+        """Yields these chunks, and then those of the following spans, as far as they are known."""
 
-    def _is_pinned(self) -> bool:
-        pins = self._stream.residency.pins
-        return pins is not None and not pins.is_refused
+        def chunks_of(later: Span) -> list[Chunk] | None:
+            route = self._routes.get((later, tokens))
+            if route is None or (route.streams and not route.chunks):
+                return None
+            return route.chunks if all(chunk.is_pinned for chunk in route.chunks) else None
+
+        yield from chunks
+        if span.successor:
+            yield from span.successor.upcoming(chunks_of)
 
     def _current_state(self) -> tuple[int, int, bool]:
-        """A refusal to pin may unpin ranges that routes take for pinned."""
-        return self._stream.epoch, self._scheduler.version, self._is_pinned()
+        """Returns what routes depend on. A refusal to pin may unpin ranges that they rely on."""
+        return self._stream.epoch, self._scheduler.version, self._residency.can_pin
 
     def _build(self, weight: Stored, span: Span, tokens: int, share: float | None) -> Route:
         rows, row_bytes = span.length // weight.row_bytes, weight.row_bytes
@@ -128,10 +122,8 @@ class RowDivider:
         return route
 
     def _pack(self, blocks: list[Block], row_bytes: int) -> list[Chunk]:
-        most_rows, groups = (
-            self._scheduler.setting.ring.slot_bytes // row_bytes,
-            list[list[Block]](),
-        )
+        most_rows = self._scheduler.setting.ring.slot_bytes // row_bytes
+        groups: list[list[Block]] = []
         for block in blocks:
             if not groups or block[1] + block[2] - groups[-1][0][1] > most_rows:
                 groups.append([])
@@ -141,14 +133,14 @@ class RowDivider:
                 [tensor_at(address, rows * row_bytes) for address, _, rows in group],
                 first_row=group[0][1],
                 rows=sum(rows for _, _, rows in group),
-                is_pinned=all(self._stream.residency.is_pinned(block[0]) for block in group),
+                is_pinned=all(self._residency.is_pinned(block[0]) for block in group),
             )
             for group in groups
         ]
 
 
 def resident_rows(weight: Stored, span: Span) -> torch.Tensor | None:
-    """The span's first rows, as far as they are in VRAM."""
+    """Returns the span's first rows, as far as they are in VRAM."""
     row_bytes = weight.row_bytes
     held = min(span.length // row_bytes, _resident_bytes(weight) // row_bytes - span.first_row)
     if weight.in_vram is None or held <= 0:
@@ -158,7 +150,7 @@ def resident_rows(weight: Stored, span: Span) -> torch.Tensor | None:
 
 
 def divide(blocks: list[Block], row: int, row_bytes: int) -> tuple[list[Block], list[Block]]:
-    """The rows before `row`, and the rest, numbered from it."""
+    """Returns the rows before `row`, and the rest, numbered from it."""
     before, after = [], []
     for address, first, count in blocks:
         taken = min(count, max(0, row - first))

@@ -1,6 +1,7 @@
-"""The two parts of a split product that take their rows from RAM, block by block."""
+"""The two parts of a split matmul that take their rows from RAM, block by block."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -13,8 +14,8 @@ from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
 from offload.kernels.neurons import NeuronMatmul, Neurons
 from offload.memory.gpu.exchange import Exchange
-from offload.memory.gpu.staging_ring import Slot, StagingRing
-from offload.memory.residency import Residency
+from offload.memory.gpu.slots import Slot
+from offload.memory.gpu.staging_ring import StagingRing
 
 
 class CpuShare:
@@ -62,18 +63,18 @@ class Feed:
     def __init__(
         self,
         staging_ring: StagingRing,
-        residency: Residency,
+        is_pinned: Callable[[int], bool],
         matmul: DeviceMatmul,
         weight: Stored,
         end_row: int,
     ) -> None:
-        self._staging_ring, self._is_pinned = staging_ring, residency.is_pinned
+        self._staging_ring, self._is_pinned = staging_ring, is_pinned
         self._multiply, self._weight, self._end_row = matmul.multiply, weight, end_row
         self._slot: Slot | None = None
         self._first_row = self._rows = 0
 
     def send(self, blocks: list[Block]) -> Event:
-        """The blocks may be overwritten after the event."""
+        """Copies the blocks, and returns an event after which they may be overwritten."""
         staging_ring, row_bytes = self._staging_ring, self._weight.row_bytes
         for address, first, rows in blocks:
             if (self._rows + rows) * row_bytes > staging_ring.shape.slot_bytes:
@@ -89,10 +90,13 @@ class Feed:
         return copied
 
     def _flush(self) -> None:
-        slot, rows, weight = self._slot, self._rows, self._weight
+        slot, ring = self._slot, self._staging_ring
         assert slot is not None
-        self._staging_ring.publish(slot)
-        with self._staging_ring.gpu.span("product", length := rows * weight.row_bytes):
-            self._multiply(slot.matrix(rows, length, weight.carrier), self._first_row)
-        self._staging_ring.release(slot)
+        slot.publish()
+        slot.receive()
+        nbytes = self._rows * self._weight.row_bytes
+        rows = ring.matrix(slot, self._rows, nbytes, self._weight.carrier)
+        with ring.gpu.span("product", nbytes):
+            self._multiply(rows, self._first_row)
+        ring.release(slot)
         self._slot, self._rows = None, 0

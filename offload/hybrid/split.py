@@ -1,6 +1,7 @@
-"""Carries out a product on the GPU and the CPU at once."""
+"""Carries out a matmul on the GPU and the CPU at once."""
 
 import time
+from collections.abc import Callable
 
 import torch
 from torch.nn.functional import linear
@@ -13,41 +14,41 @@ from offload.kernels.device_matmul import DeviceMatmul
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 from offload.kernels.neurons import DeviceNeurons, Neurons
+from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.gpu.exchange import Exchange
-from offload.memory.gpu.vram import VramTier
+from offload.memory.gpu.staging_ring import StagingRing
 
 
 class Splitter:
-    """Not thread-safe. After any exception from a method, call `recover` before another."""
+    """Multiplies by dense weights wherever their rows lie, and times that for the scheduler. It is
+    not thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
         self,
         isa: Isa,
         stream: CyclicStream,
-        tier: VramTier,
+        staging_ring: StagingRing,
         scheduler: Scheduler,
         row_divider: RowDivider,
         exchange: Exchange,
         scratch_bytes: int,
     ) -> None:
-        self._isa, self._stream, self._gpu, self._staging_ring = (
-            isa,
-            stream,
-            tier.gpu,
-            tier.staging_ring,
-        )
+        self._isa, self._stream, self.staging_ring = isa, stream, staging_ring
         self.scheduler, self._row_divider, self.exchange = scheduler, row_divider, exchange
-        self.device = tier.gpu.device
+        self.gpu, self._residency = staging_ring.gpu, stream.residency
         self._scratch_bytes = scratch_bytes
         self._scratch: torch.Tensor | None = None
-        tier.before_freeing.append(row_divider.forget)
         self._cycle_bytes = sum(matrix.length for matrix in scheduler.setting.matrices)
         self.launches = 0
         self.cpu_bytes = self.gpu_bytes = 0
         self.cpu_seconds = 0.0
-        self.other_seconds = 0.0  # of the host, on work that the scheduler does not plan
+        self._unscheduled_seconds = 0.0
         self._pass_start: tuple[float, ...] = ()
+
+    @property
+    def rates(self) -> Rates:
+        return self.scheduler.setting.rates
 
     def multiply(
         self,
@@ -58,7 +59,7 @@ class Splitter:
         bias: torch.Tensor | None,
         fits_gpu: bool = True,
     ) -> torch.Tensor:
-        """The result lies where `x` does. Unless it `fits_gpu`, none of it may be resident."""
+        """Returns the result on x's device. Unless it `fits_gpu`, no row may be in VRAM."""
         tokens = size_class(x.numel() // matrix.inputs)
         route = self._row_divider.route(weight, span, tokens, None if fits_gpu else 0)
         whole = route.resident if route.gpu_rows == route.rows and not route.streams else None
@@ -66,7 +67,7 @@ class Splitter:
             self._stream.pass_by(span)
             self.launches += 1
             self.gpu_bytes += span.length
-            with self._gpu.span("product", span.length):
+            with self.gpu.span("product", span.length):
                 return linear(x, whole.t() if matrix.transposed else whole, bias)
         if route.gpu_rows < route.rows and not x.is_cpu:
             widest = x.numel() // matrix.inputs * max(matrix.inputs, matrix.outputs) * x.itemsize
@@ -81,12 +82,22 @@ class Splitter:
         return rows if rows is not None and rows.nbytes == span.length else None
 
     def note_fused(self, spans: list[Span], launches: int) -> None:
-        """After a stretch of a fused step, which multiplied these where they lie in VRAM."""
+        """Counts a stretch of a fused step, which multiplied these spans where they lie in VRAM."""
         for span in spans:
             self._stream.pass_by(span)
             self.gpu_bytes += span.length
         self.launches += launches
         self.exchange.forget_input()
+
+    def run_unscheduled(self, action: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
+        """Runs other work, such as experts, and keeps its time from what the scheduler observes."""
+        start = time.perf_counter() - self.exchange.wait_seconds
+        out = action(*args)
+        self._unscheduled_seconds += time.perf_counter() - self.exchange.wait_seconds - start
+        return out
+
+    def forget_routes(self) -> None:
+        self._row_divider.forget()
 
     def begin_pass(self) -> None:
         self._pass_start = self._clocks()
@@ -99,7 +110,7 @@ class Splitter:
             return
         drive = read / reading if read and reading else None
         # Without Triton, unpacking limits what can be streamed, however fast the link is.
-        link = None if self._row_divider.lacks_triton else self._staging_ring.take_rate()
+        link = None if self._row_divider.lacks_triton else self.staging_ring.take_rate()
         observed = Observed(whole - cpu - waiting, cpu, link, drive)
         self.scheduler.observe(size_class(tokens), observed)
 
@@ -113,8 +124,8 @@ class Splitter:
         self.exchange.close()
 
     def _clocks(self) -> tuple[float, ...]:
-        residency = self._stream.residency
-        waiting = self.exchange.wait_seconds + residency.stall_seconds + self.other_seconds
+        residency = self._residency
+        waiting = self.exchange.wait_seconds + residency.stall_seconds + self._unscheduled_seconds
         reads = residency.reader.bytes_read, residency.reader.busy_seconds
         return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
 
@@ -128,9 +139,8 @@ class Splitter:
         tokens: int,
     ) -> torch.Tensor:
         split, row_bytes = route.gpu_rows, weight.row_bytes
-        on_cpu = (
-            CpuShare(self._isa, self.exchange, x, matrix, split) if split < route.rows else None
-        )
+        is_shared = split < route.rows
+        on_cpu = CpuShare(self._isa, self.exchange, x, matrix, split) if is_shared else None
         on_gpu = self._start_on_gpu(x, matrix, route) if split or not x.is_cpu else None
         if route.is_kept:
             self._stream.pass_by(span)
@@ -139,9 +149,8 @@ class Splitter:
             if on_cpu:
                 on_cpu.multiply(route.blocks)
         else:
-            feed = on_gpu and Feed(
-                self._staging_ring, self._stream.residency, on_gpu, weight, split
-            )
+            is_pinned = self._residency.is_pinned
+            feed = Feed(self.staging_ring, is_pinned, on_gpu, weight, split) if on_gpu else None
 
             def consume(blocks: list[Block]) -> Event | None:
                 streamed, rest = divide(blocks, split, row_bytes)
@@ -163,7 +172,7 @@ class Splitter:
         flat, rows = x.reshape(-1, matrix.inputs), route.rows
         if x.is_cpu:
             rows, values = route.gpu_rows, flat
-            flat = torch.empty(flat.shape, dtype=x.dtype, device=self._gpu.device)
+            flat = torch.empty(flat.shape, dtype=x.dtype, device=self.gpu.device)
             self.exchange.send(values, flat)
         matmul = (
             DeviceNeurons(flat, matrix, self.get_scratch)
@@ -171,20 +180,20 @@ class Splitter:
             else DeviceMatmul(flat, matrix, rows, self.get_scratch)
         )
         if route.resident is not None:
-            with self._gpu.span("product", route.resident.nbytes):
+            with self.gpu.span("product", route.resident.nbytes):
                 matmul.multiply(route.resident, 0)
         return matmul
 
     def _multiply_chunks(
         self, matmul: DeviceMatmul, weight: Stored, span: Span, route: Route, tokens: int
     ) -> None:
-        staging_ring = self._staging_ring
+        staging_ring = self.staging_ring
         for index, chunk in enumerate(route.chunks):
             if not staging_ring.expects(chunk):
                 staging_ring.follow(self._row_divider.upcoming(route.chunks[index:], span, tokens))
             slot = staging_ring.receive()
-            rows = slot.matrix(chunk.rows, chunk.length, weight.carrier)
-            with self._gpu.span("product", chunk.length):
+            rows = staging_ring.matrix(slot, chunk.rows, chunk.nbytes, weight.carrier)
+            with self.gpu.span("product", chunk.nbytes):
                 matmul.multiply(rows, chunk.first_row)
             staging_ring.release(slot)
 
@@ -196,11 +205,12 @@ class Splitter:
         on_gpu: DeviceMatmul | None,
         from_cpu: torch.Tensor | None,
     ) -> torch.Tensor:
+        """Returns the whole result on x's device. The GPU had the rows before `split`."""
         if on_gpu is None:
             assert from_cpu is not None
             return from_cpu
         out = on_gpu.out
-        self.launches += on_gpu.launches + 2 * (x.is_cpu or from_cpu is not None)
+        self.launches += on_gpu.launches + (2 if x.is_cpu or from_cpu is not None else 0)
         if x.is_cpu:
             from_gpu = self.exchange.fetch(out)
             self.exchange.wait()
@@ -218,5 +228,5 @@ class Splitter:
 
     def get_scratch(self) -> torch.Tensor:
         if self._scratch is None:
-            self._scratch = self._gpu.allocate(self._scratch_bytes)
+            self._scratch = self.gpu.allocate(self._scratch_bytes)
         return self._scratch

@@ -11,6 +11,7 @@ from offload.experts.layer import ExpertLayer, Steps
 from offload.integrations.patching import Forward, around_forward, surround
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
+from offload.memory.use_order import Ordered, UseOrder
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 
@@ -30,10 +31,10 @@ class LayerCall(ABC):
 
 
 def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], matmul: WeightMatmul) -> None:
-    latest: list[_Call] = []
+    order = UseOrder()
     for each, layer in found:
         if each.stacks:
-            surround(each.module, "forward", _Call(each, layer, matmul, latest))
+            surround(each.module, "forward", _Call(each, layer, matmul, order))
 
 
 def call_of(module: Any) -> Any:
@@ -42,20 +43,19 @@ def call_of(module: Any) -> Any:
     return around if isinstance(around, LayerCall) else None
 
 
-class _Call(LayerCall):
+class _Call(LayerCall, Ordered):
     def __init__(
-        self, found: ExpertModule, layer: ExpertLayer, matmul: WeightMatmul, latest: list["_Call"]
+        self, found: ExpertModule, layer: ExpertLayer, matmul: WeightMatmul, order: UseOrder
     ) -> None:
-        """`latest` is shared, and holds the call that ran last."""
+        super().__init__()
         self.layer, self._calling = layer, found.calling
-        self._matmul, self._latest = matmul, latest
+        self._matmul, self._order = matmul, order
         self._stacks = [
             (n, each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
         ]
         self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
         self._gate = self._gate_of(found.module)
         self.router = EarlyRouter(found)
-        self.successor: _Call | None = None  # in the same pass
 
     def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
         is_batched = self._calling is Calling.BATCHED
@@ -75,17 +75,18 @@ class _Call(LayerCall):
     def _run(
         self, steps: Steps, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        for last in self._latest:
-            last.successor = self if last.layer.numbers.start < self.layer.numbers.start else None
-        self._latest[:] = [self]
-        depth, later, lookahead = self._matmul.lookahead_depth, self.successor, list[Any]()
+        self._order.note(self)
+        depth, lookahead = self._matmul.lookahead_depth, list[Any]()
         if depth and not self.router.is_calibrated:
             self.router.calibrate(x, chosen)
+        earlier, later = self, self.successor
         while later and len(lookahead) < depth:
+            if later.layer.numbers.start <= earlier.layer.numbers.start:  # in the next pass
+                break
             if (prediction := later.router.predict(self.router, x)) is None:
                 break
             lookahead.append((later.layer, prediction))
-            later = later.successor
+            earlier, later = later, later.successor
         return self._matmul.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
     def _gate_of(self, module: Any) -> list[object]:

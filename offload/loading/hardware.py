@@ -1,4 +1,4 @@
-"""The machine that a model is opened on, or planned for: which GPU, and what rates."""
+"""The machine that a model is loaded on, or planned for: its GPU, its far tier and its rates."""
 
 import logging
 import sys
@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from offload.base import native
-from offload.base.errors import NoGpuError, UsageError
+from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
-from offload.base.sizes import MB, MIB, ProcessSize, Size, format_size
+from offload.base.sizes import MB, ProcessSize, Size, format_size
 from offload.devices import registry, self_test
 from offload.devices.interface import Gpu, GpuKind
 from offload.formats.encodings import QuantType
@@ -20,26 +20,17 @@ from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
 from offload.kernels.isa import Isa, choose_isa
 from offload.machine.cpu import cpu_name, use_threads
-from offload.machine.description import Card, CxlMemory, Machine
+from offload.machine.description import Card, Machine
 from offload.machine.probes.host import probe
-from offload.machine.probes.nodes import probe_cxl
 from offload.machine.rates import Rates
 from offload.machine.system import process_bytes, system_memory
 from offload.memory.budget import Budget, check_size
-from offload.memory.cxl.budget import (
-    CxlBudget,
-    CxlRequest,
-    can_pin,
-    cxl_limit,
-    cxl_memory,
-    find_nodes,
-)
+from offload.memory.cxl.budget import CxlRequest, CxlSource
 from offload.memory.gpu.probe import probe_gpu
 from offload.memory.self_tests import COMMON_PATHS
 from offload.storage.files import LocalFile
 
 _TOKENIZER_AND_SLACK = 300 * MB
-_LEAST_CXL_BYTES = 16 * MIB  # the probe's least sample
 
 _IN_VAIN = "A GPU was asked for, and none can be used."
 
@@ -60,6 +51,8 @@ class GpuRequest:
 
 
 class Hardware:
+    """Finds and measures this machine's devices, or answers from a described `machine`."""
+
     def __init__(
         self,
         isa: Isa,
@@ -68,16 +61,12 @@ class Hardware:
         cxl: CxlRequest | None = None,
     ) -> None:
         self.isa, self.request, self.machine = isa, request, machine
-        self._cxl_request = cxl or CxlRequest()
-        self.cxl_nodes = () if machine else find_nodes(self._cxl_request)
-        if machine and not machine.cxl and self._cxl_request.is_explicit:
-            raise UsageError(f"{machine.name} has no CXL memory. The machine cxl-server has some.")
-        self._cxl_budget: CxlBudget | None = None
+        self.cxl = CxlSource(isa, cxl or CxlRequest(), machine)
         self.cpu_has_bf16 = machine.has_bf16 if machine else isa.has_bf16
         self.gpu: Gpu | None = None
         self._kind = registry.kinds(request.device_type)[0]  # until a card is found
         self.no_gpu_reason: str | None = None
-        self._without_triton: list[QuantType] = []  # of the model's formats
+        self._without_triton: list[QuantType] = []  # the model's formats that Triton cannot take
 
     @property
     def device_name(self) -> str:
@@ -104,7 +93,7 @@ class Hardware:
         least_ram: Callable[[], int] = int,
         obstacle: str = "",
     ) -> Card | None:
-        """Without one, the reason is noted, or raised if a GPU was asked for."""
+        """Opens the GPU. Without one, the reason is noted, or raised if a GPU was asked for."""
         if self.request.is_off:
             return None
         try:
@@ -139,45 +128,22 @@ class Hardware:
         return not self._without_triton
 
     def describe(self, name: str, folder: Path) -> Machine:
-        """Measures afresh, with the drive under `folder`."""
+        """Measures this machine afresh, with the drive that holds `folder`."""
         card, memory = self.find_card(), system_memory()
         if self.gpu:
             self_test.run_tests(self.gpu, COMMON_PATHS, refresh=True)
         rates = self.rates(folder, [], memory.available, card.free_bytes if card else None, True)
         source = f"Measured by offload probe, with {torch.get_num_threads()} threads."
-        cxl = None
-        if nodes := self.cxl_nodes:
-            total, free = cxl_memory(nodes)
-            cxl = CxlMemory(
-                total, free, probe_cxl(self.isa, nodes, memory.available // 2, free // 2, True)
-            )
+        cxl = self.cxl.measure(memory.available // 2)
         return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
 
     def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool = False) -> Budget:
-        """The first answer stands, so that the plan and the load agree."""
-        size, nodes, own = self._cxl_request.size, self.cxl_nodes, budget.usable
-        if self.machine and (cxl := self.machine.cxl) and not self._cxl_request.is_off:
-            limit = cxl_limit(size, cxl.total_bytes, cxl.free_bytes, None)
-            return replace(budget, cxl=CxlBudget((), limit, cxl.rates))
-        if nodes and self._cxl_budget is None:
-            useful = sys.maxsize if trains else needs.whole_bytes
-            total, free = cxl_memory(nodes)
-            limit = cxl_limit(
-                size,
-                total,
-                free,
-                useful if is_real else None,
-                min(own, needs.most + useful * trains),
-            )
-            room = min(own - needs.overhead, needs.whole_bytes, system_memory().available // 2)
-            if min(limit, free) >= _LEAST_CXL_BYTES:
-                rates = probe_cxl(self.isa, nodes, room, min(limit, free // 2))
-                pins = self.gpu is None or can_pin(nodes, self.gpu)
-                self._cxl_budget = CxlBudget(nodes, limit, rates, pins)
-            else:
-                least = format_size(_LEAST_CXL_BYTES)
-                say_once(f"offload goes on without the CXL tier, which takes at least {least}.")
-        return replace(budget, cxl=self._cxl_budget)
+        """Returns the budget with its far tier. Unless it `is_real`, an asked size is not cut."""
+        useful = sys.maxsize if trains else needs.whole_bytes
+        ram = budget.usable if trains else min(budget.usable, needs.most)
+        probe_room = min(budget.usable - needs.overhead, needs.whole_bytes)
+        far = self.cxl.tier(useful if is_real else None, ram, probe_room, self.gpu)
+        return replace(budget, far=far)
 
     def go_without(self, reason: str, is_expected: bool = False) -> None:
         self.no_gpu_reason = reason
@@ -193,7 +159,7 @@ class Hardware:
         vram_room: int | None,
         refresh: bool = False,
     ) -> Rates:
-        """The GPU is left out unless it has a `vram_room`."""
+        """Returns the rates, probed within these bytes. The GPU needs a `vram_room`."""
         if self.machine:
             return self.machine.rates
         rates = probe(self.isa, folder, files, ram_room, refresh)
@@ -216,6 +182,7 @@ class Hardware:
 
 
 def prepare_kernels(threads: int | None) -> Isa:
+    """Sets the number of threads, and returns the ISA that the kernels will use."""
     isa = choose_isa()
     native.warn_if_missing()
     use_threads(threads)

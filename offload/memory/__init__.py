@@ -1,1 +1,1 @@
-"""Budgets, arenas, residency and the hardware probe. Nothing here knows what bytes mean."""
+"""Budgets, and which bytes are kept in which tier. Nothing here knows what the bytes mean."""

@@ -4,26 +4,29 @@ import bisect
 
 
 class FreeList:
+    """The free parts of `capacity` bytes. `allocate` returns an offset, or None without room."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._gaps = [(0, capacity)]  # (start, end), in order and never touching
 
-    def allocate(self, length: int) -> int | None:
+    def allocate(self, nbytes: int) -> int | None:
         for index, (start, end) in enumerate(self._gaps):
-            if end - start >= length:
-                self._gaps[index : index + 1] = [(start + length, end)] * (end - start > length)
+            if end - start >= nbytes:
+                rest = [(start + nbytes, end)] if end - start > nbytes else []
+                self._gaps[index : index + 1] = rest
                 return start
         return None
 
     def resize(self, capacity: int) -> None:
-        """Whatever lies past it must be free."""
+        """Changes the capacity. Whatever lies past the new one must be free."""
         if capacity > self.capacity:
             self.free(self.capacity, capacity - self.capacity)
         self._gaps = [(start, min(end, capacity)) for start, end in self._gaps if start < capacity]
         self.capacity = capacity
 
-    def free(self, start: int, length: int) -> None:
-        end = start + length
+    def free(self, start: int, nbytes: int) -> None:
+        end = start + nbytes
         first = last = bisect.bisect(self._gaps, (start, end))
         if first > 0 and self._gaps[first - 1][1] == start:
             first -= 1

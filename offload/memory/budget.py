@@ -1,4 +1,4 @@
-"""How many bytes a model may hold."""
+"""Budgets: how many bytes of a tier a model may hold, as asked or from what is free."""
 
 import logging
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from offload.base.errors import BudgetError
 from offload.base.sizes import MB, ProcessSize, Size, format_size, parse_size, round_up_for_print
 from offload.machine.system import is_wsl, system_memory
-from offload.memory.cxl.budget import CxlBudget
+from offload.memory.far_tier import NO_FAR_TIER, FarTier
 
 _MARGIN_SHARE = 0.15
-_LEAST_MARGIN = 300 * MB
+LEAST_MARGIN = 300 * MB  # An automatic budget leaves at least this to other programs.
 _MOST_MARGIN = 4000 * MB
 _VRAM_MARGIN_SHARE = 0.04  # for a desktop's windows, and kernels that CUDA loads later
 _LEAST_VRAM_MARGIN = 350 * MB
@@ -21,31 +21,37 @@ class RefusalError(BudgetError):
     """A claim on one tier that was refused. A caller who knows of later claims can restate it."""
 
     tier: str
-    needed: int  # by the model
+    needed: int  # the bytes that the model would need
     hint: str
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes of one tier that a model may hold."""
+
     limit: int
     ceiling: int  # what the limit may grow to
     outside: int = 0  # the part of the limit that the rest of the process takes
     margin: int | None = None  # for a limit that follows free memory, what it leaves free
     covers_process: bool = False
     tier: str = "RAM"
-    cxl: CxlBudget | None = None  # the tier beside it
+    far: FarTier = NO_FAR_TIER  # the tier beside RAM
 
     @property
     def usable(self) -> int:
-        """By the model."""
+        """The bytes that are left for the model itself."""
         return self.limit - self.outside
 
     @property
     def cxl_limit(self) -> int:
-        return self.cxl.limit if self.cxl else 0
+        return self.far.limit
+
+    @property
+    def cxl(self) -> int:
+        return self.far.limit
 
     def least_for(self, needed: int) -> int:
-        """The budget to ask for, so that a model gets `needed` bytes."""
+        """Returns the budget to ask for, so that a model gets `needed` bytes."""
         jitter = _PROCESS_JITTER if self.covers_process else 0
         return round_up_for_print(needed + self.outside + jitter)
 
@@ -67,9 +73,10 @@ class Budget:
 
 
 def margin_for(available: int, enough: int = 0) -> int:
-    """With `enough` bytes the model decodes without the drive, which is worth half the margin."""
-    usual = min(max(_LEAST_MARGIN, int(_MARGIN_SHARE * available)), _MOST_MARGIN)
-    narrow = max(_LEAST_MARGIN, usual // 2)
+    """Returns the bytes to leave free. Half will do if the model then gets `enough` to decode
+    without the drive."""
+    usual = min(max(LEAST_MARGIN, int(_MARGIN_SHARE * available)), _MOST_MARGIN)
+    narrow = max(LEAST_MARGIN, usual // 2)
     return min(narrow if narrow <= available - enough < usual else usual, available // 2)
 
 
@@ -81,7 +88,7 @@ def check_size(ram: Size | ProcessSize | None) -> int | None:
 def make_budget(
     ram: Size | ProcessSize | None, useful: int | None, freed: int = 0, enough: int = 0
 ) -> Budget:
-    """A budget as asked, or from what is free now.
+    """Returns a budget as asked, or from what is free now.
 
     `useful` is the most that the model could use. Where that much of the asked budget is not free,
     the budget is lowered to what is; None leaves it as asked, for a plan. `freed` is memory that
@@ -104,19 +111,21 @@ def make_budget(
 
 
 def described_budget(ram: Size | ProcessSize | None, total: int, free: int, enough: int) -> Budget:
-    """For another machine, where a budget may be more than it has now."""
+    """Returns a budget for a described machine. It may be more than is free there."""
     size, outside = (ram.size, ram.outside) if isinstance(ram, ProcessSize) else (ram, 0)
     limit = free - margin_for(free, enough) if size is None else parse_size(size, "ram", total)
     return Budget(limit, limit, outside, None, isinstance(ram, ProcessSize))
 
 
 def vram_margin(total: int) -> int:
-    margin = max(_LEAST_VRAM_MARGIN, int(_VRAM_MARGIN_SHARE * total)) + _WSL_VRAM_MARGIN * is_wsl()
+    margin = max(_LEAST_VRAM_MARGIN, int(_VRAM_MARGIN_SHARE * total))
+    if is_wsl():
+        margin += _WSL_VRAM_MARGIN
     return min(margin, total // 2)
 
 
 def make_vram_budget(size: Size | None, total: int, free: int, useful: int | None) -> Budget:
-    """The counterpart of `make_budget`, for a card with this much memory."""
+    """Returns the budget of a card with these bytes, as `make_budget` does for RAM."""
     asked = None if size is None else parse_size(size, "gpu", total)
     margin = vram_margin(total)
     spare = max(0, free - margin)

@@ -1,43 +1,97 @@
-"""Dividing the weights' RAM, and the CXL tier, between the cycle and a cache."""
+"""Divides the weights' RAM and far memory between the dense weights and a cache."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-from offload.memory.cxl.budget import CxlBudget
+from offload.memory.client import NO_CACHE, Client
+from offload.memory.cyclic import CyclicStream
+from offload.memory.far_tier import NO_FAR_TIER, FarTier
 from offload.memory.resident_sets import Demand
 
 
-class Chosen(Protocol):
-    """Weights that are used by choice rather than in a cycle."""
+class CacheDemand(NamedTuple):
+    """What the division asks a cache, as in `Client`. A plan has these before there is a cache."""
 
-    @property
-    def least(self) -> int: ...
-
-    @property
-    def total(self) -> int: ...
-
-    def dense_share(self, allowance: int, dense: Demand) -> int: ...
+    least: int
+    total: int
+    dense_share: Callable[[int, Demand], int]
 
 
 class Allowance(NamedTuple):
-    total: int
-    cxl: int = 0
+    """The bytes that a client may hold on each tier."""
 
-    @property
-    def ram(self) -> int:
-        return self.total - self.cxl
+    ram: int
+    far: int
 
 
 def divide_weights(
-    ram: int, demand: Demand, cache: Chosen | None, cxl: CxlBudget | None, cxl_taken: int = 0
+    ram: int, far_room: int, tier: FarTier, demand: Demand, cache: CacheDemand
 ) -> tuple[Allowance, Allowance]:
-    """For the cycle and for the cache. Both have the same share on CXL, past their buffers."""
-    least, total = (cache.least, cache.total) if cache else (0, 0)
-    far = cxl.part_of(demand.total + total, demand.cycle + total, ram, cxl_taken) if cxl else 0
-    dense = cache.dense_share(ram + far, demand) if cache else ram + far
-    held = min(dense, demand.total)
-    rest = ram + far - held
-    own, other = max(0, held - demand.least), max(0, min(rest, total) - least)
-    dense_far = min(own, far * own // max(1, own + other))
-    cache_far = min(other, far - dense_far)
-    rest = min(rest, ram - (held - dense_far) + cache_far)
-    return Allowance(dense, dense_far), Allowance(rest, cache_far)
+    """Returns the allowances of the dense weights and of the cache. Their buffers stay in RAM, and
+    both have the same share of the rest on the far tier."""
+    far = tier.part_of(demand.total + cache.total, demand.cycle + cache.total, ram, far_room)
+    dense = cache.dense_share(ram + far, demand)
+    dense_held = min(dense, demand.total)
+    cached = ram + far - dense_held
+    dense_kept = max(0, dense_held - demand.least)
+    cache_kept = max(0, min(cached, cache.total) - cache.least)
+    dense_far = min(dense_kept, far * dense_kept // max(1, dense_kept + cache_kept))
+    cache_far = min(cache_kept, far - dense_far)
+    cache_ram = min(cached - cache_far, ram - (dense_held - dense_far))
+    return Allowance(dense - dense_far, dense_far), Allowance(cache_ram, cache_far)
+
+
+class HostWeights(Client):
+    """All the weights outside VRAM: the dense ones, and a cache of experts or of neurons."""
+
+    def __init__(
+        self, stream: CyclicStream, cache: Client = NO_CACHE, far: FarTier = NO_FAR_TIER
+    ) -> None:
+        self.stream, self._cache, self._far = stream, cache, far
+        self._cache_demand = CacheDemand(cache.least, cache.total, cache.dense_share)
+        self._least = stream.least + cache.least
+
+    @property
+    def least(self) -> int:
+        return self._least
+
+    @property
+    def total(self) -> int:
+        return self.stream.demand.total + self._cache_demand.total
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The weights that each chunk of a prompt may need."""
+        return self.stream.demand.cycle + self._cache_demand.total
+
+    @property
+    def enough(self) -> int:
+        """The allowance with which decoding reads nothing from the drive."""
+        return self.stream.demand.enough + self._cache_demand.total
+
+    @property
+    def held_bytes(self) -> int:
+        return self.stream.held_bytes + self._cache.held_bytes
+
+    @property
+    def far_bytes(self) -> int:
+        return self.stream.far_bytes + self._cache.far_bytes
+
+    def ready_bytes(self) -> int:
+        return self.stream.ready_bytes() + self._cache.ready_bytes()
+
+    def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
+        dense, cached = divide_weights(near, far, self._far, self.stream.demand, self._cache_demand)
+        in_ram, in_far = self._cache.taken
+        if cached.ram < in_ram or cached.far < in_far:  # It makes room before the stream grows.
+            self._cache.resize(*cached)
+        self.stream.resize(*dense)
+        self._cache.resize(*cached)
+
+    def recover(self) -> None:
+        self.stream.recover()
+        self._cache.recover()
+
+    def close(self) -> None:
+        self._cache.close()
+        self.stream.close()

@@ -21,15 +21,17 @@ _pinned_bytes: dict[int, int] = {}  # the size of each pinned range of this proc
 
 
 class Pins:
+    """Pins ranges of RAM for one GPU, and goes on unpinned where the system refuses."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._ranges: list[tuple[int, int]] = []  # (start, end), in order
-        self._skipped: list[tuple[int, int]] = []  # for touching one that is avoided
-        self.avoided: list[tuple[int, int]] = []  # pinning would move their pages
+        self._skipped: list[tuple[int, int]] = []  # left unpinned for now
+        self.avoided: list[tuple[int, int]] = []  # ranges whose pages pinning would move
         self.is_refused = self_test.failure_of(gpu, PINNED_COPIES) is not None
 
     def pin(self, edges: Sequence[int]) -> None:
-        """From the first address to the last. A copy may cross none of those between."""
+        """Pins from the first address to the last. No copy may cross one of those between."""
         start = edges[0]
         for edge in edges[1:]:
             if edge - start >= _RANGE_BYTES or edge == edges[-1]:
@@ -37,13 +39,13 @@ class Pins:
                 start = edge
 
     def unpin(self, start: int, end: int) -> None:
-        """Must precede releasing memory: the GPU would go on reading the pages that it pinned."""
+        """Unpins before memory is released, or the GPU would go on reading the old pages."""
         if overlapping := self._take(start, end):
             self._pin_range(overlapping[0][0], start)
 
     @contextmanager
     def lifted(self, start: int, end: int) -> Iterator[None]:
-        """So that the pages can move."""
+        """Unpins a range meanwhile, so that its pages can move."""
         overlapping = self._take(start, end)
         yield
         for each in overlapping:
@@ -99,7 +101,7 @@ class Pins:
             )
 
     def _give_back(self, refused: int) -> None:
-        """The ranges nearest to the one that was refused, which were pinned last."""
+        """Unpins the ranges nearest to the one that was refused, which were pinned last."""
         owed = _LEFT_FOR_DRIVER
         for start, end in sorted(self._ranges, key=lambda each: abs(each[0] - refused)):
             if owed > 0:

@@ -13,14 +13,13 @@ from offload.devices.interface import Event, Gpu
 from offload.machine.arena import Arena
 from offload.machine.topology import pci_node
 from offload.memory.allocator import FreeList
-from offload.memory.cxl.budget import CxlBudget
-from offload.memory.cxl.zone import CxlZone
+from offload.memory.far_tier import FarTier
 from offload.memory.pins import Pins
 from offload.storage.files import Extent
 from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
 
 STAGING_BYTES = MIB
-_REQUEST_BYTES = 8 * MIB  # a request that has started is read whole, even if it was a wrong guess
+REQUEST_BYTES = 8 * MIB  # a request that has started is read whole, even if it is not wanted
 
 
 class State(Enum):
@@ -61,7 +60,7 @@ class Unit:
         self.is_leased = False
         self.in_vram = False
         self.worth = 1.0  # the share of it that a token is likely to need
-        self.writes: tuple[Ticket, ...] = ()  # that still read its RAM
+        self.writes: tuple[Ticket, ...] = ()  # writes that still read its RAM
 
 
 def in_requests(units: Iterable[Unit]) -> list[list[Unit]]:
@@ -71,28 +70,25 @@ def in_requests(units: Iterable[Unit]) -> list[list[Unit]]:
     for unit in units:
         if unit.size > room:
             requests.append([])
-            room = _REQUEST_BYTES
+            room = REQUEST_BYTES
         requests[-1].append(unit)
         room -= unit.size
     return requests
 
 
 class Residency:
-    """Not thread-safe. After any exception from a method, call `recover` before another."""
+    """An arena of resident slots, a ring for the other units, and the reads that fill them. It is
+    not thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
-        self,
-        slot_capacity: int,
-        ring_capacity: int,
-        gpu: Gpu | None,
-        reader: Reader | None = None,
-        cxl: CxlBudget | None = None,
+        self, slot_capacity: int, ring_capacity: int, gpu: Gpu | None, reader: Reader, far: FarTier
     ) -> None:
-        """Those that share a `reader` share its priorities, and recover and close together."""
-        self.reader = reader or Reader()
+        """Residencies that share a `reader` share its priorities, and recover and close
+        together."""
+        self.reader = reader
         self.pins = Pins(gpu) if gpu else None
         self.resident_slots = Arena(slot_capacity)
-        self.cxl = cxl and CxlZone(self.resident_slots, cxl, self.pins)
+        self.far = far.zone_in(self.resident_slots, self.pins)
         self._ring = Arena(
             ring_capacity, near=pci_node(gpu.address) if gpu and gpu.address else None
         )
@@ -118,23 +114,27 @@ class Residency:
         return self._slots.capacity
 
     @property
-    def cxl_bytes(self) -> int:
-        """Of the homes."""
-        return self.cxl.length if self.cxl else 0
+    def can_pin(self) -> bool:
+        return self.pins is not None and not self.pins.is_refused
 
-    def resize_ring(self, length: int) -> None:
-        assert length <= self._ring.capacity
-        if length != self.ring_bytes:
+    def finish_loading(self) -> None:
+        """Follows the first reads, whose waits are not counted as stalls."""
+        self.stall_seconds = 0
+        self.far.verify()
+
+    def resize_ring(self, nbytes: int) -> None:
+        assert nbytes <= self._ring.capacity
+        if nbytes != self.ring_bytes:
             self.empty_ring()
             while self.wait_for_slot():
                 pass
-            self._slots = FreeList(length)
+            self._slots = FreeList(nbytes)
             self._unpin(self._ring, 0, self._ring.capacity)
-            self._ring.release(length)
+            self._ring.release(nbytes)
             # Before kept units use up the huge pages: reads into small pages are much slower.
-            self._ring.commit(length)
+            self._ring.commit(nbytes)
             if self.pins:
-                self.pins.pin([self._ring.address, self._ring.address + length])
+                self.pins.pin([self._ring.address, self._ring.address + nbytes])
 
     def empty_ring(self, sparing: Iterable[Unit] = ()) -> None:
         for unit in self.in_ring.difference(sparing):
@@ -169,7 +169,7 @@ class Residency:
         unit.resident_slot = None
 
     def prefetch(self, unit: Unit, priority: Priority = Priority.PREFETCH) -> bool:
-        """Starts reading the unit. False if it has no home and the ring has no room."""
+        """Starts reading the unit. Returns False if it needs the ring, which has no room."""
         if unit.state is not State.ABSENT:
             return True
         if not self._place(unit, State.ABSENT):
@@ -179,8 +179,8 @@ class Residency:
         return True
 
     def prefetch_together(self, units: Sequence[Unit], priority: Priority) -> None:
-        """As one request, for kept units whose homes follow one another. They then share their
-        state, so they must be withdrawn, finished and evicted together."""
+        """Reads, as one request, kept units whose resident slots follow one another. They then
+        share their state, so they must be withdrawn, finished and evicted together."""
         if (first := units[0]).state is State.ABSENT:
             assert first.resident_slot is not None
             start = self.resident_slots.address + first.resident_slot
@@ -199,7 +199,7 @@ class Residency:
                 unit.state = State.READY
 
     def has_arrived(self, unit: Unit) -> bool:
-        """Of one that is loading."""
+        """Whether the read of a unit that is loading has ended."""
         return unit.ticket is not None and self.reader.is_over(unit.ticket)
 
     def write(self, unit: Unit, extent: Extent) -> None:
@@ -245,7 +245,7 @@ class Residency:
                 unit.state = State.ABSENT
 
     def acquire(self, unit: Unit) -> int:
-        """The address of the unit's bytes, valid until `release`."""
+        """Waits for the unit, and returns the address of its bytes, valid until `release`."""
         has_room = self.prefetch(unit, Priority.DEMAND)
         assert has_room, "the policy must leave room for the unit that it asks for"
         if unit.state is State.LOADING:
@@ -256,7 +256,7 @@ class Residency:
         return unit.address
 
     def release(self, unit: Unit, copied: Event | None = None) -> None:
-        """A slot is not filled again until the copy that reads it has `copied`."""
+        """Ends the lease. A slot of the ring is not filled again until it has been `copied`."""
         unit.is_leased = False
         if unit.resident_slot is None:
             self._drop(unit, copied)

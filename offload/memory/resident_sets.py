@@ -1,4 +1,4 @@
-"""Dividing RAM between the ring and kept units, and which units are kept first."""
+"""Divides RAM between the ring and kept units, and ranks the units to keep."""
 
 import bisect
 import itertools
@@ -11,7 +11,7 @@ from offload.machine.arena import SLAB_BYTES
 from offload.memory.residency import State, Unit
 
 USUAL_RING_BYTES, MOST_RING_BYTES = 64 * MIB, 128 * MIB
-_STREAMED_SHARE = 10  # the larger keeps a drive busier, and is worth this part of what streams
+_STREAMED_SHARE = 10  # A ring beyond the usual is worth a tenth of the bytes that stream.
 _RING_SHARE = 4  # of the allowance, at most; a byte of ring is one more byte to read each cycle
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Demand:
-    """What the policy must serve, in bytes of RAM."""
+    """The sizes of the dense weights outside VRAM, in bytes of RAM."""
 
     total: int
     cycle: int  # the part that every cycle reads
@@ -38,17 +38,17 @@ class Demand:
 
     @property
     def enough(self) -> int:
-        """To keep all that every cycle reads."""
+        """The allowance that keeps all that every cycle reads."""
         return min(self.total, self.cycle + self.least)
 
-    def ring_within(self, allowance: int, on_cxl: int = 0) -> int:
-        """It lies in the part of the allowance that is RAM."""
+    def ring_within(self, allowance: int, far: int = 0) -> int:
+        """Returns the ring's bytes. It must fit in the part of the allowance that is not `far`."""
         if allowance >= self.total:
             return 0
         most = min(
             MOST_RING_BYTES, max(USUAL_RING_BYTES, (self.cycle - allowance) // _STREAMED_SHARE)
         )
-        wanted = min(most, allowance // _RING_SHARE, allowance - on_cxl)
+        wanted = min(most, allowance // _RING_SHARE, allowance - far)
         if allowance >= self.enough:
             wanted = min(wanted, allowance - self.cycle)
         # Resizing the ring empties it, so its size changes only in doublings.
@@ -59,12 +59,12 @@ class Demand:
 
 
 def golden_draw(number: int) -> float:
-    """From 0 to 1. The numbers whose draw is under any share are spread evenly."""
+    """Returns a draw from 0 to 1. The numbers whose draw is under any share are spread evenly."""
     return number * _GOLDEN_RATIO % 1
 
 
 def spread(items: Sequence[Item]) -> list[Item]:
-    """An order of which every prefix is spread evenly over the given one."""
+    """Returns the items in an order of which every prefix is spread evenly over the given one."""
     return [items[i] for i in sorted(range(len(items)), key=golden_draw)]
 
 
@@ -81,32 +81,30 @@ class ResidentSet:
         self.ranked = spread([unit for unit in tier if unit not in shared])
         self.ranked.sort(key=lambda unit: -unit.worth)
         self.ranked += [unit for unit in reversed(for_vram) if unit in own]
-        self.resident_slots = list(
+        self.offsets = list(
             itertools.accumulate((unit.size for unit in self.ranked), initial=start)
         )
-        self.end = round_up(min(self.resident_slots[-1], start + most_bytes), SLAB_BYTES)
+        self.end = round_up(min(self.offsets[-1], start + most_bytes), SLAB_BYTES)
         self.kept = 0
-        self.wanted = len(self.ranked)  # those that are not in VRAM
+        self.wanted = len(self.ranked)  # how many are not in VRAM
 
     @property
     def kept_bytes(self) -> int:
-        return self.resident_slots[self.kept] - self.resident_slots[0]
+        return self.offsets[self.kept] - self.offsets[0]
 
     @property
     def wanted_bytes(self) -> int:
-        return self.resident_slots[self.wanted] - self.resident_slots[0]
+        return self.offsets[self.wanted] - self.offsets[0]
 
     def count_for(self, room: int) -> int:
-        return min(
-            self.wanted, bisect.bisect(self.resident_slots, self.resident_slots[0] + room) - 1
-        )
+        return min(self.wanted, bisect.bisect(self.offsets, self.offsets[0] + room) - 1)
 
     def recount(self) -> None:
         self.wanted = sum(not unit.in_vram for unit in self.ranked)
 
     def close_gaps(self) -> None:
-        """An interrupted resize may have left some among the kept units."""
-        homeless = (index for index, unit in enumerate(self.ranked) if unit.resident_slot is None)
-        self.kept = next(homeless, len(self.ranked))
+        """Keeps only the units before the first gap that an interrupted resize has left."""
+        unkept = (index for index, unit in enumerate(self.ranked) if unit.resident_slot is None)
+        self.kept = next(unkept, len(self.ranked))
         for unit in self.ranked[self.kept :]:
             unit.state, unit.resident_slot = State.ABSENT, None

@@ -7,21 +7,23 @@ from offload.devices.interface import Gpu, GpuStream
 from offload.devices.self_test import FastPath
 from offload.machine.arena import Arena
 
-_LENGTH = 2**16  # bytes
+_TESTED_BYTES = 2**16
 _ROUNDS = 3  # each with other values at the same addresses, so that a stale copy shows
 
 
 def _noise(seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (_LENGTH,), generator=generator, dtype=torch.uint8, device="cpu")
+    return torch.randint(
+        256, (_TESTED_BYTES,), generator=generator, dtype=torch.uint8, device="cpu"
+    )
 
 
 def _check_pinned_copies(gpu: Gpu) -> None:
     """A system that refuses to pin passes, since every use of pinning allows for that."""
-    arena = Arena(2 * _LENGTH, huge_pages=False)
-    source, target = tensor_at(arena.address, 2 * _LENGTH).zero_().chunk(2)
-    memory = gpu.allocate(_LENGTH)
-    if not gpu.pin(arena.address, 2 * _LENGTH):
+    arena = Arena(2 * _TESTED_BYTES, huge_pages=False)
+    source, target = tensor_at(arena.address, 2 * _TESTED_BYTES).zero_().chunk(2)
+    memory = gpu.allocate(_TESTED_BYTES)
+    if not gpu.pin(arena.address, 2 * _TESTED_BYTES):
         return
     try:
         for seed in range(_ROUNDS):
@@ -39,7 +41,7 @@ def _check_pinned_copies(gpu: Gpu) -> None:
 
 
 def _check_mapped_memory(gpu: Gpu) -> None:
-    if (sides := gpu.map(2 * _LENGTH)) is None:
+    if (sides := gpu.map(2 * _TESTED_BYTES)) is None:
         return
     (sent, received), (mapped_sent, mapped_received) = (side.chunk(2) for side in sides)
     try:
@@ -54,7 +56,7 @@ def _check_mapped_memory(gpu: Gpu) -> None:
 
 
 def _check_graphs(gpu: Gpu) -> None:
-    """Two graphs, since they share a pool, of the kinds of kernel that decoding captures."""
+    """Captures two graphs, since they share a pool, of the kinds of kernel that decoding has."""
     x, matmul, found = torch.zeros(3, 16, 16, dtype=torch.float32, device=gpu.device)
 
     def launch() -> None:

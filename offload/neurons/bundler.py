@@ -26,6 +26,8 @@ _LEAST_BAND_BYTES, _MOST_BAND_BYTES = 4 * MIB, 512 * MIB
 
 
 class Bundler:
+    """Checks a profile against a model, and finds or makes the file of its bundles."""
+
     def __init__(
         self, path: Path, sparsity: float, name: str, sketch: Any, checkpoint: Checkpoint
     ) -> None:
@@ -41,7 +43,8 @@ class Bundler:
         return [self._file, self._profile.file] if self._file else []
 
     def apply(self, model: Any, checkpoint: Checkpoint, room: int | None) -> list[Bundled]:
-        """The file is made in `room` bytes of RAM. With None, it is only imagined."""
+        """Returns the bundled blocks. Their file is made in `room` bytes of RAM, or with None is
+        only described, as for a plan."""
         matrices = [each.matrices(model.get_submodule(each.path)) for each in self._blocks]
         storage = {
             block.path: (_dtype_of(own), (block.size.width, len(own) * block.size.hidden))
@@ -87,7 +90,7 @@ class Bundler:
 
 
 def copy_rows(matrix: Any, rows: torch.Tensor, out: torch.Tensor) -> None:
-    """In one pass over a handle, in the order in which it is stored."""
+    """Copies these rows in one pass over an offloaded tensor, in the order of its storage."""
     if matrix.stride(1) == 1:
         step = max(1, _SLICE_ELEMENTS // matrix.shape[1])
         for index in (rows // step).unique().tolist():

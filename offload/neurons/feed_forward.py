@@ -1,4 +1,4 @@
-"""Finds feed-forward blocks by what they do: one or two products, a gate, and one more product."""
+"""Finds feed-forward blocks by what they do: one or two matmuls, a gate, and one more matmul."""
 
 import hashlib
 import inspect
@@ -25,7 +25,7 @@ _SAMPLES_OF_A_KIND, _SAMPLED_BYTES = 4, 4096
 
 
 def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
-    """Those that run for every token. The model is in float32, and needs no data."""
+    """Returns the blocks that run for every token. The model is in float32, and needs no data."""
     if find_expert_modules(model)[0]:
         raise UsageError(
             f"{name} is a mixture of experts, whose router skips neurons already, so it takes no "
@@ -52,8 +52,8 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
 
 
 def fingerprint_of(checkpoint: Checkpoint, blocks: Sequence[FeedForward]) -> str:
-    """Of the blocks' kinds and some bytes of each kind of tensor, so that it survives moving or
-    resharding the checkpoint, and not a merged adapter."""
+    """Hashes the blocks' kinds and some bytes of each kind of tensor. It stays the same when the
+    checkpoint is moved or resharded, and changes when an adapter is merged."""
     kinds = [(*each.size[:2], each.size.gate.has_up, each.size.gate.relu_power) for each in blocks]
     digest, alike = hashlib.sha256(repr(kinds).encode()), defaultdict[str, list[str]](list)
     for name in sorted(checkpoint.tensors):
@@ -91,7 +91,7 @@ def _recognise(path: str, module: nn.Module) -> FeedForward | None:
 
 
 class _Trial(DryRun):
-    """Gives the first products made-up results, and notes what the last one is asked."""
+    """Gives the first matmuls made-up results, and notes what the last one is asked."""
 
     def __init__(
         self, module: Any, linears: dict[str, Any], inputs: Sequence[Rows], down: str, hidden: int
@@ -118,7 +118,7 @@ class _Trial(DryRun):
         with self, torch.no_grad():
             out = self._module(self._x.clone()[None])
         if not torch.equal(out, self._out[None]) or len(self._asked) != 1:
-            raise ValueError("it does more after its last product")
+            raise ValueError("it does more after its last matmul")
         return self._asked[0].reshape(len(values), -1)
 
     def multiply(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:

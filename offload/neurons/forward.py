@@ -1,6 +1,5 @@
 """Takes over the call of each bundled block. The model's own code runs where that cannot."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from offload.kernels.matmul import Matrix
 from offload.kernels.neurons import Neurons
 from offload.layers.expert_forward import LayerCall
 from offload.memory.governor import Governor
-from offload.neurons.bundled import Bundled
+from offload.memory.use_order import Ordered, assume_order
+from offload.neurons.bundled import Bundled, BundledBlocks
 from offload.neurons.gathering import Gatherer, NeuronLayer
 from offload.neurons.predictor import at_share, prepared, scores_of
 from offload.neurons.profile import BlockProfile
@@ -24,42 +24,32 @@ from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 _MOST_SKIPPING_TOKENS = 4  # between them, more need so many neurons that all are quicker
 
 
-def cold_layer_of(bundled: Bundled) -> NeuronLayer:
-    weight, width = bundled.bundles, bundled.block.size.width
-    return NeuronLayer(weight.extents[0], weight.span(0, width), width)
-
-
 class NeuronCalls:
-    """Runs all the bundled blocks of one model."""
+    """Runs all the bundled blocks of one model. `sparsity` and `masks_prompts` may be changed."""
 
     def __init__(
         self,
-        blocks: Sequence[Bundled],
-        layers: Sequence[NeuronLayer],
-        gatherer: Gatherer | None,
+        blocks: BundledBlocks,
+        gatherer: Gatherer,
         matmul: WeightMatmul,
         governor: Governor,
         activation_budget: ActivationBudget,
     ) -> None:
-        """There is a `gatherer` if any block skips neurons."""
         self.matmul, self.governor, self.activation_budget = matmul, governor, activation_budget
-        self.layers, self._gatherer, self.skips = layers, gatherer, gatherer is not None
-        self.sparsity = blocks[0].sparsity
+        self.gatherer, self.counts, self.skips = gatherer, gatherer.counts, blocks.skips
+        self.sparsity = max(each.sparsity for each in blocks)
         self.masks_prompts = False  # so that a perplexity shows what decoding would lose
-        self._calls = [_Call(*each, self) for each in zip(blocks, layers, strict=True)]
-        for call, following in zip(self._calls, self._calls[1:], strict=False):
-            call.following = following
+        self._calls = [_Call(*each, self) for each in zip(blocks, gatherer.layers, strict=True)]
+        # The order is not learned, since the profile predicts each input from the previous block's.
+        assume_order(self._calls)
 
     @property
-    def gatherer(self) -> Gatherer:
-        assert self._gatherer
-        return self._gatherer
+    def stall_seconds(self) -> float:
+        return self.gatherer.recent.stall_seconds
 
     def expect_drive(self, request_bytes: int) -> None:
-        gatherer = self.gatherer
-        gatherer.request_bytes = request_bytes
-        is_dear = (self.governor.run(gatherer.reads_gaps, each) for each in self.layers)
-        if self.sparsity and any(is_dear):
+        """Fits the reads to the drive, once the weights are placed, and warns if it is too slow."""
+        if self.governor.run(self.gatherer.expect_drive, request_bytes) and self.sparsity:
             say_once(
                 "This drive is slow at small reads, so sparsity may make decoding slower. A draft "
                 "(--draft) or 8-bit weights (--quantize q8_0) are likely to do better."
@@ -72,17 +62,17 @@ class NeuronCalls:
             call.note_parts(module)
 
 
-class _Call(LayerCall):
+class _Call(LayerCall, Ordered):
     layer = None  # of experts
 
     def __init__(self, bundled: Bundled, cold: NeuronLayer, calls: NeuronCalls) -> None:
+        super().__init__()
         self._bundled, self.cold, self._calls = bundled, cold, calls
         self.block, weight = bundled.block, bundled.bundles
         hidden, width, gate = bundled.block.size
         self._neurons = Neurons(weight.dtype, hidden, width, gate)
         self._profiles = {CPU: bundled.profile}
         self._biases: list[torch.Tensor] = []  # as they were when they were put in order
-        self.following: _Call | None = None
 
     def note_parts(self, module: Any) -> None:
         self._parts = self._parts_of(module)
@@ -125,13 +115,13 @@ class _Call(LayerCall):
         gatherer.counts.used_bytes += chooser.nbytes
         matters = self._matters if bundled.predictor else None
         out = run(lambda: gatherer.run(self.cold, x, neurons, mask, self._resident(), matters))
-        following = self.following
+        following = self.successor
         if following and not run(gatherer.prefetch_unasked, following.cold) and bundled.predictor:
             following.prefetch(x)
         return out
 
     def prefetch(self, earlier: torch.Tensor) -> None:
-        """From the previous block's input, so that the drive works during attention."""
+        """Predicts from the previous block's input, so that the drive works during attention."""
         profile, gatherer = self._profile(earlier.device), self._calls.gatherer
         scores = self._score(earlier * profile.slope + profile.intercept, turn=1).amax(0).cpu()
         likely = (scores >= self._threshold).nonzero()[:, 0]
@@ -167,7 +157,7 @@ class _Call(LayerCall):
         return self._profiles[device]
 
     def _with_biases(self, module: Any) -> Neurons:
-        """They are compared by value, since a change through `.data` leaves no other trace."""
+        """Compares the biases by value, since a change through `.data` leaves no other trace."""
         own = (getattr(module, rows.child).bias for rows in self.block.inputs)
         biases = [bias for bias in own if bias is not None]
         if len(biases) != len(self._biases) or not all(map(torch.equal, biases, self._biases)):
@@ -185,23 +175,17 @@ class _Call(LayerCall):
             return False
         if module.training or self._parts_of(module) != self._parts:
             return False
-        first = getattr(module, self.block.inputs[0].child).weight
-        is_alike = (x.dtype, x.device) == (
-            first.offloaded_storage.dtype,
-            first.offloaded_storage.device,
-        )
+        storage = getattr(module, self.block.inputs[0].child).weight.offloaded_storage
+        is_alike = (x.dtype, x.device) == (storage.dtype, storage.device)
         is_alike &= x.shape[-1:] == (self.block.size.hidden,)
         return is_alike and not needs_dispatcher((x, *module.parameters()))
 
     def _parts_of(self, module: Any) -> list[object]:
-        """Whatever a user could change of the block that was recognised."""
+        """Returns whatever a user could change of the block that was recognised."""
         parts: list[object] = [e for e in vars(module).values() if type(e) is float]
         for child in module._modules.values():
             weight = child._parameters.get("weight")
-            stored = (
-                (weight.offloaded_storage.weight, weight.view_of)
-                if type(weight) is OffloadedTensor
-                else None
-            )
+            is_offloaded = type(weight) is OffloadedTensor
+            stored = (weight.offloaded_storage.weight, weight.view_of) if is_offloaded else None
             parts += [type(child), stored, has_users_hooks(child), bool(replaced_forward(child))]
         return parts

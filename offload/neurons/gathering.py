@@ -1,7 +1,7 @@
 """Runs only the neurons in a mask: hot ones where they lie, and cold ones as they arrive."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy
@@ -12,9 +12,12 @@ from offload.base import tracing
 from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
 from offload.kernels.neurons import DeviceNeurons, NeuronMatmul, Neurons
-from offload.memory.cyclic import CyclicStream, Span
+from offload.memory.client import NO_CACHE, Client
+from offload.memory.cyclic import CyclicStream
+from offload.neurons.bundled import BundledBlocks
 from offload.neurons.recent import ColdLayer, Numbers, RecentNeurons
-from offload.storage.files import Extent
+from offload.storage.reader import Reader
+from offload.tensor.weight import Weight
 
 _AUDITED_STEPS = 8  # one in so many also runs a sample of the skipped neurons, to no effect
 _AUDITED_SHARE = 0.02
@@ -22,7 +25,7 @@ _AUDITED_SHARE = 0.02
 
 @dataclass
 class Counts:
-    """Of neurons, over the tokens that could skip some."""
+    """Counts of neurons and of their bytes, over the tokens that could skip some."""
 
     offered: int = 0
     active: int = 0
@@ -33,36 +36,56 @@ class Counts:
     cpu_bytes: int = 0
     cpu_seconds: float = 0
 
+    @property
+    def active_share(self) -> float:
+        return self.active / max(1, self.offered)
+
+    @property
+    def recall(self) -> float | None:
+        return self.caught / (self.caught + self.missed) if self.caught else None
+
 
 class NeuronLayer:
-    def __init__(self, extent: Extent, span: Span, width: int) -> None:
-        """`span` has every neuron, hottest first."""
-        self.span, self.cold = span, ColdLayer(extent, width)
-        self.resident_slots = numpy.zeros(
-            width, numpy.int64
-        )  # the addresses of those that RAM keeps
-        self.in_vram = 0  # the first so many
+    """Where each neuron of one block lies. They are numbered hottest first."""
+
+    def __init__(self, bundles: Weight) -> None:
+        width = bundles.rows
+        self.span, self.cold = bundles.span(0, width), ColdLayer(bundles.extents[0], width)
+        self.addresses = numpy.zeros(width, numpy.int64)  # 0 unless RAM keeps the neuron
+        self.in_vram = 0  # VRAM has the first so many
         self.is_cold = numpy.ones(width, bool)
         self.epoch = -1
         self.steps = 0
 
 
 class Gatherer:
-    """Not thread-safe. Its methods run within the governor's `run`."""
+    """Runs the chosen neurons of a block. Its methods need the governor's `run`."""
 
-    splitter: Splitter | None = None
-    request_bytes = 0  # as in Rates
-
-    def __init__(self, isa: Isa, layers: Sequence[NeuronLayer], stream: CyclicStream) -> None:
-        self._isa, self._stream = isa, stream
-        self.recent = RecentNeurons([each.cold for each in layers], stream.residency.reader)
+    def __init__(
+        self,
+        isa: Isa,
+        blocks: BundledBlocks,
+        stream: CyclicStream,
+        reader: Reader,
+        splitter: Splitter | None,
+    ) -> None:
+        self._isa, self._stream, self._splitter = isa, stream, splitter
+        self.layers = [NeuronLayer(each.bundles) for each in blocks]
+        self.recent = RecentNeurons([each.cold for each in self.layers], reader)
+        self.cache: Client = self.recent if blocks.skips else NO_CACHE
+        self._request_bytes = 0
         self.counts = Counts()
         self._random = numpy.random.default_rng(0)
 
+    def expect_drive(self, request_bytes: int) -> bool:
+        """Takes the drive's `Rates.request_bytes`. Returns whether scattered reads are dear."""
+        self._request_bytes = request_bytes
+        return any(map(self._reads_gaps, self.layers))
+
     def prefetch_unasked(self, layer: NeuronLayer) -> bool:
-        """Where scattered reads are dear, the hottest cold neurons come as one run. False if it is
-        worth predicting which to read."""
-        if self.reads_gaps(layer):
+        """Reads the hottest cold neurons as one run, where scattered reads are dear. Returns False
+        if it is worth predicting which to read."""
+        if self._reads_gaps(layer):
             self.recent.prefetch(layer.cold, self._lead(layer))
             return True
         return not layer.is_cold.any()
@@ -71,17 +94,17 @@ class Gatherer:
         self._locate(layer)
         self.recent.prefetch(layer.cold, likeliest[layer.is_cold[likeliest]])
 
-    def reads_gaps(self, layer: NeuronLayer) -> bool:
+    def _reads_gaps(self, layer: NeuronLayer) -> bool:
         self._locate(layer)
-        return self.request_bytes >= layer.cold.row_bytes and bool(layer.is_cold.any())
+        return self._request_bytes >= layer.cold.row_bytes and bool(layer.is_cold.any())
 
     def widen(self, layer: NeuronLayer, mask: torch.Tensor) -> torch.Tensor:
         """Adds the cold neurons that are quicker to read than to pass over."""
-        if not self.reads_gaps(layer):
+        if not self._reads_gaps(layer):
             return mask
         own = mask.numpy().copy()
         own[:, self._lead(layer)] = True
-        read = balanced(own & layer.is_cold, self.request_bytes / layer.cold.row_bytes)
+        read = balanced(own & layer.is_cold, self._request_bytes / layer.cold.row_bytes)
         return torch.from_numpy(own | read & layer.is_cold)
 
     def run(
@@ -93,14 +116,16 @@ class Gatherer:
         resident: torch.Tensor | None,
         matters: Callable[[torch.Tensor], torch.Tensor] | None,
     ) -> torch.Tensor:
-        """`x` and `mask` have a row for each token, on one device. `resident` has the neurons in
-        VRAM. If the mask is a guess, `matters` gives the right one from true activations."""
+        """Returns the block's output. `x` and `mask` have a row for each token, on one device, and
+        `resident` has the neurons in VRAM. If the mask is predicted, `matters` gives the right one
+        from true activations."""
         self._locate(layer)
-        if not (splitter := self.splitter) or (resident is None and x.is_cpu):
+        splitter = self._splitter
+        if not splitter or (resident is None and x.is_cpu):
             return self._run_on_cpu(layer, x, neurons, mask, matters)
         exchange, both = splitter.exchange, torch.cat([x, mask.to(x.dtype)], dim=1)
         if x.is_cpu:
-            on_cpu, both = both, torch.empty_like(both, device=splitter.device)
+            on_cpu, both = both, torch.empty_like(both, device=splitter.gpu.device)
             exchange.send(on_cpu, both)
         else:
             on_cpu = exchange.fetch(both)
@@ -120,7 +145,8 @@ class Gatherer:
         chosen: torch.Tensor,
         matters: Callable[[torch.Tensor], torch.Tensor] | None,
     ) -> torch.Tensor:
-        neurons = neurons._replace(mask=(chosen := self.widen(layer, chosen)))
+        chosen = self.widen(layer, chosen)
+        neurons = neurons._replace(mask=chosen)
         counts, mask, row_bytes = self.counts, chosen.numpy(), layer.cold.row_bytes
         is_audited = matters is not None and layer.steps % _AUDITED_STEPS == 0
         layer.steps += 1
@@ -143,7 +169,7 @@ class Gatherer:
         is_cold, fetched = layer.is_cold[wanted], self.recent.fetched
         kept = wanted[~is_cold]
         self.recent.deliver(
-            layer.cold, wanted[is_cold], consume, lambda: consume(kept, layer.resident_slots[kept])
+            layer.cold, wanted[is_cold], consume, lambda: consume(kept, layer.addresses[kept])
         )
         self._stream.bytes_used += len(wanted) * row_bytes
         self._stream.bytes_missed += (self.recent.fetched - fetched) * row_bytes
@@ -160,22 +186,22 @@ class Gatherer:
         stream, row_bytes = self._stream, layer.cold.row_bytes
         if layer.epoch == stream.epoch:
             return
-        layer.resident_slots[:], layer.in_vram = 0, 0
+        layer.addresses[:], layer.in_vram = 0, 0
         for unit, _, first, count in layer.span.pieces:
             if unit.in_vram:
                 layer.in_vram = first + count
             elif unit.resident_slot is not None:
                 starts = row_bytes * numpy.arange(count)
-                layer.resident_slots[first : first + count] = stream.address_of(unit) + starts
-        layer.is_cold = layer.resident_slots == 0
+                layer.addresses[first : first + count] = stream.address_of(unit) + starts
+        layer.is_cold = layer.addresses == 0
         layer.is_cold[: layer.in_vram] = False
         layer.epoch = stream.epoch
 
 
 def balanced(mask: NDArray[numpy.bool_], request: float) -> NDArray[numpy.bool_]:
-    """Each row, with its shortest gaps filled until its runs take no longer than its places do. A
-    drive works on both at once, and a run costs as much as `request` places."""
-    places, far = numpy.arange(width := mask.shape[1]), 2 * width + int(request)
+    """Fills each row's shortest gaps until its runs take no longer than its places do. A drive
+    works on both at once, and a run costs as much as `request` places."""
+    places, far = numpy.arange(mask.shape[1]), 2 * mask.shape[1] + int(request)
     before = numpy.maximum.accumulate(numpy.where(mask, places, -far), 1)
     after = numpy.minimum.accumulate(numpy.where(mask, places, far)[:, ::-1], 1)[:, ::-1]
     gaps, filled = after - before - 1, mask.copy()

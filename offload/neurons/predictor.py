@@ -27,8 +27,7 @@ def prepared(x: torch.Tensor, block: BlockProfile, size: BlockSize) -> torch.Ten
 def scores_of(
     gate: Gate, values: torch.Tensor, error: torch.Tensor, reach: torch.Tensor
 ) -> torch.Tensor:
-    """`values` are predicted products. For a ReLU, how surely it fires; otherwise, how much the
-    neuron adds."""
+    """Scores predicted `values`: how surely a ReLU fires, or how much another neuron adds."""
     if gate.relu_power:
         return values / error
     return gate.apply(values).abs_().mul_(reach)
@@ -52,8 +51,8 @@ def fit(
     earlier: torch.Tensor,
     read: Callable[[slice], Slice],
 ) -> tuple[BlockProfile, torch.Tensor]:
-    """`x` has the block's inputs, and `earlier` those of the block before it. Also gives the packed
-    rows."""
+    """Returns a block's profile and its predictor's packed rows. `x` has the block's inputs, and
+    `earlier` those of the block before it."""
     mean, spread = x.mean(0), x.std(0).clamp_(min=1e-6)
     # Columns that meet large inputs are made larger, so that their rounding matters less.
     scale = (spread / spread.median()).clamp_(0.1, 100).rsqrt_()
@@ -72,12 +71,13 @@ def fit(
             QUANT_TYPE, pad(torch.cat(inputs[:parts]) / scale, (0, size.padded - size.hidden))
         )
         packed.append(rows.view(parts, len(down), -1))
-        guessed = centred @ unpack(isa, rows, QUANT_TYPE, size.padded).t()
-        gain, shift = _line(guessed, values := values[:, : len(rows)])
-        guessed = guessed.mul_(gain).add_(shift)
-        error = (guessed - values).std(0).clamp_(min=1e-6)
+        predicted = centred @ unpack(isa, rows, QUANT_TYPE, size.padded).t()
+        values = values[:, : len(rows)]
+        gain, shift = _line(predicted, values)
+        predicted = predicted.mul_(gain).add_(shift)
+        error = (predicted - values).std(0).clamp_(min=1e-6)
         lines[:, :, taken] = torch.stack([gain, shift, error]).view(3, parts, -1)
-        scores[:, taken] = scores_of(size.gate, guessed, error, reach[taken])
+        scores[:, taken] = scores_of(size.gate, predicted, error, reach[taken])
     thresholds, bars = _quantiles(scores), _quantiles(true)
     bar = 0 if size.gate.relu_power else at_share(bars, _USUAL_SPARSITY)
     uses = sum((rows > bar).sum(0) for rows in true.split(64)) / x.new_tensor(len(x))
@@ -91,7 +91,7 @@ def fit(
 
 
 def _line(given: torch.Tensor, wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each column's slope and intercept, by least squares."""
+    """Returns each column's slope and intercept, by least squares."""
     centred = given - given.mean(0)
     slope = (centred * wanted).sum(0) / centred.square_().sum(0).clamp_(min=1e-20)
     return slope, wanted.mean(0) - slope * given.mean(0)

@@ -26,13 +26,15 @@ _KIND = "offload neuron profile"
 
 
 class BlockSize(NamedTuple):
+    """A block's inputs (`hidden`), its neurons (`width`) and its activation."""
+
     hidden: int
     width: int
     gate: Gate
 
     @property
     def predicted_parts(self) -> int:
-        """Whether a ReLU fires depends on its gate alone."""
+        """How many of gate and up are predicted. Whether a ReLU fires depends on its gate alone."""
         return 1 if self.gate.relu_power else 1 + self.gate.has_up
 
     @property
@@ -41,6 +43,8 @@ class BlockSize(NamedTuple):
 
 
 class BlockProfile(NamedTuple):
+    """What calibration has measured of one block."""
+
     order: torch.Tensor  # each neuron's number in the model
     uses: torch.Tensor  # the share of tokens for which it mattered
     reach: torch.Tensor  # the length of its down column
@@ -64,7 +68,7 @@ def write_profile(
     sizes: Sequence[BlockSize],
     blocks: Iterable[tuple[BlockProfile, torch.Tensor]],
 ) -> None:
-    """Each block comes with its predictor's packed rows."""
+    """Writes the file. Each block comes with its predictor's packed rows."""
     shells = {
         f"{index}.{name}": torch.empty(shape, dtype=dtype, device="meta")
         for index, size in enumerate(sizes)
@@ -90,6 +94,8 @@ def is_profile(path: Path) -> bool:
 
 
 class Profile:
+    """A profile's file, which is checked as it is read."""
+
     def __init__(self, path: Path, model: str) -> None:
         """Only the header is read. `model` is the one that it is to serve."""
         self._hint = f"Make one with: offload calibrate {model} --output PATH"
@@ -111,7 +117,7 @@ class Profile:
     def read(
         self, fingerprint: str, sizes: Sequence[BlockSize]
     ) -> list[tuple[BlockProfile, StoredTensor]]:
-        """Each block's, with its predictor's rows."""
+        """Returns each block's profile, with its predictor's rows."""
         if self._metadata.get("fingerprint") != fingerprint:
             made_for = str(self._metadata.get("model"))[:200]
             raise self._refusal(f"was made for another model or revision ({made_for!r})")

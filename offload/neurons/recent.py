@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from offload.base import tracing
 from offload.base.sizes import MIB, round_up
 from offload.machine.arena import Arena
+from offload.memory.client import Client
 from offload.memory.resident_sets import Demand
 from offload.storage.files import ALIGNMENT, Extent, LocalFile
 from offload.storage.reader import Reader, Ticket
@@ -31,10 +32,12 @@ def least_bytes(row_bytes: int) -> int:
 
 
 def _room_for_one(row_bytes: int) -> int:
-    return round_up(row_bytes, ALIGNMENT) + ALIGNMENT * bool(row_bytes % ALIGNMENT)
+    return round_up(row_bytes, ALIGNMENT) + (ALIGNMENT if row_bytes % ALIGNMENT else 0)
 
 
 class ColdLayer:
+    """Where one block's neurons lie in their file, and where each was last put in the ring."""
+
     def __init__(self, extent: Extent, width: int) -> None:
         self.extent, self.row_bytes = extent, extent.length // width
         # Where each neuron was last put, in bytes since the first lap of the ring.
@@ -46,10 +49,8 @@ class _Batch(NamedTuple):
     neurons: Numbers
 
 
-class RecentNeurons:
-    """A cache of the governor's. Its least size is paid for in the model's overhead."""
-
-    least = total = cxl_bytes = 0
+class RecentNeurons(Client):
+    """The ring of cold neurons. Its least size is paid for in the model's overhead."""
 
     def __init__(self, layers: Sequence[ColdLayer], reader: Reader) -> None:
         self._reader = reader
@@ -74,8 +75,8 @@ class RecentNeurons:
         self._wanted = 1 << most.bit_length() - 1 if most >= MIB and allowance < dense.total else 0
         return allowance - self._wanted
 
-    def resize(self, allowance: int, on_cxl: int = 0) -> None:
-        capacity = self._least + (self._wanted if self._wanted <= allowance else 0)
+    def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
+        capacity = self._least + (self._wanted if self._wanted <= near else 0)
         if capacity != self._capacity:
             while self._early:
                 self._reader.cancel(self._early.pop())
@@ -84,7 +85,7 @@ class RecentNeurons:
             self.recover()
 
     def recover(self) -> None:
-        """No read is in flight."""
+        """Empties the ring. No read may be in flight."""
         self._early = []
         self._oldest = self._head = round_up(self._head + 1, self._capacity)
 
@@ -93,7 +94,7 @@ class RecentNeurons:
         self._arena.release()
 
     def absent(self, layer: ColdLayer, neurons: Numbers) -> NDArray[numpy.bool_]:
-        """Those that the next reads will overwrite count as absent."""
+        """Returns a mask of the neurons that the ring lacks, or that its next reads overwrite."""
         margin = (_OPEN_BATCHES + 2) * self._batch_bytes
         return layer.places[neurons] < max(self._oldest, self._head + margin - self._capacity)
 
@@ -148,7 +149,7 @@ class RecentNeurons:
         return self._arena.address + layer.places[neurons] % self._capacity
 
     def _read(self, layer: ColdLayer, neurons: Numbers) -> _Batch:
-        """Neighbours are one read."""
+        """Starts reading the neurons, with one request for each run of neighbours."""
         breaks = numpy.ones(len(neurons) + 1, bool)
         breaks[1:-1] = neurons[1:] != neurons[:-1] + 1
         starts_run, ends_run = breaks[:-1], breaks[1:]
@@ -156,7 +157,8 @@ class RecentNeurons:
         firsts = offsets[starts_run] // ALIGNMENT * ALIGNMENT
         needed = offsets[ends_run] + layer.row_bytes - firsts
         rooms = -(-needed // ALIGNMENT) * ALIGNMENT
-        if self._head % self._capacity + (total := int(rooms.sum())) > self._capacity:
+        total = int(rooms.sum())
+        if self._head % self._capacity + total > self._capacity:
             self._head = round_up(self._head, self._capacity)
         places = self._head + rooms.cumsum() - rooms
         self._head += total

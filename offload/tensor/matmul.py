@@ -1,5 +1,6 @@
 """Multiplies by a loaded model's weights: on the CPU, split with a GPU, or as experts."""
 
+import operator
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
 from offload.kernels.neurons import NeuronMatmul, Neurons
-from offload.memory.cyclic import Span
+from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.governor import Governor
 from offload.memory.paging.saved_activations import SavedActivations
 from offload.tensor.weight import Weight
@@ -29,12 +30,16 @@ class WeightMatmul:
         self,
         isa: Isa,
         governor: Governor,
+        stream: CyclicStream,
         activation_budget: ActivationBudget,
         splitter: Splitter | None,
         experts: ExpertRunner | None,
     ) -> None:
         self._isa, self._governor, self._activation_budget = isa, governor, activation_budget
-        self._splitter, self._experts = splitter, experts
+        self.stream, self._splitter, self._experts = stream, splitter, experts
+        self._unscheduled: Callable[..., torch.Tensor] = operator.call
+        if splitter:
+            self._unscheduled = splitter.run_unscheduled
         self._saved: SavedActivations | None = None
         self._cpu_bytes, self._cpu_seconds = 0, 0.0
         self.attention_seconds = 0.0  # spent in fused steps on the CPU
@@ -103,7 +108,7 @@ class WeightMatmul:
     def resident_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
         """Returns where a span lies until the stream's next epoch, or None if anything must be
         sent to the GPU or read ahead. It may be called only within the governor's `run`."""
-        stream = self._governor.stream
+        stream = self.stream
         if self._splitter or stream.drive_share or weight.holds_experts:
             return None
         if any(piece.unit.resident_slot is None for piece in span.pieces):
@@ -116,7 +121,7 @@ class WeightMatmul:
     def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
         """Counts a fused step's matmuls, which ran on `resident_blocks` without this class."""
         self._cpu_bytes += nbytes
-        self._governor.stream.bytes_used += nbytes
+        self.stream.bytes_used += nbytes
         self._cpu_seconds += seconds
         self.attention_seconds += attention_seconds
 
@@ -138,15 +143,6 @@ class WeightMatmul:
         self._activation_budget.tidy()
         return self._saved.matmul(partial(multiply, *args))
 
-    def _unscheduled(self, action: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
-        """Keeps the experts' time out of what the scheduler of dense matmuls observes."""
-        if not (splitter := self._splitter):
-            return action(*arguments)
-        start = time.perf_counter() - splitter.exchange.wait_seconds
-        out = action(*arguments)
-        splitter.other_seconds += time.perf_counter() - splitter.exchange.wait_seconds - start
-        return out
-
     def _on_cpu(
         self, matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul, span: Span
     ) -> torch.Tensor:
@@ -155,6 +151,6 @@ class WeightMatmul:
             matmul.multiply(blocks)
             self._cpu_seconds += tracing.since(start, "product")
 
-        self._governor.stream.read(span, consume)
+        self.stream.read(span, consume)
         self._cpu_bytes += span.length
         return matmul.result()

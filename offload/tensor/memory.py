@@ -48,15 +48,15 @@ class TensorMemory:
         self.pages_writes = True
 
     def claim(
-        self, owner: object, client: object, device: torch.device, nbytes: int, *reason: str
+        self, owner: object, key: object, device: torch.device, nbytes: int, *reason: str
     ) -> None:
         """Claims these bytes until `owner` is collected. `reason` is as in `Ledger.claim`."""
         ledger = self._ledger_of(device)
-        ledger.claim(client, nbytes, *reason)
-        weakref.finalize(owner, ledger.disclaim, client)
+        ledger.claim(key, nbytes, *reason)
+        weakref.finalize(owner, ledger.disclaim, key)
 
-    def disclaim(self, client: object, device: torch.device) -> None:
-        self._ledger_of(device).disclaim(client)
+    def disclaim(self, key: object, device: torch.device) -> None:
+        self._ledger_of(device).disclaim(key)
 
     def cover_copies(self, weight_bytes: int, activation_bytes: int) -> None:
         """Claims room for an operator that runs on copies of weights."""

@@ -11,6 +11,7 @@ from offload.devices.interface import CPU
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block
 from offload.kernels.unpacking import unpack
+from offload.memory.cyclic import CyclicStream
 from offload.memory.governor import Governor
 from offload.memory.residency import STAGING_BYTES, State
 from offload.storage.files import Extent, LocalFile
@@ -40,8 +41,15 @@ def unpack_elements(
 class WeightReader:
     """Reads a loaded model's weights, and takes from RAM or VRAM what is there already."""
 
-    def __init__(self, isa: Isa, governor: Governor, activation_budget: ActivationBudget) -> None:
+    def __init__(
+        self,
+        isa: Isa,
+        governor: Governor,
+        stream: CyclicStream,
+        activation_budget: ActivationBudget,
+    ) -> None:
         self._isa, self._governor, self._activation_budget = isa, governor, activation_budget
+        self._stream = stream
 
     def read(self, weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
         """Like `read_from_files`. Within a pass, the bytes come through the weight stream."""
@@ -91,7 +99,7 @@ class WeightReader:
 
         if weight.in_vram is not None:
             place(weight.in_vram, -start)
-        self._governor.stream.read(weight.span(first_row, first_row + rows), consume)
+        self._stream.read(weight.span(first_row, first_row + rows), consume)
 
     def _look_up(self, weight: Weight, rows: list[int], address: int) -> None:
         absent = []
@@ -103,7 +111,7 @@ class WeightReader:
             else:
                 file, offset, _ = unit.extent
                 absent.append((Extent(file, offset + skipped, weight.row_bytes), target))
-        self._governor.stream.residency.copy_out(absent)
+        self._stream.residency.copy_out(absent)
 
 
 def _is_streamed(weight: Weight) -> bool:

@@ -19,8 +19,10 @@ _ROW_STEP = 96  # the kernels work on whole multiples of this without waste
 
 
 class Weight:
+    """A stored matrix, with the units that it moves in and the spans that operations read."""
+
     def __init__(self, extents: Sequence[Extent], encoding: Encoding, row_length: int) -> None:
-        """A packed one's extents hold whole rows, and nothing less can be taken from it."""
+        """A quantized weight's extents hold whole rows, and nothing less can be taken from it."""
         self.extents = tuple(extent for extent in extents if extent.length)
         self.encoding, self.is_packed = encoding, isinstance(encoding, QuantType)
         self.dtype, self.carrier = dtype_of(encoding), carrier_of(encoding)
@@ -32,19 +34,19 @@ class Weight:
         self.row_length = max(1, row_length) if has_whole_rows else 1
         self.row_bytes = row_bytes(encoding, self.row_length)
         self.rows = self.nbytes // self.row_bytes
-        self.is_head = False  # its product is the logits
+        self.is_head = False  # whether it gives the logits
         self.holds_experts = False
-        self.active_share = 1.0  # of its rows, for one token
+        self.active_share = 1.0  # the share of its rows that one token needs
         self.units: list[Unit] = []
         self.kind: int | None = None  # as in MatrixWork, if every token uses it
-        self.shard: GpuShard | None = None
+        self._shard: GpuShard | None = None
         self._first_rows = [0]
         self._spans: dict[tuple[int, int, int], Span] = {}
 
     @property
     def in_vram(self) -> torch.Tensor | None:
-        """Its first bytes, or all of them."""
-        return self.shard.memory if self.shard else None
+        """Its first bytes or all of them, as far as VRAM holds them now."""
+        return self._shard.memory if self._shard else None
 
     def can_cut(self, start: int, stop: int, row_length: int) -> bool:
         """Whether these elements, in rows of this length, could be a weight of their own."""
@@ -52,14 +54,14 @@ class Weight:
         return is_by_rows or not self.is_packed
 
     def bytes_of(self, start: int, stop: int) -> tuple[int, int]:
-        """The start and the end of those that hold these elements."""
+        """Returns the start and the end of the bytes that hold these elements."""
         if self.is_packed:
             first, last = start // self.row_length, -(-stop // self.row_length)
             return first * self.row_bytes, last * self.row_bytes
         return start * self.dtype.itemsize, stop * self.dtype.itemsize
 
     def extents_of(self, start: int, stop: int) -> list[Extent]:
-        """Where these elements lie."""
+        """Returns where these elements lie in the files."""
         start, stop = self.bytes_of(start, stop)
         index, found = bisect.bisect(self._starts, start) - 1, []
         while start < stop:
@@ -89,20 +91,28 @@ class Weight:
                 self.units.append(Unit(extent))
                 self._first_rows.append(self._first_rows[-1] + extent.length // self.row_bytes)
 
-    def rate_units(self, uses: torch.Tensor) -> None:
-        """By how often each row is needed."""
+    def rate_rows(self, uses: torch.Tensor, active_share: float) -> None:
+        """Sets each unit's worth from the share of tokens that `uses` each of its rows."""
+        self.active_share = active_share
         for unit, rows in zip(self.units, itertools.pairwise(self._first_rows), strict=True):
             unit.worth = min(float(uses[slice(*rows)].mean()), _MOST_WORTH)
 
+    def cut_shard(self, nbytes: int) -> GpuShard:
+        """Returns the whole units within its first `nbytes`, as the part that VRAM may hold."""
+        ends = itertools.accumulate(unit.extent.length for unit in self.units)
+        self._shard = GpuShard(self.units[: sum(end <= nbytes for end in ends)])
+        return self._shard
+
     def locate(self, row: int) -> tuple[Unit, int]:
-        """The unit that holds a row, and the bytes before the row in it."""
+        """Returns the unit that holds a row, and the bytes before the row in it."""
         index = bisect.bisect(self._first_rows, row) - 1
         return self.units[index], (row - self._first_rows[index]) * self.row_bytes
 
     def span(self, start: int, stop: int, turn: int = 0) -> Span:
-        """These rows, numbered from 0. The same object for each of their turns in a cycle, which
-        remembers what follows it."""
-        if (span := self._spans.get(key := (start, stop, turn))) is None:
+        """Returns these rows, numbered from 0. Each `turn` that they have in a cycle is one lasting
+        object, which remembers what follows it."""
+        key = start, stop, turn
+        if (span := self._spans.get(key)) is None:
             pieces, row = [], start
             while row < stop:
                 unit, skipped = self.locate(row)

@@ -21,7 +21,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import offload
 from offload.base.sizes import MB
 from offload.engine.runtime import runtime_of
-from offload.experts.prediction import Prefetcher
+from offload.experts import prediction
 from offload.layers.early_router import EarlyRouter
 from offload.memory import residency
 from offload.memory.residency import State
@@ -111,32 +111,33 @@ def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_p
         assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
 
 
-def test_wrong_guesses_change_nothing_and_soon_stop(monkeypatch, slots, mixture):
+def test_wrong_predictions_change_nothing_and_soon_stop(monkeypatch, slots, mixture):
     slots(8)
     rng, (folder, reference) = random.Random(0), mixture
+    for bound in ("LEAST_CHANCE", "MOST_CHANCE"):  # however busy the drive is
+        monkeypatch.setattr(prediction, bound, 0.5)
     model, ids = offload.load(folder, **FLOAT32), token_ids()
-    monkeypatch.setattr(EarlyRouter, "guess", lambda *_: torch.tensor([rng.randrange(8)]))
-    monkeypatch.setattr(Prefetcher, "_review", lambda self: None)
-    runtime_of(model).parts.mixture.runner.prefetcher._least_chance = 0.5
+    monkeypatch.setattr(EarlyRouter, "predict", lambda *_: torch.tensor([rng.randrange(8)]))
     options = GREEDY | {"max_new_tokens": 60, "min_new_tokens": 60}
     assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
     experts = offload.stats(model).experts
     assert 0 < experts.prefetches - experts.prefetch_hits < 30  # of 180 layers
 
 
-def test_only_the_started_part_of_a_large_wrong_guess_is_read(monkeypatch, slots, mixture):
+def test_only_the_started_part_of_a_large_wrong_prefetch_is_read(monkeypatch, slots, mixture):
     slots(8)
-    monkeypatch.setattr(residency, "_REQUEST_BYTES", 1)
+    monkeypatch.setattr(residency, "REQUEST_BYTES", 1)
     folder, reference = mixture
     model = offload.load(folder, **FLOAT32)
     ram = runtime_of(model).parts.mixture.runner.ram
-    expert = next(each for each in ram._experts if not ram.has(each))
+    layers = runtime_of(model).parts.expert_layers
+    expert = next(each for layer in layers for each in layer.experts if not ram.has(each))
     asked, submit = [], Reader.submit
     with monkeypatch.context() as patch:
         patch.setattr(Reader, "submit", lambda *given: asked.append(given[-1]) or submit(*given))
         patch.setattr(Reader, "withdraw", partialmethod(withdraw_unless, expert.units[0]))
-        assert ram.guess(expert)
-        ram.settle_guess(expert, is_right=False)
+        assert ram.prefetch_expert(expert)
+        ram.settle_prefetch(expert, is_right=False)
     assert asked == [Priority.GUESS] * len(expert.units)
     assert [unit.state is State.LOADING for unit in expert.units] == [True] + [False] * len(
         asked[1:]

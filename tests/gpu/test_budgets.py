@@ -59,7 +59,7 @@ def test_both_budgets_hold(gpu, medium, expected, weights, ram):
 def test_a_weight_is_read_once_and_held_in_one_place(gpu, medium):
     limit = with_room_for(medium, 40 * MB)
     plan, model = (use(medium, gpu=limit, **FLOAT32) for use in (offload.plan, offload.load))
-    stats, stream = offload.stats(model), runtime_of(model).parts.governor.stream
+    stats, stream = offload.stats(model), runtime_of(model).parts.stream
     assert stats.vram_bytes == pytest.approx(plan.vram_bytes, rel=0.15)
     assert stats.vram_bytes > 30 * MB
     assert stream.held_bytes == pytest.approx(stats.weight_bytes - stats.vram_bytes, rel=0.01)

@@ -28,14 +28,15 @@ def test_the_tier_is_pinned_unless_that_would_move_its_pages(
     force(resident=0, streamed=1)
     monkeypatch.setattr(weight, "UNIT_BYTES", 2**20)
     model = offload.load(medium, dtype=torch.float32)
-    governor = runtime_of(model).parts.governor
-    residency = governor.stream.residency
+    parts = runtime_of(model).parts
+    governor, residency = parts.governor, parts.stream.residency
     for claim in (0, governor.room_for(far) - 90 * 10**6):
         governor.claim(far, claim, "The test")
         torch.testing.assert_close(
             model(ids.to(model.device)).logits.cpu(), wanted, atol=1e-4, rtol=0
         )
-        units = [u for u in governor.stream._kept_in_use_order() if far.has(u.address)]
+        kept = [unit for unit in parts.stream.units if unit.resident_slot is not None]
+        units = [u for u in kept if far.has(u.address)]
         assert sum(unit.size for unit in units) > 20 * 10**6
         assert {residency.is_pinned(unit.address) for unit in units} == {not is_movable}
     assert ("--no-movable" in caplog.text) == is_movable

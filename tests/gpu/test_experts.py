@@ -7,7 +7,6 @@ import torch
 from support.architectures import pair
 from support.interrupts import interrupt_at
 from support.mixtures import write_mixture
-from support.standin.card import StandInEvent
 from support.standin.order import UnorderedError
 from support.tiny import relative_error, token_ids
 from support.vram import forgive, skip_hold, vram_within
@@ -17,8 +16,10 @@ from offload.base.sizes import MB
 from offload.devices.interface import GpuStream
 from offload.engine.runtime import runtime_of
 from offload.experts import runner
-from offload.experts.vram import VramCache
+from offload.experts.on_gpu import GpuExperts
+from offload.experts.ram import RamCache
 from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.memory.gpu.slots import SlotPool
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
@@ -115,9 +116,9 @@ def test_both_budgets_hold_as_experts_make_way(tmp_path, gpu):
 @pytest.mark.parametrize(
     ("mutate", "message"),
     [
-        (lambda patch: skip_hold(patch, GpuStream.COMPUTE, "await_copies"), "COMPUTE lane reads"),
-        (lambda patch: patch.setattr(VramCache, "release", lambda *_: None), "COPY lane writes"),
-        (lambda patch: patch.setattr(VramCache, "_upload", upload_and_forget), "is read into"),
+        (lambda patch: skip_hold(patch, GpuStream.COMPUTE, GpuExperts), "COMPUTE lane reads"),
+        (lambda patch: skip_hold(patch, GpuStream.COPY, SlotPool), "COPY lane writes"),
+        (lambda patch: patch.setattr(RamCache, "read", read_and_forget), "is read into"),
     ],
 )
 def test_a_missing_wait_is_caught(standin, place, mixture, mutate, message):
@@ -129,9 +130,11 @@ def test_a_missing_wait_is_caught(standin, place, mixture, mutate, message):
     forgive(standin)
 
 
-def upload_and_forget(cache, *arguments, upload=VramCache._upload):
-    upload(cache, *arguments)
-    return StandInEvent(cache.gpu)
+def read_and_forget(cache, expert, part, consume, read=RamCache.read):
+    def drop_event(blocks):
+        consume(blocks)
+
+    read(cache, expert, part, drop_event)
 
 
 def test_ctrl_c_at_any_line_leaves_both_caches_whole(standin, place, mixture):

@@ -45,6 +45,13 @@ def test_activations_in_the_stored_dtype(tmp_path, force, architecture, stored):
     assert relative_error(model(ids).logits, expected) < 8 * max(torch.finfo(stored).eps, 1e-6)
 
 
+def resize_vram(parts, allowance):
+    parts.gpu.vram.tier.shrink(allowance)
+    parts.governor.rebalance()
+    parts.gpu.vram.tier.grow(allowance)
+    parts.governor.rebalance()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_schedules_and_budgets(request, gpu, force, llama, reference, seed):
     rng = random.Random(seed)
@@ -53,12 +60,8 @@ def test_random_schedules_and_budgets(request, gpu, force, llama, reference, see
     force(seed=seed, holds_activations=seed % 3 > 0)
     model = offload.load(llama, dtype=torch.float32)
     runtime, held = runtime_of(model), set()
-    vram = runtime.parts.gpu.vram
     for step in range(12):
-        vram.disclaim("test")
-        vram._cap = rng.randrange(250_000), 2**62
-        vram.claim("test", 0, "The test")
-        runtime.parts.governor.run(vram._grow, lambda _: None, True)
+        runtime.parts.governor.run(resize_vram, runtime.parts, rng.randrange(250_000))
         runtime.parts.gpu.splitter.scheduler.version += rng.random() < 0.5
         held.add(offload.stats(model).vram_bytes)
         ids = token_ids(rng.randint(1, 3), rng.randint(1, 30), step)
@@ -86,15 +89,13 @@ def test_ctrl_c_at_any_line_leaves_the_model_whole(standin, force, streaming, ll
     force(0.3, 0.5)
     model, rng = offload.load(llama, dtype=torch.float32), random.Random(0)
     runtime, x = runtime_of(model), torch.randn(2, 64)
-    mlp, vram = model.model.layers[0].mlp, runtime.parts.gpu.vram
+    mlp = model.model.layers[0].mlp
     expected, x, interrupted = reference.model.layers[0].mlp(x), x.to(model.device), 0
     for cap in itertools.islice(itertools.cycle([0, 10**6]), 120):
         try:
             with interrupt_at(rng.randrange(1, 5000)):
                 mlp(x)
-                vram._cap = cap, 2**62
-                vram.claim("test", 0, "The test")
-                runtime.parts.governor.run(vram._grow, lambda _: None, True)
+                runtime.parts.governor.run(resize_vram, runtime.parts, cap)
         except KeyboardInterrupt:
             interrupted += 1
         assert relative_error(mlp(x).cpu(), expected) < 1e-5

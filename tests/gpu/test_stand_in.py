@@ -10,9 +10,13 @@ from support.vram import forgive, skip_hold
 
 import offload
 from offload.devices.interface import GpuStream
-from offload.engine.runtime import Runtime, runtime_of
+from offload.engine import runtime
+from offload.engine.runtime import runtime_of
+from offload.hybrid.shares import Feed
 from offload.machine.arena import Arena
 from offload.memory.gpu.exchange import Exchange
+from offload.memory.gpu.slots import SlotPool
+from offload.memory.gpu.staging_ring import StagingRing
 from offload.memory.pins import Pins
 from offload.memory.residency import Residency
 
@@ -23,27 +27,22 @@ def reuse_ram_slots_at_once(patch):
 
 
 def reuse_exchange_at_once(patch):
-    send = Exchange.send
-
-    def careless_send(exchange, values, target):
-        exchange._sent = 0
-        send(exchange, values, target)
-
-    patch.setattr(Exchange, "send", careless_send)
+    """Every result is then sent through the same bytes."""
+    patch.setattr("offload.memory.gpu.exchange.round_up", lambda *_: 0)
 
 
 def use_slabs_at_once(patch):
     """The host waits twice for the copies that fill them: for VRAM's sake, and for RAM's."""
-    fill = Runtime.fill
+    fill = runtime.fill
 
-    def hasty_fill(runtime):
+    def hasty_fill(*arguments):
         with pytest.MonkeyPatch.context() as haste:
             haste.setattr(StandInEvent, "wait", lambda _: None)
             haste.setattr(StandInEvent, "is_done", lambda _: True)
             haste.setattr(Order, "touch_ram", lambda *_: None)
-            fill(runtime)
+            fill(*arguments)
 
-    patch.setattr(Runtime, "fill", hasty_fill)
+    patch.setattr(runtime, "fill", hasty_fill)
     patch.setattr(Card, "drain", lambda _: None)
 
 
@@ -55,11 +54,12 @@ def claim_pins_that_are_refused(patch):
 # Each with whether the drive is used, and what the stand-in must say.
 MUTATIONS = {
     "a kernel reads a slot that was sent ahead": (
-        lambda patch: skip_hold(patch, GpuStream.COMPUTE, "receive"), False, "COMPUTE lane reads"),
+        lambda patch: skip_hold(patch, GpuStream.COMPUTE, StagingRing), False,
+        "COMPUTE lane reads"),
     "a kernel reads a slot that was filled on demand": (
-        lambda patch: skip_hold(patch, GpuStream.COMPUTE, "publish"), True, "COMPUTE lane reads"),
+        lambda patch: skip_hold(patch, GpuStream.COMPUTE, Feed), True, "COMPUTE lane reads"),
     "a copy refills a slot": (
-        lambda patch: skip_hold(patch, GpuStream.COPY, "_claim"), False, "COPY lane writes"),
+        lambda patch: skip_hold(patch, GpuStream.COPY, SlotPool), False, "COPY lane writes"),
     "the drive refills a RAM slot": (reuse_ram_slots_at_once, True, "is read into"),
     "the CPU rewrites a result": (reuse_exchange_at_once, False, "rewritten before"),
     "a kernel reads a new slab": (use_slabs_at_once, False, "COMPUTE lane reads"),

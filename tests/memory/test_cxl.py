@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import itertools
 import logging
 import random
 from dataclasses import replace
@@ -26,9 +27,8 @@ from offload.machine.probes.nodes import measure_node, probe_cxl
 from offload.machine.rates import CxlRates
 from offload.machine.system import system_memory
 from offload.machine.topology import Topology, read_topology
-from offload.memory.cxl.budget import CxlBudget
-from offload.memory.cxl.zone import CxlZone
-from offload.memory.division import divide_weights
+from offload.memory.cxl.zone import CxlTier, CxlZone
+from offload.memory.division import CacheDemand, divide_weights
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role, divide_host
 from offload.memory.resident_sets import Demand
@@ -41,8 +41,8 @@ def far(monkeypatch):
     return FarNode(monkeypatch)
 
 
-def governor_of(model):
-    return runtime_of(model).parts.governor
+def parts_of(model):
+    return runtime_of(model).parts
 
 
 def test_the_kernel_binds_pages_and_says_where_they_are():
@@ -73,14 +73,14 @@ def test_weights_move_between_the_tiers_and_both_budgets_hold(far, medium):
     wanted = offload.load(medium, cxl=0, **FLOAT32)(ids).logits
     ram = offload.plan(medium, **FLOAT32).least_budget_bytes + 45 * MB
     model = offload.load(medium, ram=ram, cxl="40MB", **FLOAT32)
-    governor, rng = governor_of(model), random.Random(0)
+    governor, stream, rng = parts_of(model).governor, parts_of(model).stream, random.Random(0)
     for _ in range(4):
         assert torch.equal(model(ids).logits, wanted)
-        governor.run(governor.stream.fill, lambda _: None)
-        in_ram, on_cxl = far.resident(governor.stream.residency.resident_slots)
+        governor.run(stream.fill, lambda _: None)
+        in_ram, on_cxl = far.resident(stream.residency.resident_slots)
         assert 30 * MB < on_cxl <= 40 * MB
         assert on_cxl == pytest.approx(offload.stats(model).cxl_bytes, abs=SLAB_BYTES)
-        assert in_ram + governor.stream.residency.ring_bytes <= governor.allowance + 3 * SLAB_BYTES
+        assert in_ram + stream.residency.ring_bytes <= governor.allowance + 3 * SLAB_BYTES
         governor.claim(rng, int(rng.uniform(0.5, 1) * governor.room_for(rng)), "The test")
     assert offload.plan(medium, ram=ram, cxl="40MB", **FLOAT32).cxl_bytes > 0
 
@@ -88,9 +88,9 @@ def test_weights_move_between_the_tiers_and_both_budgets_hold(far, medium):
 @pytest.mark.parametrize(("rates", "share"), [(SPREADING, 1 / 3), (CxlRates(20e9, 9e9, 15e9), 0)])
 def test_weights_that_fit_are_spread_only_if_that_is_faster(rates, share, far, medium):
     far.rates = rates
-    stream = governor_of(offload.load(medium)).stream
-    cycle = stream._resident_sets[0]
-    order = [unit for unit in stream._in_use_order if unit in cycle.ranked]
+    stream = parts_of(offload.load(medium)).stream
+    ends = itertools.accumulate(unit.size for unit in stream.units)
+    order = stream.units[: sum(end <= stream.demand.cycle for end in ends)]
     for part in (order, order[: len(order) // 2]):
         on_cxl = sum(unit.size for unit in part if far.has(unit.address))
         assert on_cxl / sum(unit.size for unit in part) == pytest.approx(
@@ -118,7 +118,7 @@ def test_moments_stay_in_ram_and_streamed_state_goes_to_the_tier(
     optimizer = ours(model)
     torch.testing.assert_close(train(model, lambda _: optimizer), train(reference, torchs))
     assert_same_weights(model, reference)
-    kept = governor_of(model).pager._kept
+    kept = parts_of(model).paging.pager.kept
     shares = {}
     for role in (Role.WEIGHTS, Role.MOMENTS):
         places = [far.has(page.address) for page in kept if page.role is role]
@@ -140,18 +140,15 @@ def test_any_division_holds_both_budgets_and_wastes_neither():
         cycle, unit = rng.randint(50, 900), rng.randint(1, 9)
         demand = Demand(cycle + rng.randint(0, 300), cycle, unit)
         count = rng.choice([0, 40])
-        cache = (
-            ExpertNeeds((LayerWork(count, 2, 20, 2, True),), (20,) * count, 20, unit)
-            if count
-            else None
-        )
-        least, total = demand.least + (cache.least if cache else 0), demand.total + 20 * count
+        needs = ExpertNeeds((LayerWork(count, 2, 20, 2, True),), (20,) * count, 20, unit)
+        cache = CacheDemand(needs.least, needs.total, needs.dense_share)
+        least, total = demand.least + cache.least, demand.total + 20 * count
         ram = least + rng.choice([0, rng.randint(0, 2500)])
-        tier = CxlBudget((1,), rng.randint(0, 2500), rng.choice([SPREADING, CxlRates(2, 1, 1)]))
-        dense, cached = divide_weights(ram, demand, cache, tier)
-        held = min(dense.total, demand.total), min(cached.total, 20 * count)
-        assert dense.cxl + cached.cxl <= tier.limit
-        assert sum(held) - dense.cxl - cached.cxl <= ram
+        tier = CxlTier((1,), rng.randint(0, 2500), rng.choice([SPREADING, CxlRates(2, 1, 1)]))
+        dense, cached = divide_weights(ram, tier.limit, tier, demand, cache)
+        held = min(sum(dense), demand.total), min(sum(cached), 20 * count)
+        assert dense.far + cached.far <= tier.limit
+        assert sum(held) - dense.far - cached.far <= ram
         assert dense.ram >= demand.least
         assert cached.ram >= least - demand.least
         assert sum(held) >= min(total, ram + tier.limit) - 2
@@ -159,7 +156,7 @@ def test_any_division_holds_both_budgets_and_wastes_neither():
 
 def test_a_zone_ends_as_it_was_told_even_after_an_interruption(far, monkeypatch):
     rng, arena, bind = random.Random(0), Arena(40 * SLAB_BYTES), numa.bind
-    zone = CxlZone(arena, CxlBudget((1,), 0, SPREADING), None)
+    zone = CxlZone(arena, CxlTier((1,), 0, SPREADING), None)
 
     def unreliable(*arguments, **options):
         bind(*arguments, **options)

@@ -10,11 +10,14 @@ from offload.base.native import bytes_at
 from offload.machine.cgroups import MemoryLimit
 from offload.memory import governor as governor_module
 from offload.memory.budget import Budget
+from offload.memory.client import Client
 from offload.memory.cyclic import CyclicStream
+from offload.memory.division import HostWeights
 from offload.memory.governor import Governor
 from offload.memory.residency import State
 from offload.memory.resident_sets import Demand, spread
 from offload.storage.files import Extent, LocalFile
+from offload.storage.reader import Reader
 from offload.tensor import weight as weight_module
 from offload.tensor.weight import Weight
 
@@ -35,8 +38,8 @@ class Cycle:
         for weight in self.weights:
             weight.divide()
         self.units = [unit for weight in self.weights for unit in weight.units]
-        self.stream = CyclicStream([self.units], 10**7)
-        self.governor = Governor(self.stream, Budget(10**7, 10**7, margin=margin), 0)
+        self.stream = CyclicStream([self.units], 10**7, Reader())
+        self.governor = Governor(HostWeights(self.stream), Budget(10**7, 10**7, margin=margin), 0)
 
     def allow(self, length):
         self.governor.claim(self, 10**7 - max(length, self.stream.demand.least), "The test")
@@ -136,7 +139,7 @@ def test_a_model_that_just_fits_once_memory_returns_is_kept(tmp_path, monkeypatc
     free = [0]
     monkeypatch.setattr(governor_module, "system_memory", lambda: MemoryLimit(10**8, free[0]))
     monkeypatch.setattr(governor_module, "WATCH_SECONDS", 1000)
-    monkeypatch.setattr("offload.memory.budget._LEAST_MARGIN", 0)
+    monkeypatch.setattr("offload.memory.budget.LEAST_MARGIN", 0)
     cycle = Cycle(tmp_path, 0, margin=400_000)
     cycle.governor.relieve_pressure()
     free[0] = int(cycle.stream.demand.total / taken)
@@ -175,3 +178,35 @@ def test_an_automatic_budget_gives_way_and_comes_back(tmp_path, monkeypatch):
 def test_the_ring_is_larger_where_much_streams(streamed, ring):
     total = (2000 + streamed) * 2**20
     assert Demand(total, total, 4 * 2**20).ring_within(2000 * 2**20) == ring * 2**20
+
+
+class Recorder(Client):
+    """Takes a fixed number of bytes, and notes what the governor does to it."""
+
+    held_bytes = 300_000
+
+    def __init__(self):
+        self.calls = []
+
+    def resize(self, near, far=0, spare=0):
+        self.calls.append((near, far, spare))
+
+    def recover(self):
+        self.calls.append("recover")
+
+    def close(self):
+        self.calls.append("close")
+
+
+def test_an_added_client_is_served_before_the_weights_and_recovers_and_closes(tmp_path):
+    cycle, client = Cycle(tmp_path, 0), Recorder()
+    stream, governor = cycle.stream, cycle.governor
+    governor.add(client)
+    cycle.allow(700_000)
+    assert client.calls == [(700_000 - stream.least, 0, 700_000 - stream.total)]
+    assert 350_000 < stream.held_bytes <= 400_000
+    with pytest.raises(ZeroDivisionError):
+        governor.run(divmod, 1, 0)
+    cycle.go_round()
+    governor.close()
+    assert [call for call in client.calls if isinstance(call, str)] == ["recover", "close"]

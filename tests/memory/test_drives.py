@@ -28,7 +28,7 @@ def drives(tmp_path, monkeypatch, page_room):
 
 
 def stripes_of(model):
-    return [*runtime_of(model).parts.paging.pager._stripes._stripes.values()]
+    return [*runtime_of(model).parts.paging.pager.stripes.by_file.values()]
 
 
 def test_state_is_striped_by_rate_and_the_updates_are_torchs(drives, llama):

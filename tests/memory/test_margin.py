@@ -44,6 +44,6 @@ def test_a_model_that_just_fits_is_planned_without_the_drive(tmp_path, monkeypat
     write_tiny(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
     roomy = offload.plan(tmp_path, gpu=0)
     needed = roomy.resident_bytes + roomy.kv_cache_bytes + roomy.other_bytes
-    monkeypatch.setattr(budget, "_LEAST_MARGIN", 0)
+    monkeypatch.setattr(budget, "LEAST_MARGIN", 0)
     monkeypatch.setattr(budget, "system_memory", lambda: MemoryLimit(10**11, int(needed / taken)))
     assert bool(offload.plan(tmp_path, gpu=0).streamed_bytes) is streams

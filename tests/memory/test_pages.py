@@ -13,12 +13,14 @@ from offload.hybrid.paged_matmul import Rows
 from offload.kernels.adamw import AdamStep, sum_of_squares, update
 from offload.memory.budget import Budget
 from offload.memory.cyclic import CyclicStream
+from offload.memory.division import HostWeights
 from offload.memory.governor import Governor
 from offload.memory.paging import pager as pages
+from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Access, Role
 from offload.memory.paging.paged_array import DeferredUpdate, PagedArray
-from offload.memory.paging.pager import Pager
 from offload.memory.paging.stripes import Scratch
+from offload.storage.reader import Reader
 
 BUDGET = 400_000
 CPU = torch.device("cpu")
@@ -27,7 +29,8 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def governor(monkeypatch):
     monkeypatch.setattr(pages, "PAGE_BYTES", 12288)
-    yield (made := Governor(CyclicStream([[]], BUDGET), Budget(BUDGET, BUDGET), 0))
+    made = Governor(HostWeights(CyclicStream([[]], BUDGET, Reader())), Budget(BUDGET, BUDGET), 0)
+    yield made
     made.close()
 
 
@@ -38,7 +41,11 @@ def double(array, index):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_nothing_is_lost_and_the_budget_holds(seed, governor, tmp_path):
-    rng, pager, twins = random.Random(seed), Pager(governor, Scratch.of(tmp_path), None), []
+    rng, pager, twins = (
+        random.Random(seed),
+        LazyPager(governor, Scratch.of(tmp_path), None).pager,
+        [],
+    )
     torch.manual_seed(seed)
     with pager.working():
         pager.widen_ring(pages.PAGE_BYTES)
@@ -83,7 +90,9 @@ def test_a_full_disk_is_named_and_stops_all_later_use(governor, tmp_path, monkey
     def refuse(*_):
         raise OSError(errno.ENOSPC, "")
 
-    array = PagedArray(Pager(governor, Scratch.of(tmp_path), None), (1000, 200), Role.WEIGHTS)
+    array = PagedArray(
+        LazyPager(governor, Scratch.of(tmp_path), None).pager, (1000, 200), Role.WEIGHTS
+    )
     monkeypatch.setattr(os, "posix_fallocate", refuse)
     with pytest.raises(OffloadError, match="No space left"):
         array.write(0, torch.ones(200_000))

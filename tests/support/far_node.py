@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 
 from offload.base.sizes import round_up
-from offload.loading import hardware
 from offload.machine import locality, numa, system
-from offload.machine.arena import SLAB_BYTES
+from offload.machine.arena import SLAB_BYTES, Arena
 from offload.machine.cgroups import MemoryLimit
 from offload.machine.rates import CxlRates
 from offload.machine.topology import Kind, Node, Topology
@@ -21,7 +20,8 @@ BIND, NODES_OF = numa.bind, numa.nodes_of
 
 def require_mbind():
     try:
-        arena = budget._trial([0])
+        arena = Arena(SLAB_BYTES)
+        BIND(arena.address, SLAB_BYTES, [0], stripes=True)
         NODES_OF(arena.address, SLAB_BYTES)
     except OSError as error:
         pytest.skip(f"this system refuses mbind or move_pages: {error.strerror}")
@@ -40,7 +40,7 @@ class FarNode:
         pretend(monkeypatch, Topology((RAM, CXL), (), frozenset({0, 1})))
         monkeypatch.setattr(numa, "bind", self._bind)
         monkeypatch.setattr(numa, "nodes_of", self._nodes_of)
-        monkeypatch.setattr(hardware, "probe_cxl", lambda *_: self.rates)
+        monkeypatch.setattr(budget, "probe_cxl", lambda *_: self.rates)
         for module in (budget, system):
             monkeypatch.setattr(module, "node_memory", lambda _: MemoryLimit(SIZE, SIZE))
 

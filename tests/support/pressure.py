@@ -15,8 +15,8 @@ def stream_weights(monkeypatch):
     """Cuts them up, and keeps a third at most."""
     resize = CyclicStream.resize
 
-    def resize_to_a_third(stream, allowance, on_cxl=0):
-        resize(stream, min(allowance, max(stream.demand.least, stream.demand.total // 3)))
+    def resize_to_a_third(stream, near, far=0):
+        resize(stream, min(near + far, max(stream.demand.least, stream.demand.total // 3)))
 
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
     monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)

@@ -25,10 +25,12 @@ def vram_within(gpu, limit):
 
 
 def skip_hold(patch, skipped_stream, caller):
+    """The stream does not wait for a slot when a method of the class `caller` asks it to."""
     hold = StandInEvent.hold
 
     def partial_hold(event, stream):
-        if not (stream is skipped_stream and sys._getframe(1).f_code.co_name == caller):
+        asking_class = sys._getframe(2).f_code.co_qualname.partition(".")[0]
+        if not (stream is skipped_stream and asking_class == caller.__name__):
             hold(event, stream)
 
     patch.setattr(StandInEvent, "hold", partial_hold)

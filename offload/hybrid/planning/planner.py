@@ -12,7 +12,7 @@ from offload.hybrid.planning.plan import PROMPT_TOKENS, Plan
 from offload.hybrid.planning.scheduler import Scheduler
 from offload.machine.rates import Rates
 from offload.memory.budget import Budget
-from offload.memory.division import divide_weights
+from offload.memory.division import CacheDemand, divide_weights
 from offload.memory.resident_sets import USUAL_RING_BYTES, Demand
 
 _LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
@@ -25,7 +25,7 @@ def require_room(needs: Needs, budget: Budget) -> None:
 
 def host_allowance(needs: Needs, budget: Budget) -> int:
     """For weights outside VRAM, while decoding at the planned context."""
-    return _ram_allowance(needs, budget) + budget.cxl_limit
+    return _ram_allowance(needs, budget) + budget.far.limit
 
 
 def _ram_allowance(needs: Needs, budget: Budget) -> int:
@@ -50,19 +50,16 @@ class Division:
         vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
         if vram.placement:
             setting = replace(setting, ring=vram.placement.ring)
-        ram, experts = _ram_allowance(in_ram, budget), needs.experts or None
-        dense, cached = divide_weights(ram, in_ram.demand, experts, budget.cxl)
-        self.vram, self.dense, self.for_experts = vram, dense.total, cached.total
-        self.on_cxl = 0
-        if budget.cxl:  # which holds only what VRAM does not
-            in_vram, whole = (
-                sum(vram.resident) + min(vram.experts, needs.experts.total),
-                in_ram.whole_bytes,
-            )
-            busy = max(1, needs.demand.cycle + needs.experts.total - in_vram)
-            self.on_cxl = budget.cxl.part_of(whole - in_vram - vram.others, busy, ram)
-            share = min(1, self.on_cxl / min(busy, allowance))
-            setting = replace(setting, rates=budget.cxl.rates.applied_to(setting.rates, share))
+        ram, far, experts = _ram_allowance(in_ram, budget), budget.far, needs.experts
+        cache = CacheDemand(experts.least, experts.total, experts.dense_share)
+        dense, cached = divide_weights(ram, far.limit, far, in_ram.demand, cache)
+        self.vram, self.dense, self.for_experts = vram, sum(dense), sum(cached)
+        # The far tier holds only what VRAM does not.
+        in_vram = sum(vram.resident) + min(vram.experts, experts.total)
+        busy = max(1, needs.demand.cycle + experts.total - in_vram)
+        self.in_far = far.part_of(in_ram.whole_bytes - in_vram - vram.others, busy, ram, far.limit)
+        share = min(1, self.in_far / max(1, min(busy, allowance)))
+        setting = replace(setting, rates=far.applied_to(setting.rates, share))
         self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
 
     def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
@@ -117,9 +114,9 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         budget_bytes=budget.limit,
         least_budget_bytes=budget.least_for(in_ram.least),
         weight_bytes=needs.weight_bytes,
-        resident_bytes=max(0, kept - division.on_cxl),
-        cxl_budget_bytes=budget.cxl_limit,
-        cxl_bytes=min(kept, division.on_cxl),
+        resident_bytes=max(0, kept - division.in_far),
+        cxl_budget_bytes=budget.far.limit,
+        cxl_bytes=min(kept, division.in_far),
         streamed_bytes=streamed,
         on_demand_bytes=on_demand,
         buffer_bytes=ring,

@@ -1,4 +1,4 @@
-"""The CXL tier: which nodes it is, and its budget."""
+"""Finds the CXL tier's nodes, and sets its budget."""
 
 import ctypes
 import logging
@@ -7,20 +7,27 @@ from dataclasses import dataclass
 
 from offload.base.errors import UsageError
 from offload.base.notices import say_once
-from offload.base.sizes import Size, format_size, parse_size
+from offload.base.sizes import MIB, Size, format_size, parse_size
 from offload.devices.interface import Gpu
+from offload.kernels.isa import Isa
 from offload.machine import locality, numa
 from offload.machine.arena import SLAB_BYTES, Arena
-from offload.machine.rates import CxlRates
-from offload.machine.system import container_memory
+from offload.machine.description import CxlMemory, Machine
+from offload.machine.probes.nodes import probe_cxl
+from offload.machine.system import container_memory, system_memory
 from offload.machine.topology import Kind, Topology, node_memory
+from offload.memory.cxl.zone import CxlTier
+from offload.memory.far_tier import NO_FAR_TIER, FarTier
 
 _MARGIN_SHARE = 0.03  # a bound page that finds its node full ends the process
 _LEAST_MARGIN = 16 * SLAB_BYTES
+_LEAST_BYTES = 16 * MIB  # the probe's least sample
 
 
 @dataclass(frozen=True)
 class CxlRequest:
+    """What the user has asked of the tier. The defaults take what is free."""
+
     size: Size | None = None
     nodes: tuple[int, ...] = ()
 
@@ -43,23 +50,46 @@ class CxlRequest:
         return not self.is_off and (self.size is not None or bool(self.nodes))
 
 
-@dataclass(frozen=True)
-class CxlBudget:
-    nodes: tuple[int, ...]
-    limit: int
-    rates: CxlRates
-    can_pin: bool = True
+class CxlSource:
+    """The CXL memory of this machine or of a described one, from which a model gets its tier."""
 
-    def part_of(self, total: int, busy: int, ram: int, taken: int = 0) -> int:
-        """Of `total` bytes of weights: what `ram` cannot hold, or more if that spreads the `busy`
-        ones to advantage. Others have `taken` some of the budget."""
-        room = self.limit - taken
-        spread = int(self.rates.best_share * min(busy, ram + room))
-        return max(0, min(room, max(total - ram, spread)))
+    def __init__(self, isa: Isa, request: CxlRequest, machine: Machine | None) -> None:
+        self._isa, self._size = isa, request.size
+        self.nodes = () if machine else find_nodes(request)
+        self._tier: FarTier = NO_FAR_TIER
+        if machine and machine.cxl and not request.is_off:
+            limit = cxl_limit(request.size, machine.cxl.total_bytes, machine.cxl.free_bytes, None)
+            self._tier = CxlTier((), limit, machine.cxl.rates)
+        elif machine and request.is_explicit:
+            raise UsageError(f"{machine.name} has no CXL memory. The machine cxl-server has some.")
+
+    def measure(self, ram_room: int) -> CxlMemory | None:
+        """Probes the nodes afresh, with at most `ram_room` bytes of RAM."""
+        if not self.nodes:
+            return None
+        total, free = cxl_memory(self.nodes)
+        return CxlMemory(total, free, probe_cxl(self._isa, self.nodes, ram_room, free // 2, True))
+
+    def tier(self, useful: int | None, ram: int, probe_room: int, gpu: Gpu | None) -> FarTier:
+        """Returns the same tier each time, so that the plan and the load agree. `useful` and `ram`
+        are as in `cxl_limit`, and the probe may use `probe_room` bytes of RAM."""
+        if self._tier is not NO_FAR_TIER or not self.nodes:
+            return self._tier
+        total, free = cxl_memory(self.nodes)
+        limit = cxl_limit(self._size, total, free, useful, ram)
+        if min(limit, free) >= _LEAST_BYTES:
+            probe_room = min(probe_room, system_memory().available // 2)
+            rates = probe_cxl(self._isa, self.nodes, probe_room, min(limit, free // 2))
+            self._tier = CxlTier(self.nodes, limit, rates, not gpu or _can_pin(self.nodes, gpu))
+        else:
+            least = format_size(_LEAST_BYTES)
+            say_once(f"offload goes on without the CXL tier, which takes at least {least}.")
+        return self._tier
 
 
 def find_nodes(request: CxlRequest) -> tuple[int, ...]:
-    """Without any, the reason is raised if the tier was asked for."""
+    """Returns the tier's NUMA nodes. Without any, it raises the reason if the tier was asked
+    for."""
     if request.is_off:
         return ()
     machine = locality.look_again()
@@ -81,13 +111,14 @@ def find_nodes(request: CxlRequest) -> tuple[int, ...]:
 
 
 def cxl_memory(nodes: Sequence[int]) -> tuple[int, int]:
-    """Its bytes, and those that are free. Stripes are even, so the smallest node sets both."""
+    """Returns the total and the free bytes. Stripes are even, so the smallest node sets both."""
     total, free = (len(nodes) * min(each) for each in zip(*map(node_memory, nodes), strict=True))
     return total, free
 
 
 def cxl_limit(size: Size | None, total: int, free: int, useful: int | None, ram: int = 0) -> int:
-    """The counterpart of `make_budget`. A container's limit covers this tier and `ram` together."""
+    """Returns the tier's budget, as `make_budget` does for RAM. A container's limit covers this
+    tier and the model's `ram` bytes together."""
     asked = None if size is None else parse_size(size, "cxl", total)
     if ram and (container := container_memory()):
         free = min(free, container.available - ram)
@@ -102,8 +133,8 @@ def cxl_limit(size: Size | None, total: int, free: int, useful: int | None, ram:
     return spare
 
 
-def can_pin(nodes: Sequence[int], gpu: Gpu) -> bool:
-    """Pinning takes pages out of ZONE_MOVABLE, which is where CXL memory goes online by default."""
+def _can_pin(nodes: Sequence[int], gpu: Gpu) -> bool:
+    """Whether pinned pages stay there. They leave ZONE_MOVABLE, the default for CXL memory."""
     arena = _trial(nodes)
     if not gpu.pin(arena.address, arena.capacity):
         return True  # nothing will be pinned, so nothing will move

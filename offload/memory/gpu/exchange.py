@@ -42,8 +42,8 @@ class Exchange:
         self._last: tuple[weakref.ref[torch.Tensor], int, torch.Tensor] | None = None
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in RAM, valid from `wait` until the next fetch. Products often share an input,
-        which is fetched once if its version counter shows that nothing has written to it."""
+        """Returns a copy in RAM, valid from `wait` until the next fetch. Matmuls often share an
+        input, which is fetched once if its version counter shows that nothing has written to it."""
         version = -1 if tensor.is_inference() else tensor._version
         if (last := self._last) and last[0]() is tensor and last[1] == version >= 0:
             return last[2]
@@ -59,7 +59,7 @@ class Exchange:
         return host
 
     def forget_input(self) -> None:
-        """After a graph, whose writes no version counter shows."""
+        """Must follow a graph's replay, whose writes no version counter shows."""
         self._last = None
 
     def wait(self) -> None:
@@ -73,21 +73,23 @@ class Exchange:
                 self._sent = 0
 
     def send(self, values: torch.Tensor, target: torch.Tensor) -> None:
-        if (length := values.nbytes) > self._capacity:
+        nbytes = values.nbytes
+        if nbytes > self._capacity:
             self.syncs += 1
             target.copy_(values)
             return
-        if self._sent + length > self._capacity:
+        if self._sent + nbytes > self._capacity:
             self._arrived.record(GpuStream.COMPUTE)
             self._is_waiting, self._covered = True, self._sent
             self.wait()
         host, mapped = self._view(self.half_bytes + self._sent, values.shape, values.dtype)
-        self._sent += round_up(length, 256)
+        self._sent += round_up(nbytes, 256)
         host.copy_(values)
         torch.mul(mapped, 1, out=target)
 
     def _view(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-        if (views := self._views.get(key := (offset, shape, dtype))) is None:
+        key = offset, shape, dtype
+        if (views := self._views.get(key)) is None:
             if len(self._views) >= _MOST_VIEWS:
                 self._views.clear()
             taken = slice(offset, offset + math.prod(shape) * dtype.itemsize)

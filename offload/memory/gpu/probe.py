@@ -1,4 +1,4 @@
-"""Measuring a GPU and its link."""
+"""Measures a GPU and its link."""
 
 import statistics
 import time
@@ -29,19 +29,19 @@ _ROUNDS = 5
 
 
 def probe_gpu(gpu: Gpu, isa: Isa, room: int, refresh: bool = False) -> GpuRates:
-    """Uses at most `room` bytes, of RAM and of VRAM."""
-    length = max(_LEAST_SAMPLE_BYTES, min(room, _SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
+    """Returns the GPU's rates, cached or measured in at most `room` bytes of RAM and of VRAM."""
+    nbytes = max(_LEAST_SAMPLE_BYTES, min(room, _SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
     name = f"{gpu.name}, {gpu.link}, {cpu_name()}, {torch.get_num_threads()} threads"
     names = tuple(field.name for field in fields(GpuRates))
     try:
-        return GpuRates(**cached(name, length, lambda n: _measure(gpu, isa, n), names, refresh))
+        return GpuRates(**cached(name, nbytes, lambda n: _measure(gpu, isa, n), names, refresh))
     finally:
         gpu.release_cached()
 
 
 @torch.inference_mode(False)
-def _measure(gpu: Gpu, isa: Isa, length: int) -> dict[str, float]:
-    memory, sample, pins = gpu.allocate(length), RamSample(isa, length), Pins(gpu)
+def _measure(gpu: Gpu, isa: Isa, nbytes: int) -> dict[str, float]:
+    memory, sample, pins = gpu.allocate(nbytes), RamSample(isa, nbytes), Pins(gpu)
     try:
         pins.pin([sample.arena.address, sample.arena.address + sample.length])
         link = _measure_link(gpu, memory, sample, not pins.is_refused)
@@ -60,7 +60,7 @@ def _measure(gpu: Gpu, isa: Isa, length: int) -> dict[str, float]:
     weight = filled(narrow).view(-1, _WIDTH)
     x = weight[:1].clone()
     return {
-        "kernel": length / _seconds(gpu, lambda: torch.nn.functional.linear(x, weight)),
+        "kernel": nbytes / _seconds(gpu, lambda: torch.nn.functional.linear(x, weight)),
         "flops": _measure_flops(gpu, weight.view(-1)),
         "float32_flops": _measure_flops(gpu, filled(torch.float32)),
         **link,

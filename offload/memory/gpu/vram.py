@@ -3,15 +3,15 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB, round_up
-from offload.devices.interface import Gpu, GpuStream
+from offload.devices.interface import GpuStream
+from offload.memory.client import NO_CACHE, Client
 from offload.memory.cyclic import CyclicStream
-from offload.memory.gpu.staging_ring import RingShape, StagingRing
+from offload.memory.gpu.staging_ring import StagingRing
 from offload.memory.residency import Unit
 
 VRAM_ALIGNMENT = 256  # cuBLAS picks its fastest kernels for aligned operands
@@ -25,7 +25,7 @@ class GpuShard:
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self.units = units
-        self.length = sum(unit.extent.length for unit in units)
+        self.nbytes = sum(unit.extent.length for unit in units)
         self.memory: torch.Tensor | None = None
 
 
@@ -34,98 +34,90 @@ class Slab:
 
     def __init__(self, shards: list[GpuShard]) -> None:
         self.shards = shards
-        sizes = (round_up(shard.length, VRAM_ALIGNMENT) for shard in shards)
+        sizes = (round_up(shard.nbytes, VRAM_ALIGNMENT) for shard in shards)
         self.offsets = [0, *itertools.accumulate(sizes)]
         self.size = slab_size(self.offsets[-1])
 
 
-def slab_size(length: int) -> int:
-    return round_up(length, _DRIVER_PAGE) if length > _DRIVER_PAGE else length
+def slab_size(nbytes: int) -> int:
+    return round_up(nbytes, _DRIVER_PAGE) if nbytes > _DRIVER_PAGE else nbytes
 
 
 def pack(shards: Sequence[GpuShard]) -> list[Slab]:
-    wanted = min(VRAM_SLAB_BYTES, sum(shard.length for shard in shards) // LEAST_SLABS)
-    slabs, group, length = [], [], 0
+    wanted = min(VRAM_SLAB_BYTES, sum(shard.nbytes for shard in shards) // LEAST_SLABS)
+    slabs, group, nbytes = [], [], 0
     for shard in shards:
         group.append(shard)
-        if (length := length + shard.length) >= wanted or shard is shards[-1]:
+        nbytes += shard.nbytes
+        if nbytes >= wanted or shard is shards[-1]:
             slabs.append(Slab(group))
-            group, length = [], 0
+            group, nbytes = [], 0
     return slabs
 
 
-class VramClient(Protocol):
-    """A cache that takes what the slabs leave, and a small reserve even if they want it."""
-
-    @property
-    def held_bytes(self) -> int: ...
-
-    def reserve(self, allowance: int) -> int: ...
-
-    def bytes_within(self, allowance: int) -> int: ...
-
-    def shrink(self, allowance: int) -> None: ...
-
-    def grow(self, allowance: int) -> None: ...
-
-
 class VramTier:
-    """Not thread-safe. After any exception from a method, call `recover` before another."""
+    """Keeps as many slabs as its allowance has room for, beside the staging ring and a cache. It is
+    not thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
         self,
-        gpu: Gpu,
+        staging_ring: StagingRing,
         stream: CyclicStream,
         shards: Sequence[GpuShard],
-        ring: RingShape,
         multiplied: int | None,
-        cache: VramClient | None = None,
+        drop_views: Callable[[], None],
+        cache: Client = NO_CACHE,
     ) -> None:
-        """`shards` come in the order in which they are worth keeping. While the first
-        `multiplied` of them are held, no product needs the ring."""
-        self.gpu = gpu
-        self.staging_ring = StagingRing(gpu, ring)
-        self._stream, self._cache = stream, cache
+        """`shards` come in the order in which they are worth keeping. While the first `multiplied`
+        of them are held, no matmul needs the ring. `drop_views` is called before slabs are freed.
+        The `cache` gets what the slabs leave, and a small reserve even if they want it."""
+        self.gpu, self.staging_ring = staging_ring.gpu, staging_ring
+        self._stream, self._drop_views, self._cache = stream, drop_views, cache
         self._slabs = pack(shards[:multiplied])
-        self._ringless = len(self._slabs) + (multiplied is None)  # slabs that spare the ring
-        self._slabs += pack(shards[multiplied:]) if multiplied is not None else []
+        self._ringless = len(self._slabs)  # with this many slabs, the ring can be freed
+        if multiplied is None:
+            self._ringless += 1
+        else:
+            self._slabs += pack(shards[multiplied:])
         self._ends = [0, *itertools.accumulate(slab.size for slab in self._slabs)]
         self._count = 0
-        self.least = min([ring.bytes, *self._ends[self._ringless :]])
+        self.least = min([staging_ring.shape.bytes, *self._ends[self._ringless :]])
         self.resident_bytes = 0
         self.version = 0  # changes whenever a weight may have come or gone
-        self.before_freeing: list[Callable[[], None]] = []  # each drops its views of the slabs
 
     @property
     def held_bytes(self) -> int:
-        """The ring is allocated at its first use, and counts from when it may be needed."""
+        """The bytes that it holds. The ring counts once it may be needed, even if not allocated."""
         is_spared = self._count >= self._ringless
         ring = self.staging_ring.held_bytes if is_spared else self.staging_ring.shape.bytes
-        return self._ends[self._count] + ring + self._cache_bytes
+        return self._ends[self._count] + ring + self._cache.held_bytes
 
     @property
     def weight_room(self) -> int:
-        """For weights that stay."""
-        return self.resident_bytes + self._cache_bytes
+        """The bytes that hold weights which stay, the cache's included."""
+        return self.resident_bytes + self._cache.held_bytes
 
     def missing_bytes(self, allowance: int) -> int:
-        """What `grow` would bring in."""
+        """Returns the bytes that `grow` would bring in."""
         count = self._count_for(allowance - self._reserve(allowance), closes_ring=True)
         missing = self._ends[count] - self._ends[self._count]
-        if self._cache:
-            missing += self._cache.bytes_within(self._left(allowance) - missing) - self._cache_bytes
-        return missing
+        cached = self._cache.bytes_within(self._left(allowance) - missing)
+        return missing + cached - self._cache.held_bytes
+
+    def prepare_to_fill(self, spare_ram: int) -> None:
+        """Leaves RAM only a ring, so that it keeps no weight that is on its way here."""
+        self._stream.keep_nothing(self._stream.least + spare_ram)
 
     def shrink(self, allowance: int) -> None:
-        if self._cache:
-            self._cache.shrink(max(self._reserve(allowance), self._left(allowance)))
-        count = self._count_for(allowance - self._cache_bytes)
+        if held := self._cache.held_bytes:
+            self._cache.resize(min(held, max(self._reserve(allowance), self._left(allowance))))
+        count = self._count_for(allowance - self._cache.held_bytes)
         if self.held_bytes > allowance and count < self._count:
             self._drop_from(count)
 
     def grow(self, allowance: int, on_read: Callable[[int], object] = lambda _: None) -> None:
-        """After torch.OutOfMemoryError, the slabs that came before it stay."""
-        own = allowance - max(self._reserve(allowance), self._cache_bytes)
+        """Reads more slabs in. After torch.OutOfMemoryError, those that came before it stay."""
+        own = allowance - max(self._reserve(allowance), self._cache.held_bytes)
         if self._count_for(own, closes_ring=True) >= self._ringless:
             self.staging_ring.close()
         count, before = self._count_for(own), self._count
@@ -138,8 +130,7 @@ class VramTier:
                 self._count += 1
         finally:
             self._settle()
-        if self._cache:
-            self._cache.grow(self._left(allowance))
+        self._cache.resize(max(self._cache.held_bytes, self._left(allowance)))
 
     def recover(self) -> None:
         self._drop_from(self._count)
@@ -148,15 +139,12 @@ class VramTier:
         self.staging_ring.close()
         self._drop_from(0)
 
-    @property
-    def _cache_bytes(self) -> int:
-        return self._cache.held_bytes if self._cache else 0
-
     def _reserve(self, allowance: int) -> int:
-        return self._cache.reserve(allowance - self.least) if self._cache else 0
+        shared = allowance - self.least
+        return shared - self._cache.dense_share(shared, self._stream.demand)
 
     def _left(self, allowance: int) -> int:
-        return allowance - self.held_bytes + self._cache_bytes
+        return allowance - self.held_bytes + self._cache.held_bytes
 
     def _count_for(self, allowance: int, closes_ring: bool = False) -> int:
         ring = 0 if closes_ring else self.staging_ring.held_bytes
@@ -167,7 +155,7 @@ class VramTier:
     def _fill(self, slab: Slab, on_read: Callable[[int], object]) -> None:
         memory, residency = self.gpu.allocate(slab.size), self._stream.residency
         for shard, offset in zip(slab.shards, slab.offsets, strict=False):
-            shard.memory = memory[offset : offset + shard.length]
+            shard.memory = memory[offset : offset + shard.nbytes]
             targets = shard.memory.split([unit.extent.length for unit in shard.units])
             for unit, target in zip(shard.units, targets, strict=True):
                 address = self._stream.take(unit)
@@ -186,14 +174,15 @@ class VramTier:
         self.version += 1
         self.gpu.drain()
         self.staging_ring.forget()
-        for drop_views in self.before_freeing:
-            drop_views()
+        self._drop_views()
         self.resident_bytes = 0
         for index, slab in enumerate(self._slabs):
+            is_held = index < self._count
             for shard in slab.shards:
-                is_held = index < self._count
-                self.resident_bytes += shard.length * is_held
-                shard.memory = shard.memory if is_held else None
+                if is_held:
+                    self.resident_bytes += shard.nbytes
+                else:
+                    shard.memory = None
                 for unit in shard.units:
                     unit.in_vram = is_held
         self._stream.notice_vram()

@@ -12,10 +12,12 @@ from offload.memory.gpu.vram import VramTier
 from offload.memory.ledger import Ledger
 
 _WORTH_REFILLING = 16  # less than this part of the budget is left unused, to spare the moves
-_RETREAT = 8  # the part of the budget that weights give up after a shortage
+_RETREAT = 8  # the part of the budget that weights give up when memory runs out
 
 
 class VramGovernor(Ledger):
+    """The ledger of VRAM. It works under the lock of RAM's governor, which it rebalances."""
+
     def __init__(self, governor: Governor, tier: VramTier, budget: Budget, overhead: int) -> None:
         super().__init__(budget, overhead + tier.least)
         self.tier = tier
@@ -24,36 +26,33 @@ class VramGovernor(Ledger):
         self._granted = budget
         self._margin = vram_margin(tier.gpu.memory()[0])
         self._checked = 0  # claims may reach this before free VRAM is looked at again
-        self._cap: tuple[int, int] | None = None  # after a shortage: the allowance, and free VRAM
-        governor.upper_tiers.append(tier)
+        self._cap: tuple[int, int] | None = None  # the allowance and free VRAM after a retreat
 
     @property
     def allowance(self) -> int:
-        """For weights."""
+        """The bytes that the weights may hold."""
         allowance = self.tier.least + max(0, self.room_for(None))
         return min(allowance, self._cap[0]) if self._cap else allowance
 
-    def claim(self, client: object, length: int, purpose: str, hint: str = "") -> None:
-        needed = self.needed_with(client, length)
+    def claim(self, owner: object, nbytes: int, purpose: str, hint: str = "") -> None:
+        needed = self.needed_with(owner, nbytes)
         if needed > min(self._checked, self.budget.limit):
             self._follow_card()
             self._checked = needed + self._margin // 4
         if needed > self.budget.limit:
             raise self.budget.refusal(needed, purpose, hint)
-        self._governor.run(self._set_claim, client, length)
+        self._governor.run(self._set_claim, owner, nbytes)
 
     def fill(self, on_read: Callable[[int], object]) -> None:
-        """The first time, before RAM keeps anything, so that no weight is read twice. RAM is
-        left for its next claim to fill."""
+        """Reads the weights in before RAM keeps any, so that none is read twice. RAM is left for
+        its next claim to fill."""
         governor = self._governor
-        governor.run(
-            governor.stream.keep_nothing,
-            governor.allowance - governor.least + governor.stream.least,
-        )
+        governor.run(self.tier.prepare_to_fill, governor.allowance - governor.least)
         governor.run(self._grow, on_read, False)
 
     def review(self, is_different: bool) -> None:
-        """Between passes. What the allocator has kept counts too, unless it can be used again."""
+        """Between passes, empties the allocator's cache if it is over the budget. That of a pass
+        which `is_different` could not be used again."""
         self._checked = 0
         gpu, ours = self.tier.gpu, self._fixed - self.tier.least + self.tier.held_bytes
         room = 0 if is_different else self.budget.limit - ours - self.in_use
@@ -61,12 +60,12 @@ class VramGovernor(Ledger):
             gpu.release_cached()
 
     def refill(self) -> None:
-        """Takes up what claims have given back."""
+        """Brings weights into the room that claims have given back."""
         if self.tier.missing_bytes(self.allowance) > self.budget.limit // _WORTH_REFILLING:
             self._governor.run(self._grow, lambda _: None, True)
 
     def retreat(self) -> bool:
-        """After a shortage, gives some weights up. False if there were none to give."""
+        """Gives some weights up after running out of memory. Returns False if there were none."""
         return self._governor.run(self._retreat)
 
     def _retreat(self) -> bool:
@@ -84,7 +83,7 @@ class VramGovernor(Ledger):
         return has_shrunk
 
     def _follow_card(self) -> None:
-        """Other programs come and go. Waiting for an error would not do: WSL2 raises none."""
+        """Lowers the budget to what other programs leave. WSL2 would raise no error to wait for."""
         free, self.budget = self.tier.gpu.memory()[1], self._granted
         if self._cap and free > self._cap[1] + self._margin:
             self._cap = None
@@ -92,8 +91,8 @@ class VramGovernor(Ledger):
         if (possible := ours + free - self._margin // 2) < self.budget.limit:
             self.budget = replace(self.budget, limit=max(0, possible), margin=self._margin)
 
-    def _set_claim(self, client: object, length: int) -> None:
-        self._claims[client] = length
+    def _set_claim(self, owner: object, nbytes: int) -> None:
+        self._claims[owner] = nbytes
         before = self.tier.weight_room
         self.tier.shrink(self.allowance)
         if self.tier.weight_room != before:

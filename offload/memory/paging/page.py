@@ -11,7 +11,7 @@ from offload.storage.files import Extent, File
 
 
 class Role(IntEnum):
-    """From most to least traffic for a byte, which is the order of keeping them."""
+    """What a page holds, from most to least traffic for a byte, which is the order of keeping."""
 
     WEIGHTS = 0
     ACTIVATIONS = 1
@@ -21,25 +21,27 @@ class Role(IntEnum):
     PREFIXES = 5  # those of one that has ended. They get only the room that no weight wants.
 
 
-# An update reads and writes several arrays at once, and is several times slower on CXL. What is
-# only streamed loses little there.
-_FIRST_FOR_CXL = (
-    *(Role.PREFIXES, Role.KEYS),
-    *(Role.ACTIVATIONS, Role.WEIGHTS, Role.GRADIENTS, Role.MOMENTS),
-)
+# An update reads and writes several arrays at once, and is several times slower on the far tier.
+# What is only streamed loses little there.
+_FAR_FIRST = Role.PREFIXES, Role.KEYS, Role.ACTIVATIONS, Role.WEIGHTS, Role.GRADIENTS, Role.MOMENTS
 
 
 class Access(Enum):
+    """What a lease does with a page, which decides whether it is read in and written back."""
+
     READ = auto()
     UPDATE = auto()
     OVERWRITE = auto()
 
 
 class Page(Unit):
+    """A unit that can change, and that has a place in a scratch file only once it is written
+    out."""
+
     __slots__ = ("arrived", "copied", "draw", "has_data", "is_dirty", "is_placed", "on_gpu", "role")
 
-    def __init__(self, file: File, role: Role, length: int, draw: float) -> None:
-        super().__init__(Extent(file, 0, length))
+    def __init__(self, file: File, role: Role, nbytes: int, draw: float) -> None:
+        super().__init__(Extent(file, 0, nbytes))
         self.role = role
         self.draw = draw  # it is kept if this is within its role's share
         self.has_data = False  # or else it is all zeros
@@ -51,13 +53,14 @@ class Page(Unit):
 
 
 def divide(room: int, wanted: Sequence[int]) -> list[int]:
-    """What each role gets of a tier."""
-    return [max(0, min(length, room - sum(wanted[:role]))) for role, length in enumerate(wanted)]
+    """Returns the bytes that each role gets of a tier."""
+    return [max(0, min(nbytes, room - sum(wanted[:role]))) for role, nbytes in enumerate(wanted)]
 
 
-def divide_host(ram: int, cxl: int, wanted: Sequence[int]) -> tuple[list[int], list[int]]:
-    """What each role gets of RAM, and of the CXL tier, which takes only what RAM cannot hold."""
-    kept, order = divide(ram + cxl, wanted), [each for each in _FIRST_FOR_CXL if each < len(wanted)]
+def divide_host(ram: int, far: int, wanted: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Returns each role's bytes in RAM, and on the far tier, which takes what RAM cannot hold."""
+    kept = divide(ram + far, wanted)
+    order = [role for role in _FAR_FIRST if role < len(wanted)]
     parts = divide(sum(kept) - ram, [kept[role] for role in order])
-    far = [part for _, part in sorted(zip(order, parts, strict=True))]
-    return [whole - part for whole, part in zip(kept, far, strict=True)], far
+    in_far = [part for _, part in sorted(zip(order, parts, strict=True))]
+    return [whole - part for whole, part in zip(kept, in_far, strict=True)], in_far

@@ -1,53 +1,55 @@
-"""Brings pages to the GPU and back in the copy lanes, so that the copies overlap the products."""
+"""Brings pages to the GPU and back in the copy streams, so that copies overlap the matmuls."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from offload.devices.interface import Event, Gpu, GpuStream
+from offload.devices.interface import Gpu, GpuStream
+from offload.memory.gpu.slots import Slot, SlotPool
 from offload.memory.paging.page import Access, Page
 
-SLOTS = 3  # that wait for their next use, before another is made
+_IDLE_SLOTS = 3  # A slot is used again only when this many are free, so that copies run ahead.
 
 
 class PageLink:
+    """Lends a slot to each page that is used on the GPU, and makes slots as they are needed."""
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._slots: deque[tuple[torch.Tensor, Event]] = deque()  # and when each comes free
+        self._pool = SlotPool()
 
     @contextmanager
     def access(
         self, page: Page, host: torch.Tensor, is_pinned: bool, access: Access
     ) -> Iterator[torch.Tensor]:
-        """Gives the bytes on the GPU. The host waits for no copy, and the page notes each."""
-        gpu, whole = self.gpu, self._take_slot(len(host), access)
-        slot = whole[: len(host)]
+        """Yields the page's bytes on the GPU. The host waits for no copy, which the page notes."""
+        gpu, slot = self.gpu, self._claim(len(host), access)
+        memory = slot.memory[: len(host)]
         if access is not Access.OVERWRITE:
-            gpu.upload([slot], [host], is_pinned)
+            gpu.upload([memory], [host], is_pinned)
             page.copied = gpu.mark(GpuStream.COPY)
-            page.copied.hold(GpuStream.COMPUTE)
+            slot.publish(page.copied)
+            slot.receive()
         try:
-            yield slot
+            yield memory
         finally:
             done = gpu.mark(GpuStream.COMPUTE)
             if access is not Access.READ:
                 done.hold(GpuStream.RETURN)
-                gpu.download(host, slot, is_pinned)
+                gpu.download(host, memory, is_pinned)
                 page.arrived = done = gpu.mark(GpuStream.RETURN)
-            self._slots.append((whole, done))
+            self._pool.release(slot, done)
 
     def close(self) -> None:
         self.gpu.drain()
-        self._slots.clear()
+        self._pool = SlotPool()
 
-    def _take_slot(self, length: int, access: Access) -> torch.Tensor:
-        if len(self._slots) >= SLOTS:
-            slot, free = self._slots.popleft()
-            if len(slot) >= length:
-                free.hold(GpuStream.COMPUTE if access is Access.OVERWRITE else GpuStream.COPY)
-                return slot
-            free.hold(GpuStream.COMPUTE)  # in which the allocator hands it out again
-            del slot
-        return self.gpu.allocate(length)
+    def _claim(self, nbytes: int, access: Access) -> Slot:
+        if len(self._pool.free) >= _IDLE_SLOTS:
+            if len(self._pool.free[0].memory) >= nbytes:
+                is_uploaded = access is not Access.OVERWRITE
+                return self._pool.claim(GpuStream.COPY if is_uploaded else GpuStream.COMPUTE)
+            # It is too small, and goes back to the allocator, which works in the compute stream.
+            self._pool.claim(GpuStream.COMPUTE)
+        return Slot(self.gpu, self.gpu.allocate(nbytes))

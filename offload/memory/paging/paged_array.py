@@ -1,5 +1,6 @@
 """A matrix that changes, as pages of whole rows, and the work that waits for each page's use."""
 
+import itertools
 import math
 import weakref
 from collections import deque
@@ -15,49 +16,41 @@ from offload.kernels.adamw import sum_of_squares
 from offload.memory.paging import pager as pages
 from offload.memory.paging.page import Access, Page, Role
 from offload.memory.paging.pager import Pager
+from offload.memory.use_order import Ordered
 
-_VISITS_AHEAD = 24
+_ACCESSES_AHEAD = 24
 
 
 class DeferredUpdate(NamedTuple):
+    """Work on each page of an array, such as an optimizer's, that waits for the page's next use."""
+
     run: Callable[["PagedArray", int], None]  # takes the array that has it, and the page's index
     others: Sequence["PagedArray"]  # whose page it reads too
     small: Sequence["PagedArray"] = ()  # of which it may read any page
 
 
-class PageAccess:
-    """One operation's use of some pages. It remembers the visit that followed it."""
+class PageAccess(Ordered):
+    """One operation's use of some pages of an array, or of its gradient."""
 
     def __init__(self, array: "PagedArray", indices: range, reads_gradient: bool) -> None:
+        super().__init__()
         self._array, self._indices = weakref.ref(array), indices
         self._reads_gradient = reads_gradient
-        self.successor: PageAccess | None = None
 
-    def upcoming(self) -> Iterator[Page]:
-        access: PageAccess | None = self
-        for _ in range(_VISITS_AHEAD):
-            if access is None:
-                return
-            yield from access._pages()
-            access = access.successor
-
-    def _pages(self) -> list[Page]:
+    def pages(self) -> list[Page]:
         array = self._array()
         if array and self._reads_gradient:
             array = array.gradient()
         return array.pages_for(self._indices) if array else []
 
 
-_last_visits: "weakref.WeakKeyDictionary[Pager, PageAccess]" = weakref.WeakKeyDictionary()
-
-
 def rows_per_page(row_length: int, itemsize: int = 4) -> int:
-    """A power of two, so that slices of such lengths cut no page."""
+    """Returns a power of two, so that slices of such lengths cut no page."""
     return 1 << max(1, pages.PAGE_BYTES // (row_length * itemsize)).bit_length() - 1
 
 
 class PagedArray:
-    """Starts as zeros, or as what `source` gives for a range of elements."""
+    """A matrix in pages. It starts as zeros, or as what `source` gives for a range of elements."""
 
     def __init__(
         self,
@@ -71,18 +64,19 @@ class PagedArray:
     ) -> None:
         if shape[1] * dtype.itemsize > pages.PAGE_BYTES:
             shape = math.prod(shape), 1
-        self.pager, self.dtype, (self.rows, self.row_length) = pager, dtype, shape
+        self.pager, self.dtype = pager, dtype
+        self.rows, self.row_length = shape
         self.step = step or rows_per_page(self.row_length, dtype.itemsize)
         self.indices = range(-(-self.rows // self.step))
         lengths = [len(self.rows_of(i)) * self.row_length * dtype.itemsize for i in self.indices]
         with pager.working():
             self.pages: list[Page] = pager.new_pages(lengths, role, like)
         weakref.finalize(self, pager.forget, self.pages).atexit = False
-        self._source, self.is_beside = source, bool(like)  # another, page for page
+        self._source, self.is_beside = source, bool(like)  # It matches another array.
         self._squares: dict[int, float | torch.Tensor] = {}
         self._deferred: dict[int, deque[DeferredUpdate]] = {}
-        self._visits: dict[object, PageAccess] = {}
-        self._leader: Callable[[], PagedArray | None] = lambda: None  # whose chores use this
+        self._accesses: dict[object, PageAccess] = {}
+        self._leader: Callable[[], PagedArray | None] = lambda: None  # whose updates use this
         self.gradient: Callable[[], PagedArray | None] = lambda: None
         self.factor = 1.0  # by which the elements have yet to be multiplied
         self.version = 0
@@ -90,11 +84,11 @@ class PagedArray:
         self.disguise: Callable[[int, torch.Tensor], torch.Tensor] | None = None
 
     def another(self, role: Role) -> "PagedArray":
-        """Zeros, in pages that match these."""
+        """Returns an array of zeros, in pages that match these."""
         return PagedArray(self.pager, (self.rows, self.row_length), role, like=self.pages)
 
     def beside(self, role: Role, words: Callable[[int], int]) -> "PagedArray":
-        """Zeros, with a page for each of these. `words` gives its length from their elements."""
+        """Returns zeros with a page for each of these, of `words(its elements)` elements."""
         lengths = [words(len(self.rows_of(index)) * self.row_length) for index in self.indices]
         return PagedArray(self.pager, (sum(lengths), 1), role, like=self.pages, step=lengths[0])
 
@@ -113,12 +107,13 @@ class PagedArray:
         return link.gpu.span(name, page.nbytes) if link else tracing.span(name, bytes=page.nbytes)
 
     def device_of(self, index: int) -> torch.device:
-        """Where a lease would find the page."""
+        """Returns the device on which a lease would find the page."""
         link = self.pager.link
         return link.gpu.device if link and self.pager.is_for_gpu(self.pages[index]) else CPU
 
     def pages_for(self, indices: Sequence[int]) -> list[Page]:
-        """Those that leases of these would read."""
+        """Returns the pages that leases of these would read, with those of their deferred
+        updates."""
         found = []
         for index in indices:
             updates = self._deferred.get(index, ())
@@ -128,18 +123,19 @@ class PagedArray:
 
     def announce(self, indices: range, kind: object, reads_gradient: bool = False) -> None:
         """Reads ahead for this use, and for those that followed its kind the last time."""
-        if (access := self._visits.get(key := (indices, kind, reads_gradient))) is None:
-            access = self._visits[key] = PageAccess(self, indices, reads_gradient)
-        if last := _last_visits.get(self.pager):
-            last.successor = access
-        _last_visits[self.pager] = access
-        self.pager.expect(access.upcoming())
+        key = indices, kind, reads_gradient
+        if (access := self._accesses.get(key)) is None:
+            access = self._accesses[key] = PageAccess(self, indices, reads_gradient)
+        self.pager.order.note(access)
+        soon = itertools.islice(access.onward(), _ACCESSES_AHEAD)
+        self.pager.expect(page for each in soon for page in each.pages())
 
     def defer(self, update: DeferredUpdate, changes: bool = True) -> None:
-        """It runs on each page just before that page's next use, or that of one of `others`."""
+        """Runs the update on each page just before the next use of it, or of one of `others`."""
         for index in self.indices:
             self._deferred.setdefault(index, deque()).append(update)
-        self.version += changes
+        if changes:
+            self.version += 1
         for other in update.others:
             other._leader = weakref.ref(self)
 
@@ -159,10 +155,11 @@ class PagedArray:
     def lease(
         self, index: int, access: Access, device: torch.device | None = None
     ) -> Iterator[torch.Tensor]:
-        """A page's rows, by default wherever they lie. Only within `pager.working`."""
+        """Yields a page's rows, by default wherever they lie. It needs `pager.working`."""
         self.settle(index)
         assert self.factor == 1, "apply_factor comes first"
-        self.version += access is not Access.READ
+        if access is not Access.READ:
+            self.version += 1
         with self.lease_as_is(index, access, device) as rows:
             if self.disguise and access is Access.READ:
                 rows = self.disguise(index * self.step * self.row_length, rows)
@@ -172,7 +169,7 @@ class PagedArray:
     def lease_as_is(
         self, index: int, access: Access, device: torch.device | None = None
     ) -> Iterator[torch.Tensor]:
-        """For chores."""
+        """Yields the rows without running deferred updates, for those updates themselves."""
         page = self.pages[index]
         if self._source and not page.has_data and access is not Access.OVERWRITE:
             rows = self.rows_of(index)
@@ -189,7 +186,7 @@ class PagedArray:
                 own.copy_(moved)
 
     def read(self, start: int, stop: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """A flat copy of these elements."""
+        """Returns a flat copy of these elements."""
         out = torch.empty(stop - start, dtype=dtype, device=device)
         for own, given in self._parts(start, out, Access.READ):
             given.copy_(own)
@@ -200,7 +197,8 @@ class PagedArray:
             own.copy_(given)
 
     def note_squares(self, index: int, rows: torch.Tensor) -> None:
-        """At the end of a lease, so that the norm needs no pass of its own."""
+        """Sums a page's squares at the end of a lease, so that the norm needs no pass of its
+        own."""
         self._squares[index] = sum_of_squares(rows)
 
     def sum_of_squares(self) -> float:
@@ -240,17 +238,15 @@ class PagedArray:
                 how = Access.OVERWRITE if is_whole and access is Access.UPDATE else access
                 device = flat.device if is_whole and self.pager.link and not flat.is_cpu else None
                 with self.lease(index, how, device) as own:
-                    yield (
-                        own.view(-1)[begin - first : end - first],
-                        flat[begin - start : end - start],
-                    )
+                    part = own.view(-1)[begin - first : end - first]
+                    yield part, flat[begin - start : end - start]
 
 
 def settle_all(arrays: Sequence[PagedArray]) -> None:
     waiting = [array for array in arrays if array.has_deferred_updates]
     for position, array in enumerate(waiting):
         with array.pager.working():
-            soon = waiting[position : position + _VISITS_AHEAD]
+            soon = waiting[position : position + _ACCESSES_AHEAD]
             array.pager.expect(
                 page for each in soon for page in each.pages_for(sorted(each._deferred))
             )

@@ -1,7 +1,7 @@
 """The policy for bytes that change: training state, saved activations, and keys and values.
 
-Each role gets a share of VRAM, of RAM and of CXL, spread evenly over its pages. The other pages lie
-in scratch files, and pass through a ring that reads ahead and writes behind.
+Each role gets a share of VRAM, of RAM and of the far tier, spread evenly over its pages. The other
+pages lie in scratch files, and pass through a ring that reads ahead and writes behind.
 """
 
 import ctypes
@@ -17,6 +17,7 @@ from offload.base.interrupts import uninterrupted
 from offload.base.native import tensor_at
 from offload.base.sizes import MIB, round_up
 from offload.devices.interface import Gpu
+from offload.memory.client import Client
 from offload.memory.governor import Governor
 from offload.memory.paging.page import Access, Page, Role
 from offload.memory.paging.page_link import PageLink
@@ -24,10 +25,11 @@ from offload.memory.paging.page_slots import SLACK, PageSlots, arena_bytes
 from offload.memory.paging.stripes import Scratch, Stripes
 from offload.memory.residency import Residency, State
 from offload.memory.resident_sets import golden_draw
+from offload.memory.use_order import UseOrder
 from offload.storage.files import ALIGNMENT, Extent
 from offload.storage.reader import Reader
 
-PAGE_BYTES = 8 * MIB  # at most; fewer rows than this would slow the products down
+PAGE_BYTES = 8 * MIB  # at most; fewer rows than this would slow the matmuls down
 RING_PAGES = 12  # five leases at once leave room for a sixth, wherever they lie
 _MOST_ARRIVING = 2  # pages of the ring that the GPU has yet to fill
 
@@ -36,21 +38,20 @@ def ring_for(page_bytes: int) -> int:
     return RING_PAGES * round_up(page_bytes, ALIGNMENT)
 
 
-class Pager:
-    """Everything but `forget` happens within `working`, or within the governor's `run`."""
+class Pager(Client):
+    """Moves pages between the tiers. All but `forget` needs `working` or the governor's `run`."""
 
     def __init__(self, governor: Governor, scratch: Scratch, gpu: Gpu | None) -> None:
-        self.scratch, self.link = scratch, gpu and PageLink(gpu)
-        self._governor, self._stripes, budget = governor, Stripes(scratch), governor.budget
-        capacity, reader = (
-            arena_bytes(budget.ceiling, budget.cxl_limit),
-            Reader(len(scratch.folders)),
-        )
+        budget = governor.budget
+        self.scratch, self._governor, self.stripes = scratch, governor, Stripes(scratch)
+        self.link = PageLink(gpu) if gpu else None
+        self.order = UseOrder()  # of the accesses to all arrays
+        capacity = arena_bytes(budget.ceiling, budget.far.limit)
         ring = max(budget.ceiling, ring_for(PAGE_BYTES))
-        self.residency = Residency(capacity, ring, gpu, reader, budget.cxl)
+        self.residency = Residency(capacity, ring, gpu, Reader(len(scratch.folders)), budget.far)
         self.resident_slots = PageSlots(self.residency, budget.ceiling)
         self.page_bytes = self.lingering = self._reach = 0
-        self._kept: set[Page] = set()
+        self.kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
         self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
         self._ahead: dict[Page, None] = {}  # in the ring, in the order that they will be used
@@ -62,15 +63,19 @@ class Pager:
         self._vram_room = self.vram_bytes = self._pages_made = 0
         self._worker: int | None = None
         self._failure: str | None = None
-        governor.pager = self
 
     @property
     def held_bytes(self) -> int:
         return self.resident_slots.held_bytes + self.residency.ring_bytes
 
     @property
-    def cxl_bytes(self) -> int:
-        return self.resident_slots.cxl_bytes
+    def far_bytes(self) -> int:
+        return self.resident_slots.far_bytes
+
+    @property
+    def taken(self) -> tuple[int, int]:
+        """The ring is not counted, since the governor has set its bytes aside."""
+        return self.resident_slots.division.limits
 
     @property
     def has_failed(self) -> bool:
@@ -82,11 +87,11 @@ class Pager:
 
     @property
     def scratch_bytes(self) -> int:
-        return self._stripes.file_bytes
+        return self.stripes.file_bytes
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """An update that was cut short could be neither finished nor undone."""
+        """Holds the lock and puts Ctrl-C off, since half an update cannot be finished or undone."""
         if self._worker == threading.get_ident():
             yield
             return
@@ -103,14 +108,14 @@ class Pager:
                 self._worker = None
 
     def new_pages(self, lengths: Sequence[int], role: Role, like: Sequence[Page]) -> list[Page]:
-        """Not during a lease. They are kept when those that they are `like` would be."""
-        numbers = range(self._pages_made, self._pages_made + len(lengths) * (not like))
-        draws, file = (
-            [page.draw for page in like] or [*map(golden_draw, numbers)],
-            self._stripes.first_file,
-        )
+        """Makes pages of these sizes in bytes, outside any lease. They are kept when those that
+        they are `like` would be."""
+        draws = [page.draw for page in like]
+        if not like:
+            draws = [golden_draw(self._pages_made + index) for index in range(len(lengths))]
+            self._pages_made += len(lengths)
+        file = self.stripes.first_file
         pages = [Page(file, role, *each) for each in zip(lengths, draws, strict=True)]
-        self._pages_made = numbers.stop
         self.widen_ring(pages[0].size)
         self._live[role] += sum(page.size for page in pages)
         if self._live[role] > self.wanted[role]:
@@ -123,11 +128,11 @@ class Pager:
         return pages
 
     def forget(self, pages: Sequence[Page]) -> None:
-        """Safe to call from a finalizer."""
+        """Frees the pages at the next `working`. A finalizer may call it."""
         self._forgotten.append(pages)
 
     def reassign(self, pages: Iterable[Page], role: Role) -> None:
-        """Not during a lease. `review` follows it."""
+        """Gives pages another role, outside any lease. `review` must follow."""
         for page in pages:
             self._live[page.role] -= page.size
             self._live[role] += page.size
@@ -137,7 +142,7 @@ class Pager:
         return self._live[role]
 
     def review(self, role: Role) -> None:
-        """For a role that has no plan: its share follows what it holds."""
+        """Makes the share of a role that has no plan follow what it holds."""
         size = self._live[role]
         if not size <= self.wanted[role] <= size + 2 * size // SLACK:
             self.wanted[role] = size + size // SLACK
@@ -146,11 +151,11 @@ class Pager:
     def widen_ring(
         self, page_bytes: int, lingering: int = 0, purpose: str = "Changing the weights"
     ) -> None:
-        """So many bytes of the latest pages are `lingering` there, for another use."""
+        """Makes room for pages of this size, and for `lingering` bytes that await another use."""
         page_bytes = max(self.page_bytes, round_up(page_bytes, ALIGNMENT))
         lingering = max(self.lingering, round_up(lingering, ALIGNMENT))
         if (ring := ring_for(page_bytes) + lingering) > self.residency.ring_bytes:
-            self._governor.raise_least(ring - self.residency.ring_bytes, purpose)
+            self._governor.set_aside(ring - self.residency.ring_bytes, purpose)
             self.page_bytes, self.lingering = page_bytes, lingering
             self.expect(())
             with self._failing():
@@ -163,15 +168,14 @@ class Pager:
         self.wanted[: len(wanted)] = map(max, wanted, self._live)
         self._vram_room = vram_room
 
-    def resize(self, room: int, cxl_room: int, spare: int) -> tuple[int, int]:
-        """Gives how much of each room it takes, besides the ring."""
+    def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
         resident_slots = self.resident_slots
-        division = resident_slots.plan(self.wanted, self._vram_room, room, cxl_room, spare)
+        division = resident_slots.plan(self.wanted, self._vram_room, near, far, spare)
         if division == resident_slots.division:
-            return division.limits
+            return
         with uninterrupted(), self._failing():
             resident_slots.division = division
-            leaving = [page for page in self._kept if not resident_slots.may_stay(page)]
+            leaving = [page for page in self.kept if not resident_slots.may_stay(page)]
             for page in leaving:
                 self._write_back(page)
             for page in leaving:
@@ -180,25 +184,24 @@ class Pager:
             for page in sorted(self._on_gpu, key=lambda each: (-each.role, -each.draw)):
                 if not resident_slots.is_for_vram(page) or self.vram_bytes > self._vram_room:
                     self._leave_vram(page)
-        return division.limits
 
     def is_for_gpu(self, page: Page) -> bool:
         has_room = self.vram_bytes + page.size <= self._vram_room
         return page.on_gpu is not None or (has_room and self.resident_slots.is_for_vram(page))
 
     def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
-        """These will probably be leased next, in this order. Half of the ring reads ahead, and
-        `reach` more of what it has for lingering."""
+        """Reads ahead pages that will probably be leased next, in this order. It uses half of the
+        ring, and `reach` more bytes of what is there for lingering."""
         self._reach = min(reach, self.lingering)
         self._idle |= self._ahead
         self._ahead.clear()
-        self._upcoming, self._next = iter(pages if self._stripes.used_bytes else ()), None
+        self._upcoming, self._next = iter(pages if self.stripes.used_bytes else ()), None
         with self._failing():
             self._read_ahead()
 
     @contextmanager
     def lease(self, page: Page, access: Access, on_gpu: bool = False) -> Iterator[torch.Tensor]:
-        """The page's bytes, where they lie or `on_gpu`. The host waits for no copy to it."""
+        """Yields the page's bytes, where they lie or `on_gpu`. The host waits for no copy there."""
         if page.on_gpu is None and self.is_for_gpu(page):
             self._enter_vram(page, access)
         if page.on_gpu is not None:
@@ -210,16 +213,16 @@ class Pager:
                 yield memory
                 return
             is_pinned = self.residency.is_pinned(page.address)
-            with self.link.access(page, memory, is_pinned, access) as visiting:
-                yield visiting
+            with self.link.access(page, memory, is_pinned, access) as uploaded:
+                yield uploaded
 
     def copy_to(self, page: Page, extent: Extent) -> None:
-        """During a lease in RAM: starts writing the page there too."""
+        """Starts writing a page that is leased in RAM to this extent too."""
         self.residency.write(page, extent)
 
     def finish_writes(self) -> None:
         with self._failing():
-            for page in (*self._kept, *self._idle, *self._ahead):
+            for page in (*self.kept, *self._idle, *self._ahead):
                 self.residency.finish_writes(page)
 
     def close(self) -> None:
@@ -228,14 +231,14 @@ class Pager:
         for page in self._on_gpu:
             page.on_gpu = None
         self.residency.close()
-        self._stripes.close()
+        self.stripes.close()
 
     @property
     def _contents(self) -> str:
         return "training state" if self.has_training_state else "KV cache"
 
     def _has_lost_nothing(self) -> bool:
-        """Every page has been forgotten since, so it can start again."""
+        """Whether every page has been forgotten since the failure, so that it can start again."""
         forgotten = sum(page.size for pages in self._forgotten.copy() for page in pages)
         return not self.has_training_state and forgotten == sum(self._live)
 
@@ -258,7 +261,7 @@ class Pager:
             address = residency.acquire(page)
             _await_arrival(page)
             if access is not Access.READ:
-                self._quieten(page)
+                self._wait_until_unused(page)
         if not page.has_data and access is not Access.OVERWRITE:
             ctypes.memset(address, 0, page.extent.length)
         if access is not Access.READ:
@@ -270,17 +273,20 @@ class Pager:
             with self._failing():
                 if page.resident_slot is None:
                     self._idle[page] = None
-                    self._arriving.append(page) if page.arrived else self._write_back(page)
+                    if page.arrived:
+                        self._arriving.append(page)
+                    else:
+                        self._write_back(page)
                 self._write_arrivals()
                 self._read_ahead()
 
     def _admit(self, page: Page, reads: bool) -> bool:
-        """False if the page needs the ring, which has no room."""
+        """Gives the page a place in RAM. Returns False if it needs the ring, which has no room."""
         if page.state is not State.ABSENT:
             return True
         if (resident_slot := self.resident_slots.allocate(page)) is not None:
             self.residency.keep(page, resident_slot)
-            self._kept.add(page)
+            self.kept.add(page)
         return self.residency.prefetch(page) if reads else self.residency.create(page)
 
     def _read_ahead(self) -> None:
@@ -317,11 +323,11 @@ class Pager:
             room = sum(self.resident_slots.division.limits) + self._vram_room
             # In mid-pass it is no fault of the input, as a server would say of a UsageError.
             self.scratch.require_drives(sum(self._live) - room, "`scratch`", OffloadError)
-            self._stripes.place(page)
+            self.stripes.place(page)
         self.residency.write(page, page.extent)
         page.is_dirty = False
 
-    def _quieten(self, page: Page) -> None:
+    def _wait_until_unused(self, page: Page) -> None:
         """Waits for whatever still reads the page's RAM, or fills it."""
         self.residency.finish_writes(page)
         _await_arrival(page)
@@ -331,12 +337,12 @@ class Pager:
 
     def _leave_ram(self, page: Page) -> None:
         self._write_back(page)
-        self._quieten(page)
+        self._wait_until_unused(page)
         self._idle.pop(page, None)
         self._ahead.pop(page, None)
         if page.resident_slot is not None:
             self.resident_slots.free(page)
-            self._kept.remove(page)
+            self.kept.remove(page)
         self.residency.evict(page)
 
     def _enter_vram(self, page: Page, access: Access) -> None:
@@ -372,7 +378,7 @@ class Pager:
         with self._failing():
             self._leave_ram(page)
         if page.is_placed:
-            self._stripes.free(page)
+            self.stripes.free(page)
         if page.on_gpu is not None:
             self._on_gpu.remove(page)
             self.vram_bytes -= page.size

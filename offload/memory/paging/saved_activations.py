@@ -11,7 +11,7 @@ from offload.memory.paging.pager import Pager
 
 
 class _Kept:
-    """A tensor, which comes back with the order of axes that it had."""
+    """A tensor in pages, which comes back with the order of axes that it had."""
 
     def __init__(self, pager: Pager, tensor: torch.Tensor) -> None:
         self._order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
@@ -28,7 +28,7 @@ class _Kept:
 
 
 class SavedActivations:
-    """Its first run records. Each `rewind` starts a run that replays."""
+    """Saves the results of a block's first run. Each `rewind` starts a run that restores them."""
 
     def __init__(self, pager: Pager) -> None:
         self._pager = pager

@@ -22,6 +22,8 @@ Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Scratch:
+    """The folders in which pages that fit in no memory are stored."""
+
     folders: tuple[Path, ...]
 
     @classmethod
@@ -36,7 +38,8 @@ class Scratch:
 
     @cached_property
     def shares(self) -> list[float]:
-        """A page is written once for each time or two that it is read."""
+        """Each folder's share of the pages, by its drive's speed at reading and then writing
+        one."""
         if len(self.folders) == 1:
             return [1.0]
         speeds = [1 / (1 / each.read + 1 / each.write) for each in self._own_rates]
@@ -44,21 +47,21 @@ class Scratch:
 
     @property
     def rates(self) -> DriveRates:
-        """Of all together: the drive that finishes its share last."""
+        """The rates of all the drives together, set by the one that finishes its share last."""
         pairs = [*zip(self._own_rates, self.shares, strict=True)]
         return DriveRates(*(min(own[kind] / share for own, share in pairs) for kind in range(2)))
 
     @property
     def free_bytes(self) -> int:
-        """Until the first drive is full."""
+        """The bytes that can be stored before the first drive is full."""
         rooms = (shutil.disk_usage(nearest_existing(each)).free for each in self.folders)
         parts = zip(rooms, self._neighbours, self.shares, strict=True)
         return int(min(room / count / share for room, count, share in parts))
 
-    def uses(self, length: int) -> list[tuple[Path, int, str]]:
-        """As `require_spaces` takes them."""
-        shares = self.shares if length > 0 else [0.0] * len(self.folders)
-        return [(f, int(s * length), "scratch") for f, s in zip(self.folders, shares, strict=True)]
+    def uses(self, nbytes: int) -> list[tuple[Path, int, str]]:
+        """Returns each folder's part of these bytes, as `require_spaces` takes them."""
+        shares = self.shares if nbytes > 0 else [0.0] * len(self.folders)
+        return [(f, int(s * nbytes), "scratch") for f, s in zip(self.folders, shares, strict=True)]
 
     def require_drives(
         self, spilled: int, option: str, kind: type[OffloadError] = UsageError
@@ -81,7 +84,7 @@ class Scratch:
         return [DriveRates(rates.read / count, rates.write / count) for rates, count in pairs]
 
 
-class _Stripe:
+class Stripe:
     def __init__(self, folder: Path, share: float) -> None:
         self.file, self.places = WritableFile.scratch(folder), FreeList(2**62)
         self.share, self.used = share, 0
@@ -91,20 +94,20 @@ class Stripes:
     """Pages get their places in the order of their use, so the drives take turns."""
 
     def __init__(self, scratch: Scratch) -> None:
-        stripes = map(_Stripe, scratch.folders, scratch.shares)
-        self._stripes: dict[File, _Stripe] = {each.file: each for each in stripes}
-        self.first_file = next(iter(self._stripes))
+        stripes = map(Stripe, scratch.folders, scratch.shares)
+        self.by_file: dict[File, Stripe] = {each.file: each for each in stripes}
+        self.first_file = next(iter(self.by_file))
 
     @property
     def used_bytes(self) -> int:
-        return sum(each.used for each in self._stripes.values())
+        return sum(each.used for each in self.by_file.values())
 
     @property
     def file_bytes(self) -> int:
-        return sum(each.file.size for each in self._stripes.values())
+        return sum(each.file.size for each in self.by_file.values())
 
     def place(self, page: Page) -> None:
-        stripe = min(self._stripes.values(), key=lambda each: (each.used + page.size) / each.share)
+        stripe = min(self.by_file.values(), key=lambda each: (each.used + page.size) / each.share)
         offset = stripe.places.allocate(page.size)
         assert offset is not None
         stripe.file.reserve(offset + page.size)
@@ -112,11 +115,11 @@ class Stripes:
         page.is_placed, page.extent = True, Extent(stripe.file, offset, page.extent.length)
 
     def free(self, page: Page) -> None:
-        stripe = self._stripes[page.extent.file]
+        stripe = self.by_file[page.extent.file]
         stripe.places.free(page.extent.offset, page.size)
         stripe.used -= page.size
         page.is_placed = False
 
     def close(self) -> None:
-        for each in self._stripes.values():
+        for each in self.by_file.values():
             each.file.close()

@@ -1,0 +1,60 @@
+"""The contract between a budget and everything that grows and shrinks with it."""
+
+from offload.memory.resident_sets import Demand
+
+
+class Client:
+    """Holds as much of a tier as it is allowed. Sizes are in bytes, and the defaults hold nothing.
+
+    Its methods run under the governor's lock. An exception, Ctrl-C included, may leave it in any
+    state, so the governor calls `recover` before it is used again.
+    """
+
+    @property
+    def least(self) -> int:
+        """The allowance without which it cannot work."""
+        return 0
+
+    @property
+    def total(self) -> int:
+        """The size of all the weights that it could keep."""
+        return 0
+
+    @property
+    def held_bytes(self) -> int:
+        """What it holds now, `far_bytes` included."""
+        return 0
+
+    @property
+    def far_bytes(self) -> int:
+        return 0
+
+    @property
+    def taken(self) -> tuple[int, int]:
+        """The parts of the latest `near` and `far` that no other client may have."""
+        return self.held_bytes - self.far_bytes, self.far_bytes
+
+    def ready_bytes(self) -> int:
+        """Returns the held bytes that have been written, which the system counts as used."""
+        return self.held_bytes
+
+    def bytes_within(self, allowance: int) -> int:
+        """Returns the most that it would keep with this allowance."""
+        return min(allowance, self.total)
+
+    def dense_share(self, allowance: int, dense: Demand) -> int:
+        """Returns what it leaves to the dense weights of an allowance that it shares with them."""
+        return allowance
+
+    def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
+        """From now on it holds at most `near` bytes of its own tier, and `far` of the far tier.
+        No weight wants `spare` of those bytes."""
+
+    def recover(self) -> None:
+        """Becomes consistent again, wherever its work was cut short."""
+
+    def close(self) -> None:
+        """Frees all that it holds."""
+
+
+NO_CACHE = Client()
