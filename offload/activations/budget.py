@@ -26,10 +26,10 @@ FETCH_COPIES = 2  # a convolution reorders its weight
 EFFICIENT_CHUNK = 256  # fewer tokens than this waste arithmetic
 _LIVE_ACTIVATIONS = 6  # copies of its input that are alive around an operation but a matmul
 _REVIEW_PASSES = 64
-_UNTIDY_BYTES = 4 * MB
+_LEAST_TRIMMED_BYTES = 4 * MB
 _SLACK_SHARE = 4
 _EVICTION_COST = 8  # a byte that leaves VRAM is read from the drive, not sent over the link
-_HELPING_SHARE = 4  # Experts give up a quarter of RAM at most, for the CPU's part of a prompt.
+_CPU_EXPERT_SHARE = 4  # Experts give up a quarter of RAM at most, for the CPU's part of a prompt.
 _ELSEWHERE = ". A larger `ctx_size` lets offload keep the KV cache in RAM"
 _SHORTER = ", or use a shorter input or a smaller batch"
 
@@ -241,7 +241,7 @@ class ActivationBudget:
         if self._on_gpu:
             room = self.governor.room_for(self)
             count = min(
-                count, max(1, min(LEAST_CHUNK, room // each), room // _HELPING_SHARE // each)
+                count, max(1, min(LEAST_CHUNK, room // each), room // _CPU_EXPERT_SHARE // each)
             )
             if count * each > self._cpu_expert_bytes:
                 self._cpu_expert_bytes = count * each
@@ -287,7 +287,7 @@ class ActivationBudget:
     def tidy(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         churn = self._claim.activations + self._claim.fetched
-        if churn > _UNTIDY_BYTES and not self._on_gpu:
+        if churn > _LEAST_TRIMMED_BYTES and not self._on_gpu:
             self.governor.trim_unless_room(self, (self._burst or churn * 3 // 4) - self._held)
 
     def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:

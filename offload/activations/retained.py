@@ -13,7 +13,7 @@ from offload.activations.generation import Generation
 _ATTENTION_COPIES = 3  # copies of one layer's scores while they are computed
 
 
-class Retained:
+class RetainedOutputs:
     """A claim that grows through one call of `generate`, and ends with it."""
 
     def __init__(self, activation_budget: ActivationBudget, footprint: Footprint) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from offload.activations.retained import Retained
+from offload.activations.retained import RetainedOutputs
 from offload.base.forks import Locked
 from offload.devices.interface import CPU
 from offload.engine.moving import CALLBACKS, call_at
@@ -21,7 +21,7 @@ from offload.machine.threads import decoding_threads
 class CallGate(Locked):
     """Every call passes through it. It moves the inputs, and retries when VRAM runs out."""
 
-    def __init__(self, parts: Parts, retained: Retained) -> None:
+    def __init__(self, parts: Parts, retained: RetainedOutputs) -> None:
         super().__init__()
         self._activation_budget, self._retained = parts.activation_budget, retained
         self._gpu = parts.gpu.gpu if parts.gpu else None

@@ -22,7 +22,7 @@ _CHUNKABLE = {
 }
 
 
-class Chunks:
+class ChunkedPrefill:
     """Splits one call of `forward` into several, and joins their outputs."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from offload.activations.generation import describe_generation, least_bytes
-from offload.activations.retained import Retained
+from offload.activations.retained import RetainedOutputs
 from offload.base.errors import BudgetError
 from offload.engine.inputs import InputReader
 from offload.engine.parts import Parts
@@ -44,7 +44,11 @@ class GenerateRunner:
     """Stands around a model's `generate`, and around the encoder that this calls."""
 
     def __init__(
-        self, parts: Parts, inputs: InputReader, retained: Retained, speculation: Speculation | None
+        self,
+        parts: Parts,
+        inputs: InputReader,
+        retained: RetainedOutputs,
+        speculation: Speculation | None,
     ) -> None:
         self._activation_budget, self._footprint = parts.activation_budget, parts.footprint
         self._inputs, self._retained, self._speculation = inputs, retained, speculation

@@ -21,7 +21,7 @@ from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack
 from offload.layers.attention import OwnAttention
 
 # The addresses of a sequence's keys and values, the first token it sees, and the new token's index.
-Spot = tuple[int, int, int, int]
+Cursor = tuple[int, int, int, int]
 
 
 class UnpackableError(Exception):
@@ -36,11 +36,11 @@ class PackedSequence(NamedTuple):
     tokens: int
 
 
-class _Given(NamedTuple):
+class _LayerUpdate(NamedTuple):
     """The real keys and values behind the empty ones that a layer's update gave the model."""
 
     states: list[Any]  # the keys and values of each sequence that the native call leaves out
-    spots: Sequence[Spot] = ()
+    cursors: Sequence[Cursor] = ()
     new: tuple[torch.Tensor, ...] = ()
     handed: tuple[torch.Tensor, ...] = ()  # the empty tensors that the model got
 
@@ -62,7 +62,7 @@ class _NoLength:
     __hash__ = object.__hash__
 
 
-class _Opaque:
+class _OpaqueLayer:
     """Stands in for a cache layer. A model that wants more of it fails."""
 
     is_compileable = False
@@ -94,11 +94,13 @@ class PackedCache(Cache):
         self.is_in_rows = batch.is_in_rows
         self._attention, self._isa, self._joins_states = attention, isa, joins_states
         self._is_dummy = getattr(sequences[0].cache, "is_dummy", [])
-        super().__init__(layers=[_Opaque(each) for each in sequences[0].cache.layers])
+        super().__init__(layers=[_OpaqueLayer(each) for each in sequences[0].cache.layers])
         self._shares_keys = any(self._is_dummy) and not self.is_in_rows
         self._counts = [sequence.tokens for sequence in sequences]
         self._joined: dict[int, list[int]] = {}  # the sequences' lengths, by their total
-        self._given: dict[int, _Given] = {}  # by the id of the keys that the model was handed
+        self._updates: dict[
+            int, _LayerUpdate
+        ] = {}  # by the id of the keys that the model was handed
         self._unattended = 0  # layers that were updated, and have not attended yet
 
     def run(self, forward: Callable[..., Any], given: dict[str, Any]) -> Any:
@@ -108,7 +110,7 @@ class PackedCache(Cache):
                 self.layers[index] = stack_states(layers)
         own = {name: self if type(each) is PackedBatch else each for name, each in given.items()}
         output = self._attention.redirect(self, partial(forward, **own))
-        self._given.clear()
+        self._updates.clear()
         if self._unattended:
             raise UnpackableError("it attends in a way of its own")
         for index, stacked in enumerate(self.layers):
@@ -139,15 +141,17 @@ class PackedCache(Cache):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         layers = [sequence.cache.layers[layer_idx] for sequence in self.sequences]
         new = self._checked(key_states), self._checked(value_states)
-        spots = [] if self._joins_states else self._open(layers, *new)
-        others = zip(layers[len(spots) :], *(self._split(e, len(spots)) for e in new), strict=True)
+        cursors = [] if self._joins_states else self._open(layers, *new)
+        others = zip(
+            layers[len(cursors) :], *(self._split(e, len(cursors)) for e in new), strict=True
+        )
         states = [layer.update(keys, values) for layer, keys, values in others]
         self._unattended += 1
         if not self._joins_states:
             keys, values = key_states[:, :, :0], value_states[:, :, :0]
             if not self._shares_keys:  # or else all layers' states would be held
-                self._given.clear()
-            self._given[id(keys)] = _Given(states, spots, new, (keys, values))
+                self._updates.clear()
+            self._updates[id(keys)] = _LayerUpdate(states, cursors, new, (keys, values))
             return keys, values
         lengths = [keys.shape[-2] for keys, _ in states]
         self._joined[sum(lengths)] = lengths
@@ -162,40 +166,42 @@ class PackedCache(Cache):
         except UnfusableError as error:
             raise UnpackableError(str(error)) from None
 
-    def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
+    def attend(self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
         query, keys, values, window = operands
-        if type(window) is not _Window or (scoring := judge()) is None:
+        if type(window) is not _Window or (scoring := get_scoring()) is None:
             raise UnpackableError("its attention does more than offload's")
-        states, spots, new, _ = self._find(keys, values)
+        states, cursors, new, _ = self._find(keys, values)
         outputs, reach = [], window.size or 2**62
-        if spots:
-            rows = [self._rows(each, len(spots)) for each in (self._checked(query), *new)]
-            spots = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in spots]
+        if cursors:
+            rows = [self._rows(each, len(cursors)) for each in (self._checked(query), *new)]
+            cursors = [
+                (k, v, max(first, place + 1 - reach), place) for k, v, first, place in cursors
+            ]
             if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
                 raise UnpackableError("its queries are not of the form of its keys")
-            out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, spots)
+            out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, cursors)
             outputs.append(out if self.is_in_rows else out.transpose(0, 1))
-        for own, (seen, read) in zip(self._split(query, len(spots)), states, strict=True):
+        for own, (seen, read) in zip(self._split(query, len(cursors)), states, strict=True):
             lead = seen.shape[-2] - own.shape[-2]
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
             outputs.append(self._attention.attend_causally(own, seen, read, sinks, causal))
         self._unattended = max(0, self._unattended - 1)
         return torch.cat(outputs, 0 if self.is_in_rows else 1)
 
-    def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Spot]:
+    def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Cursor]:
         """Makes room in the leading sequences that each bring one token to a contiguous layer in
         RAM. One native call then writes and attends for all of them, which saves a call each."""
-        spots = list[Spot]()
+        cursors = list[Cursor]()
         if not (keys.is_cpu and keys.dtype is values.dtype and is_native(self._isa, keys.dtype)):
-            return spots
+            return cursors
         forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
         for layer, count in zip(layers, self._counts, strict=True):
             is_ready = count == 1 and isinstance(layer, GrowingLayer) and layer.held
             if not is_ready or not (found := layer.open(forms, 1)):
                 break
-            spots.append((layer.pages[0].address, layer.pages[1].address, *found))
+            cursors.append((layer.pages[0].address, layer.pages[1].address, *found))
             layer.commit(1)
-        return spots
+        return cursors
 
     def _checked(self, states: torch.Tensor) -> torch.Tensor:
         rows, length = (len(self.sequences), 1) if self.is_in_rows else (1, sum(self._counts))
@@ -215,9 +221,11 @@ class PackedCache(Cache):
             return self._checked(states)[skipped:].split(1)
         return self._checked(states)[:, :, skipped:].split(counts, -2)
 
-    def _find(self, keys: torch.Tensor, values: torch.Tensor) -> _Given:
-        if (given := self._given.get(id(keys))) and given.handed[1] is values:
+    def _find(self, keys: torch.Tensor, values: torch.Tensor) -> _LayerUpdate:
+        if (given := self._updates.get(id(keys))) and given.handed[1] is values:
             return given
         if lengths := self._joined.get(keys.shape[-2] if keys.ndim == 4 else -1):
-            return _Given([*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)])
+            return _LayerUpdate(
+                [*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)]
+            )
         raise UnpackableError("it changes its keys or values after it has cached them")

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.activations.footprint import Call
-from offload.activations.retained import Retained
+from offload.activations.retained import RetainedOutputs
 from offload.base import tracing
 from offload.devices.interface import CPU
 from offload.engine.calls import CallGate
-from offload.engine.chunks import Chunks
+from offload.engine.chunks import ChunkedPrefill
 from offload.engine.generating import GenerateRunner, Speculation
 from offload.engine.inputs import InputReader
 from offload.engine.kv_tiers import KvTiers
 from offload.engine.out_of_memory import retrying
 from offload.engine.packed_batch import PackedBatch
 from offload.engine.parts import Parts
-from offload.engine.rate_watch import RateWatch
+from offload.engine.rate_monitor import RateMonitor
 from offload.engine.settings import RunSettings
 from offload.graph.fuser import Fuser, Fusers
 from offload.graph.on_cpu import CpuExecutor
@@ -59,25 +59,25 @@ class ModelRunner:
         model: Any,
         parts: Parts,
         settings: RunSettings,
-        watch: RateWatch,
+        monitor: RateMonitor,
         training: Training | None,
         speculation: Speculation | None,
     ) -> None:
-        self.training, self.speculation, self._watch = training, speculation, watch
+        self.training, self.speculation, self._monitor = training, speculation, monitor
         self._activation_budget = budget = parts.activation_budget
         self._footprint = footprint = parts.footprint
         self._tensors, self._is_draft = parts.context, settings.is_draft
         self._splitter = parts.gpu.splitter if parts.gpu else None
         self._generates = generates(model)
         self._inputs = InputReader(model, footprint, settings)
-        self._retained = Retained(budget, footprint)
+        self._retained = RetainedOutputs(budget, footprint)
         self._gate = CallGate(parts, self._retained)
         self._generating = GenerateRunner(parts, self._inputs, self._retained, speculation)
         self.cache_name, self.accepted = self._inputs.cache_name, self._inputs.accepted
         self.fusers = _make_fusers(parts, settings.fuses) if self._generates else None
         isa, is_rounded = parts.context.isa, settings.kv_cache_mode.is_rounded
         self.keys = KvTiers(model, footprint, budget, parts.paging, isa, parts.rates, is_rounded)
-        self._chunks = Chunks(model, self.cache_name, budget, self.keys)
+        self._chunks = ChunkedPrefill(model, self.cache_name, budget, self.keys)
 
     def install(self, model: Any) -> None:
         """Routes the model's calls through this runner."""
@@ -94,7 +94,7 @@ class ModelRunner:
         return self._gate.held()
 
     def _forward(self, model: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-        before = self._watch.counters()
+        before = self._monitor.counters()
         given = dict(zip(self._inputs.positional, args, strict=False)) | kwargs
         invocation = _Invocation(forward, args, kwargs, given)
         if self.training and (train := self.training.take(model, given)):
@@ -105,7 +105,7 @@ class ModelRunner:
             output = self._speculate(model, invocation, cache) if may_draft else None
             if output is None:
                 output = self._run_with_retries(model, invocation, cache)
-        self._watch.note_pass(args[0] if args else kwargs.get("input_ids"), before)
+        self._monitor.note_pass(args[0] if args else kwargs.get("input_ids"), before)
         return output
 
     def _run_with_retries(self, model: Any, invocation: _Invocation, cache: Any) -> Any:

@@ -12,7 +12,7 @@ from offload.engine.counters import collect_stats
 from offload.engine.methods import flatten_inputs_of_plain_head, replace_methods
 from offload.engine.parts import Parts, fill
 from offload.engine.precision import note_stored_precision
-from offload.engine.rate_watch import RateWatch
+from offload.engine.rate_monitor import RateMonitor
 from offload.engine.runner import ModelRunner, Speculation, Training
 from offload.engine.settings import RunSettings
 from offload.engine.stats import Stats
@@ -81,19 +81,19 @@ def start_runtime(
     origin: object = None,
 ) -> None:
     """Replaces the model's methods, and reads the weights that stay in memory."""
-    watch = RateWatch(
+    monitor = RateMonitor(
         parts.context, parts.governor, parts.needs, parts.files, parts.gatherer is not None
     )
     training = extensions.training(model, parts) if extensions.training else None
     speculation = extensions.speculation(model, parts) if extensions.speculation else None
-    runner = ModelRunner(model, parts, settings, watch, training, speculation)
+    runner = ModelRunner(model, parts, settings, monitor, training, speculation)
     runner.install(model)
     flatten_inputs_of_plain_head(model)
     if parts.neurons:
         parts.neurons.take_over(model)
     replace_methods(model, parts.context, settings.stored_dtype, settings.fuses)
     note_stored_precision(model, settings.stored_dtype)
-    savers: list[Callable[[], object]] = [watch.observed.report]
+    savers: list[Callable[[], object]] = [monitor.observed.report]
     if settings.expert_profile:
         path, fingerprint = settings.expert_profile
         if parts.mixture:
@@ -106,7 +106,7 @@ def start_runtime(
     setattr(model, _ATTRIBUTE, runtime)
     _runtimes.add(runtime)
     fill(parts, settings.trains)
-    watch.note_reads()
+    monitor.note_reads()
 
 
 def find_runtimes(model: Any) -> list[Runtime]:

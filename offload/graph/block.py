@@ -12,7 +12,7 @@ from offload.graph.arguments import split
 from offload.graph.check import Check
 from offload.graph.dry_run import Forward, running_dry
 from offload.graph.executor import Executor
-from offload.graph.guards import Watch, find_obstacle
+from offload.graph.guards import Guard, find_obstacle
 from offload.graph.layout import lay_out
 from offload.graph.recorder import Recorder
 from offload.graph.state import FusionState
@@ -40,9 +40,9 @@ class Block:
         self._names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._recordings: dict[Hashable, Recording | str] = {}
         self.executors: dict[Recording, Executor] = {}
-        self._watch: Watch | None = None
-        self._turn = -1
-        self._parts: list[Block] | None = None
+        self._guard: Guard | None = None
+        self._epoch = -1
+        self._children: list[Block] | None = None
         self._credit = _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT
         self._postponed: Hashable = None
         self._inner: Forward | None = None
@@ -83,12 +83,12 @@ class Block:
 
     def _review(self) -> None:
         """Drops the recordings if the module has changed. Only a new epoch checks in full."""
-        watch, turn = self._watch, self._state.turn
-        if not (watch and (watch.seems_to_hold() if turn == self._turn else watch.holds())):
-            self._watch, self._parts, self._postponed = Watch(self.module), None, None
+        guard, epoch = self._guard, self._state.epoch
+        if not (guard and (guard.seems_to_hold() if epoch == self._epoch else guard.holds())):
+            self._guard, self._children, self._postponed = Guard(self.module), None, None
             self._recordings.clear()
             self.executors.clear()
-        self._turn = turn
+        self._epoch = epoch
         self._credit = min(self._credit + 1, _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT)
 
     def _recording_for(self, forward: Forward, description: Any, leaves: Any) -> Recording | str:
@@ -137,13 +137,15 @@ class Block:
         return recording
 
     def _call_in_parts(self, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if self._parts is None:
-            self._parts = list(self._find_parts(self.module))
-        with with_forwards({part.module: part._prepare_wrapper() for part in self._parts}):
+        if self._children is None:
+            self._children = list(self._find_children(self.module))
+        with with_forwards({part.module: part._prepare_wrapper() for part in self._children}):
             result = forward(*args, **kwargs)
-        if all(part.step != self._state.steps for part in self._parts):
+        if all(part.step != self._state.steps for part in self._children):
             # It reaches past its parts, as OPT does to its model's decoder.
-            self._parts = [own for part in self._parts for own in self._find_parts(part.module)]
+            self._children = [
+                own for part in self._children for own in self._find_children(part.module)
+            ]
         return result
 
     def _prepare_wrapper(self) -> Forward:
@@ -158,13 +160,13 @@ class Block:
             return forward(*args, **kwargs)
         return self.call(forward, args, kwargs)
 
-    def _find_parts(self, module: torch.nn.Module) -> Iterator["Block"]:
+    def _find_children(self, module: torch.nn.Module) -> Iterator["Block"]:
         for child in module.children():
             if call_of(child) or type(child) in (torch.nn.Linear, torch.nn.Embedding):
                 continue
             is_container = type(child).forward is torch.nn.Module.forward
             if is_container or has_users_forward(child):
-                yield from self._find_parts(child)
+                yield from self._find_children(child)
             elif child._modules or child._parameters or child._buffers:
                 if child not in self._blocks:
                     self._blocks[child] = Block(child, self._state, self._blocks)

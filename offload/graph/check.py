@@ -16,7 +16,7 @@ from offload.graph.arguments import Role, leaves_of, split
 from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
 from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
-from offload.graph.steps import ByHead, Call, UnfusableError, Weighted
+from offload.graph.steps import ByHead, Call, UnfusableError, WeightCall
 from offload.kv_cache import caches
 from offload.kv_cache.layers import Form, GrowingLayer
 
@@ -60,7 +60,7 @@ class Check(DryRun):
             raise UnfusableError("its mask does not go with its cache")
         self._pending = executor.execute()
         expected = self.run(forward, description, theirs)
-        if self._next_weighted():
+        if self._next_weight_call():
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
             caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
@@ -88,7 +88,7 @@ class Check(DryRun):
 
     def _answer(self, shape: Any, dtype: torch.dtype, *asked: Any) -> torch.Tensor:
         with unobserved():
-            step = self._next_weighted()
+            step = self._next_weight_call()
             if step is None or step.outs[0].shape != tuple(shape) or len(step.ins) != len(asked):
                 raise UnfusableError(_DIFFERS)
             for value, wanted in zip(step.ins, asked, strict=True):
@@ -97,10 +97,10 @@ class Check(DryRun):
             self._executor.deliver(step, out := self.noise(shape, dtype, asked[0].device))
         return out
 
-    def _next_weighted(self) -> Call | None:
+    def _next_weight_call(self) -> Call | None:
         executor = self._executor
         for step in self._pending:
-            if isinstance(step, Weighted):
+            if isinstance(step, WeightCall):
                 return step
             compute = (
                 partial(self._multiply_by_head, step) if type(step) is ByHead else step.compute

@@ -10,7 +10,7 @@ from offload.graph.arguments import join
 from offload.graph.steps import Attend, Call, Recording, Value
 from offload.memory.governor import Governor
 
-Spots = dict[int, tuple[int, int]]  # by layer: the first token that is seen, and the new one
+Cursors = dict[int, tuple[int, int]]  # by layer: the first token that is seen, and the new one
 
 
 class Executor(ABC):
@@ -25,7 +25,7 @@ class Executor(ABC):
         self._tensors: dict[Value, torch.Tensor] = {}
 
     @abstractmethod
-    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
         """Makes the steps use the cache and the masks of this call."""
 
     @abstractmethod
@@ -35,7 +35,7 @@ class Executor(ABC):
     def account(self) -> None:  # noqa: B027
         """Adds a finished call to the counters."""
 
-    def rest(self) -> None:  # noqa: B027
+    def release_cache(self) -> None:  # noqa: B027
         """Frees what grows with the context."""
 
     def run(self, leaves: list[Any]) -> tuple[Any] | None:
@@ -50,14 +50,14 @@ class Executor(ABC):
 
     def enter(self, leaves: list[Any]) -> bool:
         """Loads a call's inputs, and returns whether its cache and masks are as recorded."""
-        recording, spots = self.recording, {}
+        recording, cursors = self.recording, {}
         layers = () if recording.cache is None else leaves[recording.cache].layers
         for index, forms in recording.forms.items():
-            if (spot := layers[index].open(forms, 1)) is None:
+            if (cursor := layers[index].open(forms, 1)) is None:
                 return False
-            spots[index] = spot
+            cursors[index] = cursor
         for argument, index in self._masked:
-            shape, (first, place) = leaves[argument].shape, spots[index]
+            shape, (first, place) = leaves[argument].shape, cursors[index]
             seen = layers[index].get_seq_length() if len(shape) == 2 else place - first
             if shape[-1] != seen + 1:
                 return False
@@ -65,7 +65,7 @@ class Executor(ABC):
             self.tensor(value).copy_(leaves[index])
         for index, value in recording.lengths.items():
             self.tensor(value).fill_(layers[index].get_seq_length())
-        self.point_at(layers, spots, leaves)
+        self.point_at(layers, cursors, leaves)
         return True
 
     def execute(self) -> Iterator[Call]:

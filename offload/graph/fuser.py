@@ -13,7 +13,7 @@ from offload.graph.dry_run import Forward
 from offload.graph.on_gpu import CaptureStatus
 from offload.graph.state import FusionState, Target
 from offload.graph.stats import FusionStats
-from offload.graph.steps import Foreign
+from offload.graph.steps import TorchOp
 from offload.integrations.hooks import has_global_hooks
 from offload.integrations.keywords import OUTPUTS, first_asked
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
@@ -67,7 +67,7 @@ class Fuser:
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         return None  # a copy of the model makes its own
 
-    def around_pass(self, given: dict[str, Any], call: Call, turn: int) -> Any:
+    def around_pass(self, given: dict[str, Any], call: Call, epoch: int) -> Any:
         """Returns the pass's context, in which the model's attention is ours if it can be."""
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
@@ -76,7 +76,7 @@ class Fuser:
         if self._is_step:
             is_large = call.batch > MOST_SEQUENCES
             self._obstacle = f"it has over {MOST_SEQUENCES} sequences" if is_large else obstacle
-            self._state.begin_step(call.batch, turn)
+            self._state.begin_step(call.batch, epoch)
         if obstacle:  # Of the extra outputs, only attention weights rule our attention out.
             obstacle = _call_obstacle(self.model, given, OUTPUTS[:1])
         self._attention_obstacle = obstacle or self.attention.obstacle()
@@ -100,12 +100,12 @@ class Fuser:
             if self._state.arena is None:
                 block.drop_executors()
             for executor in block.executors.values():
-                executor.rest()
+                executor.release_cache()
 
     def stats(self, capture_failure: str | None) -> FusionStats:
         names = {module: path for path, module in self.model.named_modules()}
         names[self.model] = type(self.model).__name__
-        fused, unfused, foreign, graphs = [], {}, set[str](), 0
+        fused, unfused, in_torch, graphs = [], {}, set[str](), 0
         if self._obstacle:
             unfused[names[self.model]] = self._obstacle
         for block in () if self._obstacle else (self._root, *self._blocks.values()):
@@ -114,13 +114,13 @@ class Fuser:
                     unfused[name] = block.obstacle
                 elif recording := block.latest:
                     fused.append(name)
-                    foreign |= {step.name for step in recording.steps if type(step) is Foreign}
+                    in_torch |= {step.name for step in recording.steps if type(step) is TorchOp}
                     graphs += sum(getattr(each, "graphs", 0) for each in block.executors.values())
         if not self.tiles_attention:
             unfused["attention"] = self._attention_obstacle or "it does more than offload's"
         if capture_failure:
             unfused["CUDA graphs"] = capture_failure
-        return FusionStats(tuple(fused), unfused, tuple(sorted(foreign)), graphs)
+        return FusionStats(tuple(fused), unfused, tuple(sorted(in_torch)), graphs)
 
 
 def _call_obstacle(model: Any, given: dict[str, Any], outputs: tuple[str, ...]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from offload.graph.executor import Spots
+from offload.graph.executor import Cursors
 from offload.graph.steps import Append, Attend, Recording
 
 _HIDDEN = torch.finfo(torch.float32).min
@@ -32,19 +32,19 @@ class CacheSlots:
         self._masks: dict[tuple[int, int | None, int | None], torch.Tensor] = {}
         self._scratch: torch.Tensor | None = None
 
-    def have_moved(self, layers: Any, spots: Spots) -> bool:
-        return self._leaders != _leaders(layers, spots) or any(
-            self._pages[index][0]() is not layers[index].pages[0] for index in spots
+    def have_moved(self, layers: Any, cursors: Cursors) -> bool:
+        return self._leaders != _leaders(layers, cursors) or any(
+            self._pages[index][0]() is not layers[index].pages[0] for index in cursors
         )
 
-    def fill(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        if spots and not self._leaders:
+    def fill(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+        if cursors and not self._leaders:
             with torch.inference_mode(False):
-                self._allocate(layers, spots, leaves)
+                self._allocate(layers, cursors, leaves)
         for leader, slot in self._places.items():
-            slot.fill_(spots[leader][1])
+            slot.fill_(cursors[leader][1])
         for (leader, argument, window), slot in self._masks.items():
-            first, place = spots[leader]
+            first, place = cursors[leader]
             start = max(first, place + 1 - window) if window else first
             seen = slot.fill_(_HIDDEN)[..., start : place + 1]
             if argument is None:
@@ -93,9 +93,9 @@ class CacheSlots:
         pages: list[Any] = [each() for each in self._pages[layer]]
         return [each.tokens(0, each.capacity) for each in pages]
 
-    def _allocate(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        leaders, most = _leaders(layers, spots), 0
-        self._pages = {index: [*map(weakref.ref, layers[index].pages)] for index in spots}
+    def _allocate(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+        leaders, most = _leaders(layers, cursors), 0
+        self._pages = {index: [*map(weakref.ref, layers[index].pages)] for index in cursors}
         for leader in set(leaders.values()):
             self._places[leader] = torch.empty(1, dtype=torch.long, device=self._device)
         for step in self._attends:
@@ -111,11 +111,11 @@ class CacheSlots:
         self._leaders = leaders
 
 
-def _leaders(layers: Any, spots: Spots) -> dict[int, int]:
+def _leaders(layers: Any, cursors: Cursors) -> dict[int, int]:
     first: dict[Any, int] = {}
     return {
-        index: first.setdefault((spot, layers[index].pages[0].capacity), index)
-        for index, spot in spots.items()
+        index: first.setdefault((cursor, layers[index].pages[0].capacity), index)
+        for index, cursor in cursors.items()
     }
 
 

@@ -24,7 +24,7 @@ def find_obstacle(block: torch.nn.Module) -> str | None:
     return None
 
 
-class Watch:
+class Guard:
     """Notices changes to a block's attributes, parameters, hooks, config and classes' code."""
 
     def __init__(self, block: torch.nn.Module) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offload.base.sizes import round_up
-from offload.graph.steps import Buffer, Map, Matmul, Recording, Step, Value, Weighted
+from offload.graph.steps import Buffer, Map, Matmul, Recording, Step, Value, WeightCall
 from offload.memory.gpu.vram import VRAM_ALIGNMENT
 
 
@@ -62,7 +62,7 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         is_needed = any(each.buffer in needed for each in step.outs)
-        if is_needed or not step.outs or isinstance(step, Weighted):
+        if is_needed or not step.outs or isinstance(step, WeightCall):
             needed |= _buffers(step.ins)
             kept.append(step)
     return kept[::-1]

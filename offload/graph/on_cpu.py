@@ -10,7 +10,7 @@ from offload.base import native, tracing
 from offload.experts.resident import ResidentLayers
 from offload.experts.runner import ExpertRunner
 from offload.formats.native_table import format_number
-from offload.graph.executor import Executor, Spots
+from offload.graph.executor import Cursors, Executor
 from offload.graph.steps import (
     FUNCTIONS,
     KINDS,
@@ -69,11 +69,11 @@ class CpuExecutor(Executor):
         self._experts_version: int | None = None  # the expert cache's `whole_version` when bound
         self._resident: ResidentLayers | None = None
 
-    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
         if not self._has_small_steps:  # They wait for a call, which shows the masks' dtypes.
             self._add_small_steps(leaves)
         rows = []
-        for index, (first, place) in spots.items():
+        for index, (first, place) in cursors.items():
             keys, values = layers[index].pages
             newest_keys = keys.address + place * keys.token_bytes
             rows.append(

@@ -11,7 +11,7 @@ from offload.base.errors import one_line
 from offload.base.notices import say_once
 from offload.devices import self_test
 from offload.devices.registry import is_out_of_memory
-from offload.graph.executor import Executor, Spots
+from offload.graph.executor import Cursors, Executor
 from offload.graph.gpu_attention import CacheSlots
 from offload.graph.launches import Launch, launch_for
 from offload.graph.steps import Append, Attend, Call, Matmul, Recording, Step
@@ -61,7 +61,7 @@ class GpuExecutor(Executor):
     ) -> None:
         super().__init__(recording, arena, governor)
         self._splitter, self._tier, self._status = splitter, tier, status
-        self._slots = CacheSlots(recording, self.attends, self.operand)
+        self.slots = CacheSlots(recording, self.attends, self.operand)
         self._launches: dict[Step, Launch] = {}
         self._stretches: dict[int, _Stretch] = {}  # by their first steps
         self._version: int | None = None
@@ -72,16 +72,16 @@ class GpuExecutor(Executor):
     def graphs(self) -> int:
         return sum(stretch.replay is not None for stretch in self._stretches.values())
 
-    def point_at(self, layers: Any, spots: Spots, leaves: list[Any]) -> None:
-        has_moved = self._slots.have_moved(layers, spots)
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+        has_moved = self.slots.have_moved(layers, cursors)
         self._moves = self._moves + 1 if has_moved and self._has_weights else 0
         if has_moved:
-            self.rest()
-        self._slots.fill(layers, spots, leaves)
+            self.release_cache()
+        self.slots.fill(layers, cursors, leaves)
 
-    def rest(self) -> None:
+    def release_cache(self) -> None:
         self._stretches = {n: each for n, each in self._stretches.items() if not each.uses_cache}
-        self._slots.release()
+        self.slots.release()
 
     def advance(self, place: int) -> int:
         version = self._tier.version if self._has_weights else None
@@ -136,9 +136,9 @@ class GpuExecutor(Executor):
     def _launch(self, stretch: _Stretch) -> None:
         for step in stretch.steps:
             if type(step) is Append:
-                self._slots.append(step)
+                self.slots.append(step)
             elif type(step) is Attend:
-                self._slots.attend(step)
+                self.slots.attend(step)
             elif type(step) is Matmul:
                 self._multiply(step)
             else:

@@ -20,7 +20,7 @@ from offload.graph.steps import (
     Recording,
     UnfusableError,
     Value,
-    Weighted,
+    WeightCall,
 )
 from offload.graph.tracer import ON_THE_PAST, Tracer
 from offload.kernels.attention import Scoring
@@ -119,7 +119,7 @@ class Recorder(DryRun):
         with unobserved():
             out = self.noise(shape, table.dtype, indices.device)
             compute = partial(embedding, weight=self._fixed(table))
-            tracer.steps.append(Weighted((tracer.fresh(out),), (tracer.value(indices),), compute))
+            tracer.steps.append(WeightCall((tracer.fresh(out),), (tracer.value(indices),), compute))
         return out
 
     def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
@@ -128,14 +128,16 @@ class Recorder(DryRun):
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
             ins = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
             outs, is_mixture = (tracer.fresh(out),), module in self._mixtures
-            step = Experts(outs, ins, module, module) if is_mixture else Weighted(outs, ins, module)
+            step = (
+                Experts(outs, ins, module, module) if is_mixture else WeightCall(outs, ins, module)
+            )
             tracer.steps.append(step)
         return out
 
-    def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
+    def attend(self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
         (query, keys, values, mask), tracer = operands, self._tracer
         with unobserved():
-            if not (scoring := judge()):
+            if not (scoring := get_scoring()):
                 raise UnfusableError("its attention is not of a kind that offload knows")
             batch, heads, queries, _ = query.shape
             layer, expansion = self._layer_with(keys, values), self._expansion

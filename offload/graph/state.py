@@ -32,13 +32,13 @@ class FusionState:
         self.attention = OwnAttention(model, target.isa, target.activation_budget)
         limits = position_limit(model), context_limit(model.config), _FARTHEST_POSITION
         self.positions = min(filter(None, limits))
-        self.turn = 0  # It rises with each of the user's calls, and each weight that changes.
+        self.epoch = 0  # It rises with each of the user's calls, and each weight that changes.
         self.batch = self.steps = 0
         self.is_busy = False  # While it is set, a module that a step or a dry run calls is unfused.
         self.arena: torch.Tensor | None = None
 
-    def begin_step(self, batch: int, turn: int) -> None:
-        self.batch, self.turn, self.is_busy = batch, turn, False
+    def begin_step(self, batch: int, epoch: int) -> None:
+        self.batch, self.epoch, self.is_busy = batch, epoch, False
         self.steps += 1
 
     def enter_block(self) -> None:

@@ -119,19 +119,19 @@ class Call(Step):
 
 
 @dataclass(eq=False, slots=True)
-class Foreign(Call):
+class TorchOp(Call):
     """A torch operator that no other step stands for."""
 
     name: str
 
 
 @dataclass(eq=False, slots=True)
-class Weighted(Call):
+class WeightCall(Call):
     """A step that needs a weight, and so is never run in a dry run."""
 
 
 @dataclass(eq=False, slots=True)
-class Matmul(Weighted):
+class Matmul(WeightCall):
     """Multiplies a contiguous x by a weight, and adds a bias unless that is None."""
 
     weight: torch.Tensor
@@ -145,7 +145,7 @@ class Matmul(Weighted):
 
 
 @dataclass(eq=False, slots=True)
-class Experts(Weighted):
+class Experts(WeightCall):
     """Runs a layer of experts on x, the chosen experts and their routing weights."""
 
     module: Any

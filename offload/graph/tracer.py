@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from offload.graph.lowering import lower
-from offload.graph.steps import Buffer, Foreign, Map, Step, UnfusableError, Value
+from offload.graph.steps import Buffer, Map, Step, TorchOp, UnfusableError, Value
 from offload.integrations.keywords import tensors_in
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -141,7 +141,7 @@ class Tracer(TorchDispatchMode):
         self._large |= integers if is_large or name in _ENLARGING else set()
         is_on_gpu = self.device.type != "cpu"
         steps = None if is_large else lower(name, outs, own_args, own_kwargs, is_on_gpu)
-        self.steps += [_foreign(func, outs, own_args, own_kwargs)] if steps is None else steps
+        self.steps += [_torch_op(func, outs, own_args, own_kwargs)] if steps is None else steps
         return result
 
     def _is_large(self, operand: Any, gives_integers: bool) -> bool:
@@ -173,11 +173,11 @@ def _is_widening(source: Value, copy: Value) -> bool:
     return source.buffer.constant is not None and copy.dtype is torch.float32
 
 
-def _foreign(func: Any, outs: list[Value], args: Any, kwargs: Any) -> Foreign:
+def _torch_op(func: Any, outs: list[Value], args: Any, kwargs: Any) -> TorchOp:
     leaves, layout = tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is Value)
 
     def compute(*given: Any) -> Any:
         own_args, own_kwargs = tree_unflatten(given, layout)
         return func(*own_args, **own_kwargs)
 
-    return Foreign(tuple(outs), tuple(leaves), compute, func.overloadpacket.__name__)
+    return TorchOp(tuple(outs), tuple(leaves), compute, func.overloadpacket.__name__)

@@ -5,14 +5,14 @@ import torch
 from offload.kernels.attention import RunningAttention, Scoring
 from offload.kernels.isa import Isa
 from offload.kv_cache.blocks import States
-from offload.kv_cache.tiered import Past
+from offload.kv_cache.tiered import LayerSnapshot
 from offload.machine.rates import Rates
 
 
 def attend_to_kv_blocks(
     isa: Isa,
     query: torch.Tensor,
-    past: Past,
+    past: LayerSnapshot,
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
     scoring: Scoring,

@@ -12,9 +12,9 @@ from offload.base.errors import OffloadError
 from offload.base.sizes import MIB, round_up
 from offload.machine.arena import reserve
 
-_RESERVED_BYTES = 1024 * MIB  # the address space for one layer's keys or values
+RESERVED_BYTES = 1024 * MIB  # the address space for one layer's keys or values
 _PAGE_TOKENS = 256  # the step by which a layer grows, in tokens over the whole batch
-_LEAST_PAGE_TOKENS = 32
+_LEAST_PAGE_TOKENS = 32  # the least such step for each sequence
 
 
 def tokens_held(batch: int, tokens: int, window: int | None, chunk: int, is_on_gpu: bool) -> int:
@@ -56,7 +56,7 @@ class Pages:
         else:
             try:
                 if may_grow:
-                    self.capacity = max(capacity, _RESERVED_BYTES // self.token_bytes)
+                    self.capacity = max(capacity, RESERVED_BYTES // self.token_bytes)
                 self._memory = reserve(self.capacity * self.token_bytes, huge_pages=False)
             except OffloadError:  # address space is limited here
                 self.capacity = capacity

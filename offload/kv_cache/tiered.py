@@ -29,7 +29,7 @@ class KvBlockOwner(Protocol):
     def cover_gathering(self, nbytes: int) -> None: ...
 
 
-class Past:
+class LayerSnapshot:
     """A layer's tokens at one moment: those in KV blocks, and then the latest."""
 
     def __init__(self, owner: KvBlockOwner, runs: Sequence[Run], latest: States) -> None:
@@ -47,18 +47,18 @@ class Past:
         return tuple(each.movedim(0, -2) for each in whole)
 
 
-class Scattered(torch.Tensor):
+class BlockedStates(torch.Tensor):
     """Keys or values that offload's attention reads block by block. Other uses gather them."""
 
-    past: Past
+    past: LayerSnapshot
     side: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, past: Past, side: int) -> "Scattered":
+    def __new__(cls, past: LayerSnapshot, side: int) -> "BlockedStates":
         like = past.latest[side]
         shape = (*like.shape[1:-1], past.tokens, like.shape[-1])
         strides = like.movedim(0, -2).stride()
-        made: Scattered = torch.Tensor._make_wrapper_subclass(
+        made: BlockedStates = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=like.dtype, device=like.device
         )
         made.past, made.side = past, side
@@ -73,7 +73,7 @@ class Scattered(torch.Tensor):
 
 
 def gathered(states: torch.Tensor) -> torch.Tensor:
-    return states.past.gathered[states.side] if isinstance(states, Scattered) else states
+    return states.past.gathered[states.side] if isinstance(states, BlockedStates) else states
 
 
 def _states(side: int, name: str) -> Any:
@@ -139,8 +139,8 @@ class TieredLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self._sealed + self._filled
 
-    def past(self) -> Past:
-        return Past(self.owner, self.runs, self._latest())
+    def past(self) -> LayerSnapshot:
+        return LayerSnapshot(self.owner, self.runs, self._latest())
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -154,7 +154,7 @@ class TieredLayer(DynamicLayer):
         if not self.runs:
             keys, values = (each.movedim(0, -2) for each in past.latest)
         elif self.owner.hands_out_kv_blocks:
-            keys, values = Scattered(past, 0), Scattered(past, 1)
+            keys, values = BlockedStates(past, 0), BlockedStates(past, 1)
         else:
             keys, values = past.gathered
         return keys, values

@@ -29,7 +29,7 @@ from offload.kernels.attention import Scoring, attend, attend_by_torch, has_fuse
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 from offload.kv_cache.attention import attend_to_kv_blocks
-from offload.kv_cache.tiered import Scattered, gathered
+from offload.kv_cache.tiered import BlockedStates, gathered
 
 _EAGER = "eager_attention_forward"
 _SINKS = "s_aux"
@@ -37,10 +37,12 @@ _HARMLESS_TENSORS = ("position_ids", "cache_position", _SINKS)
 _CHECKED_KEYS, _CHECKED_SIZE = 12, 16
 
 
-class Listener(Protocol):
+class Interceptor(Protocol):
     """Takes attention's calls while a block is recorded or a packed batch runs."""
 
-    def attend(self, judge: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any: ...
+    def attend(
+        self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any
+    ) -> Any: ...
 
     def make_mask(self, **settings: Any) -> Any: ...
 
@@ -60,20 +62,20 @@ class OwnAttention:
         self._is_known &= all(_EAGER in names_in(each) for each in self._modules)
         self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
-        self._listener: Listener | None = None
+        self._interceptor: Interceptor | None = None
         self.has_failed = False  # whether some module has had to keep the model's function
 
     def register(self) -> None:
         """Lets transformers find this attention, for as long as it lives."""
         _BACKEND.register_for(self)
 
-    def redirect(self, listener: Listener, run: Callable[[], Any]) -> Any:
-        """Returns `run()`, during which `listener` takes every call for attention or a mask."""
+    def redirect(self, interceptor: Interceptor, run: Callable[[], Any]) -> Any:
+        """Returns `run()`, during which `interceptor` takes every call for attention or a mask."""
         try:
-            self._listener = listener
+            self._interceptor = interceptor
             return run()
         finally:
-            self._listener = None
+            self._interceptor = None
 
     def obstacle(self) -> str | None:
         """Returns why the model must keep its own attention, or None."""
@@ -104,20 +106,22 @@ class OwnAttention:
             set_attention_name(self._config, alias if was_ours else name)
 
     def make_mask(self, name: str, settings: dict[str, Any]) -> Any:
-        make = self._listener.make_mask if self._listener else ALL_MASK_ATTENTION_FUNCTIONS[name]
+        make = (
+            self._interceptor.make_mask if self._interceptor else ALL_MASK_ATTENTION_FUNCTIONS[name]
+        )
         return make(**settings)
 
     def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
         """Returns attention's output, or None where the model's own function is to run."""
         query, keys, values, mask = operands
         sinks = options.get(_SINKS) if name == "eager" else None
-        judge = partial(self._judge, name, module, query, keys, sinks, options)
-        if self._listener:
-            return self._listener.attend(judge, sinks, *operands)
-        is_plain = name == "sdpa" and not isinstance(keys, Scattered)
+        get_scoring = partial(self._get_scoring, name, module, query, keys, sinks, options)
+        if self._interceptor:
+            return self._interceptor.attend(get_scoring, sinks, *operands)
+        is_plain = name == "sdpa" and not isinstance(keys, BlockedStates)
         if is_plain and self._prefers_torch(query) and not _builds_scores(*operands):
             return None
-        if _is_usual(query, keys, values, mask) and (scoring := judge()):
+        if _is_usual(query, keys, values, mask) and (scoring := get_scoring()):
             is_causal = scoring.is_causal and mask is None and query.shape[2] > 1
             scoring = scoring._replace(is_causal=is_causal)
             return self._attend(query, keys, values, mask, sinks, scoring)
@@ -132,7 +136,7 @@ class OwnAttention:
         self, query: torch.Tensor, keys: Any, values: Any, sinks: Any, scoring: Scoring
     ) -> torch.Tensor:
         """Attends for one sequence of a packed batch."""
-        is_plain = sinks is None and not scoring.softcap and not isinstance(keys, Scattered)
+        is_plain = sinks is None and not scoring.softcap and not isinstance(keys, BlockedStates)
         is_for_torch = is_plain and self._prefers_torch(query)
         if is_for_torch and (out := attend_by_torch(query, keys, values, scoring)) is not None:
             return out
@@ -142,7 +146,7 @@ class OwnAttention:
         self, query: torch.Tensor, keys: Any, values: Any, mask: Any, sinks: Any, scoring: Scoring
     ) -> torch.Tensor:
         isa = self._isa
-        is_pair = isinstance(keys, Scattered) and getattr(values, "past", None) is keys.past
+        is_pair = isinstance(keys, BlockedStates) and getattr(values, "past", None) is keys.past
         if is_pair and (keys.side, values.side) == (0, 1):
             return attend_to_kv_blocks(isa, query, keys.past, mask, sinks, scoring)
         return attend(isa, query, gathered(keys), gathered(values), mask, sinks, scoring)
@@ -153,7 +157,7 @@ class OwnAttention:
         is_ours = query.is_cpu and is_native(self._isa, query.dtype)
         return not is_ours or (is_large and self._isa.has_matrix_unit)
 
-    def _judge(
+    def _get_scoring(
         self,
         name: str,
         module: Any,
@@ -224,7 +228,9 @@ def _builds_scores(query: Any, keys: Any, values: Any, mask: Any) -> bool:
 
 def _is_usual(query: Any, keys: Any, values: Any, mask: Any) -> bool:
     states = (query, keys, values)
-    if not all(type(e) in (torch.Tensor, Scattered) and e.ndim == 4 and e.numel() for e in states):
+    if not all(
+        type(e) in (torch.Tensor, BlockedStates) and e.ndim == 4 and e.numel() for e in states
+    ):
         return False
     batch, heads, queries, size = query.shape
     if not query.dtype is keys.dtype is values.dtype or keys.shape[:3] != values.shape[:3]:

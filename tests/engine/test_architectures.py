@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support.architectures import CASES, text
+from support.pressure import split_prompts
 from support.tiny import relative_error, write_tiny
 
 import offload
-from offload.activations.budget import ActivationBudget
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_same_answer(tmp_path, request, monkeypatch, name, auto, settings, make_
     assert error(model) < 1e-4
     assert offload.stats(model).hit_rate < 0.8
 
-    monkeypatch.setattr(ActivationBudget, "_choose_chunk", lambda *_: 16)
+    split_prompts(monkeypatch)
     assert error(model) < 1e-4
     if model.can_generate():
         options = {"max_new_tokens": 4, "do_sample": False}

@@ -105,7 +105,7 @@ def test_an_input_that_cannot_fit_names_a_budget_that_can(llama):
 
 @pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_every_level_and_stored_dtype(tmp_path, streaming, monkeypatch, isa, stored):
+def test_every_isa_and_stored_dtype(tmp_path, streaming, monkeypatch, isa, stored):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model_class = write_tiny(tmp_path, dtype=stored)
     expected = model_class.from_pretrained(tmp_path, dtype=torch.float32)(token_ids()).logits

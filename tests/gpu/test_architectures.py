@@ -44,7 +44,7 @@ def test_same_answer(tmp_path, request, gpu, force, name, auto, settings, make_i
     force(seed=sum(name.encode()))
     model = offload.load(tmp_path, dtype=torch.float32)
     stats = check(model)
-    assert stats.link_bytes + stats.kernel_bytes > 0 or name == "resnet"  # it has no products
+    assert stats.link_bytes + stats.kernel_bytes > 0 or name == "resnet"  # it has no matmuls
     if model.can_generate():
         options = {"max_new_tokens": 3, "do_sample": False}
         assert torch.equal(

@@ -44,7 +44,7 @@ def expected(query, keys, values, window):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("size", "value_size"), [(16, 16), (24, 16), (10, 10), (264, 264)])
-def test_a_sequence_of_a_pack(gpu, attend, dtype, size, value_size):
+def test_a_sequence_of_a_packed_batch(gpu, attend, dtype, size, value_size):
     for queries, length, window in [
         (1, 30, 0),
         (1, 30, 7),

@@ -14,6 +14,7 @@ from support.versions import CACHE
 
 import offload
 from offload.base.sizes import MB
+from offload.engine.runtime import runtime_of
 from offload.graph.on_gpu import GpuExecutor
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kv_cache import layers as kv_layers
@@ -66,7 +67,7 @@ def test_weights_in_every_place(gpu, force, streaming, llama, reference, seed):
 
 def test_weights_that_leave_take_their_graphs_along(gpu, llama, reference):
     model = offload.load(llama, **FLOAT32)
-    vram = model._offload_runtime.parts.activation_budget.vram
+    vram = runtime_of(model).parts.activation_budget.vram
     found = decode(model, between=lambda step: step == 3 and vram.retreat())
     assert relative_error(found, decode(reference)) < 1e-4
     assert offload.stats(model).vram_bytes < offload.stats(model).weight_bytes / 2
@@ -152,7 +153,7 @@ def test_the_stand_in_captures_strictly(standin):
 
 
 def test_a_graph_that_outlived_its_cache_would_be_caught(standin, small_pages, monkeypatch, llama):
-    monkeypatch.setattr(GpuExecutor, "rest", lambda executor: executor._slots.release())
+    monkeypatch.setattr(GpuExecutor, "release_cache", lambda executor: executor.slots.release())
     with pytest.raises(UnorderedError, match="freed"):
         decode(offload.load(llama, **FLOAT32))
 

@@ -7,18 +7,18 @@ from support.decoding import decode, write_decoder
 from support.tiny import relative_error
 
 import offload
-from offload.engine.kv_tiers import KvTiers
 from offload.engine.runtime import runtime_of
 from offload.kv_cache import attention
 from offload.machine.description import read_machine
+from offload.memory.paging.pager import Pager
 
 
 @pytest.fixture
 def vram_for_kv_blocks(monkeypatch):
-    leave = KvTiers._leave_vram_to
+    plan = Pager.plan
 
     def hold(most):
-        monkeypatch.setattr(KvTiers, "_leave_vram_to", lambda own, n: leave(own, min(n, most)))
+        monkeypatch.setattr(Pager, "plan", lambda own, wanted, n: plan(own, wanted, min(n, most)))
 
     return hold
 

@@ -170,12 +170,11 @@ def test_another_attention_keeps_its_own_code(pair, monkeypatch, function):
     assert "model.layers.0.mlp" in fusion.fused
 
 
-def test_an_attention_that_is_registered_after_fusing(pair, monkeypatch):
+def test_an_attention_that_is_registered_after_fusing(pair, request):
     assert require_the_same(pair).fused == WHOLE
-    usual = AttentionInterface._global_mapping["sdpa"]
-    monkeypatch.setitem(
-        AttentionInterface._global_mapping, "sdpa", lambda m, q, *a, **k: usual(m, 3 * q, *a, **k)
-    )
+    usual = AttentionInterface()["sdpa"]
+    request.addfinalizer(lambda: AttentionInterface.register("sdpa", usual))
+    AttentionInterface.register("sdpa", lambda m, q, *a, **k: usual(m, 3 * q, *a, **k))
     assert "attention" in require_the_same(pair).unfused
 
 
@@ -255,7 +254,10 @@ def test_wrap_has_the_switch(reference, fuse):
 
 
 def test_a_step_that_is_wrong_is_caught_by_the_check(pair, monkeypatch):
-    monkeypatch.setitem(lowering._RULES, "neg", lambda self, out, x: self.map("copy", out, x))
+    def lower_wrongly(name, *rest):
+        return lowering.lower("clone" if name == "neg" else name, *rest)
+
+    monkeypatch.setattr("offload.graph.tracer.lower", lower_wrongly)
     fusion = require_the_same(pair)
     assert fusion.unfused[WHOLE[0]] == "its fused form gives other values"
     assert "model.layers.0.mlp" in fusion.fused

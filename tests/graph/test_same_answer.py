@@ -60,7 +60,7 @@ def test_bfloat16_is_as_near_as_transformers_is(tmp_path, name):
 
 
 @pytest.mark.parametrize("isa", [each for each in available_isas() if each != "torch"])
-def test_every_level(monkeypatch, mixture, isa):
+def test_every_isa(monkeypatch, mixture, isa):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(mixture[0], **FLOAT32)
     assert relative_error(decode(model), decode(mixture[1])) < 2e-5

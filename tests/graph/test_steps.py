@@ -7,12 +7,13 @@ import torch
 from torch.nn import functional
 
 import offload
+from offload.engine.runtime import runtime_of
 from offload.graph.arguments import split
 from offload.graph.dry_run import running_dry
 from offload.graph.layout import lay_out
 from offload.graph.on_cpu import CpuExecutor
 from offload.graph.recorder import Recorder
-from offload.graph.steps import Foreign
+from offload.graph.steps import TorchOp
 
 
 def rotate(a, b):
@@ -63,7 +64,7 @@ class Chain(torch.nn.Module):
 @pytest.fixture(scope="module")
 def parts(llama):
     model = offload.load(llama, gpu=0)
-    yield model._offload_runtime.parts
+    yield runtime_of(model).parts
     offload.close(model)
 
 
@@ -82,7 +83,7 @@ def test_a_chain_gives_what_torch_gives(parts, seed):
         with running_dry():
             recording = Recorder(chain, a.device, 1).record(chain.forward, description, leaves)
         lay_out(recording)
-        assert not any(type(step) is Foreign for step in recording.steps)
+        assert not any(type(step) is TorchOp for step in recording.steps)
         arena = torch.full([recording.arena_bytes], 255, dtype=torch.uint8)
         isa, matmul = parts.context.isa, parts.context.matmul
         (found,) = CpuExecutor(recording, arena, parts.governor, isa, matmul, None).run(later)

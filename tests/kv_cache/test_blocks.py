@@ -1,4 +1,4 @@
-"""A cache in sheets gives transformers' answer."""
+"""A cache in KV blocks gives transformers' answer."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from offload.base.errors import UsageError
 from offload.engine.runtime import runtime_of
 from offload.kernels.attention import RunningAttention, Scoring, attend, causal_mask
 from offload.kernels.isa import Isa
-from offload.kv_cache.tiered import Past, TieredLayer
+from offload.kv_cache.tiered import LayerSnapshot, TieredLayer
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
@@ -67,7 +67,9 @@ def test_families_with_every_kv_block_on_the_drive(tmp_path, name, in_kv_blocks,
 
 def test_attention_reads_the_kv_blocks_where_they_lie(llama, reference, in_kv_blocks, monkeypatch):
     in_kv_blocks()
-    monkeypatch.setattr(Past, "gathered", property(lambda _: pytest.fail("they were gathered")))
+    monkeypatch.setattr(
+        LayerSnapshot, "gathered", property(lambda _: pytest.fail("they were gathered"))
+    )
     ids = token_ids(1, 33)
     assert torch.equal(load(llama).generate(ids, **GREEDY), reference.generate(ids, **GREEDY))
 

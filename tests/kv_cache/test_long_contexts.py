@@ -39,7 +39,7 @@ def test_the_budget_holds_and_the_room_comes_back(wide, tight):
     stats, pager = offload.stats(tight), runtime_of(tight).parts.paging.pager
     assert stats.peak_bytes <= stats.budget_bytes
     assert stats.scratch_bytes > 20e6
-    assert stats.bytes_written < 1.1 * 59e6  # no sheet is written twice
+    assert stats.bytes_written < 1.1 * 59e6  # no KV block is written twice
     gc.collect()
     tight.generate(token_ids(1, 5), **SETTINGS)
     assert pager.live_bytes(Role.KEYS) == pager.resident_slots.held_bytes == 0

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from offload.activations.trial.allocations import META, AllocationLog, TooManyOperatorsError
-from offload.activations.trial.twin import make_twin, pass_through
+from offload.activations.trial.meta_copy import make_meta_copy, pass_through
 from offload.base.errors import one_line
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import CACHE_NAMES
@@ -49,10 +49,10 @@ class Trial:
     """
 
     def __init__(self, model: Any, experts: Collection[nn.Module]) -> None:
-        self._twin = twin = make_twin(model, experts)
-        self._weights = [*twin.parameters(), *twin.buffers()]
-        self._blocks = find_blocks(twin)
-        names = inspect.signature(twin.forward).parameters
+        self._meta_copy = meta_copy = make_meta_copy(model, experts)
+        self._weights = [*meta_copy.parameters(), *meta_copy.buffers()]
+        self._blocks = find_blocks(meta_copy)
+        names = inspect.signature(meta_copy.forward).parameters
         self._cache_name = next((each for each in (*CACHE_NAMES, "state") if each in names), "")
         self._results: dict[_Pass, _Result] = {}
         self._too_long: dict[bool, int] = {}  # the least length that failed, by `has_backward`
@@ -103,7 +103,7 @@ class Trial:
         except TooManyOperatorsError:
             self._too_long[asked.has_backward] = asked.tokens
         except Exception as error:  # Each architecture fails in its own way.
-            name = type(self._twin).__name__
+            name = type(self._meta_copy).__name__
             logging.getLogger("offload").debug(f"{name} needs data to run: {one_line(error)}")
             return self._result(asked._replace(past=0)) if asked.past else _Result()
         return self._extrapolated(asked, "tokens") if asked.tokens >= 4 else _Result()
@@ -132,13 +132,13 @@ class Trial:
             return outputs[block]
 
         forwards: dict[nn.Module, Callable[..., Any]] = {
-            each: pass_through for each in self._twin.modules() if type(each) in asked.left_out
+            each: pass_through for each in self._meta_copy.modules() if type(each) in asked.left_out
         }
         forwards |= {each: partial(run_once, each, each.forward) for each in self._blocks}
         given = {"use_cache": asked.uses_cache, "return_dict": True}
         if cache is not None:
             given[self._cache_name] = copy.deepcopy(cache)
-        self._twin.train(asked.has_backward)
+        self._meta_copy.train(asked.has_backward)
         # The trial uses up neither the caller's random numbers nor a warning that is given once.
         with (
             torch.no_grad(),
@@ -148,7 +148,7 @@ class Trial:
         ):
             ids = torch.empty(1, asked.tokens, dtype=torch.long, device=META)
             with log.recording():
-                cache = self._twin(input_ids=ids, **given).get(self._cache_name)
+                cache = self._meta_copy(input_ids=ids, **given).get(self._cache_name)
         outputs.clear()
         keys_and_values = [
             log.live.get(id(each.untyped_storage()))

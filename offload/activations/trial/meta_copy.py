@@ -23,7 +23,7 @@ _COPIED = (dict, list, tuple, set, torch.Tensor, PreTrainedConfig)  # Other attr
 
 
 @torch.inference_mode(False)
-def make_twin(model: Any, experts: Collection[nn.Module]) -> Any:
+def make_meta_copy(model: Any, experts: Collection[nn.Module]) -> Any:
     """Returns the copy, without users' hooks and patches. Layers that are alike become one module.
     Attention and these `experts`, which offload runs itself, allocate only their results."""
     decoder = model.get_decoder()
@@ -44,15 +44,15 @@ def make_twin(model: Any, experts: Collection[nn.Module]) -> Any:
                 memo.setdefault(id(value), value)
     for block in blocks:
         memo[id(block)] = copy.deepcopy(first_of[block], memo)
-    twin = copy.deepcopy(decoder, memo)
-    for module in twin.modules():
+    meta_copy = copy.deepcopy(decoder, memo)
+    for module in meta_copy.modules():
         vars(module).pop("forward", None)
         if looks_attention_up(module) and isinstance(vars(module).get("config"), PreTrainedConfig):
             module.config = copy.copy(module.config)  # The masks are still made as before.
             name, aliases = attention_name(module.config), _BACKEND.aliases
             set_attention_name(module.config, aliases.get(name, aliases["sdpa"]))
-    _BACKEND.register_for(twin)
-    return twin
+    _BACKEND.register_for(meta_copy)
+    return meta_copy
 
 
 def pass_through(hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

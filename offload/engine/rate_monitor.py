@@ -14,7 +14,7 @@ from offload.tensor.context import TensorContext
 _MOST_STREAMED = 1 / 8  # Weights that have just been read may still be in the CPU's cache.
 
 
-class RateWatch:
+class RateMonitor:
     """Measures the drive's and the CPU's speed from the counters around each pass."""
 
     def __init__(
