@@ -9,18 +9,20 @@ _SATURATED = 0.7  # of the time, or of a rate
 
 
 class Use(NamedTuple):
-    """Shares of the time. Only the CPU's and the host's cannot overlap."""
+    """The share of the time that each part is busy. Only the CPU's and host's cannot overlap."""
 
     drive_share: float
     link_share: float
     gpu_share: float
     cpu_share: float
     host_share: float
-    cpu_share_of_ram_rate: float  # while its kernels run
-    limit_tokens_per_second: float | None  # if all moved these bytes at once, at their probed rates
+    cpu_share_of_ram_rate: float  # the share of RAM's rate that the kernels reach while they run
+    limit_tokens_per_second: float | None  # if all parts ran at once at their probed rates
 
 
 class Verdict(NamedTuple):
+    """The part that bounds decoding, and a sentence that says what would help."""
+
     bound: str  # drive, link, memory, compute or Python
     verdict: str
 

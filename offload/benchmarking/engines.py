@@ -56,7 +56,7 @@ def _measure_llama_bench(job: Job, binary_and_flags: list[str]) -> Measurement:
 
 
 def _run(command: list[str], given: str) -> tuple[str, int]:
-    """The command's output, and its peak RSS."""
+    """Runs a command on this input, and returns its output and its peak RSS in bytes."""
     with (
         tempfile.TemporaryFile("w+") as stdin,
         tempfile.TemporaryFile("w+", errors="replace") as stdout,
@@ -71,7 +71,8 @@ def _run(command: list[str], given: str) -> tuple[str, int]:
             while process.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-                time.sleep(pause := min(1.1 * pause, _SAMPLE_SECONDS))
+                pause = min(1.1 * pause, _SAMPLE_SECONDS)
+                time.sleep(pause)
         finally:
             process.kill()
         stdout.seek(0)
@@ -86,7 +87,7 @@ def _run(command: list[str], given: str) -> tuple[str, int]:
 
 
 def _last_error(stderr: str) -> str:
-    """A Python worker's last error, which can take several lines, or another program's last lines,
+    """Returns a Python worker's last error, or another program's last three lines,
     since llama.cpp gives the cause of a failure before it reports the failure."""
     _, has_traceback, rest = stderr.rpartition("Traceback (most recent call last):\n")
     if has_traceback:

@@ -20,7 +20,7 @@ from offload.storage.files import LocalFile
 
 _LEAST_FREE = 1000 * MB
 _STEP = 32 * MIB
-_DRIFT = 500 * MB  # of what is free, from run to run
+_DRIFT = 500 * MB  # how much the free memory may change from run to run
 
 
 def check_possible(free: int) -> None:
@@ -41,7 +41,7 @@ def drop_from_cache(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
-    """`cold` files are dropped from the page cache first."""
+    """Occupies all but `free` bytes. The `cold` files are dropped from the page cache first."""
     drop_from_cache(cold)
     with suppress(OSError):  # if memory runs out, the benchmark dies and not the user's programs
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -56,7 +56,7 @@ def leaving_free(free: int, cold: Iterable[Path]) -> Iterator[None]:
 
 
 def holding_most(frees: Sequence[int | None]) -> AbstractContextManager[None]:
-    """Around several runs, so that each has little left to occupy. That is the slow part."""
+    """Occupies memory around several runs, so that each has little of that slow work left."""
     known = [each for each in frees if each]
     is_always = known and len(known) == len(frees)
     return leaving_free(max(known) + _DRIFT, ()) if is_always else nullcontext()

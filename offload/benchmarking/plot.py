@@ -14,7 +14,7 @@ _COLOURS = {"offload": "#0b6fc2", "llama.cpp": "#d9730d", "accelerate": "#2f9e44
 
 
 def check_plot(path: Path) -> Path:
-    """Before the minutes that a benchmark takes."""
+    """Returns the expanded path, or refuses it before the minutes that a benchmark takes."""
     path = path.expanduser()
     if path.suffix.lower() not in _FORMATS:
         raise UsageError(
@@ -36,7 +36,7 @@ def write_plot(result: dict[str, Any], path: Path) -> None:
 
 
 def draw(result: dict[str, Any]) -> Any:
-    """A run without a limit stands at the memory that it took."""
+    """Returns the figure. A run without a limit stands at the memory that it took."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.9), layout="constrained")

@@ -73,8 +73,10 @@ def describe_experts(row: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     def number(name: str, scale: float = 1) -> str:
-        value = row[name] and row[name] / scale
-        return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+        if row[name] is None:
+            return ""
+        value = row[name] / scale
+        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
     return (
         row["engine"],

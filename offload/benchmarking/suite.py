@@ -47,6 +47,8 @@ _TEXT = (
 
 @dataclass(frozen=True)
 class Benchmark:
+    """What to measure: a model, its memory settings, the peers and the lengths."""
+
     model: str | None = None  # None makes a synthetic one
     synthetic_size: str = "1GB"
     budgets: list[str] = field(default_factory=list)
@@ -83,7 +85,7 @@ class _Setting:
 
 
 def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict[str, Any]:
-    """Gives the medians, with every run beside them."""
+    """Returns the medians, with every run beside them. `on_run` is told of each stage."""
     _check_peers(benchmark)
     if benchmark.trace and not benchmark.trace.expanduser().parent.is_dir():
         raise UsageError(f"--trace {benchmark.trace}: there is no such folder.")
@@ -101,10 +103,8 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
 
         if (model := benchmark.model) is None:
             on_run("Writing a synthetic model")
-            write_synthetic(
-                folder := scratch(), parse_size(benchmark.synthetic_size, "--synthetic")
-            )
-            model = str(folder)
+            model = str(scratch())
+            write_synthetic(Path(model), parse_size(benchmark.synthetic_size, "--synthetic"))
         load_plan, prompt = _prepare(model, benchmark)
         inspection = load_plan.inspection
         if not settings and benchmark.model is None:

@@ -17,7 +17,7 @@ _WIDTH_PER_LAYER = 96  # roughly the proportions of published models
 
 
 def write_synthetic(folder: Path, size: int) -> None:
-    """About `size` bytes of bf16."""
+    """Writes a Llama of about `size` bytes, in bfloat16."""
     require_space(folder, 2 * size, _PURPOSE, _HINT)  # llama.cpp may need a copy
     # A layer holds 16 squares of the width, in two bytes each.
     heads = max(1, round((size * _WIDTH_PER_LAYER / 32) ** (1 / 3) / _HEAD_SIZE))
@@ -53,7 +53,8 @@ def write_random(folder: Path, config: PreTrainedConfig, table_scale: float = 1)
             if meta.ndim == 1:
                 output.writelines(slices_of(torch.ones(meta.shape, dtype=meta.dtype)))
                 continue
-            for done in range(0, meta.numel(), step := _POOL_ELEMENTS // 8):
+            step = _POOL_ELEMENTS // 8
+            for done in range(0, meta.numel(), step):
                 start = starts.randrange(_POOL_ELEMENTS - step)
                 values = pool[start : start + min(step, meta.numel() - done)]
                 output.writelines(slices_of(values * table_scale if "embed" in name else values))

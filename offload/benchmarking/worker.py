@@ -176,7 +176,7 @@ def run_transformers(job: Job) -> Measurement:
 
 @contextmanager
 def open_with_transformers(job: Job) -> Iterator[Any]:
-    """All in RAM, or with accelerate's offloading."""
+    """Loads the model with transformers, all in RAM or with accelerate's offloading."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -208,7 +208,7 @@ def open_with_transformers(job: Job) -> Iterator[Any]:
 
 
 def run_llama_cpp(job: Job) -> Measurement:
-    """Through llama-cpp-python. torch is not imported, since it would take memory from it."""
+    """Times llama-cpp-python. torch is not imported, since it would take memory from it."""
     import llama_cpp
 
     if os.path.getsize(job.model) > system_memory().available:
@@ -251,7 +251,7 @@ def _time_llama_cpp(job: Job, flash_attention: bool) -> Measurement:
 
 
 def decode_with_llama_cpp(model: Any, most_tokens: int, most_seconds: float = math.inf) -> float:
-    """Greedily, after the prompt that it has read. Gives the tokens in a second."""
+    """Decodes greedily after the prompt that the model has read, and returns tokens per second."""
     import llama_cpp
     import numpy
 
@@ -264,7 +264,7 @@ def decode_with_llama_cpp(model: Any, most_tokens: int, most_seconds: float = ma
 
 
 def _keep_weights_mapped(binding: Any) -> None:
-    """llama.cpp's --no-repack, which the class does not offer. Repacked weights must all fit."""
+    """Sets llama.cpp's --no-repack, which the class lacks. Repacked weights must all fit RAM."""
     settings = binding.llama_model_default_params()
     settings.use_extra_bufts = False
     binding.llama_model_default_params = lambda: settings

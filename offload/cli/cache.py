@@ -33,8 +33,8 @@ def cache(
         return
     for path, size, name, method in entries:
         emit(f"{path.stem}  {format_size(size):>8}  {method:<10} {name}")
+    if not entries:
+        note("The cache holds no converted weights.")
+        return
     total = format_size(sum(entry.size for entry in entries))
-    done = (
-        f"{total} {'deleted from' if clear else 'in'} {entries[0].path.parent}" if entries else ""
-    )
-    note(done or "The cache holds no converted weights.")
+    note(f"{total} {'deleted from' if clear else 'in'} {entries[0].path.parent}")

@@ -29,6 +29,8 @@ TemplateChoice = Annotated[
 
 @dataclass
 class ChatFlags:
+    """The flags that choose a chat template and set its variables."""
+
     chat_template: TemplateChoice = None
     chat_template_kwargs: Annotated[
         str | None,
@@ -43,7 +45,7 @@ class ChatFlags:
         return flags.parse_object(self.chat_template_kwargs, "--chat-template-kwargs")
 
     def template(self, inspection: "Inspection", now: datetime | None = None) -> "ChatTemplate":
-        """Also gives the chosen template to the opening's tokenizer, which saves it."""
+        """Returns the chosen template, and gives it to the model's tokenizer, which saves it."""
         from offload.chat.end_tokens import declared_end_tokens
         from offload.chat.template import ChatTemplate
 
@@ -60,7 +62,7 @@ class ChatFlags:
         return template
 
     def _generation_config(self, inspection: "Inspection") -> Any:
-        """The one whose end tokens count."""
+        """Returns the generation config whose end tokens count."""
         return inspection.generation_config
 
 
@@ -91,7 +93,7 @@ def read_template(choice: str) -> str | dict[str, str]:
 
 
 def _in_json(text: str, path: Path) -> Any:
-    """From a tokenizer's or a processor's config."""
+    """Returns the chat template in a tokenizer's or a processor's config."""
     try:
         found = json.loads(text).get("chat_template")
         return {e["name"]: e["template"] for e in found} if isinstance(found, list) else found

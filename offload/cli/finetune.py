@@ -100,7 +100,9 @@ def finetune(
     asked = DataRequest(data, eval_data, chat, parse_columns(columns), encoding, seq_len, seed)
     if dry_run or output is None:
         counts = preview_data(model, asked, loading)
-        return emit_json(counts) if as_json else None
+        if as_json:
+            emit_json(counts)
+        return
     request = Request(
         model=model,
         data=asked,
@@ -120,7 +122,8 @@ def finetune(
     )
     with tracing_to(_for_this_rank(trace) if trace else None):
         summary = run_finetuning(request, loading)
-    return emit_json(summary) if as_json and summary else None
+    if as_json and summary:
+        emit_json(summary)
 
 
 def _for_this_rank(path: Path) -> Path:

@@ -21,7 +21,7 @@ from offload.cli.output import note, printable
 
 
 def _where_supported(verb: Callable[..., None]) -> Callable[..., None]:
-    """Its `--help` works anywhere."""
+    """Makes a command refuse an unsupported platform. Its `--help` works anywhere."""
 
     @functools.wraps(verb)
     def checked(**flags: object) -> None:

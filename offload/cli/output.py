@@ -28,8 +28,8 @@ def peak_memory(resident: int, stats: "Stats") -> str:
 
 
 def printable(text: str, stream: TextIO) -> str:
-    """Text from a model or a file, with its control characters spelled out for a terminal, which
-    would otherwise obey them."""
+    """Returns a model's or a file's text with its control characters spelled out for a terminal,
+    which would otherwise obey them."""
     if not stream.isatty():
         return text
     return _CONTROL.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
@@ -40,7 +40,7 @@ def silence(descriptor: int) -> None:
 
 
 def note(text: object, end: str = "\n") -> None:
-    """The work goes on if the reader has left, as `tee` does on Ctrl-C."""
+    """Writes to stderr. The work goes on if the reader has left, as `tee` does on Ctrl-C."""
     try:
         if not _is_quiet.get():
             print(text, end=end, file=sys.stderr, flush=True)

@@ -8,10 +8,12 @@ from tqdm import tqdm
 from offload.cli.output import note
 from offload.training.loop import StepReport
 
-_LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
+_LOG_SECONDS = 30  # the time between lines, where there is no terminal for a bar
 
 
 class Progress:
+    """Shows each step's loss and speed, and lets other notes through."""
+
     def __init__(self, done: int, steps: int, is_shown: bool) -> None:
         layout = "{n}/{total} {bar} {remaining} left{postfix}"
         self.bar = tqdm(

@@ -18,13 +18,14 @@ class _Listener(Harmless):
         if number == signal.SIGINT and self.received:
             os._exit(128 + number)
         self.received.append(number)
-        for descriptor in self._terminals if number == signal.SIGHUP else ():  # it is gone
-            silence(descriptor)
+        if number == signal.SIGHUP:  # The terminal is gone.
+            for descriptor in self._terminals:
+                silence(descriptor)
 
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Gives those that have come. A second Ctrl-C ends the process at once."""
+    """Yields a list that collects the signals. A second Ctrl-C ends the process at once."""
     listener = _Listener()
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
     heeded = [each for each in numbers if signal.getsignal(each) is not signal.SIG_IGN]  # nohup

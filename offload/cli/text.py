@@ -8,7 +8,7 @@ from offload.base.text import read_stream
 
 
 def read_text(stream: BinaryIO, name: str, encoding: str | None = None) -> str:
-    """The text without the line ends that a shell or an editor puts after it."""
+    """Returns the text without the line ends that a shell or an editor puts after it."""
     return read_stream(stream, name, encoding).rstrip("\n")
 
 

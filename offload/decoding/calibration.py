@@ -33,7 +33,7 @@ from offload.neurons.profile import BlockProfile, write_profile
 
 CHUNK = 128  # tokens
 LEAST_TOKENS = 4 * CHUNK
-_LEFTOVER_BYTES = 64 * MIB  # that the process keeps of fitting, and the profile's own tables
+_LEFTOVER_BYTES = 64 * MIB  # what the process keeps after fitting, and the profile's own tables
 _HELD_OUT = 4  # one chunk in so many
 _SMOOTH_LEVELS, _RELU_LEVELS = (0.3, 0.4, 0.5, 0.6), (0.5, 0.7, 0.8, 0.9)
 
@@ -42,7 +42,7 @@ Progress = Callable[[str], object]
 
 @dataclass(frozen=True)
 class Quality:
-    """On the held-out text."""
+    """How well a model predicts the held-out text at one sparsity."""
 
     sparsity: float
     perplexity: float
@@ -54,7 +54,7 @@ def built_in_text() -> str:
 
 
 def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Chunks to fit to, and chunks to hold out, taken evenly from all of it."""
+    """Returns chunks to fit to and chunks to hold out, taken evenly from all of the text."""
     ids = torch.tensor([*token_ids(tokenizer, text)], dtype=torch.int64)
     if len(ids) < LEAST_TOKENS:
         raise UsageError(
@@ -86,7 +86,8 @@ def calibrate(
     model = load_model(plan_load(inspection, Purpose.LOAD_AT_ONCE))
     runtime = runtime_of(model)
     governor, tokens = runtime.parts.governor, len(chunks) * (CHUNK - 2)
-    (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
     spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
     require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
     needed = max(fitting_bytes(block.size, tokens) for block in blocks)
@@ -94,9 +95,8 @@ def calibrate(
     measuring = (
         runtime.parts.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
     )
-    claim = partial(
-        governor.claim, client := object(), purpose="Calibrating", hint=", or lower --tokens"
-    )
+    client = object()
+    claim = partial(governor.claim, client, purpose="Calibrating", hint=", or lower --tokens")
     claim(max(needed, measuring))  # so that a refusal comes before the long work
     governor.disclaim(client)
     with ExitStack() as stack:
@@ -124,11 +124,12 @@ def levels_for(blocks: Sequence[FeedForward]) -> tuple[float, ...]:
 def measure_quality(
     model: Any, chunks: torch.Tensor, levels: Sequence[float], show: Progress
 ) -> list[Quality]:
-    """Of a model that was loaded with a sparsity. The first result is without any."""
+    """Scores a model that was loaded with a sparsity, first at none and then at each level."""
     calls, found, dense = runtime_of(model).parts.neurons, [], list[int]()
     assert calls is not None
     calls.masks_prompts = True
-    for calls.sparsity in (0, *levels):
+    for level in (0, *levels):
+        calls.sparsity = level
         show(f"Measuring sparsity {calls.sparsity}")
         loss, best = 0.0, list[int]()
         for chunk in chunks:
@@ -144,7 +145,7 @@ def measure_quality(
 
 
 def _logits(model: Any, chunk: torch.Tensor) -> torch.Tensor:
-    """After each token but the last. An encoder-decoder is given the chunk to copy."""
+    """Returns the logits after each token but the last. An encoder-decoder copies the chunk."""
     ids = chunk[None].to(model.device)
     given = {"input_ids": ids[:, :-1]}
     if model.config.is_encoder_decoder:
@@ -179,7 +180,7 @@ def _fit_each(
 
 
 def _reader(block: FeedForward, module: Any) -> Callable[[slice], Slice]:
-    """A matrix that is stored the other way round is read a band at a time."""
+    """Returns a reader of a block's neurons. It reads a band of them at a time."""
     matrices = [each.lazy_copy(torch.float32, CPU) for each in block.matrices(module)]
     biases = [
         each if each is None else each.to(CPU, torch.float32) for each in block.biases(module)

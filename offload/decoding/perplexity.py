@@ -17,11 +17,14 @@ from offload.chat.start_tokens import opening_tokens
 from offload.decoding.timing import without_gradients
 
 _SCORED_AT_ONCE = 8  # rows of logits, whose float32 copy is outside the model's own claim
-_WINDOW, _OVERLAP = 2**16, 2**10  # characters
+# Text is tokenized in windows, since a tokenizer takes 200 bytes for each character of its input.
+WINDOW_CHARACTERS, OVERLAP_CHARACTERS = 2**16, 2**10
 
 
 @dataclass(frozen=True)
 class Perplexity:
+    """A perplexity over the chunks that have been scored so far."""
+
     perplexity: float
     standard_error: float
     scored_tokens: int
@@ -30,10 +33,10 @@ class Perplexity:
 
 
 def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> torch.Tensor:
-    """Whole ones only. If the tokenizer starts a text with a token, each starts with it."""
+    """Returns whole chunks of `size` tokens. Each starts with the start token, if there is one."""
     start = opening_tokens(tokenizer)
     stream = itertools.chain(start, token_ids(tokenizer, text))
-    ids = numpy.fromiter(itertools.islice(stream, most and most * size), numpy.int32)
+    ids = numpy.fromiter(itertools.islice(stream, most * size if most else None), numpy.int32)
     if len(ids) < size:
         raise UsageError(
             f"The text has {len(ids)} tokens, and a chunk takes {size}. Use a longer one, or lower "
@@ -45,16 +48,17 @@ def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> t
 
 
 def token_ids(tokenizer: Any, text: str) -> Iterator[int]:
-    """In windows that overlap: a tokenizer takes 200 bytes for each character of its input."""
+    """Yields the text's tokens, from windows that overlap."""
     encode = partial(tokenizer, verbose=False, split_special_tokens=True, add_special_tokens=False)
     if not tokenizer.is_fast:
         yield from encode(text)["input_ids"]
         return
-    for start in range(0, len(text), _WINDOW):
-        lead = min(start, _OVERLAP)
-        found = encode(text[start - lead : start + _WINDOW + _OVERLAP], return_offsets_mapping=True)
+    for start in range(0, len(text), WINDOW_CHARACTERS):
+        end = start + WINDOW_CHARACTERS + OVERLAP_CHARACTERS
+        lead = min(start, OVERLAP_CHARACTERS)
+        found = encode(text[start - lead : end], return_offsets_mapping=True)
         for token, (offset, _) in zip(found["input_ids"], found["offset_mapping"], strict=True):
-            if lead <= offset < lead + _WINDOW:
+            if lead <= offset < lead + WINDOW_CHARACTERS:
                 yield token
 
 
@@ -86,7 +90,7 @@ def measure_perplexity(
 
 
 def _losses(model: Any, ids: torch.Tensor, count: int) -> list[float]:
-    """Of the last tokens."""
+    """Returns the loss of each of the last `count` tokens."""
     can_keep = "logits_to_keep" in inspect.signature(type(model).forward).parameters
     with without_gradients(model):
         logits = model(ids[None, :-1], **{"logits_to_keep": count} if can_keep else {}).logits

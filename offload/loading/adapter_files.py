@@ -64,8 +64,8 @@ class AdapterFiles:
         return self.folder.path
 
     def tokenizer(self, base: Source) -> Any:
-        """The adapter's vocabulary, chat template and end token, each if it has one, and else the
-        base's."""
+        """Returns a tokenizer with the adapter's vocabulary, chat template and end token. Each that
+        it lacks is the base's."""
         if not self.changes_tokenizer:
             return base.tokenizer()
         if self.has_vocabulary:
@@ -85,7 +85,8 @@ class AdapterFiles:
         return tokenizer
 
     def tokens_added_from(self, first_id: int) -> list[str]:
-        """Those that the base's tokenizer lacks, which may itself be larger than its model."""
+        """Returns the tokens from this id on that the base's tokenizer lacks. That tokenizer may
+        itself be larger than its model."""
         if self._source is None or not self.has_vocabulary:
             return []
         added = {token for token, at in self.own_tokenizer.get_vocab().items() if at >= first_id}
@@ -95,8 +96,8 @@ class AdapterFiles:
         return sorted(added)
 
     def generation_config(self, of_base: Any, tokenizer: Callable[[], Any]) -> Any:
-        """The adapter's own, or else the base's. Unless its own names the end tokens, they are
-        the base's and that of the adapter's tokenizer."""
+        """Returns the adapter's generation config, or else the base's. Unless the adapter's names
+        the end tokens, they are the base's and that of the adapter's tokenizer."""
         end_tokens = [tokenizer().eos_token_id] if self.changes_tokenizer else []
         config = of_base = of_base or GenerationConfig()
         if self.folder.fetch("generation_config.json"):
@@ -131,7 +132,7 @@ class AdapterFiles:
 
 
 def with_end_tokens(generation_config: Any, token_ids: Iterable[int | None]) -> Any:
-    """A copy that stops at these tokens too."""
+    """Returns a copy of the generation config that stops at these tokens too."""
     config = copy.deepcopy(generation_config)
     own = config.eos_token_id
     known = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]

@@ -35,7 +35,7 @@ _DTYPES = {
 
 
 def override(given: Any, overrides: dict[str, Any]) -> Any:
-    """A copy. `overrides` are the keywords that nothing else knew; each must be a setting of it."""
+    """Returns a copy of the config with these settings, each of which it must already have."""
     config = copy.deepcopy(given)
     if not isinstance(config, PreTrainedConfig):
         raise UsageError(
@@ -51,7 +51,7 @@ def override(given: Any, overrides: dict[str, Any]) -> Any:
 
 
 def take_quantization(config: Any) -> Any:
-    """Removes and gives its quantization_config, on which transformers would swap the modules."""
+    """Removes and returns its quantization_config, on which transformers would swap modules."""
     found = [
         vars(e).pop("quantization_config", None)
         for e in (config, config.get_text_config(decoder=True))
@@ -88,7 +88,7 @@ def parse_config(folder: Folder, trusts_code: bool) -> Any:
 
 
 def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) -> tuple[Any, Any]:
-    """The model class, and the config that it takes. `asked` is a model or Auto class."""
+    """Returns the model class and the config that it takes. `asked` is a model or Auto class."""
     if isinstance(asked, type) and issubclass(asked, PreTrainedModel):
         return asked, _config_for(asked, config) or config
     if asked is not None and not is_auto_class(asked):
@@ -157,7 +157,7 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def stored_dtype(checkpoint: Checkpoint, config: Any) -> torch.dtype:
-    """The floating-point dtype that most of the bytes have.
+    """Returns the floating-point dtype that most of the bytes have.
 
     A model of which only some weights were trained has those in float32, and its config says so.
     It counts as float32, because computing in 16 bits would round the training away.
@@ -176,7 +176,7 @@ def stored_dtype(checkpoint: Checkpoint, config: Any) -> torch.dtype:
 
 
 def fastest_dtype(stored: torch.dtype, has_bf16: bool, has_float16: bool = False) -> torch.dtype:
-    """For activations, and no coarser than the checkpoint."""
+    """Returns the fastest dtype for activations that is no coarser than the checkpoint's."""
     if (stored is torch.bfloat16 and has_bf16) or (stored is torch.float16 and has_float16):
         return stored
     return torch.promote_types(stored, torch.float32)

@@ -30,13 +30,15 @@ _NOT_REMEMBERED = ("use_cache", "return_dict", "output_*", "*drop*", "*label*", 
 
 @dataclass(frozen=True)
 class BaseRecord:
+    """Identifies a base model and how it was loaded. An adapter's folder stores it."""
+
     digest: str  # of the weights' values, or the fingerprint that a run's settings hold
     model: str | None = None
     revision: str | None = None
     is_packed: bool = False  # the checkpoint itself is quantized
-    quantization: Quantization | None = None  # which was applied on load
+    quantization: Quantization | None = None  # the one that was applied on load
     config: str | None = None  # the model that config= named
-    settings: dict[str, Any] = field(default_factory=dict)  # that replaced those of the config
+    settings: dict[str, Any] = field(default_factory=dict)  # the overrides of the model's config
     origin: Path | None = None  # the file that this was read from
     is_private: bool = False  # other users cannot read the loaded weights; this is not stored
 
@@ -62,7 +64,7 @@ class BaseRecord:
 
     @classmethod
     def read(cls, folder: Folder) -> "BaseRecord | None":
-        """None for an adapter that was trained elsewhere."""
+        """Returns the record in an adapter's folder, or None if it was trained elsewhere."""
         if (path := folder.fetch(FILENAME) or folder.fetch(_RUN_RECORD)) is None:
             return None
         try:
@@ -73,12 +75,13 @@ class BaseRecord:
                 raise CheckpointError(
                     f"{path} has version {stored['version']} of the format. Upgrade offload."
                 )
+            applied = stored["quantization"]
             return cls(
                 digest=stored["digest"],
                 model=stored["model"],
                 revision=stored["revision"],
                 is_packed=stored["is_packed"],
-                quantization=stored["quantization"] and _quantization_from(stored["quantization"]),
+                quantization=_quantization_from(applied) if applied else None,
                 config=stored["config"],
                 settings=_remembered(stored["settings"]),
                 origin=path,
@@ -105,7 +108,7 @@ class BaseRecord:
             "revision": self.revision,
             "digest": self.digest,
             "is_packed": self.is_packed,
-            "quantization": self.quantization and _quantization_to_json(self.quantization),
+            "quantization": _quantization_to_json(self.quantization) if self.quantization else None,
             "config": self.config,
             "settings": self.settings,
         }
@@ -138,7 +141,7 @@ class BaseRecord:
         )
 
     def quantization_for(self, options: ParsedOptions, is_packed: bool) -> Quantization | None:
-        """The one to load the model with."""
+        """Returns the quantization to load the base with, or refuses options that clash."""
         wanted, asked = self.quantization, options.quantization
         # A run's settings say qlora also where it took a quantized checkpoint as it was.
         if wanted is None or (is_packed and self.model is None):
@@ -166,7 +169,7 @@ def _changes_values(quantization: Quantization | None) -> bool:
 
 
 def _remembered(settings: dict[str, Any]) -> dict[str, Any]:
-    """As JSON gives them back. A value that JSON cannot hold, such as a sub-config, is left out."""
+    """Returns the settings as JSON gives them back, less any that it cannot hold."""
     kept = {}
     for name, value in settings.items():
         if not any(fnmatchcase(name, pattern) for pattern in _NOT_REMEMBERED):

@@ -25,7 +25,9 @@ class FoldedExperts(TorchFunctionMode):
     def __init__(self, tensors: dict[str, StoredTensor]) -> None:
         super().__init__()
         self.tensors = dict(tensors)
-        self._stacks: dict[Extent, list[StoredTensor]] = {}  # by their first
+        self._stacks: dict[
+            Extent, list[StoredTensor]
+        ] = {}  # all experts, by the first one's extent
         groups = defaultdict[tuple[str, str], dict[int, str]](dict)
         for key in tensors:
             if found := _NUMBERED.fullmatch(key):

@@ -1,4 +1,4 @@
-"""Describes a surveyed model to the planner."""
+"""Turns a model's weight inventory and footprint into the needs that the planner goes by."""
 
 from collections import Counter
 from dataclasses import replace
@@ -35,6 +35,7 @@ _UNIT_BYTES = 600
 def describe(
     name: str, model: Any, inventory: WeightInventory, footprint: Footprint, ctx_size: int | None
 ) -> Needs:
+    """Returns the model's needs for a context of `ctx_size` tokens, or for a short one."""
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     dtype = getattr(model, "dtype", None) or next(dtypes, torch.float32)
     itemsize, units = dtype.itemsize, inventory.units
@@ -56,6 +57,8 @@ def describe(
         made = (unit.size for unit in weight.units if isinstance(unit.extent.file, Assembly))
         assembled = max([assembled, *made])
     quant_types = tuple(each for each, _ in sizes.most_common() if isinstance(each, QuantType))
+    has_convolutions = any(hasattr(each, "kernel_size") for each in model.modules())
+    ring_bytes = ring_for(footprint.kv_block_bytes(1, itemsize))
     return Needs(
         name=name,
         architecture=type(model).__name__,
@@ -81,7 +84,7 @@ def describe(
         + _RUNTIME_BYTES
         + COPIES * assembled
         + inventory.neuron_bytes
-        + _CONVOLUTION_BYTES * any(hasattr(each, "kernel_size") for each in model.modules())
+        + (_CONVOLUTION_BYTES if has_convolutions else 0)
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
         + _UNIT_BYTES * (sum(map(len, units)) + expert_units),
@@ -93,13 +96,13 @@ def describe(
         experts=describe_experts(inventory.layers, footprint, itemsize),
         quant_types=quant_types,
         unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
-        kv_block_ring_bytes=ring_for(footprint.kv_block_bytes(1, itemsize))
-        * footprint.starts_in_kv_blocks,
+        kv_block_ring_bytes=ring_bytes if footprint.starts_in_kv_blocks else 0,
         fuses=footprint.fuses and chunkable_length(model) > 0,
     )
 
 
 def _working(model: Any, footprint: Footprint, context: int, itemsize: int) -> Working:
+    """Returns the bytes of activations and KV cache, on the device that the footprint is for."""
     is_seq2seq = generates(model) and model.config.is_encoder_decoder
     source = footprint.encoder_length or context
     cross = source if is_seq2seq else 0

@@ -12,9 +12,11 @@ _BITSANDBYTES = ("NF4", "FP4", "INT8")
 
 @dataclass(frozen=True)
 class Quantization:
+    """The quant types to convert a model's matrices to, and the modules to leave alone."""
+
     quant_type: QuantType
     for_rare_experts: QuantType | None = None
-    skipped: tuple[str, ...] = ()  # modules
+    skipped: tuple[str, ...] = ()  # the names of modules that stay as stored
     # Which experts are rare, by the path of their module. Left out, an expert profile decides.
     rare_experts: dict[str, list[bool]] | None = field(default=None, compare=False)
 
@@ -24,19 +26,19 @@ class Quantization:
             each.name.lower() for each in (self.quant_type, self.for_rare_experts) if each
         )
 
-    def for_matrix(self, length: int, is_rare: bool = False) -> QuantType | None:
+    def for_matrix(self, columns: int, is_rare: bool = False) -> QuantType | None:
         """A row that does not divide into the blocks takes shorter ones, or stays as it is."""
         wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.quant_type
         options = [wanted, QUANT_TYPES["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
         return next(
-            (each for each in options if length % each.block == 0 or each.name == "INT8"), None
+            (each for each in options if columns % each.block == 0 or each.name == "INT8"), None
         )
 
-    def for_vocabulary(self, length: int) -> QuantType | None:
-        """The head and the embeddings lose most. bitsandbytes leaves them alone."""
+    def for_vocabulary(self, columns: int) -> QuantType | None:
+        """The head and the embeddings lose most, so they get 8 bits, or stay as stored."""
         if self.quant_type.keeps_bf16:
-            return self.for_matrix(length)
-        is_left = self.quant_type.name in _BITSANDBYTES or length % QUANT_TYPES["Q8_0"].block
+            return self.for_matrix(columns)
+        is_left = self.quant_type.name in _BITSANDBYTES or columns % QUANT_TYPES["Q8_0"].block
         return None if is_left else QUANT_TYPES["Q8_0"]
 
 

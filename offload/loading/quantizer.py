@@ -38,7 +38,7 @@ class _Target(NamedTuple):
     parameter: OffloadedTensor
     by_output: Any  # the same, with a row for each output
     is_vocabulary: bool
-    experts: str | None  # the path of their module
+    experts: str | None  # for a stack of experts, the path of its module
 
 
 def quantize(
@@ -87,6 +87,7 @@ def _rare_in(
 
 
 def _targets(quantization: Quantization, model: Any) -> dict[str, _Target]:
+    """Returns the matrices and stacks of experts that would shrink, by their names."""
     found, head, targets = find_expert_modules(model)[0], output_head(model), {}
     experts = {each.module: each for each in found if each.stacks}
     seen = {id(parameter) for each in found for parameter in each.small_parameters}

@@ -1,4 +1,4 @@
-"""Matrices that are stored in parts, or in another order. Products reorder activations instead."""
+"""Matrices that are stored in parts, or in another order. Matmuls reorder activations instead."""
 
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +23,8 @@ def tensor_of(context: TensorContext, stored: StoredTensor) -> OffloadedTensor:
 def rearranged(
     parts: list[OffloadedTensor], rows: Order | None = None, columns: Order | None = None
 ) -> OffloadedTensor:
-    """`rows` says which of the parts' rows each row is, and `columns` which each stored one is."""
+    """Returns the parts joined into one matrix. `rows` gives the stored index of each of its rows,
+    and `columns` the index in the matrix of each stored column."""
     shape = (sum(len(part) for part in parts), *parts[0].shape[1:])
 
     @cache
@@ -39,20 +40,18 @@ def rearranged(
 
     def multiply(x: torch.Tensor, *operands: OffloadedTensor) -> torch.Tensor:
         x = x.index_select(-1, order_on(columns, x.device)) if columns else x
-        products = [_matmul(x, each) for each in operands]
-        out = torch.cat(products, -1) if len(products) > 1 else products[0]
+        outputs = [_matmul(x, each) for each in operands]
+        out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return out.index_select(-1, order_on(rows, x.device)) if rows else out
 
     return _made_by(compute, parts, shape, Shortcut(multiply, shape) if len(shape) == 2 else None)
 
 
 def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> OffloadedTensor:
-    """DeepSeek's kv_b_proj, from [heads, rank, key size] and [heads, value size, rank]."""
+    """Returns DeepSeek's kv_b_proj, from [heads, rank, key size] and [heads, value size, rank]."""
     (heads, rank, key_size), value_size = keys.shape, values.shape[1]
-    shape, rows = (
-        (heads * (key_size + value_size), rank),
-        cast(OffloadedTensor, values.view(-1, rank)),
-    )
+    shape = (heads * (key_size + value_size), rank)
+    rows = cast(OffloadedTensor, values.view(-1, rank))
 
     def compute(device: torch.device) -> torch.Tensor:
         by_head = rows.read(device).float().view(heads, value_size, rank)
@@ -71,7 +70,7 @@ def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> Offload
 
 
 def stacked(parts: list[OffloadedTensor]) -> OffloadedTensor:
-    """Of experts whose encodings differ."""
+    """Returns one stack of experts whose encodings differ."""
 
     def compute(device: torch.device) -> torch.Tensor:
         return torch.stack([part.read(device).float() for part in parts])

@@ -1,6 +1,6 @@
-"""Builds a transformers model whose parameters are all handles, without reading a weight.
+"""Builds a transformers model whose parameters are offloaded tensors, without reading a weight.
 
-transformers resolves the names itself: it runs its usual conversions, on handles that record them.
+transformers resolves the names itself: it runs its usual conversions, on tensors that record them.
 """
 
 import logging
@@ -21,7 +21,8 @@ from offload.tensor.storage import Recipe
 
 # Published checkpoints omit these, and only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed",)
-_MOST_COMPUTED_BYTES = 64 * MB
+# A model may compute missing tensors of up to this many bytes in all, such as sinusoidal tables.
+MOST_COMPUTED_BYTES = 64 * MB
 
 
 class Skeleton(NamedTuple):
@@ -106,8 +107,8 @@ def _some(keys: Iterable[str]) -> str:
 
 
 class _BoundInitialisation(TorchFunctionMode):
-    """transformers fills missing weights with random ones before it reports them. Past a size that
-    covers the few that it computes (sinusoidal tables), they stay on the meta device instead."""
+    """transformers fills missing weights with random ones before it reports them. Past
+    MOST_COMPUTED_BYTES they stay on the meta device instead."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,6 +117,6 @@ class _BoundInitialisation(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty_like and args and type(args[0]) is torch.nn.Parameter:
             self._allocated += args[0].nbytes
-            if args[0].is_meta and self._allocated > _MOST_COMPUTED_BYTES:
+            if args[0].is_meta and self._allocated > MOST_COMPUTED_BYTES:
                 return func(args[0])
         return func(*args, **(kwargs or {}))

@@ -38,13 +38,12 @@ from offload.storage.gguf_files import choose_gguf, read_gguf
 from offload.storage.scaled.methods import method_of, with_scales
 from offload.tensor.context import TensorContext
 
-TensorFactory = Callable[
-    [TensorContext], dict[str, torch.Tensor]
-]  # by the names that transformers takes
+# It makes the model's tensors, by the names that transformers takes.
+TensorFactory = Callable[[TensorContext], dict[str, torch.Tensor]]
 
 
 class Source(ABC):
-    """Its headers are read and checked."""
+    """A checkpoint whose headers are read and checked, with its config and model class."""
 
     config: Any
     model_class: Any
@@ -61,7 +60,7 @@ class Source(ABC):
 
     @abstractmethod
     def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
-        """A model of handles. The keywords are for `from_pretrained`."""
+        """Builds a model of offloaded tensors. The keywords are for `from_pretrained`."""
 
     @abstractmethod
     def tokenizer(self) -> Any: ...
@@ -84,7 +83,7 @@ class Source(ABC):
 
     @cached_property
     def _base(self) -> Folder | None:
-        """The model whose config the user has named."""
+        """The folder of the model whose config the user has named, if any."""
         if not isinstance(named := self._options.config, str | os.PathLike):
             return None
         return locate(named, hub_options(self._options, is_for_another=True)).folder
@@ -113,7 +112,7 @@ class Source(ABC):
 
 
 def _processor_template(folder: Folder) -> str | dict[str, str] | None:
-    """The chat template in the JSON files of a processor, in the order that a processor prefers.
+    """Returns the chat template in a processor's JSON files, in the order that it prefers them.
     The tokenizer has already looked at chat_template.jinja and additional_chat_templates/."""
     for filename in ("processor_config.json", "chat_template.json"):
         if (path := folder.fetch(filename)) is None:
@@ -155,12 +154,14 @@ def _open_in(
 ) -> Source:
     if not (gguf or filename) and (tag or not folder.find(_filenames(options))):
         gguf = choose_gguf(folder, tag)
-    return (
-        GgufSource(folder, gguf, options) if gguf else TransformersSource(folder, filename, options)
-    )
+    if gguf:
+        return GgufSource(folder, gguf, options)
+    return TransformersSource(folder, filename, options)
 
 
 class TransformersSource(Source):
+    """A folder of safetensors or pickled weights, with a config.json."""
+
     _folded: FoldedExperts | None
 
     def __init__(self, folder: Folder, filename: str | None, options: Options) -> None:
@@ -196,14 +197,12 @@ class TransformersSource(Source):
     def _offloaded_tensors(
         self, tensors: dict[str, StoredTensor], context: TensorContext
     ) -> dict[str, torch.Tensor]:
-        make_tensors: dict[str, torch.Tensor] = {}
+        made: dict[str, torch.Tensor] = {}
         for key, tensor in tensors.items():
-            is_packed = isinstance(tensor.extent.file, Assembly)
+            is_turned = isinstance(tensor.extent.file, Assembly) and key.endswith(self._by_input)
             offloaded = tensor_of(context, tensor)
-            make_tensors[key] = (
-                offloaded.t() if is_packed and key.endswith(self._by_input) else offloaded
-            )
-        return make_tensors
+            made[key] = offloaded.t() if is_turned else offloaded
+        return made
 
     def tokenizer(self) -> Any:
         return self.tokenizer_in(self.folder)
@@ -228,6 +227,8 @@ class TransformersSource(Source):
 
 
 class GgufSource(Source):
+    """A GGUF file, whose metadata gives the config and the tokenizer."""
+
     _wanted: dict[str, Wanted] | None
 
     def __init__(self, folder: Folder, filename: str, options: Options) -> None:

@@ -21,12 +21,12 @@ _CHANGES = {"data": "other data, or with another chat template", "model": "anoth
 
 
 class Output:
-    """Nothing is written before `begin`."""
+    """Checks and locks a run's folder, and keeps its record. Nothing is written before `begin`."""
 
     def __init__(self, folder: Path, resumes: bool) -> None:
         self.folder, self.checkpoints = folder, folder / "checkpoints"
         self._lock: int | None = None
-        self.record: dict[str, Any] = {}  # of an earlier run that left something to continue
+        self.record: dict[str, Any] = {}  # an earlier run's, if it left something to continue
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file. --output takes a folder.")
         if not (folder / _RECORD).exists():
@@ -54,7 +54,7 @@ class Output:
         return self.record.get("finished_steps", 0)
 
     def latest_checkpoint(self) -> Path | None:
-        """None if there is none, or if the saved result is of a later step than any."""
+        """Returns the checkpoint to resume from, unless the saved result is of a later step."""
         found = list_checkpoints(self.checkpoints)
         return found[-1] if found and step_of(found[-1]) >= self.finished_steps else None
 
@@ -82,8 +82,8 @@ class Output:
             )
 
     def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int, sharers: int) -> None:
-        """One more checkpoint than is kept exists while it is being written. So many ranks are
-        `sharers` of the scratch drives."""
+        """Refuses a run that would fill a drive. While a checkpoint is written, there is one more
+        than `keep`. `sharers` is the number of ranks that use the same scratch drives."""
         scratch.require_drives(plan.scratch_bytes, "--scratch")
         checkpoints = max(1, min(plan.saves, keep + 1 - len(list_checkpoints(self.checkpoints))))
         uses = [
@@ -102,9 +102,8 @@ class Output:
         if is_new and (self.folder / _RECORD).exists():
             raise UsageError(f"Another run has begun in {self.folder}. Choose another --output.")
         (self.folder / _RECORD).touch()
-        self.record = {"version": _VERSION, "settings": settings, "arithmetic": arithmetic} | {
-            "finished_steps": self.finished_steps
-        }
+        record = {"version": _VERSION, "settings": settings, "arithmetic": arithmetic}
+        self.record = record | {"finished_steps": self.finished_steps}
         self._write_record()
 
     def finish(self, steps: int) -> None:
@@ -190,7 +189,7 @@ class Unwritten(Output):
         )
 
     def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
-        """After the first rank has."""
+        """Checks that this rank sees the record that the first rank has written by now."""
         if not (self.folder / _RECORD).exists():
             raise UsageError(
                 f"This machine does not see the first rank's {self.folder}. Choose an --output on "

@@ -35,7 +35,7 @@ _Row = tuple[str, int, str]  # the tier, the bytes and their use
 
 @dataclass(frozen=True)
 class Traffic:
-    """Of a step, in bytes. The update happens during the first forward pass."""
+    """The bytes that a step reads and writes. The update is part of the first forward pass."""
 
     read: int
     written: int
@@ -45,6 +45,8 @@ class Traffic:
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """Where a run keeps its tensors, what it writes, and how fast it is. It prints as a table."""
+
     model: str
     method: str
     dtype: str
@@ -61,18 +63,18 @@ class TrainingPlan:
     scratch_bytes: int
     checkpoint_bytes: int
     output_bytes: int
-    cached_bytes: int  # of a quantized copy that has yet to be made
+    cached_bytes: int  # the size of a quantized copy that has yet to be made
     traffic: Traffic
     compute_seconds: float
     read_rate: float | None
     write_rate: float | None
     optimizer: str
-    state_bytes: int  # of moments, on this rank
+    state_bytes: int  # the optimizer's moments on this rank
     ranks: int
-    kept: list[str]  # for backward, besides each block's input
+    kept: list[str]  # what is saved for backward, besides each block's input
     tile: int | None
     steps: int | None = None
-    saves: int = 1  # of checkpoints, with the one at the end
+    saves: int = 1  # the number of checkpoints, with the one at the end
 
     @property
     def step_seconds(self) -> float:
@@ -96,36 +98,46 @@ class TrainingPlan:
 
     def __str__(self) -> str:
         tokens = self.batch_size * self.seq_len * self.accumulate
-        times = f" x {self.accumulate}" * (self.accumulate > 1)
+        times = f" x {self.accumulate}" if self.accumulate > 1 else ""
         steps = self.steps or 1000
         written = steps * self.traffic.written + self.saves * self.checkpoint_bytes
         written += self.output_bytes
         lines = [
             f"{self.model}: {self.method} fine-tuning of {self.trained_parameters:,} parameters "
-            f"with {self.optimizer}, {self.dtype} activations",
-            self.ranks > 1 and f"On each of {self.ranks} ranks, not counting their exchanges:",
-            self.machine and f"Simulated for {self.machine}",
-            self.gpu and f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu}",
-            f"Budget {format_size(self.budget_bytes)} "
-            f"(the least that works is {format_size(self.least_budget_bytes)})",
-            *(f"  {tier:<7} {format_size(n):>8}  {use}" for tier, n, use in self.tiers if n),
-            self.kept and f"Kept for backward: {' and '.join(self.kept)}",
-            self.tile and f"Feed-forward blocks and the loss take {self.tile:,} tokens at a time",
+            f"with {self.optimizer}, {self.dtype} activations"
+        ]
+        if self.ranks > 1:
+            lines.append(f"On each of {self.ranks} ranks, not counting their exchanges:")
+        if self.machine:
+            lines.append(f"Simulated for {self.machine}")
+        if self.gpu:
+            lines.append(f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu}")
+        least = format_size(self.least_budget_bytes)
+        lines.append(f"Budget {format_size(self.budget_bytes)} (the least that works is {least})")
+        lines += [f"  {tier:<7} {format_size(n):>8}  {use}" for tier, n, use in self.tiers if n]
+        if self.kept:
+            lines.append(f"Kept for backward: {' and '.join(self.kept)}")
+        if self.tile:
+            lines.append(f"Feed-forward blocks and the loss take {self.tile:,} tokens at a time")
+        lines.append(
             f"Scratch space: {format_size(self.scratch_bytes)}. A checkpoint: "
-            f"{format_size(self.checkpoint_bytes)}. The result: {format_size(self.output_bytes)}",
-            self.cached_bytes
-            and f"A quantized copy in the cache: {format_size(self.cached_bytes)}",
+            f"{format_size(self.checkpoint_bytes)}. The result: {format_size(self.output_bytes)}"
+        )
+        if self.cached_bytes:
+            lines.append(f"A quantized copy in the cache: {format_size(self.cached_bytes)}")
+        lines += [
             f"Written to the SSD in {steps:,} steps: {format_size(written)}",
             f"Predicted: {self.step_seconds:.3g} s for a step of {self.batch_size} x {self.seq_len}"
             f"{times} tokens ({tokens / self.step_seconds:,.0f} tokens/s), "
             f"bound by {self.bottleneck}",
-            self.bottleneck == "drive" and self.advice,
         ]
-        return "\n".join(line for line in lines if line)
+        if self.bottleneck == "drive":
+            lines.append(self.advice)
+        return "\n".join(lines)
 
     def _drive_seconds(self, read: int, written: int) -> float:
         rates = (read, self.read_rate), (written, self.write_rate)
-        return sum(length / rate for length, rate in rates if rate)
+        return sum(nbytes / rate for nbytes, rate in rates if rate)
 
 
 class _Places(NamedTuple):
@@ -138,7 +150,8 @@ class _Places(NamedTuple):
 
     @classmethod
     def of(cls, wanted: list[int], frozen: int, vram: int, ram: int, cxl: int) -> "_Places":
-        in_vram = divide(vram, wholes := [*wanted, frozen])
+        wholes = [*wanted, frozen]
+        in_vram = divide(vram, wholes)
         rest = [whole - part for whole, part in zip(wholes, in_vram, strict=True)]
         kept, on_cxl = map(list, divide_host(ram, cxl, rest[:-1]))
         kept.append(min(rest[-1], ram - sum(kept)))
@@ -151,7 +164,7 @@ class _Places(NamedTuple):
         return [sum(each) for each in zip(self.ram, self.cxl, self.drive, strict=True)]
 
     def sent_bytes(self, fetches: float) -> float:
-        """Over the link, in a pass."""
+        """Returns the bytes that cross the GPU's link in a pass."""
         outside = self.outside_vram
         return fetches * (outside[Role.WEIGHTS] + outside[-1]) + 2 * outside[Role.ACTIVATIONS]
 
@@ -226,17 +239,18 @@ def plan_training(
         if (vram_room := use.budget.limit - least) < 0:
             raise use.budget.refusal(least, purpose, hint)
     buffers = max(map(needs.ring_bytes, passes)) + in_ram.demand.least + in_ram.experts.least
-    least = in_ram.overhead + buffers + working * (not is_on_gpu)
+    least = in_ram.overhead + buffers + (0 if is_on_gpu else working)
     if (room := budget.usable - least) < 0:
         raise budget.refusal(least, purpose, hint)
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
-    frozen = spec.needs.tiered_bytes * (not needs.paged_bytes)
+    frozen = 0 if needs.paged_bytes else spec.needs.tiered_bytes
     spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.cxl_limit)
     costs = Costs(model.dtype, None if machine else scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
-    lingering = needs.lingering_bytes(room - slack) * (spare.host < 0)
-    wanted, room, buffers = needs.pages(batch, saving), room - lingering, buffers + lingering
+    lingering = needs.lingering_bytes(room - slack) if spare.host < 0 else 0
+    wanted = needs.pages(batch, saving)
+    room, buffers = room - lingering, buffers + lingering
     uses = _fetches(needs, batch, saving, bool(lingering))
     places = _Places.of(wanted, frozen, vram_room, room - slack, budget.cxl_limit)
     *spilled, streamed = places.drive
@@ -282,7 +296,7 @@ def plan_training(
 
 
 def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) -> float:
-    """Of each weight, in a pass."""
+    """Returns how many times a pass fetches each weight."""
     tiles = -(-batch.tokens // batch.tile_tokens)
     uses = 3 - saving.products if batch.has_backward else 2 - lingers
     return uses * (1 + (tiles - 1) * needs.tiled_width / max(1, needs.width))
@@ -290,10 +304,10 @@ def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) 
 
 def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Saving) -> float:
     model = needs.footprint
-    products = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
+    matmuls = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
     attention = 2 * model.layers * model.heads * model.head_size * batch.length
     attention *= 4 - saving.attention if batch.has_backward else 2
-    return _OUTSIDE_MATMULS * batch.tokens * (2 * products * multiplied + attention)
+    return _OUTSIDE_MATMULS * batch.tokens * (2 * matmuls * multiplied + attention)
 
 
 def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Traffic:
@@ -309,7 +323,7 @@ def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Tra
 def _update_seconds(
     rates: Rates, is_on_gpu: bool, wanted: list[int], outside_vram: list[int], on_cxl: list[int]
 ) -> float:
-    """Of the state outside VRAM."""
+    """Returns the seconds that a step takes to update the state outside VRAM."""
     roles = [(Role.WEIGHTS, True), (Role.GRADIENTS, False), (Role.MOMENTS, True)]
     slowdown = 1 + (_CXL_SLOWDOWN - 1) * on_cxl[Role.MOMENTS] / max(1, outside_vram[Role.MOMENTS])
     if not (rates.gpu and is_on_gpu):
@@ -325,7 +339,7 @@ def _update_seconds(
 
 
 def _multiplied_parameters(model: Any, top_k: int) -> int:
-    """For each token."""
+    """Returns how many parameters each token is multiplied by."""
     head: Any = output_head(model)
     return sum(
         each.numel() // len(each) * top_k if each.ndim == 3 else each.numel()

@@ -155,7 +155,7 @@ def is_saved_in(folder: Path, dtype: torch.dtype) -> bool:
 
 
 def _masters(model: Any) -> dict[str, torch.Tensor]:
-    """The trained parameters. A paged one is given in float32, as its pages hold it."""
+    """Returns the trained parameters. A paged one is in float32, as its pages hold it."""
     masters: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and isinstance(parameter, OffloadedTensor):

@@ -44,8 +44,8 @@ def test_it_is_the_loss_of_each_chunks_second_half(llama, reference, text):
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3"])
 def test_windows_of_text_give_the_ids_of_the_whole(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(perplexity, "_WINDOW", 37)
-    monkeypatch.setattr(perplexity, "_OVERLAP", 20)
+    monkeypatch.setattr(perplexity, "WINDOW_CHARACTERS", 37)
+    monkeypatch.setattr(perplexity, "OVERLAP_CHARACTERS", 20)
     tokenizer, text = offload.load_tokenizer(sample(tmp_path, name)), TEXT + "中文 the License " * 9
     ids = tokenizer(text, split_special_tokens=True).input_ids
     assert perplexity.cut_into_chunks(tokenizer, text, len(ids), None).tolist() == [ids]

@@ -133,7 +133,7 @@ def test_a_bad_checkpoint_gets_one_clear_error(folder, capfd, cause, function):
 
 
 def test_large_missing_weights_are_not_made_up_first(folder, monkeypatch):
-    monkeypatch.setattr(skeleton, "_MOST_COMPUTED_BYTES", 0)
+    monkeypatch.setattr(skeleton, "MOST_COMPUTED_BYTES", 0)
     edit_tensors(folder, {NAME: None})
     with pytest.raises(offload.CheckpointError, match=f"lacks {NAME}"):
         offload.load(folder)

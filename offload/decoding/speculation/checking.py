@@ -21,7 +21,7 @@ class TreeRefusedError(Exception):
 
 
 class CheckedTree:
-    """Its keys and values wait in the cache's pages, past the end."""
+    """A tree with the target's logits. Its keys and values wait past the end of the cache."""
 
     def __init__(self, nodes: Sequence[Node], output: Any, cache: Any) -> None:
         self._places = {node: place for place, node in enumerate(nodes)}
@@ -31,7 +31,7 @@ class CheckedTree:
         return node in self._places
 
     def step_to(self, node: Node) -> Any:
-        """What the model would have returned for this token. It follows the latest one."""
+        """Accepts a child of the latest token, and returns the model's output for it."""
         place = self._places[node]
         caches.take_up(self._cache, place - node.depth)
         logits = self.output.logits[:, place : place + 1]
@@ -41,7 +41,7 @@ class CheckedTree:
 def check(
     nodes: Sequence[Node], run: Run, given: dict[str, Any], cache: Any, dtype: torch.dtype
 ) -> CheckedTree:
-    """`given` has the arguments of a step for the root. The cache is left as it was."""
+    """Runs the tree, `given` the arguments of a step for its root. The cache stays as it was."""
     past = cache.get_seq_length()
     with caches.tentative(cache):
         return CheckedTree(nodes, run(_arguments(nodes, given, past, dtype)), cache)
@@ -55,7 +55,7 @@ def check_with_proof(
     dtype: torch.dtype,
     is_exact: bool,
 ) -> CheckedTree:
-    """The root comes once more at the end, where it must get the same logits."""
+    """Like `check`, but repeats the root at the end, where it must get the same logits."""
     try:
         checked = check([*nodes, Node(nodes[0].token)], run, given, cache, dtype)
     except Exception as error:

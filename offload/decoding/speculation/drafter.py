@@ -1,4 +1,4 @@
-"""What the speculator asks of any source of guesses."""
+"""What the speculator asks of any source of draft tokens."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,8 +6,8 @@ from offload.decoding.speculation.tree import Node, Odds
 from offload.hybrid.planning.speculation import Sizer
 
 
-class Brief(NamedTuple):
-    """For one tree."""
+class TreeRequest(NamedTuple):
+    """What a drafter needs to know to grow one tree."""
 
     odds: Odds
     sizer: Sizer
@@ -16,15 +16,20 @@ class Brief(NamedTuple):
     temperature: float  # 0 if decoding is greedy
 
 
+Brief = TreeRequest
+
+
 class Drafter(Protocol):
+    """Follows a text token by token, and proposes how it goes on."""
+
     name: str
 
     def begin(self, prompt: list[int]) -> None: ...
 
     def append(self, token: int) -> None: ...
 
-    def grow(self, root: Node, brief: Brief) -> None:
-        """Adds guesses under the latest token."""
+    def grow(self, root: Node, request: TreeRequest) -> None:
+        """Adds draft tokens under the latest token."""
 
     def forget(self) -> None:
         """Frees what grows with the text. It may be called from a finalizer."""

@@ -1,4 +1,4 @@
-"""Which models and calls can take a tree of guesses, only a chain of them, or none."""
+"""Which models and calls can take a tree of draft tokens, only a chain of them, or none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from offload.kv_cache.caches import layers_of
 from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 
-_OWN_GUESSES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+_OWN_SPECULATION = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES}
 _KNOWN |= {"use_cache", "logits_to_keep", "return_dict"}
 _LEAST_TREE = 8  # nearer than this to the end of a window, a chain is longer
@@ -24,9 +24,11 @@ _LEAST_TREE = 8  # nearer than this to the end of a window, a chain is longer
 
 @dataclass(frozen=True)
 class Limits:
-    obstacle: str | None
-    length: float  # beyond which tokens must come one at a time
-    window: float  # the narrowest
+    """How many draft tokens a model can check in one pass, and in what shape."""
+
+    obstacle: str | None  # why the model can take no draft tokens at all
+    length: float  # the position beyond which tokens must come one at a time
+    window: float  # the narrowest sliding window, in tokens
     takes_masks: bool
 
     @classmethod
@@ -42,7 +44,7 @@ class Limits:
         )
 
     def room(self, past: int, given: dict[str, Any]) -> tuple[int, str | None]:
-        """The most tokens of a pass, with one to spare; and why they must be a chain."""
+        """Returns the most tokens of a pass, with one to spare, and why they must be a chain."""
         most = int(min(self.length - past - 1, SIZES[-1]))
         if not self.takes_masks or getattr(given.get("position_ids"), "ndim", 0) != 2:
             return most, "the model takes no mask or no positions for it"
@@ -52,13 +54,13 @@ class Limits:
 
 
 def call_obstacle(model: Any, inputs: Any, setting: Callable[[str], Any]) -> str | None:
-    """Of a `generate`."""
+    """Returns why this call of `generate` cannot use draft tokens, or None."""
     counts = [setting("num_beams"), setting("num_return_sequences")]
     if inputs is not None and (inputs.ndim != 2 or inputs.is_floating_point()):
         return "the prompt is not text"
     if (inputs is not None and len(inputs) > 1) or any((count or 1) > 1 for count in counts):
         return "there are several sequences"
-    if name := next((name for name in (*OUTPUTS, *_OWN_GUESSES) if setting(name)), None):
+    if name := next((name for name in (*OUTPUTS, *_OWN_SPECULATION) if setting(name)), None):
         return f"{name} is set"
     if setting("use_cache") is False:
         return "use_cache is off"

@@ -1,11 +1,11 @@
-"""Guesses that the text goes on as it did where its latest tokens came before."""
+"""Proposes that the text goes on as it did where its latest tokens came before."""
 
 from array import array
 
 import numpy
 
 from offload.config import NGRAM
-from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.tree import Node
 
 _LONGEST_MATCH = 32
@@ -15,6 +15,8 @@ _BRANCHES = 3
 
 
 class NgramDrafter:
+    """A drafter that needs no model, only the text."""
+
     name = NGRAM
 
     def __init__(self) -> None:
@@ -22,7 +24,7 @@ class NgramDrafter:
 
     def begin(self, prompt: list[int]) -> None:
         self._text = array("i", prompt)
-        self._source = len(prompt)  # where the last guesses came from
+        self._source = len(prompt)  # where the last draft tokens came from
 
     def append(self, token: int) -> None:
         self._text.append(token)
@@ -30,19 +32,19 @@ class NgramDrafter:
     def forget(self) -> None:
         self.begin([])
 
-    def grow(self, root: Node, brief: Brief) -> None:
+    def grow(self, root: Node, request: TreeRequest) -> None:
         text = self._text
         for rank, (start, matched) in enumerate(self._find_matches()):
             node, period = root, len(text) - start
-            while node.depth < brief.most_depth and node.chance >= _LEAST_CHANCE:
+            while node.depth < request.most_depth and node.chance >= _LEAST_CHANCE:
                 length = min(matched + node.depth, _LONGEST_MATCH)
                 rivals = 0 if node.depth else rank
                 claimed = length / (length + _EVEN_ODDS) / (1 + 3 * rivals)
                 token = text[start + node.depth % period]
-                node = brief.odds.add_guess(node, token, rivals > 0, claimed)
+                node = request.odds.add_child(node, token, rivals > 0, claimed)
 
     def _find_matches(self) -> list[tuple[int, int]]:
-        """Where each ends, and its length: the longest for each token that follows one."""
+        """Returns the end and length of the longest match for each token that follows a match."""
         text = numpy.frombuffer(self._text, numpy.intc)
         ends = longer = numpy.flatnonzero(text[:-1] == text[-1]) + 1
         lengths = numpy.zeros(len(text), numpy.int8)

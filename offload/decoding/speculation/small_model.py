@@ -1,4 +1,4 @@
-"""Guesses from a small model, which always continues the likeliest line that it has not tried."""
+"""Draft tokens from a small model, which always continues the likeliest line not yet tried."""
 
 import time
 from typing import Any
@@ -10,7 +10,7 @@ from offload.activations.context import context_limit, position_limit
 from offload.activations.footprint import Call
 from offload.base.errors import OffloadError
 from offload.base.notices import say_once
-from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.tree import Node, as_mask, key_range_of, ranked
 from offload.devices.registry import is_out_of_memory
 from offload.engine.prefix_cache import shared_length
@@ -19,13 +19,15 @@ from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes
 from offload.kv_cache import caches
 from offload.loading.drafting import DraftModel
 
-_GUESSES = 6  # after each node
+_CHILDREN = 6  # draft tokens after each node
 _PROMPT_CHUNK = 128
 _MOST_STEPS = 2  # fused ones catch up on so few tokens sooner than one pass does
 _GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
-_FORESIGHT = (1, 3, 8)  # one guess may not pay for a larger pass, while a few do
-# How often the first guess is right. While none is made, hope grows, so that it is tried again.
-_FIRST_HOPE, _HIGHEST_HOPE, _HOPE_MEMORY, _HOPE_GROWTH = 0.7, 0.9, 0.9, 0.005
+_LOOKAHEAD_STEPS = (1, 3, 8)  # one draft token may not pay for a larger pass, while a few do
+# The acceptance rate of the first draft token is a moving average. While none is proposed, it
+# grows, so that drafting is tried again.
+_FIRST_RATE, _HIGHEST_RATE = 0.7, 0.9
+_RATE_MEMORY, _RATE_GROWTH = 0.9, 0.005
 
 
 class ModelDrafter:
@@ -41,15 +43,15 @@ class ModelDrafter:
         self._vocabulary = min(vocabulary, self._own_vocabulary)
         self._positions = position_limit(self._model) or context_limit(self._model.config) or 2**62
         self._times = PassTimes(draft.pass_seconds, DRAFT_PASS_TOKENS)
-        self._hope = _FIRST_HOPE
+        self._acceptance = _FIRST_RATE
         self.forget()
 
     def forget(self) -> None:
         # Without a config no layer slides, and so any token can be taken back.
         self._cache = DynamicCache()
         self._text: list[int] = []
-        self._read = 0  # of the text, in the cache
-        self._places: dict[Node, int] = {}  # of the nodes that follow it there
+        self._read = 0  # how many tokens of the text are in the cache
+        self._places: dict[Node, int] = {}  # where the cache has the nodes that follow
         self._draft.release()
 
     def begin(self, prompt: list[int]) -> None:
@@ -60,21 +62,21 @@ class ModelDrafter:
     def append(self, token: int) -> None:
         self._text.append(token)
 
-    def grow(self, root: Node, brief: Brief) -> None:
+    def grow(self, root: Node, request: TreeRequest) -> None:
         self._settle()
-        self._hope += _HOPE_GROWTH * max(0, _HIGHEST_HOPE - self._hope)
-        most_depth = min(brief.most_depth, self._positions - len(self._text))
+        self._acceptance += _RATE_GROWTH * max(0, _HIGHEST_RATE - self._acceptance)
+        most_depth = min(request.most_depth, self._positions - len(self._text))
         if len(self._text) > self._positions:
             say_once(f"Decoding goes on without the draft, past its {self._positions} positions.")
-        if most_depth < 1 or not self._choose([root], most_depth, brief):
+        if most_depth < 1 or not self._choose([root], most_depth, request):
             return
         chosen: list[Node] = []
         try:
             with self._runner.in_one_turn():
-                self._add_guesses([root], self._catch_up(), brief)
+                self._add_children([root], self._catch_up(), request)
                 self._places = {root: self._read - 1}
-                while chosen := self._choose(ranked(root, brief.is_chain), most_depth, brief):
-                    self._add_guesses(chosen, self._continue(chosen), brief)
+                while chosen := self._choose(ranked(root, request.is_chain), most_depth, request):
+                    self._add_children(chosen, self._continue(chosen), request)
         except BaseException as error:
             text = self._text
             self.forget()  # its layers may differ in length
@@ -84,9 +86,9 @@ class ModelDrafter:
                 raise
             self._widest = 1  # it takes no tree's mask
 
-    def _choose(self, nodes: list[Node], most_depth: int, brief: Brief) -> list[Node]:
-        """Those to continue in the next pass; none if that would not pay."""
-        sizer, times, hope = brief.sizer, self._times, self._hope
+    def _choose(self, nodes: list[Node], most_depth: int, request: TreeRequest) -> list[Node]:
+        """Returns the nodes to continue in the next pass, or none if that would not pay."""
+        sizer, times, acceptance = request.sizer, self._times, self._acceptance
         untried = [e for e in nodes[: sizer.most] if e.depth < most_depth and not e.children]
         options = [
             (untried[:size], seconds)
@@ -96,21 +98,23 @@ class ModelDrafter:
         options.sort(key=lambda option: -sum(each.chance for each in option[0]) / option[1])
         chances = [each.chance for each in nodes]
         for chosen, seconds in options[:1]:
-            for steps in _FORESIGHT:
-                more = [each.chance * hope**n for each in chosen for n in range(1, steps + 1)]
-                more += [each.chance * (1 - hope) / 3 for each in chosen if not brief.is_chain]
+            for steps in _LOOKAHEAD_STEPS:
+                more = [each.chance * acceptance**n for each in chosen for n in range(1, steps + 1)]
+                more += [
+                    each.chance * (1 - acceptance) / 3 for each in chosen if not request.is_chain
+                ]
                 if sizer.gain(chances, more, steps * seconds) > 0:
                     return chosen
         return []
 
     def _settle(self) -> None:
-        """Of the last tree, the cache keeps the line that the text took."""
+        """Drops the last tree from the cache, except for the line that the text took."""
         node, kept = next(iter(self._places), None), []
         for token in self._text[self._read :]:
             if node is None or not node.children:
                 break
             is_right = token == next(iter(node.children))
-            self._hope += (1 - _HOPE_MEMORY) * (is_right - self._hope)
+            self._acceptance += (1 - _RATE_MEMORY) * (is_right - self._acceptance)
             if (node := node.children.get(token)) and node in self._places:
                 kept.append(self._places[node])
         if self._places:
@@ -118,7 +122,7 @@ class ModelDrafter:
         self._read, self._places = self._read + len(kept), {}
 
     def _catch_up(self) -> torch.Tensor:
-        """Gives the logits after the text."""
+        """Reads the rest of the text, and returns the logits after it."""
         if self._read == len(self._text):
             self._read -= 1
             caches.keep_tokens(self._cache, self._read, ())
@@ -140,7 +144,7 @@ class ModelDrafter:
         return self._run([e.token for e in nodes], [first + e.depth for e in nodes], sees)
 
     def _run(self, tokens: list[int], positions: list[int], sees: torch.Tensor) -> torch.Tensor:
-        """Gives logits for each row of `sees`. One row stands for all the tokens of a text."""
+        """Returns logits for each row of the mask `sees`. One row stands for a whole text."""
         model, device, start = self._model, self._model.device, time.perf_counter()
         rows, past = len(sees), sees.shape[1] - len(tokens)
         self._draft.cover(Call(1, len(tokens), past, rows))
@@ -159,9 +163,9 @@ class ModelDrafter:
             self._times.observe(rows, time.perf_counter() - start)
         return logits
 
-    def _add_guesses(self, nodes: list[Node], logits: torch.Tensor, brief: Brief) -> None:
-        shares = (logits.float() / (brief.temperature or _GREEDY_TEMPERATURE)).softmax(-1)
-        best, tokens = shares.nan_to_num_().topk(min(_GUESSES, self._vocabulary))
-        for node, claims, guesses in zip(nodes, best.tolist(), tokens.tolist(), strict=True):
-            for rank, (claimed, token) in enumerate(zip(claims, guesses, strict=True)):
-                brief.odds.add_guess(node, token, (not brief.temperature, rank > 0), claimed)
+    def _add_children(self, nodes: list[Node], logits: torch.Tensor, request: TreeRequest) -> None:
+        shares = (logits.float() / (request.temperature or _GREEDY_TEMPERATURE)).softmax(-1)
+        best, tokens = shares.nan_to_num_().topk(min(_CHILDREN, self._vocabulary))
+        for node, claims, drafted in zip(nodes, best.tolist(), tokens.tolist(), strict=True):
+            for rank, (claimed, token) in enumerate(zip(claims, drafted, strict=True)):
+                request.odds.add_child(node, token, (not request.temperature, rank > 0), claimed)

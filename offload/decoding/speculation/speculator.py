@@ -21,7 +21,7 @@ from offload.decoding.speculation.checking import (
     check,
     check_with_proof,
 )
-from offload.decoding.speculation.drafter import Brief, Drafter
+from offload.decoding.speculation.drafter import Drafter, TreeRequest
 from offload.decoding.speculation.limits import Limits, call_obstacle, step_obstacle
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.small_model import ModelDrafter
@@ -36,7 +36,7 @@ _DOES_NOT_PAY = "guesses would cost more time than they save"
 
 
 class Speculator:
-    """Holds neither the model nor, between answers, its cache."""
+    """Decodes with draft tokens. It holds neither the model nor, between answers, its cache."""
 
     def __init__(
         self,
@@ -52,9 +52,9 @@ class Speculator:
         self._proofs_left: int | None = _PROOFS  # None once trees are known to work
         self._cache: Callable[[], Any] = lambda: None
         self._is_on = self._is_answering = False
-        self._node: Node | None = None  # of the latest token
+        self._node: Node | None = None  # the latest token's node
         self._checked: CheckedTree | None = None
-        self._round: tuple[int, float] | None = None  # its tokens so far, and its time
+        self._round: tuple[int, float] | None = None  # the tree's accepted tokens, and its seconds
         self._length = self._left = 0  # of the cache after the latest step, and of the answer
         self._temperature = 0.0
         self._most = SIZES[-1]
@@ -71,7 +71,7 @@ class Speculator:
 
     @contextmanager
     def answering(self, model: Any, inputs: Any, setting: Callable[[str], Any]) -> Iterator[None]:
-        """Around a `generate`, whose options `setting` looks up."""
+        """Speculates during one call of `generate`, whose options `setting` looks up."""
         if self._is_answering:  # from a callback
             yield
             return
@@ -85,7 +85,7 @@ class Speculator:
                 self._cache, self._length, self._most = lambda: None, -1, SIZES[-1]
                 most = (setting("max_length") or 2**62) - len(prompt)
                 self._left = setting("max_new_tokens") or most
-                self._temperature = (setting("temperature") or 1) * bool(setting("do_sample"))
+                self._temperature = (setting("temperature") or 1) if setting("do_sample") else 0
                 self._is_on = True
             yield
         finally:
@@ -93,7 +93,7 @@ class Speculator:
             self._stop()
 
     def take(self, model: Any, given: dict[str, Any], cache: Any, run: Run) -> Any:
-        """The result of a forward, or None to leave it to the caller."""
+        """Returns the result of a forward call, or None to leave it to the caller."""
         if not self._is_on or cache is None:
             return None
         if self._length < 0:  # the prompt; the draft's own cache lasts as long as this one
@@ -109,7 +109,8 @@ class Speculator:
         if obstacle or (self._length and self._length != past):
             self._give_up(obstacle or "something else has changed the cache")
             return None
-        token, self._length, self._left = int(given["input_ids"]), past + 1, self._left - 1
+        token = int(given["input_ids"])
+        self._length, self._left = past + 1, self._left - 1
         self._drafter.append(token)
         self._counts["tokens"] += 1
         if self._node:
@@ -139,7 +140,7 @@ class Speculator:
         sizer.most, self._node = max(1, min(most, self._most)), root
         depth = min(sizer.most, self._left) - 1
         self._drafter.grow(
-            root, Brief(self._odds, sizer, depth, bool(why_chain), self._temperature)
+            root, TreeRequest(self._odds, sizer, depth, bool(why_chain), self._temperature)
         )
         nodes = ranked(root, bool(why_chain))
         nodes = nodes[: sizer.choose([node.chance for node in nodes])]

@@ -1,4 +1,4 @@
-"""Guesses at how a text goes on, and how often such guesses have been right."""
+"""A tree of draft tokens, and how often such tokens have been accepted."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -6,24 +6,24 @@ from dataclasses import dataclass, field
 
 import torch
 
-_MEMORY = 0.98  # of a record, for each new guess of its kind
+_MEMORY = 0.98  # the share of a record that outlasts each new draft token of its kind
 _MOST_CHANCE = 0.99
 
 
 @dataclass(eq=False)
 class Node:
-    """The root is the text's latest token, and each other node a guess."""
+    """The root is the text's latest token, and each other node a draft token."""
 
     token: int
     parent: "Node | None" = None
     depth: int = 0
-    chance: float = 1  # that the text goes through it
+    chance: float = 1  # the probability that the text goes through it
     kind: Hashable = None
     claimed: float = 1  # the drafter's own figure, given the parent
     children: dict[int, "Node"] = field(default_factory=dict)
 
     def lineage(self) -> Iterator["Node"]:
-        """From itself to the root."""
+        """Yields the node and its ancestors, up to the root."""
         node: Node | None = self
         while node:
             yield node
@@ -36,7 +36,7 @@ class Odds:
     def __init__(self) -> None:
         self._records: dict[Hashable, tuple[float, float]] = {}  # surprises: seen, and expected
 
-    def add_guess(self, parent: Node, token: int, kind: Hashable, claimed: float) -> Node:
+    def add_child(self, parent: Node, token: int, kind: Hashable, claimed: float) -> Node:
         claimed = min(max(claimed, 1e-4), _MOST_CHANCE)
         kind = kind, math.floor(math.log(claimed / (1 - claimed)))
         seen, expected = self._records.get(kind, (0, 0))
@@ -48,7 +48,7 @@ class Odds:
         return node
 
     def learn(self, parent: Node, token: int) -> None:
-        """This is the token that followed."""
+        """Records which of the parent's children was right, given the token that followed it."""
         for node in parent.children.values():
             seen, expected = self._records.get(node.kind, (0, 0))
             seen = _MEMORY * seen + ((node.token == token) == (node.claimed < 0.5))
@@ -57,7 +57,7 @@ class Odds:
 
 
 def ranked(root: Node, is_chain: bool) -> list[Node]:
-    """The likeliest first, and so each after its parent."""
+    """Returns the nodes with the likeliest first, and so each after its parent."""
     nodes = [root]
     for node in nodes:
         children = sorted(node.children.values(), key=lambda each: -each.chance)
@@ -70,7 +70,7 @@ def is_chain(nodes: Sequence[Node]) -> bool:
 
 
 def key_range_of(asking: Sequence[Node], places: dict[Node, int], length: int) -> torch.Tensor:
-    """Which of `length` tokens each node sees: the text, and its own line among the `places`."""
+    """Returns which of `length` tokens each node sees: the text, and its own line of `places`."""
     sees = torch.zeros((len(asking), length), dtype=torch.bool, device="cpu")
     sees[:, : length - len(places)] = True
     pairs = [(row, places[each]) for row, node in enumerate(asking) for each in node.lineage()]
@@ -79,5 +79,5 @@ def key_range_of(asking: Sequence[Node], places: dict[Node, int], length: int) -
 
 
 def as_mask(sees: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """In the form that every attention of transformers takes as it is."""
+    """Returns the additive mask that every attention of transformers takes as it is."""
     return (~sees.to(device))[None, None].to(dtype) * torch.finfo(dtype).min

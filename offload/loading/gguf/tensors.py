@@ -1,5 +1,5 @@
-"""A handle for each of a model's tensors, from a GGUF file's: by name, with the converter's changes
-undone. Nothing is read or expanded."""
+"""Makes a model's offloaded tensors from a GGUF file's, matched by name and with the converter's
+changes undone. Nothing is read or expanded."""
 
 import math
 import re
@@ -36,9 +36,9 @@ _NAME = re.compile(r"(blk\.\d+\.|)(.*?)(\.weight|\.bias|)")
 class Wanted(NamedTuple):
     """One of the model's tensors, and what the file has for it."""
 
-    leaf: str  # of the file's name: attn_q
+    leaf: str  # the part of its name in the file that gives its role, such as attn_q
     shape: tuple[int, ...]
-    is_transposed: bool  # the model's, against the file's
+    is_transposed: bool  # whether the model's layout is the transpose of the file's
     parts: list[StoredTensor]
 
 
@@ -56,7 +56,7 @@ class KeepStoredWeights(TorchFunctionMode):
 
 
 def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
-    """`model` is on the meta device. A tensor that it has no place for is an error."""
+    """Pairs each tensor of a meta-device model with the file's. One left over is an error."""
     stored, own = dict(metadata.tensors), model.state_dict()
     if "blk.0.ffn_down.0.weight" in stored:
         raise CheckpointError(
@@ -108,7 +108,8 @@ def _is_shared(name: str, metadata: Metadata) -> bool:
 def make_tensors(
     wanted: dict[str, Wanted], changes: Change, config: Any, context: TensorContext
 ) -> dict[str, torch.Tensor]:
-    """While the context is recording. transformers will name a tensor of the wrong shape."""
+    """Returns the state dict, while the context is recording. A tensor of the wrong shape is passed
+    on as it is, for transformers to report."""
     tensors = {}
     for name, each in wanted.items():
         count, expected = sum(math.prod(part.shape) for part in each.parts), math.prod(each.shape)
@@ -122,7 +123,7 @@ def make_tensors(
 
 
 def _have_shape(wanted: Wanted) -> bool:
-    """Sizes of 1 aside."""
+    """Whether the stored parts make up the wanted shape, axes of size 1 aside."""
     first, shape = wanted.parts[0].shape, [*wanted.shape]
     if wanted.leaf == "attn_kv_b" and len(wanted.parts) > 1:
         keys, values = (part.shape for part in wanted.parts)
@@ -150,7 +151,7 @@ def _names_for(name: str) -> Iterator[str]:
 
 
 def _other_names(metadata: Metadata) -> Callable[[str], list[str]]:
-    """The gguf package knows those of the architectures that need a config."""
+    """Returns the gguf package's lookup of names, for an architecture that needs a config."""
     if family_of(metadata).model_type:
         return lambda _: []
     try:
@@ -180,20 +181,17 @@ def _undo_order(
     wanted: Wanted, changes: Change, config: Any, context: TensorContext
 ) -> torch.Tensor:
     leaf, parts, first = wanted.leaf, wanted.parts, wanted.parts[0]
-    tensors, is_alike = (
-        [OffloadedTensor.of(context, e) for e in parts],
-        first.encoding is parts[-1].encoding,
-    )
+    tensors = [OffloadedTensor.of(context, each) for each in parts]
     if Change.ROTARY_PAIRS in changes and leaf in ("attn_q", "attn_k"):
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        order = partial(_deal, size // 2, 2)
+        order = partial(_interleaved_rows, size // 2, 2)
         return OffloadedTensor.of(
             context, reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
         )
     if leaf == "ffn_gate_up_exps" and len(parts) == 2:
         if Change.SPLIT_GATED_EXPERTS not in changes:
             return torch.cat(cast(list[torch.Tensor], tensors), 1)
-        if not is_alike:
+        if first.encoding is not parts[-1].encoding:
             return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
         shape = (first.shape[0], 2 * first.shape[1], *first.shape[2:])
         in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
@@ -222,16 +220,16 @@ def _undo_values(name: str, wanted: Wanted, changes: Change, tensor: torch.Tenso
     return tensor - 1 if is_shifted and Change.NORMS_PLUS_ONE in changes else tensor
 
 
-def _deal(count: int, hands: int, rows: Any) -> Any:
-    """Where each row is, if every run of `count` * `hands` is stored with the hands in turn."""
-    within = rows % (count * hands)
-    return rows - within + within % count * hands + within // count
+def _interleaved_rows(count: int, ways: int, rows: Any) -> Any:
+    """Returns where each row is stored, if `ways` runs of `count` rows are interleaved."""
+    within = rows % (count * ways)
+    return rows - within + within % count * ways + within // count
 
 
 def _value_order(
     leaf: str, shape: tuple[int, ...], config: Any
 ) -> Callable[[], torch.Tensor] | None:
-    """Which stored row, or column, each one is. Those of the value heads come last."""
+    """Returns a function that gives each row's or column's stored index. Value heads come last."""
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
     sizes = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), 1)
     sizes |= dict.fromkeys(
@@ -241,7 +239,7 @@ def _value_order(
         return None
 
     def order() -> torch.Tensor:
-        places = torch.arange(shape[leaf == "ssm_out"], device="cpu")
+        places = torch.arange(shape[1 if leaf == "ssm_out" else 0], device="cpu")
         others, own = places.split([len(places) - values * sizes[leaf], values * sizes[leaf]])
         return torch.cat([others, own.view(-1, keys, sizes[leaf]).transpose(0, 1).flatten()])
 
@@ -249,7 +247,7 @@ def _value_order(
 
 
 def _by_key_head(config: Any) -> torch.Tensor:
-    """From all queries, keys, values and gates in turn, to the four of each key head together."""
+    """Returns the order that puts each key head's query, key, value and gate rows together."""
     heads = config.linear_num_key_heads
     sizes = [heads * config.linear_key_head_dim] * 2
     sizes += [config.linear_num_value_heads * config.linear_value_head_dim] * 2

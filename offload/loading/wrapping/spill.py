@@ -1,4 +1,4 @@
-"""Moves the weights of a module that is already built to a scratch file, behind handles."""
+"""Moves the weights of a module that is already built to offloaded tensors in a scratch file."""
 
 import logging
 from pathlib import Path
@@ -40,7 +40,7 @@ class Spill:
         self._current: list[torch.Tensor] = list(self._originals)
 
     def sketch(self) -> None:
-        """Installs handles that can be planned from, though nothing is written yet."""
+        """Installs offloaded tensors that can be planned from, though nothing is written yet."""
         self._point_at(Unwritten("a scratch file"))
 
     def write(self) -> LocalFile:

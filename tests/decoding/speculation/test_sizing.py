@@ -8,7 +8,7 @@ from support.drafts import GREEDY, price_passes
 from support.tiny import token_ids
 
 import offload
-from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.tree import Node, Odds, ranked
 from offload.hybrid.planning.cost import Timing
@@ -59,7 +59,7 @@ def test_sizes_come_near_the_best_whether_or_not_reads_overlap(for_a_token, toge
 def test_odds_follow_the_record(claimed, true):
     rng, odds, chances = random.Random(0), Odds(), []
     for _ in range(600):
-        chances.append(odds.add_guess(root := Node(0), 1, None, claimed).chance)
+        chances.append(odds.add_child(root := Node(0), 1, None, claimed).chance)
         odds.learn(root, int(rng.random() < true))
     assert sum(chances[300:]) / 300 == pytest.approx(true, abs=0.12)
 
@@ -73,7 +73,7 @@ def test_ngrams_continue_a_longest_match(seed):
     )
     drafter.begin(text[:-1])
     drafter.append(text[-1])
-    drafter.grow(root := Node(text[-1]), Brief(Odds(), None, 5, False, 0))
+    drafter.grow(root := Node(text[-1]), TreeRequest(Odds(), None, 5, False, 0))
     for length in range(min(32, len(text) - 1), 0, -1):
         ends = [e for e in range(length, len(text)) if text[e - length : e] == text[-length:]]
         if ends:
