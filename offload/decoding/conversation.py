@@ -28,6 +28,8 @@ _log = logging.getLogger("offload")
 
 @dataclass(frozen=True)
 class Reply:
+    """One turn's answer, with its counts and speeds."""
+
     text: str
     reasoning: str
     token_ids: list[int]
@@ -40,7 +42,9 @@ class Reply:
 
 
 class Conversation:
-    batcher: Batcher | None = None  # answers in the place of `generate`, and keeps prefixes
+    """A chat whose turns are asked one after another."""
+
+    batcher: Batcher | None = None  # If set, it answers in place of `generate`, and keeps prefixes.
 
     def __init__(self, template: ChatTemplate, system: str | None, is_raw: bool) -> None:
         self._template = template
@@ -52,17 +56,16 @@ class Conversation:
 
     def reset(self) -> None:
         self._turns: list[Message] = []
-        self._cache: dict[str, Any] = {}  # as a keyword of `generate`
+        self._cache: dict[str, Any] = {}  # the KV cache, under its keyword of `generate`
         self._cached_ids: list[int] = []
 
     def prompt_for(self, text: str) -> Prompt:
-        """The whole input for this turn. The oldest turns make way if the context is full."""
+        """Returns this turn's whole input. The oldest turns make way if the context is full."""
         turns, context = self._turns, self._template.context
+        question = {"role": "user", "content": text}
         while True:
             try:
-                prompt = self._make_prompt(
-                    [*self._system, *turns, {"role": "user", "content": text}]
-                )
+                prompt = self._make_prompt([*self._system, *turns, question])
                 if context and len(prompt.ids) >= context:
                     raise TooLongError.of(len(prompt.ids), context)
                 break
@@ -81,9 +84,8 @@ class Conversation:
         self, model: Any, text: str, sampling: Sampling, show: Callable[[Delta], object]
     ) -> Reply:
         prompt, tokenizer = self.prompt_for(text), self._template.tokenizer
-        settings = GenerationSettings(
-            model, tokenizer, sampling, prompt.end_tokens, self._template.context
-        )
+        context = self._template.context
+        settings = GenerationSettings(model, tokenizer, sampling, prompt.end_tokens, context)
         settings.check()
         streamer = _Streamer(ReplyStream(tokenizer, prompt), show)
         ids, clock = prompt.ids, TokenClock(streamer)
@@ -144,7 +146,7 @@ class Conversation:
         return Ending(reason, len(clock.token_ids), cached)
 
     def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
-        """The cache, cut back to what it shares with `ids`. A failed turn leaves none."""
+        """Removes and returns the cache with its length, cut back to what it shares with `ids`."""
         cache, self._cache = self._cache, {}
         shared = shared_length(self._cached_ids, ids[:-1])
         if not cache or not shared or len(ids) > chunkable_length(model):
@@ -193,7 +195,7 @@ class _Streamer:
 
 
 class _Clocked:
-    """Answers in a batch, to a streamer of `generate`."""
+    """Answers a request of a batch, and passes its tokens to the clock as `generate` would."""
 
     ending: Ending
 
@@ -224,7 +226,8 @@ def _ask_batch(
 ) -> Ending:
     answerer = _Clocked(settings, clock, stream)
     clock.put(torch.tensor([ids]))
-    batcher.submit(request := Request(list(ids), settings.max_tokens(len(ids)), answerer))
+    request = Request(list(ids), settings.max_tokens(len(ids)), answerer)
+    batcher.submit(request)
     try:
         with batcher.running():
             while batcher.is_busy:
@@ -237,6 +240,6 @@ def _ask_batch(
 
 
 def forgets_its_past(config: Any) -> bool:
-    """A window or a recurrent state cannot be cut back to what the next turn shares."""
+    """Whether the cache has a window or a recurrent state, which cannot be cut back."""
     is_plain = all(type(each) is DynamicLayer for each in default_cache_layers(config))
     return not (is_plain or config.is_encoder_decoder)

@@ -7,8 +7,8 @@ from typing import Any
 
 
 def without_gradients(model: Any) -> Any:
-    """Inference mode is quicker, but drops the version counters that let products on a GPU share
-    one copy of their input."""
+    """Returns a context without autograd. Inference mode is quicker, but drops the version counters
+    that let matmuls on a GPU share one copy of their input."""
     import torch  # not above: llama.cpp's benchmark worker must not pay for it
 
     return torch.inference_mode() if model.device.type == "cpu" else torch.no_grad()
@@ -44,7 +44,7 @@ class TokenClock:
 
     @property
     def step_seconds(self) -> list[float]:
-        """Of each token after the first."""
+        """The seconds that each token after the first took."""
         return [end - start for start, end in itertools.pairwise(self._times[1:])]
 
     @property
@@ -53,5 +53,5 @@ class TokenClock:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """After the first token."""
+        """The rate after the first token, or None if there was only one."""
         return (len(self.token_ids) - 1) / self.decode_seconds if self.decode_seconds else None

@@ -23,7 +23,7 @@ def surround_peft_saving(holder: object, around: Around) -> None:
         surround_while_alive(holder, require(peft, "PeftModel"), "save_pretrained", around)
 
 
-def adapt_experts(model: nn.Module, offloaded: type) -> None:
+def adapt_experts(model: nn.Module, offloaded: type[torch.Tensor]) -> None:
     """Applies LoRA to one expert at a time, in the stacks of experts of the type `offloaded`.
 
     PEFT would add the adapter to the whole stack on each call.
@@ -38,9 +38,9 @@ def adapt_experts(model: nn.Module, offloaded: type) -> None:
 
 
 @contextmanager
-def _activate(offloaded: type, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+def _activate(offloaded: type[torch.Tensor], wrapper: Any, adapters: list[str]) -> Iterator[None]:
     owner, name = wrapper.get_base_layer(), wrapper.parameter_name
-    base: Any = owner._parameters[name]
+    base = owner._parameters[name]
     if not isinstance(base, offloaded):
         with type(wrapper)._activate_lora(wrapper, adapters):
             yield

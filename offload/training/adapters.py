@@ -29,7 +29,7 @@ _TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 @functools.cache
 def require_peft() -> Any:
-    """With all that its first use imports, so that a budget can count that."""
+    """Returns PEFT with all that its first use imports, so that a budget can count that."""
     try:
         import peft
     except ImportError:
@@ -40,7 +40,7 @@ def require_peft() -> Any:
 
 
 def read_adapter_config(adapter: AdapterFiles) -> Any:
-    """Refuses an adapter that cannot be used, which is best done before its model is loaded."""
+    """Returns PEFT's config, or refuses the adapter. Call it before the model is loaded."""
     with _explained(adapter):
         config = require_peft().PeftConfig.from_pretrained(str(adapter.download()))
     if kind := _kind_that_needs_the_wrapper(config):
@@ -54,13 +54,12 @@ def _kind_that_needs_the_wrapper(config: Any) -> str | None:
     for name, kind in _WRAPPED_SETTINGS.items():
         if getattr(config, name, None):
             return f"{kind} ({name})"
-    return next(
-        (f"of the type {each}" for each in _WRAPPED_TYPES if config.peft_type == each), None
-    )
+    types = (f"of the type {each}" for each in _WRAPPED_TYPES if config.peft_type == each)
+    return next(types, None)
 
 
 def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
-    """Gives PEFT's wrapper. The model itself has the adapter too, and its end tokens."""
+    """Returns PEFT's wrapper. The model itself gets the adapter too, and its end tokens."""
     peft, source, folder = require_peft(), adapter.name, str(adapter.download())
     config = read_adapter_config(adapter)
     if config.task_type in _TASKS_WITH_A_HEAD and model.can_generate():
@@ -69,10 +68,9 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
             f"{type(model).__name__} has no head for that. Load it in Python, with model_class=."
         )
     with _explained(adapter):
-        stored = {
-            name: tensor.shape
-            for name, tensor in peft.load_peft_weights(folder, device="cpu").items()
-        }
+        tensors = peft.load_peft_weights(folder, device="cpu")
+        stored = {name: tensor.shape for name, tensor in tensors.items()}
+        del tensors  # PEFT reads them again.
         resize_for_adapter(model, source, config, stored)
         require_rows_for_tokens(model, adapter)
         with warnings.catch_warnings():
@@ -87,22 +85,14 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         raise CheckpointError(
             f"The adapter {source} was made for another model: only one of them has {differing[0]}."
         )
-    parts, small = (
-        runtime_of(model).parts,
-        (e for e in placed.values() if type(e) is not OffloadedTensor),
-    )
-    parts.activation_budget.ledger.claim(
-        object(), sum(each.nbytes for each in small), "The adapter"
-    )
-    if adapter.own_tokenizer is not None and model.can_generate():
-        _end_where_turns_end(model, adapter.own_tokenizer)
+    nbytes = sum(each.nbytes for each in placed.values() if type(each) is not OffloadedTensor)
+    runtime_of(model).parts.activation_budget.ledger.claim(object(), nbytes, "The adapter")
+    tokenizer = adapter.own_tokenizer
+    if tokenizer is not None and model.can_generate():
+        declared = declared_end_tokens(model.generation_config, model.config, tokenizer)
+        ends = ChatTemplate(tokenizer, declared).usual_end_tokens
+        model.generation_config = with_end_tokens(model.generation_config, ends)
     return adapted
-
-
-def _end_where_turns_end(model: Any, tokenizer: Any) -> None:
-    declared = declared_end_tokens(model.generation_config, model.config, tokenizer)
-    ends = ChatTemplate(tokenizer, declared).usual_end_tokens
-    model.generation_config = with_end_tokens(model.generation_config, ends)
 
 
 @contextmanager
@@ -112,6 +102,5 @@ def _explained(adapter: AdapterFiles) -> Iterator[None]:
     except OffloadError:
         raise
     except Exception as error:  # PEFT has no exception of its own
-        raise CheckpointError(
-            f"Cannot load the adapter {adapter.name}: {one_line(error)}"
-        ) from error
+        message = f"Cannot load the adapter {adapter.name}: {one_line(error)}"
+        raise CheckpointError(message) from error

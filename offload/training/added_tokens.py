@@ -17,11 +17,12 @@ _FACTORS = {"lora_embedding_A": 1, "lora_B.weight": 0}
 
 
 def resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, torch.Size]) -> None:
-    """`shapes` are those of the adapter's tensors. It must hold the values of every new row."""
+    """Resizes the vocabulary to the adapter's tensor `shapes`, if they fill the new rows."""
     tables = _vocabulary_tables(model)
     if not tables:
         return
-    own_size, sizes, whole = len(next(iter(tables.values())).weight), [], set()
+    own_size = len(next(iter(tables.values())).weight)
+    sizes, whole = [], set()
     trained = {path: _trained_tokens(config, path, model) for path in tables}
     for path, module in tables.items():
         for suffix, axis in (dict.fromkeys(_WHOLE, 0) | _FACTORS).items():
@@ -30,7 +31,8 @@ def resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, tor
                 if suffix in _WHOLE:
                     whole.add(id(module.weight))
     last_trained = max((index for each in trained.values() for index in each), default=0)
-    if (size := max(sizes, default=max(own_size, last_trained + 1))) == own_size:
+    size = max(sizes, default=max(own_size, last_trained + 1))
+    if size == own_size:
         return
     for path, module in tables.items():
         tied = (other for other in tables if tables[other].weight is module.weight)
@@ -45,7 +47,7 @@ def resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, tor
 
 
 def require_rows_for_tokens(model: Any, adapter: AdapterFiles) -> None:
-    """Once the model is resized, it must have a row for each token that the adapter adds."""
+    """Refuses an adapter that adds a token for which the resized model has no row."""
     for path, table in _vocabulary_tables(model).items():
         if added := adapter.tokens_added_from(len(table.weight)):
             raise CheckpointError(
@@ -56,7 +58,7 @@ def require_rows_for_tokens(model: Any, adapter: AdapterFiles) -> None:
 
 
 def _vocabulary_tables(model: Any) -> dict[str, Any]:
-    """The embeddings and the head by their paths, if they have a row for each token."""
+    """Returns the embeddings and the head by their paths, if they have a row for each token."""
     try:
         embeddings = model.get_input_embeddings()
     except NotImplementedError:
@@ -70,7 +72,7 @@ def _vocabulary_tables(model: Any) -> dict[str, Any]:
 
 
 def _trained_tokens(config: Any, path: str, model: Any) -> list[int]:
-    """The rows of this module that the adapter replaces one by one."""
+    """Returns the rows of this module that the adapter replaces one by one."""
     indices = getattr(config, "trainable_token_indices", None)
     if indices is None and (indices := getattr(config, "token_indices", None)):
         targets = config.target_modules

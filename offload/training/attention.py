@@ -1,4 +1,4 @@
-"""A trained block's attention: by our kernels on a CPU, and kept so that recomputing skips it."""
+"""Runs a trained block's attention with our CPU kernels, and saves it for the recomputation."""
 
 import operator
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ _FUSED = {
 
 
 class BlockAttention(TorchFunctionMode):
-    """With a tape, the first time that it is entered it records, and then it replays."""
+    """Takes over attention. With saved activations, it records once and afterwards replays."""
 
     def __init__(self, isa: Isa, saved_activations: SavedActivations | None) -> None:
         super().__init__()
@@ -46,16 +46,15 @@ class BlockAttention(TorchFunctionMode):
 
 
 class _BelowAutograd(TorchDispatchMode):
-    """There the kernel also gives the sums that its backward needs."""
+    """Saves a fused kernel's results below autograd, where they include the sums for backward."""
 
     def __init__(self, saved_activations: SavedActivations) -> None:
         super().__init__()
         self._saved_activations = saved_activations
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A replay would leave the random state behind.
-        drops = func in _FUSED and _dropout(func, args, kwargs or {})
-        if func not in _FUSED or drops:
+        # With dropout, a replay would not advance the random state.
+        if func not in _FUSED or _dropout(func, args, kwargs or {}):
             return func(*args, **kwargs or {})
         return self._saved_activations.results(lambda: func(*args, **kwargs or {}))
 

@@ -1,4 +1,4 @@
-"""Recomputing each block of a model in backward. What it keeps lies in pages."""
+"""Recomputes each block of a model in backward, from activations that are saved in pages."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from offload.devices.registry import attention_kernels
 from offload.hybrid.paged_matmul import is_in_backward
-from offload.integrations.patching import surround, with_forwards
+from offload.integrations.patching import Forward, surround, with_forwards
 from offload.kernels.isa import Isa
 from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
@@ -29,46 +29,40 @@ _MARK = "_offload_recomputes"
 class Saving(NamedTuple):
     """What a block keeps for its backward. By default everything, as autograd does."""
 
-    recomputes: bool = False  # from its input, which waits in pages with the next two
-    products: bool = False
-    attention: bool = False
-    tile: int | None = None  # tokens
+    recomputes: bool = False  # whether it is computed again from its input, which waits in pages
+    products: bool = False  # whether the results of its matmuls wait in pages too
+    attention: bool = False  # the same for the results of its attention
+    tile: int | None = None  # the most tokens that a feed-forward module takes at once
 
 
 class Recomputing:
+    """Wraps the forward of each block, so that it keeps only what `saving` says."""
+
     def __init__(
         self, isa: Isa, matmul: WeightMatmul, paging: LazyPager, on_untiled: Callable[[], None]
     ) -> None:
         """`on_untiled` is called when a module turns out to mix its tokens, before it runs."""
-        self.saving = Saving()  # of the pass that is running
-        self.untiled: set[type] = set()
+        self.saving = Saving()  # for the pass that is running
+        self.untiled: set[type] = set()  # the classes of module that mix their tokens
         self._isa, self._matmul, self._paging, self._on_untiled = isa, matmul, paging, on_untiled
         self._tiled: set[type] = set()
 
     def install(self, block: Any) -> None:
-        if getattr(block, "gradient_checkpointing", False):  # or it would be recomputed twice
+        if getattr(block, "gradient_checkpointing", False):  # It would be recomputed twice.
             block.gradient_checkpointing = False
         if _MARK not in vars(block):
             surround(block, "forward", self._run_block)
             setattr(block, _MARK, True)
 
-    def _run_block(
-        self,
-        block: nn.Module,
-        run: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        x, saving = args[0] if args else kwargs.get("hidden_states"), self.saving
+    def _run_block(self, block: nn.Module, run: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        saving = self.saving
         if not (saving.recomputes and isinstance(x, torch.Tensor)):
             return run(*args, **kwargs)
         # These must not hold the input, or it would stay in memory.
-        rest, keywords = args[1:], {**kwargs}
-        name = None if args else "hidden_states"
-        keywords.pop(name or "", None)
-        attention = BlockAttention(
-            self._isa, SavedActivations(self._paging.pager) if saving.attention else None
-        )
+        rest, is_positional = args[1:], bool(args)
+        keywords = {name: value for name, value in kwargs.items() if name != "hidden_states"}
+        attention = BlockAttention(self._isa, self._new_saved(saving.attention))
         # Backward runs outside the model's call, where torch may prefer another kernel of
         # attention. That one would save other tensors than those which backward is waiting for.
         kernels = attention_kernels()
@@ -79,53 +73,55 @@ class Recomputing:
                 attention if x.is_cpu or saving.attention else nullcontext(),
                 self._tiling(block, saving),
             ):
-                return run(**{name: x}, **keywords) if name else run(x, *rest, **keywords)
+                return (
+                    run(x, *rest, **keywords) if is_positional else run(hidden_states=x, **keywords)
+                )
 
         if not torch.is_grad_enabled():
             return run_on(x)
         with saved_tensors_hooks(functools.partial(_save, self._paging), lambda load: load()):
-            return checkpoint(self._taped(run_on, saving.products), x, use_reentrant=False)
+            return checkpoint(self._saving_matmuls(run_on, saving.products), x, use_reentrant=False)
 
     def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
-        """Only for the while, since decoding recognises some modules by their `forward`."""
+        """Tiles modules only for a while, since decoding recognises some by their `forward`."""
         modules = tiling.find_tiled(block, self.untiled) if saving.tile else ()
         return with_forwards(
             {e: functools.partial(self._run_tiled, e, e.forward, saving) for e in modules}
         )
 
     def _run_tiled(
-        self, module: nn.Module, run: Callable[..., Any], saving: Saving, *args: Any, **kwargs: Any
+        self, module: nn.Module, run: Forward, saving: Saving, *args: Any, **kwargs: Any
     ) -> Any:
         assert saving.tile
-        tokens, kind = None if kwargs else tiling.as_tokens(args), tiling.kind_of(module)
+        tokens = None if kwargs else tiling.as_tokens(args)
+        kind = tiling.kind_of(module)
         if tokens and tokens[0].shape[-2] <= saving.tile:
             return run(*args)
-        untaped = functools.partial(self._with_saved_activations, None, run)
+        unsaved = self._saving_matmuls(run, False)
         if kind not in self._tiled and not is_in_backward():
-            is_tiled = tokens and tiling.treats_tokens_alone(module, untaped, tokens)
-            (self._tiled if is_tiled else self.untiled).add(kind)
-            if not is_tiled:
+            if tokens and tiling.treats_tokens_alone(module, unsaved, tokens):
+                self._tiled.add(kind)
+            else:
+                self.untiled.add(kind)
                 self._on_untiled()
         if not tokens or kind in self.untiled:
             return run(*args, **kwargs)
-        out = tiling.run_in_tiles(
-            lambda: self._taped(run, saving.products), untaped, tokens, saving.tile
-        )
+        make_run = functools.partial(self._saving_matmuls, run, saving.products)
+        out = tiling.run_in_tiles(make_run, unsaved, tokens, saving.tile)
         return out.view(*args[0].shape[:-1], -1)
 
-    def _taped(self, run: Callable[..., Any], keeps_matmuls: bool) -> Callable[..., Any]:
-        """Its first call records the products, and later ones replay them."""
-        return functools.partial(
-            self._with_saved_activations,
-            SavedActivations(self._paging.pager) if keeps_matmuls else None,
-            run,
-        )
+    def _saving_matmuls(self, run: Forward, keeps_matmuls: bool) -> Forward:
+        """Returns `run`, whose first call may record its matmuls for later ones to replay."""
+        saved = self._new_saved(keeps_matmuls)
 
-    def _with_saved_activations(
-        self, saved_activations: SavedActivations | None, run: Callable[..., Any], *args: Any
-    ) -> Any:
-        with self._matmul.saving_in(saved_activations):
-            return run(*args)
+        def run_saving(*args: Any) -> Any:
+            with self._matmul.saving_in(saved):
+                return run(*args)
+
+        return run_saving
+
+    def _new_saved(self, is_wanted: bool) -> SavedActivations | None:
+        return SavedActivations(self._paging.pager) if is_wanted else None
 
 
 def _save(paging: LazyPager, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -20,24 +20,16 @@ from offload.devices.registry import device_types
 from offload.memory.ledger import Ledger
 from offload.tensor.offloaded import OffloadedTensor
 
-SLICE_BYTES = 16 * MIB  # logits of no more than this are plain
-COPIES = 4  # of logits, while a loss and its gradient are computed
-_LEAST_SLICE = 256
+SLICE_BYTES = 16 * MIB  # Logits that take no more than this are an ordinary tensor.
+LEAST_SLICE_ROWS = 256  # A slice takes at least this many rows of the head.
+COPIES = 4  # copies of the logits that exist while a loss and its gradient are computed
 _BAND_BYTES = 2 * MIB
 
 _T = torch.Tensor
-_PROPERTIES = (
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "is_cpu",
-    *(f"is_{name}" for name in device_types() if hasattr(torch.Tensor, f"is_{name}")),
-    "layout",
-    "is_nested",
-)
-_QUESTIONS = {_T.size, _T.dim, _T.numel, _T.__len__, _T.is_floating_point}
-_QUESTIONS |= {getattr(_T, name).__get__ for name in _PROPERTIES}
+_PROPERTIES = ["shape", "dtype", "device", "ndim", "is_cpu", "layout", "is_nested"]
+_PROPERTIES += [f"is_{name}" for name in device_types() if hasattr(_T, f"is_{name}")]
+_METADATA = {_T.size, _T.dim, _T.numel, _T.__len__, _T.is_floating_point}
+_METADATA |= {getattr(_T, name).__get__ for name in _PROPERTIES}
 _SCALINGS = {torch.mul, torch.div, _T.mul, _T.div, _T.__mul__, _T.__rmul__, _T.__truediv__}
 _UNARY = {torch.tanh, _T.tanh, _T.float, _T.contiguous}
 
@@ -47,12 +39,12 @@ class _Recipe:
     hidden: torch.Tensor
     weight: OffloadedTensor
     bias: torch.Tensor | None
-    ledger: Ledger  # from which whole logits are claimed
+    ledger: Ledger  # where the memory of whole logits is claimed
     autocast: torch.dtype | None
     has_gradient: bool
     version: object
     tile: int | None  # the most tokens that the loss takes at once
-    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # each is elementwise
+    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # elementwise, after the head
 
     def compute(self, hidden: torch.Tensor, rows: slice) -> torch.Tensor:
         bias = None if self.bias is None else self.bias[rows]
@@ -74,6 +66,8 @@ class _Recipe:
 
 
 class LazyLogits(torch.Tensor):
+    """Stands for the output of a head, and computes it whole only if something reads it."""
+
     _recipe: _Recipe
     _computed: torch.Tensor | None
 
@@ -88,25 +82,11 @@ class LazyLogits(torch.Tensor):
         pass
 
     @classmethod
-    def of(
-        cls,
-        hidden: torch.Tensor,
-        weight: OffloadedTensor,
-        bias: torch.Tensor | None,
-        ledger: Ledger,
-        tile: int | None,
-    ) -> "LazyLogits":
-        kind = hidden.device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        state = autocast, torch.is_grad_enabled(), _version_of(weight), tile
-        return cls(_Recipe(hidden, weight, bias, ledger, *state), autocast or hidden.dtype)
-
-    @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _QUESTIONS:
+        if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if args and type(first := args[0]) is cls and first._computed is None:
@@ -125,7 +105,7 @@ class LazyLogits(torch.Tensor):
         return func(*args, **kwargs)
 
     def _after(self, func: Any, args: tuple[Any, ...], kwargs: Any) -> "LazyLogits | None":
-        """None unless it is elementwise, or leaves the vocabulary's axis alone."""
+        """Returns a lazy result if `func` is elementwise or leaves the vocabulary's axis alone."""
         recipe, rest = self._recipe, args[1:]
         if kwargs:
             return None
@@ -182,7 +162,8 @@ class LazyLogits(torch.Tensor):
 
     def _compute(self) -> torch.Tensor:
         if self._computed is None:
-            recipe, client, ledger = self._recipe, object(), self._recipe.ledger
+            recipe, client = self._recipe, object()
+            ledger = recipe.ledger
             hint = ", or use only the model's own loss"
             ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", hint)
             weakref.finalize(self, ledger.disclaim, client)
@@ -191,8 +172,19 @@ class LazyLogits(torch.Tensor):
         return self._computed
 
 
+def lazy_logits(head: Any, ledger: Ledger, tile: int | None, hidden: torch.Tensor) -> torch.Tensor:
+    """Stands in for a plain head's forward. Its loss takes at most `tile` tokens at once."""
+    if 4 * hidden.shape[:-1].numel() * head.out_features <= SLICE_BYTES:
+        return torch.nn.Linear.forward(head, hidden)
+    kind = hidden.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    state = autocast, torch.is_grad_enabled(), _version_of(head.weight), tile
+    recipe = _Recipe(hidden, head.weight, head.bias, ledger, *state)
+    return LazyLogits(recipe, autocast or hidden.dtype)
+
+
 class _Scores(torch.autograd.Function):
-    """Of a slice of the vocabulary: its log-sum-exp, and the target's logit if it lies there."""
+    """Gives a vocabulary slice's log-sum-exp, and the target's logit if it lies in the slice."""
 
     @staticmethod
     def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, known: list[Any]) -> Any:
@@ -220,7 +212,7 @@ class _Scores(torch.autograd.Function):
 
 
 def _band(logits: torch.Tensor) -> int:
-    """The tokens that are widened at a time: on a CPU, few enough to stay in its cache."""
+    """Returns how many tokens to widen at a time: on a CPU, few enough to stay in its cache."""
     return max(1, _BAND_BYTES // (4 * logits.shape[1]) if logits.is_cpu else len(logits))
 
 
@@ -237,10 +229,10 @@ def has_plain_head(model: Any) -> bool:
 
 
 def slice_rows(tokens: int) -> int:
-    """Of the head. A power of two, as a page's rows are."""
-    return 1 << max(_LEAST_SLICE, SLICE_BYTES // (4 * max(1, tokens))).bit_length() - 1
+    """Returns how many rows of the head a slice takes. It is a power of two, as for a page."""
+    return 1 << max(LEAST_SLICE_ROWS, SLICE_BYTES // (4 * max(1, tokens))).bit_length() - 1
 
 
 def _version_of(weight: OffloadedTensor) -> object:
     pages = weight.offloaded_storage.pages
-    return pages and (id(pages), pages.version)
+    return (id(pages), pages.version) if pages else None

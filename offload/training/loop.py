@@ -19,34 +19,39 @@ from offload.training.optimizers.zeroth_order import ZerothOrder
 from offload.training.ranks import Ranks
 from offload.training.sharding import Shard
 
-_WARM_UP_PART = 20
-_MOST_SKIPS = 5  # in a row
-_LAST_RATE = 0.1  # of the highest
+_WARM_UP_PART = 20  # One step in this many belongs to the warm-up.
+_MOST_SKIPS = 5  # skipped steps in a row that end the run
+_LAST_RATE = 0.1  # the last learning rate, as a part of the highest
 
 
 class Stopped(Exception):
-    """The step that was under way is dropped."""
+    """A stop was asked for, and the step that was under way is dropped."""
 
 
 class Diverged(Exception):
-    """Further steps would not mend the weights."""
+    """The gradient is not finite, and further steps would not repair the weights."""
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length of a run, the size of its steps, and its optimizer's settings."""
+
     steps: int
     batch_size: int
-    examples: int  # in a step, on all ranks
+    examples: int  # examples in one step, over all ranks
     lr: float
     weight_decay: float
     seed: int
 
     def passes(self, ranks: Ranks) -> int:
+        """Returns how many forward passes each rank makes in a step."""
         return -(-self.examples // (ranks.count * self.batch_size))
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """What one step did, summed over all ranks."""
+
     step: int
     loss: float
     lr: float
@@ -56,6 +61,8 @@ class StepReport:
 
 
 class Loop:
+    """Trains and evaluates a model on a corpus, with an optimizer of its own."""
+
     def __init__(
         self,
         model: Any,
@@ -66,12 +73,8 @@ class Loop:
         ranks: Ranks,
     ) -> None:
         """`base` is the transformers model, which `model` may wrap."""
-        self._model, self._schedule, self._must_stop, self._ranks = (
-            model,
-            schedule,
-            must_stop,
-            ranks,
-        )
+        self._model, self._schedule = model, schedule
+        self._must_stop, self._ranks = must_stop, ranks
         self.optimizer = choice.make(model, schedule.lr, schedule.weight_decay, schedule.seed)
         self.optimizer.use_shard(Shard(ranks, model, find_blocks(base), schedule.passes(ranks)))
         balances = getattr(base.config, "router_aux_loss_coef", 0)
@@ -84,7 +87,8 @@ class Loop:
 
     def run(self, corpus: Corpus, examples: Sequence[int], done: int) -> Iterator[StepReport]:
         schedule, optimizer = self._schedule, self.optimizer
-        order, last_good = in_order(examples, schedule.examples, schedule.seed, done), done
+        order = in_order(examples, schedule.examples, schedule.seed, done)
+        last_good = done
         for step, chosen in zip(range(done + 1, schedule.steps + 1), order, strict=False):
             start = time.perf_counter()
             # torch's generator on a CPU takes only 32 bits.
@@ -92,8 +96,9 @@ class Loop:
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             self._model.train()
             loss, tokens = self._mean_loss(corpus, chosen, is_training=True)
+            lr = schedule.lr * _rate_at(step, schedule.steps)
             for group in optimizer.param_groups:
-                group["lr"] = lr = schedule.lr * rate_at(step, schedule.steps)
+                group["lr"] = lr
             optimizer.step()
             optimizer.zero_grad()
             last_good = step if math.isfinite(optimizer.grad_norm or 0.0) else last_good
@@ -110,19 +115,19 @@ class Loop:
     def _mean_loss(
         self, corpus: Corpus, chosen: Sequence[int], is_training: bool
     ) -> tuple[float, int]:
-        """Over tokens, however they are divided among ranks and batches. Also counts all tokens."""
+        """Returns the mean loss over the scored tokens of all ranks, and the count of tokens."""
         ranks, size = self._ranks, self._schedule.batch_size
         own = chosen[ranks.rank :: ranks.count]
         batches = [corpus.batch(own[at : at + size]) for at in range(0, len(own), size)]
         masks = (each.get("attention_mask", each["input_ids"] >= 0) for each in batches)
-        scored, tokens = ranks.sum(
-            sum(map(scored_tokens, batches)), sum(int(m.sum()) for m in masks)
-        )
+        own_tokens = sum(int(mask.sum()) for mask in masks)
+        scored, tokens = ranks.sum(sum(map(scored_tokens, batches)), own_tokens)
+        options = self._options if is_training else {}
         mean, stops = 0.0, False
         try:
             self._check()
             for batch in batches:
-                loss = partial(self._loss, batch, scored_tokens(batch) / scored, is_training)
+                loss = partial(self._loss, batch | options, scored_tokens(batch) / scored)
                 mean += self._learn(loss, batch is batches[-1]) if is_training else loss().item()
         except Stopped:  # the other ranks may not have seen the signal, and wait for this one
             stops = True
@@ -133,16 +138,15 @@ class Loop:
             raise Stopped
         return mean, int(tokens)
 
-    def _loss(
-        self, batch: dict[str, torch.Tensor], share: float, is_training: bool
-    ) -> torch.Tensor:
-        return self._model(**batch, **self._options if is_training else {}).loss * share
+    def _loss(self, inputs: dict[str, Any], share: float) -> torch.Tensor:
+        return self._model(**inputs).loss * share
 
     def _learn(self, loss_of: Callable[[], torch.Tensor], is_last: bool) -> float:
         if isinstance(self.optimizer, ZerothOrder):
             return self.optimizer.measure(loss_of)
         with self.optimizer.shard.reducing() if is_last else nullcontext():
-            (loss := loss_of()).backward()
+            loss = loss_of()
+            loss.backward()
         return loss.item()
 
     def _check(self, *_: object) -> None:
@@ -150,8 +154,8 @@ class Loop:
             raise Stopped
 
 
-def rate_at(step: int, steps: int) -> float:
-    """A linear warm-up, and then a cosine."""
+def _rate_at(step: int, steps: int) -> float:
+    """Returns a step's part of the highest rate: a linear warm-up, and then a cosine."""
     warm_up = steps // _WARM_UP_PART + 1
     if step <= warm_up:
         return step / warm_up

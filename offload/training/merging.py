@@ -15,27 +15,25 @@ from offload.machine.system import trim_heap
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import require_peft
 
-_MERGED_BYTES = 4 * MIB
-_MERGING_COPIES = 12  # of those, with the page that is read from the checkpoint
+_MERGED_BYTES = 4 * MIB  # the size of the rows that are merged at a time
+_MERGING_COPIES = 12  # copies of those rows, with the page that is read from the checkpoint
 
 
 def spilled_by_merging(adapted: Any) -> int:
-    """The bytes of changed weights that RAM would not hold."""
+    """Returns the bytes of changed weights that RAM would not hold."""
     bases = _adapted_modules(adapted)
     changed = sum(4 * each.numel() for base in bases for each in base.parameters(recurse=False))
     return max(0, changed - runtime_of(adapted).parts.governor.room_for_pages)
 
 
 def merged_bytes(adapted: Any, dtype: torch.dtype | None) -> int:
-    """The most that the merged weights take when they are saved, in `dtype` if there is one."""
-    changed, untouched, total = _adapted_modules(adapted), set(), 0
+    """Returns the most bytes that the merged weights take when saved, in `dtype` if given."""
+    changed = _adapted_modules(adapted)
+    untouched, total = set(), 0
     for module in adapted.modules():
         for parameter in module.parameters(recurse=False):
-            weight = (
-                parameter.offloaded_storage.weight
-                if isinstance(parameter, OffloadedTensor)
-                else None
-            )
+            is_offloaded = isinstance(parameter, OffloadedTensor)
+            weight = parameter.offloaded_storage.weight if is_offloaded else None
             saved = torch.float32
             if module not in changed:
                 if id(parameter) in untouched:
@@ -47,14 +45,10 @@ def merged_bytes(adapted: Any, dtype: torch.dtype | None) -> int:
 
 
 def merge_adapter(adapted: Any) -> Any:
-    """As `merge_and_unload`, but tied weights come out right, and plain LoRA is added a few rows
-    at a time."""
+    """Does `merge_and_unload`, with tied weights kept right and LoRA added a few rows at a time."""
     model = adapted.get_base_model()
-    configs = [
-        module.config
-        for module in model.modules()
-        if getattr(getattr(module, "config", None), "tie_word_embeddings", False)
-    ]
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
+    configs = [each for each in configs if getattr(each, "tie_word_embeddings", False)]
     _untie(adapted)
     _add_plain_lora(adapted)
     # While the config says that they are tied, PEFT would bring the embeddings into memory.
@@ -77,7 +71,7 @@ def merge_adapter(adapted: Any) -> Any:
 
 
 def _adapted_modules(adapted: Any) -> set[nn.Module]:
-    """Those whose weights a merge changes."""
+    """Returns the modules whose weights a merge changes."""
     layer = require_peft().tuners.tuners_utils.BaseTunerLayer
     return {each.get_base_layer() for each in adapted.modules() if isinstance(each, layer)}
 
@@ -89,20 +83,17 @@ def _untie(adapted: Any) -> None:
     for module in adapted.modules():
         for name, parameter in module.named_parameters(recurse=False):
             owners[id(parameter)].append((module, name))
-    for sharers in (each for each in owners.values() if len(each) > 1):
-        for module, name in sharers:
-            if module in changed:
-                shared = getattr(module, name)
-                copy = (
-                    shared.lazy_copy()
-                    if isinstance(shared, OffloadedTensor)
-                    else shared.detach().clone()
-                )
-                setattr(module, name, nn.Parameter(copy, requires_grad=False))
+    sharers = [owner for each in owners.values() if len(each) > 1 for owner in each]
+    for module, name in sharers:
+        if module in changed:
+            shared = getattr(module, name)
+            is_offloaded = isinstance(shared, OffloadedTensor)
+            copy = shared.lazy_copy() if is_offloaded else shared.detach().clone()
+            setattr(module, name, nn.Parameter(copy, requires_grad=False))
 
 
 def _tie_again(model: Any) -> bool:
-    """Ties the weights that the model ties, if every pair is still equal. Returns whether so."""
+    """Ties the model's tied weights again if each pair is still equal. Returns whether it did."""
     tensors = model.state_dict(keep_vars=True)
     pairs = [
         (target, tensors[source])

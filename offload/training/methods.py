@@ -17,6 +17,8 @@ NAMES = ("full", "lora", "qlora")
 
 @dataclass(frozen=True)
 class Method:
+    """A value of `--method`, with the rank of its adapters."""
+
     name: str = "full"
     rank: int = 16
 
@@ -30,7 +32,7 @@ class Method:
 
 
 def apply_method(model: Any, method: Method, trainable: frozenset[str]) -> Any:
-    """Gives the model, or PEFT's wrapper of it. Adapters go on every matrix but the routers'."""
+    """Returns the model, or PEFT's wrapper with adapters on every matrix but the routers'."""
     if method.name == "full":
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in trainable)
@@ -55,5 +57,5 @@ def apply_method(model: Any, method: Method, trainable: frozenset[str]) -> Any:
         fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.modules()),
         task_type="CAUSAL_LM",
     )
-    with warnings.catch_warnings(action="ignore"):  # of settings that it then corrects
+    with warnings.catch_warnings(action="ignore"):  # PEFT warns of settings that it corrects.
         return peft.get_peft_model(model, config)

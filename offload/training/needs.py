@@ -14,7 +14,6 @@ from offload.base.sizes import MB, round_up
 from offload.integrations.attention_names import attention_name
 from offload.integrations.blocks import find_blocks
 from offload.memory.paging import pager
-from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
 from offload.tensor.offloaded import OffloadedTensor
@@ -23,19 +22,21 @@ from offload.training.blocks import Saving
 from offload.training.tiling import find_tiled, kind_of
 from offload.training.update_needs import UpdateNeeds
 
-SMALL_BYTES = 16  # for each trained element that is not paged: it, its gradient and two moments
+_SMALL_BYTES = 16  # a trained element that is not paged, with its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
-_PAGE_COPIES = 2  # a page in the activations' dtype, and a product of its size
+_PAGE_COPIES = 2  # a page in the activations' dtype, and a matmul's result of its size
 _GPU_PAGE_COPIES = 9  # those, the link's six slots, and the temporary of an update
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The shape of a training pass."""
+
     size: int
-    length: int
+    length: int  # tokens in each sequence
     itemsize: int
-    slices_loss: bool = True  # so that the logits are never whole
-    has_mask: bool = True  # of every token against every other
+    slices_loss: bool = True  # whether the loss is taken in slices, without whole logits
+    has_mask: bool = True  # whether attention has a mask of every token against every other
     has_backward: bool = True
     tile: int | None = None  # the most tokens in a feed-forward module, or in the loss, at once
 
@@ -49,23 +50,25 @@ class Batch:
 
     @property
     def wide_itemsize(self) -> int:
-        """On average, since norms work in float32."""
+        """The mean bytes of an element, given that norms work in float32."""
         return max(3, self.itemsize)
 
 
 @dataclass(frozen=True)
 class TrainingNeeds:
+    """The sizes of a model from which the bytes of any batch follow."""
+
     footprint: Footprint
     blocks: int
-    width: int  # the inputs and outputs of the widest block's products, for a token
+    width: int  # elements in and out of the widest block's matmuls, for a token
     tiled_width: int  # the part of that in modules that can run a tile at a time
     tiled_kinds: frozenset[type]  # the classes of those modules
-    outputs: int  # of all blocks' products, for a token
-    adapter_bytes: int  # that adapters save for a token in that block
+    outputs: int  # elements out of all blocks' matmuls, for a token
+    adapter_bytes: int  # what a block's adapters save for a token
     builds_scores: bool
-    paged_bytes: int  # of master weights
+    paged_bytes: int  # the size of the paged master weights
     largest_page: int
-    small_bytes: int
+    small_bytes: int  # the size of the trained tensors that are not paged, with their state
     window: int  # the shortest sequence whose attention has a mask in any case
     update: UpdateNeeds
 
@@ -80,11 +83,11 @@ class TrainingNeeds:
     ) -> "TrainingNeeds":
         blocks = find_blocks(model)
         trained = [each for each in model.parameters() if each.requires_grad]
-        page_sizes = [
-            size for each in trained if isinstance(each, OffloadedTensor) for size in _pages(each)
-        ]
+        paged = [each for each in trained if isinstance(each, OffloadedTensor)]
+        page_sizes = [size for each in paged for size in _pages(each)]
         small = [each for each in trained if not isinstance(each, OffloadedTensor)]
-        experts, head = footprint.token_copies or top_k, output_head(model)
+        experts = footprint.token_copies or top_k
+        head = output_head(model)
         config = getattr(model, "config", None)  # A module given to `wrap` may have none.
         settings = {} if config is None else vars(config.get_text_config())
         drops = any(settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
@@ -97,6 +100,8 @@ class TrainingNeeds:
         is_batched = footprint.token_copies > 0  # such experts take all tokens for each expert
         windows = [settings.get(key) for key in ("sliding_window", "attention_chunk_size")]
         is_plain = isinstance(config, PreTrainedConfig) and attention_name(config) == "sdpa"
+        window = min((each for each in windows if type(each) is int and each > 0), default=2**62)
+        masters = sum(4 * each.numel() for each in small if each.itemsize < 4)
         return cls(
             footprint,
             len(blocks),
@@ -109,16 +114,13 @@ class TrainingNeeds:
             builds_scores=drops and not footprint.is_on_gpu,
             paged_bytes=sum(page_sizes),
             largest_page=max(page_sizes, default=0),
-            small_bytes=sum(
-                each.numel() * (SMALL_BYTES + 4 * (each.itemsize < 4)) for each in small
-            ),
-            window=min((each for each in windows if type(each) is int and each > 0), default=2**62)
-            * is_plain,
+            small_bytes=_SMALL_BYTES * sum(each.numel() for each in small) + masters,
+            window=window if is_plain else 0,
             update=update,
         )
 
     def activations(self, batch: Batch, recomputes: bool = True) -> int:
-        """One block's forward and backward, what lies outside the blocks, and the loss."""
+        """Returns the peak bytes of one block's forward and backward, or of the loss."""
         model = self.footprint
         elements = self.width * batch.tokens - self.tiled_width * (batch.tokens - batch.tile_tokens)
         saved = elements * 5 // 4 * batch.wide_itemsize + batch.tokens * self.adapter_bytes
@@ -126,8 +128,9 @@ class TrainingNeeds:
             saved = 4 * model.hidden * batch.tokens * batch.wide_itemsize
         saved += batch.tokens * self._scores(batch)
         copies = 1 if recomputes else max(1, self.blocks)
-        tiled = batch.has_backward * self.tiled_width * batch.tile_tokens * batch.wide_itemsize
-        tried = self._tried(batch) + tiled + batch.tokens * self.adapter_bytes
+        tried = self._tried(batch) + batch.tokens * self.adapter_bytes
+        if batch.has_backward:
+            tried += self.tiled_width * batch.tile_tokens * batch.wide_itemsize
         block = max(saved * copies + self._passing(batch), tried * copies)
         loss = self._slices(batch) + 8 * model.hidden * batch.tokens * 4
         code = 0 if model.is_on_gpu else _CODE_BYTES
@@ -135,83 +138,75 @@ class TrainingNeeds:
         return busiest + self._besides(batch) + code
 
     def burst(self, batch: Batch) -> int:
-        """The most of those that are made between two products."""
+        """Returns the most bytes of activations that are made between two matmuls."""
         block = self._passing(batch) + batch.tokens * self._scores(batch)
         return max(block, self._tried(batch), self._slices(batch)) + self._besides(batch)
 
     def _tried(self, batch: Batch) -> int:
-        """The peak of a block's own code, outside the modules that can run a tile at a time."""
+        """Returns the measured peak bytes of a block, outside the modules that can be tiled."""
         if (trial := self.footprint.trial) is None:
             return 0
         each = trial.training_bytes(batch.length, batch.has_backward, self.tiled_kinds)
         return with_heap_holes(batch.size * each)
 
     def _passing(self, batch: Batch) -> int:
-        model, wide = self.footprint, batch.tile_tokens if self.tiled_width else batch.tokens
+        model = self.footprint
+        wide = batch.tile_tokens if self.tiled_width else batch.tokens
         return (2 * model.widest * wide + 8 * model.hidden * batch.tokens) * batch.wide_itemsize
 
     def _scores(self, batch: Batch) -> int:
-        builds_scores = self.builds_scores or self.footprint.has_scores(batch.itemsize)
-        has_mask = batch.has_mask or builds_scores or batch.length >= self.window
-        return batch.length * (4 * has_mask + 16 * self.footprint.heads * builds_scores)
+        """Returns the bytes of attention's mask and scores for one token."""
+        if self.builds_scores or self.footprint.has_scores(batch.itemsize):
+            return batch.length * (4 + 16 * self.footprint.heads)
+        return 4 * batch.length if batch.has_mask or batch.length >= self.window else 0
 
     def _slices(self, batch: Batch) -> int:
         rows = min(self.footprint.vocabulary, logits.slice_rows(batch.tile_tokens))
         return logits.COPIES * 4 * batch.tile_tokens * rows
 
     def _besides(self, batch: Batch) -> int:
-        """Copies of pages, and logits that the caller takes whole."""
+        """Returns the bytes of the copies of pages, and of logits that the caller takes whole."""
         model = self.footprint
         held = 0 if batch.slices_loss else logits.COPIES * 4 * batch.tokens * model.vocabulary
-        return held + (_GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES) * self.page_bytes(
-            batch
-        )
+        copies = _GPU_PAGE_COPIES if model.is_on_gpu else _PAGE_COPIES
+        return held + copies * self.page_bytes(batch)
 
     def page_bytes(self, batch: Batch) -> int:
-        """Of the largest."""
+        """Returns the bytes of the largest page, of weights or of activations."""
         rows = min(batch.tokens, rows_per_page(max(1, self.footprint.hidden), batch.itemsize))
-        return max(
-            self.largest_page, round_up(rows * self.footprint.hidden * batch.itemsize, ALIGNMENT)
-        )
+        nbytes = rows * self.footprint.hidden * batch.itemsize
+        return max(self.largest_page, round_up(nbytes, ALIGNMENT))
 
     def ring_bytes(self, batch: Batch) -> int:
         return pager.ring_for(self.page_bytes(batch))
 
     def lingering_bytes(self, room: int) -> int:
-        """For the ring. Less than the whole block would be gone before its second use."""
-        return self.update.lingering * (self.update.lingering <= room)
+        """Returns the bytes that let the ring keep a whole block for its second use, or else 0."""
+        return self.update.lingering if self.update.lingering <= room else 0
 
     def matmul_bytes(self, batch: Batch) -> int:
         return batch.tokens * self.outputs * batch.itemsize
 
     def attention_bytes(self, batch: Batch) -> int:
-        """Its outputs, with a sum for each head. Only a fused kernel's can be kept."""
+        """Returns the bytes of a fused attention's outputs and sums. Others cannot be kept."""
         model = self.footprint
-        is_fused = not (self.builds_scores or model.has_scores(batch.itemsize))
-        return (
-            is_fused
-            * self.blocks
-            * batch.tokens
-            * model.heads
-            * (model.head_size * batch.itemsize + 4)
-        )
+        if self.builds_scores or model.has_scores(batch.itemsize):
+            return 0
+        return self.blocks * batch.tokens * model.heads * (model.head_size * batch.itemsize + 4)
 
     def pages(self, batch: Batch, saving: Saving | None = None) -> list[int]:
-        """Bytes for each role."""
+        """Returns the paged bytes of weights, activations, gradients and moments."""
         if not batch.has_backward:
-            return [self.paged_bytes * (role == Role.WEIGHTS) for role in range(Role.KEYS)]
+            return [self.paged_bytes, 0, 0, 0]
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
-        saved, moments = self.blocks * block_input, self.update.moments
-        if saving:
-            saved += saving.products * self.matmul_bytes(batch)
-            saved += saving.attention * self.attention_bytes(batch)
+        saved = self.blocks * block_input
+        if saving and saving.products:
+            saved += self.matmul_bytes(batch)
+        if saving and saving.attention:
+            saved += self.attention_bytes(batch)
         gradients = self.paged_bytes - self.update.dropped_gradients
-        return [
-            self.paged_bytes,
-            saved,
-            gradients,
-            2 * self.paged_bytes if moments is None else moments,
-        ]
+        moments = 2 * self.paged_bytes if self.update.moments is None else self.update.moments
+        return [self.paged_bytes, saved, gradients, moments]
 
 
 def _pages(parameter: OffloadedTensor) -> Iterator[int]:
@@ -222,7 +217,7 @@ def _pages(parameter: OffloadedTensor) -> Iterator[int]:
 
 
 def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:
-    """The outputs and the inputs of each, for a token."""
+    """Yields the elements out of and into each of the block's matmuls, for a token."""
     for path, module in block.named_modules():
         if module is head or isinstance(module, nn.Embedding) or "lora_" in path:
             continue
@@ -235,7 +230,7 @@ def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator
 
 
 def _adapter_bytes(block: nn.Module) -> int:
-    """Each saves its own copy of its input if it widens that, or drops some of it."""
+    """Returns a token's bytes in the copies of inputs that adapters widen or apply dropout to."""
     total = 0
     for module in block.modules():
         if first := getattr(module, "lora_A", None):

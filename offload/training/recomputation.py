@@ -13,30 +13,32 @@ from offload.training.needs import Batch, TrainingNeeds
 from offload.training.tiling import TILE_TOKENS
 
 _LEAST_GAIN = 2  # writes wear the drive, and slow down once its cache is full
-_LEAST_ROOM = 2  # times what would be written
-_ATTENTION_SLOWDOWN = 2  # beside large products, for the same arithmetic
-_DEAR_FLOP = 4096  # for an element of attention
+_LEAST_ROOM = 2  # The drive must have this many times the bytes to write free.
+_ATTENTION_SLOWDOWN = 2  # how much slower attention's arithmetic is than a large matmul's
+_COSTLY_FLOP = 4096  # Attention is worth saving from this many operations for an element.
 _SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
 _GPU_WORKING_SHARE = 2
 
 
 class Spare(NamedTuple):
-    """What the weights and their state leave of each tier; less than zero if they overflow it."""
+    """The bytes of each tier that the weights and their state leave. Below 0, they overflow."""
 
     vram: int
     host: int  # RAM and CXL, with that VRAM
 
     @classmethod
     def beside(cls, held: int, vram_room: int, host_room: int) -> "Spare":
-        """So many bytes take VRAM first."""
+        """Returns what is left when `held` bytes are placed, in VRAM first."""
         return cls(vram_room - held, vram_room + host_room - held)
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The rates of arithmetic and of writing on the machine that trains."""
+
     dtype: torch.dtype
     scratch: Scratch | None  # None on a described machine
-    rates: Rates | None = None  # which a GPU and a described machine must have
+    rates: Rates | None = None  # required for a GPU and for a described machine
     is_on_gpu: bool = False
 
     @property
@@ -51,21 +53,17 @@ class Costs:
             return self.scratch.rates.write
         return self.rates.drive / _SUSTAINED_SHARE if self.rates and self.rates.drive else None
 
-    def favours_saving(self, length: int, flop: float, spare: Spare) -> bool:
-        """Of so many bytes, where an element takes this `flop` to compute."""
-        if not length or length <= spare.vram:
-            return bool(length)
+    def favours_saving(self, nbytes: int, flop: float, spare: Spare) -> bool:
+        """Whether saving `nbytes` of activations beats recomputing each with `flop` operations."""
+        if not nbytes or nbytes <= spare.vram:
+            return bool(nbytes)
         moved = 2 * self.dtype.itemsize
-        if (
-            self.is_on_gpu
-            and self.rates
-            and self.rates.gpu
-            and flop / self.flops < moved / self.rates.gpu.link
-        ):
+        gpu = self.rates.gpu if self.rates and self.is_on_gpu else None
+        if gpu and flop / self.flops < moved / gpu.link:
             return False
-        if length <= spare.host:
+        if nbytes <= spare.host:
             return True
-        needed = _LEAST_ROOM * (length - min(0, spare.host))
+        needed = _LEAST_ROOM * (nbytes - min(0, spare.host))
         if self.scratch and (self.scratch.in_ram or self.scratch.free_bytes < needed):
             return False
         rate = self.write_rate
@@ -73,18 +71,20 @@ class Costs:
 
 
 def choose_saving(needs: TrainingNeeds, batch: Batch, costs: Costs, spare: Spare) -> Saving:
-    """Attention comes first, unless sequences are so short that it is a small part of a block."""
+    """Returns what blocks should keep. Attention comes first, unless sequences are short."""
     flop = 2 * batch.length * _ATTENTION_SLOWDOWN
-    length = needs.attention_bytes(batch) * (flop >= min(needs.footprint.hidden, _DEAR_FLOP))
-    attention = costs.favours_saving(length, flop, spare)
-    spare = Spare(*(each - length * attention for each in spare))
-    products = costs.favours_saving(needs.matmul_bytes(batch), 2 * needs.footprint.hidden, spare)
-    return Saving(True, products, attention, batch.tile)
+    is_costly = flop >= min(needs.footprint.hidden, _COSTLY_FLOP)
+    nbytes = needs.attention_bytes(batch) if is_costly else 0
+    attention = costs.favours_saving(nbytes, flop, spare)
+    if attention:
+        spare = Spare(spare.vram - nbytes, spare.host - nbytes)
+    matmuls = costs.favours_saving(needs.matmul_bytes(batch), 2 * needs.footprint.hidden, spare)
+    return Saving(True, matmuls, attention, batch.tile)
 
 
 def with_tile(needs: TrainingNeeds, batch: Batch, vram_room: int | None) -> Batch:
-    """On a CPU the tile does not depend on the budget, so neither do the sums. A GPU outruns the
-    link, over which each tile fetches the weights, so it takes the longest that has room."""
+    """Returns the batch with a tile. On a CPU that ignores the budget, so the sums do too. A GPU
+    outruns the link, over which each tile fetches the weights, so it takes the most that fits."""
     tile = TILE_TOKENS
     while vram_room is not None and tile < batch.tokens:
         if _GPU_WORKING_SHARE * needs.activations(replace(batch, tile=2 * tile)) > vram_room:

@@ -3,10 +3,10 @@
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
 
 from offload.activations.budget import TRAINING
 from offload.activations.footprint import output_head
@@ -49,7 +49,7 @@ def allow_training(model: Any) -> None:
 
 
 class TrainingRunner:
-    """Takes the passes that record gradients, or only a trained model's loss."""
+    """Runs the passes that record gradients, and those that compute a trained model's loss."""
 
     def __init__(self, model: Any, parts: Parts) -> None:
         self._model = weakref.ref(model)
@@ -57,16 +57,15 @@ class TrainingRunner:
         self._governor, self._paging = parts.governor, parts.paging
         self._activation_budget = parts.activation_budget
         self._top_k = max((layer.top_k for layer in parts.expert_layers), default=1)
-        self._needs: tuple[object, TrainingNeeds] | None = None  # with what they depend on
-        self._wanted: list[int] = []
-        self._blocks = Recomputing(
-            parts.context.isa, parts.context.matmul, parts.paging, self._cover_untiled
-        )
-        self._latest: tuple[str, Batch, int]  # its purpose, and the bytes of the caller's loss
-        self._small, self._in_vram = object(), object()  # these name claims
+        self._needs: tuple[object, TrainingNeeds] | None = None  # cached, with its key
+        self._wanted: list[int] = []  # the most paged bytes so far, for each role
+        context = parts.context
+        self._blocks = Recomputing(context.isa, context.matmul, parts.paging, self._cover_untiled)
+        self._latest: tuple[str, Batch, int]  # a pass's purpose, batch and caller's loss bytes
+        self._small, self._in_vram = object(), object()  # keys of claims on the ledger
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
-        """`module` is the model or its base. What this gives must be called with its forward."""
+        """Returns what runs the forward of `module`, the model or its base, in a training pass."""
         cache = cache_in(given)
         if self._activation_budget.is_decoding(cache):
             return None
@@ -78,9 +77,8 @@ class TrainingRunner:
         if not (torch.is_grad_enabled() or has_labels):
             return None
         if not any(each.requires_grad for each in model.parameters()):
-            if model.training and (
-                has_labels or getattr(model, "is_gradient_checkpointing", False)
-            ):
+            checkpoints = (getattr(e, "gradient_checkpointing", False) for e in model.modules())
+            if model.training and (has_labels or any(checkpoints)):
                 _require_something_to_train(given)
             return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
@@ -88,17 +86,13 @@ class TrainingRunner:
     def _run(
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
     ) -> Any:
-        activation_budget, has_labels = (
-            self._activation_budget,
-            given.get("labels") is not None,
-        )
+        activation_budget = self._activation_budget
+        has_labels = given.get("labels") is not None
         recomputes = not (has_cache or given.get("use_cache"))
         slices_loss = module is not model or (has_labels and logits.has_plain_head(model))
         batch = self._describe(model, given, slices_loss)
-        outer = (
-            activation_budget.is_in_pass,
-            self._blocks.saving,
-        )  # zeroth order runs one within another
+        # Zeroth order runs one pass within another.
+        outer = activation_budget.is_in_pass, self._blocks.saving
         saving = self._prepare(model, module, batch, recomputes)
         try:
             activation_budget.is_in_pass, self._blocks.saving = True, saving
@@ -110,16 +104,15 @@ class TrainingRunner:
 
     def _describe(self, model: Any, given: dict[str, Any], slices_loss: bool) -> Batch:
         shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
-        shapes, has_backward = [each for each in shapes if len(each) > 1], torch.is_grad_enabled()
+        shapes = [each for each in shapes if len(each) > 1]
+        has_backward = torch.is_grad_enabled()
         if not (shapes and (self._footprint.hidden or self._footprint.vocabulary)):
-            # As for images: each product's operands are claimed as they come.
+            # As for images: each matmul's operands are claimed as they come.
             return Batch(1, max(1, self._footprint.encoder_length), 4, has_backward=has_backward)
         mask = given.get("attention_mask")
         has_mask = given.get("position_ids") is not None or model.config.is_encoder_decoder
-        if mask is not None:  # transformers drops one that hides nothing
-            has_mask = (
-                not (torch.is_tensor(mask) and mask.ndim == 2 and bool(mask.all())) or has_mask
-            )
+        if mask is not None and not (torch.is_tensor(mask) and mask.ndim == 2 and mask.all()):
+            has_mask = True  # transformers drops only a mask that hides nothing.
         sizes = shapes[0][0], max(shape[1] for shape in shapes), model.dtype.itemsize
         return Batch(*sizes, slices_loss, has_mask, has_backward)
 
@@ -127,10 +120,8 @@ class TrainingRunner:
         update, untiled = announced_needs(self._context), self._blocks.untiled
         key = [id(each) for each in model.parameters() if each.requires_grad], update, len(untiled)
         if self._needs is None or self._needs[0] != key:
-            self._needs = (
-                key,
-                TrainingNeeds.of(model, self._footprint, self._top_k, update, untiled),
-            )
+            needs = TrainingNeeds.of(model, self._footprint, self._top_k, update, untiled)
+            self._needs = key, needs
             self._wanted = []
         return self._needs[1]
 
@@ -139,10 +130,10 @@ class TrainingRunner:
         ledger, pager = activation_budget.ledger, self._paging.pager
         ledger.disclaim(self._in_vram)
         if recomputes:
-            batch = with_tile(
-                needs, batch, ledger.room_for(activation_budget) if pager.link else None
-            )
-        purpose, besides = f"Training on {batch.size} x {batch.length} tokens", 0
+            vram_room = ledger.room_for(activation_budget) if pager.link else None
+            batch = with_tile(needs, batch, vram_room)
+        purpose = f"Training on {batch.size} x {batch.length} tokens"
+        besides = 0
         head: Any = output_head(model)
         weight = getattr(head, "weight", None)
         if module is not model and weight is not None:  # The caller computes the loss.
@@ -181,15 +172,14 @@ class TrainingRunner:
             self._blocks.install(block)
         return saving
 
-    def _require_all(self, purpose: str, length: int) -> None:
+    def _require_all(self, purpose: str, nbytes: int) -> None:
         """The parts are claimed one by one, but a refusal must name a budget for them all."""
         governor, activation_budget = self._governor, self._activation_budget
-        length -= governor.claim_of(self._small)
-        if governor.budget.margin is None and length > governor.room_for(activation_budget):
-            needed = governor.needed_with(activation_budget, length)
-            raise governor.budget.refusal(
-                needed, purpose, ", or use a shorter input or a smaller batch"
-            )
+        nbytes -= governor.claim_of(self._small)
+        if governor.budget.margin is None and nbytes > governor.room_for(activation_budget):
+            needed = governor.needed_with(activation_budget, nbytes)
+            hint = ", or use a shorter input or a smaller batch"
+            raise governor.budget.refusal(needed, purpose, hint)
 
     def _cover_untiled(self) -> None:
         purpose, batch, besides = self._latest
@@ -201,19 +191,18 @@ class TrainingRunner:
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
         governor, activation_budget = self._governor, self._activation_budget
-        vram = (
-            activation_budget.vram if activation_budget.ledger is activation_budget.vram else None
-        )
-        frozen = governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
-        held = sum(needs.pages(batch)) + frozen * (not needs.paged_bytes)
+        vram = activation_budget.vram
+        vram = vram if activation_budget.ledger is vram else None
+        held = sum(needs.pages(batch))
+        if not needs.paged_bytes:  # The weights are frozen, and keep their resident slots.
+            held += governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
         vram_room = vram.room_for(self._in_vram) if vram else 0
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
     def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
-        governor, ledger, in_vram = self._governor, self._activation_budget.ledger, 0
+        governor, ledger = self._governor, self._activation_budget.ledger
         wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
-        if ledger is not governor:
-            in_vram = min(sum(wanted), ledger.room_for(self._in_vram))
+        in_vram = 0 if ledger is governor else min(sum(wanted), ledger.room_for(self._in_vram))
         if wanted != self._wanted:
             _check_scratch(pager, sum(wanted) - in_vram - governor.room_for_pages)
         self._wanted = wanted
@@ -245,12 +234,4 @@ def _lazy_logits(model: Any, ledger: Ledger, tile: int | None) -> AbstractContex
     head: Any = output_head(model)
     if not logits.has_plain_head(model) or replaced_forward(head):  # An outer pass did this.
         return nullcontext()
-
-    def forward(hidden: torch.Tensor) -> torch.Tensor:
-        if 4 * hidden.shape[:-1].numel() * head.out_features <= logits.SLICE_BYTES:
-            return nn.Linear.forward(head, hidden)
-        return logits.LazyLogits.of(
-            hidden, cast(OffloadedTensor, head.weight), head.bias, ledger, tile
-        )
-
-    return with_forwards({head: forward})
+    return with_forwards({head: partial(logits.lazy_logits, head, ledger, tile)})

@@ -21,11 +21,11 @@ from offload.tensor.offloaded import OffloadedTensor
 from offload.training.ranks import Ranks, Wait
 from offload.training.update_needs import UpdateNeeds
 
-_IN_FLIGHT = 4  # pages
+_IN_FLIGHT = 4  # the most pages that are being exchanged at once
 
 
 class Shard:
-    """By default it is everything."""
+    """The parameters that this rank owns, and their exchange. By default it owns them all."""
 
     def __init__(
         self,
@@ -34,33 +34,26 @@ class Shard:
         blocks: Sequence[nn.Module] = (),
         passes: int = 1,
     ) -> None:
-        """A step's gradient is summed over so many `passes`."""
-        self.ranks, self._model, self._blocks, self._passes = (
-            ranks or Ranks(),
-            model,
-            blocks[::-1],
-            passes,
-        )
-        self.is_replicated = False  # each rank makes every update, and only saving is divided
+        """`passes` is the number of passes over which a step's gradient is summed."""
+        self.ranks = ranks or Ranks()
+        self._model, self._blocks, self._passes = model, blocks[::-1], passes
+        self.is_replicated = False  # If set, each rank makes every update, but saves its part.
         self._owners: dict[torch.Tensor, int] = {}
-        self._stages: list[
-            list[torch.Tensor]
-        ] = []  # each block's, the last first, and then the rest
-        self._reduced = 0  # stages
+        # A stage is the parameters of one block, in backward's order. The last stage has the rest.
+        self._stages: list[list[torch.Tensor]] = []
+        self._reduced = 0  # how many stages have been sent
         self._had_gradient: dict[torch.Tensor, bool] = {}
-        self._flying: deque[tuple[Wait, Callable[[], object] | None]] = deque()
+        self._pending: deque[tuple[Wait, Callable[[], object] | None]] = deque()
 
     def divide(self, state_bytes: dict[torch.Tensor, int]) -> None:
-        """The largest parameter goes to the rank with the least so far."""
-        trained, loads = (
-            [each for each in state_bytes if each.requires_grad],
-            [0] * self.ranks.count,
-        )
+        """Gives each parameter, the largest first, to the rank with the fewest bytes so far."""
+        trained = [each for each in state_bytes if each.requires_grad]
+        loads = [0] * self.ranks.count
         sizes = {each: state_bytes[each] or each.numel() for each in trained}
         for parameter in sorted(trained, key=lambda each: -sizes[each]):
             self._owners[parameter] = owner = loads.index(min(loads))
             loads[owner] += sizes[parameter]
-        # One that is used in two places is not done with either.
+        # A parameter that two modules share is complete only after both, so it goes last.
         named = self._model.named_parameters(remove_duplicate=False) if self._model else ()
         uses = Counter(parameter for _, parameter in named)
         self._stages = [
@@ -76,10 +69,10 @@ class Shard:
     def added_to(self, needs: UpdateNeeds) -> UpdateNeeds:
         if self.ranks.count == 1 or self.is_replicated:
             return needs
-        paged = [
-            [each for each in stage if isinstance(each, OffloadedTensor)] for stage in self._stages
+        others = [
+            sum(4 * each.numel() for each in _paged(stage) if not self.owns(each))
+            for stage in self._stages
         ]
-        others = [sum(4 * e.numel() for e in stage if not self.owns(e)) for stage in paged]
         # The head's gradient comes first, and is sent last.
         dropped = sum(others[:-1]) - max(others[:-1], default=0) if self._passes == 1 else 0
         buffers = (_IN_FLIGHT + 2) * pager.PAGE_BYTES
@@ -87,7 +80,7 @@ class Shard:
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
-        """Around a step's last pass: a block's gradient leaves once backward is past it."""
+        """Surrounds a step's last pass, and sends each block's gradient once it is complete."""
         waiting = [0] * len(self._blocks)
 
         def is_done(stage: int, _: torch.Tensor) -> None:
@@ -104,38 +97,37 @@ class Shard:
 
         with ExitStack() as hooks:
             for stage, block in enumerate(self._blocks if self._exchanges else ()):
-                hooks.enter_context(
-                    block.register_forward_pre_hook(partial(watch, stage), with_kwargs=True)
-                )
+                hook = partial(watch, stage)
+                hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
             yield
 
     def finish_reducing(self) -> None:
-        """Afterwards only a parameter's owner has a gradient, and only if some rank had one."""
+        """Sends the rest. Then only a parameter's owner has a gradient, if any rank had one."""
         if not self._exchanges:
             return
         while self._reduced < len(self._stages):
             self._reduce_stage()
-        self._land(0)
+        self._finish(0)
         had, self._had_gradient, self._reduced = self._had_gradient, {}, 0
         for parameter, count in zip(had, self.ranks.sum(*had.values()), strict=True):
             if not (count and self.owns(parameter)):
                 parameter.grad = None
 
     def share_weights(self) -> None:
-        """After the updates."""
+        """Sends each updated parameter from its owner to the other ranks."""
         for stage in reversed(self._stages):
-            for parameter in (each for each in stage if isinstance(each, OffloadedTensor)):
+            for parameter in _paged(stage):
                 make_trainable(parameter)
                 array, owner = parameter.paged(), self._owners[parameter]
                 is_own = self.owns(parameter)
                 for index, values in self._copies(array if is_own else None, array):
                     receive = None if is_own else partial(_put, array, index, values)
-                    self._fly(self.ranks.broadcast(values, owner), receive)
+                    self._start(self.ranks.broadcast(values, owner), receive)
             for owner, bucket in self._buckets(stage):
                 flat = self._joined([each.detach() for each in bucket])
                 receive = partial(_scatter, flat, bucket, lambda own, part: own.copy_(part))
-                self._fly(self.ranks.broadcast(flat, owner), receive)
-        self._land(0)
+                self._start(self.ranks.broadcast(flat, owner), receive)
+        self._finish(0)
 
     @property
     def _exchanges(self) -> bool:
@@ -143,69 +135,72 @@ class Shard:
 
     @torch.no_grad()
     def _reduce_stage(self) -> None:
-        stage, self._reduced = self._stages[self._reduced], self._reduced + 1
+        stage = self._stages[self._reduced]
+        self._reduced += 1
         self._had_gradient |= {each: each.grad is not None for each in stage}
-        for parameter in (each for each in stage if isinstance(each, OffloadedTensor)):
+        for parameter in _paged(stage):
             self._reduce_paged(parameter)
         for owner, bucket in self._buckets(stage):
             flat = self._joined([torch.zeros_like(e) if e.grad is None else e.grad for e in bucket])
             receive = partial(_scatter, flat, bucket, _set_gradient)
-            self._fly(self.ranks.reduce(flat, owner), receive if owner == self.ranks.rank else None)
+            self._start(
+                self.ranks.reduce(flat, owner), receive if owner == self.ranks.rank else None
+            )
 
     def _reduce_paged(self, parameter: OffloadedTensor) -> None:
         make_trainable(parameter)
         gradient_of(parameter)
-        if parameter.grad is None and self.owns(parameter):
+        is_own = self.owns(parameter)
+        if parameter.grad is None and is_own:
             parameter.grad = parameter.zeros(Role.GRADIENTS)
         gradient = None if parameter.grad is None else cast(OffloadedTensor, parameter.grad).paged()
         for index, values in self._copies(gradient, parameter.paged()):
-            receive = (
-                partial(_put, gradient, index, values)
-                if gradient and self.owns(parameter)
-                else None
-            )
-            self._fly(self.ranks.reduce(values, self._owners[parameter]), receive)
-        if not self.owns(parameter):
+            receive = partial(_put, gradient, index, values) if gradient and is_own else None
+            self._start(self.ranks.reduce(values, self._owners[parameter]), receive)
+        if not is_own:
             parameter.grad = None
 
     def _copies(
         self, array: PagedArray | None, like: PagedArray
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Of each page, or zeros."""
+        """Yields the index and a copy of each page of `array`, or zeros if there is no array."""
         size, device = like.step * like.row_length, self.ranks.device
         if array:
             with array.pager.working():
                 array.pager.expect(array.pages_for(array.indices))
         for index in like.indices:
-            length = len(like.rows_of(index)) * like.row_length
+            count = len(like.rows_of(index)) * like.row_length
             if array:
-                yield index, array.read(index * size, index * size + length, torch.float32, device)
+                yield index, array.read(index * size, index * size + count, torch.float32, device)
             else:
-                yield index, torch.zeros(length, dtype=torch.float32, device=device)
+                yield index, torch.zeros(count, dtype=torch.float32, device=device)
 
     def _buckets(self, stage: list[torch.Tensor]) -> list[tuple[int, list[torch.Tensor]]]:
-        """The tensors that are not paged travel together, by owner."""
+        """Groups the tensors that are not paged by their owner, so that they travel together."""
         found: dict[int, list[torch.Tensor]] = {}
         for parameter in (each for each in stage if not isinstance(each, OffloadedTensor)):
             found.setdefault(self._owners[parameter], []).append(parameter)
         return [*found.items()]
 
     def _joined(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(
-            [each.reshape(-1).to(self.ranks.device, torch.float32) for each in tensors]
-        )
+        device = self.ranks.device
+        return torch.cat([each.reshape(-1).to(device, torch.float32) for each in tensors])
 
-    def _fly(self, wait: Wait, then: Callable[[], object] | None) -> None:
-        self._flying.append((wait, then))
-        self._land(_IN_FLIGHT)
+    def _start(self, wait: Wait, then: Callable[[], object] | None) -> None:
+        self._pending.append((wait, then))
+        self._finish(_IN_FLIGHT)
 
     @torch.no_grad()
-    def _land(self, left: int) -> None:
-        while len(self._flying) > left:
-            wait, then = self._flying.popleft()
+    def _finish(self, left: int) -> None:
+        while len(self._pending) > left:
+            wait, then = self._pending.popleft()
             wait()
             if then:
                 then()
+
+
+def _paged(stage: list[torch.Tensor]) -> list[OffloadedTensor]:
+    return [each for each in stage if isinstance(each, OffloadedTensor)]
 
 
 def _put(array: PagedArray, index: int, values: torch.Tensor) -> None:
@@ -215,11 +210,7 @@ def _put(array: PagedArray, index: int, values: torch.Tensor) -> None:
             array.note_squares(index, rows)
 
 
-def _scatter(
-    flat: torch.Tensor,
-    bucket: list[torch.Tensor],
-    put: Callable[[torch.Tensor, torch.Tensor], object],
-) -> None:
+def _scatter(flat: torch.Tensor, bucket: list[torch.Tensor], put: Callable[..., object]) -> None:
     for own, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
         put(own, part.view(own.shape))
 

@@ -1,5 +1,5 @@
-"""The files beside a model's weights that `save_pretrained` does not write: those of its processor,
-its vocabulary in other formats, its licence, and the code that its configs name."""
+"""Copies the files that `save_pretrained` does not write: those of a model's processor, its
+vocabulary in other formats, its licence, and the code that its configs name."""
 
 import json
 import shutil
@@ -34,9 +34,9 @@ def copy_side_files(model: Folder, tokenizer: Folder, target: Path) -> None:
 
 
 def copy_code(folder: Folder, target: Path) -> None:
-    """Copies the modules that the configs in `target` name, and those that they import. None of
-    them is run."""
-    if not (named := set(_named_modules(target))):
+    """Copies the modules that the configs in `target` name or import, and runs none of them."""
+    named = set(_named_modules(target))
+    if not named:
         return
     fetched = {name: folder.fetch(name) for name in folder.list_files(".py")}
     for name in named:
@@ -62,7 +62,8 @@ def _templates_in(folder: Folder) -> Iterator[str]:
     if path := folder.fetch("chat_template.jinja"):
         yield path.read_text(encoding="utf-8")
     for name in ("tokenizer_config.json", "processor_config.json", "chat_template.json"):
-        found = (path := folder.fetch(name)) and json.loads(path.read_bytes()).get("chat_template")
+        path = folder.fetch(name)
+        found = json.loads(path.read_bytes()).get("chat_template") if path else None
         if isinstance(found, list):
             yield from (each["template"] for each in found)
         elif isinstance(found, str):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import evaluating
 
-TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its products
+TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its matmuls
 _NAMES = re.compile(r"(MLP|FeedForward|FFN|Experts|ActDense)$", re.IGNORECASE)
 _TRIED_TOKENS = 4
 
@@ -20,9 +20,9 @@ Run = Callable[..., Any]
 
 
 def find_tiled(block: nn.Module, excluded: Collection[type] = ()) -> Iterator[nn.Module]:
-    """The innermost that seem to treat each token alone. That leaves a mixture's router out."""
+    """Yields the innermost feed-forward modules, which leaves a mixture's router out."""
     for child in block.children():
-        own = getattr(child, "get_base_layer", lambda child=child: child)()  # under PEFT's wrapper
+        own = _unwrapped(child)
         if any(_NAMES.search(type(each).__name__) for each in [*own.modules()][1:]):
             yield from find_tiled(child, excluded)
         elif _NAMES.search(type(own).__name__) and type(own) not in excluded:
@@ -30,11 +30,16 @@ def find_tiled(block: nn.Module, excluded: Collection[type] = ()) -> Iterator[nn
 
 
 def kind_of(module: nn.Module) -> type:
-    return type(getattr(module, "get_base_layer", lambda: module)())
+    """Returns the class of the module, or of the one under PEFT's wrapper."""
+    return type(_unwrapped(module))
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
 
 
 def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
-    """The arguments with their tokens along one axis, the last but one."""
+    """Returns the arguments with all tokens along the last axis but one, if they allow that."""
     if not args or not all(type(each) is torch.Tensor and each.ndim > 1 for each in args):
         return None
     if any(each.shape[:-1] != args[0].shape[:-1] for each in args):
@@ -43,7 +48,7 @@ def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
 
 
 def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor]) -> bool:
-    """On noise, since real rows may be zeros, or all alike."""
+    """Whether tiles give the same output. It tries noise, since real rows may be all alike."""
     few = [each[..., :_TRIED_TOKENS, :] for each in tokens]
     noise = torch.randn(few[0].shape, generator=torch.Generator().manual_seed(0), device="cpu")
     few[0] = noise.to(few[0]) if few[0].is_floating_point() else few[0]
@@ -56,7 +61,8 @@ def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor])
         return False
     if whole.shape[:-1] != few[0].shape[:-1] or not whole.any():
         return False
-    if (whole := torch.cat([whole, whole], -2)).shape != twice.shape:
+    whole = torch.cat([whole, whole], -2)
+    if whole.shape != twice.shape:
         return False
     tolerance = 1e-3 if whole.itemsize >= 4 else 0.05
     return bool((whole - twice).abs().max() <= tolerance * whole.abs().max())
@@ -65,8 +71,8 @@ def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor])
 def run_in_tiles(
     make_run: Callable[[], Run], run: Run, tokens: list[torch.Tensor], tile: int
 ) -> torch.Tensor:
-    """Within a block that is recomputed. Each tile keeps only its input, and `make_run` gives what
-    computes it, now and again just before its own backward."""
+    """Runs a module in tiles, within a block that is recomputed. Each tile keeps only its input.
+    `make_run` returns what computes a tile, now and again just before the tile's backward."""
     tiles = _tiles(tokens, -(-tokens[0].shape[-2] // tile))
     if not torch.is_grad_enabled():
         return torch.cat([run(*each) for each in tiles], -2)

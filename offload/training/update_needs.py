@@ -9,9 +9,9 @@ from offload.tensor.context import TensorContext
 class UpdateNeeds(NamedTuple):
     """The memory that an optimizer takes, in bytes."""
 
-    moments: int | None = None  # in pages; by default as much as AdamW's
-    in_pass: int = 0  # beside the activations
-    in_step: int = 0  # during the update, while there are no activations
+    moments: int | None = None  # its paged state, by default as much as AdamW's
+    in_pass: int = 0  # what it works in during a pass, beside the activations
+    in_step: int = 0  # what it works in during the update, without activations
     lingering: int = 0  # weights that it would use twice in a row
     dropped_gradients: int = 0  # gradients that go to another rank during backward
 

@@ -30,7 +30,7 @@ from offload.training.optimizers import adamw, split
 def small_pages(monkeypatch):
     monkeypatch.setattr(pager, "PAGE_BYTES", 16384)
     monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
-    monkeypatch.setattr(logits, "_LEAST_SLICE", 128)
+    monkeypatch.setattr(logits, "LEAST_SLICE_ROWS", 128)
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_state_leaves_vram_and_a_checkpoint_holds_all_of_it(gpu, llama, vram_roo
 @pytest.mark.parametrize("vram", [0, 400_000])
 def test_updates_are_split_between_the_cpu_and_the_gpu(vram, gpu, llama, vram_room, monkeypatch):
     vram_room(vram)
-    monkeypatch.setattr(split.UpdateSplit, "_observed_rate", lambda _: 5e7)
+    monkeypatch.setattr(split.UpdateSplit, "observed_rate", lambda _: 5e7)
     monkeypatch.setattr(split, "assumed_cpu_rate", lambda _: 5e7)
     devices, update = Counter(), adamw.update
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ def small_pages():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pager, "PAGE_BYTES", 16384)
         patch.setattr(logits, "SLICE_BYTES", 4096)
-        patch.setattr(logits, "_LEAST_SLICE", 128)
+        patch.setattr(logits, "LEAST_SLICE_ROWS", 128)
         yield
 
 

@@ -21,7 +21,6 @@ from offload.cli.output import note
 from offload.cli.signals import noting_signals
 from offload.memory.paging import stripes
 from offload.training import output
-from offload.training import runner as training_runner
 from offload.training.loop import Loop
 
 
@@ -214,10 +213,8 @@ def test_a_refusal_names_a_budget_that_trains(medium):
     with pytest.raises(offload.BudgetError) as refusal:
         offload.load(medium, train=True, ram=least, **FLOAT32)(**batch(0))
     model = offload.load(medium, train=True, ram=refusal.value.least_bytes, **FLOAT32)
-    with (
-        mock.patch.object(training_runner, "_lazy_logits", side_effect=KeyError),
-        pytest.raises(KeyError),
-    ):
+    model.get_input_embeddings().register_forward_pre_hook(mock.Mock(side_effect=KeyError))
+    with pytest.raises(KeyError):
         model(**batch(0))  # which gets past its claims
 
 

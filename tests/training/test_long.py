@@ -11,7 +11,7 @@ from torch.profiler import profile
 import offload
 from offload.kernels import trained_attention
 from offload.machine.description import read_machine
-from offload.training import recomputation
+from offload.training import recomputation, tiling
 from offload.training import runner as training_runner
 from offload.training.blocks import Saving
 from offload.training.needs import Batch
@@ -27,11 +27,11 @@ def short_tiles(monkeypatch):
 
 @pytest.fixture
 def keep(monkeypatch):
-    def choose(products, attention):
+    def choose(matmuls, attention):
         monkeypatch.setattr(
             training_runner,
             "choose_saving",
-            lambda _, own, *__: Saving(True, products, attention, own.tile),
+            lambda _, own, *__: Saving(True, matmuls, attention, own.tile),
         )
 
     return choose
@@ -69,11 +69,11 @@ def test_tiles_give_the_gradients_of_plain_torch(
     inputs = {"output_router_logits": True} if kind == "moe" else {}
     keep(keeps, keeps)
     page_room(0 if keeps else 10**9)
-    found, wanted = (gradients(each, **inputs) for each in models)
+    with mock.patch.object(tiling, "run_in_tiles", wraps=tiling.run_in_tiles) as run_in_tiles:
+        found, wanted = (gradients(each, **inputs) for each in models)
     torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-4)
-    blocks = offload.api.runtime_of(models[0]).runner.training._blocks
-    assert blocks._tiled
-    assert not blocks.untiled
+    # Every block's feed-forward module is tiled, in the forward pass and when it is recomputed.
+    assert run_in_tiles.call_count == 2 * models[0].config.num_hidden_layers
 
 
 @pytest.mark.parametrize("is_native", [True, False])
@@ -99,6 +99,14 @@ def test_a_tile_is_computed_twice_and_attention_once(llama, keep, is_native, mon
         counts.append((ours, torchs) if is_native else (torchs, ours))
     assert counts == [(4, 0), (2, 0)]
     torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+def test_transformers_checkpointing_adds_no_third_computation(llama):
+    model = offload.load(llama, train=True, **FLOAT32)
+    model.gradient_checkpointing_enable()
+    seen = watch(model.model.layers[0].self_attn.q_proj)
+    gradients(model)
+    assert len(seen) == 2
 
 
 def test_dropout_in_a_tile_is_the_same_in_backward(tmp_path, keep):

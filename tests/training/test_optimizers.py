@@ -16,7 +16,6 @@ from support.training import FLOAT32, assert_same_weights, batch, plain, values_
 import offload
 from offload.kernels.signs import add_signs
 from offload.memory.governor import Governor
-from offload.training.optimizers.target import Target
 
 RANK, GAP = 4, 3
 LOW = {"lr": 3e-3, "eps": 1e-5, "weight_decay": 0.01, "rank": RANK, "update_proj_gap": GAP}
@@ -64,7 +63,7 @@ def authors(optimizer_class, model, **options):
 def test_8_bit_updates_are_those_of_bitsandbytes(room, llama, page_room, monkeypatch):
     """With the same gradients: one code that rounds the other way would grow over the steps."""
     page_room(room)
-    monkeypatch.setattr("offload.training.optimizers.adamw._PIECE_ELEMENTS", 1024)
+    monkeypatch.setattr("offload.training.optimizers.adamw.PIECE_ELEMENTS", 1024)
     model, reference = trainable(llama), plain(llama)
     ours = offload.AdamW8bit(model, lr=2e-3, weight_decay=0.1)
     theirs = bitsandbytes.optim.AdamW8bit(reference.parameters(), lr=2e-3, weight_decay=0.1)
@@ -112,8 +111,7 @@ def test_apollo_is_its_authors(room, llama, page_room, monkeypatch):
         other, state = next(
             e for e in theirs[0].state.items() if e[1].get("projector") is projector
         )
-        target = Target(twins[other], {"step": state["step"] + 1}, None)
-        drawn = ours._projection(ours.param_groups[0], target, min(gradient.shape)).float()
+        drawn = ours.projection(twins[other], int(state["step"]) + 1, min(gradient.shape)).float()
         assert drawn.std().item() == pytest.approx(RANK**-0.5, rel=0.25)
         return drawn.t() if type == "right" else drawn
 
@@ -129,7 +127,9 @@ def test_each_expert_is_projected_as_a_matrix_of_its_own(name, mixture):
     stacks = [each for each in model.parameters() if each.ndim == 3][:2]
     singles = [[torch.nn.Parameter(matrix.clone()) for matrix in each.read()] for each in stacks]
     ours, apart = MAKERS[name](stacks), MAKERS[name]([e for own in singles for e in own])
-    apart._places = {e: (0, number) for number, own in enumerate(singles) for e in own}
+    if name == "apollo":  # The experts of a stack share its random projection.
+        stack_of = {e: stack for stack, own in zip(stacks, singles, strict=True) for e in own}
+        apart.projection = lambda single, *rest: ours.projection(stack_of[single], *rest)
     for step in range(GAP + 1):
         model(**batch(step, 4, 24)).loss.backward()
         for stack, own in zip(stacks, singles, strict=True):
@@ -148,7 +148,7 @@ def mezo_step(model, optimizer, twins, step, inputs):
     eps, lr, decay = (optimizer.param_groups[0][key] for key in ("eps", "lr", "weight_decay"))
     start, losses = {each: each.detach().clone() for each in twins}, []
     signs = {
-        each: add_signs(torch.zeros_like(each), optimizer._key(twins[each], step), 0, 0, 1)
+        each: add_signs(torch.zeros_like(each), optimizer.direction_key(twins[each], step), 0, 0, 1)
         for each in twins
     }
     with torch.no_grad():
@@ -202,10 +202,11 @@ def test_zeroth_order_sees_both_sides_under_autocast(llama):
     model = with_lora(offload.load(llama, dtype=torch.float32), init_lora_weights=False)
     slopes = []
     for is_on in (False, True):
-        optimizer = offload.ZerothOrder(model, eps=1e-2)
+        optimizer = offload.ZerothOrder(model, lr=0, eps=1e-2)
         with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
             optimizer.measure(lambda: model(**batch(0)).loss)
-        slopes.append(optimizer._slope)
+        optimizer.step()
+        slopes.append(optimizer.grad_norm)
     assert slopes[1] == pytest.approx(slopes[0], rel=0.5)
 
 

@@ -1,4 +1,4 @@
-"""Decides who is in each pass."""
+"""Decides which requests are in each pass."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ from offload.base.notices import say_once
 from offload.decoding.batching.request import Ending, Request
 from offload.decoding.batching.reservations import CrowdedError, RequestMemory
 from offload.decoding.batching.reuse import Reuse
-from offload.decoding.batching.stepping import Part, Stepper, is_whole
+from offload.decoding.batching.stepping import Part, Stepper, is_cache_intact
 from offload.decoding.timing import without_gradients
 from offload.engine.packed_batch import UnpackableError
 from offload.engine.runtime import runtime_of
@@ -27,27 +27,29 @@ from offload.kv_cache import caches
 from offload.machine.system import trim_heap
 
 MOST_SEQUENCES = 256
-_MOST_UNPACKED = 4  # they only take turns
-_USUAL_ANSWER = 128  # tokens, for which a request must find room to be admitted
+_MOST_UNPACKED = 4  # the most running requests if they can only take turns
+_USUAL_ANSWER = 128  # A request is admitted if there is room for this many tokens of answer.
 _TAKING_TURNS = "Requests take turns, since this model cannot share a pass."
-_MOST_FAILURES = 2  # of packs whose sequences all run well alone
-_LENDING_SECONDS = 0.05  # between tries of a pass whose room a request has while it is read
+_MOST_FAILURES = 2  # failed packed batches in a row, after which none is tried
+_LENDING_SECONDS = 0.05  # the wait for a pass's room, while a request being read holds it
 
 
 @dataclass
 class Counts:
+    """What a batcher has done so far."""
+
     passes: int = 0
-    prompt_tokens: int = 0  # that were computed
+    prompt_tokens: int = 0  # those that were computed, and not cached
     cached_tokens: int = 0
     answer_tokens: int = 0
     pauses: int = 0
     largest_batch: int = 0
-    decode_tokens: int = 0  # from steps in which no prompt was read
+    decode_tokens: int = 0  # those of steps in which no prompt was read
     decode_seconds: float = 0
 
 
 class Batcher:
-    """Any thread may `submit`. One thread calls `step`, within `running`."""
+    """Answers requests together. Any thread may `submit`, and one calls `step` in `running`."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Batcher:
         self.active: list[Request] = []
         self.counts = Counts()
         self._chunk = self._best_chunk = costs.chunk()
-        self._is_full = False  # until a request ends
+        self._is_full = False  # If set, no request is admitted until one ends.
         self._failures = 0
         self._is_stepping = False
         self.has_work = threading.Event()  # It is set when `step` has something new to do.
@@ -82,7 +84,7 @@ class Batcher:
 
     @property
     def cache_bytes(self) -> int:
-        """As last claimed."""
+        """The bytes of the running requests' KV caches, as last claimed."""
         return self._activation_budget.cache_bytes if self.active else 0
 
     def submit(self, request: Request) -> None:
@@ -99,7 +101,7 @@ class Batcher:
             self._activation_budget.others = ()
 
     def step(self) -> None:
-        """One more token for each request that is being answered, and a chunk of the prompts."""
+        """Gives each request that is being answered a token, and reads a chunk of the prompts."""
         self._is_stepping = True
         try:
             for request in [e for e in (*self.active, *self.waiting.copy()) if e.is_cancelled]:
@@ -112,7 +114,7 @@ class Batcher:
             self._is_stepping = False
 
     def abandon(self, error: Exception) -> None:
-        """After a `step` that raised: ends the running requests, so that later ones can be served.
+        """Ends the running requests after a `step` that raised, so that later ones can be served.
         If none is running, it ends the first that waits, which could not be started."""
         for request in self.active.copy() or [*self.waiting.copy()][:1]:
             with suppress(Exception):
@@ -127,7 +129,7 @@ class Batcher:
         return True
 
     def least_pass_bytes(self) -> int:
-        """The RAM that a pass needs beside the caches."""
+        """Returns the bytes of RAM that a pass needs beside the caches."""
         activation_budget, rows = self._activation_budget, max(1, len(self.active))
         if activation_budget.ledger is not activation_budget.governor:
             return 0
@@ -140,7 +142,8 @@ class Batcher:
         self._list_caches()
         trim_heap()
         if activation_budget.ledger is activation_budget.governor:
-            activation_budget.governor.review(held := activation_budget.held_bytes(None))
+            held = activation_budget.held_bytes(None)
+            activation_budget.governor.review(held)
             with suppress(BudgetError):
                 activation_budget.hold_only(held, "The KV cache")
         return held
@@ -150,8 +153,8 @@ class Batcher:
         if not parts:
             return
         is_decoding = all(each.request.is_decoding for each in parts)
-        packed = [each for each in parts if self._stepper.may_join_pack(each)]
-        alone = [[each] for each in parts if not self._stepper.may_join_pack(each)]
+        packed = [each for each in parts if self._stepper.may_be_packed(each)]
+        alone = [[each] for each in parts if not self._stepper.may_be_packed(each)]
         is_lone = len(self.active) == 1 and parts[0].is_last
         self._stepper.draft_for(parts[0].request if is_lone else None)
         self.counts.largest_batch = max(self.counts.largest_batch, len(self.active))
@@ -180,12 +183,12 @@ class Batcher:
             parts += ahead
             room -= sum(each.tokens for each in ahead)
         while room > 0 and (request := reading.pop(0) if reading else self._admit_first()):
-            parts.append(part := self._part_of(request, room))
-            room -= part.tokens
+            parts.append(self._part_of(request, room))
+            room -= parts[-1].tokens
         return parts
 
     def _overtake(self, reading: list[Request], room: int) -> list[Part]:
-        """The parts of the shortest prompts, which it admits or else removes from `reading`."""
+        """Returns parts of the shortest prompts, which it admits or removes from `reading`."""
         unread = {each: each.unread for each in reading[1:]}
         unread |= {each: self.reuse.expected_unread(each) for each in self.waiting.copy()}
         parts, has_room = list[Part](), True
@@ -200,8 +203,8 @@ class Batcher:
                 self._admit(request)
             else:
                 continue
-            parts.append(part := self._part_of(request, room))
-            room -= part.tokens
+            parts.append(self._part_of(request, room))
+            room -= parts[-1].tokens
         return parts
 
     def _part_of(self, request: Request, room: int) -> Part:
@@ -227,18 +230,15 @@ class Batcher:
         return request
 
     def _has_room_for(self, request: Request, is_overtaking: bool = False) -> bool:
-        """One that overtakes needs room only beside what the others hold now."""
+        """Whether it may join. One that overtakes needs room only beside what others hold now."""
         if not self._stepper.can_pack:
             say_once(_TAKING_TURNS)
         most = self._batch_size or (MOST_SEQUENCES if self._stepper.can_pack else _MOST_UNPACKED)
-        if (
-            self._is_full
-            or len(self.active) >= most
-            or self.reuse.should_wait(request, self.active)
-        ):
+        is_full = self._is_full or len(self.active) >= most
+        if is_full or self.reuse.should_wait(request, self.active):
             return False
         activation_budget, itemsize = self._activation_budget, self._model.dtype.itemsize
-        # A pack holds a second copy of each sequence's recurrent states.
+        # A packed batch holds a second copy of each sequence's recurrent states.
         states = activation_budget.footprint.state(1, 1) if self._stepper.is_recurrent else 0
         sizes = [states + self._expected_bytes(each) for each in (*self.active, request)]
         if is_overtaking:
@@ -251,14 +251,11 @@ class Batcher:
 
     def _expected_bytes(self, request: Request) -> int:
         left = request.most_tokens - request.answered if request.most_tokens else _USUAL_ANSWER
-        tokens, footprint = (
-            len(request.ids) + min(left, _USUAL_ANSWER),
-            self._activation_budget.footprint,
-        )
-        return footprint.cache(1, tokens, 0, self._model.dtype.itemsize)
+        tokens = len(request.ids) + min(left, _USUAL_ANSWER)
+        return self._activation_budget.footprint.cache(1, tokens, 0, self._model.dtype.itemsize)
 
     def _restart(self, request: Request) -> None:
-        """Its tokens are read again, from whatever prefix is kept."""
+        """Makes the request read its tokens again, from whatever prefix is kept."""
         self._stepper.draft_for(None)
         request.drop_cache()
         self.reuse.start(request, ())
@@ -269,19 +266,18 @@ class Batcher:
         ]
 
     def _run(self, parts: list[Part]) -> bool:
-        """False if the step must be planned again."""
+        """Runs one pass. Returns False if the step must be planned again."""
         self._list_caches()
-        were_decoding, ending = [e.request.is_decoding for e in parts], [e.is_last for e in parts]
+        before = [(*part, part.request.is_decoding, part.is_last) for part in parts]
         try:
             rows = iter(self._stepper.run(parts))
         except Exception as error:  # whatever it is, the other requests go on
             self._recover(parts, error)
             return False
         self.counts.passes += 1
-        self._failures *= len(parts) == 1
-        for (request, tokens), was_decoding, is_last in zip(
-            parts, were_decoding, ending, strict=True
-        ):
+        if len(parts) > 1:
+            self._failures = 0
+        for request, tokens, was_decoding, is_last in before:
             self.counts.prompt_tokens += 0 if was_decoding else tokens
             request.runs_alone = False
             self.reuse.follow(request, was_decoding)
@@ -311,7 +307,7 @@ class Batcher:
     def _recover(self, parts: list[Part], error: Exception) -> None:
         self._stepper.draft_for(None)
         for request, _ in parts:
-            if not is_whole(request) or (len(parts) == 1 and self._stepper.is_recurrent):
+            if not is_cache_intact(request) or (len(parts) == 1 and self._stepper.is_recurrent):
                 self._restart(request)
         if isinstance(error, BudgetError):
             self._make_room(parts, error)
@@ -342,7 +338,8 @@ class Batcher:
     def _evict(self, error: BudgetError) -> None:
         if len(self.active) > 1:  # the youngest waits, with its keys on the drive if they can be
             self._stepper.draft_for(None)
-            self.reuse.keep(request := self.active.pop())
+            request = self.active.pop()
+            self.reuse.keep(request)
             request.drop_cache()
             self.waiting.appendleft(request)
             self._is_full, self._chunk = True, self._best_chunk
@@ -357,7 +354,7 @@ class Batcher:
             self._end(request, "budget" if request.answered else "error", error)
 
     def _end(self, request: Request, reason: str, error: Exception | None = None) -> None:
-        """The answer goes out before its keys are put away."""
+        """Ends a request. Its answer goes out before its prefix is kept."""
         ending = Ending(reason, request.answered, request.cached_tokens or 0, error)
         try:
             request.answerer.end(ending)

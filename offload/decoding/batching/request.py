@@ -11,6 +11,8 @@ from offload.engine.prefix_cache import Prefix
 
 
 class Token(NamedTuple):
+    """A chosen token, with the log-probabilities that were asked for."""
+
     id: int
     logprob: float | None = None
     likeliest: tuple[tuple[int, float], ...] = ()
@@ -18,6 +20,8 @@ class Token(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """Why an answer ended, and after how many tokens."""
+
     reason: str  # "stop", "length", "context", "budget", "cancelled" or "error"
     tokens: int
     cached_tokens: int
@@ -25,21 +29,21 @@ class Ending(NamedTuple):
 
 
 class Answerer(Protocol):
-    """Called on the batch's thread."""
+    """Chooses and receives a request's tokens. It is called on the batch's thread."""
 
     temperature: float
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token: ...
 
     def accept(self, token: Token) -> bool:
-        """False if the answer ends with it."""
+        """Takes a token, and returns False if the answer ends with it."""
 
     def end(self, ending: Ending) -> None: ...
 
 
 @dataclass(eq=False)
 class Request:
-    """Any thread may set `is_cancelled`. The other fields are the batch's once it is submitted."""
+    """A prompt to answer. Once it is submitted, other threads may set only `is_cancelled`."""
 
     ids: list[int]  # the prompt, and then the answer
     most_tokens: int | None
@@ -49,7 +53,7 @@ class Request:
     is_cancelled: bool = False
     answered: int = 0
     cached_tokens: int | None = None  # known once it has been admitted
-    expected_unread: int | None = None  # while it waits, by the prefixes kept when first asked
+    expected_unread: int | None = None  # an estimate of `unread` while it waits
     cache: Any = None
     read: int = 0  # the tokens that the cache holds
     prefix: Prefix = field(default_factory=Prefix)

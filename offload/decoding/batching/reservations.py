@@ -23,7 +23,7 @@ _ANSWERS = "Holding the answers"
 
 
 class CrowdedError(BudgetError):
-    """There would be room, if it were not for other requests."""
+    """A request was refused only because other requests hold the memory."""
 
     def __init__(self) -> None:
         super().__init__("Other requests hold the memory that this one needs. Try again soon.")
@@ -33,7 +33,7 @@ class Batch(Protocol):
     """What shares the budget with the reservations."""
 
     def least_pass_bytes(self) -> int:
-        """The RAM that a pass needs beside the caches."""
+        """Returns the bytes of RAM that a pass needs beside the caches."""
 
     def release_activations(self) -> int:
         """Lowers the passes' claim to the caches, and returns the RAM that those hold."""
@@ -44,7 +44,7 @@ class Batch(Protocol):
 
 class _Ask(NamedTuple):
     reservation: "Reservation"
-    length: int
+    nbytes: int
     purpose: str
     granted: Future[None]
 
@@ -56,49 +56,51 @@ class Reservation:
         """Without a pool it only counts, as for a service that has no batch."""
         self.pool, self.length = pool, 0
 
-    def ask(self, length: int, purpose: str) -> Future[None]:
-        """Does not wait. The future fails with a BudgetError if there is no room."""
-        ask = _Ask(self, length, purpose, Future())
+    def ask(self, nbytes: int, purpose: str) -> Future[None]:
+        """Asks for more bytes. The future fails with a BudgetError if there is no room."""
+        ask = _Ask(self, nbytes, purpose, Future())
         if self.pool:
             self.pool.submit(ask)
         else:
-            self.charge(length)
+            self.charge(nbytes)
             ask.granted.set_result(None)
         return ask.granted
 
-    def grow(self, length: int, purpose: str) -> None:
+    def grow(self, nbytes: int, purpose: str) -> None:
         """Returns once so many more bytes may be used, or raises BudgetError."""
-        self.ask(length, purpose).result()
+        self.ask(nbytes, purpose).result()
 
-    def charge(self, length: int) -> None:
+    def charge(self, nbytes: int) -> None:
         """Adds a few bytes without waiting. The batch makes room for them before its next pass."""
         if self.pool:
-            self.pool.add(self, length)
+            self.pool.add(self, nbytes)
         else:
-            self.length += length
+            self.length += nbytes
 
-    def shrink(self, length: int) -> None:
-        self.charge(-length)
+    def shrink(self, nbytes: int) -> None:
+        self.charge(-nbytes)
 
     @contextmanager
-    def borrowing(self, length: int, purpose: str) -> Iterator[None]:
-        self.grow(length, purpose)
+    def borrowing(self, nbytes: int, purpose: str) -> Iterator[None]:
+        self.grow(nbytes, purpose)
         try:
             yield
         finally:
-            self.shrink(length)
+            self.shrink(nbytes)
 
-    def share(self, length: int) -> None:
+    def share(self, nbytes: int) -> None:
         """Changes the count of the bytes that outlast requests, such as a table that all use. The
         request that first needs them borrows them until it has called this."""
         if self.pool:
-            self.pool.add_shared(length)
+            self.pool.add_shared(nbytes)
 
     def __del__(self) -> None:
         self.shrink(self.length)
 
 
 class RequestMemory:
+    """The pool from which reservations take their bytes."""
+
     def __init__(self, governor: Governor, batch: Batch, wake: threading.Event) -> None:
         """`wake` is set when the batch's thread should call `settle`."""
         self._governor, self._batch, self._wake = governor, batch, wake
@@ -111,8 +113,8 @@ class RequestMemory:
 
     def submit(self, ask: _Ask) -> None:
         with self._lock:
-            if self.held_bytes + ask.length <= self._claimed:
-                self.add(ask.reservation, ask.length)
+            if self.held_bytes + ask.nbytes <= self._claimed:
+                self.add(ask.reservation, ask.nbytes)
                 return ask.granted.set_result(None)
         if threading.get_ident() == self._thread:
             return self._grant(ask, may_wait=True)
@@ -121,15 +123,15 @@ class RequestMemory:
             self.close()
         return self._wake.set()
 
-    def add(self, reservation: Reservation, length: int) -> None:
+    def add(self, reservation: Reservation, nbytes: int) -> None:
         with self._lock:
-            reservation.length += length
-            self.held_bytes += length
+            reservation.length += nbytes
+            self.held_bytes += nbytes
 
-    def add_shared(self, length: int) -> None:
+    def add_shared(self, nbytes: int) -> None:
         with self._lock:
-            self._shared += length
-            self.held_bytes += length
+            self._shared += nbytes
+            self.held_bytes += nbytes
 
     @contextmanager
     def arriving(self) -> Iterator[None]:
@@ -141,8 +143,9 @@ class RequestMemory:
             self._arriving -= 1
 
     def settle(self) -> BudgetError | None:
-        """Between passes. Returns the error if what has been charged cannot be claimed."""
-        self._thread, is_arriving = threading.get_ident(), bool(self._arriving or self._asks)
+        """Serves those who wait, between passes. Returns the error if the charges do not fit."""
+        self._thread = threading.get_ident()
+        is_arriving = bool(self._arriving or self._asks)
         for _ in range(len(self._asks)):
             self._grant(self._asks.popleft(), may_wait=False)
         self._lower(beyond=2 * SPARE_BYTES, spare=SPARE_BYTES)
@@ -155,14 +158,14 @@ class RequestMemory:
         return None
 
     def close(self) -> None:
-        """Once `settle` is called no more: no thread is left waiting for it."""
+        """Cancels what waits for `settle`, once that is called no more."""
         self._is_closed = True
         with suppress(IndexError):
             while True:
                 self._asks.popleft().granted.cancel()
 
     def release_spare(self) -> bool:
-        """For a pass that lacks room. Returns whether it has more now."""
+        """Gives back what was claimed ahead, and returns whether a pass has more room now."""
         return self._lower(beyond=0, spare=0)
 
     def is_due_to_others(self, error: BudgetError, own: Reservation | None) -> bool:
@@ -198,19 +201,19 @@ class RequestMemory:
             ask.granted.set_result(None)
 
     def _try(self, ask: _Ask, may_wait: bool) -> bool:
-        self.add(ask.reservation, ask.length)
+        self.add(ask.reservation, ask.nbytes)
         try:
             held = self.held_bytes
             self._claim(held, held - self._shared - ask.reservation.length, ask.purpose)
         except BaseException as error:
-            self.add(ask.reservation, -ask.length)
+            self.add(ask.reservation, -ask.nbytes)
             if may_wait and isinstance(error, CrowdedError) and self._batch.advance():
                 return False
             raise
         return True
 
-    def _claim(self, length: int, of_others: int, purpose: str) -> None:
-        governor, needed = self._governor, length + self._batch.least_pass_bytes()
+    def _claim(self, nbytes: int, of_others: int, purpose: str) -> None:
+        governor, needed = self._governor, nbytes + self._batch.least_pass_bytes()
         if needed > governor.room_for(self):
             of_others += self._batch.release_activations()
             try:
@@ -221,6 +224,6 @@ class RequestMemory:
                 # The budget that is named leaves room for the request's later, smaller needs.
                 alone = governor.needed_with(self, needed - of_others + 2 * SPARE_BYTES)
                 raise governor.budget.refusal(alone, purpose) from None
-        length += max(0, min(SPARE_BYTES, (governor.room_for(self) - needed) // _SPARE_SHARE))
-        governor.claim(self, length, purpose)
-        self._claimed = length
+        nbytes += max(0, min(SPARE_BYTES, (governor.room_for(self) - needed) // _SPARE_SHARE))
+        governor.claim(self, nbytes, purpose)
+        self._claimed = nbytes

@@ -13,12 +13,12 @@ from offload.engine.prefix_cache import LEAST_TOKENS, Prefixes, can_keep, shared
 from offload.engine.runtime import Runtime
 
 DEFAULT_BYTES = 8 * 10**9
-_DISK_SHARE = 4  # the most of its free space, by default
-_OPENING_TOKENS = 8  # of the answer's turn, which a template may write otherwise in the next prompt
+_DISK_SHARE = 4  # By default, prefixes take at most this part of the drive's free space.
+_OPENING_TOKENS = 8  # A template may write these first tokens of a turn otherwise next time.
 
 
 class Reuse:
-    """A prefix that cannot be kept or read is computed again, and no request fails for it."""
+    """Keeps and restores prefixes. One that fails is computed again, and fails no request."""
 
     def __init__(self, model: Any, runtime: Runtime, stepper: Stepper, limit: int | None) -> None:
         self._stepper, scratch = stepper, runtime.settings.scratch
@@ -37,7 +37,7 @@ class Reuse:
         return self._prefixes.held_bytes if self._prefixes else 0
 
     def should_wait(self, request: Request, running: Sequence[Request]) -> bool:
-        """Another request is about to compute much of the same."""
+        """Whether a running request is about to compute much of the same prompt."""
         return self._serves(request) and any(
             shared_length(request.ids, other.ids) - other.read >= 2 * LEAST_TOKENS
             for other in running
@@ -45,7 +45,7 @@ class Reuse:
         )
 
     def expected_unread(self, request: Request) -> int:
-        """How many tokens of a waiting request are likely to be computed."""
+        """Returns how many tokens of a waiting request are likely to be computed."""
         if request.expected_unread is None:
             request.expected_unread = len(request.ids)
             if self._prefixes and self._serves(request):
@@ -75,7 +75,7 @@ class Reuse:
             request.cache = self._stepper.new_cache(True)
 
     def follow(self, request: Request, was_decoding: bool) -> None:
-        """After each pass."""
+        """Notes what a pass has added to the request's cache."""
         if self._prefixes and self._serves(request):
             with self._trying():
                 self._prefixes.follow(request.cache, request.prefix)

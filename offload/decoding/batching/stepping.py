@@ -1,4 +1,4 @@
-"""The passes of a batch: a pack of sequences, or one by itself, fused and with its draft."""
+"""Runs a batch's passes: sequences in a packed batch, or one alone, fused and with its draft."""
 
 import inspect
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from offload.kv_cache.layers import SlidingLayer
 
 
 class Part(NamedTuple):
-    """Of a request, in one pass."""
+    """The tokens of a request that one pass reads."""
 
     request: Request
     tokens: int
@@ -31,6 +31,8 @@ class Part(NamedTuple):
 
 
 class Stepper:
+    """Calls the model on parts of requests."""
+
     def __init__(self, model: Any, runtime: Runtime) -> None:
         self._model, self._runner = model, runtime.runner
         names = inspect.signature(model.forward).parameters
@@ -48,10 +50,11 @@ class Stepper:
             and runtime.settings.fuses
             and names.keys() >= {"position_ids", "logits_to_keep"}
         )
-        self._drafting, self._drafted = ExitStack(), None
+        self._drafting = ExitStack()
+        self._drafted: Request | None = None
 
     def new_cache(self, keeps_windows: bool) -> Any:
-        """None if the model must make its own."""
+        """Returns an empty KV cache, or None if the model must make its own."""
         if not self._makes_cache:
             return None
         cache = caches.new_cache(self._model.config)
@@ -60,25 +63,25 @@ class Stepper:
                 layer.record_past = True
         return cache
 
-    def may_join_pack(self, part: Part) -> bool:
+    def may_be_packed(self, part: Part) -> bool:
         request = part.request
         if not self.can_pack or request.runs_alone:
             return False
         return request.is_decoding if self.is_recurrent else len(request.ids) <= self.longest_split
 
     def run(self, parts: Sequence[Part]) -> list[torch.Tensor]:
-        """The logits of those that reach their sequence's end."""
-        logits = self._run_pack(parts) if len(parts) > 1 else self._run_alone(parts[0])
+        """Runs one pass, and returns the logits of the parts that reach their sequence's end."""
+        logits = self._run_packed(parts) if len(parts) > 1 else self._run_alone(parts[0])
         for request, tokens in parts:
             request.read += tokens if request.cache is not None else 0
         return logits
 
     def draft_for(self, request: Request | None) -> None:
-        """A draft serves a sequence for as long as it has the passes to itself."""
+        """Gives the draft to a request that has the passes to itself, or takes it back."""
         if request is self._drafted:
             return
         self._drafting.close()
-        self._drafted = request  # type: ignore[assignment]
+        self._drafted = request
         if request and (speculation := self._runner.speculation):
             temperature = request.answerer.temperature
             settings = {"temperature": temperature, "do_sample": temperature > 0}
@@ -101,9 +104,9 @@ class Stepper:
         output = self._model(**self._runner.accepted(given))
         if request.cache is None:
             request.cache = output.get(self._cache_name)
-        return [output.logits[0, -1]] * part.is_last
+        return [output.logits[0, -1]] if part.is_last else []
 
-    def _run_pack(self, parts: Sequence[Part]) -> list[torch.Tensor]:
+    def _run_packed(self, parts: Sequence[Part]) -> list[torch.Tensor]:
         batch = PackedBatch(
             [PackedSequence(request.cache, request.read, tokens) for request, tokens in parts]
         )
@@ -112,7 +115,8 @@ class Stepper:
             start, end = part.request.read, part.request.read + part.tokens
             ids += part.request.ids[start:end]
             positions += range(start, end)
-            ends += [len(ids) - 1] * part.is_last
+            if part.is_last:
+                ends.append(len(ids) - 1)
         shape = (-1, 1) if batch.is_in_rows else (1, -1)
         output = self._model(
             input_ids=torch.tensor(ids).view(shape),
@@ -125,8 +129,8 @@ class Stepper:
         return list(output.logits.flatten(0, 1))
 
 
-def is_whole(request: Request) -> bool:
-    """After a pass that failed: its cache is as it was before."""
+def is_cache_intact(request: Request) -> bool:
+    """Whether the request's cache is as it was before a pass that failed."""
     layers = list(caches.layers_of(request.cache))
     counted = (each for each in layers if isinstance(each, CacheLayerMixin))
     return bool(layers) and all(each.get_seq_length() == request.read for each in counted)

@@ -17,8 +17,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 _BLOCK = 256  # elements that share a scale, as bitsandbytes has them
 _BLOCK_WORDS = 2 * _BLOCK // 4 + 2  # a byte of each moment for each element, then the two scales
 _LEAST_PACKED = 4096
-_PIECE_ELEMENTS = 512 * _BLOCK  # on a CPU its float32 temporaries then stay in the cache
-_TEMPORARIES = 2  # pages
+PIECE_ELEMENTS = 512 * _BLOCK  # updated at a time on a CPU, so that temporaries stay in its cache
+_TEMPORARIES = 2  # pages that an 8-bit update works in
 
 
 class AdamW(PagedOptimizer):
@@ -94,11 +94,11 @@ def _update_packed(
     moments: torch.Tensor,
 ) -> None:
     """A block's codes and scales lie together, so the state is one array, however it is paged."""
-    flat, step = weights.reshape(-1), _PIECE_ELEMENTS if weights.is_cpu else weights.numel()
+    flat = weights.reshape(-1)
+    step = PIECE_ELEMENTS if weights.is_cpu else weights.numel()
     blocks = moments.view(-1, _BLOCK_WORDS).split(-(-step // _BLOCK))
-    for own, given, stored in zip(
-        flat.split(step), gradient.reshape(-1).split(step), blocks, strict=True
-    ):
+    gradients = gradient.reshape(-1).split(step)
+    for own, given, stored in zip(flat.split(step), gradients, blocks, strict=True):
         places = stored.view(torch.uint8)[:, : 2 * _BLOCK].chunk(2, 1) + stored[:, -2:].unbind(1)
         first, second, *scales = copies = [each.contiguous() for each in places]
         codes = (each.view(-1)[: len(own)] for each in (first, second))

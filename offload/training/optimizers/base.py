@@ -25,11 +25,11 @@ Group = dict[str, Any]
 
 
 class PagedOptimizer(torch.optim.Optimizer):
-    """A subclass says what state a parameter has, and how it is updated.
+    """The base of offload's optimizers. A subclass gives a parameter's state and its update.
 
     Attributes:
-        grad_norm: Of the latest step, before clipping.
-        skipped_steps: Those whose gradient was not finite. They change nothing.
+        grad_norm: The norm of the latest step's gradient, before clipping.
+        skipped_steps: How many steps changed nothing because their gradient was not finite.
     """
 
     def __init__(self, params: Parameters, defaults: Group, max_grad_norm: float | None) -> None:
@@ -42,7 +42,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.skipped_steps = 0
         self.shard = Shard()
         self.split: UpdateSplit | None = None
-        self._places: dict[torch.Tensor, tuple[int, int]] = {}  # its group, and its number
+        self._places: dict[torch.Tensor, tuple[int, int]] = {}  # each one's group and number
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -53,14 +53,14 @@ class PagedOptimizer(torch.optim.Optimizer):
         self._announce_needs()
 
     def use_shard(self, shard: Shard) -> None:
-        """Before the first step."""
+        """Divides the parameters among the shard's ranks. Call it before the first step."""
         self.shard = shard
         shard.divide({each: self._state_bytes(each) for each in self._places})
         self._announce_needs()
 
     @property
     def state_bytes(self) -> int:
-        """Of moments and projections, on this rank."""
+        """The bytes of the moments and projections on this rank."""
         return sum(self._state_bytes(each) for each in self._places if self.shard.owns(each))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -72,13 +72,12 @@ class PagedOptimizer(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would round the state to the model's dtype."""
+        """Loads the state in float32. torch's own method would round it to the model's dtype."""
         saved, old, name = state_dict["state"], self.state, type(self).__name__
-        if any(
-            group.get("amsgrad") or group.get("maximize") for group in state_dict["param_groups"]
-        ):
+        groups = state_dict["param_groups"]
+        if any(group.get("amsgrad") or group.get("maximize") for group in groups):
             raise UsageError(f"offload.{name} has no amsgrad and no maximize.")
-        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        numbers = [number for group in groups for number in group["params"]]
         for number, parameter in zip(numbers, self._places, strict=False):
             if saved.get(number) and not self._kinds_for(parameter).keys() <= saved[number].keys():
                 raise UsageError(f"This state is another optimizer's, not offload.{name}'s.")
@@ -95,7 +94,7 @@ class PagedOptimizer(torch.optim.Optimizer):
                         own.copy_(torch.as_tensor(given[key]))
 
     def state_of(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        """It has a `master` unless the parameter is one itself."""
+        """Returns the state, making what it lacks. A 16-bit parameter has a float32 `master`."""
         state = self.state[parameter]
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
         if isinstance(parameter, OffloadedTensor):
@@ -107,14 +106,10 @@ class PagedOptimizer(torch.optim.Optimizer):
         return state
 
     def stored_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
-        """Its master, its state if that is this rank's, and its count of steps."""
+        """Returns the master, the state if this rank owns it, and the count of steps."""
         state = self.state_of(parameter)
-        names = [name for name in self._kinds_for(parameter) if name in state]
-        return [
-            state.get("master", parameter.detach()),
-            *map(state.__getitem__, names),
-            state["step"],
-        ]
+        own = [state[name] for name in self._kinds_for(parameter) if name in state]
+        return [state.get("master", parameter.detach()), *own, state["step"]]
 
     def settle(self) -> None:
         """Completes the updates that wait for their pages' next use."""
@@ -124,19 +119,17 @@ class PagedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _update(self, group: Group, target: Target, scale: float) -> None:
-        """The gradient has yet to be multiplied by `scale`."""
+        """Updates one parameter, whose gradient has yet to be multiplied by `scale`."""
         raise NotImplementedError
 
     def _working_needs(self) -> UpdateNeeds:
-        """Besides the state."""
+        """Returns the memory that an update takes besides the state."""
         return UpdateNeeds()
 
     def _check_group(self, group: Group) -> None:
         for name in ("lr", "eps", "weight_decay"):
-            if not (
-                isinstance(value := group[name], int | float | torch.Tensor)
-                and 0 <= value < math.inf
-            ):
+            value = group[name]
+            if not (isinstance(value, int | float | torch.Tensor) and 0 <= value < math.inf):
                 raise UsageError(f"{name} must be a number of zero or more, not {value!r}.")
         betas = group.get("betas", (0, 0))
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
@@ -152,16 +145,15 @@ class PagedOptimizer(torch.optim.Optimizer):
         kinds = self._kinds_for(parameter).values() if parameter.requires_grad else ()
         return 4 * sum(kind.elements(parameter) for kind in kinds)
 
-    def _paged(self) -> Iterator[OffloadedTensor]:
-        return (
-            each
-            for each in self._places
-            if isinstance(each, OffloadedTensor) and each.requires_grad
-        )
+    def _paged(self) -> list[OffloadedTensor]:
+        return [each for each in self._trained() if isinstance(each, OffloadedTensor)]
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [each for each in self._places if each.requires_grad]
 
     def _announce_needs(self) -> None:
-        """The next pass divides the budgets by them."""
-        needs, paged = self._working_needs(), [*self._paged()]
+        """Tells the next pass how much memory the updates take."""
+        needs, paged = self._working_needs(), self._paged()
         for context in {each.offloaded_storage.context for each in paged}:
             own = [e for e in paged if e.offloaded_storage.context is context]
             moments = sum(self._state_bytes(each) for each in own if self.shard.owns(each))
@@ -191,7 +183,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             self.shard.share_weights()
 
     def _clip(self, norm: float) -> float | None:
-        """The factor for a gradient of this norm. None if the step is skipped."""
+        """Returns the factor for a gradient of this norm, or None if the step is skipped."""
         self.grad_norm = norm
         if math.isfinite(norm):
             return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
@@ -218,15 +210,10 @@ class PagedOptimizer(torch.optim.Optimizer):
 
 
 def trained_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    if not (found := [each for each in model.parameters() if each.requires_grad]):
+    found = [each for each in model.parameters() if each.requires_grad]
+    if not found:
         raise UsageError("This model has nothing to train. Load it with train=True.")
     return found
-
-
-def require_counts(group: Group, *names: str) -> None:
-    for name in names:
-        if type(group[name]) is not int or group[name] < 1:
-            raise UsageError(f"{name} must be a positive whole number, not {group[name]!r}.")
 
 
 def _sum_of_squares(gradient: torch.Tensor) -> float | torch.Tensor:

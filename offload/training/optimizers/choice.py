@@ -15,6 +15,8 @@ _MAX_GRAD_NORM = 1.0  # zeroth order then moves a weight by about the rate, as A
 
 @dataclass(frozen=True)
 class Choice:
+    """A value of `--optimizer`, with the rank of its projections."""
+
     name: str = "adamw"
     rank: int = 32
 
@@ -38,7 +40,7 @@ class Choice:
     def make(
         self, model: Any, lr: float = 0, weight_decay: float = 0, seed: int = 0
     ) -> PagedOptimizer:
-        """Only matrices decay."""
+        """Returns the optimizer for the model's trained parameters. Only matrices decay."""
         trained = [each for each in model.parameters() if each.requires_grad]
         whole = unprojected(model) if self.is_projected else set()
         groups: list[dict[str, Any]] = [

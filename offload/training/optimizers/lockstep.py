@@ -14,7 +14,7 @@ from offload.tensor.offloaded import OffloadedTensor
 def run_in_lockstep(
     run: Callable[[], Any], blocks: Sequence[nn.Module], move: Callable[[int], None]
 ) -> tuple[Any, Any]:
-    """Gives the results on the sides 1 and -1. `move` is called with the side that runs next."""
+    """Returns the results on the sides 1 and -1. `move` is called with the side that runs next."""
     try:
         from greenlet import getcurrent, greenlet
     except ImportError:
@@ -40,7 +40,8 @@ def run_in_lockstep(
     def after(block: nn.Module, *_: object) -> None:
         nonlocal is_last
         if getcurrent() is leader and not follower.dead and _is_training_pass(block):
-            handed[:], is_last = [block], block is blocks[-1]
+            handed[:] = [block]
+            is_last = block is blocks[-1]
             follow()
 
     def before(*_: object) -> None:
@@ -53,16 +54,17 @@ def run_in_lockstep(
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(before))
             hooks.enter_context(block.register_forward_hook(after))
-        hooks.callback(lambda: follower and follower.throw())  # if the leader has failed
+        hooks.callback(lambda: follower.throw() if follower else None)  # if the leader fails
         move(1)
-        result, is_last = run(), True
+        result = run()
+        is_last = True
         if not follower.dead:
             follow()
     return result, results[0]
 
 
 def _is_training_pass(block: nn.Module) -> bool:
-    """Any other may keep a cache, or run in chunks, and is sized for running alone."""
+    """Whether the block is in a training pass. Other passes are sized for running alone."""
     weight = next((each for each in block.parameters() if isinstance(each, OffloadedTensor)), None)
     runtime = None if weight is None else open_runtime_with(weight.offloaded_storage.context)
     return runtime is not None and runtime.parts.activation_budget.is_training

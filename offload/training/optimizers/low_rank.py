@@ -4,7 +4,7 @@ A matrix's shorter side is projected, so each line of its longer side has `rank`
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,25 +17,19 @@ from offload.base.errors import UsageError
 from offload.memory.paging import pager
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.optimizers.adamw import MOMENTS, update_whole, whole_moments
-from offload.training.optimizers.base import (
-    Group,
-    PagedOptimizer,
-    Parameters,
-    require_counts,
-    trained_parameters,
-)
+from offload.training.optimizers.base import Group, PagedOptimizer, Parameters, trained_parameters
 from offload.training.optimizers.state import Kind, Shaped
 from offload.training.optimizers.target import Target
 from offload.training.update_needs import UpdateNeeds
 
-_LOW_COPIES = 6  # of a projected gradient, while its moments are updated
+_LOW_COPIES = 6  # copies of a projected gradient, while its moments are updated
 _SQUARE_COPIES = 5  # a Gram matrix, a band of rows, the eigenvectors, and the solver's two
-_MOST_GROWTH = 1.01  # of the norm of APOLLO's update, from one step to the next
+_MOST_GROWTH = 1.01  # the factor by which the norm of APOLLO's update may grow in a step
 _TINY = 1e-8
 
 
 class Matrices(NamedTuple):
-    """A parameter as it is stored. A stack of experts has several."""
+    """The shape of a parameter as it is stored. A stack of experts has several matrices."""
 
     number: int
     rows: int
@@ -79,7 +73,10 @@ class LowRankOptimizer(PagedOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        require_counts(group, "update_proj_gap", *["rank"] * (group["rank"] is not None))
+        counts = ["update_proj_gap"] if group["rank"] is None else ["update_proj_gap", "rank"]
+        for name in counts:
+            if type(group[name]) is not int or group[name] < 1:
+                raise UsageError(f"{name} must be a positive whole number, not {group[name]!r}.")
         scale = group["scale"]
         if not (scale is None or (isinstance(scale, int | float) and 0 < scale < math.inf)):
             raise UsageError(f"scale must be a number above zero, not {scale!r}.")
@@ -106,14 +103,13 @@ class LowRankOptimizer(PagedOptimizer):
         raise NotImplementedError
 
     def _shapes(self) -> list[tuple[Matrices, int]]:
-        """Of the projected parameters, each with its rank."""
+        """Returns the shape and the rank of each projected parameter."""
         found = [(_matrices(g, each), g["rank"]) for g in self.param_groups for each in g["params"]]
         return [(shape, rank) for shape, rank in found if shape]
 
     def _low_bytes(self) -> int:
-        return max(
-            (4 * _LOW_COPIES * shape.long * rank for shape, rank in self._shapes()), default=0
-        )
+        elements = max((shape.long * rank for shape, rank in self._shapes()), default=0)
+        return 4 * _LOW_COPIES * elements
 
 
 class GaLore(LowRankOptimizer):
@@ -146,8 +142,8 @@ class GaLore(LowRankOptimizer):
         return {"basis": Shaped((shape.number, shape.short, group["rank"]))}
 
     def _working_needs(self) -> UpdateNeeds:
-        square = max(
-            (4 * _SQUARE_COPIES * shape.short**2 for shape, _ in self._shapes()), default=0
+        square = (
+            4 * _SQUARE_COPIES * max((each.short for each, _ in self._shapes()), default=0) ** 2
         )
         return UpdateNeeds(in_pass=self._low_bytes(), in_step=square + self._low_bytes())
 
@@ -159,7 +155,8 @@ class GaLore(LowRankOptimizer):
             basis = _values(small[2][matrix], target.parameter.device)
             # An expert may have had no gradient yet.
             if (target.step - 1) % group["update_proj_gap"] == 0 or not basis.any():
-                small[2][matrix].copy_(basis := _top_vectors(target, shape, matrix, basis))
+                basis = _top_vectors(target, shape, matrix, basis)
+                small[2][matrix].copy_(basis)
             _advance(group, target, matrix, _project(target, shape, matrix, basis)[0].mul_(scale))
         size *= group["scale"] or (shape.short / group["rank"]) ** 0.5
         numbers = _decay(group), size, group["eps"]
@@ -205,7 +202,7 @@ class APOLLO(LowRankOptimizer):
     ) -> None:
         norms, factors = target.state["update_norm"], []
         size *= (group["scale"] or shape.short / group["rank"]) ** 0.5
-        basis = self._projection(group, target, shape.short).to(norms)
+        basis = self.projection(target.parameter, target.step, shape.short).to(norms)
         for matrix in range(shape.number):
             low, squares = _project(target, shape, matrix, basis, with_squares=True)
             direction = _advance(group, target, matrix, low.mul_(scale))
@@ -217,19 +214,17 @@ class APOLLO(LowRankOptimizer):
             factors.append(factor * size / excess)
         target.apply(partial(_add_scaled, shape, _decay(group), factors), [target.gradient])
 
-    def _projection(self, group: Group, target: Target, length: int) -> torch.Tensor:
-        """Drawn again each time instead of being kept."""
-        period, number = (
-            (target.step - 1) // group["update_proj_gap"],
-            self._places[target.parameter][1],
-        )
+    def projection(self, parameter: torch.Tensor, step: int, length: int) -> torch.Tensor:
+        """Returns a step's random matrix of `length` rows, which is drawn again and not kept."""
+        group, number = self._group_of(parameter), self._places[parameter][1]
+        period = (step - 1) // group["update_proj_gap"]
         # RandomState's stream is the same in every version of numpy.
         draws = numpy.random.RandomState([group["seed"] % 2**32, number, period])
         return torch.from_numpy(draws.randn(length, group["rank"]) / group["rank"] ** 0.5)
 
 
 def unprojected(model: nn.Module) -> set[torch.Tensor]:
-    """The gradient of a table has no low rank: it has a row for each token that occurs."""
+    """Returns the embeddings and the head, whose gradients have a row for each token seen."""
     head = output_head(getattr(model, "get_base_model", lambda: model)())
     modules = [each for each in model.modules() if isinstance(each, nn.Embedding) or each is head]
     return {each for module in modules for each in module.parameters()}
@@ -237,12 +232,12 @@ def unprojected(model: nn.Module) -> set[torch.Tensor]:
 
 def _matrices(group: Group, parameter: torch.Tensor) -> Matrices | None:
     if isinstance(parameter, OffloadedTensor):
-        shape = (
-            parameter.view_of.in_storage_order().shape if parameter.is_whole else parameter.shape
-        )
+        shape = (parameter.view_of.in_storage_order() if parameter.is_whole else parameter).shape
         if 4 * shape[-1] > pager.PAGE_BYTES:  # its pages are not of whole rows
             return None
-    elif not (shape := parameter.shape) or not parameter.is_contiguous():
+    elif parameter.is_contiguous():
+        shape = parameter.shape
+    else:
         return None
     if group["rank"] is None or len(shape) not in (2, 3) or min(shape[-2:]) < 2 * group["rank"]:
         return None
@@ -252,7 +247,7 @@ def _matrices(group: Group, parameter: torch.Tensor) -> Matrices | None:
 def _project(
     target: Target, shape: Matrices, matrix: int, basis: torch.Tensor, with_squares: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each line of the longer side: its projection, and the sum of its squares."""
+    """Returns the projection and the sum of squares of each line of the longer side."""
     low, squares = basis.new_zeros(shape.long, basis.shape[1]), basis.new_zeros(shape.long)
     for rows, piece in target.gradient_rows(matrix * shape.rows, shape.rows):
         if shape.is_tall:
@@ -266,7 +261,7 @@ def _project(
 
 
 def _advance(group: Group, target: Target, matrix: int, low: torch.Tensor) -> torch.Tensor:
-    """Updates the moments, and gives Adam's direction."""
+    """Updates the moments, and returns Adam's direction."""
     stored, (beta1, beta2) = [target.state[name][matrix] for name in MOMENTS], group["betas"]
     first, second = (_values(each, low.device) for each in stored)
     first.lerp_(low, 1 - beta1)
@@ -277,7 +272,7 @@ def _advance(group: Group, target: Target, matrix: int, low: torch.Tensor) -> to
 
 
 def _top_vectors(target: Target, shape: Matrices, matrix: int, old: torch.Tensor) -> torch.Tensor:
-    """From the Gram matrix of the shorter side, so that the gradient is never whole in memory."""
+    """Returns the top singular vectors, from a Gram matrix so that no gradient is held whole."""
     first, gram = matrix * shape.rows, old.new_zeros(shape.short, shape.short)
     if shape.is_tall:
         for _, piece in target.gradient_rows(first, shape.rows):
@@ -306,7 +301,7 @@ def _add_projected(
     first: int,
     weights: torch.Tensor,
 ) -> None:
-    read: Callable[[torch.Tensor], torch.Tensor] = partial(_values, device=weights.device)
+    read = partial(_values, device=weights.device)
     for matrix, rows, piece in shape.pieces(first, weights):
         long, short = (rows, slice(None)) if shape.is_tall else (slice(None), rows)
         direction = _direction(read(small[0][matrix, long]), read(small[1][matrix, long]), eps)

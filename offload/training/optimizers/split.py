@@ -16,28 +16,29 @@ _Place = tuple[PagedArray, int]
 
 
 class UpdateSplit:
-    """Of one step. Pages are given in the order of their use."""
+    """Chooses the device of each page's update in one step. Pages come in their order of use."""
 
     def __init__(self, rates: Rates, device: torch.device, last: "UpdateSplit | None") -> None:
         assert rates.gpu
-        self._cpu_rate: float = last._observed_rate() if last else assumed_cpu_rate(rates)
+        self._cpu_rate: float = last.observed_rate() if last else assumed_cpu_rate(rates)
         self._clocks, self._device = UpdateClocks(self._cpu_rate, rates.gpu), device
         self._devices: dict[_Place, torch.device] = {}
-        self._followers: dict[_Place, list[_Place]] = {}  # the GPU's, after one of the CPU's
+        self._followers: dict[_Place, list[_Place]] = {}  # GPU pages by the CPU page before
         self._latest: list[_Place] = []
         self._cpu_bytes = self.gpu_bytes = self.divided_bytes = 0
         self._cpu_seconds = 0.0
 
     def divide(self, uses: Sequence[tuple[PagedArray, Access]]) -> None:
-        """The weights come first. A page that waits for the drive stays where its state lies."""
-        weights, resident_slots = uses[0][0], uses[0][0].pager.resident_slots
+        """Assigns the pages of `uses`, whose first is the weights, unless they are on the drive."""
+        weights = uses[0][0]
+        resident_slots = weights.pager.resident_slots
         for index in weights.indices:
             pages = [(array.pages[index], access) for array, access in uses]
             in_vram = [array.device_of(index) != CPU for array, _ in uses]
             if all(in_vram) or not all(resident_slots.is_kept(page) for page, _ in pages):
                 continue
-            lengths = [(page.extent.length, access is Access.UPDATE) for page, access in pages]
-            work = UpdateWork.of(lengths, in_vram)
+            sizes = [(page.extent.length, access is Access.UPDATE) for page, access in pages]
+            work = UpdateWork.of(sizes, in_vram)
             self.divided_bytes += work.weights
             if self._clocks.takes_gpu(work):
                 self._devices[weights, index] = self._device
@@ -48,7 +49,7 @@ class UpdateSplit:
                 self._latest = self._followers[weights, index] = []
 
     def begin(self, weights: PagedArray, index: int) -> torch.device | None:
-        """Gives the page's device, after starting the GPU on what it can do meanwhile."""
+        """Returns the page's device, after starting the GPU on what it can do meanwhile."""
         for array, later in self._followers.pop((weights, index), ()):
             array.settle(later)
         return self._devices.pop((weights, index), None)
@@ -61,5 +62,6 @@ class UpdateSplit:
             self._cpu_bytes += weights.nbytes
             self._cpu_seconds += time.perf_counter() - start
 
-    def _observed_rate(self) -> float:
+    def observed_rate(self) -> float:
+        """Returns the bytes of weights that the CPU has updated in a second."""
         return self._cpu_bytes / self._cpu_seconds if self._cpu_seconds else self._cpu_rate

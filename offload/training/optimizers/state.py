@@ -1,4 +1,4 @@
-"""The kinds of tensor that an optimizer keeps for a parameter. A handle's are paged."""
+"""The kinds of tensor that an optimizer keeps for a parameter. Offloaded ones are paged."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from offload.tensor.storage import Layout, OffloadedStorage
 
 
 class Like:
-    """An element for each of the parameter's."""
+    """State that has an element for each of the parameter's."""
 
     def elements(self, parameter: torch.Tensor) -> int:
         return parameter.numel()
@@ -26,9 +26,9 @@ class Like:
 
 @dataclass(frozen=True)
 class Packed:
-    """Opaque float32 words, with a page for each of the parameter's."""
+    """State of opaque float32 words, with a page for each of the parameter's."""
 
-    words: Callable[[int], int]  # for so many of its elements
+    words: Callable[[int], int]  # the words for a number of the parameter's elements
 
     def elements(self, parameter: torch.Tensor) -> int:
         return self.words(parameter.numel())
@@ -37,11 +37,13 @@ class Packed:
         if not isinstance(parameter, OffloadedTensor):
             return parameter.new_zeros(self.elements(parameter), dtype=torch.float32)
         pages = parameter.paged().beside(Role.MOMENTS, self.words)
-        return _handle(parameter, pages, (pages.rows,))
+        return _offloaded(parameter, pages, Layout.contiguous((pages.rows,)))
 
 
 @dataclass(frozen=True)
 class Shaped:
+    """State that has a shape of its own."""
+
     shape: tuple[int, ...]
 
     def elements(self, parameter: torch.Tensor) -> int:
@@ -51,33 +53,27 @@ class Shaped:
         if not isinstance(parameter, OffloadedTensor) or len(self.shape) == 1:
             return torch.zeros(self.shape, dtype=_wide(parameter), device=parameter.device)
         rows = math.prod(self.shape[:-1]), self.shape[-1]
-        return _handle(
-            parameter, PagedArray(parameter.paged().pager, rows, Role.MOMENTS), self.shape
-        )
+        pages = PagedArray(parameter.paged().pager, rows, Role.MOMENTS)
+        return _offloaded(parameter, pages, Layout.contiguous(self.shape))
 
 
 Kind = Like | Packed | Shaped
 
 
 def master_of(parameter: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
-    """The float32 values of a narrower parameter."""
+    """Returns the float32 values of a narrower parameter."""
     if isinstance(parameter, OffloadedTensor):
-        return _handle(parameter, parameter.paged(), parameter.view_of)
+        return _offloaded(parameter, parameter.paged(), parameter.view_of)
     wide = parameter.detach().float()
     # The parameter may have been set since the last step.
     return wide if old is None else torch.where(old.to(parameter.dtype) == parameter, old, wide)
 
 
-def _handle(
-    parameter: OffloadedTensor, pages: PagedArray, layout: Layout | tuple[int, ...]
-) -> OffloadedTensor:
-    storage = OffloadedStorage(
-        parameter.offloaded_storage.context, None, torch.float32, parameter.device
-    )
+def _offloaded(parameter: OffloadedTensor, pages: PagedArray, layout: Layout) -> OffloadedTensor:
+    context = parameter.offloaded_storage.context
+    storage = OffloadedStorage(context, None, torch.float32, parameter.device)
     storage.pages = pages
-    return OffloadedTensor(
-        storage, layout if isinstance(layout, Layout) else Layout.contiguous(layout)
-    )
+    return OffloadedTensor(storage, layout)
 
 
 def _wide(parameter: torch.Tensor) -> torch.dtype:

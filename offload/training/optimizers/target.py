@@ -18,6 +18,8 @@ Change = Callable[..., object]
 
 
 class Target:
+    """One parameter in one step, with its state and its gradient."""
+
     def __init__(
         self, parameter: torch.Tensor, state: dict[str, Any], split: UpdateSplit | None
     ) -> None:
@@ -33,15 +35,16 @@ class Target:
 
     @property
     def gradient_factor(self) -> float:
-        """By which the pieces of the gradient have yet to be multiplied."""
+        """The factor by which the pieces of the gradient have yet to be multiplied."""
         return _pages(self.gradient).factor if isinstance(self.parameter, OffloadedTensor) else 1.0
 
     def gradient_rows(self, first: int, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Pieces of these stored rows, with their places. Each is valid until the next."""
+        """Yields pieces of these stored rows with their places. Each is valid until the next."""
         if not isinstance(self.parameter, OffloadedTensor):
             yield slice(0, count), self.gradient.flatten(0, -2)[first : first + count]
             return
-        rows = Rows(array := _pages(self.gradient), first, count)
+        array = _pages(self.gradient)
+        rows = Rows(array, first, count)
         with array.pager.working():
             array.pager.expect(array.pages_for(rows.indices))
             for index, in_page, among in rows.parts():
@@ -55,8 +58,8 @@ class Target:
         updated: Sequence[torch.Tensor] = (),
         small: Sequence[torch.Tensor] = (),
     ) -> None:
-        """Now, or to each page before its next use. `change` gets its parts of the tensors that are
-        `read` and `updated`, and reads the `small` ones itself."""
+        """Applies `change` now, or to each page before its next use. It gets its parts of the
+        tensors that are `read` and `updated`, and reads the `small` ones itself."""
         if not isinstance(self.parameter, OffloadedTensor):
             master = self.state.get("master", self.parameter)
             change(0, master, *read, *updated)

@@ -30,7 +30,7 @@ Closure = Callable[[], Any]
 class ZerothOrder(PagedOptimizer):
     """Keeps no gradient, no moment and no activation. Each element of the direction is 1 or -1.
 
-    `step` takes a function that gives the loss, and does not call `backward`. Dropout is off in it.
+    `step` takes a function that returns the loss without calling `backward`. Dropout is off in it.
 
     Args:
         eps: How far the weights are moved to either side.
@@ -63,10 +63,10 @@ class ZerothOrder(PagedOptimizer):
         super().use_shard(shard)
 
     def measure(self, closure: Closure) -> float:
-        """Adds a batch to the next step, as `backward` would. Gives the mean of its two losses."""
+        """Adds a batch to the next step, as `backward` would, and returns its mean loss."""
         self._require_trained()
         with torch.no_grad(), evaluating(self._model), self._moving() as move:
-            blocks = self._blocks if any(True for _ in self._paged()) else []
+            blocks = self._blocks if self._paged() else []
             ahead, behind = map(_as_loss, run_in_lockstep(closure, blocks, move))
         self._slope += (ahead - behind) / (2 * self.param_groups[0]["eps"])
         self._is_measured = True
@@ -79,7 +79,8 @@ class ZerothOrder(PagedOptimizer):
             )
         loss = self.measure(closure) if closure else None
         with torch.no_grad(), uninterrupted():
-            (slope,), self._slope, self._is_measured = self.shard.ranks.sum(self._slope), 0.0, False
+            (slope,) = self.shard.ranks.sum(self._slope)
+            self.zero_grad()
             self.settle()
             if (clip := self._clip(abs(slope))) is not None:
                 for group, target in self._targets(self._trained()):
@@ -98,35 +99,27 @@ class ZerothOrder(PagedOptimizer):
         return {}
 
     def _working_needs(self) -> UpdateNeeds:
-        sizes = (
-            sum(
-                4 * p.numel()
-                for p in b.parameters()
-                if p in self._places and isinstance(p, OffloadedTensor)
-            )
-            for b in self._blocks
-        )
+        offloaded = {each for each in self._places if isinstance(each, OffloadedTensor)}
+        sizes = (sum(4 * p.numel() for p in offloaded & {*b.parameters()}) for b in self._blocks)
         return UpdateNeeds(in_pass=2 * pager.PAGE_BYTES, lingering=max(sizes, default=0))
 
     def _update(self, group: Group, target: Target, scale: float) -> None:
-        key, lr = self._key(target.parameter, target.step), float(group["lr"])
+        key, lr = self.direction_key(target.parameter, target.step), float(group["lr"])
         numbers = 1 - lr * group["weight_decay"], -lr * scale
         target.apply(lambda first, weights: add_signs(weights, key, first, *numbers, out=weights))
 
-    def _trained(self) -> list[torch.Tensor]:
-        return [each for each in self._places if each.requires_grad]
-
-    def _key(self, parameter: torch.Tensor, step: int) -> int:
+    def direction_key(self, parameter: torch.Tensor, step: int) -> int:
+        """Returns the key from which `add_signs` draws a parameter's direction in a step."""
         entropy = self._group_of(parameter)["seed"] % 2**64, self._places[parameter][1], step
         return int(numpy.random.SeedSequence(entropy).generate_state(1, numpy.uint64)[0])
 
     @contextmanager
     def _moving(self) -> Iterator[Callable[[int], None]]:
-        """Gives what puts the weights on a side. Nothing stored changes, so nothing is rounded."""
+        """Yields a function that moves the weights to a side, and changes nothing stored."""
         eps, paged, plain = self.param_groups[0]["eps"], [], []
         for parameter in self._trained():
             state = self.state_of(parameter)
-            key = self._key(parameter, int(state["step"]) + 1)
+            key = self.direction_key(parameter, int(state["step"]) + 1)
             if isinstance(parameter, OffloadedTensor):
                 sides = {side: partial(_moved, key, side * eps) for side in (1, -1)}
                 paged.append((parameter.paged(), sides))
@@ -136,8 +129,8 @@ class ZerothOrder(PagedOptimizer):
                 plain.append((parameter, values | {0: parameter.data}))
 
         def move(side: int) -> None:
-            for array, disguises in paged:
-                array.disguise = disguises.get(side)
+            for array, shifts in paged:
+                array.disguise = shifts.get(side)
             for own, choices in plain:
                 own.data = choices[side]
             torch.clear_autocast_cache()  # which would keep the other side's

@@ -15,7 +15,8 @@ from offload.activations.budget import ActivationBudget
 from offload.activations.context import CONTINUING
 from offload.base.errors import BudgetError
 from offload.decoding.batching.stepping import Stepper
-from offload.engine.packed_batch import PackedBatch
+from offload.engine.packed_batch import PackedCache
+from offload.hybrid.planning.pass_seconds import PassSeconds
 
 TAKING_TURNS = ("bloom", "mamba", "llama4_text", "openai-gpt", "opt")
 
@@ -158,14 +159,14 @@ def test_a_request_that_fails_leaves_the_others_alone(llama, reference):
 
 def test_a_pass_that_fails_halfway_is_done_again(llama, reference, monkeypatch):
     _, batcher = start(llama)
-    update, calls = PackedBatch.update, iter(range(1000))
+    update, calls = PackedCache.update, iter(range(1000))
 
     def fail_once(*args, **kwargs):
         if next(calls) == 7:
             raise RuntimeError("a fault")
         return update(*args, **kwargs)
 
-    monkeypatch.setattr(PackedBatch, "update", fail_once)
+    monkeypatch.setattr(PackedCache, "update", fail_once)
     assert all(error_of(each, reference) < 1e-5 for each in finish(batcher, *mixed()))
 
 
@@ -189,8 +190,8 @@ def test_the_youngest_waits_when_memory_runs_out(llama, reference, monkeypatch):
 
 def test_the_cost_model_stops_where_keys_cost_more_than_they_bring(llama, monkeypatch):
     _, batcher = start(llama, chunk=256, batch_size=None)
-    costs, sizes, run = batcher._costs, [], Stepper.run
-    monkeypatch.setattr(costs, "_predict", lambda count, _: 1 + 100 * (count > 6))
+    sizes, run = [], Stepper.run
+    monkeypatch.setattr(PassSeconds, "__call__", lambda _, count, nbytes: 101 if count > 6 else 1)
     monkeypatch.setattr(Stepper, "run", lambda s, parts: sizes.append(len(parts)) or run(s, parts))
     finish(batcher, *(request(tokens(3, seed)) for seed in range(20)))
     assert max(sizes) == 6
