@@ -240,9 +240,8 @@ class ActivationBudget:
         self._raise_to("This input", activations=count * each)
         if self._on_gpu:
             room = self.governor.room_for(self)
-            count = min(
-                count, max(1, min(LEAST_CHUNK, room // each), room // _CPU_EXPERT_SHARE // each)
-            )
+            fitting = room // each
+            count = min(count, max(1, min(LEAST_CHUNK, fitting), fitting // _CPU_EXPERT_SHARE))
             if count * each > self._cpu_expert_bytes:
                 self._cpu_expert_bytes = count * each
                 self.governor.claim(self, self._cpu_expert_bytes, "This input", _SHORTER)
@@ -252,9 +251,8 @@ class ActivationBudget:
     def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
         """Claims the scores of attention that turns out not to be tiled."""
         needed = self._with_scores.attention(batch, length, context, itemsize)
-        needed += self._footprint.matmul(
-            batch * length, self._tiled.hidden, self._tiled.widest, itemsize
-        )
+        footprint = self._footprint
+        needed += footprint.matmul(batch * length, footprint.hidden, footprint.widest, itemsize)
         self._raise_to("This input", activations=needed)
 
     def cover_fetch(self, fetched: int, activation: int) -> None:
@@ -323,12 +321,10 @@ class ActivationBudget:
     def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
         room = self.ledger.room_for(self) - held
+        block_bytes = 0
         if footprint.tail_tokens and not self._on_gpu:  # KV blocks compete with weights for RAM.
-            block_bytes = self._footprint.cache(
-                call.batch, call.past + call.length // 2, 0, itemsize
-            )
-        else:
-            block_bytes = 0
+            midway = call.past + call.length // 2
+            block_bytes = self._footprint.cache(call.batch, midway, 0, itemsize)
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)

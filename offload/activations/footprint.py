@@ -176,9 +176,8 @@ class Footprint:
         if call.computes_loss:
             total += rows * self.vocabulary * 12
         if chunk < call.length:
-            total += self.logits(
-                call.batch * min(chunk, call.logit_rows), self.vocabulary, itemsize
-            )
+            chunk_rows = call.batch * min(chunk, call.logit_rows)
+            total += self.logits(chunk_rows, self.vocabulary, itemsize)
         if call.keeps_hidden_states:
             total += (self.layers + 2) * tokens * self.hidden * itemsize
         if call.keeps_attentions:

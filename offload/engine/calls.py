@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from offload.activations.retained import RetainedOutputs
+from offload.base.errors import BudgetError
 from offload.base.forks import Locked
+from offload.base.sizes import format_size
 from offload.devices.interface import CPU
+from offload.devices.registry import is_out_of_memory
 from offload.engine.moving import CALLBACKS, call_at
-from offload.engine.out_of_memory import retrying
 from offload.engine.parts import Parts
 from offload.integrations.patching import Around, surround
 from offload.machine.threads import decoding_threads
+from offload.memory.gpu.vram_governor import VramGovernor
 
 
 class CallGate(Locked):
@@ -50,9 +53,8 @@ class CallGate(Locked):
             run = functools.partial(around, bound, method)
             call = functools.partial(run, args, kwargs)
             if self._device and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
-                call = functools.partial(
-                    call_at, self._device, self._activation_budget.governor, run, args, kwargs
-                )
+                governor = self._activation_budget.governor
+                call = functools.partial(call_at, self._device, governor, run, args, kwargs)
             with self._lock:
                 if self._outermost.locked():
                     return call()
@@ -78,3 +80,22 @@ class CallGate(Locked):
 
         with vram.tier.gpu.running_a_model():
             return retrying(vram, call, has_left_no_trace)
+
+
+def retrying(vram: VramGovernor, run: Callable[[], Any], take_back: Callable[[], bool]) -> Any:
+    """Returns `run()`. `take_back` undoes what a failed run did, and says whether it could."""
+    while True:
+        try:
+            return run()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        # Out here, the failed run's tensors are freed.
+        can_repeat, has_shrunk = take_back(), vram.retreat()
+        if not (has_shrunk and can_repeat):
+            gpu = vram.tier.gpu
+            hint = "Weights have made way, so call it again" if has_shrunk else "Shorten the input"
+            raise BudgetError(
+                f"{gpu.name} ran out of memory, and has {format_size(gpu.memory()[1])} free. "
+                f"{hint}, or close other programs that use it. The model is still usable."
+            )

@@ -28,11 +28,8 @@ class ChunkedPrefill:
     def __init__(
         self, model: Any, cache_name: str, activation_budget: ActivationBudget, kv_tiers: KvTiers
     ) -> None:
-        self._cache_name, self._activation_budget, self._kv_tiers = (
-            cache_name,
-            activation_budget,
-            kv_tiers,
-        )
+        self._activation_budget, self._kv_tiers = activation_budget, kv_tiers
+        self._cache_name = cache_name
         self._longest, self._is_recurrent = longest_split(model), continues_states(model)
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
@@ -100,10 +97,8 @@ class ChunkedPrefill:
                     states.append(_Joined(call.length))
                 states[index].append(state)
         returns_cache = is_callers_cache or asks(model, given, "use_cache")
-        fields = dict(output) | {
-            "logits": logits.whole,
-            cache_name: cache if returns_cache else None,
-        }
+        fields = dict(output, logits=logits.whole)
+        fields[cache_name] = cache if returns_cache else None
         if states:
             fields["hidden_states"] = tuple(state.whole for state in states)
         output = type(output)(**fields)

@@ -59,9 +59,7 @@ class InputReader:
             return Call(1, length, past, logit_rows=len(sequences), sequences=sequences)
         config = model.config
         prefix = "decoder_" if config.is_encoder_decoder else ""
-        inputs = (
-            given.get(name) for name in (f"{prefix}inputs_embeds", f"{prefix}input_ids", "labels")
-        )
+        inputs = map(given.get, (f"{prefix}inputs_embeds", f"{prefix}input_ids", "labels"))
         tokens = next((each for each in inputs if isinstance(each, torch.Tensor)), None)
         if tokens is None or tokens.ndim < 2:
             return None

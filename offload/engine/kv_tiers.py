@@ -75,10 +75,10 @@ class KvTiers:
     def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
         """Arranges the cache for a pass, and claims the pass's memory. Returns how many tokens to
         run at a time, and whether the cache is in KV blocks."""
-        activation_budget = self._activation_budget
+        budget = self._activation_budget
         owners = [each.cache for each in cache.sequences] if call.sequences else [cache]
         tiered = [each for own in owners for each in _layers(own, TieredLayer)]
-        held, count = activation_budget.held_bytes(cache), len(tiered)
+        held, count = budget.held_bytes(cache), len(tiered)
         if tiered and self._fits_whole(tiered, call, held, itemsize):
             self._make_contiguous(tiered, held)
             tiered = []
@@ -87,12 +87,10 @@ class KvTiers:
         ):
             tiered += self._make_tiered(owners, call, held, itemsize)
         if len(tiered) != count:
-            held = activation_budget.held_bytes(cache)
+            held = budget.held_bytes(cache)
         self._place(_in_order(tiered, cache), held, call, itemsize, can_chunk)
         is_in_kv_blocks = bool(tiered) and not call.sequences
-        chunk = activation_budget.cover_call(
-            call, cache, held, itemsize, can_chunk, is_in_kv_blocks
-        )
+        chunk = budget.cover_call(call, cache, held, itemsize, can_chunk, is_in_kv_blocks)
         return chunk, is_in_kv_blocks
 
     @contextmanager
@@ -158,10 +156,8 @@ class KvTiers:
         if self._needs(call, held, itemsize, chunk if can_chunk else 2**62) + ring <= self._room():
             return False
         tokens = call.past + call.length
-        whole, paged = (
-            each.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
-            for each in (self._footprint, self._paged(call, itemsize))
-        )
+        whole = self._footprint.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
+        paged = self._paged(call, itemsize).cache(call.batch, tokens, LEAST_CHUNK, itemsize)
         can_spill = not self._paging.scratch.in_ram or self._footprint.is_on_gpu
         return whole > paged + ring and (can_spill or bool(self._governor.budget.cxl))
 
@@ -221,9 +217,8 @@ class KvTiers:
                 working = held + paged.pass_bytes(call, chunk, itemsize)
                 self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
             spilled = sum(page.size for page in pages if not pager.resident_slots.is_kept(page))
-            ahead = min(
-                spilled // max(1, len(tiered)), self._governor.room_for_pages // _AHEAD_SHARE
-            )
+            per_layer = spilled // max(1, len(tiered))
+            ahead = min(per_layer, self._governor.room_for_pages // _AHEAD_SHARE)
             if ahead > 2 * pager.lingering + pager.page_bytes:
                 self.open_ring(itemsize, call.batch, ahead)
             pager.expect(pages, ahead)

@@ -142,9 +142,8 @@ class PackedCache(Cache):
         layers = [sequence.cache.layers[layer_idx] for sequence in self.sequences]
         new = self._checked(key_states), self._checked(value_states)
         cursors = [] if self._joins_states else self._open(layers, *new)
-        others = zip(
-            layers[len(cursors) :], *(self._split(e, len(cursors)) for e in new), strict=True
-        )
+        done = len(cursors)
+        others = zip(layers[done:], *(self._split(each, done) for each in new), strict=True)
         states = [layer.update(keys, values) for layer, keys, values in others]
         self._unattended += 1
         if not self._joins_states:
@@ -174,17 +173,19 @@ class PackedCache(Cache):
         outputs, reach = [], window.size or 2**62
         if cursors:
             rows = [self._rows(each, len(cursors)) for each in (self._checked(query), *new)]
-            cursors = [
-                (k, v, max(first, place + 1 - reach), place) for k, v, first, place in cursors
-            ]
+            seen = [(k, v, max(first, place + 1 - reach), place) for k, v, first, place in cursors]
             if rows[0].dtype is not rows[1].dtype or rows[0].shape[-1] != rows[1].shape[-1]:
                 raise UnpackableError("its queries are not of the form of its keys")
-            out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, cursors)
+            out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, seen)
             outputs.append(out if self.is_in_rows else out.transpose(0, 1))
-        for own, (seen, read) in zip(self._split(query, len(cursors)), states, strict=True):
-            lead = seen.shape[-2] - own.shape[-2]
+        for own, (own_keys, own_values) in zip(
+            self._split(query, len(cursors)), states, strict=True
+        ):
+            lead = own_keys.shape[-2] - own.shape[-2]
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
-            outputs.append(self._attention.attend_causally(own, seen, read, sinks, causal))
+            outputs.append(
+                self._attention.attend_causally(own, own_keys, own_values, sinks, causal)
+            )
         self._unattended = max(0, self._unattended - 1)
         return torch.cat(outputs, 0 if self.is_in_rows else 1)
 
@@ -225,7 +226,6 @@ class PackedCache(Cache):
         if (given := self._updates.get(id(keys))) and given.handed[1] is values:
             return given
         if lengths := self._joined.get(keys.shape[-2] if keys.ndim == 4 else -1):
-            return _LayerUpdate(
-                [*zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)]
-            )
+            pairs = zip(keys.split(lengths, -2), values.split(lengths, -2), strict=True)
+            return _LayerUpdate(list(pairs))
         raise UnpackableError("it changes its keys or values after it has cached them")

@@ -12,12 +12,11 @@ from offload.activations.footprint import Call
 from offload.activations.retained import RetainedOutputs
 from offload.base import tracing
 from offload.devices.interface import CPU
-from offload.engine.calls import CallGate
+from offload.engine.calls import CallGate, retrying
 from offload.engine.chunks import ChunkedPrefill
 from offload.engine.generating import GenerateRunner, Speculation
 from offload.engine.inputs import InputReader
 from offload.engine.kv_tiers import KvTiers
-from offload.engine.out_of_memory import retrying
 from offload.engine.packed_batch import PackedBatch
 from offload.engine.parts import Parts
 from offload.engine.rate_monitor import RateMonitor
@@ -145,23 +144,23 @@ class ModelRunner:
     ) -> Any:
         """Claims the pass's memory, and runs it in chunks, packed, fused or as it is."""
         forward, args, kwargs, given = invocation
-        activation_budget, keys, itemsize = self._activation_budget, self.keys, model.dtype.itemsize
+        tiers, itemsize = self.keys, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
-        own = keys.new_cache(model, call, itemsize) if cache is None and can_chunk else None
+        own = tiers.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
-        chunk, is_in_kv_blocks = keys.cover(held, call, itemsize, can_chunk)
+        chunk, is_in_kv_blocks = tiers.cover(held, call, itemsize, can_chunk)
         if chunk < call.length or own is not None:
             return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
         run = forward
         if isinstance(cache, PackedBatch):
-            run = functools.partial(keys.run_packed, cache, fuser, forward)
+            run = functools.partial(tiers.run_packed, cache, fuser, forward)
         elif fuser and not (is_in_kv_blocks or self._footprint.input_size):
             run = functools.partial(fuser.run, forward)
         if not (self._splitter and call.past):
             return run(*args, **kwargs)
         self._splitter.begin_pass()
         output = run(*args, **kwargs)
-        activation_budget.governor.run(self._splitter.end_pass, call.batch * call.length)
+        self._activation_budget.governor.run(self._splitter.end_pass, call.batch * call.length)
         return output
 
     def _run_unsized(self, invocation: _Invocation) -> Any:
@@ -187,9 +186,8 @@ class ModelRunner:
         passes = self._activation_budget.passes
 
         def run(given: dict[str, Any]) -> Any:
-            return self._run_with_retries(
-                model, _Invocation(invocation.forward, (), given, given), cache
-            )
+            own = _Invocation(invocation.forward, (), given, given)
+            return self._run_with_retries(model, own, cache)
 
         output = self.speculation.take(model, invocation.given, cache, run)
         if (

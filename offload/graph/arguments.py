@@ -14,6 +14,8 @@ _FIXED = {type(None), bool, int, float, str, torch.dtype, torch.device}
 
 
 class Role(Enum):
+    """What a leaf is used for, which decides how a dry run may vary it."""
+
     TENSOR = auto()
     POSITIONS = auto()
     MASK = auto()  # its last dimension grows, and is left out of its shape

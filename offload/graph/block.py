@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Hashable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from offload.devices.interface import CPU
 from offload.graph.arguments import split
 from offload.graph.check import Check
-from offload.graph.dry_run import Forward, running_dry
+from offload.graph.dry_run import running_dry
 from offload.graph.executor import Executor
 from offload.graph.guards import Guard, find_obstacle
 from offload.graph.layout import lay_out
@@ -18,7 +17,7 @@ from offload.graph.recorder import Recorder
 from offload.graph.state import FusionState
 from offload.graph.steps import Recording, UnfusableError
 from offload.integrations.hooks import has_users_forward
-from offload.integrations.patching import replaced_forward, set_forward, with_forwards
+from offload.integrations.patching import Forward, replaced_forward, set_forward, with_forwards
 from offload.kernels.attention import is_native
 from offload.layers.expert_forward import call_of
 
@@ -121,18 +120,15 @@ class Block:
         ):
             return "the native core does not run this dtype, or is not in use"
         recorder = Recorder(self.module, state.target.device, state.batch)
-        recording = attention.redirect(
-            recorder, partial(recorder.record, forward, description, leaves)
-        )
+        recording = attention.redirect(recorder, recorder.record, forward, description, leaves)
         del recorder
         lay_out(recording)
         if len(recording.steps) < _LEAST_STEPS:
             return ""
         executor = state.make_executor(recording)
+        check = Check(self.module, executor, state.positions, dtype)
         with attention.chosen(is_ours=False):
-            Check(self.module, executor, state.positions, dtype).require_agreement(
-                forward, description, leaves
-            )
+            check.require_agreement(forward, description, leaves)
         self.executors[recording] = executor
         return recording
 
@@ -143,9 +139,8 @@ class Block:
             result = forward(*args, **kwargs)
         if all(part.step != self._state.steps for part in self._children):
             # It reaches past its parts, as OPT does to its model's decoder.
-            self._children = [
-                own for part in self._children for own in self._find_children(part.module)
-            ]
+            skipped = [each.module for each in self._children]
+            self._children = [child for each in skipped for child in self._find_children(each)]
         return result
 
     def _prepare_wrapper(self) -> Forward:

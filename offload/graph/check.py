@@ -13,10 +13,11 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.devices.registry import gpu_of
 from offload.graph.arguments import Role, leaves_of, split
-from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
+from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
 from offload.graph.steps import ByHead, Call, UnfusableError, WeightCall
+from offload.integrations.patching import Forward
 from offload.kv_cache import caches
 from offload.kv_cache.layers import Form, GrowingLayer
 

@@ -15,11 +15,9 @@ from offload.base.errors import one_line
 from offload.devices.registry import is_out_of_memory
 from offload.graph.arguments import join
 from offload.graph.steps import UnfusableError
-from offload.integrations.patching import with_forwards
+from offload.integrations.patching import Forward, with_forwards
 from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import MATMULS, OffloadedTensor
-
-Forward = Callable[..., Any]
 
 _NOISE_SCALE = 0.5
 

@@ -9,13 +9,13 @@ import torch
 
 from offload.activations.footprint import Call
 from offload.graph.block import Block
-from offload.graph.dry_run import Forward
 from offload.graph.on_gpu import CaptureStatus
 from offload.graph.state import FusionState, Target
 from offload.graph.stats import FusionStats
 from offload.graph.steps import TorchOp
 from offload.integrations.hooks import has_global_hooks
 from offload.integrations.keywords import OUTPUTS, first_asked
+from offload.integrations.patching import Forward
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 
 MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # A larger batch spreads Python's cost well enough.

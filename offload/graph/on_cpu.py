@@ -76,9 +76,8 @@ class CpuExecutor(Executor):
         for index, (first, place) in cursors.items():
             keys, values = layers[index].pages
             newest_keys = keys.address + place * keys.token_bytes
-            rows.append(
-                (newest_keys, values.address + place * values.token_bytes, place - first + 1)
-            )
+            newest_values = values.address + place * values.token_bytes
+            rows.append((newest_keys, newest_values, place - first + 1))
         if rows:
             self._cache_table[:] = rows
         for argument, row in self._masks.items():
@@ -235,9 +234,8 @@ class CpuExecutor(Executor):
             number = self._numbers.setdefault(value, torch.tensor(value).float().numpy())
             return number.ctypes.data, TYPES[torch.float32], shape, (0,) * len(shape)
         buffer, size = value.buffer, value.dtype.itemsize
-        base = (
-            self._address + buffer.start if buffer.constant is None else buffer.constant.data_ptr()
-        )
+        constant = buffer.constant
+        base = self._address + buffer.start if constant is None else constant.data_ptr()
         strides = tuple([step * size for step in value.stride])
         return base + value.offset * size, TYPES[value.dtype], value.shape, strides
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import embedding
 
 from offload.graph.arguments import Role, leaves_of, split
-from offload.graph.dry_run import DryRun, Forward, cache_like, unobserved
+from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.latent import Expansion, absorb, halves_of
 from offload.graph.past import RecordedLayer, require_whole_context, shape_of, window_of
 from offload.graph.steps import (
@@ -23,6 +23,7 @@ from offload.graph.steps import (
     WeightCall,
 )
 from offload.graph.tracer import ON_THE_PAST, Tracer
+from offload.integrations.patching import Forward
 from offload.kernels.attention import Scoring
 from offload.kv_cache.layers import Form, GrowingLayer
 from offload.layers.expert_forward import call_of
@@ -50,10 +51,8 @@ class Recorder(DryRun):
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
         recording, tracer = self._recording, self._tracer
-        roles = (leaf.role for leaf in leaves_of(description))
-        given = [
-            self._stand_in(*each) for each in zip(range(len(leaves)), roles, leaves, strict=True)
-        ]
+        roles = [leaf.role for leaf in leaves_of(description)]
+        given = [self._stand_in(index, roles[index], leaf) for index, leaf in enumerate(leaves)]
         with tracer:
             result = self.run(forward, description, given)
         found: list[Any] = []
@@ -127,11 +126,11 @@ class Recorder(DryRun):
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
             ins = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
-            outs, is_mixture = (tracer.fresh(out),), module in self._mixtures
-            step = (
-                Experts(outs, ins, module, module) if is_mixture else WeightCall(outs, ins, module)
-            )
-            tracer.steps.append(step)
+            outs = (tracer.fresh(out),)
+            if module in self._mixtures:
+                tracer.steps.append(Experts(outs, ins, module, module))
+            else:
+                tracer.steps.append(WeightCall(outs, ins, module))
         return out
 
     def attend(self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
@@ -149,10 +148,8 @@ class Recorder(DryRun):
             if layer is None or queries != 1 or query.dtype is not keys.dtype:
                 raise UnfusableError("it attends to something other than its cache")
             out = self.noise((batch, 1, heads, values.shape[-1]), query.dtype, query.device)
-            ins = (
-                tracer.contiguous(tracer.value(query)),
-                None if sinks is None else tracer.value(sinks),
-            )
+            own_sinks = None if sinks is None else tracer.value(sinks)
+            ins = tracer.contiguous(tracer.value(query)), own_sinks
             outs = (tracer.fresh(out).permute(0, 2, 1, 3),)
             scoring = scoring._replace(is_causal=False)
             step = Attend(outs, ins, layer, scoring, *self._mask_use(mask), is_latent=False)
@@ -197,9 +194,8 @@ class Recorder(DryRun):
                 raise UnfusableError("it caches more than one token's keys and values")
             if states[0].dtype is not states[1].dtype or not all(each.numel() for each in states):
                 raise UnfusableError("its keys and values are unalike")
-            tracer.steps += [
-                Append((), (tracer.value(e),), layer, bool(n)) for n, e in enumerate(states)
-            ]
+            for side, each in enumerate(states):
+                tracer.steps.append(Append((), (tracer.value(each),), layer, bool(side)))
             self._recording.forms[layer] = tuple(map(Form.of, states))
             self._held[layer] = [
                 tracer.growing(
@@ -224,9 +220,8 @@ class Recorder(DryRun):
 
         def is_from(found: torch.Tensor, held: torch.Tensor) -> bool:
             repeats = max(1, found.shape[1] // held.shape[1]) if found.ndim == 4 else 1
-            return found.dtype is held.dtype and torch.equal(
-                found, held.repeat_interleave(repeats, 1)
-            )
+            repeated = held.repeat_interleave(repeats, 1)
+            return found.dtype is held.dtype and torch.equal(found, repeated)
 
         latest = reversed(self._held.items())
         return next((layer for layer, held in latest if all(map(is_from, states, held))), None)

@@ -45,9 +45,8 @@ class Value(NamedTuple):
 
     @classmethod
     def new(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Value":
-        return cls(
-            Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, contiguous_stride(shape)
-        )
+        buffer = Buffer(math.prod(shape) * dtype.itemsize)
+        return cls(buffer, dtype, shape, contiguous_stride(shape))
 
     @property
     def is_contiguous(self) -> bool:

@@ -17,9 +17,9 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            is_block = (
-                isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names
-            )
-            yield from [child] if is_block else search(child)
+            if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names:
+                yield child
+            else:
+                yield from search(child)
 
     return list(dict.fromkeys(search(model)))

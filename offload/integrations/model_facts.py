@@ -1,12 +1,15 @@
 """What a transformers model is and can do, as far as offload needs to know."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import DynamicCache
+from transformers import DynamicCache, initialization
 
 from offload.integrations.private import require
 
+_INITIALIZED = "_is_hf_initialized"
 _MODERN_FLAGS = ("_supports_sdpa", "_supports_attention_backend", "_can_compile_fullgraph")
 
 
@@ -39,3 +42,18 @@ def has_modern_attention(model: Any) -> bool:
 def unsaved_keys(model: Any) -> set[str]:
     """Returns the names in the state dict that `save_pretrained` leaves out."""
     return set(require(model, "_keys_to_ignore_on_save") or ())
+
+
+def mark_initialized(tensor: torch.Tensor) -> None:
+    """Keeps transformers from overwriting the tensor with random values."""
+    _require_initialized_mark()
+    vars(tensor)[_INITIALIZED] = True
+
+
+@functools.cache
+def _require_initialized_mark() -> None:
+    """The mark is only ever looked for, so only its effect shows that it still exists."""
+    probe = torch.ones(1, device="cpu")
+    vars(probe)[_INITIALIZED] = True
+    if not initialization.zeros_(probe).item():
+        require(initialization, _INITIALIZED)  # This raises the usual error.

@@ -69,11 +69,11 @@ class OwnAttention:
         """Lets transformers find this attention, for as long as it lives."""
         _BACKEND.register_for(self)
 
-    def redirect(self, interceptor: Interceptor, run: Callable[[], Any]) -> Any:
-        """Returns `run()`, during which `interceptor` takes every call for attention or a mask."""
+    def redirect(self, interceptor: Interceptor, run: Callable[..., Any], *args: Any) -> Any:
+        """Returns `run(*args)`, during which the interceptor takes attention's and masks' calls."""
         try:
             self._interceptor = interceptor
-            return run()
+            return run(*args)
         finally:
             self._interceptor = None
 
@@ -106,10 +106,9 @@ class OwnAttention:
             set_attention_name(self._config, alias if was_ours else name)
 
     def make_mask(self, name: str, settings: dict[str, Any]) -> Any:
-        make = (
-            self._interceptor.make_mask if self._interceptor else ALL_MASK_ATTENTION_FUNCTIONS[name]
-        )
-        return make(**settings)
+        if self._interceptor:
+            return self._interceptor.make_mask(**settings)
+        return ALL_MASK_ATTENTION_FUNCTIONS[name](**settings)
 
     def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
         """Returns attention's output, or None where the model's own function is to run."""
@@ -259,9 +258,8 @@ def _call(
     own = _current.get() if len(args) <= 1 else None
     out = own.attend(name, module, (query, key, value, mask), options) if own else None
     if out is None:
-        return _original(name, module)(
-            module, query, gathered(key), gathered(value), *args, **kwargs
-        )
+        theirs = _original(name, module)
+        return theirs(module, query, gathered(key), gathered(value), *args, **kwargs)
     return out, None
 
 

@@ -72,9 +72,8 @@ class EarlyRouter:
         # In training it may draw random numbers, and a hook inside it would see our call.
         if router is None or router.training or any(e._forward_hooks for e in router.children()):
             return None
-        route = partial(
-            router.forward, **{name: getattr(self._block(), name) for name in self._lent}
-        )
+        lent = {name: getattr(self._block(), name) for name in self._lent}
+        route = partial(router.forward, **lent)
         outputs = [each for each in tree_leaves(_attempt(route, x)) if torch.is_tensor(each)]
         outputs = [each for each in outputs if each.ndim == 2 and len(each) == len(x)]
         narrow = [each for each in outputs if each.shape[1] == self._top_k]

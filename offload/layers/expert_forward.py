@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from offload.experts.layer import ExpertLayer, Steps
+from offload.integrations.experts import apply_post_norm, gate_settings
 from offload.integrations.patching import Forward, around_forward, surround
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
@@ -15,11 +16,9 @@ from offload.memory.use_order import Ordered, UseOrder
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
 
-_BUILT_IN = (None, "eager", "auto", "batched_mm", "grouped_mm")  # these all give the same answer
-
 
 class LayerCall(ABC):
-    """Stands around a module's forward. It holds no module, so that the model can be collected."""
+    """Wraps a module's forward. It holds no module, so that the model can be collected."""
 
     def __call__(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
         out = None if kwargs else self.run(module, args)
@@ -31,6 +30,7 @@ class LayerCall(ABC):
 
 
 def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], matmul: WeightMatmul) -> None:
+    """Makes each module that holds a stack of experts run them through `matmul`."""
     order = UseOrder()
     for each, layer in found:
         if each.stacks:
@@ -67,7 +67,7 @@ class _Call(LayerCall, Ordered):
         return self._run(steps, *args) if _is_routing(*args) else None
 
     def routed_layer(self, module: Any, args: tuple[Any, ...]) -> ExpertLayer | None:
-        """Its layer, if `run` would only hand these to it."""
+        """Returns its layer, if `run` would do no more than pass these arguments on to it."""
         if self._calling is not Calling.ROUTED or len(args) != 3 or not self._applies(module, args):
             return None
         return self.layer if _is_routing(*args) else None
@@ -90,17 +90,15 @@ class _Call(LayerCall, Ordered):
         return self._matmul.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
     def _gate_of(self, module: Any) -> list[object]:
-        """Whatever a user could change of the gate that was recognised."""
-        own = vars(module)
-        way = getattr(own.get("config"), "_experts_implementation", None)
+        """Returns all that a user could change about the gate that was recognised at the load."""
         parts = [
             (type(each), bool(each._forward_hooks or each._forward_pre_hooks))
             for each in module._modules.values()
         ]
-        return [way in _BUILT_IN, parts, *map(own.get, ("act_fn", "_apply_gate", *self._numbers))]
+        return [gate_settings(module), parts, *map(vars(module).get, self._numbers)]
 
     def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
-        """Not to gradients or autocast, nor to a gate or a weight that was changed."""
+        """Whether the call needs no gradient or autocast, and no gate or weight has changed."""
         x, shape = args[0], self.layer.shape
         if any(type(each) is not torch.Tensor or each.device != x.device for each in args):
             return False
@@ -121,7 +119,8 @@ class _Call(LayerCall, Ordered):
         return is_same_dtype and not needs_dispatcher((*args, *tensors))
 
     def _steps(self, module: Any, device: torch.device) -> Steps:
-        """The module's own small weights lie on its device, wherever the values do."""
+        """Returns the module's activation and norm, which run on the device of its small
+        weights."""
         calling = self._calling
 
         def on_own_device(values: torch.Tensor) -> torch.Tensor:
@@ -147,4 +146,4 @@ def _is_routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) ->
 
 def _normalise(module: Any, device: torch.device, values: torch.Tensor, index: int) -> torch.Tensor:
     indices = torch.full((len(values),), index, device=device)
-    return module._apply_post_expert_norm(values.to(device), indices).to(values.device)
+    return apply_post_norm(module, values.to(device), indices).to(values.device)

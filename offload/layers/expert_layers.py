@@ -19,9 +19,8 @@ def make_layer(
     """Describes a module's experts, numbered on from those of the layers `before` it."""
     first = before[-1].numbers.stop if before else 0
     if found.stacks:
-        parts = list(
-            zip(*(_slices(each, len(each)) for each in found.stacks.values()), strict=True)
-        )
+        by_stack = [_slices(each, len(each)) for each in found.stacks.values()]
+        parts = list(zip(*by_stack, strict=True))
     else:
         parts = [tuple(_slices(each, 1)[0] for each in member) for member in found.members]
     shapes = found.shapes()

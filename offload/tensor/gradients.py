@@ -25,10 +25,8 @@ def make_trainable(parameter: OffloadedTensor) -> None:
     """Gives it master weights of its own. They are read from the checkpoint as they are used."""
     if not parameter.is_whole:
         old = cast(OffloadedTensor, parameter.detach())
-        recipe = Recipe(old.read, [old], old.numel())
-        parameter.data = OffloadedTensor(
-            old.offloaded_storage.made_by(recipe), Layout.contiguous(old.shape)
-        )
+        storage = old.offloaded_storage.made_by(Recipe(old.read, [old], old.numel()))
+        parameter.data = OffloadedTensor(storage, Layout.contiguous(old.shape))
     parameter.paged()
     if not hasattr(parameter, "_offload_hook"):
         hook = parameter.register_post_accumulate_grad_hook(gradient_of)

@@ -146,9 +146,9 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Offload
     if not isinstance(result, torch.Tensor):
         return None
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
-    recipe = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
+    origin = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
     context = inputs[0].offloaded_storage.context
-    storage = OffloadedStorage(context, recipe, result.dtype, inputs[0].device)
+    storage = OffloadedStorage(context, origin, result.dtype, inputs[0].device)
     return OffloadedTensor(storage, Layout.contiguous(result.shape))
 
 

@@ -123,9 +123,8 @@ class OffloadedStorage:
         self, dtype: torch.dtype | None, device: torch.device | None
     ) -> "OffloadedStorage":
         """Returns a storage with the same values. Only values that lie in memory are copied now."""
-        new = OffloadedStorage(
-            self.context, self.origin, dtype or self.dtype, device or self.device
-        )
+        dtype, device = dtype or self.dtype, device or self.device
+        new = OffloadedStorage(self.context, self.origin, dtype, device)
         if self.written is not None:
             new.write(self.written.to(new.dtype, copy=True))
         new.pages = self.pages
@@ -156,10 +155,7 @@ class OffloadedStorage:
         if self.pages:
             return (layout.end - layout.offset) * self.dtype.itemsize
         if isinstance(self.origin, Recipe):
-            inputs = sum(
-                tensor.offloaded_storage.bytes_to_read(tensor.view_of)
-                for tensor in self.origin.inputs
-            )
+            inputs = sum(e.offloaded_storage.bytes_to_read(e.view_of) for e in self.origin.inputs)
             return inputs + 2 * self.origin.numel * self.dtype.itemsize
         assert self.origin is not None
         cast = 0 if self.dtype is self.origin.dtype else self.dtype.itemsize

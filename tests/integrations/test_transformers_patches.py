@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import transformers
+from transformers import initialization
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -21,7 +22,7 @@ from offload.integrations.experts import apply_gate, gate_settings
 from offload.integrations.generation_setup import adjust_logits_processors
 from offload.integrations.hooks import has_users_hooks
 from offload.integrations.keywords import OUTPUTS, first_asked
-from offload.integrations.model_facts import has_modern_attention, unsaved_keys
+from offload.integrations.model_facts import has_modern_attention, mark_initialized, unsaved_keys
 from offload.integrations.quiet import quiet_transformers, without_one_time_warnings
 
 PROMPT = torch.arange(3, 11)[None]
@@ -139,6 +140,13 @@ def test_an_output_that_the_config_asks_for_is_seen(plain, name):
     setattr(plain.config, name, True)
     assert first_asked(plain, {}, OUTPUTS) == name
     assert first_asked(plain, {name: False}, OUTPUTS) is None
+
+
+def test_a_marked_tensor_is_not_initialized_again():
+    marked, other = torch.ones(2), torch.ones(2)
+    mark_initialized(marked)
+    assert initialization.zeros_(marked).all()
+    assert not initialization.zeros_(other).any()
 
 
 def test_a_replaced_gate_is_used_and_noticed(mixture):

@@ -28,6 +28,8 @@ class TooManyOperatorsError(Exception):
 
 
 class Allocation(NamedTuple):
+    """One storage that an operator made, and the block that it is charged to."""
+
     number: int
     nbytes: int
     owner: object
