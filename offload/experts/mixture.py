@@ -32,7 +32,7 @@ class Mixture(Client):
         most_vram: int,
     ) -> None:
         """A `splitter` is given if the activations are on its GPU."""
-        self._layers, self._needs = layers, needs
+        self._layers, self._needs, self.least = layers, needs, needs.least
         experts = [expert for layer in layers for expert in layer.experts]
         gpu = splitter.gpu if splitter else None
         self.usage = Usage(len(experts))
@@ -40,10 +40,6 @@ class Mixture(Client):
         self.vram = VramCache(gpu, experts, needs, self.usage, self.ram, most_vram) if gpu else None
         on_gpu = GpuExperts(self.vram, splitter) if self.vram and splitter else None
         self.runner = ExpertRunner(isa, layers, self.usage, self.ram, on_gpu)
-
-    @property
-    def least(self) -> int:
-        return self._needs.least
 
     @property
     def total(self) -> int:

@@ -10,10 +10,7 @@ class Client:
     state, so the governor calls `recover` before it is used again.
     """
 
-    @property
-    def least(self) -> int:
-        """The allowance without which it cannot work."""
-        return 0
+    least = 0  # the allowance without which it cannot work
 
     @property
     def total(self) -> int:

@@ -63,7 +63,7 @@ class CyclicStream(Client):
             start = self._resident_sets[-1].end if self._resident_sets else 0
             self._resident_sets.append(ResidentSet(tier, for_vram, start, most_bytes))
         self.demand = Demand.of(tiers)
-        self._least = self.demand.least
+        self.least = self.demand.least
         ring = max(2 * MOST_RING_BYTES, self.least)
         self.residency = Residency(self._resident_sets[-1].end, ring, gpu, reader, far)
         self._most_bytes = most_bytes
@@ -85,10 +85,6 @@ class CyclicStream(Client):
     @property
     def far_bytes(self) -> int:
         return self.residency.far.nbytes
-
-    @property
-    def least(self) -> int:
-        return self._least
 
     @property
     def total(self) -> int:

@@ -49,11 +49,7 @@ class HostWeights(Client):
     ) -> None:
         self.stream, self._cache, self._far = stream, cache, far
         self._cache_demand = CacheDemand(cache.least, cache.total, cache.dense_share)
-        self._least = stream.least + cache.least
-
-    @property
-    def least(self) -> int:
-        return self._least
+        self.least = stream.least + cache.least
 
     @property
     def total(self) -> int:

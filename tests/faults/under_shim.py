@@ -87,7 +87,7 @@ def test_kv_blocks_on_a_full_disk(request, drive):
     workload = decoding("sheets", request.getfixturevalue)
     expected = workload.run(workload.load())
     for striking in drive.failures("a full disk", lambda: workload.run(workload.load())):
-        model = workload.load()  # its scratch file has no sheets of an earlier answer
+        model = workload.load()  # its scratch file has no KV blocks of an earlier answer
         with striking:
             assert is_same(workload.run(model), expected)
         assert is_same(workload.run(model), expected)

@@ -184,7 +184,7 @@ def test_vram_that_is_taken_in_plain_sight(standin, medium, expected):
 
 
 @contextmanager
-def unseen_shortage(gpu, left):
+def memory_taken_unseen(gpu, left):
     """Only this much more can be allocated, though the card's free memory does not show it."""
     if isinstance(gpu, Card):
         gpu.allocator.release()
@@ -203,7 +203,7 @@ def unseen_shortage(gpu, left):
 
 
 def test_vram_that_is_taken_while_loading(gpu, caplog, medium, expected):
-    with unseen_shortage(gpu, 90 * MB):
+    with memory_taken_unseen(gpu, 90 * MB):
         model = offload.load(medium, gpu=with_room_for(medium, 150 * MB), **FLOAT32)
         assert error(model, expected, token_ids()) < 1e-4
     assert offload.stats(model).vram_bytes < 90 * MB
@@ -217,13 +217,16 @@ def test_vram_that_is_taken_in_a_pass(gpu, caplog, medium, expected):
     )
     first = model(ids[:, :20])
     name = "cache" if "cache" in first else "past_key_values"
-    with caplog.at_level(logging.WARNING), unseen_shortage(gpu, 15 * MB):
+    with caplog.at_level(logging.WARNING), memory_taken_unseen(gpu, 15 * MB):
         logits = model(ids[:, 20:], logits_to_keep=1, **{name: first[name]}).logits
     assert relative_error(logits, expected(ids)) < 1e-4
     assert first[name].get_seq_length() == 700
     assert "ran out of memory" in caplog.text
 
-    with unseen_shortage(gpu, -(10**6 * 50)), pytest.raises(offload.BudgetError, match="usable"):
+    with (
+        memory_taken_unseen(gpu, -(10**6 * 50)),
+        pytest.raises(offload.BudgetError, match="usable"),
+    ):
         model(token_ids(4, 500), logits_to_keep=1)
     assert error(model, expected, token_ids()) < 1e-4
 
@@ -231,11 +234,11 @@ def test_vram_that_is_taken_in_a_pass(gpu, caplog, medium, expected):
 def test_vram_that_is_taken_before_the_inputs_have_moved(standin, medium):
     model = offload.load(medium, gpu=with_room_for(medium, 150 * MB), **FLOAT32)
     expected = model.generate(token_ids(), **GREEDY)
-    with unseen_shortage(standin, 0):
+    with memory_taken_unseen(standin, 0):
         assert torch.equal(model.generate(token_ids(), **GREEDY), expected)
 
 
-def test_a_library_that_finds_no_memory_is_a_shortage_too(gpu, medium, expected):
+def test_a_library_that_finds_no_memory_counts_as_out_of_memory(gpu, medium, expected):
     model = offload.load(medium, gpu=with_room_for(medium, 150 * MB), **FLOAT32)
     whole, failures = offload.stats(model).vram_bytes, ["CUBLAS_STATUS_ALLOC_FAILED"]
 
