@@ -25,7 +25,7 @@ from offload.chat.detokenizing import Detokenizer
 from offload.chat.readers.base import Reader
 from offload.chat.readers.harmony import HarmonyReader
 from offload.chat.template import ChatTemplate
-from offload.decoding.speculation.drafter import Brief
+from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.tree import Node, Odds
 from offload.hybrid.planning.speculation import PassTimes, Sizer
@@ -195,7 +195,7 @@ def detokenizing(meter: Meter, count: int) -> None:
 def drafts(meter: Meter, count: int) -> None:
     """Each draft token looks through the text once, as attention does."""
     words = random.Random(0).choices(range(1000), [1 / (1 + n) for n in range(1000)], k=count)
-    brief = Brief(Odds(), Sizer(PassTimes(lambda _: 1.0)), 8, False, 0)
+    brief = TreeRequest(Odds(), Sizer(PassTimes(lambda _: 1.0)), 8, False, 0)
     for name, text in (("prose", words), ("one token", [7] * count)):
         drafter = NgramDrafter()
         with meter(name, count, count):

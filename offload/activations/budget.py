@@ -71,10 +71,10 @@ class ActivationBudget:
         self._claim = _Claim()
         self._cache: weakref.ref[Any] | None = None
         self._signature: Hashable = None
-        self._covered: dict[tuple[torch.Size, Matrix], bool] = {}
+        self._claimed_matmuls: dict[tuple[torch.Size, Matrix], bool] = {}
         self._operand_bytes = 0  # VRAM for a matmul's operands, while activations are in RAM
         self._cpu_expert_bytes = 0  # RAM for the CPU's experts, while activations are in VRAM
-        self._burst = self._held = 0  # see `leave_slack`, and `held` in `cover_training`
+        self._burst = self._held = 0  # see `leave_slack`, and `held` in `claim_training`
         self._cpu_tokens: dict[tuple[int, Matrix], int] = {}
         self._last_prompt: Call | None = None
         self._is_new = True
@@ -140,7 +140,7 @@ class ActivationBudget:
         self._has_encoded = False
         self.passes += 1
 
-    def cover_call(
+    def claim_call(
         self,
         call: Call,
         cache: Any,
@@ -157,7 +157,7 @@ class ActivationBudget:
         self._review(held, call)
         self._has_encoded = call.has_encoded
         held += footprint.cache(call.batch, caches.unallocated_tokens(cache), 0, itemsize)
-        chunk = self._choose_chunk(footprint, call, held, itemsize) if can_chunk else call.length
+        chunk = self.choose_chunk(footprint, call, held, itemsize) if can_chunk else call.length
         self._cache = None if cache is None or self.others else weakref.ref(cache)
         count = len(call.sequences) or call.batch
         sequences = f"{count} sequences" if count > 1 else "A sequence"
@@ -175,13 +175,13 @@ class ActivationBudget:
             self.vram.refill()
         return chunk
 
-    def cover_training(self, purpose: str, activations: int, held: int) -> None:
+    def claim_training(self, purpose: str, activations: int, held: int) -> None:
         """Claims a training pass. `held` bytes are claimed already, for small trained tensors."""
         self._review(held * 3 // 4, None, is_due=True)
         self._raise_to(purpose, cache=0, activations=activations)
         self._held = held
 
-    def cover_more(self, purpose: str, activations: int) -> None:
+    def claim_more(self, purpose: str, activations: int) -> None:
         """Raises the claim for activations within a training pass."""
         self._raise_to(purpose, activations=activations)
 
@@ -204,15 +204,15 @@ class ActivationBudget:
         if self._on_gpu:
             caches.make_room(cache, call.past + call.length, self._on_gpu.tier.gpu.release_cached)
 
-    def cover_other_call(self) -> None:
+    def begin_unsized_pass(self) -> None:
         self._review(0, None)
         if self.vram and not self._is_new:
             self.vram.refill()
 
-    def cover_matmul(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
+    def claim_matmul(self, x: torch.Tensor, matrix: Matrix, is_head: bool) -> bool:
         """Claims the activations around a matmul, and returns whether its operands fit the GPU."""
-        self.tidy()
-        if (fits := self._covered.get((x.shape, matrix))) is not None:
+        self.trim_heap_if_due()
+        if (fits := self._claimed_matmuls.get((x.shape, matrix))) is not None:
             return fits
         footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
@@ -227,12 +227,14 @@ class ActivationBudget:
             if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
-        fits = self._covered[x.shape, matrix] = self._cover_operands(rows, matrix, x.itemsize)
+        fits = self._claimed_matmuls[x.shape, matrix] = self._claim_operands(
+            rows, matrix, x.itemsize
+        )
         return fits
 
-    def cover_experts(self, x: torch.Tensor, up: Matrix) -> int:
+    def claim_experts(self, x: torch.Tensor, up: Matrix) -> int:
         """Claims the experts' activations, and returns for how many tokens the CPU has room."""
-        self.tidy()
+        self.trim_heap_if_due()
         key = len(x), up
         if (count := self._cpu_tokens.get(key)) is not None:
             return count
@@ -248,17 +250,17 @@ class ActivationBudget:
         self._cpu_tokens[key] = count
         return count
 
-    def cover_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
+    def claim_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
         """Claims the scores of attention that turns out not to be tiled."""
         needed = self._with_scores.attention(batch, length, context, itemsize)
         footprint = self._footprint
         needed += footprint.matmul(batch * length, footprint.hidden, footprint.widest, itemsize)
         self._raise_to("This input", activations=needed)
 
-    def cover_fetch(self, fetched: int, activation: int) -> None:
+    def claim_fetch(self, fetched: int, activation: int) -> None:
         activations = _LIVE_ACTIVATIONS * activation
         self._raise_to("This input", fetched=FETCH_COPIES * fetched, activations=activations)
-        self.tidy()
+        self.trim_heap_if_due()
 
     @property
     def _hint(self) -> str:
@@ -267,10 +269,10 @@ class ActivationBudget:
     def _start_anew(self, signature: Hashable) -> None:
         self._signature, self._claim, self._is_new = signature, _Claim(), True
         self._operand_bytes = self._cpu_expert_bytes = self._burst = self._held = 0
-        self._covered.clear()
+        self._claimed_matmuls.clear()
         self._cpu_tokens.clear()
 
-    def _cover_operands(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
+    def _claim_operands(self, rows: int, matrix: Matrix, itemsize: int) -> bool:
         if self._on_gpu or not (vram := self.vram):
             return True
         sums = 4 + itemsize if matrix.transposed else itemsize
@@ -282,7 +284,7 @@ class ActivationBudget:
             vram.claim(self, self._operand_bytes, "This input", _SHORTER)
         return needed <= room
 
-    def tidy(self) -> None:
+    def trim_heap_if_due(self) -> None:
         """Freed activations fragment the heap, which can grow to several times what is in use."""
         churn = self._claim.activations + self._claim.fetched
         if churn > _LEAST_TRIMMED_BYTES and not self._on_gpu:
@@ -291,7 +293,7 @@ class ActivationBudget:
     def _review(self, held: int, call: Call | None, is_due: bool = False) -> None:
         """Now and then, has the governors compare their books with the memory really in use."""
         if self._on_gpu:
-            self._on_gpu.in_use = held
+            self._on_gpu.note_in_use(held)
         if not (is_due or self._is_new or self.passes % _REVIEW_PASSES == 0):
             return
         trim_heap()
@@ -318,7 +320,7 @@ class ActivationBudget:
             self.ledger.claim(self, claim.total, purpose, self._hint)
             self._claim, self._is_new = claim, False
 
-    def _choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
+    def choose_chunk(self, footprint: Footprint, call: Call, held: int, itemsize: int) -> int:
         """Longer chunks evict more weights; shorter ones read those that stream more often."""
         room = self.ledger.room_for(self) - held
         block_bytes = 0
@@ -338,7 +340,7 @@ class ActivationBudget:
     def _bytes_moved(self, chunks: int, spare: int) -> int:
         governor = self.governor
         if not self._on_gpu:
-            kept = governor.least + spare + governor.budget.cxl_limit
+            kept = governor.least + spare + governor.budget.far.limit
             return chunks * max(0, governor.prompt_bytes - kept)
         tier = self._on_gpu.tier
         evicted = max(0, tier.held_bytes - tier.least - spare)

@@ -8,8 +8,13 @@ import torch
 import transformers
 from packaging.version import Version
 
-from offload.integrations.model_facts import default_cache_layers, generates, has_modern_attention
-from offload.integrations.model_traits import is_stateful, takes_dynamic_cache
+from offload.integrations.model_facts import (
+    default_cache_layers,
+    generates,
+    has_modern_attention,
+    is_stateful,
+    takes_dynamic_cache,
+)
 from offload.kv_cache.layers import PAGED
 from offload.kv_cache.tiered import TieredLayer
 

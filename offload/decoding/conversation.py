@@ -9,7 +9,6 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from offload.activations.context import chunkable_length
-from offload.activations.footprint import default_cache_layers
 from offload.base.errors import BudgetError, UsageError
 from offload.chat.messages import Delta, Message
 from offload.chat.reply_stream import ReplyStream
@@ -20,8 +19,9 @@ from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
 from offload.decoding.replies.choosing import Chooser
 from offload.decoding.timing import TokenClock, without_gradients
-from offload.engine.prefix_cache import shared_length
 from offload.integrations.keywords import CACHE_NAMES
+from offload.integrations.model_facts import default_cache_layers
+from offload.kv_cache.prefix_cache import shared_length
 
 _log = logging.getLogger("offload")
 

@@ -25,7 +25,7 @@ class InputReader:
         self.cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self._positions = position_limit(model)
         own_limit = context_limit(model.config) if generates(model) else None
-        self._context = settings.ctx_size or own_limit
+        self._context = settings.options.ctx_size or own_limit
 
     def accepted(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns `given` without the optional arguments that this model does not take."""

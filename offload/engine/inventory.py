@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from offload.activations.footprint import output_head
 from offload.experts.layer import ExpertLayer
+from offload.integrations.model_facts import mark_initialized, output_head
 from offload.layers.decoding_modules import decoding_modules
 from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
@@ -19,7 +19,7 @@ from offload.memory.residency import Unit
 from offload.memory.use_order import assume_order
 from offload.neurons.bundled import Bundled, BundledBlocks
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.storage import Layout, OffloadedStorage, Recipe
+from offload.tensor.storage import Conversion, Layout, OffloadedStorage
 from offload.tensor.weight import Weight
 
 _LEAST_TIERED_BYTES = 4096
@@ -45,10 +45,6 @@ class WeightInventory:
     expert_modules: list[tuple[ExpertModule, ExpertLayer]]
     unknown_experts: set[str]
     bundled: BundledBlocks
-
-    @property
-    def neuron_bytes(self) -> int:
-        return self.bundled.buffer_bytes
 
     @property
     def layers(self) -> list[ExpertLayer]:
@@ -174,7 +170,7 @@ def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tenso
             if id(old) not in replaced:
                 replaced[id(old)] = old, replace(old, name in module._parameters)
             if (new := replaced[id(old)][1]) is not old:
-                new._is_hf_initialized = True  # type: ignore[attr-defined]
+                mark_initialized(new)
                 setattr(module, name, new)
 
 
@@ -190,15 +186,15 @@ def _stored_bytes(tensor: torch.Tensor) -> int:
 
 def _copied_bytes(tensor: OffloadedTensor) -> int:
     origin = tensor.offloaded_storage.origin
-    if isinstance(origin, Recipe) and origin.shortcut:
-        return origin.shortcut.copied_bytes
+    if isinstance(origin, Conversion) and origin.direct_matmul:
+        return origin.direct_matmul.copied_bytes
     return tensor.offloaded_storage.bytes_to_read(tensor.view_of)
 
 
 def _own_weights(tensor: OffloadedTensor, shared: dict[Any, Weight]) -> Iterator[Weight]:
     """Yields the weights that a tensor reads. A slice of a stored tensor gets its own."""
     storage, layout = tensor.offloaded_storage, tensor.view_of
-    if isinstance(storage.origin, Recipe):
+    if isinstance(storage.origin, Conversion):
         for source in storage.origin.inputs:
             yield from _own_weights(source, shared)
     elif (weight := storage.weight) is not None:

@@ -60,37 +60,39 @@ class KvTiers:
     def pager(self) -> Pager:
         return self._paging.pager
 
-    def cover_gathering(self, nbytes: int) -> None:
+    def claim_gathering(self, nbytes: int) -> None:
         """Claims a contiguous copy of a layer. A model that joins states has claimed it already."""
         if self._activation_budget.is_in_pass and not self.joins_states:
-            self._activation_budget.cover_fetch(nbytes // 2 + 1, 0)
+            self._activation_budget.claim_fetch(nbytes // 2 + 1, 0)
 
     def new_cache(self, model: Any, call: Call, itemsize: int) -> Any:
         """Returns a cache for a pass that has none, or None if the model may make its own."""
         is_lean = self.is_rounded or bool(self._footprint.input_size)
-        if is_lean or self._should_page(call, 0, itemsize, can_chunk=True):
+        if is_lean or self.should_page(call, 0, itemsize, can_chunk=True):
             return caches.new_cache(model.config)
         return None
 
-    def cover(self, cache: Any, call: Call, itemsize: int, can_chunk: bool) -> tuple[int, bool]:
+    def claim_pass(
+        self, cache: Any, call: Call, itemsize: int, can_chunk: bool
+    ) -> tuple[int, bool]:
         """Arranges the cache for a pass, and claims the pass's memory. Returns how many tokens to
         run at a time, and whether the cache is in KV blocks."""
         budget = self._activation_budget
         owners = [each.cache for each in cache.sequences] if call.sequences else [cache]
         tiered = [each for own in owners for each in _layers(own, TieredLayer)]
         held, count = budget.held_bytes(cache), len(tiered)
-        if tiered and self._fits_whole(tiered, call, held, itemsize):
+        if tiered and self.fits_whole(tiered, call, held, itemsize):
             self._make_contiguous(tiered, held)
             tiered = []
         elif self.is_rounded or (
-            len(owners) == 1 and self._should_page(call, held, itemsize, can_chunk, bool(tiered))
+            len(owners) == 1 and self.should_page(call, held, itemsize, can_chunk, bool(tiered))
         ):
             tiered += self._make_tiered(owners, call, held, itemsize)
         if len(tiered) != count:
             held = budget.held_bytes(cache)
         self._place(_in_order(tiered, cache), held, call, itemsize, can_chunk)
         is_in_kv_blocks = bool(tiered) and not call.sequences
-        chunk = budget.cover_call(call, cache, held, itemsize, can_chunk, is_in_kv_blocks)
+        chunk = budget.claim_call(call, cache, held, itemsize, can_chunk, is_in_kv_blocks)
         return chunk, is_in_kv_blocks
 
     @contextmanager
@@ -119,7 +121,7 @@ class KvTiers:
         needed += 2 * state_bytes + self._activation_budget.held_bytes(cache)
         self._activation_budget.hold_only(needed, "A sequence's past")
 
-    def rest(self) -> None:
+    def release_room(self) -> None:
         """Gives the room of caches that are gone back to the weights."""
         self._activation_budget.hold_only(0, _PURPOSE)
         self._place([], self._activation_budget.held_bytes(None), Call(1, 1), 1, can_chunk=False)
@@ -147,7 +149,7 @@ class KvTiers:
         footprint = self._activation_budget.footprint
         return held + footprint.pass_bytes(call, min(chunk, call.length), itemsize)
 
-    def _should_page(
+    def should_page(
         self, call: Call, held: int, itemsize: int, can_chunk: bool, has_begun: bool = False
     ) -> bool:
         if has_begun or not self._footprint.is_pageable:
@@ -159,9 +161,9 @@ class KvTiers:
         whole = self._footprint.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
         paged = self._paged(call, itemsize).cache(call.batch, tokens, LEAST_CHUNK, itemsize)
         can_spill = not self._paging.scratch.in_ram or self._footprint.is_on_gpu
-        return whole > paged + ring and (can_spill or bool(self._governor.budget.cxl))
+        return whole > paged + ring and (can_spill or bool(self._governor.budget.far.limit))
 
-    def _fits_whole(self, tiered: list[Any], call: Call, held: int, itemsize: int) -> bool:
+    def fits_whole(self, tiered: list[Any], call: Call, held: int, itemsize: int) -> bool:
         if self.is_rounded:
             return False
         more = sum(map(_sealed_bytes, tiered))

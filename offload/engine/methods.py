@@ -12,8 +12,7 @@ from offload.devices.registry import device_types
 from offload.engine.saving import save_pretrained
 from offload.integrations.generation_setup import adjust_logits_processors
 from offload.integrations.llama_cpp_samplers import follow_llama_cpp
-from offload.integrations.model_facts import output_head
-from offload.integrations.model_traits import has_added_adapter
+from offload.integrations.model_facts import has_added_adapter, output_head
 from offload.integrations.patching import replace_method, surround
 from offload.integrations.sampling import quicken
 from offload.tensor.context import TensorContext

@@ -54,10 +54,6 @@ class Parts:
     def skips_neurons(self) -> bool:
         return self.neurons is not None and self.neurons.skips
 
-    @property
-    def gatherer(self) -> Gatherer | None:
-        return self.neurons.gatherer if self.neurons and self.neurons.skips else None
-
 
 def assemble(
     context: TensorContext,

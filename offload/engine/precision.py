@@ -15,7 +15,7 @@ from offload.base.sizes import MIB
 from offload.devices.interface import CPU
 from offload.tensor.offloaded import OffloadedTensor
 
-_SLICE_BYTES = MIB
+SLICE_BYTES = MIB  # how much of a tensor is read at a time
 _STORED_WIDE = "_offload_stored_wide"
 
 Tensors = dict[str, torch.Tensor]
@@ -61,16 +61,16 @@ def unrounded(tensor: torch.Tensor) -> torch.Tensor:
 
 def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
     """Yields a tensor's values in order, a little at a time, each slice with its index."""
-    if tensor.nbytes <= _SLICE_BYTES or (
+    if tensor.nbytes <= SLICE_BYTES or (
         isinstance(tensor, OffloadedTensor) and not _is_sliceable(tensor)
     ):
         whole = tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU)
         yield (...,), whole
-    elif tensor.nbytes > len(tensor) * _SLICE_BYTES:
+    elif tensor.nbytes > len(tensor) * SLICE_BYTES:
         for row in range(len(tensor)):
             yield from (((row, *index), values) for index, values in read_in_slices(tensor[row]))
     else:
-        rows = len(tensor) * _SLICE_BYTES // tensor.nbytes
+        rows = len(tensor) * SLICE_BYTES // tensor.nbytes
         for start in range(0, len(tensor), rows):
             index = slice(start, start + rows)
             yield from (((index,), values) for _, values in read_in_slices(tensor[index]))

@@ -25,9 +25,9 @@ class RateMonitor:
         files: Sequence[LocalFile],
         skips_neurons: bool,
     ) -> None:
-        self._matmul, self._stream = context.matmul, governor.stream
+        self._matmul, self._stream = context.matmul, context.matmul.stream
         self._dense_bytes = needs.demand.total
-        self._watches_matmuls = not (skips_neurons or governor.budget.cxl)
+        self._watches_matmuls = not (skips_neurons or governor.budget.far.limit)
         weights = sum(each.length / each.itemsize for each in needs.matrices)
         self.observed = ObservedRates(
             context.isa,

@@ -73,10 +73,12 @@ class ModelRunner:
         self._gate = CallGate(parts, self._retained)
         self._generating = GenerateRunner(parts, self._inputs, self._retained, speculation)
         self.cache_name, self.accepted = self._inputs.cache_name, self._inputs.accepted
-        self.fusers = _make_fusers(parts, settings.fuses) if self._generates else None
+        self.fusers = _make_fusers(parts, settings.options.fuse) if self._generates else None
         isa, is_rounded = parts.context.isa, settings.kv_cache_mode.is_rounded
-        self.keys = KvTiers(model, footprint, budget, parts.paging, isa, parts.rates, is_rounded)
-        self._chunks = ChunkedPrefill(model, self.cache_name, budget, self.keys)
+        self.kv_tiers = KvTiers(
+            model, footprint, budget, parts.paging, isa, parts.rates, is_rounded
+        )
+        self._chunks = ChunkedPrefill(model, self.cache_name, budget, self.kv_tiers)
 
     def install(self, model: Any) -> None:
         """Routes the model's calls through this runner."""
@@ -88,7 +90,7 @@ class ModelRunner:
         if (base := getattr(model, "base_model", model)) is not model:
             self._gate.surround(base, "forward", self._forward_of_base)
 
-    def in_one_turn(self) -> AbstractContextManager[None]:
+    def exclusive_use(self) -> AbstractContextManager[None]:
         """Keeps other threads out for several calls, between which nothing may change the model."""
         return self._gate.held()
 
@@ -133,7 +135,7 @@ class ModelRunner:
                 has_own_attention = bool(fuser and fuser.tiles_attention)
                 budget.begin(self._signature(call), has_own_attention)
                 self._retained.add_step(call, model.dtype.itemsize)
-                with self.keys.around_pass(model, has_own_attention):
+                with self.kv_tiers.around_pass(model, has_own_attention):
                     return self._run_text(model, invocation, cache, call, fuser)
         finally:
             budget.leave_pass()
@@ -144,11 +146,11 @@ class ModelRunner:
     ) -> Any:
         """Claims the pass's memory, and runs it in chunks, packed, fused or as it is."""
         forward, args, kwargs, given = invocation
-        tiers, itemsize = self.keys, model.dtype.itemsize
+        tiers, itemsize = self.kv_tiers, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = tiers.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
-        chunk, is_in_kv_blocks = tiers.cover(held, call, itemsize, can_chunk)
+        chunk, is_in_kv_blocks = tiers.claim_pass(held, call, itemsize, can_chunk)
         if chunk < call.length or own is not None:
             return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
         run = forward
@@ -169,7 +171,7 @@ class ModelRunner:
         self._inputs.check_ids(given)
         shapes = tuple(getattr(each, "shape", None) for each in given.values())
         self._activation_budget.begin(shapes)
-        self._activation_budget.cover_other_call()
+        self._activation_budget.begin_unsized_pass()
         return forward(*args, **kwargs)
 
     def _signature(self, call: Call) -> tuple[int, ...]:

@@ -82,7 +82,7 @@ def start_runtime(
 ) -> None:
     """Replaces the model's methods, and reads the weights that stay in memory."""
     monitor = RateMonitor(
-        parts.context, parts.governor, parts.needs, parts.files, parts.gatherer is not None
+        parts.context, parts.governor, parts.needs, parts.files, parts.skips_neurons
     )
     training = extensions.training(model, parts) if extensions.training else None
     speculation = extensions.speculation(model, parts) if extensions.speculation else None
@@ -91,7 +91,7 @@ def start_runtime(
     flatten_inputs_of_plain_head(model)
     if parts.neurons:
         parts.neurons.take_over(model)
-    replace_methods(model, parts.context, settings.stored_dtype, settings.fuses)
+    replace_methods(model, parts.context, settings.stored_dtype, settings.options.fuse)
     note_stored_precision(model, settings.stored_dtype)
     savers: list[Callable[[], object]] = [monitor.observed.report]
     if settings.expert_profile:
@@ -105,7 +105,7 @@ def start_runtime(
     runtime = Runtime(parts, settings, runner, savers, draft, origin)
     setattr(model, _ATTRIBUTE, runtime)
     _runtimes.add(runtime)
-    fill(parts, settings.trains)
+    fill(parts, settings.options.train)
     monitor.note_reads()
 
 

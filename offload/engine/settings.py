@@ -22,15 +22,3 @@ class RunSettings:
     stored_dtype: torch.dtype | None = None  # given if the model's dtype was chosen only for speed
     expert_profile: tuple[Path, str] | None = None  # its path, and the experts' fingerprint
     is_draft: bool = False
-
-    @property
-    def fuses(self) -> bool:
-        return bool(self.options.fuse)
-
-    @property
-    def ctx_size(self) -> int | None:
-        return self.options.ctx_size
-
-    @property
-    def trains(self) -> bool:
-        return bool(self.options.train)

@@ -13,7 +13,7 @@ import torch
 from offload.graph.steps import Attend, ByHead, Value
 from offload.graph.tracer import Tracer
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.storage import Recipe
+from offload.tensor.storage import Conversion
 
 
 class Expansion(NamedTuple):
@@ -47,7 +47,7 @@ def halves_of(weight: torch.Tensor, heads: int, key_size: int) -> tuple[Half, Ha
     rank, value_size = weight.shape[1], len(weight) // heads - key_size
     storage = weight.offloaded_storage if isinstance(weight, OffloadedTensor) else None
     origin = storage.origin if storage and not storage.is_changed else None
-    if isinstance(origin, Recipe) and origin.inputs[0].shape == (heads, rank, key_size):
+    if isinstance(origin, Conversion) and origin.inputs[0].shape == (heads, rank, key_size):
         keys, values = (each.lazy_copy(weight.dtype, weight.device) for each in origin.inputs)
         turned = Half(keys.view(-1, key_size), slice(0, rank), False)
         return turned, Half(values, slice(0, value_size), False)

@@ -90,7 +90,7 @@ class CpuExecutor(Executor):
     def advance(self, place: int) -> int:
         runner = self._expert_runner
         if self._has_weights:
-            if self._epoch != self._governor.stream.epoch:
+            if self._epoch != self._matmul.stream.epoch:
                 self._bind_matmuls()
             if runner and self._experts and self._experts_version != runner.ram.whole_version:
                 self._bind_experts(runner)
@@ -156,7 +156,7 @@ class CpuExecutor(Executor):
                 written.add(step.outs[0].buffer)
                 program.matmuls(place, [])
                 program.matmuls(first, group)
-        self._epoch = self._governor.stream.epoch
+        self._epoch = self._matmul.stream.epoch
 
     def _factor(self, step: Matmul) -> Any:
         (x, bias), (out,) = step.ins, step.outs

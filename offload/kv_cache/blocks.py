@@ -13,7 +13,7 @@ from offload.memory.paging.page import Access, Page, Role
 from offload.memory.paging.pager import Pager
 
 PAGE_BYTES = 2 * MIB
-_LEAST_TOKENS, _MOST_TOKENS = 16, 1024
+LEAST_BLOCK_TOKENS, MOST_BLOCK_TOKENS = 16, 1024  # the bounds on the tokens in a block
 _LINE = 64
 _STEPS = 255
 
@@ -21,7 +21,7 @@ States = tuple[torch.Tensor, ...]  # keys and values, each [tokens, batch, heads
 
 
 def kv_block_tokens(token_bytes: int) -> int:
-    return max(_LEAST_TOKENS, min(_MOST_TOKENS, PAGE_BYTES // max(1, token_bytes)))
+    return max(LEAST_BLOCK_TOKENS, min(MOST_BLOCK_TOKENS, PAGE_BYTES // max(1, token_bytes)))
 
 
 class KvBlock:

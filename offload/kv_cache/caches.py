@@ -50,10 +50,10 @@ def tentative(cache: Any) -> Iterator[None]:
             layer.take_back(layer.get_seq_length() - length, held)
 
 
-def take_up(cache: Any, ahead: int) -> None:
+def accept_token(cache: Any, ahead: int) -> None:
     """Accepts the token that was taken back and now lies `ahead` places past the end."""
     for layer in cache.layers:
-        layer.take_up(ahead)
+        layer.accept_token(ahead)
 
 
 def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
@@ -63,7 +63,7 @@ def keep_tokens(cache: Any, length: int, places: Sequence[int]) -> None:
         if layer.held or (layer.pages and layer.open(layer.forms, 0)):
             layer.take_back(layer.get_seq_length() - length, length)
             for index, place in enumerate(places):
-                layer.take_up(place - length - index)
+                layer.accept_token(place - length - index)
         elif layer.is_initialized:
             kept = torch.tensor([*range(length), *places], dtype=torch.long).to(layer.keys.device)
             layer.keys, layer.values = layer.keys[..., kept, :], layer.values[..., kept, :]

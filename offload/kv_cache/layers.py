@@ -13,14 +13,14 @@ from offload.base.sizes import MIB, round_up
 from offload.machine.arena import reserve
 
 RESERVED_BYTES = 1024 * MIB  # the address space for one layer's keys or values
-_PAGE_TOKENS = 256  # the step by which a layer grows, in tokens over the whole batch
-_LEAST_PAGE_TOKENS = 32  # the least such step for each sequence
+PAGE_TOKENS = 256  # the step by which a layer grows, in tokens over the whole batch
+LEAST_PAGE_TOKENS = 32  # the least such step for each sequence
 
 
 def tokens_held(batch: int, tokens: int, window: int | None, chunk: int, is_on_gpu: bool) -> int:
     """Returns for how many tokens a layer takes memory. Unwritten VRAM costs as much as written, so
     there it grows a page at a time. A window has one more page to slide along."""
-    page = max(_LEAST_PAGE_TOKENS, _PAGE_TOKENS // batch)
+    page = max(LEAST_PAGE_TOKENS, PAGE_TOKENS // batch)
     held = round_up(tokens, page) if is_on_gpu else tokens
     return min(held, window + chunk + page) if window else held
 
@@ -165,7 +165,7 @@ class GrowingLayer(DynamicLayer):
         end = self.held[1] - count
         self.held = end - held, end
 
-    def take_up(self, ahead: int) -> None:
+    def accept_token(self, ahead: int) -> None:
         """Appends the token that lies this far past the end."""
         assert self.held
         end = self.held[1]

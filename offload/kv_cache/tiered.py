@@ -26,7 +26,7 @@ class KvBlockOwner(Protocol):
     @property
     def pager(self) -> Pager: ...
 
-    def cover_gathering(self, nbytes: int) -> None: ...
+    def claim_gathering(self, nbytes: int) -> None: ...
 
 
 class LayerSnapshot:
@@ -39,7 +39,7 @@ class LayerSnapshot:
     @cached_property
     def gathered(self) -> States:
         """A contiguous copy of the keys and of the values, in transformers' order."""
-        self.owner.cover_gathering(sum(self.tokens * e.stride(0) * e.itemsize for e in self.latest))
+        self.owner.claim_gathering(sum(self.tokens * e.stride(0) * e.itemsize for e in self.latest))
         whole = tuple(each.new_empty((self.tokens, *each.shape[1:])) for each in self.latest)
         blocks.copy_out(self.runs, 0, whole)
         for target, each in zip(whole, self.latest, strict=True):
@@ -180,7 +180,7 @@ class TieredLayer(DynamicLayer):
             self._filled = self._written = count
         self._filled -= count
 
-    def take_up(self, ahead: int) -> None:
+    def accept_token(self, ahead: int) -> None:
         end = self._filled
         for pages in self._tail if ahead else ():
             pages.copy_token(end + ahead, end)

@@ -126,7 +126,7 @@ class OwnAttention:
             return self._attend(query, keys, values, mask, sinks, scoring)
         self.has_failed = True
         if name == "eager":
-            self._activation_budget.cover_scores(
+            self._activation_budget.claim_scores(
                 len(query), query.shape[-2], keys.shape[-2], query.itemsize
             )
         return None

@@ -18,7 +18,7 @@ from offload.kernels.gate import Gate, recognise
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.storage import Recipe
+from offload.tensor.storage import Conversion
 from offload.tensor.weight import Weight
 
 _MOST_ROUTER_BYTES = 32 * 2**20
@@ -169,7 +169,7 @@ def _is_stack(tensor: Any, ndim: int) -> bool:
 def parts_of(stack: OffloadedTensor) -> list[OffloadedTensor]:
     """Returns the stack's slices if they are stored in different ways, and else the stack."""
     origin = stack.offloaded_storage.origin
-    return origin.inputs if isinstance(origin, Recipe) and origin.is_stack else [stack]
+    return origin.inputs if isinstance(origin, Conversion) and origin.is_stack else [stack]
 
 
 def _is_batched(module: Any) -> bool:

@@ -49,7 +49,7 @@ def load_model(
     if plan.is_provisional:
         budget = budget_for(inspection.hardware, spec.needs, use, plan.ram, trains=options.train)
         plan = replace(plan, budget=budget)
-    skips_neurons = any(each.skips for each in spec.inventory.bundled)
+    skips_neurons = spec.inventory.bundled.skips
     # A probe needs room, so it comes before the weights.
     seconds = plan.pass_seconds() if options.draft or skips_neurons else None
     spec = replace(spec, settings=_final_settings(plan, spec))

@@ -14,7 +14,8 @@ from offload.storage.files import LocalFile
 from offload.storage.mirrors import Drive, Mirrors
 
 _COMPARED_BYTES = 4 * MIB
-_PROBE_BYTES, _PROBE_SECONDS = 32 * MIB, 1.0
+_PROBE_BYTES = 32 * MIB
+PROBE_SECONDS = 1.0  # the longest that a drive's rate is measured for
 
 
 class Mirroring:
@@ -53,7 +54,7 @@ def _copy_of(file: LocalFile, place: Path) -> LocalFile:
 
 def _rate_of(files: Sequence[LocalFile]) -> float:
     def measure(_: int) -> dict[str, float]:
-        return {"read": read_rate(files, _PROBE_BYTES, _PROBE_SECONDS)}
+        return {"read": read_rate(files, _PROBE_BYTES, PROBE_SECONDS)}
 
     return cached(f"reads from drive {files[0].device}", 0, measure, ("read",), False)["read"]
 

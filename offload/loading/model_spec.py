@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from offload.activations.budget import FETCH_COPIES
-from offload.activations.footprint import Footprint, footprint_of, generates
+from offload.activations.footprint import Footprint, footprint_of
 from offload.activations.trial.trial import Trial
 from offload.base.collector import without_collection
 from offload.base.errors import BudgetError, UsageError
@@ -27,6 +27,7 @@ from offload.experts.profile import find_rare
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
+from offload.integrations.model_facts import generates
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
 from offload.loading.budgets import rates_for

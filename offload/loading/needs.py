@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from offload.activations.context import chunkable_length, context_limit, longest_split
-from offload.activations.footprint import Call, Footprint, generates
+from offload.activations.footprint import Call, Footprint
 from offload.activations.generation import SHORT_CONTEXT, Generation, least_bytes
 from offload.base.sizes import MB
 from offload.engine.inventory import Use, WeightInventory
 from offload.formats.encodings import Encoding, QuantType
 from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.needs import Needs, Working
+from offload.integrations.model_facts import generates
 from offload.layers.expert_layers import describe_experts
 from offload.memory.paging.pager import ring_for
 from offload.memory.resident_sets import Demand
@@ -50,7 +51,7 @@ def describe(
     multiplied = inventory.tiers[Use.EVERY_TOKEN] + inventory.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
     sizes, assembled = Counter[Encoding](), 0
-    predictors = {each.predictor for each in inventory.bundled if each.predictor}
+    predictors = inventory.bundled.predictors
     for weight in inventory.weights:
         if weight not in predictors:
             sizes[weight.encoding] += weight.nbytes
@@ -83,7 +84,7 @@ def describe(
         overhead=inventory.plain_bytes
         + _RUNTIME_BYTES
         + COPIES * assembled
-        + inventory.neuron_bytes
+        + inventory.bundled.buffer_bytes
         + (_CONVOLUTION_BYTES if has_convolutions else 0)
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())

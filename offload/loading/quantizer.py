@@ -9,7 +9,6 @@ from huggingface_hub.utils import tqdm
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from offload.activations.footprint import output_head
 from offload.base.errors import CheckpointError, OffloadError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
@@ -17,6 +16,7 @@ from offload.devices.interface import CPU
 from offload.engine.inventory import replace_tensors
 from offload.formats.encodings import QuantType
 from offload.formats.quantizing import pack
+from offload.integrations.model_facts import output_head
 from offload.layers.expert_modules import find_expert_modules
 from offload.loading.quantization import Quantization
 from offload.loading.rearranged import stacked

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from offload.storage.files import StoredTensor
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
+from offload.tensor.storage import Conversion, DirectMatmul, Layout, OffloadedStorage
 
 Order = Callable[[], torch.Tensor]
 
@@ -44,7 +44,9 @@ def rearranged(
         out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return out.index_select(-1, order_on(rows, x.device)) if rows else out
 
-    return _made_by(compute, parts, shape, Shortcut(multiply, shape) if len(shape) == 2 else None)
+    return _made_by(
+        compute, parts, shape, DirectMatmul(multiply, shape) if len(shape) == 2 else None
+    )
 
 
 def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> OffloadedTensor:
@@ -66,7 +68,7 @@ def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> Offload
         return torch.cat([found, rest], 2).view(*x.shape[:-1], shape[0])
 
     copied = keys.offloaded_storage.bytes_to_read(keys.view_of) + 2 * keys.numel()
-    return _made_by(compute, [keys, rows], shape, Shortcut(multiply, shape, copied))
+    return _made_by(compute, [keys, rows], shape, DirectMatmul(multiply, shape, copied))
 
 
 def stacked(parts: list[OffloadedTensor]) -> OffloadedTensor:
@@ -82,13 +84,13 @@ def _made_by(
     compute: Callable[[torch.device], torch.Tensor],
     parts: list[OffloadedTensor],
     shape: tuple[int, ...],
-    shortcut: Shortcut | None,
+    direct_matmul: DirectMatmul | None,
     is_stack: bool = False,
 ) -> OffloadedTensor:
     layout = Layout.contiguous(shape)
-    recipe = Recipe(compute, parts, layout.end, shortcut, is_stack)
+    origin = Conversion(compute, parts, layout.end, direct_matmul, is_stack)
     return OffloadedTensor(
-        OffloadedStorage(parts[0].offloaded_storage.context, recipe, torch.float32), layout
+        OffloadedStorage(parts[0].offloaded_storage.context, origin, torch.float32), layout
     )
 
 

@@ -17,7 +17,7 @@ from offload.integrations.quiet import quiet_transformers
 from offload.storage.folder import Folder
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
-from offload.tensor.storage import Recipe
+from offload.tensor.storage import Conversion
 
 # Published checkpoints omit these, and only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed",)
@@ -89,7 +89,7 @@ def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
         origin = (
             parameter.offloaded_storage.origin if isinstance(parameter, OffloadedTensor) else None
         )
-        for source in origin.inputs if isinstance(origin, Recipe) else ():
+        for source in origin.inputs if isinstance(origin, Conversion) else ():
             if parameter.is_floating_point() and not source.is_floating_point():
                 raise CheckpointError(
                     f"{name} stores {key} as {source.dtype}, where a float belongs. If it is "

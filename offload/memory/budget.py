@@ -42,14 +42,6 @@ class Budget:
         """The bytes that are left for the model itself."""
         return self.limit - self.outside
 
-    @property
-    def cxl_limit(self) -> int:
-        return self.far.limit
-
-    @property
-    def cxl(self) -> int:
-        return self.far.limit
-
     def least_for(self, needed: int) -> int:
         """Returns the budget to ask for, so that a model gets `needed` bytes."""
         jitter = _PROCESS_JITTER if self.covers_process else 0

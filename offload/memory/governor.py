@@ -12,7 +12,6 @@ from offload.base.forks import Locked
 from offload.machine.system import process_bytes, system_memory, trim_heap
 from offload.memory.budget import Budget, margin_for
 from offload.memory.client import Client
-from offload.memory.cyclic import CyclicStream
 from offload.memory.division import HostWeights
 from offload.memory.ledger import Ledger
 
@@ -41,10 +40,6 @@ class Governor(Ledger, Locked):
         if budget.margin is not None:
             watched = (weakref.ref(self), self._closed)
             threading.Thread(target=_watch, args=watched, name="offload-watch", daemon=True).start()
-
-    @property
-    def stream(self) -> CyclicStream:
-        return self.weights.stream
 
     def add(self, client: Client) -> None:
         """From the next `rebalance` on, the client is served before the weights."""

@@ -87,7 +87,7 @@ class _Call(LayerCall, Ordered):
         calls, (hidden, width, _) = self._calls, self.block.size
         x, neurons = args[0].reshape(-1, hidden), self._with_biases(module)
         matrix = Matrix(x.dtype, hidden, width, True)
-        fits_gpu = calls.activation_budget.cover_matmul(x, matrix, False)
+        fits_gpu = calls.activation_budget.claim_matmul(x, matrix, False)
         is_prompt = calls.activation_budget.is_prompt
         may_skip = not is_prompt if calls.sparsity else self._bundled.is_exact
         if may_skip and len(x) <= _MOST_SKIPPING_TOKENS:

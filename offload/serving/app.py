@@ -83,7 +83,7 @@ class RequestHandler:
             refused = RequestError.of(error)
             _drop_frames(error)
             exchange.forget()
-            memory.shrink(memory.length)
+            memory.shrink(memory.nbytes)
             self.metrics.requests.labels(refused.status).inc()
             return refusal(refused)
         finally:
@@ -108,9 +108,9 @@ class RequestHandler:
             if self._held_bytes + len(part) > _MOST_HELD_BYTES:
                 raise RequestError(429, "Too many large requests have come at once.")
             wanted = counter.least_bytes(max(declared, counter.nbytes + len(part)))
-            if is_kept and wanted > memory.length:
+            if is_kept and wanted > memory.nbytes:
                 try:
-                    await asyncio.wrap_future(memory.ask(wanted - memory.length, _PURPOSE))
+                    await asyncio.wrap_future(memory.ask(wanted - memory.nbytes, _PURPOSE))
                 except CrowdedError:
                     raise
                 except BudgetError:
@@ -119,7 +119,7 @@ class RequestHandler:
                 data += part
                 self._held_bytes += len(part)
             counter.add(part)
-        await asyncio.wrap_future(memory.ask(max(0, counter.cost.peak - memory.length), _PURPOSE))
+        await asyncio.wrap_future(memory.ask(max(0, counter.cost.peak - memory.nbytes), _PURPOSE))
         if not is_kept:
             raise CrowdedError
         return counter.cost

@@ -46,7 +46,7 @@ class _Rows:
     @property
     def wants_more(self) -> bool:
         waiting = self._batcher.waiting
-        held = sum(self._running[each].memory.length for each in waiting)
+        held = sum(self._running[each].memory.nbytes for each in waiting)
         return len(waiting) < _MOST_WAITING and held < _MOST_WAITING_BYTES
 
     def start(self, number: int, entry: RowEntry) -> None:

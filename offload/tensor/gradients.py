@@ -3,7 +3,6 @@
 Any other use leaves the gradient to autograd, and it is paged when it arrives.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -18,14 +17,14 @@ from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import settle_all
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import PLAIN, OffloadedTensor
-from offload.tensor.storage import Layout, Recipe
+from offload.tensor.storage import Conversion, Layout
 
 
 def make_trainable(parameter: OffloadedTensor) -> None:
     """Gives it master weights of its own. They are read from the checkpoint as they are used."""
     if not parameter.is_whole:
         old = cast(OffloadedTensor, parameter.detach())
-        storage = old.offloaded_storage.made_by(Recipe(old.read, [old], old.numel()))
+        storage = old.offloaded_storage.made_by(Conversion(old.read, [old], old.numel()))
         parameter.data = OffloadedTensor(storage, Layout.contiguous(old.shape))
     parameter.paged()
     if not hasattr(parameter, "_offload_hook"):
@@ -59,7 +58,7 @@ def _gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
         _start_gradient(parameter)
     gradient = cast(OffloadedTensor, parameter.grad).paged()
     gradient.apply_factor()
-    rows.array.gradient = weakref.ref(gradient)
+    rows.array.link_gradient(gradient)
     rows.array.announce(rows.indices, "gradient", reads_gradient=True)
     return rows._replace(array=gradient)
 

@@ -63,7 +63,7 @@ class WeightMatmul:
         self, x: torch.Tensor, weight: Weight, span: Span, matrix: Matrix, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Returns x times the matrix that is stored in this span of the weight, plus the bias."""
-        fits_gpu = self._activation_budget.cover_matmul(x, matrix, weight.is_head)
+        fits_gpu = self._activation_budget.claim_matmul(x, matrix, weight.is_head)
         run = self._governor.run
         if weight.holds_experts:
             assert self._experts
@@ -97,7 +97,7 @@ class WeightMatmul:
         """Returns each token's weighted sum over its `chosen` experts."""
         assert self._experts
         assert layer.shape is not None
-        cpu_tokens = self._activation_budget.cover_experts(x, layer.shape.up)
+        cpu_tokens = self._activation_budget.claim_experts(x, layer.shape.up)
         gpu = self._experts.gpu
         run = partial(self._governor.run, self._unscheduled, self._experts.run, layer, steps)
         if cpu_tokens == len(x) or (gpu and gpu.vram.passing_slots):
@@ -140,7 +140,7 @@ class WeightMatmul:
     def run_or_restore(self, multiply: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
         if self._saved is None:
             return multiply(*args)
-        self._activation_budget.tidy()
+        self._activation_budget.trim_heap_if_due()
         return self._saved.matmul(partial(multiply, *args))
 
     def _on_cpu(

@@ -58,12 +58,12 @@ class TensorMemory:
     def disclaim(self, key: object, device: torch.device) -> None:
         self._ledger_of(device).disclaim(key)
 
-    def cover_copies(self, weight_bytes: int, activation_bytes: int) -> None:
+    def claim_copies(self, weight_bytes: int, activation_bytes: int) -> None:
         """Claims room for an operator that runs on copies of weights."""
-        self._activation_budget.cover_fetch(weight_bytes, activation_bytes)
+        self._activation_budget.claim_fetch(weight_bytes, activation_bytes)
 
     def trim_heap_if_due(self) -> None:
-        self._activation_budget.tidy()
+        self._activation_budget.trim_heap_if_due()
 
     def _ledger_of(self, device: torch.device) -> Ledger:
         return self._vram if self._vram and device.type != "cpu" else self._governor

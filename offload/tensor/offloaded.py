@@ -20,7 +20,7 @@ from offload.memory.paging.paged_array import PagedArray
 from offload.storage.files import StoredTensor
 from offload.tensor.context import TensorContext
 from offload.tensor.pickling import is_torch_saving, reduce_lazily
-from offload.tensor.storage import Layout, OffloadedStorage, Recipe, Shortcut
+from offload.tensor.storage import Conversion, DirectMatmul, Layout, OffloadedStorage
 from offload.tensor.weight import Weight
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -119,8 +119,8 @@ class OffloadedTensor(torch.Tensor):
         storage = self.offloaded_storage
         paged = self.paged_rows() if storage.pages else None
         operand = self.operand()
-        shortcut = None if operand or storage.is_changed else self._shortcut()
-        if not (operand or shortcut or paged):
+        direct_matmul = None if operand or storage.is_changed else self._direct_matmul()
+        if not (operand or direct_matmul or paged):
             return None
         outputs, inputs = self.view_of.shape
         if type(x) not in PLAIN or x.dtype is not storage.dtype:
@@ -142,8 +142,8 @@ class OffloadedTensor(torch.Tensor):
         if operand:
             matmul = storage.context.matmul
             return matmul.run_or_restore(matmul.multiply, x, *operand, bias)
-        if shortcut:
-            out = shortcut.multiply(x, *storage.cast_inputs)
+        if direct_matmul:
+            out = direct_matmul.multiply(x, *storage.cast_inputs)
         else:
             assert paged
             storage.context.memory.trim_heap_if_due()
@@ -154,12 +154,14 @@ class OffloadedTensor(torch.Tensor):
         """Returns it for the kernels, or None unless it is a matrix of whole stored rows."""
         return None if self.offloaded_storage.is_changed else self._operand or self._as_operand()
 
-    def _shortcut(self) -> Shortcut | None:
+    def _direct_matmul(self) -> DirectMatmul | None:
         storage, origin = self.offloaded_storage, self.offloaded_storage.origin
-        if not (isinstance(origin, Recipe) and origin.shortcut and storage.context.is_started):
+        if not (
+            isinstance(origin, Conversion) and origin.direct_matmul and storage.context.is_started
+        ):
             return None
-        is_whole = self.view_of.shape == origin.shortcut.shape and self.view_of.is_contiguous
-        return origin.shortcut if is_whole else None
+        is_whole = self.view_of.shape == origin.direct_matmul.shape and self.view_of.is_contiguous
+        return origin.direct_matmul if is_whole else None
 
     def _as_operand(self) -> Operand | None:
         weight = self.offloaded_storage.weight

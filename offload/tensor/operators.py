@@ -19,7 +19,7 @@ from offload.tensor.context import Operators, TensorContext
 from offload.tensor.gradients import USES
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.paged_operators import is_paged, run_by_page
-from offload.tensor.storage import Layout, OffloadedStorage, Recipe
+from offload.tensor.storage import Conversion, Layout, OffloadedStorage
 from offload.tensor.weight import Weight
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Outside a pass a copy is the caller's own tensor, but `generate` runs encoders directly.
     if context.is_started and (context.memory.is_in_pass or func is aten.convolution.default):
         fetched = sum(tensor.offloaded_storage.bytes_to_read(tensor.view_of) for tensor in tensors)
-        context.memory.cover_copies(fetched, _largest_activation(func, args))
+        context.memory.claim_copies(fetched, _largest_activation(func, args))
     return _run_on_copies(func, args, kwargs)
 
 
@@ -146,7 +146,7 @@ def _record(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Offload
     if not isinstance(result, torch.Tensor):
         return None
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
-    origin = Recipe(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
+    origin = Conversion(lambda device: _run_at(device, func, args, kwargs), inputs, result.numel())
     context = inputs[0].offloaded_storage.context
     storage = OffloadedStorage(context, origin, result.dtype, inputs[0].device)
     return OffloadedTensor(storage, Layout.contiguous(result.shape))

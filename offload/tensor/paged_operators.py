@@ -127,7 +127,7 @@ def scale(tensor: Any, factor: Any) -> Any:
     is_number = not isinstance(factor, torch.Tensor) or factor.ndim == 0
     if not (is_number and _is_gradient(tensor)):
         return None
-    tensor.offloaded_storage.pages.factor *= float(factor)
+    tensor.offloaded_storage.pages.scale(float(factor))
     return tensor
 
 

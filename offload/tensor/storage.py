@@ -60,7 +60,7 @@ class Layout(NamedTuple):
         return Layout(shape, stride, self.offset)
 
 
-class Shortcut(NamedTuple):
+class DirectMatmul(NamedTuple):
     """Multiplies by a converted matrix without making it."""
 
     multiply: Callable[..., torch.Tensor]  # takes x, and then the conversion's inputs
@@ -68,13 +68,13 @@ class Shortcut(NamedTuple):
     copied_bytes: int = 0  # the bytes of the inputs that it reads in full
 
 
-class Recipe(NamedTuple):
+class Conversion(NamedTuple):
     """A conversion that is not a plain gather of bytes. It is applied after each read."""
 
     compute: Callable[[torch.device], torch.Tensor]
     inputs: list[Any]  # the offloaded tensors that it reads
     numel: int
-    shortcut: Shortcut | None = None
+    direct_matmul: DirectMatmul | None = None
     is_stack: bool = False  # whether it only stacks inputs that are stored in different ways
 
 
@@ -87,7 +87,7 @@ class OffloadedStorage:
     def __init__(
         self,
         context: TensorContext,
-        origin: Weight | Recipe | None,
+        origin: Weight | Conversion | None,
         dtype: torch.dtype,
         device: torch.device = CPU,
     ) -> None:
@@ -114,9 +114,9 @@ class OffloadedStorage:
             return self.written.numel()
         held = self.pages or self.origin
         assert held is not None
-        return held.numel if isinstance(held, Recipe) else held.rows * held.row_length
+        return held.numel if isinstance(held, Conversion) else held.rows * held.row_length
 
-    def made_by(self, origin: Weight | Recipe | None) -> "OffloadedStorage":
+    def made_by(self, origin: Weight | Conversion | None) -> "OffloadedStorage":
         return OffloadedStorage(self.context, origin, self.dtype, self.device)
 
     def lazy_copy(
@@ -145,7 +145,7 @@ class OffloadedStorage:
     @cached_property
     def cast_inputs(self) -> list[Any]:
         """The inputs of the origin's conversion, in this dtype and on this device."""
-        assert isinstance(self.origin, Recipe)
+        assert isinstance(self.origin, Conversion)
         return [each.lazy_copy(self.dtype, self.device) for each in self.origin.inputs]
 
     def bytes_to_read(self, layout: Layout) -> int:
@@ -154,7 +154,7 @@ class OffloadedStorage:
             return 0
         if self.pages:
             return (layout.end - layout.offset) * self.dtype.itemsize
-        if isinstance(self.origin, Recipe):
+        if isinstance(self.origin, Conversion):
             inputs = sum(e.offloaded_storage.bytes_to_read(e.view_of) for e in self.origin.inputs)
             return inputs + 2 * self.origin.numel * self.dtype.itemsize
         assert self.origin is not None
@@ -170,7 +170,7 @@ class OffloadedStorage:
             flat, offset = self.written, int(self.written.storage_offset()) + layout.offset
         elif self.pages:
             flat, offset = self.pages.read(layout.offset, layout.end, self.dtype, device), 0
-        elif isinstance(self.origin, Recipe):
+        elif isinstance(self.origin, Conversion):
             flat = self.origin.compute(device).to(self.dtype).contiguous()
             offset = int(flat.storage_offset()) + layout.offset
         else:

@@ -30,7 +30,7 @@ class Saving(NamedTuple):
     """What a block keeps for its backward. By default everything, as autograd does."""
 
     recomputes: bool = False  # whether it is computed again from its input, which waits in pages
-    products: bool = False  # whether the results of its matmuls wait in pages too
+    matmuls: bool = False  # whether the results of its matmuls wait in pages too
     attention: bool = False  # the same for the results of its attention
     tile: int | None = None  # the most tokens that a feed-forward module takes at once
 
@@ -80,7 +80,7 @@ class Recomputing:
         if not torch.is_grad_enabled():
             return run_on(x)
         with saved_tensors_hooks(functools.partial(_save, self._paging), lambda load: load()):
-            return checkpoint(self._saving_matmuls(run_on, saving.products), x, use_reentrant=False)
+            return checkpoint(self._saving_matmuls(run_on, saving.matmuls), x, use_reentrant=False)
 
     def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
         """Tiles modules only for a while, since decoding recognises some by their `forward`."""
@@ -106,7 +106,7 @@ class Recomputing:
                 self._on_untiled()
         if not tokens or kind in self.untiled:
             return run(*args, **kwargs)
-        make_run = functools.partial(self._saving_matmuls, run, saving.products)
+        make_run = functools.partial(self._saving_matmuls, run, saving.matmuls)
         out = tiling.run_in_tiles(make_run, unsaved, tokens, saving.tile)
         return out.view(*args[0].shape[:-1], -1)
 

@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.first_order import first_order
 from offload.base.sizes import MIB
 from offload.devices.registry import device_types
+from offload.integrations.model_facts import output_head
 from offload.memory.ledger import Ledger
 from offload.tensor.offloaded import OffloadedTensor
 

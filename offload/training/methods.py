@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
+from offload.integrations.model_facts import output_head
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import require_peft
 

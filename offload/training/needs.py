@@ -9,10 +9,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from offload.activations.footprint import Footprint, output_head, with_heap_holes
+from offload.activations.footprint import Footprint, with_heap_holes
 from offload.base.sizes import MB, round_up
 from offload.integrations.attention_names import attention_name
 from offload.integrations.blocks import find_blocks
+from offload.integrations.model_facts import output_head
 from offload.memory.paging import pager
 from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
@@ -200,7 +201,7 @@ class TrainingNeeds:
             return [self.paged_bytes, 0, 0, 0]
         block_input = round_up(batch.tokens * self.footprint.hidden * batch.itemsize, ALIGNMENT)
         saved = self.blocks * block_input
-        if saving and saving.products:
+        if saving and saving.matmuls:
             saved += self.matmul_bytes(batch)
         if saving and saving.attention:
             saved += self.attention_bytes(batch)

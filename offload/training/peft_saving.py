@@ -12,7 +12,7 @@ from offload.base.staging import staging_in
 from offload.engine.precision import unrounded
 from offload.engine.runtime import find_runtimes
 from offload.engine.saving import publish
-from offload.integrations.model_traits import has_added_adapter
+from offload.integrations.model_facts import has_added_adapter
 from offload.integrations.patching import Forward, replace_method
 from offload.loading.base_record import base_of
 from offload.tensor.offloaded import OffloadedTensor

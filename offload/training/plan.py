@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.activations.budget import heap_slack
-from offload.activations.footprint import output_head
 from offload.base.sizes import format_size
 from offload.hybrid.planning.update_split import UpdateClocks, UpdateWork, assumed_cpu_rate
 from offload.integrations.blocks import find_blocks
+from offload.integrations.model_facts import output_head
 from offload.loading.inspection import Inspection
 from offload.loading.planning import LoadPlan
 from offload.machine.rates import Rates
@@ -245,14 +245,14 @@ def plan_training(
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
     frozen = 0 if needs.paged_bytes else spec.needs.tiered_bytes
-    spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.cxl_limit)
+    spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.far.limit)
     costs = Costs(model.dtype, None if machine else scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
     lingering = needs.lingering_bytes(room - slack) if spare.host < 0 else 0
     wanted = needs.pages(batch, saving)
     room, buffers = room - lingering, buffers + lingering
     uses = _fetches(needs, batch, saving, bool(lingering))
-    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.cxl_limit)
+    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.far.limit)
     *spilled, streamed = places.drive
     tiers = places.rows(
         ("VRAM" if is_on_gpu else "RAM", working + slack, "activations and small tensors' state"),
@@ -298,13 +298,13 @@ def plan_training(
 def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) -> float:
     """Returns how many times a pass fetches each weight."""
     tiles = -(-batch.tokens // batch.tile_tokens)
-    uses = 3 - saving.products if batch.has_backward else 2 - lingers
+    uses = 3 - saving.matmuls if batch.has_backward else 2 - lingers
     return uses * (1 + (tiles - 1) * needs.tiled_width / max(1, needs.width))
 
 
 def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Saving) -> float:
     model = needs.footprint
-    matmuls = 3 - saving.products + bool(needs.paged_bytes) if batch.has_backward else 2
+    matmuls = 3 - saving.matmuls + bool(needs.paged_bytes) if batch.has_backward else 2
     attention = 2 * model.layers * model.heads * model.head_size * batch.length
     attention *= 4 - saving.attention if batch.has_backward else 2
     return _OUTSIDE_MATMULS * batch.tokens * (2 * matmuls * multiplied + attention)

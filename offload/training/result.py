@@ -26,7 +26,7 @@ from offload.training.adapters import require_peft
 from offload.training.optimizers.state import master_of
 from offload.training.side_files import copy_code, copy_side_files
 
-_SHARD_SIZE = "5GB"
+SHARD_SIZE = "5GB"  # the most that one file of a saved model holds
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Result:
             if self.is_adapter:
                 self._write_adapter(staging)
             else:
-                self.model.save_pretrained(staging, dtype=self.dtype, max_shard_size=_SHARD_SIZE)
+                self.model.save_pretrained(staging, dtype=self.dtype, max_shard_size=SHARD_SIZE)
             self._write_other_files(staging)
             saving.publish(staging, folder, self._is_private)
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from offload.activations.budget import TRAINING
-from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
 from offload.base.folders import require_spaces
 from offload.engine.parts import Parts
 from offload.engine.runtime import runtime_of
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import cache_in
+from offload.integrations.model_facts import output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
 from offload.integrations.trainers import narrow_trl_loss
@@ -41,7 +41,7 @@ def allow_training(model: Any) -> None:
     model.register_load_state_dict_pre_hook(map_optimizer_state)
     surround_peft_saving(runtime_of(model), save_peft_model)
     record_base_of_added_adapters(model)
-    if settings.trains:
+    if settings.options.train:
         model.register_load_state_dict_pre_hook(load_original_format)
         model.train()
         for name, parameter in model.named_parameters():
@@ -92,15 +92,17 @@ class TrainingRunner:
         slices_loss = module is not model or (has_labels and logits.has_plain_head(model))
         batch = self._describe(model, given, slices_loss)
         # Zeroth order runs one pass within another.
-        outer = activation_budget.is_in_pass, self._blocks.saving
+        is_nested, outer_saving = activation_budget.is_in_pass, self._blocks.saving
         saving = self._prepare(model, module, batch, recomputes)
         try:
-            activation_budget.is_in_pass, self._blocks.saving = True, saving
+            activation_budget.enter_pass()
+            self._blocks.saving = saving
             ledger = activation_budget.ledger
             with _lazy_logits(model, ledger, saving.tile) if has_labels else nullcontext():
                 return forward({"use_cache": False} if recomputes else {})
         finally:
-            activation_budget.is_in_pass, self._blocks.saving = outer
+            activation_budget.leave_pass(is_nested)
+            self._blocks.saving = outer_saving
 
     def _describe(self, model: Any, given: dict[str, Any], slices_loss: bool) -> Batch:
         shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
@@ -150,7 +152,7 @@ class TrainingRunner:
         activation_budget.begin(TRAINING)
         if not self._wanted:  # so that no claim makes RAM fill with weights that must leave again
             pager.plan(needs.pages(batch), 0)
-        activation_budget.cover_training(purpose, activations, needs.small_bytes)
+        activation_budget.claim_training(purpose, activations, needs.small_bytes)
         ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
         saving = Saving(recomputes, tile=batch.tile)
         with pager.working():
@@ -185,7 +187,7 @@ class TrainingRunner:
         purpose, batch, besides = self._latest
         self._activation_budget.ledger.disclaim(self._in_vram)
         activations = self._needs_of(self._model()).activations(batch) + besides
-        self._activation_budget.cover_more(purpose, activations)
+        self._activation_budget.claim_more(purpose, activations)
         with self._paging.pager.working():
             self._plan_pages(self._paging.pager, self._paging.pager.wanted[: Role.KEYS])
 

@@ -189,9 +189,9 @@ def squeeze(draw, fixture):
         fixture("streaming")
         fixture("slots")([0, 3, 7][draw.seed % 3])
     if draw.context == "chunks":
-        fixture("monkeypatch").setattr(ActivationBudget, "_choose_chunk", lambda *_: CHUNK)
+        fixture("monkeypatch").setattr(ActivationBudget, "choose_chunk", lambda *_: CHUNK)
     if draw.context == "sheets":
-        fixture("in_sheets")([0, 20, 40][draw.seed // 3 % 3])
+        fixture("in_kv_blocks")([0, 20, 40][draw.seed // 3 % 3])
         fixture("page_room")(12_000)
     if draw.device.startswith("split"):
         fixture("force")(holds_activations=draw.device == "split", seed=draw.seed)

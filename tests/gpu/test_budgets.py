@@ -106,8 +106,8 @@ def test_a_matmul_too_large_for_the_gpu_runs_on_the_cpu(gpu, medium, expected):
 
 
 def test_the_cache_grows_in_steps_and_keeps_its_contents(gpu, force, monkeypatch, llama, reference):
-    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 8)
-    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 8)
+    monkeypatch.setattr(kv_layers, "PAGE_TOKENS", 8)
+    monkeypatch.setattr(kv_layers, "LEAST_PAGE_TOKENS", 8)
     force(0.5, 0.5)
     model, ids = offload.load(llama, **FLOAT32), token_ids(1, 6)
     for options in ({"max_new_tokens": 20}, {"max_new_tokens": 5, "num_beams": 3}):

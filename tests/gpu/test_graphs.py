@@ -26,8 +26,8 @@ QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3")
 @pytest.fixture
 def small_pages(monkeypatch):
     """So that the cache moves, and its graphs must follow."""
-    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "LEAST_PAGE_TOKENS", 4)
 
 
 @pytest.mark.parametrize(

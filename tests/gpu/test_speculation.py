@@ -1,12 +1,14 @@
 """A draft in VRAM, for a target beside it or on the CPU."""
 
+import gc
+
 import pytest
 import torch
 from support.drafts import GREEDY, price_passes, write_blurred
 from support.tiny import token_ids
 
 import offload
-from offload.engine.runtime import runtime_of
+from offload.engine.runtime import open_runtimes
 
 
 @pytest.fixture
@@ -18,7 +20,8 @@ def draft(llama, tmp_path, monkeypatch):
 def require_the_same(model, reference):
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
     assert offload.stats(model).speculation.tokens_per_pass > 1.5
-    own = runtime_of(model).companions[0].stats()
+    gc.collect()  # Earlier tests' drafts go with their models.
+    (own,) = [each.stats() for each in open_runtimes() if each.settings.is_draft]
     assert own.vram_bytes == own.weight_bytes
 
 

@@ -180,7 +180,7 @@ def test_a_process_budget_too_small_for_cuda_runs_on_the_cpu(gpu, monkeypatch, l
 
 def test_a_saved_probe_plans_as_the_machine_itself_does(tmp_path, gpu, monkeypatch, medium):
     monkeypatch.setattr(hardware, "probe_gpu", probe.probe_gpu)
-    monkeypatch.setattr(probe, "_SAMPLE_BYTES", 8 * 2**20)
+    monkeypatch.setattr(probe, "SAMPLE_BYTES", 8 * 2**20)
     path = tmp_path / "mine.json"
     assert gpu.name in invoke("probe", "--save", path).out
     assert read_machine(path).card.name == gpu.name

@@ -10,8 +10,6 @@ from support.tiny import relative_error, token_ids
 from support.versions import CACHE
 
 import offload
-from offload.engine.runtime import runtime_of
-from offload.experts.prediction import Prefetcher
 from offload.kernels.isa import available_isas
 from offload.kv_cache import layers as kv_layers
 
@@ -32,8 +30,8 @@ def is_whole(model):
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
 )
 def test_every_decoder(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "LEAST_PAGE_TOKENS", 4)
     expected = decode(write_decoder(tmp_path, name).from_pretrained(tmp_path, **FLOAT32), steps=12)
     fused, plain = (offload.load(tmp_path, fuse=fuse, **FLOAT32) for fuse in (True, False))
     assert relative_error(decode(fused, steps=12), expected) < 2e-5
@@ -78,10 +76,10 @@ def test_a_gguf(tmp_path, name):
 
 def test_while_weights_and_experts_stream(monkeypatch, streaming, slots, mixture):
     slots(12)
-    monkeypatch.setattr(Prefetcher, "_review", lambda self: None)  # however busy the drive is
+    for bound in ("LEAST_CHANCE", "MOST_CHANCE"):  # however busy the drive is
+        monkeypatch.setattr(f"offload.experts.prediction.{bound}", 0)
     fused, plain = (offload.load(mixture[0], fuse=fuse, **FLOAT32) for fuse in (True, False))
     for model in (fused, plain):
-        runtime_of(model).parts.mixture.runner.prefetcher._least_chance = 0
         assert relative_error(decode(model, 1, steps=20), decode(mixture[1], 1, steps=20)) < 2e-5
     assert is_whole(fused)
     ours, theirs = offload.stats(fused), offload.stats(plain)

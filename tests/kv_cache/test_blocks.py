@@ -97,7 +97,7 @@ def test_ways_to_generate(llama, reference, in_kv_blocks, page_room, streaming, 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_layer_does_what_transformers_own_does(llama, small_kv_blocks, page_room, seed):
     page_room(8192)
-    rng, owner = random.Random(seed), runtime_of(model := load(llama)).runner.keys
+    rng, owner = random.Random(seed), runtime_of(model := load(llama)).runner.kv_tiers
     ours, theirs, batch = (*(transformers.DynamicLayer() for _ in range(2)), 2)
     TieredLayer.take_over(ours, owner)
     for _ in range(60):
@@ -116,7 +116,7 @@ def test_a_layer_does_what_transformers_own_does(llama, small_kv_blocks, page_ro
         elif action == 5:
             ahead = rng.randrange(count := rng.randrange(1, length))
             ours.take_back(count, 0)
-            ours.take_up(ahead)
+            ours.accept_token(ahead)
             kept = [*range(length - count), length - count + ahead]
             theirs.keys, theirs.values = theirs.keys[:, :, kept], theirs.values[:, :, kept]
         elif action == 6:
@@ -131,7 +131,7 @@ def test_a_layer_does_what_transformers_own_does(llama, small_kv_blocks, page_ro
 
 
 def test_8_bits_are_close_and_a_quarter_of_float32(llama, reference, page_room, monkeypatch):
-    monkeypatch.setattr("offload.kv_cache.blocks._MOST_TOKENS", 256)
+    monkeypatch.setattr("offload.kv_cache.blocks.MOST_BLOCK_TOKENS", 256)
     page_room(0)
     model = load(llama, kv_cache="int8")
     error = relative_error(decode(model, 1, 513, 3), decode(reference, 1, 513, 3))

@@ -16,7 +16,7 @@ from offload.kv_cache.layers import PAGED
 @pytest.mark.parametrize("window", [None, 2, 9])
 @pytest.mark.parametrize("seed", range(5))
 def test_any_history_gives_what_transformers_gives(monkeypatch, window, seed):
-    for name in ("_PAGE_TOKENS", "_LEAST_PAGE_TOKENS", "RESERVED_BYTES"):
+    for name in ("PAGE_TOKENS", "LEAST_PAGE_TOKENS", "RESERVED_BYTES"):
         monkeypatch.setattr(kv_layers, name, 4)
     rng, batch = random.Random(seed), 2
     ours, theirs = (DynamicSlidingWindowLayer(window) if window else DynamicLayer() for _ in "ab")

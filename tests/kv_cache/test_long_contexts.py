@@ -48,7 +48,7 @@ def test_the_budget_holds_and_the_room_comes_back(wide, tight):
 def test_a_cache_that_fits_is_left_whole(wide):
     model = offload.load(wide[0], ram="300MB", dtype=torch.float32)
     assert torch.equal(model.generate(token_ids(1, LENGTH), **SETTINGS), wide[1])
-    assert runtime_of(model).parts.governor.pager is None
+    assert runtime_of(model).parts.paging.pager_if_any is None
 
 
 def test_a_full_drive_fails_that_call_alone(wide, tight, monkeypatch):

@@ -179,7 +179,7 @@ def test_a_prompt_longer_than_the_context(llama):
 
 def test_saving_keeps_the_stored_bytes_unless_a_dtype_was_asked(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_ISA", "portable")  # which computes in float32
-    monkeypatch.setattr(precision, "_SLICE_BYTES", 1000)
+    monkeypatch.setattr(precision, "SLICE_BYTES", 1000)
     model, original = offload.load(llama), safetensors.torch.load_file(llama / "model.safetensors")
     model.save_pretrained(tmp_path)
     saved = safetensors.torch.load_file(tmp_path / "model.safetensors")

@@ -133,7 +133,7 @@ def test_the_probe_is_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypat
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
     monkeypatch.setattr(host, "PROCESSOR_SECONDS", 0)
     monkeypatch.setattr(host, "DRIVE_SECONDS", 0)
-    monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**23)
+    monkeypatch.setattr(host, "DRIVE_SAMPLE_BYTES", 2**23)
     if stored:
         (tmp_path / "probe.json").write_text(stored)
     first = host.probe(choose_isa(), tmp_path, [], 2**24)
@@ -182,7 +182,7 @@ def test_the_probe_reads_a_checkpoint_that_is_large_uncached_and_has_no_holes(
     monkeypatch.setenv("OFFLOAD_DIRECT_IO", direct)
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
     monkeypatch.setattr(host, "PROCESSOR_SECONDS", 0)
-    monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**23)
+    monkeypatch.setattr(host, "DRIVE_SAMPLE_BYTES", 2**23)
     monkeypatch.setattr(host, "read_rate", spy := mock.Mock(return_value=1e9))
     with (path := tmp_path / "weights").open("wb") as stream:
         stream.write(os.urandom(written * 2**20))

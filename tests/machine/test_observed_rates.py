@@ -96,7 +96,7 @@ def test_what_a_runs_matmuls_correct(processor, others, monkeypatch, run, change
     ids=str,
 )
 def test_what_a_runs_reads_correct(others, tmp_path, monkeypatch, run, changes, probes):
-    monkeypatch.setattr(host, "_DRIVE_SAMPLE_BYTES", 2**16)
+    monkeypatch.setattr(host, "DRIVE_SAMPLE_BYTES", 2**16)
     with (path := tmp_path / "weights").open("wb") as stream:
         stream.write(os.urandom(2**18))
         stream.truncate(run.get("size"))
@@ -118,7 +118,7 @@ def test_the_cpus_caches_are_each_counted_once(tmp_path, monkeypatch):
         (folder / "size").write_text("98304K\n")
         (folder / "shared_cpu_list").write_text(f"{sharers}\n")
     monkeypatch.setattr(observed_rates, "allowed_cpus", lambda: range(4))
-    assert observed_rates._cpu_cache_bytes(tmp_path) == 2 * 96 * 2**20
+    assert observed_rates.cpu_cache_bytes(tmp_path) == 2 * 96 * 2**20
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def fast_kernels(monkeypatch):
     measured = WeightMatmul.cpu_work.fget
     steady = property(lambda own: (measured(own)[0], measured(own)[0] / (18 * GB)))
     monkeypatch.setattr(WeightMatmul, "cpu_work", steady)
-    monkeypatch.setattr(observed_rates, "_cpu_cache_bytes", lambda: 1)
+    monkeypatch.setattr(observed_rates, "cpu_cache_bytes", lambda: 1)
 
 
 def answer(model, batch=1):

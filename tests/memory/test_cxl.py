@@ -60,7 +60,7 @@ def test_the_kernel_binds_pages_and_says_where_they_are():
 
 def test_a_node_is_measured(monkeypatch):
     require_mbind()
-    monkeypatch.setattr("offload.machine.probes.host._RAM_SAMPLE_BYTES", 64 * MIB)
+    monkeypatch.setattr("offload.machine.probes.host.RAM_SAMPLE_BYTES", 64 * MIB)
     bandwidth, latency = measure_node(isa := choose_isa(), 0)
     assert 1e8 < bandwidth < 1e13
     assert 2e-9 < latency < 1e-5

@@ -79,7 +79,7 @@ def test_mirrors_take_turns_by_rate():
 
 
 def test_a_mirror_shares_the_reads(llama, reference, streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirroring, "_PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(mirroring, "PROBE_SECONDS", 0.01)
     shutil.copy(llama / "model.safetensors", tmp_path)
     model, ids = offload.load(llama, mirror=tmp_path, **FLOAT32), token_ids(1, 5)
     torch.testing.assert_close(model(ids).logits, reference(ids).logits)
@@ -91,7 +91,7 @@ def test_a_mirror_shares_the_reads(llama, reference, streaming, tmp_path, monkey
 
 
 def test_a_mirror_that_is_not_a_copy_is_refused(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirroring, "_PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(mirroring, "PROBE_SECONDS", 0.01)
     with pytest.raises(offload.CheckpointError, match=r"has no model\.safetensors"):
         offload.load(llama, mirror=tmp_path)
     copy = shutil.copy(llama / "model.safetensors", tmp_path)

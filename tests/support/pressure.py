@@ -30,17 +30,17 @@ def hold_experts(monkeypatch, count):
 
 
 def split_prompts(monkeypatch, tokens=16):
-    monkeypatch.setattr(ActivationBudget, "_choose_chunk", lambda *_: tokens)
+    monkeypatch.setattr(ActivationBudget, "choose_chunk", lambda *_: tokens)
 
 
 def shrink_kv_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_LEAST_TOKENS", 5)
-    monkeypatch.setattr(blocks, "_MOST_TOKENS", 5)
+    monkeypatch.setattr(blocks, "LEAST_BLOCK_TOKENS", 5)
+    monkeypatch.setattr(blocks, "MOST_BLOCK_TOKENS", 5)
 
 
 def send_to_kv_blocks(monkeypatch, length=0):
     """A cache goes there once it has so many tokens."""
-    monkeypatch.setattr(KvTiers, "_fits_whole", lambda *_: False)
+    monkeypatch.setattr(KvTiers, "fits_whole", lambda *_: False)
     monkeypatch.setattr(
-        KvTiers, "_should_page", lambda tiers, call, *_, **__: call.past + call.length > length
+        KvTiers, "should_page", lambda tiers, call, *_, **__: call.past + call.length > length
     )

@@ -12,7 +12,7 @@ LINK = "-> "
 
 
 def unpack(name, folder):
-    """Returns a root for `read_topology`. Node 0 is DRAM, 1 has no CPUs, 2 is an NVDIMM, 3 is CXL."""
+    """Returns a root for sysfs. Node 0 is DRAM, 1 has no CPUs, 2 is an NVDIMM, 3 is CXL."""
     return write_tree(json.loads((RECORDINGS / f"{name}.json").read_text()), folder)
 
 

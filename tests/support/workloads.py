@@ -28,7 +28,7 @@ def decoding(name, fixture):
         folder = fixture("mixture")[0]
     elif name == "sheets":
         copies = 8  # more sheets than the pager's ring holds
-        fixture("in_sheets")(50)
+        fixture("in_kv_blocks")(50)
         fixture("page_room")(0)
     elif name == "neurons":
         options |= {"profile": fixture("profile"), "sparsity": 0.5}

@@ -195,7 +195,7 @@ def test_a_finished_run_with_nothing_left_is_refused(finetune, tmp_path):
 
 def test_a_kill_while_a_result_is_replaced_leaves_one_of_them(finetune, tmp_path, monkeypatch):
     """A copy of the folder is what a kill would leave."""
-    monkeypatch.setattr(result, "_SHARD_SIZE", "80KB")
+    monkeypatch.setattr(result, "SHARD_SIZE", "80KB")
     finetune("--lr", 5e-3)
     out, copies = tmp_path / "out", []
     old = loss_in_transformers(out)

@@ -94,11 +94,11 @@ class Batcher:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with without_gradients(self._model), self._runtime.runner.in_one_turn():
+            with without_gradients(self._model), self._runtime.runner.exclusive_use():
                 yield
         finally:
             self._stepper.draft_for(None)
-            self._activation_budget.others = ()
+            self._activation_budget.track_caches(())
 
     def step(self) -> None:
         """Gives each request that is being answered a token, and reads a chunk of the prompts."""
@@ -261,9 +261,9 @@ class Batcher:
         self.reuse.start(request, ())
 
     def _list_caches(self) -> None:
-        self._activation_budget.others = [
-            each.cache for each in self.active if each.cache is not None
-        ]
+        self._activation_budget.track_caches(
+            [each.cache for each in self.active if each.cache is not None]
+        )
 
     def _run(self, parts: list[Part]) -> bool:
         """Runs one pass. Returns False if the step must be planned again."""
@@ -374,5 +374,5 @@ class Batcher:
         if not self.is_busy:
             # It fails if the process has outgrown the budget, which the next pass then reports.
             with suppress(BudgetError):
-                self._runtime.runner.keys.rest()
+                self._runtime.runner.kv_tiers.release_room()
         return None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.decoding.batching.reservations import Reservation
-from offload.engine.prefix_cache import Prefix
+from offload.kv_cache.prefix_cache import Prefix
 
 
 class Token(NamedTuple):

@@ -54,7 +54,7 @@ class Reservation:
 
     def __init__(self, pool: "RequestMemory | None" = None) -> None:
         """Without a pool it only counts, as for a service that has no batch."""
-        self.pool, self.length = pool, 0
+        self.pool, self.nbytes = pool, 0
 
     def ask(self, nbytes: int, purpose: str) -> Future[None]:
         """Asks for more bytes. The future fails with a BudgetError if there is no room."""
@@ -75,7 +75,7 @@ class Reservation:
         if self.pool:
             self.pool.add(self, nbytes)
         else:
-            self.length += nbytes
+            self.nbytes += nbytes
 
     def shrink(self, nbytes: int) -> None:
         self.charge(-nbytes)
@@ -95,7 +95,7 @@ class Reservation:
             self.pool.add_shared(nbytes)
 
     def __del__(self) -> None:
-        self.shrink(self.length)
+        self.shrink(self.nbytes)
 
 
 class RequestMemory:
@@ -125,7 +125,7 @@ class RequestMemory:
 
     def add(self, reservation: Reservation, nbytes: int) -> None:
         with self._lock:
-            reservation.length += nbytes
+            reservation.nbytes += nbytes
             self.held_bytes += nbytes
 
     def add_shared(self, nbytes: int) -> None:
@@ -170,7 +170,7 @@ class RequestMemory:
 
     def is_due_to_others(self, error: BudgetError, own: Reservation | None) -> bool:
         """Whether what was refused could fit without the reservations of other requests."""
-        of_others = self.held_bytes - self._shared - (own.length if own else 0)
+        of_others = self.held_bytes - self._shared - (own.nbytes if own else 0)
         if of_others <= 0:
             return False
         budget = self._governor.budget
@@ -204,7 +204,7 @@ class RequestMemory:
         self.add(ask.reservation, ask.nbytes)
         try:
             held = self.held_bytes
-            self._claim(held, held - self._shared - ask.reservation.length, ask.purpose)
+            self._claim(held, held - self._shared - ask.reservation.nbytes, ask.purpose)
         except BaseException as error:
             self.add(ask.reservation, -ask.nbytes)
             if may_wait and isinstance(error, CrowdedError) and self._batch.advance():

@@ -9,8 +9,8 @@ from offload.base.errors import BudgetError, one_line
 from offload.base.notices import say_once
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.stepping import Stepper
-from offload.engine.prefix_cache import LEAST_TOKENS, Prefixes, can_keep, shared_length
 from offload.engine.runtime import Runtime
+from offload.kv_cache.prefix_cache import LEAST_TOKENS, PrefixCache, can_keep, shared_length
 
 DEFAULT_BYTES = 8 * 10**9
 _DISK_SHARE = 4  # By default, prefixes take at most this part of the drive's free space.
@@ -22,15 +22,14 @@ class Reuse:
 
     def __init__(self, model: Any, runtime: Runtime, stepper: Stepper, limit: int | None) -> None:
         self._stepper, scratch = stepper, runtime.settings.scratch
-        self._prefixes: Prefixes | None = None
+        self._prefixes: PrefixCache | None = None
         if limit is None:
             limit = min(DEFAULT_BYTES, scratch.free_bytes // _DISK_SHARE)
         cache = stepper.new_cache(False)
         if limit and scratch.in_ram:
             say_once(f"{scratch.in_ram} is in RAM, so no prefix is kept. Choose another --scratch.")
         elif limit and stepper.longest_split and cache is not None and can_keep(cache):
-            keys, activation_budget = runtime.runner.keys, runtime.parts.activation_budget
-            self._prefixes = Prefixes(keys, activation_budget, model.dtype.itemsize, limit)
+            self._prefixes = PrefixCache(runtime.runner.kv_tiers, model.dtype.itemsize, limit)
 
     @property
     def held_bytes(self) -> int:

@@ -9,14 +9,14 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from offload.activations.context import longest_split, rope_switch
-from offload.activations.footprint import default_cache_layers
 from offload.decoding.batching.request import Request
-from offload.engine.packed_batch import PackedBatch, PackedSequence, is_recurrent
+from offload.engine.packed_batch import PackedBatch, PackedSequence
 from offload.engine.runtime import Runtime
 from offload.integrations.keywords import CACHE_NAMES
-from offload.integrations.model_traits import takes_dynamic_cache
+from offload.integrations.model_facts import default_cache_layers, takes_dynamic_cache
 from offload.kv_cache import caches
 from offload.kv_cache.layers import SlidingLayer
+from offload.kv_cache.recurrent import is_recurrent
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ class Stepper:
         self.can_pack = bool(
             (self.longest_split or self.is_recurrent)
             and self._makes_cache
-            and runtime.settings.fuses
+            and runtime.settings.options.fuse
             and names.keys() >= {"position_ids", "logits_to_keep"}
         )
         self._drafting = ExitStack()

@@ -33,7 +33,7 @@ class CheckedTree:
     def step_to(self, node: Node) -> Any:
         """Accepts a child of the latest token, and returns the model's output for it."""
         place = self._places[node]
-        caches.take_up(self._cache, place - node.depth)
+        caches.accept_token(self._cache, place - node.depth)
         logits = self.output.logits[:, place : place + 1]
         return type(self.output)(**{**self.output, "logits": logits})
 

@@ -16,9 +16,6 @@ class TreeRequest(NamedTuple):
     temperature: float  # 0 if decoding is greedy
 
 
-Brief = TreeRequest
-
-
 class Drafter(Protocol):
     """Follows a text token by token, and proposes how it goes on."""
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from offload.activations.context import chunkable_length, position_limit
-from offload.activations.footprint import default_cache_layers
 from offload.hybrid.planning.speculation import SIZES
 from offload.integrations.attention_names import attention_name
 from offload.integrations.hooks import has_global_hooks, has_users_hooks
 from offload.integrations.keywords import CACHE_NAMES, OUTPUTS, used_names
+from offload.integrations.model_facts import default_cache_layers
 from offload.kv_cache.caches import layers_of
 from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer

@@ -13,10 +13,10 @@ from offload.base.notices import say_once
 from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.tree import Node, as_mask, key_range_of, ranked
 from offload.devices.registry import is_out_of_memory
-from offload.engine.prefix_cache import shared_length
 from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes
 from offload.kv_cache import caches
+from offload.kv_cache.prefix_cache import shared_length
 from offload.loading.drafting import DraftModel
 
 _CHILDREN = 6  # draft tokens after each node
@@ -72,7 +72,7 @@ class ModelDrafter:
             return
         chosen: list[Node] = []
         try:
-            with self._runner.in_one_turn():
+            with self._runner.exclusive_use():
                 self._add_children([root], self._catch_up(), request)
                 self._places = {root: self._read - 1}
                 while chosen := self._choose(ranked(root, request.is_chain), most_depth, request):

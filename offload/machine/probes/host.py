@@ -33,9 +33,9 @@ from offload.storage.files import Extent, LocalFile
 from offload.storage.reader import Priority, Reader, Ticket
 from offload.storage.scratch import write_scratch
 
-_RAM_SAMPLE_BYTES = 512 * MIB  # several times the cache that a processor's cores share
+RAM_SAMPLE_BYTES = 512 * MIB  # several times the cache that a processor's cores share
 _LEAST_SAMPLE_BYTES = 16 * MIB
-_DRIVE_SAMPLE_BYTES = 256 * MIB  # the size of the file that is written to time a drive
+DRIVE_SAMPLE_BYTES = 256 * MIB  # the size of the file that is written to time a drive
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
 _SINGLE_READS = 16
@@ -66,7 +66,7 @@ def probe(
     rounded, unrounded = processor.pop("rounded"), processor.pop("unrounded")
     drive = cached(
         drive_name(device, all(file.is_direct for file in files)),
-        min(room, _READS_AHEAD * _READ_BYTES + _DRIVE_SAMPLE_BYTES),
+        min(room, _READS_AHEAD * _READ_BYTES + DRIVE_SAMPLE_BYTES),
         lambda length: measure_drive(isa, folder, device, files, length),
         ("drive", "reading", "requests", "latency"),
         refresh,
@@ -138,7 +138,7 @@ class RamSample:
 
 
 def sample_bytes(room: int) -> int:
-    return max(1, min(room, _RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
+    return max(1, min(room, RAM_SAMPLE_BYTES) // _MATRIX_BYTES) * _MATRIX_BYTES
 
 
 def measure_processor(isa: Isa, length: int) -> dict[str, float]:
@@ -216,7 +216,7 @@ def measure_drive(
         existing = nearest_existing(place)
         if existing.stat().st_dev == device:
             with contextlib.suppress(OffloadError):
-                chunks = (os.urandom(MIB) for _ in range(_DRIVE_SAMPLE_BYTES // MIB))
+                chunks = (os.urandom(MIB) for _ in range(DRIVE_SAMPLE_BYTES // MIB))
                 files = [write_scratch(existing, chunks)]
                 break
     if not files:
@@ -227,7 +227,7 @@ def measure_drive(
     found["requests"] = _request_rate(largest)
     late = min(_READ_BYTES, largest.size) * (1 / _single_read_rate(largest) - 1 / found["drive"])
     found["latency"] = max(_LEAST_LATENCY, late)
-    if room - buffer_bytes < _DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
+    if room - buffer_bytes < DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
         return found | {"reading": _FREE_READING}
     sample = RamSample(isa, room - buffer_bytes)
     return found | {"reading": _measure_reading(isa, sample, files, buffer_bytes)}
@@ -236,7 +236,7 @@ def measure_drive(
 def is_fair_sample(files: Sequence[LocalFile]) -> bool:
     """Whether the files are large and come from the drive, unlike holes and cached pages."""
     stored = sum(512 * os.fstat(file.descriptor).st_blocks for file in files if file.is_direct)
-    return 2 * stored >= max(2 * _DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
+    return 2 * stored >= max(2 * DRIVE_SAMPLE_BYTES, sum(file.size for file in files))
 
 
 def _single_read_rate(file: LocalFile) -> float:

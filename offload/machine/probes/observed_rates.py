@@ -52,7 +52,7 @@ class ObservedRates:
 
     def note_token(self, nbytes: int, seconds: float) -> None:
         """Takes the bytes and the time of the CPU's matmuls in one pass over a single token."""
-        is_from_ram = nbytes >= _CACHE_MULTIPLE * _cpu_cache_bytes()
+        is_from_ram = nbytes >= _CACHE_MULTIPLE * cpu_cache_bytes()
         # Decoding gives up threads on a busy machine. All of them would be at least as fast.
         if is_from_ram and seconds > 0 and (threads := torch.get_num_threads()) <= self._threads:
             self._matmuls.append(nbytes / seconds)
@@ -93,7 +93,7 @@ def _drive_of(files: Sequence[LocalFile]) -> str | None:
 
 
 @cache
-def _cpu_cache_bytes(root: Path = Path("/")) -> int:
+def cpu_cache_bytes(root: Path = Path("/")) -> int:
     """Returns the size of all caches that the process can use; the last level may be several."""
     sizes = {}
     for number in allowed_cpus():

@@ -20,7 +20,7 @@ from offload.machine.rates import GpuRates
 from offload.memory.gpu.exchange import Exchange
 from offload.memory.pins import Pins
 
-_SAMPLE_BYTES = 512 * MIB  # several times any GPU's cache
+SAMPLE_BYTES = 512 * MIB  # several times any GPU's cache
 _LEAST_SAMPLE_BYTES = 8 * MIB
 _COPY_BYTES = 4 * MIB
 _WIDTH = 4096
@@ -30,7 +30,7 @@ _ROUNDS = 5
 
 def probe_gpu(gpu: Gpu, isa: Isa, room: int, refresh: bool = False) -> GpuRates:
     """Returns the GPU's rates, cached or measured in at most `room` bytes of RAM and of VRAM."""
-    nbytes = max(_LEAST_SAMPLE_BYTES, min(room, _SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
+    nbytes = max(_LEAST_SAMPLE_BYTES, min(room, SAMPLE_BYTES) // _COPY_BYTES * _COPY_BYTES)
     name = f"{gpu.name}, {gpu.link}, {cpu_name()}, {torch.get_num_threads()} threads"
     names = tuple(field.name for field in fields(GpuRates))
     try:

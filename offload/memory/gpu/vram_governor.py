@@ -50,6 +50,9 @@ class VramGovernor(Ledger):
         governor.run(self.tier.prepare_to_fill, governor.allowance - governor.least)
         governor.run(self._grow, on_read, False)
 
+    def note_in_use(self, nbytes: int) -> None:
+        self.in_use = nbytes
+
     def review(self, is_different: bool) -> None:
         """Between passes, empties the allocator's cache if it is over the budget. That of a pass
         which `is_different` could not be used again."""

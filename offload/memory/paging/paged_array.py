@@ -212,6 +212,13 @@ class PagedArray:
                     self.note_squares(index, rows)
             return math.fsum(map(float, self._squares.values())) * self.factor**2
 
+    def scale(self, factor: float) -> None:
+        """Notes a factor, which is applied when the elements are next used."""
+        self.factor *= factor
+
+    def link_gradient(self, gradient: "PagedArray") -> None:
+        self.gradient = weakref.ref(gradient)
+
     def apply_factor(self) -> None:
         factor, self.factor = self.factor, 1.0
         if factor != 1:

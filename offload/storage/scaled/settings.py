@@ -13,7 +13,7 @@ import regex
 from offload.base.errors import CheckpointError
 from offload.storage.scaled.parts import Parts
 
-_MATCH_SECONDS = 2  # a real pattern takes microseconds, and a bad one can take years
+MATCH_SECONDS = 2  # a real pattern takes microseconds, and a bad one can take years
 
 # The tensors themselves show which modules are quantized.
 _MODULE_LISTS = """
@@ -112,7 +112,7 @@ class Settings:
 
     def _matches(self, pattern: Any, module: str) -> bool:
         try:
-            return pattern.match(module, timeout=_MATCH_SECONDS) is not None
+            return pattern.match(module, timeout=MATCH_SECONDS) is not None
         except TimeoutError:
             rule = f"the `dynamic` rule {pattern.pattern[:60]!r}"
             raise self._parts.unsupported(f"{rule} (too slow to match)") from None

@@ -12,8 +12,8 @@ import numpy
 import torch
 from torch import nn
 
-from offload.activations.footprint import output_head
 from offload.base.errors import UsageError
+from offload.integrations.model_facts import output_head
 from offload.memory.paging import pager
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.optimizers.adamw import MOMENTS, update_whole, whole_moments

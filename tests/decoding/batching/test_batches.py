@@ -172,14 +172,14 @@ def test_a_pass_that_fails_halfway_is_done_again(llama, reference, monkeypatch):
 
 def test_the_youngest_waits_when_memory_runs_out(llama, reference, monkeypatch):
     _, batcher = start(llama, chunk=64)
-    cover = ActivationBudget.cover_call
+    cover = ActivationBudget.claim_call
 
     def hold_few_tokens(activation_budget, *args):
         if sum(each.get_seq_length() for each in activation_budget.others) > 110:
             raise BudgetError("No room.")
         return cover(activation_budget, *args)
 
-    monkeypatch.setattr(ActivationBudget, "cover_call", hold_few_tokens)
+    monkeypatch.setattr(ActivationBudget, "claim_call", hold_few_tokens)
     done = finish(batcher, *(request(tokens(33, seed), 20) for seed in range(3)))
     assert all(error_of(each, reference) < 1e-5 for each in done)
     assert batcher.counts.pauses

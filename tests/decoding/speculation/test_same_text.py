@@ -37,8 +37,8 @@ def require_the_same(model, reference, ids, **options):
 )
 def test_every_decoder(tmp_path, monkeypatch, draft, name, caplog):
     price_passes(monkeypatch)
-    monkeypatch.setattr(kv_layers, "_PAGE_TOKENS", 4)
-    monkeypatch.setattr(kv_layers, "_LEAST_PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "PAGE_TOKENS", 4)
+    monkeypatch.setattr(kv_layers, "LEAST_PAGE_TOKENS", 4)
     folder = tmp_path / "model"
     reference = write_decoder(folder, name).from_pretrained(folder, dtype=torch.float32)
     own = write_blurred(folder, tmp_path / "draft") if SHAPES.get(name, "none") != "none" else draft

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from offload.activations.context import chunkable_length
-from offload.integrations import model_traits
+from offload.integrations import model_facts
 
 SIZES = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3}
 
@@ -20,7 +20,7 @@ def tiny(kind, **settings):
     [("llama", False), ("gpt2", False), ("mamba", True), ("recurrent_gemma", True)],
 )
 def test_recurrent_models_are_stateful(kind, is_stateful):
-    assert model_traits.is_stateful(tiny(kind)) == is_stateful
+    assert model_facts.is_stateful(tiny(kind)) == is_stateful
 
 
 def test_a_state_that_the_cache_does_not_show_forbids_chunks():
@@ -32,11 +32,11 @@ def test_a_state_that_the_cache_does_not_show_forbids_chunks():
 
 def test_an_added_adapter_is_noticed():
     model = tiny("llama")
-    assert not model_traits.has_added_adapter(model)
+    assert not model_facts.has_added_adapter(model)
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
-    assert model_traits.has_added_adapter(model)
+    assert model_facts.has_added_adapter(model)
 
 
 def test_a_model_with_a_cache_of_its_own_takes_no_dynamic_one():
-    assert model_traits.takes_dynamic_cache(tiny("llama"))
-    assert not model_traits.takes_dynamic_cache(tiny("rwkv"))
+    assert model_facts.takes_dynamic_cache(tiny("llama"))
+    assert not model_facts.takes_dynamic_cache(tiny("rwkv"))
