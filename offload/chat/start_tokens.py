@@ -3,6 +3,6 @@
 from typing import Any
 
 
-def opening_tokens(tokenizer: Any) -> list[int]:
+def start_tokens(tokenizer: Any) -> list[int]:
     """Returns a list of the start token if the tokenizer puts one before a text, or else []."""
     return [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]

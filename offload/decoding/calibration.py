@@ -18,7 +18,7 @@ from offload.base.errors import UsageError
 from offload.base.folders import cache_folder, require_space
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB
-from offload.chat.start_tokens import opening_tokens
+from offload.chat.start_tokens import start_tokens
 from offload.decoding.perplexity import token_ids
 from offload.decoding.timing import without_gradients
 from offload.devices.interface import CPU
@@ -64,7 +64,7 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
     chunks = ids[: len(ids) // CHUNK * CHUNK].view(-1, CHUNK)
     count = min(len(chunks), most // CHUNK)
     chunks = chunks[torch.arange(count) * len(chunks) // count]
-    if start := opening_tokens(tokenizer):
+    if start := start_tokens(tokenizer):
         chunks[:, 0] = start[0]
     is_held_out = torch.arange(count) % _HELD_OUT == _HELD_OUT - 1
     return chunks[~is_held_out], chunks[is_held_out]

@@ -17,7 +17,7 @@ from offload.chat.template import ChatTemplate, Prompt
 from offload.chat.tokenizing import TooLongError
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.model_facts import default_cache_layers
@@ -202,7 +202,7 @@ class _Clocked:
     def __init__(
         self, settings: GenerationSettings, clock: TokenClock, stream: ReplyStream
     ) -> None:
-        self._chooser = Chooser(settings, settings.sampling.seed)
+        self._chooser = Sampler(settings, settings.sampling.seed)
         self._clock, self._stream = clock, stream
         self.temperature = settings.temperature
 

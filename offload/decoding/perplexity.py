@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from offload.base.errors import BudgetError, UsageError
-from offload.chat.start_tokens import opening_tokens
+from offload.chat.start_tokens import start_tokens
 from offload.decoding.timing import without_gradients
 
 _SCORED_AT_ONCE = 8  # rows of logits, whose float32 copy is outside the model's own claim
@@ -34,7 +34,7 @@ class Perplexity:
 
 def cut_into_chunks(tokenizer: Any, text: str, size: int, most: int | None) -> torch.Tensor:
     """Returns whole chunks of `size` tokens. Each starts with the start token, if there is one."""
-    start = opening_tokens(tokenizer)
+    start = start_tokens(tokenizer)
     stream = itertools.chain(start, token_ids(tokenizer, text))
     ids = numpy.fromiter(itertools.islice(stream, most * size if most else None), numpy.int32)
     if len(ids) < size:

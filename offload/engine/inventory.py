@@ -142,7 +142,7 @@ def _layers_of(
     return [(each, layers[tuple(weights_of(each))]) for each in found]
 
 
-def settle(model: nn.Module, found: WeightInventory, device: torch.device) -> None:
+def place_on_device(model: nn.Module, found: WeightInventory, device: torch.device) -> None:
     """Puts the model on a device. Every offloaded tensor that is not tiered becomes a plain one."""
 
     def read(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from offload.experts.layer import Expert, Steps
 from offload.experts.vram import VramCache
-from offload.formats.encodings import carrier_of
+from offload.formats.encodings import storage_dtype_of
 from offload.hybrid.split import Splitter
 from offload.kernels.device_matmul import multiply_into
 from offload.kernels.matmul import Matrix
@@ -136,7 +136,7 @@ class GpuExperts:
         self, x: torch.Tensor, stored: torch.Tensor, matrix: Matrix, out: torch.Tensor
     ) -> None:
         rows = matrix.inputs if matrix.transposed else matrix.outputs
-        weight = stored.view(carrier_of(matrix.encoding)).view(rows, -1)
+        weight = stored.view(storage_dtype_of(matrix.encoding)).view(rows, -1)
         with self.vram.gpu.span("experts", stored.nbytes):
             self.launches += multiply_into(out, x, weight, matrix, self._scratch)
 

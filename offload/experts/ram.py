@@ -133,7 +133,7 @@ class RamCache:
         if expert.number not in self.slots.slot_of and not self._take_slot(expert):
             return False
         self._prefetched.add(expert.number)
-        self._start(expert, Priority.GUESS)
+        self._start(expert, Priority.PREDICTED)
         return True
 
     def settle_prefetch(self, expert: Expert, is_right: bool) -> None:

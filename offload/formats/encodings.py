@@ -73,7 +73,7 @@ def row_bytes(encoding: Encoding, length: int) -> int:
     return length * encoding.itemsize
 
 
-def carrier_of(encoding: Encoding) -> torch.dtype:
+def storage_dtype_of(encoding: Encoding) -> torch.dtype:
     """Returns the dtype of a tensor that holds the weights as they are stored."""
     return torch.uint8 if isinstance(encoding, QuantType) else encoding
 

@@ -21,7 +21,7 @@ class Stored(Protocol):
     """What dividing a matmul needs to know of a weight."""
 
     encoding: Encoding
-    carrier: torch.dtype
+    storage_dtype: torch.dtype
     row_bytes: int
     rows: int
     kind: int | None  # None unless every pass multiplies by all of it
@@ -146,7 +146,9 @@ def resident_rows(weight: Stored, span: Span) -> torch.Tensor | None:
     if weight.in_vram is None or held <= 0:
         return None
     start = span.first_row * row_bytes
-    return weight.in_vram[start : start + held * row_bytes].view(weight.carrier).view(held, -1)
+    return (
+        weight.in_vram[start : start + held * row_bytes].view(weight.storage_dtype).view(held, -1)
+    )
 
 
 def divide(blocks: list[Block], row: int, row_bytes: int) -> tuple[list[Block], list[Block]]:

@@ -95,7 +95,7 @@ class Feed:
         slot.publish()
         slot.receive()
         nbytes = self._rows * self._weight.row_bytes
-        rows = ring.matrix(slot, self._rows, nbytes, self._weight.carrier)
+        rows = ring.matrix(slot, self._rows, nbytes, self._weight.storage_dtype)
         with ring.gpu.span("product", nbytes):
             self._multiply(rows, self._first_row)
         ring.release(slot)

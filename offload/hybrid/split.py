@@ -192,7 +192,7 @@ class Splitter:
             if not staging_ring.expects(chunk):
                 staging_ring.follow(self._row_divider.upcoming(route.chunks[index:], span, tokens))
             slot = staging_ring.receive()
-            rows = staging_ring.matrix(slot, chunk.rows, chunk.nbytes, weight.carrier)
+            rows = staging_ring.matrix(slot, chunk.rows, chunk.nbytes, weight.storage_dtype)
             with self.gpu.span("product", chunk.nbytes):
                 matmul.multiply(rows, chunk.first_row)
             staging_ring.release(slot)

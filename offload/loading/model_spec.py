@@ -18,7 +18,7 @@ from offload.base.notices import say_once
 from offload.devices.interface import CPU
 from offload.devices.registry import is_out_of_memory
 from offload.engine.gpu_parts import GpuChoice
-from offload.engine.inventory import WeightInventory, settle, take_inventory
+from offload.engine.inventory import WeightInventory, place_on_device, take_inventory
 from offload.engine.kv_inputs import with_kv_cache_mode
 from offload.engine.parts import Parts, assemble
 from offload.engine.settings import RunSettings
@@ -105,7 +105,7 @@ class ModelSpec:
                 gpu, use, rates, use.place(rates, host_allowance(use.ram_needs, budget))
             )
         try:
-            settle(
+            place_on_device(
                 self.model,
                 self.inventory,
                 choice.gpu.device if choice and choice.use.holds_activations else CPU,

@@ -58,7 +58,7 @@ def quantize(
         sources = dict(_choose(quantization, rare_experts, targets))
         storage = {key: (kind, tuple(each.shape)) for key, (kind, each) in sources.items()}
         if not has_data:
-            _replace(model, targets, weight_cache.imagine(storage))
+            _replace(model, targets, weight_cache.planned_tensors(storage))
             return quantization, []
         entry.write(storage, _packed(checkpoint.folder.name, sources))
         if (opened := entry.open()) is None:

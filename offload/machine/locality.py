@@ -19,7 +19,7 @@ def topology() -> Topology:
     return read_topology()
 
 
-def look_again() -> Topology:
+def refresh_topology() -> Topology:
     """Reads the topology again, since memory can be brought online while a process runs."""
     topology.cache_clear()
     return topology()

@@ -58,7 +58,7 @@ class Bundler:
             entry.write(storage, self._bytes_of(matrices, room))
             if (opened := entry.open()) is None:
                 raise OffloadError(f"{entry.path} was removed while it was being made.")
-        self._file, tensors = opened or (None, weight_cache.imagine(storage))
+        self._file, tensors = opened or (None, weight_cache.planned_tensors(storage))
         return [
             Bundled(
                 block,

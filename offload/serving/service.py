@@ -15,7 +15,7 @@ from offload.chat.tokenizing import TooLongError
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import RequestMemory, Reservation
 from offload.decoding.replies.answer import Answer, Constraints, Update
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.decoding.replies.grammar import Grammars, Schema
 from offload.serving.errors import RequestError
 from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, Tool
@@ -96,7 +96,7 @@ class Service:
                     else None
                 )
                 answer = Answer(
-                    Chooser(settings, seed, body.likeliest),
+                    Sampler(settings, seed, body.likeliest),
                     stream,
                     constraints._replace(grammar=grammar),
                     partial(send, len(requests)),

@@ -108,7 +108,7 @@ class Entry:
             ) from error
 
 
-def imagine(contents: Shapes) -> dict[str, StoredTensor]:
+def planned_tensors(contents: Shapes) -> dict[str, StoredTensor]:
     """Returns the tensors that an entry would have, for a plan. Nothing is written."""
     file, offset, tensors = Unwritten("weights that are not converted yet"), ALIGNMENT, {}
     for key, placeholder in _meta_tensors(contents).items():

@@ -14,7 +14,7 @@ from offload.base.first_order import first_order
 from offload.hybrid import paged_matmul
 from offload.hybrid.paged_matmul import Rows
 from offload.memory.paging.page import Role
-from offload.memory.paging.paged_array import settle_all
+from offload.memory.paging.paged_array import apply_all_updates
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import PLAIN, OffloadedTensor
 from offload.tensor.storage import Conversion, Layout
@@ -47,7 +47,7 @@ def _is_paged_like(gradient: torch.Tensor, parameter: OffloadedTensor) -> bool:
 
 
 def _start_gradient(parameter: OffloadedTensor) -> None:
-    settle_all([parameter.paged()])  # which lets the last step's gradient go
+    apply_all_updates([parameter.paged()])  # which lets the last step's gradient go
     parameter.grad = parameter.zeros(Role.GRADIENTS)
 
 

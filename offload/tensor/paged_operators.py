@@ -81,7 +81,7 @@ def run_by_page(
         pages.pager.expect(p for i in pages.indices for each in read for p in each.pages_for([i]))
         for index in pages.indices:
             for array in distinct:
-                array.settle(index)
+                array.apply_updates(index)
             rows, given = pages.rows_of(index), list(leaves)
             device = pages.device_of(index)
             with ExitStack() as leases:

@@ -120,12 +120,12 @@ def _is_streamed(weight: Weight) -> bool:
 
 def _empty_for(weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
     begin, end = weight.bytes_of(start, stop)
-    count = (end - begin) // weight.carrier.itemsize
-    return torch.empty(count, dtype=weight.carrier, device=device)
+    count = (end - begin) // weight.storage_dtype.itemsize
+    return torch.empty(count, dtype=weight.storage_dtype, device=device)
 
 
 def _gather(weight: Weight, first: int, count: int, indices: torch.Tensor) -> torch.Tensor | None:
     start, end = first * weight.row_bytes, (first + count) * weight.row_bytes
     if (held := weight.in_vram) is None or held.shape[0] < end:
         return None
-    return torch.embedding(held[start:end].view(weight.carrier).view(count, -1), indices)
+    return torch.embedding(held[start:end].view(weight.storage_dtype).view(count, -1), indices)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from offload.base.sizes import MIB
-from offload.formats.encodings import Encoding, QuantType, carrier_of, dtype_of, row_bytes
+from offload.formats.encodings import Encoding, QuantType, dtype_of, row_bytes, storage_dtype_of
 from offload.memory.cyclic import Piece, Span
 from offload.memory.gpu.vram import GpuShard
 from offload.memory.residency import Unit
@@ -25,7 +25,7 @@ class Weight:
         """A quantized weight's extents hold whole rows, and nothing less can be taken from it."""
         self.extents = tuple(extent for extent in extents if extent.length)
         self.encoding, self.is_packed = encoding, isinstance(encoding, QuantType)
-        self.dtype, self.carrier = dtype_of(encoding), carrier_of(encoding)
+        self.dtype, self.storage_dtype = dtype_of(encoding), storage_dtype_of(encoding)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
         self.nbytes = self._starts[-1]
         size = row_bytes(encoding, max(1, row_length))

@@ -35,7 +35,7 @@ _UNARY = {torch.tanh, _T.tanh, _T.float, _T.contiguous}
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Operands:
     hidden: torch.Tensor
     weight: OffloadedTensor
     bias: torch.Tensor | None
@@ -68,17 +68,17 @@ class _Recipe:
 class LazyLogits(torch.Tensor):
     """Stands for the output of a head, and computes it whole only if something reads it."""
 
-    _recipe: _Recipe
+    _operands: _Operands
     _computed: torch.Tensor | None
 
     @staticmethod
-    def __new__(cls: type["LazyLogits"], recipe: _Recipe, dtype: torch.dtype) -> "LazyLogits":
-        shape, device = (*recipe.hidden.shape[:-1], len(recipe.weight)), recipe.hidden.device
+    def __new__(cls: type["LazyLogits"], operands: _Operands, dtype: torch.dtype) -> "LazyLogits":
+        shape, device = (*operands.hidden.shape[:-1], len(operands.weight)), operands.hidden.device
         logits = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits._recipe, logits._computed = recipe, None
+        logits._operands, logits._computed = operands, None
         return logits
 
-    def __init__(self, recipe: _Recipe, dtype: torch.dtype) -> None:
+    def __init__(self, operands: _Operands, dtype: torch.dtype) -> None:
         pass
 
     @classmethod
@@ -106,24 +106,24 @@ class LazyLogits(torch.Tensor):
 
     def _after(self, func: Any, args: tuple[Any, ...], kwargs: Any) -> "LazyLogits | None":
         """Returns a lazy result if `func` is elementwise or leaves the vocabulary's axis alone."""
-        recipe, rest = self._recipe, args[1:]
+        operands, rest = self._operands, args[1:]
         if kwargs:
             return None
         is_scaling = func in _SCALINGS and isinstance(rest[0], int | float)
         is_cast = func is _T.to and len(rest) == 1 and isinstance(rest[0], torch.dtype)
         if is_scaling or func in _UNARY or (is_cast and rest[0].is_floating_point):
-            steps = (*recipe.steps, (lambda logits: func(logits, *rest)) if rest else func)
+            steps = (*operands.steps, (lambda logits: func(logits, *rest)) if rest else func)
             dtype = func(torch.empty(0, dtype=self.dtype, device="meta"), *rest).dtype
-            return LazyLogits(replace(recipe, steps=steps), dtype)
+            return LazyLogits(replace(operands, steps=steps), dtype)
         if func in (_T.view, _T.reshape) and all(type(size) is int for size in rest):
             shape = torch.empty(self.shape, device="meta").view(rest).shape
             if shape[-1] == self.shape[-1]:
-                hidden = recipe.hidden.reshape(*shape[:-1], recipe.hidden.shape[-1])
-                return LazyLogits(replace(recipe, hidden=hidden), self.dtype)
+                hidden = operands.hidden.reshape(*shape[:-1], operands.hidden.shape[-1])
+                return LazyLogits(replace(operands, hidden=hidden), self.dtype)
         if func is _T.__getitem__ and isinstance(index := rest[0], tuple):
             are_slices = all(each is ... or isinstance(each, slice) for each in index)
             if are_slices and index[-1:] == (slice(None),):
-                return LazyLogits(replace(recipe, hidden=recipe.hidden[index]), self.dtype)
+                return LazyLogits(replace(operands, hidden=operands.hidden[index]), self.dtype)
         return None
 
     def _loss(
@@ -135,16 +135,16 @@ class LazyLogits(torch.Tensor):
             return None
         if self.ndim != 2 or target.shape != self.shape[:1] or target.is_floating_point():
             return None
-        recipe, vocabulary = self._recipe, self.shape[1]
-        while recipe.steps[-1:] in ((_T.float,), (_T.contiguous,)):  # scoring widens them itself
-            recipe = replace(recipe, steps=recipe.steps[:-1])
+        operands, vocabulary = self._operands, self.shape[1]
+        while operands.steps[-1:] in ((_T.float,), (_T.contiguous,)):  # scoring widens them itself
+            operands = replace(operands, steps=operands.steps[:-1])
         scored = (target != ignore_index).nonzero()[:, 0]
         target = target[scored]
         if bool(((target < 0) | (target >= vocabulary)).any()):
             raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
 
         def score(hidden: torch.Tensor, wanted: torch.Tensor, rows: slice, known: list[Any]) -> Any:
-            return _Scores.apply(recipe.compute(hidden, rows), wanted - rows.start, known)
+            return _Scores.apply(operands.compute(hidden, rows), wanted - rows.start, known)
 
         def losses_of(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
             step = slice_rows(len(wanted))
@@ -154,21 +154,21 @@ class LazyLogits(torch.Tensor):
             totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
             return totals.logsumexp(0) - chosen.sum(0)
 
-        with recipe.resumed():
-            tiles = max(1, -(-len(scored) // recipe.tile)) if recipe.tile else 1
-            hidden = recipe.hidden.index_select(0, scored)
+        with operands.resumed():
+            tiles = max(1, -(-len(scored) // operands.tile)) if operands.tile else 1
+            hidden = operands.hidden.index_select(0, scored)
             losses = torch.cat([*map(losses_of, hidden.chunk(tiles), target.chunk(tiles))])
             return losses.mean() if reduction == "mean" else losses.sum()
 
     def _compute(self) -> torch.Tensor:
         if self._computed is None:
-            recipe, client = self._recipe, object()
-            ledger = recipe.ledger
+            operands, client = self._operands, object()
+            ledger = operands.ledger
             hint = ", or use only the model's own loss"
             ledger.claim(client, COPIES * 4 * math.prod(self.shape), "Reading the logits", hint)
             weakref.finalize(self, ledger.disclaim, client)
-            with torch.enable_grad(), recipe.resumed():
-                self._computed = recipe.compute(recipe.hidden, slice(None))
+            with torch.enable_grad(), operands.resumed():
+                self._computed = operands.compute(operands.hidden, slice(None))
         return self._computed
 
 
@@ -179,8 +179,8 @@ def lazy_logits(head: Any, ledger: Ledger, tile: int | None, hidden: torch.Tenso
     kind = hidden.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     state = autocast, torch.is_grad_enabled(), _version_of(head.weight), tile
-    recipe = _Recipe(hidden, head.weight, head.bias, ledger, *state)
-    return LazyLogits(recipe, autocast or hidden.dtype)
+    operands = _Operands(hidden, head.weight, head.bias, ledger, *state)
+    return LazyLogits(operands, autocast or hidden.dtype)
 
 
 class _Scores(torch.autograd.Function):

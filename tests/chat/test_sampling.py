@@ -15,7 +15,7 @@ from offload.chat.end_tokens import declared_end_tokens
 from offload.chat.sampling import GenerationSettings, Sampling
 from offload.chat.template import ChatTemplate
 from offload.decoding.conversation import Conversation
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.serving.protocol import TextBody
 from offload.serving.service import Defaults, Service
 
@@ -167,7 +167,7 @@ def test_the_scores_are_those_of_generate(loaded, reference, tokenizer):
 
 
 def test_sampling_without_a_seed_follows_the_distribution(loaded, tokenizer):
-    chooser = Chooser(settings_of(loaded[0], tokenizer, {}, temperature=1, top_k=3), None)
+    chooser = Sampler(settings_of(loaded[0], tokenizer, {}, temperature=1, top_k=3), None)
     logits = torch.tensor([0.1, 0.2, 0.3, 0.4]).log()
     count = 10_000  # The tolerance is then six standard deviations.
     drawn = torch.tensor([chooser.choose([0], logits, None).id for _ in range(count)])
@@ -189,7 +189,7 @@ def test_the_default_limit_comes_last(loaded, tokenizer, own, most):
 
 
 def test_a_grammar_comes_before_the_config(loaded, tokenizer):
-    chooser = Chooser(settings_of(loaded[0], tokenizer, SAMPLES | {"suppress_tokens": [5]}), 0)
+    chooser = Sampler(settings_of(loaded[0], tokenizer, SAMPLES | {"suppress_tokens": [5]}), 0)
     only_five = torch.arange(VOCABULARY) == 5
     assert chooser.choose([4], torch.zeros(VOCABULARY), only_five).id == 5
 

@@ -138,7 +138,7 @@ def test_only_the_started_part_of_a_large_wrong_prefetch_is_read(monkeypatch, sl
         patch.setattr(Reader, "withdraw", partialmethod(withdraw_unless, expert.units[0]))
         assert ram.prefetch_expert(expert)
         ram.settle_prefetch(expert, is_right=False)
-    assert asked == [Priority.GUESS] * len(expert.units)
+    assert asked == [Priority.PREDICTED] * len(expert.units)
     assert [unit.state is State.LOADING for unit in expert.units] == [True] + [False] * len(
         asked[1:]
     )

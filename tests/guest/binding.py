@@ -17,7 +17,7 @@ _SET_MEMPOLICY, _DEFAULT, _PREFERRED = 238, 0, 1
 
 
 def check_binding(report):
-    locality.look_again()
+    locality.refresh_topology()
     with report.section("Binding"):
         for node in (DRAM_NODE, PLAIN_NODE, NVDIMM_NODE, CXL_NODE):
             _check_bound(report, node)

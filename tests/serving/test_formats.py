@@ -12,7 +12,7 @@ from support.tiny import write_tiny
 
 from offload.chat.detokenizing import token_bytes
 from offload.chat.template import ChatTemplate
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.serving.errors import RequestError
 from offload.serving.protocol import ChatBody
 from offload.serving.service import Defaults, Service
@@ -65,7 +65,7 @@ def loaded(folder, tokenizer):
 def ask(loaded, tokenizer, monkeypatch):
     def run(wish="", name="qwen3", **fields):
         """The model is made to want the text of the `wish`."""
-        (model, batcher), choose = loaded, Chooser.choose
+        (model, batcher), choose = loaded, Sampler.choose
         wanted = iter([*tokenizer.encode(wish), tokenizer.eos_token_id] if wish else [])
 
         def wishing(chooser, ids, logits, allowed):
@@ -74,7 +74,7 @@ def ask(loaded, tokenizer, monkeypatch):
             return choose(chooser, ids, logits, allowed)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Chooser, "choose", wishing)
+            patch.setattr(Sampler, "choose", wishing)
             patch.setattr(tokenizer, "chat_template", template(name))
             service = Service(
                 model, ChatTemplate(tokenizer, [tokenizer.eos_token_id], 2048), Defaults()

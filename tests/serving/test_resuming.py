@@ -16,7 +16,7 @@ from support.training import with_lora
 
 from offload.base.errors import BudgetError
 from offload.decoding.replies.answer import Answer
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.serving import row_files
 from offload.storage import digests
 from offload.storage.files import LocalFile
@@ -152,7 +152,7 @@ def test_a_remembered_digest_is_dropped_when_the_file_changes(tmp_path, monkeypa
 
 def test_a_failure_of_the_model_fails_the_run_and_is_tried_again(batch, monkeypatch):
     batch()
-    expected, choose = batch.output.read_bytes(), Chooser.choose
+    expected, choose = batch.output.read_bytes(), Sampler.choose
     batch.output.unlink()
 
     def fail_on_one(chooser, ids, *others):
@@ -162,7 +162,7 @@ def test_a_failure_of_the_model_fails_the_run_and_is_tried_again(batch, monkeypa
 
     batch_length = json.loads(expected.splitlines()[0])["usage"]["prompt_tokens"]
     with monkeypatch.context() as patch:
-        patch.setattr(Chooser, "choose", fail_on_one)
+        patch.setattr(Sampler, "choose", fail_on_one)
         outcome = batch()
     assert outcome.status == 1
     assert "failed on 1 of 4 rows" in outcome.err

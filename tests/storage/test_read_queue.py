@@ -103,7 +103,7 @@ def test_a_speculative_read_does_not_start_beside_a_quarter_of_the_window(descri
     reads = [[(descriptor, 0, 1, 1, ctypes.addressof(small) + at)] for at in range(2)]
     with Path("/dev/urandom").open("rb") as slow:
         busy = queue.submit([(slow.fileno(), 0, long, long, arena.address)], 1, False)
-        speculative = queue.submit(reads[0], Priority.GUESS, False)
+        speculative = queue.submit(reads[0], Priority.PREDICTED, False)
         assert wait(queue, queue.submit(reads[1], Priority.BACKGROUND, False)) == 0
         time.sleep(0.01)
         assert not queue.is_over(speculative)

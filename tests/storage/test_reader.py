@@ -73,10 +73,10 @@ def test_an_urgent_read_overtakes_the_queue_and_cancelling_stops_it(engine, path
 
 def test_units_that_share_a_ticket_may_each_cancel_it(engine, path):
     reader, arena = Reader(), Arena(MIB)
-    ticket = reader.submit([Extent(LocalFile(path), 0, 10)], arena.address, Priority.GUESS)
+    ticket = reader.submit([Extent(LocalFile(path), 0, 10)], arena.address, Priority.PREDICTED)
     reader.cancel(ticket)
     reader.cancel(ticket)
-    reader.wait(reader.submit(ticket.extents, arena.address, Priority.GUESS))
+    reader.wait(reader.submit(ticket.extents, arena.address, Priority.PREDICTED))
     assert native.bytes_at(arena.address, 10) == DATA[:10]
 
 

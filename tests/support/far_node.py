@@ -29,7 +29,7 @@ def require_mbind():
 
 def pretend(monkeypatch, topology):
     monkeypatch.setattr(locality, "_set_aside", set())
-    monkeypatch.setattr(locality, "look_again", lambda: topology)
+    monkeypatch.setattr(locality, "refresh_topology", lambda: topology)
     monkeypatch.setattr(locality, "topology", lambda: topology)
 
 

@@ -10,7 +10,7 @@ from offload.chat.messages import Delta, ToolCall
 from offload.chat.reply_stream import ReplyStream
 from offload.decoding.batching.request import Ending, Token
 from offload.decoding.batching.reservations import Reservation
-from offload.decoding.replies.choosing import Chooser
+from offload.decoding.replies.choosing import Sampler
 from offload.decoding.replies.grammar import Grammar
 
 _TEXT_BYTES = 200  # A token's id and text are held until its request ends.
@@ -48,7 +48,7 @@ class Answer:
 
     def __init__(
         self,
-        chooser: Chooser,
+        chooser: Sampler,
         stream: ReplyStream,
         constraints: Constraints,
         send: Callable[[Update], object],

@@ -10,7 +10,7 @@ from offload.chat.sampling import GenerationSettings
 from offload.decoding.batching.request import Token
 
 
-class Chooser:
+class Sampler:
     """Samples the tokens of one answer, with its own random generator and logits processors."""
 
     def __init__(

@@ -92,7 +92,7 @@ def find_nodes(request: CxlRequest) -> tuple[int, ...]:
     for."""
     if request.is_off:
         return ()
-    machine = locality.look_again()
+    machine = locality.refresh_topology()
     usable = [node for node in machine.nodes if node.number in machine.allowed]
     nodes = request.nodes or tuple(node.number for node in usable if node.kind is Kind.CXL)
     for unknown in sorted(set(nodes) - {node.number for node in usable}):

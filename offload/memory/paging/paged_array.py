@@ -81,7 +81,7 @@ class PagedArray:
         self.factor = 1.0  # by which the elements have yet to be multiplied
         self.version = 0
         # What readers get in place of a page's rows. It takes the number of their first element.
-        self.disguise: Callable[[int, torch.Tensor], torch.Tensor] | None = None
+        self.perturbation: Callable[[int, torch.Tensor], torch.Tensor] | None = None
 
     def another(self, role: Role) -> "PagedArray":
         """Returns an array of zeros, in pages that match these."""
@@ -143,9 +143,9 @@ class PagedArray:
     def has_deferred_updates(self) -> bool:
         return bool(self._deferred)
 
-    def settle(self, index: int) -> None:
+    def apply_updates(self, index: int) -> None:
         if leader := self._leader():
-            leader.settle(index)
+            leader.apply_updates(index)
         while updates := self._deferred.get(index):
             updates[0].run(self, index)
             updates.popleft()
@@ -156,13 +156,13 @@ class PagedArray:
         self, index: int, access: Access, device: torch.device | None = None
     ) -> Iterator[torch.Tensor]:
         """Yields a page's rows, by default wherever they lie. It needs `pager.working`."""
-        self.settle(index)
+        self.apply_updates(index)
         assert self.factor == 1, "apply_factor comes first"
         if access is not Access.READ:
             self.version += 1
         with self.lease_as_is(index, access, device) as rows:
-            if self.disguise and access is Access.READ:
-                rows = self.disguise(index * self.step * self.row_length, rows)
+            if self.perturbation and access is Access.READ:
+                rows = self.perturbation(index * self.step * self.row_length, rows)
             yield rows
 
     @contextmanager
@@ -203,7 +203,7 @@ class PagedArray:
 
     def sum_of_squares(self) -> float:
         with self.pager.working():
-            settle_all([self._leader() or self])
+            apply_all_updates([self._leader() or self])
             unknown = [i for i in self.indices if i not in self._squares and not self.is_blank(i)]
             if unknown:
                 self.pager.expect(self.pages_for(unknown))
@@ -249,7 +249,7 @@ class PagedArray:
                     yield part, flat[begin - start : end - start]
 
 
-def settle_all(arrays: Sequence[PagedArray]) -> None:
+def apply_all_updates(arrays: Sequence[PagedArray]) -> None:
     waiting = [array for array in arrays if array.has_deferred_updates]
     for position, array in enumerate(waiting):
         with array.pager.working():
@@ -258,4 +258,4 @@ def settle_all(arrays: Sequence[PagedArray]) -> None:
                 page for each in soon for page in each.pages_for(sorted(each._deferred))
             )
             for index in array.indices:
-                array.settle(index)
+                array.apply_updates(index)

@@ -152,7 +152,7 @@ class Checkpoints:
             for _, name, index in places:  # every checksum, before anything is changed
                 for _ in read_pieces(folder, name, stored[name], index):
                     pass
-            optimizer.settle()
+            optimizer.apply_updates()
             for tensor, name, index in places:
                 load_tensor(tensor, read_pieces(folder, name, stored[name], index))
         for own, settings in zip(self._optimizer.param_groups, progress["groups"], strict=True):

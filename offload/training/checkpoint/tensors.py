@@ -17,7 +17,7 @@ from offload.base.errors import OffloadError
 from offload.base.native import bytes_at
 from offload.base.sizes import MIB, round_up
 from offload.memory.paging.page import Access
-from offload.memory.paging.paged_array import DeferredUpdate, PagedArray, settle_all
+from offload.memory.paging.paged_array import DeferredUpdate, PagedArray, apply_all_updates
 from offload.storage.files import ALIGNMENT, Extent
 from offload.storage.scratch import WritableFile
 from offload.tensor.offloaded import OffloadedTensor
@@ -67,7 +67,7 @@ class TensorWriter:
                 beside = []  # they go with the master, which is the first
 
     def finish(self) -> None:
-        settle_all(self._arrays)
+        apply_all_updates(self._arrays)
         for pager in {array.pager for array in self._arrays}:
             with pager.working():
                 pager.finish_writes()

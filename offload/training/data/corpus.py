@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from offload.base.errors import UsageError
-from offload.chat.start_tokens import opening_tokens
+from offload.chat.start_tokens import start_tokens
 from offload.storage.scratch import write_scratch
 from offload.training.data.examples import Encoder, Example
 from offload.training.data.reader import SampleReader
@@ -132,7 +132,7 @@ class Corpus:
     def _examples(self) -> Iterator[list[Example]]:
         """Yields each row's examples. A long text is cut into windows, each with a start token."""
         length, rest = self.length, list[int]()
-        start = opening_tokens(self._tokenizer)
+        start = start_tokens(self._tokenizer)
         step = length - len(start)
         for sample in self._samples:
             examples = self._encoder.encode(sample)

@@ -11,7 +11,7 @@ from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
 from offload.engine.runtime import open_runtime_with
 from offload.kernels.adamw import sum_of_squares
-from offload.memory.paging.paged_array import settle_all
+from offload.memory.paging.paged_array import apply_all_updates
 from offload.tensor.gradients import gradient_of, make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.optimizers.split import UpdateSplit
@@ -81,7 +81,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         for number, parameter in zip(numbers, self._places, strict=False):
             if saved.get(number) and not self._kinds_for(parameter).keys() <= saved[number].keys():
                 raise UsageError(f"This state is another optimizer's, not offload.{name}'s.")
-        self.settle()
+        self.apply_updates()
         super().load_state_dict(state_dict | {"state": {}})
         self.state = old
         with torch.no_grad():
@@ -111,9 +111,9 @@ class PagedOptimizer(torch.optim.Optimizer):
         own = [state[name] for name in self._kinds_for(parameter) if name in state]
         return [state.get("master", parameter.detach()), *own, state["step"]]
 
-    def settle(self) -> None:
+    def apply_updates(self) -> None:
         """Completes the updates that wait for their pages' next use."""
-        settle_all([each.paged() for each in self._paged() if each.offloaded_storage.pages])
+        apply_all_updates([each.paged() for each in self._paged() if each.offloaded_storage.pages])
 
     def _kinds(self, group: Group, parameter: torch.Tensor) -> dict[str, Kind]:
         raise NotImplementedError
@@ -171,7 +171,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         for each in paged:
             make_trainable(each)
             gradient_of(each)
-        self.settle()
+        self.apply_updates()
         squares = [_sum_of_squares(cast(torch.Tensor, each.grad)) for each in parameters]
         (total,) = self.shard.ranks.sum(sum(map(float, squares)))
         if (clip := self._clip(math.sqrt(total))) is None:
@@ -179,7 +179,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         for group, target in self._targets(parameters):
             self._update(group, target, clip * target.gradient_factor)
         if self.shard.ranks.count > 1:
-            self.settle()
+            self.apply_updates()
             self.shard.share_weights()
 
     def _clip(self, norm: float) -> float | None:

@@ -51,7 +51,7 @@ class UpdateSplit:
     def begin(self, weights: PagedArray, index: int) -> torch.device | None:
         """Returns the page's device, after starting the GPU on what it can do meanwhile."""
         for array, later in self._followers.pop((weights, index), ()):
-            array.settle(later)
+            array.apply_updates(later)
         return self._devices.pop((weights, index), None)
 
     @contextmanager

@@ -81,7 +81,7 @@ class ZerothOrder(PagedOptimizer):
         with torch.no_grad(), uninterrupted():
             (slope,) = self.shard.ranks.sum(self._slope)
             self.zero_grad()
-            self.settle()
+            self.apply_updates()
             if (clip := self._clip(abs(slope))) is not None:
                 for group, target in self._targets(self._trained()):
                     self._update(group, target, clip * slope)
@@ -130,7 +130,7 @@ class ZerothOrder(PagedOptimizer):
 
         def move(side: int) -> None:
             for array, shifts in paged:
-                array.disguise = shifts.get(side)
+                array.perturbation = shifts.get(side)
             for own, choices in plain:
                 own.data = choices[side]
             torch.clear_autocast_cache()  # which would keep the other side's
