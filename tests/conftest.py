@@ -45,7 +45,7 @@ def others(monkeypatch, tmp_path):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(disturbance, "LoadMeter", (programs := OtherPrograms()).meter)
     monkeypatch.setattr(disturbance, "allowed_cpus", lambda: range(torch.get_num_threads()))
-    monkeypatch.setattr(cache, "_machine", cache._QuietCheck())
+    monkeypatch.setattr(cache, "quiet_check", cache.QuietCheck())
     return programs
 
 

@@ -26,7 +26,7 @@ _DURATIONS = ("seconds", "latency")  # how the names of the fields end for which
 _FINDINGS = {"same"}  # fields that hold the result of a check, which no load can change
 
 
-class _QuietCheck:
+class QuietCheck:
     """Checks for a quiet machine. That takes 0.2 s, so a busy one is checked ever less often."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _QuietCheck:
         return False
 
 
-_machine = _QuietCheck()
+quiet_check = QuietCheck()  # shared by all probes, and so is its back-off
 
 
 def cached(
@@ -59,7 +59,7 @@ def cached(
     kept, provisional = _look_up(read_entries(), key, nbytes, fields)
     if kept and not refresh and (_is_trusted(kept) or not is_timed):
         return _best(fields, kept)
-    if provisional and not refresh and not (_may_retry(provisional) and _machine.is_quiet()):
+    if provisional and not refresh and not (_may_retry(provisional) and quiet_check.is_quiet()):
         report_disturbance(provisional.busy_cores or 0)
         return _best(fields, provisional, kept)
 
