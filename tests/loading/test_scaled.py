@@ -240,9 +240,9 @@ def test_one_reordered_layer_that_the_config_hides_is_refused(dense, tmp_path):
 
 def test_a_pattern_cannot_hang_the_load(monkeypatch):
     monkeypatch.setattr(scaled_settings, "MATCH_SECONDS", 0.01)
-    given = {"dynamic": {r"(.|..|...)*\1\d": {}}}
+    given = GPTQ | {"dynamic": {r"(.|..|...)*\1\d": {}}}
     with pytest.raises(offload.CheckpointError, match="too slow"):
-        scaled_settings.Settings("model", given, scaled_settings.GPTQ).of("model.layers." * 9)
+        scaled_settings.Settings("model", given).of("model.layers." * 9)
 
 
 def test_experts_may_differ_in_their_groups(sparse, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from offload.formats.encodings import QUANT_TYPES, QuantType
-from offload.storage.assembly import Assembly, Bytes, part_of, read_extent
+from offload.storage.assembly import Bytes, part_of, read_extent
 from offload.storage.files import Extent, StoredTensor
 from offload.storage.scaled.parts import Parts, assembled, fill, fill_codes, floats_of
 from offload.storage.scaled.settings import Settings
@@ -120,6 +120,7 @@ def _four_bit(
     quant_type: QuantType, codes: StoredTensor, levels: StoredTensor, scales: _Scales
 ) -> StoredTensor:
     count, length, block, _ = scales.state
+    shape = count, length
 
     def sources(rows: range) -> list[Extent]:
         own = range(rows.start * length // 2, -(-rows.stop * length // 2))
@@ -135,10 +136,9 @@ def _four_bit(
         numpy.multiply(values, scales.at(rows, found[1:-1], 1), out=out.view(numpy.float32))
 
     if length % quant_type.block == block % quant_type.block == 0:
-        return assembled(quant_type, (count, length), 1, sources, build)
+        return assembled(quant_type, shape, 1, sources, build)
     # Blocks that cross rows have no kernel, so the few such weights are widened as they are read.
-    file = Assembly(count, 4 * length, 2, lambda rows: [*sources(rows), levels.extent], expand)
-    return StoredTensor.contiguous(file.whole, torch.float32, (count, length))
+    return assembled(torch.float32, shape, 2, lambda rows: [*sources(rows), levels.extent], expand)
 
 
 def _int8(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:

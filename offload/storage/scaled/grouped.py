@@ -1,10 +1,9 @@
 """4-bit GPTQ and AWQ. Both store a matrix by input, so it is transposed whole after each read."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy
 import torch
@@ -17,6 +16,9 @@ from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_co
 from offload.storage.scaled.settings import Settings, text_of
 
 Words = NDArray[numpy.uint32]
+Columns = Callable[[], torch.Tensor]
+Check = Callable[[], None]
+Transpose = Callable[[Words, int], Words]
 
 _INT32 = [torch.int32]
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which holds each of a word's eight outputs
@@ -34,16 +36,13 @@ def join_gptq(parts: Parts, settings: Settings) -> None:
         return _nibbles(words + zero_offset)
 
     seems_reordered: dict[str, bool] = {}
-    for module in parts.prefixes(".qweight"):
-        own = _four_bit_settings(parts, settings, module, "GPTQ")
-        codes = parts.take(f"{module}.qweight", _INT32, (-1, -1))
-        inputs, outputs = 8 * codes.shape[0], codes.shape[1]
-        columns, check = _input_order(parts, module, own, inputs, seems_reordered)
-        parts.drop(f"{module}.g_idx")
-        transpose = partial(_gptq_rows, columns, check)
-        shape = outputs, inputs
-        stored = _join(parts, module, own, codes, shape, transpose, zero_points)
-        parts.tensors[f"{module}.weight"] = replace(stored, columns=columns)
+    for name in parts.prefixes(".qweight"):
+        module = _Module(parts, settings, name)
+        inputs, outputs = 8 * module.codes.shape[0], module.codes.shape[1]
+        columns, check = module.input_order(inputs, seems_reordered)
+        parts.drop(f"{name}.g_idx")
+        stored = module.join((outputs, inputs), partial(_gptq_rows, columns, check), zero_points)
+        parts.tensors[f"{name}.weight"] = replace(stored, columns=columns)
 
 
 def join_awq(parts: Parts, settings: Settings) -> None:
@@ -52,47 +51,12 @@ def join_awq(parts: Parts, settings: Settings) -> None:
         layout = "llm-awq"
     if layout != "gemm":
         raise parts.unsupported(f"AWQ in the layout {layout[:20]!r}")
-    for module in parts.prefixes(".qweight"):
-        own = _four_bit_settings(parts, settings, module, "AWQ")
-        codes = parts.take(f"{module}.qweight", _INT32, (-1, -1))
-        shape = 8 * codes.shape[1], codes.shape[0]
-        stored = _join(parts, module, own, codes, shape, _awq_rows, _awq_zero_points)
-        parts.tensors[f"{module}.weight"] = stored
+    for name in parts.prefixes(".qweight"):
+        module = _Module(parts, settings, name)
+        shape = 8 * module.codes.shape[1], module.codes.shape[0]
+        parts.tensors[f"{name}.weight"] = module.join(shape, _awq_rows, _awq_zero_points)
     if modules := parts.prefixes(".scales"):
         raise parts.unsupported(f"AWQ that also scales activations, as in {modules[0]}")
-
-
-def _input_order(
-    parts: Parts,
-    module: str,
-    settings: Mapping[str, Any],
-    inputs: int,
-    seems_reordered: dict[str, bool],
-) -> tuple[Callable[[], torch.Tensor] | None, Callable[[], None] | None]:
-    """Returns a function that gives the order of a module's inputs if they are reordered, and
-    otherwise one that checks that they are not.
-
-    Some configs lack desc_act, and reading a g_idx may be a request to a server. So one is read for
-    the same module of all layers and noted in `seems_reordered`. The others wait for their weights.
-    """
-    size = _group_size(settings, inputs)
-    key = f"{module}.g_idx"
-    is_reordered = settings.get("desc_act")
-    is_stored = key in parts.tensors and parts.tensors[key].extent.length > 0
-    if settings.get("group_size") == -1 or not (is_reordered or is_stored):
-        return None, None
-    groups = parts.take(key, _INT32, (inputs,))
-    if not is_reordered:
-        like = re.sub(r"\.\d+\.", ".", module)
-        if like not in seems_reordered:
-            seems_reordered[like] = bool((numpy.diff(_owners(groups)) < 0).any())
-        is_reordered = seems_reordered[like]
-    if not is_reordered:
-        misfit = parts.misfit(key, "groups out of order")
-        return None, cache(partial(_require_order, misfit, groups, size))
-    if ".experts." in module:
-        raise parts.unsupported("GPTQ that reorders the inputs of experts (desc_act)")
-    return cache(partial(_by_group, parts.misfit(module, "uneven groups"), groups, size)), None
 
 
 def _layout(settings: Settings, keys: tuple[str, ...], default: str) -> str:
@@ -100,51 +64,73 @@ def _layout(settings: Settings, keys: tuple[str, ...], default: str) -> str:
     return text_of(next(filter(None, map(settings.common.get, keys)), default))
 
 
-def _four_bit_settings(
-    parts: Parts, settings: Settings, module: str, method: str
-) -> Mapping[str, Any]:
-    own = settings.of(module)
-    if (bits := own.get("bits", own.get("w_bit"))) != 4:
-        place = "" if own is settings.common else f" for {module} (in `dynamic`)"
-        raise parts.unsupported(f"{str(bits)[:20]}-bit {method}{place}")
-    return own
+class _Module:
+    """A quantized linear layer, whose tensors are taken out of `parts`."""
 
+    def __init__(self, parts: Parts, settings: Settings, name: str) -> None:
+        self._parts, self._name = parts, name
+        self._settings = own = settings.of(name)
+        if (bits := own.get("bits", own.get("w_bit"))) != 4:
+            place = "" if own is settings.common else f" for {name} (in `dynamic`)"
+            raise parts.unsupported(f"{str(bits)[:20]}-bit {settings.method.upper()}{place}")
+        self.codes = parts.take(f"{name}.qweight", _INT32, (-1, -1))
 
-def _join(
-    parts: Parts,
-    module: str,
-    settings: Mapping[str, Any],
-    codes: StoredTensor,
-    shape: tuple[int, int],
-    transpose: Callable[[Words, int], Words],
-    zero_points: Callable[[Words], Bytes],
-) -> StoredTensor:
-    """Returns a module's weight. `transpose` gives a band's rows, with eight inputs to a word."""
-    outputs, inputs = shape
-    size = _group_size(settings, inputs)
-    if size <= 0 or inputs % 8 or outputs % 8 or (size % 32 and size < inputs):
-        raise parts.unsupported(f"groups of {size} in a matrix of {outputs} by {inputs}")
-    groups = -(-inputs // size)
-    scales = parts.take(f"{module}.scales", FLOATS, (groups, outputs))
-    zeros = parts.take(f"{module}.qzeros", _INT32, (groups, outputs // 8))
-    quant_type = QUANT_TYPES["INT4/32" if size % 128 and size < inputs else "INT4/128"]
+    def input_order(
+        self, inputs: int, seems_reordered: dict[str, bool]
+    ) -> tuple[Columns | None, Check | None]:
+        """Returns a function that gives the order of the inputs if they are reordered, and
+        otherwise one that checks that they are not.
 
-    def build(_: range, found: list[Bytes], out: Bytes) -> None:
-        owners = numpy.arange(0, inputs, quant_type.block) // size
-        fill(quant_type, out, 0, floats_of(found[1], scales).reshape(groups, -1)[owners].T)
-        fill(quant_type, out, 4, zero_points(found[2].view("u4")).reshape(groups, -1)[owners].T)
-        words = found[0].view("u4").reshape(codes.shape)
-        for first in range(0, outputs, _BAND):
-            band = transpose(words, first).view(numpy.uint8)
-            fill_codes(quant_type, out[first : first + _BAND], 5, band)
+        Some configs lack desc_act, and reading a g_idx may be a request to a server. So one is read
+        for this module of all layers, into `seems_reordered`. The others wait for their weights.
+        """
+        parts, name = self._parts, self._name
+        size, key = self._group_size(inputs), f"{name}.g_idx"
+        is_reordered = self._settings.get("desc_act")
+        is_stored = key in parts.tensors and parts.tensors[key].extent.length > 0
+        if self._settings.get("group_size") == -1 or not (is_reordered or is_stored):
+            return None, None
+        groups = parts.take(key, _INT32, (inputs,))
+        if not is_reordered:
+            like = re.sub(r"\.\d+\.", ".", name)
+            if like not in seems_reordered:
+                seems_reordered[like] = bool((numpy.diff(_owners(groups)) < 0).any())
+            is_reordered = seems_reordered[like]
+        if not is_reordered:
+            misfit = parts.misfit(key, "groups out of order")
+            return None, cache(partial(_require_order, misfit, groups, size))
+        if ".experts." in name:
+            raise parts.unsupported("GPTQ that reorders the inputs of experts (desc_act)")
+        return cache(partial(_by_group, parts.misfit(name, "uneven groups"), groups, size)), None
 
-    extents = [codes.extent, scales.extent, zeros.extent]
-    return assembled(quant_type, shape, outputs, lambda _: extents, build)
+    def join(
+        self, shape: tuple[int, int], transpose: Transpose, zero_points: Callable[[Words], Bytes]
+    ) -> StoredTensor:
+        """Returns the weight. `transpose` gives a band's rows, with eight inputs to a word."""
+        outputs, inputs = shape
+        size, codes = self._group_size(inputs), self.codes
+        if size <= 0 or inputs % 8 or outputs % 8 or (size % 32 and size < inputs):
+            raise self._parts.unsupported(f"groups of {size} in a matrix of {outputs} by {inputs}")
+        groups = -(-inputs // size)
+        scales = self._parts.take(f"{self._name}.scales", FLOATS, (groups, outputs))
+        zeros = self._parts.take(f"{self._name}.qzeros", _INT32, (groups, outputs // 8))
+        quant_type = QUANT_TYPES["INT4/32" if size % 128 and size < inputs else "INT4/128"]
 
+        def build(_: range, found: list[Bytes], out: Bytes) -> None:
+            owners = numpy.arange(0, inputs, quant_type.block) // size
+            fill(quant_type, out, 0, floats_of(found[1], scales).reshape(groups, -1)[owners].T)
+            fill(quant_type, out, 4, zero_points(found[2].view("u4")).reshape(groups, -1)[owners].T)
+            words = found[0].view("u4").reshape(codes.shape)
+            for first in range(0, outputs, _BAND):
+                band = transpose(words, first).view(numpy.uint8)
+                fill_codes(quant_type, out[first : first + _BAND], 5, band)
 
-def _group_size(settings: Mapping[str, Any], inputs: int) -> int:
-    size = settings.get("group_size", settings.get("q_group_size", 128))
-    return inputs if size == -1 else size if type(size) is int else 0
+        extents = [codes.extent, scales.extent, zeros.extent]
+        return assembled(quant_type, shape, outputs, lambda _: extents, build)
+
+    def _group_size(self, inputs: int) -> int:
+        size = self._settings.get("group_size", self._settings.get("q_group_size", 128))
+        return inputs if size == -1 else size if type(size) is int else 0
 
 
 def _owners(groups: StoredTensor) -> NDArray[numpy.int32]:
@@ -176,12 +162,7 @@ def _awq_zero_points(words: Words) -> Bytes:
     return _nibbles(words)[..., _AWQ_NIBBLES]
 
 
-def _gptq_rows(
-    columns: Callable[[], torch.Tensor] | None,
-    check: Callable[[], None] | None,
-    words: Words,
-    first: int,
-) -> Words:
+def _gptq_rows(columns: Columns | None, check: Check | None, words: Words, first: int) -> Words:
     if check:
         check()
     band = words[:, first : first + _BAND]

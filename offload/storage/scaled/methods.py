@@ -1,6 +1,5 @@
 """Reads a quantization_config, and joins each weight with its scales."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -13,24 +12,15 @@ from offload.storage.files import StoredTensor
 from offload.storage.scaled.bitsandbytes import join_bitsandbytes
 from offload.storage.scaled.grouped import join_awq, join_gptq
 from offload.storage.scaled.parts import Parts
-from offload.storage.scaled.settings import (
-    AWQ,
-    BITSANDBYTES,
-    FP8,
-    GPTQ,
-    MXFP4,
-    Keys,
-    Settings,
-    text_of,
-)
+from offload.storage.scaled.settings import Settings
 from offload.storage.scaled.small_floats import join_fp8, join_mxfp4
 
-_METHODS: dict[str, tuple[Keys, Callable[[Parts, Settings], None]]] = {
-    "fp8": (FP8, join_fp8),
-    "mxfp4": (MXFP4, join_mxfp4),
-    "bitsandbytes": (BITSANDBYTES, join_bitsandbytes),
-    "gptq": (GPTQ, join_gptq),
-    "awq": (AWQ, join_awq),
+_JOINS = {
+    "fp8": join_fp8,
+    "mxfp4": join_mxfp4,
+    "bitsandbytes": join_bitsandbytes,
+    "gptq": join_gptq,
+    "awq": join_awq,
 }
 # These scales only serve to round activations or the KV cache, which offload keeps as floats.
 _ACTIVATION_SCALES = (
@@ -46,21 +36,15 @@ _WEIGHT_PARTS = (
 
 def method_of(name: str, settings: Any) -> str:
     """Returns the quantization method. Refuses one, or a setting, that offload does not read."""
-    settings = settings if isinstance(settings, dict) else {}
-    is_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = settings.get("quant_method") or ("bitsandbytes" if is_bnb else "an unnamed method")
-    if (method := text_of(method)[:40]) not in _METHODS:
-        raise Parts(name, {}).unsupported(method)
-    Settings(name, settings, _METHODS[method][0])
-    return method
+    return Settings(name, settings).method
 
 
 def with_scales(checkpoint: Checkpoint, settings: dict[str, Any] | None) -> Checkpoint:
     """Returns the checkpoint with each quantized weight and its scales as one tensor."""
     parts = Parts(checkpoint.folder.name, checkpoint.tensors)
     if settings:
-        keys, join = _METHODS[method_of(parts.name, settings)]
-        join(parts, Settings(parts.name, settings, keys))
+        checked = Settings(parts.name, settings)
+        _JOINS[checked.method](parts, checked)
     for key, tensor in parts.tensors.items():
         if tensor.encoding is torch.float8_e4m3fn or key.endswith((".qweight", ".absmax", ".SCB")):
             raise CheckpointError(

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from offload.base.errors import CheckpointError
-from offload.formats.encodings import QuantType, row_bytes
+from offload.formats.encodings import Encoding, QuantType, row_bytes
 from offload.storage.assembly import Assembly, Build, Bytes, Sources
 from offload.storage.files import StoredTensor
 
@@ -38,9 +38,8 @@ class Parts:
             raise self.misfit(key, f"{tensor.encoding} of the shape {list(tensor.shape)}")
         return tensor
 
-    def drop(self, *keys: str) -> None:
-        for key in keys:
-            self.tensors.pop(key, None)
+    def drop(self, key: str) -> None:
+        self.tensors.pop(key, None)
 
     def misfit(self, key: str, found: str) -> CheckpointError:
         return CheckpointError(
@@ -55,11 +54,11 @@ class Parts:
 
 
 def assembled(
-    quant_type: QuantType, shape: tuple[int, ...], step: int, sources: Sources, build: Build
+    encoding: Encoding, shape: tuple[int, ...], step: int, sources: Sources, build: Build
 ) -> StoredTensor:
     rows = math.prod(shape[:-1])
-    file = Assembly(rows, row_bytes(quant_type, shape[-1]), step, sources, build)
-    return StoredTensor.contiguous(file.whole, quant_type, shape)
+    file = Assembly(rows, row_bytes(encoding, shape[-1]), step, sources, build)
+    return StoredTensor.contiguous(file.whole, encoding, shape)
 
 
 def floats_of(data: Bytes, tensor: StoredTensor) -> NDArray[numpy.float32]:

@@ -45,7 +45,7 @@ _HARMLESS = frozenset(
 
 
 @dataclass(frozen=True)
-class Keys:
+class _Keys:
     """The keys of one method, besides the harmless ones that all methods share."""
 
     # The method's reader checks these, or finds the same facts in the tensors.
@@ -59,11 +59,11 @@ _GROUPED = "bits w_bit group_size q_group_size desc_act sym zero_point format ch
 _INTEGERS = {"pack_dtype": ("int32",), "data_type": ("int", "int_sym", "int_asym")}
 _E4M3 = ("e4m3", "float8_e4m3fn", "fp8")
 
-GPTQ = Keys(
+_GPTQ = _Keys(
     f"{_GROUPED} dynamic", _INTEGERS | {"is_marlin_format": (False,), "version": ("gptq", "gemm")}
 )
-AWQ = Keys(f"{_GROUPED} dynamic version", _INTEGERS | {"desc_act": (False,)})
-FP8 = Keys(
+_AWQ = _Keys(f"{_GROUPED} dynamic version", _INTEGERS | {"desc_act": (False,)})
+_FP8 = _Keys(
     "weight_block_size weight_per_tensor dynamic group_size sym pack_dtype",
     dict.fromkeys(("fmt", "format", "checkpoint_format", "store_dtype", "expert_dtype"), _E4M3)
     | {
@@ -77,13 +77,13 @@ FP8 = Keys(
         "desc_act": (False,),
     },
 )
-MXFP4 = Keys()
-BITSANDBYTES = Keys(
+_BITSANDBYTES = _Keys(
     """load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype
     bnb_4bit_quant_storage bnb_4bit_use_double_quant llm_int8_threshold llm_int8_has_fp16_weight
     llm_int8_enable_fp32_cpu_offload""",
     {"bnb_4bit_quant_type": ("nf4", "fp4")},
 )
+_KEYS = {"fp8": _FP8, "mxfp4": _Keys(), "bitsandbytes": _BITSANDBYTES, "gptq": _GPTQ, "awq": _AWQ}
 
 
 def text_of(value: Any) -> str:
@@ -92,12 +92,19 @@ def text_of(value: Any) -> str:
 
 
 class Settings:
-    """A quantization_config in which every key is understood."""
+    """A quantization_config whose method and keys are all understood."""
 
-    def __init__(self, name: str, given: Mapping[str, Any], keys: Keys) -> None:
-        self._parts, self._keys = Parts(name, {}), keys
-        self._known = _HARMLESS | {*keys.free.split(), *keys.limited}
-        self.common = given
+    def __init__(self, name: str, given: Any) -> None:
+        self._parts = Parts(name, {})
+        given = given if isinstance(given, dict) else {}
+        is_bnb = given.get("load_in_4bit") or given.get("load_in_8bit")
+        method = given.get("quant_method") or ("bitsandbytes" if is_bnb else "an unnamed method")
+        self.method = text_of(method)[:40]
+        if self.method not in _KEYS:
+            raise self._parts.unsupported(self.method)
+        self._keys = _KEYS[self.method]
+        self._known = _HARMLESS | {*self._keys.free.split(), *self._keys.limited}
+        self.common: Mapping[str, Any] = given
         self._check(given)
         self._rules = self._compile(given.get("dynamic") or {})
 
