@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MOST_CHARACTERS, _MOST_CAUSES = 800, 5
 # These lines say nothing of the cause: torch's C++ stack and advice on debugging CUDA, pydantic's
@@ -43,6 +44,17 @@ class NoGpuError(OffloadError):
 
 class UsageError(OffloadError, ValueError):
     """An argument or an input is wrong, or asks for something that offload does not do."""
+
+
+@contextmanager
+def explaining_os_errors(
+    failure: str, hint: str = "", kind: type[OffloadError] = OffloadError
+) -> Iterator[None]:
+    """Turns an OSError into an error of ours, with the system's reason and then the hint."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror}. {hint}".rstrip()) from error
 
 
 def one_line(error: BaseException) -> str:

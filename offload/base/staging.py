@@ -17,9 +17,9 @@ from pathlib import Path
 from offload.base.errors import OffloadError
 
 _PREFIX = ".saving-offload-"
-_STAGING = re.compile(rf"{re.escape(_PREFIX)}\w{{8}}")
 _UNLOCKED_STAGING = re.compile(r"\.saving-\w{8}")  # as the first release named it
 _PUBLISH_LOCK = f"{_PREFIX}turn"
+_STAGING_OR_LOCK = re.compile(rf"{re.escape(_PREFIX)}\w{{8}}|{re.escape(_PUBLISH_LOCK)}")
 _LOCK, _FILES, _JOURNAL = "lock", "files", "journal.json"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -85,9 +85,7 @@ def remove_abandoned(folder: Path) -> None:
 def contents_of(folder: Path) -> list[Path]:
     """Returns what the folder holds, apart from any writer's staging folder and lock."""
     found = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [
-        each for each in found if not (each.name == _PUBLISH_LOCK or _STAGING.fullmatch(each.name))
-    ]
+    return [each for each in found if not _STAGING_OR_LOCK.fullmatch(each.name)]
 
 
 def lock_folder(folder: Path) -> int:
@@ -108,7 +106,7 @@ def _abandoned(folder: Path) -> Iterator[Path]:
             continue
         if _UNLOCKED_STAGING.fullmatch(path.name) and _holds_a_save(path):
             yield path
-        elif path.name == _PUBLISH_LOCK or _STAGING.fullmatch(path.name):
+        elif _STAGING_OR_LOCK.fullmatch(path.name):
             try:
                 lock = _lock(path if path.name == _PUBLISH_LOCK else path / _LOCK, waits=False)
             except OSError:  # It is in use, gone, or another user's.

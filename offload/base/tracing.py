@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
-from offload.base.errors import OffloadError, UsageError
+from offload.base.errors import UsageError, explaining_os_errors
 from offload.base.folders import replacing
 
 DRIVE, TO_GPU, FROM_GPU, CPU, GPU = ROWS = ("Drive", "PCIe to GPU", "PCIe from GPU", "CPU", "GPU")
@@ -105,9 +105,8 @@ class Timeline:
         first, last = (round(max(0, each - self._origin) * 1e9) for each in (start, end))
         times = {"ts": first / 1e3, "dur": (last - first) / 1e3}
         shown = {key: value for key, value in figures.items() if value}
-        self._write(
-            b",\n" + _encode(ph="X", tid=self._number(track), name=name, **times, args=shown)
-        )
+        event = _encode(ph="X", tid=self._number(track), name=name, **times, args=shown)
+        self._write(b",\n" + event)
 
     def _number(self, track: tuple[str, int]) -> int:
         """Returns the track's number, by which viewers order it, and declares a new track."""
@@ -115,9 +114,8 @@ class Timeline:
             earlier = sum(row == track[0] for row, _ in self._tracks)
             self._tracks[track] = number = 1000 * (1 + ROWS.index(track[0])) + earlier
             name = f"{track[0]} {earlier + 1}" if earlier else track[0]
-            self._write(
-                b",\n" + _encode(ph="M", tid=number, name="thread_name", args={"name": name})
-            )
+            event = _encode(ph="M", tid=number, name="thread_name", args={"name": name})
+            self._write(b",\n" + event)
         return self._tracks[track]
 
     def _write(self, data: bytes) -> None:
@@ -149,24 +147,17 @@ def trace(path: str | os.PathLike[str] = "offload-trace.json") -> Iterator[Path]
     if target.exists() and not target.is_file():
         raise UsageError(f"The trace cannot replace {target}, which is not a plain file.")
     staging = ExitStack()
-    with _reporting(target):
+    failure = f"Cannot write the trace {target}"
+    with explaining_os_errors(failure):
         timeline = active = Timeline(staging.enter_context(replacing(target)))
     try:
         yield target
     finally:
         active = None
-        with _reporting(target), staging:
+        with explaining_os_errors(failure), staging:
             timeline.close()
             if timeline.failure:
                 raise timeline.failure
-
-
-@contextmanager
-def _reporting(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OffloadError(f"Cannot write the trace {target}: {error.strerror}.") from None
 
 
 def since(start: float, name: str, nbytes: int = 0) -> float:

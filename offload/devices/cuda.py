@@ -133,7 +133,7 @@ class CudaEvent(Event):
 
 
 class CudaGpu(Gpu):
-    """Making one creates the CUDA context."""
+    """An NVIDIA card. Opening it creates the CUDA context."""
 
     def __init__(self, kind: CudaKind, index: int) -> None:
         super().__init__(kind, torch.device("cuda", index))
@@ -188,22 +188,21 @@ class CudaGpu(Gpu):
 
     def cached_bytes(self) -> int:
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
-        return int(
-            stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
-        )
+        reserved, allocated = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
+        return int(reserved["current"] - allocated["current"])
 
     def release_cached(self) -> None:
-        with torch.cuda.device(self._index):
+        with self.as_current():
             torch.cuda.empty_cache()
 
     def pin(self, address: int, nbytes: int) -> bool:
-        with torch.cuda.device(self._index):
+        with self.as_current():
             status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)
         return self._succeeded(status)
 
     def unpin(self, address: int) -> None:
         if os.getpid() == self._process:
-            with torch.cuda.device(self._index):
+            with self.as_current():
                 self._succeeded(torch.cuda.cudart().cudaHostUnregister(address))
 
     def drain(self) -> None:
@@ -235,7 +234,7 @@ class CudaGpu(Gpu):
         # Not by `pin`: under WSL2, registered memory has another address on the device. Memory
         # from cudaHostAlloc has the same one wherever addressing is unified.
         try:
-            with torch.cuda.device(self._index):
+            with self.as_current():
                 host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:
             self._succeeded(1)

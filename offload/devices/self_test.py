@@ -226,10 +226,7 @@ def _read() -> dict[str, dict[str, Any]]:
 
 def _write(setup: str, entries: dict[str, Any]) -> None:
     others = [each for each in _read().items() if each[0] != setup]
-    stored = {
-        "version": FORMAT_VERSION,
-        "setups": dict([*others, (setup, entries)][-_MOST_SETUPS:]),
-    }
+    setups = dict([*others, (setup, entries)][-_MOST_SETUPS:])
     with contextlib.suppress(OSError):  # without a writable cache, each process tests for itself
         _file().parent.mkdir(parents=True, exist_ok=True)
-        replace_text(_file(), json.dumps(stored, indent=1))
+        replace_text(_file(), json.dumps({"version": FORMAT_VERSION, "setups": setups}, indent=1))

@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import sys
 
-from offload.base.errors import OffloadError
+from offload.base.errors import OffloadError, explaining_os_errors
 from offload.base.sizes import MIB, format_size, round_up
 from offload.machine.locality import keep_in_ram
 
@@ -22,13 +22,9 @@ _map.restype = ctypes.c_void_p
 
 def reserve(nbytes: int, huge_pages: bool, near: int | None = None) -> mmap.mmap:
     """Reserves address space in RAM, on the node `near` if that has room."""
-    try:
+    failure = f"Cannot reserve {format_size(nbytes)} of address space"
+    with explaining_os_errors(failure, "Lower the budget, or raise `ulimit -v`."):
         memory = mmap.mmap(-1, nbytes, flags=_PRIVATE)
-    except OSError as error:
-        raise OffloadError(
-            f"Cannot reserve {format_size(nbytes)} of address space: {error.strerror}. Lower the "
-            "budget, or raise `ulimit -v`."
-        ) from error
     with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     keep_in_ram(_address_of(memory), nbytes, near)

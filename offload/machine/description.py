@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from offload.base.errors import OffloadError, UsageError, one_line
+from offload.base.errors import UsageError, explaining_os_errors, one_line
 from offload.base.folders import replace_text
 from offload.base.sizes import MB
 from offload.machine.rates import CxlRates, Rates
@@ -60,10 +60,8 @@ def shipped_machines() -> list[str]:
 
 def write_machine(machine: Machine, path: Path) -> None:
     text = json.dumps({"version": FORMAT_VERSION} | asdict(machine), indent=2) + "\n"
-    try:
+    with explaining_os_errors(f"Cannot write {path}"):
         replace_text(path, text)
-    except OSError as error:
-        raise OffloadError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def read_machine(name: str | os.PathLike[str]) -> Machine:

@@ -35,9 +35,7 @@ class Rates:
     requests: float | None = None  # small, scattered reads in a second
     unpacking: float | None = None  # quantized weights that one token's matmul takes in a second
     drive_latency: float | None = None  # seconds that a read of an idle drive waits for its start
-    busy_cores: float | None = (
-        None  # the cores that other programs took, if they disturbed the probe
-    )
+    busy_cores: float | None = None  # the cores that other programs took during a disturbed probe
 
     def matmul_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
         """Returns the CPU's seconds for one byte of weights that take `stored` bytes each, when RAM

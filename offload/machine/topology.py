@@ -64,7 +64,8 @@ def read_topology(root: Path = Path("/")) -> Topology:
     machine = _Machine(root)
     listed = re.search(r"^Mems_allowed_list:(.*)", read_text(root / "proc/self/status"), re.M)
     allowed = _parse_list(listed[1] if listed else "") or frozenset(machine.totals)
-    return Topology(machine.nodes, tuple(_offline(machine)), allowed)
+    offline = (*_offline_cards(machine), *_offline_regions(machine), *_offline_daxes(machine))
+    return Topology(machine.nodes, offline, allowed)
 
 
 def node_memory(number: int, root: Path = Path("/")) -> MemoryLimit:
@@ -126,7 +127,7 @@ class _Machine:
         return Node(number, kind, cpus, total, distances, tier, zones == {"Movable"}, names)
 
     def _backing(self, number: int, daxes: list[_Dax]) -> tuple[Kind, list[str]]:
-        """The kind of a node without CPUs, and the devices beside `daxes` that show it."""
+        """Returns the kind of a node without CPUs, and the devices beside `daxes` that show it."""
         for gpu_kind in registry.kinds():
             if gpu := gpu_kind.card_of_node(number, self.root):
                 return Kind.GPU, [gpu]
@@ -140,11 +141,11 @@ class _Machine:
             if names := [name for name, span in self._cxl_ranges.items() if middle in span]:
                 return Kind.CXL, [name for name in names if name.startswith("region")]
         cards = [card.name for card in self.memdevs if _integer(card / "numa_node") == number]
-        if cards or (not daxes and self._is_only_home_of_window_ram(number)):
+        if cards or (not daxes and self._must_hold_window_ram(number)):
             return Kind.CXL, cards
         return Kind.OTHER, []
 
-    def _is_only_home_of_window_ram(self, number: int) -> bool:
+    def _must_hold_window_ram(self, number: int) -> bool:
         """With addresses hidden, the nesting of /proc/iomem still shows RAM in a CXL window."""
         if self._cxl_ranges or "System RAM" not in self._names_in_windows:
             return False
@@ -176,7 +177,7 @@ class _Machine:
         )
 
     def block_states(self, start: int | None, size: int) -> set[str]:
-        """Of the first and the last whole memory block in a range, where they exist."""
+        """Returns the states of a range's first and last whole memory block, where they exist."""
         if not start or not self.block_size:
             return set()
         ends = (-(-start // self.block_size), (start + size) // self.block_size - 1)
@@ -220,12 +221,6 @@ class _Machine:
             if start and (size := _integer(path / "size")):
                 ranges[path.name] = range(start, start + size)
         return ranges
-
-
-def _offline(machine: _Machine) -> Iterator[Offline]:
-    yield from _offline_cards(machine)
-    yield from _offline_regions(machine)
-    yield from _offline_daxes(machine)
 
 
 def _offline_cards(machine: _Machine) -> Iterator[Offline]:
@@ -335,7 +330,7 @@ def _link_name(path: Path) -> str:
 
 
 def _integer(path: Path, base: int = 0) -> int | None:
-    """Decimal or hexadecimal. The kernel writes -1, signed or not, for what it does not know."""
+    """Reads a decimal or hexadecimal number. The kernel writes -1, signed or not, for unknown."""
     try:
         value = int(read_text(path), base)
     except ValueError:
@@ -344,6 +339,6 @@ def _integer(path: Path, base: int = 0) -> int | None:
 
 
 def _parse_list(text: str) -> frozenset[int]:
-    """Such as "0-3,8"."""
+    """Returns the numbers in a list such as "0-3,8"."""
     spans = re.findall(r"\b(\d{1,5})(?:-(\d{1,5}))?\b", text)
     return frozenset(n for first, last in spans for n in range(int(first), int(last or first) + 1))

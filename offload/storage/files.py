@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from offload.base.errors import CheckpointError, ReadError
+from offload.base.errors import CheckpointError, ReadError, explaining_os_errors
 from offload.formats.encodings import Encoding
 from offload.storage.mirrors import Mirrors
 
@@ -124,10 +124,8 @@ class LocalFile(ReadableFile):
         self._descriptors: list[int] = []
         self.close = weakref.finalize(self, _close_all, self._descriptors)
         self.close.atexit = False  # reads may still be in flight
-        try:
+        with explaining_os_errors(f"Cannot open {self.name}", kind=CheckpointError):
             self._buffered = os.open(path, self.mode | os.O_NONBLOCK)  # a FIFO must not hang
-        except OSError as error:
-            raise CheckpointError(f"Cannot open {self.name}: {error.strerror}.") from error
         self._descriptors.append(self._buffered)
         status = os.fstat(self._buffered)
         if not stat.S_ISREG(status.st_mode):

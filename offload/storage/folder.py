@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from offload.base.errors import CheckpointError
+from offload.base.errors import CheckpointError, explaining_os_errors
 from offload.storage.files import File, LocalFile
 
 # What browsers and download tools leave beside a file that they have not finished.
@@ -83,9 +83,5 @@ class Folder:
         return CheckpointError(f"{path} is missing. Download it, or wait for its download to end.")
 
     def _is_here(self, filename: str) -> bool:
-        try:
+        with explaining_os_errors(f"Cannot read {self.path / filename}", kind=CheckpointError):
             return (self.path / filename).exists()
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot read {self.path / filename}: {error.strerror}."
-            ) from error

@@ -148,14 +148,12 @@ class HubClient:
     def list_files(self, commit: str, is_brief: bool = False) -> dict[str, int]:
         """Returns the bytes of every file. `list_repo_tree` would bring its own retries."""
         sizes: dict[str, int] = {}
-        url: str | None = (
-            f"{constants.ENDPOINT}/api/models/{quote(self._name)}/tree/{commit}?recursive=true"
-        )
+        url = f"{constants.ENDPOINT}/api/models/{quote(self._name)}/tree/{commit}?recursive=true"
         while url:
             page = retrying(partial(self._request, "GET", url), is_brief)
             sizes |= {each["path"]: each["size"] for each in page.json() if each["type"] == "file"}
             following = page.links.get("next", {}).get("url")
-            url = urljoin(url, following) if following else None
+            url = urljoin(url, following) if following else ""
         return {path: size for path, size in sizes.items() if stays_inside(path)}
 
     def stream(self, file: HubFile, start: int, end: int) -> Iterator[bytes]:

@@ -92,7 +92,6 @@ class Reader:
 
     def submit(self, extents: Sequence[Extent], address: int, priority: Priority) -> Ticket:
         """Reads the extents one after another from `address`, each into `room_for` it."""
-        self._require_threads()
         reads, parts, start = [], [], address
         for extent in extents:
             target = start
@@ -111,13 +110,11 @@ class Reader:
     def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
         """Starts many small, aligned reads. Each is a descriptor, an offset, a length, the part of
         that length which the file must have, and an address."""
-        self._require_threads()
         self._hold(cast(LocalFile, within.file))
         return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """Starts a write. The extent must start on a sector, and its last one is written whole."""
-        self._require_threads()
         descriptor, room = self._hold(cast(LocalFile, extent.file)), room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
         return Ticket(self._start(writes, Priority.PREFETCH, True), (), address, (extent,))
@@ -189,6 +186,7 @@ class Reader:
         return file.descriptor
 
     def _start(self, transfers: list[Any], priority: Priority, writes: bool = False) -> int:
+        self._require_threads()
         if timeline := tracing.active:
             timeline.log_of(self._queue, lambda: _DriveLog(self._queue))
         return self._queue.submit(transfers, int(priority), writes)

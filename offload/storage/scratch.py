@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from offload.base.errors import OffloadError
+from offload.base.errors import OffloadError, explaining_os_errors
 from offload.base.folders import file_system_of, nearest_existing
 from offload.base.privacy import PRIVATE_FOLDER
 from offload.base.sizes import MIB
@@ -67,12 +67,10 @@ def write_scratch(folder: Path, chunks: Iterable[bytes | memoryview]) -> LocalFi
 def _nameless(folder: Path) -> Iterator[tuple[BinaryIO, Path, str]]:
     """Yields an unlinked file, a path that opens it again meanwhile, and its name for messages."""
     name = f"a scratch file in {folder}"
-    try:
+    with explaining_os_errors(f"Cannot write {name}"):
         folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as output:
             yield output, Path(f"/dev/fd/{output.fileno()}"), name
-    except OSError as error:
-        raise OffloadError(f"Cannot write {name}: {error.strerror}.") from error
 
 
 def is_in_ram(folder: Path) -> bool:

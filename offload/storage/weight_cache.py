@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.base.errors import CheckpointError, OffloadError, ReadError
+from offload.base.errors import CheckpointError, ReadError, explaining_os_errors
 from offload.base.folders import cache_folder, private_cache, require_space
 from offload.base.privacy import PRIVATE_FILE, make_private
 from offload.formats.encodings import QUANT_TYPES, Encoding, row_bytes
@@ -80,41 +80,36 @@ class Entry:
         metadata = self._stamp | self._names | {"packings": json.dumps(encodings)}
         header = safetensors_format.encode_header(placeholders, metadata, ALIGNMENT)
         draft = self.path.with_suffix(_UNFINISHED)
-        try:
-            with _locked():
-                for stale in _folder().glob(f"*{_UNFINISHED}"):
-                    stale.unlink(missing_ok=True)
-                if self.open():
-                    return
-                self.path.unlink(missing_ok=True)
-                needed = sum(placeholder.nbytes for placeholder in placeholders.values())
-                hint = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
-                purpose = f"A copy of {self._names['model']} ({self._names['method']})"
-                require_space(draft.parent, needed, purpose, hint)
-                try:
-                    draft.touch(PRIVATE_FILE)
-                    with draft.open("wb") as output:
-                        output.write(header)
-                        output.writelines(data)
-                        output.flush()
-                        os.fsync(output.fileno())
-                    draft.replace(self.path)
-                finally:
-                    draft.unlink(missing_ok=True)
-        except OSError as error:
-            raise OffloadError(
-                f"Cannot write the converted weights in {draft.parent}: {error.strerror}. Set "
-                "OFFLOAD_CACHE to choose another folder."
-            ) from error
+        failure = f"Cannot write the converted weights in {draft.parent}"
+        remedy = "Set OFFLOAD_CACHE to choose another folder."
+        with explaining_os_errors(failure, remedy), _locked():
+            for stale in _folder().glob(f"*{_UNFINISHED}"):
+                stale.unlink(missing_ok=True)
+            if self.open():
+                return
+            self.path.unlink(missing_ok=True)
+            needed = sum(placeholder.nbytes for placeholder in placeholders.values())
+            hint = "run `offload cache --clear`, or set OFFLOAD_CACHE to another drive"
+            purpose = f"A copy of {self._names['model']} ({self._names['method']})"
+            require_space(draft.parent, needed, purpose, hint)
+            try:
+                draft.touch(PRIVATE_FILE)
+                with draft.open("wb") as output:
+                    output.write(header)
+                    output.writelines(data)
+                    output.flush()
+                    os.fsync(output.fileno())
+                draft.replace(self.path)
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 def planned_tensors(contents: Shapes) -> dict[str, StoredTensor]:
     """Returns the tensors that an entry would have, for a plan. Nothing is written."""
     file, offset, tensors = Unwritten("weights that are not converted yet"), ALIGNMENT, {}
     for key, placeholder in _meta_tensors(contents).items():
-        tensors[key] = StoredTensor.contiguous(
-            Extent(file, offset, placeholder.nbytes), *contents[key]
-        )
+        extent = Extent(file, offset, placeholder.nbytes)
+        tensors[key] = StoredTensor.contiguous(extent, *contents[key])
         offset += placeholder.nbytes
     return tensors
 

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
-import torch
 
 from offload.base import native
 from offload.base.sizes import MIB
 from offload.kernels.isa import Isa
 from offload.machine import locality
-from offload.machine.cpu import cpu_name
 from offload.machine.probes.cache import cached
 from offload.machine.probes.disturbance import Conditions, report_disturbance
-from offload.machine.probes.host import RamSample, sample_bytes
+from offload.machine.probes.host import RamSample, processor_name, sample_bytes
 from offload.machine.rates import CxlRates
 from offload.machine.topology import node_memory
 
@@ -46,8 +44,7 @@ def probe_cxl(
     isa: Isa, nodes: Sequence[int], ram_room: int, cxl_room: int, refresh: bool = False
 ) -> CxlRates:
     found = cached(
-        f"nodes {[*nodes]} beside {locality.ram_nodes()}, {cpu_name()}, {isa.name}, "
-        f"{torch.get_num_threads()} threads",
+        f"nodes {[*nodes]} beside {locality.ram_nodes()}, {processor_name(isa)}",
         sample_bytes(min(ram_room, cxl_room)),
         lambda nbytes: _measure_tier(isa, nodes, nbytes),
         ("ram", "cxl", "shared"),

@@ -98,6 +98,6 @@ def cpu_cache_bytes(root: Path = Path("/")) -> int:
     sizes = {}
     for number in allowed_cpus():
         for folder in root.glob(f"sys/devices/system/cpu/cpu{number}/cache/index*"):
-            if (size := read_text(folder / "size").strip().removesuffix("K")).isdigit():
+            if (size := read_text(folder / "size").removesuffix("K")).isdigit():
                 sizes[folder.name, read_text(folder / "shared_cpu_list")] = 1024 * int(size)
     return max(_LEAST_CACHE_BYTES, sum(sizes.values()))

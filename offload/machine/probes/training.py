@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -63,24 +64,19 @@ def drive_rates(folder: Path) -> DriveRates:
 
 
 def _measure_drive(folder: Path) -> dict[str, float]:
-    file, arena, reader = WritableFile.scratch(folder), Arena(_WRITE_BYTES), Reader()
-    try:
+    arena, total = Arena(_WRITE_BYTES), TIMED_WRITES * _WRITE_BYTES
+    with closing(WritableFile.scratch(folder)) as file, closing(Reader()) as reader:
         ctypes.memmove(arena.address, os.urandom(_WRITE_BYTES), _WRITE_BYTES)
-        file.reserve(TIMED_WRITES * _WRITE_BYTES, ahead=0)
-        extents = [
-            Extent(file, index * _WRITE_BYTES, _WRITE_BYTES) for index in range(TIMED_WRITES)
-        ]
+        file.reserve(total, ahead=0)
+        extents = [Extent(file, offset, _WRITE_BYTES) for offset in range(0, total, _WRITE_BYTES)]
 
         def rate(move: Callable[[Extent], Ticket]) -> float:
             start = time.perf_counter()
             for ticket in [*map(move, extents)]:
                 reader.wait(ticket)
-            return TIMED_WRITES * _WRITE_BYTES / (time.perf_counter() - start)
+            return total / (time.perf_counter() - start)
 
         return {
             "write": rate(lambda extent: reader.write(extent, arena.address)),
             "read": rate(lambda extent: reader.submit([extent], arena.address, Priority.PREFETCH)),
         }
-    finally:
-        reader.close()
-        file.close()
