@@ -66,7 +66,7 @@ class ActivationBudget:
         self.governor, self.vram = governor, vram
         self._on_gpu = vram if footprint.is_on_gpu else None  # None while activations are in RAM
         self.ledger: Ledger = self._on_gpu or governor
-        self._footprint = self._with_scores = footprint
+        self.footprint = self._with_scores = footprint
         self._tiled = replace(footprint, tiles_scores=True)
         self._claim = _Claim()
         self._cache: weakref.ref[Any] | None = None
@@ -86,10 +86,6 @@ class ActivationBudget:
         self.others: Sequence[Any] = ()  # the caches of a server's running requests
 
     @property
-    def footprint(self) -> Footprint:
-        return self._footprint
-
-    @property
     def cache_bytes(self) -> int:
         return self._claim.cache
 
@@ -98,9 +94,6 @@ class ActivationBudget:
 
     def leave_pass(self, is_nested: bool = False) -> None:
         self.is_in_pass = is_nested
-
-    def note_answering(self, is_answering: bool) -> None:
-        self.is_answering = is_answering
 
     def track_caches(self, live: Sequence[Any]) -> None:
         """Counts these caches in every claim, whether a pass uses them or not."""
@@ -134,25 +127,19 @@ class ActivationBudget:
     def begin(self, signature: Hashable, tiles_attention: bool = False) -> None:
         """Starts a pass. One with the same signature as the last needs the same again."""
         footprint = self._tiled if tiles_attention else self._with_scores
-        if signature != self._signature or footprint is not self._footprint:
+        if signature != self._signature or footprint is not self.footprint:
             self._start_anew(signature)
-        self._footprint = footprint
+        self.footprint = footprint
         self._has_encoded = False
         self.passes += 1
 
     def claim_call(
-        self,
-        call: Call,
-        cache: Any,
-        held: int,
-        itemsize: int,
-        can_chunk: bool,
-        is_in_kv_blocks: bool,
+        self, call: Call, cache: Any, held: int, itemsize: int, can_chunk: bool, in_kv_blocks: bool
     ) -> int:
         """Claims what a pass over text needs, and returns how many tokens to run at a time. `held`
         is the cache's `held_bytes`."""
-        footprint = self._footprint
-        footprint = footprint.in_kv_blocks(call.batch, itemsize) if is_in_kv_blocks else footprint
+        footprint = self.footprint
+        footprint = footprint.in_kv_blocks(call.batch, itemsize) if in_kv_blocks else footprint
         is_repeated, self.is_prompt = not self._is_new, not call.is_decoding
         self._review(held, call)
         self._has_encoded = call.has_encoded
@@ -214,7 +201,7 @@ class ActivationBudget:
         self.trim_heap_if_due()
         if (fits := self._claimed_matmuls.get((x.shape, matrix))) is not None:
             return fits
-        footprint, rows, itemsize = self._footprint, x.numel() // matrix.inputs, x.itemsize
+        footprint, rows, itemsize = self.footprint, x.numel() // matrix.inputs, x.itemsize
         if is_head:
             if x.dtype is torch.float16:  # It is computed in float32.
                 itemsize += 4
@@ -227,9 +214,8 @@ class ActivationBudget:
             if length > 1 and not self._has_encoded:
                 needed += footprint.attention(rows // length, length, length, itemsize)
             self._raise_to("This input", activations=needed)
-        fits = self._claimed_matmuls[x.shape, matrix] = self._claim_operands(
-            rows, matrix, x.itemsize
-        )
+        fits = self._claim_operands(rows, matrix, x.itemsize)
+        self._claimed_matmuls[x.shape, matrix] = fits
         return fits
 
     def claim_experts(self, x: torch.Tensor, up: Matrix) -> int:
@@ -238,7 +224,7 @@ class ActivationBudget:
         key = len(x), up
         if (count := self._cpu_tokens.get(key)) is not None:
             return count
-        count, each = len(x), self._footprint.matmul(1, up.inputs, up.outputs, x.itemsize)
+        count, each = len(x), self.footprint.matmul(1, up.inputs, up.outputs, x.itemsize)
         self._raise_to("This input", activations=count * each)
         if self._on_gpu:
             room = self.governor.room_for(self)
@@ -253,7 +239,7 @@ class ActivationBudget:
     def claim_scores(self, batch: int, length: int, context: int, itemsize: int) -> None:
         """Claims the scores of attention that turns out not to be tiled."""
         needed = self._with_scores.attention(batch, length, context, itemsize)
-        footprint = self._footprint
+        footprint = self.footprint
         needed += footprint.matmul(batch * length, footprint.hidden, footprint.widest, itemsize)
         self._raise_to("This input", activations=needed)
 
@@ -326,7 +312,7 @@ class ActivationBudget:
         block_bytes = 0
         if footprint.tail_tokens and not self._on_gpu:  # KV blocks compete with weights for RAM.
             midway = call.past + call.length // 2
-            block_bytes = self._footprint.cache(call.batch, midway, 0, itemsize)
+            block_bytes = self.footprint.cache(call.batch, midway, 0, itemsize)
         options, count = [], 1
         while True:
             chunk = -(-call.length // count)

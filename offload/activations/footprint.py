@@ -76,9 +76,7 @@ class Footprint:
     tiles_scores: bool = False  # our attention runs in the place of the model's
     rescales_logits: bool = False
     may_widen_logits: bool = False  # to float32, as code without `logits_to_keep` often does
-    encoder_length: int = (
-        0  # the encoder's tokens, if the config fixes them as for audio and images
-    )
+    encoder_length: int = 0  # in tokens, if the config fixes it, as for audio and images
     token_copies: int = 0  # the number of experts, if a layer repeats its input for each
     fuses: bool = False
     is_on_gpu: bool = False
@@ -155,13 +153,11 @@ class Footprint:
         block = self.matmul(call.batch * chunk, self.hidden, self.widest, itemsize)
         block += 3 * self.token_copies * call.batch * chunk * self.hidden * itemsize
         besides = self._fusing(call, itemsize) if self.fuses else 0
-        if call.sequences:
-            each = [
-                self.attention(1, e.length, e.past + e.length, itemsize) for e in call.sequences
-            ]
-            block += sum(each) if self.latent_size or self.input_size else max(each)
-            tried = sum(self._tried(each, each.length) for each in call.sequences)
-            besides += sum(self.state(1, each.past) for each in call.sequences)  # They are stacked.
+        if sequences := call.sequences:
+            needs = (self.attention(1, e.length, e.past + e.length, itemsize) for e in sequences)
+            block += sum(needs) if self.latent_size or self.input_size else max(needs)
+            tried = sum(self._tried(each, each.length) for each in sequences)
+            besides += sum(self.state(1, each.past) for each in sequences)  # They are stacked.
         else:
             block += self.attention(call.batch, chunk, call.past + call.length, itemsize)
             tried = self._tried(call, chunk)
@@ -170,7 +166,7 @@ class Footprint:
         return max(block, tried) + besides
 
     def outputs(self, call: Call, chunk: int, itemsize: int) -> int:
-        rows, tokens = call.batch * call.logit_rows, call.batch * call.length
+        rows = call.batch * call.logit_rows
         total = self.logits(rows, self.vocabulary, itemsize)
         total += call.batch * self.vocabulary * _SAMPLING_BYTES
         if call.computes_loss:
@@ -178,6 +174,11 @@ class Footprint:
         if chunk < call.length:
             chunk_rows = call.batch * min(chunk, call.logit_rows)
             total += self.logits(chunk_rows, self.vocabulary, itemsize)
+        return total + self.extra_outputs(call, itemsize)
+
+    def extra_outputs(self, call: Call, itemsize: int) -> int:
+        """Returns the hidden states and attentions that the call asks for."""
+        tokens, total = call.batch * call.length, 0
         if call.keeps_hidden_states:
             total += (self.layers + 2) * tokens * self.hidden * itemsize
         if call.keeps_attentions:

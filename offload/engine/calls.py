@@ -1,24 +1,32 @@
-"""Lets one thread at a time call a model, for a whole `forward` or a whole `generate`."""
+"""Lets one thread at a time call a model, for a whole `forward` or a whole `generate`.
 
+Inputs go to the model's device, and results come back to theirs.
+"""
+
+import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from offload.activations.retained import RetainedOutputs
+from offload.activations.generation import RetainedOutputs
 from offload.base.errors import BudgetError
 from offload.base.forks import Locked
 from offload.base.sizes import format_size
 from offload.devices.interface import CPU
 from offload.devices.registry import is_out_of_memory
-from offload.engine.moving import CALLBACKS, call_at
 from offload.engine.parts import Parts
 from offload.integrations.patching import Around, surround
 from offload.machine.threads import decoding_threads
+from offload.memory.governor import Governor
 from offload.memory.gpu.vram_governor import VramGovernor
+from offload.tensor.offloaded import PLAIN
+
+# With these, `generate` runs the user's code on tensors, which should stay where the user put them.
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
 class CallGate(Locked):
@@ -52,9 +60,9 @@ class CallGate(Locked):
         def gated(bound: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             run = functools.partial(around, bound, method)
             call = functools.partial(run, args, kwargs)
-            if self._device and not (name == "generate" and any(map(kwargs.get, CALLBACKS))):
+            if self._device and not (name == "generate" and any(map(kwargs.get, _CALLBACKS))):
                 governor = self._activation_budget.governor
-                call = functools.partial(call_at, self._device, governor, run, args, kwargs)
+                call = functools.partial(_call_at, self._device, governor, run, args, kwargs)
             with self._lock:
                 if self._outermost.locked():
                     return call()
@@ -99,3 +107,44 @@ def retrying(vram: VramGovernor, run: Callable[[], Any], take_back: Callable[[],
                 f"{gpu.name} ran out of memory, and has {format_size(gpu.memory()[1])} free. "
                 f"{hint}, or close other programs that use it. The model is still usable."
             )
+
+
+def _call_at(
+    target: torch.device, governor: Governor, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Calls `function` with its tensors on `target`, and moves the result to the inputs' device."""
+    devices = [tensor.device for tensor in _tensors((args, kwargs))]
+    if all(device == target for device in devices):
+        return function(args, kwargs)
+    result = function(*_moved((args, kwargs), target))
+    if target in devices:
+        return result
+    if devices[0].type == "cpu":
+        nbytes, client = sum(tensor.nbytes for tensor in _tensors(result)), object()
+        governor.claim(client, nbytes, "The result", ", or put the inputs on model.device")
+        governor.disclaim(client)
+    return _moved(result, devices[0])
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if type(value) in PLAIN:  # the others have no elements to move
+            yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """A KV cache is none of these containers, so it stays on the model's device."""
+    if next(_tensors(value), None) is None:
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        moved: Any = copy.copy(value)
+        for key, item in value.items():
+            moved[key] = _moved(item, device)
+        return moved
+    items = [_moved(item, device) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

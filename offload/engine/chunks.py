@@ -1,7 +1,6 @@
 """Chunked prefill: runs a long prompt a part at a time."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from offload.activations.budget import ActivationBudget
 from offload.activations.context import APPENDING_LAYERS, continues_states, longest_split
 from offload.activations.footprint import Call
+from offload.engine.inputs import Invocation
 from offload.engine.kv_tiers import KvTiers
 from offload.integrations.keywords import CACHE_NAMES, asks, used_names
 from offload.kv_cache import caches
@@ -36,6 +36,7 @@ class ChunkedPrefill:
     def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
         """Whether chunks would give the same answer as this call does."""
         mask, positions = given.get("attention_mask"), given.get("position_ids")
+        mask_shape = call.batch, call.past + call.length
         return (
             not call.sequences
             and call.past + call.length <= self._longest
@@ -44,9 +45,7 @@ class ChunkedPrefill:
             and not asks(model, given, "output_router_logits")
             and not model.training
             and not isinstance(given.get("logits_to_keep"), torch.Tensor)
-            and (
-                mask is None or getattr(mask, "shape", ()) == (call.batch, call.past + call.length)
-            )
+            and (mask is None or getattr(mask, "shape", ()) == mask_shape)
             and all(map(self._takes_chunks, caches.layers_of(cache)))
             # A recurrent layer leaves padding out only in its first pass.
             and not (self._is_recurrent and mask is not None and not mask.all())
@@ -60,16 +59,9 @@ class ChunkedPrefill:
         return type(layer) in APPENDING_LAYERS or (self._is_recurrent and has_states(layer))
 
     def run(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        given: dict[str, Any],
-        call: Call,
-        cache: Any,
-        chunk: int,
-        is_callers_cache: bool,
+        self, invocation: Invocation, call: Call, cache: Any, chunk: int, is_callers_cache: bool
     ) -> Any:
-        cache_name = self._cache_name
+        model, given, cache_name = invocation.model, invocation.given, self._cache_name
         common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows
@@ -87,7 +79,7 @@ class ChunkedPrefill:
                 part["logits_to_keep"] = torch.arange(count)[max(0, first_kept - start) :]
             if start:
                 self._kv_tiers.expect_again(cache)
-            output = forward(**part)
+            output = invocation.forward(**part)
             cache = output[cache_name]
             caches.grow_in_place(cache)
             self._activation_budget.make_room(cache, call)

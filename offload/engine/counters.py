@@ -35,8 +35,6 @@ def _dense_stats(parts: Parts) -> Stats:
     if parts.footprint.is_on_gpu:
         in_vram += needs.weight_bytes - needs.tiered_bytes
     in_ram = max(0, needs.weight_bytes - needs.experts.weight_bytes - in_vram - on_drive)
-    if governor.is_closed:
-        in_vram = 0
     kernel_bytes, kernel_seconds = matmul.cpu_work
     stats = Stats(
         budget_bytes=governor.budget.limit,
@@ -53,11 +51,12 @@ def _dense_stats(parts: Parts) -> Stats:
         attention_seconds=matmul.attention_seconds,
         kernels=parts.context.isa.name,
         direct_io=all(file.is_direct for file in parts.files),
+        vram_bytes=0 if governor.is_closed else in_vram,
         cxl_budget_bytes=governor.budget.far.limit,
         cxl_peak_bytes=governor.far_peak_bytes,
         cxl_bytes=governor.far_bytes,
     )
-    return _with_gpu(stats, gpu, stream, in_vram) if gpu else stats
+    return _with_gpu(stats, gpu, stream) if gpu else stats
 
 
 def _with_pager(stats: Stats, pager: Pager) -> Stats:
@@ -72,14 +71,13 @@ def _with_pager(stats: Stats, pager: Pager) -> Stats:
     )
 
 
-def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream, vram_bytes: int) -> Stats:
+def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream) -> Stats:
     splitter = gpu.splitter
     return replace(
         stats,
         gpu=gpu.gpu.name,
         gpu_budget_bytes=gpu.vram.budget.limit,
         gpu_peak_bytes=gpu.vram.peak_bytes,
-        vram_bytes=vram_bytes,
         gpu_kernel_bytes=splitter.gpu_bytes,
         link_bytes=splitter.staging_ring.bytes_sent,
         pinned=stream.residency.can_pin,
@@ -91,20 +89,20 @@ def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream, vram_bytes: int
 
 def _with_neurons(dense: Stats, neurons: NeuronCalls) -> Stats:
     counts = neurons.counts
+    own = NeuronStats(counts.active_share, counts.recall, counts.dense_bytes, counts.used_bytes)
     return replace(
         dense,
         stall_seconds=dense.stall_seconds + neurons.stall_seconds,
         kernel_bytes=dense.kernel_bytes + counts.cpu_bytes,
         kernel_seconds=dense.kernel_seconds + counts.cpu_seconds,
-        neurons=NeuronStats(
-            counts.active_share, counts.recall, counts.dense_bytes, counts.used_bytes
-        ),
+        neurons=own,
     )
 
 
 def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats:
     runner, stalled = mixture.runner, mixture.ram.residency.stall_seconds
     counts, gpu = runner.counts, runner.gpu
+    prefetches = runner.prefetcher.right_prefetches, runner.prefetcher.prefetches
     missed = stream.bytes_missed + counts.bytes_missed
     stats = replace(
         dense,
@@ -113,14 +111,7 @@ def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats
         hit_rate=1 - missed / max(1, stream.bytes_used + counts.bytes_used),
         kernel_bytes=dense.kernel_bytes + runner.cpu.bytes,
         kernel_seconds=dense.kernel_seconds + runner.cpu.seconds,
-        experts=ExpertStats(
-            counts.uses,
-            counts.in_vram,
-            counts.in_ram,
-            runner.prefetcher.right_prefetches,
-            runner.prefetcher.prefetches,
-            stalled,
-        ),
+        experts=ExpertStats(counts.uses, counts.in_vram, counts.in_ram, *prefetches, stalled),
     )
     if not gpu:
         return stats

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from offload.activations.generation import describe_generation, least_bytes
-from offload.activations.retained import RetainedOutputs
+from offload.activations.budget import ActivationBudget
+from offload.activations.footprint import Footprint
+from offload.activations.generation import RetainedOutputs, describe_generation, least_bytes
 from offload.base.errors import BudgetError
 from offload.engine.inputs import InputReader
-from offload.engine.parts import Parts
 from offload.engine.stats import SpeculationStats
 from offload.integrations.generation_setup import without_compiling
 from offload.integrations.keywords import positional_names
@@ -40,18 +41,15 @@ class Speculation(Protocol):
     def stats(self) -> SpeculationStats: ...
 
 
+@dataclass(eq=False)
 class GenerateRunner:
-    """Stands around a model's `generate`, and around the encoder that this calls."""
+    """Wraps a model's `generate`, and the encoder that this calls."""
 
-    def __init__(
-        self,
-        parts: Parts,
-        inputs: InputReader,
-        retained: RetainedOutputs,
-        speculation: Speculation | None,
-    ) -> None:
-        self._activation_budget, self._footprint = parts.activation_budget, parts.footprint
-        self._inputs, self._retained, self._speculation = inputs, retained, speculation
+    _activation_budget: ActivationBudget
+    _footprint: Footprint
+    _inputs: InputReader
+    _retained: RetainedOutputs
+    _speculation: Speculation | None
 
     def generate(self, model: Any, generate: Forward, args: Any, kwargs: Any) -> Any:
         inputs = args[0] if args else kwargs.get(model.main_input_name, kwargs.get("inputs"))

@@ -1,7 +1,7 @@
 """Reads the size of a pass from the arguments of `forward`, and refuses one that is too long."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,18 @@ from offload.engine.packed_batch import PackedBatch
 from offload.engine.settings import RunSettings
 from offload.integrations.keywords import asks, positional_names
 from offload.integrations.model_facts import generates
+from offload.integrations.patching import Forward
 from offload.kv_cache.recurrent import holds_states
+
+
+class Invocation(NamedTuple):
+    """A module, its own forward, and what that was called with."""
+
+    model: Any
+    forward: Forward
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    given: dict[str, Any]  # `args` and `kwargs` together, by name
 
 
 class InputReader:

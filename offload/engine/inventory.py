@@ -117,11 +117,11 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
     bundled.rate_units()
     plain = [each for each in model.parameters() if id(each) not in tiered]
     experts = {weight for module in found for weight in weights_of(module)}
+    tiered_bytes = sum(weight.nbytes for weight in (*uses, *experts))
     return WeightInventory(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
         plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())) + bundled.plain_bytes,
-        weight_bytes=sum(weight.nbytes for weight in (*uses, *experts))
-        + sum(map(_stored_bytes, plain)),
+        weight_bytes=tiered_bytes + sum(map(_stored_bytes, plain)),
         largest_copy=largest_copy,
         tiered=tiered,
         expert_modules=expert_modules,

@@ -5,26 +5,24 @@ first. So weights make way until they are at their least. Only then does the cac
 blocks, which the pager spreads over VRAM, RAM, CXL and the drive.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from transformers.cache_utils import DynamicLayer
 
-from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK, ActivationBudget
-from offload.activations.footprint import Call, Footprint
+from offload.activations.budget import EFFICIENT_CHUNK, LEAST_CHUNK
+from offload.activations.footprint import Call
 from offload.base.folders import require_spaces
 from offload.engine import kv_inputs
 from offload.engine.packed_batch import PackedBatch, PackedCache, UnpackableError
+from offload.engine.parts import Parts
 from offload.graph.fuser import Fuser
 from offload.integrations.model_facts import default_cache_layers
-from offload.kernels.isa import Isa
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
-from offload.machine.rates import Rates
-from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager, ring_for
 
@@ -36,21 +34,12 @@ _AHEAD_SHARE = 16  # Reading a layer ahead takes at most 1/16 of the pages' room
 class KvTiers:
     """Decides where one model's KV cache lies, and owns its tiered layers' KV blocks."""
 
-    def __init__(
-        self,
-        model: Any,
-        footprint: Footprint,
-        activation_budget: ActivationBudget,
-        paging: LazyPager,
-        isa: Isa,
-        rates: Rates | None,
-        is_rounded: bool,
-    ) -> None:
-        self._activation_budget, self._governor = activation_budget, activation_budget.governor
-        self._paging, self._isa, self.is_rounded = paging, isa, is_rounded
-        self.rates = rates if footprint.is_on_gpu else None
+    def __init__(self, model: Any, parts: Parts, is_rounded: bool) -> None:
+        self._activation_budget, self._governor = parts.activation_budget, parts.governor
+        self._paging, self._isa, self.is_rounded = parts.paging, parts.context.isa, is_rounded
+        self._footprint = footprint = parts.footprint
+        self.rates = parts.rates if footprint.is_on_gpu else None
         self.joins_states = bool(footprint.latent_size or footprint.input_size)
-        self._footprint = footprint
         self._layers = len(default_cache_layers(model.config)) if footprint.is_pageable else 0
         self._attention_paths = kv_inputs.find_attentions(model) if footprint.input_size else []
         self._in_vram = object()  # names the claim for KV blocks in VRAM
@@ -131,9 +120,6 @@ class KvTiers:
         with self.pager.working():
             self.pager.widen_ring(self._footprint.kv_block_bytes(batch, itemsize), ahead, _PURPOSE)
 
-    def _paged(self, call: Call, itemsize: int) -> Footprint:
-        return self._footprint.in_kv_blocks(call.batch, itemsize)
-
     def _room(self) -> int:
         ledger = self._activation_budget.ledger
         return ledger.room_for(self._activation_budget) + ledger.claim_of(self._in_vram)
@@ -159,7 +145,8 @@ class KvTiers:
             return False
         tokens = call.past + call.length
         whole = self._footprint.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
-        paged = self._paged(call, itemsize).cache(call.batch, tokens, LEAST_CHUNK, itemsize)
+        in_kv_blocks = self._footprint.in_kv_blocks(call.batch, itemsize)
+        paged = in_kv_blocks.cache(call.batch, tokens, LEAST_CHUNK, itemsize)
         can_spill = not self._paging.scratch.in_ram or self._footprint.is_on_gpu
         return whole > paged + ring and (can_spill or bool(self._governor.budget.far.limit))
 
@@ -173,7 +160,7 @@ class KvTiers:
     def _make_contiguous(self, tiered: list[Any], held: int) -> None:
         self._leave_vram_to(0)
         with self.pager.working():
-            self.pager.expect(blocks.pages_of(run for each in tiered for run in each.runs))
+            self.pager.expect(blocks.pages_of(run for layer in tiered for run in layer.runs))
         for layer in tiered:
             held += _sealed_bytes(layer)
             self._activation_budget.hold_only(held, _PURPOSE)
@@ -201,7 +188,7 @@ class KvTiers:
         return whole
 
     def _place(
-        self, tiered: Sequence[Any], held: int, call: Call, itemsize: int, can_chunk: bool
+        self, tiered: list[Any], held: int, call: Call, itemsize: int, can_chunk: bool
     ) -> None:
         """Gives the KV blocks their share of each tier, and starts to read the first layer's."""
         if (pager := self._paging.pager_if_any) is None:
@@ -215,7 +202,8 @@ class KvTiers:
             pager.review(Role.PREFIXES)
             if self._footprint.is_on_gpu:
                 chunk = min(EFFICIENT_CHUNK, call.length) if can_chunk else call.length
-                paged = replace(self._paged(call, itemsize), tiles_scores=False)
+                untiled = replace(self._footprint, tiles_scores=False)
+                paged = untiled.in_kv_blocks(call.batch, itemsize)
                 working = held + paged.pass_bytes(call, chunk, itemsize)
                 self._leave_vram_to(max(0, min(pager.wanted[Role.KEYS], self._room() - working)))
             spilled = sum(page.size for page in pages if not pager.resident_slots.is_kept(page))
@@ -249,7 +237,7 @@ def _layers(cache: Any, kind: type) -> list[Any]:
     return [each for each in getattr(cache, "layers", ()) if type(each) is kind]
 
 
-def _in_order(tiered: list[Any], cache: Any) -> Sequence[Any]:
+def _in_order(tiered: list[Any], cache: Any) -> list[Any]:
     """Returns the tiered layers in the order in which a pass reads them."""
     if not (tiered and isinstance(cache, PackedBatch)):
         return tiered

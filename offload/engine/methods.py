@@ -11,10 +11,9 @@ from offload.base.sizes import MB
 from offload.devices.registry import device_types
 from offload.engine.saving import save_pretrained
 from offload.integrations.generation_setup import adjust_logits_processors
-from offload.integrations.llama_cpp_samplers import follow_llama_cpp
 from offload.integrations.model_facts import has_added_adapter, output_head
 from offload.integrations.patching import replace_method, surround
-from offload.integrations.sampling import quicken
+from offload.integrations.sampling import follow_llama_cpp, quicken
 from offload.tensor.context import TensorContext
 
 _LEAST_GUARDED_BYTES = MB
@@ -83,9 +82,8 @@ def _with_contiguous_input(head: Any, forward: Callable[..., Any], args: Any, kw
 
 def _check_device(device: torch.device, gpu: torch.device | None) -> None:
     """A model takes inputs from the CPU and from its GPU, so a move to either needs nothing."""
-    if device.type == "cpu" or (
-        gpu and device.type == gpu.type and device.index in (None, gpu.index)
-    ):
+    is_own_gpu = gpu and device.type == gpu.type and device.index in (None, gpu.index)
+    if device.type == "cpu" or is_own_gpu:
         return
     raise UsageError(
         f"An offloaded model cannot move to {device}: that would load all of its weights there. It "

@@ -98,9 +98,7 @@ class PackedCache(Cache):
         self._shares_keys = any(self._is_dummy) and not self.is_in_rows
         self._counts = [sequence.tokens for sequence in sequences]
         self._joined: dict[int, list[int]] = {}  # the sequences' lengths, by their total
-        self._updates: dict[
-            int, _LayerUpdate
-        ] = {}  # by the id of the keys that the model was handed
+        self._updates: dict[int, _LayerUpdate] = {}  # by the id of the keys that the model got
         self._unattended = 0  # layers that were updated, and have not attended yet
 
     def run(self, forward: Callable[..., Any], given: dict[str, Any]) -> Any:
@@ -178,14 +176,12 @@ class PackedCache(Cache):
                 raise UnpackableError("its queries are not of the form of its keys")
             out = attend_sequences(self._isa, rows[0], rows[1], rows[2], sinks, scoring, seen)
             outputs.append(out if self.is_in_rows else out.transpose(0, 1))
-        for own, (own_keys, own_values) in zip(
-            self._split(query, len(cursors)), states, strict=True
-        ):
+        queries = self._split(query, len(cursors))
+        for own, (own_keys, own_values) in zip(queries, states, strict=True):
             lead = own_keys.shape[-2] - own.shape[-2]
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
-            outputs.append(
-                self._attention.attend_causally(own, own_keys, own_values, sinks, causal)
-            )
+            out = self._attention.attend_causally(own, own_keys, own_values, sinks, causal)
+            outputs.append(out)
         self._unattended = max(0, self._unattended - 1)
         return torch.cat(outputs, 0 if self.is_in_rows else 1)
 

@@ -25,7 +25,7 @@ from offload.neurons.forward import NeuronCalls
 from offload.neurons.gathering import Gatherer
 from offload.storage.files import LocalFile
 from offload.storage.reader import Reader
-from offload.tensor.context import Backend, TensorContext
+from offload.tensor.context import TensorContext
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.memory import TensorMemory
 from offload.tensor.reading import WeightReader
@@ -49,10 +49,6 @@ class Parts:
     neurons: NeuronCalls | None
     gpu: GpuParts | None
     rates: Rates | None  # if there is a GPU
-
-    @property
-    def skips_neurons(self) -> bool:
-        return self.neurons is not None and self.neurons.skips
 
 
 def assemble(
@@ -103,7 +99,7 @@ def assemble(
     experts = mixture.runner if mixture else None
     matmul = WeightMatmul(isa, governor, stream, activation_budget, splitter, experts)
     memory = TensorMemory(governor, activation_budget, paging, settings.pages_writes)
-    context.start(Backend(matmul, WeightReader(isa, governor, stream, activation_budget), memory))
+    context.start(matmul, WeightReader(isa, governor, stream, activation_budget), memory)
     neurons = None
     if gatherer:
         neurons = NeuronCalls(inventory.bundled, gatherer, matmul, governor, activation_budget)

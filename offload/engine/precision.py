@@ -43,12 +43,10 @@ def without_loss(
     is the checkpoint's, unless the user has chosen the model's own."""
     usual = stored_dtype or model.dtype
     changed = (tensor for name, tensor in tensors.items() if _may_have_changed(model, name, tensor))
-    if usual.itemsize < 4 and not all(_is_exact_in(usual, tensor) for tensor in changed):
-        dtype = torch.float32
-    elif stored_dtype is None:
+    must_widen = usual.itemsize < 4 and not all(_is_exact_in(usual, each) for each in changed)
+    if stored_dtype is None and not must_widen:
         return tensors, usual
-    else:
-        dtype = usual
+    dtype = torch.float32 if must_widen else usual
     return {name: _narrowest(tensor, usual, dtype) for name, tensor in tensors.items()}, dtype
 
 
@@ -61,9 +59,7 @@ def unrounded(tensor: torch.Tensor) -> torch.Tensor:
 
 def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
     """Yields a tensor's values in order, a little at a time, each slice with its index."""
-    if tensor.nbytes <= SLICE_BYTES or (
-        isinstance(tensor, OffloadedTensor) and not _is_sliceable(tensor)
-    ):
+    if tensor.nbytes <= SLICE_BYTES or not _is_sliceable(tensor):
         whole = tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU)
         yield (...,), whole
     elif tensor.nbytes > len(tensor) * SLICE_BYTES:
@@ -76,8 +72,10 @@ def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torc
             yield from (((index,), values) for _, values in read_in_slices(tensor[index]))
 
 
-def _is_sliceable(tensor: OffloadedTensor) -> bool:
+def _is_sliceable(tensor: torch.Tensor) -> bool:
     """A slice of a converted or of a transposed weight would cost as much as the whole."""
+    if not isinstance(tensor, OffloadedTensor):
+        return True
     is_by_rows = tensor.view_of.stride[0] == max(tensor.view_of.stride)
     storage = tensor.offloaded_storage
     return is_by_rows and bool(storage.weight or storage.is_changed)

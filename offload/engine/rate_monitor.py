@@ -1,15 +1,11 @@
 """Passes a running model's counters on, so that they correct the probe's cached rates."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from offload.hybrid.planning.needs import Needs
+from offload.engine.parts import Parts
 from offload.machine.probes.observed_rates import ObservedRates
-from offload.memory.governor import Governor
-from offload.storage.files import LocalFile
-from offload.tensor.context import TensorContext
 
 _MOST_STREAMED = 1 / 8  # Weights that have just been read may still be in the CPU's cache.
 
@@ -17,23 +13,17 @@ _MOST_STREAMED = 1 / 8  # Weights that have just been read may still be in the C
 class RateMonitor:
     """Measures the drive's and the CPU's speed from the counters around each pass."""
 
-    def __init__(
-        self,
-        context: TensorContext,
-        governor: Governor,
-        needs: Needs,
-        files: Sequence[LocalFile],
-        skips_neurons: bool,
-    ) -> None:
-        self._matmul, self._stream = context.matmul, context.matmul.stream
+    def __init__(self, parts: Parts) -> None:
+        needs, skips_neurons = parts.needs, bool(parts.neurons and parts.neurons.skips)
+        self._matmul, self._stream = parts.context.matmul, parts.stream
         self._dense_bytes = needs.demand.total
-        self._watches_matmuls = not (skips_neurons or governor.budget.far.limit)
+        self._watches_matmuls = not (skips_neurons or parts.governor.budget.far.limit)
         weights = sum(each.length / each.itemsize for each in needs.matrices)
         self.observed = ObservedRates(
-            context.isa,
+            parts.context.isa,
             sum(each.length for each in needs.matrices) / weights if weights else needs.itemsize,
             needs.quant_types[0] if needs.quant_types else None,
-            files,
+            parts.files,
             reads_in_bulk=not (skips_neurons or needs.experts),
         )
 

@@ -4,18 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from offload.activations.footprint import Call
-from offload.activations.retained import RetainedOutputs
+from offload.activations.generation import RetainedOutputs
 from offload.base import tracing
 from offload.devices.interface import CPU
 from offload.engine.calls import CallGate, retrying
 from offload.engine.chunks import ChunkedPrefill
 from offload.engine.generating import GenerateRunner, Speculation
-from offload.engine.inputs import InputReader
+from offload.engine.inputs import InputReader, Invocation
 from offload.engine.kv_tiers import KvTiers
 from offload.engine.packed_batch import PackedBatch
 from offload.engine.parts import Parts
@@ -41,15 +41,6 @@ class Training(Protocol):
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None: ...
 
 
-class _Invocation(NamedTuple):
-    """A model's own forward, and what it was called with."""
-
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    given: dict[str, Any]  # `args` and `kwargs` together, by name
-
-
 class ModelRunner:
     """Wraps a model's `forward` and `generate`, and keeps each pass within the budget."""
 
@@ -58,26 +49,23 @@ class ModelRunner:
         model: Any,
         parts: Parts,
         settings: RunSettings,
-        monitor: RateMonitor,
         training: Training | None,
         speculation: Speculation | None,
     ) -> None:
-        self.training, self.speculation, self._monitor = training, speculation, monitor
+        self.training, self.speculation = training, speculation
+        self.monitor = RateMonitor(parts)
         self._activation_budget = budget = parts.activation_budget
         self._footprint = footprint = parts.footprint
         self._tensors, self._is_draft = parts.context, settings.is_draft
         self._splitter = parts.gpu.splitter if parts.gpu else None
         self._generates = generates(model)
-        self._inputs = InputReader(model, footprint, settings)
+        self._inputs = inputs = InputReader(model, footprint, settings)
         self._retained = RetainedOutputs(budget, footprint)
         self._gate = CallGate(parts, self._retained)
-        self._generating = GenerateRunner(parts, self._inputs, self._retained, speculation)
-        self.cache_name, self.accepted = self._inputs.cache_name, self._inputs.accepted
+        self._generating = GenerateRunner(budget, footprint, inputs, self._retained, speculation)
+        self.cache_name, self.accepted = inputs.cache_name, inputs.accepted
         self.fusers = _make_fusers(parts, settings.options.fuse) if self._generates else None
-        isa, is_rounded = parts.context.isa, settings.kv_cache_mode.is_rounded
-        self.kv_tiers = KvTiers(
-            model, footprint, budget, parts.paging, isa, parts.rates, is_rounded
-        )
+        self.kv_tiers = KvTiers(model, parts, settings.kv_cache_mode.is_rounded)
         self._chunks = ChunkedPrefill(model, self.cache_name, budget, self.kv_tiers)
 
     def install(self, model: Any) -> None:
@@ -95,30 +83,30 @@ class ModelRunner:
         return self._gate.held()
 
     def _forward(self, model: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-        before = self._monitor.counters()
+        before = self.monitor.counters()
         given = dict(zip(self._inputs.positional, args, strict=False)) | kwargs
-        invocation = _Invocation(forward, args, kwargs, given)
+        invocation = Invocation(model, forward, args, kwargs, given)
         if self.training and (train := self.training.take(model, given)):
             output = self._train(train, invocation)
         else:
             caches.grow_in_place(cache := cache_in(given))
             may_draft = self.speculation and not args
-            output = self._speculate(model, invocation, cache) if may_draft else None
+            output = self._speculate(invocation, cache) if may_draft else None
             if output is None:
-                output = self._run_with_retries(model, invocation, cache)
-        self._monitor.note_pass(args[0] if args else kwargs.get("input_ids"), before)
+                output = self._run_with_retries(invocation, cache)
+        self.monitor.note_pass(args[0] if args else kwargs.get("input_ids"), before)
         return output
 
-    def _run_with_retries(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
+    def _run_with_retries(self, invocation: Invocation, cache: Any) -> Any:
         """Runs the pass, and runs it again with fewer weights in VRAM if that runs out."""
-        run = functools.partial(self._run_once, model, invocation, cache)
+        run = functools.partial(self._run_once, invocation, cache)
         vram = self._activation_budget.vram
         with tracing.span("pass"):
             return retrying(vram, run, caches.prepare_undo(cache)) if vram else run()
 
-    def _run_once(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
+    def _run_once(self, invocation: Invocation, cache: Any) -> Any:
         """Sizes the pass, chooses its attention, and runs it."""
-        budget, given = self._activation_budget, invocation.given
+        budget, model, given = self._activation_budget, invocation.model, invocation.given
         if not (hasattr(cache, "get_seq_length") or isinstance(cache, PackedBatch)):
             cache = None
         call = None
@@ -136,23 +124,21 @@ class ModelRunner:
                 budget.begin(self._signature(call), has_own_attention)
                 self._retained.add_step(call, model.dtype.itemsize)
                 with self.kv_tiers.around_pass(model, has_own_attention):
-                    return self._run_text(model, invocation, cache, call, fuser)
+                    return self._run_text(invocation, cache, call, fuser)
         finally:
             budget.leave_pass()
             decoding_threads.end_pass()
 
-    def _run_text(
-        self, model: Any, invocation: _Invocation, cache: Any, call: Call, fuser: Fuser | None
-    ) -> Any:
+    def _run_text(self, invocation: Invocation, cache: Any, call: Call, fuser: Fuser | None) -> Any:
         """Claims the pass's memory, and runs it in chunks, packed, fused or as it is."""
-        forward, args, kwargs, given = invocation
+        model, forward, args, kwargs, given = invocation
         tiers, itemsize = self.kv_tiers, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = tiers.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
         chunk, is_in_kv_blocks = tiers.claim_pass(held, call, itemsize, can_chunk)
         if chunk < call.length or own is not None:
-            return self._chunks.run(model, forward, given, call, held, chunk, cache is not None)
+            return self._chunks.run(invocation, call, held, chunk, cache is not None)
         run = forward
         if isinstance(cache, PackedBatch):
             run = functools.partial(tiers.run_packed, cache, fuser, forward)
@@ -165,9 +151,9 @@ class ModelRunner:
         self._activation_budget.governor.run(self._splitter.end_pass, call.batch * call.length)
         return output
 
-    def _run_unsized(self, invocation: _Invocation) -> Any:
+    def _run_unsized(self, invocation: Invocation) -> Any:
         """Runs a pass whose memory is claimed as it goes, operation by operation."""
-        forward, args, kwargs, given = invocation
+        _, forward, args, kwargs, given = invocation
         self._inputs.check_ids(given)
         shapes = tuple(getattr(each, "shape", None) for each in given.values())
         self._activation_budget.begin(shapes)
@@ -182,19 +168,18 @@ class ModelRunner:
         steady = self.speculation.steady_length if self.speculation else steady
         return call.batch, max(call.length, steady), max(call.logit_rows, steady), call.past == 0
 
-    def _speculate(self, model: Any, invocation: _Invocation, cache: Any) -> Any:
+    def _speculate(self, invocation: Invocation, cache: Any) -> Any:
         """Returns this step's output by way of draft tokens, or None where they do not apply."""
         assert self.speculation
-        passes = self._activation_budget.passes
+        model, passes = invocation.model, self._activation_budget.passes
 
         def run(given: dict[str, Any]) -> Any:
-            own = _Invocation(invocation.forward, (), given, given)
-            return self._run_with_retries(model, own, cache)
+            own = Invocation(model, invocation.forward, (), given, given)
+            return self._run_with_retries(own, cache)
 
         output = self.speculation.take(model, invocation.given, cache, run)
-        if (
-            output is not None and self._activation_budget.passes == passes
-        ):  # An earlier pass gave it.
+        is_from_earlier_pass = output is not None and self._activation_budget.passes == passes
+        if is_from_earlier_pass:
             self._retained.add_step(Call(1, 1, 1), model.dtype.itemsize)
         return output
 
@@ -203,11 +188,11 @@ class ModelRunner:
         if self.training and not self._activation_budget.is_in_pass:
             given = dict(zip(positional_names(forward), args, strict=False)) | kwargs
             if train := self.training.take(base, given):
-                return self._train(train, _Invocation(forward, args, kwargs, given))
+                return self._train(train, Invocation(base, forward, args, kwargs, given))
         return forward(*args, **kwargs)
 
-    def _train(self, train: Callable[[Any], Any], invocation: _Invocation) -> Any:
-        forward, args, kwargs, given = invocation
+    def _train(self, train: Callable[[Any], Any], invocation: Invocation) -> Any:
+        _, forward, args, kwargs, given = invocation
         if given.get("position_ids") is None:  # With them, a row may hold several sequences.
             self._inputs.check_ids(given)
         takes_any = self._generates and takes_any_keyword(forward)

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from offload.engine.counters import collect_stats
 from offload.engine.methods import flatten_inputs_of_plain_head, replace_methods
 from offload.engine.parts import Parts, fill
 from offload.engine.precision import note_stored_precision
-from offload.engine.rate_monitor import RateMonitor
 from offload.engine.runner import ModelRunner, Speculation, Training
 from offload.engine.settings import RunSettings
 from offload.engine.stats import Stats
@@ -30,23 +30,16 @@ class Extensions(NamedTuple):
     speculation: Callable[[Any, Parts], Speculation] | None = None
 
 
+@dataclass(eq=False, repr=False)
 class Runtime:
     """All that offload adds to a model. It never refers to the model, so both go together."""
 
-    def __init__(
-        self,
-        parts: Parts,
-        settings: RunSettings,
-        runner: ModelRunner,
-        savers: Sequence[Callable[[], object]],
-        draft: "Runtime | None",
-        origin: object,
-    ) -> None:
-        """The `savers` run once: on closing, on collection or at exit. The `draft` is closed with
-        this runtime. `origin` is loading's record of the checkpoint, if there was one."""
-        self.parts, self.settings, self.runner, self.origin = parts, settings, runner, origin
-        self._draft = draft
-        self._savers = [weakref.finalize(self, each) for each in savers]
+    parts: Parts
+    settings: RunSettings
+    runner: ModelRunner
+    draft: "Runtime | None"  # It is closed with this runtime.
+    origin: object  # loading's record of the checkpoint, if there was one
+    savers: Sequence[Callable[[], object]] = ()  # Each runs once: at close, collection or exit.
 
     def stats(self) -> Stats:
         fusers, speculation = self.runner.fusers, self.runner.speculation
@@ -55,10 +48,10 @@ class Runtime:
 
     def close(self) -> None:
         _runtimes.discard(self)
-        for save in self._savers:
+        for save in self.savers:
             save()
-        if self._draft:
-            self._draft.close()
+        if self.draft:
+            self.draft.close()
         if self.runner.fusers:
             self.runner.fusers.close()
         self.parts.governor.close()
@@ -81,19 +74,16 @@ def start_runtime(
     origin: object = None,
 ) -> None:
     """Replaces the model's methods, and reads the weights that stay in memory."""
-    monitor = RateMonitor(
-        parts.context, parts.governor, parts.needs, parts.files, parts.skips_neurons
-    )
     training = extensions.training(model, parts) if extensions.training else None
     speculation = extensions.speculation(model, parts) if extensions.speculation else None
-    runner = ModelRunner(model, parts, settings, monitor, training, speculation)
+    runner = ModelRunner(model, parts, settings, training, speculation)
     runner.install(model)
     flatten_inputs_of_plain_head(model)
     if parts.neurons:
         parts.neurons.take_over(model)
     replace_methods(model, parts.context, settings.stored_dtype, settings.options.fuse)
     note_stored_precision(model, settings.stored_dtype)
-    savers: list[Callable[[], object]] = [monitor.observed.report]
+    savers: list[Callable[[], object]] = [runner.monitor.observed.report]
     if settings.expert_profile:
         path, fingerprint = settings.expert_profile
         if parts.mixture:
@@ -102,11 +92,12 @@ def start_runtime(
         else:
             message = f"{parts.needs.name} has no experts to keep in {path}."
             logging.getLogger("offload").warning(message)
-    runtime = Runtime(parts, settings, runner, savers, draft, origin)
+    runtime = Runtime(parts, settings, runner, draft, origin)
+    runtime.savers = [weakref.finalize(runtime, each) for each in savers]
     setattr(model, _ATTRIBUTE, runtime)
     _runtimes.add(runtime)
     fill(parts, settings.options.train)
-    monitor.note_reads()
+    runner.monitor.note_reads()
 
 
 def find_runtimes(model: Any) -> list[Runtime]:

@@ -73,9 +73,8 @@ def save_pretrained(
             _write_shards(tensors, staging, infix, convert_file_size_to_int(max_shard_size))
             publish(staging, folder, is_private, infix)
     except OSError as error:
-        raise OffloadError(
-            f"Cannot save the model in {folder}: {error.strerror or error}."
-        ) from error
+        reason = error.strerror or error
+        raise OffloadError(f"Cannot save the model in {folder}: {reason}.") from error
 
 
 def save_without_weights(model: Any, context: TensorContext, folder: Path) -> None:

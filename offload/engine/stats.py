@@ -1,4 +1,4 @@
-"""What `offload.stats` gives."""
+"""The statistics that `offload.stats` returns."""
 
 from dataclasses import dataclass, replace
 
@@ -32,9 +32,8 @@ class ExpertStats:
         return self.prefetch_hits / self.prefetches if self.prefetches else None
 
     def __sub__(self, earlier: "ExpertStats") -> "ExpertStats":
-        return ExpertStats(
-            **{name: value - vars(earlier)[name] for name, value in vars(self).items()}
-        )
+        before = vars(earlier)
+        return ExpertStats(**{name: value - before[name] for name, value in vars(self).items()})
 
     def __str__(self) -> str:
         in_vram = f"{self.vram_hit_rate:.0%} in VRAM, " if self.vram_hits else ""

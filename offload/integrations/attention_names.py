@@ -39,9 +39,8 @@ class AttentionBackend:
         self, prefix: str, attend: Callable[..., Any], make_mask: Callable[..., Any] | None = None
     ) -> None:
         """Both functions take the name that they replace, and then transformers' arguments."""
-        self.aliases: dict[Any, Alias] = {
-            name: Alias(f"{prefix}_{name}") for name in ("sdpa", "eager")
-        }
+        names = ("sdpa", "eager")
+        self.aliases: dict[Any, Alias] = {name: Alias(f"{prefix}_{name}") for name in names}
         self._functions: dict[Any, Callable[..., Any]] = {AttentionInterface: attend}
         if make_mask:
             self._functions[AttentionMaskInterface] = make_mask

@@ -1,9 +1,13 @@
-"""The one place where a method of a module is replaced, for good or for a while.
+"""Replaces methods, for good or for a while. No other code replaces a module's method.
 
-A replacement is an attribute of the instance, so no class and no other model changes.
+A module's replacement is an attribute of the instance, so no other model changes. A class is
+patched only where offload never sees its instances, as with the user's Trainer.
 """
 
 import functools
+import inspect
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
@@ -11,9 +15,13 @@ from typing import Any
 
 from torch import nn
 
+from offload.integrations.private import require
+
 Forward = Callable[..., Any]
 # Takes the module, the method that it wraps, the arguments and the keywords.
 Around = Callable[[Any, Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+_holders: defaultdict[tuple[type, str], set[int]] = defaultdict(set)  # the ids of live holders
 
 
 def replace_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
@@ -75,3 +83,31 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def surround_while_alive(holder: object, kind: type, name: str, around: Around) -> None:
+    """Puts `around` around a method of a class until every holder has been garbage collected.
+
+    `around` must leave calls that involve no offloaded model as they are. Asking again is cheap.
+    """
+    if id(holder) not in _holders[kind, name]:
+        _holders[kind, name].add(id(holder))
+        weakref.finalize(holder, _release, kind, name, id(holder))
+    current = require(kind, name)
+    if hasattr(current, "offload_patch"):  # `wraps` copies this to later wrappers too
+        return
+
+    @functools.wraps(current)
+    def method(first: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(first, functools.partial(current, first), args, kwargs)
+
+    vars(method).update(offload_patch=method, offload_original=inspect.getattr_static(kind, name))
+    setattr(kind, name, method)
+
+
+def _release(kind: type, name: str, holder_id: int) -> None:
+    _holders[kind, name].discard(holder_id)
+    current = getattr(kind, name, None)
+    # If someone has wrapped our patch in turn, removing it would remove theirs.
+    if not _holders[kind, name] and getattr(current, "offload_patch", False) is current:
+        setattr(kind, name, vars(current)["offload_original"])

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload.integrations.class_patches import surround_while_alive
-from offload.integrations.patching import Around, replace_method
+from offload.integrations.patching import Around, replace_method, surround_while_alive
 from offload.integrations.private import require
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # Their matmul is what LoRA adds to a weight.

@@ -9,8 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 from offload.base.errors import OffloadError
-from offload.integrations.class_patches import surround_while_alive
-from offload.integrations.patching import Around, Forward
+from offload.integrations.patching import Around, Forward, surround_while_alive
 from offload.integrations.private import require
 
 _TRL_LOSS = "_ChunkedLogProbFunction"

@@ -24,16 +24,8 @@ class Operators(NamedTuple):
     with_gradients: Mapping[Any, Callable[..., torch.Tensor | None]]  # by torch's function
 
 
-class Backend(NamedTuple):
-    """What a loaded model does for its tensors."""
-
-    matmul: WeightMatmul
-    reader: WeightReader
-    memory: TensorMemory
-
-
 class TensorContext:
-    """The state of a model's offloaded tensors, and their backend once the model is loaded."""
+    """The state of a model's offloaded tensors, and what serves them once it is loaded."""
 
     def __init__(self, isa: Isa, operators: Operators, has_data: bool) -> None:
         """Without `has_data`, as in a plan, every weight reads as zeros."""
@@ -43,13 +35,10 @@ class TensorContext:
         self.is_converting = False
         self.changes = 0  # how many times a weight has come to differ from its file
 
-    def start(self, backend: Backend) -> None:
+    def start(self, matmul: WeightMatmul, reader: WeightReader, memory: TensorMemory) -> None:
         """From now on the tensors are multiplied, read and written within the budget."""
-        self.matmul, self.reader, self.memory = backend
+        self.matmul, self.reader, self.memory = matmul, reader, memory
         self.is_started = True
-
-    def note_change(self) -> None:
-        self.changes += 1
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -89,12 +89,7 @@ class _WeightGradient(torch.autograd.Function):
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        _: torch.Tensor,
-        matmul: WeightMatmul,
-        rows: Rows,
-        transposed: bool,
+        ctx: Any, x: torch.Tensor, _: object, matmul: WeightMatmul, rows: Rows, transposed: bool
     ) -> Any:
         out = matmul.run_or_restore(paged_matmul.multiply, x, rows, transposed)
         ctx.rows, ctx.transposed, ctx.version = rows, transposed, rows.array.version
@@ -198,15 +193,11 @@ def _without_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: None if kwargs else function(*args)
 
 
-_MATMULS = ("matmul", "mm", "bmm")
+_MATMULS = [getattr(e, name) for e in (torch, torch.Tensor) for name in ("matmul", "mm", "bmm")]
 USES: dict[Any, Callable[..., torch.Tensor | None]] = {
     functional.linear: lambda input, weight, bias=None: _linear(input, weight, bias),
     functional.embedding: _embedding,
     torch.addmm: _without_options(lambda bias, x, weight: _matmul(x, weight, bias)),
     torch.Tensor.__matmul__: _matmul,
-    **{
-        getattr(owner, name): _without_options(_matmul)
-        for owner in (torch, torch.Tensor)
-        for name in _MATMULS
-    },
+    **dict.fromkeys(_MATMULS, _without_options(_matmul)),
 }

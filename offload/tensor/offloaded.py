@@ -52,12 +52,7 @@ class OffloadedTensor(torch.Tensor):
         # A view that is made in inference mode must not be an inference tensor if its base is not.
         with torch.inference_mode(False):
             tensor = torch.Tensor._make_wrapper_subclass(
-                cls,
-                layout.shape,
-                layout.stride,
-                layout.offset,
-                dtype=storage.dtype,
-                device=storage.device,
+                cls, *layout, dtype=storage.dtype, device=storage.device
             )
         tensor._point_at(storage, layout)
         return tensor
@@ -156,12 +151,11 @@ class OffloadedTensor(torch.Tensor):
 
     def _direct_matmul(self) -> DirectMatmul | None:
         storage, origin = self.offloaded_storage, self.offloaded_storage.origin
-        if not (
-            isinstance(origin, Conversion) and origin.direct_matmul and storage.context.is_started
-        ):
+        matmul = origin.direct_matmul if isinstance(origin, Conversion) else None
+        if not (matmul and storage.context.is_started):
             return None
-        is_whole = self.view_of.shape == origin.direct_matmul.shape and self.view_of.is_contiguous
-        return origin.direct_matmul if is_whole else None
+        is_whole = self.view_of.shape == matmul.shape and self.view_of.is_contiguous
+        return matmul if is_whole else None
 
     def _as_operand(self) -> Operand | None:
         weight = self.offloaded_storage.weight

@@ -104,9 +104,7 @@ def _mutate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if run_by_page(func, args, kwargs, tensors) is not None:
         return targets[0] if func._schema.returns else None
     copies = {id(each): each.read() for each in offloaded}
-    args, kwargs = tree_map_only(
-        OffloadedTensor, lambda each: copies.get(id(each), each), (args, kwargs)
-    )
+    args, kwargs = tree_map_only(OffloadedTensor, lambda e: copies.get(id(e), e), (args, kwargs))
     result = _run_on_copies(func, args, kwargs)
     for tensor in offloaded:
         if tensor.offloaded_storage.pages:
@@ -197,8 +195,8 @@ def _mm(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tens
         transposed = Layout(shape[::-1], stride[::-1], offset)
         return OffloadedTensor(right.offloaded_storage, transposed).linear(left, bias)
     if isinstance(left, OffloadedTensor) and bias is None:
-        product = left.linear(right.t(), None)
-        return None if product is None else product.t().contiguous()
+        out = left.linear(right.t(), None)
+        return None if out is None else out.t().contiguous()
     return None
 
 

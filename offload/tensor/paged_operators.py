@@ -63,17 +63,15 @@ def run_by_page(
             if (flat := _as_rows(leaf, leader, is_target)) is None:
                 return None
             flats[place] = flat
-    if len(set(arrays.values())) + (not targets) > _MOST_LEASES:
+    distinct: list[PagedArray] = list(dict.fromkeys(arrays.values()))
+    if len(distinct) + (not targets) > _MOST_LEASES:
         return None
     result = None if targets else _result_for(func, leaves, tree, leader)
     if not targets and result is None:
         return None
-    written = {
-        each.offloaded_storage.pages for each in targets if isinstance(each, OffloadedTensor)
-    }
-    is_overwritten = name in _OVERWRITING and len(set(arrays.values())) == len(arrays)
+    written = {e.offloaded_storage.pages for e in targets if isinstance(e, OffloadedTensor)}
+    is_overwritten = name in _OVERWRITING and len(distinct) == len(arrays)
     writing = Access.OVERWRITE if is_overwritten else Access.UPDATE
-    distinct: list[PagedArray] = list(dict.fromkeys(arrays.values()))
     read = [each for each in distinct if not (is_overwritten and each in written)]
     with pages.pager.working():
         for array in distinct:
@@ -85,12 +83,10 @@ def run_by_page(
             rows, given = pages.rows_of(index), list(leaves)
             device = pages.device_of(index)
             with ExitStack() as leases:
-                leased = {
-                    each: leases.enter_context(
-                        each.lease(index, writing if each in written else Access.READ, device)
-                    )
-                    for each in distinct
-                }
+                leased = {}
+                for each in distinct:
+                    access = writing if each in written else Access.READ
+                    leased[each] = leases.enter_context(each.lease(index, access, device))
                 for place, leaf in enumerate(leaves):
                     if place in arrays:
                         given[place] = leased[arrays[place]]

@@ -1,6 +1,7 @@
 """Copies a weight's elements or rows, from wherever they lie."""
 
 import ctypes
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -38,18 +39,14 @@ def unpack_elements(
     return values.view(-1)[start % weight.row_length :][: stop - start]
 
 
+@dataclass(eq=False)
 class WeightReader:
     """Reads a loaded model's weights, and takes from RAM or VRAM what is there already."""
 
-    def __init__(
-        self,
-        isa: Isa,
-        governor: Governor,
-        stream: CyclicStream,
-        activation_budget: ActivationBudget,
-    ) -> None:
-        self._isa, self._governor, self._activation_budget = isa, governor, activation_budget
-        self._stream = stream
+    _isa: Isa
+    _governor: Governor
+    _stream: CyclicStream
+    _activation_budget: ActivationBudget
 
     def read(self, weight: Weight, start: int, stop: int, device: torch.device) -> torch.Tensor:
         """Like `read_from_files`. Within a pass, the bytes come through the weight stream."""

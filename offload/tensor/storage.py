@@ -2,6 +2,7 @@
 were written, which lie in memory or in pages."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -78,26 +79,21 @@ class Conversion(NamedTuple):
     is_stack: bool = False  # whether it only stacks inputs that are stored in different ways
 
 
+@dataclass(eq=False, repr=False)
 class OffloadedStorage:
     """The elements that an offloaded tensor and its views share, like a tensor's storage.
 
     The origin never changes, so a cast or a copy is just a new storage with the same origin.
     """
 
-    def __init__(
-        self,
-        context: TensorContext,
-        origin: Weight | Conversion | None,
-        dtype: torch.dtype,
-        device: torch.device = CPU,
-    ) -> None:
-        self.context = context
-        self.origin = origin
-        self.dtype, self.device = dtype, device
-        self.written: torch.Tensor | None = None
-        self.pages: PagedArray | None = None  # in float32, whatever the dtype is
-        self.borrows = False  # whether the pages belong to a storage of which this is a cast
-        self._client = object()  # names the claim without keeping this storage alive
+    context: TensorContext
+    origin: Weight | Conversion | None
+    dtype: torch.dtype
+    device: torch.device = CPU
+    written: torch.Tensor | None = None
+    pages: PagedArray | None = None  # in float32, whatever the dtype is
+    borrows: bool = False  # whether the pages belong to a storage of which this is a cast
+    _client: object = field(default_factory=object)  # names the claim without keeping this alive
 
     @property
     def weight(self) -> Weight | None:
@@ -133,9 +129,8 @@ class OffloadedStorage:
 
     def zeros(self, role: Role, dtype: torch.dtype | None) -> "OffloadedStorage":
         assert self.pages
-        new = OffloadedStorage(self.context, None, dtype or self.dtype, self.device)
-        new.pages = self.pages.another(role)
-        return new
+        pages = self.pages.another(role)
+        return OffloadedStorage(self.context, None, dtype or self.dtype, self.device, pages=pages)
 
     def clear_gradient(self) -> None:
         """Takes new pages, which read as zeros, so that no byte is written."""
@@ -192,7 +187,7 @@ class OffloadedStorage:
     def write(self, values: torch.Tensor) -> None:
         self._claim(values.nbytes)
         self.written, self.pages, self.borrows = values.to(self.device), None, False
-        self.context.note_change()
+        self.context.changes += 1
 
     def page(self, row_length: int) -> PagedArray:
         """Gives the storage pages of its own, if it has none. The file stays."""
@@ -213,7 +208,7 @@ class OffloadedStorage:
             pages.write(0, self.read(whole, self.device))
             context.memory.disclaim(self._client, self.device)
         self.written, self.pages, self.borrows = None, pages, False
-        context.note_change()
+        context.changes += 1
         return pages
 
     def put(self, layout: Layout, values: torch.Tensor) -> None:

@@ -73,14 +73,12 @@ class Weight:
 
     def divide(self, expert_rows: int | None = None) -> None:
         """Cuts the weight into units of whole rows, none of which belongs to two experts."""
-        rows, extents = max(1, UNIT_BYTES // self.row_bytes), self.extents
+        rows, extents = max(1, UNIT_BYTES // self.row_bytes), list(self.extents)
         step = (rows // _ROW_STEP * _ROW_STEP or rows) * self.row_bytes
         if expert_rows:
             self.holds_experts, run = True, expert_rows * self.row_length
             starts = range(0, self.rows * self.row_length, run)
-            extents = tuple(
-                each for start in starts for each in self.extents_of(start, start + run)
-            )
+            extents = [each for start in starts for each in self.extents_of(start, start + run)]
         for file, offset, length in extents:
             if expert_rows:  # evenly, since a small last read would cost as much as a full one
                 count = -(-length // self.row_bytes // rows)

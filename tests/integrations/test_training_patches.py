@@ -15,7 +15,7 @@ from support.training import FLOAT32, batch, hide_accelerator, plain, with_lora
 from torch.overrides import TorchFunctionMode
 
 import offload
-from offload.integrations.class_patches import surround_while_alive
+from offload.integrations.patching import surround_while_alive
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 

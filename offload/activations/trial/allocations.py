@@ -44,15 +44,12 @@ class AllocationLog(TorchDispatchMode):
 
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__()
-        self._owner: object = None  # the block to which new allocations are charged
+        self.owner: object = None  # the block to which new allocations are charged
         self.live: dict[int, Allocation] = {}  # by the id of the storage
         self._events: list[tuple[int, int]] = []  # an allocation's number, and the change in bytes
         self._of_weights = weakref.WeakSet(each.untyped_storage() for each in weights)
         self._references: dict[int, Any] = {}
         self._operators = 0
-
-    def charge_to(self, owner: object) -> None:
-        self._owner = owner
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -94,7 +91,7 @@ class AllocationLog(TorchDispatchMode):
             self._events.append((number, -nbytes))
 
         self._events.append((number, nbytes))
-        self.live[key] = Allocation(number, nbytes, self._owner)
+        self.live[key] = Allocation(number, nbytes, self.owner)
         self._references[key] = weakref.ref(storage, release)
 
 
@@ -122,9 +119,8 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     else:
         result = func(*args, **kwargs)
     is_new = isinstance(result, torch.Tensor) and result.is_meta
-    if is_new and not any(
-        result.untyped_storage() is e.untyped_storage() for e in tensors_in(args)
-    ):
+    inputs = (each.untyped_storage() for each in tensors_in(args))
+    if is_new and not any(result.untyped_storage() is each for each in inputs):
         if len(_known_results) >= _MOST_KNOWN_RESULTS:
             _known_results.clear()
         _known_results[key] = tuple(result.shape), result.stride(), result.dtype

@@ -125,10 +125,10 @@ class Trial:
         def run_once(block: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             calls[block] += 1
             if block not in outputs:
-                log.charge_to(block)
+                log.owner = block
                 run = partial(_with_backward, forward) if asked.has_backward else forward
                 outputs[block] = run(*args, **kwargs)
-                log.charge_to(None)
+                log.owner = None
             return outputs[block]
 
         forwards: dict[nn.Module, Callable[..., Any]] = {
