@@ -50,7 +50,7 @@ def test_a_budget_that_is_spent_when_the_batch_empties_ends_nothing(llama, monke
         raise BudgetError("No room.")
 
     _, batcher = start(llama)
-    monkeypatch.setattr(KvTiers, "rest", refuse)
+    monkeypatch.setattr(KvTiers, "release_room", refuse)
     assert finish(batcher, request(tokens(5, 0)))[0].answerer.ending.reason == "length"
 
 
