@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from offload.base import native
@@ -17,6 +18,9 @@ TILE_BYTES = 16 * MIB  # the most that torch's path holds, unless one query's sc
 
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # address, type, shape, strides in bytes
 NO_VIEW: View = (0, 0, (), ())
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
+"""The query, keys and values, each [batch, heads, tokens, size], and the mask. Heads may share
+keys. The mask is boolean or is added, and broadcasts to the scores."""
 
 _BYTES_FOR_A_SCORE = 16
 
@@ -35,21 +39,30 @@ def is_native(isa: Isa, dtype: torch.dtype) -> bool:
     return isa.index is not None and dtype in (torch.float32, torch.bfloat16)
 
 
-def attend(
-    isa: Isa,
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    scoring: Scoring,
-) -> torch.Tensor:
-    """Takes [batch, heads, tokens, size] and returns [batch, queries, heads, size]. Heads may share
-    keys. The mask is boolean or is added, and broadcasts to the scores."""
+def has_usual_shapes(operands: Operands) -> bool:
+    """Whether the operands are as `Operands` describes them, and not empty."""
+    query, keys, values, mask = operands
+    if not all(each.ndim == 4 and each.numel() for each in (query, keys, values)):
+        return False
+    batch, heads, queries, size = query.shape
+    if keys.shape[:3] != values.shape[:3]:
+        return False
+    if (len(keys), keys.shape[3]) != (batch, size) or heads % keys.shape[1]:
+        return False
+    if mask is None:
+        return True
+    sizes = zip(mask.shape, (batch, heads, queries, keys.shape[2]), strict=False)
+    is_typed = mask.dtype is torch.bool or mask.is_floating_point()
+    return is_typed and mask.ndim == 4 and all(given in (1, full) for given, full in sizes)
+
+
+def attend(isa: Isa, operands: Operands, sinks: Tensor | None, scoring: Scoring) -> Tensor:
+    """Returns [batch, queries, heads, size]."""
+    query, keys, values, mask = operands
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, values.shape[-1]))
     if _can_be_native(isa, query, mask, sinks):
-        _run_native(isa, query, keys, values, mask, scoring, out=out.transpose(1, 2), sinks=sinks)
+        _run_native(isa, operands, scoring, out=out.transpose(1, 2), sinks=sinks)
         return out
     for rows, scores, highest in _score(query, keys, mask, scoring):
         totals = scores.sum(-1, keepdim=True)
@@ -59,9 +72,7 @@ def attend(
     return out
 
 
-def attend_by_torch(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
-) -> torch.Tensor | None:
+def attend_by_torch(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor | None:
     """Does `attend` with a fused kernel of torch's, for the last queries of one causal sequence.
     Returns None if torch has none for these operands, since it would then build all the scores."""
     _, heads, queries, size = query.shape
@@ -80,9 +91,8 @@ def attend_by_torch(
         query = query.reshape(1, groups, -1, size)
     elif not query.is_cpu:
         query = query.reshape(groups, -1, queries, size)
-        keys, values = (
-            e.transpose(0, 1).expand(-1, heads // groups, -1, -1) for e in (keys, values)
-        )
+        keys = keys.transpose(0, 1).expand(-1, heads // groups, -1, -1)
+        values = values.transpose(0, 1).expand(-1, heads // groups, -1, -1)
     if not has_fused_kernel(query, keys, values, mask, is_causal):
         return None
     out = scaled_dot_product_attention(
@@ -92,11 +102,7 @@ def attend_by_torch(
 
 
 def has_fused_kernel(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
-    is_causal: bool = False,
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool = False
 ) -> bool:
     """Whether torch attends to these without building the scores, once the keys are repeated for
     each head of the query. A GPU's kernels take only some sizes of head."""
@@ -107,39 +113,36 @@ def has_fused_kernel(
 
 def attend_sequences(
     isa: Isa,
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    sinks: torch.Tensor | None,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
     scoring: Scoring,
     sequences: Sequence[tuple[int, int, int, int]],
-) -> torch.Tensor:
+) -> Tensor:
     """Attends natively for one new token of each sequence, as csrc/kernels/attention.h says."""
     out = query.new_empty((len(sequences), 1, query.shape[1], values.shape[-1]))
     keys, values = keys.contiguous(), values.contiguous()
     sinks = None if sinks is None else sinks.float()
     views = [*map(view_of, (query, keys, values, out.transpose(1, 2), None, None, sinks, None))]
     assert isa.index is not None
-    native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0).run_sequences(
-        isa.index, torch.get_num_threads(), sequences
-    )
+    job = native.core.Attention(views, False, False, scoring.scale, scoring.softcap, 0, 0)
+    job.run_sequences(isa.index, torch.get_num_threads(), sequences)
     return out
 
 
 class RunningAttention:
     """Attention over keys that come in parts, each attended on the device where it lies."""
 
-    def __init__(self, isa: Isa, query: torch.Tensor, value_size: int) -> None:
+    def __init__(self, isa: Isa, query: Tensor, value_size: int) -> None:
         self._isa, self._query, self._size = isa, query, value_size
         # For the CPU and the GPU: the query, and its weighted sums, highest scores and totals.
-        self._sides: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._sides: dict[bool, tuple[Tensor, Tensor]] = {}
 
-    def add(
-        self, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
-    ) -> None:
+    def add(self, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> None:
         query, running = self._side(keys.device)
         if _can_be_native(self._isa, query, mask, None):
-            _run_native(self._isa, query, keys, values, mask, scoring, running=running)
+            _run_native(self._isa, (query, keys, values, mask), scoring, running=running)
             return
         for rows, scores, highest in _score(query, keys, mask, scoring):
             totals = scores.sum(-1, keepdim=True)
@@ -147,7 +150,7 @@ class RunningAttention:
             sums = _weigh(scores.div_(totals.clamp(min=1)), values) * totals
             _merge(running[:, :, rows], torch.cat([sums, highest, totals], -1))
 
-    def result(self, sinks: torch.Tensor | None) -> torch.Tensor:
+    def result(self, sinks: Tensor | None) -> Tensor:
         device = self._query.device
         running, *others = (each.to(device) for _, each in self._sides.values())
         for other in others:
@@ -157,7 +160,7 @@ class RunningAttention:
             totals = totals + (sinks.view(-1, 1, 1) - highest).exp_()
         return (sums / totals.clamp(min=1)).to(self._query.dtype).transpose(1, 2).contiguous()
 
-    def _side(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def _side(self, device: torch.device) -> tuple[Tensor, Tensor]:
         is_cpu = device.type == "cpu"
         if is_cpu not in self._sides:
             query = self._query.to(device)
@@ -168,31 +171,27 @@ class RunningAttention:
         return self._sides[is_cpu]
 
 
-def _merge(running: torch.Tensor, part: torch.Tensor) -> None:
+def _merge(running: Tensor, part: Tensor) -> None:
     highest = torch.maximum(running[..., -2:-1], part[..., -2:-1])
     theirs, ours = ((each[..., -2:-1] - highest).exp_() for each in (running, part))
     running.mul_(theirs).addcmul_(part, ours)[..., -2:-1] = highest
 
 
-def _can_be_native(
-    isa: Isa, query: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor | None
-) -> bool:
+def _can_be_native(isa: Isa, query: Tensor, mask: Tensor | None, sinks: Tensor | None) -> bool:
     is_known = all(each is None or each.dtype in TYPES for each in (mask, sinks))
     return query.is_cpu and is_known and is_native(isa, query.dtype)
 
 
 def native_attention(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
+    operands: Operands,
     scoring: Scoring,
-    out: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    running: torch.Tensor | None = None,
-    statistics: torch.Tensor | None = None,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    running: Tensor | None = None,
+    statistics: Tensor | None = None,
 ) -> Any:
     """Returns a job of csrc/kernels/attention.h. The caller must keep the tensors alive."""
+    query, keys, values, mask = operands
     mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
     views = [*map(view_of, (query, keys, values, out, None, mask, sinks, running, statistics))]
     is_additive = mask is not None and mask.is_floating_point()
@@ -200,25 +199,17 @@ def native_attention(
     return native.core.Attention(views, is_additive, is_causal, scale, softcap, lead, window)
 
 
-def with_whole_heads(states: torch.Tensor) -> torch.Tensor:
+def with_whole_heads(states: Tensor) -> Tensor:
     return states if states.stride(-1) == 1 else states.contiguous()
 
 
-def _run_native(
-    isa: Isa,
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
-    scoring: Scoring,
-    **others: torch.Tensor | None,
-) -> None:
-    keys, values = map(with_whole_heads, (keys, values))
-    attention = native_attention(query, keys, values, mask, scoring, **others)
-    attention.run(isa.index, torch.get_num_threads())
+def _run_native(isa: Isa, operands: Operands, scoring: Scoring, **others: Tensor | None) -> None:
+    query, keys, values, mask = operands
+    operands = query, with_whole_heads(keys), with_whole_heads(values), mask
+    native_attention(operands, scoring, **others).run(isa.index, torch.get_num_threads())
 
 
-def view_of(tensor: torch.Tensor | None) -> View:
+def view_of(tensor: Tensor | None) -> View:
     if tensor is None:
         return NO_VIEW
     itemsize = tensor.itemsize
@@ -227,8 +218,8 @@ def view_of(tensor: torch.Tensor | None) -> View:
 
 
 def _score(
-    query: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    query: Tensor, keys: Tensor, mask: Tensor | None, scoring: Scoring
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Scores in torch, a few queries at a time. Yields their rows, their weights scaled so that the
     largest is 1, and their highest scores."""
     batch, heads, queries, size = query.shape
@@ -255,13 +246,13 @@ def _score(
         yield rows, scores.sub_(highest).exp_(), highest
 
 
-def causal_mask(scores: torch.Tensor, lead: int, window: int) -> torch.Tensor:
+def causal_mask(scores: Tensor, lead: int, window: int) -> Tensor:
     """Returns a mask that is true where a query sees a key."""
     seen = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril_(lead)
     return seen.triu_(lead - window + 1) if window else seen
 
 
-def _weigh(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def _weigh(weights: Tensor, values: Tensor) -> Tensor:
     batch, heads, _, length = weights.shape
     found = weights.to(values.dtype).view(batch, values.shape[1], -1, length) @ values
     return found.view(batch, heads, -1, values.shape[-1])

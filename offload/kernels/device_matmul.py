@@ -3,22 +3,20 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from offload.formats.encodings import QuantType
 from offload.kernels import on_device
 from offload.kernels.matmul import Matrix
+
+Scratch = Callable[[], Tensor]  # returns bytes on the GPU that may be overwritten
 
 
 class DeviceMatmul:
     """One matmul on the GPU. Pass each block to `multiply`, and then read `out`."""
 
     def __init__(
-        self,
-        x: torch.Tensor,
-        matrix: Matrix,
-        rows: int,
-        scratch: Callable[[], torch.Tensor],
-        out: torch.Tensor | None = None,
+        self, x: Tensor, matrix: Matrix, rows: int, scratch: Scratch, out: Tensor | None = None
     ) -> None:
         """`x` has one row for each token, and the result covers this many stored rows. A block of
         another dtype is converted in the `scratch` bytes, a part at a time. A quantized one is
@@ -33,7 +31,7 @@ class DeviceMatmul:
         else:
             self.out = x.new_empty((x.shape[0], rows)) if out is None else out
 
-    def multiply(self, block: torch.Tensor, first_row: int) -> None:
+    def multiply(self, block: Tensor, first_row: int) -> None:
         dtype = self._x.dtype
         if block.dtype is dtype:
             self._multiply(block, first_row)
@@ -58,7 +56,7 @@ class DeviceMatmul:
             self.launches += 1
             self._multiply(converted, first_row + start)
 
-    def _multiply(self, block: torch.Tensor, first_row: int) -> None:
+    def _multiply(self, block: Tensor, first_row: int) -> None:
         taken = slice(first_row, first_row + block.shape[0])
         if self._transposed:
             self.out += torch.mm(self._x[:, taken], block)
@@ -67,13 +65,7 @@ class DeviceMatmul:
         self.launches += 2 if self._transposed else 1
 
 
-def multiply_into(
-    out: torch.Tensor,
-    x: torch.Tensor,
-    stored: torch.Tensor,
-    matrix: Matrix,
-    scratch: Callable[[], torch.Tensor],
-) -> int:
+def multiply_into(out: Tensor, x: Tensor, stored: Tensor, matrix: Matrix, scratch: Scratch) -> int:
     """Multiplies by a whole weight that lies on the GPU, and returns the number of launches."""
     if matrix.encoding is x.dtype:
         torch.mm(x, stored if matrix.transposed else stored.t(), out=out)
@@ -86,7 +78,7 @@ def multiply_into(
     return matmul.launches + 1
 
 
-def can_capture(x: torch.Tensor, matrix: Matrix) -> bool:
+def can_capture(x: Tensor, matrix: Matrix) -> bool:
     """Whether `multiply_into` allocates nothing."""
     if matrix.encoding is x.dtype or matrix.transposed:
         return matrix.encoding is x.dtype

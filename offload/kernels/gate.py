@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 _GELU = 2 * math.sqrt(2 / math.pi)  # its tanh form is a sigmoid of this times x + 0.044715 x^3
 _SAMPLES = 2048
@@ -25,7 +26,7 @@ class Gate(NamedTuple):
     up_limit: float = math.inf
     up_offset: float = 0
 
-    def apply(self, values: torch.Tensor) -> torch.Tensor:
+    def apply(self, values: Tensor) -> Tensor:
         """Computes in torch what the native kernel does."""
         gate = up = wide = values.to(torch.promote_types(values.dtype, torch.float32))
         if self.has_up:
@@ -42,10 +43,7 @@ class Gate(NamedTuple):
 
 
 def recognise(
-    function: Callable[[torch.Tensor], torch.Tensor],
-    width: int,
-    has_up: bool,
-    numbers: Iterable[float],
+    function: Callable[[Tensor], Tensor], width: int, has_up: bool, numbers: Iterable[float]
 ) -> Gate | None:
     """Returns the gate that gives the function's values for inputs from tiny to huge, if one does.
     Any slope or limit in it must be one of `numbers`."""
@@ -54,7 +52,7 @@ def recognise(
     return _search(width, has_up, positive, expected.numpy().tobytes(), expected.shape)
 
 
-def _samples(width: int, has_up: bool) -> torch.Tensor:
+def _samples(width: int, has_up: bool) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     shape = math.ceil(_SAMPLES / width), 2 * width if has_up else width
     signs = torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1

@@ -1,17 +1,18 @@
 """A feed-forward block whose stored rows are its neurons: gate row, up row, and down column."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from offload.base import native
 from offload.devices.registry import gpu_of
 from offload.formats.native_table import format_number, has_kernel
 from offload.kernels import on_device
-from offload.kernels.device_matmul import DeviceMatmul
+from offload.kernels.device_matmul import DeviceMatmul, Scratch
 from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
@@ -26,8 +27,8 @@ class Neurons(NamedTuple):
     hidden: int
     width: int
     gate: Gate
-    bias: torch.Tensor | None = None  # float32 [gate and up, width], in RAM
-    mask: torch.Tensor | None = None  # bool [tokens, width], in RAM: the neurons that count
+    bias: Tensor | None = None  # float32 [gate and up, width], in RAM
+    mask: Tensor | None = None  # bool [tokens, width], in RAM: the neurons that count
 
     @property
     def transposed(self) -> bool:
@@ -50,12 +51,7 @@ class NeuronMatmul:
     """Runs any of a block's neurons on the CPU. Rows are numbered from the neuron `first`."""
 
     def __init__(
-        self,
-        isa: Isa,
-        x: torch.Tensor,
-        neurons: Neurons,
-        first: int = 0,
-        notes_activations: bool = False,
+        self, isa: Isa, x: Tensor, neurons: Neurons, first: int = 0, notes_activations: bool = False
     ) -> None:
         self._isa, self._neurons, self._first = isa, neurons, first
         self._shape, self._dtype = x.shape, x.dtype
@@ -84,15 +80,14 @@ class NeuronMatmul:
             *(mask, activations, self._sums.data_ptr(), table.ctypes.data, len(table)),
         )
 
-    def result(self) -> torch.Tensor:
+    def result(self) -> Tensor:
         return self._sums.view(self._shape).to(self._dtype)
 
     def _multiply_in_torch(self, blocks: list[list[int]]) -> None:
         neurons, x = self._neurons, self._x.to(self._sums.dtype)
+        nbytes = neurons.row_length * neurons.encoding.itemsize
         for address, first, count in blocks:
-            stored = native.tensor_at(
-                address, count * neurons.row_length * neurons.encoding.itemsize
-            )
+            stored = native.tensor_at(address, count * nbytes)
             for index, rows in enumerate(stored.view(neurons.encoding).view(count, -1).split(64)):
                 start = first + 64 * index
                 _add_rows(self._sums, x, rows.to(x.dtype), neurons, start, self.activations)
@@ -101,20 +96,14 @@ class NeuronMatmul:
 class DeviceNeurons(DeviceMatmul):
     """Runs a block's neurons on the GPU."""
 
-    def __init__(
-        self, x: torch.Tensor, neurons: Neurons, scratch: Callable[[], torch.Tensor]
-    ) -> None:
+    def __init__(self, x: Tensor, neurons: Neurons, scratch: Scratch) -> None:
         matrix = Matrix(neurons.encoding, neurons.hidden, neurons.hidden, transposed=True)
         super().__init__(x, matrix, 0, scratch)
         self._row_length = neurons.row_length
-        moved: dict[str, Any] = {
-            name: value.to(x.device)
-            for name in ("bias", "mask")
-            if torch.is_tensor(value := getattr(neurons, name))
-        }
-        self._neurons = neurons._replace(**moved)
+        bias, mask = (None if e is None else e.to(x.device) for e in (neurons.bias, neurons.mask))
+        self._neurons = neurons._replace(bias=bias, mask=mask)
 
-    def gather(self, rows: torch.Tensor, mask: torch.Tensor) -> None:
+    def gather(self, rows: Tensor, mask: Tensor) -> None:
         """Runs the first neurons under a mask on the GPU. Triton loads only those in the mask."""
         self._neurons = neurons = self._neurons._replace(mask=mask)
         gpu, kernels = gpu_of(rows.device), on_device.triton_for_neurons(rows.device)
@@ -134,7 +123,7 @@ class DeviceNeurons(DeviceMatmul):
         self.launches += 2
         return None
 
-    def _multiply(self, block: torch.Tensor, first_row: int) -> None:
+    def _multiply(self, block: Tensor, first_row: int) -> None:
         for start in range(0, len(block), _NEURONS_AT_ONCE):
             rows = block[start : start + _NEURONS_AT_ONCE]
             _add_rows(self.out, self._x, rows, self._neurons, first_row + start)
@@ -142,12 +131,12 @@ class DeviceNeurons(DeviceMatmul):
 
 
 def _add_rows(
-    sums: torch.Tensor,
-    x: torch.Tensor,
-    rows: torch.Tensor,
+    sums: Tensor,
+    x: Tensor,
+    rows: Tensor,
     neurons: Neurons,
     first: int,
-    activations: torch.Tensor | None = None,
+    activations: Tensor | None = None,
 ) -> None:
     *inputs, down = rows.split(neurons.hidden, dim=1)
     taken = slice(first, first + len(rows))

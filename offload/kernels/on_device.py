@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from offload.base.errors import one_line
 from offload.base.notices import say_once
@@ -29,15 +30,13 @@ _WITHOUT_FORMAT = (
 _WITHOUT_NEURONS = "The GPU computes the neurons that could be skipped, which is slower."
 
 
-def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
+def expand(quant_type: QuantType, stored: Tensor, out: Tensor) -> None:
     """Dequantizes [rows, bytes] into [rows, elements] of any float dtype. Both are contiguous."""
     if not _launch("expand", quant_type, stored.device, stored, out):
         _expand_in_torch(quant_type, stored, out)
 
 
-def multiply(
-    quant_type: QuantType, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor
-) -> bool:
+def multiply(quant_type: QuantType, x: Tensor, stored: Tensor, out: Tensor) -> bool:
     """Sets out = x @ weight.T without expanding it, or returns False if that would not pay."""
     if len(x) > _FUSED_TOKENS or x.stride(1) != 1 or x.dtype is torch.float64:
         return False
@@ -139,9 +138,7 @@ def _is_trusted(path: FastPath, device: torch.device) -> bool:
     return gpu is not None and not _is_turned_off() and self_test.failure_of(gpu, path) is None
 
 
-def _launch(
-    name: str, quant_type: QuantType, device: torch.device, *operands: torch.Tensor
-) -> bool:
+def _launch(name: str, quant_type: QuantType, device: torch.device, *operands: Tensor) -> bool:
     if not ((gpu := gpu_of(device)) and (kernels := triton_for(quant_type, device))):
         return False
     try:
@@ -153,7 +150,7 @@ def _launch(
     return True
 
 
-def _expand_in_torch(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> None:
+def _expand_in_torch(quant_type: QuantType, stored: Tensor, out: Tensor) -> None:
     length = out.shape[1]
     step = max(1, FALLBACK_BYTES // bit_fields.BYTES_FOR_AN_ELEMENT // length)
     for rows, target in zip(stored.split(step), out.split(step), strict=True):

@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from offload.base import native
 from offload.kernels.adamw import is_native
@@ -14,13 +15,8 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 def add_signs(
-    values: torch.Tensor,
-    key: int,
-    first: int,
-    factor: float,
-    distance: float,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
+    values: Tensor, key: int, first: int, factor: float, distance: float, out: Tensor | None = None
+) -> Tensor:
     """Returns factor * values + distance * signs. The elements are numbered from `first`."""
     out = torch.empty_like(values) if out is None else out
     if is_native(values) and is_native(out):
@@ -31,7 +27,7 @@ def add_signs(
     return torch.mul(values, factor, out=out).add_(signs, alpha=distance)
 
 
-def _signs(key: int, first: int, count: int, device: torch.device) -> torch.Tensor:
+def _signs(key: int, first: int, count: int, device: torch.device) -> Tensor:
     words = torch.arange(first // _WORD, -(-(first + count) // _WORD), device=device)
     words = (words + 1) * _signed(_STEP) + _signed(key)
     for shift, factor in _ROUNDS:
@@ -41,7 +37,7 @@ def _signs(key: int, first: int, count: int, device: torch.device) -> torch.Tens
 
 
 @cache
-def _signs_of_bytes(device: torch.device) -> torch.Tensor:
+def _signs_of_bytes(device: torch.device) -> Tensor:
     rows = [[1.0 if byte >> bit & 1 else -1.0 for bit in range(8)] for byte in range(256)]
     with torch.inference_mode(False):
         return torch.tensor(rows, dtype=torch.float32, device="cpu").to(device)

@@ -10,6 +10,7 @@ from offload.devices.interface import is_flash_attention_enabled
 from offload.kernels.attention import (
     TYPES,
     Scoring,
+    has_usual_shapes,
     is_native,
     native_attention,
     view_of,
@@ -37,7 +38,7 @@ def attend_with_gradient(
 ) -> torch.Tensor | None:
     """Takes torch's arguments after `keep`. Returns None for a call that is left to torch."""
     states = [query, key, value]
-    if dropout_p or not all(type(e) is torch.Tensor and e.is_cpu and e.ndim == 4 for e in states):
+    if dropout_p or not all(type(each) is torch.Tensor and each.is_cpu for each in states):
         return None
     if not is_flash_attention_enabled():  # the user has chosen another kernel
         return None
@@ -47,44 +48,32 @@ def attend_with_gradient(
     dtype = dtypes.pop()
     if dtypes or not is_native(isa, dtype) or (isa.has_matrix_unit and dtype is torch.bfloat16):
         return None
-    if not _has_usual_shapes(query, key, value, enable_gqa):
+    if not has_usual_shapes((query, key, value, attn_mask)):
         return None
-    if attn_mask is not None and (is_causal or not _is_usual_mask(attn_mask, query, key)):
+    is_grouped = query.shape[1] != key.shape[1]
+    if (is_grouped and not enable_gqa) or max(query.shape[3], value.shape[3]) > _LARGEST_HEAD:
+        return None
+    if attn_mask is not None and (is_causal or not _is_native_mask(attn_mask)):
         return None
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, is_causal=is_causal)
     states = [with_whole_heads(each.to(dtype)) for each in states]
     return _Attention.apply(isa, keep, scoring, *states, attn_mask)
 
 
-def _has_usual_shapes(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, shares_keys: bool
-) -> bool:
-    if not (query.numel() and values.numel()) or keys.shape[:3] != values.shape[:3]:
-        return False
-    batch, heads, _, size = query.shape
-    if heads != keys.shape[1] and not (shares_keys and heads % keys.shape[1] == 0):
-        return False
-    is_small = max(size, values.shape[3]) <= _LARGEST_HEAD
-    return is_small and (len(keys), keys.shape[3]) == (batch, size)
-
-
-def _is_usual_mask(mask: torch.Tensor, query: torch.Tensor, keys: torch.Tensor) -> bool:
-    is_typed = mask.dtype is torch.bool or (mask.is_floating_point() and mask.dtype in TYPES)
-    if type(mask) is not torch.Tensor or mask.requires_grad or not (is_typed and mask.is_cpu):
-        return False
-    sizes = zip(mask.shape, (*query.shape[:3], keys.shape[2]), strict=False)
-    return mask.ndim == 4 and all(given in (1, full) for given, full in sizes)
+def _is_native_mask(mask: torch.Tensor) -> bool:
+    is_plain = type(mask) is torch.Tensor and mask.is_cpu and not mask.requires_grad
+    return is_plain and mask.dtype in TYPES
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, isa: Isa, keep: Keep, scoring: Scoring, *operands: Any) -> Any:
-        query, keys, values, mask = operands
+        query, _, values, _ = operands
 
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
             out = _laid_like(query, values.shape[3], query.dtype)
             statistics = _laid_like(query, 2, torch.float32)
-            job = native_attention(query, keys, values, mask, scoring, out, statistics=statistics)
+            job = native_attention(operands, scoring, out, statistics=statistics)
             job.run(isa.index, torch.get_num_threads())
             return out, statistics
 
@@ -97,9 +86,10 @@ class _Attention(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, out_gradient: torch.Tensor) -> Any:
         query, keys, values, mask, out, statistics = ctx.saved_tensors
+        operands = query, keys, values, mask
         query_gradient = _laid_like(query, query.shape[3], query.dtype)
         sums = [_laid_like(each, each.shape[3], torch.float32).zero_() for each in (keys, values)]
-        job = native_attention(query, keys, values, mask, ctx.scoring, out, statistics=statistics)
+        job = native_attention(operands, ctx.scoring, out, statistics=statistics)
         gradients = [with_whole_heads(out_gradient), query_gradient, *sums]
         job.run_backward(ctx.isa.index, torch.get_num_threads(), [*map(view_of, gradients)])
         return None, None, None, query_gradient, *(each.to(query.dtype) for each in sums), None

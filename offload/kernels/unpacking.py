@@ -46,9 +46,8 @@ def require_readable(name: str, quant_types: Collection[QuantType]) -> None:
     names = ", ".join(sorted(each.name for each in slow))
     try:
         for each in slow:
-            _decode_slowly(
-                each, torch.zeros((1, each.block_bytes), dtype=torch.uint8, device="cpu")
-            )
+            block = torch.zeros((1, each.block_bytes), dtype=torch.uint8, device="cpu")
+            _decode_slowly(each, block)
     except (ImportError, ValueError, NotImplementedError) as error:
         has_gguf = importlib.util.find_spec("gguf") is not None
         raise CheckpointError(

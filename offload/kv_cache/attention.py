@@ -1,24 +1,26 @@
 """Attention over keys and values that lie in KV blocks."""
 
+from typing import Any
+
 import torch
 
-from offload.kernels.attention import RunningAttention, Scoring
+from offload.kernels.attention import RunningAttention, Scoring, attend
 from offload.kernels.isa import Isa
 from offload.kv_cache.blocks import States
-from offload.kv_cache.tiered import LayerSnapshot
+from offload.kv_cache.tiered import BlockedStates, gathered
 from offload.machine.rates import Rates
 
 
-def attend_to_kv_blocks(
-    isa: Isa,
-    query: torch.Tensor,
-    past: LayerSnapshot,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    scoring: Scoring,
+def attend_to_cache(
+    isa: Isa, operands: tuple[Any, ...], sinks: torch.Tensor | None, scoring: Scoring
 ) -> torch.Tensor:
-    """Attends to one block at a time, each on the device where that is quicker."""
-    rates = past.owner.rates
+    """Does `attend` on what a cache layer has handed out. KV blocks are attended to one at a time,
+    each on the device where that is quicker."""
+    query, keys, values, mask = operands
+    is_pair = isinstance(keys, BlockedStates) and getattr(values, "past", None) is keys.past
+    if not (is_pair and (keys.side, values.side) == (0, 1)):
+        return attend(isa, (query, gathered(keys), gathered(values), mask), sinks, scoring)
+    past, rates = keys.past, keys.past.owner.rates
     running, masks = RunningAttention(isa, query, past.latest[1].shape[-1]), {query.is_cpu: mask}
     sends = rates is not None and is_worth_sending(query, past.latest[0], rates)
     start = 0
@@ -30,7 +32,7 @@ def attend_to_kv_blocks(
         if mask is not None:
             if keys.is_cpu not in masks:
                 masks[keys.is_cpu] = mask.to(keys.device)
-            own = masks[keys.is_cpu].expand(-1, -1, -1, past.tokens)[..., start:end]  # type: ignore[union-attr]
+            own = masks[keys.is_cpu].expand(-1, -1, -1, past.tokens)[..., start:end]
         running.add(keys, values, own, scoring._replace(lead=scoring.lead - start))
         start = end
 

@@ -25,10 +25,11 @@ from offload.integrations.attention_names import (
     set_attention_name,
 )
 from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
-from offload.kernels.attention import Scoring, attend, attend_by_torch, has_fused_kernel, is_native
+from offload.kernels import attention as kernels
+from offload.kernels.attention import Operands, Scoring
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
-from offload.kv_cache.attention import attend_to_kv_blocks
+from offload.kv_cache.attention import attend_to_cache
 from offload.kv_cache.tiered import BlockedStates, gathered
 
 _EAGER = "eager_attention_forward"
@@ -110,20 +111,20 @@ class OwnAttention:
             return self._interceptor.make_mask(**settings)
         return ALL_MASK_ATTENTION_FUNCTIONS[name](**settings)
 
-    def attend(self, name: str, module: Any, operands: tuple[Any, ...], options: Any) -> Any:
+    def attend(self, name: str, module: Any, operands: Operands, options: Any) -> Any:
         """Returns attention's output, or None where the model's own function is to run."""
-        query, keys, values, mask = operands
+        query, keys, _, mask = operands
         sinks = options.get(_SINKS) if name == "eager" else None
-        get_scoring = partial(self._get_scoring, name, module, query, keys, sinks, options)
+        get_scoring = partial(self._get_scoring, name, module, operands, sinks, options)
         if self._interceptor:
             return self._interceptor.attend(get_scoring, sinks, *operands)
         is_plain = name == "sdpa" and not isinstance(keys, BlockedStates)
-        if is_plain and self._prefers_torch(query) and not _builds_scores(*operands):
+        if is_plain and self._prefers_torch(query) and not _builds_scores(operands):
             return None
-        if _is_usual(query, keys, values, mask) and (scoring := get_scoring()):
+        if _is_usual(operands) and (scoring := get_scoring()):
             is_causal = scoring.is_causal and mask is None and query.shape[2] > 1
             scoring = scoring._replace(is_causal=is_causal)
-            return self._attend(query, keys, values, mask, sinks, scoring)
+            return attend_to_cache(self._isa, operands, sinks, scoring)
         self.has_failed = True
         if name == "eager":
             self._activation_budget.claim_scores(
@@ -136,34 +137,20 @@ class OwnAttention:
     ) -> torch.Tensor:
         """Attends for one sequence of a packed batch."""
         is_plain = sinks is None and not scoring.softcap and not isinstance(keys, BlockedStates)
-        is_for_torch = is_plain and self._prefers_torch(query)
-        if is_for_torch and (out := attend_by_torch(query, keys, values, scoring)) is not None:
-            return out
-        return self._attend(query, keys, values, None, sinks, scoring)
-
-    def _attend(
-        self, query: torch.Tensor, keys: Any, values: Any, mask: Any, sinks: Any, scoring: Scoring
-    ) -> torch.Tensor:
-        isa = self._isa
-        is_pair = isinstance(keys, BlockedStates) and getattr(values, "past", None) is keys.past
-        if is_pair and (keys.side, values.side) == (0, 1):
-            return attend_to_kv_blocks(isa, query, keys.past, mask, sinks, scoring)
-        return attend(isa, query, gathered(keys), gathered(values), mask, sinks, scoring)
+        if is_plain and self._prefers_torch(query):
+            out = kernels.attend_by_torch(query, keys, values, scoring)
+            if out is not None:
+                return out
+        return attend_to_cache(self._isa, (query, keys, values, None), sinks, scoring)
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
         """Whether torch's kernel is the faster one. It is tiled too, and uses AMX."""
         is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
-        is_ours = query.is_cpu and is_native(self._isa, query.dtype)
+        is_ours = query.is_cpu and kernels.is_native(self._isa, query.dtype)
         return not is_ours or (is_large and self._isa.has_matrix_unit)
 
     def _get_scoring(
-        self,
-        name: str,
-        module: Any,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        sinks: torch.Tensor | None,
-        options: dict[str, Any],
+        self, name: str, module: Any, operands: Operands, sinks: Any, options: dict[str, Any]
     ) -> Scoring | None:
         """Returns how the module scores, or None if its function does more than ours."""
         tensors = (key for key, value in options.items() if isinstance(value, torch.Tensor))
@@ -171,26 +158,23 @@ class OwnAttention:
             return None
         if (is_causal := options.get("is_causal")) is None:
             is_causal = getattr(module, "is_causal", True)
-        scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+        query, scaling = operands[0], options.get("scaling")
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         softcap = options.get("softcap") if name == "eager" else 0
         scoring = Scoring(scale, softcap or 0, name == "sdpa" and bool(is_causal))
         original, verdicts = _original(name, module), self._verdicts.setdefault(module, {})
         key = original, scoring, sinks is None
         if (verdict := verdicts.get(key)) is None:
             theirs = partial(original, module, **options | {"scaling": scale})
-            verdict = verdicts[key] = _agrees(self._isa, theirs, query, keys, sinks, scoring)
+            verdict = verdicts[key] = _agrees(self._isa, theirs, operands, sinks, scoring)
         return scoring if verdict else None
 
 
 def _agrees(
-    isa: Isa,
-    theirs: Callable[..., Any],
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    sinks: torch.Tensor | None,
-    scoring: Scoring,
+    isa: Isa, theirs: Callable[..., Any], operands: Operands, sinks: Any, scoring: Scoring
 ) -> bool:
     """Compares `theirs` with ours in float32, with and without a mask, at many sizes of score."""
+    query, keys, _, _ = operands
     generator, count = torch.Generator().manual_seed(0), _CHECKED_KEYS
 
     def noise(*shape: int) -> torch.Tensor:
@@ -206,7 +190,7 @@ def _agrees(
     try:
         for mask in (None, is_hidden * torch.finfo(torch.float32).min):
             own = scoring._replace(is_causal=scoring.is_causal and mask is None)
-            ours = attend(isa, asked, own_keys, values, mask, sinks, own)
+            ours = kernels.attend(isa, (asked, own_keys, values, mask), sinks, own)
             expected = theirs(asked, own_keys, values, mask)[0]
             # Tensor cores may be allowed to round float32.
             if not (ours - expected).norm() <= (1e-4 if query.is_cpu else 1e-2) * expected.norm():
@@ -218,29 +202,19 @@ def _agrees(
     return True
 
 
-def _builds_scores(query: Any, keys: Any, values: Any, mask: Any) -> bool:
+def _builds_scores(operands: Operands) -> bool:
     """Whether torch would build all scores for a prompt on a GPU, which our tiles can avoid."""
-    if query.is_cpu or query.shape[-2] == 1 or not _is_usual(query, keys, values, mask):
+    query, keys, values, mask = operands
+    if query.is_cpu or query.shape[-2] == 1 or not _is_usual(operands):
         return False
-    return not has_fused_kernel(query, keys, values, mask if mask is None else mask[:, :1])
+    return not kernels.has_fused_kernel(query, keys, values, mask if mask is None else mask[:, :1])
 
 
-def _is_usual(query: Any, keys: Any, values: Any, mask: Any) -> bool:
-    states = (query, keys, values)
-    if not all(
-        type(e) in (torch.Tensor, BlockedStates) and e.ndim == 4 and e.numel() for e in states
-    ):
+def _is_usual(operands: Operands) -> bool:
+    query, keys, values, _ = operands
+    if not all(type(each) in (torch.Tensor, BlockedStates) for each in (query, keys, values)):
         return False
-    batch, heads, queries, size = query.shape
-    if not query.dtype is keys.dtype is values.dtype or keys.shape[:3] != values.shape[:3]:
-        return False
-    if (len(keys), keys.shape[3]) != (batch, size) or heads % keys.shape[1]:
-        return False
-    if mask is None:
-        return True
-    sizes = zip(mask.shape, (batch, heads, queries, keys.shape[2]), strict=False)
-    is_typed = mask.dtype is torch.bool or mask.is_floating_point()
-    return is_typed and mask.ndim == 4 and all(given in (1, full) for given, full in sizes)
+    return query.dtype is keys.dtype is values.dtype and kernels.has_usual_shapes(operands)
 
 
 def _original(name: str, module: Any) -> Any:

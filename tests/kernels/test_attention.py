@@ -44,7 +44,7 @@ def test_every_isa_matches_the_definition(monkeypatch, isa, dtype):
     for _ in range(40):
         case = draw(rng, dtype)
         expected = by_definition(*case)
-        assert (attend(isa, *case) - expected).norm() <= allowed * expected.norm()
+        assert (attend(isa, case[:4], *case[4:]) - expected).norm() <= allowed * expected.norm()
 
 
 @pytest.mark.parametrize("isa", available_isas())
@@ -54,7 +54,7 @@ def test_a_query_that_sees_nothing_is_as_in_torch(isa, queries):
     seen = torch.tensor([False, True]).view(2, 1, 1, 1).expand(2, 1, queries, 600)
     for mask in (seen, ~seen * torch.finfo(torch.float32).min):
         expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask)
-        found = attend(choose_isa(isa), query, keys, values, mask, None, Scoring(8**-0.5))
+        found = attend(choose_isa(isa), (query, keys, values, mask), None, Scoring(8**-0.5))
         torch.testing.assert_close(found.transpose(1, 2), expected)
 
 
@@ -65,7 +65,7 @@ def test_the_threads_do_not_change_the_result():
             case, results = draw(rng, torch.float32), []
             for threads in (1, 3):
                 torch.set_num_threads(threads)
-                results.append(attend(isa, *case))
+                results.append(attend(isa, case[:4], *case[4:]))
             assert torch.equal(*results)
     finally:
         torch.set_num_threads(before)
@@ -79,5 +79,5 @@ def test_many_weights_too_small_to_add_to_the_first_keys_still_count(isa, querie
     rest = (count - 1) * (small := 4e-8)
     keys[..., 1:, 0], values[..., 0, :] = torch.tensor(small).log(), 1
     query = torch.ones(1, 1, queries, 16)
-    out = attend(choose_isa(isa), query, keys, values, None, None, Scoring(1))
+    out = attend(choose_isa(isa), (query, keys, values, None), None, Scoring(1))
     assert (out - (1 + others * rest) / (1 + rest)).abs().max() < 3e-5

@@ -49,7 +49,8 @@ def test_attention_in_parts_is_attention(llama, seed):
         part = scoring._replace(lead=scoring.lead - start)
         running.add(keys[:, :, start:end], values[:, :, start:end], None, part)
     assert relative_error(running.result(sinks), expected) < 1e-5
-    assert relative_error(attend(isa, query, keys, values, None, sinks, scoring), expected) < 1e-5
+    found = attend(isa, (query, keys, values, None), sinks, scoring)
+    assert relative_error(found, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
