@@ -65,9 +65,9 @@ def join(description: Any, leaves: Iterator[Any]) -> Any:
     return fields if kind is dict else kind(**fields)
 
 
-def leaves_of(description: Any) -> Iterator[Leaf]:
+def roles_of(description: Any) -> Iterator[Role]:
     if type(description) is Leaf:
-        yield description
+        yield description.role
     elif type(description) is tuple:
         for each in description:
-            yield from leaves_of(each)
+            yield from roles_of(each)

@@ -68,7 +68,7 @@ class Block:
                 if (executor := self.executors.get(found)) is None:
                     executor = self.executors[found] = state.make_executor(found)
                 if result := executor.run(leaves):
-                    self.latest = executor.recording
+                    self.latest = found
                     return result[0]
                 self.obstacle = "its cache or its mask is not of the usual shape"
         except UnfusableError as error:
@@ -114,12 +114,10 @@ class Block:
 
     def _record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording | str:
         state, attention = self._state, self._state.attention
-        dtype = state.model.dtype
-        if not is_native(state.target.isa, dtype) and (
-            state.target.device == CPU or dtype.itemsize > 4
-        ):
+        device, dtype = state.target.device, state.model.dtype
+        if not is_native(state.target.isa, dtype) and (device == CPU or dtype.itemsize > 4):
             return "the native core does not run this dtype, or is not in use"
-        recorder = Recorder(self.module, state.target.device, state.batch)
+        recorder = Recorder(self.module, device, state.batch)
         recording = attention.redirect(recorder, recorder.record, forward, description, leaves)
         del recorder
         lay_out(recording)

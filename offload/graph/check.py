@@ -12,7 +12,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.devices.registry import gpu_of
-from offload.graph.arguments import Role, leaves_of, split
+from offload.graph.arguments import Role, roles_of, split
 from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
@@ -49,8 +49,7 @@ class Check(DryRun):
         if recording.cache is not None:
             windows = (getattr(layer, "window", None) for layer in leaves[recording.cache].layers)
             self._past = max(1, min([_PAST, *(window - 1 for window in windows if window)]))
-        roles = [leaf.role for leaf in leaves_of(description)]
-        theirs = [self._vary(role, leaf) for role, leaf in zip(roles, leaves, strict=True)]
+        theirs = [self._vary(*pair) for pair in zip(roles_of(description), leaves, strict=True)]
         ours = list(theirs)
         if recording.cache is not None:
             cache, states = leaves[recording.cache], dict[Form, torch.Tensor]()

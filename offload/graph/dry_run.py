@@ -105,8 +105,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 @contextmanager
 def running_dry() -> Iterator[None]:
-    """Makes any failure an UnfusableError, and leaves inference mode so that operators
-    decompose."""
+    """Makes any failure an UnfusableError. It leaves inference mode, so operators decompose."""
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield

@@ -64,11 +64,8 @@ class Guard:
 
     def _find_objects(self) -> Any:
         values = chain.from_iterable([table.values() for table in self._tables] + self._lists)
-        return chain(
-            values,
-            map(type, self._modules),
-            [each.offloaded_storage for each in self._offloaded_tensors],
-        )
+        storages = [each.offloaded_storage for each in self._offloaded_tensors]
+        return chain(values, map(type, self._modules), storages)
 
     def _find_numbers(self) -> list[int]:
         changes = [each.offloaded_storage.is_changed for each in self._offloaded_tensors]

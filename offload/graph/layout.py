@@ -11,8 +11,7 @@ from offload.memory.gpu.vram import VRAM_ALIGNMENT
 def lay_out(recording: Recording) -> None:
     """Drops the steps whose results go unused, and reuses a buffer's place after its last use."""
     needed = _buffers(recording.outputs)
-    steps = _gather_matmuls(_without_idle(recording.steps, needed))
-    recording.steps = steps
+    recording.steps = steps = _gather_matmuls(_without_idle(recording.steps, needed))
     for given in (recording.inputs, recording.lengths):
         for index in [index for index, value in given.items() if value.buffer not in needed]:
             del given[index]
@@ -80,7 +79,7 @@ def _gather_matmuls(steps: list[Step]) -> list[Step]:
                 if last.outs[0].buffer in read:
                     break
                 place -= 1
-            is_after_matmul = place and type(ordered[place - 1]) is Matmul
-            place = place if is_after_matmul else len(ordered)
+            if not (place and type(ordered[place - 1]) is Matmul):
+                place = len(ordered)
         ordered.insert(place, step)
     return ordered

@@ -1,6 +1,7 @@
 """Translates torch's operators into steps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,12 @@ _DTYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
 class _UnknownError(Exception):
-    pass
+    """No steps stand for this use of the operator."""
+
+
+def _require(is_known: object) -> None:
+    if not is_known:
+        raise _UnknownError
 
 
 def lower(
@@ -48,9 +54,8 @@ class Lowering:
         self._dtypes = dtypes
 
     def map(self, function: str, out: Value, *ins: Any) -> Value:
-        self._require(out, *ins)
-        if out.dtype in (torch.int64, torch.int32) and function not in _EXACT_ON_INTEGERS:
-            raise _UnknownError
+        self._require_operands(out, *ins)
+        _require(function in _EXACT_ON_INTEGERS or out.dtype not in (torch.int64, torch.int32))
         if 0 not in out.shape:
             expanded = (each.expand(out.shape) if type(each) is Value else each for each in ins)
             self.steps.append(Map((out,), tuple(expanded), function))
@@ -61,22 +66,18 @@ class Lowering:
 
     def along(self, kind: str, dim: int, outs: Sequence[Value], *ins: Value) -> None:
         values = (*outs, *ins)
-        self._require(*values)
-        if not all(each.shape and 0 not in each.shape for each in values):
-            raise _UnknownError
+        self._require_operands(*values)
+        _require(all(each.shape and 0 not in each.shape for each in values))
         turned = [each.with_last(dim) for each in values]
-        if len({each.shape[:-1] for each in turned}) > 1:
-            raise _UnknownError
+        _require(len({each.shape[:-1] for each in turned}) == 1)
         self.steps.append(Along(tuple(turned[: len(outs)]), tuple(turned[len(outs) :]), kind))
 
-    def _require(self, *operands: Any) -> None:
+    def _require_operands(self, *operands: Any) -> None:
         for each in operands:
-            if type(each) is not Value:
-                is_known = type(each) in (int, float, bool)
+            if type(each) is Value:
+                _require(each.dtype in self._dtypes and len(each.shape) <= _MOST_DIMENSIONS)
             else:
-                is_known = each.dtype in self._dtypes and len(each.shape) <= _MOST_DIMENSIONS
-            if not is_known:
-                raise _UnknownError
+                _require(type(each) in (int, float, bool))
 
     def copy(self, out: Value, source: Value, *_: Any, **__: Any) -> None:
         if out.dtype is source.dtype is torch.complex64:
@@ -97,20 +98,18 @@ class Lowering:
             for target, part in zip((real, imaginary), a.parts(), strict=True):
                 self.map("mul", target, part, b)
             return
-        if not a.dtype is getattr(b, "dtype", None) is out.dtype:
-            raise _UnknownError
+        _require(a.dtype is getattr(b, "dtype", None) is out.dtype)
         terms = [self.wide("mul", shape, one, other) for one in a.parts() for other in b.parts()]
         self.map("sub", real, terms[0], terms[3])
         self.map("add", imaginary, terms[1], terms[2])
 
     def polar(self, out: Value, length: Value, angle: Value) -> None:
-        self._require(length, angle)
+        self._require_operands(length, angle)
         for target, function in zip(out.parts(), ("cos", "sin"), strict=True):
             self.map("mul", target, self.wide(function, out.shape, angle), length)
 
     def div(self, out: Value, a: Any, b: Any, rounding_mode: str | None = None) -> None:
-        if rounding_mode:
-            raise _UnknownError
+        _require(not rounding_mode)
         self.map("div", out, a, b)
 
     def pow(self, out: Value, x: Any, power: Any) -> None:
@@ -127,8 +126,7 @@ class Lowering:
             self.map("minimum", out, x, max)
 
     def logic(self, function: str, out: Value, *ins: Any) -> None:
-        if any(type(each) is Value and each.dtype is not torch.bool for each in ins):
-            raise _UnknownError
+        _require(all(each.dtype is torch.bool for each in ins if type(each) is Value))
         self.map(function, out, *ins)
 
     def cat(self, out: Value, parts: Sequence[Value], dim: int = 0) -> None:
@@ -137,9 +135,8 @@ class Lowering:
             self.copy(out.narrow(dim, start, part.shape[dim]), part)
             start += part.shape[dim]
 
-    def reduce(self, kind: str, out: Value, x: Value, dims: Any = None, *_: Any, **__: Any) -> None:
-        if not dims or len(dims) != 1 or not out.dtype.is_floating_point:
-            raise _UnknownError
+    def reduce(self, out: Value, x: Value, dims: Any = None, *_: Any, kind: str, **__: Any) -> None:
+        _require(dims and len(dims) == 1 and out.dtype.is_floating_point)
         self.along(kind, dims[0], [_with_dim(out, x, dims[0])], x)
 
     def topk(
@@ -152,20 +149,17 @@ class Lowering:
         largest: bool = True,
         sorted: bool = True,
     ) -> None:
-        if not largest:
-            raise _UnknownError
+        _require(largest)
         self.along("topk" if sorted else "unsorted_topk", dim, [best, places], x)
 
     def max(self, *operands: Any, **_: Any) -> None:
-        if len(operands) < 4:
-            raise _UnknownError
+        _require(len(operands) >= 4)
         best, places, x, dim = operands[:4]
         self.along("topk", dim, [_with_dim(each, x, dim) for each in (best, places)], x)
 
     def index(self, out: Value, source: Value, indices: Sequence[Any]) -> None:
         """Indexes a vector. A negative index counts from its end."""
-        if len(source.shape) != 1 or not out.shape or indices[0].dtype is not torch.int64:
-            raise _UnknownError
+        _require(len(source.shape) == 1 and out.shape and indices[0].dtype is torch.int64)
         shape, given = out.shape, indices[0]
         is_negative = self.map("lt", Value.new(shape, torch.bool), given, 0)
         places = self.map("add", Value.new(shape, torch.int64), given, source.shape[0])
@@ -175,8 +169,7 @@ class Lowering:
     def scatter(
         self, out: Value, x: Value, dim: int, places: Value, source: Any, **reduce: Any
     ) -> None:
-        if reduce:
-            raise _UnknownError
+        _require(not reduce)
         if out != x:
             self.copy(out, x)
         if type(source) is not Value:
@@ -184,31 +177,20 @@ class Lowering:
         self.along("scatter", dim, [out], places, source)
 
     def outer(self, out: Value, a: Value, b: Value) -> None:
-        if a.shape[-1] != 1:
-            raise _UnknownError
+        _require(a.shape[-1] == 1)
         self.map("mul", out, a, b)
 
-    def layer_norm(
-        self, out: Value, mean: Value, scale: Value, x: Value, shape: Any, *affine: Any
-    ) -> None:
-        weight, bias, epsilon = affine
+    def layer_norm(self, out: Value, mean: Value, scale: Value, x: Value, *rest: Any) -> None:
+        shape, weight, bias, epsilon = rest
         x = self.wide("copy", x.shape, x)
         own_mean = self._mean(x, shape)
         self.map("copy", mean, own_mean)
-        self.rms_norm(out, scale, self.map("sub", x, x, own_mean), shape, weight, epsilon, bias)
+        self.map("sub", x, x, own_mean)
+        self.rms_norm(out, scale, x, shape, weight, epsilon, bias=bias)
 
-    def rms_norm(
-        self,
-        out: Value,
-        scale: Value,
-        x: Value,
-        shape: Any,
-        weight: Value | None,
-        epsilon: float | None,
-        bias: Value | None = None,
-    ) -> None:
-        if epsilon is None:
-            raise _UnknownError
+    def rms_norm(self, out: Value, scale: Value, x: Value, *rest: Any, bias: Any = None) -> None:
+        shape, weight, epsilon = rest
+        _require(epsilon is not None)
         x = self.wide("copy", x.shape, x)
         factor = self._mean(self.wide("mul", x.shape, x, x), shape)
         self.map("rsqrt", factor, self.map("add", factor, factor, epsilon))
@@ -218,8 +200,7 @@ class Lowering:
             self.map(function, out if index == len(terms) else x, x, term)
 
     def _mean(self, x: Value, shape: Sequence[int]) -> Value:
-        if len(shape) != 1:
-            raise _UnknownError
+        _require(len(shape) == 1)
         mean = Value.new((*x.shape[:-1], 1), torch.float32)
         self.along("mean", -1, [mean], x)
         return mean
@@ -231,10 +212,6 @@ def _with_dim(reduced: Value, source: Value, dim: int) -> Value:
 
 def _fill(place: int) -> Callable[..., object]:
     return lambda self, out, *args, **_: self.map("copy", out, args[place])
-
-
-def _reduce(kind: str) -> Callable[..., object]:
-    return lambda self, *args, **kwargs: self.reduce(kind, *args, **kwargs)
 
 
 _RULES: dict[str, Callable[..., object]] = {
@@ -268,9 +245,9 @@ _RULES: dict[str, Callable[..., object]] = {
     "bitwise_or": lambda self, out, a, b: self.logic("maximum", out, a, b),
     "cat": Lowering.cat,
     "stack": lambda self, out, parts, dim=0: self.cat(out, [e.unsqueeze(dim) for e in parts], dim),
-    "sum": _reduce("sum"),
-    "mean": _reduce("mean"),
-    "amax": _reduce("amax"),
+    "sum": partial(Lowering.reduce, kind="sum"),
+    "mean": partial(Lowering.reduce, kind="mean"),
+    "amax": partial(Lowering.reduce, kind="amax"),
     "max": Lowering.max,
     "_softmax": lambda self, out, x, dim, _: self.along("softmax", dim, [out], x),
     "topk": Lowering.topk,

@@ -160,9 +160,8 @@ class CpuExecutor(Executor):
 
     def _factor(self, step: Matmul) -> Any:
         (x, bias), (out,) = step.ins, step.outs
-        if x.dtype not in _FLOATS or (
-            bias and (bias.dtype, bias.shape) != (x.dtype, out.shape[-1:])
-        ):
+        has_usual_bias = not bias or (bias.dtype, bias.shape) == (x.dtype, out.shape[-1:])
+        if x.dtype not in _FLOATS or not has_usual_bias:
             return None
         if not (found := self._locate(step.weight)):
             return None
@@ -202,10 +201,9 @@ class CpuExecutor(Executor):
     ) -> Any:
         addresses = (self._view(each)[0] for each in (x, bias, out))
         formats = map(format_number, (x.dtype, matrix.encoding, out.dtype))
-        rest = matrix.transposed, self._isa.rounds, blocks
-        return native.core.Factor(
-            *addresses, tokens, matrix.inputs, matrix.outputs, *formats, *rest
-        )
+        sizes = tokens, matrix.inputs, matrix.outputs
+        flags = matrix.transposed, self._isa.rounds
+        return native.core.Factor(*addresses, *sizes, *formats, *flags, blocks)
 
     def _bind_experts(self, runner: ExpertRunner) -> None:
         """Binds all layers of experts or none, since one that the host runs prefetches the next."""

@@ -1,5 +1,6 @@
 """Runs a recording on a GPU. Each stretch between the host's steps is replayed as one graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +14,7 @@ from offload.devices import self_test
 from offload.devices.registry import is_out_of_memory
 from offload.graph.executor import Cursors, Executor
 from offload.graph.gpu_attention import CacheSlots
-from offload.graph.launches import Launch, launch_for
-from offload.graph.steps import Append, Attend, Call, Matmul, Recording, Step
+from offload.graph.steps import Along, Append, Attend, Call, Map, Matmul, Recording, Step
 from offload.hybrid.split import Splitter
 from offload.kernels.device_matmul import can_capture, multiply_into
 from offload.kernels.matmul import Matrix
@@ -24,7 +24,15 @@ from offload.memory.gpu.vram import VramTier
 from offload.memory.self_tests import GRAPHS
 from offload.tensor.offloaded import OffloadedTensor
 
+Launch = Callable[[], object]
+
 _LEAST_CAPTURED = 3  # Fewer steps are launched as quickly one by one.
+_TAKE_A_NUMBER_LAST = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
+_NOT_IN_TORCH: dict[str, Any] = {
+    "silu": torch.ops.aten.silu.out,
+    "gelu": torch.ops.aten.gelu.out,
+    "gelu_tanh": partial(torch.ops.aten.gelu.out, approximate="tanh"),
+}
 
 
 @dataclass
@@ -143,8 +151,16 @@ class GpuExecutor(Executor):
                 self._multiply(step)
             else:
                 if step not in self._launches:
-                    self._launches[step] = launch_for(step, self.tensor)
+                    self._launches[step] = self._launch_for(step)
                 self._launches[step]()
+
+    def _launch_for(self, step: Step) -> Launch:
+        """Returns torch's kernel for a small step. It writes to the arena, allocating nothing."""
+        outs, ins = [*map(self.tensor, step.outs)], [*map(self.operand, step.ins)]
+        if type(step) is Map:
+            return _map(step.function, outs[0], ins)
+        assert type(step) is Along
+        return _along(step.kind, outs, ins)
 
     def _may_capture(self, stretch: _Stretch) -> bool:
         is_worth_it = self._has_weights and len(stretch.steps) >= _LEAST_CAPTURED
@@ -173,3 +189,29 @@ class GpuExecutor(Executor):
             say_once(f"Decoding goes on without CUDA graphs, which is slower: {reason}")
             arena.copy_(before)
             self._launch(stretch)
+
+
+def _map(function: str, out: Tensor, ins: list[Any]) -> Launch:
+    if function == "copy":
+        return partial(out.copy_ if torch.is_tensor(ins[0]) else out.fill_, ins[0])
+    for place, each in enumerate(ins):
+        if not (torch.is_tensor(each) or (place and function in _TAKE_A_NUMBER_LAST)):
+            with torch.inference_mode(False):
+                ins[place] = out.new_full((), each).expand(out.shape)
+    return partial(_NOT_IN_TORCH.get(function) or getattr(torch, function), *ins, out=out)
+
+
+def _along(kind: str, outs: list[Tensor], ins: list[Tensor]) -> Launch:
+    out, x = outs[0], ins[0]
+    match kind:
+        case "sum" | "mean":
+            return partial(getattr(torch, kind), x, -1, keepdim=True, dtype=out.dtype, out=out)
+        case "amax":
+            return partial(torch.amax, x, -1, keepdim=True, out=out)
+        case "softmax":
+            return partial(torch._softmax, x, -1, x.dtype is not out.dtype, out=out)
+        case "gather":
+            return partial(torch.gather, x, -1, ins[1], out=out)
+        case "scatter":
+            return partial(out.scatter_, -1, *ins)
+    return partial(torch.topk, x, out.shape[-1], sorted=kind == "topk", out=tuple(outs))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import embedding
 
-from offload.graph.arguments import Role, leaves_of, split
+from offload.graph.arguments import Role, roles_of, split
 from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.latent import Expansion, absorb, halves_of
 from offload.graph.past import RecordedLayer, require_whole_context, shape_of, window_of
@@ -19,7 +19,6 @@ from offload.graph.steps import (
     Matmul,
     Recording,
     UnfusableError,
-    Value,
     WeightCall,
 )
 from offload.graph.tracer import ON_THE_PAST, Tracer
@@ -51,8 +50,8 @@ class Recorder(DryRun):
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
         recording, tracer = self._recording, self._tracer
-        roles = [leaf.role for leaf in leaves_of(description)]
-        given = [self._stand_in(index, roles[index], leaf) for index, leaf in enumerate(leaves)]
+        roles = enumerate(roles_of(description))
+        given = [self._stand_in(index, role, leaves[index]) for index, role in roles]
         with tracer:
             result = self.run(forward, description, given)
         found: list[Any] = []
@@ -229,7 +228,7 @@ class Recorder(DryRun):
     def _fixed(self, weight: torch.Tensor) -> torch.Tensor:
         if isinstance(weight, OffloadedTensor):
             return weight
-        value: Value = self._tracer.value(weight)
+        value = self._tracer.value(weight)
         if value.buffer.constant is None and value not in self._tracer.widened:
             raise UnfusableError("it computes a weight")
         return self._tracer.widened.get(value, weight)

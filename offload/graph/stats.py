@@ -32,7 +32,7 @@ class FusionStats:
 
 
 def _summarise(paths: Iterable[str]) -> str:
-    """The same module of each layer is named once."""
+    """Lists the paths, and names the same module of each layer only once."""
     alike: dict[str, list[str]] = {}
     for path in paths:
         alike.setdefault(re.sub(r"\.\d+\b", ".*", path), []).append(path)

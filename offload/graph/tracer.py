@@ -11,8 +11,6 @@ from offload.graph.steps import Buffer, Map, Step, TorchOp, UnfusableError, Valu
 from offload.integrations.keywords import tensors_in
 from offload.tensor.offloaded import OffloadedTensor
 
-aten = torch.ops.aten
-
 ON_THE_PAST = "it works on the whole context outside transformers' attention interface"
 
 _MARK = "_offload_buffer"
@@ -95,11 +93,13 @@ class Tracer(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), composite):
             with self:
                 return func._op_dk(composite, *args, **kwargs)
-        if func.is_view or func is aten._unsafe_view.default:
+        if func.is_view or func is torch.ops.aten._unsafe_view.default:
             return func(*args, **kwargs)
         name, tensors = func.overloadpacket.__name__, list(tensors_in((*args, *kwargs.values())))
         if name == "_to_copy" and isinstance(args[0], OffloadedTensor):
-            return _lazy(func(*args, **kwargs))
+            if not isinstance(weight := func(*args, **kwargs), OffloadedTensor):
+                raise UnfusableError("it copies a weight")
+            return weight
         if "scaled_dot_product" in name:
             raise UnfusableError("its attention is not offload's")
         for tag in func.tags:
@@ -115,9 +115,7 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)  # a constant
         return self._write_down(func, name, args, kwargs)
 
-    def _write_down(
-        self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _write_down(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         own_args = [self._operand(each) for each in args]
         own_kwargs = {key: self._operand(each) for key, each in kwargs.items()}
         if func._schema.is_mutable:
@@ -132,7 +130,8 @@ class Tracer(TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
             outs = [self.fresh(each) for each in tensors_in([result])]
-        if name == "_to_copy" and _is_widening(own_args[0], outs[0]):
+        copies_constant = name == "_to_copy" and own_args[0].buffer.constant is not None
+        if copies_constant and outs[0].dtype is torch.float32:
             self.widened[outs[0]] = args[0]
         name = name if name in _ENLARGING else name.removesuffix("_")
         integers = {each.buffer for each in outs if each.dtype in _INTEGERS}
@@ -161,16 +160,6 @@ class Tracer(TorchDispatchMode):
         if is_number and (value.device != self.device or value.dtype is torch.float64):
             return value.item()
         return self.value(value)
-
-
-def _lazy(weight: torch.Tensor) -> torch.Tensor:
-    if not isinstance(weight, OffloadedTensor):
-        raise UnfusableError("it copies a weight")
-    return weight
-
-
-def _is_widening(source: Value, copy: Value) -> bool:
-    return source.buffer.constant is not None and copy.dtype is torch.float32
 
 
 def _torch_op(func: Any, outs: list[Value], args: Any, kwargs: Any) -> TorchOp:
