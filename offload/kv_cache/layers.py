@@ -123,18 +123,17 @@ class GrowingLayer(DynamicLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        new, count, found = (key_states, value_states), key_states.shape[-2], None
-        if can_append(new):
-            found = self.open((Form.of(key_states), Form.of(value_states)), count)
+        new, count = (key_states, value_states), key_states.shape[-2]
+        found = self.open((Form.of(new[0]), Form.of(new[1])), count) if can_append(new) else None
         if found is None:
             keys, values = super().update(key_states, value_states, *args, **kwargs)
             self.pages = ()
             return keys, values
         first, place = found
-        for pages, states in zip(self.pages, new, strict=True):
-            pages.states(place, place + count).copy_(states)
-        self.commit(count)
         end = place + count
+        for pages, states in zip(self.pages, new, strict=True):
+            pages.states(place, end).copy_(states)
+        self.commit(count)
         return self.pages[0].states(first, end), self.pages[1].states(first, end)
 
     def open(self, forms: tuple[Form, ...], count: int) -> tuple[int, int] | None:

@@ -141,9 +141,8 @@ class PrefixCache:
         layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
         if layers and length >= LEAST_TOKENS and length not in prefix.marks:
             self._owner.open_ring(self._itemsize)
-            prefix.marks[length] = {
-                index: _SavedStates(each, self._owner) for index, each in layers
-            }
+            saved = {index: _SavedStates(each, self._owner) for index, each in layers}
+            prefix.marks[length] = saved
             for place in sorted(prefix.marks)[:-_MOST_MARKS]:
                 del prefix.marks[place]
 
@@ -190,16 +189,13 @@ class PrefixCache:
 
 def can_keep(cache: Any) -> bool:
     """Whether each layer holds keys and values, or recurrent states, or nothing, but not both."""
+    dummies = getattr(cache, "is_dummy", [False] * len(cache.layers))
     return all(
         isinstance(each, GrowingLayer)
         or (has_states(each) and not hasattr(each, "keys"))
         or is_dummy
-        for each, is_dummy in zip(caches.layers_of(cache), _dummies(cache), strict=True)
+        for each, is_dummy in zip(caches.layers_of(cache), dummies, strict=True)
     )
-
-
-def _dummies(cache: Any) -> list[bool]:
-    return list(getattr(cache, "is_dummy", [False] * len(cache.layers)))
 
 
 def shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:

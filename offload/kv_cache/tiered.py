@@ -95,10 +95,10 @@ class TieredLayer(DynamicLayer):
     keys, values = _states(0, "keys"), _states(1, "values")
     owner: KvBlockOwner
     runs: list[Run]
-    _tail: tuple[Pages, ...]
+    _tail: tuple[Pages, ...] = ()
     _sealed: int  # the tokens in KV blocks
-    _filled: int  # the tokens in the tail
-    _written: int
+    _filled = 0  # the tokens in the tail
+    _written = 0
 
     @classmethod
     def take_over(cls, layer: Any, owner: KvBlockOwner, runs: Sequence[Run] = ()) -> None:
@@ -114,7 +114,6 @@ class TieredLayer(DynamicLayer):
         own = cls.__new__(cls)
         own.is_initialized, own.owner = False, owner
         own.runs, own._sealed = list(runs), blocks.tokens_of(runs)
-        own._tail, own._filled, own._written = (), 0, 0
         if runs:
             rows, forms = runs[0].rows, runs[0].kv_block.forms
             batch = forms[0].shape[0] if rows is None else len(rows)

@@ -24,6 +24,9 @@ class _Affine(NamedTuple):
     gain: torch.Tensor
     shift: torch.Tensor
 
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(self.shift, x, self.gain)
+
 
 class EarlyRouter:
     """Predicts one layer's experts. A router that it cannot understand gives no prediction."""
@@ -51,7 +54,7 @@ class EarlyRouter:
         found = [bare, *filter(None, (_affine_of(norm(), x) for norm in self._norms))]
         own = found[-1] if self._is_scaled else min(found, key=partial(_distance_from_unit, x))
         for routed in (own, bare):
-            predicted = self._ask(_apply(_between(own, routed, x.dtype), x))
+            predicted = self._ask(_between(own, routed, x.dtype).apply(x))
             if predicted is not None and _agreement(predicted, chosen) >= _LEAST_AGREEMENT:
                 self._routed = routed
                 break
@@ -64,7 +67,7 @@ class EarlyRouter:
         key = earlier, x.dtype
         if (change := self._from.get(key)) is None:
             change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
-        predicted = self._ask(_apply(change, x[-MOST_TOKENS:]))
+        predicted = self._ask(change.apply(x[-MOST_TOKENS:]))
         return None if predicted is None else predicted.t().reshape(-1)
 
     def _ask(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -118,10 +121,6 @@ def _distance_from_unit(x: torch.Tensor, affine: _Affine) -> float:
 def _between(source: _Affine, target: _Affine, dtype: torch.dtype) -> _Affine:
     gain = target.gain * _inverse(source.gain)
     return _Affine(gain.to(dtype), (target.shift - source.shift * gain).to(dtype))
-
-
-def _apply(affine: _Affine, x: torch.Tensor) -> torch.Tensor:
-    return torch.addcmul(affine.shift, x, affine.gain)
 
 
 def _agreement(predicted: torch.Tensor, chosen: torch.Tensor) -> float:

@@ -109,34 +109,30 @@ class _Call(LayerCall, Ordered):
             return False
         tensors: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
         for tensor, (_, origin, layout) in zip(tensors, self._stacks, strict=True):
-            if type(tensor) is not OffloadedTensor or tensor.offloaded_storage.origin is not origin:
+            if type(tensor) is not OffloadedTensor or tensor.view_of != layout:
                 return False
-            if tensor.offloaded_storage.is_changed:
-                return False
-            if tensor.view_of != layout or tensor.offloaded_storage.device != x.device:
+            storage = tensor.offloaded_storage
+            if storage.origin is not origin or storage.is_changed or storage.device != x.device:
                 return False
         is_same_dtype = tensors[0].offloaded_storage.dtype is x.dtype
         return is_same_dtype and not needs_dispatcher((*args, *tensors))
 
     def _steps(self, module: Any, device: torch.device) -> Steps:
-        """Returns the module's activation and norm, which run on the device of its small
-        weights."""
-        calling = self._calling
+        """Returns the module's activation and norm, which run where its small weights are."""
 
         def on_own_device(values: torch.Tensor) -> torch.Tensor:
-            return activate(module, calling, values.to(device)).to(values.device)
+            return activate(module, self._calling, values.to(device)).to(values.device)
 
         has_norm = getattr(module, "has_post_expert_norm", False)
         return Steps(on_own_device, partial(_normalise, module, device) if has_norm else None)
 
     def _run_batched(self, x: torch.Tensor, steps: Steps) -> torch.Tensor:
-        """A row of zeros gives zeros, so only the others are run."""
+        """Skips the rows of zeros, since they give zeros."""
         out, rows = torch.zeros_like(x), x.any(dim=1).nonzero()
         if len(rows):
             chosen = rows // (len(x) // len(self.layer.experts))
             weights = torch.ones_like(chosen, dtype=torch.float32)
-            found = self._run(steps, x[rows[:, 0]], chosen, weights)
-            out.index_copy_(0, rows[:, 0], found)
+            out.index_copy_(0, rows[:, 0], self._run(steps, x[rows[:, 0]], chosen, weights))
         return out
 
 

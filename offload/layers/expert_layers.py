@@ -40,18 +40,15 @@ def describe_experts(
     if not (experts := [expert for layer in layers for expert in layer.experts]):
         return ExpertNeeds()
     shapes = [layer.shape.up for layer in layers if layer.shape]
+    work = (LayerWork(len(e.experts), e.top_k, e.length, e.itemsize, e.is_decoding) for e in layers)
+    in_vram = (sum(round_up(part.length, VRAM_ALIGNMENT) for part in e.parts) for e in experts)
+    for_a_token = (footprint.matmul(1, up.inputs, up.outputs, itemsize) for up in shapes)
     return ExpertNeeds(
-        layers=tuple(
-            LayerWork(len(e.experts), e.top_k, e.length, e.itemsize, e.is_decoding) for e in layers
-        ),
+        layers=tuple(work),
         slots=_slot_sizes(layers),
-        vram_slot_bytes=max(
-            sum(round_up(part.length, VRAM_ALIGNMENT) for part in each.parts) for each in experts
-        ),
+        vram_slot_bytes=max(in_vram),
         largest_unit=max(unit.size for expert in experts for unit in expert.units),
-        token_bytes=max(
-            (footprint.matmul(1, up.inputs, up.outputs, itemsize) for up in shapes), default=0
-        ),
+        token_bytes=max(for_a_token, default=0),
     )
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,9 +60,6 @@ class ExpertModule:
             own = set(map(id, self.tensors))
             yield from (each for each in self.module.parameters() if id(each) not in own)
 
-    def activate(self, values: torch.Tensor) -> torch.Tensor:
-        return activate(self.module, self.calling, values)
-
     def shapes(self) -> list[ExpertShape | None]:
         """Returns each expert's shape, or None where the model's own code runs the expert."""
         if not self.stacks:
@@ -83,7 +81,7 @@ class ExpertModule:
         settings = (value for each in module.modules() for value in vars(each).values())
         numbers = {float(value) for value in settings if type(value) in (int, float)}
         try:
-            return recognise(self.activate, width, has_up, numbers)
+            return recognise(partial(activate, module, self.calling), width, has_up, numbers)
         except (RuntimeError, TypeError, ValueError):  # it wants other shapes than ours
             return None
 
@@ -108,7 +106,9 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
             calling = Calling.ROUTED if hasattr(module, "is_transposed") else Calling.BATCHED
             top_k = _top_k([router, *around[:1], getattr(module, "config", None)])
             kind = calling if stacks else Calling.ONE_BY_ONE
-            near = router, next(iter(around), None), _norms(around)
+            siblings = (each for parent in around for each in parent.children())
+            norms = [each for each in siblings if "Norm" in type(each).__name__]
+            near = router, next(iter(around), None), norms
             found.append(ExpertModule(module, kind, stacks, members, top_k, *near))
             known |= set(module.modules())
         elif "Expert" in name and "Shared" not in name and module not in known:
@@ -121,8 +121,7 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
 
 
 def _apart(found: list[ExpertModule]) -> set[nn.Module]:
-    """Returns the modules that share all of their weights or none, as a weight has only one
-    slot."""
+    """Returns the modules that share all of their weights or none, as a weight has one slot."""
     places = {
         each.module: tuple(_place(part) for tensor in each.tensors for part in parts_of(tensor))
         for each in found
@@ -206,12 +205,10 @@ def _matrices(stack: OffloadedTensor, takes_rows: bool) -> list[Matrix]:
     """`takes_rows` says that the model multiplies by [inputs, outputs], however it is stored."""
     count, rows, columns = stack.view_of.shape
     inputs, outputs = (rows, columns) if takes_rows else (columns, rows)
-    matrices = [
-        Matrix(
-            _weight(each).encoding, inputs, outputs, takes_rows == (each.view_of.stride[-1] == 1)
-        )
-        for each in parts_of(stack)
-    ]
+    matrices = []
+    for each in parts_of(stack):
+        is_transposed = takes_rows == (each.view_of.stride[-1] == 1)
+        matrices.append(Matrix(_weight(each).encoding, inputs, outputs, is_transposed))
     return matrices * (count // len(matrices))
 
 
@@ -227,12 +224,6 @@ def _router_near(around: list[nn.Module]) -> nn.Module | None:
                 is_small = sum(each.nbytes for each in child.parameters()) <= _MOST_ROUTER_BYTES
                 return child if is_small else None
     return None
-
-
-def _norms(around: list[nn.Module]) -> list[nn.Module]:
-    return [
-        each for parent in around for each in parent.children() if "Norm" in type(each).__name__
-    ]
 
 
 def _top_k(holders: list[Any]) -> int:
