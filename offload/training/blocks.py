@@ -1,6 +1,7 @@
 """Recomputes each block of a model in backward, from activations that are saved in pages."""
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -9,21 +10,29 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from offload.devices.registry import attention_kernels
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import Forward, surround, with_forwards
 from offload.kernels.isa import Isa
+from offload.kernels.trained_attention import attend_with_gradient
 from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.memory.paging.saved_activations import SavedActivations
 from offload.tensor.matmul import WeightMatmul
 from offload.training import tiling
-from offload.training.attention import BlockAttention
 
 _MARK = "_offload_recomputes"
+_FUSED = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+}
 
 
 class Saving(NamedTuple):
@@ -62,7 +71,7 @@ class Recomputing:
         # These must not hold the input, or it would stay in memory.
         rest, is_positional = args[1:], bool(args)
         keywords = {name: value for name, value in kwargs.items() if name != "hidden_states"}
-        attention = BlockAttention(self._isa, self._new_saved(saving.attention))
+        attention = _BlockAttention(self._isa, self._new_saved(saving.attention))
         # Backward runs outside the model's call, where torch may prefer another kernel of
         # attention. That one would save other tensors than those which backward is waiting for.
         kernels = attention_kernels()
@@ -122,6 +131,48 @@ class Recomputing:
 
     def _new_saved(self, is_wanted: bool) -> SavedActivations | None:
         return SavedActivations(self._paging.pager) if is_wanted else None
+
+
+class _BlockAttention(TorchFunctionMode):
+    """Runs attention with our CPU kernels. With saved activations, it records and then replays."""
+
+    def __init__(self, isa: Isa, saved_activations: SavedActivations | None) -> None:
+        super().__init__()
+        self._isa, self._saved_activations = isa, saved_activations
+
+    def __exit__(self, *error: Any) -> None:
+        if self._saved_activations:
+            self._saved_activations.rewind()
+        super().__exit__(*error)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not scaled_dot_product_attention or not torch.is_grad_enabled():
+            return func(*args, **kwargs or {})
+        keep = self._saved_activations.results if self._saved_activations else operator.call
+        if (out := attend_with_gradient(self._isa, keep, *args, **kwargs or {})) is not None:
+            return out
+        # Only here: under a dispatch mode, other operators take slower paths.
+        with _BelowAutograd(self._saved_activations) if self._saved_activations else nullcontext():
+            return func(*args, **kwargs or {})
+
+
+class _BelowAutograd(TorchDispatchMode):
+    """Saves a fused kernel's results below autograd, where they include the sums for backward."""
+
+    def __init__(self, saved_activations: SavedActivations) -> None:
+        super().__init__()
+        self._saved_activations = saved_activations
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # With dropout, a replay would not advance the random state.
+        if func not in _FUSED or _dropout(func, args, kwargs or {}):
+            return func(*args, **kwargs or {})
+        return self._saved_activations.results(lambda: func(*args, **kwargs or {}))
+
+
+def _dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    names = (argument.name for argument in func._schema.arguments)
+    return (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p", 0)
 
 
 def _save(paging: LazyPager, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -1,8 +1,9 @@
 """The memory that training takes. The estimates err on the high side."""
 
+import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,11 +18,11 @@ from offload.integrations.model_facts import output_head
 from offload.memory.paging import pager
 from offload.memory.paging.paged_array import rows_per_page
 from offload.storage.files import ALIGNMENT
+from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Saving
 from offload.training.tiling import find_tiled, kind_of
-from offload.training.update_needs import UpdateNeeds
 
 _SMALL_BYTES = 16  # a trained element that is not paged, with its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
@@ -53,6 +54,28 @@ class Batch:
     def wide_itemsize(self) -> int:
         """The mean bytes of an element, given that norms work in float32."""
         return max(3, self.itemsize)
+
+
+class UpdateNeeds(NamedTuple):
+    """The bytes that an optimizer takes. It announces them, and the next pass plans for them."""
+
+    moments: int | None = None  # its paged state, by default as much as AdamW's
+    in_pass: int = 0  # what it works in during a pass, beside the activations
+    in_step: int = 0  # what it works in during the update, without activations
+    lingering: int = 0  # weights that it would use twice in a row
+    dropped_gradients: int = 0  # gradients that go to another rank during backward
+
+
+# An optimizer is given parameters and not their model, so their context names the model.
+_announced = weakref.WeakKeyDictionary[TensorContext, UpdateNeeds]()
+
+
+def announce_needs(context: TensorContext, needs: UpdateNeeds) -> None:
+    _announced[context] = needs
+
+
+def announced_needs(context: TensorContext) -> UpdateNeeds:
+    return _announced.get(context, UpdateNeeds())
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,11 @@ from offload.memory.resident_sets import golden_draw
 from offload.training.blocks import Saving
 from offload.training.logits import has_plain_head
 from offload.training.methods import Method, apply_method
-from offload.training.needs import Batch, TrainingNeeds
+from offload.training.needs import Batch, TrainingNeeds, announced_needs
 from offload.training.optimizers.choice import Choice
 from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
-from offload.training.update_needs import announced_needs
 
 _CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
 _OUTSIDE_MATMULS = 1.25  # norms, activations and the loss

@@ -26,11 +26,14 @@ from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Recomputing, Saving
-from offload.training.needs import Batch, TrainingNeeds
-from offload.training.peft_saving import record_base_of_added_adapters, save_peft_model
+from offload.training.needs import Batch, TrainingNeeds, announced_needs
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
-from offload.training.trainer_support import load_original_format, map_optimizer_state
-from offload.training.update_needs import announced_needs
+from offload.training.trainer_support import (
+    load_original_format,
+    map_optimizer_state,
+    record_base_of_added_adapters,
+    save_peft_model,
+)
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
 

@@ -18,8 +18,8 @@ from offload.memory.paging.page import Access, Role
 from offload.memory.paging.paged_array import PagedArray
 from offload.tensor.gradients import gradient_of, make_trainable
 from offload.tensor.offloaded import OffloadedTensor
+from offload.training.needs import UpdateNeeds
 from offload.training.ranks import Ranks, Wait
-from offload.training.update_needs import UpdateNeeds
 
 _IN_FLIGHT = 4  # the most pages that are being exchanged at once
 

@@ -6,8 +6,7 @@ from typing import Any
 from offload.base.errors import UsageError
 from offload.chat.messages import Tool
 from offload.training.data.columns import Columns
-from offload.training.data.messages import Turn, read_turns, text_of
-from offload.training.data.tools import read_tools
+from offload.training.data.messages import Turn, read_tools, read_turns, text_of
 from offload.training.data.values import is_missing, parsed
 
 CONVERSATIONS = ("messages", "conversations", "conversation")

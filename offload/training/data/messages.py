@@ -1,4 +1,4 @@
-"""Converts messages from the forms that data sets use to one canonical form.
+"""Converts messages, tools and calls from the forms that data sets use to one canonical form.
 
 A canonical message has a `role` (system, developer, user, assistant or tool) and a string as its
 `content`. It has `reasoning_content`, `name`, `tool_call_id` and `tool_calls` only where they are
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from offload.base.errors import UsageError
 from offload.chat.messages import Message, Tool
 from offload.training.data.stray_words import all_text, holds_words
-from offload.training.data.tools import read_calls, read_tools
 from offload.training.data.values import as_flag, as_text, is_empty, is_missing, parsed
 
 MEDIA = ("image", "images", "image_url", "audio", "audios", "input_audio", "video", "videos")
@@ -45,6 +44,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _STARTS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*[^\s,}\])]")
 _STARTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content)\1\s*:""")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_KEYS_OF_A_CALL = ("name", "id", "call_id", "tool_call_id", "type", "index", *_ARGUMENTS)
 
 
 class Turn(NamedTuple):
@@ -146,7 +147,7 @@ class _Parts:
         keys = (str(kind), "text", "value", "content", *_REASONING)
         words = next((part[key] for key in keys if key in part), None)
         if kind in ("tool_use", *_CALL_ROLES):
-            self.calls += read_calls(part if "name" in part or "function" in part else words)
+            self.calls += _read_calls(part if "name" in part or "function" in part else words)
         elif kind == "tool_result":
             result = {"role": "tool", "content": _result_text(words)}
             self.results.append(result | _strings(tool_call_id=part.get("tool_use_id")))
@@ -170,10 +171,12 @@ def _turns(given_role: str, own: dict[str, Any]) -> list[Turn]:
     contents = [own[key] for key in _CONTENT if key in own]
     content = next((each for each in contents if not is_empty(each)), next(iter(contents), None))
     if given_role in _CALL_ROLES:
-        parts = _Parts(calls=read_calls(content))
+        parts = _Parts(calls=_read_calls(content))
     else:
         parts = _Parts.of(_result_text(content) if role == "tool" else content)
-    calls = parts.calls + read_calls(own.get("tool_calls")) or read_calls(own.get("function_call"))
+    calls = parts.calls + _read_calls(own.get("tool_calls")) or _read_calls(
+        own.get("function_call")
+    )
     reasoning = _reasoning(own) or "\n".join(parts.thoughts)
     text = "\n".join(parts.texts)
     if given_role in _CALL_ROLES and not calls:
@@ -275,3 +278,64 @@ def _is_switched_on(own: dict[str, Any]) -> bool:
             )
         is_on &= not flag if key in _REVERSED_SWITCHES else flag
     return is_on
+
+
+def read_tools(value: Any) -> list[Tool] | None:
+    """Returns [{"type": "function", "function": {...}}], or None if there are no tools."""
+    return [_tool(each) for each in _objects(value, "list of tools")] or None
+
+
+def _read_calls(value: Any) -> list[dict[str, Any]]:
+    """Returns [{"id"?: str, "type": "function", "function": {"name": str, "arguments": dict}}]."""
+    return [_call(each) for each in _objects(value, "tool call")]
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    value = parsed(value, name)
+    if is_empty(value):
+        return []
+    objects = [parsed(each, name) for each in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(each, dict) for each in objects):
+        raise UsageError(f"its {name} holds something other than objects")
+    return objects
+
+
+def _function(given: dict[str, Any], what: str) -> dict[str, Any]:
+    """Returns the object with the function's name: that under `function`, or else the whole."""
+    function = parsed(given.get("function"), what) or given
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UsageError(f"a {what} has no function with a name")
+    if not function["name"].strip():
+        raise UsageError(f"a {what} has an empty name")
+    return function
+
+
+def _tool(given: dict[str, Any]) -> Tool:
+    function = _function(given, "tool")
+    is_flat = function is given
+    function = {
+        "parameters" if key in ("input_schema", "inputSchema") else key: value
+        for key, value in function.items()
+        if not is_missing(value) and not (is_flat and key == "type")
+    }
+    if "parameters" in function:
+        function["parameters"] = parsed(function["parameters"], "tool's parameters") or {}
+    return {"type": "function", "function": function}
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    function = _function(given, "tool call")
+    name = function["name"]
+    arguments = next((function[key] for key in _ARGUMENTS if not is_empty(function.get(key))), None)
+    if arguments is None:
+        for key, value in function.items():
+            if key not in _KEYS_OF_A_CALL and not is_empty(value):
+                raise UsageError(f"the call to {name} has {key} in place of arguments")
+    # Some data sets encode the arguments twice.
+    arguments = parsed(parsed(arguments, f"call to {name}"), f"call to {name}")
+    if not isinstance(arguments, dict | None):
+        raise UsageError(f"the arguments of the call to {name} are not an object")
+    call = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    ids = (as_text(given.get(key), key) for key in ("call_id", "id", "tool_call_id"))
+    own_id = next(filter(None, ids), None)
+    return {"id": own_id} | call if own_id else call

@@ -8,10 +8,10 @@ import torch
 from offload.base.errors import UsageError
 from offload.kernels.adamw import AdamStep, update
 from offload.memory.paging import pager
+from offload.training.needs import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer, Parameters
 from offload.training.optimizers.state import Kind, Like, Packed
 from offload.training.optimizers.target import Target
-from offload.training.update_needs import UpdateNeeds
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _BLOCK = 256  # elements that share a scale, as bitsandbytes has them

@@ -14,11 +14,11 @@ from offload.kernels.adamw import sum_of_squares
 from offload.memory.paging.paged_array import apply_all_updates
 from offload.tensor.gradients import gradient_of, make_trainable
 from offload.tensor.offloaded import OffloadedTensor
+from offload.training.needs import UpdateNeeds, announce_needs
 from offload.training.optimizers.split import UpdateSplit
 from offload.training.optimizers.state import Kind, master_of
 from offload.training.optimizers.target import Target, dense
 from offload.training.sharding import Shard
-from offload.training.update_needs import UpdateNeeds, announce_needs
 
 Parameters = torch.nn.Module | Iterable[Any]
 Group = dict[str, Any]

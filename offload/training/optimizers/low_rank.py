@@ -16,11 +16,11 @@ from offload.base.errors import UsageError
 from offload.integrations.model_facts import output_head
 from offload.memory.paging import pager
 from offload.tensor.offloaded import OffloadedTensor
+from offload.training.needs import UpdateNeeds
 from offload.training.optimizers.adamw import MOMENTS, update_whole, whole_moments
 from offload.training.optimizers.base import Group, PagedOptimizer, Parameters, trained_parameters
 from offload.training.optimizers.state import Kind, Shaped
 from offload.training.optimizers.target import Target
-from offload.training.update_needs import UpdateNeeds
 
 _LOW_COPIES = 6  # copies of a projected gradient, while its moments are updated
 _SQUARE_COPIES = 5  # a Gram matrix, a band of rows, the eigenvectors, and the solver's two

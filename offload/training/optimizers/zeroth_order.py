@@ -1,8 +1,8 @@
 """Training without gradients: the loss is taken on either side of the weights, along a random
 direction that is drawn again instead of being kept. After MeZO and ZO2 (Wang et al., 2025)."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,18 @@ from torch import nn
 
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
+from offload.base.notices import say_once
+from offload.engine.runtime import open_runtime_with
 from offload.integrations.blocks import find_blocks
 from offload.integrations.patching import evaluating
 from offload.kernels.signs import add_signs
 from offload.memory.paging import pager
 from offload.tensor.offloaded import OffloadedTensor
+from offload.training.needs import UpdateNeeds
 from offload.training.optimizers.base import Group, PagedOptimizer
-from offload.training.optimizers.lockstep import run_in_lockstep
 from offload.training.optimizers.state import Kind
 from offload.training.optimizers.target import Target
 from offload.training.sharding import Shard
-from offload.training.update_needs import UpdateNeeds
 
 Closure = Callable[[], Any]
 
@@ -67,7 +68,7 @@ class ZerothOrder(PagedOptimizer):
         self._require_trained()
         with torch.no_grad(), evaluating(self._model), self._moving() as move:
             blocks = self._blocks if self._paged() else []
-            ahead, behind = map(_as_loss, run_in_lockstep(closure, blocks, move))
+            ahead, behind = map(_as_loss, _run_in_lockstep(closure, blocks, move))
         self._slope += (ahead - behind) / (2 * self.param_groups[0]["eps"])
         self._is_measured = True
         return (ahead + behind) / 2
@@ -140,6 +141,66 @@ class ZerothOrder(PagedOptimizer):
         finally:
             with uninterrupted():
                 move(0)
+
+
+def _run_in_lockstep(
+    run: Closure, blocks: Sequence[nn.Module], move: Callable[[int], None]
+) -> tuple[Any, Any]:
+    """Runs a pass twice, a block of each in turn, so that a block's weights are read once. Returns
+    the results on the sides 1 and -1. `move` is called with the side that runs next."""
+    try:
+        from greenlet import getcurrent, greenlet
+    except ImportError:
+        if blocks:
+            say_once("Without greenlet, a step reads the weights twice: pip install greenlet.")
+        move(1)
+        result = run()
+        move(-1)
+        return result, run()
+
+    # Not a thread: the model's lock, torch's modes and its pool of threads all belong to this one.
+    # The second pass begins and ends within the first, so their contexts nest.
+    leader, results = getcurrent(), []
+    follower = greenlet(lambda: results.append(run()))
+    handed: list[nn.Module] = []  # the block that the follower is to run next
+    is_last = False
+
+    def follow() -> None:
+        move(-1)
+        follower.switch()
+        move(1)
+
+    def after(block: nn.Module, *_: object) -> None:
+        nonlocal is_last
+        if getcurrent() is leader and not follower.dead and _is_training_pass(block):
+            handed[:] = [block]
+            is_last = block is blocks[-1]
+            follow()
+
+    def before(*_: object) -> None:
+        if getcurrent() is follower and not is_last:
+            if not handed:
+                leader.switch()
+            handed.clear()
+
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(before))
+            hooks.enter_context(block.register_forward_hook(after))
+        hooks.callback(lambda: follower.throw() if follower else None)  # if the leader fails
+        move(1)
+        result = run()
+        is_last = True
+        if not follower.dead:
+            follow()
+    return result, results[0]
+
+
+def _is_training_pass(block: nn.Module) -> bool:
+    """Whether the block is in a training pass. Other passes are sized for running alone."""
+    weight = next((each for each in block.parameters() if isinstance(each, OffloadedTensor)), None)
+    runtime = None if weight is None else open_runtime_with(weight.offloaded_storage.context)
+    return runtime is not None and runtime.parts.activation_budget.is_training
 
 
 def _moved(key: int, distance: float, first: int, weights: torch.Tensor) -> torch.Tensor:
