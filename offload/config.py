@@ -102,6 +102,8 @@ SOURCE, ARITHMETIC, PLACEMENT, DECODING, CONTEXT, ADAPTER = Group
 _source = partial(Flag, SOURCE, "Model")
 _placement = partial(Flag, PLACEMENT, "Memory")
 _speed = partial(Flag, DECODING, "Speed")
+_folders = partial(_placement, metavar="DIR", kind=list[Path] | None)
+_number = partial(Flag, kind=int | None, min=1)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # A repr would show the token.
@@ -140,21 +142,13 @@ class Options:
         "A folder on another drive with a copy of the checkpoint's weight files, or several. They "
         "share the reads.",
         SAME,
-        _placement(
-            "A copy of the model on another drive, which shares the reads.",
-            "DIR",
-            list[Path] | None,
-        ),
+        _folders("A copy of the model on another drive, which shares the reads."),
     )
     scratch: PathName | Sequence[PathName] | None = _option(
         "A folder on a fast drive, for the KV cache and the training state that the budgets cannot "
         "hold. By default, offload's cache folder. Several share it by their rates.",
         SAME,
-        _placement(
-            "A fast drive for what RAM cannot hold, or several. By default, the cache.",
-            "DIR",
-            list[Path] | None,
-        ),
+        _folders("A fast drive for what RAM cannot hold, or several. By default, the cache."),
         for_wrap=True,
     )
     device: "str | int | torch.device | None" = _option(
@@ -180,13 +174,11 @@ class Options:
     threads: int | None = _option(
         "The threads of torch and the kernels. By default, one for each physical core.",
         SAME,
-        Flag(
+        _number(
             ARITHMETIC,
             "Speed",
             "By default, the physical cores.",
-            kind=int | None,
             names=("--threads", "-t"),
-            min=1,
             max=1024,
         ),
         _count,
@@ -196,13 +188,8 @@ class Options:
     ctx_size: int | None = _option(
         "The longest prompt to accept. The budget must hold a context this long.",
         CHANGED,
-        Flag(
-            CONTEXT,
-            "Memory",
-            "A context that the budget must hold.",
-            kind=int | None,
-            names=("--ctx-size", "-c"),
-            min=1,
+        _number(
+            CONTEXT, "Memory", "A context that the budget must hold.", names=("--ctx-size", "-c")
         ),
         _count,
     )

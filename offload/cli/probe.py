@@ -11,6 +11,7 @@ from offload.base.errors import UsageError
 from offload.base.sizes import format_size
 from offload.cli import flags
 from offload.cli.output import emit, emit_json, note
+from offload.config import Options
 
 if TYPE_CHECKING:
     from offload.kernels.isa import Isa
@@ -46,17 +47,14 @@ def probe(
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from offload.kernels.isa import available_isas
-    from offload.loading.hardware import Hardware, prepare_kernels
-    from offload.loading.options import gpu_request
-    from offload.machine.cpu import use_threads
+    from offload.loading.hardware import open_hardware
+    from offload.loading.options import parse_options
     from offload.machine.description import write_machine
     from offload.machine.probes.disturbance import collecting_disturbances
-    from offload.memory.cxl.budget import CxlRequest
 
-    named = CxlRequest.of(None, flags.parse_nodes(cxl_nodes))
-    isa = prepare_kernels(threads)
-    hardware = Hardware(isa, gpu_request(None, device), cxl=named)
-    use_threads(threads)  # again, since a far socket that serves as the tier loses its cores
+    options = Options(cxl_nodes=flags.parse_nodes(cxl_nodes), device=device, threads=threads)
+    hardware = open_hardware(options, parse_options(options))
+    isa = hardware.isa
     folder = folder or Path(HF_HUB_CACHE)
     with collecting_disturbances() as disturbances:
         machine = hardware.describe(save.stem if save else "this machine", folder)

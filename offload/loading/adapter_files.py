@@ -12,16 +12,17 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from offload.base.errors import CheckpointError, one_line
+from offload.base.errors import CheckpointError
 from offload.config import Options
 from offload.loading.architecture import read_generation_config
 from offload.loading.base_record import BaseRecord
+from offload.loading.failures import MALFORMED, failing_as
 from offload.loading.options import hub_options
 from offload.loading.source import Source
 from offload.storage.checkpoint import locate
 from offload.storage.hub import HubOptions
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _VOCABULARIES = ("vocab*", "*.model", "tokenizer.model.*", "*.spm", "*.tiktoken", "tekken.json")
 
@@ -31,7 +32,7 @@ class AdapterFiles:
 
     def __init__(self, name: str, hub: HubOptions) -> None:
         self.name, self.folder = name, locate(name, hub).folder
-        if not any(os.path.exists(self.folder.path / each) for each in _WEIGHTS):
+        if not any(os.path.exists(self.folder.path / each) for each in WEIGHTS):
             self.folder.reconnect()
         if self.folder.fetch("adapter_config.json") is None:
             raise CheckpointError(f"{name} is no adapter: it has no adapter_config.json.")
@@ -58,8 +59,8 @@ class AdapterFiles:
 
     def download(self) -> Path:
         """Returns the local folder that holds the config and the weights."""
-        if not any(map(self.folder.fetch, _WEIGHTS)):
-            raise self.folder.missing(_WEIGHTS[0])
+        if not any(map(self.folder.fetch, WEIGHTS)):
+            raise self.folder.missing(WEIGHTS[0])
         self.folder.mark_loaded()
         return self.folder.path
 
@@ -75,12 +76,8 @@ class AdapterFiles:
                     tokenizer.chat_template = base.tokenizer().chat_template
         else:
             tokenizer = base.tokenizer()
-            try:
+            with failing_as(f"Cannot read the tokenizer's settings in {self.name}", *MALFORMED):
                 self._apply_settings(tokenizer)
-            except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
-                raise CheckpointError(
-                    f"Cannot read the tokenizer's settings in {self.name}: {one_line(error)}"
-                ) from error
         self.own_tokenizer, self._source = tokenizer, base
         return tokenizer
 

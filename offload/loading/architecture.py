@@ -12,10 +12,11 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-from offload.base.errors import CheckpointError, UsageError, one_line
+from offload.base.errors import CheckpointError, UsageError
 from offload.config import DECLARED
 from offload.formats.encodings import QuantType
 from offload.integrations.model_classes import class_chosen_by, is_auto_class
+from offload.loading.failures import failing_as
 from offload.storage.checkpoint import Checkpoint
 from offload.storage.folder import Folder
 
@@ -52,11 +53,9 @@ def override(given: Any, overrides: dict[str, Any]) -> Any:
 
 def take_quantization(config: Any) -> Any:
     """Removes and returns its quantization_config, on which transformers would swap modules."""
-    found = [
-        vars(e).pop("quantization_config", None)
-        for e in (config, config.get_text_config(decoder=True))
-    ]
-    settings = found[0] or found[1]
+    configs = config, config.get_text_config(decoder=True)
+    outer, inner = [vars(each).pop("quantization_config", None) for each in configs]
+    settings = outer or inner
     return settings.to_dict() if hasattr(settings, "to_dict") else settings
 
 
@@ -65,7 +64,7 @@ def parse_config(folder: Folder, trusts_code: bool) -> Any:
         if folder.fetch("adapter_config.json"):
             raise CheckpointError(f"{folder.name} is an adapter. Load its base model instead.")
         raise folder.missing("config.json")
-    try:
+    with failing_as(f"{path} is not a usable config"):
         settings = json.loads(path.read_bytes())
         model_type = settings.get("model_type")
         has_code = "AutoConfig" in settings.get("auto_map", {})
@@ -77,8 +76,6 @@ def parse_config(folder: Folder, trusts_code: bool) -> Any:
             if json.detect_encoding(path.read_bytes()) != "utf-8":
                 return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
             return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-    except Exception as error:  # each config class validates in its own way
-        raise CheckpointError(f"{path} is not a usable config: {one_line(error)}") from error
     if has_code:
         raise _needs_trust(folder)
     raise CheckpointError(
@@ -101,10 +98,8 @@ def resolve_class(folder: Folder, config: Any, asked: Any, trusts_code: bool) ->
     references += [remote[auto] for auto in autos if auto in remote]
     if references and trusts_code:
         source, options = folder.source()
-        try:
+        with failing_as(f"The code of {folder.name} failed"):
             found = get_class_from_dynamic_module(references[0], source, **options)
-        except Exception as error:  # the model's own code can raise anything
-            raise CheckpointError(f"The code of {folder.name} failed: {one_line(error)}") from error
         found.register_for_auto_class(next(k for k, v in remote.items() if v == references[0]))
         return add_generation_mixin_to_remote_model(found), config
 
@@ -139,13 +134,11 @@ def read_generation_config(folder: Folder) -> Any:
     own = folder.fetch("generation_config.json")
     if (path := own or folder.fetch("config.json")) is None:
         return None
-    try:
+    with failing_as(f"{path} is not a usable config", OSError, ValueError, TypeError):
         settings = json.loads(path.read_bytes())
         if own:
             return GenerationConfig.from_dict(settings)
         return GenerationConfig.from_model_config(dict(settings))
-    except (OSError, ValueError, TypeError) as error:
-        raise CheckpointError(f"{path} is not a usable config: {one_line(error)}") from error
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -6,6 +6,7 @@ so over other values it is another model.
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,6 +25,7 @@ from offload.storage.folder import Folder
 FILENAME = "offload_base.json"
 _VERSION = 1
 _RUN_RECORD = "finetune.json"
+_STORED = ("model", "revision", "digest", "is_packed", "quantization", "config", "settings")
 # These settings of a config serve training or name code. They leave the model's answers alone.
 _NOT_REMEMBERED = ("use_cache", "return_dict", "output_*", "*drop*", "*label*", "auto_map")
 
@@ -56,7 +58,7 @@ class BaseRecord:
             model,
             checkpoint.folder.source()[1].get("revision"),
             is_packed,
-            quantization if _changes_values(quantization) else None,
+            quantization if quantization and quantization.changes_values else None,
             os.fspath(options.config) if isinstance(options.config, str | os.PathLike) else None,
             _remembered(options.config_overrides),
             is_private=checkpoint.is_private,
@@ -75,17 +77,11 @@ class BaseRecord:
                 raise CheckpointError(
                     f"{path} has version {stored['version']} of the format. Upgrade offload."
                 )
-            applied = stored["quantization"]
-            return cls(
-                digest=stored["digest"],
-                model=stored["model"],
-                revision=stored["revision"],
-                is_packed=stored["is_packed"],
-                quantization=_quantization_from(applied) if applied else None,
-                config=stored["config"],
-                settings=_remembered(stored["settings"]),
-                origin=path,
-            )
+            values = {name: stored[name] for name in _STORED}
+            applied = values["quantization"]
+            values["quantization"] = _quantization_from(applied) if applied else None
+            values["settings"] = _remembered(values["settings"])
+            return cls(**values, origin=path)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"Cannot tell from {path} which model the adapter was trained on: {error!r}."
@@ -102,16 +98,13 @@ class BaseRecord:
         return cls(settings["model"], quantization=quantization, origin=path)
 
     def write(self, folder: Path) -> None:
-        stored = {
-            "version": _VERSION,
-            "model": self.model,
-            "revision": self.revision,
-            "digest": self.digest,
-            "is_packed": self.is_packed,
-            "quantization": _quantization_to_json(self.quantization) if self.quantization else None,
-            "config": self.config,
-            "settings": self.settings,
-        }
+        stored = {"version": _VERSION, **{name: getattr(self, name) for name in _STORED}}
+        if applied := self.quantization:
+            stored["quantization"] = {
+                "method": applied.name,
+                "skipped": applied.skipped,
+                "rare_experts": applied.rare_experts,
+            }
         replace_text(folder / FILENAME, json.dumps(stored, indent=2) + "\n")
 
     def with_its_settings(self, options: Options) -> Options:
@@ -130,9 +123,8 @@ class BaseRecord:
         if is_packed and not (self.is_packed or self.quantization):
             return
         is_of_run = self.origin and self.origin.name == _RUN_RECORD
-        if self.digest == (
-            checkpoint.fingerprint() if is_of_run else checkpoint.digest_of_values()
-        ):
+        digest = checkpoint.fingerprint() if is_of_run else checkpoint.digest_of_values()
+        if digest == self.digest:
             return
         name = self.model or "another model"
         revision = f" at revision {self.revision}" if self.revision else ""
@@ -162,35 +154,19 @@ class BaseRecord:
         )
 
 
-def _changes_values(quantization: Quantization | None) -> bool:
-    if quantization is None:
-        return False
-    return bool(quantization.for_rare_experts) or not quantization.quant_type.keeps_bf16
-
-
 def _remembered(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings as JSON gives them back, less any that it cannot hold."""
     kept = {}
     for name, value in settings.items():
         if not any(fnmatchcase(name, pattern) for pattern in _NOT_REMEMBERED):
-            try:
+            with suppress(TypeError, ValueError):
                 kept[name] = json.loads(json.dumps(value))
-            except (TypeError, ValueError):
-                continue
     return kept
 
 
 def _described(quantization: Quantization) -> str:
     skipped = ", ".join(quantization.skipped)
     return f"{quantization.name} (but for {skipped})" if skipped else quantization.name
-
-
-def _quantization_to_json(quantization: Quantization) -> dict[str, Any]:
-    return {
-        "method": quantization.name,
-        "skipped": quantization.skipped,
-        "rare_experts": quantization.rare_experts,
-    }
 
 
 def _quantization_from(stored: dict[str, Any]) -> Quantization:

@@ -25,9 +25,8 @@ class FoldedExperts(TorchFunctionMode):
     def __init__(self, tensors: dict[str, StoredTensor]) -> None:
         super().__init__()
         self.tensors = dict(tensors)
-        self._stacks: dict[
-            Extent, list[StoredTensor]
-        ] = {}  # all experts, by the first one's extent
+        # All the experts of each stack, by the first one's extent.
+        self._stacks: dict[Extent, list[StoredTensor]] = {}
         groups = defaultdict[tuple[str, str], dict[int, str]](dict)
         for key in tensors:
             if found := _NUMBERED.fullmatch(key):

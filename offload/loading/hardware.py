@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,19 +13,21 @@ from offload.base import native
 from offload.base.errors import NoGpuError
 from offload.base.notices import say_once
 from offload.base.sizes import MB, ProcessSize, Size, format_size
+from offload.config import Options
 from offload.devices import registry, self_test
 from offload.devices.interface import Gpu, GpuKind
 from offload.formats.encodings import QuantType
 from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
 from offload.kernels.isa import Isa, choose_isa
+from offload.loading.options import ParsedOptions
 from offload.machine.cpu import cpu_name, use_threads
 from offload.machine.description import Card, Machine
 from offload.machine.probes.host import probe
 from offload.machine.rates import Rates
 from offload.machine.system import process_bytes, system_memory
 from offload.memory.budget import Budget, check_size
-from offload.memory.cxl.budget import CxlRequest, CxlSource
+from offload.memory.cxl.budget import CxlSource
 from offload.memory.gpu.probe import probe_gpu
 from offload.memory.self_tests import COMMON_PATHS
 from offload.storage.files import LocalFile
@@ -35,36 +37,15 @@ _TOKENIZER_AND_SLACK = 300 * MB
 _IN_VAIN = "A GPU was asked for, and none can be used."
 
 
-@dataclass(frozen=True)
-class GpuRequest:
-    """What the user has asked of a GPU. The defaults take one if there is one."""
-
-    size: Size | None = None
-    index: int | None = None
-    is_off: bool = False
-    is_named: bool = False  # as the device of the model, which must then be its `model.device`
-    device_type: str | None = None  # the kind of GPU, if one was named
-
-    @property
-    def is_explicit(self) -> bool:
-        return not self.is_off and (self.size is not None or self.is_named)
-
-
 class Hardware:
     """Finds and measures this machine's devices, or answers from a described `machine`."""
 
-    def __init__(
-        self,
-        isa: Isa,
-        request: GpuRequest,
-        machine: Machine | None = None,
-        cxl: CxlRequest | None = None,
-    ) -> None:
-        self.isa, self.request, self.machine = isa, request, machine
-        self.cxl = CxlSource(isa, cxl or CxlRequest(), machine)
+    def __init__(self, isa: Isa, parsed: ParsedOptions, machine: Machine | None) -> None:
+        self.isa, self.request, self.machine = isa, parsed.gpu, machine
+        self.cxl = CxlSource(isa, parsed.cxl, machine)
         self.cpu_has_bf16 = machine.has_bf16 if machine else isa.has_bf16
         self.gpu: Gpu | None = None
-        self._kind = registry.kinds(request.device_type)[0]  # until a card is found
+        self._kind = registry.kinds(self.request.device_type)[0]  # until a card is found
         self.no_gpu_reason: str | None = None
         self._without_triton: list[QuantType] = []  # the model's formats that Triton cannot take
 
@@ -78,14 +59,6 @@ class Hardware:
     def host_bytes_to_come(self) -> int:
         """The RAM that the GPU's runtime has yet to take, once `find_card` has found a card."""
         return self._kind.host_bytes if self.machine else self._kind.later_host_bytes
-
-    def check_request(self) -> None:
-        """Fails early, and without starting its runtime, if a GPU was asked for in vain."""
-        if self.request.is_explicit and not self.machine:
-            try:
-                registry.find_gpu(self.request.device_type, self.request.index)
-            except NoGpuError as error:
-                raise NoGpuError(f"{_IN_VAIN} {error}") from None
 
     def find_card(
         self,
@@ -137,7 +110,7 @@ class Hardware:
         cxl = self.cxl.measure(memory.available // 2)
         return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
 
-    def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool = False) -> Budget:
+    def with_cxl(self, budget: Budget, needs: Needs, is_real: bool, trains: bool) -> Budget:
         """Returns the budget with its far tier. Unless it `is_real`, an asked size is not cut."""
         useful = sys.maxsize if trains else needs.whole_bytes
         ram = budget.usable if trains else min(budget.usable, needs.most)
@@ -147,9 +120,8 @@ class Hardware:
 
     def go_without(self, reason: str, is_expected: bool = False) -> None:
         self.no_gpu_reason = reason
-        say_once(
-            f"offload runs on the CPU. {reason}", logging.INFO if is_expected else logging.WARNING
-        )
+        level = logging.INFO if is_expected else logging.WARNING
+        say_once(f"offload runs on the CPU. {reason}", level)
 
     def rates(
         self,
@@ -181,13 +153,23 @@ class Hardware:
         return replace(rates, gpu=replace(found, link=min([found.link, *slow])))
 
 
-def prepare_kernels(threads: int | None) -> Isa:
-    """Sets the number of threads, and returns the ISA that the kernels will use."""
-    isa = choose_isa()
+def open_hardware(
+    options: Options, parsed: ParsedOptions, machine: Machine | None = None
+) -> Hardware:
+    """Sets the kernels and threads up, and refuses a GPU or CXL tier that was asked for in vain.
+    It does not start the GPU's runtime."""
+    isa = replace(choose_isa(), rounds=parsed.dtype is not torch.float32)
     native.warn_if_missing()
-    use_threads(threads)
+    use_threads(options.threads)
     _settle_mkl()
-    return isa
+    hardware = Hardware(isa, parsed, machine)
+    use_threads(options.threads)  # again, since the CXL tier may have taken a socket's cores
+    if parsed.gpu.is_explicit and not machine:
+        try:
+            registry.find_gpu(parsed.gpu.device_type, parsed.gpu.index)
+        except NoGpuError as error:
+            raise NoGpuError(f"{_IN_VAIN} {error}") from None
+    return hardware
 
 
 @cache

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from offload.loading.adapter_files import AdapterFiles
+from offload.loading.adapter_files import WEIGHTS, AdapterFiles
 from offload.loading.base_record import FILENAME
 from offload.loading.inspection import Inspection
 from offload.loading.source import GgufSource
@@ -50,9 +50,9 @@ def identify_tokenizer(inspection: Inspection) -> str:
 
 def identify_adapter(adapter: AdapterFiles, trusts_code: bool) -> str:
     adapter.download()
-    weights = adapter.folder.find(["adapter_model.safetensors", "adapter_model.bin"])
-    assert weights
     folder = adapter.folder
+    weights = folder.find([*WEIGHTS])
+    assert weights
     settings = [*_OF_MODEL, *_tokenizer_files(folder), *_code_in(folder, trusts_code)]
     return _of_files(folder, [weights, *_OF_ADAPTER, *settings])
 

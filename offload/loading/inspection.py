@@ -17,11 +17,10 @@ from offload.formats.encodings import QuantType
 from offload.kernels.unpacking import require_readable
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.drafting import require_able_to_draft
-from offload.loading.hardware import Hardware, prepare_kernels
+from offload.loading.hardware import Hardware, open_hardware
 from offload.loading.options import ParsedOptions, parse_options
 from offload.loading.skeleton import Skeleton
 from offload.loading.source import Source, open_source
-from offload.machine.cpu import use_threads
 from offload.machine.description import Machine
 from offload.machine.system import trim_heap
 from offload.neurons.bundler import Bundler
@@ -134,17 +133,6 @@ def inspect_model(
         trim_heap()
         found = replace(found, draft=draft)
     return found
-
-
-def open_hardware(
-    options: Options, parsed: ParsedOptions, machine: Machine | None = None
-) -> Hardware:
-    """Sets the kernels and threads up, and refuses a GPU or CXL tier that was asked for in vain."""
-    isa = replace(prepare_kernels(options.threads), rounds=parsed.dtype is not torch.float32)
-    hardware = Hardware(isa, parsed.gpu, machine, parsed.cxl)
-    use_threads(options.threads)  # again, since the CXL tier may have taken a socket's cores
-    hardware.check_request()
-    return hardware
 
 
 def read_tokenizer(model: PathName, options: Options) -> Any:

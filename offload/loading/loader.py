@@ -38,7 +38,8 @@ def load_model(
     that higher layers add to the model's passes."""
     inspection, options, use = plan.inspection, plan.inspection.options, plan.gpu_use
     download(plan)
-    own_files = inspection.checkpoint.local_files
+    checkpoint = inspection.checkpoint
+    own_files = checkpoint.local_files
     if own_files and is_on_windows_drive(own_files[0].path):
         logging.getLogger("offload").warning(
             f"{inspection.name} is on a Windows drive, which WSL2 reads far more slowly than its "
@@ -65,17 +66,11 @@ def load_model(
         assert seconds
         return speculation(model, parts, seconds, draft.paid_by(parts) if draft else None)
 
+    extensions = Extensions(training, speculate if speculation and options.draft else None)
+    draft_runtime = runtime_of(draft.model) if draft else None
     is_packed = bool(inspection.quant_types)
-    start_runtime(
-        spec.model,
-        parts,
-        spec.settings,
-        Extensions(training, speculate if speculation and options.draft else None),
-        runtime_of(draft.model) if draft else None,
-        BaseRecord.of(
-            inspection.model, inspection.checkpoint, options, is_packed, spec.quantization
-        ),
-    )
+    origin = BaseRecord.of(inspection.model, checkpoint, options, is_packed, spec.quantization)
+    start_runtime(spec.model, parts, spec.settings, extensions, draft_runtime, origin)
     if seconds and skips_neurons and parts.neurons:
         parts.neurons.expect_drive(seconds.rates.request_bytes)
     return spec.model

@@ -101,15 +101,11 @@ class ModelSpec:
             use = replace(use, needs=self.needs)
             folder = files[0].path.parent if files else cache_folder()
             rates = rates_for(hardware, self.needs, budget, use, folder, files)
-            choice = GpuChoice(
-                gpu, use, rates, use.place(rates, host_allowance(use.ram_needs, budget))
-            )
+            placement = use.place(rates, host_allowance(use.ram_needs, budget))
+            choice = GpuChoice(gpu, use, rates, placement)
+        device = choice.gpu.device if choice and choice.use.holds_activations else CPU
         try:
-            place_on_device(
-                self.model,
-                self.inventory,
-                choice.gpu.device if choice and choice.use.holds_activations else CPU,
-            )
+            place_on_device(self.model, self.inventory, device)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

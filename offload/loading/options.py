@@ -14,12 +14,26 @@ from offload.config import NGRAM, Options, PathName
 from offload.devices import registry
 from offload.kv_cache.mode import KvCacheMode
 from offload.loading.architecture import parse_dtype
-from offload.loading.hardware import GpuRequest
 from offload.loading.quantization import Quantization, parse_quantization
 from offload.memory.budget import check_size
 from offload.memory.cxl.budget import CxlRequest
 from offload.memory.paging.stripes import Scratch
 from offload.storage.hub import HubOptions
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    """What the user has asked of a GPU. The defaults take one if there is one."""
+
+    size: Size | None = None
+    index: int | None = None
+    is_off: bool = False
+    is_named: bool = False  # as the device of the model, which must then be its `model.device`
+    device_type: str | None = None  # the kind of GPU, if one was named
+
+    @property
+    def is_explicit(self) -> bool:
+        return not self.is_off and (self.size is not None or self.is_named)
 
 
 @dataclass(frozen=True)

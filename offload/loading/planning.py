@@ -19,7 +19,8 @@ from offload.hybrid.planning.planner import make_plan
 from offload.loading import architecture
 from offload.loading.budgets import budget_for, choose_use, rates_for
 from offload.loading.drafting import DraftShare, whole_in_vram
-from offload.loading.inspection import Inspection, open_hardware
+from offload.loading.hardware import open_hardware
+from offload.loading.inspection import Inspection
 from offload.loading.mirroring import Mirroring
 from offload.loading.model_spec import ModelSpec, build_spec
 from offload.loading.needs import DEFAULT_CONTEXT
@@ -33,6 +34,7 @@ from offload.storage.files import LocalFile
 
 _LEAST_ANSWER_TOKENS = 32
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
+_Sketch = tuple[Needs, tuple[LocalFile, ...]]
 
 
 class Purpose(Enum):
@@ -49,9 +51,7 @@ class Workload:
     """What a command knows of its work before the model is loaded."""
 
     prompt_tokens: int = 0  # The budget must hold this prompt, and the start of its answer.
-    dtype: torch.dtype | None = (
-        None  # takes the place of the fastest one, unless the user named one
-    )
+    dtype: torch.dtype | None = None  # replaces the fastest one, unless the user named one
     has_gradients: bool = False  # for training an adapter, which `train` does not tell
 
 
@@ -139,9 +139,7 @@ class _Planner:
         tokens = workload.prompt_tokens + _LEAST_ANSWER_TOKENS
         if tokens > DEFAULT_CONTEXT and not self._context:
             self._context = min(tokens, inspection.context or tokens)
-        self._sketches: dict[
-            tuple[torch.dtype, Card | None], tuple[Needs, tuple[LocalFile, ...]]
-        ] = {}
+        self._sketches: dict[tuple[torch.dtype, Card | None], _Sketch] = {}
 
     def plan(self) -> LoadPlan:
         inspection, hardware = self._inspection, self._hardware
@@ -263,12 +261,12 @@ class _Planner:
             stored = architecture.stored_dtype(self._inspection.checkpoint, self._inspection.config)
         has_bf16 = (is_on_gpu or self._hardware.cpu_has_bf16) and (not card or card.has_bf16)
         has_float16 = is_on_gpu and not self._has_gradients  # Gradients underflow in float16.
-        return asked or architecture.fastest_dtype(stored, has_bf16, has_float16=has_float16)
+        return asked or architecture.fastest_dtype(stored, has_bf16, has_float16)
 
     def _needs(self, card: Card | None, is_on_gpu: bool, draft: LoadPlan | None) -> Needs:
         return _with_draft(self._sketch(self._dtype(card, is_on_gpu), card)[0], draft)
 
-    def _sketch(self, dtype: torch.dtype, card: Card | None) -> tuple[Needs, tuple[LocalFile, ...]]:
+    def _sketch(self, dtype: torch.dtype, card: Card | None) -> _Sketch:
         """Builds the model without data, and keeps only its needs and its files in the cache."""
         if (dtype, card) not in self._sketches:
             spec = build_spec(self._inspection, dtype, card, self._context, has_data=False)

@@ -22,17 +22,19 @@ class Quantization:
 
     @property
     def name(self) -> str:
-        return "+".join(
-            each.name.lower() for each in (self.quant_type, self.for_rare_experts) if each
-        )
+        quant_types = self.quant_type, self.for_rare_experts
+        return "+".join(each.name.lower() for each in quant_types if each)
+
+    @property
+    def changes_values(self) -> bool:
+        return bool(self.for_rare_experts) or not self.quant_type.keeps_bf16
 
     def for_matrix(self, columns: int, is_rare: bool = False) -> QuantType | None:
         """A row that does not divide into the blocks takes shorter ones, or stays as it is."""
         wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.quant_type
         options = [wanted, QUANT_TYPES["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
-        return next(
-            (each for each in options if columns % each.block == 0 or each.name == "INT8"), None
-        )
+        fitting = (each for each in options if columns % each.block == 0 or each.name == "INT8")
+        return next(fitting, None)
 
     def for_vocabulary(self, columns: int) -> QuantType | None:
         """The head and the embeddings lose most, so they get 8 bits, or stay as stored."""
@@ -74,6 +76,5 @@ def _from_bitsandbytes(config: Any) -> Quantization | None:
     if kind not in _BITSANDBYTES[:2]:
         raise UsageError(f"bnb_4bit_quant_type is nf4 or fp4, not {kind.lower()!r}.")
     skipped = tuple(settings.get("llm_int8_skip_modules") or ())
-    return Quantization(
-        QUANT_TYPES[kind if settings.get("load_in_4bit") else "INT8"], None, skipped
-    )
+    name = kind if settings.get("load_in_4bit") else "INT8"
+    return Quantization(QUANT_TYPES[name], skipped=skipped)

@@ -37,7 +37,8 @@ RareExperts = Callable[[], dict[str, list[bool]]]  # finds them, by the path of 
 class _Target(NamedTuple):
     parameter: OffloadedTensor
     by_output: Any  # the same, with a row for each output
-    is_vocabulary: bool
+    quant_type: QuantType
+    rare_type: QuantType  # for the rarely used experts of a stack
     experts: str | None  # for a stack of experts, the path of its module
 
 
@@ -55,7 +56,9 @@ def quantize(
         return quantization, []
     entry = _entry(quantization, model, checkpoint, targets)
     if (opened := entry.open()) is None:
-        sources = dict(_choose(quantization, rare_experts, targets))
+        if (rare := quantization.rare_experts) is None:
+            rare = rare_experts() if quantization.for_rare_experts else {}
+        sources = dict(_choose(targets, rare))
         storage = {key: (kind, tuple(each.shape)) for key, (kind, each) in sources.items()}
         if not has_data:
             _replace(model, targets, weight_cache.planned_tensors(storage))
@@ -65,22 +68,18 @@ def quantize(
             raise OffloadError(f"{entry.path} was removed while it was being made.")
     file, stored = opened
     if quantization.for_rare_experts:
-        quantization = replace(quantization, rare_experts=_rare_in(quantization, targets, stored))
+        quantization = replace(quantization, rare_experts=_rare_in(targets, stored))
     _replace(model, targets, stored)
     return quantization, [file]
 
 
-def _rare_in(
-    quantization: Quantization, targets: dict[str, _Target], stored: dict[str, StoredTensor]
-) -> dict[str, list[bool]]:
+def _rare_in(targets: dict[str, _Target], stored: dict[str, StoredTensor]) -> dict[str, list[bool]]:
     """Reads which experts are rare from the cached copy, which may predate the expert profile."""
     rare: dict[str, list[bool]] = {}
     for key, target in targets.items():
         if target.experts and key not in stored:
             experts = range(len(target.parameter))
-            flags = [
-                stored[f"{key}.{n}"].encoding != _quant_type(quantization, target) for n in experts
-            ]
+            flags = [stored[f"{key}.{n}"].encoding != target.quant_type for n in experts]
             if any(flags):
                 rare[target.experts] = flags
     return rare
@@ -99,30 +98,23 @@ def _targets(quantization: Quantization, model: Any) -> dict[str, _Target]:
             if id(parameter) in seen or not (is_stack or (is_matrix and name == "weight")):
                 continue
             seen.add(id(parameter))
-            is_stored = (
-                isinstance(parameter, OffloadedTensor)
-                and parameter.offloaded_storage.weight is not None
-            )
-            if is_skipped or not (is_stored and parameter.numel() >= _LEAST_ELEMENTS):
+            is_offloaded = isinstance(parameter, OffloadedTensor)
+            weight = parameter.offloaded_storage.weight if is_offloaded else None
+            if is_skipped or weight is None or parameter.numel() < _LEAST_ELEMENTS:
                 continue
             is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", is_stack)
             by_output = parameter.transpose(-1, -2) if is_turned else parameter
-            is_vocabulary = module is head or isinstance(module, nn.Embedding)
-            target = _Target(parameter, by_output, is_vocabulary, path if is_stack else None)
-            if _quant_type(quantization, target):
-                targets[f"{path}.{name}"] = target
+            length, itemsize = by_output.shape[-1], weight.encoding.itemsize
+            if module is head or isinstance(module, nn.Embedding):
+                usual = rare = quantization.for_vocabulary(length)
+            else:
+                usual = quantization.for_matrix(length)
+                rare = quantization.for_matrix(length, is_rare=True)
+            if usual and usual.itemsize < itemsize:
+                rare = rare if rare and rare.itemsize < itemsize else usual
+                owner = path if is_stack else None
+                targets[f"{path}.{name}"] = _Target(parameter, by_output, usual, rare, owner)
     return targets
-
-
-def _quant_type(
-    quantization: Quantization, target: _Target, is_rare: bool = False
-) -> QuantType | None:
-    length, weight = target.by_output.shape[-1], target.parameter.offloaded_storage.weight
-    quant_type = quantization.for_matrix(length, is_rare)
-    if target.is_vocabulary:
-        quant_type = quantization.for_vocabulary(length)
-    assert weight is not None
-    return quant_type if quant_type and quant_type.itemsize < weight.encoding.itemsize else None
 
 
 def _entry(
@@ -138,30 +130,25 @@ def _entry(
 
 
 def _choose(
-    quantization: Quantization, rare_experts: RareExperts, targets: dict[str, _Target]
+    targets: dict[str, _Target], rare: dict[str, list[bool]]
 ) -> Iterator[tuple[str, tuple[QuantType, Any]]]:
     """Yields each tensor to write. A stack with rare experts becomes one tensor for each expert."""
-    if (rare := quantization.rare_experts) is None:
-        rare = rare_experts() if quantization.for_rare_experts else {}
     for key, target in targets.items():
-        usual = _quant_type(quantization, target)
-        assert usual is not None
         flags = rare.get(target.experts or "", ())
         if not any(flags):
-            yield key, (usual, target.by_output)
+            yield key, (target.quant_type, target.by_output)
             continue
         for index, is_rare in enumerate(flags):
-            quant_type = _quant_type(quantization, target, is_rare) or usual
+            quant_type = target.rare_type if is_rare else target.quant_type
             yield f"{key}.{index}", (quant_type, target.by_output[index])
 
 
 def _replace(model: Any, targets: dict[str, _Target], stored: dict[str, StoredTensor]) -> None:
     replacements = {}
-    for key, (parameter, by_output, _, _) in targets.items():
+    for key, (parameter, by_output, *_) in targets.items():
         names = [key] if key in stored else [f"{key}.{n}" for n in range(len(parameter))]
-        parts: list[Any] = [
-            OffloadedTensor.of(parameter.offloaded_storage.context, stored[name]) for name in names
-        ]
+        context = parameter.offloaded_storage.context
+        parts: list[Any] = [OffloadedTensor.of(context, stored[name]) for name in names]
         parts = [part if by_output is parameter else part.transpose(-1, -2) for part in parts]
         offloaded = (parts[0] if key in stored else stacked(parts)).lazy_copy(parameter.dtype)
         replacements[id(parameter)] = nn.Parameter(offloaded, requires_grad=False)

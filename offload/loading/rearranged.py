@@ -44,9 +44,8 @@ def rearranged(
         out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return out.index_select(-1, order_on(rows, x.device)) if rows else out
 
-    return _made_by(
-        compute, parts, shape, DirectMatmul(multiply, shape) if len(shape) == 2 else None
-    )
+    direct_matmul = DirectMatmul(multiply, shape) if len(shape) == 2 else None
+    return _made_by(compute, parts, shape, direct_matmul)
 
 
 def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> OffloadedTensor:
@@ -89,9 +88,8 @@ def _made_by(
 ) -> OffloadedTensor:
     layout = Layout.contiguous(shape)
     origin = Conversion(compute, parts, layout.end, direct_matmul, is_stack)
-    return OffloadedTensor(
-        OffloadedStorage(parts[0].offloaded_storage.context, origin, torch.float32), layout
-    )
+    storage = OffloadedStorage(parts[0].offloaded_storage.context, origin, torch.float32)
+    return OffloadedTensor(storage, layout)
 
 
 def _matmul(x: torch.Tensor, weight: OffloadedTensor) -> torch.Tensor:

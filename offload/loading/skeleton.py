@@ -11,9 +11,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from offload.base.collector import without_collection
-from offload.base.errors import CheckpointError, OffloadError, one_line
+from offload.base.errors import CheckpointError
 from offload.base.sizes import MB
 from offload.integrations.quiet import quiet_transformers
+from offload.loading.failures import failing_as
 from offload.storage.folder import Folder
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
@@ -42,30 +43,23 @@ def build(
     context: TensorContext,
     options: dict[str, Any],
 ) -> Skeleton:
-    name = folder.name
-    try:
-        with (
-            context.recording(),
-            quiet_transformers(),
-            _BoundInitialisation(),
-            torch.random.fork_rng([]),
-        ):
-            model, report = model_class.from_pretrained(
-                None,
-                config=config,
-                state_dict=make_tensors(context),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                use_kernels=False,
-                **options,
-            )
-    except OffloadError:
-        raise
-    except Exception as error:  # each architecture fails in its own way
-        raise CheckpointError(
-            f"transformers cannot build {model_class.__name__} from {name}: {one_line(error)}"
-        ) from error
-    _check_report(name, model, report)
+    with (
+        failing_as(f"transformers cannot build {model_class.__name__} from {folder.name}"),
+        context.recording(),
+        quiet_transformers(),
+        _BoundInitialisation(),
+        torch.random.fork_rng([]),
+    ):
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=make_tensors(context),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,
+            **options,
+        )
+    _check_report(folder.name, model, report)
     trainable = frozenset(key for key, each in model.named_parameters() if each.requires_grad)
     model.requires_grad_(False)
     model.name_or_path = model.config.name_or_path = folder.source()[0]
@@ -86,9 +80,8 @@ def _check_report(name: str, model: Any, report: dict[str, Any]) -> None:
             "is incomplete, or was saved from another class (see `model_class`)."
         )
     for key, parameter in model.named_parameters():
-        origin = (
-            parameter.offloaded_storage.origin if isinstance(parameter, OffloadedTensor) else None
-        )
+        is_offloaded = isinstance(parameter, OffloadedTensor)
+        origin = parameter.offloaded_storage.origin if is_offloaded else None
         for source in origin.inputs if isinstance(origin, Conversion) else ():
             if parameter.is_floating_point() and not source.is_floating_point():
                 raise CheckpointError(

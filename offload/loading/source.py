@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from offload.base.collector import without_collection
-from offload.base.errors import CheckpointError, OffloadError, UsageError, one_line
+from offload.base.errors import CheckpointError, UsageError, one_line
 from offload.base.notices import say_once
 from offload.config import Options
 from offload.integrations.model_classes import stacks_experts
 from offload.integrations.quiet import quiet_transformers
 from offload.loading import architecture, skeleton
+from offload.loading.failures import MALFORMED, failing_as
 from offload.loading.folding import FoldedExperts
 from offload.loading.gguf import ollama
 from offload.loading.gguf.agreement import check_given_config
@@ -38,7 +39,7 @@ from offload.storage.gguf_files import choose_gguf, read_gguf
 from offload.storage.scaled.methods import method_of, with_scales
 from offload.tensor.context import TensorContext
 
-# It makes the model's tensors, by the names that transformers takes.
+# A function that makes the model's tensors, by the names that transformers takes.
 TensorFactory = Callable[[TensorContext], dict[str, torch.Tensor]]
 
 
@@ -117,14 +118,10 @@ def _processor_template(folder: Folder) -> str | dict[str, str] | None:
     for filename in ("processor_config.json", "chat_template.json"):
         if (path := folder.fetch(filename)) is None:
             continue
-        try:
+        with failing_as(f"Cannot read the chat template in {path}", *MALFORMED):
             template = json.loads(path.read_bytes()).get("chat_template")
             if isinstance(template, list):
                 template = {each["name"]: each["template"] for each in template}
-        except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
-            raise CheckpointError(
-                f"Cannot read the chat template in {path}: {one_line(error)}"
-            ) from error
         if template:
             return template
     return None
@@ -136,7 +133,15 @@ def open_source(model: str | os.PathLike[str], options: Options) -> Source:
     gguf = options.gguf_file or gguf
     if tag and (gguf or filename):
         raise UsageError(f"{gguf or filename} is one file, so there is no :{tag} to choose.")
-    open_it = partial(_open_in, folder, filename, gguf, tag, options)
+
+    def open_it() -> Source:
+        chosen = gguf
+        if not (gguf or filename) and (tag or not folder.find(_filenames(options))):
+            chosen = choose_gguf(folder, tag)
+        if chosen:
+            return GgufSource(folder, chosen, options)
+        return TransformersSource(folder, filename, options)
+
     try:
         return open_it()
     except CheckpointError as error:
@@ -147,16 +152,6 @@ def open_source(model: str | os.PathLike[str], options: Options) -> Source:
 
 def _filenames(options: Options) -> list[str]:
     return weight_filenames(options.variant, options.use_safetensors)
-
-
-def _open_in(
-    folder: Folder, filename: str | None, gguf: str | None, tag: str | None, options: Options
-) -> Source:
-    if not (gguf or filename) and (tag or not folder.find(_filenames(options))):
-        gguf = choose_gguf(folder, tag)
-    if gguf:
-        return GgufSource(folder, gguf, options)
-    return TransformersSource(folder, filename, options)
 
 
 class TransformersSource(Source):
@@ -183,16 +178,14 @@ class TransformersSource(Source):
 
     def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         if folded := self._folded:
+            make = partial(self._offloaded_tensors, folded.tensors)
             try:
                 with folded:
-                    return self._build_from(
-                        partial(self._offloaded_tensors, folded.tensors), context, keywords
-                    )
+                    return self._build_from(make, context, keywords)
             except CheckpointError:  # any real fault shows again below, under its own names
                 self._folded = None
-        return self._build_from(
-            partial(self._offloaded_tensors, self.checkpoint.tensors), context, keywords
-        )
+        make = partial(self._offloaded_tensors, self.checkpoint.tensors)
+        return self._build_from(make, context, keywords)
 
     def _offloaded_tensors(
         self, tensors: dict[str, StoredTensor], context: TensorContext
@@ -246,11 +239,9 @@ class GgufSource(Source):
                 overrides = vocabulary_settings(metadata) | overrides
         config = architecture.override(config, overrides)
         architecture.take_quantization(config)
+        asked = options.model_class or AutoModelForCausalLM
         self.model_class, self.config = architecture.resolve_class(
-            self._base or folder,
-            config,
-            options.model_class or AutoModelForCausalLM,
-            self._trusts_code,
+            self._base or folder, config, asked, self._trusts_code
         )
         self.config.architectures = [self.model_class.__name__]
 
@@ -273,24 +264,16 @@ class GgufSource(Source):
                 "worse. Name the model that it was made from with config= (--config)."
             )
         try:
-            return self._explained("tokenizer", tokenizer_of)
+            with failing_as(f"Cannot use the tokenizer in {self._metadata.name}"):
+                return tokenizer_of(self._metadata)
         except CheckpointError:
             if self._base is None:
                 raise
         return self.tokenizer_in(self._base)
 
     def generation_config(self) -> Any:
-        return self._explained("generation settings", generation_config_of, self.config)
-
-    def _explained(self, what: str, make: Any, *arguments: Any) -> Any:
-        try:
-            return make(self._metadata, *arguments)
-        except OffloadError:
-            raise
-        except Exception as error:  # a key can hold anything
-            raise CheckpointError(
-                f"Cannot use the {what} in {self._metadata.name}: {one_line(error)}"
-            ) from error
+        with failing_as(f"Cannot use the generation settings in {self._metadata.name}"):
+            return generation_config_of(self._metadata, self.config)
 
     def _read(self) -> None:
         self.checkpoint = ollama.translate(read_gguf(self.folder, self._filename))

@@ -9,7 +9,8 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from offload.base.errors import CheckpointError, OffloadError, one_line
+from offload.base.errors import CheckpointError
+from offload.loading.failures import failing_as
 from offload.loading.gguf.config import llama3_factors
 from offload.loading.gguf.families import Family, head_size, windowed
 from offload.loading.gguf.keys import refuse_unknown_keys
@@ -54,18 +55,12 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
             f"offload knows only from {' or '.join(family.model_types)} models. The config is "
             f"that of a {config.model_type} model."
         )
-    try:
+    with failing_as(f"Cannot compare {metadata.name} with its config"):
         pairs = [
             *_plain_settings(metadata, config),
             *_attention(metadata, family, config),
             *_rotation(metadata, family, config),
         ]
-    except OffloadError:
-        raise
-    except Exception as error:  # a key can hold anything
-        raise CheckpointError(
-            f"Cannot compare {metadata.name} with its config: {one_line(error)}"
-        ) from error
     for key, stated, name, given in pairs:
         is_compared = stated is not None and key not in _UNRELIABLE.get(metadata.architecture, ())
         if is_compared and not _agree(stated, given):

@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from offload.base.errors import CheckpointError, OffloadError, one_line
+from offload.base.errors import CheckpointError
+from offload.loading.failures import failing_as
 from offload.loading.gguf.families import COMMON, FIXED_KEYS, UNLISTED_SETTINGS, Family, Setting
 from offload.loading.gguf.keys import refuse_unknown_keys
 from offload.loading.gguf.metadata import Metadata
@@ -35,17 +36,11 @@ def config_of(metadata: Metadata, family: Family) -> Any:
             f"{metadata.name} has the architecture {metadata.architecture!r}, whose config offload "
             "cannot rebuild. Name the model that it was made from with config= (--config)."
         )
-    try:
+    with failing_as(f"{metadata.name} does not describe a usable model"):
         named = family.model_type
         model_type = named(metadata) if callable(named) else named
         _require_fixed_keys(metadata, model_type)
         config = _build(metadata, family, transformers.CONFIG_MAPPING[model_type])
-    except OffloadError:
-        raise
-    except Exception as error:  # a key can hold anything, and each config validates in its own way
-        raise CheckpointError(
-            f"{metadata.name} does not describe a usable model: {one_line(error)}"
-        ) from error
     refuse_unknown_keys(metadata, family, has_config=False)
     return config
 

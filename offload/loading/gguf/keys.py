@@ -19,37 +19,29 @@ _NOTES = re.compile(
     r"|unsloth\.version|.*\.(quantized|converted|created)_(by|at|on)"
 )
 _INERT = re.compile(
-    "|".join(
-        (
-            # The tensors' names and shapes say the same, and they are checked.
-            r"vocab_size|feed_forward_length|attention\.head_count_kv|tensor_data_layout",
-            r"expert_(count|used_count|shared_count|(shared_)?feed_forward_length)",
-            r"leading_dense_block_count|full_attention_interval|attention\.recurrent_layers",
-            r"ssm\.(conv_kernel|state_size|group_count|inner_size|time_step_rank)",
-            # These act only on images and sound.
-            r"(vision|audio|mm)\..*|(image|video|audio|vision_start|vision_end)_token_id",
-            r"n_deepstack_layers|deepstack_mapping|rope\.mrope_interleaved",
-            # These act only together with another key, which is followed or refused.
-            r"rope\.scaling\.(original_context_length|yarn_(beta_fast|beta_slow|truncate))",
-            r"expert_group_used_count|attention\.temperature_length",
-            # llama.cpp does not use these for any of the architectures whose config we build.
-            r"rope\.scaling\.(finetuned|yarn_attn_factor|yarn_ext_factor)",
-            r"attention\.layer_norm_epsilon",
-            # Older converters wrote this for many architectures. Only GPT-NeoX's loader reads it.
-            r"use_parallel_residual",
-        )
-    )
+    # The tensors' names and shapes say the same, and they are checked.
+    r"vocab_size|feed_forward_length|attention\.head_count_kv|tensor_data_layout"
+    r"|expert_(count|used_count|shared_count|(shared_)?feed_forward_length)"
+    r"|leading_dense_block_count|full_attention_interval|attention\.recurrent_layers"
+    r"|ssm\.(conv_kernel|state_size|group_count|inner_size|time_step_rank)"
+    # These act only on images and sound.
+    r"|(vision|audio|mm)\..*|(image|video|audio|vision_start|vision_end)_token_id"
+    r"|n_deepstack_layers|deepstack_mapping|rope\.mrope_interleaved"
+    # These act only together with another key, which is followed or refused.
+    r"|rope\.scaling\.(original_context_length|yarn_(beta_fast|beta_slow|truncate))"
+    r"|expert_group_used_count|attention\.temperature_length"
+    # llama.cpp does not use these for any of the architectures whose config we build.
+    r"|rope\.scaling\.(finetuned|yarn_attn_factor|yarn_ext_factor)"
+    r"|attention\.layer_norm_epsilon"
+    # Older converters wrote this for many architectures. Only GPT-NeoX's loader reads it.
+    r"|use_parallel_residual"
 )
 # With `config=` these are not compared: they give the tensors' shapes, which are checked, or the
 # limit of the context, which is the config's.
 _OF_SHAPES = re.compile(
-    "|".join(
-        (
-            r"block_count|nextn_predict_layers|interleave_moe_layer_step|context_length",
-            r"embedding_length(_per_layer_input)?|shortconv\.l_cache",
-            r"attention\.((key|value)_length(_mla|_swa)?|(q|kv)_lora_rank)",
-        )
-    )
+    r"block_count|nextn_predict_layers|interleave_moe_layer_step|context_length"
+    r"|embedding_length(_per_layer_input)?|shortconv\.l_cache"
+    r"|attention\.((key|value)_length(_mla|_swa)?|(q|kv)_lora_rank)"
 )
 
 

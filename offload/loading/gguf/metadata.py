@@ -17,8 +17,7 @@ from offload.storage.gguf_format import Texts
 _MOST_FACTORS = 4096
 _IGNORED = "OFFLOAD_IGNORE_GGUF_KEYS"
 _NO_MODELS = {
-    "clip": "a vision or audio projector",
-    "mmproj": "a vision or audio projector",
+    **dict.fromkeys(("clip", "mmproj"), "a vision or audio projector"),
     "adapter": "an adapter",
     "imatrix": "an importance matrix",
     **dict.fromkeys(

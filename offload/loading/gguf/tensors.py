@@ -82,9 +82,7 @@ def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
                 wanted[name] = Wanted(leaf, shapes[name], is_turned and is_matrix, parts)
                 break
     for name in stored:
-        if not (
-            _is_predictor(name, metadata) or name in ROTARY_TENSORS or _is_shared(name, metadata)
-        ):
+        if not _is_unused(name, metadata):
             raise CheckpointError(
                 f"{metadata.name} has the tensor {name!r}, for which {type(model).__name__} has no "
                 "place. Without it the answers would be wrong."
@@ -92,14 +90,13 @@ def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
     return wanted
 
 
-def _is_predictor(name: str, metadata: Metadata) -> bool:
-    """Whether it belongs to a layer that only predicts further tokens."""
+def _is_unused(name: str, metadata: Metadata) -> bool:
+    """Whether the model rightly has no place for this tensor of the file."""
     block = _IN_BLOCK.match(name)
-    return block is not None and metadata.layers <= int(block[1]) < metadata["block_count"]
-
-
-def _is_shared(name: str, metadata: Metadata) -> bool:
-    """The last layers may take the keys and values of earlier ones, and leave their own unused."""
+    is_predictor = block and metadata.layers <= int(block[1]) < metadata["block_count"]
+    if is_predictor or name in ROTARY_TENSORS:  # A predictor's layer only predicts further tokens.
+        return True
+    # The last layers may take the keys and values of earlier ones, and leave their own unused.
     first = metadata.layers - metadata.get("attention.shared_kv_layers", 0)
     match = re.fullmatch(r"blk\.(\d+)\.attn_(k|v|k_norm)\.weight", name)
     return match is not None and int(match[1]) >= first
@@ -185,9 +182,8 @@ def _undo_order(
     if Change.ROTARY_PAIRS in changes and leaf in ("attn_q", "attn_k"):
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         order = partial(_interleaved_rows, size // 2, 2)
-        return OffloadedTensor.of(
-            context, reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
-        )
+        stored = reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
+        return OffloadedTensor.of(context, stored)
     if leaf == "ffn_gate_up_exps" and len(parts) == 2:
         if Change.SPLIT_GATED_EXPERTS not in changes:
             return torch.cat(cast(list[torch.Tensor], tensors), 1)
@@ -195,18 +191,16 @@ def _undo_order(
             return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
         shape = (first.shape[0], 2 * first.shape[1], *first.shape[2:])
         in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
-        return OffloadedTensor.of(
-            context, reordered(parts, shape, in_turn, 2, math.prod(shape[2:]))
-        )
+        stored = reordered(parts, shape, in_turn, 2, math.prod(shape[2:]))
+        return OffloadedTensor.of(context, stored)
     if leaf in ("ffn_gate_up", "ffn_gate_up_shexp") and len(parts) == 2:
         return rearranged(tensors)
     if leaf == "attn_kv_b" and len(parts) == 2:
         return latent_projection(*tensors)
     if leaf == "ssm_in" and len(parts) == 2:
         return rearranged(tensors, rows=partial(_by_key_head, config))
-    if Change.TILED_VALUE_HEADS in changes and (
-        order_of := _value_order(leaf, first.shape, config)
-    ):
+    is_tiled = Change.TILED_VALUE_HEADS in changes
+    if is_tiled and (order_of := _value_order(leaf, first.shape, config)):
         if leaf == "ssm_out":
             return rearranged(tensors, columns=lambda: order_of().argsort())
         return rearranged(tensors, rows=order_of)
@@ -232,9 +226,8 @@ def _value_order(
     """Returns a function that gives each row's or column's stored index. Value heads come last."""
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
     sizes = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), 1)
-    sizes |= dict.fromkeys(
-        ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"), config.linear_value_head_dim
-    )
+    head_size = config.linear_value_head_dim
+    sizes |= dict.fromkeys(("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"), head_size)
     if keys == values or leaf not in sizes:
         return None
 

@@ -14,6 +14,9 @@ from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.splitting import SPLITTINGS, Splitting
 from offload.loading.gguf.vocabulary import Vocabulary
 
+Ids = dict[str, int]  # of the tokens, by their text
+Merges = list[tuple[str, str]]
+
 _SPACE = "▁"
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _KNOWN_KEYS = re.compile(
@@ -84,16 +87,11 @@ def _unknown(metadata: Metadata, problem: str) -> CheckpointError:
     )
 
 
-def _byte_level(
-    tokenizer: Tokenizer,
-    metadata: Metadata,
-    vocabulary: dict[str, int],
-    merges: list[tuple[str, str]],
-) -> Splitting:
+def _byte_level(tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merges) -> Splitting:
     name = metadata.get("tokenizer.ggml.pre") or "default"
     if (splitting := SPLITTINGS.get(name)) is None:
         raise _unknown(metadata, f"splits text in the way of {name[:40]!r}")
-    tokenizer.model = BPE(vocabulary, merges, ignore_merges=splitting.keeps_known_words)
+    tokenizer.model = BPE(ids, merges, ignore_merges=splitting.keeps_known_words)
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
@@ -115,19 +113,14 @@ def _scored_merges(metadata: Metadata, vocabulary: Vocabulary) -> Iterable[tuple
     )
 
 
-def _known(pairs: Iterable[tuple[str, str]], tokens: list[str]) -> list[tuple[str, str]]:
+def _known(pairs: Iterable[tuple[str, str]], tokens: list[str]) -> Merges:
     """Returns the pairs that make a token, in the vocabulary's own strings to save memory."""
     own = {token: token for token in tokens}
     return [(own[a], own[b]) for a, b in pairs if a in own and b in own and a + b in own]
 
 
-def _sentencepiece(
-    tokenizer: Tokenizer,
-    metadata: Metadata,
-    vocabulary: dict[str, int],
-    merges: list[tuple[str, str]],
-) -> None:
-    tokenizer.model = BPE(vocabulary, merges, byte_fallback=True)
+def _sentencepiece(tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merges) -> None:
+    tokenizer.model = BPE(ids, merges, byte_fallback=True)
     spaced = metadata.get("tokenizer.ggml.add_space_prefix", True)
     steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
     back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -152,7 +145,7 @@ def _added_tokens(metadata: Metadata, added: dict[str, bool]) -> list[AddedToken
     ]
 
 
-def _surround(first: str | None, last: str | None, ids: dict[str, int]) -> TemplateProcessing:
+def _surround(first: str | None, last: str | None, ids: Ids) -> TemplateProcessing:
     """Adds these tokens around a text. They go by names, as their text could look like syntax."""
     specials = [
         {"id": name, "ids": [ids[token]], "tokens": [token]}
