@@ -28,21 +28,20 @@ def format_report(result: dict[str, Any]) -> str:
         )
         lines.append(line.rstrip())
     for row in result["results"]:
+        case = f"{row['engine']}, {row['memory']}"
         if row["peak_vram_bytes"]:
-            peak = format_size(row["peak_vram_bytes"])
-            lines.append(f"{row['engine']}, {row['memory']}, peak VRAM: {peak}")
+            lines.append(f"{case}, peak VRAM: {format_size(row['peak_vram_bytes'])}")
         if row["ram_hit_rate"] is not None:
-            lines.append(f"{row['engine']}, {row['memory']}, experts: {describe_experts(row)}")
+            lines.append(f"{case}, experts: {describe_experts(row)}")
         if row["verdict"]:
-            lines.append(f"{row['engine']}, {row['memory']}: {row['verdict']}")
+            lines.append(f"{case}: {row['verdict']}")
         if row["busy_runs"]:
             lines.append(
-                f"{row['engine']}, {row['memory']}: other programs kept up to "
-                f"{row['busy_cores']:.1f} cores busy, in {row['busy_runs']} of "
-                f"{len(row['runs'])} runs."
+                f"{case}: other programs kept up to {row['busy_cores']:.1f} cores busy, in "
+                f"{row['busy_runs']} of {len(row['runs'])} runs."
             )
         if row["error"]:
-            lines.append(f"{row['engine']}, {row['memory']}, failed: {row['error']}")
+            lines.append(f"{case}, failed: {row['error']}")
     if result["was_busy"]:
         lines.append(
             "\nThe machine was busy, which slows each engine by its own amount. For figures to "

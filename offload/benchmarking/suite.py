@@ -62,9 +62,7 @@ class Benchmark:
     repeats: int = 3
     gguf: Path | None = None
     llama_bench: list[str] | None = None
-    loading: dict[str, Any] = field(
-        default_factory=dict
-    )  # load options, which go to workers as JSON
+    loading: dict[str, Any] = field(default_factory=dict)  # load options, sent to workers as JSON
     trace: Path | None = None
 
 
@@ -109,10 +107,8 @@ def run_benchmark(benchmark: Benchmark, on_run: Callable[[str], object]) -> dict
         inspection = load_plan.inspection
         if not settings and benchmark.model is None:
             plan = load_plan.report()
-            settings = [
-                _Setting(),
-                _Setting(ram=format_size(plan.least_budget_bytes + plan.weight_bytes / 2)),
-            ]
+            half = format_size(plan.least_budget_bytes + plan.weight_bytes / 2)
+            settings = [_Setting(), _Setting(ram=half)]
         gguf = benchmark.gguf or _gguf_of(inspection)
         if "llama.cpp" in benchmark.peers and not gguf:
             on_run("Copying the model to GGUF")
@@ -144,12 +140,12 @@ def _check_peers(benchmark: Benchmark) -> None:
     for peer in benchmark.peers:
         if peer not in PEERS:
             raise UsageError(f"--against {peer} is not one of {', '.join(PEERS)}.")
-    if benchmark.gpu and "llama.cpp" in benchmark.peers and not benchmark.llama_bench:
-        raise UsageError(
-            "With --gpu, llama.cpp needs a CUDA build's --llama-bench, and the layers that fit the "
-            "same budget, as in --llama-flags '-ngl 12'."
-        )
     if "llama.cpp" in benchmark.peers:
+        if benchmark.gpu and not benchmark.llama_bench:
+            raise UsageError(
+                "With --gpu, llama.cpp needs a CUDA build's --llama-bench, and the layers that fit "
+                "the same budget, as in --llama-flags '-ngl 12'."
+            )
         if benchmark.llama_bench and not shutil.which(benchmark.llama_bench[0]):
             raise UsageError(f"{benchmark.llama_bench[0]} is not a program that can be run.")
         if not benchmark.llama_bench and not importlib.util.find_spec("llama_cpp"):
@@ -194,9 +190,8 @@ def _prepare(model: str, benchmark: Benchmark) -> tuple[LoadPlan, list[int]]:
         text = _TEXT * (count // len(_TEXT.split()) + 1)
         prompt = inspection.tokenizer(text, verbose=False)["input_ids"][:count]
     except CheckpointError:  # without a tokenizer, any tokens cost a dense model the same
-        prompt = random.Random(0).choices(
-            range(inspection.config.get_text_config().vocab_size), k=count
-        )
+        ids = range(inspection.config.get_text_config().vocab_size)
+        prompt = random.Random(0).choices(ids, k=count)
     plan = plan_load(inspection, Purpose.SHOW)
     for size in benchmark.budgets:
         ram = replace(cast(ProcessSize, plan.ram), size=size)
@@ -221,7 +216,7 @@ def _alternate(
     on_run: Callable[[str], object],
 ) -> list[dict[str, Any]]:
     """Runs every case in turn, `repeats` times over, and returns a row of results for each."""
-    inspection = load_plan.inspection
+    own_path = _gguf_of(load_plan.inspection) or load_plan.inspection.source.folder.path
     # A peer that a budget does not bind is run once for all budgets.
     cases = {
         (engine, setting.label(engine)): setting
@@ -239,11 +234,7 @@ def _alternate(
             on_run(f"Run {repeat + 1} of {benchmark.repeats}: {engine}, {label}")
             job = Job(
                 engine=engine,
-                model=str(
-                    gguf
-                    if engine == "llama.cpp"
-                    else _gguf_of(inspection) or inspection.source.folder.path
-                ),
+                model=str(gguf if engine == "llama.cpp" else own_path),
                 prompt=prompt,
                 context=min(benchmark.context, len(prompt)),
                 new_tokens=benchmark.new_tokens,
@@ -264,10 +255,7 @@ def _alternate(
     return [
         {"engine": case[0], "memory": case[1], "error": failures.get(case)}
         | {"memory_bytes": setting.bytes_for(case[0])}
-        | (medians := _medians(runs[case]))
-        | _verdict(medians, load_plan)
-        | _load(runs[case])
-        | {"runs": [asdict(run) for run in runs[case]]}
+        | _summary(runs[case], load_plan)
         for case, setting in cases.items()
     ]
 
@@ -279,25 +267,19 @@ def _trace_for(path: Path | None, setting: _Setting, settings: list[_Setting]) -
     return str(path) if path else None
 
 
-def _verdict(medians: dict[str, Any], load_plan: LoadPlan) -> dict[str, Any]:
-    if medians["host_share"] is None:
-        return dict.fromkeys(Verdict._fields)
-    use = Use(*(medians[name] for name in Use._fields))
-    return judge(
-        use, bool(load_plan.needs.quant_types), bool(load_plan.inspection.options.draft)
-    )._asdict()
-
-
-def _load(runs: list[Measurement]) -> dict[str, float | None]:
-    """The busiest run is given, since a median would hide it."""
+def _summary(runs: list[Measurement], load_plan: LoadPlan) -> dict[str, Any]:
+    """Returns the median of each figure, the verdict on them, and the runs themselves."""
+    row: dict[str, Any] = {}
+    for each in fields(Measurement):
+        known = [value for run in runs if (value := getattr(run, each.name)) is not None]
+        row[each.name] = statistics.median(known) if known else None
+    if row["host_share"] is None:
+        row |= dict.fromkeys(Verdict._fields)
+    else:
+        use = Use(*(row[name] for name in Use._fields))
+        has_draft = bool(load_plan.inspection.options.draft)
+        row |= judge(use, bool(load_plan.needs.quant_types), has_draft)._asdict()
     loads = [run.busy_cores or 0 for run in runs]
-    busy_runs = sum(load > BUSY_CORES for load in loads)
-    return {"busy_cores": max(loads, default=None), "busy_runs": busy_runs}
-
-
-def _medians(runs: list[Measurement]) -> dict[str, float | None]:
-    columns = {each.name: [getattr(run, each.name) for run in runs] for each in fields(Measurement)}
-    known = {
-        name: [value for value in values if value is not None] for name, values in columns.items()
-    }
-    return {name: statistics.median(values) if values else None for name, values in known.items()}
+    row["busy_cores"] = max(loads, default=None)  # A median would hide the busiest run.
+    row["busy_runs"] = sum(load > BUSY_CORES for load in loads)
+    return row | {"runs": [asdict(run) for run in runs]}

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any, cast
 
+import offload
 from offload.base.errors import CheckpointError, OffloadError
 from offload.base.folders import cache_folder
 from offload.base.sizes import MB, MIB, ProcessSize, parse_size
@@ -86,7 +87,6 @@ def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
 
 
 def run_offload(job: Job) -> Measurement:
-    import offload
     from offload.api import start
     from offload.loading.inspection import inspect_model
     from offload.loading.planning import plan_load
@@ -115,7 +115,6 @@ def run_offload(job: Job) -> Measurement:
 def _beside_limits(result: Measurement, options: Options, job: Job) -> Measurement:
     """Adds the rates of RAM and the drive, and the share of them that decoding reaches. On a shared
     machine they drift within seconds, so they are timed between tokens."""
-    import offload
     from offload.engine.runtime import runtime_of
     from offload.loading.inspection import inspect_model
     from offload.loading.loader import load_model
@@ -199,11 +198,7 @@ def open_with_transformers(job: Job) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         # In the stored dtype, which lets it read the checkpoint in place and keep the most.
         yield auto.from_pretrained(
-            job.model,
-            device_map="auto",
-            max_memory=limits,
-            offload_folder=folder,
-            **options,
+            job.model, device_map="auto", max_memory=limits, offload_folder=folder, **options
         )
 
 

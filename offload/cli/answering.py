@@ -1,5 +1,6 @@
 """What `run` and `serve` share: their flags, and the start of a batch."""
 
+import re
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +10,6 @@ from offload.cli import flags
 from offload.cli.chat_flags import ChatFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note
-from offload.cli.text import valid_text
 from offload.config import Options
 
 if TYPE_CHECKING:
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 
 
 DEFAULT_MAX_TOKENS = 512  # of `run`, where neither a flag nor the generation config sets a limit
+
+
+def valid_text(text: str) -> str:
+    """Checks an argument or a typed line, in which Python keeps undecodable bytes as surrogates."""
+    if "\0" in text or re.search("[\ud800-\udfff]", text):
+        raise UsageError(
+            "The prompt is not UTF-8 text. Set the terminal to UTF-8, or send a prompt to standard "
+            "input and name its --encoding."
+        )
+    return text.removeprefix("\ufeff")
 
 
 def open_for_answers(model: str, loading: Options) -> "Inspection":
@@ -119,9 +129,8 @@ def start_batch(
     plan, costs = load_plan.report(), load_plan.pass_seconds()
     note(plan)
     model = api.start(load_plan)
-    defaults = Defaults(
-        answers.sampling(max_tokens, default_max_tokens), answers.system, answers.raw
-    )
+    sampling = answers.sampling(max_tokens, default_max_tokens)
+    defaults = Defaults(sampling, answers.system, answers.raw)
     batcher = Batcher(
         model, costs, inspection.context, answers.batch_size, prefix_bytes, keeps_ended=keeps_ended
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags
 from offload.cli.chat_flags import read_template
-from offload.config import Effect, Options, PathName
+from offload.config import Effect, PathName
 from offload.serving.prompt_rows import digest_of
 from offload.serving.row_files import Origin
 
@@ -35,10 +35,8 @@ def origin_of(
     model, loading, tokenizer = inspection.model, inspection.options, inspection.tokenizer
     sources = {"model": identity.identify_model(inspection)}
     sources["tokenizer"] = identity.identify_tokenizer(inspection)
-    if inspection.adapter:
-        sources["adapter"] = identity.identify_adapter(
-            inspection.adapter, loading.trust_remote_code
-        )
+    if adapter := inspection.adapter:
+        sources["adapter"] = identity.identify_adapter(adapter, loading.trust_remote_code)
     if loading.profile:
         sources["profile"] = identity.identify_profile(Path(loading.profile))
     settings = loading.given(Effect.CHANGED) | _given(asked)
@@ -50,7 +48,7 @@ def origin_of(
         settings["chat_template"] = own[choice] if is_own else read_template(choice)
     settings |= {"max_tokens": max_tokens, "columns": dict(columns)}
     name = Path(model).resolve().name if Path(model).exists() else model
-    first = _first_settings(model, loading, asked, max_tokens, columns)
+    first = _first_settings(inspection, asked, max_tokens, columns)
     return Origin(name, sources, _digest(settings), _digest(first))
 
 
@@ -71,17 +69,13 @@ def _given(asked: AnswerFlags) -> dict[str, Any]:
 
 
 def _first_settings(
-    model: str,
-    loading: Options,
-    asked: AnswerFlags,
-    max_tokens: int | None,
-    columns: Mapping[str, str],
+    inspection: "Inspection", asked: AnswerFlags, max_tokens: int | None, columns: Mapping[str, str]
 ) -> dict[str, Any]:
     """Returns the settings as version 1 of the output recorded them."""
-    own = vars(loading) | vars(asked)
+    own = vars(inspection.options) | vars(asked)
     settings = {key: own[key] for key in _OF_VERSION_1 if own[key]}
     settings |= {"max_tokens": max_tokens or DEFAULT_MAX_TOKENS, "temperature": asked.temperature}
-    settings |= {"model": _located(model), "adapter": _located(loading.adapter)}
+    settings |= {"model": _located(inspection.model), "adapter": _located(own["adapter"])}
     if asked.chat_template and os.path.isfile(asked.chat_template):
         settings["chat_template"] = read_template(asked.chat_template)
     return settings | ({"columns": dict(columns)} if columns else {})

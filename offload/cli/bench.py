@@ -19,8 +19,7 @@ _SYNTHETIC = "1GB"
 @with_groups
 def bench(
     model: Annotated[
-        str | None,
-        Argument(metavar="[MODEL]", help="As for run. Left out: a synthetic model."),
+        str | None, Argument(metavar="[MODEL]", help="As for run. Left out: a synthetic model.")
     ] = None,
     ram: Annotated[
         list[str] | None,
@@ -87,14 +86,15 @@ def bench(
       offload bench MODEL --free 1.5GB,2.2GB,3GB --against llama.cpp --plot speed.png
       offload bench MODEL --perplexity book.txt --quantize q4_k
     """
-    for size in _split(ram):
+    budgets, frees, peers = _split(ram), _split(free), _split(against)
+    for size in budgets:
         flags.check_size(size, "--ram")
-    for size in _split(free):
+    for size in frees:
         flags.check_size(size, "--free")
     flags.check_size(synthetic or None, "--synthetic")
     if llama_flags and not llama_bench:
         raise UsageError("--llama-flags are for the program of --llama-bench.")
-    if (llama_bench or gguf) and "llama.cpp" not in _split(against):
+    if (llama_bench or gguf) and "llama.cpp" not in peers:
         raise UsageError("--llama-bench and --gguf go with --against llama.cpp.")
     if synthetic and model:
         raise UsageError("--synthetic takes the place of a MODEL.")
@@ -104,11 +104,11 @@ def bench(
         raise UsageError("--encoding goes with --perplexity.")
     uses_gpu = gpu is not None and parse_size(gpu, "--gpu", whole=10**12) > 0
     if perplexity:
-        if model is None or against or free or plot or len(_split(ram)) > 1:
+        if model is None or against or free or plot or len(budgets) > 1:
             raise UsageError(
                 "--perplexity takes a MODEL and one --ram, without --against, --free or --plot."
             )
-        loading = replace(loading, ram=next(iter(_split(ram)), None), gpu=gpu or "0")
+        loading = replace(loading, ram=next(iter(budgets), None), gpu=gpu or "0")
         with tracing_to(trace):
             report_perplexity(perplexity, encoding, prompt_tokens, chunks, as_json, model, loading)
         return
@@ -118,13 +118,14 @@ def bench(
     from offload.benchmarking.report import format_report
     from offload.benchmarking.suite import Benchmark, run_benchmark
 
+    program = [os.path.expanduser(llama_bench), *shlex.split(llama_flags)] if llama_bench else None
     benchmark = Benchmark(
         model=model,
         synthetic_size=synthetic or _SYNTHETIC,
-        budgets=_split(ram),
-        free=_split(free),
+        budgets=budgets,
+        free=frees,
         gpu=gpu if uses_gpu else None,
-        peers=_split(against),
+        peers=peers,
         prompt_tokens=prompt_tokens,
         context=depth,
         new_tokens=max_tokens,
@@ -132,9 +133,7 @@ def bench(
         loading={k: str(v) if isinstance(v, Path) else v for k, v in loading.given().items()},
         trace=trace,
         gguf=gguf,
-        llama_bench=[os.path.expanduser(llama_bench), *shlex.split(llama_flags)]
-        if llama_bench
-        else None,
+        llama_bench=program,
     )
     result = run_benchmark(benchmark, note)
     if as_json:

@@ -50,10 +50,14 @@ class ChatFlags:
         from offload.chat.template import ChatTemplate
 
         tokenizer = inspection.tokenizer
-        apply_template(tokenizer, self.chat_template)
-        ends = declared_end_tokens(
-            self._generation_config(inspection), inspection.config, tokenizer
-        )
+        own, choice = tokenizer.chat_template, self.chat_template
+        if isinstance(own, dict) and choice in own:
+            tokenizer.chat_template = own[choice]
+        elif choice is not None:
+            tokenizer.chat_template = read_template(choice)
+            tokenizer.response_template = None  # It describes the replies of another template.
+        generation_config = self._generation_config(inspection)
+        ends = declared_end_tokens(generation_config, inspection.config, tokenizer)
         template = ChatTemplate(tokenizer, ends, inspection.context, self.variables, now)
         if self.chat_template or self.variables:
             template.dialect()  # What cannot be used is refused before the model is loaded.
@@ -64,17 +68,6 @@ class ChatFlags:
     def _generation_config(self, inspection: "Inspection") -> Any:
         """Returns the generation config whose end tokens count."""
         return inspection.generation_config
-
-
-def apply_template(tokenizer: Any, choice: str | None) -> None:
-    if choice is None:
-        return
-    own = tokenizer.chat_template
-    if isinstance(own, dict) and choice in own:
-        tokenizer.chat_template = own[choice]
-    else:
-        tokenizer.chat_template = read_template(choice)
-        tokenizer.response_template = None  # It describes the replies of another template.
 
 
 def read_template(choice: str) -> str | dict[str, str]:

@@ -55,16 +55,11 @@ class Request:
     output: Path
     method: Method
     optimizer: Choice
-    steps: int | None
-    epochs: float
-    batch_size: int
-    accumulate: int
-    lr: float
-    weight_decay: float
-    save_every: int
-    keep_checkpoints: int
-    resumes: bool
-    rank_timeout: float
+    training: flags.TrainingFlags
+
+    @property
+    def lr(self) -> float:
+        return self.training.lr or self.method.learning_rate
 
 
 def open_for_training(
@@ -90,13 +85,11 @@ def open_for_training(
 
 def run_finetuning(request: Request, loading: Options) -> dict[str, Any] | None:
     """Trains and saves a model. The first rank returns a summary, and the others None."""
-    ranks, folder = Ranks.of_launcher(), request.output
+    ranks, folder, resumes = Ranks.of_launcher(), request.output, request.training.resume
     try:
         with (
-            ranks.joined(request.rank_timeout, take_own_gpu(ranks, loading)),
-            closing(
-                Output(folder, request.resumes) if ranks.is_first else Unwritten(folder)
-            ) as output,
+            ranks.joined(request.training.rank_timeout, take_own_gpu(ranks, loading)),
+            closing(Output(folder, resumes) if ranks.is_first else Unwritten(folder)) as output,
             nullcontext() if ranks.is_first else without_notes(),
         ):
             output.record = ranks.gather(output.record)[0]
@@ -107,6 +100,7 @@ def run_finetuning(request: Request, loading: Options) -> dict[str, Any] | None:
 
 
 def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> dict[str, Any] | None:
+    asked = request.training
     checksum(b"")  # every run ends with a checkpoint, so what that needs must be installed
     # A resumed run keeps what its rounding depends on, and the date that its chats mention.
     earlier = output.record.get("arithmetic", {})
@@ -114,20 +108,19 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
         loading = replace(loading, threads=min(earlier["threads"], os.cpu_count() or 1))
     loading = own_share(ranks, loading)
     inspection = open_for_training(request.model, loading, request.method, request.optimizer)
-    started = datetime.fromisoformat(
-        ranks.gather(earlier.get("started", datetime.now().isoformat()))[0]
-    )
+    own_start = earlier.get("started", datetime.now().isoformat())
+    started = datetime.fromisoformat(ranks.gather(own_start)[0])
     resumed = output.record.get("settings", {}).get("data", [None])[0]
     data = read_data(request.data, inspection, started, resumed)
     first_ranks = earlier.get("first_ranks", 1 if earlier else ranks.count)
-    per_step = request.batch_size * request.accumulate * first_ranks
-    steps = request.steps or math.ceil(request.epochs * -(-len(data.examples) // per_step))
+    per_step = asked.batch_size * asked.accumulate * first_ranks
+    steps = asked.steps or math.ceil((asked.epochs or 1) * -(-len(data.examples) // per_step))
     schedule = Schedule(
-        steps, request.batch_size, per_step, request.lr, request.weight_decay, request.data.seed
+        steps, asked.batch_size, per_step, request.lr, asked.weight_decay, asked.seed
     )
     settings = _settings(request, loading, inspection, data.corpus)
     output.check_settings(settings, steps)
-    others = {"--steps": steps, "--save-every": request.save_every}
+    others = {"--steps": steps, "--save-every": asked.save_every}
     require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
     if output.finished_steps == steps and _has_result_as_asked(request, loading):
         note(f"The run in {output.folder} has finished its {steps} steps.")
@@ -135,16 +128,16 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
     length = max(data.corpus.longest, data.held_out[0].longest)
     dtype = getattr(torch, earlier["dtype"]) if earlier else None
     load_plan = plan_load(inspection, Purpose.LOAD, Workload(dtype=dtype, has_gradients=True))
-    batch = request.batch_size, length, schedule.passes(ranks)
+    batch = asked.batch_size, length, schedule.passes(ranks)
     plan = plan_training(load_plan, request.method, *batch, request.optimizer, ranks)
-    plan = replace(plan, steps=steps, saves=math.ceil(steps / request.save_every))
+    plan = replace(plan, steps=steps, saves=math.ceil(steps / asked.save_every))
     note(plan)
     if earlier and earlier.get("ranks", 1) != ranks.count:
         note(f"A step keeps its {per_step} examples, now divided among {ranks.count} ranks.")
-    output.check_space(plan, inspection.parsed.scratch, request.keep_checkpoints, ranks.local_count)
+    output.check_space(plan, inspection.parsed.scratch, asked.keep_checkpoints, ranks.local_count)
     base = api.start(load_plan)
     try:
-        torch.manual_seed(request.data.seed)
+        torch.manual_seed(asked.seed)
         model = apply_method(base, request.method, runtime_of(base).settings.trainable)
         end_tokens = data.corpus.end_tokens
         source = Path(request.data.data).expanduser()
@@ -192,7 +185,7 @@ def _settings(
     request: Request, loading: Options, inspection: Inspection, corpus: Corpus
 ) -> dict[str, Any]:
     """Returns the settings that a resumed run must share."""
-    own = ("batch_size", "accumulate", "lr", "weight_decay")
+    asked = request.training
     changing = loading.given(Effect.CHANGED)
     return {
         "model": inspection.checkpoint.fingerprint(),
@@ -200,11 +193,14 @@ def _settings(
         "--lora-rank": request.method.rank,
         "--optimizer": request.optimizer.name,
         "--optimizer-rank": request.optimizer.is_projected and request.optimizer.rank,
-        **{flags.name_of(name): getattr(request, name) for name in own},
+        "--batch-size": asked.batch_size,
+        "--accumulate": asked.accumulate,
+        "--lr": request.lr,
+        "--weight-decay": asked.weight_decay,
         **{flags.name_of(k): v for k, v in changing.items() if k not in _FREE_ON_RESUMING},
-        "--seq-len": request.data.seq_len,
-        "--seed": request.data.seed,
-        "data": [corpus.fingerprint, bool(request.data.eval_data)],
+        "--seq-len": asked.seq_len,
+        "--seed": asked.seed,
+        "data": [corpus.fingerprint, bool(asked.eval_data)],
     }
 
 
@@ -219,7 +215,7 @@ def _train(
 ) -> None:
     """Runs the steps. It ends with a checkpoint of the last, and the model as it is to be saved."""
     checkpoints = Checkpoints(
-        output.checkpoints, result.model, loop.optimizer, keep=request.keep_checkpoints
+        output.checkpoints, result.model, loop.optimizer, keep=request.training.keep_checkpoints
     )
     steps = plan.steps or 0
     saved = done = _resume(checkpoints, result, output)
@@ -246,7 +242,7 @@ def _train(
             progress.show(report)
             if correction := watch.correction(report.seconds):
                 progress.say(correction)
-            if done % request.save_every == 0 and math.isfinite(report.grad_norm):
+            if done % request.training.save_every == 0 and math.isfinite(report.grad_norm):
                 saved = done
                 checkpoints.save(done)
                 if done < steps:
@@ -307,13 +303,12 @@ def _command_to_try(request: Request, loading: Options) -> str:
 def _summary(output: Output, steps: int) -> dict[str, Any]:
     rows = output.metrics()
     last = {key: value for row in rows for key, value in row.items()}
+    tokens = sum(row.get("tokens", 0) for row in rows)
     seconds = sum(row.get("seconds", 0) for row in rows)
     return {
         "output": str(output.folder),
         "steps": steps,
         "loss": last.get("loss"),
         "held_out_loss": last.get("held_out_loss"),
-        "tokens_per_second": sum(row.get("tokens", 0) for row in rows) / seconds
-        if seconds
-        else None,
+        "tokens_per_second": tokens / seconds if seconds else None,
     }

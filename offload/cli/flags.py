@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,6 +78,41 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Say more, and show a traceback with an error.")
 ]
+
+
+@dataclass(frozen=True)
+class TrainingFlags:
+    """The flags that set the schedule and the checkpoints of a fine-tuning run."""
+
+    steps: Steps = None
+    epochs: Annotated[float | None, training(help="Instead of --steps. By default, 1.")] = None
+    batch_size: BatchSize = 4
+    accumulate: Accumulate = 1
+    seq_len: SeqLen = 512
+    lr: Annotated[
+        float | None, training(help="The highest rate. By default 2e-5, or 2e-4 for adapters.")
+    ] = None
+    weight_decay: Annotated[float, training(min=0, help="Of matrices.")] = 0.0
+    lora_rank: LoraRank = 16
+    optimizer_rank: OptimizerRank = 32
+    seed: Annotated[int, training(min=0, max=2**31 - 1, help="For the order and dropout.")] = 0
+    eval_data: Annotated[
+        str | None, training(metavar="FILE", help="By default, 5% of --data is held out.")
+    ] = None
+    save_every: Annotated[int, training(min=1, help="Steps between checkpoints.")] = 100
+    keep_checkpoints: Annotated[int, training(min=1, help="The latest this many stay.")] = 2
+    resume: Annotated[
+        bool, training("--resume", help="Go on from the latest checkpoint, if there is one.")
+    ] = False
+    rank_timeout: Annotated[
+        int,
+        training(
+            min=1,
+            max=10**6,
+            metavar="SECONDS",
+            help="Under torchrun: how long a rank waits for another.",
+        ),
+    ] = 900
 
 
 def check_size(size: str | None, flag: str) -> None:

@@ -77,12 +77,6 @@ def options(
         raise typer.Exit
 
 
-def _explained(error: Exception) -> str:
-    if isinstance(error, OffloadError):
-        return str(error)
-    return f"{type(error).__name__}: {one_line(error)} (--verbose shows where)"
-
-
 def main() -> None:
     is_verbose = not {"--verbose", "-v"}.isdisjoint(sys.argv[1:])
     if not is_verbose:
@@ -96,6 +90,9 @@ def main() -> None:
     except Exception as error:
         if is_verbose:
             traceback.print_exc()
+        elif isinstance(error, OffloadError):
+            note(printable(f"error: {error}", sys.stderr))
         else:
-            note(printable(f"error: {_explained(error)}", sys.stderr))
+            text = f"error: {type(error).__name__}: {one_line(error)} (--verbose shows where)"
+            note(printable(text, sys.stderr))
         sys.exit(1)

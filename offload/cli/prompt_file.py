@@ -19,7 +19,7 @@ from offload.cli.chat_flags import read_template
 from offload.cli.output import emit_json, note, peak_memory
 from offload.cli.signals import noting_signals
 from offload.config import Options
-from offload.machine.system import system_memory
+from offload.machine.system import peak_process_bytes, system_memory
 from offload.serving.prompt_rows import PromptFile, row_limit
 from offload.serving.row_files import Answers
 
@@ -42,8 +42,8 @@ def answer_file(
     asked: AnswerFlags,
     max_tokens: int | None,
     as_json: bool,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
+    columns: Mapping[str, str],
+    encoding: str | None,
 ) -> None:
     memory = system_memory()
     ram = parse_size(loading.ram, "--ram", memory.total) if loading.ram else memory.available
@@ -62,7 +62,7 @@ def answer_file(
             inspection.tokenizer  # noqa: B018  The plan counts its memory.
             load_plan = plan_load(inspection)
             download(load_plan)
-        origin = origin_of(inspection, asked, max_tokens, columns or {})
+        origin = origin_of(inspection, asked, max_tokens, columns)
         arguments = inspection, asked, max_tokens, DEFAULT_MAX_TOKENS, load_plan
         start = cache(partial(start_batch, *arguments, keeps_ended=False))
         if loading.quantize and "+" in loading.quantize:
@@ -94,7 +94,6 @@ def _answer(
     answers: Answers, loaded: Any, plan: "Plan", service: "Service", batcher: "Batcher"
 ) -> dict[str, object]:
     import offload
-    from offload.machine.system import peak_process_bytes
     from offload.serving.rows import answer_rows
 
     counts, start = batcher.counts, time.perf_counter()

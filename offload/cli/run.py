@@ -9,11 +9,11 @@ from typer import Argument, Option
 
 from offload.base.errors import BudgetError, UsageError
 from offload.base.sizes import format_size
+from offload.base.text import read_stream
 from offload.cli import flags
-from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers
+from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit, emit_json, note, peak_memory, printable
-from offload.cli.text import read_text, valid_text
 from offload.config import Options
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def run(
     if chat and encoding:
         raise UsageError("A chat is read in the terminal's encoding, so it takes no --encoding.")
     if prompt == "-" or (prompt is None and not chat):
-        prompt = read_text(sys.stdin.buffer, "Standard input", encoding)
+        prompt = read_stream(sys.stdin.buffer, "Standard input", encoding).rstrip("\n")
     if prompt is not None:
         prompt = valid_text(prompt)
         if not prompt.strip():
@@ -120,7 +120,6 @@ def _converse(
     inspection = open_for_answers(model, loading)
     import torch
 
-    import offload
     from offload import api
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.conversation import forgets_its_past
@@ -138,11 +137,10 @@ def _converse(
     torch.seed()  # With --seed, the conversation seeds each turn itself.
 
     def answer(text: str) -> None:
-        before = offload.stats(loaded)
-        reply = conversation.ask(
-            loaded, text, sampling, (lambda _: None) if as_json else _Display()
-        )
-        after, peak = offload.stats(loaded), peak_process_bytes()
+        before = api.stats(loaded)
+        display = (lambda _: None) if as_json else _Display()
+        reply = conversation.ask(loaded, text, sampling, display)
+        after, peak = api.stats(loaded), peak_process_bytes()
         if as_json:
             figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(plan)}
             emit_json(asdict(reply) | figures)
@@ -202,11 +200,8 @@ def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:
         except (KeyboardInterrupt, UsageError, BudgetError) as error:
             if not is_typed:
                 raise
-            note(
-                "\nStopped."
-                if isinstance(error, KeyboardInterrupt)
-                else printable(f"error: {error}", sys.stderr)
-            )
+            is_stopped = isinstance(error, KeyboardInterrupt)
+            note("\nStopped." if is_stopped else printable(f"error: {error}", sys.stderr))
 
 
 def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from offload.base.errors import UsageError
 from offload.cli.chat_flags import ChatFlags
+from offload.cli.flags import TrainingFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note, printable
 from offload.config import Options
@@ -22,12 +23,10 @@ class DataRequest:
     """The flags that say which data to train on, and how to read it."""
 
     data: str
-    eval_data: str | None
     chat: ChatFlags
     columns: Mapping[str, str]
     encoding: str | None
-    seq_len: int
-    seed: int
+    training: TrainingFlags
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def read_data(
     the fingerprint of the data of a run that goes on."""
     template = request.chat.template(inspection, now)
     scratch = inspection.parsed.scratch.folders[0]
-    length = min(request.seq_len, inspection.context or request.seq_len)
+    length = min(request.training.seq_len, inspection.context or request.training.seq_len)
 
     def read(source: str, rules: type[Encoder]) -> Corpus:
         return Corpus(source, rules(template, length), scratch, request.columns, request.encoding)
@@ -65,11 +64,11 @@ def read_data(
                     )
     corpus = corpus or read(request.data, rules)
     note(printable(f"{corpus.preview()}\n{corpus}", sys.stderr))
-    if request.eval_data:
-        other = read(request.eval_data, rules)
+    if request.training.eval_data:
+        other = read(request.training.eval_data, rules)
         note(printable(str(other), sys.stderr))
         return TrainingData(corpus, range(len(corpus)), (other, range(len(other))))
-    examples, held_out = corpus.split(request.seed)
+    examples, held_out = corpus.split(request.training.seed)
     count = len(held_out)
     note(f"Held out: {count}." if count else "That is too few to hold any out.")
     return TrainingData(corpus, examples, (corpus, held_out))
