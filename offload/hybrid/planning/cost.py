@@ -1,4 +1,4 @@
-"""How long a pass takes, by playing it on four clocks: the CPU, the GPU, the link and the drive."""
+"""Predicts a pass's time by simulating four clocks: the CPU, the GPU, the link and the drive."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,34 +6,34 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload.base.sizes import MIB
-from offload.machine.rates import GpuRates, Rates
+from offload.machine.rates import Rates
 from offload.memory.gpu.staging_ring import RingShape
 
-# Around each product, a model's own code takes a few of the probe's steps. It takes three times as
+# Around each matmul, a model's own code takes a few of the probe's steps. It takes three times as
 # long when the CPU's share was large enough to push that code out of the processor's caches.
 _WARM_STEPS = 2.0
 _COLD_STEPS = 6.0
 _FLUSHING_BYTES = 8 * MIB
-# What a fused step leaves of that, if the product goes to the host and if it does not.
+# What a fused step leaves of that, if the matmul goes to the host and if it does not.
 _FUSED_ON_HOST = 0.5
 _FUSED_NATIVE = 0.03
 
-# Kernel launches for each product: the model's own (norms, rotary steps, attention, the cache), and
+# Kernel launches for each matmul: the model's own (norms, rotary steps, attention, the cache), and
 # the scheduler's. The latter are those of hybrid/split.py, with its calls on events and streams.
 MODEL_LAUNCHES = 6
-_PYTHON_FOR_A_LAUNCH = 2.0  # a launch among modules and handles, against the probe's bare one
+_PYTHON_FOR_A_LAUNCH = 2.0  # a launch from a model's code, in the probe's bare launches
 _HANDOFF_LAUNCHES = 8
 _CHUNK_LAUNCHES = 7
-SMALL_KERNEL_SECONDS = 2.5e-6  # the least that any kernel keeps the GPU
+SMALL_KERNEL_SECONDS = 2.5e-6  # the least time for which any kernel occupies the GPU
 CONVERSION_TRAFFIC = 5  # bytes that cross VRAM for each one that is widened and then multiplied
-_SLOWEST_CONTENDED = 0.25
+_SLOWEST_CONTENDED = 0.25  # the least share of its speed that the CPU keeps beside the link
 
 
 class MatrixWork(NamedTuple):
-    """One product of a pass."""
+    """The matrix of one matmul in a pass."""
 
-    length: int  # bytes, as stored
-    unit_bytes: int  # VRAM holds a whole number of these, or all of it
+    length: int  # its bytes, as stored
+    unit_bytes: int  # VRAM holds a whole number of units, or all of the matrix
     itemsize: float
     kind: int  # the same for the same matrix of each layer
     active: float = 1  # the share of it that one token needs
@@ -54,15 +54,15 @@ class Setting:
     matrices: Sequence[MatrixWork]
     rates: Rates
     tokens: int = 1
-    itemsize: int = 2  # of activations
-    cache_bytes: int = 0  # that attention reads
-    is_on_gpu: bool = False  # where activations, attention and the KV cache are
+    itemsize: int = 2  # the bytes of one element of the activations
+    cache_bytes: int = 0  # the bytes of the KV cache that attention reads
+    is_on_gpu: bool = False  # whether activations, attention and the KV cache are there
     ring: RingShape = RingShape(0, 0)  # noqa: RUF009  It is a tuple.
-    drive_share: float = 0  # of the bytes that are not in VRAM
+    drive_share: float = 0  # the share of the bytes outside VRAM that lies on the drive
     drive_use: float = 1  # the share of those that one token needs
     read_ahead_bytes: int = 0
     host_scale: float = 1  # Python's time, as observed against predicted
-    fuses: bool = False  # the model, when it decodes
+    fuses: bool = False  # whether the model decodes in fused steps
 
     @property
     def is_fused(self) -> bool:
@@ -71,7 +71,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one pass. The parts overlap, so they add up to more than the whole."""
+    """The seconds of one pass. The parts overlap, so they add up to more than the whole."""
 
     seconds: float
     python: float
@@ -91,7 +91,7 @@ class Timing:
 
 
 def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
-    """A pass that follows another, so that reading and sending ahead have reached their pace."""
+    """Times a pass that follows another, when reading and sending ahead have reached their pace."""
     steps = _steps(setting, shares)
     ring, rates = setting.ring, setting.rates
     sync = rates.gpu.sync_seconds if rates.gpu else 0
@@ -109,7 +109,7 @@ def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
             if read:
                 drive = max(drive, host - lead) + read
             for _ in range(chunks):
-                # Only rows that stay in RAM are sent before their product begins.
+                # Only rows that stay in RAM are sent before their matmul begins.
                 link = max(link, consumed.popleft(), host if read else 0) + copy
                 host += issue
                 gpu = max(gpu, link, host) + multiply
@@ -134,13 +134,13 @@ def simulate(setting: Setting, shares: Sequence[Share]) -> Timing:
 
 
 class _Step(NamedTuple):
-    """A product's seconds on each clock."""
+    """A matmul's seconds on each clock."""
 
     python: float
-    other: float  # the GPU's, for the model's own kernels
+    other: float  # the GPU's seconds for the model's own kernels
     resident: float
     chunks: int
-    issue: float  # this and the next two are for each parcel
+    issue: float  # this and the next two are for each chunk
     copy: float
     multiply: float
     cpu: float
@@ -159,7 +159,7 @@ def _steps(setting: Setting, shares: Sequence[Share]) -> list[_Step]:
 
 
 def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
-    """How much longer the CPU's products take while the link reads the same RAM."""
+    """Returns how many times longer the CPU's matmuls take while the link reads the same RAM."""
     if not (rates.gpu and streamed and on_cpu):
         return 1
     link = rates.gpu.link
@@ -171,14 +171,14 @@ def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
 def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -> _Step:
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
-    flops_per_byte = 2 * setting.tokens / matrix.itemsize
     cpu = on_cpu * rates.matmul_seconds(matrix.itemsize, setting.tokens, slowdown)
-    cpu *= matrix.active if setting.tokens == 1 else 1
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
-    read *= setting.drive_use if setting.tokens == 1 else 1
+    if setting.tokens == 1:
+        cpu *= matrix.active
+        read *= setting.drive_use
     cache = setting.cache_bytes / len(setting.matrices)
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
-    python = (steps + _WARM_STEPS * (not setting.is_on_gpu)) * rates.step_seconds
+    python = (steps if setting.is_on_gpu else steps + _WARM_STEPS) * rates.step_seconds
     if setting.is_fused:
         python *= _FUSED_ON_HOST if gpu or setting.drive_share else _FUSED_NATIVE
     if not setting.is_on_gpu:
@@ -188,31 +188,27 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
 
     chunks = -(-share.streamed // setting.ring.slot_bytes) if share.streamed else 0
     chunk = share.streamed / max(1, chunks)
-    crosses = bool(on_cpu) if setting.is_on_gpu else on_cpu < matrix.length
-    own = MODEL_LAUNCHES * setting.is_on_gpu
+    handoffs = int(on_cpu != 0 if setting.is_on_gpu else on_cpu < matrix.length)
+    own = MODEL_LAUNCHES if setting.is_on_gpu else 0
+    attention = cache / gpu.kernel if setting.is_on_gpu else 0
     launches = own + bool(share.resident)
-    if setting.is_fused and setting.is_on_gpu:  # a graph leads up to each product of the host's
+    if setting.is_fused and setting.is_on_gpu:  # a graph leads up to each matmul of the host's
         launches = 0 if share.resident == matrix.length else 1 + bool(share.resident)
-    queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * crosses
+    queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * handoffs
     copies = -(-chunk // matrix.unit_bytes)
-    per_byte = _gpu_seconds_per_byte(setting, gpu, matrix, flops_per_byte)
+    traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
+    flops_per_byte = 2 * setting.tokens / matrix.itemsize
+    per_byte = max(traffic / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))
     return _Step(
         python=(python + queued * gpu.launch_seconds) * setting.host_scale,
-        other=(own + 2 * crosses) * SMALL_KERNEL_SECONDS + setting.is_on_gpu * cache / gpu.kernel,
-        resident=share.resident and share.resident * per_byte + SMALL_KERNEL_SECONDS,
+        other=(own + 2 * handoffs) * SMALL_KERNEL_SECONDS + attention,
+        resident=share.resident * per_byte + SMALL_KERNEL_SECONDS if share.resident else 0,
         chunks=chunks,
         issue=(_CHUNK_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
         copy=chunk / gpu.link,
         multiply=chunk * per_byte + SMALL_KERNEL_SECONDS,
         cpu=cpu,
         read=read,
-        launches=launches + chunks + 2 * crosses,
-        syncs=int(crosses),
+        launches=launches + chunks + 2 * handoffs,
+        syncs=handoffs,
     )
-
-
-def _gpu_seconds_per_byte(
-    setting: Setting, gpu: GpuRates, matrix: MatrixWork, flops_per_byte: float
-) -> float:
-    traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
-    return max(traffic / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))

@@ -1,4 +1,4 @@
-"""How long a pass's experts take, with the real schedule and an assumed spread of their use.
+"""Predicts the time of a pass's experts, from the real schedule and an assumed spread of their use.
 
 Nothing is credited to prefetching.
 """
@@ -14,13 +14,13 @@ from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
 
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
-_FUSED_LAYER_STEPS = 9  # what is left of those in a fused step, unless all are in RAM
+_FUSED_LAYER_STEPS = 9  # what is left of those in a fused step, unless all experts are in RAM
 _FUSED_LAYER_LAUNCHES = 22
-_MISS_STEPS = 5  # to guess an expert, make room for it and ask for it
+_MISS_STEPS = 5  # to predict an expert, make room for it and ask for it
 
 
 class ExpertTraffic(NamedTuple):
-    """Bytes of one pass."""
+    """The bytes of experts that one pass uses, and how many of them each part handles."""
 
     used: int = 0
     cpu: int = 0
@@ -29,47 +29,49 @@ class ExpertTraffic(NamedTuple):
 
 
 def miss_rate(share: float) -> float:
-    """Of a cache that holds this share of the experts, if their use falls evenly with rank.
-    Headers say nothing of routing; docs/benchmarks.md sets this beside a trained model's."""
+    """Returns the miss rate of a cache with this share of the experts, if use falls evenly with
+    rank. Headers say nothing of routing; docs/benchmarks.md sets this beside a trained model's."""
     return (1 - min(1, share)) ** 2
 
 
 def add_experts(
     dense: Timing, setting: Setting, needs: ExpertNeeds, vram_allowance: int, ram_allowance: int
 ) -> tuple[Timing, ExpertTraffic]:
+    """Returns the timing of the `dense` pass with its experts added, and their traffic."""
     rates, tokens = setting.rates, setting.tokens
     in_vram = needs.vram_slots(vram_allowance) / max(1, needs.count)
     held = in_vram + needs.ram_slots(ram_allowance) / max(1, needs.count)
     sums = dict.fromkeys(("waiting", "busy", "cpu", "link", "drive", "used", "gpu_runs"), 0.0)
     layers = [layer for layer in needs.layers if layer.is_decoding or tokens > 1]
     for layer in set(layers):
-        costs = ExpertCosts.of(setting, layer.length, layer.itemsize, setting.itemsize)
+        costs = ExpertCosts.of(setting, layer.nbytes, layer.itemsize, setting.itemsize)
         each = max(1, tokens * layer.top_k // _experts_used(layer, tokens))
+        miss_seconds = layer.nbytes / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
         for chance, resident, cached, missed in _outcomes(layer, tokens, in_vram, held):
             others = cached + missed
             copied, seconds = 0, others * costs.on_cpu(each)
             if needs.slabs(vram_allowance):
                 copied, seconds = count_to_copy(costs, [each] * resident, [each] * others)
-            reading = missed * layer.length / (rates.drive or math.inf)
-            reading += bool(missed) * (rates.drive_latency or 0)  # each layer finds the drive idle
-            seconds += missed * (
-                layer.length / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
-            )
+            reading = missed * layer.nbytes / (rates.drive or math.inf)
+            seconds += missed * miss_seconds
+            if missed:  # Each layer finds the drive idle, and one expert runs after the last read.
+                reading = reading + (rates.drive_latency or 0) + seconds / (resident + others)
             found = {
-                "waiting": max(seconds, reading + bool(missed) * seconds / (resident + others)),
+                "waiting": max(seconds, reading),
                 "busy": (others - copied) * costs.cpu_read,
-                "cpu": (others - copied) * layer.length,
-                "link": copied * layer.length,
-                "drive": missed * layer.length,
-                "used": (resident + others) * layer.length,
+                "cpu": (others - copied) * layer.nbytes,
+                "link": copied * layer.nbytes,
+                "drive": missed * layer.nbytes,
+                "used": (resident + others) * layer.nbytes,
                 "gpu_runs": resident + copied,
             }
             for name, value in found.items():
                 sums[name] += chance * layers.count(layer) * value
-    crossings = len(layers) * setting.is_on_gpu
+    crossings = len(layers) if setting.is_on_gpu else 0
     steps, launches = _LAYER_STEPS, _LAYER_LAUNCHES
     if setting.is_fused:
-        steps, launches = _FUSED_LAYER_STEPS * (held < 1), _FUSED_LAYER_LAUNCHES
+        steps = _FUSED_LAYER_STEPS if held < 1 else 0
+        launches = _FUSED_LAYER_LAUNCHES
     python = len(layers) * steps * rates.step_seconds
     if rates.gpu and crossings:
         python = crossings * (launches * rates.gpu.launch_seconds + rates.gpu.sync_seconds)
@@ -89,14 +91,14 @@ def add_experts(
 
 
 def _experts_used(layer: LayerWork, tokens: int) -> int:
-    """If each token chooses on its own."""
+    """Returns how many of a layer's experts a pass uses, if each token chooses on its own."""
     return max(1, round(layer.experts * (1 - max(0, 1 - layer.top_k / layer.experts) ** tokens)))
 
 
 def _outcomes(
     layer: LayerWork, tokens: int, in_vram: float, held: float
 ) -> Iterator[tuple[float, int, int, int]]:
-    """The chance of each count of a layer's experts in VRAM, in RAM, and on the drive."""
+    """Yields the chance of each count of a layer's experts in VRAM, in RAM, and on the drive."""
     if tokens > 1:
         used = _experts_used(layer, tokens)
         resident, kept = round(used * in_vram), round(used * min(1, held))

@@ -1,17 +1,17 @@
-"""Dividing a layer's experts between the GPU, the link and the CPU (as HybriMoE does)."""
+"""Divides a layer's experts between the GPU, the link and the CPU (as HybriMoE does)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from offload.hybrid.planning.cost import CONVERSION_TRAFFIC, SMALL_KERNEL_SECONDS, Setting
 
-_RUN_LAUNCHES = 7  # an expert's two products and their views, in the probe's bare launches
+_RUN_LAUNCHES = 7  # an expert's two matmuls and their views, in the probe's bare launches
 _COPY_LAUNCHES = 16  # its copy, with its slices and events
 _WAVE_LAUNCHES = 20  # the kernels that the GPU's experts share
 
 
 class ExpertCosts(NamedTuple):
-    """Seconds, for one expert."""
+    """The seconds that each step takes for one expert."""
 
     cpu_read: float
     cpu_token: float
@@ -23,19 +23,20 @@ class ExpertCosts(NamedTuple):
 
     @classmethod
     def of(
-        cls, setting: Setting, length: int, stored: float, itemsize: int, cpu_scale: float = 1
+        cls, setting: Setting, nbytes: int, stored: float, itemsize: int, cpu_scale: float = 1
     ) -> "ExpertCosts":
-        """For `length` bytes, with `stored` in a weight and `itemsize` in an activation."""
-        rates, gpu, flops = setting.rates, setting.rates.gpu, 2 * length / stored
-        cpu = cpu_scale * length * rates.matmul_seconds(stored), cpu_scale * flops / rates.flops
+        """Returns an expert's costs, with `stored` bytes a weight and `itemsize` an activation."""
+        rates, gpu = setting.rates, setting.rates.gpu
+        flops = 2 * nbytes / stored
+        cpu = cpu_scale * nbytes * rates.matmul_seconds(stored), cpu_scale * flops / rates.flops
         if gpu is None:
             return cls(*cpu)
-        traffic = length * (1 if stored == itemsize else CONVERSION_TRAFFIC)
+        traffic = nbytes * (1 if stored == itemsize else CONVERSION_TRAFFIC)
         return cls(
             *cpu,
             gpu_read=traffic / gpu.kernel + 2 * SMALL_KERNEL_SECONDS,
             gpu_token=flops / gpu.flops_for(itemsize),
-            copy=length / gpu.link,
+            copy=nbytes / gpu.link,
             launch=gpu.launch_seconds * setting.host_scale,
             contention=max(0, rates.kernel + gpu.link - gpu.shared) / rates.kernel,
         )
@@ -50,17 +51,18 @@ class ExpertCosts(NamedTuple):
 def count_to_copy(
     costs: ExpertCosts, resident: Sequence[int], others: Sequence[int]
 ) -> tuple[int, float]:
-    """Takes the tokens of the experts in VRAM, and of the others from most to fewest. Gives how
+    """Takes the tokens of the experts in VRAM, and of the others from most to fewest. Returns how
     many of those to copy, so that the last clock stops soonest, and the seconds that then pass.
 
     A copy costs the same whatever the tokens, so the best division is a cut in that order.
     """
-    queued = costs.launch * (_RUN_LAUNCHES * len(resident) + _WAVE_LAUNCHES * bool(resident))
+    queued = costs.launch * (_RUN_LAUNCHES * len(resident) + _WAVE_LAUNCHES if resident else 0)
     gpu, link = max(queued, sum(map(costs.on_gpu, resident))), queued
     cpu = sum(map(costs.on_cpu, others))
     best = max(gpu, queued + cpu), 0
     for count, tokens in enumerate(others, 1):
-        queued += costs.launch * (_RUN_LAUNCHES + _COPY_LAUNCHES + _WAVE_LAUNCHES * (count == 1))
+        wave = _WAVE_LAUNCHES if count == 1 else 0
+        queued += costs.launch * (_RUN_LAUNCHES + _COPY_LAUNCHES + wave)
         link += costs.copy
         gpu = max(gpu, link, queued) + costs.on_gpu(tokens)
         cpu -= costs.on_cpu(tokens)

@@ -1,4 +1,4 @@
-"""What a GPU budget is spent on: activations first, if it holds them, and then weights."""
+"""Spends a GPU budget: on activations first, if it holds them, and then on weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from offload.base.sizes import MIB, round_up
 from offload.hybrid.planning.cost import Setting
 from offload.hybrid.planning.needs import Needs, Working
-from offload.hybrid.planning.placement import Placement, least_ring, place
+from offload.hybrid.planning.placement import Placement, place
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
 from offload.kernels.on_device import FALLBACK_BYTES
 from offload.machine.description import Card
 from offload.machine.rates import Rates
 from offload.memory.budget import Budget
 
-_LEAST_TOKENS = 16  # that a product must hold when only its operands visit the GPU
+_LEAST_TOKENS = 16  # the fewest that a matmul must hold when only its operands go to the GPU
 _USUAL_TOKENS = 512
 _MOST_EXCHANGE_BYTES = 8 * MIB
 _MOST_SCRATCH_BYTES = 32 * MIB
@@ -22,16 +22,18 @@ _MOST_HEADROOM = 8  # the part of the budget that weights leave for a prompt tha
 
 @dataclass(frozen=True)
 class GpuUse:
+    """How one model uses a card within its budget. Sizes are in bytes."""
+
     needs: Needs
     card: Card
     budget: Budget
-    holds_activations: bool  # with attention, norms and the KV cache
+    holds_activations: bool  # whether they are in VRAM, with attention, norms and the KV cache
     # Without Triton, torch unpacks weights so slowly that only a long prompt gains from the GPU.
     lacks_triton: bool = False
 
     @classmethod
     def choose(cls, needs: Needs, card: Card, budget: Budget, choices: Sequence[bool]) -> "GpuUse":
-        """The first of these values of `holds_activations` that fits, or BudgetError."""
+        """Takes the first choice of `holds_activations` that fits, or raises BudgetError."""
         options = [cls(needs, card, budget, holds) for holds in choices]
         for option in options:
             if option.least <= budget.limit:
@@ -43,55 +45,57 @@ class GpuUse:
     @property
     def working(self) -> Working:
         token = self.needs.token_bytes
-        visiting = Working(0, token, _LEAST_TOKENS * token, _USUAL_TOKENS * token)
-        return self.needs.in_vram if self.holds_activations else visiting
+        operands = Working(0, token, _LEAST_TOKENS * token, _USUAL_TOKENS * token)
+        return self.needs.in_vram if self.holds_activations else operands
 
     @property
     def scratch_bytes(self) -> int:
-        """For weights that are stored in another dtype than the activations'."""
+        """The VRAM in which weights are converted to the activations' dtype."""
         least = 2 * max(self.needs.demand.largest_unit, self.needs.experts.largest_unit)
         wanted = min(_MOST_SCRATCH_BYTES, self.needs.whole_bytes // 128)
         return round_up(max(least, wanted, 1), 256)
 
     @property
     def exchange_bytes(self) -> int:
-        """Of pinned RAM, each way. torch allocates it in powers of two."""
+        """The exchange's pinned RAM, each way. torch allocates it in powers of two."""
         wanted = min(_MOST_EXCHANGE_BYTES, EXCHANGED_TOKENS * self.needs.token_bytes)
         return 1 << (max(wanted, 4096) - 1).bit_length()
 
     @property
     def overhead(self) -> int:
-        plain = self.needs.plain_bytes * self.holds_activations
-        unpacking = FALLBACK_BYTES * self.needs.unpacks
+        plain = self.needs.plain_bytes if self.holds_activations else 0
+        unpacking = FALLBACK_BYTES if self.needs.unpacks else 0
         return self.card.runtime_bytes + plain + self.scratch_bytes + unpacking
 
     @property
     def least(self) -> int:
-        ring = least_ring(self.needs.demand.largest_unit)
-        return self.overhead + self.working.least + ring.bytes
+        return self.overhead + self.working.least + self.needs.least_ring.bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        """The VRAM that would hold every expert. They use the GPU only if the activations do."""
+        return self.needs.experts.vram_total if self.holds_activations else 0
 
     @property
     def weight_allowance(self) -> int:
         """The most that weights ever get. The rest is headroom, so that prompts move none."""
         room, working, needs = self.budget.limit - self.overhead, self.working, self.needs
-        least = least_ring(needs.demand.largest_unit).bytes
         if self.lacks_triton:
-            return least
+            return needs.least_ring.bytes
         usual = room - min(working.usual, self.budget.limit // _MOST_HEADROOM)
-        cycle = sum(matrix.length for matrix in needs.matrices)
-        cycle += needs.experts.vram_total * self.holds_activations
+        cycle = needs.matrix_bytes + self.expert_bytes
         if usual < cycle <= room - working.cache - working.step:
             return cycle
-        return max(least, usual)
+        return max(needs.least_ring.bytes, usual)
 
     def dense_share(self, allowance: int) -> int:
-        """Experts use the GPU only if it holds the activations."""
-        spare = allowance - least_ring(self.needs.demand.largest_unit).bytes
-        return allowance - self.needs.experts.vram_reserve(spare) * self.holds_activations
+        """Returns the part of an allowance that the experts' reserve leaves to dense weights."""
+        reserve = self.needs.experts.vram_reserve(allowance - self.needs.least_ring.bytes)
+        return allowance - reserve if self.holds_activations else allowance
 
     @property
     def ram_needs(self) -> Needs:
-        """What is left for RAM to hold."""
+        """The needs that are left for RAM."""
         needs, demand = self.needs, self.needs.demand
         # VRAM may have to give every weight up, so the least that RAM needs stays the same.
         total = max(demand.least, demand.total - self.weight_allowance)
@@ -105,8 +109,7 @@ class GpuUse:
 
     def place(self, rates: Rates, ram_allowance: int) -> Placement:
         if self.lacks_triton:
-            ring = least_ring(self.needs.demand.largest_unit)
-            return Placement([0] * len(self.needs.matrices), [], ring)
+            return Placement([0] * len(self.needs.matrices), [], self.needs.least_ring)
         needs, setting = self.needs, setting_for(self.needs, rates, self.holds_activations)
         # A long context must still find room beside the ring, which does not shrink.
         most_ring = self.budget.limit - self.overhead - self.working.least
@@ -116,6 +119,6 @@ class GpuUse:
 
 
 def setting_for(needs: Needs, rates: Rates, is_on_gpu: bool) -> Setting:
-    """Of a decoded token, half-way through the context."""
+    """Returns the setting of a decoded token, half-way through the context."""
     cache = needs.in_ram.cache // 2
     return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu, fuses=needs.fuses)

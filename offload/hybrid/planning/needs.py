@@ -1,25 +1,29 @@
-"""A model, as far as planning goes. Sizes are in bytes."""
+"""Describes a model to the planner. Sizes are in bytes."""
 
 from dataclasses import dataclass
 
 from offload.formats.encodings import QuantType
 from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.expert_needs import ExpertNeeds
+from offload.hybrid.planning.placement import least_ring
+from offload.memory.gpu.staging_ring import RingShape
 from offload.memory.resident_sets import Demand
 
 
 @dataclass(frozen=True)
 class Working:
-    """Memory besides the weights, on the device that holds the activations."""
+    """The memory besides the weights, on the device that holds the activations."""
 
-    cache: int = 0  # at the planned context
+    cache: int = 0  # the KV cache at the planned context
     step: int = 0  # the activations and logits of one token
-    least: int = 0  # for any use that the least budget must allow, cache included
-    usual: int = 0  # for a typical prompt and its answer
+    least: int = 0  # enough for any use that the least budget must allow, KV cache included
+    usual: int = 0  # enough for a typical prompt and its answer
 
 
 @dataclass(frozen=True)
 class Needs:
+    """The sizes of a model's weights and of its working memory."""
+
     name: str
     architecture: str
     dtype: str
@@ -27,34 +31,37 @@ class Needs:
     weight_bytes: int
     demand: Demand
     matrices: tuple[MatrixWork, ...]  # those that every token multiplies by, in order
-    prompt_bytes: int  # of matrices that only a prompt needs
-    table_bytes: int  # that are read by row
-    plain_bytes: int  # small tensors
-    overhead: int  # those, Python objects and threads
+    prompt_bytes: int  # the matrices that only a prompt needs
+    table_bytes: int  # the tables that are read by row
+    plain_bytes: int  # the small tensors that are not offloaded
+    overhead: int  # the small tensors, Python objects and threads
     context: int
     in_ram: Working
     in_vram: Working
     returned_bytes: int  # the logits that the least budget can hand back in RAM
-    token_bytes: int  # a token's input and output of the widest product
-    experts: ExpertNeeds  # of which the figures above count only `weight_bytes`
+    token_bytes: int  # a token's input and output of the widest matmul
+    experts: ExpertNeeds  # Of the figures above, only `weight_bytes` counts them.
     quant_types: tuple[QuantType, ...] = ()  # the model's own; those with the most bytes first
-    unpacks: bool = False  # those, or the predictors of its neurons
-    kv_block_ring_bytes: int = 0  # if the KV cache is in sheets from its first token
-    fuses: bool = False  # as a whole, as far as can be told without trying
+    unpacks: bool = False  # whether it has quantized weights, or predictors of its neurons
+    kv_block_ring_bytes: int = 0  # the pager's ring, if the KV cache is in blocks from the start
+    fuses: bool = False  # whether the whole step fuses, as far as can be told without trying
 
-    def without_padding(self, length: int) -> int:
-        """Units take a little more RAM than their weights, for alignment."""
-        return min(
-            length,
-            length * (self.weight_bytes - self.experts.weight_bytes) // max(1, self.demand.total),
-        )
+    def without_padding(self, nbytes: int) -> int:
+        """Returns the dense weights in this much RAM, where units are padded for alignment."""
+        dense = self.weight_bytes - self.experts.weight_bytes
+        return min(nbytes, nbytes * dense // max(1, self.demand.total))
+
+    @property
+    def matrix_bytes(self) -> int:
+        return sum(matrix.length for matrix in self.matrices)
 
     @property
     def tiered_bytes(self) -> int:
-        dense = (
-            sum(matrix.length for matrix in self.matrices) + self.prompt_bytes + self.table_bytes
-        )
-        return dense + self.experts.weight_bytes
+        return self.matrix_bytes + self.prompt_bytes + self.table_bytes + self.experts.weight_bytes
+
+    @property
+    def least_ring(self) -> RingShape:
+        return least_ring(self.demand.largest_unit)
 
     @property
     def whole_bytes(self) -> int:
@@ -67,7 +74,7 @@ class Needs:
 
     @property
     def enough(self) -> int:
-        """To decode without the drive, but for rows of tables."""
+        """The RAM with which decoding reads nothing from the drive but rows of tables."""
         return self.while_decoding + self.demand.enough + self.experts.total
 
     @property

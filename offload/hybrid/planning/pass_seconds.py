@@ -1,4 +1,4 @@
-"""The cost model's time for a pass of some tokens, and the sizes of batch that follow from it."""
+"""Predicts the time of a pass of some tokens, and chooses the sizes of chunks and batches by it."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -6,17 +6,19 @@ from functools import lru_cache
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import Division
-from offload.hybrid.planning.speculation import first_guess
+from offload.hybrid.planning.speculation import first_estimate
 from offload.machine.rates import Rates
 from offload.memory.budget import Budget
 
 _CHUNKS = (128, 256, 512, 1024, 2048, 4096)
-_NEARLY = 1.1  # the model is no surer than this
-_FEW = 4  # sequences, which may be slower than one that is fused, but are on the way to many
-_STEPS = 64  # of the budget, by which caches are told apart
+_NEARLY = 1.1  # The cost model is no surer than this factor.
+_FEW = 4  # Fewer sequences may be slower than one that is fused, but are on the way to many.
+_STEPS = 64  # The sizes of KV caches are told apart in this many steps of the budget.
 
 
 class PassSeconds:
+    """The cost model's seconds for a pass of one model under its budgets."""
+
     def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
         self._needs, self._budget, self.rates, self._use = needs, budget, rates, use
         self._gpu = rates.gpu if use and use.holds_activations else None
@@ -25,27 +27,27 @@ class PassSeconds:
         self._predict = lru_cache(4096)(self._simulate)
 
     def __call__(self, tokens: int, cache_bytes: int | None = None) -> float:
-        """Keys and values are read in each pass, and take room from the weights. By default, they
-        are those of the planned context."""
+        """Returns a pass's seconds. The KV cache, by default that of the planned context, is read
+        in each pass and takes room from the weights."""
         if cache_bytes is None:
             return self._predict(tokens, None)
         reading = cache_bytes / (self._gpu or self.rates).kernel
         return self._predict(tokens, cache_bytes // self._step) + reading
 
     def chunk(self) -> int:
-        """The fewest tokens of a prompt that a pass takes at nearly its best rate. Those who are
-        being answered wait for it."""
+        """Returns the fewest tokens of a prompt that a pass takes at nearly its best rate. The
+        sequences that are being decoded wait for that pass."""
         best = min(self(each) / each for each in _CHUNKS)
         return next(each for each in _CHUNKS if self(each) / each <= _NEARLY * best)
 
     def pays_to_join(self, caches: list[int]) -> bool:
         """Whether a batch with caches of these sizes is about as fast as any smaller one."""
-        counts = [n for part in (1, 2, 3) if (n := len(caches) * part // 4) >= _FEW]
-        best = max((n / self(n, sum(caches[:n])) for n in counts), default=0)
+        counts = [len(caches) * quarters // 4 for quarters in (1, 2, 3)]
+        best = max((n / self(n, sum(caches[:n])) for n in counts if n >= _FEW), default=0)
         return _NEARLY * len(caches) / self(len(caches), sum(caches)) >= best
 
     def _simulate(self, tokens: int, steps: int | None) -> float:
-        return first_guess(self._division(steps).predict(tokens)[1])
+        return first_estimate(self._division(steps).predict(tokens)[1])
 
     def _divide(self, steps: int | None) -> Division:
         needs, use = self._needs, self._use
@@ -53,5 +55,5 @@ class PassSeconds:
             size = steps * self._step
             in_ram, in_vram = (replace(e, cache=size) for e in (needs.in_ram, needs.in_vram))
             needs = replace(needs, in_ram=in_ram, in_vram=in_vram)
-            use = use and replace(use, needs=needs)
+            use = replace(use, needs=needs) if use else None
         return Division(needs, self._budget, self.rates, use)

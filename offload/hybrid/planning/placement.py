@@ -1,4 +1,4 @@
-"""Searching for the shares that make a pass quickest.
+"""Searches for the shares that make a pass quickest.
 
 The search treats the matrices of a kind alike, so its length does not grow with a model's depth.
 """
@@ -61,18 +61,21 @@ def choose_fractions(
 
 @dataclass(frozen=True)
 class Placement:
-    resident: list[int]  # bytes of each matrix
-    ranking: list[int]  # of the matrices that have any: those that leave VRAM last come first
+    """Which bytes of the matrices stay in VRAM, and how the others reach the GPU."""
+
+    resident: list[int]  # each matrix's bytes in VRAM
+    ranking: list[int]  # the indices of the matrices in VRAM; those that leave last come first
     ring: RingShape
-    fractions: Fractions | None = None  # for decoding
+    fractions: Fractions | None = None  # those for decoding
 
     def within(self, allowance: int, matrices: Sequence[MatrixWork]) -> list[int]:
-        """What is left resident when the allowance shrinks."""
+        """Returns each matrix's bytes that are left in VRAM when the allowance shrinks."""
         if allowance >= sum(matrix.length for matrix in matrices) == sum(self.resident):
             return self.resident
         resident, room = [0] * len(matrices), allowance - self.ring.bytes
         for index in self.ranking:
-            if (room := room - self.resident[index]) < 0:
+            room -= self.resident[index]
+            if room < 0:
                 break
             resident[index] = self.resident[index]
         return resident
@@ -83,7 +86,7 @@ def least_ring(largest_unit: int) -> RingShape:
 
 
 def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowance: int) -> Setting:
-    """The setting once RAM has kept what it can of the rest."""
+    """Returns the setting once RAM has kept what it can of the rest."""
     held = sum(resident) * demand.cycle // max(1, sum(m.length for m in setting.matrices))
     demand = Demand(demand.total - held, demand.cycle - held, demand.largest_unit)
     ring = demand.ring_within(allowance)
@@ -93,7 +96,7 @@ def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowanc
 
 
 def _drive_use(setting: Setting, resident: Sequence[int], absent: float) -> float:
-    """The drive is left with neurons that are often skipped, before any other weight."""
+    """Returns the share of the drive's bytes that a token needs. Cold neurons go there first."""
 
     def share_of(matrix: MatrixWork) -> float:
         runs = matrix.active * (1 - matrix.active)  # each is a request
@@ -101,8 +104,8 @@ def _drive_use(setting: Setting, resident: Sequence[int], absent: float) -> floa
 
     pairs = zip(setting.matrices, resident, strict=True)
     cold = [(matrix.length - held, share_of(matrix)) for matrix, held in pairs if matrix.active < 1]
-    skipped = sum(length * (1 - active) for length, active in cold)
-    return 1 - skipped / max(1, absent, sum(length for length, _ in cold))
+    skipped = sum(nbytes * (1 - active) for nbytes, active in cold)
+    return 1 - skipped / max(1, absent, sum(nbytes for nbytes, _ in cold))
 
 
 def place(
@@ -124,7 +127,7 @@ def place(
 
 
 class _Choice(NamedTuple):
-    ring: int
+    ring: int  # an index into the choices of ring
     order: tuple[int, ...]  # VRAM goes to the kinds in this order; empty for layer after layer
     whole: int  # this many of them are filled one by one, and the rest share what is left
     fractions: Fractions
@@ -172,8 +175,7 @@ class _Search:
             nonlocal room
             most, owed = min(most, room), 0.0
             for index in indices:
-                length, unit = matrices[index][:2]
-                missing = length - resident[index]
+                missing, unit = matrices[index].length - resident[index], matrices[index].unit_bytes
                 owed += missing * share
                 wanted = min(most, int(owed))
                 wanted = missing if wanted >= missing else wanted // unit * unit
@@ -249,7 +251,7 @@ def _shifted(fractions: Fractions, kinds: Sequence[int], change: float) -> Fract
 
 
 def _balanced(setting: Setting) -> float:
-    """The share at which the link and the CPU would take as long as each other."""
+    """Returns the streamed share at which the link and the CPU would take equally long."""
     rates = setting.rates
     assert rates.gpu is not None
     link = sum(m.length for m in setting.matrices) / rates.gpu.link
@@ -258,7 +260,7 @@ def _balanced(setting: Setting) -> float:
 
 
 def ring_choices(most_bytes: int, largest_unit: int) -> list[RingShape]:
-    """Growing, from the least that works."""
+    """Returns shapes for the staging ring, growing from the least that works."""
     rings = [least_ring(largest_unit)]
     while True:
         slots, slot_bytes = rings[-1]
@@ -270,6 +272,6 @@ def ring_choices(most_bytes: int, largest_unit: int) -> list[RingShape]:
 
 
 def _ranking(matrices: Sequence[MatrixWork], resident: Sequence[int]) -> list[int]:
-    """Parts leave before whole matrices, which spare a handoff, and large before small."""
-    held = spread([index for index, length in enumerate(resident) if length])
+    """Partial matrices leave VRAM before whole ones, which spare a handoff; large before small."""
+    held = spread([index for index, nbytes in enumerate(resident) if nbytes])
     return sorted(held, key=lambda i: (resident[i] < matrices[i].length, matrices[i].length))

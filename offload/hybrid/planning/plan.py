@@ -8,7 +8,7 @@ PROMPT_TOKENS = 512
 
 
 def describe_busy_probe(busy_cores: float, machine: str | None) -> str:
-    """`machine` is the name of a described one, or None for this one."""
+    """Returns a note on a disturbed probe. `machine` names a described one, or is None."""
     hint = "Describe it again when it is quiet" if machine else "It is repeated once they stop"
     return (
         f"Speeds are rough: other programs kept {busy_cores:.1f} cores busy in the probe. {hint}."
@@ -24,7 +24,7 @@ class Plan:
     dtype: str
     context_tokens: int
     budget_bytes: int
-    """Of RAM."""
+    """The budget of RAM."""
     least_budget_bytes: int
     weight_bytes: int
     resident_bytes: int
@@ -36,13 +36,13 @@ class Plan:
     buffer_bytes: int
     kv_cache_bytes: int
     other_bytes: int
-    """Of RAM: activations, logits, small tensors and, for a command, Python and torch."""
+    """The RAM for activations, logits, small tensors and, for a command, Python and torch."""
     tokens_per_second: float | None
     """For a model that does not generate, an upper bound on passes a second. None if the drive is
     the limit and could not be measured."""
     bottleneck: str
     prefill_tokens_per_second: float | None = None
-    """For a prompt of 512 tokens. Attention is left out, so it is an upper bound."""
+    """The rate for a prompt of 512 tokens. Attention is left out, so it is an upper bound."""
     machine: str | None = None
     """The described machine that this is for; None for the one that made it."""
     gpu: str | None = None
@@ -50,7 +50,7 @@ class Plan:
     gpu_budget_bytes: int = 0
     least_gpu_budget_bytes: int = 0
     gpu_holds_activations: bool = False
-    """With attention, norms and the KV cache. If not, the GPU only helps with products."""
+    """Whether it also runs attention and norms, and has the KV cache, or only takes matmuls."""
     vram_bytes: int = 0
     """Weights that stay in VRAM."""
     vram_buffer_bytes: int = 0
@@ -64,19 +64,19 @@ class Plan:
     syncs: int = 0
     """Times that the host waits for the GPU in a token, at most."""
     experts: int = 0
-    """In all layers."""
+    """The number of experts in all layers."""
     experts_in_vram: int = 0
     experts_in_ram: int = 0
     expert_bytes: int = 0
-    """That each token uses."""
+    """The bytes of experts that each token uses."""
     expert_drive_bytes: int = 0
     """The part of those that is expected to come from the drive."""
     formats: tuple[str, ...] = ()
-    """Of quantized weights, those with the most bytes first."""
+    """The formats of quantized weights, those with the most bytes first."""
     draft: str | None = None
-    """The speeds above are without its help, which depends on the text."""
+    """The draft's name. The speeds above are without its help, which depends on the text."""
     draft_bytes: int = 0
-    """Of RAM."""
+    """The RAM that the draft takes."""
     draft_vram_bytes: int = 0
     cxl_budget_bytes: int = 0
     cxl_bytes: int = 0
@@ -84,51 +84,60 @@ class Plan:
     kv_spilled_bytes: int = 0
     """The part of the KV cache that lies on lower tiers."""
     busy_cores: float | None = None
-    """That other programs took while the machine was probed, if the speeds rest on that probe."""
+    """The cores that other programs took during the probe, if the speeds rest on it."""
 
     def __str__(self) -> str:
         kept = self.kv_cache_bytes - self.kv_spilled_bytes
-        cache = (kept, f"KV cache at {self.context_tokens} tokens")
+        cache = f"KV cache at {self.context_tokens} tokens"
         is_on_gpu = self.gpu_holds_activations
         rows = [
             ("VRAM", self.vram_bytes, "weights that stay"),
             ("VRAM", self.vram_buffer_bytes, "streaming buffer"),
-            *[("VRAM", *cache)] * is_on_gpu,
+            ("VRAM", kept if is_on_gpu else 0, cache),
             ("VRAM", self.vram_other_bytes, "activations and workspace"),
             ("VRAM", self.draft_vram_bytes, "the draft"),
             ("RAM", self.draft_bytes, "the draft"),
             ("RAM", self.resident_bytes, "weights that stay"),
             ("RAM", self.buffer_bytes, "read-ahead buffer"),
-            *[("RAM", *cache)] * (not is_on_gpu),
+            ("RAM", 0 if is_on_gpu else kept, cache),
             ("RAM", self.other_bytes, "runtime" if is_on_gpu else "activations and runtime"),
             ("CXL", self.cxl_bytes, "weights that stay"),
             ("below", self.kv_spilled_bytes, "the rest of the KV cache, down to the drive"),
             ("drive", self.streamed_bytes, "weights read for every token"),
             ("drive", self.on_demand_bytes, "weights read on demand"),
         ]
-        formats = f" ({', '.join(self.formats)})" * bool(self.formats)
+        formats = f" ({', '.join(self.formats)})" if self.formats else ""
         lines = [
             f"{self.model}: {self.architecture}, {format_size(self.weight_bytes)} of weights"
-            f"{formats}, {self.dtype} activations",
-            self.machine and f"Simulated for {self.machine}",
-            self.no_gpu_reason and f"No GPU is used. {self.no_gpu_reason}",
-            self.gpu
-            and f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu} "
-            f"(the least that {'holds the activations' if is_on_gpu else 'works'} is "
-            f"{format_size(self.least_gpu_budget_bytes)})",
-            f"Budget {format_size(self.budget_bytes)} "
-            f"(the least that works is {format_size(self.least_budget_bytes)})",
-            self.cxl_budget_bytes and f"CXL budget {format_size(self.cxl_budget_bytes)}",
-            *(f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size),
-            self._experts() if self.experts else None,
-            self.gpu
-            and f"Each token: {format_size(self.link_bytes)} crosses to the GPU, the CPU "
-            f"multiplies {format_size(self.cpu_bytes)}; {self.launches} launches, "
-            f"{self.syncs} waits",
-            self.busy_cores and describe_busy_probe(self.busy_cores, self.machine),
-            f"Predicted{' without the draft' * bool(self.draft)}: {self._speed()}",
+            f"{formats}, {self.dtype} activations"
         ]
-        return "\n".join(line for line in lines if line)
+        if self.machine:
+            lines.append(f"Simulated for {self.machine}")
+        if self.no_gpu_reason:
+            lines.append(f"No GPU is used. {self.no_gpu_reason}")
+        if self.gpu:
+            lines.append(
+                f"GPU budget {format_size(self.gpu_budget_bytes)} of {self.gpu} "
+                f"(the least that {'holds the activations' if is_on_gpu else 'works'} is "
+                f"{format_size(self.least_gpu_budget_bytes)})"
+            )
+        budget, least = format_size(self.budget_bytes), format_size(self.least_budget_bytes)
+        lines.append(f"Budget {budget} (the least that works is {least})")
+        if self.cxl_budget_bytes:
+            lines.append(f"CXL budget {format_size(self.cxl_budget_bytes)}")
+        lines += [f"  {tier:<5} {format_size(size):>8}  {use}" for tier, size, use in rows if size]
+        if self.experts:
+            lines.append(self._experts())
+        if self.gpu:
+            lines.append(
+                f"Each token: {format_size(self.link_bytes)} crosses to the GPU, the CPU "
+                f"multiplies {format_size(self.cpu_bytes)}; {self.launches} launches, "
+                f"{self.syncs} waits"
+            )
+        if self.busy_cores:
+            lines.append(describe_busy_probe(self.busy_cores, self.machine))
+        lines.append(f"Predicted{' without the draft' if self.draft else ''}: {self._speed()}")
+        return "\n".join(lines)
 
     def _experts(self) -> str:
         in_vram = f"{self.experts_in_vram} in VRAM and " if self.gpu else ""
@@ -136,7 +145,7 @@ class Plan:
         host = "RAM or on CXL" if self.cxl_bytes else "RAM"
         return (
             f"Experts: {in_vram}{self.experts_in_ram} in {host}, of {self.experts}; a token uses "
-            f"{format_size(self.expert_bytes)}{drive * bool(self.expert_drive_bytes)}"
+            f"{format_size(self.expert_bytes)}{drive if self.expert_drive_bytes else ''}"
         )
 
     def _speed(self) -> str:

@@ -1,4 +1,4 @@
-"""Dividing the budgets, and predicting the speed that follows."""
+"""Divides the budgets, and predicts the speed that follows."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from offload.memory.budget import Budget
 from offload.memory.division import CacheDemand, divide_weights
 from offload.memory.resident_sets import USUAL_RING_BYTES, Demand
 
-_LOOP_STEPS = 40  # of `generate` around a pass, in the probe's steps, with the caches flushed
+_LOOP_STEPS = 40  # the time of `generate` around a pass, in the probe's steps, with cold caches
 
 
 def require_room(needs: Needs, budget: Budget) -> None:
@@ -24,7 +24,7 @@ def require_room(needs: Needs, budget: Budget) -> None:
 
 
 def host_allowance(needs: Needs, budget: Budget) -> int:
-    """For weights outside VRAM, while decoding at the planned context."""
+    """Returns the bytes for weights outside VRAM, while decoding at the planned context."""
     return _ram_allowance(needs, budget) + budget.far.limit
 
 
@@ -33,27 +33,28 @@ def _ram_allowance(needs: Needs, budget: Budget) -> int:
 
 
 class _InVram(NamedTuple):
-    resident: list[int]  # bytes of each matrix
-    others: int = 0  # of weights that only a prompt or a lookup uses
+    resident: list[int]  # each matrix's bytes in VRAM
+    others: int = 0  # the bytes of weights that only a prompt or a lookup uses
     ring: int = 0
-    experts: int = 0  # their allowance
+    experts: int = 0  # the experts' allowance
     placement: Placement | None = None
 
 
 class Division:
-    """Of the budgets, among the weights."""
+    """The weights' shares of VRAM, RAM and the far tier."""
 
     def __init__(self, needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None) -> None:
-        in_ram, self._experts = use.ram_needs if use else needs, needs.experts
+        in_ram, experts = use.ram_needs if use else needs, needs.experts
         allowance, is_on_gpu = host_allowance(in_ram, budget), bool(use and use.holds_activations)
         setting = setting_for(needs, rates if use else replace(rates, gpu=None), is_on_gpu)
         vram = _divide_vram(use, rates, allowance) if use else _InVram([0] * len(needs.matrices))
         if vram.placement:
             setting = replace(setting, ring=vram.placement.ring)
-        ram, far, experts = _ram_allowance(in_ram, budget), budget.far, needs.experts
+        ram, far = _ram_allowance(in_ram, budget), budget.far
         cache = CacheDemand(experts.least, experts.total, experts.dense_share)
         dense, cached = divide_weights(ram, far.limit, far, in_ram.demand, cache)
-        self.vram, self.dense, self.for_experts = vram, sum(dense), sum(cached)
+        self.vram, self._experts = vram, experts
+        self.dense, self.for_experts = sum(dense), sum(cached)
         # The far tier holds only what VRAM does not.
         in_vram = sum(vram.resident) + min(vram.experts, experts.total)
         busy = max(1, needs.demand.cycle + experts.total - in_vram)
@@ -63,7 +64,7 @@ class Division:
         self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
 
     def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
-        """A pass, with the decisions of the scheduler that would run."""
+        """Simulates a pass, with the decisions of the scheduler that would run."""
         setting, vram = self.setting, self.vram
         shares = [Share()] * len(vram.resident)
         if setting.rates.gpu:
@@ -81,11 +82,11 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     division, is_on_gpu = Division(needs, budget, rates, use), bool(use and use.holds_activations)
     setting, vram, resident = division.setting, division.vram, division.vram.resident
     dense, for_experts = division.dense, division.for_experts
-    absent = sum(matrix.length for matrix in needs.matrices) - sum(resident)
+    absent = needs.matrix_bytes - sum(resident)
     rest = needs.prompt_bytes + needs.table_bytes - vram.others
     demand = Demand(absent + rest, absent, needs.demand.largest_unit)
     shares, decoding, traffic = division.predict(1)
-    prefill = division.predict(PROMPT_TOKENS)[1]
+    prefill = division.predict(PROMPT_TOKENS)[1].seconds
 
     streamed = int(absent * setting.drive_share)
     ring = demand.ring_within(needs.without_padding(dense) if dense < needs.demand.total else dense)
@@ -97,15 +98,15 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     if experts and not experts.ram_slots(for_experts):
         ring += min(for_experts, USUAL_RING_BYTES)
     in_vram = sum(resident) + vram.others + each * vram_count
-    in_vram += (needs.weight_bytes - needs.tiered_bytes) * is_on_gpu
+    if is_on_gpu:
+        in_vram += needs.weight_bytes - needs.tiered_bytes
     is_known = rates.drive is not None or not (streamed or traffic.drive)
     on_link = sum(share.streamed for share in shares)
     kept = max(0, needs.weight_bytes - in_vram - streamed - on_demand)
     spilled = _spilled_cache(in_ram, budget, use)
-    seconds = decoding.seconds + spilled / (
-        (rates.kernel if is_on_gpu else rates.drive) or rates.kernel
-    )
-    seconds += _LOOP_STEPS * rates.step_seconds * (not is_on_gpu)
+    spill_rate = rates.drive if rates.drive and not is_on_gpu else rates.kernel
+    loop_seconds = 0 if is_on_gpu else _LOOP_STEPS * rates.step_seconds
+    seconds = decoding.seconds + spilled / spill_rate + loop_seconds
     plan = Plan(
         model=needs.name,
         architecture=needs.architecture,
@@ -125,9 +126,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         other_bytes=budget.outside + in_ram.overhead + in_ram.in_ram.step,
         tokens_per_second=1 / seconds if is_known and seconds else None,
         bottleneck=decoding.bottleneck if is_known else "drive",
-        prefill_tokens_per_second=(
-            PROMPT_TOKENS / prefill.seconds if is_known and prefill.seconds else None
-        ),
+        prefill_tokens_per_second=PROMPT_TOKENS / prefill if is_known and prefill else None,
         cpu_bytes=absent - on_link + traffic.cpu,
         experts=experts.count,
         experts_in_vram=vram_count,
@@ -139,6 +138,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     )
     if not use:
         return plan
+    slab_bytes = experts.slabs(vram.experts) * experts.slab_bytes
     return replace(
         plan,
         gpu=use.card.name,
@@ -146,9 +146,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
         least_gpu_budget_bytes=use.budget.least_for(use.least),
         gpu_holds_activations=is_on_gpu,
         vram_bytes=in_vram,
-        vram_buffer_bytes=vram.ring
-        + experts.slabs(vram.experts) * experts.slab_bytes
-        - each * vram_count,
+        vram_buffer_bytes=vram.ring + slab_bytes - each * vram_count,
         vram_other_bytes=use.overhead + use.working.step,
         link_bytes=on_link + traffic.link,
         launches=decoding.launches,
@@ -157,7 +155,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
 
 
 def _spilled_cache(needs: Needs, budget: Budget, use: GpuUse | None) -> int:
-    """What the device of the activations cannot hold, with the weights at their least."""
+    """Returns the KV cache's bytes that its device cannot hold, with the weights at their least."""
     if use and use.holds_activations:
         own, room = use.working, use.budget.limit - use.least
     else:
@@ -170,12 +168,13 @@ def _divide_vram(use: GpuUse, rates: Rates, ram: int) -> _InVram:
     room = use.budget.limit - use.overhead - use.working.cache - use.working.step
     resident = placement.within(use.dense_share(room), needs.matrices)
     spare, ring = min(room, use.weight_allowance) - sum(resident), placement.ring.bytes
-    wanted = needs.experts.vram_total * use.holds_activations
-    if sum(resident) < sum(matrix.length for matrix in needs.matrices):
+    wanted = use.expert_bytes
+    if sum(resident) < needs.matrix_bytes:
         others = 0
     elif max(0, spare - wanted) < needs.prompt_bytes:
         others = max(0, spare - wanted - ring)
     else:
-        has_tables = spare - wanted >= needs.prompt_bytes + needs.table_bytes
-        others, ring = needs.prompt_bytes + needs.table_bytes * has_tables, 0
+        with_tables = needs.prompt_bytes + needs.table_bytes
+        others = with_tables if spare - wanted >= with_tables else needs.prompt_bytes
+        ring = 0
     return _InVram(resident, others, ring, min(wanted, max(0, spare - others - ring)), placement)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from offload.hybrid.planning.cost import MatrixWork, Setting, Share, simulate
 from offload.hybrid.planning.placement import Fractions, choose_fractions, shares_of
 
-EXCHANGED_TOKENS = 64  # with more, the CPU could take too little to be worth fetching them
+EXCHANGED_TOKENS = 64  # With more, the CPU's share would not be worth fetching the activations.
 
-_FIRST_REVIEW = 4  # passes; the wait then doubles
+_FIRST_REVIEW = 4  # the passes before the rates are first reviewed; the wait then doubles
 _LONGEST_REVIEW = 64
 _TOLERATED = 0.1  # a smaller error is not worth new routes
 
@@ -30,6 +30,8 @@ def size_class(tokens: int) -> int:
 
 
 class Scheduler:
+    """Chooses the share of each matrix to stream to the GPU, by rates that it keeps correcting."""
+
     def __init__(self, setting: Setting, planned: Fractions | None = None) -> None:
         """`planned` is where the search for decoding's fractions starts."""
         self.setting, self._planned = setting, planned
@@ -46,7 +48,7 @@ class Scheduler:
     def update(
         self, resident: Sequence[int], drive_share: float, read_ahead: int, is_pinned: bool
     ) -> None:
-        """Where the weights lie now."""
+        """Notes where the weights lie now."""
         setting = self.setting
         is_same = abs(drive_share - setting.drive_share) < 0.02 and resident == self._resident
         if is_same and is_pinned == self._can_stream_ahead:
@@ -59,25 +61,26 @@ class Scheduler:
         self._changed()
 
     def streamed_share(self, kind: int, tokens: int) -> float:
-        """Of the bytes that are not in VRAM, for a matrix of the cycle."""
+        """Returns the share to stream of the bytes outside VRAM, for a matrix of the cycle."""
         if self.setting.is_on_gpu and tokens > EXCHANGED_TOKENS:
             return 1
         if not self._can_stream_ahead:
-            return self.streamed_share_alone(self._example(kind), 0, tokens)
-        return self._fractions_for(tokens)[kind]
+            example = next(matrix for matrix in self.setting.matrices if matrix.kind == kind)
+            return self.streamed_share_alone(example, 0, tokens)
+        if tokens not in self._fractions:
+            setting = replace(self.setting, tokens=tokens)
+            start = self._planned if tokens == 1 else None
+            self._fractions[tokens] = choose_fractions(setting, self._resident, start)
+        return self._fractions[tokens][kind]
 
     def streamed_share_alone(self, matrix: MatrixWork, resident: int, tokens: int) -> float:
-        """For a product that cannot be foreseen, so that nothing of it is sent ahead."""
+        """Returns that share for a matmul that is not foreseen, so that nothing is sent ahead."""
         if self.setting.is_on_gpu and tokens > EXCHANGED_TOKENS:
             return 1
-        if (
-            share := self._alone.get(key := (matrix.length, resident, matrix.itemsize, tokens))
-        ) is None:
-            rates, gpu, absent = (
-                self.setting.rates,
-                self.setting.rates.gpu,
-                matrix.length - resident,
-            )
+        key = matrix.length, resident, matrix.itemsize, tokens
+        if key not in self._alone:
+            rates, gpu = self.setting.rates, self.setting.rates.gpu
+            absent = matrix.length - resident
             assert gpu is not None
             cpu = absent * rates.matmul_seconds(matrix.itemsize, tokens)
             # An unpinned copy is slower, and keeps the CPU from its own share.
@@ -87,8 +90,8 @@ class Scheduler:
             options = {0.0: cpu + gpu.sync_seconds, 1.0: link + chunk}
             if self._can_stream_ahead:
                 options[cpu / (cpu + link)] = both + chunk + gpu.sync_seconds
-            share = self._alone[key] = min(options, key=options.__getitem__)
-        return share
+            self._alone[key] = min(options, key=options.__getitem__)
+        return self._alone[key]
 
     def shares(self, tokens: int) -> list[Share]:
         matrices = self.setting.matrices
@@ -97,7 +100,7 @@ class Scheduler:
         return shares_of(matrices, self._resident, fractions)
 
     def observe(self, tokens: int, observed: Observed) -> None:
-        """After a pass that went once round the cycle."""
+        """Notes a pass that went once round the cycle."""
         if tokens != self._observed_tokens:
             self._observed, self._observed_tokens = [], tokens
         self._observed.append(observed)
@@ -130,9 +133,9 @@ class Scheduler:
         lost = (rates.kernel + rates.gpu.link - rates.gpu.shared) / cpu
         kernel, link_rate = rates.kernel / cpu, rates.gpu.link * link
         gpu = replace(rates.gpu, link=link_rate, shared=max(kernel, kernel + link_rate - lost))
-        drive_rate = rates.drive and rates.drive * drive
+        drive_rate = rates.drive * drive if rates.drive else None
         rates = replace(rates, kernel=kernel, flops=rates.flops / cpu, drive=drive_rate, gpu=gpu)
-        rates = replace(rates, unpacking=rates.unpacking and rates.unpacking / cpu)
+        rates = replace(rates, unpacking=rates.unpacking / cpu if rates.unpacking else None)
         self.setting = replace(setting, rates=rates, host_scale=setting.host_scale * python)
         self._alone.clear()
         if (before := self._fractions.get(tokens)) is not None:
@@ -140,16 +143,6 @@ class Scheduler:
             self._fractions[tokens] = choose_fractions(setting, self._resident, before)
         if before is None or before != self._fractions[tokens]:
             self._changed()
-
-    def _fractions_for(self, tokens: int) -> Fractions:
-        if (fractions := self._fractions.get(tokens)) is None:
-            setting = replace(self.setting, tokens=tokens)
-            start = self._planned if tokens == 1 else None
-            fractions = self._fractions[tokens] = choose_fractions(setting, self._resident, start)
-        return fractions
-
-    def _example(self, kind: int) -> MatrixWork:
-        return next(matrix for matrix in self.setting.matrices if matrix.kind == kind)
 
     def _changed(self) -> None:
         self._alone.clear()

@@ -1,4 +1,4 @@
-"""How many guesses a pass should check. Time is priced in the tokens that it would yield."""
+"""Chooses how many draft tokens a pass checks. Time is priced in the tokens that it would yield."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +7,8 @@ import numpy
 
 from offload.hybrid.planning.cost import Timing
 
-# Tokens of a pass. The kernels take them in fours, and then in whole vectors.
 DRAFT_PASS_TOKENS = 16  # the most that a draft model takes in one pass
+# The sizes of a pass, in tokens. The kernels take them in fours, and then in whole vectors.
 SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 # Variances of the log of a pass's time: of all sizes together, of like sizes, and of one pass.
@@ -20,9 +20,9 @@ _OPTIMISM = 0.25  # standard deviations, so that a size which may be better is t
 _RATE_MEMORY = 0.85
 
 
-def first_guess(timing: Timing) -> float:
-    """Of a pass's seconds, as if reading and computing did not overlap. Otherwise guesses would
-    seem free up to the drive's time, and no smaller tree would ever be tried."""
+def first_estimate(timing: Timing) -> float:
+    """Returns a pass's seconds as if reading and computing did not overlap. Otherwise draft tokens
+    would seem free up to the drive's time, and no smaller tree would ever be tried."""
     return timing.seconds + min(timing.cpu + timing.python, timing.drive)
 
 
@@ -41,7 +41,7 @@ class PassTimes:
         self.seconds: list[float] = self._predicted.tolist()
 
     def observe(self, size: int, seconds: float) -> None:
-        """A size between two counts as the larger."""
+        """Notes the time of a pass. A size between two counts as the larger."""
         has_run, self._has_run[size > 1] = self._has_run[size > 1], True
         if not has_run or seconds <= 0 or size > self.sizes[-1]:
             return
@@ -58,40 +58,41 @@ class PassTimes:
 
 
 class Sizer:
-    """Its methods take the chances of a tree's tokens, in falling order from the root's 1."""
+    """Sizes a draft tree. Its methods take its tokens' chances, falling from the root's 1."""
 
     def __init__(self, times: PassTimes) -> None:
         self.times = times
-        self.most = times.sizes[-1]  # for the next pass
+        self.most = times.sizes[-1]  # the most tokens that the next pass may take
         self._tokens = self._seconds = 0.0
 
     def note_round(self, tokens: int, seconds: float) -> None:
-        """Of one pass, with its drafting."""
+        """Notes the tokens and the time of one pass, with its drafting."""
         self._tokens = _RATE_MEMORY * self._tokens + tokens
         self._seconds = _RATE_MEMORY * self._seconds + seconds
 
     def choose(self, chances: Sequence[float]) -> int:
-        """How many of them the next pass should take."""
+        """Returns how many of the tokens the next pass should take."""
         return self._best(chances, self._rate(chances))[1]
 
     def gain(self, chances: Sequence[float], more: Sequence[float], seconds: float) -> float:
-        """In tokens, of spending that time on `more` guesses."""
+        """Returns the tokens that are gained by spending that time on `more` draft tokens."""
         rate, richer = self._rate(chances), sorted([*chances, *more], reverse=True)
         return self._best(richer, rate)[0] - self._best(chances, rate)[0] - rate * seconds
 
     def _rate(self, chances: Sequence[float]) -> float:
-        """In tokens/s, of late; with no record yet, the best that this tree offers."""
+        """Returns the recent tokens/s, or with no record yet, the best that this tree offers."""
         if self._seconds:
             return max(1 / self.times.seconds[0], self._tokens / self._seconds)
         return max(tokens / seconds for _, tokens, seconds in self._passes(chances))
 
     def _best(self, chances: Sequence[float], rate: float) -> tuple[float, int]:
-        """A pass's tokens less the price of its time, and its size."""
+        """Returns the best pass's tokens less the price of its time, and its size."""
         return max((tokens - rate * seconds, n) for n, tokens, seconds in self._passes(chances))
 
     def _passes(self, chances: Sequence[float]) -> Iterator[tuple[int, float, float]]:
         sums = list(itertools.accumulate(chances[: self.most]))
         for size, seconds in zip(self.times.sizes, self.times.seconds, strict=True):
-            yield (count := min(size, len(sums))), sums[count - 1], seconds
+            count = min(size, len(sums))
+            yield count, sums[count - 1], seconds
             if size >= len(sums):
                 return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from offload.machine.rates import GpuRates, Rates
 
-_MOVED_BYTES = 7  # in RAM, for each byte of master weights that AdamW updates
+_MOVED_BYTES = 7  # the bytes that AdamW moves in RAM for each byte of master weights
 _LAUNCHES = 60  # for a page on the GPU: its kernels, copies and events, and the Python around them
 
 
@@ -21,29 +21,28 @@ class UpdateWork(NamedTuple):
     weights: int
     for_cpu: Crossing
     for_gpu: Crossing
-    for_forward: int  # that follows the update
+    for_forward: int  # the bytes that the next forward pass sends to the GPU
 
     @classmethod
     def of(cls, arrays: Sequence[tuple[int, bool]], in_vram: Sequence[bool]) -> "UpdateWork":
-        """Each array is its length and whether it changes. The weights come first."""
-        near, far = (
-            [a for a, on in zip(arrays, in_vram, strict=True) if on is side]
-            for side in (True, False)
-        )
-        (near_read, near_written), (far_read, far_written) = (
-            (sum(length for length, _ in each), sum(length * changes for length, changes in each))
-            for each in (near, far)
-        )
-        crossings = Crossing(near_written, near_read), Crossing(far_read, far_written)
-        return cls(arrays[0][0], *crossings, arrays[0][0] * (not in_vram[0]))
+        """Takes each array's bytes and whether it changes. The weights come first."""
+        read, written = {True: 0, False: 0}, {True: 0, False: 0}  # by whether they are in VRAM
+        for (nbytes, changes), is_in_vram in zip(arrays, in_vram, strict=True):
+            read[is_in_vram] += nbytes
+            written[is_in_vram] += nbytes if changes else 0
+        for_cpu = Crossing(up=written[True], down=read[True])
+        for_gpu = Crossing(up=read[False], down=written[False])
+        return cls(arrays[0][0], for_cpu, for_gpu, 0 if in_vram[0] else arrays[0][0])
 
 
 def assumed_cpu_rate(rates: Rates) -> float:
-    """In bytes of master weights, until some have been timed."""
+    """Returns the bytes of master weights that the CPU updates in a second, until it is timed."""
     return rates.ram / _MOVED_BYTES
 
 
 class UpdateClocks:
+    """Adds up the time of an update, page by page, on the host and on the link."""
+
     def __init__(self, cpu_rate: float, gpu: GpuRates) -> None:
         self._cpu_rate, self._gpu = cpu_rate, gpu
         self._clocks = (0.0, 0.0, 0.0)
@@ -51,7 +50,7 @@ class UpdateClocks:
 
     @property
     def seconds(self) -> float:
-        """Both sides draw on the same RAM, so neither gains once that is saturated."""
+        """The time so far. Both sides draw on the same RAM, so neither gains once it saturates."""
         return max(*self._clocks, self._moved / self._gpu.shared)
 
     def takes_gpu(self, work: UpdateWork) -> bool:

@@ -12,7 +12,7 @@ from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.tree import Node, Odds, ranked
 from offload.hybrid.planning.cost import Timing
-from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer, first_guess
+from offload.hybrid.planning.speculation import SIZES, PassTimes, Sizer, first_estimate
 
 CHANCES = [1 / (1 + place) for place in range(300)]
 
@@ -44,7 +44,7 @@ def test_sizes_come_near_the_best_whether_or_not_reads_overlap(for_a_token, toge
     def truth(size):
         return together([0.8, 1.2 * timing(size).cpu])
 
-    rng, sizer = random.Random(0), Sizer(PassTimes(lambda size: first_guess(timing(size))))
+    rng, sizer = random.Random(0), Sizer(PassTimes(lambda size: first_estimate(timing(size))))
     rounds = []
     for _ in range(40):
         size = sizer.choose(CHANCES)
