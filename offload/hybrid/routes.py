@@ -34,6 +34,8 @@ class Stored(Protocol):
 class Route:
     """Where each of a span's rows is multiplied."""
 
+    span: Span
+    tokens: int  # the size class of the passes that take it
     rows: int
     resident: torch.Tensor | None  # the first rows, as stored
     gpu_rows: int  # resident and streamed
@@ -79,18 +81,18 @@ class RowDivider:
     def forget(self) -> None:
         self._routes.clear()
 
-    def upcoming(self, chunks: Sequence[Chunk], span: Span, tokens: int) -> Iterator[Chunk]:
-        """Yields these chunks, and then those of the following spans, as far as they are known."""
+    def upcoming(self, route: Route, first: int) -> Iterator[Chunk]:
+        """Yields the route's chunks from `first` on, and then those known of the next spans."""
 
         def chunks_of(later: Span) -> list[Chunk] | None:
-            route = self._routes.get((later, tokens))
-            if route is None or (route.streams and not route.chunks):
+            known = self._routes.get((later, route.tokens))
+            if known is None or (known.streams and not known.chunks):
                 return None
-            return route.chunks if all(chunk.is_pinned for chunk in route.chunks) else None
+            return known.chunks if all(chunk.is_pinned for chunk in known.chunks) else None
 
-        yield from chunks
-        if span.successor:
-            yield from span.successor.upcoming(chunks_of)
+        yield from route.chunks[first:]
+        if route.span.successor:
+            yield from route.span.successor.upcoming(chunks_of)
 
     def _current_state(self) -> tuple[int, int, bool]:
         """Returns what routes depend on. A refusal to pin may unpin ranges that they rely on."""
@@ -101,7 +103,7 @@ class RowDivider:
         resident = resident_rows(weight, span)
         held = 0 if resident is None else len(resident)
         if held == rows:
-            return Route(rows, resident, rows, streams=False, is_kept=True)
+            return Route(span, tokens, rows, resident, rows, streams=False, is_kept=True)
         if share is None and self.lacks_triton and tokens <= EXCHANGED_TOKENS:
             share = 0  # torch's launches would keep the host from its own rows
         elif share is None and weight.kind is not None and rows == weight.rows:
@@ -113,7 +115,7 @@ class RowDivider:
         gpu_rows = rows if share == 1 else min(rows, held + streamed)
         pieces = [piece for piece in span.pieces if not piece.unit.in_vram]
         is_kept = all(piece.unit.resident_slot is not None for piece in pieces)
-        route = Route(rows, resident, gpu_rows, gpu_rows > held, is_kept)
+        route = Route(span, tokens, rows, resident, gpu_rows, gpu_rows > held, is_kept)
         if is_kept:
             address_of = self._stream.address_of
             blocks = [(address_of(unit) + skipped, first, n) for unit, skipped, first, n in pieces]
@@ -145,10 +147,8 @@ def resident_rows(weight: Stored, span: Span) -> torch.Tensor | None:
     held = min(span.length // row_bytes, _resident_bytes(weight) // row_bytes - span.first_row)
     if weight.in_vram is None or held <= 0:
         return None
-    start = span.first_row * row_bytes
-    return (
-        weight.in_vram[start : start + held * row_bytes].view(weight.storage_dtype).view(held, -1)
-    )
+    start, stop = span.first_row * row_bytes, (span.first_row + held) * row_bytes
+    return weight.in_vram[start:stop].view(weight.storage_dtype).view(held, -1)
 
 
 def divide(blocks: list[Block], row: int, row_bytes: int) -> tuple[list[Block], list[Block]]:

@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import linear
 
-from offload.devices.interface import Event
+from offload.base import tracing
+from offload.base.native import tensor_at
+from offload.devices.interface import Event, GpuStream
 from offload.hybrid.planning.scheduler import Observed, Scheduler, size_class
 from offload.hybrid.routes import Route, RowDivider, Stored, divide, resident_rows
-from offload.hybrid.shares import CpuShare, Feed
 from offload.kernels.device_matmul import DeviceMatmul
 from offload.kernels.isa import Isa
-from offload.kernels.matmul import Block, Matrix
-from offload.kernels.neurons import DeviceNeurons, Neurons
+from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
+from offload.kernels.neurons import DeviceNeurons, NeuronMatmul, Neurons
 from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.gpu.exchange import Exchange
+from offload.memory.gpu.slots import Slot
 from offload.memory.gpu.staging_ring import StagingRing
 
 
@@ -73,7 +76,7 @@ class Splitter:
             widest = x.numel() // matrix.inputs * max(matrix.inputs, matrix.outputs) * x.itemsize
             if widest > self.exchange.half_bytes:  # its copies in RAM would be outside the budget
                 route = self._row_divider.route(weight, span, tokens, 1)
-        out = self._split(x, weight, span, matrix, route, tokens)
+        out = self._split(x, weight, matrix, route)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
@@ -130,22 +133,16 @@ class Splitter:
         return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
 
     def _split(
-        self,
-        x: torch.Tensor,
-        weight: Stored,
-        span: Span,
-        matrix: Matrix | Neurons,
-        route: Route,
-        tokens: int,
+        self, x: torch.Tensor, weight: Stored, matrix: Matrix | Neurons, route: Route
     ) -> torch.Tensor:
-        split, row_bytes = route.gpu_rows, weight.row_bytes
+        span, split, row_bytes = route.span, route.gpu_rows, weight.row_bytes
         is_shared = split < route.rows
         on_cpu = CpuShare(self._isa, self.exchange, x, matrix, split) if is_shared else None
         on_gpu = self._start_on_gpu(x, matrix, route) if split or not x.is_cpu else None
         if route.is_kept:
             self._stream.pass_by(span)
             if on_gpu:
-                self._multiply_chunks(on_gpu, weight, span, route, tokens)
+                self._multiply_chunks(on_gpu, weight, route)
             if on_cpu:
                 on_cpu.multiply(route.blocks)
         else:
@@ -174,23 +171,21 @@ class Splitter:
             rows, values = route.gpu_rows, flat
             flat = torch.empty(flat.shape, dtype=x.dtype, device=self.gpu.device)
             self.exchange.send(values, flat)
-        matmul = (
-            DeviceNeurons(flat, matrix, self.get_scratch)
-            if isinstance(matrix, Neurons)
-            else DeviceMatmul(flat, matrix, rows, self.get_scratch)
-        )
+        matmul: DeviceMatmul
+        if isinstance(matrix, Neurons):
+            matmul = DeviceNeurons(flat, matrix, self.get_scratch)
+        else:
+            matmul = DeviceMatmul(flat, matrix, rows, self.get_scratch)
         if route.resident is not None:
             with self.gpu.span("product", route.resident.nbytes):
                 matmul.multiply(route.resident, 0)
         return matmul
 
-    def _multiply_chunks(
-        self, matmul: DeviceMatmul, weight: Stored, span: Span, route: Route, tokens: int
-    ) -> None:
+    def _multiply_chunks(self, matmul: DeviceMatmul, weight: Stored, route: Route) -> None:
         staging_ring = self.staging_ring
         for index, chunk in enumerate(route.chunks):
             if not staging_ring.expects(chunk):
-                staging_ring.follow(self._row_divider.upcoming(route.chunks[index:], span, tokens))
+                staging_ring.follow(self._row_divider.upcoming(route, index))
             slot = staging_ring.receive()
             rows = staging_ring.matrix(slot, chunk.rows, chunk.nbytes, weight.storage_dtype)
             with self.gpu.span("product", chunk.nbytes):
@@ -220,7 +215,8 @@ class Splitter:
                 return (from_gpu + from_cpu).to(x.dtype)
             return torch.cat((from_gpu, from_cpu), dim=1)
         if from_cpu is not None and matrix.transposed:
-            self.exchange.send(from_cpu, part := torch.empty_like(out, dtype=x.dtype))
+            part = torch.empty_like(out, dtype=x.dtype)
+            self.exchange.send(from_cpu, part)
             out += part
         elif from_cpu is not None:
             self.exchange.send(from_cpu, out[:, split:] if split else out)
@@ -230,3 +226,79 @@ class Splitter:
         if self._scratch is None:
             self._scratch = self.gpu.allocate(self._scratch_bytes)
         return self._scratch
+
+
+class CpuShare:
+    """The CPU's rows. It asks for the input at once, and waits only once the GPU has its work."""
+
+    def __init__(
+        self, isa: Isa, exchange: Exchange, x: torch.Tensor, matrix: Matrix | Neurons, split: int
+    ) -> None:
+        self._isa, self._exchange, self._matrix, self._split = isa, exchange, matrix, split
+        self._x = x if x.is_cpu else exchange.fetch(x)
+        self._matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul | None = None
+        self.seconds = 0.0
+
+    def multiply(self, blocks: list[Block]) -> None:
+        if self._matmul is None:
+            self._exchange.wait()
+            self._matmul = self._start(self._x.reshape(-1, self._matrix.inputs))
+        start = time.perf_counter()
+        self._matmul.multiply(blocks)
+        self.seconds += tracing.since(start, "product")
+
+    def result(self) -> torch.Tensor:
+        assert self._matmul is not None
+        return self._matmul.result()
+
+    def _start(self, x: torch.Tensor) -> NativeMatmul | ReferenceMatmul | NeuronMatmul:
+        if isinstance(self._matrix, Neurons):
+            return NeuronMatmul(self._isa, x, self._matrix, self._split)
+        encoding, inputs, outputs, transposed = self._matrix
+        if transposed:
+            x, inputs = x[:, self._split :], inputs - self._split
+        else:
+            outputs -= self._split
+        return start_matmul(self._isa, x, Matrix(encoding, inputs, outputs, transposed), None)
+
+
+@dataclass(eq=False, slots=True)
+class Feed:
+    """Sends rows to the GPU as the drive delivers them, and multiplies each full slot."""
+
+    ring: StagingRing
+    is_pinned: Callable[[int], bool]
+    matmul: DeviceMatmul
+    weight: Stored
+    end_row: int
+    slot: Slot | None = None  # the one that is being filled, with `rows` from `first_row` on
+    first_row: int = 0
+    rows: int = 0
+
+    def send(self, blocks: list[Block]) -> Event:
+        """Copies the blocks, and returns an event after which they may be overwritten."""
+        ring, row_bytes = self.ring, self.weight.row_bytes
+        for address, first, rows in blocks:
+            if (self.rows + rows) * row_bytes > ring.shape.slot_bytes:
+                self._flush()
+            if self.slot is None:
+                self.slot, self.first_row = ring.claim(), first
+            source = tensor_at(address, rows * row_bytes)
+            ring.copy(self.slot, self.rows * row_bytes, source, self.is_pinned(address))
+            self.rows += rows
+        copied = ring.gpu.mark(GpuStream.COPY)
+        if self.first_row + self.rows == self.end_row:
+            self._flush()
+        return copied
+
+    def _flush(self) -> None:
+        slot, ring = self.slot, self.ring
+        assert slot is not None
+        slot.publish()
+        slot.receive()
+        nbytes = self.rows * self.weight.row_bytes
+        rows = ring.matrix(slot, self.rows, nbytes, self.weight.storage_dtype)
+        with ring.gpu.span("product", nbytes):
+            self.matmul.multiply(rows, self.first_row)
+        ring.release(slot)
+        self.slot, self.rows = None, 0

@@ -12,7 +12,7 @@ import offload
 from offload.devices.interface import GpuStream
 from offload.engine import runtime
 from offload.engine.runtime import runtime_of
-from offload.hybrid.shares import Feed
+from offload.hybrid.split import Feed
 from offload.machine.arena import Arena
 from offload.memory.gpu.exchange import Exchange
 from offload.memory.gpu.slots import SlotPool
