@@ -1,7 +1,7 @@
 """Experts and their layers, as descriptions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,42 +11,31 @@ from offload.devices.interface import Event
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
 from offload.memory.cyclic import Span
-from offload.memory.residency import in_requests
+from offload.memory.residency import Unit, in_requests
 
 
+@dataclass(eq=False, slots=True)
 class Expert:
     """Weights that are chosen together, and so are cached together."""
 
-    __slots__ = (
-        "copied",
-        "index",
-        "is_ready",
-        "length",
-        "located",
-        "number",
-        "parts",
-        "requests",
-        "shape",
-        "size",
-        "units",
-        "views",
-    )
+    number: int  # in the model
+    index: int  # in its layer
+    parts: Sequence[Span]
+    shape: ExpertShape | None = None  # its layer's, but for the encodings
+    units: list[Unit] = field(init=False)
+    requests: list[list[Unit]] = field(init=False)
+    length: int = field(init=False)  # its bytes, as stored
+    size: int = field(init=False)  # its bytes in RAM, with padding
+    is_ready: bool = False  # all of it is in RAM
+    located: Any = None  # its addresses for the native kernel, while it is ready
+    copied: Event | None = None  # after the latest copy from its place in RAM
+    views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
 
-    def __init__(
-        self, number: int, index: int, parts: Sequence[Span], shape: ExpertShape | None = None
-    ) -> None:
-        self.number = number  # in the model
-        self.index = index  # in its layer
-        self.parts = parts
-        self.shape = shape  # its layer's, but for the encodings
-        self.units = [piece.unit for part in parts for piece in part.pieces]
+    def __post_init__(self) -> None:
+        self.units = [piece.unit for part in self.parts for piece in part.pieces]
         self.requests = in_requests(self.units)
-        self.length = sum(part.length for part in parts)
-        self.size = sum(unit.size for unit in self.units)  # its bytes in RAM, with padding
-        self.is_ready = False  # all of it is in RAM
-        self.located: Any = None  # its addresses for the native kernel, while it is ready
-        self.copied: Event | None = None  # after the latest copy from its place in RAM
-        self.views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
+        self.length = sum(part.length for part in self.parts)
+        self.size = sum(unit.size for unit in self.units)
 
     def matrix(self, part: int) -> Matrix:
         assert self.shape is not None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from offload.experts.layer import Expert, ExpertLayer
 from offload.experts.on_gpu import GpuExperts
-from offload.experts.policy import Usage
 from offload.experts.ram import RamCache
 from offload.experts.runner import ExpertRunner
 from offload.experts.vram import VramCache
@@ -35,11 +34,11 @@ class Mixture(Client):
         self._layers, self._needs, self.least = layers, needs, needs.least
         experts = [expert for layer in layers for expert in layer.experts]
         gpu = splitter.gpu if splitter else None
-        self.usage = Usage(len(experts))
-        self.ram = RamCache(experts, needs, self.usage, most_bytes, reader, gpu, far)
-        self.vram = VramCache(gpu, experts, needs, self.usage, self.ram, most_vram) if gpu else None
+        self.ram = RamCache(experts, needs, most_bytes, reader, gpu, far)
+        self.usage = self.ram.usage
+        self.vram = VramCache(gpu, self.ram, most_vram) if gpu else None
         on_gpu = GpuExperts(self.vram, splitter) if self.vram and splitter else None
-        self.runner = ExpertRunner(isa, layers, self.usage, self.ram, on_gpu)
+        self.runner = ExpertRunner(isa, layers, self.ram, on_gpu)
 
     @property
     def total(self) -> int:
@@ -87,7 +86,7 @@ class Mixture(Client):
         if self.vram:
             self.vram.recover()
         self.ram.recover()
-        self.runner.recover()
+        self.runner.prefetcher.recover()
 
     def close(self) -> None:
         if self.vram:
@@ -97,15 +96,11 @@ class Mixture(Client):
     def _first_contents(self) -> tuple[list[Expert], list[Expert]]:
         """Returns the experts to load into VRAM and into RAM. The most used come first, and without
         a profile each layer gets the same share."""
-        places = {
-            expert: (
-                not layer.is_decoding,
-                -self.usage.scores[expert.number],
-                expert.index / len(layer.experts),
-            )
-            for layer in self._layers
-            for expert in layer.experts
-        }
+        places = {}
+        for layer in self._layers:
+            for expert in layer.experts:
+                score = self.usage.scores[expert.number]
+                places[expert] = not layer.is_decoding, -score, expert.index / len(layer.experts)
         order = sorted(places, key=places.__getitem__)
         count = self.vram.slots.count if self.vram else 0
         return order[:count], order[count : count + self.ram.slots.count]

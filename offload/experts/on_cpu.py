@@ -25,11 +25,7 @@ class CpuExperts:
         self.seconds = 0.0
 
     def run(
-        self,
-        routing: Routing,
-        steps: Steps,
-        experts: Sequence[Expert],
-        counts: list[int],
+        self, routing: Routing, steps: Steps, experts: Sequence[Expert], counts: list[int]
     ) -> None:
         """Adds these experts, which RAM has just delivered, to the sums."""
         start, fused = self._clock(), dict[ExpertShape, list[Any]]()
@@ -75,9 +71,8 @@ class CpuExperts:
             values += self._read_bias(shape, expert, biases[1])
         if steps.finish:
             values = steps.finish(values, expert.index)
-        routing.sums.index_add_(
-            0, tokens, values.double().mul_(routing.weights[tokens, places, None])
-        )
+        weights = routing.weights[tokens, places, None]
+        routing.sums.index_add_(0, tokens, values.double().mul_(weights))
 
     def _multiply(
         self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix

@@ -98,10 +98,19 @@ class GpuExperts:
         weights = self._send(work.weights.numpy().reshape(-1, 1)[pairs])
         tokens = self._send(pairs // chosen.shape[1]) if len(chosen) > 1 else None
         values = x.expand(len(pairs), -1) if tokens is None else x.index_select(0, tokens)
-        values = steps.activate(
-            self._multiply_each(values, counts, views, wave, shape.bias_dtype, 0)
-        )
-        values = self._multiply_each(values, counts, views, wave, shape.bias_dtype, 1)
+
+        def multiply_each(inputs: torch.Tensor, part: int) -> torch.Tensor:
+            out = inputs.new_empty((sum(counts), wave[0].matrix(part).outputs))
+            each = zip(inputs.split(counts), out.split(counts), views, wave, strict=True)
+            for rows, target, own, expert in each:
+                self._multiply(rows, own[part], expert.matrix(part), target)
+                if shape.bias_dtype:
+                    target.add_(own[2 + part].view(shape.bias_dtype))
+                    self.launches += 1
+            return out
+
+        values = steps.activate(multiply_each(values, 0))
+        values = multiply_each(values, 1)
         self.vram.release(buffers)
         if steps.finish:
             parts = zip(values.split(counts), wave, strict=True)
@@ -113,24 +122,6 @@ class GpuExperts:
             work.sums.index_add_(0, tokens, values)
         self.bytes += sum(expert.length for expert in wave)
         self.launches += _WAVE_LAUNCHES
-
-    def _multiply_each(
-        self,
-        x: torch.Tensor,
-        counts: list[int],
-        views: list[list[torch.Tensor]],
-        wave: list[Expert],
-        bias_dtype: torch.dtype | None,
-        part: int,
-    ) -> torch.Tensor:
-        out = x.new_empty((sum(counts), wave[0].matrix(part).outputs))
-        each = zip(x.split(counts), out.split(counts), views, wave, strict=True)
-        for rows, target, own, expert in each:
-            self._multiply(rows, own[part], expert.matrix(part), target)
-            if bias_dtype:
-                target.add_(own[2 + part].view(bias_dtype))
-                self.launches += 1
-        return out
 
     def _multiply(
         self, x: torch.Tensor, stored: torch.Tensor, matrix: Matrix, out: torch.Tensor

@@ -63,20 +63,17 @@ class Prefetcher:
                 kind = (depth, "rank", rank) if tokens == 1 else (depth, "votes", min(count, 3))
                 candidates.append((layer, layer.experts[index], kind))
         self._ram.spared = [expert.number for _, expert, _ in candidates]
-        for candidate in candidates:
-            self._consider(*candidate)
+        for layer, expert, kind in candidates:
+            if expert.views or expert in self._read or self._ram.has(expert):
+                continue
+            self._open.setdefault(layer, []).append((expert, kind))
+            hits, total = self._records.get(kind, (0, 0))
+            if (hits + 1) / (total + 2) >= self._least_chance and self._ram.prefetch_expert(expert):
+                self._read.add(expert)
 
     def recover(self) -> None:
         self._open.clear()
         self._read.clear()
-
-    def _consider(self, layer: ExpertLayer, expert: Expert, kind: Hashable) -> None:
-        if expert.views or expert in self._read or self._ram.has(expert):
-            return
-        self._open.setdefault(layer, []).append((expert, kind))
-        hits, total = self._records.get(kind, (0, 0))
-        if (hits + 1) / (total + 2) >= self._least_chance and self._ram.prefetch_expert(expert):
-            self._read.add(expert)
 
     def _review(self) -> None:
         """A right prefetch gains only where the drive would have idled, and a wrong one costs only

@@ -22,6 +22,7 @@ _MOST_BYTES = 16 * MB
 _SAMPLED_BYTES = 4096
 _RARE_USES = 0.2
 _UNUSABLE = (OSError, ValueError, TypeError, RecursionError, OverflowError)
+_log = logging.getLogger("offload")
 
 
 class Profile:
@@ -38,7 +39,9 @@ class Profile:
             self._earlier = _read(path, layers, fingerprint) if path.exists() else self._earlier
         except _UNUSABLE as error:
             self._is_ours = False
-            _note(f"{path} is ignored and left as it is: {one_line(error)}. Name a new file.")
+            _log.warning(
+                f"{path} is ignored and left as it is: {one_line(error)}. Name a new file."
+            )
         for layer in layers:
             if total := (counts := self._earlier[layer.numbers]).sum():
                 usage.scores[layer.numbers] = counts / total * layer.top_k * MOST_EVIDENCE
@@ -54,7 +57,7 @@ class Profile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             replace_text(self._path, json.dumps(stored | {"uses": uses}), is_private=True)
         except OSError as error:
-            _note(f"The expert profile {self._path} was not saved: {error.strerror}.")
+            _log.warning(f"The expert profile {self._path} was not saved: {error.strerror}.")
 
 
 def find_rare(path: Path | None, layers: Sequence[ExpertLayer]) -> NDArray[numpy.bool_]:
@@ -99,7 +102,3 @@ def fingerprint_of(layers: Sequence[ExpertLayer]) -> str:
         file, offset, length = layer.experts[0].units[0].extent
         digest.update(file.read(offset, min(length, _SAMPLED_BYTES)))
     return digest.hexdigest()
-
-
-def _note(text: str) -> None:
-    logging.getLogger("offload").warning(text)

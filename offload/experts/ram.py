@@ -25,15 +25,14 @@ class RamCache:
         self,
         experts: Sequence[Expert],
         needs: ExpertNeeds,
-        usage: Usage,
         most_bytes: int,
         reader: Reader,
         gpu: Gpu | None,
         far: FarTier,
     ) -> None:
-        self._experts, self._needs = experts, needs
+        self.experts, self.needs, self.usage = experts, needs, Usage(len(experts))
         self._capacity = needs.ram_slots(most_bytes)
-        self.slots = Slots(usage, self._capacity)
+        self.slots = Slots(self.usage, self._capacity)
         self._slot_offsets, self._end = needs.slot_offsets, needs.slot_offsets[self._capacity]
         sizes = {expert.length: expert.size for expert in sorted(experts, key=lambda e: e.size)}
         self._fits = {length: fit_among(needs.slots, size) for length, size in sizes.items()}
@@ -47,7 +46,7 @@ class RamCache:
     @property
     def whole_version(self) -> int | None:
         """A number that changes when an expert comes or goes. It is None unless each has a slot."""
-        return self._version if len(self.slots.slot_of) == len(self._experts) else None
+        return self._version if len(self.slots.slot_of) == len(self.experts) else None
 
     @property
     def held_bytes(self) -> int:
@@ -55,14 +54,14 @@ class RamCache:
 
     @property
     def _window(self) -> int:
-        return max(2, min(self._needs.window, self.slots.count // _PASSING_SHARE))
+        return max(2, min(self.needs.window, self.slots.count // _PASSING_SHARE))
 
     @property
     def kept_bytes(self) -> int:
-        return sum(expert.length for expert in self._experts if expert.is_ready)
+        return sum(expert.length for expert in self.experts if expert.is_ready)
 
     def ready_bytes(self) -> int:
-        return sum(expert.size for expert in self._experts if expert.is_ready)
+        return sum(expert.size for expert in self.experts if expert.is_ready)
 
     def has(self, expert: Expert) -> bool:
         """Whether the expert is in RAM, or will be once the reads that were asked for are done."""
@@ -71,14 +70,14 @@ class RamCache:
     def resize(self, allowance: int, far: int) -> None:
         """Holds `allowance` bytes, `far` of them on the far tier. New slots stay empty for now."""
         before = self.slots.count
-        count = min(self._capacity, self._needs.ram_slots(allowance))
+        count = min(self._capacity, self.needs.ram_slots(allowance))
         if count < before:
             for slot in range(count, before):
                 self._evict(slot)
             self.slots.count = count
             self.residency.release_slots(self._slot_offsets[count], self._end)
         self.residency.far.hold([(0, self._slot_offsets[count])], far)
-        ring = 0 if count else max(self._needs.least, min(allowance - far, USUAL_RING_BYTES))
+        ring = 0 if count else max(self.needs.least, min(allowance - far, USUAL_RING_BYTES))
         # Resizing the ring empties it, so it is left while it fits and is near the right size.
         if not ring // 2 < self.residency.ring_bytes <= ring:
             self.residency.resize_ring(ring)
@@ -88,7 +87,7 @@ class RamCache:
 
     def fill(self, wanted: Sequence[Expert], on_read: Callable[[int], object]) -> None:
         """Reads as many of these as fit, for which any others make way."""
-        wanted, sizes = wanted[: self.slots.count], self._needs.slots
+        wanted, sizes = wanted[: self.slots.count], self.needs.slots
         kept, free = {expert.number for expert in wanted}, dict[int, list[int]]()
         others = (slot for slot in range(self.slots.count) if self.slots.owner(slot) not in kept)
         for slot in sorted(others, key=lambda slot: (self.slots.owner(slot) is None, -slot)):
@@ -121,7 +120,8 @@ class RamCache:
         coming = deque(expert for expert in others if expert.number in slot_of)
         absent = deque(expert for expert in others if expert.number not in slot_of)
         for expert in coming:
-            self._hurry(expert)
+            for request in expert.requests:
+                self.residency.hurry(request[0])
             self._start(expert, Priority.PREFETCH)
         self._ask(coming, absent)
         return self._batches(ready, coming, absent)
@@ -162,11 +162,11 @@ class RamCache:
 
     def recover(self) -> None:
         self._held, self._prefetched, self._upcoming = set(), set(), deque()
-        self.slots.keep_only({expert.number for expert in self._experts if expert.is_ready})
-        for expert in self._experts:
+        self.slots.keep_only({expert.number for expert in self.experts if expert.is_ready})
+        for expert in self.experts:
             for unit in () if expert.is_ready else expert.units:
                 unit.resident_slot = None
-        self.residency.recover(unit for expert in self._experts for unit in expert.units)
+        self.residency.recover(unit for expert in self.experts for unit in expert.units)
         self.residency.release_slots(self._slot_offsets[self.slots.count], self._end)
 
     def _batches(
@@ -212,7 +212,7 @@ class RamCache:
     def _evict(self, slot: int) -> None:
         if (number := self.slots.owner(slot)) is None:
             return
-        expert = self._experts[number]
+        expert = self.experts[number]
         self._version += 1
         if expert.copied:
             expert.copied.wait()
@@ -225,10 +225,6 @@ class RamCache:
     def _start(self, expert: Expert, priority: Priority) -> None:
         for request in expert.requests:
             self.residency.prefetch_together(request, priority)
-
-    def _hurry(self, expert: Expert) -> None:
-        for request in expert.requests:
-            self.residency.hurry(request[0])
 
     def _has_arrived(self, expert: Expert) -> bool:
         return all(self.residency.has_arrived(request[0]) for request in expert.requests)

@@ -8,7 +8,6 @@ import torch
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.on_cpu import CpuExperts
 from offload.experts.on_gpu import GpuExperts, GpuWork
-from offload.experts.policy import Usage
 from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
@@ -39,22 +38,13 @@ class ExpertRunner:
     not thread-safe, and after any exception `recover` must be called first."""
 
     def __init__(
-        self,
-        isa: Isa,
-        layers: Sequence[ExpertLayer],
-        usage: Usage,
-        ram: RamCache,
-        gpu: GpuExperts | None,
+        self, isa: Isa, layers: Sequence[ExpertLayer], ram: RamCache, gpu: GpuExperts | None
     ) -> None:
-        self.usage, self.ram, self.gpu = usage, ram, gpu
+        self.usage, self.ram, self.gpu = ram.usage, ram, gpu
         self.cpu, self.prefetcher, self.counts = CpuExperts(isa, ram), Prefetcher(ram), Counts()
-        self._total = sum(len(layer.experts) for layer in layers)
-        self._owners = {
-            part: (layer, expert)
-            for layer in layers
-            for expert in layer.experts
-            for part in expert.parts
-        }
+        self._total = len(ram.experts)
+        pairs = ((layer, expert) for layer in layers for expert in layer.experts)
+        self._owners = {part: (layer, expert) for layer, expert in pairs for part in expert.parts}
         self._cpu_scale = 1.0  # its time, as observed against predicted
 
     @property
@@ -101,7 +91,12 @@ class ExpertRunner:
             work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
             setting, scale = gpu.scheduler.setting, self._cpu_scale
             costs = ExpertCosts.of(setting, layer.length, layer.itemsize, x.itemsize, scale)
-            copied = self._choose_copies(costs, resident, others, counts, may_use_cpu)
+            if not (others and gpu.vram.passing_slots):
+                copied: set[Expert] = set()
+            elif may_use_cpu and self.ram.slots.count:
+                copied = self._choose_copies(costs, resident, others, counts)
+            else:  # What streams from the drive can be read only once, and the link is faster.
+                copied = set(others)
             routing = None
             if len(copied) < len(others):  # before the GPU is given work that this would wait for
                 routing = _routing(x.cpu() if host_x is None else host_x, chosen, weights)
@@ -131,9 +126,6 @@ class ExpertRunner:
             else:
                 out = self.cpu.multiply(x.cpu(), expert, part, matrix).to(x.device)
         return out
-
-    def recover(self) -> None:
-        self.prefetcher.recover()
 
     def _share_arrivals(
         self,
@@ -180,19 +172,8 @@ class ExpertRunner:
                 counts.bytes_missed += expert.length
 
     def _choose_copies(
-        self,
-        costs: ExpertCosts,
-        resident: list[Expert],
-        others: list[Expert],
-        counts: list[int],
-        may_use_cpu: bool,
+        self, costs: ExpertCosts, resident: list[Expert], others: list[Expert], counts: list[int]
     ) -> set[Expert]:
-        assert self.gpu is not None
-        if not (others and self.gpu.vram.passing_slots):
-            return set()
-        # What streams from the drive can be read only once, and the link is faster than the drive.
-        if not (may_use_cpu and self.ram.slots.count):
-            return set(others)
         scores = self.usage.scores
         order = sorted(others, key=lambda each: (-counts[each.index], -scores[each.number]))
         tokens = ([counts[each.index] for each in group] for group in (resident, order))

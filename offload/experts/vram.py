@@ -10,9 +10,8 @@ from offload.base.native import tensor_at
 from offload.base.sizes import round_up
 from offload.devices.interface import Event, Gpu, GpuStream
 from offload.experts.layer import Expert
-from offload.experts.policy import Slots, Usage
+from offload.experts.policy import Slots
 from offload.experts.ram import RamCache
-from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels.matmul import Block
 from offload.memory.client import Client
 from offload.memory.gpu.slots import Slot, SlotPool
@@ -25,18 +24,10 @@ _CLEAR_LEAD = 1.25  # over the weakest score, and one use more: near ties would 
 class VramCache(Client):
     """Keeps the most used experts in the VRAM that the dense weights leave."""
 
-    def __init__(
-        self,
-        gpu: Gpu,
-        experts: Sequence[Expert],
-        needs: ExpertNeeds,
-        usage: Usage,
-        ram: RamCache,
-        most_bytes: int,
-    ) -> None:
-        self._most_bytes = most_bytes
-        self.gpu, self._experts, self._needs, self._ram = gpu, experts, needs, ram
-        self._scores, self.slots = usage.scores, Slots(usage, len(experts))
+    def __init__(self, gpu: Gpu, ram: RamCache, most_bytes: int) -> None:
+        self.gpu, self._ram, self._most_bytes = gpu, ram, most_bytes
+        self._experts, self._needs, self._scores = ram.experts, ram.needs, ram.usage.scores
+        self.slots = Slots(ram.usage, len(ram.experts))
         self._buffers: list[Slot] = []  # those that pass, and then one for each of `slots`
         self._passing: list[Slot] = []
         self._pool = SlotPool()

@@ -46,8 +46,7 @@ class Governor(Ledger, Locked):
         self._clients.append(client)
 
     def run(self, action: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        """Runs an action under the lock. The clients first recover if the last one was cut
-        short."""
+        """Runs an action under the lock. If the last was cut short, the clients recover first."""
         with self._lock:
             self.require_open()
             if self._is_interrupted:

@@ -59,7 +59,7 @@ class Pins:
         self.unpin(0, 2**64)
 
     def _take(self, start: int, end: int) -> list[tuple[int, int]]:
-        """Unpins the ranges that overlap this one, and gives them in order."""
+        """Unpins the ranges that overlap this one, and returns them in order."""
         pinned, skipped = (_touching(each, start, end) for each in (self._ranges, self._skipped))
         if pinned:
             self._gpu.drain()

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from offload.base import tracing
@@ -28,6 +29,7 @@ class State(Enum):
     READY = auto()
 
 
+@dataclass(eq=False, slots=True)
 class Unit:
     """A range of a file that moves as one.
 
@@ -35,32 +37,20 @@ class Unit:
     other passes through a `slot` of the ring.
     """
 
-    __slots__ = (
-        "address",
-        "extent",
-        "in_vram",
-        "is_leased",
-        "resident_slot",
-        "size",
-        "slot",
-        "state",
-        "ticket",
-        "worth",
-        "writes",
-    )
+    extent: Extent
+    size: int = field(init=False)  # its bytes in RAM, with padding
+    state: State = State.ABSENT
+    resident_slot: int | None = None
+    slot: int | None = None
+    address: int = 0
+    ticket: Ticket | None = None
+    is_leased: bool = False
+    in_vram: bool = False
+    worth: float = 1.0  # the share of it that a token is likely to need
+    writes: tuple[Ticket, ...] = ()  # writes that still read its RAM
 
-    def __init__(self, extent: Extent) -> None:
-        self.extent = extent
-        self.size = room_for(extent)
-        self.state = State.ABSENT
-        self.resident_slot: int | None = None
-        self.slot: int | None = None
-        self.address = 0
-        self.ticket: Ticket | None = None
-        self.is_leased = False
-        self.in_vram = False
-        self.worth = 1.0  # the share of it that a token is likely to need
-        self.writes: tuple[Ticket, ...] = ()  # writes that still read its RAM
+    def __post_init__(self) -> None:
+        self.size = room_for(self.extent)
 
 
 def in_requests(units: Iterable[Unit]) -> list[list[Unit]]:
@@ -89,22 +79,16 @@ class Residency:
         self.pins = Pins(gpu) if gpu else None
         self.resident_slots = Arena(slot_capacity)
         self.far = far.zone_in(self.resident_slots, self.pins)
-        self._ring = Arena(
-            ring_capacity, near=pci_node(gpu.address) if gpu and gpu.address else None
-        )
+        gpu_node = pci_node(gpu.address) if gpu and gpu.address else None
+        self._ring = Arena(ring_capacity, near=gpu_node)
         self._staging = Arena(STAGING_BYTES, huge_pages=False)
         self._slots = FreeList(0)
         self.in_ring: set[Unit] = set()
         self._draining: deque[tuple[Event, int, int]] = deque()  # slots that a copy still reads
         self.stall_seconds = 0.0
         # The arenas must outlive the reads into them, also when this object is collected.
-        self.close = weakref.finalize(
-            self,
-            _shut_down,
-            self.reader,
-            self.pins,
-            [self.resident_slots, self._ring, self._staging],
-        )
+        arenas = [self.resident_slots, self._ring, self._staging]
+        self.close = weakref.finalize(self, _shut_down, reader, self.pins, arenas)
         self.close.atexit = False
         # At exit the memory is left as it is, since another thread may still be computing from it.
         weakref.finalize(self, self.reader.cancel_all)

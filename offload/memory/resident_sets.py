@@ -45,10 +45,8 @@ class Demand:
         """Returns the ring's bytes. It must fit in the part of the allowance that is not `far`."""
         if allowance >= self.total:
             return 0
-        most = min(
-            MOST_RING_BYTES, max(USUAL_RING_BYTES, (self.cycle - allowance) // _STREAMED_SHARE)
-        )
-        wanted = min(most, allowance // _RING_SHARE, allowance - far)
+        useful = max(USUAL_RING_BYTES, (self.cycle - allowance) // _STREAMED_SHARE)
+        wanted = min(useful, MOST_RING_BYTES, allowance // _RING_SHARE, allowance - far)
         if allowance >= self.enough:
             wanted = min(wanted, allowance - self.cycle)
         # Resizing the ring empties it, so its size changes only in doublings.
@@ -81,9 +79,8 @@ class ResidentSet:
         self.ranked = spread([unit for unit in tier if unit not in shared])
         self.ranked.sort(key=lambda unit: -unit.worth)
         self.ranked += [unit for unit in reversed(for_vram) if unit in own]
-        self.offsets = list(
-            itertools.accumulate((unit.size for unit in self.ranked), initial=start)
-        )
+        sizes = (unit.size for unit in self.ranked)
+        self.offsets = list(itertools.accumulate(sizes, initial=start))
         self.end = round_up(min(self.offsets[-1], start + most_bytes), SLAB_BYTES)
         self.kept = 0
         self.wanted = len(self.ranked)  # how many are not in VRAM

@@ -59,16 +59,12 @@ class Bundler:
             if (opened := entry.open()) is None:
                 raise OffloadError(f"{entry.path} was removed while it was being made.")
         self._file, tensors = opened or (None, weight_cache.planned_tensors(storage))
-        return [
-            Bundled(
-                block,
-                profile,
-                _weight_of(tensors[block.path]),
-                _weight_of(rows) if self._sparsity else None,
-                self._sparsity,
-            )
-            for block, (profile, rows) in zip(self._blocks, self._stored, strict=True)
-        ]
+        found = []
+        for block, (profile, rows) in zip(self._blocks, self._stored, strict=True):
+            bundles = _weight_of(tensors[block.path])
+            predictor = _weight_of(rows) if self._sparsity else None
+            found.append(Bundled(block, profile, bundles, predictor, self._sparsity))
+        return found
 
     @cached_property
     def _orders(self) -> str:

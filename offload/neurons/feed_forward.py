@@ -34,9 +34,8 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
     decoding, found = decoding_modules(model), []
     for path, module in model.named_modules():
         if module in decoding and (block := _recognise(path, module)):
-            weights = [
-                getattr(module, child).weight.offloaded_storage.weight for child in block.children
-            ]
+            children = [getattr(module, child) for child in block.children]
+            weights = [child.weight.offloaded_storage.weight for child in children]
             if not all(weight and not weight.is_packed for weight in weights):
                 raise UsageError(
                     f"{name} is quantized, so it takes no neuron profile: a neuron's column cannot "
@@ -80,9 +79,7 @@ def _recognise(path: str, module: nn.Module) -> FeedForward | None:
         others = {name: shape for name, shape in shapes.items() if name != down}
         if any(shape[1] != hidden or shape[0] % width for shape in others.values()):
             continue
-        rows = [
-            Rows(n, first) for n, shape in others.items() for first in range(0, shape[0], width)
-        ]
+        rows = [Rows(name, first) for name in others for first in range(0, shapes[name][0], width)]
         for inputs in dict.fromkeys((tuple(rows), tuple(rows[::-1]))) if len(rows) <= 2 else ():
             trial = _Trial(module, linears, inputs, down, hidden)
             if gate := trial.find_gate(width, numbers):
@@ -111,9 +108,8 @@ class _Trial(DryRun):
 
     def _between(self, values: torch.Tensor) -> torch.Tensor:
         self._values = dict(zip(self._inputs, values.chunk(len(self._inputs), -1), strict=True))
-        self._x, self._out = (
-            self.noise((len(values), self._hidden), values.dtype, values.device) for _ in range(2)
-        )
+        self._x = self.noise((len(values), self._hidden), values.dtype, values.device)
+        self._out = self.noise((len(values), self._hidden), values.dtype, values.device)
         self._asked: list[torch.Tensor] = []
         with self, torch.no_grad():
             out = self._module(self._x.clone()[None])

@@ -114,7 +114,7 @@ class _Call(LayerCall, Ordered):
             chooser = getattr(module, name).weight.offloaded_storage.weight
         gatherer.counts.used_bytes += chooser.nbytes
         matters = self._matters if bundled.predictor else None
-        out = run(lambda: gatherer.run(self.cold, x, neurons, mask, self._resident(), matters))
+        out = run(lambda: gatherer.run(self.cold, x, neurons, mask, matters))
         following = self.successor
         if following and not run(gatherer.prefetch_unasked, following.cold) and bundled.predictor:
             following.prefetch(x)
@@ -144,11 +144,6 @@ class _Call(LayerCall, Ordered):
     def _matters(self, activations: torch.Tensor) -> torch.Tensor:
         profile = self._bundled.profile
         return activations.abs() * profile.reach > at_share(profile.bars, self._calls.sparsity)
-
-    def _resident(self) -> torch.Tensor | None:
-        weight = self._bundled.bundles
-        held = weight.in_vram
-        return None if held is None else held.view(weight.dtype).view(-1, weight.row_length)
 
     def _profile(self, device: torch.device) -> BlockProfile:
         if device not in self._profiles:

@@ -49,6 +49,7 @@ class NeuronLayer:
     """Where each neuron of one block lies. They are numbered hottest first."""
 
     def __init__(self, bundles: Weight) -> None:
+        self.bundles = bundles
         width = bundles.rows
         self.span, self.cold = bundles.span(0, width), ColdLayer(bundles.extents[0], width)
         self.addresses = numpy.zeros(width, numpy.int64)  # 0 unless RAM keeps the neuron
@@ -113,14 +114,12 @@ class Gatherer:
         x: torch.Tensor,
         neurons: Neurons,
         mask: torch.Tensor,
-        resident: torch.Tensor | None,
         matters: Callable[[torch.Tensor], torch.Tensor] | None,
     ) -> torch.Tensor:
-        """Returns the block's output. `x` and `mask` have a row for each token, on one device, and
-        `resident` has the neurons in VRAM. If the mask is predicted, `matters` gives the right one
-        from true activations."""
+        """Returns the block's output. `x` and `mask` have a row for each token, on one device. If
+        the mask is predicted, `matters` gives the right one from true activations."""
         self._locate(layer)
-        splitter = self._splitter
+        splitter, resident = self._splitter, layer.bundles.in_vram
         if not splitter or (resident is None and x.is_cpu):
             return self._run_on_cpu(layer, x, neurons, mask, matters)
         exchange, both = splitter.exchange, torch.cat([x, mask.to(x.dtype)], dim=1)
@@ -131,7 +130,8 @@ class Gatherer:
             on_cpu = exchange.fetch(both)
         on_gpu = DeviceNeurons(both[:, : neurons.hidden], neurons, splitter.get_scratch)
         if resident is not None:
-            on_gpu.gather(resident, both[:, neurons.hidden :] != 0)
+            rows = resident.view(layer.bundles.dtype).view(-1, layer.bundles.row_length)
+            on_gpu.gather(rows, both[:, neurons.hidden :] != 0)
         exchange.wait()
         own, mask = on_cpu[:, : neurons.hidden], on_cpu[:, neurons.hidden :] != 0
         from_cpu = self._run_on_cpu(layer, own, neurons, mask, matters)

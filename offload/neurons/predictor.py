@@ -56,7 +56,8 @@ def fit(
     mean, spread = x.mean(0), x.std(0).clamp_(min=1e-6)
     # Columns that meet large inputs are made larger, so that their rounding matters less.
     scale = (spread / spread.median()).clamp_(0.1, 100).rsqrt_()
-    centred = pad((x - mean) * scale, (0, size.padded - size.hidden))
+    padding = 0, size.padded - size.hidden
+    centred = pad((x - mean) * scale, padding)
     parts, shape = size.predicted_parts, (len(x), size.width)
     true, scores = (x.new_empty(shape, dtype=torch.bfloat16) for _ in range(2))
     reach, lines, packed = x.new_empty(size.width), x.new_empty(3, parts, size.width), []
@@ -67,9 +68,7 @@ def fit(
         values = torch.cat([torch.nn.functional.linear(x, *pair) for pair in pairs], dim=1)
         reach[taken] = down.norm(dim=1)
         true[:, taken] = size.gate.apply(values).abs_() * reach[taken]
-        rows = pack(
-            QUANT_TYPE, pad(torch.cat(inputs[:parts]) / scale, (0, size.padded - size.hidden))
-        )
+        rows = pack(QUANT_TYPE, pad(torch.cat(inputs[:parts]) / scale, padding))
         packed.append(rows.view(parts, len(down), -1))
         predicted = centred @ unpack(isa, rows, QUANT_TYPE, size.padded).t()
         values = values[:, : len(rows)]

@@ -131,9 +131,8 @@ class Profile:
                 raise self._refusal(f"is damaged: {index}.{name} is missing or of another shape")
             if name != "rows":
                 found[name] = tensor = torch.empty(shape, dtype=dtype, device="cpu")
-                self.file.read_into(
-                    stored.extent.offset, bytes_at(tensor.data_ptr(), tensor.nbytes)
-                )
+                target = bytes_at(tensor.data_ptr(), tensor.nbytes)
+                self.file.read_into(stored.extent.offset, target)
         block = BlockProfile(**found)
         is_order = block.order.sort()[0].tolist() == list(range(size.width))
         if not (is_order and all(each.isfinite().all() for each in block)):

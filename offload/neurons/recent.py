@@ -4,7 +4,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy
 from numpy.typing import NDArray
@@ -42,11 +42,6 @@ class ColdLayer:
         self.extent, self.row_bytes = extent, extent.length // width
         # Where each neuron was last put, in bytes since the first lap of the ring.
         self.places = numpy.full(width, -(2**62), numpy.int64)
-
-
-class _Batch(NamedTuple):
-    ticket: Ticket
-    neurons: Numbers
 
 
 class RecentNeurons(Client):
@@ -106,7 +101,7 @@ class RecentNeurons(Client):
         if not self._early:
             wanted = likeliest[self.absent(layer, likeliest)][: self.most_early(layer)]
             batches = self._in_batches(layer, numpy.sort(wanted))
-            self._early = [self._read(layer, each).ticket for each in batches]
+            self._early = [self._read(layer, each) for each in batches]
 
     def deliver(
         self, layer: ColdLayer, neurons: Numbers, consume: Consume, meanwhile: Callable[[], object]
@@ -117,11 +112,12 @@ class RecentNeurons(Client):
         absent, present = neurons[is_absent], neurons[~is_absent]
         waiting = deque(self._in_batches(layer, absent))
         self.fetched, self.found = self.fetched + len(absent), self.found + len(present)
-        open_batches = deque[_Batch]()
+        open_batches = deque[tuple[Numbers, Ticket]]()
 
         def read_more() -> None:
             while waiting and len(open_batches) < _OPEN_BATCHES:
-                open_batches.append(self._read(layer, waiting.popleft()))
+                batch = waiting.popleft()
+                open_batches.append((batch, self._read(layer, batch)))
 
         read_more()
         meanwhile()
@@ -129,10 +125,10 @@ class RecentNeurons(Client):
             self._wait(self._early.pop())
         consume(present, self._addresses(layer, present))
         while open_batches:
-            batch = open_batches.popleft()
-            self._wait(batch.ticket)
+            batch, ticket = open_batches.popleft()
+            self._wait(ticket)
             read_more()
-            consume(batch.neurons, self._addresses(layer, batch.neurons))
+            consume(batch, self._addresses(layer, batch))
 
     @property
     def _batch_bytes(self) -> int:
@@ -148,7 +144,7 @@ class RecentNeurons(Client):
     def _addresses(self, layer: ColdLayer, neurons: Numbers) -> Numbers:
         return self._arena.address + layer.places[neurons] % self._capacity
 
-    def _read(self, layer: ColdLayer, neurons: Numbers) -> _Batch:
+    def _read(self, layer: ColdLayer, neurons: Numbers) -> Ticket:
         """Starts reading the neurons, with one request for each run of neighbours."""
         breaks = numpy.ones(len(neurons) + 1, bool)
         breaks[1:-1] = neurons[1:] != neurons[:-1] + 1
@@ -167,7 +163,7 @@ class RecentNeurons(Client):
         runs = zip(*(each.tolist() for each in (firsts, rooms, needed, targets)), strict=True)
         file = cast(LocalFile, layer.extent.file)
         reads = [(file.descriptor, *run) for run in runs]
-        return _Batch(self._reader.submit_scattered(layer.extent, reads), neurons)
+        return self._reader.submit_scattered(layer.extent, reads)
 
     def _wait(self, ticket: Ticket) -> None:
         start = time.perf_counter()

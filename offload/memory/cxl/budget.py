@@ -88,16 +88,15 @@ class CxlSource:
 
 
 def find_nodes(request: CxlRequest) -> tuple[int, ...]:
-    """Returns the tier's NUMA nodes. Without any, it raises the reason if the tier was asked
-    for."""
+    """Returns the tier's NUMA nodes. If it was asked for and has none, it raises the reason."""
     if request.is_off:
         return ()
     machine = locality.refresh_topology()
     usable = [node for node in machine.nodes if node.number in machine.allowed]
     nodes = request.nodes or tuple(node.number for node in usable if node.kind is Kind.CXL)
-    for unknown in sorted(set(nodes) - {node.number for node in usable}):
+    if unknown := set(nodes) - {node.number for node in usable}:
         raise UsageError(
-            f"There is no node {unknown} with memory that this process may use. "
+            f"There is no node {min(unknown)} with memory that this process may use. "
             f"{_listed(machine)} {_offline(machine)}".strip()
         )
     if obstacle := _obstacle(machine, nodes):

@@ -74,15 +74,14 @@ def _measure_link(
     pieces = memory.split(_COPY_BYTES)
     sources = tensor_at(sample.arena.address, sample.length).split(_COPY_BYTES)
     targets = [pieces[index % len(pieces)] for index in range(len(sources))]
-    link = sample.length / _seconds(
-        gpu, lambda: gpu.upload(targets, sources, is_pinned), GpuStream.COPY
-    )
+    upload = partial(gpu.upload, targets, sources, is_pinned)
+    link = sample.length / _seconds(gpu, upload, GpuStream.COPY)
     together, conditions = [], Conditions()
     for _ in range(_ROUNDS):
         start, end = gpu.event(is_timed=True), gpu.event(is_timed=True)
         start.record(GpuStream.COPY)
-        for _ in range(2):
-            gpu.upload(targets, sources, is_pinned)
+        upload()
+        upload()
         end.record(GpuStream.COPY)
         cpu = [sample.kernel_rate()]
         while not end.is_done():

@@ -35,8 +35,7 @@ class Access(Enum):
 
 
 class Page(Unit):
-    """A unit that can change, and that has a place in a scratch file only once it is written
-    out."""
+    """A unit that can change. It gets a place in a scratch file when it is first written out."""
 
     __slots__ = ("arrived", "copied", "draw", "has_data", "is_dirty", "is_placed", "on_gpu", "role")
 

@@ -110,11 +110,10 @@ class PageSlots:
         """Resizes both regions, once the pages that may not stay have left."""
         for region, limit in zip((self._ram, self._far), self.division.limits, strict=True):
             if limit != region.places.capacity:
-                self._residency.release_slots(
-                    region.start + limit, region.end, unpins_from=region.start
-                )
+                end = region.start + limit
+                self._residency.release_slots(end, region.end, unpins_from=region.start)
                 if region.is_pinned:
-                    self._residency.pin_slots([region.start, region.start + limit])
+                    self._residency.pin_slots([region.start, end])
                 region.places.resize(limit)
                 region.touched = limit if region.is_pinned else min(region.touched, limit)
 

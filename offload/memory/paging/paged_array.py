@@ -112,8 +112,7 @@ class PagedArray:
         return link.gpu.device if link and self.pager.is_for_gpu(self.pages[index]) else CPU
 
     def pages_for(self, indices: Sequence[int]) -> list[Page]:
-        """Returns the pages that leases of these would read, with those of their deferred
-        updates."""
+        """Returns the pages that leases of these, and their deferred updates, would read."""
         found = []
         for index in indices:
             updates = self._deferred.get(index, ())
@@ -197,8 +196,7 @@ class PagedArray:
             own.copy_(given)
 
     def note_squares(self, index: int, rows: torch.Tensor) -> None:
-        """Sums a page's squares at the end of a lease, so that the norm needs no pass of its
-        own."""
+        """Sums a page's squares as its lease ends, so that the norm needs no pass of its own."""
         self._squares[index] = sum_of_squares(rows)
 
     def sum_of_squares(self) -> float:
@@ -254,8 +252,7 @@ def apply_all_updates(arrays: Sequence[PagedArray]) -> None:
     for position, array in enumerate(waiting):
         with array.pager.working():
             soon = waiting[position : position + _ACCESSES_AHEAD]
-            array.pager.expect(
-                page for each in soon for page in each.pages_for(sorted(each._deferred))
-            )
+            ahead = (page for each in soon for page in each.pages_for(sorted(each._deferred)))
+            array.pager.expect(ahead)
             for index in array.indices:
                 array.apply_updates(index)

@@ -97,10 +97,13 @@ class Pager(Client):
             return
         with self._governor.alone(), uninterrupted():
             if self._failure and not self._has_lost_nothing():
-                raise OffloadError(f"{self._failure} The {self._contents} is lost.")
+                lost = "training state" if self.has_training_state else "KV cache"
+                raise OffloadError(f"{self._failure} The {lost} is lost.")
             self._failure = None
             while self._forgotten:
-                self._discard_all(self._forgotten.popleft())
+                for page in self._forgotten.popleft():
+                    self._discard(page)
+                    self._live[page.role] -= page.size
             self._worker = threading.get_ident()
             try:
                 yield
@@ -233,10 +236,6 @@ class Pager(Client):
         self.residency.close()
         self.stripes.close()
 
-    @property
-    def _contents(self) -> str:
-        return "training state" if self.has_training_state else "KV cache"
-
     def _has_lost_nothing(self) -> bool:
         """Whether every page has been forgotten since the failure, so that it can start again."""
         forgotten = sum(page.size for pages in self._forgotten.copy() for page in pages)
@@ -364,11 +363,6 @@ class Pager(Client):
         if had_data and source is not None:
             with self._in_ram(page, Access.OVERWRITE) as memory:
                 memory.copy_(source)
-
-    def _discard_all(self, pages: Sequence[Page]) -> None:
-        for page in pages:
-            self._discard(page)
-            self._live[page.role] -= page.size
 
     def _discard(self, page: Page) -> None:
         page.has_data = page.is_dirty = False

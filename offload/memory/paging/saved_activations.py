@@ -48,9 +48,8 @@ class SavedActivations:
             return found
         entry, self._next = self._entries[self._next], self._next + 1
         found = tuple(each.load() if isinstance(each, _Kept) else each for each in entry)
-        later = [
-            each for own in self._entries[self._next :] for each in own if isinstance(each, _Kept)
-        ]
+        rest = self._entries[self._next :]
+        later = [each for own in rest for each in own if isinstance(each, _Kept)]
         with self._pager.working():
             self._pager.expect(page for each in later for page in each.array.pages)
         return found

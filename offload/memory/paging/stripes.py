@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,8 +37,7 @@ class Scratch:
 
     @cached_property
     def shares(self) -> list[float]:
-        """Each folder's share of the pages, by its drive's speed at reading and then writing
-        one."""
+        """Each folder's share of the pages, by how fast its drive reads and then writes one."""
         if len(self.folders) == 1:
             return [1.0]
         speeds = [1 / (1 / each.read + 1 / each.write) for each in self._own_rates]
@@ -76,7 +74,7 @@ class Scratch:
     def _neighbours(self) -> list[int]:
         """For each folder, how many are on its drive."""
         devices = [nearest_existing(each).stat().st_dev for each in self.folders]
-        return [*map(Counter(devices).__getitem__, devices)]
+        return [devices.count(device) for device in devices]
 
     @cached_property
     def _own_rates(self) -> list[DriveRates]:
