@@ -32,6 +32,7 @@ class Dialect:
         now: datetime | None,
     ) -> None:
         self._tokenizer, self.source = tokenizer, source
+        self.is_harmony = CHANNEL in source and MESSAGE in source
         self.control_tokens = tokens = control_tokens(tokenizer, source)
         # The model's config may name an end token that the tokenizer holds as an ordinary one.
         tokens |= {
@@ -40,12 +41,10 @@ class Dialect:
             if (text := tokenizer.convert_ids_to_tokens(each)) and markup.has_tag(text)
         }
         self._escaper = Escaper(tokens)
-        self._renderer = renderer = Renderer(
-            tokenizer, source, self._escaper.escape(dict(variables)), has_tools, now
-        )
-        turns = TurnFormat(
-            renderer, tokens, [text for text in tokens if tokens[text] in declared_ends]
-        )
+        variables = self._escaper.escape(dict(variables))
+        self._renderer = renderer = Renderer(tokenizer, source, variables, has_tools, now)
+        known_ends = [text for text in tokens if tokens[text] in declared_ends]
+        turns = TurnFormat(renderer, tokens, known_ends)
         self.format = form = ReplyFormat(turns, source)
         self.history = HistoryRenderer(renderer, form)
         # A reply ends at any of these ids.
@@ -104,10 +103,6 @@ class Dialect:
             if content.endswith(token):
                 return message | {"content": content.removesuffix(token)}
         return message
-
-    @property
-    def is_harmony(self) -> bool:
-        return CHANNEL in self.source and MESSAGE in self.source
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         """Moves reasoning that is written out at the start of the content to its own field."""

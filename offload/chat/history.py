@@ -187,7 +187,7 @@ def _with_alternating_roles(messages: Messages) -> Messages:
 
 
 def _with_one_call_a_turn(messages: Messages) -> Messages:
-    """Each further call of a turn follows the result of the one before."""
+    """Moves each further call of a turn to after the result of the one before."""
     rewritten, waiting = list[Message](), list[Message]()
     for message in messages:
         if message["role"] == "tool":

@@ -184,19 +184,6 @@ def _as_rendered(dialect: Dialect, message: Message, is_open: bool) -> str:
 def _composed(dialect: Dialect, message: Message, is_open: bool) -> str:
     """Adds reasoning itself, for a template that drops it or renders it unlike its own prompt."""
     body = dialect.format.write_without_reasoning(message)
-    return _after_reasoning(dialect, message, is_open, body)
-
-
-def _with_inline_calls(dialect: Dialect, message: Message, is_open: bool) -> str:
-    """Writes calls into the content, for a template that drops them or the text beside them."""
-    if not (message.get("tool_calls") and dialect.format.can_inline_calls):
-        return ""
-    inline = {"role": "assistant", "content": dialect.history.write_inline(message)}
-    body = dialect.format.write_without_reasoning(inline)
-    return _after_reasoning(dialect, message, is_open, body)
-
-
-def _after_reasoning(dialect: Dialect, message: Message, is_open: bool, body: str) -> str:
     opener, closer = dialect.format.reasoning_or_think
     reasoning = message.get("reasoning_content", "").strip()
     if is_open:
@@ -204,6 +191,15 @@ def _after_reasoning(dialect: Dialect, message: Message, is_open: bool, body: st
     if reasoning and dialect.format.reasoning:
         return opener + reasoning + closer + body
     return body
+
+
+def _with_inline_calls(dialect: Dialect, message: Message, is_open: bool) -> str:
+    """Writes calls into the content, for a template that drops them or the text beside them."""
+    if not (message.get("tool_calls") and dialect.format.can_inline_calls):
+        return ""
+    inline = {"role": "assistant", "content": dialect.history.write_inline(message)}
+    inline["reasoning_content"] = message.get("reasoning_content", "")
+    return _composed(dialect, inline, is_open)
 
 
 @functools.lru_cache(maxsize=256)

@@ -148,8 +148,7 @@ class Renderer:
                 **variables,
             )
         except Exception as error:  # A template raises whatever its author chose.
-            reason = one_line(error).rstrip(".")
-            raise TemplateError(f"The chat template failed: {reason}.") from error
+            raise TemplateError(f"The chat template failed: {one_line(error)}.") from error
         return str(text)
 
 

@@ -5,7 +5,8 @@ processors from the result. A batch therefore follows whatever `generate` follow
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -34,7 +35,6 @@ _UNSUPPORTED = {
 # transformers' own speculation changes only the speed and the use of random numbers. The commands
 # have --draft in its place.
 _SPECULATION = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
-_BAD_SETTING = (ValueError, TypeError, IndexError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,9 @@ class GenerationSettings:
     ) -> None:
         self.sampling, self.end_tokens = sampling, end_tokens
         self._model, self._tokenizer, self._context = model, tokenizer, context
-        try:
+        with _refusing_bad_settings():
             self._overrides = _overrides(model.generation_config, sampling, end_tokens)
             self.config = merged_generation_config(model, self._overrides)
-        except _BAD_SETTING as error:
-            raise _unusable(error) from error
         if unknown := [name for name in self._overrides if not hasattr(self.config, name)]:
             raise UsageError(f"{unknown[0]!r} is not a setting of a generation config.")
         _refuse_unsupported(self.config)
@@ -88,12 +86,10 @@ class GenerationSettings:
         """Tries the settings on one token, since transformers finds some bad values only then."""
         vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         prompt = torch.zeros(1, 1, dtype=torch.long)
-        try:
+        with _refusing_bad_settings():
             self.processors(prompt)(prompt, torch.zeros(1, vocabulary))
             self.ends_with_stop_string(prompt)
             self.is_out_of_time(0)
-        except _BAD_SETTING as error:
-            raise _unusable(error) from error
 
     def max_tokens(self, prompt_length: int) -> int | None:
         """Returns the most tokens that the settings allow an answer, ignoring the context."""
@@ -183,11 +179,15 @@ def _refuse_unsupported(config: Any) -> None:
         )
 
 
-def _unusable(error: Exception) -> UsageError:
-    return UsageError(
-        f"The generation config cannot be followed: {one_line(error).rstrip('.')}. "
-        "--generation-config replaces a setting."
-    )
+@contextmanager
+def _refusing_bad_settings() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise UsageError(
+            f"The generation config cannot be followed: {one_line(error)}. "
+            "--generation-config replaces a setting."
+        ) from error
 
 
 @lru_cache(maxsize=2)

@@ -20,16 +20,6 @@ _KEPT_DIALECTS = 16
 Variables = Mapping[str, Any]
 
 
-class NoTemplateError(UsageError):
-    """A chat was given to a model that has no chat template."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "This model has no chat template. Give it one with --chat-template, or pass --raw to "
-            "send the text as it is."
-        )
-
-
 class UnsupportedError(UsageError):
     """The template cannot do what a request's `parameter` asks for."""
 
@@ -84,7 +74,10 @@ class ChatTemplate:
 
     def dialect(self, has_tools: bool = False, variables: Variables | None = None) -> Dialect:
         if not self.exists:
-            raise NoTemplateError
+            raise UsageError(
+                "This model has no chat template. Give it one with --chat-template, or pass --raw "
+                "to send the text as it is."
+            )
         return self._dialect(has_tools, json.dumps(self.variables | dict(variables or {})))
 
     def text_prompt(self, text: str) -> Prompt:

@@ -133,18 +133,13 @@ class _Tags:
         middles = [*(pattern_of(each.middle) for each in frames), _any_type(number, strings[0])]
         key = rf"(?P<key>{KEY})(?=\s*(?:{'|'.join(middles)}))"
         self._first = compiled(rf"{_spaced(empty)}|{_spaced(number.first)}\s*{key}")
-        self._forms = [
-            _ValueForm(
-                compiled(rf"\s*{middle}"),
-                compiled(rf"{pattern_of(frame.last)}|{pattern_of(frame.between)}\s*{key}"),
-                (
-                    frame.middle[len(frame.middle.rstrip()) :],
-                    frame.last[: skip_space(frame.last, 0)],
-                ),
-                frame is not number,
-            )
-            for frame, middle in zip([*frames, number], middles, strict=True)
-        ]
+        self._forms = list[_ValueForm]()
+        for frame, middle in zip([*frames, number], middles, strict=True):
+            end = compiled(rf"{pattern_of(frame.last)}|{pattern_of(frame.between)}\s*{key}")
+            before = frame.middle[len(frame.middle.rstrip()) :]
+            after = frame.last[: skip_space(frame.last, 0)]
+            form = _ValueForm(compiled(rf"\s*{middle}"), end, (before, after), frame is not number)
+            self._forms.append(form)
         if not (markup.has_tag(number.last) and markup.has_tag(number.between)):
             raise ValueError("Nothing marks the end of a value.")
 

@@ -47,16 +47,13 @@ class ReplyFormat:
         self.turns = turns
         conventions = (e for e in _CONVENTIONS if any(tag.strip() in source for tag in e))
         self.reasoning = self._derive_reasoning() or next(conventions, None)
+        # A model may reason in `<think>` tags although its template does not mention them.
+        self.reasoning_or_think = self.reasoning or THINK
         self._prompt_opener = self._find_prompt_opener()
         self.calls: CallFormat | None = None
         with suppress(ValueError):
             self.calls = CallFormat(self.write_without_reasoning)
         self.answer_openers = self._find_answer_openers()
-
-    @property
-    def reasoning_or_think(self) -> Reasoning:
-        """A model may reason in `<think>` tags although its template does not mention them."""
-        return self.reasoning or THINK
 
     @property
     def writes_parallel_calls(self) -> bool:
@@ -90,9 +87,8 @@ class ReplyFormat:
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether the reply to this prompt starts within reasoning."""
-        tail = prompt[-_PROMPT_TAIL:]
         openers = (self._prompt_opener, self.reasoning_or_think.opener, THINK.opener)
-        return any(markup.without_suffix(tail, each) != tail for each in openers)
+        return _ends_with_any(prompt, openers)
 
     def closes_reasoning(self, prompt: str) -> bool:
         """Whether the prompt has ended the reasoning before the reply starts."""
@@ -100,8 +96,7 @@ class ReplyFormat:
         # Where reasoning is a message of its own, its closer also stands before every reply.
         if markup.lexemes(closer)[:1] == markup.lexemes(self.turns.header)[:1]:
             closer = opener + closer
-        tail = prompt[-_PROMPT_TAIL:]
-        return any(markup.without_suffix(tail, each) != tail for each in (closer, THINK.closer))
+        return _ends_with_any(prompt, (closer, THINK.closer))
 
     def tokens(self, candidates: Collection[str]) -> set[str]:
         """Returns those of the candidates that may appear in a reply as markup."""
@@ -150,3 +145,8 @@ class ReplyFormat:
             if found and probes.NAMES[0] not in opener:
                 openers.append(opener)
         return list(dict.fromkeys(openers))
+
+
+def _ends_with_any(prompt: str, endings: Collection[str]) -> bool:
+    tail = prompt[-_PROMPT_TAIL:]
+    return any(markup.without_suffix(tail, each) != tail for each in endings)

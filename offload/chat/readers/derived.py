@@ -258,13 +258,12 @@ class DerivedReader(Reader):
         self._held, self._tried_length = [text], len(text)
         try:
             found = head.format.read(text, start, name, self._schemas or {}, is_last)
+            if found is None:
+                return False
+            call, end = found
+            if not self._is_offered(head.markup, call.name):
+                raise NoCallError
         except NoCallError:
-            self._give_up_call(out)
-            return True
-        if found is None:
-            return False
-        call, end = found
-        if not self._is_offered(head.markup, call.name):
             self._give_up_call(out)
             return True
         out.calls.append(call)

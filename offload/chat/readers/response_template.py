@@ -92,7 +92,7 @@ class ResponseTemplateReader(Reader):
     def _parse(self, events: Callable[[], list[Event]]) -> None:
         try:
             for event in [] if self._has_failed else events():
-                self._take(event, self._held)
+                self._take(event)
         except Exception:  # Its content parsers raise all kinds of errors for a malformed call.
             self._has_failed, self._field = True, None
         # The patterns of many response templates swallow the indentation of the first line.
@@ -100,13 +100,13 @@ class ResponseTemplateReader(Reader):
         if first and not self._sent.content and derived.lstrip().startswith(first):
             self._held.content = derived[: derived.index(first)].rpartition("\n")[2] + first
 
-    def _take(self, event: Event, out: Delta) -> None:
+    def _take(self, event: Event) -> None:
         field, kind = event["field"], event["type"]
         writer = self._reasoning if field in _REASONING_FIELDS else self._content
         self._field = None if kind == "region_close" else field
         if field != _CALLS_FIELD:
             if kind == "region_chunk":
-                writer.write(event["text"], out)
+                writer.write(event["text"], self._held)
             else:
                 writer.meet_markup()
         elif kind == "region_close":
