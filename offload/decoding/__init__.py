@@ -1,1 +1,1 @@
-"""Turning prompts into streamed text."""
+"""Runs a model on prompts and texts: conversations, batches, calibration and perplexity."""

@@ -92,12 +92,10 @@ def calibrate(
     require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
     needed = max(fitting_bytes(block.size, tokens) for block in blocks)
     call = Call(1, CHUNK, logit_rows=CHUNK)
-    measuring = (
-        runtime.parts.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize) + _LEFTOVER_BYTES
-    )
+    pass_bytes = runtime.parts.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize)
     client = object()
     claim = partial(governor.claim, client, purpose="Calibrating", hint=", or lower --tokens")
-    claim(max(needed, measuring))  # so that a refusal comes before the long work
+    claim(max(needed, pass_bytes + _LEFTOVER_BYTES))  # so that a refusal precedes the long work
     governor.disclaim(client)
     with ExitStack() as stack:
         stack.callback(runtime.close)

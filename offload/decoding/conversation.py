@@ -88,12 +88,10 @@ class Conversation:
         settings = GenerationSettings(model, tokenizer, sampling, prompt.end_tokens, context)
         settings.check()
         streamer = _Streamer(ReplyStream(tokenizer, prompt), show)
-        ids, clock = prompt.ids, TokenClock(streamer)
         if self.batcher:
-            ending = _ask_batch(self.batcher, ids, settings, clock, streamer.stream)
+            ending = _ask_batch(self.batcher, prompt.ids, settings, streamer)
         else:
-            criteria = [streamer.has_stopped] if prompt.stops else []
-            ending = self._generate(model, ids, settings, clock, criteria)
+            ending = self._generate(model, prompt, settings, streamer)
         if ending.reason == "budget":
             _log.warning(f"\nThe answer was cut short. {ending.error}")
         whole = streamer.finish(ending.reason == "stop")
@@ -101,49 +99,46 @@ class Conversation:
         if whole.reasoning:  # Some templates keep the reasoning of earlier turns.
             answer["reasoning_content"] = whole.reasoning
         self._turns += [{"role": "user", "content": text}, answer]
+        computed = len(prompt.ids) - ending.cached_tokens
         return Reply(
             text=whole.content,
             reasoning=whole.reasoning,
-            token_ids=clock.token_ids,
+            token_ids=streamer.token_ids,
             finish_reason="stop" if streamer.stream.has_stopped else ending.reason,
-            prompt_tokens=len(ids),
+            prompt_tokens=len(prompt.ids),
             cached_tokens=ending.cached_tokens,
-            first_token_seconds=clock.first_token_seconds,
-            prefill_tokens_per_second=(len(ids) - ending.cached_tokens) / clock.first_token_seconds,
-            tokens_per_second=clock.tokens_per_second,
+            first_token_seconds=streamer.first_token_seconds,
+            prefill_tokens_per_second=computed / streamer.first_token_seconds,
+            tokens_per_second=streamer.tokens_per_second,
         )
 
     def _generate(
-        self,
-        model: Any,
-        ids: list[int],
-        settings: GenerationSettings,
-        clock: TokenClock,
-        criteria: list[Any],
+        self, model: Any, prompt: Prompt, settings: GenerationSettings, streamer: "_Streamer"
     ) -> Ending:
+        ids = prompt.ids
         cached, cache = self._take_cache(model, ids)
         if settings.sampling.seed is not None:
             torch.manual_seed(settings.sampling.seed)
         keywords = settings.keywords(len(ids)) | {"return_dict_in_generate": True}
-        if criteria:
-            keywords["stopping_criteria"] = criteria
+        if prompt.stops:
+            keywords["stopping_criteria"] = [streamer.has_stopped]
         try:
             with without_gradients(model):
                 output = model.generate(
                     input_ids=torch.tensor([ids]),
                     attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-                    streamer=clock,
+                    streamer=streamer,
                     **keywords,
                     **cache,
                 )
         except BudgetError as error:
-            if not clock.token_ids:
+            if not streamer.token_ids:
                 raise
-            return Ending("budget", len(clock.token_ids), cached, error)
+            return Ending("budget", len(streamer.token_ids), cached, error)
         self._cache = {name: output[name] for name in output if name in CACHE_NAMES}
-        self._cached_ids = ids + clock.token_ids[:-1]
-        reason = _finish_reason(settings, ids, clock.token_ids)
-        return Ending(reason, len(clock.token_ids), cached)
+        self._cached_ids = ids + streamer.token_ids[:-1]
+        reason = _finish_reason(settings, ids, streamer.token_ids)
+        return Ending(reason, len(streamer.token_ids), cached)
 
     def _take_cache(self, model: Any, ids: list[int]) -> tuple[int, dict[str, Any]]:
         """Removes and returns the cache with its length, cut back to what it shares with `ids`."""
@@ -168,18 +163,18 @@ def _finish_reason(settings: GenerationSettings, prompt: list[int], answer: list
     return "length" if len(answer) == settings.max_tokens(len(prompt)) else "context"
 
 
-class _Streamer:
-    """Shows what the tokens say, and collects it."""
+class _Streamer(TokenClock):
+    """Times an answer's tokens, shows what they say, and collects it."""
 
     def __init__(self, stream: ReplyStream, show: Callable[[Delta], object]) -> None:
+        super().__init__()
         self.stream, self._show, self._whole = stream, show, Delta()
 
     def put(self, tokens: torch.Tensor) -> None:
-        for token in tokens.flatten().tolist():
+        known = len(self.token_ids)
+        super().put(tokens)
+        for token in self.token_ids[known:]:
             self._take(self.stream.add(token))
-
-    def end(self) -> None:
-        """`generate` calls this, but does not say why the answer ended."""
 
     def finish(self, is_whole: bool) -> Delta:
         self._take(self.stream.finish(is_whole))
@@ -194,23 +189,21 @@ class _Streamer:
         self._show(delta)
 
 
-class _Clocked:
-    """Answers a request of a batch, and passes its tokens to the clock as `generate` would."""
+class _BatchAnswerer:
+    """Answers a request of a batch, and passes its tokens to the streamer as `generate` would."""
 
     ending: Ending
 
-    def __init__(
-        self, settings: GenerationSettings, clock: TokenClock, stream: ReplyStream
-    ) -> None:
-        self._chooser = Sampler(settings, settings.sampling.seed)
-        self._clock, self._stream = clock, stream
+    def __init__(self, settings: GenerationSettings, streamer: _Streamer) -> None:
+        self._sampler = Sampler(settings, settings.sampling.seed)
+        self._streamer, self._stream = streamer, streamer.stream
         self.temperature = settings.temperature
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
-        return self._chooser.choose(ids, logits, None)
+        return self._sampler.choose(ids, logits, None)
 
     def accept(self, token: Token) -> bool:
-        self._clock.put(torch.tensor([token.id]))
+        self._streamer.put(torch.tensor([token.id]))
         return not (token.id in self._stream.end_tokens or self._stream.has_stopped)
 
     def end(self, ending: Ending) -> None:
@@ -218,14 +211,10 @@ class _Clocked:
 
 
 def _ask_batch(
-    batcher: Batcher,
-    ids: list[int],
-    settings: GenerationSettings,
-    clock: TokenClock,
-    stream: ReplyStream,
+    batcher: Batcher, ids: list[int], settings: GenerationSettings, streamer: _Streamer
 ) -> Ending:
-    answerer = _Clocked(settings, clock, stream)
-    clock.put(torch.tensor([ids]))
+    answerer = _BatchAnswerer(settings, streamer)
+    streamer.put(torch.tensor([ids]))
     request = Request(list(ids), settings.max_tokens(len(ids)), answerer)
     batcher.submit(request)
     try:

@@ -1,4 +1,4 @@
-"""Timing the tokens of `generate`."""
+"""Times the tokens of `generate`."""
 
 import itertools
 import time
@@ -17,9 +17,8 @@ def without_gradients(model: Any) -> Any:
 class TokenClock:
     """A streamer for one sequence that notes each new token and when it came."""
 
-    def __init__(self, inner: Any = None, on_token: Callable[[], object] | None = None) -> None:
+    def __init__(self, on_token: Callable[[], object] | None = None) -> None:
         self.token_ids: list[int] = []
-        self._inner = inner
         self._on_token = on_token
         self._times = [time.perf_counter()]
         self._has_seen_prompt = False
@@ -28,15 +27,12 @@ class TokenClock:
         if self._has_seen_prompt:
             self._times.append(time.perf_counter())
             self.token_ids += tokens.flatten().tolist()
-            if self._inner:
-                self._inner.put(tokens)
             if self._on_token:
                 self._on_token()
         self._has_seen_prompt = True
 
     def end(self) -> None:
-        if self._inner:
-            self._inner.end()
+        """`generate` calls this, but does not say why the answer ended."""
 
     @property
     def first_token_seconds(self) -> float:

@@ -73,7 +73,7 @@ class RequestHandler:
                 finally:
                     self._preparing -= 1
             memory.shrink(cost.peak - cost.kept)
-            self._require_room(len(exchange.job.requests))
+            self._require_room(len(exchange.reply.job.requests))
             return exchange
         except ClientDisconnect:
             return Response(status_code=HUNG_UP)
@@ -138,9 +138,9 @@ class RequestHandler:
         caller: bytes,
         memory: Reservation,
     ) -> None:
-        exchange.body_of_request = body = kind.of(read_object(data))
+        body = kind.of(read_object(data))
         self.require_model(body.model)
-        exchange.job = job = self.service.prepare(body, exchange.post, caller=caller, memory=memory)
+        job = self.service.prepare(body, exchange.post, caller=caller, memory=memory)
         exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer)
 
 

@@ -17,8 +17,6 @@ from offload.decoding.replies.answer import Update
 from offload.serving.errors import RequestError
 from offload.serving.guards import refusal
 from offload.serving.metrics import Metrics
-from offload.serving.protocol import Body
-from offload.serving.service import Job
 from offload.serving.shapes import Reply, json_pieces
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -38,9 +36,7 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A response that submits its job to the batch, and cancels it however the response ends."""
 
-    body_of_request: Body
-    job: Job
-    reply: Reply
+    reply: Reply  # It is set once the request has been prepared.
 
     def __init__(self, submit: Callable[[Request], object], metrics: Metrics) -> None:
         super().__init__()
@@ -57,31 +53,31 @@ class Exchange(Response):
             self._loop.call_soon_threadsafe(self._enqueue, index, update)
 
     def _enqueue(self, index: int, update: Update) -> None:
-        if not hasattr(self, "job"):  # It has ended.
+        if not hasattr(self, "reply"):  # It has ended.
             return
         self._unsent_bytes += update.nbytes
-        if self.body_of_request.stream and self._unsent_bytes > MOST_UNSENT_BYTES:
+        if self.reply.body.stream and self._unsent_bytes > MOST_UNSENT_BYTES:
             message = f"The client has fallen {format_size(MOST_UNSENT_BYTES)} behind the stream."
             error = RequestError(408, message, code="slow_reader")
             while not self._updates.empty():
-                self.job.memory.shrink(self._updates.get_nowait()[1].nbytes)
-            for request in self.job.requests:
+                self.reply.job.memory.shrink(self._updates.get_nowait()[1].nbytes)
+            for request in self.reply.job.requests:
                 request.is_cancelled = True
-            self.job.memory.shrink(update.nbytes)
+            self.reply.job.memory.shrink(update.nbytes)
             update = Update(Delta(), [], Ending("error", 0, 0, error))
         self._updates.put_nowait((index, update))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_streamed, status = self.body_of_request.stream, HUNG_UP
+        is_streamed, status = self.reply.body.stream, HUNG_UP
         answering = self._stream(send) if is_streamed else self._answer(scope, receive, send)
         tasks = asyncio.create_task(answering), asyncio.create_task(_hang_up(receive))
         try:
-            for request in self.job.requests:
+            for request in self.reply.job.requests:
                 self._submit(request)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             status = tasks[0].result() if tasks[0].done() else status
         finally:
-            for request in self.job.requests:
+            for request in self.reply.job.requests:
                 request.is_cancelled = True
             for task in tasks:
                 task.cancel()
@@ -90,8 +86,7 @@ class Exchange(Response):
 
     def forget(self) -> None:
         """Frees the request at once, by breaking the cycle between it and this response."""
-        for name in ("job", "reply", "body_of_request"):
-            vars(self).pop(name, None)
+        vars(self).pop("reply", None)
 
     async def _follow(self) -> AsyncIterator[tuple[int, Update] | None]:
         """Yields each choice's index and update, or None when a keep-alive is due."""
@@ -130,7 +125,7 @@ class Exchange(Response):
         except RequestError as error:
             await self._write(send, _event(error.body), is_last=True)
             return error.status
-        if (options := self.body_of_request.stream_options) and options.include_usage:
+        if (options := self.reply.body.stream_options) and options.include_usage:
             await self._write(send, _event(self.reply.usage_chunk()))
         await self._write(send, ["data: [DONE]\n\n"], is_last=True)
         return 200

@@ -1,6 +1,7 @@
 """The figures that /metrics reports, in Prometheus's format."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -13,32 +14,23 @@ from offload.decoding.batching.batcher import Batcher
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 1800)
 
 
-class Metrics:
+class Metrics(Collector):
     """The registry that /metrics reports, with the counters that requests update."""
 
     def __init__(self, model: Any, batcher: Batcher) -> None:
+        self._model, self._batcher = model, batcher
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
             "offload_requests", "By status; 499 is a hang-up.", ["status"], registry=registry
         )
-        self.first_token = Histogram(
-            "offload_first_token_seconds",
-            "From a request's arrival.",
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self.whole = Histogram(
-            "offload_request_seconds", "To its last token.", registry=registry, buckets=_SECONDS
-        )
+        histogram = partial(Histogram, registry=registry, buckets=_SECONDS)
+        self.first_token = histogram("offload_first_token_seconds", "From a request's arrival.")
+        self.whole = histogram("offload_request_seconds", "To its last token.")
         ProcessCollector(registry=registry)
-        registry.register(_BatchCollector(model, batcher))
-
-
-class _BatchCollector(Collector):
-    def __init__(self, model: Any, batcher: Batcher) -> None:
-        self._model, self._batcher = model, batcher
+        registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the figures of the batch and the model, whenever the registry is read."""
         batcher, counts, stats = self._batcher, self._batcher.counts, offload.stats(self._model)
         for name, meaning, value in (
             ("prompt_tokens", "That were computed.", counts.prompt_tokens),

@@ -68,14 +68,6 @@ class PromptRow:
     columns: Columns
 
     @property
-    def number(self) -> int:
-        return self.row.number
-
-    @property
-    def place(self) -> str:
-        return self.row.place
-
-    @property
     def digest(self) -> str:
         """A hash of the row. It is stored with the answer, so its method must not change."""
         row = self.row
@@ -155,7 +147,7 @@ class PromptFile:
             try:
                 is_understood = is_understood or self._is_costly(row) or bool(prompt.request())
             except (UsageError, BudgetError) as error:
-                failure = failure or f"{prompt.place}: {error}"
+                failure = failure or f"{row.place}: {error}"
         if not is_understood:
             raise UsageError(f"{self.path} has no rows that can be answered. {failure}".strip())
         if absent and names:

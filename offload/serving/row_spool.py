@@ -67,9 +67,8 @@ class RowSpool:
     def entry(self, number: int) -> RowEntry | None:
         if not 0 <= number < self._end:
             return None
-        entry = RowEntry(
-            *_ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, number * _ENTRY.size))
-        )
+        data = os.pread(self._index.fileno(), _ENTRY.size, number * _ENTRY.size)
+        entry = RowEntry(*_ENTRY.unpack(data))
         return entry if entry.nbytes else None
 
     def read(self, entry: RowEntry) -> PromptRow:

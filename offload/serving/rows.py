@@ -61,7 +61,7 @@ class _Rows:
         return self._batcher.submit(request)
 
     def _prepare(self, row: _Row, prompt: PromptRow) -> Request:
-        row.place, row.names = prompt.place, prompt.names
+        row.place, row.names = prompt.row.place, prompt.names
         asked = prompt.request()
         size = ValueSize.of(asked).nbytes
         row.memory.grow(_KEPT_COPIES * size + ValueSize.of(row.names).nbytes, _PURPOSE)

@@ -62,7 +62,11 @@ def serve(
                 if batcher.is_busy:
                     say("Finishing the requests in hand. Another signal stops at once.")
             batcher.has_work.clear()
-            _step(batcher)
+            try:
+                batcher.step()
+            except Exception as error:  # Whatever a request has caused, the server stays up.
+                logging.getLogger("offload").exception("A step failed, and its requests with it.")
+                batcher.abandon(error)
             if batcher.is_busy or handler.is_preparing:
                 last_work = time.monotonic()
             elif signals and time.monotonic() - last_work > _LAST_SECONDS:
@@ -72,11 +76,3 @@ def serve(
     batcher.memory.close()
     if not signals:
         raise OffloadError("The web server has stopped.")
-
-
-def _step(batcher: Batcher) -> None:
-    try:
-        batcher.step()
-    except Exception as error:  # Whatever a request has caused, the server stays up.
-        logging.getLogger("offload").exception("A step failed, and its requests with it.")
-        batcher.abandon(error)

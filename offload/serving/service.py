@@ -14,7 +14,7 @@ from offload.chat.template import ChatTemplate, Prompt
 from offload.chat.tokenizing import TooLongError
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import RequestMemory, Reservation
-from offload.decoding.replies.answer import Answer, Constraints, Update
+from offload.decoding.replies.answer import Answer, CallConstraints, Update
 from offload.decoding.replies.choosing import Sampler
 from offload.decoding.replies.grammar import Grammars, Schema
 from offload.serving.errors import RequestError
@@ -70,8 +70,7 @@ class Service:
         caller: Hashable = None,
         memory: Reservation | None = None,
     ) -> Job:
-        """Returns a body's job, or raises RequestError. `send` gets each choice's index and
-        updates.
+        """Returns a body's job, or raises RequestError. `send` gets a choice's index and update.
 
         A chat that `is_lone_prompt` was made from a bare prompt, which a model without a template
         continues as plain text. Callers share no prefixes. `memory` is the request's reservation,
@@ -85,23 +84,17 @@ class Service:
             sampling = self._sampling(body)
             settings = self._settings_for(sampling, asked[0].end_tokens)
             requests = list[Request]()
-            constraints = _call_constraints(body)
+            calls = _call_constraints(body)
             schema = self._schema(body, memory, scope)
             for prompt, number in itertools.product(asked, range(body.n)):
                 seed = None if sampling.seed is None else sampling.seed + number
                 stream = ReplyStream(self.tokenizer, prompt, body.stop)
-                grammar = (
-                    self._grammars.new_grammar(schema, stream.end_tokens, memory)
-                    if schema
-                    else None
-                )
-                answer = Answer(
-                    Sampler(settings, seed, body.likeliest),
-                    stream,
-                    constraints._replace(grammar=grammar),
-                    partial(send, len(requests)),
-                    memory,
-                )
+                grammar = None
+                if schema:
+                    grammar = self._grammars.new_grammar(schema, stream.end_tokens, memory)
+                sampler = Sampler(settings, seed, body.likeliest)
+                send_own = partial(send, len(requests))
+                answer = Answer(sampler, stream, grammar, calls, send_own, memory)
                 max_tokens = settings.max_tokens(len(prompt.ids))
                 requests.append(Request(list(prompt.ids), max_tokens, answer, scope, memory))
         except (UsageError, BudgetError) as error:
@@ -183,11 +176,11 @@ class Service:
             raise RequestError.of(error, param) from None
 
 
-def _call_constraints(body: Body) -> Constraints:
+def _call_constraints(body: Body) -> CallConstraints:
     if not isinstance(body, ChatBody):
-        return Constraints()
+        return CallConstraints()
     is_named = isinstance(body.tool_choice, Tool)
-    return Constraints(
+    return CallConstraints(
         is_call=is_named or body.tool_choice == "required",
         has_one_call=is_named or not body.parallel_tool_calls,
     )

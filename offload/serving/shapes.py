@@ -43,7 +43,7 @@ class Reply:
     """Collects the updates of a job's choices, and gives them as JSON for `json_pieces`."""
 
     def __init__(self, body: Body, job: Job, model: str, tokenizer: Any) -> None:
-        self._body, self._job, self._tokenizer = body, job, tokenizer
+        self.body, self.job, self._tokenizer = body, job, tokenizer
         self._is_chat = isinstance(body, ChatBody)
         self._has_logprobs = body.likeliest is not None
         prefix = "chatcmpl" if self._is_chat else "cmpl"
@@ -62,10 +62,10 @@ class Reply:
         choice = self._choices[index]
         choice.text.add(update.delta)
         choice.ending = update.ending
-        if self._has_logprobs and not self._body.stream:
+        if self._has_logprobs and not self.body.stream:
             choice.tokens += update.tokens
         else:
-            self._job.memory.shrink(update.nbytes)
+            self.job.memory.shrink(update.nbytes)
 
     def chunk(self, index: int, update: Update) -> Json:
         """Returns the stream's chunk for an update that `take` has recorded."""
@@ -86,9 +86,9 @@ class Reply:
 
     def _usage(self) -> Json:
         endings = [each.ending for each in self._choices if each.ending]
-        read = sum(len(each.ids) for each in self._job.prompts)
+        read = sum(len(each.ids) for each in self.job.prompts)
         written = sum(each.tokens for each in endings)
-        cached = sum(each.cached_tokens for each in endings[:: self._body.n])
+        cached = sum(each.cached_tokens for each in endings[:: self.body.n])
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -103,8 +103,8 @@ class Reply:
         shape: Json = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
         if self._has_logprobs:
             shape["logprobs"] = self._logprobs(choice, tokens)
-        if isinstance(self._body, TextBody):
-            echoed = self._prompt_text(self._body, index) if self._body.echo and is_first else ""
+        if isinstance(self.body, TextBody):
+            echoed = self._prompt_text(self.body, index) if self.body.echo and is_first else ""
             return shape | {"text": echoed + text.content}
         message: Json = {"role": "assistant", "content": ""} if is_first else {}
         if text.content or (is_whole and text.calls):
@@ -120,7 +120,7 @@ class Reply:
 
     def _prompt_text(self, body: TextBody, index: int) -> str:
         given = body.prompt if isinstance(body.prompt, str) else body.prompt[index // body.n]
-        ids = self._job.prompts[index // body.n].ids
+        ids = self.job.prompts[index // body.n].ids
         return given if isinstance(given, str) else str(self._tokenizer.decode(ids))
 
     def _logprobs(self, choice: _Choice, tokens: list[Token]) -> Json:

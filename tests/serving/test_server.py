@@ -226,8 +226,8 @@ def test_a_full_queue_keep_alives_and_hanging_up(server):
 def test_a_stream_ends_when_its_client_is_too_far_behind():
     async def stall():
         exchange, sent, is_read = Exchange(lambda _: None, Mock()), [], asyncio.Event()
-        exchange.body_of_request = body = TextBody.of({"prompt": "a", "stream": True})
-        exchange.job = job = Job([], [request := Request([1], None, None)], Reservation())
+        body = TextBody.of({"prompt": "a", "stream": True})
+        job = Job([], [request := Request([1], None, None)], Reservation())
         exchange.reply = Reply(body, job, "", None)
 
         async def send(message):

@@ -167,14 +167,11 @@ class Batcher:
             self.counts.decode_seconds += time.perf_counter() - start
 
     def _choose_parts(self) -> list[Part]:
-        for request in self.active:
-            if 0 < request.read <= self._stepper.rope_switch < len(request.ids):
-                self._restart(request)
-        return self._fill_pass()
-
-    def _fill_pass(self) -> list[Part]:
         """Prompts are read in their order, but shorter ones may overtake one that needs further
         passes. They get up to half of the chunk, so the long one is never starved."""
+        for each in self.active:
+            if 0 < each.read <= self._stepper.rope_switch < len(each.ids):
+                self._restart(each)
         parts = [Part(each, 1) for each in self.active if each.is_decoding]
         reading = [each for each in self.active if not each.is_decoding]
         room = max(self._chunk - len(parts), self._chunk // 2)
@@ -261,9 +258,8 @@ class Batcher:
         self.reuse.start(request, ())
 
     def _list_caches(self) -> None:
-        self._activation_budget.track_caches(
-            [each.cache for each in self.active if each.cache is not None]
-        )
+        running = [each.cache for each in self.active if each.cache is not None]
+        self._activation_budget.track_caches(running)
 
     def _run(self, parts: list[Part]) -> bool:
         """Runs one pass. Returns False if the step must be planned again."""

@@ -107,9 +107,7 @@ class Stepper:
         return [output.logits[0, -1]] if part.is_last else []
 
     def _run_packed(self, parts: Sequence[Part]) -> list[torch.Tensor]:
-        batch = PackedBatch(
-            [PackedSequence(request.cache, request.read, tokens) for request, tokens in parts]
-        )
+        batch = PackedBatch([PackedSequence(each.cache, each.read, count) for each, count in parts])
         ids, positions, ends = list[int](), list[int](), list[int]()
         for part in parts:
             start, end = part.request.read, part.request.read + part.tokens

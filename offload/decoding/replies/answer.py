@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -35,72 +36,66 @@ def _unsent_bytes(token: Token) -> int:
     return _UPDATE_BYTES + _PAIR_BYTES * len(token.likeliest)
 
 
-class Constraints(NamedTuple):
-    """The form that a request demands of its answer."""
+class CallConstraints(NamedTuple):
+    """What a request demands of its answer's tool calls."""
 
-    grammar: Grammar | None = None
     is_call: bool = False  # whether the grammar's JSON is a forced tool call
     has_one_call: bool = False  # whether the answer ends with its first call
 
 
+@dataclass(eq=False)
 class Answer:
     """The `Answerer` of one sequence. It passes an `Update` to `send` when there is new text."""
 
-    def __init__(
-        self,
-        chooser: Sampler,
-        stream: ReplyStream,
-        constraints: Constraints,
-        send: Callable[[Update], object],
-        memory: Reservation,
-    ) -> None:
-        self._chooser, self._stream, self._constraints, self._send = (
-            chooser,
-            stream,
-            constraints,
-            send,
-        )
-        self.temperature, self._memory = chooser.temperature, memory
+    sampler: Sampler
+    stream: ReplyStream
+    grammar: Grammar | None
+    calls: CallConstraints
+    send: Callable[[Update], object]
+    memory: Reservation
+
+    def __post_init__(self) -> None:
+        self.temperature = self.sampler.temperature
         self._delta, self._tokens = Delta(), list[Token]()
         self._forced_call = ""  # the JSON of a forced call so far
         self._has_called = self._is_json = False
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
-        grammar, may_call = self._constraints.grammar, not self._constraints.is_call
-        allowed = grammar.allowed(self._stream.reader, may_call) if grammar else None
-        return self._chooser.choose(ids, logits, allowed)
+        grammar, may_call = self.grammar, not self.calls.is_call
+        allowed = grammar.allowed(self.stream.reader, may_call) if grammar else None
+        return self.sampler.choose(ids, logits, allowed)
 
     def accept(self, token: Token) -> bool:
-        if token.id in self._stream.end_tokens:
+        if token.id in self.stream.end_tokens:
             return False
-        grammar = self._constraints.grammar
+        grammar = self.grammar
         if grammar and grammar.take(token.id) and not self._is_json:
-            self._stream.end_markup(keeps_stops=not self._constraints.is_call)
+            self.stream.end_markup(keeps_stops=not self.calls.is_call)
             self._is_json = True
-        self._memory.charge(_TEXT_BYTES + _unsent_bytes(token))
+        self.memory.charge(_TEXT_BYTES + _unsent_bytes(token))
         self._tokens.append(token)
-        self._take(self._stream.add(token.id))
+        self._take(self.stream.add(token.id))
         if self._delta:
             self._flush()
         return not (self._has_stopped or (grammar and grammar.is_complete))
 
     def end(self, ending: Ending) -> None:
-        if grammar := self._constraints.grammar:
-            grammar.close()
+        if self.grammar:
+            self.grammar.close()
         if ending.reason not in ("cancelled", "error"):
-            self._take(self._stream.finish(ending.reason == "stop"))
+            self._take(self.stream.finish(ending.reason == "stop"))
             self._take_forced_call()
         self._flush(ending._replace(reason="stop") if self._has_stopped else ending)
 
     @property
     def _has_stopped(self) -> bool:
-        return self._stream.has_stopped or (self._constraints.has_one_call and self._has_called)
+        return self.stream.has_stopped or (self.calls.has_one_call and self._has_called)
 
     def _take(self, delta: Delta) -> None:
-        if self._constraints.has_one_call:
+        if self.calls.has_one_call:
             delta.calls = [] if self._has_called else delta.calls[:1]
             self._has_called |= bool(delta.calls)
-        if self._constraints.is_call and self._is_json:
+        if self.calls.is_call and self._is_json:
             self._forced_call, delta.content = self._forced_call + delta.content, ""
         self._delta.add(delta)
 
@@ -115,4 +110,4 @@ class Answer:
     def _flush(self, ending: Ending | None = None) -> None:
         update = Update(self._delta, self._tokens, ending)
         self._delta, self._tokens = Delta(), []
-        self._send(update)
+        self.send(update)

@@ -7,6 +7,7 @@ import json
 import threading
 from collections.abc import Collection, Hashable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -87,30 +88,30 @@ class Grammars:
         self, schema: Schema, end_tokens: Collection[int], memory: Reservation
     ) -> "Grammar":
         memory.grow(schema.nbytes, _PURPOSE)
-        return Grammar(_Matcher(next(self._keys), schema, [], memory), self, end_tokens)
+        return Grammar(self, next(self._keys), schema, list(end_tokens), memory)
 
-    def call(self, matcher: "_Matcher", method: str, *arguments: object) -> Any:
-        """Calls the worker for a matcher, which is made at first use and after the process died."""
-        key, schema, tokens, memory = matcher
+    def call(self, grammar: "Grammar", method: str, *arguments: object) -> Any:
+        """Calls a grammar's matcher, which is made at first use and after the process died."""
+        key, schema, memory = grammar.key, grammar.schema, grammar.memory
         process = self._start(memory)
         if key not in self._matchers:
             self._reserve_growth(process, memory)
             self._matchers[key] = schema.nbytes
             most = _STEP_BYTES + 2 * schema.nbytes
-            process.call("start", key, schema.text, tokens, most_bytes=most)
+            process.call("start", key, schema.text, grammar.tokens, most_bytes=most)
         # An array that doubles asks for as much again as it has, and touches little of that.
         most = _STEP_BYTES + max(0, process.resident_bytes - self._table_bytes)
         result = process.call(method, key, *arguments, most_bytes=most)
         self._reserve_growth(process, memory)
         return result
 
-    def drop(self, matcher: "_Matcher") -> None:
-        if self._matchers.pop(matcher.key, None) and (process := self._process):
+    def drop(self, grammar: "Grammar") -> None:
+        if self._matchers.pop(grammar.key, None) and (process := self._process):
             with suppress(OSError, ValueError, UsageError):  # Its answer is whole all the same.
-                process.call("drop", matcher.key)
+                process.call("drop", grammar.key)
                 if not self._matchers:
                     wanted = min(self._shared_bytes, process.resident_bytes + CODE_BYTES)
-                    self._resize(wanted, matcher.memory)
+                    self._resize(wanted, grammar.memory)
 
     def opening_token(self, markup: str) -> int | None:
         """Returns the added token with which the markup starts, or None."""
@@ -196,33 +197,33 @@ def _try_schema(text: str, memory: Reservation) -> int:
     return within(_COMPILING_BYTES[-1])
 
 
-class _Matcher(NamedTuple):
-    key: int
+@dataclass(eq=False)
+class Grammar:
+    """Follows one answer through its schema, with a matcher in the worker's process."""
+
+    grammars: Grammars
+    key: int  # the matcher's name in that process
     schema: Schema
-    tokens: list[int]  # the tokens consumed so far, from which a lost matcher is rebuilt
+    end_tokens: list[int]
     memory: Reservation
 
-
-class Grammar:
-    """Follows one answer through its schema."""
-
-    def __init__(self, matcher: _Matcher, grammars: Grammars, end_tokens: Collection[int]) -> None:
-        self._matcher, self._grammars, self._end_tokens = matcher, grammars, list(end_tokens)
+    def __post_init__(self) -> None:
+        self.tokens: list[int] = []  # those consumed so far, from which a lost matcher is rebuilt
         self._is_bound = self.is_complete = False
         self._openings: list[int] = []
 
     def allowed(self, reader: Reader, may_call: bool) -> torch.Tensor | None:
         """Returns a mask of the tokens that may come next, or None if all may."""
-        grammars = self._grammars
-        phase = Phase.ANSWER if self._matcher.tokens else reader.phase
+        grammars = self.grammars
+        phase = Phase.ANSWER if self.tokens else reader.phase
         self._is_bound = phase in (Phase.OPEN, Phase.ANSWER)
         if phase is Phase.CALL:
             return None
         if phase is Phase.BEFORE:
             allowed = torch.ones(grammars.vocabulary, dtype=torch.bool)
-            allowed[self._end_tokens] = False
+            allowed[self.end_tokens] = False
             return allowed
-        mask = np.frombuffer(grammars.call(self._matcher, "mask"), np.uint8)
+        mask = np.frombuffer(grammars.call(self, "mask"), np.uint8)
         bits = np.unpackbits(mask, count=grammars.vocabulary, bitorder="little")
         allowed = torch.from_numpy(bits.view(bool))
         openings = reader.openings(may_call) if phase is Phase.OPEN else ()
@@ -235,9 +236,9 @@ class Grammar:
         """Consumes a token, and returns whether it is part of the JSON."""
         if not self._is_bound or token in self._openings:
             return False
-        self.is_complete = self._grammars.call(self._matcher, "consume", [token])
-        self._matcher.tokens.append(token)
+        self.is_complete = self.grammars.call(self, "consume", [token])
+        self.tokens.append(token)
         return True
 
     def close(self) -> None:
-        self._grammars.drop(self._matcher)
+        self.grammars.drop(self)

@@ -42,7 +42,7 @@ class Vocabulary(NamedTuple):
             places, ends = places[goes_on], ends[goes_on]
             level, nodes = np.unique(nodes[goes_on] * 256 + data[places], return_inverse=True)
             places = places + 1
-            count = count + len(level)
+            count += len(level)
         return count
 
 

@@ -1,1 +1,1 @@
-"""Several tokens from one pass over the weights."""
+"""Speculative decoding, which gets several tokens from one pass over the weights."""

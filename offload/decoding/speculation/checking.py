@@ -1,7 +1,7 @@
-"""One pass of the target over a tree, whose results then serve the steps that follow."""
+"""Runs the target over a tree in one pass, whose results then serve the steps that follow."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,26 +38,26 @@ class CheckedTree:
         return type(self.output)(**{**self.output, "logits": logits})
 
 
-def check(
-    nodes: Sequence[Node], run: Run, given: dict[str, Any], cache: Any, dtype: torch.dtype
-) -> CheckedTree:
-    """Runs the tree, `given` the arguments of a step for its root. The cache stays as it was."""
-    past = cache.get_seq_length()
-    with caches.tentative(cache):
-        return CheckedTree(nodes, run(_arguments(nodes, given, past, dtype)), cache)
+class Step(NamedTuple):
+    """The target's forward call for the latest token, which is the root of a tree."""
+
+    run: Run
+    given: dict[str, Any]  # its arguments
+    cache: Any
+    dtype: torch.dtype
 
 
-def check_with_proof(
-    nodes: Sequence[Node],
-    run: Run,
-    given: dict[str, Any],
-    cache: Any,
-    dtype: torch.dtype,
-    is_exact: bool,
-) -> CheckedTree:
+def check(nodes: Sequence[Node], step: Step) -> CheckedTree:
+    """Runs the tree in place of the step. The cache stays as it was."""
+    past = step.cache.get_seq_length()
+    with caches.tentative(step.cache):
+        return CheckedTree(nodes, step.run(_arguments(nodes, step, past)), step.cache)
+
+
+def check_with_proof(nodes: Sequence[Node], step: Step, is_exact: bool) -> CheckedTree:
     """Like `check`, but repeats the root at the end, where it must get the same logits."""
     try:
-        checked = check([*nodes, Node(nodes[0].token)], run, given, cache, dtype)
+        checked = check([*nodes, Node(nodes[0].token)], step)
     except Exception as error:
         if isinstance(error, OffloadError) or is_out_of_memory(error):
             raise
@@ -70,9 +70,8 @@ def check_with_proof(
     return checked
 
 
-def _arguments(
-    nodes: Sequence[Node], given: dict[str, Any], past: int, dtype: torch.dtype
-) -> dict[str, Any]:
+def _arguments(nodes: Sequence[Node], step: Step, past: int) -> dict[str, Any]:
+    given = step.given
     ids, length = given["input_ids"], past + len(nodes)
     depths = ids.new_tensor([node.depth for node in nodes])
     wide = given | {"input_ids": ids.new_tensor([[node.token for node in nodes]])}
@@ -87,5 +86,5 @@ def _arguments(
     if not is_chain(nodes):
         sees = key_range_of(nodes, {node: past + place for place, node in enumerate(nodes)}, length)
         sees = sees if mask is None else sees & mask.bool().cpu()
-        wide["attention_mask"] = as_mask(sees, dtype, ids.device)
+        wide["attention_mask"] = as_mask(sees, step.dtype, ids.device)
     return wide

@@ -100,9 +100,8 @@ class ModelDrafter:
         for chosen, seconds in options[:1]:
             for steps in _LOOKAHEAD_STEPS:
                 more = [each.chance * acceptance**n for each in chosen for n in range(1, steps + 1)]
-                more += [
-                    each.chance * (1 - acceptance) / 3 for each in chosen if not request.is_chain
-                ]
+                if not request.is_chain:
+                    more += [each.chance * (1 - acceptance) / 3 for each in chosen]
                 if sizer.gain(chances, more, steps * seconds) > 0:
                     return chosen
         return []

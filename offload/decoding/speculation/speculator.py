@@ -14,13 +14,7 @@ import torch
 
 from offload.base.errors import BudgetError
 from offload.base.notices import say_once
-from offload.decoding.speculation.checking import (
-    CheckedTree,
-    Run,
-    TreeRefusedError,
-    check,
-    check_with_proof,
-)
+from offload.decoding.speculation import checking
 from offload.decoding.speculation.drafter import Drafter, TreeRequest
 from offload.decoding.speculation.limits import Limits, call_obstacle, step_obstacle
 from offload.decoding.speculation.ngrams import NgramDrafter
@@ -39,11 +33,7 @@ class Speculator:
     """Decodes with draft tokens. It holds neither the model nor, between answers, its cache."""
 
     def __init__(
-        self,
-        model: Any,
-        drafter: Drafter,
-        pass_seconds: Callable[[int], float],
-        rounds: bool,
+        self, model: Any, drafter: Drafter, pass_seconds: Callable[[int], float], rounds: bool
     ) -> None:
         """`rounds` says that activations may be rounded to 8 bits."""
         self._drafter, self._rounds = drafter, rounds
@@ -53,7 +43,7 @@ class Speculator:
         self._cache: Callable[[], Any] = lambda: None
         self._is_on = self._is_answering = False
         self._node: Node | None = None  # the latest token's node
-        self._checked: CheckedTree | None = None
+        self._checked: checking.CheckedTree | None = None
         self._round: tuple[int, float] | None = None  # the tree's accepted tokens, and its seconds
         self._length = self._left = 0  # of the cache after the latest step, and of the answer
         self._temperature = 0.0
@@ -92,7 +82,7 @@ class Speculator:
             self._is_answering = False
             self._stop()
 
-    def take(self, model: Any, given: dict[str, Any], cache: Any, run: Run) -> Any:
+    def take(self, model: Any, given: dict[str, Any], cache: Any, run: checking.Run) -> Any:
         """Returns the result of a forward call, or None to leave it to the caller."""
         if not self._is_on or cache is None:
             return None
@@ -124,28 +114,26 @@ class Speculator:
         self._checked = self._round = None
         self._counts["passes"] += 1
         try:
-            return self._run_round(Node(token), model.dtype, given, cache, run)
+            return self._run_round(Node(token), checking.Step(run, given, cache, model.dtype))
         except BudgetError:
             self._give_up("the budget has no room for it at this length")
             self._drafter.forget()
             return None
 
-    def _run_round(
-        self, root: Node, dtype: torch.dtype, given: dict[str, Any], cache: Any, run: Run
-    ) -> Any:
+    def _run_round(self, root: Node, step: checking.Step) -> Any:
         start, sizer, past = time.perf_counter(), self._sizer, self._length - 1
-        most, why_chain = self._limits.room(past, given)
+        most, why_chain = self._limits.room(past, step.given)
         if self._proofs_left == 0:
             why_chain = "the model does not go by a tree's mask and positions"
         sizer.most, self._node = max(1, min(most, self._most)), root
         depth = min(sizer.most, self._left) - 1
-        self._drafter.grow(
-            root, TreeRequest(self._odds, sizer, depth, bool(why_chain), self._temperature)
-        )
-        nodes = ranked(root, bool(why_chain))
+        request = TreeRequest(self._odds, sizer, depth, bool(why_chain), self._temperature)
+        self._drafter.grow(root, request)
+        nodes = ranked(root, request.is_chain)
         nodes = nodes[: sizer.choose([node.chance for node in nodes])]
         drafted = time.perf_counter()
-        if self._check(nodes, dtype, given, cache, run) and self._checked:
+        self._checked = self._check(nodes, step) if len(nodes) > 1 else None
+        if self._checked:
             output = self._checked.step_to(root)
             self._counts["guesses"] += len(nodes) - 1
             self._shape, self._reason = ("chain", why_chain) if why_chain else ("tree", None)
@@ -153,7 +141,7 @@ class Speculator:
                 say_once(f"Speculation checks one line of guesses, not a tree: {why_chain}.")
         else:
             drafted, nodes = time.perf_counter(), [root]
-            output = run(given)
+            output = step.run(step.given)
             if not self._counts["guesses"]:
                 self._shape, self._reason = "none", _DOES_NOT_PAY
         if not output.logits.is_cpu:
@@ -165,23 +153,19 @@ class Speculator:
         self._round = 1, end - (drafted if is_slow_start else start)
         return output
 
-    def _check(
-        self, nodes: list[Node], dtype: torch.dtype, given: dict[str, Any], cache: Any, run: Run
-    ) -> bool:
-        if len(nodes) == 1:
-            return False
+    def _check(self, nodes: list[Node], step: checking.Step) -> checking.CheckedTree | None:
         try:
-            if self._proofs_left and not is_chain(nodes):
-                is_exact = dtype.itemsize >= 4 and not self._rounds
-                self._checked = check_with_proof(nodes, run, given, cache, dtype, is_exact)
-                self._proofs_left = None
-            else:
-                self._checked = check(nodes, run, given, cache, dtype)
-        except TreeRefusedError:
+            if not self._proofs_left or is_chain(nodes):
+                return checking.check(nodes, step)
+            is_exact = step.dtype.itemsize >= 4 and not self._rounds
+            checked = checking.check_with_proof(nodes, step, is_exact)
+            self._proofs_left = None
+            return checked
+        except checking.TreeRefusedError:
             self._proofs_left = (self._proofs_left or 1) - 1
         except BudgetError:
             self._most = len(nodes) // 2
-        return self._checked is not None
+        return None
 
     def _give_up(self, reason: str) -> None:
         say_once(f"Decoding goes on without the draft: {reason}.")
