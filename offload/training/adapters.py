@@ -169,9 +169,9 @@ def _vocabulary_tables(model: Any) -> dict[str, Any]:
 def _trained_tokens(config: Any, path: str, model: Any) -> list[int]:
     """Returns the rows of this module that the adapter replaces one by one."""
     indices = getattr(config, "trainable_token_indices", None)
-    if indices is None and (indices := getattr(config, "token_indices", None)):
-        targets = config.target_modules
-        if targets:
+    if indices is None:
+        indices = getattr(config, "token_indices", None)
+        if indices and (targets := config.target_modules):
             indices = dict.fromkeys([targets] if isinstance(targets, str) else targets, indices)
     if isinstance(indices, dict):
         return [index for end, each in indices.items() if path.endswith(end) for index in each]

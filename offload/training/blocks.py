@@ -82,9 +82,9 @@ class Recomputing:
                 attention if x.is_cpu or saving.attention else nullcontext(),
                 self._tiling(block, saving),
             ):
-                return (
-                    run(x, *rest, **keywords) if is_positional else run(hidden_states=x, **keywords)
-                )
+                if is_positional:
+                    return run(x, *rest, **keywords)
+                return run(hidden_states=x, **keywords)
 
         if not torch.is_grad_enabled():
             return run_on(x)

@@ -1,7 +1,7 @@
 """Adds a PEFT adapter to the weights of its offloaded model."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ def merge_adapter(adapted: Any) -> Any:
     return merged
 
 
-def _adapted_modules(adapted: Any) -> set[nn.Module]:
+def _adapted_modules(adapted: Any) -> set[Any]:
     """Returns the modules whose weights a merge changes."""
     layer = require_peft().tuners.tuners_utils.BaseTunerLayer
     return {each.get_base_layer() for each in adapted.modules() if isinstance(each, layer)}
@@ -79,17 +79,13 @@ def _adapted_modules(adapted: Any) -> set[nn.Module]:
 def _untie(adapted: Any) -> None:
     """Gives each adapted module its own copy of the weights that it shares with another. The
     adapter acts on that module alone, so merging must not change the other."""
-    changed, owners = _adapted_modules(adapted), defaultdict(list)
-    for module in adapted.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            owners[id(parameter)].append((module, name))
-    sharers = [owner for each in owners.values() if len(each) > 1 for owner in each]
-    for module, name in sharers:
-        if module in changed:
-            shared = getattr(module, name)
-            is_offloaded = isinstance(shared, OffloadedTensor)
-            copy = shared.lazy_copy() if is_offloaded else shared.detach().clone()
-            setattr(module, name, nn.Parameter(copy, requires_grad=False))
+    owners = Counter(id(e) for each in adapted.modules() for e in each.parameters(recurse=False))
+    for module in _adapted_modules(adapted):
+        for name, shared in [*module.named_parameters(recurse=False)]:
+            if owners[id(shared)] > 1:
+                is_offloaded = isinstance(shared, OffloadedTensor)
+                copy = shared.lazy_copy() if is_offloaded else shared.detach().clone()
+                setattr(module, name, nn.Parameter(copy, requires_grad=False))
 
 
 def _tie_again(model: Any) -> bool:
@@ -110,8 +106,8 @@ def _tie_again(model: Any) -> bool:
 
 def _add_plain_lora(adapted: Any) -> None:
     lora = require_peft().tuners.lora.layer
-    activation_budget = runtime_of(adapted).parts.activation_budget
-    activation_budget.ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
+    ledger = runtime_of(adapted).parts.activation_budget.ledger
+    ledger.claim(adapted, _MERGING_COPIES * _MERGED_BYTES, "Merging")
     with torch.no_grad():
         for module in adapted.modules():
             is_matrix = type(module) is lora.Linear and not module.lora_variant
@@ -129,7 +125,7 @@ def _add_plain_lora(adapted: Any) -> None:
                     _add_matmul(module.get_param(), *lora_factors(module, name))
                 module.merged_adapters.append(name)
                 trim_heap()
-    activation_budget.ledger.disclaim(adapted)
+    ledger.disclaim(adapted)
 
 
 def _add_matmul(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

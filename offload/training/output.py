@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -131,10 +132,8 @@ class Output:
     def metrics(self) -> list[dict[str, Any]]:
         path, rows = self.folder / _METRICS, []
         for line in path.read_bytes().splitlines() if path.exists() else ():
-            try:
+            with suppress(ValueError):  # A power cut may have left the last line unfinished.
                 rows.append(json.loads(line))
-            except ValueError:  # the last, after a power cut
-                continue
         return rows
 
     def plot(self) -> bool:
@@ -184,9 +183,8 @@ class Unwritten(Output):
 
     def check_space(self, plan: TrainingPlan, scratch: Scratch, keep: int, sharers: int) -> None:
         scratch.require_drives(plan.scratch_bytes, "--scratch")
-        require_spaces(
-            scratch.uses(sharers * plan.scratch_bytes), "This run", "choose another --scratch"
-        )
+        uses = scratch.uses(sharers * plan.scratch_bytes)
+        require_spaces(uses, "This run", "choose another --scratch")
 
     def begin(self, settings: dict[str, Any], arithmetic: dict[str, Any]) -> None:
         """Checks that this rank sees the record that the first rank has written by now."""

@@ -13,6 +13,7 @@ from offload.integrations.model_facts import output_head
 from offload.loading.inspection import Inspection
 from offload.loading.planning import LoadPlan
 from offload.machine.rates import Rates
+from offload.memory.far_tier import FarTier
 from offload.memory.paging import pager
 from offload.memory.paging.page import Role, divide, divide_host
 from offload.memory.resident_sets import golden_draw
@@ -25,9 +26,9 @@ from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
 
-_CXL_SLOWDOWN = 4  # of an update whose moments lie there (Liaw and Chen, 2025)
+_FAR_SLOWDOWN = 4  # of an update whose moments lie on CXL memory (Liaw and Chen, 2025)
 _OUTSIDE_MATMULS = 1.25  # norms, activations and the loss
-_ROLE_NAMES = ("master weights", "saved activations", "gradients", "moments")
+_USES = ("master weights", "saved activations", "gradients", "moments", "frozen weights")
 
 _Row = tuple[str, int, str]  # the tier, the bytes and their use
 
@@ -144,40 +145,48 @@ class _Places(NamedTuple):
 
     vram: list[int]
     ram: list[int]
-    cxl: list[int]
+    far: list[int]
     drive: list[int]
 
     @classmethod
-    def of(cls, wanted: list[int], frozen: int, vram: int, ram: int, cxl: int) -> "_Places":
+    def of(cls, wanted: list[int], frozen: int, vram: int, ram: int, far: FarTier) -> "_Places":
         wholes = [*wanted, frozen]
         in_vram = divide(vram, wholes)
         rest = [whole - part for whole, part in zip(wholes, in_vram, strict=True)]
-        kept, on_cxl = map(list, divide_host(ram, cxl, rest[:-1]))
-        kept.append(min(rest[-1], ram - sum(kept)))
-        on_cxl.append(min(rest[-1] - kept[-1], cxl - sum(on_cxl)))
-        spilled = [whole - near - far for whole, near, far in zip(rest, kept, on_cxl, strict=True)]
-        return cls(in_vram, kept, on_cxl, spilled)
+        in_ram, in_far = divide_host(ram, far.limit, rest[:-1])
+        in_ram.append(min(rest[-1], ram - sum(in_ram)))
+        in_far.append(min(rest[-1] - in_ram[-1], far.limit - sum(in_far)))
+        spilled = [whole - sum(kept) for whole, *kept in zip(rest, in_ram, in_far, strict=True)]
+        return cls(in_vram, in_ram, in_far, spilled)
 
     @property
     def outside_vram(self) -> list[int]:
-        return [sum(each) for each in zip(self.ram, self.cxl, self.drive, strict=True)]
+        return [sum(each) for each in zip(self.ram, self.far, self.drive, strict=True)]
 
     def sent_bytes(self, fetches: float) -> float:
         """Returns the bytes that cross the GPU's link in a pass."""
         outside = self.outside_vram
         return fetches * (outside[Role.WEIGHTS] + outside[-1]) + 2 * outside[Role.ACTIVATIONS]
 
+    def traffic(self, passes: int, fetches: float) -> Traffic:
+        weights, inputs, gradients, moments, frozen = self.drive
+        return Traffic(
+            read=passes * (int(fetches * (weights + frozen)) + inputs + gradients) + moments,
+            written=weights + passes * (inputs + gradients) + moments,
+            update_read=weights + frozen + gradients + moments,
+            update_written=weights + inputs + moments,
+        )
+
     def rows(self, working: _Row, runtime: _Row) -> list[_Row]:
         def named(tier: str, sizes: list[int]) -> list[_Row]:
-            names = (*_ROLE_NAMES, "frozen weights")
-            return [(tier, size, name) for size, name in zip(sizes, names, strict=False)]
+            return [(tier, size, name) for size, name in zip(sizes, _USES, strict=False)]
 
         return [
             *named("VRAM", self.vram),
             working,
             *named("RAM", self.ram),
             runtime,
-            *named("CXL", self.cxl),
+            *named("CXL", self.far),
             *named("scratch", self.drive[:-1]),
             ("drive", self.drive[-1], "frozen weights, read in place"),
         ]
@@ -215,14 +224,8 @@ def plan_training(
     optimizer.use_shard(Shard(ranks, model, find_blocks(model), accumulate))
     footprint = replace(spec.footprint, is_on_gpu=is_on_gpu)
     needs = TrainingNeeds.of(model, footprint, top_k, announced_needs(spec.context))
-    batch = Batch(
-        batch_size,
-        seq_len,
-        model.dtype.itemsize,
-        has_plain_head(model),
-        batch_size > 1,
-        choice.has_gradients,
-    )
+    batch = Batch(batch_size, seq_len, model.dtype.itemsize, has_plain_head(model))
+    batch = replace(batch, has_mask=batch_size > 1, has_backward=choice.has_gradients)
     vram = use.budget.limit - use.least + use.working.least if use and is_on_gpu else None
     batch = with_tile(needs, batch, vram)
     passes = [batch]
@@ -250,9 +253,9 @@ def plan_training(
     lingering = needs.lingering_bytes(room - slack) if spare.host < 0 else 0
     wanted = needs.pages(batch, saving)
     room, buffers = room - lingering, buffers + lingering
-    uses = _fetches(needs, batch, saving, bool(lingering))
-    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.far.limit)
-    *spilled, streamed = places.drive
+    fetches = _fetches(needs, batch, saving, bool(lingering))
+    places = _Places.of(wanted, frozen, vram_room, room - slack, budget.far)
+    spilled = places.drive[:-1]
     tiers = places.rows(
         ("VRAM" if is_on_gpu else "RAM", working + slack, "activations and small tensors' state"),
         ("RAM", budget.outside + in_ram.overhead + buffers, "runtime and buffers"),
@@ -260,8 +263,8 @@ def plan_training(
 
     seconds = accumulate * _pass_flop(multiplied, needs, batch, saving) / costs.flops
     if rates.gpu and is_on_gpu:
-        seconds = max(seconds, accumulate * places.sent_bytes(uses) / rates.gpu.link)
-    update = _update_seconds(rates, is_on_gpu, wanted, places.outside_vram, places.cxl)
+        seconds = max(seconds, accumulate * places.sent_bytes(fetches) / rates.gpu.link)
+    update = _update_seconds(rates, is_on_gpu, wanted, places)
     is_striped = any(spilled) and not machine and len(scratch.folders) > 1
     has_to_quantize = spec.quantization and not spec.cached_files
     return TrainingPlan(
@@ -282,7 +285,7 @@ def plan_training(
         checkpoint_bytes=checkpoint_bytes,
         output_bytes=output_bytes,
         cached_bytes=spec.needs.tiered_bytes if has_to_quantize else 0,
-        traffic=_traffic(spilled, streamed, accumulate, uses),
+        traffic=places.traffic(accumulate, fetches),
         compute_seconds=seconds + update / ranks.count,
         read_rate=scratch.rates.read if is_striped else rates.drive,
         write_rate=costs.write_rate if any(spilled) else rates.drive,
@@ -309,29 +312,18 @@ def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Savi
     return _OUTSIDE_MATMULS * batch.tokens * (2 * matmuls * multiplied + attention)
 
 
-def _traffic(spilled: list[int], streamed: int, passes: int, uses: float) -> Traffic:
-    weights, inputs, gradients, moments = spilled
-    return Traffic(
-        read=passes * (int(uses * (weights + streamed)) + inputs + gradients) + moments,
-        written=weights + passes * (inputs + gradients) + moments,
-        update_read=weights + streamed + gradients + moments,
-        update_written=weights + inputs + moments,
-    )
-
-
-def _update_seconds(
-    rates: Rates, is_on_gpu: bool, wanted: list[int], outside_vram: list[int], on_cxl: list[int]
-) -> float:
+def _update_seconds(rates: Rates, is_on_gpu: bool, wanted: list[int], places: _Places) -> float:
     """Returns the seconds that a step takes to update the state outside VRAM."""
     roles = [(Role.WEIGHTS, True), (Role.GRADIENTS, False), (Role.MOMENTS, True)]
-    slowdown = 1 + (_CXL_SLOWDOWN - 1) * on_cxl[Role.MOMENTS] / max(1, outside_vram[Role.MOMENTS])
+    outside = places.outside_vram
+    slowdown = 1 + (_FAR_SLOWDOWN - 1) * places.far[Role.MOMENTS] / max(1, outside[Role.MOMENTS])
     if not (rates.gpu and is_on_gpu):
         return slowdown * sum(wanted[role] * (1 + changes) for role, changes in roles) / rates.ram
     count = max(1, wanted[Role.WEIGHTS] // pager.PAGE_BYTES)
     clocks = UpdateClocks(assumed_cpu_rate(rates) / slowdown, rates.gpu)
     arrays = [(wanted[role] // count, changes) for role, changes in roles]
     for page in range(count):
-        in_vram = [golden_draw(page) * wanted[role] >= outside_vram[role] for role, _ in roles]
+        in_vram = [golden_draw(page) * wanted[role] >= outside[role] for role, _ in roles]
         if not all(in_vram):
             clocks.takes_gpu(UpdateWork.of(arrays, in_vram))
     return clocks.seconds
@@ -339,7 +331,7 @@ def _update_seconds(
 
 def _multiplied_parameters(model: Any, top_k: int) -> int:
     """Returns how many parameters each token is multiplied by."""
-    head: Any = output_head(model)
+    head = output_head(model)
     return sum(
         each.numel() // len(each) * top_k if each.ndim == 3 else each.numel()
         for module in model.modules()

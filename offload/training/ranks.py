@@ -63,9 +63,8 @@ class Ranks:
         try:
             distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
         except (RuntimeError, ValueError) as error:
-            raise LostRankError(
-                f"Rank {self.rank} cannot reach the others: {one_line(error)}"
-            ) from error
+            message = f"Rank {self.rank} cannot reach the others: {one_line(error)}"
+            raise LostRankError(message) from error
         yield
         # Not after an error, when it could wait for a rank that is gone.
         with suppress(RuntimeError):

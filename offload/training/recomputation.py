@@ -24,7 +24,7 @@ class Spare(NamedTuple):
     """The bytes of each tier that the weights and their state leave. Below 0, they overflow."""
 
     vram: int
-    host: int  # RAM and CXL, with that VRAM
+    host: int  # RAM and the far tier, with that VRAM
 
     @classmethod
     def beside(cls, held: int, vram_room: int, host_room: int) -> "Spare":

@@ -59,9 +59,8 @@ class Result:
             if self.is_adapter:
                 self._write_adapter(staging)
             else:
-                saving.save_without_weights(
-                    self.model, runtime_of(self.model).parts.context, staging
-                )
+                context = runtime_of(self.model).parts.context
+                saving.save_without_weights(self.model, context, staging)
             self._write_other_files(staging)
             names = [path.name for path in staging.iterdir() if path.is_file()]
             for name in (*names, "model.safetensors", "model.safetensors.index.json"):
@@ -100,15 +99,11 @@ class Result:
             _require_same_shapes(folder, own, stored)
             peft.set_peft_model_state_dict(self.model, stored)
             return
-        options = Options(
-            threads=torch.get_num_threads(),
-            gpu=0,
-            model_class=type(self.model),
-            config=self.model.config,
-        )
+        model, threads = self.model, torch.get_num_threads()
+        options = Options(threads=threads, gpu=0, model_class=type(model), config=model.config)
         stored = inspect_model(folder, options).build(has_data=True).model.state_dict()
-        kept = self.model.state_dict().keys()
-        own = _masters(self.model) | {n: b for n, b in self.model.named_buffers() if n in kept}
+        kept = model.state_dict().keys()
+        own = _masters(model) | {n: b for n, b in model.named_buffers() if n in kept}
         _require_same_shapes(folder, own, stored)
         with torch.no_grad():
             for name, tensor in own.items():

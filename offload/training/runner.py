@@ -21,7 +21,6 @@ from offload.integrations.peft_patches import adapt_experts, surround_peft_savin
 from offload.integrations.trainers import narrow_trl_loss
 from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
-from offload.memory.paging.pager import Pager
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
@@ -168,7 +167,7 @@ class TrainingRunner:
                 rates = self._gpu.current_rates if self._gpu else None
                 costs = Costs(model.dtype, pager.scratch, rates, bool(pager.link))
                 saving = choose_saving(needs, batch, costs, spare)
-            self._plan_pages(pager, needs.pages(batch, saving))
+            self._plan_pages(needs.pages(batch, saving))
         self._context.memory.page_all_writes()
         for parameter in model.parameters():
             if isinstance(parameter, OffloadedTensor) and parameter.requires_grad:
@@ -192,7 +191,7 @@ class TrainingRunner:
         activations = self._needs_of(self._model()).activations(batch) + besides
         self._activation_budget.claim_more(purpose, activations)
         with self._paging.pager.working():
-            self._plan_pages(self._paging.pager, self._paging.pager.wanted[: Role.KEYS])
+            self._plan_pages(self._paging.pager.wanted[: Role.KEYS])
 
     def _spare(self, needs: TrainingNeeds, batch: Batch) -> Spare:
         governor, activation_budget = self._governor, self._activation_budget
@@ -204,12 +203,15 @@ class TrainingRunner:
         vram_room = vram.room_for(self._in_vram) if vram else 0
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
-    def _plan_pages(self, pager: Pager, sizes: list[int]) -> None:
-        governor, ledger = self._governor, self._activation_budget.ledger
+    def _plan_pages(self, sizes: list[int]) -> None:
+        governor, pager, ledger = self._governor, self._paging.pager, self._activation_budget.ledger
         wanted = [max(pair) for pair in zip(sizes, self._wanted or sizes, strict=True)]
         in_vram = 0 if ledger is governor else min(sum(wanted), ledger.room_for(self._in_vram))
         if wanted != self._wanted:
-            _check_scratch(pager, sum(wanted) - in_vram - governor.room_for_pages)
+            spilled = sum(wanted) - in_vram - governor.room_for_pages
+            pager.scratch.require_drives(spilled, "`scratch`")
+            uses = pager.scratch.uses(spilled - pager.scratch_bytes)
+            require_spaces(uses, "The training state", "choose another `scratch`")
         self._wanted = wanted
         pager.plan(wanted, in_vram)
         governor.run(governor.rebalance)
@@ -227,12 +229,6 @@ def _require_something_to_train(given: dict[str, Any]) -> None:
             "This model is in training mode, and all of its weights are frozen. Load it with "
             "train=True, add an adapter, or call model.eval()."
         )
-
-
-def _check_scratch(pager: Pager, spilled: int) -> None:
-    pager.scratch.require_drives(spilled, "`scratch`")
-    uses = pager.scratch.uses(spilled - pager.scratch_bytes)
-    require_spaces(uses, "The training state", "choose another `scratch`")
 
 
 def _lazy_logits(model: Any, ledger: Ledger, tile: int | None) -> AbstractContextManager[None]:

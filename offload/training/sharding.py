@@ -67,7 +67,7 @@ class Shard:
         return self._owners.get(parameter, self.ranks.rank) == self.ranks.rank
 
     def added_to(self, needs: UpdateNeeds) -> UpdateNeeds:
-        if self.ranks.count == 1 or self.is_replicated:
+        if not self._exchanges:
             return needs
         others = [
             sum(4 * each.numel() for each in _paged(stage) if not self.owns(each))
@@ -125,7 +125,7 @@ class Shard:
                     self._start(self.ranks.broadcast(values, owner), receive)
             for owner, bucket in self._buckets(stage):
                 flat = self._joined([each.detach() for each in bucket])
-                receive = partial(_scatter, flat, bucket, lambda own, part: own.copy_(part))
+                receive = partial(_scatter, flat, bucket, torch.Tensor.copy_)
                 self._start(self.ranks.broadcast(flat, owner), receive)
         self._finish(0)
 
@@ -142,10 +142,9 @@ class Shard:
             self._reduce_paged(parameter)
         for owner, bucket in self._buckets(stage):
             flat = self._joined([torch.zeros_like(e) if e.grad is None else e.grad for e in bucket])
-            receive = partial(_scatter, flat, bucket, _set_gradient)
-            self._start(
-                self.ranks.reduce(flat, owner), receive if owner == self.ranks.rank else None
-            )
+            is_own = owner == self.ranks.rank
+            receive = partial(_scatter, flat, bucket, _set_gradient) if is_own else None
+            self._start(self.ranks.reduce(flat, owner), receive)
 
     def _reduce_paged(self, parameter: OffloadedTensor) -> None:
         make_trainable(parameter)

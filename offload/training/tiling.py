@@ -10,13 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from offload.hybrid.paged_matmul import is_in_backward
-from offload.integrations.patching import evaluating
+from offload.integrations.patching import Forward, evaluating
 
 TILE_TOKENS = 2048  # enough that reading the weights for each tile is hidden behind its matmuls
 _NAMES = re.compile(r"(MLP|FeedForward|FFN|Experts|ActDense)$", re.IGNORECASE)
 _TRIED_TOKENS = 4
-
-Run = Callable[..., Any]
 
 
 def find_tiled(block: nn.Module, excluded: Collection[type] = ()) -> Iterator[nn.Module]:
@@ -47,7 +45,7 @@ def as_tokens(args: tuple[Any, ...]) -> list[torch.Tensor] | None:
     return [each.reshape(*[1] * (each.ndim - 2), -1, each.shape[-1]) for each in args]
 
 
-def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor]) -> bool:
+def treats_tokens_alone(module: nn.Module, run: Forward, tokens: list[torch.Tensor]) -> bool:
     """Whether tiles give the same output. It tries noise, since real rows may be all alike."""
     few = [each[..., :_TRIED_TOKENS, :] for each in tokens]
     noise = torch.randn(few[0].shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -69,7 +67,7 @@ def treats_tokens_alone(module: nn.Module, run: Run, tokens: list[torch.Tensor])
 
 
 def run_in_tiles(
-    make_run: Callable[[], Run], run: Run, tokens: list[torch.Tensor], tile: int
+    make_run: Callable[[], Forward], run: Forward, tokens: list[torch.Tensor], tile: int
 ) -> torch.Tensor:
     """Runs a module in tiles, within a block that is recomputed. Each tile keeps only its input.
     `make_run` returns what computes a tile, now and again just before the tile's backward."""

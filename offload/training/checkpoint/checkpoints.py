@@ -101,10 +101,11 @@ class Checkpoints:
             )
         optimizer, ranks = self._optimizer, self._optimizer.shard.ranks
         tensors = {name: group for name, (group, is_own) in self._tensors().items() if is_own}
+        groups = [{key: e[key] for key in e if key != "params"} for e in optimizer.param_groups]
         progress = {
             "optimizer": type(optimizer).__name__,
             "extra": extra | {"step": step},
-            "groups": [_without(group, "params") for group in optimizer.param_groups],
+            "groups": groups,
             "skipped_steps": optimizer.skipped_steps,
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "random": _random_state(),
@@ -155,10 +156,10 @@ class Checkpoints:
             optimizer.apply_updates()
             for tensor, name, index in places:
                 load_tensor(tensor, read_pieces(folder, name, stored[name], index))
-        for own, settings in zip(self._optimizer.param_groups, progress["groups"], strict=True):
+        for own, settings in zip(optimizer.param_groups, progress["groups"], strict=True):
             own.update(settings)
-        self._optimizer.skipped_steps = progress["skipped_steps"]
-        for parameter, state in self._optimizer.state.items():
+        optimizer.skipped_steps = progress["skipped_steps"]
+        for parameter, state in optimizer.state.items():
             if "master" in state and not isinstance(parameter, OffloadedTensor):
                 parameter.detach().copy_(state["master"])
         if self._scheduler and progress["scheduler"]:
@@ -269,10 +270,6 @@ def _explaining_damage(folders: list[Path]) -> Iterator[None]:
         raise CheckpointError(
             f"The checkpoint {folders[-1]} is damaged: {error}. Delete or move it to {then}."
         ) from None
-
-
-def _without(group: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name != key}
 
 
 def _random_state() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 A page is written just after its update, which has brought it into RAM. So a save reads nothing.
 """
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -41,23 +42,18 @@ class TensorWriter:
             for name, group in tensors.items()
         }
         self._arrays: list[PagedArray] = []
+        groups = [[*zip(tensors[n], e["pieces"], strict=True)] for n, e in self.entries.items()]
         with explained(folder.parent, folder):
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / tensors_name(rank)
             path.write_bytes(bytes(ALIGNMENT))
             self.file = WritableFile(path)
             self.file.reserve(self._end, ahead=0)
-            for name, group in tensors.items():
-                for tensor, pieces in zip(group, self.entries[name]["pieces"], strict=True):
-                    if not isinstance(tensor, OffloadedTensor):
-                        self._write_plain(tensor, pieces)
-        for name, group in tensors.items():
-            pairs = zip(group, self.entries[name]["pieces"], strict=True)
-            paged = [
-                (each.paged(), pieces)
-                for each, pieces in pairs
-                if isinstance(each, OffloadedTensor)
-            ]
+            for tensor, pieces in itertools.chain(*groups):
+                if not isinstance(tensor, OffloadedTensor):
+                    self._write_plain(tensor, pieces)
+        for group in groups:
+            paged = [(e.paged(), pieces) for e, pieces in group if isinstance(e, OffloadedTensor)]
             beside = [each for each in paged if each[0].is_beside]
             for array, pieces in (each for each in paged if not each[0].is_beside):
                 others = [each for each, _ in beside]
@@ -123,9 +119,8 @@ def explained(folder: Path, unfinished: Path | None = None) -> Iterator[None]:
             shutil.rmtree(unfinished, ignore_errors=True)
         if isinstance(error, OffloadError):
             raise
-        raise OffloadError(
-            f"Cannot write a checkpoint in {folder}: {error.strerror or error}."
-        ) from error
+        reason = error.strerror or error
+        raise OffloadError(f"Cannot write a checkpoint in {folder}: {reason}.") from error
 
 
 def layout_of(tensor: torch.Tensor) -> list[Any]:

@@ -82,18 +82,16 @@ class Corpus:
         )
 
     def __str__(self) -> str:
-        parts = [f"{self.source}: {len(self):,} examples, {self._starts[-1]:,} tokens, "]
-        parts[0] += f"{self.scored:,} of them scored."
+        text = f"{self.source}: {len(self):,} examples, {self._starts[-1]:,} tokens, "
+        text += f"{self.scored:,} of them scored."
         if self.cut:
-            parts += [f"{self.cut:,} of {self.rows:,} rows were cut short at {self.length} tokens."]
+            text += f" {self.cut:,} of {self.rows:,} rows were cut short at {self.length} tokens."
         if self.dropped:
-            parts += [
-                f"{self.dropped:,} of {self.rows:,} rows were dropped: they are empty, or have no "
-                f"answer within {self.length} tokens."
-            ]
+            text += f" {self.dropped:,} of {self.rows:,} rows were dropped: they are empty, or have"
+            text += f" no answer within {self.length} tokens."
         if unused := self._samples.unused_columns:
-            parts += [f"Not used: {', '.join(unused[:_MOST_NAMES])}."]
-        return " ".join(parts)
+            text += f" Not used: {', '.join(unused[:_MOST_NAMES])}."
+        return text
 
     def split(self, seed: int) -> tuple[Sequence[int], Sequence[int]]:
         """Returns the indices of the examples to train on, and those of a few held-out rows."""

@@ -125,16 +125,27 @@ class Encoder:
                 "or as prompt and completion"
             )
         chat = without_markup(chat, dialect)
-        limit = _LengthCheck(self.length, self._count)
-        tools = chat.tools or ()
+        tools, is_passed = chat.tools or (), self._length_check()
         texts = score_chat(
-            self._template, chat.messages, chat.is_scored, tools, chat.variables, limit.is_passed
+            self._template, chat.messages, chat.is_scored, tools, chat.variables, is_passed
         )
         return [self._rendered(each) for each in texts]
 
-    def _count(self, rendered: str) -> int:
-        """Returns the number of tokens in a text. Counting may stop anywhere after `length`."""
-        return len(self._tokenize(rendered, self._encoder.locate_rendered)[0])
+    def _length_check(self) -> Callable[[str], bool]:
+        """Returns a test of whether a chat's growing prompts pass the length. It tokenizes few."""
+        characters = 2 * self.length  # A shorter text is taken to fit, which can only cost time.
+
+        def is_passed(text: str) -> bool:
+            nonlocal characters
+            if len(text) <= characters:
+                return False
+            count = len(self._tokenize(text, self._encoder.locate_rendered)[0])
+            if count > self.length:
+                return True
+            characters = len(text) * self.length // max(count, 1)
+            return False
+
+        return is_passed
 
     def _plain(self, text: str, start: int, end_token: int | None) -> Example:
         """Tokenizes text that has no template, which starts as the tokenizer starts any text."""
@@ -175,22 +186,6 @@ class Encoder:
             if most >= len(text) or len(ids) > enough:
                 return ids, places
             most *= 2
-
-
-class _LengthCheck:
-    """Tells when a chat's growing prompts have passed the length, and tokenizes few of them."""
-
-    def __init__(self, length: int, count: Callable[[str], int]) -> None:
-        self._length, self._count = length, count
-        self._characters = 2 * length  # A shorter text is taken to fit, which can only cost time.
-
-    def is_passed(self, text: str) -> bool:
-        if len(text) <= self._characters:
-            return False
-        if (count := self._count(text)) > self._length:
-            return True
-        self._characters = len(text) * self._length // max(count, 1)
-        return False
 
 
 def overlapping(places: list[Span], spans: list[Span]) -> list[bool]:

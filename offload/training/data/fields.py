@@ -7,7 +7,7 @@ from offload.base.errors import UsageError
 from offload.chat.messages import Tool
 from offload.training.data.columns import Columns
 from offload.training.data.messages import Turn, read_tools, read_turns, text_of
-from offload.training.data.values import is_missing, parsed
+from offload.training.data.values import is_list_of, is_missing, parsed
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 BESIDE_PROMPT = ("input", "context")
@@ -56,9 +56,7 @@ class Fields:
 
     def history(self) -> tuple[tuple[str, str], ...]:
         pairs = parsed(self.get("history"), "history") or []
-        if not isinstance(pairs, list) or any(
-            not isinstance(each, list) or len(each) != 2 for each in pairs
-        ):
+        if not is_list_of(list, pairs) or any(len(each) != 2 for each in pairs):
             raise UsageError("its history is not a list of pairs")
         return tuple((text_of(a, "history"), text_of(b, "history")) for a, b in pairs)
 

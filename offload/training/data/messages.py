@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from offload.base.errors import UsageError
 from offload.chat.messages import Message, Tool
 from offload.training.data.stray_words import all_text, holds_words
-from offload.training.data.values import as_flag, as_text, is_empty, is_missing, parsed
+from offload.training.data.values import as_flag, as_text, is_empty, is_list_of, is_missing, parsed
 
 MEDIA = ("image", "images", "image_url", "audio", "audios", "input_audio", "video", "videos")
 
@@ -62,7 +62,7 @@ def is_chat(value: Any) -> bool:
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     names = {name.lower() for name in value[0]}
-    has_words = not names.isdisjoint((*_CONTENT, "tool_calls", "function_call"))
+    has_words = not names.isdisjoint((*_CONTENT, *CALL_KEYS))
     return has_words and not names.isdisjoint(("role", "from"))
 
 
@@ -85,7 +85,7 @@ def read_turns(value: Any) -> list[Turn]:
         if len({len(each) for each in value.values()}) > 1:
             raise UsageError("the lists that make up its messages differ in length")
         value = [dict(zip(value, e, strict=True)) for e in zip(*value.values(), strict=True)]
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+    if not is_list_of(dict, value):
         raise UsageError("its messages are not a list of objects")
     turns: list[Turn] = []
     for given in value:
@@ -110,7 +110,7 @@ def key_of(name: str) -> str:
 
 def text_of(value: Any, name: str) -> str:
     """Returns the text of a field, which may be a list of text parts."""
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+    if not is_list_of(dict, value):
         return as_text(value, name)
     parts = _Parts.of(value)
     if parts.thoughts or parts.calls or parts.results:
@@ -210,7 +210,7 @@ def _reasoning(own: dict[str, Any]) -> str:
             return text_of(own[key], key)
     for key in _REASONING_BLOCKS:
         blocks = parsed(own.get(key), key) or []
-        if not isinstance(blocks, list) or not all(isinstance(each, dict) for each in blocks):
+        if not is_list_of(dict, blocks):
             raise UsageError(f"a message's {key} is not a list of objects")
         # A summary stands in where the reasoning itself is withheld. Encrypted blocks have neither.
         for name in ("text", "thinking", "summary"):
@@ -295,7 +295,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     if is_empty(value):
         return []
     objects = [parsed(each, name) for each in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(each, dict) for each in objects):
+    if not is_list_of(dict, objects):
         raise UsageError(f"its {name} holds something other than objects")
     return objects
 

@@ -72,8 +72,7 @@ def _held_bytes(stream: BinaryIO, column: Any, is_list: bool) -> int:
     starts = (column.dictionary_page_offset, column.data_page_offset)
     start = min(filter(None, starts), default=0)
     end = start + column.total_compressed_size
-    dictionary = 0
-    largest = 0
+    dictionary = largest = 0
     while column.num_values and start < end:
         stream.seek(start)
         header = _read_struct(stream)

@@ -227,9 +227,7 @@ def _refuse_unlearned(fields: Fields, sample: Sample) -> None:
     if len(fields.layout) == 1:
         ours |= dict.fromkeys((*_COMPLETIONS, "answer") if is_text else _COMPLETIONS, "completion")
     for name, value in fields.unread().items():
-        if key_of(name) not in ours or value == "[]":
-            continue
-        if not adds_to(_words_of(sample), value):
+        if key_of(name) not in ours or value == "[]" or not adds_to(_words_of(sample), value):
             continue
         meaning = ours[key_of(name)]
         if len(fields.layout) == 2 and name in _NOTES and not fields.is_mapped("reasoning"):
@@ -254,9 +252,10 @@ def _refuse_unfollowed(fields: Fields, is_text: bool) -> None:
     if is_text and str(unread.get("label")).strip().lower() != "false":
         unread.pop("label", None)  # It is the text's class, as 0 and 1 are in IMDB.
     for name in _VERDICTS:
-        if name in unread and _is_bad(unread[name]):
+        verdict = unread.get(name)
+        if as_flag(verdict) is False or str(verdict).strip().lower() in _BAD_WORDS:
             raise UsageError(
-                f"its {name} is {unread[name]}, which marks an answer that should not be learned. "
+                f"its {name} is {verdict}, which marks an answer that should not be learned. "
                 f"offload does not train on preferences. Delete such rows, {_IGNORE.format(name)}"
             )
     preferences = [name for name in _PREFERENCES if name in unread]
@@ -276,7 +275,3 @@ def _words_of(sample: Sample) -> str:
     if isinstance(sample, Document):
         return sample.text
     return all_text((sample.as_chat() if isinstance(sample, Pair) else sample).messages)
-
-
-def _is_bad(verdict: Any) -> bool:
-    return as_flag(verdict) is False or str(verdict).strip().lower() in _BAD_WORDS

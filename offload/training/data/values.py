@@ -24,6 +24,10 @@ def is_empty(value: Any) -> bool:
     return is_missing(value) or (isinstance(value, list | dict) and not value)
 
 
+def is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, kind) for each in value)
+
+
 def as_text(value: Any, name: str) -> str:
     if is_missing(value):
         return ""
@@ -58,15 +62,12 @@ def without_padding(value: Any, feature: Any) -> Any:
 
 def parsed(value: Any, name: str) -> Any:
     """Returns the value that a string holds as JSON or as Python prints it, or None if empty."""
-    if is_missing(value) or (isinstance(value, str) and not value.strip()):
-        return None
-    if not isinstance(value, str):
-        return value
-    try:
-        found = json.loads(value, strict=False)
-    except (ValueError, RecursionError):
-        found = _python_literal(value, name)
-    return None if is_missing(found) else found
+    if isinstance(value, str):
+        try:
+            value = json.loads(value, strict=False) if value.strip() else None
+        except (ValueError, RecursionError):
+            value = _python_literal(value, name)
+    return None if is_missing(value) else value
 
 
 def _python_literal(text: str, name: str) -> Any:

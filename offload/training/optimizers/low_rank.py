@@ -142,25 +142,34 @@ class GaLore(LowRankOptimizer):
         return {"basis": Shaped((shape.number, shape.short, group["rank"]))}
 
     def _working_needs(self) -> UpdateNeeds:
-        square = (
-            4 * _SQUARE_COPIES * max((each.short for each, _ in self._shapes()), default=0) ** 2
-        )
+        side = max((shape.short for shape, _ in self._shapes()), default=0)
+        square = 4 * _SQUARE_COPIES * side**2
         return UpdateNeeds(in_pass=self._low_bytes(), in_step=square + self._low_bytes())
 
     def _update_low(
         self, group: Group, target: Target, shape: Matrices, scale: float, size: float
     ) -> None:
-        small = [target.state[name] for name in (*MOMENTS, "basis")]
+        means, squares, bases = (target.state[name] for name in (*MOMENTS, "basis"))
         for matrix in range(shape.number):
-            basis = _values(small[2][matrix], target.parameter.device)
+            basis = _values(bases[matrix], target.parameter.device)
             # An expert may have had no gradient yet.
             if (target.step - 1) % group["update_proj_gap"] == 0 or not basis.any():
                 basis = _top_vectors(target, shape, matrix, basis)
-                small[2][matrix].copy_(basis)
+                bases[matrix].copy_(basis)
             _advance(group, target, matrix, _project(target, shape, matrix, basis)[0].mul_(scale))
         size *= group["scale"] or (shape.short / group["rank"]) ** 0.5
-        numbers = _decay(group), size, group["eps"]
-        target.apply(partial(_add_projected, shape, *numbers, small), small=small)
+        decay, eps = _decay(group), group["eps"]
+
+        def add_projected(first: int, weights: torch.Tensor) -> None:
+            read = partial(_values, device=weights.device)
+            for matrix, rows, piece in shape.pieces(first, weights):
+                long, short = (rows, slice(None)) if shape.is_tall else (slice(None), rows)
+                direction = _direction(read(means[matrix, long]), read(squares[matrix, long]), eps)
+                basis = read(bases[matrix, short])
+                left, right = (direction, basis) if shape.is_tall else (basis, direction)
+                piece.addmm_(left, right.t(), beta=decay, alpha=-size)
+
+        target.apply(add_projected, small=[means, squares, bases])
 
 
 class APOLLO(LowRankOptimizer):
@@ -202,6 +211,7 @@ class APOLLO(LowRankOptimizer):
     ) -> None:
         norms, factors = target.state["update_norm"], []
         size *= (group["scale"] or shape.short / group["rank"]) ** 0.5
+        decay = _decay(group)
         basis = self.projection(target.parameter, target.step, shape.short).to(norms)
         for matrix in range(shape.number):
             low, squares = _project(target, shape, matrix, basis, with_squares=True)
@@ -212,7 +222,13 @@ class APOLLO(LowRankOptimizer):
             # An expert without a gradient keeps its record, or it could never grow again.
             last.copy_(torch.where(norm > 0, norm / excess, last))
             factors.append(factor * size / excess)
-        target.apply(partial(_add_scaled, shape, _decay(group), factors), [target.gradient])
+
+        def add_scaled(first: int, weights: torch.Tensor, gradient: torch.Tensor) -> None:
+            for matrix, rows, piece, given in shape.pieces(first, weights, gradient.contiguous()):
+                factor = factors[matrix][rows, None] if shape.is_tall else factors[matrix]
+                piece.mul_(decay).addcmul_(given, factor.to(piece.device), value=-1)
+
+        target.apply(add_scaled, [target.gradient])
 
     def projection(self, parameter: torch.Tensor, step: int, length: int) -> torch.Tensor:
         """Returns a step's random matrix of `length` rows, which is drawn again and not kept."""
@@ -290,37 +306,6 @@ def _top_vectors(target: Target, shape: Matrices, matrix: int, old: torch.Tensor
     vectors = torch.linalg.eigh(gram.div_(largest))[1][:, -old.shape[1] :].flip(1)
     # A sign is arbitrary, and the first moment carries over.
     return vectors * torch.where((vectors * old).sum(0) < 0, -1, 1)
-
-
-def _add_projected(
-    shape: Matrices,
-    decay: float,
-    size: float,
-    eps: float,
-    small: list[torch.Tensor],
-    first: int,
-    weights: torch.Tensor,
-) -> None:
-    read = partial(_values, device=weights.device)
-    for matrix, rows, piece in shape.pieces(first, weights):
-        long, short = (rows, slice(None)) if shape.is_tall else (slice(None), rows)
-        direction = _direction(read(small[0][matrix, long]), read(small[1][matrix, long]), eps)
-        basis = read(small[2][matrix, short])
-        left, right = (direction, basis) if shape.is_tall else (basis, direction)
-        piece.addmm_(left, right.t(), beta=decay, alpha=-size)
-
-
-def _add_scaled(
-    shape: Matrices,
-    decay: float,
-    factors: list[torch.Tensor],
-    first: int,
-    weights: torch.Tensor,
-    gradient: torch.Tensor,
-) -> None:
-    for matrix, rows, piece, given in shape.pieces(first, weights, gradient.contiguous()):
-        factor = factors[matrix][rows, None] if shape.is_tall else factors[matrix]
-        piece.mul_(decay).addcmul_(given, factor.to(piece.device), value=-1)
 
 
 def _direction(first: torch.Tensor, second: torch.Tensor, eps: float) -> torch.Tensor:

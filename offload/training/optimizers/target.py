@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -65,13 +64,23 @@ class Target:
             change(0, master, *read, *updated)
             self.parameter.copy_(master)  # which autograd notices, as it must
             return
-        weights = self.parameter.paged()
-        uses = [(weights, Access.UPDATE), *((_pages(each), Access.READ) for each in read)]
-        uses += [(_pages(each), Access.UPDATE) for each in updated]
-        if self._split:
-            self._split.divide(uses)
-        run = partial(_change_page, change, uses[1:], self._split)
-        weights.defer(DeferredUpdate(run, [array for array, _ in uses[1:]], [*map(_pages, small)]))
+        others = [(_pages(each), Access.READ) for each in read]
+        others += [(_pages(each), Access.UPDATE) for each in updated]
+        if split := self._split:
+            split.divide([(self.parameter.paged(), Access.UPDATE), *others])
+
+        def change_page(weights: PagedArray, index: int) -> None:
+            uses = [(weights, Access.UPDATE), *others]
+            device = split.begin(weights, index) if split else None
+            device = device or uses[-1][0].device_of(index)
+            with ExitStack() as held:
+                pages = [held.enter_context(e.lease_as_is(index, how, device)) for e, how in uses]
+                timing = split.timing(pages[0]) if split else nullcontext()
+                with timing, weights.span("update", pages[0]):
+                    change(index * weights.step * weights.row_length, *pages)
+
+        arrays = [array for array, _ in others]
+        self.parameter.paged().defer(DeferredUpdate(change_page, arrays, [*map(_pages, small)]))
 
 
 def dense(gradient: torch.Tensor) -> torch.Tensor:
@@ -80,19 +89,3 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
 
 def _pages(tensor: torch.Tensor) -> PagedArray:
     return cast(OffloadedTensor, tensor).paged()
-
-
-def _change_page(
-    change: Change,
-    others: Sequence[tuple[PagedArray, Access]],
-    split: UpdateSplit | None,
-    weights: PagedArray,
-    index: int,
-) -> None:
-    uses = [(weights, Access.UPDATE), *others]
-    device = split.begin(weights, index) if split else None
-    device = device or uses[-1][0].device_of(index)
-    with ExitStack() as leases:
-        pages = [leases.enter_context(each.lease_as_is(index, how, device)) for each, how in uses]
-        with split.timing(pages[0]) if split else nullcontext(), weights.span("update", pages[0]):
-            change(index * weights.step * weights.row_length, *pages)
