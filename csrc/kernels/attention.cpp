@@ -1,3 +1,4 @@
+// Attention keeps a running softmax over tiles of keys, so no matrix of scores is built.
 #include "attention.h"
 
 #include <algorithm>

@@ -50,7 +50,10 @@ class _Claim:
 
 
 def heap_slack(burst: int, spare: int) -> int:
-    """Returns the bytes for the heap's holes, which save trimming it before each matmul."""
+    """Returns the bytes for the heap's holes, which save trimming it before each matmul.
+
+    A trim is costly because the tensors that follow must fault their pages in again.
+    """
     return max(0, min(2 * burst, spare // _SLACK_SHARE))
 
 

@@ -1,4 +1,7 @@
-"""Attention over keys and values that lie in KV blocks."""
+"""Attention over keys and values that lie in KV blocks.
+
+Each block is added to a running softmax, so the layer is never gathered.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Matrices that are stored in parts, or in another order. Matmuls reorder activations instead."""
+"""Matrices that are stored in parts, or in another order. Matmuls reorder activations instead.
+
+This serves orders that cross a quant type's blocks, such as GPTQ's `desc_act` and Qwen 3.5's value
+heads, and DeepSeek's attention, whose projection a GGUF file stores in two parts.
+"""
 
 from collections.abc import Callable
 from functools import cache

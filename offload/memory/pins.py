@@ -1,4 +1,7 @@
-"""Which ranges of the arenas are pinned, so that the GPU can copy from them by itself."""
+"""Which ranges of the arenas are pinned, so that the GPU can copy from them by itself.
+
+The arenas are pinned in place, since torch's pinned allocator rounds sizes up to powers of two.
+"""
 
 import bisect
 from collections.abc import Iterator, Sequence

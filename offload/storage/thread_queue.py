@@ -22,7 +22,11 @@ class _Batch:
 
 
 class ThreadQueue:
-    """Each thread reads one whole batch at a time, and ends when there is none left."""
+    """Each thread reads one whole batch at a time, and ends when there is none left.
+
+    Unlike the native queue, it does not limit the bytes in flight. A prefetch of an expert starts
+    as soon as a thread is free and no more urgent read is queued.
+    """
 
     def __init__(self, threads: int, priorities: int) -> None:
         self._most_threads = threads

@@ -69,7 +69,9 @@ class WeightMatmul:
             assert self._experts
             out = run(self._unscheduled, self._experts.multiply, x, span, matrix)
             return out if bias is None else out.add_(bias)
-        if is_in_backward():  # Another weight follows this one there.
+        # A frozen weight has three places in the order of use, since a different weight follows it
+        # in each: the forward pass, the recomputation and the backward pass.
+        if is_in_backward():
             stop = span.first_row + span.length // weight.row_bytes
             span = weight.span(span.first_row, stop, turn=1 + matrix.transposed)
         if self._splitter:

@@ -1,4 +1,8 @@
-"""Logits that are not computed until they are used. A cross-entropy takes them in slices."""
+"""Logits that are not computed until they are used. A cross-entropy takes them in slices.
+
+Scaling and soft-capping are recorded, and applied to each slice. The loss skips the tokens that
+have no label.
+"""
 
 import math
 import weakref

@@ -1,6 +1,7 @@
 """Data parallelism in which each parameter's gradient and state belong to one rank (ZeRO stage 2).
 
-Every rank makes the same exchanges in the same order, whatever its batch did.
+Every rank makes the same exchanges in the same order, whatever its batch did. A parameter goes to
+its rank whole, which also suits the low-rank optimizers, since they project whole matrices.
 """
 
 from collections import Counter, deque

@@ -1,4 +1,7 @@
-"""Results within a block, kept in pages so that recomputing the block need not repeat them."""
+"""Results within a block, kept in pages so that recomputing the block need not repeat them.
+
+A restored result has the same bits as a recomputed one, so saving changes only time and memory.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
