@@ -56,6 +56,7 @@ def withhold(start: int, end: int) -> None:
 
 
 def stop_withholding(start: int) -> None:
+    """Undoes `withhold`, so that forked children inherit the range again."""
     if start in _withheld:
         _advise_whole_pages(start, _withheld[start], _KEEP_ON_FORK)
         del _withheld[start]

@@ -28,8 +28,8 @@ class Verdict(NamedTuple):
 
 
 def measure_use(first: Stats, last: Stats, seconds: float, tokens: int, rates: Rates) -> Use:
-    """The GPU's and the link's times are their bytes over their rates, since nothing waits for
-    them alone."""
+    """Returns how busy each part was between two `Stats`. The GPU's and the link's times are their
+    bytes over their rates, since nothing waits for them alone."""
 
     def gained(name: str) -> float:
         return float(getattr(last, name) - getattr(first, name))

@@ -24,11 +24,15 @@ def measure(job: Job, llama_bench: list[str] | None) -> Measurement:
     if job.engine == "llama.cpp" and llama_bench:
         result = _measure_llama_bench(job, llama_bench)
     else:
-        command = [sys.executable, "-P", "-m", "offload.benchmarking.worker"]
-        output, _ = _run(command, json.dumps(asdict(job)))
-        result = Measurement(**json.loads(output.splitlines()[-1]))
+        result = measure_in_worker(job)
     # A worker also watches its timed part, since a burst there is lost in the mean of the whole.
     return replace(result, busy_cores=max(meter.busy_cores(), result.busy_cores or 0))
+
+
+def measure_in_worker(job: Job) -> Measurement:
+    command = [sys.executable, "-P", "-m", "offload.benchmarking.worker"]
+    output, _ = _run(command, json.dumps(asdict(job)))
+    return Measurement(**json.loads(output.splitlines()[-1]))
 
 
 def _measure_llama_bench(job: Job, binary_and_flags: list[str]) -> Measurement:

@@ -119,7 +119,7 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
         steps, asked.batch_size, per_step, request.lr, asked.weight_decay, asked.seed
     )
     settings = _settings(request, loading, inspection, data.corpus)
-    output.check_settings(settings, steps)
+    output.check_settings(settings, _changing_flags(loading), steps)
     others = {"--steps": steps, "--save-every": asked.save_every}
     require_same_run(ranks, settings | others | {"--eval-data": data.held_out[0].fingerprint})
     if output.finished_steps == steps and _has_result_as_asked(request, loading):
@@ -186,7 +186,6 @@ def _settings(
 ) -> dict[str, Any]:
     """Returns the settings that a resumed run must share."""
     asked = request.training
-    changing = loading.given(Effect.CHANGED)
     return {
         "model": inspection.checkpoint.fingerprint(),
         "--method": request.method.name,
@@ -197,11 +196,17 @@ def _settings(
         "--accumulate": asked.accumulate,
         "--lr": request.lr,
         "--weight-decay": asked.weight_decay,
-        **{flags.name_of(k): v for k, v in changing.items() if k not in _FREE_ON_RESUMING},
+        **_changing_flags(loading),
         "--seq-len": asked.seq_len,
         "--seed": asked.seed,
         "data": [corpus.fingerprint, bool(asked.eval_data)],
     }
+
+
+def _changing_flags(loading: Options) -> dict[str, Any]:
+    """Returns the options of loading that were given and that change what a run learns."""
+    changing = loading.given(Effect.CHANGED)
+    return {flags.name_of(k): v for k, v in changing.items() if k not in _FREE_ON_RESUMING}
 
 
 def _train(

@@ -44,7 +44,7 @@ def report_perplexity(
 
     loaded = load_model(load_plan)
     if neurons := runtime_of(loaded).parts.neurons:
-        neurons.masks_prompts = True
+        neurons.skip_in_prompts()
     result = measure_perplexity(loaded, chunks, show)
     if as_json:
         emit_json({"model": model, "dtype": plan.dtype, "formats": plan.formats} | asdict(result))

@@ -125,9 +125,8 @@ def measure_quality(
     """Scores a model that was loaded with a sparsity, first at none and then at each level."""
     calls, found, dense = runtime_of(model).parts.neurons, [], list[int]()
     assert calls is not None
-    calls.masks_prompts = True
     for level in (0, *levels):
-        calls.sparsity = level
+        calls.skip_in_prompts(level)
         show(f"Measuring sparsity {calls.sparsity}")
         loss, best = 0.0, list[int]()
         for chunk in chunks:

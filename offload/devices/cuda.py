@@ -25,6 +25,8 @@ _INSTALL_TORCH = "Install a CUDA build of torch that suits it (pytorch.org/get-s
 
 
 class CudaKind(GpuKind):
+    """NVIDIA's cards, through torch.cuda and NVML."""
+
     name, device_type = "CUDA", "cuda"
     host_bytes = 1200 * MB  # 0.7 to 1 GB were measured with torch 2.11 on an H100
     later_host_bytes = 900 * MB

@@ -190,9 +190,11 @@ def _setup(gpu: Gpu) -> str:
 
 @cache
 def _versions(runtime: str, kind_source: Path) -> str:
-    """The kernels' source stands for offload's version, which stays the same within a clone."""
+    """Returns the versions under which outcomes are cached. They include a digest of the kernels'
+    source, since offload's version stays the same within a clone."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for source in sorted([*package.glob("kernels/*.py"), kind_source]):
+    sources = [*package.glob("kernels/*.py"), *package.glob("formats/*.py"), kind_source]
+    for source in sorted(sources):
         with contextlib.suppress(OSError):
             digest.update(source.read_bytes())
     found = [f"torch {torch.__version__}", runtime]

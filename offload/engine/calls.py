@@ -136,7 +136,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    """A KV cache is none of these containers, so it stays on the model's device."""
+    """Moves the tensors in nested containers to `device`. A KV cache stays where it is."""
     if next(_tensors(value), None) is None:
         return value
     if isinstance(value, torch.Tensor):

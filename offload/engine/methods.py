@@ -22,7 +22,8 @@ _LEAST_GUARDED_BYTES = MB
 def replace_methods(
     model: Any, context: TensorContext, stored_dtype: torch.dtype | None, fuses: bool
 ) -> None:
-    """`stored_dtype` is the checkpoint's, if the model's was chosen only for speed."""
+    """Replaces the methods that would move or copy all the weights. `stored_dtype` is the
+    checkpoint's, if the model's was chosen only for speed."""
     chosen, gpu = getattr(model, "dtype", None), context.gpu_device
 
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:

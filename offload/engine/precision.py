@@ -96,7 +96,7 @@ def _is_exact_in(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
 
 
 def _narrowest(tensor: torch.Tensor, usual: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
-    """What has not changed stays as it is stored. `dtype` is the one that the config will name."""
+    """Returns the tensor in the narrowest dtype that loses nothing. The config names `dtype`."""
     if not isinstance(tensor, OffloadedTensor):
         return _cast(tensor, usual) if _is_exact_in(usual, tensor) else tensor
     if weight := tensor.offloaded_storage.weight:

@@ -184,7 +184,7 @@ class ModelRunner:
         return output
 
     def _forward_of_base(self, base: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-        """A caller that computes its own loss, as TRL does, skips the model's forward."""
+        """Runs a direct call of the base model, as TRL makes, as a training pass if it is one."""
         if self.training and not self._activation_budget.is_in_pass:
             given = dict(zip(positional_names(forward), args, strict=False)) | kwargs
             if train := self.training.take(base, given):

@@ -21,6 +21,7 @@ from offload.base.staging import move_in, publishing_in, staging_in
 from offload.engine.precision import Tensors, read_in_slices, rounded_to, without_loss
 from offload.integrations.model_facts import unsaved_keys
 from offload.integrations.quiet import quiet_transformers
+from offload.machine.system import trim_heap
 from offload.storage.safetensors_format import encode_header
 from offload.tensor.context import TensorContext
 
@@ -206,6 +207,7 @@ def _write_shards(tensors: Tensors, folder: Path, infix: str, most: int) -> None
             output.write(encode_header(shard))
             for tensor in shard.values():
                 output.writelines(slices_of(tensor))
+                trim_heap()  # Slices of many sizes fragment it, past a small budget.
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         index = {"metadata": {"total_size": total}, "weight_map": shard_of}

@@ -70,7 +70,7 @@ class Mixture(Client):
         return sum(expert.size for part in self._first_contents() for expert in part)
 
     def fill(self, on_read: Callable[[int], object]) -> None:
-        """Reads each expert at most once."""
+        """Loads the first experts into VRAM and RAM, reading each at most once."""
         for_vram, for_ram = self._first_contents()
         if vram := self.vram:
             empty = iter(range(vram.slots.count))

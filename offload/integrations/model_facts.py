@@ -53,7 +53,7 @@ def mark_initialized(tensor: torch.Tensor) -> None:
 
 @functools.cache
 def _require_initialized_mark() -> None:
-    """The mark is only ever looked for, so only its effect shows that it still exists."""
+    """Checks, by its effect, that transformers still skips tensors marked as initialized."""
     probe = torch.ones(1, device="cpu")
     vars(probe)[_INITIALIZED] = True
     if not initialization.zeros_(probe).item():

@@ -172,7 +172,7 @@ def expand(quant_type: QuantType, stored: torch.Tensor, out: torch.Tensor) -> No
 def multiply(
     quant_type: QuantType, x: torch.Tensor, stored: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """The rows of `x` and of `out` are contiguous, however far apart they lie."""
+    """Sets out = x @ weight.T. Each row of `x` and of `out` must be contiguous."""
     count, row_bytes = stored.shape
     sizes = count, row_bytes, x.stride(0), out.stride(0)
     shared = arguments(quant_type, stored.device) | OPTIONS

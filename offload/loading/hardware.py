@@ -174,7 +174,7 @@ def open_hardware(
 
 @cache
 def _settle_mkl() -> None:
-    """If threads race to a function's first call, one may get a coarse kernel: pytorch#188792."""
+    """Calls each function once, since racing first calls may be imprecise (pytorch#188792)."""
     one = torch.ones(1, dtype=torch.float32, device="cpu")
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
         function(one)

@@ -30,7 +30,7 @@ class Quantization:
         return bool(self.for_rare_experts) or not self.quant_type.keeps_bf16
 
     def for_matrix(self, columns: int, is_rare: bool = False) -> QuantType | None:
-        """A row that does not divide into the blocks takes shorter ones, or stays as it is."""
+        """Returns a quant type whose blocks divide the row, or None to leave it as stored."""
         wanted = self.for_rare_experts if is_rare and self.for_rare_experts else self.quant_type
         options = [wanted, QUANT_TYPES["Q4_1"]] if wanted.name.endswith("_K") else [wanted]
         fitting = (each for each in options if columns % each.block == 0 or each.name == "INT8")

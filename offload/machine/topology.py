@@ -22,6 +22,8 @@ _CXL = "sys/bus/cxl/devices"
 
 
 class Kind(StrEnum):
+    """What backs a NUMA node's memory."""
+
     DRAM = "DRAM"
     CXL = "CXL"
     PMEM = "persistent memory"
@@ -31,6 +33,8 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Node:
+    """A NUMA node that has memory."""
+
     number: int
     kind: Kind
     cpus: frozenset[int]
@@ -55,6 +59,8 @@ class Offline:
 
 @dataclass(frozen=True)
 class Topology:
+    """The machine's memory, as this process sees it."""
+
     nodes: tuple[Node, ...]  # Those that have memory.
     offline: tuple[Offline, ...]
     allowed: frozenset[int]  # The nodes that this process may allocate from.

@@ -28,7 +28,7 @@ class Client:
 
     @property
     def taken(self) -> tuple[int, int]:
-        """The parts of the latest `near` and `far` that no other client may have."""
+        """The bytes of its own tier and of the far tier that later clients must not be offered."""
         return self.held_bytes - self.far_bytes, self.far_bytes
 
     def ready_bytes(self) -> int:
@@ -37,7 +37,7 @@ class Client:
 
     def bytes_within(self, allowance: int) -> int:
         """Returns the most that it would keep with this allowance."""
-        return min(allowance, self.total)
+        return max(0, min(allowance, self.total))
 
     def dense_share(self, allowance: int, dense: Demand) -> int:
         """Returns what it leaves to the dense weights of an allowance that it shares with them."""
@@ -45,7 +45,7 @@ class Client:
 
     def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
         """From now on it holds at most `near` bytes of its own tier, and `far` of the far tier.
-        No weight wants `spare` of those bytes."""
+        `spare` is what would be left of them if every weight were resident."""
 
     def recover(self) -> None:
         """Becomes consistent again, wherever its work was cut short."""

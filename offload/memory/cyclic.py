@@ -103,7 +103,7 @@ class CyclicStream(Client):
         return all(resident_set.kept >= resident_set.wanted for resident_set in self._resident_sets)
 
     def resize(self, near: int, far: int = 0, spare: int = 0) -> None:
-        """Newly kept units load in the background."""
+        """Resizes the ring and the resident set. New resident units load in the background."""
         assert near >= self.demand.least
         self._near, self._far = near, far
         allowance = min(near + far, self._most_bytes)

@@ -24,6 +24,8 @@ REQUEST_BYTES = 8 * MIB  # a request that has started is read whole, even if it 
 
 
 class State(Enum):
+    """Whether a unit's bytes are in RAM."""
+
     ABSENT = auto()
     LOADING = auto()
     READY = auto()

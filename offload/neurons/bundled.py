@@ -76,7 +76,7 @@ class Bundled:
 
 
 class BundledBlocks:
-    """All that loading and the weight inventory need to know of a model's bundled blocks."""
+    """A model's bundled feed-forward blocks, with their paths and the memory that they need."""
 
     def __init__(self, blocks: Sequence[Bundled]) -> None:
         self._blocks = blocks

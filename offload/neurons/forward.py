@@ -25,7 +25,7 @@ _MOST_SKIPPING_TOKENS = 4  # between them, more need so many neurons that all ar
 
 
 class NeuronCalls:
-    """Runs all the bundled blocks of one model. `sparsity` and `masks_prompts` may be changed."""
+    """Runs all the bundled blocks of one model."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class NeuronCalls:
         self.matmul, self.governor, self.activation_budget = matmul, governor, activation_budget
         self.gatherer, self.counts, self.skips = gatherer, gatherer.counts, blocks.skips
         self.sparsity = max(each.sparsity for each in blocks)
-        self.masks_prompts = False  # so that a perplexity shows what decoding would lose
+        self.masks_prompts = False
         self._calls = [_Call(*each, self) for each in zip(blocks, gatherer.layers, strict=True)]
         # The order is not learned, since the profile predicts each input from the previous block's.
         assume_order(self._calls)
@@ -46,6 +46,13 @@ class NeuronCalls:
     @property
     def stall_seconds(self) -> float:
         return self.gatherer.recent.stall_seconds
+
+    def skip_in_prompts(self, sparsity: float | None = None) -> None:
+        """Skips neurons in prompts too, so that a perplexity shows what decoding would lose. A
+        `sparsity` replaces the one that the model was loaded with."""
+        self.masks_prompts = True
+        if sparsity is not None:
+            self.sparsity = sparsity
 
     def expect_drive(self, request_bytes: int) -> None:
         """Fits the reads to the drive, once the weights are placed, and warns if it is too slow."""

@@ -65,7 +65,7 @@ class RecentNeurons(Client):
         return min(self.held_bytes, self._head - self._oldest)
 
     def dense_share(self, allowance: int, dense: Demand) -> int:
-        """The ring's size changes only in doublings, since a change empties it."""
+        """Returns what the ring leaves. Its size only doubles or halves, as a change empties it."""
         most = min(_MOST_BYTES, allowance // _SHARE, allowance - dense.least)
         self._wanted = 1 << most.bit_length() - 1 if most >= MIB and allowance < dense.total else 0
         return allowance - self._wanted

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,11 +60,12 @@ class Output:
         found = list_checkpoints(self.checkpoints)
         return found[-1] if found and step_of(found[-1]) >= self.finished_steps else None
 
-    def check_settings(self, settings: dict[str, Any], steps: int) -> None:
-        """Refuses to resume a run with other settings, or with fewer steps than it has done."""
+    def check_settings(self, settings: dict[str, Any], optional: Iterable[str], steps: int) -> None:
+        """Refuses to resume a run with other settings, or with fewer steps than it has done.
+        A run records the `optional` settings only if they were given."""
         earlier = self.record.get("settings", {})
         if earlier:  # The first release had one optimizer, and did not record it.
-            earlier = {"--optimizer": "adamw"} | earlier
+            earlier = dict.fromkeys(optional) | {"--optimizer": "adamw"} | earlier
         for name, old in earlier.items():
             if settings.get(name) != old:
                 change = _CHANGES.get(name, f"{name} {old}, not {settings.get(name)}")

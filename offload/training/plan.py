@@ -267,6 +267,7 @@ def plan_training(
     update = _update_seconds(rates, is_on_gpu, wanted, places)
     is_striped = any(spilled) and not machine and len(scratch.folders) > 1
     has_to_quantize = spec.quantization and not spec.cached_files
+    results = {"products": saving.matmuls, "attention": saving.attention}
     return TrainingPlan(
         model=spec.needs.name,
         method=method.name,
@@ -292,7 +293,7 @@ def plan_training(
         optimizer=choice.name,
         state_bytes=optimizer.state_bytes,
         ranks=ranks.count,
-        kept=[name for name in ("products", "attention") if getattr(saving, name)],
+        kept=[name for name, is_kept in results.items() if is_kept],
         tile=batch.tile,
     )
 

@@ -17,7 +17,7 @@ _LEAST_ROOM = 2  # The drive must have this many times the bytes to write free.
 _ATTENTION_SLOWDOWN = 2  # how much slower attention's arithmetic is than a large matmul's
 _COSTLY_FLOP = 4096  # Attention is worth saving from this many operations for an element.
 _SUSTAINED_SHARE = 2  # a described drive is taken to write at this part of its read rate
-_GPU_WORKING_SHARE = 2
+_GPU_WORKING_SHARE = 2  # A tile doubles only if this many times its activations fit in VRAM.
 
 
 class Spare(NamedTuple):

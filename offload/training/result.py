@@ -68,7 +68,7 @@ class Result:
                     raise OffloadError(f"{folder / name} is a folder, where a file must be saved.")
 
     def save(self, folder: Path) -> None:
-        """An earlier result in the folder stays whole until this one is."""
+        """Saves the result. An earlier one is replaced only once this one is whole."""
         with _explained(folder), staging_in(folder) as staging:
             if self.is_adapter:
                 self._write_adapter(staging)

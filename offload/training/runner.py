@@ -75,6 +75,8 @@ class TrainingRunner:
         model = model if getattr(model, "base_model", None) is module else module
         adapt_experts(model, OffloadedTensor)
         surround_peft_saving(self, save_peft_model)  # PEFT may have been imported since the load.
+        if module is not model:  # A frozen reference model's loss takes as much memory.
+            self._narrow_callers_loss(model, given)
         has_labels = given.get("labels") is not None
         if not (torch.is_grad_enabled() or has_labels):
             return None
@@ -84,6 +86,12 @@ class TrainingRunner:
                 _require_something_to_train(given)
             return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
+
+    def _narrow_callers_loss(self, model: Any, given: dict[str, Any]) -> None:
+        head: Any = output_head(model)
+        if (weight := getattr(head, "weight", None)) is not None:
+            tokens = self._describe(model, given, slices_loss=True).tokens
+            narrow_trl_loss(head, logits.slice_rows(max(tokens, weight.shape[-1])) // 2)
 
     def _run(
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
@@ -138,12 +146,10 @@ class TrainingRunner:
             batch = with_tile(needs, batch, vram_room)
         purpose = f"Training on {batch.size} x {batch.length} tokens"
         besides = 0
-        head: Any = output_head(model)
-        weight = getattr(head, "weight", None)
-        if module is not model and weight is not None:  # The caller computes the loss.
-            narrow_trl_loss(head, logits.slice_rows(max(batch.tokens, weight.shape[-1])) // 2)
-            if weight.requires_grad:  # It makes the head's gradient whole, in float32.
-                besides = weight.numel() * (4 + weight.itemsize % 4)
+        weight = getattr(output_head(model), "weight", None)
+        if module is not model and weight is not None and weight.requires_grad:
+            # The caller computes the loss, and makes the head's gradient whole, in float32.
+            besides = weight.numel() * (4 + weight.itemsize % 4)
         self._latest = purpose, batch, besides
         activations = needs.activations(batch, recomputes or not batch.has_backward) + besides
         if not pager.link:
@@ -177,7 +183,7 @@ class TrainingRunner:
         return saving
 
     def _require_all(self, purpose: str, nbytes: int) -> None:
-        """The parts are claimed one by one, but a refusal must name a budget for them all."""
+        """Refuses a pass whose claims together exceed the budget, and names their total."""
         governor, activation_budget = self._governor, self._activation_budget
         nbytes -= governor.claim_of(self._small)
         if governor.budget.margin is None and nbytes > governor.room_for(activation_budget):
@@ -222,7 +228,7 @@ class TrainingRunner:
 
 
 def _require_something_to_train(given: dict[str, Any]) -> None:
-    """With gradient checkpointing, backward succeeds even so, and a Trainer runs to its end."""
+    """Raises if nothing needs a gradient, since a Trainer could run on and learn nothing."""
     has_trained_input = any(torch.is_tensor(each) and each.requires_grad for each in given.values())
     if torch.is_grad_enabled() and not has_trained_input:
         raise UsageError(

@@ -21,7 +21,7 @@ from offload.engine.saving import publish
 from offload.integrations.model_facts import has_added_adapter
 from offload.integrations.patching import Forward, replace_method
 from offload.integrations.trainers import surround_optimizer_loading
-from offload.loading.base_record import base_of
+from offload.loading.base_record import BaseRecord, base_of
 from offload.machine.system import page_out
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
@@ -77,8 +77,8 @@ def _save_adapter(
 
 
 def _is_private(model: Any) -> bool:
-    base = base_of(model) if find_runtimes(model) else None
-    return base is not None and base.is_private
+    bases = (each.origin for each in find_runtimes(model))
+    return any(isinstance(base, BaseRecord) and base.is_private for base in bases)
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:

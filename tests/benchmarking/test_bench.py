@@ -76,7 +76,7 @@ def test_a_busy_machine_is_reported(llama, monkeypatch, whole, timed, busiest, b
     whole, timed = iter(2 * whole), iter(2 * timed)
     monkeypatch.setattr(engines, "LoadMeter", lambda: SimpleNamespace(busy_cores=whole.__next__))
     monkeypatch.setattr(
-        engines, "_measure_worker", lambda _: Measurement(1, 1, 1, 1, busy_cores=next(timed))
+        engines, "measure_in_worker", lambda _: Measurement(1, 1, 1, 1, busy_cores=next(timed))
     )
     result = json.loads(invoke("bench", llama, "-p", 16, "--json").out)
     [row] = result["results"]

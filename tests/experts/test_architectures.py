@@ -31,7 +31,8 @@ def test_same_answer(tmp_path, monkeypatch, caplog, slots, name):
         if name == "aria_text":
             skip_unless_recent("its experts run as dense weights")
         assert experts.ram_hits < experts.uses
-        monkeypatch.delattr(CpuExperts, "_run_in_steps", raising=False)  # the cache's run is fused
+        if not count:  # With a cache, the experts must run in one native call.
+            monkeypatch.delattr(CpuExperts, "_run_in_steps")
     assert "run as dense" not in caplog.text
 
 

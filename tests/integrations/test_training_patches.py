@@ -131,7 +131,8 @@ def trl_loss(model):
     return model(**batch(0), fused_lm_head=True).loss
 
 
-def test_trls_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch):
+@pytest.mark.parametrize("trains", [True, False], ids=["trained", "a frozen reference"])
+def test_trls_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch, trains):
     monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
     widths = []
 
@@ -141,7 +142,7 @@ def test_trls_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch
                 widths.append(args[0][-1])  # A row for each label, which TRL fills with logits.
             return func(*args, **kwargs or {})
 
-    models, losses, widest = (offload.load(llama, train=True, **FLOAT32), plain(llama)), [], []
+    models, losses, widest = (offload.load(llama, train=trains, **FLOAT32), plain(llama)), [], []
     for model in models:
         widths.clear()
         with Widths():

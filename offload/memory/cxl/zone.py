@@ -26,7 +26,7 @@ class CxlTier(FarTier):
         self.nodes, self.limit, self.rates, self.can_pin = nodes, limit, rates, can_pin
 
     def part_of(self, total: int, busy: int, ram: int, room: int) -> int:
-        """It takes what RAM cannot hold, or more if reading from both at once is faster."""
+        """Returns the bytes for CXL: RAM's overflow, or more if reading from both is faster."""
         spread = int(self.rates.best_share * min(busy, ram + room))
         return max(0, min(room, max(total - ram, spread)))
 

@@ -50,7 +50,7 @@ class _FolderLock:
 
 
 def _unlock(descriptor: int, owner: int) -> None:
-    """Closing is not enough, since a data loader's forked workers have the descriptor too."""
+    """Releases the lock before closing, since forked workers hold the descriptor too."""
     if os.getpid() == owner:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
@@ -258,6 +258,7 @@ def _make_all_private(folders: list[Path]) -> None:
 
 
 def step_of(folder: Path) -> int:
+    """Returns N for the checkpoint in a folder named step-N."""
     return int(folder.name.removeprefix("step-"))
 
 

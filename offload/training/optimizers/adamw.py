@@ -93,7 +93,7 @@ def _update_packed(
     gradient: torch.Tensor,
     moments: torch.Tensor,
 ) -> None:
-    """A block's codes and scales lie together, so the state is one array, however it is paged."""
+    """Applies the 8-bit update. A block's codes and scales lie together in `moments`."""
     flat = weights.reshape(-1)
     step = PIECE_ELEMENTS if weights.is_cpu else weights.numel()
     blocks = moments.view(-1, _BLOCK_WORDS).split(-(-step // _BLOCK))

@@ -71,8 +71,7 @@ def master_of(parameter: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor
 
 def _offloaded(parameter: OffloadedTensor, pages: PagedArray, layout: Layout) -> OffloadedTensor:
     context = parameter.offloaded_storage.context
-    storage = OffloadedStorage(context, None, torch.float32, parameter.device)
-    storage.pages = pages
+    storage = OffloadedStorage(context, None, torch.float32, parameter.device, pages=pages)
     return OffloadedTensor(storage, layout)
 
 
