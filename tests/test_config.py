@@ -77,8 +77,10 @@ def test_one_declaration_adds_an_option_everywhere(llama, tmp_path):
     last = "    # The keywords that are no option."
     (tmp_path / "config.py").write_text(source.replace(last, NEW_OPTION + last))
     script = f"""
-import inspect, sys, offload
-offload.__path__.insert(0, {str(tmp_path)!r})
+import importlib.util, inspect, sys, offload
+spec = importlib.util.spec_from_file_location("offload.config", {str(tmp_path / "config.py")!r})
+sys.modules["offload.config"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["offload.config"])
 import typer
 from offload.cli.main import app
 assert "torch" not in sys.modules

@@ -102,6 +102,9 @@ def test_the_commands_run(page, llama, mixture, tmp_path, monkeypatch):
     Path("examples").symlink_to(ROOT / "examples")
     Path("text.txt").write_text("The sky is blue, and the sea is green. " * 200)
     Path("chats.jsonl").write_text('{"prompt": "Why?", "completion": "So."}\n' * 8)
+    Path("export.csv").write_text("prompt,completion\n" + "Café?,Oui.\n" * 8, "cp1252")
+    Path("fragen.csv").write_text("Nr,Frage,Antwort\n1,Warum?,Darum.\n2,Wie?,So.\n")
+    Path("chatml.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
     for name in ("in.jsonl", "IN.jsonl"):
         Path(name).write_text('{"prompt": "Why?", "max_tokens": 3}\n')
     assert invoke("probe", "--save", "mine.json").status == 0

@@ -11,7 +11,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support.commands import invoke
+from support.commands import invoke, python
 
 from offload.base.errors import UsageError
 from offload.cli import prompt_file
@@ -136,14 +136,21 @@ ANSWERED = ("wide.csv", "huge.jsonl.gz", "ids.jsonl", "large.jsonl")
 REFUSED = ("huge.parquet", "large.parquet", "huge.csv", "huge.json", "cells.csv")
 
 
+@pytest.fixture(scope="module")
+def budget(llama):
+    """100 MB more than the least, which depends on the machine and its packages."""
+    plan = python("-m", "offload", "plan", llama, "--gpu", 0, "--json")
+    return json.loads(plan.out)["least_budget_bytes"] + 100 * 10**6
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERED + REFUSED)
-def test_the_process_stays_within_its_budget(name, llama, tmp_path):
+def test_the_process_stays_within_its_budget(name, budget, llama, tmp_path):
     write_huge(source := tmp_path / name)
     words = "run", llama, "--prompts", source, "--output", tmp_path / "out", "-n", 2, "--gpu", 0
-    command = [sys.executable, "-c", PEAK, *map(str, words), "--ram", "600MB"]
+    command = [sys.executable, "-c", PEAK, *map(str, words), "--ram", str(budget)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     for path in (source, tmp_path / "out"):
         path.unlink(missing_ok=True)
-    assert int(done.stdout) <= 600 * 10**6
+    assert int(done.stdout) <= budget
     assert done.returncode == (name in REFUSED)
