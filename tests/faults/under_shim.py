@@ -124,16 +124,20 @@ def test_a_save_replaces_all_of_the_old_one_or_none(llama, streaming, tmp_path, 
     def save():
         model.save_pretrained(folder, max_shard_size="60kB")
 
-    shutil.copytree(llama, folder)
+    def put_old_back():  # New shards avoid the names of those that are there.
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(llama, folder)
+
+    put_old_back()
     old = contents()
     save()
     new = contents()
+    put_old_back()
     with drive.choppy():
         save()
     assert contents() == new != old
     for striking in drive.failures(failure, save):
-        shutil.rmtree(folder)
-        shutil.copytree(llama, folder)
+        put_old_back()
         expected = old
         with striking:
             save()
