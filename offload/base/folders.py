@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
 from offload.base.errors import OffloadError, UsageError
 from offload.base.privacy import PRIVATE_FOLDER, make_private
 from offload.base.sizes import format_size
@@ -55,6 +53,8 @@ def nearest_existing(path: Path) -> Path:
 
 def file_system_of(path: Path) -> str | None:
     """Returns the type of the file system that holds the path, such as "ext4"."""
+    import psutil  # `offload --help` loads this module, and must work on any system.
+
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     path = path.resolve()
     return next((kinds[each] for each in (path, *path.parents) if each in kinds), None)

@@ -27,12 +27,14 @@ _MOST_BATCH_BYTES = 4 * MIB
 _OPEN_BATCHES, _EARLY_BATCHES = 3, 2
 
 
-def least_bytes(row_bytes: int) -> int:
-    return _BATCHES * _room_for_one(row_bytes)
+def least_bytes(row_bytes: int, offset: int = 0) -> int:
+    return _BATCHES * _room_for_one(row_bytes, offset)
 
 
-def _room_for_one(row_bytes: int) -> int:
-    return round_up(row_bytes, ALIGNMENT) + (ALIGNMENT if row_bytes % ALIGNMENT else 0)
+def _room_for_one(row_bytes: int, offset: int) -> int:
+    """Returns the most bytes that an aligned read of one row takes, if rows start at `offset`."""
+    is_aligned = row_bytes % ALIGNMENT == 0 and offset % ALIGNMENT == 0
+    return round_up(row_bytes, ALIGNMENT) + (0 if is_aligned else ALIGNMENT)
 
 
 class ColdLayer:
@@ -49,7 +51,8 @@ class RecentNeurons(Client):
 
     def __init__(self, layers: Sequence[ColdLayer], reader: Reader) -> None:
         self._reader = reader
-        self._least = self._capacity = max(least_bytes(each.row_bytes) for each in layers)
+        self._least = max(least_bytes(each.row_bytes, each.extent.offset) for each in layers)
+        self._capacity = self._least
         self._arena = Arena(self._least + _MOST_BYTES)
         self._wanted = self._head = self._oldest = 0
         self._early: list[Ticket] = []
@@ -135,7 +138,7 @@ class RecentNeurons(Client):
         return max(self._least // _BATCHES, min(self._capacity // _BATCHES, _MOST_BATCH_BYTES))
 
     def _batch_size(self, layer: ColdLayer) -> int:
-        return self._batch_bytes // _room_for_one(layer.row_bytes)
+        return self._batch_bytes // _room_for_one(layer.row_bytes, layer.extent.offset)
 
     def _in_batches(self, layer: ColdLayer, neurons: Numbers) -> list[Numbers]:
         size = self._batch_size(layer)

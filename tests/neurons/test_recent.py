@@ -60,3 +60,15 @@ def test_the_shortest_gaps_are_filled_while_requests_take_longer_than_bytes(seed
             if len(re.findall("x+", text)) * request > text.count("x"):
                 text = re.sub(rf"(?<=x)\.{{{gap}}}(?=x)", "x" * gap, text)
         assert row.tolist() == [each == "x" for each in text]
+
+
+def test_rows_that_straddle_sectors_are_read_in_smaller_batches(tmp_path):
+    """Otherwise reads in flight would overwrite neurons that are still to be used."""
+    (path := tmp_path / "bundles").write_bytes(bytes(100 + 150 * 4096))
+    counts = []
+    for start in (0, 100):
+        layer = ColdLayer(Extent(LocalFile(path), start, 150 * 4096), 150)
+        recent = RecentNeurons([layer], Reader())
+        recent.resize(100 * MIB - recent.dense_share(100 * MIB, Demand(2**40, 2**40, 0)))
+        counts.append(recent.most_early(layer))
+    assert counts[1] == pytest.approx(counts[0] / 2, rel=0.05)
