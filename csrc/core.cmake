@@ -48,26 +48,9 @@ function(add_isas target)
 endfunction()
 
 function(add_core target)
-  set(sources
-    io/read_queue.cpp
-    io/transfer.cpp
-    kernels/adamw.cpp
-    kernels/attention.cpp
-    kernels/attention_backward.cpp
-    kernels/fetching.cpp
-    kernels/isa.cpp
-    kernels/mixture.cpp
-    kernels/neurons.cpp
-    kernels/portable.cpp
-    kernels/matmul.cpp
-    kernels/key_ranges.cpp
-    kernels/signs.cpp
-    kernels/team.cpp
-    kernels/view.cpp
-    steps/program.cpp
-    steps/small_steps.cpp
-    steps/weight_steps.cpp)
-  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  file(GLOB sources CONFIGURE_DEPENDS ${root}/io/*.cpp ${root}/kernels/*.cpp ${root}/steps/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/(avx|neon)[^/]*$") # add_isas chooses among these
   target_sources(${target} PRIVATE ${sources})
   target_compile_features(${target} PRIVATE cxx_std_17)
   # Nothing reads errno or the floating-point flags. Keeping them would stop loops being vectorised.

@@ -216,6 +216,8 @@ NB_MODULE(_native, module) {
   bind_formats(module);
   bind_experts(module);
   bind_neurons(module);
+  bind_attention(module);
+  bind_recurrent(module);
   bind_steps(module);
   bind_training(module);
   bind_reads(module);

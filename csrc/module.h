@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "kernels/matmul.h"
+#include "kernels/view.h"
 
 namespace nb = nanobind;
 
@@ -25,6 +26,22 @@ inline std::vector<Block> blocks_of(const ListedBlocks& listed) {
   return blocks;
 }
 
+using ListedView = std::tuple<uintptr_t, int, std::vector<Index>, std::vector<Index>>;
+using ListedViews = std::vector<ListedView>;
+
+inline View view_of(const ListedView& listed) {
+  const auto& [address, type, shape, strides] = listed;
+  return {at(address), Type(type), shape, strides};
+}
+
+inline std::vector<View> views_of(const ListedViews& listed) {
+  std::vector<View> views;
+  for (const ListedView& each : listed) views.push_back(view_of(each));
+  return views;
+}
+
+void bind_attention(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_steps(nb::module_& module);
 
 } // namespace offload

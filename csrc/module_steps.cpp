@@ -1,24 +1,10 @@
-// The bindings of attention and of programs.
+// The bindings of programs.
 #include "kernels/isa.h"
 #include "module.h"
 #include "steps/program.h"
 
 namespace offload {
 namespace {
-
-using ListedView = std::tuple<uintptr_t, int, std::vector<Index>, std::vector<Index>>;
-using ListedViews = std::vector<ListedView>;
-
-View view_of(const ListedView& listed) {
-  const auto& [address, type, shape, strides] = listed;
-  return {at(address), Type(type), shape, strides};
-}
-
-std::vector<View> views_of(const ListedViews& listed) {
-  std::vector<View> views;
-  for (const ListedView& each : listed) views.push_back(view_of(each));
-  return views;
-}
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
@@ -65,41 +51,6 @@ void bind_program(nb::module_& module) {
 } // namespace
 
 void bind_steps(nb::module_& module) {
-  nb::class_<Attention>(module, "Attention")
-      .def("__init__",
-           [](Attention* self, const ListedViews& listed, bool is_additive, bool is_causal,
-              float scale, float softcap, Index lead, Index window) {
-             const std::vector<View> v = views_of(listed);
-             new (self)
-                 Attention{v.at(0),     v.at(1),   v.at(2), v.at(3), v.at(4), v.at(5), v.at(6),
-                           is_additive, is_causal, scale,   softcap, lead,    window,  v.at(7)};
-             if (v.size() > 8) self->statistics = v[8];
-           })
-      .def(
-          "run",
-          [](const Attention& self, int isa, int threads) {
-            attend(supported_kernels().at(isa), threads, self);
-          },
-          WithoutGil())
-      .def(
-          "run_backward",
-          [](const Attention& self, int isa, int threads, const ListedViews& listed) {
-            const std::vector<View> v = views_of(listed);
-            attend_backward(supported_kernels().at(isa), threads, self,
-                            {v.at(0), v.at(1), v.at(2), v.at(3)});
-          },
-          WithoutGil())
-      .def(
-          "run_sequences",
-          [](const Attention& self, int isa, int threads,
-             const std::vector<std::tuple<uintptr_t, uintptr_t, Index, Index>>& listed) {
-            std::vector<Sequence> sequences;
-            for (const auto& [keys, values, first, place] : listed)
-              sequences.push_back(
-                  {reinterpret_cast<char*>(keys), reinterpret_cast<char*>(values), first, place});
-            attend_sequences(supported_kernels().at(isa), threads, self, sequences);
-          },
-          WithoutGil());
   nb::class_<Factor>(module, "Factor")
       .def("__init__", [](Factor* self, uintptr_t x, uintptr_t bias, uintptr_t out, Index tokens,
                           Index inputs, Index outputs, int x_format, int weight_format,

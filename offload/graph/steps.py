@@ -12,7 +12,7 @@ from offload.kernels.attention import Scoring
 from offload.kv_cache.layers import Form
 from offload.storage.files import contiguous_stride, lies_in_order
 
-# As in csrc/kernels/table.h and csrc/steps/program.h.
+# As in csrc/kernels/functions.h and csrc/steps/program.h.
 FUNCTIONS = (
     *("copy", "add", "sub", "mul", "div", "pow", "maximum", "minimum"),
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "abs", "floor", "sqrt", "rsqrt"),

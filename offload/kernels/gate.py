@@ -14,7 +14,7 @@ _SAMPLES = 2048
 
 
 class Gate(NamedTuple):
-    """An activation function, gated or not. csrc/kernels/table.h explains the fields."""
+    """An activation function, gated or not. csrc/kernels/format_kernels.h explains the fields."""
 
     has_up: bool
     interleaved: bool = False

@@ -20,7 +20,7 @@ from offload.kernels.isa import Isa
 
 Keep = Callable[[Callable[[], Sequence[Any]]], Sequence[Any]]  # calls it, or has saved its results
 
-_LARGEST_HEAD = 256  # kPanelDepth in csrc/kernels/table.h
+_LARGEST_HEAD = 256  # kPanelDepth in csrc/kernels/format_kernels.h
 
 
 def attend_with_gradient(
