@@ -24,7 +24,7 @@ from offload.loading.folding import FoldedExperts
 from offload.loading.gguf import ollama
 from offload.loading.gguf.agreement import check_given_config
 from offload.loading.gguf.config import config_of, vocabulary_settings
-from offload.loading.gguf.families import family_of
+from offload.loading.gguf.families.table import family_of
 from offload.loading.gguf.generation import generation_config_of
 from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_tensors, match_tensors
@@ -222,7 +222,7 @@ class TransformersSource(Source):
 class GgufSource(Source):
     """A GGUF file, whose metadata gives the config and the tokenizer."""
 
-    _wanted: dict[str, Wanted] | None
+    _wanted: list[Wanted] | None
 
     def __init__(self, folder: Folder, filename: str, options: Options) -> None:
         super().__init__(folder, options)
@@ -252,8 +252,9 @@ class GgufSource(Source):
     def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
         if self._wanted is None:
             with torch.device("meta"):
-                self._wanted = match_tensors(self._metadata, self.model_class(self.config))
-        return make_tensors(self._wanted, self._family.changes, self.config, context)
+                model = self.model_class(self.config)
+            self._wanted = match_tensors(self._metadata, self._family, model)
+        return make_tensors(self._wanted, self._family, context)
 
     def tokenizer(self) -> Any:
         if is_splitting_unstated(self._metadata):

@@ -12,7 +12,8 @@ from typing import Any
 from offload.base.errors import CheckpointError
 from offload.loading.failures import failing_as
 from offload.loading.gguf.config import llama3_factors
-from offload.loading.gguf.families import Family, head_size, windowed
+from offload.loading.gguf.families.family import Family
+from offload.loading.gguf.families.settings import head_size, windowed
 from offload.loading.gguf.keys import refuse_unknown_keys
 from offload.loading.gguf.metadata import Metadata
 

@@ -9,8 +9,9 @@ import transformers
 
 from offload.base.errors import CheckpointError
 from offload.loading.failures import failing_as
-from offload.loading.gguf.families import COMMON, FIXED_KEYS, UNLISTED_SETTINGS, Family, Setting
-from offload.loading.gguf.keys import refuse_unknown_keys
+from offload.loading.gguf.families.family import Family, Setting
+from offload.loading.gguf.families.settings import COMMON
+from offload.loading.gguf.keys import refuse_unknown_keys, require_fixed_keys
 from offload.loading.gguf.metadata import Metadata
 
 _MOST_SIZE = 2**24  # of any count or width in a config
@@ -39,35 +40,31 @@ def config_of(metadata: Metadata, family: Family) -> Any:
     with failing_as(f"{metadata.name} does not describe a usable model"):
         named = family.model_type
         model_type = named(metadata) if callable(named) else named
-        _require_fixed_keys(metadata, model_type)
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise CheckpointError(
+                f"{metadata.name} has the architecture {metadata.architecture!r}, which is "
+                f"transformers' {model_type}, and transformers {transformers.__version__} lacks "
+                "that. Run `pip install --upgrade transformers`."
+            )
+        require_fixed_keys(metadata, family)
         config = _build(metadata, family, transformers.CONFIG_MAPPING[model_type])
     refuse_unknown_keys(metadata, family, has_config=False)
     return config
 
 
-def _require_fixed_keys(metadata: Metadata, model_type: str) -> None:
-    has_experts = metadata.has_tensor("ffn_gate_inp.weight")
-    for key, allowed in FIXED_KEYS.get(model_type, {}).items():
-        is_followed = metadata.get(key) in (None, *allowed)
-        if not is_followed and (has_experts or not key.startswith("expert_")):
-            raise metadata.refusal(f"{metadata.architecture}.{key}")
-
-
 def _build(metadata: Metadata, family: Family, config_class: Any) -> Any:
     known = {each.name for each in dataclasses.fields(config_class)}
-    known |= {*UNLISTED_SETTINGS, *config_class.attribute_map}
+    known |= {"head_dim", *family.unlisted, *config_class.attribute_map}
     # A key counts as followed once it is read, so a setting that the class lacks is not resolved.
     wanted = {name: each for name, each in {**COMMON, **family.settings}.items() if name in known}
     settings = _resolve(metadata, wanted)
     for name, value in settings.items():
         if type(value) is int and value > _MOST_SIZE and "position" not in name:
             raise ValueError(f"its {name} of {value} passes the limit of {_MOST_SIZE}")
-    rope, layer_types = _rope(metadata, family), list(settings.get("layer_types", ()))
-    if family.local_rope_base:
-        base = metadata.get("rope.freq_base_swa", family.local_rope_base)
-        local = {"rope_type": "default", "rope_theta": base}
-        rope = {"full_attention": rope, "sliding_attention": local}
-    config = config_class(**settings, **vocabulary_settings(metadata), rope_parameters=rope)
+    if "rope_parameters" in known and "rope_parameters" not in settings:
+        settings["rope_parameters"] = rope_parameters(metadata, family)
+    layer_types = list(settings.get("layer_types") or ())
+    config = config_class(**vocabulary_settings(metadata) | settings)
     if layer_types and config.layer_types != layer_types:  # Gemma 4's last layer has no window
         raise ValueError(
             f"transformers' {config.model_type} cannot have its sliding_window_pattern"
@@ -94,6 +91,15 @@ def _resolve(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, A
         elif (value := metadata.uniform(setting)) is not None:
             resolved[name] = value
     return resolved
+
+
+def rope_parameters(metadata: Metadata, family: Family) -> dict[str, Any]:
+    rope = _rope(metadata, family)
+    if not family.local_rope_base:
+        return rope
+    base = metadata.get("rope.freq_base_swa", family.local_rope_base)
+    local = {"rope_type": "default", "rope_theta": base}
+    return {"full_attention": rope, "sliding_attention": local}
 
 
 def _rope(metadata: Metadata, family: Family) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from offload.base.errors import CheckpointError
-from offload.loading.gguf.families import Change, Family, head_size
+from offload.loading.gguf.families.family import Family
+from offload.loading.gguf.families.settings import head_size
 from offload.loading.gguf.metadata import Metadata
 
 # The tokenizer and the generation config check `tokenizer.*` and `general.sampling.*` themselves.
@@ -94,13 +95,28 @@ def refuse_unknown_keys(metadata: Metadata, family: Family, has_config: bool) ->
             raise metadata.refusal(key)
 
 
+def require_fixed_keys(metadata: Metadata, family: Family) -> None:
+    for name in family.fixed_keys:
+        if not _is_followed(metadata, family, name):
+            raise metadata.refusal(f"{metadata.architecture}.{name}")
+
+
+def _is_followed(metadata: Metadata, family: Family, name: str) -> bool:
+    value, allowed = metadata.get(name), family.fixed_keys[name]
+    if name.startswith("expert_") and not metadata.has_tensor("ffn_gate_inp.weight"):
+        return True
+    return value in (None, *(allowed(metadata) if callable(allowed) else allowed))
+
+
 def _is_harmless(metadata: Metadata, family: Family, key: str, has_config: bool) -> bool:
     if (name := key.removeprefix(f"{metadata.architecture}.")) == key:
         return False
     if _INERT.fullmatch(name) or (has_config and _OF_SHAPES.fullmatch(name)):
         return True
-    if name == "ssm.v_head_reordered":
-        return metadata.get(name) is (Change.TILED_VALUE_HEADS in family.changes)
+    if family.inert_keys and re.fullmatch(family.inert_keys, name):
+        return True
+    if name in family.fixed_keys:
+        return _is_followed(metadata, family, name)
     try:
         return name in _IS_NEUTRAL and _IS_NEUTRAL[name](metadata, metadata.get(name))
     except TypeError:  # the value is of another type than usual

@@ -1,5 +1,7 @@
 """The names that a GGUF file has for a transformers model's tensors."""
 
+from offload.loading.gguf.families.changes import by_expert, by_latent_head, by_rows
+
 # The end of a name in the model, less .weight or .bias, and the names that a file may have for it.
 OUTER_NAMES = {
     "embed_tokens": ("token_embd",),
@@ -64,11 +66,10 @@ MLP_SYNONYM = "block_sparse_moe"
 
 # One tensor in the model and several in a file, and the other way round.
 SPLIT_IN_FILE = {
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-    "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
-    "ffn_gate_up": ("ffn_gate", "ffn_up"),
-    "attn_kv_b": ("attn_k_b", "attn_v_b"),
-    "ssm_in": ("attn_qkv", "attn_gate"),
+    "ffn_gate_up_exps": by_expert("ffn_gate_exps", "ffn_up_exps"),
+    "ffn_gate_up_shexp": by_rows("ffn_gate_shexp", "ffn_up_shexp"),
+    "ffn_gate_up": by_rows("ffn_gate", "ffn_up"),
+    "attn_kv_b": by_latent_head("attn_k_b", "attn_v_b"),
 }
 JOINED_IN_FILE = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),

@@ -1,10 +1,9 @@
 """Makes a model's offloaded tensors from a GGUF file's, matched by name and with the converter's
 changes undone. Nothing is read or expanded."""
 
-import math
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import CheckpointError
-from offload.loading.gguf.families import Change, family_of
+from offload.loading.gguf.families.changes import log_of_negative
+from offload.loading.gguf.families.family import Family, Split, Target
 from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.names import (
     JOINED_IN_FILE,
@@ -22,24 +22,25 @@ from offload.loading.gguf.names import (
     ROTARY_TENSORS,
     SPLIT_IN_FILE,
 )
-from offload.loading.rearranged import latent_projection, rearranged
-from offload.storage.assembly import Order, reordered, rows_of
+from offload.storage.assembly import rows_of
 from offload.storage.files import StoredTensor
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 
-_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.(.+)")
+_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d+)\.(.+)")
 _IN_BLOCK = re.compile(r"blk\.(\d+)\.")
+_OF_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _NAME = re.compile(r"(blk\.\d+\.|)(.*?)(\.weight|\.bias|)")
 
 
 class Wanted(NamedTuple):
     """One of the model's tensors, and what the file has for it."""
 
-    leaf: str  # the part of its name in the file that gives its role, such as attn_q
-    shape: tuple[int, ...]
-    is_transposed: bool  # whether the model's layout is the transpose of the file's
-    parts: list[StoredTensor]
+    target: Target
+    parts: dict[str, StoredTensor]  # by their names in the file; none if it is a constant
+    role: str = ""  # its name in the file less the block, such as attn_q.weight
+    split: Split | None = None
+    is_transposed: bool = False  # whether the model's layout is the transpose of the file's
 
 
 class KeepStoredWeights(TorchFunctionMode):
@@ -55,7 +56,7 @@ class KeepStoredWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
+def match_tensors(metadata: Metadata, family: Family, model: Any) -> list[Wanted]:
     """Pairs each tensor of a meta-device model with the file's. One left over is an error."""
     stored, own = dict(metadata.tensors), model.state_dict()
     if "blk.0.ffn_down.0.weight" in stored:
@@ -64,25 +65,21 @@ def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
             "Use a newer GGUF of the model."
         )
     shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
-    other_names = _other_names(metadata)
-    candidates = {name: [*_names_for(name), *other_names(name)] for name in own}
-    _separate(stored, {each: shapes[name] for name, found in candidates.items() for each in found})
-    wanted = {}
+    other_names = _other_names(metadata, family)
+    candidates = {name: [*_names_for(name, family), *other_names(name)] for name in own}
+    asked = {each: shapes[name] for name, found in candidates.items() for each in found}
+    _separate(stored, asked, {**JOINED_IN_FILE, **family.joined})
+    _unstack(stored, asked)
+    splits, wanted = {**SPLIT_IN_FILE, **family.split}, []
     for name, found in candidates.items():
-        module = model.get_submodule(name.rpartition(".")[0])
-        is_turned = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
-        is_matrix = len(shapes[name]) == (2 if isinstance(module, Conv1D) else 3)
-        for block, leaf, suffix in map(_split_name, found):
-            ways = [
-                [block + each + suffix for each in way]
-                for way in ([leaf], SPLIT_IN_FILE.get(leaf, [leaf]))
-            ]
-            if way := next((way for way in ways if stored.keys() >= set(way)), None):
-                parts = [stored.pop(each) for each in way]
-                wanted[name] = Wanted(leaf, shapes[name], is_turned and is_matrix, parts)
-                break
+        layer = _IN_LAYER.search(name)
+        target = Target(name, shapes[name], layer and int(layer[1]), model.config, metadata)
+        if each := _take(stored, found, splits, target):
+            wanted.append(each._replace(is_transposed=_is_transposed(model, target)))
+        elif name.endswith(tuple(family.constants)):
+            wanted.append(Wanted(target, {}))
     for name in stored:
-        if not _is_unused(name, metadata):
+        if not _is_unused(name, metadata, family):
             raise CheckpointError(
                 f"{metadata.name} has the tensor {name!r}, for which {type(model).__name__} has no "
                 "place. Without it the answers would be wrong."
@@ -90,11 +87,35 @@ def match_tensors(metadata: Metadata, model: Any) -> dict[str, Wanted]:
     return wanted
 
 
-def _is_unused(name: str, metadata: Metadata) -> bool:
+def _take(
+    stored: dict[str, StoredTensor], names: list[str], splits: Mapping[str, Split], target: Target
+) -> Wanted | None:
+    """Takes out of `stored` what it has under the first of these names, whole or in parts."""
+    for name in names:
+        block, leaf, suffix = _split_name(name)
+        if name in stored:
+            return Wanted(target, {name: stored.pop(name)}, leaf + suffix)
+        if split := splits.get(leaf):
+            parts = [block + each + suffix for each in split.parts]
+            if stored.keys() >= set(parts):
+                return Wanted(target, {e: stored.pop(e) for e in parts}, leaf + suffix, split)
+    return None
+
+
+def _is_transposed(model: Any, target: Target) -> bool:
+    module = model.get_submodule(target.name.rpartition(".")[0])
+    if isinstance(module, Conv1D):
+        return len(target.shape) == 2
+    return getattr(module, "is_transposed", False) and len(target.shape) == 3
+
+
+def _is_unused(name: str, metadata: Metadata, family: Family) -> bool:
     """Whether the model rightly has no place for this tensor of the file."""
     block = _IN_BLOCK.match(name)
     is_predictor = block and metadata.layers <= int(block[1]) < metadata["block_count"]
     if is_predictor or name in ROTARY_TENSORS:  # A predictor's layer only predicts further tokens.
+        return True
+    if family.unused and _matches(family.unused, _IN_BLOCK.sub("", name)):
         return True
     # The last layers may take the keys and values of earlier ones, and leave their own unused.
     first = metadata.layers - metadata.get("attention.shared_kv_layers", 0)
@@ -103,53 +124,66 @@ def _is_unused(name: str, metadata: Metadata) -> bool:
 
 
 def make_tensors(
-    wanted: dict[str, Wanted], changes: Change, config: Any, context: TensorContext
+    wanted: list[Wanted], family: Family, context: TensorContext
 ) -> dict[str, torch.Tensor]:
     """Returns the state dict, while the context is recording. A tensor of the wrong shape is passed
     on as it is, for transformers to report."""
-    tensors = {}
-    for name, each in wanted.items():
-        count, expected = sum(math.prod(part.shape) for part in each.parts), math.prod(each.shape)
-        if count == expected and _have_shape(each):
-            tensor = _undo_values(name, each, changes, _undo_order(each, changes, config, context))
-            tensor = tensor.transpose(-1, -2) if each.is_transposed else tensor
-            tensors[name] = tensor.view(each.shape) if tensor.shape != each.shape else tensor
-        else:
-            tensors[name] = OffloadedTensor.of(context, each.parts[0])
-    return tensors
+    return {each.target.name: _make(each, family, context) for each in wanted}
 
 
-def _have_shape(wanted: Wanted) -> bool:
-    """Whether the stored parts make up the wanted shape, axes of size 1 aside."""
-    first, shape = wanted.parts[0].shape, [*wanted.shape]
-    if wanted.leaf == "attn_kv_b" and len(wanted.parts) > 1:
-        keys, values = (part.shape for part in wanted.parts)
-        return len(keys) == len(values) == 3 and keys[:2] == values[::2] == (keys[0], shape[1])
-    if wanted.is_transposed:
-        shape[-2:] = shape[:-3:-1]
-    if wanted.leaf == "ffn_gate_up_exps":
-        shape[1] //= len(wanted.parts)
-        return all(part.shape == tuple(shape) for part in wanted.parts)
-    if len(wanted.parts) > 1:
-        return all(part.shape[1:] == wanted.shape[1:] for part in wanted.parts)
-    return [size for size in first if size != 1] == [size for size in shape if size != 1]
+def _make(wanted: Wanted, family: Family, context: TensorContext) -> torch.Tensor:
+    target = wanted.target
+    parts = [OffloadedTensor.of(context, each) for each in wanted.parts.values()]
+    if not parts:
+        ending = next(each for each in family.constants if target.name.endswith(each))
+        return family.constants[ending](target)
+    if (tensor := wanted.split.join(parts, target) if wanted.split else parts[0]) is None:
+        return parts[0]
+    for change in family.changes:
+        if _matches(change.tensors, wanted.role):
+            tensor = change.undo(tensor, target)
+    if target.name.endswith("A_log") and _matches("ssm_a", wanted.role):
+        tensor = log_of_negative(tensor, target)
+    if wanted.is_transposed and tensor.ndim > 1:
+        tensor = tensor.transpose(-1, -2)
+    is_alike = [e for e in tensor.shape if e != 1] == [e for e in target.shape if e != 1]
+    return tensor.view(target.shape) if is_alike and tensor.shape != target.shape else tensor
+
+
+def _matches(pattern: str, role: str) -> bool:
+    return any(re.fullmatch(pattern, each) for each in (role, _split_name(role)[1]))
 
 
 def _split_name(name: str) -> tuple[str, ...]:
     return cast(re.Match[str], _NAME.fullmatch(name)).groups()
 
 
-def _names_for(name: str) -> Iterator[str]:
-    _, stem, suffix = _split_name(name.replace(MLP_SYNONYM, "mlp"))
-    if layer := _IN_LAYER.search(stem):
-        yield from (f"blk.{layer[1]}.{e}{suffix}" for e in LAYER_NAMES.get(layer[2], ()))
+def _names_for(name: str, family: Family) -> Iterator[str]:
+    """Yields the names that a file may have for a tensor of the model: the family's own first."""
+    if layer := _IN_LAYER.search(name):
+        block, inner = f"blk.{layer[1]}.", layer[2]
+        expert = _OF_EXPERT.search(inner)
+        for each in _look_up(family.names, _OF_EXPERT.sub("*", inner)):
+            _, leaf, suffix = _split_name(each)
+            # A table that only one layer uses may lie outside the file's blocks.
+            yield from [f"{block}{leaf}/{expert[0]}{suffix}"] if expert else [block + each, each]
+        yield from (block + e for e in _look_up(LAYER_NAMES, inner.replace(MLP_SYNONYM, "mlp")))
     else:
-        yield from (e + suffix for e in OUTER_NAMES.get(stem.rpartition(".")[2], ()))
+        words = name.split(".")
+        for names in (family.names, OUTER_NAMES):
+            for start in range(len(words)):
+                yield from _look_up(names, ".".join(words[start:]))
 
 
-def _other_names(metadata: Metadata) -> Callable[[str], list[str]]:
+def _look_up(names: Mapping[str, str | tuple[str, ...]], name: str) -> list[str]:
+    stem, suffix = (name, "") if name in names else _split_name(name)[1:]
+    found = names.get(stem, ())
+    return [each + suffix for each in ((found,) if isinstance(found, str) else found)]
+
+
+def _other_names(metadata: Metadata, family: Family) -> Callable[[str], list[str]]:
     """Returns the gguf package's lookup of names, for an architecture that needs a config."""
-    if family_of(metadata).model_type:
+    if family.model_type:
         return lambda _: []
     try:
         import gguf
@@ -162,11 +196,15 @@ def _other_names(metadata: Metadata) -> Callable[[str], list[str]]:
     return lambda name: [*filter(None, [names.get_name(name, try_suffixes=(".weight", ".bias"))])]
 
 
-def _separate(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
+def _separate(
+    stored: dict[str, StoredTensor],
+    shapes: dict[str, tuple[int, ...]],
+    joined: Mapping[str, tuple[str, ...]],
+) -> None:
     """Cuts up what the file joins and the model does not."""
     for name in [name for name in stored if name not in shapes]:
         block, leaf, suffix = _split_name(name)
-        names = [block + each + suffix for each in JOINED_IN_FILE.get(leaf, ())]
+        names = [block + each + suffix for each in joined.get(leaf, ())]
         sizes = [shapes[each][0] for each in names if each in shapes]
         if names and len(sizes) == len(names) and sum(sizes) == stored[name].shape[0]:
             whole, start = stored.pop(name), 0
@@ -174,75 +212,13 @@ def _separate(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]
                 stored[each], start = rows_of(whole, range(start, start + size)), start + size
 
 
-def _undo_order(
-    wanted: Wanted, changes: Change, config: Any, context: TensorContext
-) -> torch.Tensor:
-    leaf, parts, first = wanted.leaf, wanted.parts, wanted.parts[0]
-    tensors = [OffloadedTensor.of(context, each) for each in parts]
-    if Change.ROTARY_PAIRS in changes and leaf in ("attn_q", "attn_k"):
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        order = partial(_interleaved_rows, size // 2, 2)
-        stored = reordered(parts, first.shape, order, size, math.prod(first.shape[1:]))
-        return OffloadedTensor.of(context, stored)
-    if leaf == "ffn_gate_up_exps" and len(parts) == 2:
-        if Change.SPLIT_GATED_EXPERTS not in changes:
-            return torch.cat(cast(list[torch.Tensor], tensors), 1)
-        if first.encoding is not parts[-1].encoding:
-            return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
-        shape = (first.shape[0], 2 * first.shape[1], *first.shape[2:])
-        in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
-        stored = reordered(parts, shape, in_turn, 2, math.prod(shape[2:]))
-        return OffloadedTensor.of(context, stored)
-    if leaf in ("ffn_gate_up", "ffn_gate_up_shexp") and len(parts) == 2:
-        return rearranged(tensors)
-    if leaf == "attn_kv_b" and len(parts) == 2:
-        return latent_projection(*tensors)
-    if leaf == "ssm_in" and len(parts) == 2:
-        return rearranged(tensors, rows=partial(_by_key_head, config))
-    is_tiled = Change.TILED_VALUE_HEADS in changes
-    if is_tiled and (order_of := _value_order(leaf, first.shape, config)):
-        if leaf == "ssm_out":
-            return rearranged(tensors, columns=lambda: order_of().argsort())
-        return rearranged(tensors, rows=order_of)
-    return tensors[0]
-
-
-def _undo_values(name: str, wanted: Wanted, changes: Change, tensor: torch.Tensor) -> torch.Tensor:
-    if wanted.leaf == "ssm_a":
-        return tensor.neg().log()
-    is_shifted = wanted.leaf.endswith("norm") and wanted.leaf != "ssm_norm" and "bias" not in name
-    return tensor - 1 if is_shifted and Change.NORMS_PLUS_ONE in changes else tensor
-
-
-def _interleaved_rows(count: int, ways: int, rows: Any) -> Any:
-    """Returns where each row is stored, if `ways` runs of `count` rows are interleaved."""
-    within = rows % (count * ways)
-    return rows - within + within % count * ways + within // count
-
-
-def _value_order(
-    leaf: str, shape: tuple[int, ...], config: Any
-) -> Callable[[], torch.Tensor] | None:
-    """Returns a function that gives each row's or column's stored index. Value heads come last."""
-    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
-    sizes = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), 1)
-    head_size = config.linear_value_head_dim
-    sizes |= dict.fromkeys(("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"), head_size)
-    if keys == values or leaf not in sizes:
-        return None
-
-    def order() -> torch.Tensor:
-        places = torch.arange(shape[1 if leaf == "ssm_out" else 0], device="cpu")
-        others, own = places.split([len(places) - values * sizes[leaf], values * sizes[leaf]])
-        return torch.cat([others, own.view(-1, keys, sizes[leaf]).transpose(0, 1).flatten()])
-
-    return order
-
-
-def _by_key_head(config: Any) -> torch.Tensor:
-    """Returns the order that puts each key head's query, key, value and gate rows together."""
-    heads = config.linear_num_key_heads
-    sizes = [heads * config.linear_key_head_dim] * 2
-    sizes += [config.linear_num_value_heads * config.linear_value_head_dim] * 2
-    runs = torch.arange(sum(sizes), device="cpu").split(sizes)
-    return torch.cat([run.view(heads, -1) for run in runs], 1).flatten()
+def _unstack(stored: dict[str, StoredTensor], asked: Mapping[str, object]) -> None:
+    """Cuts up the stacks whose experts are modules of their own. Each is named as in `stack/0`."""
+    for name in list(stored):
+        block, leaf, suffix = _split_name(name)
+        if f"{block}{leaf}/0{suffix}" in asked:
+            stack = stored.pop(name)
+            for index in range(stack.shape[0]):
+                one = rows_of(stack, range(index, index + 1))
+                one = replace(one, shape=one.shape[1:], stride=one.stride[1:])
+                stored[f"{block}{leaf}/{index}{suffix}"] = one

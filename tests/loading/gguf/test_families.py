@@ -20,7 +20,7 @@ from support.gguf_models import (
 from support.tiny import relative_error, token_ids
 
 import offload
-from offload.loading.gguf import families
+from offload.loading.gguf.families import table
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "eos_token_id": 2}
@@ -73,9 +73,13 @@ def test_a_conversion_that_is_known_with_its_config(name, tmp_path, caplog):
 
 
 def test_every_conversion_that_needs_a_config_has_a_sample():
-    needing = [each for each in families.FAMILIES.values() if each.model_type is None]
+    needing = [each for each in table.FAMILIES.values() if each.model_type is None]
     claimed = {name for family in needing for name in family.configs}
     assert claimed == {*CONVERTED, *NEED_CONFIG}
+
+
+def test_no_architecture_is_described_twice():
+    assert sorted(name for each in table.tables() for name in each) == sorted(table.FAMILIES)
 
 
 def test_the_padding_tokens_embedding_is_the_files(tmp_path):

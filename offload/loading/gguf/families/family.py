@@ -1,0 +1,88 @@
+"""The description of one GGUF architecture."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.loading.gguf.metadata import Metadata
+from offload.tensor.offloaded import OffloadedTensor
+
+# A setting of the config is a constant, a key of the metadata that may be absent, or a function.
+Setting = Callable[[Metadata], Any] | str | bool | int | float | None
+# The values of a key that transformers can follow.
+Allowed = tuple[object, ...] | Callable[[Metadata], tuple[object, ...]]
+
+
+class Target(NamedTuple):
+    """The tensor of the model that is being made."""
+
+    name: str  # in the model's state dict
+    shape: tuple[int, ...]
+    layer: int | None
+    config: Any
+    metadata: Metadata
+
+
+# A step takes an offloaded tensor. Torch's operators are only recorded on it, so nothing is read.
+Step = Callable[[Any, Target], torch.Tensor]
+
+
+class Change(NamedTuple):
+    """Something that llama.cpp's converter does to some tensors, and the step that undoes it."""
+
+    tensors: str  # a regular expression for a name less `blk.N.`, with or without its last suffix
+    undo: Step
+
+
+class Split(NamedTuple):
+    """One tensor of the model that is several in the file."""
+
+    parts: tuple[str, ...]
+    # It gives None if the parts do not make up the target's shape.
+    join: Callable[[list[OffloadedTensor], Target], torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to rebuild the config and the tensors of one GGUF architecture.
+
+    A tensor of the file is named without `blk.N.`, and one of the model without `layers.N.` and
+    what precedes that. Both leave out a `.weight` or `.bias` that they share.
+    """
+
+    model_type: str | Callable[[Metadata], str] | None  # None if the user must name a config
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    changes: tuple[Change, ...] = ()  # they are undone in this order
+    rope: Mapping[str, Setting] = field(default_factory=dict)
+    local_rope_base: float | None = None  # the default base of sliding-window layers, if separate
+    configs: tuple[str, ...] = ()  # the model types that are converted so, if not just `model_type`
+    always_states_window: bool = False  # so a file that states none has none
+    unlisted: tuple[str, ...] = ()  # settings that the config class takes without listing them
+
+    # The file's names for the model's tensors, which are tried before the usual ones. A star in
+    # the model's name stands for the number of an expert, which is then cut from the file's stack.
+    names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    split: Mapping[str, Split] = field(default_factory=dict)
+    # Tensors of the file whose rows are those of several of the model's, in this order.
+    joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    unused: str | None = None  # a regular expression for tensors that cannot change an answer
+    # The model's tensors that the file may leave out, by the end of their full name.
+    constants: Mapping[str, Callable[[Target], torch.Tensor]] = field(default_factory=dict)
+
+    # Keys that change llama.cpp's answers, where transformers has no setting. Those of experts
+    # hold only for a file that has some.
+    fixed_keys: Mapping[str, Allowed] = field(default_factory=dict)
+    inert_keys: str | None = None  # a regular expression for keys that cannot change an answer
+
+    @property
+    def model_types(self) -> tuple[str, ...]:
+        """The model types that a config which the user names may have."""
+        return self.configs or (str(self.model_type),)
+
+    def made_from(self, *configs: str) -> "Family":
+        return replace(self, configs=configs)
+
+    def adding(self, model_type: str | Callable[[Metadata], str], **settings: Setting) -> "Family":
+        return replace(self, model_type=model_type, settings={**self.settings, **settings})
