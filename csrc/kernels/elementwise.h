@@ -97,6 +97,12 @@ inline void map(Function function, const float* as, const float* bs, const float
     CASE(silu, a * sigmoid(a));
     CASE(gelu, 0.5f * a * (1.f + __builtin_erff(a * 0.70710678f)));
     CASE(gelu_tanh, a * sigmoid(1.59576912f * a * (1.f + 0.044715f * a * a)));
+    CASE(softplus, a > 20.f ? a : __builtin_log1pf(exponential(a)));
+    CASE(log1p, __builtin_log1pf(a));
+    CASE(expm1, __builtin_expm1f(a));
+    CASE(sign, a > 0.f ? 1.f : a < 0.f ? -1.f : 0.f);
+  default:
+    break;
   }
 #undef CASE
 }

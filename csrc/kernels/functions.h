@@ -31,7 +31,17 @@ enum class Function : int {
   sigmoid,
   silu,
   gelu,
-  gelu_tanh
+  gelu_tanh,
+  softplus,
+  log1p,
+  expm1,
+  sign,
+  // These are only for integers.
+  remainder,
+  floor_divide,
+  bitwise_and,
+  bitwise_or,
+  bitwise_xor
 };
 
 } // namespace offload

@@ -54,7 +54,20 @@ struct MaskEntry {
 };
 
 // Works along the last dimension. offload/graph/steps.py has the same list.
-enum class Along : int { sum, mean, amax, softmax, topk, unsorted_topk, gather, scatter };
+enum class Along : int {
+  sum,
+  mean,
+  amax,
+  softmax,
+  topk,
+  unsorted_topk,
+  gather,
+  scatter,
+  scatter_add,
+  dot,
+  cumsum,
+  cummax
+};
 
 // The result comes first, and all have one shape. With `base`, the result lies where that points.
 Made map_step(Function function, const std::vector<View>& views, char* const* base);

@@ -19,7 +19,7 @@ class Role(Enum):
     TENSOR = auto()
     POSITIONS = auto()
     MASK = auto()  # its last dimension grows, and is left out of its shape
-    CACHE = auto()  # its shape is its layers' classes
+    CACHE = auto()  # its shape is whether it keeps its past for a rollback, and its layers' classes
 
 
 class Leaf(NamedTuple):
@@ -48,7 +48,8 @@ def split(value: Any, name: str, leaves: list[Any]) -> Hashable:
         return kind, tuple([(k, split(v, f"{name} {k}", leaves)) for k, v in value.items()])
     if kind is DynamicCache and not value.offloading:
         leaves.append(value)
-        return Leaf(Role.CACHE, tuple(map(type, value.layers)))
+        keeps_past = any(vars(each).get("record_past") for each in value.layers)
+        return Leaf(Role.CACHE, (keeps_past, *map(type, value.layers)))
     raise UnfusableError(f"it takes or gives a {kind.__name__}")
 
 

@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.devices.registry import gpu_of
 from offload.graph.arguments import Role, roles_of, split
+from offload.graph.cache_states import MadeUpStates, can_stand_in
 from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
@@ -36,7 +37,7 @@ class Check(DryRun):
         self._executor, self._positions = executor, positions
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
-        self._past = _PAST
+        self._past, self._made_up = _PAST, MadeUpStates(self.noise)
         self._pending: Iterator[Call] = iter(())  # the executor's remaining steps for the host
         gpu = gpu_of(executor.recording.device)
         is_rounded = gpu is not None and gpu.kind.rounds_float32()
@@ -53,8 +54,8 @@ class Check(DryRun):
         ours = list(theirs)
         if recording.cache is not None:
             cache, states = leaves[recording.cache], dict[Form, torch.Tensor]()
-            for given in (theirs, ours):
-                given[recording.cache] = cache_like(cache, partial(self._layer_like, states))
+            for side, given in enumerate((theirs, ours)):
+                given[recording.cache] = cache_like(cache, partial(self._layer_like, states, side))
             caches.grow_in_place(ours[recording.cache])
         if not executor.enter(ours):
             raise UnfusableError("its mask does not go with its cache")
@@ -64,6 +65,8 @@ class Check(DryRun):
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
             caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
+            for state in executor.states:
+                self._compare(*(state.find(e[recording.cache].layers) for e in (ours, theirs)))
         pairs = list[Any](), list[Any]()
         if split(executor.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
             raise UnfusableError(_DIFFERS)
@@ -124,7 +127,7 @@ class Check(DryRun):
             self._projections[rows, rank] = noise / rank**0.5
         return self._projections[rows, rank]
 
-    def _compare(self, found: torch.Tensor, wanted: torch.Tensor) -> None:
+    def _compare(self, found: Any, wanted: Any) -> None:
         """Notes the error. The verdict waits for the end, so that the host waits for a GPU once."""
         if found.shape != wanted.shape:
             raise UnfusableError(_DIFFERS)
@@ -145,8 +148,10 @@ class Check(DryRun):
             return self.noise(leaf.shape, leaf.dtype, leaf.device)
         return self.integers(self._positions, leaf) if role is Role.POSITIONS else leaf.clone()
 
-    def _layer_like(self, states: dict[Form, torch.Tensor], index: int, old: Any) -> Any:
+    def _layer_like(self, states: dict[Form, torch.Tensor], side: int, index: int, old: Any) -> Any:
         """Returns a layer of transformers' own class, with a made-up past that all share."""
+        if can_stand_in(old):
+            return self._made_up.layer_like(index, old, side)
         if not isinstance(old, GrowingLayer):
             return None
         layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
@@ -155,7 +160,7 @@ class Check(DryRun):
         for form in set(forms) - set(states):
             shape = (2, *form.shape[:2], self._past, form.shape[2])
             states[form] = self.noise(shape, form.dtype, form.device)
-        past = [states[form][side] for side, form in enumerate(forms)]
+        past = [states[form][place] for place, form in enumerate(forms)]
         layer.lazy_initialization(*past)
         layer.keys, layer.values = past
         vars(layer)["most_tokens"] = self._past + 1  # for when it is paged

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.nn.functional import embedding, linear
@@ -47,13 +48,23 @@ class DryRun(TorchFunctionMode, ABC):
             with with_forwards(experts), self:
                 result = forward(*args.values(), **kwargs)
         finally:
-            changed = [pair for pair in zip(states, before, strict=True) if not _is_same(*pair)]
+            changed = [pair for pair in zip(states, before, strict=True) if not is_same(*pair)]
             for state, old in changed:
                 state.clear()
                 state.update(old)
-        if changed or not _is_same(arguments, join(description, iter(leaves))):
+        if changed or not is_same(arguments, join(description, iter(leaves))):
             raise UnfusableError("it keeps a state of its own")
         return result
+
+    def product(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        """A weight that is stored in parts, or in another order, is multiplied by as its parts."""
+        direct = weight.direct_matmul() if isinstance(weight, OffloadedTensor) else None
+        if direct is None or direct.copied_bytes:
+            return self.multiply(x, weight, bias)
+        parts = cast(OffloadedTensor, weight).offloaded_storage.cast_inputs
+        with self:
+            out = direct.multiply(x, *(_Part(each) for each in parts))
+        return out if bias is None else out + bias
 
     def noise(self, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         wide = torch.complex64 if dtype.is_complex else torch.float32
@@ -78,28 +89,37 @@ class DryRun(TorchFunctionMode, ABC):
         if func is linear:
             x, weight, bias = _linear_operands(*args, **kwargs or {})
             if weight.ndim == 2:
-                return self.multiply(x, weight, bias)
+                return self.product(x, weight, bias)
         elif func is torch.addmm and not kwargs and isinstance(args[2], OffloadedTensor):
-            return self.multiply(args[1], args[2].t(), args[0])
+            return self.product(args[1], args[2].t(), args[0])
         elif func in MATMULS and not kwargs and isinstance(args[1], OffloadedTensor):
             if args[1].ndim == 2:
-                return self.multiply(args[0], args[1].t(), None)
+                return self.product(args[0], args[1].t(), None)
         elif func is embedding and kwargs.get("max_norm") is None:
             return self.look_up(*args)
         return func(*args, **kwargs or {})
+
+
+class _Part(NamedTuple):
+    """Stands for a part of a weight, and multiplies by it in a way that a dry run sees."""
+
+    weight: torch.Tensor
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return linear(x, self.weight, bias)
 
 
 def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
     return input, weight, bias
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
-    if type(one) is dict:
-        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
     if type(one) in (tuple, list):
-        return len(one) == len(other) and all(map(_is_same, one, other))
+        return len(one) == len(other) and all(map(is_same, one, other))
     return type(one) in (int, float, str) and one == other
 
 
@@ -125,7 +145,7 @@ def unobserved() -> Iterator[None]:
 
 
 class _Forbidden:
-    """Stands for a layer of the cache that holds something other than keys and values."""
+    """Stands for a layer of the cache whose contents a recording cannot follow."""
 
     def __init__(self, layer: Any) -> None:
         vars(self)["_class"] = type(layer)
@@ -141,6 +161,11 @@ class _Forbidden:
 def cache_like(cache: Any, make_layer: Callable[[int, Any], Any]) -> Any:
     """Returns a copy of the cache with new layers. `make_layer` gives None to forbid one."""
     other = copy.copy(cache)
-    made = ((make_layer(index, layer), layer) for index, layer in enumerate(cache.layers))
-    other.layers = [_Forbidden(old) if new is None else new for new, old in made]
+    other.layers = list(cache.layers)
+    for (index, old), is_empty in zip_longest(
+        enumerate(cache.layers), getattr(cache, "is_dummy", ())
+    ):
+        if not is_empty:
+            new = make_layer(index, old)
+            other.layers[index] = _Forbidden(old) if new is None else new
     return other

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from offload.graph.arguments import join
+from offload.graph.cache_states import State, settings_of
 from offload.graph.steps import Attend, Call, Recording, Value
 from offload.memory.governor import Governor
 
@@ -23,6 +24,8 @@ class Executor(ABC):
         self.attends = [step for step in recording.steps if type(step) is Attend]
         self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
         self._tensors: dict[Value, torch.Tensor] = {}
+        self.states = list(dict.fromkeys(e for step in recording.steps for e in step.states))
+        self._found_states: dict[State, torch.Tensor] = {}  # They are held only during a call.
 
     @abstractmethod
     def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
@@ -35,8 +38,9 @@ class Executor(ABC):
     def account(self) -> None:  # noqa: B027
         """Adds a finished call to the counters."""
 
-    def release_cache(self) -> None:  # noqa: B027
-        """Frees what grows with the context."""
+    def release_cache(self) -> None:
+        """Frees what grows with the context, and what an interrupted call has left."""
+        self._found_states.clear()
 
     def run(self, leaves: list[Any]) -> tuple[Any] | None:
         """Returns the block's result in a tuple, or None if a cache or mask is not as recorded."""
@@ -61,12 +65,21 @@ class Executor(ABC):
             seen = layers[index].get_seq_length() if len(shape) == 2 else place - first
             if shape[-1] != seen + 1:
                 return False
+        if not self._find_states(layers):
+            return False
         for index, value in recording.inputs.items():
             self.tensor(value).copy_(leaves[index])
         for index, value in recording.lengths.items():
             self.tensor(value).fill_(layers[index].get_seq_length())
         self.point_at(layers, cursors, leaves)
         return True
+
+    def _find_states(self, layers: Any) -> bool:
+        if any(settings_of(layers[i]) != each for i, each in self.recording.settings.items()):
+            return False
+        found = {each: tensor for each in self.states if (tensor := each.find(layers)) is not None}
+        self._found_states = found if len(found) == len(self.states) else {}
+        return len(found) == len(self.states)
 
     def execute(self) -> Iterator[Call]:
         """Yields each step that is left to the host, which must `deliver` its result."""
@@ -81,7 +94,7 @@ class Executor(ABC):
             self.tensor(value).copy_(tensor)
 
     def leave(self, leaves: list[Any]) -> Any:
-        """Returns the result. Only now does the cache grow, so an interrupted call leaves it be."""
+        """Returns the result. Only now do keys and values grow, so an interrupt leaves them be."""
         recording = self.recording
         outputs = [
             self.tensor(each).clone() if isinstance(each, Value) else leaves[each]
@@ -91,6 +104,7 @@ class Executor(ABC):
             layers = leaves[recording.cache].layers
             for index in recording.forms:
                 layers[index].commit(1)
+        self._found_states.clear()
         return join(recording.result, iter(outputs))
 
     def operand(self, value: Any) -> Any:
@@ -100,9 +114,12 @@ class Executor(ABC):
         """Returns a view of the value's buffer, with a version counter of its own."""
         if (tensor := self._tensors.get(value)) is None:
             buffer, dtype, shape, stride, offset = value
-            storage = self.arena.untyped_storage() if buffer.constant is None else buffer.constant
+            holder = self._found_states[buffer.state] if buffer.state else self.arena
+            storage = holder.untyped_storage() if buffer.constant is None else buffer.constant
+            offset += int(holder.storage_offset()) if buffer.state else 0
             with torch.inference_mode(False):
                 tensor = torch.empty(0, dtype=dtype, device=self.recording.device)
                 tensor.set_(storage, buffer.start // dtype.itemsize + offset, shape, stride)
-            self._tensors[value] = tensor
+            if not buffer.state:
+                self._tensors[value] = tensor
         return tensor

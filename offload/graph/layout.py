@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offload.base.sizes import round_up
-from offload.graph.steps import Buffer, Map, Matmul, Recording, Step, Value, WeightCall
+from offload.graph.steps import Along, Buffer, Map, Matmul, Recording, Step, Value, WeightCall
 from offload.memory.gpu.vram import VRAM_ALIGNMENT
 
 
@@ -49,7 +49,7 @@ def lay_out(recording: Recording) -> None:
 def _buffers(operands: Iterable[object]) -> dict[Buffer, None]:
     """Returns the operands' buffers that lie in the arena, as an ordered set."""
     values = (each for each in operands if type(each) is Value)
-    return dict.fromkeys(each.buffer for each in values if each.buffer.constant is None)
+    return dict.fromkeys(each.buffer for each in values if each.buffer.is_in_arena)
 
 
 def _touched(step: Step) -> dict[Buffer, None]:
@@ -60,7 +60,7 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
     """Returns the steps whose results are needed, and adds to `needed` all that they read."""
     kept = []
     for step in reversed(steps):
-        is_needed = any(each.buffer in needed for each in step.outs)
+        is_needed = any(each.buffer in needed or each.buffer.state for each in step.outs)
         if is_needed or not step.outs or isinstance(step, WeightCall):
             needed |= _buffers(step.ins)
             kept.append(step)
@@ -68,15 +68,15 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
 
 
 def _gather_matmuls(steps: list[Step]) -> list[Step]:
-    """Moves a gated block's second matmul up to its first, past the activation. They then share one
-    barrier of the threads, or one transfer of their input from the GPU."""
+    """Moves a matmul up to the one before, past small steps that it does not need. They then share
+    one barrier of the threads, or one transfer of their input from the GPU."""
     ordered: list[Step] = []
     for step in steps:
         place = len(ordered)
         if type(step) is Matmul:
             read = _buffers(step.ins)
-            while place and type(last := ordered[place - 1]) is Map:
-                if last.outs[0].buffer in read:
+            while place and type(last := ordered[place - 1]) in (Map, Along):
+                if any(each.buffer in read for each in last.outs):
                     break
                 place -= 1
             if not (place and type(ordered[place - 1]) is Matmul):

@@ -1,5 +1,6 @@
 """Translates torch's operators into steps."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,11 +11,13 @@ from offload.graph.steps import Along, Map, Step, Value
 
 _MOST_DIMENSIONS = 6
 _SAME = {"maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "where", "abs", "floor", "sqrt"}
-_SAME |= {"rsqrt", "exp", "log", "cos", "sin", "tanh", "sigmoid", "silu"}
+_SAME |= {"rsqrt", "exp", "log", "cos", "sin", "tanh", "sigmoid", "silu", "log1p", "expm1", "sign"}
+_ONLY_ON_INTEGERS = {"remainder", "floor_divide", "bitwise_and", "bitwise_or", "bitwise_xor"}
+_ON_INTEGERS = _ONLY_ON_INTEGERS | {"copy", "add", "sub", "mul", "maximum", "minimum", "where"}
 _FILLS = {"zero": 0, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _FILLS |= {"ones": 1, "ones_like": 1, "new_ones": 1}
-# Steps compute in float32, which holds any position or index, but not a product of two.
-_EXACT_ON_INTEGERS = {"copy", "add", "sub", "maximum", "minimum", "where"}
+_INTEGERS = (torch.int64, torch.int32)
+_MOST_PRODUCTS = 2**21  # A larger matmul or convolution is worth a call of torch's own kernel.
 _DTYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
@@ -31,9 +34,9 @@ def lower(
     name: str, outs: Sequence[Value], args: Sequence[Any], kwargs: dict[str, Any], is_on_gpu: bool
 ) -> list[Step] | None:
     """Returns an operator's steps, or None if it has none. Its tensors are given as values."""
-    lowering = Lowering(_DTYPES | {torch.float16} if is_on_gpu else _DTYPES)
+    lowering = Lowering(is_on_gpu)
     try:
-        if name in _SAME:
+        if name in _SAME or name in _ONLY_ON_INTEGERS:
             lowering.map(name, outs[0], *args)
         elif name in _FILLS:
             lowering.map("copy", outs[0], _FILLS[name])
@@ -49,14 +52,16 @@ def lower(
 class Lowering:
     """Each method that `_RULES` names takes the operator's results, and then its arguments."""
 
-    def __init__(self, dtypes: set[torch.dtype]) -> None:
+    def __init__(self, is_on_gpu: bool) -> None:
         self.steps: list[Step] = []
-        self._dtypes = dtypes
+        self._is_on_gpu = is_on_gpu
+        self._dtypes = _DTYPES | {torch.float16} if is_on_gpu else _DTYPES
 
     def map(self, function: str, out: Value, *ins: Any) -> Value:
         self._require_operands(out, *ins)
-        _require(function in _EXACT_ON_INTEGERS or out.dtype not in (torch.int64, torch.int32))
-        if 0 not in out.shape:
+        _require(function in _ON_INTEGERS or out.dtype not in _INTEGERS)
+        _require(function not in _ONLY_ON_INTEGERS or not out.dtype.is_floating_point)
+        if 0 not in out.shape and not (function == "copy" and ins == (out,)):
             expanded = (each.expand(out.shape) if type(each) is Value else each for each in ins)
             self.steps.append(Map((out,), tuple(expanded), function))
         return out
@@ -77,7 +82,7 @@ class Lowering:
             if type(each) is Value:
                 _require(each.dtype in self._dtypes and len(each.shape) <= _MOST_DIMENSIONS)
             else:
-                _require(type(each) in (int, float, bool))
+                _require(type(each) in (float, bool) or (type(each) is int and abs(each) < 2**63))
 
     def copy(self, out: Value, source: Value, *_: Any, **__: Any) -> None:
         if out.dtype is source.dtype is torch.complex64:
@@ -87,6 +92,7 @@ class Lowering:
             self.map("copy", out, source)
 
     def add(self, out: Value, a: Any, b: Any, alpha: float = 1, function: str = "add") -> None:
+        _require(alpha == 1 or out.dtype.is_floating_point)
         self.map(function, out, a, b if alpha == 1 else self.wide("mul", out.shape, b, alpha))
 
     def mul(self, out: Value, a: Any, b: Any) -> None:
@@ -109,10 +115,11 @@ class Lowering:
             self.map("mul", target, self.wide(function, out.shape, angle), length)
 
     def div(self, out: Value, a: Any, b: Any, rounding_mode: str | None = None) -> None:
-        _require(not rounding_mode)
-        self.map("div", out, a, b)
+        _require(rounding_mode in (None, "floor"))
+        self.map("floor_divide" if rounding_mode else "div", out, a, b)
 
     def pow(self, out: Value, x: Any, power: Any) -> None:
+        _require(out.dtype.is_floating_point)
         if power in (2, 3):
             self.map("mul", out, x if power == 2 else self.wide("mul", out.shape, x, x), x)
         elif power in (0.5, -0.5):
@@ -125,9 +132,38 @@ class Lowering:
         if max is not None:
             self.map("minimum", out, x, max)
 
-    def logic(self, function: str, out: Value, *ins: Any) -> None:
-        _require(all(each.dtype is torch.bool for each in ins if type(each) is Value))
-        self.map(function, out, *ins)
+    def invert(self, out: Value, x: Value) -> None:
+        self.map("bitwise_xor", out, x, True if x.dtype is torch.bool else -1)
+
+    def softplus(self, out: Value, x: Value, beta: float = 1, threshold: float = 20) -> None:
+        _require((beta, threshold) == (1, 20))
+        self.map("softplus", out, x)
+
+    def log_sigmoid(self, out: Value, _: Value, x: Value) -> None:
+        self.map("mul", out, self.wide("softplus", x.shape, self.wide("mul", x.shape, x, -1)), -1)
+
+    def pad(self, out: Value, x: Value, widths: Sequence[int], value: Any = 0) -> None:
+        _require(min(widths, default=0) >= 0)
+        inner = self.map("copy", out, value)
+        for back, before in enumerate(widths[::2], 1):
+            inner = inner.narrow(-back, before, x.shape[-back])
+        self.copy(inner, x)
+
+    def repeat(self, out: Value, x: Value, counts: Sequence[int]) -> None:
+        _require(out.is_contiguous)
+        x, shape = x.expand((1,) * (len(counts) - len(x.shape)) + x.shape), list[int]()
+        for count, size in zip(counts, x.shape, strict=True):
+            if count != 1:
+                x = x.unsqueeze(len(shape))
+                shape.append(count)
+            shape.append(size)
+        self.copy(out.view(*shape), x)
+
+    def roll(self, out: Value, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> None:
+        _require(len(dims) == 1 and 0 not in x.shape)
+        dim, size = dims[0], x.shape[dims[0]]
+        cut = -shifts[0] % size
+        self.cat(out, [x.narrow(dim, cut, size - cut), x.narrow(dim, 0, cut)], dim)
 
     def cat(self, out: Value, parts: Sequence[Value], dim: int = 0) -> None:
         start = 0
@@ -139,6 +175,20 @@ class Lowering:
         _require(dims and len(dims) == 1 and out.dtype.is_floating_point)
         self.along(kind, dims[0], [_with_dim(out, x, dims[0])], x)
 
+    def norm(
+        self, out: Value, x: Value, order: Any = 2, dims: Any = None, *_: Any, **__: Any
+    ) -> None:
+        _require(order == 2)
+        self._require_operands(x)
+        squares = Value.new(out.shape, torch.float32)
+        x = x if x.dtype is torch.float32 else self.wide("copy", x.shape, x)
+        self.reduce(squares, self.wide("mul", x.shape, x, x), dims, kind="sum")
+        self.map("sqrt", out, squares)
+
+    def scan(self, kind: str, outs: Sequence[Value], x: Value, dim: int) -> None:
+        _require(outs[0].dtype in _INTEGERS and not x.dtype.is_floating_point)
+        self.along(kind, dim, outs, x)
+
     def topk(
         self,
         best: Value,
@@ -149,36 +199,75 @@ class Lowering:
         largest: bool = True,
         sorted: bool = True,
     ) -> None:
-        _require(largest)
+        _require(largest and x.dtype.is_floating_point)
         self.along("topk" if sorted else "unsorted_topk", dim, [best, places], x)
 
     def max(self, *operands: Any, **_: Any) -> None:
         _require(len(operands) >= 4)
         best, places, x, dim = operands[:4]
-        self.along("topk", dim, [_with_dim(each, x, dim) for each in (best, places)], x)
+        self.topk(_with_dim(best, x, dim), _with_dim(places, x, dim), x, 1, dim)
 
     def index(self, out: Value, source: Value, indices: Sequence[Any]) -> None:
-        """Indexes a vector. A negative index counts from its end."""
-        _require(len(source.shape) == 1 and out.shape and indices[0].dtype is torch.int64)
-        shape, given = out.shape, indices[0]
-        is_negative = self.map("lt", Value.new(shape, torch.bool), given, 0)
-        places = self.map("add", Value.new(shape, torch.int64), given, source.shape[0])
+        """Indexes one dimension. A negative index counts from its end."""
+        _require(all(each is None for each in indices[:-1]) and indices[-1].shape)
+        dim, given = len(indices) - 1, indices[-1]
+        is_negative = self.map("lt", Value.new(given.shape, torch.bool), given, 0)
+        places = self.map("add", Value.new(given.shape, torch.int64), given, source.shape[dim])
         self.map("where", places, is_negative, places, given)
-        self.along("gather", -1, [out], source.expand((*shape[:-1], source.shape[0])), places)
+        self.index_select(out, source, dim, places)
+
+    def index_select(self, out: Value, source: Value, dim: int, places: Value) -> None:
+        _require(source.shape and places.shape and places.dtype is torch.int64)
+        dim %= len(source.shape)
+        for _ in places.shape[1:]:
+            source = source.unsqueeze(dim)
+        dim += len(places.shape) - 1
+        for _ in out.shape[dim + 1 :]:
+            places = places.unsqueeze(-1)
+        shape = (*out.shape[:dim], source.shape[dim], *out.shape[dim + 1 :])
+        self.along("gather", dim, [out], source.expand(shape), places.expand(out.shape))
 
     def scatter(
         self, out: Value, x: Value, dim: int, places: Value, source: Any, **reduce: Any
     ) -> None:
         _require(not reduce)
-        if out != x:
-            self.copy(out, x)
+        self.copy(out, x)
         if type(source) is not Value:
             source = self.map("copy", Value.new((1,), out.dtype), source).expand(places.shape)
         self.along("scatter", dim, [out], places, source)
 
-    def outer(self, out: Value, a: Value, b: Value) -> None:
-        _require(a.shape[-1] == 1)
-        self.map("mul", out, a, b)
+    def scatter_add(self, out: Value, x: Value, dim: int, places: Value, source: Value) -> None:
+        _require(out.dtype.is_floating_point)
+        self.copy(out, x)
+        self.along("scatter_add", dim, [out], places, source)
+
+    def matmul(self, out: Value, a: Value, b: Value) -> None:
+        if a.shape[-1] == 1:
+            self.map("mul", out, a, b)
+        else:
+            self._dot(out, a.unsqueeze(-2), b.with_last(-2).unsqueeze(-3))
+
+    def convolution(self, out: Value, x: Value, weight: Value, bias: Any, *settings: Any) -> None:
+        """Convolves each channel by itself, along one dimension."""
+        stride, padding, dilation, is_transposed, _, groups = settings
+        _require(len(x.shape) == 3 and not is_transposed and x.shape[1] == out.shape[1] == groups)
+        if padding[0]:
+            padded = Value.new((*x.shape[:2], x.shape[2] + 2 * padding[0]), x.dtype)
+            self.pad(padded, x, padding[:1])
+            x = padded
+        steps = (*x.stride[:2], stride[0] * x.stride[2], dilation[0] * x.stride[2])
+        windows = x._replace(shape=(*out.shape, weight.shape[2]), stride=steps)
+        sums = out if bias is None else Value.new(out.shape, torch.float32)
+        self._dot(sums, windows, weight)
+        if bias is not None:
+            self.map("add", out, sums, bias.unsqueeze(1))
+
+    def _dot(self, out: Value, a: Value, b: Value) -> None:
+        """Sums products along one more dimension than `out` has. A GPU has no such step."""
+        shape = (*out.shape, a.shape[-1])
+        _require(out.dtype.is_floating_point and not self._is_on_gpu)
+        _require(math.prod(shape) <= _MOST_PRODUCTS)
+        self.along("dot", -1, [out.unsqueeze(-1)], a.expand(shape), b.expand(shape))
 
     def layer_norm(self, out: Value, mean: Value, scale: Value, x: Value, *rest: Any) -> None:
         shape, weight, bias, epsilon = rest
@@ -240,9 +329,15 @@ _RULES: dict[str, Callable[..., object]] = {
         "gelu" if approximate == "none" else "gelu_tanh", out, x
     ),
     "masked_fill": lambda self, out, x, mask, value: self.map("where", out, mask, value, x),
-    "bitwise_not": lambda self, out, x: self.logic("eq", out, x, 0),
-    "bitwise_and": lambda self, out, a, b: self.logic("minimum", out, a, b),
-    "bitwise_or": lambda self, out, a, b: self.logic("maximum", out, a, b),
+    "bitwise_not": Lowering.invert,
+    "softplus": Lowering.softplus,
+    "log_sigmoid_forward": Lowering.log_sigmoid,
+    "constant_pad_nd": Lowering.pad,
+    "repeat": Lowering.repeat,
+    "roll": Lowering.roll,
+    "linalg_vector_norm": Lowering.norm,
+    "cumsum": lambda self, out, x, dim, **_: self.scan("cumsum", [out], x, dim),
+    "cummax": lambda self, best, places, x, dim: self.scan("cummax", [best, places], x, dim),
     "cat": Lowering.cat,
     "stack": lambda self, out, parts, dim=0: self.cat(out, [e.unsqueeze(dim) for e in parts], dim),
     "sum": partial(Lowering.reduce, kind="sum"),
@@ -254,8 +349,11 @@ _RULES: dict[str, Callable[..., object]] = {
     "gather": lambda self, out, x, dim, places, **_: self.along("gather", dim, [out], x, places),
     "index": Lowering.index,
     "scatter": Lowering.scatter,
-    "mm": Lowering.outer,
-    "bmm": Lowering.outer,
+    "index_select": Lowering.index_select,
+    "scatter_add": Lowering.scatter_add,
+    "mm": Lowering.matmul,
+    "bmm": Lowering.matmul,
+    "convolution": Lowering.convolution,
     "native_layer_norm": Lowering.layer_norm,
     "_fused_rms_norm": Lowering.rms_norm,
 }

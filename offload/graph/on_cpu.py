@@ -1,6 +1,7 @@
 """Runs a recording in the native core: one call for a token, when all its weights are in RAM."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
@@ -53,7 +54,7 @@ class CpuExecutor(Executor):
         self._isa, self._matmul, self._expert_runner = isa, matmul, experts
         assert isa.index is not None
         self._program = native.core.Program(isa.index, len(recording.steps))
-        self._address, self._numbers = arena.data_ptr(), dict[float, numpy.ndarray[Any, Any]]()
+        self._address, self._numbers = arena.data_ptr(), dict[str, torch.Tensor]()
         # Their rows are the CacheEntry and the MaskEntry of csrc/steps/program.h.
         self._caches = {layer: row for row, layer in enumerate(recording.forms)}
         masks = sorted({step.mask for step in self.attends if step.mask is not None})
@@ -61,6 +62,8 @@ class CpuExecutor(Executor):
         self._cache_table = numpy.zeros((len(self._caches), 3), numpy.int64)
         self._mask_table = numpy.zeros((len(masks), 4), numpy.int64)
         self._has_small_steps = False
+        self._stateful = [place for place, step in enumerate(recording.steps) if step.states]
+        self._state_addresses: list[int] | None = None  # those for which their steps were made
         self._epoch: int | None = None
         self._weight_bytes = 0
         self._experts = [
@@ -70,8 +73,13 @@ class CpuExecutor(Executor):
         self._resident: ResidentLayers | None = None
 
     def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+        addresses = [each.data_ptr() for each in self._found_states.values()]
         if not self._has_small_steps:  # They wait for a call, which shows the masks' dtypes.
-            self._add_small_steps(leaves)
+            self._add_small_steps(range(len(self.recording.steps)), leaves)
+        elif addresses != self._state_addresses:
+            self._state_addresses = None  # in case of an interrupt
+            self._add_small_steps(self._stateful, leaves)
+        self._state_addresses, self._has_small_steps = addresses, True
         rows = []
         for index, (first, place) in cursors.items():
             keys, values = layers[index].pages
@@ -103,9 +111,10 @@ class CpuExecutor(Executor):
         if self._resident:
             self._resident.note(experts)
 
-    def _add_small_steps(self, leaves: list[Any]) -> None:
+    def _add_small_steps(self, places: Iterable[int], leaves: list[Any]) -> None:
         program = self._program
-        for place, step in enumerate(self.recording.steps):
+        for place in places:
+            step = self.recording.steps[place]
             if type(step) is Map:
                 shape = step.outs[0].shape
                 views = [self._view(each, shape) for each in (*step.outs, *step.ins)]
@@ -120,7 +129,6 @@ class CpuExecutor(Executor):
                 program.map(place, FUNCTIONS.index("copy"), views, entry.ctypes.data)
             elif type(step) is Attend:
                 self._add_attention(place, step, leaves)
-        self._has_small_steps = True
 
     def _add_attention(self, place: int, step: Attend, leaves: list[Any]) -> None:
         keys, values = map(_token_view, self.recording.forms[step.layer])
@@ -229,11 +237,13 @@ class CpuExecutor(Executor):
         if value is None:
             return NO_VIEW
         if type(value) is not Value:
-            number = self._numbers.setdefault(value, torch.tensor(value).float().numpy())
-            return number.ctypes.data, TYPES[torch.float32], shape, (0,) * len(shape)
+            if (number := self._numbers.get(repr(value))) is None:
+                dtype = torch.float32 if type(value) is float else torch.int64
+                number = self._numbers[repr(value)] = torch.tensor(value, dtype=dtype, device="cpu")
+            return number.data_ptr(), TYPES[number.dtype], shape, (0,) * len(shape)
         buffer, size = value.buffer, value.dtype.itemsize
-        constant = buffer.constant
-        base = self._address + buffer.start if constant is None else constant.data_ptr()
+        outside = self._found_states[buffer.state] if buffer.state else buffer.constant
+        base = self._address + buffer.start if outside is None else outside.data_ptr()
         strides = tuple([step * size for step in value.stride])
         return base + value.offset * size, TYPES[value.dtype], value.shape, strides
 

@@ -30,6 +30,7 @@ _LEAST_CAPTURED = 3  # Fewer steps are launched as quickly one by one.
 _TAKE_A_NUMBER_LAST = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
 _NOT_IN_TORCH: dict[str, Any] = {
     "silu": torch.ops.aten.silu.out,
+    "softplus": torch.ops.aten.softplus.out,
     "gelu": torch.ops.aten.gelu.out,
     "gelu_tanh": partial(torch.ops.aten.gelu.out, approximate="tanh"),
 }
@@ -50,6 +51,7 @@ class _Stretch:
     steps: list[Step]
     spans: list[Span]  # the weights that it multiplies
     uses_cache: bool
+    has_states: bool
     is_tried: bool = False
     replay: Launch | None = None
 
@@ -84,10 +86,14 @@ class GpuExecutor(Executor):
         has_moved = self.slots.have_moved(layers, cursors)
         self._moves = self._moves + 1 if has_moved and self._has_weights else 0
         if has_moved:
-            self.release_cache()
+            self._release_slots()
         self.slots.fill(layers, cursors, leaves)
 
     def release_cache(self) -> None:
+        super().release_cache()
+        self._release_slots()
+
+    def _release_slots(self) -> None:
         self._stretches = {n: each for n, each in self._stretches.items() if not each.uses_cache}
         self.slots.release()
 
@@ -95,10 +101,15 @@ class GpuExecutor(Executor):
         version = self._tier.version if self._has_weights else None
         if self._version != version:
             self._stretches, self._version = {}, version
-        if (stretch := self._stretches.get(place)) is None:
-            stretch = self._stretches[place] = self._find_stretch(place)
-        if not stretch.steps:
-            return place
+        while True:
+            if (stretch := self._stretches.get(place)) is None:
+                stretch = self._stretches[place] = self._find_stretch(place)
+            if not stretch.steps:
+                return place
+            self._run_stretch(stretch)
+            place += len(stretch.steps)
+
+    def _run_stretch(self, stretch: _Stretch) -> None:
         with self._tier.gpu.span("fused steps"):
             if stretch.replay:
                 stretch.replay()
@@ -107,18 +118,23 @@ class GpuExecutor(Executor):
             else:
                 self._capture(stretch)
         self._splitter.note_fused(stretch.spans, 1 if stretch.replay else len(stretch.spans))
-        return place + len(stretch.steps)
 
     def _find_stretch(self, first: int) -> _Stretch:
-        steps, spans = [], []
+        """Steps on the cache's states make stretches of their own, which are never captured: a
+        capture is checked by running it twice, and states move more often than pages do."""
+        steps, spans, has_states = list[Step](), [], False
         for step in self.recording.steps[first:]:
+            if steps and bool(step.states) != has_states:
+                break
+            has_states = bool(step.states)
             if isinstance(step, Call):
                 if not (self._has_weights and type(step) is Matmul and self._can_capture(step)):
                     break
                 if isinstance(step.weight, OffloadedTensor) and (operand := step.weight.operand()):
                     spans.append(operand.span)
             steps.append(step)
-        return _Stretch(steps, spans, any(type(step) in (Append, Attend) for step in steps))
+        uses_cache = any(type(step) in (Append, Attend) for step in steps)
+        return _Stretch(steps, spans, uses_cache, has_states)
 
     def _operands(self, step: Matmul) -> tuple[Tensor, Tensor, Tensor, Matrix] | None:
         """Returns the first arguments of `multiply_into`, if all of the weight is in VRAM."""
@@ -149,6 +165,8 @@ class GpuExecutor(Executor):
                 self.slots.attend(step)
             elif type(step) is Matmul:
                 self._multiply(step)
+            elif stretch.has_states:
+                self._launch_for(step)()
             else:
                 if step not in self._launches:
                     self._launches[step] = self._launch_for(step)
@@ -166,7 +184,7 @@ class GpuExecutor(Executor):
         is_worth_it = self._has_weights and len(stretch.steps) >= _LEAST_CAPTURED
         # While several caches take turns, a graph would never be replayed.
         is_worth_it &= not (stretch.uses_cache and self._moves > 1)
-        return is_worth_it and self._status.failure is None
+        return is_worth_it and not stretch.has_states and self._status.failure is None
 
     def _capture(self, stretch: _Stretch) -> None:
         """Runs the stretch one launch at a time, and then again as a graph from the same state."""
@@ -214,4 +232,10 @@ def _along(kind: str, outs: list[Tensor], ins: list[Tensor]) -> Launch:
             return partial(torch.gather, x, -1, ins[1], out=out)
         case "scatter":
             return partial(out.scatter_, -1, *ins)
+        case "scatter_add":
+            return partial(out.scatter_add_, -1, *ins)
+        case "cumsum":
+            return partial(torch.cumsum, x, -1, dtype=out.dtype, out=out)
+        case "cummax":
+            return partial(torch.cummax, x, -1, out=tuple(outs))
     return partial(torch.topk, x, out.shape[-1], sorted=kind == "topk", out=tuple(outs))

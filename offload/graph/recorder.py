@@ -9,7 +9,8 @@ import torch
 from torch.nn.functional import embedding
 
 from offload.graph.arguments import Role, roles_of, split
-from offload.graph.dry_run import DryRun, cache_like, unobserved
+from offload.graph.cache_states import MadeUpStates, can_stand_in, fields_of, settings_of, states_in
+from offload.graph.dry_run import DryRun, cache_like, is_same, unobserved
 from offload.graph.latent import Expansion, absorb, halves_of
 from offload.graph.past import RecordedLayer, require_whole_context, shape_of, window_of
 from offload.graph.steps import (
@@ -47,6 +48,8 @@ class Recorder(DryRun):
         # Each mask has the index of its argument, or the settings that it was made from.
         self._masks: list[tuple[torch.Tensor, int | dict[str, Any]]] = []
         self._expansion: Expansion | None = None
+        self._made_up = MadeUpStates(self.noise)
+        self._stateful: dict[int, tuple[Any, dict[str, Any]]] = {}  # each with its first contents
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
         recording, tracer = self._recording, self._tracer
@@ -54,6 +57,7 @@ class Recorder(DryRun):
         given = [self._stand_in(index, role, leaves[index]) for index, role in roles]
         with tracer:
             result = self.run(forward, description, given)
+        self._note_states()
         found: list[Any] = []
         recording.result = split(result, "", found)
         for each in found:
@@ -77,7 +81,22 @@ class Recorder(DryRun):
         tracer.read_only.add(recording.inputs[index].buffer)
         return own
 
-    def _layer_like(self, index: int, layer: Any) -> RecordedLayer | None:
+    def _note_states(self) -> None:
+        used = {state.layer for step in self._recording.steps for state in step.states}
+        for index, (layer, before) in self._stateful.items():
+            if not is_same(vars(layer), before):
+                raise UnfusableError("it does not update its cache's states in place")
+            if index in used:
+                self._recording.settings[index] = settings_of(layer)
+
+    def _layer_like(self, index: int, layer: Any) -> Any:
+        if can_stand_in(layer):
+            own = self._made_up.layer_like(index, layer)
+            for state, tensor in states_in(index, own):
+                if tensor.device == self._tracer.device:
+                    self._tracer.fresh(tensor, state)
+            self._stateful[index] = own, fields_of(own)
+            return own
         if not isinstance(layer, GrowingLayer):
             return None
         append, count = partial(self._append, index), partial(self._count, index)

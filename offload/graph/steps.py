@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import linear
 
+from offload.graph.cache_states import State
 from offload.kernels.attention import Scoring
 from offload.kv_cache.layers import Form
 from offload.storage.files import contiguous_stride, lies_in_order
@@ -17,8 +18,13 @@ FUNCTIONS = (
     *("copy", "add", "sub", "mul", "div", "pow", "maximum", "minimum"),
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "abs", "floor", "sqrt", "rsqrt"),
     *("exp", "log", "cos", "sin", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"),
+    *("softplus", "log1p", "expm1", "sign"),
+    *("remainder", "floor_divide", "bitwise_and", "bitwise_or", "bitwise_xor"),
 )
-KINDS = ("sum", "mean", "amax", "softmax", "topk", "unsorted_topk", "gather", "scatter")
+KINDS = (
+    *("sum", "mean", "amax", "softmax", "topk", "unsorted_topk"),
+    *("gather", "scatter", "scatter_add", "dot", "cumsum", "cummax"),
+)
 
 
 class UnfusableError(Exception):
@@ -27,11 +33,17 @@ class UnfusableError(Exception):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """The memory behind some values: a tensor of the model's, or a place in the arena."""
+    """The memory behind some values: a tensor of the model's or the cache's, or else a place in
+    the arena."""
 
     nbytes: int
-    constant: torch.UntypedStorage | None = None  # None for a buffer in the arena
+    constant: torch.UntypedStorage | None = None
+    state: State | None = None
     start: int = 0  # its byte offset in the arena
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.constant is None and self.state is None
 
 
 class Value(NamedTuple):
@@ -94,6 +106,12 @@ class Step:
     outs: tuple[Value, ...]
     ins: tuple[Any, ...]  # values; or numbers, or None, where the kind of step allows them
 
+    @property
+    def states(self) -> list[State]:
+        """The states of the cache that it reads or writes."""
+        values = (each for each in (*self.ins, *self.outs) if type(each) is Value)
+        return [each.buffer.state for each in values if each.buffer.state]
+
 
 @dataclass(eq=False, slots=True)
 class Map(Step):
@@ -105,7 +123,7 @@ class Map(Step):
 @dataclass(eq=False, slots=True)
 class Along(Step):
     """Applies one of `KINDS` along the last dimension. `gather` reads a source and then indices,
-    and `scatter` the reverse."""
+    and the scatters the reverse."""
 
     kind: str
 
@@ -190,6 +208,7 @@ class Recording:
     cache: int | None = None  # the index of the argument that is the cache
     forms: dict[int, tuple[Form, ...]] = field(default_factory=dict)  # by layer appended to
     lengths: dict[int, Value] = field(default_factory=dict)  # by layer whose length is used
+    settings: dict[int, Any] = field(default_factory=dict)  # by layer with states: `settings_of`
     result: Hashable = None
     outputs: list[Value | int] = field(default_factory=list)  # a number is an argument, handed back
     arena_bytes: int = 0

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from offload.graph.cache_states import State
 from offload.graph.lowering import lower
 from offload.graph.steps import Buffer, Map, Step, TorchOp, UnfusableError, Value
 from offload.integrations.keywords import tensors_in
@@ -16,10 +17,7 @@ ON_THE_PAST = "it works on the whole context outside transformers' attention int
 _MARK = "_offload_buffer"
 _GROWING = Buffer(0)  # marks tensors that have a column for each token so far
 _COPIES = {"_to_copy", "clone", "copy_", "cat", "new_empty"}
-# Steps compute in float32, so integers that may be beyond its range, as a hash is, stay in torch.
-_ENLARGING = {"mul", "pow", "prod", "cumprod", "bitwise_left_shift", "__lshift__"}
-_LARGE = 2**23
-_INTEGERS = (torch.int64, torch.int32)
+_INDICES = (torch.int64, torch.int32)
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output: "it decides by a tensor's value",
     torch.Tag.dynamic_output_shape: "its shapes depend on a tensor's value",
@@ -35,17 +33,16 @@ class Tracer(TorchDispatchMode):
         self.device, self.steps, self._token = device, steps, object()
         self._constants: dict[int, Buffer] = {}
         self.read_only: set[Buffer] = set()
-        self._large: set[Buffer] = set()
         self.widened: dict[Value, torch.Tensor] = {}  # constants, by their copies in float32
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator would import it
 
-    def fresh(self, tensor: torch.Tensor) -> Value:
-        """Gives the tensor a new buffer in the arena, and returns its value."""
+    def fresh(self, tensor: torch.Tensor, state: State | None = None) -> Value:
+        """Gives the tensor a new buffer, in the arena unless it stands for a state of the cache."""
         storage = tensor.untyped_storage()
-        setattr(storage, _MARK, (self._token, Buffer(storage.nbytes())))
+        setattr(storage, _MARK, (self._token, Buffer(storage.nbytes(), state=state)))
         return self.value(tensor)
 
     def growing(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -70,7 +67,8 @@ class Tracer(TorchDispatchMode):
         return Value(buffer, tensor.dtype, *layout)
 
     def contiguous(self, value: Value, dtype: torch.dtype | None = None) -> Value:
-        if value.is_contiguous and dtype in (None, value.dtype):
+        """Returns a contiguous value whose address is the same in every call."""
+        if value.is_contiguous and dtype in (None, value.dtype) and not value.buffer.state:
             return value
         return self.copy(Value.new(value.shape, dtype or value.dtype), value)
 
@@ -103,7 +101,7 @@ class Tracer(TorchDispatchMode):
         if "scaled_dot_product" in name:
             raise UnfusableError("its attention is not offload's")
         for tag in func.tags:
-            is_gather = name == "index" and all(e.dtype is torch.int64 for e in tensors[1:])
+            is_gather = name == "index" and all(e.dtype in _INDICES for e in tensors[1:])
             if tag in _UNREPEATABLE and not is_gather:
                 raise UnfusableError(_UNREPEATABLE[tag])
         if any(map(self.is_growing, tensors)):
@@ -133,23 +131,10 @@ class Tracer(TorchDispatchMode):
         copies_constant = name == "_to_copy" and own_args[0].buffer.constant is not None
         if copies_constant and outs[0].dtype is torch.float32:
             self.widened[outs[0]] = args[0]
-        name = name if name in _ENLARGING else name.removesuffix("_")
-        integers = {each.buffer for each in outs if each.dtype in _INTEGERS}
-        operands = tree_flatten((args, kwargs))[0]
-        is_large = any(self._is_large(each, bool(integers)) for each in operands)
-        self._large |= integers if is_large or name in _ENLARGING else set()
         is_on_gpu = self.device.type != "cpu"
-        steps = None if is_large else lower(name, outs, own_args, own_kwargs, is_on_gpu)
+        steps = lower(name.removesuffix("_"), outs, own_args, own_kwargs, is_on_gpu)
         self.steps += [_torch_op(func, outs, own_args, own_kwargs)] if steps is None else steps
         return result
-
-    def _is_large(self, operand: Any, gives_integers: bool) -> bool:
-        if type(operand) is int:
-            return gives_integers and abs(operand) >= _LARGE
-        if getattr(operand, "dtype", None) not in _INTEGERS or not operand.numel():
-            return False
-        buffer = self._buffer_of(operand)
-        return buffer in self._large if buffer else bool(operand.abs().max() >= _LARGE)
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

@@ -114,7 +114,7 @@ class OffloadedTensor(torch.Tensor):
         storage = self.offloaded_storage
         paged = self.paged_rows() if storage.pages else None
         operand = self.operand()
-        direct_matmul = None if operand or storage.is_changed else self._direct_matmul()
+        direct_matmul = None if operand else self.direct_matmul()
         if not (operand or direct_matmul or paged):
             return None
         outputs, inputs = self.view_of.shape
@@ -149,10 +149,11 @@ class OffloadedTensor(torch.Tensor):
         """Returns it for the kernels, or None unless it is a matrix of whole stored rows."""
         return None if self.offloaded_storage.is_changed else self._operand or self._as_operand()
 
-    def _direct_matmul(self) -> DirectMatmul | None:
+    def direct_matmul(self) -> DirectMatmul | None:
+        """Returns the way to multiply by a converted matrix without making it, if there is one."""
         storage, origin = self.offloaded_storage, self.offloaded_storage.origin
         matmul = origin.direct_matmul if isinstance(origin, Conversion) else None
-        if not (matmul and storage.context.is_started):
+        if not (matmul and storage.context.is_started) or storage.is_changed:
             return None
         is_whole = self.view_of.shape == matmul.shape and self.view_of.is_contiguous
         return matmul if is_whole else None

@@ -1,0 +1,126 @@
+"""The tensors of fixed size in a cache, such as a recurrent layer's, which steps update in place.
+
+A recording names each by where it lies in the cache, and never by its address. So it follows a
+cache that is replaced, reordered or copied.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from offload.base.errors import UsageError
+from offload.kv_cache.recurrent import has_states
+
+_SHARED_BYTES = 2**16  # In a dry run, the layers share each state that is larger.
+_UNFINISHED = "_offload_is_unfinished"
+
+
+class State(NamedTuple):
+    """Where a state lies in a cache, and its form. It is contiguous."""
+
+    layer: int
+    name: str  # the layer's attribute
+    key: Hashable  # None unless that attribute is a dictionary
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def find(self, layers: Any) -> torch.Tensor | None:
+        """Returns the tensor, or None if it is absent or has another form."""
+        holder, key = self._place(layers[self.layer])
+        tensor = holder.get(key)
+        if tensor is None or tensor.requires_grad:
+            return None
+        if (tensor.shape, tensor.dtype, tensor.device) != self[3:]:
+            return None
+        if not tensor.is_contiguous():
+            tensor = holder[key] = tensor.contiguous()
+        return tensor
+
+    def put(self, layer: Any, tensor: torch.Tensor) -> None:
+        holder, key = self._place(layer)
+        holder[key] = tensor
+
+    def _place(self, layer: Any) -> tuple[dict[Any, Any], Hashable]:
+        fields = vars(layer)
+        return (fields, self.name) if self.key is None else (fields[self.name], self.key)
+
+
+def can_stand_in(layer: Any) -> bool:
+    """Whether the layer has only states, which stay in place. Those kept for a rollback grow."""
+    return has_states(layer) and not (hasattr(layer, "keys") or vars(layer).get("record_past"))
+
+
+def settings_of(layer: Any) -> Any:
+    """Returns what a model's code branches on: which of the layer's states have been written."""
+    return getattr(layer, "has_previous_state", None)
+
+
+def fields_of(layer: Any) -> dict[str, Any]:
+    """Returns the layer's attributes, with a copy of each that is a dictionary."""
+    return {name: e.copy() if isinstance(e, dict) else e for name, e in vars(layer).items()}
+
+
+def states_in(index: int, layer: Any) -> Iterator[tuple[State, torch.Tensor]]:
+    for name, value in vars(layer).items():
+        for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
+            if torch.is_tensor(each) and name not in ("keys", "values"):
+                yield State(index, name, key, each.shape, each.dtype, each.device), each
+
+
+class MadeUpStates:
+    """Copies layers for a dry run, with other states, so that the real ones are never touched."""
+
+    def __init__(self, noise: Callable[..., torch.Tensor]) -> None:
+        """`noise` takes a shape, a dtype and a device."""
+        self._noise = noise
+        self._first: dict[Hashable, torch.Tensor] = {}
+        self._shared: dict[Hashable, torch.Tensor] = {}
+
+    def layer_like(self, index: int, layer: Any, side: int = 0) -> Any:
+        """Each side of a comparison gets the same values, in memory of its own."""
+        other = copy.copy(layer)
+        vars(other).update(fields_of(layer))
+        for state, real in states_in(index, layer):
+            if real.is_floating_point():
+                state.put(other, self._floats(state, side, real.nbytes > _SHARED_BYTES))
+            else:  # Counts and token ids must stay valid.
+                state.put(other, real.clone(memory_format=torch.contiguous_format))
+        return other
+
+    def _floats(self, state: State, side: int, is_shared: bool) -> torch.Tensor:
+        kind = state[1:] if is_shared else state
+        if kind not in self._first:
+            self._first[kind] = self._noise(state.shape, state.dtype, state.device)
+        if (kind, side) not in self._shared:
+            self._shared[kind, side] = self._first[kind].clone()
+        tensor = self._shared[kind, side]
+        if not is_shared:
+            return tensor
+        # The tracer tells tensors apart by their storages, and a slice of one is another.
+        storage = tensor.untyped_storage()[: tensor.nbytes]
+        return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+@contextmanager
+def updating(cache: Any) -> Iterator[None]:
+    """Leaves a mark on the cache unless the block ends well. Keys and values can be taken back, but
+    a pass that stops halfway has moved only some layers' states on."""
+    if not any(map(has_states, getattr(cache, "layers", ()))):
+        yield
+        return
+    vars(cache)[_UNFINISHED] = True
+    yield
+    del vars(cache)[_UNFINISHED]
+
+
+def require_finished(cache: Any, past: int) -> None:
+    """Refuses a cache that `updating` has left its mark on, unless it has been reset since."""
+    if past and getattr(cache, _UNFINISHED, False):
+        raise UsageError(
+            "A pass over this cache was interrupted, so its recurrent states are half updated. "
+            "Use a new cache, or call its reset(), and give the whole text again."
+        )
