@@ -6,48 +6,78 @@ from typing import NamedTuple
 import torch
 
 from offload.formats.encodings import QuantType
-from offload.formats.layouts import LAYOUTS, Float, Number
+from offload.formats.layouts import LAYOUTS, Bits, Float, Number
 
 BYTES_FOR_AN_ELEMENT = 24  # the most temporary memory that decoding one weight takes
 
-_SIZES = {Float.HALF: torch.float16, Float.SINGLE: torch.float32, Float.EXPONENT: torch.uint8}
+_SIZES = {
+    Float.HALF: torch.float16,
+    Float.SINGLE: torch.float32,
+    Float.EXPONENT: torch.uint8,
+    Float.BFLOAT: torch.bfloat16,
+}
+
+
+class Field(NamedTuple):
+    """A `Bits` as tensors, with an item for each element or group."""
+
+    bytes: torch.Tensor
+    shifts: torch.Tensor
+    width: int
+    next_bytes: torch.Tensor | None  # where it ends, if it ever runs on into another byte
 
 
 class Tables(NamedTuple):
-    """A `Number` as tensors: the byte, shift and width of each field, and the codebook."""
+    """A `Number` as tensors. Its value is levels[bits], or with vectors levels[bits + starts]."""
 
-    bytes: list[torch.Tensor]
-    shifts: list[torch.Tensor]
-    widths: list[int]
+    fields: list[Field]
     levels: torch.Tensor
+    starts: torch.Tensor | None
 
 
 @cache
-def tables_of(quant_type: QuantType, device: torch.device) -> tuple[Tables, Tables, Tables]:
-    """Returns the tables of the code, the factor and the minimum's factor."""
-
-    def tables(number: Number, count: int) -> Tables:
-        fields, places = number.fields, range(count)
-        levels = number.levels or [code - number.zero for code in range(256)]
-        return Tables(
-            [torch.tensor([*map(each.byte, places)], device=device) for each in fields],
-            [torch.tensor([*map(each.shift, places)], device=device).byte() for each in fields],
-            [each.width for each in fields],
-            torch.tensor(levels, dtype=torch.float32, device=device),
+def tables_of(quant_type: QuantType, device: torch.device) -> tuple[Tables, Tables, Tables, Tables]:
+    """Returns the tables of the code, the factor, the minimum's factor and the sign."""
+    layout, block = LAYOUTS[quant_type], quant_type.block
+    with torch.inference_mode(False):
+        return (
+            _tables(layout.code, block, device),
+            _tables(layout.factor, block // layout.group, device),
+            _tables(layout.minimum_factor, block // layout.group, device),
+            _tables(layout.sign, block, device),
         )
 
-    layout = LAYOUTS[quant_type]
-    groups = quant_type.block // layout.group
-    with torch.inference_mode(False):
-        factors = tables(layout.factor, groups), tables(layout.minimum_factor, groups)
-        return tables(layout.code, quant_type.block), *factors
+
+def _tables(number: Number, count: int, device: torch.device) -> Tables:
+    fields = [_field(each, count, device) for each in number.fields]
+    if not number.vectors:
+        levels = number.levels or [code - number.zero for code in range(256)]
+        return Tables(fields, torch.tensor(levels, dtype=torch.float32, device=device), None)
+    table = number.vectors.table()
+    starts = [number.vectors.column(i) * len(table) for i in range(count)]
+    by_column = table.t().flatten().to(device, torch.float32)
+    return Tables(fields, by_column, torch.tensor(starts, dtype=torch.int32, device=device))
+
+
+def _field(bits: Bits, count: int, device: torch.device) -> Field:
+    firsts, shifts = [*map(bits.byte, range(count))], [*map(bits.shift, range(count))]
+    lasts = [at + (shift + bits.width > 8) for at, shift in zip(firsts, shifts, strict=True)]
+    return Field(
+        torch.tensor(firsts, device=device),
+        torch.tensor(shifts, device=device).byte(),
+        bits.width,
+        None if lasts == firsts else torch.tensor(lasts, device=device),
+    )
 
 
 def decode(quant_type: QuantType, blocks: torch.Tensor) -> torch.Tensor:
     """Decodes [blocks, bytes] of uint8 into [blocks, elements] of float32."""
     layout = LAYOUTS[quant_type]
-    code, factor, minimum_factor = tables_of(quant_type, blocks.device)
-    values = _number(code, blocks).view(len(blocks), -1, layout.group)
+    code, factor, minimum_factor, sign = tables_of(quant_type, blocks.device)
+    values = _number(code, blocks)
+    if sign.fields:
+        values *= _number(sign, blocks)
+    values = values.view(len(blocks), -1, layout.group)
     values *= (_float(blocks, layout.scale_at, layout.kind) * _number(factor, blocks))[..., None]
     if layout.minimum_at is not None:
         minimum = _float(blocks, layout.minimum_at, layout.kind) * _number(minimum_factor, blocks)
@@ -63,9 +93,9 @@ def encode(
     layout, count = LAYOUTS[quant_type], len(numbers[0])
     blocks = numbers[0].new_zeros((count, quant_type.block_bytes), dtype=torch.uint8)
     tables = tables_of(quant_type, blocks.device)
-    for number, (places, shifts, widths, _) in zip(numbers, tables, strict=False):
+    for number, (fields, _, _) in zip(numbers, tables, strict=False):
         number = number.reshape(count, -1)
-        for place, shift, width in zip(places, shifts, widths, strict=True):
+        for place, shift, width, _ in fields:
             field = (number & 2**width - 1).byte() << shift
             blocks.scatter_add_(1, place.expand(count, -1), field)
             number = number >> min(width, 7)
@@ -76,19 +106,28 @@ def encode(
 
 
 def _number(tables: Tables, blocks: torch.Tensor) -> torch.Tensor:
-    if not tables.widths:
+    if not tables.fields:
         return tables.levels[:1]
     bits, low = None, 0
-    for place, shift, width in zip(tables.bytes, tables.shifts, tables.widths, strict=True):
-        field = blocks.index_select(1, place) >> shift & 2**width - 1
+    for place, shift, width, next_place in tables.fields:
+        field = blocks.index_select(1, place)
+        if next_place is not None:
+            field = field | blocks.index_select(1, next_place).short() << 8
+        field = field >> shift & 2**width - 1
         field = (field.short() if low + width > 8 else field) << low
         bits = field if bits is None else bits | field
         low += width
     assert bits is not None
-    return tables.levels.index_select(0, bits.flatten().int()).view(bits.shape)
+    indices = bits.int() if tables.starts is None else bits + tables.starts
+    return tables.levels.index_select(0, indices.flatten()).view(bits.shape)
 
 
 def _float(blocks: torch.Tensor, start: int, kind: Float) -> torch.Tensor:
+    if kind is Float.ABSENT:
+        return blocks.new_ones((1, 1), dtype=torch.float32)
+    if kind is Float.SCATTERED_HALF:
+        tops = blocks[:, start + 1 : start + 8 : 2]
+        return _float(tops[:, ::2] >> 4 | tops[:, 1::2] & 0xF0, 0, Float.HALF)
     if kind is Float.EXPONENT:
         exponent = blocks[:, start : start + 1].int()
         bits = torch.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)

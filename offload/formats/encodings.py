@@ -55,9 +55,15 @@ QUANT_TYPES = {
         QuantType("Q2_0", 64, 18, 42),
         # Safetensors files keep scales in tensors of their own. These put them back in each block.
         QuantType("MXFP4/paired", 32, 17),
+        QuantType("MXFP8", 32, 33),
+        QuantType("NVFP4/scaled", 256, 148),  # a tensor's scale, and four blocks of NVFP4
+        QuantType("NVFP4/paired", 256, 148),
+        QuantType("INT4/bf16", 32, 18),
         QuantType("INT4/32", 32, 21),
         QuantType("INT4/128", 128, 69),
         QuantType("INT8", 128, 132),
+        QuantType("UINT8/32", 32, 37),
+        QuantType("UINT8/128", 128, 133),
         QuantType("NF4", 64, 36),
         QuantType("FP4", 64, 36),
         QuantType("FP8/32", 32, 36),

@@ -10,7 +10,11 @@ import torch
 from offload.base import native
 from offload.formats.encodings import Encoding, QuantType
 
-_PLAIN = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/kernels/format_kernels.h
+_PLAIN = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+}  # as in csrc/kernels/format_kernels.h
 _MOST_ROUNDED_BYTES = 384  # for 256 activations: kChunkWords in csrc/kernels/format_kernels.h
 
 

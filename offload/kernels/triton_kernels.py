@@ -12,12 +12,27 @@ from offload.formats.encodings import QuantType
 from offload.formats.layouts import LAYOUTS
 
 _CHUNK = tl.constexpr(256)  # columns that are decoded together; a multiple of every block
-_LEVELS = tl.constexpr(4096)  # the most values that a code or a factor is looked up among
+_FIELDS = tl.constexpr(3)  # the most that a number has
 _ROWS = 8
 
 # Fused, `code * scale - minimum` would round once where the CPU rounds twice, so that a weight
 # would depend on where it lies, and one that is zero would not be. Sums ask for `tl.fma` instead.
 OPTIONS = {"enable_fp_fusion": False}
+
+
+@triton.jit
+def _field(
+    blocks: tl.tensor,
+    entries: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+    RUNS_ON: tl.constexpr,
+) -> tl.tensor:
+    entry = tl.load(entries)
+    bits = tl.load(blocks + (entry >> 3), mask=mask, other=0).to(tl.int32)
+    if RUNS_ON:
+        bits |= tl.load(blocks + ((entry + WIDTH - 1) >> 3), mask=mask, other=0).to(tl.int32) << 8
+    return (bits >> (entry & 7)) & ((1 << WIDTH) - 1)
 
 
 @triton.jit
@@ -30,37 +45,51 @@ def _number(
     FORM: tl.constexpr,
     WHICH: tl.constexpr,
 ) -> tl.tensor:
-    """Loads the code, the factor or the minimum's factor. A field's entry is 8 * byte + shift."""
-    LOW: tl.constexpr = FORM[6 + 4 * WHICH]
-    HIGH: tl.constexpr = FORM[7 + 4 * WHICH]
-    ZERO: tl.constexpr = FORM[8 + 4 * WHICH]
-    HAS_LEVELS: tl.constexpr = FORM[9 + 4 * WHICH]
-    fields, levels = fields + 2 * WHICH * _CHUNK, levels + WHICH * _LEVELS
+    """Loads one of the numbers of `tables_of`. Its rows of `fields` are 8 * byte + shift for each
+    field, and then where each element's levels start."""
+    AT: tl.constexpr = 6 + 7 * WHICH
+    FIRST: tl.constexpr = FORM[AT]
+    SECOND: tl.constexpr = FORM[AT + 1]
+    THIRD: tl.constexpr = FORM[AT + 2]
+    RUNS_ON: tl.constexpr = FORM[AT + 3]
+    ZERO: tl.constexpr = FORM[AT + 4]
+    LEVELS_AT: tl.constexpr = FORM[AT + 5]
+    HAS_VECTORS: tl.constexpr = FORM[AT + 6]
+    entries = fields + (_FIELDS + 1) * WHICH * _CHUNK + places
     bits = tl.zeros(mask.shape, tl.int32)
-    if LOW > 0:
-        entry = tl.load(fields + places)
-        byte = tl.load(blocks + (entry >> 3), mask=mask, other=0).to(tl.int32)
-        bits += (byte >> (entry & 7)) & ((1 << LOW) - 1)
-    if HIGH > 0:
-        entry = tl.load(fields + _CHUNK + places)
-        byte = tl.load(blocks + (entry >> 3), mask=mask, other=0).to(tl.int32)
-        bits += ((byte >> (entry & 7)) & ((1 << HIGH) - 1)) << LOW
-    return tl.load(levels + bits) if HAS_LEVELS else (bits - ZERO).to(tl.float32)
+    if FIRST > 0:
+        bits += _field(blocks, entries, mask, FIRST, RUNS_ON)
+    if SECOND > 0:
+        bits += _field(blocks, entries + _CHUNK, mask, SECOND, RUNS_ON) << FIRST
+    if THIRD > 0:
+        bits += _field(blocks, entries + 2 * _CHUNK, mask, THIRD, RUNS_ON) << (FIRST + SECOND)
+    if HAS_VECTORS:
+        bits += tl.load(entries + _FIELDS * _CHUNK)
+    return tl.load(levels + LEVELS_AT + bits) if LEVELS_AT >= 0 else (bits - ZERO).to(tl.float32)
 
 
 @triton.jit
 def _float(start: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Loads a scale or a minimum byte by byte, since blocks are not aligned."""
-    bits = tl.load(start, mask=mask, other=0).to(tl.int32)
-    if KIND == 2:
-        value = tl.where(bits < 2, (bits + 1) << 21, (bits - 1) << 23).to(tl.float32, bitcast=True)
-    else:
-        for index in tl.static_range(1, 2 + 2 * KIND):
+    """Loads a scale or a minimum byte by byte, since blocks are not aligned. KIND is a `Float`."""
+    bits = tl.zeros(mask.shape, tl.int32)
+    if KIND == 4:
+        for index in tl.static_range(4):
+            top = tl.load(start + 2 * index + 1, mask=mask, other=0).to(tl.int32) >> 4
+            bits |= top << (4 * index)
+    elif KIND != 5:
+        SIZE: tl.constexpr = 2 + 2 * (KIND == 1) - (KIND == 2)
+        for index in tl.static_range(SIZE):
             bits |= tl.load(start + index, mask=mask, other=0).to(tl.int32) << (8 * index)
-        if KIND == 1:
-            value = bits.to(tl.float32, bitcast=True)
-        else:
-            value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    if KIND == 1:
+        value = bits.to(tl.float32, bitcast=True)
+    elif KIND == 2:
+        value = tl.where(bits < 2, (bits + 1) << 21, (bits - 1) << 23).to(tl.float32, bitcast=True)
+    elif KIND == 3:
+        value = (bits << 16).to(tl.float32, bitcast=True)
+    elif KIND == 5:
+        value = tl.full(mask.shape, 1, tl.float32)
+    else:
+        value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     return value
 
 
@@ -83,6 +112,8 @@ def _decode(
     has_group, groups = has_row & (starts < length), starts % BLOCK // GROUP
     mask = has_row & (columns < length)
     values = _number(blocks, columns % BLOCK, mask, fields, levels, FORM, 0)
+    if FORM[6 + 7 * 3] > 0:
+        values *= _number(blocks, columns % BLOCK, mask, fields, levels, FORM, 3)
     factor = _number(blocks, groups, has_group, fields, levels, FORM, 1)
     values *= _float(blocks + FORM[4], has_group, FORM[3]) * factor
     if FORM[5] >= 0:
@@ -149,16 +180,21 @@ def arguments(quant_type: QuantType, device: torch.device) -> dict[str, Any]:
     minimum_at = -1 if layout.minimum_at is None else layout.minimum_at
     form = [quant_type.block, quant_type.block_bytes, layout.group]
     form += [int(layout.kind), layout.scale_at, minimum_at]
-    fields = torch.zeros((3, 2, _CHUNK.value), dtype=torch.int32, device="cpu")
-    levels = torch.zeros((3, _LEVELS.value), dtype=torch.float32, device="cpu")
-    numbers = layout.code, layout.factor, layout.minimum_factor
-    for index, tables in enumerate(tables_of(quant_type, fields.device)):
-        for row, places, shifts in zip(fields[index], tables.bytes, tables.shifts, strict=False):
-            row[: len(places)] = 8 * places + shifts
-        levels[index, : len(tables.levels)] = tables.levels
-        low_bits, high_bits = [*tables.widths, 0, 0][:2]
-        form += [low_bits, high_bits, numbers[index].zero, int(bool(numbers[index].levels))]
-    on_device = {"fields": fields.to(device), "levels": levels.to(device)}
+    fields = torch.zeros((4, _FIELDS.value + 1, _CHUNK.value), dtype=torch.int32, device="cpu")
+    numbers = layout.code, layout.factor, layout.minimum_factor, layout.sign
+    levels: list[torch.Tensor] = []
+    all_tables = tables_of(quant_type, fields.device)
+    for number, tables, rows in zip(numbers, all_tables, fields, strict=True):
+        for row, field in zip(rows, tables.fields, strict=False):
+            row[: len(field.bytes)] = 8 * field.bytes + field.shifts
+        if tables.starts is not None:
+            rows[-1, : len(tables.starts)] = tables.starts
+        widths = [*(each.width for each in tables.fields), 0, 0, 0][: _FIELDS.value]
+        runs_on = any(each.next_bytes is not None for each in tables.fields)
+        levels_at = sum(map(len, levels)) if number.levels or number.vectors else -1
+        form += [*widths, int(runs_on), number.zero, levels_at, int(bool(number.vectors))]
+        levels.append(tables.levels)
+    on_device = {"fields": fields.to(device), "levels": torch.cat(levels).to(device)}
     return on_device | {"FORM": tuple(form), "ROWS": _ROWS}
 
 

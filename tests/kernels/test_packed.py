@@ -8,19 +8,17 @@ import torch
 from support.blocks import by_gguf, random_rows
 from support.definitions import rounded
 
-from offload import CheckpointError
 from offload.formats import native_table
 from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.formats.quantizing import pack
 from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.matmul import Matrix, start_matmul
-from offload.kernels.unpacking import require_readable, unpack
+from offload.kernels.unpacking import unpack
 
 TORCH = choose_isa("torch")
-OF_GGUF = [each for each in LAYOUTS if each.ggml_type]
 KNOWN_TO_GGUF = {kind.value for kind in gguf.quants._type_traits}
-OTHERS = [e for e in QUANT_TYPES.values() if e not in LAYOUTS and e.ggml_type in KNOWN_TO_GGUF]
+OF_GGUF = [each for each in LAYOUTS if each.ggml_type in KNOWN_TO_GGUF]
 
 
 def multiply(isa, x, quant_type, rows, length, cuts=(), transposed=False):
@@ -48,7 +46,7 @@ def test_every_isa_decodes_the_same_values(quant_type):
         rows = random_rows(quant_type, 5, length, blocks, extreme)
         expected = (
             by_gguf(quant_type, rows)
-            if quant_type.ggml_type
+            if quant_type in OF_GGUF
             else unpack(TORCH, rows, quant_type, length)
         )
         for isa in available_isas():
@@ -72,7 +70,9 @@ def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
             rng.choices(range(count), k=2),
         )
         for name, rounds in itertools.product(available_isas(), (False, True)):
-            is_rounded = rounds and can_round and name != "torch"
+            is_rounded = (
+                rounds and can_round and native_table.has_kernel(quant_type) and name != "torch"
+            )
             taken = rounded(x.float(), LAYOUTS[quant_type].group) if is_rounded else x.double()
             isa = replace(choose_isa(name), rounds=rounds)
             ours, exact = multiply(isa, x, quant_type, rows, length, cuts), taken @ weight.t()
@@ -115,31 +115,6 @@ def test_a_matmul_with_the_transpose():
     rows = random_rows(quant_type, 40, 512)
     ours = multiply(choose_isa(), x, quant_type, rows, 512, [9], transposed=True)
     torch.testing.assert_close(ours, x @ by_gguf(quant_type, rows), rtol=1e-4, atol=1e-3)
-
-
-@pytest.mark.parametrize("quant_type", OTHERS, ids=str)
-def test_the_other_types_work(quant_type, caplog):
-    """Through ggml if llama-cpp-python is installed, and else through gguf."""
-    generator = torch.Generator().manual_seed(0)
-    rows = torch.randint(
-        256, (40, 512 // quant_type.block * quant_type.block_bytes), generator=generator
-    )
-    rows = (rows & 0xB3).byte()  # every scale is finite
-    require_readable("model", [quant_type])
-    assert ("very slow" in caplog.text) != native_table.has_kernel(quant_type)
-    expected = by_gguf(quant_type, rows)
-    torch.testing.assert_close(unpack(choose_isa(), rows, quant_type, 512), expected)
-    for tokens, rounds in itertools.product((2, 20), (False, True)):
-        x = torch.randn(tokens, 512, generator=generator)
-        ours = multiply(replace(choose_isa(), rounds=rounds), x, quant_type, rows, 512)
-        errors = (ours - x @ expected.t()).abs() / expected.norm(dim=1)
-        assert errors.max() < (0.05 if rounds else 1e-4)
-
-
-def test_a_type_that_nothing_reads_is_refused(monkeypatch):
-    monkeypatch.setattr("offload.kernels.unpacking.has_kernel", lambda _: False)
-    with pytest.raises(CheckpointError, match=r"Q2_0 weights.*llama-cpp-python"):
-        require_readable("model", [QUANT_TYPES["Q2_0"]])
 
 
 def test_quantizing_to_q8_0_gives_ggufs_scales():
