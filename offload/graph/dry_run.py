@@ -95,6 +95,9 @@ class DryRun(TorchFunctionMode, ABC):
         elif func in MATMULS and not kwargs and isinstance(args[1], OffloadedTensor):
             if args[1].ndim == 2:
                 return self.product(args[0], args[1].t(), None)
+        elif func is torch.bmm and not kwargs and isinstance(args[1], OffloadedTensor):
+            groups = [self.product(x, args[1][n].t(), None) for n, x in enumerate(args[0])]
+            return torch.stack(groups)
         elif func is embedding and kwargs.get("max_norm") is None:
             return self.look_up(*args)
         return func(*args, **kwargs or {})

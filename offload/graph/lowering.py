@@ -17,7 +17,7 @@ _ON_INTEGERS = _ONLY_ON_INTEGERS | {"copy", "add", "sub", "mul", "maximum", "min
 _FILLS = {"zero": 0, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _FILLS |= {"ones": 1, "ones_like": 1, "new_ones": 1}
 _INTEGERS = (torch.int64, torch.int32)
-_MOST_PRODUCTS = 2**21  # A larger matmul or convolution is worth a call of torch's own kernel.
+_MOST_PRODUCTS = 2**21  # A larger matmul, convolution or gather is worth a call of torch's own kernel.
 _DTYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
@@ -208,24 +208,37 @@ class Lowering:
         self.topk(_with_dim(best, x, dim), _with_dim(places, x, dim), x, 1, dim)
 
     def index(self, out: Value, source: Value, indices: Sequence[Any]) -> None:
-        """Indexes one dimension. A negative index counts from its end."""
-        _require(all(each is None for each in indices[:-1]) and indices[-1].shape)
-        dim, given = len(indices) - 1, indices[-1]
-        is_negative = self.map("lt", Value.new(given.shape, torch.bool), given, 0)
-        places = self.map("add", Value.new(given.shape, torch.int64), given, source.shape[dim])
-        self.map("where", places, is_negative, places, given)
-        self.index_select(out, source, dim, places)
+        """Indexes neighbouring dimensions, each by a gather of its own."""
+        first = next(dim for dim, each in enumerate(indices) if each is not None)
+        given, rest = indices[first:], source.shape[len(indices) :]
+        _require(all(each is not None for each in given))
+        _require(len(given) == 1 or math.prod(source.shape) <= _MOST_PRODUCTS)
+        shape = out.shape[first : len(out.shape) - len(rest)]
+        for _ in shape:
+            source = source.unsqueeze(first)
+        dim = first + len(shape)
+        for count, index in enumerate(given, 1):
+            places = self._wrapped(index, source.shape[dim])
+            for _ in source.shape[dim:]:
+                places = places.unsqueeze(-1)
+            sizes = (*out.shape[:dim], *source.shape[dim + 1 :])
+            found = out if count == len(given) else Value.new(sizes, out.dtype)
+            whole = source.expand((*out.shape[:dim], *source.shape[dim:]))
+            target = found.unsqueeze(dim)
+            self.along("gather", dim, [target], whole, places.expand(target.shape))
+            source = found
+
+    def _wrapped(self, index: Value, size: int) -> Value:
+        """A negative index counts from the end."""
+        is_negative = self.map("lt", Value.new(index.shape, torch.bool), index, 0)
+        places = self.map("add", Value.new(index.shape, torch.int64), index, size)
+        return self.map("where", places, is_negative, places, index)
 
     def index_select(self, out: Value, source: Value, dim: int, places: Value) -> None:
         _require(source.shape and places.shape and places.dtype is torch.int64)
-        dim %= len(source.shape)
-        for _ in places.shape[1:]:
-            source = source.unsqueeze(dim)
-        dim += len(places.shape) - 1
-        for _ in out.shape[dim + 1 :]:
+        for _ in out.shape[dim % len(out.shape) + 1 :]:
             places = places.unsqueeze(-1)
-        shape = (*out.shape[:dim], source.shape[dim], *out.shape[dim + 1 :])
-        self.along("gather", dim, [out], source.expand(shape), places.expand(out.shape))
+        self.along("gather", dim, [out], source, places.expand(out.shape))
 
     def scatter(
         self, out: Value, x: Value, dim: int, places: Value, source: Any, **reduce: Any

@@ -20,7 +20,7 @@ from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kv_cache import layers as kv_layers
 
 FLOAT32 = {"dtype": torch.float32}
-QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3")
+QUICK = ("llama", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_next")
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_same_answer_in_graphs(tmp_path, gpu, small_pages, name):
     fusion = offload.stats(model).fusion
     assert fusion.graphs
     assert "CUDA graphs" not in fusion.unfused
-    assert fusion.fused == (type(model).__name__,) or name == "qwen3_next"
+    assert fusion.fused == (type(model).__name__,)
 
 
 @pytest.mark.parametrize(

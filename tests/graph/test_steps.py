@@ -26,6 +26,30 @@ def keep_the_best(a, b):
     return torch.zeros_like(a).scatter(-1, places, best + b.gather(-1, places))
 
 
+def convolve(a, b):
+    """Each channel by itself, with dilation, padding and a bias."""
+    weight, bias = b[0, :, None, :3], b[-1, :, 0]
+    out = functional.conv1d(a, weight, bias, padding=4, dilation=2, groups=a.shape[1])
+    return out[..., : a.shape[-1]]
+
+
+def pick(a, b):
+    rows, last = torch.arange(len(a)), -(b[:, 0, 0] > 0).long()
+    order = torch.arange(a.shape[-1] - 1, -1, -1)
+    return a[rows, last][:, None] + b[:, last[:1]] + a.index_select(-1, order)
+
+
+def add_in_places(a, b):
+    return a.scatter_add(-1, (b[..., :4] > 0).long(), b[..., :4])
+
+
+def hashed(a, b):
+    """The products wrap around, and only exact arithmetic gives the same remainders."""
+    ids = (a > 0).cumsum(-1) - (b > 0).long().cummax(1).indices * 7
+    mixed = (ids * (2**61 + 12345)) ^ ((ids.cummax(-1).values & ~5 | 8) * (2**40 + 1))
+    return (mixed % 1009 + mixed // -97 % -13).to(a.dtype) / 512
+
+
 OPERATORS = [
     lambda a, b: a + b,
     lambda a, b: torch.sub(a, b[..., :1], alpha=0.5),
@@ -46,6 +70,15 @@ OPERATORS = [
     lambda a, b: functional.rms_norm(a, a.shape[-1:], b[0, 0], eps=0.1),
     rotate,
     keep_the_best,
+    lambda a, b: functional.softplus(30 * a) / 30 + functional.logsigmoid(b) * a.sign(),
+    lambda a, b: a.abs().log1p() + b.clamp(max=1).expm1() + functional.normalize(b, dim=-1),
+    lambda a, b: functional.pad(a, (2, 1), value=0.5)[..., 1:-2] + b.roll(-3, -1),
+    lambda a, b: a.repeat(2, 1, 3)[-len(a) :, :, 2 : 2 + a.shape[-1]] + b.mean(1, keepdim=True),
+    lambda a, b: (a @ b.mT).softmax(-1) @ b,
+    convolve,
+    pick,
+    add_in_places,
+    hashed,
 ]
 
 
