@@ -1,10 +1,14 @@
 """Asks a later layer's router what it would choose for this layer's tokens.
 
 Both layers normalise nearly the same residual, so one's input is the other's with another gain.
+Behind hyper-connections each layer reads its own mix of the residual streams, so the later layer's
+hyper-connection is run on this layer's streams.
 """
 
 import inspect
+import itertools
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +17,13 @@ from torch.utils._pytree import tree_leaves
 
 from offload.devices.registry import is_out_of_memory
 from offload.layers.expert_modules import Calling, ExpertModule
+from offload.layers.router_inputs import RouterInputs, hyper_connection_of
 
 MOST_TOKENS = 16  # So many tokens of a pass already name most of a layer's experts.
 
 _LEAST_AGREEMENT = 0.9
 _LEAST_GAIN = 1e-3
+_MOST_READING_ERROR = 0.02
 
 
 class _Affine(NamedTuple):
@@ -26,6 +32,13 @@ class _Affine(NamedTuple):
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
         return torch.addcmul(self.shift, x, self.gain)
+
+
+class _Reading(NamedTuple):
+    """How a hyper-connection's outputs become the router's input."""
+
+    output: int
+    norm: Callable[[], Any] | None  # a weak reference
 
 
 class EarlyRouter:
@@ -37,6 +50,11 @@ class EarlyRouter:
         # Some blocks hand their router a bias of their own.
         others = [*inspect.signature(found.router.forward).parameters][1:] if found.router else []
         self._lent = [name for name in others if torch.is_tensor(getattr(found.block, name, None))]
+        self._takes_ids = "input_ids" in others
+        mixer = hyper_connection_of(found)
+        self._hyper_connection = weakref.ref(mixer) if mixer else lambda: None
+        self._reading: _Reading | None = None
+        self._has_seen_streams = False
         self._norms = [weakref.ref(norm) for norm in found.norms]
         # Such a layer scales its input by the router's score, which hides the norm that made it.
         self._is_scaled = found.calling is Calling.BATCHED
@@ -45,39 +63,79 @@ class EarlyRouter:
         self._input: _Affine | None = None
         self._routed: _Affine | None = None
         self._top_k = 0
+        self._has_batch_axis = False  # whether the router insists on one
         self._from: dict[tuple[EarlyRouter, torch.dtype], _Affine] = {}
 
-    def calibrate(self, x: torch.Tensor, chosen: torch.Tensor) -> None:
+    def calibrate(
+        self, x: torch.Tensor, inputs: RouterInputs, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> None:
         """Finds the norm, and checks that the router repeats its real choice."""
-        x, chosen, self._top_k = x[-MOST_TOKENS:], chosen[-MOST_TOKENS:], chosen.shape[1]
+        x, self._top_k = _router_input(x, inputs), chosen.shape[1]
+        # A choice without weight may stand in for one that runs no expert.
+        chosen = chosen.masked_fill(weights == 0, -1)[-MOST_TOKENS:]
         bare = _Affine(torch.ones_like(x[0], dtype=torch.float32), torch.zeros_like(x[0].float()))
         found = [bare, *filter(None, (_affine_of(norm(), x) for norm in self._norms))]
         own = found[-1] if self._is_scaled else min(found, key=partial(_distance_from_unit, x))
-        for routed in (own, bare):
-            predicted = self._ask(_between(own, routed, x.dtype).apply(x))
+        for self._has_batch_axis, routed in itertools.product((False, True), (own, bare)):
+            predicted = self._ask(_between(own, routed, x.dtype).apply(x), inputs)
             if predicted is not None and _agreement(predicted, chosen) >= _LEAST_AGREEMENT:
                 self._routed = routed
                 break
         self._input, self.is_calibrated = own, True
 
-    def predict(self, earlier: "EarlyRouter", x: torch.Tensor) -> torch.Tensor | None:
-        """Returns expert indices, the surest first, from the input `x` of an earlier layer."""
+    def calibrate_streams(self, x: torch.Tensor, inputs: RouterInputs) -> None:
+        """Finds, the first time that there are streams, how the layer reads them."""
+        if inputs.streams is not None and not self._has_seen_streams:
+            self._reading = self._find_reading(_router_input(x, inputs), inputs.streams)
+            self._has_seen_streams = True
+
+    def predict(
+        self, earlier: "EarlyRouter", x: torch.Tensor, inputs: RouterInputs
+    ) -> torch.Tensor | None:
+        """Returns expert indices, the surest first, from what an earlier layer was given."""
+        x = _router_input(x, inputs)
         if not (self._routed and earlier._input) or x.shape[1] != len(self._routed.gain):
             return None
-        key = earlier, x.dtype
-        if (change := self._from.get(key)) is None:
-            change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
-        predicted = self._ask(change.apply(x[-MOST_TOKENS:]))
+        reading, streams = None if self._takes_ids else self._reading, inputs.streams
+        if reading and streams is not None and (outputs := self._mix(streams)):
+            x = _read(reading, outputs)
+        else:
+            key = earlier, x.dtype
+            if (change := self._from.get(key)) is None:
+                change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
+            x = change.apply(x)
+        predicted = self._ask(x, inputs)
         return None if predicted is None else predicted.t().reshape(-1)
 
-    def _ask(self, x: torch.Tensor) -> torch.Tensor | None:
+    def _find_reading(self, x: torch.Tensor, streams: torch.Tensor) -> _Reading | None:
+        """Finds which output of the hyper-connection, through which norm, gives the input `x`."""
+        outputs = self._mix(streams)
+        fitting = (index for index, each in enumerate(outputs) if each.shape[1:] == x.shape)
+        for index, norm in itertools.product(fitting, [None, *self._norms]):
+            read = _attempt(partial(_read, reading := _Reading(index, norm)), outputs)
+            if read is not None and (read - x).norm() <= _MOST_READING_ERROR * x.norm():
+                return reading
+        return None
+
+    def _mix(self, streams: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the hyper-connection's outputs for the last tokens, as a batch of one."""
+        module: Any = self._hyper_connection()
+        if not _may_call(module):
+            return []
+        last = streams.flatten(0, 1)[None, -MOST_TOKENS:]
+        outputs = tree_leaves(_attempt(partial(type(module).forward, module), last))
+        return [each for each in outputs if torch.is_tensor(each)]
+
+    def _ask(self, x: torch.Tensor, inputs: RouterInputs) -> torch.Tensor | None:
         router: Any = self._router()
-        # In training it may draw random numbers, and a hook inside it would see our call.
-        if router is None or router.training or any(e._forward_hooks for e in router.children()):
+        if not _may_call(router):
             return None
         lent = {name: getattr(self._block(), name) for name in self._lent}
+        if self._takes_ids and inputs.input_ids is not None:
+            lent["input_ids"] = inputs.input_ids.reshape(-1)[-MOST_TOKENS:]
         route = partial(router.forward, **lent)
-        outputs = [each for each in tree_leaves(_attempt(route, x)) if torch.is_tensor(each)]
+        found = _attempt(route, x[None] if self._has_batch_axis else x)
+        outputs = [each for each in tree_leaves(found) if torch.is_tensor(each)]
         outputs = [each for each in outputs if each.ndim == 2 and len(each) == len(x)]
         narrow = [each for each in outputs if each.shape[1] == self._top_k]
         indices = next((each for each in narrow if not each.is_floating_point()), None)
@@ -90,7 +148,23 @@ class EarlyRouter:
         return indices.gather(1, weights.argsort(1, descending=True))
 
 
-def _attempt(function: Any, x: torch.Tensor) -> Any:
+def _may_call(module: Any) -> bool:
+    """In training a module may draw random numbers, and a hook inside it would see our call."""
+    if module is None or module.training:
+        return False
+    return not any(each._forward_hooks for each in module.children())
+
+
+def _router_input(x: torch.Tensor, inputs: RouterInputs) -> torch.Tensor:
+    return (x if inputs.hidden is None else inputs.hidden.flatten(0, -2))[-MOST_TOKENS:]
+
+
+def _read(reading: _Reading, outputs: list[torch.Tensor]) -> torch.Tensor:
+    mixed = outputs[reading.output]
+    return (reading.norm().forward(mixed) if reading.norm else mixed)[0]
+
+
+def _attempt(function: Any, x: Any) -> Any:
     try:
         return function(x)
     except Exception as error:  # it takes other arguments than we know to give
@@ -124,4 +198,5 @@ def _between(source: _Affine, target: _Affine, dtype: torch.dtype) -> _Affine:
 
 
 def _agreement(predicted: torch.Tensor, chosen: torch.Tensor) -> float:
-    return float((predicted[:, :, None] == chosen[:, None, :]).any(2).float().mean())
+    is_found = (chosen[:, :, None] == predicted[:, None, :]).any(2) | (chosen < 0)
+    return float(is_found.float().mean())

@@ -12,6 +12,7 @@ from offload.integrations.experts import apply_post_norm, gate_settings
 from offload.integrations.patching import Forward, around_forward, surround
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
+from offload.layers.router_inputs import InputWatcher, RouterInputs
 from offload.memory.use_order import Ordered, UseOrder
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
@@ -27,6 +28,10 @@ class LayerCall(ABC):
     @abstractmethod
     def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
         """Returns the module's result, or None where its own code must run."""
+
+    def take_extra_arguments(self) -> tuple[torch.Tensor | None, ...]:
+        """Returns values from earlier in the pass, which a recording must add to the arguments."""
+        return ()
 
 
 def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], matmul: WeightMatmul) -> None:
@@ -55,16 +60,28 @@ class _Call(LayerCall, Ordered):
         ]
         self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
         self._gate = self._gate_of(found.module)
-        self.router = EarlyRouter(found)
+        self.router, self._watcher = EarlyRouter(found), InputWatcher()
+        if layer.shape and found.calling is Calling.ROUTED:
+            self._watcher.watch(found, layer.shape.up.inputs)
+
+    def __call__(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if self._watcher.is_watching and len(args) > 3:  # A recording has called.
+            self._watcher.note(RouterInputs(*args[3:]))
+            args = args[:3]
+        return super().__call__(module, forward, args, kwargs)
+
+    def take_extra_arguments(self) -> tuple[torch.Tensor | None, ...]:
+        return self._watcher.take() if self._watcher.is_watching else ()
 
     def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
+        inputs = self._watcher.take()
         is_batched = self._calling is Calling.BATCHED
         if len(args) != (1 if is_batched else 3) or not self._applies(module, args):
             return None
         x, steps = args[0], self._steps(module, args[0].device)
         if is_batched:
             return self._run_batched(x, steps)
-        return self._run(steps, *args) if _is_routing(*args) else None
+        return self._run(steps, inputs, *args) if _is_routing(*args) else None
 
     def routed_layer(self, module: Any, args: tuple[Any, ...]) -> ExpertLayer | None:
         """Returns its layer, if `run` would do no more than pass these arguments on to it."""
@@ -73,17 +90,27 @@ class _Call(LayerCall, Ordered):
         return self.layer if _is_routing(*args) else None
 
     def _run(
-        self, steps: Steps, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+        self,
+        steps: Steps,
+        inputs: RouterInputs,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
     ) -> torch.Tensor:
         self._order.note(self)
         depth, lookahead = self._matmul.lookahead_depth, list[Any]()
+        if inputs.streams is not None and self._matmul.stream.drive_share:
+            # A hyper-connection's weights may stream, and would be read out of their order.
+            inputs = inputs._replace(streams=None)
         if depth and not self.router.is_calibrated:
-            self.router.calibrate(x, chosen)
+            self.router.calibrate(x, inputs, chosen, weights)
+        if depth:
+            self.router.calibrate_streams(x, inputs)
         earlier, later = self, self.successor
         while later and len(lookahead) < depth:
             if later.layer.numbers.start <= earlier.layer.numbers.start:  # in the next pass
                 break
-            if (prediction := later.router.predict(self.router, x)) is None:
+            if (prediction := later.router.predict(self.router, x, inputs)) is None:
                 break
             lookahead.append((later.layer, prediction))
             earlier, later = later, later.successor
@@ -132,7 +159,8 @@ class _Call(LayerCall, Ordered):
         if len(rows):
             chosen = rows // (len(x) // len(self.layer.experts))
             weights = torch.ones_like(chosen, dtype=torch.float32)
-            out.index_copy_(0, rows[:, 0], self._run(steps, x[rows[:, 0]], chosen, weights))
+            routed = self._run(steps, RouterInputs(), x[rows[:, 0]], chosen, weights)
+            out.index_copy_(0, rows[:, 0], routed)
         return out
 
 

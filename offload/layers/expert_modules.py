@@ -45,6 +45,7 @@ class ExpertModule:
     top_k: int
     router: nn.Module | None
     block: nn.Module | None  # the module that calls the router and the experts
+    layer: nn.Module | None  # the module that calls the block
     norms: list[nn.Module]  # one of them probably makes the experts' input
 
     @property
@@ -108,7 +109,7 @@ def find_expert_modules(model: nn.Module) -> tuple[list[ExpertModule], set[str]]
             kind = calling if stacks else Calling.ONE_BY_ONE
             siblings = (each for parent in around for each in parent.children())
             norms = [each for each in siblings if "Norm" in type(each).__name__]
-            near = router, next(iter(around), None), norms
+            near = router, next(iter(around), None), next(iter(around[1:]), None), norms
             found.append(ExpertModule(module, kind, stacks, members, top_k, *near))
             known |= set(module.modules())
         elif "Expert" in name and "Shared" not in name and module not in known:
