@@ -236,7 +236,7 @@ class GgufSource(Source):
             else:
                 config = architecture.override(config, {}).get_text_config(decoder=True)
                 check_given_config(metadata, family, config)
-                overrides = vocabulary_settings(metadata) | overrides
+                overrides = vocabulary_settings(metadata, family) | overrides
         config = architecture.override(config, overrides)
         architecture.take_quantization(config)
         asked = options.model_class or AutoModelForCausalLM

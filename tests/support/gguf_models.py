@@ -185,13 +185,17 @@ def variant(folder, name):
 
 
 def tiny_model(name, **overrides):
-    """Its weights depend only on their names, so a sample needs no checkpoint beside it. They take
-    few values, so the samples compress well."""
     model_type, settings = (FAMILIES | RELATIVES | CONVERTED)[name]
     known = tiny_config(model_type).to_dict()
     small = {key: value for key, value in _SMALL.items() if key in known}
     config = tiny_config(model_type, **small | settings | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    return with_known_weights(model)
+
+
+def with_known_weights(model):
+    """The weights depend only on their names, so a sample needs no checkpoint beside it. They take
+    few values, so the samples compress well."""
     tensors = dict(model.named_parameters())
     tensors |= {
         key: each

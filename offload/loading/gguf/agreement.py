@@ -7,14 +7,15 @@ config, unless the converter leaves it out to say that the model has none.
 import math
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from offload.base.errors import CheckpointError
 from offload.loading.failures import failing_as
-from offload.loading.gguf.config import llama3_factors
+from offload.loading.gguf.config import llama3_factors, resolve, settings_of, vocabulary_settings
 from offload.loading.gguf.families.family import Family
 from offload.loading.gguf.families.settings import head_size, windowed
-from offload.loading.gguf.keys import refuse_unknown_keys
+from offload.loading.gguf.keys import refuse_unknown_keys, unknown_keys
 from offload.loading.gguf.metadata import Metadata
 
 # A key of the file, its value there, the name of the config's setting, and its value there.
@@ -62,6 +63,7 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
             *_attention(metadata, family, config),
             *_rotation(metadata, family, config),
         ]
+        pairs += _family_settings(metadata, family, config)
     for key, stated, name, given in pairs:
         is_compared = stated is not None and key not in _UNRELIABLE.get(metadata.architecture, ())
         if is_compared and not _agree(stated, given):
@@ -80,6 +82,9 @@ def _pair(m: Metadata, key: str, name: str, given: Any) -> Pair:
 
 def _agree(stated: Any, given: Any) -> bool:
     """Whether two values agree. One value agrees with a list that has it for every layer."""
+    stated, given = (list(each) if isinstance(each, tuple) else each for each in (stated, given))
+    if isinstance(stated, dict) and isinstance(given, dict):
+        return all(_agree(value, given.get(name)) for name, value in stated.items())
     if isinstance(stated, list) and isinstance(given, list):
         return len(stated) == len(given) and all(map(_agree, stated, given))
     if isinstance(given, list):
@@ -106,6 +111,23 @@ def _plain_settings(m: Metadata, config: Any) -> Iterator[Pair]:
     is_sigmoid = config.model_type in _SIGMOID_ROUTERS or "sigmoid" in functions
     if (stated := m.get("expert_gating_func")) and has_experts:
         yield "expert_gating_func", stated, "a router of kind", _SIGMOID if is_sigmoid else _SOFTMAX
+
+
+def _family_settings(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
+    """Yields the settings that the family makes from keys which nothing else has compared."""
+    known = settings_of(type(config), family) - vocabulary_settings(m, family).keys()
+    unknown = set(unknown_keys(m, family, has_config=True))
+    for name, setting in family.settings.items():
+        if name not in known or not hasattr(config, name):
+            continue
+        trial = m.afresh()
+        # A setting that cannot be made leaves its keys unread, so they are refused by name.
+        with suppress(CheckpointError):
+            resolve(trial, {name: setting})
+            if keys := sorted(trial.read_keys() & unknown):
+                unknown.difference_update(keys)
+                key = keys[0].removeprefix(f"{m.architecture}.")
+                yield key, resolve(m, {name: setting}).get(name), name, getattr(config, name)
 
 
 def _attention(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,19 +53,24 @@ def config_of(metadata: Metadata, family: Family) -> Any:
     return config
 
 
+def settings_of(config_class: Any, family: Family) -> set[str]:
+    """Returns the names of the settings that the class takes."""
+    listed = {each.name for each in dataclasses.fields(config_class)}
+    return {*listed, "head_dim", *family.unlisted, *config_class.attribute_map}
+
+
 def _build(metadata: Metadata, family: Family, config_class: Any) -> Any:
-    known = {each.name for each in dataclasses.fields(config_class)}
-    known |= {"head_dim", *family.unlisted, *config_class.attribute_map}
+    known = settings_of(config_class, family)
     # A key counts as followed once it is read, so a setting that the class lacks is not resolved.
     wanted = {name: each for name, each in {**COMMON, **family.settings}.items() if name in known}
-    settings = _resolve(metadata, wanted)
+    settings = resolve(metadata, wanted)
     for name, value in settings.items():
-        if type(value) is int and value > _MOST_SIZE and "position" not in name:
+        if type(value) is int and value > _MOST_SIZE and not re.search("position|ngram", name):
             raise ValueError(f"its {name} of {value} passes the limit of {_MOST_SIZE}")
     if "rope_parameters" in known and "rope_parameters" not in settings:
         settings["rope_parameters"] = rope_parameters(metadata, family)
     layer_types = list(settings.get("layer_types") or ())
-    config = config_class(**vocabulary_settings(metadata) | settings)
+    config = config_class(**vocabulary_settings(metadata, family) | settings)
     if layer_types and config.layer_types != layer_types:  # Gemma 4's last layer has no window
         raise ValueError(
             f"transformers' {config.model_type} cannot have its sliding_window_pattern"
@@ -72,7 +78,7 @@ def _build(metadata: Metadata, family: Family, config_class: Any) -> Any:
     return config
 
 
-def vocabulary_settings(metadata: Metadata) -> dict[str, Any]:
+def vocabulary_settings(metadata: Metadata, family: Family) -> dict[str, Any]:
     """Returns the settings of the vocabulary, which are the file's even with `config=`."""
     size = metadata.shape_of("token_embd.weight")[0]
     is_tied = "output.weight" not in metadata.tensors
@@ -80,10 +86,11 @@ def vocabulary_settings(metadata: Metadata) -> dict[str, Any]:
     for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = metadata.get(f"tokenizer.ggml.{theirs}_token_id")
         settings[f"{ours}_token_id"] = token if type(token) is int and 0 <= token < size else None
-    return settings
+    own = {name: each for name, each in family.settings.items() if name in settings}
+    return settings | resolve(metadata, own)
 
 
-def _resolve(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, Any]:
+def resolve(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, Any]:
     resolved = {}
     for name, setting in settings.items():
         if not isinstance(setting, str):
@@ -105,7 +112,7 @@ def rope_parameters(metadata: Metadata, family: Family) -> dict[str, Any]:
 def _rope(metadata: Metadata, family: Family) -> dict[str, Any]:
     base = float(metadata.get("rope.freq_base", 10000))
     rope = {"rope_type": "default", "rope_theta": base, **_scaling(metadata, base)}
-    own = _resolve(metadata, family.rope)
+    own = resolve(metadata, family.rope)
     rope |= {name: value for name, value in own.items() if value is not None}
     # llama.cpp applies this key on top of YaRN's own scale, and never reads yarn_attn_factor. It
     # also applies it to DeepSeek's whole keys and to Gemma's local layers, so there it is refused.
@@ -140,7 +147,7 @@ def _scaling(metadata: Metadata, base: float) -> dict[str, Any]:
     factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
     if not factor or kind == "none":
         return {}
-    yarn = _resolve(metadata, _YARN) if kind == "yarn" else {}
+    yarn = resolve(metadata, _YARN) if kind == "yarn" else {}
     return {"rope_type": kind, "factor": factor, **yarn}
 
 

@@ -56,6 +56,7 @@ def _same_as(key: str) -> Callable[[Metadata, Any], bool]:
 
 _IS_NEUTRAL: dict[str, Callable[[Metadata, Any], bool]] = {
     "attention.causal": _one_of(True),
+    "attention.compress_ratios": lambda _, ratios: not any(ratios),
     "attention.value_length": lambda m, size: size == head_size(m),
     "attention.value_length_swa": _same_as("attention.key_length_swa"),
     "attention.sliding_window": lambda m, size: size == 0 or size >= m["context_length"],
@@ -90,9 +91,15 @@ def refuse_unknown_keys(metadata: Metadata, family: Family, has_config: bool) ->
             f"{metadata.name} has {rotated[0][:80]}: its weights are stored under a Hadamard "
             "transform (prism.hadamard.*), which offload cannot run. Use another GGUF of the model."
         )
-    for key in unread:
-        if not _NOTES.fullmatch(key) and not _is_harmless(metadata, family, key, has_config):
-            raise metadata.refusal(key)
+    for key in unknown_keys(metadata, family, has_config):
+        raise metadata.refusal(key)
+
+
+def unknown_keys(metadata: Metadata, family: Family, has_config: bool) -> list[str]:
+    """Returns the keys, in full, that nothing has read and that may change an answer."""
+    unread = (key for key in metadata.unread_keys() if not _NOTES.fullmatch(key))
+    # Judging a key reads it, which must not count.
+    return [key for key in unread if not _is_harmless(metadata.afresh(), family, key, has_config)]
 
 
 def require_fixed_keys(metadata: Metadata, family: Family) -> None:

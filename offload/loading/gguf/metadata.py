@@ -1,5 +1,6 @@
 """A GGUF file's keys, with errors that name what is missing."""
 
+import copy
 import os
 import reprlib
 from collections.abc import Iterable
@@ -28,8 +29,7 @@ _NO_MODELS = {
 
 
 class Metadata:
-    """A GGUF file's keys. One outside `general.` and `tokenizer.` is given without its
-    architecture's prefix.
+    """A GGUF file's keys. One that has its architecture's prefix is given without it.
 
     It records which keys have been read, so that those which nothing follows can be refused.
     """
@@ -71,6 +71,15 @@ class Metadata:
         if len(found) > 1:
             raise self.refusal(self._full(key))
         return found.pop() if found else 0
+
+    def afresh(self) -> "Metadata":
+        """Returns a copy in which no key has been read."""
+        other = copy.copy(self)
+        other._read = set()
+        return other
+
+    def read_keys(self) -> set[str]:
+        return self._read & self._values.keys()
 
     def unread_keys(self) -> list[str]:
         return [key for key in self._values if key not in self._read]
@@ -118,7 +127,11 @@ class Metadata:
         return list(read_extent(tensor.extent).view("f4").tolist())
 
     def _full(self, key: str) -> str:
-        return key if key.startswith(("general.", "tokenizer.")) else f"{self.architecture}.{key}"
+        return (
+            key
+            if key.startswith(("general.", "tokenizer.", "prism."))
+            else f"{self.architecture}.{key}"
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,111 @@
+"""Qwen4 from the files that llama.cpp's converter wrote, and its table of n-grams."""
+
+import gguf
+import pytest
+import torch
+from support.gguf_models import dequantize, rewrite, sample
+from support.qwen4 import tiny_qwen4
+from support.tiny import relative_error, token_ids
+from support.versions import require_type
+
+import offload
+
+FLOAT32, TABLE = {"dtype": torch.float32}, "per_layer_token_embd.weight"
+RATIOS = "qwen4exp.attention.compress_ratios"
+GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "eos_token_id": 2}
+
+
+@pytest.fixture(autouse=True)
+def needs_qwen4():
+    require_type("qwen4_exp_text")
+
+
+def ids():
+    """They outrun the indexer's budget, and hold the token at which n-grams start afresh."""
+    tokens = token_ids(1, 40)
+    tokens[0, 17] = 4
+    return tokens
+
+
+def logits(name, **options):
+    return offload.load(name, **FLOAT32, **options)(ids()).logits
+
+
+def test_it_opens_alone_and_gives_transformers_answers(tmp_path, streaming, caplog):
+    reference, model = tiny_qwen4(), offload.load(sample(tmp_path, "qwen4exp"), **FLOAT32)
+    assert relative_error(model(ids()).logits, reference(ids()).logits) < 2e-5
+    assert torch.equal(model.generate(ids(), **GREEDY), reference.generate(ids(), **GREEDY))
+    for key, expected in reference.state_dict().items():
+        torch.testing.assert_close(model.state_dict()[key] + 0, expected, msg=key)
+    assert offload.stats(model).experts
+    assert not [each for each in caplog.records if each.name == "offload"]
+
+
+def test_quantized_weights_stay_packed(tmp_path):
+    def quantize(tensors):
+        for name, (data, _) in tensors.items():
+            if data.ndim > 1 and data.shape[-1] % 32 == 0 and "gate_inp" not in name:
+                kind = gguf.GGMLQuantizationType.Q8_0
+                tensors[name] = gguf.quantize(data, kind), kind
+
+    packed = rewrite(sample(tmp_path, "qwen4exp"), tmp_path / "packed.gguf", quantize)
+    expanded = rewrite(packed, tmp_path / "expanded.gguf", dequantize)
+    assert relative_error(logits(packed), logits(expanded)) < 2e-5
+    assert offload.plan(packed).weight_bytes < 0.35 * offload.plan(expanded).weight_bytes
+
+
+@pytest.mark.parametrize("model_type", ["qwen4_exp_text", "qwen4_moe_text"])
+def test_a_config_supplies_the_ratio_that_the_converter_lost(model_type, tmp_path):
+    reference = tiny_qwen4(model_type)
+    path = rewrite(sample(tmp_path, "qwen4exp"), tmp_path / "lost.gguf", keys={RATIOS: [0, 0, 0]})
+    with pytest.raises(offload.CheckpointError, match=f"only zeros in {RATIOS}.*--config"):
+        offload.plan(path)
+    assert relative_error(logits(path, config=reference.config), reference(ids()).logits) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("setting", "key"),
+    [("indexer_budget", "indexer.top_k"), ("indexer_compress_ratio", "compress_ratios")],
+)
+def test_a_config_that_disagrees_is_refused(setting, key, tmp_path):
+    config = tiny_qwen4().config
+    setattr(config, setting, 4)
+    with pytest.raises(offload.CheckpointError, match=f"{key} = .*the config has {setting} = 4"):
+        offload.plan(sample(tmp_path, "qwen4exp"), config=config)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        (RATIOS, [0, 4, 2], "cannot follow its attention.compress_ratios"),
+        ("qwen4exp.ple.layers", [0, 1], "cannot follow its ple.layers"),
+        ("qwen4exp.ple.head_offsets", [0, 53, 112, 250], f"need 317 rows of {TABLE}"),
+        ("qwen4exp.ple.head_vocab_sizes", [53, 59], "cannot follow its ple.head_vocab_sizes"),
+        ("qwen4exp.hyper_connection.single_pass", True, "cannot follow its hyper_connection"),
+    ],
+)
+def test_what_transformers_cannot_follow_is_refused(key, value, cause, tmp_path):
+    path = rewrite(sample(tmp_path, "qwen4exp"), tmp_path / "other.gguf", keys={key: value})
+    with pytest.raises(offload.CheckpointError, match=cause):
+        offload.plan(path)
+
+
+def test_a_table_in_a_file_of_its_own(tmp_path):
+    expected, model = tiny_qwen4()(ids()).logits, sample(tmp_path, "no-ple-qwen4exp")
+    with pytest.raises(
+        offload.CheckpointError, match=f"lacks its table {TABLE}.* ple-qwen4exp-F32"
+    ):
+        offload.plan(model)
+    table = sample(tmp_path, "ple-qwen4exp")
+    assert relative_error(logits(tmp_path), expected) < 2e-5
+    with pytest.raises(offload.CheckpointError, match="only a model's table"):
+        offload.plan(table)
+
+    table = table.rename(tmp_path / "ple-Q8_0.gguf")
+    assert offload.plan(model).weight_bytes
+    rewrite(table, tmp_path / "ple-other.gguf", keys={"general.name": "Another"})
+    with pytest.raises(offload.CheckpointError, match=r"of ple-Q8_0\.gguf, ple-other\.gguf"):
+        offload.plan(model)
+    table.unlink()
+    with pytest.raises(offload.CheckpointError, match=r"ple-other\.gguf is not the table"):
+        offload.plan(model)
