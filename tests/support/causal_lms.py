@@ -144,7 +144,7 @@ def write_causal_lm(folder, model_type, refine=lambda config: {}):
     if model_type.startswith("musicgen"):  # the class takes only the decoder's config
         build = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
         model_type = build.config_class
-    config = tiny_config(model_type, lambda each: _refine(each) | refine(each), **overrides)
+    config = tiny_config(model_type, lambda each: small_settings(each) | refine(each), **overrides)
     with torch.device("meta"):
         sizes = {name: each.numel() for name, each in build(config).named_parameters()}
     if sum(sizes.values()) > _MOST_PARAMETERS:
@@ -161,7 +161,7 @@ def write_causal_lm(folder, model_type, refine=lambda config: {}):
     return type(model)
 
 
-def _refine(config):
+def small_settings(config):
     defaults = config.to_dict()
     settings = {name: _SIZES[name] for name in _SIZES if type(defaults.get(name)) is int}
     settings |= {name: _REQUIRED[name] for name in _REQUIRED if name in defaults}
