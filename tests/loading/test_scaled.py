@@ -1,14 +1,21 @@
 """Quantized safetensors checkpoints."""
 
-import json
-
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import quantized
 from support.mixtures import write_mixture
-from support.quantized import by_name, four_bit, fp8, grouped, quantize_folder
+from support.quantized import (
+    add_tensors,
+    by_name,
+    compare,
+    edit_config,
+    four_bit,
+    fp8,
+    grouped,
+    quantize_folder,
+)
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
@@ -30,6 +37,12 @@ DYNAMIC = {
     r"+:.*\.1\.mlp\.up_proj": {"desc_act": True},  # the first match alone counts
     r".*\.mlp\.": {"group_size": 32, "mse": 2.4},
     "self_attn": {"bits": 8},  # no name starts so
+}
+MIXED_BITS = {
+    ".*q_proj": {"bits": 2, "group_size": 32},
+    ".*o_proj": {"bits": 3},
+    ".*up_proj": {"group_size": 32, "desc_act": True},
+    ".*down_proj": {"bits": 3, "group_size": 32, "desc_act": True},
 }
 METHODS = {
     "fp8": lambda: tiled([128, 128]),
@@ -82,6 +95,18 @@ METHODS = {
             },
         ),
     ),
+    "gptq, mixed bits": lambda: (
+        GPTQ | {"bits": 8, "dynamic": MIXED_BITS},
+        by_name(
+            grouped("gptq", 128, bits=8),
+            {
+                "q_proj": grouped("gptq", 32, bits=2),
+                "o_proj": grouped("gptq", 128, bits=3),
+                "up_proj": grouped("gptq", 32, True, bits=8),
+                "down_proj": grouped("gptq", 32, True, bits=3),
+            },
+        ),
+    ),
     "awq, dynamic": lambda: (
         AWQ | {"dynamic": {".*mlp": {"group_size": 32}}},
         by_name(grouped("awq", 128), {"mlp": grouped("awq", 32)}),
@@ -106,23 +131,11 @@ def sparse(tmp_path_factory):
     return folder
 
 
-def compare(folder, reference):
-    model, ids = offload.load(folder, **FLOAT32), token_ids(2, 20)
-    assert not hasattr(model.config, "quantization_config")
-    for key, expected in reference.state_dict().items():
-        torch.testing.assert_close(
-            model.state_dict()[key] + 0, expected, rtol=3e-7, atol=0, msg=key
-        )
-    for tokens in (ids, ids[:1, :1]):
-        assert relative_error(model(tokens).logits, reference(tokens).logits) < 2e-5
-    assert offload.plan(folder).formats
-    return model
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_a_dense_model(method, dense, tmp_path, streaming):
     reference = quantize_folder(dense, tmp_path / "packed", *METHODS[method]())
     compare(tmp_path / "packed", reference)
+    assert offload.plan(tmp_path / "packed").formats
     ids = token_ids(1, 20)
     assert (
         relative_error(offload.load(tmp_path / "packed")(ids).logits, reference(ids).logits) < 0.1
@@ -189,12 +202,6 @@ def test_saving_writes_plain_weights(dense, tmp_path):
     offload.load(tmp_path / "packed", **FLOAT32).save_pretrained(tmp_path / "saved")
     saved, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), token_ids()
     assert relative_error(saved(ids).logits, reference(ids).logits) < 1e-6
-
-
-def add_tensors(folder, extra):
-    tensors = load_file(path := folder / "model.safetensors")
-    path.unlink()
-    save_file(tensors | extra, path)
 
 
 @pytest.mark.parametrize(
@@ -278,11 +285,6 @@ def test_scales_of_activations_are_not_dropped(dense, tmp_path):
         offload.plan(folder)
 
 
-def edit_config(folder, settings):
-    config = json.loads((path := folder / "config.json").read_text())
-    path.write_text(json.dumps(config | {"quantization_config": settings}))
-
-
 @pytest.mark.parametrize("method", ["fp8", "nf4", "int8", "gptq", "awq"])
 def test_packed_bytes_are_never_read_as_plain_weights(method, dense, tmp_path):
     quantize_folder(dense, folder := tmp_path / "packed", *METHODS[method]())
@@ -308,7 +310,7 @@ def test_packed_bytes_are_never_read_as_plain_weights(method, dense, tmp_path):
     [
         ({"quant_method": "hqq"}, "hqq"),
         ({"bits": 4}, "an unnamed method"),
-        (GPTQ | {"bits": 3}, "3-bit GPTQ"),
+        (GPTQ | {"bits": 5}, "5-bit GPTQ"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"group_size": 16}, "groups of 16"),
         (GPTQ | {"desc_act": True}, "inputs of experts"),
@@ -319,7 +321,7 @@ def test_packed_bytes_are_never_read_as_plain_weights(method, dense, tmp_path):
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype=int16"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
         (GPTQ | {"data_type": "mx_fp"}, "data_type"),
-        (GPTQ | {"dynamic": {".*o_proj": {"bits": 8}}}, "8-bit GPTQ for .*o_proj.*dynamic"),
+        (GPTQ | {"dynamic": {".*o_proj": {"bits": 6}}}, "6-bit GPTQ for .*o_proj"),
         (GPTQ | {"dynamic": {".*o_proj": {"novel": 1}}}, "novel=1 for .*o_proj"),
         (GPTQ | {"dynamic": {"(": {}}}, "dynamic"),
         (GPTQ | {"dynamic": {".*": 8}}, "dynamic"),
@@ -327,8 +329,7 @@ def test_packed_bytes_are_never_read_as_plain_weights(method, dense, tmp_path):
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"bits": 8}, "8-bit AWQ"),
         (FP8 | {"fmt": "e5m2"}, "fmt=e5m2"),
-        (FP8 | {"expert_dtype": "fp4"}, "expert_dtype=fp4"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+        (FP8 | {"expert_dtype": "fp6"}, "expert_dtype=fp6"),
         *[
             (e | {"novel": False}, "novel")
             for e in (GPTQ, AWQ, FP8, BNB, {"quant_method": "mxfp4"})

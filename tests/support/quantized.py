@@ -5,8 +5,13 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support.tiny import relative_error, token_ids
 
+import offload
+
+E4M3 = torch.float8_e4m3fn
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+_E2M1 = torch.tensor([sign * n for sign in (1, -1) for n in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 def quantize_folder(source, target, settings, convert, where=lambda key: "proj" in key):
@@ -102,24 +107,27 @@ def eight_bit(key, weight):
     return parts, int8_vectorwise_dequant(codes, scales)
 
 
-def _words(nibbles):
-    """Eight along the last size to each int32, the first lowest."""
-    return (nibbles.unflatten(-1, (-1, 8)).long() << 4 * torch.arange(8)).sum(-1).int()
+def _words(codes, bits=4):
+    """Packs the last size into int32s as one run of bits, the first code lowest."""
+    run = (codes.long()[..., None] >> torch.arange(bits) & 1).flatten(-2)
+    run = torch.nn.functional.pad(run, (0, -run.shape[-1] % 32))
+    return (run.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).int()
 
 
-def grouped(method, size, reorders=False, version=1):
+def grouped(method, size, reorders=False, version=1, bits=4):
     """By the formats' definition: weight = scale * (code - zero point)."""
 
     def convert(key, weight):
         outputs, inputs = weight.shape
         owners = torch.arange(inputs) // (inputs if size == -1 else size)
         owners = owners[torch.randperm(inputs)] if reorders else owners
-        zeros = torch.randint(1, 16, (int(owners.max()) + 1, outputs))
-        scales, codes = (torch.rand(zeros.shape) / 50).half(), torch.randint(16, (inputs, outputs))
+        zeros = torch.randint(1, 2**bits, (int(owners.max()) + 1, outputs))
+        scales = (torch.rand(zeros.shape) * 0.32 / 2**bits).half()
+        codes = torch.randint(2**bits, (inputs, outputs))
         decoded = (scales[owners].float() * (codes - zeros[owners])).t()
         if method == "gptq":
-            parts = {"qweight": _words(codes.t()).t(), "qzeros": _words(zeros - int(version == 1))}
-            parts["g_idx"] = owners.int()
+            parts = {"qweight": _words(codes.t(), bits).t(), "g_idx": owners.int()}
+            parts["qzeros"] = _words(zeros - int(version == 1), bits)
         else:
             each = (e.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for e in (codes, zeros))
             parts = dict(zip(("qweight", "qzeros"), map(_words, each), strict=True))
@@ -127,3 +135,100 @@ def grouped(method, size, reorders=False, version=1):
         return {module + name: part for name, part in (parts | {"scales": scales}).items()}, decoded
 
     return convert
+
+
+def _table(weight, tile, make):
+    """Returns `make`'s table with an entry for each tile, and the entry of each weight."""
+    height, width = (size or whole for size, whole in zip(tile, weight.shape, strict=True))
+    table = make((-(-len(weight) // height), -(-weight.shape[1] // width)))
+    spread = table.float().repeat_interleave(height, 0).repeat_interleave(width, 1)
+    return table, spread[: len(weight), : weight.shape[1]]
+
+
+def _beside(key, parts):
+    return {key.removesuffix("weight") + name: part for name, part in parts.items()}
+
+
+def integers(bits, tile, is_packed=True, has_zeros=False, reorders=False, dtype=torch.bfloat16):
+    """Signed codes, as compressed-tensors stores them. None in `tile` is a whole side."""
+
+    def convert(key, weight):
+        half = 2 ** (bits - 1)
+        codes = torch.randint(-half, half, weight.shape)
+        scales, scale = _table(weight, tile, lambda grid: (torch.rand(grid) / 9 / half).to(dtype))
+        zeros, zero = _table(weight, tile, lambda grid: torch.randint(-half, half, grid))
+        order = torch.randperm(weight.shape[1]) if reorders else torch.arange(weight.shape[1])
+        parts = {"weight_scale": scales}
+        if is_packed:
+            parts["weight_packed"] = _words(codes + half, bits)
+            parts["weight_shape"] = torch.tensor(weight.shape)
+        else:
+            parts["weight"] = codes.char()
+        if has_zeros:
+            packs_zeros = is_packed and tile[0] == 1
+            packed = _words(zeros.t() + half, bits).t()
+            parts["weight_zero_point"] = packed if packs_zeros else zeros.char()
+        if reorders:
+            parts["weight_g_idx"] = (order // tile[1]).int()
+        return _beside(key, parts), scale[:, order] * (codes - has_zeros * zero[:, order])
+
+    return convert
+
+
+def fp8_by(tile, has_exponents=False, name="weight_scale"):
+    def convert(key, weight):
+        codes = (100 * torch.randn(weight.shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        if has_exponents:
+            scales, spread = _table(weight, tile, lambda grid: torch.randint(114, 118, grid).byte())
+            spread = 2 ** (spread - 127)
+        else:
+            scales, spread = _table(weight, tile, lambda grid: torch.rand(grid) / 1000)
+        return _beside(key, {"weight": codes, name: scales}), codes.float() * spread
+
+    return convert
+
+
+def fp4(name, overall=None):
+    """NVFP4 if `overall` names the tensor of the whole weight's scale, and otherwise MXFP4."""
+
+    def convert(key, weight):
+        codes = torch.randint(16, weight.shape)
+        parts = {name: (codes[:, ::2] | codes[:, 1::2] << 4).byte()}
+        if overall:
+            scales, spread = _table(
+                weight, (1, 16), lambda grid: torch.rand(grid).mul(448).to(E4M3)
+            )
+            factor = (1 + torch.rand(1)) / 20000
+            parts[overall] = factor[0] if overall == "weight_scale_2" else 1 / factor
+            spread = spread * factor
+        else:
+            scales, spread = _table(weight, (1, 32), lambda grid: torch.randint(119, 123, grid))
+            scales, spread = scales.byte(), 2 ** (spread - 127)
+        return _beside(key, parts | {"weight_scale": scales}), _E2M1[codes] * spread
+
+    return convert
+
+
+def compare(folder, reference, rtol=3e-7):
+    """Checks offload's weights and logits against the reference's, and returns offload's model."""
+    model, ids = offload.load(folder, dtype=torch.float32), token_ids(2, 20)
+    assert not hasattr(model.config, "quantization_config")
+    ours = model.state_dict()
+    for key, expected in reference.state_dict().items():
+        torch.testing.assert_close(
+            ours[key] + 0, expected, rtol=rtol, atol=0, msg=f"{key}: {{}}".format
+        )
+    for tokens in (ids, ids[:1, :1]):
+        assert relative_error(model(tokens).logits, reference(tokens).logits) < 2e-5
+    return model
+
+
+def add_tensors(folder, extra):
+    tensors = load_file(path := folder / "model.safetensors")
+    path.unlink()
+    save_file(tensors | extra, path)
+
+
+def edit_config(folder, settings):
+    config = json.loads((path := folder / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": settings}))

@@ -26,7 +26,7 @@ class Parts:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
 
     def take(
-        self, key: str, dtypes: Collection[torch.dtype] = (), shape: tuple[int, ...] | None = None
+        self, key: str, dtypes: Collection[Encoding] = (), shape: tuple[int, ...] | None = None
     ) -> StoredTensor:
         """Removes a tensor, checks it and returns it. A size of -1 in `shape` is any but 0."""
         if (tensor := self.tensors.pop(key, None)) is None:
@@ -73,9 +73,11 @@ def fill(quant_type: QuantType, out: Bytes, start: int, values: NDArray[Any]) ->
     numpy.ndarray(shape, values.dtype, out.data, start, strides)[...] = values
 
 
-def fill_codes(quant_type: QuantType, out: Bytes, start: int, codes: Bytes) -> None:
-    """Fills each block with codes from byte `start` to its end. Short rows are padded."""
-    size, codes = quant_type.block_bytes - start, codes.reshape(len(out), -1)
+def fill_codes(
+    quant_type: QuantType, out: Bytes, start: int, codes: Bytes, size: int | None = None
+) -> None:
+    """Puts `size` bytes of codes in each block, or as many as follow `start`. Pads short rows."""
+    size, codes = size or quant_type.block_bytes - start, codes.reshape(len(out), -1)
     if lacking := -codes.shape[1] % size:
         codes = numpy.pad(codes, ((0, 0), (0, lacking)))
     fill(quant_type, out, start, codes.view(f"V{size}"))
