@@ -153,7 +153,7 @@ def test_the_stand_in_captures_strictly(standin):
 
 
 def test_a_graph_that_outlived_its_cache_would_be_caught(standin, small_pages, monkeypatch, llama):
-    monkeypatch.setattr(GpuExecutor, "release_cache", lambda executor: executor.slots.release())
+    monkeypatch.setattr(GpuExecutor, "_release_slots", lambda executor: executor.slots.release())
     with pytest.raises(UnorderedError, match="freed"):
         decode(offload.load(llama, **FLOAT32))
 
