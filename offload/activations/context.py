@@ -20,9 +20,13 @@ from offload.kv_cache.tiered import TieredLayer
 
 _EMPTY_LAYER = getattr(transformers.cache_utils, "DummyLayer", None)  # it uses another's keys
 APPENDING_LAYERS = (*PAGED, *PAGED.values(), TieredLayer, _EMPTY_LAYER)
+# The hybrids whose prompts give the same logits in parts. A test tries every hybrid against this.
 CONTINUING = (
-    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid"),
-    *("falcon_h1", "nemotron_h", "olmo_hybrid"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text"),
+    *("qwen4_exp_text", "kimi_linear", "glm5_next_text", "bailing_hybrid", "olmo_hybrid"),
+    *("lfm2", "lfm2_moe", "lfm3", "lara_mini", "zaya"),
+    *("inkling_text", "inkling2_text", "inkling2_loop_text"),
+    *("granitemoehybrid", "falcon_h1", "nemotron_h", "bamba", "zamba2", "mamba2"),
 )
 _CONTINUING_SINCE = Version("5.27")
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")

@@ -31,7 +31,10 @@ class ChunkedPrefill:
         self._activation_budget, self._kv_tiers = activation_budget, kv_tiers
         self._cache_name = cache_name
         self._longest, self._is_recurrent = longest_split(model), continues_states(model)
-        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        names = inspect.signature(model.forward).parameters
+        self._picks_logits = "logits_to_keep" in names
+        # Left to itself, a hybrid such as Bamba would count each chunk's positions from zero.
+        self._needs_positions = self._is_recurrent and "position_ids" in names
 
     def can_split(self, model: Any, given: dict[str, Any], call: Call, cache: Any) -> bool:
         """Whether chunks would give the same answer as this call does."""
@@ -47,8 +50,8 @@ class ChunkedPrefill:
             and not isinstance(given.get("logits_to_keep"), torch.Tensor)
             and (mask is None or getattr(mask, "shape", ()) == mask_shape)
             and all(map(self._takes_chunks, caches.layers_of(cache)))
-            # A recurrent layer leaves padding out only in its first pass.
-            and not (self._is_recurrent and mask is not None and not mask.all())
+            # A recurrent layer takes a chunk of one token for a real one, as the last may be.
+            and not (self._is_recurrent and mask is not None and not mask[:, -1].all())
             # A multimodal model works out positions from the whole input.
             and (positions is not None or not model.config.sub_configs)
             # Without a mask, positions that restart mark sequences that are packed together.
@@ -62,6 +65,9 @@ class ChunkedPrefill:
         self, invocation: Invocation, call: Call, cache: Any, chunk: int, is_callers_cache: bool
     ) -> Any:
         model, given, cache_name = invocation.model, invocation.given, self._cache_name
+        if self._needs_positions and given.get("position_ids") is None:
+            positions = torch.arange(call.past, call.past + call.length, device=model.device)
+            given = given | {"position_ids": positions[None]}
         common = {name: value for name, value in given.items() if name not in CACHE_NAMES}
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows

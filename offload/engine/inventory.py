@@ -82,6 +82,7 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
     found, unknown = find_expert_modules(model)
     bundled = BundledBlocks(blocks)
     small = {id(each) for module in found for each in module.small_parameters}
+    small |= set(map(id, _convolution_parameters(model)))
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
     tiered |= {id(tensor) for module in found for tensor in module.tensors}
     tiered |= {id(model.get_submodule(path).weight) for path in bundled.paths}
@@ -172,6 +173,17 @@ def replace_tensors(model: nn.Module, replace: Callable[[Any, bool], torch.Tenso
             if (new := replaced[id(old)][1]) is not old:
                 mark_initialized(new)
                 setattr(module, name, new)
+
+
+def _convolution_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Yields the weights of short convolutions, and what their mixers have for each channel, such
+    as Mamba's decays. They are small, and no matmul takes them."""
+    for module in model.modules():
+        for child in module.children():
+            if isinstance(child, nn.Conv1d) and child.groups == child.in_channels > 1:
+                yield from child.parameters()
+                own = module.parameters(recurse=False)
+                yield from (each for each in own if each.shape[:1] == (child.groups,))
 
 
 def _is_tiered(tensor: torch.Tensor) -> bool:

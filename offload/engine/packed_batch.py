@@ -1,17 +1,21 @@
 """One pass for several sequences, each with a cache of its own.
 
 Their tokens lie end to end in one row, so that no matmul sees padding, and only attention takes
-them apart. Where a model has recurrent layers, each sequence is a row with one token.
+them apart, as recurrent mixers do. Where a model has those and no sequence brings more than one
+token, each sequence is a row instead.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import Cache
 
+from offload.engine.packed_mixers import Stretch, running_apart
 from offload.graph.past import window_of
 from offload.graph.steps import UnfusableError
 from offload.kernels.attention import Scoring, attend_sequences, is_native
@@ -80,7 +84,13 @@ class PackedBatch:
     @property
     def is_in_rows(self) -> bool:
         """Whether each sequence is a row of the input, rather than a stretch of its only row."""
-        return is_recurrent(self.sequences[0].cache)
+        return is_recurrent(self.sequences[0].cache) and self.decoding == len(self.sequences)
+
+    @property
+    def decoding(self) -> int:
+        """How many of the leading sequences bring one token after a past."""
+        are_steps = (each.tokens == 1 and each.past > 0 for each in self.sequences)
+        return sum(takewhile(bool, are_steps))
 
 
 class PackedCache(Cache):
@@ -91,31 +101,46 @@ class PackedCache(Cache):
     ) -> None:
         """With `joins_states` the model works on its cached states before it attends."""
         self.sequences = sequences = batch.sequences
-        self.is_in_rows = batch.is_in_rows
+        self.is_in_rows, self._decoding = batch.is_in_rows, batch.decoding
         self._attention, self._isa, self._joins_states = attention, isa, joins_states
         self._is_dummy = getattr(sequences[0].cache, "is_dummy", [])
         super().__init__(layers=[_OpaqueLayer(each) for each in sequences[0].cache.layers])
-        self._shares_keys = any(self._is_dummy) and not self.is_in_rows
+        self._shares_keys = any(self._is_dummy) and not is_recurrent(sequences[0].cache)
         self._counts = [sequence.tokens for sequence in sequences]
         self._joined: dict[int, list[int]] = {}  # the sequences' lengths, by their total
         self._updates: dict[int, _LayerUpdate] = {}  # by the id of the keys that the model got
         self._unattended = 0  # layers that were updated, and have not attended yet
 
-    def run(self, forward: Callable[..., Any], given: dict[str, Any]) -> Any:
+    def run(
+        self, forward: Callable[..., Any], given: dict[str, Any], mixers: Sequence[torch.nn.Module]
+    ) -> Any:
         """Returns the output of the pass, which must have claimed room for stacked states."""
-        for index, layers in enumerate(zip(*(e.cache.layers for e in self.sequences), strict=True)):
+        decoding = [each.cache for each in self.sequences[: self._decoding]]
+        # In one row, only the mixers may see the states. Any other use of them must fail.
+        together = self if self.is_in_rows else copy.copy(self)
+        together.layers = list(self.layers)
+        for index, layers in enumerate(zip(*(each.layers for each in decoding), strict=True)):
             if has_states(layers[0]):
-                self.layers[index] = stack_states(layers)
+                together.layers[index] = stack_states(layers)
         own = {name: self if type(each) is PackedBatch else each for name, each in given.items()}
-        output = self._attention.redirect(self, partial(forward, **own))
+        with running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)):
+            output = self._attention.redirect(self, partial(forward, **own))
         self._updates.clear()
         if self._unattended:
             raise UnpackableError("it attends in a way of its own")
-        for index, stacked in enumerate(self.layers):
+        for index, stacked in enumerate(together.layers):
             if has_states(stacked):
-                for row, sequence in enumerate(self.sequences):
-                    copy_row(stacked, row, sequence.cache.layers[index])
+                for row, cache in enumerate(decoding):
+                    copy_row(stacked, row, cache.layers[index])
         return output
+
+    def _stretches(self, together: Any) -> list[Stretch]:
+        start = self._decoding
+        stretches = [Stretch(together, 0, start, start)] if start else []
+        for sequence in self.sequences[start:]:
+            stretches.append(Stretch(sequence.cache, start, sequence.tokens, 1))
+            start += sequence.tokens
+        return stretches
 
     @property
     def is_dummy(self) -> list[bool]:

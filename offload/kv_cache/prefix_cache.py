@@ -35,13 +35,14 @@ class PrefixOwner(KvBlockOwner, Protocol):
 
 
 class _SavedStates:
-    """A snapshot of one recurrent layer, in KV blocks."""
+    """A snapshot of one recurrent layer, in KV blocks. Keys and values that grow are left out."""
 
     def __init__(self, layer: Any, owner: PrefixOwner) -> None:
-        blanks = {id(states): states.to("meta") for _, _, states in states_of(layer)}
-        self._layer = copy.deepcopy(layer, blanks)
+        held = (*(table[key] for table, key in _places(layer)), *_growing_states(layer))
+        self._layer = copy.deepcopy(layer, {id(each): each.to("meta") for each in held})
         self.runs: list[list[Run]] = []
-        for _, _, states in states_of(layer):
+        for table, key in _places(layer):
+            states = table[key]
             flat = states.flatten().view(torch.uint8)
             rows = torch.nn.functional.pad(flat, (0, -len(flat) % _ROW_BYTES))
             parts = (rows.view(-1, _ROW_BYTES),)
@@ -49,17 +50,40 @@ class _SavedStates:
 
     @property
     def nbytes(self) -> int:
-        return sum(states.nbytes for _, _, states in states_of(self._layer))
+        growing = sum(each.nbytes for each in _growing_states(self._layer))
+        return growing + sum(table[key].nbytes for table, key in _places(self._layer))
 
-    def restored(self) -> Any:
+    def restored(self, past: Sequence[Run]) -> Any:
+        """`past` has the keys and values of a layer that attends too."""
         layer = copy.deepcopy(self._layer)
-        for (name, key, blank), runs in zip([*states_of(layer)], self.runs, strict=True):
+        if blanks := _growing_states(layer):
+            device = past[0].kv_block.forms[0].device
+            layer.keys, layer.values = (torch.empty_like(each, device=device) for each in blanks)
+            blocks.copy_out(past, 0, tuple(e.movedim(-2, 0) for e in _growing_states(layer)))
+        for (table, key), runs in zip(_places(layer), self.runs, strict=True):
+            blank = table[key]
             shape, device = (blocks.tokens_of(runs), _ROW_BYTES), runs[0].kv_block.forms[0].device
             rows = torch.empty(shape, dtype=torch.uint8, device=device)
             blocks.copy_out(runs, 0, (rows,))
             states = rows.flatten()[: blank.nbytes].view(blank.dtype)
-            getattr(layer, name)[key] = states.view(blank.shape)
+            table[key] = states.view(blank.shape)
         return layer
+
+
+def _places(layer: Any) -> list[tuple[dict[Any, Any], Any]]:
+    """Returns the dictionary and the key of each tensor of bounded size in a recurrent layer."""
+    places: list[tuple[dict[Any, Any], Any]] = [
+        (getattr(layer, name), key) for name, key, _ in states_of(layer)
+    ]
+    if getattr(layer, "is_sliding", False) and layer.keys is not None:
+        places += [(vars(layer), "keys"), (vars(layer), "values")]
+    return places
+
+
+def _growing_states(layer: Any) -> tuple[torch.Tensor, ...]:
+    """Returns the keys and values of a recurrent layer that also attends to all of its past."""
+    is_growing = getattr(layer, "keys", None) is not None and not layer.is_sliding
+    return (layer.keys, layer.values) if is_growing else ()
 
 
 @dataclass
@@ -122,10 +146,10 @@ class PrefixCache:
                 first = max(0, length - layer.window + 1)
                 fill(layer, runs, first, length, runs[0].kv_block.forms, length - first)
                 layer.skip(length - layer.get_seq_length())
-            else:
+            elif index not in saved:
                 TieredLayer.take_over(layer, self._owner, runs)
         for index, states in saved.items():
-            cache.layers[index] = states.restored()
+            cache.layers[index] = states.restored(prefix.runs.get(index, ()))
 
     def follow(self, cache: Any, prefix: Prefix) -> None:
         """Call it after each pass. A window lets go of its past only once the prefix has it."""
@@ -157,7 +181,8 @@ class PrefixCache:
             return
         self.mark(cache, prefix, len(ids))
         for index, layer in enumerate(cache.layers):
-            if isinstance(layer, GrowingLayer | TieredLayer) and layer.get_seq_length():
+            is_paged = isinstance(layer, GrowingLayer | TieredLayer)
+            if (is_paged or _growing_states(layer)) and layer.get_seq_length():
                 self._catch_up(layer, prefix.runs.setdefault(index, []))
         self._entries = [
             e for e in self._entries if e.scope != scope or shared_length(e.ids, own) < len(e.ids)
@@ -188,12 +213,10 @@ class PrefixCache:
 
 
 def can_keep(cache: Any) -> bool:
-    """Whether each layer holds keys and values, or recurrent states, or nothing, but not both."""
+    """Whether each layer holds keys and values, recurrent states, both, or nothing."""
     dummies = getattr(cache, "is_dummy", [False] * len(cache.layers))
     return all(
-        isinstance(each, GrowingLayer)
-        or (has_states(each) and not hasattr(each, "keys"))
-        or is_dummy
+        isinstance(each, GrowingLayer) or has_states(each) or is_dummy
         for each, is_dummy in zip(caches.layers_of(cache), dummies, strict=True)
     )
 

@@ -5,14 +5,11 @@ import threading
 
 import pytest
 import torch
-from support import pressure
-from support.causal_lms import write_causal_lm
 from support.peaks import write_with_real_states
 from support.tiny import relative_error, token_ids, write_tiny
-from support.versions import CACHE, require_type, skip_unless_recent
+from support.versions import CACHE, require_type
 
 import offload
-from offload.activations.context import CONTINUING
 from offload.activations.trial import allocations
 from offload.activations.trial.trial import Trial
 
@@ -82,25 +79,6 @@ def test_code_that_takes_an_address_is_stopped(tmp_path, monkeypatch):
     norm = type(model.model.norm)
     monkeypatch.setattr(norm, "forward", lambda _, x: addresses.append(x.data_ptr()) or x)
     assert (trial_of(model).pass_bytes(16, 0), addresses) == (0, [])
-
-
-@pytest.mark.parametrize(
-    "model_type",
-    [pytest.param(e, marks=() if e == "qwen3_5_text" else pytest.mark.slow) for e in CONTINUING],
-)
-def test_a_hybrids_prompt_in_chunks_gives_the_same_logits(model_type, tmp_path, monkeypatch):
-    skip_unless_recent("recurrent layers forget their states")
-    plain = write_causal_lm(tmp_path, model_type).from_pretrained(tmp_path, dtype=torch.float32)
-    model, ids, lengths = offload.load(tmp_path, dtype=torch.float32), token_ids(2, 49), []
-    pressure.split_prompts(monkeypatch)
-    embeddings = model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
-    padded = torch.ones_like(ids)
-    padded[1, :20] = 0
-    for mask in (torch.ones_like(ids), padded):
-        ours, expected = (each(ids, attention_mask=mask).logits[:, 20:] for each in (model, plain))
-        assert relative_error(ours, expected) < 1e-4
-    assert lengths == [16, 16, 16, 1, 49]
 
 
 def test_a_model_may_hold_what_cannot_be_copied(tmp_path):

@@ -303,7 +303,9 @@ class Batcher:
     def _recover(self, parts: list[Part], error: Exception) -> None:
         self._stepper.draft_for(None)
         for request, _ in parts:
-            if not is_cache_intact(request) or (len(parts) == 1 and self._stepper.is_recurrent):
+            # Only the states of sequences that decode together are updated on a copy.
+            is_copied = len(parts) > 1 and request.is_decoding
+            if not is_cache_intact(request) or (self._stepper.is_recurrent and not is_copied):
                 self._restart(request)
         if isinstance(error, BudgetError):
             self._make_room(parts, error)
@@ -313,9 +315,11 @@ class Batcher:
                 self.reuse.clear()
             self._end(parts[0].request, "error", error)
         elif isinstance(error, UnpackableError) or self._failures + 1 >= _MOST_FAILURES:
-            self._stepper.can_pack = False
-            logging.getLogger("offload").info(f"No pack can run: {one_line(error)}")
-            say_once(_TAKING_TURNS)
+            self._stepper.give_up_packing(parts)
+            self._failures = 0
+            logging.getLogger("offload").info(f"Such a batch cannot run: {one_line(error)}")
+            if not self._stepper.can_pack:
+                say_once(_TAKING_TURNS)
         else:
             logging.getLogger("offload").warning(f"A pass failed: {one_line(error)}")
             self._failures += 1

@@ -50,6 +50,7 @@ class Stepper:
             and runtime.settings.options.fuse
             and names.keys() >= {"position_ids", "logits_to_keep"}
         )
+        self._packs_prompts = True
         self._drafting = ExitStack()
         self._drafted: Request | None = None
 
@@ -67,7 +68,16 @@ class Stepper:
         request = part.request
         if not self.can_pack or request.runs_alone:
             return False
-        return request.is_decoding if self.is_recurrent else len(request.ids) <= self.longest_split
+        if self.is_recurrent and request.is_decoding:
+            return True
+        return self._packs_prompts and len(request.ids) <= self.longest_split
+
+    def give_up_packing(self, parts: Sequence[Part]) -> None:
+        """Stops packing parts like these. A hybrid may still pack its decoding steps."""
+        if self.is_recurrent and not all(each.request.is_decoding for each in parts):
+            self._packs_prompts = False
+        else:
+            self.can_pack = False
 
     def run(self, parts: Sequence[Part]) -> list[torch.Tensor]:
         """Runs one pass, and returns the logits of the parts that reach their sequence's end."""

@@ -12,7 +12,6 @@ from support.versions import skip_unless_recent
 
 import offload
 from offload.activations.budget import ActivationBudget
-from offload.activations.context import CONTINUING
 from offload.base.errors import BudgetError
 from offload.decoding.batching.stepping import Stepper
 from offload.engine.packed_batch import PackedCache
@@ -63,10 +62,6 @@ def test_layers_that_use_the_keys_of_others(tmp_path, small_kv_blocks, in_kv_blo
     assert all(error_of(each, reference) < 1e-4 for each in done)
     skip_unless_recent("such requests take turns")
     assert (batcher.counts.passes < 20, batcher.counts.cached_tokens) == (True, 35)
-
-
-def test_each_family_that_continues_its_states_is_tested():
-    assert set(CONTINUING) <= set(HYBRIDS)
 
 
 @pytest.mark.parametrize("seed", range(4))

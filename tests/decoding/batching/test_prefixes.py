@@ -8,7 +8,6 @@ from support.tiny import write_tokenizer
 from support.versions import skip_unless_recent
 
 import offload
-from offload.activations.context import CONTINUING
 from offload.base.errors import OffloadError
 from offload.storage.scratch import WritableFile
 
@@ -34,20 +33,6 @@ def test_a_prefix_comes_back_from_the_drive(tmp_path, name, page_room, small_kv_
     assert cached(batcher, first.ids + tokens(3, 3), reference) == 101
     assert cached(batcher, PREFIX[:47], reference) == 46
     assert cached(batcher, [9, *PREFIX], reference) == 0
-
-
-@pytest.mark.parametrize("name", cases(sorted(set(CONTINUING) - {"falcon_h1"})))
-def test_recurrent_states_serve_where_they_were_saved(tmp_path, name, page_room):
-    if name == "qwen3_5_text":
-        skip_unless_recent("a state cannot be continued by several tokens")
-    page_room(0)
-    reference, _, batcher = open_pair(tmp_path, name, chunk=64)
-    (first,) = finish(batcher, request(PREFIX + tokens(50, 1), 12))
-    assert cached(batcher, first.ids[:117] + tokens(3, 4), reference) == 112
-    assert cached(batcher, first.ids + tokens(3, 3), reference) == 131
-    assert cached(batcher, PREFIX + tokens(3, 2), reference) == 64
-    assert cached(batcher, PREFIX[:50] + tokens(30, 2), reference) == 0
-    assert cached(batcher, PREFIX[:50] + tokens(30, 5), reference) == 50
 
 
 def test_a_prefix_that_does_not_fit_stays_in_kv_blocks(llama, reference, in_kv_blocks, page_room):

@@ -1,0 +1,108 @@
+"""Every hybrid that transformers has: prompts in chunks and in batches, and prefixes reused."""
+
+import pytest
+import torch
+import transformers
+from support import pressure
+from support.batches import error_of, finish, request, start, tokens
+from support.causal_lms import UNRUNNABLE, write_causal_lm
+from support.tiny import relative_error, token_ids
+from support.versions import skip_unless_recent
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import offload
+from offload.activations.context import CONTINUING
+from offload.integrations.keywords import CACHE_NAMES
+from offload.integrations.model_facts import default_cache_layers
+from offload.kv_cache.recurrent import has_states
+
+QUICK = ("qwen3_5_moe_text", "qwen4_moe_text", "falcon_h1")
+KNOWN = [each for each in CONTINUING if each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+CASES = [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in KNOWN]
+# These attend in ways of their own, or take no positions, so their requests take turns.
+APART = ("zaya", "inkling_text", "inkling2_text", "inkling2_loop_text", "mamba2")
+
+
+def write_hybrid(folder, name):
+    """Returns the reference. With few heads, many of an indexer's scores would tie at zero."""
+    kind = write_causal_lm(folder, name)
+    if hasattr(config := kind.config_class.from_pretrained(folder), "indexer_n_heads"):
+        config.indexer_n_heads = 24
+        torch.manual_seed(0)
+        kind(config).save_pretrained(folder)
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def hybrid(request, tmp_path_factory):
+    skip_unless_recent("recurrent layers forget their states")
+    folder = tmp_path_factory.mktemp("hybrid")
+    return folder, write_hybrid(folder, request.param)
+
+
+@torch.no_grad()
+def test_a_prompt_in_chunks_gives_the_same_logits(hybrid, monkeypatch):
+    folder, reference = hybrid
+    model, ids, lengths = offload.load(folder, dtype=torch.float32), token_ids(2, 49), []
+    pressure.split_prompts(monkeypatch)
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    whole, left, right = (torch.ones_like(ids) for _ in range(3))
+    left[1, :20], right[1, 30:] = 0, 0
+    for mask in (whole, left, right):
+        ours, expected = (each(ids, attention_mask=mask).logits for each in (model, reference))
+        assert relative_error(ours[:, 20:30], expected[:, 20:30]) < 1e-4
+        assert relative_error(ours[0], expected[0]) < 1e-4
+    assert lengths == [16, 16, 16, 1] * 2 + [49]
+
+
+def test_prompts_ride_along_with_decoding(hybrid):
+    folder, reference = hybrid
+    _, batcher = start(folder)
+    sizes = ((3, 12), (1, 12), (50, 6), (21, 4))
+    done = finish(batcher, *(request(tokens(length, length), steps) for length, steps in sizes))
+    assert max(error_of(each, reference) for each in done) < 1e-4
+    if reference.config.model_type not in APART:
+        assert batcher.counts.passes == 12  # as many as the longest answer takes alone
+
+
+def test_states_serve_where_they_were_saved(hybrid, page_room):
+    page_room(0)
+    folder, reference = hybrid
+    _, batcher = start(folder, chunk=64)
+    prefix = tokens(70, 0)
+
+    def cached(prompt):
+        (done,) = finish(batcher, request(prompt))
+        assert error_of(done, reference) < 1e-4
+        return done.answerer.ending.cached_tokens
+
+    (first,) = finish(batcher, request(prefix + tokens(50, 1), 12))
+    assert cached(first.ids[:117] + tokens(3, 4)) == 112
+    assert cached(first.ids + tokens(3, 3)) == 131
+    assert cached(prefix + tokens(3, 2)) == 64
+    assert cached(prefix[:50] + tokens(30, 2)) == 0
+    assert cached(prefix[:50] + tokens(30, 5)) == 50
+
+
+def is_hybrid(name):
+    try:
+        return any(map(has_states, default_cache_layers(transformers.AutoConfig.for_model(name))))
+    except Exception:  # Its defaults do not make a config.
+        return False
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_no_hybrid_that_could_take_chunks_is_left_out(tmp_path):
+    skip_unless_recent("recurrent layers forget their states")
+    names = [e for e in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if e not in UNRUNNABLE and is_hybrid(e)]
+    assert "jamba" in names
+    for name in names:
+        text = transformers.AutoConfig.for_model(name).get_text_config(decoder=True)
+        if text.model_type not in CONTINUING:
+            model, ids = write_hybrid(tmp_path / name, name), token_ids(1, 20)
+            first = model(ids[:, :10], use_cache=True)
+            cache = {key: first[key] for key in first if key in CACHE_NAMES}
+            second = model(ids[:, 10:], **cache).logits
+            assert relative_error(second, model(ids).logits[:, 10:]) > 1e-5, name
