@@ -86,15 +86,15 @@ class Check(DryRun):
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
         return self._answer((*indices.shape, table.shape[1]), table.dtype, indices)
 
-    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+    def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
         return self._answer(args[0].shape, args[0].dtype, *args)
 
     def _answer(self, shape: Any, dtype: torch.dtype, *asked: Any) -> torch.Tensor:
         with unobserved():
             step = self._next_weight_call()
-            if step is None or step.outs[0].shape != tuple(shape) or len(step.ins) != len(asked):
+            if step is None or step.outs[0].shape != tuple(shape) or len(step.ins) < len(asked):
                 raise UnfusableError(_DIFFERS)
-            for value, wanted in zip(step.ins, asked, strict=True):
+            for value, wanted in zip(step.ins, asked, strict=False):
                 if wanted is not None:
                     self._compare(self._executor.tensor(value), wanted)
             self._executor.deliver(step, out := self.noise(shape, dtype, asked[0].device))

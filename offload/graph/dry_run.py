@@ -37,12 +37,13 @@ class DryRun(TorchFunctionMode, ABC):
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor: ...
 
     @abstractmethod
-    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor: ...
+    def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
+        """`hints` are values from earlier in the pass, from which later experts are predicted."""
 
     def run(self, forward: Forward, description: Any, leaves: list[Any]) -> Any:
         args, kwargs = arguments = join(description, iter(leaves))
         states = [state for each in self._modules for state in (vars(each), each._buffers)]
-        experts = {each: partial(self.run_experts, each) for each in self._modules if call_of(each)}
+        experts = {each: partial(self._experts, each) for each in self._modules if call_of(each)}
         before = [dict(state) for state in states]
         try:
             with with_forwards(experts), self:
@@ -55,6 +56,9 @@ class DryRun(TorchFunctionMode, ABC):
         if changed or not is_same(arguments, join(description, iter(leaves))):
             raise UnfusableError("it keeps a state of its own")
         return result
+
+    def _experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+        return self.run_experts(module, args, call_of(module).take_extra_arguments())
 
     def product(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         """A weight that is stored in parts, or in another order, is multiplied by as its parts."""

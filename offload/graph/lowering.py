@@ -17,7 +17,9 @@ _ON_INTEGERS = _ONLY_ON_INTEGERS | {"copy", "add", "sub", "mul", "maximum", "min
 _FILLS = {"zero": 0, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _FILLS |= {"ones": 1, "ones_like": 1, "new_ones": 1}
 _INTEGERS = (torch.int64, torch.int32)
-_MOST_PRODUCTS = 2**21  # A larger matmul, convolution or gather is worth a call of torch's own kernel.
+_MOST_PRODUCTS = (
+    2**21
+)  # A larger matmul, convolution or gather is worth a call of torch's own kernel.
 _DTYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 

@@ -217,10 +217,10 @@ class CpuExecutor(Executor):
         """Binds all layers of experts or none, since one that the host runs prefetches the next."""
         self._resident = None
         layers = [
-            call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins),))
+            call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins[:3]),))
             for _, s in self._experts
         ]
-        x, chosen = self._experts[0][1].ins[0], [step.ins[-1].shape for _, step in self._experts]
+        x, chosen = self._experts[0][1].ins[0], [step.ins[2].shape for _, step in self._experts]
         if runner.ram.whole_version is not None and all(layers):
             self._resident = ResidentLayers.of(runner, layers, chosen, x.dtype)
         for index, (place, step) in enumerate(self._experts):
@@ -228,7 +228,7 @@ class CpuExecutor(Executor):
                 self._program.clear(place)
                 continue
             shape = native_shape(layers[index].experts[0].shape, self._isa.rounds)
-            views = [self._view(each) for each in (*step.ins, *step.outs)]
+            views = [self._view(each) for each in (*step.ins[:3], *step.outs)]
             self._program.experts(place, shape, resident.located(index), views, resident.log(index))
         self._experts_version = runner.ram.whole_version
 

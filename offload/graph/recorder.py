@@ -139,11 +139,14 @@ class Recorder(DryRun):
             tracer.steps.append(WeightCall((tracer.fresh(out),), (tracer.value(indices),), compute))
         return out
 
-    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+    def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
         tracer, dtypes = self._tracer, (None, torch.int64, torch.float32)
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
-            ins = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
+            ins: tuple[Any, ...] = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
+            noted = tuple(None if each is None else tracer.value(each) for each in hints)
+            if all(each is None or each.buffer.is_in_arena for each in noted):
+                ins += noted  # Those from outside the block reach the module by themselves.
             outs = (tracer.fresh(out),)
             if module in self._mixtures:
                 tracer.steps.append(Experts(outs, ins, module, module))

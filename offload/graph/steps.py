@@ -163,7 +163,8 @@ class Matmul(WeightCall):
 
 @dataclass(eq=False, slots=True)
 class Experts(WeightCall):
-    """Runs a layer of experts on x, the chosen experts and their routing weights."""
+    """Runs a layer of experts on x, the chosen experts and their routing weights. Any further
+    inputs only serve to predict later layers' experts."""
 
     module: Any
 
