@@ -151,7 +151,11 @@ class Block:
         forward = self._inner or type(self.module).forward.__get__(self.module)
         if self._state.is_busy or not self._state.target.activation_budget.is_in_pass:
             return forward(*args, **kwargs)
-        return self.call(forward, args, kwargs)
+        result = self.call(forward, args, kwargs)
+        # What only watches the module's arguments is part of `forward`, which a recording skips.
+        if self.latest and (observe := getattr(getattr(forward, "around", None), "observe", None)):
+            observe(args)
+        return result
 
     def _find_children(self, module: torch.nn.Module) -> Iterator["Block"]:
         for child in module.children():

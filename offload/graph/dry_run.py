@@ -43,7 +43,8 @@ class DryRun(TorchFunctionMode, ABC):
     def run(self, forward: Forward, description: Any, leaves: list[Any]) -> Any:
         args, kwargs = arguments = join(description, iter(leaves))
         states = [state for each in self._modules for state in (vars(each), each._buffers)]
-        experts = {each: partial(self._experts, each) for each in self._modules if call_of(each)}
+        calls = ((each, call_of(each)) for each in self._modules)
+        experts = {each: partial(self._experts, each, call) for each, call in calls if call}
         before = [dict(state) for state in states]
         try:
             with with_forwards(experts), self:
@@ -57,8 +58,8 @@ class DryRun(TorchFunctionMode, ABC):
             raise UnfusableError("it keeps a state of its own")
         return result
 
-    def _experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
-        return self.run_experts(module, args, call_of(module).take_extra_arguments())
+    def _experts(self, module: Any, call: Any, *args: torch.Tensor) -> torch.Tensor:
+        return self.run_experts(module, args, call.take_extra_arguments())
 
     def product(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         """A weight that is stored in parts, or in another order, is multiplied by as its parts."""

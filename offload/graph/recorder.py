@@ -144,9 +144,9 @@ class Recorder(DryRun):
         with unobserved():
             out = self.noise(args[0].shape, args[0].dtype, args[0].device)
             ins: tuple[Any, ...] = tuple(map(tracer.contiguous, map(tracer.value, args), dtypes))
-            noted = tuple(None if each is None else tracer.value(each) for each in hints)
-            if all(each is None or each.buffer.is_in_arena for each in noted):
-                ins += noted  # Those from outside the block reach the module by themselves.
+            noted = (None if each is None else tracer.value(each) for each in hints)
+            # Those from outside the block reach the module by themselves.
+            ins += tuple(each if each and each.buffer.is_in_arena else None for each in noted)
             outs = (tracer.fresh(out),)
             if module in self._mixtures:
                 tracer.steps.append(Experts(outs, ins, module, module))
