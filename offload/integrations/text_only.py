@@ -1,0 +1,42 @@
+"""Causal language models for the text models that transformers has only inside a vision model.
+
+A GGUF file holds a model's text part alone, so the class with both parts cannot be built from it.
+"""
+
+from functools import cache
+from typing import Any
+
+import transformers
+from torch import nn
+
+# A text config's model type, and the classes of its decoder and of that decoder's base.
+_DECODERS = {
+    "glm5_next_text": ("Glm5NextTextModel", "Glm5NextPreTrainedModel"),
+    "step3p5": ("Step3p7TextModel", "Step3p7PreTrainedModel"),
+}
+
+
+@cache
+def text_only_class(model_type: str) -> Any:
+    """Returns a class that puts a head on this type's decoder, or None for any other type."""
+    if model_type not in _DECODERS:
+        return None
+    decoder, base = (getattr(transformers, name) for name in _DECODERS[model_type])
+
+    def initialize(self: Any, config: Any) -> None:
+        base.__init__(self, config)
+        self.model = decoder(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    members = {
+        "__init__": initialize,
+        # Llama's only calls the decoder, the head and the loss.
+        "forward": transformers.LlamaForCausalLM.forward,
+        "config_class": decoder.config_class,
+        "_tied_weights_keys": {"lm_head.weight": "model.embed_tokens.weight"},
+        # transformers reads a class's module to see how its attention and its experts may be run.
+        "__module__": decoder.__module__,
+    }
+    name = decoder.__name__.removesuffix("Model") + "ForCausalLM"
+    return type(name, (base, transformers.GenerationMixin), members)

@@ -1,5 +1,0 @@
-"""The large mixtures and hybrids."""
-
-from offload.loading.gguf.families.family import Family
-
-FAMILIES: dict[str, Family] = {}
