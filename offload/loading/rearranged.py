@@ -1,7 +1,8 @@
-"""Matrices that are stored in parts, or in another order. Matmuls reorder activations instead.
+"""Matrices that are stored in parts, or in another order. Matmuls change activations instead.
 
 This serves orders that cross a quant type's blocks, such as GPTQ's `desc_act` and Qwen 3.5's value
-heads, and DeepSeek's attention, whose projection a GGUF file stores in two parts.
+heads, and DeepSeek's attention, whose projection a GGUF file stores in two parts. It also serves
+matrices that are stored under a rotation, or without their scale.
 """
 
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from functools import cache
 from typing import cast
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
+from offload.kernels.rotation import Rotation
 from offload.storage.files import StoredTensor
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
@@ -72,6 +74,36 @@ def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> Offload
 
     copied = keys.offloaded_storage.bytes_to_read(keys.view_of) + 2 * keys.numel()
     return _made_by(compute, [keys, rows], shape, DirectMatmul(multiply, shape, copied))
+
+
+def unrotated(stored: OffloadedTensor, rotation: Rotation) -> OffloadedTensor:
+    """Returns the weight whose rows were stored under this rotation."""
+    return _mapped(stored, rotation.undo, lambda x, own: _matmul(rotation.apply(x), own))
+
+
+def scaled(stored: OffloadedTensor, scale: Callable[[], float]) -> OffloadedTensor:
+    """Returns the matrix times a number, which is not asked for until the matrix is used."""
+    return _mapped(stored, lambda rows: rows * scale(), lambda x, own: _matmul(x, own) * scale())
+
+
+def _mapped(
+    stored: OffloadedTensor,
+    restore: Callable[[torch.Tensor], torch.Tensor],
+    multiply: Callable[[torch.Tensor, OffloadedTensor], torch.Tensor],
+) -> OffloadedTensor:
+    """Returns the weight each of whose rows `restore` makes from the stored one."""
+
+    def compute(device: torch.device) -> torch.Tensor:
+        values = stored.read(device).float()
+        return restore(values) if stored.offloaded_storage.context.has_data else values
+
+    def look_up(indices: torch.Tensor, own: OffloadedTensor) -> torch.Tensor:
+        return restore(embedding(indices, own))
+
+    shape = tuple(stored.shape)
+    direct_matmul = DirectMatmul(multiply, shape, look_up=look_up) if len(shape) == 2 else None
+    made = _made_by(compute, [stored], shape, direct_matmul)
+    return made.lazy_copy(stored.dtype, stored.device)
 
 
 def stacked(parts: list[OffloadedTensor]) -> OffloadedTensor:

@@ -26,8 +26,16 @@ from offload.loading.gguf.agreement import check_given_config
 from offload.loading.gguf.config import config_of, vocabulary_settings
 from offload.loading.gguf.families.table import family_of
 from offload.loading.gguf.generation import generation_config_of
+from offload.loading.gguf.hadamard import rotations_of
 from offload.loading.gguf.metadata import Metadata
-from offload.loading.gguf.tensors import KeepStoredWeights, Wanted, make_tensors, match_tensors
+from offload.loading.gguf.rotated_experts import rotate_experts
+from offload.loading.gguf.tensors import (
+    KeepStoredWeights,
+    Wanted,
+    make_tensors,
+    match_tensors,
+    rotated_stacks,
+)
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.options import hub_options
 from offload.loading.rearranged import tensor_of
@@ -36,6 +44,7 @@ from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint, weig
 from offload.storage.files import StoredTensor
 from offload.storage.folder import TOKENIZER_FILES, Folder
 from offload.storage.gguf_files import choose_gguf, read_gguf
+from offload.storage.gguf_scales import with_block_scales
 from offload.storage.scaled.methods import method_of, with_scales
 from offload.tensor.context import TensorContext
 
@@ -247,13 +256,19 @@ class GgufSource(Source):
 
     def build(self, context: TensorContext, keywords: dict[str, Any]) -> skeleton.Skeleton:
         with KeepStoredWeights():
-            return self._build_from(self._offloaded_tensors, context, keywords)
+            built = self._build_from(self._offloaded_tensors, context, keywords)
+        assert self._wanted is not None
+        model = built.model
+        trainable = {id(each) for name, each in model.named_parameters() if name in built.trainable}
+        rotate_experts(model, rotated_stacks(self._wanted))
+        names = (name for name, each in model.named_parameters() if id(each) in trainable)
+        return built._replace(trainable=frozenset(names))
 
     def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
         if self._wanted is None:
             with torch.device("meta"):
                 model = self.model_class(self.config)
-            self._wanted = match_tensors(self._metadata, self._family, model)
+            self._wanted = match_tensors(self._metadata, self._family, self._rotations, model)
         return make_tensors(self._wanted, self._family, context)
 
     def tokenizer(self) -> Any:
@@ -277,6 +292,8 @@ class GgufSource(Source):
             return generation_config_of(self._metadata, self.config)
 
     def _read(self) -> None:
-        self.checkpoint = ollama.translate(read_gguf(self.folder, self._filename))
+        checkpoint = ollama.translate(read_gguf(self.folder, self._filename))
+        self.checkpoint = with_block_scales(checkpoint)
         self._metadata = Metadata(self.checkpoint)
+        self._rotations = rotations_of(self._metadata)
         self._wanted = None

@@ -34,6 +34,7 @@ ENCODINGS: dict[int, Encoding] = {
     27: torch.int64,
     28: torch.float64,
     30: torch.bfloat16,
+    43: torch.float8_e4m3fn,
     **{each.ggml_type: each for each in QUANT_TYPES.values() if each.ggml_type is not None},
 }
 
@@ -101,7 +102,8 @@ def _place(file: File, start: int, entries: list[_Entry]) -> dict[str, StoredTen
         if (encoding := ENCODINGS.get(kind)) is None:
             raise CheckpointError(
                 f"{file.name} stores {name!r} in ggml type {kind}, which offload does not know. It "
-                "may be from a newer llama.cpp, or from a fork."
+                "may be from a newer llama.cpp, or from a fork. Use a GGUF of the model in another "
+                "type, such as Q4_K_M or IQ4_XS, or its safetensors."
             )
         if name in tensors or offset < end:
             raise _damaged(file, f"{name!r} appears twice, or overlaps another tensor")

@@ -207,7 +207,11 @@ def _addmm(bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) 
 def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Tensor | None:
     if isinstance(table, OffloadedTensor) and table.offloaded_storage.pages:
         return _look_up_paged(table, indices, wraps)
-    if not isinstance(table, OffloadedTensor) or (weight := table.offloaded_storage.weight) is None:
+    if not isinstance(table, OffloadedTensor):
+        return None
+    if (direct := table.direct_matmul()) and direct.look_up and _is_index(indices) and not wraps:
+        return direct.look_up(indices, *table.offloaded_storage.cast_inputs)
+    if (weight := table.offloaded_storage.weight) is None:
         return None
     shape, stride, offset = table.view_of
     length, context = weight.row_length, table.offloaded_storage.context

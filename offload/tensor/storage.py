@@ -67,6 +67,7 @@ class DirectMatmul(NamedTuple):
     multiply: Callable[..., torch.Tensor]  # takes x, and then the conversion's inputs
     shape: tuple[int, ...]
     copied_bytes: int = 0  # the bytes of the inputs that it reads in full
+    look_up: Callable[..., torch.Tensor] | None = None  # takes rows' indices, and then the inputs
 
 
 class Conversion(NamedTuple):

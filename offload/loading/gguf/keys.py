@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from offload.base.errors import CheckpointError
 from offload.loading.gguf.families.family import Family
 from offload.loading.gguf.families.settings import head_size
 from offload.loading.gguf.metadata import Metadata
@@ -85,12 +84,6 @@ _IS_NEUTRAL: dict[str, Callable[[Metadata, Any], bool]] = {
 
 def refuse_unknown_keys(metadata: Metadata, family: Family, has_config: bool) -> None:
     """Checks the unread keys, once the config is built, or compared if the user `has_config`."""
-    unread = metadata.unread_keys()
-    if rotated := [key for key in unread if key.startswith("prism.hadamard.")]:
-        raise CheckpointError(
-            f"{metadata.name} has {rotated[0][:80]}: its weights are stored under a Hadamard "
-            "transform (prism.hadamard.*), which offload cannot run. Use another GGUF of the model."
-        )
     for key in unknown_keys(metadata, family, has_config):
         raise metadata.refusal(key)
 

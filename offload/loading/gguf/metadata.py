@@ -87,9 +87,13 @@ class Metadata:
     def keys_under(self, prefix: str) -> list[str]:
         return [key for key in self._values if key.startswith(prefix)]
 
+    def shown(self, key: str) -> str:
+        """Returns the value of a key, named in full, shortened for a message."""
+        return reprlib.repr(_plain(self._values[key]))
+
     def refusal(self, key: str) -> CheckpointError:
         """Returns the error for a key, named in full, that offload cannot follow."""
-        value = reprlib.repr(_plain(self._values[key]))
+        value = self.shown(key)
         key = repr(key[:100])[1:-1]
         name = key.removeprefix(f"{self.architecture}.")
         return CheckpointError(

@@ -4,6 +4,7 @@ changes undone. Nothing is read or expanded."""
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import CheckpointError
+from offload.kernels.rotation import Rotation
 from offload.loading.gguf.families.changes import log_of_negative
 from offload.loading.gguf.families.family import Family, Split, Target
+from offload.loading.gguf.hadamard import Rotations
 from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.names import (
     JOINED_IN_FILE,
@@ -22,8 +25,10 @@ from offload.loading.gguf.names import (
     ROTARY_TENSORS,
     SPLIT_IN_FILE,
 )
+from offload.loading.rearranged import scaled, unrotated
 from offload.storage.assembly import rows_of
 from offload.storage.files import StoredTensor
+from offload.storage.gguf_scales import is_scale_of, read_scales
 from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -33,14 +38,23 @@ _OF_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _NAME = re.compile(r"(blk\.\d+\.|)(.*?)(\.weight|\.bias|)")
 
 
+class Part(NamedTuple):
+    """A tensor of the file or some of its rows, and what the file says about its values."""
+
+    stored: StoredTensor
+    rotation: Rotation | None = None
+    scale: StoredTensor | None = None
+
+
 class Wanted(NamedTuple):
     """One of the model's tensors, and what the file has for it."""
 
     target: Target
-    parts: dict[str, StoredTensor]  # by their names in the file; none if it is a constant
+    parts: list[Part]  # none if it is a constant
     role: str = ""  # its name in the file less the block, such as attn_q.weight
     split: Split | None = None
     is_transposed: bool = False  # whether the model's layout is the transpose of the file's
+    is_changed: bool = True  # whether the converter made the family's changes to it
 
 
 class KeepStoredWeights(TorchFunctionMode):
@@ -56,9 +70,12 @@ class KeepStoredWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def match_tensors(metadata: Metadata, family: Family, model: Any) -> list[Wanted]:
+def match_tensors(
+    metadata: Metadata, family: Family, rotations: Rotations, model: Any
+) -> list[Wanted]:
     """Pairs each tensor of a meta-device model with the file's. One left over is an error."""
-    stored, own = dict(metadata.tensors), model.state_dict()
+    stored = {k: Part(v, rotations.by_name.get(k)) for k, v in metadata.tensors.items()}
+    own = model.state_dict()
     if "blk.0.ffn_down.0.weight" in stored:
         raise CheckpointError(
             f"{metadata.name} has a tensor for each expert, as llama.cpp wrote them until 2024. "
@@ -68,6 +85,7 @@ def match_tensors(metadata: Metadata, family: Family, model: Any) -> list[Wanted
     other_names = _other_names(metadata, family)
     candidates = {name: [*_names_for(name, family), *other_names(name)] for name in own}
     asked = {each: shapes[name] for name, found in candidates.items() for each in found}
+    _attach_scales(stored, asked)
     _separate(stored, asked, {**JOINED_IN_FILE, **family.joined})
     _unstack(stored, asked)
     splits, wanted = {**SPLIT_IN_FILE, **family.split}, []
@@ -75,9 +93,12 @@ def match_tensors(metadata: Metadata, family: Family, model: Any) -> list[Wanted
         layer = _IN_LAYER.search(name)
         target = Target(name, shapes[name], layer and int(layer[1]), model.config, metadata)
         if each := _take(stored, found, splits, target):
-            wanted.append(each._replace(is_transposed=_is_transposed(model, target)))
+            is_kept = rotations.keeps_value_heads and each.role == "ssm_out.weight"
+            is_changed = not (is_kept and each.parts[0].rotation)
+            is_transposed = _is_transposed(model, target)
+            wanted.append(each._replace(is_transposed=is_transposed, is_changed=is_changed))
         elif name.endswith(tuple(family.constants)):
-            wanted.append(Wanted(target, {}))
+            wanted.append(Wanted(target, []))
     for name in stored:
         if not _is_unused(name, metadata, family):
             raise CheckpointError(
@@ -88,17 +109,17 @@ def match_tensors(metadata: Metadata, family: Family, model: Any) -> list[Wanted
 
 
 def _take(
-    stored: dict[str, StoredTensor], names: list[str], splits: Mapping[str, Split], target: Target
+    stored: dict[str, Part], names: list[str], splits: Mapping[str, Split], target: Target
 ) -> Wanted | None:
     """Takes out of `stored` what it has under the first of these names, whole or in parts."""
     for name in names:
         block, leaf, suffix = _split_name(name)
         if name in stored:
-            return Wanted(target, {name: stored.pop(name)}, leaf + suffix)
+            return Wanted(target, [stored.pop(name)], leaf + suffix)
         if split := splits.get(leaf):
             parts = [block + each + suffix for each in split.parts]
             if stored.keys() >= set(parts):
-                return Wanted(target, {e: stored.pop(e) for e in parts}, leaf + suffix, split)
+                return Wanted(target, [*map(stored.pop, parts)], leaf + suffix, split)
     return None
 
 
@@ -133,13 +154,13 @@ def make_tensors(
 
 def _make(wanted: Wanted, family: Family, context: TensorContext) -> torch.Tensor:
     target = wanted.target
-    parts = [OffloadedTensor.of(context, each) for each in wanted.parts.values()]
+    parts = [_tensor_of(each, context) for each in wanted.parts]
     if not parts:
         ending = next(each for each in family.constants if target.name.endswith(each))
         return family.constants[ending](target)
     if (tensor := wanted.split.join(parts, target) if wanted.split else parts[0]) is None:
         return parts[0]
-    for change in family.changes:
+    for change in family.changes if wanted.is_changed else ():
         if _matches(change.tensors, wanted.role):
             tensor = change.undo(tensor, target)
     if target.name.endswith("A_log") and _matches("ssm_a", wanted.role):
@@ -148,6 +169,28 @@ def _make(wanted: Wanted, family: Family, context: TensorContext) -> torch.Tenso
         tensor = tensor.transpose(-1, -2)
     is_alike = [e for e in tensor.shape if e != 1] == [e for e in target.shape if e != 1]
     return tensor.view(target.shape) if is_alike and tensor.shape != target.shape else tensor
+
+
+def _tensor_of(part: Part, context: TensorContext) -> OffloadedTensor:
+    tensor = OffloadedTensor.of(context, part.stored)
+    if scale := part.scale:
+        tensor = scaled(tensor, cache(lambda: float(read_scales(scale)[0])))
+    return unrotated(tensor, part.rotation) if part.rotation and tensor.ndim == 2 else tensor
+
+
+def rotated_stacks(wanted: list[Wanted]) -> dict[str, Rotation]:
+    """Returns the model's stacks of experts that `make_tensors` leaves rotated."""
+    rotations = {}
+    for each in wanted:
+        found = {part.rotation for part in each.parts if len(part.stored.shape) == 3}
+        if len(found) > 1:
+            raise CheckpointError(
+                f"{each.target.metadata.name} has a Hadamard rotation in only a part of "
+                f"{each.target.name}, which offload cannot follow. Use another GGUF of the model."
+            )
+        if rotation := next(iter(found), None):
+            rotations[each.target.name] = rotation
+    return rotations
 
 
 def _matches(pattern: str, role: str) -> bool:
@@ -196,8 +239,17 @@ def _other_names(metadata: Metadata, family: Family) -> Callable[[str], list[str
     return lambda name: [*filter(None, [names.get_name(name, try_suffixes=(".weight", ".bias"))])]
 
 
+def _attach_scales(stored: dict[str, Part], asked: Mapping[str, object]) -> None:
+    """Gives each matrix its scale, unless the model has a parameter for that."""
+    for name in [name for name in stored if name.endswith(".scale") and name not in asked]:
+        own, scale = name.removesuffix("scale") + "weight", stored[name].stored
+        weight = stored.get(own)
+        if weight and len(weight.stored.shape) == 2 and is_scale_of(scale, weight.stored):
+            stored[own] = weight._replace(scale=stored.pop(name).stored)
+
+
 def _separate(
-    stored: dict[str, StoredTensor],
+    stored: dict[str, Part],
     shapes: dict[str, tuple[int, ...]],
     joined: Mapping[str, tuple[str, ...]],
 ) -> None:
@@ -206,19 +258,20 @@ def _separate(
         block, leaf, suffix = _split_name(name)
         names = [block + each + suffix for each in joined.get(leaf, ())]
         sizes = [shapes[each][0] for each in names if each in shapes]
-        if names and len(sizes) == len(names) and sum(sizes) == stored[name].shape[0]:
+        if names and len(sizes) == len(names) and sum(sizes) == stored[name].stored.shape[0]:
             whole, start = stored.pop(name), 0
             for each, size in zip(names, sizes, strict=True):
-                stored[each], start = rows_of(whole, range(start, start + size)), start + size
+                rows = rows_of(whole.stored, range(start, start + size))
+                stored[each], start = whole._replace(stored=rows), start + size
 
 
-def _unstack(stored: dict[str, StoredTensor], asked: Mapping[str, object]) -> None:
+def _unstack(stored: dict[str, Part], asked: Mapping[str, object]) -> None:
     """Cuts up the stacks whose experts are modules of their own. Each is named as in `stack/0`."""
     for name in list(stored):
         block, leaf, suffix = _split_name(name)
         if f"{block}{leaf}/0{suffix}" in asked:
             stack = stored.pop(name)
-            for index in range(stack.shape[0]):
-                one = rows_of(stack, range(index, index + 1))
+            for index in range(stack.stored.shape[0]):
+                one = rows_of(stack.stored, range(index, index + 1))
                 one = replace(one, shape=one.shape[1:], stride=one.stride[1:])
-                stored[f"{block}{leaf}/{index}{suffix}"] = one
+                stored[f"{block}{leaf}/{index}{suffix}"] = stack._replace(stored=one)

@@ -208,7 +208,7 @@ def test_a_damaged_file(path, damage, cause):
 
 
 def add_a_scale(tensors):
-    tensors["blk.0.attn_q.scale"] = numpy.ones(1, numpy.float32), F32
+    tensors["blk.0.attn_q.scale"] = numpy.ones(2, numpy.float32), F32
 
 
 def add_a_stray_layer(tensors):

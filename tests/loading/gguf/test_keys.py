@@ -130,7 +130,7 @@ def test_gemma4_with_a_window_in_its_last_layer_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("has_config", [False, True])
-@pytest.mark.parametrize("key", ["prism.hadamard.version", "qwen3.never_seen", "fork.rotation"])
+@pytest.mark.parametrize("key", ["prism.novel", "qwen3.never_seen", "fork.rotation"])
 def test_an_unknown_key_is_refused_unless_the_user_ignores_it(
     key, has_config, tmp_path, monkeypatch
 ):

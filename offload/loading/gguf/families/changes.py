@@ -9,11 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import numpy
 import torch
 
 from offload.loading.gguf.families.family import Change, Split, Step, Target
 from offload.loading.rearranged import latent_projection, rearranged
-from offload.storage.assembly import Order, reordered
+from offload.storage.assembly import Assembly, Order, reordered
 from offload.storage.files import StoredTensor
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -58,8 +59,11 @@ def rows_in_runs(places: Places) -> Step:
 
     def undo(tensor: OffloadedTensor, target: Target) -> torch.Tensor:
         within = places(target).numpy()
-        size, stored = len(within), _stored(tensor)
+        size = len(within)
         order: Order = lambda rows: rows - rows % size + within[rows % size]  # noqa: E731
+        if (stored := _stored(tensor)) is None:
+            rows = numpy.arange(len(tensor))
+            return rearranged([tensor], rows=lambda: torch.from_numpy(order(rows)))
         made = reordered([stored], stored.shape, order, size, math.prod(stored.shape[1:]))
         return OffloadedTensor.of(tensor.offloaded_storage.context, made)
 
@@ -71,11 +75,13 @@ def interleaved(count: int, ways: int = 2) -> torch.Tensor:
     return torch.arange(count, device="cpu").view(-1, ways).t().flatten()
 
 
-def _stored(tensor: OffloadedTensor) -> StoredTensor:
+def _stored(tensor: OffloadedTensor) -> StoredTensor | None:
+    """Returns the tensor as a file has it, or None if it is made from what a file has."""
     weight = tensor.offloaded_storage.weight
-    assert weight, "this step must come before any arithmetic"
-    (extent,) = weight.extents
-    return StoredTensor.contiguous(extent, weight.encoding, tuple(tensor.shape))
+    if not (weight and len(weight.extents) == 1 and tensor.is_whole and tensor.is_contiguous()):
+        return None
+    stored = StoredTensor.contiguous(weight.extents[0], weight.encoding, tuple(tensor.shape))
+    return None if isinstance(stored.extent.file, Assembly) else stored
 
 
 def _pairs_of_a_head(target: Target) -> torch.Tensor:
@@ -115,12 +121,12 @@ def alternating_by_expert(first: str, second: str) -> Split:
     def join(tensors: list[OffloadedTensor], _: Target) -> torch.Tensor | None:
         if not _are_alike(tensors):
             return None
-        one, other = parts = [_stored(each) for each in tensors]
-        if one.encoding is not other.encoding:
+        one, other = map(_stored, tensors)
+        if not (one and other and one.encoding is other.encoding):
             return torch.stack(cast(list[torch.Tensor], tensors), 2).flatten(1, 2)
         shape = (one.shape[0], 2 * one.shape[1], *one.shape[2:])
         in_turn: Order = lambda rows: (rows % 2 << 40) + rows // 2  # noqa: E731
-        stored = reordered(parts, shape, in_turn, 2, math.prod(shape[2:]))
+        stored = reordered([one, other], shape, in_turn, 2, math.prod(shape[2:]))
         return OffloadedTensor.of(tensors[0].offloaded_storage.context, stored)
 
     return Split((first, second), join)
