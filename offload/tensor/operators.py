@@ -204,6 +204,22 @@ def _addmm(bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) 
     return _mm(left, right, bias) if beta == alpha == 1 else None
 
 
+def _bmm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    """Multiplies by each matrix where it lies, so that a grouped projection is not copied."""
+    if isinstance(left, OffloadedTensor) or not isinstance(right, OffloadedTensor):
+        return None
+    shape, stride, offset = right.view_of
+    if left.ndim != 3 or len(shape) != 3 or not 0 < len(left) == shape[0]:
+        return None
+    outputs = []
+    for index, x in enumerate(left):
+        layout = Layout(shape[1:], stride[1:], offset + index * stride[0])
+        if (out := _mm(x, OffloadedTensor(right.offloaded_storage, layout))) is None:
+            return None
+        outputs.append(out)
+    return torch.stack(outputs)
+
+
 def _look_up(table: torch.Tensor, indices: Any, wraps: bool = False) -> torch.Tensor | None:
     if isinstance(table, OffloadedTensor) and table.offloaded_storage.pages:
         return _look_up_paged(table, indices, wraps)
@@ -311,6 +327,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _clone,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
+    aten.bmm.default: _bmm,
     aten.embedding.default: lambda table, indices, *_, **__: _look_up(table, indices),
     aten.index_select.default: lambda table, dim, indices: (
         _look_up(table, indices) if dim == 0 and indices.ndim == 1 else None

@@ -1,4 +1,4 @@
-"""The large mixtures and hybrids, with the settings and the spellings of their published configs."""
+"""The large mixtures and hybrids, with the settings and spellings of their published configs."""
 
 import json
 
@@ -57,20 +57,21 @@ def _publish_deepseek_v4(folder):
     )(folder)
 
 
-def _with_predictor(publish=lambda folder: None):
-    """Returns a `publish` that appends a copy of the last of 4 layers, to predict further tokens."""
+def _append_predictor(folder):
+    """Appends a fifth layer, which only predicts further tokens."""
 
     def copy_last(name, tensor):
         yield name, tensor
         if ".layers.3." in name:
             yield name.replace(".layers.3.", ".layers.4."), -tensor
 
-    def both(folder):
-        _edit_tensors(folder, copy_last)
-        _spelled(num_nextn_predict_layers=1)(folder)
-        publish(folder)
+    _edit_tensors(folder, copy_last)
+    _spelled(num_nextn_predict_layers=1)(folder)
 
-    return both
+
+def _name_kimis_dense_layer(folder):
+    """transformers saves it under the name of a layer of experts."""
+    _edit_tensors(folder, lambda name, each: [(name.replace("0.block_sparse_moe", "0.mlp"), each)])
 
 
 def _llama3(factor, high):
@@ -81,13 +82,19 @@ def _llama3(factor, high):
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 _YARN |= {"beta_fast": 8.0, "beta_slow": 0.5}
 _LATENT_YARN = _YARN | {"rope_theta": 700.0, "mscale": 0.7, "mscale_all_dim": 0.7}
+# The converter then takes config.json as it is, as it did before transformers knew the type.
+_UNPARSED = {"model_type": "unknown"}
+_MISTRAL_ROPE = {"llama_4_scaling_beta": 0.1, "partial_rotary_factor": 1 / 3}
 _SIGMOID = {"scoring_func": "sigmoid"}
 _SIZES = {"num_hidden_layers": 4, "moe_intermediate_size": 32, "routed_scaling_factor": 1.7}
-_LATENT = _SIZES | {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8}
+_LATENT = _SIZES | {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+# llama.cpp also gives it to the latent norms, where transformers has 1e-6. More would change routes.
+_LATENT |= {"rms_norm_eps": 2e-5}
 _STRETCHED = _LATENT | {"rope_parameters": _LATENT_YARN, "max_position_embeddings": 1024}
 _ONE_GROUP = {"n_group": 1, "topk_group": 1}
 _ONE_DENSE = {"mlp_layer_types": ["dense"] + ["sparse"] * 3}
 _INDEXED = {"layer_types": ["indexed_attention"] * 4, "index_n_heads": 8, **_ONE_DENSE}
+_INDEXED |= {"index_head_dim": 64}  # llama.cpp takes no less
 _DELTA = {"head_dim": 16, "num_heads": 4, "short_conv_kernel_size": 3}
 _HYPER = {"hc_sinkhorn_iters": 3, "hc_eps": 1e-3, "swiglu_limit": 0.8}
 
@@ -99,20 +106,23 @@ _NEMOTRON = {"n_groups": 2, "mamba_num_heads": 4, "head_dim": 32, "conv_kernel":
 _NEMOTRON_EXPERTS = _NEMOTRON | {"moe_intermediate_size": 32, "routed_scaling_factor": 2.5}
 _NEMOTRON_EXPERTS |= {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
 _LLAMA4 = {"attention_chunk_size": 8192, "intermediate_size": 32, "num_experts_per_tok": 1}
-_GLM_AXES = {"rope_type": "default", "rope_theta": 700.0, "mrope_section": [2, 1, 1]}
-_GLM_AXES |= {"partial_rotary_factor": 0.5}
+_LLAMA4 |= {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "moe_layers": [0, 1, 2, 3]}
+_LLAMA4 |= {"layer_types": ["chunked_attention"] * 3 + ["full_attention"]}
+_HALF_ROTARY = {"rope_type": "default", "rope_theta": 700.0, "partial_rotary_factor": 0.5}
+_GLM_AXES = _HALF_ROTARY | {"mrope_section": [2, 1, 1]}
 _STEP_LAYERS = ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
 
 CASES = {
     "deepseek_v2": Case(_STRETCHED | {"topk_method": "greedy", **_ONE_GROUP}),
     "deepseek_v3": Case(_STRETCHED, published=_SIGMOID),
-    "deepseek_v32": Case(_STRETCHED | _INDEXED, published=_SIGMOID, publish=_with_predictor()),
+    "deepseek_v32": Case(_STRETCHED | _INDEXED, published=_SIGMOID, publish=_append_predictor),
     "deepseek_v4": Case(
         {
             **_SIZES,
             **_HYPER,
             "num_key_value_heads": 1,
-            **{"head_dim": 32, "partial_rotary_factor": 0.25, "o_lora_rank": 32},
+            **{"head_dim": 64, "partial_rotary_factor": 0.125, "o_lora_rank": 32},
+            "index_head_dim": 64,
             **{"index_n_heads": 8, "index_topk": 4, "max_position_embeddings": 1024},
             **{"rope_theta": 700.0, "compress_rope_theta": 3000.0, "rope_parameters": _YARN},
             "layer_types": [
@@ -127,7 +137,7 @@ CASES = {
     ),
     "glm_moe_dsa": Case(
         _LATENT | _INDEXED | {"indexer_types": ["full", "shared", "full", "shared"]},
-        publish=_with_predictor(),
+        publish=_append_predictor,
     ),
     "glm5_next": Case(
         {
@@ -159,29 +169,34 @@ CASES = {
             "first_k_dense_replace": 1,
             "moe_router_activation_func": "sigmoid",
         },
+        publish=_name_kimis_dense_layer,
     ),
     "mistral4": Case(
-        _STRETCHED | {"rope_parameters": _LATENT_YARN | {"llama_4_scaling_beta": 0.1}},
+        _STRETCHED | {"rope_parameters": _LATENT_YARN | _MISTRAL_ROPE},
         published={"architectures": ["Mistral3ForConditionalGeneration"]},
     ),
     "minimax_m2": Case({"rotary_dim": 8, "intermediate_size": 32}, published=_SIGMOID),
     "minimax_m3_vl_text": Case(
         {
-            **_ONE_DENSE,
-            **{"num_hidden_layers": 4, "intermediate_size": 32, "shared_intermediate_size": 32},
-            **{"layer_types": ["full_attention"] + ["indexed_attention"] * 3},
-            **{"index_topk_blocks": 3, "partial_rotary_factor": 0.5},
+            "text_config": {
+                **_ONE_DENSE,
+                **{"num_hidden_layers": 4, "intermediate_size": 32, "shared_intermediate_size": 32},
+                "layer_types": ["full_attention"] + ["indexed_attention"] * 3,
+                "index_topk_blocks": 3,
+                "rope_parameters": _HALF_ROTARY,
+            }
         },
-        published={
+        model_type="minimax_m3_vl",
+        publish=_spelled(
             **_SIGMOID,
-            **{"architectures": ["MiniMaxM3SparseForCausalLM"], "n_shared_experts": 1},
-            "moe_layer_freq": [0, 1, 1, 1],
-            "sparse_attention_config": {
+            n_shared_experts=1,
+            moe_layer_freq=[0, 1, 1, 1],
+            sparse_attention_config={
                 **{"sparse_num_index_heads": 2, "sparse_index_dim": 32, "sparse_topk_blocks": 3},
                 **{"sparse_block_size": 4, "sparse_local_block": 1},
                 "sparse_attention_freq": [0, 1, 1, 1],
             },
-        },
+        ),
     ),
     "step3p7": Case(
         {
@@ -197,7 +212,9 @@ CASES = {
                 },
             }
         },
+        published=_UNPARSED,
         publish=_spelled(
+            "per_layer_config",
             **{"num_attention_groups": 2, "moe_num_experts": 8, "moe_top_k": 2},
             **{"partial_rotary_factors": [0.5, 1.0, 1.0, 0.5], "rope_theta": [700, 90, 90, 700]},
             **{"norm_expert_weight": True, "moe_layers_enum": "1,2,3"},
@@ -215,8 +232,9 @@ CASES = {
     ),
     "nemotron_h": Case(
         _NEMOTRON | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]},
+        published=_UNPARSED,
         publish=_spelled(
-            *("layers_block_type", "num_experts_per_tok", "n_routed_experts"),
+            *("layers_block_type", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"),
             **{"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4},
         ),
     ),
@@ -224,12 +242,14 @@ CASES = {
     "nemotron_h_latent": Case(_NEMOTRON_EXPERTS | {"moe_latent_size": 32}, model_type="nemotron_h"),
     "granitemoehybrid": Case(_GRANITE, published=_GRANITE_LAYERS),
     "granitemoehybrid_dense": Case(
-        _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0},
+        _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 96},
         model_type="granitemoehybrid",
         published=_GRANITE_LAYERS,
     ),
     "bamba": Case(published={"attn_rotary_emb": 8}),
     "lfm2_moe": Case({"moe_intermediate_size": 32, "conv_L_cache": 4}),
+    "glm4_moe_lite": Case(_LATENT, published={"first_k_dense_replace": 1, **_SIGMOID}),
+    "solar_open": Case(published={"partial_rotary_factor": 1.0}),
     "glm4v": Case({"text_config": {"rope_parameters": _GLM_AXES}}),
     "glm_ocr": Case({"text_config": {"rope_parameters": _GLM_AXES}}),
     "glm4v_moe": Case({"text_config": {"rope_parameters": _GLM_AXES}}),
