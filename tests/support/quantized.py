@@ -210,7 +210,8 @@ def fp4(name, overall=None):
 
 
 def compare(folder, reference, rtol=3e-7):
-    """Checks offload's weights and logits against the reference's, and returns offload's model."""
+    """Checks offload's weights and logits against the reference's, and returns offload's model.
+    `rtol` is the rounding of the reference's weights."""
     model, ids = offload.load(folder, dtype=torch.float32), token_ids(2, 20)
     assert not hasattr(model.config, "quantization_config")
     ours = model.state_dict()
@@ -219,7 +220,7 @@ def compare(folder, reference, rtol=3e-7):
             ours[key] + 0, expected, rtol=rtol, atol=0, msg=f"{key}: {{}}".format
         )
     for tokens in (ids, ids[:1, :1]):
-        assert relative_error(model(tokens).logits, reference(tokens).logits) < 2e-5
+        assert relative_error(model(tokens).logits, reference(tokens).logits) < max(2e-5, 8 * rtol)
     return model
 
 
