@@ -102,22 +102,31 @@ def resolve(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, An
 
 def rope_parameters(metadata: Metadata, family: Family) -> dict[str, Any]:
     rope = _rope(metadata, family)
-    if not family.local_rope_base:
+    if not (default := _local_base(metadata, family)):
         return rope
-    base = metadata.get("rope.freq_base_swa", family.local_rope_base)
-    local = {"rope_type": "default", "rope_theta": base}
+    local = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base_swa", default)}
+    local |= _given(metadata, family.local_rope)
     return {"full_attention": rope, "sliding_attention": local}
+
+
+def _local_base(metadata: Metadata, family: Family) -> float | None:
+    base = family.local_rope_base
+    return base(metadata) if callable(base) else base
+
+
+def _given(metadata: Metadata, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    return {name: each for name, each in resolve(metadata, settings).items() if each is not None}
 
 
 def _rope(metadata: Metadata, family: Family) -> dict[str, Any]:
     base = float(metadata.get("rope.freq_base", 10000))
     rope = {"rope_type": "default", "rope_theta": base, **_scaling(metadata, base)}
-    own = resolve(metadata, family.rope)
-    rope |= {name: value for name, value in own.items() if value is not None}
+    rope |= _given(metadata, family.rope)
     # llama.cpp applies this key on top of YaRN's own scale, and never reads yarn_attn_factor. It
     # also applies it to DeepSeek's whole keys and to Gemma's local layers, so there it is refused.
-    is_plain = rope["rope_type"] == "yarn" and not (rope.get("mscale") or family.local_rope_base)
-    if is_plain and (extra := metadata.get("rope.scaling.attn_factor")):
+    is_plain = not (rope.get("mscale") or _local_base(metadata, family))
+    is_scalable = is_plain and rope["rope_type"] == "yarn"
+    if is_scalable and (extra := metadata.get("rope.scaling.attn_factor")):
         rope["attention_factor"] = (1 + 0.1 * math.log(max(1, rope["factor"]))) * extra
     return rope
 

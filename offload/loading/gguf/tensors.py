@@ -34,7 +34,7 @@ from offload.tensor.offloaded import OffloadedTensor
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d+)\.(.+)")
 _IN_BLOCK = re.compile(r"blk\.(\d+)\.")
-_OF_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _NAME = re.compile(r"(blk\.\d+\.|)(.*?)(\.weight|\.bias|)")
 
 
@@ -83,7 +83,7 @@ def match_tensors(
         )
     shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
     other_names = _other_names(metadata, family)
-    candidates = {name: [*_names_for(name, family), *other_names(name)] for name in own}
+    candidates = {name: [*_names_for(name, family, metadata), *other_names(name)] for name in own}
     asked = {each: shapes[name] for name, found in candidates.items() for each in found}
     _attach_scales(stored, asked)
     _separate(stored, asked, {**JOINED_IN_FILE, **family.joined})
@@ -201,21 +201,27 @@ def _split_name(name: str) -> tuple[str, ...]:
     return cast(re.Match[str], _NAME.fullmatch(name)).groups()
 
 
-def _names_for(name: str, family: Family) -> Iterator[str]:
+def _names_for(name: str, family: Family, metadata: Metadata) -> Iterator[str]:
     """Yields the names that a file may have for a tensor of the model: the family's own first."""
     if layer := _IN_LAYER.search(name):
-        block, inner = f"blk.{layer[1]}.", layer[2]
-        expert = _OF_EXPERT.search(inner)
-        for each in _look_up(family.names, _OF_EXPERT.sub("*", inner)):
-            _, leaf, suffix = _split_name(each)
-            # A table that only one layer uses may lie outside the file's blocks.
-            yield from [f"{block}{leaf}/{expert[0]}{suffix}"] if expert else [block + each, each]
+        number, inner = int(layer[1]), layer[2]
+        block = f"blk.{family.block(name, number, metadata) if family.block else number}."
+        for each in _own_names(family, inner):
+            yield from (block + each, each)  # A table that one layer uses lies outside the blocks.
         yield from (block + e for e in _look_up(LAYER_NAMES, inner.replace(MLP_SYNONYM, "mlp")))
     else:
         words = name.split(".")
-        for names in (family.names, OUTER_NAMES):
-            for start in range(len(words)):
-                yield from _look_up(names, ".".join(words[start:]))
+        endings = [".".join(words[start:]) for start in range(len(words))]
+        yield from (each for ending in endings for each in _own_names(family, ending))
+        yield from (each for ending in endings for each in _look_up(OUTER_NAMES, ending))
+
+
+def _own_names(family: Family, name: str) -> Iterator[str]:
+    yield from _look_up(family.names, name)
+    if number := _NUMBER.search(name):
+        for each in _look_up(family.names, _NUMBER.sub("*", name, 1)):
+            _, leaf, suffix = _split_name(each)
+            yield f"{leaf}/{number[0]}{suffix}"
 
 
 def _look_up(names: Mapping[str, str | tuple[str, ...]], name: str) -> list[str]:
@@ -266,7 +272,7 @@ def _separate(
 
 
 def _unstack(stored: dict[str, Part], asked: Mapping[str, object]) -> None:
-    """Cuts up the stacks whose experts are modules of their own. Each is named as in `stack/0`."""
+    """Cuts up the stacks whose slices are modules of their own. Each is named as in `stack/0`."""
     for name in list(stored):
         block, leaf, suffix = _split_name(name)
         if f"{block}{leaf}/0{suffix}" in asked:

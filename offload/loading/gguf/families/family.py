@@ -56,14 +56,18 @@ class Family:
     settings: Mapping[str, Setting] = field(default_factory=dict)
     changes: tuple[Change, ...] = ()  # they are undone in this order
     rope: Mapping[str, Setting] = field(default_factory=dict)
-    local_rope_base: float | None = None  # the default base of sliding-window layers, if separate
+    # The default rotary base of sliding-window layers, or None if they rotate as the others do.
+    local_rope_base: float | Callable[[Metadata], float | None] | None = None
+    local_rope: Mapping[str, Setting] = field(default_factory=dict)
     configs: tuple[str, ...] = ()  # the model types that are converted so, if not just `model_type`
     always_states_window: bool = False  # so a file that states none has none
     unlisted: tuple[str, ...] = ()  # settings that the config class takes without listing them
 
     # The file's names for the model's tensors, which are tried before the usual ones. A star in
-    # the model's name stands for the number of an expert, which is then cut from the file's stack.
+    # the model's name stands for a number, such as an expert's, which picks from the file's stack.
     names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    # The file's block for a tensor of the model, given its full name and the number of its layer.
+    block: Callable[[str, int, Metadata], int] | None = None
     split: Mapping[str, Split] = field(default_factory=dict)
     # Tensors of the file whose rows are those of several of the model's, in this order.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -1,0 +1,16 @@
+"""Qwen4, with the names of layers that its published config has."""
+
+from support.gguf_cases import Case
+
+CASES = {
+    "qwen4_exp_text": Case(
+        {
+            "layer_types": ["linear_attention", "indexed_attention"],
+            **{"output_gate_type": "sigmoid", "hc_lowrank": 32, "seed": 7},
+            **{"indexer_n_heads": 4, "indexer_head_dim": 64},
+        },
+        # With a type that transformers does not know, the converter keeps those names.
+        published={"model_type": "unknown", "layer_types": ["linear_attention", "full_attention"]},
+        flags=("--no-mtp",),
+    )
+}
