@@ -80,11 +80,11 @@ def _llama3(factor, high):
 
 
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
-_YARN |= {"beta_fast": 8.0, "beta_slow": 0.5}
 _LATENT_YARN = _YARN | {"rope_theta": 700.0, "mscale": 0.7, "mscale_all_dim": 0.7}
 # The converter then takes config.json as it is, as it did before transformers knew the type.
 _UNPARSED = {"model_type": "unknown"}
-_MISTRAL_ROPE = {"llama_4_scaling_beta": 0.1, "partial_rotary_factor": 1 / 3}
+_MISTRAL_ROPE = {"llama_4_scaling_beta": 0.1, "partial_rotary_factor": 0.5}
+_MISTRAL_ROPE |= {"beta_fast": 8.0, "beta_slow": 0.5}
 _SIGMOID = {"scoring_func": "sigmoid"}
 _SIZES = {"num_hidden_layers": 4, "moe_intermediate_size": 32, "routed_scaling_factor": 1.7}
 _LATENT = _SIZES | {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
@@ -145,7 +145,12 @@ CASES = {
                 **_LATENT,
                 **_HYPER,
                 **_INDEXED,
-                **{"qk_rope_head_dim": 0, "index_kpool": 4, "indexer_types": ["full"] * 4},
+                **{
+                    "qk_rope_head_dim": 0,
+                    "index_head_dim": 32,
+                    "index_kpool": 4,
+                    "indexer_types": ["full"] * 4,
+                },
                 **{"linear_conv_kernel_dim": 3, "linear_lower_bound": -3.0},
                 "layer_types": ["linear_attention", "indexed_attention"] * 2,
             }
@@ -172,7 +177,7 @@ CASES = {
         publish=_name_kimis_dense_layer,
     ),
     "mistral4": Case(
-        _STRETCHED | {"rope_parameters": _LATENT_YARN | _MISTRAL_ROPE},
+        _STRETCHED | {"qk_rope_head_dim": 32, "rope_parameters": _LATENT_YARN | _MISTRAL_ROPE},
         published={"architectures": ["Mistral3ForConditionalGeneration"]},
     ),
     "minimax_m2": Case({"rotary_dim": 8, "intermediate_size": 32}, published=_SIGMOID),
@@ -234,7 +239,13 @@ CASES = {
         _NEMOTRON | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]},
         published=_UNPARSED,
         publish=_spelled(
-            *("layers_block_type", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"),
+            *(
+                "layers_block_type",
+                "num_experts_per_tok",
+                "n_routed_experts",
+                "n_group",
+                "topk_group",
+            ),
             **{"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4},
         ),
     ),

@@ -8,7 +8,7 @@ from offload.loading.gguf.families.settings import GROUPED_EXPERTS, SIGMOID, has
 from offload.loading.gguf.metadata import Metadata
 
 
-def _mamba_names(module: str) -> dict[str, str]:
+def mamba_names(module: str) -> dict[str, str]:
     return {
         f"{module}.in_proj": "ssm_in",
         f"{module}.conv1d": "ssm_conv1d",
@@ -20,7 +20,7 @@ def _mamba_names(module: str) -> dict[str, str]:
     }
 
 
-def _mamba_head_size(m: Metadata) -> int:
+def mamba_head_size(m: Metadata) -> int:
     return m["ssm.inner_size"] // m["ssm.time_step_rank"]  # The rank holds the number of heads.
 
 
@@ -54,7 +54,7 @@ _NEMOTRON_H = Family(
         "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
         "moe_latent_size": lambda m: m.get("moe_latent_size") or None,
         "mamba_num_heads": "ssm.time_step_rank",
-        "mamba_head_dim": _mamba_head_size,
+        "mamba_head_dim": mamba_head_size,
         "ssm_state_size": "ssm.state_size",
         "n_groups": "ssm.group_count",
         "conv_kernel": "ssm.conv_kernel",
@@ -62,7 +62,7 @@ _NEMOTRON_H = Family(
     },
     _MAMBA_CHANGES,
     names={
-        **_mamba_names("mixer"),
+        **mamba_names("mixer"),
         "embeddings": "token_embd",
         "norm_f": "output_norm",
         "norm": "attn_norm",
@@ -80,6 +80,22 @@ _NEMOTRON_H = Family(
     # It has no rotary embedding, and transformers takes only one of a config's two epsilons.
     inert_keys=r"rope\.(freq_base|dimension_count)|attention\.layer_norm_rms_epsilon",
 )
+
+LFM2_NAMES = {
+    "embedding_norm": ("token_embd_norm", "output_norm"),
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"conv.{each}": f"shortconv.{each}" for each in ("conv", "in_proj", "out_proj")},
+    **{f"self_attn.{each}_layernorm": f"attn_{each}_norm" for each in "qk"},
+    "self_attn.out_proj": "attn_output",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "feed_forward.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "feed_forward.experts.down_proj": "ffn_down_exps.weight",
+}
 
 FAMILIES = {
     "nemotron_h": _NEMOTRON_H,
@@ -100,7 +116,7 @@ FAMILIES = {
             "shared_intermediate_size": _granite_shared_width,
             "mlp_bias": has("ffn_down.bias"),
             "mamba_n_heads": "ssm.time_step_rank",
-            "mamba_d_head": _mamba_head_size,
+            "mamba_d_head": mamba_head_size,
             "mamba_d_state": "ssm.state_size",
             "mamba_n_groups": "ssm.group_count",
             "mamba_d_conv": "ssm.conv_kernel",
@@ -109,7 +125,7 @@ FAMILIES = {
         },
         _MAMBA_CHANGES,
         names={
-            **_mamba_names("mamba"),
+            **mamba_names("mamba"),
             "pre_ff_layernorm": "ffn_norm",
             "final_layernorm": "output_norm",
             **{f"feed_forward.{each}_proj": f"ffn_{each}" for each in ("gate", "up", "down")},
@@ -131,21 +147,7 @@ FAMILIES = {
             "moe_intermediate_size": "expert_feed_forward_length",
             "use_expert_bias": has("exp_probs_b.bias"),
         },
-        names={
-            "embedding_norm": ("token_embd_norm", "output_norm"),
-            "operator_norm": "attn_norm",
-            "ffn_norm": "ffn_norm",
-            **{f"conv.{each}": f"shortconv.{each}" for each in ("conv", "in_proj", "out_proj")},
-            **{f"self_attn.{each}_layernorm": f"attn_{each}_norm" for each in "qk"},
-            "self_attn.out_proj": "attn_output",
-            "feed_forward.w1": "ffn_gate",
-            "feed_forward.w2": "ffn_down",
-            "feed_forward.w3": "ffn_up",
-            "feed_forward.gate": "ffn_gate_inp",
-            "feed_forward.expert_bias": "exp_probs_b.bias",
-            "feed_forward.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-            "feed_forward.experts.down_proj": "ffn_down_exps.weight",
-        },
+        names=LFM2_NAMES,
         fixed_keys=SIGMOID | {"expert_weights_norm": (True,)},
     ),
 }

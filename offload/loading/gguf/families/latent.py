@@ -38,7 +38,7 @@ def _if_mistral(setting: Callable[[Metadata], Any]) -> Setting:
     return lambda m: setting(m) if _deepseek2_type(m) == "mistral4" else None
 
 
-def _indexer_kinds(has_own: Callable[[Metadata, int], bool]) -> Setting:
+def indexer_kinds(has_own: Callable[[Metadata, int], bool]) -> Setting:
     """A layer runs its own indexer, or shares the choice of the last one that did. `has_own` is
     llama.cpp's rule for a file that does not say."""
 
@@ -61,7 +61,7 @@ def _joined_filters(tensors: list[Any], target: Target) -> torch.Tensor | None:
     return torch.cat([each.view(-1, width) for each in tensors])
 
 
-_LATENT: dict[str, Setting] = {
+LATENT: dict[str, Setting] = {
     **GROUPED_EXPERTS,
     "num_key_value_heads": "attention.head_count",
     "head_dim": "rope.dimension_count",
@@ -86,13 +86,13 @@ INDEXER: dict[str, Setting] = {
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
 }
-_INDEXER_NAMES = {
+INDEXER_NAMES = {
     "self_attn.indexer.wq_b": "indexer.attn_q_b",
     "self_attn.indexer.wk": "indexer.attn_k",
     "self_attn.indexer.k_norm": "indexer.k_norm",
     "self_attn.indexer.weights_proj": "indexer.proj",
 }
-_SHARED_INDEXERS = r"indexer[._].*"  # A layer that shares another's choice may still store its own.
+SHARED_INDEXERS = r"indexer[._].*"  # A layer that shares another's choice may still store its own.
 
 HYPER_CONNECTIONS: dict[str, Setting] = {
     "hc_mult": "hyper_connection.count",
@@ -126,7 +126,7 @@ _NO_ROTATION = r"rope\.freq_base"
 FAMILIES = {
     "deepseek2": Family(
         _deepseek2_type,
-        _LATENT
+        LATENT
         | {
             "topk_method": lambda m: (
                 "group_limited_greedy" if m.get("expert_group_count", 1) > 1 else "greedy"
@@ -140,23 +140,23 @@ FAMILIES = {
         },
     ).made_from("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k2", "mistral4", "youtu"),
     "mistral4": Family(
-        "mistral4", _LATENT, rope={**_YARN, **_GROWING_QUERIES}, fixed_keys=SOFTMAX | _GROWTH_STEP
+        "mistral4", LATENT, rope={**_YARN, **_GROWING_QUERIES}, fixed_keys=SOFTMAX | _GROWTH_STEP
     ),
     "deepseek32": Family(
-        "deepseek_v32", _LATENT | INDEXER, rope=_YARN, names=_INDEXER_NAMES, fixed_keys=SIGMOID
+        "deepseek_v32", LATENT | INDEXER, rope=_YARN, names=INDEXER_NAMES, fixed_keys=SIGMOID
     ),
     "glm-dsa": Family(
         "glm_moe_dsa",
-        _LATENT | INDEXER | {"indexer_types": _indexer_kinds(_glm_has_indexer)},
+        LATENT | INDEXER | {"indexer_types": indexer_kinds(_glm_has_indexer)},
         rope=_YARN,
-        names=_INDEXER_NAMES,
-        unused=_SHARED_INDEXERS,
+        names=INDEXER_NAMES,
+        unused=SHARED_INDEXERS,
         fixed_keys=SIGMOID,
     ),
     "kimi-linear": Family(
         "kimi_linear",
         {
-            **_LATENT,
+            **LATENT,
             **_DELTA,
             **MLP_KINDS,
             "layer_types": kinds("full_attention", ssm_beta="linear_attention"),
@@ -171,7 +171,7 @@ FAMILIES = {
     "glm5-next": Family(
         "glm5_next_text",
         {
-            **_LATENT,
+            **LATENT,
             **_DELTA,
             **INDEXER,
             **HYPER_CONNECTIONS,
@@ -179,19 +179,19 @@ FAMILIES = {
             **ONE_SWIGLU_LIMIT,
             "layer_types": kinds("indexed_attention", ssm_beta="linear_attention"),
             "linear_lower_bound": lambda m: m.get("kda.gate_lower_bound"),
-            "indexer_types": _indexer_kinds(lambda *_: True),
+            "indexer_types": indexer_kinds(lambda *_: True),
             "index_kpool": "attention.indexer.kpool",
             "index_kpool_always_select_tail": "attention.indexer.kpool_select_tail",
         },
         names={
             **_DELTA_NAMES,
-            **_INDEXER_NAMES,
+            **INDEXER_NAMES,
             **HYPER_CONNECTION_NAMES,
             "self_attn.indexer.index_kpool_compress_ape": "indexer_compressor_ape.weight",
             "self_attn.indexer.index_kpool_compress_gate": "indexer_compressor_gate.weight",
         },
         split=_DELTA_FILTERS,
-        unused=_SHARED_INDEXERS,
+        unused=SHARED_INDEXERS,
         fixed_keys=SIGMOID,
         inert_keys=_NO_ROTATION,
     ),
