@@ -159,6 +159,10 @@ std::vector<View> without_last(std::vector<View> views) {
   return views;
 }
 
+bool is_packed(Type type, Index stride) {
+  return !is_integral(type) && stride == (type == Type::bf16 ? 2 : 4);
+}
+
 // Makes many sums side by side, where their terms are few or lie far apart.
 class ColumnsStep : public Step {
 public:
@@ -168,30 +172,21 @@ public:
 
   static bool suits(const std::vector<View>& views) {
     const View& x = views.back();
-    const Index width = x.type == Type::bf16 ? 2 : 4;
-    const bool is_long_run = x.shape.back() >= kShortRow && x.strides.back() == width;
+    const bool is_long_run = x.shape.back() >= kShortRow && is_packed(x.type, x.strides.back());
     return !is_long_run && Walk(without_last(views), true).length() >= kShortRow;
   }
 
   void run(const Kernels& kernels, int) override {
-    alignas(64) float sums[kRunFloats], rooms[2][kRunFloats];
+    alignas(64) float sums[kRunFloats];
     walk_.each_row([&](const Run* runs) {
       for (Index first = 0; first < walk_.length(); first += kRunFloats) {
         const Index count = std::min(kRunFloats, walk_.length() - first);
         std::fill_n(sums, count, 0.f);
-        for (Index term = 0; term < terms_; ++term) {
-          const auto read = [&](int side) {
-            Run run = from(runs[1 + side], first);
-            run.data += term * strides_[side];
-            return read_floats(kernels, run, count, rooms[side]);
-          };
-          const float* x = read(0);
-          if (kind_ == Along::dot) {
-            kernels.map(Function::mul, x, read(1), x, rooms[0], count);
-            x = rooms[0];
-          }
-          kernels.map(Function::add, sums, x, x, sums, count);
-        }
+        const Run x = from(runs[1], first), last = from(runs[walk_.count() - 1], first);
+        const bool has_one_factor = kind_ != Along::dot || !x.stride;
+        if (has_one_factor && is_packed(last.type, last.stride) && terms_ <= kRunFloats)
+          add_rows(kernels, x, last, count, sums);
+        else add_terms(kernels, x, last, count, sums);
         if (kind_ == Along::mean)
           for (Index i = 0; i < count; ++i) sums[i] /= terms_;
         write_floats(kernels, sums, count, from(runs[0], first));
@@ -200,6 +195,28 @@ public:
   }
 
 private:
+  // Each term is a run of `rows`, times one element of `x` if this is a matmul.
+  void add_rows(const Kernels& kernels, Run x, Run rows, Index count, float* sums) const {
+    alignas(64) float factors[kRunFloats];
+    if (kind_ == Along::dot) copy_floats(kernels, {x.data, x.type, strides_[0]}, terms_, factors);
+    else std::fill_n(factors, terms_, 1.f);
+    kernels.formats[int(rows.type)].axpy({rows.data, strides_[1], terms_, count}, factors, terms_,
+                                         1, sums, count);
+  }
+
+  void add_terms(const Kernels& kernels, Run x, Run y, Index count, float* sums) const {
+    alignas(64) float rooms[2][kRunFloats];
+    for (Index term = 0; term < terms_; ++term, x.data += strides_[0], y.data += strides_[1]) {
+      const float* terms = read_floats(kernels, x, count, rooms[0]);
+      if (kind_ == Along::dot) {
+        kernels.map(Function::mul, terms, read_floats(kernels, y, count, rooms[1]), terms, rooms[0],
+                    count);
+        terms = rooms[0];
+      }
+      kernels.map(Function::add, sums, terms, terms, sums, count);
+    }
+  }
+
   const Along kind_;
   const Walk walk_;
   const Index terms_, strides_[2];
