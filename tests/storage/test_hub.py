@@ -11,6 +11,7 @@ from huggingface_hub import constants, scan_cache_dir
 from support.commands import invoke
 from support.gguf_models import rewrite, sample
 from support.mock_hub import MockHub
+from support.qwen4 import tiny_qwen4
 from support.tiny import relative_error, token_ids, write_tokenizer
 
 import offload
@@ -351,3 +352,29 @@ def test_a_subfolder(hub, reference):
         logits = offload.load("test/model", **options)(token_ids()).logits
         assert relative_error(logits, reference(token_ids()).logits) < 1e-5
         assert offload.load_tokenizer("test/model", **options).chat_template
+
+
+def test_a_tag_finds_the_splits_and_the_table_among_the_side_files(hub, monkeypatch):
+    """The repository is laid out as Unsloth's are, with the table apart."""
+    expected = tiny_qwen4()(token_ids()).logits
+    for path in hub.folder.iterdir():
+        path.unlink()
+    for name in ("UD-IQ4_XS", "UD-Q4_K_XL", "MTP"):
+        (hub.folder / name).mkdir()
+    model, table = sample(hub.folder, "no-ple-qwen4exp"), sample(hub.folder, "ple-qwen4exp")
+    rewrite(model, hub.folder / "UD-IQ4_XS/Qwen4-35B-A3B-UD-IQ4_XS.gguf", split_max_tensors=50)
+    model.rename(hub.folder / "UD-Q4_K_XL/Qwen4-35B-A3B-UD-Q4_K_XL.gguf")
+    table.rename(hub.folder / "ple-Qwen4-35B-A3B-Q8_0.gguf")
+    for name in (
+        *("mmproj-F16", "imatrix_unsloth", "Qwen4-35B-A3B-IQ4_XS"),
+        *("mtp-Qwen4-UD-IQ4_XS", "MTP/Qwen4-UD-IQ4_XS"),
+    ):
+        (hub.folder / f"{name}.gguf").write_bytes(b"GGUF")
+    offload.load("test/model:UD-IQ4_XS")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    loaded = offload.load("test/model:UD-IQ4_XS", dtype=torch.float32)
+    assert relative_error(loaded(token_ids()).logits, expected) < 2e-5
+    assert sorted(path.name for path in downloaded_weights(hub)) == [
+        *(f"Qwen4-35B-A3B-UD-IQ4_XS-0000{number}-of-00002.gguf" for number in (1, 2)),
+        "ple-Qwen4-35B-A3B-Q8_0.gguf",
+    ]
