@@ -5,6 +5,7 @@
 
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
+#include "kernels/codebooks.h"
 #include "kernels/fetching.h"
 #include "kernels/isa.h"
 #include "kernels/mixture.h"
@@ -68,13 +69,9 @@ static void bind_formats(nb::module_& module) {
     for (const FormatKernels& format : supported_kernels()[0].formats) names.push_back(format.name);
     return names;
   });
-  module.def(
-      "adopt", [](Index block, Index block_bytes, uintptr_t widen, uintptr_t round, uintptr_t dot) {
-        FormatKernels format = {"", block, block_bytes, reinterpret_cast<Decoder>(widen), nullptr};
-        format.round = reinterpret_cast<Rounder>(round);
-        format.adopted_dot = reinterpret_cast<AdoptedDot>(dot);
-        return int(adopt(format));
-      });
+  module.def("fill_codebook", [](const std::string& name, uintptr_t values, Index count) {
+    fill_codebook(name, reinterpret_cast<const int8_t*>(values), count);
+  });
   module.def(
       "widen",
       [](int isa, int threads, int number, uintptr_t source, uintptr_t target, Index rows,

@@ -32,8 +32,11 @@ struct Avx512Vnni : Avx512 {
 } // namespace
 
 Kernels avx512_vnni_kernels() {
-  Kernels kernels = with_quant_types<Avx512Vnni>(avx512_kernels());
-  widen_dots<Avx512Vnni::Unpacker>(kernels);
+  using B = Avx512Vnni::Unpacker;
+  Kernels kernels = avx512_kernels();
+  for_each_quant_type<B>(kernels, [](auto type, const char*, FormatKernels& format) {
+    set_wide_loops<Avx512Vnni, decltype(type)>(format);
+  });
   kernels.name = "avx512_vnni";
   return kernels;
 }

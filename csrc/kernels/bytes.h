@@ -17,10 +17,15 @@ namespace offload {
 namespace {
 
 typedef uint8_t Bytes __attribute__((vector_size(32)));
+typedef int8_t SignedBytes __attribute__((vector_size(32)));
 typedef uint16_t Shorts __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
+typedef uint32_t Unsigneds __attribute__((vector_size(32)));
 typedef uint64_t Longs __attribute__((vector_size(32)));
 typedef float Floats __attribute__((vector_size(32)));
+
+constexpr uint64_t kEachByte = 0x0101010101010101;
+constexpr uint64_t kEachBit = 0x8040201008040201; // the k-th byte has the k-th bit
 
 template <class T> inline T read(const void* source) {
   T value;
@@ -31,6 +36,9 @@ template <class T> inline T read(const void* source) {
 template <class T> inline void write(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
+
+// Later reads then cost a load each, instead of a shuffle that competes with the arithmetic.
+template <class T> inline void keep_in_memory(T& value) { asm("" : "+m"(value)); }
 
 // Sums of products of bytes, four to each 32-bit word. A narrow kind adds pairs in 16 bits first.
 template <class W, class Signed, class Unsigned> struct PortableProducts {
@@ -65,13 +73,42 @@ struct PortableBytes {
     const uint64_t second = read<uint64_t>(static_cast<const char*>(source) + 8);
     return (Bytes)Longs{first, second, first, second};
   }
-  // Looks each byte up in a table whose halves are the same.
+  // Looks each byte, which is below 16, up in its own half of the table.
   static Bytes look_up(Bytes table, Bytes indices) {
     uint8_t entries[32], found[32];
     write(entries, table);
     write(found, indices);
-    ROLLED for (uint8_t& each : found) each = entries[each];
+    ROLLED for (int i = 0; i < 32; ++i) found[i] = entries[(i & 16) + found[i]];
     return read<Bytes>(found);
+  }
+  // Takes the bytes that the first eight `places` name from each 16 of 64 bytes.
+  static Bytes first_eights(const uint8_t* source, Bytes places) {
+    uint8_t found[32];
+    ROLLED for (int i = 0; i < 32; ++i) found[i] = source[i / 8 * 16 + places[i % 8]];
+    return read<Bytes>(found);
+  }
+  // Joins the entries of a table, each of `Width` bytes.
+  template <int Width> static Bytes entries(const uint8_t* table, const uint16_t* indices) {
+    uint8_t found[32];
+    UNROLL for (int i = 0; i < 32 / Width; ++i) {
+      std::memcpy(found + i * Width, table + indices[i] * Width, Width);
+    }
+    return read<Bytes>(found);
+  }
+  // Repeats each of four bytes eight times.
+  static Bytes eight_times(const uint8_t* four) {
+    return (Bytes)Longs{four[0] * kEachByte, four[1] * kEachByte, four[2] * kEachByte,
+                        four[3] * kEachByte};
+  }
+  // Negates the bytes whose bits are set, among 32.
+  static Bytes with_signs(Bytes values, const uint8_t* bits) {
+    const Longs tops = (((Longs)eight_times(bits) & kEachBit) + 127 * kEachByte) & 128 * kEachByte;
+    const Bytes ones = (Bytes)(tops >> 7);
+    return (values ^ -ones) + ones;
+  }
+  static Ints ints(const uint8_t* source) {
+    typedef uint8_t Eight __attribute__((vector_size(8)));
+    return __builtin_convertvector(read<Eight>(source), Ints);
   }
   static Shorts shorts(const uint8_t* source) {
     typedef uint8_t Sixteen __attribute__((vector_size(16)));

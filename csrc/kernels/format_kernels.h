@@ -10,10 +10,11 @@ using Index = std::ptrdiff_t;
 
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#define FLATTEN __attribute__((flatten)) // or a large file's limit on inlining would decide
 
-// An index into an ISA's table. The quant types follow these, and then any borrowed from ggml.
+// An index into an ISA's table. The quant types follow these.
 enum class Format : int { f32, bf16, f16 };
-constexpr int kPlainFormats = 3, kFormatCount = 25;
+constexpr int kPlainFormats = 3, kFormatCount = 43;
 
 constexpr Index kChunk = 256;     // weights that are unpacked together; a multiple of every block
 constexpr Index kChunkWords = 96; // 32-bit words that they take as bytes, with their scales
@@ -52,9 +53,6 @@ using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens,
                            Index out_stride);
 using Decoder = void (*)(const char* source, float* target, Index count);
 using Rounder = void (*)(const float* source, float* words, Index count);
-// ggml's dot product of one row.
-using AdoptedDot = void (*)(int count, float* out, size_t, const void* w, size_t, const void* x,
-                            size_t, int rows);
 
 // One format's kernels. Those that it lacks are null.
 struct FormatKernels {
@@ -68,7 +66,6 @@ struct FormatKernels {
   // With activations that are rounded to bytes, kChunkWords for each chunk.
   Rounder round = nullptr;
   RowKernel rounded_dot = nullptr;
-  AdoptedDot adopted_dot = nullptr;
   Decoder unpack = nullptr; // to a panel of `byte_tile`
   Tile byte_tile[2] = {};
   RowKernel spaced_dot = nullptr; // `dot`, for a few rows that have other data between them

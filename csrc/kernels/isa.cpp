@@ -1,8 +1,5 @@
 #include "isa.h"
 
-#include <atomic>
-#include <stdexcept>
-
 namespace offload {
 
 static std::vector<Kernels> detect() {
@@ -30,22 +27,6 @@ static std::vector<Kernels> detect() {
 const std::vector<Kernels>& supported_kernels() {
   static const std::vector<Kernels> isas = detect();
   return isas;
-}
-
-constexpr int kMostAdopted = 64;
-static FormatKernels adopted[kMostAdopted];
-
-Format adopt(const FormatKernels& format) {
-  static std::atomic<int> count;
-  const int place = count++;
-  if (place >= kMostAdopted) throw std::length_error("too many formats");
-  adopted[place] = format;
-  return Format(kFormatCount + place);
-}
-
-const FormatKernels& kernels_of(const Kernels& isa, Format format) {
-  const int place = int(format);
-  return place < kFormatCount ? isa.formats[place] : adopted[place - kFormatCount];
 }
 
 } // namespace offload

@@ -9,9 +9,8 @@ namespace offload {
 // Returns the kernels that this CPU can run, slowest first.
 const std::vector<Kernels>& supported_kernels();
 
-// Takes in another library's kernels for a format, which then serve every ISA.
-Format adopt(const FormatKernels& format);
-
-const FormatKernels& kernels_of(const Kernels& isa, Format format);
+inline const FormatKernels& kernels_of(const Kernels& isa, Format format) {
+  return isa.formats[int(format)];
+}
 
 } // namespace offload

@@ -57,7 +57,7 @@ Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
 }
 
 Matmul::Words Matmul::choose_words() const {
-  if (op_.rounds && weight_.round && (weight_.unpack || !tiled_)) return Words::bytes;
+  if (op_.rounds && weight_.round) return Words::bytes;
   const bool is_bf16 = op_.x_format == Format::bf16 && op_.weight_format == Format::bf16;
   const bool has_loop =
       tiled_ ? kernels_.pair_tile[0] != nullptr : kernels_.pair_dot && op_.inputs % 2 == 0;
@@ -172,31 +172,11 @@ void Matmul::multiply_rows(const Part& part) const {
                         : words_ == Words::pairs ? kernels_.pair_dot
                                                  : weight_.dot;
   const Index length = words_ == Words::pairs ? part.inputs / 2 : part.inputs;
-  if (dot)
-    chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
-      dot({part.weights, row_stride_, part.outputs, length, way}, x_, x_words_, op_.tokens, sums,
-          kDotOutputs);
-    });
-  else multiply_adopted(part, sums);
+  chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
+    dot({part.weights, row_stride_, part.outputs, length, way}, x_, x_words_, op_.tokens, sums,
+        kDotOutputs);
+  });
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
-}
-
-void Matmul::multiply_adopted(const Part& part, float* sums) const {
-  thread_local std::vector<float> wide;
-  wide.resize(part.inputs);
-  for (Index r = 0; r < part.outputs; ++r) {
-    const char* row = part.weights + r * row_stride_;
-    if (words_ == Words::bytes) {
-      for (Index t = 0; t < op_.tokens; ++t)
-        weight_.adopted_dot(part.inputs, sums + t * kDotOutputs + r, 0, row, 0, x_ + t * x_words_,
-                            0, 1);
-      continue;
-    }
-    weight_.widen(row, wide.data(), part.inputs);
-    kernels_.formats[int(Format::f32)].dot(
-        {reinterpret_cast<char*>(wide.data()), 0, 1, part.inputs}, x_, x_words_, op_.tokens,
-        sums + r, kDotOutputs);
-  }
 }
 
 void Matmul::multiply_columns(const Part& part) const {

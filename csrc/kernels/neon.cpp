@@ -6,9 +6,18 @@
 namespace offload {
 namespace {
 
+struct NeonBytes : PortableBytes {
+  static Bytes look_up(Bytes table, Bytes indices) {
+    const uint8x16x2_t entries = read<uint8x16x2_t>(&table), at = read<uint8x16x2_t>(&indices);
+    const uint8x16x2_t found = {
+        {vqtbl1q_u8(entries.val[0], at.val[0]), vqtbl1q_u8(entries.val[1], at.val[1])}};
+    return read<Bytes>(&found);
+  }
+};
+
 struct Neon {
   using Vector = float32x4_t;
-  using Unpacker = PortableBytes;
+  using Unpacker = NeonBytes;
   using Products = FourLaneProducts;
   static constexpr int lanes = 4, tile_rows = 8, accumulators = 16;
 

@@ -5,6 +5,10 @@
 // 8 bits in the format's own groups, and both sides take the shape of a `ByteChunk`.
 #pragma once
 
+#include <stdexcept>
+#include <type_traits>
+
+#include "codebook_types.h"
 #include "float12.h"
 #include "quant_types.h"
 
@@ -20,16 +24,13 @@ struct __attribute__((may_alias)) ByteChunk {
 };
 static_assert(sizeof(ByteChunk) == kChunkWords * 4);
 
-// Later reads then cost a load each, instead of a shuffle that competes with the arithmetic.
-template <class T> inline void keep_in_memory(T& value) { asm("" : "+m"(value)); }
-
 // Calls action(chunk, index) for each chunk of a row. The last is padded with zeros.
 template <class F, class Action>
 inline void for_each_chunk(const char* row, Index count, Action action) {
   const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
   uint8_t padded[F::chunk_bytes];
   for (Index index = 0; count > 0; ++index, count -= kChunk, p += F::chunk_bytes) {
-    if (__builtin_expect(count < kChunk, 0)) {
+    if (F::block < kChunk && __builtin_expect(count < kChunk, 0)) {
       std::memset(padded, 0, sizeof padded);
       std::memcpy(padded, p, (count + F::block - 1) / F::block * F::block_bytes);
       p = padded;
@@ -52,6 +53,13 @@ template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
   }
 }
 
+// Calls action(i, codes) for the i-th 32 weights of a chunk.
+template <class F, class Action> inline void for_each_part(const uint8_t* p, Action action) {
+  auto prepared = F::prepare(p);
+  if constexpr (std::is_class_v<decltype(prepared)>) keep_in_memory(prepared);
+  EACH_PART for (int i = 0; i < 8; ++i) action(i, F::codes(prepared, i));
+}
+
 // Calls action(i, k, weights) for each eight weights of a chunk: the k-th of its i-th 32.
 template <class B, class F, class Action>
 inline void for_each_eight(const uint8_t* p, Action action) {
@@ -60,7 +68,7 @@ inline void for_each_eight(const uint8_t* p, Action action) {
       Scales scales;
       Bytes codes[8];
     } parts = {F::scales(p), {}};
-    EACH_PART for (int i = 0; i < 8; ++i) parts.codes[i] = F::codes(p, i) - uint8_t(F::zero);
+    for_each_part<F>(p, [&](int i, Bytes codes) { parts.codes[i] = codes - uint8_t(F::zero); });
     keep_in_memory(parts);
     const auto at = [](const void* start, int i) { return static_cast<const char*>(start) + i; };
     ROLLED for (int i = 0; i < 8; ++i) UNROLL for (int k = 0; k < 4; ++k) {
@@ -79,7 +87,8 @@ inline void for_each_eight(const uint8_t* p, Action action) {
   }
 }
 
-template <class B, class F> void widen_packed(const char* source, float* target, Index count) {
+template <class B, class F>
+FLATTEN void widen_packed(const char* source, float* target, Index count) {
   for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
     const Index rest = count - index * kChunk;
     float last[kChunk];
@@ -91,7 +100,8 @@ template <class B, class F> void widen_packed(const char* source, float* target,
 }
 
 template <class B, class F>
-void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+FLATTEN void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, float* out,
+                       Index out_stride) {
   for (Index r = 0; r < w.count; ++r) {
     Floats sums[kDotTokens];
     for (Index t = 0; t < tokens; ++t) sums[t] = Floats{};
@@ -145,13 +155,14 @@ template <class P, int Top> constexpr bool kIsSigned = P::is_narrow && Top > 127
 template <class P, class F>
 constexpr bool kHasOffset = F::has_minimum || (F::zero && !kIsSigned<P, F::top>);
 
-template <class P, class F> inline Bytes codes_for(const uint8_t* p, int i) {
-  return kIsSigned<P, F::top> ? F::codes(p, i) ^ 128 : F::codes(p, i);
+template <class P, class F> inline Bytes codes_for(Bytes codes) {
+  return kIsSigned<P, F::top> ? codes ^ 128 : codes;
 }
 
-template <class F> inline Floats offsets_of(const Scales& scales, int half) {
-  static_assert(!(F::has_minimum && F::zero));
-  return F::has_minimum ? scales.minimum[half] : scales.scale[half] * float(F::zero);
+template <class P, class F> inline Floats offsets_of(const Scales& scales, int half) {
+  constexpr float zero = kIsSigned<P, F::top> ? 0 : F::zero;
+  if (!F::has_minimum) return scales.scale[half] * zero;
+  return zero ? scales.minimum[half] + scales.scale[half] * zero : scales.minimum[half];
 }
 
 template <class P, int Top, class Words> inline Words narrow_products(Words w, Words x) {
@@ -166,23 +177,25 @@ inline Floats dot_chunk(const uint8_t* p, const ByteChunk& x, Floats sum) {
   float both[16];
   UNROLL for (int half = 0; half < 32 / F::group; ++half) {
     write(both + 8 * half, scales.scale[half] * read<Floats>(x.scales + 8 * half));
-    if (kHasOffset<P, F>) sum -= offsets_of<F>(scales, half) * read<Floats>(x.offsets + 8 * half);
+    if (kHasOffset<P, F>)
+      sum -= offsets_of<P, F>(scales, half) * read<Floats>(x.offsets + 8 * half);
   }
   keep_in_memory(both);
-  EACH_PART for (int i = 0; i < 8; ++i) {
-    const Ints w = (Ints)codes_for<P, F>(p, i), values = read<Ints>(x.codes + 32 * i);
+  for_each_part<F>(p, [&](int i, Bytes codes) {
+    const Ints w = (Ints)codes_for<P, F>(codes), values = read<Ints>(x.codes + 32 * i);
     Ints products;
     if constexpr (P::is_narrow) products = P::widen(narrow_products<P, F::top>(w, values));
     else products = P::add_quads(Ints{}, w, values);
     const Floats scale = F::group == 32 ? B::splat(both[i]) : B::spread(both + 2 * i);
     const Floats wide = __builtin_convertvector(products, Floats);
     sums[i % 2] = i < 2 ? wide * scale : sums[i % 2] + wide * scale;
-  }
+  });
   return sum + (sums[0] + sums[1]);
 }
 
 template <class B, class F>
-void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+FLATTEN void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out,
+                       Index out_stride) {
   for (Index r = 0; r < w.count; ++r) {
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
@@ -196,15 +209,20 @@ void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out,
   }
 }
 
-template <class P, class F> void unpack(const char* source, float* words, Index count) {
+template <class P, class F> inline void unpack_scales(const uint8_t* p, ByteChunk& chunk) {
+  const Scales scales = F::scales(p);
+  UNROLL for (int half = 0; half < 32 / F::group; ++half) {
+    write(chunk.scales + 8 * half, scales.scale[half]);
+    write(chunk.offsets + 8 * half, offsets_of<P, F>(scales, half));
+  }
+}
+
+template <class P, class F> FLATTEN void unpack(const char* source, float* words, Index count) {
   for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
     ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
-    const Scales scales = F::scales(p);
-    EACH_PART for (int i = 0; i < 8; ++i) write(chunk.codes + 32 * i, codes_for<P, F>(p, i));
-    UNROLL for (int half = 0; half < 32 / F::group; ++half) {
-      write(chunk.scales + 8 * half, scales.scale[half]);
-      write(chunk.offsets + 8 * half, offsets_of<F>(scales, half));
-    }
+    unpack_scales<P, F>(p, chunk);
+    for_each_part<F>(
+        p, [&](int i, Bytes codes) { write(chunk.codes + 32 * i, codes_for<P, F>(codes)); });
   });
 }
 
@@ -280,51 +298,80 @@ void byte_tile(const float* panel, const float* x, Index depth, float* out, cons
   }
 }
 
-template <class V, class F> FormatKernels packed_kernels(const char* name) {
-  using B = typename V::Unpacker;
+// Sets the loops that multiply bytes.
+template <class V, class F>
+void set_byte_loops(FormatKernels& kernels, RowKernel dot, Decoder to_panel) {
   using P = typename V::Products;
-  FormatKernels kernels = {name, F::block, F::block_bytes, widen_packed<B, F>, dot_exact<B, F>};
-  if constexpr (F::is_integer) {
-    constexpr bool is_signed = kIsSigned<P, F::top>, has_offset = kHasOffset<P, F>;
-    constexpr int run = P::is_narrow ? run_of(F::top, F::group / 4) : F::group / 4;
-    kernels.round = round_to_bytes<B, F::group>;
-    kernels.rounded_dot = dot_bytes<B, F>;
-    kernels.unpack = unpack<P, F>;
-    kernels.byte_tile[0] = byte_tile<V, F::group, run, is_signed, has_offset, 1>;
-    kernels.byte_tile[1] = byte_tile<V, F::group, run, is_signed, has_offset, 2>;
-  }
-  return kernels;
+  constexpr bool is_signed = kIsSigned<P, F::top>, has_offset = kHasOffset<P, F>;
+  constexpr int run = P::is_narrow ? run_of(F::top, F::group / 4) : F::group / 4;
+  kernels.round = round_to_bytes<typename V::Unpacker, F::group>;
+  kernels.rounded_dot = dot;
+  kernels.unpack = to_panel;
+  kernels.byte_tile[0] = byte_tile<V, F::group, run, is_signed, has_offset, 1>;
+  kernels.byte_tile[1] = byte_tile<V, F::group, run, is_signed, has_offset, 2>;
+}
+
+template <class V, class F> void set_byte_loops(FormatKernels& kernels) {
+  if constexpr (F::is_integer)
+    set_byte_loops<V, F>(kernels, dot_bytes<typename V::Unpacker, F>,
+                         unpack<typename V::Products, F>);
+}
+
+// Calls action(type, name, kernels) for each quant type but FP12, which is the table's last.
+template <class B, class Action> void for_each_quant_type(Kernels& kernels, Action action) {
+  FormatKernels* next = kernels.formats + kPlainFormats;
+  const auto add = [&](auto type, const char* name) { action(type, name, *next++); };
+  add(Q8_0<B>(), "Q8_0");
+  add(Simple<B, 4, false>(), "Q4_0");
+  add(Simple<B, 4, true>(), "Q4_1");
+  add(Simple<B, 5, false>(), "Q5_0");
+  add(Simple<B, 5, true>(), "Q5_1");
+  add(Q1_0<B>(), "Q1_0");
+  add(Q2_0<B>(), "Q2_0");
+  add(Q2_K<B>(), "Q2_K");
+  add(Q3_K<B>(), "Q3_K");
+  add(SixBitScaled<B, 4>(), "Q4_K");
+  add(SixBitScaled<B, 5>(), "Q5_K");
+  add(Q6_K<B>(), "Q6_K");
+  add(Indexed<B, IQ1_S>(), "IQ1_S");
+  add(Indexed<B, IQ1_M>(), "IQ1_M");
+  add(Indexed<B, IQ2_XXS>(), "IQ2_XXS");
+  add(Indexed<B, IQ2_XS>(), "IQ2_XS");
+  add(Indexed<B, IQ2_S>(), "IQ2_S");
+  add(Indexed<B, IQ3_XXS>(), "IQ3_XXS");
+  add(Indexed<B, IQ3_S>(), "IQ3_S");
+  add(IQ4_NL<B>(), "IQ4_NL");
+  add(IQ4_XS<B>(), "IQ4_XS");
+  add(TQ1_0<B>(), "TQ1_0");
+  add(TQ2_0<B>(), "TQ2_0");
+  add(Mxfp4<B, false>(), "MXFP4");
+  add(Mxfp4<B, true>(), "MXFP4/paired");
+  add(Nvfp4<B, false>(), "NVFP4");
+  add(Nvfp4<B, true>(), "NVFP4/scaled");
+  add(PairedNvfp4<B>(), "NVFP4/paired");
+  add(SymmetricInt4<B>(), "INT4/bf16");
+  add(WithZeroPoint<B, 4, 32>(), "INT4/32");
+  add(WithZeroPoint<B, 4, 128>(), "INT4/128");
+  add(WithZeroPoint<B, 8, 32>(), "UINT8/32");
+  add(WithZeroPoint<B, 8, 128>(), "UINT8/128");
+  add(Int8(), "INT8");
+  add(Levelled<B, kNormalLevels>(), "NF4");
+  add(Levelled<B, kFloat4Levels>(), "FP4");
+  add(Float8<B, 32>(), "FP8/32");
+  add(Float8<B, 128>(), "FP8/128");
+  add(Float8<B, 32, 1>(), "MXFP8");
+  if (next != kernels.formats + kFormatCount - 1) throw std::logic_error("kFormatCount is wrong");
 }
 
 // Fills the table, after the plain formats.
 template <class V> Kernels with_quant_types(Kernels kernels) {
   using B = typename V::Unpacker;
-  const FormatKernels packed[] = {
-      packed_kernels<V, Q8_0<B>>("Q8_0"),
-      packed_kernels<V, Simple<B, 4, false>>("Q4_0"),
-      packed_kernels<V, Simple<B, 4, true>>("Q4_1"),
-      packed_kernels<V, Simple<B, 5, false>>("Q5_0"),
-      packed_kernels<V, Simple<B, 5, true>>("Q5_1"),
-      packed_kernels<V, Q2_K<B>>("Q2_K"),
-      packed_kernels<V, Q3_K<B>>("Q3_K"),
-      packed_kernels<V, SixBitScaled<B, 4>>("Q4_K"),
-      packed_kernels<V, SixBitScaled<B, 5>>("Q5_K"),
-      packed_kernels<V, Q6_K<B>>("Q6_K"),
-      packed_kernels<V, IQ4_NL<B>>("IQ4_NL"),
-      packed_kernels<V, IQ4_XS<B>>("IQ4_XS"),
-      packed_kernels<V, Mxfp4<B, false>>("MXFP4"),
-      packed_kernels<V, Mxfp4<B, true>>("MXFP4/paired"),
-      packed_kernels<V, Int4<B, 32>>("INT4/32"),
-      packed_kernels<V, Int4<B, 128>>("INT4/128"),
-      packed_kernels<V, Int8>("INT8"),
-      packed_kernels<V, Levelled<B, kNormalLevels>>("NF4"),
-      packed_kernels<V, Levelled<B, kFloat4Levels>>("FP4"),
-      packed_kernels<V, Float8<B, 32>>("FP8/32"),
-      packed_kernels<V, Float8<B, 128>>("FP8/128"),
-      float12_kernels<V>(),
-  };
-  static_assert(kPlainFormats + sizeof packed / sizeof *packed == kFormatCount);
-  for (int i = kPlainFormats; i < kFormatCount; ++i) kernels.formats[i] = packed[i - kPlainFormats];
+  for_each_quant_type<B>(kernels, [](auto type, const char* name, FormatKernels& format) {
+    using F = decltype(type);
+    format = {name, F::block, F::block_bytes, widen_packed<B, F>, dot_exact<B, F>};
+    set_byte_loops<V, F>(format);
+  });
+  kernels.formats[kFormatCount - 1] = float12_kernels<V>();
   return kernels;
 }
 

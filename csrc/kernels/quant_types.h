@@ -19,6 +19,9 @@ struct QuantType {
   static constexpr bool has_minimum = HasMinimum, is_integer = true;
   static constexpr int chunk_bytes = kChunk / Block * BlockBytes;
 
+  // What `codes` takes. A type may work out first what all of a chunk's codes need.
+  static const uint8_t* prepare(const uint8_t* p) { return p; }
+
   // The block of the i-th 32 weights, and their place in it.
   static const uint8_t* block_of(const uint8_t* p, int i) {
     return p + i * 32 / Block * BlockBytes;
@@ -28,9 +31,12 @@ struct QuantType {
     const auto at = [&](int i) { return float(read<T>(block_of(p, i))); };
     return Floats{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
   }
+  template <class B> static Floats half_for_each_group(const uint8_t* p) {
+    uint16_t halves[8];
+    UNROLL for (int i = 0; i < 8; ++i) halves[i] = read<uint16_t>(block_of(p, i));
+    return B::template halves<2>(reinterpret_cast<const uint8_t*>(halves));
+  }
 };
-
-constexpr uint64_t kEachByte = 0x0101010101010101;
 
 // Moves the field of `width` bits at `from` in each byte to `to`.
 inline Bytes field(Bytes bytes, int from, int width, int to = 0) {
@@ -50,11 +56,10 @@ template <class B, bool LowFirst = true> inline Bytes paired_nibbles(const uint8
   return (Bytes)(LowFirst ? each | each << 4 : each >> 4 | each << 8) & 15;
 }
 
-// Spreads 32 bits over 32 bytes, each as 16 or 0.
-template <class B> inline Bytes fifth_bits(const uint8_t* p) {
-  const Bytes owners = (Bytes)Longs{0, kEachByte, 2 * kEachByte, 3 * kEachByte};
-  const Bytes bit = (Bytes)(Longs{} + 0x8040201008040201);
-  return (Bytes)((B::look_up((Bytes)(Ints{} + read<int32_t>(p)), owners) & bit) == bit) & 16;
+// Spreads 32 bits over 32 bytes, each as `value` or 0.
+template <class B> inline Bytes spread_bits(const uint8_t* p, uint8_t value) {
+  const Bytes bit = (Bytes)(Longs{} + kEachBit);
+  return (Bytes)((B::eight_times(p) & bit) == bit) & value;
 }
 
 template <class B> struct Q8_0 : QuantType<32, 34, 32, 255, 128> {
@@ -72,7 +77,7 @@ struct Simple
   }
   static Bytes codes(const uint8_t* p, int i) {
     const uint8_t* nibbles = p + Size * (i + 1) - 16;
-    return split_nibbles<B>(nibbles) | (Bits == 5 ? fifth_bits<B>(nibbles - 4) : Bytes{});
+    return split_nibbles<B>(nibbles) | (Bits == 5 ? spread_bits<B>(nibbles - 4, 16) : Bytes{});
   }
 };
 
@@ -132,10 +137,12 @@ template <class B> struct Q6_K : QuantType<256, 210, 16, 63, 32> {
   }
 };
 
+// From -127 to 113, counted from 128.
+constexpr uint8_t kUnevenLevels[] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                     129, 141, 153, 166, 181, 197, 217, 241};
+
 template <class B> inline Bytes uneven_levels(const uint8_t* nibbles) {
-  static constexpr int8_t levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
-  return B::look_up(B::twice(levels), split_nibbles<B>(nibbles)) ^ 128;
+  return B::look_up(B::twice(kUnevenLevels), split_nibbles<B>(nibbles));
 }
 
 template <class B> struct IQ4_NL : QuantType<32, 18, 32, 255, 128> {
@@ -153,31 +160,136 @@ template <class B> struct IQ4_XS : QuantType<256, 136, 32, 255, 128> {
   static Bytes codes(const uint8_t* p, int i) { return uneven_levels<B>(p + 8 + 16 * i); }
 };
 
-// The levels are doubled, which makes them whole, and the scale is halved.
+template <class B> struct Q1_0 : QuantType<128, 18, 32, 2, 1> {
+  static Scales scales(const uint8_t* p) { return {{half_for_each_group<B>(p)}, {}}; }
+  static Bytes codes(const uint8_t* p, int i) {
+    return spread_bits<B>(block_of(p, i) + 2 + place_of(i) / 8, 2);
+  }
+};
+
+template <class B> struct Q2_0 : QuantType<64, 18, 32, 3, 1> {
+  static Scales scales(const uint8_t* p) { return {{half_for_each_group<B>(p)}, {}}; }
+  static Bytes codes(const uint8_t* p, int i) {
+    const Ints each = B::ints(block_of(p, i) + 2 + place_of(i) / 4), twice = each | each << 12;
+    return (Bytes)(twice | twice << 6) & 3;
+  }
+};
+
+template <class B> struct TQ2_0 : QuantType<256, 66, 32, 3, 1> {
+  static Scales scales(const uint8_t* p) { return {{B::half(p + 64)}, {}}; }
+  static Bytes codes(const uint8_t* p, int i) {
+    return field(read<Bytes>(p + i / 4 * 32), i % 4 * 2, 2);
+  }
+};
+
+// A byte is a fraction of 256, whose digits in base three are codes. Tripling it drops the first.
+// The bytes lie in runs of 32, 16 and 4, and a run gives all of its first digits first.
+template <class B> struct TQ1_0 : QuantType<256, 54, 32, 2, 1> {
+  static Scales scales(const uint8_t* p) { return {{B::half(p + 52)}, {}}; }
+  // Returns bytes whose first digits are the i-th 32 codes.
+  static Bytes fractions(const uint8_t* p, int i) {
+    const auto tripled = [](Bytes bytes) { return bytes + bytes + bytes; };
+    const auto times = [](Bytes bytes, Shorts factors) {
+      return (Bytes)(((Shorts)bytes * factors & 255) | ((Shorts)bytes & 0xff00) * factors);
+    };
+    Bytes bytes = i < 5 ? read<Bytes>(p) : B::twice(p + 32);
+    if (i < 5) {
+      for (int digit = 0; digit < i; ++digit) bytes = tripled(bytes);
+    } else if (i < 7) {
+      bytes = times(bytes, Shorts{1, 1, 1, 1, 1, 1, 1, 1, 3, 3, 3, 3, 3, 3, 3, 3});
+      if (i == 6) bytes = tripled(tripled(bytes));
+    } else {
+      const Ints is_last = {0, 0, 0, 0, -1, -1, -1, -1};
+      bytes = (Bytes)(((Ints)bytes & ~is_last) | (read<int32_t>(p + 48) & is_last));
+      bytes = times(bytes, Shorts{81, 81, 81, 81, 81, 81, 81, 81, 1, 1, 3, 3, 9, 9, 27, 27});
+    }
+    return bytes;
+  }
+  static Bytes codes(const uint8_t* p, int i) {
+    const SignedBytes centred = (SignedBytes)(fractions(p, i) ^ 128);
+    return -(Bytes)((centred > int8_t(85 - 128)) + (centred > int8_t(170 - 128)));
+  }
+};
+
+// E2M1's levels are doubled, which makes them whole, and their scales are halved.
+constexpr uint8_t kDoubledE2M1[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+// Returns 2^(exponent - 128), for one byte or a vector of them.
+template <class T> inline T halved_power_bits(T exponent) {
+  return exponent < 2 ? (exponent + 1) << 21 : ((exponent - 1) & 255) << 23;
+}
+
 template <class B, bool IsPaired> struct Mxfp4 : QuantType<32, 17, 32, 24, 12> {
   static Scales scales(const uint8_t* p) {
     const Ints exponent = {p[0], p[17], p[34], p[51], p[68], p[85], p[102], p[119]};
-    const Ints is_tiny = exponent < 2, tiny = (exponent + 1) << 21;
-    return {{(Floats)((is_tiny & tiny) | (~is_tiny & ((exponent - 1) & 255) << 23))}, {}};
+    return {{(Floats)halved_power_bits(exponent)}, {}};
   }
   static Bytes codes(const uint8_t* p, int i) {
-    static constexpr uint8_t levels[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     const uint8_t* nibbles = p + 17 * i + 1;
-    return B::look_up(B::twice(levels),
+    return B::look_up(B::twice(kDoubledE2M1),
                       IsPaired ? paired_nibbles<B>(nibbles) : split_nibbles<B>(nibbles));
+  }
+};
+
+// Widens NVFP4's sixteen factors. They are E4M3 without a sign, and their NaN counts as zero.
+template <class B> inline Scales e4m3_scales(const void* factors, float scale) {
+  const Shorts codes = B::shorts(static_cast<const uint8_t*>(factors)) & 127;
+  const Shorts halves = codes << 7 & ~(Shorts)(codes == 127);
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(&halves);
+  const Floats step = B::splat(scale * 128);
+  return {{B::template halves<2>(bytes) * step, B::template halves<2>(bytes + 16) * step}, {}};
+}
+
+// GGUF's blocks: four factors, and eight bytes for each group. With `IsScaled`, a tensor's scale
+// has been put before each four of them.
+template <class B, bool IsScaled>
+struct Nvfp4 : QuantType<IsScaled ? 256 : 64, IsScaled ? 148 : 36, 16, 24, 12> {
+  static Scales scales(const uint8_t* p) {
+    const auto at = [&](int block) { return read<int32_t>(p + 4 * IsScaled + 36 * block); };
+    const FourWords factors = {at(0), at(1), at(2), at(3)};
+    return e4m3_scales<B>(&factors, IsScaled ? read<float>(p) : 1);
+  }
+  static const uint8_t* nibbles_of(const uint8_t* p, int i) {
+    return p + 4 * IsScaled + i / 2 * 36 + 4 + i % 2 * 16;
+  }
+  static Bytes codes(const uint8_t* p, int i) {
+    constexpr uint64_t first = 0x0706050403020100, second = first + 8 * kEachByte;
+    const Bytes doubled =
+        B::look_up(B::twice(nibbles_of(p, i)), (Bytes)Longs{first, first, second, second});
+    return B::look_up(B::twice(kDoubledE2M1), (Bytes)((Longs)doubled >> Longs{0, 4, 0, 4}) & 15);
   }
 };
 
 // What follows has no such layout in any file: scales are put beside their weights after a read.
 
-template <class B, int Block, class P = QuantType<Block, 5 + Block / 2, 32, 15, 0, true>>
-struct Int4 : P {
+template <class B> struct PairedNvfp4 : QuantType<256, 148, 16, 24, 12> {
+  static Scales scales(const uint8_t* p) { return e4m3_scales<B>(p + 4, read<float>(p)); }
+  static Bytes codes(const uint8_t* p, int i) {
+    return B::look_up(B::twice(kDoubledE2M1), paired_nibbles<B>(p + 20 + 16 * i));
+  }
+};
+
+template <class B> struct SymmetricInt4 : QuantType<32, 18, 32, 15, 8> {
+  static Scales scales(const uint8_t* p) {
+    const auto at = [&](int i) { return uint32_t(read<uint16_t>(p + 18 * i)); };
+    return {{(Floats)(Unsigneds{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)} << 16)},
+            {}};
+  }
+  static Bytes codes(const uint8_t* p, int i) { return paired_nibbles<B>(p + 18 * i + 2); }
+};
+
+// A scale, a zero point and the codes. Whole bytes count from 128, so that they fit a signed one.
+template <class B, int Bits, int Block,
+          class P =
+              QuantType<Block, 5 + Block * Bits / 8, 32, (1 << Bits) - 1, Bits / 8 * 128, true>>
+struct WithZeroPoint : P {
   static Scales scales(const uint8_t* p) {
     const Floats scale = P::template for_each_group<float>(p);
-    return {{scale}, {scale * P::template for_each_group<uint8_t>(p + 4)}};
+    return {{scale}, {scale * (P::template for_each_group<uint8_t>(p + 4) - float(P::zero))}};
   }
   static Bytes codes(const uint8_t* p, int i) {
-    return paired_nibbles<B>(P::block_of(p, i) + 5 + P::place_of(i) / 2);
+    const uint8_t* start = P::block_of(p, i) + 5 + P::place_of(i) * Bits / 8;
+    return Bits == 8 ? read<Bytes>(start) : paired_nibbles<B>(start);
   }
 };
 
@@ -208,12 +320,18 @@ template <class B, const float* Levels> struct Levelled : QuantType<64, 36, 32, 
 };
 
 // E4M3 is the top of a float16 whose exponent is eight too small. Its largest code is NaN.
-template <class B, int Block, class P = QuantType<Block, 4 + Block, 32, 255, 0>> struct Float8 : P {
+// The scale is a float, or if it has one byte, an exponent.
+template <class B, int Block, int ScaleBytes = 4,
+          class P = QuantType<Block, ScaleBytes + Block, 32, 255, 0>>
+struct Float8 : P {
   static constexpr bool is_integer = false;
   static void values(const uint8_t* p, int i, Floats* out) {
-    const Floats scale = B::splat(read<float>(P::block_of(p, i)) * 256);
+    const uint8_t* block = P::block_of(p, i);
+    const int32_t power = halved_power_bits<int32_t>(*block);
+    const Floats scale =
+        B::splat(ScaleBytes == 1 ? read<float>(&power) * 512 : read<float>(block) * 256);
     UNROLL for (int k = 0; k < 2; ++k) {
-      const Shorts codes = B::shorts(P::block_of(p, i) + 4 + P::place_of(i) + 16 * k);
+      const Shorts codes = B::shorts(block + ScaleBytes + P::place_of(i) + 16 * k);
       const Shorts halves = (codes + (codes & 128)) << 7 | (Shorts)((codes & 127) == 127);
       const uint8_t* bytes = reinterpret_cast<const uint8_t*>(&halves);
       out[2 * k] = B::template halves<2>(bytes) * scale;

@@ -1,10 +1,12 @@
-// `dot_bytes` for the two formats that make up Q4_K_M, 64 weights at a time. In the general loop's
-// 32, they are bound by arithmetic and not by memory. It needs AVX-512 with VNNI.
+// `dot_bytes`, 64 weights at a time, for the two formats that make up Q4_K_M and for those of
+// wide_codes.h. In the general loop's 32, they are bound by arithmetic and not by memory. It needs
+// AVX-512 with VNNI.
 #pragma once
 
 #include <immintrin.h>
 
 #include "packed_loops.h"
+#include "wide_codes.h"
 
 namespace offload {
 namespace {
@@ -17,12 +19,6 @@ inline __m512 add_sixty_four(__m512 sum, __m512i codes, const ByteChunk& x, __m5
   const __m512i products =
       _mm512_dpbusd_epi32(_mm512_setzero_si512(), codes, _mm512_loadu_si512(x.codes + 64 * k));
   return _mm512_fmadd_ps(_mm512_cvtepi32_ps(products), _mm512_permutexvar_ps(groups, scales), sum);
-}
-
-inline __m512i both_halves(const uint8_t* p) { return _mm512_broadcast_i64x4(read<__m256i>(p)); }
-
-inline __m512i by_half(int32_t low, int32_t high) {
-  return _mm512_inserti64x4(_mm512_set1_epi32(low), _mm256_set1_epi32(high), 1);
 }
 
 struct WideQ4_K {
@@ -79,28 +75,66 @@ struct WideQ6_K {
   }
 };
 
-// Their blocks are whole chunks, so no row ends within one.
-template <class F, class Wide>
-void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, float* out, Index out_stride) {
+// The same for any type that has wide codes.
+template <class F> struct WideProducts {
+  static void add(const uint8_t* p, const ByteChunk& x, __m512 (&sums)[2]) {
+    const Scales stored = F::scales(p);
+    __m512 scales, offsets;
+    if constexpr (F::group == 32) {
+      const Floats taken = F::has_minimum ? stored.minimum[0] : stored.scale[0] * float(F::zero);
+      scales = _mm512_castps256_ps512(stored.scale[0] * read<Floats>(x.scales));
+      offsets = _mm512_zextps256_ps512(-taken * read<Floats>(x.offsets));
+    } else {
+      static_assert(!F::has_minimum);
+      const __m512 both = (__m512)joined(stored.scale[0], stored.scale[1]);
+      scales = both * _mm512_loadu_ps(x.scales);
+      offsets = both * (_mm512_loadu_ps(x.offsets) * -float(F::zero));
+    }
+    __m512 own[2] = {offsets, sums[1]};
+    Wide<F>::codes(p, [&](int k, __m512i codes) {
+      own[k % 2] = add_sixty_four<F::group>(own[k % 2], codes, x, scales, k);
+    });
+    sums[0] += own[0], sums[1] = own[1];
+  }
+};
+
+template <class F, class Products>
+FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, float* out,
+                      Index out_stride) {
   for (Index r = 0; r < w.count; ++r) {
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
-      const uint8_t* p = reinterpret_cast<const uint8_t*>(w.data + r * w.stride);
       __m512 sums[2] = {};
-      for (Index index = 0; index < w.length / kChunk; ++index, p += F::chunk_bytes) {
+      for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
         prefetch_after<F>(p, w.way);
-        Wide::add(p, chunks[index], sums);
-      }
+        Products::add(p, chunks[index], sums);
+      });
       out[t * out_stride + r] = _mm512_reduce_add_ps(sums[0] + sums[1]);
     }
   }
 }
 
-template <class B> void widen_dots(Kernels& kernels) {
-  for (FormatKernels& format : kernels.formats) {
-    if (!std::strcmp(format.name, "Q4_K"))
-      format.rounded_dot = wide_dot<SixBitScaled<B, 4>, WideQ4_K>;
-    if (!std::strcmp(format.name, "Q6_K")) format.rounded_dot = wide_dot<Q6_K<B>, WideQ6_K>;
+template <class P, class F>
+FLATTEN void wide_unpack(const char* source, float* words, Index count) {
+  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
+    ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
+    unpack_scales<P, F>(p, chunk);
+    Wide<F>::codes(p, [&](int k, __m512i codes) { write(chunk.codes + 64 * k, codes); });
+  });
+}
+
+// Sets the loops that multiply bytes, with the wide ones where the type has them.
+template <class V, class F> void set_wide_loops(FormatKernels& kernels) {
+  using B = typename V::Unpacker;
+  if constexpr (std::is_same_v<F, SixBitScaled<B, 4>>) {
+    set_byte_loops<V, F>(kernels, wide_dot<F, WideQ4_K>, unpack<typename V::Products, F>);
+  } else if constexpr (std::is_same_v<F, Q6_K<B>>) {
+    set_byte_loops<V, F>(kernels, wide_dot<F, WideQ6_K>, unpack<typename V::Products, F>);
+  } else if constexpr (Wide<F>::exists) {
+    set_byte_loops<V, F>(kernels, wide_dot<F, WideProducts<F>>,
+                         wide_unpack<typename V::Products, F>);
+  } else {
+    set_byte_loops<V, F>(kernels);
   }
 }
 

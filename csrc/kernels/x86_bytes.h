@@ -51,20 +51,51 @@ template <class P> struct X86Bytes {
   static Bytes look_up(Bytes table, Bytes indices) {
     return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
   }
+  static Bytes first_eights(const uint8_t* source, Bytes places) {
+    const auto half = [&](int at) { return (__m256i)look_up(read<Bytes>(source + at), places); };
+    return (Bytes)_mm256_permute4x64_epi64(_mm256_unpacklo_epi64(half(0), half(32)), 0xd8);
+  }
+  // A broadcast is only a load, and any port can blend. Gathers and inserts are both slower.
+  template <int Width> static Bytes entries(const uint8_t* table, const uint16_t* indices) {
+    const auto pair = [&](int i) {
+      const auto at = [&](int k) {
+        const uint8_t* entry = table + size_t(indices[k]) * Width;
+        return Width == 8 ? _mm256_set1_epi64x(read<int64_t>(entry))
+                          : _mm256_set1_epi32(read<int32_t>(entry));
+      };
+      if constexpr (Width == 8) return at(i);
+      else return _mm256_blend_epi32(at(2 * i), at(2 * i + 1), 0xaa);
+    };
+    return (Bytes)_mm256_blend_epi32(_mm256_blend_epi32(pair(0), pair(1), 0xcc),
+                                     _mm256_blend_epi32(pair(2), pair(3), 0xcc), 0xf0);
+  }
+  static Bytes eight_times(const uint8_t* four) {
+    return look_up((Bytes)(Ints{} + read<int32_t>(four)),
+                   (Bytes)Longs{0, kEachByte, 2 * kEachByte, 3 * kEachByte});
+  }
+  static Bytes with_signs(Bytes values, const uint8_t* bits) {
+    const Bytes signs = (Bytes)((Longs)eight_times(bits) & kEachBit) + 127;
+    return (Bytes)_mm256_sign_epi8((__m256i)values, (__m256i)signs);
+  }
+  static Ints ints(const uint8_t* source) {
+    return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source)));
+  }
   static Shorts shorts(const uint8_t* source) {
     return (Shorts)_mm256_cvtepu8_epi16(read<__m128i>(source));
   }
-  static __m256i ints(uint64_t signed_bytes) {
+  static __m256i signed_ints(uint64_t signed_bytes) {
     return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(signed_bytes));
   }
-  static Floats floats(uint64_t signed_bytes) { return _mm256_cvtepi32_ps(ints(signed_bytes)); }
+  static Floats floats(uint64_t signed_bytes) {
+    return _mm256_cvtepi32_ps(signed_ints(signed_bytes));
+  }
   static uint64_t low_bytes(Ints values) {
     const __m256i each = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
     return _mm_cvtsi128_si64(
         _mm_unpacklo_epi32(_mm256_castsi256_si128(each), _mm256_extracti128_si256(each, 1)));
   }
   static Floats pick(const float* table, uint64_t indices) {
-    const __m256i each = ints(indices);
+    const __m256i each = signed_ints(indices);
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(read<__m256>(table), each),
                             _mm256_permutevar8x32_ps(read<__m256>(table + 8), each),
                             (__m256)_mm256_slli_epi32(each, 28));

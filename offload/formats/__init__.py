@@ -5,5 +5,6 @@ weight cache follow from it. `layouts.py` says where a quant type keeps its bits
 and encoder in `bit_fields.py`, and the Triton kernels, follow from that.
 
 `quantizing.py` chooses the scales and codes for `quantize=`. `native_table.py` finds a quant type's
-C++ kernels (csrc/kernels/quant_types.h) by its name, or else borrows ggml's. Neither lists any.
+C++ kernels (csrc/kernels/quant_types.h) by its name. Neither lists any. `codebooks.py` takes the IQ
+types' tables from the `gguf` package.
 """

@@ -13,10 +13,10 @@ CODEBOOK_OF = {
 
 @cache
 def codebook(name: str) -> torch.Tensor:
-    """Returns int8 [entries, 4 or 8] for the quant type of that name."""
+    """Returns int8 [entries, 4 or 8] for one of the values of `CODEBOOK_OF`."""
     import gguf  # only a model with such weights pays for the import
 
-    owner = getattr(gguf.quants, CODEBOOK_OF[name])
+    owner = getattr(gguf.quants, name)
     owner.init_grid()
     with torch.inference_mode(False):
         return torch.from_numpy(owner.grid.reshape(owner.grid_shape).astype("int8"))

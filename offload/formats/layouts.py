@@ -194,8 +194,9 @@ def _with_e4m3_factors(code: Bits, factor: Bits, kind: Float) -> Layout:
 
 
 def _with_zero_point(width: int) -> Layout:
-    zero_point = Number((Bits(lambda _: 4, lambda _: 0, 8),))
-    code = Number((_consecutive(5, width),))
+    zero = 128 if width == 8 else 0  # as in the native kernels, whose codes fit a signed byte
+    zero_point = Number((Bits(lambda _: 4, lambda _: 0, 8),), zero)
+    code = Number((_consecutive(5, width),), zero)
     return Layout(code, kind=Float.SINGLE, minimum_at=0, minimum_factor=zero_point)
 
 

@@ -14,7 +14,6 @@ from offload.activations.context import context_limit
 from offload.base.errors import UsageError
 from offload.config import DECLARED, NGRAM, Options, PathName
 from offload.formats.encodings import QuantType
-from offload.kernels.unpacking import require_readable
 from offload.loading.adapter_files import AdapterFiles
 from offload.loading.drafting import require_able_to_draft
 from offload.loading.hardware import Hardware, open_hardware
@@ -111,7 +110,6 @@ def inspect_model(
     source = open_source(model, options)
     encodings = {tensor.encoding for tensor in source.checkpoint.tensors.values()}
     quant_types = frozenset(each for each in encodings if isinstance(each, QuantType))
-    require_readable(source.folder.name, [*quant_types])
     if trained_on:
         trained_on.require_same_weights(source.checkpoint, bool(quant_types))
         quantization = trained_on.quantization_for(parsed, bool(quant_types))

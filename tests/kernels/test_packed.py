@@ -5,20 +5,21 @@ from dataclasses import replace
 import gguf
 import pytest
 import torch
-from support.blocks import by_gguf, random_rows
+from support.blocks import by_gguf, is_integer, is_known_to_gguf, random_rows
 from support.definitions import rounded
 
-from offload.formats import native_table
+from offload.base import native
+from offload.formats.codebooks import codebook
 from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
+from offload.formats.native_table import has_kernel
 from offload.formats.quantizing import pack
 from offload.kernels.isa import available_isas, choose_isa
 from offload.kernels.matmul import Matrix, start_matmul
 from offload.kernels.unpacking import unpack
 
 TORCH = choose_isa("torch")
-KNOWN_TO_GGUF = {kind.value for kind in gguf.quants._type_traits}
-OF_GGUF = [each for each in LAYOUTS if each.ggml_type in KNOWN_TO_GGUF]
+OF_GGUF = [*filter(is_known_to_gguf, LAYOUTS)]
 
 
 def multiply(isa, x, quant_type, rows, length, cuts=(), transposed=False):
@@ -31,11 +32,32 @@ def multiply(isa, x, quant_type, rows, length, cuts=(), transposed=False):
 
 
 def test_the_sizes_are_ggufs():
-    for quant_type in QUANT_TYPES.values():
-        if quant_type.ggml_type in KNOWN_TO_GGUF:
-            kind = gguf.GGMLQuantizationType(quant_type.ggml_type)
-            assert kind.name == quant_type.name
-            assert gguf.GGML_QUANT_SIZES[kind] == (quant_type.block, quant_type.block_bytes)
+    for quant_type in OF_GGUF:
+        kind = gguf.GGMLQuantizationType(quant_type.ggml_type)
+        assert kind.name == quant_type.name
+        assert gguf.GGML_QUANT_SIZES[kind] == (quant_type.block, quant_type.block_bytes)
+
+
+def test_every_type_has_a_layout_and_native_kernels():
+    assert {*LAYOUTS} == {*QUANT_TYPES.values()}
+    assert all(map(has_kernel, LAYOUTS))
+
+
+def test_the_types_that_are_newer_than_gguf():
+    """Each block has a half, and then its codes from the lowest bit up."""
+    for name, byte, codes in (("Q1_0", 0b1101, [1, -1, 1, 1]), ("Q2_0", 0b10110100, [-1, 0, 2, 1])):
+        quant_type = QUANT_TYPES[name]
+        rows = torch.tensor([[0x00, 0x38, byte, *[0] * 15]], dtype=torch.uint8)
+        expected = torch.tensor([[*codes, *[-1] * (quant_type.block - 4)]]) / 2
+        assert torch.equal(unpack(TORCH, rows, quant_type, quant_type.block), expected)
+
+
+@pytest.mark.parametrize(
+    "values", [codebook("IQ2_XS"), codebook("IQ2_XXS") + 1, torch.arange(2048).char() & 7]
+)
+def test_a_codebook_that_the_kernels_cannot_hold_is_refused(values):
+    with pytest.raises(ValueError, match="IQ2_XXS codebook"):
+        native.core.fill_codebook("IQ2_XXS", values.data_ptr(), values.numel())
 
 
 @pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
@@ -55,7 +77,7 @@ def test_every_isa_decodes_the_same_values(quant_type):
 
 @pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
-    rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
+    rng, can_round = random.Random(0), is_integer(quant_type)
     torch.manual_seed(0)
     for tokens in (1, 5, 6, 9, 17, 33, 270):
         length = quant_type.block * rng.choice([1, 3, 1280 // quant_type.block])
@@ -70,9 +92,7 @@ def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
             rng.choices(range(count), k=2),
         )
         for name, rounds in itertools.product(available_isas(), (False, True)):
-            is_rounded = (
-                rounds and can_round and native_table.has_kernel(quant_type) and name != "torch"
-            )
+            is_rounded = rounds and can_round and name != "torch"
             taken = rounded(x.float(), LAYOUTS[quant_type].group) if is_rounded else x.double()
             isa = replace(choose_isa(name), rounds=rounds)
             ours, exact = multiply(isa, x, quant_type, rows, length, cuts), taken @ weight.t()
@@ -86,13 +106,13 @@ def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
 @pytest.mark.parametrize("quant_type", OF_GGUF, ids=str)
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_the_largest_matmuls_do_not_overflow(quant_type, tokens):
-    layout = LAYOUTS[quant_type]
+    layout, scale_bytes = LAYOUTS[quant_type], {"MXFP4": 1, "NVFP4": 4, "IQ1_M": 8}
     for byte, sign in itertools.product((0x00, 0x7F, 0x80, 0xFF), (1, -1)):
         blocks = torch.full(
             (512 // quant_type.block, quant_type.block_bytes), byte, dtype=torch.uint8
         )
         for start in {layout.scale_at, layout.minimum_at} - {None}:
-            blocks[:, start : start + 2 - (quant_type.name == "MXFP4")] = 0x30
+            blocks[:, start : start + scale_bytes.get(quant_type.name, 2)] = 0x30
         rows, x = blocks.view(1, -1), torch.full((tokens, 512), float(sign))
         weight = by_gguf(quant_type, rows)
         for name in available_isas():

@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 from native.emulated import EmulatedCore, build_driver
-from support.blocks import by_gguf, random_rows
+from support.blocks import by_gguf, is_integer, is_known_to_gguf, random_rows
 from support.definitions import GATES, by_definition, rounded
 from support.tiny import relative_error
 from torch.nn import functional
 
+from offload.formats.codebooks import CODEBOOK_OF, codebook
 from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.graph.steps import FUNCTIONS, KINDS
@@ -50,6 +51,8 @@ UNUSUAL = {
 @pytest.fixture(scope="session")
 def core(tmp_path_factory):
     core = EmulatedCore(build_driver(), tmp_path_factory.mktemp("neon") / "memory")
+    for name in sorted({*CODEBOOK_OF.values()}):
+        core.call("codebook", name, core.share(codebook(name)), codebook(name).numel())
     yield core
     core.close()
 
@@ -81,8 +84,8 @@ def multiply(core, x, rows, name, outputs, bias=None, transposed=False, rounds=F
 
 
 def decoded(quant_type, rows, length):
-    """By gguf, or by the tables of bit fields if the format is not GGUF's."""
-    if quant_type.ggml_type:
+    """By gguf, or by the tables of bit fields if gguf lacks the format."""
+    if is_known_to_gguf(quant_type):
         return by_gguf(quant_type, rows)
     return unpack(choose_isa("torch"), rows, quant_type, length)
 
@@ -123,7 +126,7 @@ def test_packed_values(core, quant_type):
 
 @pytest.mark.parametrize("quant_type", LAYOUTS, ids=str)
 def test_packed_matmuls(core, quant_type):
-    rng, can_round = random.Random(0), quant_type.name[:3] not in ("NF4", "FP4", "FP8", "FP1")
+    rng, can_round = random.Random(0), is_integer(quant_type)
     for tokens, rounds in itertools.product((1, 3, 8, 9, 17), (False, can_round)):
         length = quant_type.block * rng.choice([1, 3, 1280 // quant_type.block])
         rows = random_rows(quant_type, rng.choice([1, 7, 30]), length, tokens)

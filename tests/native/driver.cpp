@@ -10,6 +10,7 @@
 
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
+#include "kernels/codebooks.h"
 #include "kernels/isa.h"
 #include "kernels/neurons.h"
 #include "steps/program.h"
@@ -59,6 +60,12 @@ View view() { return {address(), Type(whole()), list(whole), list(whole)}; }
 Expert expert() { return {whole(), list(block), list(block), address(), address()}; }
 Gate gate() {
   return {flag(), flag(), int(whole()), real(), real(), real(), real(), real(), real()};
+}
+
+void codebook() {
+  const std::string name = word();
+  const int8_t* values = address<int8_t>();
+  fill_codebook(name, values, whole());
 }
 
 void widen() {
@@ -140,12 +147,17 @@ void read_blocks() {
 } // namespace
 
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)()> calls = {
-      {"widen", widen},         {"multiply", multiply},
-      {"attention", attention}, {"experts", experts},
-      {"neurons", neurons},     {"map", map},
-      {"along", along},         {"update", update},
-      {"read", read_blocks},    {"attention_backward", attention_backward}};
+  const std::map<std::string, void (*)()> calls = {{"codebook", codebook},
+                                                   {"widen", widen},
+                                                   {"multiply", multiply},
+                                                   {"attention", attention},
+                                                   {"experts", experts},
+                                                   {"neurons", neurons},
+                                                   {"map", map},
+                                                   {"along", along},
+                                                   {"update", update},
+                                                   {"read", read_blocks},
+                                                   {"attention_backward", attention_backward}};
   descriptor = open(arguments[1], O_RDWR);
   memory = static_cast<char*>(mmap(nullptr, lseek(descriptor, 0, SEEK_END), PROT_READ | PROT_WRITE,
                                    MAP_SHARED, descriptor, 0));

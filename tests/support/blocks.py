@@ -37,6 +37,17 @@ def random_rows(quant_type, rows, length, seed=0, extreme=False):
     return blocks.view(rows, -1)
 
 
+def is_integer(quant_type):
+    """Whether its levels are multiples of one step, so that activations may be rounded for it."""
+    return not quant_type.name.startswith(("NF4", "FP4", "FP8", "FP12", "MXFP8"))
+
+
+def is_known_to_gguf(quant_type):
+    import gguf
+
+    return quant_type.ggml_type in {kind.value for kind in gguf.quants._type_traits}
+
+
 def by_gguf(quant_type, rows):
     import gguf
 
