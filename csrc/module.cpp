@@ -93,7 +93,8 @@ static void bind_experts(nb::module_& module) {
   nb::class_<ExpertShape>(module, "ExpertShape")
       .def("__init__",
            [](ExpertShape* self, Index hidden, Index width, int up_format, int down_format,
-              int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds) {
+              int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds,
+              Index rotated_block, const std::vector<float>& signs) {
              new (self) ExpertShape{hidden,
                                     width,
                                     Format(up_format),
@@ -102,7 +103,8 @@ static void bind_experts(nb::module_& module) {
                                     up_transposed,
                                     down_transposed,
                                     gate,
-                                    rounds};
+                                    rounds,
+                                    {rotated_block, signs}};
            });
   nb::class_<Expert>(module, "Expert")
       .def("__init__", [](Expert* self, Index index, const ListedBlocks& up,

@@ -1,6 +1,7 @@
 #include "mixture.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "parallel.h"
@@ -38,6 +39,21 @@ std::vector<Job> group_by_expert(const Routing& routing,
   const auto is_idle = [](const Job& job) { return job.tokens.empty(); };
   jobs.erase(std::remove_if(jobs.begin(), jobs.end(), is_idle), jobs.end());
   return jobs;
+}
+
+void rotate(const Rotation& rotation, float* values, Index count) {
+  const float scale = 1 / std::sqrt(float(rotation.block));
+  const bool flips = !rotation.signs.empty();
+  for (Index i = 0; i < count; ++i) values[i] *= flips ? scale * rotation.signs[i] : scale;
+  for (Index half = 1; half < rotation.block; half *= 2) {
+    for (float* low = values; low < values + count; low += 2 * half) {
+      for (Index i = 0; i < half; ++i) {
+        const float first = low[i], second = low[half + i];
+        low[i] = first + second;
+        low[half + i] = first - second;
+      }
+    }
+  }
 }
 
 // A wave of experts is computed together, in one parallel loop for each of the four steps.
@@ -112,6 +128,7 @@ private:
       }
       float* target = narrows_ ? scratch.data() : reinterpret_cast<float*>(activated(row));
       kernels_.activate(shape_.gate, values, target, shape_.width);
+      if (shape_.rotation.block) rotate(shape_.rotation, target, shape_.width);
       if (narrows_) kernels_.narrow_to_bf16(target, activated(row), shape_.width);
     });
   }

@@ -13,13 +13,20 @@ struct Expert {
   const char *up_bias, *down_bias; // or null
 };
 
+// Flips some signs, and then multiplies each block by the normalised Hadamard matrix.
+struct Rotation {
+  Index block = 0;          // a power of two, or 0 for no rotation
+  std::vector<float> signs; // one for each value, or none if all are 1
+};
+
 // What the experts of a layer have in common.
 struct ExpertShape {
   Index hidden, width; // the sizes of an expert's input, and of what `down` takes
   Format up_format, down_format, bias_format;
   bool up_transposed, down_transposed;
   Gate gate;
-  bool rounds; // x may be rounded to 8 bits, if the weights are quantized
+  bool rounds;       // x may be rounded to 8 bits, if the weights are quantized
+  Rotation rotation; // of the gate's output, if one is folded into `down`
 };
 
 struct Routing {

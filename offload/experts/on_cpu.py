@@ -66,6 +66,8 @@ class CpuExperts:
         if biases:
             values += self._read_bias(shape, expert, biases[0])
         values = shape.gate.apply(values) if shape.gate else steps.activate(values)
+        if shape.gate and shape.rotation:
+            values = shape.rotation.apply(values)
         values = self._multiply(values, expert, down, shape.down)
         if biases:
             values += self._read_bias(shape, expert, biases[1])

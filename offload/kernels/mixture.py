@@ -11,6 +11,7 @@ from offload.formats.native_table import format_number, has_kernel
 from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS, Block, Matrix
+from offload.kernels.rotation import Rotation
 
 
 class ExpertShape(NamedTuple):
@@ -20,6 +21,7 @@ class ExpertShape(NamedTuple):
     down: Matrix
     bias_dtype: torch.dtype | None
     gate: Gate | None  # None where only the model's own code can do what follows a matmul
+    rotation: Rotation | None = None  # follows the gate, if one is folded into `down`
 
 
 class Routing(NamedTuple):
@@ -73,7 +75,7 @@ def _is_native(shape: ExpertShape, dtype: torch.dtype) -> bool:
 
 @cache
 def native_shape(shape: ExpertShape, rounds: bool) -> Any:
-    up, down, bias_dtype, gate = shape
+    up, down, bias_dtype, gate, rotation = shape
     assert gate is not None
     return native.core.ExpertShape(
         up.inputs,
@@ -85,4 +87,6 @@ def native_shape(shape: ExpertShape, rounds: bool) -> Any:
         down.transposed,
         native.core.Gate(*gate),
         rounds,
+        rotation.block if rotation else 0,
+        memoryview(rotation.signs).cast("b").tolist() if rotation else [],
     )

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from offload.formats.encodings import row_bytes
-from offload.integrations.experts import apply_gate
+from offload.integrations.experts import GatedExperts, apply_gate
 from offload.kernels.gate import Gate, recognise
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
@@ -71,7 +71,8 @@ class ExpertModule:
         first, second = pairs[0]
         gate = self._gate(second.inputs, has_up=first.outputs == 2 * second.inputs)
         bias_dtype = _weight(biases[0]).dtype if biases else None
-        shapes = {pair: ExpertShape(*pair, bias_dtype, gate) for pair in pairs}
+        rotation = getattr(self.module, "gate_rotation", None)
+        shapes = {pair: ExpertShape(*pair, bias_dtype, gate, rotation) for pair in pairs}
         return [shapes[pair] for pair in pairs]
 
     def _gate(self, width: int, has_up: bool) -> Gate | None:
@@ -81,8 +82,11 @@ class ExpertModule:
             return None
         settings = (value for each in module.modules() for value in vars(each).values())
         numbers = {float(value) for value in settings if type(value) in (int, float)}
+        function = partial(activate, module, self.calling)
+        if hasattr(module, "gate_rotation"):  # The kernels rotate after the gate.
+            function = partial(GatedExperts.activate, module)
         try:
-            return recognise(partial(activate, module, self.calling), width, has_up, numbers)
+            return recognise(function, width, has_up, numbers)
         except (RuntimeError, TypeError, ValueError):  # it wants other shapes than ours
             return None
 

@@ -49,7 +49,7 @@ class _RotatingGate(GatedExperts):
     def __init__(self, original: Any, rotation: Rotation) -> None:
         super().__init__()
         self.gate_up_proj, self.down_proj = original.gate_up_proj, original.down_proj
-        self.act_fn, self.config, self.rotation = original.act_fn, original.config, rotation
+        self.act_fn, self.config, self.gate_rotation = original.act_fn, original.config, rotation
 
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         out = torch.zeros_like(x)
@@ -61,7 +61,7 @@ class _RotatingGate(GatedExperts):
         return out
 
     def activate(self, values: torch.Tensor) -> torch.Tensor:
-        return self.rotation.apply(super().activate(values))
+        return self.gate_rotation.apply(super().activate(values))
 
 
 def rotate_experts(model: Any, rotations: dict[str, Rotation]) -> None:

@@ -10,6 +10,7 @@ from support.gguf_models import dequantize, rewrite, sample, tiny_model
 from support.tiny import relative_error, token_ids
 
 import offload
+from offload.experts.on_cpu import CpuExperts
 from offload.kernels.rotation import Rotation
 
 FLOAT32, BLOCK = {"dtype": torch.float32}, 16
@@ -91,6 +92,15 @@ def test_the_answers_are_the_unrotated_models(case, tmp_path, streaming):
     for key, expected in reference.state_dict().items():
         torch.testing.assert_close(state[key] + 0, expected, msg=key)
     assert bool(offload.stats(model).experts) == any("experts" in key for key in state)
+
+
+@pytest.mark.parametrize("has_signs", [False, True])
+def test_rotated_experts_run_in_the_fused_kernel(has_signs, tmp_path, monkeypatch):
+    model = offload.load(folded(tmp_path, "qwen3moe", has_signs=has_signs), **FLOAT32)
+    expected = tiny_model("qwen3moe")(token_ids()).logits
+    model(token_ids())  # This brings the experts into RAM.
+    monkeypatch.delattr(CpuExperts, "_run_in_steps")
+    assert relative_error(model(token_ids()).logits, expected) < 2e-5
 
 
 def test_gradients_pass_through_rotated_weights(tmp_path):
