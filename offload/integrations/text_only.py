@@ -14,11 +14,15 @@ _DECODERS = {
     "glm5_next_text": ("Glm5NextTextModel", "Glm5NextPreTrainedModel"),
     "step3p5": ("Step3p7TextModel", "Step3p7PreTrainedModel"),
 }
+# These have such a class, which AutoModelForCausalLM does not know.
+_UNMAPPED = {"mistral4": "Mistral4ForCausalLM"}
 
 
 @cache
 def text_only_class(model_type: str) -> Any:
     """Returns a class that puts a head on this type's decoder, or None for any other type."""
+    if model_type in _UNMAPPED:
+        return getattr(transformers, _UNMAPPED[model_type])
     if model_type not in _DECODERS:
         return None
     decoder, base = (getattr(transformers, name) for name in _DECODERS[model_type])

@@ -80,11 +80,10 @@ def _llama3(factor, high):
 
 
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
-_LATENT_YARN = _YARN | {"rope_theta": 700.0, "mscale": 0.7, "mscale_all_dim": 0.7}
+_LATENT_YARN = _YARN | {"rope_theta": 700.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 # The converter then takes config.json as it is, as it did before transformers knew the type.
 _UNPARSED = {"model_type": "unknown"}
 _MISTRAL_ROPE = {"llama_4_scaling_beta": 0.1, "partial_rotary_factor": 0.5}
-_MISTRAL_ROPE |= {"beta_fast": 8.0, "beta_slow": 0.5}
 _SIGMOID = {"scoring_func": "sigmoid"}
 _SIZES = {"num_hidden_layers": 4, "moe_intermediate_size": 32, "routed_scaling_factor": 1.7}
 _LATENT = _SIZES | {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
@@ -121,7 +120,7 @@ CASES = {
             **_SIZES,
             **_HYPER,
             "num_key_value_heads": 1,
-            **{"head_dim": 64, "partial_rotary_factor": 0.125, "o_lora_rank": 32},
+            **{"head_dim": 32, "partial_rotary_factor": 0.25, "o_lora_rank": 32},
             "index_head_dim": 64,
             **{"index_n_heads": 8, "index_topk": 4, "max_position_embeddings": 1024},
             **{"rope_theta": 700.0, "compress_rope_theta": 3000.0, "rope_parameters": _YARN},
@@ -177,7 +176,8 @@ CASES = {
         publish=_name_kimis_dense_layer,
     ),
     "mistral4": Case(
-        _STRETCHED | {"qk_rope_head_dim": 32, "rope_parameters": _LATENT_YARN | _MISTRAL_ROPE},
+        _STRETCHED
+        | {"head_dim": 64, "qk_rope_head_dim": 32, "rope_parameters": _LATENT_YARN | _MISTRAL_ROPE},
         published={"architectures": ["Mistral3ForConditionalGeneration"]},
     ),
     "minimax_m2": Case({"rotary_dim": 8, "intermediate_size": 32}, published=_SIGMOID),

@@ -72,8 +72,9 @@ LATENT: dict[str, Setting] = {
     "v_head_dim": lambda m: m.get("attention.value_length_mla", m.get("attention.value_length")),
 }
 _YARN: dict[str, Setting] = {"mscale": _yarn_strength, "mscale_all_dim": _yarn_strength}
-# Mistral's queries grow by a step each time that the position passes the original context.
-_GROWING_QUERIES: dict[str, Callable[[Metadata], Any]] = {
+_MISTRAL_ROPE: dict[str, Callable[[Metadata], Any]] = {
+    "partial_rotary_factor": lambda _: 1.0,  # of `head_dim`, which is the rotated part alone
+    # The queries grow by a step each time that the position passes the original context.
     "llama_4_scaling_beta": lambda m: m.get("attention.temperature_scale", 0.0),
     "original_max_position_embeddings": _original_context,
 }
@@ -132,7 +133,7 @@ FAMILIES = {
                 "group_limited_greedy" if m.get("expert_group_count", 1) > 1 else "greedy"
             )
         },
-        rope=_YARN | {name: _if_mistral(each) for name, each in _GROWING_QUERIES.items()},
+        rope=_YARN | {name: _if_mistral(each) for name, each in _MISTRAL_ROPE.items()},
         fixed_keys={
             **_GROWTH_STEP,
             "expert_gating_func": lambda m: (0, 2 if _deepseek2_type(m) == "deepseek_v3" else 1),
@@ -140,7 +141,7 @@ FAMILIES = {
         },
     ).made_from("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k2", "mistral4", "youtu"),
     "mistral4": Family(
-        "mistral4", LATENT, rope={**_YARN, **_GROWING_QUERIES}, fixed_keys=SOFTMAX | _GROWTH_STEP
+        "mistral4", LATENT, rope={**_YARN, **_MISTRAL_ROPE}, fixed_keys=SOFTMAX | _GROWTH_STEP
     ),
     "deepseek32": Family(
         "deepseek_v32", LATENT | INDEXER, rope=_YARN, names=INDEXER_NAMES, fixed_keys=SIGMOID

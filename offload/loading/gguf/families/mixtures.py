@@ -1,8 +1,11 @@
 """The mixtures with grouped-query attention of OpenAI, Meta, MiniMax and StepFun."""
 
+from typing import Any
+
 from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, alternating_by_expert, transposed
 from offload.loading.gguf.families.family import Allowed, Change, Family, Setting
 from offload.loading.gguf.families.layers import MLP_KINDS, per_layer
+from offload.loading.gguf.families.llama3_rope import llama3_rope
 from offload.loading.gguf.families.settings import (
     EXPERTS,
     PARTLY_ROTARY,
@@ -44,10 +47,17 @@ def _step_heads(has_window: bool) -> Setting:
     return read
 
 
-def _step_factors(m: Metadata) -> list[float] | None:
+def _step_rope(m: Metadata) -> dict[str, Any]:
     """Its layers without a window rotate half of a head. The file's factors are padded with 1."""
+    base, local_base = (float(m.get(f"rope.freq_base{each}", 1e4)) for each in ("", "_swa"))
+    full = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": 0.5}
     factors = (m.factors("rope_freqs.weight") or [])[: head_size(m) // 4]
-    return factors if set(factors) - {1} else None
+    if set(factors) - {1}:
+        if (scaling := llama3_rope(factors, base, m["context_length"] // 2)) is None:
+            raise ValueError("its rope_freqs do not follow Llama 3's rule")
+        full |= scaling
+    local = {"rope_type": "default", "rope_theta": local_base}
+    return {"full_attention": full, "sliding_attention": local}
 
 
 _EXPERTS: dict[str, Setting] = EXPERTS | {"intermediate_size": "expert_feed_forward_length"}
@@ -135,11 +145,10 @@ FAMILIES = {
             "moe_router_scaling_factor": unless_zero("expert_weights_scale", 1.0),
             "swiglu_limits": lambda m: per_layer(m, "swiglu_clamp_exp", 0),
             "swiglu_limits_shared": lambda m: per_layer(m, "swiglu_clamp_shexp", 0),
+            "rope_parameters": _step_rope,
             "pad_token_id": lambda m: m.get("tokenizer.ggml.padding_token_id", 1),  # it needs one
         },
         NORMS_PLUS_ONE,
-        {"partial_rotary_factor": 0.5, "long_factor": _step_factors, "short_factor": _step_factors},
-        local_rope_base=1e4,
         names={"self_attn.g_proj": "attn_gate"},
         fixed_keys=_NORMALIZED_SIGMOID,
         inert_keys="moe_every_n_layers",  # The layers that have a router say the same.
