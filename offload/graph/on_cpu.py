@@ -220,8 +220,8 @@ class CpuExecutor(Executor):
             call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins[:3]),))
             for _, s in self._experts
         ]
-        x, chosen = self._experts[0][1].ins[0], [step.ins[2].shape for _, step in self._experts]
         if runner.ram.whole_version is not None and all(layers):
+            x, chosen = self._experts[0][1].ins[0], [s.ins[2].shape for _, s in self._experts]
             self._resident = ResidentLayers.of(runner, layers, chosen, x.dtype)
         for index, (place, step) in enumerate(self._experts):
             if not (resident := self._resident):
