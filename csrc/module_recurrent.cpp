@@ -1,8 +1,25 @@
 // The bindings of the recurrent layers' kernels.
+#include "kernels/isa.h"
+#include "kernels/recurrent.h"
 #include "module.h"
 
 namespace offload {
 
-void bind_recurrent(nb::module_&) {}
+void bind_recurrent(nb::module_& module) {
+  module.attr("MOST_TAPS") = kMostTaps;
+  nb::class_<RecurrentCall>(module, "RecurrentCall")
+      .def("__init__",
+           [](RecurrentCall* self, int kind, const ListedViews& inputs, const ListedView& state,
+              const ListedView& out, const std::vector<float>& settings) {
+             new (self) RecurrentCall{Recurrent(kind), views_of(inputs), view_of(state),
+                                      view_of(out), settings};
+           })
+      .def(
+          "run",
+          [](const RecurrentCall& self, int isa, int threads) {
+            run_recurrent(supported_kernels().at(isa), threads, self);
+          },
+          WithoutGil());
+}
 
 } // namespace offload

@@ -7,26 +7,15 @@
 #include <cstring>
 
 #include "elementwise.h"
+#include "gather_loops.h"
+#include "loads.h"
+#include "recurrent_loops.h"
 #include "table.h"
 
 namespace offload {
 namespace {
 
 constexpr Index kLead = 3072; // bytes by which a single stream's prefetch runs further ahead
-
-template <Format F> constexpr Index kSize = F == Format::f32 ? 4 : 2;
-
-template <class V, Format F> inline typename V::Vector load(const char* source) {
-  if constexpr (F == Format::bf16) return V::load_bf16(source);
-  else if constexpr (F == Format::f16) return V::load_f16(source);
-  else return V::load(source);
-}
-
-template <class V, Format F> inline typename V::Vector load_some(const char* source, Index count) {
-  char padded[V::lanes * kSize<F>] = {};
-  std::memcpy(padded, source, count * kSize<F>);
-  return load<V, F>(padded);
-}
 
 template <class V, Format F> void widen(const char* source, float* target, Index count) {
   Index i = 0;
@@ -294,7 +283,9 @@ template <class V> Kernels make_kernels(const char* name) {
           sum<V>,
           map,
           raise_to_highest<2 * V::lanes>,
-          exponentiate<2 * V::lanes>};
+          exponentiate<2 * V::lanes>,
+          gather_kernels<V>(),
+          recurrent_kernels<V>()};
 }
 
 } // namespace

@@ -3,6 +3,8 @@
 
 #include "format_kernels.h"
 #include "functions.h"
+#include "gather_kernels.h"
+#include "recurrent_kernels.h"
 
 namespace offload {
 
@@ -27,6 +29,8 @@ struct Kernels {
   void (*raise_to_highest)(const float* scores, Index rows, float* highest);
   // scores = e^(scores - highest), which are also added to the totals.
   void (*exponentiate)(float* scores, Index rows, const float* highest, float* totals);
+  GatherKernels gather;
+  RecurrentKernels recurrent;
 };
 
 Kernels portable_kernels();

@@ -204,7 +204,7 @@ class Footprint:
         if self.trial is None:
             return 0
         past = call.past + call.length - chunk or call.has_state
-        return with_heap_holes(call.batch * self.trial.pass_bytes(chunk, past))
+        return with_heap_holes(call.batch * self.trial.pass_bytes(chunk, past, self.is_on_gpu))
 
     def _fusing(self, call: Call, itemsize: int) -> int:
         """Returns what fusing takes: an arena, its copies for a check, and a dry run's cache."""

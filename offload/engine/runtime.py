@@ -17,6 +17,7 @@ from offload.engine.runner import ModelRunner, Speculation, Training
 from offload.engine.settings import RunSettings
 from offload.engine.stats import Stats
 from offload.experts.profile import Profile
+from offload.layers.recurrent import OwnRecurrence
 from offload.tensor.context import TensorContext
 
 _ATTRIBUTE = "_offload_runtime"
@@ -78,6 +79,7 @@ def start_runtime(
     speculation = extensions.speculation(model, parts) if extensions.speculation else None
     runner = ModelRunner(model, parts, settings, training, speculation)
     runner.install(model)
+    OwnRecurrence(parts.context.isa).install(model)
     flatten_inputs_of_plain_head(model)
     if parts.neurons:
         parts.neurons.take_over(model)

@@ -28,8 +28,10 @@ from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
 from offload.integrations.model_facts import generates
+from offload.kernels.isa import Isa
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
+from offload.layers.recurrent import OwnRecurrence
 from offload.loading.budgets import rates_for
 from offload.loading.hardware import Hardware
 from offload.loading.inspection import Inspection
@@ -86,7 +88,7 @@ class ModelSpec:
             token_copies=max(batched, default=0),
             fuses=bool(settings.options.fuse) and generates(model),
             fetched=FETCH_COPIES * found.largest_copy,
-            trial=_trial_of(model, found),
+            trial=_trial_of(model, found, context.isa),
         )
         footprint = with_kv_cache_mode(footprint, settings.kv_cache_mode, model, name)
         needs = describe(name, model, found, footprint, planned_tokens)
@@ -157,13 +159,13 @@ def _rare_experts(inspection: Inspection) -> dict[str, list[bool]]:
     return {name: is_rare[layer.numbers].tolist() for name, layer in layers.items()}
 
 
-def _trial_of(model: Any, found: WeightInventory) -> Trial | None:
+def _trial_of(model: Any, found: WeightInventory, isa: Isa) -> Trial | None:
     """Returns a decoder's trial. Other models are sized from their operands as they run."""
     if not generates(model) or model.config.is_encoder_decoder:
         return None
     stacked = {each.module for each, _ in found.expert_modules if each.stacks}
     try:
-        return Trial(model, stacked)
+        return Trial(model, stacked, OwnRecurrence(isa).forwards_for)
     except TypeError as error:  # It holds something that cannot be copied.
         logging.getLogger("offload").debug(f"{type(model).__name__} gets no trial: {error}")
         return None

@@ -19,7 +19,7 @@ from offload.activations.trial.meta_copy import make_meta_copy, pass_through
 from offload.base.errors import one_line
 from offload.integrations.blocks import find_blocks
 from offload.integrations.keywords import CACHE_NAMES
-from offload.integrations.patching import with_forwards
+from offload.integrations.patching import Forward, with_forwards
 from offload.integrations.quiet import without_one_time_warnings
 
 _SHORTEST_PROMPT, _SHORTEST_PAST = 16, 256
@@ -33,6 +33,12 @@ class _Pass(NamedTuple):
     uses_cache: bool = True
     has_backward: bool = False
     left_out: frozenset[type] = frozenset()
+    is_native: bool = True  # Our kernels run in the place of what they have taken over.
+
+    @property
+    def way(self) -> tuple[bool, bool]:
+        """Passes that have this in common run as many operators for each token."""
+        return self.has_backward, self.is_native
 
 
 class _Result(NamedTuple):
@@ -48,27 +54,36 @@ class Trial:
     experts. A model whose code cannot run without data gives 0.
     """
 
-    def __init__(self, model: Any, experts: Collection[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        experts: Collection[nn.Module],
+        find_native: Callable[[nn.Module], dict[nn.Module, Forward]] = lambda _: {},
+    ) -> None:
+        """`find_native` gives the forwards by which a model's modules use the CPU's kernels."""
         self._meta_copy = meta_copy = make_meta_copy(model, experts)
+        self._native_forwards = find_native(meta_copy)
         self._weights = [*meta_copy.parameters(), *meta_copy.buffers()]
         self._blocks = find_blocks(meta_copy)
         names = inspect.signature(meta_copy.forward).parameters
         self._cache_name = next((each for each in (*CACHE_NAMES, "state") if each in names), "")
         self._results: dict[_Pass, _Result] = {}
-        self._too_long: dict[bool, int] = {}  # the least length that failed, by `has_backward`
+        self._too_long: dict[tuple[bool, bool], int] = {}  # the least length that failed, by way
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trial":
         return self
 
-    def pass_bytes(self, tokens: int, past: int) -> int:
+    def pass_bytes(self, tokens: int, past: int, is_on_gpu: bool = False) -> int:
         """Returns the peak while so many tokens follow `past` earlier ones."""
         tokens = 1 if tokens == 1 and past else _rounded(tokens, _SHORTEST_PROMPT)
-        return self._result(_Pass(tokens, _rounded(past, _SHORTEST_PAST) if past else 0)).peak
+        past = _rounded(past, _SHORTEST_PAST) if past else 0
+        is_native = not (is_on_gpu and self._native_forwards)
+        return self._result(_Pass(tokens, past, is_native=is_native)).peak
 
     def training_bytes(self, tokens: int, has_backward: bool, left_out: frozenset[type]) -> int:
         """Returns a block's peak in training, without the insides of the `left_out` classes."""
         tokens = _rounded(tokens, _SHORTEST_PROMPT)
-        return self._result(_Pass(tokens, 0, False, has_backward, left_out)).peak
+        return self._result(_Pass(tokens, 0, False, has_backward, left_out, False)).peak
 
     def state_bytes(self, tokens: int) -> int:
         """Returns what the cache holds besides keys and values, such as recurrent states."""
@@ -90,18 +105,19 @@ class Trial:
 
     def _find(self, asked: _Pass) -> _Result:
         """A model that loops over its tokens is tried only on few of them, and extrapolated."""
-        cache = self._result(_Pass(asked.past)).cache if asked.past else None
+        earlier = _Pass(asked.past)
+        cache = self._result(earlier).cache if asked.past else None
         if asked.past and cache is None:
-            if asked.past < self._too_long.get(False, 2**62) or asked.past < _SHORTEST_PROMPT:
+            if asked.past < self._too_long.get(earlier.way, 2**62) or asked.past < _SHORTEST_PROMPT:
                 return self._result(asked._replace(past=0))  # The model gives no cache.
             return self._extrapolated(asked, "past")
         try:
-            if asked.tokens < self._too_long.get(asked.has_backward, 2**62):
+            if asked.tokens < self._too_long.get(asked.way, 2**62):
                 # A new thread has none of the caller's autograd hooks, autocast or other modes.
                 with ThreadPoolExecutor(1) as thread:
                     return thread.submit(self._run, asked, cache).result()
         except TooManyOperatorsError:
-            self._too_long[asked.has_backward] = asked.tokens
+            self._too_long[asked.way] = asked.tokens
         except Exception as error:  # Each architecture fails in its own way.
             name = type(self._meta_copy).__name__
             logging.getLogger("offload").debug(f"{name} needs data to run: {one_line(error)}")
@@ -131,7 +147,8 @@ class Trial:
                 log.owner = None
             return outputs[block]
 
-        forwards: dict[nn.Module, Callable[..., Any]] = {
+        forwards = dict(self._native_forwards) if asked.is_native else {}
+        forwards |= {
             each: pass_through for each in self._meta_copy.modules() if type(each) in asked.left_out
         }
         forwards |= {each: partial(run_once, each, each.forward) for each in self._blocks}

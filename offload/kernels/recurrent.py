@@ -1,0 +1,158 @@
+"""The native operations of recurrent layers. csrc/kernels/recurrent.h defines each of them.
+
+The functions that make a call return None if the kernels do not take those operands.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from offload.base import native
+from offload.kernels.attention import view_of
+from offload.kernels.isa import Isa
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_DTYPES = (torch.float32, torch.bfloat16)
+
+
+class Kind(IntEnum):
+    CONVOLUTION = 0
+    DELTA_RULE = 1
+    STATE_SPACE = 2
+    GATED_NORM = 3
+
+
+class NormGating(NamedTuple):
+    """The form of a gated RMS norm. csrc/kernels/recurrent_kernels.h explains the fields."""
+
+    epsilon: float
+    gates_first: bool
+    is_sigmoid: bool
+
+
+class RecurrentCall(NamedTuple):
+    """One operation with its operands. Running it updates the state in place."""
+
+    kind: Kind
+    inputs: tuple[Tensor | None, ...]
+    state: Tensor | None
+    settings: tuple[float, ...]
+    dtype: torch.dtype  # of the output
+
+    def new_output(self) -> Tensor:
+        like = self.inputs[2 if self.kind is Kind.DELTA_RULE else 0]
+        assert like is not None
+        return like.new_empty(like.shape, dtype=self.dtype)
+
+
+def run(isa: Isa, call: RecurrentCall) -> Tensor:
+    """Returns the output. A torch function mode sees this as one function, and on the meta device
+    it only allocates."""
+    if has_torch_function(call.inputs):
+        found: Tensor = handle_torch_function(run, call.inputs, isa, call)
+        return found
+    out = call.new_output()
+    if not out.is_meta:
+        native_call(call, out).run(isa.index, torch.get_num_threads())
+    return out
+
+
+def native_call(call: RecurrentCall, out: Tensor) -> Any:
+    """Returns a call of csrc/kernels/recurrent.h. The caller must keep the tensors alive."""
+    inputs, state = [*map(view_of, call.inputs)], view_of(call.state)
+    return native.core.RecurrentCall(int(call.kind), inputs, state, view_of(out), call.settings)
+
+
+def can_take(*tensors: Tensor | None) -> bool:
+    """Whether these are plain, filled tensors of the kernels' dtypes that need no gradient, and lie
+    together on the CPU or on the meta device."""
+    given = [each for each in tensors if each is not None]
+    if not all(type(each) in _PLAIN and each.dtype in _DTYPES and each.numel() for each in given):
+        return False
+    if torch.is_grad_enabled() and any(each.requires_grad for each in given):
+        return False
+    if torch.is_autocast_enabled("cpu"):
+        return False
+    return all(each.is_cpu for each in given) or all(each.is_meta for each in given)
+
+
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, has_silu: bool
+) -> RecurrentCall | None:
+    if not can_take(x, weight, bias, state) or (x.ndim, weight.ndim) != (3, 2):
+        return None
+    batch, _, channels = x.shape
+    taps = weight.shape[1]
+    if len(weight) != channels or taps > native.core.MOST_TAPS or not weight.is_contiguous():
+        return None
+    if bias is not None and bias.shape != (channels,):
+        return None
+    if not _is_state(state, (batch, channels, taps), x.dtype):
+        return None
+    return RecurrentCall(Kind.CONVOLUTION, (x, weight, bias), state, (float(has_silu),), x.dtype)
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    state: Tensor | None,
+    normalizes: bool,
+) -> RecurrentCall | None:
+    inputs = query, key, value, log_decay, strength
+    if not can_take(*inputs, state) or (key.ndim, value.ndim) != (4, 4):
+        return None
+    batch, tokens, heads, columns = value.shape
+    key_heads, rows = key.shape[2:]
+    if not query.shape == key.shape == (batch, tokens, key_heads, rows) or heads % key_heads:
+        return None
+    if strength.shape != (batch, tokens, heads):
+        return None
+    if log_decay.shape not in ((*strength.shape, 1), (*strength.shape, rows)):
+        return None
+    if not _is_state(state, (batch, heads, rows, columns), torch.float32):
+        return None
+    return RecurrentCall(Kind.DELTA_RULE, inputs, state, (float(normalizes),), query.dtype)
+
+
+def state_space(
+    operands: tuple[Tensor, Tensor, Tensor, Tensor],
+    parameters: tuple[Tensor, Tensor, Tensor],
+    state: Tensor | None,
+    step_limits: tuple[float, float],
+    dtype: torch.dtype,
+) -> RecurrentCall | None:
+    """The operands are x, B, C and the time steps. The parameters are the bias, log(-A) and D."""
+    x, b, c, steps = operands
+    if not can_take(*operands, *parameters, state) or (x.ndim, b.ndim) != (4, 4):
+        return None
+    batch, tokens, heads, size = x.shape
+    groups, length = b.shape[2:]
+    if not b.shape == c.shape == (batch, tokens, groups, length) or heads % groups:
+        return None
+    if steps.shape != (batch, tokens, heads) or any(e.shape != (heads,) for e in parameters):
+        return None
+    if not _is_state(state, (batch, heads, size, length), torch.float32):
+        return None
+    return RecurrentCall(Kind.STATE_SPACE, (*operands, *parameters), state, step_limits, dtype)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, gating: NormGating) -> RecurrentCall | None:
+    if not can_take(x, gate, weight) or x.ndim != 3:
+        return None
+    if gate.shape != x.shape or weight.shape != x.shape[1:]:
+        return None
+    settings = tuple(map(float, gating))
+    return RecurrentCall(Kind.GATED_NORM, (x, gate, weight), None, settings, x.dtype)
+
+
+def _is_state(state: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    if state is None:
+        return True
+    is_writable = state.is_contiguous() and not state.requires_grad
+    return is_writable and state.shape == shape and state.dtype is dtype

@@ -1,0 +1,114 @@
+"""Runs a model's recurrent layers on our kernels, wherever those have matched the model's own code.
+
+A layer keeps its own forward. It runs as a copy in which the functions that we recognise are
+replaced, so the projections, the masks and the cache's bookkeeping remain the model's.
+"""
+
+import inspect
+from collections.abc import Hashable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from transformers.cache_utils import Cache
+
+from offload.integrations.hooks import is_users_code
+from offload.integrations.patching import Around, Forward, replaced_forward, surround
+from offload.integrations.rebinding import Function, Rebound, globals_used
+from offload.kernels import recurrent as kernels
+from offload.kernels.isa import Isa
+from offload.layers.recurrent_functions import running_layer, updatable_layer
+from offload.layers.recurrent_probes import NormForm, counterpart_of, form_of_norm
+
+_SETTINGS = (bool, int, float, str)
+
+
+class OwnRecurrence:
+    """offload's convolutions, delta rules, state spaces and gated norms. It refers to no module."""
+
+    def __init__(self, isa: Isa) -> None:
+        self._isa = isa
+        self._copies: dict[Function, Rebound] = {}  # by the class's forward
+        self._norms: dict[Hashable, NormForm | None] = {}
+
+    def install(self, model: nn.Module) -> None:
+        """Takes over the model's recurrent layers for good."""
+        for module, around in self._find(model).items():
+            surround(module, "forward", around)
+
+    def forwards_for(self, model: nn.Module) -> dict[nn.Module, Forward]:
+        """Returns the forwards that `install` would give the model's modules."""
+        return {each: _bound(each, around) for each, around in self._find(model).items()}
+
+    def _find(self, model: nn.Module) -> dict[nn.Module, Around]:
+        found: dict[nn.Module, Around] = {}
+        if self._isa.index is None:
+            return found
+        for module in model.modules():
+            if self._copy_of(type(module).forward):
+                found[module] = self._run_mixer
+                found |= dict.fromkeys(
+                    filter(_may_be_gated_norm, module.children()), self._run_norm
+                )
+        return {each: around for each, around in found.items() if not replaced_forward(each)}
+
+    def _copy_of(self, forward: Function) -> Function | None:
+        """Returns the forward with our functions in it, or None if it calls none that we know."""
+        known = self._copies.get(forward)
+        if known is None or not known.is_current():
+            used = {} if is_users_code(forward) else globals_used(forward)
+            substitutes = {
+                name: partial(_ours_or_theirs, ours, theirs)
+                for name, theirs in used.items()
+                if (ours := counterpart_of(self._isa, theirs))
+            }
+            known = self._copies[forward] = Rebound(forward, substitutes)
+        return known.function
+
+    def _run_mixer(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if (own := self._copy_of(type(module).forward)) is None:
+            return forward(*args, **kwargs)
+        cache = next((e for e in (*args, *kwargs.values()) if isinstance(e, Cache)), None)
+        token = running_layer.set(updatable_layer(cache, getattr(module, "layer_idx", None)))
+        try:
+            return own(module, *args, **kwargs)
+        finally:
+            running_layer.reset(token)
+
+    def _run_norm(self, module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        weight = module.weight
+        if kwargs or len(args) != 2 or args[1] is None or not kernels.can_take(*args, weight):
+            return forward(*args, **kwargs)
+        x, gate = args
+        # Models differ in whether a wider weight widens the result.
+        fits = x.shape == gate.shape and x.shape[-1:] == weight.shape
+        if not (fits and weight.itemsize <= x.itemsize and (form := self._form_of(module))):
+            return forward(*args)
+        weight = weight.view(form.groups, -1)
+        rows = (each.reshape(-1, *weight.shape) for each in args)
+        call = kernels.gated_norm(*rows, weight, form.gating)
+        return kernels.run(self._isa, call).view(x.shape) if call else forward(*args)
+
+    def _form_of(self, norm: Any) -> NormForm | None:
+        forward = type(norm).forward
+        settings = (each for each in vars(norm).items() if type(each[1]) in _SETTINGS)
+        if (key := (forward, norm.weight.shape, *settings)) not in self._norms:
+            self._norms[key] = None if is_users_code(forward) else form_of_norm(self._isa, norm)
+        return self._norms[key]
+
+
+def _ours_or_theirs(ours: Function, theirs: Function, /, *args: Any, **kwargs: Any) -> Any:
+    result = ours(*args, **kwargs)
+    return theirs(*args, **kwargs) if result is None else result
+
+
+def _bound(module: nn.Module, around: Around) -> Forward:
+    forward = MethodType(type(module).forward, module)
+    return lambda *args, **kwargs: around(module, forward, args, kwargs)
+
+
+def _may_be_gated_norm(module: nn.Module) -> bool:
+    """Whether it takes two operands, and holds nothing but one vector of weights."""
+    held = {name: each.ndim for name, each in (*module.named_parameters(), *module.named_buffers())}
+    return held == {"weight": 1} and len(inspect.signature(module.forward).parameters) == 2

@@ -1,0 +1,155 @@
+"""Native counterparts of the functions that transformers' recurrent layers call.
+
+Each takes the ISA and then the arguments of the function that it stands for. It returns None, and
+has then changed nothing, where that function must run instead.
+"""
+
+import math
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import Cache, LinearAttentionLayer
+
+from offload.kernels import recurrent as kernels
+from offload.kernels.isa import Isa
+
+SILU_NAMES = ("silu", "swish")
+# A layer passes on all of the model's keywords. Any other may ask for something that we do not do.
+_HARMLESS_KEYWORDS = ("position_ids", "cache_position", "position_embeddings", "chunk_size")
+_STEP_LIMITS = (0.0, math.inf)  # transformers does not limit the time step of a single token.
+_CACHE_METHODS = ("update_conv_state", "update_recurrent_state")
+
+running_layer: ContextVar[Any] = ContextVar("running_layer", default=None)
+"""The cache's layer for the module that is running, if its states may be updated in place."""
+
+
+def updatable_layer(cache: Any, index: Any) -> Any:
+    """Returns the cache's layer if it only ever overwrites its states, or else None."""
+    if not (_is_plain(cache, Cache) and type(index) is int and 0 <= index < len(cache.layers)):
+        return None
+    layer = cache.layers[index]
+    return layer if _is_plain(layer, LinearAttentionLayer) and not layer.record_past else None
+
+
+def convolution(
+    isa: Isa,
+    conv1d: Any,
+    hidden_states: Tensor,
+    cache: Any,
+    layer_idx: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    **others: Any,
+) -> Tensor | None:
+    """The short causal convolution. The states are [batch, channels, tokens], as is the result, but
+    that lies token after token, which spares the layer two transposes."""
+    weight = conv1d.weight
+    if activation not in (None, *SILU_NAMES) or not _are_harmless(others):
+        return None
+    if not (kernels.can_take(weight) and weight.ndim == hidden_states.ndim == 3):
+        return None
+    x, taps = hidden_states.transpose(1, 2), weight.shape[2]
+    state = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
+    layer = None if state is None else updatable_layer(cache, layer_idx)
+    if state is not None and layer is None:  # It may hold more tokens than the taps, or fewer.
+        state = pad(state, (taps - state.shape[-1], 0)).contiguous()
+    call = kernels.convolution(x, weight.squeeze(1), conv1d.bias, state, activation is not None)
+    if call is None:
+        return None
+    out = kernels.run(isa, call)
+    if layer is None and cache is not None:
+        cache.update_conv_state(hidden_states, layer_idx, state_idx, conv_kernel_size=taps)
+    elif layer is not None and state_idx == 0:
+        layer.cumulative_length_linear.add_(x.shape[1])
+    return out.transpose(1, 2)
+
+
+def delta_rule(
+    isa: Isa,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *unnamed: Any,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None] | None:
+    """The gated delta rule. `g` has a decay for each head, or for each channel of its keys.
+
+    A state that is the cache's own is updated in place, since the layer would copy the result over
+    it anyway. Any other is copied first.
+    """
+    if unnamed or not _are_harmless(others):
+        return None
+    g = g[..., None] if g.ndim == 3 else g
+    call = kernels.delta_rule(query, key, value, g, beta, initial_state, use_qk_l2norm_in_kernel)
+    if call is None:
+        return None
+    state, layer = initial_state, running_layer.get()
+    owned = layer.recurrent_states.values() if layer is not None and output_final_state else ()
+    if state is None and output_final_state:
+        state = _zeros(value, value.shape[2], key.shape[3], value.shape[3])
+    elif state is not None and not any(state is each for each in owned):
+        state = state.clone()
+    return kernels.run(isa, call._replace(state=state)), state if output_final_state else None
+
+
+def state_space(
+    isa: Isa,
+    module: Any,
+    hidden_states: Tensor,
+    B: Tensor,
+    C: Tensor,
+    dt: Tensor,
+    cache: Any,
+    **others: Any,
+) -> Tensor | None:
+    """Mamba-2's selective scan, with its skip connection."""
+    if not _are_harmless(others):
+        return None
+    index = module.layer_idx
+    state = None if cache is None else cache.get_recurrent_state(index, state_idx=0)
+    x = hidden_states.unflatten(-1, (module.num_heads, module.head_dim))
+    b, c = (each.unflatten(-1, (module.n_groups, module.ssm_state_size)) for each in (B, C))
+    limits, dtype = tuple(module.time_step_limit), torch.float32
+    if state is not None and x.shape[1] == 1:
+        limits, dtype = _STEP_LIMITS, x.dtype
+    parameters = module.dt_bias, module.A_log, module.D
+    if not (call := kernels.state_space((x, b, c, dt), parameters, state, limits, dtype)):
+        return None
+    if cache is None or (state is not None and updatable_layer(cache, index) is not None):
+        return kernels.run(isa, call).flatten(2)
+    # The cache is given new states: the last, and those that a rollback may return to.
+    tokens, outputs, states = x.shape[1], [], []
+    first_kept = max(0, tokens - cache.get_recurrent_states_to_keep(index))
+    for start, end in pairwise(sorted({0, *range(first_kept, tokens + 1)})):
+        state = _zeros(x, *x.shape[2:], b.shape[3]) if state is None else state.clone()
+        inputs = (*(each[:, start:end] for each in (x, b, c, dt)), *parameters)
+        settings = limits if start < first_kept else _STEP_LIMITS
+        part = call._replace(inputs=inputs, state=state, settings=settings)
+        outputs.append(kernels.run(isa, part))
+        states.append(state)
+    cache.update_recurrent_state(states, index)
+    return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).flatten(2)
+
+
+def _zeros(like: Tensor, *shape: int) -> Tensor:
+    return like.new_zeros((len(like), *shape), dtype=torch.float32)
+
+
+def _is_plain(value: Any, kind: type) -> bool:
+    """Whether it is of that class, and updates its states as that class does."""
+    own = (getattr(type(value), name, None) is getattr(kind, name) for name in _CACHE_METHODS)
+    return isinstance(value, kind) and all(own)
+
+
+def _are_harmless(keywords: dict[str, Any]) -> bool:
+    given = (name for name, each in keywords.items() if each is not None and type(each) is not bool)
+    return all(name in _HARMLESS_KEYWORDS for name in given)

@@ -1,0 +1,188 @@
+"""Recurrent layers run on our kernels where those match the model's code, and only there."""
+
+import copy
+import functools
+import sys
+from collections import Counter
+from types import FunctionType
+
+import pytest
+import torch
+import transformers
+from support.causal_lms import write_causal_lm
+from support.tiny import relative_error, token_ids
+from support.versions import CACHE, require_type
+
+import offload
+from offload.kernels import recurrent
+from offload.kernels.isa import choose_isa
+from offload.kernels.recurrent import Kind
+from offload.layers.recurrent import OwnRecurrence
+
+_DELTA = {Kind.CONVOLUTION, Kind.DELTA_RULE, Kind.GATED_NORM}
+_MAMBA2 = {Kind.CONVOLUTION, Kind.STATE_SPACE, Kind.GATED_NORM}
+_QUICK = {"qwen3_5_text": _DELTA, "kimi_linear": _DELTA, "nemotron_h": _MAMBA2}
+_SLOW = {
+    **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen4_exp_text", "olmo_hybrid"], _DELTA),
+    **dict.fromkeys(["bailing_hybrid"], _DELTA),
+    **dict.fromkeys(["mamba2", "bamba", "granitemoehybrid", "zamba2"], _MAMBA2),
+    "falcon_h1": {Kind.CONVOLUTION, Kind.STATE_SPACE},
+    **{name: {Kind.CONVOLUTION} for name in ("lfm2", "lfm2_moe", "jamba")},
+}
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_conv_state"),
+    reason="This transformers has its layers' states handled by other functions.",
+)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the native calls of each kind."""
+    counts, native_call = Counter(), recurrent.native_call
+
+    def counting(call, out):
+        counts[call.kind] += 1
+        return native_call(call, out)
+
+    monkeypatch.setattr(recurrent, "native_call", counting)
+    return counts
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Gives transformers' model of a type, and a new copy of it that has been taken over."""
+
+    @functools.cache
+    def plain(model_type):
+        require_type(model_type)
+        folder = tmp_path_factory.mktemp(model_type)
+        model_class = write_causal_lm(folder, model_type)
+        return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+    def both(model_type, dtype=torch.float32):
+        theirs = copy.deepcopy(plain(model_type)).to(dtype)
+        OwnRecurrence(choose_isa()).install(ours := copy.deepcopy(theirs))
+        ours(token_ids(1, 2))  # The probes have run after this.
+        return ours, theirs
+
+    return both
+
+
+def in_parts(model, lengths=(2, 19, 1, 5, 1), padding=0):
+    """Returns the logits of two sequences that come in parts. The second may start with padding."""
+    ids, cache, logits, end = token_ids(2, sum(lengths)), None, [], 0
+    mask = torch.ones_like(ids)
+    mask[1, :padding] = 0
+    for length in lengths:
+        end += length
+        part = {"input_ids": ids[:, end - length : end], "attention_mask": mask[:, :end]}
+        output = model(**part, **{CACHE: cache}, use_cache=True)
+        cache = output[CACHE]
+        logits.append(output.logits)
+    return torch.cat(logits, 1)[mask.bool()].float()
+
+
+@pytest.mark.parametrize(
+    "model_type", [*_QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in _SLOW)]
+)
+def test_prompts_steps_and_padding_match_transformers(models, calls, model_type):
+    ours, theirs = models(model_type)
+    calls.clear()
+    expected = in_parts(theirs), in_parts(theirs, (9, 1, 4), padding=3)
+    assert not calls
+    assert relative_error(in_parts(ours), expected[0]) < 1e-4
+    assert relative_error(in_parts(ours, (9, 1, 4), padding=3), expected[1]) < 1e-4
+    assert set(calls) == (_QUICK | _SLOW)[model_type]
+    assert len(set(calls.values())) == 1  # No kind was left to the model's code for some passes.
+    ids = token_ids(1, 30)
+    assert relative_error(*(e(ids, use_cache=False).logits for e in (ours, theirs))) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_bfloat16_is_as_near_to_float32_as_transformers_is(models, calls, model_type):
+    exact = in_parts(models(model_type)[1])
+    ours, theirs = models(model_type, torch.bfloat16)
+    calls.clear()
+    assert (in_parts(ours) - exact).norm() < 1.5 * (in_parts(theirs) - exact).norm()
+    assert set(calls) == _QUICK[model_type]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_a_cache_that_keeps_its_past_can_be_rolled_back(models, model_type):
+    ours, theirs = models(model_type)
+    ids, cache = token_ids(1, 16), transformers.DynamicCache(config=ours.config)
+    expected = theirs(ids).logits
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    ours(ids[:, :9], cache=cache)
+    cache.crop(-2)
+    ours(ids[:, 7:8], cache=cache)
+    cache.crop(-1)
+    ours(ids[:, 7:13], cache=cache)
+    cache.crop(-3)
+    assert relative_error(ours(ids[:, 10:], cache=cache).logits, expected[:, 10:]) < 1e-4
+
+
+def test_a_pass_that_records_gradients_keeps_the_models_code(models, calls):
+    gradients = []
+    both = models("qwen3_5_text")
+    calls.clear()
+    for model in both:
+        table = model.get_input_embeddings().weight.requires_grad_()
+        model(token_ids(1, 12)).logits.square().sum().backward()
+        gradients.append(table.grad)
+    assert not calls
+    assert torch.equal(*gradients)
+
+
+def test_a_users_patch_of_an_inner_function_runs_until_it_is_undone(models, calls, monkeypatch):
+    ours, theirs = models("qwen3_5_text")
+    source = sys.modules[type(ours).__module__]
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "l2norm", lambda x, dim, eps: x / 8)
+        calls.clear()
+        assert relative_error(in_parts(ours), in_parts(theirs)) < 1e-4
+        assert set(calls) == _DELTA - {Kind.DELTA_RULE}
+    assert relative_error(in_parts(ours), in_parts(theirs)) < 1e-4
+    assert set(calls) == _DELTA
+
+
+def test_a_function_that_computes_something_else_is_not_taken(models, calls, monkeypatch):
+    ours, theirs = models("qwen3_5_text")
+    source = sys.modules[type(ours).__module__]
+    # It is still transformers' own code, with the same signature, but its epsilon is another.
+    code = (lambda x, dim, eps: x / ((x * x).sum(dim, True) + 1e-5).sqrt()).__code__
+    monkeypatch.setattr(source, "l2norm", FunctionType(code, vars(source)))
+    assert relative_error(in_parts(ours), in_parts(theirs)) < 1e-4
+    calls.clear()
+    in_parts(ours)
+    assert set(calls) == _DELTA - {Kind.DELTA_RULE}
+
+
+def test_a_norm_follows_its_modules_settings(models):
+    both = models("qwen3_5_text")
+    for model in both:
+        first, second = (each.linear_attn.norm for each in model.model.layers[:2])
+        first.variance_epsilon, second.activation = 0.3, "relu"
+    assert relative_error(*map(in_parts, both)) < 1e-4
+
+
+def test_packed_sequences_are_left_to_the_model_which_refuses_them(models):
+    ours, _ = models("qwen3_5_text")
+    mixer = ours.model.layers[0].linear_attn
+    with pytest.raises(ValueError, match="packed sequences"):
+        mixer(torch.randn(1, 6, ours.config.hidden_size), cu_seq_lens_q=torch.tensor([0, 2, 6]))
+
+
+def test_a_loaded_model_uses_the_kernels_and_transformers_is_left_as_it_was(models, calls):
+    _, theirs = models("qwen3_5_text")
+    source = vars(sys.modules[type(theirs).__module__])
+    before, forward = dict(source), source["Qwen3_5GatedDeltaNet"].forward
+    model = offload.load(theirs.name_or_path, dtype=torch.float32, gpu=0)
+    calls.clear()
+    with torch.no_grad():
+        assert relative_error(in_parts(model), in_parts(theirs)) < 1e-4
+    assert set(calls) == _DELTA
+    assert source == before
+    assert source["Qwen3_5GatedDeltaNet"].forward is forward
+    offload.close(model)
