@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from offload.activations.footprint import Footprint
 from offload.base.sizes import round_up
 from offload.experts.layer import Expert, ExpertLayer
+from offload.formats.encodings import row_bytes
+from offload.hybrid.planning.cost import MatrixWork
 from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
 from offload.layers.expert_modules import ExpertModule, parts_of
 from offload.memory.cyclic import Span
@@ -40,16 +42,25 @@ def describe_experts(
     if not (experts := [expert for layer in layers for expert in layer.experts]):
         return ExpertNeeds()
     shapes = [layer.shape.up for layer in layers if layer.shape]
-    work = (LayerWork(len(e.experts), e.top_k, e.length, e.itemsize, e.is_decoding) for e in layers)
     in_vram = (sum(round_up(part.length, VRAM_ALIGNMENT) for part in e.parts) for e in experts)
     for_a_token = (footprint.matmul(1, up.inputs, up.outputs, itemsize) for up in shapes)
     return ExpertNeeds(
-        layers=tuple(work),
+        layers=tuple(map(_work_of, layers)),
         slots=_slot_sizes(layers),
         vram_slot_bytes=max(in_vram),
         largest_unit=max(unit.size for expert in experts for unit in expert.units),
         token_bytes=max(for_a_token, default=0),
     )
+
+
+def _work_of(layer: ExpertLayer) -> LayerWork:
+    matrices = []
+    for matrix in layer.shape[:2] if layer.shape else ():
+        length = matrix.outputs * row_bytes(matrix.encoding, matrix.inputs)
+        name = getattr(matrix.encoding, "name", None)
+        matrices.append(MatrixWork(length, length, matrix.encoding.itemsize, 0, quant_type=name))
+    sizes = len(layer.experts), layer.top_k, layer.length, layer.itemsize
+    return LayerWork(*sizes, layer.is_decoding, tuple(matrices))
 
 
 def _slot_sizes(layers: Sequence[ExpertLayer]) -> tuple[int, ...]:

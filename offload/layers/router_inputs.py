@@ -53,14 +53,20 @@ class InputWatcher:
         return seen
 
     def note(self, inputs: RouterInputs) -> None:
-        self._seen = inputs
+        """Adds those of `inputs` that are not None."""
+        pairs = zip(self._seen, inputs, strict=True)
+        self._seen = RouterInputs(*(old if new is None else new for old, new in pairs))
 
     def _watch(self, module: torch.nn.Module, places: dict[str, int]) -> None:
-        def note(_: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+        def observe(args: Any) -> None:
             if args and not args[0].requires_grad:
                 seen = {name: args[at] for name, at in places.items() if at < len(args)}
                 self._seen = self._seen._replace(**seen)
+
+        def note(_: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+            observe(args)
             return forward(*args, **kwargs)
 
+        vars(note)["observe"] = observe  # A module that runs fused calls this instead.
         surround(module, "forward", note)
         self.is_watching = True

@@ -115,7 +115,8 @@ def rates_for(
     """Returns the machine's rates. Probing never takes more memory than the model itself would."""
     room = min(budget.usable - needs.overhead, needs.whole_bytes)
     with collecting_disturbances() as disturbances:
-        rates = hardware.rates(folder, files, room, use.weight_allowance if use else None, refresh)
+        vram_room = use.weight_allowance if use else None
+        rates = hardware.rates(folder, files, needs.quant_types, room, vram_room, refresh)
     return replace(rates, busy_cores=disturbances.used) if disturbances.used else rates
 
 

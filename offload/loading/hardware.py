@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,13 +16,14 @@ from offload.base.sizes import MB, ProcessSize, Size, format_size
 from offload.config import Options
 from offload.devices import registry, self_test
 from offload.devices.interface import Gpu, GpuKind
-from offload.formats.encodings import QuantType
+from offload.formats.encodings import QUANT_TYPES, QuantType
 from offload.hybrid.planning.needs import Needs
 from offload.kernels import on_device
 from offload.kernels.isa import Isa, choose_isa
 from offload.loading.options import ParsedOptions
 from offload.machine.cpu import cpu_name, use_threads
 from offload.machine.description import Card, Machine
+from offload.machine.probes.formats import probe_formats
 from offload.machine.probes.host import probe
 from offload.machine.rates import Rates
 from offload.machine.system import process_bytes, system_memory
@@ -105,7 +106,8 @@ class Hardware:
         card, memory = self.find_card(), system_memory()
         if self.gpu:
             self_test.run_tests(self.gpu, COMMON_PATHS, refresh=True)
-        rates = self.rates(folder, [], memory.available, card.free_bytes if card else None, True)
+        vram_room = card.free_bytes if card else None
+        rates = self.rates(folder, [], QUANT_TYPES.values(), memory.available, vram_room, True)
         source = f"Measured by offload probe, with {torch.get_num_threads()} threads."
         cxl = self.cxl.measure(memory.available // 2)
         return Machine(name, source, cpu_name(), self.cpu_has_bf16, *memory, card, rates, cxl)
@@ -127,6 +129,7 @@ class Hardware:
         self,
         folder: Path,
         files: Sequence[LocalFile],
+        quant_types: Iterable[QuantType],
         ram_room: int,
         vram_room: int | None,
         refresh: bool = False,
@@ -135,6 +138,7 @@ class Hardware:
         if self.machine:
             return self.machine.rates
         rates = probe(self.isa, folder, files, ram_room, refresh)
+        rates = replace(rates, formats=probe_formats(self.isa, quant_types, ram_room, refresh))
         if self.gpu is None or vram_room is None:
             return rates
         self_test.run_tests(self.gpu, COMMON_PATHS)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload.activations.context import chunkable_length, context_limit, longest_split
+from offload.activations.context import context_limit, longest_split
 from offload.activations.footprint import Call, Footprint
 from offload.activations.generation import SHORT_CONTEXT, Generation, least_bytes
 from offload.base.sizes import MB
@@ -75,6 +75,7 @@ def describe(
                 each.kind or 0,
                 each.active_share,
                 each.row_bytes,
+                getattr(each.encoding, "name", None),
             )
             for each in inventory.tiers[Use.EVERY_TOKEN]
         ),
@@ -98,7 +99,7 @@ def describe(
         quant_types=quant_types,
         unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
         kv_block_ring_bytes=ring_bytes if footprint.starts_in_kv_blocks else 0,
-        fuses=footprint.fuses and chunkable_length(model) > 0,
+        fuses=footprint.fuses and longest_split(model) > 0,
     )
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from offload.base.errors import UsageError, explaining_os_errors, one_line
 from offload.base.folders import replace_text
@@ -96,6 +96,10 @@ def read_machine(name: str | os.PathLike[str]) -> Machine:
 
 def _parse(kind: Any, value: Any, name: str) -> Any:
     """Builds a value of the annotated type from JSON. Errors name the field."""
+    if get_origin(kind) is tuple:
+        if not isinstance(value, list):
+            raise ValueError(f"`{name}` must be a list")
+        return tuple(_parse(get_args(kind)[0], e, f"{name}[{i}]") for i, e in enumerate(value))
     if options := get_args(kind):  # optional
         return None if value is None else _parse(options[0], value, name)
     if is_dataclass(kind) and isinstance(kind, type):

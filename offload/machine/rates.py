@@ -22,6 +22,15 @@ class GpuRates:
 
 
 @dataclass(frozen=True)
+class FormatSpeed:
+    """The speed of the CPU's matmuls in one quant type, relative to the machine's `Rates`."""
+
+    name: str
+    one_token: float  # its weights a second from RAM, divided by `unpacking`
+    prompt: float  # its FLOP/s with many tokens, divided by `flops`
+
+
+@dataclass(frozen=True)
 class Rates:
     """The rates of the CPU, the RAM and the drive, and those of the GPU if there is one."""
 
@@ -36,12 +45,21 @@ class Rates:
     unpacking: float | None = None  # quantized weights that one token's matmul takes in a second
     drive_latency: float | None = None  # seconds that a read of an idle drive waits for its start
     busy_cores: float | None = None  # the cores that other programs took during a disturbed probe
+    formats: tuple[FormatSpeed, ...] | None = None  # Any other is taken to be as fast as Q4_K.
 
-    def matmul_seconds(self, stored: float, tokens: int = 1, slowdown: float = 1) -> float:
+    def matmul_seconds(
+        self, stored: float, tokens: int = 1, slowdown: float = 1, quant_type: str | None = None
+    ) -> float:
         """Returns the CPU's seconds for one byte of weights that take `stored` bytes each, when RAM
         is `slowdown` times slower than measured."""
-        unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0
-        return max(slowdown / self.kernel, max(unpacking, 2 * tokens / self.flops) / stored)
+        speed = next((each for each in self.formats or () if each.name == quant_type), None)
+        if speed and self.unpacking:
+            first = 1 / (self.unpacking * speed.one_token)
+            weight = first + 2 * (tokens - 1) / (self.flops * speed.prompt)
+        else:
+            unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0
+            weight = max(unpacking, 2 * tokens / self.flops)
+        return max(slowdown / self.kernel, weight / stored)
 
     @property
     def request_bytes(self) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import invoke
+from support.decoding import write_decoder
 from support.mixtures import write_mixture
 
 import offload
@@ -104,6 +105,21 @@ def test_slow_unpacking_bounds_only_quantized_weights(tmp_path, model):
     assert plain.tokens_per_second == planned_with(tmp_path, model, {}).tokens_per_second
     quantized = planned_with(tmp_path, model, slow, quantize="q8_0")
     assert quantized.tokens_per_second == pytest.approx(1e8 / (plain.cpu_bytes / 2), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_each_format_has_a_speed_of_its_own(tmp_path, name):
+    write_decoder(model := tmp_path / "model", name, hidden_size=256, intermediate_size=256)
+
+    def speeds(format_name, one_token, prompt):
+        formats = [{"name": format_name, "one_token": one_token, "prompt": prompt}]
+        rates = {"unpacking": 1e10, "formats": formats}
+        plan = planned_with(tmp_path, model, rates, quantize="q8_0")
+        return plan.tokens_per_second, plan.prefill_tokens_per_second
+
+    slow, slower = speeds("Q8_0", 1e-4, 1e-4), speeds("Q8_0", 1e-5, 1e-5)
+    assert slow == pytest.approx([10 * each for each in slower], rel=0.05)
+    assert speeds("IQ2_XXS", 1e-5, 1e-5)[0] > 50 * slow[0]
 
 
 def test_each_layer_that_misses_an_expert_waits_for_the_drives_latency(tmp_path):

@@ -38,6 +38,11 @@ class MatrixWork(NamedTuple):
     kind: int  # the same for the same matrix of each layer
     active: float = 1  # the share of it that one token needs
     row_bytes: int = 1
+    quant_type: str | None = None
+
+    def cpu_seconds(self, rates: Rates, tokens: int, slowdown: float = 1) -> float:
+        """Returns the CPU's seconds for one of its bytes."""
+        return rates.matmul_seconds(self.itemsize, tokens, slowdown, self.quant_type)
 
 
 class Share(NamedTuple):
@@ -171,7 +176,7 @@ def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
 def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -> _Step:
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
-    cpu = on_cpu * rates.matmul_seconds(matrix.itemsize, setting.tokens, slowdown)
+    cpu = on_cpu * matrix.cpu_seconds(rates, setting.tokens, slowdown)
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
     if setting.tokens == 1:
         cpu *= matrix.active

@@ -46,6 +46,12 @@ def add_experts(
     for layer in set(layers):
         costs = ExpertCosts.of(setting, layer.nbytes, layer.itemsize, setting.itemsize)
         each = max(1, tokens * layer.top_k // _experts_used(layer, tokens))
+        if layer.matrices:
+            one, many = (
+                sum(matrix.length * matrix.cpu_seconds(rates, count) for matrix in layer.matrices)
+                for count in (1, each)
+            )
+            costs = costs._replace(cpu_read=one, cpu_token=many / each)
         miss_seconds = layer.nbytes / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
         for chance, resident, cached, missed in _outcomes(layer, tokens, in_vram, held):
             others = cached + missed

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from offload.base.sizes import MIB
+from offload.hybrid.planning.cost import MatrixWork
 from offload.memory.gpu.vram import LEAST_SLABS, VRAM_SLAB_BYTES, slab_size
 from offload.memory.resident_sets import Demand
 
@@ -22,6 +23,7 @@ class LayerWork(NamedTuple):
     nbytes: int  # the size of one expert
     itemsize: float
     is_decoding: bool
+    matrices: tuple[MatrixWork, ...] = ()  # an expert's own, which may differ in their types
 
 
 @dataclass(frozen=True)

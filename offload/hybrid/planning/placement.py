@@ -255,7 +255,7 @@ def _balanced(setting: Setting) -> float:
     rates = setting.rates
     assert rates.gpu is not None
     link = sum(m.length for m in setting.matrices) / rates.gpu.link
-    cpu = sum(m.length * rates.matmul_seconds(m.itemsize, setting.tokens) for m in setting.matrices)
+    cpu = sum(m.length * m.cpu_seconds(rates, setting.tokens) for m in setting.matrices)
     return round(cpu / (link + cpu), 6)
 
 

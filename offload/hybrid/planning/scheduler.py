@@ -82,7 +82,7 @@ class Scheduler:
             rates, gpu = self.setting.rates, self.setting.rates.gpu
             absent = matrix.length - resident
             assert gpu is not None
-            cpu = absent * rates.matmul_seconds(matrix.itemsize, tokens)
+            cpu = absent * matrix.cpu_seconds(rates, tokens)
             # An unpinned copy is slower, and keeps the CPU from its own share.
             link = absent / gpu.link * (1 if self._can_stream_ahead else 2)
             both = max(cpu * link / (cpu + link), absent / gpu.shared)

@@ -40,7 +40,7 @@ _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
 _SINGLE_READS = 16
 _SMALL_BYTES, _SCATTERED, _SCATTERED_ROUNDS = 12 * 1024, 1024, 11
-_BATCH_TOKENS = 64
+BATCH_TOKENS = 64
 PROCESSOR_SECONDS = 1.0  # how long the processor is timed for
 DRIVE_SECONDS = 1.5  # how long the drive's bulk reads are timed for
 _FREE_READING = 1e15  # the `reading` rate of a drive whose reads do not slow the matmuls
@@ -54,7 +54,7 @@ def probe(
     isa: Isa, folder: Path, files: Sequence[LocalFile], room: int, refresh: bool = False
 ) -> Rates:
     """Returns the rates of this machine and of the drive under `folder`, within `room` bytes."""
-    room = max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
+    room = probe_room(room)
     device = files[0].device if files else nearest_existing(folder).stat().st_dev
     processor = cached(
         processor_name(isa),
@@ -80,6 +80,11 @@ def probe(
         unpacking=rounded if isa.rounds else unrounded,
         drive_latency=drive.get("latency"),
     )
+
+
+def probe_room(room: int) -> int:
+    """Returns the bytes that a probe takes, if it may have `room`."""
+    return max(_LEAST_SAMPLE_BYTES, min(room, system_memory().available // 2))
 
 
 def processor_name(isa: Isa) -> str:
@@ -114,6 +119,11 @@ class RamSample:
     def kernel_rate(self, tokens: int = 1, most_bytes: int | None = None) -> float:
         nbytes = min(self.length, most_bytes or self.length)
         return self.rate_over([self.arena.address], nbytes, tokens)
+
+    def batch_rate(self) -> float:
+        """Returns the bytes a second of a matmul of `BATCH_TOKENS` tokens. With two bytes to a
+        weight and two operations on each, a byte is one operation for a token."""
+        return self.kernel_rate(BATCH_TOKENS, _MATRIX_BYTES)
 
     def rate_over(self, addresses: Sequence[int], length: int, tokens: int = 1) -> float:
         """Returns the bytes a second of a matmul over blocks of `length` bytes at these places."""
@@ -160,15 +170,13 @@ def measure_processor(isa: Isa, length: int) -> dict[str, float]:
             x * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
             steps.append(time.perf_counter() - middle)
             matmuls.append(_MATRIX_BYTES / (middle - start))
-    # With two bytes to a weight and two operations on each, a byte is one operation for a token.
-    batch_rate = partial(sample.kernel_rate, _BATCH_TOKENS, _MATRIX_BYTES)
-    batched = [batch_rate() for _ in range(5)]
+    batched = [sample.batch_rate() for _ in range(5)]
     kernel = conditions.parallel_rate(matmuls, sample.kernel_rate, is_bound_by_cores=False)
     arithmetic_rate = partial(conditions.parallel_rate, is_bound_by_cores=True)
     if conditions.busy_cores:  # A scan is too long to go uninterrupted, and a matmul reads RAM too.
         scans.append(kernel)
     return {
-        "flops": _BATCH_TOKENS * arithmetic_rate(batched, batch_rate),
+        "flops": BATCH_TOKENS * arithmetic_rate(batched, sample.batch_rate),
         "ram": conditions.rate(scans),
         "kernel": kernel,
         "step_seconds": conditions.seconds(steps),

@@ -1,0 +1,80 @@
+"""Measures how fast the CPU multiplies by each quant type."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Iterable
+from functools import cache
+
+import numpy
+import torch
+
+from offload.base.sizes import MIB
+from offload.formats.encodings import QuantType, row_bytes
+from offload.kernels.isa import Isa
+from offload.kernels.matmul import Matrix, start_matmul
+from offload.machine.probes.cache import cached
+from offload.machine.probes.host import (
+    BATCH_TOKENS,
+    RamSample,
+    probe_room,
+    processor_name,
+    sample_bytes,
+)
+from offload.machine.rates import FormatSpeed
+
+_INPUTS = 2048
+_ROUNDS = 5
+_ROUND_BYTES = 24 * MIB
+_PROMPT_TOKENS, _PROMPT_ROWS = 256, 1024
+# Whatever float these bytes make is a normal number. Denormal scales would slow the arithmetic.
+_LEAST_BYTE, _MOST_BYTE = 0x28, 0x47
+
+
+def probe_formats(
+    isa: Isa, quant_types: Iterable[QuantType], room: int, refresh: bool = False
+) -> tuple[FormatSpeed, ...]:
+    """Returns the speed of each type. Those that are not cached are measured within `room`."""
+    sample = cache(lambda length: _random_sample(isa, length))
+    rounding = "rounded" if isa.rounds else "unrounded"
+
+    def speed_of(quant_type: QuantType) -> FormatSpeed:
+        found = cached(
+            f"{processor_name(isa)}, {quant_type.name}, {rounding}",
+            sample_bytes(probe_room(room)),
+            lambda length: _measure(isa, sample(length), quant_type),
+            ("one_token", "prompt"),
+            refresh,
+        )
+        return FormatSpeed(quant_type.name, **found)
+
+    return tuple(map(speed_of, quant_types))
+
+
+def _random_sample(isa: Isa, length: int) -> RamSample:
+    sample, random = RamSample(isa, length), numpy.random.default_rng(0)
+    pattern = random.integers(_LEAST_BYTE, _MOST_BYTE, MIB, numpy.uint8, endpoint=True)
+    for offset in range(0, sample.length, MIB):
+        ctypes.memmove(sample.arena.address + offset, pattern.ctypes.data, MIB)
+    return sample
+
+
+def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> dict[str, float]:
+    """Each figure is a ratio to one of the processor's rates, which is taken beside it. So other
+    programs disturb it little, and it follows when that rate is corrected."""
+
+    def weights_per_second(offset: int, rows: int, tokens: int) -> float:
+        x, start = torch.ones(1, tokens, _INPUTS), time.perf_counter()
+        matmul = start_matmul(isa, x, Matrix(quant_type, _INPUTS, rows, transposed=False), None)
+        matmul.multiply([(sample.arena.address + offset, 0, rows)])
+        return rows * _INPUTS / (time.perf_counter() - start)
+
+    # Without the native kernels, so many bytes would take seconds.
+    length = MIB if isa.index is None else min(_ROUND_BYTES, sample.length)
+    rows, one_token, prompt = length // row_bytes(quant_type, _INPUTS), [], []
+    for turn in range(_ROUNDS):
+        offset = turn % (sample.length // length) * length  # Each turn reads other bytes, from RAM.
+        one_token.append(weights_per_second(offset, rows, 1) / sample.unpacking_rate(isa.rounds))
+        rate = weights_per_second(offset, min(rows, _PROMPT_ROWS), _PROMPT_TOKENS)
+        prompt.append(2 * _PROMPT_TOKENS * rate / (BATCH_TOKENS * sample.batch_rate()))
+    return {"one_token": statistics.median(one_token), "prompt": statistics.median(prompt)}
