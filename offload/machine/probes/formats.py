@@ -25,7 +25,8 @@ from offload.machine.rates import FormatSpeed
 
 _INPUTS = 2048
 _ROUNDS = 5
-_ROUND_BYTES = 24 * MIB
+_ROUND_BYTES, _ROUND_SECONDS = 24 * MIB, 0.01
+_TRIAL_ROWS = 256
 _PROMPT_TOKENS, _PROMPT_ROWS = 256, 1024
 # Whatever float these bytes make is a normal number. Denormal scales would slow the arithmetic.
 _LEAST_BYTE, _MOST_BYTE = 0x28, 0x47
@@ -69,9 +70,11 @@ def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> dict[str, fl
         matmul.multiply([(sample.arena.address + offset, 0, rows)])
         return rows * _INPUTS / (time.perf_counter() - start)
 
-    # Without the native kernels, so many bytes would take seconds.
-    length = MIB if isa.index is None else min(_ROUND_BYTES, sample.length)
-    rows, one_token, prompt = length // row_bytes(quant_type, _INPUTS), [], []
+    # A short trial bounds the time, since unpacking in torch is a hundred times slower.
+    trial = max(weights_per_second(0, _TRIAL_ROWS, 1) for _ in range(2))
+    length, one_token, prompt = min(_ROUND_BYTES, sample.length), [], []
+    in_time = max(_TRIAL_ROWS, int(trial * _ROUND_SECONDS) // _INPUTS)
+    rows = min(in_time, length // row_bytes(quant_type, _INPUTS))
     for turn in range(_ROUNDS):
         offset = turn % (sample.length // length) * length  # Each turn reads other bytes, from RAM.
         one_token.append(weights_per_second(offset, rows, 1) / sample.unpacking_rate(isa.rounds))
