@@ -4,23 +4,22 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <memory>
 
+#include "gathered_attention.h"
 #include "key_ranges.h"
 #include "parallel.h"
 #include "scratch.h"
+#include "softmax.h"
 
 namespace offload {
 namespace {
 
-constexpr Index kPageKeys = 256; // scored at once for a few queries
-constexpr Index kStreams = 8;    // keys that are read side by side
-constexpr Index kPanelKeys = 96; // scored at once for many queries; a multiple of each tile side
-constexpr Index kRowStep = 48;   // also a multiple of each tile side
-constexpr Index kMostSplits = 64;
-constexpr Index kSharedKeys = 1024;                     // shorter sequences get one thread
+constexpr Index kPageKeys = 256;    // scored at once for a few queries
+constexpr Index kStreams = 8;       // keys that are read side by side
+constexpr Index kPanelKeys = 96;    // scored at once for many queries; a multiple of each tile side
+constexpr Index kRowStep = 48;      // also a multiple of each tile side
+constexpr Index kSharedKeys = 1024; // shorter sequences get one thread
 constexpr Index kTaskRows = 256, kTaskFloats = 1 << 15; // of queries, so that they stay in L2
-constexpr Index kMostWidth = 2 * kMaxLanes;
 static_assert(kPageKeys <= KeyRanges::kMostKeys);
 
 // A "row" is one query of one head. Those that share a head of keys are numbered query by query.
@@ -35,21 +34,19 @@ public:
         heads_(a_.query.shape[1]), queries_(a_.query.shape[2]), size_(a_.query.shape[3]),
         key_heads_(a_.keys.shape[1]), keys_(a_.keys.shape[2]), key_size_(a_.keys.shape[3]),
         value_size_(a_.values.shape[3]), group_(heads_ / key_heads_), rows_(group_ * queries_),
-        width_(2 * kernels.lanes), key_ranges_(kernels, attention) {}
+        width_(2 * kernels.lanes), key_ranges_(kernels, attention), results_(kernels, attention) {}
 
   void run() {
     const int threads = batch_ * heads_ * queries_ * keys_ * size_ < kSerialWork / 4 ? 1 : threads_;
     key_ranges_.find(threads);
     const std::vector<Task> tasks = divide();
-    if (splits_ > 1) partial_.reset(new float[batch_ * heads_ * queries_ * splits_ * part_size()]);
     parallel_for(tasks.size(), threads,
                  [&](Index n) { rows_ <= kDotTokens ? run_few(tasks[n]) : run_many(tasks[n]); });
-    if (splits_ > 1) parallel_for(batch_ * heads_ * queries_, threads, [&](Index n) { join(n); });
+    results_.join(threads);
   }
 
 private:
   Index head_of(Index key_head, Index row) const { return key_head * group_ + row % group_; }
-  Index part_size() const { return value_size_ + 2; }
 
   std::vector<Task> divide() {
     const Index most_rows = std::clamp(kTaskFloats / size_ / width_ * width_, width_, kTaskRows);
@@ -58,14 +55,15 @@ private:
         queries_ > kDotTokens ? 1 : std::clamp<Index>(kTaskRows * 8 / rows_, 1, kMostSplits);
     const Index step =
         round_up(ceil_div(keys_, splits), rows_ <= kDotTokens ? kPageKeys : 2 * kPanelKeys);
-    splits_ = ceil_div(keys_, step);
+    const Index parts = ceil_div(keys_, step);
+    results_.split_into(parts);
     // A token's heads lie together, so a few rows take as many of them as the threads allow.
-    const Index sharers = ceil_div(2 * threads_, batch_ * splits_);
+    const Index sharers = ceil_div(2 * threads_, batch_ * parts);
     const Index heads = rows_ <= kDotTokens ? ceil_div(key_heads_, sharers) : 1;
     std::vector<Task> tasks;
     for (Index batch = 0; batch < batch_; ++batch)
       for (Index head = 0; head < key_heads_; head += heads)
-        for (Index split = 0; split < splits_; ++split)
+        for (Index split = 0; split < parts; ++split)
           for (Index row = 0; row < rows_; row += most_rows)
             tasks.push_back({batch, head, std::min(key_heads_, head + heads), row,
                              std::min(most_rows, rows_ - row), split * step,
@@ -84,16 +82,8 @@ private:
 
   void read_query(const Task& task, Index key_head, Index row, Index first, Index count,
                   float* target) const {
-    copy_floats(kernels_, run_at(a_.query, task.batch, head_of(key_head, row), row / group_, first),
-                count, target);
-    const float scale = a_.softcap ? a_.scale / a_.softcap : a_.scale;
-    for (Index i = 0; i < count; ++i) target[i] *= scale;
-  }
-
-  void cap(float* scores, Index count) const {
-    if (!a_.softcap) return;
-    kernels_.map(Function::tanh, scores, scores, scores, scores, count);
-    for (Index i = 0; i < count; ++i) scores[i] *= a_.softcap;
+    const Run run = run_at(a_.query, task.batch, head_of(key_head, row), row / group_, first);
+    read_scaled(kernels_, a_, run, count, target);
   }
 
   void hide(const Task& task, Index key_head, Index row, Index start, Index count, float* scores,
@@ -141,9 +131,10 @@ private:
           for (Index i = 0; i < keys; ++i) target[row * kPageKeys + i] += more[row * kStreams + i];
       });
       for (Index n = 0; n < all; ++n) {
-        cap(scores + n * kPageKeys, count);
+        cap(kernels_, a_, scores + n * kPageKeys, count);
         hide(task, task.first_head + n / rows_, n % rows_, start, count, scores + n * kPageKeys, 1);
-        weigh_row(scores + n * kPageKeys, count, highest[n], totals[n], sums + n * value_size_);
+        weigh_row(kernels_, scores + n * kPageKeys, count, highest[n], totals[n],
+                  sums + n * value_size_, value_size_);
       }
       std::fill_n(added, all * value_size_, 0.f); // summed apart, as the weights are
       each_group([&](Index head, Index n, Index key, Index keys) {
@@ -155,24 +146,6 @@ private:
     for (Index n = 0; n < all; ++n)
       deliver(task, task.first_head + n / rows_, n % rows_, sums + n * value_size_, highest[n],
               totals[n]);
-  }
-
-  // Turns scores into weights, and rescales what came before if one of them is the highest yet.
-  void weigh_row(float* scores, Index count, float& highest, float& total, float* sums) const {
-    const Index lines = ceil_div(count, width_);
-    std::fill(scores + count, scores + lines * width_, kNever);
-    float columns[kMostWidth], totals[kMostWidth] = {};
-    std::fill_n(columns, width_, highest);
-    kernels_.raise_to_highest(scores, lines, columns);
-    const float now = *std::max_element(columns, columns + width_);
-    if (now > highest && total) {
-      const float factor = std::exp(highest - now);
-      total *= factor;
-      for (Index i = 0; i < value_size_; ++i) sums[i] *= factor;
-    }
-    std::fill_n(columns, width_, highest = now);
-    kernels_.exponentiate(scores, lines, columns, totals);
-    for (Index i = 0; i < width_; ++i) total += totals[i];
   }
 
   // Attends with many rows, in the matmul's tiles: rows lie along the vector, keys are broadcast.
@@ -213,7 +186,7 @@ private:
             multiply(keys + first / kPanelDepth * panel_floats + key * kPanelStride,
                      queries + at * depth + first * width_, std::min(kPanelDepth, size_ - first),
                      scores + key * width_, {});
-        cap(scores, count * width_);
+        cap(kernels_, a_, scores, count * width_);
         for (Index i = 0; i < rows; ++i)
           hide(task, head, task.first_row + at + i, start, count, scores + i, width_);
         weigh_tile(scores, count, highest + at, totals + at, sums + at * outputs);
@@ -283,55 +256,8 @@ private:
 
   void deliver(const Task& task, Index key_head, Index row, float* sums, float highest,
                float total) const {
-    const Index n = (task.batch * heads_ + head_of(key_head, row)) * queries_ + row / group_;
-    if (splits_ == 1) return write(n, sums, highest, total);
-    float* end =
-        std::copy_n(sums, value_size_, &partial_[(n * splits_ + task.split) * part_size()]);
-    end[0] = highest, end[1] = total;
-  }
-
-  void join(Index n) const {
-    const float *first = &partial_[n * splits_ * part_size()], *end = first + splits_ * part_size();
-    float highest = -FLT_MAX, total = 0, *sums = Scratch(value_size_).take(value_size_, 0);
-    for (const float* part = first; part < end; part += part_size())
-      highest = std::max(highest, part[value_size_]);
-    for (const float* part = first; part < end; part += part_size()) {
-      const float factor = std::exp(part[value_size_] - highest);
-      total += factor * part[value_size_ + 1];
-      for (Index i = 0; i < value_size_; ++i) sums[i] += factor * part[i];
-    }
-    write(n, sums, highest, total);
-  }
-
-  void write(Index n, float* sums, float highest, float total) const {
-    const Index head = n / queries_ % heads_;
-    if (a_.running.data) {
-      const Run run = run_at(a_.running, n / queries_ / heads_, head, n % queries_);
-      return add_to(reinterpret_cast<float*>(run.data), sums, highest, total);
-    }
-    if (a_.statistics.data) {
-      const float both[] = {highest, total};
-      write_floats(kernels_, both, 2,
-                   run_at(a_.statistics, n / queries_ / heads_, head, n % queries_));
-    }
-    if (a_.sinks.data && total) {
-      float sink;
-      copy_floats(kernels_, {a_.sinks.data + head * a_.sinks.strides[0], a_.sinks.type, 0}, 1,
-                  &sink);
-      total += std::exp(sink - highest);
-    }
-    const float share = total == 0 ? 0 : 1 / total;
-    for (Index i = 0; i < value_size_; ++i) sums[i] *= share;
-    write_floats(kernels_, sums, value_size_,
-                 run_at(a_.out, n / queries_ / heads_, head, n % queries_));
-  }
-
-  void add_to(float* running, const float* sums, float highest, float total) const {
-    float &top = running[value_size_], &all = running[value_size_ + 1];
-    const float now = std::max(top, highest);
-    const float theirs = std::exp(top - now), ours = std::exp(highest - now);
-    for (Index i = 0; i < value_size_; ++i) running[i] = theirs * running[i] + ours * sums[i];
-    top = now, all = theirs * all + ours * total;
+    results_.deliver(task.batch, head_of(key_head, row), row / group_, task.split, sums, highest,
+                     total);
   }
 
   const Kernels& kernels_;
@@ -340,8 +266,7 @@ private:
   const Index batch_, heads_, queries_, size_, key_heads_, keys_, key_size_, value_size_;
   const Index group_, rows_, width_;
   KeyRanges key_ranges_;
-  Index splits_ = 1;
-  std::unique_ptr<float[]> partial_; // for each split: the sums, the highest score and the total
+  AttentionResults results_;
 };
 
 // Copies one token's states into a sequence, and makes the view show what the sequence sees.
@@ -358,7 +283,8 @@ void append(View& states, char* memory, const Sequence& sequence) {
 } // namespace
 
 void attend(const Kernels& kernels, int threads, const Attention& attention) {
-  Job(kernels, threads, attention).run();
+  if (is_worth_gathering(attention)) attend_gathered(kernels, threads, attention);
+  else Job(kernels, threads, attention).run();
 }
 
 void attend_sequences(const Kernels& kernels, int threads, const Attention& attention,

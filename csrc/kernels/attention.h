@@ -20,6 +20,16 @@ struct Attention {
   // added to. They are the weighted sum of the values, the highest score, and the weights' total.
   View running = {};
   View statistics = {}; // beside `out`: those last two figures, which the gradient needs
+  // In the place of a mask and of causality, int32 [batch][queries][any]: the keys that each query
+  // sees, in rising order, and then -1.
+  View selected = {};
+};
+
+// The keys that one query has selected.
+struct SelectedKeys {
+  const int32_t *begin, *end;
+
+  SelectedKeys(const View& selected, Index batch, Index query);
 };
 
 // out = softmax(scores) . values, a block of keys at a time. The threads do not change the result.

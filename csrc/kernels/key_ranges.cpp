@@ -6,6 +6,12 @@ namespace offload {
 
 constexpr float kHiding = -1e30f; // added to a score, it leaves nothing of it
 
+SelectedKeys::SelectedKeys(const View& selected, Index batch, Index query)
+    : begin(reinterpret_cast<const int32_t*>(selected.data + batch * selected.strides[0] +
+                                             query * selected.strides[1])),
+      end(std::partition_point(begin, begin + selected.shape[2],
+                               [](int32_t key) { return key >= 0; })) {}
+
 KeyRanges::KeyRanges(const Kernels& kernels, const Attention& attention)
     : kernels_(kernels), a_(attention), queries_(a_.query.shape[2]), keys_(a_.keys.shape[2]),
       mask_heads_(a_.mask.data && a_.mask.strides[1] ? a_.query.shape[1] : 1),
@@ -18,6 +24,11 @@ void KeyRanges::find(int threads) {
 
 KeyRange KeyRanges::find_key_range(Index n) const {
   const Index query = n % queries_, reach = query + 1 + a_.lead;
+  if (a_.selected.data) {
+    const auto [begin, end] = SelectedKeys(a_.selected, n / queries_, query);
+    if (begin == end) return {0, 0, true};
+    return {*begin, end[-1] + 1, end[-1] + 1 - *begin == end - begin};
+  }
   const Index end = a_.is_causal ? std::clamp<Index>(reach, 0, keys_) : keys_;
   if (!a_.mask.data)
     return {a_.window ? std::clamp<Index>(reach - a_.window, 0, end) : 0, end, true};
@@ -54,6 +65,15 @@ void KeyRanges::hide(Index batch, Index head, Index query, Index start, Index co
   for (Index i = 0; i < low; ++i) scores[i * stride] = kNever;
   for (Index i = high; i < count; ++i) scores[i * stride] = kNever;
   if (key_range.is_plain || low == high) return;
+  if (a_.selected.data) {
+    const auto [begin, end] = SelectedKeys(a_.selected, batch, query);
+    float kept[kMostKeys];
+    std::fill(kept + low, kept + high, kNever);
+    for (auto key = std::lower_bound(begin, end, start); key < end && *key < start + high; ++key)
+      kept[*key - start] = scores[(*key - start) * stride];
+    for (Index i = low; i < high; ++i) scores[i * stride] = kept[i];
+    return;
+  }
   float room[kMostKeys];
   const float* mask =
       read_floats(kernels_, run_at(a_.mask, batch, head, query, start), count, room);

@@ -108,10 +108,11 @@ class KvTiers:
     def sequence_bytes(self, tokens: int, itemsize: int) -> int:
         return self._footprint.cache(1, tokens, tokens, itemsize)
 
-    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, state_bytes: int) -> None:
-        """Claims what `cache` will hold outside KV blocks once it has a prefix of this length."""
+    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, restored_bytes: int) -> None:
+        """Claims what `cache` will hold outside KV blocks once it has a prefix of this length.
+        `restored_bytes` is for what cannot stay in them."""
         needed = self._footprint.in_kv_blocks(1, itemsize).cache(1, tokens, 0, itemsize)
-        needed += 2 * state_bytes + self._activation_budget.held_bytes(cache)
+        needed += restored_bytes + self._activation_budget.held_bytes(cache)
         self._activation_budget.hold_only(needed, "A sequence's past")
 
     def release_room(self) -> None:

@@ -15,14 +15,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
+from offload.engine.packed_indexer import PackedIndexers
 from offload.engine.packed_mixers import Stretch, running_apart
 from offload.graph.past import window_of
 from offload.graph.steps import UnfusableError
 from offload.kernels.attention import Scoring, attend_sequences, is_native
+from offload.kernels.indexer import Selected, attend_selected
 from offload.kernels.isa import Isa
+from offload.kv_cache.indexed import IndexedLayer
 from offload.kv_cache.layers import Form, GrowingLayer
 from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states
 from offload.layers.attention import OwnAttention
+from offload.layers.indexer import UnknownIndexerError
 
 # The addresses of a sequence's keys and values, the first token it sees, and the new token's index.
 Cursor = tuple[int, int, int, int]
@@ -93,7 +97,7 @@ class PackedBatch:
         return sum(takewhile(bool, are_steps))
 
 
-class PackedCache(Cache):
+class PackedCache(PackedIndexers, Cache):
     """What the model's own code gets in the place of a packed batch. It takes attention's calls."""
 
     def __init__(
@@ -123,8 +127,11 @@ class PackedCache(Cache):
             if has_states(layers[0]):
                 together.layers[index] = stack_states(layers)
         own = {name: self if type(each) is PackedBatch else each for name, each in given.items()}
-        with running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)):
-            output = self._attention.redirect(self, partial(forward, **own))
+        try:
+            with running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)):
+                output = self._attention.redirect(self, partial(forward, **own))
+        except UnknownIndexerError as error:
+            raise UnpackableError(str(error)) from None
         self._updates.clear()
         if self._unattended:
             raise UnpackableError("it attends in a way of its own")
@@ -190,9 +197,16 @@ class PackedCache(Cache):
 
     def attend(self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:
         query, keys, values, window = operands
-        if type(window) is not _Window or (scoring := get_scoring()) is None:
+        if type(window) not in (_Window, Selected) or (scoring := get_scoring()) is None:
             raise UnpackableError("its attention does more than offload's")
         states, cursors, new, _ = self._find(keys, values)
+        self._unattended = max(0, self._unattended - 1)
+        if type(window) is Selected:
+            parts = zip(self._split(query, 0), states, self._apart(window.indices), strict=True)
+            attend = partial(attend_selected, self._isa, sinks=sinks, scoring=scoring)
+            return self._joined_tokens(
+                [attend((own, *held), places) for own, held, places in parts]
+            )
         outputs, reach = [], window.size or 2**62
         if cursors:
             rows = [self._rows(each, len(cursors)) for each in (self._checked(query), *new)]
@@ -207,8 +221,7 @@ class PackedCache(Cache):
             causal = scoring._replace(is_causal=True, lead=lead, window=window.size or 0)
             out = self._attention.attend_causally(own, own_keys, own_values, sinks, causal)
             outputs.append(out)
-        self._unattended = max(0, self._unattended - 1)
-        return torch.cat(outputs, 0 if self.is_in_rows else 1)
+        return self._joined_tokens(outputs)
 
     def _open(self, layers: list[Any], keys: torch.Tensor, values: torch.Tensor) -> list[Cursor]:
         """Makes room in the leading sequences that each bring one token to a contiguous layer in
@@ -219,7 +232,11 @@ class PackedCache(Cache):
         forms = tuple(Form((1, e.shape[1], e.shape[3]), e.dtype, e.device) for e in (keys, values))
         for layer, count in zip(layers, self._counts, strict=True):
             is_ready = count == 1 and isinstance(layer, GrowingLayer) and layer.held
-            if not is_ready or not (found := layer.open(forms, 1)):
+            if (
+                not is_ready
+                or isinstance(layer, IndexedLayer)
+                or not (found := layer.open(forms, 1))
+            ):
                 break
             cursors.append((layer.pages[0].address, layer.pages[1].address, *found))
             layer.commit(1)

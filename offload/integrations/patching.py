@@ -21,7 +21,7 @@ Forward = Callable[..., Any]
 # Takes the module, the method that it wraps, the arguments and the keywords.
 Around = Callable[[Any, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
-_holders: defaultdict[tuple[type, str], set[int]] = defaultdict(set)  # the ids of live holders
+_holders: defaultdict[tuple[Any, str], set[int]] = defaultdict(set)  # the ids of live holders
 
 
 def replace_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
@@ -90,6 +90,16 @@ def surround_while_alive(holder: object, kind: type, name: str, around: Around) 
 
     `around` must leave calls that involve no offloaded model as they are. Asking again is cheap.
     """
+
+    def call(current: Forward, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(first, functools.partial(current, first), args, kwargs)
+
+    replace_while_alive(holder, kind, name, call)
+
+
+def replace_while_alive(holder: object, kind: Any, name: str, replacement: Forward) -> None:
+    """Does the same for a function of a class or of a file. `replacement` takes that function, and
+    then its arguments."""
     if id(holder) not in _holders[kind, name]:
         _holders[kind, name].add(id(holder))
         weakref.finalize(holder, _release, kind, name, id(holder))
@@ -98,14 +108,14 @@ def surround_while_alive(holder: object, kind: type, name: str, around: Around) 
         return
 
     @functools.wraps(current)
-    def method(first: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(first, functools.partial(current, first), args, kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(current, *args, **kwargs)
 
     vars(method).update(offload_patch=method, offload_original=inspect.getattr_static(kind, name))
     setattr(kind, name, method)
 
 
-def _release(kind: type, name: str, holder_id: int) -> None:
+def _release(kind: Any, name: str, holder_id: int) -> None:
     _holders[kind, name].discard(holder_id)
     current = getattr(kind, name, None)
     # If someone has wrapped our patch in turn, removing it would remove theirs.

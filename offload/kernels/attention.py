@@ -189,11 +189,13 @@ def native_attention(
     sinks: Tensor | None = None,
     running: Tensor | None = None,
     statistics: Tensor | None = None,
+    selected: Tensor | None = None,
 ) -> Any:
     """Returns a job of csrc/kernels/attention.h. The caller must keep the tensors alive."""
     query, keys, values, mask = operands
     mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[-2])
-    views = [*map(view_of, (query, keys, values, out, None, mask, sinks, running, statistics))]
+    tensors = query, keys, values, out, None, mask, sinks, running, statistics, selected
+    views = [*map(view_of, tensors)]
     is_additive = mask is not None and mask.is_floating_point()
     scale, softcap, is_causal, lead, window = scoring
     return native.core.Attention(views, is_additive, is_causal, scale, softcap, lead, window)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from offload.kv_cache.indexed import INDEXED
 from offload.kv_cache.layers import PAGED, GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 
@@ -21,7 +22,7 @@ def layers_of(cache: Any) -> Iterator[Any]:
 def grow_in_place(cache: Any) -> None:
     """Turns transformers' dynamic layers into ones that are appended to without copying."""
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
-        if paged := PAGED.get(type(layer)):
+        if paged := PAGED.get(type(layer)) or INDEXED.get(type(layer)):
             layer.__class__ = paged
 
 

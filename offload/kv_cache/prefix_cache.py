@@ -13,8 +13,10 @@ import torch
 
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.blocks import Run
+from offload.kv_cache.indexed import IndexedLayer
 from offload.kv_cache.layers import GrowingLayer, SlidingLayer
 from offload.kv_cache.recurrent import has_states, states_of
+from offload.kv_cache.saved_index import SavedRows, SavedTails, has_tails, restore_rows
 from offload.kv_cache.tiered import KvBlockOwner, TieredLayer, fill
 from offload.memory.paging.page import Role
 
@@ -31,7 +33,7 @@ class PrefixOwner(KvBlockOwner, Protocol):
 
     def sequence_bytes(self, tokens: int, itemsize: int) -> int: ...
 
-    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, state_bytes: int) -> None: ...
+    def claim_prefix(self, cache: Any, tokens: int, itemsize: int, restored_bytes: int) -> None: ...
 
 
 class _SavedStates:
@@ -92,11 +94,13 @@ class Prefix:
 
     runs: dict[int, list[Run]] = field(default_factory=dict)  # by layer, from its first token
     # A recurrent state cannot be cut back, so it is of use only at the length where it was saved.
-    marks: dict[int, dict[int, _SavedStates]] = field(default_factory=dict)
+    marks: dict[int, dict[int, _SavedStates | SavedTails]] = field(default_factory=dict)
+    rows: dict[tuple[int, str], SavedRows] = field(default_factory=dict)  # of indexers, by layer
 
     def cut(self, length: int) -> "Prefix":
         runs = {index: blocks.first_tokens(each, length) for index, each in self.runs.items()}
-        return Prefix(runs, {place: each for place, each in self.marks.items() if place <= length})
+        marks = {place: each for place, each in self.marks.items() if place <= length}
+        return Prefix(runs, marks, {key: each.cut(length) for key, each in self.rows.items()})
 
 
 class _Entry(NamedTuple):
@@ -139,17 +143,26 @@ class PrefixCache:
     def restore(self, cache: Any, prefix: Prefix, length: int) -> None:
         """Fills an empty cache. The next pass makes its KV blocks contiguous, if they fit."""
         saved = prefix.marks.get(length, {})
-        state_bytes = sum(each.nbytes for each in saved.values())
-        self._owner.claim_prefix(cache, length, self._itemsize, state_bytes)
+        nbytes = 2 * sum(each.nbytes for each in saved.values())
+        if any(isinstance(each, IndexedLayer) for each in cache.layers):  # never in KV blocks
+            nbytes += self._owner.sequence_bytes(length, self._itemsize)
+        self._owner.claim_prefix(cache, length, self._itemsize, nbytes)
         for index, runs in prefix.runs.items():
             if isinstance(layer := cache.layers[index], SlidingLayer):
                 first = max(0, length - layer.window + 1)
                 fill(layer, runs, first, length, runs[0].kv_block.forms, length - first)
                 layer.skip(length - layer.get_seq_length())
+            elif isinstance(layer, IndexedLayer):
+                fill(layer, runs, 0, length, runs[0].kv_block.forms, length)
             elif index not in saved:
                 TieredLayer.take_over(layer, self._owner, runs)
+        for (index, name), rows in prefix.rows.items():
+            restore_rows(cache.layers[index], name, rows)
         for index, states in saved.items():
-            cache.layers[index] = states.restored(prefix.runs.get(index, ()))
+            if isinstance(states, SavedTails):
+                states.restore(cache.layers[index])
+            else:
+                cache.layers[index] = states.restored(prefix.runs.get(index, ()))
 
     def follow(self, cache: Any, prefix: Prefix) -> None:
         """Call it after each pass. A window lets go of its past only once the prefix has it."""
@@ -159,14 +172,15 @@ class PrefixCache:
                 if end - first >= layer.window + min(layer.window, blocks.kv_block_tokens(size)):
                     self._catch_up(layer, prefix.runs.setdefault(index, []))
                     layer.drop_past()
+            if isinstance(layer, IndexedLayer):  # It records for a crop, which never comes.
+                layer.compression_history.clear()
 
     def mark(self, cache: Any, prefix: Prefix, length: int) -> None:
-        """Saves the cache's recurrent states, as they are after `length` tokens."""
-        layers = [(index, each) for index, each in enumerate(cache.layers) if has_states(each)]
+        """Saves the cache's recurrent states and tails, as they are after `length` tokens."""
+        layers = [(i, e) for i, e in enumerate(cache.layers) if has_states(e) or has_tails(e)]
         if layers and length >= LEAST_TOKENS and length not in prefix.marks:
             self._owner.open_ring(self._itemsize)
-            saved = {index: _SavedStates(each, self._owner) for index, each in layers}
-            prefix.marks[length] = saved
+            prefix.marks[length] = {index: self._snapshot(each) for index, each in layers}
             for place in sorted(prefix.marks)[:-_MOST_MARKS]:
                 del prefix.marks[place]
 
@@ -184,6 +198,10 @@ class PrefixCache:
             is_paged = isinstance(layer, GrowingLayer | TieredLayer)
             if (is_paged or _growing_states(layer)) and layer.get_seq_length():
                 self._catch_up(layer, prefix.runs.setdefault(index, []))
+            if isinstance(layer, IndexedLayer):
+                for name, rows in layer.compressed_states.items():
+                    saved = prefix.rows.get((index, name), SavedRows(layer.group_sizes[name]))
+                    prefix.rows[index, name] = saved.extended(self._owner.pager, rows, len(ids))
         self._entries = [
             e for e in self._entries if e.scope != scope or shared_length(e.ids, own) < len(e.ids)
         ]
@@ -192,6 +210,10 @@ class PrefixCache:
             runs = (run for each in prefix.runs.values() for run in each)
             pager.reassign(blocks.pages_of(runs), Role.PREFIXES)
         self._evict()
+
+    def _snapshot(self, layer: Any) -> _SavedStates | SavedTails:
+        owner = self._owner
+        return SavedTails(layer, owner.pager) if has_tails(layer) else _SavedStates(layer, owner)
 
     def _catch_up(self, layer: Any, runs: list[Run]) -> None:
         self._owner.open_ring(self._itemsize)

@@ -25,16 +25,20 @@ from offload.integrations.attention_names import (
     set_attention_name,
 )
 from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
+from offload.integrations.indexers import hook_indexers
 from offload.kernels import attention as kernels
 from offload.kernels.attention import Operands, Scoring
+from offload.kernels.deferred import computed
+from offload.kernels.indexer import Selected, attend_selected
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 from offload.kv_cache.attention import attend_to_cache
 from offload.kv_cache.tiered import BlockedStates, gathered
+from offload.layers.indexer import IndexInterceptor, OwnIndexing
 
 _EAGER = "eager_attention_forward"
 _SINKS = "s_aux"
-_HARMLESS_TENSORS = ("position_ids", "cache_position", _SINKS)
+_HARMLESS_TENSORS = ("position_ids", "cache_position", "indices", "block_indices", _SINKS)
 _CHECKED_KEYS, _CHECKED_SIZE = 12, 16
 
 
@@ -64,19 +68,23 @@ class OwnAttention:
         self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
         self._interceptor: Interceptor | None = None
+        self.indexing = OwnIndexing(isa)
         self.has_failed = False  # whether some module has had to keep the model's function
 
     def register(self) -> None:
         """Lets transformers find this attention, for as long as it lives."""
         _BACKEND.register_for(self)
+        hook_indexers(self, self._one_of_each, _current_indexing)
 
     def redirect(self, interceptor: Interceptor, run: Callable[..., Any], *args: Any) -> Any:
         """Returns `run(*args)`, during which the interceptor takes attention's and masks' calls."""
         try:
             self._interceptor = interceptor
+            if isinstance(interceptor, IndexInterceptor):
+                self.indexing.interceptor = interceptor
             return run(*args)
         finally:
-            self._interceptor = None
+            self._interceptor = self.indexing.interceptor = None
 
     def obstacle(self) -> str | None:
         """Returns why the model must keep its own attention, or None."""
@@ -118,6 +126,10 @@ class OwnAttention:
         get_scoring = partial(self._get_scoring, name, module, operands, sinks, options)
         if self._interceptor:
             return self._interceptor.attend(get_scoring, sinks, *operands)
+        if isinstance(mask, Selected):
+            if _can_gather(self._isa, operands, sinks) and (scoring := get_scoring()):
+                return attend_selected(self._isa, operands[:3], mask.indices, sinks, scoring)
+            operands = *operands[:3], computed(mask)
         is_plain = name == "sdpa" and not isinstance(keys, BlockedStates)
         if is_plain and self._prefers_torch(query) and not _builds_scores(operands):
             return None
@@ -217,6 +229,24 @@ def _is_usual(operands: Operands) -> bool:
     return query.dtype is keys.dtype is values.dtype and kernels.has_usual_shapes(operands)
 
 
+def _can_gather(isa: Isa, operands: Any, sinks: Any) -> bool:
+    """Whether the native kernel can attend to just the keys that a `Selected` mask shows."""
+    *states, mask = operands
+    query, keys, values = states
+    if not (mask.is_pending and all(type(each) is torch.Tensor and each.is_cpu for each in states)):
+        return False
+    is_typed = kernels.is_native(isa, query.dtype) and (
+        sinks is None or sinks.dtype in kernels.TYPES
+    )
+    fits = mask.shape == (len(query), 1, query.shape[2], keys.shape[2])
+    return is_typed and fits and _is_usual((query, keys, values, None))
+
+
+def _current_indexing() -> OwnIndexing | None:
+    own = _current.get()
+    return own.indexing if own else None
+
+
 def _original(name: str, module: Any) -> Any:
     if name != "eager":
         return ALL_ATTENTION_FUNCTIONS[name]
@@ -233,6 +263,7 @@ def _call(
     out = own.attend(name, module, (query, key, value, mask), options) if own else None
     if out is None:
         theirs = _original(name, module)
+        args = tuple(map(computed, args))
         return theirs(module, query, gathered(key), gathered(value), *args, **kwargs)
     return out, None
 
