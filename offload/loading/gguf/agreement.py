@@ -12,7 +12,14 @@ from typing import Any
 
 from offload.base.errors import CheckpointError
 from offload.loading.failures import failing_as
-from offload.loading.gguf.config import llama3_factors, resolve, settings_of, vocabulary_settings
+from offload.loading.gguf.config import (
+    config_of,
+    llama3_factors,
+    rebuilt_names,
+    resolve,
+    settings_of,
+    vocabulary_settings,
+)
 from offload.loading.gguf.families.family import Family
 from offload.loading.gguf.families.settings import head_size, windowed
 from offload.loading.gguf.keys import refuse_unknown_keys, unknown_keys
@@ -57,9 +64,11 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
             f"offload knows only from {' or '.join(family.model_types)} models. The config is "
             f"that of a {config.model_type} model."
         )
+    if _is_the_files_own(metadata.afresh(), family, config):
+        return
     with failing_as(f"Cannot compare {metadata.name} with its config"):
         pairs = [
-            *_plain_settings(metadata, config),
+            *_plain_settings(metadata, family, config),
             *_attention(metadata, family, config),
             *_rotation(metadata, family, config),
         ]
@@ -74,6 +83,19 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
                 "folder with a config.json that agrees."
             )
     refuse_unknown_keys(metadata, family, has_config=True)
+
+
+def _is_the_files_own(m: Metadata, family: Family, config: Any) -> bool:
+    """Whether the file alone gives a config of this type, each of whose settings this one has."""
+    try:
+        own = config_of(m, family)
+    except CheckpointError:
+        return False
+    if own.model_type != config.model_type:
+        return False
+    settings, given = own.to_dict(), config.to_dict()
+    names = (own.attribute_map.get(name, name) for name in rebuilt_names(own, family))
+    return all(_agree(settings.get(name), given[name]) for name in names if name in given)
 
 
 def _pair(m: Metadata, key: str, name: str, given: Any) -> Pair:
@@ -94,7 +116,7 @@ def _agree(stated: Any, given: Any) -> bool:
     return bool(stated == given)
 
 
-def _plain_settings(m: Metadata, config: Any) -> Iterator[Pair]:
+def _plain_settings(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
     """Yields the keys that have a setting. Any other stays unread, and may later be refused."""
     has_experts = m.has_tensor("ffn_gate_inp.weight")
     for key, (names, usual) in _SETTINGS.items():
@@ -107,6 +129,8 @@ def _plain_settings(m: Metadata, config: Any) -> Iterator[Pair]:
             stated = usual
         if has_experts or not key.startswith("expert_"):
             yield key, stated, name or names[0], given
+    if isinstance(family.fixed_keys.get("expert_gating_func"), tuple):  # Its models all route so.
+        return
     functions = [getattr(config, name, None) for name in ("scoring_func", "expert_selection_fn")]
     is_sigmoid = config.model_type in _SIGMOID_ROUTERS or "sigmoid" in functions
     if (stated := m.get("expert_gating_func")) and has_experts:

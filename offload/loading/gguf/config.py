@@ -16,6 +16,7 @@ from offload.loading.gguf.keys import refuse_unknown_keys, require_fixed_keys
 from offload.loading.gguf.metadata import Metadata
 
 _MOST_SIZE = 2**24  # of any count or width in a config
+_OF_VOCABULARY = {"vocab_size", "tie_word_embeddings"}
 _STOPPED = 1e20  # a rotary factor that stands for no rotation
 _YARN: dict[str, Setting] = {
     "original_max_position_embeddings": lambda m: (
@@ -51,6 +52,12 @@ def config_of(metadata: Metadata, family: Family) -> Any:
         config = _build(metadata, family, transformers.CONFIG_MAPPING[model_type])
     refuse_unknown_keys(metadata, family, has_config=False)
     return config
+
+
+def rebuilt_names(config: Any, family: Family) -> set[str]:
+    """Returns the names of the settings that `config_of` gives, other than the vocabulary's."""
+    names = {*COMMON, *family.settings, "rope_parameters"} & settings_of(type(config), family)
+    return {name for name in names if not name.endswith("_token_id")} - _OF_VOCABULARY
 
 
 def settings_of(config_class: Any, family: Family) -> set[str]:

@@ -47,6 +47,12 @@ class Metadata:
             if kind := _NO_MODELS.get(str(self.get(key))):
                 raise CheckpointError(f"{self.name} is {kind}. Name the model's own GGUF instead.")
         self.architecture = str(self["general.architecture"])[:40]
+        has_first_layer = any(name.startswith("blk.0.") for name in self.tensors)
+        if self.get("nextn_predict_layers") and not has_first_layer:
+            raise CheckpointError(
+                f"{self.name} has only the layers that predict a model's further tokens. Name the "
+                "model's own GGUF instead."
+            )
 
     def get(self, key: str, default: Any = None) -> Any:
         key = self._full(key)

@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import torch
+import transformers
 from support.gguf_models import dequantize, rewrite, sample
 from support.qwen4 import tiny_qwen4
 from support.tiny import relative_error, token_ids
@@ -88,6 +89,26 @@ def test_what_transformers_cannot_follow_is_refused(key, value, cause, tmp_path)
     path = rewrite(sample(tmp_path, "qwen4exp"), tmp_path / "other.gguf", keys={key: value})
     with pytest.raises(offload.CheckpointError, match=cause):
         offload.plan(path)
+
+
+def test_a_file_with_only_the_predicting_layer_is_refused(tmp_path):
+    def keep_the_last(tensors):
+        for name in [each for each in tensors if each.startswith(("blk.0.", "blk.1."))]:
+            del tensors[name]
+
+    path = rewrite(sample(tmp_path, "qwen4exp"), tmp_path / "mtp-qwen4.gguf", keep_the_last)
+    with pytest.raises(offload.CheckpointError, match="only the layers that predict"):
+        offload.plan(path)
+
+
+def test_a_transformers_that_lacks_the_architecture_is_named(tmp_path, monkeypatch):
+    kind = type(transformers.CONFIG_MAPPING)
+    has = kind.__contains__
+    monkeypatch.setattr(
+        kind, "__contains__", lambda own, name: "qwen4" not in name and has(own, name)
+    )
+    with pytest.raises(offload.CheckpointError, match=r"qwen4_exp_text.*upgrade transformers"):
+        offload.plan(sample(tmp_path, "qwen4exp"))
 
 
 def test_a_table_in_a_file_of_its_own(tmp_path):
