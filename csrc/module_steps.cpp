@@ -41,6 +41,10 @@ void bind_program(nb::module_& module) {
                       experts_step(shape, std::move(experts), views.at(0), views.at(1), views.at(2),
                                    views.at(3), reinterpret_cast<int64_t*>(log)));
            })
+      .def("recurrent",
+           [](Program& self, Index place, RecurrentCall call) {
+             self.set(place, recurrent_step(std::move(call)));
+           })
       .def("attention", [](Program& self, Index place, const Attention& attention, uintptr_t cache,
                            uintptr_t mask, Index window) {
         self.set(place, attention_step(attention, reinterpret_cast<CacheEntry*>(cache),

@@ -6,6 +6,7 @@
 
 #include "../kernels/attention.h"
 #include "../kernels/mixture.h"
+#include "../kernels/recurrent.h"
 
 namespace offload {
 
@@ -21,6 +22,15 @@ public:
 };
 
 using Made = std::unique_ptr<Step>;
+
+template <class Action> Made step_of(Step::Clock clock, Action action) {
+  struct Own : Step {
+    Own(Clock clock, Action&& action) : Step(clock), action(std::move(action)) {}
+    void run(const Kernels& kernels, int threads) override { action(kernels, threads); }
+    Action action;
+  };
+  return std::make_unique<Own>(clock, std::move(action));
+}
 
 class Program {
 public:
@@ -89,5 +99,6 @@ Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x,
 // The views of keys and values give the layout of one token. The mask gives only its type.
 Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,
                     Index window);
+Made recurrent_step(RecurrentCall call);
 
 } // namespace offload

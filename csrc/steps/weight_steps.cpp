@@ -1,4 +1,4 @@
-// The steps that are bound by memory: those that read weights, or the KV cache.
+// The steps that read weights.
 #include <algorithm>
 
 #include "../kernels/isa.h"
@@ -9,15 +9,6 @@ namespace offload {
 namespace {
 
 constexpr Index kWidenedRows = 8;
-
-template <class Action> Made step_of(Step::Clock clock, Action action) {
-  struct Own : Step {
-    Own(Clock clock, Action&& action) : Step(clock), action(std::move(action)) {}
-    void run(const Kernels& kernels, int threads) override { action(kernels, threads); }
-    Action action;
-  };
-  return std::make_unique<Own>(clock, std::move(action));
-}
 
 // out += x . rows, for any format.
 void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Block>& blocks) {
@@ -102,24 +93,6 @@ Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x,
                 needed);
     const std::vector<float> narrow(sums.begin(), sums.end());
     write_floats(kernels, narrow.data(), count, {out.data, out.type, out.strides[1]});
-  });
-}
-
-Made attention_step(Attention a, const CacheEntry* cache, const MaskEntry* mask, Index window) {
-  return step_of(Step::attention, [=](const Kernels& kernels, int threads) mutable {
-    const Index count = window ? std::min(window, cache->tokens) : cache->tokens;
-    const auto point = [&](View& view, char* newest) {
-      view.data = newest - (count - 1) * view.strides[2], view.shape[2] = count;
-    };
-    const bool is_latent = !a.extra_keys.shape.empty();
-    point(a.keys, cache->keys);
-    point(a.values, is_latent ? cache->keys : cache->values);
-    if (is_latent) point(a.extra_keys, cache->values);
-    if (mask) {
-      a.mask.data = mask->data - (count - 1) * mask->key_stride;
-      a.mask.strides = {mask->batch_stride, mask->head_stride, 0, mask->key_stride};
-    }
-    attend(kernels, threads, a);
   });
 }
 

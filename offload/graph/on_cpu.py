@@ -23,6 +23,7 @@ from offload.graph.steps import (
     Map,
     Matmul,
     Recording,
+    Recur,
     Value,
 )
 from offload.kernels.attention import NO_VIEW, TYPES, View
@@ -127,6 +128,10 @@ class CpuExecutor(Executor):
                 entry = self._cache_table[self._caches[step.layer], int(step.is_values) :]
                 views = [_token_view(form), self._view(step.ins[0])]
                 program.map(place, FUNCTIONS.index("copy"), views, entry.ctypes.data)
+            elif type(step) is Recur:
+                *inputs, state, out = map(self._view, (*step.ins, step.outs[0]))
+                call = native.core.RecurrentCall(step.kind, inputs, state, out, step.settings)
+                program.recurrent(place, call)
             elif type(step) is Attend:
                 self._add_attention(place, step, leaves)
 

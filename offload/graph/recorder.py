@@ -19,11 +19,13 @@ from offload.graph.steps import (
     Experts,
     Matmul,
     Recording,
+    Recur,
     UnfusableError,
     WeightCall,
 )
 from offload.graph.tracer import ON_THE_PAST, Tracer
 from offload.integrations.patching import Forward
+from offload.kernels import recurrent
 from offload.kernels.attention import Scoring
 from offload.kv_cache.layers import Form, GrowingLayer
 from offload.layers.expert_forward import call_of
@@ -105,6 +107,8 @@ class Recorder(DryRun):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is recurrent.run:
+            return self._recur(args[1])
         if args and self._tracer.is_growing(args[0]):
             if func == _SHAPE or func is torch.Tensor.size:
                 shape, dims = shape_of(args[0], self._length), (*args[1:], *(kwargs or {}).values())
@@ -152,6 +156,17 @@ class Recorder(DryRun):
                 tracer.steps.append(Experts(outs, ins, module, module))
             else:
                 tracer.steps.append(WeightCall(outs, ins, module))
+        return out
+
+    def _recur(self, call: recurrent.RecurrentCall) -> torch.Tensor:
+        tracer = self._tracer
+        with unobserved():
+            out = call.new_output().zero_()
+            ins = [None if e is None else tracer.value(e) for e in (*call.inputs, call.state)]
+            written = [tracer.writable(ins[-1])] if ins[-1] else []
+            tracer.steps.append(
+                Recur((tracer.fresh(out), *written), (*ins,), int(call.kind), call.settings)
+            )
         return out
 
     def attend(self, get_scoring: Callable[[], Scoring | None], sinks: Any, *operands: Any) -> Any:

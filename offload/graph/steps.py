@@ -199,6 +199,15 @@ class Attend(Step):
     is_latent: bool
 
 
+@dataclass(eq=False, slots=True)
+class Recur(Step):
+    """An operation of csrc/kernels/recurrent.h. Its last input is its state or None, and a state is
+    its second output too."""
+
+    kind: int
+    settings: tuple[float, ...]
+
+
 @dataclass(eq=False)
 class Recording:
     """A block's steps for one token. Arguments are numbered as `arguments.split` finds them."""

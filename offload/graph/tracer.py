@@ -66,6 +66,15 @@ class Tracer(TorchDispatchMode):
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         return Value(buffer, tensor.dtype, *layout)
 
+    def writable(self, target: Any) -> Value:
+        """Returns a value that a step is about to change in place, unless it must not."""
+        if type(target) is not Value or target.buffer.constant is not None:
+            raise UnfusableError("it keeps a state of its own")
+        if target.buffer in self.read_only:
+            raise UnfusableError("it changes its input")
+        self.widened = {k: v for k, v in self.widened.items() if k.buffer is not target.buffer}
+        return target
+
     def contiguous(self, value: Value, dtype: torch.dtype | None = None) -> Value:
         """Returns a contiguous value whose address is the same in every call."""
         if value.is_contiguous and dtype in (None, value.dtype) and not value.buffer.state:
@@ -119,12 +128,8 @@ class Tracer(TorchDispatchMode):
         if func._schema.is_mutable:
             if not name.endswith("_") or torch.Tag.inplace_view in func.tags:
                 raise UnfusableError(f"it calls {name} to change a tensor")
-            if type(target := own_args[0]) is not Value or target.buffer.constant is not None:
-                raise UnfusableError("it keeps a state of its own")
-            if target.buffer in self.read_only:
-                raise UnfusableError("it changes its input")
-            self.widened = {k: v for k, v in self.widened.items() if k.buffer is not target.buffer}
-            result, outs = func(*args, **kwargs), [target]
+            outs = [self.writable(own_args[0])]
+            result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
             outs = [self.fresh(each) for each in tensors_in([result])]

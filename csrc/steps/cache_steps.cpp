@@ -1,0 +1,32 @@
+// The steps that read the cache: attention, its indexer, and recurrent layers.
+#include <algorithm>
+
+#include "program.h"
+
+namespace offload {
+
+Made attention_step(Attention a, const CacheEntry* cache, const MaskEntry* mask, Index window) {
+  return step_of(Step::attention, [=](const Kernels& kernels, int threads) mutable {
+    const Index count = window ? std::min(window, cache->tokens) : cache->tokens;
+    const auto point = [&](View& view, char* newest) {
+      view.data = newest - (count - 1) * view.strides[2], view.shape[2] = count;
+    };
+    const bool is_latent = !a.extra_keys.shape.empty();
+    point(a.keys, cache->keys);
+    point(a.values, is_latent ? cache->keys : cache->values);
+    if (is_latent) point(a.extra_keys, cache->values);
+    if (mask) {
+      a.mask.data = mask->data - (count - 1) * mask->key_stride;
+      a.mask.strides = {mask->batch_stride, mask->head_stride, 0, mask->key_stride};
+    }
+    attend(kernels, threads, a);
+  });
+}
+
+Made recurrent_step(RecurrentCall call) {
+  return step_of(Step::attention, [call = std::move(call)](const Kernels& kernels, int threads) {
+    run_recurrent(kernels, threads, call);
+  });
+}
+
+} // namespace offload
