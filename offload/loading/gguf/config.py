@@ -18,10 +18,14 @@ from offload.loading.gguf.metadata import Metadata
 _MOST_SIZE = 2**24  # of any count or width in a config
 _OF_VOCABULARY = {"vocab_size", "tie_word_embeddings"}
 _STOPPED = 1e20  # a rotary factor that stands for no rotation
+
+
+def _original_context(m: Metadata) -> int:
+    return m.get("rope.scaling.original_context_length") or m["context_length"]
+
+
 _YARN: dict[str, Setting] = {
-    "original_max_position_embeddings": lambda m: (
-        m.get("rope.scaling.original_context_length") or m["context_length"]
-    ),
+    "original_max_position_embeddings": _original_context,
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
@@ -155,7 +159,7 @@ def _scaling(metadata: Metadata, base: float) -> dict[str, Any]:
             "rope_type": "longrope",
             "long_factor": long,
             "short_factor": short,
-            "original_max_position_embeddings": metadata["rope.scaling.original_context_length"],
+            "original_max_position_embeddings": _original_context(metadata),
             "attention_factor": metadata.get("rope.scaling.attn_factor", 1.0),
         }
     if fixed:

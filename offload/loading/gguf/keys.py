@@ -109,11 +109,12 @@ def _is_followed(metadata: Metadata, family: Family, name: str) -> bool:
 
 
 def _is_harmless(metadata: Metadata, family: Family, key: str, has_config: bool) -> bool:
-    if (name := key.removeprefix(f"{metadata.architecture}.")) == key:
+    name = key.removeprefix(f"{metadata.architecture}.")
+    if family.inert_keys and re.fullmatch(family.inert_keys, name):
+        return True
+    if name == key:
         return False
     if _INERT.fullmatch(name) or (has_config and _OF_SHAPES.fullmatch(name)):
-        return True
-    if family.inert_keys and re.fullmatch(family.inert_keys, name):
         return True
     if name in family.fixed_keys:
         return _is_followed(metadata, family, name)

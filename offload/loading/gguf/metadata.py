@@ -17,6 +17,7 @@ from offload.storage.gguf_format import Texts
 
 _MOST_FACTORS = 4096
 _IGNORED = "OFFLOAD_IGNORE_GGUF_KEYS"
+_UNPREFIXED = ("general.", "tokenizer.", "prism.", "xielu.")
 _NO_MODELS = {
     **dict.fromkeys(("clip", "mmproj"), "a vision or audio projector"),
     "adapter": "an adapter",
@@ -137,11 +138,7 @@ class Metadata:
         return list(read_extent(tensor.extent).view("f4").tolist())
 
     def _full(self, key: str) -> str:
-        return (
-            key
-            if key.startswith(("general.", "tokenizer.", "prism."))
-            else f"{self.architecture}.{key}"
-        )
+        return key if key.startswith(_UNPREFIXED) else f"{self.architecture}.{key}"
 
 
 def _plain(value: Any) -> Any:
