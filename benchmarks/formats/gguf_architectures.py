@@ -107,7 +107,9 @@ def shared_types(converter: Converter) -> list[str]:
     by_text_type: dict[str, str] = {}
     for name in by_class:
         text_type = _text_type(name)
-        by_text_type.setdefault(text_type, text_type if text_type in by_class else name)
+        by_text_type.setdefault(
+            text_type, text_type if text_type in {*by_class, *cases()} else name
+        )
     # The converter reaches a few types only under another class's name, which their cases give.
     renamed = [name for name in cases() if name in transformers.CONFIG_MAPPING]
     return sorted({*by_text_type.values(), *renamed})
@@ -166,7 +168,7 @@ class Trial:
     def _convert(self, name: str, path: Path) -> None:
         """Writes the file and transformers' logits, unless the cache has them for this recipe."""
         case, stamp = case_of(name), path.with_suffix(".recipe")
-        code = [gguf_cases, inspect.getmodule(Converter), case.publish]
+        code = [gguf_cases, inspect.getmodule(Converter), case.publish, case.adjust]
         parts = [self._converter.version, case_config(name), case.published, case.flags]
         parts += [case.model_class, *map(inspect.getsource, filter(None, code))]
         recipe = hashlib.sha256(repr(parts).encode()).hexdigest()

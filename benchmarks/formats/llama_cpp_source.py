@@ -7,6 +7,7 @@ import logging
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Converter:
     def convert(self, model: Any, case: Case, folder: Path, target: Path) -> None:
         """Writes a float32 GGUF file. It changes this process for good, so call it in a child."""
         model.save_pretrained(folder)
-        _write_tokenizer(folder)
+        _write_tokenizer(folder, model.config.get_text_config().vocab_size)
         config = json.loads((folder / "config.json").read_text())
         spellings = {name.lower(): name for name in self.class_names}
         if (name := config["architectures"][0]) not in self.class_names:
@@ -47,29 +48,39 @@ class Converter:
             case.publish(folder)
 
         sys.modules.update(self._gguf)
-        self._accept_any_tokenizer()
+        self._accept_any_tokenizer(model.config.get_text_config().vocab_size)
+        self._keep_published(case.published)
         logging.disable(logging.WARNING)
         options = ["--outtype", "f32", "--no-lazy", "--outfile", str(target), *case.flags]
         sys.argv = ["convert_hf_to_gguf.py", str(folder), *options]
         self._script.main()
 
-    def _accept_any_tokenizer(self) -> None:
+    def _accept_any_tokenizer(self, size: int) -> None:
         """The converter knows vocabularies by their hashes, and expects each model's own kind."""
         text_model = self._package.TextModel
         text_model.get_vocab_base_pre = lambda *_: "gpt-2"
         AutoTokenizer.from_pretrained = lambda folder, **_: PreTrainedTokenizerFast.from_pretrained(
             folder
         )
+        sys.modules["gguf"].LlamaHfVocab = lambda _: SimpleNamespace(vocab_size=size)
         classes = [text_model]
         for each in classes:
             each.set_vocab = text_model._set_vocab_gpt2
             classes += each.__subclasses__()
 
+    def _keep_published(self, entries: dict[str, Any]) -> None:
+        """The converter reads a config through transformers if it can, which renames or drops some
+        entries. Published files come from configs that it read as they were."""
+        base = self._package.ModelBase
+        load = base.load_hparams
+        base.load_hparams = staticmethod(lambda *args, **kwargs: load(*args, **kwargs) | entries)
 
-def _write_tokenizer(folder: Path) -> None:
-    """Writes a byte-level vocabulary of ASCII, with one merge."""
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Writes a byte-level vocabulary of ASCII, with one merge, and fills it up to this size."""
     letters = [each for each in sorted(pre_tokenizers.ByteLevel.alphabet()) if each.isascii()]
     tokens = ["<pad>", "<s>", "</s>", "<unk>", *letters, "Ġ", "Ċ", "Ġt"]
+    tokens += [f"<{index}>" for index in range(len(tokens), size)]
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [("Ġ", "t")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -81,18 +92,26 @@ class Library:
     """A build of llama.cpp, which runs each file in a process of its own since it may abort."""
 
     def __init__(self, source: Path, library: Path, scratch: Path) -> None:
-        self._program = scratch / "llama_logits"
+        self._program = scratch / "llama_probe"
         headers = [f"-I{source / each}" for each in ("include", "ggml/include")]
         linking = [f"-L{library}", f"-Wl,-rpath,{library}", "-lllama"]
-        code = Path(__file__).with_name("llama_logits.c")
+        code = Path(__file__).with_name("llama_probe.c")
         subprocess.run(["cc", "-w", *headers, code, *linking, "-o", self._program], check=True)
 
     def logits(self, path: Path, ids: list[int]) -> torch.Tensor:
-        """Returns a row for each token, or raises RuntimeError with llama.cpp's complaint."""
-        command = [self._program, path, *map(str, ids)]
-        environment = {"GGML_NO_BACKTRACE": "1"}
+        """Returns a row for each token."""
+        rows = bytearray(self._run("logits", path, *map(str, ids)))
+        return torch.frombuffer(rows, dtype=torch.float32).view(len(ids), -1)
+
+    def token_ids(self, path: Path, texts: list[str]) -> list[list[int]]:
+        lines = self._run("tokens", path, *texts).splitlines()
+        return [list(map(int, line.split())) for line in lines]
+
+    def _run(self, *arguments: str | Path) -> bytes:
+        """Returns the output, or raises RuntimeError with llama.cpp's complaint."""
+        command, environment = [self._program, *arguments], {"GGML_NO_BACKTRACE": "1"}
         done = subprocess.run(command, capture_output=True, check=False, env=environment)
         if done.returncode:
             complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
             raise RuntimeError(complaint or f"it ended with status {done.returncode}")
-        return torch.frombuffer(bytearray(done.stdout), dtype=torch.float32).view(len(ids), -1)
+        return done.stdout

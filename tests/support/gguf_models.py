@@ -263,3 +263,13 @@ def write_vocabulary(path, splitting, tokens, merges):
     writer.write_kv_data_to_file()
     writer.close()
     return path
+
+
+SENTENCEPIECES = ("mistral", "gemma3", "gemma4", "sarvam-moe", "domyn-small")
+
+
+def sentencepiece_sample(folder, name):
+    if name in FAMILIES:
+        return sample(folder, name)
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
+    return rewrite(sample(folder, "gemma4"), folder / "relabelled.gguf", keys=keys)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from offload.base.errors import CheckpointError
 from offload.loading.gguf.metadata import Metadata
-from offload.loading.gguf.splitting import SPLITTINGS, Splitting
+from offload.loading.gguf.splitting import NOT_BYTE_LEVEL, SPLITTINGS, Splitting
 from offload.loading.gguf.vocabulary import Vocabulary
 
 Ids = dict[str, int]  # of the tokens, by their text
@@ -55,13 +55,13 @@ def tokenizer_of(metadata: Metadata) -> Any:
         model_input_names=["input_ids", "attention_mask"],
     )
     tokenizer, starts = wrapped.backend_tokenizer, True
-    if kind == "gpt2":
+    if kind == "gpt2" and metadata.get("tokenizer.ggml.pre") not in NOT_BYTE_LEVEL:
         merges = _known(_listed_merges(metadata), mergeable)
         starts = _byte_level(tokenizer, metadata, vocabulary.ids, merges).adds_start
-    elif kind in ("llama", "gemma4"):
-        is_scored = kind == "llama"
+    elif kind in ("llama", "gemma4", "gpt2"):
+        is_scored, starts = kind == "llama", kind != "gpt2"
         pairs = _scored_merges(metadata, vocabulary) if is_scored else _listed_merges(metadata)
-        _sentencepiece(tokenizer, metadata, vocabulary.ids, _known(pairs, mergeable))
+        _sentencepiece(tokenizer, metadata, vocabulary.ids, _known(pairs, mergeable), is_scored)
     else:
         raise _unknown(metadata, f"is of the kind {str(kind)[:40]!r}")
     tokenizer.add_tokens(_added_tokens(metadata, added))
@@ -119,9 +119,11 @@ def _known(pairs: Iterable[tuple[str, str]], tokens: list[str]) -> Merges:
     return [(own[a], own[b]) for a, b in pairs if a in own and b in own and a + b in own]
 
 
-def _sentencepiece(tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merges) -> None:
+def _sentencepiece(
+    tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merges, is_scored: bool
+) -> None:
     tokenizer.model = BPE(ids, merges, byte_fallback=True)
-    spaced = metadata.get("tokenizer.ggml.add_space_prefix", True)
+    spaced = is_scored and metadata.get("tokenizer.ggml.add_space_prefix", True)
     steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
     back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if spaced:

@@ -1,21 +1,22 @@
-"""Records the ids that llama.cpp gives, through llama-cpp-python, in samples/token-ids.json.xz.
+"""Records the ids that llama.cpp gives in samples/token-ids.json.xz.
 
 The byte-level vocabulary is learned from these very texts, uncut, so that any word that is cut in
 another place gets other ids.
 
-    PYTHONPATH=tests python tests/loading/gguf/make_token_ids.py
+    PYTHONPATH=.:tests python tests/loading/gguf/make_token_ids.py LLAMA_CPP LIBRARY_DIR
 """
 
 import json
 import lzma
 import random
+import sys
 import tempfile
 from pathlib import Path
 
-import llama_cpp
-from support.gguf_models import SAMPLES, sample, write_vocabulary
+from support.gguf_models import SAMPLES, SENTENCEPIECES, sentencepiece_sample, write_vocabulary
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from benchmarks.formats.llama_cpp_source import Library
 from offload.loading.gguf.splitting import SPLITTINGS
 
 PIECES = [
@@ -38,12 +39,8 @@ PIECES = [
 ]
 
 
-def encode(path, texts):
-    model = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
-
-
-def main(folder):
+def main(folder, source, library):
+    encode = Library(Path(source), Path(library), folder).token_ids
     rng = random.Random(0)
     texts = ["".join(rng.choices(PIECES, k=12)) for _ in range(60)]
     tokenizer = Tokenizer(models.BPE())
@@ -60,11 +57,11 @@ def main(folder):
         name: encode(write_vocabulary(folder / "vocabulary.gguf", name, tokens, merges), texts)
         for name in SPLITTINGS
     }
-    ids |= {name: encode(sample(folder, name), texts) for name in ("mistral", "gemma3", "gemma4")}
+    ids |= {name: encode(sentencepiece_sample(folder, name), texts) for name in SENTENCEPIECES}
     recorded = {"texts": texts, "tokens": tokens, "merges": merges, "ids": ids}
     (SAMPLES / "token-ids.json.xz").write_bytes(lzma.compress(json.dumps(recorded).encode()))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(Path(temporary), *sys.argv[1:])

@@ -2,9 +2,18 @@ import json
 import lzma
 
 import pytest
+import regex
 import transformers
-from support.gguf_models import SAMPLES, rewrite, sample, write_vocabulary
+from support.gguf_models import (
+    SAMPLES,
+    SENTENCEPIECES,
+    rewrite,
+    sample,
+    sentencepiece_sample,
+    write_vocabulary,
+)
 from support.tiny import write_tokenizer
+from tokenizers import Regex, pre_tokenizers
 
 import offload
 from offload.loading.gguf.metadata import Metadata
@@ -15,18 +24,38 @@ from offload.storage.gguf_files import read_gguf
 
 RECORDED = json.loads(lzma.decompress((SAMPLES / "token-ids.json.xz").read_bytes()))
 
+# For these, llama.cpp does not follow the pattern that it lists: it takes any letter for both a
+# capital and a small one, and leaves a number attached to the blanks before it.
+APPROXIMATED = ("afmoe", "cohere2moe", "flint", "tiny_aya", "youtu")
+WHERE_IT_SHOWS = regex.compile(r"[\p{L}\p{M}]\p{Lu}\p{Ll}|[^\P{L}\p{Lu}]\p{M}*\p{Lu}|\s\s\p{N}")
 
-@pytest.mark.parametrize("name", [*SPLITTINGS, "mistral", "gemma3", "gemma4"])
+
+@pytest.mark.parametrize("name", [*SPLITTINGS, *SENTENCEPIECES])
 def test_the_ids_are_llama_cpps(name, tmp_path):
     if name in SPLITTINGS:
         path = write_vocabulary(tmp_path / "own.gguf", name, RECORDED["tokens"], RECORDED["merges"])
     else:
-        path = sample(tmp_path, name)
+        path = sentencepiece_sample(tmp_path, name)
     tokenizer = tokenizer_of(Metadata(read_gguf(Folder(name, tmp_path), path.name)))
     for text, ids in zip(RECORDED["texts"], RECORDED["ids"][name], strict=True):
-        assert tokenizer(text)["input_ids"] == ids, text
+        if name not in APPROXIMATED or not WHERE_IT_SHOWS.search(text):
+            assert tokenizer(text)["input_ids"] == ids, text
         if "<" not in text:
             assert tokenizer.decode(ids, skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("cohere2moe", ["camel", "Case", "  ", "1", "234"]),
+        ("flint", ["camel", "Case", "  ", "123", "4"]),
+        ("afmoe", ["camelCase", "  ", "1", "234"]),
+    ],
+)
+def test_a_pattern_is_followed_where_llama_cpp_approximates_it(name, words):
+    steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in SPLITTINGS[name].patterns]
+    pieces = pre_tokenizers.Sequence(steps).pre_tokenize_str("".join(words))
+    assert [word for word, _ in pieces] == words
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3"])
