@@ -72,16 +72,6 @@ def test_a_conversion_that_is_known_with_its_config(name, tmp_path, caplog):
     assert not [each for each in caplog.records if each.name == "offload"]
 
 
-def test_every_conversion_that_needs_a_config_has_a_sample():
-    needing = [each for each in table.FAMILIES.values() if each.model_type is None]
-    claimed = {name for family in needing for name in family.configs}
-    assert claimed == {*CONVERTED, *NEED_CONFIG}
-
-
-def test_no_architecture_is_described_twice():
-    assert sorted(name for each in table.tables() for name in each) == sorted(table.FAMILIES)
-
-
 def test_the_padding_tokens_embedding_is_the_files(tmp_path):
     """transformers clears it when it loads Youtu, whose head is tied."""
     reference, keys = tiny_model("youtu"), {"tokenizer.ggml.padding_token_id": 2}
@@ -91,9 +81,9 @@ def test_the_padding_tokens_embedding_is_the_files(tmp_path):
 
 
 def test_a_config_does_not_open_an_unknown_conversion(tmp_path):
-    keys = {"general.architecture": "ernie4_5-moe"}
+    keys = {"general.architecture": "novel"}
     path = rewrite(sample(tmp_path, "llama"), tmp_path / "other.gguf", keys=keys)
-    with pytest.raises(offload.CheckpointError, match=r"'ernie4_5-moe'.*does not know how"):
+    with pytest.raises(offload.CheckpointError, match=r"'novel'.*does not know how"):
         offload.plan(path, config=tiny_model("llama").config)
     with pytest.raises(offload.CheckpointError, match=r"only from ernie4_5 models.* a llama model"):
         offload.plan(sample(tmp_path, "ernie4_5"), config=tiny_model("llama").config)

@@ -34,6 +34,27 @@ class Case:
     published: dict = field(default_factory=dict)  # entries of config.json, as publishers have them
     publish: Callable[[Path], None] | None = None  # edits the saved checkpoint likewise
     flags: tuple[str, ...] = ()  # of the converter
+    adjust: Callable[[torch.nn.Module], None] | None = None  # for weights that are not free
+
+
+def windows(pattern):
+    """The settings for layers that are sliding or full, by their initials."""
+    kinds = [{"s": "sliding_attention", "f": "full_attention"}[each] for each in pattern]
+    return {"num_hidden_layers": len(kinds), "layer_types": kinds}
+
+
+def rotary(**parameters):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": _ROTARY_BASE} | parameters}
+
+
+def yarn(**parameters):
+    stretch = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    return rotary(**stretch, **parameters) | {"max_position_embeddings": 256}
+
+
+def sections(**settings):
+    """The settings of a vision model whose text model has three rotary axes."""
+    return {"text_config": rotary(mrope_section=[2, 3, 3]) | settings}
 
 
 @cache
@@ -77,7 +98,14 @@ def case_model(name):
         if key in model.state_dict() and each.is_floating_point() and each.unique().numel() == 1
     }
     fill_by_name({k: each for k, each in (learned | constants).items() if each.is_floating_point()})
-    return model.eval().requires_grad_(False)
+    for key, table in model.named_buffers():
+        if key.endswith("tid2eid"):  # DeepSeek-V4's experts for each token
+            places = torch.arange(len(table))[:, None] * 3 + torch.arange(table.shape[1])
+            table.copy_(places % config.num_local_experts)
+    model.eval().requires_grad_(False)
+    if case.adjust:
+        case.adjust(model)
+    return model
 
 
 def fill_by_name(tensors):

@@ -1,11 +1,11 @@
 """The generations of Gemma."""
 
 from dataclasses import replace
+from statistics import NormalDist
 
-from offload.loading.gguf.families.changes import (
-    NORMS_PLUS_ONE,
-)
+from offload.loading.gguf.families.changes import NORMS_PLUS_ONE
 from offload.loading.gguf.families.family import Family, Setting
+from offload.loading.gguf.families.layers import per_layer
 from offload.loading.gguf.families.settings import (
     has,
     head_size,
@@ -42,6 +42,12 @@ def _per_layer_vocabulary(m: Metadata) -> int:
     return m.shape_of(name if name in m.tensors else "token_embd.weight")[0]
 
 
+def _gemma3n_sparsity(m: Metadata) -> list[float]:
+    """The file has each layer's cut-off in standard deviations, and the config its quantile."""
+    cutoffs = per_layer(m, "activation_sparsity_scale")
+    return [round(NormalDist().cdf(each), 7) for each in cutoffs]
+
+
 _GEMMA = Family("gemma", changes=NORMS_PLUS_ONE)
 
 FAMILIES = {
@@ -58,6 +64,34 @@ FAMILIES = {
         **windows(6),
         final_logit_softcapping=unless_zero("final_logit_softcapping", None),
         query_pre_attn_scalar=_query_scalar(62),
+    ),
+    "gemma3n": Family(
+        "gemma3n_text",
+        {
+            **windows(5),
+            "intermediate_size": lambda m: per_layer(m, "feed_forward_length"),
+            "num_kv_shared_layers": lambda m: int(m["attention.shared_kv_layers"]),
+            "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+            "vocab_size_per_layer_input": _per_layer_vocabulary,
+            "final_logit_softcapping": lambda m: m.get("final_logit_softcapping", 30.0) or None,
+            "altup_active_idx": "altup.active_idx",
+            "altup_num_inputs": "altup.num_inputs",
+            "laurel_rank": lambda m: m.shape_of("laurel_l.weight")[0],
+            "activation_sparsity_pattern": _gemma3n_sparsity,
+        },
+        local_rope_base=1e4,
+        names={
+            "altup_projections.*": "altup_proj",
+            "altup_unembed_projections.*": "altup_unembd_proj",
+            "altup.correct_output_scale": "altup_correct_scale.weight",
+            "altup.correction_coefs": "altup_correct_coef",
+            "altup.prediction_coefs": "altup_predict_coef",
+            "altup.modality_router": "altup_router",
+            "altup.router_norm": "altup_router_norm",
+            "laurel.linear_left": "laurel_l",
+            "laurel.linear_right": "laurel_r",
+            "laurel.post_laurel_norm": "laurel_post_norm",
+        },
     ),
     "gemma4": Family(
         "gemma4_text",

@@ -1,7 +1,10 @@
 """Llama, and the families that differ little from it."""
 
+from dataclasses import replace
+
 from offload.loading.gguf.families.changes import ROTARY_PAIRS
 from offload.loading.gguf.families.family import Family
+from offload.loading.gguf.families.layers import per_layer
 from offload.loading.gguf.families.settings import (
     EXPERTS,
     NORMALIZED,
@@ -11,6 +14,7 @@ from offload.loading.gguf.families.settings import (
     shared_expert_width,
     unless_zero,
 )
+from offload.loading.gguf.families.windows import layer_kinds, rotary_base
 from offload.loading.gguf.metadata import Metadata
 
 
@@ -21,6 +25,12 @@ def _temperature_length(m: Metadata) -> int | None:
     return m.get("rope.scaling.original_context_length") or m["context_length"]
 
 
+def _granite_rotary_bases(m: Metadata) -> list[float]:
+    """A layer that does not rotate has a base of 0."""
+    return [rotary_base(m) if each else 0 for each in per_layer(m, "attention.rope_pattern", True)]
+
+
+_FUSED_SHARED_EXPERT = {"shared_mlp.input_linear": ("ffn_gate_up_shexp", "ffn_up_shexp")}
 _GRANITE = Family(
     "granite",
     {
@@ -57,6 +67,19 @@ FAMILIES = {
         **EXPERTS,
         shared_intermediate_size=shared_expert_width,
     ).made_from("granitemoe", "granitemoeshared", "granitemoehybrid"),
+    "granite_swa": replace(_GRANITE, names=_FUSED_SHARED_EXPERT)
+    .adding(
+        lambda m: "granitemoe_swa" if m.get("expert_count") else "granite_swa",
+        **EXPERTS,
+        layer_types=layer_kinds(is_first_full=True),
+        sliding_window=lambda m: m["attention.sliding_window"],
+        layer_rope_theta=_granite_rotary_bases,
+        mlp_bias=has("ffn_down.bias"),
+        shared_intermediate_size=lambda m: (
+            shared_expert_width(m) if m.has_tensor("ffn_down_shexp.weight") else 0
+        ),
+    )
+    .made_from("granite_swa", "granitemoe_swa"),
     "phi3": Family(
         "phi3",
         {
