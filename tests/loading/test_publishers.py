@@ -158,6 +158,28 @@ def test_experts_run_packed(name, held, sparse, packed, slots):
     assert relative_error(offload.load(packed)(ids).logits, reference(ids).logits) < 0.1
 
 
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
+def test_modelopts_stacks_that_are_stored_by_input(algorithm, tmp_path, packed, slots):
+    def convert(key, stack):
+        experts, inputs, outputs = stack.shape
+        rows = torch.empty(experts * outputs, inputs)
+        parts, decoded = (NVFP4 if algorithm == "NVFP4" else fp8_by(WHOLE))("weight", rows)
+        by_input = {
+            key if name == "weight" else f"{key}_{name}": (
+                part.view(experts, outputs, -1).mT if part.numel() > 1 else part.squeeze()
+            )
+            for name, part in parts.items()
+        }
+        by_input[f"{key}_input_scale"] = torch.tensor(2.0)
+        return by_input, decoded.view(experts, outputs, inputs).mT
+
+    slots(3)
+    write_mixture(plain := tmp_path / "plain", "llama4_text", 4, 2)
+    settings = modelopt(algorithm)
+    reference = quantize_folder(plain, packed, settings, convert, lambda key: ".experts." in key)
+    assert offload.stats(compare(packed, reference)).experts.uses
+
+
 def test_groups_are_found_by_name_by_pattern_and_by_their_tensors(sparse, packed):
     """The config has transformers' names for Mixtral's experts, and the checkpoint has others."""
     chosen = {

@@ -193,10 +193,11 @@ def decode_modelopt(module, own):
     return kind(torch.Size([rows, length]), torch.float32, codes).dequantize(**options)
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    ["FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_2D_BLOCKWISE_WEIGHT_ONLY", "INT8_WEIGHT_ONLY", "NVFP4_DEFAULT", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MXFP4_DEFAULT", "MXFP8_DEFAULT", "mixed"],
-)
+MODELOPT_RECIPES = """FP8_DEFAULT FP8_PER_CHANNEL_PER_TOKEN FP8_2D_BLOCKWISE_WEIGHT_ONLY
+    INT8_WEIGHT_ONLY NVFP4_DEFAULT W4A16_NVFP4 W4A8_NVFP4_FP8 MXFP4_DEFAULT MXFP8_DEFAULT mixed"""
+
+
+@pytest.mark.parametrize("recipe", MODELOPT_RECIPES.split())
 def test_modelopt(recipe, source, tmp_path, caplog):
     library = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
@@ -212,6 +213,30 @@ def test_modelopt(recipe, source, tmp_path, caplog):
     check(tmp_path, reference := decoded_model(tmp_path, source, decode_modelopt), caplog)
     edit_config(tmp_path, None)
     check(tmp_path, reference, caplog)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss"])
+@pytest.mark.parametrize("recipe", ["FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4_DEFAULT"])
+def test_modelopts_stacks_of_experts(model_type, recipe, tmp_path, caplog):
+    library = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    write_mixture(tmp_path / "plain", model_type, 4, 2)
+    config = getattr(library, f"{recipe}_CFG")
+    model = library.quantize(load(tmp_path / "plain"), config, lambda e: e(token_ids(4, 32)))
+    export_hf_checkpoint(model, export_dir=tmp_path / "packed")
+    stored = load_file(tmp_path / "packed/model.safetensors")
+    ours = offload.load(tmp_path / "packed", **FLOAT32).state_dict()
+    assert "does not use" not in caplog.text
+    for name in ("gate_up_proj", "down_proj"):
+        key = next(key for key in stored if key.endswith(f"experts.{name}"))
+        for expert, codes in enumerate(stored[key]):
+            own = {"weight": codes.t().contiguous()}
+            for part in ("weight_scale", "weight_scale_2"):
+                if (scale := stored.get(f"{key}_{part}")) is not None:
+                    own[part] = scale[expert].t().contiguous() if scale.ndim else scale
+            expected = decode_modelopt(key, own).t()
+            torch.testing.assert_close(ours[key][expert] + 0, expected, rtol=3e-7, atol=0)
 
 
 LAYERS = {
@@ -256,7 +281,13 @@ DYNAMIC = {
     [{}, {"dynamic": DYNAMIC, "sym": False}, {"dynamic": DYNAMIC, "format": "gptq_v2"}],
     ids=["8 bits", "mixed", "mixed in the second layout"],
 )
-def test_gptqmodel(options, source, tmp_path, caplog):
+def test_gptqmodel(options, tmp_path, caplog):
+    """GPTQModel takes no dense layer in this architecture."""
+    source = tmp_path / "source"
+    write_mixture(
+        source, "qwen3_moe", 4, 2, hidden_size=256, moe_intermediate_size=128, head_dim=64
+    )
+    write_tokenizer(source)
     arguments = source, tmp_path, {"bits": 8} | options
     folder, decoded = publishers.run_apart("gptqmodel", publishers.gptqmodel, *arguments)
     check(

@@ -7,9 +7,10 @@ from typing import Any
 
 from offload.base.errors import CheckpointError, one_line
 from offload.storage.folder import Folder
+from offload.storage.scaled.by_input import join_stack_by_input
 from offload.storage.scaled.floats import MX_BLOCK, NVFP4_GROUP
 from offload.storage.scaled.parts import Parts
-from offload.storage.scaled.schemes import Scheme, join_by_scheme
+from offload.storage.scaled.schemes import Scheme, SchemesOf, join_by_scheme
 from offload.storage.scaled.settings import Keys, Settings, text_of
 from offload.storage.scaled.tiles import BY_ROW, BY_TENSOR
 
@@ -51,10 +52,17 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def join_modelopt(parts: Parts, settings: Settings) -> None:
+    schemes_of = _schemes(parts, settings)
+    for key in parts.prefixes("_weight_scale"):
+        join_stack_by_input(parts, key, schemes_of)
+    join_by_scheme(parts, schemes_of)
+
+
+def _schemes(parts: Parts, settings: Settings) -> SchemesOf:
     common = settings.common
     if text_of(common.get("quant_algo")) != _MIXED:
         only = [_scheme(parts, common)] if common.get("quant_algo") else []
-        return join_by_scheme(parts, lambda _: only)
+        return lambda _: only
     layers, by_name = settings.section(common, "quantized_layers"), {}
     for name in layers:
         place, layer = f" for {name[:100]}", settings.section(layers, name)
@@ -67,7 +75,7 @@ def join_modelopt(parts: Parts, settings: Settings) -> None:
         names = accumulate(module.split("."), "{}.{}".format)
         return [by_name[name] for name in names if name in by_name][-1:] or everything
 
-    return join_by_scheme(parts, schemes_of)
+    return schemes_of
 
 
 def _scheme(parts: Parts, settings: Mapping[str, Any], place: str = "") -> Scheme:

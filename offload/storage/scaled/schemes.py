@@ -35,7 +35,10 @@ class Scheme(NamedTuple):
     is_reordered: bool = False  # weight_g_idx names each input's group
 
 
-def join_by_scheme(parts: Parts, schemes_of: Callable[[str], Sequence[Scheme]]) -> None:
+SchemesOf = Callable[[str], Sequence[Scheme]]
+
+
+def join_by_scheme(parts: Parts, schemes_of: SchemesOf) -> None:
     """Joins every module that has scales. A config may call a module by another name than the
     checkpoint does, so `schemes_of` gives all that it may have, and its tensors decide."""
     for module in [each for name in _SCALES for each in parts.prefixes(f".{name}")]:
