@@ -41,6 +41,21 @@ void bind_program(nb::module_& module) {
                       experts_step(shape, std::move(experts), views.at(0), views.at(1), views.at(2),
                                    views.at(3), reinterpret_cast<int64_t*>(log)));
            })
+      .def("extend_group",
+           [](Program& self, Index place, const ListedViews& listed, uintptr_t entry) {
+             const std::vector<View> v = views_of(listed);
+             self.set(place, extend_group_step(v.at(0), v.at(1), v.at(2),
+                                               reinterpret_cast<IndexEntry*>(entry)));
+           })
+      .def("select_keys",
+           [](Program& self, Index place, const ListedViews& listed, uintptr_t entry, Index budget,
+              Index group_size, bool has_tail) {
+             const std::vector<View> v = views_of(listed);
+             const Selection selection = {v.at(1), v.at(2),    v.at(4),  v.at(3), {},
+                                          budget,  group_size, has_tail, false};
+             self.set(place,
+                      select_keys_step(v.at(0), selection, reinterpret_cast<IndexEntry*>(entry)));
+           })
       .def("recurrent",
            [](Program& self, Index place, RecurrentCall call) {
              self.set(place, recurrent_step(std::move(call)));

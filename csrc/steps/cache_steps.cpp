@@ -23,6 +23,23 @@ Made attention_step(Attention a, const CacheEntry* cache, const MaskEntry* mask,
   });
 }
 
+Made extend_group_step(View states, View tail, View group, const IndexEntry* entry) {
+  return step_of(Step::small, [=](const Kernels& kernels, int) {
+    extend_group(kernels, states, tail, group, entry->counts);
+  });
+}
+
+Made select_keys_step(View fresh, Selection selection, const IndexEntry* entry) {
+  return step_of(Step::attention, [=](const Kernels& kernels, int threads) mutable {
+    const Index size = selection.group_size;
+    selection.counts = entry->counts;
+    selection.keys.data = entry->keys;
+    selection.keys.shape[1] = (entry->counts.tokens + size - 1) / size;
+    store_index_keys(kernels, fresh, selection.keys, size, selection.counts);
+    select_keys(kernels, threads, selection);
+  });
+}
+
 Made recurrent_step(RecurrentCall call) {
   return step_of(Step::attention, [call = std::move(call)](const Kernels& kernels, int threads) {
     run_recurrent(kernels, threads, call);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../kernels/attention.h"
+#include "../kernels/indexer.h"
 #include "../kernels/mixture.h"
 #include "../kernels/recurrent.h"
 
@@ -53,7 +54,7 @@ private:
   double seconds_[Step::kClocks] = {};
 };
 
-// The host rewrites these two for each token.
+// The host rewrites these three for each token.
 struct CacheEntry {
   char *keys, *values; // of the newest token
   Index tokens;
@@ -61,6 +62,10 @@ struct CacheEntry {
 struct MaskEntry {
   char* data; // of the newest token's column
   Index batch_stride, head_stride, key_stride;
+};
+struct IndexEntry {
+  char* keys; // of the first group
+  TokenCounts counts;
 };
 
 // Works along the last dimension. offload/graph/steps.py has the same list.
@@ -99,6 +104,9 @@ Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x,
 // The views of keys and values give the layout of one token. The mask gives only its type.
 Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,
                     Index window);
+Made extend_group_step(View states, View tail, View group, const IndexEntry* entry);
+// Stores the key of the new token's group, `fresh`, and then selects.
+Made select_keys_step(View fresh, Selection selection, const IndexEntry* entry);
 Made recurrent_step(RecurrentCall call);
 
 } // namespace offload

@@ -12,8 +12,8 @@ from offload.graph.check import Check
 from offload.graph.dry_run import running_dry
 from offload.graph.executor import Executor
 from offload.graph.guards import Guard, find_obstacle
+from offload.graph.indexer import IndexRecorder
 from offload.graph.layout import lay_out
-from offload.graph.recorder import Recorder
 from offload.graph.state import FusionState
 from offload.graph.steps import Recording, UnfusableError
 from offload.integrations.hooks import has_users_forward
@@ -117,7 +117,7 @@ class Block:
         device, dtype = state.target.device, state.model.dtype
         if not is_native(state.target.isa, dtype) and (device == CPU or dtype.itemsize > 4):
             return "the native core does not run this dtype, or is not in use"
-        recorder = Recorder(self.module, device, state.batch)
+        recorder = IndexRecorder(self.module, device, state.batch)
         recording = attention.redirect(recorder, recorder.record, forward, description, leaves)
         del recorder
         lay_out(recording)

@@ -15,6 +15,7 @@ from offload.base.errors import UsageError
 from offload.kv_cache.recurrent import has_states
 
 _SHARED_BYTES = 2**16  # In a dry run, the layers share each state that is larger.
+_GROWING = ("keys", "values", "compressed_states")
 _UNFINISHED = "_offload_is_unfinished"
 
 
@@ -67,7 +68,7 @@ def fields_of(layer: Any) -> dict[str, Any]:
 def states_in(index: int, layer: Any) -> Iterator[tuple[State, torch.Tensor]]:
     for name, value in vars(layer).items():
         for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
-            if torch.is_tensor(each) and name not in ("keys", "values"):
+            if torch.is_tensor(each) and name not in _GROWING:
                 yield State(index, name, key, each.shape, each.dtype, each.device), each
 
 

@@ -13,13 +13,14 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from offload.devices.registry import gpu_of
 from offload.graph.arguments import Role, roles_of, split
-from offload.graph.cache_states import MadeUpStates, can_stand_in
+from offload.graph.cache_states import MadeUpStates, can_stand_in, states_in
 from offload.graph.dry_run import DryRun, cache_like, unobserved
 from offload.graph.executor import Executor
 from offload.graph.latent import Half, multiply_by_head
 from offload.graph.steps import ByHead, Call, UnfusableError, WeightCall
 from offload.integrations.patching import Forward
 from offload.kv_cache import caches
+from offload.kv_cache.indexed import INDEXED, IndexedLayer, made_up_like
 from offload.kv_cache.layers import Form, GrowingLayer
 
 _PAST = 4
@@ -37,6 +38,7 @@ class Check(DryRun):
         self._executor, self._positions = executor, positions
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
+        self._index_rows: dict[int, tuple[dict[str, torch.Tensor], ...]] = {}
         self._past, self._made_up = _PAST, MadeUpStates(self.noise)
         self._pending: Iterator[Call] = iter(())  # the executor's remaining steps for the host
         gpu = gpu_of(executor.recording.device)
@@ -65,16 +67,25 @@ class Check(DryRun):
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
             caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
-            for state in executor.states:
-                self._compare(*(state.find(e[recording.cache].layers) for e in (ours, theirs)))
         pairs = list[Any](), list[Any]()
         if split(executor.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
             raise UnfusableError(_DIFFERS)
+        if recording.cache is not None:
+            self._compare_caches(ours[recording.cache].layers, theirs[recording.cache].layers)
         for found, wanted in zip(*pairs, strict=True):
             if torch.is_tensor(wanted):
                 self._compare(found, wanted)
         if self._errors and not bool((torch.stack(self._errors) <= 1).all()):
             raise UnfusableError(_DIFFERS)
+
+    def _compare_caches(self, ours: Any, theirs: Any) -> None:
+        """Compares what only later tokens would read."""
+        for index in {state.layer for state in self._executor.states}:
+            for state, wanted in states_in(index, theirs[index]):
+                self._compare(state.find(ours), wanted)
+        for step in self._executor.selections:
+            for name, rows in theirs[step.layer].compressed_states.items():
+                self._compare(ours[step.layer].compressed_states[name], rows)
 
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         if self._by_head and x.ndim == 4 and x.shape[2] == self._past + 1:
@@ -154,7 +165,10 @@ class Check(DryRun):
             return self._made_up.layer_like(index, old, side)
         if not isinstance(old, GrowingLayer):
             return None
-        layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
+        if isinstance(old, IndexedLayer):
+            layer = self._indexed_like(index, old)
+        else:
+            layer = DynamicSlidingWindowLayer(old.window) if old.window else DynamicLayer()
         unused = Form((1, 1, 1), torch.float32, self._executor.recording.device)
         forms = self._executor.recording.forms.get(index, (unused, unused))
         for form in set(forms) - set(states):
@@ -166,4 +180,15 @@ class Check(DryRun):
         vars(layer)["most_tokens"] = self._past + 1  # for when it is paged
         if old.window:
             layer.cumulative_length = self._past
+        return layer
+
+    def _indexed_like(self, index: int, old: IndexedLayer) -> Any:
+        """Its unfinished groups are empty, which goes with any holes in the mask."""
+        kind: Any = next(own for own, paged in INDEXED.items() if paged is type(old))
+        layer = kind(sliding_window=old.window) if old.window else kind()
+        if index not in self._index_rows:
+            self._index_rows[index] = made_up_like(old, self._past, self.noise)
+        rows, tails = self._index_rows[index]
+        layer.compressed_states = {name: each.clone() for name, each in rows.items()}
+        layer.compression_tails = {name: torch.zeros_like(each) for name, each in tails.items()}
         return layer

@@ -18,6 +18,7 @@ from offload.graph.arguments import join
 from offload.graph.steps import UnfusableError
 from offload.integrations.patching import Forward, with_forwards
 from offload.layers.expert_forward import call_of
+from offload.layers.indexer import UnknownIndexerError
 from offload.tensor.offloaded import MATMULS, OffloadedTensor
 
 _NOISE_SCALE = 0.5
@@ -139,6 +140,8 @@ def running_dry() -> Iterator[None]:
             yield
     except UnfusableError:
         raise
+    except UnknownIndexerError as error:
+        raise UnfusableError(str(error)) from error
     except Exception as error:  # made-up inputs can upset a model in any way
         if is_out_of_memory(error):
             raise

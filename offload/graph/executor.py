@@ -8,7 +8,7 @@ import torch
 
 from offload.graph.arguments import join
 from offload.graph.cache_states import State, settings_of
-from offload.graph.steps import Attend, Call, Recording, Value
+from offload.graph.steps import Attend, Call, Recording, SelectKeys, Value
 from offload.memory.governor import Governor
 
 Cursors = dict[int, tuple[int, int]]  # by layer: the first token that is seen, and the new one
@@ -23,13 +23,15 @@ class Executor(ABC):
         self._has_weights = False  # Until `run`, as in a check, the host gets every such step.
         self.attends = [step for step in recording.steps if type(step) is Attend]
         self._masked = {(s.mask, s.layer) for s in self.attends if s.mask is not None}
+        self.selections = [step for step in recording.steps if type(step) is SelectKeys]
+        self._masked |= {(s.padding, s.layer) for s in self.selections if s.padding is not None}
         self._tensors: dict[Value, torch.Tensor] = {}
         self.states = list(dict.fromkeys(e for step in recording.steps for e in step.states))
         self._found_states: dict[State, torch.Tensor] = {}  # They are held only during a call.
 
     @abstractmethod
-    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
-        """Makes the steps use the cache and the masks of this call."""
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
+        """Makes the steps use the cache and the masks of this call, and returns whether they can."""
 
     @abstractmethod
     def advance(self, place: int) -> int:
@@ -71,8 +73,7 @@ class Executor(ABC):
             self.tensor(value).copy_(leaves[index])
         for index, value in recording.lengths.items():
             self.tensor(value).fill_(layers[index].get_seq_length())
-        self.point_at(layers, cursors, leaves)
-        return True
+        return self.point_at(layers, cursors, leaves)
 
     def _find_states(self, layers: Any) -> bool:
         if any(settings_of(layers[i]) != each for i, each in self.recording.settings.items()):

@@ -62,7 +62,7 @@ class CacheSlots:
         self._tokens(step.layer)[step.is_values].index_copy_(0, place, new)
 
     def attend(self, step: Attend) -> None:
-        query, sinks, out = map(self._operand, (*step.ins, *step.outs))
+        query, sinks, _, out = map(self._operand, (*step.ins, *step.outs))
         keys, values = (each.flatten(1, 2).transpose(0, 1) for each in self._tokens(step.layer))
         (groups, length, size), (batch, heads) = keys.shape, query.shape[:2]
         query = query.view(groups, -1, query.shape[-1])

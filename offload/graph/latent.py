@@ -65,7 +65,7 @@ def absorb(
     tracer: Tracer, step: Attend, halves: tuple[Half, Half], rank: int, key_size: int
 ) -> None:
     """Records `step`, which is for expanded keys and values, as one on the cache itself."""
-    (query, sinks), (out,) = step.ins, step.outs
+    (query, *others), (out,) = step.ins, step.outs
     batch, heads, _, size = query.shape
     dtype = torch.float32 if tracer.device.type == "cpu" else query.dtype
 
@@ -82,6 +82,6 @@ def absorb(
     tracer.copy(asked.narrow(2, 0, rank), by_head(halves[0], query.narrow(2, 0, key_size), rank))
     tracer.copy(asked.narrow(2, rank, rest), query.narrow(2, key_size, rest))
     summed = Value.new((batch, heads, rank), dtype)
-    outs, ins = (summed.unsqueeze(2),), (asked.unsqueeze(2), sinks)
+    outs, ins = (summed.unsqueeze(2),), (asked.unsqueeze(2), *others)
     tracer.steps.append(replace(step, outs=outs, ins=ins, is_latent=True))
     tracer.copy(out.view(batch, heads, out.shape[-1]), by_head(halves[1], summed, out.shape[-1]))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.functional import pad
 
 from offload.base import native, tracing
 from offload.experts.resident import ResidentLayers
@@ -20,10 +21,12 @@ from offload.graph.steps import (
     Attend,
     ByHead,
     Experts,
+    ExtendGroup,
     Map,
     Matmul,
     Recording,
     Recur,
+    SelectKeys,
     Value,
 )
 from offload.kernels.attention import NO_VIEW, TYPES, View
@@ -56,12 +59,14 @@ class CpuExecutor(Executor):
         assert isa.index is not None
         self._program = native.core.Program(isa.index, len(recording.steps))
         self._address, self._numbers = arena.data_ptr(), dict[str, torch.Tensor]()
-        # Their rows are the CacheEntry and the MaskEntry of csrc/steps/program.h.
+        # Their rows are the CacheEntry, MaskEntry and IndexEntry of csrc/steps/program.h.
         self._caches = {layer: row for row, layer in enumerate(recording.forms)}
         masks = sorted({step.mask for step in self.attends if step.mask is not None})
         self._masks = {argument: row for row, argument in enumerate(masks)}
         self._cache_table = numpy.zeros((len(self._caches), 3), numpy.int64)
         self._mask_table = numpy.zeros((len(masks), 4), numpy.int64)
+        self._index_table = numpy.zeros((len(self.selections), 4), numpy.int64)
+        self._counts: dict[int, torch.Tensor] = {}  # what that points to, by the mask's argument
         self._has_small_steps = False
         self._stateful = [place for place, step in enumerate(recording.steps) if step.states]
         self._state_addresses: list[int] | None = None  # those for which their steps were made
@@ -73,7 +78,7 @@ class CpuExecutor(Executor):
         self._experts_version: int | None = None  # the expert cache's `whole_version` when bound
         self._resident: ResidentLayers | None = None
 
-    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
         addresses = [each.data_ptr() for each in self._found_states.values()]
         if not self._has_small_steps:  # They wait for a call, which shows the masks' dtypes.
             self._add_small_steps(range(len(self.recording.steps)), leaves)
@@ -95,6 +100,20 @@ class CpuExecutor(Executor):
             steps = [mask.itemsize * step if size > 1 else 0 for size, step in sizes]
             last = mask.data_ptr() + (mask.shape[-1] - 1) * steps[-1]
             self._mask_table[row] = last, steps[0], steps[1] if len(steps) == 4 else 0, steps[-1]
+        return self._point_indexers_at(layers, cursors, leaves)
+
+    def _point_indexers_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
+        paddings = {step.padding for step in self.selections if step.padding is not None}
+        self._counts = {
+            each: pad(leaves[each].cumsum(-1, dtype=torch.int64), (1, 0)) for each in paddings
+        }
+        for step, row in zip(self.selections, self._index_table, strict=True):
+            if not (found := layers[step.layer].open_index(step.form, step.rule.group_size)):
+                return False
+            counts = 0 if step.padding is None else self._counts[step.padding].data_ptr()
+            tokens = cursors[step.layer][1] + 1
+            row[:] = found[0], counts, tokens + 1, tokens
+        return True
 
     def advance(self, place: int) -> int:
         runner = self._expert_runner
@@ -132,8 +151,18 @@ class CpuExecutor(Executor):
                 *inputs, state, out = map(self._view, (*step.ins, step.outs[0]))
                 call = native.core.RecurrentCall(step.kind, inputs, state, out, step.settings)
                 program.recurrent(place, call)
+            elif type(step) is ExtendGroup:
+                views = [*map(self._view, (*step.ins, step.outs[0]))]
+                program.extend_group(place, views, self._index_entry(step.layer))
+            elif type(step) is SelectKeys:
+                views = [*map(self._view, (*step.ins, *step.outs)), _groups_view(step.form)]
+                program.select_keys(place, views, self._index_entry(step.layer), *step.rule[:3])
             elif type(step) is Attend:
                 self._add_attention(place, step, leaves)
+
+    def _index_entry(self, layer: int) -> int:
+        row = [step.layer for step in self.selections].index(layer)
+        return self._index_table[row].ctypes.data
 
     def _add_attention(self, place: int, step: Attend, leaves: list[Any]) -> None:
         keys, values = map(_token_view, self.recording.forms[step.layer])
@@ -144,9 +173,9 @@ class CpuExecutor(Executor):
             mask = (0, TYPES[given.dtype], (), ())
             entry = self._mask_table[self._masks[step.mask]].ctypes.data
             is_additive = given.ndim == 4 and given.is_floating_point()
-        query, sinks, out = (self._view(each) for each in (*step.ins, *step.outs))
+        query, sinks, selected, out = (self._view(each) for each in (*step.ins, *step.outs))
         scale, softcap = step.scoring[:2]
-        views = [query, keys, values, out, extra, mask, sinks, NO_VIEW]
+        views = [query, keys, values, out, extra, mask, sinks, NO_VIEW, NO_VIEW, selected]
         attention = native.core.Attention(views, is_additive, False, scale, softcap, 0, 0)
         cache = self._cache_table[self._caches[step.layer]].ctypes.data
         self._program.attention(place, attention, cache, entry, step.window or 0)
@@ -251,6 +280,12 @@ class CpuExecutor(Executor):
         base = self._address + buffer.start if outside is None else outside.data_ptr()
         strides = tuple([step * size for step in value.stride])
         return base + value.offset * size, TYPES[value.dtype], value.shape, strides
+
+
+def _groups_view(form: Form) -> View:
+    """Describes an indexer's keys, which lie group after group. Each call fills in their address."""
+    (batch, size), item = form.shape, form.dtype.itemsize
+    return 0, TYPES[form.dtype], (batch, 1, size), (size * item, batch * size * item, item)
 
 
 def _token_view(form: Form) -> View:

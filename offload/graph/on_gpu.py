@@ -82,12 +82,13 @@ class GpuExecutor(Executor):
     def graphs(self) -> int:
         return sum(stretch.replay is not None for stretch in self._stretches.values())
 
-    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> None:
+    def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
         has_moved = self.slots.have_moved(layers, cursors)
         self._moves = self._moves + 1 if has_moved and self._has_weights else 0
         if has_moved:
             self._release_slots()
         self.slots.fill(layers, cursors, leaves)
+        return True
 
     def release_cache(self) -> None:
         super().release_cache()

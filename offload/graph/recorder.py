@@ -20,6 +20,7 @@ from offload.graph.steps import (
     Matmul,
     Recording,
     Recur,
+    SelectKeys,
     UnfusableError,
     WeightCall,
 )
@@ -27,6 +28,7 @@ from offload.graph.tracer import ON_THE_PAST, Tracer
 from offload.integrations.patching import Forward
 from offload.kernels import recurrent
 from offload.kernels.attention import Scoring
+from offload.kernels.indexer import Selected
 from offload.kv_cache.layers import Form, GrowingLayer
 from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import OffloadedTensor
@@ -185,7 +187,12 @@ class Recorder(DryRun):
                 raise UnfusableError("it attends to something other than its cache")
             out = self.noise((batch, 1, heads, values.shape[-1]), query.dtype, query.device)
             own_sinks = None if sinks is None else tracer.value(sinks)
-            ins = tracer.contiguous(tracer.value(query)), own_sinks
+            selected = None
+            if isinstance(mask, Selected):
+                selected, mask = tracer.value(mask.indices), None
+                if not any(type(e) is SelectKeys and selected in e.outs for e in tracer.steps):
+                    raise UnfusableError("it attends to keys that were selected outside it")
+            ins = tracer.contiguous(tracer.value(query)), own_sinks, selected
             outs = (tracer.fresh(out).permute(0, 2, 1, 3),)
             scoring = scoring._replace(is_causal=False)
             step = Attend(outs, ins, layer, scoring, *self._mask_use(mask), is_latent=False)

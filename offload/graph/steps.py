@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from offload.graph.cache_states import State
 from offload.kernels.attention import Scoring
+from offload.kernels.indexer import Rule
 from offload.kv_cache.layers import Form
 from offload.storage.files import contiguous_stride, lies_in_order
 
@@ -189,14 +190,33 @@ class Append(Step):
 
 @dataclass(eq=False, slots=True)
 class Attend(Step):
-    """Reads a contiguous query, and sinks or None. Latent attention takes the layer's keys for its
-    values too, and its values as the rest of its keys."""
+    """Reads a contiguous query, sinks or None, and what an indexer has selected or None. Latent
+    attention takes the layer's keys for its values too, and its values as the rest of its keys."""
 
     layer: int
     scoring: Scoring
     mask: int | None  # the index of the argument that is its mask
     window: int | None
     is_latent: bool
+
+
+@dataclass(eq=False, slots=True)
+class ExtendGroup(Step):
+    """Adds the new token's states to an indexer's unfinished group, which is its second input and
+    output, and gives a copy of that group."""
+
+    layer: int
+
+
+@dataclass(eq=False, slots=True)
+class SelectKeys(Step):
+    """Stores the key of the new token's group. Then it gives the tokens that the query selects,
+    with the heads' weights or None."""
+
+    layer: int
+    form: Form  # of the key
+    rule: Rule
+    padding: int | None  # the index of the argument that is its mask
 
 
 @dataclass(eq=False, slots=True)

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 from support.causal_lms import write_causal_lm
-from support.decoding import decode
+from support.decoding import decode, is_one_program
 from support.interrupts import interrupt_at
 from support.tiny import relative_error, token_ids
-from support.versions import CACHE
+from support.versions import CACHE, require_type
 
 import offload
 from offload.base.errors import UsageError
@@ -22,14 +22,8 @@ QUICK = ("qwen3_5_moe_text", "nemotron_h")
 WHOLE = (*QUICK, "qwen3_next", "kimi_linear", "granitemoehybrid", "lfm2_moe")
 
 
-def is_whole(model):
-    fusion = offload.stats(model).fusion
-    return fusion.fused == (type(model).__name__,) and not fusion.in_torch
-
-
 def write(folder, name):
-    if name not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers has no {name}")
+    require_type(name)
     return write_causal_lm(folder, name).from_pretrained(folder, **FLOAT32)
 
 
@@ -51,21 +45,21 @@ def test_a_token_is_one_program(tmp_path, name):
     for batch in (2, 1):
         sizes = {"batch": batch, "steps": 20}
         assert relative_error(decode(model, **sizes), decode(reference, **sizes)) < 2e-5
-        assert is_whole(model), str(offload.stats(model).fusion)
+        assert is_one_program(model), str(offload.stats(model).fusion)
 
 
 def test_large_states_are_shared_only_in_dry_runs(monkeypatch, hybrid):
     monkeypatch.setattr(cache_states, "_SHARED_BYTES", 0)
     model = offload.load(hybrid[0], **FLOAT32)
     assert relative_error(decode(model), decode(hybrid[1])) < 2e-5
-    assert is_whole(model)
+    assert is_one_program(model)
 
 
 def test_while_weights_stream(streaming, slots, hybrid):
     slots(12)
     model = offload.load(hybrid[0], **FLOAT32)
     assert relative_error(decode(model), decode(hybrid[1])) < 2e-5
-    assert is_whole(model)
+    assert is_one_program(model)
     assert offload.stats(model).hit_rate < 0.9
 
 
@@ -84,7 +78,7 @@ def test_the_steps_follow_caches_that_are_copied_and_reordered(hybrid):
                 cache.reorder_cache(order)
         found = [step(*each, ids[:, place, None]) for each in zip(models, pair, strict=True)]
         assert relative_error(*found) < 2e-5
-        assert is_whole(models[0])
+        assert is_one_program(models[0])
         assert int(pair[0].get_seq_length()) == int(pair[1].get_seq_length())
 
 

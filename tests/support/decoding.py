@@ -4,6 +4,7 @@ import torch
 from support.mixtures import MIXTURES, write_mixture
 from support.tiny import token_ids, write_tiny
 
+import offload
 from offload.integrations.keywords import CACHE_NAMES
 
 _BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
@@ -46,6 +47,12 @@ def write_decoder(folder, name, **overrides):
     """Returns the class."""
     write = write_mixture if name in MIXTURES else write_tiny
     return write(folder, name, **(FAMILIES | HYBRIDS).get(name, {}) | overrides)
+
+
+def is_one_program(model):
+    """Whether the latest token was one recording, which left no operator to torch."""
+    fusion = offload.stats(model).fusion
+    return fusion.fused == (type(model).__name__,) and not fusion.in_torch
 
 
 @torch.no_grad()
