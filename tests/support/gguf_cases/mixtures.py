@@ -64,6 +64,8 @@ def _append_predictor(folder):
         yield name, tensor
         if ".layers.3." in name:
             yield name.replace(".layers.3.", ".layers.4."), -tensor
+        if name == "model.norm.weight":
+            yield "model.layers.4.eh_proj.weight", torch.ones(len(tensor), 2 * len(tensor))
 
     _edit_tensors(folder, copy_last)
     _spelled(num_nextn_predict_layers=1)(folder)

@@ -48,10 +48,13 @@ def _step_heads(has_window: bool) -> Setting:
 
 
 def _step_rope(m: Metadata) -> dict[str, Any]:
-    """Its layers without a window rotate half of a head. The file's factors are padded with 1."""
+    """Its layers without a window rotate half of a head. The factors are those of that half,
+    padded with 1, or the same rule's for a whole head."""
     base, local_base = (float(m.get(f"rope.freq_base{each}", 1e4)) for each in ("", "_swa"))
     full = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": 0.5}
-    factors = (m.factors("rope_freqs.weight") or [])[: head_size(m) // 4]
+    factors, count = m.factors("rope_freqs.weight") or [], head_size(m) // 4
+    if set(factors[count:]) == {1}:
+        factors = factors[:count]
     if set(factors) - {1}:
         if (scaling := llama3_rope(factors, base, m["context_length"] // 2)) is None:
             raise ValueError("its rope_freqs do not follow Llama 3's rule")
