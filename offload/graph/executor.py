@@ -31,7 +31,7 @@ class Executor(ABC):
 
     @abstractmethod
     def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
-        """Makes the steps use the cache and the masks of this call, and returns whether they can."""
+        """Makes the steps use the cache and the masks of this call, if they can."""
 
     @abstractmethod
     def advance(self, place: int) -> int:

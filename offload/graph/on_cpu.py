@@ -283,7 +283,7 @@ class CpuExecutor(Executor):
 
 
 def _groups_view(form: Form) -> View:
-    """Describes an indexer's keys, which lie group after group. Each call fills in their address."""
+    """Describes an indexer's keys, which lie group after group. Each call gives their address."""
     (batch, size), item = form.shape, form.dtype.itemsize
     return 0, TYPES[form.dtype], (batch, 1, size), (size * item, batch * size * item, item)
 

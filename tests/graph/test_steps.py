@@ -1,5 +1,6 @@
 """Random chains of torch's operators, recorded and played in the native core."""
 
+import math
 import random
 
 import pytest
@@ -75,6 +76,8 @@ OPERATORS = [
     lambda a, b: functional.pad(a, (2, 1), value=0.5)[..., 1:-2] + b.roll(-3, -1),
     lambda a, b: a.repeat(2, 1, 3)[-len(a) :, :, 2 : 2 + a.shape[-1]] + b.mean(1, keepdim=True),
     lambda a, b: (a @ b.mT).softmax(-1) @ b,
+    lambda a, b: (a * b).sin()[..., 1::2, None].sum(-2) + (a - b).flatten()[2:4].sum(0) + a,
+    lambda a, b: (a.exp() + 1)[-1:, :, 1:3].mT.amax(1)[..., None] + b,
     convolve,
     pick,
     add_in_places,
@@ -123,3 +126,17 @@ def test_a_chain_gives_what_torch_gives(parts, seed):
         for ours, theirs in zip(found, chain(*later), strict=True):
             allowed = 1e-4 if dtype is torch.float32 else 1e-2
             assert (ours - theirs).float().norm() <= allowed * theirs.float().norm() + 1e-6
+
+
+def test_only_what_is_read_is_computed():
+    class Last(torch.nn.Module):
+        def forward(self, a):
+            return functional.silu(a * 2)[..., -1] + 1
+
+    description = split(({"a": torch.randn(3, 50, 9)}, {}), "", leaves := [])
+    with running_dry():
+        recording = Recorder(Last(), leaves[0].device, 1).record(
+            Last().forward, description, leaves
+        )
+    lay_out(recording)
+    assert [math.prod(step.outs[0].shape) for step in recording.steps] == [150] * 3
