@@ -27,15 +27,10 @@ from offload.loading.gguf.config import config_of, vocabulary_settings
 from offload.loading.gguf.families.table import family_of
 from offload.loading.gguf.generation import generation_config_of
 from offload.loading.gguf.hadamard import rotations_of
+from offload.loading.gguf.matching import Wanted, match_tensors
 from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.rotated_experts import rotate_experts
-from offload.loading.gguf.tensors import (
-    KeepStoredWeights,
-    Wanted,
-    make_tensors,
-    match_tensors,
-    rotated_stacks,
-)
+from offload.loading.gguf.tensors import KeepStoredWeights, make_tensors, rotated_stacks
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.options import hub_options
 from offload.loading.rearranged import tensor_of

@@ -70,7 +70,7 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
         pairs = [
             *_plain_settings(metadata, family, config),
             *_attention(metadata, family, config),
-            *_rotation(metadata, family, config),
+            *_rotation(metadata, config),
         ]
         pairs += _family_settings(metadata, family, config)
     for key, stated, name, given in pairs:
@@ -171,7 +171,7 @@ def _attention(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
         yield _PATTERN, windowed(m, 0, window), "layer_types with a window", has_window
 
 
-def _rotation(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
+def _rotation(m: Metadata, config: Any) -> Iterator[Pair]:
     by_kind = getattr(config, "rope_parameters", None) or {}
     rope, local = (by_kind.get(kind) or by_kind for kind in ("full_attention", "sliding_attention"))
     if "rope_theta" not in rope:
@@ -193,21 +193,21 @@ def _rotation(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
         yield _pair(m, "rope.scaling.finetuned", "a rotary embedding", rotates)
     name = "llama_4_scaling_beta"
     yield _pair(m, "attention.temperature_scale", name, rope.get(name) or 0)
-    yield from _scaling(m, family, config, rope)
+    yield from _scaling(m, config, rope)
     yield from _factor_tensors(m, rope)
 
 
-def _scaling(m: Metadata, family: Family, config: Any, rope: dict[str, Any]) -> Iterator[Pair]:
+def _scaling(m: Metadata, config: Any, rope: dict[str, Any]) -> Iterator[Pair]:
     kind = rope.get("rope_type")
     is_stretched = kind in ("linear", "yarn")
     factor = rope["factor"] if is_stretched else 1.0
     stated_kind = m.get("rope.scaling.type")
     key = "rope.scaling.factor" if m.get("rope.scale_linear") is None else "rope.scale_linear"
     stated = m.get("rope.scaling.factor", m.get("rope.scale_linear"))
-    if stated == 0 or stated_kind == "none" or (stated is None and family.model_type):
+    if not stated or stated_kind == "none":
         stated = 1.0
     yield key, stated, "factor", factor
-    if stated not in (None, 1):
+    if stated != 1:
         yield "rope.scaling.type", stated_kind or "linear", "rope_type", kind
     elif stated_kind not in (None, "none", "linear", "yarn"):
         yield "rope.scaling.type", stated_kind, "rope_type", kind

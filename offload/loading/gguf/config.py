@@ -38,11 +38,6 @@ _LLAMA3: dict[str, Any] = {
 
 
 def config_of(metadata: Metadata, family: Family) -> Any:
-    if family.model_type is None:
-        raise CheckpointError(
-            f"{metadata.name} has the architecture {metadata.architecture!r}, whose config offload "
-            "cannot rebuild. Name the model that it was made from with config= (--config)."
-        )
     with failing_as(f"{metadata.name} does not describe a usable model"):
         named = family.model_type
         model_type = named(metadata) if callable(named) else named

@@ -52,7 +52,7 @@ class Family:
     what precedes that. Both leave out a `.weight` or `.bias` that they share.
     """
 
-    model_type: str | Callable[[Metadata], str] | None  # None if the user must name a config
+    model_type: str | Callable[[Metadata], str]
     settings: Mapping[str, Setting] = field(default_factory=dict)
     changes: tuple[Change, ...] = ()  # they are undone in this order
     rope: Mapping[str, Setting] = field(default_factory=dict)
