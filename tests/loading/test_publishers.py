@@ -4,12 +4,15 @@ test_publishers_libraries.py has files that the libraries themselves wrote.
 """
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from support.mixtures import write_mixture
+from support.mock_hub import MockHub
 from support.quantized import (
     add_tensors,
     by_name,
@@ -238,6 +241,18 @@ def test_modelopt_with_only_its_own_file(sparse, packed):
         offload.plan(packed)
 
 
+def test_modelopts_file_is_fetched_from_the_hub_and_kept(dense, packed, tmp_path, monkeypatch):
+    reference = quantize_folder(dense, packed, None, NVFP4)
+    (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with closing(MockHub(packed, tmp_path / "cache")) as hub:
+        hub.install(monkeypatch)
+        monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
+        assert offload.plan("test/model").formats == ("NVFP4",)
+        compare("test/model", reference)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        compare("test/model", reference)
+
+
 EXTRA = {
     ".*o_proj.*": {"bits": 8},
     r".*mlp\.gate.*": {"bits": 16, "data_type": "float"},  # it was not meant for gate_proj
@@ -316,7 +331,7 @@ def int4(dense, tmp_path_factory):
         (of_linears(INT4 | {"type": "codebook"}), "type=codebook"),
         (of_linears(INT4 | {"dynamic": True}), "dynamic=True"),
         (of_linears(INT4 | {"novel": 1}), "novel=1 for the weights of group_0"),
-        (of_linears(INT4 | {"group_size": "32"}), "group_size=32"),
+        (of_linears(INT4 | {"group_size": "32"}), "group_size='32'"),
         (of_linears(INT4 | {"group_size": 16}), "groups of 16"),
         (of_linears(INT4 | {"group_size": 64}), r"the shape \[.*weight_scale"),
         (of_linears(INT4 | {"num_bits": 8}), r"the shape \[.*weight_scale"),

@@ -72,7 +72,7 @@ class _Layers:
         if is_pair(size):
             return size[0], size[1]
         if type(size) is not int or size < -1:
-            raise self._parts.unsupported(f"group_size={str(size)[:40]}")
+            raise self._parts.unsupported(f"group_size={repr(size)[:40]}")
         return {0: BY_TENSOR, -1: BY_ROW}.get(size, (1, size))
 
     def _of(self, module: str) -> Mapping[str, Any]:

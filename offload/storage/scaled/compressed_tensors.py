@@ -91,7 +91,7 @@ def _tile(parts: Parts, weights: Mapping[str, Any]) -> Tile:
         return BY_TENSOR if strategy == "tensor" else BY_ROW
     if strategy != "block":
         if type(size) is not int or size <= 0:
-            raise parts.unsupported(f"group_size={str(size)[:40]}")
+            raise parts.unsupported(f"group_size={repr(size)[:40]}")
         return 1, size
     if isinstance(block, str):  # old releases wrote "128x128"
         block = [int(each) if each.isdecimal() else each for each in block[:40].split("x")]

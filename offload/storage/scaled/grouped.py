@@ -8,20 +8,22 @@ from typing import Any
 
 import numpy
 import torch
-from numpy.typing import NDArray
 
 from offload.storage.assembly import Bytes
 from offload.storage.files import StoredTensor
 from offload.storage.scaled.integers import (
+    BAND,
     CODES_AT,
     LEAST_GROUP,
     WORD_BITS,
     ZERO_AT,
     Columns,
+    Words,
     block_codes,
     input_order,
     integer_type,
     owners_of,
+    regrouped,
     transposed,
     unpacked,
 )
@@ -29,7 +31,6 @@ from offload.storage.scaled.parts import FLOATS, Parts, assembled, fill, fill_co
 from offload.storage.scaled.settings import Settings, text_of
 from offload.storage.scaled.tiles import Tiles
 
-Words = NDArray[numpy.uint32]
 Check = Callable[[], None]
 Transpose = Callable[[Words, int], Bytes]
 SettingsOf = Callable[[str], Mapping[str, Any]]
@@ -37,7 +38,6 @@ SettingsOf = Callable[[str], Mapping[str, Any]]
 _INT32 = [torch.int32]
 _BITS = {"GPTQ": (2, 3, 4, 8), "AWQ": (4,)}
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which holds each of a word's eight outputs
-_BAND = 128  # outputs that are transposed at a time, within the cache
 
 
 def join_gptq(parts: Parts, settings: Settings) -> None:
@@ -139,9 +139,9 @@ class _Module:
             points = zero_points(found[2].view("u4").reshape(groups, -1))
             fill(quant_type, out, ZERO_AT, points[owners, :outputs].T)
             by_input = found[0].view("u4").reshape(codes.shape)
-            for first in range(0, outputs, _BAND):
+            for first in range(0, outputs, BAND):
                 band = transpose(by_input, first)
-                fill_codes(quant_type, out[first : first + _BAND], CODES_AT, band)
+                fill_codes(quant_type, out[first : first + BAND], CODES_AT, band)
 
         extents = [codes.extent, scales.extent, zeros.extent]
         return assembled(quant_type, shape, outputs, lambda _: extents, build)
@@ -177,12 +177,15 @@ def _gptq_rows(
 ) -> Bytes:
     if check:
         check()
-    return block_codes(transposed(words[:, first : first + _BAND]), bits, columns)
+    band = words[:, first : first + BAND].copy()  # gathering from far rows would miss the cache
+    if columns and bits in (4, 8):
+        return transposed(regrouped(band, bits, columns))
+    return block_codes(transposed(band), bits, columns)
 
 
 def _awq_rows(words: Words, first: int) -> Bytes:
     """Eight inputs' words are a square of nibbles, which three rounds of swaps transpose."""
-    band = words[:, first // 8 : (first + _BAND) // 8]
+    band = words[:, first // 8 : (first + BAND) // 8]
     square = band.reshape(-1, 8, band.shape[1]).transpose(1, 2, 0).copy()
     for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
         pairs = square.reshape(-1, 2, distance, *square.shape[1:])

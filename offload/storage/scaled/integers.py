@@ -7,7 +7,6 @@ so narrower codes are widened.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy
 import torch
@@ -20,9 +19,11 @@ from offload.storage.scaled.parts import Parts, assembled, fill, fill_codes, flo
 from offload.storage.scaled.tiles import Tiles, scale_then_codes
 
 Columns = Callable[[], torch.Tensor]
+Words = NDArray[numpy.uint32]
 
 LEAST_GROUP = 32
 WORD_BITS = 32
+BAND = 128  # outputs that are transposed at a time, within the cache
 ZERO_AT, CODES_AT = 4, 5  # in a block, after its float32 scale
 
 
@@ -34,10 +35,27 @@ def integer_type(bits: int, tiles: Tiles) -> QuantType:
 def block_codes(packed: Bytes, bits: int, columns: Columns | None) -> Bytes:
     """Returns rows of codes as a block holds them, with each group's columns together."""
     width = 4 if bits <= 4 else 8
+    codes = _widened(packed, bits, width)
     if columns is None:
-        return _widened(packed, bits, width)
-    codes = unpacked(packed, bits).take(columns().numpy(), 1)
-    return codes if width == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+        return codes
+    words = codes.view("u4")
+    bands = (words[first : first + BAND].T.copy() for first in range(0, len(words), BAND))
+    return numpy.concatenate([transposed(regrouped(each, width, columns)) for each in bands])
+
+
+def regrouped(words: Words, bits: int, columns: Columns) -> Words:
+    """Reorders the codes of 4 or 8 bits in each column of words. It moves whole rows of words,
+    which is several times faster than picking codes one by one."""
+    count = WORD_BITS // bits
+    order = columns().numpy().astype("u4").reshape(-1, count)
+    out = numpy.zeros(words.shape, words.dtype)
+    for place in range(count):
+        picked = words[order[:, place] // count]
+        picked >>= order[:, place, None] % count * bits
+        picked &= (1 << bits) - 1
+        picked <<= place * bits
+        out |= picked
+    return out
 
 
 def unpacked(packed: Bytes, bits: int) -> Bytes:
@@ -56,11 +74,15 @@ def _widened(packed: Bytes, bits: int, width: int) -> Bytes:
     for count in (4, 2, 1):
         starts = range(0, 8 * width, 2 * count * width)
         mask = sum((1 << count * bits) - 1 << start for start in starts)
-        words = words & mask | (words >> count * bits & mask) << count * width
+        upper = words >> count * bits
+        upper &= mask
+        upper <<= count * width
+        words &= mask
+        words |= upper
     return words.view(numpy.uint8)
 
 
-def transposed(words: NDArray[Any]) -> Bytes:
+def transposed(words: Words) -> Bytes:
     """Returns the bytes of each column of 32-bit words, as a row."""
     return numpy.ascontiguousarray(words.T).view(numpy.uint8)
 

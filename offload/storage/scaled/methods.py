@@ -42,7 +42,9 @@ _ACTIVATION_SCALES = (
 _WEIGHT_PARTS = (
     *("_scale_inv", "weight_scale", "weight_scale_2", ".weight_zero_point", ".weight_g_idx"),
     *(".qzeros", ".g_idx", ".pre_quant_scale", "_proj_scale", "_proj_scales"),
+    ".qscale_weight",
 )
+_SMALL_FLOATS = (torch.float8_e4m3fn, torch.float8_e8m0fnu)
 _PACKED = (".qweight", ".absmax", ".SCB", ".weight_packed")
 
 
@@ -62,7 +64,7 @@ def with_scales(checkpoint: Checkpoint, settings: dict[str, Any] | None) -> Chec
         _JOINS[checked.method](parts, checked)
         _account_for_the_rest(parts, checkpoint.tensors, checked)
     for key, tensor in parts.tensors.items():
-        if tensor.encoding is torch.float8_e4m3fn or key.endswith(_PACKED):
+        if tensor.encoding in _SMALL_FLOATS or key.endswith(_PACKED):
             raise CheckpointError(
                 f"{parts.name} has quantized weights, such as {key}, that its config does not "
                 "describe. config.json needs the quantization_config that came with them."

@@ -86,5 +86,5 @@ def _scheme(parts: Parts, settings: Mapping[str, Any], place: str = "") -> Schem
     if size is None or width is None:
         return scheme
     if type(size) is not int or size <= 0:
-        raise parts.unsupported(f"group_size={str(size)[:40]}{place}")
+        raise parts.unsupported(f"group_size={repr(size)[:40]}{place}")
     return scheme._replace(tile=(1 if height == 1 else size, size))

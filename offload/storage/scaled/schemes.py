@@ -134,6 +134,8 @@ def _integers(
         if not (tiles.fit(zeros) if zeros.encoding is torch.int8 else fits_packed):
             raise parts.misfit(key, f"the shape {list(zeros.shape)}")
     if scheme.is_reordered:
+        if length % LEAST_GROUP:
+            raise parts.unsupported(f"actorder in rows of {length} ({module})")
         groups = parts.take(f"{module}.weight_g_idx", [torch.int32], (length,))
         columns = input_order(parts, module, groups, tiles.width)
     return signed_integers(codes, scheme.bits, scales, tiles, zeros, columns)
