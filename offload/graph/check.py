@@ -37,6 +37,7 @@ class Check(DryRun):
         super().__init__(block, seed=1)
         self._executor, self._positions = executor, positions
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
+        self._heads = (step.ins[0].shape[0] for step in self._by_head[::2])  # of each layer in turn
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
         self._index_rows: dict[int, tuple[dict[str, torch.Tensor], ...]] = {}
         self._past, self._made_up = _PAST, MadeUpStates(self.noise)
@@ -89,7 +90,7 @@ class Check(DryRun):
 
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         if self._by_head and x.ndim == 4 and x.shape[2] == self._past + 1:
-            heads = self._by_head[0].ins[0].shape[0]
+            heads = next(self._heads)
             projection = self._projection(len(weight) // heads, x.shape[-1], x)
             return (x.float() @ projection.t()).to(x.dtype).repeat(1, 1, 1, heads)
         return self._answer((*x.shape[:-1], len(weight)), x.dtype, x, bias)
