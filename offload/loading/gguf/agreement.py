@@ -141,8 +141,10 @@ def _family_settings(m: Metadata, family: Family, config: Any) -> Iterator[Pair]
     """Yields the settings that the family makes from keys which nothing else has compared."""
     known = settings_of(type(config), family) - vocabulary_settings(m, family).keys()
     unknown = set(unknown_keys(m, family, has_config=True))
+    given = config.to_dict()  # An attribute that may differ by layer cannot be read from a config.
     for name, setting in family.settings.items():
-        if name not in known or not hasattr(config, name):
+        listed = config.attribute_map.get(name, name)
+        if name not in known or listed not in given:
             continue
         trial = m.afresh()
         # A setting that cannot be made leaves its keys unread, so they are refused by name.
@@ -151,7 +153,7 @@ def _family_settings(m: Metadata, family: Family, config: Any) -> Iterator[Pair]
             if keys := sorted(trial.read_keys() & unknown):
                 unknown.difference_update(keys)
                 key = keys[0].removeprefix(f"{m.architecture}.")
-                yield key, resolve(m, {name: setting}).get(name), name, getattr(config, name)
+                yield key, resolve(m, {name: setting}).get(name), name, given[listed]
 
 
 def _attention(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
