@@ -1,7 +1,7 @@
 """Finds, by name, which of a GGUF file's tensors make up each of a model's."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -154,7 +154,7 @@ def _own_names(family: Family, name: str) -> Iterator[str]:
             yield f"{leaf}/{number[0]}{suffix}"
 
 
-def _look_up(names: Mapping[str, str | tuple[str, ...]], name: str) -> list[str]:
+def _look_up(names: Mapping[str, str | Sequence[str]], name: str) -> list[str]:
     stem, suffix = (name, "") if name in names else _split_name(name)[1:]
     found = names.get(stem, ())
     return [each + suffix for each in ((found,) if isinstance(found, str) else found)]

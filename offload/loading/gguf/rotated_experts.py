@@ -31,7 +31,7 @@ class RotatedExperts(nn.Module):
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return self.experts(self.before.apply(x) if self.before else x, chosen, weights)
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", **_: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", **_: Any) -> Any:
         """Gives the weights that transformers' own module would have, so that they can be saved."""
         state = {} if destination is None else destination
         for name, rotation in zip(_STACKS, (self.before, self.between), strict=True):

@@ -1,6 +1,6 @@
 """The description of one GGUF architecture."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ class Family:
 
     # The file's names for the model's tensors, which are tried before the usual ones. A star in
     # the model's name stands for a number, such as an expert's, which picks from the file's stack.
-    names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    names: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     # The file's block for a tensor of the model, given its full name and the number of its layer.
     block: Callable[[str, int, Metadata], int] | None = None
     split: Mapping[str, Split] = field(default_factory=dict)
