@@ -241,6 +241,7 @@ def test_modelopt_with_only_its_own_file(sparse, packed):
         offload.plan(packed)
 
 
+@pytest.mark.slow
 def test_modelopts_file_is_fetched_from_the_hub_and_kept(dense, packed, tmp_path, monkeypatch):
     reference = quantize_folder(dense, packed, None, NVFP4)
     (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
