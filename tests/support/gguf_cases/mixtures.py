@@ -66,6 +66,7 @@ def _append_predictor(folder):
             yield name.replace(".layers.3.", ".layers.4."), -tensor
         if name == "model.norm.weight":
             yield "model.layers.4.eh_proj.weight", torch.ones(len(tensor), 2 * len(tensor))
+            yield from ((f"model.layers.4.{each}norm.weight", tensor) for each in "eh")
 
     _edit_tensors(folder, copy_last)
     _spelled(num_nextn_predict_layers=1)(folder)
@@ -94,8 +95,9 @@ _LATENT |= {"rms_norm_eps": 2e-5}
 _STRETCHED = _LATENT | {"rope_parameters": _LATENT_YARN, "max_position_embeddings": 1024}
 _ONE_GROUP = {"n_group": 1, "topk_group": 1}
 _ONE_DENSE = {"mlp_layer_types": ["dense"] + ["sparse"] * 3}
-_INDEXED = {"layer_types": ["indexed_attention"] * 4, "index_n_heads": 8, **_ONE_DENSE}
-_INDEXED |= {"index_head_dim": 64}  # llama.cpp takes no less
+# With fewer heads, several keys would score 0, and any of them might be chosen.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 64}
+_INDEXED = {**_INDEXER, "layer_types": ["indexed_attention"] * 4, **_ONE_DENSE}
 _DELTA = {"head_dim": 16, "num_heads": 4, "short_conv_kernel_size": 3}
 _HYPER = {"hc_sinkhorn_iters": 3, "hc_eps": 1e-3, "swiglu_limit": 0.8}
 
@@ -123,8 +125,8 @@ CASES = {
             **_HYPER,
             "num_key_value_heads": 1,
             **{"head_dim": 32, "partial_rotary_factor": 0.25, "o_lora_rank": 32},
-            "index_head_dim": 64,
-            **{"index_n_heads": 8, "index_topk": 4, "max_position_embeddings": 1024},
+            **_INDEXER,
+            **{"index_topk": 4, "max_position_embeddings": 1024},
             **{"rope_theta": 700.0, "compress_rope_theta": 3000.0, "rope_parameters": _YARN},
             "layer_types": [
                 "sliding_attention",
