@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from offload.loading.gguf.families.family import Allowed, Family, Setting, Split, Target
-from offload.loading.gguf.families.layers import MLP_KINDS, ONE_SWIGLU_LIMIT, kinds, per_layer
+from offload.loading.gguf.families.layers import (
+    MLP_KINDS,
+    ONE_SWIGLU_LIMIT,
+    indexed_attention,
+    kinds,
+    per_layer,
+)
 from offload.loading.gguf.families.settings import GROUPED_EXPERTS, SIGMOID, SOFTMAX
 from offload.loading.gguf.metadata import Metadata
 
@@ -178,7 +184,9 @@ FAMILIES = {
             **HYPER_CONNECTIONS,
             **MLP_KINDS,
             **ONE_SWIGLU_LIMIT,
-            "layer_types": kinds("indexed_attention", ssm_beta="linear_attention"),
+            "layer_types": kinds(
+                indexed_attention("deepseek_sparse_attention"), ssm_beta="linear_attention"
+            ),
             "linear_lower_bound": lambda m: m.get("kda.gate_lower_bound"),
             "indexer_types": indexer_kinds(lambda *_: True),
             "index_kpool": "attention.indexer.kpool",

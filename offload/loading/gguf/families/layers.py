@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from transformers import configuration_utils
+
 from offload.loading.gguf.families.family import Setting
 from offload.loading.gguf.metadata import Metadata
 
@@ -27,6 +29,12 @@ def kinds(otherwise: str, **kind_by_tensor: str) -> Callable[[Metadata], list[st
         return kind_by_tensor.get(next(found, ""), otherwise)
 
     return lambda m: [kind_of(m, layer) for layer in range(m.layers)]
+
+
+def indexed_attention(older_name: str) -> str:
+    """Returns the kind of a layer with an indexer. Older transformers name it for each model."""
+    is_shared = "indexed_attention" in configuration_utils.ALLOWED_LAYER_TYPES
+    return "indexed_attention" if is_shared else older_name
 
 
 MLP_KINDS: dict[str, Setting] = {"mlp_layer_types": kinds("dense", ffn_gate_inp="sparse")}

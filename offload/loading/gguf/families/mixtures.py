@@ -4,7 +4,7 @@ from typing import Any
 
 from offload.loading.gguf.families.changes import NORMS_PLUS_ONE, alternating_by_expert, transposed
 from offload.loading.gguf.families.family import Allowed, Change, Family, Setting
-from offload.loading.gguf.families.layers import MLP_KINDS, per_layer
+from offload.loading.gguf.families.layers import MLP_KINDS, indexed_attention, per_layer
 from offload.loading.gguf.families.llama3_rope import llama3_rope
 from offload.loading.gguf.families.settings import (
     EXPERTS,
@@ -36,7 +36,8 @@ def _llama4_rotating_layers(m: Metadata) -> list[int]:
 def _minimax_attention_kinds(m: Metadata) -> list[str]:
     usual = [layer >= m.get("leading_dense_block_count", 0) for layer in range(m.layers)]
     is_indexed = per_layer(m, "attention.indexer.types", usual)
-    return ["indexed_attention" if each else "full_attention" for each in is_indexed]
+    indexed = indexed_attention("minimax_m3_sparse")
+    return [indexed if each else "full_attention" for each in is_indexed]
 
 
 def _step_heads(has_window: bool) -> Setting:
