@@ -3,7 +3,8 @@
 A GGUF file holds a model's text part alone, so the class with both parts cannot be built from it.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
 import transformers
@@ -13,9 +14,28 @@ from torch import nn
 _DECODERS = {
     "glm5_next_text": ("Glm5NextTextModel", "Glm5NextPreTrainedModel"),
     "step3p5": ("Step3p7TextModel", "Step3p7PreTrainedModel"),
+    "muse_glimmer_text": ("MuseGlimmerTextModel", "MuseGlimmerPreTrainedModel"),
+    "muse_spark_text": ("MuseSparkTextModel", "MuseSparkPreTrainedModel"),
 }
 # These have such a class, which AutoModelForCausalLM does not know.
 _UNMAPPED = {"mistral4": "Mistral4ForCausalLM"}
+
+
+def _capped(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Muse scales its logits, and then caps them softly."""
+
+    @wraps(forward)
+    def capped(self: Any, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
+        config, is_tuple = self.config, kwargs.pop("return_dict", None) is False
+        output, cap = forward(self, *args, **kwargs), config.final_logit_softcapping
+        logits = (output.logits * config.output_multiplier / cap).tanh() * cap
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, config.vocab_size, **kwargs)
+        output = type(output)(**{**output, "logits": logits, "loss": loss})
+        return output.to_tuple() if is_tuple else output
+
+    return capped
 
 
 @cache
@@ -33,10 +53,10 @@ def text_only_class(model_type: str) -> Any:
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
+    forward = transformers.LlamaForCausalLM.forward  # It only calls the decoder, head and loss.
     members = {
         "__init__": initialize,
-        # Llama's only calls the decoder, the head and the loss.
-        "forward": transformers.LlamaForCausalLM.forward,
+        "forward": _capped(forward) if model_type.startswith("muse") else forward,
         "config_class": decoder.config_class,
         "_tied_weights_keys": {"lm_head.weight": "model.embed_tokens.weight"},
         # transformers reads a class's module to see how its attention and its experts may be run.

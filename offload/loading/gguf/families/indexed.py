@@ -1,0 +1,95 @@
+"""Further mixtures with latent attention and an indexer, each with a gate on its attention."""
+
+import math
+from typing import Any
+
+from offload.loading.gguf.families.changes import divided_by
+from offload.loading.gguf.families.family import Change, Family, Setting, Target
+from offload.loading.gguf.families.latent import (
+    HYPER_CONNECTION_NAMES,
+    HYPER_CONNECTIONS,
+    INDEXER,
+    INDEXER_NAMES,
+    LATENT,
+    SHARED_INDEXERS,
+    indexer_kinds,
+)
+from offload.loading.gguf.families.layers import MLP_KINDS, ONE_SWIGLU_LIMIT
+from offload.loading.gguf.families.settings import SIGMOID, shared_expert_width
+from offload.loading.gguf.families.windows import has_window, layer_kinds, rotary_base, where
+from offload.loading.gguf.metadata import Metadata
+
+_HEADS = "attention.head_count"
+
+
+def _latent_scale(target: Target) -> float:
+    """The model scales a latent state after its norm. The converter works that into the norm."""
+    return math.sqrt(target.metadata["embedding_length"] / target.shape[0])
+
+
+def _dots_rotation(m: Metadata) -> dict[str, Any]:
+    bases = {"indexed_attention": rotary_base(m), "sliding_attention": m["rope.freq_base_swa"]}
+    return {kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()}
+
+
+_DOTS_SLIDING: dict[str, Setting] = {
+    "swa_num_attention_heads": lambda m: where(m, _HEADS, is_sliding=True),
+    "swa_num_key_value_heads": lambda m: where(m, _HEADS, is_sliding=True),
+    "swa_q_lora_rank": "attention.q_lora_rank",
+    "swa_kv_lora_rank": "attention.kv_lora_rank_swa",
+    "swa_head_dim": "attention.key_length_mla_swa",
+    "swa_qk_nope_head_dim": lambda m: m["attention.key_length_mla_swa"] - m["rope.dimension_count"],
+    "swa_v_head_dim": "attention.value_length_mla_swa",
+}
+# They repeat the size of the latent state, which is what llama.cpp caches.
+_CACHED_SIZES = r"attention\.(key|value)_length(_swa)?"
+
+FAMILIES = {
+    "dots3note": Family(
+        "dots3_note_text",
+        {
+            **LATENT,
+            **INDEXER,
+            **MLP_KINDS,
+            **_DOTS_SLIDING,
+            "layer_types": layer_kinds(full="indexed_attention"),
+            "sliding_window": "attention.sliding_window",
+            "num_attention_heads": lambda m: where(m, _HEADS, is_sliding=False),
+            "num_key_value_heads": lambda m: where(m, _HEADS, is_sliding=False),
+            "head_dim": "attention.key_length_mla",
+            "shared_experts_intermediate_size": shared_expert_width,
+            "rope_parameters": _dots_rotation,
+        },
+        (Change("attn_(q|kv)_a_norm", divided_by(_latent_scale)),),
+        unlisted=tuple(_DOTS_SLIDING),
+        names={
+            **INDEXER_NAMES,
+            "self_attn.k_rope_only_layernorm": "attn_k_norm",
+            "self_attn.g_proj": "attn_gate",
+        },
+        fixed_keys=SIGMOID
+        | {"attention.indexer.types": lambda m: ([not each for each in has_window(m)],)},
+        inert_keys=_CACHED_SIZES,
+    ),
+    "hy_v4": Family(
+        "hy_v4",
+        {
+            **LATENT,
+            **INDEXER,
+            **HYPER_CONNECTIONS,
+            **MLP_KINDS,
+            **ONE_SWIGLU_LIMIT,
+            "index_topk": lambda m: m["attention.indexer.top_k"],  # The model always has one.
+            "indexer_types": indexer_kinds(lambda *_: True),
+            "hc_magnitude": "hyper_connection.magnitude",
+        },
+        names={
+            **INDEXER_NAMES,
+            **HYPER_CONNECTION_NAMES,
+            **{f"hc_head.hc_{e}": f"output_hc_{e}.weight" for e in ("fn", "base", "scale")},
+            "self_attn.gate_proj": "attn_gate",
+        },
+        unused=SHARED_INDEXERS,
+        fixed_keys=SIGMOID,
+    ),
+}
