@@ -32,7 +32,7 @@ from typing import NamedTuple
 import torch
 import transformers
 from support import gguf_cases
-from support.gguf_cases import answers, case_config, case_model, case_of, cases
+from support.gguf_cases import answers, case_config, case_model, case_of, cases, write_sample
 from support.tiny import relative_error, token_ids, write_tiny
 from transformers.models.auto import modeling_auto
 
@@ -43,7 +43,7 @@ from offload.base.errors import one_line
 LEAST_SHARE = 0.9
 TOLERANCE = 1e-4  # of the largest logit
 PROMPT = token_ids(1, 40)  # it passes the end of a sliding window
-SECONDS = 300
+SECONDS = 300  # for one step
 
 
 class Outcome(StrEnum):
@@ -67,6 +67,7 @@ def main() -> int:
     parser.add_argument("--library", type=Path, metavar="DIR", help="the folder of libllama")
     parser.add_argument("--only", nargs="+", metavar="TYPE", help="model types, or variants")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keeps the converted files")
+    parser.add_argument("--samples", action="store_true", help="renew the tests' converted files")
     parser.add_argument("--json", action="store_true", help="print one object")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     arguments = parser.parse_args()
@@ -89,6 +90,8 @@ def main() -> int:
         for name in arguments.only or names:
             verdicts[name] = trial.run(name)
             print(f"{name}: {_sentence(verdicts[name])}", file=sys.stderr, flush=True)
+            if arguments.samples and verdicts[name].outcome is Outcome.MATCH:
+                write_sample(name, trial.path_of(name))
     gc.unfreeze()
     return 0 if report(verdicts, types, arguments.json) else 1
 
@@ -150,8 +153,11 @@ class Trial:
         self._cache, self._is_verbose = cache, is_verbose
         cache.mkdir(parents=True, exist_ok=True)
 
+    def path_of(self, name: str) -> Path:
+        return self._cache / f"{name}.gguf"
+
     def run(self, name: str) -> Verdict:
-        path = self._cache / f"{name}.gguf"
+        path = self.path_of(name)
         if failure := self._in_child(self._convert, name, path, failure=Outcome.NOT_CONVERTED):
             return failure
         verdict = self._in_child(self._compare, path, failure=Outcome.CRASHED)
@@ -168,9 +174,11 @@ class Trial:
     def _convert(self, name: str, path: Path) -> None:
         """Writes the file and transformers' logits, unless the cache has them for this recipe."""
         case, stamp = case_of(name), path.with_suffix(".recipe")
-        code = [gguf_cases, inspect.getmodule(Converter), case.publish, case.adjust]
+        code = [gguf_cases, inspect.getmodule(Converter)]
+        if case.publish or case.adjust:  # What they do may be anywhere among the cases.
+            code += gguf_cases.modules()
         parts = [self._converter.version, case_config(name), case.published, case.flags]
-        parts += [case.model_class, *map(inspect.getsource, filter(None, code))]
+        parts += [case.model_class, *map(inspect.getsource, code)]
         recipe = hashlib.sha256(repr(parts).encode()).hexdigest()
         if stamp.exists() and stamp.read_text() == recipe:
             return

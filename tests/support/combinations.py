@@ -9,7 +9,7 @@ from support.mixtures import MIXTURES
 
 _PLAIN = ("gpt2", "opt", "phi3", "olmo2", "gpt_neox", "starcoder2", "mamba")
 ARCHITECTURES = sorted({*FAMILIES, *HYBRIDS, *MIXTURES, *_PLAIN})
-GGUF_ARCHITECTURES = sorted(gguf_models.FAMILIES.keys() - gguf_models.NEED_CONFIG)
+GGUF_ARCHITECTURES = sorted(gguf_models.FAMILIES)
 
 FLOATS = ("bfloat16", "float16", "float32", "shards", "pickle")
 SCALED = ("fp8", "nf4", "int8", "gptq", "gptq reordered", "awq")

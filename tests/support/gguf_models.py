@@ -1,12 +1,11 @@
 """Tiny models of each GGUF family, which make_samples.py has llama.cpp convert."""
 
 import lzma
-import zlib
 from pathlib import Path
 
 import gguf
-import torch
 import transformers
+from support.gguf_cases import fill_by_name
 from support.tiny import tiny_config
 
 SAMPLES = Path(__file__).parents[1] / "loading/gguf/samples"
@@ -106,12 +105,10 @@ FAMILIES = {
             **{"max_position_embeddings": 128, "num_key_value_heads": 4},
         },
     ),
-    # These need their config named.
     "olmoe": ("olmoe", {}),
     "smollm3": ("smollm3", {}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_positions": 64, "n_ctx": 64}),
 }
-NEED_CONFIG = ("olmoe", "smollm3", "gpt2")
 
 _MAMBA = {"mamba_n_heads": 1, "mamba_d_head": 64, "mamba_d_state": 8}
 _GRANITE4 = {
@@ -124,7 +121,7 @@ _DENSE_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32
 _DENSE_LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 _WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
 
-# These have only a float32 sample. The first open by themselves, and the others with their config.
+# These have only a float32 sample. Each is opened with its config, and the first also alone.
 RELATIVES = {
     "granite4": ("granitemoehybrid", _GRANITE4),
     "granitemoeshared": ("granitemoeshared", _GRANITE | {"shared_intermediate_size": 64}),
@@ -163,7 +160,8 @@ CONVERTED = {
 
 
 # What llama.cpp's logits are recorded for: a sample, and changes to its keys.
-VARIANTS = {name: (name, {}) for name in FAMILIES if name not in (*NEED_CONFIG, "deepseek_v2")} | {
+_UNRECORDED = ("deepseek_v2", "gpt2", "olmoe", "smollm3")
+VARIANTS = {name: (name, {}) for name in FAMILIES if name not in _UNRECORDED} | {
     "deepseek_v3": ("deepseek_v3", {"deepseek2.expert_gating_func": 2}),
     "yarn's unread key": ("qwen2", {"qwen2.rope.scaling.yarn_attn_factor": 0.5}),
     "yarn, scaled": ("qwen2", {"qwen2.rope.scaling.attn_factor": 0.5}),
@@ -194,19 +192,13 @@ def tiny_model(name, **overrides):
 
 
 def with_known_weights(model):
-    """The weights depend only on their names, so a sample needs no checkpoint beside it. They take
-    few values, so the samples compress well."""
     tensors = dict(model.named_parameters())
     tensors |= {
         key: each
         for key, each in model.named_buffers()
         if key.endswith(("score_correction_bias", "scalar"))
     }
-    for key, tensor in tensors.items():
-        places = torch.arange(tensor.numel()) + zlib.crc32(key.encode()) % 10007
-        steps = (places * places * 31 + places * 17) % 10007 % 7 - 3
-        is_scale = any(word in key for word in ("norm", "ln_", "scal"))
-        tensor.data = (steps / 16 + is_scale).view(tensor.shape)
+    fill_by_name(tensors)
     return model.eval().requires_grad_(False)
 
 

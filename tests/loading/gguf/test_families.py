@@ -7,7 +7,6 @@ import transformers
 from support.gguf_models import (
     CONVERTED,
     FAMILIES,
-    NEED_CONFIG,
     RELATIVES,
     SAMPLES,
     VARIANTS,
@@ -20,7 +19,6 @@ from support.gguf_models import (
 from support.tiny import relative_error, token_ids
 
 import offload
-from offload.loading.gguf.families import table
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "eos_token_id": 2}
@@ -30,9 +28,6 @@ GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "eos_tok
 def test_each_family(name, tmp_path, streaming, slots, caplog):
     slots(3)
     reference, options, ids = tiny_model(name), dict(FLOAT32), token_ids(1, 40)
-    if name in NEED_CONFIG:
-        reference.config.save_pretrained(tmp_path / "base")
-        options["config"] = tmp_path / "base"
     model = offload.load(sample(tmp_path, name), **options)
     assert relative_error(model(ids).logits, reference(ids).logits) < 2e-5
     assert torch.equal(

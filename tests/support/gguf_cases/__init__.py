@@ -1,7 +1,8 @@
-"""Tiny models for llama.cpp's converter. Each module here has a table, `CASES`, of those that need
+"""Tiny models for llama.cpp's converter. The modules here have tables, `CASES`, of those that need
 more than their type's shrunk default config."""
 
 import importlib
+import lzma
 import pkgutil
 import zlib
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from support.causal_lms import OVERRIDES, small_settings
 from support.tiny import tiny_config
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-VOCABULARY = 200
+CASE_SAMPLES = Path(__file__).parents[2] / "loading/gguf/samples/cases"
 _MOST_PARAMETERS = 30 * 10**6
 # Defaults would hide a setting that is lost on its way through the file.
 _UNUSUAL = dict.fromkeys(
@@ -57,11 +58,16 @@ def sections(**settings):
     return {"text_config": rotary(mrope_section=[2, 3, 3]) | settings}
 
 
+def modules():
+    names = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
+    return [*map(importlib.import_module, names)]
+
+
 @cache
 def cases():
     found = {}
-    for module in pkgutil.iter_modules(__path__):
-        own = importlib.import_module(f"{__name__}.{module.name}").CASES
+    for module in modules():
+        own = getattr(module, "CASES", {})
         assert not found.keys() & own.keys(), found.keys() & own.keys()
         found |= own
     return found
@@ -106,6 +112,17 @@ def case_model(name):
     if case.adjust:
         case.adjust(model)
     return model
+
+
+def write_sample(name, path):
+    CASE_SAMPLES.mkdir(exist_ok=True)
+    (CASE_SAMPLES / f"{name}.gguf.xz").write_bytes(lzma.compress(path.read_bytes()))
+
+
+def case_sample(folder, name):
+    path = folder / f"{name}.gguf"
+    path.write_bytes(lzma.decompress((CASE_SAMPLES / f"{path.name}.xz").read_bytes()))
+    return path
 
 
 def fill_by_name(tensors):

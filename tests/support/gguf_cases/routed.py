@@ -13,7 +13,8 @@ _LONGROPE = {
 _MIMO = {
     **{"swa_head_dim": 24, "swa_num_attention_heads": 4, "swa_v_head_dim": 16},
     **{"swa_num_key_value_heads": 2, "topk_method": "noaux_tc", "layernorm_epsilon": 2e-3},
-    **{"hybrid_layer_pattern": [0, 1, 1, 0], "partial_rotary_factor": 0.334},
+    **{"hybrid_layer_pattern": [0, 1, 1, 0], "swa_rope_theta": 1e4},
+    "rope_parameters": {"rope_theta": 5e6, "partial_rotary_factor": 0.334},
 }
 _MAMBA = {"intermediate_size": 128}
 
