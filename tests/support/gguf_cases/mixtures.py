@@ -97,7 +97,7 @@ _ONE_GROUP = {"n_group": 1, "topk_group": 1}
 _ONE_DENSE = {"mlp_layer_types": ["dense"] + ["sparse"] * 3}
 # With fewer heads, several keys would score 0, and any of them might be chosen.
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 64}
-_INDEXED = {**_INDEXER, "layer_types": ["indexed_attention"] * 4, **_ONE_DENSE}
+_INDEXED = _INDEXER | _ONE_DENSE
 _DELTA = {"head_dim": 16, "num_heads": 4, "short_conv_kernel_size": 3}
 _HYPER = {"hc_sinkhorn_iters": 3, "hc_eps": 1e-3, "swiglu_limit": 0.8}
 
@@ -155,7 +155,7 @@ CASES = {
                     "indexer_types": ["full"] * 4,
                 },
                 **{"linear_conv_kernel_dim": 3, "linear_lower_bound": -3.0},
-                "layer_types": ["linear_attention", "indexed_attention"] * 2,
+                "layer_types": ["linear_attention", "full_attention"] * 2,
             }
         },
         publish=_spelled(
@@ -190,7 +190,8 @@ CASES = {
             "text_config": {
                 **_ONE_DENSE,
                 **{"num_hidden_layers": 4, "intermediate_size": 32, "shared_intermediate_size": 32},
-                "layer_types": ["full_attention"] + ["indexed_attention"] * 3,
+                "layer_types": None,
+                "sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 1]},
                 "index_topk_blocks": 3,
                 "rope_parameters": _HALF_ROTARY,
             }
