@@ -26,7 +26,7 @@ struct SignedEntries : QuantType<256, BlockBytes, Group, 2 * Most, Most>, OfBook
 
 // Returns step * (2 * factor + 1).
 inline Floats odd_multiples(Floats step, Ints factors) {
-  return step * __builtin_convertvector(factors + factors + 1, Floats);
+  return __builtin_convertvector(factors, Floats) * (step + step) + step;
 }
 
 inline Ints eight_nibbles(const uint8_t* p) {
@@ -128,7 +128,7 @@ template <class B> struct IQ3_S : SignedEntries<Book::iq3_s, 110, 32> {
 // The weights are -1, 0 or 1, and a group's are all moved up or down by an eighth. Each group has
 // 16 bits: the tops of its four indices, its factor, and whether it is moved down.
 template <class B> struct IQ1_S : QuantType<256, 50, 32, 2, 0, true>, OfBook<Book::iq1_s> {
-  static constexpr bool has_signs = false, has_steps = false;
+  static constexpr bool has_steps = false;
 
   static Scales scales(const uint8_t* p) {
     constexpr Shorts owners = shorts_by([](int n) { return n / 2 * 0x202 + 0x100; });
@@ -148,8 +148,8 @@ template <class B> struct IQ1_S : QuantType<256, 50, 32, 2, 0, true>, OfBook<Boo
 
 // Here each entry is moved by itself, so the codes count eighths. The block's scale lies in the
 // top nibbles of the four words that hold the factors.
-template <class B> struct IQ1_M : QuantType<256, 56, 16, 18, 9>, OfBook<Book::iq1_s> {
-  static constexpr bool has_signs = false, has_steps = true;
+template <class B> struct IQ1_M : QuantType<256, 56, 16, 18, 9>, OfBook<Book::iq1_m> {
+  static constexpr bool has_steps = true;
 
   static Scales scales(const uint8_t* p) {
     const uint64_t tops = read<uint64_t>(p + 48) >> 12 & 0x000f000f000f000f;
@@ -164,12 +164,13 @@ template <class B> struct IQ1_M : QuantType<256, 56, 16, 18, 9>, OfBook<Book::iq
   static Shorts indices(const uint8_t* p, int k) {
     return split_indices<B, 4, 3>(p + 16 * k, p + 32 + 8 * k);
   }
-  // What is added to eight times each entry: 2 if it is moved up, and else 0.
+  // What is added to each entry: 2 if it is moved up, and else 0.
   static Bytes steps(const uint8_t* p) { return field(~paired_nibbles<B>(p + 32), 3, 1, 1); }
 };
 
 template <class B, template <class> class Type, class F = Type<B>> struct Indexed : F {
   static constexpr int width = F::shape.width;
+  static constexpr bool has_codebook = true;
 
   struct Prepared {
     uint16_t indices[kChunk / width];
@@ -183,16 +184,17 @@ template <class B, template <class> class Type, class F = Type<B>> struct Indexe
     if constexpr (F::has_steps) write(block.by_eight, F::steps(p));
     return block;
   }
+  static Bytes entries(const Prepared& block, int i) {
+    return B::template entries<width>(F::book().values, block.indices + 32 / width * i);
+  }
+  static Bytes with_signs(Bytes values, const Prepared& block, int i) {
+    return B::with_signs(values, block.by_eight + 4 * i);
+  }
   static Bytes codes(const Prepared& block, int i) {
-    const uint16_t* indices = block.indices + 32 / width * i;
-    const Bytes entries = B::template entries<width>(F::book().values, indices);
-    if constexpr (F::has_signs) {
-      return B::with_signs(entries, block.by_eight + 4 * i) + uint8_t(F::zero);
-    } else if constexpr (F::has_steps) {
-      return (Bytes)((Shorts)entries << 3) + B::eight_times(block.by_eight + 4 * i);
-    } else {
-      return entries;
-    }
+    const Bytes values = entries(block, i);
+    if (F::has_signs) return with_signs(values, block, i) + uint8_t(F::zero);
+    if (F::has_steps) return values + B::eight_times(block.by_eight + 4 * i);
+    return values;
   }
 };
 

@@ -23,7 +23,7 @@ void fill_codebook(const std::string& name, const int8_t* values, Index count) {
   for (Index i = 0; i < count; ++i) {
     const int place = std::distance(levels.begin(), levels.find(values[i]));
     const int column = i % shape->width;
-    book.values[i] = book.levels[place] = values[i] - shape->least;
+    book.values[i] = book.levels[place] = (values[i] - shape->least) * shape->unit;
     book.words[i / shape->width] |= place << (column % 2 * 8 + column / 2 * bits);
   }
   codebooks[shape - kBookShapes] = book;

@@ -67,6 +67,8 @@ struct FormatKernels {
   Rounder round = nullptr;
   RowKernel rounded_dot = nullptr;
   Decoder unpack = nullptr; // to a panel of `byte_tile`
+  // `rounded_dot` on such a panel, for a format that is too slow to unpack again for each token.
+  RowKernel unpacked_dot = nullptr;
   Tile byte_tile[2] = {};
   RowKernel spaced_dot = nullptr; // `dot`, for a few rows that have other data between them
 

@@ -16,7 +16,7 @@ constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every ISA's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kRowsAhead = 8;
-constexpr Index kByteDotTokens = 5; // those loops unpack a row again for each token
+constexpr Index kByteDotTokens = 5; // most of those loops unpack a row again for each token
 
 struct alignas(64) TileScratch {
   float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
@@ -24,6 +24,11 @@ struct alignas(64) TileScratch {
   float by_token[2 * kMaxLanes * kPanelDepth];
 };
 static_assert(kTaskOutputs <= kPanelDepth);
+
+// Returns the first whole cache line of floats that have kMaxLanes to spare.
+float* aligned(float* start) {
+  return start + -reinterpret_cast<uintptr_t>(start) % kCacheLine / sizeof(float);
+}
 
 TileScratch& tile_scratch() {
   thread_local const std::unique_ptr<TileScratch> scratch(new TileScratch());
@@ -46,7 +51,7 @@ Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
   if (op.transposed && !weight_.axpy) throw std::invalid_argument("packed weights lie by output");
   const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
   storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
-  x_ = storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float);
+  x_ = aligned(storage_.get());
   tiled_ ? pack_activations() : widen_activations();
 
   if (op.bias || op.transposed) bias_.resize(op.outputs);
@@ -172,11 +177,26 @@ void Matmul::multiply_rows(const Part& part) const {
                         : words_ == Words::pairs ? kernels_.pair_dot
                                                  : weight_.dot;
   const Index length = words_ == Words::pairs ? part.inputs / 2 : part.inputs;
-  chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
-    dot({part.weights, row_stride_, part.outputs, length, way}, x_, x_words_, op_.tokens, sums,
-        kDotOutputs);
-  });
+  if (words_ == Words::bytes && weight_.unpacked_dot && op_.tokens > 1) {
+    multiply_unpacked(part, sums);
+  } else {
+    chooser_for(op_.weight_format, op_.tokens).run(part.outputs * row_stride_, [&](int way) {
+      dot({part.weights, row_stride_, part.outputs, length, way}, x_, x_words_, op_.tokens, sums,
+          kDotOutputs);
+    });
+  }
   for (Index t = 0; t < op_.tokens; ++t) write(t, part, sums + t * kDotOutputs);
+}
+
+void Matmul::multiply_unpacked(const Part& part, float* sums) const {
+  thread_local std::vector<float> storage;
+  storage.resize(x_words_ + kMaxLanes);
+  float* row = aligned(storage.data());
+  for (Index r = 0; r < part.outputs; ++r) {
+    weight_.unpack(part.weights + r * row_stride_, row, part.inputs);
+    weight_.unpacked_dot({reinterpret_cast<char*>(row), 0, 1, part.inputs}, x_, x_words_,
+                         op_.tokens, sums + r, kDotOutputs);
+  }
 }
 
 void Matmul::multiply_columns(const Part& part) const {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <stdexcept>
-#include <type_traits>
 
 #include "codebook_types.h"
 #include "float12.h"
@@ -24,6 +23,16 @@ struct __attribute__((may_alias)) ByteChunk {
 };
 static_assert(sizeof(ByteChunk) == kChunkWords * 4);
 
+// Weights that `unpack` has made a `ByteChunk` of, as a quant type. No code has its top bit set.
+template <int Group> struct Unpacked : QuantType<kChunk, sizeof(ByteChunk), Group, 127, 0, true> {
+  static Scales scales(const uint8_t* p) {
+    const ByteChunk& chunk = *reinterpret_cast<const ByteChunk*>(p);
+    return {{read<Floats>(chunk.scales), read<Floats>(chunk.scales + 8)},
+            {read<Floats>(chunk.offsets), read<Floats>(chunk.offsets + 8)}};
+  }
+  static Bytes codes(const uint8_t* p, int i) { return read<Bytes>(p + 32 * i); }
+};
+
 // Calls action(chunk, index) for each chunk of a row. The last is padded with zeros.
 template <class F, class Action>
 inline void for_each_chunk(const char* row, Index count, Action action) {
@@ -36,6 +45,27 @@ inline void for_each_chunk(const char* row, Index count, Action action) {
       p = padded;
     }
     action(p, index);
+  }
+}
+
+// Calls action(chunk, prepared, index) for each chunk of a row. A codebook's indices are loaded
+// into integer registers, which would wait for all the vector arithmetic that came before it. So
+// several chunks are prepared at once.
+template <class F, class Preparer = F, class Action>
+inline void for_each_prepared(const char* row, Index count, Action action) {
+  if constexpr (F::has_codebook) {
+    constexpr Index most = 8;
+    const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
+    for (Index first = 0; first < count / kChunk; first += most) {
+      const Index rest = count / kChunk - first, chunks = rest < most ? rest : most;
+      typename F::Prepared prepared[most];
+      ROLLED for (Index i = 0; i < chunks; ++i) prepared[i] =
+          Preparer::prepare(p + i * F::chunk_bytes);
+      ROLLED for (Index i = 0; i < chunks; ++i, p += F::chunk_bytes)
+          action(p, prepared[i], first + i);
+    }
+  } else {
+    for_each_chunk<F>(row, count, [&](const uint8_t* p, Index index) { action(p, p, index); });
   }
 }
 
@@ -53,13 +83,6 @@ template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
   }
 }
 
-// Calls action(i, codes) for the i-th 32 weights of a chunk.
-template <class F, class Action> inline void for_each_part(const uint8_t* p, Action action) {
-  auto prepared = F::prepare(p);
-  if constexpr (std::is_class_v<decltype(prepared)>) keep_in_memory(prepared);
-  EACH_PART for (int i = 0; i < 8; ++i) action(i, F::codes(prepared, i));
-}
-
 // Calls action(i, k, weights) for each eight weights of a chunk: the k-th of its i-th 32.
 template <class B, class F, class Action>
 inline void for_each_eight(const uint8_t* p, Action action) {
@@ -68,7 +91,8 @@ inline void for_each_eight(const uint8_t* p, Action action) {
       Scales scales;
       Bytes codes[8];
     } parts = {F::scales(p), {}};
-    for_each_part<F>(p, [&](int i, Bytes codes) { parts.codes[i] = codes - uint8_t(F::zero); });
+    const auto prepared = F::prepare(p);
+    EACH_PART for (int i = 0; i < 8; ++i) parts.codes[i] = F::codes(prepared, i) - uint8_t(F::zero);
     keep_in_memory(parts);
     const auto at = [](const void* start, int i) { return static_cast<const char*>(start) + i; };
     ROLLED for (int i = 0; i < 8; ++i) UNROLL for (int k = 0; k < 4; ++k) {
@@ -169,27 +193,34 @@ template <class P, int Top, class Words> inline Words narrow_products(Words w, W
   return kIsSigned<P, Top> ? P::signed_pairs(w, x) : P::pairs(w, x);
 }
 
-template <class B, class F>
-inline Floats dot_chunk(const uint8_t* p, const ByteChunk& x, Floats sum) {
+template <class B, class F, class Prepared>
+inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteChunk& x,
+                        Floats sum) {
   using P = typename B::Products;
   const Scales scales = F::scales(p);
   Floats sums[2] = {};
   float both[16];
   UNROLL for (int half = 0; half < 32 / F::group; ++half) {
     write(both + 8 * half, scales.scale[half] * read<Floats>(x.scales + 8 * half));
-    if (kHasOffset<P, F>)
+    if (kHasOffset<P, F> && !F::has_signs)
       sum -= offsets_of<P, F>(scales, half) * read<Floats>(x.offsets + 8 * half);
   }
   keep_in_memory(both);
-  for_each_part<F>(p, [&](int i, Bytes codes) {
-    const Ints w = (Ints)codes_for<P, F>(codes), values = read<Ints>(x.codes + 32 * i);
+  EACH_PART for (int i = 0; i < 8; ++i) {
+    Ints w, values = read<Ints>(x.codes + 32 * i);
+    if constexpr (F::has_signs) { // The activations take the signs, so that nothing is offset.
+      w = (Ints)F::entries(prepared, i);
+      values = (Ints)F::with_signs((Bytes)values, prepared, i);
+    } else {
+      w = (Ints)codes_for<P, F>(F::codes(prepared, i));
+    }
     Ints products;
     if constexpr (P::is_narrow) products = P::widen(narrow_products<P, F::top>(w, values));
     else products = P::add_quads(Ints{}, w, values);
     const Floats scale = F::group == 32 ? B::splat(both[i]) : B::spread(both + 2 * i);
     const Floats wide = __builtin_convertvector(products, Floats);
     sums[i % 2] = i < 2 ? wide * scale : sums[i % 2] + wide * scale;
-  });
+  }
   return sum + (sums[0] + sums[1]);
 }
 
@@ -200,10 +231,11 @@ FLATTEN void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, flo
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
       Floats sum = {};
-      for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-        prefetch_after<F>(p, w.way);
-        sum = dot_chunk<B, F>(p, chunks[index], sum);
-      });
+      for_each_prepared<F>(w.data + r * w.stride, w.length,
+                           [&](const uint8_t* p, const auto& prepared, Index index) {
+                             prefetch_after<F>(p, w.way);
+                             sum = dot_chunk<B, F>(p, prepared, chunks[index], sum);
+                           });
       out[t * out_stride + r] = B::sum(sum);
     }
   }
@@ -218,11 +250,11 @@ template <class P, class F> inline void unpack_scales(const uint8_t* p, ByteChun
 }
 
 template <class P, class F> FLATTEN void unpack(const char* source, float* words, Index count) {
-  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
+  for_each_prepared<F>(source, count, [&](const uint8_t* p, const auto& prepared, Index index) {
     ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
     unpack_scales<P, F>(p, chunk);
-    for_each_part<F>(
-        p, [&](int i, Bytes codes) { write(chunk.codes + 32 * i, codes_for<P, F>(codes)); });
+    EACH_PART for (int i = 0; i < 8; ++i)
+        write(chunk.codes + 32 * i, codes_for<P, F>(F::codes(prepared, i)));
   });
 }
 
@@ -312,9 +344,10 @@ void set_byte_loops(FormatKernels& kernels, RowKernel dot, Decoder to_panel) {
 }
 
 template <class V, class F> void set_byte_loops(FormatKernels& kernels) {
+  using B = typename V::Unpacker;
   if constexpr (F::is_integer)
-    set_byte_loops<V, F>(kernels, dot_bytes<typename V::Unpacker, F>,
-                         unpack<typename V::Products, F>);
+    set_byte_loops<V, F>(kernels, dot_bytes<B, F>, unpack<typename V::Products, F>);
+  if constexpr (F::has_codebook) kernels.unpacked_dot = dot_bytes<B, Unpacked<F::group>>;
 }
 
 // Calls action(type, name, kernels) for each quant type but FP12, which is the table's last.

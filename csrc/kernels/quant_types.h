@@ -16,7 +16,8 @@ template <int Block, int BlockBytes, int Group, int Top, int Zero, bool HasMinim
 struct QuantType {
   static constexpr int block = Block, block_bytes = BlockBytes, group = Group;
   static constexpr int top = Top, zero = Zero; // no code is above `top`
-  static constexpr bool has_minimum = HasMinimum, is_integer = true;
+  static constexpr bool has_minimum = HasMinimum, is_integer = true, has_codebook = false,
+                        has_signs = false;
   static constexpr int chunk_bytes = kChunk / Block * BlockBytes;
 
   // What `codes` takes. A type may work out first what all of a chunk's codes need.

@@ -55,6 +55,7 @@ template <class F> struct Wide {
 
 struct HasWideCodes {
   static constexpr bool exists = true;
+  static const uint8_t* prepare(const uint8_t* p) { return p; }
 };
 
 template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : HasWideCodes {
@@ -74,25 +75,24 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : 
                      _mm512_srlv_epi16(own, (__m512i)shifts) & _mm512_set1_epi8((1 << bits) - 1));
   }
 
-  template <class Action> static void codes(const uint8_t* p, Action action) {
+  // With `permutes`, the indices are replaced by their words.
+  static typename F::Prepared prepare(const uint8_t* p) {
     typename F::Prepared block = F::prepare(p);
-    __m512i words[8 / width];
     if constexpr (permutes) {
       UNROLL for (int k = 0; k < 8 / width; ++k) {
         const __m512i indices = joined(F::indices(p, 2 * k), F::indices(p, 2 * k + 1));
-        words[k] = words_at<F::shape.entries>(F::book().words, indices);
+        write(block.indices + 32 * k, words_at<F::shape.entries>(F::book().words, indices));
       }
-      keep_in_memory(block.by_eight);
-    } else {
-      keep_in_memory(block);
     }
+    return block;
+  }
+
+  template <class Action> static void codes(const typename F::Prepared& block, Action action) {
     UNROLL for (int k = 0; k < 4; ++k) {
-      const auto entries = [&](int i) {
-        return B::template entries<width>(F::book().values, block.indices + 32 / width * i);
-      };
-      __m512i values;
-      if constexpr (permutes) values = values_of(words[k * 2 / width], k % (width / 2));
-      else values = joined(entries(2 * k), entries(2 * k + 1));
+      constexpr int parts = width / 2; // of 64 weights, in 32 words
+      __m512i values = permutes
+                           ? values_of(read<__m512i>(block.indices + k / parts * 32), k % parts)
+                           : joined(F::entries(block, 2 * k), F::entries(block, 2 * k + 1));
       if constexpr (F::has_signs) {
         const __m512i zero = _mm512_set1_epi8(F::zero);
         const __mmask64 signs = read<uint64_t>(block.by_eight + 8 * k);
@@ -100,7 +100,7 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : 
       } else if constexpr (F::has_steps) {
         constexpr WideShorts owners = wide_shorts_by([](int n) { return n / 4 * 0x101; });
         const __m512i steps = _mm512_set1_epi64(read<int64_t>(block.by_eight + 8 * k));
-        values = _mm512_slli_epi16(values, 3) | _mm512_shuffle_epi8(steps, (__m512i)owners);
+        values = values | _mm512_shuffle_epi8(steps, (__m512i)owners);
       }
       action(k, values);
     }

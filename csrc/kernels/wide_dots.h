@@ -5,6 +5,8 @@
 
 #include <immintrin.h>
 
+#include <type_traits>
+
 #include "packed_loops.h"
 #include "wide_codes.h"
 
@@ -21,7 +23,7 @@ inline __m512 add_sixty_four(__m512 sum, __m512i codes, const ByteChunk& x, __m5
   return _mm512_fmadd_ps(_mm512_cvtepi32_ps(products), _mm512_permutexvar_ps(groups, scales), sum);
 }
 
-struct WideQ4_K {
+struct WideQ4_K : HasWideCodes {
   // Eight scales and then eight minimums.
   static __m512 scales_of(const uint8_t* p) {
     // Each lane takes the byte with its low bits, and next to it any byte with its top two.
@@ -42,7 +44,7 @@ struct WideQ4_K {
     return _mm512_cvtph_ps(halves) * _mm512_cvtepi32_ps((__m512i)six_bits);
   }
 
-  static void add(const uint8_t* p, const ByteChunk& x, __m512 (&sums)[2]) {
+  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, __m512 (&sums)[2]) {
     // The high nibbles stay where they are, so their scales are a sixteenth.
     constexpr float high = 1.f / 16;
     const __m512 signs = {1, high, 1, high, 1, high, 1, high, -1, -1, -1, -1, -1, -1, -1, -1};
@@ -58,8 +60,8 @@ struct WideQ4_K {
   }
 };
 
-struct WideQ6_K {
-  static void add(const uint8_t* p, const ByteChunk& x, __m512 (&sums)[2]) {
+struct WideQ6_K : HasWideCodes {
+  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, __m512 (&sums)[2]) {
     const __m512 stored = _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(p + 208))) *
                           _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p + 192)));
     const __m512 scales = stored * _mm512_loadu_ps(x.scales);
@@ -75,9 +77,17 @@ struct WideQ6_K {
   }
 };
 
+template <int Group> struct Wide<Unpacked<Group>> : HasWideCodes {
+  template <class Action> static void codes(const uint8_t* p, Action action) {
+    UNROLL for (int k = 0; k < 4; ++k) action(k, read<__m512i>(p + 64 * k));
+  }
+};
+
 // The same for any type that has wide codes.
-template <class F> struct WideProducts {
-  static void add(const uint8_t* p, const ByteChunk& x, __m512 (&sums)[2]) {
+template <class F> struct WideProducts : Wide<F> {
+  template <class Prepared>
+  static void add(const uint8_t* p, const Prepared& prepared, const ByteChunk& x,
+                  __m512 (&sums)[2]) {
     const Scales stored = F::scales(p);
     __m512 scales, offsets;
     if constexpr (F::group == 32) {
@@ -85,13 +95,14 @@ template <class F> struct WideProducts {
       scales = _mm512_castps256_ps512(stored.scale[0] * read<Floats>(x.scales));
       offsets = _mm512_zextps256_ps512(-taken * read<Floats>(x.offsets));
     } else {
-      static_assert(!F::has_minimum);
       const __m512 both = (__m512)joined(stored.scale[0], stored.scale[1]);
       scales = both * _mm512_loadu_ps(x.scales);
-      offsets = both * (_mm512_loadu_ps(x.offsets) * -float(F::zero));
+      const __m512 taken = F::has_minimum ? (__m512)joined(stored.minimum[0], stored.minimum[1])
+                                          : both * float(F::zero);
+      offsets = -taken * _mm512_loadu_ps(x.offsets);
     }
     __m512 own[2] = {offsets, sums[1]};
-    Wide<F>::codes(p, [&](int k, __m512i codes) {
+    Wide<F>::codes(prepared, [&](int k, __m512i codes) {
       own[k % 2] = add_sixty_four<F::group>(own[k % 2], codes, x, scales, k);
     });
     sums[0] += own[0], sums[1] = own[1];
@@ -105,10 +116,11 @@ FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, floa
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
       __m512 sums[2] = {};
-      for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-        prefetch_after<F>(p, w.way);
-        Products::add(p, chunks[index], sums);
-      });
+      for_each_prepared<F, Products>(w.data + r * w.stride, w.length,
+                                     [&](const uint8_t* p, const auto& prepared, Index index) {
+                                       prefetch_after<F>(p, w.way);
+                                       Products::add(p, prepared, chunks[index], sums);
+                                     });
       out[t * out_stride + r] = _mm512_reduce_add_ps(sums[0] + sums[1]);
     }
   }
@@ -116,11 +128,12 @@ FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, floa
 
 template <class P, class F>
 FLATTEN void wide_unpack(const char* source, float* words, Index count) {
-  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
-    ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
-    unpack_scales<P, F>(p, chunk);
-    Wide<F>::codes(p, [&](int k, __m512i codes) { write(chunk.codes + 64 * k, codes); });
-  });
+  for_each_prepared<F, Wide<F>>(
+      source, count, [&](const uint8_t* p, const auto& prepared, Index index) {
+        ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
+        unpack_scales<P, F>(p, chunk);
+        Wide<F>::codes(prepared, [&](int k, __m512i codes) { write(chunk.codes + 64 * k, codes); });
+      });
 }
 
 // Sets the loops that multiply bytes, with the wide ones where the type has them.
@@ -136,6 +149,8 @@ template <class V, class F> void set_wide_loops(FormatKernels& kernels) {
   } else {
     set_byte_loops<V, F>(kernels);
   }
+  using Panel = Unpacked<F::group>;
+  if constexpr (F::has_codebook) kernels.unpacked_dot = wide_dot<Panel, WideProducts<Panel>>;
 }
 
 } // namespace

@@ -110,7 +110,8 @@ template <class P> struct X86Bytes {
     return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
   }
   static Floats spread(const float* two) {
-    return _mm256_blend_ps(_mm256_set1_ps(two[0]), _mm256_set1_ps(two[1]), 0xf0);
+    return _mm256_permutevar_ps((__m256)_mm256_set1_pd(read<double>(two)),
+                                _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1));
   }
   static float sum(Floats v) {
     const __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));

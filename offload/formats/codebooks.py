@@ -4,16 +4,12 @@ from functools import cache
 
 import torch
 
-# IQ1_M shares the codebook of IQ1_S.
-CODEBOOK_OF = {
-    **{name: name for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")},
-    "IQ1_M": "IQ1_S",
-}
+WITH_CODEBOOK = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 
 
 @cache
 def codebook(name: str) -> torch.Tensor:
-    """Returns int8 [entries, 4 or 8] for one of the values of `CODEBOOK_OF`."""
+    """Returns int8 [entries, 4 or 8] for the quant type of that name."""
     import gguf  # only a model with such weights pays for the import
 
     owner = getattr(gguf.quants, name)

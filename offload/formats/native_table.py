@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from offload.base import native
-from offload.formats.codebooks import CODEBOOK_OF, codebook
+from offload.formats.codebooks import WITH_CODEBOOK, codebook
 from offload.formats.encodings import Encoding, QuantType
 
 _PLAIN = {
@@ -29,7 +29,7 @@ def format_number(encoding: Encoding) -> int:
     """Returns the encoding's index in the native table of kernels, which are then ready to run."""
     if not isinstance(encoding, QuantType):
         return _PLAIN[encoding]
-    if name := CODEBOOK_OF.get(encoding.name):
+    if (name := encoding.name) in WITH_CODEBOOK:
         values = codebook(name)
         native.core.fill_codebook(name, values.data_ptr(), values.numel())
-    return native.core.formats().index(encoding.name)
+    return native.core.formats().index(name)

@@ -11,7 +11,7 @@ from support.definitions import GATES, by_definition, rounded
 from support.tiny import relative_error
 from torch.nn import functional
 
-from offload.formats.codebooks import CODEBOOK_OF, codebook
+from offload.formats.codebooks import WITH_CODEBOOK, codebook
 from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.graph.steps import FUNCTIONS, KINDS
@@ -51,7 +51,7 @@ UNUSUAL = {
 @pytest.fixture(scope="session")
 def core(tmp_path_factory):
     core = EmulatedCore(build_driver(), tmp_path_factory.mktemp("neon") / "memory")
-    for name in sorted({*CODEBOOK_OF.values()}):
+    for name in WITH_CODEBOOK:
         core.call("codebook", name, core.share(codebook(name)), codebook(name).numel())
     yield core
     core.close()
