@@ -6,16 +6,7 @@
 namespace offload {
 namespace {
 
-struct VnniProducts256 {
-  using Words = Ints;
-  static constexpr bool is_narrow = false;
-
-  static Ints add_quads(Ints sums, Ints w, Ints x) {
-    return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
-  }
-};
-
-struct VnniProducts512 {
+struct VnniProducts {
   using Words = SixteenWords;
   static constexpr bool is_narrow = false;
 
@@ -25,8 +16,7 @@ struct VnniProducts512 {
 };
 
 struct Avx512Vnni : Avx512 {
-  using Unpacker = X86Bytes<VnniProducts256>;
-  using Products = VnniProducts512;
+  using Products = VnniProducts;
 };
 
 } // namespace

@@ -1,20 +1,19 @@
 // Inner loops for quantized weights, written once over the types of quant_types.h. As in loops.h,
 // everything has internal linkage.
 //
-// The exact loops widen weights to floats. The others multiply bytes: activations are rounded to
-// 8 bits in the format's own groups, and both sides take the shape of a `ByteChunk`.
+// Unlike those of exact_loops.h, these multiply bytes: activations are rounded to 8 bits in the
+// format's own groups, and both sides take the shape of a `ByteChunk`.
 #pragma once
 
 #include <stdexcept>
 
 #include "codebook_types.h"
+#include "exact_loops.h"
 #include "float12.h"
 #include "quant_types.h"
 
 namespace offload {
 namespace {
-
-constexpr Index kPackedLeads[kFetchWays] = {2048, 4096, 4096, 8192}; // prefetch distances, in bytes
 
 // `offsets` are the groups' sums for activations, and what is subtracted from each for weights.
 struct __attribute__((may_alias)) ByteChunk {
@@ -32,117 +31,6 @@ template <int Group> struct Unpacked : QuantType<kChunk, sizeof(ByteChunk), Grou
   }
   static Bytes codes(const uint8_t* p, int i) { return read<Bytes>(p + 32 * i); }
 };
-
-// Calls action(chunk, index) for each chunk of a row. The last is padded with zeros.
-template <class F, class Action>
-inline void for_each_chunk(const char* row, Index count, Action action) {
-  const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
-  uint8_t padded[F::chunk_bytes];
-  for (Index index = 0; count > 0; ++index, count -= kChunk, p += F::chunk_bytes) {
-    if (F::block < kChunk && __builtin_expect(count < kChunk, 0)) {
-      std::memset(padded, 0, sizeof padded);
-      std::memcpy(padded, p, (count + F::block - 1) / F::block * F::block_bytes);
-      p = padded;
-    }
-    action(p, index);
-  }
-}
-
-// Calls action(chunk, prepared, index) for each chunk of a row. A codebook's indices are loaded
-// into integer registers, which would wait for all the vector arithmetic that came before it. So
-// several chunks are prepared at once.
-template <class F, class Preparer = F, class Action>
-inline void for_each_prepared(const char* row, Index count, Action action) {
-  if constexpr (F::has_codebook) {
-    constexpr Index most = 8;
-    const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
-    for (Index first = 0; first < count / kChunk; first += most) {
-      const Index rest = count / kChunk - first, chunks = rest < most ? rest : most;
-      typename F::Prepared prepared[most];
-      ROLLED for (Index i = 0; i < chunks; ++i) prepared[i] =
-          Preparer::prepare(p + i * F::chunk_bytes);
-      ROLLED for (Index i = 0; i < chunks; ++i, p += F::chunk_bytes)
-          action(p, prepared[i], first + i);
-    }
-  } else {
-    for_each_chunk<F>(row, count, [&](const uint8_t* p, Index index) { action(p, p, index); });
-  }
-}
-
-// The first two ways fetch into L1, and the others into L2, which lets more loads be in flight.
-template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
-  const uint8_t* ahead = chunk + kPackedLeads[way];
-  if (way >= 2) {
-    UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
-      __builtin_prefetch(ahead + byte, 0, 2);
-    }
-  } else {
-    UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
-      __builtin_prefetch(ahead + byte, 0, 3);
-    }
-  }
-}
-
-// Calls action(i, k, weights) for each eight weights of a chunk: the k-th of its i-th 32.
-template <class B, class F, class Action>
-inline void for_each_eight(const uint8_t* p, Action action) {
-  if constexpr (F::is_integer) {
-    struct {
-      Scales scales;
-      Bytes codes[8];
-    } parts = {F::scales(p), {}};
-    const auto prepared = F::prepare(p);
-    EACH_PART for (int i = 0; i < 8; ++i) parts.codes[i] = F::codes(prepared, i) - uint8_t(F::zero);
-    keep_in_memory(parts);
-    const auto at = [](const void* start, int i) { return static_cast<const char*>(start) + i; };
-    ROLLED for (int i = 0; i < 8; ++i) UNROLL for (int k = 0; k < 4; ++k) {
-      const int place = (i * (32 / F::group) + 8 * k / F::group) * sizeof(float);
-      Floats values = B::floats(read<uint64_t>(at(parts.codes, 32 * i + 8 * k))) *
-                      B::splat(read<float>(at(parts.scales.scale, place)));
-      if (F::has_minimum) values -= B::splat(read<float>(at(parts.scales.minimum, place)));
-      action(i, k, values);
-    }
-  } else {
-    ROLLED for (int i = 0; i < 8; ++i) {
-      Floats values[4];
-      F::values(p, i, values);
-      UNROLL for (int k = 0; k < 4; ++k) action(i, k, values[k]);
-    }
-  }
-}
-
-template <class B, class F>
-FLATTEN void widen_packed(const char* source, float* target, Index count) {
-  for_each_chunk<F>(source, count, [&](const uint8_t* p, Index index) {
-    const Index rest = count - index * kChunk;
-    float last[kChunk];
-    float* out = rest < kChunk ? last : target + index * kChunk;
-    for_each_eight<B, F>(p,
-                         [&](int i, int k, Floats values) { write(out + 32 * i + 8 * k, values); });
-    if (rest < kChunk) std::memcpy(target + index * kChunk, last, rest * sizeof(float));
-  });
-}
-
-template <class B, class F>
-FLATTEN void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, float* out,
-                       Index out_stride) {
-  for (Index r = 0; r < w.count; ++r) {
-    Floats sums[kDotTokens];
-    for (Index t = 0; t < tokens; ++t) sums[t] = Floats{};
-    for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-      prefetch_after<F>(p, w.way);
-      for (Index t = 0; t < tokens; ++t) {
-        const float* values = x + t * x_stride + index * kChunk;
-        Floats parts[4] = {sums[t]};
-        for_each_eight<B, F>(p, [&](int i, int k, Floats weights) {
-          parts[k] += weights * read<Floats>(values + 32 * i + 8 * k);
-        });
-        sums[t] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-      }
-    });
-    for (Index t = 0; t < tokens; ++t) out[t * out_stride + r] = B::sum(sums[t]);
-  }
-}
 
 // A group's largest value becomes 127. A NaN or an infinity passes into its scale.
 template <class B, int Group> void round_to_bytes(const float* source, float* words, Index count) {
@@ -193,8 +81,9 @@ template <class P, int Top, class Words> inline Words narrow_products(Words w, W
   return kIsSigned<P, Top> ? P::signed_pairs(w, x) : P::pairs(w, x);
 }
 
+// `rest` is the number of weights that the row has left.
 template <class B, class F, class Prepared>
-inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteChunk& x,
+inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteChunk& x, Index rest,
                         Floats sum) {
   using P = typename B::Products;
   const Scales scales = F::scales(p);
@@ -207,6 +96,7 @@ inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteCh
   }
   keep_in_memory(both);
   EACH_PART for (int i = 0; i < 8; ++i) {
+    if (F::block < kChunk && i && i % 2 == 0 && 32 * i >= rest) break;
     Ints w, values = read<Ints>(x.codes + 32 * i);
     if constexpr (F::has_signs) { // The activations take the signs, so that nothing is offset.
       w = (Ints)F::entries(prepared, i);
@@ -214,9 +104,7 @@ inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteCh
     } else {
       w = (Ints)codes_for<P, F>(F::codes(prepared, i));
     }
-    Ints products;
-    if constexpr (P::is_narrow) products = P::widen(narrow_products<P, F::top>(w, values));
-    else products = P::add_quads(Ints{}, w, values);
+    const Ints products = P::widen(narrow_products<P, F::top>(w, values));
     const Floats scale = F::group == 32 ? B::splat(both[i]) : B::spread(both + 2 * i);
     const Floats wide = __builtin_convertvector(products, Floats);
     sums[i % 2] = i < 2 ? wide * scale : sums[i % 2] + wide * scale;
@@ -227,15 +115,18 @@ inline Floats dot_chunk(const uint8_t* p, const Prepared& prepared, const ByteCh
 template <class B, class F>
 FLATTEN void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                        Index out_stride) {
+  const Index unpadded = rows_with_more<F>(w);
   for (Index r = 0; r < w.count; ++r) {
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
       Floats sum = {};
-      for_each_prepared<F>(w.data + r * w.stride, w.length,
-                           [&](const uint8_t* p, const auto& prepared, Index index) {
-                             prefetch_after<F>(p, w.way);
-                             sum = dot_chunk<B, F>(p, prepared, chunks[index], sum);
-                           });
+      for_each_prepared<F>(
+          w.data + r * w.stride, w.length,
+          [&](const uint8_t* p, const auto& prepared, Index index) {
+            prefetch_after<F>(p, w.way);
+            sum = dot_chunk<B, F>(p, prepared, chunks[index], w.length - index * kChunk, sum);
+          },
+          r < unpadded);
       out[t * out_stride + r] = B::sum(sum);
     }
   }

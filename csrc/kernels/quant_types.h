@@ -195,7 +195,7 @@ template <class B> struct TQ1_0 : QuantType<256, 54, 32, 2, 1> {
     };
     Bytes bytes = i < 5 ? read<Bytes>(p) : B::twice(p + 32);
     if (i < 5) {
-      for (int digit = 0; digit < i; ++digit) bytes = tripled(bytes);
+      UNROLL for (int digit = 0; digit < 4; ++digit) bytes = digit < i ? tripled(bytes) : bytes;
     } else if (i < 7) {
       bytes = times(bytes, Shorts{1, 1, 1, 1, 1, 1, 1, 1, 3, 3, 3, 3, 3, 3, 3, 3});
       if (i == 6) bytes = tripled(tripled(bytes));

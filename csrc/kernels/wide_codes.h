@@ -1,5 +1,4 @@
-// Decodes some of the types of quant_types.h and codebook_types.h in AVX-512, 64 weights at a time.
-// Each `Wide::codes` calls action(k, codes) for the k-th 64 weights of a chunk.
+// Decodes the types of quant_types.h and codebook_types.h in AVX-512, 64 weights at a time.
 #pragma once
 
 #include <immintrin.h>
@@ -21,10 +20,6 @@ inline __m512i by_half(int32_t low, int32_t high) {
   return _mm512_inserti64x4(_mm512_set1_epi32(low), _mm256_set1_epi32(high), 1);
 }
 
-template <class Each> constexpr WideShorts wide_shorts_by(Each each) {
-  return shorts_by<WideShorts>(each);
-}
-
 // Looks the low nibble of each byte up among sixteen levels.
 inline __m512i levels_of(const void* levels, __m512i nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(levels)),
@@ -32,9 +27,31 @@ inline __m512i levels_of(const void* levels, __m512i nibbles) {
 }
 
 // Puts the low and then the high nibble of each of 32 bytes in the low bits of two.
-inline __m512i wide_paired_nibbles(const uint8_t* p) {
-  const __m512i each = _mm512_cvtepu8_epi16(read<__m256i>(p));
+inline __m512i wide_paired_nibbles(const uint8_t* first, const uint8_t* second) {
+  const __m512i each =
+      _mm512_cvtepu8_epi16(_mm256_setr_m128i(read<__m128i>(first), read<__m128i>(second)));
   return each | _mm512_slli_epi16(each, 4);
+}
+
+// Puts every low nibble of 16 bytes in the low bits of a byte, then every high one, and so again.
+inline __m512i wide_split_nibbles(const uint8_t* first, const uint8_t* second) {
+  const __m512i bytes = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(read<__m128i>(first)),
+                                                    0xff00, read<__m128i>(second));
+  return _mm512_srlv_epi64(bytes, _mm512_setr_epi64(0, 0, 4, 4, 0, 0, 4, 4));
+}
+
+// Returns the k-th 64 of fields that fill the lowest bits of 32 bytes, then the next, and so on.
+template <int Width> inline __m512i wide_planes(const uint8_t* p, int k) {
+  const int from = 2 * k * Width % 8;
+  return _mm512_srlv_epi32(both_halves(p + 2 * k * Width / 8 * 32), by_half(from, from + Width)) &
+         _mm512_set1_epi8((1 << Width) - 1);
+}
+
+// Adds `value` to the k-th 64 codes, where a plane of single bits is set.
+inline __m512i with_plane(__m512i codes, const uint8_t* p, int k, int value) {
+  const __m512i bits = by_half(0x01010101u << 2 * k, 0x02020202u << 2 * k);
+  return _mm512_mask_add_epi8(codes, _mm512_test_epi8_mask(both_halves(p), bits), codes,
+                              _mm512_set1_epi8(value));
 }
 
 // Looks 32 indices up among `Count` words. A permutation takes 64, and higher bits choose its
@@ -49,16 +66,98 @@ template <int Count> inline __m512i words_at(const uint16_t* table, __m512i indi
   }
 }
 
+// Each of these returns the k-th 64 codes of a chunk.
+
+template <class B> inline __m512i wide_codes(Q8_0<B>, const uint8_t* p, int k) {
+  return joined(read<Bytes>(p + 68 * k + 2), read<Bytes>(p + 68 * k + 36)) ^ _mm512_set1_epi8(-128);
+}
+
+template <class B, int Bits, bool HasOffset, int Size>
+inline __m512i wide_codes(Simple<B, Bits, HasOffset, Size>, const uint8_t* p, int k) {
+  const uint8_t *first = p + Size * (2 * k + 1) - 16, *second = first + Size;
+  const __m512i codes = wide_split_nibbles(first, second) & _mm512_set1_epi8(15);
+  if (Bits == 4) return codes;
+  const __mmask64 fifths = read<uint32_t>(first - 4) | uint64_t(read<uint32_t>(second - 4)) << 32;
+  return _mm512_mask_add_epi8(codes, fifths, codes, _mm512_set1_epi8(16));
+}
+
+template <class B> inline __m512i wide_codes(Q1_0<B>, const uint8_t* p, int k) {
+  return _mm512_maskz_mov_epi8(read<uint64_t>(p + k / 2 * 18 + 2 + k % 2 * 8), _mm512_set1_epi8(2));
+}
+
+template <class B> inline __m512i wide_codes(Q2_0<B>, const uint8_t* p, int k) {
+  const __m512i each = _mm512_cvtepu8_epi32(read<__m128i>(p + 18 * k + 2));
+  const __m512i twice = each | _mm512_slli_epi32(each, 12);
+  return (twice | _mm512_slli_epi32(twice, 6)) & _mm512_set1_epi8(3);
+}
+
+template <class B> inline __m512i wide_codes(Q2_K<B>, const uint8_t* p, int k) {
+  return wide_planes<2>(p + 16, k);
+}
+
+template <class B> inline __m512i wide_codes(Q3_K<B>, const uint8_t* p, int k) {
+  return with_plane(wide_planes<2>(p + 32, k), p, k, 4);
+}
+
+template <class B> inline __m512i wide_codes(SixBitScaled<B, 5>, const uint8_t* p, int k) {
+  return with_plane(wide_planes<4>(p + 48, k), p + 16, k, 16);
+}
+
+template <class B> inline __m512i wide_codes(IQ4_NL<B>, const uint8_t* p, int k) {
+  return levels_of(kUnevenLevels, wide_split_nibbles(p + 36 * k + 2, p + 36 * k + 20));
+}
+
+template <class B> inline __m512i wide_codes(IQ4_XS<B>, const uint8_t* p, int k) {
+  return levels_of(kUnevenLevels, wide_split_nibbles(p + 32 * k + 8, p + 32 * k + 24));
+}
+
+template <class B> inline __m512i wide_codes(TQ1_0<B>, const uint8_t* p, int k) {
+  const __m512i bytes = joined(TQ1_0<B>::fractions(p, 2 * k), TQ1_0<B>::fractions(p, 2 * k + 1));
+  const auto above = [&](int n) { return _mm512_cmpgt_epu8_mask(bytes, _mm512_set1_epi8(n)); };
+  const __m512i ones = _mm512_maskz_mov_epi8(above(85), _mm512_set1_epi8(1));
+  return _mm512_mask_add_epi8(ones, above(170), ones, ones);
+}
+
+template <class B> inline __m512i wide_codes(TQ2_0<B>, const uint8_t* p, int k) {
+  return wide_planes<2>(p, k);
+}
+
+template <class B, bool IsPaired>
+inline __m512i wide_codes(Mxfp4<B, IsPaired>, const uint8_t* p, int k) {
+  const uint8_t *first = p + 34 * k + 1, *second = first + 17;
+  return levels_of(kDoubledE2M1, IsPaired ? wide_paired_nibbles(first, second)
+                                          : wide_split_nibbles(first, second));
+}
+
+template <class B, bool IsScaled>
+inline __m512i wide_codes(Nvfp4<B, IsScaled>, const uint8_t* p, int k) {
+  const __m256i bytes = read<__m256i>(Nvfp4<B, IsScaled>::nibbles_of(p, 2 * k));
+  const __m512i doubled = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 0, 1, 1, 2, 2, 3, 3),
+                                                   _mm512_castsi256_si512(bytes));
+  return levels_of(kDoubledE2M1,
+                   _mm512_srlv_epi64(doubled, _mm512_setr_epi64(0, 4, 0, 4, 0, 4, 0, 4)));
+}
+
+template <class B> inline __m512i wide_codes(PairedNvfp4<B>, const uint8_t* p, int k) {
+  return levels_of(kDoubledE2M1, wide_paired_nibbles(p + 32 * k + 20, p + 32 * k + 36));
+}
+
+template <class B> inline __m512i wide_codes(SymmetricInt4<B>, const uint8_t* p, int k) {
+  return wide_paired_nibbles(p + 36 * k + 2, p + 36 * k + 20) & _mm512_set1_epi8(15);
+}
+
+// Any other type is decoded in two halves.
+template <class F> inline __m512i wide_codes(F, const uint8_t* p, int k) {
+  return joined(F::codes(p, 2 * k), F::codes(p, 2 * k + 1));
+}
+
+// `prepare` and `codes`, as a quant type has them.
 template <class F> struct Wide {
-  static constexpr bool exists = false;
-};
-
-struct HasWideCodes {
-  static constexpr bool exists = true;
   static const uint8_t* prepare(const uint8_t* p) { return p; }
+  static __m512i codes(const uint8_t* p, int k) { return wide_codes(F(), p, k); }
 };
 
-template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : HasWideCodes {
+template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> {
   using F = Indexed<B, Type>;
   static constexpr int width = F::width;
   // Permuting a small codebook is faster than loading each entry.
@@ -67,8 +166,9 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : 
   // Returns the values of the `part`-th 64 weights that 32 words of the codebook hold.
   static __m512i values_of(__m512i words, int part) {
     constexpr int bits = 16 / width;
-    constexpr WideShorts owners = wide_shorts_by([](int n) { return n / (width / 2); });
-    constexpr WideShorts shifts = wide_shorts_by([](int n) { return n % (width / 2) * bits; });
+    constexpr WideShorts owners = shorts_by<WideShorts>([](int n) { return n / (width / 2); });
+    constexpr WideShorts shifts =
+        shorts_by<WideShorts>([](int n) { return n % (width / 2) * bits; });
     const __m512i own =
         _mm512_permutexvar_epi16((__m512i)(owners + uint16_t(part * 64 / width)), words);
     return levels_of(F::book().levels,
@@ -87,93 +187,21 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> : 
     return block;
   }
 
-  template <class Action> static void codes(const typename F::Prepared& block, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      constexpr int parts = width / 2; // of 64 weights, in 32 words
-      __m512i values = permutes
-                           ? values_of(read<__m512i>(block.indices + k / parts * 32), k % parts)
-                           : joined(F::entries(block, 2 * k), F::entries(block, 2 * k + 1));
-      if constexpr (F::has_signs) {
-        const __m512i zero = _mm512_set1_epi8(F::zero);
-        const __mmask64 signs = read<uint64_t>(block.by_eight + 8 * k);
-        values = _mm512_mask_sub_epi8(_mm512_add_epi8(zero, values), signs, zero, values);
-      } else if constexpr (F::has_steps) {
-        constexpr WideShorts owners = wide_shorts_by([](int n) { return n / 4 * 0x101; });
-        const __m512i steps = _mm512_set1_epi64(read<int64_t>(block.by_eight + 8 * k));
-        values = values | _mm512_shuffle_epi8(steps, (__m512i)owners);
-      }
-      action(k, values);
-    }
-  }
-};
-
-template <class B> struct Wide<IQ4_XS<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i bytes = _mm512_castsi256_si512(read<__m256i>(p + 8 + 32 * k));
-      const __m512i nibbles = _mm512_srlv_epi64(_mm512_shuffle_i32x4(bytes, bytes, 0x50),
-                                                _mm512_setr_epi64(0, 0, 4, 4, 0, 0, 4, 4));
-      action(k, levels_of(kUnevenLevels, nibbles));
-    }
-  }
-};
-
-template <class B, bool IsScaled> struct Wide<Nvfp4<B, IsScaled>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m256i bytes = read<__m256i>(Nvfp4<B, IsScaled>::nibbles_of(p, 2 * k));
-      const __m512i doubled = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 0, 1, 1, 2, 2, 3, 3),
-                                                       _mm512_castsi256_si512(bytes));
-      const __m512i nibbles = _mm512_srlv_epi64(doubled, _mm512_setr_epi64(0, 4, 0, 4, 0, 4, 0, 4));
-      action(k, levels_of(kDoubledE2M1, nibbles));
-    }
-  }
-};
-
-template <class B> struct Wide<PairedNvfp4<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      action(k, levels_of(kDoubledE2M1, wide_paired_nibbles(p + 20 + 32 * k)));
-    }
-  }
-};
-
-template <class B> struct Wide<Q1_0<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __mmask64 bits = read<uint64_t>(p + k / 2 * 18 + 2 + k % 2 * 8);
-      action(k, _mm512_maskz_mov_epi8(bits, _mm512_set1_epi8(2)));
-    }
-  }
-};
-
-template <class B> struct Wide<Q2_0<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i each = _mm512_cvtepu8_epi32(read<__m128i>(p + 18 * k + 2));
-      const __m512i twice = each | _mm512_slli_epi32(each, 12);
-      action(k, (twice | _mm512_slli_epi32(twice, 6)) & _mm512_set1_epi8(3));
-    }
-  }
-};
-
-template <class B> struct Wide<TQ2_0<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i shifts = k % 2 ? by_half(4, 6) : by_half(0, 2);
-      action(k, _mm512_srlv_epi32(both_halves(p + k / 2 * 32), shifts) & _mm512_set1_epi8(3));
-    }
-  }
-};
-
-template <class B> struct Wide<TQ1_0<B>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    using F = TQ1_0<B>;
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i bytes = joined(F::fractions(p, 2 * k), F::fractions(p, 2 * k + 1));
-      const auto above = [&](int n) { return _mm512_cmpgt_epu8_mask(bytes, _mm512_set1_epi8(n)); };
-      const __m512i ones = _mm512_maskz_mov_epi8(above(85), _mm512_set1_epi8(1));
-      action(k, _mm512_mask_add_epi8(ones, above(170), ones, ones));
+  static __m512i codes(const typename F::Prepared& block, int k) {
+    constexpr int parts = width / 2; // of 64 weights, in 32 words
+    const __m512i values = permutes
+                               ? values_of(read<__m512i>(block.indices + k / parts * 32), k % parts)
+                               : joined(F::entries(block, 2 * k), F::entries(block, 2 * k + 1));
+    if constexpr (F::has_signs) {
+      const __m512i zero = _mm512_set1_epi8(F::zero);
+      const __mmask64 signs = read<uint64_t>(block.by_eight + 8 * k);
+      return _mm512_mask_sub_epi8(_mm512_add_epi8(zero, values), signs, zero, values);
+    } else if constexpr (F::has_steps) {
+      constexpr WideShorts owners = shorts_by<WideShorts>([](int n) { return n / 4 * 0x101; });
+      const __m512i steps = _mm512_set1_epi64(read<int64_t>(block.by_eight + 8 * k));
+      return values | _mm512_shuffle_epi8(steps, (__m512i)owners);
+    } else {
+      return values;
     }
   }
 };

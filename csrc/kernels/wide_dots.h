@@ -1,6 +1,5 @@
-// `dot_bytes`, 64 weights at a time, for the two formats that make up Q4_K_M and for those of
-// wide_codes.h. In the general loop's 32, they are bound by arithmetic and not by memory. It needs
-// AVX-512 with VNNI.
+// `dot_bytes` and `unpack`, 64 weights at a time. In the general loop's 32, they are bound by
+// arithmetic and not by memory. It needs AVX-512 with VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -23,7 +22,7 @@ inline __m512 add_sixty_four(__m512 sum, __m512i codes, const ByteChunk& x, __m5
   return _mm512_fmadd_ps(_mm512_cvtepi32_ps(products), _mm512_permutexvar_ps(groups, scales), sum);
 }
 
-struct WideQ4_K : HasWideCodes {
+struct WideQ4_K {
   // Eight scales and then eight minimums.
   static __m512 scales_of(const uint8_t* p) {
     // Each lane takes the byte with its low bits, and next to it any byte with its top two.
@@ -44,7 +43,7 @@ struct WideQ4_K : HasWideCodes {
     return _mm512_cvtph_ps(halves) * _mm512_cvtepi32_ps((__m512i)six_bits);
   }
 
-  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, __m512 (&sums)[2]) {
+  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, Index, __m512 (&sums)[2]) {
     // The high nibbles stay where they are, so their scales are a sixteenth.
     constexpr float high = 1.f / 16;
     const __m512 signs = {1, high, 1, high, 1, high, 1, high, -1, -1, -1, -1, -1, -1, -1, -1};
@@ -60,8 +59,8 @@ struct WideQ4_K : HasWideCodes {
   }
 };
 
-struct WideQ6_K : HasWideCodes {
-  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, __m512 (&sums)[2]) {
+struct WideQ6_K {
+  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, Index, __m512 (&sums)[2]) {
     const __m512 stored = _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(p + 208))) *
                           _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p + 192)));
     const __m512 scales = stored * _mm512_loadu_ps(x.scales);
@@ -77,34 +76,33 @@ struct WideQ6_K : HasWideCodes {
   }
 };
 
-template <int Group> struct Wide<Unpacked<Group>> : HasWideCodes {
-  template <class Action> static void codes(const uint8_t* p, Action action) {
-    UNROLL for (int k = 0; k < 4; ++k) action(k, read<__m512i>(p + 64 * k));
-  }
-};
+template <int Group> inline __m512i wide_codes(Unpacked<Group>, const uint8_t* p, int k) {
+  return read<__m512i>(p + 64 * k);
+}
 
-// The same for any type that has wide codes.
-template <class F> struct WideProducts : Wide<F> {
+// The same for any type. Those two, which make up Q4_K_M, have been worth loops of their own.
+template <class P, class F> struct WideProducts {
   template <class Prepared>
-  static void add(const uint8_t* p, const Prepared& prepared, const ByteChunk& x,
+  static void add(const uint8_t* p, const Prepared& prepared, const ByteChunk& x, Index rest,
                   __m512 (&sums)[2]) {
     const Scales stored = F::scales(p);
     __m512 scales, offsets;
     if constexpr (F::group == 32) {
-      const Floats taken = F::has_minimum ? stored.minimum[0] : stored.scale[0] * float(F::zero);
       scales = _mm512_castps256_ps512(stored.scale[0] * read<Floats>(x.scales));
-      offsets = _mm512_zextps256_ps512(-taken * read<Floats>(x.offsets));
+      offsets = _mm512_zextps256_ps512(-offsets_of<P, F>(stored, 0) * read<Floats>(x.offsets));
     } else {
       const __m512 both = (__m512)joined(stored.scale[0], stored.scale[1]);
       scales = both * _mm512_loadu_ps(x.scales);
-      const __m512 taken = F::has_minimum ? (__m512)joined(stored.minimum[0], stored.minimum[1])
-                                          : both * float(F::zero);
+      const __m512 taken =
+          F::has_minimum ? (__m512)joined(offsets_of<P, F>(stored, 0), offsets_of<P, F>(stored, 1))
+                         : both * float(F::zero);
       offsets = -taken * _mm512_loadu_ps(x.offsets);
     }
     __m512 own[2] = {offsets, sums[1]};
-    Wide<F>::codes(prepared, [&](int k, __m512i codes) {
-      own[k % 2] = add_sixty_four<F::group>(own[k % 2], codes, x, scales, k);
-    });
+    UNROLL for (int k = 0; k < 4; ++k) {
+      if (F::block < kChunk && k && 64 * k >= rest) break;
+      own[k % 2] = add_sixty_four<F::group>(own[k % 2], Wide<F>::codes(prepared, k), x, scales, k);
+    }
     sums[0] += own[0], sums[1] = own[1];
   }
 };
@@ -112,15 +110,18 @@ template <class F> struct WideProducts : Wide<F> {
 template <class F, class Products>
 FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                       Index out_stride) {
+  const Index unpadded = rows_with_more<F>(w);
   for (Index r = 0; r < w.count; ++r) {
     for (Index t = 0; t < tokens; ++t) {
       const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
       __m512 sums[2] = {};
-      for_each_prepared<F, Products>(w.data + r * w.stride, w.length,
-                                     [&](const uint8_t* p, const auto& prepared, Index index) {
-                                       prefetch_after<F>(p, w.way);
-                                       Products::add(p, prepared, chunks[index], sums);
-                                     });
+      for_each_prepared<F, Wide<F>>(
+          w.data + r * w.stride, w.length,
+          [&](const uint8_t* p, const auto& prepared, Index index) {
+            prefetch_after<F>(p, w.way);
+            Products::add(p, prepared, chunks[index], w.length - index * kChunk, sums);
+          },
+          r < unpadded);
       out[t * out_stride + r] = _mm512_reduce_add_ps(sums[0] + sums[1]);
     }
   }
@@ -132,25 +133,21 @@ FLATTEN void wide_unpack(const char* source, float* words, Index count) {
       source, count, [&](const uint8_t* p, const auto& prepared, Index index) {
         ByteChunk& chunk = reinterpret_cast<ByteChunk*>(words)[index];
         unpack_scales<P, F>(p, chunk);
-        Wide<F>::codes(prepared, [&](int k, __m512i codes) { write(chunk.codes + 64 * k, codes); });
+        UNROLL for (int k = 0; k < 4; ++k) write(chunk.codes + 64 * k, Wide<F>::codes(prepared, k));
       });
 }
 
-// Sets the loops that multiply bytes, with the wide ones where the type has them.
+// Sets the loops that multiply bytes.
 template <class V, class F> void set_wide_loops(FormatKernels& kernels) {
   using B = typename V::Unpacker;
-  if constexpr (std::is_same_v<F, SixBitScaled<B, 4>>) {
-    set_byte_loops<V, F>(kernels, wide_dot<F, WideQ4_K>, unpack<typename V::Products, F>);
-  } else if constexpr (std::is_same_v<F, Q6_K<B>>) {
-    set_byte_loops<V, F>(kernels, wide_dot<F, WideQ6_K>, unpack<typename V::Products, F>);
-  } else if constexpr (Wide<F>::exists) {
-    set_byte_loops<V, F>(kernels, wide_dot<F, WideProducts<F>>,
-                         wide_unpack<typename V::Products, F>);
-  } else {
-    set_byte_loops<V, F>(kernels);
-  }
+  using P = typename V::Products;
   using Panel = Unpacked<F::group>;
-  if constexpr (F::has_codebook) kernels.unpacked_dot = wide_dot<Panel, WideProducts<Panel>>;
+  using Products = std::conditional_t<
+      std::is_same_v<F, SixBitScaled<B, 4>>, WideQ4_K,
+      std::conditional_t<std::is_same_v<F, Q6_K<B>>, WideQ6_K, WideProducts<P, F>>>;
+  if constexpr (F::is_integer)
+    set_byte_loops<V, F>(kernels, wide_dot<F, Products>, wide_unpack<P, F>);
+  if constexpr (F::has_codebook) kernels.unpacked_dot = wide_dot<Panel, WideProducts<P, Panel>>;
 }
 
 } // namespace

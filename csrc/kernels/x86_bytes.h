@@ -106,6 +106,23 @@ template <class P> struct X86Bytes {
   }
   template <int Stride> static Floats halves(const uint8_t* source) {
     if constexpr (Stride == 2) return _mm256_cvtph_ps(read<__m128i>(source));
+#ifdef __AVX512BW__
+    // Each load takes the halves within 64 bytes, and puts them one lane after the last load's.
+    if constexpr (Stride > 2) {
+      constexpr int step = Stride / 2, each = 28 / step + 1;
+      const auto lane = [](int i) { return i % each * step + i / each; };
+      __m512i all = _mm512_setzero_si512();
+      UNROLL for (int first = 0; first < 8; first += each) {
+        uint32_t lanes = 0;
+        UNROLL for (int i = 0; i < 8; ++i) lanes |= uint32_t(i / each == first / each) << lane(i);
+        all = _mm512_mask_loadu_epi16(all, lanes, source + first * Stride - 2 * lane(first));
+      }
+      const __m128i order =
+          _mm_setr_epi16(lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7));
+      return _mm256_cvtph_ps(
+          _mm512_castsi512_si128(_mm512_permutexvar_epi16(_mm512_castsi128_si512(order), all)));
+    }
+#endif
     const auto at = [&](int i) { return read<int16_t>(source + i * Stride); };
     return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
   }

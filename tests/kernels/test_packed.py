@@ -79,8 +79,8 @@ def test_every_isa_decodes_the_same_values(quant_type):
 def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
     rng, can_round = random.Random(0), is_integer(quant_type)
     torch.manual_seed(0)
-    for tokens in (1, 5, 6, 9, 17, 33, 270):
-        length = quant_type.block * rng.choice([1, 3, 1280 // quant_type.block])
+    for tokens in (1, 2, 5, 6, 9, 17, 33, 270):
+        length = quant_type.block * rng.choice([1, 3, 9, 1280 // quant_type.block])
         length -= rng.choice([0, 5]) * quant_type.name.startswith(("INT", "FP8"))
         count, dtype = rng.choice([1, 7, 50, 200]), rng.choice([torch.float32, torch.bfloat16])
         rows, x = (
