@@ -235,10 +235,11 @@ class Recorder(DryRun):
         with unobserved():
             if layer in self._held or any(e.ndim != 4 or e.shape[2] != 1 for e in states):
                 raise UnfusableError("it caches more than one token's keys and values")
-            if states[0].dtype is not states[1].dtype or not all(each.numel() for each in states):
+            if states[0].dtype is not states[1].dtype or not states[0].numel():
                 raise UnfusableError("its keys and values are unalike")
             for side, each in enumerate(states):
-                tracer.steps.append(Append((), (tracer.value(each),), layer, bool(side)))
+                if each.numel():  # Latent attention without a rotary part has empty values.
+                    tracer.steps.append(Append((), (tracer.value(each),), layer, bool(side)))
             self._recording.forms[layer] = tuple(map(Form.of, states))
             self._held[layer] = [
                 tracer.growing(

@@ -82,7 +82,8 @@ class Tracer(TorchDispatchMode):
         return self.copy(Value.new(value.shape, dtype or value.dtype), value)
 
     def copy(self, target: Value, source: Value) -> Value:
-        self.steps.append(Map((target,), (source,), "copy"))
+        if 0 not in target.shape:
+            self.steps.append(Map((target,), (source,), "copy"))
         return target
 
     def _buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
