@@ -6,6 +6,17 @@
 namespace offload {
 namespace {
 
+using ListedLinks = std::vector<std::tuple<int, std::vector<int8_t>, bool>>;
+
+std::vector<Link> links_of(const ListedLinks& listed) {
+  std::vector<Link> links;
+  for (auto [function, sources, rounds] : listed) {
+    sources.resize(3, int8_t(sources.at(0))); // A function ignores those that it does not take.
+    links.push_back({Function(function), {sources[0], sources[1], sources[2]}, rounds});
+  }
+  return links;
+}
+
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -20,6 +31,11 @@ void bind_program(nb::module_& module) {
              self.set(place, map_step(Function(function), views_of(views),
                                       reinterpret_cast<char**>(base)));
            })
+      .def("chain",
+           [](Program& self, Index place, const ListedViews& views, const ListedLinks& links,
+              const std::vector<int>& kept) {
+             self.set(place, chain_step(views_of(views), links_of(links), kept));
+           })
       .def("along",
            [](Program& self, Index place, int kind, const ListedViews& views) {
              self.set(place, along_step(Along(kind), views_of(views)));
@@ -32,6 +48,12 @@ void bind_program(nb::module_& module) {
            [](Program& self, Index place, Factor factor, Index heads, Index head_rows,
               Index first_row) {
              self.set(place, by_head_step(std::move(factor), heads, head_rows, first_row));
+           })
+      .def("look_up",
+           [](Program& self, Index place, const ListedViews& views, int format,
+              const ListedBlocks& blocks) {
+             self.set(place, look_up_step(view_of(views.at(0)), view_of(views.at(1)),
+                                          Format(format), blocks_of(blocks)));
            })
       .def("experts",
            [](Program& self, Index place, const ExpertShape& shape, std::vector<Expert> experts,

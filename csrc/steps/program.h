@@ -88,6 +88,17 @@ enum class Along : int {
 Made map_step(Function function, const std::vector<View>& views, char* const* base);
 Made along_step(Along kind, const std::vector<View>& views);
 
+// One function of a chain. offload/graph/steps.py explains the fields.
+struct Link {
+  Function function;
+  int8_t sources[3];
+  bool rounds;
+};
+
+// The outputs come first among the views. `kept` has the link that gives each.
+Made chain_step(const std::vector<View>& views, const std::vector<Link>& links,
+                const std::vector<int>& kept);
+
 struct Factor {
   Operands operands;
   std::vector<Block> blocks;
@@ -98,6 +109,8 @@ Made matmuls_step(std::vector<Factor> factors);
 // A matmul for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);
+// Unpacks the rows of a table at `indices`, [count], into `out`, [count][length].
+Made look_up_step(View indices, View out, Format format, std::vector<Block> blocks);
 // All are contiguous. `experts` has every one, by index. The choices are copied to `log`.
 Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x, View chosen,
                   View weights, View out, int64_t* log);

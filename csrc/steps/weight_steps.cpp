@@ -1,9 +1,12 @@
 // The steps that read weights.
 #include <algorithm>
+#include <string>
 
 #include "../kernels/isa.h"
 #include "../kernels/parallel.h"
+#include "../kernels/scratch.h"
 #include "program.h"
+#include "walk.h"
 
 namespace offload {
 namespace {
@@ -72,6 +75,24 @@ Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) 
       }
       op.transposed ? add_rows(kernels, op, own) : Matmul(kernels, 1, op).multiply(own);
     });
+  });
+}
+
+Made look_up_step(View indices, View out, Format format, std::vector<Block> blocks) {
+  return step_of(Step::small, [=, blocks = std::move(blocks)](const Kernels& kernels, int) {
+    const FormatKernels& table = kernels_of(kernels, format);
+    const Index length = out.shape[1];
+    float* wide = Scratch(length).take(length);
+    for (Index i = 0; i < indices.shape[0]; ++i) {
+      const int64_t row = integer_at({indices.data, indices.type, indices.strides[0]}, i);
+      const auto is_before = [&](const Block& each) { return each.first_row + each.rows <= row; };
+      const auto block = std::partition_point(blocks.begin(), blocks.end(), is_before);
+      if (row < 0 || block == blocks.end())
+        throw std::out_of_range("index " + std::to_string(row) + " is out of range for a table");
+      table.widen(block->data + (row - block->first_row) * table.bytes(length), wide, length);
+      write_floats(kernels, wide, length,
+                   {out.data + i * out.strides[0], out.type, out.strides[1]});
+    }
   });
 }
 

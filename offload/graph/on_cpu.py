@@ -20,8 +20,10 @@ from offload.graph.steps import (
     Append,
     Attend,
     ByHead,
+    Chain,
     Experts,
     ExtendGroup,
+    LookUp,
     Map,
     Matmul,
     Recording,
@@ -139,6 +141,10 @@ class CpuExecutor(Executor):
                 shape = step.outs[0].shape
                 views = [self._view(each, shape) for each in (*step.outs, *step.ins)]
                 program.map(place, FUNCTIONS.index(step.function), views, 0)
+            elif type(step) is Chain:
+                views = [self._view(each, step.outs[0].shape) for each in (*step.outs, *step.ins)]
+                links = [(FUNCTIONS.index(each.function), *each[1:]) for each in step.links]
+                program.chain(place, views, links, step.kept)
             elif type(step) is Along:
                 views = [self._view(each) for each in (*step.outs, *step.ins)]
                 program.along(place, KINDS.index(step.kind), views)
@@ -188,6 +194,8 @@ class CpuExecutor(Executor):
         for place, step in enumerate(self.recording.steps):
             if type(step) is ByHead:
                 self._bind_by_head(place, step)
+            elif type(step) is LookUp:
+                self._bind_look_up(place, step)
             elif type(step) is Matmul:
                 if (factor := self._factor(step)) is None:
                     program.clear(place)
@@ -224,6 +232,16 @@ class CpuExecutor(Executor):
         head_rows = whole.outputs // heads
         self._program.by_head(place, factor, heads, head_rows, step.rows.start)
         self._weight_bytes += nbytes * (step.rows.stop - step.rows.start) // head_rows
+
+    def _bind_look_up(self, place: int, step: LookUp) -> None:
+        (rows,), (out,) = step.ins, step.outs
+        found = self._locate(step.weight) if out.dtype in _FLOATS else None
+        if not found or found[0].transposed:
+            self._program.clear(place)
+            return
+        (matrix, blocks, _), count = found, math.prod(rows.shape)
+        views = [self._view(rows.view(count)), self._view(out.view(count, matrix.inputs))]
+        self._program.look_up(place, views, format_number(matrix.encoding), blocks)
 
     def _locate(self, weight: torch.Tensor) -> tuple[Matrix, list[Block], int] | None:
         """Returns the weight's matrix, its rows in RAM and its bytes, or None if it is absent."""

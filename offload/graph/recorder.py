@@ -17,6 +17,7 @@ from offload.graph.steps import (
     Append,
     Attend,
     Experts,
+    LookUp,
     Matmul,
     Recording,
     Recur,
@@ -141,8 +142,10 @@ class Recorder(DryRun):
         tracer, shape = self._tracer, (*indices.shape, table.shape[1])
         with unobserved():
             out = self.noise(shape, table.dtype, indices.device)
-            compute = partial(embedding, weight=self._fixed(table))
-            tracer.steps.append(WeightCall((tracer.fresh(out),), (tracer.value(indices),), compute))
+            table = self._fixed(table)
+            compute = partial(embedding, weight=table)
+            rows = tracer.contiguous(tracer.value(indices))
+            tracer.steps.append(LookUp((tracer.fresh(out),), (rows,), compute, table))
         return out
 
     def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:

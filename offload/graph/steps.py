@@ -121,6 +121,22 @@ class Map(Step):
     function: str
 
 
+class Link(NamedTuple):
+    """One function of a chain."""
+
+    function: str
+    sources: tuple[int, ...]  # indices into the chain's inputs, or -1 - n for the result of link n
+    rounds: bool  # whether later links get its result rounded to bfloat16
+
+
+@dataclass(eq=False, slots=True)
+class Chain(Step):
+    """Several `Map` steps as one, on the CPU. The values have one shape."""
+
+    links: tuple[Link, ...]
+    kept: tuple[int, ...]  # for each output, the link that gives it
+
+
 @dataclass(eq=False, slots=True)
 class Along(Step):
     """Applies one of `KINDS` along the last dimension. `gather` reads a source and then indices,
@@ -160,6 +176,13 @@ class Matmul(WeightCall):
             return linear(x, weight if weight.dtype is x.dtype else weight.to(x.dtype), bias)
 
         return cls((out,), (x, bias), compute, weight)
+
+
+@dataclass(eq=False, slots=True)
+class LookUp(WeightCall):
+    """Gives the rows of a table at these contiguous indices."""
+
+    weight: torch.Tensor
 
 
 @dataclass(eq=False, slots=True)

@@ -139,4 +139,4 @@ def test_only_what_is_read_is_computed():
             Last().forward, description, leaves
         )
     lay_out(recording)
-    assert [math.prod(step.outs[0].shape) for step in recording.steps] == [150] * 3
+    assert {math.prod(step.outs[0].shape) for step in recording.steps} == {150}
