@@ -18,7 +18,7 @@ template <class Element> void scatter(const float* source, Index count, Run run)
 
 } // namespace
 
-const float* read_floats(const Kernels& kernels, Run run, Index count, float* room) {
+const float* read_floats(const Kernels& kernels, const Run& run, Index count, float* room) {
   if (run.is_floats()) return reinterpret_cast<const float*>(run.data);
   if (!run.stride && count > 1) {
     copy_floats(kernels, run, 1, room);
@@ -50,12 +50,12 @@ const float* read_floats(const Kernels& kernels, Run run, Index count, float* ro
   return room;
 }
 
-void copy_floats(const Kernels& kernels, Run run, Index count, float* target) {
+void copy_floats(const Kernels& kernels, const Run& run, Index count, float* target) {
   const float* found = read_floats(kernels, run, count, target);
   if (found != target) std::memcpy(target, found, count * sizeof(float));
 }
 
-void write_floats(const Kernels& kernels, const float* source, Index count, Run run) {
+void write_floats(const Kernels& kernels, const float* source, Index count, const Run& run) {
   if (run.is_floats()) {
     if (source != reinterpret_cast<float*>(run.data))
       std::memmove(run.data, source, count * sizeof(float));

@@ -31,10 +31,11 @@ inline Run run_at(const View& view, Index batch, Index head, Index token, Index 
           view.type, strides[3]};
 }
 
+// A run is passed by reference, since copying one that has just been made stalls the processor.
 // Returns the run in place if it holds floats, or else a copy as floats in `room`.
-const float* read_floats(const Kernels& kernels, Run run, Index count, float* room);
+const float* read_floats(const Kernels& kernels, const Run& run, Index count, float* room);
 // Always copies the run, as floats, to `target`.
-void copy_floats(const Kernels& kernels, Run run, Index count, float* target);
-void write_floats(const Kernels& kernels, const float* source, Index count, Run run);
+void copy_floats(const Kernels& kernels, const Run& run, Index count, float* target);
+void write_floats(const Kernels& kernels, const float* source, Index count, const Run& run);
 
 } // namespace offload

@@ -66,7 +66,7 @@ private:
 
 using Walk = WalkOf<kMostViews>;
 
-inline Run from(Run run, Index element) {
+inline Run from(const Run& run, Index element) {
   return {run.data + element * run.stride, run.type, run.stride};
 }
 

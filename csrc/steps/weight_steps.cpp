@@ -88,7 +88,9 @@ Made look_up_step(View indices, View out, Format format, std::vector<Block> bloc
       const auto is_before = [&](const Block& each) { return each.first_row + each.rows <= row; };
       const auto block = std::partition_point(blocks.begin(), blocks.end(), is_before);
       if (row < 0 || block == blocks.end())
-        throw std::out_of_range("index " + std::to_string(row) + " is out of range for a table");
+        throw std::out_of_range(
+            "index " + std::to_string(row) + " is out of range for a table of " +
+            std::to_string(blocks.back().first_row + blocks.back().rows) + " rows");
       table.widen(block->data + (row - block->first_row) * table.bytes(length), wide, length);
       write_floats(kernels, wide, length,
                    {out.data + i * out.strides[0], out.type, out.strides[1]});

@@ -38,6 +38,7 @@ from offload.kernels.mixture import native_shape
 from offload.kv_cache.layers import Form
 from offload.layers.expert_forward import call_of
 from offload.memory.governor import Governor
+from offload.memory.residency import State
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -235,7 +236,9 @@ class CpuExecutor(Executor):
 
     def _bind_look_up(self, place: int, step: LookUp) -> None:
         (rows,), (out,) = step.ins, step.outs
-        found = self._locate(step.weight) if out.dtype in _FLOATS else None
+        found = (
+            self._locate(step.weight) if out.dtype in _FLOATS and _is_read(step.weight) else None
+        )
         if not found or found[0].transposed:
             self._program.clear(place)
             return
@@ -298,6 +301,12 @@ class CpuExecutor(Executor):
         base = self._address + buffer.start if outside is None else outside.data_ptr()
         strides = tuple([step * size for step in value.stride])
         return base + value.offset * size, TYPES[value.dtype], value.shape, strides
+
+
+def _is_read(table: torch.Tensor) -> bool:
+    """Whether all of a table is in RAM already. Locating one that is not would read it."""
+    weight = table.offloaded_storage.weight if isinstance(table, OffloadedTensor) else None
+    return weight is None or all(unit.state is State.READY for unit in weight.units)
 
 
 def _groups_view(form: Form) -> View:
