@@ -1,20 +1,11 @@
 """The large mixtures and hybrids, with the settings and spellings of their published configs."""
 
-import json
-
 import torch
-from safetensors.torch import load_file, save_file
 from support.gguf_cases import Case
+from support.gguf_cases.publishing import edit_config, edit_tensors, renamed
 
 _FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FP4_EXPONENT = -4  # The weights of a case are whole sixteenths, up to 3.
-
-
-def _edit_config(folder, edit):
-    path = folder / "config.json"
-    config = json.loads(path.read_text())
-    edit(config.get("text_config", config))
-    path.write_text(json.dumps(config))
 
 
 def _spelled(*dropped, **entries):
@@ -25,14 +16,7 @@ def _spelled(*dropped, **entries):
             config.pop(name, None)
         config.update(entries)
 
-    return lambda folder: _edit_config(folder, edit)
-
-
-def _edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = load_file(path)
-    edited = {new: each.clone() for name in tensors for new, each in edit(name, tensors[name])}
-    save_file(edited, path, {"format": "pt"})
+    return lambda folder: edit_config(folder, edit)
 
 
 def _as_deepseek_v4(name, tensor):
@@ -49,7 +33,7 @@ def _as_deepseek_v4(name, tensor):
 
 
 def _publish_deepseek_v4(folder):
-    _edit_tensors(folder, _as_deepseek_v4)
+    edit_tensors(folder, _as_deepseek_v4)
     _spelled(
         *("rope_parameters", "layer_types", "mlp_layer_types"),
         **{"compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 1, "qk_rope_head_dim": 8},
@@ -68,13 +52,8 @@ def _append_predictor(folder):
             yield "model.layers.4.eh_proj.weight", torch.ones(len(tensor), 2 * len(tensor))
             yield from ((f"model.layers.4.{each}norm.weight", tensor) for each in "eh")
 
-    _edit_tensors(folder, copy_last)
+    edit_tensors(folder, copy_last)
     _spelled(num_nextn_predict_layers=1)(folder)
-
-
-def _name_kimis_dense_layer(folder):
-    """transformers saves it under the name of a layer of experts."""
-    _edit_tensors(folder, lambda name, each: [(name.replace("0.block_sparse_moe", "0.mlp"), each)])
 
 
 def _llama3(factor, high):
@@ -90,7 +69,7 @@ _MISTRAL_ROPE = {"llama_4_scaling_beta": 0.1, "partial_rotary_factor": 0.5}
 _SIGMOID = {"scoring_func": "sigmoid"}
 _SIZES = {"num_hidden_layers": 4, "moe_intermediate_size": 32, "routed_scaling_factor": 1.7}
 _LATENT = _SIZES | {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
-# llama.cpp also gives it to the latent norms, where transformers has 1e-6. More would change routes.
+# llama.cpp also uses it in the latent norms, where transformers has 1e-6, so it must be small.
 _LATENT |= {"rms_norm_eps": 2e-5}
 _STRETCHED = _LATENT | {"rope_parameters": _LATENT_YARN, "max_position_embeddings": 1024}
 _ONE_GROUP = {"n_group": 1, "topk_group": 1}
@@ -177,7 +156,8 @@ CASES = {
             "first_k_dense_replace": 1,
             "moe_router_activation_func": "sigmoid",
         },
-        publish=_name_kimis_dense_layer,
+        # transformers saves the dense layer under the name of a layer of experts.
+        publish=renamed({r"0\.block_sparse_moe": "0.mlp"}),
     ),
     "mistral4": Case(
         _STRETCHED
