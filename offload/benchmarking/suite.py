@@ -183,7 +183,6 @@ def _prepare(model: str, benchmark: Benchmark) -> tuple[LoadPlan, list[int]]:
     elif "llama.cpp" in benchmark.peers and not benchmark.gguf:
         if inspection.quant_types or inspection.parsed.quantization:
             raise UsageError("llama.cpp needs a GGUF with as many bits. Pass one with --gguf.")
-        _require_package("gguf")
         llama_gguf.require_convertible(inspection.config)
     count = benchmark.prompt_tokens
     try:

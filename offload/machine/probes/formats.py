@@ -4,7 +4,6 @@ import ctypes
 import statistics
 import time
 from collections.abc import Iterable
-from functools import cache
 
 import numpy
 import torch
@@ -35,21 +34,21 @@ _LEAST_BYTE, _MOST_BYTE = 0x28, 0x47
 def probe_formats(
     isa: Isa, quant_types: Iterable[QuantType], room: int, refresh: bool = False
 ) -> tuple[FormatSpeed, ...]:
-    """Returns the speed of each type. Those that are not cached are measured within `room`."""
-    sample = cache(lambda length: _random_sample(isa, length))
-    rounding = "rounded" if isa.rounds else "unrounded"
+    """Returns the speed of each type, from the cache or measured within `room` bytes."""
+    if not (by_name := {each.name: each for each in quant_types}):
+        return ()
+    names = sorted(by_name)
 
-    def speed_of(quant_type: QuantType) -> FormatSpeed:
-        found = cached(
-            f"{processor_name(isa)}, {quant_type.name}, {rounding}",
-            sample_bytes(probe_room(room)),
-            lambda length: _measure(isa, sample(length), quant_type),
-            ("one_token", "prompt"),
-            refresh,
-        )
-        return FormatSpeed(quant_type.name, **found)
+    def measure(length: int) -> dict[str, float]:
+        sample, found = _random_sample(isa, length), {}
+        for name in names:
+            found[f"{name} token"], found[f"{name} prompt"] = _measure(isa, sample, by_name[name])
+        return found
 
-    return tuple(map(speed_of, quant_types))
+    key = f"{processor_name(isa)}, {'rounded' if isa.rounds else 'unrounded'} {' '.join(names)}"
+    fields = tuple(f"{name} {kind}" for name in names for kind in ("token", "prompt"))
+    found = cached(key, sample_bytes(probe_room(room)), measure, fields, refresh)
+    return tuple(FormatSpeed(e, found[f"{e} token"], found[f"{e} prompt"]) for e in names)
 
 
 def _random_sample(isa: Isa, length: int) -> RamSample:
@@ -60,9 +59,12 @@ def _random_sample(isa: Isa, length: int) -> RamSample:
     return sample
 
 
-def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> dict[str, float]:
-    """Each figure is a ratio to one of the processor's rates, which is taken beside it. So other
-    programs disturb it little, and it follows when that rate is corrected."""
+def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> tuple[float, float]:
+    """Returns the two figures of a `FormatSpeed`.
+
+    Each is a ratio to one of the processor's rates, which is taken beside it. So other
+    programs disturb it little, and it follows when that rate is corrected.
+    """
 
     def weights_per_second(offset: int, rows: int, tokens: int) -> float:
         x, start = torch.ones(1, tokens, _INPUTS), time.perf_counter()
@@ -80,4 +82,4 @@ def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> dict[str, fl
         one_token.append(weights_per_second(offset, rows, 1) / sample.unpacking_rate(isa.rounds))
         rate = weights_per_second(offset, min(rows, _PROMPT_ROWS), _PROMPT_TOKENS)
         prompt.append(2 * _PROMPT_TOKENS * rate / (BATCH_TOKENS * sample.batch_rate()))
-    return {"one_token": statistics.median(one_token), "prompt": statistics.median(prompt)}
+    return statistics.median(one_token), statistics.median(prompt)
