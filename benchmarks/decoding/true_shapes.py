@@ -20,6 +20,7 @@ from transformers import DynamicCache
 
 import offload
 from benchmarks.common.targets import target
+from offload.engine.runtime import runtime_of
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 48
 
@@ -32,11 +33,12 @@ class Offload:
     def __init__(self, path: str, depth: int) -> None:
         self._model = model = offload.load(path, gpu=0)
         self._depth, self._cache = depth, DynamicCache(config=model.config)
+        self._cache_name = runtime_of(model).runner.cache_name
         self._random = torch.Generator().manual_seed(0)
         self._past = self._make_up(depth)
         if depth:
             with torch.no_grad():
-                model(self._past, past_key_values=self._cache, logits_to_keep=1)
+                model(self._past, logits_to_keep=1, **{self._cache_name: self._cache})
 
     def run(self) -> Figures:
         """Returns tokens a second, and a decoded token's milliseconds outside the kernels."""
@@ -54,7 +56,7 @@ class Offload:
 
         options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": NEW_TOKENS + 2}
         cache, start = copy.deepcopy(self._cache), time.perf_counter()
-        model.generate(ids, past_key_values=cache, logits_processor=[force], **options)
+        model.generate(ids, logits_processor=[force], **options, **{self._cache_name: cache})
         seconds = times[-1] - times[1]
         return {
             "prefill": PROMPT_TOKENS / (times[0] - start),

@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import torch
 import transformers
 from support.commands import invoke, python
 from support.tiny import write_tiny, write_tokenizer
+
+from offload.machine.system import trim_heap
 
 EXACT = ("--dtype", "float32", "--max-tokens", 8)
 
@@ -138,6 +141,8 @@ def test_help_does_not_import_torch(verb):
 
 def test_plan_accounts_for_every_weight_and_more_memory_is_faster(tmp_path):
     write_tiny(tmp_path, intermediate_size=20_000, num_hidden_layers=12)
+    gc.collect()  # The plans count this process, which must not shrink between them.
+    trim_heap()
     least = run_json("plan", tmp_path)[0]["least_budget_bytes"]
     plans = [run_json("plan", tmp_path, "--ram", least + extra)[0] for extra in (2 * 10**7, 10**9)]
     for plan in plans:
