@@ -94,7 +94,7 @@ static void bind_experts(nb::module_& module) {
       .def("__init__",
            [](ExpertShape* self, Index hidden, Index width, int up_format, int down_format,
               int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds,
-              Index rotated_block, const std::vector<float>& signs) {
+              Index rotated_block, const std::vector<float>& signs, int gate_format) {
              new (self) ExpertShape{hidden,
                                     width,
                                     Format(up_format),
@@ -104,13 +104,16 @@ static void bind_experts(nb::module_& module) {
                                     down_transposed,
                                     gate,
                                     rounds,
-                                    {rotated_block, signs}};
+                                    {rotated_block, signs},
+                                    Format(gate_format)};
            });
   nb::class_<Expert>(module, "Expert")
-      .def("__init__", [](Expert* self, Index index, const ListedBlocks& up,
-                          const ListedBlocks& down, uintptr_t up_bias, uintptr_t down_bias) {
-        new (self) Expert{index, blocks_of(up), blocks_of(down), at(up_bias), at(down_bias)};
-      });
+      .def("__init__",
+           [](Expert* self, Index index, const ListedBlocks& up, const ListedBlocks& down,
+              uintptr_t up_bias, uintptr_t down_bias, const ListedBlocks& gate) {
+             new (self) Expert{index,       blocks_of(up), blocks_of(down),
+                               at(up_bias), at(down_bias), blocks_of(gate)};
+           });
   module.def(
       "run_experts",
       [](int isa, int threads, const ExpertShape& shape, uintptr_t x, int x_format, Index tokens,

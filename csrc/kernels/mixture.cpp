@@ -69,27 +69,25 @@ public:
         activated_(new float[rows * shape.width]) {}
 
   void run() {
-    multiply(&Expert::up, [&](const Job& job) {
-      return Operands{routing_.x,           nullptr,           out(job, up_width_),
-                      job.rows(),           shape_.hidden,     up_width_,
-                      routing_.x_format,    shape_.up_format,  Format::f32,
-                      shape_.up_transposed, job.tokens.data(), shape_.rounds};
-    });
+    for (const Job* job : jobs_) {
+      const auto queue_part = [&](const std::vector<Block>& blocks, Format format, Index first) {
+        queue(blocks, {routing_.x, nullptr, out(*job, up_width_) + first * sizeof(float),
+                       job->rows(), shape_.hidden, up_width_, routing_.x_format, format,
+                       Format::f32, shape_.up_transposed, job->tokens.data(), shape_.rounds});
+      };
+      const Expert& expert = *job->expert;
+      if (!expert.gate.empty()) queue_part(expert.gate, shape_.gate_format, 0);
+      queue_part(expert.up, shape_.up_format, expert.gate.empty() ? 0 : shape_.width);
+    }
+    multiply_queued();
     activate();
-    multiply(&Expert::down, [&](const Job& job) {
-      return Operands{activated(job.first_row),
-                      nullptr,
-                      out(job, shape_.hidden),
-                      job.rows(),
-                      shape_.width,
-                      shape_.hidden,
-                      narrows_ ? Format::bf16 : Format::f32,
-                      shape_.down_format,
-                      Format::f32,
-                      shape_.down_transposed,
-                      nullptr,
-                      shape_.rounds};
-    });
+    for (const Job* job : jobs_) {
+      queue(job->expert->down,
+            {activated(job->first_row), nullptr, out(*job, shape_.hidden), job->rows(),
+             shape_.width, shape_.hidden, narrows_ ? Format::bf16 : Format::f32, shape_.down_format,
+             Format::f32, shape_.down_transposed, nullptr, shape_.rounds});
+    }
+    multiply_queued();
     add_up();
   }
 
@@ -104,15 +102,16 @@ private:
 
   int threads_for(Index elements) const { return elements < kSerialElements ? 1 : threads_; }
 
-  template <class Describe> void multiply(std::vector<Block> Expert::* blocks, Describe describe) {
-    std::vector<std::unique_ptr<Matmul>> matmuls;
-    std::vector<const std::vector<Block>*> weights;
-    for (const Job* job : jobs_) {
-      matmuls.emplace_back(new Matmul(kernels_, threads_, describe(*job)));
-      weights.push_back(&(job->expert->*blocks));
-    }
-    multiply_together(matmuls, weights, ceil_div(threads_, jobs_.size()),
+  void queue(const std::vector<Block>& blocks, const Operands& operands) {
+    matmuls_.emplace_back(new Matmul(kernels_, threads_, operands));
+    weights_.push_back(&blocks);
+  }
+
+  void multiply_queued() {
+    multiply_together(matmuls_, weights_, ceil_div(threads_, matmuls_.size()),
                       threads_for(rows_ * shape_.hidden * shape_.width / 8));
+    matmuls_.clear();
+    weights_.clear();
   }
 
   void activate() {
@@ -162,6 +161,8 @@ private:
   const Index rows_, up_width_;
   const bool narrows_; // `down` takes bf16, which the tiles multiply in pairs
   const std::unique_ptr<float[]> products_, activated_;
+  std::vector<std::unique_ptr<Matmul>> matmuls_;
+  std::vector<const std::vector<Block>*> weights_;
 };
 
 } // namespace

@@ -11,6 +11,7 @@ struct Expert {
   Index index; // as the router numbers it
   std::vector<Block> up, down;
   const char *up_bias, *down_bias; // or null
+  std::vector<Block> gate = {};    // the gate's rows if they lie apart; `up` then has the others
 };
 
 // Flips some signs, and then multiplies each block by the normalised Hadamard matrix.
@@ -25,8 +26,9 @@ struct ExpertShape {
   Format up_format, down_format, bias_format;
   bool up_transposed, down_transposed;
   Gate gate;
-  bool rounds;       // x may be rounded to 8 bits, if the weights are quantized
-  Rotation rotation; // of the gate's output, if one is folded into `down`
+  bool rounds;                      // x may be rounded to 8 bits, if the weights are quantized
+  Rotation rotation;                // of the gate's output, if one is folded into `down`
+  Format gate_format = Format::f32; // of `Expert::gate`
 };
 
 struct Routing {

@@ -37,9 +37,10 @@ class Expert:
         self.length = sum(part.length for part in self.parts)
         self.size = sum(unit.size for unit in self.units)
 
-    def matrix(self, part: int) -> Matrix:
+    def matrices(self, step: int) -> dict[int, Matrix]:
+        """Returns the matrices of its first matmul or its second, by their places in `parts`."""
         assert self.shape is not None
-        return self.shape.down if part else self.shape.up
+        return {1: self.shape.down} if step else self.shape.first_matmul
 
 
 @dataclass(eq=False)

@@ -61,16 +61,19 @@ class CpuExperts:
     ) -> None:
         """Does what the fused kernel does, with any gate, and also for weights that stream."""
         tokens, places = (routing.chosen == expert.index).nonzero(as_tuple=True)
-        up, down, *biases = expert.parts
-        values = self._multiply(routing.x[tokens], expert, up, shape.up)
-        if biases:
-            values += self._read_bias(shape, expert, biases[0])
+        x, parts = routing.x[tokens], expert.parts
+        found = [
+            self._multiply(x, expert, parts[n], each) for n, each in shape.first_matmul.items()
+        ]
+        values = torch.cat(found, 1) if len(found) > 1 else found[0]
+        if shape.bias_dtype:
+            values += self._read_bias(shape, expert, parts[2])
         values = shape.gate.apply(values) if shape.gate else steps.activate(values)
         if shape.gate and shape.rotation:
             values = shape.rotation.apply(values)
-        values = self._multiply(values, expert, down, shape.down)
-        if biases:
-            values += self._read_bias(shape, expert, biases[1])
+        values = self._multiply(values, expert, parts[1], shape.down)
+        if shape.bias_dtype:
+            values += self._read_bias(shape, expert, parts[3])
         if steps.finish:
             values = steps.finish(values, expert.index)
         weights = routing.weights[tokens, places, None]

@@ -99,13 +99,16 @@ class GpuExperts:
         tokens = self._send(pairs // chosen.shape[1]) if len(chosen) > 1 else None
         values = x.expand(len(pairs), -1) if tokens is None else x.index_select(0, tokens)
 
-        def multiply_each(inputs: torch.Tensor, part: int) -> torch.Tensor:
-            out = inputs.new_empty((sum(counts), wave[0].matrix(part).outputs))
+        def multiply_each(inputs: torch.Tensor, step: int) -> torch.Tensor:
+            out = inputs.new_empty((sum(counts), (shape.down if step else shape.up).outputs))
             each = zip(inputs.split(counts), out.split(counts), views, wave, strict=True)
             for rows, target, own, expert in each:
-                self._multiply(rows, own[part], expert.matrix(part), target)
+                matrices = expert.matrices(step)
+                shares = target.chunk(2, 1) if len(matrices) > 1 else (target,)
+                for (part, matrix), share in zip(matrices.items(), shares, strict=True):
+                    self._multiply(rows, own[part], matrix, share)
                 if shape.bias_dtype:
-                    target.add_(own[2 + part].view(shape.bias_dtype))
+                    target.add_(own[2 + step].view(shape.bias_dtype))
                     self.launches += 1
             return out
 

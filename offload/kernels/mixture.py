@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.base import native
+from offload.formats.encodings import Encoding
 from offload.formats.native_table import format_number, has_kernel
 from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
@@ -15,13 +16,29 @@ from offload.kernels.rotation import Rotation
 
 
 class ExpertShape(NamedTuple):
-    """The matrices and the activation that each expert of a layer has."""
+    """The matrices and the activation that each expert of a layer has.
+
+    An expert's parts are up, down, any biases of the two, and the gate's rows if they lie apart.
+    """
 
     up: Matrix  # with the gate's rows, if there are any
     down: Matrix
     bias_dtype: torch.dtype | None
     gate: Gate | None  # None where only the model's own code can do what follows a matmul
     rotation: Rotation | None = None  # follows the gate, if one is folded into `down`
+    gate_encoding: Encoding | None = None  # if it is not up's, so that the gate's rows lie apart
+
+    @property
+    def first_matmul(self) -> dict[int, Matrix]:
+        """The matrices whose outputs, side by side, are up's. The keys index an expert's parts."""
+        if self.gate_encoding is None:
+            return {0: self.up}
+        half = self.up._replace(outputs=self.up.outputs // 2)
+        return {-1: half._replace(encoding=self.gate_encoding), 0: half}
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [*self.first_matmul.values(), self.down]
 
 
 class Routing(NamedTuple):
@@ -42,10 +59,11 @@ def can_fuse(isa: Isa, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> b
 
 
 def locate(index: int, parts: Sequence[list[Block]]) -> Any:
-    """Returns an expert for `run_experts`. Its parts are up, down, and any biases of the two."""
+    """Returns an expert for `run_experts`. Its parts are as `ExpertShape` says."""
     up, down, *biases = parts
+    gate = biases.pop() if len(biases) % 2 else []
     up_bias, down_bias = [blocks[0][0] for blocks in biases] or (0, 0)
-    return native.core.Expert(index, up, down, up_bias, down_bias)
+    return native.core.Expert(index, up, down, up_bias, down_bias, gate)
 
 
 def run_experts(isa: Isa, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
@@ -70,12 +88,12 @@ def run_experts(isa: Isa, shape: ExpertShape, routing: Routing, experts: list[An
 @cache
 def _is_native(shape: ExpertShape, dtype: torch.dtype) -> bool:
     has_plain = has_kernel(dtype) and has_kernel(shape.bias_dtype or dtype)
-    return has_plain and shape.up.is_native and shape.down.is_native and shape.gate is not None
+    return has_plain and all(each.is_native for each in shape.matrices) and shape.gate is not None
 
 
 @cache
 def native_shape(shape: ExpertShape, rounds: bool) -> Any:
-    up, down, bias_dtype, gate, rotation = shape
+    up, down, bias_dtype, gate, rotation, gate_encoding = shape
     assert gate is not None
     return native.core.ExpertShape(
         up.inputs,
@@ -89,4 +107,5 @@ def native_shape(shape: ExpertShape, rounds: bool) -> Any:
         rounds,
         rotation.block if rotation else 0,
         memoryview(rotation.signs).cast("b").tolist() if rotation else [],
+        format_number(gate_encoding or up.encoding),
     )

@@ -21,7 +21,7 @@ def make_layer(
     """Describes a module's experts, numbered on from those of the layers `before` it."""
     first = before[-1].numbers.stop if before else 0
     if found.stacks:
-        by_stack = [_slices(each, len(each)) for each in found.stacks.values()]
+        by_stack = [_slices(each, len(each)) for each in found.stored_stacks]
         parts = list(zip(*by_stack, strict=True))
     else:
         parts = [tuple(_slices(each, 1)[0] for each in member) for member in found.members]
@@ -55,7 +55,7 @@ def describe_experts(
 
 def _work_of(layer: ExpertLayer) -> LayerWork:
     matrices = []
-    for matrix in layer.shape[:2] if layer.shape else ():
+    for matrix in layer.shape.matrices if layer.shape else ():
         length = matrix.outputs * row_bytes(matrix.encoding, matrix.inputs)
         name = getattr(matrix.encoding, "name", None)
         matrices.append(MatrixWork(length, length, matrix.encoding.itemsize, 0, quant_type=name))

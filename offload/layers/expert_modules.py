@@ -53,6 +53,13 @@ class ExpertModule:
         return [*self.stacks.values(), *(each for member in self.members for each in member)]
 
     @property
+    def stored_stacks(self) -> list[OffloadedTensor]:
+        """The stacks of an expert's parts, in the order that `ExpertShape` gives."""
+        first, *others = self.stacks.values()
+        *gate, up = _halves_of(first) or [first]
+        return [up, *others, *gate]
+
+    @property
     def small_parameters(self) -> Iterator[torch.Tensor]:
         """The parameters that stay plain tensors, since they are used between experts' steps."""
         if self.router:
@@ -67,12 +74,16 @@ class ExpertModule:
             return [None] * len(self.members)
         up, down, *biases = self.stacks.values()
         takes_rows = getattr(self.module, "is_transposed", True)
+        halves = _halves_of(up)
         pairs = list(zip(_matrices(up, takes_rows), _matrices(down, takes_rows), strict=True))
         first, second = pairs[0]
         gate = self._gate(second.inputs, has_up=first.outputs == 2 * second.inputs)
         bias_dtype = _weight(biases[0]).dtype if biases else None
         rotation = getattr(self.module, "gate_rotation", None)
-        shapes = {pair: ExpertShape(*pair, bias_dtype, gate, rotation) for pair in pairs}
+        gate_encoding = _weight(halves[0]).encoding if halves else None
+        shapes = {
+            pair: ExpertShape(*pair, bias_dtype, gate, rotation, gate_encoding) for pair in pairs
+        }
         return [shapes[pair] for pair in pairs]
 
     def _gate(self, width: int, has_up: bool) -> Gate | None:
@@ -159,8 +170,8 @@ def _is_stack(tensor: Any, ndim: int) -> bool:
     if not isinstance(tensor, OffloadedTensor) or tensor.ndim != ndim:
         return False
     if (weight := tensor.offloaded_storage.weight) is None:
-        parts = parts_of(tensor)
-        return parts[0] is not tensor and all(_is_stack(each, ndim - 1) for each in parts)
+        parts, own_ndim = parts_of(tensor), ndim if _halves_of(tensor) else ndim - 1
+        return parts[0] is not tensor and all(_is_stack(each, own_ndim) for each in parts)
     layout, stored = tensor.view_of, tensor.view_of.in_storage_order()
     if min(layout.shape) < 2 or not stored.is_contiguous or layout.stride[0] != stored.stride[0]:
         return False
@@ -171,9 +182,17 @@ def _is_stack(tensor: Any, ndim: int) -> bool:
 
 
 def parts_of(stack: OffloadedTensor) -> list[OffloadedTensor]:
-    """Returns the stack's slices if they are stored in different ways, and else the stack."""
+    """Returns the stack's slices or halves if they are stored in different ways, or the stack."""
     origin = stack.offloaded_storage.origin
-    return origin.inputs if isinstance(origin, Conversion) and origin.is_stack else [stack]
+    if isinstance(origin, Conversion) and (origin.is_stack or origin.is_gate_and_up):
+        return origin.inputs
+    return [stack]
+
+
+def _halves_of(stack: OffloadedTensor) -> list[OffloadedTensor]:
+    """Returns the gate's stack and up's if they are stored in different ways, and else nothing."""
+    origin = stack.offloaded_storage.origin
+    return origin.inputs if isinstance(origin, Conversion) and origin.is_gate_and_up else []
 
 
 def _is_batched(module: Any) -> bool:
@@ -210,6 +229,8 @@ def _matrices(stack: OffloadedTensor, takes_rows: bool) -> list[Matrix]:
     """`takes_rows` says that the model multiplies by [inputs, outputs], however it is stored."""
     count, rows, columns = stack.view_of.shape
     inputs, outputs = (rows, columns) if takes_rows else (columns, rows)
+    if halves := _halves_of(stack):
+        return [Matrix(_weight(halves[1]).encoding, inputs, outputs, transposed=False)] * count
     matrices = []
     for each in parts_of(stack):
         is_transposed = takes_rows == (each.view_of.stride[-1] == 1)

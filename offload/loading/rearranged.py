@@ -115,15 +115,25 @@ def stacked(parts: list[OffloadedTensor]) -> OffloadedTensor:
     return _made_by(compute, parts, (len(parts), *parts[0].shape), None, is_stack=True)
 
 
+def gate_and_up(gate: OffloadedTensor, up: OffloadedTensor) -> OffloadedTensor:
+    """Returns the stack in which each expert has its rows of two stacks whose encodings differ."""
+
+    def compute(device: torch.device) -> torch.Tensor:
+        return torch.cat([gate.read(device).float(), up.read(device).float()], 1)
+
+    shape = (len(gate), 2 * gate.shape[1], gate.shape[2])
+    return _made_by(compute, [gate, up], shape, None, is_gate_and_up=True)
+
+
 def _made_by(
     compute: Callable[[torch.device], torch.Tensor],
     parts: list[OffloadedTensor],
     shape: tuple[int, ...],
     direct_matmul: DirectMatmul | None,
-    is_stack: bool = False,
+    **marks: bool,
 ) -> OffloadedTensor:
     layout = Layout.contiguous(shape)
-    origin = Conversion(compute, parts, layout.end, direct_matmul, is_stack)
+    origin = Conversion(compute, parts, layout.end, direct_matmul, **marks)
     storage = OffloadedStorage(parts[0].offloaded_storage.context, origin, torch.float32)
     return OffloadedTensor(storage, layout)
 

@@ -78,6 +78,7 @@ class Conversion(NamedTuple):
     numel: int
     direct_matmul: DirectMatmul | None = None
     is_stack: bool = False  # whether it only stacks inputs that are stored in different ways
+    is_gate_and_up: bool = False  # whether it only joins each expert's rows of two such stacks
 
 
 @dataclass(eq=False, repr=False)

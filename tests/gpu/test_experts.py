@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.architectures import pair
 from support.interrupts import interrupt_at
+from support.mixed_types import with_low_bit_experts
 from support.mixtures import write_mixture
 from support.standin.order import UnorderedError
 from support.tiny import relative_error, token_ids
@@ -69,6 +70,18 @@ def test_other_layouts_beside_dense_weights_that_move(tmp_path, place, force, na
         # In 16 bits a router may choose otherwise for a token or two.
         worst = errors.max() if dtype is torch.float32 else errors.median()
         assert worst / expected.abs().max() < (1e-4 if dtype is torch.float32 else 0.1)
+
+
+@torch.no_grad()
+@pytest.mark.slow
+def test_a_low_bit_type_for_each_matrix(tmp_path, place):
+    mixed, plain = with_low_bit_experts(tmp_path)
+    ids = token_ids(1, 6)
+    expected = offload.load(plain, device="cpu", **FLOAT32)(ids).logits
+    place(100, 100)
+    model = offload.load(mixed, **FLOAT32)
+    assert relative_error(model(ids).logits.cpu(), expected) < 1e-4
+    assert offload.stats(model).experts.vram_hits
 
 
 @torch.no_grad()

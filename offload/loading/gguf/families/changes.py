@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from offload.loading.gguf.families.family import Change, Split, Step, Target
-from offload.loading.rearranged import latent_projection, rearranged
+from offload.loading.rearranged import gate_and_up, latent_projection, rearranged
 from offload.storage.assembly import Assembly, Order, reordered
 from offload.storage.files import StoredTensor
 from offload.tensor.offloaded import OffloadedTensor
@@ -110,7 +110,13 @@ def by_expert(*parts: str) -> Split:
     """Each expert has its rows of one stack, and then those of the next."""
 
     def join(tensors: list[Any], _: Target) -> torch.Tensor | None:
-        return torch.cat(tensors, 1) if _are_alike(tensors) else None
+        if not _are_alike(tensors):
+            return None
+        weights = [each.offloaded_storage.weight for each in tensors]
+        is_mixed = all(weights) and len({each.encoding for each in weights}) > 1
+        if is_mixed and len(tensors) == 2 and tensors[0].ndim == 3:
+            return gate_and_up(*tensors)
+        return torch.cat(tensors, 1)
 
     return Split(parts, join)
 
