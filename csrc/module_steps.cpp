@@ -6,17 +6,6 @@
 namespace offload {
 namespace {
 
-using ListedLinks = std::vector<std::tuple<int, std::vector<int8_t>, bool>>;
-
-std::vector<Link> links_of(const ListedLinks& listed) {
-  std::vector<Link> links;
-  for (auto [function, sources, rounds] : listed) {
-    sources.resize(3, int8_t(sources.at(0))); // A function ignores those that it does not take.
-    links.push_back({Function(function), {sources[0], sources[1], sources[2]}, rounds});
-  }
-  return links;
-}
-
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -30,11 +19,6 @@ void bind_program(nb::module_& module) {
            [](Program& self, Index place, int function, const ListedViews& views, uintptr_t base) {
              self.set(place, map_step(Function(function), views_of(views),
                                       reinterpret_cast<char**>(base)));
-           })
-      .def("chain",
-           [](Program& self, Index place, const ListedViews& views, const ListedLinks& links,
-              const std::vector<int>& kept) {
-             self.set(place, chain_step(views_of(views), links_of(links), kept));
            })
       .def("along",
            [](Program& self, Index place, int kind, const ListedViews& views) {

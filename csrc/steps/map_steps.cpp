@@ -45,57 +45,6 @@ private:
   Walk walk_;
 };
 
-// Runs its links on a few elements at a time, which stay in the first-level cache.
-class ChainStep : public Step {
-public:
-  ChainStep(const std::vector<View>& views, const std::vector<Link>& links,
-            const std::vector<int>& kept)
-      : Step(small), link_count_(links.size()), out_count_(kept.size()), walk_(views, true) {
-    if (link_count_ > kMostLinks || out_count_ > walk_.count()) throw std::length_error("a chain");
-    std::copy(links.begin(), links.end(), links_);
-    std::copy(kept.begin(), kept.end(), kept_);
-  }
-
-  void run(const Kernels& kernels, int) override {
-    alignas(64) float rooms[kViews][kFloats], results[kMostLinks][kFloats];
-    alignas(64) char narrow[2 * kFloats];
-    const char* held[kViews] = {}; // the element that a room is full of
-    walk_.each_row([&](const Run* runs) {
-      for (Index first = 0; first < walk_.length(); first += kFloats) {
-        const Index count = std::min(kFloats, walk_.length() - first);
-        const float* in[kViews];
-        for (int v = out_count_; v < walk_.count(); ++v) {
-          const Run run = from(runs[v], first);
-          const bool is_held = held[v] == run.data && !run.stride;
-          in[v - out_count_] = is_held ? rooms[v] : read_floats(kernels, run, count, rooms[v]);
-          held[v] = run.data;
-        }
-        for (int n = 0; n < link_count_; ++n) {
-          const Link& link = links_[n];
-          const auto source = [&](int i) {
-            return link.sources[i] < 0 ? results[-1 - link.sources[i]] : in[link.sources[i]];
-          };
-          kernels.map(link.function, source(0), source(1), source(2), results[n], count);
-          if (!link.rounds) continue;
-          kernels.narrow_to_bf16(results[n], narrow, count);
-          kernels.formats[int(Format::bf16)].widen(narrow, results[n], count);
-        }
-        for (int v = 0; v < out_count_; ++v)
-          write_floats(kernels, results[kept_[v]], count, from(runs[v], first));
-      }
-    });
-  }
-
-private:
-  static constexpr int kViews = 10, kMostLinks = 8;
-  static constexpr Index kFloats = 256;
-
-  const int link_count_, out_count_;
-  Link links_[kMostLinks];
-  int kept_[kViews];
-  const WalkOf<kViews> walk_;
-};
-
 // Copies elements that keep their type.
 class CopyStep : public Step {
 public:
@@ -190,11 +139,6 @@ Made map_step(Function function, const std::vector<View>& views, char* const* ba
   if (!base && std::all_of(views.begin(), views.end(), has_integers))
     return std::make_unique<IntegerStep>(function, views);
   return std::make_unique<MapStep>(function, views, base);
-}
-
-Made chain_step(const std::vector<View>& views, const std::vector<Link>& links,
-                const std::vector<int>& kept) {
-  return std::make_unique<ChainStep>(views, links, kept);
 }
 
 } // namespace offload

@@ -88,17 +88,6 @@ enum class Along : int {
 Made map_step(Function function, const std::vector<View>& views, char* const* base);
 Made along_step(Along kind, const std::vector<View>& views);
 
-// One function of a chain. offload/graph/steps.py explains the fields.
-struct Link {
-  Function function;
-  int8_t sources[3];
-  bool rounds;
-};
-
-// The outputs come first among the views. `kept` has the link that gives each.
-Made chain_step(const std::vector<View>& views, const std::vector<Link>& links,
-                const std::vector<int>& kept);
-
 struct Factor {
   Operands operands;
   std::vector<Block> blocks;

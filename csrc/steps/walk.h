@@ -13,11 +13,11 @@ constexpr int kMostViews = 4, kMostDimensions = 6;
 constexpr Index kRunFloats = 512;
 
 // Visits the last dimension of views that agree in all the others.
-template <int MostViews> class WalkOf {
+class Walk {
 public:
-  WalkOf(const std::vector<View>& views, bool merges_last) : count_(views.size()) {
+  Walk(const std::vector<View>& views, bool merges_last) : count_(views.size()) {
     const std::vector<Index>& shape = views.at(0).shape;
-    if (count_ > MostViews || shape.size() > kMostDimensions) throw std::length_error("a step");
+    if (count_ > kMostViews || shape.size() > kMostDimensions) throw std::length_error("a step");
     // From the innermost outwards; what runs on from the last in every view is merged with it.
     for (Index dimension = shape.size() - 1; dimension >= 0; --dimension) {
       const bool is_kept = !merges_last && !rank_;
@@ -42,8 +42,8 @@ public:
   void move_first(char* data) { first_[0].data = data; }
 
   template <class Action> void each_row(Action action) const {
-    Run runs[MostViews];
-    std::copy_n(first_, MostViews, runs);
+    Run runs[kMostViews];
+    std::copy_n(first_, kMostViews, runs);
     for (Index places[kMostDimensions] = {};;) {
       action(runs);
       int level = 1;
@@ -60,11 +60,9 @@ public:
 
 private:
   int count_, rank_ = 0;
-  Run first_[MostViews] = {};
-  Index sizes_[kMostDimensions] = {1}, strides_[kMostDimensions][MostViews] = {};
+  Run first_[kMostViews] = {};
+  Index sizes_[kMostDimensions] = {1}, strides_[kMostDimensions][kMostViews] = {};
 };
-
-using Walk = WalkOf<kMostViews>;
 
 inline Run from(const Run& run, Index element) {
   return {run.data + element * run.stride, run.type, run.stride};

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offload.base.sizes import round_up
-from offload.graph.chains import merge_chains
 from offload.graph.narrowing import narrow_steps
 from offload.graph.steps import Along, Buffer, Map, Matmul, Recording, Step, Value, WeightCall
 from offload.memory.gpu.vram import VRAM_ALIGNMENT
@@ -13,11 +12,8 @@ from offload.memory.gpu.vram import VRAM_ALIGNMENT
 def lay_out(recording: Recording) -> None:
     """Drops the work whose results go unused, and reuses a buffer's place after its last use."""
     needed = _buffers(recording.outputs)
-    recording.steps = _gather_matmuls(_without_idle(recording.steps, needed))
+    recording.steps = steps = _gather_matmuls(_without_idle(recording.steps, needed))
     narrow_steps(recording)
-    if recording.device.type == "cpu":
-        merge_chains(recording)
-    steps = recording.steps
     for given in (recording.inputs, recording.lengths):
         for index in [index for index, value in given.items() if value.buffer not in needed]:
             del given[index]

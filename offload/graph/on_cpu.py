@@ -20,7 +20,6 @@ from offload.graph.steps import (
     Append,
     Attend,
     ByHead,
-    Chain,
     Experts,
     ExtendGroup,
     LookUp,
@@ -142,10 +141,6 @@ class CpuExecutor(Executor):
                 shape = step.outs[0].shape
                 views = [self._view(each, shape) for each in (*step.outs, *step.ins)]
                 program.map(place, FUNCTIONS.index(step.function), views, 0)
-            elif type(step) is Chain:
-                views = [self._view(each, step.outs[0].shape) for each in (*step.outs, *step.ins)]
-                links = [(FUNCTIONS.index(each.function), *each[1:]) for each in step.links]
-                program.chain(place, views, links, step.kept)
             elif type(step) is Along:
                 views = [self._view(each) for each in (*step.outs, *step.ins)]
                 program.along(place, KINDS.index(step.kind), views)

@@ -121,22 +121,6 @@ class Map(Step):
     function: str
 
 
-class Link(NamedTuple):
-    """One function of a chain."""
-
-    function: str
-    sources: tuple[int, ...]  # indices into the chain's inputs, or -1 - n for the result of link n
-    rounds: bool  # whether later links get its result rounded to bfloat16
-
-
-@dataclass(eq=False, slots=True)
-class Chain(Step):
-    """Several `Map` steps as one, on the CPU. The values have one shape."""
-
-    links: tuple[Link, ...]
-    kept: tuple[int, ...]  # for each output, the link that gives it
-
-
 @dataclass(eq=False, slots=True)
 class Along(Step):
     """Applies one of `KINDS` along the last dimension. `gather` reads a source and then indices,
