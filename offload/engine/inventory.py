@@ -23,6 +23,8 @@ from offload.tensor.storage import Conversion, Layout, OffloadedStorage
 from offload.tensor.weight import Weight
 
 _LEAST_TIERED_BYTES = 4096
+# No vocabulary is this large. Such a table holds hashed n-grams, and any text reads a sliver of it.
+_MOST_KEPT_ROWS = 2**22
 
 
 class Use(IntEnum):
@@ -31,6 +33,7 @@ class Use(IntEnum):
     EVERY_TOKEN = 0
     EVERY_PROMPT = 1
     BY_ROW = 2
+    NEVER_KEPT = 3  # a table whose rows are always read from the drive
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ class WeightInventory:
 
     @property
     def units(self) -> list[list[Unit]]:
-        return [[unit for weight in tier for unit in weight.units] for tier in self.tiers]
+        """The units that RAM may keep, by `Use`."""
+        kept = self.tiers[: Use.NEVER_KEPT]
+        return [[unit for weight in tier for unit in weight.units] for tier in kept]
 
     def link(self) -> None:
         """Assumes that weights are used in the order of the modules, until a pass shows better."""
@@ -100,13 +105,13 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
             if weights[0].holds_experts:
                 continue
             is_stored = parameter.offloaded_storage.weight is not None
-            is_table = is_stored and isinstance(module, nn.Embedding)
+            is_table = isinstance(module, nn.Embedding) and (is_stored or _can_look_up(parameter))
             if not (is_table or (is_stored and isinstance(module, nn.Linear | Conv1D))):
                 largest_copy = max(largest_copy, _copied_bytes(parameter))
             for weight in weights:
                 weight.is_head |= module is head
                 # A tied weight takes the place of its most frequent use.
-                if (own := Use.BY_ROW if is_table else use) < uses.get(weight, len(Use)):
+                if (own := _use_of_table(weight) if is_table else use) < uses.get(weight, len(Use)):
                     uses.pop(weight, None)
                     uses[weight], roles[weight] = own, path.rpartition(".")[2].strip("0123456789")
     kinds: dict[tuple[str, int, int], int] = {}
@@ -129,6 +134,10 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
         unknown_experts=unknown,
         bundled=bundled,
     )
+
+
+def _use_of_table(weight: Weight) -> Use:
+    return Use.BY_ROW if weight.rows <= _MOST_KEPT_ROWS else Use.NEVER_KEPT
 
 
 def _layers_of(
@@ -194,6 +203,13 @@ def _is_tiered(tensor: torch.Tensor) -> bool:
 def _stored_bytes(tensor: torch.Tensor) -> int:
     weight = tensor.offloaded_storage.weight if isinstance(tensor, OffloadedTensor) else None
     return round(tensor.numel() * (weight.encoding if weight else tensor.dtype).itemsize)
+
+
+def _can_look_up(tensor: OffloadedTensor) -> bool:
+    """Whether it is made from a stored table row by row."""
+    origin = tensor.offloaded_storage.origin
+    direct_matmul = origin.direct_matmul if isinstance(origin, Conversion) else None
+    return bool(direct_matmul and direct_matmul.look_up)
 
 
 def _copied_bytes(tensor: OffloadedTensor) -> int:

@@ -42,7 +42,8 @@ class InputWatcher:
         names = list(inspect.signature(router.forward).parameters)
         places = {"input_ids": names.index("input_ids")} if "input_ids" in names else {}
         widths = [each.shape[1] for each in router.parameters() if each.ndim == 2]
-        if widths and expert_inputs not in widths:
+        is_rotated = getattr(found.block, "input_rotation", None) is not None
+        if is_rotated or (widths and expert_inputs not in widths):
             places["hidden"] = 0
         if places:
             self._watch(router, places)

@@ -81,6 +81,7 @@ def describe(
         ),
         prompt_bytes=sum(weight.nbytes for weight in inventory.tiers[Use.EVERY_PROMPT]),
         table_bytes=sum(weight.nbytes for weight in inventory.tiers[Use.BY_ROW]),
+        unkept_bytes=sum(weight.nbytes for weight in inventory.tiers[Use.NEVER_KEPT]),
         plain_bytes=inventory.plain_bytes,
         overhead=inventory.plain_bytes
         + _RUNTIME_BYTES

@@ -44,11 +44,12 @@ class Needs:
     quant_types: tuple[QuantType, ...] = ()  # the model's own; those with the most bytes first
     unpacks: bool = False  # whether it has quantized weights, or predictors of its neurons
     kv_block_ring_bytes: int = 0  # the pager's ring, if the KV cache is in blocks from the start
+    unkept_bytes: int = 0  # the tables whose rows always come from the drive
     fuses: bool = False  # whether the whole step fuses, as far as can be told without trying
 
     def without_padding(self, nbytes: int) -> int:
         """Returns the dense weights in this much RAM, where units are padded for alignment."""
-        dense = self.weight_bytes - self.experts.weight_bytes
+        dense = self.weight_bytes - self.experts.weight_bytes - self.unkept_bytes
         return min(nbytes, nbytes * dense // max(1, self.demand.total))
 
     @property
@@ -57,7 +58,8 @@ class Needs:
 
     @property
     def tiered_bytes(self) -> int:
-        return self.matrix_bytes + self.prompt_bytes + self.table_bytes + self.experts.weight_bytes
+        tables = self.table_bytes + self.unkept_bytes
+        return self.matrix_bytes + self.prompt_bytes + tables + self.experts.weight_bytes
 
     @property
     def least_ring(self) -> RingShape:

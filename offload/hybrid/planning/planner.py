@@ -90,7 +90,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
 
     streamed = int(absent * setting.drive_share)
     ring = demand.ring_within(needs.without_padding(dense) if dense < needs.demand.total else dense)
-    on_demand = max(0, min(rest, absent + rest - (dense - ring)))
+    on_demand = needs.unkept_bytes + max(0, min(rest, absent + rest - (dense - ring)))
     vram_count = experts.vram_slots(vram.experts)
     ram_count = min(experts.ram_slots(for_experts), experts.count - vram_count)
     each = experts.weight_bytes // max(1, experts.count)

@@ -24,17 +24,18 @@ class RotatedExperts(nn.Module):
 
     def __init__(self, original: Any, before: Rotation | None, between: Rotation | None) -> None:
         super().__init__()
-        self.before, self.between = before, between
+        self.input_rotation, self._between = before, between
         self.experts = _RotatingGate(original, between) if between else original
         self.train(original.training)
 
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self.experts(self.before.apply(x) if self.before else x, chosen, weights)
+        rotated = self.input_rotation.apply(x) if self.input_rotation else x
+        return self.experts(rotated, chosen, weights)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", **_: Any) -> Any:
         """Gives the weights that transformers' own module would have, so that they can be saved."""
         state = {} if destination is None else destination
-        for name, rotation in zip(_STACKS, (self.before, self.between), strict=True):
+        for name, rotation in zip(_STACKS, (self.input_rotation, self._between), strict=True):
             stack = getattr(self.experts, name).detach()
             if rotation:
                 is_lazy = isinstance(stack, OffloadedTensor)

@@ -12,6 +12,7 @@ from support.tiny import relative_error, token_ids
 import offload
 from offload.experts.on_cpu import CpuExperts
 from offload.kernels.rotation import Rotation
+from offload.layers.early_router import EarlyRouter
 
 FLOAT32, BLOCK = {"dtype": torch.float32}, 16
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "eos_token_id": 2}
@@ -101,6 +102,28 @@ def test_rotated_experts_run_in_the_fused_kernel(has_signs, tmp_path, monkeypatc
     model(token_ids())  # This brings the experts into RAM.
     monkeypatch.delattr(CpuExperts, "_run_in_steps")
     assert relative_error(model(token_ids()).logits, expected) < 2e-5
+
+
+def test_rotated_experts_are_predicted_as_plain_ones_are(tmp_path, slots, monkeypatch):
+    slots(4)
+    predict, predictions = EarlyRouter.predict, []
+
+    def noting(*arguments):
+        predictions[-1].append(found := predict(*arguments))
+        return found
+
+    monkeypatch.setattr(EarlyRouter, "predict", noting)
+    for path in (sample(tmp_path, "qwen3moe"), folded(tmp_path, "qwen3moe")):
+        predictions.append([])
+        offload.load(path, **FLOAT32).generate(token_ids(), **GREEDY)
+    plain, rotated = (torch.cat(each) for each in predictions)
+    assert (plain == rotated).float().mean() > 0.7
+
+
+@pytest.mark.slow
+def test_the_embedding_is_read_by_row(tmp_path):
+    plain, rotated = sample(tmp_path, "llama"), folded(tmp_path, "llama")
+    assert offload.plan(rotated).cpu_bytes == offload.plan(plain).cpu_bytes > 0
 
 
 def test_gradients_pass_through_rotated_weights(tmp_path):

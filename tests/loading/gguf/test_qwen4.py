@@ -1,5 +1,7 @@
 """Qwen4 from the files that llama.cpp's converter wrote, and its table of n-grams."""
 
+import os
+
 import gguf
 import pytest
 import torch
@@ -10,6 +12,8 @@ from support.tiny import relative_error, token_ids
 from support.versions import require_type
 
 import offload
+from offload.base.sizes import MB, round_up
+from offload.machine.system import process_bytes
 
 FLOAT32, TABLE = {"dtype": torch.float32}, "per_layer_token_embd.weight"
 RATIOS = "qwen4exp.attention.compress_ratios"
@@ -42,6 +46,7 @@ def test_it_opens_alone_and_gives_transformers_answers(tmp_path, streaming, capl
     assert not [each for each in caplog.records if each.name == "offload"]
 
 
+@pytest.mark.slow
 def test_quantized_weights_stay_packed(tmp_path):
     def quantize(tensors):
         for name, (data, _) in tensors.items():
@@ -130,3 +135,35 @@ def test_a_table_in_a_file_of_its_own(tmp_path):
     table.unlink()
     with pytest.raises(offload.CheckpointError, match=r"ple-other\.gguf is not the table"):
         offload.plan(model)
+
+
+def with_a_large_table(folder, rows):
+    """Returns a model whose table has this many rows. Its heads' own are the first and the last,
+    and the file has a hole between them."""
+    whole, gap = gguf.GGUFReader(sample(folder, "qwen4exp")), rows - 256
+    values = next(each.data for each in whole.tensors if each.name == TABLE)
+    writer = gguf.GGUFWriter(table := folder / "ple-large.gguf", "qwen4exp")
+    writer.add_tensor_info(TABLE, (rows, 32), values.dtype, rows * values[0].nbytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with table.open("r+b") as file:
+        file.seek(round_up(table.stat().st_size, 32))
+        file.write(values[:112].tobytes())
+        file.seek(gap * values[0].nbytes, os.SEEK_CUR)
+        file.write(values[112:].tobytes())
+    keys = {"qwen4exp.ple.head_offsets": [0, 53, gap + 112, gap + 173]}
+    return rewrite(sample(folder, "no-ple-qwen4exp"), folder / "no-ple-large.gguf", keys=keys)
+
+
+def test_a_table_of_40_gb_is_read_by_row_and_never_loaded(tmp_path):
+    path, expected = with_a_large_table(tmp_path, 320_000_000), tiny_qwen4()(ids()).logits
+    before = process_bytes()
+    model = offload.load(path, **FLOAT32, ram=before + 2000 * MB)
+    assert relative_error(model(ids()).logits, expected) < 2e-5
+    assert offload.stats(model).weight_bytes > 40_000 * MB
+    assert process_bytes() - before < 200 * MB
+    plan = offload.plan(path, **FLOAT32, ram=before + 2000 * MB)
+    assert plan.on_demand_bytes > 40_000 * MB
+    assert plan.resident_bytes < MB

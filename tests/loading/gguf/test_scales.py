@@ -86,7 +86,7 @@ def test_scales_go_with_rows_that_the_converter_moved(name, encode, tmp_path):
     assert_same_answers(*scaled_and_expanded(sample(tmp_path, name), encode, f"{MATRICES}|.*qkv"))
 
 
-@pytest.mark.parametrize("encode", [as_fp8, as_q8_0])
+@pytest.mark.parametrize("encode", [as_fp8, pytest.param(as_q8_0, marks=pytest.mark.slow)])
 def test_a_table_of_ngrams_with_a_scale(encode, tmp_path):
     require_type("qwen4_exp_text")
     source = sample(tmp_path, "qwen4exp")
