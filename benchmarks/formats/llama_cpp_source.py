@@ -63,6 +63,8 @@ class Converter:
             folder
         )
         sys.modules["gguf"].LlamaHfVocab = lambda _: SimpleNamespace(vocab_size=size)
+        for module in (self._script, self._package.base):  # Only Mistral's vocabulary needs it.
+            vars(module)["_mistral_common_installed"] = True
         classes = [text_model]
         for each in classes:
             each.set_vocab = text_model._set_vocab_gpt2

@@ -17,7 +17,8 @@ static int write_tokens(struct llama_model* model, int count, char** texts) {
   for (int i = 0; i < count; i++) {
     int length = strlen(texts[i]), most = length + 8;
     llama_token* ids = malloc(most * sizeof(llama_token));
-    int made = llama_tokenize(llama_model_get_vocab(model), texts[i], length, ids, most, true, true);
+    int made =
+        llama_tokenize(llama_model_get_vocab(model), texts[i], length, ids, most, true, true);
     if (made < 0) return 1;
     for (int j = 0; j < made; j++) printf("%d ", ids[j]);
     putchar('\n');

@@ -16,19 +16,21 @@ _DECODERS = {
     "step3p5": ("Step3p7TextModel", "Step3p7PreTrainedModel"),
     "muse_glimmer_text": ("MuseGlimmerTextModel", "MuseGlimmerPreTrainedModel"),
     "muse_spark_text": ("MuseSparkTextModel", "MuseSparkPreTrainedModel"),
+    "mistral_large4_text": ("MistralLarge4TextModel", "MistralLarge4PreTrainedModel"),
 }
+_WITH_CAPPED_LOGITS = ("mistral_large4_text", "muse_glimmer_text", "muse_spark_text")
 # These have such a class, which AutoModelForCausalLM does not know.
 _UNMAPPED = {"mistral4": "Mistral4ForCausalLM"}
 
 
 def _capped(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Muse scales its logits, and then caps them softly."""
+    """Adds a soft cap on the logits, which Muse scales first."""
 
     @wraps(forward)
     def capped(self: Any, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
         config, is_tuple = self.config, kwargs.pop("return_dict", None) is False
         output, cap = forward(self, *args, **kwargs), config.final_logit_softcapping
-        logits = (output.logits * config.output_multiplier / cap).tanh() * cap
+        logits = (output.logits * getattr(config, "output_multiplier", 1) / cap).tanh() * cap
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, config.vocab_size, **kwargs)
@@ -56,7 +58,7 @@ def text_only_class(model_type: str) -> Any:
     forward = transformers.LlamaForCausalLM.forward  # It only calls the decoder, head and loss.
     members = {
         "__init__": initialize,
-        "forward": _capped(forward) if model_type.startswith("muse") else forward,
+        "forward": _capped(forward) if model_type in _WITH_CAPPED_LOGITS else forward,
         "config_class": decoder.config_class,
         "_tied_weights_keys": {"lm_head.weight": "model.embed_tokens.weight"},
         # transformers reads a class's module to see how its attention and its experts may be run.

@@ -34,6 +34,13 @@ def _same_for_each_head(model):
             weight.copy_(weight[0].clone())
 
 
+def _damped(model):
+    """Through 25 layers at full strength, rounding errors would grow to near the tolerance."""
+    for name, weight in model.named_parameters():
+        if ".post_" in name or "_coefs" in name:
+            weight.mul_(0.25)
+
+
 def _with_unused_keys(name, tensor):
     """The published Gemma 3n has key and value weights even in the layers that share others'."""
     yield name, tensor
@@ -86,6 +93,7 @@ CASES = {
             "activation_sparsity_pattern": [0.95] * 10 + [0.0] * 15,
         },
         publish=edited(_with_unused_keys),
+        adjust=_damped,
     ),
     "gemma4_text": Case(_GEMMA4),
     "gemma4_unified": Case({"text_config": _GEMMA4}),

@@ -1,6 +1,8 @@
 """Cases for the models whose layers are of kinds of their own."""
 
-from support.gguf_cases import Case, rotary, windows
+import json
+
+from support.gguf_cases import Case, rotary, windows, yarn
 from support.gguf_cases.publishing import renamed
 
 _INKLING = {
@@ -27,7 +29,38 @@ _INDEXED = {
     "n_group": 1,
 }
 
+_LARGE4 = {
+    **_INDEXED,
+    **yarn(attention_factor=1.0),
+    **{"num_hidden_layers": 4, "layer_types": ["indexed_attention"] * 4},
+    **{"mlp_layer_types": ["dense"] + ["sparse"] * 3, "final_logit_softcapping": 3.0},
+    **{"no_rope_layers": [1, 1, 1, 0], "kv_source_layers": [0, 1, 1, 3]},
+    "indexer_types": ["full", "full", "shared", "full"],
+}
+_LARGE4_PARAMETERS = {
+    **{"dim": 64, "n_layers": 4, "n_heads": 4, "n_kv_heads": 4, "hidden_dim": 96, "head_dim": 32},
+    **{"norm_eps": 2e-5, "vocab_size": 200, "rope_theta": 700.0, "max_position_embeddings": 256},
+    **{"q_lora_rank": None, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
+    **{"v_head_dim": 16, "nope": "rope,rope,rope,nope", "softmax_tanh_gating": 3.0},
+    "kv_sharing": {"source_layers_str": "0,1,1,3"},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 64, "apply_scale": False}
+    | {"beta": 32, "alpha": 1},
+    "dsa": {"n_heads": 32, "head_dim": 64, "topk": 16, "sharing": "full,full,shared,full"}
+    | {"match_nope": True, "ssmax_scaling": True},
+    "moe": {"first_k_dense_replace": 1, "num_experts": 8, "num_experts_per_tok": 2}
+    | {"expert_hidden_dim": 96, "routed_scale": 1.5, "num_shared_experts": 1},
+}
+
+
+def _in_mistrals_format(folder):
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    (folder / "params.json").write_text(json.dumps(_LARGE4_PARAMETERS))
+
+
 CASES = {
+    "mistral_large4": Case(
+        {"text_config": _LARGE4}, publish=_in_mistrals_format, flags=("--mistral-format",)
+    ),
     "inkling2_text": Case(_INKLING),
     "inkling2_loop_text": Case(_INKLING | {"loop_config": _LOOP}),
     "muse_glimmer": Case({"text_config": _MUSE}),

@@ -1,4 +1,4 @@
-"""Further mixtures with latent attention and an indexer, each with a gate on its attention."""
+"""Further mixtures with latent attention and an indexer that picks the keys to attend to."""
 
 import math
 from typing import Any
@@ -14,8 +14,8 @@ from offload.loading.gguf.families.latent import (
     SHARED_INDEXERS,
     indexer_kinds,
 )
-from offload.loading.gguf.families.layers import MLP_KINDS, ONE_SWIGLU_LIMIT
-from offload.loading.gguf.families.settings import SIGMOID, shared_expert_width
+from offload.loading.gguf.families.layers import MLP_KINDS, ONE_SWIGLU_LIMIT, per_layer
+from offload.loading.gguf.families.settings import SIGMOID, SOFTMAX, shared_expert_width
 from offload.loading.gguf.families.windows import has_window, layer_kinds, rotary_base, where
 from offload.loading.gguf.metadata import Metadata
 
@@ -30,6 +30,19 @@ def _latent_scale(target: Target) -> float:
 def _dots_rotation(m: Metadata) -> dict[str, Any]:
     bases = {"indexed_attention": rotary_base(m), "sliding_attention": m["rope.freq_base_swa"]}
     return {kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()}
+
+
+def _mistral_rotation(m: Metadata) -> dict[str, Any]:
+    """Its rope_freqs are a learned weight of the model, which acts on top of YaRN."""
+    return {
+        "rope_type": "yarn",
+        "rope_theta": rotary_base(m),
+        "factor": m["rope.scaling.factor"],
+        "original_max_position_embeddings": m["rope.scaling.original_context_length"],
+        "beta_fast": m.get("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": m.get("rope.scaling.yarn_beta_slow", 1.0),
+        "attention_factor": 1.0,
+    }
 
 
 _DOTS_SLIDING: dict[str, Setting] = {
@@ -70,6 +83,39 @@ FAMILIES = {
         fixed_keys=SIGMOID
         | {"attention.indexer.types": lambda m: ([not each for each in has_window(m)],)},
         inert_keys=_CACHED_SIZES,
+    ),
+    "mistral-large4": Family(
+        "mistral_large4_text",
+        {
+            **LATENT,
+            **INDEXER,
+            **MLP_KINDS,
+            "indexer_types": indexer_kinds(lambda *_: True),
+            "no_rope_layers": lambda m: [*map(int, per_layer(m, "attention.rope_pattern", True))],
+            "kv_source_layers": lambda m: per_layer(
+                m, "attention.kv_source_map", [*range(m.layers)]
+            ),
+            "final_logit_softcapping": lambda m: m["final_logit_softcapping"],
+            "rope_parameters": _mistral_rotation,
+        },
+        (Change("rope_freqs", lambda factors, _: factors.log().neg()),),
+        names={
+            **INDEXER_NAMES,
+            "rotary_emb.alpha": "rope_freqs.weight",
+            "self_attn.softmax_scaling.scale": "attn_ssmax.weight",
+            "self_attn.softmax_scaling.bias": "attn_ssmax.bias",
+            "self_attn.indexer.softmax_scaling.scale": "indexer.ssmax.weight",
+            "self_attn.indexer.softmax_scaling.bias": "indexer.ssmax.bias",
+            "self_attn.indexer.q_input_norm": "indexer.q_norm",
+        },
+        unused=SHARED_INDEXERS,
+        fixed_keys={
+            **SOFTMAX,
+            "expert_weights_norm": (True,),
+            "attention.layer_norm_epsilon": (1e-6,),  # of the indexer's norms
+            "rope.scaling.type": ("yarn",),
+            "rope.scaling.yarn_log_multiplier": (1,),  # It cancels YaRN's own scale.
+        },
     ),
     "hy_v4": Family(
         "hy_v4",
