@@ -264,4 +264,6 @@ def sentencepiece_sample(folder, name):
     if name in FAMILIES:
         return sample(folder, name)
     keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
+    if name == "domyn-small":
+        keys["tokenizer.ggml.metaspace.prepend_scheme"] = "first"
     return rewrite(sample(folder, "gemma4"), folder / "relabelled.gguf", keys=keys)

@@ -18,17 +18,16 @@ Ids = dict[str, int]  # of the tokens, by their text
 Merges = list[tuple[str, str]]
 
 _SPACE = "▁"
+_PREPENDING = "tokenizer.ggml.metaspace.prepend_scheme"
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _KNOWN_KEYS = re.compile(
     r"tokenizer\.(chat_templates?(\..*)?|huggingface\.json)|tokenizer\.ggml\.("
     r"model|pre|tokens|scores|merges|token_type(_count)?|suppress_tokens|add_space_prefix"
-    r"|\w+_token_ids?|add_\w+_token"
+    r"|\w+_token_ids?|add_\w+_token|normalizer\.nfc|metaspace\.prepend_scheme"
     # llama.cpp uses these only to tidy its output, or with other kinds of tokenizer.
     r"|clean_spaces|remove_extra_whitespaces|precompiled_charsmap)"
 )
 _NEUTRAL_VALUES = {
-    "tokenizer.ggml.metaspace.prepend_scheme": "never",
-    "tokenizer.ggml.normalizer.nfc": False,
     "tokenizer.ggml.normalizer.lowercase": False,
     "tokenizer.ggml.normalizer.strip_accents": False,
 }
@@ -91,12 +90,22 @@ def _byte_level(tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merg
     name = metadata.get("tokenizer.ggml.pre") or "default"
     if (splitting := SPLITTINGS.get(name)) is None:
         raise _unknown(metadata, f"splits text in the way of {name[:40]!r}")
+    if metadata.get(_PREPENDING, "never") != "never":
+        raise metadata.refusal(_PREPENDING)
+    if steps := _composing(metadata):
+        tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.model = BPE(ids, merges, ignore_merges=splitting.keeps_known_words)
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return splitting
+
+
+def _composing(metadata: Metadata) -> list[Any]:
+    """Returns the step that joins letters and their accents, if the model's own tokenizer has it.
+    llama.cpp leaves it out for these kinds of vocabulary."""
+    return [normalizers.NFC()] if metadata.get("tokenizer.ggml.normalizer.nfc") else []
 
 
 def _listed_merges(metadata: Metadata) -> Iterable[tuple[str, str]]:
@@ -123,10 +132,16 @@ def _sentencepiece(
     tokenizer: Tokenizer, metadata: Metadata, ids: Ids, merges: Merges, is_scored: bool
 ) -> None:
     tokenizer.model = BPE(ids, merges, byte_fallback=True)
-    spaced = is_scored and metadata.get("tokenizer.ggml.add_space_prefix", True)
-    steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    steps = [*_composing(metadata), normalizers.Replace(" ", _SPACE)]
     back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if spaced:
+    # As in llama.cpp, each kind has its own key for a space before the text, and ignores the other.
+    scheme = "never" if is_scored else metadata.get(_PREPENDING, "never")
+    if scheme not in ("never", "first"):
+        raise metadata.refusal(_PREPENDING)
+    if scheme == "first":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
+        back.append(decoders.Strip(" ", 1, 0))
+    elif is_scored and metadata.get("tokenizer.ggml.add_space_prefix", True):
         steps.insert(0, normalizers.Prepend(_SPACE))
         back.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(steps)
