@@ -47,7 +47,7 @@ template <class... Indices> float element(const Kernels& kernels, const View& vi
 // One head's tokens lie too far apart for the processor to see them coming.
 void prefetch(Run run, Index count) {
   if (run.stride > 4) return;
-  for (Index i = 0; i < count * run.stride; i += kCacheLine) __builtin_prefetch(run.data + i, 0, 2);
+  for (Index i = 0; i < count * run.stride; i += kCacheLine) __builtin_prefetch(run.data + i);
 }
 
 int threads_for(Index work, int threads) { return work < kSerialWork ? 1 : threads; }
@@ -83,7 +83,10 @@ void convolve_channels(const Kernels& kernels, const RecurrentCall& call, Index 
       }
     }
     for (Index token = 0; token < tokens; ++token) {
-      if (token + 2 < tokens) prefetch(along(x, batch, token + 2, first), width);
+      if (token + 2 < tokens) {
+        prefetch(along(x, batch, token + 2, first), width);
+        prefetch(along(call.out, batch, token + 2, first), width);
+      }
       std::copy(rows + 1, rows + taps, rows);
       float* room = ring + token % taps * width;
       rows[taps - 1] = read_floats(kernels, along(x, batch, token, first), width, room);
@@ -179,6 +182,7 @@ void delta_rule_head(const Kernels& kernels, const RecurrentCall& call, Index ba
     fetch_token(kernels, queries, batch, token, key_head, own.queries + slot * own.depth);
     fetch_token(kernels, keys, batch, token, key_head, own.keys + slot * own.depth);
     fetch_token(kernels, values, batch, token, head, own.values + slot * own.columns);
+    prefetch(along(call.out, batch, token, head), values.shape[3]);
     float* decays = own.decays + slot * own.depth;
     fetch_token(kernels, log_decays, batch, token, head, decays);
     if (log_decays.shape[3] == 1) std::fill_n(decays, rows, std::exp(*decays));
@@ -236,6 +240,7 @@ void state_space_head(const Kernels& kernels, const RecurrentCall& call, Index b
     fetch_token(kernels, c, batch, token, group, own.queries + slot * own.depth);
     fetch_token(kernels, b, batch, token, group, own.keys + slot * own.depth);
     fetch_token(kernels, x, batch, token, head, own.values + slot * own.columns);
+    prefetch(along(call.out, batch, token, head), size);
     const float step = step_of(token);
     std::fill_n(own.decays + slot * own.depth, length, std::exp(rate * step));
     return step;

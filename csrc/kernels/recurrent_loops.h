@@ -145,18 +145,29 @@ void state_space_step(float* state, Index rows, Index length, float decay, const
   }
 }
 
+// The compiler vectorises across the channels only where it knows the number of taps.
+template <class Loop> inline void with_taps(Index taps, Loop loop) {
+  if (taps == 4) loop(4);
+  else if (taps == 3) loop(3);
+  else loop(taps);
+}
+
 inline void convolve(const float* const* rows, const float* weights, Index taps, const float* bias,
                      float* __restrict out, Index width) {
-  for (Index i = 0; i < width; ++i) out[i] = bias[i] + rows[0][i] * weights[i];
-  for (Index tap = 1; tap < taps; ++tap) {
-    const float *row = rows[tap], *own = weights + tap * width;
-    for (Index i = 0; i < width; ++i) out[i] += row[i] * own[i];
-  }
+  with_taps(taps, [=](Index count) __attribute__((always_inline)) {
+    const float* own[kMostTaps];
+    for (Index tap = 0; tap < count; ++tap) own[tap] = rows[tap];
+    _Pragma("GCC ivdep") for (Index i = 0; i < width; ++i) {
+      float sum = bias[i];
+      for (Index tap = 0; tap < count; ++tap) sum += own[tap][i] * weights[tap * width + i];
+      out[i] = sum;
+    }
+  });
 }
 
 inline void convolve_step(float* __restrict history, const float* __restrict weights, Index taps,
                           const float* x, const float* bias, float* __restrict out, Index width) {
-  const auto run = [&](Index count) __attribute__((always_inline)) {
+  with_taps(taps, [&](Index count) __attribute__((always_inline)) {
     for (Index i = 0; i < width; ++i) {
       float sum = bias[i];
       UNROLL for (Index tap = 0; tap < count; ++tap) {
@@ -166,11 +177,7 @@ inline void convolve_step(float* __restrict history, const float* __restrict wei
       }
       out[i] = sum;
     }
-  };
-  // The compiler vectorises across the channels only where it knows the number of taps.
-  if (taps == 4) run(4);
-  else if (taps == 3) run(3);
-  else run(taps);
+  });
 }
 
 template <class V>
