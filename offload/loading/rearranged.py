@@ -5,6 +5,7 @@ heads, and DeepSeek's attention, whose projection a GGUF file stores in two part
 matrices that are stored under a rotation, or without their scale.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import cast
@@ -38,6 +39,16 @@ def rearranged(
         with torch.inference_mode(False):
             return order().to(device)
 
+    @cache
+    def runs_on(order: Order, device: torch.device) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return _order_of_runs(order()).to(device)
+
+    def reorder(x: torch.Tensor, order: Order) -> torch.Tensor:
+        runs = runs_on(order, x.device)
+        by_run = x.reshape(-1, len(runs), x.shape[-1] // len(runs))
+        return by_run.index_select(1, runs).view(x.shape)
+
     def compute(device: torch.device) -> torch.Tensor:
         values = torch.cat([part.read(device).float() for part in parts])
         if columns and parts[0].offloaded_storage.context.has_data:
@@ -45,13 +56,22 @@ def rearranged(
         return values.index_select(0, order_on(rows, device)) if rows else values
 
     def multiply(x: torch.Tensor, *operands: OffloadedTensor) -> torch.Tensor:
-        x = x.index_select(-1, order_on(columns, x.device)) if columns else x
+        x = reorder(x, columns) if columns else x
         outputs = [_matmul(x, each) for each in operands]
         out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
-        return out.index_select(-1, order_on(rows, x.device)) if rows else out
+        return reorder(out, rows) if rows else out
 
     direct_matmul = DirectMatmul(multiply, shape) if len(shape) == 2 else None
     return _made_by(compute, parts, shape, direct_matmul)
+
+
+def _order_of_runs(order: torch.Tensor) -> torch.Tensor:
+    """Returns the permutation as one of the longest equal runs that it keeps together, such as
+    heads. torch moves a run as fast as it moves one element."""
+    places = order.tolist()
+    starts = [n for n, place in enumerate(places) if not n or place != places[n - 1] + 1]
+    length = math.gcd(len(places), *starts)
+    return torch.tensor([place // length for place in places[::length]], device="cpu")
 
 
 def latent_projection(keys: OffloadedTensor, values: OffloadedTensor) -> OffloadedTensor:
