@@ -7,11 +7,13 @@ import pytest
 import torch
 from support.peaks import write_with_real_states
 from support.tiny import relative_error, token_ids, write_tiny
-from support.versions import CACHE, require_type
+from support.versions import CACHE, require_type, skip_unless_recent
 
 import offload
 from offload.activations.trial import allocations
 from offload.activations.trial.trial import Trial
+from offload.kernels.isa import choose_isa
+from offload.layers.recurrent import OwnRecurrence
 
 
 def plain_model(folder, model_type):
@@ -20,8 +22,8 @@ def plain_model(folder, model_type):
     return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
-def trial_of(model):
-    return Trial(model, [each for each in model.modules() if hasattr(each, "has_gate")])
+def trial_of(model, *find_native):
+    return Trial(model, [each for each in model.modules() if hasattr(each, "has_gate")], *find_native)
 
 
 def profiled_peak(run):
@@ -48,6 +50,19 @@ def test_the_peak_and_the_states_are_those_of_a_real_pass(model_type, tmp_path):
     assert trial.state_bytes(128) == pytest.approx(states, rel=0.01)
     real = profiled_peak(lambda: model.base_model(ids, use_cache=False))
     assert trial.pass_bytes(128, 0) == pytest.approx(real, rel=0.2)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_our_recurrent_kernels_are_counted_only_on_the_cpu(model_type, tmp_path):
+    skip_unless_recent("Mamba-2 and the short convolution keep the model's code")
+    model, own = plain_model(tmp_path, model_type), OwnRecurrence(choose_isa())
+    trial, ids = trial_of(model, own.forwards_for), token_ids(1, 128)
+    theirs = trial_of(model).pass_bytes(128, 0)
+    own.install(model)
+    real = profiled_peak(lambda: model.base_model(ids, use_cache=True))
+    assert trial.pass_bytes(128, 0) == pytest.approx(real, rel=0.2)
+    assert trial.pass_bytes(128, 0) < theirs / 2
+    assert trial.pass_bytes(128, 0, is_on_gpu=True) == theirs
 
 
 def test_an_indexers_scores_grow_with_the_context(tmp_path):

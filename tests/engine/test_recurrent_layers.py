@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from support.causal_lms import write_causal_lm
+from support.gguf_cases import case_model
 from support.tiny import relative_error, token_ids
 from support.versions import CACHE, require_type
 
@@ -24,7 +25,7 @@ _MAMBA2 = {Kind.CONVOLUTION, Kind.STATE_SPACE, Kind.GATED_NORM}
 _QUICK = {"qwen3_5_text": _DELTA, "kimi_linear": _DELTA, "nemotron_h": _MAMBA2}
 _SLOW = {
     **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen4_exp_text", "olmo_hybrid"], _DELTA),
-    **dict.fromkeys(["bailing_hybrid"], _DELTA),
+    **dict.fromkeys(["bailing_hybrid", "glm5_next"], _DELTA),
     **dict.fromkeys(["mamba2", "bamba", "granitemoehybrid", "zamba2"], _MAMBA2),
     "falcon_h1": {Kind.CONVOLUTION, Kind.STATE_SPACE},
     **{name: {Kind.CONVOLUTION} for name in ("lfm2", "lfm2_moe", "jamba")},
@@ -56,6 +57,8 @@ def models(tmp_path_factory):
     @functools.cache
     def plain(model_type):
         require_type(model_type)
+        if model_type == "glm5_next":  # It is not among the causal LM types.
+            return case_model(model_type)
         folder = tmp_path_factory.mktemp(model_type)
         model_class = write_causal_lm(folder, model_type)
         return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)

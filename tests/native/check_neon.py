@@ -8,6 +8,7 @@ import torch
 from native.emulated import EmulatedCore, build_driver
 from support.blocks import by_gguf, is_integer, is_known_to_gguf, random_rows
 from support.definitions import GATES, by_definition, rounded
+from support.recurrences import DRAWS
 from support.tiny import relative_error
 from torch.nn import functional
 
@@ -156,6 +157,19 @@ def test_attention(core, dtype, queries, length):
         core.call("attention", *views[:3], view(out), *views[3:], *flags, *scoring[:2])
         exact = by_definition(query, keys, values, mask, sinks, scoring).transpose(1, 2)
         assert (out - exact).norm() <= (1e-5 if dtype is torch.float32 else 4e-3) * exact.norm()
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_recurrent_layers(core, draw, dtype):
+    rng = random.Random(0)
+    for _ in range(12):
+        call, exact, exact_state = draw(rng, dtype)
+        state, out = core.share(call.state), core.share(call.new_output())
+        inputs = [view(core.share(each)) for each in call.inputs]
+        core.call("recurrent", int(call.kind), inputs, view(state), view(out), [*call.settings])
+        assert (out - exact).norm() <= (1e-5 if dtype is torch.float32 else 4e-3) * exact.norm()
+        assert state is None or (state - exact_state).norm() <= 1e-5 * exact_state.norm()
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(9, 8), (130, 70)])

@@ -13,6 +13,7 @@
 #include "kernels/codebooks.h"
 #include "kernels/isa.h"
 #include "kernels/neurons.h"
+#include "kernels/recurrent.h"
 #include "steps/program.h"
 
 using namespace offload;
@@ -92,6 +93,10 @@ void attention_backward() {
   attend_backward(kernels, kThreads, job, {view(), view(), view(), view()});
 }
 
+void recurrent() {
+  run_recurrent(kernels, kThreads, {Recurrent(whole()), list(view), view(), view(), list(real)});
+}
+
 void experts() {
   const ExpertShape shape{whole(), whole(), format(), format(), Format::f32,
                           false,   false,   gate(),   false};
@@ -147,17 +152,13 @@ void read_blocks() {
 } // namespace
 
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)()> calls = {{"codebook", codebook},
-                                                   {"widen", widen},
-                                                   {"multiply", multiply},
-                                                   {"attention", attention},
-                                                   {"experts", experts},
-                                                   {"neurons", neurons},
-                                                   {"map", map},
-                                                   {"along", along},
-                                                   {"update", update},
-                                                   {"read", read_blocks},
-                                                   {"attention_backward", attention_backward}};
+  const std::map<std::string, void (*)()> calls = {
+      {"codebook", codebook},   {"widen", widen},
+      {"multiply", multiply},   {"attention", attention},
+      {"recurrent", recurrent}, {"experts", experts},
+      {"neurons", neurons},     {"map", map},
+      {"along", along},         {"update", update},
+      {"read", read_blocks},    {"attention_backward", attention_backward}};
   descriptor = open(arguments[1], O_RDWR);
   memory = static_cast<char*>(mmap(nullptr, lseek(descriptor, 0, SEEK_END), PROT_READ | PROT_WRITE,
                                    MAP_SHARED, descriptor, 0));
