@@ -5,7 +5,7 @@ def sum(isa: int, threads: int, address: int, count: int, /) -> float: ...
 def barriers() -> int: ...
 def chase(address: int, hops: int, /) -> int: ...
 def formats() -> list[str]: ...
-def adopt(block: int, block_bytes: int, widen: int, round: int, dot: int, /) -> int: ...
+def fill_codebook(name: str, values: int, count: int, /) -> None: ...
 def widen(
     isa: int, threads: int, format: int, source: int, target: int, rows: int, length: int, /
 ) -> None: ...
@@ -47,6 +47,9 @@ class ExpertShape:
         down_transposed: bool,
         gate: Gate,
         rounds: bool,
+        rotated_block: int,
+        signs: Sequence[float],
+        gate_format: int,
         /,
     ) -> None: ...
 
@@ -58,6 +61,7 @@ class Expert:
         down: Sequence[tuple[int, int, int]],
         up_bias: int,
         down_bias: int,
+        gate: Sequence[tuple[int, int, int]],
         /,
     ) -> None: ...
 
@@ -95,6 +99,34 @@ class Attention:
         self, isa: int, threads: int, sequences: Sequence[tuple[int, int, int, int]], /
     ) -> None: ...
 
+def select_keys(
+    isa: int,
+    threads: int,
+    views: Sequence[_View],
+    counts: int,
+    tokens: int,
+    budget: int,
+    group_size: int,
+    has_tail: bool,
+    gives_groups: bool,
+    /,
+) -> None: ...
+def extend_group(isa: int, views: Sequence[_View], counts: int, tokens: int, /) -> None: ...
+
+MOST_TAPS: int
+
+class RecurrentCall:
+    def __init__(
+        self,
+        kind: int,
+        inputs: Sequence[_View],
+        state: _View,
+        out: _View,
+        settings: Sequence[float],
+        /,
+    ) -> None: ...
+    def run(self, isa: int, threads: int, /) -> None: ...
+
 class Factor:
     def __init__(self, *as_for_a_matmul_and_blocks: object) -> None: ...
 
@@ -104,10 +136,26 @@ class Program:
     def take_seconds(self) -> list[float]: ...
     def clear(self, place: int, /) -> None: ...
     def map(self, place: int, function: int, views: Sequence[_View], base: int, /) -> None: ...
+    def chain(
+        self,
+        place: int,
+        views: Sequence[_View],
+        links: Sequence[tuple[int, Sequence[int], bool]],
+        kept: Sequence[int],
+        /,
+    ) -> None: ...
     def along(self, place: int, kind: int, views: Sequence[_View], /) -> None: ...
     def matmuls(self, place: int, factors: Sequence[Factor], /) -> None: ...
     def by_head(
         self, place: int, factor: Factor, heads: int, head_rows: int, first_row: int, /
+    ) -> None: ...
+    def look_up(
+        self,
+        place: int,
+        views: Sequence[_View],
+        format: int,
+        blocks: Sequence[tuple[int, int, int]],
+        /,
     ) -> None: ...
     def experts(
         self,
@@ -118,6 +166,18 @@ class Program:
         log: int,
         /,
     ) -> None: ...
+    def extend_group(self, place: int, views: Sequence[_View], entry: int, /) -> None: ...
+    def select_keys(
+        self,
+        place: int,
+        views: Sequence[_View],
+        entry: int,
+        budget: int,
+        group_size: int,
+        has_tail: bool,
+        /,
+    ) -> None: ...
+    def recurrent(self, place: int, call: RecurrentCall, /) -> None: ...
     def attention(
         self, place: int, attention: Attention, cache: int, mask: int, window: int, /
     ) -> None: ...

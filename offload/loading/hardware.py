@@ -65,7 +65,6 @@ class Hardware:
         self,
         ram: Size | ProcessSize | None = None,
         least_ram: Callable[[], int] = int,
-        obstacle: str = "",
     ) -> Card | None:
         """Opens the GPU. Without one, the reason is noted, or raised if a GPU was asked for."""
         if self.request.is_off:
@@ -75,8 +74,6 @@ class Hardware:
                 raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
             if not self.machine:
                 self._kind, index = registry.find_gpu(self.request.device_type, self.request.index)
-            if obstacle:
-                raise NoGpuError(obstacle)
             if not self.request.is_explicit:
                 _require_ram_for(self._kind, ram, least_ram)
             if self.machine:

@@ -10,7 +10,6 @@ import torch
 from offload.base.errors import BudgetError
 from offload.base.notices import say_once
 from offload.base.sizes import ProcessSize, Size
-from offload.formats.layouts import LAYOUTS
 from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.pass_seconds import PassSeconds
@@ -187,9 +186,7 @@ class _Planner:
         def least_ram() -> int:
             return self._needs(None, False, self._draft_in_ram).least
 
-        names = ", ".join(sorted(e.name for e in self._inspection.quant_types if e not in LAYOUTS))
-        obstacle = f"offload has no GPU kernels for {names} weights." if names else ""
-        return self._hardware.find_card(self._parsed.ram, least_ram, obstacle)
+        return self._hardware.find_card(self._parsed.ram, least_ram)
 
     def _choose_use(self, card: Card, draft: LoadPlan | None) -> GpuUse | None:
         """Keeps the activations on the GPU if they fit, and otherwise lends it only matmuls."""

@@ -14,7 +14,6 @@ from support.vram import vram_within
 
 import offload
 from offload.base.sizes import MB
-from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kernels import on_device
@@ -97,14 +96,6 @@ def test_the_vram_budget_holds(gpu, medium):
     budget = offload.plan(medium, **options).least_gpu_budget_bytes + 10 * MB
     with vram_within(gpu, budget):
         offload.load(medium, gpu=budget, **options).generate(token_ids(1, 20), max_new_tokens=1)
-
-
-def test_a_type_without_gpu_kernels_stays_on_the_cpu(gpu, tmp_path, monkeypatch, caplog):
-    path = tmp_path / "model.gguf"
-    path.write_bytes(lzma.decompress((SAMPLES / "llama-Q4_K_M.gguf.xz").read_bytes()))
-    monkeypatch.delitem(LAYOUTS, QUANT_TYPES["Q5_0"])
-    assert offload.load(path).device.type == "cpu"
-    assert "no GPU kernels for Q5_0" in caplog.text
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])

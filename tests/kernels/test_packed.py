@@ -1,4 +1,6 @@
+import ctypes
 import itertools
+import mmap
 import random
 from dataclasses import replace
 
@@ -118,6 +120,25 @@ def test_the_largest_matmuls_do_not_overflow(quant_type, tokens):
         for name in available_isas():
             ours = multiply(choose_isa(name), x, quant_type, rows, 512)
             assert (ours - x @ weight.t()).abs().max() <= 1e-4 * (weight.abs().sum() + 1), name
+
+
+def test_nothing_beyond_the_last_row_is_read():
+    """The rows end at a page that cannot be read, so a failure here is a crash."""
+    size = 16 * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    end = memory.data_ptr() + size
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    for quant_type, blocks in itertools.product(LAYOUTS, (1, 5)):
+        length = blocks * quant_type.block
+        rows, x = random_rows(quant_type, 12, length), torch.ones(20, length)
+        memory[size - rows.numel() : size] = rows.flatten()
+        weight = unpack(TORCH, rows, quant_type, length)
+        for name, tokens in itertools.product({*available_isas()} - {"torch"}, (1, 2, 20)):
+            matmul = start_matmul(
+                choose_isa(name), x[:tokens], Matrix(quant_type, length, 12, False), None
+            )
+            matmul.multiply([(end - rows.numel(), 0, 12)])
+            assert ((matmul.result() - weight.sum(1)).abs() <= 1e-4 * weight.abs().sum(1)).all()
 
 
 @pytest.mark.parametrize("isa", available_isas())
