@@ -32,6 +32,7 @@ from offload.loading.gguf.metadata import Metadata
 from offload.loading.gguf.rotated_experts import rotate_experts
 from offload.loading.gguf.tensors import KeepStoredWeights, make_tensors, rotated_stacks
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
+from offload.loading.linear_experts import LinearExperts
 from offload.loading.options import hub_options
 from offload.loading.rearranged import tensor_of
 from offload.storage.assembly import Assembly
@@ -177,6 +178,7 @@ class TransformersSource(Source):
             folder, config, options.model_class, self._trusts_code
         )
         filename = filename or getattr(config, "transformers_weights", None)
+        self._linear_experts = LinearExperts(self.model_class, self.config)
         self._filenames = [filename] if filename else _filenames(options)
         self._read()
 
@@ -199,7 +201,8 @@ class TransformersSource(Source):
             is_turned = isinstance(tensor.extent.file, Assembly) and key.endswith(self._by_input)
             offloaded = tensor_of(context, tensor)
             made[key] = offloaded.t() if is_turned else offloaded
-        return made
+        is_quantized = any(isinstance(each.extent.file, Assembly) for each in tensors.values())
+        return self._linear_experts.stacked(made) if is_quantized else made
 
     def tokenizer(self) -> Any:
         return self.tokenizer_in(self.folder)

@@ -161,6 +161,29 @@ def test_experts_run_packed(name, held, sparse, packed, slots):
     assert relative_error(offload.load(packed)(ids).logits, reference(ids).logits) < 0.1
 
 
+@pytest.mark.parametrize("model_type", ["minimax_m2", "llama4_text", "granitemoe"])
+def test_experts_that_were_saved_as_linear_layers(model_type, tmp_path, packed):
+    """transformers has other names for these experts, or only stacks."""
+    write_mixture(tmp_path / "plain", model_type, 4, 2)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain").float()
+    tensors = {}
+    for key, weight in reference.requires_grad_(False).state_dict().items():
+        layer, _, name = key.partition(".experts.")
+        if not name:
+            tensors[key] = weight.clone()
+            continue
+        roles = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+        for expert, matrix in enumerate(weight.mT if model_type == "llama4_text" else weight):
+            for role, part in zip(roles, matrix.chunk(len(roles)), strict=True):
+                own, decoded = integers(4, (1, 32))(f"{layer}.experts.{expert}.{role}.weight", part)
+                tensors |= own
+                part.copy_(decoded)
+    reference.config.save_pretrained(packed)
+    save_file(tensors, packed / "model.safetensors")
+    edit_config(packed, of_linears(INT4))
+    assert offload.stats(compare(packed, reference)).experts.uses
+
+
 @pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
 def test_modelopts_stacks_that_are_stored_by_input(algorithm, tmp_path, packed, slots):
     def convert(key, stack):

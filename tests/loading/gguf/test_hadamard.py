@@ -116,7 +116,7 @@ def test_rotated_experts_are_predicted_as_plain_ones_are(tmp_path, slots, monkey
     for path in (sample(tmp_path, "qwen3moe"), folded(tmp_path, "qwen3moe")):
         predictions.append([])
         offload.load(path, **FLOAT32).generate(token_ids(), **GREEDY)
-    plain, rotated = (torch.cat(each) for each in predictions)
+    plain, rotated = (torch.cat([e.sort().values for e in each]) for each in predictions)
     assert (plain == rotated).float().mean() > 0.7
 
 
