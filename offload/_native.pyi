@@ -100,16 +100,7 @@ class Attention:
     ) -> None: ...
 
 def select_keys(
-    isa: int,
-    threads: int,
-    views: Sequence[_View],
-    counts: int,
-    tokens: int,
-    budget: int,
-    group_size: int,
-    has_tail: bool,
-    gives_groups: bool,
-    /,
+    isa: int, threads: int, views: Sequence[_View], /, *counts_and_rule: int
 ) -> None: ...
 def extend_group(isa: int, views: Sequence[_View], counts: int, tokens: int, /) -> None: ...
 

@@ -83,7 +83,7 @@ def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
     torch.manual_seed(0)
     for tokens in (1, 2, 5, 6, 9, 17, 33, 270):
         length = quant_type.block * rng.choice([1, 3, 9, 1280 // quant_type.block])
-        length -= rng.choice([0, 5]) * quant_type.name.startswith(("INT", "FP8"))
+        length -= rng.choice([0, 5]) * quant_type.name.startswith(("INT", "UINT", "FP8", "NVFP4/"))
         count, dtype = rng.choice([1, 7, 50, 200]), rng.choice([torch.float32, torch.bfloat16])
         rows, x = (
             random_rows(quant_type, count, length, tokens),
