@@ -78,11 +78,10 @@ class MadeUpStates:
     def __init__(self, noise: Callable[..., torch.Tensor]) -> None:
         """`noise` takes a shape, a dtype and a device."""
         self._noise = noise
-        self._first: dict[Hashable, torch.Tensor] = {}
-        self._shared: dict[Hashable, torch.Tensor] = {}
+        self._made: dict[Hashable, torch.Tensor] = {}
 
     def layer_like(self, index: int, layer: Any, side: int = 0) -> Any:
-        """Each side of a comparison gets the same values, in memory of its own."""
+        """The later sides of a comparison get copies of the first's values, before it has run."""
         other = copy.copy(layer)
         vars(other).update(fields_of(layer))
         for state, real in states_in(index, layer):
@@ -94,11 +93,10 @@ class MadeUpStates:
 
     def _floats(self, state: State, side: int, is_shared: bool) -> torch.Tensor:
         kind = state[1:] if is_shared else state
-        if kind not in self._first:
-            self._first[kind] = self._noise(state.shape, state.dtype, state.device)
-        if (kind, side) not in self._shared:
-            self._shared[kind, side] = self._first[kind].clone()
-        tensor = self._shared[kind, side]
+        if (kind, side) not in self._made:
+            first = self._made.get((kind, 0))
+            self._made[kind, side] = self._noise(*state[3:]) if first is None else first.clone()
+        tensor = self._made[kind, side]
         if not is_shared:
             return tensor
         # The tracer tells tensors apart by their storages, and a slice of one is another.

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -173,10 +172,9 @@ def cache_like(cache: Any, make_layer: Callable[[int, Any], Any]) -> Any:
     """Returns a copy of the cache with new layers. `make_layer` gives None to forbid one."""
     other = copy.copy(cache)
     other.layers = list(cache.layers)
-    for (index, old), is_empty in zip_longest(
-        enumerate(cache.layers), getattr(cache, "is_dummy", ())
-    ):
-        if not is_empty:
+    empty = {index for index, is_dummy in enumerate(getattr(cache, "is_dummy", ())) if is_dummy}
+    for index, old in enumerate(cache.layers):
+        if index not in empty:
             new = make_layer(index, old)
             other.layers[index] = _Forbidden(old) if new is None else new
     return other

@@ -231,9 +231,8 @@ class CpuExecutor(Executor):
 
     def _bind_look_up(self, place: int, step: LookUp) -> None:
         (rows,), (out,) = step.ins, step.outs
-        found = (
-            self._locate(step.weight) if out.dtype in _FLOATS and _is_read(step.weight) else None
-        )
+        is_usable = out.dtype in _FLOATS and _is_read(step.weight)
+        found = self._locate(step.weight) if is_usable else None
         if not found or found[0].transposed:
             self._program.clear(place)
             return

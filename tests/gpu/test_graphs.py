@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from support.decoding import FAMILIES, decode, write_decoder
+from support.indexers import write_indexed
 from support.standin.card import Card
 from support.standin.order import UnorderedError
 from support.tiny import relative_error, token_ids
@@ -45,6 +46,25 @@ def test_same_answer_in_graphs(tmp_path, gpu, small_pages, name):
     assert fusion.graphs
     assert "CUDA graphs" not in fusion.unfused
     assert fusion.fused == (type(model).__name__,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen4_moe_text", "nemotron_h", "kimi_linear"])
+@torch.no_grad()
+def test_recurrent_states_that_move_between_graphs(tmp_path, gpu, name):
+    reference, model = write_indexed(tmp_path, name), offload.load(tmp_path, **FLOAT32)
+    found = []
+    for each in (model, reference):
+        ids = (token_ids(2, 14) % 190 + 4).to(each.device)
+        cache, logits = each(ids[:, :6])[CACHE], []
+        for place in range(6, 14):
+            if place % 3 == 0:
+                cache.reorder_cache(torch.tensor([1, 0]).to(each.device))
+            logits.append(each(ids[:, place, None], **{CACHE: cache}).logits.cpu())
+        found.append(torch.cat(logits))
+    assert relative_error(*found) < 1e-4
+    assert offload.stats(model).fusion.graphs
+    assert "CUDA graphs" not in offload.stats(model).fusion.unfused
 
 
 @pytest.mark.parametrize(

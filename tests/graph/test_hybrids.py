@@ -8,6 +8,7 @@ import torch
 import transformers
 from support.causal_lms import write_causal_lm
 from support.decoding import decode, is_one_program
+from support.gguf_models import sample
 from support.interrupts import interrupt_at
 from support.tiny import relative_error, token_ids
 from support.versions import CACHE, require_type
@@ -15,6 +16,7 @@ from support.versions import CACHE, require_type
 import offload
 from offload.base.errors import UsageError
 from offload.graph import cache_states
+from offload.graph.on_cpu import CpuExecutor
 from offload.graph.recorder import Recorder
 
 FLOAT32 = {"dtype": torch.float32}
@@ -46,6 +48,25 @@ def test_a_token_is_one_program(tmp_path, name):
         sizes = {"batch": batch, "steps": 20}
         assert relative_error(decode(model, **sizes), decode(reference, **sizes)) < 2e-5
         assert is_one_program(model), str(offload.stats(model).fusion)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen35moe_fused", pytest.param("qwen4exp", marks=pytest.mark.slow)]
+)
+def test_a_gguf_whose_heads_lie_in_another_order(tmp_path, name):
+    require_type("qwen4_exp" if name == "qwen4exp" else "qwen3_5_moe_text")
+    path = sample(tmp_path, name)
+    fused, plain = (offload.load(path, fuse=fuse, **FLOAT32) for fuse in (True, False))
+    assert relative_error(decode(fused), decode(plain)) < 2e-5
+    assert is_one_program(fused)
+
+
+def test_a_token_is_one_native_call(monkeypatch, hybrid):
+    model, calls, advance = offload.load(hybrid[0], **FLOAT32), [], CpuExecutor.advance
+    monkeypatch.setattr(CpuExecutor, "advance", lambda *args: calls.append(1) or advance(*args))
+    for _ in range(2):  # The first run brings the weights into RAM.
+        decode(model, between=lambda _: calls.clear())
+    assert len(calls) == 1
 
 
 def test_large_states_are_shared_only_in_dry_runs(monkeypatch, hybrid):

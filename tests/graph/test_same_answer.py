@@ -15,7 +15,7 @@ from offload.kv_cache import layers as kv_layers
 
 FLOAT32 = {"dtype": torch.float32}
 # The others run as one program for the whole model.
-IN_PARTS = {"bloom", "llama4_text", "mamba", "xglm", "jamba", "opt", "ctrl"}
+IN_PARTS = {"bloom", "llama4_text", "mamba", "xglm", "opt", "ctrl"}
 WITHOUT_STEPS = {"mpt", "openai-gpt", "rwkv"}  # they are given the whole context for each token
 NAMES = sorted({*DECODERS.split(), *MIXTURES, *FAMILIES} - WITHOUT_STEPS)
 QUICK = {*FAMILIES, "gpt2", "opt", "llama4_text", "qwen3_next", "granitemoe"}
