@@ -16,6 +16,8 @@ _ONLY_ON_INTEGERS = {"remainder", "floor_divide", "bitwise_and", "bitwise_or", "
 _ON_INTEGERS = _ONLY_ON_INTEGERS | {"copy", "add", "sub", "mul", "maximum", "minimum", "where"}
 _FILLS = {"zero": 0, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _FILLS |= {"ones": 1, "ones_like": 1, "new_ones": 1}
+# On a GPU, torch's kernels for these allocate or add in any order, which a graph does not allow.
+_ONLY_ON_THE_CPU = {"dot", "cumsum", "cummax", "scatter_add"}
 _INTEGERS = (torch.int64, torch.int32)
 _MOST_PRODUCTS = (
     2**21
@@ -73,6 +75,7 @@ class Lowering:
 
     def along(self, kind: str, dim: int, outs: Sequence[Value], *ins: Value) -> None:
         values = (*outs, *ins)
+        _require(not (self._is_on_gpu and kind in _ONLY_ON_THE_CPU))
         self._require_operands(*values)
         _require(all(each.shape and 0 not in each.shape for each in values))
         turned = [each.with_last(dim) for each in values]
@@ -278,10 +281,9 @@ class Lowering:
             self.map("add", out, sums, bias.unsqueeze(1))
 
     def _dot(self, out: Value, a: Value, b: Value) -> None:
-        """Sums products along one more dimension than `out` has. A GPU has no such step."""
+        """Sums products along one more dimension than `out` has."""
         shape = (*out.shape, a.shape[-1])
-        _require(out.dtype.is_floating_point and not self._is_on_gpu)
-        _require(math.prod(shape) <= _MOST_PRODUCTS)
+        _require(out.dtype.is_floating_point and math.prod(shape) <= _MOST_PRODUCTS)
         self.along("dot", -1, [out.unsqueeze(-1)], a.expand(shape), b.expand(shape))
 
     def layer_norm(self, out: Value, mean: Value, scale: Value, x: Value, *rest: Any) -> None:

@@ -41,7 +41,7 @@ def _narrow(step: Step, reads: list[Value]) -> None:
 
 
 def _box_of(view: Value, whole: Value) -> list[range]:
-    """Returns a range for each dimension of a contiguous value, within which this view of it lies."""
+    """Returns the range that a view covers in each dimension of the contiguous value `whole`."""
     everything = [*map(range, whole.shape)]
     if view.dtype is not whole.dtype or 0 in view.shape:
         return everything

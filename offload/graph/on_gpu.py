@@ -233,10 +233,4 @@ def _along(kind: str, outs: list[Tensor], ins: list[Tensor]) -> Launch:
             return partial(torch.gather, x, -1, ins[1], out=out)
         case "scatter":
             return partial(out.scatter_, -1, *ins)
-        case "scatter_add":
-            return partial(out.scatter_add_, -1, *ins)
-        case "cumsum":
-            return partial(torch.cumsum, x, -1, dtype=out.dtype, out=out)
-        case "cummax":
-            return partial(torch.cummax, x, -1, out=tuple(outs))
     return partial(torch.topk, x, out.shape[-1], sorted=kind == "topk", out=tuple(outs))
