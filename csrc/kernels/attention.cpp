@@ -111,17 +111,29 @@ private:
       if (extra)
         read_query(task, head, n % rows_, key_size_, extra, queries + n * stride + extra_at);
     }
-    const FormatKernels& format = kernels_.formats[int(a_.keys.type)];
+    // With several rows the arithmetic takes as long as the memory, and these loops are leaner.
+    const bool is_bundled = rows_ % kGatherTokens == 0 && value_size_ % kMaxLanes == 0 && !extra;
+    const Index type = int(a_.keys.type), step = is_bundled ? kBundleRows : kStreams;
+    const FormatKernels& format = kernels_.formats[type];
     const KeyRange seen = common_key_range(task, 0, rows_);
     for (Index start = seen.first; start < seen.last; start += kPageKeys) {
       const Index count = std::min(kPageKeys, seen.last - start);
       const auto each_group = [&](auto action) {
-        for (Index key = 0; key < count; key += kStreams)
+        for (Index key = 0; key < count; key += step)
           for (Index head = task.first_head, n = 0; head < task.last_head; ++head, n += rows_)
-            action(head, n, key, std::min(kStreams, count - key));
+            action(head, n, key, std::min(step, count - key));
       };
+      const auto bundle = [&](const View& view, Index head, Index key, Index keys) {
+        const Rows rows = rows_at(view, task, head, start + key, keys);
+        return Gathered{rows.data,  rows.stride, nullptr, keys, seen.last - start - key,
+                        rows.length};
+      };
+      if (is_bundled) std::fill_n(scores, all * kPageKeys, 0.f);
       each_group([&](Index head, Index n, Index key, Index keys) {
         float *target = scores + n * kPageKeys + key, more[kDotTokens * kStreams];
+        if (is_bundled)
+          return kernels_.gather.dot[type](bundle(a_.keys, head, key, keys), queries + n * stride,
+                                           stride, rows_, target, kPageKeys);
         format.spaced_dot(rows_at(a_.keys, task, head, start + key, keys), queries + n * stride,
                           stride, rows_, target, kPageKeys);
         if (!extra) return;
@@ -138,8 +150,13 @@ private:
       }
       std::fill_n(added, all * value_size_, 0.f); // summed apart, as the weights are
       each_group([&](Index head, Index n, Index key, Index keys) {
-        format.axpy(rows_at(a_.values, task, head, start + key, keys), scores + n * kPageKeys + key,
-                    kPageKeys, rows_, added + n * value_size_, value_size_);
+        float *weights = scores + n * kPageKeys + key, *target = added + n * value_size_;
+        if (is_bundled)
+          kernels_.gather.axpy[type](bundle(a_.values, head, key, keys), weights, kPageKeys, rows_,
+                                     target, value_size_);
+        else
+          format.axpy(rows_at(a_.values, task, head, start + key, keys), weights, kPageKeys, rows_,
+                      target, value_size_);
       });
       kernels_.map(Function::add, sums, added, sums, sums, all * value_size_);
     }

@@ -6,6 +6,7 @@
 namespace offload {
 
 constexpr Index kGatherTokens = 4; // these loops take their tokens in multiples of this
+constexpr Index kBundleRows = 16;  // and their rows best in multiples of this
 
 struct Gathered {
   const char* data;

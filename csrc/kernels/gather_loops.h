@@ -7,98 +7,119 @@
 namespace offload {
 namespace {
 
-constexpr int kBundleRows = 16; // They stay in L1 while every token uses them.
-constexpr int kSquareRows = 4;
+inline const char* address_of(const Gathered& w, Index row) {
+  return w.data + (w.indices ? w.indices[row] : row) * w.stride;
+}
 
-// The addresses of some rows, and of those that are prefetched meanwhile.
+// Some rows, which stay in L1 while every token uses them.
 struct Bundle {
-  const char *rows[kBundleRows], *ahead[kBundleRows];
+  const char* rows[kBundleRows]; // the last is repeated where there are too few
+  Index length;
   int count;
 
-  // The last row is repeated where there are too few.
   Bundle(const Gathered& w, Index first)
-      : count(w.count - first < kBundleRows ? int(w.count - first) : kBundleRows) {
-    for (int r = 0; r < kBundleRows; ++r) rows[r] = address(w, first + (r < count ? r : count - 1));
-  }
-
-  // Each pass over the rows asks for its share of the next ones, so that memory is never idle.
-  void aim(const Gathered& w, Index first, Index pass, Index passes) {
-    const Index low = pass * kBundleRows / passes, high = (pass + 1) * kBundleRows / passes;
-    for (int r = 0; r < kBundleRows; ++r) ahead[r] = rows[r];
-    for (Index r = low; r < high && first + count + r < w.known; ++r)
-      ahead[(r - low) * kBundleRows / (high - low)] = address(w, first + count + r);
-  }
-
-  static const char* address(const Gathered& w, Index row) {
-    return w.data + (w.indices ? w.indices[row] : row) * w.stride;
+      : length(w.length), count(w.count - first < kBundleRows ? w.count - first : kBundleRows) {
+    for (int r = 0; r < kBundleRows; ++r)
+      rows[r] = address_of(w, first + (r < count ? r : count - 1));
   }
 };
 
-// Returns the vector whose lane i is the sum of parts[i].
-template <class V> inline typename V::Vector sum_each(typename V::Vector* parts) {
-  UNROLL for (int half = V::lanes / 2; half > 0; half /= 2) UNROLL for (int i = 0; i < half; ++i) {
-    typename V::Vector low, high;
-    V::zip(parts[i], parts[i + half], low, high);
-    parts[i] = low + high;
+// Asks for the next bundle a little at a time, and for each row from its start to its end.
+class Prefetcher {
+public:
+  Prefetcher(const Gathered& w, Index first, Index row_bytes)
+      : w_(&w), row_(first),
+        last_((first + kBundleRows < w.known ? first + kBundleRows : w.known) - 1),
+        row_bytes_(row_bytes) {
+    // The rows lie in several pages, whose addresses are thus all translated at once.
+    for (Index row = first; row <= last_; ++row) __builtin_prefetch(address_of(w, row), 0, 2);
+    turn();
   }
-  return parts[0];
+
+  template <Index Bytes> void advance() {
+    UNROLL for (Index byte = 0; byte < Bytes; byte += kCacheLine)
+        __builtin_prefetch(next_ + byte, 0, 2);
+    if ((next_ += Bytes) >= end_) turn();
+  }
+
+private:
+  void turn() {
+    next_ = address_of(*w_, row_ < last_ ? row_++ : last_);
+    end_ = next_ + row_bytes_;
+  }
+
+  const Gathered* w_;
+  Index row_, last_, row_bytes_;
+  const char *next_, *end_;
+};
+
+// Returns the vector whose lane i is the sum of parts[i], of which there are `lanes`.
+template <class V, int Count = V::lanes>
+inline typename V::Vector sum_each(const typename V::Vector* parts) {
+  if constexpr (Count == 1) return parts[0];
+  else {
+    typename V::Vector halved[Count / 2], low, high;
+    UNROLL for (int i = 0; i < Count / 2; ++i) {
+      V::zip(parts[i], parts[i + Count / 2], low, high);
+      halved[i] = low + high;
+    }
+    return sum_each<V, Count / 2>(halved);
+  }
 }
 
-template <class V, Format F, int T>
-inline void dot_square(const Bundle& bundle, int first, Index length, const float* x,
-                       Index x_stride, float* out, Index out_stride) {
-  constexpr int R = kSquareRows;
-  typename V::Vector sums[T * R], weights[R];
-  UNROLL for (int n = 0; n < T * R; ++n) sums[n] = V::splat(0);
-  const auto add = [&](Index i) {
-    UNROLL for (int t = 0; t < T; ++t) {
-      const typename V::Vector token = V::load(x + t * x_stride + i);
-      UNROLL for (int r = 0; r < R; ++r) sums[t * R + r] =
-          V::fma(weights[r], token, sums[t * R + r]);
-    }
-  };
-  Index i = 0;
-  for (; i + V::lanes <= length; i += V::lanes) {
-    UNROLL for (int r = 0; r < R; ++r) {
-      __builtin_prefetch(bundle.ahead[first + r] + i * kSize<F>, 0, 2);
-      weights[r] = load<V, F>(bundle.rows[first + r] + i * kSize<F>);
-    }
-    add(i);
-  }
-  if (i < length) {
-    UNROLL for (int r = 0; r < R; ++r) weights[r] =
-        load_some<V, F>(bundle.rows[first + r] + i * kSize<F>, length - i);
-    add(i);
-  }
-  float found[T * R];
-  UNROLL for (int n = 0; n < T * R; n += V::lanes) V::store(found + n, sum_each<V>(sums + n));
-  const auto deliver = [&](int rows) {
-    UNROLL for (int t = 0; t < T; ++t) for (int r = 0; r < rows; ++r) {
-      out[t * out_stride + r] += found[t * R + r];
-    }
-  };
-  first + R <= bundle.count ? deliver(R) : deliver(bundle.count - first);
-}
+// Beside each of kGatherTokens, so many rows or vectors of a row are summed at once.
+template <class V> constexpr int kAbreast = V::accumulators >= 16 ? 4 : 2;
 
-template <class V, Format F>
-void gathered_dot(const Gathered& w, const float* x, Index x_stride, Index tokens, float* out,
-                  Index out_stride) {
-  constexpr int T = V::accumulators >= 16 ? 4 : 2;
-  for (Index first = 0; first < w.count; first += kBundleRows) {
-    Bundle bundle(w, first);
-    for (Index t = 0; t < tokens; t += T) {
-      bundle.aim(w, first, t / T, tokens / T);
-      for (int r = 0; r < bundle.count; r += kSquareRows)
-        dot_square<V, F, T>(bundle, r, w.length, x + t * x_stride, x_stride,
-                            out + t * out_stride + first + r, out_stride);
+// In both loops, `Passes` of them prefetch one bundle between them. A ragged row ends within a
+// vector; copying that end out is a call, which would cost the others their registers.
+template <class V, Format F, int Passes, bool IsRagged>
+void dot_bundle(const Bundle& bundle, Prefetcher& shared, const float* x, Index x_stride,
+                float* out, Index out_stride) {
+  constexpr int T = kGatherTokens, R = kAbreast<V>;
+  Prefetcher ahead = shared;
+  for (int first = 0; first < bundle.count; first += R) {
+    typename V::Vector sums[T * R];
+    UNROLL for (int n = 0; n < T * R; ++n) sums[n] = V::splat(0);
+    const auto add = [&](Index i, auto read) {
+      typename V::Vector weights[R];
+      UNROLL for (int r = 0; r < R; ++r) weights[r] = read(bundle.rows[first + r] + i * kSize<F>);
+      UNROLL for (int t = 0; t < T; ++t) {
+        const typename V::Vector token = V::load(x + t * x_stride + i);
+        UNROLL for (int r = 0; r < R; ++r) sums[t * R + r] =
+            V::fma(weights[r], token, sums[t * R + r]);
+      }
+    };
+    Index i = 0;
+    for (; i + V::lanes <= bundle.length; i += V::lanes) {
+      ahead.advance<R * V::lanes * kSize<F> / Passes>();
+      add(i, [](const char* source) { return load<V, F>(source); });
+    }
+    if constexpr (IsRagged)
+      add(i, [&](const char* source) { return load_some<V, F>(source, bundle.length - i); });
+    float found[T * R];
+    UNROLL for (int n = 0; n < T * R; n += V::lanes) V::store(found + n, sum_each<V>(sums + n));
+    if (first + R <= bundle.count) {
+      UNROLL for (int t = 0; t < T; ++t) {
+        typedef float Some __attribute__((vector_size(4 * kAbreast<V>)));
+        Some before, added;
+        std::memcpy(&before, out + t * out_stride + first, sizeof before);
+        std::memcpy(&added, found + t * R, sizeof added);
+        added += before;
+        std::memcpy(out + t * out_stride + first, &added, sizeof added);
+      }
+    } else {
+      for (int t = 0; t < T; ++t)
+        for (int r = first; r < bundle.count; ++r)
+          out[t * out_stride + r] += found[t * R + r - first];
     }
   }
+  shared = ahead;
 }
 
 // Adds to `Vectors` vectors of each token's sums, from element `i` on.
-template <class V, Format F, int Vectors, class Load>
-inline void axpy_strip(const Bundle& bundle, Index i, const float* x, Index x_stride, float* out,
-                       Index out_stride, Load read) {
+template <class V, Format F, int Passes, int Vectors, class Load>
+inline void axpy_strip(const Bundle& bundle, Prefetcher& ahead, Index i, const float* x,
+                       Index x_stride, float* out, Index out_stride, Load read) {
   constexpr int T = kGatherTokens;
   constexpr Index step = V::lanes * kSize<F>;
   typename V::Vector sums[T][Vectors];
@@ -107,12 +128,10 @@ inline void axpy_strip(const Bundle& bundle, Index i, const float* x, Index x_st
     sums[t][v] = V::splat(0);
   }
   ROLLED for (int r = 0; r < bundle.count; ++r) {
+    ahead.advance<Vectors * step / Passes>();
     typename V::Vector weights[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (v * step % kCacheLine == 0)
-        __builtin_prefetch(bundle.ahead[r] + i * kSize<F> + v * step, 0, 2);
-      weights[v] = read(bundle.rows[r] + i * kSize<F> + v * step);
-    }
+    UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
+        read(bundle.rows[r] + i * kSize<F> + v * step);
     UNROLL for (int t = 0; t < T; ++t) {
       const typename V::Vector share = V::splat(x[t * x_stride + r]);
       UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = V::fma(weights[v], share, sums[t][v]);
@@ -124,33 +143,44 @@ inline void axpy_strip(const Bundle& bundle, Index i, const float* x, Index x_st
   }
 }
 
-template <class V, Format F>
-void gathered_axpy(const Gathered& w, const float* x, Index x_stride, Index tokens, float* out,
-                   Index out_stride) {
-  constexpr int vectors = V::accumulators >= 16 ? 4 : 2;
+template <class V, Format F, int Passes, bool IsRagged>
+void axpy_bundle(const Bundle& bundle, Prefetcher& shared, const float* x, Index x_stride,
+                 float* out, Index out_stride) {
+  Prefetcher ahead = shared;
+  const Index length = bundle.length;
   const auto whole = [](const char* source) { return load<V, F>(source); };
-  const auto last = [&](const char* source) {
-    return load_some<V, F>(source, w.length % V::lanes);
-  };
+  Index i = 0;
+  for (; i + kAbreast<V> * V::lanes <= length; i += kAbreast<V> * V::lanes)
+    axpy_strip<V, F, Passes, kAbreast<V>>(bundle, ahead, i, x, x_stride, out, out_stride, whole);
+  for (; i + V::lanes <= length; i += V::lanes)
+    axpy_strip<V, F, Passes, 1>(bundle, ahead, i, x, x_stride, out, out_stride, whole);
+  if constexpr (IsRagged)
+    axpy_strip<V, F, Passes, 1>(
+        bundle, ahead, i, x, x_stride, out, out_stride,
+        [&](const char* source) { return load_some<V, F>(source, length - i); });
+  shared = ahead;
+}
+
+template <class V, Format F, bool IsDot>
+void gathered(const Gathered& w, const float* x, Index x_stride, Index tokens, float* out,
+              Index out_stride) {
+  using Loop = void (*)(const Bundle&, Prefetcher&, const float*, Index, float*, Index);
+  constexpr Loop loops[2][3] = {
+      {axpy_bundle<V, F, 1, true>, axpy_bundle<V, F, 1, false>, axpy_bundle<V, F, 2, false>},
+      {dot_bundle<V, F, 1, true>, dot_bundle<V, F, 1, false>, dot_bundle<V, F, 2, false>}};
+  const Loop loop = loops[IsDot][w.length % V::lanes ? 0 : tokens == kGatherTokens ? 1 : 2];
   for (Index first = 0; first < w.count; first += kBundleRows) {
-    Bundle bundle(w, first);
-    for (Index t = 0; t < tokens; t += kGatherTokens) {
-      bundle.aim(w, first, t / kGatherTokens, tokens / kGatherTokens);
-      const float* shares = x + t * x_stride + first;
-      float* sums = out + t * out_stride;
-      Index i = 0;
-      for (; i + vectors * V::lanes <= w.length; i += vectors * V::lanes)
-        axpy_strip<V, F, vectors>(bundle, i, shares, x_stride, sums, out_stride, whole);
-      for (; i + V::lanes <= w.length; i += V::lanes)
-        axpy_strip<V, F, 1>(bundle, i, shares, x_stride, sums, out_stride, whole);
-      if (i < w.length) axpy_strip<V, F, 1>(bundle, i, shares, x_stride, sums, out_stride, last);
-    }
+    const Bundle bundle(w, first);
+    Prefetcher ahead(w, first + bundle.count, w.length * kSize<F>);
+    for (Index t = 0; t < tokens; t += kGatherTokens)
+      loop(bundle, ahead, x + t * x_stride + (IsDot ? 0 : first), x_stride,
+           out + t * out_stride + (IsDot ? first : 0), out_stride);
   }
 }
 
 template <class V> GatherKernels gather_kernels() {
-  return {{gathered_dot<V, Format::f32>, gathered_dot<V, Format::bf16>},
-          {gathered_axpy<V, Format::f32>, gathered_axpy<V, Format::bf16>}};
+  return {{gathered<V, Format::f32, true>, gathered<V, Format::bf16, true>},
+          {gathered<V, Format::f32, false>, gathered<V, Format::bf16, false>}};
 }
 
 } // namespace

@@ -12,10 +12,10 @@
 namespace offload {
 namespace {
 
-constexpr Index kTaskRows = 256;        // one row is one head of one query
+constexpr Index kTaskRows = 128;        // one row is one head of one query
 constexpr Index kSplitKeys = 256;       // the fewest that are a task of their own while decoding
 constexpr Index kSpanBytes = 256 << 10; // of keys or values that all of a task's queries go through
-constexpr double kGatheringCost = 1.25; // beside a product in tiles
+constexpr double kGatheringCost = 1.4;  // beside a product in tiles
 
 struct Task {
   Index batch, key_head, first_query, queries, split;
@@ -120,9 +120,10 @@ private:
         auto& [begin, next, end] = cursors[q];
         const Index within =
             std::lower_bound(next, std::min(next + span, end), start + span) - next;
-        const Index count = std::min(round_up(within, kMaxLanes), end - next); // no ragged ends
+        const Index count = std::min(round_up(within, kBundleRows), end - next); // no ragged ends
         if (!count) continue;
-        action(Gathered{data, view.strides[2], next, count, count, size}, q * rows_, next - begin);
+        action(Gathered{data, view.strides[2], next, count, end - next, size}, q * rows_,
+               next - begin);
         next += count;
       }
   }

@@ -10,7 +10,7 @@ from offload.kernels.isa import available_isas, choose_isa
 
 
 def draw(rng, dtype):
-    batch, key_heads, group = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 2, 7, 16])
+    batch, key_heads, group = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 2, 4, 7, 16])
     queries = rng.choice([1, 1, 1, 2, 9, 50, 130])
     length = queries + rng.choice([0, 1, 95, 256, 700])
     size, value_size = rng.choice([(8, 8), (64, 64), (24, 16), (300, 50)])
