@@ -34,6 +34,8 @@ class _Stream:
 class IndexedLayer(GrowingLayer, _Compressed):
     """A growing layer whose streams lie in `Pages` as well, if they are in RAM."""
 
+    needs_values = False  # Latent attention caches its rotary part there, and may have none.
+
     @property
     def _streams(self) -> dict[str, _Stream]:
         return vars(self).setdefault("streams", {})

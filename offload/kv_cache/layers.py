@@ -49,9 +49,10 @@ class Pages:
         self.form, self.capacity, self._elements = form, capacity, math.prod(form.shape)
         self.token_bytes = form.token_bytes
         self._memory: mmap.mmap | torch.Tensor
-        if form.device.type != "cpu":
+        if form.device.type != "cpu" or not self.token_bytes:
+            self.capacity = capacity if self.token_bytes else RESERVED_BYTES
             with torch.inference_mode(False):  # zeros, since a captured step reads them all
-                shape = (capacity, *form.shape)
+                shape = (self.capacity, *form.shape)
                 self._memory = torch.zeros(shape, dtype=form.dtype, device=form.device)
         else:
             try:
@@ -87,10 +88,10 @@ class Pages:
         return range(start, end) if states.stride() == self.states(start, end).stride() else None
 
 
-def can_append(new: tuple[torch.Tensor, ...]) -> bool:
+def can_append(new: tuple[torch.Tensor, ...], needs_values: bool = True) -> bool:
     """Whether these keys and values have the same tokens, and need no gradient."""
-    count = new[0].shape[-2]
-    return all(each.numel() and each.shape[-2] == count and not each.requires_grad for each in new)
+    count, is_filled = new[0].shape[-2], new[0].numel() and (new[1].numel() or not needs_values)
+    return bool(is_filled) and all(e.shape[-2] == count and not e.requires_grad for e in new)
 
 
 def _states(index: int, name: str) -> Any:
@@ -114,6 +115,7 @@ class GrowingLayer(DynamicLayer):
     forms: tuple[Form, ...] = ()
     held: tuple[int, int] | None = None  # the range of the pages that holds its tokens
     window: int | None = None
+    needs_values = True  # Otherwise they may have a size of 0.
     _expected = 0  # the tokens that it will have seen when the prompt has been read
     most_tokens: int | None = None  # a limit on the tokens that it will hold, if one is known
     _capacity = _written = 0
@@ -124,7 +126,8 @@ class GrowingLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         new, count = (key_states, value_states), key_states.shape[-2]
-        found = self.open((Form.of(new[0]), Form.of(new[1])), count) if can_append(new) else None
+        is_usual = can_append(new, self.needs_values)
+        found = self.open((Form.of(new[0]), Form.of(new[1])), count) if is_usual else None
         if found is None:
             keys, values = super().update(key_states, value_states, *args, **kwargs)
             self.pages = ()
@@ -214,7 +217,8 @@ class GrowingLayer(DynamicLayer):
         if states[0].numel() or states[1].numel():
             if tuple(map(Form.of, states)) != forms or states[0].shape[-2] != states[1].shape[-2]:
                 return False
-            found = {pages.find(each) for pages, each in zip(self.pages, states, strict=False)}
+            pairs = zip(self.pages, states, strict=False)
+            found = {pages.find(each) for pages, each in pairs if pages.token_bytes}
             if len(found) == 1 and (tokens := found.pop()):
                 self.held = tokens.start, tokens.stop
                 self.__dict__.update(keys=None, values=None)

@@ -2,17 +2,30 @@
 
 import pytest
 import torch
-from support.causal_lms import write_causal_lm
+import transformers
+from support.causal_lms import OVERRIDES, small_settings
+from support.tiny import tiny_config
 from support.versions import require_type
 from transformers import cache_utils
 
 # Those whose selection and attention are both offload's.
 TAKEN_OVER = (
     *("qwen4_moe_text", "glm_moe_dsa", "deepseek_v32", "qwen4_text", "qwen4_exp_text"),
-    *("glm5_next_text", "axk2", "hy_v4", "mistral_large4_text", "dots3_note_text"),
+    *("glm5_next", "axk2", "hy_v4", "mistral_large4", "dots3_note_text"),
 )
 OTHERS = ("deepseek_v4", "minimax_m3_vl_text", "kolibri1_1")
-_QUICK = ("qwen4_moe_text", "glm_moe_dsa")
+_QUICK = ("qwen4_moe_text",)
+_WITH_VISION = ("glm5_next", "mistral_large4")
+_SETTINGS = {
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
+    "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 4},
+    "deepseek_v4": {"index_topk": 3},  # It counts groups.
+    "minimax_m3_vl_text": {
+        "index_n_heads": 2,
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+    },
+    "kolibri1_1": {"index_n_heads": 2},
+}
 
 
 def cases(names):
@@ -21,23 +34,19 @@ def cases(names):
 
 
 def write_indexed(folder, name):
-    """Returns the reference. With few heads, many of an indexer's scores would tie at zero."""
+    """Returns the reference."""
     if not hasattr(cache_utils, "DynamicCompressedLayer"):
         pytest.skip("this transformers has no cache layer for indexers")
     require_type(name)
-    kind = write_causal_lm(folder, name)
-    config = kind.config_class.from_pretrained(folder)
-    if name in TAKEN_OVER or name == "deepseek_v4":
-        config.update({e: 24 for e in ("indexer_n_heads", "index_n_heads") if hasattr(config, e)})
-    if name == "deepseek_v4":
-        config.index_topk = 3  # It counts groups.
-    if name == "glm_moe_dsa":
-        config.indexer_types = ["full", "shared"] * (config.num_hidden_layers // 2)
-    if name == "glm5_next_text":
-        config.index_kpool = 4
+    # With few heads, many of an indexer's scores would tie at zero.
+    heads = {"indexer_n_heads": 24} if "qwen4" in name else {"index_n_heads": 24}
+    settings = OVERRIDES.get(name, {}) | heads | _SETTINGS.get(name, {})
+    auto = transformers.AutoModelForCausalLM
+    if name in _WITH_VISION:
+        auto, settings = transformers.AutoModelForImageTextToText, {"text_config": settings}
     torch.manual_seed(0)
-    model = kind(config)
+    model = auto.from_config(tiny_config(name, small_settings, **settings))
     for each in model.parameters():
         each.data.add_(torch.randn_like(each), alpha=0.2 if each.ndim < 2 else 0.05)
     model.save_pretrained(folder)
-    return kind.from_pretrained(folder, dtype=torch.float32)
+    return type(model).from_pretrained(folder, dtype=torch.float32)
