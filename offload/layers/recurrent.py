@@ -46,7 +46,8 @@ class OwnRecurrence:
         if self._isa.index is None:
             return found
         for module in model.modules():
-            if self._copy_of(type(module).forward):
+            forward = getattr(type(module), "forward", None)  # A scripted module's class has none.
+            if forward and self._copy_of(forward):
                 found[module] = self._run_mixer
                 found |= dict.fromkeys(
                     filter(_may_be_gated_norm, module.children()), self._run_norm
@@ -86,8 +87,8 @@ class OwnRecurrence:
         if not (fits and weight.itemsize <= x.itemsize and (form := self._form_of(module))):
             return forward(*args)
         weight = weight.view(form.groups, -1)
-        rows = (each.reshape(-1, *weight.shape) for each in args)
-        call = kernels.gated_norm(*rows, weight, form.gating)
+        rows, gates = (each.reshape(-1, *weight.shape) for each in args)
+        call = kernels.gated_norm(rows, gates, weight, form.gating)
         return kernels.run(self._isa, call).view(x.shape) if call else forward(*args)
 
     def _form_of(self, norm: Any) -> NormForm | None:

@@ -48,8 +48,9 @@ def counterpart_of(isa: Isa, function: Any) -> Function | None:
     fitting = [each for each in _CANDIDATES if _has_parameters(each.ours, names)]
     if not fitting:
         return None
-    helpers = tuple(each for each in globals_reached(function).values() if inspect.isfunction(each))
-    if any(is_users_code(e) for e in (function, *helpers) if inspect.isfunction(e)):
+    reached = globals_reached(function).values()
+    helpers = tuple(each for each in reached if callable(each) and not inspect.isclass(each))
+    if not all(map(_is_models_own, (function, *helpers))):
         return None
     found = next((each for each in fitting if _agrees(isa, each, function, helpers)), None)
     return partial(found.ours, isa) if found else None
@@ -73,8 +74,8 @@ def form_of_norm(isa: Isa, module: Any) -> NormForm | None:
         except Exception:  # It wants other operands than these.
             return None
         for groups, *fields in itertools.product(counts, epsilons, (False, True), (False, True)):
-            rows = (each.view(4, groups, -1) for each in (x, gate))
-            call = kernels.gated_norm(*rows, weight.view(groups, -1), NormGating(*fields))
+            rows, gates = (each.view(4, groups, -1) for each in (x, gate))
+            call = kernels.gated_norm(rows, gates, weight.view(groups, -1), NormGating(*fields))
             if call and all(map(_is_close, kernels.run(isa, call).view(4, -1), expected[0])):
                 return NormForm(groups, NormGating(*fields))
     return None
@@ -150,6 +151,12 @@ def _agrees(isa: Isa, candidate: _Candidate, theirs: Function, helpers: Any) -> 
         except Exception:  # It wants other operands than these.
             return False
         return all(map(_is_close, found, expected))
+
+
+def _is_models_own(function: Any) -> bool:
+    """A user's code may do more than compute, so it must run even if it gives the same values."""
+    written = function if inspect.isfunction(function) else definition_of(function)
+    return inspect.isbuiltin(function) or (written is not None and not is_users_code(written))
 
 
 def _has_parameters(ours: Function, names: list[str]) -> bool:

@@ -5,6 +5,7 @@ import functools
 import sys
 from collections import Counter
 from types import FunctionType
+from unittest import mock
 
 import pytest
 import torch
@@ -148,6 +149,14 @@ def test_a_users_patch_of_an_inner_function_runs_until_it_is_undone(models, call
         assert set(calls) == _DELTA - {Kind.DELTA_RULE}
     assert relative_error(in_parts(ours), in_parts(theirs)) < 1e-4
     assert set(calls) == _DELTA
+
+
+def test_a_users_spy_is_called_though_it_changes_nothing(models):
+    ours, _ = models("qwen3_5_text")
+    source = sys.modules[type(ours).__module__]
+    with mock.patch.object(source, "causal_conv1d_fn", wraps=source.causal_conv1d_fn) as spy:
+        ours(token_ids(1, 5))
+    assert spy.call_count == ours.config.layer_types.count("linear_attention")
 
 
 def test_a_function_that_computes_something_else_is_not_taken(models, calls, monkeypatch):
