@@ -9,7 +9,8 @@ from support.mixtures import MIXTURES
 
 _PLAIN = ("gpt2", "opt", "phi3", "olmo2", "gpt_neox", "starcoder2", "mamba")
 ARCHITECTURES = sorted({*FAMILIES, *HYBRIDS, *MIXTURES, *_PLAIN})
-GGUF_ARCHITECTURES = sorted(gguf_models.FAMILIES)
+# Adding one would change what every seed draws.
+GGUF_ARCHITECTURES = sorted(gguf_models.FAMILIES.keys() - {"gpt2", "olmoe", "smollm3"})
 
 FLOATS = ("bfloat16", "float16", "float32", "shards", "pickle")
 SCALED = ("fp8", "nf4", "int8", "gptq", "gptq reordered", "awq")
