@@ -70,7 +70,7 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
         pairs = [
             *_plain_settings(metadata, family, config),
             *_attention(metadata, family, config),
-            *_rotation(metadata, config),
+            *_rotation(metadata, family, config),
         ]
         pairs += _family_settings(metadata, family, config)
     for key, stated, name, given in pairs:
@@ -173,7 +173,7 @@ def _attention(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
         yield _PATTERN, windowed(m, 0, window), "layer_types with a window", has_window
 
 
-def _rotation(m: Metadata, config: Any) -> Iterator[Pair]:
+def _rotation(m: Metadata, family: Family, config: Any) -> Iterator[Pair]:
     by_kind = getattr(config, "rope_parameters", None) or {}
     rope, local = (by_kind.get(kind) or by_kind for kind in ("full_attention", "sliding_attention"))
     if "rope_theta" not in rope:
@@ -195,11 +195,11 @@ def _rotation(m: Metadata, config: Any) -> Iterator[Pair]:
         yield _pair(m, "rope.scaling.finetuned", "a rotary embedding", rotates)
     name = "llama_4_scaling_beta"
     yield _pair(m, "attention.temperature_scale", name, rope.get(name) or 0)
-    yield from _scaling(m, config, rope)
+    yield from _scaling(m, family, config, rope)
     yield from _factor_tensors(m, rope)
 
 
-def _scaling(m: Metadata, config: Any, rope: dict[str, Any]) -> Iterator[Pair]:
+def _scaling(m: Metadata, family: Family, config: Any, rope: dict[str, Any]) -> Iterator[Pair]:
     kind = rope.get("rope_type")
     is_stretched = kind in ("linear", "yarn")
     factor = rope["factor"] if is_stretched else 1.0
@@ -233,7 +233,7 @@ def _scaling(m: Metadata, config: Any, rope: dict[str, Any]) -> Iterator[Pair]:
         stated = m.get(key)
         if not _agree(stated, given):  # Older converters stored the whole factor for Olmo 3.
             yield key, stated, "an extra attention_factor", extra
-    share = 0.1 if m.architecture == "deepseek2" else 1  # The converter stores this part of it.
+    share = 0.1 if "kv_lora_rank" in family.settings else 1  # The converter stores this part.
     given = share * (rope.get("mscale_all_dim") or 0)
     yield _pair(m, "rope.scaling.yarn_log_multiplier", f"{share} * mscale_all_dim", given)
 

@@ -11,6 +11,7 @@ import transformers
 from offload.base.errors import CheckpointError
 from offload.loading.failures import failing_as
 from offload.loading.gguf.families.family import Family, Setting
+from offload.loading.gguf.families.llama3_rope import llama3_rope
 from offload.loading.gguf.families.settings import COMMON
 from offload.loading.gguf.keys import refuse_unknown_keys, require_fixed_keys
 from offload.loading.gguf.metadata import Metadata
@@ -175,7 +176,7 @@ def _rope_of_factors(factors: list[float], base: float, context: int) -> dict[st
     usual = llama3_factors(llama3 | {"rope_theta": base}, len(factors))
     if all(math.isclose(*each, rel_tol=1e-4) for each in zip(factors, usual, strict=True)):
         return llama3
-    return {
+    return llama3_rope(factors, base, context // 2) or {
         "rope_type": "longrope",
         "original_max_position_embeddings": context,
         **dict.fromkeys(("long_factor", "short_factor"), factors),

@@ -115,6 +115,11 @@ class Metadata:
     def layers(self) -> int:
         """The number of layers, without those that only predict further tokens."""
         count = self["block_count"] - self.get("nextn_predict_layers", 0)
+        # DeepSeek-V4's files may state such a layer that they neither hold nor count.
+        has_more = f"blk.{count}.attn_norm.weight" in self.tensors
+        is_ordinary = has_more and f"blk.{count}.nextn.eh_proj.weight" not in self.tensors
+        if is_ordinary and self.architecture == "deepseek4":
+            count = self["block_count"]
         if not 0 < count <= len(self.tensors):
             raise CheckpointError(
                 f"{self.name} claims {count} layers, and has {len(self.tensors)} tensors."
