@@ -158,6 +158,7 @@ class Batcher:
         is_lone = len(self.active) == 1 and parts[0].is_last
         self._stepper.draft_for(parts[0].request if is_lone else None)
         self.counts.largest_batch = max(self.counts.largest_batch, len(self.active))
+        packed.sort(key=lambda part: not part.request.is_decoding)  # Leading steps run together.
         alone.sort(key=lambda group: group[0].tokens)
         for group in filter(None, (packed, *alone)):
             if not self._run(group):
@@ -302,6 +303,7 @@ class Batcher:
 
     def _recover(self, parts: list[Part], error: Exception) -> None:
         self._stepper.draft_for(None)
+        had_prompts = not all(each.request.is_decoding for each in parts)
         for request, _ in parts:
             # Only the states of sequences that decode together are updated on a copy.
             is_copied = len(parts) > 1 and request.is_decoding
@@ -315,7 +317,7 @@ class Batcher:
                 self.reuse.clear()
             self._end(parts[0].request, "error", error)
         elif isinstance(error, UnpackableError) or self._failures + 1 >= _MOST_FAILURES:
-            self._stepper.give_up_packing(parts)
+            self._stepper.give_up_packing(had_prompts)
             self._failures = 0
             logging.getLogger("offload").info(f"Such a batch cannot run: {one_line(error)}")
             if not self._stepper.can_pack:

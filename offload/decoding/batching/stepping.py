@@ -72,9 +72,10 @@ class Stepper:
             return True
         return self._packs_prompts and len(request.ids) <= self.longest_split
 
-    def give_up_packing(self, parts: Sequence[Part]) -> None:
-        """Stops packing parts like these. A hybrid may still pack its decoding steps."""
-        if self.is_recurrent and not all(each.request.is_decoding for each in parts):
+    def give_up_packing(self, had_prompts: bool) -> None:
+        """Stops packing after a batch that failed. If that had prompts, a hybrid may still pack
+        its decoding steps."""
+        if self.is_recurrent and had_prompts:
             self._packs_prompts = False
         else:
             self.can_pack = False
@@ -134,7 +135,8 @@ class Stepper:
             return_dict=True,
             **{str(self._cache_name): batch},
         )
-        return list(output.logits.flatten(0, 1))
+        rows = output.logits.flatten(0, 1)
+        return [rows[end] for end in ends] if batch.is_in_rows else list(rows)
 
 
 def is_cache_intact(request: Request) -> bool:
