@@ -24,9 +24,11 @@ from support.quantized import (
     integers,
     quantize_folder,
 )
+from support.qwen4 import tiny_qwen4
 from support.tiny import relative_error, token_ids, write_tiny
 
 import offload
+from offload.formats.encodings import QUANT_TYPES
 from offload.storage.assembly import read_extent
 from offload.storage.checkpoint import read_checkpoint
 from offload.storage.folder import Folder
@@ -227,6 +229,12 @@ def test_the_stored_shape_tells_the_bits_of_groups_that_target_classes(dense, pa
     compare(packed, quantize_folder(dense, packed, settings, convert, lambda key: True))
 
 
+def test_zero_points_are_not_dropped_for_another_groups_sake(dense, packed):
+    settings = compressed((["re:.*q_proj$"], INT4), (["Linear"], INT4 | UNEVEN))
+    convert = by_name(integers(4, (1, 32), has_zeros=True), {"q_proj": integers(4, (1, 32))})
+    compare(packed, quantize_folder(dense, packed, settings, convert))
+
+
 def test_what_leaves_the_weights_as_they_are_is_understood(dense, packed, caplog):
     settings = of_linears(
         INT4 | {"actorder": "weight", "observer": "mse"},
@@ -304,6 +312,49 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_publishers(name, dense, packed):
     compare(packed, quantize_folder(dense, packed, *OTHERS[name]))
+
+
+NVFP4_EXPERTS = {
+    "nvidia's": (
+        {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}
+        | {"quant_algo": "MIXED_PRECISION", "expert_dtype": "fp4", "producer": {"name": "modelopt"}}
+        | {"quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16}}},
+        fp8_by((32, 32), True, "scale"),
+        NVFP4,
+    ),
+    "minimax's": (
+        {"quant_method": "mxfp8", "moe_quant_format": "nvfp4-pack-quantized"},
+        fp8_by((1, 32), True, "weight_scale_inv"),
+        fp4("weight_packed", "weight_global_scale"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NVFP4_EXPERTS)
+def test_nvfp4_experts_among_fp8_weights(name, sparse, packed):
+    settings, usual, experts = NVFP4_EXPERTS[name]
+    settings = settings | {"moe_quant_algo": "NVFP4", "group_size": 16}
+    convert = by_name(usual, {"experts": experts})
+    compare(packed, quantize_folder(sparse, packed, settings, convert, is_linear))
+    edit_config(packed, settings | {"moe_quant_algo": "NVFP4_AWQ"})
+    with pytest.raises(offload.CheckpointError, match="moe_quant_algo=NVFP4_AWQ"):
+        offload.plan(packed)
+
+
+def test_the_shards_of_qwen4s_table_share_one_scale(tmp_path, packed):
+    tiny_qwen4().save_pretrained(plain := tmp_path / "plain")
+
+    def convert(key, weight):
+        codes, scale = (64 * weight).to(torch.float8_e4m3fn), torch.tensor([1 / 64]).bfloat16()
+        return {key: codes, key.split(".shard_")[0] + ".weight_scale": scale}, codes.float() / 64
+
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    reference = quantize_folder(plain, packed, settings, convert, lambda key: ".shard_" in key)
+    assert sum(each.encoding == QUANT_TYPES["FP8/128"] for each in joined(packed).values()) == 2
+    compare(packed, reference)
+    layers = {"mtp.layers.0.mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}}
+    edit_config(packed, modelopt("MIXED_PRECISION", quantized_layers=layers))
+    compare(packed, reference)
 
 
 def test_deepseek_v4_as_transformers_decodes_it(tmp_path, packed, slots):

@@ -7,17 +7,22 @@ from typing import Any
 import torch
 
 from offload.storage.files import StoredTensor
-from offload.storage.scaled.floats import EXPONENTS, MX_BLOCK, fp8, mxfp4
+from offload.storage.scaled.floats import EXPONENTS, MX_BLOCK, NVFP4_GROUP, fp8, mxfp4
 from offload.storage.scaled.parts import FLOATS, Parts
+from offload.storage.scaled.schemes import Scheme, join_by_scheme
 from offload.storage.scaled.settings import Settings, is_pair, text_of
 from offload.storage.scaled.tiles import BY_ROW, BY_TENSOR, Tile, Tiles
 
 _USUAL_TILE = (128, 128)  # transformers takes this if the config has no weight_block_size
 _MX_TILE = (1, MX_BLOCK)
+_NVFP4 = Scheme(True, 4, (1, NVFP4_GROUP))
+_OVERALL_SCALES = ("weight_scale_2", "weight_global_scale")
 
 
 def join_fp8(parts: Parts, settings: Settings) -> None:
     _named_tile(parts, settings.common)
+    if settings.common.get("moe_quant_algo"):  # NVIDIA's DeepSeek-V4, and MiniMax-M3.1
+        join_by_scheme(parts, lambda _: [_NVFP4], _OVERALL_SCALES)
     for key, tensor in list(parts.tensors.items()):
         if len(tensor.shape) < 2 or key not in parts.tensors:
             continue
@@ -70,6 +75,18 @@ def _named_tile(parts: Parts, settings: Mapping[str, Any]) -> Tile | None:
     if not is_pair(tile) or tile[1] % 32:
         raise parts.unsupported(f"FP8 in blocks of {str(tile)[:40]}")
     return tile[0], tile[1]
+
+
+def join_sharded_tables(parts: Parts) -> None:
+    """Qwen4's table of n-grams is in FP8 shards with one scale, whatever its other weights are."""
+    for table in parts.prefixes(".shard_0.weight"):
+        if (name := f"{table}.weight_scale") not in parts.tensors:
+            continue
+        if math.prod((scale := parts.take(name, FLOATS)).shape) != 1:
+            raise parts.misfit(name, f"the shape {list(scale.shape)}")
+        for key in [each for each in parts.tensors if each.startswith(f"{table}.shard_")]:
+            codes = parts.take(key, [torch.float8_e4m3fn], (-1, -1))
+            parts.tensors[key] = fp8(codes, scale, Tiles.of(codes.shape, BY_TENSOR))
 
 
 def join_mxfp4(parts: Parts, settings: Settings) -> None:

@@ -12,7 +12,7 @@ from offload.storage.files import StoredTensor
 from offload.storage.scaled.auto_round import join_auto_round
 from offload.storage.scaled.bitsandbytes import join_bitsandbytes
 from offload.storage.scaled.compressed_tensors import join_compressed_tensors
-from offload.storage.scaled.fine_grained import join_fp8, join_mxfp4
+from offload.storage.scaled.fine_grained import join_fp8, join_mxfp4, join_sharded_tables
 from offload.storage.scaled.grouped import join_awq, join_gptq
 from offload.storage.scaled.modelopt import join_modelopt, with_own_file
 from offload.storage.scaled.parts import Parts
@@ -61,6 +61,7 @@ def with_scales(checkpoint: Checkpoint, settings: dict[str, Any] | None) -> Chec
         settings = with_own_file(checkpoint.folder, settings)
     if settings:
         checked = Settings(parts.name, settings)
+        join_sharded_tables(parts)
         _JOINS[checked.method](parts, checked)
         _account_for_the_rest(parts, checkpoint.tensors, checked)
     for key, tensor in parts.tensors.items():

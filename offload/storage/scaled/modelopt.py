@@ -20,7 +20,7 @@ _MIXED = "mixed_precision"
 _SCHEMES = {
     "fp8": Scheme(True, 8, BY_TENSOR),
     "fp8_per_channel_per_token": Scheme(True, 8, BY_ROW),
-    "fp8_pb_wo": Scheme(True, 8, (128, 128)),
+    **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales"), Scheme(True, 8, (128, 128))),
     "mxfp8": Scheme(True, 8, (1, MX_BLOCK)),
     "w8a16": Scheme(False, 8, BY_ROW),
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"), Scheme(True, 4, (1, NVFP4_GROUP))),

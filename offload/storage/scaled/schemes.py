@@ -38,14 +38,17 @@ class Scheme(NamedTuple):
 SchemesOf = Callable[[str], Sequence[Scheme]]
 
 
-def join_by_scheme(parts: Parts, schemes_of: SchemesOf) -> None:
-    """Joins every module that has scales. A config may call a module by another name than the
-    checkpoint does, so `schemes_of` gives all that it may have, and its tensors decide."""
-    for module in [each for name in _SCALES for each in parts.prefixes(f".{name}")]:
+def join_by_scheme(parts: Parts, schemes_of: SchemesOf, marks: Sequence[str] = _SCALES) -> None:
+    """Joins every module that has one of the tensors in `marks`. A config may call a module by
+    another name than the checkpoint does, so `schemes_of` gives all that it may have, and its
+    tensors decide."""
+    for module in [each for name in marks for each in parts.prefixes(f".{name}")]:
         keys = (f"{module}.{name}" for name in _PARTS)
         own = {key: parts.tensors.pop(key) for key in keys if key in parts.tensors}
         readings, errors = [], []
-        for scheme in schemes_of(module):
+        # A symmetric scheme would fit a module with zero points too, and drop them.
+        has_zeros = f"{module}.weight_zero_point" in own
+        for scheme in sorted(schemes_of(module), key=lambda each: each.is_symmetric == has_zeros):
             reading = Parts(parts.name, own)
             try:
                 reading.tensors[f"{module}.weight"] = _join(reading, module, scheme)
@@ -99,7 +102,8 @@ def _join(parts: Parts, module: str, scheme: Scheme) -> StoredTensor:
 def _scales(
     parts: Parts, module: str, dtypes: Sequence[torch.dtype], tiles: Tiles, least_group: int
 ) -> StoredTensor:
-    key = next(key for name in _SCALES if (key := f"{module}.{name}") in parts.tensors)
+    keys = [f"{module}.{name}" for name in _SCALES]
+    key = next((each for each in keys if each in parts.tensors), keys[0])
     if not tiles.hold(least_group):
         raise parts.unsupported(f"groups of {tiles.width} in {module}")
     if not tiles.fit(scales := parts.take(key, dtypes)):

@@ -69,11 +69,16 @@ _GPTQ = Keys(
     f"{_GROUPED} dynamic", _INTEGERS | {"is_marlin_format": (False,), "version": ("gptq", "gemm")}
 )
 _AWQ = Keys(f"{_GROUPED} dynamic version", _INTEGERS | {"desc_act": (False,)})
+# Where `moe_quant_algo` is set, ModelOpt's keys repeat it for other programs.
 _FP8 = Keys(
-    "weight_block_size weight_per_tensor dynamic group_size sym pack_dtype",
+    """weight_block_size weight_per_tensor dynamic group_size sym pack_dtype moe_group_size
+    quantized_layers config_groups producer""",
     dict.fromkeys(("fmt", "format", "checkpoint_format", "store_dtype"), _E4M3)
     | {
         "expert_dtype": (*_E4M3, "fp4"),
+        "moe_quant_algo": ("nvfp4",),
+        "moe_quant_format": ("nvfp4-pack-quantized",),
+        "quant_algo": ("mixed_precision",),
         "activation_scheme": ("dynamic", "static"),
         "scale_fmt": ("float", "float32", "ue8m0"),
         "weight_scale_method": ("tensor", "row", "block"),
