@@ -239,6 +239,7 @@ def test_what_leaves_the_weights_as_they_are_is_understood(dense, packed, caplog
     settings = of_linears(
         INT4 | {"actorder": "weight", "observer": "mse"},
         kv_cache_scheme={"num_bits": 8, "type": "float"},
+        attention_input_activations={"num_bits": 8, "type": "float"},
         sparsity_config={"format": "dense", "sparsity_structure": "2:4"},
         transform_config=transformed("weight_input", "weight_output"),
     )

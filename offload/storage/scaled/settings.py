@@ -37,7 +37,10 @@ _KERNELS = """
     do_fuse fuse_max_seq_len modules_to_fuse
 """
 # These say how to round activations and the KV cache, which offload keeps as floats.
-_ATTENTION = "kv_cache_scheme kv_cache_quant_algo static_kv_dtype static_attention_dtype"
+_ATTENTION = """
+    kv_cache_scheme kv_cache_quant_algo static_kv_dtype static_attention_dtype
+    attention_input_activations
+"""
 _ACTIVATIONS = f"""
     act_bits act_data_type act_dynamic act_group_size act_sym act_per_tensor {_ATTENTION}
     static_kv_granularity static_attention_granularity kv_cache_quantized_layers
