@@ -77,6 +77,11 @@ def chunkable_length(model: Any) -> float:
     return min(switches, default=float("inf"))
 
 
+def has_indexer(config: Any) -> bool:
+    """Whether some layers have sparse attention, whose mask can only count the real tokens."""
+    return any(type(layer) in INDEXED for layer in default_cache_layers(config))
+
+
 def rope_switch(config: Any) -> float:
     """Returns the length past which all positions rotate otherwise, which spoils cached keys."""
     text = config.get_text_config(decoder=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from offload.activations.context import chunkable_length
+from offload.activations.context import chunkable_length, has_indexer
 from offload.activations.footprint import Call
 from offload.base.errors import CheckpointError, UsageError
 from offload.engine.parts import Parts
@@ -96,10 +96,10 @@ def require_able_to_draft(draft: Source, target: Source, build: Callable[[], Any
     if draft.config.is_encoder_decoder or not draft.model_class.can_generate():
         raise UsageError(f"{name} cannot be a draft: it is not a causal language model.")
     _require_same_vocabulary(target, draft)
-    if not chunkable_length(build()):
+    if not chunkable_length(build()) or has_indexer(draft.config):
         raise UsageError(
             f"{name} cannot be a draft: its state cannot give a wrong guess back. Use a model "
-            "whose layers all have attention, or the draft 'ngram'."
+            "whose layers all have plain attention, or the draft 'ngram'."
         )
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import pressure
 from support.batches import error_of, finish, request, start, tokens
+from support.drafts import price_passes
 from support.indexers import OTHERS, TAKEN_OVER, cases, write_indexed
 from support.tiny import relative_error, token_ids
 
@@ -61,6 +62,7 @@ def logits_of(model, given, steps=7, **options):
 def test_a_prompt_gives_the_same_logits_without_scores_or_a_mask(indexed, built, monkeypatch):
     folder, reference = indexed
     model, given, lengths = offload.load(folder, dtype=torch.float32), padded(49), []
+    given["position_ids"] = torch.arange(49).expand(3, -1)  # or a multimodal model is not split
     if reference.config.model_type != "kolibri1_1":  # which takes padding only at the left
         given["attention_mask"][0, 20:23] = 0
     expected, is_real = reference(**given).logits, given["attention_mask"].bool()
@@ -141,6 +143,22 @@ def test_eager_attention_and_bfloat16_are_taken_over_too(qwen4, built):
     assert error_with(offload.load, dtype=torch.bfloat16) < 2 * theirs
     assert Selected in built[0]
     assert not built[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "shape"), [("glm_moe_dsa", "chain"), ("deepseek_v4", "none")])
+def test_draft_tokens_come_in_chains_or_not_at_all(tmp_path, monkeypatch, name, shape):
+    price_passes(monkeypatch)
+    reference, ids = write_indexed(tmp_path, name), token_ids(1, 20) % 190 + 4
+    model = offload.load(tmp_path, draft="ngram", dtype=torch.float32)
+    # It copies its prompt but for every fifth token, so some guesses are right and some wrong.
+    allowed = {"prefix_allowed_tokens_fn": lambda _, e: [int(e[-20]) + (len(e) % 5 == 0)]}
+    ours, expected = (logits_of(e, {"input_ids": ids}, 24, **allowed) for e in (model, reference))
+    assert relative_error(ours, expected) < 1e-4
+    found = offload.stats(model).speculation
+    assert (found.shape, found.tokens_per_pass > 1) == (shape, shape == "chain")
+    with pytest.raises(offload.OffloadError, match="cannot be a draft"):
+        offload.load(tmp_path, draft=tmp_path)
 
 
 def scored_otherwise(self, hidden_states, position_embeddings, attention_mask, cache, **kwargs):

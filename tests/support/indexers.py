@@ -19,6 +19,7 @@ _WITH_VISION = ("glm5_next", "mistral_large4")
 _SETTINGS = {
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 4},
+    "mistral_large4": {"num_hidden_layers": 4},
     "deepseek_v4": {"index_topk": 3},  # It counts groups.
     "minimax_m3_vl_text": {
         "index_n_heads": 2,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload.activations.context import chunkable_length, position_limit
+from offload.activations.context import chunkable_length, has_indexer, position_limit
 from offload.hybrid.planning.speculation import SIZES
 from offload.integrations.attention_names import attention_name
 from offload.integrations.hooks import has_global_hooks, has_users_hooks
@@ -14,6 +14,7 @@ from offload.integrations.keywords import CACHE_NAMES, OUTPUTS, used_names
 from offload.integrations.model_facts import default_cache_layers
 from offload.kv_cache.caches import layers_of
 from offload.kv_cache.layers import GrowingLayer
+from offload.kv_cache.saved_index import has_tails
 from offload.kv_cache.tiered import TieredLayer
 
 _OWN_SPECULATION = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -36,11 +37,12 @@ class Limits:
         length = min(chunkable_length(model), position_limit(model) or float("inf"))
         layers = default_cache_layers(model.config)
         windows = [getattr(layer, "sliding_window", None) or float("inf") for layer in layers]
+        name = attention_name(model.config.get_text_config(decoder=True))
         return cls(
             None if length else "the model's state cannot take several tokens and give them back",
             length,
             min(windows, default=float("inf")),
-            attention_name(model.config.get_text_config(decoder=True)) in ("sdpa", "eager"),
+            name in ("sdpa", "eager") and not has_indexer(model.config),
         )
 
     def room(self, past: int, given: dict[str, Any]) -> tuple[int, str | None]:
@@ -78,6 +80,8 @@ def step_obstacle(given: dict[str, Any], cache: Any) -> str | None:
     layers = list(layers_of(cache))
     if not layers or not all(isinstance(e, GrowingLayer | TieredLayer) and e.held for e in layers):
         return f"a {type(cache).__name__} cannot give tokens back"
+    if any(map(has_tails, layers)):
+        return "an indexer's unfinished group cannot give tokens back"
     if mask is not None and getattr(mask, "shape", ()) != (1, cache.get_seq_length() + 1):
         return "the mask is not of the usual shape"
     unknown = used_names(given) - _KNOWN
