@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from offload.kv_cache.indexed import INDEXED
+from offload.kv_cache.indexed import INDEXED, IndexedLayer
 from offload.kv_cache.layers import PAGED, GrowingLayer
 from offload.kv_cache.tiered import TieredLayer
 
@@ -109,6 +109,12 @@ def held_bytes(cache: Any) -> int:
 
 def layer_bytes(layer: Any) -> int:
     """Returns the layer's bytes outside KV blocks."""
+    if isinstance(layer, IndexedLayer):
+        if layer.pages:
+            return layer.index_bytes() + layer.written_bytes()
+        return layer.index_bytes() + sum(
+            e.nbytes for e in (layer.keys, layer.values) if e is not None
+        )
     if isinstance(layer, TieredLayer) or (isinstance(layer, GrowingLayer) and layer.pages):
         return layer.written_bytes()
     return _tensor_bytes(layer)

@@ -55,8 +55,10 @@ class IndexedLayer(GrowingLayer, _Compressed):
         shown = vars(self)[_ROWS]
         for name, stream in self._streams.items():
             if name not in shown:
-                rows = -(-self.get_seq_length() // self.group_sizes[name])
-                shown[name] = stream.pages.states(0, min(rows, stream.written))
+                rows = stream.written
+                if self.is_initialized:  # or else it attends to another layer's keys
+                    rows = min(rows, -(-self.get_seq_length() // self.group_sizes[name]))
+                shown[name] = stream.pages.states(0, rows)
         return shown
 
     @compressed_states.setter
@@ -112,11 +114,12 @@ class IndexedLayer(GrowingLayer, _Compressed):
         self._streams.clear()
         super().reset()
 
-    def written_bytes(self) -> int:
+    def index_bytes(self) -> int:
+        """Returns the memory that it takes besides keys and values."""
         paged = sum(e.written * e.pages.token_bytes + mmap.PAGESIZE for e in self._streams.values())
         assigned = (e for name, e in vars(self)[_ROWS].items() if not self._is_in_place(name, e))
         others = sum(each.nbytes for each in (*assigned, *self.compression_tails.values()))
-        return super().written_bytes() + paged + others
+        return paged + others
 
     def __getstate__(self) -> dict[str, Any]:
         rows = {name: each.clone() for name, each in self.compressed_states.items()}

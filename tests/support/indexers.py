@@ -13,13 +13,20 @@ TAKEN_OVER = (
     *("qwen4_moe_text", "glm_moe_dsa", "deepseek_v32", "qwen4_text", "qwen4_exp_text"),
     *("glm5_next", "axk2", "hy_v4", "mistral_large4", "dots3_note_text"),
 )
-OTHERS = ("deepseek_v4", "minimax_m3_vl_text", "kolibri1_1")
+OTHERS = ("deepseek_v4", "minimax_m3_vl_text", "kolibri1_1", "mistral_large4 sharing")
 _QUICK = ("qwen4_moe_text",)
 _WITH_VISION = ("glm5_next", "mistral_large4")
+_FOUR_LAYERS = {
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "full", "full", "shared"],
+    "no_rope_layers": [1, 1, 0, 0],
+    **dict.fromkeys(("layer_types", "mlp_layer_types")),
+}
 _SETTINGS = {
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 4},
-    "mistral_large4": {"num_hidden_layers": 4},
+    "mistral_large4": _FOUR_LAYERS | {"kv_source_layers": [0, 1, 2, 3]},
+    "mistral_large4 sharing": _FOUR_LAYERS | {"kv_source_layers": [0, 0, 2, 2]},
     "deepseek_v4": {"index_topk": 3},  # It counts groups.
     "minimax_m3_vl_text": {
         "index_n_heads": 2,
@@ -34,14 +41,14 @@ def cases(names):
     return [each if each in _QUICK else pytest.param(each, marks=slow) for each in names]
 
 
-def write_indexed(folder, name):
-    """Returns the reference."""
+def write_indexed(folder, case):
+    """Returns the reference. A case's name starts with its model type."""
     if not hasattr(cache_utils, "DynamicCompressedLayer"):
         pytest.skip("this transformers has no cache layer for indexers")
-    require_type(name)
+    require_type(name := case.split()[0])
     # With few heads, many of an indexer's scores would tie at zero.
     heads = {"indexer_n_heads": 24} if "qwen4" in name else {"index_n_heads": 24}
-    settings = OVERRIDES.get(name, {}) | heads | _SETTINGS.get(name, {})
+    settings = OVERRIDES.get(name, {}) | heads | _SETTINGS.get(case, {})
     auto = transformers.AutoModelForCausalLM
     if name in _WITH_VISION:
         auto, settings = transformers.AutoModelForImageTextToText, {"text_config": settings}
