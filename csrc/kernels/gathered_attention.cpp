@@ -118,8 +118,7 @@ private:
     for (Index start = 0; start < tokens; start += span)
       for (Index q = 0; q < task.queries; ++q) {
         auto& [begin, next, end] = cursors[q];
-        const Index within =
-            std::lower_bound(next, std::min(next + span, end), start + span) - next;
+        const Index within = std::lower_bound(next, end, start + span) - next;
         const Index count = std::min(round_up(within, kBundleRows), end - next); // no ragged ends
         if (!count) continue;
         action(Gathered{data, view.strides[2], next, count, end - next, size}, q * rows_,

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from offload.devices.interface import CPU
+
 _WITHOUT_ELEMENTS = ("__get__", "size", "dim", "numel", "is_floating_point", "__len__")
 _OPERATORS = {"__mul__": "mul", "__rmul__": "mul", "__truediv__": "div", "__matmul__": "matmul"}
 
@@ -22,7 +24,7 @@ class Deferred(torch.Tensor):
     _value: torch.Tensor | None = None
 
     def __new__(cls, shape: Any, dtype: torch.dtype, *_: Any) -> Any:
-        return torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+        return torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=CPU)
 
     def __init__(self, shape: Any, dtype: torch.dtype) -> None:
         pass

@@ -16,7 +16,8 @@ from transformers import cache_utils
 from offload.kv_cache.layers import Form, GrowingLayer, Pages, SlidingLayer
 
 if TYPE_CHECKING:
-    _Compressed = _SlidingCompressed = Any
+    from transformers.cache_utils import DynamicCompressedLayer as _Compressed
+    from transformers.cache_utils import DynamicSlidingWindowCompressedLayer as _SlidingCompressed
 else:  # Older versions of transformers have neither.
     _Compressed = getattr(cache_utils, "DynamicCompressedLayer", None) or type("Absent", (), {})
     _SlidingCompressed = getattr(cache_utils, "DynamicSlidingWindowCompressedLayer", _Compressed)
@@ -38,12 +39,12 @@ class IndexedLayer(GrowingLayer, _Compressed):
 
     @property
     def _streams(self) -> dict[str, _Stream]:
-        return vars(self).setdefault("streams", {})
+        return self.__dict__.setdefault("streams", {})
 
     @property
     def group_sizes(self) -> dict[str, int]:
         """For each stream, how many tokens a row stands for."""
-        return vars(self).setdefault("sizes", {})
+        return self.__dict__.setdefault("sizes", {})
 
     @property
     def index_tail(self) -> torch.Tensor | None:
@@ -63,7 +64,7 @@ class IndexedLayer(GrowingLayer, _Compressed):
 
     @compressed_states.setter
     def compressed_states(self, states: dict[str, torch.Tensor]) -> None:
-        vars(self).update({_ROWS: states, "streams": {}})
+        self.__dict__.update({_ROWS: states, "streams": {}})
 
     def update_compressed_states(
         self,

@@ -69,14 +69,14 @@ def keeps_keys(theirs: Callable[[Tensor, Tensor], Tensor]) -> bool:
 
 
 @_probe
-def shows_selected(theirs: Callable[..., Tensor]) -> bool:
+def shows_selected(theirs: Callable[..., Tensor], is_added: bool) -> bool:
     """Whether the mask that `theirs` builds shows each query just the keys at its indices."""
     indices = torch.tensor([[[0, -1, -1], [1, 3, 4]], [[2, 4, -1], [0, 1, 2]]], dtype=torch.int32)
     mask = theirs(indices, torch.zeros(2, 1, 2, 1), 5)
     expected = (indices[..., None] == torch.arange(5)).any(2)[:, None]
-    if mask.is_floating_point():
+    if is_added:
         return torch.equal(mask, ~expected * torch.finfo(mask.dtype).min)
-    return torch.equal(mask, expected)
+    return mask.dtype is torch.bool and torch.equal(mask, expected)
 
 
 def _counts(tokens: int) -> Tensor:

@@ -74,7 +74,7 @@ class Scores(Deferred):
         shape, formula = list(self.shape), self.formula
         batch, queries, heads, _ = formula.query.shape
         others = [each for each in (*args, *kwargs.values()) if each is not self]
-        other = others[0] if len(others) == 1 else None
+        other: Any = others[0] if len(others) == 1 else None
         is_first = args[0] is self
         is_unweighted = formula.weights is None and not formula.is_summed
         takes_weights = formula.is_rectified and is_unweighted and _is_plain(other)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from offload.integrations.attention_names import attention_name
 from offload.kernels.attention import is_native
 from offload.kernels.deferred import computed
 from offload.kernels.indexer import Rule, Selected, select_keys
@@ -117,7 +118,10 @@ class OwnIndexing:
         if isinstance(scores, Scores) and scores.is_complete and len(args) == 1:
             source, query, _, weights, _ = scores.formula
             size = kwargs.get("group_size", 1)
-            ask = lambda *given: theirs(*given, *args, **kwargs)  # noqa: E731
+
+            def ask(*given: Tensor) -> Any:
+                return theirs(*given, *args, **kwargs)
+
             probe = partial(probes.rule_of, self._isa, ask, *args, size)
             rule = self._verdict(probe, theirs, kwargs | {"budget": args[0]})
             if rule and self.interceptor:
@@ -135,12 +139,14 @@ class OwnIndexing:
     ) -> Any:
         build = partial(theirs, config, topk_indices, query_states, kv_length)
         is_ours = self.interceptor or self._contexts.get(topk_indices) == kv_length
-        probe = partial(probes.shows_selected, partial(theirs, config))
-        if not (is_ours and topk_indices.ndim == 3 and self._verdict(probe, theirs, {})):
+        is_added = attention_name(config) == "eager"
+        probe = partial(probes.shows_selected, partial(theirs, config), is_added)
+        is_ours = is_ours and topk_indices.ndim == 3
+        if not (is_ours and self._verdict(probe, theirs, {"is_added": is_added})):
             return build()
         batch, queries, _ = topk_indices.shape
-        shape = batch, 1, queries, int(kv_length)
-        return Selected(shape, torch.bool, topk_indices).computed_by(build)
+        dtype = query_states.dtype if is_added else torch.bool
+        return Selected((batch, 1, queries, int(kv_length)), dtype, topk_indices).computed_by(build)
 
     def _can_read(self, keys: Any) -> bool:
         is_plain = type(keys) is Tensor and keys.is_cpu and not keys.requires_grad
