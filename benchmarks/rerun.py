@@ -3,7 +3,7 @@
     python benchmarks/rerun.py OUT_DIR --llama-cpp SOURCE_TREE [--only 'moe/*' ...] [--list]
 
 OUT_DIR gets a log for each run, the table targets.md, and the converted and widened models (about
-75 GB for all). A run that has a log is not repeated, so this goes on where it was stopped. It
+100 GB for all). A run that has a log is not repeated, so this goes on where it was stopped. It
 needs a machine without swap, with nothing else running. gpu_check.py does the same for a GPU.
 """
 
@@ -23,6 +23,14 @@ from benchmarks.common.materials import Materials, MissingError
 _BENCH = "--llama-bench {llama-bench} --gguf {dense.gguf}"
 _PERPLEXITY = "offload bench {moe} --perplexity {literature.txt} --chunks 8"
 _SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
+# The targets for decoding and for prefill, as ratios to llama.cpp.
+_LEAST_OF_SHAPES = {
+    "hybrid": "1.1 1.6",
+    "qwen4": "1.1 1.5",
+    "iq3": "1 1",
+    "iq2": "1 1",
+    "iq1": "1 1",
+}
 
 # A run starts with `offload` or a module of this package. `Materials` fills in the braces.
 RUNS = {
@@ -38,6 +46,12 @@ RUNS = {
     "decode/moe": f"decoding.in_ram {{moe}} {{moe.gguf}} {_LITERATURE}",
     "decode/moe-q4": f"decoding.in_ram {{moe.q4.gguf}} {{moe.q4.gguf}} {_LITERATURE} --least 0.9",
     "decode/wide-q4": f"decoding.in_ram {{moe*4.q4.gguf}} {{moe*4.q4.gguf}} {_LITERATURE}",
+    **{
+        f"shapes/{name}": f"decoding.true_shapes {{{name}.gguf}} {{llama-bench}} --least {least}"
+        for name, least in _LEAST_OF_SHAPES.items()
+    },
+    "shapes/qwen4-long": "decoding.true_shapes {qwen4.gguf} {llama-bench} --depth 8192 "
+    f"--least {_LEAST_OF_SHAPES['qwen4']}",
     "moe/fits": "experts.moe fits {moe} {moe.gguf}",
     **{f"moe/{free}": f"experts.moe {free} {{moe*4}} {{moe*4.gguf}}" for free in ("5.5GB", "3GB")},
     "moe/beyond-ram": "offload bench {moe*16} --prompt-tokens 32 --repeats 1",
@@ -85,6 +99,7 @@ RUNS = {
     "growth/plan": "scaling.growth plan",
     "growth/scale": "scaling.growth scale",
     "architectures": "reliability.architectures",
+    "gguf-architectures": "formats.gguf_architectures {llama.source} --library {llama.library}",
     "peaks": "reliability.peaks",
     "busy/resident": "decoding.busy {moe}",
     "busy/streamed": "decoding.busy {small} --ram 200MB --turns 3",

@@ -14,6 +14,13 @@ HUB_IDS = {
     "moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "relu": "google-t5/t5-small",
 }
+TRUE_SHAPES = {
+    "hybrid": "qwen3.5-35b-a3b --layers 12",
+    "qwen4": "qwen4-35b-a3b --layers 12",
+    "iq3": "qwen3-30b-a3b --layers 12 --experts IQ3_XXS",
+    "iq2": "qwen3-30b-a3b --layers 12 --experts IQ2_XXS",
+    "iq1": "qwen3-30b-a3b --layers 12 --experts IQ1_S",
+}
 _PATTERNS = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 
 
@@ -25,7 +32,8 @@ class Materials:
     """Maps a name to a path, and makes the file if it is not there yet.
 
     A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
-    `.q4.gguf`, `.weights` and `.profile`; one of fortunes' texts; or a program of llama.cpp.
+    `.q4.gguf`, `.weights` and `.profile`; a true shape with `.gguf`; one of fortunes' texts; a
+    program of llama.cpp; or its folders `llama.source` and `llama.library`.
     """
 
     def __init__(self, folder: Path, llama_cpp: Path | None, fortunes: Path) -> None:
@@ -35,6 +43,10 @@ class Materials:
         model, _, kind = name.partition(".")
         if name.startswith("llama-"):
             return self._llama_cpp_file(f"build/bin/{name}")
+        if name == "llama.source":
+            return self._llama_cpp_file("convert_hf_to_gguf.py").parent
+        if name == "llama.library":
+            return self["llama-bench"].parent
         if kind == "weights":
             return max(self[model].glob("*.safetensors"), key=lambda each: each.stat().st_size)
         if name in HUB_IDS:
@@ -44,7 +56,7 @@ class Materials:
             return Path(snapshot_download(HUB_IDS[name], **options))
         makers = {
             "": self._widen,
-            "gguf": self._convert,
+            "gguf": self._write_shape if model in TRUE_SHAPES else self._convert,
             "q4.gguf": self._quantize,
             "profile": self._calibrate,
             "txt": self._copy_text,
@@ -64,6 +76,10 @@ class Materials:
     def _widen(self, model: str, target: Path) -> None:
         base, factor = model.split("*")
         _run(*module_command("models.widen"), HUB_IDS[base], factor, target)
+
+    def _write_shape(self, model: str, target: Path) -> None:
+        shape, *flags = TRUE_SHAPES[model].split()
+        _run(*module_command("models.true_shape"), shape, target, *flags)
 
     def _convert(self, model: str, target: Path) -> None:
         converter = self._llama_cpp_file("convert_hf_to_gguf.py")
