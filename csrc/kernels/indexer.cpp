@@ -25,8 +25,9 @@ void copy_run(const Kernels& kernels, Run source, Index count, Run target) {
                target);
 }
 
-// Returns an integer that is ordered as the score is. Even a NaN then has its place.
+// Returns an integer that is ordered as the score is. A NaN is the highest, as in torch.
 int32_t ordered(float score) {
+  if (score != score) return INT32_MAX;
   int32_t bits;
   std::memcpy(&bits, &score, 4);
   return bits < 0 ? ~(bits & INT32_MAX) : bits;
@@ -38,16 +39,30 @@ int32_t count_at_least(const int32_t* scores, Index count, int32_t least) {
   return found;
 }
 
+// Selects in torch's two ways, from `candidates` scores of which all after `count` are the lowest.
+void take_as_torch(const int32_t* scores, Index count, Index candidates, Index kept, int32_t* out) {
+  std::vector<std::pair<int32_t, int32_t>> all(candidates);
+  for (Index i = 0; i < candidates; ++i) all[i] = {i < count ? scores[i] : INT32_MIN, i};
+  const auto before = [](const auto& a, const auto& b) { return a.first > b.first; };
+  if (64 * kept <= candidates)
+    std::partial_sort(all.begin(), all.begin() + kept, all.end(), before);
+  else std::nth_element(all.begin(), all.begin() + kept - 1, all.end(), before);
+  for (Index i = 0; i < kept; ++i) out[i] = all[i].second;
+  std::sort(out, out + kept);
+}
+
 // Writes the indices of the `kept` highest scores, in rising order. The threshold is found a bit at
-// a time, in loops that have no branch to mispredict.
-void take_highest(const int32_t* scores, Index count, Index kept, int32_t* out) {
+// a time, in loops that have no branch to mispredict. With few heads, many scores tie at zero.
+void take_highest(const int32_t* scores, Index count, Index candidates, Index kept, int32_t* out) {
+  if (!kept) return;
   int64_t least = INT32_MIN;
   for (int64_t step = int64_t(1) << 31; step; step /= 2)
     if (count_at_least(scores, count, least + step) >= kept) least += step;
-  Index ties = kept - (least < INT32_MAX ? count_at_least(scores, count, least + 1) : 0);
+  if (count_at_least(scores, count, least) > kept)
+    return take_as_torch(scores, count, candidates, kept, out);
   for (Index i = 0, taken = 0; taken < kept; ++i) {
     out[taken] = i;
-    taken += scores[i] == least ? ties-- > 0 : scores[i] > least;
+    taken += scores[i] >= least;
   }
 }
 
@@ -86,7 +101,8 @@ private:
     if (groups > kept_) scores = score(batch, first, count, groups, threads);
     for (Index q = 0; q < count; ++q) {
       const Index seen = seen_by(batch, first + q), own = seen / s_.group_size;
-      if (own > kept_) take_highest(&scores[q * groups], own, kept_, chosen.data());
+      if (own > kept_)
+        take_highest(&scores[q * groups], own, s_.keys.shape[1], kept_, chosen.data());
       else std::iota(chosen.begin(), chosen.end(), 0);
       write(batch, first + q, chosen.data(), std::min(own, kept_), seen);
     }

@@ -26,7 +26,7 @@ struct TokenCounts {
 struct Selection {
   View query;   // [batch][queries][heads][size], for the last tokens of the context
   View weights; // [batch][queries][heads]; without data, they are all 1
-  View keys;    // [batch][groups][size]
+  View keys;    // [batch][groups][size]; only those of complete groups are read
   View out;     // int32 [batch][queries][any]: places in rising order, and then -1
   TokenCounts counts;
   Index budget; // the most tokens in the groups that a query selects
@@ -35,8 +35,9 @@ struct Selection {
   bool gives_groups; // `out` and `budget` count groups, and not tokens
 };
 
-// Selects the best of the groups that are complete at each query. Of equal ones it takes the first.
-// A query that has no more groups than its budget scores none.
+// Selects the best of the groups that are complete at each query. Of equal ones it takes those that
+// torch's topk takes from a score for each of `keys`, which depends on how many those are. A query
+// that has no more groups than its budget scores none.
 void select_keys(const Kernels& kernels, int threads, const Selection& selection);
 
 // Adds the last token's `states`, [batch][width], to its unfinished group in `tail`, and copies

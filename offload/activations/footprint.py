@@ -74,6 +74,7 @@ class Footprint:
     windows: tuple[tuple[int | None, int], ...] = ()  # each window, and how many layers have it
     builds_scores: bool = False
     tiles_scores: bool = False  # our attention runs in the place of the model's
+    native_queries: float = 0  # Up to so many, ours reads the keys where they lie in RAM.
     rescales_logits: bool = False
     may_widen_logits: bool = False  # to float32, as code without `logits_to_keep` often does
     encoder_length: int = 0  # in tokens, if the config fixes it, as for audio and images
@@ -100,7 +101,10 @@ class Footprint:
         if self.tiles_scores and self.builds_scores:
             scores = min(scores, TILE_BYTES + 2 * scores // length)
         repeated = (2 * self.heads * self.head_size + self.input_size) * itemsize
-        if self.tail_tokens and self.tiles_scores and not (self.latent_size or self.input_size):
+        reads_cache = self.tiles_scores and not (self.latent_size or self.input_size)
+        if reads_cache and length <= self.native_queries and not self.is_on_gpu:
+            repeated = self.cached_elements * itemsize  # A layer may be copied as it grows.
+        if self.tail_tokens and reads_cache:
             scores, repeated = min(scores, TILE_BYTES), 0
             scores += 2 * batch * length * self.heads * (self.head_size + 2) * 4
             scores += _KV_BLOCKS_AT_HAND * self.kv_block_bytes(batch, itemsize)

@@ -27,7 +27,10 @@ def with_kv_cache_mode(
 ) -> Footprint:
     """Returns the footprint under this mode, or raises if the model `name` cannot use it."""
     if any(kv_cache_mode) and not footprint.is_pageable:
-        raise UsageError(f"kv_cache is for layers that keep every token, and {name} has none.")
+        raise UsageError(
+            "kv_cache is for layers that keep every token and have no indexer, "
+            f"and {name} has none."
+        )
     footprint = replace(footprint, starts_in_kv_blocks=kv_cache_mode.is_rounded)
     if not kv_cache_mode.keeps_inputs:
         return footprint

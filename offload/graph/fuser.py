@@ -73,6 +73,7 @@ class Fuser:
         require_finished(cache_in(given), call.past)
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
+        self.attention.indexing.begin_pass(call.past + call.length)
         if not self._is_step or call.batch != self._state.batch:
             self.release()
         if self._is_step:

@@ -28,6 +28,7 @@ class IndexRecorder(Recorder):
     def __init__(self, block: torch.nn.Module, device: torch.device, batch: int) -> None:
         super().__init__(block, device, batch)
         self._layers: Any = ()  # those of the real cache
+        self._batch = batch
 
     def record(self, forward: Forward, description: Any, leaves: list[Any]) -> Recording:
         self._layers = next((each.layers for each in leaves if not torch.is_tensor(each)), ())
@@ -43,6 +44,8 @@ class IndexRecorder(Recorder):
         source = next((source for mask, source in self._masks if mask is padding), None)
         if type(source) is not int or padding.ndim != 2:
             raise UnfusableError("it makes a mask of its own")
+        if len(padding) != self._batch:
+            raise UnfusableError("its mask does not have a row for each sequence")
         return _Counts(source)
 
     def group(self, layer: int, states: Tensor, counts: Any, size: int) -> Tensor:

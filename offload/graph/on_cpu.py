@@ -106,9 +106,7 @@ class CpuExecutor(Executor):
 
     def _point_indexers_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
         paddings = {step.padding for step in self.selections if step.padding is not None}
-        self._counts = {
-            each: pad(leaves[each].cumsum(-1, dtype=torch.int64), (1, 0)) for each in paddings
-        }
+        self._counts = {each: pad(leaves[each].bool().cumsum(-1), (1, 0)) for each in paddings}
         for step, row in zip(self.selections, self._index_table, strict=True):
             if not (found := layers[step.layer].open_index(step.form, step.rule.group_size)):
                 return False

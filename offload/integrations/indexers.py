@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import Cache
 
+from offload.integrations.attention_names import names_in
 from offload.integrations.hooks import is_users_code
 from offload.integrations.patching import replace_while_alive
 
@@ -24,6 +25,14 @@ _OF_THE_FILE = {
     "select_indexer_tokens": "select",
     "build_attention_mask_from_topk": "mask",
 }
+
+
+def find_indexers(model: Any) -> list[Any]:
+    """Returns the modules that select keys by one of these functions."""
+    names = {name for name, method in _OF_THE_FILE.items() if method == "select"}
+    one_of_each = {type(each): each for each in model.modules()}
+    kinds = {kind for kind, each in one_of_each.items() if names.intersection(names_in(each))}
+    return [each for each in model.modules() if type(each) in kinds]
 
 
 def hook_indexers(holder: object, attentions: Iterable[Any], current: Callable[[], Any]) -> None:

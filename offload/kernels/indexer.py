@@ -45,15 +45,20 @@ def select_keys(
     keys: Tensor,
     counts: Tensor | int,
     rule: Rule,
+    prompt_end: int = 0,
 ) -> Tensor:
     """Returns int32 [batch, queries, width]: each query's places in rising order, and then -1.
 
     `query` is [batch, queries, heads, size], `weights` [batch, queries, heads] and `keys`
     [batch, groups, size]. Without padding, `counts` may be just the length of the context.
+    In a chunk of a prompt that has `prompt_end` tokens, ties fall as they do in the whole prompt.
     """
-    out = torch.empty((*query.shape[:2], rule.width), dtype=torch.int32, device="cpu")
+    with torch.inference_mode(False):  # so that it has a version, which tells of a change
+        out = torch.empty((*query.shape[:2], rule.width), dtype=torch.int32, device="cpu")
     keys, counts = with_whole_heads(keys), _contiguous(counts)
-    views = [*map(view_of, (query, weights, keys, out))]
+    address, kind, (batch, groups, size), strides = view_of(keys)
+    shape = batch, max(groups, -(-prompt_end // rule.group_size)), size
+    views = [view_of(query), view_of(weights), (address, kind, shape, strides), view_of(out)]
     assert isa.index is not None
     native.core.select_keys(isa.index, torch.get_num_threads(), views, *_listed(counts), *rule)
     return out

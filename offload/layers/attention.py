@@ -3,6 +3,7 @@
 A module gets it only after it has matched the function that it replaces.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from offload.integrations.attention_names import (
     set_attention_name,
 )
 from offload.integrations.hooks import has_users_forward, has_users_hooks, is_users_code
-from offload.integrations.indexers import hook_indexers
+from offload.integrations.indexers import find_indexers, hook_indexers
 from offload.kernels import attention as kernels
 from offload.kernels.attention import Operands, Scoring
 from offload.kernels.deferred import computed
@@ -68,7 +69,7 @@ class OwnAttention:
         self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
         self._interceptor: Interceptor | None = None
-        self.indexing = OwnIndexing(isa)
+        self.indexing = OwnIndexing(isa, find_indexers(model))
         self.has_failed = False  # whether some module has had to keep the model's function
 
     def register(self) -> None:
@@ -132,17 +133,22 @@ class OwnAttention:
             operands = *operands[:3], computed(mask)
         is_plain = name == "sdpa" and not isinstance(keys, BlockedStates)
         if is_plain and self._prefers_torch(query) and not _builds_scores(operands):
+            if query.is_cpu:  # This is claimed already, unless the model was cast after it loaded.
+                self._claim_for_theirs(query, keys)
             return None
         if _is_usual(operands) and (scoring := get_scoring()):
             is_causal = scoring.is_causal and mask is None and query.shape[2] > 1
             scoring = scoring._replace(is_causal=is_causal)
             return attend_to_cache(self._isa, operands, sinks, scoring)
         self.has_failed = True
-        if name == "eager":
-            self._activation_budget.claim_scores(
-                len(query), query.shape[-2], keys.shape[-2], query.itemsize
-            )
+        if name == "eager" or query.is_cpu:
+            self._claim_for_theirs(query, keys)
         return None
+
+    def _claim_for_theirs(self, query: torch.Tensor, keys: Any) -> None:
+        """The model's own function may build the scores, and repeat the keys for each head."""
+        sizes = len(query), query.shape[-2], keys.shape[-2], query.itemsize
+        self._activation_budget.claim_scores(*sizes)
 
     def attend_causally(
         self, query: torch.Tensor, keys: Any, values: Any, sinks: Any, scoring: Scoring
@@ -157,9 +163,7 @@ class OwnAttention:
 
     def _prefers_torch(self, query: torch.Tensor) -> bool:
         """Whether torch's kernel is the faster one. It is tiled too, and uses AMX."""
-        is_large = query.dtype is torch.bfloat16 and query.shape[-2] >= MATRIX_UNIT_TOKENS
-        is_ours = query.is_cpu and kernels.is_native(self._isa, query.dtype)
-        return not is_ours or (is_large and self._isa.has_matrix_unit)
+        return not query.is_cpu or query.shape[-2] > native_queries(self._isa, query.dtype)
 
     def _get_scoring(
         self, name: str, module: Any, operands: Operands, sinks: Any, options: dict[str, Any]
@@ -180,6 +184,13 @@ class OwnAttention:
             theirs = partial(original, module, **options | {"scaling": scale})
             verdict = verdicts[key] = _agrees(self._isa, theirs, operands, sinks, scoring)
         return scoring if verdict else None
+
+
+def native_queries(isa: Isa, dtype: torch.dtype) -> float:
+    """Returns up to how many queries the native kernel takes the place of `sdpa` on the CPU."""
+    if not kernels.is_native(isa, dtype):
+        return 0
+    return MATRIX_UNIT_TOKENS - 1 if dtype is torch.bfloat16 and isa.has_matrix_unit else math.inf
 
 
 def _agrees(

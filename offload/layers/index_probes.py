@@ -44,8 +44,18 @@ def rule_of(
         rule = Rule(budget, size, *flags)
         found = select_keys(isa, query, weights, keys, counts, rule).sort().values
         if found.shape == expected.shape and bool((found == expected).all()):
-            return rule
+            return rule if _ties_as_topk(theirs, counts[:1], groups, rule) else None
     return None
+
+
+def _ties_as_topk(
+    theirs: Callable[[Tensor, Tensor], Tensor], counts: Tensor, groups: int, rule: Rule
+) -> bool:
+    """Whether, of groups that all score alike, `theirs` takes those that torch's topk takes."""
+    tied = torch.zeros(1, 1, groups)
+    kept = rule.budget if rule.gives_groups else rule.budget // rule.group_size
+    untied = tied.scatter(2, tied.topk(kept).indices, 1)
+    return torch.equal(theirs(tied, counts).sort().values, theirs(untied, counts).sort().values)
 
 
 @_probe

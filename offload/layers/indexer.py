@@ -4,7 +4,7 @@ The indexer's projections, norms and rotations stay the model's own code. A func
 only after it has matched ours, and scores only if they were made as ours are.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offload.integrations.attention_names import attention_name
+from offload.integrations.hooks import has_users_forward, has_users_hooks
 from offload.kernels.attention import is_native
 from offload.kernels.deferred import computed
 from offload.kernels.indexer import Rule, Selected, select_keys
@@ -64,11 +65,20 @@ class _Tail(NamedTuple):
 class OwnIndexing:
     """Takes the calls that integrations/indexers.py hooks, for one model."""
 
-    def __init__(self, isa: Isa) -> None:
-        self._isa = isa
+    def __init__(self, isa: Isa, indexers: Sequence[torch.nn.Module]) -> None:
+        self._isa, self._indexers = isa, indexers
+        self._prompt_end, self._is_watched = 0, False
         self._verdicts: dict[Hashable, Any] = {}
         self._contexts = WeakIdKeyDictionary()  # for indices that we gave: the context's length
         self.interceptor: IndexInterceptor | None = None
+
+    def begin_pass(self, tokens: int) -> None:
+        """`tokens` is the length of the context after the pass, in however many chunks it runs.
+
+        A user's code on an indexer gets the model's own indices, which have the best first.
+        """
+        self._prompt_end = tokens
+        self._is_watched = any(has_users_hooks(e) or has_users_forward(e) for e in self._indexers)
 
     def count(self, theirs: Theirs, *args: Any, **kwargs: Any) -> Any:
         if not self.interceptor:
@@ -129,7 +139,8 @@ class OwnIndexing:
             if rule and _are_usual(counts, scores.shape, size):
                 tokens = counts.shape[1] - 1
                 own = tokens if bool((counts[:, -1] == tokens).all()) else counts
-                indices = select_keys(self._isa, query, weights, source.keys, own, rule)
+                keys, end = source.keys, self._prompt_end
+                indices = select_keys(self._isa, query, weights, keys, own, rule, end)
                 self._contexts[indices] = tokens
                 return indices
         return theirs(computed(scores), counts, *args, **kwargs)
@@ -138,7 +149,7 @@ class OwnIndexing:
         self, theirs: Theirs, config: Any, topk_indices: Any, query_states: Any, kv_length: Any
     ) -> Any:
         build = partial(theirs, config, topk_indices, query_states, kv_length)
-        is_ours = self.interceptor or self._contexts.get(topk_indices) == kv_length
+        is_ours = self.interceptor or self._is_as_given(topk_indices, kv_length)
         is_added = attention_name(config) == "eager"
         probe = partial(probes.shows_selected, partial(theirs, config), is_added)
         is_ours = is_ours and topk_indices.ndim == 3
@@ -148,7 +159,13 @@ class OwnIndexing:
         dtype = query_states.dtype if is_added else torch.bool
         return Selected((batch, 1, queries, int(kv_length)), dtype, topk_indices).computed_by(build)
 
+    def _is_as_given(self, indices: Any, tokens: Any) -> bool:
+        """Whether we selected these among so many tokens, and nothing has written to them since."""
+        return self._contexts.get(indices) == tokens and not indices._version
+
     def _can_read(self, keys: Any) -> bool:
+        if self._is_watched:
+            return False
         is_plain = type(keys) is Tensor and keys.is_cpu and not keys.requires_grad
         return is_plain and keys.ndim == 3 and is_native(self._isa, keys.dtype)
 

@@ -29,6 +29,7 @@ from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
 from offload.integrations.model_facts import generates
 from offload.kernels.isa import Isa
+from offload.layers.attention import native_queries
 from offload.layers.expert_forward import take_over
 from offload.layers.expert_modules import Calling
 from offload.layers.recurrent import OwnRecurrence
@@ -87,6 +88,7 @@ class ModelSpec:
             footprint,
             token_copies=max(batched, default=0),
             fuses=bool(settings.options.fuse) and generates(model),
+            native_queries=native_queries(context.isa, model.dtype) if generates(model) else 0,
             fetched=FETCH_COPIES * found.largest_copy,
             trial=_trial_of(model, found, context.isa),
         )

@@ -10,8 +10,10 @@ from support.tiny import relative_error, token_ids, write_tiny
 from support.versions import CACHE, require_type, skip_unless_recent
 
 import offload
+from offload.activations.footprint import Call
 from offload.activations.trial import allocations
 from offload.activations.trial.trial import Trial
+from offload.engine.runtime import runtime_of
 from offload.kernels.isa import choose_isa
 from offload.layers.recurrent import OwnRecurrence
 
@@ -23,7 +25,9 @@ def plain_model(folder, model_type):
 
 
 def trial_of(model, *find_native):
-    return Trial(model, [each for each in model.modules() if hasattr(each, "has_gate")], *find_native)
+    return Trial(
+        model, [each for each in model.modules() if hasattr(each, "has_gate")], *find_native
+    )
 
 
 def profiled_peak(run):
@@ -103,3 +107,22 @@ def test_a_model_may_hold_what_cannot_be_copied(tmp_path):
     model.model.locks = [threading.Lock()]
     expected = model(token_ids()).logits
     assert relative_error(offload.wrap(model)(token_ids()).logits, expected) < 0.05
+
+
+@torch.no_grad()
+def test_repeated_keys_are_claimed_only_where_attention_repeats_them(tmp_path):
+    write_tiny(tmp_path, "llama", num_attention_heads=32, num_key_value_heads=1, head_dim=64)
+    model = offload.load(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    ids, repeated = token_ids(2, 122), 2 * 122 * 32 * 64 * 4
+
+    def peak_and_claim():
+        cache = model(ids[:, :120])[CACHE]
+        peak = profiled_peak(lambda: model(ids[:, 120:], **{CACHE: cache}))
+        footprint = runtime_of(model).parts.activation_budget.footprint
+        return peak, footprint.activations(Call(2, 2, 120), 2, 4)
+
+    peak, claim = peak_and_claim()
+    assert peak <= claim < repeated
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)  # It may want weights.
+    peak, claim = peak_and_claim()
+    assert repeated < peak <= claim

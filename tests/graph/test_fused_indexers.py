@@ -44,6 +44,16 @@ def test_the_steps_follow_caches_that_are_copied_and_reordered(indexed):
     assert is_one_program(model)
 
 
+@torch.no_grad()
+def test_any_number_but_zero_in_a_mask_is_one_token(indexed):
+    """Its sums say where native code writes."""
+    model, ids = offload.load(indexed[0], **FLOAT32), token_ids(1, 21) % 190 + 4
+    cache, mask = model(ids[:, :20])[CACHE], torch.full_like(ids, -(2**30))
+    found = model(ids[:, 20:], attention_mask=mask, **{CACHE: cache}).logits
+    assert relative_error(found, indexed[1](ids).logits[:, 20:]) < 5e-5
+    assert is_one_program(model)
+
+
 def test_while_weights_stream(streaming, slots, indexed):
     slots(12)
     model, sizes = offload.load(indexed[0], **FLOAT32), {"prompt": 22, "steps": 6}

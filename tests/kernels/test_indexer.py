@@ -17,10 +17,11 @@ def selected_by_definition(scores, is_real, place, rule):
     """Returns the places for the query at `place`, whose `scores` are one for each group."""
     seen = is_real[: place + 1].nonzero().flatten().tolist() if is_real[place] else []
     size, complete = rule.group_size, len(seen) // rule.group_size
-    order = scores[:complete].sort(descending=True, stable=True).indices.tolist()
+    kept = min(len(scores), rule.budget if rule.gives_groups else rule.budget // size)
+    best = scores.where(torch.arange(len(scores)) < complete, -torch.inf).topk(kept).indices
+    groups = sorted(best[best < complete].tolist())
     if rule.gives_groups:
-        return sorted(order[: rule.budget])
-    groups = sorted(order[: rule.budget // size])
+        return groups
     places = [each for group in groups for each in seen[group * size : (group + 1) * size]]
     return places + seen[complete * size :] * rule.has_tail
 

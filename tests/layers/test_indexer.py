@@ -3,11 +3,13 @@
 import copy
 import gc
 import sys
+from types import FunctionType
 
 import pytest
 import torch
 from support import pressure
 from support.batches import error_of, finish, request, start, tokens
+from support.decoding import decode, is_one_program
 from support.drafts import price_passes
 from support.indexers import OTHERS, TAKEN_OVER, cases, write_indexed
 from support.tiny import relative_error, token_ids
@@ -168,7 +170,7 @@ def scored_otherwise(self, hidden_states, position_embeddings, attention_mask, c
         states[:, :, -1], self.layer_idx, attention_mask, hidden_states.shape[1]
     )
     scores = torch.matmul(states[:, :, :-1], keys.transpose(-1, -2).unsqueeze(1)).relu()
-    select = sys.modules[type(self).__module__].select_compression_indices
+    select = globals()["select_compression_indices"]
     return select(scores.square().sum(dim=-2), attention_mask, 8, group_size=1)
 
 
@@ -179,6 +181,58 @@ def lowest_first(scores, budget):
     return indices.masked_fill(worst.isinf(), -1)
 
 
+def first_of_ties(scores, budget):
+    best, indices = scores.sort(descending=True, stable=True)
+    return indices.masked_fill(best.isinf(), -1)[..., :budget]
+
+
+@pytest.mark.parametrize("name", cases(["qwen4_moe_text", "glm_moe_dsa", "deepseek_v4"]))
+def test_scores_that_tie_select_what_transformers_selects(tmp_path, monkeypatch, name):
+    reference = write_indexed(tmp_path, name, heads=2)
+    model, sizes = offload.load(tmp_path, dtype=torch.float32), {"prompt": 41, "steps": 6}
+    expected = decode(reference, **sizes)
+    assert relative_error(decode(model, **sizes), expected) < 1e-4
+    assert is_one_program(model) == (name in TAKEN_OVER)
+    pressure.split_prompts(monkeypatch)
+    assert relative_error(decode(model, **sizes), expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_an_indexer_that_breaks_ties_otherwise_keeps_its_own_code(tmp_path, monkeypatch):
+    reference = write_indexed(tmp_path, "qwen4_moe_text", heads=2)
+    usual = decode(reference, prompt=41, steps=1)
+    file = sys.modules[type(reference).__module__]
+    monkeypatch.setattr(file, "select_topk_indices", first_of_ties)
+    expected = decode(reference, prompt=41, steps=1)
+    found = decode(offload.load(tmp_path, dtype=torch.float32), prompt=41, steps=1)
+    assert relative_error(found, expected) < 1e-4 < relative_error(usual, expected)
+
+
+def test_a_hook_on_an_indexer_gets_the_best_indices_first(qwen4):
+    folder, reference = qwen4
+    found = []
+    for model in (offload.load(folder, dtype=torch.float32), copy.deepcopy(reference)):
+        for each in model.modules():
+            if type(each).__name__.endswith("Indexer"):
+                each.register_forward_hook(lambda _, __, indices: indices[..., :4])
+        found.append(decode(model, prompt=20, steps=1))
+    assert relative_error(*found) < 1e-4
+
+
+@pytest.mark.slow
+def test_indices_that_are_changed_on_their_way_to_another_layer(tmp_path):
+    reference, found = write_indexed(tmp_path, "glm_moe_dsa"), []
+
+    def reverse(module, args, output):
+        output[-1].copy_(output[-1].flip(-1))
+
+    for model in (offload.load(tmp_path, dtype=torch.float32), reference):
+        model.model.layers[0].self_attn.register_forward_hook(reverse)
+        with torch.inference_mode():
+            found.append(model(token_ids(1, 20), use_cache=True).logits)
+    assert relative_error(*found) < 1e-4
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("changed", ["scores", "selection"])
 def test_an_indexer_that_differs_keeps_its_own_code(qwen4, built, monkeypatch, changed):
@@ -186,7 +240,8 @@ def test_an_indexer_that_differs_keeps_its_own_code(qwen4, built, monkeypatch, c
     ids, file = token_ids(1, 40), sys.modules[type(reference).__module__]
     usual = reference(ids).logits
     if changed == "scores":
-        monkeypatch.setattr(file.Qwen4MoeTextQSAIndexer, "forward", scored_otherwise)
+        as_theirs = FunctionType(scored_otherwise.__code__, vars(file))  # and not a user's patch
+        monkeypatch.setattr(file.Qwen4MoeTextQSAIndexer, "forward", as_theirs)
     else:
         monkeypatch.setattr(file, "select_topk_indices", lowest_first)
     expected = reference(ids, use_cache=True).logits

@@ -41,14 +41,15 @@ def cases(names):
     return [each if each in _QUICK else pytest.param(each, marks=slow) for each in names]
 
 
-def write_indexed(folder, case):
-    """Returns the reference. A case's name starts with its model type."""
+def write_indexed(folder, case, heads=24):
+    """Returns the reference. A case's name starts with its model type.
+
+    With few `heads`, many scores tie at zero, and which of them win depends on a pass's length."""
     if not hasattr(cache_utils, "DynamicCompressedLayer"):
         pytest.skip("this transformers has no cache layer for indexers")
     require_type(name := case.split()[0])
-    # With few heads, many of an indexer's scores would tie at zero.
-    heads = {"indexer_n_heads": 24} if "qwen4" in name else {"index_n_heads": 24}
-    settings = OVERRIDES.get(name, {}) | heads | _SETTINGS.get(case, {})
+    own = {"indexer_n_heads" if "qwen4" in name else "index_n_heads": heads}
+    settings = OVERRIDES.get(name, {}) | own | _SETTINGS.get(case, {})
     auto = transformers.AutoModelForCausalLM
     if name in _WITH_VISION:
         auto, settings = transformers.AutoModelForImageTextToText, {"text_config": settings}
