@@ -24,7 +24,7 @@ from offload.kernels.indexer import Selected, attend_selected
 from offload.kernels.isa import Isa
 from offload.kv_cache.indexed import IndexedLayer
 from offload.kv_cache.layers import Form, GrowingLayer
-from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states
+from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states, updating
 from offload.layers.attention import OwnAttention
 from offload.layers.indexer import UnknownIndexerError
 
@@ -127,18 +127,27 @@ class PackedCache(PackedIndexers, Cache):
             if has_states(layers[0]):
                 together.layers[index] = stack_states(layers)
         own = {name: self if type(each) is PackedBatch else each for name, each in given.items()}
+        # The states of the sequences that decode are updated on a copy, and the others' in place.
+        with (
+            updating(*(each.cache for each in self.sequences[self._decoding :])),
+            running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)),
+        ):
+            output = self._attend_within(partial(forward, **own))
+        with updating(*decoding):
+            for index, stacked in enumerate(together.layers):
+                if has_states(stacked):
+                    for row, cache in enumerate(decoding):
+                        copy_row(stacked, row, cache.layers[index])
+        return output
+
+    def _attend_within(self, forward: Callable[[], Any]) -> Any:
         try:
-            with running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)):
-                output = self._attention.redirect(self, partial(forward, **own))
+            output = self._attention.redirect(self, forward)
         except UnknownIndexerError as error:
             raise UnpackableError(str(error)) from None
         self._updates.clear()
         if self._unattended:
             raise UnpackableError("it attends in a way of its own")
-        for index, stacked in enumerate(together.layers):
-            if has_states(stacked):
-                for row, cache in enumerate(decoding):
-                    copy_row(stacked, row, cache.layers[index])
         return output
 
     def _stretches(self, together: Any) -> list[Stretch]:

@@ -30,6 +30,7 @@ from offload.integrations.keywords import cache_in, positional_names, takes_any_
 from offload.integrations.model_facts import generates
 from offload.integrations.patching import Forward
 from offload.kv_cache import caches
+from offload.kv_cache.recurrent import updating
 from offload.machine.threads import decoding_threads
 
 _SHORT_TOKENS = 32  # A pass of up to so many has parallel loops shorter than a time slice.
@@ -131,17 +132,29 @@ class ModelRunner:
 
     def _run_text(self, invocation: Invocation, cache: Any, call: Call, fuser: Fuser | None) -> Any:
         """Claims the pass's memory, and runs it in chunks, packed, fused or as it is."""
-        model, forward, args, kwargs, given = invocation
+        model, given = invocation.model, invocation.given
         tiers, itemsize = self.kv_tiers, model.dtype.itemsize
         can_chunk = call.length > 1 and self._chunks.can_split(model, given, call, cache)
         own = tiers.new_cache(model, call, itemsize) if cache is None and can_chunk else None
         held = cache if own is None else own
         chunk, is_in_kv_blocks = tiers.claim_pass(held, call, itemsize, can_chunk)
-        if chunk < call.length or own is not None:
-            return self._chunks.run(invocation, call, held, chunk, cache is not None)
+        with updating(held):  # A claim that is refused leaves the cache as it was.
+            if chunk < call.length or own is not None:
+                return self._chunks.run(invocation, call, held, chunk, cache is not None)
+            return self._run_whole(invocation, cache, call, fuser, is_in_kv_blocks)
+
+    def _run_whole(
+        self,
+        invocation: Invocation,
+        cache: Any,
+        call: Call,
+        fuser: Fuser | None,
+        is_in_kv_blocks: bool,
+    ) -> Any:
+        _, forward, args, kwargs, _ = invocation
         run = forward
         if isinstance(cache, PackedBatch):
-            run = functools.partial(tiers.run_packed, cache, fuser, forward)
+            run = functools.partial(self.kv_tiers.run_packed, cache, fuser, forward)
         elif fuser and not (is_in_kv_blocks or self._footprint.input_size):
             run = functools.partial(fuser.run, forward)
         if not (self._splitter and call.past):
@@ -158,7 +171,8 @@ class ModelRunner:
         shapes = tuple(getattr(each, "shape", None) for each in given.values())
         self._activation_budget.begin(shapes)
         self._activation_budget.begin_unsized_pass()
-        return forward(*args, **kwargs)
+        with updating(cache_in(given)):
+            return forward(*args, **kwargs)
 
     def _signature(self, call: Call) -> tuple[int, ...]:
         """Passes with one signature share a claim, so that few weights come and go."""

@@ -6,17 +6,14 @@ cache that is replaced, reordered or copied.
 
 import copy
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from offload.base.errors import UsageError
 from offload.kv_cache.recurrent import has_states
 
 _SHARED_BYTES = 2**16  # In a dry run, the layers share each state that is larger.
 _GROWING = ("keys", "values", "compressed_states")
-_UNFINISHED = "_offload_is_unfinished"
 
 
 class State(NamedTuple):
@@ -102,24 +99,3 @@ class MadeUpStates:
         # The tracer tells tensors apart by their storages, and a slice of one is another.
         storage = tensor.untyped_storage()[: tensor.nbytes]
         return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
-
-
-@contextmanager
-def updating(cache: Any) -> Iterator[None]:
-    """Leaves a mark on the cache unless the block ends well. Keys and values can be taken back, but
-    a pass that stops halfway has moved only some layers' states on."""
-    if not any(map(has_states, getattr(cache, "layers", ()))):
-        yield
-        return
-    vars(cache)[_UNFINISHED] = True
-    yield
-    del vars(cache)[_UNFINISHED]
-
-
-def require_finished(cache: Any, past: int) -> None:
-    """Refuses a cache that `updating` has left its mark on, unless it has been reset since."""
-    if past and getattr(cache, _UNFINISHED, False):
-        raise UsageError(
-            "A pass over this cache was interrupted, so its recurrent states are half updated. "
-            "Use a new cache, or call its reset(), and give the whole text again."
-        )

@@ -9,13 +9,12 @@ import torch
 
 from offload.activations.footprint import Call
 from offload.graph.block import Block
-from offload.graph.cache_states import require_finished, updating
 from offload.graph.on_gpu import CaptureStatus
 from offload.graph.state import FusionState, Target
 from offload.graph.stats import FusionStats
 from offload.graph.steps import TorchOp
 from offload.integrations.hooks import has_global_hooks
-from offload.integrations.keywords import OUTPUTS, cache_in, first_asked
+from offload.integrations.keywords import OUTPUTS, first_asked
 from offload.integrations.patching import Forward
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 
@@ -70,7 +69,6 @@ class Fuser:
 
     def around_pass(self, given: dict[str, Any], call: Call, epoch: int) -> Any:
         """Returns the pass's context, in which the model's attention is ours if it can be."""
-        require_finished(cache_in(given), call.past)
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
         self._is_step = call.is_step
         self.attention.indexing.begin_pass(call.past + call.length)
@@ -91,10 +89,9 @@ class Fuser:
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the pass within `around_pass`. Only a decoding step is fused."""
-        with updating(cache_in(kwargs)):
-            if self._is_step and not self._obstacle:
-                return self._root.call(forward, args, kwargs)
-            return forward(*args, **kwargs)
+        if self._is_step and not self._obstacle:
+            return self._root.call(forward, args, kwargs)
+        return forward(*args, **kwargs)
 
     def release(self, keeps_small: bool = True) -> None:
         """Gives back what a step's claim has covered, before a pass of another kind."""

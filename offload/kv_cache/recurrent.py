@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from offload.base.errors import UsageError
+
 _STATES = ("conv_states", "recurrent_states")
+_UNFINISHED = "_offload_is_unfinished"
 
 
 def is_recurrent(cache: Any) -> bool:
-    return any(map(has_states, cache.layers))
+    return any(map(has_states, getattr(cache, "layers", ())))
 
 
 def holds_states(cache: Any) -> bool:
@@ -46,3 +50,32 @@ def copy_row(stacked: Any, row: int, layer: Any) -> None:
         getattr(layer, name)[key].copy_(states[row : row + 1])
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear += 1
+
+
+@contextmanager
+def updating(*caches: Any) -> Iterator[None]:
+    """Leaves a mark on each recurrent cache unless the block ends well, and refuses one that has
+    it. Keys and values can be taken back, but a pass that stops has moved only some states on."""
+    if any(map(is_half_updated, caches)):
+        raise UsageError(
+            "A pass over this cache was interrupted, so its recurrent states are half updated. "
+            "Use a new cache, or call its reset(), and give the whole text again."
+        )
+    marked = [vars(each) for each in caches if is_recurrent(each)]
+    for fields in marked:
+        fields[_UNFINISHED] = True
+    yield
+    for fields in marked:
+        del fields[_UNFINISHED]
+
+
+def is_half_updated(cache: Any) -> bool:
+    """Whether `updating` has left its mark on the cache, and that has not been reset since."""
+    return getattr(cache, _UNFINISHED, False) and any(map(_is_written, cache.layers))
+
+
+def _is_written(layer: Any) -> bool:
+    flags = getattr(layer, "has_previous_state", False)
+    has_state = any(flags.values()) if isinstance(flags, dict) else flags
+    has_count = getattr(layer, "cumulative_length_linear", 0)
+    return bool(has_state or has_count or (hasattr(layer, "keys") and layer.get_seq_length()))

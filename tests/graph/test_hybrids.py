@@ -9,12 +9,10 @@ import transformers
 from support.causal_lms import write_causal_lm
 from support.decoding import decode, is_one_program
 from support.gguf_models import sample
-from support.interrupts import interrupt_at
 from support.tiny import relative_error, token_ids
 from support.versions import CACHE, require_type
 
 import offload
-from offload.base.errors import UsageError
 from offload.graph import cache_states
 from offload.graph.on_cpu import CpuExecutor
 from offload.graph.recorder import Recorder
@@ -131,33 +129,3 @@ def test_a_recording_that_forgets_a_state_is_refused(monkeypatch, hybrid):
     model = offload.load(hybrid[0], **FLOAT32)
     assert relative_error(decode(model), decode(hybrid[1])) < 2e-5
     assert "other values" in offload.stats(model).fusion.unfused[type(model).__name__]
-
-
-@torch.no_grad()
-def test_after_ctrl_c_a_cache_is_right_or_refused(hybrid):
-    model, ids = offload.load(hybrid[0], **FLOAT32), token_ids(1, 8) % 190 + 4
-    expected = hybrid[1](ids).logits
-    start = model(ids[:, :5])[CACHE]
-    step(model, start, ids[:, 5:6])
-    with interrupt_at(0) as lines:
-        step(model, copy.deepcopy(start), ids[:, 6:7])
-    refused = []
-    for line in random.Random(0).sample(range(1, len(lines)), 40):
-        cache = copy.deepcopy(start)
-        try:
-            with interrupt_at(line):
-                step(model, cache, ids[:, 6:7])
-        except KeyboardInterrupt:
-            pass
-        place = int(cache.get_seq_length())
-        try:
-            found = step(model, cache, ids[:, place, None])
-        except UsageError as error:
-            refused.append((cache, str(error)))
-        else:
-            assert relative_error(found[:, 0], expected[:, place]) < 2e-5
-    cache, message = refused[0]
-    assert "interrupted" in message
-    cache.reset()
-    step(model, cache, ids[:, :7])
-    assert relative_error(step(model, cache, ids[:, 7:])[:, 0], expected[:, 7]) < 2e-5

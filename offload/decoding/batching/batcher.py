@@ -305,9 +305,7 @@ class Batcher:
         self._stepper.draft_for(None)
         had_prompts = not all(each.request.is_decoding for each in parts)
         for request, _ in parts:
-            # Only the states of sequences that decode together are updated on a copy.
-            is_copied = len(parts) > 1 and request.is_decoding
-            if not is_cache_intact(request) or (self._stepper.is_recurrent and not is_copied):
+            if not is_cache_intact(request):
                 self._restart(request)
         if isinstance(error, BudgetError):
             self._make_room(parts, error)

@@ -16,7 +16,7 @@ from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.model_facts import default_cache_layers, takes_dynamic_cache
 from offload.kv_cache import caches
 from offload.kv_cache.layers import SlidingLayer
-from offload.kv_cache.recurrent import is_recurrent
+from offload.kv_cache.recurrent import is_half_updated, is_recurrent
 
 
 class Part(NamedTuple):
@@ -141,6 +141,6 @@ class Stepper:
 
 def is_cache_intact(request: Request) -> bool:
     """Whether the request's cache is as it was before a pass that failed."""
-    layers = list(caches.layers_of(request.cache))
-    counted = (each for each in layers if isinstance(each, CacheLayerMixin))
-    return bool(layers) and all(each.get_seq_length() == request.read for each in counted)
+    layers = caches.layers_of(request.cache)
+    lengths = {int(each.get_seq_length()) for each in layers if isinstance(each, CacheLayerMixin)}
+    return lengths == {request.read} and not is_half_updated(request.cache)

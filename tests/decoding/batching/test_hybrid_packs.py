@@ -4,6 +4,8 @@ import pytest
 from support.batches import error_of, finish, open_pair, request, tokens
 from support.versions import skip_unless_recent
 
+from offload.activations.budget import ActivationBudget
+from offload.base.errors import BudgetError
 from offload.engine.packed_batch import PackedCache, UnpackableError
 
 
@@ -52,3 +54,34 @@ def test_steps_that_spoil_their_caches_are_not_packed_again(pair, monkeypatch):
     done = finish(batcher, request(tokens(9, 1), 8), request(tokens(12, 2), 8))
     assert max(error_of(each, reference) for each in done) < 1e-4
     assert len(failures) == 2  # one batch of prompts, and one of steps
+
+
+def test_a_claim_that_is_refused_costs_no_prompt_its_progress(pair, monkeypatch):
+    reference, _, batcher = pair
+    claim, calls = ActivationBudget.claim_call, iter(range(1000))
+
+    def refuse_once(*args):
+        if next(calls) == 2:
+            raise BudgetError("No room.")
+        return claim(*args)
+
+    monkeypatch.setattr(ActivationBudget, "claim_call", refuse_once)
+    done = finish(batcher, request(tokens(3, 1), 9), request(tokens(200, 2)))
+    assert max(error_of(each, reference) for each in done) < 1e-4
+    assert batcher.counts.prompt_tokens == 203
+
+
+def test_a_prompt_that_fails_after_a_recurrent_layer_starts_again(pair, monkeypatch):
+    """No layer has new keys by then, so the cache's length does not show it."""
+    reference, _, batcher = pair
+    update, calls = PackedCache.update, iter(range(1000))
+
+    def fail_once(*args, **kwargs):
+        if next(calls) == 1:
+            raise BudgetError("No room.")
+        return update(*args, **kwargs)
+
+    monkeypatch.setattr(PackedCache, "update", fail_once)
+    done = finish(batcher, request(tokens(3, 1), 9), request(tokens(200, 2)))
+    assert max(error_of(each, reference) for each in done) < 1e-4
+    assert batcher.counts.prompt_tokens == 64 + 200
