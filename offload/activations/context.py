@@ -30,6 +30,7 @@ CONTINUING = (
     *("granitemoehybrid", "falcon_h1", "nemotron_h", "bamba", "zamba2", "mamba2"),
 )
 _CONTINUING_SINCE = Version("5.27")
+_CHANGING_ROPES = ("dynamic", "longrope")  # They go by the longest position of each call.
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -68,8 +69,7 @@ def chunkable_length(model: Any) -> float:
         or is_stateful(model)
     ):
         return 0
-    # These rotary embeddings change with the longest position of each call.
-    switches = _rope_switches(text, ("dynamic", "longrope"))
+    switches = _rope_switches(text, _CHANGING_ROPES)
     # If the cache slides and the mask does not, a whole prompt sees keys that chunks would not.
     code = sys.modules[type(model.get_decoder()).__module__]
     if not any(hasattr(code, name) for name in _WINDOW_MASKS):
@@ -105,8 +105,11 @@ def continues_states(model: Any) -> bool:
 
 
 def longest_split(model: Any) -> float:
-    """Returns `chunkable_length`, or infinity for a model whose recurrent states continue."""
-    return float("inf") if continues_states(model) else chunkable_length(model)
+    """Returns `chunkable_length`, or its like for a model whose recurrent states continue."""
+    if not continues_states(model):
+        return chunkable_length(model)
+    text = model.config.get_text_config(decoder=True)
+    return min(_rope_switches(text, _CHANGING_ROPES), default=float("inf"))
 
 
 def position_limit(model: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Chunked prefill: runs a long prompt a part at a time."""
 
 import inspect
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -50,8 +51,6 @@ class ChunkedPrefill:
             and not isinstance(given.get("logits_to_keep"), torch.Tensor)
             and (mask is None or getattr(mask, "shape", ()) == mask_shape)
             and all(map(self._takes_chunks, caches.layers_of(cache)))
-            # A recurrent layer takes a chunk of one token for a real one, as the last may be.
-            and not (self._is_recurrent and mask is not None and not mask[:, -1].all())
             # A multimodal model works out positions from the whole input.
             and (positions is not None or not model.config.sub_configs)
             # Without a mask, positions that restart mark sequences that are packed together.
@@ -60,6 +59,14 @@ class ChunkedPrefill:
 
     def _takes_chunks(self, layer: Any) -> bool:
         return type(layer) in APPENDING_LAYERS or (self._is_recurrent and has_states(layer))
+
+    def _bounds(self, length: int, chunk: int) -> list[int]:
+        """A recurrent layer takes a lone token for a decoded one: it ignores the padding mask, and
+        Mamba-2 does not limit the time step. So its last chunk has at least two."""
+        starts = [*range(0, length, chunk)]
+        if self._is_recurrent and length > chunk > 2:
+            starts[-1] = min(starts[-1], length - 2)
+        return [*starts, length]
 
     def run(
         self, invocation: Invocation, call: Call, cache: Any, chunk: int, is_callers_cache: bool
@@ -72,14 +79,14 @@ class ChunkedPrefill:
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows
         logits, states = _Joined(call.logit_rows), list[_Joined]()
-        for start in range(0, call.length, chunk):
-            count = min(chunk, call.length - start)
+        for start, end in pairwise(self._bounds(call.length, chunk)):
+            count = end - start
             part = common | {cache_name: cache}
             for name, axis in _TOKEN_AXES.items():
                 if given.get(name) is not None:
                     part[name] = given[name].narrow(axis, start, count)
             if given.get("attention_mask") is not None:
-                part["attention_mask"] = given["attention_mask"][:, : call.past + start + count]
+                part["attention_mask"] = given["attention_mask"][:, : call.past + end]
             if self._picks_logits:
                 # With no index at all, the head's weight is not read.
                 part["logits_to_keep"] = torch.arange(count)[max(0, first_kept - start) :]

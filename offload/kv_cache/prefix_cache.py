@@ -96,11 +96,13 @@ class Prefix:
     # A recurrent state cannot be cut back, so it is of use only at the length where it was saved.
     marks: dict[int, dict[int, _SavedStates | SavedTails]] = field(default_factory=dict)
     rows: dict[tuple[int, str], SavedRows] = field(default_factory=dict)  # of indexers, by layer
+    windows: tuple[int | None, ...] = ()  # of each layer that the cache had
 
     def cut(self, length: int) -> "Prefix":
         runs = {index: blocks.first_tokens(each, length) for index, each in self.runs.items()}
         marks = {place: each for place, each in self.marks.items() if place <= length}
-        return Prefix(runs, marks, {key: each.cut(length) for key, each in self.rows.items()})
+        rows = {key: each.cut(length) for key, each in self.rows.items()}
+        return Prefix(runs, marks, rows, self.windows)
 
 
 class _Entry(NamedTuple):
@@ -142,6 +144,9 @@ class PrefixCache:
 
     def restore(self, cache: Any, prefix: Prefix, length: int) -> None:
         """Fills an empty cache. The next pass makes its KV blocks contiguous, if they fit."""
+        # A model that loops over some layers adds copies of theirs to the cache in its first pass.
+        blanks = dict(zip(_windows_of(cache), cache.layers, strict=True))
+        cache.layers += [copy.deepcopy(blanks[e]) for e in prefix.windows[len(cache.layers) :]]
         saved = prefix.marks.get(length, {})
         nbytes = 2 * sum(each.nbytes for each in saved.values())
         if any(isinstance(each, IndexedLayer) for each in cache.layers):  # never in KV blocks
@@ -194,6 +199,7 @@ class PrefixCache:
         if any(shared_length(own, each) == len(own) for each in unmarked):
             return
         self.mark(cache, prefix, len(ids))
+        prefix.windows = _windows_of(cache)
         for index, layer in enumerate(cache.layers):
             is_paged = isinstance(layer, GrowingLayer | TieredLayer)
             if (is_paged or _growing_states(layer)) and layer.get_seq_length():
@@ -232,6 +238,10 @@ class PrefixCache:
                     pager.review(Role.KEYS)
                     return pager.review(Role.PREFIXES)
             del self._entries[0]
+
+
+def _windows_of(cache: Any) -> tuple[int | None, ...]:
+    return tuple(getattr(each, "sliding_window", None) for each in cache.layers)
 
 
 def can_keep(cache: Any) -> bool:

@@ -6,8 +6,9 @@ import transformers
 from support import pressure
 from support.batches import error_of, finish, request, start, tokens
 from support.causal_lms import UNRUNNABLE, write_causal_lm
+from support.indexers import TAKEN_OVER, write_indexed
 from support.tiny import relative_error, token_ids
-from support.versions import skip_unless_recent
+from support.versions import require_type, skip_unless_recent
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import offload
@@ -18,19 +19,19 @@ from offload.kv_cache.recurrent import has_states
 
 QUICK = ("qwen3_5_moe_text", "qwen4_moe_text", "falcon_h1")
 KNOWN = [each for each in CONTINUING if each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+KNOWN += ["glm5_next"]  # It comes only with its vision tower.
 CASES = [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in KNOWN]
 # These attend in ways of their own, or take no positions, so their requests take turns.
 APART = ("zaya", "inkling_text", "inkling2_text", "inkling2_loop_text", "mamba2")
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 20}
+LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 
 
 def write_hybrid(folder, name):
-    """Returns the reference. With few heads, many of an indexer's scores would tie at zero."""
-    kind = write_causal_lm(folder, name)
-    if hasattr(config := kind.config_class.from_pretrained(folder), "indexer_n_heads"):
-        config.indexer_n_heads = 24
-        torch.manual_seed(0)
-        kind(config).save_pretrained(folder)
-    return kind.from_pretrained(folder, dtype=torch.float32)
+    """Returns the reference."""
+    if name in TAKEN_OVER:
+        return write_indexed(folder, name)
+    return write_causal_lm(folder, name).from_pretrained(folder, dtype=torch.float32)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -49,11 +50,29 @@ def test_a_prompt_in_chunks_gives_the_same_logits(hybrid, monkeypatch):
     embeddings.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
     whole, left, right = (torch.ones_like(ids) for _ in range(3))
     left[1, :20], right[1, 30:] = 0, 0
+    given = {"position_ids": torch.arange(49)[None]} if model.config.sub_configs else {}
     for mask in (whole, left, right):
-        ours, expected = (each(ids, attention_mask=mask).logits for each in (model, reference))
+        given["attention_mask"] = mask
+        ours, expected = (each(ids, **given).logits for each in (model, reference))
         assert relative_error(ours[:, 20:30], expected[:, 20:30]) < 1e-4
         assert relative_error(ours[0], expected[0]) < 1e-4
-    assert lengths == [16, 16, 16, 1] * 2 + [49]
+    assert lengths == [16, 16, 15, 2] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("nemotron_h", {"time_step_limit": (0.0, 0.01)}),
+        ("lfm2", {"rope_parameters": LONG_ROPE}),
+    ],
+)
+@torch.no_grad()
+def test_chunks_heed_what_goes_by_the_length_of_a_pass(tmp_path, monkeypatch, name, settings):
+    skip_unless_recent("recurrent layers forget their states")
+    kind, ids = write_causal_lm(tmp_path, name, lambda _: settings), token_ids(1, 33)
+    expected = kind.from_pretrained(tmp_path, dtype=torch.float32)(ids).logits
+    pressure.split_prompts(monkeypatch)
+    assert relative_error(offload.load(tmp_path, dtype=torch.float32)(ids).logits, expected) < 1e-4
 
 
 def test_prompts_ride_along_with_decoding(hybrid):
@@ -83,6 +102,15 @@ def test_states_serve_where_they_were_saved(hybrid, page_room):
     assert cached(prefix + tokens(3, 2)) == 64
     assert cached(prefix[:50] + tokens(30, 2)) == 0
     assert cached(prefix[:50] + tokens(30, 5)) == 50
+
+
+def test_a_prefix_has_the_layers_that_a_looping_model_adds_to_its_cache(tmp_path):
+    require_type(name := "dory")
+    reference, (_, batcher) = write_hybrid(tmp_path, name), start(tmp_path, chunk=64)
+    finish(batcher, request(tokens(40, 0), 1))
+    (done,) = finish(batcher, request(tokens(40, 0) + tokens(3, 1), 2))
+    assert done.cached_tokens == 40
+    assert error_of(done, reference) < 1e-4
 
 
 def is_hybrid(name):
