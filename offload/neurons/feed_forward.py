@@ -132,5 +132,5 @@ class _Trial(DryRun):
     def look_up(self, *_: Any) -> torch.Tensor:
         raise ValueError("it has a table")
 
-    def run_experts(self, module: Any, *args: torch.Tensor) -> torch.Tensor:
+    def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
         raise ValueError("it has experts")
