@@ -68,7 +68,7 @@ public:
         products_(new float[rows * std::max(up_width_, shape.hidden)]),
         activated_(new float[rows * shape.width]) {}
 
-  void run() {
+  void run(const ExpertHook& before_down) {
     for (const Job* job : jobs_) {
       const auto queue_part = [&](const std::vector<Block>& blocks, Format format, Index first) {
         queue(blocks, {routing_.x, nullptr, out(*job, up_width_) + first * sizeof(float),
@@ -82,6 +82,7 @@ public:
     multiply_queued();
     activate();
     for (const Job* job : jobs_) {
+      if (before_down) before_down(*job->expert);
       queue(job->expert->down,
             {activated(job->first_row), nullptr, out(*job, shape_.hidden), job->rows(),
              shape_.width, shape_.hidden, narrows_ ? Format::bf16 : Format::f32, shape_.down_format,
@@ -168,7 +169,8 @@ private:
 } // namespace
 
 void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
-                 const Routing& routing, const std::vector<const Expert*>& experts) {
+                 const Routing& routing, const std::vector<const Expert*>& experts,
+                 const ExpertHook& before_down) {
   // A wave takes no more memory than one expert that every token chose.
   const Index most_rows = std::max(routing.tokens, routing.top_k);
   std::vector<Job> jobs = group_by_expert(routing, experts);
@@ -180,7 +182,7 @@ void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
       rows += job->rows();
       wave.push_back(&*job);
     }
-    Wave(kernels, threads, shape, routing, std::move(wave), rows).run();
+    Wave(kernels, threads, shape, routing, std::move(wave), rows).run(before_down);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "matmul.h"
@@ -40,8 +41,13 @@ struct Routing {
   double* sums;          // [tokens][hidden]; so wide that the experts' order does not show
 };
 
-// Adds these experts' weighted outputs to the sums, reading each expert once.
+using ExpertHook = std::function<void(const Expert&)>;
+
+// Adds these experts' weighted outputs to the sums, reading each expert once. This thread calls
+// `before_down`, which may block or throw, for each expert that a token chose: after its gate and
+// up products, and before its `down` or `down_bias` is read.
 void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
-                 const Routing& routing, const std::vector<const Expert*>& experts);
+                 const Routing& routing, const std::vector<const Expert*>& experts,
+                 const ExpertHook& before_down = {});
 
 } // namespace offload

@@ -38,11 +38,11 @@ void relax() {
 #endif
 }
 
-template <class Condition> void wait_until(Condition is_met) {
+template <class Condition, class Idle> void wait_until(Condition is_met, Idle idle) {
   if (is_met()) return;
   for (const auto start = Clock::now(); !is_met();) {
     if (Clock::now() - start < kLongestSpin) relax();
-    else std::this_thread::yield();
+    else idle();
   }
 }
 
@@ -65,6 +65,7 @@ void Team::gather([[maybe_unused]] int threads, const std::function<void()>& lea
       }
       led = nullptr;
       team.loop_.store(kDismissed);
+      team.wake();
     }
     if (failure) std::rethrow_exception(failure);
     return;
@@ -77,6 +78,25 @@ long Team::barriers() { return gatherings; }
 
 Team* Team::current() { return in_task ? nullptr : led; }
 
+void Team::rest(const std::function<void()>& wait) {
+  if (Team* team = current()) team->is_resting_.store(true, std::memory_order_relaxed);
+  wait();
+}
+
+void Team::sleep() {
+  if (!is_resting_.load(std::memory_order_relaxed)) return std::this_thread::yield();
+  std::unique_lock lock(mutex_);
+  woken_.wait(lock, [&] { return !is_resting_.load(std::memory_order_relaxed); });
+}
+
+void Team::wake() {
+  if (!is_resting_.load(std::memory_order_relaxed)) return;
+  std::unique_lock lock(mutex_);
+  is_resting_.store(false, std::memory_order_relaxed);
+  lock.unlock();
+  woken_.notify_all();
+}
+
 void Team::run(Index count, int threads, Task task, const void* context) {
   sharers_ = std::min(threads, int(shares_.size()));
   for (int i = 0; i < sharers_; ++i) {
@@ -86,15 +106,17 @@ void Team::run(Index count, int threads, Task task, const void* context) {
   task_ = task;
   context_ = context;
   ++loop_;
+  wake();
   take_tasks(0);
   ++loop_;
-  wait_until([&] { return helping_.load() == 0; });
+  wait_until([&] { return helping_.load() == 0; }, std::this_thread::yield);
 }
 
 void Team::help(int member) {
   auto turn_start = Clock::now();
   for (long last = 0, loop = 0;; last = loop) {
-    wait_until([&] { return (loop = loop_.load()) == kDismissed || (loop % 2 && loop != last); });
+    wait_until([&] { return (loop = loop_.load()) == kDismissed || (loop % 2 && loop != last); },
+               [&] { sleep(); });
     if (loop == kDismissed) return;
     // Either the leader sees this count after it has closed the loop, or this sees it closed.
     ++helping_;

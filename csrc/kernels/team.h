@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
+#include <mutex>
 #include <vector>
 
 #include "table.h"
@@ -21,6 +23,9 @@ public:
   static long barriers();
   // Returns the team that this thread leads, or null. It is also null within a task.
   static Team* current();
+  // Runs `wait`, which may block or throw. The others of this thread's team, if it leads one, soon
+  // leave their cores, and sleep until its next loop.
+  static void rest(const std::function<void()>& wait);
 
   // Runs task(context, 0) .. task(context, count - 1) on the first `threads` members.
   void run(Index count, int threads, Task task, const void* context);
@@ -34,6 +39,8 @@ private:
   explicit Team(int threads) : shares_(threads) {}
   void help(int member);
   void take_tasks(int member) noexcept;
+  void sleep();
+  void wake();
 
   std::vector<Share> shares_;
   int sharers_ = 0;
@@ -42,6 +49,9 @@ private:
   // The number of the latest loop, which is odd while it is open, or kDismissed.
   alignas(64) std::atomic<long> loop_ = 0;
   alignas(64) std::atomic<int> helping_ = 0;
+  alignas(64) std::atomic<bool> is_resting_ = false;
+  std::mutex mutex_;
+  std::condition_variable woken_;
 };
 
 } // namespace offload
