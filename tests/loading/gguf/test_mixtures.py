@@ -15,7 +15,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import offload
 from offload.layers.expert_modules import ExpertModule
+from offload.loading.gguf.config import config_of
 from offload.loading.gguf.families.llama3_rope import llama3_rope
+from offload.loading.gguf.families.table import family_of
+from offload.loading.gguf.metadata import Metadata
+from offload.storage.folder import Folder
+from offload.storage.gguf_files import read_gguf
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import OffloadedStorage
 
@@ -102,15 +107,38 @@ def test_deepseek_v4_as_other_tools_write_it(sample):
     assert error_against(case_model("deepseek_v4"), path, token_ids(1, 140)) < 2e-5
 
 
+def test_deepseek_v4_is_never_run_without_the_compressors_that_it_has(sample):
+    path = sample("deepseek_v4", keys={"deepseek4.attention.compress_ratios": [0] * 4})
+    with pytest.raises(offload.CheckpointError, match=r"compressor.*has no place"):
+        offload.plan(path)
+
+
 def test_mistrals_queries_grow_past_the_original_context(sample):
-    """The converter states the growth for Mistral's own format, whose architecture is deepseek2."""
+    """The converter states the growth only for Mistral's own format, which becomes deepseek2."""
     keys = {"general.architecture": "deepseek2", "deepseek2.attention.temperature_scale": 0.1}
     path = sample("mistral4", keys=keys | {"deepseek2.attention.temperature_length": 64})
     reference, ids = case_model("mistral4"), token_ids(1, 100)
     assert error_against(reference, path, ids) < 2e-5
+    assert error_against(reference, sample("mistral4", target="silent"), ids) < 2e-5
     reference.config.rope_parameters["llama_4_scaling_beta"] = 0.0
     assert error_against(reference, path, ids) > 1e-3
-    assert error_against(reference, sample("mistral4", target="silent"), ids) < 2e-5
+
+
+def test_deepseek_v3_has_its_groups_in_a_file_that_states_none(sample):
+    def groups(**keys):
+        keys = {f"deepseek2.{key}": value for key, value in (older | keys).items()}
+        path = sample("deepseek_v3", keys=keys)
+        metadata = Metadata(read_gguf(Folder("models", path.parent), path.name))
+        config = config_of(metadata, family_of(metadata))
+        return config.n_group, config.topk_group
+
+    real = transformers.DeepseekV3Config()
+    older = {"expert_group_count": None, "expert_group_used_count": None}
+    older |= {"embedding_length": real.hidden_size, "vocab_size": real.vocab_size}
+    older |= {"expert_count": real.n_routed_experts}
+    assert groups() == (real.n_group, real.topk_group)
+    assert groups(expert_count=384) == (1, 1)
+    assert groups(expert_group_count=1, expert_group_used_count=1) == (1, 1)
 
 
 @pytest.mark.parametrize(

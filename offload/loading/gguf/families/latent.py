@@ -17,6 +17,8 @@ from offload.loading.gguf.families.settings import GROUPED_EXPERTS, SIGMOID, SOF
 from offload.loading.gguf.metadata import Metadata
 
 _GLM_5_2_CONTEXT = 2**20
+_MISTRAL_GROWTH = 0.1  # Mistral 4's own. The converter loses it unless it reads Mistral's format.
+_DEEPSEEK_V3 = {"embedding_length": 7168, "expert_count": 256, "vocab_size": 129280}
 
 
 def _unrotated_size(m: Metadata) -> int:
@@ -38,6 +40,17 @@ def _deepseek2_type(m: Metadata) -> str:
     if m.has_tensor("exp_probs_b.bias"):
         return "deepseek_v3"
     return "mistral4" if m.get("attention.temperature_scale") else "deepseek_v2"
+
+
+def _grouping(key: str, of_deepseek_v3: int) -> Setting:
+    """Files from before late 2025 state no groups of experts. Those of DeepSeek-V3 and R1, which
+    choose among the best groups only, are known by their sizes."""
+
+    def read(m: Metadata) -> int:
+        is_v3 = all(m.get(name) == size for name, size in _DEEPSEEK_V3.items())
+        return m.get(key, of_deepseek_v3 if is_v3 else 1) or 1
+
+    return read
 
 
 def _if_mistral(setting: Callable[[Metadata], Any]) -> Setting:
@@ -81,7 +94,7 @@ _YARN: dict[str, Setting] = {"mscale": _yarn_strength, "mscale_all_dim": _yarn_s
 _MISTRAL_ROPE: dict[str, Callable[[Metadata], Any]] = {
     "partial_rotary_factor": lambda _: 1.0,  # of `head_dim`, which is the rotated part alone
     # The queries grow by a step each time that the position passes the original context.
-    "llama_4_scaling_beta": lambda m: m.get("attention.temperature_scale", 0.0),
+    "llama_4_scaling_beta": lambda m: m.get("attention.temperature_scale", _MISTRAL_GROWTH),
     "original_max_position_embeddings": _original_context,
 }
 _GROWTH_STEP: dict[str, Allowed] = {
@@ -135,9 +148,11 @@ FAMILIES = {
         _deepseek2_type,
         LATENT
         | {
+            "n_group": _grouping("expert_group_count", 8),
+            "topk_group": _grouping("expert_group_used_count", 4),
             "topk_method": lambda m: (
                 "group_limited_greedy" if m.get("expert_group_count", 1) > 1 else "greedy"
-            )
+            ),
         },
         rope=_YARN | {name: _if_mistral(each) for name, each in _MISTRAL_ROPE.items()},
         fixed_keys={
