@@ -49,6 +49,8 @@ _SETTINGS: dict[str, tuple[tuple[str, ...], Any]] = {
     "expert_weights_norm": (("norm_topk_prob",), True),
 }
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # with transformers' defaults
+_ROTARY_DEFAULTS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1}
+_LLAMA3_BOUNDS = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _SOFTMAX, _SIGMOID = 1, 2
 _SIGMOID_ROUTERS = (
     *("deepseek_v3", "dots1", "exaone_moe", "glm4_moe", "glm4_moe_lite", "kimi_k2", "solar_open"),
@@ -62,40 +64,79 @@ def check_given_config(metadata: Metadata, family: Family, config: Any) -> None:
         raise CheckpointError(
             f"{metadata.name} has the architecture {metadata.architecture!r}, whose conversion "
             f"offload knows only from {' or '.join(family.model_types)} models. The config is "
-            f"that of a {config.model_type} model."
+            f"that of a {config.model_type} model. Open the file without config= (--config)."
         )
-    if _is_the_files_own(metadata.afresh(), family, config):
+    differences = _differences_from_the_files_own(metadata.afresh(), family, config)
+    if differences == []:
         return
-    with failing_as(f"Cannot compare {metadata.name} with its config"):
-        pairs = [
-            *_plain_settings(metadata, family, config),
-            *_attention(metadata, family, config),
-            *_rotation(metadata, family, config),
-        ]
-        pairs += _family_settings(metadata, family, config)
+    try:
+        with failing_as(f"Cannot compare {metadata.name} with its config"):
+            pairs = [
+                *_plain_settings(metadata, family, config),
+                *_attention(metadata, family, config),
+                *_rotation(metadata, family, config),
+            ]
+            pairs += _family_settings(metadata, family, config)
+    except CheckpointError:  # Some models' settings differ by layer, and fit no single key.
+        if differences:
+            raise _disagreement(metadata, *differences[0]) from None
+        raise
     for key, stated, name, given in pairs:
         is_compared = stated is not None and key not in _UNRELIABLE.get(metadata.architecture, ())
         if is_compared and not _agree(stated, given):
             full = key if key in metadata.tensors else f"{metadata.architecture}.{key}"
-            raise CheckpointError(
-                f"{metadata.name} has {full} = {reprlib.repr(stated)}, but the config has {name} = "
-                f"{reprlib.repr(given)}. Name the very model that the file was made from, or a "
-                "folder with a config.json that agrees."
-            )
+            raise _disagreement(metadata, full, stated, name, given)
     refuse_unknown_keys(metadata, family, has_config=True)
 
 
-def _is_the_files_own(m: Metadata, family: Family, config: Any) -> bool:
-    """Whether the file alone gives a config of this type, each of whose settings this one has."""
+def _disagreement(m: Metadata, key: str, stated: Any, name: str, given: Any) -> CheckpointError:
+    return CheckpointError(
+        f"{m.name} has {key} = {reprlib.repr(stated)}, but the config has {name} = "
+        f"{reprlib.repr(given)}. Name the very model that the file was made from, or a folder "
+        "with a config.json that agrees."
+    )
+
+
+def _differences_from_the_files_own(m: Metadata, family: Family, config: Any) -> list[Pair] | None:
+    """Compares with the config that the file alone gives, or returns None if it gives none of this
+    type."""
     try:
         own = config_of(m, family)
     except CheckpointError:
-        return False
+        return None
     if own.model_type != config.model_type:
-        return False
+        return None
     settings, given = own.to_dict(), config.to_dict()
-    names = (own.attribute_map.get(name, name) for name in rebuilt_names(own, family))
-    return all(_agree(settings.get(name), given[name]) for name in names if name in given)
+    names = {own.attribute_map.get(name, name) for name in rebuilt_names(own, family)}
+    names -= set(family.uncompared)
+    if set(settings.get("layer_types") or ()) == {"full_attention"}:
+        names.discard("sliding_window")
+    pairs: list[tuple[str, Any, Any]] = []
+    for name in sorted(names & given.keys()):
+        values = settings.get(name), given[name]
+        pairs += _rotary_pairs(m, name, *values) if name == "rope_parameters" else [(name, *values)]
+    return [(name, one, name, other) for name, one, other in pairs if not _agree(one, other)]
+
+
+def _rotary_pairs(m: Metadata, name: str, own: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yields each rotary setting with its two values. A config may leave out a default, and many
+    settings of Llama 3's rule give the same factors."""
+    if not (isinstance(own, dict) and isinstance(given, dict)):
+        yield name, own, given
+        return
+    given = _ROTARY_DEFAULTS | given
+    if own.get("rope_type") == given.get("rope_type") == "llama3":
+        count = int(head_size(m) * own.get("partial_rotary_factor", 1)) // 2
+        if not _are_close(*(factors := [llama3_factors(each, count) for each in (own, given)])):
+            yield f"the factors of {name}", factors[0], factors[1]
+        own = {key: value for key, value in own.items() if key not in _LLAMA3_BOUNDS}
+    for key, value in own.items():
+        yield from _rotary_pairs(m, f"{name}.{key}", value, given.get(key))
+
+
+def _are_close(stated: list[float], given: list[float]) -> bool:
+    """The converter computes rotary factors in float32."""
+    return all(math.isclose(*each, rel_tol=1e-3) for each in zip(stated, given, strict=False))
 
 
 def _pair(m: Metadata, key: str, name: str, given: Any) -> Pair:
@@ -252,6 +293,5 @@ def _factor_tensors(m: Metadata, rope: dict[str, Any]) -> Iterator[Pair]:
         is_llama3 = rope.get("rope_type") == "llama3"
         given = llama3_factors(rope, len(stated)) if is_llama3 else rope.get("short_factor")
         given = given or [1.0] * len(stated)
-        # The converter computes them in float32.
-        if not all(math.isclose(*each, rel_tol=1e-3) for each in zip(stated, given, strict=False)):
+        if not _are_close(stated, given):
             yield key, stated, "rope_parameters with the factors", given

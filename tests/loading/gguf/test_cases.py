@@ -5,7 +5,7 @@
 
 import pytest
 import torch
-from support.gguf_cases import CASE_SAMPLES, answers, case_model, case_of, case_sample
+from support.gguf_cases import CASE_SAMPLES, answers, case_config, case_model, case_of, case_sample
 from support.gguf_models import rewrite
 from support.tiny import relative_error, token_ids
 from support.versions import require_type, skip_unless_recent
@@ -33,6 +33,36 @@ def test_it_opens_alone_and_matches(name, tmp_path, caplog):
     model, ids = offload.load(opened(tmp_path, name), dtype=torch.float32), token_ids(1, 40)
     assert relative_error(answers(model, ids), answers(case_model(name), ids)) < 1e-4
     assert not [each for each in caplog.records if each.name == "offload"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("laguna", "step3p7"),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("laguna_wide_gates", "mistral_large4", "mpt")
+        ),
+    ],
+)
+def test_its_own_config_may_be_named(name, tmp_path):
+    model = offload.load(opened(tmp_path, name), dtype=torch.float32, config=case_config(name))
+    ids = token_ids(1, 40)
+    assert relative_error(model(ids).logits, case_model(name)(ids).logits) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "cause"),
+    [
+        ("laguna", "rope_theta", "full_attention.rope_theta"),
+        ("step3p7", "high_freq_factor", "the factors of"),
+    ],
+)
+def test_a_config_with_layers_of_several_kinds_is_still_compared(name, setting, cause, tmp_path):
+    path, config = opened(tmp_path, name), case_config(name).get_text_config()
+    config.rope_parameters["full_attention"][setting] *= 2
+    with pytest.raises(offload.CheckpointError, match=f"config has .*{cause}"):
+        offload.plan(path, config=config)
 
 
 def test_every_family_has_a_sample(tmp_path):

@@ -62,6 +62,8 @@ class Family:
     configs: tuple[str, ...] = ()  # the model types that are converted so, if not just `model_type`
     always_states_window: bool = False  # so a file that states none has none
     unlisted: tuple[str, ...] = ()  # settings that the config class takes without listing them
+    # Settings in which the model's own config may differ from the rebuilt one and mean the same.
+    uncompared: tuple[str, ...] = ()
 
     # The file's names for the model's tensors, which are tried before the usual ones. A star in
     # the model's name stands for a number, such as an expert's, which picks from the file's stack.

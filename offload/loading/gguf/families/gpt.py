@@ -91,6 +91,7 @@ FAMILIES = {
             "attn_config": lambda m: {"clip_qkv": m.get("attention.clamp_kqv") or None},
             "use_cache": True,
         },
+        uncompared=("use_cache",),
         names={
             **{"wte": "token_embd", "norm_f": "output_norm"},
             **{"norm_1": "attn_norm", "attn.Wqkv": "attn_qkv", "attn.out_proj": "attn_output"},

@@ -191,6 +191,7 @@ FAMILIES = {
         rope=PARTLY_ROTARY | STATED_YARN_SCALE,
         local_rope_base=rotary_base,
         local_rope={"partial_rotary_factor": _local_rotary_share},
+        uncompared=("gating", "num_attention_heads"),  # The tensors' shapes check them.
         names=_GATED_ATTENTION,
         fixed_keys=_NORMALIZED_SIGMOID,
     ),
