@@ -177,5 +177,8 @@ def _surround(first: str | None, last: str | None, ids: Ids) -> TemplateProcessi
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     default = metadata.get("tokenizer.chat_template")
+    # The name of a format that is built into llama.cpp would render as itself, for any messages.
+    if default and "{" not in default:
+        raise _unknown(metadata, f"names llama.cpp's own chat template {default[:40]!r}")
     others = metadata.under("tokenizer.chat_template.")
     return {"default": default, **others} if default and others else default

@@ -10,6 +10,7 @@ _END_TEXTS = (
     "<|call|> <|calls|> <|flush|> <end_of_turn> <end_of_utterance> <turn|> <|tool_response> <eos> "
     "</s> <EOT> _<EOT> [EOT] [EOS] [e~[ <|ifm|im_end|> <\uff5cend▁of▁sentence\uff5c>"
 )
+_END_TEXTS_BY_SPLITTING = {"flint": "<|user|> <|observation|>"}
 # The tokens for filling in the middle of code, by role. Where a file does not name one, it is
 # found by its text.
 _INFILL_TEXTS = {
@@ -53,7 +54,8 @@ class Vocabulary:
         """Returns llama.cpp's end-of-generation tokens, with the file's own first."""
         ends = [self.named(role) for role in ("eos", "eot", "eom")]
         ends += self._metadata.get("tokenizer.ggml.eos_token_ids", [])  # Ollama's
-        ends += self._found(_END_TEXTS)
+        splitting = str(self._metadata.get("tokenizer.ggml.pre"))
+        ends += self._found(f"{_END_TEXTS} {_END_TEXTS_BY_SPLITTING.get(splitting, '')}")
         ends += [self._infill(role) for role in _ENDING_INFILL_ROLES]
         exceptions = []
         has_call = bool(self._found("<|call|> <|calls|>"))

@@ -55,6 +55,13 @@ def test_the_end_tokens_that_keys_name(tmp_path):
     assert config.suppress_tokens == [5]
 
 
+@pytest.mark.parametrize(("splitting", "ends"), [("flint", [FIRST, FIRST + 1]), ("qwen2", [])])
+def test_only_flint_ends_where_the_next_role_begins(splitting, ends, tmp_path):
+    roles = dict.fromkeys(("<|user|>", "<|observation|>"), CONTROL)
+    path = with_tokens(tmp_path, roles, {"tokenizer.ggml.pre": splitting})
+    assert offload.load(path).generation_config.eos_token_id == [2, *ends]
+
+
 def test_gemma4s_html_tag_is_text(tmp_path):
     path = with_tokens(tmp_path, {"</s>": ADDED, "<|tool_response>": ADDED})
     assert offload.load(path).generation_config.eos_token_id == [2, FIRST + 1]

@@ -69,6 +69,14 @@ def test_it_survives_saving(name, tmp_path):
     assert saved.apply_chat_template(turn, tokenize=False) == "[user]Hi[assistant]"
 
 
+def test_the_name_of_a_chat_template_is_not_taken_for_one(tmp_path):
+    """The converter writes such a name for Mistral's own format."""
+    keys = {"tokenizer.chat_template": "mistral-v7-tekken"}
+    path = rewrite(sample(tmp_path, "qwen3"), tmp_path / "named.gguf", keys=keys)
+    with pytest.raises(offload.CheckpointError, match=r"template 'mistral-v7-tekken'.*--config"):
+        offload.load_tokenizer(path)
+
+
 def test_accents_are_composed_if_the_file_says_so(tmp_path):
     """The converter writes this key for every Qwen."""
     plain, keys = sample(tmp_path, "qwen3"), {"tokenizer.ggml.normalizer.nfc": True}
