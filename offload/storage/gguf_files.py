@@ -36,8 +36,7 @@ def choose_gguf(folder: Folder, tag: str | None) -> str | None:
         sizes = Counter(models)
     if tag:
         pattern = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
-        # Of Q4_K_M and UD-Q4_K_M, the plain one.
-        if matching := sorted(filter(pattern.search, sizes), key=len):
+        if matching := sorted(filter(pattern.search, sizes), key=_lengths):
             return matching[0]
     elif len(sizes) < 2:
         return next(iter(sizes), None)
@@ -116,18 +115,23 @@ def _open_table(folder: Folder, filename: str, metadata: dict[str, Any]) -> tupl
         )
         raise CheckpointError(
             f"{filename} lacks its table {TABLE}, which is in a file of its own.{others} Put that "
-            f"file, or a link to it, at {twin} in {folder.name}. llama.cpp's converter writes it "
-            "with --ple-only."
+            f"file, or a link to it, beside the model as {twin.name}. llama.cpp's converter writes "
+            "it with --ple-only."
         )
     file, header = _open(folder, str(choices[0]))
     keys = ("general.architecture", "general.name")
     is_same = all(str(header.metadata.get(key)) == str(metadata.get(key)) for key in keys)
     if list(header.tensors) != [TABLE] or not (is_same or choices == [twin]):
         raise CheckpointError(
-            f"{file.name} is not the table {TABLE} of {filename}. Put that, or a link to it, at "
-            f"{twin} in {folder.name}."
+            f"{file.name} is not the table {TABLE} of {filename}. Put that, or a link to it, "
+            f"beside the model as {twin.name}."
         )
     return file, header
+
+
+def _lengths(name: str) -> tuple[int, int]:
+    """Puts Q4_K_M before UD-Q4_K_M, even if only the former is split and has a folder."""
+    return len(_SPLIT.sub("", PurePosixPath(name).name)), len(name)
 
 
 def _is_companion(name: str) -> bool:

@@ -94,6 +94,18 @@ def test_a_drafts_file_is_never_chosen(names, chosen, tmp_path):
             choose_gguf(Folder("models", tmp_path), "Q8_0")
 
 
+@pytest.mark.parametrize("tag", ["IQ4_XS", "UD-IQ4_XS"])
+@pytest.mark.parametrize("other_is_split", [False, True])
+def test_a_tag_names_its_own_type_whichever_is_split(tag, other_is_split, tmp_path):
+    names = {}
+    for each in ("IQ4_XS", "UD-IQ4_XS"):
+        is_split = (each == tag) != other_is_split
+        names[each] = f"{each}/M-{each}-00001-of-00002.gguf" if is_split else f"M-{each}.gguf"
+        (tmp_path / names[each]).parent.mkdir(exist_ok=True)
+        (tmp_path / names[each]).touch()
+    assert choose_gguf(Folder("models", tmp_path), tag) == names[tag]
+
+
 def test_a_folder_with_several_lists_them(path):
     sample(path.parent, "qwen3moe")
     listing = r"\s+[\d.]+ kB  qwen3moe-Q4_K_M.gguf\s+[\d.]+ kB  qwen3moe-F32.gguf"

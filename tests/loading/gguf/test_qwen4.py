@@ -119,7 +119,7 @@ def test_a_transformers_that_lacks_the_architecture_is_named(tmp_path, monkeypat
 def test_a_table_in_a_file_of_its_own(tmp_path):
     expected, model = tiny_qwen4()(ids()).logits, sample(tmp_path, "no-ple-qwen4exp")
     with pytest.raises(
-        offload.CheckpointError, match=f"lacks its table {TABLE}.* ple-qwen4exp-F32"
+        offload.CheckpointError, match=f"lacks its table {TABLE}.* the model as ple-qwen4exp-F32"
     ):
         offload.plan(model)
     table = sample(tmp_path, "ple-qwen4exp")
