@@ -6,6 +6,7 @@
 #include "io/read_queue.h"
 #include "kernels/adamw.h"
 #include "kernels/codebooks.h"
+#include "kernels/cores.h"
 #include "kernels/fetching.h"
 #include "kernels/isa.h"
 #include "kernels/mixture.h"
@@ -23,7 +24,14 @@ static void bind_kernels(nb::module_& module) {
   });
   module.attr("FETCH_WAYS") = kFetchWays;
   module.def("force_fetch", force_fetch);
-  module.def("barriers", Team::barriers);
+  nb::class_<Team::Counts>(module, "TeamCounts")
+      .def_ro("barriers", &Team::Counts::barriers)
+      .def_ro("loops", &Team::Counts::loops)
+      .def_ro("tasks", &Team::Counts::tasks)
+      .def_ro("atomics", &Team::Counts::atomics);
+  module.def("team_counts", Team::counts);
+  module.def("use_cores", use_cores);
+  module.def("openmp_cpus", openmp_cpus);
   // Follows a chain of addresses, so that each load must wait for the last.
   module.def("chase", [](uintptr_t address, Index hops) {
     for (; hops > 0; --hops) address = *reinterpret_cast<const uintptr_t*>(address);

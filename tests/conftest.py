@@ -49,6 +49,14 @@ def others(monkeypatch, tmp_path):
     return programs
 
 
+@pytest.fixture
+def set_threads():
+    """Sets torch's count of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def interruptible():
     """A shell starts its background jobs with Ctrl-C ignored, and several tests press it."""

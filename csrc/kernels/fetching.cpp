@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "team.h"
+
 namespace offload {
 namespace {
 
@@ -19,8 +21,10 @@ void force_fetch(int way) {
 }
 
 int FetchChooser::next_trial(Index bytes) {
-  if (bytes < kLeastTimedBytes || forced >= 0) return -1;
-  const unsigned call = calls_.fetch_add(1, std::memory_order_relaxed) % kCallsBetweenContests;
+  // Only a team's leader makes trials, or every task of every core would write to this count.
+  if (bytes < kLeastTimedBytes || forced >= 0 || Team::is_helper()) return -1;
+  const unsigned call = calls_.load(std::memory_order_relaxed) % kCallsBetweenContests;
+  calls_.store(call + 1, std::memory_order_relaxed);
   return call < kFetchWays * kRounds ? call : -1;
 }
 

@@ -32,8 +32,8 @@ private:
   static int way_of(int trial);
   void note(int trial, float seconds_for_a_byte);
 
-  std::atomic<unsigned> calls_{0};
-  std::atomic<int> best_{0};
+  alignas(128) std::atomic<int> best_{0}; // Every thread reads it, so it has its lines to itself.
+  alignas(128) std::atomic<unsigned> calls_{0};
   std::atomic<float> costs_[kFetchWays][kRounds] = {};
 };
 

@@ -37,7 +37,7 @@ TileScratch& tile_scratch() {
 
 } // namespace
 
-Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
+Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op, float* prepared)
     : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
       tiled_(op.tokens > (op.rounds && weight_.unpack ? kByteDotTokens : kDotTokens)),
@@ -47,8 +47,12 @@ Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
           round_up(words_for(op.inputs), tiled_ || words_ == Words::bytes ? kMaxLanes : kChunk)),
       row_stride_(op.row_stride ? op.row_stride
                                 : weight_.bytes(op.transposed ? op.outputs : op.inputs)),
-      token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1) {
+      token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1), x_(prepared) {
   if (op.transposed && !weight_.axpy) throw std::invalid_argument("packed weights lie by output");
+}
+
+Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
+    : Matmul(kernels, threads, op, nullptr) {
   const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
   storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
   x_ = aligned(storage_.get());
@@ -168,6 +172,17 @@ void Matmul::run(Index task) const {
     if (tiled_) multiply_tiles(part, task % token_groups_ * kTaskTokens);
     else if (op_.transposed) multiply_columns(part);
     else multiply_rows(part);
+  }
+}
+
+void Matmul::multiply_outputs(const std::vector<Block>& blocks, Index first, Index count) const {
+  if (op_.transposed) std::fill_n(reinterpret_cast<float*>(op_.out) + first, count, 0.f);
+  for (const auto& [data, first_row, rows] : blocks) {
+    const Index low = std::max(first, first_row), high = std::min(first + count, first_row + rows);
+    if (op_.transposed)
+      multiply_columns({data + weight_.bytes(first), first, count, first_row, rows});
+    else if (low < high)
+      multiply_rows({data + (low - first_row) * row_stride_, low, high - low, 0, op_.inputs});
   }
 }
 

@@ -37,6 +37,16 @@ public:
   // number of tasks, enough to keep `threads` busy. Any thread may then `run` each of them.
   Index divide(const std::vector<Block>& blocks, int threads);
   void run(Index task) const;
+  Index outputs_per_task(const std::vector<Block>& blocks, int threads) const;
+
+  // For one token without a bias, a caller may keep the prepared activations itself, in
+  // `prepared_floats` that begin a cache line. Making such a matmul allocates and reads nothing.
+  // After `widen_activations`, any thread may multiply by them, for any weight of that format.
+  Matmul(const Kernels& kernels, int threads, const Operands& operands, float* prepared);
+  Index prepared_floats() const { return x_words_; }
+  void widen_activations();
+  // Computes those of these outputs that the blocks have, at most `outputs_per_task` of them.
+  void multiply_outputs(const std::vector<Block>& blocks, Index first, Index count) const;
 
 private:
   // What a 32-bit word of the prepared activations, and of a panel, holds.
@@ -53,7 +63,6 @@ private:
   void to_words(const FormatKernels& format, const char* source, Index count, float* target,
                 Index words) const;
   void prepare(Index token, Index first, Index count, float* target, Index words) const;
-  void widen_activations();
   void pack_activations();
   void multiply_rows(const Part& part) const;
   void multiply_unpacked(const Part& part, float* sums) const;
@@ -62,7 +71,6 @@ private:
   void fill_panel(const Part& part, Index output, Index input, Index count, float* panel) const;
   void turn_panels(const Part& part, Index input, Index count, float* strip, float* panels) const;
   void write(Index token, const Part& part, float* sums) const;
-  Index outputs_per_task(const std::vector<Block>& blocks, int threads) const;
 
   const Kernels& kernels_;
   const FormatKernels& weight_;

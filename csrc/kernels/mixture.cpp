@@ -12,6 +12,8 @@ namespace {
 constexpr Index kSummedColumns = 256;
 constexpr Index kSerialElements = 1 << 14; // not worth waking a thread for
 
+Index up_width(const ExpertShape& shape) { return shape.width * (1 + shape.gate.has_up); }
+
 // An expert, and the tokens that chose it.
 struct Job {
   const Expert* expert;
@@ -56,13 +58,48 @@ void rotate(const Rotation& rotation, float* values, Index count) {
   }
 }
 
+// Turns one row of an expert's gate and up products into what its `down` takes.
+void activate_row(const Kernels& kernels, const ExpertShape& shape, const Expert& expert,
+                  float* products, float* target) {
+  const FormatKernels& format = kernels.formats[int(shape.bias_format)];
+  for (Index first = 0; expert.up_bias && first < up_width(shape); first += kSummedColumns) {
+    const Index count = std::min(kSummedColumns, up_width(shape) - first);
+    float bias[kSummedColumns];
+    format.widen(expert.up_bias + format.bytes(first), bias, count);
+    for (Index i = 0; i < count; ++i) products[first + i] += bias[i];
+  }
+  kernels.activate(shape.gate, products, target, shape.width);
+  if (shape.rotation.block) rotate(shape.rotation, target, shape.width);
+}
+
+// Adds up to kSummedColumns of an expert's outputs to the sums of its tokens.
+class Adder {
+public:
+  Adder(const Kernels& kernels, const ExpertShape& shape, const Expert& expert, Index first,
+        Index end)
+      : first_(first), count_(std::min(kSummedColumns, end - first)) {
+    const FormatKernels& format = kernels.formats[int(shape.bias_format)];
+    if (expert.down_bias) format.widen(expert.down_bias + format.bytes(first), bias_, count_);
+    else std::fill_n(bias_, count_, 0.f);
+  }
+
+  void add(const float* products, float weight, double* sums) const {
+    for (Index i = 0; i < count_; ++i)
+      sums[first_ + i] += weight * (products[first_ + i] + bias_[i]);
+  }
+
+private:
+  const Index first_, count_;
+  float bias_[kSummedColumns];
+};
+
 // A wave of experts is computed together, in one parallel loop for each of the four steps.
 class Wave {
 public:
   Wave(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
        std::vector<const Job*> jobs, Index rows)
       : kernels_(kernels), threads_(threads), shape_(shape), routing_(routing),
-        jobs_(std::move(jobs)), rows_(rows), up_width_(shape.width * (1 + shape.gate.has_up)),
+        jobs_(std::move(jobs)), rows_(rows), up_width_(up_width(shape)),
         narrows_(kernels.pair_tile[0] && routing.x_format == Format::bf16 &&
                  shape.down_format == Format::bf16 && routing.tokens > kDotTokens),
         products_(new float[rows * std::max(up_width_, shape.hidden)]),
@@ -119,16 +156,10 @@ private:
     const auto starts_after = [](Index row, const Job* job) { return row < job->first_row; };
     parallel_for(rows_, threads_for(rows_ * up_width_), [&](Index row) {
       const Job* job = *(std::upper_bound(jobs_.begin(), jobs_.end(), row, starts_after) - 1);
-      float* values = products_.get() + row * up_width_;
       thread_local std::vector<float> scratch;
-      scratch.resize(up_width_);
-      if (job->expert->up_bias) {
-        bias_format().widen(job->expert->up_bias, scratch.data(), up_width_);
-        for (Index i = 0; i < up_width_; ++i) values[i] += scratch[i];
-      }
+      scratch.resize(shape_.width);
       float* target = narrows_ ? scratch.data() : reinterpret_cast<float*>(activated(row));
-      kernels_.activate(shape_.gate, values, target, shape_.width);
-      if (shape_.rotation.block) rotate(shape_.rotation, target, shape_.width);
+      activate_row(kernels_, shape_, *job->expert, products_.get() + row * up_width_, target);
       if (narrows_) kernels_.narrow_to_bf16(target, activated(row), shape_.width);
     });
   }
@@ -137,22 +168,14 @@ private:
   void add_up() {
     const Index hidden = shape_.hidden, tasks = (hidden + kSummedColumns - 1) / kSummedColumns;
     parallel_for(tasks, threads_for(rows_ * hidden / 2), [&](Index task) {
-      const Index first = task * kSummedColumns, count = std::min(kSummedColumns, hidden - first);
-      float bias[kSummedColumns] = {};
       for (const Job* job : jobs_) {
-        if (const char* stored = job->expert->down_bias)
-          bias_format().widen(stored + bias_format().bytes(first), bias, count);
-        for (Index row = 0; row < job->rows(); ++row) {
-          const float* values = products_.get() + (job->first_row + row) * hidden + first;
-          double* sums = routing_.sums + job->tokens[row] * hidden + first;
-          const float weight = job->weights[row];
-          for (Index i = 0; i < count; ++i) sums[i] += weight * (values[i] + bias[i]);
-        }
+        const Adder adder(kernels_, shape_, *job->expert, task * kSummedColumns, hidden);
+        for (Index row = 0; row < job->rows(); ++row)
+          adder.add(products_.get() + (job->first_row + row) * hidden, job->weights[row],
+                    routing_.sums + job->tokens[row] * hidden);
       }
     });
   }
-
-  const FormatKernels& bias_format() const { return kernels_.formats[int(shape_.bias_format)]; }
 
   const Kernels& kernels_;
   const int threads_;
@@ -166,11 +189,157 @@ private:
   std::vector<const std::vector<Block>*> weights_;
 };
 
+// One token's experts take two loops, of which each task is some outputs of one expert. The thread
+// that ends an expert's last task in the first activates it. In the second, the thread that is last
+// with some outputs adds them up over the experts, always in the same order.
+class Token {
+public:
+  struct Choice {
+    const Expert* expert;
+    float weight;
+  };
+
+  // What is kept from call to call, so that none allocates.
+  struct Memory {
+    std::vector<Choice> choices;
+    std::vector<float> floats;
+    std::vector<Arrivals> arrivals;
+  };
+
+  Token(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
+        Memory& memory)
+      : kernels_(kernels), shape_(shape), routing_(routing), choices_(memory.choices),
+        arrivals_(memory.arrivals), count_(choices_.size()),
+        threads_(count_ * shape.hidden * shape.width / 8 < kSerialElements ? 1 : threads) {
+    const auto padded = [](Index floats) { return round_up(floats, kLineFloats); };
+    const Index up = padded(first_matmul(shape.up_format, nullptr, nullptr).prepared_floats());
+    const Index gate = padded(first_matmul(shape.gate_format, nullptr, nullptr).prepared_floats());
+    activated_at_ = padded(std::max(up_width(shape), shape.hidden));
+    prepared_at_ = activated_at_ + padded(shape.width);
+    stride_ = prepared_at_ + padded(down_matmul(nullptr, nullptr, nullptr).prepared_floats());
+    const size_t floats = kLineFloats + up + gate + count_ * stride_;
+    if (memory.floats.size() < floats) memory.floats.resize(floats);
+    up_x_ = memory.floats.data();
+    up_x_ += -reinterpret_cast<uintptr_t>(up_x_) / sizeof(float) % kLineFloats;
+    gate_x_ = shape.gate_format == shape.up_format ? up_x_ : up_x_ + up;
+    rows_ = up_x_ + up + gate;
+  }
+
+  void run(const ExpertHook& before_down) {
+    multiply_up();
+    for (Index n = 0; before_down && n < count_; ++n)
+      if (!n || choices_[n].expert != choices_[n - 1].expert) before_down(*choices_[n].expert);
+    multiply_down();
+  }
+
+private:
+  static constexpr Index kLineFloats = 32; // in a pair of cache lines
+
+  float* products(Index choice) const { return rows_ + choice * stride_; }
+
+  Matmul first_matmul(Format format, float* prepared, float* out) const {
+    const bool is_transposed = shape_.up_transposed && format == shape_.up_format;
+    return {kernels_,
+            1,
+            {routing_.x, nullptr, reinterpret_cast<char*>(out), 1, shape_.hidden, up_width(shape_),
+             routing_.x_format, format, Format::f32, is_transposed, nullptr, shape_.rounds},
+            prepared};
+  }
+
+  Matmul down_matmul(const float* x, float* prepared, float* out) const {
+    return {kernels_,
+            1,
+            {reinterpret_cast<const char*>(x), nullptr, reinterpret_cast<char*>(out), 1,
+             shape_.width, shape_.hidden, Format::f32, shape_.down_format, Format::f32,
+             shape_.down_transposed, nullptr, shape_.rounds},
+            prepared};
+  }
+
+  Matmul down_matmul(Index choice) const {
+    float* row = products(choice);
+    return down_matmul(row + activated_at_, row + prepared_at_, row);
+  }
+
+  void multiply_up() {
+    const auto has_gate = [](const Choice& choice) { return !choice.expert->gate.empty(); };
+    const bool is_apart = std::any_of(choices_.begin(), choices_.end(), has_gate);
+    Matmul shared = first_matmul(shape_.up_format, up_x_, nullptr);
+    shared.widen_activations();
+    if (is_apart && gate_x_ != up_x_)
+      first_matmul(shape_.gate_format, gate_x_, nullptr).widen_activations();
+    const Index step =
+        shared.outputs_per_task(choices_[0].expert->up, ceil_div(threads_, count_ << is_apart));
+    const Index outputs = up_width(shape_), parts = ceil_div(outputs, step);
+    require_arrivals(count_);
+    parallel_for(count_ * parts, threads_, [&](Index task) {
+      const Index n = task / parts, first = task % parts * step;
+      const Index count = std::min(step, outputs - first);
+      const Expert& expert = *choices_[n].expert;
+      const Index gates = expert.gate.empty() ? 0 : shape_.width;
+      if (first < gates)
+        first_matmul(shape_.gate_format, gate_x_, products(n))
+            .multiply_outputs(expert.gate, first, count);
+      first_matmul(shape_.up_format, up_x_, products(n) + gates)
+          .multiply_outputs(expert.up, first - gates, count);
+      if (!arrivals_[n].is_last_of(parts)) return;
+      activate_row(kernels_, shape_, expert, products(n), products(n) + activated_at_);
+      down_matmul(n).widen_activations();
+    });
+  }
+
+  void multiply_down() {
+    const Index step =
+        down_matmul(0).outputs_per_task(choices_[0].expert->down, ceil_div(threads_, count_));
+    const Index parts = ceil_div(shape_.hidden, step);
+    require_arrivals(parts);
+    parallel_for(count_ * parts, threads_, [&](Index task) {
+      const Index n = task / parts, part = task % parts;
+      const Index first = part * step, end = std::min(first + step, shape_.hidden);
+      down_matmul(n).multiply_outputs(choices_[n].expert->down, first, end - first);
+      if (!arrivals_[part].is_last_of(count_)) return;
+      for (Index column = first; column < end; column += kSummedColumns)
+        for (Index each = 0; each < count_; ++each)
+          Adder(kernels_, shape_, *choices_[each].expert, column, end)
+              .add(products(each), choices_[each].weight, routing_.sums);
+    });
+  }
+
+  void require_arrivals(size_t count) {
+    if (arrivals_.size() < count) arrivals_ = std::vector<Arrivals>(count);
+  }
+
+  const Kernels& kernels_;
+  const ExpertShape& shape_;
+  const Routing& routing_;
+  const std::vector<Choice>& choices_;
+  std::vector<Arrivals>& arrivals_;
+  const Index count_;
+  const int threads_;
+  // Each choice has a row: its products, what the gate makes of them, and that as `down` takes it.
+  Index activated_at_, prepared_at_, stride_;
+  float *up_x_, *gate_x_, *rows_;
+};
+
+void run_token(const Kernels& kernels, int threads, const ExpertShape& shape,
+               const Routing& routing, const std::vector<const Expert*>& experts,
+               const ExpertHook& before_down) {
+  thread_local Token::Memory kept;
+  Token::Memory memory = std::move(kept); // `before_down` may run other experts.
+  memory.choices.clear();
+  for (const Expert* expert : experts)
+    for (Index i = 0; i < routing.top_k; ++i)
+      if (routing.chosen[i] == expert->index)
+        memory.choices.push_back({expert, routing.weights[i]});
+  if (!memory.choices.empty()) Token(kernels, threads, shape, routing, memory).run(before_down);
+  kept = std::move(memory);
+}
+
 } // namespace
 
 void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
                  const Routing& routing, const std::vector<const Expert*>& experts,
                  const ExpertHook& before_down) {
+  if (routing.tokens == 1) return run_token(kernels, threads, shape, routing, experts, before_down);
   // A wave takes no more memory than one expert that every token chose.
   const Index most_rows = std::max(routing.tokens, routing.top_k);
   std::vector<Job> jobs = group_by_expert(routing, experts);

@@ -15,13 +15,14 @@ inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Runs task(0) .. task(count - 1) on torch's OpenMP threads. Within a task, it runs them in turn.
 template <class Task> void parallel_for(Index count, int threads, Task task) {
   if (count < 2) threads = 1;
-  Team::gather(threads, [&] {
+  const auto lead = [&] {
     if (Team* team = threads > 1 ? Team::current() : nullptr) {
       const Team::Task run = [](const void* own, Index n) { (*static_cast<const Task*>(own))(n); };
       return team->run(count, threads, run, &task);
     }
     for (Index n = 0; n < count; ++n) task(n);
-  });
+  };
+  Team::gather(threads, std::cref(lead), true); // A copy of `lead` would be allocated.
 }
 
 // Runs the action on every one of those threads.

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
+#include <cstdint>
 #include <functional>
-#include <mutex>
 #include <vector>
 
 #include "table.h"
@@ -17,12 +16,23 @@ class Team {
 public:
   using Task = void (*)(const void* context, Index n);
 
-  // Runs `lead` on this thread, with up to `threads - 1` others to help with its loops.
-  static void gather(int threads, const std::function<void()>& lead);
-  // Counts this thread's outermost calls of `gather`. With several threads, each is a barrier.
-  static long barriers();
+  // What the teams of one leader have done.
+  struct Counts {
+    long barriers; // outermost calls of `gather`; with several threads, each waits for them all
+    long loops;    // that were offered to a team
+    long tasks;    // of those loops
+    long atomics;  // read-modify-writes, by any member
+  };
+
+  // Runs `lead` on this thread, with up to `threads - 1` others to help with its loops. Unless it
+  // `is_brief`, they stay meanwhile on the cores that were given to `use_cores`.
+  static void gather(int threads, const std::function<void()>& lead, bool is_brief = false);
+  // Returns the counts of this thread's teams that have ended.
+  static Counts counts();
   // Returns the team that this thread leads, or null. It is also null within a task.
   static Team* current();
+  // Whether this thread is helping with another's loops.
+  static bool is_helper();
   // Runs `wait`, which may block or throw. The others of this thread's team, if it leads one, soon
   // leave their cores, and sleep until its next loop.
   static void rest(const std::function<void()>& wait);
@@ -31,27 +41,50 @@ public:
   void run(Index count, int threads, Task task, const void* context);
 
 private:
-  struct alignas(64) Share {
-    std::atomic<Index> next;
-    Index end;
+  struct Loop {
+    uint64_t number;
+    Index count;
+    int sharers;
+    Task task;
+    const void* context;
   };
 
-  explicit Team(int threads) : shares_(threads) {}
+  // A count that stands for 0 in any later loop, so that the leader need not reset it.
+  using Tally = std::atomic<uint64_t>;
+
+  // Processors fetch cache lines in pairs.
+  struct alignas(128) Member {
+    Tally begun = 0; // of the tasks in its share, by anyone
+    Tally done = 0;  // by this member, of any share
+    long atomics = 0;
+  };
+
+  explicit Team(int threads) : members_(threads) {}
   void help(int member);
-  void take_tasks(int member) noexcept;
-  void sleep();
+  void take_share(const Loop& loop, int owner, int member) noexcept;
+  bool has_ended(const Loop& loop) const;
+  void idle();
   void wake();
 
-  std::vector<Share> shares_;
-  int sharers_ = 0;
-  Task task_ = nullptr;
-  const void* context_ = nullptr;
-  // The number of the latest loop, which is odd while it is open, or kDismissed.
-  alignas(64) std::atomic<long> loop_ = 0;
-  alignas(64) std::atomic<int> helping_ = 0;
-  alignas(64) std::atomic<bool> is_resting_ = false;
-  std::mutex mutex_;
-  std::condition_variable woken_;
+  std::vector<Member> members_;
+  // The latest loop. Its number is odd while the other fields change, and kDismissed at the end.
+  alignas(128) std::atomic<uint64_t> number_ = 0;
+  std::atomic<Index> count_ = 0;
+  std::atomic<int> sharers_ = 0;
+  std::atomic<Task> task_ = nullptr;
+  std::atomic<const void*> context_ = nullptr;
+  alignas(128) std::atomic<int> is_resting_ = 0;
+};
+
+// Tells the last of some tasks that it is, so that it can go on with their results. That saves the
+// loop that would otherwise follow.
+class alignas(128) Arrivals {
+public:
+  // Each of the tasks calls this once. After the last, the count starts again.
+  bool is_last_of(Index tasks);
+
+private:
+  std::atomic<Index> count_ = 0;
 };
 
 } // namespace offload

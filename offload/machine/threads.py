@@ -3,6 +3,7 @@
 A decoded token has hundreds of short parallel loops, and outside a fused program each ends at a
 barrier. A thread that shares its core with another program keeps the rest waiting there for a whole
 time slice. So on a busy machine two counts compete: one for each free core, and the whole pool.
+On an idle one, a fused program's threads may be bound to the cores instead.
 """
 
 import math
@@ -17,6 +18,8 @@ import torch
 
 from offload.base import native
 from offload.machine.load import BUSY_CORES, SHORTEST_SECONDS, LoadMeter, allowed_cpus
+
+Core = tuple[int, ...]  # the logical CPUs of a physical core
 
 _TRIAL_SECONDS = 0.1  # several time slices
 _SECONDS_FOR_A_BARRIER = 0.002  # About one slice. Where they come oftener, the pool cannot win.
@@ -89,12 +92,14 @@ class DecodingThreads(threading.local):
     """Applies the choice to torch's pool, whose size belongs to the thread that calls it."""
 
     is_fixed: ClassVar[bool] = False  # The user has named a count.
+    cores: ClassVar[tuple[Core, ...]] = ()  # to bind threads to, while no other program is busy
 
     def __init__(self) -> None:
         self._choice, self._meter = ThreadChoice(1), LoadMeter()
-        self._is_lowered = self._is_in_call = False
+        self._is_lowered = self._is_in_call = self._is_idle = False
         self._start: float | None = None  # when the latest pass began, if it was short
         self._barriers = 0
+        self._bound: tuple[Core, ...] = ()
         self._end = math.inf  # So the first pass knows the load while the model was loading.
 
     @contextmanager
@@ -114,8 +119,9 @@ class DecodingThreads(threading.local):
         now, start = time.monotonic(), self._start
         self._start = now if is_short else None
         before = self._barriers
-        self._barriers = 0 if native.MISSING else native.core.barriers()
-        if self.is_fixed:
+        self._barriers = 0 if native.MISSING else native.core.team_counts().barriers
+        if self.is_fixed and not self.cores:
+            self._bind(())
             return
         if not self._is_lowered and self._choice.pool != torch.get_num_threads():
             self._choice = ThreadChoice(torch.get_num_threads())
@@ -127,10 +133,19 @@ class DecodingThreads(threading.local):
             busy, self._meter = self._meter.busy_cores(), LoadMeter()
             # A program that shares a core with one of our threads gets only a part of it.
             self._choice.note_free_cores(len(allowed_cpus()) - math.ceil(busy - BUSY_CORES))
-        self._use(self._choice.count if is_short else self._choice.pool)
+            self._is_idle = busy <= BUSY_CORES
+        if not self.is_fixed:
+            self._use(self._choice.count if is_short else self._choice.pool)
+        # A bound thread could not leave a core that another program has taken.
+        self._bind(self.cores if self._is_idle else ())
 
     def end_pass(self) -> None:
         self._end = time.monotonic()
+
+    def _bind(self, cores: tuple[Core, ...]) -> None:
+        if cores is not self._bound and not native.MISSING:
+            native.core.use_cores(cores)
+            self._bound = cores
 
     def _use(self, count: int) -> None:
         self._is_lowered = count < self._choice.pool

@@ -107,3 +107,45 @@ def test_quantized_experts_whose_two_types_differ(isa, tokens):
         routing = Routing(x, chosen, torch.ones(tokens, 3), sums)
         run_experts(replace(isa, rounds=rounds), shape, routing, experts)
         assert least <= relative_error(sums, expected) < most
+
+
+@pytest.mark.parametrize("isa", NATIVE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("kind", ["packed", "gate apart", "transposed"])
+def test_a_token_has_the_same_sums_whatever_the_threads_and_the_calls(isa, kind, set_threads):
+    rng, first, second = random.Random(0), QUANT_TYPES["Q4_K"], QUANT_TYPES["Q8_0"]
+    torch.manual_seed(0)
+    hidden, width, count = 1280, 256, 8
+    if kind == "transposed":
+        sizes = [(hidden, 2 * width), (width, hidden)]
+        shape = ExpertShape(
+            *(Matrix(torch.float32, *size, True) for size in sizes), torch.float32, Gate(True)
+        )
+        parts = [torch.randn(count, *size) for size in (*sizes, (1, 2 * width), (1, hidden))]
+    else:
+        up, down = Matrix(first, hidden, 2 * width, False), Matrix(first, width, hidden, False)
+        shape = ExpertShape(up, down, None, Gate(True))
+        sizes = [(first, 2 * width, hidden), (first, hidden, width)]
+        if kind == "gate apart":
+            shape = shape._replace(gate_encoding=second)
+            sizes = [(first, width, hidden), sizes[1], (second, width, hidden)]
+        parts = [random_rows(one, count * rows, size).chunk(count) for one, rows, size in sizes]
+    experts = [locate(n, [blocks(part[n], rng) for part in parts]) for n in range(count)]
+    x, weights = torch.randn(1, hidden) / 50, torch.rand(1, count)
+
+    def sums(threads, calls, tokens=1):
+        set_threads(threads)
+        chosen = torch.full((tokens, count), -1)
+        chosen[0] = torch.arange(count)
+        zeros = torch.zeros(tokens, hidden, dtype=torch.float64)
+        routing = Routing(x.repeat(tokens, 1), chosen, weights.repeat(tokens, 1), zeros)
+        for some in calls:
+            run_experts(replace(isa, rounds=True), shape, routing, some)
+        return routing.sums[0]
+
+    expected = sums(1, [experts], tokens=2)  # Several tokens take another path.
+    assert expected.isfinite().all()
+    assert expected.all()
+    for threads in (1, 2, 7, 64):
+        assert torch.equal(sums(threads, [experts]), expected)
+        shuffled = rng.sample(experts, count)
+        assert torch.equal(sums(threads, [shuffled[:5], shuffled[5:]]).float(), expected.float())

@@ -56,7 +56,7 @@ def test_a_fused_step_has_few_barriers(fuses, expected, llama):
     model, counts = offload.load(llama, dtype=torch.float32, fuse=fuses), []
 
     def note(ids, scores):
-        counts.append(native.core.barriers())
+        counts.append(native.core.team_counts().barriers)
         return scores
 
     model.generate(token_ids(), logits_processor=[note], min_new_tokens=4, max_new_tokens=4)
