@@ -171,8 +171,19 @@ def test_a_cpu_kernel_that_differs_from_torch_fails(context, monkeypatch):
     decode = bit_fields.decode
     monkeypatch.setattr(bit_fields, "decode", lambda *given: decode(*given).roll(1))
     monkeypatch.setattr(cpu_kernels, "thread_counts", lambda *_: [1])
+    monkeypatch.setattr(cpu_kernels, "_check_token", lambda _: None)
     cpu_kernels.check_scaling(context)
     assert {each.split()[0] for each in context.failures} == {"Q4_K", "Q6_K", "Q8_0", "Experts"}
+
+
+def test_a_fused_token_is_timed_and_counted_bound_and_unbound(context, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "thread_counts", lambda *_: [1, 2])
+    monkeypatch.setattr(cpu_kernels, "cores_to_bind", lambda: ((0,), (1,)))
+    cpu_kernels._check_token(context)
+    alone, free, bound = context.findings["A fused token of 2 layers of experts"]
+    assert not context.failures
+    assert [row["Bound"] for row in (alone, free, bound)] == ["no", "no", "yes"]
+    assert 0 == alone["Loops"] < free["Loops"] == bound["Loops"] < free["Tasks"] <= free["Atomics"]
 
 
 def test_the_cpu_is_timed_on_one_core_to_all():

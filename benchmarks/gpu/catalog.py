@@ -50,10 +50,11 @@ _PARTS = (
     ),
     Part(
         "cpu",
-        70,
+        100,
         "benchmarks.gpu.cpu_kernels:check_scaling",
-        "The CPU's kernels on one core to all, against the RAM's bandwidth",
+        "The CPU's kernels and a fused token on one core to all, against the RAM's bandwidth",
         uses_gpu=False,
+        packages=("gguf",),
     ),
     Part("machine", 60, "benchmarks.gpu.machine:probe_machine", "The rates of RAM, drive and link"),
     Part(

@@ -1,13 +1,20 @@
-"""Measures how the CPU's kernels scale from one core to all."""
+"""Measures how the CPU's kernels, and a fused token, scale from one core to all."""
 
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 
+import offload
 from benchmarks.gpu.context import GB, Context, relative_error
+from benchmarks.gpu.models import flush, loaded
+from benchmarks.models import true_shape
+from offload.base import native
 from offload.base.sizes import MIB
 from offload.formats import bit_fields
 from offload.formats.encodings import QUANT_TYPES, Encoding, QuantType
@@ -15,14 +22,18 @@ from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa, choose_isa
 from offload.kernels.matmul import Matrix, start_matmul
 from offload.kernels.mixture import ExpertShape, Routing, locate, run_experts
-from offload.machine.cpu import best_thread_count, use_threads
+from offload.machine.cpu import best_thread_count, cores_to_bind, use_threads
 from offload.machine.load import BUSY_CORES, LoadMeter, allowed_cpus
 from offload.machine.probes.host import RamSample
+from offload.machine.threads import Core, DecodingThreads
 
 ENCODINGS = {"bfloat16": torch.bfloat16} | {n: QUANT_TYPES[n] for n in ("Q4_K", "Q6_K", "Q8_0")}
 
 _SAMPLE_BYTES = 512 * MIB  # Several times the cache that a processor's cores share.
 _HIDDEN, _EXPERT_WIDTH, _TOP_K = 2048, 512, 8  # As in Qwen3.5-35B-A3B.
+# A token reads 300 MB of these 1.5 GB.
+_TOKEN_SHAPE = replace(true_shape.SHAPES["qwen3-30b-a3b"], layers=8, experts=64, vocabulary=8192)
+_WARMING_TOKENS = 3  # The first ones record the step, and check it.
 _DISTINCT_ROWS = 64
 _PREFILL_TOKENS = 256
 _TOLERANCE = 0.03  # Activations are rounded to 8 bits where they meet quantized weights.
@@ -42,6 +53,9 @@ def check_scaling(context: Context) -> None:
     for threads in thread_counts(best_thread_count(), len(allowed_cpus())):
         use_threads(threads)
         _measure(context, threads, sample, weights)
+    del sample, weights
+    if isa.index is not None:
+        _check_token(context)
     if (busy := meter.busy_cores()) > BUSY_CORES:
         context.report("Disturbed", f"other programs kept {busy:.1f} cores busy")
 
@@ -74,6 +88,53 @@ def _measure(
     row = {"Threads": threads, "Microseconds": taken / experts.layers * 1e6}
     row |= {"GB/s": experts.nbytes / taken / GB, "% of RAM's": 100 * experts.nbytes / taken / ram}
     context.add_row(f"A layer's {_TOP_K} experts in Q4_K, for one token", row)
+
+
+def _check_token(context: Context) -> None:
+    """Times a mixture's fused token. Where threads are bound, it also times them unbound."""
+    path = context.scratch / "mixture.gguf"
+    shape = _TOKEN_SHAPE if context.is_real else true_shape.shrink(_TOKEN_SHAPE)
+    true_shape.write_gguf(path, shape)
+    flush(path)
+    cores, texts = cores_to_bind(), set()
+    with loaded(path, gpu=0) as model:
+        for threads in thread_counts(best_thread_count(), len(allowed_cpus())):
+            use_threads(threads)
+            for bound in ((), cores) if threads == len(cores) else ((),):
+                text, figures = _decode(context, model, bound)
+                texts.add(text)
+                row = {"Threads": threads, "Bound": "yes" if bound else "no"} | figures
+                context.add_row(f"A fused token of {shape.layers} layers of experts", row)
+        fusion = offload.stats(model).fusion
+    context.expect(not fusion.unfused, f"The token is not all fused. {fusion}")
+    context.expect(len(texts) == 1, "The tokens depend on the count of threads.")
+
+
+def _decode(
+    context: Context, model: Any, cores: tuple[Core, ...]
+) -> tuple[tuple[int, ...], dict[str, float]]:
+    """Returns the tokens, and the median token's time and counts."""
+    names, marks = ("barriers", "loops", "tasks", "atomics"), []
+
+    def mark(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        native.core.use_cores(cores)  # whether or not the machine is busy
+        counts = native.core.team_counts()
+        marks.append([1000 * time.perf_counter(), *(getattr(counts, name) for name in names)])
+        return scores
+
+    with mock.patch.object(DecodingThreads, "cores", ()):
+        tokens = model.generate(
+            torch.tensor([context.prompt[:8]]),
+            max_new_tokens=_WARMING_TOKENS + context.new_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            logits_processor=[mark],
+        )
+    native.core.use_cores(())
+    steps = torch.tensor(marks[_WARMING_TOKENS - 1 :], dtype=torch.float64).diff(dim=0)
+    milliseconds, *counts = steps.median(0).values.tolist()
+    figures = {name.capitalize(): int(count) for name, count in zip(names, counts, strict=True)}
+    return tuple(tokens[0].tolist()), {"Milliseconds": milliseconds} | figures
 
 
 class _Weights:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from offload.machine import numa
+from offload.machine.load import allowed_cpus
 from offload.machine.topology import Kind, Topology, read_topology
 
 _NOT_RAM = (Kind.CXL, Kind.PMEM, Kind.GPU)
@@ -52,10 +53,31 @@ def set_aside(nodes: Collection[int]) -> None:
 
 
 def keep_in_ram(address: int, nbytes: int, near: int | None = None) -> None:
-    """Keeps a range on RAM nodes, at best `near`. Under pressure the kernel would use any."""
+    """Keeps a range on RAM nodes, at best `near`. Under pressure the kernel would use any.
+
+    Every thread reads some of each matrix, so without `near` the range is interleaved over the
+    threads' nodes. A policy of the user's that names only RAM is left to act instead.
+    """
+    if len(topology().nodes) < 2:
+        return
     own = ram_nodes()
     with contextlib.suppress(OSError):  # a container may forbid it
+        chosen = numa.chosen_nodes()
+        if chosen and chosen.issubset(own):
+            return
         if near in own and len(own) > 1:
             numa.prefer(address, nbytes, near)
+        elif chosen is None and len(homes := _nodes_to_interleave()) > 1:
+            numa.bind(address, nbytes, homes, stripes=True)
         elif other_nodes():
             numa.bind(address, nbytes, own)
+
+
+def _nodes_to_interleave() -> list[int]:
+    """Returns the RAM nodes that the threads may run on. There are none if the process may use
+    memory that is not RAM, since interleaved pages overflow from a full node onto any other."""
+    machine, cpus = topology(), allowed_cpus()
+    if machine.allowed.intersection(other_nodes()):
+        return []
+    own = ram_nodes()
+    return [n.number for n in machine.nodes if n.number in own and not n.cpus.isdisjoint(cpus)]

@@ -11,11 +11,13 @@ from collections.abc import Collection
 
 import numpy
 
-# The C library wraps neither, and libnuma is seldom installed.
-_MBIND, _MOVE_PAGES = {"x86_64": (237, 279), "aarch64": (235, 239)}.get(platform.machine(), (0, 0))
+# The C library wraps none of them, and libnuma is seldom installed.
+_NUMBERS = {"x86_64": (237, 239, 279), "aarch64": (235, 236, 239)}
+_MBIND, _GET_MEMPOLICY, _MOVE_PAGES = _NUMBERS.get(platform.machine(), (0, 0, 0))
 _PREFERRED, _BIND, _INTERLEAVE = 1, 2, 3
 _STRICT, _MOVE = 1, 2
 _WORD_BITS = 64
+_MOST_NODES = 1024
 _PAGES_AT_ONCE = 65536
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -32,6 +34,15 @@ def bind(
 
 def prefer(address: int, nbytes: int, node: int) -> None:
     _set_policy(address, nbytes, _PREFERRED, [node], 0)
+
+
+def chosen_nodes() -> set[int] | None:
+    """Returns the nodes that this thread's own policy names, such as numactl's, or None if it has
+    no policy. Raises OSError."""
+    mode, mask = ctypes.c_int(), ctypes.create_string_buffer(_MOST_NODES // 8)
+    _call(_GET_MEMPOLICY, ctypes.addressof(mode), ctypes.addressof(mask), _MOST_NODES + 1, 0, 0)
+    bits = int.from_bytes(mask.raw, sys.byteorder)
+    return {node for node in range(bits.bit_length()) if bits >> node & 1} if mode.value else None
 
 
 def nodes_of(address: int, nbytes: int, step: int = mmap.PAGESIZE) -> Counter[int]:
