@@ -39,7 +39,8 @@ RUNS = {
     **{f"dense/{part}": f"decoding.dense {part} {_BENCH}" for part in ("free", "fits", "budgets")},
     "dense/fp12": "formats.fp12 {dense} --free 2.2GB",
     "dense/fp12-fits": "formats.fp12 {dense}",
-    "dense/cold-start": f"decoding.cold_start {{dense}} {{dense.gguf}} {_LITERATURE}",
+    "dense/cold-start": "decoding.cold_start {dense} {dense.gguf} {llama-completion} "
+    + _LITERATURE,
     "decode/dense": f"decoding.in_ram {{dense}} {{dense.gguf}} {_LITERATURE} --most-ms 3",
     "decode/dense-q4": "decoding.in_ram {dense.q4.gguf} {dense.q4.gguf} "
     f"{_LITERATURE} --most-ms 3",

@@ -1,8 +1,8 @@
 """Run and fine-tune Hugging Face models that do not fit in memory."""
 
+import sys as _sys
 from typing import TYPE_CHECKING, Any
 
-from offload.base.collector import without_collection as _without_collection
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 from offload.base.platforms import require_supported_platform as _require_supported_platform
 
@@ -52,10 +52,19 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'offload' has no attribute {name!r}")
     _require_supported_platform()
-    with _without_collection():
-        from offload import api
+    if "offload.api" not in _sys.modules:
+        _import_api()
+    from offload import api
 
     return getattr(api, name)
+
+
+def _import_api() -> None:
+    from offload.base.collector import making_lasting_objects
+    from offload.integrations.import_table import remembering_scans
+
+    with making_lasting_objects(), remembering_scans():
+        import offload.api  # noqa: F401
 
 
 def __dir__() -> list[str]:

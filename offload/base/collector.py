@@ -16,3 +16,16 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """Pauses the collector, and then counts what was made as old, without walking through it.
+
+    The collector would otherwise walk it once for each generation that it rises through.
+    """
+    with without_collection():
+        yield
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from offload.base import tracing
-from offload.base.collector import without_collection
+from offload.base.collector import making_lasting_objects
 from offload.cli import flags
 from offload.config import DECLARED, Group, Options
 
@@ -26,7 +26,9 @@ AdaptedFlags = Annotated[ModelFlags, Group.ADAPTER]
 
 def open_model(model: str, options: Options, machine: "Machine | None" = None) -> "Inspection":
     """Inspects a model for a command, whose RAM budget covers the whole process."""
-    with without_collection():  # it would take a fifth of the imports' time
+    from offload.integrations.import_table import remembering_scans
+
+    with making_lasting_objects(), remembering_scans():
         import offload.loading.loader  # noqa: F401  A plan counts what the process has imported.
         from offload.loading.inspection import inspect_model
 

@@ -11,6 +11,7 @@ from offload.cli.answering import AnswerFlags
 from offload.cli.groups import ModelFlags, open_model, with_groups
 from offload.cli.output import emit, emit_json
 from offload.cli.run import start_conversation
+from offload.cli.starting import quick_start
 
 if TYPE_CHECKING:
     from offload.hybrid.planning.plan import Plan
@@ -60,12 +61,11 @@ def plan(
       offload plan MODEL --train --method lora
     """
     described = _described(machine, drive)
-    from offload.hybrid.planning.plan import describe_busy_probe
-    from offload.machine.probes.disturbance import collecting_disturbances
-
     if train:
         from offload.cli.finetuning import open_for_training
+        from offload.hybrid.planning.plan import describe_busy_probe
         from offload.loading.planning import Purpose, Workload, plan_load
+        from offload.machine.probes.disturbance import collecting_disturbances
         from offload.training.methods import Method
         from offload.training.optimizers.choice import Choice
         from offload.training.plan import plan_training
@@ -81,8 +81,11 @@ def plan(
         figures = asdict(planned) | figures | {"busy_cores": busy}
         text = f"{planned}\n{describe_busy_probe(busy, machine)}" if busy else str(planned)
     else:
-        with collecting_disturbances() as disturbances:  # CXL and mirrors are probed too.
-            result = _plan_as_run_does(open_model(model, loading, described))
+        with quick_start(model, loading, loads=False):
+            from offload.machine.probes.disturbance import collecting_disturbances
+
+            with collecting_disturbances() as disturbances:  # CXL and mirrors are probed too.
+                result = _plan_as_run_does(open_model(model, loading, described))
         result = replace(result, busy_cores=disturbances.used or result.busy_cores)
         figures, text = asdict(result), str(result)
     if as_json:

@@ -1,7 +1,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +14,7 @@ from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit, emit_json, note, peak_memory, printable
+from offload.cli.starting import quick_start
 from offload.config import Options
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def run(
         prompt = valid_text(prompt)
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
-    with tracing_to(trace):
+    with tracing_to(trace), quick_start(model, loading):
         return _converse(model, prompt, chat, loading, answers, max_tokens, as_json, verbose)
 
 
@@ -127,11 +128,13 @@ def _converse(
     from offload.machine.system import peak_process_bytes
 
     conversation, workload = start_conversation(inspection, answers, prompt, chat)
-    load_plan = plan_load(inspection, Purpose.LOAD, workload)
+    load_plan = plan_load(inspection, Purpose.LOAD_AT_ONCE, workload)
     plan = load_plan.report()
     note(plan)
     costs = load_plan.pass_seconds() if chat and forgets_its_past(inspection.config) else None
-    loaded = api.start(load_plan)
+    rate = plan.prefill_tokens_per_second
+    prompt_seconds = workload.prompt_tokens / rate if rate else 0
+    loaded = api.start(replace(load_plan, first_pass_seconds=prompt_seconds))
     conversation.batcher = Batcher(loaded, costs, inspection.context) if costs else None
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.

@@ -11,6 +11,7 @@ from offload.cli.answering import AnswerFlags, open_for_answers, start_batch
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit_json, note
 from offload.cli.signals import noting_signals
+from offload.cli.starting import quick_start
 
 
 @with_groups
@@ -63,7 +64,7 @@ def serve(
     given = api_key or filter(None, [os.environ.get("OFFLOAD_API_KEY")])
     if not all(keys := [each.strip() for each in given]):
         raise UsageError("--api-key is empty.")
-    with _bind(host, port) as listener, tracing_to(trace):
+    with _bind(host, port) as listener, tracing_to(trace), quick_start(model, loading):
         try:
             from offload.serving import guards, server
         except ModuleNotFoundError as error:

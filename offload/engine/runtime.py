@@ -98,7 +98,7 @@ def start_runtime(
     runtime.savers = [weakref.finalize(runtime, each) for each in savers]
     setattr(model, _ATTRIBUTE, runtime)
     _runtimes.add(runtime)
-    fill(parts, settings.options.train)
+    fill(parts, settings.options.train, settings.first_pass_seconds)
     runner.monitor.note_reads()
 
 

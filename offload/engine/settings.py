@@ -22,3 +22,4 @@ class RunSettings:
     stored_dtype: torch.dtype | None = None  # given if the model's dtype was chosen only for speed
     expert_profile: tuple[Path, str] | None = None  # its path, and the experts' fingerprint
     is_draft: bool = False
+    first_pass_seconds: float = 0  # Loading returns when its reads would end within this time.

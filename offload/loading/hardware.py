@@ -23,6 +23,7 @@ from offload.kernels.isa import Isa, choose_isa
 from offload.loading.options import ParsedOptions
 from offload.machine.cpu import cpu_name, use_threads
 from offload.machine.description import Card, Machine
+from offload.machine.prefault import stop_prefaulting
 from offload.machine.probes.formats import probe_formats
 from offload.machine.probes.host import probe
 from offload.machine.rates import Rates
@@ -74,6 +75,7 @@ class Hardware:
                 raise NoGpuError(f"{self.machine.name} has none.", is_expected=True)
             if not self.machine:
                 self._kind, index = registry.find_gpu(self.request.device_type, self.request.index)
+            stop_prefaulting()  # The card's runtime takes much RAM at once.
             if not self.request.is_explicit:
                 _require_ram_for(self._kind, ram, least_ram)
             if self.machine:

@@ -100,5 +100,6 @@ def _final_settings(plan: LoadPlan, spec: ModelSpec) -> RunSettings:
         pages_writes=inspection.options.train or is_tight,
         stored_dtype=stored_dtype,
         expert_profile=profile,
+        first_pass_seconds=plan.first_pass_seconds,
         is_draft=plan.purpose is Purpose.DRAFT,
     )

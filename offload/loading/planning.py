@@ -15,6 +15,7 @@ from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.pass_seconds import PassSeconds
 from offload.hybrid.planning.plan import Plan
 from offload.hybrid.planning.planner import make_plan
+from offload.integrations.compiler_deferral import deferred_bytes
 from offload.loading import architecture
 from offload.loading.budgets import budget_for, choose_use, rates_for
 from offload.loading.drafting import DraftShare, whole_in_vram
@@ -25,6 +26,7 @@ from offload.loading.model_spec import ModelSpec, build_spec
 from offload.loading.needs import DEFAULT_CONTEXT
 from offload.loading.options import parse_options
 from offload.machine.description import Card
+from offload.machine.prefault import stop_prefaulting
 from offload.machine.rates import Rates
 from offload.machine.system import process_bytes, system_memory, trim_heap
 from offload.memory.budget import Budget
@@ -71,6 +73,7 @@ class LoadPlan:
     cached_files: tuple[LocalFile, ...]  # converted weights that an earlier load has left
     draft: "LoadPlan | None"
     built: ModelSpec | None  # the model with its data, if the needs were taken from that
+    first_pass_seconds: float = 0  # for a pass that follows at once, and overlaps the last reads
 
     @property
     def files(self) -> list[LocalFile]:
@@ -238,10 +241,11 @@ class _Planner:
 
     def _measure_process(self, uses_gpu: bool) -> Size | ProcessSize | None:
         """Adds to a budget for the whole process the bytes that are not the model's."""
+        stop_prefaulting()
         inspection, ram = self._inspection, self._parsed.ram
         if not isinstance(ram, ProcessSize):
             return ram
-        to_come = self._hardware.host_bytes_to_come if uses_gpu else 0
+        to_come = deferred_bytes() + (self._hardware.host_bytes_to_come if uses_gpu else 0)
         if not inspection.holds_tokenizer:
             text_config = inspection.config.get_text_config(decoder=True)
             to_come += _TOKENIZER_BYTES * (getattr(text_config, "vocab_size", None) or 0)

@@ -1,14 +1,15 @@
 """Loading is inspect, plan and load, and each step goes only by what it is given."""
 
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, replace
 
 import pytest
 import torch
-from support.tiny import write_tiny
+from support.tiny import token_ids, write_tiny
 from transformers import LlamaForCausalLM
 
 import offload
 from offload.config import Options
+from offload.engine import parts
 from offload.engine.runtime import runtime_of
 from offload.loading.inspection import inspect_model
 from offload.loading.loader import load_model
@@ -28,6 +29,15 @@ def test_a_plan_leaves_its_inspection_as_it_was(tmp_path):
     for value, name in ((inspection, "context"), (plain, "dtype")):
         with pytest.raises(FrozenInstanceError):
             setattr(value, name, None)
+
+
+def test_a_first_pass_waits_for_the_weights_that_loading_left_to_it(llama, reference, monkeypatch):
+    monkeypatch.setattr(parts, "_RATE_SECONDS", 0)
+    plan = plan_load(inspect_model(llama, Options(gpu=0, dtype="float32")))
+    model = load_model(replace(plan, first_pass_seconds=1e9))
+    stream = runtime_of(model).parts.stream
+    assert stream.ready_bytes() < stream.kept_bytes
+    torch.testing.assert_close(model(token_ids()).logits, reference(token_ids()).logits)
 
 
 def test_a_model_gets_the_budget_of_its_plan(llama):

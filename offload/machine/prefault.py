@@ -1,0 +1,67 @@
+"""Touches memory before it is needed, on a virtual machine that hands idle pages back to its host.
+
+There the first touch of a page takes several times as long as reading it from a drive. Pages that
+were touched and then freed are the next that the kernel gives out.
+"""
+
+import ctypes
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from offload.base.errors import OffloadError
+from offload.base.sizes import MIB
+from offload.machine.arena import Arena
+from offload.machine.cgroups import read_text
+from offload.machine.system import process_bytes
+
+# Linux gives this a page order once a balloon driver reports free pages, and else -1, unsigned.
+_REPORTED_ORDER = Path("/sys/module/page_reporting/parameters/page_reporting_order")
+_MOST_ORDER = 20
+_STEP_BYTES = 32 * MIB  # Each step has to wait for the interpreter's lock.
+_WATCH_SECONDS = 0.02
+
+_running: list[tuple[threading.Thread, threading.Event]] = []
+
+
+def gives_idle_pages_back() -> bool:
+    order = read_text(_REPORTED_ORDER).strip()
+    return order.isdigit() and int(order) <= _MOST_ORDER
+
+
+def start_prefaulting(nbytes: int, most_process_bytes: int) -> None:
+    """Has a thread touch up to `nbytes`. It holds only as much as leaves the process within
+    `most_process_bytes`, and gives way as the rest of the process grows."""
+    is_over = threading.Event()
+    arguments = nbytes, most_process_bytes, is_over
+    thread = threading.Thread(target=_touch, args=arguments, name="offload-prefault", daemon=True)
+    thread.start()
+    _running.append((thread, is_over))
+
+
+def stop_prefaulting() -> None:
+    """Frees what was touched, if anything. Call it before measuring the process or free memory,
+    and no earlier, since the host soon takes freed pages back."""
+    while _running:
+        thread, is_over = _running.pop()
+        is_over.set()
+        thread.join()
+
+
+def _touch(nbytes: int, most_process_bytes: int, is_over: threading.Event) -> None:
+    with suppress(OffloadError, OSError):  # such as a limit on address space
+        arena, held = Arena(nbytes), 0
+        try:
+            while not is_over.is_set():
+                room = most_process_bytes - process_bytes()
+                if room < 0 and held:
+                    kept = max(0, held + room) // _STEP_BYTES * _STEP_BYTES
+                    arena.release(kept, held)
+                    held = kept
+                elif min(room, nbytes - held) >= _STEP_BYTES:
+                    ctypes.memset(arena.address + held, 0, _STEP_BYTES)  # without the lock
+                    held += _STEP_BYTES
+                else:
+                    is_over.wait(_WATCH_SECONDS)
+        finally:
+            arena.release()
