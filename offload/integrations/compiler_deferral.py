@@ -1,14 +1,14 @@
 """Puts off importing torch's compiler, which offload never runs, until something really uses it.
 
 transformers and torch's meta kernels import `torch._dynamo` only to mark functions for it, which
-takes a second. Only a command may do this, since a user's program might compile those functions.
+takes half a second. Only a command may do this, since a user's program might compile them.
 """
 
 import importlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -20,6 +20,7 @@ from offload.base.sizes import MB
 
 _COMPILER = "torch._dynamo"
 _FOR_MASKS = f"{_COMPILER}._trace_wrapped_higher_order_op"
+_MARKS = "allow_in_graph", "assume_constant_result", "disable", "mark_static_address"
 # What each adds to the process, as measured. The compiler imports Triton if that is installed.
 _COMPILER_BYTES, _TRITON_BYTES = 30 * MB, 72 * MB
 
@@ -29,8 +30,7 @@ def deferring_compiler() -> Iterator[None]:
     if _COMPILER in sys.modules:
         yield
         return
-    marks = dict.fromkeys(("allow_in_graph", "assume_constant_result", "disable"), _unmarked)
-    compiler = _Placeholder(_COMPILER, **marks, __path__=[])
+    compiler = _Placeholder(_COMPILER, **dict.fromkeys(_MARKS, _unmarked), __path__=[])
     sys.modules[_COMPILER] = vars(torch)["_dynamo"] = compiler
     sys.modules[_FOR_MASKS] = _Placeholder(_FOR_MASKS, TransformGetItemToIndex=_index_transform)
     sys.meta_path.insert(0, finder := _SubmoduleFinder())
@@ -65,8 +65,8 @@ def _import_really(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _unmarked(fn: Callable[..., Any] | None = None, *_: Any, **__: Any) -> Callable[..., Any]:
-    """Stands for a decorator that only the compiler heeds, with or without arguments."""
+def _unmarked(fn: Any = None, *_: Any, **__: Any) -> Any:
+    """Stands for a mark that only the compiler heeds, which may be used as a decorator."""
     return _unmarked if fn is None else fn
 
 

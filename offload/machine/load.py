@@ -1,11 +1,10 @@
 """How much of the processor other programs are using."""
 
 import os
+import sys
 import time
 
 import psutil
-
-from offload.base import native
 
 BUSY_CORES = 0.25  # Other programs that take more than this disturb a measurement.
 SHORTEST_SECONDS = 0.2  # The system counts CPU time in hundredths of a second.
@@ -14,8 +13,11 @@ SHORTEST_SECONDS = 0.2  # The system counts CPU time in hundredths of a second.
 def allowed_cpus() -> list[int]:
     """Returns the numbers of the logical CPUs that this process may run on."""
     # Asked to bind its threads, OpenMP has narrowed this thread's own affinity to one place.
-    if not native.MISSING and (cpus := native.core.openmp_cpus()):
-        return sorted(set(cpus))
+    if "torch" in sys.modules:  # OpenMP comes with it, and a command asks before importing it.
+        from offload.base import native
+
+        if not native.MISSING and (cpus := native.core.openmp_cpus()):
+            return sorted(set(cpus))
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

@@ -6,7 +6,6 @@ were touched and then freed are the next that the kernel gives out.
 
 import ctypes
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from offload.base.errors import OffloadError
@@ -32,8 +31,11 @@ def gives_idle_pages_back() -> bool:
 def start_prefaulting(nbytes: int, most_process_bytes: int) -> None:
     """Has a thread touch up to `nbytes`. It holds only as much as leaves the process within
     `most_process_bytes`, and gives way as the rest of the process grows."""
-    is_over = threading.Event()
-    arguments = nbytes, most_process_bytes, is_over
+    try:
+        arena, is_over = Arena(nbytes), threading.Event()
+    except OffloadError:  # such as a limit on address space
+        return
+    arguments = arena, most_process_bytes, is_over
     thread = threading.Thread(target=_touch, args=arguments, name="offload-prefault", daemon=True)
     thread.start()
     _running.append((thread, is_over))
@@ -48,20 +50,18 @@ def stop_prefaulting() -> None:
         thread.join()
 
 
-def _touch(nbytes: int, most_process_bytes: int, is_over: threading.Event) -> None:
-    with suppress(OffloadError, OSError):  # such as a limit on address space
-        arena, held = Arena(nbytes), 0
-        try:
-            while not is_over.is_set():
-                room = most_process_bytes - process_bytes()
-                if room < 0 and held:
-                    kept = max(0, held + room) // _STEP_BYTES * _STEP_BYTES
-                    arena.release(kept, held)
-                    held = kept
-                elif min(room, nbytes - held) >= _STEP_BYTES:
-                    ctypes.memset(arena.address + held, 0, _STEP_BYTES)  # without the lock
-                    held += _STEP_BYTES
-                else:
-                    is_over.wait(_WATCH_SECONDS)
-        finally:
-            arena.release()
+def _touch(arena: Arena, most_process_bytes: int, is_over: threading.Event) -> None:
+    held = 0
+    try:
+        while not is_over.is_set():
+            room = most_process_bytes - process_bytes()
+            if room < 0 and held:
+                held = max(0, held + room) // _STEP_BYTES * _STEP_BYTES
+                arena.release(held)
+            elif min(room, arena.capacity - held) >= _STEP_BYTES:
+                ctypes.memset(arena.address + held, 0, _STEP_BYTES)  # Other threads run meanwhile.
+                held += _STEP_BYTES
+            else:
+                is_over.wait(_WATCH_SECONDS)
+    finally:
+        arena.release()

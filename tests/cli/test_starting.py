@@ -39,6 +39,19 @@ with deferring_compiler():
 """
 
 
+def test_memory_can_be_readied_before_torch_is_imported():
+    code = """
+import sys
+from offload.cli import main
+from offload.integrations import import_table
+from offload.machine import prefault, system
+prefault.start_prefaulting(2**21, system.system_memory().available)
+prefault.stop_prefaulting()
+sys.exit("torch" in sys.modules)
+"""
+    assert python("-c", code) == (0, "", "")
+
+
 @pytest.mark.slow
 def test_run_imports_nothing_heavy_and_leaves_the_interpreter_as_it_was(llama):
     arguments = "run", llama, "Hello", "--dtype", "float32", "-n", 4, "--json"
