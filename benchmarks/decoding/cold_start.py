@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("llama_completion", help="llama.cpp's program of that name")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rest", type=float, default=10, help="in seconds")
+    parser.add_argument("--rest", type=float, default=7, help="in seconds")
     options = parser.parse_args()
     commands, files = commands_of(options), [*options.model.glob("*.safetensors"), options.gguf]
     preparations = {
@@ -78,7 +78,8 @@ def main() -> None:
             for name, command in commands.items():
                 drop_from_cache(files)
                 prepare()
-                runs[f"{name}, {state}"].append(seconds_to_output(command))
+                runs[f"{name}, {state}"].append(seconds := seconds_to_output(command))
+                print(f"{name}, {state}: {seconds:.2f} s", file=sys.stderr)
     floor = [sys.executable, "-c", "from transformers import LlamaModel; print()"]
     runs[FLOOR].append(seconds_to_output(floor))
     for name, own in runs.items():
