@@ -25,7 +25,7 @@ Kernels avx512_vnni_kernels() {
   using B = Avx512Vnni::Unpacker;
   Kernels kernels = avx512_kernels();
   for_each_quant_type<B>(kernels, [](auto type, const char*, FormatKernels& format) {
-    set_wide_loops<Avx512Vnni, decltype(type)>(format);
+    if constexpr (decltype(type)::is_integer) set_wide_loops<Avx512Vnni, decltype(type)>(format);
   });
   kernels.name = "avx512_vnni";
   return kernels;

@@ -8,6 +8,13 @@ namespace {
 
 constexpr Index kPackedLeads[kFetchWays] = {2048, 4096, 4096, 8192}; // prefetch distances, in bytes
 
+// Copies the blocks of a row's last `count` weights to the start of a chunk of zeros.
+template <class F> inline const uint8_t* pad(const uint8_t* p, Index count, uint8_t* chunk) {
+  std::memset(chunk, 0, F::chunk_bytes);
+  std::memcpy(chunk, p, (count + F::block - 1) / F::block * F::block_bytes);
+  return chunk;
+}
+
 // Calls action(chunk, index) for each chunk of a row. The last is padded with zeros,
 // unless the action may see the blocks that follow.
 template <class F, class Action>
@@ -15,11 +22,8 @@ inline void for_each_chunk(const char* row, Index count, Action action, bool see
   const uint8_t* p = reinterpret_cast<const uint8_t*>(row);
   uint8_t padded[F::chunk_bytes];
   for (Index index = 0; count > 0; ++index, count -= kChunk, p += F::chunk_bytes) {
-    if (F::block < kChunk && __builtin_expect(count < kChunk && !sees_more, 0)) {
-      std::memset(padded, 0, sizeof padded);
-      std::memcpy(padded, p, (count + F::block - 1) / F::block * F::block_bytes);
-      p = padded;
-    }
+    if (F::block < kChunk && __builtin_expect(count < kChunk && !sees_more, 0))
+      p = pad<F>(p, count, padded);
     action(p, index);
   }
 }
@@ -57,6 +61,7 @@ template <class F> inline Index rows_with_more(const Rows& w) {
 // The first two ways fetch into L1, and the others into L2, which lets more loads be in flight.
 template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
   const uint8_t* ahead = chunk + kPackedLeads[way];
+  asm volatile(""); // or GCC may find that this function has no effect, and drop its calls
   if (way >= 2) {
     UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
       __builtin_prefetch(ahead + byte, 0, 2);

@@ -20,6 +20,7 @@ constexpr Index kChunk = 256;     // weights that are unpacked together; a multi
 constexpr Index kChunkWords = 96; // 32-bit words that they take as bytes, with their scales
 
 constexpr Index kDotTokens = 8;                  // larger batches are multiplied in tiles
+constexpr Index kMostRoundedDotTokens = 28;      // the same for bytes, on any ISA
 constexpr Index kPanelDepth = 256;               // 32-bit words of a weight row in one panel
 constexpr Index kPanelStride = kPanelDepth + 16; // padded, so that rows use different cache sets
 constexpr Index kCacheLine = 64;
@@ -64,9 +65,10 @@ struct FormatKernels {
   // out[t] += sum over r of x[t][r] * w[r], for weights that are stored transposed.
   RowKernel axpy = nullptr;
   // With activations that are rounded to bytes, kChunkWords for each chunk.
-  Rounder round = nullptr;
+  Rounder round = nullptr, round_for_dot = nullptr; // each in the order that its loops read
   RowKernel rounded_dot = nullptr;
-  Decoder unpack = nullptr; // to a panel of `byte_tile`
+  Index rounded_dot_tokens = 0; // it takes no more, and tiles are faster for more
+  Decoder unpack = nullptr;     // to a panel of `byte_tile`
   // `rounded_dot` on such a panel, for a format that is too slow to unpack again for each token.
   RowKernel unpacked_dot = nullptr;
   Tile byte_tile[2] = {};

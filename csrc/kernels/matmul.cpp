@@ -16,7 +16,6 @@ constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every ISA's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
 constexpr Index kRowsAhead = 8;
-constexpr Index kByteDotTokens = 5; // most of those loops unpack a row again for each token
 
 struct alignas(64) TileScratch {
   float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
@@ -24,6 +23,7 @@ struct alignas(64) TileScratch {
   float by_token[2 * kMaxLanes * kPanelDepth];
 };
 static_assert(kTaskOutputs <= kPanelDepth);
+static_assert(kMostRoundedDotTokens * kDotOutputs <= kTaskTokens * kTaskOutputs);
 
 // Returns the first whole cache line of floats that have kMaxLanes to spare.
 float* aligned(float* start) {
@@ -40,7 +40,7 @@ TileScratch& tile_scratch() {
 Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op, float* prepared)
     : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
-      tiled_(op.tokens > (op.rounds && weight_.unpack ? kByteDotTokens : kDotTokens)),
+      tiled_(op.tokens > (op.rounds && weight_.round ? weight_.rounded_dot_tokens : kDotTokens)),
       words_(choose_words()),
       panel_length_(words_ == Words::floats ? kPanelDepth : 2 * kPanelDepth),
       x_words_(
@@ -93,16 +93,19 @@ void Matmul::prepare(Index token, Index first, Index count, float* target, Index
   const Index row = op_.x_rows ? op_.x_rows[token] : token;
   const char* source = op_.x + format.bytes(row * op_.inputs + first);
   if (words_ != Words::bytes) return to_words(format, source, count, target, words);
+  const Rounder round = tiled_ ? weight_.round : weight_.round_for_dot;
   if (op_.x_format == Format::f32)
-    return weight_.round(reinterpret_cast<const float*>(source), target, count);
+    return round(reinterpret_cast<const float*>(source), target, count);
   thread_local std::vector<float> wide;
   wide.resize(count);
   format.widen(source, wide.data(), count);
-  weight_.round(wide.data(), target, count);
+  round(wide.data(), target, count);
 }
 
 void Matmul::widen_activations() {
-  for (Index t = 0; t < op_.tokens; ++t) prepare(t, 0, op_.inputs, x_ + t * x_words_, x_words_);
+  const auto widen = [&](Index t) { prepare(t, 0, op_.inputs, x_ + t * x_words_, x_words_); };
+  if (op_.tokens > kDotTokens) return parallel_for(op_.tokens, threads_, widen);
+  for (Index t = 0; t < op_.tokens; ++t) widen(t);
 }
 
 // Lays the activations out as [tile][word][token in the tile].
@@ -187,7 +190,7 @@ void Matmul::multiply_outputs(const std::vector<Block>& blocks, Index first, Ind
 }
 
 void Matmul::multiply_rows(const Part& part) const {
-  float sums[kDotTokens * kDotOutputs];
+  float* sums = tile_scratch().sums;
   const RowKernel dot = words_ == Words::bytes   ? weight_.rounded_dot
                         : words_ == Words::pairs ? kernels_.pair_dot
                                                  : weight_.dot;

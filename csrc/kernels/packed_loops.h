@@ -221,24 +221,23 @@ void byte_tile(const float* panel, const float* x, Index depth, float* out, cons
   }
 }
 
-// Sets the loops that multiply bytes.
-template <class V, class F>
-void set_byte_loops(FormatKernels& kernels, RowKernel dot, Decoder to_panel) {
+template <class V, class F> void set_byte_tiles(FormatKernels& kernels) {
   using P = typename V::Products;
   constexpr bool is_signed = kIsSigned<P, F::top>, has_offset = kHasOffset<P, F>;
   constexpr int run = P::is_narrow ? run_of(F::top, F::group / 4) : F::group / 4;
-  kernels.round = round_to_bytes<typename V::Unpacker, F::group>;
-  kernels.rounded_dot = dot;
-  kernels.unpack = to_panel;
   kernels.byte_tile[0] = byte_tile<V, F::group, run, is_signed, has_offset, 1>;
   kernels.byte_tile[1] = byte_tile<V, F::group, run, is_signed, has_offset, 2>;
 }
 
+// Sets the loops that multiply bytes.
 template <class V, class F> void set_byte_loops(FormatKernels& kernels) {
   using B = typename V::Unpacker;
-  if constexpr (F::is_integer)
-    set_byte_loops<V, F>(kernels, dot_bytes<B, F>, unpack<typename V::Products, F>);
+  kernels.round = kernels.round_for_dot = round_to_bytes<B, F::group>;
+  kernels.rounded_dot = dot_bytes<B, F>;
+  kernels.rounded_dot_tokens = 5; // it unpacks a row again for each token
+  kernels.unpack = unpack<typename V::Products, F>;
   if constexpr (F::has_codebook) kernels.unpacked_dot = dot_bytes<B, Unpacked<F::group>>;
+  set_byte_tiles<V, F>(kernels);
 }
 
 // Calls action(type, name, kernels) for each quant type but FP12, which is the table's last.
@@ -293,7 +292,7 @@ template <class V> Kernels with_quant_types(Kernels kernels) {
   for_each_quant_type<B>(kernels, [](auto type, const char* name, FormatKernels& format) {
     using F = decltype(type);
     format = {name, F::block, F::block_bytes, widen_packed<B, F>, dot_exact<B, F>};
-    set_byte_loops<V, F>(format);
+    if constexpr (F::is_integer) set_byte_loops<V, F>(format);
   });
   kernels.formats[kFormatCount - 1] = float12_kernels<V>();
   return kernels;

@@ -99,8 +99,19 @@ template <class B> inline __m512i wide_codes(Q3_K<B>, const uint8_t* p, int k) {
   return with_plane(wide_planes<2>(p + 32, k), p, k, 4);
 }
 
+template <class B> inline __m512i wide_codes(SixBitScaled<B, 4>, const uint8_t* p, int k) {
+  return wide_planes<4>(p + 16, k);
+}
+
 template <class B> inline __m512i wide_codes(SixBitScaled<B, 5>, const uint8_t* p, int k) {
   return with_plane(wide_planes<4>(p + 48, k), p + 16, k, 16);
+}
+
+template <class B> inline __m512i wide_codes(Q6_K<B>, const uint8_t* p, int k) {
+  const __m512i low = _mm512_srli_epi32(read<__m512i>(p + k / 2 * 64), k % 2 * 4);
+  const __m512i top =
+      _mm512_rolv_epi32(both_halves(p + 128 + k / 2 * 32), k % 2 ? by_half(0, 30) : by_half(4, 2));
+  return (low & _mm512_set1_epi8(0x0f)) | (top & _mm512_set1_epi8(0x30));
 }
 
 template <class B> inline __m512i wide_codes(IQ4_NL<B>, const uint8_t* p, int k) {
@@ -164,38 +175,55 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> {
   static constexpr bool permutes = F::shape.entries <= 512;
 
   // Returns the values of the `part`-th 64 weights that 32 words of the codebook hold.
-  static __m512i values_of(__m512i words, int part) {
+  static __m512i values_of(__m512i words, int part, __m128i levels) {
     constexpr int bits = 16 / width;
     constexpr WideShorts owners = shorts_by<WideShorts>([](int n) { return n / (width / 2); });
     constexpr WideShorts shifts =
         shorts_by<WideShorts>([](int n) { return n % (width / 2) * bits; });
     const __m512i own =
         _mm512_permutexvar_epi16((__m512i)(owners + uint16_t(part * 64 / width)), words);
-    return levels_of(F::book().levels,
+    return levels_of(&levels,
                      _mm512_srlv_epi16(own, (__m512i)shifts) & _mm512_set1_epi8((1 << bits) - 1));
   }
 
   // With `permutes`, the indices are replaced by their words.
   static typename F::Prepared prepare(const uint8_t* p) {
-    typename F::Prepared block = F::prepare(p);
-    if constexpr (permutes) {
-      UNROLL for (int k = 0; k < 8 / width; ++k) {
-        const __m512i indices = joined(F::indices(p, 2 * k), F::indices(p, 2 * k + 1));
-        write(block.indices + 32 * k, words_at<F::shape.entries>(F::book().words, indices));
-      }
+    return prepare(p, [](auto&) {});
+  }
+
+  // The same, but `reorder` may first move the indices, and their signs or steps.
+  template <class Reorder> static typename F::Prepared prepare(const uint8_t* p, Reorder reorder) {
+    __m512i indices[8 / width];
+    UNROLL for (int k = 0; k < 8 / width; ++k) {
+      indices[k] = joined(F::indices(p, 2 * k), F::indices(p, 2 * k + 1));
+    }
+    reorder(indices);
+    typename F::Prepared block;
+    UNROLL for (int k = 0; k < 8 / width; ++k) {
+      if constexpr (permutes) indices[k] = words_at<F::shape.entries>(F::book().words, indices[k]);
+      write(block.indices + 32 * k, indices[k]);
+    }
+    if constexpr (F::has_signs || F::has_steps) {
+      Bytes by_eight;
+      if constexpr (F::has_signs) by_eight = F::signs(p);
+      else by_eight = F::steps(p);
+      reorder(by_eight);
+      write(block.by_eight, by_eight);
     }
     return block;
   }
 
   static __m512i codes(const typename F::Prepared& block, int k) {
     constexpr int parts = width / 2; // of 64 weights, in 32 words
-    const __m512i values = permutes
-                               ? values_of(read<__m512i>(block.indices + k / parts * 32), k % parts)
-                               : joined(F::entries(block, 2 * k), F::entries(block, 2 * k + 1));
+    constexpr int zero = F::has_signs ? F::zero : 0;
+    const __m512i values =
+        permutes ? values_of(read<__m512i>(block.indices + k / parts * 32), k % parts,
+                             _mm_add_epi8(read<__m128i>(F::book().levels), _mm_set1_epi8(zero)))
+                 : _mm512_add_epi8(joined(F::entries(block, 2 * k), F::entries(block, 2 * k + 1)),
+                                   _mm512_set1_epi8(zero));
     if constexpr (F::has_signs) {
-      const __m512i zero = _mm512_set1_epi8(F::zero);
       const __mmask64 signs = read<uint64_t>(block.by_eight + 8 * k);
-      return _mm512_mask_sub_epi8(_mm512_add_epi8(zero, values), signs, zero, values);
+      return _mm512_mask_sub_epi8(values, signs, _mm512_set1_epi8(2 * zero), values);
     } else if constexpr (F::has_steps) {
       constexpr WideShorts owners = shorts_by<WideShorts>([](int n) { return n / 4 * 0x101; });
       const __m512i steps = _mm512_set1_epi64(read<int64_t>(block.by_eight + 8 * k));

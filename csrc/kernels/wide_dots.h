@@ -4,125 +4,120 @@
 
 #include <immintrin.h>
 
-#include <type_traits>
-
-#include "packed_loops.h"
-#include "wide_codes.h"
+#include "wide_quarters.h"
 
 namespace offload {
 namespace {
 
-// Multiplies a chunk's k-th 64 weights. `scales` has one for each group of the chunk.
-template <int Group>
-inline __m512 add_sixty_four(__m512 sum, __m512i codes, const ByteChunk& x, __m512 scales, int k) {
-  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  const __m512i groups = (__m512i)(((__v16si)lanes * 4 + 64 * k) / Group);
-  const __m512i products =
-      _mm512_dpbusd_epi32(_mm512_setzero_si512(), codes, _mm512_loadu_si512(x.codes + 64 * k));
-  return _mm512_fmadd_ps(_mm512_cvtepi32_ps(products), _mm512_permutexvar_ps(groups, scales), sum);
+constexpr int kWideRows = 4; // decoded together, so that they share each token's loads
+
+template <int Group> inline __m512 add_products(__m512 sum, const Quarters& w, const Quarters& x) {
+  __m512i products = _mm512_setzero_si512();
+  UNROLL for (int j = 0; j < 4; ++j) {
+    products = _mm512_dpbusd_epi32(products, w.codes[j], x.codes[j]);
+  }
+  const __m512 wide = _mm512_cvtepi32_ps(products), scales = w.scales * x.scales;
+  if constexpr (Group == 32)
+    return _mm512_fmadd_ps(wide, _mm512_moveldup_ps(scales),
+                           _mm512_mask_add_ps(sum, 0xaaaa, sum, scales));
+  else return _mm512_fmadd_ps(wide, scales, _mm512_fmadd_ps(w.offsets, x.offsets, sum));
 }
 
-struct WideQ4_K {
-  // Eight scales and then eight minimums.
-  static __m512 scales_of(const uint8_t* p) {
-    // Each lane takes the byte with its low bits, and next to it any byte with its top two.
-    constexpr auto from = [](int low, int top = 0x80) {
-      return int32_t(0x80800000 | top << 8 | low);
-    };
-    const __m512i header = _mm512_broadcast_i32x4(read<__m128i>(p));
-    const __m512i bytes = _mm512_shuffle_epi8(
-        header, _mm512_setr_epi32(from(4), from(5), from(6), from(7), from(12, 4), from(13, 5),
-                                  from(14, 6), from(15, 7), from(8), from(9), from(10), from(11),
-                                  from(12, 8), from(13, 9), from(14, 10), from(15, 11)));
-    const __v16si shifts = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4};
-    const __v16si masks = {63, 63, 63, 63, 15, 15, 15, 15, 63, 63, 63, 63, 15, 15, 15, 15};
-    const __v16si six_bits = ((__v16si)bytes >> shifts & masks) | ((__v16si)bytes >> 10 & 0x30);
-    const __m256i halves = _mm256_shuffle_epi8(
-        _mm512_castsi512_si256(header), _mm512_castsi512_si256(_mm512_inserti32x4(
-                                            _mm512_set1_epi16(0x0100), _mm_set1_epi16(0x0302), 1)));
-    return _mm512_cvtph_ps(halves) * _mm512_cvtepi32_ps((__m512i)six_bits);
-  }
-
-  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, Index, __m512 (&sums)[2]) {
-    // The high nibbles stay where they are, so their scales are a sixteenth.
-    constexpr float high = 1.f / 16;
-    const __m512 signs = {1, high, 1, high, 1, high, 1, high, -1, -1, -1, -1, -1, -1, -1, -1};
-    // The offsets follow sixteen scales, of which eight are in use.
-    const __m512 tokens = _mm512_mask_loadu_ps(_mm512_loadu_ps(x.scales), 0xff00, x.scales + 8);
-    const __m512 scales = scales_of(p) * (tokens * signs);
-    __m512 own[2] = {_mm512_maskz_mov_ps(0xff00, scales), sums[1]};
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i codes = both_halves(p + 16 + 32 * k) & by_half(0x0f0f0f0f, 0xf0f0f0f0);
-      own[k % 2] = add_sixty_four<32>(own[k % 2], codes, x, scales, k);
-    }
-    sums[0] += own[0], sums[1] = own[1];
-  }
-};
-
-struct WideQ6_K {
-  static void add(const uint8_t* p, const uint8_t*, const ByteChunk& x, Index, __m512 (&sums)[2]) {
-    const __m512 stored = _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(p + 208))) *
-                          _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p + 192)));
-    const __m512 scales = stored * _mm512_loadu_ps(x.scales);
-    __m512 own[2] = {stored * (_mm512_loadu_ps(x.offsets) * -32.f), sums[1]};
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const __m512i low = _mm512_srli_epi32(_mm512_loadu_si512(p + k / 2 * 64), k % 2 * 4);
-      const __m512i top = _mm512_rolv_epi32(both_halves(p + 128 + k / 2 * 32),
-                                            k % 2 ? by_half(0, 30) : by_half(4, 2));
-      const __m512i codes = (low & _mm512_set1_epi8(0x0f)) | (top & _mm512_set1_epi8(0x30));
-      own[k % 2] = add_sixty_four<16>(own[k % 2], codes, x, scales, k);
-    }
-    sums[0] += own[0], sums[1] = own[1];
-  }
-};
-
-template <int Group> inline __m512i wide_codes(Unpacked<Group>, const uint8_t* p, int k) {
-  return read<__m512i>(p + 64 * k);
+// Adds up the lanes of each vector, in the same order for all four.
+inline __m128 totals_of(const __m512 (&sums)[kWideRows]) {
+  const auto pairs = [](__m512 a, __m512 b) {
+    return (__m512d)(_mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b));
+  };
+  const __m512d low = pairs(sums[0], sums[1]), high = pairs(sums[2], sums[3]);
+  const __m512 all = (__m512)_mm512_unpacklo_pd(low, high) + (__m512)_mm512_unpackhi_pd(low, high);
+  const __m256 half = _mm512_castps512_ps256(all) + (__m256)_mm512_extractf64x4_pd((__m512d)all, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
-// The same for any type. Those two, which make up Q4_K_M, have been worth loops of their own.
-template <class P, class F> struct WideProducts {
-  template <class Prepared>
-  static void add(const uint8_t* p, const Prepared& prepared, const ByteChunk& x, Index rest,
-                  __m512 (&sums)[2]) {
-    const Scales stored = F::scales(p);
-    __m512 scales, offsets;
-    if constexpr (F::group == 32) {
-      scales = _mm512_castps256_ps512(stored.scale[0] * read<Floats>(x.scales));
-      offsets = _mm512_zextps256_ps512(-offsets_of<P, F>(stored, 0) * read<Floats>(x.offsets));
-    } else {
-      const __m512 both = (__m512)joined(stored.scale[0], stored.scale[1]);
-      scales = both * _mm512_loadu_ps(x.scales);
-      const __m512 taken =
-          F::has_minimum ? (__m512)joined(offsets_of<P, F>(stored, 0), offsets_of<P, F>(stored, 1))
-                         : both * float(F::zero);
-      offsets = -taken * _mm512_loadu_ps(x.offsets);
+// Adds one chunk of each row, times each token, to the sums.
+template <class F>
+inline void add_chunks(const Quarters (&w)[kWideRows], const float* x, Index x_stride, Index tokens,
+                       __m512 (*sums)[kWideRows]) {
+  Index t = 0;
+  do {
+    const Quarters& token = *reinterpret_cast<const Quarters*>(x + t * x_stride);
+    UNROLL for (int r = 0; r < kWideRows; ++r) {
+      sums[t][r] = add_products<F::group>(sums[t][r], w[r], token);
     }
-    __m512 own[2] = {offsets, sums[1]};
-    UNROLL for (int k = 0; k < 4; ++k) {
-      if (F::block < kChunk && k && 64 * k >= rest) break;
-      own[k % 2] = add_sixty_four<F::group>(own[k % 2], Wide<F>::codes(prepared, k), x, scales, k);
-    }
-    sums[0] += own[0], sums[1] = own[1];
-  }
-};
+  } while (++t < tokens);
+}
 
-template <class F, class Products>
+// Adds up to kWideRows rows, times each token, to the sums. `sees_more` is as in chunks.h.
+template <class P, class F>
+inline void add_rows(const Rows& w, bool sees_more, const float* x, Index x_stride, Index tokens,
+                     __m512 (*sums)[kWideRows]) {
+  using Decoder = Quartered<P, F>;
+  constexpr Index together = 4; // chunks of a row that are prepared at once, as in chunks.h
+  [[maybe_unused]] decltype(Wide<F>::prepare(nullptr)) prepared[together][kWideRows];
+  uint8_t padded[kWideRows][F::chunk_bytes];
+  const uint8_t* rows[kWideRows]; // where there are too few, the first is taken again
+  UNROLL for (int r = 0; r < kWideRows; ++r) {
+    rows[r] = reinterpret_cast<const uint8_t*>(w.data) + (r < w.count ? r * w.stride : 0);
+  }
+  const uint8_t* ahead = rows[0] + kWideRows * w.stride; // The next rows are asked for in order.
+  for (Index index = 0, rest = w.length; rest > 0; ++index, rest -= kChunk) {
+    if (F::block < kChunk && __builtin_expect(rest < kChunk && !sees_more, 0)) {
+      UNROLL for (int r = 0; r < kWideRows; ++r) rows[r] = pad<F>(rows[r], rest, padded[r]);
+    }
+    if constexpr (F::has_codebook) {
+      const Index due = index % together ? 0 : rest / kChunk < together ? rest / kChunk : together;
+      ROLLED for (Index i = 0; i < due; ++i) {
+        UNROLL for (int r = 0; r < kWideRows; ++r) {
+          prepared[i][r] = Decoder::prepare(rows[r] + i * F::chunk_bytes);
+        }
+      }
+    }
+    Quarters decoded[kWideRows];
+    UNROLL for (int r = 0; r < kWideRows; ++r) {
+      prefetch_after<F>(ahead, w.way);
+      if constexpr (F::has_codebook)
+        decoded[r] = Decoder::decode(rows[r], prepared[index % together][r]);
+      else decoded[r] = Decoder::decode(rows[r], rows[r]);
+      rows[r] += F::chunk_bytes, ahead += F::chunk_bytes;
+    }
+    add_chunks<F>(decoded, x + index * kChunkWords, x_stride, tokens, sums);
+  }
+}
+
+// The same for one token. It takes a row after another, which RAM delivers fastest.
+template <class P, class F>
+inline void add_rows(const Rows& w, bool sees_more, const float* x, __m512 (&sums)[kWideRows]) {
+  using Decoder = Quartered<P, F>;
+  const Quarters* token = reinterpret_cast<const Quarters*>(x);
+  ROLLED for (Index r = 0; r < w.count; ++r) {
+    __m512 sum = sums[r];
+    for_each_prepared<F, Decoder>(
+        w.data + r * w.stride, w.length,
+        [&](const uint8_t* p, const auto& prepared, Index index) {
+          prefetch_after<F>(p, w.way);
+          sum = add_products<F::group>(sum, Decoder::decode(p, prepared), token[index]);
+        },
+        sees_more);
+    sums[r] = sum;
+  }
+}
+
+// A row is summed in the same order whichever rows and tokens are beside it.
+template <class P, class F>
 FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                       Index out_stride) {
   const Index unpadded = rows_with_more<F>(w);
-  for (Index r = 0; r < w.count; ++r) {
+  __m512 sums[kMostRoundedDotTokens][kWideRows];
+  std::memset(sums, 0, tokens * sizeof sums[0]);
+  for (Index first = 0; first < w.count; first += kWideRows) {
+    const Index count = w.count - first < kWideRows ? w.count - first : kWideRows;
+    const Rows few = {w.data + first * w.stride, w.stride, count, w.length, w.way};
+    const bool sees_more = first + count <= unpadded;
+    if (tokens == 1) add_rows<P, F>(few, sees_more, x, sums[0]);
+    else add_rows<P, F>(few, sees_more, x, x_stride, tokens, sums);
     for (Index t = 0; t < tokens; ++t) {
-      const ByteChunk* chunks = reinterpret_cast<const ByteChunk*>(x + t * x_stride);
-      __m512 sums[2] = {};
-      for_each_prepared<F, Wide<F>>(
-          w.data + r * w.stride, w.length,
-          [&](const uint8_t* p, const auto& prepared, Index index) {
-            prefetch_after<F>(p, w.way);
-            Products::add(p, prepared, chunks[index], w.length - index * kChunk, sums);
-          },
-          r < unpadded);
-      out[t * out_stride + r] = _mm512_reduce_add_ps(sums[0] + sums[1]);
+      _mm_mask_storeu_ps(out + t * out_stride + first, (1 << count) - 1, totals_of(sums[t]));
+      UNROLL for (int r = 0; r < kWideRows; ++r) sums[t][r] = _mm512_setzero_ps();
     }
   }
 }
@@ -139,15 +134,13 @@ FLATTEN void wide_unpack(const char* source, float* words, Index count) {
 
 // Sets the loops that multiply bytes.
 template <class V, class F> void set_wide_loops(FormatKernels& kernels) {
-  using B = typename V::Unpacker;
   using P = typename V::Products;
-  using Panel = Unpacked<F::group>;
-  using Products = std::conditional_t<
-      std::is_same_v<F, SixBitScaled<B, 4>>, WideQ4_K,
-      std::conditional_t<std::is_same_v<F, Q6_K<B>>, WideQ6_K, WideProducts<P, F>>>;
-  if constexpr (F::is_integer)
-    set_byte_loops<V, F>(kernels, wide_dot<F, Products>, wide_unpack<P, F>);
-  if constexpr (F::has_codebook) kernels.unpacked_dot = wide_dot<Panel, WideProducts<P, Panel>>;
+  kernels.round_for_dot = round_to_quarters<typename V::Unpacker, F::group>;
+  kernels.rounded_dot = wide_dot<P, F>;
+  kernels.rounded_dot_tokens = kMostRoundedDotTokens;
+  kernels.unpack = wide_unpack<P, F>;
+  kernels.unpacked_dot = nullptr;
+  set_byte_tiles<V, F>(kernels);
 }
 
 } // namespace

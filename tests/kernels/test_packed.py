@@ -81,7 +81,7 @@ def test_every_isa_decodes_the_same_values(quant_type):
 def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
     rng, can_round = random.Random(0), is_integer(quant_type)
     torch.manual_seed(0)
-    for tokens in (1, 2, 5, 6, 9, 17, 33, 270):
+    for tokens in (1, 2, 5, 6, 9, 28, 33, 270):
         length = quant_type.block * rng.choice([1, 3, 9, 1280 // quant_type.block])
         length -= rng.choice([0, 5]) * quant_type.name.startswith(("INT", "UINT", "FP8", "NVFP4/"))
         count, dtype = rng.choice([1, 7, 50, 200]), rng.choice([torch.float32, torch.bfloat16])
@@ -105,8 +105,23 @@ def test_every_isa_multiplies_exactly_or_rounds_as_documented(quant_type):
             assert dtype is torch.bfloat16 or errors.median() < 1e-5
 
 
+@pytest.mark.parametrize("quant_type", [*filter(is_integer, LAYOUTS)], ids=str)
+def test_neither_blocks_nor_threads_change_a_bit(quant_type, monkeypatch):
+    length = 9 * quant_type.block
+    rows = random_rows(quant_type, 71, length)
+    x = torch.randn(3, length, generator=torch.Generator().manual_seed(0))
+    for isa in map(choose_isa, available_isas()[1:]):
+        whole = multiply(isa, x, quant_type, rows, length)
+        for threads, cuts in ((1, (1, 3, 70)), (3, (6, 13))):
+            monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+            assert torch.equal(multiply(isa, x, quant_type, rows, length, cuts), whole), isa
+        alone = multiply(isa, x[1:2], quant_type, rows, length)
+        assert torch.equal(multiply(isa, x[1:2], quant_type, rows, length, (5, 7)), alone), isa
+        torch.testing.assert_close(alone, whole[1:2], rtol=0, atol=1e-4 * whole.abs().max())
+
+
 @pytest.mark.parametrize("quant_type", OF_GGUF, ids=str)
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 3, 40])
 def test_the_largest_matmuls_do_not_overflow(quant_type, tokens):
     layout, scale_bytes = LAYOUTS[quant_type], {"MXFP4": 1, "NVFP4": 4, "IQ1_M": 8}
     for byte, sign in itertools.product((0x00, 0x7F, 0x80, 0xFF), (1, -1)):
@@ -130,19 +145,19 @@ def test_nothing_beyond_the_last_row_is_read():
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     for quant_type, blocks in itertools.product(LAYOUTS, (1, 5)):
         length = blocks * quant_type.block
-        rows, x = random_rows(quant_type, 12, length), torch.ones(20, length)
+        rows, x = random_rows(quant_type, 13, length), torch.ones(40, length)
         memory[size - rows.numel() : size] = rows.flatten()
         weight = unpack(TORCH, rows, quant_type, length)
-        for name, tokens in itertools.product({*available_isas()} - {"torch"}, (1, 2, 20)):
+        for name, tokens in itertools.product({*available_isas()} - {"torch"}, (1, 2, 40)):
             matmul = start_matmul(
-                choose_isa(name), x[:tokens], Matrix(quant_type, length, 12, False), None
+                choose_isa(name), x[:tokens], Matrix(quant_type, length, 13, False), None
             )
-            matmul.multiply([(end - rows.numel(), 0, 12)])
+            matmul.multiply([(end - rows.numel(), 0, 13)])
             assert ((matmul.result() - weight.sum(1)).abs() <= 1e-4 * weight.abs().sum(1)).all()
 
 
 @pytest.mark.parametrize("isa", available_isas())
-@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize("tokens", [2, 40])
 def test_a_nan_is_not_rounded_away(isa, tokens):
     quant_type, x = QUANT_TYPES["Q4_K"], torch.zeros(tokens, 256)
     x[1, 77] = torch.nan
