@@ -76,6 +76,7 @@ def describe(
                 each.active_share,
                 each.row_bytes,
                 getattr(each.encoding, "name", None),
+                each.is_head,
             )
             for each in inventory.tiers[Use.EVERY_TOKEN]
         ),
@@ -100,6 +101,7 @@ def describe(
         quant_types=quant_types,
         unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
         kv_block_ring_bytes=ring_bytes if footprint.starts_in_kv_blocks else 0,
+        activation_traffic=footprint.trial.traffic if footprint.trial and generates(model) else 0,
         fuses=footprint.fuses and longest_split(model) > 0,
     )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -46,6 +47,7 @@ class AllocationLog(TorchDispatchMode):
         super().__init__()
         self.owner: object = None  # the block to which new allocations are charged
         self.live: dict[int, Allocation] = {}  # by the id of the storage
+        self.made = Counter[object]()  # the bytes that each owner has allocated in all
         self._events: list[tuple[int, int]] = []  # an allocation's number, and the change in bytes
         self._of_weights = weakref.WeakSet(each.untyped_storage() for each in weights)
         self._references: dict[int, Any] = {}
@@ -91,6 +93,7 @@ class AllocationLog(TorchDispatchMode):
             self._events.append((number, -nbytes))
 
         self._events.append((number, nbytes))
+        self.made[self.owner] += nbytes
         self.live[key] = Allocation(number, nbytes, self.owner)
         self._references[key] = weakref.ref(storage, release)
 

@@ -44,6 +44,7 @@ class _Pass(NamedTuple):
 class _Result(NamedTuple):
     peak: int = 0
     state: int = 0  # what the cache holds afterwards besides keys and values, in all layers
+    made: int = 0  # all that the layers allocate, one thing after another
     cache: Any = None
 
 
@@ -90,6 +91,13 @@ class Trial:
         fixed, for_each_token = self._state
         return fixed + tokens * for_each_token if tokens else 0
 
+    @property
+    def traffic(self) -> int:
+        """The bytes that the layers' own code writes for each token of a prompt."""
+        half = _SHORTEST_PAST // 2
+        short, long = (self._result(_Pass(each)).made for each in (half, 2 * half))
+        return max(0, long - short) // half
+
     @cached_property
     def _state(self) -> tuple[int, int]:
         half = _SHORTEST_PAST // 2
@@ -133,6 +141,7 @@ class Trial:
         return _Result(
             half.peak + 2 * max(0, half.peak - quarter.peak),
             half.state + 2 * max(0, half.state - quarter.state),
+            half.made + 2 * max(0, half.made - quarter.made),
         )
 
     def _run(self, asked: _Pass, cache: Any) -> _Result:
@@ -175,7 +184,10 @@ class Trial:
         ]
         kept = {*log.live.values()}.difference(keys_and_values)
         state = sum(each.nbytes * calls.get(each.owner, 1) for each in kept)
-        return _Result(log.peak_without(keys_and_values), state, None if asked.past else cache)
+        made = sum(log.made[block] * count for block, count in calls.items())
+        return _Result(
+            log.peak_without(keys_and_values), state, made, None if asked.past else cache
+        )
 
 
 def _with_backward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

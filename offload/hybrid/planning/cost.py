@@ -17,6 +17,7 @@ _FLUSHING_BYTES = 8 * MIB
 # What a fused step leaves of that, if the matmul goes to the host and if it does not.
 _FUSED_ON_HOST = 0.5
 _FUSED_NATIVE = 0.03
+_ACTIVATION_CROSSINGS = 3  # A byte of activations is fetched to be written, written, and read.
 
 # Kernel launches for each matmul: the model's own (norms, rotary steps, attention, the cache), and
 # the scheduler's. The latter are those of hybrid/split.py, with its calls on events and streams.
@@ -39,6 +40,7 @@ class MatrixWork(NamedTuple):
     active: float = 1  # the share of it that one token needs
     row_bytes: int = 1
     quant_type: str | None = None
+    is_head: bool = False
 
     def cpu_seconds(self, rates: Rates, tokens: int, slowdown: float = 1) -> float:
         """Returns the CPU's seconds for one of its bytes."""
@@ -68,6 +70,8 @@ class Setting:
     read_ahead_bytes: int = 0
     host_scale: float = 1  # Python's time, as observed against predicted
     fuses: bool = False  # whether the model decodes in fused steps
+    activation_traffic: int = 0  # as in `Needs`
+    is_prompt: bool = False  # If so, only the last token gets logits.
 
     @property
     def is_fused(self) -> bool:
@@ -176,7 +180,8 @@ def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
 def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -> _Step:
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
-    cpu = on_cpu * matrix.cpu_seconds(rates, setting.tokens, slowdown)
+    tokens = 1 if matrix.is_head and setting.is_prompt else setting.tokens
+    cpu = on_cpu * matrix.cpu_seconds(rates, tokens, slowdown)
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
     if setting.tokens == 1:
         cpu *= matrix.active
@@ -185,9 +190,10 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
     python = (steps if setting.is_on_gpu else steps + _WARM_STEPS) * rates.step_seconds
     if setting.is_fused:
-        python *= _FUSED_ON_HOST if gpu or setting.drive_share else _FUSED_NATIVE
+        python *= _FUSED_ON_HOST if gpu else _FUSED_NATIVE
     if not setting.is_on_gpu:
-        python += cache / rates.kernel
+        traffic = (setting.tokens - 1) * setting.activation_traffic / len(setting.matrices)
+        python += cache / rates.kernel + _ACTIVATION_CROSSINGS * traffic / rates.ram
     if gpu is None:
         return _Step(python * setting.host_scale, 0, 0, 0, 0, 0, 0, cpu, read, 0, 0)
 
@@ -201,9 +207,9 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
         launches = 0 if share.resident == matrix.length else 1 + bool(share.resident)
     queued = launches * _PYTHON_FOR_A_LAUNCH + _HANDOFF_LAUNCHES * handoffs
     copies = -(-chunk // matrix.unit_bytes)
-    traffic = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
-    flops_per_byte = 2 * setting.tokens / matrix.itemsize
-    per_byte = max(traffic / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))
+    crossings = 1 if matrix.itemsize == setting.itemsize else CONVERSION_TRAFFIC
+    flops_per_byte = 2 * tokens / matrix.itemsize
+    per_byte = max(crossings / gpu.kernel, flops_per_byte / gpu.flops_for(setting.itemsize))
     return _Step(
         python=(python + queued * gpu.launch_seconds) * setting.host_scale,
         other=(own + 2 * handoffs) * SMALL_KERNEL_SECONDS + attention,

@@ -14,9 +14,7 @@ from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
 
 _LAYER_STEPS = 12  # the router and the block around the experts, in the probe's steps
 _LAYER_LAUNCHES = 40  # the same on a GPU, with the hand-off
-_FUSED_LAYER_STEPS = 9  # what is left of those in a fused step, unless all experts are in RAM
 _FUSED_LAYER_LAUNCHES = 22
-_MISS_STEPS = 5  # to predict an expert, make room for it and ask for it
 
 
 class ExpertTraffic(NamedTuple):
@@ -52,7 +50,7 @@ def add_experts(
                 for count in (1, each)
             )
             costs = costs._replace(cpu_read=one, cpu_token=many / each)
-        miss_seconds = layer.nbytes / (rates.reading or math.inf) + _MISS_STEPS * rates.step_seconds
+        miss_seconds = layer.nbytes / (rates.reading or math.inf)
         for chance, resident, cached, missed in _outcomes(layer, tokens, in_vram, held):
             others = cached + missed
             copied, seconds = 0, others * costs.on_cpu(each)
@@ -76,8 +74,7 @@ def add_experts(
     crossings = len(layers) if setting.is_on_gpu else 0
     steps, launches = _LAYER_STEPS, _LAYER_LAUNCHES
     if setting.is_fused:
-        steps = _FUSED_LAYER_STEPS if held < 1 else 0
-        launches = _FUSED_LAYER_LAUNCHES
+        steps, launches = 0, _FUSED_LAYER_LAUNCHES
     python = len(layers) * steps * rates.step_seconds
     if rates.gpu and crossings:
         python = crossings * (launches * rates.gpu.launch_seconds + rates.gpu.sync_seconds)

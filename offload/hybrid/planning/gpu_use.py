@@ -121,4 +121,5 @@ class GpuUse:
 def setting_for(needs: Needs, rates: Rates, is_on_gpu: bool) -> Setting:
     """Returns the setting of a decoded token, half-way through the context."""
     cache = needs.in_ram.cache // 2
-    return Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu, fuses=needs.fuses)
+    setting = Setting(needs.matrices, rates, 1, needs.itemsize, cache, is_on_gpu, fuses=needs.fuses)
+    return replace(setting, activation_traffic=needs.activation_traffic)

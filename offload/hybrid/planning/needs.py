@@ -45,6 +45,7 @@ class Needs:
     unpacks: bool = False  # whether it has quantized weights, or predictors of its neurons
     kv_block_ring_bytes: int = 0  # the pager's ring, if the KV cache is in blocks from the start
     unkept_bytes: int = 0  # the tables whose rows always come from the drive
+    activation_traffic: int = 0  # what the model's own code writes for each token of a prompt
     fuses: bool = False  # whether the whole step fuses, as far as can be told without trying
 
     def without_padding(self, nbytes: int) -> int:

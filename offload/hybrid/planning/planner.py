@@ -63,7 +63,9 @@ class Division:
         setting = replace(setting, rates=far.applied_to(setting.rates, share))
         self.setting = with_ram(setting, vram.resident, needs.demand, self.dense)
 
-    def predict(self, tokens: int) -> tuple[list[Share], Timing, ExpertTraffic]:
+    def predict(
+        self, tokens: int, is_prompt: bool = False
+    ) -> tuple[list[Share], Timing, ExpertTraffic]:
         """Simulates a pass, with the decisions of the scheduler that would run."""
         setting, vram = self.setting, self.vram
         shares = [Share()] * len(vram.resident)
@@ -72,7 +74,7 @@ class Division:
             scheduler = Scheduler(setting, planned)
             scheduler.update(vram.resident, setting.drive_share, setting.read_ahead_bytes, True)
             shares = scheduler.shares(tokens)
-        setting = replace(setting, tokens=tokens)
+        setting = replace(setting, tokens=tokens, is_prompt=is_prompt)
         dense = simulate(setting, shares)
         return shares, *add_experts(dense, setting, self._experts, vram.experts, self.for_experts)
 
@@ -86,7 +88,7 @@ def make_plan(needs: Needs, budget: Budget, rates: Rates, use: GpuUse | None = N
     rest = needs.prompt_bytes + needs.table_bytes - vram.others
     demand = Demand(absent + rest, absent, needs.demand.largest_unit)
     shares, decoding, traffic = division.predict(1)
-    prefill = division.predict(PROMPT_TOKENS)[1].seconds
+    prefill = division.predict(PROMPT_TOKENS, is_prompt=True)[1].seconds
 
     streamed = int(absent * setting.drive_share)
     ring = demand.ring_within(needs.without_padding(dense) if dense < needs.demand.total else dense)

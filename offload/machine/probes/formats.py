@@ -1,7 +1,6 @@
 """Measures how fast the CPU multiplies by each quant type."""
 
 import ctypes
-import statistics
 import time
 from collections.abc import Iterable
 
@@ -79,7 +78,12 @@ def _measure(isa: Isa, sample: RamSample, quant_type: QuantType) -> tuple[float,
     rows = min(in_time, length // row_bytes(quant_type, _INPUTS))
     for turn in range(_ROUNDS):
         offset = turn % (sample.length // length) * length  # Each turn reads other bytes, from RAM.
-        one_token.append(weights_per_second(offset, rows, 1) / sample.unpacking_rate(isa.rounds))
+        one_token.append((weights_per_second(offset, rows, 1), sample.unpacking_rate(isa.rounds)))
         rate = weights_per_second(offset, min(rows, _PROMPT_ROWS), _PROMPT_TOKENS)
-        prompt.append(2 * _PROMPT_TOKENS * rate / (BATCH_TOKENS * sample.batch_rate()))
-    return statistics.median(one_token), statistics.median(prompt)
+        prompt.append((2 * _PROMPT_TOKENS * rate, BATCH_TOKENS * sample.batch_rate()))
+    return _ratio_of_best(one_token), _ratio_of_best(prompt)
+
+
+def _ratio_of_best(pairs: list[tuple[float, float]]) -> float:
+    """Other programs can only slow a round down, so the fastest of each side counts."""
+    return max(own for own, _ in pairs) / max(reference for _, reference in pairs)

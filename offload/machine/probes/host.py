@@ -63,7 +63,6 @@ def probe(
         ("ram", "kernel", "flops", "step_seconds", "rounded", "unrounded"),
         refresh,
     )
-    rounded, unrounded = processor.pop("rounded"), processor.pop("unrounded")
     drive = cached(
         drive_name(device, all(file.is_direct for file in files)),
         min(room, _READS_AHEAD * _READ_BYTES + DRIVE_SAMPLE_BYTES),
@@ -72,12 +71,15 @@ def probe(
         refresh,
     )
     return Rates(
-        **processor,
+        ram=processor["ram"],
+        kernel=processor["kernel"],
+        flops=processor["flops"],
+        step_seconds=processor["step_seconds"],
         drive=drive.get("drive"),
         gpu=None,
         reading=drive.get("reading"),
         requests=drive.get("requests"),
-        unpacking=rounded if isa.rounds else unrounded,
+        unpacking=processor["rounded" if isa.rounds else "unrounded"],
         drive_latency=drive.get("latency"),
     )
 
