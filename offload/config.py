@@ -240,9 +240,10 @@ class Options:
     )
     expert_profile: PathName | None = _option(
         "For a mixture of experts, a small file that remembers which are used most. It is read if "
-        "it exists, and written when the model is closed or the process ends.",
+        "it exists, and written when the model is closed or the process ends. By default it is in "
+        'the cache folder, if the experts do not all fit. "off" keeps none.',
         SAME,
-        _speed("Remembers a mixture's most used experts, for a warm start.", "FILE", Path | None),
+        _speed("Where a mixture's most used experts are remembered, or off.", "FILE", Path | None),
         _names("a path"),
     )
     fuse: bool = _option(

@@ -13,7 +13,7 @@ from offload.base.privacy import PRIVATE_FOLDER, make_private
 from offload.base.sizes import format_size
 from offload.base.staging import staging_in
 
-_CACHE_CONTENTS = {"quantized", "digests", "imports", "probe.json", "self_test.json"}
+_CACHE_CONTENTS = {"quantized", "digests", "experts", "imports", "probe.json", "self_test.json"}
 
 
 def cache_folder() -> Path:

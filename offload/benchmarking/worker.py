@@ -93,6 +93,8 @@ def run_offload(job: Job) -> Measurement:
 
     # Not `job.dtype`: naming float32 would turn the rounding of activations off.
     options = Options.from_keywords(job.options | {"gpu": job.gpu or 0, "threads": job.threads})
+    # A profile of earlier runs on the same prompt would flatter the cache.
+    options = replace(options, expert_profile=options.expert_profile or "off")
     inspection = inspect_model(job.model, replace(options, ram=job.ram), covers_process=True)
     with suppress(CheckpointError):
         inspection.tokenizer  # noqa: B018  It takes its part of the budget, as in `run`.

@@ -20,6 +20,7 @@ class RunSettings:
     trainable: frozenset[str] = frozenset()  # the parameters that transformers would train
     pages_writes: bool = False  # Otherwise a weight that is written to stays in memory.
     stored_dtype: torch.dtype | None = None  # given if the model's dtype was chosen only for speed
-    expert_profile: tuple[Path, str] | None = None  # its path, and the experts' fingerprint
+    # Its path, or None for one in the cache folder, and the experts' fingerprint.
+    expert_profile: tuple[Path | None, str] | None = None
     is_draft: bool = False
     first_pass_seconds: float = 0  # Loading returns when its reads would end within this time.

@@ -10,7 +10,7 @@ import numpy
 from numpy.typing import NDArray
 
 from offload.base.errors import UsageError, one_line
-from offload.base.folders import replace_text
+from offload.base.folders import cache_folder, private_cache, replace_text
 from offload.base.sizes import MB
 from offload.experts.layer import ExpertLayer
 from offload.experts.policy import MOST_EVIDENCE, Usage
@@ -18,6 +18,7 @@ from offload.experts.policy import MOST_EVIDENCE, Usage
 FORMAT_VERSION = 1
 
 _KIND = "offload expert profile"
+_FOLDER, _MOST_CACHED = "experts", 32
 _MOST_BYTES = 16 * MB
 _SAMPLED_BYTES = 4096
 _RARE_USES = 0.2
@@ -26,11 +27,17 @@ _log = logging.getLogger("offload")
 
 
 class Profile:
-    """Starts `usage` from a file, and saves it there. A file that cannot be used is left alone."""
+    """Starts `usage` from a file, and saves it there.
+
+    A file that the user named and that cannot be used is left alone. Without a `path`, the file is
+    in the cache folder, where it is replaced if need be and no failure is worth a warning.
+    """
 
     def __init__(
-        self, path: Path, layers: Sequence[ExpertLayer], usage: Usage, fingerprint: str
+        self, path: Path | None, layers: Sequence[ExpertLayer], usage: Usage, fingerprint: str
     ) -> None:
+        self._is_named = path is not None
+        path = path or cache_folder() / _FOLDER / f"{fingerprint[:32]}.json"
         self._path, self._layers, self._usage = path, layers, usage
         self._fingerprint = fingerprint
         self._earlier: NDArray[numpy.float64] = numpy.zeros_like(usage.totals)
@@ -38,10 +45,11 @@ class Profile:
         try:
             self._earlier = _read(path, layers, fingerprint) if path.exists() else self._earlier
         except _UNUSABLE as error:
-            self._is_ours = False
-            _log.warning(
-                f"{path} is ignored and left as it is: {one_line(error)}. Name a new file."
-            )
+            if self._is_named:
+                self._is_ours = False
+                _log.warning(
+                    f"{path} is ignored and left as it is: {one_line(error)}. Name a new file."
+                )
         for layer in layers:
             if total := (counts := self._earlier[layer.numbers]).sum():
                 usage.scores[layer.numbers] = counts / total * layer.top_k * MOST_EVIDENCE
@@ -54,10 +62,21 @@ class Profile:
         stored = {"kind": _KIND, "version": FORMAT_VERSION, "fingerprint": self._fingerprint}
         uses = [counts[layer.numbers].tolist() for layer in self._layers]
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if self._is_named:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            elif self._path.parent == cache_folder() / _FOLDER:
+                _drop_oldest(private_cache(_FOLDER))
             replace_text(self._path, json.dumps(stored | {"uses": uses}), is_private=True)
         except OSError as error:
-            _log.warning(f"The expert profile {self._path} was not saved: {error.strerror}.")
+            level = logging.WARNING if self._is_named else logging.DEBUG
+            _log.log(level, f"The expert profile {self._path} was not saved: {error.strerror}.")
+
+
+def _drop_oldest(folder: Path) -> None:
+    """Leaves room for one more profile."""
+    newest_first = sorted(folder.glob("*.json"), key=lambda each: -each.stat().st_mtime)
+    for path in newest_first[_MOST_CACHED - 1 :]:
+        path.unlink()
 
 
 def find_rare(path: Path | None, layers: Sequence[ExpertLayer]) -> NDArray[numpy.bool_]:

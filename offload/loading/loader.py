@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from offload.engine.parts import Parts
@@ -84,12 +85,16 @@ def _load_draft(plan: LoadPlan) -> DraftModel:
 def _final_settings(plan: LoadPlan, spec: ModelSpec) -> RunSettings:
     """Adds the settings that depend on the budget, or that only a running model needs."""
     inspection, parsed = plan.inspection, plan.inspection.parsed
-    profile, stored_dtype = None, None
+    profile: tuple[Path | None, str] | None = None
+    stored_dtype = None
     if parsed.expert_profile:
         layers = (
             stored_experts(inspection).values() if parsed.quantization else spec.inventory.layers
         )
         profile = parsed.expert_profile, fingerprint_of(list(dict.fromkeys(layers)))
+    elif parsed.keeps_expert_profile and spec.needs.experts:
+        is_cached = plan.gpu_use is not None or spec.needs.enough > plan.budget.usable
+        profile = (None, fingerprint_of(spec.inventory.layers)) if is_cached else None
     if not parsed.dtype:
         stored_dtype = architecture.stored_dtype(inspection.checkpoint, inspection.config)
     # A changed weight stays in memory only if all of them could.

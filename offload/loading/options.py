@@ -49,7 +49,8 @@ class ParsedOptions:
     scratch: Scratch
     mirrors: tuple[Path, ...]
     profile: Path | None
-    expert_profile: Path | None
+    expert_profile: Path | None  # the one that the user named
+    keeps_expert_profile: bool
     drafts_alone_on_gpu: bool
 
 
@@ -66,6 +67,7 @@ def parse_options(options: Options, covers_process: bool = False) -> ParsedOptio
     has_draft_model = options.draft not in (None, NGRAM)
     drafts_alone = has_draft_model and str(options.device) == "cpu" and options.gpu is not None
     device = None if drafts_alone else options.device
+    keeps_expert_profile = str(options.expert_profile) != "off"
     return ParsedOptions(
         ram=ProcessSize(ram) if covers_process else ram,
         gpu=gpu_request(options.gpu, device, options.device_map, limits),
@@ -76,7 +78,8 @@ def parse_options(options: Options, covers_process: bool = False) -> ParsedOptio
         scratch=Scratch.of(options.scratch),
         mirrors=mirrors,
         profile=_resolved(options.profile),
-        expert_profile=_resolved(options.expert_profile),
+        expert_profile=_resolved(options.expert_profile) if keeps_expert_profile else None,
+        keeps_expert_profile=keeps_expert_profile,
         drafts_alone_on_gpu=drafts_alone,
     )
 

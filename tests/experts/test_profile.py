@@ -6,10 +6,11 @@ from support.mixtures import write_mixture
 from support.tiny import token_ids
 
 import offload
+from offload.base.sizes import MB
 
 
-def hit_rate(folder, profile):
-    model = offload.load(folder, expert_profile=profile)
+def hit_rate(folder, profile, **options):
+    model = offload.load(folder, expert_profile=profile, **options)
     model(token_ids(1, 1))
     offload.close(model)
     return offload.stats(model).experts.ram_hit_rate
@@ -20,6 +21,33 @@ def test_a_profile_gives_a_warm_start_wherever_the_model_is_moved(tmp_path, capl
     path = tmp_path / "new folder" / "experts.json"
     assert hit_rate(mixture[0], path) < 1
     assert hit_rate(shutil.copytree(mixture[0], tmp_path / "moved"), path) == 1
+    assert not caplog.records
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Returns a mixture's folder, and a budget that holds about a quarter of its experts."""
+    write_mixture(tmp_path / "model", "qwen3_moe", 16, hidden_size=256, moe_intermediate_size=512)
+    return tmp_path / "model", offload.plan(tmp_path / "model").least_budget_bytes + 10 * MB
+
+
+def test_experts_that_do_not_fit_are_remembered_unasked(tmp_path, monkeypatch, caplog, large):
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path / "cache"))
+    folder, ram = large
+    cached = tmp_path / "cache" / "experts"
+    assert hit_rate(folder, None) == 1
+    cold = hit_rate(folder, "off", ram=ram)
+    assert not cached.exists()
+    assert hit_rate(folder, None, ram=ram) == cold < 1
+    assert hit_rate(folder, None, ram=ram) == 1
+    assert hit_rate(folder, "off", ram=ram) == cold
+    (path,) = cached.iterdir()
+    assert not (path.stat().st_mode | cached.stat().st_mode) & 0o077
+    path.write_text("{")
+    for number in range(40):
+        (cached / f"{number}.json").touch()
+    assert [hit_rate(folder, None, ram=ram) for _ in range(2)] == [cold, 1]
+    assert len([*cached.iterdir()]) <= 32
     assert not caplog.records
 
 
