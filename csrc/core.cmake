@@ -1,13 +1,13 @@
-# The sources and flags of the core, without its Python bindings.
+#The sources and flags of the core, without its Python bindings.
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
 set(OFFLOAD_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
-# torch is imported first, and the core must use its OpenMP runtime: two pools would fight.
+#torch is imported first, and the core must use its OpenMP runtime : two pools would fight.
 function(share_openmp target)
   if(APPLE)
-    # A second libomp aborts the process. So none is linked, and the loader finds torch's.
+#A second libomp aborts the process.So none is linked, and the loader finds torch's.
     target_compile_options(${target} PRIVATE "SHELL:-Xclang -fopenmp")
     target_link_options(${target} PRIVATE "SHELL:-undefined dynamic_lookup")
     return()
@@ -20,7 +20,7 @@ function(share_openmp target)
   endif()
 endfunction()
 
-# Only an ISA's own file gets its flags; isa.cpp chooses among them at run time.
+#Only an ISA's own file gets its flags; isa.cpp chooses among them at run time.
 function(add_isa target name)
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/${name}.cpp)
   target_sources(${target} PRIVATE ${source})
@@ -29,7 +29,7 @@ endfunction()
 
 function(add_isas target)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-    # GCC 12 warns about its own AVX-512 headers.
+#GCC 12 warns about its own AVX - 512 headers.
     set(avx512 -mavx512f -mavx512bw -mavx512vl -mfma -mf16c -Wno-uninitialized
         $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
     add_isa(${target} avx2 -mavx2 -mfma -mf16c)
@@ -49,7 +49,8 @@ endfunction()
 
 function(add_core target)
   set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  file(GLOB sources CONFIGURE_DEPENDS ${root}/io/*.cpp ${root}/kernels/*.cpp ${root}/steps/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS
+    ${root}/experts/*.cpp ${root}/io/*.cpp ${root}/kernels/*.cpp ${root}/steps/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/(avx|neon)[^/]*$") # add_isas chooses among these
   target_sources(${target} PRIVATE ${sources})
   target_compile_features(${target} PRIVATE cxx_std_17)

@@ -3,13 +3,11 @@
 
 #include <numeric>
 
-#include "io/read_queue.h"
 #include "kernels/adamw.h"
 #include "kernels/codebooks.h"
 #include "kernels/cores.h"
 #include "kernels/fetching.h"
 #include "kernels/isa.h"
-#include "kernels/mixture.h"
 #include "kernels/neurons.h"
 #include "kernels/parallel.h"
 #include "kernels/signs.h"
@@ -95,46 +93,6 @@ static void bind_formats(nb::module_& module) {
       WithoutGil());
 }
 
-static void bind_experts(nb::module_& module) {
-  nb::class_<Gate>(module, "Gate")
-      .def(nb::init<bool, bool, int, float, float, float, float, float, float>());
-  nb::class_<ExpertShape>(module, "ExpertShape")
-      .def("__init__",
-           [](ExpertShape* self, Index hidden, Index width, int up_format, int down_format,
-              int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds,
-              Index rotated_block, const std::vector<float>& signs, int gate_format) {
-             new (self) ExpertShape{hidden,
-                                    width,
-                                    Format(up_format),
-                                    Format(down_format),
-                                    Format(bias_format),
-                                    up_transposed,
-                                    down_transposed,
-                                    gate,
-                                    rounds,
-                                    {rotated_block, signs},
-                                    Format(gate_format)};
-           });
-  nb::class_<Expert>(module, "Expert")
-      .def("__init__",
-           [](Expert* self, Index index, const ListedBlocks& up, const ListedBlocks& down,
-              uintptr_t up_bias, uintptr_t down_bias, const ListedBlocks& gate) {
-             new (self) Expert{index,       blocks_of(up), blocks_of(down),
-                               at(up_bias), at(down_bias), blocks_of(gate)};
-           });
-  module.def(
-      "run_experts",
-      [](int isa, int threads, const ExpertShape& shape, uintptr_t x, int x_format, Index tokens,
-         Index top_k, uintptr_t chosen, uintptr_t weights, uintptr_t sums,
-         const std::vector<const Expert*>& experts) {
-        run_experts(supported_kernels().at(isa), threads, shape,
-                    {at(x), Format(x_format), tokens, top_k, reinterpret_cast<int64_t*>(chosen),
-                     reinterpret_cast<float*>(weights), reinterpret_cast<double*>(sums)},
-                    experts);
-      },
-      WithoutGil());
-}
-
 static void bind_neurons(nb::module_& module) {
   const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
   nb::class_<Neurons>(module, "Neurons")
@@ -184,51 +142,15 @@ static void bind_training(nb::module_& module) {
       WithoutGil());
 }
 
-static void bind_reads(nb::module_& module) {
-  using Listed = std::vector<std::tuple<int, int64_t, int64_t, int64_t, uintptr_t>>;
-  nb::class_<ReadQueue>(module, "ReadQueue")
-      .def(nb::init<int, int64_t, int64_t>())
-      .def(
-          "submit",
-          [](ReadQueue& self, const Listed& listed, int priority, bool writes) {
-            if (priority < 0 || priority >= kPriorities) throw std::out_of_range("priority");
-            std::vector<Read> reads;
-            for (const auto& [fd, offset, length, required, target] : listed)
-              reads.push_back({fd, offset, length, required, at(target), writes});
-            return self.submit(reads, priority);
-          },
-          WithoutGil())
-      .def("promote", &ReadQueue::promote, WithoutGil())
-      .def(
-          "wait",
-          [](ReadQueue& self, int64_t ticket, double seconds) {
-            // The compute threads sleep too. Left idle they would spin, and take cores from the
-            // reads.
-            if (!self.ends_within(ticket, 0))
-              on_all_threads([&] { self.ends_within(ticket, seconds); });
-            return self.wait(ticket, 0);
-          },
-          WithoutGil())
-      .def("withdraw", &ReadQueue::withdraw, WithoutGil())
-      .def("cancel", &ReadQueue::cancel, WithoutGil())
-      .def("cancel_all", &ReadQueue::cancel_all, WithoutGil())
-      .def("stop", &ReadQueue::stop, WithoutGil())
-      .def("bytes_read", &ReadQueue::bytes_read)
-      .def("bytes_written", &ReadQueue::bytes_written)
-      .def("is_over", [](ReadQueue& self, int64_t ticket) { return self.ends_within(ticket, 0); })
-      .def("take_turns", &ReadQueue::take_turns)
-      .def("busy_seconds", &ReadQueue::busy_seconds);
-}
-
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false); // a model may well be open when the interpreter exits
   bind_kernels(module);
   bind_formats(module);
+  bind_reads(module);
   bind_experts(module);
   bind_neurons(module);
   bind_attention(module);
   bind_recurrent(module);
   bind_steps(module);
   bind_training(module);
-  bind_reads(module);
 }

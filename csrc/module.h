@@ -41,6 +41,8 @@ inline std::vector<View> views_of(const ListedViews& listed) {
 }
 
 void bind_attention(nb::module_& module);
+void bind_experts(nb::module_& module);
+void bind_reads(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_steps(nb::module_& module);
 

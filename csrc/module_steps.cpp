@@ -24,10 +24,12 @@ void bind_program(nb::module_& module) {
            [](Program& self, Index place, int kind, const ListedViews& views) {
              self.set(place, along_step(Along(kind), views_of(views)));
            })
-      .def("matmuls",
-           [](Program& self, Index place, std::vector<Factor> factors) {
-             self.set(place, matmuls_step(std::move(factors)));
-           })
+      .def(
+          "matmuls",
+          [](Program& self, Index place, std::vector<Factor> factors, WeightRing* ring) {
+            self.set(place, matmuls_step(std::move(factors), ring));
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
       .def("by_head",
            [](Program& self, Index place, Factor factor, Index heads, Index head_rows,
               Index first_row) {
@@ -40,12 +42,15 @@ void bind_program(nb::module_& module) {
                                           Format(format), blocks_of(blocks)));
            })
       .def("experts",
-           [](Program& self, Index place, const ExpertShape& shape, std::vector<Expert> experts,
-              const ListedViews& listed, uintptr_t log) {
-             const std::vector<View> views = views_of(listed);
-             self.set(place,
-                      experts_step(shape, std::move(experts), views.at(0), views.at(1), views.at(2),
-                                   views.at(3), reinterpret_cast<int64_t*>(log)));
+           [](Program& self, Index place, ExpertCache& cache, Index layer,
+              const ListedViews& listed,
+              const std::vector<std::tuple<Program*, Index, uintptr_t, Index>>& later) {
+             const std::vector<View> v = views_of(listed);
+             std::vector<Lookahead> lookaheads;
+             for (const auto& [program, number, indices, count] : later)
+               lookaheads.push_back({program, number, reinterpret_cast<int64_t*>(indices), count});
+             self.set(place, experts_step(cache, layer, v.at(0), v.at(1), v.at(2), v.at(3),
+                                          std::move(lookaheads)));
            })
       .def("extend_group",
            [](Program& self, Index place, const ListedViews& listed, uintptr_t entry) {
@@ -79,11 +84,12 @@ void bind_steps(nb::module_& module) {
   nb::class_<Factor>(module, "Factor")
       .def("__init__", [](Factor* self, uintptr_t x, uintptr_t bias, uintptr_t out, Index tokens,
                           Index inputs, Index outputs, int x_format, int weight_format,
-                          int out_format, bool transposed, bool rounds,
-                          const ListedBlocks& blocks) {
+                          int out_format, bool transposed, bool rounds, const ListedBlocks& blocks,
+                          std::vector<Index> units) {
         new (self) Factor{{at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
                            Format(weight_format), Format(out_format), transposed, nullptr, rounds},
-                          blocks_of(blocks)};
+                          blocks_of(blocks),
+                          std::move(units)};
       });
   bind_program(module);
 }

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 def isas() -> list[str]: ...
 def sum(isa: int, threads: int, address: int, count: int, /) -> float: ...
@@ -78,16 +78,81 @@ def run_experts(
     isa: int,
     threads: int,
     shape: ExpertShape,
-    x: int,
-    x_format: int,
-    tokens: int,
-    top_k: int,
-    chosen: int,
-    weights: int,
-    sums: int,
+    routing: _Routing,
     experts: Sequence[Expert],
     /,
 ) -> None: ...
+
+_Routing = tuple[int, int, int, int, int, int, int]
+
+class CachedLayer:
+    def __init__(self, first: int, count: int, is_decoding: bool, /) -> None: ...
+
+class CachedExpert:
+    def __init__(self, located: Expert, shape: int, /, *sizes_and_requests: int) -> None: ...
+
+class ExpertCounts:
+    uses: int
+    in_vram: int
+    in_ram: int
+    bytes_used: int
+    bytes_missed: int
+    prefetches: int
+    right_prefetches: int
+    kernel_bytes: int
+    kernel_seconds: float
+    host_seconds: float
+    chore_seconds: float
+
+class Mechanisms:
+    most_depth: int
+    withdraws: bool
+    overlaps: bool
+    starts_early: bool
+    prefetches_prompts: bool
+
+class Odds:
+    least_chance: float
+    most_chance: float
+
+class ExpertCache:
+    depth: int
+    slot_count: int
+    ready_length: int
+    ready_size: int
+    counts: ExpertCounts
+    mechanisms: Mechanisms
+    odds: Odds
+    def __init__(
+        self,
+        fetcher: Fetcher,
+        memory: int,
+        slot_offsets: Sequence[int],
+        window: int,
+        usage: tuple[int, int, int],
+        layers: Sequence[CachedLayer],
+        experts: Sequence[CachedExpert],
+        request_offsets: Sequence[int],
+        shapes: Sequence[ExpertShape],
+        before_overwrite: Callable[[int], None] | None,
+        /,
+    ) -> None: ...
+    def note(self, layer: int, chosen: int, tokens: int, top_k: int, /) -> list[int]: ...
+    def count(self, needed: Sequence[int], is_on_gpu: bool, /) -> None: ...
+    def request(self, needed: Sequence[int], /) -> None: ...
+    def predict(self, depth: int, layer: int, indices: Sequence[int], /) -> None: ...
+    def next(self) -> list[int]: ...
+    def compute(
+        self, isa: int, threads: int, routing: _Routing, numbers: Sequence[int], /
+    ) -> None: ...
+    def run(self, isa: int, threads: int, routing: _Routing, /) -> None: ...
+    def resize(self, count: int, /) -> None: ...
+    def load(self, number: int, slot: int, /) -> None: ...
+    def wait_for(self, number: int, /) -> None: ...
+    def recover(self) -> None: ...
+    def is_ready(self, number: int, /) -> bool: ...
+    def owner(self, slot: int, /) -> int | None: ...
+    def slot_of(self, number: int, /) -> int | None: ...
 
 _View = tuple[int, int, Sequence[int], Sequence[int]]
 
@@ -136,16 +201,10 @@ class Program:
     def take_seconds(self) -> list[float]: ...
     def clear(self, place: int, /) -> None: ...
     def map(self, place: int, function: int, views: Sequence[_View], base: int, /) -> None: ...
-    def chain(
-        self,
-        place: int,
-        views: Sequence[_View],
-        links: Sequence[tuple[int, Sequence[int], bool]],
-        kept: Sequence[int],
-        /,
-    ) -> None: ...
     def along(self, place: int, kind: int, views: Sequence[_View], /) -> None: ...
-    def matmuls(self, place: int, factors: Sequence[Factor], /) -> None: ...
+    def matmuls(
+        self, place: int, factors: Sequence[Factor], ring: WeightRing | None, /
+    ) -> None: ...
     def by_head(
         self, place: int, factor: Factor, heads: int, head_rows: int, first_row: int, /
     ) -> None: ...
@@ -160,10 +219,10 @@ class Program:
     def experts(
         self,
         place: int,
-        shape: ExpertShape,
-        experts: Sequence[Expert],
+        cache: ExpertCache,
+        layer: int,
         views: Sequence[_View],
-        log: int,
+        lookaheads: Sequence[tuple[Program, int, int, int]],
         /,
     ) -> None: ...
     def extend_group(self, place: int, views: Sequence[_View], entry: int, /) -> None: ...
@@ -207,6 +266,31 @@ class ReadQueue:
     def is_over(self, ticket: int, /) -> bool: ...
     def busy_seconds(self) -> float: ...
     def take_turns(self, goes_on: bool, /) -> list[tuple[float, float, int, bool]]: ...
+
+class FileCopy:
+    def __init__(self, descriptor: int, drive: int, /) -> None: ...
+
+class Fetcher:
+    stall_seconds: float
+    def __init__(
+        self,
+        queue: ReadQueue,
+        files: Sequence[Sequence[FileCopy]],
+        needs_host: Sequence[bool],
+        drive_rates: Sequence[float],
+        ranges: Sequence[int],
+        firsts: Sequence[int],
+        conclude: Callable[[int, int, int], None],
+        check: Callable[[], None],
+        /,
+    ) -> None: ...
+    def take_waits(self, goes_on: bool, /) -> list[tuple[float, float]]: ...
+
+class WeightRing:
+    def __init__(
+        self, fetcher: Fetcher, sizes: Sequence[int], memory: int, capacity: int, /
+    ) -> None: ...
+    def stop(self) -> None: ...
 
 class Neurons:
     def __init__(self, hidden: int, width: int, format: int, gate: Gate, bias: int) -> None: ...

@@ -6,51 +6,68 @@
 
 namespace offload {
 
-constexpr int64_t kSmallBytes = 256 << 10;
 // Prefetches of experts wait while a quarter of the window (8 MiB for each drive) is in flight, so
 // that a wrong one can still be withdrawn. Holding them back measured 6% fewer bytes read and 5%
 // faster decoding than starting them at once.
 constexpr int64_t kGuessShare = 4;
 
-static bool is_small(const Read& read) { return !read.is_write && read.length <= kSmallBytes; }
-
 ReadQueue::ReadQueue(int threads, int64_t piece, int64_t window) : piece_(piece), window_(window) {
+  std::lock_guard lock(mutex_);
   try {
-    for (int i = 0; i < threads; ++i) workers_.emplace_back([this] { work(); });
+    workers_.emplace_back([this] { work(); });
+    if ((async_ = AsyncReads::open())) workers_.emplace_back([this] { reap(); });
+    for (int tag = 0; async_ && tag < AsyncReads::kTags; ++tag) free_tags_.push_back(tag);
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
   } catch (const std::system_error&) {
     if (workers_.empty()) throw; // under a limit on threads, a shallower queue still works
+    if (free_tags_.empty()) async_.reset();
   }
 }
 
 void ReadQueue::stop() {
+  cancel_all();
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
+    if (async_) async_->wake();
   }
   startable_.notify_all();
   for (std::thread& worker : workers_) worker.join();
   workers_.clear();
+  std::lock_guard lock(mutex_);
+  async_.reset();
 }
 
 int64_t ReadQueue::submit(const std::vector<Read>& reads, int priority) {
-  std::lock_guard lock(mutex_);
-  const int64_t ticket = next_ticket_++;
-  Batch& batch = batches_[ticket];
-  for (const Read& read : reads) {
-    // The last piece takes the remainder, so that alignment padding is not a read of its own.
-    for (int64_t start = 0, length; start < read.required; start += length, ++batch.unfinished) {
-      length = read.length - start < piece_ + piece_ / 2 ? read.length - start : piece_;
-      const Read piece{read.fd,
-                       read.offset + start,
-                       length,
-                       std::min(length, read.required - start),
-                       read.target + start,
-                       read.is_write};
-      queues_[priority].push_back({piece, ticket});
+  return submit_all({reads}, priority)[0];
+}
+
+std::vector<int64_t> ReadQueue::submit_all(const std::vector<std::vector<Read>>& batches,
+                                           int priority) {
+  Lock lock(mutex_);
+  std::vector<int64_t> tickets;
+  std::pair<int, bool> suited = {-1, false}; // the latest descriptor, and what `suits` said of it
+  for (const std::vector<Read>& reads : batches) {
+    const int64_t ticket = tickets.emplace_back(next_ticket_++);
+    Batch& batch = batches_[ticket];
+    for (const Read& read : reads) {
+      const bool may_be_async = async_ && !read.is_write && priority != kBackground;
+      if (may_be_async && suited.first != read.fd) suited = {read.fd, AsyncReads::suits(read.fd)};
+      // The last piece takes the remainder, so that alignment padding is not a read of its own.
+      for (int64_t start = 0, length; start < read.required; start += length, ++batch.unfinished) {
+        length = read.length - start < piece_ + piece_ / 2 ? read.length - start : piece_;
+        const Read piece{read.fd,
+                         read.offset + start,
+                         length,
+                         std::min(length, read.required - start),
+                         read.target + start,
+                         read.is_write};
+        queues_[priority].push_back({piece, ticket, may_be_async && suited.second});
+      }
     }
   }
-  if (next_queue()) startable_.notify_one();
-  return ticket;
+  dispatch(lock);
+  return tickets;
 }
 
 std::vector<ReadQueue::Piece> ReadQueue::take_queued(int64_t ticket, int from_priority) {
@@ -72,16 +89,17 @@ bool ReadQueue::is_over(int64_t ticket) const {
 }
 
 void ReadQueue::promote(int64_t ticket) {
-  std::lock_guard lock(mutex_);
+  Lock lock(mutex_);
   if (is_over(ticket)) return;
   const std::vector<Piece> pieces = take_queued(ticket, 1);
   queues_[0].insert(queues_[0].end(), pieces.begin(), pieces.end());
-  if (!pieces.empty()) startable_.notify_one();
+  dispatch(lock);
 }
 
 bool ReadQueue::ends_within(int64_t ticket, double seconds) {
   std::unique_lock lock(mutex_);
   const auto done = [&] { return is_over(ticket); };
+  if (!done()) collect(lock); // The thread that collects may be waiting for a core.
   return seconds ? finished_.wait_for(lock, std::chrono::duration<double>(seconds), done) : done();
 }
 
@@ -93,16 +111,18 @@ std::optional<int> ReadQueue::wait(int64_t ticket, double seconds) {
 }
 
 bool ReadQueue::withdraw(int64_t ticket) {
-  std::lock_guard lock(mutex_);
+  Lock lock(mutex_);
   if (is_over(ticket) || batches_.at(ticket).has_started) return false;
   take_queued(ticket, 0);
   batches_.erase(ticket);
+  if (in_flight_ == 0) dispatch(lock);
   return true;
 }
 
 void ReadQueue::cancel(int64_t ticket) {
   std::unique_lock lock(mutex_);
   if (!is_over(ticket)) batches_.at(ticket).unfinished -= take_queued(ticket, 0).size();
+  if (in_flight_ == 0) dispatch(lock);
   finished_.wait(lock, [&] { return is_over(ticket); });
   batches_.erase(ticket);
 }
@@ -155,40 +175,89 @@ std::deque<ReadQueue::Piece>* ReadQueue::next_queue() {
   return nullptr;
 }
 
-void ReadQueue::work() {
-  Transfers transfers;
-  std::vector<Read> reads;
-  std::unique_lock lock(mutex_);
-  while (true) {
-    startable_.wait(lock, [&] { return stopping_ || next_queue(); });
-    if (stopping_) return;
-    std::deque<Piece>& queue = *next_queue();
-    const int64_t ticket = queue.front().ticket;
-    int64_t length = 0, required = 0;
-    reads.clear();
-    do {
-      reads.push_back(queue.front().read);
-      queue.pop_front();
-      length += reads.back().length, required += reads.back().required;
-    } while (transfers.can_join() && reads.size() < kMostTogether && !queue.empty() &&
-             queue.front().ticket == ticket && is_small(reads[0]) && is_small(queue.front().read));
-    batches_.at(ticket).has_started = true;
-    if (in_flight_ == 0) busy_since_ = Clock::now();
-    in_flight_ += length;
-    if (next_queue()) startable_.notify_one();
+ReadQueue::Piece ReadQueue::begin(std::deque<Piece>& queue) {
+  const Piece piece = queue.front();
+  queue.pop_front();
+  batches_.at(piece.ticket).has_started = true;
+  if (in_flight_ == 0) busy_since_ = Clock::now();
+  in_flight_ += piece.read.length;
+  return piece;
+}
 
+void ReadQueue::end(const Piece& piece, int status) {
+  const Read& read = piece.read;
+  in_flight_ -= read.length;
+  const Clock::time_point now = Clock::now();
+  if (turns_) turns_->push_back({busy_since_, now, status ? 0 : read.required, read.is_write});
+  busy_ += now - busy_since_, busy_since_ = now;
+  Batch& batch = batches_.at(piece.ticket);
+  if (status == 0) (read.is_write ? bytes_written_ : bytes_read_) += read.required;
+  else batch.status = status;
+  if (--batch.unfinished == 0 || in_flight_ == 0) finished_.notify_all();
+}
+
+// Starts what the kernel can read by itself, and wakes a thread for anything else that may start.
+void ReadQueue::dispatch(Lock& lock) {
+  std::vector<std::pair<int, Read>> reads;
+  std::deque<Piece>* queue;
+  while ((queue = next_queue()) && queue->front().is_async && !free_tags_.empty()) {
+    const int tag = free_tags_.back();
+    free_tags_.pop_back();
+    tagged_[tag] = begin(*queue);
+    reads.emplace_back(tag, tagged_[tag].read);
+  }
+  if (queue && !queue->front().is_async) startable_.notify_one();
+  if (reads.empty()) return;
+  lock.unlock();
+  const size_t started = async_->start(reads);
+  lock.lock();
+  for (size_t i = started; i < reads.size(); ++i) {
+    retries_.push_back(tagged_[reads[i].first]);
+    free_tags_.push_back(reads[i].first);
+    startable_.notify_one();
+  }
+}
+
+// Notes the reads that the kernel has ended. A thread repeats one that was refused, short or
+// failed.
+void ReadQueue::collect(Lock& lock) {
+  if (!async_ || free_tags_.size() == AsyncReads::kTags) return;
+  const std::vector<std::pair<int, int64_t>> ended = async_->take_ended();
+  for (const auto& [tag, bytes] : ended) {
+    if (bytes >= tagged_[tag].read.required) end(tagged_[tag], 0);
+    else retries_.push_back(tagged_[tag]), startable_.notify_one();
+    free_tags_.push_back(tag);
+  }
+  if (!ended.empty()) dispatch(lock);
+}
+
+void ReadQueue::reap() {
+  for (Lock lock(mutex_); !stopping_; collect(lock)) {
     lock.unlock();
-    const int status = transfers.run(reads);
+    async_->await_any();
     lock.lock();
+  }
+}
 
-    in_flight_ -= length;
-    const Clock::time_point now = Clock::now();
-    if (turns_) turns_->push_back({busy_since_, now, status ? 0 : required, reads[0].is_write});
-    busy_ += now - busy_since_, busy_since_ = now;
-    Batch& batch = batches_.at(ticket);
-    if (status == 0) (reads[0].is_write ? bytes_written_ : bytes_read_) += required;
-    else batch.status = status;
-    if ((batch.unfinished -= reads.size()) == 0 || in_flight_ == 0) finished_.notify_all();
+void ReadQueue::work() {
+  const auto blocking_queue = [&] {
+    std::deque<Piece>* queue = next_queue();
+    return queue && !queue->front().is_async ? queue : nullptr;
+  };
+  for (Lock lock(mutex_); !stopping_;) {
+    if (retries_.empty() && !blocking_queue()) {
+      dispatch(lock);
+      startable_.wait(lock, [&] { return stopping_ || !retries_.empty() || blocking_queue(); });
+      continue;
+    }
+    const bool is_retry = !retries_.empty();
+    const Piece piece = is_retry ? retries_.front() : begin(*blocking_queue());
+    if (is_retry) retries_.pop_front();
+    dispatch(lock);
+    lock.unlock();
+    const int status = move_fully(piece.read);
+    lock.lock();
+    end(piece, status);
   }
 }
 

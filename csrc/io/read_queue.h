@@ -15,9 +15,12 @@
 
 namespace offload {
 
-constexpr int kPriorities = 4; // 0 goes first
+// As in offload/storage/reader.py, from the most urgent.
+enum Priority { kDemand, kPrefetch, kBackground, kPredicted, kPriorities };
 
-// Blocking reads and writes on a pool of threads. A ticket stands for a batch of them.
+// Reads and writes in order of priority. A ticket stands for a batch of them. Direct reads are left
+// to the kernel where it allows that. A pool of threads does the rest, and the background reads,
+// whose time goes into faulting new memory in.
 class ReadQueue {
 public:
   // Only priority 0 may exceed `window` bytes in flight, so it never queues behind more than that.
@@ -26,6 +29,8 @@ public:
   ~ReadQueue() { stop(); }
 
   int64_t submit(const std::vector<Read>& reads, int priority);
+  // Submits several batches in one call of the system.
+  std::vector<int64_t> submit_all(const std::vector<std::vector<Read>>& batches, int priority);
   // Moves what has not started to priority 0.
   void promote(int64_t ticket);
   // Whether the reads are done within that time. Several threads may ask at once.
@@ -37,7 +42,7 @@ public:
   // Once either has returned, nothing more is written for the cancelled tickets.
   void cancel(int64_t ticket);
   void cancel_all();
-  // Ends the threads. Nothing may be submitted afterwards.
+  // Cancels everything, and ends the threads. Nothing may be submitted afterwards.
   void stop();
 
   int64_t bytes_read();
@@ -55,6 +60,7 @@ private:
   struct Piece {
     Read read;
     int64_t ticket;
+    bool is_async;
   };
   struct Batch {
     int64_t unfinished = 0;
@@ -68,7 +74,14 @@ private:
     bool is_write;
   };
 
+  using Lock = std::unique_lock<std::mutex>;
+
   void work();
+  void reap();
+  void dispatch(Lock& lock);
+  void collect(Lock& lock);
+  Piece begin(std::deque<Piece>& queue);
+  void end(const Piece& piece, int status);
   bool is_over(int64_t ticket) const;
   std::deque<Piece>* next_queue();
   std::vector<Piece> take_queued(int64_t ticket, int from_priority);
@@ -78,6 +91,10 @@ private:
   std::condition_variable startable_, finished_;
   std::deque<Piece> queues_[kPriorities];
   std::unordered_map<int64_t, Batch> batches_;
+  std::deque<Piece> retries_; // They count as in flight, and the kernel did not read them whole.
+  std::unique_ptr<AsyncReads> async_;
+  Piece tagged_[AsyncReads::kTags];
+  std::vector<int> free_tags_;
   std::vector<std::thread> workers_;
   int64_t next_ticket_ = 0, in_flight_ = 0, bytes_read_ = 0, bytes_written_ = 0;
   Clock::time_point busy_since_; // the start of the busy time that is not yet counted

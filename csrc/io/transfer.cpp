@@ -1,17 +1,20 @@
 #include "transfer.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <mutex>
 
 #ifdef __linux__
 #include <linux/aio_abi.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #endif
 
 namespace offload {
 
-static int move_fully(const Read& read) {
+int move_fully(const Read& read) {
   for (int64_t done = 0; done < read.required;) {
     char* memory = read.target + done;
     const int64_t length = read.length - done, offset = read.offset + done;
@@ -24,51 +27,113 @@ static int move_fully(const Read& read) {
   return 0;
 }
 
-int Transfers::run(const std::vector<Read>& reads) {
-  int64_t counts[kMostTogether] = {};
-  if (reads.size() > 1) read_together(reads, counts);
-  for (size_t i = 0; i < reads.size(); ++i)
-    if (counts[i] < reads[i].required)
-      if (const int status = move_fully(reads[i])) return status;
-  return 0;
-}
-
 #ifdef __linux__
 
-Transfers::~Transfers() {
-  if (context_) syscall(SYS_io_destroy, context_);
+namespace {
+
+// Destroying a context takes tens of milliseconds, so those that are no longer used are kept.
+class SpareContexts {
+public:
+  // Returns 0 if there is none and the system refuses another.
+  aio_context_t take() {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(process_, getpid()) != process_) spare_.clear(); // They are a parent's.
+    aio_context_t context = 0;
+    if (spare_.empty()) syscall(SYS_io_setup, long(AsyncReads::kTags), &context);
+    else context = spare_.back(), spare_.pop_back();
+    return context;
+  }
+
+  void give_back(aio_context_t context) {
+    std::lock_guard lock(mutex_);
+    spare_.push_back(context);
+  }
+
+private:
+  std::mutex mutex_;
+  std::vector<aio_context_t> spare_;
+  pid_t process_ = 0;
+};
+
+SpareContexts& spare_contexts() {
+  static SpareContexts& spare = *new SpareContexts; // A queue may outlive the static objects.
+  return spare;
 }
 
-void Transfers::read_together(const std::vector<Read>& reads, int64_t* counts) {
-  is_refused_ = !context_ && syscall(SYS_io_setup, long(kMostTogether), &context_);
-  if (is_refused_) return;
-  iocb requests[kMostTogether] = {}, *listed[kMostTogether];
-  for (size_t i = 0; i < reads.size(); ++i) {
-    iocb& request = *(listed[i] = requests + i);
-    request.aio_data = i;
-    request.aio_lio_opcode = IOCB_CMD_PREAD;
-    request.aio_fildes = reads[i].fd;
-    request.aio_buf = reinterpret_cast<uintptr_t>(reads[i].target);
-    request.aio_nbytes = reads[i].length;
-    request.aio_offset = reads[i].offset;
+} // namespace
+
+struct AsyncReads::State {
+  aio_context_t context;
+  int event; // counts the reads that end
+  iocb requests[kTags];
+};
+
+std::unique_ptr<AsyncReads> AsyncReads::open() {
+  const int event = eventfd(0, EFD_CLOEXEC);
+  if (event < 0) return nullptr;
+  if (const aio_context_t context = spare_contexts().take()) {
+    std::unique_ptr<State> state(new State{context, event, {}});
+    return std::unique_ptr<AsyncReads>(new AsyncReads(std::move(state)));
   }
-  io_event events[kMostTogether];
-  for (long open = syscall(SYS_io_submit, context_, long(reads.size()), listed); open > 0;) {
-    const long ended = syscall(SYS_io_getevents, context_, open, open, events, nullptr);
-    if (ended < 0 && errno != EINTR) {
-      syscall(SYS_io_destroy, context_); // waits for what is in flight
-      context_ = 0, is_refused_ = true;
-      return;
-    }
-    for (long i = 0; i < ended; ++i, --open) counts[events[i].data] = events[i].res;
-  }
+  close(event);
+  return nullptr;
 }
+
+AsyncReads::~AsyncReads() {
+  spare_contexts().give_back(state_->context);
+  close(state_->event);
+}
+
+bool AsyncReads::suits(int fd) { return fcntl(fd, F_GETFL) & O_DIRECT; }
+
+size_t AsyncReads::start(const std::vector<std::pair<int, Read>>& reads) {
+  iocb* listed[kTags];
+  for (size_t i = 0; i < reads.size(); ++i) {
+    const auto& [tag, read] = reads[i];
+    iocb& request = *(listed[i] = state_->requests + tag) = {};
+    request.aio_data = tag;
+    request.aio_lio_opcode = IOCB_CMD_PREAD;
+    request.aio_rw_flags = RWF_NOWAIT; // A file system that would block the caller refuses.
+    request.aio_fildes = read.fd;
+    request.aio_buf = reinterpret_cast<uintptr_t>(read.target);
+    request.aio_nbytes = read.length;
+    request.aio_offset = read.offset;
+    request.aio_flags = IOCB_FLAG_RESFD;
+    request.aio_resfd = state_->event;
+  }
+  const long started = syscall(SYS_io_submit, state_->context, long(reads.size()), listed);
+  return started < 0 ? 0 : started;
+}
+
+std::vector<std::pair<int, int64_t>> AsyncReads::take_ended() {
+  io_event events[kTags];
+  timespec no_wait = {};
+  const long count = syscall(SYS_io_getevents, state_->context, 0L, long(kTags), events, &no_wait);
+  std::vector<std::pair<int, int64_t>> ended;
+  for (long i = 0; i < count; ++i) ended.emplace_back(events[i].data, events[i].res);
+  return ended;
+}
+
+void AsyncReads::await_any() {
+  eventfd_t count;
+  eventfd_read(state_->event, &count);
+}
+
+void AsyncReads::wake() { eventfd_write(state_->event, 1); }
 
 #else
 
-Transfers::~Transfers() = default;
-void Transfers::read_together(const std::vector<Read>&, int64_t*) { is_refused_ = true; }
+struct AsyncReads::State {};
+std::unique_ptr<AsyncReads> AsyncReads::open() { return nullptr; }
+AsyncReads::~AsyncReads() = default;
+bool AsyncReads::suits(int) { return false; }
+size_t AsyncReads::start(const std::vector<std::pair<int, Read>>&) { return 0; }
+std::vector<std::pair<int, int64_t>> AsyncReads::take_ended() { return {}; }
+void AsyncReads::await_any() {}
+void AsyncReads::wake() {}
 
 #endif
+
+AsyncReads::AsyncReads(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 } // namespace offload

@@ -1,8 +1,9 @@
-// Moving bytes between files and memory, on the calling thread.
+// Moving bytes between files and memory: on the calling thread, or by the kernel alone.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 namespace offload {
@@ -17,26 +18,36 @@ struct Read {
 };
 
 constexpr int kEndOfFile = -1;
-constexpr std::size_t kMostTogether = 64;
 
-// Small reads cost more in waking a thread for each than in their bytes. So they go to the kernel
-// in one call where it allows that, and otherwise one after another.
-class Transfers {
+// Returns 0, an errno or kEndOfFile.
+int move_fully(const Read& read);
+
+// Direct reads through Linux AIO. The thread that asks for one starts it and goes on, so a read
+// never waits for a thread of its own to be given a core.
+class AsyncReads {
 public:
-  Transfers() = default;
-  Transfers(const Transfers&) = delete;
-  ~Transfers();
+  static constexpr int kTags = 256; // the most reads in flight
 
-  bool can_join() const { return !is_refused_; }
-  // Returns 0, an errno or kEndOfFile.
-  int run(const std::vector<Read>& reads);
+  // Returns null where the system has no AIO, or refuses it.
+  static std::unique_ptr<AsyncReads> open();
+  // No read may be in flight.
+  ~AsyncReads();
+
+  // Whether reads of this file go past the page cache. Any other would be copied by the caller.
+  static bool suits(int fd);
+  // Starts reads, each under a tag that is not in use. Returns how many of the first have started.
+  size_t start(const std::vector<std::pair<int, Read>>& reads);
+  // Returns the reads that have ended: each one's tag, and its bytes or a negated errno.
+  std::vector<std::pair<int, int64_t>> take_ended();
+  // Blocks until a read has ended since the last call, or until `wake`.
+  void await_any();
+  void wake();
 
 private:
-  // Records how many bytes of each transfer were read.
-  void read_together(const std::vector<Read>& reads, int64_t* counts);
+  struct State;
+  explicit AsyncReads(std::unique_ptr<State> state);
 
-  unsigned long context_ = 0;
-  bool is_refused_ = false;
+  const std::unique_ptr<State> state_;
 };
 
 } // namespace offload

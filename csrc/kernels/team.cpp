@@ -4,6 +4,7 @@
 #include <chrono>
 #include <exception>
 #include <thread>
+#include <utility>
 
 #ifdef __linux__
 #include <linux/futex.h>
@@ -118,8 +119,35 @@ Team* Team::current() { return in_task ? nullptr : led; }
 bool Team::is_helper() { return helps; }
 
 void Team::rest(const std::function<void()>& wait) {
-  if (Team* team = current()) team->is_resting_.store(1, relaxed);
+  if (Team* team = current()) {
+    team->do_chore();
+    team->is_resting_.store(1, relaxed);
+  }
   wait();
+}
+
+void Team::overlap(const std::function<void()>& chore, const std::function<void()>& work) {
+  Team* team = current();
+  if (!team) return chore(), work();
+  team->chore_ = &chore;
+  try {
+    work();
+  } catch (...) {
+    team->chore_ = nullptr;
+    throw;
+  }
+  team->do_chore();
+}
+
+void Team::do_chore() {
+  struct Alone { // The chore's own loops are not offered.
+    Alone() { in_task = true; }
+    ~Alone() { in_task = false; }
+  };
+  if (const std::function<void()>* chore = std::exchange(chore_, nullptr)) {
+    const Alone alone;
+    (*chore)();
+  }
 }
 
 // A wake takes microseconds, so the leader wakes only two, and each of those two more.
@@ -145,11 +173,18 @@ void Team::run(Index count, int threads, Task task, const void* context) {
   context_.store(context, release);
   number_.store(loop.number, release);
   wake();
+  std::exception_ptr failure; // It waits for the end of the loop.
+  try {
+    do_chore();
+  } catch (...) {
+    failure = std::current_exception();
+  }
   // Only the leader looks at every share, so that none is left however few others are running.
   for (int owner = 0; owner < sharers; ++owner) take_share(loop, owner, 0);
   wait_until([&] { return has_ended(loop); }, std::this_thread::yield);
   ++counted.loops;
   counted.tasks += count;
+  if (failure) std::rethrow_exception(failure);
 }
 
 bool Team::has_ended(const Loop& loop) const {

@@ -36,6 +36,9 @@ public:
   // Runs `wait`, which may block or throw. The others of this thread's team, if it leads one, soon
   // leave their cores, and sleep until its next loop.
   static void rest(const std::function<void()>& wait);
+  // Runs `work`, and `chore` once on this thread alone: while the others of its team begin the
+  // first loop of `work`, or before that rests. Either may throw.
+  static void overlap(const std::function<void()>& chore, const std::function<void()>& work);
 
   // Runs task(context, 0) .. task(context, count - 1) on the first `threads` members.
   void run(Index count, int threads, Task task, const void* context);
@@ -63,10 +66,12 @@ private:
   void help(int member);
   void take_share(const Loop& loop, int owner, int member) noexcept;
   bool has_ended(const Loop& loop) const;
+  void do_chore();
   void idle();
   void wake();
 
   std::vector<Member> members_;
+  const std::function<void()>* chore_ = nullptr;
   // The latest loop. Its number is odd while the other fields change, and kDismissed at the end.
   alignas(128) std::atomic<uint64_t> number_ = 0;
   std::atomic<Index> count_ = 0;

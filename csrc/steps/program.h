@@ -4,9 +4,10 @@
 #include <memory>
 #include <vector>
 
+#include "../experts/cache.h"
+#include "../io/weight_ring.h"
 #include "../kernels/attention.h"
 #include "../kernels/indexer.h"
-#include "../kernels/mixture.h"
 #include "../kernels/recurrent.h"
 
 namespace offload {
@@ -91,18 +92,29 @@ Made along_step(Along kind, const std::vector<View>& views);
 struct Factor {
   Operands operands;
   std::vector<Block> blocks;
+  // For each block, the unit of the ring that has it or else kNone, or empty if none streams. The
+  // `data` of a block that streams is its offset from where its unit was read.
+  std::vector<Index> units = {};
 };
 
-// Matmuls of which none needs another's result.
-Made matmuls_step(std::vector<Factor> factors);
+// Runs a later layer's router on this layer's input, and leaves its choices at `indices`.
+struct Lookahead {
+  Program* program;
+  Index layer;
+  const int64_t* indices;
+  Index count;
+};
+
+// Matmuls of which none needs another's result. `ring` may be null if none of their blocks streams.
+Made matmuls_step(std::vector<Factor> factors, WeightRing* ring);
 // A matmul for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);
 // Unpacks the rows of a table at `indices`, [count], into `out`, [count][length].
 Made look_up_step(View indices, View out, Format format, std::vector<Block> blocks);
-// All are contiguous. `experts` has every one, by index. The choices are copied to `log`.
-Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x, View chosen,
-                  View weights, View out, int64_t* log);
+// All the views are contiguous. `lookaheads` are for the following layers, in order.
+Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View weights, View out,
+                  std::vector<Lookahead> lookaheads);
 // The views of keys and values give the layout of one token. The mask gives only its type.
 Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,
                     Index window);

@@ -38,22 +38,44 @@ void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Bloc
   }
 }
 
+// Takes the blocks in their order, on which the sums of a transposed weight depend.
+void multiply_streamed(const Kernels& kernels, int threads, const Factor& factor,
+                       WeightRing& ring) {
+  Matmul matmul(kernels, threads, factor.operands);
+  std::vector<Block> kept;
+  for (size_t i = 0; i < factor.blocks.size(); ++i) {
+    const Block& block = factor.blocks[i];
+    if (factor.units[i] == kNone) {
+      kept.push_back(block);
+      continue;
+    }
+    if (!kept.empty()) matmul.multiply(kept);
+    kept.clear();
+    const char* data = ring.take(factor.units[i]) + reinterpret_cast<uintptr_t>(block.data);
+    matmul.multiply({{data, block.first_row, block.rows}});
+    ring.release();
+  }
+  if (!kept.empty()) matmul.multiply(kept);
+}
+
 } // namespace
 
-Made matmuls_step(std::vector<Factor> factors) {
+Made matmuls_step(std::vector<Factor> factors, WeightRing* ring) {
   return step_of(Step::matmuls,
-                 [factors = std::move(factors)](const Kernels& kernels, int threads) {
-                   if (factors.empty()) return; // its matmul has joined an earlier one
+                 [ring, factors = std::move(factors)](const Kernels& kernels, int threads) {
                    std::vector<std::unique_ptr<Matmul>> matmuls;
                    std::vector<const std::vector<Block>*> blocks;
                    Index work = 0;
-                   for (const auto& [op, own] : factors) {
+                   for (const auto& [op, own, units] : factors) {
+                     if (!units.empty()) continue;
                      matmuls.emplace_back(new Matmul(kernels, threads, op));
                      blocks.push_back(&own);
                      work += op.tokens * op.inputs * op.outputs;
                    }
-                   if (work < kSerialWork) threads = 1;
-                   multiply_together(matmuls, blocks, threads, threads);
+                   const int sharers = work < kSerialWork ? 1 : threads;
+                   if (!matmuls.empty()) multiply_together(matmuls, blocks, sharers, sharers);
+                   for (const Factor& factor : factors)
+                     if (!factor.units.empty()) multiply_streamed(kernels, threads, factor, *ring);
                  });
 }
 
@@ -98,23 +120,29 @@ Made look_up_step(View indices, View out, Format format, std::vector<Block> bloc
   });
 }
 
-Made experts_step(const ExpertShape& shape, std::vector<Expert> experts, View x, View chosen,
-                  View weights, View out, int64_t* log) {
-  return step_of(Step::experts, [=, experts = std::move(experts)](const Kernels& kernels,
-                                                                  int threads) {
-    const Index tokens = chosen.shape[0], top_k = chosen.shape[1], count = tokens * shape.hidden;
-    std::copy_n(reinterpret_cast<int64_t*>(chosen.data), tokens * top_k, log);
-    std::vector<const Expert*> needed;
-    for (Index pair = 0; pair < tokens * top_k; ++pair)
-      if (uint64_t(log[pair]) < experts.size()) needed.push_back(&experts[log[pair]]);
-    std::sort(needed.begin(), needed.end());
-    needed.erase(std::unique(needed.begin(), needed.end()), needed.end());
-    std::vector<double> sums(count);
-    run_experts(kernels, threads, shape,
-                {x.data, Format(x.type), tokens, top_k, log, reinterpret_cast<float*>(weights.data),
-                 sums.data()},
-                needed);
-    const std::vector<float> narrow(sums.begin(), sums.end());
+Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View weights, View out,
+                  std::vector<Lookahead> lookaheads) {
+  const Index tokens = chosen.shape[0], count = tokens * x.shape[1];
+  return step_of(Step::experts, [=, &cache](const Kernels& kernels, int threads) {
+    // All the layers share these, so they stay in the processor's cache.
+    thread_local std::vector<double> sums;
+    thread_local std::vector<float> narrow;
+    sums.assign(count, 0);
+    const Routing routing{x.data,
+                          Format(x.type),
+                          tokens,
+                          chosen.shape[1],
+                          reinterpret_cast<int64_t*>(chosen.data),
+                          reinterpret_cast<float*>(weights.data),
+                          sums.data()};
+    cache.run_layer(kernels, threads, layer, routing, [&] {
+      for (int depth = 0; depth < std::min<int>(cache.depth(), lookaheads.size()); ++depth) {
+        const Lookahead& later = lookaheads[depth];
+        later.program->run(0, 1);
+        cache.predict(depth, later.layer, later.indices, later.count);
+      }
+    });
+    narrow.assign(sums.begin(), sums.end());
     write_floats(kernels, narrow.data(), count, {out.data, out.type, out.strides[1]});
   });
 }

@@ -100,17 +100,17 @@ def _with_neurons(dense: Stats, neurons: NeuronCalls) -> Stats:
 
 
 def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats:
-    runner, stalled = mixture.runner, mixture.ram.residency.stall_seconds
-    counts, gpu = runner.counts, runner.gpu
-    prefetches = runner.prefetcher.right_prefetches, runner.prefetcher.prefetches
+    cache, stalled, gpu = mixture.ram.cache, mixture.ram.stall_seconds, mixture.runner.gpu
+    counts = cache.counts
+    prefetches = counts.right_prefetches, counts.prefetches
     missed = stream.bytes_missed + counts.bytes_missed
     stats = replace(
         dense,
-        resident_bytes=dense.resident_bytes + mixture.ram.kept_bytes,
+        resident_bytes=dense.resident_bytes + cache.ready_length,
         stall_seconds=dense.stall_seconds + stalled,
         hit_rate=1 - missed / max(1, stream.bytes_used + counts.bytes_used),
-        kernel_bytes=dense.kernel_bytes + runner.cpu.bytes,
-        kernel_seconds=dense.kernel_seconds + runner.cpu.seconds,
+        kernel_bytes=dense.kernel_bytes + counts.kernel_bytes,
+        kernel_seconds=dense.kernel_seconds + counts.kernel_seconds,
         experts=ExpertStats(counts.uses, counts.in_vram, counts.in_ram, *prefetches, stalled),
     )
     if not gpu:

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from offload.devices.interface import Event
-from offload.kernels.matmul import Matrix
+from offload.kernels.matmul import Block, Matrix
 from offload.kernels.mixture import ExpertShape
 from offload.memory.cyclic import Span
-from offload.memory.residency import Unit, in_requests
+from offload.memory.residency import Unit
+from offload.storage.reader import lead
 
 
 @dataclass(eq=False, slots=True)
@@ -22,20 +22,28 @@ class Expert:
     index: int  # in its layer
     parts: Sequence[Span]
     shape: ExpertShape | None = None  # its layer's, but for the encodings
-    units: list[Unit] = field(init=False)
-    requests: list[list[Unit]] = field(init=False)
+    units: list[Unit] = field(init=False)  # in the order in which they are read, and lie in a slot
+    first_down: int = field(init=False)  # The units from here on serve only its second matmul.
     length: int = field(init=False)  # its bytes, as stored
     size: int = field(init=False)  # its bytes in RAM, with padding
-    is_ready: bool = False  # all of it is in RAM
-    located: Any = None  # its addresses for the native kernel, while it is ready
-    copied: Event | None = None  # after the latest copy from its place in RAM
     views: list[torch.Tensor] | None = None  # its parts' bytes, while VRAM keeps it
 
     def __post_init__(self) -> None:
-        self.units = [piece.unit for part in self.parts for piece in part.pieces]
-        self.requests = in_requests(self.units)
+        last = () if not self.shape else (1, 3) if self.shape.bias_dtype else (1,)
+        first = (part for place, part in enumerate(self.parts) if place not in last)
+        self.units = [piece.unit for part in first for piece in part.pieces]
+        self.first_down = len(self.units)
+        self.units += [piece.unit for place in last for piece in self.parts[place].pieces]
         self.length = sum(part.length for part in self.parts)
         self.size = sum(unit.size for unit in self.units)
+
+    def blocks(self, address: int) -> list[list[Block]]:
+        """Returns where each part's rows are, in a slot at this address."""
+        starts = {}
+        for unit in self.units:
+            starts[unit] = address + lead(unit.extent)
+            address += unit.size
+        return [[(starts[e.unit], e.first_row, e.rows) for e in part.pieces] for part in self.parts]
 
     def matrices(self, step: int) -> dict[int, Matrix]:
         """Returns the matrices of its first matmul or its second, by their places in `parts`."""
@@ -47,6 +55,7 @@ class Expert:
 class ExpertLayer:
     """The experts among which one router chooses."""
 
+    number: int  # in the model
     experts: list[Expert]
     top_k: int  # for planning only
     shape: ExpertShape | None  # None if the model's own code multiplies by each part
@@ -57,6 +66,10 @@ class ExpertLayer:
     def length(self) -> int:
         """The bytes of an average expert."""
         return sum(expert.length for expert in self.experts) // len(self.experts)
+
+    @cached_property
+    def shapes(self) -> set[ExpertShape | None]:
+        return {expert.shape for expert in self.experts}
 
     @property
     def numbers(self) -> slice:

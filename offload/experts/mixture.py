@@ -32,9 +32,8 @@ class Mixture(Client):
     ) -> None:
         """A `splitter` is given if the activations are on its GPU."""
         self._layers, self._needs, self.least = layers, needs, needs.least
-        experts = [expert for layer in layers for expert in layer.experts]
         gpu = splitter.gpu if splitter else None
-        self.ram = RamCache(experts, needs, most_bytes, reader, gpu, far)
+        self.ram = RamCache(isa, layers, needs, most_bytes, reader, gpu, far)
         self.usage = self.ram.usage
         self.vram = VramCache(gpu, self.ram, most_vram) if gpu else None
         on_gpu = GpuExperts(self.vram, splitter) if self.vram and splitter else None
@@ -53,7 +52,7 @@ class Mixture(Client):
         return self.ram.residency.far.nbytes
 
     def ready_bytes(self) -> int:
-        return self.ram.ready_bytes()
+        return self.ram.cache.ready_size
 
     def dense_share(self, allowance: int, dense: Demand) -> int:
         return self._needs.dense_share(allowance, dense)
@@ -80,13 +79,12 @@ class Mixture(Client):
                     on_read(expert.size)
             vram.bytes_sent = 0
         self.ram.fill(for_ram, on_read)
-        self.ram.residency.finish_loading()
+        self.ram.finish_loading()
 
     def recover(self) -> None:
         if self.vram:
             self.vram.recover()
         self.ram.recover()
-        self.runner.prefetcher.recover()
 
     def close(self) -> None:
         if self.vram:
@@ -103,4 +101,4 @@ class Mixture(Client):
                 places[expert] = not layer.is_decoding, -score, expert.index / len(layer.experts)
         order = sorted(places, key=places.__getitem__)
         count = self.vram.slots.count if self.vram else 0
-        return order[:count], order[count : count + self.ram.slots.count]
+        return order[:count], order[count : count + self.ram.slot_count]

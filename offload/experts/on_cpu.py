@@ -1,60 +1,71 @@
 """The CPU's share of a layer's experts."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from offload.base import tracing
 from offload.base.native import tensor_at
-from offload.experts.layer import Expert, Steps
-from offload.experts.ram import RamCache, blocks_of
+from offload.experts.layer import Expert, ExpertLayer, Steps
+from offload.experts.ram import RamCache
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Matrix, start_matmul
-from offload.kernels.mixture import ExpertShape, Routing, can_fuse, locate, run_experts
+from offload.kernels.mixture import ExpertShape, Routing, can_fuse
 from offload.memory.cyclic import Span
 
 
 class CpuExperts:
-    """Runs experts from RAM, and counts their bytes and seconds."""
+    """Runs experts from RAM, and adds their bytes and seconds to the cache's counts."""
 
     def __init__(self, isa: Isa, ram: RamCache) -> None:
-        self.isa, self._ram = isa, ram
-        self.bytes = 0
-        self.seconds = 0.0
+        self.isa, self._ram, self._counts = isa, ram, ram.cache.counts
+
+    def runs_whole(self, layer: ExpertLayer, dtype: torch.dtype, tokens: int) -> bool:
+        """Whether the core runs the layer by itself, if no expert has more than so many tokens."""
+        return all(self._is_fused(shape, dtype, tokens) for shape in layer.shapes)
+
+    def run_whole(self, routing: Routing) -> None:
+        """Adds all the experts that were requested to the sums, each as it arrives."""
+        assert self._ram.native
+        self._ram.native.run(*self._arguments(routing))
 
     def run(
         self, routing: Routing, steps: Steps, experts: Sequence[Expert], counts: list[int]
     ) -> None:
         """Adds these experts, which RAM has just delivered, to the sums."""
-        start, fused = self._clock(), dict[ExpertShape, list[Any]]()
+        fused = []
         for expert in experts:
-            shape = expert.shape
-            assert shape is not None
-            self.bytes += expert.length
-            fits = can_fuse(self.isa, shape, routing.x.dtype, counts[expert.index])
-            if not (expert.is_ready and fits):
-                self._run_in_steps(shape, routing, steps, expert)
+            assert expert.shape is not None
+            if self._is_fused(expert.shape, routing.x.dtype, counts[expert.index]):
+                fused.append(expert.number)
                 continue
-            if expert.located is None:
-                expert.located = locate(expert.index, [blocks_of(part) for part in expert.parts])
-            fused.setdefault(shape, []).append(expert.located)
-        for shape, located in fused.items():
-            with tracing.span("experts", count=len(located)):
-                run_experts(self.isa, shape, routing, located)
-        self.seconds += self._clock() - start
+            with self._counting(expert.length):
+                self._run_in_steps(expert.shape, routing, steps, expert)
+        if fused:
+            assert self._ram.native
+            self._ram.native.compute(*self._arguments(routing), fused)
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
-        start = self._clock()
-        out = self._multiply(x, expert, part, matrix)
-        self.bytes += part.length
-        self.seconds += self._clock() - start
-        return out
+        with self._counting(part.length):
+            return self._multiply(x, expert, part, matrix)
 
-    def _clock(self) -> float:
-        return time.perf_counter() - self._ram.residency.stall_seconds
+    def _arguments(self, routing: Routing) -> tuple[int, int, Any]:
+        assert self.isa.index is not None
+        return self.isa.index, torch.get_num_threads(), routing.listed()
+
+    def _is_fused(self, shape: ExpertShape | None, dtype: torch.dtype, tokens: int) -> bool:
+        is_cached = self._ram.native is not None and self._ram.slot_count > 0
+        return is_cached and shape is not None and can_fuse(self.isa, shape, dtype, tokens)
+
+    @contextmanager
+    def _counting(self, nbytes: int) -> Iterator[None]:
+        start = time.perf_counter() - self._ram.stall_seconds
+        yield
+        self._counts.kernel_bytes += nbytes
+        self._counts.kernel_seconds += time.perf_counter() - self._ram.stall_seconds - start
 
     def _run_in_steps(
         self, shape: ExpertShape, routing: Routing, steps: Steps, expert: Expert
@@ -83,8 +94,7 @@ class CpuExperts:
         self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix
     ) -> torch.Tensor:
         matmul = start_matmul(self.isa, x, matrix, None)
-        with tracing.span("experts", count=1):
-            self._ram.read(expert, part, matmul.multiply)
+        self._ram.read(expert, part, matmul.multiply)
         return matmul.result()
 
     def _read_bias(self, shape: ExpertShape, expert: Expert, part: Span) -> torch.Tensor:

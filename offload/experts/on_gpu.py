@@ -59,8 +59,8 @@ class GpuExperts:
             self._run_wave(work, wave)
 
     def promote(self, expert: Expert) -> bool:
-        """Copies an expert that the CPU has just run, if it has earned a place."""
-        if not expert.is_ready or (slot := self.vram.slot_to_keep(expert)) is None:
+        """Copies an expert in RAM that the CPU has just run, if it has earned a place."""
+        if (slot := self.vram.slot_to_keep(expert)) is None:
             return False
         self.vram.load(expert, slot)
         return True

@@ -1,4 +1,7 @@
-"""Which experts a cache keeps: those that the router has favoured lately, in any layer."""
+"""Which experts a cache keeps: those that the router has favoured lately, in any layer.
+
+csrc/experts/slots.cpp follows the same rules for the experts in RAM.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -11,7 +14,6 @@ MOST_EVIDENCE = 8  # a pass counts as this many tokens at most, so that no promp
 _EMPTY = -1
 _PROMPT_WORTH = 0.05
 _OVERSIZED = 1e6
-_SPARED = 1e9
 
 
 Fit = NDArray[numpy.float64]  # how unwilling an expert is to take each slot
@@ -30,6 +32,7 @@ class Usage:
         self.scores = numpy.zeros(count + 1)
         self.scores[_EMPTY] = -2  # so that an empty slot is taken first
         self.totals = numpy.zeros(count)  # not decayed
+        self.is_in_vram = numpy.zeros(count + 1, dtype=bool)
 
     def note(self, numbers: slice, chosen: NDArray[numpy.int64]) -> NDArray[numpy.int64]:
         """Notes a layer's routing, which has a row for each token. Returns each expert's tokens."""
@@ -63,20 +66,23 @@ class Slots:
         self._owners = numpy.full(capacity, _EMPTY)
         self.count = 0  # the slots that there is memory for
         self.slot_of: dict[int, int] = {}
-        self.is_redundant = numpy.zeros(len(usage.scores), dtype=bool)  # a faster tier has it
 
     def owner(self, slot: int) -> int | None:
         return None if (number := int(self._owners[slot])) == _EMPTY else number
 
     def weakest(
-        self, held: Collection[int] = (), spared: Collection[int] = (), fit: Fit | None = None
+        self,
+        held: Collection[int] = (),
+        fit: Fit | None = None,
+        is_redundant: NDArray[numpy.bool_] | None = None,
     ) -> int | None:
-        """Returns the slot to fill next: never a `held` expert's, and a `spared` one's last."""
+        """Returns the slot to fill next: never a `held` expert's, and a redundant one's first."""
         owners, slot_of = self._owners[: self.count], self.slot_of
-        worth = numpy.where(self.is_redundant[owners], -1, self._scores[owners])
+        worth = self._scores[owners]
+        if is_redundant is not None:
+            worth[is_redundant[owners]] = -1
         if fit is not None:
             worth += fit[: self.count]
-        worth[[slot_of[number] for number in spared if number in slot_of]] += _SPARED
         worth[[slot_of[number] for number in held if number in slot_of]] = numpy.inf
         return int(slot) if self.count and worth[slot := worth.argmin()] < numpy.inf else None
 

@@ -1,14 +1,14 @@
 """Runs a layer of experts: the drive reads, the GPU computes and the CPU computes, all at once."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 
+from offload.base import tracing
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.on_cpu import CpuExperts
 from offload.experts.on_gpu import GpuExperts, GpuWork
-from offload.experts.prediction import Prefetcher
 from offload.experts.ram import RamCache
 from offload.hybrid.planning.expert_schedule import ExpertCosts, count_to_copy
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
@@ -22,17 +22,6 @@ Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # later layers' choices,
 _CPU_MEMORY = 0.95  # of the CPU's observed speed, at each layer
 
 
-@dataclass
-class Counts:
-    """How many experts the passes have needed, by where each was then, and their bytes."""
-
-    uses: int = 0
-    in_vram: int = 0
-    in_ram: int = 0
-    bytes_used: int = 0
-    bytes_missed: int = 0  # those prefetched too
-
-
 class ExpertRunner:
     """Shares each layer's experts between the CPU and the GPU, and prefetches later layers'. It is
     not thread-safe, and after any exception `recover` must be called first."""
@@ -41,8 +30,7 @@ class ExpertRunner:
         self, isa: Isa, layers: Sequence[ExpertLayer], ram: RamCache, gpu: GpuExperts | None
     ) -> None:
         self.usage, self.ram, self.gpu = ram.usage, ram, gpu
-        self.cpu, self.prefetcher, self.counts = CpuExperts(isa, ram), Prefetcher(ram), Counts()
-        self._total = len(ram.experts)
+        self.cpu, self._cache = CpuExperts(isa, ram), ram.cache
         pairs = ((layer, expert) for layer in layers for expert in layer.experts)
         self._owners = {part: (layer, expert) for layer, expert in pairs for part in expert.parts}
         self._cpu_scale = 1.0  # its time, as observed against predicted
@@ -50,9 +38,8 @@ class ExpertRunner:
     @property
     def depth(self) -> int:
         """For how many layers ahead a prediction is of use."""
-        in_vram = len(self.gpu.vram.slots.slot_of) if self.gpu else 0
-        is_whole = self._total in (len(self.ram.slots.slot_of), in_vram)
-        return 0 if is_whole or self.ram.slots.count <= 2 else self.prefetcher.depth
+        is_in_vram = self.gpu and len(self.gpu.vram.slots.slot_of) == len(self.ram.experts)
+        return 0 if is_in_vram else self._cache.depth
 
     def knows(self, part: Span) -> bool:
         return part in self._owners
@@ -68,6 +55,19 @@ class ExpertRunner:
         may_use_cpu: bool,
     ) -> torch.Tensor:
         """Returns the weighted sums on x's device. Each tensor has a row for each token."""
+        with tracing.span("experts", tokens=len(x)), self.ram.traced():
+            return self._run(layer, steps, x, chosen, weights, lookahead, may_use_cpu)
+
+    def _run(
+        self,
+        layer: ExpertLayer,
+        steps: Steps,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        lookahead: Lookahead,
+        may_use_cpu: bool,
+    ) -> torch.Tensor:
         assert layer.shape is not None
         gpu = None if x.is_cpu else self.gpu
         predictions = [prediction for _, prediction in lookahead]
@@ -75,17 +75,15 @@ class ExpertRunner:
         if gpu:
             host_x, chosen, weights, predictions = _fetch(gpu, x, chosen, weights, predictions)
         chosen, weights = chosen.long().contiguous(), weights.float().contiguous()
-        tokens_of = self.usage.note(layer.numbers, chosen.numpy())
-        indices, counts = tokens_of.nonzero()[0], tokens_of.tolist()
-        needed = [layer.experts[index] for index in indices.tolist()]
-        self._count(layer, needed, self.prefetcher.settle(layer, tokens_of), bool(gpu))
+        counts = self._cache.note(layer.number, chosen.data_ptr(), *chosen.shape)
+        needed = list(itertools.compress(layer.experts, counts))
+        self._cache.count([expert.number for expert in needed], bool(gpu))
         resident = [expert for expert in needed if expert.views] if gpu else []
         others = [expert for expert in needed if not expert.views] if gpu else needed
         batches = self.ram.deliver(others)
-        if self.depth:
-            pairs = zip(lookahead, predictions, strict=True)
-            routed = [(later, indices.tolist()) for (later, _), indices in pairs]
-            self.prefetcher.look_ahead(len(x), routed)
+        if self.ram.native and self.depth:
+            for depth, ((later, _), indices) in enumerate(zip(lookahead, predictions, strict=True)):
+                self.ram.native.predict(depth, later.number, indices.tolist())
         if gpu:
             sums = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
             work = GpuWork(layer.shape, steps, x, sums, chosen, weights, counts)
@@ -93,7 +91,7 @@ class ExpertRunner:
             costs = ExpertCosts.of(setting, layer.length, layer.itemsize, x.itemsize, scale)
             if not (others and gpu.vram.passing_slots):
                 copied: set[Expert] = set()
-            elif may_use_cpu and self.ram.slots.count:
+            elif may_use_cpu and self.ram.slot_count:
                 copied = self._choose_copies(costs, resident, others, counts)
             else:  # What streams from the drive can be read only once, and the link is faster.
                 copied = set(others)
@@ -104,18 +102,27 @@ class ExpertRunner:
             self._share_arrivals(gpu, work, routing, batches, copied, costs)
         else:
             routing = _routing(x.contiguous(), chosen, weights)
-            for batch in batches:
-                self.cpu.run(routing, steps, batch, counts)
+            if self.cpu.runs_whole(layer, x.dtype, max(counts)):
+                self.cpu.run_whole(routing)
+            else:
+                for batch in batches:
+                    self.cpu.run(routing, steps, batch, counts)
             sums = routing.sums
         return sums.to(x.dtype)
 
     def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
+        with tracing.span("experts"), self.ram.traced():
+            return self._multiply(x, part, matrix)
+
+    def _multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
         layer, expert = self._owners[part]
         gpu = None if x.is_cpu else self.gpu
         if part is expert.parts[0]:
             self.usage.note_one(layer.numbers, expert.number)
-            self._count(layer, [expert], set(), bool(gpu))
+            if not layer.is_decoding:
+                self.usage.discount(layer.numbers)
+            self._cache.count([expert.number], bool(gpu))
         if gpu and expert.views:
             return gpu.multiply(x, expert, part, matrix)
         for _ in self.ram.deliver([expert]):
@@ -143,33 +150,19 @@ class ExpertRunner:
             if routing and (own := [expert for expert in batch if expert not in copied]):
                 # The link is idle while the CPU works. One copy a layer cannot clog it.
                 favourite = max(own, key=lambda each: self.usage.scores[each.number])
-                may_promote = may_promote and not gpu.promote(favourite)
-                before = self.cpu.seconds
+                if may_promote and self.ram.is_ready(favourite):
+                    may_promote = not gpu.promote(favourite)
+                before = self._cache.counts.kernel_seconds
                 self.cpu.run(routing, work.steps, own, work.counts)
                 expected = sum(costs.on_cpu(work.counts[expert.index]) for expert in own)
-                self._cpu_scale *= ((self.cpu.seconds - before) / expected) ** (1 - _CPU_MEMORY)
+                taken = self._cache.counts.kernel_seconds - before
+                self._cpu_scale *= (taken / expected) ** (1 - _CPU_MEMORY)
         if routing:
             part = torch.empty_like(work.sums)
             gpu.exchange.send(routing.sums.to(part.dtype), part)
             work.sums.add_(part)
         else:
             self._cpu_scale **= _CPU_MEMORY**0.1  # so that a CPU that was busy is tried again
-
-    def _count(
-        self, layer: ExpertLayer, needed: list[Expert], prefetched: set[Expert], is_on_gpu: bool
-    ) -> None:
-        if not layer.is_decoding:
-            self.usage.discount(layer.numbers)
-        counts = self.counts
-        counts.uses += len(needed)
-        for expert in needed:
-            counts.bytes_used += expert.length
-            if is_on_gpu and expert.views:
-                counts.in_vram += 1
-            elif expert.is_ready or (expert not in prefetched and self.ram.has(expert)):
-                counts.in_ram += 1
-            else:
-                counts.bytes_missed += expert.length
 
     def _choose_copies(
         self, costs: ExpertCosts, resident: list[Expert], others: list[Expert], counts: list[int]

@@ -93,7 +93,7 @@ class VramCache(Client):
         self.bytes_sent += expert.length
         if kept_slot is not None:
             self.slots.assign(kept_slot, expert.number)
-            self._ram.slots.is_redundant[expert.number] = True
+            self._ram.usage.is_in_vram[expert.number] = True
             expert.views = views
         return buffer, views
 
@@ -116,7 +116,7 @@ class VramCache(Client):
         for expert in self._experts:
             if slot_of.get(expert.number, count) >= count:
                 expert.views = None
-            self._ram.slots.is_redundant[expert.number] = expert.views is not None
+            self._ram.usage.is_in_vram[expert.number] = expert.views is not None
         self.slots.keep_only({expert.number for expert in self._experts if expert.views})
 
     def _use_buffers(self, buffers: list[Slot]) -> None:
@@ -127,7 +127,7 @@ class VramCache(Client):
     def _evict(self, slot: int) -> None:
         if (number := self.slots.owner(slot)) is not None:
             self._experts[number].views = None
-            self._ram.slots.is_redundant[number] = False
+            self._ram.usage.is_in_vram[number] = False
             self.slots.assign(slot, None)
 
     def _upload(self, view: torch.Tensor, row_bytes: int, blocks: list[Block]) -> Event:

@@ -1,7 +1,8 @@
-"""Runs a recording in the native core: one call for a token, when all its weights are in RAM."""
+"""Runs a recording in the native core: one call for a token, wherever its weights lie."""
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy
@@ -9,9 +10,9 @@ import torch
 from torch.nn.functional import pad
 
 from offload.base import native, tracing
-from offload.experts.resident import ResidentLayers
 from offload.experts.runner import ExpertRunner
-from offload.formats.native_table import format_number
+from offload.graph.cpu_experts import BoundExperts
+from offload.graph.cpu_weights import BoundWeights
 from offload.graph.executor import Cursors, Executor
 from offload.graph.steps import (
     FUNCTIONS,
@@ -19,7 +20,6 @@ from offload.graph.steps import (
     Along,
     Append,
     Attend,
-    ByHead,
     Experts,
     ExtendGroup,
     LookUp,
@@ -32,16 +32,9 @@ from offload.graph.steps import (
 )
 from offload.kernels.attention import NO_VIEW, TYPES, View
 from offload.kernels.isa import Isa
-from offload.kernels.matmul import Block, Matrix
-from offload.kernels.mixture import native_shape
 from offload.kv_cache.layers import Form
-from offload.layers.expert_forward import call_of
 from offload.memory.governor import Governor
-from offload.memory.residency import State
 from offload.tensor.matmul import WeightMatmul
-from offload.tensor.offloaded import OffloadedTensor
-
-_FLOATS = (torch.float32, torch.bfloat16)
 
 
 class CpuExecutor(Executor):
@@ -57,7 +50,7 @@ class CpuExecutor(Executor):
         experts: ExpertRunner | None,
     ) -> None:
         super().__init__(recording, arena, governor)
-        self._isa, self._matmul, self._expert_runner = isa, matmul, experts
+        self._expert_runner = experts
         assert isa.index is not None
         self._program = native.core.Program(isa.index, len(recording.steps))
         self._address, self._numbers = arena.data_ptr(), dict[str, torch.Tensor]()
@@ -72,13 +65,12 @@ class CpuExecutor(Executor):
         self._has_small_steps = False
         self._stateful = [place for place, step in enumerate(recording.steps) if step.states]
         self._state_addresses: list[int] | None = None  # those for which their steps were made
-        self._epoch: int | None = None
-        self._weight_bytes = 0
-        self._experts = [
-            (place, step) for place, step in enumerate(recording.steps) if type(step) is Experts
-        ]
-        self._experts_version: int | None = None  # the expert cache's `whole_version` when bound
-        self._resident: ResidentLayers | None = None
+        self._weights = BoundWeights(recording, self._program, isa, matmul)
+        self._experts = None
+        if experts and any(type(step) is Experts for step in recording.steps):
+            make_predictor = partial(_make_predictor, governor, isa, matmul)
+            shared = self._program, experts, matmul.stream, make_predictor
+            self._experts = BoundExperts(recording, arena, *shared)
 
     def point_at(self, layers: Any, cursors: Cursors, leaves: list[Any]) -> bool:
         addresses = [each.data_ptr() for each in self._found_states.values()]
@@ -116,20 +108,31 @@ class CpuExecutor(Executor):
         return True
 
     def advance(self, place: int) -> int:
-        runner = self._expert_runner
         if self._has_weights:
-            if self._epoch != self._matmul.stream.epoch:
-                self._bind_matmuls()
-            if runner and self._experts and self._experts_version != runner.ram.whole_version:
-                self._bind_experts(runner)
-        with tracing.span("fused steps"):
+            self._weights.prepare(self._view)
+            if self._experts:
+                self._experts.prepare(self._view, self.tensor, is_start=place == 0)
+        experts = self._expert_runner.ram.traced() if self._expert_runner else tracing.UNTRACED
+        with tracing.span("fused steps"), self._weights.traced(), experts:
             return self._program.run(place, torch.get_num_threads())
 
     def account(self) -> None:
-        _, matmuls, experts, attention = self._program.take_seconds()
-        self._matmul.count_fused(self._weight_bytes, matmuls, attention)
-        if self._resident:
-            self._resident.note(experts)
+        _, matmuls, _, attention = (
+            self._program.take_seconds()
+        )  # The experts' cache counts its own.
+        self._weights.account(matmuls, attention)
+
+    def as_lookahead(self) -> tuple[Any, int, int] | None:
+        """Returns the program, and the address and length of its one result, if the core can run
+        all of it without being given anything."""
+        self.enter([])
+        self._weights.prepare(self._view)
+        kinds = {type(step) for step in self.recording.steps}
+        if not (self._weights.is_complete and kinds <= {Map, Along, Matmul, LookUp}):
+            return None
+        (result,) = self.recording.outputs
+        assert isinstance(result, Value)
+        return self._program, self._view(result)[0], math.prod(result.shape)
 
     def _add_small_steps(self, places: Iterable[int], leaves: list[Any]) -> None:
         program = self._program
@@ -180,105 +183,6 @@ class CpuExecutor(Executor):
         cache = self._cache_table[self._caches[step.layer]].ctypes.data
         self._program.attention(place, attention, cache, entry, step.window or 0)
 
-    def _bind_matmuls(self) -> None:
-        """Binds the weights that are in RAM. Neighbours that are independent run as one group."""
-        program, self._weight_bytes = self._program, 0
-        program.take_seconds()  # those of the check
-        first, group, written = 0, list[Any](), set[Any]()
-        for place, step in enumerate(self.recording.steps):
-            if type(step) is ByHead:
-                self._bind_by_head(place, step)
-            elif type(step) is LookUp:
-                self._bind_look_up(place, step)
-            elif type(step) is Matmul:
-                if (factor := self._factor(step)) is None:
-                    program.clear(place)
-                    continue
-                if place != first + len(group) or any(e and e.buffer in written for e in step.ins):
-                    first, group, written = place, [], set()
-                group.append(factor)
-                written.add(step.outs[0].buffer)
-                program.matmuls(place, [])
-                program.matmuls(first, group)
-        self._epoch = self._matmul.stream.epoch
-
-    def _factor(self, step: Matmul) -> Any:
-        (x, bias), (out,) = step.ins, step.outs
-        has_usual_bias = not bias or (bias.dtype, bias.shape) == (x.dtype, out.shape[-1:])
-        if x.dtype not in _FLOATS or not has_usual_bias:
-            return None
-        if not (found := self._locate(step.weight)):
-            return None
-        matrix, blocks, nbytes = found
-        if matrix.transposed and out.dtype is not torch.float32:
-            return None
-        self._weight_bytes += nbytes
-        return self._describe(x, bias, out, math.prod(x.shape[:-1]), matrix, blocks)
-
-    def _bind_by_head(self, place: int, step: ByHead) -> None:
-        (x,), (out,) = step.ins, step.outs
-        if not (found := self._locate(step.weight)) or found[0].transposed:
-            self._program.clear(place)
-            return
-        (heads, tokens, inputs), (whole, blocks, nbytes) = x.shape, found
-        matrix = Matrix(whole.encoding, inputs, out.shape[-1], step.is_transposed)
-        factor = self._describe(x, None, out, tokens, matrix, blocks)
-        head_rows = whole.outputs // heads
-        self._program.by_head(place, factor, heads, head_rows, step.rows.start)
-        self._weight_bytes += nbytes * (step.rows.stop - step.rows.start) // head_rows
-
-    def _bind_look_up(self, place: int, step: LookUp) -> None:
-        (rows,), (out,) = step.ins, step.outs
-        is_usable = out.dtype in _FLOATS and _is_read(step.weight)
-        found = self._locate(step.weight) if is_usable else None
-        if not found or found[0].transposed:
-            self._program.clear(place)
-            return
-        (matrix, blocks, _), count = found, math.prod(rows.shape)
-        views = [self._view(rows.view(count)), self._view(out.view(count, matrix.inputs))]
-        self._program.look_up(place, views, format_number(matrix.encoding), blocks)
-
-    def _locate(self, weight: torch.Tensor) -> tuple[Matrix, list[Block], int] | None:
-        """Returns the weight's matrix, its rows in RAM and its bytes, or None if it is absent."""
-        if isinstance(weight, OffloadedTensor):
-            if not (operand := weight.operand()):
-                return None
-            blocks = self._matmul.resident_blocks(operand.weight, operand.span)
-            is_native = operand.matrix.is_native
-            return (operand.matrix, blocks, operand.span.length) if blocks and is_native else None
-        if weight.dtype not in _FLOATS or not weight.is_contiguous():
-            return None
-        outputs, inputs = weight.shape
-        return Matrix(weight.dtype, inputs, outputs, False), [(weight.data_ptr(), 0, outputs)], 0
-
-    def _describe(
-        self, x: Value, bias: Value | None, out: Value, tokens: int, matrix: Matrix, blocks: Any
-    ) -> Any:
-        addresses = (self._view(each)[0] for each in (x, bias, out))
-        formats = map(format_number, (x.dtype, matrix.encoding, out.dtype))
-        sizes = tokens, matrix.inputs, matrix.outputs
-        flags = matrix.transposed, self._isa.rounds
-        return native.core.Factor(*addresses, *sizes, *formats, *flags, blocks)
-
-    def _bind_experts(self, runner: ExpertRunner) -> None:
-        """Binds all layers of experts or none, since one that the host runs prefetches the next."""
-        self._resident = None
-        layers = [
-            call_of(s.module).routed_layer(s.module, (*map(self.tensor, s.ins[:3]),))
-            for _, s in self._experts
-        ]
-        if runner.ram.whole_version is not None and all(layers):
-            x, chosen = self._experts[0][1].ins[0], [s.ins[2].shape for _, s in self._experts]
-            self._resident = ResidentLayers.of(runner, layers, chosen, x.dtype)
-        for index, (place, step) in enumerate(self._experts):
-            if not (resident := self._resident):
-                self._program.clear(place)
-                continue
-            shape = native_shape(layers[index].experts[0].shape, self._isa.rounds)
-            views = [self._view(each) for each in (*step.ins[:3], *step.outs)]
-            self._program.experts(place, shape, resident.located(index), views, resident.log(index))
-        self._experts_version = runner.ram.whole_version
-
     def _view(self, value: Any, shape: tuple[int, ...] = ()) -> View:
         """Describes a value to the core. A plain number is broadcast to `shape`."""
         if value is None:
@@ -295,16 +199,18 @@ class CpuExecutor(Executor):
         return base + value.offset * size, TYPES[value.dtype], value.shape, strides
 
 
-def _is_read(table: torch.Tensor) -> bool:
-    """Whether all of a table is in RAM already. Locating one that is not would read it."""
-    weight = table.offloaded_storage.weight if isinstance(table, OffloadedTensor) else None
-    return weight is None or all(unit.state is State.READY for unit in weight.units)
-
-
 def _groups_view(form: Form) -> View:
     """Describes an indexer's keys, which lie group after group. Each call gives their address."""
     (batch, size), item = form.shape, form.dtype.itemsize
     return 0, TYPES[form.dtype], (batch, 1, size), (size * item, batch * size * item, item)
+
+
+def _make_predictor(
+    governor: Governor, isa: Isa, matmul: WeightMatmul, recording: Recording
+) -> CpuExecutor:
+    with torch.inference_mode(False):
+        arena = torch.zeros(max(1, recording.arena_bytes), dtype=torch.uint8, device="cpu")
+    return CpuExecutor(recording, arena, governor, isa, matmul, None)
 
 
 def _token_view(form: Form) -> View:

@@ -49,13 +49,19 @@ class Routing(NamedTuple):
     weights: torch.Tensor  # float32
     sums: torch.Tensor  # float64
 
+    def listed(self) -> tuple[int, int, int, int, int, int, int]:
+        """Returns it as the core takes it."""
+        x, chosen, weights, sums = (each.data_ptr() for each in self)
+        tokens, top_k = self.chosen.shape
+        return x, format_number(self.x.dtype), tokens, top_k, chosen, weights, sums
+
 
 def can_fuse(isa: Isa, shape: ExpertShape, dtype: torch.dtype, tokens: int) -> bool:
     """Whether `run_experts` is the way to run an expert that has this many tokens."""
     is_large = isa.has_matrix_unit and tokens >= MATRIX_UNIT_TOKENS
     if is_large and dtype is shape.up.encoding is torch.bfloat16 and not shape.up.transposed:
         return False  # torch's matmuls use the matrix unit
-    return isa.index is not None and _is_native(shape, dtype)
+    return isa.index is not None and has_kernel(dtype) and is_native(shape)
 
 
 def locate(index: int, parts: Sequence[list[Block]]) -> Any:
@@ -68,27 +74,17 @@ def locate(index: int, parts: Sequence[list[Block]]) -> Any:
 
 def run_experts(isa: Isa, shape: ExpertShape, routing: Routing, experts: list[Any]) -> None:
     """Adds these experts' weighted outputs to `routing.sums`."""
-    x, chosen, weights, sums = routing
     assert isa.index is not None
-    native.core.run_experts(
-        isa.index,
-        torch.get_num_threads(),
-        native_shape(shape, isa.rounds),
-        x.data_ptr(),
-        format_number(x.dtype),
-        chosen.shape[0],
-        chosen.shape[1],
-        chosen.data_ptr(),
-        weights.data_ptr(),
-        sums.data_ptr(),
-        experts,
-    )
+    own = native_shape(shape, isa.rounds)
+    native.core.run_experts(isa.index, torch.get_num_threads(), own, routing.listed(), experts)
 
 
 @cache
-def _is_native(shape: ExpertShape, dtype: torch.dtype) -> bool:
-    has_plain = has_kernel(dtype) and has_kernel(shape.bias_dtype or dtype)
-    return has_plain and all(each.is_native for each in shape.matrices) and shape.gate is not None
+def is_native(shape: ExpertShape) -> bool:
+    """Whether the core has kernels for all that such an expert does."""
+    has_bias_kernel = shape.bias_dtype is None or has_kernel(shape.bias_dtype)
+    has_kernels = has_bias_kernel and all(each.is_native for each in shape.matrices)
+    return has_kernels and shape.gate is not None
 
 
 @cache

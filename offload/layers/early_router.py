@@ -31,7 +31,7 @@ class _Affine(NamedTuple):
     shift: torch.Tensor
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(self.shift, x, self.gain)
+        return x * self.gain + self.shift
 
 
 class _Reading(NamedTuple):
@@ -89,20 +89,30 @@ class EarlyRouter:
             self._reading = self._find_reading(_router_input(x, inputs), inputs.streams)
             self._has_seen_streams = True
 
+    def prepare(self, earlier: "EarlyRouter", dtype: torch.dtype) -> bool:
+        """Works out how an earlier layer's input becomes this router's. Returns whether it can."""
+        if not (self._routed and earlier._input):
+            return False
+        if len(earlier._input.gain) != len(self._routed.gain):
+            return False
+        if (earlier, dtype) not in self._from:
+            self._from[earlier, dtype] = _between(earlier._input, self._routed, dtype)
+        return True
+
     def predict(
         self, earlier: "EarlyRouter", x: torch.Tensor, inputs: RouterInputs
     ) -> torch.Tensor | None:
         """Returns expert indices, the surest first, from what an earlier layer was given."""
         x = _router_input(x, inputs)
-        if not (self._routed and earlier._input) or x.shape[1] != len(self._routed.gain):
+        if not self.prepare(earlier, x.dtype):
             return None
         reading, streams = None if self._takes_ids else self._reading, inputs.streams
         if reading and streams is not None and (outputs := self._mix(streams)):
             x = _read(reading, outputs)
         else:
-            key = earlier, x.dtype
-            if (change := self._from.get(key)) is None:
-                change = self._from[key] = _between(earlier._input, self._routed, x.dtype)
+            change = self._from[earlier, x.dtype]
+            if x.shape[1] != len(change.gain):
+                return None
             x = change.apply(x)
         predicted = self._ask(x, inputs)
         return None if predicted is None else predicted.t().reshape(-1)
@@ -145,7 +155,7 @@ class EarlyRouter:
         weights = next((each for each in narrow if each.is_floating_point()), None)
         if weights is None:
             return indices
-        return indices.gather(1, weights.argsort(1, descending=True))
+        return indices.gather(1, weights.topk(self._top_k).indices)
 
 
 def _may_call(module: Any) -> bool:

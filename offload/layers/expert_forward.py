@@ -89,6 +89,24 @@ class _Call(LayerCall, Ordered):
             return None
         return self.layer if _is_routing(*args) else None
 
+    def later_calls(self, depth: int) -> list["_Call"]:
+        """Returns up to so many of the layers that followed this one in the same pass."""
+        calls = [self]
+        while (later := calls[-1].successor) and len(calls) <= depth:
+            if later.layer.number <= calls[-1].layer.number:
+                break
+            calls.append(later)
+        return calls[1:]
+
+    def usable(self, inputs: RouterInputs) -> RouterInputs:
+        """Drops the residual streams while a hyper-connection's weights may stream, since a
+        prediction would read those out of their order."""
+        return inputs._replace(streams=None) if self._matmul.stream.drive_share else inputs
+
+    def lacks(self, inputs: RouterInputs) -> bool:
+        """Whether the host would know more about this layer's routing than these inputs."""
+        return any(getattr(inputs, name) is None for name in self._watcher.names)
+
     def _run(
         self,
         steps: Steps,
@@ -99,21 +117,15 @@ class _Call(LayerCall, Ordered):
     ) -> torch.Tensor:
         self._order.note(self)
         depth, lookahead = self._matmul.lookahead_depth, list[Any]()
-        if inputs.streams is not None and self._matmul.stream.drive_share:
-            # A hyper-connection's weights may stream, and would be read out of their order.
-            inputs = inputs._replace(streams=None)
+        inputs = self.usable(inputs)
         if depth and not self.router.is_calibrated:
             self.router.calibrate(x, inputs, chosen, weights)
         if depth:
             self.router.calibrate_streams(x, inputs)
-        earlier, later = self, self.successor
-        while later and len(lookahead) < depth:
-            if later.layer.numbers.start <= earlier.layer.numbers.start:  # in the next pass
-                break
+        for later in self.later_calls(depth):
             if (prediction := later.router.predict(self.router, x, inputs)) is None:
                 break
             lookahead.append((later.layer, prediction))
-            earlier, later = later, later.successor
         return self._matmul.run_experts(self.layer, steps, x, chosen, weights, lookahead)
 
     def _gate_of(self, module: Any) -> list[object]:

@@ -28,7 +28,7 @@ def make_layer(
     shapes = found.shapes()
     experts = [Expert(first + index, index, own, shapes[index]) for index, own in enumerate(parts)]
     itemsize = weights_of(found)[0].encoding.itemsize
-    return ExpertLayer(experts, found.top_k, shapes[0], is_decoding, itemsize)
+    return ExpertLayer(len(before), experts, found.top_k, shapes[0], is_decoding, itemsize)
 
 
 def weights_of(found: ExpertModule) -> list[Weight]:

@@ -31,7 +31,11 @@ class InputWatcher:
 
     def __init__(self) -> None:
         self._seen = RouterInputs()
-        self.is_watching = False
+        self.names: set[str] = set()  # the fields that it notes
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self.names)
 
     def watch(self, found: ExpertModule, expert_inputs: int) -> None:
         """Most layers need nothing noted, and none of their modules is wrapped."""
@@ -70,4 +74,4 @@ class InputWatcher:
 
         vars(note)["observe"] = observe  # A module that runs fused calls this instead.
         surround(module, "forward", note)
-        self.is_watching = True
+        self.names.update(places)

@@ -12,6 +12,7 @@ from offload.devices.interface import Event, Gpu
 from offload.kernels.matmul import Block
 from offload.memory.client import Client
 from offload.memory.far_tier import NO_FAR_TIER, FarTier
+from offload.memory.native_ring import NativeRing
 from offload.memory.residency import Residency, State, Unit
 from offload.memory.resident_sets import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, ResidentSet
 from offload.memory.use_order import Ordered, UseOrder
@@ -70,6 +71,7 @@ class CyclicStream(Client):
         self._near = self._far = 0
         self.epoch = 0  # changes whenever a unit may have moved
         self._order = UseOrder()
+        self._borrower: NativeRing | None = None
         self._forget_prediction()
         self.bytes_used = 0
         self.bytes_missed = 0
@@ -136,6 +138,27 @@ class CyclicStream(Client):
         address = self.residency.acquire(unit)
         self.residency.release(unit)
         return address
+
+    def make_ring(self, units: Sequence[Unit]) -> NativeRing | None:
+        """Returns a native ring for this cycle of units, valid until the next `epoch`. It is None
+        if a token streams any others, since two users would cancel each other's reads."""
+        streamed = (unit for unit in self._resident_sets[0].ranked if unit.resident_slot is None)
+        is_whole = units and set(units).issuperset(streamed)
+        is_usable = is_whole and self.residency.reader.is_native
+        return NativeRing(self.residency, units) if is_usable else None
+
+    def lend_ring(self, borrower: NativeRing) -> None:
+        """Leaves the ring's memory to a native ring, until this stream next needs it."""
+        if self._borrower is not borrower:
+            self._forget_prediction()
+            self.residency.empty_ring()
+            self._borrower = borrower
+
+    def count_fused(self, nbytes: int, missed_bytes: int, stall_seconds: float) -> None:
+        """Counts the weights that a fused step has used."""
+        self.bytes_used += nbytes
+        self.bytes_missed += missed_bytes
+        self.residency.stall_seconds += stall_seconds
 
     def pass_by(self, span: Span) -> None:
         """Notes the use of a span of which nothing comes from the drive."""
@@ -241,6 +264,9 @@ class CyclicStream(Client):
         return (unit for unit in self.units if unit.resident_slot is not None)
 
     def _forget_prediction(self) -> None:
+        if self._borrower:
+            self._borrower.stop()
+            self._borrower = None
         self._predicted = None
         self._next: Unit | None = None  # taken from the prediction, and waiting for room
         self._claimed: deque[Unit] = deque()  # in the ring, in the order that they will be used

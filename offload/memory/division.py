@@ -85,8 +85,8 @@ class HostWeights(Client):
         self._cache.resize(*cached)
 
     def recover(self) -> None:
+        self._cache.recover()  # It cancels every read, so it comes before the stream starts any.
         self.stream.recover()
-        self._cache.recover()
 
     def close(self) -> None:
         self._cache.close()

@@ -17,7 +17,7 @@ from offload.memory.allocator import FreeList
 from offload.memory.far_tier import FarTier
 from offload.memory.pins import Pins
 from offload.storage.files import Extent
-from offload.storage.reader import Priority, Reader, Ticket, lead, room_for
+from offload.storage.reader import WAITING, Priority, Reader, Ticket, lead, room_for
 
 STAGING_BYTES = MIB
 REQUEST_BYTES = 8 * MIB  # a request that has started is read whole, even if it is not wanted
@@ -56,7 +56,7 @@ class Unit:
 
 
 def in_requests(units: Iterable[Unit]) -> list[list[Unit]]:
-    """Groups units for `prefetch_together`, in their order."""
+    """Groups units, in their order, into those that are asked for and withdrawn together."""
     requests: list[list[Unit]] = []
     room = 0
     for unit in units:
@@ -98,6 +98,10 @@ class Residency:
     @property
     def ring_bytes(self) -> int:
         return self._slots.capacity
+
+    @property
+    def ring_address(self) -> int:
+        return self._ring.address
 
     @property
     def can_pin(self) -> bool:
@@ -164,30 +168,6 @@ class Residency:
         unit.state = State.LOADING
         return True
 
-    def prefetch_together(self, units: Sequence[Unit], priority: Priority) -> None:
-        """Reads, as one request, kept units whose resident slots follow one another. They then
-        share their state, so they must be withdrawn, finished and evicted together."""
-        if (first := units[0]).state is State.ABSENT:
-            assert first.resident_slot is not None
-            start = self.resident_slots.address + first.resident_slot
-            ticket = self.reader.submit([unit.extent for unit in units], start, priority)
-            for unit in units:
-                assert unit.resident_slot == start - self.resident_slots.address
-                unit.address, unit.ticket = start + lead(unit.extent), ticket
-                unit.state = State.LOADING
-                start += unit.size
-
-    def finish_together(self, units: Sequence[Unit]) -> None:
-        if (first := units[0]).state is State.LOADING:
-            assert first.ticket is not None
-            self._wait(first.ticket)
-            for unit in units:
-                unit.state = State.READY
-
-    def has_arrived(self, unit: Unit) -> bool:
-        """Whether the read of a unit that is loading has ended."""
-        return unit.ticket is not None and self.reader.is_over(unit.ticket)
-
     def write(self, unit: Unit, extent: Extent) -> None:
         """Starts writing the unit there. Its bytes must not change until `finish_writes`."""
         unit.writes += (self.reader.write(extent, unit.address),)
@@ -198,7 +178,7 @@ class Residency:
     def finish_writes(self, unit: Unit) -> None:
         while unit.writes:
             ticket, unit.writes = unit.writes[0], unit.writes[1:]
-            self._wait(ticket)
+            self.wait(ticket)
 
     def create(self, unit: Unit) -> bool:
         """Gives an absent unit its place, for the caller to fill. False if there is no room."""
@@ -218,25 +198,13 @@ class Residency:
         unit.state = state
         return True
 
-    def hurry(self, unit: Unit) -> None:
-        if unit.state is State.LOADING:
-            assert unit.ticket is not None
-            self.reader.promote(unit.ticket)
-
-    def withdraw(self, units: Sequence[Unit]) -> None:
-        """Takes back what was prefetched together, unless the drive has started on it."""
-        first = units[0]
-        if first.state is State.LOADING and first.ticket and self.reader.withdraw(first.ticket):
-            for unit in units:
-                unit.state = State.ABSENT
-
     def acquire(self, unit: Unit) -> int:
         """Waits for the unit, and returns the address of its bytes, valid until `release`."""
         has_room = self.prefetch(unit, Priority.DEMAND)
         assert has_room, "the policy must leave room for the unit that it asks for"
         if unit.state is State.LOADING:
             assert unit.ticket is not None
-            self._wait(unit.ticket)
+            self.wait(unit.ticket)
             unit.state = State.READY
         unit.is_leased = True
         return unit.address
@@ -284,15 +252,16 @@ class Residency:
     def _copy_batch(self, batch: list[tuple[Extent, int]]) -> None:
         extents, address = [extent for extent, _ in batch], self._staging.address
         assert sum(map(room_for, extents)) <= STAGING_BYTES
-        self._wait(self.reader.submit(extents, address, Priority.DEMAND))
+        self.wait(self.reader.submit(extents, address, Priority.DEMAND))
         for extent, target in batch:
             ctypes.memmove(target, address + lead(extent), extent.length)
             address += room_for(extent)
 
-    def _wait(self, ticket: Ticket) -> None:
+    def wait(self, ticket: Ticket) -> None:
+        """Waits for a transfer, and counts that time as stalled."""
         start = time.perf_counter()
         self.reader.wait(ticket)
-        self.stall_seconds += tracing.since(start, "waiting for the drive")
+        self.stall_seconds += tracing.since(start, WAITING)
 
     def _drop(self, unit: Unit, copied: Event | None = None) -> None:
         assert not unit.is_leased, "a unit in use cannot be dropped"

@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,8 @@ from offload.base.sizes import MIB, round_up
 from offload.storage.assembly import Assembly
 from offload.storage.files import ALIGNMENT, Extent, LocalFile
 from offload.storage.thread_queue import ThreadQueue
+
+WAITING = "waiting for the drive"  # its name in a trace
 
 _THREADS = 32
 _PYTHON_THREADS = 4
@@ -58,7 +61,8 @@ def room_for(extent: Extent) -> int:
     return max(made, sum(map(room_for, file.sources(rows))))
 
 
-def _on_disk(extent: Extent) -> list[Extent]:
+def on_disk(extent: Extent) -> list[Extent]:
+    """Returns the ranges of real files that the extent's bytes come from."""
     file, offset, length = extent
     return file.sources(file.rows_of(offset, length)) if isinstance(file, Assembly) else [extent]
 
@@ -79,13 +83,13 @@ class Reader:
     """Queues transfers. Their memory must stay mapped until they are waited for or cancelled."""
 
     def __init__(self, drives: int = 1, threads: int = _THREADS) -> None:
-        self._queue = (
+        self.queue: Any = (
             ThreadQueue(min(threads, _PYTHON_THREADS), len(Priority))
             if native.MISSING
             else native.core.ReadQueue(threads, _PIECE_BYTES, drives * _WINDOW_BYTES)
         )
         self._process = os.getpid()
-        weakref.finalize(self, _leak_if_inherited, self._queue, self._process)
+        weakref.finalize(self, _leak_if_inherited, self.queue, self._process)
         self._scratch = numpy.empty(0, numpy.uint8)
         # A file that was collected would free its descriptor for another, under a queued transfer.
         self._files: dict[int, LocalFile] = {}
@@ -95,13 +99,13 @@ class Reader:
         reads, parts, start = [], [], address
         for extent in extents:
             target = start
-            for part in _on_disk(extent):
+            for part in on_disk(extent):
                 file, skip, room = cast(LocalFile, part.file), lead(part), room_for(part)
                 if file.mirrors:
                     file = file.mirrors.choose(room)
                     part = part._replace(file=file)
                 parts.append(part)
-                descriptor = self._hold(file)
+                descriptor = self.hold(file)
                 reads.append((descriptor, part.offset - skip, room, skip + part.length, target))
                 target += room
             start += room_for(extent)
@@ -110,23 +114,27 @@ class Reader:
     def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
         """Starts many small, aligned reads. Each is a descriptor, an offset, a length, the part of
         that length which the file must have, and an address."""
-        self._hold(cast(LocalFile, within.file))
+        self.hold(cast(LocalFile, within.file))
         return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
 
     def write(self, extent: Extent, address: int) -> Ticket:
         """Starts a write. The extent must start on a sector, and its last one is written whole."""
-        descriptor, room = self._hold(cast(LocalFile, extent.file)), room_for(extent)
+        descriptor, room = self.hold(cast(LocalFile, extent.file)), room_for(extent)
         writes = [(descriptor, extent.offset, room, room, address)]
         return Ticket(self._start(writes, Priority.PREFETCH, True), (), address, (extent,))
 
     def is_over(self, ticket: Ticket) -> bool:
-        return self._queue.is_over(ticket.number)
+        return self.queue.is_over(ticket.number)
 
     def wait(self, ticket: Ticket) -> None:
         """Makes the reads urgent, and returns when they are done and can be trusted."""
         self.promote(ticket)
-        while (status := self._queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
+        while (status := self.queue.wait(ticket.number, _SIGNAL_CHECK_SECONDS)) is None:
             pass
+        self.conclude(ticket, status)
+
+    def conclude(self, ticket: Ticket, status: int) -> None:
+        """Raises unless reads that have ended can be trusted, and then makes their bytes usable."""
         if status and len(names := {part.file.name for part in ticket.parts}) > 1:
             for part in ticket.parts:
                 cast(LocalFile, part.file).check(0)  # names a file that has changed
@@ -145,51 +153,71 @@ class Reader:
             address += room
 
     def promote(self, ticket: Ticket) -> None:
-        self._require_threads()
-        self._queue.promote(ticket.number)
+        self.require_threads()
+        self.queue.promote(ticket.number)
 
     def withdraw(self, ticket: Ticket) -> bool:
         """Cancels reads of which none has started, and says whether it did. It never blocks."""
-        self._require_threads()
-        return self._queue.withdraw(ticket.number)
+        self.require_threads()
+        return self.queue.withdraw(ticket.number)
 
     def cancel(self, ticket: Ticket) -> None:
-        self._require_threads()
-        self._queue.cancel(ticket.number)
+        self.require_threads()
+        self.queue.cancel(ticket.number)
 
     def cancel_all(self) -> None:
         if not self._is_inherited:
-            self._queue.cancel_all()
+            self.queue.cancel_all()
 
     def close(self) -> None:
         """Ends the threads. The counters stay readable."""
         if not self._is_inherited:
-            self._queue.cancel_all()
-            self._queue.stop()
+            self.queue.cancel_all()
+            self.queue.stop()
         self._files.clear()
         self._scratch = numpy.empty(0, numpy.uint8)
 
     @property
     def bytes_read(self) -> int:
-        return self._queue.bytes_read()
+        return self.queue.bytes_read()
 
     @property
     def bytes_written(self) -> int:
-        return self._queue.bytes_written()
+        return self.queue.bytes_written()
 
     @property
     def busy_seconds(self) -> float:
-        return self._queue.busy_seconds()
+        return self.queue.busy_seconds()
 
-    def _hold(self, file: LocalFile) -> int:
+    @property
+    def is_native(self) -> bool:
+        return not isinstance(self.queue, ThreadQueue)
+
+    def traced(self, fetcher: Any) -> AbstractContextManager[None]:
+        """Shows the reads and waits of a native fetcher in a trace that is active."""
+        return self._traced(tracing.active, fetcher) if tracing.active else tracing.UNTRACED
+
+    @contextmanager
+    def _traced(self, timeline: tracing.Timeline, fetcher: Any) -> Iterator[None]:
+        timeline.log_of(self.queue, lambda: _DriveLog(self.queue))
+        fetcher.take_waits(True)
+        try:
+            yield
+        finally:
+            now = time.perf_counter()
+            for began, ended in fetcher.take_waits(False):
+                timeline.add_own(WAITING, now - began, now - ended)
+
+    def hold(self, file: LocalFile) -> int:
+        """Returns the file's descriptor, which stays open until the reader is closed."""
         self._files[file.descriptor] = file
         return file.descriptor
 
     def _start(self, transfers: list[Any], priority: Priority, writes: bool = False) -> int:
-        self._require_threads()
+        self.require_threads()
         if timeline := tracing.active:
-            timeline.log_of(self._queue, lambda: _DriveLog(self._queue))
-        return self._queue.submit(transfers, int(priority), writes)
+            timeline.log_of(self.queue, lambda: _DriveLog(self.queue))
+        return self.queue.submit(transfers, int(priority), writes)
 
     def _assemble(self, file: Assembly, extent: Extent, room: memoryview) -> None:
         """Builds the rows in place, over the bytes that they are made from."""
@@ -197,13 +225,14 @@ class Reader:
             self._scratch = numpy.empty(len(room), numpy.uint8)
         memory, found, start = numpy.frombuffer(room, numpy.uint8), [], 0
         self._scratch[: len(room)] = memory
-        for part in _on_disk(extent):
+        for part in on_disk(extent):
             found.append(self._scratch[start + lead(part) :][: part.length])
             start += room_for(part)
         rows = file.rows_of(extent.offset, extent.length)
         file.build(rows, found, memory[: len(rows) * file.row_bytes].reshape(len(rows), -1))
 
-    def _require_threads(self) -> None:
+    def require_threads(self) -> None:
+        """Raises in a forked process, which has none of the threads."""
         if self._is_inherited:
             raise OffloadError(
                 "A model cannot read weights in a forked process. Load it after the fork, or use "

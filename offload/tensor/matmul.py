@@ -52,6 +52,10 @@ class WeightMatmul:
         return self._cpu_bytes, self._cpu_seconds
 
     @property
+    def uses_gpu(self) -> bool:
+        return self._splitter is not None
+
+    @property
     def lookahead_depth(self) -> int:
         """For how many later layers it pays to predict the experts."""
         return self._experts.depth if self._experts else 0
@@ -107,23 +111,9 @@ class WeightMatmul:
         parts = zip(*(each.split(cpu_tokens) for each in (x, chosen, weights)), strict=True)
         return torch.cat([run(*part, (), True) for part in parts])
 
-    def resident_blocks(self, weight: Weight, span: Span) -> list[Block] | None:
-        """Returns where a span lies until the stream's next epoch, or None if anything must be
-        sent to the GPU or read ahead. It may be called only within the governor's `run`."""
-        stream = self.stream
-        if self._splitter or stream.drive_share or weight.holds_experts:
-            return None
-        if any(piece.unit.resident_slot is None for piece in span.pieces):
-            return None
-        return [
-            (stream.address_of(unit) + skipped, row, count)
-            for unit, skipped, row, count in span.pieces
-        ]
-
     def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
-        """Counts a fused step's matmuls, which ran on `resident_blocks` without this class."""
+        """Counts a fused step's matmuls, which ran without this class."""
         self._cpu_bytes += nbytes
-        self.stream.bytes_used += nbytes
         self._cpu_seconds += seconds
         self.attention_seconds += attention_seconds
 

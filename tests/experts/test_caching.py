@@ -6,7 +6,6 @@ import random
 import runpy
 import shutil
 import weakref
-from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -15,17 +14,14 @@ from safetensors.torch import load_file, save_file
 from support.commands import invoke
 from support.interrupts import interrupt_at
 from support.mixtures import write_mixture
+from support.pressure import prefetch_from
 from support.tiny import relative_error, token_ids
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import offload
 from offload.base.sizes import MB
 from offload.engine.runtime import runtime_of
-from offload.experts import prediction
 from offload.layers.early_router import EarlyRouter
-from offload.memory import residency
-from offload.memory.residency import State
-from offload.storage.reader import Priority, Reader
 
 FLOAT32 = {"dtype": torch.float32}
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
@@ -77,11 +73,12 @@ def test_any_routing_under_a_changing_budget(slots, mixture, seed):
     slots(24)
     model = offload.load(folder, **FLOAT32)
     runtime = runtime_of(model)
+    prefetch_from(model, 0.3)
     for step in range(40):
         if rng.random() < 0.4:
             slots(count := rng.choice([0, 2, 3, 4, 9, 24]))
             runtime.parts.governor.run(runtime.parts.governor.rebalance)
-            assert runtime.parts.mixture.ram.slots.count == count
+            assert runtime.parts.mixture.ram.slot_count == count
         ids = token_ids(1, rng.choice([1, 1, 1, 9]), step)
         assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
     assert offload.stats(model).experts.prefetches > 0
@@ -101,7 +98,7 @@ def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_p
     model = offload.load(tmp_path, **FLOAT32)
     runtime = runtime_of(model)
     experts = [expert for layer in runtime.parts.expert_layers for expert in layer.experts]
-    assert all(expert.is_ready for expert in experts)
+    assert all(map(runtime.parts.mixture.ram.is_ready, experts))
     assert runtime.parts.mixture.held_bytes < 0.75 * 24 * max(expert.size for expert in experts)
     for step in range(25):
         if rng.random() < 0.4:
@@ -114,44 +111,14 @@ def test_experts_of_several_sizes_take_only_their_own_room(slots, mixture, tmp_p
 def test_wrong_predictions_change_nothing_and_soon_stop(monkeypatch, slots, mixture):
     slots(8)
     rng, (folder, reference) = random.Random(0), mixture
-    for bound in ("LEAST_CHANCE", "MOST_CHANCE"):  # however busy the drive is
-        monkeypatch.setattr(prediction, bound, 0.5)
-    model, ids = offload.load(folder, **FLOAT32), token_ids()
+    model, ids = offload.load(folder, fuse=False, **FLOAT32), token_ids()
+    prefetch_from(model, 0.5)
+    runtime_of(model).parts.mixture.ram.native.mechanisms.most_depth = 1
     monkeypatch.setattr(EarlyRouter, "predict", lambda *_: torch.tensor([rng.randrange(8)]))
     options = GREEDY | {"max_new_tokens": 60, "min_new_tokens": 60}
     assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
     experts = offload.stats(model).experts
     assert 0 < experts.prefetches - experts.prefetch_hits < 30  # of 180 layers
-
-
-def test_only_the_started_part_of_a_large_wrong_prefetch_is_read(monkeypatch, slots, mixture):
-    slots(8)
-    monkeypatch.setattr(residency, "REQUEST_BYTES", 1)
-    folder, reference = mixture
-    model = offload.load(folder, **FLOAT32)
-    ram = runtime_of(model).parts.mixture.runner.ram
-    layers = runtime_of(model).parts.expert_layers
-    expert = next(each for layer in layers for each in layer.experts if not ram.has(each))
-    asked, submit = [], Reader.submit
-    with monkeypatch.context() as patch:
-        patch.setattr(Reader, "submit", lambda *given: asked.append(given[-1]) or submit(*given))
-        patch.setattr(Reader, "withdraw", partialmethod(withdraw_unless, expert.units[0]))
-        assert ram.prefetch_expert(expert)
-        ram.settle_prefetch(expert, is_right=False)
-    assert asked == [Priority.PREDICTED] * len(expert.units)
-    assert [unit.state is State.LOADING for unit in expert.units] == [True] + [False] * len(
-        asked[1:]
-    )
-    assert not ram.has(expert)
-    layer, index = divmod(expert.number, 8)
-    chosen = [index, (index + 1) % 8]
-    assert relative_error(route(model, layer, chosen), route(reference, layer, chosen)) < 1e-5
-
-
-def withdraw_unless(reader, started, ticket):
-    if ticket is not started.ticket:
-        reader.cancel(ticket)
-    return ticket is not started.ticket
 
 
 @pytest.mark.parametrize(
@@ -262,7 +229,7 @@ def test_the_budget_is_divided_as_planned(tmp_path):
         assert torch.equal(model.generate(ids, **GREEDY), reference.generate(ids, **GREEDY))
         stats = offload.stats(model)
         assert stats.peak_bytes <= stats.budget_bytes
-        assert runtime_of(model).parts.mixture.ram.slots.count == pytest.approx(
+        assert runtime_of(model).parts.mixture.ram.slot_count == pytest.approx(
             plan.experts_in_ram, abs=3
         )
         speeds.append(plan.tokens_per_second)

@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 from support.causal_lms import write_causal_lm
+from support.decoding import is_one_program
+from support.pressure import prefetch_from
 from support.tiny import token_ids
 
 import offload
-from offload.experts import prediction
+from offload.experts.runner import ExpertRunner
 
 OUTPUTS = ("o_proj", "o_b_proj", "out_proj", "down_proj", "fc2_latent_proj", "ple.value_proj")
 SETTINGS = {
@@ -40,13 +42,16 @@ def write_idle_mixture(folder, name):
 def test_each_kind_of_router_is_predicted(tmp_path, monkeypatch, slots, name, fuse):
     folder, reference = write_idle_mixture(tmp_path, name)
     slots(6)
-    for bound in ("LEAST_CHANCE", "MOST_CHANCE"):  # however busy the drive is
-        monkeypatch.setattr(prediction, bound, 0.5)
     model = offload.load(folder, dtype=torch.float32, fuse=fuse)
+    prefetch_from(model, 0.5)
+    in_python, run = [], ExpertRunner.run
+    monkeypatch.setattr(ExpertRunner, "run", lambda *given: in_python.append(1) or run(*given))
     options = {"max_new_tokens": 20, "min_new_tokens": 20, "no_repeat_ngram_size": 1}
     ids = token_ids(1, 1) % 190 + 4
     assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
     experts = offload.stats(model).experts
     assert experts.prefetches >= 10
+    if fuse and is_one_program(model):
+        assert len(in_python) < 10  # Only the first token or two return to Python for experts.
     if name != "longcat_flash":  # Its experts that only pass their input on change the residual.
         assert experts.prefetch_hits == experts.prefetches

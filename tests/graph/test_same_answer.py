@@ -6,6 +6,7 @@ from support.architectures import DECODERS
 from support.decoding import FAMILIES, decode, write_decoder
 from support.gguf_models import sample
 from support.mixtures import MIXTURES
+from support.pressure import prefetch_from
 from support.tiny import relative_error, token_ids
 from support.versions import CACHE
 
@@ -73,12 +74,11 @@ def test_a_gguf(tmp_path, name):
     assert is_whole(fused)
 
 
-def test_while_weights_and_experts_stream(monkeypatch, streaming, slots, mixture):
+def test_while_weights_and_experts_stream(streaming, slots, mixture):
     slots(12)
-    for bound in ("LEAST_CHANCE", "MOST_CHANCE"):  # however busy the drive is
-        monkeypatch.setattr(f"offload.experts.prediction.{bound}", 0)
     fused, plain = (offload.load(mixture[0], fuse=fuse, **FLOAT32) for fuse in (True, False))
     for model in (fused, plain):
+        prefetch_from(model, 0)
         assert relative_error(decode(model, 1, steps=20), decode(mixture[1], 1, steps=20)) < 2e-5
     assert is_whole(fused)
     ours, theirs = offload.stats(fused), offload.stats(plain)

@@ -1,6 +1,7 @@
 """The native queue under several callers at once, which is also what ThreadSanitizer watches."""
 
 import ctypes
+import itertools
 import os
 import random
 import time
@@ -11,6 +12,7 @@ import pytest
 
 from offload.base import native
 from offload.machine.arena import Arena
+from offload.storage.files import END_OF_FILE, LocalFile
 from offload.storage.reader import Priority
 
 DATA = random.Random(0).randbytes(2**20)
@@ -39,7 +41,7 @@ def wait(queue, ticket):
 
 
 def draw_reads(rng, descriptor, room):
-    """Returns one read that is cut into pieces, or many small ones that go in together."""
+    """Returns one read that is cut into pieces, or many small ones."""
     count = rng.choice([1, 3, 100])
     length, address = rng.randint(1, ROOM // count), ctypes.addressof(room)
     offsets = [rng.randrange(len(DATA) - length) for _ in range(count)]
@@ -66,6 +68,37 @@ def test_a_caller_gets_its_bytes_and_none_after_it_cancels(queue, descriptor):
             assert queue.is_over(ticket)
             assert min(queue.bytes_read(), queue.busy_seconds()) >= 0
             assert room.raw == bytes(ROOM)
+
+    with ThreadPoolExecutor(CALLERS) as callers:
+        list(callers.map(call, range(CALLERS)))
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="it needs direct reads")
+def test_direct_reads_among_others_and_past_the_end(queue, descriptor, tmp_path):
+    """The kernel reads some, and hands a short one back to the threads, which read the others."""
+    direct = LocalFile(tmp_path / "data")
+
+    def call(seed):
+        rng, arena = random.Random(seed), Arena(len(DATA))
+        for _ in range(ROUNDS // 3):
+            count = rng.choice([1, 3, 200])
+            length = 4096 * rng.randint(1, len(DATA) // 4096 // count)
+            offsets = [4096 * rng.randint(0, (len(DATA) - length) // 4096) for _ in range(count)]
+            reads = [
+                (rng.choice([descriptor, *[direct.descriptor] * 3]), at, length, length, target)
+                for at, target in zip(offsets, itertools.count(arena.address, length))
+            ]
+            memory = native.bytes_at(arena.address, count * length)
+            ticket = queue.submit(reads, rng.randrange(4), False)
+            if rng.random() < 0.3:
+                queue.cancel(ticket)
+            else:
+                assert wait(queue, ticket) == 0
+                assert bytes(memory) == b"".join(DATA[at : at + length] for at in offsets)
+            ctypes.memset(arena.address, 0, len(memory))
+            assert bytes(memory) == bytes(len(memory))
+        beyond = (direct.descriptor, len(DATA) - 4096, 8192, 8192, arena.address)
+        assert wait(queue, queue.submit([beyond], Priority.DEMAND, False)) == END_OF_FILE
 
     with ThreadPoolExecutor(CALLERS) as callers:
         list(callers.map(call, range(CALLERS)))

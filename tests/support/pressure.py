@@ -2,6 +2,7 @@
 
 from offload.activations.budget import ActivationBudget
 from offload.engine.kv_tiers import KvTiers
+from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kv_cache import blocks
 from offload.machine.rates import Rates
@@ -27,6 +28,12 @@ def hold_experts(monkeypatch, count):
     """RAM holds so many at most. With none, they stream."""
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
     monkeypatch.setattr(ExpertNeeds, "ram_slots", lambda *a: min(count, _RAM_SLOTS(*a)))
+
+
+def prefetch_from(model, chance):
+    """Predictions with this chance are read, however busy the drive is."""
+    odds = runtime_of(model).parts.mixture.ram.native.odds
+    odds.least_chance = odds.most_chance = chance
 
 
 def split_prompts(monkeypatch, tokens=16):

@@ -1,0 +1,160 @@
+// The bindings of experts and their cache.
+#include <nanobind/stl/function.h>
+
+#include "experts/cache.h"
+#include "kernels/isa.h"
+#include "module.h"
+
+namespace offload {
+namespace {
+
+// x's address and format, the tokens, top_k, and the addresses of the choices, weights and sums.
+using ListedRouting = std::tuple<uintptr_t, int, Index, Index, uintptr_t, uintptr_t, uintptr_t>;
+
+template <class T> T* array_at(uintptr_t address) { return reinterpret_cast<T*>(address); }
+
+Routing routing_of(const ListedRouting& listed) {
+  const auto& [x, format, tokens, top_k, chosen, weights, sums] = listed;
+  return {at(x),
+          Format(format),
+          tokens,
+          top_k,
+          array_at<int64_t>(chosen),
+          array_at<float>(weights),
+          array_at<double>(sums)};
+}
+
+void bind_kernel(nb::module_& module) {
+  nb::class_<Gate>(module, "Gate")
+      .def(nb::init<bool, bool, int, float, float, float, float, float, float>());
+  nb::class_<ExpertShape>(module, "ExpertShape")
+      .def("__init__",
+           [](ExpertShape* self, Index hidden, Index width, int up_format, int down_format,
+              int bias_format, bool up_transposed, bool down_transposed, Gate gate, bool rounds,
+              Index rotated_block, const std::vector<float>& signs, int gate_format) {
+             new (self) ExpertShape{hidden,
+                                    width,
+                                    Format(up_format),
+                                    Format(down_format),
+                                    Format(bias_format),
+                                    up_transposed,
+                                    down_transposed,
+                                    gate,
+                                    rounds,
+                                    {rotated_block, signs},
+                                    Format(gate_format)};
+           });
+  nb::class_<Expert>(module, "Expert")
+      .def("__init__",
+           [](Expert* self, Index index, const ListedBlocks& up, const ListedBlocks& down,
+              uintptr_t up_bias, uintptr_t down_bias, const ListedBlocks& gate) {
+             new (self) Expert{index,       blocks_of(up), blocks_of(down),
+                               at(up_bias), at(down_bias), blocks_of(gate)};
+           });
+  module.def(
+      "run_experts",
+      [](int isa, int threads, const ExpertShape& shape, const ListedRouting& routing,
+         const std::vector<const Expert*>& experts) {
+        run_experts(supported_kernels().at(isa), threads, shape, routing_of(routing), experts);
+      },
+      WithoutGil());
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::class_<CachedLayer>(module, "CachedLayer").def(nb::init<Index, Index, bool>());
+  nb::class_<CachedExpert>(module, "CachedExpert")
+      .def(nb::init<Expert, int, int64_t, int64_t, Index, Index, Index>());
+  nb::class_<ExpertCounts>(module, "ExpertCounts")
+      .def_ro("uses", &ExpertCounts::uses)
+      .def_ro("in_vram", &ExpertCounts::in_vram)
+      .def_ro("in_ram", &ExpertCounts::in_ram)
+      .def_ro("bytes_used", &ExpertCounts::bytes_used)
+      .def_ro("bytes_missed", &ExpertCounts::bytes_missed)
+      .def_ro("prefetches", &ExpertCounts::prefetches)
+      .def_ro("right_prefetches", &ExpertCounts::right_prefetches)
+      .def_ro("host_seconds", &ExpertCounts::host_seconds)
+      .def_ro("chore_seconds", &ExpertCounts::chore_seconds)
+      .def_rw("kernel_bytes", &ExpertCounts::kernel_bytes)
+      .def_rw("kernel_seconds", &ExpertCounts::kernel_seconds);
+  nb::class_<Mechanisms>(module, "Mechanisms")
+      .def_rw("most_depth", &Mechanisms::most_depth)
+      .def_rw("withdraws", &Mechanisms::withdraws)
+      .def_rw("overlaps", &Mechanisms::overlaps)
+      .def_rw("starts_early", &Mechanisms::starts_early)
+      .def_rw("prefetches_prompts", &Mechanisms::prefetches_prompts);
+  nb::class_<Odds>(module, "Odds")
+      .def_rw("least_chance", &Odds::least_chance)
+      .def_rw("most_chance", &Odds::most_chance);
+}
+
+void bind_cache(nb::module_& module) {
+  using Cache = ExpertCache;
+  const auto unless_none = [](Index n) { return n == kNone ? std::nullopt : std::optional(n); };
+  nb::class_<Cache>(module, "ExpertCache")
+      .def(
+          "__init__",
+          [](Cache* self, Fetcher& fetcher, uintptr_t memory, std::vector<int64_t> slot_offsets,
+             Index window, std::tuple<uintptr_t, uintptr_t, uintptr_t> usage,
+             std::vector<CachedLayer> layers, std::vector<CachedExpert> experts,
+             std::vector<int64_t> request_offsets, std::vector<ExpertShape> shapes,
+             std::optional<std::function<void(Index)>> before_overwrite) {
+            const auto& [scores, totals, is_in_vram] = usage;
+            new (self) Cache(
+                fetcher, at(memory), std::move(slot_offsets), window,
+                {array_at<double>(scores), array_at<double>(totals), array_at<bool>(is_in_vram)},
+                std::move(layers), std::move(experts), std::move(request_offsets),
+                std::move(shapes), before_overwrite.value_or(nullptr));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
+      .def("note",
+           [](Cache& self, Index layer, uintptr_t chosen, Index tokens, Index top_k) {
+             return self.note(layer, array_at<int64_t>(chosen), tokens, top_k);
+           })
+      .def("count", &Cache::count)
+      .def("request", &Cache::request, WithoutGil())
+      .def(
+          "predict",
+          [](Cache& self, int depth, Index layer, const std::vector<int64_t>& indices) {
+            self.predict(depth, layer, indices.data(), indices.size());
+          },
+          WithoutGil())
+      .def("next", &Cache::next, WithoutGil())
+      .def(
+          "compute",
+          [](Cache& self, int isa, int threads, const ListedRouting& routing,
+             const std::vector<Index>& numbers) {
+            self.compute(supported_kernels().at(isa), threads, routing_of(routing), numbers);
+          },
+          WithoutGil())
+      .def(
+          "run",
+          [](Cache& self, int isa, int threads, const ListedRouting& routing) {
+            self.run(supported_kernels().at(isa), threads, routing_of(routing));
+          },
+          WithoutGil())
+      .def("resize", &Cache::resize, WithoutGil())
+      .def("load", &Cache::load, WithoutGil())
+      .def("wait_for", &Cache::wait_for, WithoutGil())
+      .def("recover", &Cache::recover)
+      .def("is_ready", &Cache::is_ready)
+      .def("owner", [=](Cache& self, Index slot) { return unless_none(self.slots().owner(slot)); })
+      .def("slot_of", [=](Cache& self, Index n) { return unless_none(self.slots().slot_of(n)); })
+      .def_prop_ro("depth", &Cache::depth)
+      .def_prop_ro("slot_count", [](Cache& self) { return self.slots().count; })
+      .def_ro("ready_length", &Cache::ready_length)
+      .def_ro("ready_size", &Cache::ready_size)
+      .def_rw("counts", &Cache::counts)
+      .def_rw("mechanisms", &Cache::mechanisms)
+      .def_rw("odds", &Cache::odds);
+}
+
+} // namespace
+
+void bind_experts(nb::module_& module) {
+  bind_kernel(module);
+  bind_descriptions(module);
+  bind_cache(module);
+}
+
+} // namespace offload

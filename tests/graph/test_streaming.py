@@ -1,0 +1,134 @@
+"""A fused step reads experts and dense weights by itself."""
+
+import os
+import random
+import shutil
+
+import pytest
+import torch
+from support.decoding import decode, is_one_program
+from support.mixtures import write_mixture
+from support.pressure import prefetch_from
+from support.tiny import relative_error, token_ids
+
+import offload
+from offload.base.errors import CheckpointError
+from offload.engine.runtime import runtime_of
+from offload.graph.executor import Executor
+from offload.graph.steps import LookUp
+from offload.storage.reader import Reader
+
+FLOAT32 = {"dtype": torch.float32}
+
+
+@pytest.fixture
+def host_steps(monkeypatch):
+    """Lists the steps of real tokens that the host runs, but for rows of the embedding."""
+    steps, deliver = [], Executor.deliver
+
+    def note(executor, step, result):
+        if executor._has_weights and type(step) is not LookUp:
+            steps.append(step)
+        deliver(executor, step, result)
+
+    monkeypatch.setattr(Executor, "deliver", note)
+    return steps
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_no_layer_returns_to_python(request, tmp_path, slots, host_steps, name):
+    if name != "deepseek_v3":  # The host multiplies by latent attention's weights if they stream.
+        request.getfixturevalue("streaming")
+    reference = write_mixture(tmp_path, name).from_pretrained(tmp_path, **FLOAT32)
+    slots(9)
+    model = offload.load(tmp_path, **FLOAT32)
+    prefetch_from(model, 0)
+    seen = []
+    found = decode(model, 1, steps=12, between=lambda _: seen.append(offload.stats(model)))
+    assert relative_error(found, decode(reference, 1, steps=12)) < 2e-5
+    assert is_one_program(model)
+    assert not host_steps
+    before, after = seen[1], seen[-1]
+    assert after.experts.prefetch_hits > before.experts.prefetch_hits
+    assert after.bytes_read > before.bytes_read
+
+
+def test_a_recorded_prediction_is_the_hosts(slots, mixture):
+    slots(9)
+    found = []
+    for fuse in (True, False):
+        model = offload.load(mixture[0], fuse=fuse, **FLOAT32)
+        prefetch_from(model, 0)
+        runtime_of(model).parts.mixture.ram.native.mechanisms.most_depth = 1
+        decode(model, 1, steps=30)
+        experts = offload.stats(model).experts
+        found.append((experts.prefetches, experts.prefetch_hits))
+    assert found[0] == pytest.approx(found[1], rel=0.15)  # Timing decides some evictions.
+    assert found[0][1] > 0
+
+
+def test_streamed_weights_are_read_once_for_each_token(llama, reference, streaming, host_steps):
+    model, seen = offload.load(llama, **FLOAT32), []
+    found = decode(model, 1, steps=30, between=lambda _: seen.append(offload.stats(model)))
+    assert relative_error(found, decode(reference, 1, steps=30)) < 2e-5
+    assert not host_steps
+    units = runtime_of(model).parts.stream.units
+    streamed = sum(unit.size for unit in units if unit.resident_slot is None)
+    assert 0 < seen[-1].bytes_read - seen[2].bytes_read < 28 * streamed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_prompts_and_a_changing_budget_between_tokens(streaming, slots, mixture, seed):
+    rng, (folder, reference) = random.Random(seed), mixture
+    slots(24)
+    model = offload.load(folder, **FLOAT32)
+    governor = runtime_of(model).parts.governor
+
+    def disturb(step):
+        if rng.random() < 0.4:
+            slots(rng.choice([0, 2, 3, 9, 24]))
+            governor.run(governor.rebalance)
+        if rng.random() < 0.3:
+            ids = token_ids(1, 5, step)
+            assert relative_error(model(ids).logits, reference(ids).logits) < 1e-5
+
+    found = decode(model, 1, steps=25, between=disturb)
+    assert relative_error(found, decode(reference, 1, steps=25)) < 2e-5
+
+
+def test_ctrl_c_at_any_read_leaves_the_model_usable(monkeypatch, streaming, slots, mixture):
+    """After a buffered read the core calls Python, which is where a signal would be raised."""
+    monkeypatch.setenv("OFFLOAD_DIRECT_IO", "0")
+    slots(6)
+    rng, model, conclude = random.Random(0), offload.load(mixture[0], **FLOAT32), Reader.conclude
+    expected, left = decode(mixture[1], 1, steps=4), [0]
+
+    def interrupt(reader, ticket, status):
+        left[0] -= 1
+        if left[0] == 0:
+            raise KeyboardInterrupt
+        conclude(reader, ticket, status)
+
+    monkeypatch.setattr(Reader, "conclude", interrupt)
+    for _ in range(8):
+        with pytest.raises(KeyboardInterrupt):
+            decode(
+                model, 1, steps=20, between=lambda n: n == 2 and left.insert(0, rng.randint(1, 60))
+            )
+        assert relative_error(decode(model, 1, steps=4), expected) < 2e-5
+
+
+@pytest.mark.parametrize("change", ["truncate", "overwrite"])
+def test_a_file_that_changes_between_tokens_raises(tmp_path, slots, mixture, change):
+    shutil.copytree(mixture[0], tmp_path, dirs_exist_ok=True)
+    os.utime(path := tmp_path / "model.safetensors", (1, 1))
+    slots(3)
+    model = offload.load(tmp_path, **FLOAT32)
+
+    def damage(step):
+        if step == 3:
+            with path.open("r+b") as file:
+                file.truncate(100) if change == "truncate" else file.write(b"x")
+
+    with pytest.raises(CheckpointError, match="changed while it was in use"):
+        decode(model, 1, steps=8, between=damage)
