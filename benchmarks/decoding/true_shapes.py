@@ -1,25 +1,35 @@
-"""Times a GGUF file of random weights beside llama-bench, with everything in RAM.
+"""Times a GGUF file of random weights beside llama-bench.
 
     python -m benchmarks.decoding.true_shapes GGUF LLAMA_BENCH [--depth 8192] [--least 1.1 1.6]
+    python -m benchmarks.decoding.true_shapes GGUF LLAMA_BENCH --free 3GB
 
-`benchmarks.models.true_shape` writes such files. Both engines get made-up tokens, and run in turns.
-Each reads a prompt of 512 tokens after `--depth` others, and decodes 48 after at least 512.
-llama.cpp runs with and without flash attention, and the faster of the two counts for each figure.
+`benchmarks.models.true_shape` writes such files. The engines get made-up tokens, and run in turns.
+Each reads a prompt of 512 tokens after `--depth` others, and decodes 48 after at least 512. A peer
+takes its first turn with and without flash attention, and then the faster for each figure.
+
+With `--free`, each turn is a new process that finds the file on the drive and only so much memory
+free. offload gets no budget unless `--ram` gives one, and llama.cpp keeps its weights mapped.
 """
 
 import argparse
 import copy
 import json
+import multiprocessing
 import statistics
 import subprocess
-import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from transformers import DynamicCache
 
 import offload
+from benchmarks.common.decoding import made_up, time_answer
 from benchmarks.common.targets import target
+from offload.base.sizes import parse_size
+from offload.benchmarking.equal_memory import holding_most, leaving_free
 from offload.engine.runtime import runtime_of
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 48
@@ -30,59 +40,85 @@ Figures = dict[str, float]
 class Offload:
     """A loaded model, and a cache that holds the first `depth` tokens."""
 
-    def __init__(self, path: str, depth: int) -> None:
-        self._model = model = offload.load(path, gpu=0)
-        self._depth, self._cache = depth, DynamicCache(config=model.config)
+    def __init__(self, path: str, depth: int, ram: str | None, seed: int = 0) -> None:
+        plan = offload.plan(path, gpu=0, ram=ram, ctx_size=depth + 2 * PROMPT_TOKENS)
+        self._planned = {
+            "planned decode": plan.tokens_per_second or 0,
+            "planned prefill": plan.prefill_tokens_per_second or 0,
+        }
+        self._model = model = offload.load(path, gpu=0, ram=ram, expert_profile="off")
+        self._cache = DynamicCache(config=model.config)
         self._cache_name = runtime_of(model).runner.cache_name
-        self._random = torch.Generator().manual_seed(0)
-        self._past = self._make_up(depth)
+        self._random = torch.Generator().manual_seed(seed)
+        self._past = made_up(model, depth, self._random)
         if depth:
             with torch.no_grad():
                 model(self._past, logits_to_keep=1, **{self._cache_name: self._cache})
+        self.run(4)  # The first token is fused here, as llama-bench warms up.
+
+    def run(self, count: int = NEW_TOKENS) -> Figures:
+        """Returns tokens a second, and a decoded token's milliseconds outside kernels and waits."""
+        ids = torch.cat([self._past, made_up(self._model, PROMPT_TOKENS, self._random)], 1)
+        cache = {self._cache_name: copy.deepcopy(self._cache)}
+        prompt, token, *counters = time_answer(self._model, ids, count, self._random, **cache)
+        before, after = (e.kernel_seconds + e.attention_seconds + e.stall_seconds for e in counters)
+        outside = 1000 * (token - (after - before) / count)
+        rates = {"prefill": PROMPT_TOKENS / prompt, "decode": 1 / token}
+        return rates | self._planned | {"outside": outside}
+
+
+def _run_once(path: str, depth: int, ram: str | None, seed: int) -> Figures:
+    return Offload(path, depth, ram, seed).run()
+
+
+def run_in_new_process(path: str, depth: int, ram: str | None, seed: int) -> Figures:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run_once, path, depth, ram, seed).result()
+
+
+class Peer:
+    """A llama-bench, of llama.cpp or else of ik_llama.cpp, which names a depth otherwise."""
+
+    def __init__(self, command: list[str], depth: int, flash: str, is_ik: bool = False) -> None:
+        self._command = [*command, "-t", str(torch.get_num_threads()), "-r", "1", "-o", "json"]
+        self._flash = {"prefill": flash, "decode": flash}
+        past = max(depth, PROMPT_TOKENS)
+        self._tests = {
+            "prefill": f"-p {PROMPT_TOKENS} -n 0" + (f" -d {depth}" if depth else ""),
+            "decode": f"-p 0 -n 0 -gp {past},{NEW_TOKENS}"
+            if is_ik
+            else f"-p 0 -n {NEW_TOKENS} -d {past}",
+        }
+        if depth >= PROMPT_TOKENS and not is_ik:  # One run reads the past once for both.
+            both = f"-p {PROMPT_TOKENS} -n {NEW_TOKENS} -d {depth}"
+            self._tests = dict.fromkeys(self._tests, both)
 
     def run(self) -> Figures:
-        """Returns tokens a second, and a decoded token's milliseconds outside the kernels."""
-        model, script = self._model, iter(self._make_up(NEW_TOKENS + 2)[0].tolist())
-        ids = torch.cat([self._past, self._make_up(PROMPT_TOKENS)], 1)
-        times, in_kernels = [], []
-
-        def force(_: Any, scores: torch.Tensor) -> torch.Tensor:
-            times.append(time.perf_counter())
-            if len(times) in (2, NEW_TOKENS + 2):
-                stats = offload.stats(model)
-                in_kernels.append(stats.kernel_seconds + stats.attention_seconds)
-            scores[0, next(script)] = torch.inf
-            return scores
-
-        options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": NEW_TOKENS + 2}
-        cache, start = copy.deepcopy(self._cache), time.perf_counter()
-        model.generate(ids, logits_processor=[force], **options, **{self._cache_name: cache})
-        seconds = times[-1] - times[1]
-        return {
-            "prefill": PROMPT_TOKENS / (times[0] - start),
-            "decode": NEW_TOKENS / seconds,
-            "outside": 1000 * (seconds - (in_kernels[1] - in_kernels[0])) / NEW_TOKENS,
-        }
-
-    def _make_up(self, count: int) -> torch.Tensor:
-        return torch.randint(self._model.config.vocab_size - 2, (1, count), generator=self._random)
+        found, outputs = {}, {}
+        for name, test in self._tests.items():
+            flags = f"{test} -fa {self._flash[name]}"
+            if flags not in outputs:
+                command = [*self._command, *flags.split()]
+                outputs[flags] = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+            rows = [e for e in json.loads(outputs[flags]) if bool(e["n_gen"]) == (name == "decode")]
+            best = max(rows, key=lambda row: row["avg_ts"])
+            found[name], self._flash[name] = best["avg_ts"], str(int(best["flash_attn"]))
+        return found
 
 
-def run_peer(program: str, path: str, depth: int, flash: str) -> Figures:
-    """Returns llama-bench's best tokens a second among the settings of flash attention."""
-    runs = [(PROMPT_TOKENS, NEW_TOKENS, depth)]
-    if depth < PROMPT_TOKENS:
-        runs = [(PROMPT_TOKENS, 0, depth), (0, NEW_TOKENS, PROMPT_TOKENS)]
-    rows = []
-    for prompt, new, past in runs:
-        flags = {"-m": path, "-p": prompt, "-n": new, "-d": past, "-fa": flash, "-r": 1}
-        flags |= {"-t": torch.get_num_threads(), "-o": "json"}
-        words = [str(word) for pair in flags.items() for word in pair]
-        rows += json.loads(subprocess.check_output([program, *words], stderr=subprocess.DEVNULL))
-    return {
-        name: max(row["avg_ts"] for row in rows if row[count])
-        for name, count in (("prefill", "n_prompt"), ("decode", "n_gen"))
-    }
+def report(runs: dict[str, list[Figures]], least: tuple[float, float]) -> None:
+    ours = runs["offload"]
+    for name, bound in zip(("decode", "prefill"), least, strict=True):
+        for engine, own in runs.items():
+            print(f"{name}, {engine}: {', '.join(f'{run[name]:.1f}' for run in own)} tokens/s")
+        for peer in [*runs][1:]:
+            ratios = (one[name] / two[name] for one, two in zip(ours, runs[peer], strict=True))
+            wanted = bound if peer == "llama.cpp" else 1
+            target(f"{name} against {peer}", statistics.median(ratios), wanted)
+        planned = statistics.median(run[f"planned {name}"] / run[name] for run in ours)
+        target(f"{name} as planned, by measured", planned, 0.75, 1.25)
+    outside = statistics.median(run["outside"] for run in ours)
+    target("ms of a token outside the matmuls, attention and waits", outside, 0, 4)
 
 
 def main() -> None:
@@ -91,30 +127,32 @@ def main() -> None:
     )
     parser.add_argument("gguf")
     parser.add_argument("llama_bench")
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-bench, for a model that fits")
     parser.add_argument("--depth", type=int, default=0)
+    parser.add_argument("--free", type=lambda size: parse_size(size, "--free"))
+    parser.add_argument("--ram")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--flash", default="on,off", help="llama-bench's -fa")
+    parser.add_argument("--flash", default="1,0", help="llama-bench's -fa")
     parser.add_argument("--least", type=float, nargs=2, default=(1, 1), help="decode and prefill")
     options = parser.parse_args()
-    plan = offload.plan(options.gguf, gpu=0, ctx_size=options.depth + 2 * PROMPT_TOKENS)
-    engine = Offload(options.gguf, options.depth)
-    engine.run()  # The first token is fused here, as llama-bench warms up.
-    ours, theirs = [], []
-    for _ in range(options.turns):
-        ours.append(engine.run())
-        theirs.append(run_peer(options.llama_bench, options.gguf, options.depth, options.flash))
-    planned = plan.tokens_per_second, plan.prefill_tokens_per_second
-    for name, least, predicted in zip(("decode", "prefill"), options.least, planned, strict=True):
-        own, other = ([run[name] for run in runs] for runs in (ours, theirs))
-        for engine_name, rates in (("offload", own), ("llama.cpp", other)):
-            print(f"{name}, {engine_name}: {', '.join(f'{rate:.1f}' for rate in rates)} tokens/s")
-        ratio = statistics.median(one / two for one, two in zip(own, other, strict=True))
-        target(f"{name} against llama.cpp", ratio, least)
-        target(
-            f"{name} as planned, by measured", (predicted or 0) / statistics.median(own), 0.75, 1.25
-        )
-    outside = statistics.median(run["outside"] for run in ours)
-    target("ms of a token outside the matmuls and attention", outside, 0, 4)
+    path, depth, free, seeds = options.gguf, options.depth, options.free, iter(range(options.turns))
+    mapped = ["--repack", "0"] if free else []
+    engines: dict[str, Callable[[], Figures]] = {
+        "offload": (lambda: run_in_new_process(path, depth, options.ram, next(seeds)))
+        if free
+        else Offload(path, depth, options.ram).run,
+        "llama.cpp": Peer([options.llama_bench, "-m", path, *mapped], depth, options.flash).run,
+    }
+    if options.ik:
+        command = [options.ik, "-m", path, "-rtr", "1"]
+        engines["ik_llama.cpp"] = Peer(command, depth, options.flash, is_ik=True).run
+    runs: dict[str, list[Figures]] = {name: [] for name in engines}
+    with holding_most([free]):
+        for _ in range(options.turns):
+            for name, run in engines.items():
+                with leaving_free(free, [Path(path)]) if free else nullcontext():
+                    runs[name].append(run())
+    report(runs, options.least)
 
 
 if __name__ == "__main__":

@@ -1,91 +1,138 @@
-"""Decodes with a mixture of experts, turning off one mechanism at a time.
+"""Runs a mixture of experts under a budget, turning off one mechanism at a time.
 
     python -m benchmarks.experts.ablation MODEL --ram 4GB
+    python -m benchmarks.experts.ablation MODEL --ram 2GB --limit [--made-up]
 
 The settings take turns on one loaded model, prompt by prompt. Each run starts with the cache that
-the other prompts left, and has a prefetcher of its own, which keeps what it has learned.
+the other prompts left. `--limit` compares a token with the larger of its compute time, taken on a
+second copy of the model that is all in RAM, and of the time that its bytes take to read alone.
 """
 
 import argparse
 import math
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
-from transformers import AutoTokenizer
+import torch
 
 import offload
+from benchmarks.common.decoding import Timing, made_up, time_answer
+from benchmarks.common.targets import target
 from benchmarks.experts.replay import PROMPTS
-from offload.benchmarking.worker import generate
+from offload.base.sizes import MIB
 from offload.engine.runtime import runtime_of
-from offload.experts import on_cpu
-from offload.experts.prediction import Prefetcher
-from offload.experts.ram import RamCache
-from offload.experts.runner import ExpertRunner
-from offload.memory.residency import Residency
+from offload.machine.probes.host import read_rate
 
-
-def wait_for_all(cache: RamCache, needed: Any, deliver: Any = RamCache.deliver) -> Any:
-    """Replaces `RamCache.deliver`, so that nothing is computed until every miss is read."""
-    batches = deliver(cache, needed)
-
-    def when_all_are_read() -> Any:
-        for expert in needed:
-            if expert.number in cache.slots.slot_of:
-                cache.wait_for(expert)
-        yield from batches
-
-    return when_all_are_read()
-
-
-SETTINGS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    "everything on": nullcontext,
-    "no prefetch": lambda: mock.patch.object(ExpertRunner, "depth", 0),
-    "no cancelling": lambda: mock.patch.object(Residency, "withdraw"),
-    "no computing while misses load": lambda: mock.patch.object(RamCache, "deliver", wait_for_all),
-    "no fused kernel": lambda: mock.patch.object(on_cpu, "can_fuse", return_value=False),
+SETTINGS: dict[str, dict[str, Any]] = {
+    "everything on": {},
+    "no prefetch": {"most_depth": 0},
+    "prefetch only one layer ahead": {"most_depth": 1},
+    "no cancelling": {"withdraws": False},
+    "no computing while misses load": {"overlaps": False},
+    "no start before the down rows": {"starts_early": False},
+    "no prefetch in prompts": {"prefetches_prompts": False},
 }
 
 
+class Workload:
+    """Answers chat prompts, or made-up ones for a model with random weights."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._count, self._length = options.max_tokens, options.prompt_tokens
+        self._tokenizer = None if options.made_up else offload.load_tokenizer(options.model)
+
+    def run(self, model: Any, number: int) -> Timing:
+        if self._tokenizer is None:
+            random = torch.Generator().manual_seed(number)
+            return time_answer(model, made_up(model, self._length, random), self._count, random)
+        messages = [{"role": "user", "content": PROMPTS[number]}]
+        ids = self._tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, return_tensors="pt"
+        )
+        return time_answer(model, ids, self._count, None)
+
+    def bytes_for_a_token(self, timing: Timing) -> float:
+        return (timing.after.bytes_read - timing.before.bytes_read) / self._count
+
+
+def ablate(model: Any, workload: Workload, repeats: int) -> None:
+    mechanisms, names = runtime_of(model).parts.mixture.ram.native.mechanisms, list(SETTINGS)
+    assert math.gcd(len(names), repeats) == 1, "each setting must meet each prompt"
+    runs: dict[str, list[Timing]] = {name: [] for name in names}
+    for turn in range(repeats * len(names)):
+        name = names[turn % len(names)]
+        usual = {field: getattr(mechanisms, field) for field in SETTINGS[name]}
+        for field, value in SETTINGS[name].items():
+            setattr(mechanisms, field, value)
+        runs[name].append(workload.run(model, turn % repeats))
+        for field, value in usual.items():
+            setattr(mechanisms, field, value)
+    print(
+        "| Setting | Decode, tokens/s | Each run | Read for a token | Prompt |\n" + "|---" * 5 + "|"
+    )
+    for name, own in runs.items():
+        rate = 1 / statistics.mean(each.token_seconds for each in own)
+        rates = ", ".join(f"{1 / each.token_seconds:.2f}" for each in own)
+        read = statistics.mean(map(workload.bytes_for_a_token, own)) / 1e6
+        prompt = statistics.mean(each.prompt_seconds for each in own)
+        print(f"| {name} | {rate:.2f} | {rates} | {read:.0f} MB | {prompt:.2f} s |")
+
+
+def compare_with_limit(
+    model: Any, whole: Any, workload: Workload, repeats: int, count: int
+) -> None:
+    parts = runtime_of(model).parts
+    counts, ratios = parts.mixture.ram.native.counts, []
+    host, chores = counts.host_seconds, counts.chore_seconds
+    for number in range(repeats):
+        timing, compute = workload.run(model, number), workload.run(whole, number).token_seconds
+        reading = workload.bytes_for_a_token(timing) / read_rate(parts.files, 64 * MIB, 1)
+        ratios.append(timing.token_seconds / max(compute, reading))
+        stalled = (timing.after.stall_seconds - timing.before.stall_seconds) / count
+        times = timing.token_seconds, stalled, compute, reading
+        print(
+            "{:.1f} ms, {:.1f} stalled; alone, {:.1f} to compute and {:.1f} to read".format(
+                *(1000 * each for each in times)
+            )
+        )
+    target(
+        "a token, against the larger of its compute and read times",
+        statistics.median(ratios),
+        0,
+        1.2,
+    )
+    layers = repeats * (count + 1) * len(parts.expert_layers) / 1000
+    chores = (counts.chore_seconds - chores) / layers
+    target(
+        "ms of a layer in which no kernel runs and no read is awaited",
+        (counts.host_seconds - host) / layers,
+        0,
+        0.1,
+    )
+    print(f"One thread spends {chores:.2f} ms a layer on starting reads and predicting.")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
     parser.add_argument("--ram")
     parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--repeats", type=int, default=3, choices=range(2, len(PROMPTS) + 1))
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--only", choices=list(SETTINGS)[1:], help="compare just this one")
-    arguments = parser.parse_args()
-    names = [name for name in SETTINGS if name == "everything on" or arguments.only in (None, name)]
-    count = arguments.repeats
-    if math.gcd(len(names), count) > 1:
-        parser.error(
-            f"for each setting to meet each prompt, --repeats must be coprime to {len(names)}"
-        )
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = offload.load(arguments.model, ram=arguments.ram, gpu=0, threads=arguments.threads)
-    runtime = runtime_of(model)
-    runner = runtime.parts.mixture.runner
-    runs = {name: [] for name in names}
-    prefetchers = {name: Prefetcher(runner.ram) for name in names}
-    for turn in range(count * len(names)):
-        name, prompt = names[turn % len(names)], PROMPTS[turn % count]
-        messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        runner.prefetcher = prefetchers[name]
-        seen: list[int] = []
-        with SETTINGS[name]():
-            note = lambda seen=seen: seen.append(runtime.parts.reader.bytes_read)  # noqa: E731
-            clock = generate(model, ids, arguments.max_tokens + 1, note)
-        runtime.parts.governor.run(runtime.parts.mixture.recover)  # drops the pending prefetches
-        runs[name].append((clock.tokens_per_second, (seen[-1] - seen[0]) / arguments.max_tokens))
-    print("| Setting | Decode, tokens/s | Each run | Read for a token |\n|---|---|---|---|")
-    for name, found in runs.items():
-        rates, read = zip(*found, strict=True)
-        each, mean = ", ".join(f"{rate:.2f}" for rate in rates), statistics.harmonic_mean(rates)
-        print(f"| {name} | {mean:.2f} | {each} | {statistics.mean(read) / 1e6:.0f} MB |")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(2, len(PROMPTS)))
+    parser.add_argument("--limit", action="store_true")
+    parser.add_argument("--made-up", action="store_true", help="use random tokens")
+    parser.add_argument("--prompt-tokens", type=int, default=32, help="with --made-up")
+    options = parser.parse_args()
+    workload = Workload(options)
+    whole = offload.load(options.model, gpu=0, expert_profile="off") if options.limit else None
+    model = offload.load(options.model, ram=options.ram, gpu=0, expert_profile="off")
+    for each in filter(None, (whole, model)):
+        workload.run(each, len(PROMPTS) - 1)  # It fuses the step, and fills the cache.
+    if whole:
+        compare_with_limit(model, whole, workload, options.repeats, options.max_tokens)
+    else:
+        ablate(model, workload, options.repeats)
 
 
 if __name__ == "__main__":

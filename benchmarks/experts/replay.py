@@ -11,7 +11,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy
@@ -23,6 +23,7 @@ import offload
 from benchmarks.common.materials import HUB_IDS
 from benchmarks.common.targets import target
 from offload.experts.policy import Slots, Usage
+from offload.experts.runner import ExpertRunner
 
 MODEL = HUB_IDS["moe"]
 SHARES = (0.2, 0.35, 0.48, 0.6, 0.75)
@@ -48,16 +49,16 @@ class Call(NamedTuple):
 
 
 def record(name: str) -> list[Call]:
-    # A fused step over resident experts would note all its layers as one.
-    model, tokenizer = offload.load(name, gpu=0, fuse=False), AutoTokenizer.from_pretrained(name)
-    calls = []
-    note = Usage.note
+    model = offload.load(name, gpu=0, fuse=False, expert_profile="off")
+    tokenizer, calls, run = AutoTokenizer.from_pretrained(name), [], ExpertRunner.run
 
-    def note_and_keep(usage: Usage, numbers: slice, chosen: NDArray) -> NDArray:
-        calls.append(Call(numbers, chosen.copy()))
-        return note(usage, numbers, chosen)
+    def keep_and_run(
+        runner: ExpertRunner, layer: Any, steps: Any, x: Any, chosen: Any, *rest: Any
+    ) -> Any:
+        calls.append(Call(layer.numbers, chosen.long().numpy().copy()))
+        return run(runner, layer, steps, x, chosen, *rest)
 
-    with mock.patch.object(Usage, "note", note_and_keep), torch.inference_mode():
+    with mock.patch.object(ExpertRunner, "run", keep_and_run), torch.inference_mode():
         for prompt in PROMPTS:
             messages = [{"role": "user", "content": prompt}]
             inputs = tokenizer.apply_chat_template(
