@@ -88,7 +88,7 @@ class BoundExperts:
             key = place, later, given.streams is None
             if key not in self._predictors:
                 recording = _record(call.router, later.router, [step.ins[0], *given], self._arena)
-                self._predictors[key] = recording and self._make_predictor(recording)
+                self._predictors[key] = self._make_predictor(recording) if recording else None
             predictor = self._predictors[key]
             if not (predictor and (bound := predictor.as_lookahead())):
                 return None

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from offload.base import native, tracing
 from offload.formats.native_table import format_number
-from offload.graph.steps import ByHead, LookUp, Matmul, Recording, Value
+from offload.graph.steps import ByHead, LookUp, Matmul, Recording, Step, Value
 from offload.kernels.attention import View
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
@@ -182,7 +182,7 @@ def _matrix_of(weight: torch.Tensor) -> Matrix | None:
     return Matrix(weight.dtype, weight.shape[1], weight.shape[0], False)
 
 
-def _is_usual(step: Any) -> bool:
+def _is_usual(step: Step) -> TypeGuard[Matmul]:
     """Whether this is a matmul whose input, bias and result the core takes."""
     if type(step) is not Matmul or not (matrix := _matrix_of(step.weight)):
         return False
