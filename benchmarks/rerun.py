@@ -21,11 +21,13 @@ from benchmarks import module_command
 from benchmarks.common.materials import Materials, MissingError
 
 _BENCH = "--llama-bench {llama-bench} --gguf {dense.gguf}"
+_FREE = "{llama-bench} --free"
 _PERPLEXITY = "offload bench {moe} --perplexity {literature.txt} --chunks 8"
 _SCIENCE, _LITERATURE = "--text {science.txt}", "--text {literature.txt}"
 # The targets for decoding and for prefill, as ratios to llama.cpp.
 _LEAST_OF_SHAPES = {
-    "hybrid": "1.1 1.6",
+    "hybrid": "1.25 2",
+    "qwen3": "1.25 2",
     "qwen4": "1.1 1.5",
     "iq3": "1 1",
     "iq2": "1 1",
@@ -53,11 +55,16 @@ RUNS = {
     },
     "shapes/qwen4-long": "decoding.true_shapes {qwen4.gguf} {llama-bench} --depth 8192 "
     f"--least {_LEAST_OF_SHAPES['qwen4']}",
+    "shapes/hybrid-3GB": f"decoding.true_shapes {{hybrid.gguf}} {_FREE} 3GB --least 3.5 1.7",
+    "shapes/qwen3-2.5GB": f"decoding.true_shapes {{qwen3.gguf}} {_FREE} 2.5GB --least 5.5 1.7",
+    "shapes/limit": "experts.ablation {qwen3.gguf} --ram 2GB --limit --made-up",
+    "shapes/long-prompt": "decoding.long_prompt {hybrid.gguf} --ram 2.5GB",
     "moe/fits": "experts.moe fits {moe} {moe.gguf}",
     **{f"moe/{free}": f"experts.moe {free} {{moe*4}} {{moe*4.gguf}}" for free in ("5.5GB", "3GB")},
     "moe/beyond-ram": "offload bench {moe*16} --prompt-tokens 32 --repeats 1",
     "moe/replay": "experts.replay",
-    "moe/ablation": "experts.ablation {moe*4} --ram 4.3GB",
+    "moe/ablation": "experts.ablation {moe*4.q4.gguf} --ram 1.4GB",
+    "moe/limit": "experts.ablation {moe*4.q4.gguf} --ram 1.4GB --limit",
     "quantized/2GB": "formats.quantized 2GB {moe*4.q4.gguf}",
     "quantized/fits-wide": "formats.quantized fits {moe*4.q4.gguf}",
     "quantized/fits-dense": "formats.quantized fits {dense.q4.gguf}",

@@ -17,6 +17,7 @@ HUB_IDS = {
 TRUE_SHAPES = {
     "hybrid": "qwen3.5-35b-a3b --layers 12",
     "qwen4": "qwen4-35b-a3b --layers 12",
+    "qwen3": "qwen3-30b-a3b --layers 12",
     "iq3": "qwen3-30b-a3b --layers 12 --experts IQ3_XXS",
     "iq2": "qwen3-30b-a3b --layers 12 --experts IQ2_XXS",
     "iq1": "qwen3-30b-a3b --layers 12 --experts IQ1_S",

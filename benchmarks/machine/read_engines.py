@@ -1,4 +1,4 @@
-"""Times offload's thread pool beside fio's io_uring and fio's threads, on one large file.
+"""Times offload's reads beside fio's io_uring and fio's threads, on one large file.
 
     python -m benchmarks.machine.read_engines FILE
 
