@@ -29,6 +29,7 @@ from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS
 from offload.integrations.keywords import cache_in, positional_names, takes_any_keyword
 from offload.integrations.model_facts import generates
 from offload.integrations.patching import Forward
+from offload.kernels.widening import widened
 from offload.kv_cache import caches
 from offload.kv_cache.recurrent import updating
 from offload.machine.threads import decoding_threads
@@ -116,6 +117,9 @@ class ModelRunner:
         decoding_threads.begin_pass(call is not None and call.batch * call.length <= _SHORT_TOKENS)
         try:
             budget.enter_pass()
+            if not (call and call.is_step):
+                forward = widened(invocation.forward, next(model.parameters(), None))
+                invocation = invocation._replace(forward=forward)
             if call is None:
                 return self._run_unsized(invocation)
             fuser = self.fusers.of(model) if self.fusers else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from offload.kernels import widening
 from offload.memory.paging.page import Access
 from offload.memory.paging.paged_array import PagedArray
 
@@ -48,6 +49,8 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
                 weight = page[in_page].to(x.dtype)
                 if transposed:
                     _add_matmul(out, flat[:, among], weight, is_first=among.start == 0)
+                elif widening.is_emulated(x.dtype, x.device):
+                    widening.add_matmul(out[:, among], flat, weight.t(), is_first=True)
                 else:
                     torch.mm(flat, weight.t(), out=out[:, among])
     return out.to(x.dtype).view(*x.shape[:-1], width)
@@ -105,7 +108,9 @@ def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Ten
 
 
 def _add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:
-    if (out.dtype, out.device) == (left.dtype, left.device):
+    if widening.is_emulated(left.dtype, left.device):
+        widening.add_matmul(out, left, right, is_first)
+    elif (out.dtype, out.device) == (left.dtype, left.device):
         out.addmm_(left, right, beta=0 if is_first else 1)
     elif is_first:
         out.copy_(torch.mm(left, right).to(out.device))

@@ -20,6 +20,7 @@ from offload.hybrid.paged_matmul import is_in_backward
 from offload.integrations.patching import Forward, surround, with_forwards
 from offload.kernels.isa import Isa
 from offload.kernels.trained_attention import attend_with_gradient
+from offload.kernels.widening import widened
 from offload.memory.paging.lazy_pager import LazyPager
 from offload.memory.paging.page import Role
 from offload.memory.paging.paged_array import PagedArray
@@ -66,6 +67,8 @@ class Recomputing:
     def _run_block(self, block: nn.Module, run: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         saving = self.saving
+        if isinstance(x, torch.Tensor) and torch.is_grad_enabled():
+            run = widened(run, x)  # here, since a recomputation must save what its forward did
         if not (saving.recomputes and isinstance(x, torch.Tensor)):
             return run(*args, **kwargs)
         # These must not hold the input, or it would stay in memory.
@@ -106,6 +109,7 @@ class Recomputing:
         kind = tiling.kind_of(module)
         if tokens and tokens[0].shape[-2] <= saving.tile:
             return run(*args)
+        run = widened(run, tokens[0] if tokens else None)  # A tile is recomputed by itself.
         unsaved = self._saving_matmuls(run, False)
         if kind not in self._tiled and not is_in_backward():
             if tokens and tiling.treats_tokens_alone(module, unsaved, tokens):
