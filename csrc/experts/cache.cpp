@@ -118,7 +118,7 @@ void ExpertCache::hold(const std::vector<Index>& needed) {
     (is_ready_[number] ? ready_ : coming_).push_back(number);
     if (is_ready_[number]) continue;
     for (Index n = experts_[number].first_request; n < experts_[number].end_request; ++n)
-      if (tickets_[n] >= 0) fetcher_.queue.promote(tickets_[n]);
+      if (tickets_[n] >= 0) fetcher_.queue().promote(tickets_[n]);
     queue(number);
   }
 }
@@ -243,7 +243,8 @@ bool ExpertCache::has(Index number) const {
 
 bool ExpertCache::has_arrived(Index number, Index end_request) {
   for (Index n = end_request - 1; n >= experts_[number].first_request; --n)
-    if (tickets_[n] == kUnread || (tickets_[n] >= 0 && !fetcher_.queue.ends_within(tickets_[n], 0)))
+    if (tickets_[n] == kUnread ||
+        (tickets_[n] >= 0 && !fetcher_.queue().ends_within(tickets_[n], 0)))
       return false;
   return true;
 }
@@ -266,7 +267,7 @@ bool ExpertCache::is_filling(Index slot) {
   const Index number = slots_.owner(slot);
   if (number == kNone) return false;
   for (Index n = experts_[number].first_request; n < experts_[number].end_request; ++n)
-    if (tickets_[n] >= 0 && !fetcher_.queue.ends_within(tickets_[n], 0)) return true;
+    if (tickets_[n] >= 0 && !fetcher_.queue().ends_within(tickets_[n], 0)) return true;
   return false;
 }
 
@@ -283,7 +284,7 @@ void ExpertCache::evict(Index slot) {
   if (before_overwrite_) before_overwrite_(slot);
   const CachedExpert& expert = experts_[number];
   for (Index n = expert.end_request - 1; n >= expert.first_request; --n) {
-    if (tickets_[n] >= 0) fetcher_.queue.cancel(tickets_[n]);
+    if (tickets_[n] >= 0) fetcher_.queue().cancel(tickets_[n]);
     tickets_[n] = kUnread;
   }
   if (is_ready_[number]) ready_length -= expert.length, ready_size -= expert.size;

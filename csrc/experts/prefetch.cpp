@@ -30,7 +30,7 @@ void ExpertCache::predict(int depth, Index layer, const int64_t* indices, Index 
   if (tokens_ > 1) std::stable_sort(votes.begin(), votes.end(), has_more);
 
   if (depth == 0) {
-    odds.review(fetcher_.queue);
+    odds.review(fetcher_.queue());
     for (const Index number : spared_) slots_.is_spared[number] = false;
     spared_.clear();
   }
@@ -89,7 +89,7 @@ void ExpertCache::settle(Index layer) {
     if (is_right) right_.push_back(number);
     if (is_right || !mechanisms.withdraws) continue;
     for (Index n = experts_[number].end_request - 1; n >= experts_[number].first_request; --n)
-      if (tickets_[n] >= 0 && fetcher_.queue.withdraw(tickets_[n])) tickets_[n] = kUnread;
+      if (tickets_[n] >= 0 && fetcher_.queue().withdraw(tickets_[n])) tickets_[n] = kUnread;
   }
   open_[layer].clear();
   std::sort(right_.begin(), right_.end());

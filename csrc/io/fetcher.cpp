@@ -30,15 +30,19 @@ std::array<int64_t, 3> version_of(int fd) {
 Fetcher::Fetcher(ReadQueue& queue, std::vector<std::vector<FileCopy>> files,
                  std::vector<bool> needs_host, std::vector<double> drive_rates,
                  std::vector<Range> ranges, std::vector<int64_t> firsts, Host host)
-    : queue(queue), files_(std::move(files)), needs_host_(std::move(needs_host)),
+    : queue_(queue), files_(std::move(files)), needs_host_(std::move(needs_host)),
       drive_rates_(std::move(drive_rates)), ranges_(std::move(ranges)), firsts_(std::move(firsts)),
       host_(std::move(host)), process_(getpid()), drive_seconds_(drive_rates_.size()),
       trusted_(files_.size()) {}
 
+ReadQueue& Fetcher::queue() {
+  if (getpid() != process_) host_.check();
+  return queue_;
+}
+
 std::vector<int64_t> Fetcher::start(const std::vector<std::pair<int64_t, char*>>& requests,
                                     int priority) {
   if (requests.empty()) return {};
-  if (getpid() != process_) host_.check();
   std::vector<std::vector<Read>> batches;
   for (const auto& [request, address] : requests) {
     std::vector<Read>& reads = batches.emplace_back();
@@ -48,7 +52,7 @@ std::vector<int64_t> Fetcher::start(const std::vector<std::pair<int64_t, char*>>
                        address + range.target, false});
     }
   }
-  return queue.submit_all(batches, priority);
+  return queue().submit_all(batches, priority);
 }
 
 // Each read goes to the drive that would finish it first.
@@ -67,9 +71,8 @@ int Fetcher::choose_copy(const Range& range) {
 }
 
 void Fetcher::finish(int64_t request, char* address, int64_t ticket) {
-  if (getpid() != process_) host_.check();
-  if (!queue.ends_within(ticket, 0)) await(ticket);
-  const int status = queue.wait(ticket, 0).value_or(ECANCELED);
+  if (!queue().ends_within(ticket, 0)) await(ticket);
+  const int status = queue_.wait(ticket, 0).value_or(ECANCELED);
   bool is_usable = status == 0;
   for (int64_t n = firsts_[request]; n < firsts_[request + 1]; ++n) {
     const int64_t file = ranges_[n].file;
@@ -94,17 +97,18 @@ bool Fetcher::is_unchanged(int64_t file) {
 
 void Fetcher::await(int64_t ticket) {
   const Clock::time_point start = Clock::now();
-  queue.promote(ticket);
+  queue_.promote(ticket);
   // The other compute threads sleep. Left spinning, they would take cores from the reads.
   if (Team::current()) {
     Team::rest([&] {
-      while (Clock::now() - start < kLongestPoll && !queue.ends_within(ticket, 0))
+      while (Clock::now() - start < kLongestPoll && !queue_.ends_within(ticket, 0))
         std::this_thread::yield();
-      while (!queue.ends_within(ticket, kSignalCheckSeconds)) host_.check();
+      while (!queue_.ends_within(ticket, kSignalCheckSeconds)) host_.check();
     });
   } else {
-    const auto sleep = [&] { queue.ends_within(ticket, kSignalCheckSeconds); };
-    for (on_all_threads(sleep); !queue.ends_within(ticket, 0); on_all_threads(sleep)) host_.check();
+    const auto sleep = [&] { queue_.ends_within(ticket, kSignalCheckSeconds); };
+    for (on_all_threads(sleep); !queue_.ends_within(ticket, 0); on_all_threads(sleep))
+      host_.check();
   }
   const Clock::time_point end = Clock::now();
   stall_seconds += std::chrono::duration<double>(end - start).count();

@@ -45,7 +45,9 @@ public:
   // Further ones are recorded only if it `goes_on`.
   std::vector<std::pair<double, double>> take_waits(bool goes_on);
 
-  ReadQueue& queue;
+  // Throws in a forked process, where its reads would never end and its lock may be held.
+  ReadQueue& queue();
+
   double stall_seconds = 0;
 
 private:
@@ -56,6 +58,7 @@ private:
   bool is_unchanged(int64_t file);
   void await(int64_t ticket);
 
+  ReadQueue& queue_;
   const std::vector<std::vector<FileCopy>> files_;
   const std::vector<bool> needs_host_;
   const std::vector<double> drive_rates_;

@@ -129,11 +129,17 @@ void ReadQueue::cancel(int64_t ticket) {
 
 void ReadQueue::cancel_all() {
   std::unique_lock lock(mutex_);
-  for (std::deque<Piece>& queue : queues_) {
-    for (const Piece& piece : queue) --batches_.at(piece.ticket).unfinished;
-    queue.clear();
-  }
-  finished_.wait(lock, [&] { return in_flight_ == 0; });
+  // At exit another thread may still be submitting, or waiting for one of these.
+  finished_.wait(lock, [&] {
+    for (std::deque<Piece>& queue : queues_) {
+      for (const Piece& piece : queue) {
+        Batch& batch = batches_.at(piece.ticket);
+        --batch.unfinished, batch.status = ECANCELED;
+      }
+      queue.clear();
+    }
+    return in_flight_ == 0;
+  });
   batches_.clear();
   finished_.notify_all();
 }

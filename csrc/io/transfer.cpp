@@ -37,7 +37,8 @@ public:
   // Returns 0 if there is none and the system refuses another.
   aio_context_t take() {
     std::lock_guard lock(mutex_);
-    if (std::exchange(process_, getpid()) != process_) spare_.clear(); // They are a parent's.
+    if (process_ != getpid()) spare_.clear(); // They are a parent's.
+    process_ = getpid();
     aio_context_t context = 0;
     if (spare_.empty()) syscall(SYS_io_setup, long(AsyncReads::kTags), &context);
     else context = spare_.back(), spare_.pop_back();

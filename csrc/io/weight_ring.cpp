@@ -35,7 +35,7 @@ void WeightRing::release() {
 
 void WeightRing::stop() {
   // From the back, so that no read starts only because an earlier one was cancelled.
-  for (; !slots_.empty(); slots_.pop_back()) fetcher_.queue.cancel(slots_.back().ticket);
+  for (; !slots_.empty(); slots_.pop_back()) fetcher_.queue().cancel(slots_.back().ticket);
   is_taken_ = false;
 }
 

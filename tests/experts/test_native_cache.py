@@ -1,6 +1,8 @@
 """The native cache of experts, against the plain one and under any order of calls."""
 
+import os
 import random
+import signal
 
 import pytest
 import torch
@@ -118,3 +120,21 @@ def test_a_prompt_reads_the_next_layers_experts_ahead(slots, mixture, is_on):
     assert experts.prefetch_hits == experts.prefetches == (6 if is_on else 0)
     # Of the 12 in RAM, only the first reads displace one before its layer's turn.
     assert experts.ram_hits >= (7 if is_on else 10)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_reads(slots, mixture):
+    slots(4)
+    cache = ram_of(model := offload.load(mixture[0], **FLOAT32)).native
+    cache.load(23, 3)
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            cache.resize(2)
+        except offload.OffloadError as error:
+            os._exit(7 if "forked" in str(error) else 2)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    ids = token_ids()
+    assert relative_error(model(ids).logits, mixture[1](ids).logits) < 1e-5
