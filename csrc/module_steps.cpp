@@ -13,6 +13,7 @@ void bind_program(nb::module_& module) {
              new (self) Program(supported_kernels().at(isa), length);
            })
       .def("run", &Program::run, WithoutGil())
+      .def("has_step", &Program::has_step)
       .def("take_seconds", &Program::take_seconds)
       .def("clear", [](Program& self, Index place) { self.set(place, nullptr); })
       .def("map",

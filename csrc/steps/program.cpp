@@ -18,31 +18,31 @@ void prefetch(const Step* step) {
 
 } // namespace
 
-Index Program::run(Index place, int threads) {
+Index Program::run(Index place, int threads, double most_seconds) {
   const int team = has_several_large_steps(place) ? threads : 1;
-  Team::gather(team, [&] { place = run_steps(place, threads); });
+  Team::gather(team, [&] { place = run_steps(place, threads, most_seconds); });
   return place;
 }
 
 // Looks up to the host's next step. With fewer than two, a shared team would save no barrier.
 bool Program::has_several_large_steps(Index place) const {
   int count = 0;
-  for (; count < 2 && place < Index(steps_.size()) && steps_[place]; ++place)
-    count += steps_[place]->clock != Step::small;
+  for (; count < 2 && has_step(place); ++place) count += steps_[place]->clock != Step::small;
   return count == 2;
 }
 
-Index Program::run_steps(Index place, int threads) {
+Index Program::run_steps(Index place, int threads, double most_seconds) {
   const auto now = std::chrono::steady_clock::now;
-  const auto has_step = [&] { return place < Index(steps_.size()) && steps_[place]; };
-  for (auto start = now(); has_step();) {
+  for (auto start = now(); has_step(place);) {
     const Step::Clock clock = steps_[place]->clock;
-    for (; has_step() && steps_[place]->clock == clock; ++place) {
+    for (; has_step(place) && steps_[place]->clock == clock; ++place) {
       if (place + kStepsAhead < Index(steps_.size())) prefetch(steps_[place + kStepsAhead].get());
       steps_[place]->run(kernels_, threads);
     }
     const auto end = now();
-    seconds_[clock] += std::chrono::duration<double>(end - start).count();
+    const double seconds = std::chrono::duration<double>(end - start).count();
+    seconds_[clock] += seconds;
+    if ((most_seconds -= seconds) <= 0) break;
     start = end;
   }
   return place;

@@ -1,6 +1,7 @@
 // A recorded block: steps over fixed addresses, which run without going back to Python.
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -41,14 +42,16 @@ public:
 
   // A place without a step is left to the host.
   void set(Index place, Made step) { steps_.at(place) = std::move(step); }
-  // Runs up to the next such place, or to the end, and returns that place.
-  Index run(Index first, int threads);
+  bool has_step(Index place) const { return place < Index(steps_.size()) && steps_[place]; }
+  // Runs up to the next such place, or to the end, and returns that place. Once it has taken
+  // `most_seconds`, it stops at the next change of clock.
+  Index run(Index first, int threads, double most_seconds = INFINITY);
   // Returns the seconds that were spent since the last call.
   std::vector<double> take_seconds();
 
 private:
   bool has_several_large_steps(Index first) const;
-  Index run_steps(Index first, int threads);
+  Index run_steps(Index first, int threads, double most_seconds);
 
   const Kernels& kernels_;
   std::vector<Made> steps_;

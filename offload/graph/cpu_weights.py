@@ -51,12 +51,12 @@ class BoundWeights:
         self._weight_bytes = self._missed_bytes = 0
         self.is_complete = False  # whether none of these steps is left to the host
 
-    def prepare(self, view: Viewer) -> None:
+    def prepare(self, view: Viewer, start: int) -> None:
         """Binds the weights anew if they have moved. It must be called within the governor's `run`
-        that then runs the program."""
+        that then runs the program, from the step at `start`."""
         stream = self._matmul.stream
         if self._epoch != stream.epoch:
-            self._bind(view)
+            self._bind(view, start)
             self._epoch = stream.epoch
         if self._ring:
             stream.lend_ring(self._ring)
@@ -70,7 +70,7 @@ class BoundWeights:
         self._matmul.stream.count_fused(self._weight_bytes, self._missed_bytes, stalled)
         self._matmul.count_fused(self._weight_bytes, seconds - stalled, attention_seconds)
 
-    def _bind(self, view: Viewer) -> None:
+    def _bind(self, view: Viewer, start: int) -> None:
         program, stream = self._program, self._matmul.stream
         self._epoch, self._ring, self._streamed = None, None, []
         if stream.drive_share and not self._matmul.uses_gpu:
@@ -91,8 +91,10 @@ class BoundWeights:
                 if (factor := self._factor(step, view)) is None:
                     self._leave_to_host(place)
                     continue
-                # Neighbours that are independent run as one group.
-                if place != first + len(group) or any(e and e.buffer in written for e in step.ins):
+                # Neighbours that are independent run as one group, at the place of the first. A
+                # token that is under way would skip a group that began before its `start`.
+                follows = place == first + len(group) and place != start
+                if not follows or any(e and e.buffer in written for e in step.ins):
                     first, group, written = place, [], set()
                 group.append(factor)
                 written.add(step.outs[0].buffer)

@@ -1,5 +1,6 @@
 """Runs a recording. The device runs the stretches of steps that it can, and torch the rest."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from offload.graph.steps import Attend, Call, Recording, SelectKeys, Value
 from offload.memory.governor import Governor
 
 Cursors = dict[int, tuple[int, int]]  # by layer: the first token that is seen, and the new one
+
+_PAUSE_SECONDS = 2e-4  # enough for a thread that waits for the governor's lock to wake and take it
 
 
 class Executor(ABC):
@@ -36,6 +39,10 @@ class Executor(ABC):
     @abstractmethod
     def advance(self, place: int) -> int:
         """Runs from this step to the next that is left to the host, and returns its index."""
+
+    def has_paused_at(self, place: int) -> bool:
+        """Whether `advance` stopped at a step of its own, to let signals and other threads in."""
+        return False
 
     def account(self) -> None:  # noqa: B027
         """Adds a finished call to the counters."""
@@ -86,6 +93,9 @@ class Executor(ABC):
         """Yields each step that is left to the host, which must `deliver` its result."""
         steps, run, place = self.recording.steps, self._governor.run, 0
         while (place := run(self.advance, place)) < len(steps):
+            if self.has_paused_at(place):
+                time.sleep(_PAUSE_SECONDS)
+                continue
             yield steps[place]  # type: ignore[misc]
             place += 1
 

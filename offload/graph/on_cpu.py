@@ -36,6 +36,9 @@ from offload.kv_cache.layers import Form
 from offload.memory.governor import Governor
 from offload.tensor.matmul import WeightMatmul
 
+# A streamed token can take a minute, for which neither Ctrl-C nor a shrinking budget may wait.
+_LONGEST_RUN_SECONDS = 0.25
+
 
 class CpuExecutor(Executor):
     """Builds a native program from the steps, and rebinds its weights whenever they move."""
@@ -109,24 +112,26 @@ class CpuExecutor(Executor):
 
     def advance(self, place: int) -> int:
         if self._has_weights:
-            self._weights.prepare(self._view)
+            self._weights.prepare(self._view, place)
             if self._experts:
                 self._experts.prepare(self._view, self.tensor, is_start=place == 0)
         experts = self._expert_runner.ram.traced() if self._expert_runner else tracing.UNTRACED
         with tracing.span("fused steps"), self._weights.traced(), experts:
-            return self._program.run(place, torch.get_num_threads())
+            return self._program.run(place, torch.get_num_threads(), _LONGEST_RUN_SECONDS)
+
+    def has_paused_at(self, place: int) -> bool:
+        return self._program.has_step(place)
 
     def account(self) -> None:
-        _, matmuls, _, attention = (
-            self._program.take_seconds()
-        )  # The experts' cache counts its own.
+        # The experts' cache counts its own seconds.
+        _, matmuls, _, attention = self._program.take_seconds()
         self._weights.account(matmuls, attention)
 
     def as_lookahead(self) -> tuple[Any, int, int] | None:
         """Returns the program, and the address and length of its one result, if the core can run
         all of it without being given anything."""
         self.enter([])
-        self._weights.prepare(self._view)
+        self._weights.prepare(self._view, 0)
         kinds = {type(step) for step in self.recording.steps}
         if not (self._weights.is_complete and kinds <= {Map, Along, Matmul, LookUp}):
             return None

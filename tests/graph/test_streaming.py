@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from support.tiny import relative_error, token_ids
 import offload
 from offload.base.errors import CheckpointError
 from offload.engine.runtime import runtime_of
+from offload.graph import on_cpu
 from offload.graph.executor import Executor
-from offload.graph.steps import LookUp
+from offload.graph.steps import LookUp, Matmul
+from offload.memory.cyclic import CyclicStream
 from offload.storage.reader import Reader
 
 FLOAT32 = {"dtype": torch.float32}
@@ -33,6 +36,41 @@ def host_steps(monkeypatch):
 
     monkeypatch.setattr(Executor, "deliver", note)
     return steps
+
+
+@pytest.fixture
+def set_budget(monkeypatch, slots):
+    """Gives a model room for this share of its dense weights, and for so many experts."""
+    shares, resize = [1], CyclicStream.resize
+
+    def resize_to_share(stream, near, far=0):
+        least, total = stream.demand.least, stream.demand.total
+        resize(stream, near if shares[-1] == 1 else max(least, int(total * shares[-1])))
+
+    def set_budget(model, share, experts):
+        shares.append(share)
+        slots(experts)
+        governor = runtime_of(model).parts.governor
+        governor.run(governor.rebalance)
+
+    slots(24)
+    monkeypatch.setattr(CyclicStream, "resize", resize_to_share)
+    return set_budget
+
+
+@pytest.fixture
+def at_pauses(monkeypatch):
+    """Makes every token a long one, and calls the last of a list of actions at each pause."""
+    actions, has_paused_at = [lambda: None], on_cpu.CpuExecutor.has_paused_at
+
+    def act(executor, place):
+        if (has_paused := has_paused_at(executor, place)) and executor._has_weights:
+            actions[-1]()
+        return has_paused
+
+    monkeypatch.setattr(on_cpu, "_LONGEST_RUN_SECONDS", 0)
+    monkeypatch.setattr(on_cpu.CpuExecutor, "has_paused_at", act)
+    return actions
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -94,6 +132,52 @@ def test_prompts_and_a_changing_budget_between_tokens(streaming, slots, mixture,
 
     found = decode(model, 1, steps=25, between=disturb)
     assert relative_error(found, decode(reference, 1, steps=25)) < 2e-5
+
+
+def test_a_budget_that_changes_within_a_long_token(set_budget, at_pauses, mixture):
+    rng, model, changes = random.Random(0), offload.load(mixture[0], **FLOAT32), []
+
+    def disturb():
+        if rng.random() < 0.15:
+            changes.append((rng.choice([0, 0.3, 0.6, 1]), rng.choice([0, 2, 3, 9, 24])))
+            set_budget(model, *changes[-1])
+
+    at_pauses.append(disturb)
+    assert relative_error(decode(model, steps=10), decode(mixture[1], steps=10)) < 2e-5
+    assert len(changes) > 10
+
+
+def test_ctrl_c_need_not_wait_for_the_end_of_a_long_token(set_budget, at_pauses, mixture):
+    set_budget(model := offload.load(mixture[0], **FLOAT32), 0.3, 6)
+    at_pauses.append(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        decode(model, 1, steps=1)
+    at_pauses.pop()
+    assert relative_error(decode(model, 1), decode(mixture[1], 1)) < 2e-5
+
+
+def test_no_matmul_is_skipped_when_weights_come_back_within_a_token(
+    monkeypatch, tmp_path, set_budget
+):
+    """The host multiplies while latent attention's weights stream, and then the program does."""
+    reference = write_mixture(tmp_path, "deepseek_v3", layers=2).from_pretrained(
+        tmp_path, **FLOAT32
+    )
+    model, deliver, left = offload.load(tmp_path, **FLOAT32), Executor.deliver, [0]
+
+    def grow_after_a_matmul(executor, step, result):
+        deliver(executor, step, result)
+        left[0] -= executor._has_weights and type(step) is Matmul
+        if left[0] == 0:
+            set_budget(model, 1, 24)
+
+    def shrink(step):
+        set_budget(model, 0, 24)
+        left[0] = step + 1
+
+    monkeypatch.setattr(Executor, "deliver", grow_after_a_matmul)
+    found = decode(model, 1, steps=12, between=shrink)
+    assert relative_error(found, decode(reference, 1, steps=12)) < 2e-5
 
 
 def test_ctrl_c_at_any_read_leaves_the_model_usable(monkeypatch, streaming, slots, mixture):
