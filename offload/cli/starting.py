@@ -55,7 +55,7 @@ def _ready_memory(model: str, options: Options) -> None:
     if options.ram is not None:
         most = min(most, parse_size(options.ram, "ram", memory.total) - _LEAP_BYTES)
     if (nbytes := min(most, guess_weight_bytes(model))) > 0:
-        start_prefaulting(nbytes, most)
+        start_prefaulting(nbytes, most, least_free_bytes=memory.available // 4)
 
 
 def guess_weight_bytes(model: str) -> int:

@@ -7,10 +7,12 @@ takes half a second. Only a command may do this, since a user's program might co
 import importlib
 import importlib.abc
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +25,11 @@ _FOR_MASKS = f"{_COMPILER}._trace_wrapped_higher_order_op"
 _MARKS = "allow_in_graph", "assume_constant_result", "disable", "mark_static_address"
 # What each adds to the process, as measured. The compiler imports Triton if that is installed.
 _COMPILER_BYTES, _TRITON_BYTES = 30 * MB, 72 * MB
+_MODEL_CODE = re.compile(r"transformers\.models\.\w+\.(modeling|generation)_\w+")
+# transformers makes a mask from a model's own function with the compiler's help.
+_USE = re.compile(
+    rb"\b(or|and)_mask_function|use_vmap|torch\.compile\(|\b_dynamo\.(?!mark_static_address)"
+)
 
 
 @contextmanager
@@ -41,12 +48,22 @@ def deferring_compiler() -> Iterator[None]:
         _remove_placeholders()
 
 
-def deferred_bytes() -> int:
-    """Returns the RAM that the process would gain if the compiler had to be imported after all."""
-    if not _is_deferred():
+def deferred_bytes(uses_gpu: bool) -> int:
+    """Returns the RAM to keep for importing the compiler after all. Call it once the models are
+    built: on a CPU only their code can ask for it, while a GPU's kernels import Triton too."""
+    if not (_is_deferred() and (uses_gpu or _may_be_used())):
         return 0
     brings_triton = "triton" not in sys.modules and importlib.util.find_spec("triton")
     return _COMPILER_BYTES + (_TRITON_BYTES if brings_triton else 0)
+
+
+def _may_be_used() -> bool:
+    """Whether the code of any model that has been imported might use the compiler."""
+    modules = [each for name, each in sys.modules.copy().items() if _MODEL_CODE.fullmatch(name)]
+    try:
+        return any(_USE.search(Path(each.__file__ or "").read_bytes()) for each in modules)
+    except OSError:  # such as a package in an archive
+        return True
 
 
 def _is_deferred() -> bool:

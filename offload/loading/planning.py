@@ -245,7 +245,7 @@ class _Planner:
         inspection, ram = self._inspection, self._parsed.ram
         if not isinstance(ram, ProcessSize):
             return ram
-        to_come = deferred_bytes() + (self._hardware.host_bytes_to_come if uses_gpu else 0)
+        to_come = deferred_bytes(uses_gpu) + (self._hardware.host_bytes_to_come if uses_gpu else 0)
         if not inspection.holds_tokenizer:
             text_config = inspection.config.get_text_config(decoder=True)
             to_come += _TOKENIZER_BYTES * (getattr(text_config, "vocab_size", None) or 0)

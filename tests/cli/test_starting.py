@@ -29,14 +29,28 @@ from offload.integrations.compiler_deferral import deferred_bytes, deferring_com
 with deferring_compiler():
     from transformers import masking_utils
     torch.empty(2, device="meta") + 1
-    assert deferred_bytes() and "torch._dynamo.utils" not in sys.modules
+    assert deferred_bytes(uses_gpu=True) and "torch._dynamo.utils" not in sys.modules
     {use}
-    assert not deferred_bytes()
+    assert not deferred_bytes(uses_gpu=True)
     from torch._dynamo import utils
     assert utils is sys.modules["torch._dynamo.utils"] is torch._dynamo.utils
     assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)).item() == 2
     assert utils.counters["stats"]["unique_graphs"] == 1  # So the module has not run twice.
 """
+KEEP_ROOM = """
+from offload.integrations.compiler_deferral import deferred_bytes, deferring_compiler
+with deferring_compiler():
+    from transformers import AutoModelForCausalLM, LlamaModel, Qwen3NextModel
+    print(deferred_bytes(uses_gpu=False) > 0, deferred_bytes(uses_gpu=True) > 0)
+    from transformers import Gemma3Model
+    print(deferred_bytes(uses_gpu=False) > 0)
+"""
+
+
+@pytest.mark.slow
+def test_room_is_kept_for_the_compiler_only_where_it_may_be_imported():
+    outcome = python("-c", KEEP_ROOM)
+    assert outcome.out.split() == ["False", "True", "True"], outcome.err
 
 
 def test_memory_can_be_readied_before_torch_is_imported():
@@ -45,7 +59,7 @@ import sys
 from offload.cli import main
 from offload.integrations import import_table
 from offload.machine import prefault, system
-prefault.start_prefaulting(2**21, system.system_memory().available)
+prefault.start_prefaulting(2**21, system.system_memory().available, 0)
 prefault.stop_prefaulting()
 sys.exit("torch" in sys.modules)
 """

@@ -91,5 +91,4 @@ def test_the_command_holds_the_least_budget_that_it_names(from_hub):
     least = refused.err.partition("at least ")[2].partition(" of RAM")[0]
     result = json.loads(python(*command, "--ram", least).out)
     assert "sky" in result["text"]
-    budget, for_compiler = result["stats"]["budget_bytes"], 102e6  # which is seldom imported
-    assert 0.85 * budget - for_compiler < result["peak_rss_bytes"] <= budget
+    assert 0.85 < result["peak_rss_bytes"] / result["stats"]["budget_bytes"] <= 1

@@ -5,6 +5,7 @@ import pytest
 from offload.base.sizes import MIB
 from offload.machine import prefault
 from offload.machine.arena import Arena
+from offload.machine.cgroups import MemoryLimit
 from offload.machine.system import process_bytes
 
 SLACK = 8 * MIB
@@ -26,7 +27,7 @@ def wait_until(is_so):
 
 
 def test_it_keeps_the_process_within_the_limit_and_then_frees_all(grown):
-    prefault.start_prefaulting(1024 * MIB, process_bytes() + 100 * MIB)
+    prefault.start_prefaulting(1024 * MIB, process_bytes() + 100 * MIB, 0)
     wait_until(lambda: grown() > 96 * MIB - SLACK)
     time.sleep(0.05)
     assert grown() <= 100 * MIB
@@ -36,6 +37,16 @@ def test_it_keeps_the_process_within_the_limit_and_then_frees_all(grown):
     prefault.stop_prefaulting()
     other.release()
     assert grown() < SLACK
+
+
+def test_it_gives_way_when_other_programs_take_the_free_memory(grown, monkeypatch):
+    free = 1024 * MIB
+    monkeypatch.setattr(prefault, "system_memory", lambda: MemoryLimit(2**40, free - grown()))
+    monkeypatch.setattr(prefault, "_SYSTEM_SECONDS", 0)
+    prefault.start_prefaulting(96 * MIB, 2**40, least_free_bytes=256 * MIB)
+    wait_until(lambda: grown() > 96 * MIB - SLACK)
+    free = 200 * MIB
+    wait_until(lambda: grown() < SLACK)
 
 
 @pytest.mark.parametrize(
