@@ -33,18 +33,19 @@ def remembering_scans() -> Iterator[None]:
     if (table := _open_table()) is None:
         yield
         return
-    sys.meta_path.insert(0, table)
+    # Each is a new list, since another thread's import may be walking through the old one.
+    sys.meta_path = [table, *sys.meta_path]
     try:
         yield
     finally:
-        sys.meta_path.remove(table)
+        sys.meta_path = [each for each in sys.meta_path if each is not table]
         table.step_aside()
     table.save()
 
 
 def _open_table() -> "_Table | None":
     spec = None if "transformers" in sys.modules else importlib.util.find_spec("transformers")
-    with suppress(OSError):  # such as a package in an archive
+    with suppress(OSError, RuntimeError):  # a package in an archive, or a user without a home
         if spec and spec.origin:
             return _Table(Path(spec.origin).parent)
     return None

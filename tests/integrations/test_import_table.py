@@ -86,6 +86,19 @@ def test_a_cache_that_cannot_be_written_is_done_without(package):
     assert import_afresh() == import_afresh() == ({"models.a": {"A", "B"}}, True)
 
 
+def test_a_user_without_a_home_does_without_the_table(package, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_CACHE", "~no-such-user/cache")
+    assert import_afresh() == ({"models.a": {"A", "B"}}, True)
+
+
+def test_another_threads_import_misses_no_finder(package):
+    others = {k: v for k, v in sys.modules.items() if k.partition(".")[0] != "transformers"}
+    finders = list(sys.meta_path)
+    with mock.patch.dict(sys.modules, others, clear=True), remembering_scans():
+        next(walk := iter(sys.meta_path))
+    assert list(walk) == finders
+
+
 @pytest.mark.slow
 def test_transformers_gets_the_tables_that_it_would_have_made(tmp_path):
     env = os.environ | {"OFFLOAD_CACHE": str(tmp_path)}
