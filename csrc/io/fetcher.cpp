@@ -14,6 +14,8 @@ namespace {
 // Most waits within a token are shorter than this. Waking from a sleep would add a tenth to them.
 constexpr auto kLongestPoll = std::chrono::milliseconds(1);
 constexpr double kSignalCheckSeconds = 0.1;
+// A prompt's layer can read for many seconds, with no wait as long as that.
+constexpr auto kLongestUnchecked = std::chrono::milliseconds(250);
 
 std::array<int64_t, 3> version_of(int fd) {
   struct stat now;
@@ -71,6 +73,8 @@ int Fetcher::choose_copy(const Range& range) {
 }
 
 void Fetcher::finish(int64_t request, char* address, int64_t ticket) {
+  if (const Clock::time_point now = Clock::now(); now - checked_ > kLongestUnchecked)
+    checked_ = now, host_.check();
   if (!queue().ends_within(ticket, 0)) await(ticket);
   const int status = queue_.wait(ticket, 0).value_or(ECANCELED);
   bool is_usable = status == 0;

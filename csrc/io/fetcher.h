@@ -66,6 +66,7 @@ private:
   const std::vector<int64_t> firsts_;
   const Host host_;
   const int64_t process_;
+  Clock::time_point checked_ = Clock::now();
   std::vector<double> drive_seconds_;         // that the reads given to each drive should take
   std::vector<std::vector<Version>> trusted_; // of each copy, as the host last accepted it
   std::optional<std::vector<std::pair<Clock::time_point, Clock::time_point>>> waits_;

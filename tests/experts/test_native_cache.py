@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 
 import pytest
 import torch
@@ -120,6 +121,21 @@ def test_a_prompt_reads_the_next_layers_experts_ahead(slots, mixture, is_on):
     assert experts.prefetch_hits == experts.prefetches == (6 if is_on else 0)
     # Of the 12 in RAM, only the first reads displace one before its layer's turn.
     assert experts.ram_hits >= (7 if is_on else 10)
+
+
+def test_ctrl_c_is_noticed_among_many_short_reads(monkeypatch, slots, mixture):
+    signals, chosen = [], torch.arange(80).view(40, 2) % 8
+    monkeypatch.setattr(
+        reader.Reader, "require_threads", lambda _: signals and signal.raise_signal(signals.pop())
+    )
+    slots(3)
+    model = offload.load(mixture[0], **FLOAT32)
+    route(model, 0, chosen)
+    time.sleep(0.3)
+    signals.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        route(model, 1, chosen)
+    assert relative_error(route(model, 1, chosen), route(mixture[1], 1, chosen)) < 1e-5
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_reads(slots, mixture):
