@@ -81,7 +81,7 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("withdraws", &Mechanisms::withdraws)
       .def_rw("overlaps", &Mechanisms::overlaps)
       .def_rw("starts_early", &Mechanisms::starts_early)
-      .def_rw("prefetches_prompts", &Mechanisms::prefetches_prompts);
+      .def_rw("prompt_stall", &Mechanisms::prompt_stall);
   nb::class_<Odds>(module, "Odds")
       .def_rw("least_chance", &Odds::least_chance)
       .def_rw("most_chance", &Odds::most_chance);

@@ -109,7 +109,7 @@ class Mechanisms:
     withdraws: bool
     overlaps: bool
     starts_early: bool
-    prefetches_prompts: bool
+    prompt_stall: float
 
 class Odds:
     least_chance: float

@@ -30,7 +30,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "no cancelling": {"withdraws": False},
     "no computing while misses load": {"overlaps": False},
     "no start before the down rows": {"starts_early": False},
-    "no prefetch in prompts": {"prefetches_prompts": False},
+    "no prefetch in prompts": {"prompt_stall": math.inf},
 }
 
 

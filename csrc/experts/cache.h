@@ -35,10 +35,12 @@ struct ExpertCounts {
 // Mechanisms that an ablation turns off, one at a time.
 struct Mechanisms {
   int most_depth = kMostDepth;
-  bool withdraws = true;          // a wrong prefetch that has not started
-  bool overlaps = true;           // computing the hits while the misses are read
-  bool starts_early = true;       // on the gate and up rows, before the down rows have come
-  bool prefetches_prompts = true; // the next layer's experts, in a pass that needs most of them
+  bool withdraws = true;    // a wrong prefetch that has not started
+  bool overlaps = true;     // computing the hits while the misses are read
+  bool starts_early = true; // on the gate and up rows, before the down rows have come
+  // A prompt reads the next layer's experts ahead once a layer's waits exceed this share of the
+  // time of its experts' kernels.
+  double prompt_stall = 0.5;
 };
 
 // A layer's pass is `note`, `count` and `request`, any number of `predict`, and then `run` or
@@ -145,6 +147,8 @@ private:
   Index prefetched_ = 0;
   std::vector<Index> spared_, right_;
   std::vector<Index> upcoming_; // the next layer's experts to prefetch in a prompt, the best last
+  bool is_behind_ = false;      // whether the drive has held this prompt up
+  double stall_before_ = 0, kernels_before_ = 0; // as they were at the last layer
 };
 
 } // namespace offload

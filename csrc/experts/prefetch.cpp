@@ -1,4 +1,6 @@
 // The part of the cache that reads experts before their layer asks for them.
+#include <utility>
+
 #include "cache.h"
 
 namespace offload {
@@ -97,7 +99,14 @@ void ExpertCache::settle(Index layer) {
   upcoming_.clear();
   const double share = double(needed_.size()) / layers_[layer].count;
   const bool is_prompt = tokens_ > kPromptTokens && layer + 1 < Index(layers_.size());
-  if (!is_prompt || !mechanisms.prefetches_prompts || !depth()) return;
+  // Most drives keep up with a prompt anyway, and would only read experts that it does not need.
+  const double stalled =
+      fetcher_.stall_seconds - std::exchange(stall_before_, fetcher_.stall_seconds);
+  const double computed =
+      counts.kernel_seconds - std::exchange(kernels_before_, counts.kernel_seconds);
+  is_behind_ =
+      is_prompt && layer > 0 && (is_behind_ || stalled > mechanisms.prompt_stall * computed);
+  if (!is_behind_ || !depth()) return;
   if (share < kLeastPromptChance || !odds.pays_at(share)) return;
   const CachedLayer& next = layers_[layer + 1];
   for (Index number = next.first + next.count - 1; number >= next.first; --number)

@@ -1,6 +1,7 @@
 """The native cache of experts, against the plain one and under any order of calls."""
 
 import os
+import math
 import random
 import signal
 import time
@@ -113,12 +114,12 @@ def test_a_prompt_reads_the_next_layers_experts_ahead(slots, mixture, is_on):
     slots(12)
     model, chosen = offload.load(mixture[0], **FLOAT32), torch.arange(80).view(40, 2) % 8
     prefetch_from(model, 0.5)
-    ram_of(model).native.mechanisms.prefetches_prompts = is_on
+    ram_of(model).native.mechanisms.prompt_stall = -1 if is_on else math.inf
     ram_of(model).native.mechanisms.most_depth = 1
     for layer in range(3):
         assert relative_error(route(model, layer, chosen), route(mixture[1], layer, chosen)) < 1e-5
     experts = offload.stats(model).experts
-    assert experts.prefetch_hits == experts.prefetches == (6 if is_on else 0)
+    assert experts.prefetch_hits == experts.prefetches == (3 if is_on else 0)
     # Of the 12 in RAM, only the first reads displace one before its layer's turn.
     assert experts.ram_hits >= (7 if is_on else 10)
 
