@@ -1,7 +1,7 @@
 """The native cache of experts, against the plain one and under any order of calls."""
 
-import os
 import math
+import os
 import random
 import signal
 import time
