@@ -73,7 +73,7 @@ def test_a_prompt_gives_the_same_logits_without_scores_or_a_mask(indexed, built,
     embeddings = model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: lengths.append(ids[0].shape[1]))
     assert relative_error(model(**given).logits[is_real], expected[is_real]) < 1e-4
-    assert lengths == [16, 16, 16, 1]
+    assert lengths in ([16, 16, 16, 1], [16, 16, 15, 2])  # A hybrid's last chunk has two tokens.
     made, computed = built
     if reference.config.model_type in TAKEN_OVER:
         assert {Scores, Selected} <= made

@@ -127,7 +127,7 @@ def test_rarely_used_experts_get_fewer_bits(tmp_path, slots, monkeypatch):
     experts = [each for layer in runtime_of(model).parts.expert_layers for each in layer.experts]
     by_name = {"Q8_0": [], "Q4_1": []}
     for expert, count in zip(experts, [n for row in uses for n in row], strict=True):
-        by_name[expert.matrix(0).encoding.name].append(count)
+        by_name[expert.shape.up.encoding.name].append(count)
     assert max(by_name["Q4_1"]) <= min(by_name["Q8_0"])
     assert 0.1 < sum(by_name["Q4_1"]) / sum(map(sum, uses)) <= 0.2
     assert offload.stats(model).weight_bytes < offload.stats(whole).weight_bytes

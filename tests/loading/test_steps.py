@@ -1,6 +1,7 @@
 """Loading is inspect, plan and load, and each step goes only by what it is given."""
 
 from dataclasses import FrozenInstanceError, replace
+from itertools import count
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from offload.engine.runtime import runtime_of
 from offload.loading.inspection import inspect_model
 from offload.loading.loader import load_model
 from offload.loading.planning import Purpose, Workload, plan_load
+from offload.storage.reader import Reader
 
 
 def test_a_plan_leaves_its_inspection_as_it_was(tmp_path):
@@ -33,6 +35,8 @@ def test_a_plan_leaves_its_inspection_as_it_was(tmp_path):
 
 def test_a_first_pass_waits_for_the_weights_that_loading_left_to_it(llama, reference, monkeypatch):
     monkeypatch.setattr(parts, "_RATE_SECONDS", 0)
+    # So small a model may have been read before its rate is taken.
+    monkeypatch.setattr(Reader, "bytes_read", property(lambda _, read=count(): next(read)))
     plan = plan_load(inspect_model(llama, Options(gpu=0, dtype="float32")))
     model = load_model(replace(plan, first_pass_seconds=1e9))
     stream = runtime_of(model).parts.stream
