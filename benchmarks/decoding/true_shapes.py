@@ -30,7 +30,10 @@ from benchmarks.common.decoding import made_up, time_answer
 from benchmarks.common.targets import target
 from offload.base.sizes import parse_size
 from offload.benchmarking.equal_memory import holding_most, leaving_free
+from offload.config import Options
 from offload.engine.runtime import runtime_of
+from offload.loading.inspection import inspect_model
+from offload.loading.planning import Purpose, plan_load
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 48
 
@@ -41,11 +44,10 @@ class Offload:
     """A loaded model, and a cache that holds the first `depth` tokens."""
 
     def __init__(self, path: str, depth: int, ram: str | None, seed: int = 0) -> None:
-        plan = offload.plan(path, gpu=0, ram=ram, ctx_size=depth + 2 * PROMPT_TOKENS)
-        self._planned = {
-            "planned decode": plan.tokens_per_second or 0,
-            "planned prefill": plan.prefill_tokens_per_second or 0,
-        }
+        self._depth = depth
+        options = Options(gpu=0, ram=ram, ctx_size=depth + 2 * PROMPT_TOKENS)
+        self._plan = plan_load(inspect_model(path, options), Purpose.SHOW)
+        self.probe()
         self._model = model = offload.load(path, gpu=0, ram=ram, expert_profile="off")
         self._cache = DynamicCache(config=model.config)
         self._cache_name = runtime_of(model).runner.cache_name
@@ -55,6 +57,14 @@ class Offload:
             with torch.no_grad():
                 model(self._past, logits_to_keep=1, **{self._cache_name: self._cache})
         self.run(4)  # The first token is fused here, as llama-bench warms up.
+
+    def probe(self) -> "Offload":
+        """Predicts the speed anew, since a shared machine's rates drift within a minute."""
+        plan = self._plan.report(refresh=True)
+        self._planned = {"planned decode": plan.tokens_per_second or 0}
+        if not self._depth:  # The plan's prompt has no past.
+            self._planned["planned prefill"] = plan.prefill_tokens_per_second or 0
+        return self
 
     def run(self, count: int = NEW_TOKENS) -> Figures:
         """Returns tokens a second, and a decoded token's milliseconds outside kernels and waits."""
@@ -115,8 +125,9 @@ def report(runs: dict[str, list[Figures]], least: tuple[float, float]) -> None:
             ratios = (one[name] / two[name] for one, two in zip(ours, runs[peer], strict=True))
             wanted = bound if peer == "llama.cpp" else 1
             target(f"{name} against {peer}", statistics.median(ratios), wanted)
-        planned = statistics.median(run[f"planned {name}"] / run[name] for run in ours)
-        target(f"{name} as planned, by measured", planned, 0.75, 1.25)
+        if f"planned {name}" in ours[0]:
+            planned = statistics.median(run[f"planned {name}"] / run[name] for run in ours)
+            target(f"{name} as planned, by measured", planned, 0.75, 1.25)
     outside = statistics.median(run["outside"] for run in ours)
     target("ms of a token outside the matmuls, attention and waits", outside, 0, 4)
 
@@ -126,7 +137,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("gguf")
-    parser.add_argument("llama_bench")
+    parser.add_argument("llama_bench", nargs="?", help="without it, only `plan` is compared")
     parser.add_argument("--ik", help="ik_llama.cpp's llama-bench, for a model that fits")
     parser.add_argument("--depth", type=int, default=0)
     parser.add_argument("--free", type=lambda size: parse_size(size, "--free"))
@@ -136,13 +147,15 @@ def main() -> None:
     parser.add_argument("--least", type=float, nargs=2, default=(1, 1), help="decode and prefill")
     options = parser.parse_args()
     path, depth, free, seeds = options.gguf, options.depth, options.free, iter(range(options.turns))
-    mapped = ["--repack", "0"] if free else []
-    engines: dict[str, Callable[[], Figures]] = {
-        "offload": (lambda: run_in_new_process(path, depth, options.ram, next(seeds)))
-        if free
-        else Offload(path, depth, options.ram).run,
-        "llama.cpp": Peer([options.llama_bench, "-m", path, *mapped], depth, options.flash).run,
-    }
+    engines: dict[str, Callable[[], Figures]] = {}
+    if free:
+        engines["offload"] = lambda: run_in_new_process(path, depth, options.ram, next(seeds))
+    else:
+        loaded = Offload(path, depth, options.ram)
+        engines["offload"] = lambda: loaded.probe().run()
+    if options.llama_bench:
+        command = [options.llama_bench, "-m", path, "--repack", "0" if free else "1"]
+        engines["llama.cpp"] = Peer(command, depth, options.flash).run
     if options.ik:
         command = [options.ik, "-m", path, "-rtr", "1"]
         engines["ik_llama.cpp"] = Peer(command, depth, options.flash, is_ik=True).run

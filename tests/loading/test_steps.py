@@ -36,7 +36,8 @@ def test_a_plan_leaves_its_inspection_as_it_was(tmp_path):
 def test_a_first_pass_waits_for_the_weights_that_loading_left_to_it(llama, reference, monkeypatch):
     monkeypatch.setattr(parts, "_RATE_SECONDS", 0)
     # So small a model may have been read before its rate is taken.
-    monkeypatch.setattr(Reader, "bytes_read", property(lambda _, read=count(): next(read)))
+    read = count()
+    monkeypatch.setattr(Reader, "bytes_read", property(lambda _: next(read)))
     plan = plan_load(inspect_model(llama, Options(gpu=0, dtype="float32")))
     model = load_model(replace(plan, first_pass_seconds=1e9))
     stream = runtime_of(model).parts.stream
