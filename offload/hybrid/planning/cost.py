@@ -17,7 +17,10 @@ _FLUSHING_BYTES = 8 * MIB
 # What a fused step leaves of that, if the matmul goes to the host and if it does not.
 _FUSED_ON_HOST = 0.5
 _FUSED_NATIVE = 0.03
-_ACTIVATION_CROSSINGS = 3  # A byte of activations is fetched to be written, written, and read.
+# All that a prompt does besides its matmuls takes about as long as reading so many times the bytes
+# that it writes. That was measured on two cores, with and without recurrent layers and
+# hyper-connections. It is likely to be less on many.
+_ACTIVATION_READS = 11
 
 # Kernel launches for each matmul: the model's own (norms, rotary steps, attention, the cache), and
 # the scheduler's. The latter are those of hybrid/split.py, with its calls on events and streams.
@@ -193,7 +196,7 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
         python *= _FUSED_ON_HOST if gpu else _FUSED_NATIVE
     if not setting.is_on_gpu:
         traffic = (setting.tokens - 1) * setting.activation_traffic / len(setting.matrices)
-        python += cache / rates.kernel + _ACTIVATION_CROSSINGS * traffic / rates.ram
+        python += cache / rates.kernel + _ACTIVATION_READS * traffic / rates.ram
     if gpu is None:
         return _Step(python * setting.host_scale, 0, 0, 0, 0, 0, 0, cpu, read, 0, 0)
 
