@@ -204,22 +204,23 @@ void ReadQueue::end(const Piece& piece, int status) {
 
 // Starts what the kernel can read by itself, and wakes a thread for anything else that may start.
 void ReadQueue::dispatch(Lock& lock) {
-  std::vector<std::pair<int, Read>> reads;
+  std::vector<int> tags;
   std::deque<Piece>* queue;
   while ((queue = next_queue()) && queue->front().is_async && !free_tags_.empty()) {
     const int tag = free_tags_.back();
     free_tags_.pop_back();
     tagged_[tag] = begin(*queue);
-    reads.emplace_back(tag, tagged_[tag].read);
+    async_->prepare(tag, tagged_[tag].read);
+    tags.push_back(tag);
   }
   if (queue && !queue->front().is_async) startable_.notify_one();
-  if (reads.empty()) return;
+  if (tags.empty()) return;
   lock.unlock();
-  const size_t started = async_->start(reads);
+  const size_t started = async_->start(tags);
   lock.lock();
-  for (size_t i = started; i < reads.size(); ++i) {
-    retries_.push_back(tagged_[reads[i].first]);
-    free_tags_.push_back(reads[i].first);
+  for (size_t i = started; i < tags.size(); ++i) {
+    retries_.push_back(tagged_[tags[i]]);
+    free_tags_.push_back(tags[i]);
     startable_.notify_one();
   }
 }

@@ -87,22 +87,23 @@ AsyncReads::~AsyncReads() {
 
 bool AsyncReads::suits(int fd) { return fcntl(fd, F_GETFL) & O_DIRECT; }
 
-size_t AsyncReads::start(const std::vector<std::pair<int, Read>>& reads) {
+void AsyncReads::prepare(int tag, const Read& read) {
+  iocb& request = state_->requests[tag] = {};
+  request.aio_data = tag;
+  request.aio_lio_opcode = IOCB_CMD_PREAD;
+  request.aio_rw_flags = RWF_NOWAIT; // A file system that would block the caller refuses.
+  request.aio_fildes = read.fd;
+  request.aio_buf = reinterpret_cast<uintptr_t>(read.target);
+  request.aio_nbytes = read.length;
+  request.aio_offset = read.offset;
+  request.aio_flags = IOCB_FLAG_RESFD;
+  request.aio_resfd = state_->event;
+}
+
+size_t AsyncReads::start(const std::vector<int>& tags) {
   iocb* listed[kTags];
-  for (size_t i = 0; i < reads.size(); ++i) {
-    const auto& [tag, read] = reads[i];
-    iocb& request = *(listed[i] = state_->requests + tag) = {};
-    request.aio_data = tag;
-    request.aio_lio_opcode = IOCB_CMD_PREAD;
-    request.aio_rw_flags = RWF_NOWAIT; // A file system that would block the caller refuses.
-    request.aio_fildes = read.fd;
-    request.aio_buf = reinterpret_cast<uintptr_t>(read.target);
-    request.aio_nbytes = read.length;
-    request.aio_offset = read.offset;
-    request.aio_flags = IOCB_FLAG_RESFD;
-    request.aio_resfd = state_->event;
-  }
-  const long started = syscall(SYS_io_submit, state_->context, long(reads.size()), listed);
+  for (size_t i = 0; i < tags.size(); ++i) listed[i] = state_->requests + tags[i];
+  const long started = syscall(SYS_io_submit, state_->context, long(tags.size()), listed);
   return started < 0 ? 0 : started;
 }
 
@@ -128,7 +129,8 @@ struct AsyncReads::State {};
 std::unique_ptr<AsyncReads> AsyncReads::open() { return nullptr; }
 AsyncReads::~AsyncReads() = default;
 bool AsyncReads::suits(int) { return false; }
-size_t AsyncReads::start(const std::vector<std::pair<int, Read>>&) { return 0; }
+void AsyncReads::prepare(int, const Read&) {}
+size_t AsyncReads::start(const std::vector<int>&) { return 0; }
 std::vector<std::pair<int, int64_t>> AsyncReads::take_ended() { return {}; }
 void AsyncReads::await_any() {}
 void AsyncReads::wake() {}

@@ -35,8 +35,10 @@ public:
 
   // Whether reads of this file go past the page cache. Any other would be copied by the caller.
   static bool suits(int fd);
-  // Starts reads, each under a tag that is not in use. Returns how many of the first have started.
-  size_t start(const std::vector<std::pair<int, Read>>& reads);
+  // Describes a read under a tag that is not in use. One thread at a time may do so.
+  void prepare(int tag, const Read& read);
+  // Starts prepared reads. Returns how many of the first have started.
+  size_t start(const std::vector<int>& tags);
   // Returns the reads that have ended: each one's tag, and its bytes or a negated errno.
   std::vector<std::pair<int, int64_t>> take_ended();
   // Blocks until a read has ended since the last call, or until `wake`.
