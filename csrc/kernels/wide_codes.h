@@ -180,8 +180,8 @@ template <class B, template <class> class Type> struct Wide<Indexed<B, Type>> {
     constexpr WideShorts owners = shorts_by<WideShorts>([](int n) { return n / (width / 2); });
     constexpr WideShorts shifts =
         shorts_by<WideShorts>([](int n) { return n % (width / 2) * bits; });
-    const __m512i own =
-        _mm512_permutexvar_epi16((__m512i)(owners + uint16_t(part * 64 / width)), words);
+    const uint16_t first = part * 64 / width;
+    const __m512i own = _mm512_permutexvar_epi16((__m512i)(owners + first), words);
     return levels_of(&levels,
                      _mm512_srlv_epi16(own, (__m512i)shifts) & _mm512_set1_epi8((1 << bits) - 1));
   }
