@@ -36,6 +36,12 @@ def private_cache(name: str) -> Path:
     return root / name
 
 
+def keep_newest(folder: Path, count: int) -> None:
+    """Deletes all but so many of the folder's JSON files, the oldest first."""
+    for path in sorted(folder.glob("*.json"), key=os.path.getmtime, reverse=True)[count:]:
+        path.unlink()
+
+
 def parse_paths(name: str, value: object) -> tuple[Path, ...]:
     """Returns the path or paths that a user gave for the option `name`, without repeats."""
     given = [] if value is None else [value]

@@ -1,8 +1,7 @@
 """Puts together the objects that hold a loaded model's weights, and reads the weights in."""
 
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from huggingface_hub.utils import tqdm
@@ -30,8 +29,6 @@ from offload.tensor.context import TensorContext
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.memory import TensorMemory
 from offload.tensor.reading import WeightReader
-
-_RATE_SECONDS = 0.1  # The drive's rate is judged from at least this long.
 
 
 @dataclass(frozen=True)
@@ -141,27 +138,9 @@ def fill(parts: Parts, trains: bool, early_seconds: float = 0) -> None:
         activation_budget.expect(reserved)
         governor.run(governor.rebalance)
         bar.total = bar.n + stream.kept_bytes + (mixture.bytes_to_fill() if mixture else 0)
-        if early_seconds and not (gpu or mixture or governor.budget.far.limit):
-            governor.run(_fill_nearly, stream, early_seconds, bar.update)
-        else:
-            governor.run(stream.fill, bar.update)
+        is_dense_in_ram = not (gpu or mixture or governor.budget.far.limit)
+        governor.run(stream.fill, bar.update, early_seconds if is_dense_in_ram else 0)
         if mixture:
             governor.run(mixture.fill, bar.update)
     if trains:
         activation_budget.ledger.disclaim(activation_budget)
-
-
-def _fill_nearly(stream: CyclicStream, seconds: float, on_read: Callable[[int], object]) -> None:
-    """Waits for the kept units in their order, until the rest would arrive in so many seconds."""
-    reader, start = stream.residency.reader, time.perf_counter()
-    before, left = reader.bytes_read, stream.kept_bytes
-    for unit in stream.units:
-        if unit.resident_slot is None:
-            continue
-        stream.address_of(unit)
-        on_read(unit.size)
-        left -= unit.size
-        spent = time.perf_counter() - start
-        if spent > _RATE_SECONDS and left * spent < (reader.bytes_read - before) * seconds:
-            break
-    stream.residency.finish_loading()

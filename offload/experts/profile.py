@@ -10,7 +10,7 @@ import numpy
 from numpy.typing import NDArray
 
 from offload.base.errors import UsageError, one_line
-from offload.base.folders import cache_folder, private_cache, replace_text
+from offload.base.folders import cache_folder, keep_newest, private_cache, replace_text
 from offload.base.sizes import MB
 from offload.experts.layer import ExpertLayer
 from offload.experts.policy import MOST_EVIDENCE, Usage
@@ -65,18 +65,11 @@ class Profile:
             if self._is_named:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             elif self._path.parent == cache_folder() / _FOLDER:
-                _drop_oldest(private_cache(_FOLDER))
+                keep_newest(private_cache(_FOLDER), _MOST_CACHED - 1)
             replace_text(self._path, json.dumps(stored | {"uses": uses}), is_private=True)
         except OSError as error:
             level = logging.WARNING if self._is_named else logging.DEBUG
             _log.log(level, f"The expert profile {self._path} was not saved: {error.strerror}.")
-
-
-def _drop_oldest(folder: Path) -> None:
-    """Leaves room for one more profile."""
-    newest_first = sorted(folder.glob("*.json"), key=lambda each: -each.stat().st_mtime)
-    for path in newest_first[_MOST_CACHED - 1 :]:
-        path.unlink()
 
 
 def find_rare(path: Path | None, layers: Sequence[ExpertLayer]) -> NDArray[numpy.bool_]:

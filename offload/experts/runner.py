@@ -1,7 +1,7 @@
 """Runs a layer of experts: the drive reads, the GPU computes and the CPU computes, all at once."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -44,6 +44,11 @@ class ExpertRunner:
     def knows(self, part: Span) -> bool:
         return part in self._owners
 
+    def traced(self, action: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
+        """Calls `run` or `multiply`, and shows it and its reads in a trace that is active."""
+        with tracing.span("experts"), self.ram.traced():
+            return action(*arguments)
+
     def run(
         self,
         layer: ExpertLayer,
@@ -55,19 +60,6 @@ class ExpertRunner:
         may_use_cpu: bool,
     ) -> torch.Tensor:
         """Returns the weighted sums on x's device. Each tensor has a row for each token."""
-        with tracing.span("experts", tokens=len(x)), self.ram.traced():
-            return self._run(layer, steps, x, chosen, weights, lookahead, may_use_cpu)
-
-    def _run(
-        self,
-        layer: ExpertLayer,
-        steps: Steps,
-        x: torch.Tensor,
-        chosen: torch.Tensor,
-        weights: torch.Tensor,
-        lookahead: Lookahead,
-        may_use_cpu: bool,
-    ) -> torch.Tensor:
         assert layer.shape is not None
         gpu = None if x.is_cpu else self.gpu
         predictions = [prediction for _, prediction in lookahead]
@@ -112,10 +104,6 @@ class ExpertRunner:
 
     def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
-        with tracing.span("experts"), self.ram.traced():
-            return self._multiply(x, part, matrix)
-
-    def _multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
         layer, expert = self._owners[part]
         gpu = None if x.is_cpu else self.gpu
         if part is expert.parts[0]:

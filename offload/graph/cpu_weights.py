@@ -15,7 +15,7 @@ from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 from offload.memory.cyclic import Span
 from offload.memory.native_ring import NativeRing
-from offload.memory.residency import State, Unit
+from offload.memory.residency import State
 from offload.storage.reader import lead
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor
@@ -46,7 +46,7 @@ class BoundWeights:
         self._steps, self._program, self._isa, self._matmul = recording.steps, program, isa, matmul
         self._epoch: int | None = None
         self._ring: NativeRing | None = None
-        self._streamed: list[Unit] = []  # in the order of their use
+        self._streamed_units = 0  # The ring numbers them in the order of their use.
         self._binds_offloaded = False
         self._weight_bytes = self._missed_bytes = 0
         self.is_complete = False  # whether none of these steps is left to the host
@@ -72,7 +72,7 @@ class BoundWeights:
 
     def _bind(self, view: Viewer, start: int) -> None:
         program, stream = self._program, self._matmul.stream
-        self._epoch, self._ring, self._streamed = None, None, []
+        self._epoch, self._ring, self._streamed_units = None, None, 0
         if stream.drive_share and not self._matmul.uses_gpu:
             spans = (self._span_of(step.weight) for step in self._steps if _is_usual(step))
             pieces = (piece for span in spans if span for piece in span.pieces)
@@ -160,8 +160,8 @@ class BoundWeights:
                 units.append(_KEPT)
             else:
                 blocks.append((lead(unit.extent) + skipped, row, count))
-                units.append(len(self._streamed))
-                self._streamed.append(unit)
+                units.append(self._streamed_units)
+                self._streamed_units += 1
                 self._missed_bytes += min(unit.extent.length, span.length)
         return _Rows(matrix, blocks, span.length, units if streams else [])
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from offload.base.errors import OffloadError
-from offload.base.folders import cache_folder, private_cache, replace_text
+from offload.base.folders import cache_folder, keep_newest, private_cache, replace_text
 
 _VERSION = 1
 _FOLDER = "imports"
@@ -78,8 +78,7 @@ class _Table:
         with suppress(OSError, OffloadError):  # Without a cache, the next start scans again.
             folder = private_cache(_FOLDER)
             replace_text(self._path, f"{_digest(text.encode())}\n{text}", is_private=True)
-            for old in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-_MOST_FILES]:
-                old.unlink()
+            keep_newest(folder, _MOST_FILES)
 
     def _answer(self, path: str | Path, *args: Any, **kwargs: Any) -> Structure:
         assert self._scan

@@ -4,6 +4,7 @@ A fixed subset, spread evenly over the cycle, is kept. The rest streams through 
 in the order that was last seen, and across the end of the cycle too.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from offload.memory.residency import Residency, State, Unit
 from offload.memory.resident_sets import MOST_RING_BYTES, USUAL_RING_BYTES, Demand, ResidentSet
 from offload.memory.use_order import Ordered, UseOrder
 from offload.storage.reader import Priority, Reader
+
+_RATE_SECONDS = 0.1  # The drive's rate is judged from at least this long.
 
 
 class Piece(NamedTuple):
@@ -126,11 +129,17 @@ class CyclicStream(Client):
         wanted = [resident_set.wanted_bytes for resident_set in self._resident_sets]
         self.demand = Demand(sum(wanted), wanted[0], self.demand.largest_unit)
 
-    def fill(self, on_read: Callable[[int], object]) -> None:
-        """Waits until every kept unit is in RAM."""
+    def fill(self, on_read: Callable[[int], object], early_seconds: float = 0) -> None:
+        """Waits for the kept units in order, until the rest would arrive within `early_seconds`."""
+        reader, start = self.residency.reader, time.perf_counter()
+        before, left = reader.bytes_read, self.kept_bytes
         for unit in self._kept_in_use_order():
             self.address_of(unit)
             on_read(unit.size)
+            left -= unit.size
+            spent, read = time.perf_counter() - start, reader.bytes_read - before
+            if spent > _RATE_SECONDS and left * spent < read * early_seconds:
+                break
         self.residency.finish_loading()
 
     def address_of(self, unit: Unit) -> int:

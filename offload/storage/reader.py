@@ -156,11 +156,6 @@ class Reader:
         self.require_threads()
         self.queue.promote(ticket.number)
 
-    def withdraw(self, ticket: Ticket) -> bool:
-        """Cancels reads of which none has started, and says whether it did. It never blocks."""
-        self.require_threads()
-        return self.queue.withdraw(ticket.number)
-
     def cancel(self, ticket: Ticket) -> None:
         self.require_threads()
         self.queue.cancel(ticket.number)

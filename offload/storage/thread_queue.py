@@ -66,12 +66,6 @@ class ThreadQueue:
                 del self._batches[ticket]
             return batch.status
 
-    def withdraw(self, ticket: int) -> bool:
-        with self._lock:
-            if was_queued := self._unqueue(self._batches[ticket]):
-                del self._batches[ticket]
-            return was_queued
-
     def cancel(self, ticket: int) -> None:
         with self._lock:
             if batch := self._batches.pop(ticket, None):

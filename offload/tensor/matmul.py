@@ -71,7 +71,9 @@ class WeightMatmul:
         run = self._governor.run
         if weight.holds_experts:
             assert self._experts
-            out = run(self._unscheduled, self._experts.multiply, x, span, matrix)
+            out = run(
+                self._unscheduled, self._experts.traced, self._experts.multiply, x, span, matrix
+            )
             return out if bias is None else out.add_(bias)
         # A frozen weight has three places in the order of use, since a different weight follows it
         # in each: the forward pass, the recomputation and the backward pass.
@@ -105,7 +107,8 @@ class WeightMatmul:
         assert layer.shape is not None
         cpu_tokens = self._activation_budget.claim_experts(x, layer.shape.up)
         gpu = self._experts.gpu
-        run = partial(self._governor.run, self._unscheduled, self._experts.run, layer, steps)
+        traced = partial(self._unscheduled, self._experts.traced, self._experts.run, layer, steps)
+        run: Callable[..., torch.Tensor] = partial(self._governor.run, traced)
         if cpu_tokens == len(x) or (gpu and gpu.vram.passing_slots):
             return run(x, chosen, weights, lookahead, cpu_tokens == len(x))
         parts = zip(*(each.split(cpu_tokens) for each in (x, chosen, weights)), strict=True)

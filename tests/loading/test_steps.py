@@ -10,11 +10,11 @@ from transformers import LlamaForCausalLM
 
 import offload
 from offload.config import Options
-from offload.engine import parts
 from offload.engine.runtime import runtime_of
 from offload.loading.inspection import inspect_model
 from offload.loading.loader import load_model
 from offload.loading.planning import Purpose, Workload, plan_load
+from offload.memory import cyclic
 from offload.storage.reader import Reader
 
 
@@ -34,7 +34,7 @@ def test_a_plan_leaves_its_inspection_as_it_was(tmp_path):
 
 
 def test_a_first_pass_waits_for_the_weights_that_loading_left_to_it(llama, reference, monkeypatch):
-    monkeypatch.setattr(parts, "_RATE_SECONDS", 0)
+    monkeypatch.setattr(cyclic, "_RATE_SECONDS", 0)
     # So small a model may have been read before its rate is taken.
     read = count()
     monkeypatch.setattr(Reader, "bytes_read", property(lambda _: next(read)))
