@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from offload.kv_cache.indexed import INDEXED, IndexedLayer
-from offload.kv_cache.layers import PAGED, GrowingLayer
+from offload.kv_cache.layers import PAGED, GrowingLayer, SlidingLayer
 from offload.kv_cache.tiered import TieredLayer
 
 
@@ -25,8 +25,12 @@ def grow_in_place(cache: Any) -> None:
             layer.__class__ = paged
 
 
-def new_cache(config: Any) -> Any:
+def new_cache(config: Any, keeps_windows: bool = False) -> Any:
+    """If it `keeps_windows`, its sliding layers hold on to the tokens that leave their window."""
     grow_in_place(cache := DynamicCache(config=config.get_text_config(decoder=True)))
+    for layer in cache.layers:
+        if keeps_windows and isinstance(layer, SlidingLayer):
+            layer.record_past = True
     return cache
 
 

@@ -18,7 +18,6 @@ from offload.hybrid.planning.speculation import FUSED_CHAIN_TOKENS
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.model_facts import default_cache_layers, takes_dynamic_cache
 from offload.kv_cache import caches
-from offload.kv_cache.layers import SlidingLayer
 from offload.kv_cache.recurrent import is_half_updated, is_recurrent
 from offload.kv_cache.rollback import Rollback
 from offload.layers.time_steps import limited_mixers, unlimited_time_steps
@@ -93,13 +92,7 @@ class Stepper:
 
     def new_cache(self, keeps_windows: bool) -> Any:
         """Returns an empty KV cache, or None if the model must make its own."""
-        if not self._makes_cache:
-            return None
-        cache = caches.new_cache(self._model.config)
-        for layer in cache.layers:
-            if keeps_windows and isinstance(layer, SlidingLayer):
-                layer.record_past = True
-        return cache
+        return caches.new_cache(self._model.config, keeps_windows) if self._makes_cache else None
 
     def may_be_packed(self, part: Part) -> bool:
         request = part.request

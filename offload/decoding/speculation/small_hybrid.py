@@ -4,7 +4,7 @@ from offload.decoding.speculation.drafter import TreeRequest
 from offload.decoding.speculation.small_model import ModelDrafter
 from offload.decoding.speculation.tree import Node
 from offload.kv_cache import caches
-from offload.kv_cache.layers import GrowingLayer, SlidingLayer
+from offload.kv_cache.layers import GrowingLayer
 from offload.kv_cache.snapshot import Snapshot
 from offload.loading.drafting import DraftModel
 
@@ -20,10 +20,7 @@ class HybridDrafter(ModelDrafter):
     def forget(self) -> None:
         super().forget()
         self._snapshot.release()
-        self._cache = caches.new_cache(self._model.config)
-        for layer in self._cache.layers:
-            if isinstance(layer, SlidingLayer):
-                layer.record_past = True
+        self._cache = caches.new_cache(self._model.config, keeps_windows=True)
 
     def begin(self, prompt: list[int]) -> None:
         self._settle()

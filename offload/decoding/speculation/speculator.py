@@ -26,6 +26,7 @@ from offload.decoding.speculation.ngrams import NgramDrafter
 from offload.decoding.speculation.small_hybrid import HybridDrafter
 from offload.decoding.speculation.small_model import ModelDrafter
 from offload.decoding.speculation.tree import Node, Odds, is_chain, ranked
+from offload.decoding.speculation.unasked import DraftFailedError, UnaskedDrafter
 from offload.engine.parts import Parts
 from offload.engine.stats import SpeculationStats
 from offload.hybrid.planning.pass_seconds import PassSeconds
@@ -131,6 +132,10 @@ class Speculator:
             self._drafter.forget()
             self._give_up("the budget has no room for it at this length", run)
             return None
+        except DraftFailedError as error:
+            self._drafter.forget()
+            self._give_up(str(error), run, logging.WARNING)
+            return None
         self._length, self._cache_length = self._length + 1, checker.rollback.length
         return output
 
@@ -234,8 +239,8 @@ class Speculator:
         """Returns the seconds for which all passes so far have waited for experts."""
         return self._experts.stall_seconds if self._experts else 0
 
-    def _give_up(self, reason: str, run: Run | None = None) -> None:
-        say_once(f"Decoding goes on without the draft: {reason}.", self._log_level)
+    def _give_up(self, reason: str, run: Run | None = None, level: int | None = None) -> None:
+        say_once(f"Decoding goes on without the draft: {reason}.", level or self._log_level)
         self._shape, self._reason = "none", reason
         self._stop(run)
 
@@ -267,7 +272,7 @@ def make_speculator(
         drafter = kind(draft, model.get_input_embeddings().weight.shape[0])
     is_asked_for = not draft or draft.is_asked_for
     if not is_asked_for:
-        drafter = CopyingDrafter(drafter)
+        drafter = UnaskedDrafter(CopyingDrafter(drafter))
     return Speculator(model, parts, drafter, pass_seconds.round_sizer(), is_asked_for)
 
 

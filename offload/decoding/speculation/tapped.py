@@ -22,6 +22,7 @@ class TappedStates:
         self._latest: dict[int, torch.Tensor] = {}  # each tap's states from the latest pass
         self._rows: dict[Node, torch.Tensor] = {}  # those of the nodes that were checked
         self._node: Node | None = None  # the text's latest token, if it is one of them
+        self._error: Exception | None = None  # of a tap, until the next `append`
         for index, tap in enumerate(taps):
             tap(partial(self._receive, index))
 
@@ -32,7 +33,7 @@ class TappedStates:
 
     def forget(self) -> None:
         self._count, self._is_in_prompt = 0, False
-        self._latest, self._rows, self._node = {}, {}, None
+        self._latest, self._rows, self._node, self._error = {}, {}, None, None
 
     def note_pass(self, nodes: Sequence[Node]) -> None:
         parts, self._latest = [*self._latest.values()], {}
@@ -43,6 +44,9 @@ class TappedStates:
 
     @torch.inference_mode()
     def append(self, token: int) -> None:
+        if error := self._error:
+            self._error = None
+            raise error
         if self._is_in_prompt:
             self._is_in_prompt = False
         elif self._node is not None and self._node in self._rows:
@@ -59,8 +63,14 @@ class TappedStates:
         return [run for run in (*runs, self._ring[max(0, start) : self._end]) if len(run)]
 
     def _receive(self, index: int, states: torch.Tensor) -> None:
-        if len(states) != 1 or states.requires_grad:
-            return
+        """Runs in the midst of the target's pass, which the head's error must not stop."""
+        try:
+            if len(states) == 1 and not states.requires_grad:
+                self._keep(index, states)
+        except Exception as error:
+            self._error = error.with_traceback(None)  # Its frames would hold the pass's tensors.
+
+    def _keep(self, index: int, states: torch.Tensor) -> None:
         if self._is_in_prompt:
             rows, size = states[0, -len(self._ring) :], len(self._ring)
             first, rest = rows[: size - self._end], rows[size - self._end :]

@@ -1,6 +1,8 @@
 """MTP heads, against transformers' own and against plain decoding."""
 
 import gc
+import itertools
+import pkgutil
 import shutil
 import weakref
 
@@ -160,6 +162,47 @@ def test_a_head_is_used_unasked_where_it_pays_and_fits(folder, plain, monkeypatc
     assert offload.stats(model).speculation.guesses
     answer(model, token_ids(batch=2), max_new_tokens=2)
     assert not [each for each in caplog.records if each.name == "offload" and each.levelno > 20]
+
+
+@pytest.mark.parametrize(
+    ("place", "first_call"),
+    [
+        ("head.HeadDrafter._run", 4),
+        ("tapped.TappedStates._keep", 1),
+        pytest.param("tapped.TappedStates._keep", 3, marks=pytest.mark.slow),
+        pytest.param("head.HeadDrafter.begin", 1, marks=pytest.mark.slow),
+        pytest.param("head.HeadDrafter.append", 5, marks=pytest.mark.slow),
+        pytest.param("head.HeadDrafter.note_pass", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_an_unasked_head_that_fails_leaves_the_answer_alone(
+    tmp_path, monkeypatch, caplog, place, first_call
+):
+    folder, ids = write_with_head(tmp_path, "qwen3_5_text"), token_ids()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    _price(monkeypatch, second_token=0.1)
+    price_passes(monkeypatch)
+    model, calls = offload.load(folder, dtype=torch.float32), itertools.count(1)
+    path = f"offload.decoding.speculation.{place}"
+    original = pkgutil.resolve_name(path)
+
+    def failing(*given):
+        if (call := next(calls)) >= first_call:
+            raise ValueError(f"call {call} of {place}")
+        return original(*given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(path, failing)
+        for settings in (GREEDY, SAMPLED):
+            assert torch.equal(answer(model, ids, **settings), answer(reference, ids, **settings))
+        with pytest.raises(ValueError, match=place):
+            answer(offload.load(folder, draft="mtp", dtype=torch.float32), ids, **GREEDY)
+    (said,) = [e.message for e in caplog.records if e.levelno > 20 and "failed" in e.message]
+    stats = offload.stats(model).speculation
+    assert f"ValueError: call {first_call} of" in stats.reason
+    assert stats.reason in said
+    assert torch.equal(answer(model, ids, **GREEDY), answer(reference, ids, **GREEDY))
+    assert offload.stats(model).speculation.guesses > stats.guesses
 
 
 @pytest.mark.parametrize(
