@@ -8,8 +8,39 @@
 namespace offload {
 namespace {
 
+void bind_packed_steps(nb::class_<Program>& program) {
+  program
+      .def("packed_append",
+           [](Program& self, Index place, const ListedViews& views, bool is_values,
+              uintptr_t stretches, uintptr_t caches) {
+             self.set(place, packed_append_step(view_of(views.at(0)), view_of(views.at(1)),
+                                                is_values, array_at<Stretch>(stretches),
+                                                array_at<CacheEntry>(caches)));
+           })
+      .def("packed_attention",
+           [](Program& self, Index place, const Attention& attention, Index window,
+              uintptr_t stretches, uintptr_t caches) {
+             self.set(place, packed_attention_step(attention, window, array_at<Stretch>(stretches),
+                                                   array_at<CacheEntry>(caches)));
+           })
+      .def("packed_recurrent",
+           [](Program& self, Index place, RecurrentCall call, Index by_token, uintptr_t spare,
+              Index state_bytes, uintptr_t stretches, uintptr_t states) {
+             self.set(place,
+                      packed_recurrent_step(std::move(call), by_token, at(spare), state_bytes,
+                                            array_at<Stretch>(stretches), array_at<char*>(states)));
+           })
+      .def("packed_count", [](Program& self, Index place, const ListedView& counter, Index amount,
+                              uintptr_t stretches, uintptr_t states) {
+        self.set(place, packed_count_step(view_of(counter), amount, array_at<Stretch>(stretches),
+                                          array_at<char*>(states)));
+      });
+}
+
 void bind_program(nb::module_& module) {
-  nb::class_<Program>(module, "Program")
+  nb::class_<Program> program(module, "Program");
+  bind_packed_steps(program);
+  program
       .def("__init__",
            [](Program* self, int isa, Index length) {
              new (self) Program(supported_kernels().at(isa), length);

@@ -72,6 +72,13 @@ struct IndexEntry {
   TokenCounts counts;
 };
 
+// One sequence's rows in a packed batch. If it `defers`, its recurrent states stay as they are.
+struct Stretch {
+  Index first, count, defers;
+};
+// The host rewrites this for each pass. A stretch without rows ends the list.
+using Stretches = const Stretch*;
+
 // Works along the last dimension. offload/graph/steps.py has the same list.
 enum class Along : int {
   sum,
@@ -126,5 +133,15 @@ Made extend_group_step(View states, View tail, View group, const IndexEntry* ent
 // Stores the key of the new token's group, `fresh`, and then selects.
 Made select_keys_step(View fresh, Selection selection, const IndexEntry* entry);
 Made recurrent_step(RecurrentCall call);
+
+// These take a packed batch apart. `caches` and `states` have an entry for each sequence, and the
+// address in a state's view counts from that entry.
+Made packed_append_step(View token, View rows, bool is_values, Stretches, const CacheEntry* caches);
+Made packed_attention_step(Attention attention, Index window, Stretches, const CacheEntry* caches);
+// The first `by_token` inputs have rows. `spare` has room for a copy of the state, `state_bytes`.
+Made packed_recurrent_step(RecurrentCall call, Index by_token, char* spare, Index state_bytes,
+                           Stretches, char* const* states);
+// Adds `amount` for each token to a single integer.
+Made packed_count_step(View counter, Index amount, Stretches, char* const* states);
 
 } // namespace offload

@@ -17,13 +17,11 @@ from offload.activations.footprint import Call
 from offload.base.folders import require_spaces
 from offload.engine import kv_inputs
 from offload.engine.packed_batch import PackedBatch, PackedCache, UnpackableError
-from offload.engine.packed_mixers import find_mixers
 from offload.engine.parts import Parts
 from offload.graph.fuser import Fuser
 from offload.integrations.model_facts import default_cache_layers
 from offload.kv_cache import blocks, caches
 from offload.kv_cache.layers import GrowingLayer
-from offload.kv_cache.recurrent import is_recurrent
 from offload.kv_cache.tiered import TieredLayer
 from offload.memory.paging.page import Role
 from offload.memory.paging.pager import Pager, ring_for
@@ -102,8 +100,7 @@ class KvTiers:
         if not (fuser and fuser.tiles_attention):
             raise UnpackableError("offload's attention cannot take the place of the model's")
         cache = PackedCache(batch, fuser.attention, self._isa, self.joins_states)
-        has_mixers = is_recurrent(batch.sequences[0].cache) and not batch.is_in_rows
-        return cache.run(forward, given, find_mixers(fuser.model) if has_mixers else ())
+        return cache.run(forward, given)
 
     def sequence_bytes(self, tokens: int, itemsize: int) -> int:
         return self._footprint.cache(1, tokens, tokens, itemsize)

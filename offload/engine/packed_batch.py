@@ -2,12 +2,12 @@
 
 Their tokens lie end to end in one row, so that no matmul sees padding, and only attention takes
 them apart, as recurrent mixers do. Where a model has those and no sequence brings more than one
-token, each sequence is a row instead.
+token, each sequence is a row instead. A short batch in which all sequences decode runs fused.
 """
 
 import copy
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
@@ -16,13 +16,17 @@ import torch
 from transformers import Cache
 
 from offload.engine.packed_indexer import PackedIndexers
-from offload.engine.packed_mixers import Stretch, running_apart
+from offload.engine.packed_mixers import Mixers, Stretch, running_apart
+from offload.graph.cpu_packs import Member
+from offload.graph.fuser import Fuser
 from offload.graph.past import window_of
 from offload.graph.steps import UnfusableError
+from offload.integrations.patching import Forward
 from offload.kernels.attention import attend_sequences, is_native
 from offload.kernels.indexer import Selected, attend_selected
 from offload.kernels.isa import Isa
 from offload.kernels.scoring import Scoring
+from offload.kv_cache.deferral import deferral_of
 from offload.kv_cache.indexed import IndexedLayer
 from offload.kv_cache.layers import Form, GrowingLayer
 from offload.kv_cache.recurrent import copy_row, has_states, is_recurrent, stack_states, updating
@@ -87,6 +91,8 @@ class PackedBatch:
     sequences: Sequence[PackedSequence]
     logit_rows: int  # the tokens that get logits
     chains: Container[int] = ()  # the indices of the sequences that decode several tokens
+    mixers: Mixers = field(default_factory=dict)  # the model's, if it has recurrent layers
+    may_fuse: bool = False  # It may be set only if all the sequences decode.
 
     @property
     def is_in_rows(self) -> bool:
@@ -99,6 +105,27 @@ class PackedBatch:
         are_steps = (each.tokens == 1 and each.past > 0 for each in self.sequences)
         return sum(takewhile(bool, are_steps))
 
+    def run_fused(self, fuser: Fuser, forward: Forward, given: dict[str, Any]) -> tuple[Any] | None:
+        """Returns the output in a tuple, or None if the pass is left to the caller."""
+        if not self.may_fuse:
+            return None
+        members = [Member(e.cache, e.tokens, deferral_of(e.cache)) for e in self.sequences]
+        own = {name: members[0].cache if each is self else each for name, each in given.items()}
+        own |= {name: given[name].reshape(1, -1) for name in ("input_ids", "position_ids")}
+        if result := fuser.run_pack(forward, own, members):
+            logits, kept = result[0].logits, given["logits_to_keep"]
+            if self.is_in_rows:
+                result[0].logits = logits.transpose(0, 1)
+            elif len(kept) < logits.shape[1]:
+                result[0].logits = logits[:, kept]
+        return result
+
+    def before_update(self) -> None:
+        """Precedes a pass that is not fused, which moves the states on by all its draft tokens."""
+        for sequence in self.sequences:
+            if deferred := deferral_of(sequence.cache):
+                deferred.before_update()
+
 
 class PackedCache(PackedIndexers, Cache):
     """What the model's own code gets in the place of a packed batch. It takes attention's calls."""
@@ -109,7 +136,7 @@ class PackedCache(PackedIndexers, Cache):
         """With `joins_states` the model works on its cached states before it attends."""
         self.sequences = sequences = batch.sequences
         self.is_in_rows, self._decoding = batch.is_in_rows, batch.decoding
-        self._chains = batch.chains
+        self._chains, self._mixers = batch.chains, {} if self.is_in_rows else batch.mixers
         self._attention, self._isa, self._joins_states = attention, isa, joins_states
         self._is_dummy = getattr(sequences[0].cache, "is_dummy", [])
         super().__init__(layers=[_OpaqueLayer(each) for each in sequences[0].cache.layers])
@@ -119,9 +146,7 @@ class PackedCache(PackedIndexers, Cache):
         self._updates: dict[int, _LayerUpdate] = {}  # by the id of the keys that the model got
         self._unattended = 0  # layers that were updated, and have not attended yet
 
-    def run(
-        self, forward: Callable[..., Any], given: dict[str, Any], mixers: Sequence[torch.nn.Module]
-    ) -> Any:
+    def run(self, forward: Forward, given: dict[str, Any]) -> Any:
         """Returns the output of the pass, which must have claimed room for stacked states."""
         decoding = [each.cache for each in self.sequences[: self._decoding]]
         # In one row, only the mixers may see the states. Any other use of them must fail.
@@ -134,7 +159,7 @@ class PackedCache(PackedIndexers, Cache):
         # The states of the sequences that decode are updated on a copy, and the others' in place.
         with (
             updating(*(each.cache for each in self.sequences[self._decoding :])),
-            running_apart(() if self.is_in_rows else mixers, self, self._stretches(together)),
+            running_apart(self._mixers, self, self._stretches(together)),
         ):
             output = self._attend_within(partial(forward, **own))
         with updating(*decoding):

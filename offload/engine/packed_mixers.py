@@ -6,7 +6,7 @@ else sees the tokens together.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.patching import Forward, with_forwards
 from offload.layers.time_steps import limited_mixers, unlimited_time_steps
 
+# Each mixer has those of its modules that limit their time step.
+Mixers = Mapping[nn.Module, Sequence[nn.Module]]
+
 
 class Stretch(NamedTuple):
     """The tokens of one call of a mixer, which are folded into `rows` sequences."""
@@ -30,7 +33,7 @@ class Stretch(NamedTuple):
     is_chain: bool = False  # whether its tokens stand for as many decoding steps
 
 
-def find_mixers(model: nn.Module) -> list[nn.Module]:
+def find_mixers(model: nn.Module) -> Mixers:
     """Returns the innermost modules that take a cache and have a convolution over the tokens."""
     holders = [
         module
@@ -38,18 +41,21 @@ def find_mixers(model: nn.Module) -> list[nn.Module]:
         if any(isinstance(each, nn.Conv1d) for each in module.modules())
         and not inspect.signature(type(module).forward).parameters.keys().isdisjoint(CACHE_NAMES)
     ]
-    return [each for each in holders if len(set(each.modules()).intersection(holders)) == 1]
+    innermost = (each for each in holders if len(set(each.modules()).intersection(holders)) == 1)
+    return {each: limited_mixers(each) for each in innermost}
 
 
 def running_apart(
-    mixers: Sequence[nn.Module], packed: Any, stretches: Sequence[Stretch]
+    mixers: Mixers, packed: Any, stretches: Sequence[Stretch]
 ) -> AbstractContextManager[None]:
     """Returns a context in which the mixers get each stretch's cache in the place of `packed`."""
-    return with_forwards({e: partial(_run_apart, e, e.forward, packed, stretches) for e in mixers})
+    return with_forwards(
+        {e: partial(_run_apart, own, e.forward, packed, stretches) for e, own in mixers.items()}
+    )
 
 
 def _run_apart(
-    mixer: nn.Module,
+    limited: Sequence[nn.Module],
     forward: Forward,
     packed: Any,
     stretches: Sequence[Stretch],
@@ -71,7 +77,7 @@ def _run_apart(
     outputs = []
     for stretch in stretches:
         own_args, own_kwargs = tree_map(partial(narrowed, stretch), (args, kwargs))
-        with unlimited_time_steps(limited_mixers(mixer) if stretch.is_chain else ()):
+        with unlimited_time_steps(limited if stretch.is_chain else ()):
             output = forward(*own_args, **own_kwargs)
         outputs.append(tree_map_only(torch.Tensor, lambda each: each.flatten(0, 1), output))
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts)[None], *outputs)

@@ -20,6 +20,7 @@ from offload.engine.parts import Parts
 from offload.engine.rate_monitor import RateMonitor
 from offload.engine.settings import RunSettings
 from offload.engine.steady import SteadySteps
+from offload.graph.cpu_packs import PackExecutor
 from offload.graph.fuser import Fuser, Fusers
 from offload.graph.gpu.executor import GpuExecutor
 from offload.graph.gpu.shared import GpuShared
@@ -157,7 +158,12 @@ class ModelRunner:
         held = cache if own is None else own
         chunk, is_in_kv_blocks = tiers.claim_pass(held, call, itemsize, can_chunk)
         is_whole = not (is_in_kv_blocks or self._footprint.input_size)
-        if deferred := deferral_of(cache):
+        if isinstance(cache, PackedBatch):
+            may_fuse = fuser and is_whole and not self._splitter
+            if fuser and may_fuse and (fused := cache.run_fused(fuser, invocation.forward, given)):
+                return fused[0]
+            cache.before_update()
+        elif deferred := deferral_of(cache):
             is_chain = can_chunk and is_whole and call.past and chunk == call.length
             if (
                 fuser
@@ -265,7 +271,8 @@ def _make_fusers(parts: Parts, is_on: bool) -> Fusers:
     def make_executor(recording: Any, allocate: Any) -> CpuExecutor | GpuExecutor:
         if shared:
             return GpuExecutor(recording, governor, shared, allocate)
-        return CpuExecutor(recording, allocate, governor, isa, matmul, experts)
+        kind = PackExecutor if recording.is_packed else CpuExecutor
+        return kind(recording, allocate, governor, isa, matmul, experts)
 
     device = shared.gpu.device if shared else CPU
     return Fusers(Target(device, isa, parts.activation_budget, make_executor, shared), is_on)

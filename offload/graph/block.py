@@ -76,6 +76,11 @@ class Block:
             state.leave_block()
         return self._call_in_parts(forward, args, kwargs)
 
+    def note_fused_step(self, recording: Recording) -> None:
+        """Tells the statistics that a longer form of this recording has run a decoding step."""
+        self._state.steps += 1
+        self.step, self.obstacle, self.latest = self._state.steps, None, recording
+
     def drop_executors(self) -> None:
         self.executors.clear()
 

@@ -31,12 +31,17 @@ class Check(DryRun):
     """One comparison of an executor with the block's own code."""
 
     def __init__(
-        self, block: torch.nn.Module, executor: Executor, positions: int, dtype: torch.dtype
+        self,
+        block: torch.nn.Module,
+        executor: Executor,
+        positions: int,
+        dtype: torch.dtype,
+        seed: int = 1,
     ) -> None:
         """`positions` is how many the model has, and `dtype` that of its activations."""
-        super().__init__(block, seed=1)
+        super().__init__(block, seed)
         self._executor, self._positions = executor, positions
-        self._count = executor.count
+        self._count = executor.count  # the tokens that the block is given
         self._by_head = [step for step in executor.recording.steps if type(step) is ByHead]
         self._heads = (step.ins[0].shape[0] for step in self._by_head[::2])  # of each layer in turn
         self._projections: dict[tuple[int, ...], torch.Tensor] = {}
@@ -53,10 +58,14 @@ class Check(DryRun):
 
     def require_agreement(self, forward: Forward, description: Any, leaves: list[Any]) -> None:
         """Raises UnfusableError unless both give the same values."""
-        executor, recording = self._executor, self._executor.recording
+        self._compare_with_block(forward, description, *self._make_up(description, leaves))
+
+    def _make_up(self, description: Any, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns new leaves for the executor, and equal ones for the block."""
+        recording = self._executor.recording
         if recording.cache is not None:
             windows = (getattr(layer, "window", None) for layer in leaves[recording.cache].layers)
-            self._past = max(1, min([_PAST, *(window - 1 for window in windows if window)]))
+            self._past = max(1, min([self._past, *(window - 1 for window in windows if window)]))
         theirs = [self._vary(*pair) for pair in zip(roles_of(description), leaves, strict=True)]
         ours = list(theirs)
         if recording.cache is not None:
@@ -64,7 +73,13 @@ class Check(DryRun):
             for side, given in enumerate((theirs, ours)):
                 given[recording.cache] = cache_like(cache, partial(self._layer_like, states, side))
             caches.grow_in_place(ours[recording.cache])
-        if not executor.enter(ours):
+        return ours, theirs
+
+    def _compare_with_block(
+        self, forward: Forward, description: Any, ours: list[Any], theirs: list[Any]
+    ) -> None:
+        executor, recording = self._executor, self._executor.recording
+        if not self._enter(ours):
             raise UnfusableError("its mask does not go with its cache")
         self._pending = executor.execute()
         expected = self.run(forward, description, theirs)
@@ -74,7 +89,7 @@ class Check(DryRun):
         if recording.cache is not None:
             caches.grow_in_place(theirs[recording.cache])  # so that the two are described alike
         pairs = list[Any](), list[Any]()
-        if split(executor.leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
+        if split(self._leave(ours), "", pairs[0]) != split(expected, "", pairs[1]):
             raise UnfusableError(_DIFFERS)
         if recording.cache is not None:
             self._compare_caches(ours[recording.cache].layers, theirs[recording.cache].layers)
@@ -83,6 +98,16 @@ class Check(DryRun):
                 self._compare(found, wanted)
         if self._errors and not bool((torch.stack(self._errors) <= 1).all()):
             raise UnfusableError(_DIFFERS)
+
+    def _enter(self, ours: list[Any]) -> bool:
+        return self._executor.enter(ours)
+
+    def _leave(self, ours: list[Any]) -> Any:
+        return self._executor.leave(ours)
+
+    def _take_answer(self, step: Step) -> tuple[list[Any], torch.Tensor]:
+        """Returns the operands that the executor had for the block's tokens, and its answer."""
+        return self._answered.pop(step)
 
     def _compare_caches(self, ours: Any, theirs: Any) -> None:
         """Compares what only later tokens would read."""
@@ -118,12 +143,12 @@ class Check(DryRun):
             if (step := next(self._calls, None)) is None or len(step.ins) < len(asked):
                 raise UnfusableError(_DIFFERS)
             self._run_up_to(step)
-            operands, out = self._answered.pop(step)
-            if out.dtype is not dtype or (self._count == 1 and out.shape != tuple(shape)):
+            (operands, out), is_as_recorded = self._take_answer(step), self._executor.count == 1
+            if out.dtype is not dtype or (is_as_recorded and out.shape != tuple(shape)):
                 raise UnfusableError(_DIFFERS)
             for found, wanted in zip(operands, asked, strict=False):
                 if wanted is not None:
-                    self._compare(found if self._count == 1 else found.view(wanted.shape), wanted)
+                    self._compare(found if is_as_recorded else found.view(wanted.shape), wanted)
             return out.view(shape)
 
     def _run_up_to(self, wanted: Step | None) -> None:

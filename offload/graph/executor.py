@@ -91,9 +91,7 @@ class Executor(ABC):
         """Loads a call's inputs, and returns whether its cache and masks are as recorded."""
         recording, count = self.recording, self.count
         layers = () if recording.cache is None else leaves[recording.cache].layers
-        if (cursors := open_all(layers, recording.forms, count)) is None:
-            return False
-        if count > 1 and any(layers[e.layer].window and not e.window for e in self.attends):
+        if (cursors := self._open(layers, count)) is None:
             return False
         for argument, users in self._masked.items():
             shape = leaves[argument].shape
@@ -135,13 +133,22 @@ class Executor(ABC):
         outputs = [
             self._result(e) if isinstance(e, Value) else leaves[e] for e in recording.outputs
         ]
-        if recording.cache is not None:
-            commit_all(leaves[recording.cache].layers, recording.forms, self.count)
+        self._commit(leaves)
         self.release_cache()
         return join(recording.result, iter(outputs))
 
     def operand(self, value: Any) -> Any:
         return self.tensor(value) if type(value) is Value else value
+
+    def _open(self, layers: Any, count: int) -> Cursors | None:
+        """Makes room for so many tokens in a cache, unless it is not as recorded."""
+        if count > 1 and any(layers[e.layer].window and not e.window for e in self.attends):
+            return None
+        return open_all(layers, self.recording.forms, count)
+
+    def _commit(self, leaves: list[Any]) -> None:
+        if (cache := self.recording.cache) is not None:
+            commit_all(leaves[cache].layers, self.recording.forms, self.count)
 
     def _open_indexers(
         self, layers: Any, cursors: Cursors, leaves: list[Any]

@@ -1,7 +1,7 @@
 """Fuses the largest blocks that it can: the whole model, else its layers, else their parts."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from offload.activations.footprint import Call
 from offload.graph.block import Block
 from offload.graph.chains import ChainRunner
+from offload.graph.cpu_packs import Member
+from offload.graph.packs import PackRunner
 from offload.graph.prompts import PromptRunner
 from offload.graph.state import FusionState, Target
 from offload.graph.stats import FusionStats
@@ -66,6 +68,7 @@ class Fuser:
         self._root = Block(model, self._state, self._blocks)
         self._prompts = target.gpu and PromptRunner(self._root, self._state, target.gpu)
         self._chains = ChainRunner(self._root, self._state)
+        self._packs = PackRunner(self._root, self._state)
         self._obstacle: str | None = _NOT_YET
         self._attention_obstacle: str | None = None
         self._is_step = self._may_fuse_prompt = False
@@ -114,11 +117,26 @@ class Fuser:
         is_fusable = self._may_fuse_prompt and self.tiles_attention
         return self._chains.run(forward, given, deferred) if is_fusable else None
 
+    def run_pack(
+        self, forward: Forward, given: dict[str, Any], members: Sequence[Member]
+    ) -> tuple[Any] | None:
+        """Runs a packed batch that only decodes within `around_pass`, as `PackRunner.run` does."""
+        if not (self._may_fuse_prompt and self.tiles_attention):
+            return None
+        if result := self._packs.run(forward, given, members):
+            self._obstacle = None
+        return result
+
+    def release_packs(self) -> bool:
+        """Gives back the claim that packed batches keep, and returns whether there was one."""
+        return self._packs.release()
+
     def release(self, keeps_small: bool = True) -> None:
         """Gives back what a step's claim has covered, before a pass of another kind."""
         if self._state.batch > 1 or not keeps_small:
             self._state.drop_arena()
             self._chains.drop_executors()
+            self._packs.release()
         for block in (self._root, *self._blocks.values()):
             if self._state.arena is None:
                 block.drop_executors()
@@ -145,6 +163,8 @@ class Fuser:
             unfused["CUDA graphs"] = gpu.capture_failure
         if self._chains.obstacle:
             unfused["draft tokens"] = self._chains.obstacle
+        if self._packs.obstacle:
+            unfused["the packed batch"] = self._packs.obstacle
         obstacle = self._prompts.obstacle if self._prompts else None
         return FusionStats(tuple(fused), unfused, tuple(sorted(in_torch)), graphs, obstacle)
 

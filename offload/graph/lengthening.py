@@ -1,4 +1,5 @@
-"""Turns one token's recording into that of a chain of a few, which any executor can run."""
+"""Turns one token's recording into that of a few: a chain, which any executor can run, or a packed
+batch."""
 
 import math
 from dataclasses import replace
@@ -34,19 +35,26 @@ class Chain:
 
     If it `defers`, its recurrences work on copies of their states and keep their inputs, from which
     `advancing` later moves the real states on.
+
+    If it `is_packed`, the tokens are those of any sequences, end to end. Each call then says which
+    tokens go with which cache, and which of the sequences defer.
     """
 
-    def __init__(self, source: Recording, tokens: int, defers: bool) -> None:
+    def __init__(
+        self, source: Recording, tokens: int, defers: bool, is_packed: bool = False
+    ) -> None:
         require_tokens_apart(source)
         self._tokens, self._defers = tokens, defers
         self._buffers: dict[Buffer, Buffer] = {}
         self._deferred: list[Step] = []
         self.recording = own = replace(source, steps=[], kept=[], arena_bytes=0, tokens=tokens)
+        own.is_packed = is_packed
         own.inputs = {
             index: self._along(value, 1 if value.dtype.is_floating_point else -1)
             for index, value in source.inputs.items()
         }
-        own.lengths = {index: self._first_length(each) for index, each in source.lengths.items()}
+        length_of = self._each if is_packed else self._first_length
+        own.lengths = {index: length_of(each) for index, each in source.lengths.items()}
         made = {step: self._add(step) for step in source.steps}
         own.outputs = [self._along(e, 1) if isinstance(e, Value) else e for e in source.outputs]
         own.taps = [(sink, self._along(value, 1)) for sink, value in source.taps]
@@ -72,6 +80,8 @@ class Chain:
             else:
                 steps.append(replace(step, ins=(step.ins[0], step.ins[1] * count)))
         own = Recording(self.recording.device, steps, cache=0, settings=self.recording.settings)
+        if self.recording.is_packed:
+            own.tokens, own.is_packed = count, True
         lay_out(own)
         return own if steps else None
 
@@ -82,7 +92,8 @@ class Chain:
             return step
         if counts_tokens(step) and self._defers:
             self._deferred.append(step)
-            return step
+            if not self.recording.is_packed:
+                return step
         outs: Any = step.outs
         ins: Any = step.ins
         changes: dict[str, Any] = {}
@@ -130,6 +141,8 @@ class Chain:
         if state and self._defers:
             self._deferred.append(replace(step, outs=(out, state), ins=(*inputs, state)))
             self.recording.kept += [each for each in inputs if each]
+            if self.recording.is_packed:
+                return [out, state, Value.new(state.shape, state.dtype)], [*inputs, state]
             state = self._copy(state)
         return [out, state] if state else [out], [*inputs, state]
 

@@ -20,6 +20,7 @@ from offload.graph.steps import (
     Along,
     Append,
     Attend,
+    Buffer,
     Experts,
     ExtendGroup,
     LookUp,
@@ -84,14 +85,8 @@ class CpuExecutor(Executor):
             self._state_addresses = None  # in case of an interrupt
             self._add_small_steps(self._stateful, leaves)
         self._state_addresses, self._has_small_steps = addresses, True
-        rows = []
-        for index, (first, place) in cursors.items():
-            keys, values = layers[index].pages
-            newest_keys = keys.address + place * keys.token_bytes
-            newest_values = values.address + place * values.token_bytes
-            rows.append((newest_keys, newest_values, place - first + self.count))
-        if rows:
-            self._cache_table[:] = rows
+        if cursors:
+            self._cache_table[:] = cache_entries(layers, cursors, self.count)
         for argument, row in self._masks.items():
             self._mask_table[row] = mask_entry(leaves[argument])
         if (entries := self._open_indexers(layers, cursors, leaves)) is None:
@@ -150,12 +145,10 @@ class CpuExecutor(Executor):
             elif type(step) is Append:
                 form = self.recording.forms[step.layer][step.is_values]
                 entry = self._cache_table[self._caches[step.layer], int(step.is_values) :]
-                views = [_token_view(form, self.count), self._view(step.ins[0])]
+                views = [token_view(form, self.count), self._view(step.ins[0])]
                 program.map(place, FUNCTIONS.index("copy"), views, entry.ctypes.data)
             elif type(step) is Recur:
-                *inputs, state, out = map(self._view, (*step.ins, step.outs[0]))
-                call = native.core.RecurrentCall(step.kind, inputs, state, out, step.settings)
-                program.recurrent(place, call)
+                program.recurrent(place, self._describe_recurrence(step))
             elif type(step) is ExtendGroup:
                 views = [*map(self._view, (*step.ins, step.outs[0]))]
                 program.extend_group(place, views, self._index_entry(step.layer))
@@ -170,20 +163,27 @@ class CpuExecutor(Executor):
         return self._index_table[row].ctypes.data
 
     def _add_attention(self, place: int, step: Attend, leaves: list[Any]) -> None:
-        keys, values = map(_token_view, self.recording.forms[step.layer])
-        values, extra = (keys, values) if step.is_latent else (values, NO_VIEW)
         mask, entry, adds = NO_VIEW, 0, False
         if step.mask is not None:
             given = leaves[step.mask]
             mask = (0, TYPES[given.dtype], (), ())
             entry = self._mask_table[self._masks[step.mask]].ctypes.data
             adds = is_additive(given)
+        attention = self._describe_attention(step, mask, adds)
+        cache = self._cache_table[self._caches[step.layer]].ctypes.data
+        self._program.attention(place, attention, cache, entry, step.window or 0)
+
+    def _describe_attention(self, step: Attend, mask: View = NO_VIEW, adds: bool = False) -> Any:
+        keys, values = map(token_view, self.recording.forms[step.layer])
+        values, extra = (keys, values) if step.is_latent else (values, NO_VIEW)
         query, sinks, selected, out = (self._view(each) for each in (*step.ins, *step.outs))
         scale, softcap = step.scoring[:2]
         views = [query, keys, values, out, extra, mask, sinks, NO_VIEW, NO_VIEW, selected]
-        attention = native.core.Attention(views, adds, False, scale, softcap, 0, 0)
-        cache = self._cache_table[self._caches[step.layer]].ctypes.data
-        self._program.attention(place, attention, cache, entry, step.window or 0)
+        return native.core.Attention(views, adds, False, scale, softcap, 0, 0)
+
+    def _describe_recurrence(self, step: Recur) -> Any:
+        *inputs, state, out = map(self._view, (*step.ins, step.outs[0]))
+        return native.core.RecurrentCall(step.kind, inputs, state, out, step.settings)
 
     def _view(self, value: Any, shape: tuple[int, ...] = ()) -> View:
         """Describes a value to the core. A plain number is broadcast to `shape`."""
@@ -194,11 +194,24 @@ class CpuExecutor(Executor):
                 dtype = torch.float32 if type(value) is float else torch.int64
                 number = self._numbers[repr(value)] = torch.tensor(value, dtype=dtype, device="cpu")
             return number.data_ptr(), TYPES[number.dtype], shape, (0,) * len(shape)
-        buffer, size = value.buffer, value.dtype.itemsize
+        size = value.dtype.itemsize
+        address = self._address_of(value.buffer) + value.offset * size
+        return address, TYPES[value.dtype], value.shape, tuple([e * size for e in value.stride])
+
+    def _address_of(self, buffer: Buffer) -> int:
         outside = self._found_states[buffer.state] if buffer.state else buffer.constant
-        base = self._address + buffer.start if outside is None else outside.data_ptr()
-        strides = tuple([step * size for step in value.stride])
-        return base + value.offset * size, TYPES[value.dtype], value.shape, strides
+        return self._address + buffer.start if outside is None else outside.data_ptr()
+
+
+def cache_entries(layers: Any, cursors: Cursors, count: int) -> list[tuple[int, int, int]]:
+    """Returns the CacheEntry of csrc/steps/program.h for each layer that gets `count` tokens."""
+    entries = []
+    for index, (first, place) in cursors.items():
+        keys, values = layers[index].pages
+        newest_keys = keys.address + place * keys.token_bytes
+        newest_values = values.address + place * values.token_bytes
+        entries.append((newest_keys, newest_values, place - first + count))
+    return entries
 
 
 def _groups_view(form: Form) -> View:
@@ -213,7 +226,7 @@ def _make_predictor(
     return CpuExecutor(recording, partial(new_arena, CPU), governor, isa, matmul, None)
 
 
-def _token_view(form: Form, count: int = 1) -> View:
+def token_view(form: Form, count: int = 1) -> View:
     """Describes some tokens of a layer's pages. Their address is filled in for each call."""
     (batch, heads, size), item = form.shape, form.dtype.itemsize
     strides = (heads * size * item, size * item, batch * heads * size * item, item)

@@ -250,7 +250,7 @@ class SelectKeys(Step):
 @dataclass(eq=False, slots=True)
 class Recur(Step):
     """An operation of csrc/kernels/recurrent.h. Its last input is its state or None, and a state is
-    its second output too."""
+    its second output too. In a packed recording, a third has room for a copy of the state."""
 
     kind: int
     settings: tuple[float, ...]
@@ -272,7 +272,8 @@ class Recording:
     outputs: list[Value | int] = field(default_factory=list)  # a number is an argument, handed back
     taps: list[tuple[Sink, Value]] = field(default_factory=list)
     kept: list[Value] = field(default_factory=list)  # more values that outlast a call
-    tokens: int = 1  # of each sequence
+    tokens: int = 1  # of each sequence, or of all of them if it is packed
+    is_packed: bool = False  # whether each call says which of its tokens go with which cache
     arena_bytes: int = 0
 
     @cached_property

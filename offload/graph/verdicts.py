@@ -31,10 +31,18 @@ class Verdicts:
     ) -> None:
         """Compares the executor with `forward` on a call's description and leaves."""
         state = self._state
+
+        def compare() -> None:
+            check = Check(state.model, make_executor(), state.positions, state.model.dtype)
+            check.require_agreement(forward, *call)
+
+        self.judge(recording, compare)
+
+    def judge(self, recording: Recording, compare: Callable[[], None]) -> None:
+        """Notes whether `compare`, which is run dry, raises UnfusableError."""
         try:
-            with running_dry(), state.attention.chosen(is_ours=False):
-                check = Check(state.model, make_executor(), state.positions, state.model.dtype)
-                check.require_agreement(forward, *call)
+            with running_dry(), self._state.attention.chosen(is_ours=False):
+                compare()
             self._refusals[recording] = None
         except UnfusableError as error:
             self._refusals[recording] = str(error)

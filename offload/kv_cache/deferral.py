@@ -19,13 +19,15 @@ class Deferred:
     was_set_up: bool = False  # whether the pass also prepared its fused step, and so took longer
 
 
-_current: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
+_current: ContextVar[tuple[Deferred, ...]] = ContextVar("deferred", default=())
 
 
 @contextmanager
 def deferring(cache: Any, before_update: Callable[[], object]) -> Iterator[Deferred]:
-    """Surrounds a pass that verifies draft tokens. A chain of a few then runs fused if it can."""
-    token = _current.set(deferred := Deferred(cache, before_update))
+    """Surrounds a pass that verifies draft tokens. A chain of a few then runs fused if it can. A
+    packed batch has one of these for each of its sequences that has draft tokens."""
+    deferred = Deferred(cache, before_update)
+    token = _current.set((deferred, *_current.get()))
     try:
         yield deferred
     finally:
@@ -33,5 +35,7 @@ def deferring(cache: Any, before_update: Callable[[], object]) -> Iterator[Defer
 
 
 def deferral_of(cache: Any) -> Deferred | None:
-    deferred = _current.get()
-    return deferred if deferred and deferred.cache is cache else None
+    for deferred in _current.get():
+        if deferred.cache is cache:
+            return deferred
+    return None

@@ -100,8 +100,7 @@ class Rollback:
         """Surrounds a pass over so many tokens. If that fails, the cache is left as it was. Raises
         BudgetError if there is no room for the snapshot.
 
-        `may_fuse` is for a pass over this cache alone. Its round must then be settled before the
-        model's next pass."""
+        With `may_fuse`, the round must be settled before the model's next pass."""
         cache: Any = self._cache()
         assert self._pass is None
         recurrent.require_whole(cache)

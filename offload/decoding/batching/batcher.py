@@ -367,7 +367,7 @@ class Batcher:
                 part.request.runs_alone = True
 
     def _make_room(self, parts: list[Part], error: BudgetError) -> None:
-        if self.memory.release_spare():
+        if self.memory.release_spare() or self._stepper.stop_fusing_packs():
             return
         longest = max(each.tokens for each in parts)
         if self._chunk > LEAST_CHUNK and longest > 1 and len(parts) > 1:
@@ -412,6 +412,7 @@ class Batcher:
             self._list_caches()
             self._is_full, self._chunk = False, self._best_chunk
             self._chains.restore_budget()
+            self._stepper.resume_fusing_packs()
         if not self.is_busy:
             # It fails if the process has outgrown the budget, which the next pass then reports.
             with suppress(BudgetError):

@@ -13,6 +13,7 @@ from offload.activations.context import longest_split, rope_switch
 from offload.decoding.batching.request import Request
 from offload.decoding.speculation.limits import Limits
 from offload.engine.packed_batch import PackedBatch, PackedSequence
+from offload.engine.packed_mixers import find_mixers
 from offload.engine.runtime import Runtime
 from offload.hybrid.planning.speculation import FUSED_CHAIN_TOKENS
 from offload.integrations.keywords import CACHE_NAMES
@@ -86,7 +87,8 @@ class Stepper:
         # Up to this length, tokens may come in chains. An answer's last token is never read.
         self._longest_chained = min(Limits.of(model).length, (context or math.inf) - 1)
         self._limited_mixers = limited_mixers(model) if self.is_recurrent else []
-        self._packs_prompts = True
+        self._mixers = find_mixers(model) if self.is_recurrent else {}
+        self._packs_prompts = self._fuses_packs = True
         self._drafting = ExitStack()
         self.drafted: Request | None = None
 
@@ -110,6 +112,17 @@ class Stepper:
         else:
             self.can_pack = False
 
+    def stop_fusing_packs(self) -> bool:
+        """Frees the programs of packed batches, and makes none until `resume_fusing_packs`. Returns
+        whether that has freed any memory."""
+        fuser = self._runner.fusers.of(self._model) if self._runner.fusers else None
+        had_programs = bool(fuser and fuser.release_packs())
+        self._fuses_packs &= not had_programs
+        return had_programs
+
+    def resume_fusing_packs(self) -> None:
+        self._fuses_packs = True
+
     def room_for_drafts(self, request: Request, is_packed: bool) -> float:
         """Returns how many tokens the model can take after those of a request that decodes."""
         if request is self.drafted and self._runner.speculation:
@@ -130,10 +143,11 @@ class Stepper:
             for part in drafted:
                 request = part.request
                 request.rollback = request.rollback or Rollback(request.cache, self._ledger)
-                rounds.enter_context(request.rollback.tentative(part.length, len(parts) == 1))
+                rounds.enter_context(request.rollback.tentative(part.length, may_fuse=True))
             if len(parts) > 1:
-                return Pass(self._run_packed(parts), sum(len(each.draft) for each in drafted))
-            done = self._run_alone(parts[0])
+                done = Pass(self._run_packed(parts), sum(len(each.draft) for each in drafted))
+            else:
+                done = self._run_alone(parts[0])
         rollback = drafted[0].request.rollback if drafted else None
         return done._replace(is_typical=False) if rollback and rollback.was_set_up else done
 
@@ -200,16 +214,18 @@ class Stepper:
             wanted += range(len(ids) - part.logit_rows, len(ids))
             sequences.append(PackedSequence(request.cache, request.read, part.length))
         chains = {i for i, part in enumerate(parts) if part.request.is_decoding and part.length > 1}
-        batch = PackedBatch(sequences, max(len(wanted), len(parts)), chains)
+        may_fuse = self._fuses_packs and all(each.request.is_decoding for each in parts)
+        batch = PackedBatch(sequences, max(len(wanted), len(parts)), chains, self._mixers, may_fuse)
         shape = (-1, 1) if batch.is_in_rows else (1, -1)
-        output = self._model(
-            input_ids=torch.tensor(ids).view(shape),
-            position_ids=torch.tensor(positions).view(shape),
-            logits_to_keep=1 if batch.is_in_rows else torch.tensor(wanted, dtype=torch.long),
-            use_cache=True,
-            return_dict=True,
-            **{str(self._cache_name): batch},
-        )
+        with unlimited_time_steps(self._limited_mixers if may_fuse else ()):
+            output = self._model(
+                input_ids=torch.tensor(ids).view(shape),
+                position_ids=torch.tensor(positions).view(shape),
+                logits_to_keep=1 if batch.is_in_rows else torch.tensor(wanted, dtype=torch.long),
+                use_cache=True,
+                return_dict=True,
+                **{str(self._cache_name): batch},
+            )
         rows, counts = output.logits.flatten(0, 1), [each.logit_rows for each in parts]
         if batch.is_in_rows:
             return [row[:count] for row, count in zip(rows.split(1), counts, strict=True)]

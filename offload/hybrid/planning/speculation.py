@@ -11,6 +11,7 @@ from offload.hybrid.planning.cost import Timing
 FIRST_ACCEPTANCE = 0.7  # the share of first draft tokens that is taken to be right, at first
 DRAFT_PASS_TOKENS = 16  # the most that a draft model takes in one pass
 FUSED_CHAIN_TOKENS = 8  # the most that a fused step verifies
+FUSED_PACK_TOKENS = 31  # the most that several sequences bring to one fused step
 # The sizes of a pass, in tokens. The kernels take them in fours, and then in whole vectors.
 SIZES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 

@@ -189,7 +189,7 @@ def test_measured_times_overrule_the_cost_model(llama, monkeypatch, token_second
 
     def take_time(stepper, parts):
         clock[0] += 1 + token_seconds * sum(len(each.draft) for each in parts)
-        return run(stepper, parts)
+        return run(stepper, parts)._replace(is_typical=True)  # Setting a step up takes no time.
 
     monkeypatch.setattr(PassSeconds, "__call__", lambda _, tokens, *rest: tokens / 4 + 0.5)
     monkeypatch.setattr(batching, "time", SimpleNamespace(perf_counter=lambda: clock[0]))

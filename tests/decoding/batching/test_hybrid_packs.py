@@ -1,4 +1,4 @@
-"""A hybrid's packed batches whose parts are unusual, or which fail in mid-pass."""
+"""A hybrid's unfused packed batches, whose parts are unusual or which fail in mid-pass."""
 
 import pytest
 from support.batches import error_of, finish, open_pair, request, tokens
@@ -10,7 +10,8 @@ from offload.engine.packed_batch import PackedCache, UnpackableError
 
 
 @pytest.fixture
-def pair(tmp_path):
+def pair(tmp_path, monkeypatch):
+    monkeypatch.setattr("offload.graph.packs.FUSED_PACK_TOKENS", 0)
     skip_unless_recent("recurrent layers forget their states")
     return open_pair(tmp_path, "qwen3_5_text", chunk=64)
 
