@@ -38,7 +38,7 @@ class Converter:
     def convert(self, model: Any, case: Case, folder: Path, target: Path) -> None:
         """Writes a float32 GGUF file. It changes this process for good, so call it in a child."""
         model.save_pretrained(folder)
-        _write_tokenizer(folder, model.config.get_text_config().vocab_size)
+        write_ascii_tokenizer(folder, model.config.get_text_config().vocab_size)
         config = json.loads((folder / "config.json").read_text())
         spellings = {name.lower(): name for name in self.class_names}
         if (name := config["architectures"][0]) not in self.class_names:
@@ -78,7 +78,7 @@ class Converter:
         base.load_hparams = staticmethod(lambda *args, **kwargs: load(*args, **kwargs) | entries)
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_ascii_tokenizer(folder: Path, size: int) -> None:
     """Writes a byte-level vocabulary of ASCII, with one merge, and fills it up to this size."""
     letters = [each for each in sorted(pre_tokenizers.ByteLevel.alphabet()) if each.isascii()]
     tokens = ["<pad>", "<s>", "</s>", "<unk>", *letters, "Ġ", "Ċ", "Ġt"]

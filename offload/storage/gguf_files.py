@@ -26,11 +26,12 @@ _TYPE = re.compile(r"(?<![a-z])(i?q\d|b?f16|f32)", re.IGNORECASE)
 _MOST_LISTED = 60
 
 
-def choose_gguf(folder: Folder, tag: str | None) -> str | None:
+def choose_gguf(folder: Folder, tag: str | None, may_be_drafter: bool = False) -> str | None:
     """Returns the file that a tag such as Q4_K_M names. Without a tag, the only one, or None."""
     sizes: Counter[str] = Counter()
     for name, size in sorted(folder.list_files(".gguf").items()):
-        if not _is_companion(PurePosixPath(name).name):
+        own = PurePosixPath(name).name
+        if not _is_companion(own) or (may_be_drafter and own.lower().startswith("eagle3")):
             sizes[_SPLIT.sub(r"-00001-of-\2", name)] += size
     # Where every name has such a word, it is the model's own name.
     if models := {name: size for name, size in sizes.items() if not _DRAFT.search(name)}:

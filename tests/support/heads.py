@@ -3,6 +3,7 @@
 import copy
 import json
 import lzma
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.versions import require_type
 from transformers import modeling_layers
 
 from offload.decoding.speculation.head import HeadDrafter
+from offload.loading import inspection
 
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -104,9 +106,10 @@ def write_sampled(folder, name):
     return folder
 
 
-def head_sample(folder, name):
-    require_mtp()
-    path = folder / f"{name}-F32.gguf"
+def head_sample(folder, name, kind="F32"):
+    if not name.startswith("eagle3"):
+        require_mtp()
+    path = folder / f"{name}-{kind}.gguf"
     path.write_bytes(lzma.decompress((SAMPLES / "heads" / f"{path.name}.xz").read_bytes()))
     return path
 
@@ -139,6 +142,14 @@ def reference_logits(folder, ids, first=1, without=None):
     cache = None if streams else transformers.DynamicCache(config=head.config)
     normed = head.forward_layer(0, states[:, places - 1], places[None], cache, ids[:, places])
     return dict(zip(places.tolist(), model.lm_head(normed)[0], strict=True))
+
+
+def draft_in_float32(monkeypatch):
+    """A quantized head would otherwise round its activations, whatever its target's dtype."""
+    usual = inspection._options_of_draft
+    monkeypatch.setattr(
+        inspection, "_options_of_draft", lambda e: replace(usual(e), dtype="float32")
+    )
 
 
 def record_logits(monkeypatch):

@@ -18,6 +18,7 @@ from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, FUSED_CHAIN_TOKENS, PassTimes
 from offload.kv_cache import caches
 from offload.kv_cache.deferral import deferring
+from offload.kv_cache.layers import SlidingLayer
 from offload.kv_cache.prefix_cache import shared_length
 from offload.kv_cache.saved_index import has_tails
 from offload.loading.drafting import DraftModel
@@ -46,7 +47,7 @@ class HeadDrafter:
         self.forget()
 
     def forget(self) -> None:
-        self._cache = caches.new_cache(self._head.config)
+        self._cache = caches.new_cache(self._head.config, keeps_windows=True)
         self._positions: list[int] = []  # in the text, of each token in the cache
         self._node: Node | None = None  # the latest token's, while the text follows the tree
         self._states.forget()
@@ -55,7 +56,8 @@ class HeadDrafter:
     def begin(self, prompt: list[int]) -> None:
         kept = bisect.bisect_left(self._positions, shared_length(self._text, prompt))
         if kept < len(self._positions):
-            if not kept or any(map(has_tails, self._cache.layers)):
+            (layer,) = self._cache.layers
+            if not kept or has_tails(layer) or isinstance(layer, SlidingLayer):
                 self.forget()
             else:
                 caches.keep_tokens(self._cache, kept, ())
@@ -105,7 +107,14 @@ class HeadDrafter:
             output = self._run(self._text[position:end], states, position)
             self._positions += range(position, end)
             position = end
+            self._drop_past()
         return output
+
+    def _drop_past(self) -> None:
+        """A window holds on to older tokens only so that draft tokens can be taken back."""
+        (layer,) = self._cache.layers
+        if isinstance(layer, SlidingLayer) and layer.held and len(self._positions) >= layer.window:
+            layer.drop_past()
 
     def _continue(self, root: Node, output: Outcome, request: TreeRequest) -> None:
         """Grows the tree from the head's own states, and then takes those steps back."""
@@ -121,10 +130,14 @@ class HeadDrafter:
                 break
             node = best
             output = self._run([node.token], output.state[None], len(self._text) - 1 + node.depth)
-        if node is not root:
+        if node is root:
+            return
+        if isinstance(layer, SlidingLayer):
+            layer.take_back(node.depth, min(len(self._positions), layer.window - 1))
+        else:
             caches.keep_tokens(self._cache, len(self._positions), ())
-            if tails:
-                layer.compression_tails.update(tails)
+        if tails:
+            layer.compression_tails.update(tails)
 
     def _run(self, tokens: list[int], states: torch.Tensor, position: int) -> Outcome:
         head, table, start = self._head, self._embeddings, time.perf_counter()

@@ -66,7 +66,7 @@ class TappedStates:
         """Runs in the midst of the target's pass, which the head's error must not stop."""
         try:
             if len(states) == 1 and not states.requires_grad:
-                self._keep(index, states)
+                self._keep(index, states.flatten(2))
         except Exception as error:
             self._error = error.with_traceback(None)  # Its frames would hold the pass's tensors.
 

@@ -1,8 +1,7 @@
 """EAGLE-3 drafters: one Llama layer that reads the inputs of three of its target's layers."""
 
-import json
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,46 +10,18 @@ import transformers
 from torch import nn
 
 from offload.base.errors import CheckpointError, UsageError
-from offload.config import Options, PathName
+from offload.config import Options
 from offload.graph.taps import Sink, tap_input
-from offload.loading.failures import MALFORMED, failing_as
+from offload.loading.failures import failing_as
 from offload.loading.heads.model import Link, fill, make_head
-from offload.loading.heads.source import JOINING, HeadSource, renamed
-from offload.loading.linear_experts import LinearExperts
-from offload.loading.options import hub_options
-from offload.loading.source import Source, TransformersSource
+from offload.loading.heads.source import JOINING, HeadSource
+from offload.loading.source import Source
 from offload.storage.assembly import read_extent
-from offload.storage.checkpoint import locate, read_checkpoint, weight_filenames
+from offload.storage.files import StoredTensor
 from offload.storage.folder import Folder
-from offload.tensor.context import TensorContext
 
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _WIDE = tuple(f"self_attn.{each}_proj.weight" for each in "qkv")  # They take two vectors.
-_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-_NAMES = {
-    **{
-        layer + name: (JOINING if name else "model.layers.0.") + name
-        for layer in ("midlayer.", "layers.0.")
-        for name in (*_WIDE, "hidden_norm.", "")
-    },
-    **{name: JOINING + name for name in ("fc.", "input_norm.", "embed_tokens.")},
-    **dict.fromkeys(("d2t", "t2d")),
-    "norm.": "model.norm.",
-    "lm_head.": "lm_head.",
-    "": JOINING,
-}
-
-
-def open_eagle(draft: PathName, target: Source, options: Options) -> Source | None:
-    """Returns None if the draft is of another kind."""
-    folder, _, gguf, tag = locate(draft, hub_options(options))
-    if gguf or tag or not (path := folder.fetch("config.json")):
-        return None
-    with failing_as(f"{path} is not a usable config", *MALFORMED):
-        settings = json.loads(path.read_bytes())
-        if "draft_vocab_size" not in settings:
-            return None
-        settings |= settings.pop("transformer_layer_config", {})
-    return _EagleSource(folder, settings, target, options)
 
 
 class EagleLayer(nn.Module):
@@ -83,24 +54,32 @@ class EagleLayer(nn.Module):
         return state + self.mlp(self.post_attention_layernorm(state))
 
 
-class _EagleSource(HeadSource, TransformersSource):
-    def __init__(
-        self, folder: Folder, settings: dict[str, Any], target: Source, options: Options
-    ) -> None:
+class EagleSource(HeadSource):
+    """What the two kinds of files have in common."""
+
+    _token_table: StoredTensor | None  # the tensor d2t
+
+    def __init__(self, folder: Folder, target: Source, options: Options) -> None:
         Source.__init__(self, folder, options)
-        self._settings, self._target = settings, target.config.get_text_config(decoder=True)
+        self._target = target.config.get_text_config(decoder=True)
         self._refusal = f"{folder.name} cannot draft for {target.name}"
+
+    @abstractmethod
+    def _token_of(self, index: int, entry: int) -> int:
+        """Returns the target's token for a logit, given that logit's entry in d2t."""
+
+    def _configure(self, settings: dict[str, Any]) -> None:
+        """Takes the settings as a drafter's config.json has them."""
+        self._settings = settings
         self._require_known()
         own = {"vocab_size": settings["draft_vocab_size"] or self._target.vocab_size}
         own |= {"tie_word_embeddings": False, "auto_map": None, "architectures": None}
         own |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
         # Many were trained on short texts and say so, but their positions are only rotary.
         own["max_position_embeddings"] = self._target.max_position_embeddings
-        with failing_as(f"{folder.name} has no usable config"):
+        with failing_as(f"{self.name} has no usable config"):
             self.config = transformers.LlamaConfig.from_dict(settings | own)
         self.model_class = transformers.LlamaForCausalLM
-        self._linear_experts = LinearExperts(self.model_class, self.config)
-        self._read()
 
     def _require_known(self) -> None:
         settings, target = self._settings, self._target
@@ -114,30 +93,24 @@ class _EagleSource(HeadSource, TransformersSource):
         for key, value in known.items():
             if settings.get(key) not in (None, value):
                 raise UsageError(f"{self._refusal}: its {key} is {settings[key]!r}, not {value!r}.")
-        if _LAYER_IDS in (settings.get("eagle_config") or ()) and not settings.get(_LAYER_IDS):
+        if LAYER_IDS in (settings.get("eagle_config") or ()) and not settings.get(LAYER_IDS):
             raise UsageError(
                 f"{self._refusal}: trainers count the layers in eagle_config in different ways. "
-                f"List those whose inputs it reads as {_LAYER_IDS}, at the top of its config.json."
+                f"List those whose inputs it reads as {LAYER_IDS}, at the top of its config.json."
             )
         count = target.num_hidden_layers
-        self._layers = layers = settings.get(_LAYER_IDS) or [2, count // 2, count - 3]
+        self._layers = layers = settings.get(LAYER_IDS) or [2, count // 2, count - 3]
         is_valid = isinstance(layers, list) and all(each in range(count) for each in layers)
         if not is_valid or len(layers) < 2 or layers != sorted(layers):
             raise UsageError(f"{self._refusal}, which has {count} layers: it reads {layers}.")
         if getattr(target, "hc_count", None) or getattr(target, "hc_mult", None):
             raise UsageError(f"{self._refusal}, whose layers have several residual streams.")
 
-    def _read(self) -> None:
-        self._stored = whole = read_checkpoint(self.folder, weight_filenames(None, None))
-        names = renamed(whole.tensors, r"(model\.)?", _NAMES)
-        self._use(replace(whole, tensors={new: whole.tensors[old] for old, new in names.items()}))
-
-    def _offloaded_tensors(self, tensors: Any, context: TensorContext) -> dict[str, torch.Tensor]:
-        """Adds stand-ins for the tensors that the head does not keep."""
-        made = super()._offloaded_tensors(tensors, context)
+    def _with_stand_ins(self, made: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Sets the wide matrices aside, and adds tensors that only an ordinary model needs."""
         for name in _WIDE:
-            if (wide := made.get(JOINING + name)) is not None:
-                made[f"model.layers.0.{name}"] = wide[..., : self.config.hidden_size]
+            if (wide := made.get(usual := f"model.layers.0.{name}")) is not None:
+                made[JOINING + name], made[usual] = wide, wide[..., : self.config.hidden_size]
         if "lm_head.weight" in made:
             made["model.embed_tokens.weight"] = made["lm_head.weight"].detach()
         return made
@@ -160,14 +133,14 @@ class _EagleSource(HeadSource, TransformersSource):
         model.embeddings = table
 
     def _ids(self) -> tuple[int, ...] | None:
-        """Returns the target's token for each logit. The file has how far apart the two are."""
+        """Returns the target's token for each logit."""
         count, vocabulary = self.config.vocab_size, self._target.vocab_size
-        if (stored := self._stored.tensors.get("d2t")) is None and count == vocabulary:
+        if (stored := self._token_table) is None and count == vocabulary:
             return None
         if not stored or (stored.encoding, stored.shape) != (torch.int64, (count,)):
             raise CheckpointError(f"{self.name} needs the tensor d2t, of {count} 64-bit integers.")
-        offsets = read_extent(stored.extent).view("i8").tolist()
-        ids = tuple(index + offset for index, offset in enumerate(offsets))
+        entries = read_extent(stored.extent).view("i8").tolist()
+        ids = tuple(map(self._token_of, range(count), entries))
         if min(ids) < 0 or max(ids) >= vocabulary or len(set(ids)) < count:
             raise CheckpointError(f"{self._refusal}: its d2t does not fit the vocabulary.")
         return ids

@@ -17,11 +17,7 @@ from offload.config import MTP
 from offload.integrations.quiet import quiet_transformers
 from offload.loading import architecture
 from offload.loading.failures import failing_as
-from offload.loading.gguf.families.family import Target
 from offload.loading.gguf.hadamard import Rotations, rotations_of
-from offload.loading.gguf.matching import Part, Wanted
-from offload.loading.gguf.metadata import Metadata
-from offload.loading.gguf.tensors import make_tensors
 from offload.loading.heads.beside import HeadFile, find_beside
 from offload.loading.heads.mtp_layers import (
     MIXER,
@@ -30,7 +26,7 @@ from offload.loading.heads.mtp_layers import (
     head_config,
     make_mtp_head,
 )
-from offload.loading.heads.source import JOINING, HeadSource, renamed
+from offload.loading.heads.source import JOINING, GgufHeadSource, HeadSource, renamed
 from offload.loading.linear_experts import LinearExperts
 from offload.loading.source import GgufSource, Source, TransformersSource
 from offload.storage.assembly import rows_of
@@ -38,7 +34,6 @@ from offload.storage.checkpoint import Checkpoint
 from offload.storage.files import StoredTensor
 from offload.storage.gguf_files import read_gguf
 from offload.storage.gguf_scales import with_block_scales
-from offload.tensor.context import TensorContext
 
 # Qwen keeps a head under "mtp.", and the others in a layer past the last. These are the starts of
 # its names there, and what they become. A copy of one of the target's tensors becomes None.
@@ -46,14 +41,17 @@ _NAMES = {
     **dict.fromkeys(("fc.", "eh_proj."), f"{JOINING}eh_proj."),
     **dict.fromkeys(("pre_fc_norm_embedding.", "enorm."), f"{JOINING}enorm."),
     **dict.fromkeys(("pre_fc_norm_hidden.", "hnorm."), f"{JOINING}hnorm."),
-    **{"fc_embedding.": f"{JOINING}e_proj.", "fc_hidden.": f"{JOINING}h_proj."},
+    **dict.fromkeys(("fc_embedding.", "e_proj."), f"{JOINING}e_proj."),
+    **dict.fromkeys(("fc_hidden.", "h_proj."), f"{JOINING}h_proj."),
     **dict.fromkeys(("norm.", "shared_head.norm."), "model.norm."),
-    **dict.fromkeys(("embed_tokens.", "shared_head.head.")),
+    **dict.fromkeys(("embed_tokens.", "emb.tok_emb.", "shared_head.head.", "head.")),
+    "hc_head_": "model.hc_head.hc_",
     f"{MIXER}.": f"model.{MIXER}.",
     "layers.0.": "model.layers.0.",
     "layers.": None,  # The first layer makes every step.
     "": "model.layers.0.",
 }
+_OUTPUTS = (r".*lm_head\.weight", r"head\.weight", r".*model\.embed_tokens\.weight")
 _GGUF_NAMES = {
     "nextn.shared_head_norm.": "output_norm.",
     "nextn.hc_head_": "output_hc_",
@@ -84,14 +82,19 @@ def _stored_names(target: Source) -> dict[str, str]:
     for name in names:
         if name.endswith(f".layers.{layers}.eh_proj.weight"):
             return renamed(names, re.escape(name.removesuffix("eh_proj.weight")), _NAMES)
-    return renamed(names, r"(model\.)?mtp\.", _NAMES)
+    # DeepSeek-V4 numbers its layers right after the prefix.
+    return renamed(names, r"(model\.)?mtp\.(0\.|(?!\d))", _NAMES)
 
 
 def _gguf_names(checkpoint: Checkpoint, target: GgufSource) -> dict[str, str]:
     block = f"blk.{target.metadata.layers}."
     if f"{block}nextn.eh_proj.weight" not in checkpoint.tensors:
         return {}
-    return renamed(checkpoint.tensors, re.escape(block), _GGUF_NAMES)
+    names = renamed(checkpoint.tensors, re.escape(block), _GGUF_NAMES)
+    if target.metadata.architecture == "deepseek4":  # It merges its streams outside the block.
+        outer = {name for name in checkpoint.tensors if name.startswith("output_hc_")}
+        names |= {name: name for name in outer - {*names.values()}}
+    return names
 
 
 class _MtpSource(HeadSource):
@@ -145,16 +148,16 @@ class _StoredHead(_MtpSource, TransformersSource):
         tensors = {new: whole.tensors[old] for old, new in _stored_names(self._target).items()}
         outputs = (
             tensor
-            for ending in ("lm_head.weight", "model.embed_tokens.weight")
+            for pattern in _OUTPUTS
             for name, tensor in whole.tensors.items()
-            if name.endswith(ending)
+            if re.fullmatch(pattern, name)
         )
         rows = self._listed_rows(next(outputs, None))
         tensors |= {"lm_head.weight": rows, "model.embed_tokens.weight": rows}
         self._use(replace(whole, tensors=tensors))
 
 
-class _GgufHead(_MtpSource, GgufSource):
+class _GgufHead(_MtpSource, GgufHeadSource):
     def __init__(self, target: GgufSource, file: HeadFile | None) -> None:
         self._target, self._own_file = target, file
         self._take_after(target)
@@ -179,19 +182,4 @@ class _GgufHead(_MtpSource, GgufSource):
         counts = {"block_count": 1, "nextn_predict_layers": 0}
         prefix = target.metadata.architecture
         keys = whole.metadata | {f"{prefix}.{key}": count for key, count in counts.items()}
-        self.checkpoint = Checkpoint(self.folder, files, tensors, keys)
-        plain = {name: each for name, each in tensors.items() if not name.startswith(JOINING)}
-        self.metadata = Metadata(replace(self.checkpoint, tensors=plain))
-        self._rotations, self._wanted = Rotations(by_name), None
-
-    def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
-        joining = [
-            Wanted(
-                Target(name, stored.shape, 0, self.config, self.metadata),
-                [Part(stored, self._rotations.by_name.get(name))],
-                role=name,
-            )
-            for name, stored in self.checkpoint.tensors.items()
-            if name.startswith(JOINING)
-        ]
-        return super()._offloaded_tensors(context) | make_tensors(joining, self.family, context)
+        self._use(Checkpoint(self.folder, files, tensors, keys), Rotations(by_name))

@@ -16,9 +16,10 @@ from offload.loading.heads.model import Link, fill, listed_tokens, make_head
 MODEL_TYPES = (
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
     *("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"),
-    *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    *("deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
 )
 MIXER = "hyper_connection_mixer"  # Qwen4 has it in the place of a final norm.
+_MERGER = "hc_head"  # DeepSeek-V4 merges its streams with it, before the final norm.
 
 
 def has_mtp_modules() -> bool:
@@ -34,6 +35,8 @@ def head_config(target: Any) -> Any:
     config.num_mtp_layers = 1
     config.mtp_layer_types = (getattr(config, "mtp_layer_types", None) or attention[::-1])[:1]
     config.mtp_mlp_layer_types = ["sparse"]
+    if config.model_type == "deepseek_v4":  # Its head compresses no keys, and routes by state.
+        config.mtp_layer_types, config.mtp_mlp_layer_types = ["sliding_attention"], ["moe"]
     config = config.get_mtp_config()
     for name, value in {"indexer_types": ["full"], "mlp_only_layers": []}.items():
         if hasattr(config, name):
@@ -44,15 +47,16 @@ def head_config(target: Any) -> Any:
 
 
 class StreamsLayer(nn.Module):
-    """The MTP layer of a model with hyper-connections. Unlike transformers', it returns the streams
-    unmixed, as its next step needs them, and takes a GGUF file's two projections as one."""
+    """The MTP layer of a model with hyper-connections, which joins the token to each stream. Unlike
+    transformers', it returns the streams unmixed, as its next step needs them, and takes a GGUF
+    file's two projections as one."""
 
-    def __init__(self, config: Any, block: nn.Module, norm: type, is_joined: bool) -> None:
+    def __init__(
+        self, size: int, block: nn.Module, enorm: nn.Module, hnorm: nn.Module, is_joined: bool
+    ) -> None:
         super().__init__()
-        self.mtp_block, self.is_joined = block, is_joined
-        self.size = size = config.hidden_size
-        self.enorm = norm(size, eps=config.rms_norm_eps)
-        self.hnorm = norm(config.hc_count * size, group_size=size, eps=config.rms_norm_eps)
+        self.size, self.is_joined = size, is_joined
+        self.mtp_block, self.enorm, self.hnorm = block, enorm, hnorm
         if is_joined:
             self.eh_proj = nn.Linear(2 * size, size, bias=False)
         else:
@@ -61,14 +65,17 @@ class StreamsLayer(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, previous_hidden_state: torch.Tensor, **given: Any
     ) -> Any:
-        """The decoder has repeated the embedding for each stream."""
-        token = self.enorm(hidden_states[..., : self.size]).unsqueeze(-2)
-        streams = self.hnorm(previous_hidden_state).unflatten(-1, (-1, self.size))
+        """The decoder has repeated the embedding for each stream. DeepSeek-V4 gives the streams an
+        axis, and Qwen4 lays them end to end."""
+        shape = hidden_states.shape
+        token = self.enorm(hidden_states.flatten(2)[..., : self.size]).unsqueeze(-2)
+        streams = self.hnorm(previous_hidden_state.reshape(shape))
+        streams = streams.reshape(*shape[:2], -1, self.size)
         if self.is_joined:
             streams = self.eh_proj(torch.cat([token.expand_as(streams), streams], -1))
         else:
             streams = self.h_proj(streams) + self.e_proj(token)
-        return self.mtp_block(streams.flatten(-2), **given)
+        return self.mtp_block(streams.reshape(shape), **given)
 
 
 def make_mtp_head(
@@ -76,23 +83,28 @@ def make_mtp_head(
 ) -> None:
     """`joining` has the norms and the projection that join a token to the state before it."""
     config, decoder, block = model.config, model.model, model.model.layers[0]
-    mixer = getattr(decoder, MIXER, None)
+    size, mixer = config.hidden_size, getattr(decoder, MIXER, None)
+    streams = getattr(config, "hc_count", None) or getattr(config, "hc_mult", None)
+    norm_class: Any = type(mixer.hc_norm if mixer else decoder.norm)
+    norm = partial(norm_class, eps=config.rms_norm_eps)
     with torch.device("meta"):
         layer: nn.Module
-        if mixer:
-            layer = StreamsLayer(config, block, type(mixer.hc_norm), "eh_proj.weight" in joining)
+        if streams:
+            hnorm = norm(streams * size, group_size=size) if mixer else norm(size)
+            layer = StreamsLayer(size, block, norm(size), hnorm, "eh_proj.weight" in joining)
         else:
             own_block: Any = lambda *_: block  # noqa: E731
-            norm = type(decoder.norm)
-            layer = modeling_layers.MtpLayer(config, own_block, norm, 0, use_post_norm=False)
+            layer = modeling_layers.MtpLayer(config, own_block, norm_class, 0, use_post_norm=False)
     fill(layer, joining, model.dtype, owner)
-    size = config.hidden_size * (config.hc_count if mixer else 1)
-    link = Link(_find_taps, size, vocabulary, feeds_normed=not mixer)
+    if merger := getattr(decoder, _MERGER, None):  # It becomes a part of the final norm.
+        decoder.norm = nn.Sequential(nn.Unflatten(-1, (streams, size)), merger, decoder.norm)
+        setattr(decoder, _MERGER, nn.Flatten(2))
+    link = Link(_find_taps, size * (streams or 1), vocabulary, feeds_normed=not streams)
     make_head(model, layer, MIXER if mixer else "norm", link)
 
 
 def _find_taps(target: Any) -> list[Callable[[Sink], object]]:
     decoder = target.get_decoder()
-    if mixer := getattr(decoder, MIXER, None):
-        return [partial(tap_input, mixer)]
+    if merger := getattr(decoder, MIXER, None) or getattr(decoder, _MERGER, None):
+        return [partial(tap_input, merger)]
     return [partial(tap_output, decoder.norm)]

@@ -3,12 +3,19 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from offload.loading.gguf.families.family import Target
+from offload.loading.gguf.hadamard import Rotations
+from offload.loading.gguf.matching import Part, Wanted
+from offload.loading.gguf.metadata import Metadata
+from offload.loading.gguf.tensors import make_tensors
 from offload.loading.skeleton import Skeleton
-from offload.loading.source import Source, TensorFactory
+from offload.loading.source import GgufSource, Source, TensorFactory
+from offload.storage.checkpoint import Checkpoint
 from offload.tensor.context import TensorContext
 
 JOINING = "joining."  # starts the names of the tensors that an ordinary model has no place for
@@ -40,6 +47,27 @@ class HeadSource(Source):
         with context.recording():
             self._make_head(built.model, joining)
         return built
+
+
+class GgufHeadSource(HeadSource, GgufSource):
+    """A head whose tensors have been given the names of a GGUF model of one layer."""
+
+    def _use(self, checkpoint: Checkpoint, rotations: Rotations) -> None:
+        plain = {k: each for k, each in checkpoint.tensors.items() if not k.startswith(JOINING)}
+        self.checkpoint, self.metadata = checkpoint, Metadata(replace(checkpoint, tensors=plain))
+        self._rotations, self._wanted = rotations, None
+
+    def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
+        joining = [
+            Wanted(
+                Target(name, stored.shape, 0, self.config, self.metadata),
+                [Part(stored, self._rotations.by_name.get(name))],
+                role=name,
+            )
+            for name, stored in self.checkpoint.tensors.items()
+            if name.startswith(JOINING)
+        ]
+        return super()._offloaded_tensors(context) | make_tensors(joining, self.family, context)
 
 
 def renamed(names: Iterable[str], prefix: str, table: Mapping[str, str | None]) -> dict[str, str]:

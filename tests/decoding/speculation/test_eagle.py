@@ -1,103 +1,33 @@
-"""EAGLE-3 drafters, against their formulas written out in plain torch."""
-
-import json
+"""EAGLE-3 drafters, from safetensors and from llama.cpp's converter, against their formulas."""
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import save_file
 from support.drafts import GREEDY, price_passes
-from support.heads import record_logits, worst_error
-from support.tiny import VOCABULARY, token_ids, write_tiny
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from support.eagles import SAMPLED, TOKENS, reference, write_eagle, write_target
+from support.gguf_models import rewrite
+from support.heads import draft_in_float32, head_sample, record_logits, worst_error
+from support.tiny import token_ids
 
 import offload
 from offload.decoding.speculation.head import HeadDrafter
 
-SIZE, HEADS, HEAD_SIZE, LAYERS = 64, 4, 16, 8
-TOKENS = torch.arange(0, VOCABULARY, 2)  # the drafter's own vocabulary
-CONFIG = {"model_type": "llama", "hidden_size": SIZE, "intermediate_size": 96, "rms_norm_eps": 1e-5}
-CONFIG |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "num_hidden_layers": 1}
-CONFIG |= {"vocab_size": VOCABULARY, "rope_theta": 500.0, "max_position_embeddings": 16}
-
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("target")
-    write_tiny(folder, dtype=torch.float32, num_hidden_layers=LAYERS)
-    return folder
+    return write_target(tmp_path_factory.mktemp("target"))
 
 
-def write_eagle(folder, layer="midlayer", **settings):
-    shapes = {"fc": (SIZE, 3 * SIZE), "lm_head": (len(TOKENS), SIZE), "norm": (SIZE,)}
-    inner = {f"self_attn.{each}_proj": (SIZE, 2 * SIZE) for each in "qkv"}
-    inner |= {"self_attn.o_proj": (SIZE, SIZE), "mlp.down_proj": (SIZE, 96)}
-    inner |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (96, SIZE))
-    inner |= dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (SIZE,))
-    shapes |= {"input_norm": (3 * SIZE,)} if settings.get("norm_before_fc") else {}
-    torch.manual_seed(2)
-    weights = {k: torch.randn(v) / 8 + (len(v) == 1) for k, v in (shapes | inner).items()}
-    tensors = {
-        f"{layer}.{k}.weight" if k in inner else f"{k}.weight": v for k, v in weights.items()
-    }
-    tensors |= {"d2t": TOKENS - torch.arange(len(TOKENS)), "t2d": torch.arange(VOCABULARY) % 2 == 0}
-    save_file(tensors, folder / "model.safetensors")
-    own = CONFIG if layer == "midlayer" else {"transformer_layer_config": CONFIG}
-    own = own | {"draft_vocab_size": len(TOKENS)} | settings
-    (folder / "config.json").write_text(json.dumps(own))
-    return weights
-
-
-@torch.no_grad()
-def reference(target, weights, settings, ids, line=()):
-    """Returns the logits after each token but the first, and then those of a drafted `line`."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(target)
-    inputs = model(ids, output_hidden_states=True).hidden_states
-    layers = settings.get("eagle_aux_hidden_state_layer_ids", [2, LAYERS // 2, LAYERS - 3])
-
-    def norm(x, name):
-        return rms_norm(x, x.shape[-1:], weights[name], 1e-5)
-
-    def rotated(x):
-        angles = torch.arange(x.shape[1])[:, None] / 500 ** (torch.arange(8) / 8)
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
-        return torch.cat([turned.real, turned.imag], -1)
-
-    def layer(tokens, states):
-        normed = norm(states, "hidden_norm")
-        x = torch.cat([norm(model.model.embed_tokens(tokens), "input_layernorm"), normed], -1)
-        q, k, v = (x @ weights[f"self_attn.{each}_proj"].T for each in "qkv")
-        q, k, v = (each.view(-1, HEADS, HEAD_SIZE).transpose(0, 1) for each in (q, k, v))
-        seen = scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
-        x = normed if settings.get("norm_before_residual") else states
-        x = x + seen.transpose(0, 1).flatten(1) @ weights["self_attn.o_proj"].T
-        y = norm(x, "post_attention_layernorm")
-        y = silu(y @ weights["mlp.gate_proj"].T) * (y @ weights["mlp.up_proj"].T)
-        return x + y @ weights["mlp.down_proj"].T
-
-    states = torch.cat([inputs[each][0, :-1] for each in layers], -1)
-    states = norm(states, "input_norm") if settings.get("norm_before_fc") else states
-    tokens, states = ids[0, 1:], states @ weights["fc"].T
-    for token in line:
-        states = torch.cat([states, layer(tokens, states)[-1:]])
-        tokens = torch.cat([tokens, torch.tensor([token])])
-    return norm(layer(tokens, states), "norm") @ weights["lm_head"].T
-
-
-_UNUSUAL = {"norm_before_residual": True, "norm_before_fc": True}
-_UNUSUAL |= {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}
-
-
-@pytest.mark.parametrize(
-    ("layer", "settings"),
-    [("midlayer", {}), pytest.param("layers.0", _UNUSUAL, marks=pytest.mark.slow)],
-)
-def test_the_drafts_follow_the_formulas(target, tmp_path, monkeypatch, layer, settings):
+@pytest.mark.parametrize("is_gguf", [False, True])
+@pytest.mark.parametrize("name", ["eagle3", pytest.param("eagle3-normed", marks=pytest.mark.slow)])
+def test_the_drafts_follow_the_formulas(target, tmp_path, monkeypatch, name, is_gguf):
+    layer, settings, kind = SAMPLED[name]
+    draft = head_sample(tmp_path, name, kind.upper()) if is_gguf else tmp_path
     weights, ids, roots = write_eagle(tmp_path, layer, **settings), token_ids(), []
     price_passes(monkeypatch)
+    draft_in_float32(monkeypatch)
     found, grow = record_logits(monkeypatch), HeadDrafter.grow
     monkeypatch.setattr(HeadDrafter, "grow", lambda *a: (roots.append(a[1]), grow(*a)))
-    text = offload.load(target, draft=tmp_path, dtype="float32").generate(ids, **GREEDY)
+    text = offload.load(target, draft=draft, dtype="float32").generate(ids, **GREEDY)
     assert torch.equal(text, offload.load(target, dtype="float32").generate(ids, **GREEDY))
     assert worst_error(found, dict(enumerate(reference(target, weights, settings, text), 1))) < 1e-3
     node, line = roots[0], []
@@ -122,3 +52,32 @@ def test_a_drafter_that_does_not_fit_is_refused(target, tmp_path, settings, mess
     write_eagle(tmp_path, **settings)
     with pytest.raises(offload.OffloadError, match=message):
         offload.plan(target, draft=tmp_path)
+
+
+def test_a_folder_of_drafters_is_chosen_from_as_any(target, tmp_path):
+    head_sample(tmp_path, "eagle3")
+    plain = offload.plan(target, draft=tmp_path).draft_bytes
+    head_sample(tmp_path, "eagle3-normed", "Q8_0")
+    assert offload.plan(target, draft=f"{tmp_path}:Q8_0").draft_bytes != plain
+    with pytest.raises(offload.CheckpointError, match="has 2 GGUF models"):
+        offload.plan(target, draft=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "message"),
+    [
+        (None, {"eagle3.target_hidden_size": 96}, "its target_hidden_size is 96"),
+        (None, {"eagle3.vocab_size": 300}, "its vocab_size is 300"),
+        (None, {"eagle3.target_layers": [1, 4, 8]}, "which has 8 layers"),
+        (None, {"eagle3.target_layers": None}, "lacks the key .*target_layers"),
+        (None, {"eagle3.novel": 1}, "cannot follow its novel"),
+        (lambda each: each.pop("d2t"), {}, "needs the tensor d2t"),
+        (lambda each: each.pop("output.weight"), {}, "no output.weight"),
+        (lambda each: each.pop("fc.weight"), {}, "lacks fc.weight"),
+        (lambda each: each.update({"novel.weight": each["fc.weight"]}), {}, "novel.weight"),
+    ],
+)
+def test_a_gguf_that_does_not_fit_is_refused(target, tmp_path, change, keys, message):
+    path = rewrite(head_sample(tmp_path, "eagle3"), tmp_path / "changed.gguf", change, keys)
+    with pytest.raises(offload.OffloadError, match=message):
+        offload.plan(target, draft=path)
