@@ -102,9 +102,10 @@ def states_in(index: int, layer: Any) -> Iterator[tuple[State, torch.Tensor]]:
 class MadeUpStates:
     """Copies layers for a dry run, with other states, so that the real ones are never touched."""
 
-    def __init__(self, noise: Callable[..., torch.Tensor]) -> None:
-        """`noise` takes a shape, a dtype and a device."""
-        self._noise = noise
+    def __init__(self, noise: Callable[..., torch.Tensor], shares: bool = True) -> None:
+        """`noise` takes a shape, a dtype and a device. If it `shares`, large states of one form
+        are one tensor, so each layer finds what the one before has left."""
+        self._noise, self._shares = noise, shares
         self._made: dict[Hashable, torch.Tensor] = {}
 
     def layer_like(self, index: int, layer: Any, side: int = 0) -> Any:
@@ -113,7 +114,8 @@ class MadeUpStates:
         vars(other).update(fields_of(layer))
         for state, real in states_in(index, layer):
             if real.is_floating_point():
-                state.put(other, self._floats(state, side, real.nbytes > _SHARED_BYTES))
+                is_shared = self._shares and real.nbytes > _SHARED_BYTES
+                state.put(other, self._floats(state, side, is_shared))
             else:  # Counts and token ids must stay valid.
                 state.put(other, real.clone(memory_format=torch.contiguous_format))
         return other

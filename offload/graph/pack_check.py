@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from offload.graph.arguments import join, split
+from offload.graph.cache_states import MadeUpStates
 from offload.graph.check import Check
 from offload.graph.cpu_packs import Member, PackExecutor
 from offload.graph.several_tokens import CHECKED_TOKENS, described
@@ -35,9 +36,12 @@ def require_pack_agrees(
     stretches = range(1), range(1, CHECKED_ROWS)
     for place in range(len(stretches)):
         batch = list[_SequenceCheck]()
-        batch += [_SequenceCheck(state, executor, advance, given, e, batch) for e in stretches]
-        batch[place].compare(forward)
-        batch.clear()
+        try:
+            batch += [_SequenceCheck(state, executor, advance, given, e, batch) for e in stretches]
+            batch[place].compare(forward)
+        finally:  # Its states are large, and must not wait for the garbage collector.
+            batch.clear()
+            executor.release_cache()
 
 
 class _SequenceCheck(Check):
@@ -56,13 +60,16 @@ class _SequenceCheck(Check):
         self._pack, self._advance, self._batch = executor, advance, batch
         self._rows, self._count = slice(rows.start, rows.stop), len(rows)
         self._past -= rows.start
+        defers = len(rows) > 1
+        # Deferred states change only at the end, so layers that shared one would go astray.
+        self._made_up = MadeUpStates(self.noise, shares=not defers)
         tokens = [name for name in TOKEN_AXES if given.get(name) is not None]
         own = given | {name: given[name][:, :1].repeat(1, len(rows)) for name in tokens}
         self._description, leaves = described(own, len(rows), len(rows))
         self._ours, self._theirs = self._make_up(self._description, leaves)
         assert executor.recording.cache is not None
         cache = self._ours[executor.recording.cache]
-        deferred = Deferred(cache, lambda: None) if len(rows) > 1 else None
+        deferred = Deferred(cache, lambda: None) if defers else None
         self._member = Member(cache, len(rows), deferred)
 
     def compare(self, forward: Forward) -> None:

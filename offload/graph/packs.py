@@ -27,7 +27,7 @@ from offload.integrations.patching import Forward
 from offload.kv_cache.recurrent import updating
 from offload.kv_cache.tiered import TieredLayer
 
-_STEP_BYTES = 2500  # what a step takes in a recording and in its program
+_STEP_BYTES = 2000  # A step takes about 1,400 in a recording and its program.
 _ROOM_SHARE = 8  # The programs of other sizes are kept within this part of the free room.
 _NO_ROOM = "the budget has no room for it"
 

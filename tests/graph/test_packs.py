@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from support.batches import (
     editing,
     error_of,
@@ -77,6 +78,14 @@ def test_steps_and_chains_share_a_fused_pass(tmp_path, name, fused):
         assert (1, 1, 1) in fused, offload.stats(model).fusion
         assert any(min(each) == 1 < max(each) for each in fused)
         assert 10 < batcher.counts.accepted_tokens < batcher.counts.draft_tokens
+
+
+def test_in_16_bits_with_states_that_count_as_large(tmp_path, fused, monkeypatch):
+    skip_unless_recent("recurrent layers forget their states")
+    monkeypatch.setattr("offload.graph.cache_states._SHARED_BYTES", 0)
+    reference, _, batcher = open_pair(tmp_path, "qwen3_5_text", chunk=64, dtype=torch.bfloat16)
+    assert max(error_of(each, reference) for each in finish(batcher, *three_requests())) < 0.1
+    assert (1, 1, 1) in fused
 
 
 def test_with_weights_and_experts_on_the_drive(streaming, slots, mixture, fused):
