@@ -119,11 +119,11 @@ def start_batch(
     """Loads the model for batched answers. It is planned here, unless a download needed a plan."""
     from offload import api
     from offload.decoding.batching.batcher import Batcher
+    from offload.decoding.batching.eligibility import require_batchable
     from offload.loading.planning import plan_load
     from offload.serving.service import Defaults, Service
 
-    if inspection.config.is_encoder_decoder:
-        raise UsageError(f"{inspection.name} has an encoder, and so takes one prompt at a time.")
+    require_batchable(inspection.name, inspection.config)
     template = answers.template(inspection)
     load_plan = load_plan or plan_load(inspection)
     plan, costs = load_plan.report(), load_plan.pass_seconds()

@@ -7,9 +7,10 @@ from typing import Any
 
 from offload.base.errors import BudgetError, CheckpointError, OffloadError
 from offload.base.sizes import MB
-from offload.decoding.batching.batcher import MOST_SEQUENCES, Batcher
+from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import Reservation
+from offload.decoding.batching.scheduling import MOST_SEQUENCES
 from offload.decoding.replies.answer import Update
 from offload.serving.errors import RequestError
 from offload.serving.prompt_rows import PromptRow, ValueSize

@@ -146,7 +146,7 @@ def test_the_programs_make_way_before_any_request_waits(llama, reference, fused,
     run, late = PackedCache.run, request(tokens(9, 3), 3)
 
     def need_their_room(cache, *args):
-        if any(len(each._packs._packs) for each in batcher._runtime.runner.fusers._all):
+        if any(len(each._packs._packs) for each in batcher._runner.fusers._all):
             raise BudgetError("No room.")
         return run(cache, *args)
 

@@ -92,6 +92,11 @@ class Stepper:
         self._drafting = ExitStack()
         self.drafted: Request | None = None
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of an activation."""
+        return int(self._model.dtype.itemsize)
+
     def new_cache(self, keeps_windows: bool) -> Any:
         """Returns an empty KV cache, or None if the model must make its own."""
         return caches.new_cache(self._model.config, keeps_windows) if self._makes_cache else None
