@@ -8,6 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from offload.integrations.forgetful_scans import has_continued_scans
 from offload.integrations.model_facts import (
     default_cache_layers,
     generates,
@@ -20,7 +21,7 @@ from offload.kv_cache.layers import EMPTY_LAYER, PAGED
 from offload.kv_cache.tiered import TieredLayer
 
 APPENDING_LAYERS = (*PAGED, *PAGED.values(), *INDEXED, *INDEXED.values(), TieredLayer, EMPTY_LAYER)
-# The hybrids whose prompts give the same logits in parts. A test tries every hybrid against this.
+# The hybrids whose own code gives the same logits in parts. A test tries every hybrid against this.
 CONTINUING = (
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text"),
     *("qwen4_exp_text", "kimi_linear", "glm5_next_text", "bailing_hybrid", "olmo_hybrid"),
@@ -96,11 +97,11 @@ def _rope_switches(text: Any, kinds: tuple[str, ...]) -> list[int]:
 
 
 def continues_states(model: Any) -> bool:
-    """Whether its recurrent layers take several tokens after a state. Mamba's forget it then."""
-    if not generates(model):
+    """Whether its recurrent layers take several tokens after a state, rather than forget it."""
+    if not generates(model) or Version(transformers.__version__) < _CONTINUING_SINCE:
         return False
     kind = model.config.get_text_config(decoder=True).model_type
-    return kind in CONTINUING and Version(transformers.__version__) >= _CONTINUING_SINCE
+    return kind in CONTINUING or has_continued_scans(model)
 
 
 def longest_split(model: Any) -> float:

@@ -1,7 +1,8 @@
 """Runs a model's recurrent layers on our kernels, wherever those have matched the model's own code.
 
 A layer keeps its own forward. It runs as a copy in which the functions that we recognise are
-replaced, so the projections, the masks and the cache's bookkeeping remain the model's.
+replaced, so the projections, the masks and the cache's bookkeeping remain the model's. A scan
+that would forget the layer's state is replaced in the same way, by one that continues it.
 """
 
 import inspect
@@ -13,8 +14,14 @@ from typing import Any
 from torch import nn
 from transformers.cache_utils import Cache
 
+from offload.integrations.forgetful_scans import continuing_substitutes, run_continuing
 from offload.integrations.hooks import is_users_code
-from offload.integrations.patching import Around, Forward, replaced_forward, surround
+from offload.integrations.patching import (
+    Around,
+    Forward,
+    replaced_forward,
+    surround,
+)
 from offload.integrations.rebinding import Function, Rebound, globals_used
 from offload.kernels import recurrent as kernels
 from offload.kernels.isa import Isa
@@ -30,6 +37,7 @@ class OwnRecurrence:
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
         self._copies: dict[Function, Rebound] = {}  # by the class's forward
+        self._forgetful: set[Function] = set()  # those of them whose scans have to be continued
         self._norms: dict[Hashable, NormForm | None] = {}
 
     def install(self, model: nn.Module) -> None:
@@ -43,15 +51,13 @@ class OwnRecurrence:
 
     def _find(self, model: nn.Module) -> dict[nn.Module, Around]:
         found: dict[nn.Module, Around] = {}
-        if self._isa.index is None:
-            return found
         for module in model.modules():
             forward = getattr(type(module), "forward", None)  # A scripted module's class has none.
             if forward and self._copy_of(forward):
                 found[module] = self._run_mixer
-                found |= dict.fromkeys(
-                    filter(_may_be_gated_norm, module.children()), self._run_norm
-                )
+                if self._isa.index is not None:
+                    norms = filter(_may_be_gated_norm, module.children())
+                    found |= dict.fromkeys(norms, self._run_norm)
         return {each: around for each, around in found.items() if not replaced_forward(each)}
 
     def _copy_of(self, forward: Function) -> Function | None:
@@ -59,11 +65,14 @@ class OwnRecurrence:
         known = self._copies.get(forward)
         if known is None or not known.is_current():
             used = {} if is_users_code(forward) else globals_used(forward)
-            substitutes = {
+            substitutes: dict[str, Function] = {
                 name: partial(_ours_or_theirs, ours, theirs)
                 for name, theirs in used.items()
-                if (ours := counterpart_of(self._isa, theirs))
+                if self._isa.index is not None and (ours := counterpart_of(self._isa, theirs))
             }
+            if scans := continuing_substitutes(used):
+                self._forgetful.add(forward)
+            substitutes |= scans
             known = self._copies[forward] = Rebound(forward, substitutes)
         return known.function
 
@@ -73,6 +82,8 @@ class OwnRecurrence:
         cache = next((e for e in (*args, *kwargs.values()) if isinstance(e, Cache)), None)
         token = running_layer.set(updatable_layer(cache, getattr(module, "layer_idx", None)))
         try:
+            if cache is not None and type(module).forward in self._forgetful:
+                return run_continuing(own, module, cache, args, kwargs)
             return own(module, *args, **kwargs)
         finally:
             running_layer.reset(token)

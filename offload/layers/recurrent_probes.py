@@ -8,7 +8,6 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from offload.integrations.hooks import is_users_code
-from offload.integrations.quiet import without_one_time_warnings
+from offload.integrations.probing import Noise, is_close, probing, seeded_noise
 from offload.integrations.rebinding import Function, definition_of, globals_reached
 from offload.kernels import recurrent as kernels
 from offload.kernels.isa import Isa
@@ -27,9 +26,7 @@ from offload.layers import recurrent_functions as native
 
 _LENGTHS = (2, 1, 9, 1)
 _BATCH, _HEADS, _GROUPS, _ROWS, _COLUMNS = 2, 4, 2, 6, 5
-_TOLERANCE = 1e-4
 
-Noise = Callable[..., Tensor]  # It takes the sizes.
 Probe = Callable[[Function, Noise], Iterator[Tensor]]  # It yields all that the function gives.
 
 
@@ -63,8 +60,8 @@ def form_of_norm(isa: Isa, module: Any) -> NormForm | None:
     divisors = {each for each in numbers if type(each) is int and each > 0 and width % each == 0}
     counts = {1, *divisors, *(width // each for each in divisors)}
     epsilons = {each for each in numbers if type(each) is float}
-    with _probing():
-        noise = _noise()
+    with probing():
+        noise = seeded_noise()
         x, gate, weight = noise(1, 4, width), 3 * noise(1, 4, width), noise(width)
         x *= torch.logspace(-4, 2, 4, dtype=torch.float32, device="cpu")[:, None]
         trial = copy.copy(module)
@@ -76,7 +73,7 @@ def form_of_norm(isa: Isa, module: Any) -> NormForm | None:
         for groups, *fields in itertools.product(counts, epsilons, (False, True), (False, True)):
             rows, gates = (each.view(4, groups, -1) for each in (x, gate))
             call = kernels.gated_norm(rows, gates, weight.view(groups, -1), NormGating(*fields))
-            if call and all(map(_is_close, kernels.run(isa, call).view(4, -1), expected[0])):
+            if call and all(map(is_close, kernels.run(isa, call).view(4, -1), expected[0])):
                 return NormForm(groups, NormGating(*fields))
     return None
 
@@ -144,13 +141,13 @@ class _Candidate(NamedTuple):
 @lru_cache(maxsize=64)
 def _agrees(isa: Isa, candidate: _Candidate, theirs: Function, helpers: Any) -> bool:
     """The `helpers` that it calls are part of the key under which the verdict is kept."""
-    with _probing():
+    with probing():
         try:
-            expected = [*candidate.probe(theirs, _noise())]
-            found = [*candidate.probe(partial(candidate.ours, isa), _noise())]
+            expected = [*candidate.probe(theirs, seeded_noise())]
+            found = [*candidate.probe(partial(candidate.ours, isa), seeded_noise())]
         except Exception:  # It wants other operands than these.
             return False
-        return all(map(_is_close, found, expected))
+        return all(map(is_close, found, expected))
 
 
 def _is_models_own(function: Any) -> bool:
@@ -166,32 +163,6 @@ def _has_parameters(ours: Function, names: list[str]) -> bool:
     named = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     rest = set(names[len(leading) :]) - {"chunk_size", "kwargs"}
     return names[: len(leading)] == leading and rest == named
-
-
-def _is_close(found: Any, expected: Any) -> bool:
-    if not (torch.is_tensor(found) and torch.is_tensor(expected)):
-        return False
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return False
-    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
-
-
-def _noise() -> Noise:
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-
-@contextmanager
-def _probing() -> Iterator[None]:
-    """Hides a probe from the pass, the recording or the trial in the midst of which it runs."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        without_one_time_warnings(),
-    ):
-        yield
 
 
 _CANDIDATES = (

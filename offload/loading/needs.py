@@ -14,6 +14,7 @@ from offload.engine.inventory import Use, WeightInventory
 from offload.formats.encodings import Encoding, QuantType
 from offload.hybrid.planning.cost import AttentionWork, MatrixWork
 from offload.hybrid.planning.needs import Needs, Working
+from offload.integrations.forgetful_scans import has_continued_scans
 from offload.integrations.model_facts import generates
 from offload.layers.expert_layers import describe_experts
 from offload.memory.paging.pager import ring_for
@@ -102,7 +103,7 @@ def describe(
         unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
         kv_block_ring_bytes=ring_bytes if footprint.starts_in_kv_blocks else 0,
         activation_traffic=footprint.trial.traffic if footprint.trial and generates(model) else 0,
-        fuses=footprint.fuses and longest_split(model) > 0,
+        fuses=footprint.fuses and longest_split(model) > 0 and not has_continued_scans(model),
         state_bytes=footprint.state(1, 1) if generates(model) else 0,
         attention=tuple(
             AttentionWork(layers, footprint.heads * footprint.head_size, window)

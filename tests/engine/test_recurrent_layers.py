@@ -93,7 +93,9 @@ def in_parts(model, lengths=(2, 19, 1, 5, 1), padding=0):
 def test_prompts_steps_and_padding_match_transformers(models, calls, model_type):
     ours, theirs = models(model_type)
     calls.clear()
-    expected = in_parts(theirs), in_parts(theirs, (9, 1, 4), padding=3)
+    # transformers' Jamba would forget its states, so it gets the text whole.
+    lengths = [(28,), (14,)] if model_type == "jamba" else [(2, 19, 1, 5, 1), (9, 1, 4)]
+    expected = in_parts(theirs, lengths[0]), in_parts(theirs, lengths[1], padding=3)
     assert not calls
     assert relative_error(in_parts(ours), expected[0]) < 1e-4
     assert relative_error(in_parts(ours, (9, 1, 4), padding=3), expected[1]) < 1e-4

@@ -48,7 +48,7 @@ def converse(model, lengths, masks=True, **options):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
         for name in (*FAMILIES, *HYBRIDS, "gpt2", "cohere")
-        if name != "jamba"  # In transformers, a later turn of several tokens forgets its states.
+        if name != "jamba"  # The reference forgets its states in a later turn of several tokens.
     ],
 )
 def test_same_answer_in_turns_of_any_length(tmp_path, gpu, replayed, name):

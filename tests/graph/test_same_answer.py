@@ -22,6 +22,11 @@ NAMES = sorted({*DECODERS.split(), *MIXTURES, *FAMILIES} - WITHOUT_STEPS)
 QUICK = {*FAMILIES, "gpt2", "opt", "llama4_text", "qwen3_next", "granitemoe"}
 
 
+def with_mask_of_new_tokens(_, args, given):
+    """transformers' Mamba would repeat a token for each place in the mask."""
+    return args, given | {"attention_mask": given["attention_mask"][:, -args[0].shape[1] :]}
+
+
 def is_whole(model):
     return offload.stats(model).fusion.fused == (type(model).__name__,)
 
@@ -32,7 +37,10 @@ def is_whole(model):
 def test_every_decoder(tmp_path, monkeypatch, name):
     monkeypatch.setattr(kv_layers, "PAGE_TOKENS", 4)
     monkeypatch.setattr(kv_layers, "LEAST_PAGE_TOKENS", 4)
-    expected = decode(write_decoder(tmp_path, name).from_pretrained(tmp_path, **FLOAT32), steps=12)
+    reference = write_decoder(tmp_path, name).from_pretrained(tmp_path, **FLOAT32)
+    if name == "mamba":
+        reference.register_forward_pre_hook(with_mask_of_new_tokens, with_kwargs=True)
+    expected = decode(reference, steps=12)
     fused, plain = (offload.load(tmp_path, fuse=fuse, **FLOAT32) for fuse in (True, False))
     assert relative_error(decode(fused, steps=12), expected) < 2e-5
     assert relative_error(decode(plain, steps=12), expected) < 2e-5

@@ -11,6 +11,8 @@ from offload.activations.context import CONTINUING
 QUICK = ("qwen3_5_moe_text", "qwen4_moe_text", "falcon_h1")
 KNOWN = [each for each in CONTINUING if each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 KNOWN += ["glm5_next"]  # It comes only with its vision tower.
+FORGETFUL = ("mamba", "falcon_mamba", "jamba", "zamba")  # offload continues their scans.
+KNOWN += FORGETFUL
 CASES = [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in KNOWN]
 
 

@@ -19,6 +19,7 @@ from offload.kv_cache.recurrent import has_states
 
 # These attend in ways of their own, or take no positions, so their requests take turns.
 APART = ("zaya", "inkling_text", "inkling2_text", "inkling2_loop_text", "mamba2")
+APART += ("mamba", "falcon_mamba")
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 20}
 LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 

@@ -75,7 +75,9 @@ def test_a_small_hybrid_as_the_draft(hybrid, tmp_path, monkeypatch):
         samples.append(each.generate(IDS, max_new_tokens=20, do_sample=True, top_k=2))
     assert torch.equal(*samples)
     stats = offload.stats(model).speculation
-    assert stats.guesses > stats.tokens - stats.passes > 2
+    assert stats.tokens - stats.passes > 2
+    # A tiny Zamba's text is so plain that its draft is never wrong.
+    assert stats.guesses > stats.tokens - stats.passes or reference.config.model_type == "zamba"
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +201,7 @@ def test_after_ctrl_c_at_any_line_the_cache_is_right_or_marked(qwen, monkeypatch
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux resets the peak RSS.")
 @pytest.mark.parametrize("draft", ["ngram", "itself"])
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_text", "nemotron_h", "falcon_h1"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_text", "nemotron_h", "falcon_h1", "mamba"])
 def test_the_budget_holds_with_states_of_real_size(tmp_path, monkeypatch, name, draft):
     skip_unless_recent("recurrent layers forget their states")
     require_type(name)

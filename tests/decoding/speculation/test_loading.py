@@ -72,9 +72,9 @@ def test_another_vocabulary_of_the_same_size(llama, draft, tmp_path):
 def test_bad_drafts(llama, tmp_path):
     write_tiny(tmp_path / "wide", vocab_size=300)
     write_tiny(tmp_path / "t5", "t5", "Seq2SeqLM")
-    write_tiny(tmp_path / "mamba", "mamba")
+    write_tiny(tmp_path / "rwkv", "rwkv")
     for draft, cause in [
-        (tmp_path / "mamba", "cannot give a wrong guess back"),
+        (tmp_path / "rwkv", "cannot give a wrong guess back"),
         (tmp_path / "wide", "300 tokens, not 200"),
         (tmp_path / "t5", "not a causal language model"),
         (tmp_path / "missing", "missing"),
