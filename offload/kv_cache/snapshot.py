@@ -26,8 +26,9 @@ class _Place(NamedTuple):
 class Snapshot:
     """Its buffers and its claim last from one use to the next, until they are released."""
 
-    def __init__(self, ledger: Ledger | None) -> None:
-        self._ledger, self._owner = ledger, object()
+    def __init__(self, ledger: Ledger | None, paid_bytes: int = 0) -> None:
+        """It claims only what it takes beyond `paid_bytes`."""
+        self._ledger, self._owner, self._paid_bytes = ledger, object(), paid_bytes
         self._copies: list[torch.Tensor] = []
         self._places: list[_Place] = []
         self._cuts: list[Callable[[], None]] = []
@@ -41,6 +42,7 @@ class Snapshot:
         sliding = [each for each in keyed if each.is_sliding]
         nbytes = sum(each.tensor.nbytes for each in places)
         nbytes += sum(e.untyped_storage().nbytes() for s in sliding for e in (s.keys, s.values))
+        nbytes -= self._paid_bytes
         if self._ledger and nbytes > self._ledger.claim_of(self._owner):
             self._ledger.claim(self._owner, nbytes, "A snapshot of the recurrent states")
         if [*map(_form, self._copies)] != [_form(each.tensor) for each in places]:

@@ -74,6 +74,11 @@ class DraftModel:
         return self.lender or self._runtime.parts.activation_budget.ledger
 
     @property
+    def paid_snapshot_bytes(self) -> int:
+        """The part of its share that is for a snapshot, and so need not be claimed."""
+        return self.share.needs.state_bytes if self.lender else 0
+
+    @property
     def takes_trees(self) -> bool:
         """Whether its cache can hold several lines, and give any of their tokens back."""
         config = self.model.config
@@ -87,7 +92,8 @@ class DraftModel:
         """Claims the bytes that this call needs beyond the share, or raises BudgetError."""
         footprint, itemsize = self._runtime.parts.footprint, self.model.dtype.itemsize
         paid = self.share.needs.in_vram if self.share.gpu_use else self.share.needs.in_ram
-        needed = footprint.with_cache(call, call.length, itemsize) - paid.least
+        room = paid.least - self.paid_snapshot_bytes
+        needed = footprint.with_cache(call, call.length, itemsize) - room
         if self.lender and needed > self.lender.claim_of(self._runtime):
             self.lender.claim(self._runtime, needed, "The draft")
 

@@ -94,7 +94,9 @@ class LoadPlan:
         card = self.gpu_use.card if self.gpu_use else None
         room = self.budget.usable - self.needs.overhead
         spec = build_spec(self.inspection, self.dtype, card, self.context, has_data, room)
-        return replace(spec, needs=_with_draft(spec.needs, self.draft))
+        return replace(
+            spec, needs=_with_draft(spec.needs, self.draft, self.inspection, self.purpose)
+        )
 
     def rates(self, refresh: bool = False) -> Rates:
         """Returns the machine's rates. A probe needs room, so call this before loading."""
@@ -192,11 +194,11 @@ class _Planner:
         if self._purpose is Purpose.LOAD_AT_ONCE and not (has_long_work or self._sketches):
             # A build takes long, and nothing is lost by refusing the budget after this one.
             self._built = self._built or build_spec(inspection, dtype, card, self._context, True)
-            needs = _with_draft(self._built.needs, draft)
+            needs = _with_draft(self._built.needs, draft, inspection, self._purpose)
             built = replace(self._built, needs=needs)
         else:
             needs, files = self._sketch(dtype, card)
-            needs = _with_draft(needs, draft)
+            needs = _with_draft(needs, draft, inspection, self._purpose)
         ram = self._measure_process(uses_gpu=bool(use or (draft and draft.gpu_use)))
         if self._purpose is Purpose.DRAFT:
             # In RAM its own budget never binds, since the target's covers all that it holds.
@@ -302,7 +304,8 @@ class _Planner:
         return asked or architecture.fastest_dtype(stored, has_bf16, has_float16)
 
     def _needs(self, card: Card | None, is_on_gpu: bool, draft: LoadPlan | None) -> Needs:
-        return _with_draft(self._sketch(self._dtype(card, is_on_gpu), card)[0], draft)
+        needs, _ = self._sketch(self._dtype(card, is_on_gpu), card)
+        return _with_draft(needs, draft, self._inspection, self._purpose)
 
     def _sketch(self, dtype: torch.dtype, card: Card | None) -> _Sketch:
         """Builds the model without data, and keeps only its needs and its files in the cache."""
@@ -312,5 +315,8 @@ class _Planner:
         return self._sketches[dtype, card]
 
 
-def _with_draft(needs: Needs, draft: LoadPlan | None) -> Needs:
+def _with_draft(needs: Needs, draft: LoadPlan | None, model: Inspection, purpose: Purpose) -> Needs:
+    """Adds what speculation takes. A hybrid needs a snapshot, whether it drafts or verifies."""
+    if model.options.has_draft or purpose is Purpose.DRAFT:
+        needs = needs.with_snapshot()
     return draft.share.added_to(needs) if draft else needs

@@ -14,7 +14,7 @@ class HybridDrafter(ModelDrafter):
     snapshot from before the line, and it reads the accepted tokens again."""
 
     def __init__(self, draft: DraftModel, vocabulary: int) -> None:
-        self._snapshot = Snapshot(draft.ledger)
+        self._snapshot = Snapshot(draft.ledger, draft.paid_snapshot_bytes)
         super().__init__(draft, vocabulary)
 
     def forget(self) -> None:

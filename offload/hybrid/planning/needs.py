@@ -1,6 +1,6 @@
 """Describes a model to the planner. Sizes are in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offload.formats.encodings import QuantType
 from offload.hybrid.planning.cost import AttentionWork, MatrixWork
@@ -18,6 +18,10 @@ class Working:
     step: int = 0  # the activations and logits of one token
     least: int = 0  # enough for any use that the least budget must allow, KV cache included
     usual: int = 0  # enough for a typical prompt and its answer
+
+    def adding(self, nbytes: int) -> "Working":
+        """Returns it with so many more bytes in every use."""
+        return Working(self.cache, self.step + nbytes, self.least + nbytes, self.usual + nbytes)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class Needs:
     fuses: bool = False  # whether the whole step fuses, as far as can be told without trying
     state_bytes: int = 0  # the part of a sequence's cache that is recurrent states
     attention: tuple[AttentionWork, ...] = ()
+
+    def with_snapshot(self) -> "Needs":
+        """Adds the copy of the recurrent states to which rejected draft tokens go back."""
+        in_ram, in_vram = (each.adding(self.state_bytes) for each in (self.in_ram, self.in_vram))
+        return replace(self, in_ram=in_ram, in_vram=in_vram)
 
     def without_padding(self, nbytes: int) -> int:
         """Returns the dense weights in this much RAM, where units are padded for alignment."""

@@ -15,12 +15,15 @@ from support.tiny import relative_error, token_ids
 from support.versions import CACHE, require_type, skip_unless_recent
 
 import offload
+from offload.config import Options
 from offload.decoding.speculation.small_hybrid import HybridDrafter
 from offload.engine.runtime import runtime_of
 from offload.kv_cache.caches import new_cache
 from offload.kv_cache.layers import EMPTY_LAYER
-from offload.kv_cache.recurrent import is_half_updated
+from offload.kv_cache.recurrent import has_states, is_half_updated, states_of
 from offload.kv_cache.snapshot import Snapshot
+from offload.loading.inspection import inspect_model
+from offload.loading.planning import plan_load
 
 IDS = token_ids(1, 20) % 190 + 4
 
@@ -140,6 +143,23 @@ def test_a_snapshot_is_claimed_unless_the_chain_is_fused(qwen, monkeypatch, fuse
     require_the_same(model, reference, IDS, min_new_tokens=0, **copying())
     assert claims[:1] == ([] if fuse else [True])
     assert offload.stats(model).speculation.tokens_per_pass > 1.5
+
+
+def test_the_plan_counts_the_snapshots(tmp_path, llama):
+    skip_unless_recent("recurrent layers forget their states")
+    reference = write_with_real_states(tmp_path, "qwen3_5_text").from_pretrained(tmp_path)
+    layers = filter(has_states, reference(IDS, use_cache=True)[CACHE].layers)
+    states = pytest.approx(
+        sum(e.nbytes for layer in layers for *_, e in states_of(layer)), rel=0.05
+    )
+    plain, drafted = (offload.plan(tmp_path, draft=each, gpu=0) for each in ("none", "ngram"))
+    assert drafted.other_bytes - plain.other_bytes == states
+    assert drafted.least_budget_bytes > plain.least_budget_bytes
+    alone, beside = (
+        plan_load(inspect_model(tmp_path, Options(gpu=0, draft=e))) for e in ("none", tmp_path)
+    )
+    assert beside.draft.needs.most - alone.needs.most == states
+    assert len({offload.plan(llama, draft=e, gpu=0).other_bytes for e in ("none", "ngram")}) == 1
 
 
 def test_with_no_room_for_a_snapshot_the_answer_goes_on(qwen, monkeypatch):
