@@ -97,7 +97,7 @@ def make_mtp_head(
             layer = modeling_layers.MtpLayer(config, own_block, norm_class, 0, use_post_norm=False)
     fill(layer, joining, model.dtype, owner)
     if merger := getattr(decoder, _MERGER, None):  # It becomes a part of the final norm.
-        decoder.norm = nn.Sequential(nn.Unflatten(-1, (streams, size)), merger, decoder.norm)
+        decoder.norm = nn.Sequential(nn.Unflatten(-1, (config.hc_mult, size)), merger, decoder.norm)
         setattr(decoder, _MERGER, nn.Flatten(2))
     link = Link(_find_taps, size * (streams or 1), vocabulary, feeds_normed=not streams)
     make_head(model, layer, MIXER if mixer else "norm", link)
