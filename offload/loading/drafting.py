@@ -1,5 +1,6 @@
 """A draft model, which proposes tokens for its target: checking it, and paying for its memory."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,6 +68,7 @@ class DraftModel:
     pass_seconds: Callable[[int], float]
     lender: Ledger | None = None  # the target's, unless the draft has its tier to itself
     is_asked_for: bool = True
+    fork_owner: object = None  # names the claim of a fork, which has no part in the share
 
     @property
     def ledger(self) -> Ledger:
@@ -88,18 +90,31 @@ class DraftModel:
         budget = target.activation_budget
         return replace(self, lender=budget.vram if self.share.gpu_use else budget.governor)
 
+    def fork(self, holder: object, nbytes: int = 0) -> "DraftModel":
+        """Returns the same model for one more text. It claims `nbytes` for as long as `holder`
+        lives, or raises BudgetError."""
+        ledger, fixed, growing = self.ledger, object(), object()
+        ledger.claim(fixed, nbytes, "The draft")
+        for owner in (fixed, growing):
+            weakref.finalize(holder, ledger.disclaim, owner)
+        return replace(self, lender=ledger, fork_owner=growing)
+
     def cover(self, call: Call) -> None:
         """Claims the bytes that this call needs beyond the share, or raises BudgetError."""
         footprint, itemsize = self._runtime.parts.footprint, self.model.dtype.itemsize
         paid = self.share.needs.in_vram if self.share.gpu_use else self.share.needs.in_ram
-        room = paid.least - self.paid_snapshot_bytes
+        room = 0 if self.fork_owner else paid.least - self.paid_snapshot_bytes
         needed = footprint.with_cache(call, call.length, itemsize) - room
-        if self.lender and needed > self.lender.claim_of(self._runtime):
-            self.lender.claim(self._runtime, needed, "The draft")
+        if self.lender and needed > self.lender.claim_of(self._owner):
+            self.lender.claim(self._owner, needed, "The draft")
 
     def release(self) -> None:
         if self.lender:
-            self.lender.disclaim(self._runtime)
+            self.lender.disclaim(self._owner)
+
+    @property
+    def _owner(self) -> object:
+        return self.fork_owner or self._runtime
 
     @property
     def _runtime(self) -> Runtime:

@@ -1,8 +1,8 @@
 """Gives the requests of a pass their chains of draft tokens, out of one budget for the pass.
 
-A chain says that a request's text goes on as it did where its latest tokens came before. The
-request's own sampler still chooses each token from the model's logits, so a chain decides only how
-many of those choices one pass can serve.
+A chain says that a request's text goes on as it did where its latest tokens came before, or else as
+the model's head or draft model expects. The request's own sampler still chooses each token from the
+model's logits, so a chain decides only how many of those choices one pass can serve.
 """
 
 from bisect import bisect_left
@@ -28,6 +28,7 @@ _SHORT_MATCH = 1
 _LONGEST_EDIT = 8  # For so many tokens after a long match, short ones count: the copy may go on.
 _LONGEST_CHAIN = 63  # with the tokens that a rollback has left to be read again
 _MOST_DRAFTS = SIZES[-1] - 1  # in one pass
+_SURE_COPY = 0.5  # If a copy's first token has this chance, no network is asked.
 _STEADY_PASSES = 64  # The claims for draft tokens outlast the latest of them by so many passes.
 _KEPT_TIMES = 4  # of the passes without draft tokens, for each size of batch
 _SIGNIFICANT_BITS = 3  # Batches whose sizes agree in these bits share a record of times.
@@ -62,6 +63,20 @@ class _Lookup:
         return ranked(self._node, is_chain=True)[1:]
 
 
+class _OneOfMany(Sizer):
+    """Prices one request's drafting as if each of so many requests did the same."""
+
+    def __init__(self, batch: Sizer, certain: list[float], requests: int) -> None:
+        """`certain` has the chances that the pass has without them, the requests' own first."""
+        super().__init__(batch.times)
+        self._certain, self._requests = certain, requests
+
+    def gain(self, chances: Sequence[float], more: Sequence[float], seconds: float) -> float:
+        count = self._requests
+        of_all = sorted(self._certain + [*chances[1:]] * count, reverse=True)
+        return super().gain(of_all, [*more] * count, seconds * count) / count
+
+
 class ChainPlanner:
     """Adds to a pass the likeliest draft tokens of all its requests, for as long as they raise the
     tokens that it is expected to yield in a second."""
@@ -69,7 +84,7 @@ class ChainPlanner:
     def __init__(
         self, stepper: Stepper, pass_seconds: Callable[[int], float], options: Options
     ) -> None:
-        self._stepper, self._pass_seconds = stepper, pass_seconds
+        self._stepper, self._drafters, self._pass_seconds = stepper, stepper.drafters, pass_seconds
         # Sparsity skips neurons only in a step of one token, so a chain would change the answer.
         self._is_on = options.draft != NO_DRAFT and not options.sparsity
         self._least_match = _SHORT_MATCH if options.draft == NGRAM else _LONG_MATCH
@@ -84,6 +99,9 @@ class ChainPlanner:
         prompts gets the chains that would pay without those, since they cost no more there."""
         if not self._is_on:
             return parts
+        for part in parts:
+            if part.request is not self._stepper.drafted:
+                self._drafters.follow(part.request)
         decoding = [each.request for each in parts if each.request.is_decoding]
         drafts = self._choose(decoding, len(parts) > 1) if self._most else {}
         if drafts:
@@ -118,11 +136,12 @@ class ChainPlanner:
         self._release_claims()
         if drafted:
             self._most = drafted // 2 if lacks_room else 0
-        return bool(drafted) or (lacks_room and had_claims)
+        return bool(drafted) or (lacks_room and (had_claims or self._drafters.stop_lending()))
 
     def restore_budget(self) -> None:
         """Undoes `give_way`, once a request has left."""
         self._most = _MOST_DRAFTS
+        self._drafters.resume_lending()
 
     def _release_claims(self) -> None:
         self._steady_passes = 0
@@ -131,11 +150,9 @@ class ChainPlanner:
 
     def _choose(self, requests: list[Request], is_packed: bool) -> dict[Request, tuple[int, ...]]:
         rooms = {each: self._room(each, is_packed) for each in requests}
-        matching = [each for each in requests if rooms[each] > 0 and self._is_copying(each)]
-        if not matching:
+        if not (chains := self._propose({e: n for e, n in rooms.items() if n > 0}, len(requests))):
             return {}
         sizer = self._sizer(len(requests))
-        chains = {each: self._propose(each, rooms[each], sizer) for each in matching}
         # Chances fall along a chain, so any number of the likeliest tokens are starts of chains.
         offers = [(node.chance, request) for request, chain in chains.items() for node in chain]
         offers.sort(key=lambda offer: -offer[0])
@@ -158,15 +175,27 @@ class ChainPlanner:
         if (lookup := self._lookups.get(request)) is None:
             lookup = self._lookups[request] = _Lookup(request.ids, self._least_match)
         lookup.follow(request.ids)
-        return lookup.is_copying and can_roll_back(request.cache)
+        return lookup.is_copying
 
-    def _propose(self, request: Request, most: int, sizer: Sizer) -> list[Node]:
-        """Returns a request's chain, up to the first token that its answer cannot have."""
-        chain = self._lookups[request].propose(request.ids[-1], most, sizer)
-        try:
-            return chain[: request.answerer.count_allowed([each.token for each in chain])]
-        except Exception:  # If its next choice fails too, that ends this request alone.
-            return []
+    def _propose(self, rooms: dict[Request, int], requests: int) -> dict[Request, list[Node]]:
+        """Returns chains for some of the requests that have room, in a pass of so many."""
+        copying = {each for each in rooms if self._is_copying(each)}
+        wanted = (each for each in rooms if each in copying or self._drafters.can_propose(each))
+        if not (able := [each for each in wanted if can_roll_back(each.cache)]):
+            return {}
+        sizer, chains = self._sizer(requests), {each: list[Node]() for each in able}
+        for each in copying.intersection(able):
+            chain = self._lookups[each].propose(each.ids[-1], rooms[each], sizer)
+            chains[each] = _allowed(each, chain)
+        sure = [each for each in able if chains[each] and chains[each][0].chance >= _SURE_COPY]
+        asked = [each for each in able if each not in sure and self._drafters.can_propose(each)]
+        certain = [requests, *(node.chance for each in sure for node in chains[each])]
+        for each in asked:
+            chain = self._drafters.propose(
+                each, rooms[each], _OneOfMany(sizer, certain, len(asked))
+            )
+            chains[each] = _allowed(each, chain) or chains[each]
+        return {each: chain for each, chain in chains.items() if chain}
 
     def _sizer(self, requests: int) -> Sizer:
         """Returns the sizer for a batch. Its sizes count all the requests' own tokens as one."""
@@ -175,6 +204,14 @@ class ChainPlanner:
             times = PassTimes(lambda size: self._pass_seconds(batch + size - 1))
             self._sizers[batch] = Sizer(times)
         return self._sizers[batch]
+
+
+def _allowed(request: Request, chain: list[Node]) -> list[Node]:
+    """Returns the chain up to the first token that the request's answer cannot have."""
+    try:
+        return chain and chain[: request.answerer.count_allowed([each.token for each in chain])]
+    except Exception:  # If its next choice fails too, that ends this request alone.
+        return []
 
 
 def _rounded(count: int) -> int:

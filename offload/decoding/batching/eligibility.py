@@ -7,6 +7,7 @@ from offload.base.errors import UsageError
 _PLACEHOLDER = "predicts each token at a placeholder that only `generate` adds"
 # A batch gives a model only its new tokens, and takes the logits of the last.
 _OWN_STEPS = dict.fromkeys(("xlm", "flaubert", "xlnet"), _PLACEHOLDER)
+_OWN_STEPS |= dict.fromkeys(("musicgen", "musicgen_melody"), "interleaves codebooks of audio")
 _OWN_STEPS["cpmant"] = "needs its whole text again beside its cache"
 
 

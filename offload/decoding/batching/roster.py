@@ -44,7 +44,7 @@ class Roster:
     def restart(self, request: Request) -> None:
         """Makes the request read its tokens again, from whatever prefix is kept."""
         self.draft_for(None)
-        request.drop_cache()
+        self._drop_cache(request)
         self._reuse.start(request, ())
 
     def pause_youngest(self) -> None:
@@ -52,7 +52,7 @@ class Roster:
         self.draft_for(None)
         request = self.active.pop()
         self._reuse.keep(request)
-        request.drop_cache()
+        self._drop_cache(request)
         self.waiting.appendleft(request)
         self.is_full, self.chunk_halvings = True, 0
         self.counts.pauses += 1
@@ -72,7 +72,7 @@ class Roster:
                 self._reuse.keep(request)
         finally:
             self.active.remove(request)
-            request.drop_cache()
+            self._drop_cache(request)
             self.list_caches()
             self.is_full, self.chunk_halvings = False, 0
             self.departures += 1
@@ -98,3 +98,7 @@ class Roster:
         """Has every claim count the running requests' caches."""
         running = [each.cache for each in self.active if each.cache is not None]
         self._runtime.parts.activation_budget.track_caches(running)
+
+    def _drop_cache(self, request: Request) -> None:
+        self._stepper.drafters.take_back(request)
+        request.drop_cache()

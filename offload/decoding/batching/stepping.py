@@ -4,14 +4,18 @@ import inspect
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from offload.activations.context import longest_split, rope_switch
+from offload.decoding.batching.drafters import Drafters
 from offload.decoding.batching.request import Request
+from offload.decoding.speculation.drafter import ALL_ROWS
 from offload.decoding.speculation.limits import Limits
+from offload.decoding.speculation.speculator import Speculator
 from offload.engine.packed_batch import PackedBatch, PackedSequence
 from offload.engine.packed_mixers import find_mixers
 from offload.engine.runtime import Runtime
@@ -91,6 +95,11 @@ class Stepper:
         self._packs_prompts = self._fuses_packs = True
         self._drafting = ExitStack()
         self.drafted: Request | None = None
+        speculation = self._runner.speculation
+        self._speculator = speculation if isinstance(speculation, Speculator) else None
+        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        network = self._speculator.network if self._speculator and self._longest_chained else None
+        self.drafters = Drafters(network, vocabulary or math.inf)
 
     @property
     def itemsize(self) -> int:
@@ -130,7 +139,7 @@ class Stepper:
 
     def room_for_drafts(self, request: Request, is_packed: bool) -> float:
         """Returns how many tokens the model can take after those of a request that decodes."""
-        if request is self.drafted and self._runner.speculation:
+        if (request is self.drafted and self._speculator) or self.drafters.is_in_prompt(request):
             return 0
         if is_packed and not self._packs_prompts:  # A chain is packed as a part of a prompt is.
             return 0
@@ -144,6 +153,7 @@ class Stepper:
     def run(self, parts: Sequence[Part]) -> Pass:
         """Runs one pass. Each part must then be given to `settle`, before the next pass."""
         drafted = [each for each in parts if each.draft]
+        self.drafters.listen(_rows_of(parts))
         with ExitStack() as rounds:
             for part in drafted:
                 request = part.request
@@ -153,6 +163,8 @@ class Stepper:
                 done = Pass(self._run_packed(parts), sum(len(each.draft) for each in drafted))
             else:
                 done = self._run_alone(parts[0])
+        for part in parts:
+            self.drafters.note_pass(part.request, part.draft)
         rollback = drafted[0].request.rollback if drafted else None
         return done._replace(is_typical=False) if rollback and rollback.was_set_up else done
 
@@ -175,13 +187,16 @@ class Stepper:
         self.drafted = None
         self._drafting.close()
         self.drafted = request
-        if request and (speculation := self._runner.speculation):
+        if request and (speculation := self._speculator):
             temperature = request.answerer.temperature
             settings = {"temperature": temperature, "do_sample": temperature > 0}
             if request.most_tokens:
                 settings["max_new_tokens"] = request.most_tokens - request.answered
             ids = torch.tensor([request.ids])
             answering = speculation.answering(self._model, ids, settings.get, self._context)
+            self._drafting.enter_context(
+                speculation.drafting_with(self.drafters.hand_over(request))
+            )
             self._drafting.enter_context(answering)
 
     def _run_alone(self, part: Part) -> Pass:
@@ -235,6 +250,14 @@ class Stepper:
         if batch.is_in_rows:
             return [row[:count] for row, count in zip(rows.split(1), counts, strict=True)]
         return rows.split(counts)
+
+
+def _rows_of(parts: Sequence[Part]) -> dict[Request, slice]:
+    """Returns where each request's tokens lie in the pass. A lone one's may come in chunks."""
+    if len(parts) == 1:
+        return {parts[0].request: ALL_ROWS}
+    bounds = pairwise(accumulate((each.length for each in parts), initial=0))
+    return {each.request: slice(*own) for each, own in zip(parts, bounds, strict=True)}
 
 
 def is_cache_intact(request: Request) -> bool:

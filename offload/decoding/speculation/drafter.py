@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from offload.decoding.speculation.tree import Node, Odds
 from offload.hybrid.planning.speculation import Sizer
 
+ALL_ROWS = slice(None)  # A pass has only one text.
+
 
 class TreeRequest(NamedTuple):
     """What a drafter needs to know to grow one tree."""
@@ -34,3 +36,13 @@ class Drafter(Protocol):
 
     def forget(self) -> None:
         """Frees what grows with the text. It may be called from a finalizer."""
+
+
+class NetworkDrafter(Drafter, Protocol):
+    """A drafter that runs a head or a small model, which several texts can share."""
+
+    def fork(self) -> "NetworkDrafter":
+        """Returns a drafter for one more text, which claims its own memory from the budget."""
+
+    def listen(self, rows: slice | None) -> None:
+        """Says which tokens of the target's next passes are those of its text, if any are."""

@@ -1,6 +1,7 @@
 """Draft tokens from a head, which goes on from the target's own hidden states."""
 
 import bisect
+import copy
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from offload.kv_cache.saved_index import has_tails
 from offload.loading.drafting import DraftModel
 from offload.loading.heads.model import DraftHead, Outcome
 
+_FORKED_STATES = 512  # A fork reads only so many of a prompt's last tokens.
+
 
 class HeadDrafter:
     """Continues the likeliest line, and adds the runners-up as leaves.
@@ -46,6 +49,17 @@ class HeadDrafter:
         self._text: list[int] = []
         self.forget()
 
+    def fork(self) -> "HeadDrafter":
+        other, like = copy.copy(self), self._head.kept_states[:_FORKED_STATES]
+        other._draft = self._draft.fork(other, like.nbytes)
+        other._states = self._states.fork(torch.empty_like(like))
+        other._acceptance, other._text = Acceptance(), []
+        other.forget()
+        return other
+
+    def listen(self, rows: slice | None) -> None:
+        self._states.rows = rows
+
     def forget(self) -> None:
         self._cache = caches.new_cache(self._head.config, keeps_windows=True)
         self._positions: list[int] = []  # in the text, of each token in the cache
@@ -54,6 +68,8 @@ class HeadDrafter:
         self._draft.release()
 
     def begin(self, prompt: list[int]) -> None:
+        if self._states.is_in_prompt and prompt == self._text:  # A batch reads it in chunks.
+            return
         kept = bisect.bisect_left(self._positions, shared_length(self._text, prompt))
         if kept < len(self._positions):
             (layer,) = self._cache.layers

@@ -17,6 +17,10 @@ class HybridDrafter(ModelDrafter):
         self._snapshot = Snapshot(draft.ledger, draft.paid_snapshot_bytes)
         super().__init__(draft, vocabulary)
 
+    def _set_up_fork(self, draft: DraftModel) -> None:
+        super()._set_up_fork(draft)
+        self._snapshot = Snapshot(draft.ledger)
+
     def forget(self) -> None:
         super().forget()
         self._snapshot.release()

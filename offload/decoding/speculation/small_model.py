@@ -1,5 +1,6 @@
 """Draft tokens from a small model, which always continues the likeliest line not yet tried."""
 
+import copy
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,18 @@ class ModelDrafter:
         self._times = PassTimes(draft.pass_seconds, DRAFT_PASS_TOKENS)
         self._acceptance = Acceptance()
         self.forget()
+
+    def fork(self) -> "ModelDrafter":
+        other = copy.copy(self)
+        other._set_up_fork(self._draft.fork(other))
+        other.forget()
+        return other
+
+    def _set_up_fork(self, draft: DraftModel) -> None:
+        self._draft, self._acceptance = draft, Acceptance()
+
+    def listen(self, rows: slice | None) -> None:
+        pass
 
     def forget(self) -> None:
         # Without a config no layer slides, and so any token can be taken back.

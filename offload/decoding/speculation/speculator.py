@@ -19,7 +19,7 @@ from offload.base.errors import BudgetError
 from offload.base.notices import say_once
 from offload.decoding.speculation.checking import Checker, Run, Step, TreeRefusedError
 from offload.decoding.speculation.copying import CopyingDrafter
-from offload.decoding.speculation.drafter import Drafter, TreeRequest
+from offload.decoding.speculation.drafter import Drafter, NetworkDrafter, TreeRequest
 from offload.decoding.speculation.head import HeadDrafter
 from offload.decoding.speculation.limits import Limits, call_obstacle, step_obstacle
 from offload.decoding.speculation.ngrams import NgramDrafter
@@ -44,9 +44,16 @@ class Speculator:
     """Decodes with draft tokens. It holds neither the model nor, between answers, its cache."""
 
     def __init__(
-        self, model: Any, parts: Parts, drafter: Drafter, sizer: RoundSizer, is_asked_for: bool
+        self,
+        model: Any,
+        parts: Parts,
+        network: NetworkDrafter | None,
+        sizer: RoundSizer,
+        is_asked_for: bool,
     ) -> None:
-        self._drafter, self._sizer = drafter, sizer
+        """Without a `network`, the draft tokens come from n-grams of the text."""
+        self.network, self._sizer, self._is_asked_for = network, sizer, is_asked_for
+        self._drafter = self._own_drafter = self._wrap(network) if network else NgramDrafter()
         self._log_level = logging.WARNING if is_asked_for else logging.INFO
         self._ledger = parts.activation_budget.ledger
         self._experts = parts.mixture.ram if parts.mixture else None
@@ -75,6 +82,19 @@ class Speculator:
 
     def stats(self) -> SpeculationStats:
         return SpeculationStats(self._drafter.name, self._shape, self._reason, **self._counts)
+
+    @contextmanager
+    def drafting_with(self, fork: NetworkDrafter | None) -> Iterator[None]:
+        """Surrounds `answering`, for a text that has its own fork of the network's drafter."""
+        try:
+            if fork and fork is not self.network:
+                self._drafter = self._wrap(fork)
+            yield
+        finally:
+            self._drafter = self._own_drafter
+
+    def _wrap(self, network: NetworkDrafter) -> Drafter:
+        return network if self._is_asked_for else UnaskedDrafter(CopyingDrafter(network))
 
     @contextmanager
     def answering(
@@ -264,15 +284,13 @@ def make_speculator(
     model: Any, parts: Parts, pass_seconds: PassSeconds, draft: DraftModel | None
 ) -> Speculator:
     """Without a draft model, the draft tokens come from n-grams of the text."""
-    drafter: Drafter = NgramDrafter()
+    drafter: NetworkDrafter | None = None
     if draft and isinstance(draft.model, DraftHead):
         drafter = HeadDrafter(draft, model, parts)
     elif draft:
         kind = ModelDrafter if draft.takes_trees else HybridDrafter
         drafter = kind(draft, model.get_input_embeddings().weight.shape[0])
     is_asked_for = not draft or draft.is_asked_for
-    if not is_asked_for:
-        drafter = UnaskedDrafter(CopyingDrafter(drafter))
     return Speculator(model, parts, drafter, pass_seconds.round_sizer(), is_asked_for)
 
 

@@ -1,10 +1,13 @@
 """Collects the target's hidden states for the tokens that the text has taken."""
 
+import copy
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
+from offload.decoding.speculation.drafter import ALL_ROWS
 from offload.decoding.speculation.tree import Node
 from offload.graph.taps import Sink
 from offload.hybrid.planning.speculation import SIZES
@@ -23,8 +26,23 @@ class TappedStates:
         self._rows: dict[Node, torch.Tensor] = {}  # those of the nodes that were checked
         self._node: Node | None = None  # the text's latest token, if it is one of them
         self._error: Exception | None = None  # of a tap, until the next `append`
+        self.rows: slice | None = ALL_ROWS  # its text's tokens, among all those of a pass
+        self._listeners = weakref.WeakSet([self])  # It shares the taps with its forks.
         for index, tap in enumerate(taps):
-            tap(partial(self._receive, index))
+            tap(partial(self._hand_out, index))
+
+    def fork(self, ring: torch.Tensor) -> "TappedStates":
+        """Returns one for another text, which takes nothing until it is given its `rows`."""
+        other = copy.copy(self)
+        other._ring, other._parts = ring, ring.chunk(len(self._parts), dim=1)
+        other._end, other.rows = 0, None
+        other.forget()
+        self._listeners.add(other)
+        return other
+
+    @property
+    def is_in_prompt(self) -> bool:
+        return self._is_in_prompt
 
     def begin(self) -> None:
         """The passes until the next `append` run the end of a prompt."""
@@ -61,6 +79,13 @@ class TappedStates:
         start, self._count = self._end - min(self._count, most), 0
         runs = [self._ring[start:]] if start < 0 else []
         return [run for run in (*runs, self._ring[max(0, start) : self._end]) if len(run)]
+
+    def _hand_out(self, index: int, states: torch.Tensor) -> None:
+        for each in self._listeners:
+            if each.rows is ALL_ROWS:
+                each._receive(index, states)
+            elif each.rows:
+                each._receive(index, states.flatten(0, 1)[None, each.rows])
 
     def _receive(self, index: int, states: torch.Tensor) -> None:
         """Runs in the midst of the target's pass, which the head's error must not stop."""
