@@ -1,8 +1,10 @@
 """What the cost model knows of a machine. Rates are in bytes a second unless they are FLOPs."""
 
+import math
 from dataclasses import dataclass, replace
 
 _WORTH_SPREADING = 1.05
+_DOT_TOKENS = 8  # The CPU multiplies up to so many tokens while the weights stream in from RAM.
 
 # What a GPU is taken to do where no probe has measured it. All are estimates.
 _SMALL_KERNEL_SECONDS = 2.5e-6  # the least time for which a kernel occupies the GPU
@@ -98,7 +100,13 @@ class Rates:
         speed = next((each for each in self.formats or () if each.name == quant_type), None)
         if speed and self.unpacking:
             first = 1 / (self.unpacking * speed.one_token)
-            weight = first + 2 * (tokens - 1) / (self.flops * speed.prompt)
+            each = 2 / (self.flops * speed.prompt)
+            weight = first + (tokens - 1) * each
+            if tokens <= _DOT_TOKENS:
+                # The more of its time one token waits for RAM, the more of the others' arithmetic
+                # is done during those waits.
+                overlapped = math.sqrt(first**2 + (tokens**2 - 1) * each**2)
+                weight -= min(1, stored / self.kernel / first) * max(0, weight - overlapped)
         else:
             unpacking = 1 / self.unpacking if self.unpacking and stored < 2 else 0
             weight = max(unpacking, 2 * tokens / self.flops)

@@ -94,7 +94,7 @@ def add_experts(
     def expected(price: _Price) -> _Work:
         sums = [0.0] * len(_Work._fields)
         for layer, count in layers.items():
-            for chance, outcome in _outcomes(layer, setting.tokens, held):
+            for chance, outcome in _outcomes(layer, setting, held):
                 work = price(setting, layer, outcome)._replace(
                     used=sum(outcome) * layer.nbytes, drive=outcome.missed * layer.nbytes
                 )
@@ -108,7 +108,7 @@ def add_experts(
     if not (gpu and held.vram_slots):
         return _added(dense, setting.rates, expected(partial(_on_cpu, window=needs.window)))
     choices = [expected(partial(_divided, window=needs.window))]
-    if layers and all(_can_copy_ahead(each, setting.tokens, held) for each in layers):
+    if layers and all(_can_copy_ahead(each, setting, held) for each in layers):
         # Only the first layer's copies cannot be hidden, and the last layer's arithmetic.
         work = expected(_copied_ahead)
         clocks = dense.seconds + work.seconds, dense.python + work.python
@@ -136,7 +136,7 @@ def _added(dense: Timing, rates: Rates, work: _Work) -> tuple[Timing, ExpertTraf
 def _on_cpu(setting: Setting, layer: LayerWork, outcome: _Outcome, window: int) -> _Work:
     """Prices a layer whose experts all run on the CPU."""
     costs, count = _costs(setting, layer), outcome.absent
-    seconds = count * costs.on_cpu(_tokens_each(layer, setting.tokens))
+    seconds = count * costs.on_cpu(_tokens_each(layer, setting))
     work = _around_experts(setting)
     return work._replace(
         seconds=work.seconds + _with_reads(setting.rates, layer, outcome, window, seconds),
@@ -173,7 +173,7 @@ def _in_graph(
 def _divided(setting: Setting, layer: LayerWork, outcome: _Outcome, window: int) -> _Work:
     """Prices a layer whose absent experts are divided between the link and the CPU, once its router
     has chosen."""
-    costs, each = _costs(setting, layer), _tokens_each(layer, setting.tokens)
+    costs, each = _costs(setting, layer), _tokens_each(layer, setting)
     copied, seconds = count_to_copy(costs, [each] * outcome.resident, [each] * outcome.absent)
     on_cpu, work = outcome.absent - copied, _around_experts(setting)
     return work._replace(
@@ -185,15 +185,15 @@ def _divided(setting: Setting, layer: LayerWork, outcome: _Outcome, window: int)
     )
 
 
-def _can_copy_ahead(layer: LayerWork, tokens: int, held: Held) -> bool:
-    return _tokens_each(layer, tokens) >= LEAST_USES_AHEAD and held.vram_slots >= 2 * layer.experts
+def _can_copy_ahead(layer: LayerWork, setting: Setting, held: Held) -> bool:
+    return _tokens_each(layer, setting) >= LEAST_USES_AHEAD and held.vram_slots >= 2 * layer.experts
 
 
 def _copied_ahead(setting: Setting, layer: LayerWork, outcome: _Outcome) -> _Work:
     """Prices a layer whose absent experts have all crossed the link during the layer
     before. The seconds leave that out."""
     assert setting.rates.gpu is not None
-    on_gpu = sum(outcome) * _costs(setting, layer).on_gpu(_tokens_each(layer, setting.tokens))
+    on_gpu = sum(outcome) * _costs(setting, layer).on_gpu(_tokens_each(layer, setting))
     copied = outcome.absent * layer.experts / sum(outcome)  # The router has yet to choose.
     work = _around_experts(setting)
     return work._replace(
@@ -216,7 +216,7 @@ def _around_experts(setting: Setting) -> _Work:
 
 def _costs(setting: Setting, layer: LayerWork) -> ExpertCosts:
     """Returns an expert's costs in this pass, by the formats of its matrices."""
-    rates, each = setting.rates, _tokens_each(layer, setting.tokens)
+    rates, each = setting.rates, _tokens_each(layer, setting)
     costs = ExpertCosts.of(setting, layer.nbytes, layer.itemsize, setting.itemsize)
     if not (matrices := layer.matrices):
         return costs
@@ -248,20 +248,25 @@ def _with_reads(
     return max(early, (rates.drive_latency or 0) + reading) + lost + compute * late_share
 
 
-def _experts_used(layer: LayerWork, tokens: int) -> int:
-    """Returns how many of a layer's experts a pass uses, if each token chooses on its own."""
-    return max(1, round(layer.experts * (1 - max(0, 1 - layer.top_k / layer.experts) ** tokens)))
+def _experts_used(layer: LayerWork, setting: Setting) -> int:
+    """Returns how many of a layer's experts a pass uses, if each token chooses on its own. The
+    neighbouring tokens of a chain share their favourites, whose use falls evenly with rank."""
+    tokens, chance = setting.tokens, min(1, layer.top_k / layer.experts)
+    unused = (1 - chance) ** tokens
+    if setting.is_chain and chance <= 0.5:  # This is the mean over chances from 0 to twice that.
+        unused = (1 - (1 - 2 * chance) ** (tokens + 1)) / (2 * chance * (tokens + 1))
+    return max(1, round(layer.experts * (1 - unused)))
 
 
-def _tokens_each(layer: LayerWork, tokens: int) -> int:
-    return max(1, tokens * layer.top_k // _experts_used(layer, tokens))
+def _tokens_each(layer: LayerWork, setting: Setting) -> int:
+    return max(1, setting.tokens * layer.top_k // _experts_used(layer, setting))
 
 
-def _outcomes(layer: LayerWork, tokens: int, held: Held) -> Iterator[tuple[float, _Outcome]]:
+def _outcomes(layer: LayerWork, setting: Setting, held: Held) -> Iterator[tuple[float, _Outcome]]:
     """Yields the chance of each count of a layer's experts in VRAM, in RAM, and on the drive."""
     in_vram, in_memory = held.vram, held.vram + held.ram
-    if tokens > 1:
-        used = _experts_used(layer, tokens)
+    if setting.tokens > 1:
+        used = _experts_used(layer, setting)
         resident, kept = round(used * in_vram), round(used * min(1, in_memory))
         yield 1, _Outcome(resident, kept - resident, used - kept)
         return
