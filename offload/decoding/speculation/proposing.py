@@ -12,28 +12,40 @@ from offload.hybrid.planning.speculation import FIRST_ACCEPTANCE
 PROMPT_CHUNK = 128
 
 _CHILDREN = 6  # draft tokens after each node
-_GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
+GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
 _LOOKAHEAD_STEPS = (1, 3, 8)  # one draft token may not pay for a larger pass, while a few do
-_HIGHEST_RATE, _RATE_MEMORY, _RATE_GROWTH = 0.9, 0.9, 0.005
+_HIGHEST_RATE, _RATE_GROWTH = 0.9, 0.002
+_FIRST_EVIDENCE, _EVIDENCE_MEMORY = 4, 0.98  # in tokens; and the share that outlasts a round
+_IDLE_ROUNDS = 8  # Once drafting does not pay, that is worked out again only after so many.
 
 
 class Acceptance:
-    """A moving average of how often a node's first draft token is right."""
+    """A moving average of how often a node's first draft token is right. It moves quickly while it
+    has little evidence, and slowly later, so that a few unlucky tokens do not stop a drafter."""
 
     def __init__(self) -> None:
-        self._rate = FIRST_ACCEPTANCE
+        self._rate, self._evidence = FIRST_ACCEPTANCE, 0.0
+        self._idle_rounds = 0
 
     def recover(self) -> None:
         """Raises the rate a little in each round, so that drafting is tried again."""
         self._rate += _RATE_GROWTH * max(0, _HIGHEST_RATE - self._rate)
+        self._evidence *= _EVIDENCE_MEMORY
+        self._idle_rounds -= 1
 
     def note(self, parent: Node, token: int) -> None:
-        self._rate += (1 - _RATE_MEMORY) * ((token == next(iter(parent.children))) - self._rate)
+        self._evidence += 1
+        surprise = (token == next(iter(parent.children))) - self._rate
+        self._rate += surprise / (_FIRST_EVIDENCE + self._evidence)
 
     def pays(
         self, nodes: Sequence[Node], chosen: Sequence[Node], seconds: float, request: TreeRequest
     ) -> bool:
         """Whether steps of this many seconds after the `chosen` nodes gain more than they cost."""
+        if self._idle_rounds > 0:
+            return False
+        if request.is_chain:  # A token also brings scoring, a rollback and its being read again.
+            seconds = max(seconds, request.sizer.drafting_seconds)
         chances, rate = [each.chance for each in nodes], self._rate
         for steps in _LOOKAHEAD_STEPS:
             more = [each.chance * rate**n for each in chosen for n in range(1, steps + 1)]
@@ -41,6 +53,8 @@ class Acceptance:
                 more += [each.chance * (1 - rate) / 3 for each in chosen]
             if request.sizer.gain(chances, more, steps * seconds) > 0:
                 return True
+        if len(nodes) == 1:
+            self._idle_rounds = _IDLE_ROUNDS
         return False
 
 
@@ -51,7 +65,7 @@ def add_children(
     token_of: Callable[[int], int] = int,
 ) -> None:
     """Gives each node the likeliest tokens of its row. `token_of` maps a logit's index."""
-    shares = (logits.float() / (request.temperature or _GREEDY_TEMPERATURE)).softmax(-1)
+    shares = (logits.float() / (request.temperature or GREEDY_TEMPERATURE)).softmax(-1)
     best, indices = shares.nan_to_num_().topk(min(_CHILDREN, logits.shape[-1]))
     for node, claims, drafted in zip(nodes, best.tolist(), indices.tolist(), strict=True):
         for rank, (claimed, index) in enumerate(zip(claims, drafted, strict=True)):

@@ -3,18 +3,19 @@
 import bisect
 import itertools
 import statistics
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from offload.hybrid.planning.account import ALLOWANCE, Account
 from offload.hybrid.planning.expert_waits import ExpertWaits
 from offload.hybrid.planning.set_ups import SetUps
 from offload.hybrid.planning.speculation import PassTimes, Sizer
 
-# Gains and losses are counted in tokens, each of which stands for the time of a plain step.
-_ALLOWANCE = 0.01  # what may be lost for each token of the text, to find out what pays
-_MOST_CREDIT = 4
-_REPAYING_ROUNDS = 4  # While there is a debt, a round must promise to repay it within so many.
 _MOST_OVERRUN = 1.5  # A pass that takes longer than so many times its price was disturbed.
+# A round is charged for drafting up to so many times its pass. The first also reads the prompt.
+_MOST_FOR_DRAFTING, _MOST_FOR_A_PROMPT = 6, 2
+_TIMED_DRAFTS = 6
 _DEAR_TREES = 1.25  # times a fused chain of as many tokens
 _NEVER_TIMED = 150
 _PLAIN_STEPS = 4  # After the first few, so many are timed together.
@@ -47,15 +48,21 @@ class RoundSizer(Sizer):
         self._waits = waits
         self._fuses = bool(times.chain_seconds)  # as the latest short chain did
         self._unread, self._has_states = 0, False
-        self._balance = 0.0  # the tokens gained over plain decoding
+        self._account = Account()
         self._plain: list[float] = []  # the seconds of plain steps that `times` has yet to see
         self._steps, self._set_ups = 0, SetUps()
         self._since_step = _NEVER_TIMED  # the tokens since a plain step was timed
-        self._charge: float | None = None  # the open round's time, in tokens
+        self._charges: tuple[float, float] | None = None  # the open round's, for the account
+        self._is_first_round = True
+        self._drafting = deque[float](maxlen=_TIMED_DRAFTS)  # seconds for each token of a chain
 
     @property
     def plain_seconds(self) -> float:
         return self.times.seconds[0] + self._waits.seconds(1)
+
+    @property
+    def drafting_seconds(self) -> float:
+        return min(self._drafting) if len(self._drafting) == _TIMED_DRAFTS else 0
 
     @property
     def prefers_chains(self) -> bool:
@@ -66,8 +73,8 @@ class RoundSizer(Sizer):
         return self._seconds_of(most, False) > _DEAR_TREES * self._seconds_of(most, True)
 
     def begin_answer(self) -> None:
-        """What earlier answers gained is not this one's to lose."""
-        self._balance, self._charge = min(0, self._balance), None
+        self._charges, self._is_first_round = None, True
+        self._account.begin_answer()
         self._set_ups.begin_answer()
 
     def begin_round(self, most: int, unread: int, has_states: bool) -> None:
@@ -91,7 +98,7 @@ class RoundSizer(Sizer):
             if not (e.is_line and 1 < e.nodes <= fused) or e.nodes in self._set_ups
         )
         best, at_hand, plain = max(choices), max(ready), choices[0]
-        if not self._unread and best.worth - plain.worth < _ALLOWANCE * self._since_step:
+        if not self._unread and best.worth - plain.worth < ALLOWANCE * self._since_step:
             return 1, True  # Only a plain step tells dear draft tokens from a slow machine.
         if best != at_hand and not self._set_ups.pays(
             best.worth - at_hand.worth, left, self.plain_seconds
@@ -108,10 +115,14 @@ class RoundSizer(Sizer):
         price = self._seconds_of(nodes, record.was_fused)
         is_measured = tokens > 1 and not record.was_set_up
         seconds = min(record.seconds, _MOST_OVERRUN * price) if is_measured else price
-        self._charge = (seconds + min(drafting, 2 * price)) / plain
+        most = _MOST_FOR_A_PROMPT if self._is_first_round else _MOST_FOR_DRAFTING
+        self._charges = seconds / plain, min(drafting, most * price) / plain
+        self._is_first_round = False
+        if record.is_chain and is_measured and nodes > 1:
+            self._drafting.append(drafting / (nodes - 1))
+        self._waits.observe(nodes, record.waited)
         if record.was_set_up:
             return
-        self._waits.observe(nodes, record.waited)
         if tokens == 1:
             self._note_step(record.seconds - record.waited)
         else:
@@ -137,16 +148,18 @@ class RoundSizer(Sizer):
         super().note_round(tokens, seconds)
         self._set_ups.tokens += tokens
         self._since_step += tokens
-        if self._charge is not None:
-            gained = (1 + _ALLOWANCE) * tokens - self._charge
-            self._balance, self._charge = min(_MOST_CREDIT, self._balance + gained), None
+        if self._charges:
+            self._account.note_round(tokens, *self._charges)
+            self._charges = None
 
     def _passes(
         self, chances: Sequence[float], is_chain: bool = True
     ) -> Iterator[tuple[int, float, float]]:
         sums = list(itertools.accumulate(chances[: self.most]))
-        unread, debt = self._unread, max(0, -self._balance) / _REPAYING_ROUNDS
+        unread, debt = self._unread, self._account.least_gain
         fused = self._most_fused(is_chain)
+        shortest = self._seconds_of(2, self._most_fused(is_chain=True) > 1)
+        longest = shortest + self._account.most_stake * self.plain_seconds
         counts = [
             *range(2, fused + 1),
             *(e - unread for e in self.times.sizes if e - unread > fused),
@@ -154,7 +167,10 @@ class RoundSizer(Sizer):
         yield 1, sums[0], self._seconds_of(1, False)
         for count in counts if len(sums) > 1 else ():
             taken = min(count, len(sums))
-            seconds = self._seconds_of(taken, taken <= fused)
+            if (seconds := self._seconds_of(taken, taken <= fused)) > longest:
+                if taken > fused:
+                    return
+                continue  # An unfused pass may yet be cheaper.
             if self._has_states and taken > fused:
                 seconds += self._rereading(taken, sums[taken - 1], chances[taken - 1])
             yield taken, sums[taken - 1] - debt, seconds

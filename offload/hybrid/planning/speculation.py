@@ -95,6 +95,12 @@ class Sizer:
     def plain_seconds(self) -> float:
         return self.times.seconds[0]
 
+    @property
+    def drafting_seconds(self) -> float:
+        """The least time that rounds of chains have lately taken outside their pass, for each draft
+        token. It is 0 if that is not known."""
+        return 0
+
     def note_round(self, tokens: int, seconds: float) -> None:
         """Notes the tokens and the time of one pass, with its drafting."""
         self._tokens = _RATE_MEMORY * self._tokens + tokens

@@ -48,7 +48,7 @@ def require_a_right_cache(model, reference, text, cache):
 
 def trust_the_draft(monkeypatch):
     """Has a small model's first choice count as sure, though random weights give flat logits."""
-    monkeypatch.setattr("offload.decoding.speculation.proposing._GREEDY_TEMPERATURE", 1e-6)
+    monkeypatch.setattr("offload.decoding.speculation.proposing.GREEDY_TEMPERATURE", 1e-6)
     monkeypatch.setattr("offload.decoding.speculation.tree.Odds.learn", lambda *_: None)
 
 

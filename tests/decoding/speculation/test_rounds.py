@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from offload.decoding.speculation.drafter import TreeRequest
+from offload.decoding.speculation.proposing import Acceptance
+from offload.decoding.speculation.tree import Node, Odds
 from offload.hybrid.planning.expert_needs import ExpertNeeds, LayerWork
 from offload.hybrid.planning.expert_waits import ExpertWaits
 from offload.hybrid.planning.rounds import PassRecord, RoundSizer
@@ -63,6 +66,42 @@ def test_a_good_drafter_comes_near_the_best_length(seed):
     assert speed(0.8, 0.8, 1000, seed, recording=7) > 0.88 * best
 
 
+def head_speed(acceptance, tokens, seed):
+    """Like `speed`, with a drafter that runs only where it expects a gain. Its step takes a tenth
+    of the model's, and it takes two of the model's to get going after a pause."""
+    rng, rate, sizer = random.Random(seed), Acceptance(), make_sizer(lambda size: size)
+    request, done, spent, is_behind = TreeRequest(Odds(), sizer, 1, True, 0), 0, 0, True
+    while done < tokens:
+        sizer.begin_round(8, 0, False)
+        rate.recover()
+        root, count, drafting, is_right = Node(0), 1, 0, rng.random() < acceptance
+        if rate.pays([root], [root], 0.1, request):
+            drafting, child = 2 if is_behind else 0.1, request.odds.add_child(root, 1, None, 0.8)
+            count, _ = sizer.choose_shape([1, child.chance], [], tokens - done)
+            rate.note(root, is_right)
+            request.odds.learn(root, is_right)
+        took, gained, is_behind = chain_seconds(count), min(count, 1 + is_right), not drafting
+        sizer.note_pass(PassRecord(count, took, 0, True, count > 1), drafting)
+        sizer.note_round(gained, took + drafting)
+        done, spent = done + gained, spent + took + drafting
+    return done / spent
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_head_is_judged_by_its_tokens_and_not_by_its_start(seed):
+    assert head_speed(0.8, 300, seed) > 1.25
+    assert head_speed(0, 1000, seed) > 0.97
+
+
+@pytest.mark.parametrize(("drafting", "pays"), [(0.1, True), (0.7, False)])
+def test_a_draft_token_is_priced_at_what_rounds_have_spent_on_one(drafting, pays):
+    sizer, root = make_sizer(), Node(0)
+    for _ in range(10):
+        sizer.note_pass(PassRecord(3, chain_seconds(3), 0, True, True), 2 * drafting)
+    request = TreeRequest(Odds(), sizer, 7, True, 0)
+    assert Acceptance().pays([root], [root], 0.05, request) == pays
+
+
 def test_a_short_answer_does_not_set_up_what_it_cannot_pay_for():
     assert speed(0.3, 0.3, 60, 0, recording=7) > 0.97
     assert speed(0.3, 0.3, 3000, 0, recording=7) > 1.04
@@ -106,3 +145,17 @@ def test_waits_follow_the_experts_that_each_token_adds(seed):
     for tokens in (1, 3, 8, 32):
         expected = sum(missed(tokens) for _ in range(100)) / 100
         assert waits.seconds(tokens) == pytest.approx(expected, rel=0.3)
+
+
+def test_a_large_pass_is_risked_only_after_gains():
+    """A long chain is the best bet here, and costs six steps if its first token is wrong."""
+    sizer = make_sizer(lambda size: 1 if size == 1 else 5 + size / 32)
+    counts = []
+    for _ in range(4):
+        count, _ = sizer.choose_shape(line(0.99, 32), [], 1000)
+        seconds = chain_seconds(count) if count <= 8 else 5 + count / 32
+        sizer.note_pass(PassRecord(count, seconds, 0, True, count <= 8), 0)
+        sizer.note_round(count, seconds)
+        counts.append(count)
+    assert 1 < counts[0] <= 8
+    assert counts[-1] == 32
