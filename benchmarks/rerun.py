@@ -81,8 +81,13 @@ RUNS = {
     "drafts/model": "decoding.speculation draft {dense} {small} --ggufs {dense.gguf} {small.gguf} "
     "--free 2.2GB --chains 15",
     "drafts/ngram": "decoding.speculation ngram {dense} --free 2.2GB",
-    "drafts/ngram-moe": "decoding.speculation ngram {moe*4.q4.gguf} --ram 1.4GB --edit-target 1.5",
-    "drafts/scripted": "decoding.speculation scripted {hybrid.gguf}",
+    "drafts/ngram-moe": "decoding.speculation ngram {moe*4.q4.gguf} --free 2GB --edit-target 1.5",
+    "drafts/ngram-moe-limit": "experts.chains {moe*4.q4.gguf}",
+    "drafts/scripted": "decoding.speculation scripted {hybrid.gguf} --repeats 5",
+    "drafts/passes": "decoding.speculation passes {hybrid.gguf}",
+    "drafts/head": "decoding.speculation scripted {hybrid.gguf} --head {head.gguf} --repeats 7",
+    "drafts/useless-head": "decoding.speculation scripted {hybrid.gguf} --head {head.gguf} "
+    "--acceptance 0 --repeats 9",
     "drafts/ngram-fits": "decoding.speculation ngram {dense}",
     "neurons/relu": "decoding.neurons relu {relu} {relu.profile} --levels 0.8 0.85",
     "neurons/speed": "decoding.neurons speed {dense} {dense.profile}",

@@ -16,6 +16,7 @@ HUB_IDS = {
 }
 TRUE_SHAPES = {
     "hybrid": "qwen3.5-35b-a3b --layers 12",
+    "head": "qwen3.5-35b-a3b --layers 12 --head",
     "qwen4": "qwen4-35b-a3b --layers 12",
     "qwen3": "qwen3-30b-a3b --layers 12",
     "iq3": "qwen3-30b-a3b --layers 12 --experts IQ3_XXS",

@@ -24,6 +24,14 @@ def target(name: str, value: float, least: float, most: float = float("inf")) ->
     print(f"{verdict:>6}  {name}: {value:.2f} (target: {wanted})", flush=True)
 
 
+def show_spread(ratios: list[float]) -> float:
+    """Prints the quartiles of the turns' ratios, and returns their median."""
+    if len(ratios) > 1:
+        quartiles = statistics.quantiles(ratios, method="inclusive")
+        print(f"Quartiles of {len(ratios)} turns: {', '.join(f'{e:.3f}' for e in quartiles)}")
+    return statistics.median(ratios)
+
+
 def paired(row: Row, numerator: str, denominator: str) -> float:
     """Returns the median of a ratio whose two sides were measured in the same process."""
     return statistics.median(run[numerator] / run[denominator] for run in row["runs"])

@@ -2,10 +2,11 @@
 
     python -m benchmarks.decoding.speculation draft MODEL DRAFT --ggufs GGUF DRAFT_GGUF --free 2.2GB
     python -m benchmarks.decoding.speculation ngram MODEL [--free 2GB] [--edit-target 1.5]
-    python -m benchmarks.decoding.speculation scripted GGUF [--acceptance 0.8]
+    python -m benchmarks.decoding.speculation scripted GGUF [--head GGUF] [--acceptance 0.8]
+    python -m benchmarks.decoding.speculation passes GGUF
 
-MODEL is a folder or a GGUF. Without --free or --ram, all is in RAM. `scripted` is for a model with
-random weights, from benchmarks.models.true_shape: its acceptance is simulated.
+MODEL is a folder or a GGUF. Without --free or --ram, all is in RAM. `scripted` and `passes` are for
+a model with random weights, from benchmarks.models.true_shape: its acceptance is simulated.
 """
 
 import argparse
@@ -83,9 +84,17 @@ def compare_draft_model(options: argparse.Namespace) -> None:
 def compare_scripted(options: argparse.Namespace) -> None:
     from benchmarks.decoding import scripted
 
-    passes, decoding = scripted.measure(options.model, options.acceptance, options.repeats)
-    target("a pass of 3 tokens / one", passes, 0, 1.7)
-    target(f"decode / plain, at a simulated {options.acceptance:.0%} acceptance", decoding, 1.35)
+    acceptance = options.acceptance
+    script = scripted.Script(acceptance, acceptance if options.claimed is None else options.claimed)
+    ratio = scripted.measure_decoding(options.model, options.head, script, options.repeats)
+    least = 1.35 if acceptance >= 0.8 else 0.97
+    target(f"decode / plain, at a simulated {acceptance:.0%} acceptance", ratio, least)
+
+
+def compare_passes(options: argparse.Namespace) -> None:
+    from benchmarks.decoding import scripted
+
+    target("a pass of 3 tokens / one", scripted.measure_passes(options.model), 0, 1.7)
 
 
 def _race(
@@ -130,7 +139,11 @@ def main() -> None:
     for each in (draft, ngram):
         each.add_argument("--free", help="the RAM that is left free")
         each.add_argument("--ram", help="offload's budget, which is quicker to set up than --free")
-    add("scripted", compare_scripted).add_argument("--acceptance", type=float, default=0.8)
+    scripted = add("scripted", compare_scripted)
+    scripted.add_argument("--head", help="the model's MTP head, from true_shape's --head")
+    scripted.add_argument("--acceptance", type=float, default=0.8)
+    scripted.add_argument("--claimed", type=float, help="by the drafter; default: the acceptance")
+    add("passes", compare_passes)
     options = parser.parse_args()
     options.run(options)
 

@@ -10,6 +10,7 @@ import argparse
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -48,9 +49,10 @@ class Call(NamedTuple):
         return (numpy.unique(self.chosen) + self.numbers.start).tolist()
 
 
-def record(name: str) -> list[Call]:
-    model = offload.load(name, gpu=0, fuse=False, expert_profile="off")
-    tokenizer, calls, run = AutoTokenizer.from_pretrained(name), [], ExpertRunner.run
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    """Collects the routing of a model that was loaded with `fuse=False`."""
+    calls, run = list[Call](), ExpertRunner.run
 
     def keep_and_run(
         runner: ExpertRunner, layer: Any, steps: Any, x: Any, chosen: Any, *rest: Any
@@ -59,6 +61,13 @@ def record(name: str) -> list[Call]:
         return run(runner, layer, steps, x, chosen, *rest)
 
     with mock.patch.object(ExpertRunner, "run", keep_and_run), torch.inference_mode():
+        yield calls
+
+
+def record(name: str) -> list[Call]:
+    model = offload.load(name, gpu=0, fuse=False, expert_profile="off")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    with recording() as calls:
         for prompt in PROMPTS:
             messages = [{"role": "user", "content": prompt}]
             inputs = tokenizer.apply_chat_template(

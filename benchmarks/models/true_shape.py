@@ -1,9 +1,10 @@
 """Writes a GGUF file with a popular mixture's real dimensions and random weights.
 
-    python -m benchmarks.models.true_shape SHAPE OUT.gguf [--layers 12] [--experts IQ2_XXS]
+    python -m benchmarks.models.true_shape SHAPE OUT.gguf [--layers 12] [--experts IQ2_XXS] [--head]
 
 A layer costs what the real model's does. The text is noise and the routing is untrained, so the
-file shows the cost of arithmetic and overhead, and not a cache's hit rate.
+file shows the cost of arithmetic and overhead, and not a cache's hit rate. With --head, it has
+only that model's MTP head, which `draft` can name.
 """
 
 import argparse
@@ -95,14 +96,16 @@ def shrink(shape: Shape) -> Shape:
     return replace(shape, layers=2, attention_interval=2, **sizes, **attention, **experts)
 
 
-def write_gguf(path: Path, shape: Shape, experts: Type = Type.Q4_K) -> None:
-    tensors = list(_list_tensors(shape, experts))
+def write_gguf(path: Path, shape: Shape, experts: Type = Type.Q4_K, is_head: bool = False) -> None:
+    tensors = list((_list_head if is_head else _list_tensors)(shape, experts))
     byte_counts = [
         math.prod(gguf.quant_shape_to_byte_shape(size, kind)) for _, size, kind in tensors
     ]
     require_space(path.parent, sum(byte_counts), "The model", "write fewer layers")
     out = gguf.GGUFWriter(path, shape.architecture)
-    _add_settings(out, shape)
+    _add_settings(out, replace(shape, layers=shape.layers + is_head))
+    if is_head:
+        out.add_nextn_predict_layers(1)
     _add_tokenizer(out, shape.vocabulary)
     for (name, size, kind), nbytes in zip(tensors, byte_counts, strict=True):
         out.add_tensor_info(name, size, numpy.dtype(numpy.float32), nbytes, kind)
@@ -132,6 +135,16 @@ def _list_tensors(shape: Shape, experts: Type) -> Iterator[Tensor]:
             tensors += _ngram_mixer(shape)
         for name, size, kind in tensors:
             yield f"blk.{layer}.{name}", size, kind
+
+
+def _list_head(shape: Shape, experts: Type) -> Iterator[Tensor]:
+    """Yields Qwen3.5's MTP head, which is a layer with attention past the model's last."""
+    norms = ("enorm", "hnorm", "shared_head_norm")
+    tensors = [(f"nextn.{norm}.weight", (shape.hidden,), Type.F32) for norm in norms]
+    joining = "nextn.eh_proj.weight", (shape.hidden, 2 * shape.hidden), Type.Q8_0
+    layer = *_residual(shape), *_attention(shape), *_mixture(shape, experts)
+    for name, size, kind in (*tensors, joining, *layer):
+        yield f"blk.{shape.layers}.{name}", size, kind
 
 
 def _residual(shape: Shape) -> Iterator[Tensor]:
@@ -331,14 +344,17 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--layers", type=int, help="default: as many as the real model has")
     parser.add_argument("--experts", default="Q4_K", choices=[kind.name for kind in SCALES])
+    parser.add_argument("--head", action="store_true", help="write only the model's MTP head")
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
+    if arguments.head and (shape.is_qwen4 or not shape.is_hybrid):
+        parser.error("--head is only for qwen3.5-35b-a3b")
     if arguments.layers is not None:
         if arguments.layers < 1:
             parser.error("--layers must be at least 1")
         shape = replace(shape, layers=arguments.layers)
     try:
-        write_gguf(arguments.path, shape, Type[arguments.experts])
+        write_gguf(arguments.path, shape, Type[arguments.experts], arguments.head)
     except (OffloadError, OSError) as error:
         parser.exit(1, f"{error}\n")
 
