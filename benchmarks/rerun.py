@@ -103,6 +103,10 @@ RUNS = {
         f"serving/{part}": f"serving.workloads {part} {{small}} {_SCIENCE}"
         for part in ("same", "soak")
     },
+    "serving/packs": "serving.packs {hybrid.gguf} --repeats 5",
+    "serving/packs-draft": "serving.packs {dense} --draft {small} --essays",
+    "serving/packs-draft-2.2GB": "serving.packs {dense} --draft {small} --essays --ram 2.2GB "
+    "--tokens 24 --repeats 1",
     "serving/drafts": "serving.drafts {small} --repeats 7",
     "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
     **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},

@@ -1,6 +1,6 @@
-"""Times four requests that share their passes in the server's batch, with the model in RAM.
+"""Times four requests that share their passes in the server's batch.
 
-python -m benchmarks.serving.packs MODEL [--draft DRAFT] [--essays]
+python -m benchmarks.serving.packs MODEL [--draft DRAFT] [--essays] [--ram SIZE]
 
 It sets them beside one request and beside unfused passes, or with a draft, beside passes without
 it. The answers are made up, as llama-bench makes them, or else are greedy essays.
@@ -28,8 +28,9 @@ from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
 from offload.loading.inspection import inspect_model
 from offload.loading.planning import plan_load
+from offload.machine.system import peak_process_bytes
 
-PROMPT_TOKENS, NEW_TOKENS = 16, 48
+PROMPT_TOKENS = 16
 _UNFUSED = "offload.graph.packs.FUSED_PACK_TOKENS"
 _UNDRAFTED = "offload.decoding.batching.drafters._MOST_DRAFTERS"
 # Each has its requests, and the limit that it sets to zero.
@@ -68,15 +69,15 @@ class Run(NamedTuple):
     pass_bytes: float  # of the weights that the kernels took
 
 
-def made_up(rng: random.Random) -> list[Request]:
+def made_up(rng: random.Random, tokens: int) -> list[Request]:
     prompts = (rng.choices(_ORDINARY_TOKENS, k=PROMPT_TOKENS) for _ in range(4))
-    return [Request(each, NEW_TOKENS, Answer(rng)) for each in prompts]
+    return [Request(each, tokens, Answer(rng)) for each in prompts]
 
 
-def essays(tokenizer: Any) -> list[Request]:
+def essays(tokenizer: Any, tokens: int) -> list[Request]:
     chats = ([{"role": "user", "content": each}] for each in ESSAYS)
     write = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
-    return [Request(write(each), NEW_TOKENS, Answer(None)) for each in chats]
+    return [Request(write(each), tokens, Answer(None)) for each in chats]
 
 
 def decode(model: Any, batcher: Batcher, requests: list[Request]) -> Run:
@@ -112,13 +113,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--draft", default="none")
     parser.add_argument("--essays", action="store_true")
+    parser.add_argument("--ram")
+    parser.add_argument("--tokens", type=int, default=48, help="in each answer")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    settings = Options.from_keywords({"gpu": 0, "draft": options.draft})
+    settings = Options.from_keywords({"gpu": 0, "ram": options.ram, "draft": options.draft})
     plan = plan_load(inspect_model(options.model, settings))
-    model, requests = api.start(plan), partial(made_up, random.Random(0))
+    model, requests = api.start(plan), partial(made_up, random.Random(0), options.tokens)
     if options.essays:
-        requests = partial(essays, AutoTokenizer.from_pretrained(options.model))
+        requests = partial(essays, AutoTokenizer.from_pretrained(options.model), options.tokens)
     batcher = Batcher(model, plan.pass_seconds(), plan.inspection.context, 4, prefix_bytes=0)
     for _ in range(2):  # It reads the experts, and sets the fused steps up.
         decode(model, batcher, requests())
@@ -129,6 +132,7 @@ def main() -> None:
             with mock.patch(limit, 0) if limit else nullcontext():
                 runs[case].append(decode(model, batcher, requests()[:count]))
     report(runs)
+    print(f"Peak RSS: {peak_process_bytes() / MB:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class HeadDrafter:
         other, like = copy.copy(self), self._head.kept_states[:_FORKED_STATES]
         other._draft = self._draft.fork(other, like.nbytes)
         other._states = self._states.fork(torch.empty_like(like))
-        other._acceptance, other._text = Acceptance(), []
+        other._acceptance, other._text = copy.copy(self._acceptance), []
         other.forget()
         return other
 

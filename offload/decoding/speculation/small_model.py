@@ -48,7 +48,7 @@ class ModelDrafter:
         return other
 
     def _set_up_fork(self, draft: DraftModel) -> None:
-        self._draft, self._acceptance = draft, Acceptance()
+        self._draft, self._acceptance = draft, copy.copy(self._acceptance)
 
     def listen(self, rows: slice | None) -> None:
         pass
