@@ -15,6 +15,7 @@ _CHILDREN = 6  # draft tokens after each node
 GREEDY_TEMPERATURE = 0.6  # the draft's first choice is the target's more often than it claims
 _LOOKAHEAD_STEPS = (1, 3, 8)  # one draft token may not pay for a larger pass, while a few do
 _HIGHEST_RATE, _RATE_GROWTH = 0.9, 0.002
+_BACK_OFF, _LEAST_GROWTH = 0.7, 0.0003
 _FIRST_EVIDENCE, _EVIDENCE_MEMORY = 4, 0.98  # in tokens; and the share that outlasts a round
 _IDLE_ROUNDS = 8  # Once drafting does not pay, that is worked out again only after so many.
 
@@ -25,18 +26,20 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._rate, self._evidence = FIRST_ACCEPTANCE, 0.0
-        self._idle_rounds = 0
+        self._growth, self._idle_rounds = _RATE_GROWTH, 0
 
     def recover(self) -> None:
-        """Raises the rate a little in each round, so that drafting is tried again."""
-        self._rate += _RATE_GROWTH * max(0, _HIGHEST_RATE - self._rate)
+        """Raises the rate a little in each round, so that drafting is tried again. Each try must
+        first read the text that was skipped, so tries that fail come ever more rarely."""
+        self._rate += self._growth * max(0, _HIGHEST_RATE - self._rate)
         self._evidence *= _EVIDENCE_MEMORY
         self._idle_rounds -= 1
 
     def note(self, parent: Node, token: int) -> None:
+        is_right = token == next(iter(parent.children))
         self._evidence += 1
-        surprise = (token == next(iter(parent.children))) - self._rate
-        self._rate += surprise / (_FIRST_EVIDENCE + self._evidence)
+        self._rate += (is_right - self._rate) / (_FIRST_EVIDENCE + self._evidence)
+        self._growth = _RATE_GROWTH if is_right else max(_LEAST_GROWTH, _BACK_OFF * self._growth)
 
     def pays(
         self, nodes: Sequence[Node], chosen: Sequence[Node], seconds: float, request: TreeRequest

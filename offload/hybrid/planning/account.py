@@ -8,7 +8,7 @@ import math
 ALLOWANCE = 0.01  # what may be lost for each token of the text, to find out what pays
 
 _MOST_CREDIT, _INHERITED_CREDIT = 12, 2
-_FIRST_STAKE, _CREDIT_FOR_ANY_STAKE = 1.5, 4
+_FIRST_STAKE, _CREDIT_FOR_ANY_STAKE = 1.5, 8
 _REPAYING_ROUNDS = 12
 _MOST_DEFERRED, _INSTALMENTS = 3, 32
 _DRAFTER_SET_UP = 12  # A drafter's first steps are slow, since they record and check themselves.

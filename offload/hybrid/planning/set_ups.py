@@ -1,7 +1,7 @@
 """Decides when a fused chain of another length is worth the time that it takes to set up."""
 
 # That time, as a multiple of what the first decoding step took to record and check its own.
-_FIRST_CHAIN, _ANOTHER_LENGTH = 2, 0.25
+_FIRST_CHAIN, _ANOTHER_LENGTH = 2, 0.5
 _QUIET_TOKENS = 8  # Gains are averaged as if so many tokens had come without any.
 _HORIZON = 256  # An answer is not expected to go on for more tokens, whatever its limit.
 
