@@ -107,7 +107,7 @@ RUNS = {
     "serving/packs-draft": "serving.packs {dense} --draft {small} --essays",
     "serving/packs-draft-2.2GB": "serving.packs {dense} --draft {small} --essays --ram 2.2GB "
     "--tokens 24 --repeats 1",
-    "serving/drafts": "serving.drafts {small} --repeats 7",
+    "serving/drafts": "serving.drafts {small}",
     "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
     **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},
     "training/kills": "reliability.kills",
