@@ -106,7 +106,9 @@ RUNS = {
     "serving/packs": "serving.packs {hybrid.gguf} --repeats 5",
     "serving/packs-draft": "serving.packs {dense} --draft {small} --essays",
     "serving/packs-draft-2.2GB": "serving.packs {dense} --draft {small} --essays --ram 2.2GB "
-    "--tokens 24 --repeats 1",
+    "--tokens 24",
+    "serving/packs-2.2GB": "serving.packs {dense} --essays --ram 2.2GB --tokens 24",
+    "serving/packs-head": "serving.packs {hybrid.gguf} --draft {head.gguf}",
     "serving/drafts": "serving.drafts {small}",
     "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
     **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},

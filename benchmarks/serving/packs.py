@@ -28,7 +28,6 @@ from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
 from offload.loading.inspection import inspect_model
 from offload.loading.planning import plan_load
-from offload.machine.system import peak_process_bytes
 
 PROMPT_TOKENS = 16
 _UNFUSED = "offload.graph.packs.FUSED_PACK_TOKENS"
@@ -132,7 +131,6 @@ def main() -> None:
             with mock.patch(limit, 0) if limit else nullcontext():
                 runs[case].append(decode(model, batcher, requests()[:count]))
     report(runs)
-    print(f"Peak RSS: {peak_process_bytes() / MB:.0f} MB")
 
 
 if __name__ == "__main__":
