@@ -204,6 +204,26 @@ class Program:
     def matmuls(
         self, place: int, factors: Sequence[Factor], ring: WeightRing | None, /
     ) -> None: ...
+    def packed_append(
+        self, place: int, views: Sequence[_View], is_values: bool, stretches: int, caches: int, /
+    ) -> None: ...
+    def packed_attention(
+        self, place: int, attention: Attention, window: int, stretches: int, caches: int, /
+    ) -> None: ...
+    def packed_recurrent(
+        self,
+        place: int,
+        call: RecurrentCall,
+        by_token: int,
+        spare: int,
+        state_bytes: int,
+        stretches: int,
+        states: int,
+        /,
+    ) -> None: ...
+    def packed_count(
+        self, place: int, counter: _View, amount: int, stretches: int, states: int, /
+    ) -> None: ...
     def by_head(
         self, place: int, factor: Factor, heads: int, head_rows: int, first_row: int, /
     ) -> None: ...
