@@ -89,10 +89,12 @@ RUNS = {
     "drafts/useless-head": "decoding.speculation scripted {hybrid.gguf} --head {head.gguf} "
     "--acceptance 0 --repeats 9",
     "drafts/ngram-fits": "decoding.speculation ngram {dense}",
-    "neurons/relu": "decoding.neurons relu {relu} {relu.profile} --levels 0.8 0.85",
     "neurons/speed": "decoding.neurons speed {dense} {dense.profile}",
-    "neurons/quality": "decoding.neurons quality {dense} {dense.profile} "
-    f"{_LITERATURE} --ram 1.45GB",
+    "neurons/speed-q8": "decoding.neurons speed {dense} {dense.profile} --quantize q8_0",
+    "neurons/streamed": "decoding.neurons speed {dense} {dense.profile} --ram 2GB --tokens 16",
+    "neurons/quality": f"decoding.neurons quality {{dense}} {{dense.profile}} {_LITERATURE}",
+    "neurons/quality-q8": "decoding.neurons quality {dense} {dense.profile} --quantize q8_0 "
+    + _LITERATURE,
     **{
         f"serving/{part}": f"serving.workloads {part} {{dense}} {_SCIENCE}"
         for part in ("long", "prefix", "smaller")

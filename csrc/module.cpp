@@ -94,25 +94,32 @@ static void bind_formats(nb::module_& module) {
 }
 
 static void bind_neurons(nb::module_& module) {
-  const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+  using ListedMatrix = std::tuple<int, bool, uintptr_t>;
   nb::class_<Neurons>(module, "Neurons")
+      .def("__init__", [](Neurons* self, Index hidden, Index width, Gate gate,
+                          const std::vector<ListedMatrix>& matrices, uintptr_t gate_limits,
+                          uintptr_t limits, bool rounds, uintptr_t counts) {
+        new (self) Neurons{hidden, width, gate, {}, array_at<float>(gate_limits),
+                           array_at<float>(limits), rounds, array_at<NeuronCounts>(counts)};
+        for (int part = Neurons::kGate; part <= Neurons::kDown; ++part) {
+          const auto [format, transposed, bias] = matrices.at(part);
+          self->matrices[part] = {Format(format), transposed, at(bias)};
+        }
+      });
+  nb::class_<SparseBlock>(module, "SparseBlock")
       .def("__init__",
-           [=](Neurons* self, Index hidden, Index width, int format, Gate gate, uintptr_t bias) {
-             new (self) Neurons{hidden, width, Format(format), gate, floats(bias)};
-           });
-  // The blocks come as a table of three integers each, since there may be thousands.
-  static_assert(sizeof(Block) == 3 * sizeof(int64_t));
-  module.def(
-      "run_neurons",
-      [=](int isa, int threads, const Neurons& neurons, uintptr_t x, int x_format, Index tokens,
-          uintptr_t mask, uintptr_t activations, uintptr_t sums, uintptr_t table, Index count) {
-        const Block* blocks = reinterpret_cast<const Block*>(table);
-        run_neurons(supported_kernels().at(isa), threads, neurons,
-                    {at(x), Format(x_format), tokens, reinterpret_cast<uint8_t*>(mask),
-                     floats(activations), floats(sums)},
-                    {blocks, blocks + count});
-      },
-      WithoutGil());
+           [](SparseBlock* self, int isa, int threads, const Neurons& neurons, uintptr_t x,
+              uintptr_t out, int format, Index tokens) {
+             new (self) SparseBlock(supported_kernels().at(isa), threads, neurons, at(x), at(out),
+                                    Format(format), tokens);
+           })
+      .def(
+          "multiply",
+          [](SparseBlock& self, int part, const ListedBlocks& listed) {
+            self.multiply(Neurons::Part(part), blocks_of(listed));
+          },
+          WithoutGil())
+      .def("finish", &SparseBlock::finish, WithoutGil());
 }
 
 static void bind_training(nb::module_& module) {

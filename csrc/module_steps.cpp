@@ -64,6 +64,17 @@ void bind_program(nb::module_& module) {
             self.set(place, matmuls_step(std::move(factors), ring));
           },
           nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "neurons",
+          [](Program& self, Index place, const Neurons& neurons, const ListedViews& views,
+             const std::vector<std::tuple<ListedBlocks, std::vector<Index>>>& listed,
+             WeightRing* ring) {
+            std::vector<Placed> parts;
+            for (const auto& [blocks, units] : listed) parts.push_back({blocks_of(blocks), units});
+            self.set(place, neurons_step(neurons, view_of(views.at(0)), view_of(views.at(1)),
+                                         std::move(parts), ring));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("by_head",
            [](Program& self, Index place, Factor factor, Index heads, Index head_rows,
               Index first_row) {
@@ -149,8 +160,7 @@ void bind_steps(nb::module_& module) {
                           std::vector<Index> units) {
         new (self) Factor{{at(x), at(bias), at(out), tokens, inputs, outputs, Format(x_format),
                            Format(weight_format), Format(out_format), transposed, nullptr, rounds},
-                          blocks_of(blocks),
-                          std::move(units)};
+                          {blocks_of(blocks), std::move(units)}};
       });
   bind_program(module);
   bind_mailbox(module);

@@ -224,6 +224,15 @@ class Program:
     def packed_count(
         self, place: int, counter: _View, amount: int, stretches: int, states: int, /
     ) -> None: ...
+    def neurons(
+        self,
+        place: int,
+        neurons: Neurons,
+        views: Sequence[_View],
+        parts: Sequence[tuple[Sequence[tuple[int, int, int]], Sequence[int]]],
+        ring: WeightRing | None,
+        /,
+    ) -> None: ...
     def by_head(
         self, place: int, factor: Factor, heads: int, head_rows: int, first_row: int, /
     ) -> None: ...
@@ -339,18 +348,30 @@ class WeightRing:
     def stop(self) -> None: ...
 
 class Neurons:
-    def __init__(self, hidden: int, width: int, format: int, gate: Gate, bias: int) -> None: ...
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        gate: Gate,
+        matrices: Sequence[tuple[int, bool, int]],
+        gate_limits: int,
+        limits: int,
+        rounds: bool,
+        counts: int,
+        /,
+    ) -> None: ...
 
-def run_neurons(
-    isa: int,
-    threads: int,
-    neurons: Neurons,
-    x: int,
-    x_format: int,
-    tokens: int,
-    mask: int,
-    activations: int,
-    sums: int,
-    table: int,
-    count: int,
-) -> None: ...
+class SparseBlock:
+    def __init__(
+        self,
+        isa: int,
+        threads: int,
+        neurons: Neurons,
+        x: int,
+        out: int,
+        format: int,
+        tokens: int,
+        /,
+    ) -> None: ...
+    def multiply(self, part: int, blocks: Sequence[tuple[int, int, int]], /) -> None: ...
+    def finish(self) -> None: ...

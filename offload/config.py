@@ -228,10 +228,10 @@ class Options:
         _names(f"a model's name or folder, '{MTP}', '{NGRAM}' or '{NO_DRAFT}'"),
     )
     profile: PathName | None = _option(
-        "A file from `offload calibrate`. The most used neurons get the fastest memory, and those "
-        "that a ReLU turns off are skipped. The answer is the same.",
+        "A file from `offload calibrate`. The neurons that a ReLU turns off are then skipped, and "
+        "the answer is the same.",
         BY_FILES,
-        _speed("From `offload calibrate`: places neurons by their use.", "FILE", Path | None),
+        _speed("From `offload calibrate`: needed to skip neurons.", "FILE", Path | None),
         _names("a path"),
     )
     sparsity: float | None = _option(

@@ -12,7 +12,6 @@ HUB_IDS = {
     "small": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "dense": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "relu": "google-t5/t5-small",
 }
 TRUE_SHAPES = {
     "hybrid": "qwen3.5-35b-a3b --layers 12",

@@ -25,6 +25,10 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(source)), 16));
   }
   static Vector load_f16(const void* source) { return _mm256_cvtph_ps(load_halves(source)); }
+  static Vector splat_f16(const void* source) {
+    return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(source)));
+  }
+  static Vector load_i8(const void* source) { return Unpacker::floats(read<uint64_t>(source)); }
   static void zip(Vector a, Vector b, Vector& low, Vector& high) {
     const Vector first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
     low = _mm256_permute2f128_ps(first, second, 0x20);

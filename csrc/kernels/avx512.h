@@ -33,6 +33,12 @@ struct Avx512 {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(source)), 16));
   }
   static Vector load_f16(const void* source) { return _mm512_cvtph_ps(load_halves(source)); }
+  static Vector splat_f16(const void* source) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(source)));
+  }
+  static Vector load_i8(const void* source) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(source)));
+  }
   static void zip(Vector a, Vector b, Vector& low, Vector& high) {
     const __m512i order = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     low = _mm512_permutex2var_ps(a, order, b);

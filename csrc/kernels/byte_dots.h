@@ -216,7 +216,7 @@ __attribute__((noinline)) FLATTEN void dot_one_token(Rows w, const ByteChunk* x,
     for_each_prepared<F>(
         w.data + r * w.stride, w.length,
         [&](const uint8_t* p, const auto& prepared, Index index) {
-          prefetch_after<F>(opaque(p), w.way);
+          prefetch_after<F>(opaque(p), w);
           const Index rest = w.length - index * kChunk;
           sum += Order<F>::step(p) * dot_one<B, F>(p, prepared, x[index], rest);
         },
@@ -244,7 +244,7 @@ __attribute__((noinline)) FLATTEN void dot_tokens(Rows w, const float* x, Index 
         for_each_prepared<F>(
             w.data + (first + r) * w.stride + start / kChunk * F::chunk_bytes, length,
             [&](const uint8_t* p, const auto& prepared, Index index) {
-              prefetch_after<F>(opaque(ahead), w.way);
+              prefetch_after<F>(opaque(ahead), w);
               ahead += F::chunk_bytes;
               dot_each<B, F>(p, prepared, spanned + index * kChunkWords, x_stride, tokens,
                              length - index * kChunk, sums[r]);

@@ -59,10 +59,10 @@ template <class F> inline Index rows_with_more(const Rows& w) {
 }
 
 // The first two ways fetch into L1, and the others into L2, which lets more loads be in flight.
-template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
-  const uint8_t* ahead = chunk + kPackedLeads[way];
+template <class F> inline void prefetch_after(const uint8_t* chunk, const Rows& w) {
+  const uint8_t* ahead = chunk + (w.lead ? w.lead : kPackedLeads[w.way]);
   asm volatile(""); // or GCC may find that this function has no effect, and drop its calls
-  if (way >= 2) {
+  if (w.way >= 2) {
     UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
       __builtin_prefetch(ahead + byte, 0, 2);
     }

@@ -38,6 +38,18 @@ struct Rows {
   Index count;
   Index length; // elements
   int way = 0;  // which of the kFetchWays to use
+  Index lead = 0; // bytes from a quantized row to the one to prefetch, if that does not follow it
+};
+
+constexpr int kListedTogether = 4;                  // Listed rows are taken this many at a time,
+constexpr int kListedPadding = 3 * kListedTogether; // so a list has this many more valid addresses.
+
+// Rows that lie anywhere.
+struct Listed {
+  const char* const* rows;
+  Index count;
+  Index length; // elements
+  int way;
 };
 
 // The weights of the next panel, which a tile asks for a little at a time. Asked for at once, they
@@ -52,6 +64,7 @@ using Tile = void (*)(const float* panel, const float* x, Index depth, float* su
                       const Ahead& ahead);
 using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens, float* out,
                            Index out_stride);
+using ListedKernel = void (*)(const Listed& w, const float* x, float* out);
 using Decoder = void (*)(const char* source, float* target, Index count);
 using Rounder = void (*)(const float* source, float* words, Index count);
 
@@ -71,6 +84,9 @@ struct FormatKernels {
   Decoder unpack = nullptr;     // to a panel of `byte_tile`
   Tile byte_tile[2] = {};
   RowKernel spaced_dot = nullptr; // `dot`, for a few rows that have other data between them
+  // `dot` and `axpy` for one token. Whatever has a value for each row is padded to kListedTogether,
+  // and whatever has one for each element to kChunk. Both kinds of x are padded with zeros.
+  ListedKernel listed_dot = nullptr, listed_axpy = nullptr;
 
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };

@@ -8,6 +8,7 @@
 
 #include "elementwise.h"
 #include "gather_loops.h"
+#include "listed_loops.h"
 #include "loads.h"
 #include "recurrent_loops.h"
 #include "table.h"
@@ -264,6 +265,8 @@ template <class V> float sum(const float* source, Index count, int way) {
 template <class V, Format F> FormatKernels format_kernels(const char* name) {
   FormatKernels format = {name, 1, kSize<F>, widen<V, F>, dot<V, F>, axpy<V, F>};
   format.spaced_dot = dot_fetching<V, F, Fetch::next_block, 8>;
+  format.listed_dot = listed_dot<V, F>;
+  format.listed_axpy = listed_axpy<V, F>;
   return format;
 }
 

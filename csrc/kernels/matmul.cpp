@@ -45,8 +45,7 @@ Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op, float* p
       panel_length_(words_ == Words::floats ? kPanelDepth : 2 * kPanelDepth),
       x_words_(
           round_up(words_for(op.inputs), tiled_ || words_ == Words::bytes ? kMaxLanes : kChunk)),
-      row_stride_(op.row_stride ? op.row_stride
-                                : weight_.bytes(op.transposed ? op.outputs : op.inputs)),
+      row_stride_(weight_.bytes(op.transposed ? op.outputs : op.inputs)),
       token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1), x_(prepared) {
   if (op.transposed && !weight_.axpy) throw std::invalid_argument("packed weights lie by output");
 }

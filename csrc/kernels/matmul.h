@@ -23,7 +23,6 @@ struct Operands {
   bool transposed;      // the weight is stored [inputs][outputs] instead of [outputs][inputs]
   const Index* x_rows;  // the row of x for each token, or null for 0, 1, 2, ...
   bool rounds;          // x may be rounded to 8 bits, if the weight is quantized
-  Index row_stride = 0; // in bytes, if other data lies between the stored rows
 };
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;

@@ -37,6 +37,13 @@ struct Neon {
   static Vector load_f16(const void* source) {
     return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(source)));
   }
+  static Vector splat_f16(const void* source) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(read<uint16_t>(source))));
+  }
+  static Vector load_i8(const void* source) {
+    const int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(read<uint32_t>(source)));
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+  }
   static void zip(Vector a, Vector b, Vector& low, Vector& high) {
     low = vzip1q_f32(a, b);
     high = vzip2q_f32(a, b);

@@ -1,127 +1,225 @@
 #include "neurons.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
 
+#include "fetching.h"
+#include "isa.h"
 #include "parallel.h"
 
 namespace offload {
 namespace {
 
-constexpr Index kGroup = 16;  // neurons whose rows are multiplied side by side
-constexpr Index kBand = 1024; // neurons of one tiled matmul
-constexpr Index kSharesForAThread = 3;
+constexpr Index kListRows = 256; // A list is made from at most so many stored rows.
+constexpr Index kShares = 32;    // Each has sums of its own, which are then added in their order.
+constexpr Index kAddedTogether = 512;
 
-class Run {
+// The rows of a block that a token needs, each with its place and a value.
+class RowList {
 public:
-  Run(const Kernels& kernels, int threads, const Neurons& neurons, const NeuronOperands& op)
-      : kernels_(kernels), stored_(kernels.formats[int(neurons.format)]), threads_(threads),
-        neurons_(neurons), op_(op), inputs_(1 + neurons.gate.has_up),
-        part_bytes_(stored_.bytes(neurons.hidden)), row_bytes_((inputs_ + 1) * part_bytes_) {}
-
-  // Neighbours are joined, and then cut to at most this many neurons.
-  std::vector<Block> cut(const std::vector<Block>& blocks, Index most) const {
-    std::vector<Block> pieces;
-    for (Block rest : blocks) {
-      while (rest.rows) {
-        const Block* last = pieces.empty() ? nullptr : &pieces.back();
-        if (!last || last->rows == most || last->first_row + last->rows != rest.first_row ||
-            last->data + last->rows * row_bytes_ != rest.data)
-          pieces.push_back({rest.data, rest.first_row, 0});
-        const Index taken = std::min(rest.rows, most - pieces.back().rows);
-        pieces.back().rows += taken;
-        rest = {rest.data + taken * row_bytes_, rest.first_row + taken, rest.rows - taken};
-      }
+  // Takes the rows whose values are not zero.
+  RowList(const char* data, Index stride, const float* given, Index rows) {
+    for (Index i = 0; i < rows; ++i) { // It has no branch, which could not be predicted.
+      addresses_[count] = data + i * stride, places[count] = i, values[count] = given[i];
+      count += given[i] != 0;
     }
-    return pieces;
+    std::fill_n(addresses_ + count, kListedPadding, count ? addresses_[count - 1] : data);
+    std::fill_n(values + count, kListedTogether, 0.f);
   }
 
-  // Each share of the groups has sums of its own, so the order of additions is always the same.
-  void by_rows(const std::vector<Block>& groups) const {
-    const Index hidden = neurons_.hidden, stride = round_up(hidden, kChunk);
-    const Index count = groups.size(), size = op_.tokens * hidden;
-    const Index shares = std::min(kSharesForAThread * threads_, ceil_div(count, 4));
-    const FormatKernels& given = kernels_.formats[int(op_.x_format)];
-    std::vector<float> x(op_.tokens * stride), sums(shares * size);
-    for (Index t = 0; t < op_.tokens; ++t)
-      given.widen(op_.x + given.bytes(t * hidden), x.data() + t * stride, hidden);
-    parallel_for(shares, threads_, [&](Index share) {
-      for (Index n = count * share / shares; n < count * (share + 1) / shares; ++n)
-        add_group(groups[n], x.data(), stride, sums.data() + share * size);
-    });
-    for (Index share = 0; share < shares; ++share)
-      for (Index i = 0; i < size; ++i) op_.sums[i] += sums[share * size + i];
-  }
+  Listed listed(Index length, int way) const { return {addresses_, count, length, way}; }
 
-  void by_tiles(const Block& band) const {
-    const Index tokens = op_.tokens, hidden = neurons_.hidden, count = band.rows;
-    std::unique_ptr<float[]> values(new float[tokens * std::max(inputs_ * count, hidden)]);
-    std::unique_ptr<float[]> activated(new float[tokens * count]);
-    char* out = reinterpret_cast<char*>(values.get());
-    std::vector<Block> rows;
-    for (Index part = 0; part < inputs_; ++part)
-      rows.push_back({band.data + part * part_bytes_, part * count, count});
-    Matmul(kernels_, threads_,
-           {op_.x, nullptr, out, tokens, hidden, inputs_ * count, op_.x_format, neurons_.format,
-            Format::f32, false, nullptr, false, row_bytes_})
-        .multiply(rows);
-    parallel_for(tokens, threads_, [&](Index t) {
-      activate(t, band, values.get() + t * inputs_ * count, activated.get() + t * count);
-    });
-    Matmul(kernels_, threads_,
-           {reinterpret_cast<char*>(activated.get()), nullptr, out, tokens, count, hidden,
-            Format::f32, neurons_.format, Format::f32, true, nullptr, false, row_bytes_})
-        .multiply({{band.data + inputs_ * part_bytes_, 0, count}});
-    parallel_for(tokens, threads_, [&](Index t) {
-      for (Index i = t * hidden; i < (t + 1) * hidden; ++i) op_.sums[i] += values[i];
-    });
-  }
+  Index count = 0;
+  int places[kListRows + 1];
+  float values[kListRows + kListedTogether];
 
 private:
-  void activate(Index token, const Block& block, float* values, float* activated) const {
-    const Index count = block.rows, place = token * neurons_.width + block.first_row;
-    for (Index part = 0; neurons_.bias && part < inputs_; ++part)
-      for (Index i = 0; i < count; ++i)
-        values[part * count + i] += neurons_.bias[part * neurons_.width + block.first_row + i];
-    kernels_.activate(neurons_.gate, values, activated, count);
-    if (op_.activations) std::copy_n(activated, count, op_.activations + place);
-    for (Index i = 0; op_.mask && i < count; ++i)
-      if (!op_.mask[place + i]) activated[i] = 0;
-  }
-
-  void add_group(const Block& group, const float* x, Index stride, float* sums) const {
-    const Index count = group.rows, hidden = neurons_.hidden, tokens = op_.tokens;
-    float values[kDotTokens * 2 * kGroup], activated[kDotTokens * kGroup];
-    for (Index part = 0; part < inputs_; ++part)
-      stored_.spaced_dot({group.data + part * part_bytes_, row_bytes_, count, hidden}, x, stride,
-                         tokens, values + part * count, 2 * kGroup);
-    bool is_active[kGroup + 1] = {};
-    for (Index t = 0; t < tokens; ++t) {
-      activate(t, group, values + t * 2 * kGroup, activated + t * kGroup);
-      for (Index i = 0; i < count; ++i) is_active[i] |= activated[t * kGroup + i] != 0;
-    }
-    const char* columns = group.data + inputs_ * part_bytes_;
-    for (Index first = 0, end; first < count; first = end + 1) {
-      for (end = first; is_active[end];) ++end;
-      stored_.axpy({columns + first * row_bytes_, row_bytes_, end - first, hidden},
-                   activated + first, kGroup, tokens, sums, hidden);
-    }
-  }
-
-  const Kernels& kernels_;
-  const FormatKernels& stored_;
-  const int threads_;
-  const Neurons& neurons_;
-  const NeuronOperands& op_;
-  const Index inputs_, part_bytes_, row_bytes_;
+  const char* addresses_[kListRows + kListedPadding];
 };
+
+// A value that is not a number is kept.
+void drop_small(float* values, const float* limits, Index count) {
+  for (Index i = 0; i < count; ++i) values[i] = std::fabs(values[i]) <= limits[i] ? 0 : values[i];
+}
+
+// The kernels for quantized rows take one at a time, and meanwhile ask for a later one.
+void dot_each(RowKernel dot, const Listed& w, const float* x, float* out) {
+  for (Index r = 0; r < w.count; ++r) {
+    const Index lead = w.rows[r + 2 + w.way % 2 * 2] - w.rows[r];
+    dot({w.rows[r], 0, 1, w.length, w.way, lead ? lead : kCacheLine}, x, 0, 1, out + r, 0);
+  }
+}
+
+FetchChooser& chooser_of(Neurons::Part part, Format format) {
+  static FetchChooser choosers[3][kFormatCount];
+  return choosers[part][int(format)];
+}
+
+Gate without_up(Gate gate) {
+  gate.has_up = false;
+  return gate;
+}
 
 } // namespace
 
-void run_neurons(const Kernels& kernels, int threads, const Neurons& neurons,
-                 const NeuronOperands& operands, const std::vector<Block>& blocks) {
-  const Run run(kernels, threads, neurons, operands);
-  if (operands.tokens <= kDotTokens) return run.by_rows(run.cut(blocks, kGroup));
-  for (const Block& band : run.cut(blocks, kBand)) run.by_tiles(band);
+SparseBlock::SparseBlock(const Kernels& kernels, int threads, const Neurons& neurons, const char* x,
+                         char* out, Format format, Index tokens)
+    : kernels_(kernels), threads_(neurons.hidden * neurons.width < kSerialWork ? 1 : threads),
+      neurons_(neurons), x_(x), out_(out), format_(format), tokens_(tokens),
+      padded_(round_up(neurons.hidden, kChunk)), share_rows_(ceil_div(neurons.width, kShares)) {
+  const NeuronMatrix& down = neurons.matrices[Neurons::kDown];
+  if (neurons.matrices[Neurons::kUp].transposed ||
+      (down.transposed && !kernels_of(kernels, down.format).listed_axpy))
+    throw std::invalid_argument("no kernel skips neurons of this matrix");
+  const Index by_neuron = round_up(tokens * neurons.width, kMaxLanes);
+  thread_local std::vector<float> kept;
+  kept.resize(std::max<Index>(kept.size(),
+                              3 * by_neuron + (kShares + 1) * tokens * padded_ + kMaxLanes));
+  gates_ = kept.data() + -reinterpret_cast<uintptr_t>(kept.data()) % kCacheLine / sizeof(float);
+  activations_ = gates_ + by_neuron, up_bias_ = activations_ + by_neuron;
+  up_x_ = up_bias_ + by_neuron, sums_ = up_x_ + tokens * padded_;
+  gate_.emplace(kernels, threads, operands_of(Neurons::kGate));
+  if (neurons.gate.has_up) prepare_for_up();
+}
+
+Operands SparseBlock::operands_of(Neurons::Part part) const {
+  const auto [weight, transposed, bias] = neurons_.matrices[part];
+  const Index hidden = neurons_.hidden, width = neurons_.width;
+  const auto bytes = [](float* values) { return reinterpret_cast<char*>(values); };
+  if (part == Neurons::kGate)
+    return {x_,      bias,   bytes(gates_), tokens_,    hidden,  width,
+            format_, weight, Format::f32,   transposed, nullptr, neurons_.rounds};
+  return {bytes(activations_), nullptr, bytes(sums_), tokens_, width,   hidden,
+          Format::f32,         weight,  Format::f32,  false,   nullptr, neurons_.rounds};
+}
+
+void SparseBlock::prepare_for_up() {
+  const auto [format, _, bias] = neurons_.matrices[Neurons::kUp];
+  const FormatKernels &given = kernels_.formats[int(format_)], &up = kernels_of(kernels_, format);
+  const bool rounds = neurons_.rounds && up.round;
+  for (Index t = 0; t < tokens_; ++t) {
+    float *prepared = up_x_ + t * padded_, *wide = rounds ? sums_ : prepared;
+    given.widen(x_ + given.bytes(t * neurons_.hidden), wide, neurons_.hidden);
+    std::fill(wide + neurons_.hidden, wide + padded_, 0.f);
+    if (rounds) up.round_for_dot(wide, prepared, neurons_.hidden);
+  }
+  if (bias) given.widen(bias, up_bias_, neurons_.width);
+}
+
+void SparseBlock::multiply(Neurons::Part part, const std::vector<Block>& blocks) {
+  if (part == Neurons::kGate) return gate_->multiply(blocks);
+  if (part == Neurons::kUp) {
+    const Index stride = kernels_of(kernels_, neurons_.matrices[part].format).bytes(neurons_.hidden);
+    std::vector<Block> tasks;
+    for (const auto& [data, first, rows] : blocks)
+      for (Index i = 0; i < rows; i += kListRows)
+        tasks.push_back({data + i * stride, first + i, std::min(kListRows, rows - i)});
+    std::vector<Index> counts(tasks.size());
+    parallel_for(tasks.size(), threads_, [&](Index n) {
+      for (Index t = 0; t < tokens_; ++t) counts[n] += run_up(t, tasks[n]);
+    });
+    up_rows_ = std::accumulate(counts.begin(), counts.end(), up_rows_);
+    return;
+  }
+  if (!std::exchange(has_started_down_, true)) start_down();
+  if (down_) return down_->multiply(blocks);
+  if (blocks.empty()) return;
+  const Index first = blocks.front().first_row / share_rows_;
+  const Index end = ceil_div(blocks.back().first_row + blocks.back().rows, share_rows_);
+  parallel_for(end - first, threads_, [&](Index n) { run_share(first + n, blocks); });
+}
+
+// Sets the activations of these neurons, and returns how many of their up rows that took.
+Index SparseBlock::run_up(Index token, const Block& rows) const {
+  const NeuronMatrix& matrix = neurons_.matrices[Neurons::kUp];
+  const FormatKernels& up = kernels_of(kernels_, matrix.format);
+  const Index place = token * neurons_.width + rows.first_row, stride = up.bytes(neurons_.hidden);
+  const Gate& gate = neurons_.gate;
+  float *activations = activations_ + place, dots[kListRows + kListedTogether];
+  kernels_.activate(without_up(gate), gates_ + place, activations, rows.rows);
+  drop_small(activations, neurons_.gate_limits + rows.first_row, rows.rows);
+  const RowList list(rows.data, stride, activations, rows.rows);
+  chooser_of(Neurons::kUp, matrix.format).run(list.count * stride, [&](int way) {
+    const Listed w = list.listed(neurons_.hidden, way);
+    const float* x = up_x_ + token * padded_;
+    if (up.listed_dot) up.listed_dot(w, x, dots);
+    else dot_each(neurons_.rounds && up.round ? up.rounded_dot : up.dot, w, x, dots);
+  });
+  for (Index i = 0; i < list.count; ++i) {
+    const float value = dots[i] + (matrix.bias ? up_bias_[rows.first_row + list.places[i]] : 0);
+    activations[list.places[i]] *= std::clamp(value, -gate.up_limit, gate.up_limit) + gate.up_offset;
+  }
+  drop_small(activations, neurons_.limits + rows.first_row, rows.rows);
+  return list.count;
+}
+
+void SparseBlock::start_down() {
+  const Index width = neurons_.width;
+  for (Index t = 0; t < tokens_ && !neurons_.gate.has_up; ++t) {
+    kernels_.activate(neurons_.gate, gates_ + t * width, activations_ + t * width, width);
+    drop_small(activations_ + t * width, neurons_.limits, width);
+  }
+  active_ = tokens_ * width - std::count(activations_, activations_ + tokens_ * width, 0.f);
+  if (!neurons_.matrices[Neurons::kDown].transposed)
+    down_.emplace(kernels_, threads_, operands_of(Neurons::kDown));
+}
+
+// Adds the outputs of those of the share's neurons that the blocks have.
+void SparseBlock::run_share(Index share, const std::vector<Block>& blocks) const {
+  const Format format = neurons_.matrices[Neurons::kDown].format;
+  const FormatKernels& down = kernels_of(kernels_, format);
+  const Index begin = share * share_rows_, stride = down.bytes(neurons_.hidden);
+  float* sums = sums_ + share * tokens_ * padded_;
+  for (const auto& [data, first_row, rows] : blocks) {
+    const Index end = std::min(begin + share_rows_, first_row + rows);
+    for (Index row = std::max(begin, first_row); row < end; row += kListRows) {
+      if (row == begin) std::fill_n(sums, tokens_ * padded_, 0.f);
+      for (Index t = 0; t < tokens_; ++t) {
+        const RowList list(data + (row - first_row) * stride, stride,
+                           activations_ + t * neurons_.width + row, std::min(kListRows, end - row));
+        chooser_of(Neurons::kDown, format).run(list.count * stride, [&](int way) {
+          down.listed_axpy(list.listed(neurons_.hidden, way), list.values, sums + t * padded_);
+        });
+      }
+    }
+  }
+}
+
+void SparseBlock::add_shares() const {
+  const Index size = tokens_ * padded_, shares = ceil_div(neurons_.width, share_rows_);
+  parallel_for(ceil_div(size, kAddedTogether), threads_, [&](Index n) {
+    float* total = sums_ + n * kAddedTogether;
+    const Index count = std::min(kAddedTogether, size - n * kAddedTogether);
+    for (Index share = 1; share < shares; ++share)
+      kernels_.map(Function::add, total, total + share * size, total, total, count);
+  });
+}
+
+void SparseBlock::finish() {
+  const Index hidden = neurons_.hidden, width = neurons_.width;
+  const FormatKernels& given = kernels_.formats[int(format_)];
+  const char* bias = neurons_.matrices[Neurons::kDown].bias;
+  if (!down_) add_shares();
+  if (bias) given.widen(bias, up_x_, hidden);
+  for (Index t = 0; t < tokens_; ++t) {
+    float* sums = sums_ + t * (down_ ? hidden : padded_);
+    if (bias) kernels_.map(Function::add, sums, up_x_, sums, sums, hidden);
+    char* out = out_ + given.bytes(t * hidden);
+    if (format_ == Format::bf16) kernels_.narrow_to_bf16(sums, out, hidden);
+    else std::copy_n(sums, hidden, reinterpret_cast<float*>(out));
+  }
+
+  const Index all = tokens_ * width, run[3] = {all, up_rows_, down_ ? all : active_};
+  NeuronCounts& counts = *neurons_.counts;
+  counts.neurons += all, counts.active += active_;
+  for (const Neurons::Part part : {Neurons::kGate, Neurons::kUp, Neurons::kDown}) {
+    if (part == Neurons::kUp && !neurons_.gate.has_up) continue;
+    const Index bytes = kernels_of(kernels_, neurons_.matrices[part].format).bytes(hidden * width);
+    counts.dense_bytes += bytes, counts.used_bytes += bytes * run[part] / all;
+  }
 }
 
 } // namespace offload

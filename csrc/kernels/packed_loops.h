@@ -11,6 +11,7 @@
 #include "codebook_types.h"
 #include "exact_loops.h"
 #include "float12.h"
+#include "listed_loops.h"
 #include "quant_types.h"
 
 #ifdef __AVX2__
@@ -175,6 +176,7 @@ template <class V> Kernels with_quant_types(Kernels kernels) {
     format = {name, F::block, F::block_bytes, widen_packed<B, F>, dot_exact<B, F>};
     if constexpr (F::is_integer) set_byte_loops<V, F>(format);
   });
+  kernels.formats[kPlainFormats].listed_axpy = listed_q8_axpy<V>; // Q8_0 is the first.
   kernels.formats[kFormatCount - 1] = float12_kernels<V>();
   return kernels;
 }

@@ -74,7 +74,7 @@ inline void add_rows(const Rows& w, bool sees_more, const float* x, Index x_stri
     }
     Quarters decoded[kWideRows];
     UNROLL for (int r = 0; r < kWideRows; ++r) {
-      prefetch_after<F>(ahead, w.way);
+      prefetch_after<F>(ahead, w);
       if constexpr (F::has_codebook)
         decoded[r] = Decoder::decode(rows[r], prepared[index % together][r]);
       else decoded[r] = Decoder::decode(rows[r], rows[r]);
@@ -94,7 +94,7 @@ inline void add_rows(const Rows& w, bool sees_more, const float* x, __m512 (&sum
     for_each_prepared<F, Decoder>(
         w.data + r * w.stride, w.length,
         [&](const uint8_t* p, const auto& prepared, Index index) {
-          prefetch_after<F>(p, w.way);
+          prefetch_after<F>(p, w);
           sum = add_products<F::group>(sum, Decoder::decode(p, prepared), token[index]);
         },
         sees_more);
@@ -111,7 +111,7 @@ FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, floa
   std::memset(sums, 0, tokens * sizeof sums[0]);
   for (Index first = 0; first < w.count; first += kWideRows) {
     const Index count = w.count - first < kWideRows ? w.count - first : kWideRows;
-    const Rows few = {w.data + first * w.stride, w.stride, count, w.length, w.way};
+    const Rows few = {w.data + first * w.stride, w.stride, count, w.length, w.way, w.lead};
     const bool sees_more = first + count <= unpadded;
     if (tokens == 1) add_rows<P, F>(few, sees_more, x, sums[0]);
     else add_rows<P, F>(few, sees_more, x, x_stride, tokens, sums);

@@ -9,6 +9,7 @@
 #include "../io/weight_ring.h"
 #include "../kernels/attention.h"
 #include "../kernels/indexer.h"
+#include "../kernels/neurons.h"
 #include "../kernels/recurrent.h"
 
 namespace offload {
@@ -99,12 +100,17 @@ enum class Along : int {
 Made map_step(Function function, const std::vector<View>& views, char* const* base);
 Made along_step(Along kind, const std::vector<View>& views);
 
-struct Factor {
-  Operands operands;
+// Where a weight's rows lie.
+struct Placed {
   std::vector<Block> blocks;
   // For each block, the unit of the ring that has it or else kNone, or empty if none streams. The
   // `data` of a block that streams is its offset from where its unit was read.
   std::vector<Index> units = {};
+};
+
+struct Factor {
+  Operands operands;
+  Placed rows;
 };
 
 // Runs a later layer's router on this layer's input, and leaves its choices at `indices`.
@@ -117,6 +123,8 @@ struct Lookahead {
 
 // Matmuls of which none needs another's result. `ring` may be null if none of their blocks streams.
 Made matmuls_step(std::vector<Factor> factors, WeightRing* ring);
+// `parts` has the rows of each Neurons::Part. Both views are contiguous, and [tokens][hidden].
+Made neurons_step(Neurons neurons, View x, View out, std::vector<Placed> parts, WeightRing* ring);
 // A matmul for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);

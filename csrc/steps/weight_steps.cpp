@@ -38,24 +38,23 @@ void add_rows(const Kernels& kernels, const Operands& op, const std::vector<Bloc
   }
 }
 
-// Takes the blocks in their order, on which the sums of a transposed weight depend.
-void multiply_streamed(const Kernels& kernels, int threads, const Factor& factor,
-                       WeightRing& ring) {
-  Matmul matmul(kernels, threads, factor.operands);
+// Passes on the blocks in their order, on which the sums of a transposed weight depend.
+template <class Multiply> void in_order(const Placed& rows, WeightRing* ring, Multiply multiply) {
+  if (rows.units.empty()) return multiply(rows.blocks);
   std::vector<Block> kept;
-  for (size_t i = 0; i < factor.blocks.size(); ++i) {
-    const Block& block = factor.blocks[i];
-    if (factor.units[i] == kNone) {
+  for (size_t i = 0; i < rows.blocks.size(); ++i) {
+    const Block& block = rows.blocks[i];
+    if (rows.units[i] == kNone) {
       kept.push_back(block);
       continue;
     }
-    if (!kept.empty()) matmul.multiply(kept);
+    if (!kept.empty()) multiply(kept);
     kept.clear();
-    const char* data = ring.take(factor.units[i]) + reinterpret_cast<uintptr_t>(block.data);
-    matmul.multiply({{data, block.first_row, block.rows}});
-    ring.release();
+    const char* data = ring->take(rows.units[i]) + reinterpret_cast<uintptr_t>(block.data);
+    multiply({{data, block.first_row, block.rows}});
+    ring->release();
   }
-  if (!kept.empty()) matmul.multiply(kept);
+  if (!kept.empty()) multiply(kept);
 }
 
 } // namespace
@@ -66,17 +65,29 @@ Made matmuls_step(std::vector<Factor> factors, WeightRing* ring) {
                    std::vector<std::unique_ptr<Matmul>> matmuls;
                    std::vector<const std::vector<Block>*> blocks;
                    Index work = 0;
-                   for (const auto& [op, own, units] : factors) {
-                     if (!units.empty()) continue;
+                   for (const auto& [op, rows] : factors) {
+                     if (!rows.units.empty()) continue;
                      matmuls.emplace_back(new Matmul(kernels, threads, op));
-                     blocks.push_back(&own);
+                     blocks.push_back(&rows.blocks);
                      work += op.tokens * op.inputs * op.outputs;
                    }
                    const int sharers = work < kSerialWork ? 1 : threads;
                    if (!matmuls.empty()) multiply_together(matmuls, blocks, sharers, sharers);
-                   for (const Factor& factor : factors)
-                     if (!factor.units.empty()) multiply_streamed(kernels, threads, factor, *ring);
+                   for (const auto& [op, rows] : factors) {
+                     if (rows.units.empty()) continue;
+                     Matmul matmul(kernels, threads, op);
+                     in_order(rows, ring, [&](const std::vector<Block>& some) { matmul.multiply(some); });
+                   }
                  });
+}
+
+Made neurons_step(Neurons neurons, View x, View out, std::vector<Placed> parts, WeightRing* ring) {
+  return step_of(Step::matmuls, [=, parts = std::move(parts)](const Kernels& kernels, int threads) {
+    SparseBlock block(kernels, threads, neurons, x.data, out.data, Format(x.type), x.shape[0]);
+    for (const Neurons::Part part : {Neurons::kGate, Neurons::kUp, Neurons::kDown})
+      in_order(parts.at(part), ring, [&](const std::vector<Block>& some) { block.multiply(part, some); });
+    block.finish();
+  });
 }
 
 Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) {
@@ -89,7 +100,7 @@ Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row) 
       const Index stride =
           kernels_of(kernels, op.weight_format).bytes(op.transposed ? op.outputs : op.inputs);
       std::vector<Block> own;
-      for (const Block& block : factor.blocks) {
+      for (const Block& block : factor.rows.blocks) {
         const Index low = std::max(first, block.first_row);
         const Index high = std::min(end, block.first_row + block.rows);
         if (low < high)

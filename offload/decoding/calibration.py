@@ -1,22 +1,18 @@
 """Runs a text through a model, fits a neuron profile to it, and measures what skipping costs."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from offload.activations.footprint import Call
 from offload.base.errors import UsageError
-from offload.base.folders import cache_folder, require_space
-from offload.base.native import bytes_at
 from offload.base.sizes import MIB
 from offload.chat.start_tokens import start_tokens
 from offload.decoding.perplexity import token_ids
@@ -26,16 +22,21 @@ from offload.engine.runtime import runtime_of
 from offload.loading.inspection import Inspection
 from offload.loading.loader import load_model
 from offload.loading.planning import Purpose, Workload, plan_load
-from offload.neurons.bundler import copy_rows
-from offload.neurons.feed_forward import FeedForward, find_feed_forwards, fingerprint_of
-from offload.neurons.predictor import BAND, Slice, fit, fitting_bytes
+from offload.neurons.feed_forward import (
+    FeedForward,
+    by_output,
+    find_feed_forwards,
+    fingerprint_of,
+    slices_of,
+)
+from offload.neurons.fitting import Samples, sample_bytes
 from offload.neurons.profile import BlockProfile, write_profile
 
 CHUNK = 128  # tokens
 LEAST_TOKENS = 4 * CHUNK
-_LEFTOVER_BYTES = 64 * MIB  # what the process keeps after fitting, and the profile's own tables
+_READING_BYTES = 8 * MIB  # for slices of a matrix
 _HELD_OUT = 4  # one chunk in so many
-_SMOOTH_LEVELS, _RELU_LEVELS = (0.3, 0.4, 0.5, 0.6), (0.5, 0.7, 0.8, 0.9)
+_SMOOTH_LEVELS, _RELU_LEVELS = (0.3, 0.4, 0.5, 0.6), (0.7, 0.8, 0.9, 0.95)
 
 Progress = Callable[[str], object]
 
@@ -81,38 +82,26 @@ def calibrate(
     path: Path,
     show: Progress,
 ) -> None:
-    """Loads the model, runs the chunks through it, and writes its profile to `path`. The blocks'
-    inputs wait in nameless files, so that RAM holds only two at a time."""
+    """Loads the model, runs the chunks through it, and writes its profile to `path`."""
     model = load_model(plan_load(inspection, Purpose.LOAD_AT_ONCE, Workload(decodes=False)))
-    runtime = runtime_of(model)
-    governor, tokens = runtime.parts.governor, len(chunks) * (CHUNK - 2)
-    folder = cache_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    spooled = 4 * tokens * sum(block.size.hidden for block in blocks)
-    require_space(folder, spooled, "Calibrating", "set OFFLOAD_CACHE to another drive")
-    needed = max(fitting_bytes(block.size, tokens) for block in blocks)
-    call = Call(1, CHUNK, logit_rows=CHUNK)
-    pass_bytes = runtime.parts.footprint.pass_bytes(call, CHUNK, model.dtype.itemsize)
-    client = object()
-    claim = partial(governor.claim, client, purpose="Calibrating", hint=", or lower --tokens")
-    claim(max(needed, pass_bytes + _LEFTOVER_BYTES))  # so that a refusal precedes the long work
-    governor.disclaim(client)
+    runtime, fingerprint = runtime_of(model), fingerprint_of(inspection.checkpoint, blocks)
+    samples = [Samples(block.size, len(chunks) * (CHUNK - 2)) for block in blocks]
+    # A hook keeps the gate's values until up's have come, and copies those in float32.
+    needed = sum(sample_bytes(each.size) for each in blocks) + _READING_BYTES
+    needed += 12 * CHUNK * max(each.size.width for each in blocks)
     with ExitStack() as stack:
         stack.callback(runtime.close)
-        spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in blocks]
-        with ExitStack() as hooks:
-            for block, spool in zip(blocks, spools, strict=True):
-                module = model.get_submodule(block.path)
-                hooks.enter_context(module.register_forward_pre_hook(partial(_spool, spool)))
-            for done, chunk in enumerate(chunks):
-                show(f"Reading chunk {done + 1} of {len(chunks)}")
-                _logits(model, chunk)
-        runtime.parts.activation_budget.clear_for(0, "Calibrating")
-        claim(needed)
-        stack.callback(governor.disclaim, client)
-        sizes, fingerprint = [e.size for e in blocks], fingerprint_of(inspection.checkpoint, blocks)
-        fitted = _fit_each(model, blocks, spools, tokens, show)
-        write_profile(path, runtime.parts.needs.name, fingerprint, sizes, fitted)
+        runtime.parts.governor.claim(stack, needed, purpose="Calibrating")
+        for block, own in zip(blocks, samples, strict=True):
+            results: dict[str, torch.Tensor] = {}
+            for name in block.children[:-1]:
+                child = model.get_submodule(f"{block.path}.{name}")
+                child.register_forward_hook(partial(_sample, block, own, results, name))
+        for done, chunk in enumerate(chunks):
+            show(f"Reading chunk {done + 1} of {len(chunks)}")
+            _logits(model, chunk)
+        fitted = [_fit(model, *each) for each in zip(blocks, samples, strict=True)]
+    write_profile(path, runtime.parts.needs.name, fingerprint, fitted)
 
 
 def levels_for(blocks: Sequence[FeedForward]) -> tuple[float, ...]:
@@ -123,8 +112,9 @@ def measure_quality(
     model: Any, chunks: torch.Tensor, levels: Sequence[float], show: Progress
 ) -> list[Quality]:
     """Scores a model that was loaded with a sparsity, first at none and then at each level."""
-    calls, found, dense = runtime_of(model).parts.neurons, [], list[int]()
-    assert calls is not None
+    calls, found, dense = runtime_of(model).parts.neurons, list[Quality](), list[int]()
+    if calls is None:
+        return found
     for level in (0, *levels):
         calls.skip_in_prompts(level)
         show(f"Measuring sparsity {calls.sparsity}")
@@ -152,47 +142,28 @@ def _logits(model: Any, chunk: torch.Tensor) -> torch.Tensor:
         return model(**given, use_cache=False).logits[0]
 
 
-def _spool(spool: IO[bytes], _: Any, args: tuple[torch.Tensor, ...]) -> None:
-    x = args[0].reshape(-1, args[0].shape[-1]).to(CPU, torch.float32).contiguous()
-    spool.write(bytes_at(x.data_ptr(), x.nbytes))
+def _sample(
+    block: FeedForward,
+    samples: Samples,
+    results: dict[str, torch.Tensor],
+    name: str,
+    *hooked: Any,
+) -> None:
+    """Notes a child's result, and samples the block once all its inputs have given theirs."""
+    results[name] = hooked[-1]
+    if len(results) == len(block.children) - 1:
+        # A text's first token is unlike any other.
+        samples.add(*(each[1:] for each in block.values_in(results)))
+        results.clear()
 
 
-def _fit_each(
-    model: Any, blocks: Sequence[FeedForward], spools: Sequence[Any], tokens: int, show: Progress
-) -> Iterator[tuple[BlockProfile, torch.Tensor]]:
-    isa, earlier = runtime_of(model).parts.context.isa, None
-    for done, (block, spool) in enumerate(zip(blocks, spools, strict=True)):
-        show(f"Fitting block {done + 1} of {len(blocks)}")
-        x = torch.empty((tokens, block.size.hidden), dtype=torch.float32, device=CPU)
-        spool.seek(0)
-        for part in x.split(CHUNK - 2):  # a text's first token is unlike any other
-            spool.seek(part[0].nbytes, 1)
-            spool.readinto(bytes_at(part.data_ptr(), part.nbytes))
-        if not x.isfinite().all():
-            raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
-        earlier = earlier if earlier is not None and earlier.shape == x.shape else x
-        module = model.get_submodule(block.path)
-        yield fit(isa, block.size, x, earlier, _reader(block, module))
-        earlier = x
-
-
-def _reader(block: FeedForward, module: Any) -> Callable[[slice], Slice]:
-    """Returns a reader of a block's neurons. It reads a band of them at a time."""
-    matrices = [each.lazy_copy(torch.float32, CPU) for each in block.matrices(module)]
-    biases = [
-        each if each is None else each.to(CPU, torch.float32) for each in block.biases(module)
-    ]
-    band, first = list[torch.Tensor](), -BAND
-
-    def read(taken: slice) -> Slice:
-        nonlocal band, first
-        if not first <= taken.start < first + BAND:
-            first = taken.start
-            rows = torch.arange(first, min(first + BAND, block.size.width), device=CPU)
-            band = [torch.empty((len(rows), block.size.hidden), device=CPU) for _ in matrices]
-            for matrix, out in zip(matrices, band, strict=True):
-                copy_rows(matrix, rows, out)
-        own = slice(taken.start - first, taken.stop - first)
-        return [each[own] for each in band], [e if e is None else e[taken] for e in biases]
-
-    return read
+def _fit(model: Any, block: FeedForward, samples: Samples) -> BlockProfile:
+    down = by_output(model.get_submodule(block.down_path)).lazy_copy(torch.float32, CPU)
+    if down.stride(0) == 1:
+        reach = torch.cat([rows.norm(dim=1) for rows in slices_of(down.t())])
+    else:
+        reach = torch.stack([rows.norm(dim=0) for rows in slices_of(down)]).norm(dim=0)
+    profile = samples.fit(reach)
+    if not all(each.isfinite().all() for each in profile):
+        raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
+    return profile

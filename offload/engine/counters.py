@@ -18,7 +18,7 @@ def collect_stats(
     stats = replace(_dense_stats(parts), fusion=fusion, speculation=speculation)
     if pager := parts.paging.pager_if_any:
         stats = _with_pager(stats, pager)
-    if parts.neurons and parts.neurons.skips:
+    if parts.neurons:
         stats = _with_neurons(stats, parts.neurons)
     if parts.mixture:
         stats = _with_experts(stats, parts.mixture, parts.stream)
@@ -88,15 +88,9 @@ def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream) -> Stats:
 
 
 def _with_neurons(dense: Stats, neurons: NeuronCalls) -> Stats:
-    counts = neurons.counts
-    own = NeuronStats(counts.active_share, counts.recall, counts.dense_bytes, counts.used_bytes)
-    return replace(
-        dense,
-        stall_seconds=dense.stall_seconds + neurons.stall_seconds,
-        kernel_bytes=dense.kernel_bytes + counts.cpu_bytes,
-        kernel_seconds=dense.kernel_seconds + counts.cpu_seconds,
-        neurons=own,
-    )
+    seen, active, dense_bytes, used_bytes = neurons.counts.table.tolist()
+    own = NeuronStats(active / seen if seen else 1, neurons.recall, dense_bytes, used_bytes)
+    return replace(dense, kernel_bytes=dense.kernel_bytes - dense_bytes + used_bytes, neurons=own)
 
 
 def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats:

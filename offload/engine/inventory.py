@@ -17,7 +17,7 @@ from offload.layers.expert_layers import make_layer, weights_of
 from offload.layers.expert_modules import ExpertModule, find_expert_modules
 from offload.memory.residency import Unit
 from offload.memory.use_order import assume_order
-from offload.neurons.bundled import Bundled, BundledBlocks
+from offload.neurons.blocks import SparseBlock, SparseBlocks
 from offload.tensor.offloaded import OffloadedTensor
 from offload.tensor.storage import Conversion, Layout, OffloadedStorage
 from offload.tensor.weight import Weight
@@ -47,7 +47,8 @@ class WeightInventory:
     tiered: set[int]  # the ids of the parameters that stay offloaded
     expert_modules: list[tuple[ExpertModule, ExpertLayer]]
     unknown_experts: set[str]
-    bundled: BundledBlocks
+    sparse: SparseBlocks
+    originals: dict[Weight, Weight]  # by their copies, which decoding uses instead
 
     @property
     def layers(self) -> list[ExpertLayer]:
@@ -67,8 +68,10 @@ class WeightInventory:
 
     def link(self) -> None:
         """Assumes that weights are used in the order of the modules, until a pass shows better."""
-        order = self.tiers[Use.EVERY_PROMPT] + self.tiers[Use.EVERY_TOKEN]
-        order += self.tiers[Use.EVERY_TOKEN][:1]
+        cycle = [self.originals.get(each, each) for each in self.tiers[Use.EVERY_TOKEN]]
+        copied = set(self.originals.values())
+        order = [each for each in self.tiers[Use.EVERY_PROMPT] if each not in copied]
+        order += cycle + cycle[:1]
         assume_order(weight.span(0, weight.rows) for weight in order)
 
 
@@ -77,7 +80,7 @@ def is_worth_tiering(tensor: torch.Tensor) -> bool:
     return is_matrix and tensor.nbytes >= _LEAST_TIERED_BYTES
 
 
-def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightInventory:
+def take_inventory(model: nn.Module, blocks: Sequence[SparseBlock] = ()) -> WeightInventory:
     """Sorts the model's weights, and divides each tiered one into units."""
     decoding, head = decoding_modules(model), output_head(model)
     uses: dict[Weight, Use] = {}
@@ -85,20 +88,20 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
     largest_copy = 0
     roles: dict[Weight, str] = {}
     found, unknown = find_expert_modules(model)
-    bundled = BundledBlocks(blocks)
+    sparse = SparseBlocks(blocks)
     small = {id(each) for module in found for each in module.small_parameters}
     small |= set(map(id, _convolution_parameters(model)))
     tiered = {id(each) for each in model.parameters() if _is_tiered(each)} - small
     tiered |= {id(tensor) for module in found for tensor in module.tensors}
-    tiered |= {id(model.get_submodule(path).weight) for path in bundled.paths}
+    tiered |= {id(model.get_submodule(path).weight) for path in sparse.paths}
     for_images = {module for path, module in model.named_modules() if ".vision_" in path}
     expert_modules = _layers_of(found, shared, decoding - for_images)
     for path, module in model.named_modules():
         use = Use.EVERY_TOKEN if module in decoding else Use.EVERY_PROMPT
-        for weight, role in bundled.weights_at(path).items():
-            uses[weight], roles[weight] = use, role
+        if copy := sparse.copies.get(path):
+            uses[copy], roles[copy], use = use, "columns", Use.EVERY_PROMPT
         for parameter in module.parameters(recurse=False):
-            if id(parameter) not in tiered or path in bundled.replaced:
+            if id(parameter) not in tiered:
                 continue
             assert isinstance(parameter, OffloadedTensor)
             weights = list(_own_weights(parameter, shared))
@@ -120,19 +123,20 @@ def take_inventory(model: nn.Module, blocks: Sequence[Bundled] = ()) -> WeightIn
         if use is Use.EVERY_TOKEN:
             key = roles[weight], weight.nbytes, weight.row_bytes
             weight.kind = kinds.setdefault(key, len(kinds))
-    bundled.rate_units()
+    sparse.rate_weights(model)
     plain = [each for each in model.parameters() if id(each) not in tiered]
     experts = {weight for module in found for weight in weights_of(module)}
     tiered_bytes = sum(weight.nbytes for weight in (*uses, *experts))
     return WeightInventory(
         tiers=[[weight for weight in uses if uses[weight] is use] for use in Use],
-        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())) + bundled.plain_bytes,
+        plain_bytes=sum(each.nbytes for each in (*plain, *model.buffers())) + sparse.plain_bytes,
         weight_bytes=tiered_bytes + sum(map(_stored_bytes, plain)),
         largest_copy=largest_copy,
         tiered=tiered,
         expert_modules=expert_modules,
         unknown_experts=unknown,
-        bundled=bundled,
+        sparse=sparse,
+        originals=sparse.originals(model),
     )
 
 

@@ -22,7 +22,6 @@ from offload.memory.division import HostWeights
 from offload.memory.governor import Governor
 from offload.memory.paging.lazy_pager import LazyPager
 from offload.neurons.forward import NeuronCalls
-from offload.neurons.gathering import Gatherer
 from offload.storage.files import LocalFile
 from offload.storage.reader import Reader
 from offload.tensor.context import TensorContext
@@ -72,7 +71,7 @@ def assemble(
     stream = CyclicStream(inventory.units, most_bytes, reader, card, for_vram, budget.far)
     splitter = make_splitter(isa, layout, stream) if layout else None
 
-    cache, mixture, gatherer = NO_CACHE, None, None
+    cache, mixture = NO_CACHE, None
     if needs.experts:
         cache = mixture = Mixture(
             isa,
@@ -84,9 +83,6 @@ def assemble(
             splitter if footprint.is_on_gpu else None,
             layout.expert_allowance if layout else 0,
         )
-    elif inventory.bundled:
-        gatherer = Gatherer(isa, inventory.bundled, stream, reader, splitter)
-        cache = gatherer.cache
     overhead = choice.use.ram_needs.overhead if choice else needs.overhead
     governor = Governor(HostWeights(stream, cache, budget.far), budget, overhead)
     gpu = None
@@ -101,8 +97,8 @@ def assemble(
     memory = TensorMemory(governor, activation_budget, paging, settings.pages_writes)
     context.start(matmul, WeightReader(isa, governor, stream, activation_budget), memory)
     neurons = None
-    if gatherer:
-        neurons = NeuronCalls(inventory.bundled, gatherer, matmul, governor, activation_budget)
+    if inventory.sparse:
+        neurons = NeuronCalls(inventory.sparse, isa, matmul, activation_budget)
     return Parts(
         context,
         needs,

@@ -14,17 +14,17 @@ class RateMonitor:
     """Measures the drive's and the CPU's speed from the counters around each pass."""
 
     def __init__(self, parts: Parts) -> None:
-        needs, skips_neurons = parts.needs, bool(parts.neurons and parts.neurons.skips)
+        needs = parts.needs
         self._matmul, self._stream = parts.context.matmul, parts.stream
         self._dense_bytes = needs.demand.total
-        self._watches_matmuls = not (skips_neurons or parts.governor.budget.far.limit)
+        self._watches_matmuls = not (parts.neurons or parts.governor.budget.far.limit)
         weights = sum(each.length / each.itemsize for each in needs.matrices)
         self.observed = ObservedRates(
             parts.context.isa,
             sum(each.length for each in needs.matrices) / weights if weights else needs.itemsize,
             needs.quant_types[0] if needs.quant_types else None,
             parts.files,
-            reads_in_bulk=not (skips_neurons or needs.experts),
+            reads_in_bulk=not needs.experts,
         )
 
     def note_reads(self) -> None:

@@ -84,17 +84,17 @@ class NeuronStats:
 
     active_share: float
     recall: float | None
-    """The share of the neurons that mattered which the predictor chose. It is estimated from a
-    sample of the skipped ones outside VRAM. None without a predictor."""
+    """The share of the neurons that mattered which their gates let pass, on calibration's text.
+    None without a sparsity."""
     dense_bytes: int
     """Bytes that the feed-forward blocks would have multiplied without skipping."""
     used_bytes: int
-    """Bytes that they did multiply, predictors included."""
+    """Bytes that they did multiply."""
 
     def __str__(self) -> str:
         recall = "" if self.recall is None else f", recall {self.recall:.1%}"
         fewer = self.dense_bytes / max(1, self.used_bytes)
-        return f"{self.active_share:.0%} active{recall}, {fewer:.1f}x fewer feed-forward bytes"
+        return f"{self.active_share:.0%} active{recall}, {fewer:.2f}x fewer feed-forward bytes"
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 
 from offload.base import native, tracing
+from offload.devices.interface import CPU
 from offload.formats.native_table import format_number
-from offload.graph.steps import ByHead, LookUp, Matmul, Recording, Step, Value
+from offload.graph.steps import ByHead, LookUp, Matmul, Recording, Step, Value, WeightCall
 from offload.kernels.attention import View
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
+from offload.kernels.neurons import Part
+from offload.layers.expert_forward import SparseOperands, call_of
 from offload.memory.cyclic import Span
 from offload.memory.native_ring import NativeRing
 from offload.memory.residency import State
@@ -24,10 +27,11 @@ Viewer = Callable[[Value | None], View]
 
 _FLOATS = (torch.float32, torch.bfloat16)
 _KEPT = -1  # in place of a unit of the ring
+_NO_ROWS: tuple[list[Block], list[int]] = [], []
 
 
 class _Rows(NamedTuple):
-    """A weight's rows. `units` is as in the Factor of csrc/steps/program.h."""
+    """A weight's rows. `units` is as in the Placed of csrc/steps/program.h."""
 
     matrix: Matrix
     blocks: list[Block]
@@ -48,6 +52,7 @@ class BoundWeights:
         self._ring: NativeRing | None = None
         self._streamed_units = 0  # The ring numbers them in the order of their use.
         self._binds_offloaded = False
+        self._sparse: dict[Step, SparseOperands] = {}
         self._weight_bytes = self._missed_bytes = 0
         self.is_complete = False  # whether none of these steps is left to the host
 
@@ -73,8 +78,10 @@ class BoundWeights:
     def _bind(self, view: Viewer, start: int) -> None:
         program, stream = self._program, self._matmul.stream
         self._epoch, self._ring, self._streamed_units = None, None, 0
+        # The program points into these.
+        self._sparse = {step: found for step in self._steps if (found := _sparse_operands(step))}
         if stream.drive_share and not self._matmul.uses_gpu:
-            spans = (self._span_of(step.weight) for step in self._steps if _is_usual(step))
+            spans = (span for step in self._steps for span in self._spans_of(step))
             pieces = (piece for span in spans if span for piece in span.pieces)
             self._ring = stream.make_ring([e.unit for e in pieces if e.unit.resident_slot is None])
         self._binds_offloaded = bool(self._ring or not stream.drive_share)
@@ -87,6 +94,8 @@ class BoundWeights:
                 self._bind_by_head(place, step, view)
             elif type(step) is LookUp:
                 self._bind_look_up(place, step, view)
+            elif step in self._sparse:
+                self._bind_neurons(place, step, view)
             elif type(step) is Matmul:
                 if (factor := self._factor(step, view)) is None:
                     self._leave_to_host(place)
@@ -112,6 +121,21 @@ class BoundWeights:
         self._weight_bytes += rows.nbytes
         return self._describe((x, bias, out), math.prod(x.shape[:-1]), rows, view)
 
+    def _bind_neurons(self, place: int, step: Step, view: Viewer) -> None:
+        if not self._binds_offloaded:
+            self._leave_to_host(place)
+            return
+        neurons, parts = self._sparse[step].neurons, [_NO_ROWS] * len(Part)
+        for part, span in zip(neurons.matrices, self._spans_of(step), strict=True):
+            assert span
+            parts[part] = self._place(span)
+            self._weight_bytes += span.length
+        views = [
+            view(e.view(math.prod(e.shape[:-1]), e.shape[-1])) for e in (*step.ins, *step.outs)
+        ]
+        ring = self._ring and self._ring.core
+        self._program.neurons(place, neurons.for_core(self._isa), views, parts, ring)
+
     def _bind_by_head(self, place: int, step: ByHead, view: Viewer) -> None:
         (x,), (out,) = step.ins, step.outs
         if not (rows := self._locate(step.weight)) or rows.matrix.transposed:
@@ -135,6 +159,14 @@ class BoundWeights:
         views = [view(indices.view(count)), view(out.view(count, rows.matrix.inputs))]
         self._program.look_up(place, views, format_number(rows.matrix.encoding), rows.blocks)
 
+    def _spans_of(self, step: Step) -> list[Span | None]:
+        """Returns the rows that the step could stream by itself, in the order of their use."""
+        if sparse := self._sparse.get(step):
+            return [
+                (operand := each.operand()) and operand.span for each in sparse.weights.values()
+            ]
+        return [self._span_of(step.weight)] if _is_usual(step) else []
+
     def _span_of(self, weight: torch.Tensor) -> Span | None:
         """Returns the rows of an offloaded weight, unless only the host can multiply by them."""
         operand = weight.operand() if isinstance(weight, OffloadedTensor) else None
@@ -153,6 +185,11 @@ class BoundWeights:
         streams = any(piece.unit.resident_slot is None for piece in span.pieces)
         if streams and not (may_stream and self._ring):
             return None
+        blocks, units = self._place(span)
+        return _Rows(matrix, blocks, span.length, units)
+
+    def _place(self, span: Span) -> tuple[list[Block], list[int]]:
+        """Returns a span's blocks and their units, as in the Placed of csrc/steps/program.h."""
         blocks, units = [], []
         for unit, skipped, row, count in span.pieces:
             if unit.resident_slot is not None:
@@ -163,7 +200,7 @@ class BoundWeights:
                 units.append(self._streamed_units)
                 self._streamed_units += 1
                 self._missed_bytes += min(unit.extent.length, span.length)
-        return _Rows(matrix, blocks, span.length, units if streams else [])
+        return blocks, units if set(units) != {_KEPT} else []
 
     def _describe(self, values: tuple[Any, ...], tokens: int, rows: _Rows, view: Viewer) -> Any:
         (x, _, out), matrix = values, rows.matrix
@@ -182,6 +219,15 @@ def _matrix_of(weight: torch.Tensor) -> Matrix | None:
     if weight.dtype not in _FLOATS or not weight.is_contiguous():
         return None
     return Matrix(weight.dtype, weight.shape[1], weight.shape[0], False)
+
+
+def _sparse_operands(step: Step) -> SparseOperands | None:
+    """Returns the block, if the step calls one that skips neurons and the core can run it."""
+    is_module = type(step) is WeightCall and isinstance(step.compute, torch.nn.Module)
+    if not is_module or len(step.ins) != 1:
+        return None
+    (x,), module = step.ins, cast(WeightCall, step).compute
+    return call_of(module).sparse_operands(module, torch.empty(x.shape, dtype=x.dtype, device=CPU))
 
 
 def _is_usual(step: Step) -> TypeGuard[Matmul]:

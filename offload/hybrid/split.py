@@ -15,7 +15,6 @@ from offload.hybrid.routes import Route, RowDivider, Stored, divide, resident_ro
 from offload.kernels.device_matmul import DeviceMatmul
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
-from offload.kernels.neurons import DeviceNeurons, NeuronMatmul, Neurons
 from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.gpu.exchange import Exchange
@@ -63,7 +62,7 @@ class Splitter:
         x: torch.Tensor,
         weight: Stored,
         span: Span,
-        matrix: Matrix | Neurons,
+        matrix: Matrix,
         bias: torch.Tensor | None,
         fits_gpu: bool = True,
     ) -> torch.Tensor:
@@ -71,7 +70,7 @@ class Splitter:
         tokens = size_class(x.numel() // matrix.inputs)
         route = self._row_divider.route(weight, span, tokens, None if fits_gpu else 0)
         whole = route.resident if route.gpu_rows == route.rows and not route.streams else None
-        if whole is not None and whole.dtype is x.dtype and not x.is_cpu and type(matrix) is Matrix:
+        if whole is not None and whole.dtype is x.dtype and not x.is_cpu:
             self._stream.pass_by(span)
             self.launches += 1
             self.gpu_bytes += span.length
@@ -143,9 +142,7 @@ class Splitter:
         reads = residency.reader.bytes_read, residency.reader.busy_seconds
         return time.perf_counter(), self.cpu_seconds, waiting, *reads, self._stream.bytes_used
 
-    def _split(
-        self, x: torch.Tensor, weight: Stored, matrix: Matrix | Neurons, route: Route
-    ) -> torch.Tensor:
+    def _split(self, x: torch.Tensor, weight: Stored, matrix: Matrix, route: Route) -> torch.Tensor:
         span, split, row_bytes = route.span, route.gpu_rows, weight.row_bytes
         is_shared = split < route.rows
         on_cpu = CpuShare(self._isa, self.exchange, x, matrix, split) if is_shared else None
@@ -174,19 +171,13 @@ class Splitter:
         out = self.join(x, matrix, split, on_gpu, on_cpu.result() if on_cpu else None)
         return out.view(*x.shape[:-1], matrix.outputs)
 
-    def _start_on_gpu(
-        self, x: torch.Tensor, matrix: Matrix | Neurons, route: Route
-    ) -> DeviceMatmul:
+    def _start_on_gpu(self, x: torch.Tensor, matrix: Matrix, route: Route) -> DeviceMatmul:
         flat, rows = x.reshape(-1, matrix.inputs), route.rows
         if x.is_cpu:
             rows, values = route.gpu_rows, flat
             flat = torch.empty(flat.shape, dtype=x.dtype, device=self.gpu.device)
             self.exchange.send(values, flat)
-        matmul: DeviceMatmul
-        if isinstance(matrix, Neurons):
-            matmul = DeviceNeurons(flat, matrix, self.get_scratch)
-        else:
-            matmul = DeviceMatmul(flat, matrix, rows, self.get_scratch)
+        matmul = DeviceMatmul(flat, matrix, rows, self.get_scratch)
         if route.resident is not None:
             with self.gpu.span("product", route.resident.nbytes):
                 matmul.multiply(route.resident, 0)
@@ -206,7 +197,7 @@ class Splitter:
     def join(
         self,
         x: torch.Tensor,
-        matrix: Matrix | Neurons,
+        matrix: Matrix,
         split: int,
         on_gpu: DeviceMatmul | None,
         from_cpu: torch.Tensor | None,
@@ -243,11 +234,11 @@ class CpuShare:
     """The CPU's rows. It asks for the input at once, and waits only once the GPU has its work."""
 
     def __init__(
-        self, isa: Isa, exchange: Exchange, x: torch.Tensor, matrix: Matrix | Neurons, split: int
+        self, isa: Isa, exchange: Exchange, x: torch.Tensor, matrix: Matrix, split: int
     ) -> None:
         self._isa, self._exchange, self._matrix, self._split = isa, exchange, matrix, split
         self._x = x if x.is_cpu else exchange.fetch(x)
-        self._matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul | None = None
+        self._matmul: NativeMatmul | ReferenceMatmul | None = None
         self.seconds = 0.0
 
     def multiply(self, blocks: list[Block]) -> None:
@@ -262,9 +253,7 @@ class CpuShare:
         assert self._matmul is not None
         return self._matmul.result()
 
-    def _start(self, x: torch.Tensor) -> NativeMatmul | ReferenceMatmul | NeuronMatmul:
-        if isinstance(self._matrix, Neurons):
-            return NeuronMatmul(self._isa, x, self._matrix, self._split)
+    def _start(self, x: torch.Tensor) -> NativeMatmul | ReferenceMatmul:
         encoding, inputs, outputs, transposed = self._matrix
         if transposed:
             x, inputs = x[:, self._split :], inputs - self._split

@@ -38,8 +38,12 @@ class Gate(NamedTuple):
             gate *= gate.square().mul_(self.cubic).add_(self.linear).mul_(gate).sigmoid_()
         gate.clamp_(max=self.cap)
         if self.has_up:
-            gate *= up.clamp(-self.up_limit, self.up_limit).add_(self.up_offset)
+            gate *= self.up_factor(up)
         return gate.to(values.dtype)
+
+    def up_factor(self, up: Tensor) -> Tensor:
+        """Returns what the gate's activation is multiplied by."""
+        return up.clamp(-self.up_limit, self.up_limit).add_(self.up_offset)
 
 
 def recognise(

@@ -1,151 +1,127 @@
-"""A feed-forward block whose stored rows are its neurons: gate row, up row, and down column."""
+"""A feed-forward block that skips neurons. csrc/kernels/neurons.h describes the rule."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from offload.base import native
-from offload.devices.registry import gpu_of
-from offload.formats.native_table import format_number, has_kernel
-from offload.kernels import on_device
-from offload.kernels.device_matmul import DeviceMatmul, Scratch
+from offload.formats.encodings import QUANT_TYPES, QuantType
+from offload.formats.native_table import format_number
 from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 
-_NEURONS_AT_ONCE = 1024  # in torch on the GPU, which bounds its temporaries
+MOST_TOKENS = 4  # Together, more would need nearly every neuron.
+COLUMN_QUANT_TYPE = QUANT_TYPES["Q8_0"]  # the only one whose rows the kernels add up
+DTYPES = (torch.float32, torch.bfloat16)
+
+_SHARES = 32  # as in csrc/kernels/neurons.cpp
+_TOKENS_AT_ONCE = 8  # in torch, which bounds its temporaries
+
+
+class Part(IntEnum):
+    """The matrices of a block, in the order of their use."""
+
+    GATE = 0
+    UP = 1
+    DOWN = 2
+
+
+class Limits(NamedTuple):
+    """For each neuron, in float32, the sizes up to which a value counts as zero."""
+
+    of_gate: Tensor  # the gate's activation, which decides whether the up row is multiplied
+    of_whole: Tensor  # the whole activation, which decides whether the down column is
+
+
+class NeuronCounts:
+    """What has run so far. The native blocks add to it, as to the struct of this name."""
+
+    def __init__(self) -> None:
+        self.table = numpy.zeros(4, numpy.int64)
+
+    def add(self, neurons: int, active: int, dense_bytes: int, used_bytes: int) -> None:
+        self.table += neurons, active, dense_bytes, used_bytes
 
 
 class Neurons(NamedTuple):
-    """Describes such a block. As with a transposed `Matrix`, its rows add up to the result."""
+    """Describes a block to the kernels. A block without up has no such part."""
 
-    encoding: torch.dtype
-    hidden: int
-    width: int
     gate: Gate
-    bias: Tensor | None = None  # float32 [gate and up, width], in RAM
-    mask: Tensor | None = None  # bool [tokens, width], in RAM: the neurons that count
+    matrices: dict[Part, Matrix]
+    biases: dict[Part, Tensor | None]  # contiguous, and in the activations' dtype
+    limits: Limits
+    counts: NeuronCounts
 
     @property
-    def transposed(self) -> bool:
-        return True
+    def is_native(self) -> bool:
+        def has_kernel(part: Part, matrix: Matrix) -> bool:
+            if part is Part.DOWN and matrix.encoding is COLUMN_QUANT_TYPE:
+                return True
+            return matrix.is_native and not (part is Part.UP and matrix.transposed)
 
-    @property
-    def inputs(self) -> int:
-        return self.hidden
+        return all(has_kernel(*each) for each in self.matrices.items())
 
-    @property
-    def outputs(self) -> int:
-        return self.hidden
-
-    @property
-    def row_length(self) -> int:
-        return (3 if self.gate.has_up else 2) * self.hidden
-
-
-class NeuronMatmul:
-    """Runs any of a block's neurons on the CPU. Rows are numbered from the neuron `first`."""
-
-    def __init__(
-        self, isa: Isa, x: Tensor, neurons: Neurons, first: int = 0, notes_activations: bool = False
-    ) -> None:
-        self._isa, self._neurons, self._first = isa, neurons, first
-        self._shape, self._dtype = x.shape, x.dtype
-        self._is_native = isa.index is not None and has_kernel(x.dtype)
-        self._x = x.reshape(-1, neurons.hidden).contiguous()
-        wide = torch.promote_types(x.dtype, torch.float32)
-        self._sums = torch.zeros_like(self._x, dtype=wide)
-        shape = (len(self._x), neurons.width)
-        self.activations = self._sums.new_zeros(shape) if notes_activations else None
-
-    def multiply(self, blocks: Sequence[Block] | NDArray[numpy.int64]) -> None:
-        table = numpy.array(blocks, numpy.int64).reshape(-1, 3)
-        table[:, 1] += self._first
-        if not self._is_native:
-            return self._multiply_in_torch(table.tolist())
-        neurons, x = self._neurons, self._x
-        assert self._isa.index is not None
-        optional = (neurons.bias, neurons.mask, self.activations)
-        bias, mask, activations = (0 if each is None else each.data_ptr() for each in optional)
-        shape = neurons.hidden, neurons.width, format_number(neurons.encoding)
-        return native.core.run_neurons(
-            self._isa.index,
-            torch.get_num_threads(),
-            native.core.Neurons(*shape, native.core.Gate(*neurons.gate), bias),
-            *(x.data_ptr(), format_number(x.dtype), len(x)),
-            *(mask, activations, self._sums.data_ptr(), table.ctypes.data, len(table)),
+    def for_core(self, isa: Isa) -> "native.core.Neurons":
+        """The result points into this object's tensors."""
+        listed = [(0, False, 0)] * len(Part)
+        for part, matrix in self.matrices.items():
+            address = 0 if (bias := self.biases[part]) is None else bias.data_ptr()
+            listed[part] = format_number(matrix.encoding), matrix.transposed, address
+        first = self.matrices[Part.GATE]
+        return native.core.Neurons(
+            *(first.inputs, first.outputs, native.core.Gate(*self.gate), listed),
+            *(self.limits.of_gate.data_ptr(), self.limits.of_whole.data_ptr()),
+            *(isa.rounds, self.counts.table.ctypes.data),
         )
 
+
+class NativeBlock:
+    """One call on the CPU. Pass it all the rows of each part in turn, and then take `result`."""
+
+    def __init__(self, isa: Isa, x: Tensor, neurons: Neurons) -> None:
+        assert isa.index is not None
+        self._neurons, self._x = neurons, x.contiguous()
+        self._out = torch.empty_like(self._x)
+        self._block = native.core.SparseBlock(
+            *(isa.index, torch.get_num_threads(), neurons.for_core(isa)),
+            *(self._x.data_ptr(), self._out.data_ptr(), format_number(x.dtype)),
+            x.numel() // x.shape[-1],
+        )
+
+    def multiply(self, part: Part, blocks: Sequence[Block]) -> None:
+        self._block.multiply(part, blocks)
+
     def result(self) -> Tensor:
-        return self._sums.view(self._shape).to(self._dtype)
-
-    def _multiply_in_torch(self, blocks: list[list[int]]) -> None:
-        neurons, x = self._neurons, self._x.to(self._sums.dtype)
-        nbytes = neurons.row_length * neurons.encoding.itemsize
-        for address, first, count in blocks:
-            stored = native.tensor_at(address, count * nbytes)
-            for index, rows in enumerate(stored.view(neurons.encoding).view(count, -1).split(64)):
-                start = first + 64 * index
-                _add_rows(self._sums, x, rows.to(x.dtype), neurons, start, self.activations)
+        self._block.finish()
+        return self._out
 
 
-class DeviceNeurons(DeviceMatmul):
-    """Runs a block's neurons on the GPU."""
-
-    def __init__(self, x: Tensor, neurons: Neurons, scratch: Scratch) -> None:
-        matrix = Matrix(neurons.encoding, neurons.hidden, neurons.hidden, transposed=True)
-        super().__init__(x, matrix, 0, scratch)
-        self._row_length = neurons.row_length
-        bias, mask = (None if e is None else e.to(x.device) for e in (neurons.bias, neurons.mask))
-        self._neurons = neurons._replace(bias=bias, mask=mask)
-
-    def gather(self, rows: Tensor, mask: Tensor) -> None:
-        """Runs the first neurons under a mask on the GPU. Triton loads only those in the mask."""
-        self._neurons = neurons = self._neurons._replace(mask=mask)
-        gpu, kernels = gpu_of(rows.device), on_device.triton_for_neurons(rows.device)
-        if not (gpu and kernels) or len(self._x) > 1 or self._x.dtype is torch.float64:
-            return self.multiply(rows, 0)
-        try:
-            with gpu.as_current():
-                values = kernels.dots(rows, self._x, mask)
-                if neurons.bias is not None:
-                    values += neurons.bias[:, : len(rows)]
-                activated = neurons.gate.apply(values.view(1, -1)) * mask[:, : len(rows)]
-                sums = kernels.weighted_sum(rows, activated, neurons.hidden)
-        except Exception as error:
-            on_device.give_up(rows.device, error)
-            return self.multiply(rows, 0)
-        self.out += sums
-        self.launches += 2
-        return None
-
-    def _multiply(self, block: Tensor, first_row: int) -> None:
-        for start in range(0, len(block), _NEURONS_AT_ONCE):
-            rows = block[start : start + _NEURONS_AT_ONCE]
-            _add_rows(self.out, self._x, rows, self._neurons, first_row + start)
-            self.launches += 3 if self._neurons.gate.has_up else 2
+def scratch_bytes(hidden: int, width: int) -> int:
+    """Returns the memory that a native block keeps."""
+    return 4 * MOST_TOKENS * (3 * width + (_SHARES + 1) * hidden)
 
 
-def _add_rows(
-    sums: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    neurons: Neurons,
-    first: int,
-    activations: Tensor | None = None,
-) -> None:
-    *inputs, down = rows.split(neurons.hidden, dim=1)
-    taken = slice(first, first + len(rows))
-    values = torch.cat([torch.mm(x, part.t()) for part in inputs], dim=1)
-    if neurons.bias is not None:
-        values += neurons.bias[:, taken].reshape(-1)
-    activated = neurons.gate.apply(values)
-    if activations is not None:
-        activations[:, taken] = activated
-    if neurons.mask is not None:
-        activated *= neurons.mask[:, taken]
-    sums += torch.mm(activated, down)
+def can_add_rows(encoding: torch.dtype | QuantType, length: int) -> bool:
+    """Whether a matrix has a form with a row for each input that is no larger, and as precise."""
+    if not isinstance(encoding, QuantType):
+        return encoding in (*DTYPES, torch.float16)
+    is_whole = length % COLUMN_QUANT_TYPE.block == 0
+    return is_whole and encoding.itemsize >= COLUMN_QUANT_TYPE.itemsize
+
+
+def activate(gate: Gate, values: Sequence[Tensor], limits: Limits) -> Tensor:
+    """Returns in torch the activations that a native block keeps, and zero for the others. `values`
+    has the results of the gate and of any up matrix, as [tokens, width]."""
+    out = torch.empty_like(values[0])
+    for target, first, *up in zip(*(e.split(_TOKENS_AT_ONCE) for e in (out, *values)), strict=True):
+        found = gate._replace(has_up=False).apply(first.to(limits.of_gate.dtype))
+        if up:
+            found.masked_fill_(found.abs() <= limits.of_gate, 0)
+            found *= gate.up_factor(up[0].to(found.dtype))
+        target.copy_(found.masked_fill_(found.abs() <= limits.of_whole, 0))
+    return out

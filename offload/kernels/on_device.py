@@ -1,22 +1,17 @@
 """Quantized weights on the GPU: by offload's kernels once they have matched torch there, or else by
-torch. Triton's kernels for neurons are chosen in the same way."""
+torch."""
 
-import importlib
-import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from offload.base.errors import one_line
 from offload.base.notices import say_once
-from offload.devices import self_test
 from offload.devices.interface import Gpu
 from offload.devices.launches import Launch
 from offload.devices.registry import gpu_of, is_out_of_memory
-from offload.devices.self_test import FastPath
 from offload.formats import bit_fields
 from offload.formats.encodings import Encoding, QuantType
 from offload.kernels import unpacking
@@ -29,7 +24,6 @@ FALLBACK_BYTES = 3 * 2**20  # of VRAM, for torch's temporaries
 
 _FUSED_TOKENS = 2 * matvec.MOST_ROWS  # More share one expansion, and use the tensor cores.
 _FALLBACK_LAUNCHES = 30  # for each step of torch's expansion; the formats take from 10 to 42
-_WITHOUT_NEURONS = "The GPU computes the neurons that could be skipped, which is slower."
 
 
 def unpack(isa: Isa, stored: Tensor, encoding: Encoding, length: int) -> Tensor:
@@ -64,47 +58,22 @@ def has_kernels(encoding: Encoding, device: torch.device) -> bool:
     return gpu is not None and (trust.has_passed(gpu, path) or not trust.failure_of(gpu, path))
 
 
-def triton_for_neurons(device: torch.device) -> Any:
-    """Returns the kernels' module if they have passed their self-test on that GPU, or None."""
-    gpu = gpu_of(device)
-    if gpu is None or not neuron_paths() or self_test.failure_of(gpu, _NEURONS):
-        return None
-    return _neuron_kernels()
-
-
-def neuron_paths() -> list[FastPath]:
-    """Returns the fast paths that a model which skips neurons needs tested."""
-    return [] if os.environ.get("OFFLOAD_TRITON") == "0" else [_NEURONS]
-
-
 def fallback_rate(quant_type: QuantType, launch_seconds: float) -> float:
     """Returns the stored bytes that torch expands in a second, which its launches limit."""
     elements = FALLBACK_BYTES // bit_fields.BYTES_FOR_AN_ELEMENT
     return elements * quant_type.itemsize / (_FALLBACK_LAUNCHES * launch_seconds)
 
 
-def give_up(device: torch.device, error: Exception, quant_type: QuantType | None = None) -> None:
-    """Stops using a quant type's kernels, or without one those for neurons, after an error.
+def give_up(device: torch.device, error: Exception, quant_type: QuantType) -> None:
+    """Stops using a quant type's kernels after an error.
 
     Kernels are compiled again for new shapes, so they can still fail after their self-test.
     """
     if is_out_of_memory(error) or (gpu := gpu_of(device)) is None:
         raise error
-    name = (matvec.path_of(quant_type) if quant_type else _NEURONS).name
+    name = matvec.path_of(quant_type).name
     gpu.tested[name] = reason = one_line(error)
     say_once(f"Some products are slow on {gpu.name} from now on, since {name} failed: {reason}.")
-
-
-def _check_neurons(gpu: Gpu) -> None:
-    _neuron_kernels().check(gpu.device)
-
-
-_NEURONS = FastPath("Triton's kernels for neurons", _check_neurons, _WITHOUT_NEURONS)
-
-
-def _neuron_kernels() -> Any:
-    """Imports them at their first use, since Triton is optional."""
-    return importlib.import_module("offload.kernels.triton_neurons")
 
 
 def _launch(

@@ -3,19 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from offload.experts.layer import ExpertLayer, Steps
 from offload.integrations.experts import apply_post_norm, gate_settings
 from offload.integrations.patching import Forward, around_forward, surround
+from offload.kernels.neurons import Neurons, Part
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
 from offload.layers.router_inputs import InputWatcher, RouterInputs
 from offload.memory.use_order import Ordered, UseOrder
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
+
+
+class SparseOperands(NamedTuple):
+    """A feed-forward block that skips neurons, with its matrices by output."""
+
+    neurons: Neurons
+    weights: dict[Part, OffloadedTensor]
 
 
 class LayerCall(ABC):
@@ -32,6 +40,10 @@ class LayerCall(ABC):
     def take_extra_arguments(self) -> tuple[torch.Tensor | None, ...]:
         """Returns values from earlier in the pass, which a recording must add to the arguments."""
         return ()
+
+    def sparse_operands(self, module: Any, x: torch.Tensor) -> SparseOperands | None:
+        """Returns what the native core needs to skip neurons for tokens like these, if it can."""
+        return None
 
 
 def take_over(found: Sequence[tuple[ExpertModule, ExpertLayer]], matmul: WeightMatmul) -> None:

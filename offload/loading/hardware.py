@@ -95,9 +95,7 @@ class Hardware:
         total, free = gpu.memory()
         return Card(gpu.name, gpu.link, gpu.has_bf16, total, free, gpu.runtime_bytes)
 
-    def run_self_tests(
-        self, encodings: Collection[Encoding], dtype: torch.dtype, skips_neurons: bool
-    ) -> None:
+    def run_self_tests(self, encodings: Collection[Encoding], dtype: torch.dtype) -> None:
         """Runs all the self-tests that a model with such weights needs, in one process."""
         if gpu := self.gpu:
             paths = [*FUSED_PATHS, recurrent.PATH]
@@ -106,8 +104,7 @@ class Hardware:
                 if matmul.can_multiply(gpu, dtype, Matrix(each, 0, 0, transposed=False)):
                     paths.append(matmul_check.path_of(each, dtype))
             own = trust.to_test(*paths)
-            for_neurons = on_device.neuron_paths() if skips_neurons else []
-            self_test.run_tests(gpu, [*COMMON_PATHS, *own, *for_neurons])
+            self_test.run_tests(gpu, [*COMMON_PATHS, *own])
 
     @property
     def has_recurrent_kernels(self) -> bool:

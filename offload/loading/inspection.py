@@ -26,7 +26,7 @@ from offload.loading.skeleton import Skeleton
 from offload.loading.source import Source, open_source
 from offload.machine.description import Machine
 from offload.machine.system import trim_heap
-from offload.neurons.bundler import Bundler
+from offload.neurons.profiled import ProfiledModel
 from offload.storage.checkpoint import Checkpoint
 from offload.tensor.operators import new_context
 
@@ -45,7 +45,7 @@ class Inspection:
     adapter: AdapterFiles | None
     encodings: frozenset[Encoding]  # of the weights as the checkpoint stores them
     context: int | None  # the most tokens of a text
-    bundler: Bundler | None = None  # given a profile of the neurons
+    profiled: ProfiledModel | None = None  # given a profile of the neurons
     draft: "Inspection | None" = None  # given a draft that is a model or a head
     unasked_head: "Inspection | None" = None  # It becomes the draft if the plan shows that it pays.
 
@@ -135,8 +135,8 @@ def inspect_model(
     )
     if parsed.profile:
         sparsity, bare = float(options.sparsity or 0), found.build().model
-        bundler = Bundler(parsed.profile, sparsity, found.name, bare, found.checkpoint)
-        found = replace(found, bundler=bundler)
+        profiled = ProfiledModel(parsed.profile, sparsity, found.name, bare, found.checkpoint)
+        found = replace(found, profiled=profiled)
     if options.has_draft and not source.model_class.can_generate():
         raise UsageError(f"{source.model_class.__name__} does not generate, so it takes no draft.")
     if options.draft and os.fspath(options.draft) not in (NGRAM, NO_DRAFT):

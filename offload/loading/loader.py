@@ -51,9 +51,8 @@ def load_model(
     if plan.is_provisional:
         budget = budget_for(inspection.hardware, spec.needs, use, plan.ram, trains=options.train)
         plan = replace(plan, budget=budget)
-    skips_neurons = spec.inventory.bundled.skips
     # A probe needs room, so it comes before the weights.
-    seconds = plan.pass_seconds() if options.has_draft or skips_neurons else None
+    seconds = plan.pass_seconds() if options.has_draft else None
     spec = replace(spec, settings=_final_settings(plan, spec))
     # The draft comes first, since the target's parts start by measuring the process.
     draft = _load_draft(plan.draft, not inspection.unasked_head) if plan.draft else None
@@ -72,8 +71,6 @@ def load_model(
     is_packed = bool(inspection.quant_types)
     origin = BaseRecord.of(inspection.model, checkpoint, options, is_packed, spec.quantization)
     start_runtime(spec.model, parts, spec.settings, extensions, draft_runtime, origin)
-    if seconds and skips_neurons and parts.neurons:
-        parts.neurons.expect_drive(seconds.rates.request_bytes)
     return spec.model
 
 

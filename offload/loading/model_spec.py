@@ -42,8 +42,7 @@ from offload.loading.quantization import Quantization
 from offload.loading.quantizer import quantize
 from offload.machine.description import Card
 from offload.memory.budget import Budget
-from offload.neurons.bundler import Bundled
-from offload.neurons.profile import QUANT_TYPE as PREDICTOR_QUANT_TYPE
+from offload.neurons.blocks import SparseBlock
 from offload.storage.files import LocalFile
 from offload.tensor.context import TensorContext
 
@@ -71,10 +70,10 @@ class ModelSpec:
         settings: RunSettings,
         card: Card | None,
         planned_tokens: int | None = None,
-        bundled: Sequence[Bundled] = (),
+        sparse: Sequence[SparseBlock] = (),
         recurs_on_gpu: bool = True,
     ) -> "ModelSpec":
-        found, footprint = take_inventory(model, bundled), footprint_of(model)
+        found, footprint = take_inventory(model, sparse), footprint_of(model)
         for kind in sorted(found.unknown_experts):
             say_once(
                 f"offload does not know the layout of {kind}, so its experts run as dense weights. "
@@ -138,18 +137,18 @@ def build_spec(
     model, context, trainable = inspection.build(dtype, has_data)
     parsed, checkpoint = inspection.parsed, inspection.checkpoint
     settings = RunSettings(inspection.options, parsed.scratch, parsed.kv_cache_mode, trainable)
-    quantization, files, bundled = parsed.quantization, list[LocalFile](), list[Bundled]()
+    quantization, files, sparse = parsed.quantization, list[LocalFile](), list[SparseBlock]()
     if quantization:
         rare_experts = partial(_rare_experts, inspection)
         quantization, files = quantize(model, checkpoint, quantization, rare_experts, has_data)
-    if bundler := inspection.bundler:
-        bundled = bundler.apply(model, checkpoint, room_bytes if has_data else None)
-        files = files or bundler.files
+    if profiled := inspection.profiled:
+        sparse, copies = profiled.apply(model, card is None, room_bytes if has_data else None)
+        files += copies
     if card:  # A model's activations depend on which kernels pass.
         _run_self_tests(inspection, dtype, quantization)
     recurs_on_gpu = card is None or inspection.hardware.has_recurrent_kernels
     given = inspection.name, model, context, settings, card
-    spec = ModelSpec.of(*given, planned_tokens, bundled, recurs_on_gpu)
+    spec = ModelSpec.of(*given, planned_tokens, sparse, recurs_on_gpu)
     return replace(spec, cached_files=tuple(files), quantization=quantization)
 
 
@@ -159,9 +158,7 @@ def _run_self_tests(
     encodings = {dtype, *inspection.encodings}
     if quantization:
         encodings |= {quantization.quant_type, quantization.for_rare_experts or dtype}
-    if skips_neurons := bool(inspection.bundler and inspection.options.sparsity):
-        encodings.add(PREDICTOR_QUANT_TYPE)
-    inspection.hardware.run_self_tests(encodings, dtype, skips_neurons)
+    inspection.hardware.run_self_tests(encodings, dtype)
 
 
 def stored_experts(inspection: Inspection) -> dict[str, ExpertLayer]:

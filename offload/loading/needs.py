@@ -52,10 +52,8 @@ def describe(
     multiplied = inventory.tiers[Use.EVERY_TOKEN] + inventory.tiers[Use.EVERY_PROMPT]
     widest = max((weight.rows + weight.row_length for weight in multiplied), default=0)
     sizes, assembled = Counter[Encoding](), 0
-    predictors = inventory.bundled.predictors
     for weight in inventory.weights:
-        if weight not in predictors:
-            sizes[weight.encoding] += weight.nbytes
+        sizes[weight.encoding] += weight.nbytes
         made = (unit.size for unit in weight.units if isinstance(unit.extent.file, Assembly))
         assembled = max([assembled, *made])
     quant_types = tuple(each for each, _ in sizes.most_common() if isinstance(each, QuantType))
@@ -75,7 +73,6 @@ def describe(
                 each.encoding.itemsize,
                 each.kind or 0,
                 each.active_share,
-                each.row_bytes,
                 getattr(each.encoding, "name", None),
                 each.is_head,
             )
@@ -88,7 +85,7 @@ def describe(
         overhead=inventory.plain_bytes
         + _RUNTIME_BYTES
         + COPIES * assembled
-        + inventory.bundled.buffer_bytes
+        + inventory.sparse.buffer_bytes
         + (_CONVOLUTION_BYTES if has_convolutions else 0)
         + _THREAD_BYTES * torch.get_num_threads()
         + _MODULE_BYTES * sum(1 for _ in model.modules())
@@ -100,7 +97,7 @@ def describe(
         token_bytes=widest * itemsize,
         experts=describe_experts(inventory.layers, footprint, itemsize),
         quant_types=quant_types,
-        unpacks=bool(quant_types) or any(each.is_packed for each in predictors),
+        unpacks=bool(quant_types),
         kv_block_ring_bytes=ring_bytes if footprint.starts_in_kv_blocks else 0,
         activation_traffic=footprint.trial.traffic if footprint.trial and generates(model) else 0,
         fuses=footprint.fuses and longest_split(model) > 0 and not has_continued_scans(model),

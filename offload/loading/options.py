@@ -102,8 +102,7 @@ def _refuse_clashes(options: Options, quantizes: bool, has_mirrors: bool) -> Non
             "sparsity needs a profile. Make one with `offload calibrate MODEL --output PATH`, and "
             "name it with profile= (--profile)."
         )
-    others = {"train": options.train, "quantize": quantizes}
-    others["draft"] = bool(sparsity) and options.has_draft
+    others = {"train": options.train, "draft": bool(sparsity) and options.has_draft}
     if profile and (clashing := [name for name, is_given in others.items() if is_given]):
         raise UsageError(f"{'sparsity' if sparsity else 'profile'} does not go with {clashing[0]}.")
     if has_mirrors and (quantizes or profile):

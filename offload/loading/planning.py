@@ -31,7 +31,6 @@ from offload.machine.prefault import stop_prefaulting
 from offload.machine.rates import Rates
 from offload.machine.system import process_bytes, system_memory, trim_heap
 from offload.memory.budget import Budget
-from offload.neurons.profile import QUANT_TYPE as PREDICTOR_QUANT_TYPE
 from offload.storage.files import LocalFile
 
 _LEAST_ANSWER_TOKENS = 32
@@ -189,7 +188,7 @@ class _Planner:
         is_taken = bool(not card and draft and draft.gpu_use)
         card = use.card if use else None
         dtype = self._dtype(card, bool(use and use.holds_activations))
-        has_long_work = self._parsed.quantization or inspection.bundler or not inspection.is_local
+        has_long_work = self._parsed.quantization or inspection.profiled or not inspection.is_local
         built, files = None, tuple[LocalFile, ...]()
         if self._purpose is Purpose.LOAD_AT_ONCE and not (has_long_work or self._sketches):
             # A build takes long, and nothing is lost by refusing the budget after this one.
@@ -236,9 +235,7 @@ class _Planner:
         needs = self._needs(card, True, draft)
         if not (use := choose_use(hardware, card, needs, ram, self._is_real)):
             return None
-        skips = bool(self._inspection.bundler and self._inspection.options.sparsity)
-        predictors = [PREDICTOR_QUANT_TYPE] if skips and needs.unpacks else []
-        lacks_kernels = not hardware.test_gpu([*needs.quant_types, *predictors])
+        lacks_kernels = not hardware.test_gpu(needs.quant_types)
         # Without kernels the CPU decodes, and its activations are best kept beside it.
         leaves_gpu = lacks_kernels and not (self._parsed.gpu.is_named or self._has_gradients)
         if leaves_gpu or not use.holds_activations:

@@ -112,11 +112,6 @@ class Rates:
             weight = max(unpacking, 2 * tokens / self.flops)
         return max(slowdown / self.kernel, weight / stored)
 
-    @property
-    def request_bytes(self) -> int:
-        """The bytes that the drive could read in the time that one more request takes."""
-        return int(self.drive / self.requests) if self.drive and self.requests else 0
-
 
 @dataclass(frozen=True)
 class CxlRates:

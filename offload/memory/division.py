@@ -42,7 +42,7 @@ def divide_weights(
 
 
 class HostWeights(Client):
-    """All the weights outside VRAM: the dense ones, and a cache of experts or of neurons."""
+    """All the weights outside VRAM: the dense ones, and a cache of experts."""
 
     def __init__(
         self, stream: CyclicStream, cache: Client = NO_CACHE, far: FarTier = NO_FAR_TIER

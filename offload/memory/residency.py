@@ -49,7 +49,6 @@ class Unit:
     ticket: Ticket | None = None
     is_leased: bool = False
     in_vram: bool = False
-    worth: float = 1.0  # the share of it that a token is likely to need
     writes: tuple[Ticket, ...] = ()  # writes that still read its RAM
 
     def __post_init__(self) -> None:

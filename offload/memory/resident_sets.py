@@ -77,7 +77,6 @@ class ResidentSet:
     ) -> None:
         own, shared = set(tier), set(for_vram)
         self.ranked = spread([unit for unit in tier if unit not in shared])
-        self.ranked.sort(key=lambda unit: -unit.worth)
         self.ranked += [unit for unit in reversed(for_vram) if unit in own]
         sizes = (unit.size for unit in self.ranked)
         self.offsets = list(itertools.accumulate(sizes, initial=start))

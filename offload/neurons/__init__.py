@@ -1,5 +1,5 @@
-"""Feed-forward blocks by the neuron: which ones a token needs, and fetching only those.
+"""Skipping the neurons of feed-forward blocks whose real activations are small.
 
-`Bundler` lays the blocks out, and `BundledBlocks` describes them to the weight inventory. Once
-loaded, a `Gatherer` holds the cold neurons' cache, and `NeuronCalls` runs the blocks.
+`ProfiledModel` joins a model's blocks with their profile, and `SparseBlocks` describes them to the
+weight inventory. Once the model is loaded, `NeuronCalls` runs them.
 """

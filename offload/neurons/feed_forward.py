@@ -4,24 +4,87 @@ import hashlib
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import UsageError
+from offload.devices.interface import CPU
 from offload.graph.dry_run import DryRun
 from offload.kernels.gate import Gate, recognise
 from offload.layers.decoding_modules import decoding_modules
 from offload.layers.expert_modules import find_expert_modules
-from offload.neurons.bundled import FeedForward, Rows, by_output
-from offload.neurons.profile import BlockSize
 from offload.storage.checkpoint import Checkpoint
 from offload.tensor.offloaded import OffloadedTensor
 
 _SAMPLES_OF_A_KIND, _SAMPLED_BYTES = 4, 4096
+_SLICE_ELEMENTS = 2**19
+
+
+class BlockSize(NamedTuple):
+    """A block's inputs (`hidden`), its neurons (`width`) and its activation."""
+
+    hidden: int
+    width: int
+    gate: Gate
+
+
+class Rows(NamedTuple):
+    """A row for each neuron in a child's weight, starting at its output `first`."""
+
+    child: str
+    first: int
+
+
+class FeedForward(NamedTuple):
+    """A feed-forward block: its module's path, and which child has which matrix."""
+
+    path: str
+    size: BlockSize
+    inputs: tuple[Rows, ...]  # the gate's, and up's
+    down: str
+
+    @property
+    def children(self) -> list[str]:
+        return [*dict.fromkeys(each.child for each in self.inputs), self.down]
+
+    @property
+    def down_path(self) -> str:
+        return f"{self.path}.{self.down}"
+
+    def matrices(self, module: Any) -> list[Any]:
+        """Returns the gate, any up matrix and the last one, each with a row for each output."""
+        inputs = [self._own(by_output(getattr(module, name)), first) for name, first in self.inputs]
+        return [*inputs, by_output(getattr(module, self.down))]
+
+    def biases(self, module: Any) -> list[torch.Tensor | None]:
+        """Returns the biases of those matrices."""
+        found = [(getattr(module, name).bias, first) for name, first in self.inputs]
+        inputs = [None if bias is None else self._own(bias.data, first) for bias, first in found]
+        last = getattr(module, self.down).bias
+        return [*inputs, None if last is None else last.data]
+
+    def values_in(self, results: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the values of the gate and of any up matrix, as [tokens, width], from the results
+        of the children that compute them."""
+        flat = ((results[name].flatten(0, -2), first) for name, first in self.inputs)
+        return [values[:, first : first + self.size.width] for values, first in flat]
+
+    def _own(self, tensor: torch.Tensor, first: int) -> torch.Tensor:
+        return tensor[first : first + self.size.width]
+
+
+def by_output(linear: Any) -> Any:
+    return linear.weight.t() if isinstance(linear, Conv1D) else linear.weight
+
+
+def slices_of(matrix: Any) -> Iterator[torch.Tensor]:
+    """Yields the rows of an offloaded matrix that is stored by row, a few at a time."""
+    for rows in matrix.split(max(1, _SLICE_ELEMENTS // matrix.shape[1])):
+        yield rows.read(CPU)
 
 
 def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
@@ -35,11 +98,10 @@ def find_feed_forwards(model: Any, name: str) -> list[FeedForward]:
     for path, module in model.named_modules():
         if module in decoding and (block := _recognise(path, module)):
             children = [getattr(module, child) for child in block.children]
-            weights = [child.weight.offloaded_storage.weight for child in children]
-            if not all(weight and not weight.is_packed for weight in weights):
+            if not all(child.weight.offloaded_storage.weight for child in children):
                 raise UsageError(
-                    f"{name} is quantized, so it takes no neuron profile: a neuron's column cannot "
-                    "be taken out of packed rows. Use a checkpoint in 16 or 32 bits."
+                    f"{name} takes no neuron profile, since the weights of {path} are stored in "
+                    "parts, or in another order than the model's."
                 )
             found.append(block)
     if not found:

@@ -1,9 +1,9 @@
-"""What `offload calibrate` saves: for each block, its neurons by use, thresholds and a predictor.
+"""What `offload calibrate` saves: for each block, how much its neurons add to its output.
 
-It is a safetensors file. Every vector lists the neurons hottest first, as `order` does.
+It is a safetensors file, which docs/neurons.md describes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,76 +12,53 @@ import torch
 from offload.base.errors import CheckpointError, OffloadError, ReadError, UsageError
 from offload.base.folders import replacing
 from offload.base.native import bytes_at
-from offload.base.sizes import round_up
-from offload.formats.encodings import QUANT_TYPES, row_bytes
-from offload.kernels.gate import Gate
+from offload.kernels.neurons import Limits
 from offload.storage import safetensors_format
-from offload.storage.files import LocalFile, StoredTensor
+from offload.storage.files import LocalFile
 
-FORMAT_VERSION = 1
-QUANT_TYPE = QUANT_TYPES["Q2_K"]
+FORMAT_VERSION = 2
 QUANTILES = 201
 
 _KIND = "offload neuron profile"
-
-
-class BlockSize(NamedTuple):
-    """A block's inputs (`hidden`), its neurons (`width`) and its activation."""
-
-    hidden: int
-    width: int
-    gate: Gate
-
-    @property
-    def predicted_parts(self) -> int:
-        """How many of gate and up are predicted. Whether a ReLU fires depends on its gate alone."""
-        return 1 if self.gate.relu_power else 1 + self.gate.has_up
-
-    @property
-    def padded(self) -> int:
-        return round_up(self.hidden, QUANT_TYPE.block)
+_TINY = 1e-30
 
 
 class BlockProfile(NamedTuple):
-    """What calibration has measured of one block."""
+    """What calibration has measured of one block. All are float32."""
 
-    order: torch.Tensor  # each neuron's number in the model
-    uses: torch.Tensor  # the share of tokens for which it mattered
-    reach: torch.Tensor  # the length of its down column
-    # The predictor gives ((x - mean) * scale) @ rows.T * gain + shift, and is off by about `error`.
-    mean: torch.Tensor
-    scale: torch.Tensor
-    gain: torch.Tensor
-    shift: torch.Tensor
-    error: torch.Tensor
-    # This block's input is near slope * (the previous block's) + intercept.
-    slope: torch.Tensor
-    intercept: torch.Tensor
-    thresholds: torch.Tensor  # quantiles of the predicted scores
-    bars: torch.Tensor  # quantiles of the true |activation| * reach
+    # A neuron is skipped if |activation| * reach, or |the gate's activation| * gate_reach, is at
+    # most the threshold.
+    reach: torch.Tensor
+    gate_reach: torch.Tensor
+    # These have a value for each of the QUANTILES sparsities from 0 to 1.
+    thresholds: torch.Tensor
+    up_shares: torch.Tensor  # of the up rows that are multiplied
+    recalls: torch.Tensor  # of the neurons above the threshold, the share that the gate lets pass
+
+    def limits(self, sparsity: float) -> Limits:
+        threshold = at_sparsity(self.thresholds, sparsity) if sparsity else 0
+        return Limits(*(threshold / e.clamp(min=_TINY) for e in (self.gate_reach, self.reach)))
 
 
-def write_profile(
-    path: Path,
-    model: str,
-    fingerprint: str,
-    sizes: Sequence[BlockSize],
-    blocks: Iterable[tuple[BlockProfile, torch.Tensor]],
-) -> None:
-    """Writes the file. Each block comes with its predictor's packed rows."""
-    shells = {
-        f"{index}.{name}": torch.empty(shape, dtype=dtype, device="meta")
-        for index, size in enumerate(sizes)
-        for name, (dtype, shape) in _layout(size).items()
+def at_sparsity(values: torch.Tensor, sparsity: float) -> float:
+    """Interpolates in a vector that has a value for each of the QUANTILES sparsities."""
+    below, part = divmod(sparsity * (QUANTILES - 1), 1)
+    low, high = values[int(below)], values[min(int(below) + 1, QUANTILES - 1)]
+    return float(low + part * (high - low))
+
+
+def write_profile(path: Path, model: str, fingerprint: str, blocks: Sequence[BlockProfile]) -> None:
+    tensors = {
+        f"{index}.{name}": vector.contiguous()
+        for index, block in enumerate(blocks)
+        for name, vector in block._asdict().items()
     }
     metadata = {"kind": _KIND, "version": str(FORMAT_VERSION)}
     metadata |= {"model": model, "fingerprint": fingerprint}
     try:
         with replacing(path, is_private=True) as output:
-            output.write(safetensors_format.encode_header(shells, metadata))
-            for vectors, rows in blocks:
-                for tensor in map(torch.Tensor.contiguous, (*vectors, rows)):
-                    output.write(bytes_at(tensor.data_ptr(), tensor.nbytes))
+            output.write(safetensors_format.encode_header(tensors, metadata))
+            output.writelines(bytes_at(each.data_ptr(), each.nbytes) for each in tensors.values())
     except OSError as error:
         raise OffloadError(f"Cannot write the profile {path}: {error.strerror}.") from error
 
@@ -101,56 +78,55 @@ class Profile:
         self._hint = f"Make one with: offload calibrate {model} --output PATH"
         if not path.is_file():
             raise UsageError(f"There is no profile at {path}. {self._hint}")
-        self.file = LocalFile(path)
+        self._file = LocalFile(path)
         try:
-            metadata, self._tensors = safetensors_format.read_header(self.file)
+            metadata, self._tensors = safetensors_format.read_header(self._file)
         except ReadError:  # the drive failed, and the file may be whole
             raise
         except CheckpointError as error:
             raise self._refusal("is not a neuron profile, or is cut short") from error
         if not isinstance(metadata, dict) or metadata.get("kind") != _KIND:
             raise self._refusal("is not a neuron profile")
-        if (version := metadata.get("version")) != str(FORMAT_VERSION):
-            raise self._refusal(f"has version {version!r}, and this offload reads {FORMAT_VERSION}")
+        if (version := metadata.get("version")) not in ("1", str(FORMAT_VERSION)):
+            raise self._refusal(
+                f"has version {version!r}, and this offload reads 1 and {FORMAT_VERSION}"
+            )
         self._metadata = metadata
 
-    def read(
-        self, fingerprint: str, sizes: Sequence[BlockSize]
-    ) -> list[tuple[BlockProfile, StoredTensor]]:
-        """Returns each block's profile, with its predictor's rows."""
+    def read(self, fingerprint: str, widths: Sequence[int]) -> list[BlockProfile]:
+        """Returns the profiles of blocks with so many neurons."""
         if self._metadata.get("fingerprint") != fingerprint:
             made_for = str(self._metadata.get("model"))[:200]
             raise self._refusal(f"was made for another model or revision ({made_for!r})")
-        return [self._read_block(index, size) for index, size in enumerate(sizes)]
+        read = self._read_version_1 if self._metadata["version"] == "1" else self._read_block
+        return [read(index, width) for index, width in enumerate(widths)]
 
-    def _read_block(self, index: int, size: BlockSize) -> tuple[BlockProfile, StoredTensor]:
-        found = {}
-        for name, (dtype, shape) in _layout(size).items():
-            stored = self._tensors.get(f"{index}.{name}")
-            if stored is None or (stored.encoding, stored.shape) != (dtype, shape):
-                raise self._refusal(f"is damaged: {index}.{name} is missing or of another shape")
-            if name != "rows":
-                found[name] = tensor = torch.empty(shape, dtype=dtype, device="cpu")
-                target = bytes_at(tensor.data_ptr(), tensor.nbytes)
-                self.file.read_into(stored.extent.offset, target)
-        block = BlockProfile(**found)
-        is_order = block.order.sort()[0].tolist() == list(range(size.width))
-        if not (is_order and all(each.isfinite().all() for each in block)):
-            raise self._refusal(f"is damaged: block {index} has impossible values")
-        rows = self._tensors[f"{index}.rows"]
-        return block, StoredTensor.contiguous(rows.extent, QUANT_TYPE, (rows.shape[0], size.padded))
+    def _read_block(self, index: int, width: int) -> BlockProfile:
+        lengths = {"reach": width, "gate_reach": width}
+        names = BlockProfile._fields
+        return BlockProfile(*(self._vector(index, e, lengths.get(e, QUANTILES)) for e in names))
+
+    def _read_version_1(self, index: int, width: int) -> BlockProfile:
+        """Version 1 lists the neurons by their use. It says nothing of the up rows' sizes, so its
+        gates let every neuron pass."""
+        numbers, places = self._vector(index, "order", width, torch.int32).sort()
+        if numbers.tolist() != list(range(width)):
+            raise self._refusal(f"is damaged: {index}.order has impossible values")
+        reach, bars = self._vector(index, "reach", width), self._vector(index, "bars", QUANTILES)
+        always = torch.ones_like(bars)
+        return BlockProfile(reach[places], torch.full_like(reach, torch.inf), bars, always, always)
+
+    def _vector(
+        self, index: int, name: str, length: int, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
+        stored = self._tensors.get(f"{index}.{name}")
+        if stored is None or (stored.encoding, stored.shape) != (dtype, (length,)):
+            raise self._refusal(f"is damaged: {index}.{name} is missing or of another shape")
+        vector = torch.empty(length, dtype=dtype, device="cpu")
+        self._file.read_into(stored.extent.offset, bytes_at(vector.data_ptr(), vector.nbytes))
+        if not (vector.isfinite() & (vector >= 0)).all():
+            raise self._refusal(f"is damaged: {index}.{name} has impossible values")
+        return vector
 
     def _refusal(self, reason: str) -> UsageError:
-        return UsageError(f"{self.file.name} {reason}. {self._hint}")
-
-
-def _layout(size: BlockSize) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-    rows = size.predicted_parts * size.width
-    lengths = dict.fromkeys(("order", "uses", "reach"), size.width)
-    lengths |= dict.fromkeys(("mean", "scale", "slope", "intercept"), size.hidden)
-    lengths |= dict.fromkeys(("gain", "shift", "error"), rows)
-    layout: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
-        name: (torch.int32 if name == "order" else torch.float32, (lengths.get(name, QUANTILES),))
-        for name in BlockProfile._fields
-    }
-    return layout | {"rows": (torch.uint8, (rows, row_bytes(QUANT_TYPE, size.padded)))}
+        return UsageError(f"{self._file.name} {reason}. {self._hint}")

@@ -1,4 +1,4 @@
-"""Weights that were quantized or bundled on load, kept for the next run. An entry is one
+"""Weights that were quantized or transposed on load, kept for the next run. An entry is one
 safetensors file of bytes, which gets its name only when it is whole.
 
 Only their owner can read entries, whoever can read the model: its mode may be tightened later.

@@ -15,8 +15,8 @@ from offload.experts.runner import ExpertRunner, Lookahead
 from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
-from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
-from offload.kernels.neurons import NeuronMatmul, Neurons
+from offload.kernels.matmul import Block, Matrix, start_matmul
+from offload.kernels.neurons import NativeBlock, Part
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.governor import Governor
 from offload.memory.paging.saved_activations import SavedActivations
@@ -82,16 +82,15 @@ class WeightMatmul:
             span = weight.span(span.first_row, stop, turn=1 + matrix.transposed)
         if self._splitter:
             return run(self._splitter.multiply, x, weight, span, matrix, bias, fits_gpu)
-        return run(self._on_cpu, start_matmul(self._isa, x, matrix, bias), span)
+        matmul = start_matmul(self._isa, x, matrix, bias)
+        run(self._on_cpu, matmul.multiply, span)
+        return matmul.result()
 
-    def multiply_neurons(
-        self, x: torch.Tensor, weight: Weight, neurons: Neurons, fits_gpu: bool
-    ) -> torch.Tensor:
-        """Runs a bundled feed-forward block, reading all of its neurons."""
-        run, span = self._governor.run, weight.span(0, weight.rows)
-        if self._splitter:
-            return run(self._splitter.multiply, x, weight, span, neurons, None, fits_gpu)
-        return run(self._on_cpu, NeuronMatmul(self._isa, x, neurons), span)
+    def multiply_neurons(self, block: NativeBlock, spans: dict[Part, Span]) -> torch.Tensor:
+        """Runs a feed-forward block that skips neurons, on the CPU."""
+        for part, span in spans.items():
+            self._governor.run(self._on_cpu, partial(block.multiply, part), span)
+        return block.result()
 
     def run_experts(
         self,
@@ -138,14 +137,11 @@ class WeightMatmul:
         self._activation_budget.trim_heap_if_due()
         return self._saved.matmul(partial(multiply, *args))
 
-    def _on_cpu(
-        self, matmul: NativeMatmul | ReferenceMatmul | NeuronMatmul, span: Span
-    ) -> torch.Tensor:
+    def _on_cpu(self, multiply: Callable[[list[Block]], None], span: Span) -> None:
         def consume(blocks: list[Block]) -> None:
             start = time.perf_counter()
-            matmul.multiply(blocks)
+            multiply(blocks)
             self._cpu_seconds += tracing.since(start, "product")
 
         self.stream.read(span, consume)
         self._cpu_bytes += span.length
-        return matmul.result()

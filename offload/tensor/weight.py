@@ -14,7 +14,6 @@ from offload.memory.residency import Unit
 from offload.storage.files import Extent
 
 UNIT_BYTES = 4 * MIB
-_MOST_WORTH = 0.999  # so that what every token needs comes first
 _ROW_STEP = 96  # the kernels work on whole multiples of this without waste
 
 
@@ -88,12 +87,6 @@ class Weight:
                 extent = Extent(file, offset + start, min(size, length - start))
                 self.units.append(Unit(extent))
                 self._first_rows.append(self._first_rows[-1] + extent.length // self.row_bytes)
-
-    def rate_rows(self, uses: torch.Tensor, active_share: float) -> None:
-        """Sets each unit's worth from the share of tokens that `uses` each of its rows."""
-        self.active_share = active_share
-        for unit, rows in zip(self.units, itertools.pairwise(self._first_rows), strict=True):
-            unit.worth = min(float(uses[slice(*rows)].mean()), _MOST_WORTH)
 
     def cut_shard(self, nbytes: int) -> GpuShard:
         """Returns the whole units within its first `nbytes`, as the part that VRAM may hold."""

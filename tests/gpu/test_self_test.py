@@ -15,7 +15,6 @@ import offload
 from offload.devices import self_test
 from offload.devices.self_test import FastPath
 from offload.formats.encodings import QUANT_TYPES
-from offload.kernels import on_device
 from offload.kernels.cuda import matvec
 from offload.memory.self_tests import COMMON_PATHS
 
@@ -91,7 +90,6 @@ def test_a_healthy_card_passes_every_test_in_the_child(standin, cache, monkeypat
         *COMMON_PATHS,
         matvec.path_of(QUANT_TYPES["Q4_K"]),
         matvec.path_of(torch.float32),
-        *on_device.neuron_paths(),
     ]
     standin.tested.clear()
     standin.sticky_error = "Nothing may fall back on this process."

@@ -15,6 +15,7 @@ from torch.nn import functional
 from offload.formats.codebooks import WITH_CODEBOOK, codebook
 from offload.formats.encodings import QUANT_TYPES
 from offload.formats.layouts import LAYOUTS
+from offload.formats.quantizing import pack
 from offload.graph.lowering import _ONLY_ON_INTEGERS
 from offload.graph.steps import FUNCTIONS, KINDS
 from offload.kernels.adamw import AdamStep
@@ -212,16 +213,20 @@ def test_experts(core, function, has_up, tokens):
     assert relative_error(sums, exact) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", PLAIN, ids=str)
-@pytest.mark.parametrize("tokens", [1, 3, 20])
-def test_neurons(core, dtype, tokens):
-    rows, x = (torch.randn(90, 3, 70) / 8).to(dtype), torch.randn(tokens, 70)
-    mask, sums = torch.rand(tokens, 90) < 0.6, core.share(torch.zeros_like(x))
-    gate, up, down = rows.double().unbind(1)
-    exact = (functional.silu(x.double() @ gate.t()) * (x.double() @ up.t()) * mask) @ down
-    operands = core.share(x), tokens, core.share(mask), sums
-    core.call("neurons", 70, 90, PLAIN[dtype], Gate(True), operands, blocks(core, rows))
-    assert relative_error(sums, exact) < 1e-5
+@pytest.mark.parametrize("encoding", [*PLAIN, QUANT_TYPES["Q8_0"]], ids=str)
+def test_neurons(core, encoding):
+    values, x = torch.randn(3 * 90, 96) / 8, torch.randn(3, 96)
+    stored = values.to(encoding) if encoding in PLAIN else pack(encoding, values)
+    values = unpack(choose_isa(), stored.view(torch.uint8), encoding, 96)
+    gate, up, down = values.double().chunk(3)
+    limits, out = core.share(torch.rand(2, 90) / 4), core.share(torch.zeros_like(x))
+    kept = functional.silu(x.double() @ gate.t())
+    kept = kept * (kept.abs() > limits[0]) * (x.double() @ up.t())
+    name = PLAIN.get(encoding) or encoding.name
+    shape = 96, 90, Gate(True), *limits, name, False, name, False, name, True
+    rows = [blocks(core, each) for each in stored.chunk(3)]
+    core.call("neurons", *shape, core.share(x), out, len(x), *rows)
+    assert relative_error(out, (kept * (kept.abs() > limits[1])) @ down) < 1e-5
 
 
 @pytest.mark.parametrize("name", [each for each in FUNCTIONS if each not in _ONLY_ON_INTEGERS])

@@ -109,10 +109,15 @@ void experts() {
 }
 
 void neurons() {
-  const Neurons shape{whole(), whole(), format(), gate(), nullptr};
-  const NeuronOperands operands{address(),          Format::f32, whole(),
-                                address<uint8_t>(), nullptr,     address<float>()};
-  run_neurons(kernels, kThreads, shape, operands, list(block));
+  NeuronCounts counts = {};
+  Neurons neurons{whole(), whole(), gate(), {}, address<float>(), address<float>(), false, &counts};
+  for (NeuronMatrix& matrix : neurons.matrices) matrix = {format(), flag(), nullptr};
+  const char* x = address();
+  char* out = address();
+  SparseBlock sparse(kernels, kThreads, neurons, x, out, Format::f32, whole());
+  for (const Neurons::Part part : {Neurons::kGate, Neurons::kUp, Neurons::kDown})
+    sparse.multiply(part, list(block));
+  sparse.finish();
 }
 
 void run_program(Made step) {

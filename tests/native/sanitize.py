@@ -31,7 +31,6 @@ TESTS = [
     "tests/training/test_updates.py",
     "tests/training/test_optimizers.py",
     # It starts other processes, which would have the ordinary core.
-    "--ignore=tests/kernels/test_triton.py",
 ]
 
 

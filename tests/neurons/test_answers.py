@@ -12,7 +12,7 @@ from support.tiny import relative_error, token_ids, write_tiny
 import offload
 from offload.engine.runtime import runtime_of
 from offload.kernels.isa import available_isas
-from offload.machine.rates import Rates
+from offload.tensor.matmul import WeightMatmul
 
 FLOAT32 = {"dtype": torch.float32}
 BLOCKS = {
@@ -39,7 +39,9 @@ def test_a_profile_alone_loses_nothing(tmp_path, streaming, kind):
 
 
 @pytest.mark.parametrize("isa", available_isas())
-def test_sparsity_drops_the_predicted_neurons(llama, reference, profile, monkeypatch, isa):
+def test_sparsity_drops_the_neurons_below_the_threshold(
+    llama, reference, profile, monkeypatch, isa
+):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
     expected = decode(mask_llama(copy.deepcopy(reference), profile, 50), prompt=12)
@@ -54,33 +56,66 @@ def test_a_short_prompt_uses_every_neuron(llama, reference, profile, length):
         assert relative_error(model(ids).logits, reference(ids).logits) < 2e-5
 
 
-def test_the_budget_does_not_change_a_sparse_answer(llama, reference, profile, streaming):
-    model = offload.load(llama, profile=profile, sparsity=0.7, **FLOAT32)
-    expected = decode(mask_llama(copy.deepcopy(reference), profile, 70), batch=1, steps=40)
-    assert relative_error(decode(model, batch=1, steps=40), expected) < 2e-5
-    neurons = offload.stats(model).neurons
-    assert 0.2 < neurons.active_share < 0.4
-    assert 0.6 < neurons.recall <= 1
-    assert runtime_of(model).parts.neurons.gatherer.recent.fetched
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_the_budget_does_not_change_a_bit_of_a_sparse_answer(tmp_path, request, kind, quantize):
+    name, settings = BLOCKS[kind]
+    write_tiny(tmp_path, name, **settings)
+    options = {"profile": write_profile(tmp_path, tmp_path / "p"), "sparsity": 0.7, **FLOAT32}
+    resident = offload.load(tmp_path, quantize=quantize, **options)
+    expected = decode(resident, batch=1, steps=20)
+    request.getfixturevalue("streaming")
+    streamed = offload.load(tmp_path, quantize=quantize, **options)
+    assert torch.equal(decode(streamed, batch=1, steps=20), expected)
+    stats = offload.stats(streamed)
+    assert stats.hit_rate < 0.9
+    assert stats.neurons == offload.stats(resident).neurons
+    assert 0.2 < stats.neurons.active_share < 0.4
+    assert 0.6 < stats.neurons.recall <= 1
+    assert stats.neurons.used_bytes < 0.72 * stats.neurons.dense_bytes
 
 
-def test_where_requests_are_dear_gaps_are_read_and_run(
-    llama, reference, profile, streaming, monkeypatch, caplog
-):
-    found, expected = [], decode(reference, batch=1, steps=10)
-    for request_bytes in (0, 1000):
-        monkeypatch.setattr(Rates, "request_bytes", request_bytes)
-        model = offload.load(llama, profile=profile, sparsity=0.7, **FLOAT32)
-        error = relative_error(decode(model, batch=1, steps=10), expected)
-        assert ("slow at small reads" in caplog.text) == bool(request_bytes)
-        found.append((error, offload.stats(model).neurons.active_share))
-    (error, share), (bridged_error, bridged_share) = found
-    assert bridged_error < error
-    assert share + 0.1 < bridged_share < 0.9
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_sparse_token_never_returns_to_python(llama, profile, request, monkeypatch, streams):
+    if streams:
+        request.getfixturevalue("streaming")
+    model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
+    unfused = offload.load(llama, profile=profile, sparsity=0.5, fuse=False, **FLOAT32)
+    expected = decode(unfused)
+    monkeypatch.delattr(WeightMatmul, "multiply_neurons")
+    assert relative_error(decode(model), expected) < 2e-5
+    assert offload.stats(model).neurons == offload.stats(unfused).neurons
+
+
+@pytest.mark.parametrize(("method", "most_error"), [("q8_0", 0.02), ("q4_k", 1e-4)])
+def test_quantized_weights(llama, profile, method, most_error):
+    """Eight bits are copied by neuron, which rounds them again. Four bits skip only up rows."""
+    dense = offload.load(llama, quantize=method, **FLOAT32)
+    reference = type(dense).from_pretrained(llama, **FLOAT32)
+    reference.load_state_dict({name: each + 0 for name, each in dense.state_dict().items()})
+    model = offload.load(llama, quantize=method, profile=profile, sparsity=0.5, **FLOAT32)
+    unmasked = decode(reference, batch=1)
+    expected = decode(mask_llama(reference, profile, 50, method == "q8_0"), batch=1)
+    error = relative_error(decode(model, batch=1), expected)
+    assert error < min(most_error, relative_error(unmasked, expected) / 3)
+
+
+def test_a_large_batch_uses_every_neuron(llama, reference, profile):
+    model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
+    assert relative_error(decode(model, batch=5), decode(reference, batch=5)) < 2e-5
+
+
+def test_a_perplexity_drops_what_decoding_does(llama, profile):
+    model, ids = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32), token_ids(1, 9)
+    expected = decode(model, batch=1, prompt=1, steps=8)[:, 0]
+    runtime_of(model).parts.neurons.skip_in_prompts()
+    with torch.no_grad():
+        assert relative_error(model(ids % 190 + 4).logits[0], expected) < 2e-5
 
 
 def test_biases_that_change(tmp_path):
-    reference = write_tiny(tmp_path, mlp_bias=True).from_pretrained(tmp_path, **FLOAT32)
+    model_class = write_tiny(tmp_path, mlp_bias=True, hidden_act="relu")
+    reference = model_class.from_pretrained(tmp_path, **FLOAT32)
     profile = write_profile(tmp_path, tmp_path / "p")
     with torch.inference_mode():
         pair = offload.load(tmp_path, profile=profile, **FLOAT32), reference
@@ -91,13 +126,17 @@ def test_biases_that_change(tmp_path):
 
 
 def test_bfloat16(llama, reference, profile):
-    model = offload.load(llama, profile=profile, dtype=torch.bfloat16)
-    assert relative_error(decode(model, prompt=12), decode(reference, prompt=12)) < 0.03
+    model = offload.load(llama, profile=profile, sparsity=0.3, dtype=torch.bfloat16)
+    expected = decode(mask_llama(copy.deepcopy(reference), profile, 30), prompt=12)
+    assert relative_error(decode(model, prompt=12), expected) < 0.03
+    assert offload.stats(model).neurons.active_share < 0.8
 
 
-def test_a_draft_goes_with_a_profile(llama, reference, profile, monkeypatch):
+def test_a_draft_goes_with_a_profile(tmp_path, monkeypatch):
     price_passes(monkeypatch)
-    model = offload.load(llama, profile=profile, draft=llama, **FLOAT32)
+    reference = write_tiny(tmp_path, hidden_act="relu").from_pretrained(tmp_path, **FLOAT32)
+    profile = write_profile(tmp_path, tmp_path / "p")
+    model = offload.load(tmp_path, profile=profile, draft=tmp_path, **FLOAT32)
     assert torch.equal(*(each.generate(token_ids(), **GREEDY) for each in (model, reference)))
 
 
@@ -110,7 +149,7 @@ def test_a_draft_goes_with_a_profile(llama, reference, profile, monkeypatch):
     ],
 )
 def test_a_block_that_was_changed_runs_its_own_code(llama, reference, profile, caplog, change):
-    pair = offload.load(llama, profile=profile, **FLOAT32), copy.deepcopy(reference)
+    pair = offload.load(llama, profile=profile, sparsity=1e-9, **FLOAT32), copy.deepcopy(reference)
     decode(pair[0])
     for each in pair:
         change(each.model.layers[1].mlp)

@@ -56,7 +56,7 @@ def test_a_sparsity_out_of_range(llama, profile, sparsity):
 def test_options_that_do_not_go_together(llama, profile):
     with pytest.raises(offload.OffloadError, match="offload calibrate"):
         offload.load(llama, sparsity=0.5)
-    for name, value in {"train": True, "quantize": "q8_0", "draft": "ngram"}.items():
+    for name, value in {"train": True, "draft": "ngram"}.items():
         with pytest.raises(offload.OffloadError, match=f"does not go with {name}"):
             offload.load(llama, profile=profile, sparsity=0.5, **{name: value})
 
@@ -80,6 +80,7 @@ def test_a_profile_of_version_1(tmp_path):
     reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     expected = decode(mask_llama(reference, path, 50), prompt=12)
     assert relative_error(decode(model, prompt=12), expected) < 2e-5
+    assert 0.3 < offload.stats(model).neurons.active_share < 0.7
 
 
 def test_damaged_profiles(llama, profile, tmp_path):
@@ -87,10 +88,11 @@ def test_damaged_profiles(llama, profile, tmp_path):
     with safe_open(profile, "pt") as opened:
         metadata = opened.metadata()
     for own, settings, cause in [
-        ({"1.order": torch.zeros_like(tensors["1.order"])}, {}, "impossible values"),
-        ({"0.gain": tensors["0.gain"] / 0}, {}, "impossible values"),
-        ({"0.rows": tensors["0.rows"][1:]}, {}, "another shape"),
-        ({}, {"version": "2"}, "version '2'"),
+        ({"1.reach": -tensors["1.reach"]}, {}, "impossible values"),
+        ({"0.thresholds": tensors["0.thresholds"] / 0}, {}, "impossible values"),
+        ({"0.gate_reach": tensors["0.gate_reach"][1:]}, {}, "another shape"),
+        ({}, {"version": "1"}, "order is missing"),
+        ({}, {"version": "3"}, "version '3'"),
         ({}, {"kind": "weights"}, "not a neuron profile"),
     ]:
         save_file(tensors | own, path, metadata | settings)
@@ -101,12 +103,12 @@ def test_damaged_profiles(llama, profile, tmp_path):
         offload.load(llama, profile=path)
 
 
-def test_bundles_are_made_once_and_not_by_a_plan(tmp_path):
+def test_columns_are_made_once_and_not_by_a_plan(tmp_path):
     write_tiny(tmp_path)
     path, name = write_profile(tmp_path, tmp_path / "p"), str(tmp_path)
     assert offload.plan(tmp_path, profile=path, sparsity=0.5).tokens_per_second
     assert not weight_cache.list_entries(name)
-    offload.load(tmp_path, profile=path)
+    offload.load(tmp_path, profile=path, sparsity=0.3)
     [entry] = weight_cache.list_entries(name)
     made = entry.path.stat().st_mtime_ns
     offload.load(tmp_path, profile=path, sparsity=0.5)

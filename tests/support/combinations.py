@@ -97,9 +97,7 @@ _WITHOUT_DIVISIBLE_BLOCKS = {"gpt_neox", "opt", "mamba"}
 
 # Each pair, with the words by which its refusal must name the two.
 UNSUPPORTED = {
-    ("profile", "quantize"): ("profile", "quantize"),
     ("profile", "experts"): ("neuron profile", "mixture of experts"),
-    ("profile", "packed weights"): ("neuron profile", "quantized"),
     ("profile", "no divisible block"): ("neuron profile", "feed-forward block"),
     ("reordered GPTQ", "experts"): ("GPTQ", "experts"),
     ("kv_cache", "no growing keys"): ("kv_cache", "layers that keep every token"),

@@ -6,7 +6,6 @@ from offload.engine.kv_tiers import KvTiers
 from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.expert_needs import ExpertNeeds
 from offload.kv_cache import blocks
-from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream
 from offload.tensor import weight
 
@@ -22,7 +21,6 @@ def stream_weights(monkeypatch):
 
     monkeypatch.setattr(weight, "UNIT_BYTES", 4096)
     monkeypatch.setattr(CyclicStream, "resize", resize_to_a_third)
-    monkeypatch.setattr(Rates, "request_bytes", 0)  # or the drive would decide which neurons run
 
 
 def hold_experts(monkeypatch, count):

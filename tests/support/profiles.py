@@ -6,10 +6,7 @@ from support.tiny import token_ids
 
 from offload.config import Options
 from offload.decoding import calibration
-from offload.kernels.isa import choose_isa
-from offload.kernels.unpacking import unpack
 from offload.loading.inspection import inspect_model
-from offload.neurons.profile import QUANT_TYPE
 
 
 def write_profile(folder, path):
@@ -19,23 +16,24 @@ def write_profile(folder, path):
     return path
 
 
-def mask_llama(reference, profile, percent):
-    """Hooks transformers' model, so that a step drops the neurons that the profile says to."""
+def mask_llama(reference, profile, percent, skips_outputs=True):
+    """Hooks transformers' model, so that a step drops the neurons that docs/neurons.md says."""
     stored = load_file(profile)
     for index, layer in enumerate(reference.model.layers):
         own = {k.partition(".")[2]: v for k, v in stored.items() if k.startswith(f"{index}.")}
-        rows = unpack(choose_isa(), own["rows"], QUANT_TYPE, 256)[:, : len(own["mean"])]
-        inputs = []
+        if "bars" in own:  # version 1
+            reach = own["reach"][own["order"].argsort()]
+            own = {"reach": reach, "thresholds": own["bars"]}
+        threshold = own["thresholds"][2 * percent]
 
-        def drop(_, args, own=own, rows=rows, inputs=inputs):
-            x = inputs.pop()
-            if x.shape[1] > 1:
-                return None
-            values = (x - own["mean"]) * own["scale"] @ rows.t() * own["gain"] + own["shift"]
-            gate, up = values.chunk(2, -1)
-            scores = (torch.nn.functional.silu(gate) * up).abs() * own["reach"]
-            return args[0] * (scores >= own["thresholds"][2 * percent])[..., own["order"].argsort()]
+        def drop(values, reach, threshold=threshold):
+            return values if values.shape[1] > 1 else values * (values.abs() * reach > threshold)
 
-        layer.mlp.register_forward_pre_hook(lambda _, args, inputs=inputs: inputs.append(args[0]))
-        layer.mlp.down_proj.register_forward_pre_hook(drop)
+        if "gate_reach" in own:
+            layer.mlp.act_fn.register_forward_hook(
+                lambda *a, r=own["gate_reach"], f=drop: f(a[2], r)
+            )
+        if skips_outputs:
+            down = layer.mlp.down_proj
+            down.register_forward_pre_hook(lambda _, args, r=own["reach"], f=drop: f(args[0], r))
     return reference

@@ -46,7 +46,6 @@ class MatrixWork(NamedTuple):
     itemsize: float
     kind: int  # the same for the same matrix of each layer
     active: float = 1  # the share of it that one token needs
-    row_bytes: int = 1
     quant_type: str | None = None
     is_head: bool = False
 
@@ -91,7 +90,6 @@ class Setting:
     is_on_gpu: bool = False  # whether activations, attention and the KV cache are there
     ring: RingShape = RingShape(0, 0)  # noqa: RUF009  It is a tuple.
     drive_share: float = 0  # the share of the bytes outside VRAM that lies on the drive
-    drive_use: float = 1  # the share of those that one token needs
     read_ahead_bytes: int = 0
     host_scale: float = 1  # Python's time, as observed against predicted
     fuses: bool = False  # whether the model decodes in fused steps
@@ -224,9 +222,8 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     tokens = 1 if matrix.is_head and setting.is_prompt else setting.tokens
     cpu = on_cpu * matrix.cpu_seconds(rates, tokens, slowdown)
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
-    if setting.tokens == 1:
+    if setting.tokens == 1 and gpu is None:
         cpu *= matrix.active
-        read *= setting.drive_use
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
     python = (steps if setting.is_on_gpu else steps + _WARM_STEPS) * rates.step_seconds
     if setting.is_fused:

@@ -46,7 +46,7 @@ class Needs:
     token_bytes: int  # a token's input and output of the widest matmul
     experts: ExpertNeeds  # Of the figures above, only `weight_bytes` counts them.
     quant_types: tuple[QuantType, ...] = ()  # the model's own; those with the most bytes first
-    unpacks: bool = False  # whether it has quantized weights, or predictors of its neurons
+    unpacks: bool = False  # whether it has quantized weights
     kv_block_ring_bytes: int = 0  # the pager's ring, if the KV cache is in blocks from the start
     unkept_bytes: int = 0  # the tables whose rows always come from the drive
     activation_traffic: int = 0  # what the model's own code writes for each token of a prompt

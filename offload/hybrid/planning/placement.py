@@ -91,21 +91,7 @@ def with_ram(setting: Setting, resident: Sequence[int], demand: Demand, allowanc
     demand = Demand(demand.total - held, demand.cycle - held, demand.largest_unit)
     ring = demand.ring_within(allowance)
     share = max(0, 1 - (allowance - ring) / demand.cycle) if demand.cycle else 0
-    use = _drive_use(setting, resident, share * demand.cycle)
-    return replace(setting, drive_share=share, drive_use=use, read_ahead_bytes=ring)
-
-
-def _drive_use(setting: Setting, resident: Sequence[int], absent: float) -> float:
-    """Returns the share of the drive's bytes that a token needs. Cold neurons go there first."""
-
-    def share_of(matrix: MatrixWork) -> float:
-        runs = matrix.active * (1 - matrix.active)  # each is a request
-        return min(1, matrix.active + runs * setting.rates.request_bytes / matrix.row_bytes)
-
-    pairs = zip(setting.matrices, resident, strict=True)
-    cold = [(matrix.length - held, share_of(matrix)) for matrix, held in pairs if matrix.active < 1]
-    skipped = sum(nbytes * (1 - active) for nbytes, active in cold)
-    return 1 - skipped / max(1, absent, sum(nbytes for nbytes, _ in cold))
+    return replace(setting, drive_share=share, read_ahead_bytes=ring)
 
 
 def place(

@@ -52,7 +52,7 @@ def wrap_module(module: nn.Module, options: Options) -> None:
     name = getattr(module, "name_or_path", None) or type(module).__name__
     given = name, module, context, settings, card
     dtypes = [each.dtype for each in module.parameters() if each.is_floating_point()]
-    hardware.run_self_tests(set(dtypes), next(iter(dtypes), torch.float32), skips_neurons=False)
+    hardware.run_self_tests(set(dtypes), next(iter(dtypes), torch.float32))
     specify = partial(ModelSpec.of, *given, recurs_on_gpu=hardware.has_recurrent_kernels)
     with watching_replacements(module):
         spill = _Spill(module, context, parsed.scratch.folders[0])

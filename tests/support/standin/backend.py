@@ -5,7 +5,6 @@ cannot remove it. The current `Card` sees every allocation and access.
 """
 
 from functools import cache, partial, partialmethod
-from importlib.util import find_spec
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -47,10 +46,6 @@ def register():
         library.impl(name, kernel, "PrivateUse1")
     torch.UntypedStorage.__getitem__ = partialmethod(_part_of, torch.UntypedStorage.__getitem__)
     attention.register(library, _compute)
-    if find_spec("triton"):
-        from support.standin import triton_kernels
-
-        triton_kernels.register()
     return torch.device("standin", 0), library
 
 
