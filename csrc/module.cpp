@@ -99,8 +99,14 @@ static void bind_neurons(nb::module_& module) {
       .def("__init__", [](Neurons* self, Index hidden, Index width, Gate gate,
                           const std::vector<ListedMatrix>& matrices, uintptr_t gate_limits,
                           uintptr_t limits, bool rounds, uintptr_t counts) {
-        new (self) Neurons{hidden, width, gate, {}, array_at<float>(gate_limits),
-                           array_at<float>(limits), rounds, array_at<NeuronCounts>(counts)};
+        new (self) Neurons{hidden,
+                           width,
+                           gate,
+                           {},
+                           array_at<float>(gate_limits),
+                           array_at<float>(limits),
+                           rounds,
+                           array_at<NeuronCounts>(counts)};
         for (int part = Neurons::kGate; part <= Neurons::kDown; ++part) {
           const auto [format, transposed, bias] = matrices.at(part);
           self->matrices[part] = {Format(format), transposed, at(bias)};
@@ -109,9 +115,9 @@ static void bind_neurons(nb::module_& module) {
   nb::class_<SparseBlock>(module, "SparseBlock")
       .def("__init__",
            [](SparseBlock* self, int isa, int threads, const Neurons& neurons, uintptr_t x,
-              uintptr_t out, int format, Index tokens) {
+              uintptr_t out, int format) {
              new (self) SparseBlock(supported_kernels().at(isa), threads, neurons, at(x), at(out),
-                                    Format(format), tokens);
+                                    Format(format));
            })
       .def(
           "multiply",

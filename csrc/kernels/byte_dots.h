@@ -216,7 +216,7 @@ __attribute__((noinline)) FLATTEN void dot_one_token(Rows w, const ByteChunk* x,
     for_each_prepared<F>(
         w.data + r * w.stride, w.length,
         [&](const uint8_t* p, const auto& prepared, Index index) {
-          prefetch_after<F>(opaque(p), w);
+          prefetch_after<F>(opaque(p), w.way);
           const Index rest = w.length - index * kChunk;
           sum += Order<F>::step(p) * dot_one<B, F>(p, prepared, x[index], rest);
         },
@@ -244,7 +244,7 @@ __attribute__((noinline)) FLATTEN void dot_tokens(Rows w, const float* x, Index 
         for_each_prepared<F>(
             w.data + (first + r) * w.stride + start / kChunk * F::chunk_bytes, length,
             [&](const uint8_t* p, const auto& prepared, Index index) {
-              prefetch_after<F>(opaque(ahead), w);
+              prefetch_after<F>(opaque(ahead), w.way);
               ahead += F::chunk_bytes;
               dot_each<B, F>(p, prepared, spanned + index * kChunkWords, x_stride, tokens,
                              length - index * kChunk, sums[r]);
@@ -265,9 +265,23 @@ void dot_bytes(Rows w, const float* x, Index x_stride, Index tokens, float* out,
   else if (tokens) dot_tokens<B, F>(w, x, x_stride, tokens, out, out_stride);
 }
 
+template <class B, class F>
+FLATTEN void listed_dot_bytes(const Listed& w, const float* x, float* out) {
+  const ByteChunk* token = reinterpret_cast<const ByteChunk*>(x);
+  for (Index first = 0; first < w.count; first += kListedTogether) {
+    Floats sums[kListedTogether] = {};
+    for_each_listed_chunk<F>(w.rows + first, w, [&](int r, const uint8_t* p, Index index) {
+      const Index rest = w.length - index * kChunk;
+      sums[r] += Order<F>::step(p) * dot_one<B, F>(p, p, token[index], rest);
+    });
+    UNROLL for (int r = 0; r < kListedTogether; ++r) out[first + r] = B::sum(sums[r]);
+  }
+}
+
 template <class B, class F> void set_byte_dot(FormatKernels& kernels) {
   kernels.round_for_dot = round_in_order<B, F>;
   kernels.rounded_dot = dot_bytes<B, F>;
+  if constexpr (kHasListedDot<F>) kernels.listed_rounded_dot = listed_dot_bytes<B, F>;
   kernels.rounded_dot_tokens = kByteDotTokens<F>;
 }
 

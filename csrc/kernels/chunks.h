@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bytes.h"
+#include "listed_prefetch.h"
 
 namespace offload {
 namespace {
@@ -59,16 +60,36 @@ template <class F> inline Index rows_with_more(const Rows& w) {
 }
 
 // The first two ways fetch into L1, and the others into L2, which lets more loads be in flight.
-template <class F> inline void prefetch_after(const uint8_t* chunk, const Rows& w) {
-  const uint8_t* ahead = chunk + (w.lead ? w.lead : kPackedLeads[w.way]);
+template <class F> inline void prefetch_after(const uint8_t* chunk, int way) {
+  const uint8_t* ahead = chunk + kPackedLeads[way];
   asm volatile(""); // or GCC may find that this function has no effect, and drop its calls
-  if (w.way >= 2) {
+  if (way >= 2) {
     UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
       __builtin_prefetch(ahead + byte, 0, 2);
     }
   } else {
     UNROLL for (int byte = 0; byte < F::chunk_bytes; byte += 64) {
       __builtin_prefetch(ahead + byte, 0, 3);
+    }
+  }
+}
+
+// Types of under four bits are bound by arithmetic, so their rows are just taken one at a time.
+template <class F> constexpr bool kHasListedDot = F::chunk_bytes >= kChunk / 2;
+
+// Calls action(r, chunk, index) for each chunk of the first kListedTogether rows. They
+// advance side by side, at which scattered rows come fastest.
+template <class F, class Action>
+inline void for_each_listed_chunk(const char* const* rows, const Listed& w, Action action) {
+  uint8_t padded[F::chunk_bytes];
+  ListedPrefetcher ahead(rows, (w.length + F::block - 1) / F::block * F::block_bytes, w.way);
+  for (Index index = 0, rest = w.length; rest > 0; ++index, rest -= kChunk) {
+    const Index place = index * F::chunk_bytes;
+    ahead.advance<F::chunk_bytes>(place);
+    UNROLL for (int r = 0; r < kListedTogether; ++r) {
+      const uint8_t* p = reinterpret_cast<const uint8_t*>(rows[r]) + place;
+      if (F::block < kChunk && __builtin_expect(rest < kChunk, 0)) p = pad<F>(p, rest, padded);
+      action(r, p, index);
     }
   }
 }

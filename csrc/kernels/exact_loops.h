@@ -84,7 +84,7 @@ FLATTEN void dot_exact(Rows w, const float* x, Index x_stride, Index tokens, flo
     Floats sums[kDotTokens];
     ROLLED for (Index t = 0; t < tokens; ++t) sums[t] = Floats{};
     for_each_chunk<F>(w.data + r * w.stride, w.length, [&](const uint8_t* p, Index index) {
-      prefetch_after<F>(p, w);
+      prefetch_after<F>(p, w.way);
       const auto chunk = chunk_at<B, F>(p);
       ROLLED for (Index t = 0; t < tokens; ++t)
           add_chunk(chunk, x + t * x_stride + index * kChunk, sums[t]);

@@ -38,11 +38,10 @@ struct Rows {
   Index count;
   Index length; // elements
   int way = 0;  // which of the kFetchWays to use
-  Index lead = 0; // bytes from a quantized row to the one to prefetch, if that does not follow it
 };
 
 constexpr int kListedTogether = 4;                  // Listed rows are taken this many at a time,
-constexpr int kListedPadding = 3 * kListedTogether; // so a list has this many more valid addresses.
+constexpr int kListedPadding = 2 * kListedTogether; // so a list has this many more valid addresses.
 
 // Rows that lie anywhere.
 struct Listed {
@@ -87,6 +86,7 @@ struct FormatKernels {
   // `dot` and `axpy` for one token. Whatever has a value for each row is padded to kListedTogether,
   // and whatever has one for each element to kChunk. Both kinds of x are padded with zeros.
   ListedKernel listed_dot = nullptr, listed_axpy = nullptr;
+  ListedKernel listed_rounded_dot = nullptr; // the same for `rounded_dot`
 
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };

@@ -20,9 +20,9 @@ struct Operands {
   char* out;        // [tokens][outputs], f32 or bf16; f32 when `transposed`
   Index tokens, inputs, outputs;
   Format x_format, weight_format, out_format;
-  bool transposed;      // the weight is stored [inputs][outputs] instead of [outputs][inputs]
-  const Index* x_rows;  // the row of x for each token, or null for 0, 1, 2, ...
-  bool rounds;          // x may be rounded to 8 bits, if the weight is quantized
+  bool transposed;     // the weight is stored [inputs][outputs] instead of [outputs][inputs]
+  const Index* x_rows; // the row of x for each token, or null for 0, 1, 2, ...
+  bool rounds;         // x may be rounded to 8 bits, if the weight is quantized
 };
 
 // out = x . weight + bias, for a weight that arrives in blocks. The activations are prepared once;

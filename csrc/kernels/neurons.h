@@ -9,7 +9,7 @@
 
 namespace offload {
 
-// What has run so far, added up over the tokens. The bytes are of a pass's average token.
+// What has run so far.
 struct NeuronCounts {
   int64_t neurons, active, dense_bytes, used_bytes;
 };
@@ -33,13 +33,13 @@ struct Neurons {
   NeuronCounts* counts;
 };
 
-// One call of such a block. Its result depends neither on the threads nor on how the rows are cut
-// into blocks. It uses memory that its thread keeps, so a thread has one at a time.
+// One token through such a block. Its result depends neither on the threads nor on how the rows are
+// cut into blocks. It uses memory that its thread keeps, so a thread has one at a time.
 class SparseBlock {
 public:
-  // x and out are [tokens][hidden], in one format.
+  // x and out are in one format.
   SparseBlock(const Kernels& kernels, int threads, const Neurons& neurons, const char* x, char* out,
-              Format format, Index tokens);
+              Format format);
   // Takes all the rows of each part in turn, in their order.
   void multiply(Neurons::Part part, const std::vector<Block>& blocks);
   void finish();
@@ -47,7 +47,8 @@ public:
 private:
   Operands operands_of(Neurons::Part part) const;
   void prepare_for_up();
-  Index run_up(Index token, const Block& rows) const;
+  Index run_up(const Block& rows) const;
+  void multiply_up(const Block& rows, const Listed& listed, const int* places, float* dots) const;
   void start_down();
   void run_share(Index share, const std::vector<Block>& blocks) const;
   void add_shares() const;
@@ -58,10 +59,10 @@ private:
   const char* const x_;
   char* const out_;
   const Format format_;
-  const Index tokens_, padded_, share_rows_;
-  float *gates_, *activations_; // [tokens][width]
-  float *up_x_, *up_bias_;      // x as the up matrix's kernel takes it, [tokens][padded]
-  float* sums_;                 // [shares][tokens][padded]
+  const Index padded_, share_rows_;
+  float *gates_, *activations_; // [width]
+  float *up_x_, *up_bias_;      // x as the up matrix's kernel takes it
+  float* sums_;                 // [shares][padded]
   std::optional<Matmul> gate_, down_;
   bool has_started_down_ = false;
   Index up_rows_ = 0, active_ = 0;

@@ -37,7 +37,9 @@ struct Portable {
     const Words magnitude = (small & subnormal) | (rebiased & ~subnormal) | (infinite & 0x7f800000);
     return (Vector)(magnitude | (half & 0x8000) << 16);
   }
-  static Vector splat_f16(const void* source) { return splat(Unpacker::widen_half(read<uint16_t>(source))); }
+  static Vector splat_f16(const void* source) {
+    return splat(Unpacker::widen_half(read<uint16_t>(source)));
+  }
   static Vector load_i8(const void* source) {
     const int8_t* bytes = static_cast<const int8_t*>(source);
     return Vector{float(bytes[0]), float(bytes[1]), float(bytes[2]), float(bytes[3])};

@@ -74,7 +74,7 @@ inline void add_rows(const Rows& w, bool sees_more, const float* x, Index x_stri
     }
     Quarters decoded[kWideRows];
     UNROLL for (int r = 0; r < kWideRows; ++r) {
-      prefetch_after<F>(ahead, w);
+      prefetch_after<F>(ahead, w.way);
       if constexpr (F::has_codebook)
         decoded[r] = Decoder::decode(rows[r], prepared[index % together][r]);
       else decoded[r] = Decoder::decode(rows[r], rows[r]);
@@ -94,7 +94,7 @@ inline void add_rows(const Rows& w, bool sees_more, const float* x, __m512 (&sum
     for_each_prepared<F, Decoder>(
         w.data + r * w.stride, w.length,
         [&](const uint8_t* p, const auto& prepared, Index index) {
-          prefetch_after<F>(p, w);
+          prefetch_after<F>(p, w.way);
           sum = add_products<F::group>(sum, Decoder::decode(p, prepared), token[index]);
         },
         sees_more);
@@ -111,7 +111,7 @@ FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, floa
   std::memset(sums, 0, tokens * sizeof sums[0]);
   for (Index first = 0; first < w.count; first += kWideRows) {
     const Index count = w.count - first < kWideRows ? w.count - first : kWideRows;
-    const Rows few = {w.data + first * w.stride, w.stride, count, w.length, w.way, w.lead};
+    const Rows few = {w.data + first * w.stride, w.stride, count, w.length, w.way};
     const bool sees_more = first + count <= unpadded;
     if (tokens == 1) add_rows<P, F>(few, sees_more, x, sums[0]);
     else add_rows<P, F>(few, sees_more, x, x_stride, tokens, sums);
@@ -119,6 +119,20 @@ FLATTEN void wide_dot(Rows w, const float* x, Index x_stride, Index tokens, floa
       _mm_mask_storeu_ps(out + t * out_stride + first, (1 << count) - 1, totals_of(sums[t]));
       UNROLL for (int r = 0; r < kWideRows; ++r) sums[t][r] = _mm512_setzero_ps();
     }
+  }
+}
+
+template <class P, class F>
+FLATTEN void wide_listed_dot(const Listed& w, const float* x, float* out) {
+  static_assert(kListedTogether == kWideRows);
+  using Decoder = Quartered<P, F>;
+  const Quarters* token = reinterpret_cast<const Quarters*>(x);
+  for (Index first = 0; first < w.count; first += kWideRows) {
+    __m512 sums[kWideRows] = {};
+    for_each_listed_chunk<F>(w.rows + first, w, [&](int r, const uint8_t* p, Index index) {
+      sums[r] = add_products<F::group>(sums[r], Decoder::decode(p, p), token[index]);
+    });
+    _mm_storeu_ps(out + first, totals_of(sums));
   }
 }
 
@@ -137,6 +151,7 @@ template <class V, class F> void set_wide_loops(FormatKernels& kernels) {
   using P = typename V::Products;
   kernels.round_for_dot = round_to_quarters<typename V::Unpacker, F::group>;
   kernels.rounded_dot = wide_dot<P, F>;
+  if constexpr (kHasListedDot<F>) kernels.listed_rounded_dot = wide_listed_dot<P, F>;
   kernels.rounded_dot_tokens = kMostRoundedDotTokens;
   kernels.unpack = wide_unpack<P, F>;
   set_byte_tiles<V, F>(kernels);

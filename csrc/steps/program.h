@@ -123,7 +123,7 @@ struct Lookahead {
 
 // Matmuls of which none needs another's result. `ring` may be null if none of their blocks streams.
 Made matmuls_step(std::vector<Factor> factors, WeightRing* ring);
-// `parts` has the rows of each Neurons::Part. Both views are contiguous, and [tokens][hidden].
+// `parts` has the rows of each Neurons::Part. Both views are contiguous, and of one token.
 Made neurons_step(Neurons neurons, View x, View out, std::vector<Placed> parts, WeightRing* ring);
 // A matmul for each head, with `rows` of its `head_rows` stored ones from `first_row`. Both x and
 // out are float32, and [heads][tokens][size].

@@ -60,32 +60,33 @@ template <class Multiply> void in_order(const Placed& rows, WeightRing* ring, Mu
 } // namespace
 
 Made matmuls_step(std::vector<Factor> factors, WeightRing* ring) {
-  return step_of(Step::matmuls,
-                 [ring, factors = std::move(factors)](const Kernels& kernels, int threads) {
-                   std::vector<std::unique_ptr<Matmul>> matmuls;
-                   std::vector<const std::vector<Block>*> blocks;
-                   Index work = 0;
-                   for (const auto& [op, rows] : factors) {
-                     if (!rows.units.empty()) continue;
-                     matmuls.emplace_back(new Matmul(kernels, threads, op));
-                     blocks.push_back(&rows.blocks);
-                     work += op.tokens * op.inputs * op.outputs;
-                   }
-                   const int sharers = work < kSerialWork ? 1 : threads;
-                   if (!matmuls.empty()) multiply_together(matmuls, blocks, sharers, sharers);
-                   for (const auto& [op, rows] : factors) {
-                     if (rows.units.empty()) continue;
-                     Matmul matmul(kernels, threads, op);
-                     in_order(rows, ring, [&](const std::vector<Block>& some) { matmul.multiply(some); });
-                   }
-                 });
+  return step_of(
+      Step::matmuls, [ring, factors = std::move(factors)](const Kernels& kernels, int threads) {
+        std::vector<std::unique_ptr<Matmul>> matmuls;
+        std::vector<const std::vector<Block>*> blocks;
+        Index work = 0;
+        for (const auto& [op, rows] : factors) {
+          if (!rows.units.empty()) continue;
+          matmuls.emplace_back(new Matmul(kernels, threads, op));
+          blocks.push_back(&rows.blocks);
+          work += op.tokens * op.inputs * op.outputs;
+        }
+        const int sharers = work < kSerialWork ? 1 : threads;
+        if (!matmuls.empty()) multiply_together(matmuls, blocks, sharers, sharers);
+        for (const auto& [op, rows] : factors) {
+          if (rows.units.empty()) continue;
+          Matmul matmul(kernels, threads, op);
+          in_order(rows, ring, [&](const std::vector<Block>& some) { matmul.multiply(some); });
+        }
+      });
 }
 
 Made neurons_step(Neurons neurons, View x, View out, std::vector<Placed> parts, WeightRing* ring) {
   return step_of(Step::matmuls, [=, parts = std::move(parts)](const Kernels& kernels, int threads) {
-    SparseBlock block(kernels, threads, neurons, x.data, out.data, Format(x.type), x.shape[0]);
+    SparseBlock block(kernels, threads, neurons, x.data, out.data, Format(x.type));
     for (const Neurons::Part part : {Neurons::kGate, Neurons::kUp, Neurons::kDown})
-      in_order(parts.at(part), ring, [&](const std::vector<Block>& some) { block.multiply(part, some); });
+      in_order(parts.at(part), ring,
+               [&](const std::vector<Block>& some) { block.multiply(part, some); });
     block.finish();
   });
 }

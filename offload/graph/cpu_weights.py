@@ -130,9 +130,7 @@ class BoundWeights:
             assert span
             parts[part] = self._place(span)
             self._weight_bytes += span.length
-        views = [
-            view(e.view(math.prod(e.shape[:-1]), e.shape[-1])) for e in (*step.ins, *step.outs)
-        ]
+        views = [*map(view, (*step.ins, *step.outs))]
         ring = self._ring and self._ring.core
         self._program.neurons(place, neurons.for_core(self._isa), views, parts, ring)
 
@@ -162,9 +160,8 @@ class BoundWeights:
     def _spans_of(self, step: Step) -> list[Span | None]:
         """Returns the rows that the step could stream by itself, in the order of their use."""
         if sparse := self._sparse.get(step):
-            return [
-                (operand := each.operand()) and operand.span for each in sparse.weights.values()
-            ]
+            operands = (each.operand() for each in sparse.weights.values())
+            return [each.span if each else None for each in operands]
         return [self._span_of(step.weight)] if _is_usual(step) else []
 
     def _span_of(self, weight: torch.Tensor) -> Span | None:

@@ -63,6 +63,8 @@ class DryRun(TorchFunctionMode, ABC):
         return result
 
     def _experts(self, module: Any, call: Any, *args: torch.Tensor) -> torch.Tensor:
+        if not call.is_one_step(args):
+            return type(module).forward(module, *args)
         return self.run_experts(module, args, call.take_extra_arguments())
 
     def product(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

@@ -15,7 +15,6 @@ from offload.kernels.gate import Gate
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
 
-MOST_TOKENS = 4  # Together, more would need nearly every neuron.
 COLUMN_QUANT_TYPE = QUANT_TYPES["Q8_0"]  # the only one whose rows the kernels add up
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -81,7 +80,7 @@ class Neurons(NamedTuple):
 
 
 class NativeBlock:
-    """One call on the CPU. Pass it all the rows of each part in turn, and then take `result`."""
+    """One token on the CPU. Pass it all the rows of each part in turn, and then take `result`."""
 
     def __init__(self, isa: Isa, x: Tensor, neurons: Neurons) -> None:
         assert isa.index is not None
@@ -90,7 +89,6 @@ class NativeBlock:
         self._block = native.core.SparseBlock(
             *(isa.index, torch.get_num_threads(), neurons.for_core(isa)),
             *(self._x.data_ptr(), self._out.data_ptr(), format_number(x.dtype)),
-            x.numel() // x.shape[-1],
         )
 
     def multiply(self, part: Part, blocks: Sequence[Block]) -> None:
@@ -103,7 +101,7 @@ class NativeBlock:
 
 def scratch_bytes(hidden: int, width: int) -> int:
     """Returns the memory that a native block keeps."""
-    return 4 * MOST_TOKENS * (3 * width + (_SHARES + 1) * hidden)
+    return 4 * (3 * width + (_SHARES + 1) * hidden)
 
 
 def can_add_rows(encoding: torch.dtype | QuantType, length: int) -> bool:

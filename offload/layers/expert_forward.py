@@ -41,6 +41,10 @@ class LayerCall(ABC):
         """Returns values from earlier in the pass, which a recording must add to the arguments."""
         return ()
 
+    def is_one_step(self, args: tuple[Any, ...]) -> bool:
+        """Whether a recording keeps this call whole, instead of following the module's code."""
+        return True
+
     def sparse_operands(self, module: Any, x: torch.Tensor) -> SparseOperands | None:
         """Returns what the native core needs to skip neurons for tokens like these, if it can."""
         return None

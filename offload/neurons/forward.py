@@ -12,7 +12,6 @@ from offload.integrations.patching import replaced_forward, surround
 from offload.kernels.isa import Isa
 from offload.kernels.neurons import (
     DTYPES,
-    MOST_TOKENS,
     Limits,
     NativeBlock,
     NeuronCounts,
@@ -97,7 +96,7 @@ class _Call(LayerCall):
             return None
         if calls.activation_budget.is_prompt:
             return self._run_densely(module, x, is_prompt=True)
-        if x.numel() > MOST_TOKENS * self.block.size.hidden:
+        if not self.is_one_step(args):
             return None
         if not (found := self.sparse_operands(module, x)):
             return self._run_densely(module, x, is_prompt=False)
@@ -105,10 +104,14 @@ class _Call(LayerCall):
         spans = {part: each.span for part, w in found.weights.items() if (each := w.operand())}
         return calls.matmul.multiply_neurons(NativeBlock(calls.isa, x, found.neurons), spans)
 
+    def is_one_step(self, args: tuple[Any, ...]) -> bool:
+        """Only a lone token skips neurons. Two need most of them, and are slower apart."""
+        return len(args) == 1 and args[0].numel() == self.block.size.hidden
+
     def sparse_operands(self, module: Any, x: torch.Tensor) -> SparseOperands | None:
         calls, size = self._calls, self.block.size
         is_native = calls.isa.index is not None and not calls.matmul.uses_gpu and x.dtype in DTYPES
-        if not is_native or x.numel() > MOST_TOKENS * size.hidden or not self._applies(module, x):
+        if not is_native or not self.is_one_step((x,)) or not self._applies(module, x):
             return None
         matrices = {part: e.matrix for part, w in self._weights.items() if (e := w.operand())}
         biases = dict(zip(self._weights, self.block.biases(module), strict=True))

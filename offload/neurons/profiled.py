@@ -62,10 +62,8 @@ class ProfiledModel:
             if skips_outputs or block.size.gate.has_up:
                 blocks.append(SparseBlock(block, profile, self._sparsity, skips_outputs, columns))
         if not blocks:
-            remedy = (
-                "Its last matrices have under 8 bits." if self._sparsity else "Give a sparsity."
-            )
-            say_once(f"The profile lets {self._name} skip no neuron, so it is not used. {remedy}")
+            why = "Its weights have under 8 bits." if self._sparsity else "Give it a sparsity."
+            say_once(f"The profile lets {self._name} skip no neuron, so it is not used. {why}")
         return Applied(blocks, [file] if file else [])
 
     def _copies(self, down: Any) -> bool:

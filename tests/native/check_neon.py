@@ -215,7 +215,7 @@ def test_experts(core, function, has_up, tokens):
 
 @pytest.mark.parametrize("encoding", [*PLAIN, QUANT_TYPES["Q8_0"]], ids=str)
 def test_neurons(core, encoding):
-    values, x = torch.randn(3 * 90, 96) / 8, torch.randn(3, 96)
+    values, x = torch.randn(3 * 90, 96) / 8, torch.randn(1, 96)
     stored = values.to(encoding) if encoding in PLAIN else pack(encoding, values)
     values = unpack(choose_isa(), stored.view(torch.uint8), encoding, 96)
     gate, up, down = values.double().chunk(3)
@@ -225,7 +225,7 @@ def test_neurons(core, encoding):
     name = PLAIN.get(encoding) or encoding.name
     shape = 96, 90, Gate(True), *limits, name, False, name, False, name, True
     rows = [blocks(core, each) for each in stored.chunk(3)]
-    core.call("neurons", *shape, core.share(x), out, len(x), *rows)
+    core.call("neurons", *shape, core.share(x), out, *rows)
     assert relative_error(out, (kept * (kept.abs() > limits[1])) @ down) < 1e-5
 
 

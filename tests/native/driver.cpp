@@ -114,7 +114,7 @@ void neurons() {
   for (NeuronMatrix& matrix : neurons.matrices) matrix = {format(), flag(), nullptr};
   const char* x = address();
   char* out = address();
-  SparseBlock sparse(kernels, kThreads, neurons, x, out, Format::f32, whole());
+  SparseBlock sparse(kernels, kThreads, neurons, x, out, Format::f32);
   for (const Neurons::Part part : {Neurons::kGate, Neurons::kUp, Neurons::kDown})
     sparse.multiply(part, list(block));
   sparse.finish();

@@ -44,9 +44,9 @@ def test_sparsity_drops_the_neurons_below_the_threshold(
 ):
     monkeypatch.setenv("OFFLOAD_ISA", isa)
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
-    expected = decode(mask_llama(copy.deepcopy(reference), profile, 50), prompt=12)
-    assert relative_error(decode(model, prompt=12), expected) < 2e-5
-    assert relative_error(expected, decode(reference, prompt=12)) > 1e-3
+    expected = decode(mask_llama(copy.deepcopy(reference), profile, 50), batch=1, prompt=12)
+    assert relative_error(decode(model, batch=1, prompt=12), expected) < 2e-5
+    assert relative_error(expected, decode(reference, batch=1, prompt=12)) > 1e-3
 
 
 @pytest.mark.parametrize("length", [1, 3])
@@ -81,9 +81,9 @@ def test_a_sparse_token_never_returns_to_python(llama, profile, request, monkeyp
         request.getfixturevalue("streaming")
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
     unfused = offload.load(llama, profile=profile, sparsity=0.5, fuse=False, **FLOAT32)
-    expected = decode(unfused)
+    expected = decode(unfused, batch=1)
     monkeypatch.delattr(WeightMatmul, "multiply_neurons")
-    assert relative_error(decode(model), expected) < 2e-5
+    assert relative_error(decode(model, batch=1), expected) < 2e-5
     assert offload.stats(model).neurons == offload.stats(unfused).neurons
 
 
@@ -100,9 +100,15 @@ def test_quantized_weights(llama, profile, method, most_error):
     assert error < min(most_error, relative_error(unmasked, expected) / 3)
 
 
-def test_a_large_batch_uses_every_neuron(llama, reference, profile):
+def test_a_batch_uses_every_neuron_and_is_fused_as_usual(llama, reference, profile, monkeypatch):
     model = offload.load(llama, profile=profile, sparsity=0.5, **FLOAT32)
-    assert relative_error(decode(model, batch=5), decode(reference, batch=5)) < 2e-5
+    expected = decode(reference, batch=2)
+
+    def between(step):
+        if not step:
+            monkeypatch.delattr(WeightMatmul, "multiply")
+
+    assert relative_error(decode(model, batch=2, between=between), expected) < 2e-5
 
 
 def test_a_perplexity_drops_what_decoding_does(llama, profile):
@@ -120,15 +126,15 @@ def test_biases_that_change(tmp_path):
     with torch.inference_mode():
         pair = offload.load(tmp_path, profile=profile, **FLOAT32), reference
         for _ in range(2):
-            assert relative_error(*map(decode, pair)) < 2e-5
+            assert relative_error(*(decode(each, batch=1) for each in pair)) < 2e-5
             for each in pair:
                 each.model.layers[0].mlp.gate_proj.bias.data.add_(1)
 
 
 def test_bfloat16(llama, reference, profile):
     model = offload.load(llama, profile=profile, sparsity=0.3, dtype=torch.bfloat16)
-    expected = decode(mask_llama(copy.deepcopy(reference), profile, 30), prompt=12)
-    assert relative_error(decode(model, prompt=12), expected) < 0.03
+    expected = decode(mask_llama(copy.deepcopy(reference), profile, 30), batch=1, prompt=12)
+    assert relative_error(decode(model, batch=1, prompt=12), expected) < 0.03
     assert offload.stats(model).neurons.active_share < 0.8
 
 
@@ -150,10 +156,10 @@ def test_a_draft_goes_with_a_profile(tmp_path, monkeypatch):
 )
 def test_a_block_that_was_changed_runs_its_own_code(llama, reference, profile, caplog, change):
     pair = offload.load(llama, profile=profile, sparsity=1e-9, **FLOAT32), copy.deepcopy(reference)
-    decode(pair[0])
+    decode(pair[0], batch=1)
     for each in pair:
         change(each.model.layers[1].mlp)
-    assert relative_error(*map(decode, pair)) < 2e-5
+    assert relative_error(*(decode(each, batch=1) for each in pair)) < 2e-5
     assert "runs its own code" in caplog.text
 
 

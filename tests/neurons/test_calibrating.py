@@ -78,8 +78,8 @@ def test_a_profile_of_version_1(tmp_path):
     path = tmp_path / "tiny.profile"
     model = offload.load(tmp_path, profile=path, sparsity=0.5, dtype=torch.float32)
     reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
-    expected = decode(mask_llama(reference, path, 50), prompt=12)
-    assert relative_error(decode(model, prompt=12), expected) < 2e-5
+    expected = decode(mask_llama(reference, path, 50), batch=1, prompt=12)
+    assert relative_error(decode(model, batch=1, prompt=12), expected) < 2e-5
     assert 0.3 < offload.stats(model).neurons.active_share < 0.7
 
 
