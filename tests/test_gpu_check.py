@@ -48,7 +48,7 @@ FINDINGS = {
     "sanitizer": "Passed",
     "mixture-qwen3": "Error against the CPU",
     "formats": "Decode: one token",
-    "neurons": "10% of a block's neurons, in Triton",
+    "neurons": "10% of a block's neurons",
     "steps": "Decode, in tokens/s",
     "placements": "Streaming over a whole prefill",
     "accelerate": "Prefill by accelerate, in tokens/s",
@@ -242,7 +242,7 @@ def test_a_second_call_adds_to_the_report(check, tmp_path):
     assert [each["outcome"] for each in parts.values()] == ["failed", "passed"]
     assert "- Earlier: finding" in text
     assert "## neurons (simulated): passed" in text
-    assert "Self-tests passed: Triton's kernels for neurons" in text
+    assert "the Q8_0 kernels for neurons" in text
     assert not list(left.parents[1].iterdir())
 
 

@@ -99,7 +99,7 @@ _PARTS = (
         "benchmarks.gpu.gpu_kernels:check_other_formats",
         "Kernels of the other quantized formats",
     ),
-    Part("neurons", 40, "benchmarks.gpu.gpu_kernels:check_neurons", "Kernels that gather neurons"),
+    Part("neurons", 40, "benchmarks.gpu.gpu_kernels:check_neurons", "Kernels that skip neurons"),
     Part(
         "steps",
         90,

@@ -127,7 +127,7 @@ def _stand_in() -> Iterator[Gpu]:
 
 def _describe_setting(gpu: Gpu | None) -> str:
     versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    for package in ("transformers", "triton"):
+    for package in ("transformers", "cuda-bindings"):
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     card = f"{gpu.name} ({format_size(gpu.memory()[0])}, {gpu.link}) and " if gpu else ""

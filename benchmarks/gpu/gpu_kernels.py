@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.context import GB, Context, relative_error
+from benchmarks.gpu.context import GB, Context
 from benchmarks.gpu.timing import SAMPLE_BYTES, copy_rate, seconds_on_device
 from offload.base.sizes import MIB
 from offload.devices.launches import Launch
 from offload.formats import bit_fields
 from offload.formats.encodings import QUANT_TYPES, QuantType
 from offload.formats.layouts import LAYOUTS
-from offload.kernels import on_device
-from offload.kernels.cuda import indexed_experts, matvec, trust
+from offload.kernels.cuda import indexed_experts, matvec, neurons, neurons_check, trust
 from offload.kernels.device_matmul import multiply_into
 from offload.kernels.gate import Gate
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import ExpertShape
-from offload.kernels.neurons import DeviceNeurons, Neurons
+from offload.kernels.neurons import Limits, Neurons, Part, activate
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q8_0", "MXFP4", "IQ4_XS", "INT4/32")
 
@@ -29,6 +28,7 @@ _DISTINCT_ROWS = 256
 _PREFILL_TOKENS = 512
 _ATTENTION_SHAPE = 2048, 4096  # This and the experts' sizes are those of Qwen3-30B-A3B.
 _HIDDEN, _WIDTH, _TOP_K = 2048, 768, 8
+_BLOCK_SIZE = 4096, 14336  # the inputs and neurons of Llama 3 8B's feed-forward block
 _TOLERANCE = 0.03  # Rounding to bfloat16 gives about 0.01 in the worst element.
 
 
@@ -178,20 +178,46 @@ def _speeds_in_a_graph(
 
 
 def check_neurons(context: Context) -> None:
-    """Times gathering a share of a block's neurons, beside running all of them."""
-    device, hidden = context.gpu.device, 4096 if context.is_real else 128
-    width, kernels = 3 * hidden, "Triton" if on_device.triton_for_neurons(device) else "torch"
+    """Times a block that skips shares of its neurons, beside three plain products."""
+    gpu, quant_type = context.gpu, QUANT_TYPES["Q8_0"]
+    paths = trust.GRAPHS, matvec.path_of(quant_type), neurons_check.path_of(quant_type)
+    context.run_self_tests(trust.to_test(*paths))
+    if failure := trust.failure_of(gpu, *paths):
+        raise RuntimeError(f"A self-test failed: {failure}")
+    hidden, width = _BLOCK_SIZE if context.is_real else (128, 384)
     torch.manual_seed(0)
-    rows = (torch.randn(width, 3 * hidden) / hidden**0.5).bfloat16().to(device)
-    x = torch.randn(1, hidden).bfloat16().to(device)
-    neurons = Neurons(rows.dtype, hidden, width, Gate(True))
-    for share in (0.5, 0.1):
-        mask = torch.rand(1, width) < share
-        gathered = DeviceNeurons(x, neurons, torch.Tensor)
-        dense = DeviceNeurons(x, neurons._replace(mask=mask), torch.Tensor)
-        ours = seconds_on_device(context, partial(gathered.gather, rows, mask.to(device)))
-        theirs = seconds_on_device(context, partial(dense.multiply, rows, 0))
-        title = f"{share:.0%} of a block's neurons, in {kernels}"
-        context.report(title, f"{theirs / ours:.2f}x the speed of all")
-        error = relative_error(gathered.out, dense.out)
-        context.expect(error < 0.02, f"The sum of {title} is off by {error:.2g}.")
+    gate, up, by_neuron = (_random_weight(context, quant_type, width, hidden) for _ in Part)
+    down = _random_weight(context, quant_type, hidden, width)
+    matrices = {Part.GATE: gate.matrix, Part.UP: up.matrix}
+    matrices[Part.DOWN] = Matrix(quant_type, width, hidden, transposed=True)
+    x, out = _operands(context, Matrix(quant_type, hidden, hidden, False), 1)
+    scratch = x.new_zeros(neurons.scratch_floats(hidden, width), dtype=torch.float32)
+    bandwidth, first, second = copy_rate(context), *scratch[: 2 * width].view(2, 1, width)
+
+    def microseconds(launches_for: Callable[..., list[Launch]], last: _Weight) -> float:
+        stored = torch.stack([each.stored.flatten() for each in (gate, up, last)])
+        speeds = _speeds_in_a_graph(context, lambda each: launches_for(*each), stored, bandwidth)
+        return speeds["Microseconds"]
+
+    def plain(*stored: Tensor) -> list[Launch]:
+        operands = zip((x, x, first), stored, (gate, up, down), (first, second, out), strict=True)
+        products = [matvec.Product(a, rows, e.matrix, None, b) for a, rows, e, b in operands]
+        return [*matvec.multiply(gpu, products[:2]), *matvec.multiply(gpu, products[2:])]
+
+    def skipping(block: Neurons, *stored: Tensor) -> list[Launch]:
+        return neurons.run(gpu, block, dict(zip(Part, stored, strict=True)), x, out, scratch)
+
+    of_all, values = microseconds(plain, down), [each.multiply(x.cpu()) for each in (gate, up)]
+    for share in (1, 0.5, 0.1):
+        limits = Limits(torch.where(torch.rand(width) < share, 0, torch.inf), torch.zeros(width))
+        there = Limits(*(each.to(gpu.device) for each in limits))
+        block = Neurons(Gate(True), matrices, dict.fromkeys(Part), there, neurons.CountsWithGpu())
+        ours, title = (
+            microseconds(partial(skipping, block), by_neuron),
+            f"{share:.0%} of a block's neurons",
+        )
+        context.report(title, f"{of_all / ours:.2f}x the speed of three plain products")
+        kept = activate(block.gate, values, Limits(*(each.double() for each in limits)))
+        _judge(
+            context, f"The sum of {title}", out, kept @ by_neuron.distinct.double()[by_neuron.drawn]
+        )

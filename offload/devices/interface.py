@@ -209,7 +209,7 @@ class Gpu(ABC):
         has as many heads as the keys."""
 
     def as_current(self) -> AbstractContextManager[object]:
-        """Makes this the current card, where Triton launches wherever the operands lie."""
+        """Makes this the current card, where work goes that names no device."""
         return nullcontext()
 
     def launch(self, launches: Sequence[Launch]) -> None:

@@ -12,11 +12,9 @@ import logging
 import os
 import pickle
 import platform
-import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections import defaultdict
@@ -193,13 +191,10 @@ def _add(gpu: Gpu) -> None:
 
 
 def _setup(gpu: Gpu) -> str:
-    """Describes all that an outcome depends on. Triton needs a C compiler and Python's headers."""
-    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
-    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    python = f"Python {platform.python_version()} {'with' if headers else 'without'} headers"
+    """Describes all that an outcome depends on."""
     kind = gpu.kind
     versions = _versions(f"{kind.name} {kind.version()}", Path(inspect.getfile(type(kind))))
-    return f"{gpu.identity}; {versions}; {python}; {compiler or 'no C compiler'}"
+    return f"{gpu.identity}; {versions}; Python {platform.python_version()}"
 
 
 @cache
@@ -214,7 +209,7 @@ def _versions(runtime: str, kind_source: Path) -> str:
         with contextlib.suppress(OSError):
             digest.update(source.read_bytes())
     found = [f"torch {torch.__version__}", runtime]
-    for name in ("triton", "cuda-bindings", "offload"):
+    for name in ("cuda-bindings", "offload"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
     return f"{', '.join(found)}, kernels {digest.hexdigest()[:12]}"

@@ -88,9 +88,15 @@ def _with_gpu(stats: Stats, gpu: GpuParts, stream: CyclicStream) -> Stats:
 
 
 def _with_neurons(dense: Stats, neurons: NeuronCalls) -> Stats:
-    seen, active, dense_bytes, used_bytes = neurons.counts.table.tolist()
-    own = NeuronStats(active / seen if seen else 1, neurons.recall, dense_bytes, used_bytes)
-    return replace(dense, kernel_bytes=dense.kernel_bytes - dense_bytes + used_bytes, neurons=own)
+    on_host, on_gpu = neurons.counts.table.tolist(), neurons.counts.read_gpu()
+    seen, active, dense_bytes, used_bytes = map(sum, zip(on_host, on_gpu, strict=True))
+    by_cpu, by_gpu = (whole - used for _, _, whole, used in (on_host, on_gpu))  # bytes skipped
+    return replace(
+        dense,
+        kernel_bytes=dense.kernel_bytes - by_cpu,
+        gpu_kernel_bytes=dense.gpu_kernel_bytes - by_gpu,
+        neurons=NeuronStats(active / seen if seen else 1, neurons.recall, dense_bytes, used_bytes),
+    )
 
 
 def _with_experts(dense: Stats, mixture: Mixture, stream: CyclicStream) -> Stats:

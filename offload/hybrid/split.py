@@ -1,8 +1,9 @@
 """Carries out a matmul on the GPU and the CPU at once."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn.functional import linear
@@ -15,6 +16,7 @@ from offload.hybrid.routes import Route, RowDivider, Stored, divide, resident_ro
 from offload.kernels.device_matmul import DeviceMatmul
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, NativeMatmul, ReferenceMatmul, start_matmul
+from offload.kernels.neurons import NativeBlock, Part
 from offload.machine.rates import Rates
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.gpu.exchange import Exchange
@@ -82,6 +84,36 @@ class Splitter:
                 route = self._row_divider.route(weight, span, tokens, 1)
         out = self._split(x, weight, matrix, route)
         return out if bias is None else out.add_(bias)
+
+    def multiply_neurons(
+        self,
+        x: torch.Tensor,
+        start: Callable[[torch.Tensor], NativeBlock],
+        rows: Mapping[Part, tuple[Stored, Span]],
+    ) -> torch.Tensor | None:
+        """Runs a block that skips neurons on the CPU, with one handoff. Returns None if the GPU
+        takes any of its rows."""
+        tokens = size_class(x.numel() // x.shape[-1])
+        if any(self._row_divider.route(*each, tokens).gpu_rows for each in rows.values()):
+            return None
+        given = x if x.is_cpu else self.exchange.fetch(x)
+        self.exchange.wait()
+        block = start(given.view(x.shape))
+
+        def consume(part: Part, blocks: list[Block]) -> None:
+            began = time.perf_counter()
+            block.multiply(part, blocks)
+            self.cpu_seconds += tracing.since(began, "product")
+
+        for part, (_, span) in rows.items():
+            self._stream.read(span, partial(consume, part))
+            self.cpu_bytes += span.length
+        if x.is_cpu:
+            return block.result()
+        out = x.new_empty((x.numel() // x.shape[-1], x.shape[-1]))
+        self.exchange.send(block.result().view(out.shape), out)
+        self.launches += 2
+        return out.view(x.shape)
 
     @staticmethod
     def whole_in_vram(weight: Stored, span: Span) -> torch.Tensor | None:

@@ -28,6 +28,8 @@ from offload.hybrid.planning.gpu_use import GpuUse
 from offload.hybrid.planning.needs import Needs
 from offload.hybrid.planning.planner import host_allowance
 from offload.integrations.model_facts import generates
+from offload.kernels.cuda import matvec, neurons_check, trust
+from offload.kernels.cuda.decoders import has_decoder
 from offload.kernels.isa import Isa
 from offload.kernels.recurrent import CPU_DTYPES
 from offload.layers.attention import native_queries
@@ -41,7 +43,7 @@ from offload.loading.needs import describe
 from offload.loading.quantization import Quantization
 from offload.loading.quantizer import quantize
 from offload.machine.description import Card
-from offload.memory.budget import Budget
+from offload.memory.budget import Budget, make_vram_budget
 from offload.neurons.blocks import SparseBlock
 from offload.storage.files import LocalFile
 from offload.tensor.context import TensorContext
@@ -134,6 +136,41 @@ def build_spec(
 ) -> ModelSpec:
     """Builds a checkpoint's model. With data, weights that the options convert are written to the
     cache, within `room_bytes` of RAM. Without, nothing is written."""
+    build = partial(_build_spec, inspection, dtype, card, planned_tokens)
+    if not (card and inspection.profiled):
+        return build(has_data, room_bytes, makes_copies=True)
+    sketch = build(False, None, makes_copies=False)
+    makes_copies = _gains_by_copies(inspection, sketch, card)
+    return build(has_data, room_bytes, makes_copies) if has_data or makes_copies else sketch
+
+
+def _gains_by_copies(inspection: Inspection, sketch: ModelSpec, card: Card) -> bool:
+    """Whether a GPU can skip rows of the blocks' copies, and holds them beside all else. Otherwise
+    they would push out weights that then cross the link."""
+    hardware, profiled, needs = inspection.hardware, inspection.profiled, sketch.needs
+    assert profiled
+    if hardware.gpu:
+        encodings = sorted(filter(has_decoder, profiled.encodings(sketch.model)), key=str)
+        paths = [each(e) for e in encodings for each in (matvec.path_of, neurons_check.path_of)]
+        if trust.failure_of(hardware.gpu, neurons_check.ACTIVATION, *paths):
+            return False
+    # The budget that was asked for may be more than the card has free.
+    sizes = hardware.request.size, None
+    budgets = (make_vram_budget(each, card.total_bytes, card.free_bytes, None) for each in sizes)
+    budget = min(budgets, key=lambda each: each.limit)
+    allowance = GpuUse(needs, card, budget, holds_activations=True).weight_allowance
+    return needs.fuses and needs.whole_bytes + profiled.copy_bytes(sketch.model) <= allowance
+
+
+def _build_spec(
+    inspection: Inspection,
+    dtype: torch.dtype,
+    card: Card | None,
+    planned_tokens: int | None,
+    has_data: bool,
+    room_bytes: int | None,
+    makes_copies: bool,
+) -> ModelSpec:
     model, context, trainable = inspection.build(dtype, has_data)
     parsed, checkpoint = inspection.parsed, inspection.checkpoint
     settings = RunSettings(inspection.options, parsed.scratch, parsed.kv_cache_mode, trainable)
@@ -142,7 +179,7 @@ def build_spec(
         rare_experts = partial(_rare_experts, inspection)
         quantization, files = quantize(model, checkpoint, quantization, rare_experts, has_data)
     if profiled := inspection.profiled:
-        sparse, copies = profiled.apply(model, card is None, room_bytes if has_data else None)
+        sparse, copies = profiled.apply(model, makes_copies, room_bytes if has_data else None)
         files += copies
     if card:  # A model's activations depend on which kernels pass.
         _run_self_tests(inspection, dtype, quantization)

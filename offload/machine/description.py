@@ -100,6 +100,8 @@ def read_machine(name: str | os.PathLike[str]) -> Machine:
             raise ValueError("it has no version")
         if version != FORMAT_VERSION:
             raise ValueError(f"it has version {version}, and this offload reads {FORMAT_VERSION}")
+        if isinstance(stored.get("rates"), dict):
+            stored["rates"].pop("requests", None)  # Some files have this rate, which no plan uses.
         machine: Machine = _parse(Machine, stored, "")
         if (machine.card is None) != (machine.rates.gpu is None):
             raise ValueError("it must have both `card` and `rates.gpu`, or neither")

@@ -86,7 +86,6 @@ class Rates:
     drive: float | None
     gpu: GpuRates | None = None
     reading: float | None = None  # bytes read for each second that this takes from the matmuls
-    requests: float | None = None  # small, scattered reads in a second
     unpacking: float | None = None  # quantized weights that one token's matmul takes in a second
     drive_latency: float | None = None  # seconds that a read of an idle drive waits for its start
     busy_cores: float | None = None  # the cores that other programs took during a disturbed probe

@@ -72,7 +72,8 @@ class SparseBlocks:
                 up = _weight_of(getattr(module, block.inputs[1].child).weight)
                 up.active_share = 1 - (1 - each.up_share) * block.size.width / up.rows
             down = each.columns if _has_copy(each) else getattr(module, block.down).weight
-            _weight_of(down).active_share = each.down_share
+            if _has_copy(each) or block.matrices(module)[-1].stride(0) == 1:
+                _weight_of(down).active_share = each.down_share
 
 
 def _has_copy(block: SparseBlock) -> bool:

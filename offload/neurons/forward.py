@@ -1,20 +1,25 @@
 """Takes over the call of each block that skips neurons. Its own code runs where that cannot."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import linear
 
 from offload.activations.budget import ActivationBudget
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
+from offload.devices.registry import gpu_of
 from offload.integrations.hooks import has_users_hooks
 from offload.integrations.patching import replaced_forward, surround
+from offload.kernels.cuda import neurons as on_gpu
+from offload.kernels.cuda import neurons_check, trust
+from offload.kernels.cuda.building import FLOATS
 from offload.kernels.isa import Isa
 from offload.kernels.neurons import (
     DTYPES,
     Limits,
     NativeBlock,
-    NeuronCounts,
     Neurons,
     Part,
     activate,
@@ -37,7 +42,7 @@ class NeuronCalls:
         activation_budget: ActivationBudget,
     ) -> None:
         self.isa, self.matmul, self.activation_budget = isa, matmul, activation_budget
-        self.counts, self.masks_prompts = NeuronCounts(), False
+        self.counts, self.masks_prompts = on_gpu.CountsWithGpu(), False
         self.sparsity = max(each.sparsity for each in blocks)
         self._calls = [_Call(each, self) for each in blocks]
 
@@ -74,7 +79,9 @@ class _Call(LayerCall):
         self._parts = self._parts_of(module)
         *inputs, down = self.block.matrices(module)
         self._weights = dict(zip(Part, inputs, strict=False))
-        self._weights[Part.DOWN] = down if self.sparse.columns is None else self.sparse.columns.t()
+        if (columns := self.sparse.columns) is not None:
+            down = columns.lazy_copy(down.dtype, down.device).t()
+        self._weights[Part.DOWN] = down
         weights = {getattr(module, e).weight.offloaded_storage.weight for e in self.block.children}
         self._nbytes = sum(each.nbytes for each in weights)
 
@@ -98,47 +105,88 @@ class _Call(LayerCall):
             return self._run_densely(module, x, is_prompt=True)
         if not self.is_one_step(args):
             return None
-        if not (found := self.sparse_operands(module, x)):
-            return self._run_densely(module, x, is_prompt=False)
-        calls.activation_budget.claim_matmul(x, found.neurons.matrices[Part.GATE], False)
-        spans = {part: each.span for part, w in found.weights.items() if (each := w.operand())}
-        return calls.matmul.multiply_neurons(NativeBlock(calls.isa, x, found.neurons), spans)
+        out = self._run_on_cpu(module, x)
+        return self._run_densely(module, x, is_prompt=False) if out is None else out
 
     def is_one_step(self, args: tuple[Any, ...]) -> bool:
         """Only a lone token skips neurons. Two need most of them, and are slower apart."""
         return len(args) == 1 and args[0].numel() == self.block.size.hidden
 
     def sparse_operands(self, module: Any, x: torch.Tensor) -> SparseOperands | None:
-        calls, size = self._calls, self.block.size
-        is_native = calls.isa.index is not None and not calls.matmul.uses_gpu and x.dtype in DTYPES
-        if not is_native or not self.is_one_step((x,)) or not self._applies(module, x):
+        if not self.is_one_step((x,)) or not self._applies(module, x):
+            return None
+        if x.is_cpu and self._calls.matmul.uses_gpu:  # Only the host knows where the rows are.
+            return None
+        return self._operands(module, x.dtype, x.device)
+
+    def _run_on_cpu(self, module: Any, x: torch.Tensor) -> torch.Tensor | None:
+        """Runs the native block, unless the core lacks its kernels or a GPU has a share in it."""
+        calls = self._calls
+        if not (found := self._operands(module, x.dtype, CPU)):
+            return None
+        calls.activation_budget.claim_matmul(x, found.neurons.matrices[Part.GATE], False)
+        rows = {part: (e.weight, e.span) for part, w in found.weights.items() if (e := w.operand())}
+        start = partial(NativeBlock, calls.isa, neurons=found.neurons)
+        return calls.matmul.multiply_neurons(x, start, rows)
+
+    def _operands(
+        self, module: Any, dtype: torch.dtype, device: torch.device
+    ) -> SparseOperands | None:
+        """Describes the block to the kernels of this device, if they take it."""
+        calls, size, is_cpu = self._calls, self.block.size, device == CPU
+        if dtype not in (DTYPES if is_cpu else FLOATS) or (is_cpu and calls.isa.index is None):
             return None
         matrices = {part: e.matrix for part, w in self._weights.items() if (e := w.operand())}
         biases = dict(zip(self._weights, self.block.biases(module), strict=True))
         given = [each for each in biases.values() if each is not None]
-        if not all(type(e) is torch.Tensor and e.dtype is x.dtype for e in given):
+        if not all(
+            type(e) is torch.Tensor and (e.dtype, e.device) == (dtype, device) for e in given
+        ):
             return None
-        neurons = Neurons(size.gate, matrices, biases, self._limits[CPU], calls.counts)
+        neurons = Neurons(size.gate, matrices, biases, self._limits_on(device), calls.counts)
         is_whole = len(matrices) == len(self._weights) and all(e.is_contiguous() for e in given)
-        return SparseOperands(neurons, self._weights) if is_whole and neurons.is_native else None
+        can_run = is_whole and (neurons.is_native or not is_cpu)
+        return SparseOperands(neurons, self._weights) if can_run else None
 
     def _run_densely(self, module: Any, x: torch.Tensor, is_prompt: bool) -> torch.Tensor:
         """Drops the same neurons as the kernels do, but saves no work."""
         block = self.block
         results = {name: getattr(module, name)(x) for name in block.children[:-1]}
         values = block.values_in(results)
-        if x.device not in self._limits:
-            with torch.inference_mode(False):
-                self._limits[x.device] = Limits(*(e.to(x.device) for e in self._limits[CPU]))
-        kept = activate(block.size.gate, values, self._limits[x.device])
         if is_prompt:  # A text's first token is never a decoded one.
+            kept = activate(block.size.gate, values, self._limits_on(x.device))
             firsts = torch.cat([each[:: x.shape[-2]] for each in values], dim=1)
             kept[:: x.shape[-2]] = block.size.gate.apply(firsts)
         else:
-            active = int(kept.count_nonzero())
-            self._calls.counts.add(kept.numel(), active, self._nbytes, self._nbytes)
+            kept = self._activate_and_count(values)
         down = getattr(module, block.down)
-        return down(kept.view(*x.shape[:-1], -1).to(down.weight.dtype))
+        kept = kept.view(*x.shape[:-1], -1).to(down.weight.dtype)
+        if is_prompt or x.is_cpu or self.sparse.columns is None:
+            return down(kept)
+        return linear(kept, self._weights[Part.DOWN], down.bias)  # as in the token's graph
+
+    def _activate_and_count(self, values: list[torch.Tensor]) -> torch.Tensor:
+        """On a GPU this is one launch, and the host does not wait for it."""
+        gate, counts, first = self.block.size.gate, self._calls.counts, values[0]
+        limits, nbytes = self._limits_on(first.device), (self._nbytes, self._nbytes)
+        gpu = None if first.is_cpu else gpu_of(first.device)
+        is_usual = first.dtype in FLOATS and all(each.is_contiguous() for each in values)
+        if gpu and is_usual and not trust.failure_of(gpu, neurons_check.ACTIVATION):
+            kept, table = first.new_empty(first.shape), counts.table_on(first.device)
+            gpu.launch([on_gpu.activate(gate, values, limits, kept, table, nbytes)])
+            return kept
+        kept = activate(gate, values, limits)
+        active = kept.count_nonzero()
+        counts.add(kept.numel(), int(active) if first.is_cpu else 0, *nbytes)
+        if not first.is_cpu:
+            counts.table_on(first.device)[1].add_(active)
+        return kept
+
+    def _limits_on(self, device: torch.device) -> Limits:
+        if device not in self._limits:
+            with torch.inference_mode(False):
+                self._limits[device] = Limits(*(each.to(device) for each in self._limits[CPU]))
+        return self._limits[device]
 
     def _applies(self, module: Any, x: Any) -> bool:
         if type(x) is not torch.Tensor or not x.numel():

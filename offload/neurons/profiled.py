@@ -13,7 +13,7 @@ from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.base.sizes import MIB
 from offload.devices.interface import CPU
-from offload.formats.encodings import Encoding, QuantType
+from offload.formats.encodings import Encoding, QuantType, row_bytes
 from offload.formats.quantizing import pack
 from offload.kernels.neurons import COLUMN_QUANT_TYPE, can_add_rows
 from offload.neurons.blocks import SparseBlock
@@ -50,9 +50,8 @@ class ProfiledModel:
     def apply(self, model: Any, makes_copies: bool, room: int | None) -> Applied:
         """The copies are written within `room` bytes of RAM. With None they are only described, as
         for a plan."""
-        downs = {e.path: by_output(model.get_submodule(e.down_path)) for e, _ in self._blocks}
+        downs, copied = self._downs(model), self._to_copy(model)
         by_neuron = {path for path, each in downs.items() if each.stride(0) == 1}
-        copied = {p: each for p, each in downs.items() if p not in by_neuron and self._copies(each)}
         file, tensors = self._open(copied, room) if copied and makes_copies else (None, {})
         blocks = []
         for block, profile in self._blocks:
@@ -65,6 +64,22 @@ class ProfiledModel:
             why = "Its weights have under 8 bits." if self._sparsity else "Give it a sparsity."
             say_once(f"The profile lets {self._name} skip no neuron, so it is not used. {why}")
         return Applied(blocks, [file] if file else [])
+
+    def copy_bytes(self, model: Any) -> int:
+        downs = self._to_copy(model).values()
+        return sum(e.shape[1] * row_bytes(_copy_encoding(e), len(e)) for e in downs)
+
+    def encodings(self, model: Any) -> set[Encoding]:
+        """Returns those of the blocks' matrices and of their copies."""
+        paths = (f"{block.path}.{child}" for block, _ in self._blocks for child in block.children)
+        own = {_encoding_of(model.get_submodule(path).weight) for path in paths}
+        return own | set(map(_copy_encoding, self._to_copy(model).values()))
+
+    def _downs(self, model: Any) -> dict[str, Any]:
+        return {e.path: by_output(model.get_submodule(e.down_path)) for e, _ in self._blocks}
+
+    def _to_copy(self, model: Any) -> dict[str, Any]:
+        return {p: e for p, e in self._downs(model).items() if e.stride(0) != 1 and self._copies(e)}
 
     def _copies(self, down: Any) -> bool:
         """A quantized copy is rounded once more, which only a sparsity allows."""

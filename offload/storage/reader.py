@@ -111,12 +111,6 @@ class Reader:
             start += room_for(extent)
         return Ticket(self._start(reads, priority), extents, address, parts)
 
-    def submit_scattered(self, within: Extent, reads: list[Any]) -> Ticket:
-        """Starts many small, aligned reads. Each is a descriptor, an offset, a length, the part of
-        that length which the file must have, and an address."""
-        self.hold(cast(LocalFile, within.file))
-        return Ticket(self._start(reads, Priority.DEMAND), (), 0, (within,))
-
     def write(self, extent: Extent, address: int) -> Ticket:
         """Starts a write. The extent must start on a sector, and its last one is written whole."""
         descriptor, room = self.hold(cast(LocalFile, extent.file)), room_for(extent)

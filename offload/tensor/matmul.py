@@ -86,9 +86,17 @@ class WeightMatmul:
         run(self._on_cpu, matmul.multiply, span)
         return matmul.result()
 
-    def multiply_neurons(self, block: NativeBlock, spans: dict[Part, Span]) -> torch.Tensor:
-        """Runs a feed-forward block that skips neurons, on the CPU."""
-        for part, span in spans.items():
+    def multiply_neurons(
+        self,
+        x: torch.Tensor,
+        start: Callable[[torch.Tensor], NativeBlock],
+        rows: dict[Part, tuple[Weight, Span]],
+    ) -> torch.Tensor | None:
+        """Runs a feed-forward block that skips neurons on the CPU, unless a GPU has a share."""
+        if self._splitter:
+            return self._governor.run(self._splitter.multiply_neurons, x, start, rows)
+        block = start(x)
+        for part, (_, span) in rows.items():
             self._governor.run(self._on_cpu, partial(block.multiply, part), span)
         return block.result()
 

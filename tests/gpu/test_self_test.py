@@ -54,7 +54,7 @@ def test_an_outcome_is_kept_for_its_setup(standin, cache, monkeypatch):
     assert in_a_new_process(refresh=True) == ["good", "bad"]
     standin.identity = "another driver"
     assert in_a_new_process() == ["good", "bad"]
-    monkeypatch.setattr(self_test.shutil, "which", lambda _: "/new/gcc")
+    monkeypatch.setattr(self_test.platform, "python_version", lambda: "4.0.0")
     assert in_a_new_process() == ["good", "bad"]
     in_two_days = time.time() + 2 * 86400
     monkeypatch.setattr(self_test.time, "time", lambda: in_two_days)

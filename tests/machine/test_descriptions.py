@@ -38,6 +38,13 @@ def test_a_stored_description_opens_whole():
     assert machine.rates.kernel == stored["rates"]["kernel"]
 
 
+def test_a_description_with_a_rate_of_small_reads_opens(tmp_path):
+    stored = json.loads(VERSION_1.read_text())
+    stored["rates"]["requests"] = 1e5
+    (tmp_path / "machine.json").write_text(json.dumps(stored))
+    assert read_machine(tmp_path / "machine.json") == read_machine(VERSION_1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_description_that_was_edited_on_windows(tmp_path, encoding):
     (path := tmp_path / "mine.json").write_text(SHIPPED, encoding, newline="\r\n")

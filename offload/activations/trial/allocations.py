@@ -100,7 +100,7 @@ class AllocationLog(TorchDispatchMode):
 
 class _WithoutData(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.data_ptr:  # Triton would launch its kernel on a null pointer.
+        if func is torch.Tensor.data_ptr:  # A kernel would be launched on a null pointer.
             raise NotImplementedError("The code runs a kernel of its own.")
         if func is torch.Tensor.tolist and args[0].is_meta:
             return _one_like(args[0]).expand(args[0].shape).tolist()

@@ -27,6 +27,7 @@ from offload.graph.steps import (
     Matmul,
     Recording,
     Recur,
+    Step,
     UnfusableError,
     Value,
 )
@@ -78,6 +79,7 @@ class GpuExecutor(Executor):
         self._requests = self._make_requests()
         self._tensors: dict[Value, Tensor] = {}
         self._scratches: dict[int, Tensor] = {}
+        self._rooms: dict[int, Tensor] = {}
         self._stretches: dict[int, Stretch] = {}  # by their first steps
         self._graphs: dict[tuple[Launch, ...], Callable[[], None]] = {}
         self._bound_for: tuple[Any, ...] | None = None
@@ -207,7 +209,7 @@ class GpuExecutor(Executor):
             return 0
         elif type(step) is Matmul:
             return self._add_matmuls(stretch, unit.steps[place - unit.first :])
-        elif own := program.with_weight(step, place):
+        elif own := program.with_weight(step, place) or self._sparse_block(step, place):
             stretch.launches += own[0]
             stretch.weight_bytes += own[1]
         elif self._requests and (request := self._requests.of(step, place)):
@@ -238,6 +240,17 @@ class GpuExecutor(Executor):
 
     def _is_matvec(self, product: matvec.Product) -> bool:
         return len(product.x) <= _MOST_ROWS
+
+    def _sparse_block(self, step: Step, place: int) -> tuple[list[Launch], int] | None:
+        return self._program.sparse_block(step, place, self._floats)
+
+    def _floats(self, count: int) -> Tensor:
+        """Returns room that one step uses. That for converting weights is idle within a stretch."""
+        if len(room := self._shared.splitter.get_scratch()) < 4 * count:
+            if count not in self._rooms:
+                self._rooms[count] = self._gpu.allocate(4 * count)
+            room = self._rooms[count]
+        return room[: 4 * count].view(torch.float32)
 
     def _scratch(self, nbytes: int) -> Tensor:
         return self._scratches.setdefault(nbytes, self._shared.attention_scratch(nbytes))

@@ -26,13 +26,23 @@ from offload.graph.steps import (
     Step,
     UnfusableError,
     Value,
+    WeightCall,
 )
 from offload.hybrid.split import Splitter
-from offload.kernels.cuda import attention, indexer, matvec, recurrent, trust
+from offload.kernels.cuda import (
+    attention,
+    indexer,
+    matvec,
+    neurons,
+    neurons_check,
+    recurrent,
+    trust,
+)
 from offload.kernels.cuda.building import FLOATS, Long, launch_of
 from offload.kernels.matmul import Matrix
 from offload.kernels.recurrent import Kind
 from offload.kv_cache.layers import Form
+from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import OffloadedTensor
 
 
@@ -116,6 +126,25 @@ class Program:
         if not (x.is_contiguous() and out.is_contiguous()):
             return None
         return matvec.look_up(self.gpu, x.view(-1), rows, encoding, out.view(-1, length)), 0
+
+    def sparse_block(
+        self, step: Step, place: int, get_floats: Callable[[int], Tensor]
+    ) -> tuple[list[Launch], int] | None:
+        """Returns the launches of a block that skips neurons, and its counted bytes."""
+        module = step.compute if type(step) is WeightCall else None
+        if not isinstance(module, torch.nn.Module) or len(step.ins) != 1:
+            return None
+        x, out = (self.rows(each, place) for each in (*step.ins, *step.outs))
+        if x is None or out is None or not (block := call_of(module).sparse_operands(module, x)):
+            return None
+        found = {part: e for part, weight in block.weights.items() if (e := self.stored(weight))}
+        paths = {neurons_check.path_of(each.matrix.encoding): None for each in found.values()}
+        if len(found) < len(block.weights) or trust.failure_of(self.gpu, *paths):
+            return None
+        scratch = get_floats(neurons.scratch_floats(x.shape[1], len(block.neurons.limits.of_whole)))
+        rows = {part: each.rows for part, each in found.items()}
+        launches = neurons.run(self.gpu, block.neurons, rows, x, out, scratch)
+        return launches, sum(each.counted_bytes for each in found.values())
 
     def stored(self, weight: Tensor) -> Stored | None:
         if isinstance(weight, OffloadedTensor):

@@ -20,8 +20,10 @@ from offload.graph.steps import (
     Call,
     Matmul,
     Recording,
+    Step,
     UnfusableError,
     Value,
+    WeightCall,
 )
 from offload.kernels.cuda import matvec
 from offload.kernels.device_matmul import multiply_into
@@ -83,6 +85,9 @@ class PromptExecutor(GpuExecutor):
         if type(step) is Matmul:
             x, bias = found
             return [x.reshape(1, -1, x.shape[-1]), None if bias is None else bias[0]]
+        if type(step) is WeightCall and len(found) == 1 and found[0].ndim == 4:
+            # A feed-forward block tells a text's first token by its place in the sequence.
+            return [found[0].reshape(1, -1, found[0].shape[-1])]
         return [None if each is None else each.flatten(0, 1) for each in found]
 
     def release_cache(self) -> None:
@@ -100,6 +105,9 @@ class PromptExecutor(GpuExecutor):
 
     def _is_matvec(self, product: matvec.Product) -> bool:
         return len(product.x) <= matvec.MOST_ROWS
+
+    def _sparse_block(self, step: Step, place: int) -> None:
+        """A prompt uses every neuron."""
 
     def _extend(self, stretch: Stretch) -> int:
         is_attention = type(self.recording.steps[stretch.end]) is Attend

@@ -202,7 +202,11 @@ def _steps(setting: Setting, shares: Sequence[Share]) -> list[_Step]:
     streamed = sum(share.streamed for share in shares)
     on_cpu = sum(matrix.length - sum(share) for matrix, share in pairs)
     slowdown = _contention(setting.rates, streamed, on_cpu)
-    known = {pair: _step(setting, *pair, slowdown) for pair in set(pairs)}
+    # A GPU skips neurons in a token's graph, where none of a block's matrices may cut it. Only
+    # with every matrix in VRAM is that certain, so no saving is counted otherwise.
+    is_one_graph = setting.is_fused and setting.is_on_gpu and not (streamed or on_cpu)
+    skips = setting.tokens == 1 and (setting.rates.gpu is None or is_one_graph)
+    known = {pair: _step(setting, *pair, slowdown, skips) for pair in set(pairs)}
     return [known[pair] for pair in pairs]
 
 
@@ -216,14 +220,15 @@ def _contention(rates: Rates, streamed: int, on_cpu: int) -> float:
     return min(throughout, 1 + loss * streamed / on_cpu)
 
 
-def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -> _Step:
+def _step(
+    setting: Setting, matrix: MatrixWork, share: Share, slowdown: float, skips: bool
+) -> _Step:
     rates, gpu = setting.rates, setting.rates.gpu
     on_cpu = matrix.length - share.resident - share.streamed
     tokens = 1 if matrix.is_head and setting.is_prompt else setting.tokens
-    cpu = on_cpu * matrix.cpu_seconds(rates, tokens, slowdown)
+    active = matrix.active if skips else 1
+    cpu = active * on_cpu * matrix.cpu_seconds(rates, tokens, slowdown)
     read = setting.drive_share * (matrix.length - share.resident) / (rates.drive or float("inf"))
-    if setting.tokens == 1 and gpu is None:
-        cpu *= matrix.active
     steps = min(1, on_cpu / _FLUSHING_BYTES) * (_COLD_STEPS - _WARM_STEPS)
     python = (steps if setting.is_on_gpu else steps + _WARM_STEPS) * rates.step_seconds
     if setting.is_fused:
@@ -248,7 +253,7 @@ def _step(setting: Setting, matrix: MatrixWork, share: Share, slowdown: float) -
     return _Step(
         python=(python + queued * gpu.launch_seconds) * setting.host_scale,
         other=other,
-        resident=share.resident * per_byte,
+        resident=active * share.resident * per_byte,
         chunks=chunks,
         issue=(_CHUNK_LAUNCHES + copies) * gpu.launch_seconds * setting.host_scale,
         copy=chunk / gpu.link,

@@ -1,27 +1,10 @@
 // A layer's chosen experts for few tokens, each found through a table of the slots in VRAM.
 #pragma once
 
+#include <gate.cuh>
 #include <tiles.cuh>
 
 constexpr int kMostChoices = 128;
-
-// As in csrc/kernels/format_kernels.h.
-struct Gate {
-  int has_up, interleaved, relu_power;
-  float linear, cubic, limit, cap, up_limit, up_offset;
-
-  // These comparisons pass a NaN on, as torch's clamp does.
-  static DEVICE float at_most(float value, float most) { return value > most ? most : value; }
-  static DEVICE float at_least(float value, float least) { return value < least ? least : value; }
-
-  DEVICE float apply(float gate, float up) const {
-    gate = at_most(gate, limit);
-    if (relu_power) gate = at_least(gate, 0) * (relu_power == 2 ? at_least(gate, 0) : 1);
-    else gate *= sigmoid((gate * gate * cubic + linear) * gate);
-    gate = at_most(gate, cap);
-    return has_up ? gate * (at_least(at_most(up, up_limit), -up_limit) + up_offset) : gate;
-  }
-};
 
 // A matrix in a slot.
 struct Part {

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import itertools
 import os
-import random
 import statistics
 import time
 from collections import deque
@@ -39,7 +38,6 @@ DRIVE_SAMPLE_BYTES = 256 * MIB  # the size of the file that is written to time a
 _READ_BYTES = 4 * MIB
 _READS_AHEAD = 16
 _SINGLE_READS = 16
-_SMALL_BYTES, _SCATTERED, _SCATTERED_ROUNDS = 12 * 1024, 1024, 11
 BATCH_TOKENS = 64
 PROCESSOR_SECONDS = 1.0  # how long the processor is timed for
 DRIVE_SECONDS = 1.5  # how long the drive's bulk reads are timed for
@@ -67,7 +65,7 @@ def probe(
         drive_name(device, all(file.is_direct for file in files)),
         min(room, _READS_AHEAD * _READ_BYTES + DRIVE_SAMPLE_BYTES),
         lambda length: measure_drive(isa, folder, device, files, length),
-        ("drive", "reading", "requests", "latency"),
+        ("drive", "reading", "latency"),
         refresh,
     )
     return Rates(
@@ -78,7 +76,6 @@ def probe(
         drive=drive.get("drive"),
         gpu=None,
         reading=drive.get("reading"),
-        requests=drive.get("requests"),
         unpacking=processor["rounded" if isa.rounds else "unrounded"],
         drive_latency=drive.get("latency"),
     )
@@ -234,7 +231,6 @@ def measure_drive(
     buffer_bytes = min(room // _READ_BYTES, _READS_AHEAD) * _READ_BYTES
     found = {"drive": read_rate(files, buffer_bytes, DRIVE_SECONDS)}
     largest = max(files, key=lambda file: file.size)
-    found["requests"] = _request_rate(largest)
     late = min(_READ_BYTES, largest.size) * (1 / _single_read_rate(largest) - 1 / found["drive"])
     found["latency"] = max(_LEAST_LATENCY, late)
     if room - buffer_bytes < DRIVE_SAMPLE_BYTES // 2:  # too little to be out of the CPU's cache
@@ -255,23 +251,6 @@ def _single_read_rate(file: LocalFile) -> float:
     if not conditions.busy_cores:
         return rate
     return max(rate, *(read_rate([file], _READ_BYTES, 0) for _ in range(_SINGLE_READS)))
-
-
-def _request_rate(file: LocalFile) -> float:
-    arena, reader, rng = Arena(_SCATTERED * _SMALL_BYTES), Reader(), random.Random(0)
-    targets = range(arena.address, arena.address + _SCATTERED * _SMALL_BYTES, _SMALL_BYTES)
-    places, rates = range(0, max(1, file.size - _SMALL_BYTES), _SMALL_BYTES), []
-    conditions = Conditions()
-    try:
-        for _ in range(_SCATTERED_ROUNDS):
-            pairs = zip(rng.choices(places, k=_SCATTERED), targets, strict=True)
-            reads = [(file.descriptor, place, _SMALL_BYTES, 1, target) for place, target in pairs]
-            start = time.perf_counter()
-            reader.wait(reader.submit_scattered(Extent(file, 0, file.size), reads))
-            rates.append(_SCATTERED / (time.perf_counter() - start))
-    finally:
-        reader.cancel_all()
-    return conditions.rate(rates)
 
 
 def _measure_reading(
