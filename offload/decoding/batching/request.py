@@ -1,6 +1,6 @@
 """What a batch is asked for, and where it sends the answer."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +55,9 @@ class Request:
     answerer: Answerer
     scope: Hashable = None  # Only requests of one scope share prefixes, or wait for one another's.
     memory: Reservation | None = None  # what it holds outside the passes
+    # One for each token of the prompt, if a token's id does not say all that it stands for. An
+    # image's placeholder has a negative 64-bit digest of the image, and any other token its id.
+    prompt_keys: Sequence[int] = ()
     is_cancelled: bool = False
     answered: int = 0
     cached_tokens: int | None = None  # known once it has been admitted
@@ -66,6 +69,11 @@ class Request:
     prefix: Prefix = field(default_factory=Prefix)
     stops: tuple[int, ...] = ()  # lengths at which its recurrent states are to be saved
     runs_alone: bool = False
+
+    @property
+    def keys(self) -> list[int]:
+        """What prefixes are compared by, one for each token."""
+        return [*self.prompt_keys, *self.ids[len(self.prompt_keys) :]]
 
     @property
     def unread(self) -> int:

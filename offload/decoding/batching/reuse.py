@@ -38,7 +38,7 @@ class Reuse:
     def should_wait(self, request: Request, running: Sequence[Request]) -> bool:
         """Whether a running request is about to compute much of the same prompt."""
         return self._serves(request) and any(
-            shared_length(request.ids, other.ids) - other.read >= 2 * LEAST_TOKENS
+            shared_length(request.keys, other.keys) - other.read >= 2 * LEAST_TOKENS
             for other in running
             if other.scope == request.scope and not other.is_decoding
         )
@@ -48,17 +48,17 @@ class Reuse:
         if request.expected_unread is None:
             request.expected_unread = len(request.ids)
             if self._prefixes and self._serves(request):
-                request.expected_unread -= self._prefixes.find(request.ids[:-1], request.scope)[1]
+                request.expected_unread -= self._prefixes.find(request.keys[:-1], request.scope)[1]
         return request.expected_unread
 
     def start(self, request: Request, running: Sequence[Request]) -> None:
         request.cache = self._stepper.new_cache(self._serves(request))
         if not (self._prefixes and self._serves(request)):
             return
-        wanted, is_restored = request.ids[:-1], False
+        wanted, is_restored = request.keys[:-1], False
         shared, length, prefix = self._prefixes.find(wanted, request.scope)
         running = [each for each in running if each.scope == request.scope]
-        lengths = [min(each.read, shared_length(wanted, each.ids)) for each in running]
+        lengths = [min(each.read, shared_length(wanted, each.keys)) for each in running]
         if max(lengths, default=0) >= shared + LEAST_TOKENS:
             self.keep(running[lengths.index(max(lengths))])
             shared, length, prefix = self._prefixes.find(wanted, request.scope)
@@ -84,7 +84,7 @@ class Reuse:
     def keep(self, request: Request) -> None:
         if self._prefixes and self._serves(request):
             with self._trying():
-                ids = request.ids[: request.read]
+                ids = request.keys[: request.read]
                 self._prefixes.keep(ids, request.scope, request.cache, request.prefix)
 
     def clear(self) -> None:
