@@ -1,30 +1,27 @@
-import contextlib
+"""The `run` command: its flags, and the load that comes before the first answer."""
+
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from offload.base.errors import BudgetError, UsageError
-from offload.base.sizes import format_size
+from offload.base.errors import UsageError
 from offload.base.text import read_stream
 from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
+from offload.cli.chat.loop import take_turns
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
-from offload.cli.output import emit, emit_json, note, peak_memory, printable
+from offload.cli.output import note
+from offload.cli.responder import Responder
 from offload.cli.starting import quick_start
 from offload.config import Options
 
 if TYPE_CHECKING:
-    from offload.chat.messages import Delta
-    from offload.decoding.conversation import Conversation, Reply
-    from offload.engine.stats import Stats
+    from offload.decoding.conversation import Conversation
     from offload.loading.inspection import Inspection
     from offload.loading.planning import Workload
-
-_ENDINGS = {"length": " (the most allowed; see --max-tokens)", "context": " (the context is full)"}
 
 
 @with_groups
@@ -125,7 +122,6 @@ def _converse(
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.conversation import forgets_its_past
     from offload.loading.planning import Purpose, plan_load
-    from offload.machine.system import peak_process_bytes
 
     conversation, workload = start_conversation(inspection, answers, prompt, chat)
     load_plan = plan_load(inspection, Purpose.LOAD_AT_ONCE, workload)
@@ -138,86 +134,8 @@ def _converse(
     conversation.batcher = Batcher(loaded, costs, inspection.context) if costs else None
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.
-
-    def answer(text: str) -> None:
-        before = api.stats(loaded)
-        display = (lambda _: None) if as_json else _Display()
-        reply = conversation.ask(loaded, text, sampling, display)
-        after, peak = api.stats(loaded), peak_process_bytes()
-        if as_json:
-            figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(plan)}
-            emit_json(asdict(reply) | figures)
-        else:
-            emit("")
-            note(_summary(reply, after.bytes_read - before.bytes_read, peak, after))
-            if after.experts and before.experts:
-                note(f"Experts: {after.experts - before.experts}.")
-            if after.speculation and before.speculation:
-                note(f"Draft: {after.speculation - before.speculation}.")
-            if after.neurons:
-                note(f"Neurons: {after.neurons}.")
-            if verbose and after.fusion:
-                note(after.fusion)
-
+    responder = Responder(loaded, conversation, sampling, plan, as_json, verbose)
     if prompt is not None:
-        answer(prompt)
+        responder.answer(prompt)
     if chat:
-        _chat(conversation, answer)
-
-
-class _Display:
-    """Reasoning goes to stderr, dimmed in a terminal, so that a pipe gets the answer alone."""
-
-    is_reasoning = False
-
-    def __call__(self, text: "Delta") -> None:
-        if text.reasoning:
-            dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
-            note(f"{dim}{printable(text.reasoning, sys.stderr)}{plain}", end="")
-            self.is_reasoning = True
-        if text.content:
-            if self.is_reasoning:
-                note("\n")
-            self.is_reasoning = False
-            emit(printable(text.content, sys.stdout), end="")
-
-
-def _chat(conversation: "Conversation", answer: Callable[[str], None]) -> None:
-    is_typed = sys.stdin.isatty()
-    if is_typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  Gives `input` editing and history.
-        note("/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
-    while True:
-        try:
-            text = valid_text(input(">>> " if is_typed and sys.stdout.isatty() else "")).strip()
-        except EOFError:
-            return
-        if text in ("/exit", "/quit"):
-            return
-        try:
-            if text == "/reset":
-                conversation.reset()
-            elif text:
-                answer(text)
-        except (KeyboardInterrupt, UsageError, BudgetError) as error:
-            if not is_typed:
-                raise
-            is_stopped = isinstance(error, KeyboardInterrupt)
-            note("\nStopped." if is_stopped else printable(f"error: {error}", sys.stderr))
-
-
-def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:
-    rate, count = reply.tokens_per_second, len(reply.token_ids)
-    seconds = reply.first_token_seconds + ((count - 1) / rate if rate else 0)
-    cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
-    parts = [
-        f"Prompt: {reply.prompt_tokens} tokens{cached} in {reply.first_token_seconds:.2f} s.",
-        f"Answer: {count} tokens"
-        + (f" at {rate:.3g} tokens/s" if rate else "")
-        + f"{_ENDINGS.get(reply.finish_reason, '')}.",
-        f"Drive: {format_size(bytes_read / seconds)}/s." if bytes_read else "",
-        peak_memory(peak, stats),
-        f"VRAM: up to {format_size(stats.gpu_peak_bytes)}." if stats.gpu_peak_bytes else "",
-    ]
-    return " ".join(filter(None, parts))
+        take_turns(responder)

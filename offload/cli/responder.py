@@ -1,0 +1,85 @@
+"""Asks the model one question, and shows its answer as it comes and its figures afterwards."""
+
+import sys
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from offload.base.sizes import format_size
+from offload.cli.output import emit, emit_json, note, peak_memory, printable
+
+if TYPE_CHECKING:
+    from offload.chat.messages import Delta
+    from offload.chat.sampling import Sampling
+    from offload.decoding.conversation import Conversation, Reply
+    from offload.engine.stats import Stats
+    from offload.hybrid.planning.plan import Plan
+
+_ENDINGS = {"length": " (the most allowed; see --max-tokens)", "context": " (the context is full)"}
+
+
+@dataclass
+class Responder:
+    """A loaded model, with the conversation that it answers in."""
+
+    model: Any
+    conversation: "Conversation"
+    sampling: "Sampling"
+    plan: "Plan"
+    as_json: bool
+    verbose: bool
+
+    def answer(self, text: str) -> None:
+        from offload import api
+        from offload.machine.system import peak_process_bytes
+
+        before = api.stats(self.model)
+        display = (lambda _: None) if self.as_json else _Display()
+        reply = self.conversation.ask(self.model, text, self.sampling, display)
+        after, peak = api.stats(self.model), peak_process_bytes()
+        if self.as_json:
+            figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(self.plan)}
+            emit_json(asdict(reply) | figures)
+            return
+        emit("")
+        note(_summary(reply, after.bytes_read - before.bytes_read, peak, after))
+        if after.experts and before.experts:
+            note(f"Experts: {after.experts - before.experts}.")
+        if after.speculation and before.speculation:
+            note(f"Draft: {after.speculation - before.speculation}.")
+        if after.neurons:
+            note(f"Neurons: {after.neurons}.")
+        if self.verbose and after.fusion:
+            note(after.fusion)
+
+
+class _Display:
+    """Reasoning goes to stderr, dimmed in a terminal, so that a pipe gets the answer alone."""
+
+    is_reasoning = False
+
+    def __call__(self, text: "Delta") -> None:
+        if text.reasoning:
+            dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
+            note(f"{dim}{printable(text.reasoning, sys.stderr)}{plain}", end="")
+            self.is_reasoning = True
+        if text.content:
+            if self.is_reasoning:
+                note("\n")
+            self.is_reasoning = False
+            emit(printable(text.content, sys.stdout), end="")
+
+
+def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:
+    rate, count = reply.tokens_per_second, len(reply.token_ids)
+    seconds = reply.first_token_seconds + ((count - 1) / rate if rate else 0)
+    cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
+    parts = [
+        f"Prompt: {reply.prompt_tokens} tokens{cached} in {reply.first_token_seconds:.2f} s.",
+        f"Answer: {count} tokens"
+        + (f" at {rate:.3g} tokens/s" if rate else "")
+        + f"{_ENDINGS.get(reply.finish_reason, '')}.",
+        f"Drive: {format_size(bytes_read / seconds)}/s." if bytes_read else "",
+        peak_memory(peak, stats),
+        f"VRAM: up to {format_size(stats.gpu_peak_bytes)}." if stats.gpu_peak_bytes else "",
+    ]
+    return " ".join(filter(None, parts))
