@@ -7,6 +7,7 @@ import traceback
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import fastapi
@@ -21,13 +22,14 @@ from offload.base.sizes import format_size
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.reservations import CrowdedError, Reservation
 from offload.serving import bodies
+from offload.serving.endpoints import ENDPOINTS, Endpoint
 from offload.serving.errors import RequestError
 from offload.serving.exchange import HUNG_UP, Exchange
-from offload.serving.guards import Access, Guard, caller_of, refusal
+from offload.serving.guards import Access, Guard, caller_of
 from offload.serving.metrics import Metrics
-from offload.serving.protocol import Body, ChatBody, TextBody, read_object
+from offload.serving.protocol import Body, ChatBody, read_object
+from offload.serving.refusals import Refusal
 from offload.serving.service import Service
-from offload.serving.shapes import Reply
 
 MOST_BODY_BYTES = 16 * 10**6
 _MOST_HELD_BYTES = 4 * MOST_BODY_BYTES  # the total of all bodies that wait to be parsed
@@ -55,7 +57,7 @@ class RequestHandler:
         """Whether a request has arrived whole, and is not yet in the batch."""
         return bool(self._preparing)
 
-    async def take(self, request: fastapi.Request, kind: type[Body]) -> Response:
+    async def take(self, endpoint: Endpoint, request: fastapi.Request) -> Response:
         exchange = Exchange(self.batcher.submit, self.metrics)
         loop = asyncio.get_running_loop()
         self._arriving += 1
@@ -65,10 +67,10 @@ class RequestHandler:
         try:
             self._require_room(self._arriving)
             with self.batcher.memory.arriving():
-                cost = await self._read_body(request, kind, data, memory)
+                cost = await self._read_body(request, endpoint.body, data, memory)
                 self._preparing += 1
                 try:
-                    given = exchange, kind, data, caller, memory
+                    given = exchange, endpoint, data, caller, memory
                     await loop.run_in_executor(self._reader, self._prepare, *given)
                 finally:
                     self._preparing -= 1
@@ -85,7 +87,7 @@ class RequestHandler:
             exchange.forget()
             memory.shrink(memory.nbytes)
             self.metrics.requests.labels(refused.status).inc()
-            return refusal(refused)
+            return Refusal(refused)
         finally:
             self._arriving -= 1
             self._held_bytes -= len(data)
@@ -101,7 +103,7 @@ class RequestHandler:
     ) -> bodies.Cost:
         """Reads the body into `data`. All of it is reserved at once, so that half-read bodies do
         not crowd each other out. One that can never fit is only counted, to name a budget."""
-        counter = bodies.BodyCounter(kind is ChatBody, self.service.context)
+        counter = bodies.BodyCounter(issubclass(kind, ChatBody), self.service.context)
         is_kept = True
         declared = int(request.headers.get("content-length", 0))
         async for part in _parts_of(request, declared):
@@ -133,15 +135,15 @@ class RequestHandler:
     def _prepare(
         self,
         exchange: Exchange,
-        kind: type[Body],
+        endpoint: Endpoint,
         data: bytearray,
         caller: bytes,
         memory: Reservation,
     ) -> None:
-        body = kind.of(read_object(data))
+        body = endpoint.body.of(read_object(data))
         self.require_model(body.model)
         job = self.service.prepare(body, exchange.post, caller=caller, memory=memory)
-        exchange.reply = Reply(body, job, self.names[0], self.service.tokenizer)
+        exchange.reply = endpoint.reply(body, job, self.names[0], self.service.tokenizer)
 
 
 async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[bytes]:
@@ -179,13 +181,8 @@ def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:
     card = {"id": handler.names[0], "object": "model", "created": int(time.time())}
     card |= {"owned_by": "offload", "max_model_len": handler.service.context}
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: fastapi.Request) -> Response:
-        return await handler.take(request, ChatBody)
-
-    @app.post("/v1/completions")
-    async def complete(request: fastapi.Request) -> Response:
-        return await handler.take(request, TextBody)
+    for path, endpoint in ENDPOINTS.items():
+        app.add_api_route(path, partial(handler.take, endpoint), methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -207,12 +204,12 @@ def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:
     @app.exception_handler(RequestError)
     async def refuse(_: fastapi.Request, error: RequestError) -> Response:
         handler.metrics.requests.labels(error.status).inc()
-        return refusal(error)
+        return Refusal(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: fastapi.Request, error: HTTPException) -> Response:
-        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models"
-        return refusal(RequestError(error.status_code, f"{error.detail}. There are {routes}."))
+        routes = f"POST {', '.join(ENDPOINTS)}, and GET /v1/models"
+        return Refusal(RequestError(error.status_code, f"{error.detail}. There are {routes}."))
 
     app.add_middleware(Guard, access=access)
     if access.origins:  # it answers a browser's first question, which has no key

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape and in Anthropic's."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from offload.chat.tokenizing import TooLongError
 from offload.decoding.batching.reservations import CrowdedError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 408: "timeout_error", 413: "request_too_large"}
 
 
 class RequestError(Exception):
@@ -41,3 +42,12 @@ class RequestError(Exception):
         kind = _KINDS.get(self.status, usual)
         error = {"message": str(self), "type": kind, "param": self._param, "code": self._code}
         return {"error": error}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        message = str(self)
+        if self._code == "context_length_exceeded":  # Clients shorten their chat at these words.
+            message = f"prompt is too long. {message}"
+        error = {"type": _ANTHROPIC_KINDS.get(self.status, usual), "message": message}
+        return {"type": "error", "error": error}

@@ -15,16 +15,16 @@ from offload.chat.messages import Delta
 from offload.decoding.batching.request import Ending, Request
 from offload.decoding.replies.answer import Update
 from offload.serving.errors import RequestError
-from offload.serving.guards import refusal
+from offload.serving.json_writing import json_pieces
 from offload.serving.metrics import Metrics
-from offload.serving.shapes import Reply, json_pieces
+from offload.serving.refusals import Refusal
+from offload.serving.reply import Reply
 
 KEEP_ALIVE_SECONDS = 5.0
 MOST_UNSENT_BYTES = 32 * MB  # A stream ends once its unsent updates hold this much memory.
 HUNG_UP = 499  # the status that is counted when a client disconnects
 _PART_BYTES = 65_536
 _TURN_SECONDS = 0.005  # The other connections get their turn after this long.
-_KEEP_ALIVE = ": keep-alive\n\n"
 _WHOLE_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -111,7 +111,7 @@ class Exchange(Response):
             async for _ in self._follow():
                 pass
         except RequestError as error:
-            await refusal(error)(scope, receive, send)
+            await Refusal(error)(scope, receive, send)
             return error.status
         start = {"type": "http.response.start", "status": 200, "headers": _WHOLE_HEADERS}
         await self._write(send, json_pieces(self.reply.whole()), is_last=True, start=start)
@@ -119,15 +119,15 @@ class Exchange(Response):
 
     async def _stream(self, send: Send) -> int:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        reply = self.reply
+        await self._write(send, reply.first_events())
         try:
             async for item in self._follow():
-                await self._write(send, _event(self.reply.chunk(*item)) if item else [_KEEP_ALIVE])
+                await self._write(send, reply.events(*item) if item else [reply.keep_alive])
         except RequestError as error:
-            await self._write(send, _event(error.body), is_last=True)
+            await self._write(send, reply.error_events(error), is_last=True)
             return error.status
-        if (options := self.reply.body.stream_options) and options.include_usage:
-            await self._write(send, _event(self.reply.usage_chunk()))
-        await self._write(send, ["data: [DONE]\n\n"], is_last=True)
+        await self._write(send, reply.last_events(), is_last=True)
         return 200
 
     async def _write(
@@ -148,10 +148,6 @@ class Exchange(Response):
             if time.perf_counter() - self._turn_began > _TURN_SECONDS and piece is not None:
                 await asyncio.sleep(0)
                 self._turn_began = time.perf_counter()
-
-
-def _event(value: dict[str, Any]) -> Iterable[str]:
-    return itertools.chain(["data: "], json_pieces(value), ["\n\n"])
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -12,13 +12,14 @@ from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import Reservation
 from offload.decoding.batching.scheduling import MOST_SEQUENCES
 from offload.decoding.replies.answer import Update
+from offload.serving.apis.completions import Completion
 from offload.serving.errors import RequestError
+from offload.serving.json_writing import json_pieces
 from offload.serving.prompt_rows import PromptRow, ValueSize
 from offload.serving.protocol import Body, ChatBody, TextBody
 from offload.serving.row_files import Answers
 from offload.serving.row_spool import RowEntry
 from offload.serving.service import Service
-from offload.serving.shapes import Reply, json_pieces
 
 _SYNC_SECONDS = 5
 _MOST_WAITING, _MOST_WAITING_BYTES = MOST_SEQUENCES // 4, 8 * MB
@@ -30,7 +31,7 @@ _PURPOSE = "This row"
 class _Row:
     """A row that is being answered. It holds only what the answer needs of the prompt's row."""
 
-    reply: Reply
+    reply: Completion
 
     def __init__(self, number: int, memory: Reservation) -> None:
         self.number, self.memory = number, memory
@@ -74,7 +75,7 @@ class _Rows:
             job = self._service.prepare(body, send, prompt.is_lone_prompt, memory=row.memory)
         if len(job.requests) > 1:
             raise RequestError(400, "A row has one answer. Repeat it for more.", "n")
-        row.reply = Reply(body, job, "", self._service.tokenizer)
+        row.reply = Completion(body, job, "", self._service.tokenizer)
         return job.requests[0]
 
     def _take(self, row: _Row, index: int, update: Update) -> None:
@@ -102,7 +103,7 @@ class _Rows:
             self.fatal = OffloadError(f"The answers cannot be written: {error.strerror}.")
 
 
-def _fields_of(reply: Reply, index: int, last: Update) -> dict[str, Any]:
+def _fields_of(reply: Completion, index: int, last: Update) -> dict[str, Any]:
     reply.take(index, last)
     if last.ending and last.ending.reason == "budget":  # Another budget gives another answer.
         raise last.ending.error or BudgetError("The budget cannot hold all of this answer.")

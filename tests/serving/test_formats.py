@@ -13,10 +13,11 @@ from support.tiny import write_tiny
 from offload.chat.detokenizing import token_bytes
 from offload.chat.template import ChatTemplate
 from offload.decoding.replies.choosing import Sampler
+from offload.serving.apis.completions import Completion
 from offload.serving.errors import RequestError
+from offload.serving.json_writing import json_pieces
 from offload.serving.protocol import ChatBody
 from offload.serving.service import Defaults, Service
-from offload.serving.shapes import Reply, json_pieces
 
 SCHEMA = {
     "type": "object",
@@ -83,7 +84,7 @@ def ask(loaded, tokenizer, monkeypatch):
                 {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 200} | fields
             )
             job = service.prepare(body, lambda *update: reply.take(*update))
-            reply = Reply(body, job, "", tokenizer)
+            reply = Completion(body, job, "", tokenizer)
             finish(batcher, *job.requests)
         (choice,) = json.loads("".join(json_pieces(reply.whole())))["choices"]
         return choice["message"] | choice | {"prompt": tokenizer.decode(job.prompts[0].ids)}

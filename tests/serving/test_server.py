@@ -18,10 +18,10 @@ from offload.chat.messages import Delta
 from offload.decoding.batching.request import Request, Token
 from offload.decoding.batching.reservations import Reservation
 from offload.decoding.replies.answer import Update
+from offload.serving.apis.completions import Completion
 from offload.serving.exchange import MOST_UNSENT_BYTES, Exchange
 from offload.serving.protocol import TextBody
 from offload.serving.service import Job
-from offload.serving.shapes import Reply
 
 ENDLESS = {"logit_bias": {"2": -100}}
 FLAGS = ("--dtype", "float32", "--batch-size", 4, "--queue", 16)
@@ -228,7 +228,7 @@ def test_a_stream_ends_when_its_client_is_too_far_behind():
         exchange, sent, is_read = Exchange(lambda _: None, Mock()), [], asyncio.Event()
         body = TextBody.of({"prompt": "a", "stream": True})
         job = Job([], [request := Request([1], None, None)], Reservation())
-        exchange.reply = Reply(body, job, "", None)
+        exchange.reply = Completion(body, job, "", None)
 
         async def send(message):
             await is_read.wait()

@@ -20,9 +20,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from offload.base.errors import UsageError
 from offload.chat.template import ChatTemplate
 from offload.decoding.batching.request import Ending, Token
+from offload.serving.apis.completions import Completion
 from offload.serving.protocol import ChatBody
 from offload.serving.service import Defaults, Service
-from offload.serving.shapes import Reply
 from offload.training.data.examples import Encoder
 from offload.training.data.samples import Chat
 
@@ -136,7 +136,11 @@ def exchange(service, request, written="", is_streamed=False):
             chunks.append(reply.chunk(index, update)["choices"][0]["delta"])
 
     job = service.prepare(body, take)
-    reply, answerer, reason = Reply(body, job, "", tokenizer), job.requests[0].answerer, "length"
+    reply, answerer, reason = (
+        Completion(body, job, "", tokenizer),
+        job.requests[0].answerer,
+        "length",
+    )
     for token in tokenizer.encode(written, add_special_tokens=False):
         if not answerer.accept(Token(token)):
             reason = "stop"

@@ -1,0 +1,113 @@
+"""The replies of OpenAI's /v1/chat/completions and /v1/completions, whole and in chunks."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from offload.chat.messages import Delta, ToolCall
+from offload.decoding.batching.request import Token
+from offload.decoding.replies.answer import Update
+from offload.serving.json_writing import Json, event
+from offload.serving.protocol import Body, ChatBody, TextBody
+from offload.serving.reply import Choice, Reply, new_id
+from offload.serving.service import Job
+
+
+class Completion(Reply):
+    """The completion of a chat, or of plain text."""
+
+    def __init__(self, body: Body, job: Job, model: str, tokenizer: Any) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._is_chat = isinstance(body, ChatBody)
+        prefix = "chatcmpl-" if self._is_chat else "cmpl-"
+        self._head = {"id": new_id(prefix), "created": self._created, "model": model}
+        self._begun = set[int]()  # the choices of which something has been written
+        self._offsets = Counter[int]()  # the character at which each choice's next token starts
+
+    def whole(self) -> Json:
+        choices = (self._shape(i, e.text, e.tokens, True) for i, e in enumerate(self._choices))
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, index: int, update: Update) -> Json:
+        return self._streamed([self._shape(index, update.delta, update.tokens, is_whole=False)])
+
+    def events(self, index: int, update: Update) -> Iterator[str]:
+        return event(self.chunk(index, update))
+
+    def last_events(self) -> Iterator[str]:
+        if (options := self.body.stream_options) and options.include_usage:
+            yield from event(self._streamed([]) | {"usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _streamed(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices}
+
+    def _usage(self) -> Json:
+        read, cached, written = self.usage
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _shape(self, index: int, text: Delta, tokens: list[Token], is_whole: bool) -> Json:
+        choice = self._choices[index]
+        is_first = is_whole or index not in self._begun
+        self._begun.add(index)
+        shape: Json = {"index": index, "finish_reason": _finish_reason(choice), "logprobs": None}
+        if self._has_logprobs:
+            shape["logprobs"] = self._logprobs(index, tokens)
+        if isinstance(self.body, TextBody):
+            echoed = self._prompt_text(self.body, index) if self.body.echo and is_first else ""
+            return shape | {"text": echoed + text.content}
+        message: Json = {"role": "assistant", "content": ""} if is_first else {}
+        if text.content or (is_whole and text.calls):
+            message["content"] = text.content or None
+        if text.reasoning:
+            message["reasoning_content"] = text.reasoning
+        if text.calls:
+            numbered = enumerate(text.calls, len(choice.text.calls) - len(text.calls))
+            message["tool_calls"] = [
+                _call(e) | ({} if is_whole else {"index": n}) for n, e in numbered
+            ]
+        return shape | {"message" if is_whole else "delta": message}
+
+    def _prompt_text(self, body: TextBody, index: int) -> str:
+        given = body.prompt if isinstance(body.prompt, str) else body.prompt[index // body.n]
+        ids = self.job.prompts[index // body.n].ids
+        return given if isinstance(given, str) else str(self._tokenizer.decode(ids))
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        def own() -> Iterator[Json]:
+            return (self._scored(each.id, each.logprob or 0) for each in tokens)
+
+        def offsets() -> Iterator[int]:
+            for each in own():
+                yield self._offsets[index]
+                self._offsets[index] += len(each["token"])
+
+        others = ([self._scored(*pair) for pair in each.likeliest] for each in tokens)
+        if self._is_chat:
+            pairs = zip(own(), others, strict=True)
+            return {"content": (each | {"top_logprobs": top} for each, top in pairs)}
+        return {
+            "tokens": (each["token"] for each in own()),
+            "token_logprobs": (each["logprob"] for each in own()),
+            "top_logprobs": ({e["token"]: e["logprob"] for e in reversed(top)} for top in others),
+            "text_offset": offsets(),
+        }
+
+
+def _finish_reason(choice: Choice) -> str | None:
+    if choice.ending is None:
+        return None
+    if choice.ending.reason != "stop":
+        return "length"
+    return "tool_calls" if choice.text.calls else "stop"
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": call._asdict()}
