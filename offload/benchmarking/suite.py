@@ -19,10 +19,10 @@ from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.folders import cache_folder
 from offload.base.sizes import ProcessSize, format_size, parse_size
 from offload.benchmarking import engines, equal_memory, llama_gguf
-from offload.benchmarking.bounds import Use, Verdict, judge
 from offload.benchmarking.job import Job, Measurement
 from offload.benchmarking.synthetic import write_synthetic
 from offload.config import Options
+from offload.engine.bounds import Use, Verdict, judge
 from offload.engine.runtime import runtime_of
 from offload.loading.budgets import budget_for
 from offload.loading.inspection import Inspection, inspect_model

@@ -50,7 +50,7 @@ def generate(
 
 def time_model(model: Any, job: Job, rates: Rates | None = None) -> Measurement:
     """With the machine's `rates`, an offloaded model also tells how its parts were used."""
-    from offload.benchmarking.bounds import measure_use
+    from offload.engine.bounds import measure_use
     from offload.engine.runtime import find_runtimes
 
     generate(model, job.prompt, 1)  # as llama-bench warms up

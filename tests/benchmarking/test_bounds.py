@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from offload.benchmarking.bounds import judge, measure_use
+from offload.engine.bounds import judge, measure_use
 from offload.engine.stats import Stats
 from offload.machine.rates import GpuRates, Rates
 
