@@ -40,13 +40,16 @@ def tracing_to(path: Path | None) -> AbstractContextManager[object]:
 
 
 def with_groups(verb: Callable[..., None]) -> Callable[..., None]:
-    """Expands each parameter that is a dataclass, or one of the groups above, into its flags."""
+    """Expands each parameter that is a dataclass, or one of the groups above, into its flags.
+    A load option's flag that the verb declares itself is left out of its group."""
     listed: list[inspect.Parameter] = []
     groups: dict[str, tuple[Callable[..., Any], list[inspect.Parameter]]] = {}
-    for parameter in inspect.signature(verb).parameters.values():
+    own = inspect.signature(verb).parameters
+    for parameter in own.values():
         kind, members = parameter.annotation, [parameter]
         if get_origin(kind) is Annotated and get_args(kind)[0] is Options:
             members = [each for group in get_args(kind)[1:] for each in _flags_in(group)]
+            members = [each for each in members if each.name not in own]
             groups[parameter.name] = _read_options, members
         elif isinstance(kind, type) and is_dataclass(kind):
             members = [*inspect.signature(kind).parameters.values()]
