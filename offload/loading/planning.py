@@ -38,6 +38,7 @@ _MARGIN = 1.1  # The cost model is no surer than this factor.
 _HARMLESS = 1.03  # A step that is slower by no more than this factor counts as unchanged.
 _TOKENIZER_BYTES = 1000  # for each vocabulary entry; a little more than was measured
 _Sketch = tuple[Needs, tuple[LocalFile, ...]]
+Sketches = dict[tuple[torch.dtype, Card | None], _Sketch]  # of one model, built without data
 
 
 class Purpose(Enum):
@@ -128,12 +129,16 @@ class LoadPlan:
 
 
 def plan_load(
-    inspection: Inspection, purpose: Purpose = Purpose.LOAD, workload: Workload | None = None
+    inspection: Inspection,
+    purpose: Purpose = Purpose.LOAD,
+    workload: Workload | None = None,
+    sketches: Sketches | None = None,
 ) -> LoadPlan:
     """Raises BudgetError for budgets that cannot work. A budget for the whole process counts what
-    the process holds now, so first import and read whatever must stay in memory."""
+    the process holds now, so first import and read whatever must stay in memory. Plans that
+    differ only in their budgets may share `sketches`, so that the model is built once."""
     workload = workload or Workload()
-    planner = _Planner(inspection, purpose, workload)
+    planner = _Planner(inspection, purpose, workload, {} if sketches is None else sketches)
     plan = planner.plan()
     if inspection.unasked_head and workload.decodes and not workload.has_gradients:
         try:
@@ -156,7 +161,9 @@ def _pays(plain: LoadPlan, drafted: LoadPlan) -> bool:
 class _Planner:
     """Lasts for one call of `plan_load`. It builds each variant of the model at most once."""
 
-    def __init__(self, inspection: Inspection, purpose: Purpose, workload: Workload) -> None:
+    def __init__(
+        self, inspection: Inspection, purpose: Purpose, workload: Workload, sketches: Sketches
+    ) -> None:
         self._inspection, self._purpose, self._workload = inspection, purpose, workload
         self._hardware, self._parsed = inspection.hardware, inspection.parsed
         self._is_real = purpose in (Purpose.LOAD, Purpose.LOAD_AT_ONCE)
@@ -165,13 +172,14 @@ class _Planner:
         tokens = workload.prompt_tokens + _LEAST_ANSWER_TOKENS
         if tokens > DEFAULT_CONTEXT and not self._context:
             self._context = min(tokens, inspection.context or tokens)
-        self._sketches: dict[tuple[torch.dtype, Card | None], _Sketch] = {}
+        self._sketches = sketches
         self._built: ModelSpec | None = None
 
     def with_head(self, plain: LoadPlan) -> LoadPlan | None:
         """Returns the plan with the checkpoint's head as its draft, if that is the faster one."""
-        planner = _Planner(self._inspection.with_head(), self._purpose, self._workload)
-        planner._sketches, planner._built = self._sketches, self._built
+        inspection = self._inspection.with_head()
+        planner = _Planner(inspection, self._purpose, self._workload, self._sketches)
+        planner._built = self._built
         if plain.gpu_use and self._parsed.ram is not None:
             # Too little RAM for both would cost the model its GPU.
             head = planner._draft_in_ram

@@ -32,6 +32,7 @@ _KEYS = {
 _MUST_BE_OFF = ("mirostat", "penalty_freq", "penalty_present")
 _OTHER_KEYS = ("sequence", "penalty_last_n", "xtc_probability", "xtc_threshold")
 _MIROSTAT_KEYS = ("mirostat_tau", "mirostat_eta")
+_OLLAMA_KEYS = {"stop": "stop_strings", "num_predict": "max_new_tokens"}  # from its manifest
 
 
 def generation_config_of(metadata: Metadata, config: Any) -> Any:
@@ -49,6 +50,7 @@ def generation_config_of(metadata: Metadata, config: Any) -> Any:
 def _sampling(metadata: Metadata) -> dict[str, Any]:
     """Returns the settings, with two of offload's own that `follow_llama_cpp` applies."""
     stated = metadata.under(_PREFIX)
+    limits = {name: stated.pop(key) for key, name in _OLLAMA_KEYS.items() if key in stated}
     _refuse_unsupported(metadata, stated)
     order = _order(metadata, stated.get("sequence"))
     settings = {name: stated[key] for key, name in _KEYS.items() if key in stated and name in order}
@@ -59,7 +61,7 @@ def _sampling(metadata: Metadata) -> dict[str, Any]:
         settings["repetition_penalty"] = penalty
         if window > 0:  # a negative one stands for the whole context
             settings["repetition_penalty_window"] = window
-    return {**settings, "sampler_order": order} if settings else {}
+    return {**limits, **settings, "sampler_order": order} if settings else limits
 
 
 def _randomness(stated: dict[str, Any], order: list[str]) -> dict[str, Any]:
