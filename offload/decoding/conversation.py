@@ -1,7 +1,9 @@
 """Prompts and replies, with the KV cache kept from one turn to the next."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +35,7 @@ class Reply:
     text: str
     reasoning: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length", "context" or "budget"
+    finish_reason: str  # "stop", "length", "context", "budget" or "cancelled"
     prompt_tokens: int
     cached_tokens: int
     first_token_seconds: float
@@ -49,62 +51,126 @@ class Conversation:
     def __init__(self, template: ChatTemplate, system: str | None, is_raw: bool) -> None:
         self._template = template
         self._make_prompt = template.raw_prompt if is_raw else template.chat_prompt
-        self._system = [{"role": "system", "content": system}] if system else []
+        self.system = system
+        self._streamer: _Streamer | None = None  # of the answer that is under way
         if not is_raw:
             template.dialect()  # A template that is missing or broken is refused before the load.
         self.reset()
 
     def reset(self) -> None:
-        self._turns: list[Message] = []
+        self.turns: list[Message] = []  # every message after the system prompt
+        self._forgotten = 0  # how many of the oldest turns no longer fit in the context
         self._cache: dict[str, Any] = {}  # the KV cache, under its keyword of `generate`
         self._cached_ids: list[int] = []
 
+    @property
+    def messages(self) -> list[Message]:
+        return self._with_system(self.turns)
+
+    def restore(self, system: str | None, turns: list[Message]) -> None:
+        """Replaces the chat, and keeps the cache for what the two share. If no question could
+        follow the new one, it raises UsageError and changes nothing."""
+        before = self.system, self.turns, self._forgotten
+        self.system, self.turns, self._forgotten = system, turns, 0
+        try:
+            self.prompt_for("?")
+        except BaseException:
+            self.system, self.turns, self._forgotten = before
+            raise
+
+    def last_question(self) -> int | None:
+        """Returns the index in `turns` of the user's last message."""
+        return max(_questions(self.turns), default=None)
+
     def prompt_for(self, text: str) -> Prompt:
-        """Returns this turn's whole input. The oldest turns make way if the context is full."""
-        turns, context = self._turns, self._template.context
-        question = {"role": "user", "content": text}
-        while True:
-            try:
-                prompt = self._make_prompt([*self._system, *turns, question])
-                if context and len(prompt.ids) >= context:
-                    raise TooLongError.of(len(prompt.ids), context)
-                break
-            except TooLongError:
-                if not turns:
-                    raise
-                turns = turns[2:]
-        if not prompt.ids or not text.strip():
-            raise UsageError("The prompt is empty.")
-        if len(turns) < len(self._turns):
-            _log.warning("The context is full, so the oldest turns are forgotten.")
-            self._turns = turns
-        return prompt
+        """Returns the whole input that this question would have."""
+        return self._prompt([*self.turns, _question(text)])
 
     def ask(
         self, model: Any, text: str, sampling: Sampling, show: Callable[[Delta], object]
     ) -> Reply:
-        prompt, tokenizer = self.prompt_for(text), self._template.tokenizer
+        """Adds a question and its answer. After Ctrl-C, the question stays with what was shown."""
+        return self._answer(model, [*self.turns, _question(text)], sampling, show)
+
+    def retry(self, model: Any, sampling: Sampling, show: Callable[[Delta], object]) -> Reply:
+        """Answers the last question again, in the place of whatever followed it."""
+        if (last := self.last_question()) is None:
+            raise UsageError("There is no question to answer again.")
+        return self._answer(model, self.turns[: last + 1], sampling, show)
+
+    def stop(self) -> float | None:
+        """Ends the answer at its next token, which keeps the cache, as an exception would not.
+
+        Returns the seconds that a token takes, or 0 if that is not known yet. Returns None and does
+        nothing if no token has come, or if the answer is already stopping.
+        """
+        streamer = self._streamer
+        if not streamer or not streamer.token_ids or streamer.is_cancelled:
+            return None
+        streamer.is_cancelled = True
+        return streamer.decode_seconds / max(len(streamer.token_ids) - 1, 1)
+
+    def _with_system(self, turns: list[Message]) -> list[Message]:
+        return [{"role": "system", "content": self.system}, *turns] if self.system else list(turns)
+
+    def _prompt(self, turns: list[Message]) -> Prompt:
+        """Returns the input for the turns. The oldest make way if the context is full."""
+        context = self._template.context
+
+        def prompt_from(start: int) -> Prompt:
+            prompt = self._make_prompt(self._with_system(turns[start:]))
+            if not prompt.ids:
+                raise UsageError("The prompt is empty.")
+            if context and len(prompt.ids) >= context:
+                raise TooLongError.of(len(prompt.ids), context)
+            return prompt
+
+        def fits(start: int) -> bool:
+            with suppress(TooLongError):
+                return bool(prompt_from(start))
+            return False
+
+        self._forgotten = min(self._forgotten, len(turns) - 1)
+        try:
+            return prompt_from(self._forgotten)
+        except TooLongError:
+            if not (starts := [each for each in _questions(turns) if each > self._forgotten]):
+                raise
+        start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+        prompt = prompt_from(start)
+        _log.warning("The context is full, so the oldest turns are forgotten.")
+        self._forgotten = start
+        return prompt
+
+    def _answer(
+        self, model: Any, turns: list[Message], sampling: Sampling, show: Callable[[Delta], object]
+    ) -> Reply:
+        prompt, tokenizer = self._prompt(turns), self._template.tokenizer
         context = self._template.context
         settings = GenerationSettings(model, tokenizer, sampling, prompt.end_tokens, context)
         settings.check()
-        streamer = _Streamer(ReplyStream(tokenizer, prompt), show)
-        if self.batcher:
-            ending = _ask_batch(self.batcher, prompt.ids, settings, streamer)
-        else:
-            ending = self._generate(model, prompt, settings, streamer)
+        streamer = self._streamer = _Streamer(ReplyStream(tokenizer, prompt), show)
+        try:
+            if self.batcher:
+                ending = _ask_batch(self.batcher, prompt.ids, settings, streamer)
+            else:
+                ending = self._generate(model, prompt, settings, streamer)
+        except KeyboardInterrupt:
+            self.turns = turns + streamer.messages(is_stopped=True)
+            raise
+        finally:
+            self._streamer = None
         if ending.reason == "budget":
             _log.warning(f"\nThe answer was cut short. {ending.error}")
-        whole = streamer.finish(ending.reason == "stop")
-        answer = {"role": "assistant", "content": whole.content}
-        if whole.reasoning:  # Some templates keep the reasoning of earlier turns.
-            answer["reasoning_content"] = whole.reasoning
-        self._turns += [{"role": "user", "content": text}, answer]
+        reason = "cancelled" if streamer.is_cancelled else ending.reason
+        whole = streamer.finish(reason == "stop")
+        self.turns = turns + streamer.messages(streamer.is_cancelled)
         computed = len(prompt.ids) - ending.cached_tokens
         return Reply(
             text=whole.content,
             reasoning=whole.reasoning,
             token_ids=streamer.token_ids,
-            finish_reason="stop" if streamer.stream.has_stopped else ending.reason,
+            finish_reason="stop" if streamer.stream.has_stopped else reason,
             prompt_tokens=len(prompt.ids),
             cached_tokens=ending.cached_tokens,
             first_token_seconds=streamer.first_token_seconds,
@@ -120,13 +186,14 @@ class Conversation:
         if settings.sampling.seed is not None:
             torch.manual_seed(settings.sampling.seed)
         keywords = settings.keywords(len(ids)) | {"return_dict_in_generate": True}
-        if prompt.stops:
-            keywords["stopping_criteria"] = [streamer.has_stopped]
+        keywords["stopping_criteria"] = [streamer.has_stopped]
+        # With a stopping criterion, `generate` samples wherever its input lies.
+        input_ids = torch.tensor([ids]).to(model.device)
         try:
             with without_gradients(model):
                 output = model.generate(
-                    input_ids=torch.tensor([ids]),
-                    attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+                    input_ids=input_ids,
+                    attention_mask=torch.ones_like(input_ids),
                     streamer=streamer,
                     **keywords,
                     **cache,
@@ -154,6 +221,16 @@ class Conversation:
         return shared, cache
 
 
+def _question(text: str) -> Message:
+    if not text.strip():
+        raise UsageError("The prompt is empty.")
+    return {"role": "user", "content": text}
+
+
+def _questions(turns: list[Message]) -> list[int]:
+    return [index for index, each in enumerate(turns) if each["role"] == "user"]
+
+
 def _finish_reason(settings: GenerationSettings, prompt: list[int], answer: list[int]) -> str:
     whole = torch.tensor([prompt + answer])
     if answer[-1] in settings.end_tokens or settings.ends_with_stop_string(whole):
@@ -169,6 +246,7 @@ class _Streamer(TokenClock):
     def __init__(self, stream: ReplyStream, show: Callable[[Delta], object]) -> None:
         super().__init__()
         self.stream, self._show, self._whole = stream, show, Delta()
+        self.is_cancelled = False
 
     def put(self, tokens: torch.Tensor) -> None:
         known = len(self.token_ids)
@@ -180,9 +258,18 @@ class _Streamer(TokenClock):
         self._take(self.stream.finish(is_whole))
         return self._whole
 
+    def messages(self, is_stopped: bool) -> list[Message]:
+        """Returns the answer as a message, or none if it was stopped before its first word."""
+        if is_stopped and not self._whole.content.strip():
+            return []
+        answer = {"role": "assistant", "content": self._whole.content}
+        if self._whole.reasoning:  # Some templates keep the reasoning of earlier turns.
+            answer["reasoning_content"] = self._whole.reasoning
+        return [answer]
+
     def has_stopped(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         """A stopping criterion for `generate`."""
-        return torch.tensor([self.stream.has_stopped], device=ids.device)
+        return torch.full((1,), self.stream.has_stopped or self.is_cancelled, device=ids.device)
 
     def _take(self, delta: Delta) -> None:
         self._whole.add(delta)
@@ -204,7 +291,8 @@ class _BatchAnswerer:
 
     def accept(self, token: Token) -> bool:
         self._streamer.put(torch.tensor([token.id]))
-        return not (token.id in self._stream.end_tokens or self._stream.has_stopped)
+        has_stopped = self._stream.has_stopped or self._streamer.is_cancelled
+        return not (token.id in self._stream.end_tokens or has_stopped)
 
     def count_allowed(self, draft: list[int]) -> int:
         return len(draft)
