@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from offload.base.errors import UsageError
 from offload.chat.formats import markup
 from offload.chat.formats.calls import GENERIC, Schemas
 from offload.chat.formats.replies import THINK, ReplyFormat
@@ -17,6 +18,8 @@ from offload.chat.readers.harmony import CHANNEL, MESSAGE, HarmonyReader
 from offload.chat.readers.response_template import ResponseTemplateReader, declared_tokens
 from offload.chat.renderer import Renderer
 from offload.chat.tokenizing import Escaper, control_tokens, special_tokens
+
+_CUT = "zqcutzq"  # marks the end of a message that is to be continued
 
 
 class Dialect:
@@ -81,11 +84,27 @@ class Dialect:
         """Returns the chat's text, to be tokenized by `TextEncoder.encode_rendered`."""
         return self.history.render(prepared, self._escaper.escape(list(tools)), is_prompt)
 
-    def reader(self, prompt: str, schemas: Schemas | None) -> Reader:
-        """Returns a reader for a rendered prompt's reply. It reads calls only with `schemas`."""
-        reader: Reader = DerivedReader(self._markers, prompt, schemas)
+    def render_unfinished(self, prepared: list[Message], tools: Sequence[Tool]) -> str:
+        """Returns the chat's text up to the end of the words of its last message."""
+        *earlier, last = prepared
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise UsageError("Only an assistant's message without tool calls can be continued.")
+        # The space shows whether the template trims a message, as it then trims the real one.
+        marked = last | {"content": f"{last['content']}{_CUT} "}
+        text, cut, rest = self.render([*earlier, marked], tools, is_prompt=False).rpartition(_CUT)
+        if not cut:
+            raise UsageError("The chat template changes the last message, so it cannot go on.")
+        return text if rest.startswith(" ") or not last["content"] else text.rstrip()
+
+    def reader(self, prompt: str | None, schemas: Schemas | None) -> Reader:
+        """Returns a reader for a rendered prompt's reply, or with None for the rest of an answer.
+        It reads calls only with `schemas`."""
+        reader: Reader = DerivedReader(self._markers, prompt or "", schemas)
         if self.is_harmony:
             reader = HarmonyReader(schemas)
+        if prompt is None:  # Having read some words, it stands within the answer.
+            reader.feed(f"{CHANNEL}final{MESSAGE}." if self.is_harmony else ".")
+            return reader
         if self._declared_tokens is None:
             return reader
         return ResponseTemplateReader(

@@ -19,7 +19,9 @@ class ReplyStream:
         self._stops = [*stops, *prompt.stops]
         special = special_tokens(tokenizer) if stops else {}
         control = {text: n for n, text in special.items()} | dict(prompt.control_tokens)
-        self.end_tokens = prompt.end_tokens | {control[each] for each in stops if each in control}
+        self._asked_stops = stops
+        self._stop_tokens = {control[each]: each for each in stops if each in control}
+        self.end_tokens = prompt.end_tokens.union(self._stop_tokens)
         within = (text for text in special.values() if any(text in each for each in stops))
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -29,6 +31,12 @@ class ReplyStream:
         )
         self._delta, self._held = Delta(), ""  # What is held may become a stop string.
         self.has_stopped = False
+        self.stop: str | None = None  # the one of `stops` that has ended the reply
+
+    def ends_at(self, token: int) -> bool:
+        """Returns whether the token ends the reply, and notes if it is one of the stops."""
+        self.stop = self._stop_tokens.get(token, self.stop)
+        return token in self.end_tokens
 
     def add(self, token: int) -> Delta:
         if token not in self.end_tokens:
@@ -59,6 +67,7 @@ class ReplyStream:
             delta.content, stop, rest = cut_at(self._held + delta.content, self._stops)
             self._held = "" if stop else rest
             self.has_stopped = bool(stop)
+            self.stop = stop if stop in self._asked_stops else self.stop
         self._delta.add(delta)
 
     def _take(self) -> Delta:

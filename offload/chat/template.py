@@ -3,14 +3,17 @@
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from offload.base.errors import UsageError
 from offload.chat.dialect import Dialect
+from offload.chat.infilling import Infiller
 from offload.chat.messages import Message, Tool
 from offload.chat.readers.base import Reader
+from offload.chat.renderer import TemplateError
 from offload.chat.tokenizing import TextEncoder
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's, and DeepSeek's
@@ -18,14 +21,6 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 _KEPT_DIALECTS = 16
 
 Variables = Mapping[str, Any]
-
-
-class UnsupportedError(UsageError):
-    """The template cannot do what a request's `parameter` asks for."""
-
-    def __init__(self, parameter: str, problem: str) -> None:
-        super().__init__(f"This model's chat template {problem}.")
-        self.parameter = parameter
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Prompt:
     end_tokens: frozenset[int]
     new_reader: Callable[[], Reader] = Reader
     stops: tuple[str, ...] = ()  # strings that end a turn where no token does
-    is_continued: bool = True  # whether the reply continues plain text, rather than being a turn
+    is_continued: bool = True  # whether the reply continues a text, rather than starting a turn
     control_tokens: Mapping[str, int] = field(default_factory=dict)  # the template's, text to id
 
 
@@ -80,10 +75,18 @@ class ChatTemplate:
             )
         return self._dialect(has_tools, json.dumps(self.variables | dict(variables or {})))
 
-    def text_prompt(self, text: str) -> Prompt:
+    def text_prompt(self, text: str, adds_special: bool = True) -> Prompt:
         """Returns the prompt for plain text. Special tokens in the text are taken as such."""
         self.encoder.refuse_far_too_long(text, self.context)
-        return self.token_prompt(self.encoder.encode_plain(text))
+        return self.token_prompt(self.encoder.encode_plain(text, adds_special))
+
+    def infill_prompt(self, prefix: str, suffix: str) -> Prompt:
+        """Returns the prompt whose answer is the text between the two."""
+        self.encoder.refuse_far_too_long(prefix + suffix, self.context)
+        infiller = self._infiller
+        return Prompt(
+            infiller.encode(prefix, suffix), infiller.end_tokens.union(self.declared_ends)
+        )
 
     def token_prompt(self, ids: list[int]) -> Prompt:
         return Prompt(ids, frozenset(self.declared_ends))
@@ -98,14 +101,19 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         variables: Variables | None = None,
         effort: str | None = None,
+        is_continued: bool = False,
     ) -> Prompt:
-        """Renders a chat. `effort` is OpenAI's `reasoning_effort`, which `variables` overrule."""
+        """Renders a chat. `effort` is OpenAI's `reasoning_effort`, which `variables` overrule. If
+        the chat `is_continued`, the reply goes on with its last message, which is the assistant's.
+        """
         self.encoder.refuse_far_too_long("".join(e["content"] for e in messages), self.context)
         variables = self._variables_for(effort, bool(tools)) | dict(variables or {})
         dialect = self.dialect(bool(tools), variables)
-        text = dialect.render(dialect.prepare(messages), tools, is_prompt=True)
-        if effort == "none" and dialect.format.opens_reasoning(text):
-            raise UnsupportedError("reasoning_effort", "cannot turn reasoning off")
+        prepared = dialect.prepare(messages)
+        if is_continued:
+            text = dialect.render_unfinished(prepared, tools)
+        else:
+            text = dialect.render(prepared, tools, is_prompt=True)
         self.encoder.refuse_far_too_long(text, self.context)
         functions = [each["function"] for each in tools]
         schemas = {each["name"]: each.get("parameters") for each in functions} or None
@@ -113,9 +121,9 @@ class ChatTemplate:
         return Prompt(
             self.encoder.encode_rendered(text),
             frozenset(dialect.end_tokens),
-            functools.partial(dialect.reader, text, schemas),
+            functools.partial(dialect.reader, None if is_continued else text, schemas),
             (stop,) if stop else (),
-            is_continued=False,
+            is_continued=is_continued,
             control_tokens=dialect.control_tokens,
         )
 
@@ -124,16 +132,21 @@ class ChatTemplate:
         source = self.dialect(has_tools).source
         return {name: is_on for name in _THINKING_SWITCHES if name in source}
 
+    @functools.cached_property
+    def _infiller(self) -> Infiller:
+        return Infiller(self.tokenizer, self.encoder)
+
     def _variables_for(self, effort: str | None, has_tools: bool) -> dict[str, Any]:
+        """An effort is a hint, so what the template does not have of it is left out."""
         if effort is None:
             return {}
         if (dialect := self.dialect(has_tools)).is_harmony:
             return {"reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
         variables = self.thinking_variables(effort != "none", has_tools)
         if effort != "none" and "reasoning_effort" in dialect.source:
-            variables["reasoning_effort"] = effort
-        if not variables and effort != "none":
-            raise UnsupportedError("reasoning_effort", "has no setting for reasoning")
+            with suppress(TemplateError):  # A template may refuse a level that it does not know.
+                self.dialect(has_tools, variables | {"reasoning_effort": effort})
+                variables["reasoning_effort"] = effort
         return variables
 
     def _make_dialect(self, has_tools: bool, variables: str) -> Dialect:

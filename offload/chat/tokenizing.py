@@ -38,6 +38,14 @@ class TooLongError(UsageError):
         )
 
 
+class UnsupportedError(UsageError):
+    """The model's tokens or template cannot do what a request's `parameter` asks for."""
+
+    def __init__(self, parameter: str, message: str) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
 @lru_cache(maxsize=2)
 def special_tokens(tokenizer: Any) -> dict[int, str]:
     """Returns the text of each special token, by its id."""
@@ -102,8 +110,10 @@ class TextEncoder:
         finally:
             self._borrow = None
 
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str, adds_special: bool = True) -> list[int]:
         """Adds the tokens that the tokenizer puts around a text, unless it has its start token."""
+        if not adds_special:
+            return self._encode(text)
         text = self.from_start(text)
         return self._encode(text, add_special_tokens=self.lacks_start(text))
 
@@ -115,9 +125,10 @@ class TextEncoder:
         start = self._tokenizer.bos_token
         return not (start and text.startswith(start))
 
-    def encode_rendered(self, text: str) -> list[int]:
+    def encode_rendered(self, text: str, is_within: bool = False) -> list[int]:
+        """A text that `is_within` another one is not tokenized as the start of a text is."""
         first, *others = _MARKS.split(text)
-        ids = self._encode(first)
+        ids = self.encode_within(first) if is_within else self._encode(first)
         for piece in others:
             ids += self.encode_within(piece)
         return ids

@@ -27,7 +27,7 @@ from offload.serving.errors import RequestError
 from offload.serving.exchange import HUNG_UP, Exchange
 from offload.serving.guards import Access, Guard, caller_of
 from offload.serving.metrics import Metrics
-from offload.serving.protocol import Body, ChatBody, read_object
+from offload.serving.protocol import Body, read_object
 from offload.serving.refusals import Refusal
 from offload.serving.service import Service
 
@@ -103,7 +103,7 @@ class RequestHandler:
     ) -> bodies.Cost:
         """Reads the body into `data`. All of it is reserved at once, so that half-read bodies do
         not crowd each other out. One that can never fit is only counted, to name a budget."""
-        counter = bodies.BodyCounter(issubclass(kind, ChatBody), self.service.context)
+        counter = bodies.BodyCounter(kind.is_rendered, self.service.context)
         is_kept = True
         declared = int(request.headers.get("content-length", 0))
         async for part in _parts_of(request, declared):

@@ -1,10 +1,11 @@
 """Errors in OpenAI's shape and in Anthropic's."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from offload.base.errors import BudgetError, OffloadError, UsageError, one_line
-from offload.chat.template import UnsupportedError
-from offload.chat.tokenizing import TooLongError
+from offload.chat.tokenizing import TooLongError, UnsupportedError
 from offload.decoding.batching.reservations import CrowdedError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -35,6 +36,17 @@ class RequestError(Exception):
         if isinstance(error, OffloadError):
             return cls(400 if isinstance(error, UsageError) else 500, str(error), param)
         return cls(500, f"{type(error).__name__}: {one_line(error)}")
+
+    @classmethod
+    def of_unknown(cls, name: str) -> "RequestError":
+        return cls(400, f"{name[:200]} is not a known parameter.", name[:200], "unknown_parameter")
+
+    def renamed(self, names: Mapping[str, str]) -> "RequestError":
+        """Restates an error of a translated request with the name that its client used."""
+        first = re.match(r"\w*", self._param or "")
+        if not (self._param and first and (name := names.get(first[0]))):
+            return self
+        return RequestError(self.status, str(self).replace(self._param, name, 1), name, self._code)
 
     @property
     def body(self) -> dict[str, Any]:

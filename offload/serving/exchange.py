@@ -123,7 +123,7 @@ class Exchange(Response):
         await self._write(send, reply.first_events())
         try:
             async for item in self._follow():
-                await self._write(send, reply.events(*item) if item else [reply.keep_alive])
+                await self._write(send, reply.events(*item) if item else reply.keep_alive_events())
         except RequestError as error:
             await self._write(send, reply.error_events(error), is_last=True)
             return error.status

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from offload.serving.errors import RequestError
+from offload.serving.refusals import Refusal
 
 _OPEN_PATHS = ("/", "/health")  # They need no key, and tell nothing of the model.
-_HEADERS = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Guard:
         try:
             self._access.check(Headers(scope=scope), needs_key=scope["path"] not in _OPEN_PATHS)
         except RequestError as error:
-            return await refusal(error)(scope, receive, send)
+            return await Refusal(error)(scope, receive, send)
         await self._app(scope, receive, send)
 
 
@@ -89,10 +88,6 @@ def _is_address(name: str) -> bool:
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
-
-
-def refusal(error: RequestError) -> JSONResponse:
-    return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
 
 
 def is_loopback(name: str) -> bool:

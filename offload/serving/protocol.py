@@ -24,20 +24,25 @@ _MOST_LOGPROBS = 20
 _LONGEST_SALT = 1024
 _LONGEST_VARIABLES = 32_000  # bytes of JSON; each new set of variables is probed and then kept
 # These are checked first, since pydantic would describe an error in each of the items.
-_MOST_ITEMS = {"messages": 20_000, "logit_bias": 20_000, "tools": 4096, "stop": _MOST_STOPS}
+MOST_ITEMS = {"messages": 20_000, "logit_bias": 20_000, "tools": 4096, "stop": _MOST_STOPS}
 
-_HARMLESS = {  # These parameters are ignored, since they would not change the result.
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+HINTS = {  # These parameters are ignored, since an answer is right without them.
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("cache_prompt", "id_slot", "n_keep", "timings_per_token", "return_progress"),  # llama.cpp's
+    "keep_alive",  # Ollama's
 }
 _UNSUPPORTED = {  # These are refused unless they have the value that changes nothing.
     "best_of": 1,
-    "suffix": "",
     "modalities": ["text"],
-    "verbosity": "medium",
     "function_call": "none",
+    "parse_special": True,
     **dict.fromkeys(("functions", "audio", "web_search_options")),
+    # llama.cpp's clients send these samplers even when they are off.
+    **dict.fromkeys(("typical_p", "tfs_z"), 1),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
 }
+_UNSET_BY_MINUS_ONE = ("max_tokens", "max_completion_tokens", "seed")  # as llama.cpp has it
 
 _FAIL_FAST = Field(fail_fast=True)
 Tokens = Annotated[list[int], _FAIL_FAST]
@@ -133,10 +138,18 @@ class _StreamOptions(_Part):
 
 
 class Body(BaseModel):
-    """The parameters that both endpoints take."""
+    """The parameters that every endpoint takes."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
     source: ClassVar[str]  # the parameter that holds the prompt
+    is_rendered: ClassVar[bool] = False  # whether it goes through the chat template
+    is_answered: ClassVar[bool] = True  # If not, only its prompt's tokens are wanted.
+    # Other servers have these names for its fields.
+    other_names: ClassVar[dict[str, str]] = {
+        "repeat_penalty": "repetition_penalty",
+        "n_predict": "max_tokens",
+    }
+    own_names: ClassVar[dict[str, str]] = {}  # what its API calls the fields that were translated
 
     model: str | None = None
     max_tokens: Count | None = None
@@ -161,6 +174,11 @@ class Body(BaseModel):
     def likeliest(self) -> int | None:
         """The number of alternatives to give for each token, or None for no log-probabilities."""
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the prompt's tokens get log-probabilities too."""
+        return False
+
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
@@ -171,15 +189,34 @@ class Body(BaseModel):
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
         """Returns the checked body. Raises RequestError, which names the first wrong parameter."""
-        own = {key: e for key, e in given.items() if e is not None and key not in _HARMLESS}
+        try:
+            return cls._checked(cls._without_hints(given))
+        except RequestError as error:
+            raise error.renamed(cls.own_names) from None
+
+    @classmethod
+    def _without_hints(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the parameters that ask for something, under the names of the fields."""
+        own = {key: e for key, e in given.items() if e is not None and key not in HINTS}
+        for other, name in cls.other_names.items():
+            if other in own:
+                own.setdefault(name, own.pop(other))
+        for name in _UNSET_BY_MINUS_ONE:
+            if own.get(name) == -1:
+                del own[name]
         for name, harmless in _UNSUPPORTED.items():
             if own.pop(name, harmless) != harmless:
                 raise RequestError(400, f"{name} is not supported.", name, "unsupported_parameter")
+        return own
+
+    @classmethod
+    def _checked(cls, own: dict[str, Any]) -> Self:
+        if own.get("stream") and not cls.is_answered:
+            raise RequestError(400, "This route does not stream.", "stream")
         for name, value in own.items():
             if name not in cls.model_fields:
-                message = f"{name[:200]} is not a known parameter."
-                raise RequestError(400, message, name[:200], "unknown_parameter")
-            most = _MOST_ITEMS.get(name)
+                raise RequestError.of_unknown(name)
+            most = MOST_ITEMS.get(name)
             if most and isinstance(value, list | dict) and len(value) > most:
                 raise RequestError(400, f"{name} may have {most} items at most.", name)
         try:
@@ -196,6 +233,7 @@ class ChatBody(Body):
     """A request to /v1/chat/completions."""
 
     source = "messages"
+    is_rendered = True
 
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
@@ -206,10 +244,20 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message.
 
     @property
     def likeliest(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    @classmethod
+    def _checked(cls, own: dict[str, Any]) -> Self:
+        body = super()._checked(own)
+        if body.add_generation_prompt == body.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message."
+            raise RequestError(400, message, "add_generation_prompt")
+        return body
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -242,6 +290,13 @@ class TextBody(Body):
     ]
     logprobs: Logprobs | None = None
     echo: bool = False
+    suffix: str = ""
+    add_special_tokens: bool = True
+    max_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None  # 0 only scores the prompt
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     @property
     def likeliest(self) -> int | None:

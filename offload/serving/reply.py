@@ -34,17 +34,17 @@ class Choice:
     text: Delta = field(default_factory=Delta)
     tokens: list[Token] = field(default_factory=list)  # kept only for their log-probabilities
     ending: Ending | None = None
+    stop: str | None = None  # the request's stop string that ended it
 
 
 class Reply(ABC):
     """The response to one request, whole or as a stream of events."""
 
-    keep_alive = ": keep-alive\n\n"  # what a quiet stream is sent
-
     def __init__(self, body: Body, job: Job, model: str, tokenizer: Any) -> None:
         self.body, self.job, self.model, self._tokenizer = body, job, model, tokenizer
         self._created = int(time.time())
         self._has_logprobs = body.likeliest is not None
+        self._keeps_tokens = self._has_logprobs and not body.stream
         self._choices = [Choice() for _ in job.requests]
 
     @property
@@ -67,8 +67,8 @@ class Reply(ABC):
             raise RequestError.of(update.ending.error)
         choice = self._choices[index]
         choice.text.add(update.delta)
-        choice.ending = update.ending
-        if self._has_logprobs and not self.body.stream:
+        choice.ending, choice.stop = update.ending, update.stop
+        if self._keeps_tokens:
             choice.tokens += update.tokens
         else:
             self.job.memory.shrink(update.nbytes)
@@ -85,6 +85,10 @@ class Reply(ABC):
         """Returns the stream's pieces for an update that `take` has recorded."""
         return ()
 
+    def keep_alive_events(self) -> Iterable[str]:
+        """Returns the pieces that a quiet stream is sent now and then."""
+        return [": keep-alive\n\n"]
+
     def last_events(self) -> Iterable[str]:
         """Returns the pieces that follow the last update."""
         return ()
@@ -93,10 +97,15 @@ class Reply(ABC):
         """Returns the pieces with which a stream ends early."""
         return event(error.body)
 
-    def _scored(self, token: int, logprob: float) -> Json:
+    def _with_alternatives(self, token: Token) -> Json:
+        others = [self._scored(*pair) for pair in token.likeliest]
+        return self._scored(token.id, token.logprob) | {"top_logprobs": others}
+
+    def _scored(self, token: int, logprob: float | None) -> Json:
         data = token_bytes(self._tokenizer, token)
         text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
+        finite = None if logprob is None else max(_LEAST_LOGPROB, logprob)
+        return {"token": text, "logprob": finite, "bytes": list(data)}
 
 
 def new_id(prefix: str) -> str:

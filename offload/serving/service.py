@@ -81,6 +81,8 @@ class Service:
         try:
             with self.template.encoder.borrowing_from(memory.borrowing):
                 asked = self._prompts(body, is_lone_prompt, memory)
+            if not body.is_answered:
+                return Job(asked, [], memory)
             sampling = self._sampling(body)
             settings = self._settings_for(sampling, asked[0].end_tokens)
             requests = list[Request]()
@@ -95,8 +97,9 @@ class Service:
                 sampler = Sampler(settings, seed, body.likeliest)
                 send_own = partial(send, len(requests))
                 answer = Answer(sampler, stream, grammar, calls, send_own, memory)
-                max_tokens = settings.max_tokens(len(prompt.ids))
+                max_tokens = 0 if body.max_tokens == 0 else settings.max_tokens(len(prompt.ids))
                 requests.append(Request(list(prompt.ids), max_tokens, answer, scope, memory))
+                requests[-1].scored_length = len(prompt.ids) if body.scores_prompt else 0
         except (UsageError, BudgetError) as error:
             raise RequestError.of(error, body.source) from None
         return Job(asked, requests, memory)
@@ -105,18 +108,19 @@ class Service:
         asked = []
         made = [self._chat(body, is_lone)] if isinstance(body, ChatBody) else self._texts(body)
         for each in made:
-            self._check(each.ids, body.source)
+            self._check(each.ids, body)
             of_choice = _CHOICE_BYTES + _CHOICE_TOKEN_BYTES * len(each.ids)
             memory.grow(_PROMPT_TOKEN_BYTES * len(each.ids) + body.n * of_choice, "This request")
             asked.append(each)
         return asked
 
-    def _check(self, ids: list[int], param: str) -> None:
-        if not ids:
+    def _check(self, ids: list[int], body: Body) -> None:
+        param = body.source
+        if body.is_answered and not ids:
             raise RequestError(400, "The prompt is empty.", param)
-        if not 0 <= min(ids) <= max(ids) < self._vocabulary:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
             raise RequestError(400, f"The model's tokens are 0 to {self._vocabulary - 1}.", param)
-        if self.context and len(ids) >= self.context:
+        if body.is_answered and self.context and len(ids) >= self.context:
             raise TooLongError.of(len(ids), self.context)
 
     def _texts(self, body: Any) -> Iterator[Prompt]:
@@ -124,12 +128,17 @@ class Service:
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         if not is_one and len(given) * body.n > MOST_CHOICES:
             raise RequestError(400, f"A request may ask for {MOST_CHOICES} answers.", "prompt")
-        if body.echo and body.logprobs is not None:
-            message = "The prompt's log-probabilities are not supported."
-            raise RequestError(400, message, "echo", "unsupported_parameter")
+        if body.suffix and body.echo:
+            raise RequestError(400, "echo cannot be combined with suffix.", "echo")
         for each in [given] if is_one else given:
-            is_text = isinstance(each, str)
-            yield template.text_prompt(each) if is_text else template.token_prompt(each)
+            if not isinstance(each, str):
+                if body.suffix:
+                    raise RequestError(400, "With suffix, the prompt must be text.", "suffix")
+                yield template.token_prompt(each)
+            elif body.suffix:
+                yield template.infill_prompt(each, body.suffix)
+            else:
+                yield template.text_prompt(each, body.add_special_tokens)
 
     def _chat(self, body: ChatBody, is_lone_prompt: bool) -> Prompt:
         messages = [each.model_dump(exclude_none=True) for each in body.messages]
@@ -144,7 +153,11 @@ class Service:
             return self.template.raw_prompt(messages)
         tools = [{"type": "function", "function": each} for each in functions]
         return self.template.chat_prompt(
-            messages, tools, body.chat_template_kwargs, body.reasoning_effort
+            messages,
+            tools,
+            body.chat_template_kwargs,
+            body.reasoning_effort,
+            body.continue_final_message,
         )
 
     def _sampling(self, body: Body) -> Sampling:
@@ -152,6 +165,8 @@ class Service:
         given = {name: getattr(body, name) for name in names}
         if isinstance(body, ChatBody) and body.max_completion_tokens:
             given["max_tokens"] = body.max_completion_tokens
+        if body.max_tokens == 0:  # transformers takes no such limit.
+            del given["max_tokens"]
         if body.top_k == -1:
             given["top_k"] = 0
         for key in body.logit_bias:
@@ -170,6 +185,9 @@ class Service:
             schema = wanted.json_schema.own if wanted.json_schema else {"type": "object"}
         if isinstance(body, ChatBody) and _call_constraints(body).is_call:
             schema, param = _call_schema(_offered(body)), "tools"
+        if schema is not None and isinstance(body, ChatBody) and body.continue_final_message:
+            message = "A message of the assistant's cannot be continued under a schema."
+            raise RequestError(400, message, param, "unsupported_parameter")
         try:
             return None if schema is None else self._grammars.compile(schema, memory, scope)
         except (UsageError, BudgetError) as error:

@@ -149,8 +149,27 @@ def test_what_a_template_would_drop_is_added_or_refused(ask):
     assert '"name": "g"' in ask("Hi", "deepseekv3_v5", tools=TOOLS)["prompt"]
     assert "User: Go" in ask("Hi", "idefics3")["prompt"]
     assert '"name": "g"' in ask("Hi", "phi4_mini", tools=TOOLS)["prompt"]
-    with pytest.raises(RequestError, match="cannot turn"):
-        ask("Hi", "qwen3_thinking_2507", reasoning_effort="none")
+
+
+@pytest.mark.parametrize(("name", "effort"), [("qwen3_thinking_2507", "none"), ("llama3", "high")])
+def test_an_effort_that_the_template_lacks_is_ignored(ask, name, effort):
+    assert ask("Hi", name, reasoning_effort=effort)["prompt"] == ask("Hi", name)["prompt"]
+
+
+def test_a_forced_call_takes_the_schemas_of_real_tools(ask):
+    properties = {
+        "tags": {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
+        "pattern": {"type": "string", "format": "glob", "pattern": r"^(?!\.)\b.+$"},
+        "env": {"type": "object", "propertyNames": {"type": "string"}},
+        "ratio": {"type": "number", "maximum": 1.7976931348623157e308},
+        "code": {"type": "string", "pattern": "^x$"},
+    }
+    parameters = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": properties}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    wanted = {"tags": ["a"], "pattern": "b", "env": {}, "ratio": 1, "code": "y"}
+    wish = json.dumps({"name": "f", "arguments": wanted})
+    (call,) = ask(wish, tools=tools, tool_choice="required", reasoning_effort="none")["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == wanted | {"code": "x"}
 
 
 def test_odd_calls_do_no_harm(ask):

@@ -153,7 +153,7 @@ def test_a_shared_prefix_is_not_computed_again(server, expected):
         ({"stop": [""]}, 400, "stop[0]"),
         ({"logit_bias": {"200": 1}}, 400, "logit_bias"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, 400, "reasoning_effort"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "messages"),

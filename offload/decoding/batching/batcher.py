@@ -134,7 +134,7 @@ class Batcher:
         is_decoding = all(each.request.is_decoding for each in parts)
         packed = [each for each in parts if self._stepper.may_be_packed(each)]
         alone = [[each] for each in parts if not self._stepper.may_be_packed(each)]
-        is_lone = len(self.active) == 1 and parts[0].is_last
+        is_lone = len(self.active) == 1 and parts[0].is_last and not parts[0].request.is_scoring
         self._roster.draft_for(parts[0].request if is_lone else None)
         self.counts.largest_batch = max(self.counts.largest_batch, len(self.active))
         alone.sort(key=lambda group: group[0].tokens)
@@ -176,6 +176,10 @@ class Batcher:
         request, reason, error, accepted = part.request, None, None, 0
         request.runs_alone = False
         try:
+            if request.is_scoring:
+                rows = _score_prompt(part, rows)
+            if len(rows) and request.most_tokens == 0:
+                reason, rows = "length", rows[:0]
             for accepted, logits in enumerate(rows):
                 reason = self._answer(request, logits)
                 if reason or part.draft[accepted : accepted + 1] != (request.ids[-1],):
@@ -204,3 +208,14 @@ class Batcher:
         if request.answered == request.most_tokens:
             return "length"
         return "context" if self._context and len(request.ids) >= self._context else None
+
+
+def _score_prompt(part: Part, rows: torch.Tensor) -> torch.Tensor:
+    """Gives the answerer the rows that predict tokens of the prompt, and returns the one that
+    predicts the answer, if it is there. A request that starts again skips what it has scored."""
+    request, first = part.request, part.request.read + 1  # the token that the first row predicts
+    start, end = request.next_scored, min(first + part.tokens, request.scored_length)
+    if start < end:
+        request.answerer.score(request.ids[start:end], rows[start - first : end - first])
+        request.next_scored = end
+    return rows[-1:] if part.is_last else rows[:0]

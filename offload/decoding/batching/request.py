@@ -34,6 +34,9 @@ class Answerer(Protocol):
 
     temperature: float
 
+    def score(self, ids: list[int], logits: torch.Tensor) -> None:
+        """Takes the next tokens of a prompt that is scored, and the logits that predict them."""
+
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token: ...
 
     def accept(self, token: Token) -> bool:
@@ -69,6 +72,8 @@ class Request:
     prefix: Prefix = field(default_factory=Prefix)
     stops: tuple[int, ...] = ()  # lengths at which its recurrent states are to be saved
     runs_alone: bool = False
+    scored_length: int = 0  # the length of the prompt, if its tokens are to be scored
+    next_scored: int = 1  # the place of the first of those that the answerer has not had
 
     @property
     def keys(self) -> list[int]:
@@ -78,6 +83,11 @@ class Request:
     @property
     def unread(self) -> int:
         return len(self.ids) - self.read
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it needs the logits of every token that it reads."""
+        return self.next_scored < self.scored_length
 
     @property
     def is_decoding(self) -> bool:

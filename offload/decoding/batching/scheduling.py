@@ -14,6 +14,7 @@ MOST_SEQUENCES = 256
 TAKING_TURNS = "Requests take turns, since this model cannot share a pass."
 
 _MOST_UNPACKED = 4  # the most running requests if they can only take turns
+_MOST_SCORED = 256  # the tokens of a scored prompt in a pass, each of which gets its logits
 _USUAL_ANSWER = 128  # A request is admitted if there is room for this many tokens of answer.
 
 
@@ -79,6 +80,7 @@ class Scheduler:
     def _part_of(self, request: Request, room: int) -> Part:
         if len(request.ids) > self._stepper.longest_split:
             return Part(request, request.unread)
+        room = min(room, _MOST_SCORED) if request.is_scoring else room
         stops = (each - request.read for each in request.stops if each > request.read)
         return Part(request, min(request.unread, room, *stops))
 

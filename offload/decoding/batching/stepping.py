@@ -55,6 +55,8 @@ class Part(NamedTuple):
     @property
     def logit_rows(self) -> int:
         """How many of its last tokens need logits."""
+        if self.request.is_scoring:
+            return self.tokens
         return 1 + len(self.draft) if self.is_last else 0
 
 

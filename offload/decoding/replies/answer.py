@@ -26,6 +26,7 @@ class Update(NamedTuple):
     delta: Delta
     tokens: list[Token]
     ending: Ending | None = None
+    stop: str | None = None  # the request's stop string, if that is what ended the answer
 
     @property
     def nbytes(self) -> int:
@@ -61,13 +62,20 @@ class Answer:
         self._forced_call = ""  # the JSON of a forced call so far
         self._has_called = self._is_json = False
 
+    def score(self, ids: list[int], logits: torch.Tensor) -> None:
+        for each, row in zip(ids, logits, strict=True):
+            token = self.sampler.scored(Token(each), row)
+            self.memory.charge(_unsent_bytes(token))
+            self._tokens.append(token)
+        self._flush()
+
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token:
         grammar, may_call = self.grammar, not self.calls.is_call
         allowed = grammar.allowed(self.stream.reader, may_call) if grammar else None
         return self.sampler.choose(ids, logits, allowed)
 
     def accept(self, token: Token) -> bool:
-        if token.id in self.stream.end_tokens:
+        if self.stream.ends_at(token.id):
             return False
         grammar = self.grammar
         if grammar and grammar.take(token.id) and not self._is_json:
@@ -114,6 +122,6 @@ class Answer:
             self._delta.content += self._forced_call
 
     def _flush(self, ending: Ending | None = None) -> None:
-        update = Update(self._delta, self._tokens, ending)
+        update = Update(self._delta, self._tokens, ending, self.stream.stop)
         self._delta, self._tokens = Delta(), []
         self.send(update)

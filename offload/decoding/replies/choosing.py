@@ -46,12 +46,16 @@ class Sampler:
             token = token._replace(finish_reason="stop")
         elif settings.is_out_of_time(time.monotonic() - self._start):
             token = token._replace(finish_reason="length")
+        return self.scored(token, logits)
+
+    def scored(self, token: Token, logits: torch.Tensor) -> Token:
+        """Returns the token with the log-probabilities that were asked for, if any."""
         if self._likeliest is None:
             return token
-        logprobs = logits.log_softmax(-1)
+        logprobs = logits.float().log_softmax(-1)
         best, tokens = logprobs.topk(self._likeliest)
         pairs = zip(tokens.tolist(), best.tolist(), strict=True)
-        return token._replace(logprob=logprobs[chosen].item(), likeliest=tuple(pairs))
+        return token._replace(logprob=logprobs[token.id].item(), likeliest=tuple(pairs))
 
     def _shifted(self, logits: torch.Tensor) -> torch.Tensor:
         """Applies the settings of OpenAI's that transformers does not have."""

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import itertools
 import json
+import re
 import threading
 from collections.abc import Collection, Hashable
 from contextlib import closing, suppress
@@ -40,6 +41,9 @@ _MOST_NODES = 4  # trie nodes assumed for each token before they are counted; En
 _LONGEST_FORCED_TEXT = 1000  # characters; the worker tokenizes a longer text greedily
 _KEPT_SCHEMAS = 256
 _BOUND_PHASES = (Phase.OPEN, Phase.ANSWER)  # those in which the schema applies
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[bB1-9]")  # look-around, word boundaries, back-references
+_NO_BOUND = 1e20  # Generated schemas give the range of a double, which llguidance cannot spell.
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _PURPOSE = "An answer that follows a schema"
 
 
@@ -70,7 +74,7 @@ class Grammars:
         """Raises UsageError if the schema cannot be followed. Each scope has a cache of its own."""
         if not importlib.util.find_spec("llguidance"):
             raise UsageError("JSON answers need llguidance: pip install 'offload[serve]'")
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(_followable(schema), ensure_ascii=False, separators=(",", ":"))
         data = text.encode(errors="replace")
         if len(data) > _LONGEST_SCHEMA:
             raise SchemaError(f"it is longer than {format_size(_LONGEST_SCHEMA)}")
@@ -183,6 +187,21 @@ class Grammars:
         with self._lock:
             memory.share(nbytes - self._shared_bytes)
             self._shared_bytes = nbytes
+
+
+def _followable(value: Any) -> Any:
+    """Returns a schema without the patterns and bounds that llguidance would fail on."""
+    if isinstance(value, list):
+        return [_followable(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, each in value.items():
+        is_odd_pattern = key == "pattern" and isinstance(each, str) and _NOT_REGULAR.search(each)
+        is_huge = key in _BOUNDS and isinstance(each, int | float) and abs(each) > _NO_BOUND
+        if not (is_odd_pattern or is_huge):
+            kept[key] = each if key in ("const", "enum") else _followable(each)
+    return kept
 
 
 def _try_schema(text: str, memory: Reservation) -> int:

@@ -23,6 +23,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # A weak model would otherwise write blanks until it runs out of tokens.
 _OPTIONS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,40}", "coerce_one_of": True}
+# Real tools' schemas have keywords that no grammar can follow, such as uniqueItems.
+_OPTIONS["lenient"] = True
 # The tokens that can stand in any string get a mask in advance. llguidance's further slices serve
 # strings of limited length, and nearly double the memory of a large vocabulary.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]+']

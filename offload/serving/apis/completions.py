@@ -58,8 +58,12 @@ class Completion(Reply):
         is_first = is_whole or index not in self._begun
         self._begun.add(index)
         shape: Json = {"index": index, "finish_reason": _finish_reason(choice), "logprobs": None}
-        if self._has_logprobs:
-            shape["logprobs"] = self._logprobs(index, tokens)
+        if self.body.scores_prompt and is_first:  # Nothing predicts the prompt's first token.
+            tokens = [Token(self.job.prompts[index // self.body.n].ids[0]), *tokens]
+        if self._has_logprobs and self._is_chat:
+            shape["logprobs"] = {"content": map(self._with_alternatives, tokens)}
+        elif self._has_logprobs:
+            shape["logprobs"] = self._text_logprobs(index, tokens)
         if isinstance(self.body, TextBody):
             echoed = self._prompt_text(self.body, index) if self.body.echo and is_first else ""
             return shape | {"text": echoed + text.content}
@@ -80,23 +84,24 @@ class Completion(Reply):
         ids = self.job.prompts[index // body.n].ids
         return given if isinstance(given, str) else str(self._tokenizer.decode(ids))
 
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+    def _text_logprobs(self, index: int, tokens: list[Token]) -> Json:
         def own() -> Iterator[Json]:
-            return (self._scored(each.id, each.logprob or 0) for each in tokens)
+            return (self._scored(each.id, each.logprob) for each in tokens)
 
         def offsets() -> Iterator[int]:
             for each in own():
                 yield self._offsets[index]
                 self._offsets[index] += len(each["token"])
 
-        others = ([self._scored(*pair) for pair in each.likeliest] for each in tokens)
-        if self._is_chat:
-            pairs = zip(own(), others, strict=True)
-            return {"content": (each | {"top_logprobs": top} for each, top in pairs)}
+        def alternatives(token: Token) -> Json | None:
+            """Of tokens that read alike, the likeliest keeps the key."""
+            scored = (self._scored(*pair) for pair in reversed(token.likeliest))
+            return None if token.logprob is None else {e["token"]: e["logprob"] for e in scored}
+
         return {
             "tokens": (each["token"] for each in own()),
             "token_logprobs": (each["logprob"] for each in own()),
-            "top_logprobs": ({e["token"]: e["logprob"] for e in reversed(top)} for top in others),
+            "top_logprobs": map(alternatives, tokens),
             "text_offset": offsets(),
         }
 
