@@ -1,6 +1,7 @@
 """A model's files in a local folder."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +53,10 @@ class Folder:
 
     def prefetch(self, patterns: tuple[str, ...]) -> None:
         """Fetches the small files that transformers is about to ask for, unless some are here."""
+
+    def keeping_headers(self) -> AbstractContextManager[None]:
+        """Within this, the start of a file that is not downloaded is fetched only once."""
+        return nullcontext()
 
     def mark_loaded(self) -> None:
         """Says that these files have made a whole model, which is now the one to load offline."""

@@ -1,7 +1,6 @@
 """Which of a folder's GGUF files is meant, and opening it with all of its splits and its table."""
 
 import re
-from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,44 +10,31 @@ from offload.storage.checkpoint import Checkpoint, refuse_pointer, require_insid
 from offload.storage.files import File
 from offload.storage.folder import Folder
 from offload.storage.gguf_format import Header, read_header
+from offload.storage.gguf_names import SPLIT, model_sizes, suffix_of, tagged
 
 # The per-layer embeddings or n-grams. They can be most of a model, and may have their own file.
 TABLE = "per_layer_token_embd.weight"
 
 _TABLE_PREFIX = "ple-"
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|^imatrix|^(ple|mtp|dflash2?|eagle3|dspark)[-_.]", re.IGNORECASE)
-# llama.cpp takes these for a draft's anywhere in a name. A whole model that includes its prediction
-# layers has MTP in capitals.
-_DRAFT = re.compile(r"mtp-|(?<![a-z])(?i:dflash2?|eagle\d?|dspark|draft)[-_./]|^(?i:mtp)/")
 _HEAD = re.compile(r"mtp-|^(?i:mtp)[-_./]")
-_TYPE = re.compile(r"(?<![a-z])(i?q\d|b?f16|f32)", re.IGNORECASE)
 _MOST_LISTED = 60
 
 
 def choose_gguf(folder: Folder, tag: str | None, may_be_drafter: bool = False) -> str | None:
     """Returns the file that a tag such as Q4_K_M names. Without a tag, the only one, or None."""
-    sizes: Counter[str] = Counter()
-    for name, size in sorted(folder.list_files(".gguf").items()):
-        own = PurePosixPath(name).name
-        if not _is_companion(own) or (may_be_drafter and own.lower().startswith("eagle3")):
-            sizes[_SPLIT.sub(r"-00001-of-\2", name)] += size
-    # Where every name has such a word, it is the model's own name.
-    if models := {name: size for name, size in sizes.items() if not _DRAFT.search(name)}:
-        sizes = Counter(models)
+    sizes = model_sizes(folder.list_files(".gguf"), may_be_drafter)
     if tag:
-        pattern = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
-        if matching := sorted(filter(pattern.search, sizes), key=_lengths):
-            return matching[0]
+        if found := tagged(tag, sizes):
+            return found
     elif len(sizes) < 2:
         return next(iter(sizes), None)
     if not sizes:
         raise CheckpointError(f"{folder.name} has no GGUF files, so there is no {tag} to choose.")
     problem = f"has no {tag}" if tag else f"has {len(sizes)} GGUF models"
     listed = sorted(sizes, key=sizes.__getitem__)[:_MOST_LISTED]
-    example = re.split(r"[-./]", _SPLIT.sub("", listed[len(listed) // 2]))[-2]
+    example = folder.name + suffix_of(listed[len(listed) // 2], sizes)
     raise CheckpointError(
-        f"{folder.name} {problem}. Choose one, as in {folder.name}:{example}"
+        f"{folder.name} {problem}. `offload plan` ranks them. Choose one, as in {example}"
         + "".join(f"\n  {format_size(sizes[name]):>8}  {name}" for name in listed)
     )
 
@@ -91,9 +77,9 @@ def _open(folder: Folder, filename: str) -> tuple[File, Header]:
 
 def _open_splits(folder: Folder, filename: str) -> list[tuple[File, Header]]:
     names = [filename]
-    if split := _SPLIT.search(filename):
+    if split := SPLIT.search(filename):
         numbers = range(1, max(1, int(split[2])) + 1)
-        names = [_SPLIT.sub(rf"-{number:05}-of-\2", filename) for number in numbers]
+        names = [SPLIT.sub(rf"-{number:05}-of-\2", filename) for number in numbers]
     opened = []
     for index, name in enumerate(names):
         file, header = _open(folder, name)
@@ -110,7 +96,7 @@ def _open_splits(folder: Folder, filename: str) -> list[tuple[File, Header]]:
 def _open_table(folder: Folder, filename: str, metadata: dict[str, Any]) -> tuple[File, Header]:
     """Opens the table that llama.cpp's converter writes apart: ple-NAME, beside no-ple-NAME. One
     under another name will do if it is the only one, since a table serves every quantization."""
-    model = PurePosixPath(_SPLIT.sub("", filename))
+    model = PurePosixPath(SPLIT.sub("", filename))
     twin = model.with_name(_TABLE_PREFIX + model.name.removeprefix(f"no-{_TABLE_PREFIX}"))
     listed = map(PurePosixPath, sorted(folder.list_files(".gguf")))
     tables = [each for each in listed if each.name.startswith(_TABLE_PREFIX)]
@@ -134,13 +120,3 @@ def _open_table(folder: Folder, filename: str, metadata: dict[str, Any]) -> tupl
             f"beside the model as {twin.name}."
         )
     return file, header
-
-
-def _lengths(name: str) -> tuple[int, int]:
-    """Puts Q4_K_M before UD-Q4_K_M, even if only the former is split and has a folder."""
-    return len(_SPLIT.sub("", PurePosixPath(name).name)), len(name)
-
-
-def _is_companion(name: str) -> bool:
-    """Whether the file is no model. A model's name may have "imatrix" too, beside its type."""
-    return bool(_COMPANION.search(name) or ("imatrix" in name.lower() and not _TYPE.search(name)))

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import huggingface_hub as hub
@@ -17,8 +18,10 @@ from huggingface_hub import errors
 from offload.base.errors import CheckpointError, OffloadError, UsageError
 from offload.base.folders import require_space
 from offload.base.notices import say_once
+from offload.storage.cache_locks import WHOLE
 from offload.storage.files import File
 from offload.storage.folder import TOKENIZER_FILES, Folder, T
+from offload.storage.gguf_names import first_split
 from offload.storage.hub_cache import RepositoryCache, download_together, is_weight_file
 from offload.storage.hub_client import (
     COMMIT_HASH,
@@ -78,6 +81,7 @@ class Repository(Folder):
             raise UsageError(f"The revision and the subfolder of {name} must lie inside it.")
         self._client = HubClient(name, options.token)
         self._cache = RepositoryCache(name, options.cache_dir)
+        self._headers: Path | None = None  # the folder of `keeping_headers`
         with self._explained("config.json"):
             self._resolve(is_brief=not options.force_download)
 
@@ -104,6 +108,8 @@ class Repository(Folder):
                     raise
         self._commit = commit or ""
         self.path = self._cache.snapshot(self._commit) / self._options.subfolder
+        if commit:
+            self._cache.claims.add(WHOLE)
         if not self._is_offline:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self._cache.has_weights(self._cached_commit):
@@ -204,6 +210,8 @@ class Repository(Folder):
             self._link(entries)
 
     def open(self, filename: str) -> File:
+        if filename.endswith(".gguf"):
+            self._cache.claims.add(first_split(self._path_of(filename)))
         if not self._is_cached(filename):
             if self._is_offline:
                 raise self.missing(filename)
@@ -255,9 +263,29 @@ class Repository(Folder):
             message += f" It has weights of another commit: revision={other} (--revision)."
         return CheckpointError(message)
 
+    @contextmanager
+    def keeping_headers(self) -> Iterator[None]:
+        """They lie in temporary files, since a plan counts the memory that its process holds."""
+        with TemporaryDirectory(prefix="offload-headers-", ignore_cleanup_errors=True) as folder:
+            self._headers = Path(folder)
+            try:
+                yield
+            finally:
+                self._headers = None
+
     def read(self, entry: HubFile, start: int, end: int) -> bytes:
+        kept = self._headers / entry.etag if self._headers else None
+        if kept:
+            with suppress(OSError), kept.open("rb") as file:
+                file.seek(start)
+                if len(data := file.read(end - start)) == end - start:
+                    return data
         with self._explained(entry.path):
-            return b"".join(self._client.stream(entry, start, end))
+            data = b"".join(self._client.stream(entry, start, end))
+        if kept:
+            with suppress(OSError):  # A full disk costs only time.
+                _extend(kept, start, data)
+        return data
 
     def _small_files(self, patterns: tuple[str, ...]) -> list[str]:
         listed = self.list_files("").items()
@@ -392,6 +420,15 @@ class Repository(Folder):
             if transient_cause(error):
                 message += " Try again later: what has been downloaded is kept."
         return CheckpointError(message)
+
+
+def _extend(path: Path, offset: int, data: bytes) -> None:
+    """Writes the data unless that would leave a gap. Files of equal content may race to do so."""
+    path.touch()
+    with path.open("r+b") as file:
+        if offset <= path.stat().st_size:
+            file.seek(offset)
+            file.write(data)
 
 
 def _failure(error: Exception) -> str:

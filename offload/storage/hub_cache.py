@@ -5,7 +5,7 @@ refs/BRANCH names the commit that is loaded offline.
 
 `hf_hub_download` cannot do the downloading. From version 1.18 it starts every file anew, its Xet
 path never resumed, and it moves the ref before the first byte has arrived. The library
-has no public way to write to its cache, so this file is the one place that knows the layout.
+has no public way to write to its cache, so only this file and downloads.py know the layout.
 """
 
 import glob
@@ -30,6 +30,7 @@ from huggingface_hub.utils import WeakFileLock, tqdm
 from offload.base.errors import CheckpointError
 from offload.base.folders import replace_text
 from offload.base.sizes import MB, MIB
+from offload.storage.cache_locks import Claims
 from offload.storage.hub_client import COMMIT_HASH, HubFile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
@@ -82,6 +83,7 @@ class RepositoryCache:
         self._name = name
         self.root = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
         self._folder = self.root / repo_folder_name(repo_id=name, repo_type="model")
+        self.claims = Claims(self._folder)
 
     def snapshot(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
