@@ -24,6 +24,7 @@ from offload.storage.gguf_format import MAGIC
 from offload.storage.hub import HubOptions, Repository
 from offload.storage.hub_cache import snapshot_if_cached
 from offload.storage.hub_client import stays_inside
+from offload.storage.ollama_store import MODEL_FILE, PREFIX, OllamaModel
 
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 4096
@@ -100,7 +101,20 @@ class Located(NamedTuple):
     tag: str | None = None  # the tag that chooses a GGUF file, as in name:Q4_K_M
 
 
+@dataclass(frozen=True)
+class LocatedName:
+    """A name that has been looked up. It stands wherever a name does, and spares the requests."""
+
+    name: str
+    located: Located
+
+    def __fspath__(self) -> str:
+        return self.name
+
+
 def locate(model: str | os.PathLike[str], options: HubOptions) -> Located:
+    if isinstance(model, LocatedName):
+        return model.located
     if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
         raise UsageError(
             f"Name a Hub model or a folder, not {type(model).__name__ if model else repr(model)}. "
@@ -117,6 +131,8 @@ def locate(model: str | os.PathLike[str], options: HubOptions) -> Located:
     if os.path.isdir(path):
         path = snapshot_if_cached(path, options.revision or "main")
         return Located(Folder(name, (path / options.subfolder).absolute()))
+    if name.startswith(PREFIX):
+        return Located(OllamaModel(name), gguf=MODEL_FILE)
     untagged, _, tag = name.rpartition(":")
     if untagged and re.fullmatch(r"[\w.-]+", tag):
         return locate(untagged, options)._replace(tag=tag)

@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from offload.loading.gguf.ollama_layers import with_layers
 from offload.storage.checkpoint import Checkpoint
+from offload.storage.ollama_store import OllamaModel
 
 # The vision and audio towers, their projector, and the head that predicts further tokens.
 _UNUSED_TENSORS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
@@ -30,8 +32,11 @@ _GEMMA3_LONG_CONTEXT = 131072  # the models that have it scale their rotary embe
 
 
 def translate(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint with llama.cpp's names. One of llama.cpp's own is unchanged."""
+    """Returns the checkpoint with llama.cpp's names, and with what its manifest says, if it has
+    one. A file of llama.cpp's own is unchanged."""
     keys = dict(checkpoint.metadata)
+    if isinstance(checkpoint.folder, OllamaModel):
+        keys = with_layers(keys, checkpoint.folder)
     architecture = str(keys.get("general.architecture"))
     names = _KEY_NAMES | (_MISTRAL3_KEY_NAMES if architecture == "mistral3" else {})
     for theirs, usual in names.items():
