@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from offload.base.sizes import MIB, round_up
 from offload.hybrid.planning.cost import Setting
-from offload.hybrid.planning.needs import Needs, Working
+from offload.hybrid.planning.needs import USUAL_TOKENS, Needs, Working
 from offload.hybrid.planning.placement import Placement, place
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
 from offload.kernels.on_device import FALLBACK_BYTES
@@ -14,7 +14,6 @@ from offload.machine.rates import Rates
 from offload.memory.budget import Budget
 
 _LEAST_TOKENS = 16  # the fewest that a matmul must hold when only its operands go to the GPU
-_USUAL_TOKENS = 512
 _MOST_EXCHANGE_BYTES = 8 * MIB
 _MOST_SCRATCH_BYTES = 32 * MIB
 _MOST_HEADROOM = 8  # the part of the budget that weights leave for a prompt that may never come
@@ -45,15 +44,12 @@ class GpuUse:
     @property
     def working(self) -> Working:
         token = self.needs.token_bytes
-        operands = Working(0, token, _LEAST_TOKENS * token, _USUAL_TOKENS * token)
+        operands = Working(0, token, _LEAST_TOKENS * token, USUAL_TOKENS * token)
         return self.needs.in_vram if self.holds_activations else operands
 
     def prompt_bytes(self, tokens: int, chunk: int) -> int:
         """Returns roughly the VRAM for a prompt's KV cache and for one chunk's activations."""
-        working, state = self.working, self.needs.state_bytes
-        for_a_token = max(0, working.cache - state) / self.needs.context
-        activations = max(0, working.usual - state - for_a_token * _USUAL_TOKENS) / _USUAL_TOKENS
-        return int(state + for_a_token * tokens + activations * chunk)
+        return self.needs.prompt_working_bytes(self.working, tokens, chunk)
 
     @property
     def scratch_bytes(self) -> int:

@@ -9,6 +9,8 @@ from offload.hybrid.planning.placement import least_ring
 from offload.memory.gpu.staging_ring import RingShape
 from offload.memory.resident_sets import Demand
 
+USUAL_TOKENS = 512  # of the prompt that `Working.usual` is for
+
 
 @dataclass(frozen=True)
 class Working:
@@ -58,6 +60,13 @@ class Needs:
         """Adds the copy of the recurrent states to which rejected draft tokens go back."""
         in_ram, in_vram = (each.adding(self.state_bytes) for each in (self.in_ram, self.in_vram))
         return replace(self, in_ram=in_ram, in_vram=in_vram)
+
+    def prompt_working_bytes(self, working: Working, tokens: int, chunk: int) -> int:
+        """Returns roughly the memory for a prompt's KV cache and for one chunk's activations."""
+        state = self.state_bytes
+        for_a_token = max(0, working.cache - state) / self.context
+        activations = max(0, working.usual - state - for_a_token * USUAL_TOKENS) / USUAL_TOKENS
+        return int(state + for_a_token * tokens + activations * chunk)
 
     def without_padding(self, nbytes: int) -> int:
         """Returns the dense weights in this much RAM, where units are padded for alignment."""
