@@ -73,6 +73,8 @@ def calibrate(
         sizes = {"fitted_tokens": fitted.numel(), "held_out_tokens": held_out.numel()}
         emit_json({"profile": str(path), **sizes, "levels": list(map(asdict, results))})
         return
+    if not results:  # The load has said why no neuron is skipped.
+        return
     emit(f"On {held_out.numel()} held-out tokens:\nSparsity  Perplexity    Cost  Same token")
     for each in results:
         cost = each.perplexity / results[0].perplexity - 1

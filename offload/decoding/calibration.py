@@ -31,6 +31,8 @@ from offload.neurons.feed_forward import (
 )
 from offload.neurons.fitting import Samples, sample_bytes
 from offload.neurons.profile import BlockProfile, write_profile
+from offload.neurons.profiled import require_skippable
+from offload.tensor.offloaded import OffloadedTensor
 
 CHUNK = 128  # tokens
 LEAST_TOKENS = 4 * CHUNK
@@ -72,7 +74,10 @@ def divide_text(tokenizer: Any, text: str, most: int) -> tuple[torch.Tensor, tor
 
 
 def feed_forwards_of(inspection: Inspection) -> list[FeedForward]:
-    return find_feed_forwards(inspection.build().model, inspection.name)
+    sketch = inspection.build().model
+    blocks = find_feed_forwards(sketch, inspection.name)
+    require_skippable(sketch, blocks, inspection.name)
+    return blocks
 
 
 def calibrate(
@@ -158,12 +163,16 @@ def _sample(
 
 
 def _fit(model: Any, block: FeedForward, samples: Samples) -> BlockProfile:
-    down = by_output(model.get_submodule(block.down_path)).lazy_copy(torch.float32, CPU)
-    if down.stride(0) == 1:
-        reach = torch.cat([rows.norm(dim=1) for rows in slices_of(down.t())])
-    else:
-        reach = torch.stack([rows.norm(dim=0) for rows in slices_of(down)]).norm(dim=0)
-    profile = samples.fit(reach)
+    profile = samples.fit(_column_lengths(by_output(model.get_submodule(block.down_path))))
     if not all(each.isfinite().all() for each in profile):
         raise UsageError(f"{block.path} got values that are not finite. Try --dtype float32.")
     return profile
+
+
+def _column_lengths(matrix: torch.Tensor) -> torch.Tensor:
+    if not isinstance(matrix, OffloadedTensor):  # It is too small to be offloaded.
+        return matrix.detach().to(CPU, torch.float32).norm(dim=0)
+    matrix = matrix.lazy_copy(torch.float32, CPU)
+    if matrix.stride(0) == 1:
+        return torch.cat([rows.norm(dim=1) for rows in slices_of(matrix.t())])
+    return torch.stack([rows.norm(dim=0) for rows in slices_of(matrix)]).norm(dim=0)

@@ -1,14 +1,14 @@
 """Joins a model's blocks with their profile, and copies their last matrices into the cache with a
 row for each neuron, so that a skipped neuron's column need not be read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.utils import tqdm
 
-from offload.base.errors import OffloadError
+from offload.base.errors import OffloadError, UsageError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.base.sizes import MIB
@@ -17,7 +17,13 @@ from offload.formats.encodings import Encoding, QuantType, row_bytes
 from offload.formats.quantizing import pack
 from offload.kernels.neurons import COLUMN_QUANT_TYPE, can_add_rows
 from offload.neurons.blocks import SparseBlock
-from offload.neurons.feed_forward import by_output, find_feed_forwards, fingerprint_of, slices_of
+from offload.neurons.feed_forward import (
+    FeedForward,
+    by_output,
+    find_feed_forwards,
+    fingerprint_of,
+    slices_of,
+)
 from offload.neurons.profile import Profile
 from offload.storage import weight_cache
 from offload.storage.checkpoint import Checkpoint
@@ -101,6 +107,19 @@ class ProfiledModel:
             if (opened := entry.open()) is None:
                 raise OffloadError(f"{entry.path} was removed while it was being made.")
         return opened or (None, weight_cache.planned_tensors(shapes))
+
+
+def require_skippable(model: Any, blocks: Sequence[FeedForward], name: str) -> None:
+    """Refuses a model of which no profile could skip a neuron. It needs no data."""
+    for block in blocks:
+        down = by_output(model.get_submodule(block.down_path))
+        has_rows = down.stride(0) == 1 or can_add_rows(_encoding_of(down), len(down))
+        if has_rows or block.size.gate.has_up:
+            return
+    raise UsageError(
+        f"{name} can skip no neuron, since its feed-forward blocks have no gate and their weights "
+        "have under 8 bits. Use a form of it with 8 bits or more."
+    )
 
 
 def _transposed(downs: Mapping[str, Any], room: int) -> Iterator[memoryview]:

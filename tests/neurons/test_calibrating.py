@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.commands import invoke
 from support.decoding import decode
+from support.gguf_models import rewrite, sample
 from support.profiles import mask_llama, write_profile
 from support.tiny import relative_error, write_tiny
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -30,6 +32,30 @@ def test_calibrate_and_run(llama, tmp_path):
     assert levels[0]["same_tokens"] > levels[-1]["same_tokens"]
     outcome = invoke("run", llama, "Hello", "-n", 12, "--profile", path, "--sparsity", 0.5)
     assert "% active, recall" in outcome.err
+
+
+def test_a_quantized_gguf(tmp_path):
+    """Some of its matrices are too small to be offloaded."""
+    model, path = sample(tmp_path, "llama", "Q4_K_M"), tmp_path / "p"
+    outcome = invoke("calibrate", model, "-o", path, "--tokens", 512, "--dtype", "float32")
+    assert outcome.status == 0, outcome.err
+    loaded = offload.load(model, profile=path, sparsity=0.5, dtype=torch.float32)
+    expected = [(e.mlp.down_proj.weight + 0).norm(dim=0) for e in loaded.model.layers]
+    assert all(torch.allclose(load_file(path)[f"{n}.reach"], e) for n, e in enumerate(expected))
+    decode(loaded, batch=1)
+    assert offload.stats(loaded).neurons.active_share < 0.8
+
+
+def test_a_model_that_can_skip_nothing_is_refused_at_once(tmp_path):
+    def to_four_bits(tensors):
+        kind = gguf.GGMLQuantizationType.Q4_0
+        for name in [each for each in tensors if each.endswith("ffn_down.weight")]:
+            tensors[name] = gguf.quantize(tensors[name][0], kind), kind
+
+    rewrite(sample(tmp_path, "arcee"), model := tmp_path / "small.gguf", to_four_bits)
+    outcome = invoke("calibrate", model, "--output", tmp_path / "p")
+    assert (outcome.status, "can skip no neuron" in outcome.err) == (1, True), outcome.err
+    assert not (tmp_path / "p").exists()
 
 
 def test_what_the_command_refuses(llama, mixture, tmp_path):
