@@ -40,6 +40,7 @@ class Batcher:
         """Without a `batch_size`, the cost model picks it. Unless it `keeps_ended` requests, only
         prefixes that running ones share are kept."""
         self._model, self._context, runtime = model, context, runtime_of(model)
+        self.rates = costs.rates
         self._runner = runtime.runner
         self._activation_budget = budget = runtime.parts.activation_budget
         self._stepper = stepper = Stepper(model, runtime, context)
@@ -199,7 +200,7 @@ class Batcher:
         """Gives the request its next token, and returns why the answer ends there, if it does."""
         token = request.answerer.choose(request.ids, logits)
         request.ids.append(token.id)
-        request.answered += 1
+        request.note_token()
         self.counts.answer_tokens += 1
         if not request.answerer.accept(token):
             return "stop"

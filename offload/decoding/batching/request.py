@@ -1,5 +1,6 @@
 """What a batch is asked for, and where it sends the answer."""
 
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -63,6 +64,8 @@ class Request:
     prompt_keys: Sequence[int] = ()
     is_cancelled: bool = False
     answered: int = 0
+    first_token_time: float | None = None  # Both times are by `time.perf_counter`.
+    last_token_time: float = 0
     cached_tokens: int | None = None  # known once it has been admitted
     expected_unread: int | None = None  # an estimate of `unread` while it waits
     cache: Any = None
@@ -92,6 +95,12 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return self.unread == 1 + self.lacking and self.read > 0
+
+    def note_token(self) -> None:
+        """Counts a token of the answer, and records when it was chosen."""
+        self.last_token_time = time.perf_counter()
+        self.first_token_time = self.first_token_time or self.last_token_time
+        self.answered += 1
 
     def drop_cache(self) -> None:
         self.cache, self.rollback, self.prefix = None, None, Prefix()
