@@ -45,7 +45,16 @@ using ListedRouting = std::tuple<uintptr_t, int, Index, Index, uintptr_t, uintpt
 
 template <class T> T* array_at(uintptr_t address) { return reinterpret_cast<T*>(address); }
 
-inline Routing routing_of(const ListedRouting& listed) {
+// The adapters of the two stacks, and the address of the tokens' AdapterRows.
+using ListedLora = std::optional<std::tuple<const Lora*, const Lora*, uintptr_t>>;
+
+inline ExpertsLora lora_of(const ListedLora& listed) {
+  if (!listed) return {};
+  const auto& [up, down, adapters] = *listed;
+  return {up, down, array_at<int32_t>(adapters)};
+}
+
+inline Routing routing_of(const ListedRouting& listed, const ListedLora& lora = {}) {
   const auto& [x, format, tokens, top_k, chosen, weights, sums] = listed;
   return {at(x),
           Format(format),
@@ -53,7 +62,8 @@ inline Routing routing_of(const ListedRouting& listed) {
           top_k,
           array_at<int64_t>(chosen),
           array_at<float>(weights),
-          array_at<double>(sums)};
+          array_at<double>(sums),
+          lora_of(lora)};
 }
 
 void bind_attention(nb::module_& module);

@@ -34,6 +34,14 @@ void bind_kernel(nb::module_& module) {
                                     {rotated_block, signs},
                                     Format(gate_format)};
            });
+  using ListedFactors = std::tuple<uintptr_t, uintptr_t, int, Index, float>;
+  nb::class_<Lora>(module, "Lora")
+      .def("__init__",
+           [](Lora* self, Index inputs, Index outputs, const std::vector<ListedFactors>& listed) {
+             new (self) Lora{inputs, outputs, {}};
+             for (const auto& [a, b, format, rank, scale] : listed)
+               self->by_adapter.push_back({at(a), at(b), Format(format), rank, scale});
+           });
   nb::class_<Expert>(module, "Expert")
       .def("__init__",
            [](Expert* self, Index index, const ListedBlocks& up, const ListedBlocks& down,
@@ -108,16 +116,17 @@ void bind_cache(nb::module_& module) {
       .def(
           "compute",
           [](Cache& self, int isa, int threads, const ListedRouting& routing,
-             const std::vector<Index>& numbers) {
-            self.compute(supported_kernels().at(isa), threads, routing_of(routing), numbers);
+             const ListedLora& lora, const std::vector<Index>& numbers) {
+            self.compute(supported_kernels().at(isa), threads, routing_of(routing, lora), numbers);
           },
-          WithoutGil())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), WithoutGil())
       .def(
           "run",
-          [](Cache& self, int isa, int threads, const ListedRouting& routing) {
-            self.run(supported_kernels().at(isa), threads, routing_of(routing));
+          [](Cache& self, int isa, int threads, const ListedRouting& routing,
+             const ListedLora& lora) {
+            self.run(supported_kernels().at(isa), threads, routing_of(routing, lora));
           },
-          WithoutGil())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
       .def("resize", &Cache::resize, WithoutGil())
       .def("load", &Cache::load, WithoutGil())
       .def("wait_for", &Cache::wait_for, WithoutGil())

@@ -86,16 +86,25 @@ void bind_program(nb::module_& module) {
              self.set(place, look_up_step(view_of(views.at(0)), view_of(views.at(1)),
                                           Format(format), blocks_of(blocks)));
            })
-      .def("experts",
-           [](Program& self, Index place, ExpertCache& cache, Index layer,
-              const ListedViews& listed,
-              const std::vector<std::tuple<Program*, Index, uintptr_t, Index>>& later) {
+      .def(
+          "experts",
+          [](Program& self, Index place, ExpertCache& cache, Index layer, const ListedViews& listed,
+             const std::vector<std::tuple<Program*, Index, uintptr_t, Index>>& later,
+             const ListedLora& lora) {
+            const std::vector<View> v = views_of(listed);
+            std::vector<Lookahead> lookaheads;
+            for (const auto& [program, number, indices, count] : later)
+              lookaheads.push_back({program, number, reinterpret_cast<int64_t*>(indices), count});
+            self.set(place, experts_step(cache, layer, v.at(0), v.at(1), v.at(2), v.at(3),
+                                         std::move(lookaheads), lora_of(lora)));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("lora",
+           [](Program& self, Index place, const Lora& lora, uintptr_t adapters,
+              const ListedViews& listed) {
              const std::vector<View> v = views_of(listed);
-             std::vector<Lookahead> lookaheads;
-             for (const auto& [program, number, indices, count] : later)
-               lookaheads.push_back({program, number, reinterpret_cast<int64_t*>(indices), count});
-             self.set(place, experts_step(cache, layer, v.at(0), v.at(1), v.at(2), v.at(3),
-                                          std::move(lookaheads)));
+             self.set(place,
+                      lora_step(lora, array_at<int32_t>(adapters), v.at(0), v.at(1), v.at(2)));
            })
       .def("extend_group",
            [](Program& self, Index place, const ListedViews& listed, uintptr_t entry) {

@@ -72,6 +72,11 @@ void activate_row(const Kernels& kernels, const ExpertShape& shape, const Expert
   if (shape.rotation.block) rotate(shape.rotation, target, shape.width);
 }
 
+// Returns the factors that a token has for one of the two stacks, or null.
+const Factors* factors_of(const Routing& routing, const Lora* lora, Index token) {
+  return lora ? lora->of_row(routing.lora.adapters, token, routing.tokens) : nullptr;
+}
+
 // Adds up to kSummedColumns of an expert's outputs to the sums of its tokens.
 class Adder {
 public:
@@ -117,6 +122,7 @@ public:
       queue_part(expert.up, shape_.up_format, expert.gate.empty() ? 0 : shape_.width);
     }
     multiply_queued();
+    add_adapters(routing_.lora.up, false);
     activate();
     for (const Job* job : jobs_) {
       if (before_down) before_down(*job->expert);
@@ -126,6 +132,7 @@ public:
              Format::f32, shape_.down_transposed, nullptr, shape_.rounds});
     }
     multiply_queued();
+    add_adapters(routing_.lora.down, true);
     add_up();
   }
 
@@ -150,6 +157,35 @@ private:
                       threads_for(rows_ * shape_.hidden * shape_.width / 8));
     matmuls_.clear();
     weights_.clear();
+  }
+
+  // Each task has a few neighbouring rows of one expert and one adapter.
+  void add_adapters(const Lora* lora, bool is_down) {
+    struct Task {
+      const Job* job;
+      const Factors* factors;
+      Index first, rows;
+    };
+    if (!lora) return;
+    std::vector<Task> tasks;
+    for (const Job* job : jobs_) {
+      const auto of_row = [&](Index row) { return factors_of(routing_, lora, job->tokens[row]); };
+      for (Index first = 0, end; first < job->rows(); first = end) {
+        const Index last = std::min(first + kDotTokens, job->rows());
+        for (end = first + 1; end < last && of_row(end) == of_row(first);) ++end;
+        if (of_row(first)) tasks.push_back({job, of_row(first), first, end - first});
+      }
+    }
+    if (tasks.empty()) return;
+    parallel_for(tasks.size(), threads_, [&](Index n) {
+      const auto& [job, factors, first, rows] = tasks[n];
+      const LoraProduct product(kernels_, *lora, *factors, job->expert->index);
+      float* target = products_.get() + (job->first_row + first) * lora->outputs;
+      if (is_down)
+        product.add(activated(job->first_row + first), narrows_ ? Format::bf16 : Format::f32,
+                    nullptr, rows, target);
+      else product.add(routing_.x, routing_.x_format, &job->tokens[first], rows, target);
+    });
   }
 
   void activate() {
@@ -210,13 +246,16 @@ public:
         Memory& memory)
       : kernels_(kernels), shape_(shape), routing_(routing), choices_(memory.choices),
         arrivals_(memory.arrivals), count_(choices_.size()),
+        up_factors_(factors_of(routing, routing.lora.up, 0)),
+        down_factors_(factors_of(routing, routing.lora.down, 0)),
         threads_(count_ * shape.hidden * shape.width / 8 < kSerialElements ? 1 : threads) {
     const auto padded = [](Index floats) { return round_up(floats, kLineFloats); };
     const Index up = padded(first_matmul(shape.up_format, nullptr, nullptr).prepared_floats());
     const Index gate = padded(first_matmul(shape.gate_format, nullptr, nullptr).prepared_floats());
     activated_at_ = padded(std::max(up_width(shape), shape.hidden));
     prepared_at_ = activated_at_ + padded(shape.width);
-    stride_ = prepared_at_ + padded(down_matmul(nullptr, nullptr, nullptr).prepared_floats());
+    low_at_ = prepared_at_ + padded(down_matmul(nullptr, nullptr, nullptr).prepared_floats());
+    stride_ = low_at_ + padded(down_factors_ ? down_factors_->rank : 0);
     const size_t floats = kLineFloats + up + gate + count_ * stride_;
     if (memory.floats.size() < floats) memory.floats.resize(floats);
     up_x_ = memory.floats.data();
@@ -260,6 +299,10 @@ private:
     return down_matmul(row + activated_at_, row + prepared_at_, row);
   }
 
+  LoraProduct down_adapter(Index choice) const {
+    return {kernels_, *routing_.lora.down, *down_factors_, choices_[choice].expert->index};
+  }
+
   void multiply_up() {
     const auto has_gate = [](const Choice& choice) { return !choice.expert->gate.empty(); };
     const bool is_apart = std::any_of(choices_.begin(), choices_.end(), has_gate);
@@ -282,8 +325,14 @@ private:
       first_matmul(shape_.up_format, up_x_, products(n) + gates)
           .multiply_outputs(expert.up, first - gates, count);
       if (!arrivals_[n].is_last_of(parts)) return;
+      if (up_factors_)
+        LoraProduct(kernels_, *routing_.lora.up, *up_factors_, expert.index)
+            .add(routing_.x, routing_.x_format, nullptr, 1, products(n));
       activate_row(kernels_, shape_, expert, products(n), products(n) + activated_at_);
       down_matmul(n).widen_activations();
+      if (down_factors_)
+        down_adapter(n).shrink(reinterpret_cast<char*>(products(n) + activated_at_), Format::f32,
+                               nullptr, 1, products(n) + low_at_, 0, down_factors_->rank);
     });
   }
 
@@ -296,6 +345,8 @@ private:
       const Index n = task / parts, part = task % parts;
       const Index first = part * step, end = std::min(first + step, shape_.hidden);
       down_matmul(n).multiply_outputs(choices_[n].expert->down, first, end - first);
+      if (down_factors_)
+        down_adapter(n).expand(products(n) + low_at_, 1, products(n), shape_.hidden, first, end);
       if (!arrivals_[part].is_last_of(count_)) return;
       for (Index column = first; column < end; column += kSummedColumns)
         for (Index each = 0; each < count_; ++each)
@@ -314,9 +365,11 @@ private:
   const std::vector<Choice>& choices_;
   std::vector<Arrivals>& arrivals_;
   const Index count_;
+  const Factors *const up_factors_, *const down_factors_; // of the token's adapter, or null
   const int threads_;
-  // Each choice has a row: its products, what the gate makes of them, and that as `down` takes it.
-  Index activated_at_, prepared_at_, stride_;
+  // Each choice has a row: its products, what the gate makes of them, that as `down` takes it, and
+  // its product with the adapter's first factor.
+  Index activated_at_, prepared_at_, low_at_, stride_;
   float *up_x_, *gate_x_, *rows_;
 };
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "lora.h"
 #include "matmul.h"
 
 namespace offload {
@@ -39,6 +40,7 @@ struct Routing {
   const int64_t* chosen; // [tokens][top_k]
   const float* weights;  // [tokens][top_k]
   double* sums;          // [tokens][hidden]; so wide that the experts' order does not show
+  ExpertsLora lora = {};
 };
 
 using ExpertHook = std::function<void(const Expert&)>;

@@ -132,7 +132,10 @@ Made by_head_step(Factor factor, Index heads, Index head_rows, Index first_row);
 Made look_up_step(View indices, View out, Format format, std::vector<Block> blocks);
 // All the views are contiguous. `lookaheads` are for the following layers, in order.
 Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View weights, View out,
-                  std::vector<Lookahead> lookaheads);
+                  std::vector<Lookahead> lookaheads, ExpertsLora lora);
+// out = base + what each row's adapter makes of x. All are contiguous, with a token's rows
+// together.
+Made lora_step(const Lora& lora, AdapterRows adapters, View x, View base, View out);
 // The views of keys and values give the layout of one token. The mask gives only its type, and
 // several queries take none.
 Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,

@@ -133,7 +133,7 @@ Made look_up_step(View indices, View out, Format format, std::vector<Block> bloc
 }
 
 Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View weights, View out,
-                  std::vector<Lookahead> lookaheads) {
+                  std::vector<Lookahead> lookaheads, ExpertsLora lora) {
   const Index tokens = chosen.shape[0], count = tokens * x.shape[1];
   return step_of(Step::experts, [=, &cache](const Kernels& kernels, int threads) {
     // All the layers share these, so they stay in the processor's cache.
@@ -146,7 +146,8 @@ Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View wei
                           chosen.shape[1],
                           reinterpret_cast<int64_t*>(chosen.data),
                           reinterpret_cast<float*>(weights.data),
-                          sums.data()};
+                          sums.data(),
+                          lora};
     cache.run_layer(kernels, threads, layer, routing, [&] {
       for (int depth = 0; depth < std::min<int>(cache.depth(), lookaheads.size()); ++depth) {
         const Lookahead& later = lookaheads[depth];

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from offload.base.errors import UsageError
 from offload.cli import flags
+from offload.cli.adapters import open_named_adapters
 from offload.cli.chat_flags import ChatFlags
 from offload.cli.groups import open_model
 from offload.cli.output import note
@@ -37,11 +38,13 @@ def valid_text(text: str) -> str:
 def open_for_answers(model: str, loading: Options) -> "Inspection":
     """Inspects a model, and refuses one that does not answer text or has an unusable adapter."""
     inspection = open_model(model, loading)
-    if inspection.adapter:
+    if loading.adapter:
+        from offload.loading.adapter_files import AdapterFiles
         from offload.training.adapters import read_adapter_config
 
         # This imports PEFT, which must happen before the process is measured.
-        read_adapter_config(inspection.adapter)
+        for files in filter(None, (inspection.adapter, *AdapterFiles.by_name_in(loading).values())):
+            read_adapter_config(files)
     inspection.require_text_model()
     return inspection
 
@@ -121,17 +124,26 @@ def start_batch(
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.batching.eligibility import require_batchable
     from offload.loading.planning import plan_load
-    from offload.serving.service import Defaults, Service
+    from offload.serving.service import Defaults, ServedAdapter, Service
+    from offload.training.lora_loading import load_loras
 
     require_batchable(inspection.name, inspection.config)
+    named = open_named_adapters(inspection, answers)
     template = answers.template(inspection)
     load_plan = load_plan or plan_load(inspection)
     plan, costs = load_plan.report(), load_plan.pass_seconds()
     note(plan)
     model = api.start(load_plan)
+    if named:
+        load_loras(model, {name: each.stored for name, each in named.items()})
     sampling = answers.sampling(max_tokens, default_max_tokens)
     defaults = Defaults(sampling, answers.system, answers.raw)
     batcher = Batcher(
         model, costs, inspection.context, answers.batch_size, prefix_bytes, keeps_ended=keeps_ended
     )
-    return model, plan, Service(model, template, defaults, batcher.memory), batcher
+    shared, adapters = (defaults, batcher.memory), {}
+    for name, each in named.items():
+        served = ServedAdapter(name, each.digest)
+        adapters[name] = Service(each.view_of(model), each.template, *shared, adapter=served)
+    service = Service(model, template, *shared, (inspection.name, inspection.model), adapters)
+    return model, plan, service, batcher

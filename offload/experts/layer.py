@@ -9,6 +9,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
+from offload.kernels.lora import ExpertsLora
 from offload.kernels.matmul import Block, Matrix
 from offload.kernels.mixture import ExpertShape
 from offload.memory.cyclic import Span
@@ -80,7 +81,8 @@ class ExpertLayer:
 
 
 class Steps(NamedTuple):
-    """The model's own code for what follows each of an expert's matmuls."""
+    """What follows each of an expert's matmuls: the model's own code, and any adapters."""
 
     activate: Callable[[torch.Tensor], torch.Tensor]
     finish: Callable[[torch.Tensor, int], torch.Tensor] | None  # also takes the expert's index
+    lora: ExpertsLora | None = None  # Only the CPU applies it.

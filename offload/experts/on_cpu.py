@@ -26,10 +26,10 @@ class CpuExperts:
         """Whether the core runs the layer by itself, if no expert has more than so many tokens."""
         return all(self._is_fused(shape, dtype, tokens) for shape in layer.shapes)
 
-    def run_whole(self, routing: Routing) -> None:
+    def run_whole(self, routing: Routing, steps: Steps) -> None:
         """Adds all the experts that were requested to the sums, each as it arrives."""
         assert self._ram.native
-        self._ram.native.run(*self._arguments(routing))
+        self._ram.native.run(*self._arguments(routing, steps))
 
     def run(
         self, routing: Routing, steps: Steps, experts: Sequence[Expert], counts: list[int]
@@ -45,16 +45,17 @@ class CpuExperts:
                 self._run_in_steps(expert.shape, routing, steps, expert)
         if fused:
             assert self._ram.native
-            self._ram.native.compute(*self._arguments(routing), fused)
+            self._ram.native.compute(*self._arguments(routing, steps), fused)
 
     def multiply(self, x: torch.Tensor, expert: Expert, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
         with self._counting(part.length):
             return self._multiply(x, expert, part, matrix)
 
-    def _arguments(self, routing: Routing) -> tuple[int, int, Any]:
+    def _arguments(self, routing: Routing, steps: Steps) -> tuple[int, int, Any, Any]:
         assert self.isa.index is not None
-        return self.isa.index, torch.get_num_threads(), routing.listed()
+        lora = steps.lora.listed() if steps.lora else None
+        return self.isa.index, torch.get_num_threads(), routing.listed(), lora
 
     def _is_fused(self, shape: ExpertShape | None, dtype: torch.dtype, tokens: int) -> bool:
         is_cached = self._ram.native is not None and self._ram.slot_count > 0
@@ -77,12 +78,16 @@ class CpuExperts:
             self._multiply(x, expert, parts[n], each) for n, each in shape.first_matmul.items()
         ]
         values = torch.cat(found, 1) if len(found) > 1 else found[0]
+        if lora := steps.lora:
+            lora.add(lora.up, expert.index, tokens, x, values)
         if shape.bias_dtype:
             values += self._read_bias(shape, expert, parts[2])
         values = shape.gate.apply(values) if shape.gate else steps.activate(values)
         if shape.gate and shape.rotation:
             values = shape.rotation.apply(values)
-        values = self._multiply(values, expert, parts[1], shape.down)
+        x, values = values, self._multiply(values, expert, parts[1], shape.down)
+        if lora:
+            lora.add(lora.down, expert.index, tokens, x, values)
         if shape.bias_dtype:
             values += self._read_bias(shape, expert, parts[3])
         if steps.finish:

@@ -63,8 +63,12 @@ class ExpertRunner:
         weights: torch.Tensor,
         lookahead: Lookahead,
         may_use_cpu: bool,
+        first_token: int = 0,
     ) -> torch.Tensor:
-        """Returns the weighted sums on x's device. Each tensor has a row for each token."""
+        """Returns the weighted sums on x's device. Each tensor has a row for each token, from this
+        one of the pass on."""
+        if steps.lora:
+            steps = steps._replace(lora=steps.lora.narrow(first_token, len(x)))
         if self.gpu and not x.is_cpu:
             return self._run_shared(
                 self.gpu, layer, steps, x, chosen, weights, lookahead, may_use_cpu
@@ -73,7 +77,7 @@ class ExpertRunner:
         counts, needed = self._note(layer, routing.chosen, is_on_gpu=False)
         batches = self._request(needed, lookahead)
         if self.cpu.runs_whole(layer, x.dtype, max(counts)):
-            self.cpu.run_whole(routing)
+            self.cpu.run_whole(routing, steps)
         else:
             for batch in batches:
                 self.cpu.run(routing, steps, batch, counts)

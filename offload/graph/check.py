@@ -22,6 +22,7 @@ from offload.integrations.patching import Forward
 from offload.kv_cache import caches
 from offload.kv_cache.indexed import INDEXED, IndexedLayer, made_up_like
 from offload.kv_cache.layers import Form, GrowingLayer
+from offload.layers.adapters import AdaptedLinear
 
 _PAST = 4
 _DIFFERS = "its fused form gives other values"
@@ -131,6 +132,9 @@ class Check(DryRun):
             projection = self._projection(len(weight) // heads, x.shape[-1], x)
             return (x.float() @ projection.t()).to(x.dtype).repeat(1, 1, 1, heads)
         return self._answer((*x.shape[:-1], len(weight)), x.dtype, x, bias)
+
+    def adapt(self, x: torch.Tensor, base: torch.Tensor, adapted: AdaptedLinear) -> torch.Tensor:
+        return self._answer(base.shape, base.dtype, x, base)
 
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
         return self._answer((*indices.shape, table.shape[1]), table.dtype, indices)

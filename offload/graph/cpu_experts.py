@@ -44,13 +44,15 @@ class BoundExperts:
         self._bound_for = None
         for place, step in self._steps:
             inputs = [*map(operand, step.ins)]
-            layer = call_of(step.module).routed_layer(step.module, (*inputs[:3],))
+            call = call_of(step.module)
+            layer = call.routed_layer(step.module, (*inputs[:3],))
             is_native = layer and runner.cpu.runs_whole(layer, inputs[0].dtype, len(inputs[0]))
             if not is_native or (lookaheads := self._lookaheads(step, inputs)) is None:
                 self._program.clear(place)
                 continue
             views = [view(each) for each in (*step.ins[:3], *step.outs)]
-            self._program.experts(place, runner.ram.native, layer.number, views, lookaheads)
+            lora = call.adapted.for_fused_steps() if call.adapted else None
+            self._program.experts(place, runner.ram.native, layer.number, views, lookaheads, lora)
         self._bound_for = state
 
     def _lookaheads(self, step: Experts, inputs: list[Any]) -> list[tuple[Any, ...]] | None:

@@ -10,7 +10,7 @@ import torch
 from offload.base import native, tracing
 from offload.devices.interface import CPU
 from offload.formats.native_table import format_number
-from offload.graph.steps import ByHead, LookUp, Matmul, Recording, Step, Value, WeightCall
+from offload.graph.steps import AddLora, ByHead, LookUp, Matmul, Recording, Step, Value, WeightCall
 from offload.kernels.attention import View
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix
@@ -94,6 +94,8 @@ class BoundWeights:
                 self._bind_by_head(place, step, view)
             elif type(step) is LookUp:
                 self._bind_look_up(place, step, view)
+            elif type(step) is AddLora:
+                self._bind_lora(place, step, view)
             elif step in self._sparse:
                 self._bind_neurons(place, step, view)
             elif type(step) is Matmul:
@@ -120,6 +122,14 @@ class BoundWeights:
         (x, bias), (out,) = step.ins, step.outs
         self._weight_bytes += rows.nbytes
         return self._describe((x, bias, out), math.prod(x.shape[:-1]), rows, view)
+
+    def _bind_lora(self, place: int, step: AddLora, view: Viewer) -> None:
+        values, adapted = (*step.ins, *step.outs), step.adapted
+        if any(each.dtype not in _FLOATS for each in values):
+            self._leave_to_host(place)
+            return
+        views = [view(each.view(math.prod(each.shape[:-1]), each.shape[-1])) for each in values]
+        self._program.lora(place, adapted.lora.core, adapted.adapters.table.data_ptr(), views)
 
     def _bind_neurons(self, place: int, step: Step, view: Viewer) -> None:
         if not self._binds_offloaded:

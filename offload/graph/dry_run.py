@@ -17,6 +17,7 @@ from offload.graph.arguments import join
 from offload.graph.steps import UnfusableError
 from offload.graph.taps import Sink, hand_over
 from offload.integrations.patching import Forward, with_forwards
+from offload.layers.adapters import AdaptedLinear, add_lora
 from offload.layers.expert_forward import call_of
 from offload.layers.indexer import UnknownIndexerError
 from offload.tensor.offloaded import MATMULS, OffloadedTensor
@@ -40,6 +41,10 @@ class DryRun(TorchFunctionMode, ABC):
     @abstractmethod
     def run_experts(self, module: Any, args: tuple[Any, ...], hints: tuple[Any, ...]) -> Any:
         """`hints` are values from earlier in the pass, from which later experts are predicted."""
+
+    def adapt(self, x: torch.Tensor, base: torch.Tensor, adapted: AdaptedLinear) -> torch.Tensor:
+        """Returns a matmul's result with the adapters added."""
+        return base
 
     def tap(self, states: torch.Tensor, sink: Sink) -> None:
         """Takes what a tap would hand to its sink."""
@@ -99,6 +104,11 @@ class DryRun(TorchFunctionMode, ABC):
     ) -> Any:
         if func is hand_over:
             return self.tap(*args)
+        if func is add_lora:
+            x, base, module, adapted = args
+            # A prediction calls modules of other blocks, and does without their adapters.
+            is_step = adapted.is_fusable and module in self._modules
+            return self.adapt(x, base, adapted) if is_step else base
         if func is linear:
             x, weight, bias = _linear_operands(*args, **kwargs or {})
             if weight.ndim == 2:

@@ -21,6 +21,7 @@ from offload.integrations.keywords import OUTPUTS, first_asked
 from offload.integrations.patching import Forward
 from offload.kernels.matmul import MATRIX_UNIT_TOKENS
 from offload.kv_cache.deferral import Deferred
+from offload.layers.adapters import adapters_of
 
 MOST_SEQUENCES = MATRIX_UNIT_TOKENS - 1  # A larger batch spreads Python's cost well enough.
 
@@ -79,6 +80,8 @@ class Fuser:
     def around_pass(self, given: dict[str, Any], call: Call, epoch: int) -> Any:
         """Returns the pass's context, in which the model's attention is ours if it can be."""
         obstacle = _call_obstacle(self.model, given, OUTPUTS)
+        if not obstacle and (adapters := adapters_of(self.model)):
+            obstacle = adapters.obstacle
         self._is_step = call.is_step
         self.attention.indexing.begin_pass(call.past + call.length)
         if not self._is_step or call.batch != self._state.batch:

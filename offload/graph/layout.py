@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from offload.base.sizes import round_up
 from offload.graph.narrowing import narrow_steps
 from offload.graph.steps import (
+    AddLora,
     Along,
     Buffer,
     Collect,
@@ -97,7 +98,7 @@ def _gather_matmuls(steps: list[Step]) -> list[Step]:
         place = len(ordered)
         if type(step) is Matmul:
             read = _buffers(step.ins)
-            while place and type(last := ordered[place - 1]) in (Map, Along):
+            while place and type(last := ordered[place - 1]) in (Map, Along, AddLora):
                 if any(each.buffer in read for each in last.outs):
                     break
                 place -= 1

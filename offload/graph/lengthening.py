@@ -11,6 +11,7 @@ from offload.graph.layout import lay_out
 from offload.graph.several_tokens import BY_TOKEN, counts_tokens, require_tokens_apart
 from offload.graph.steps import (
     MOST_DIMENSIONS,
+    AddLora,
     Along,
     Append,
     Attend,
@@ -105,7 +106,7 @@ class Chain:
             x, out = (self._dense(self._each(value)) for value in (ins[0], outs[0]))
             ins = x.view(1, math.prod(x.shape[:-1]), x.shape[-1]), self._first(ins[1])
             outs = [out.view(1, ins[0].shape[1], out.shape[-1])]
-        elif type(step) in (LookUp, Experts):
+        elif type(step) in (LookUp, Experts, AddLora):
             outs, ins = ([each and self._rows(each) for each in own] for own in (outs, ins))
         elif type(step) is ByHead:
             target = self._along(outs[0], 1)

@@ -14,6 +14,7 @@ from offload.graph.dry_run import DryRun, cache_like, is_same, unobserved
 from offload.graph.latent import Expansion, absorb, halves_of
 from offload.graph.past import RecordedLayer, require_whole_context, shape_of, window_of
 from offload.graph.steps import (
+    AddLora,
     Append,
     Attend,
     Experts,
@@ -33,6 +34,7 @@ from offload.kernels import recurrent
 from offload.kernels.indexer import Selected
 from offload.kernels.scoring import Scoring
 from offload.kv_cache.layers import Form, GrowingLayer
+from offload.layers.adapters import AdaptedLinear
 from offload.layers.expert_forward import call_of
 from offload.tensor.offloaded import OffloadedTensor
 
@@ -138,6 +140,14 @@ class Recorder(DryRun):
             own_bias = None if bias is None else tracer.contiguous(tracer.value(bias))
             own_x = tracer.contiguous(tracer.value(x))
             tracer.steps.append(Matmul.of(tracer.fresh(out), own_x, self._fixed(weight), own_bias))
+        return out
+
+    def adapt(self, x: torch.Tensor, base: torch.Tensor, adapted: AdaptedLinear) -> torch.Tensor:
+        tracer = self._tracer
+        with unobserved():
+            out = self.noise(base.shape, base.dtype, base.device)
+            ins = tuple(tracer.contiguous(tracer.value(each)) for each in (x, base))
+            tracer.steps.append(AddLora((tracer.fresh(out),), ins, adapted.add, adapted))
         return out
 
     def look_up(self, indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from offload.graph.arguments import split
 from offload.graph.steps import (
+    AddLora,
     Along,
     Append,
     Attend,
@@ -29,7 +30,8 @@ CHECKED_TOKENS = 3
 # How many of each kind's first inputs have a token's values. The others are parameters.
 BY_TOKEN = {Kind.CONVOLUTION: 1, Kind.DELTA_RULE: 5, Kind.STATE_SPACE: 4, Kind.GATED_NORM: 2}
 
-_KNOWN_STEPS = (Map, Along, Append, Attend, Recur, Matmul, ByHead, LookUp, Experts, Collect)
+_WITH_WEIGHTS = (Matmul, AddLora, ByHead, LookUp, Experts, Collect)
+_KNOWN_STEPS = (Map, Along, Append, Attend, Recur, *_WITH_WEIGHTS)
 
 
 def counts_tokens(step: Step) -> bool:

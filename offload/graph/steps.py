@@ -13,6 +13,7 @@ from offload.graph.cache_states import State
 from offload.graph.taps import Sink
 from offload.kernels.scoring import Rule, Scoring
 from offload.kv_cache.layers import Form
+from offload.layers.adapters import AdaptedLinear
 from offload.storage.files import contiguous_stride, lies_in_order
 
 # As in csrc/kernels/functions.h and csrc/steps/program.h.
@@ -175,6 +176,14 @@ class Matmul(WeightCall):
             return linear(x, weight if weight.dtype is x.dtype else weight.to(x.dtype), bias)
 
         return cls((out,), (x, bias), compute, weight)
+
+
+@dataclass(eq=False, slots=True)
+class AddLora(WeightCall):
+    """Reads a matmul's input and its result, and gives that result with each token's adapter added.
+    All three are contiguous. Each pass says anew which adapters its tokens have."""
+
+    adapted: AdaptedLinear
 
 
 @dataclass(eq=False, slots=True)

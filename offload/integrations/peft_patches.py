@@ -1,7 +1,7 @@
 """Patches of PEFT, which is not imported unless the user has done so."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +50,37 @@ def _activate(offloaded: type[torch.Tensor], wrapper: Any, adapters: list[str]) 
         yield
     finally:
         del vars(owner)[name]
+
+
+@contextmanager
+def adding_to_stacks(owner: nn.Module, deltas: Mapping[str, Factors]) -> Iterator[None]:
+    """Within it, the module's own code finds these factors added to the stacks of these names."""
+    try:
+        for name, factors in deltas.items():
+            vars(owner)[name] = _Adapted(getattr(owner, name), [factors])
+        yield
+    finally:
+        for name in deltas:
+            vars(owner).pop(name, None)
+
+
+def keep_ranks_of_stacks(config: Any) -> None:
+    """Makes a LoRA config that names the stacks of gate and up rows keep the rank that it has.
+
+    PEFT shortens a long list of targets to their last names before it saves them. On loading, it
+    then takes a shared expert's gate_proj and up_proj for those of every expert, and doubles the
+    stacks' rank and alpha with a pattern. An earlier pattern that matches everything prevents that.
+    """
+    if any(e.endswith("gate_up_proj") for e in getattr(config, "target_parameters", None) or ()):
+        config.rank_pattern = {**(config.rank_pattern or {})}
+        config.alpha_pattern = {**(config.alpha_pattern or {})}
+        config.rank_pattern.setdefault(".*", config.r)
+        config.alpha_pattern.setdefault(".*", config.lora_alpha)
+
+
+def is_stored_by_output(wrapper: Any) -> bool:
+    """Whether lora_B of PEFT's ParamWrapper runs along the rows of its stack's matrices."""
+    return bool(require(wrapper, "_did_swap_in_out_features"))
 
 
 def lora_factors(wrapper: Any, adapter: str) -> Factors:

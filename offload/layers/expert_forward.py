@@ -11,6 +11,7 @@ from offload.experts.layer import ExpertLayer, Steps
 from offload.integrations.experts import apply_post_norm, gate_settings
 from offload.integrations.patching import Forward, around_forward, surround
 from offload.kernels.neurons import Neurons, Part
+from offload.layers.adapters import AdaptedExperts
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
 from offload.layers.router_inputs import InputWatcher, RouterInputs
@@ -74,6 +75,9 @@ class _Call(LayerCall, Ordered):
         self._stacks = [
             (n, each.offloaded_storage.origin, each.view_of) for n, each in found.stacks.items()
         ]
+        self.stack_names = [*found.stacks][:2]  # of up and down
+        self.is_routed = found.calling is Calling.ROUTED
+        self.adapted: AdaptedExperts | None = None  # set when adapters are loaded
         self._numbers = [name for name, each in vars(found.module).items() if type(each) is float]
         self._gate = self._gate_of(found.module)
         self.router, self._watcher = EarlyRouter(found), InputWatcher()
@@ -84,6 +88,9 @@ class _Call(LayerCall, Ordered):
         if self._watcher.is_watching and len(args) > 3:  # A recording has called.
             self._watcher.note(RouterInputs(*args[3:]))
             args = args[:3]
+        if self.adapted and self.adapted.is_used:
+            out = None if kwargs or not args[0].is_cpu else self.run(module, args)
+            return self.adapted.run_own_code(module, forward, args, kwargs) if out is None else out
         return super().__call__(module, forward, args, kwargs)
 
     def take_extra_arguments(self) -> tuple[torch.Tensor | None, ...]:
@@ -94,7 +101,7 @@ class _Call(LayerCall, Ordered):
         is_batched = self._calling is Calling.BATCHED
         if len(args) != (1 if is_batched else 3) or not self._applies(module, args):
             return None
-        x, steps = args[0], self._steps(module, args[0].device)
+        x, steps = args[0], self._steps(module, args[0])
         if is_batched:
             return self._run_batched(x, steps)
         return self._run(steps, inputs, *args) if _is_routing(*args) else None
@@ -172,14 +179,17 @@ class _Call(LayerCall, Ordered):
         is_same_dtype = tensors[0].offloaded_storage.dtype is x.dtype
         return is_same_dtype and not needs_dispatcher((*args, *tensors))
 
-    def _steps(self, module: Any, device: torch.device) -> Steps:
-        """Returns the module's activation and norm, which run where its small weights are."""
+    def _steps(self, module: Any, x: torch.Tensor) -> Steps:
+        """Returns the module's activation and norm, which run where its small weights are, and the
+        adapters of these tokens."""
+        device = x.device
 
         def on_own_device(values: torch.Tensor) -> torch.Tensor:
             return activate(module, self._calling, values.to(device)).to(values.device)
 
         has_norm = getattr(module, "has_post_expert_norm", False)
-        return Steps(on_own_device, partial(_normalise, module, device) if has_norm else None)
+        finish = partial(_normalise, module, device) if has_norm else None
+        return Steps(on_own_device, finish, self.adapted.for_tokens(x) if self.adapted else None)
 
     def _run_batched(self, x: torch.Tensor, steps: Steps) -> torch.Tensor:
         """Skips the rows of zeros, since they give zeros."""

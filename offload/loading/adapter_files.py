@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -42,9 +42,17 @@ class AdapterFiles:
 
     @classmethod
     def named_in(cls, options: Options) -> "AdapterFiles | None":
-        if not options.adapter:
+        """Returns the adapter that the whole model runs with, if there is one."""
+        if not options.adapter or isinstance(options.adapter, Mapping):
             return None
         return cls(os.fspath(options.adapter), hub_options(options, is_for_another=True))
+
+    @classmethod
+    def by_name_in(cls, options: Options) -> "dict[str, AdapterFiles]":
+        """Returns the adapters among which each request chooses."""
+        named = options.adapter if isinstance(options.adapter, Mapping) else {}
+        hub = hub_options(options, is_for_another=True)
+        return {name: cls(os.fspath(path), hub) for name, path in named.items()}
 
     @cached_property
     def has_vocabulary(self) -> bool:

@@ -93,11 +93,6 @@ class RequestHandler:
             self._held_bytes -= len(data)
             data.clear()
 
-    def require_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"This server has only the model {self.names[0]}."
-            raise RequestError(404, message, "model", "model_not_found")
-
     async def _read_body(
         self, request: fastapi.Request, kind: type[Body], data: bytearray, memory: Reservation
     ) -> bodies.Cost:
@@ -141,9 +136,10 @@ class RequestHandler:
         memory: Reservation,
     ) -> None:
         body = endpoint.body.of(read_object(data))
-        self.require_model(body.model)
-        job = self.service.prepare(body, exchange.post, caller=caller, memory=memory)
-        exchange.reply = endpoint.reply(body, job, self.names[0], self.service.tokenizer)
+        service = self.service.for_model(body.model, self.names)
+        name = service.adapter.name if service.adapter else self.names[0]
+        job = service.prepare(body, exchange.post, caller=caller, memory=memory)
+        exchange.reply = endpoint.reply(body, job, name, service.tokenizer)
 
 
 async def _parts_of(request: fastapi.Request, declared: int) -> AsyncIterator[bytes]:
@@ -180,18 +176,19 @@ def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
     card = {"id": handler.names[0], "object": "model", "created": int(time.time())}
     card |= {"owned_by": "offload", "max_model_len": handler.service.context}
+    adapters = {e: card | {"id": e, "parent": card["id"]} for e in handler.service.adapters}
 
     for path, endpoint in ENDPOINTS.items():
         app.add_api_route(path, partial(handler.take, endpoint), methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card, *adapters.values()]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        handler.require_model(name)
-        return card
+        handler.service.for_model(name, handler.names)
+        return adapters.get(name, card)
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -24,7 +24,7 @@ _LAYOUTS = [(name,) for name in ("messages", "prompt", "body", *CONVERSATIONS[1:
 _ADVICE = "A row needs prompt or messages. Name yours with --columns, as in --columns prompt=COLUMN"
 _NAMES = ("id", "custom_id")  # They are copied to the answer.
 _MOST_NAMES = 1000  # column names that are kept for an error message
-_NOT_FOR_A_ROW = ("model", "stream", "stream_options")
+_NOT_FOR_A_ROW = ("stream", "stream_options")
 _ENDPOINTS = {"/chat/completions": "messages", "/completions": "prompt"}
 _MAY_BE_PARSED = re.compile(r"\s*(?:[\[{(]|array\()")
 

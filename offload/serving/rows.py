@@ -65,6 +65,9 @@ class _Rows:
     def _prepare(self, row: _Row, prompt: PromptRow) -> Request:
         row.place, row.names = prompt.row.place, prompt.names
         asked = prompt.request()
+        service, model = self._service, asked.pop("model", None)
+        if service.adapters:  # Otherwise it may say which model a data set or a batch was made for.
+            service = service.for_model(model and str(model), service.names)
         size = ValueSize.of(asked).nbytes
         row.memory.grow(_KEPT_COPIES * size + ValueSize.of(row.names).nbytes, _PURPOSE)
         if asked.get("seed") is None and (seed := self._service.defaults.sampling.seed) is not None:
@@ -72,10 +75,10 @@ class _Rows:
         with row.memory.borrowing(_PASSING_COPIES * size, _PURPOSE):
             body: Body = ChatBody.of(asked) if "messages" in asked else TextBody.of(asked)
             send = partial(self._take, row)
-            job = self._service.prepare(body, send, prompt.is_lone_prompt, memory=row.memory)
+            job = service.prepare(body, send, prompt.is_lone_prompt, memory=row.memory)
         if len(job.requests) > 1:
             raise RequestError(400, "A row has one answer. Repeat it for more.", "n")
-        row.reply = Completion(body, job, "", self._service.tokenizer)
+        row.reply = Completion(body, job, "", service.tokenizer)
         return job.requests[0]
 
     def _take(self, row: _Row, index: int, update: Update) -> None:

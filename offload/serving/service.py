@@ -1,7 +1,7 @@
 """Checks what a request asks for against the model, and makes the batch's requests of it."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,6 +42,13 @@ class Job(NamedTuple):
     memory: Reservation
 
 
+class ServedAdapter(NamedTuple):
+    """An adapter that requests choose by its name."""
+
+    name: str
+    digest: str  # of its files, so that no stored prefix outlives a change to them
+
+
 class Service:
     """Turns request bodies into sequences for the batch, for both `serve` and `run --prompts`."""
 
@@ -51,8 +58,14 @@ class Service:
         template: ChatTemplate,
         defaults: Defaults,
         memory: RequestMemory | None = None,
+        names: Sequence[str] = (),
+        adapters: Mapping[str, "Service"] | None = None,
+        adapter: ServedAdapter | None = None,
     ) -> None:
-        """`memory` is that of the batch which will answer."""
+        """`memory` is that of the batch which will answer. The base's service has its `names`, and
+        the services of the `adapters`. Each of those has its `adapter`, that one's template, and a
+        `model` with its generation config."""
+        self.names, self.adapters, self.adapter = names, adapters or {}, adapter
         self.template, self._memory = template, memory
         self.tokenizer, self.context, self.defaults = template.tokenizer, template.context, defaults
         self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
@@ -61,6 +74,17 @@ class Service:
             GenerationSettings, model, self.tokenizer, context=self.context
         )
         self._settings_for(defaults.sampling, template.declared_ends).check()
+
+    def for_model(self, name: str | None, own_names: Sequence[str]) -> "Service":
+        """Returns the service that a request's `model` chooses. `own_names` choose this one."""
+        if not name or name in own_names:
+            return self
+        if name in self.adapters:
+            return self.adapters[name]
+        message = f"This server has only the model {own_names[0]}."
+        if self.adapters:
+            message = f"The model must be one of {', '.join((own_names[0], *self.adapters))}."
+        raise RequestError(404, message, "model", "model_not_found")
 
     def prepare(
         self,
@@ -77,7 +101,7 @@ class Service:
         if it has one already.
         """
         memory = memory or Reservation(self._memory)
-        scope = caller, body.cache_salt
+        scope = caller, body.cache_salt, *(self.adapter or ())
         try:
             with self.template.encoder.borrowing_from(memory.borrowing):
                 asked = self._prompts(body, is_lone_prompt, memory)
@@ -100,6 +124,7 @@ class Service:
                 max_tokens = 0 if body.max_tokens == 0 else settings.max_tokens(len(prompt.ids))
                 requests.append(Request(list(prompt.ids), max_tokens, answer, scope, memory))
                 requests[-1].scored_length = len(prompt.ids) if body.scores_prompt else 0
+                requests[-1].adapter = self.adapter.name if self.adapter else None
         except (UsageError, BudgetError) as error:
             raise RequestError.of(error, body.source) from None
         return Job(asked, requests, memory)

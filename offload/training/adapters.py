@@ -13,6 +13,7 @@ from offload.base.errors import CheckpointError, OffloadError, UsageError, one_l
 from offload.chat.end_tokens import declared_end_tokens
 from offload.chat.template import ChatTemplate
 from offload.engine.runtime import runtime_of
+from offload.integrations.peft_patches import keep_ranks_of_stacks
 from offload.integrations.quiet import quiet_transformers
 from offload.loading.adapter_files import AdapterFiles, with_end_tokens
 from offload.tensor.offloaded import OffloadedTensor
@@ -25,7 +26,7 @@ _WRAPPED_SETTINGS = {
 }
 _WRAPPED_TYPES = ("XLORA", "POLY", "SHADOW")
 _TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 # What follows a module's path in the name of an adapter's tensor that holds all of its rows.
 _WHOLE = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 # The same for LoRA's factors, each with its axis that runs over the vocabulary.
@@ -46,10 +47,11 @@ def require_peft() -> Any:
 
 def read_adapter_config(adapter: AdapterFiles) -> Any:
     """Returns PEFT's config, or refuses the adapter. Call it before the model is loaded."""
-    with _explained(adapter):
+    with explained(adapter):
         config = require_peft().PeftConfig.from_pretrained(str(adapter.download()))
     if kind := _kind_that_needs_the_wrapper(config):
         raise UsageError(f"{adapter.name} is {kind}. Use it through PEFT's PeftModel.")
+    keep_ranks_of_stacks(config)
     return config
 
 
@@ -72,16 +74,18 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
             f"The adapter {source} has the task_type {peft.TaskType(config.task_type).value}, and "
             f"{type(model).__name__} has no head for that. Load it in Python, with model_class=."
         )
-    with _explained(adapter):
+    with explained(adapter):
         tensors = peft.load_peft_weights(folder, device="cpu")
         stored = {name: tensor.shape for name, tensor in tensors.items()}
         del tensors  # PEFT reads them again.
         _resize_for_adapter(model, source, config, stored)
-        _require_rows_for_tokens(model, adapter)
+        require_rows_for_tokens(model, adapter)
         with warnings.catch_warnings():
             # These are warnings about merging, which offload does itself.
             warnings.filterwarnings("ignore", ".*`tie_word_embeddings=True`")
-            adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+            adapted = peft.PeftModel.from_pretrained(
+                model, folder, config=config, torch_device="cpu"
+            )
     placed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     # PEFT skips the tensors for which a model has no place. An adapter may also hold some of the
     # model's own, such as its embeddings.
@@ -92,16 +96,22 @@ def load_adapter(model: Any, adapter: AdapterFiles) -> Any:
         )
     nbytes = sum(each.nbytes for each in placed.values() if type(each) is not OffloadedTensor)
     runtime_of(model).parts.activation_budget.ledger.claim(object(), nbytes, "The adapter")
-    tokenizer = adapter.own_tokenizer
-    if tokenizer is not None and model.can_generate():
-        declared = declared_end_tokens(model.generation_config, model.config, tokenizer)
-        ends = ChatTemplate(tokenizer, declared).usual_end_tokens
-        model.generation_config = with_end_tokens(model.generation_config, ends)
+    if model.can_generate():
+        model.generation_config = with_usual_end_tokens(model.generation_config, model, adapter)
     return adapted
 
 
+def with_usual_end_tokens(generation_config: Any, model: Any, adapter: AdapterFiles) -> Any:
+    """Returns a generation config that also stops where the adapter's own template ends a turn."""
+    if (tokenizer := adapter.own_tokenizer) is None:
+        return generation_config
+    declared = declared_end_tokens(generation_config, model.config, tokenizer)
+    return with_end_tokens(generation_config, ChatTemplate(tokenizer, declared).usual_end_tokens)
+
+
 @contextmanager
-def _explained(adapter: AdapterFiles) -> Iterator[None]:
+def explained(adapter: AdapterFiles) -> Iterator[None]:
+    """Turns a library's error into one that names the adapter."""
     try:
         yield
     except OffloadError:
@@ -121,7 +131,7 @@ def _resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, to
     trained = {path: _trained_tokens(config, path, model) for path in tables}
     for path, module in tables.items():
         for suffix, axis in (dict.fromkeys(_WHOLE, 0) | _FACTORS).items():
-            if shape := shapes.get(f"{_PREFIX}{path}.{suffix}"):
+            if shape := shapes.get(f"{PREFIX}{path}.{suffix}"):
                 sizes.append(shape[axis])
                 if suffix in _WHOLE:
                     whole.add(id(module.weight))
@@ -141,7 +151,7 @@ def _resize_for_adapter(model: Any, name: str, config: Any, shapes: dict[str, to
     _resize(model, size, max(module.weight.nbytes for module in tables.values()))
 
 
-def _require_rows_for_tokens(model: Any, adapter: AdapterFiles) -> None:
+def require_rows_for_tokens(model: Any, adapter: AdapterFiles) -> None:
     """Refuses an adapter that adds a token for which the resized model has no row."""
     for path, table in _vocabulary_tables(model).items():
         if added := adapter.tokens_added_from(len(table.weight)):

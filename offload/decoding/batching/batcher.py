@@ -140,7 +140,7 @@ class Batcher:
         self.counts.largest_batch = max(self.counts.largest_batch, len(self.active))
         alone.sort(key=lambda group: group[0].tokens)
         answered = self.counts.answer_tokens
-        for group in filter(None, (packed, *alone)):
+        for group in (*self._stepper.packs_of(packed), *alone):
             if not self._run(self._chains.with_drafts(group)):
                 return
         if is_decoding:

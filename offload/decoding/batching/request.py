@@ -75,6 +75,7 @@ class Request:
     prefix: Prefix = field(default_factory=Prefix)
     stops: tuple[int, ...] = ()  # lengths at which its recurrent states are to be saved
     runs_alone: bool = False
+    adapter: str | None = None  # the name of one of the model's, which its scope must tell apart
     scored_length: int = 0  # the length of the prompt, if its tokens are to be scored
     next_scored: int = 1  # the place of the first of those that the answerer has not had
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from offload.integrations.model_facts import default_cache_layers, takes_dynamic
 from offload.kv_cache import caches
 from offload.kv_cache.recurrent import is_half_updated, is_recurrent
 from offload.kv_cache.rollback import Rollback
+from offload.layers.adapters import AdaptedSequence, adapters_of
 from offload.layers.time_steps import limited_mixers, unlimited_time_steps
 
 
@@ -94,6 +95,7 @@ class Stepper:
         self._longest_chained = min(Limits.of(model).length, (context or math.inf) - 1)
         self._limited_mixers = limited_mixers(model) if self.is_recurrent else []
         self._mixers = find_mixers(model) if self.is_recurrent else {}
+        self._adapters = adapters_of(model)
         self._packs_prompts = self._fuses_packs = True
         self._drafting = ExitStack()
         self.drafted: Request | None = None
@@ -119,6 +121,14 @@ class Stepper:
         if self.is_recurrent and request.is_decoding and not request.lacking:
             return True
         return self._packs_prompts and len(request.ids) <= self.longest_split
+
+    def packs_of(self, parts: Sequence[Part]) -> list[list[Part]]:
+        """Divides parts that may be packed among passes, since some adapters need their own."""
+        packs: dict[int | None, list[Part]] = {}
+        for part in parts:
+            key = self._adapters.group_of(part.request.adapter) if self._adapters else None
+            packs.setdefault(key, []).append(part)
+        return list(packs.values())
 
     def give_up_packing(self, had_prompts: bool) -> None:
         """Stops packing after a batch that failed. If that had prompts, a hybrid may still pack
@@ -156,7 +166,7 @@ class Stepper:
         """Runs one pass. Each part must then be given to `settle`, before the next pass."""
         drafted = [each for each in parts if each.draft]
         self.drafters.listen(_rows_of(parts))
-        with ExitStack() as rounds:
+        with self._adapted(parts), ExitStack() as rounds:
             for part in drafted:
                 request = part.request
                 request.rollback = request.rollback or Rollback(request.cache, self._ledger)
@@ -186,8 +196,9 @@ class Stepper:
         """Gives the model's own draft to a request that is alone, or takes it back."""
         if request is self.drafted:
             return
-        self.drafted = None
-        self._drafting.close()
+        earlier, self.drafted = self.drafted, None
+        with self._adapted([Part(earlier, 1)] if earlier else ()):  # Its cache may catch up.
+            self._drafting.close()
         self.drafted = request
         if request and (speculation := self._speculator):
             temperature = request.answerer.temperature
@@ -200,6 +211,14 @@ class Stepper:
                 speculation.drafting_with(self.drafters.hand_over(request))
             )
             self._drafting.enter_context(answering)
+
+    def _adapted(self, parts: Sequence[Part]) -> AbstractContextManager[None]:
+        """Returns the context in which each part's tokens get its request's adapter."""
+        if not self._adapters:
+            return nullcontext()
+        return self._adapters.selected(
+            [AdaptedSequence(e.request.adapter, e.length, e.logit_rows) for e in parts]
+        )
 
     def _run_alone(self, part: Part) -> Pass:
         request, rows = part.request, part.logit_rows

@@ -1,0 +1,44 @@
+#include "lora.h"
+
+#include <algorithm>
+
+#include "parallel.h"
+
+namespace offload {
+
+void LoraProduct::shrink(const char* x, Format x_format, const Index* x_rows, Index tokens,
+                         float* low, Index first, Index end) const {
+  const FormatKernels &own = kernels_.formats[int(factors_.format)],
+                      &source = kernels_.formats[int(x_format)];
+  const Index inputs = lora_.inputs, padded = round_up(inputs, kChunk), rank = factors_.rank;
+  thread_local std::vector<float> wide;
+  if (Index(wide.size()) < tokens * padded) wide.resize(tokens * padded);
+  for (Index t = 0; t < tokens; ++t) {
+    float* row = wide.data() + t * padded;
+    source.widen(x + (x_rows ? x_rows[t] : t) * source.bytes(inputs), row, inputs);
+    std::fill(row + inputs, row + padded, 0.f);
+  }
+  const Index stride = own.bytes(inputs);
+  own.dot({factors_.a + (matrix_ * rank + first) * stride, stride, end - first, inputs},
+          wide.data(), padded, tokens, low + first, rank);
+  for (Index t = 0; t < tokens; ++t)
+    for (Index r = first; r < end; ++r) low[t * rank + r] *= factors_.scale;
+}
+
+void LoraProduct::expand(const float* low, Index tokens, float* out, Index stride, Index first,
+                         Index end) const {
+  const FormatKernels& own = kernels_.formats[int(factors_.format)];
+  const Index row = own.bytes(lora_.outputs), rank = factors_.rank;
+  own.axpy({factors_.b + matrix_ * rank * row + own.bytes(first), row, rank, end - first}, low,
+           rank, tokens, out + first, stride);
+}
+
+void LoraProduct::add(const char* x, Format x_format, const Index* x_rows, Index tokens,
+                      float* out) const {
+  thread_local std::vector<float> low;
+  low.resize(tokens * factors_.rank);
+  shrink(x, x_format, x_rows, tokens, low.data(), 0, factors_.rank);
+  expand(low.data(), tokens, out, lora_.outputs, 0, lora_.outputs);
+}
+
+} // namespace offload

@@ -1,0 +1,148 @@
+"""Reads LoRA adapters within a loaded model's budget, and has its modules apply them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload.base.errors import CheckpointError
+from offload.base.sizes import ProcessSize
+from offload.engine.runtime import runtime_of
+from offload.integrations.model_facts import output_head
+from offload.integrations.patching import surround
+from offload.kernels.lora import Factors, Lora
+from offload.layers.adapters import AdaptedExperts, AdaptedLinear, Adapter, Adapters
+from offload.layers.expert_forward import call_of
+from offload.loading.inspection import Inspection
+from offload.training.adapters import (
+    explained,
+    load_adapter,
+    require_rows_for_tokens,
+    with_usual_end_tokens,
+)
+from offload.training.lora_reading import StoredLora, Target, UnshareableError, find_lora
+
+_COMPARED_ELEMENTS = 2**20
+_LATENT = "kv_b_proj"  # Latent attention applies it to the whole context.
+# Modules within these may get only some of a pass's tokens, or get them in another order.
+_NOT_BY_TOKEN = {_LATENT, "experts", "gate", "router", "indexer", "compressor", "altup"}
+
+
+def load_only_adapter(model: Any, inspection: Inspection) -> None:
+    """Gives the model the adapter that has no name. A Python program gets PEFT's own modules. A
+    command takes offload's where they can run it, since those are fused."""
+    files = inspection.adapter
+    assert files
+    if isinstance(inspection.parsed.ram, ProcessSize) and model.device.type == "cpu":
+        with suppress(UnshareableError):
+            load_loras(model, {None: find_lora(inspection, files)})
+            model.generation_config = with_usual_end_tokens(model.generation_config, model, files)
+            return
+    load_adapter(model, files)
+
+
+def load_loras(model: Any, stored: Mapping[str | None, StoredLora]) -> None:
+    """Gives the model these adapters by their names. If one is unshareable, it changes nothing."""
+    for each in stored.values():
+        _require_fit(model, each)
+        require_rows_for_tokens(model, each.files)
+    by_name: dict[str | None, Adapter] = {}
+    found = defaultdict[tuple[str, str | None], list[Factors | None]](
+        lambda: [None] * (1 + len(stored))
+    )
+    read = _read_factors(model, stored.values())
+    for number, (name, each) in enumerate(stored.items(), 1):
+        shares = all(_is_by_token(model, target) for target in each.targets)
+        obstacles = (_obstacle(model, target.path) for target in each.targets)
+        by_name[name] = Adapter(number, shares, next(filter(None, obstacles), None))
+        for target, factors in zip(each.targets, read[number - 1], strict=True):
+            found[target.path, target.stack][number] = factors
+    adapters, head = Adapters(by_name), output_head(model)
+    for path, stack in list(found):
+        module = model.get_submodule(path)
+        if stack:
+            call = call_of(module)
+            stacks = {name: _lora_of(found[path, name]) for name in call.stack_names}
+            call.adapted = AdaptedExperts(adapters, stacks)
+        else:
+            lora, is_fusable = _lora_of(found[path, None]), not _obstacle(model, path)
+            surround(module, "forward", AdaptedLinear(adapters, lora, module is head, is_fusable))
+    adapters.give_to(model)
+
+
+def _lora_of(by_adapter: list[Factors | None]) -> Lora:
+    sizes = ((each.a.shape[-1], each.b.shape[-1]) for each in by_adapter if each)
+    return Lora(*next(sizes, (0, 0)), by_adapter)
+
+
+def _is_by_token(model: nn.Module, target: Target) -> bool:
+    if target.stack:
+        return bool(call_of(model.get_submodule(target.path)).is_routed)
+    return _NOT_BY_TOKEN.isdisjoint(target.path.split("."))
+
+
+def _obstacle(model: Any, path: str) -> str | None:
+    if model.device.type != "cpu":
+        return "it has an adapter, on a GPU"
+    return f"{path} has an adapter" if path.endswith(_LATENT) else None
+
+
+def _require_fit(model: Any, stored: StoredLora) -> None:
+    name = stored.files.name
+    for path, stack, *_ in stored.targets:
+        if stack and stack not in getattr(call_of(model.get_submodule(path)), "stack_names", ()):
+            raise UnshareableError(name, f"{path}.{stack} is no stack of experts that offload runs")
+    # PEFT saves a whole head beside the factors that adapt it, whether or not it has changed.
+    for key, parameter in stored.copies.items():
+        own = model.get_parameter(parameter).detach()
+        step = max(1, _COMPARED_ELEMENTS * len(own) // own.numel())
+        for start in range(0, len(own), step):
+            with explained(stored.files):
+                rows = stored.read(key)[start : start + step]
+            if not torch.equal(rows.to(own.dtype), own[start : start + step].cpu()):
+                raise UnshareableError(name, f"it replaces {parameter} with other values")
+
+
+def _read_factors(model: Any, stored: Collection[StoredLora]) -> list[list[Factors]]:
+    """Returns those of each adapter's targets. It claims their memory first."""
+    nbytes = largest = 0
+    for each in stored:
+        headers, itemsize = each.factor_headers, _dtype_of(model, each).itemsize
+        nbytes += itemsize * sum(header.numel() for header in headers)
+        largest = max([largest, *(header.nbytes for header in headers)])
+    ledger, owner = runtime_of(model).parts.activation_budget.ledger, object()
+    purpose = "The adapter" if len(stored) == 1 else "Holding the adapters"
+    ledger.claim(owner, nbytes + 2 * largest, purpose)  # Two factors are mapped at a time.
+    found = []
+    for each in stored:
+        with explained(each.files), torch.inference_mode(False):
+            read = partial(_read_target, each, dtype=_dtype_of(model, each), device=model.device)
+            found.append([*map(read, each.targets)])
+    ledger.claim(owner, nbytes, purpose)
+    return found
+
+
+def _dtype_of(model: Any, stored: StoredLora) -> torch.dtype:
+    """The factors take the model's dtype, unless they are stored in a narrower one."""
+    dtypes = {each.dtype for each in stored.factor_headers}
+    is_narrow = dtypes in ({torch.bfloat16}, {torch.float16}) and model.dtype.itemsize > 2
+    return dtypes.pop() if is_narrow else model.dtype
+
+
+def _read_target(
+    stored: StoredLora, target: Target, dtype: torch.dtype, device: torch.device
+) -> Factors:
+    a, b = map(stored.read, target.keys)
+    b = b.t()
+    if target.stack:  # lora_A has each expert's ranks together, and lora_B each rank's experts.
+        a, b = a.unflatten(0, (-1, target.rank)), b.unflatten(0, (target.rank, -1)).transpose(0, 1)
+    copies = [torch.empty(each.shape, dtype=dtype, device=device).copy_(each) for each in (a, b)]
+    for key, each in zip(target.keys, copies, strict=True):
+        if not all(map(torch.isfinite, each.aminmax())):
+            raise CheckpointError(f"{key} in {stored.files.name} has values that are not finite.")
+    first, second = reversed(copies) if target.is_reversed else copies
+    return Factors(first, second, target.scale)
