@@ -28,11 +28,19 @@ def peak_memory(resident: int, stats: "Stats") -> str:
 
 
 def printable(text: str, stream: TextIO) -> str:
-    """Returns a model's or a file's text with its control characters spelled out for a terminal,
-    which would otherwise obey them."""
-    if not stream.isatty():
-        return text
+    """Returns a model's or a file's text as it is for a pipe, and spelled out for a terminal."""
+    return spelled_out(text) if stream.isatty() else text
+
+
+def spelled_out(text: str) -> str:
+    """Writes control characters as `\\x1b` and the like, since a terminal would obey them."""
     return _CONTROL.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def dimmed(text: str) -> str:
+    """Returns text for stderr that a terminal shows faintly, unless the user wants no styles."""
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return f"\033[2m{text}\033[0m" if sys.stderr.isatty() and not is_plain else text
 
 
 def silence(descriptor: int) -> None:

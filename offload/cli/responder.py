@@ -1,11 +1,13 @@
 """Asks the model one question, and shows its answer as it comes and its figures afterwards."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TextIO
 
 from offload.base.sizes import format_size
-from offload.cli.output import emit, emit_json, note, peak_memory, printable
+from offload.cli.output import dimmed, emit, emit_json, note, peak_memory, printable, spelled_out
 
 if TYPE_CHECKING:
     from offload.chat.messages import Delta
@@ -27,46 +29,57 @@ class Responder:
     plan: "Plan"
     as_json: bool
     verbose: bool
+    is_watched: bool  # Whether a person reads the answers, even through a pipe such as `tee`.
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: str) -> "Reply":
+        return self._showing(partial(self.conversation.ask, self.model, text, self.sampling))
+
+    def retry(self, sampling: "Sampling") -> "Reply":
+        return self._showing(partial(self.conversation.retry, self.model, sampling))
+
+    def _showing(self, answer: Callable[[Callable[["Delta"], None]], "Reply"]) -> "Reply":
         from offload import api
         from offload.machine.system import peak_process_bytes
 
         before = api.stats(self.model)
-        display = (lambda _: None) if self.as_json else _Display()
-        reply = self.conversation.ask(self.model, text, self.sampling, display)
+        reply = answer((lambda _: None) if self.as_json else _Display(self.is_watched))
         after, peak = api.stats(self.model), peak_process_bytes()
         if self.as_json:
             figures = {"peak_rss_bytes": peak, "stats": asdict(after), "plan": asdict(self.plan)}
             emit_json(asdict(reply) | figures)
-            return
+            return reply
         emit("")
-        note(_summary(reply, after.bytes_read - before.bytes_read, peak, after))
+        lines = [_summary(reply, after.bytes_read - before.bytes_read, peak, after)]
         if after.experts and before.experts:
-            note(f"Experts: {after.experts - before.experts}.")
+            lines.append(f"Experts: {after.experts - before.experts}.")
         if after.speculation and before.speculation:
-            note(f"Draft: {after.speculation - before.speculation}.")
+            lines.append(f"Draft: {after.speculation - before.speculation}.")
         if after.neurons:
-            note(f"Neurons: {after.neurons}.")
+            lines.append(f"Neurons: {after.neurons}.")
         if self.verbose and after.fusion:
-            note(after.fusion)
+            lines.append(str(after.fusion))
+        note(dimmed("\n".join(lines)) if self.is_watched else "\n".join(lines))
+        return reply
 
 
 class _Display:
     """Reasoning goes to stderr, dimmed in a terminal, so that a pipe gets the answer alone."""
 
-    is_reasoning = False
+    def __init__(self, is_watched: bool) -> None:
+        self._is_watched, self._is_reasoning = is_watched, False
 
     def __call__(self, text: "Delta") -> None:
         if text.reasoning:
-            dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
-            note(f"{dim}{printable(text.reasoning, sys.stderr)}{plain}", end="")
-            self.is_reasoning = True
+            note(dimmed(self._printable(text.reasoning, sys.stderr)), end="")
+            self._is_reasoning = True
         if text.content:
-            if self.is_reasoning:
+            if self._is_reasoning:
                 note("\n")
-            self.is_reasoning = False
-            emit(printable(text.content, sys.stdout), end="")
+            self._is_reasoning = False
+            emit(self._printable(text.content, sys.stdout), end="")
+
+    def _printable(self, text: str, stream: TextIO) -> str:
+        return spelled_out(text) if self._is_watched else printable(text, stream)
 
 
 def _summary(reply: "Reply", bytes_read: int, peak: int, stats: "Stats") -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +12,11 @@ from offload.base.errors import UsageError
 from offload.base.text import read_stream
 from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
-from offload.cli.chat.loop import take_turns
+from offload.cli.chat.history import HistoryFile
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import note
 from offload.cli.responder import Responder
 from offload.cli.starting import quick_start
-from offload.config import Options
 
 if TYPE_CHECKING:
     from offload.decoding.conversation import Conversation
@@ -44,6 +44,10 @@ def run(
     ] = None,
     answers: AnswerFlags,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
+    history: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep what you type in a chat, to recall it in the next."),
+    ] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="A batch: rows with `prompt` or `messages`.")
     ] = None,
@@ -65,7 +69,7 @@ def run(
       offload run MODEL --prompts in.jsonl --output out.jsonl
     """
     if prompts or output or columns or answers.batch_size:
-        if not (prompts and output) or prompt is not None or chat:
+        if not (prompts and output) or prompt is not None or chat or history:
             raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
         from offload.cli.prompt_file import answer_file
         from offload.training.data.columns import parse_columns
@@ -78,6 +82,9 @@ def run(
     chat = chat or (prompt is None and sys.stdin.isatty())
     if chat and encoding:
         raise UsageError("A chat is read in the terminal's encoding, so it takes no --encoding.")
+    if history and not (chat and sys.stdin.isatty()):
+        raise UsageError("--history is for a chat that is typed in a terminal.")
+    history_file = HistoryFile(history) if history else None
     if prompt == "-" or (prompt is None and not chat):
         prompt = read_stream(sys.stdin.buffer, "Standard input", encoding).rstrip("\n")
     if prompt is not None:
@@ -85,7 +92,14 @@ def run(
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
     with tracing_to(trace), quick_start(model, loading):
-        return _converse(model, prompt, chat, loading, answers, max_tokens, as_json, verbose)
+        inspection = open_for_answers(model, loading)
+        load = partial(_load, inspection, prompt, chat, answers, max_tokens, as_json, verbose)
+        if chat:
+            from offload.cli.chat.loop import hold_chat
+
+            hold_chat(load, model, prompt, history_file)
+        else:
+            load().answer(prompt or "")
 
 
 def start_conversation(
@@ -105,17 +119,15 @@ def start_conversation(
     return conversation, Workload(prompt_tokens=tokens)
 
 
-def _converse(
-    model: str,
+def _load(
+    inspection: "Inspection",
     prompt: str | None,
     chat: bool,
-    loading: Options,
     answers: AnswerFlags,
     max_tokens: int | None,
     as_json: bool,
     verbose: bool,
-) -> None:
-    inspection = open_for_answers(model, loading)
+) -> Responder:
     import torch
 
     from offload import api
@@ -134,8 +146,5 @@ def _converse(
     conversation.batcher = Batcher(loaded, costs, inspection.context) if costs else None
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.
-    responder = Responder(loaded, conversation, sampling, plan, as_json, verbose)
-    if prompt is not None:
-        responder.answer(prompt)
-    if chat:
-        take_turns(responder)
+    is_watched = chat and sys.stdin.isatty()
+    return Responder(loaded, conversation, sampling, plan, as_json, verbose, is_watched)
