@@ -19,7 +19,7 @@ class RequestError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status, self._param, self.code = status, param, code
 
     @classmethod
     def of(cls, error: Exception, param: str | None = None) -> "RequestError":
@@ -46,20 +46,20 @@ class RequestError(Exception):
         first = re.match(r"\w*", self._param or "")
         if not (self._param and first and (name := names.get(first[0]))):
             return self
-        return RequestError(self.status, str(self).replace(self._param, name, 1), name, self._code)
+        return RequestError(self.status, str(self).replace(self._param, name, 1), name, self.code)
 
     @property
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _KINDS.get(self.status, usual)
-        error = {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+        error = {"message": str(self), "type": kind, "param": self._param, "code": self.code}
         return {"error": error}
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
         message = str(self)
-        if self._code == "context_length_exceeded":  # Clients shorten their chat at these words.
+        if self.code == "context_length_exceeded":  # Clients shorten their chat at these words.
             message = f"prompt is too long. {message}"
         error = {"type": _ANTHROPIC_KINDS.get(self.status, usual), "message": message}
         return {"type": "error", "error": error}

@@ -19,6 +19,7 @@ from offload.serving.json_writing import json_pieces
 from offload.serving.metrics import Metrics
 from offload.serving.refusals import Refusal
 from offload.serving.reply import Reply
+from offload.serving.request_log import log_entry_of
 
 KEEP_ALIVE_SECONDS = 5.0
 MOST_UNSENT_BYTES = 32 * MB  # A stream ends once its unsent updates hold this much memory.
@@ -69,7 +70,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_streamed, status = self.reply.body.stream, HUNG_UP
-        answering = self._stream(send) if is_streamed else self._answer(scope, receive, send)
+        answering = self._stream(scope, send) if is_streamed else self._answer(scope, receive, send)
         tasks = asyncio.create_task(answering), asyncio.create_task(_hang_up(receive))
         try:
             for request in self.reply.job.requests:
@@ -82,6 +83,7 @@ class Exchange(Response):
             for task in tasks:
                 task.cancel()
             self._metrics.requests.labels(status).inc()
+            log_entry_of(scope).note_answers(status, self.reply.usage, self.reply.job.requests)
             self.forget()
 
     def forget(self) -> None:
@@ -117,7 +119,7 @@ class Exchange(Response):
         await self._write(send, json_pieces(self.reply.whole()), is_last=True, start=start)
         return 200
 
-    async def _stream(self, send: Send) -> int:
+    async def _stream(self, scope: Scope, send: Send) -> int:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         reply = self.reply
         await self._write(send, reply.first_events())
@@ -125,6 +127,7 @@ class Exchange(Response):
             async for item in self._follow():
                 await self._write(send, reply.events(*item) if item else reply.keep_alive_events())
         except RequestError as error:
+            log_entry_of(scope).code = error.code
             await self._write(send, reply.error_events(error), is_last=True)
             return error.status
         await self._write(send, reply.last_events(), is_last=True)

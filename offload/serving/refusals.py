@@ -5,6 +5,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from offload.serving.errors import RequestError
+from offload.serving.request_log import log_entry_of
 
 _HEADERS = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
 
@@ -15,8 +16,10 @@ class Refusal(Response):
     def __init__(self, error: RequestError) -> None:
         super().__init__(status_code=error.status)
         self._body, self._anthropic_body = error.body, error.anthropic_body
+        self._code = error.code
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        log_entry_of(scope).code = self._code
         body = self._anthropic_body if _is_anthropic(scope) else self._body
         response = JSONResponse(body, self.status_code, _HEADERS.get(self.status_code))
         await response(scope, receive, send)

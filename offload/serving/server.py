@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvicorn
+from starlette.routing import Route
 
 from offload.base.errors import OffloadError
 from offload.decoding.batching.batcher import Batcher
@@ -17,11 +18,15 @@ from offload.serving.app import RequestHandler, make_app
 from offload.serving.connections import Connection
 from offload.serving.guards import Access
 from offload.serving.metrics import Metrics
+from offload.serving.monitor import Monitor
+from offload.serving.page import add_page
+from offload.serving.request_log import RequestLog
 from offload.serving.service import Service
 
 _IDLE_SECONDS = 0.1
 _KEEP_OPEN_SECONDS = 75  # longer than clients keep a connection, so that none is closed under them
 _LAST_SECONDS = 10  # After a signal and the last answer, clients have this long to read.
+_WRITE_AFTER_HANG_UP = "socket.send() raised exception."  # The request's own line says so already.
 
 
 def serve(
@@ -37,8 +42,10 @@ def serve(
 ) -> None:
     """Serves until a signal has come and the requests in hand are answered, or a second signal."""
     handler = RequestHandler(names, service, batcher, Metrics(model, batcher), most_waiting)
+    app, monitor = make_app(handler, access), Monitor(model, batcher)
+    add_page(app, monitor.report)
     config = uvicorn.Config(
-        make_app(handler, access),
+        RequestLog(app, (each.path for each in app.routes if isinstance(each, Route)), say),
         log_level="warning",
         lifespan="off",
         loop="asyncio",
@@ -48,6 +55,7 @@ def serve(
         timeout_keep_alive=_KEEP_OPEN_SECONDS,
     )
     server = uvicorn.Server(config)
+    logging.getLogger("asyncio").addFilter(lambda record: record.msg != _WRITE_AFTER_HANG_UP)
     thread = threading.Thread(
         target=server.run, args=([listener],), name="offload-web", daemon=True
     )
@@ -63,7 +71,7 @@ def serve(
                     say("Finishing the requests in hand. Another signal stops at once.")
             batcher.has_work.clear()
             try:
-                batcher.step()
+                monitor.step()
             except Exception as error:  # Whatever a request has caused, the server stays up.
                 logging.getLogger("offload").exception("A step failed, and its requests with it.")
                 batcher.abandon(error)

@@ -11,6 +11,7 @@ from offload.kernels.matmul import Matrix, start_matmul
 assert not native.MISSING, native.MISSING
 vendored = [file for file in files("offload") if file.name.startswith(("libgomp", "libomp"))]
 assert not vendored, vendored
+assert {"index.html", "style.css", "main.js"} <= {file.name for file in files("offload")}
 
 x, weight = torch.randn(20, 512), torch.randn(700, 512)
 for name in available_isas():

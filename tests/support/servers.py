@@ -54,12 +54,13 @@ def peak_bytes(server):
 
 
 @contextmanager
-def serving(model, *flags, before=""):
+def serving(model, *flags, before="", stderr=None):
     """`before` is Python that runs first in its process."""
     code = f"{before}\nfrom offload.cli.main import main\nmain()"
     command = [sys.executable, "-c", code, "serve", model, "--port", 0, "--json", *flags]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OFFLOAD_API_KEY": KEY}
-    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, env=env) as process:
+    streams = {"stdout": subprocess.PIPE, "stderr": stderr}
+    with subprocess.Popen([*map(str, command)], env=env, **streams) as process:
         try:
             yield Server(process)
         finally:
