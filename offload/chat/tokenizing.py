@@ -117,6 +117,10 @@ class TextEncoder:
         text = self.from_start(text)
         return self._encode(text, add_special_tokens=self.lacks_start(text))
 
+    def encode_cut(self, text: str, most: int) -> list[int]:
+        """Returns up to `most` tokens, among which are those that the tokenizer puts around."""
+        return list(self._call(text, True, truncation=True, max_length=most)["input_ids"])
+
     def from_start(self, text: str) -> str:
         """Drops the white space before a text's own start token."""
         return text if self.lacks_start(text.lstrip()) else text.lstrip()
@@ -205,7 +209,7 @@ class TextEncoder:
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(self._call(text, add_special_tokens)["input_ids"])
 
-    def _call(self, text: str, add_special_tokens: bool = False, **options: bool) -> Any:
+    def _call(self, text: str, add_special_tokens: bool = False, **options: int) -> Any:
         try:
             size = len(text.encode())
         except UnicodeEncodeError:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from offload.serving.apis.completions import Completion
+from offload.serving.apis.embeddings import EmbeddingBody, Embeddings
 from offload.serving.apis.messages_body import CountedMessagesBody, MessagesBody
 from offload.serving.apis.messages_reply import MessagesCount, MessagesReply
 from offload.serving.apis.responses_body import CountedResponsesBody, ResponsesBody
@@ -26,6 +27,7 @@ ENDPOINTS = {
     "/v1/responses/input_tokens": Endpoint(CountedResponsesBody, ResponsesCount),
     "/v1/messages": Endpoint(MessagesBody, MessagesReply),
     "/v1/messages/count_tokens": Endpoint(CountedMessagesBody, MessagesCount),
+    "/v1/embeddings": Endpoint(EmbeddingBody, Embeddings),
     "/tokenize": Endpoint(TokenizeBody, Tokenized),
     "/detokenize": Endpoint(DetokenizeBody, Detokenized),
 }

@@ -144,6 +144,7 @@ class Body(BaseModel):
     source: ClassVar[str]  # the parameter that holds the prompt
     is_rendered: ClassVar[bool] = False  # whether it goes through the chat template
     is_answered: ClassVar[bool] = True  # If not, only its prompt's tokens are wanted.
+    is_embedded: ClassVar[bool] = False  # whether its answer is a vector
     # Other servers have these names for its fields.
     other_names: ClassVar[dict[str, str]] = {
         "repeat_penalty": "repetition_penalty",
@@ -276,18 +277,26 @@ def _kind_of_prompt(prompt: Any) -> str:
     return "one of tokens"
 
 
+Prompts = Annotated[
+    Annotated[str, Tag("one text")]
+    | Annotated[list[str], _FAIL_FAST, Tag("many texts")]
+    | Annotated[Tokens, Tag("one of tokens")]
+    | Annotated[list[Tokens], _FAIL_FAST, Tag("many of tokens")],
+    Discriminator(_kind_of_prompt),
+]
+
+
+def listed_prompts(given: Any) -> list[str | list[int]]:
+    """Returns each of the `Prompts`, as a text or as tokens."""
+    return [given] if _kind_of_prompt(given).startswith("one") else list(given)
+
+
 class TextBody(Body):
     """A request to /v1/completions."""
 
     source = "prompt"
 
-    prompt: Annotated[
-        Annotated[str, Tag("one text")]
-        | Annotated[list[str], _FAIL_FAST, Tag("many texts")]
-        | Annotated[Tokens, Tag("one of tokens")]
-        | Annotated[list[Tokens], _FAIL_FAST, Tag("many of tokens")],
-        Discriminator(_kind_of_prompt),
-    ]
+    prompt: Prompts
     logprobs: Logprobs | None = None
     echo: bool = False
     suffix: str = ""

@@ -18,11 +18,13 @@ from offload.decoding.replies.answer import Answer, CallConstraints, Update
 from offload.decoding.replies.choosing import Sampler
 from offload.decoding.replies.grammar import Grammars, Schema
 from offload.serving.errors import RequestError
-from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, Tool
+from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, Tool, listed_prompts
 
 _CHOICE_BYTES = 24_000  # for a choice's random generator, processors and readers
 _PROMPT_TOKEN_BYTES = 64  # for a token's id and its part of the rendered text
 _CHOICE_TOKEN_BYTES = 40  # Each choice has the prompt's ids in a list, a tensor and its draft.
+_ONLY_EMBEDS = "This is an embedding model, which writes no text. Use /v1/embeddings."
+_DOES_NOT_EMBED = "This is not an embedding model, which would have a modules.json."
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class ServedAdapter(NamedTuple):
 class Service:
     """Turns request bodies into sequences for the batch, for both `serve` and `run --prompts`."""
 
+    embeds = False  # whether the model gives vectors, rather than text
+
     def __init__(
         self,
         model: Any,
@@ -73,7 +77,8 @@ class Service:
         self._settings_for = partial(
             GenerationSettings, model, self.tokenizer, context=self.context
         )
-        self._settings_for(defaults.sampling, template.declared_ends).check()
+        if not self.embeds:
+            self._settings_for(defaults.sampling, template.declared_ends).check()
 
     def for_model(self, name: str | None, own_names: Sequence[str]) -> "Service":
         """Returns the service that a request's `model` chooses. `own_names` choose this one."""
@@ -100,6 +105,8 @@ class Service:
         continues as plain text. Callers share no prefixes. `memory` is the request's reservation,
         if it has one already.
         """
+        if body.is_answered and body.is_embedded != self.embeds:
+            raise RequestError(400, _ONLY_EMBEDS if self.embeds else _DOES_NOT_EMBED, "model")
         memory = memory or Reservation(self._memory)
         scope = caller, body.cache_salt, *(self.adapter or ())
         try:
@@ -143,19 +150,21 @@ class Service:
         param = body.source
         if body.is_answered and not ids:
             raise RequestError(400, "The prompt is empty.", param)
-        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            raise RequestError(400, f"The model's tokens are 0 to {self._vocabulary - 1}.", param)
+        self._check_tokens(ids, param)
         if body.is_answered and self.context and len(ids) >= self.context:
             raise TooLongError.of(len(ids), self.context)
 
+    def _check_tokens(self, ids: list[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise RequestError(400, f"The model's tokens are 0 to {self._vocabulary - 1}.", param)
+
     def _texts(self, body: Any) -> Iterator[Prompt]:
-        given, template = body.prompt, self.template
-        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-        if not is_one and len(given) * body.n > MOST_CHOICES:
+        given, template = listed_prompts(body.prompt), self.template
+        if len(given) * body.n > MOST_CHOICES:
             raise RequestError(400, f"A request may ask for {MOST_CHOICES} answers.", "prompt")
         if body.suffix and body.echo:
             raise RequestError(400, "echo cannot be combined with suffix.", "echo")
-        for each in [given] if is_one else given:
+        for each in given:
             if not isinstance(each, str):
                 if body.suffix:
                     raise RequestError(400, "With suffix, the prompt must be text.", "suffix")

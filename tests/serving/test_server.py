@@ -184,7 +184,7 @@ def test_the_client_knows_the_errors(server):
             server.complete(prompt)
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="not an embedding model"):
         server.client.embeddings.create(model=server.model, input="a")
     assert server.chat(max_tokens=1, user="someone", n=None).usage.completion_tokens == 1
 

@@ -92,7 +92,9 @@ class Recovery:
         if self._memory.release_spare() or self._stepper.stop_fusing_packs():
             return
         longest = max(each.tokens for each in parts)
-        if self._scheduler.chunk > LEAST_CHUNK and longest > 1 and len(parts) > 1:
+        # The model cuts a lone prompt into chunks by itself, but not the logits that score it.
+        may_shrink = longest > 1 and (len(parts) > 1 or parts[0].request.is_scoring)
+        if self._scheduler.chunk > LEAST_CHUNK and may_shrink:
             self._roster.chunk_halvings += 1
         else:
             self.evict(error)

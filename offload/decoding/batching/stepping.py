@@ -79,7 +79,10 @@ class Stepper:
         names = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in names), None)
         self._makes_cache = bool(
-            self._cache_name and takes_dynamic_cache(model) and default_cache_layers(model.config)
+            self._cache_name
+            and model.can_generate()
+            and takes_dynamic_cache(model)
+            and default_cache_layers(model.config)
         )
         self.is_recurrent = self._makes_cache and is_recurrent(self.new_cache(False))
         # Up to this length, a prompt may come in parts.
