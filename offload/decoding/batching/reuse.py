@@ -55,7 +55,7 @@ class Reuse:
         request.cache = self._stepper.new_cache(self._serves(request))
         if not (self._prefixes and self._serves(request)):
             return
-        wanted, is_restored = request.keys[:-1], False
+        wanted, is_restored = request.keys[: -self._stepper.shortest_chunk], False
         shared, length, prefix = self._prefixes.find(wanted, request.scope)
         running = [each for each in running if each.scope == request.scope]
         lengths = [min(each.read, shared_length(wanted, each.keys)) for each in running]

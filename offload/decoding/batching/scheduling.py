@@ -82,7 +82,9 @@ class Scheduler:
             return Part(request, request.unread)
         room = min(room, _MOST_SCORED) if request.is_scoring else room
         stops = (each - request.read for each in request.stops if each > request.read)
-        return Part(request, min(request.unread, room, *stops))
+        shortest = self._stepper.shortest_chunk
+        tokens = max(shortest, min(request.unread, room, *stops))
+        return Part(request, request.unread if request.unread - tokens < shortest else tokens)
 
     def _admit_first(self) -> Request | None:
         waiting = self._roster.waiting

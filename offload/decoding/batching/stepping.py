@@ -87,6 +87,8 @@ class Stepper:
         self.is_recurrent = self._makes_cache and is_recurrent(self.new_cache(False))
         # Up to this length, a prompt may come in parts.
         self.longest_split = longest_split(model)
+        # A lone token would skip neurons as a decoding step does, while a prompt uses them all.
+        self.shortest_chunk = 2 if runtime.settings.options.sparsity else 1
         self.rope_switch = rope_switch(model.config)
         self.can_pack = bool(
             (self.longest_split or self.is_recurrent)
