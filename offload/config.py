@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 NGRAM = "ngram"  # the draft that needs no model
 MTP = "mtp"  # the multi-token-prediction head that comes with a checkpoint
 NO_DRAFT = "none"  # It also turns off the drafts that are used without being asked for.
+AUTO_MMPROJ, NO_MMPROJ = "auto", "none"
 PathName = str | os.PathLike[str]
 
 # What these keywords of `from_pretrained` ask for is what offload does anyway.
@@ -43,7 +44,7 @@ class Effect(Enum):
 class Group(Enum):
     """A set of flags that a command takes whole. `--help` lists them in this order."""
 
-    SOURCE, ARITHMETIC, PLACEMENT, DECODING, CONTEXT, ADAPTER = range(6)
+    SOURCE, ARITHMETIC, PLACEMENT, DECODING, CONTEXT, ADAPTER, IMAGES = range(7)
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _names(what: str, kind: Any = str | os.PathLike) -> Callable[[str, Any], Non
 
 
 SAME, CHANGED, BY_FILES = Effect
-SOURCE, ARITHMETIC, PLACEMENT, DECODING, CONTEXT, ADAPTER = Group
+SOURCE, ARITHMETIC, PLACEMENT, DECODING, CONTEXT, ADAPTER, IMAGES = Group
 _source = partial(Flag, SOURCE, "Model")
 _placement = partial(Flag, PLACEMENT, "Memory")
 _speed = partial(Flag, DECODING, "Speed")
@@ -268,6 +269,25 @@ class Options:
         BY_FILES,
         Flag(ADAPTER, "Model", "A PEFT adapter's folder or Hub id.", "DIR"),
         _names("a folder or a Hub id"),
+    )
+    mmproj: PathName | None = _option(
+        "For a GGUF: its vision projector's file, as a path or a name in the model's repository. "
+        '"auto" takes the one beside the model, if any. The model is then of the class with both '
+        "parts.",
+        BY_FILES,
+        Flag(
+            IMAGES,
+            "Model",
+            "For a GGUF: its vision projector, auto or none. serve and --image look for one.",
+            "FILE",
+        ),
+        _names("a file"),
+    )
+    image_pixels: int | None = _option(
+        "A chat's larger images are scaled down to this many pixels. By default, 2048 by 2048.",
+        CHANGED,
+        _number(IMAGES, "Model", "Larger images are scaled down to this. By default, 4194304."),
+        _count,
     )
     train: bool = _option(
         "Gives the model in training mode, with every weight trainable.", CHANGED, default=False

@@ -59,7 +59,7 @@ def test_a_batch_resumes_across_only_the_options_that_keep_its_answers(llama):
             replace(inspection, options=Options(**given)), AnswerFlags(), 8, {}
         ).settings
 
-    values = {"threads": 3, "ctx_size": 3, "sparsity": 0.5, "fuse": False}
+    values = {"threads": 3, "ctx_size": 3, "sparsity": 0.5, "fuse": False, "image_pixels": 3}
     for name in FLAGGED:
         if (effect := DECLARED[name].effect) is not Effect.BY_FILES:
             differs = digest(**{name: values.get(name, "other")}) != digest()
@@ -69,7 +69,7 @@ def test_a_batch_resumes_across_only_the_options_that_keep_its_answers(llama):
 def test_the_files_that_flags_name_are_those_that_a_batch_identifies():
     """cli/batch_origin.py must be told how to read the files of any other."""
     by_files = {name for name in FLAGGED if DECLARED[name].effect is Effect.BY_FILES}
-    assert by_files == {"adapter", "profile", "config", "revision"}
+    assert by_files == {"adapter", "profile", "config", "revision", "mmproj"}
 
 
 def test_one_declaration_adds_an_option_everywhere(llama, tmp_path):

@@ -21,7 +21,7 @@ SourceFlags = Annotated[Options, Group.SOURCE]
 PlacementFlags = Annotated[SourceFlags, Group.ARITHMETIC, Group.PLACEMENT]
 DecodingFlags = Annotated[SourceFlags, Group.ARITHMETIC, Group.DECODING]
 ModelFlags = Annotated[PlacementFlags, Group.DECODING, Group.CONTEXT]
-AdaptedFlags = Annotated[ModelFlags, Group.ADAPTER]
+AdaptedFlags = Annotated[ModelFlags, Group.ADAPTER, Group.IMAGES]
 
 
 def open_model(model: str, options: Options, machine: "Machine | None" = None) -> "Inspection":

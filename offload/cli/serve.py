@@ -1,5 +1,6 @@
 import os
 import socket
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -12,6 +13,7 @@ from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import emit_json, note
 from offload.cli.signals import noting_signals
 from offload.cli.starting import quick_start
+from offload.config import AUTO_MMPROJ
 
 
 @with_groups
@@ -59,6 +61,7 @@ def serve(
       offload serve HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8000 --ram 2GB
       offload serve MODEL --adapter tuned --host 0.0.0.0 --api-key KEY
     """
+    loading = replace(loading, mmproj=loading.mmproj or AUTO_MMPROJ)
     prefix_bytes = None if prefix_cache is None else parse_size(prefix_cache, "--prefix-cache")
     # The variable is read here, since typer would split a key that has spaces into several.
     given = api_key or filter(None, [os.environ.get("OFFLOAD_API_KEY")])
