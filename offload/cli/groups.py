@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 from offload.base import tracing
 from offload.base.collector import making_lasting_objects
 from offload.cli import flags
-from offload.config import DECLARED, Group, Options
+from offload.config import DECLARED, Group, Options, PathName
 
 if TYPE_CHECKING:
     from offload.loading.inspection import Inspection
@@ -24,7 +24,7 @@ ModelFlags = Annotated[PlacementFlags, Group.DECODING, Group.CONTEXT]
 AdaptedFlags = Annotated[ModelFlags, Group.ADAPTER, Group.IMAGES]
 
 
-def open_model(model: str, options: Options, machine: "Machine | None" = None) -> "Inspection":
+def open_model(model: PathName, options: Options, machine: "Machine | None" = None) -> "Inspection":
     """Inspects a model for a command, whose RAM budget covers the whole process."""
     from offload.integrations.import_table import remembering_scans
 
