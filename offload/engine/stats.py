@@ -93,7 +93,7 @@ class NeuronStats:
 
     def __str__(self) -> str:
         recall = "" if self.recall is None else f", recall {self.recall:.1%}"
-        fewer = self.dense_bytes / max(1, self.used_bytes)
+        fewer = self.dense_bytes / self.used_bytes if self.used_bytes else 1
         return f"{self.active_share:.0%} active{recall}, {fewer:.2f}x fewer feed-forward bytes"
 
 
