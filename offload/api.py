@@ -2,7 +2,7 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, cast, get_type_hints, overload
 
 import torch
@@ -20,8 +20,9 @@ from offload.loading.loader import load_model
 from offload.loading.planning import LoadPlan, Purpose, plan_load
 from offload.loading.wrapping.wrapper import wrap_module
 from offload.machine.description import read_machine
-from offload.training.adapters import load_adapter, read_adapter_config
+from offload.training.adapters import read_adapter_config
 from offload.training.checkpoint.checkpoints import Checkpoints
+from offload.training.lora_loading import load_only_adapter
 from offload.training.optimizers.adamw import AdamW, AdamW8bit
 from offload.training.optimizers.low_rank import APOLLO, GaLore
 from offload.training.optimizers.zeroth_order import ZerothOrder
@@ -97,6 +98,8 @@ def _read_keywords(keywords: dict[str, Any]) -> Options:
     if "machine" in keywords:
         raise UsageError("Only offload.plan takes `machine`.")
     options = Options.from_keywords(keywords)
+    if isinstance(options.adapter, Mapping):
+        raise UsageError("adapter must be a folder or a Hub id. `offload serve` takes several.")
     if options.train and options.adapter:
         raise UsageError("To train an adapter further, use PEFT's PeftModel.from_pretrained.")
     return options
@@ -118,8 +121,8 @@ def start(load_plan: LoadPlan) -> Any:
     """Loads a planned model with all that `load` gives it: training, its draft and its adapter."""
     model = load_model(load_plan, TrainingRunner, make_speculator)
     allow_training(model)
-    if adapter := load_plan.inspection.adapter:
-        load_adapter(model, adapter)
+    if load_plan.inspection.adapter:
+        load_only_adapter(model, load_plan.inspection)
     return model
 
 

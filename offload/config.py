@@ -263,12 +263,20 @@ class Options:
         for_wrap=True,
         for_draft=True,
     )
-    adapter: PathName | None = _option(
+    # The commands that answer many requests also take several, by their names.
+    adapter: PathName | Mapping[str, PathName] | None = _option(
         "The folder or Hub id of a PEFT adapter to run with. The model is quantized as it was when "
         "the adapter was trained, and takes the adapter's added tokens and end tokens.",
         BY_FILES,
-        Flag(ADAPTER, "Model", "A PEFT adapter's folder or Hub id.", "DIR"),
-        _names("a folder or a Hub id"),
+        Flag(
+            ADAPTER,
+            "Model",
+            "A PEFT adapter's folder or Hub id. Repeat it as NAME=DIR for several, of which a "
+            "request's or a row's `model` chooses one.",
+            "[NAME=]DIR",
+            kind=list[str] | None,
+        ),
+        _names("a folder or a Hub id", str | os.PathLike | Mapping),
     )
     mmproj: PathName | None = _option(
         "For a GGUF: its vision projector's file, as a path or a name in the model's repository. "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags
 from offload.cli.chat_flags import read_template
-from offload.config import Effect, PathName
+from offload.config import Effect
 from offload.serving.prompt_rows import digest_of
 from offload.serving.row_files import Origin
 
@@ -31,12 +31,17 @@ def origin_of(
 ) -> Origin:
     """Reads every byte of a model that is new to offload, so it must be downloaded already."""
     from offload.loading import identity
+    from offload.loading.adapter_files import AdapterFiles
 
     model, loading, tokenizer = inspection.model, inspection.options, inspection.tokenizer
     sources = {"model": identity.identify_model(inspection)}
     sources["tokenizer"] = identity.identify_tokenizer(inspection)
     if adapter := inspection.adapter:
         sources["adapter"] = identity.identify_adapter(adapter, loading.trust_remote_code)
+    if named := AdapterFiles.by_name_in(loading):
+        trusts_code = loading.trust_remote_code
+        digests = {name: identity.identify_adapter(e, trusts_code) for name, e in named.items()}
+        sources["adapter"] = _digest(digests)
     if loading.profile:
         sources["profile"] = identity.identify_profile(Path(loading.profile))
     settings = loading.given(Effect.CHANGED) | _given(asked)
@@ -81,8 +86,9 @@ def _first_settings(
     return settings | ({"columns": dict(columns)} if columns else {})
 
 
-def _located(name: PathName | None) -> PathName | None:
-    return str(Path(name).resolve()) if name and Path(name).exists() else name
+def _located(name: object) -> object:
+    is_path = isinstance(name, str | os.PathLike) and name and os.path.exists(name)
+    return os.path.realpath(str(name)) if is_path else name
 
 
 def _digest(settings: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 from offload.base import tracing
 from offload.base.collector import making_lasting_objects
 from offload.cli import flags
+from offload.cli.adapters import parse_adapters
 from offload.config import DECLARED, Group, Options, PathName
 
 if TYPE_CHECKING:
@@ -89,4 +90,5 @@ def _read_options(**given: Any) -> Options:
         if flag.default and value == flag.default:
             given[name] = DECLARED[name].default
     given["cxl_nodes"] = flags.parse_nodes(given.get("cxl_nodes"))
+    given["adapter"] = parse_adapters(given.get("adapter"))
     return Options(**given)

@@ -60,6 +60,7 @@ def serve(
     Examples:
       offload serve HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8000 --ram 2GB
       offload serve MODEL --adapter tuned --host 0.0.0.0 --api-key KEY
+      offload serve MODEL --adapter sql=tuned-sql --adapter support=tuned-support
     """
     loading = replace(loading, mmproj=loading.mmproj or AUTO_MMPROJ)
     prefix_bytes = None if prefix_cache is None else parse_size(prefix_cache, "--prefix-cache")
@@ -67,6 +68,8 @@ def serve(
     given = api_key or filter(None, [os.environ.get("OFFLOAD_API_KEY")])
     if not all(keys := [each.strip() for each in given]):
         raise UsageError("--api-key is empty.")
+    if isinstance(loading.adapter, dict) and alias in loading.adapter:
+        raise UsageError(f"{alias} is the --alias of the base. Give the adapter another name.")
     with _bind(host, port) as listener, tracing_to(trace), quick_start(model, loading):
         try:
             from offload.serving import guards, server

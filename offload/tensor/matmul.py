@@ -119,7 +119,7 @@ class WeightMatmul:
         if cpu_tokens == len(x) or (gpu and gpu.vram.slots.count):
             return run(x, chosen, weights, lookahead, cpu_tokens == len(x))
         parts = zip(*(each.split(cpu_tokens) for each in (x, chosen, weights)), strict=True)
-        return torch.cat([run(*part, (), True) for part in parts])
+        return torch.cat([run(*part, (), True, n * cpu_tokens) for n, part in enumerate(parts)])
 
     def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
         """Counts a fused step's matmuls, which ran without this class."""

@@ -25,8 +25,9 @@ def test_a_name_has_one_short_form_and_one_type():
             seen[max(option.opts, key=len)].add((frozenset(option.opts), kind))
             for name in option.opts:
                 long_names[name].add(max(option.opts, key=len))
-    # `bench` takes several budgets, and for `finetune` the data may also be a Hub id.
-    assert [name for name, forms in seen.items() if len(forms) > 1] == ["--ram", "--data"]
+    # `bench` takes several budgets, `merge` only one adapter, and `finetune` a Hub id as its data.
+    differing = [name for name, forms in seen.items() if len(forms) > 1]
+    assert differing == ["--ram", "--adapter", "--data"]
     assert all(len(names) == 1 for names in long_names.values())
 
 
