@@ -36,8 +36,12 @@ def valid_text(text: str) -> str:
 
 
 def open_for_answers(model: str, loading: Options) -> "Inspection":
-    """Inspects a model, and refuses one that does not answer text or has an unusable adapter."""
-    inspection = open_model(model, loading)
+    return checked_for_answers(open_model(model, loading))
+
+
+def checked_for_answers(inspection: "Inspection") -> "Inspection":
+    """Refuses a model that does not answer text, or has an unusable adapter."""
+    loading = inspection.options
     if loading.adapter:
         from offload.loading.adapter_files import AdapterFiles
         from offload.training.adapters import read_adapter_config

@@ -8,8 +8,9 @@ from typer import Option
 from offload.base.errors import UsageError
 from offload.base.sizes import parse_size
 from offload.cli import flags
-from offload.cli.answering import AnswerFlags, open_for_answers, start_batch
-from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
+from offload.cli.answering import AnswerFlags, checked_for_answers, start_batch
+from offload.cli.embedding import is_embedding_model, start_embedding
+from offload.cli.groups import AdaptedFlags, open_model, tracing_to, with_groups
 from offload.cli.output import emit_json, note
 from offload.cli.signals import noting_signals
 from offload.cli.starting import quick_start
@@ -54,7 +55,7 @@ def serve(
     as_json: Annotated[bool, Option("--json", help="When ready, print one JSON object.")] = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Answer OpenAI's API, for editors, chat pages and scripts.
+    """Answer OpenAI's and Anthropic's APIs, for agents, editors, chat pages and scripts.
 
     \b
     Examples:
@@ -75,10 +76,13 @@ def serve(
             from offload.serving import guards, server
         except ModuleNotFoundError as error:
             raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
-        inspection = open_for_answers(model, loading)
-        loaded, _, service, batcher = start_batch(
-            inspection, answers, max_tokens, prefix_bytes=prefix_bytes
-        )
+        inspection = open_model(model, loading)
+        if is_embedding_model(inspection):
+            loaded, service, batcher = start_embedding(inspection, answers.batch_size)
+        else:
+            loaded, _, service, batcher = start_batch(
+                checked_for_answers(inspection), answers, max_tokens, prefix_bytes=prefix_bytes
+            )
         address, port = listener.getsockname()[:2]
         access = guards.Access(
             guards.is_loopback(address),
