@@ -9,6 +9,7 @@ from offload.base.sizes import format_size
 from offload.hybrid.planning.outlook import READ_TOKENS, Outlook
 from offload.hybrid.planning.plan import Plan, describe_busy_probe
 from offload.loading.comparing import Budgets, Candidate, ranked
+from offload.memory.budget import RefusalError
 
 _PROMPT = f"{READ_TOKENS:,} tokens"
 _NO_READS = "No reads at"
@@ -131,11 +132,9 @@ def _figures(candidate: Candidate, tiers: Sequence[str]) -> list[str]:
 
 
 def _shortage(candidate: Candidate) -> str:
-    least = getattr(candidate.error, "least_bytes", None)
-    if not least:
-        return str(candidate.error)
-    tier = "VRAM" if "VRAM" in str(candidate.error) else "RAM"
-    return f"needs at least {format_size(least)} of {tier}"
+    if isinstance(error := candidate.error, RefusalError):
+        return f"needs at least {format_size(error.least_bytes)} of {error.tier}"
+    return str(error)
 
 
 def _tiers(plan: Plan) -> dict[str, int]:

@@ -76,6 +76,29 @@ def test_the_table_names_what_does_not_fit_and_what_is_refused(hub):
     assert "mmproj" not in out
 
 
+def test_one_model_is_compared_under_each_pair_of_budgets(medium):
+    arguments = medium, "--machine", "rtx3090", "--ram", "1MB,16GB", "--gpu", "0,8GB"
+    rows = planned(*arguments)["candidates"]
+    assert [bool(each["error"]) for each in rows] == [True, True, False, False]
+    for row in rows[2:]:
+        alone = planned(medium, "--machine", "rtx3090", "--ram", "16GB", "--gpu", row["gpu"])
+        for key in ("gpu", "vram_bytes", "resident_bytes", "tokens_per_second", "prompt_seconds"):
+            assert row["plan"][key] == alone[key]
+    assert "RAM 16 GB, VRAM 8 GB" in invoke("plan", *arguments).out
+
+
+def test_a_long_prompt_counts_its_attention_and_must_fit_the_context(tmp_path):
+    path = sample(tmp_path, "llama")
+    long = rewrite(path, tmp_path / "long.gguf", keys={"llama.context_length": 8192})
+    short = rewrite(path, tmp_path / "short.gguf", keys={"llama.context_length": 4096})
+    assert planned(short, "--machine", "laptop-8gb")["prompt_seconds"] is None
+    plan = planned(long, "--machine", "laptop-8gb", "--gpu", 0)
+    # Two products of two operations each, over half of all pairs of tokens.
+    config = offload.load(long).config
+    flops = 2 * 8000**2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    assert 1 < plan["prompt_seconds"] * read_machine("laptop-8gb").rates.flops / flops < 20
+
+
 def test_it_fails_if_nothing_can_be_planned(hub):
     outcome = invoke("plan", hub.folder, "--ram", "1MB")
     assert outcome.status == 1
@@ -95,10 +118,10 @@ def test_bad_budgets_are_refused_before_the_hub_is_asked(hub, arguments):
     [("medium", "laptop-8gb"), ("mixture", "laptop-8gb"), ("medium", "rtx3090")],
 )
 def test_the_budget_that_ends_the_reads_does_so_and_is_the_least(name, machine, request):
-    path, options = request.getfixturevalue(name), {"ctx_size": 64}
+    path, options = request.getfixturevalue(name), {"ctx_size": 64, "gpu": 0}
     path = path[0] if name == "mixture" else path
     if machine == "rtx3090":
-        options["gpu"] = offload.plan(path, machine=machine, **options).least_gpu_budget_bytes
+        options["gpu"] = offload.plan(path, machine=machine, ctx_size=64).least_gpu_budget_bytes
     inspection = inspect_model(path, Options(**options), read_machine(machine))
     enough = outlook_for(plan_load(inspection, Purpose.SHOW)).enough_budget_bytes
 

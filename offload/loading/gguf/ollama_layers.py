@@ -19,10 +19,8 @@ _KEY_NAMES = {
     "temperature": "temp",
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
-    "presence_penalty": "penalty_present",
-    "frequency_penalty": "penalty_freq",
 }
-_NEUTRAL_VALUES = {"seed": -1, "typical_p": 1}
+_NEUTRAL_VALUES = {"seed": -1, "typical_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _IDLE_PARAMETERS = (
     # These say how Ollama uses its machine. offload's own options do that here.
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),
@@ -96,8 +94,8 @@ def _templates(model: OllamaModel, own: dict[str, str], named_tokens: str) -> di
 
 
 def _words(text: str) -> list[str]:
-    """Returns the words of a template, in which an escape such as \\n parts them."""
-    return re.findall(r"\w+", re.sub(r"\\[nrt]", " ", text))
+    """Returns the words of a template in lower case, where an escape such as \\n parts them."""
+    return re.findall(r"[^\W_]+", re.sub(r"\\[nrt]", " ", text).lower())
 
 
 def _usual_texts(template: str) -> Iterator[str]:

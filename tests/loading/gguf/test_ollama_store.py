@@ -125,7 +125,7 @@ def test_the_commands_take_it(store, weights):
 
 def test_a_template_of_other_words_is_refused_only_for_a_chat(store):
     store(template="Answer as a pirate. " + GO)
-    assert "'Answer'" in invoke("run", "ollama:tiny", "Hello").err
+    assert "'answer'" in invoke("run", "ollama:tiny", "Hello").err
     assert invoke("run", "ollama:tiny", "Hello", "-n", 1, "--raw").status == 0
     assert invoke("run", "ollama:tiny", "Hello", "-n", 1, "--chat-template", JINJA).status == 0
 
@@ -151,7 +151,7 @@ def test_the_projector_is_a_file_beside_the_model(store):
         ({"tensor": b"weights"}, "tensor layers"),
         ({"steering": b"new"}, "'steering'"),
         ({"config": {"remote_host": "cloud"}}, "cloud"),
-        ({"params": {"presence_penalty": 1.5}}, "penalty_present"),
+        ({"params": {"presence_penalty": 1.5}}, "presence_penalty"),
         ({"params": {"seed": 7}}, "seed"),
         ({"params": {"novel": [1]}}, "novel"),
         ({"params": {"temperature": "hot"}}, "temp"),
