@@ -31,6 +31,7 @@ from offload.integrations.model_facts import generates
 from offload.kernels.cuda import matvec, neurons_check, trust
 from offload.kernels.cuda.decoders import has_decoder
 from offload.kernels.isa import Isa
+from offload.kernels.neurons import DTYPES as NEURON_DTYPES
 from offload.kernels.recurrent import CPU_DTYPES
 from offload.layers.attention import native_queries
 from offload.layers.expert_forward import take_over
@@ -138,7 +139,9 @@ def build_spec(
     cache, within `room_bytes` of RAM. Without, nothing is written."""
     build = partial(_build_spec, inspection, dtype, card, planned_tokens)
     if not (card and inspection.profiled):
-        return build(has_data, room_bytes, makes_copies=True)
+        # On the CPU only the native core reads the copies.
+        is_native = dtype in NEURON_DTYPES and inspection.hardware.isa.index is not None
+        return build(has_data, room_bytes, makes_copies=is_native)
     sketch = build(False, None, makes_copies=False)
     makes_copies = _gains_by_copies(inspection, sketch, card)
     return build(has_data, room_bytes, makes_copies) if has_data or makes_copies else sketch
