@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.patching import Forward, with_forwards
+from offload.layers.adapters import narrowing_adapters
 from offload.layers.time_steps import limited_mixers, unlimited_time_steps
 
 # Each mixer has those of its modules that limit their time step.
@@ -50,11 +51,12 @@ def running_apart(
 ) -> AbstractContextManager[None]:
     """Returns a context in which the mixers get each stretch's cache in the place of `packed`."""
     return with_forwards(
-        {e: partial(_run_apart, own, e.forward, packed, stretches) for e, own in mixers.items()}
+        {e: partial(_run_apart, e, own, e.forward, packed, stretches) for e, own in mixers.items()}
     )
 
 
 def _run_apart(
+    mixer: nn.Module,
     limited: Sequence[nn.Module],
     forward: Forward,
     packed: Any,
@@ -77,7 +79,10 @@ def _run_apart(
     outputs = []
     for stretch in stretches:
         own_args, own_kwargs = tree_map(partial(narrowed, stretch), (args, kwargs))
-        with unlimited_time_steps(limited if stretch.is_chain else ()):
+        with (
+            unlimited_time_steps(limited if stretch.is_chain else ()),
+            narrowing_adapters(mixer, stretch.start, stretch.tokens),
+        ):
             output = forward(*own_args, **own_kwargs)
         outputs.append(tree_map_only(torch.Tensor, lambda each: each.flatten(0, 1), output))
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts)[None], *outputs)
