@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Iterable
+from functools import cache, partial
 
 import numpy
 import torch
@@ -34,20 +35,21 @@ def probe_formats(
     isa: Isa, quant_types: Iterable[QuantType], room: int, refresh: bool = False
 ) -> tuple[FormatSpeed, ...]:
     """Returns the speed of each type, from the cache or measured within `room` bytes."""
-    if not (by_name := {each.name: each for each in quant_types}):
-        return ()
-    names = sorted(by_name)
+    by_name = {each.name: each for each in quant_types}
+    sample_of = cache(partial(_random_sample, isa))  # The types that are measured share it.
+    processor = f"{processor_name(isa)}, {'rounded' if isa.rounds else 'unrounded'}"
 
-    def measure(length: int) -> dict[str, float]:
-        sample, found = _random_sample(isa, length), {}
-        for name in names:
-            found[f"{name} token"], found[f"{name} prompt"] = _measure(isa, sample, by_name[name])
-        return found
+    def speed_of(name: str) -> FormatSpeed:
+        fields = f"{name} token", f"{name} prompt"
 
-    key = f"{processor_name(isa)}, {'rounded' if isa.rounds else 'unrounded'} {' '.join(names)}"
-    fields = tuple(f"{name} {kind}" for name in names for kind in ("token", "prompt"))
-    found = cached(key, sample_bytes(probe_room(room)), measure, fields, refresh)
-    return tuple(FormatSpeed(e, found[f"{e} token"], found[f"{e} prompt"]) for e in names)
+        def measure(length: int) -> dict[str, float]:
+            return dict(zip(fields, _measure(isa, sample_of(length), by_name[name]), strict=True))
+
+        nbytes = sample_bytes(probe_room(room))
+        found = cached(f"{processor} {name}", nbytes, measure, fields, refresh)
+        return FormatSpeed(name, *(found[each] for each in fields))
+
+    return tuple(map(speed_of, sorted(by_name)))
 
 
 def _random_sample(isa: Isa, length: int) -> RamSample:
