@@ -79,6 +79,8 @@ def run(
             return answer_file(
                 model, prompts, output, loading, answers, max_tokens, as_json, mapping, encoding
             )
+    if isinstance(loading.adapter, dict):
+        raise UsageError("Adapters have names only in serve and with --prompts. Use --adapter DIR.")
     chat = chat or (prompt is None and sys.stdin.isatty())
     if chat and encoding:
         raise UsageError("A chat is read in the terminal's encoding, so it takes no --encoding.")
