@@ -140,9 +140,9 @@ def _is_message(value: Any) -> bool:
 def _is_ours(value: Any, path: Path) -> bool:
     if not isinstance(value, dict) or value.get("format") != FORMAT:
         return False
-    if (version := value.get("version")) != VERSION:
+    if (version := str(value.get("version"))) != str(VERSION):
         raise UsageError(
-            f"{path} is a saved chat of version {str(version)[:20]}, and this release reads "
+            f"{path} is a saved chat of version {version[:20]}, and this release reads "
             f"version {VERSION}. Upgrade offload."
         )
     return True
