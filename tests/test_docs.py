@@ -24,7 +24,7 @@ WITH_PYTHON = [
     e for e in PAGES if "```python" in e.read_text() and e.stem not in ("README", "serving")
 ]
 NEEDS_MORE = re.compile(
-    r"cuda|gpu=\"|--(gpu|cxl|against|mirror|scratch)|^offload (serve|probe|bench$)"
+    r"cuda|gpu=\"|--(gpu|cxl|against|mirror|scratch|remove)|ollama:|^offload (serve|probe|bench$)"
 )
 
 

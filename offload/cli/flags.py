@@ -37,7 +37,9 @@ def name_of(keyword: str) -> str:
 Model = Annotated[
     str,
     Argument(
-        metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:Q4_K_M.", show_default=False
+        metavar="MODEL",
+        help="A Hub id, a folder, a GGUF file, REPO:Q4_K_M, or ollama:NAME.",
+        show_default=False,
     ),
 ]
 # These load options are also flags of commands that take no whole group.
