@@ -200,8 +200,12 @@ class ActivationBudget:
         if self._on_gpu:
             caches.make_room(cache, call.past + call.length, self._on_gpu.tier.gpu.release_cached)
 
-    def begin_unsized_pass(self) -> None:
-        self._review(0, None)
+    def begin_unsized_pass(self, held: int = 0) -> None:
+        """`held` is the bytes of the caches that stay in memory meanwhile."""
+        self._review(held, None)
+        if held:
+            self._cache = None
+            self._raise_to("The KV cache", cache=held)
         if self.vram and not self._is_new:
             self.vram.refill()
 

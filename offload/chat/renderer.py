@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from offload.base.errors import UsageError, one_line
 from offload.chat import probes
+from offload.chat.images.marks import IMAGE_MARK, template_parts
 from offload.chat.messages import Message, Tool, tool_call
 
 _RESERVED = {"messages", "conversations", "chat_template"}
@@ -182,6 +183,8 @@ def _new_call_ids(spelling: _Spelling, messages: Sequence[Message]) -> dict[str,
 def _spelled(spelling: _Spelling, message: Message, ids: Mapping[str, str]) -> Message:
     own = dict(message)
     parts = [{"type": "text", "text": message["content"]}]
+    if IMAGE_MARK in message["content"]:
+        own["content"] = parts = template_parts(message["content"])
     if spelling.content_as_parts:
         own["content"] = parts
     if reasoning := message.get("reasoning_content"):

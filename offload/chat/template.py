@@ -10,11 +10,14 @@ from typing import Any
 
 from offload.base.errors import UsageError
 from offload.chat.dialect import Dialect
+from offload.chat.images.marks import with_marks
+from offload.chat.images.prompts import ChatImage, ImagePrompter
 from offload.chat.infilling import Infiller
 from offload.chat.messages import Message, Tool
 from offload.chat.readers.base import Reader
 from offload.chat.renderer import TemplateError
 from offload.chat.tokenizing import TextEncoder
+from offload.engine.images.placed import PromptImages
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's, and DeepSeek's
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
@@ -33,6 +36,7 @@ class Prompt:
     stops: tuple[str, ...] = ()  # strings that end a turn where no token does
     is_continued: bool = True  # whether the reply continues a text, rather than starting a turn
     control_tokens: Mapping[str, int] = field(default_factory=dict)  # the template's, text to id
+    images: PromptImages | None = None
 
 
 class ChatTemplate:
@@ -53,6 +57,7 @@ class ChatTemplate:
         self.tokenizer, self.encoder = tokenizer, TextEncoder(tokenizer)
         self.declared_ends, self.context = list(end_tokens), context
         self.variables, self.now = dict(variables or {}), now
+        self.images = ImagePrompter()  # It takes none until it is given a processor.
         self._dialect = functools.lru_cache(_KEPT_DIALECTS)(self._make_dialect)
 
     @property
@@ -93,6 +98,9 @@ class ChatTemplate:
 
     def raw_prompt(self, messages: Sequence[Message]) -> Prompt:
         """Returns a prompt of the messages' texts, one on each line, with no template."""
+        messages, urls = with_marks(messages)
+        if urls:
+            raise UsageError("Images need a chat template, so they do not go with --raw.")
         return self.text_prompt("\n".join(each["content"] for each in messages))
 
     def chat_prompt(
@@ -105,26 +113,35 @@ class ChatTemplate:
     ) -> Prompt:
         """Renders a chat. `effort` is OpenAI's `reasoning_effort`, which `variables` overrule. If
         the chat `is_continued`, the reply goes on with its last message, which is the assistant's.
+        A message with images has a list of OpenAI's parts as its content.
         """
+        messages, urls = with_marks(messages)
         self.encoder.refuse_far_too_long("".join(e["content"] for e in messages), self.context)
         variables = self._variables_for(effort, bool(tools)) | dict(variables or {})
         dialect = self.dialect(bool(tools), variables)
-        prepared = dialect.prepare(messages)
+        prepared, images = dialect.prepare(messages), list[ChatImage]()
+        if urls:
+            prepared = self.images.with_inline_images(prepared, dialect)
         if is_continued:
             text = dialect.render_unfinished(prepared, tools)
         else:
             text = dialect.render(prepared, tools, is_prompt=True)
+        if urls:
+            images = self.images.prepare(urls, self.context, self.encoder.borrow)
+            text = self.images.expand(text, images)
         self.encoder.refuse_far_too_long(text, self.context)
         functions = [each["function"] for each in tools]
         schemas = {each["name"]: each.get("parameters") for each in functions} or None
         stop = dialect.format.turns.stop
+        ids = self.encoder.encode_rendered(text)
         return Prompt(
-            self.encoder.encode_rendered(text),
+            ids,
             frozenset(dialect.end_tokens),
             functools.partial(dialect.reader, None if is_continued else text, schemas),
             (stop,) if stop else (),
             is_continued=is_continued,
             control_tokens=dialect.control_tokens,
+            images=self.images.place(ids, images) if images else None,
         )
 
     def thinking_variables(self, is_on: bool, has_tools: bool) -> dict[str, Any]:

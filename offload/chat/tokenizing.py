@@ -110,6 +110,10 @@ class TextEncoder:
         finally:
             self._borrow = None
 
+    def borrow(self, nbytes: int, purpose: str) -> AbstractContextManager[None]:
+        """Takes memory for other work on a prompt from where the tokenizer's comes."""
+        return self._borrow(nbytes, purpose) if self._borrow else nullcontext()
+
     def encode_plain(self, text: str, adds_special: bool = True) -> list[int]:
         """Adds the tokens that the tokenizer puts around a text, unless it has its start token."""
         if not adds_special:

@@ -47,6 +47,7 @@ class ChatFlags:
     def template(self, inspection: "Inspection", now: datetime | None = None) -> "ChatTemplate":
         """Returns the chosen template, and gives it to the model's tokenizer, which saves it."""
         from offload.chat.end_tokens import declared_end_tokens
+        from offload.chat.images.prompts import ImagePrompter
         from offload.chat.template import ChatTemplate
 
         tokenizer = inspection.tokenizer
@@ -59,6 +60,7 @@ class ChatFlags:
         generation_config = self._generation_config(inspection)
         ends = declared_end_tokens(generation_config, inspection.config, tokenizer)
         template = ChatTemplate(tokenizer, ends, inspection.context, self.variables, now)
+        template.images = ImagePrompter(inspection.image_processor)
         if self.chat_template or self.variables:
             template.dialect()  # What cannot be used is refused before the model is loaded.
         if unknown := [each for each in self.variables if each not in str(tokenizer.chat_template)]:

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from offload.activations.context import chunkable_length
 from offload.base.errors import BudgetError, UsageError
+from offload.chat.images.marks import image_part
 from offload.chat.messages import Delta, Message
 from offload.chat.reply_stream import ReplyStream
 from offload.chat.sampling import GenerationSettings, Sampling
@@ -59,6 +60,7 @@ class Conversation:
 
     def reset(self) -> None:
         self.turns: list[Message] = []  # every message after the system prompt
+        self.attached: list[str] = []  # the data URLs of the next question's images
         self._forgotten = 0  # how many of the oldest turns no longer fit in the context
         self._cache: dict[str, Any] = {}  # the KV cache, under its keyword of `generate`
         self._cached_ids: list[int] = []
@@ -84,13 +86,20 @@ class Conversation:
 
     def prompt_for(self, text: str) -> Prompt:
         """Returns the whole input that this question would have."""
-        return self._prompt([*self.turns, _question(text)])
+        return self._prompt([*self.turns, _question(text, self.attached)])
 
     def ask(
         self, model: Any, text: str, sampling: Sampling, show: Callable[[Delta], object]
     ) -> Reply:
         """Adds a question and its answer. After Ctrl-C, the question stays with what was shown."""
-        return self._answer(model, [*self.turns, _question(text)], sampling, show)
+        question, self.attached = _question(text, self.attached), []
+        return self._answer(model, [*self.turns, question], sampling, show)
+
+    def attach(self, urls: list[str]) -> None:
+        """Adds images, as data URLs, to the next question. If they cannot be used, it raises
+        UsageError and changes nothing."""
+        self._make_prompt([_question("?", [*self.attached, *urls])])
+        self.attached += urls
 
     def retry(self, model: Any, sampling: Sampling, show: Callable[[Delta], object]) -> Reply:
         """Answers the last question again, in the place of whatever followed it."""
@@ -152,7 +161,7 @@ class Conversation:
         streamer = self._streamer = _Streamer(ReplyStream(tokenizer, prompt), show)
         try:
             if self.batcher:
-                ending = _ask_batch(self.batcher, prompt.ids, settings, streamer)
+                ending = _ask_batch(self.batcher, prompt, settings, streamer)
             else:
                 ending = self._generate(model, prompt, settings, streamer)
         except KeyboardInterrupt:
@@ -181,6 +190,8 @@ class Conversation:
     def _generate(
         self, model: Any, prompt: Prompt, settings: GenerationSettings, streamer: "_Streamer"
     ) -> Ending:
+        if prompt.images:
+            raise UsageError("Images are read only by a batch, and this conversation has none.")
         ids = prompt.ids
         cached, cache = self._take_cache(model, ids)
         if settings.sampling.seed is not None:
@@ -221,10 +232,11 @@ class Conversation:
         return shared, cache
 
 
-def _question(text: str) -> Message:
+def _question(text: str, urls: list[str]) -> Message:
     if not text.strip():
         raise UsageError("The prompt is empty.")
-    return {"role": "user", "content": text}
+    parts = [*map(image_part, urls), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if urls else text}
 
 
 def _questions(turns: list[Message]) -> list[int]:
@@ -302,11 +314,11 @@ class _BatchAnswerer:
 
 
 def _ask_batch(
-    batcher: Batcher, ids: list[int], settings: GenerationSettings, streamer: _Streamer
+    batcher: Batcher, prompt: Prompt, settings: GenerationSettings, streamer: _Streamer
 ) -> Ending:
-    answerer = _BatchAnswerer(settings, streamer)
+    ids, answerer = prompt.ids, _BatchAnswerer(settings, streamer)
     streamer.put(torch.tensor([ids]))
-    request = Request(list(ids), settings.max_tokens(len(ids)), answerer)
+    request = Request(list(ids), settings.max_tokens(len(ids)), answerer, images=prompt.images)
     batcher.submit(request)
     try:
         with batcher.running():

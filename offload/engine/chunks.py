@@ -9,6 +9,7 @@ import torch
 from offload.activations.budget import ActivationBudget
 from offload.activations.context import APPENDING_LAYERS, continues_states, longest_split
 from offload.activations.footprint import Call
+from offload.engine.images.chunking import ImageChunks
 from offload.engine.inputs import Invocation
 from offload.engine.kv_tiers import KvTiers
 from offload.integrations.keywords import CACHE_NAMES, TOKEN_AXES, asks, used_names
@@ -29,7 +30,7 @@ class ChunkedPrefill:
         self, model: Any, cache_name: str, activation_budget: ActivationBudget, kv_tiers: KvTiers
     ) -> None:
         self._activation_budget, self._kv_tiers = activation_budget, kv_tiers
-        self._cache_name = cache_name
+        self._cache_name, self._images = cache_name, ImageChunks(model)
         self._longest, self._is_recurrent = longest_split(model), continues_states(model)
         names = inspect.signature(model.forward).parameters
         self._picks_logits = "logits_to_keep" in names
@@ -43,7 +44,7 @@ class ChunkedPrefill:
         return (
             not call.sequences
             and call.past + call.length <= self._longest
-            and used_names(given) <= _CHUNKABLE
+            and used_names(given) <= _CHUNKABLE | self._images.splittable_names(given, call.past)
             and not call.keeps_attentions
             and not asks(model, given, "output_router_logits")
             and not model.training
@@ -52,8 +53,7 @@ class ChunkedPrefill:
             and all(map(self._takes_chunks, caches.layers_of(cache)))
             # A multimodal model works out positions from the whole input.
             and (positions is not None or not model.config.sub_configs)
-            # Without a mask, positions that restart mark sequences that are packed together.
-            and (mask is not None or positions is None or bool((positions.diff() == 1).all()))
+            and (mask is not None or positions is None or _is_one_sequence(positions))
         )
 
     def _takes_chunks(self, layer: Any) -> bool:
@@ -78,9 +78,9 @@ class ChunkedPrefill:
         common |= {"use_cache": True, "return_dict": True}
         first_kept = call.length - call.logit_rows
         logits, states = _Joined(call.logit_rows), list[_Joined]()
-        for start, end in pairwise(self._bounds(call.length, chunk)):
+        for start, end in pairwise(self._images.bounds(given, self._bounds(call.length, chunk))):
             count = end - start
-            part = common | {cache_name: cache}
+            part = common | {cache_name: cache} | self._images.part_of(given, call.past, start, end)
             for name, axis in TOKEN_AXES.items():
                 if given.get(name) is not None:
                     part[name] = given[name].narrow(axis, start, count)
@@ -107,6 +107,12 @@ class ChunkedPrefill:
             fields["hidden_states"] = tuple(state.whole for state in states)
         output = type(output)(**fields)
         return output if asks(model, given, "return_dict") else output.to_tuple()
+
+
+def _is_one_sequence(positions: torch.Tensor) -> bool:
+    """Without a mask, positions that restart mark sequences that are packed together. Three rotary
+    axes, which stand still within an image, mark nothing."""
+    return (positions.ndim == 3 and len(positions) == 3) or bool((positions.diff() == 1).all())
 
 
 class _Joined:

@@ -30,6 +30,7 @@ from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS
 from offload.integrations.keywords import cache_in, positional_names, takes_any_keyword
 from offload.integrations.model_facts import generates
 from offload.integrations.patching import Forward
+from offload.integrations.vision import ENCODED
 from offload.kernels.widening import widened
 from offload.kv_cache import caches
 from offload.kv_cache.deferral import deferral_of
@@ -87,6 +88,28 @@ class ModelRunner:
     def exclusive_use(self) -> AbstractContextManager[None]:
         """Keeps other threads out for several calls, between which nothing may change the model."""
         return self._gate.held()
+
+    def hold_only_caches(self) -> None:
+        """Gives back the last pass's activations, for work between a batch's passes."""
+        budget = self._activation_budget
+        budget.hold_only(budget.held_bytes(None), "The KV cache")
+
+    def run_tower(self, model: Any, tower: Forward, given: dict[str, Any]) -> Any:
+        """Runs a vision tower between a batch's passes, within `exclusive_use`."""
+        budget = self._activation_budget
+        tower = widened(tower, next(model.parameters(), None))
+
+        def run() -> Any:
+            try:
+                budget.enter_pass()
+                budget.begin(tuple(each.shape for each in given.values()))
+                budget.begin_unsized_pass(budget.held_bytes(None))
+                return tower(**given)
+            finally:
+                budget.leave_pass()
+
+        with tracing.span("pass"):
+            return retrying(budget.vram, run, lambda: True) if budget.vram else run()
 
     def _forward(self, model: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
         before = self.monitor.counters()
@@ -158,6 +181,8 @@ class ModelRunner:
         held = cache if own is None else own
         chunk, is_in_kv_blocks = tiers.claim_pass(held, call, itemsize, can_chunk)
         is_whole = not (is_in_kv_blocks or self._footprint.input_size)
+        if given.get(ENCODED) is not None and not isinstance(cache, PackedBatch):
+            fuser = None  # A recording is of a step over text.
         if isinstance(cache, PackedBatch):
             may_fuse = fuser and is_whole and not self._splitter
             if fuser and may_fuse and (fused := cache.run_fused(fuser, invocation.forward, given)):

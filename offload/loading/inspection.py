@@ -21,7 +21,9 @@ from offload.loading.hardware import Hardware, open_hardware
 from offload.loading.heads.mtp import open_mtp_head
 from offload.loading.heads.mtp_layers import MODEL_TYPES
 from offload.loading.heads.opening import open_head
+from offload.loading.mmproj.source import with_projector
 from offload.loading.options import ParsedOptions, parse_options
+from offload.loading.processor import ImageProcessor
 from offload.loading.skeleton import Skeleton
 from offload.loading.source import Source, open_source
 from offload.machine.description import Machine
@@ -88,6 +90,11 @@ class Inspection:
             return of_base
         return self.adapter.generation_config(of_base, lambda: self.tokenizer)
 
+    def image_processor(self) -> ImageProcessor:
+        """Opens the processor, or raises UsageError with why the model takes no images."""
+        processor, pixels = self.source.processor(lambda: self.tokenizer), self.options.image_pixels
+        return ImageProcessor(processor, self.source.model_class, self.config, pixels)
+
     def with_head(self) -> "Inspection":
         """Returns it as if its `unasked_head` had been asked for."""
         changed = replace(self, options=replace(self.options, draft=MTP), draft=self.unasked_head)
@@ -122,7 +129,7 @@ def inspect_model(
     if trained_on:
         options = trained_on.with_its_settings(options)
     hardware = open_hardware(options, parsed, machine)
-    source = open_source(model, options)
+    source = with_projector(open_source(model, options))
     encodings = {tensor.encoding for tensor in source.checkpoint.tensors.values()}
     is_quantized = any(isinstance(each, QuantType) for each in encodings)
     if trained_on:

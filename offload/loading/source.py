@@ -34,6 +34,7 @@ from offload.loading.gguf.tensors import KeepStoredWeights, make_tensors, rotate
 from offload.loading.gguf.tokenizer import is_splitting_unstated, tokenizer_of
 from offload.loading.linear_experts import LinearExperts
 from offload.loading.options import hub_options
+from offload.loading.processor import read_processor, require_vision
 from offload.loading.rearranged import tensor_of
 from offload.storage.assembly import Assembly
 from offload.storage.checkpoint import Checkpoint, locate, read_checkpoint, weight_filenames
@@ -78,6 +79,11 @@ class Source(ABC):
 
     @abstractmethod
     def generation_config(self) -> Any: ...
+
+    def processor(self, tokenizer: Callable[[], Any]) -> Any:
+        """Returns transformers' processor, or raises UsageError if the model takes no images."""
+        require_vision(self.name, self.model_class, self.config)
+        return read_processor(self.folder, self.config, tokenizer())
 
     @abstractmethod
     def _read(self) -> None: ...
@@ -237,6 +243,7 @@ class GgufSource(Source):
     """A GGUF file, whose metadata gives the config and the tokenizer."""
 
     _wanted: list[Wanted] | None
+    why_no_images = "If the model has a vision projector, name that file with --mmproj."
 
     def __init__(self, folder: Folder, filename: str, options: Options) -> None:
         super().__init__(folder, options)
@@ -271,10 +278,19 @@ class GgufSource(Source):
 
     def _offloaded_tensors(self, context: TensorContext) -> dict[str, torch.Tensor]:
         if self._wanted is None:
-            with torch.device("meta"):
-                model = self.model_class(self.config)
-            self._wanted = match_tensors(self.metadata, self.family, self._rotations, model)
+            self._wanted = self._match()
         return make_tensors(self._wanted, self.family, context)
+
+    def _match(self) -> list[Wanted]:
+        return self._match_to(self.model_class, self.config)
+
+    def _match_to(self, model_class: Any, config: Any) -> list[Wanted]:
+        with torch.device("meta"):
+            model = model_class(config)
+        return match_tensors(self.metadata, self.family, self._rotations, model)
+
+    def processor(self, tokenizer: Callable[[], Any]) -> Any:
+        raise UsageError(f"{self.metadata.name} takes no images. {self.why_no_images}")
 
     def tokenizer(self) -> Any:
         if is_splitting_unstated(self.metadata):
@@ -293,8 +309,11 @@ class GgufSource(Source):
         return self.tokenizer_in(self._base)
 
     def generation_config(self) -> Any:
+        return self._generation_config_of(self.config)
+
+    def _generation_config_of(self, config: Any) -> Any:
         with failing_as(f"Cannot use the generation settings in {self.metadata.name}"):
-            return generation_config_of(self.metadata, self.config)
+            return generation_config_of(self.metadata, config)
 
     def _read(self) -> None:
         checkpoint = ollama.translate(read_gguf(self.folder, self.filename))

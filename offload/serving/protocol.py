@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
+from offload.chat.images.marks import image_part
 from offload.serving.errors import RequestError
 
 MOST_CHOICES = 128  # the answers that one request may ask for, over all of its prompts
@@ -85,10 +86,10 @@ class _Call(_Part):
 
 
 class Message(_Part):
-    """A message of a chat request, with its parts joined into one text."""
+    """A message of a chat request, with its parts joined into one text unless it has images."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str | list[dict[str, Any]] = ""
     name: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
@@ -114,14 +115,25 @@ class Message(_Part):
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
-            return "" if content is None else content
-        texts = []
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind not in ("text", "refusal") or not isinstance(text := part.get(kind), str):
-                raise ValueError(f"only text parts are taken, and this one is {str(kind)[:40]}")
-            texts.append(text)
-        return "\n".join(texts)
+            if not isinstance(content, str | None):
+                raise ValueError("content is a string, or a list of parts")
+            return content or ""
+        parts = [*map(_plain_part, content)]
+        has_images = any(each["type"] != "text" for each in parts)
+        return parts if has_images else "\n".join(each["text"] for each in parts)
+
+
+def _plain_part(part: Any) -> dict[str, Any]:
+    """An image's `detail` is left out, since the model's processor decides its size."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
+        return {"type": "text", "text": text}
+    if kind != "image_url":
+        raise ValueError(f"only text and images are taken, and this part is {str(kind)[:40]}")
+    source = part.get(kind)
+    if not isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+        raise ValueError("an image_url part needs image_url.url")
+    return image_part(url)
 
 
 class _Schema(_Part):

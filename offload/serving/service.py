@@ -129,7 +129,8 @@ class Service:
                 send_own = partial(send, len(requests))
                 answer = Answer(sampler, stream, grammar, calls, send_own, memory)
                 max_tokens = 0 if body.max_tokens == 0 else settings.max_tokens(len(prompt.ids))
-                requests.append(Request(list(prompt.ids), max_tokens, answer, scope, memory))
+                ids, images = list(prompt.ids), prompt.images
+                requests.append(Request(ids, max_tokens, answer, scope, memory, images=images))
                 requests[-1].scored_length = len(prompt.ids) if body.scores_prompt else 0
                 requests[-1].adapter = self.adapter.name if self.adapter else None
         except (UsageError, BudgetError) as error:
@@ -143,6 +144,8 @@ class Service:
             self._check(each.ids, body)
             of_choice = _CHOICE_BYTES + _CHOICE_TOKEN_BYTES * len(each.ids)
             memory.grow(_PROMPT_TOKEN_BYTES * len(each.ids) + body.n * of_choice, "This request")
+            if each.images:
+                memory.grow(each.images.nbytes + body.n * of_choice, "This request")
             asked.append(each)
         return asked
 

@@ -89,7 +89,10 @@ class Recovery:
             roster.end(request, "budget" if request.answered else "error", error)
 
     def _make_room(self, parts: list[Part], error: BudgetError) -> None:
-        if self._memory.release_spare() or self._stepper.stop_fusing_packs():
+        stepper = self._stepper
+        if self._memory.release_spare() or stepper.images.encoder.forget():
+            return
+        if stepper.stop_fusing_packs():
             return
         longest = max(each.tokens for each in parts)
         # The model cuts a lone prompt into chunks by itself, but not the logits that score it.

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload.decoding.batching.reservations import Reservation
+from offload.engine.images.placed import PromptImages
+from offload.integrations.vision import Features
 from offload.kv_cache.prefix_cache import Prefix
 from offload.kv_cache.rollback import Rollback
 
@@ -62,6 +64,7 @@ class Request:
     # One for each token of the prompt, if a token's id does not say all that it stands for. An
     # image's placeholder has a negative 64-bit digest of the image, and any other token its id.
     prompt_keys: Sequence[int] = ()
+    images: PromptImages | None = None
     is_cancelled: bool = False
     answered: int = 0
     first_token_time: float | None = None  # Both times are by `time.perf_counter`.
@@ -78,6 +81,11 @@ class Request:
     adapter: str | None = None  # the name of one of the model's, which its scope must tell apart
     scored_length: int = 0  # the length of the prompt, if its tokens are to be scored
     next_scored: int = 1  # the place of the first of those that the answerer has not had
+    features: Sequence[Features] = ()  # of the images that it is reading
+
+    def __post_init__(self) -> None:
+        if self.images:
+            self.prompt_keys = self.images.keys
 
     @property
     def keys(self) -> list[int]:
@@ -105,4 +113,4 @@ class Request:
 
     def drop_cache(self) -> None:
         self.cache, self.rollback, self.prefix = None, None, Prefix()
-        self.read = self.lacking = 0
+        self.read, self.lacking, self.features = 0, 0, ()

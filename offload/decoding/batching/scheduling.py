@@ -84,7 +84,8 @@ class Scheduler:
         stops = (each - request.read for each in request.stops if each > request.read)
         shortest = self._stepper.shortest_chunk
         tokens = max(shortest, min(request.unread, room, *stops))
-        return Part(request, request.unread if request.unread - tokens < shortest else tokens)
+        tokens = request.unread if request.unread - tokens < shortest else tokens
+        return Part(request, self._stepper.images.tokens_to_read(request, tokens))
 
     def _admit_first(self) -> Request | None:
         waiting = self._roster.waiting

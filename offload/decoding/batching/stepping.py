@@ -12,6 +12,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from offload.activations.context import longest_split, rope_switch
 from offload.decoding.batching.drafters import Drafters
+from offload.decoding.batching.images import ImageFeed, Reading
 from offload.decoding.batching.request import Request
 from offload.decoding.speculation.drafter import ALL_ROWS
 from offload.decoding.speculation.limits import Limits
@@ -50,8 +51,8 @@ class Part(NamedTuple):
         return [*self.request.ids[start : start + self.tokens], *self.draft]
 
     @property
-    def positions(self) -> range:
-        return range(self.request.read, self.request.read + self.length)
+    def reading(self) -> Reading:
+        return Reading(self.request, self.length)
 
     @property
     def logit_rows(self) -> int:
@@ -102,6 +103,7 @@ class Stepper:
         self._mixers = find_mixers(model) if self.is_recurrent else {}
         self._adapters = adapters_of(model)
         self._packs_prompts = self._fuses_packs = True
+        self.images = ImageFeed(model, runtime)
         self._drafting = ExitStack()
         self.drafted: Request | None = None
         speculation = self._runner.speculation
@@ -121,7 +123,7 @@ class Stepper:
 
     def may_be_packed(self, part: Part) -> bool:
         request = part.request
-        if not self.can_pack or request.runs_alone:
+        if not self.can_pack or request.runs_alone or not self.images.may_be_packed(part.reading):
             return False
         if self.is_recurrent and request.is_decoding and not request.lacking:
             return True
@@ -170,6 +172,7 @@ class Stepper:
     def run(self, parts: Sequence[Part]) -> Pass:
         """Runs one pass. Each part must then be given to `settle`, before the next pass."""
         drafted = [each for each in parts if each.draft]
+        self.images.encode([each.reading for each in parts])
         self.drafters.listen(_rows_of(parts))
         with self._adapted(parts), ExitStack() as rounds:
             for part in drafted:
@@ -231,7 +234,7 @@ class Stepper:
         kept = part.length if part.draft and part.length <= FUSED_CHAIN_TOKENS else max(1, rows)
         given: dict[str, Any] = {
             "input_ids": torch.tensor([part.ids]),
-            "position_ids": torch.tensor([part.positions]),
+            **self.images.arguments([part.reading], (1, -1)),
             "logits_to_keep": kept,
             "use_cache": True,
             "return_dict": True,
@@ -252,11 +255,10 @@ class Stepper:
         return Pass(logits, done.guesses, done.tokens > done.passes, is_typical=False)
 
     def _run_packed(self, parts: Sequence[Part]) -> Sequence[torch.Tensor]:
-        ids, positions, wanted, sequences = list[int](), list[int](), list[int](), []
+        ids, wanted, sequences = list[int](), list[int](), []
         for part in parts:
             request = part.request
             ids += part.ids
-            positions += part.positions
             wanted += range(len(ids) - part.logit_rows, len(ids))
             sequences.append(PackedSequence(request.cache, request.read, part.length))
         chains = {i for i, part in enumerate(parts) if part.request.is_decoding and part.length > 1}
@@ -266,7 +268,7 @@ class Stepper:
         with unlimited_time_steps(self._limited_mixers if may_fuse else ()):
             output = self._model(
                 input_ids=torch.tensor(ids).view(shape),
-                position_ids=torch.tensor(positions).view(shape),
+                **self.images.arguments([each.reading for each in parts], shape),
                 logits_to_keep=1 if batch.is_in_rows else torch.tensor(wanted, dtype=torch.long),
                 use_cache=True,
                 return_dict=True,

@@ -58,7 +58,7 @@ class Metadata:
     def get(self, key: str, default: Any = None) -> Any:
         key = self._full(key)
         self._read.add(key)
-        return _plain(self._values.get(key, default))
+        return plain_value(self._values.get(key, default))
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
@@ -96,7 +96,7 @@ class Metadata:
 
     def shown(self, key: str) -> str:
         """Returns the value of a key, named in full, shortened for a message."""
-        return reprlib.repr(_plain(self._values[key]))
+        return reprlib.repr(plain_value(self._values[key]))
 
     def refusal(self, key: str) -> CheckpointError:
         """Returns the error for a key, named in full, that offload cannot follow."""
@@ -146,7 +146,7 @@ class Metadata:
         return key if key.startswith(_UNPREFIXED) else f"{self.architecture}.{key}"
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, Texts):
         return value.read()
     if isinstance(value, numpy.ndarray):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
+from offload.chat.images.marks import image_part
 from offload.chat.messages import Tool
 from offload.serving.apis.fields import Fields
 from offload.serving.apis.transcript import (
     Transcript,
     function_tool,
-    image_part,
     schema_format,
     text_part,
 )

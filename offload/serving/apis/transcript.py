@@ -53,10 +53,6 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
 def function_tool(name: str, description: str | None = None, parameters: Any = None) -> Tool:
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}

@@ -1,0 +1,1 @@
+"""Images in a prompt: where they lie, encoding them, and handing them to passes."""

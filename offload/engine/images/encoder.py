@@ -1,0 +1,127 @@
+"""Runs a model's vision tower within the budget, and keeps its latest results."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from offload.base.errors import UsageError
+from offload.base.sizes import MB
+from offload.engine.images.placed import PreparedImage, PromptImages, Tensors
+from offload.engine.runtime import Runtime
+from offload.integrations import vision
+from offload.integrations.vision import Features
+from offload.machine.system import trim_heap
+
+_MOST_KEPT_BYTES = 256 * MB
+_KEPT_SHARE = 16  # Features that no request is reading take at most this part of the free room.
+_TILES_AT_ONCE = 4
+_OF_TILES = {"pixel_values", "pixel_attention_mask"}
+_PURPOSE = "This image"
+_SMALLER = ", or lower --image-pixels"
+
+
+class ImageEncoder:
+    """Turns images into features. One that is in use, or was lately, is not encoded again."""
+
+    def __init__(self, model: Any, runtime: Runtime) -> None:
+        self._model, self._runner = model, runtime.runner
+        self._governor = runtime.parts.governor
+        self._alive = weakref.WeakValueDictionary[bytes, Features]()
+        self._recent: dict[bytes, Features] = {}  # the least recently used first
+        self.encoded = 0  # how many images have gone through the tower
+
+    def features_of(self, image: PreparedImage) -> Features:
+        """The result is within the budget for as long as the caller holds it."""
+        if (features := self._alive.get(image.digest)) is None:
+            features = self._encode(image)
+            self._claim(features.nbytes)
+            self._alive[image.digest] = features
+        self._recent.pop(image.digest, None)
+        self._recent[image.digest] = features
+        limit = min(_MOST_KEPT_BYTES, self._governor.room_for(self) // _KEPT_SHARE)
+        while sum(each.nbytes for each in self._recent.values()) > max(0, limit):
+            del self._recent[next(iter(self._recent))]
+        return features
+
+    def settle(self) -> None:
+        """Gives back the memory of the features that have been let go."""
+        if (claimed := self._governor.claim_of(self)) and self._held_bytes < claimed:
+            self._claim(0)
+
+    def forget(self) -> bool:
+        """Drops the features that no request is reading. Returns whether that freed any memory."""
+        before = self._governor.claim_of(self)
+        self._recent.clear()
+        self.settle()
+        return self._governor.claim_of(self) < before
+
+    def locate(self, prompt: PromptImages) -> None:
+        """Has the model work out the prompt's positions, if they have several axes."""
+        locate = getattr(self._model.base_model, "get_rope_index", None)
+        if locate is None or prompt.positions is not None:
+            return
+        ids = torch.from_numpy(prompt.ids)[None]
+        given = dict.fromkeys(vision.TOKEN_TYPES, (ids == prompt.placeholder).int())
+        for name in prompt.images[0].layout:
+            given[name] = torch.cat([each.layout[name] for each in prompt.images])
+        names = inspect.signature(locate).parameters
+        positions, shift = locate(ids, **{name: e for name, e in given.items() if name in names})
+        prompt.positions, prompt.shift = positions[:, 0], int(shift)
+
+    @property
+    def _held_bytes(self) -> int:
+        return sum(each.nbytes for each in self._alive.values())
+
+    def _claim(self, more: int) -> None:
+        self._governor.claim(self, self._held_bytes + more, _PURPOSE, _SMALLER)
+
+    def _encode(self, image: PreparedImage) -> Features:
+        try:
+            self._runner.hold_only_caches()
+            self._claim(image.loading_bytes)
+            inputs = image.load()
+            trim_heap()
+            self._claim(sum(each.nbytes for each in inputs.values()))
+            features = Features.joined([*map(self._run_tower, _groups_of(inputs))])
+        finally:
+            inputs = {}
+            self._runner.hold_only_caches()
+            self.settle()
+        self.encoded += 1
+        if len(features) != image.tokens:
+            raise UsageError(
+                f"The processor gives this image {image.tokens} tokens, and the model gives it "
+                f"{len(features)}. They do not belong together."
+            )
+        return features
+
+    def _run_tower(self, inputs: Tensors) -> Features:
+        model = self._model
+        owner = model.base_model if hasattr(model.base_model, "get_image_features") else model
+        given = {
+            name: each.to(model.device, model.dtype if each.is_floating_point() else None)
+            for name, each in inputs.items()
+        }
+        tower = partial(owner.get_image_features, return_dict=True)
+        output = self._runner.run_tower(model, tower, given)
+        if name := vision.unknown_output(output):
+            raise UsageError(
+                f"The vision tower of {type(model).__name__} gives {name}, which offload does not "
+                "know how to pass on."
+            )
+        return Features.of(output).cpu()
+
+
+def _groups_of(inputs: Tensors) -> Iterator[Tensors]:
+    """Tiles that come with nothing to tie them together are images of their own to the tower. It
+    takes a few at a time, since its activations are far larger than its weights."""
+    pixels = inputs.get("pixel_values")
+    if pixels is None or pixels.ndim != 5 or not inputs.keys() <= _OF_TILES:
+        yield inputs
+        return
+    for start in range(0, pixels.shape[1], _TILES_AT_ONCE):
+        yield {name: each[:, start : start + _TILES_AT_ONCE] for name, each in inputs.items()}

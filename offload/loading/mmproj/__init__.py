@@ -1,0 +1,1 @@
+"""A GGUF model with its vision projector, which llama.cpp keeps in an mmproj file."""
