@@ -1,6 +1,7 @@
 """The `run` command: its flags, and the load that comes before the first answer."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from offload.base.errors import UsageError
 from offload.base.text import read_stream
+from offload.chat.images.files import read_image
 from offload.cli import flags
 from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
 from offload.cli.chat.history import HistoryFile
@@ -17,6 +19,7 @@ from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import note
 from offload.cli.responder import Responder
 from offload.cli.starting import quick_start
+from offload.config import AUTO_MMPROJ
 
 if TYPE_CHECKING:
     from offload.decoding.conversation import Conversation
@@ -44,6 +47,10 @@ def run(
     ] = None,
     answers: AnswerFlags,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
+    image: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A picture for the first question. Repeat it for several."),
+    ] = None,
     history: Annotated[
         Path | None,
         Option(metavar="FILE", help="Keep what you type in a chat, to recall it in the next."),
@@ -66,10 +73,11 @@ def run(
     Examples:
       offload run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 2GB
       offload run model.Q4_K_M.gguf
+      offload run MODEL "What is this?" --image photo.jpg
       offload run MODEL --prompts in.jsonl --output out.jsonl
     """
     if prompts or output or columns or answers.batch_size:
-        if not (prompts and output) or prompt is not None or chat or history:
+        if not (prompts and output) or prompt is not None or chat or history or image:
             raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
         from offload.cli.prompt_file import answer_file
         from offload.training.data.columns import parse_columns
@@ -93,9 +101,14 @@ def run(
         prompt = valid_text(prompt)
         if not prompt.strip():
             raise UsageError("The prompt is empty.")
+    images = [read_image(each) for each in image or ()]
+    if images:
+        loading = replace(loading, mmproj=loading.mmproj or AUTO_MMPROJ)
     with tracing_to(trace), quick_start(model, loading):
         inspection = open_for_answers(model, loading)
-        load = partial(_load, inspection, prompt, chat, answers, max_tokens, as_json, verbose)
+        load = partial(
+            _load, inspection, prompt, images, chat, answers, max_tokens, as_json, verbose
+        )
         if chat:
             from offload.cli.chat.loop import hold_chat
 
@@ -105,7 +118,11 @@ def run(
 
 
 def start_conversation(
-    inspection: "Inspection", answers: AnswerFlags, prompt: str | None, chat: bool
+    inspection: "Inspection",
+    answers: AnswerFlags,
+    prompt: str | None,
+    chat: bool,
+    images: Sequence[str] = (),
 ) -> tuple["Conversation", "Workload"]:
     """Returns the conversation, and the workload of its first prompt. This comes before a plan,
     which counts the memory that the process has by then."""
@@ -115,8 +132,10 @@ def start_conversation(
 
     template = answers.template(inspection)
     # One prompt for a model without a template is a text to go on with, and no chat.
-    is_raw = answers.raw or not (template.exists or chat or answers.system)
+    is_raw = answers.raw or not (template.exists or chat or answers.system or images)
     conversation = Conversation(template, answers.system, is_raw)
+    if images:
+        conversation.attach([*images])
     tokens = 0 if prompt is None else len(conversation.prompt_for(prompt).ids)
     return conversation, Workload(prompt_tokens=tokens)
 
@@ -124,6 +143,7 @@ def start_conversation(
 def _load(
     inspection: "Inspection",
     prompt: str | None,
+    images: list[str],
     chat: bool,
     answers: AnswerFlags,
     max_tokens: int | None,
@@ -135,13 +155,16 @@ def _load(
     from offload import api
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.conversation import forgets_its_past
+    from offload.integrations.vision import placeholder_of
     from offload.loading.planning import Purpose, plan_load
 
-    conversation, workload = start_conversation(inspection, answers, prompt, chat)
+    conversation, workload = start_conversation(inspection, answers, prompt, chat, images)
     load_plan = plan_load(inspection, Purpose.LOAD_AT_ONCE, workload)
     plan = load_plan.report()
     note(plan)
-    costs = load_plan.pass_seconds() if chat and forgets_its_past(inspection.config) else None
+    has_tower = placeholder_of(inspection.config) is not None  # Only a batch reads images.
+    needs_batch = images or (chat and (has_tower or forgets_its_past(inspection.config)))
+    costs = load_plan.pass_seconds() if needs_batch else None
     rate = plan.prefill_tokens_per_second
     prompt_seconds = workload.prompt_tokens / rate if rate else 0
     loaded = api.start(replace(load_plan, first_pass_seconds=prompt_seconds))
