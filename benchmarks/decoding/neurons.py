@@ -81,7 +81,7 @@ def quality(options: Any) -> None:
     chunks = cut_into_chunks(tokenizer, options.text.read_text(), _CHUNK, options.chunks)
     for level, model in load_each(options).items():
         losses = []
-        for chunk in map(torch.as_tensor, chunks):
+        for chunk in (torch.as_tensor(each).long() for each in chunks):
             cache, step = None, 1 if level else _CHUNK
             for given, wanted in zip(chunk[:-1].split(step), chunk[1:].split(step), strict=True):
                 out = model(given[None], past_key_values=cache, use_cache=True)
