@@ -43,7 +43,7 @@ def serve(
     """Serves until a signal has come and the requests in hand are answered, or a second signal."""
     handler = RequestHandler(names, service, batcher, Metrics(model, batcher), most_waiting)
     app, monitor = make_app(handler, access), Monitor(model, batcher)
-    add_page(app, monitor.report)
+    add_page(app, monitor.report, takes_images=service.template.images.open_early())
     config = uvicorn.Config(
         RequestLog(app, (each.path for each in app.routes if isinstance(each, Route)), say),
         log_level="warning",

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.servers import KEY, serving
+from support.vision import data_url, picture, saved, write_samples
 
 from offload.base.sizes import format_size
 
@@ -101,6 +102,7 @@ def test_nothing_shows_without_the_key(locked, server):
     locked.reload()
     expect(locked.locator("#model-name")).to_have_text(NAME)
     expect(locked.get_by_label("Model")).to_be_hidden()
+    expect(locked.get_by_text("Attach image")).to_be_hidden()
 
 
 def test_a_models_text_stays_text(page):
@@ -160,6 +162,23 @@ def test_one_of_several_models_is_chosen(locked):
     unlock(locked)
     locked.get_by_label("Model").select_option(NAME)
     assert send(locked, "Hi")["model"] == NAME
+
+
+def test_an_attached_image_reaches_the_model(browser, tmp_path):
+    data = saved(picture(1))
+    files = [{"name": "a.png", "mimeType": "image/png", "buffer": data}]
+    files.append({"name": "b.txt", "mimeType": "text/plain", "buffer": b"b"})
+    with serving(write_samples(tmp_path, "qwen3_5"), "-n", 2) as server, browser.new_page() as page:
+        page.goto(server.url)
+        unlock(page)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_text("Attach image").click()
+        chooser.value.set_files(files)
+        expect(page.locator("#composer-error")).to_contain_text("b.txt was not attached")
+        image, text = send(page, "What?")["messages"][0]["content"]
+        assert (image["image_url"]["url"], text["text"]) == (data_url(data), "What?")
+        expect(page.locator(".assistant footer")).to_contain_text("tokens in")
+        expect(page.locator(".user img")).to_have_js_property("naturalWidth", picture(1).width)
 
 
 def test_another_origin_may_neither_ask_nor_frame(server):

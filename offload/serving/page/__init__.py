@@ -20,7 +20,7 @@ _HEADERS = {
 }
 
 
-def add_page(app: fastapi.FastAPI, report: Callable[[], Json]) -> None:
+def add_page(app: fastapi.FastAPI, report: Callable[[], Json], takes_images: bool) -> None:
     """Adds the routes. The page is the same for every server, so it needs no key."""
     html, policy = _assemble()
 
@@ -30,7 +30,7 @@ def add_page(app: fastapi.FastAPI, report: Callable[[], Json]) -> None:
 
     @app.get("/status")
     async def status() -> Response:
-        return JSONResponse(report(), headers=_HEADERS)
+        return JSONResponse(report() | {"takes_images": takes_images}, headers=_HEADERS)
 
 
 def _assemble() -> tuple[str, str]:
