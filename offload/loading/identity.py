@@ -15,6 +15,7 @@ from offload.storage.digests import digest_of_files
 from offload.storage.files import LocalFile
 from offload.storage.folder import Folder
 from offload.storage.hub import HubOptions
+from offload.storage.ollama_store import OllamaModel
 
 # Only files that a load reads count. A folder may also hold its owner's own files, and offline a
 # file of the Hub's that no load has fetched cannot be told from one that is absent.
@@ -32,9 +33,11 @@ def identify_model(inspection: Inspection) -> str:
     """Returns a digest of the weights, the config and any trusted code, which must be local."""
     config, trusts_code = inspection.options.config, inspection.options.trust_remote_code
     parts = [digest_of_files(inspection.checkpoint.local_files)]
+    folder = inspection.source.folder
     if not isinstance(inspection.source, GgufSource):  # The files around a GGUF are not its own.
-        folder = inspection.source.folder
         parts.append(_of_files(folder, [*_OF_MODEL, *_code_in(folder, trusts_code)]))
+    elif isinstance(folder, OllamaModel):  # Its other layers are part of the chat template.
+        parts.append(json.dumps(folder.parameters, sort_keys=True))
     if config:
         folder = locate(config, HubOptions()).folder
         parts.append(_of_files(folder, ["config.json", *_code_in(folder, trusts_code)]))
