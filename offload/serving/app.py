@@ -7,6 +7,7 @@ import traceback
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -174,16 +175,24 @@ def _drop_frames(error: BaseException | None) -> None:
 
 def make_app(handler: RequestHandler, access: Access) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-    card = {"id": handler.names[0], "object": "model", "created": int(time.time())}
+    created = int(time.time())
+    card = {"id": handler.names[0], "object": "model", "created": created}
     card |= {"owned_by": "offload", "max_model_len": handler.service.context}
-    adapters = {e: card | {"id": e, "parent": card["id"]} for e in handler.service.adapters}
+    # Anthropic's clients read these fields of the same list.
+    created_at = datetime.fromtimestamp(created, UTC).isoformat()
+    card |= {"type": "model", "display_name": handler.names[0], "created_at": created_at}
+    card |= {"lifecycle": "active", "max_input_tokens": handler.service.context}
+    adapters = {
+        e: card | {"id": e, "display_name": e, "parent": card["id"]}
+        for e in handler.service.adapters
+    }
 
     for path, endpoint in ENDPOINTS.items():
         app.add_api_route(path, partial(handler.take, endpoint), methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card, *adapters.values()]}
+        return {"object": "list", "data": [card, *adapters.values()], "has_more": False}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

@@ -131,7 +131,7 @@ class Service:
                 max_tokens = 0 if body.max_tokens == 0 else settings.max_tokens(len(prompt.ids))
                 ids, images = list(prompt.ids), prompt.images
                 requests.append(Request(ids, max_tokens, answer, scope, memory, images=images))
-                requests[-1].scored_length = len(prompt.ids) if body.scores_prompt else 0
+                requests[-1].score = answer.score if body.scores_prompt else None
                 requests[-1].adapter = self.adapter.name if self.adapter else None
         except (UsageError, BudgetError) as error:
             raise RequestError.of(error, body.source) from None

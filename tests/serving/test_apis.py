@@ -309,6 +309,11 @@ def test_a_failure_ends_a_stream_in_each_apis_way(server):
     assert (last.type, last.response.error.code) == ("response.failed", "server_error")
 
 
+def test_both_clients_read_the_list_of_models(server):
+    for client in (server.claude, server.strict):
+        assert [each.id for each in client.models.list()] == [server.model]
+
+
 def test_errors_have_anthropics_shape(server):
     wrong = server.claude.with_options(api_key="wrong").messages
     for error, kind, call in (

@@ -95,14 +95,14 @@ class Scorer:
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_text"])
 def test_prompts_are_scored_once_across_chunks_and_pauses(tmp_path, name):
     reference, _, batcher = open_pair(tmp_path, name, gpu=0)
-    requests = [Request(tokens(n, n), 2, Scorer(), scored_length=n) for n in (40, 17, 33)]
+    requests = [Request(tokens(n, n), 2, own := Scorer(), score=own.score) for n in (40, 17, 33)]
 
     def pause(step):
         if step == 2:
             batcher._roster.pause_youngest()
 
     for each in finish(batcher, *requests, between=pause):
-        expected, _ = logprobs_of(reference, each.ids[: each.scored_length])
+        expected, _ = logprobs_of(reference, each.ids[:-2])
         assert each.answerer.logprobs == pytest.approx(expected, abs=1e-4)
         assert each.answerer.ending[:2] == ("length", 2)
 

@@ -215,8 +215,8 @@ def _score_prompt(part: Part, rows: torch.Tensor) -> torch.Tensor:
     """Gives the answerer the rows that predict tokens of the prompt, and returns the one that
     predicts the answer, if it is there. A request that starts again skips what it has scored."""
     request, first = part.request, part.request.read + 1  # the token that the first row predicts
-    start, end = request.next_scored, min(first + part.tokens, request.scored_length)
-    if start < end:
-        request.answerer.score(request.ids[start:end], rows[start - first : end - first])
+    start, end = request.next_scored, min(first + part.tokens, len(request.ids))
+    if request.score and start < end:
+        request.score(request.ids[start:end], rows[start - first : end - first])
         request.next_scored = end
     return rows[-1:] if part.is_last else rows[:0]

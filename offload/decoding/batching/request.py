@@ -1,7 +1,7 @@
 """What a batch is asked for, and where it sends the answer."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -36,9 +36,6 @@ class Answerer(Protocol):
     """Chooses and receives a request's tokens. It is called on the batch's thread."""
 
     temperature: float
-
-    def score(self, ids: list[int], logits: torch.Tensor) -> None:
-        """Takes the next tokens of a prompt that is scored, and the logits that predict them."""
 
     def choose(self, ids: list[int], logits: torch.Tensor) -> Token: ...
 
@@ -79,8 +76,9 @@ class Request:
     stops: tuple[int, ...] = ()  # lengths at which its recurrent states are to be saved
     runs_alone: bool = False
     adapter: str | None = None  # the name of one of the model's, which its scope must tell apart
-    scored_length: int = 0  # the length of the prompt, if its tokens are to be scored
-    next_scored: int = 1  # the place of the first of those that the answerer has not had
+    # If set, it is given the prompt's tokens in order, with the logits that predict them.
+    score: Callable[[list[int], torch.Tensor], object] | None = None
+    next_scored: int = 1  # the place of the first token that `score` has not had
     features: Sequence[Features] = ()  # of the images that it is reading
 
     def __post_init__(self) -> None:
@@ -99,7 +97,7 @@ class Request:
     @property
     def is_scoring(self) -> bool:
         """Whether it needs the logits of every token that it reads."""
-        return self.next_scored < self.scored_length
+        return bool(self.score) and not self.answered and self.next_scored < len(self.ids)
 
     @property
     def is_decoding(self) -> bool:

@@ -92,7 +92,7 @@ class Reuse:
             self._prefixes.clear()
 
     def _serves(self, request: Request) -> bool:
-        if request.scored_length:  # A prefix has no logits.
+        if request.score:  # A prefix has no logits.
             return False
         return bool(self._prefixes) and len(request.ids) <= self._stepper.longest_split
 

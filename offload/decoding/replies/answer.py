@@ -63,6 +63,7 @@ class Answer:
         self._has_called = self._is_json = False
 
     def score(self, ids: list[int], logits: torch.Tensor) -> None:
+        """Sends out tokens of the prompt, with the log-probabilities that these rows give them."""
         for each, row in zip(ids, logits, strict=True):
             token = self.sampler.scored(Token(each), row)
             self.memory.charge(_unsent_bytes(token))

@@ -26,7 +26,12 @@ class MessagesReply(BlockReply):
         return self._head | self._ending() | {"content": content, "usage": self._usage()}
 
     def first_events(self) -> Iterator[str]:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
         return _event("message_start", message=self._head | empty)
 
     def keep_alive_events(self) -> Iterator[str]:
