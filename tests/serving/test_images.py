@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from support.servers import serving
+from PIL import Image
+from support.servers import peak_bytes, serving
 from support.vision import data_url, picture, said, saved, their_inputs, tiny_pair, write_samples
+
+from offload.chat.images.marks import image_part
 
 ONE, TWO = picture(1), picture(2)
 QUESTION, LENGTH = "What is in this picture? Say it in a few words.", 8
@@ -106,3 +109,19 @@ def test_bad_images_are_refused_and_the_server_goes_on(server):
     assert "101 images, and the limit is 100" in refusal(*[data_url(picture(0, 8, 8))] * 101)
     assert "the context holds 2048" in refusal(*[data_url(ONE)] * 40)
     assert post(server, "chat/completions", messages=[said(TWO, QUESTION)])["choices"]
+
+
+@pytest.mark.slow
+def test_large_images_stay_within_the_budget(tmp_path):
+    large, budget = picture(0, 7900, 7900), 900 * 10**6
+    files = [saved(large, "JPEG", quality=30), saved(large, "JPEG", quality=30, progressive=True)]
+    files += [saved(Image.new("RGBA", (side, side), "red")) for side in (4000, 7900)]
+    with serving(write_samples(tmp_path, "gemma3"), "--ram", budget, "-n", 2) as server:
+        statuses = []
+        for data in files:
+            turns = [{"role": "user", "content": [image_part(data_url(data))]}]
+            response = server.http.post("/v1/chat/completions", json={"messages": turns})
+            statuses.append(response.status_code)
+        assert (statuses[0], statuses[2]) == (200, 200)
+        assert "Decoding an image of 7900 by 7900 pixels" in response.text
+        assert peak_bytes(server) <= budget

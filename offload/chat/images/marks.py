@@ -44,3 +44,20 @@ def template_parts(text: str) -> list[dict[str, str]]:
         if piece:
             parts.append({"type": "text", "text": piece})
     return parts
+
+
+def with_parts(marked: Sequence[Message], urls: Sequence[str]) -> list[Message]:
+    """Undoes `with_marks`."""
+    left, messages = iter(urls), []
+    for message in marked:
+        if IMAGE_MARK in message["content"]:
+            parts = template_parts(message["content"])
+            content = [e if e["type"] == "text" else image_part(next(left)) for e in parts]
+            message = message | {"content": content}
+        messages.append(message)
+    return messages
+
+
+def text_of(message: Message, for_image: str) -> str:
+    """Returns a message's text, with `for_image` in the place of each image."""
+    return str(with_marks([message])[0][0]["content"]).replace(IMAGE_MARK, for_image)

@@ -79,8 +79,8 @@ class ImageFeed:
             given[ENCODED] = Features.joined(rows).argument()
         if rows and self._types_name:
             request, (_, end) = readings[0].request, readings[0].bounds
-            is_image = torch.tensor([request.ids[:end]]) == self._placeholder
-            given[self._types_name] = is_image.long()
+            types = [int(each == self._placeholder) for each in request.ids[:end]]
+            given[self._types_name] = torch.tensor([types])
         return given
 
 

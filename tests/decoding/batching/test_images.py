@@ -1,8 +1,11 @@
 """Prompts with images in a batch, against transformers' processor and one pass of its model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.batches import Recorder, finish, price_passes, tokens
+from support.image_batches import Bench
 from support.tiny import relative_error
 from support.vision import (
     CONVERTED,
@@ -10,21 +13,15 @@ from support.vision import (
     picture,
     said,
     their_inputs,
-    their_logits,
     tiny_pair,
     write_pair,
     write_samples,
 )
 
 import offload
-from offload import api
-from offload.cli.chat_flags import ChatFlags
-from offload.config import Options
-from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
 from offload.engine.images.encoder import ImageEncoder
-from offload.loading.inspection import inspect_model
-from offload.loading.planning import plan_load
+from offload.kv_cache.prefix_cache import PrefixCache
 
 QUICK = ("qwen3_vl", "qwen3_5", "gemma3", "idefics3")
 ONE, TWO, TALL = picture(1), picture(2), picture(3, 60, 150)
@@ -33,34 +30,6 @@ LONG = "and here are enough words to be worth keeping as a prefix. "
 
 def cases(names):
     return [e if e in QUICK else pytest.param(e, marks=pytest.mark.slow) for e in names]
-
-
-class Bench:
-    """A model in a batch, beside the same one in transformers."""
-
-    def __init__(self, path, pair, chunk=24, **options):
-        self.reference, self.processor = pair
-        inspection = inspect_model(path, Options(dtype=torch.float32, **options))
-        self.template, plan = ChatFlags().template(inspection), plan_load(inspection)
-        costs = plan.pass_seconds()
-        costs.chunk = lambda: chunk
-        self.model = api.start(plan)
-        self.batcher = Batcher(self.model, costs, inspection.context, 8)
-
-    def answer(self, *turns):
-        """Answers these turns together, and checks their tokens and logits."""
-        requests = []
-        for seed, pieces in enumerate(turns):
-            prompt = self.template.chat_prompt([said(*pieces)])
-            script = [each + 40 for each in tokens(6, seed)]
-            requests.append(Request(list(prompt.ids), 6, Recorder(script), images=prompt.images))
-        for request, pieces in zip(finish(self.batcher, *requests), turns, strict=True):
-            answerer, inputs = request.answerer, their_inputs(self.processor, *pieces)
-            assert answerer.ending.reason == "length", answerer.ending
-            assert request.ids[:-6] == inputs["input_ids"][0].tolist()
-            expected = their_logits(self.reference, inputs, answerer.script)
-            assert relative_error(torch.stack(answerer.logits), expected) < 1e-4
-        return [each.answerer.ending for each in requests]
 
 
 @pytest.fixture
@@ -112,5 +81,43 @@ def test_a_pass_that_the_budget_splits_divides_its_images(name, tmp_path, monkey
 def test_draft_tokens_follow_the_positions_after_an_image(tmp_path, monkeypatch):
     price_passes(monkeypatch)
     bench = Bench(tmp_path, write_pair(tmp_path, "qwen3_vl"), draft="ngram")
-    said_before = bench.processor.tokenizer.decode([each + 40 for each in tokens(6, 0)])
-    bench.answer((ONE, said_before * 3))
+    text = "Say this very sentence once more."
+    script = bench.processor.tokenizer.encode(text)
+    bench.answer((ONE, text), script=script)
+    bench.answer((TWO, text), (TALL, text), script=script)
+    assert bench.batcher.counts.accepted_tokens
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_generate_gives_transformers_answer_in_a_small_budget(name, tmp_path, monkeypatch):
+    reference, processor = write_pair(tmp_path, name)
+    monkeypatch.setattr(
+        "offload.activations.budget.ActivationBudget.choose_chunk",
+        lambda _, footprint, call, *rest: min(7, call.length),
+    )
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options |= their_inputs(processor, "Look", ONE, TALL, "What are they?")
+    ours = offload.load(tmp_path, dtype=torch.float32).generate(**options).logits
+    assert relative_error(torch.cat(ours), torch.cat(reference.generate(**options).logits)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_a_prefix_may_end_inside_an_image(name, tmp_path, monkeypatch):
+    bench = Bench(tmp_path, write_pair(tmp_path, name))
+    bench.answer((LONG, ONE, "What is it?"))
+    middle = bench.template.chat_prompt([said(LONG, ONE)]).images.end - 5
+    find = PrefixCache.find
+    monkeypatch.setattr(PrefixCache, "find", lambda s, ids, *rest: find(s, ids[:middle], *rest))
+    assert bench.answer((LONG, ONE, "And now?"))[0].cached_tokens == middle
+
+
+def test_an_image_that_the_budget_cannot_hold_ends_only_its_request(tmp_path):
+    bench = Bench(tmp_path, write_pair(tmp_path, "qwen3_vl"), ram="200MB")
+    large = bench.template.chat_prompt([said(ONE, "Hm?")])
+    large.images.images = [replace(large.images.images[0], loading_bytes=10**9)]
+    refused = Request(list(large.ids), 3, Recorder([50] * 3), images=large.images)
+    text = Request(tokens(40, 1), 3, Recorder([50] * 3))
+    finish(bench.batcher, refused, text)
+    assert "--image-pixels" in str(refused.answerer.ending.error)
+    assert text.answerer.ending.reason == "length"
+    bench.answer((ONE, "Hm?"))
