@@ -239,7 +239,8 @@ class Body(BaseModel):
 
     @classmethod
     def takes(cls, name: str) -> bool:
-        return name in cls.model_fields or name in _UNSUPPORTED
+        """Whether a row's column of this name is a parameter, if only one to be refused."""
+        return name in (*cls.model_fields, *cls.other_names, *_UNSUPPORTED, "suffix")
 
 
 class ChatBody(Body):

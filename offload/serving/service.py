@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from offload.base.errors import BudgetError, UsageError
@@ -23,6 +23,9 @@ from offload.serving.protocol import MOST_CHOICES, Body, ChatBody, Function, Too
 _CHOICE_BYTES = 24_000  # for a choice's random generator, processors and readers
 _PROMPT_TOKEN_BYTES = 64  # for a token's id and its part of the rendered text
 _CHOICE_TOKEN_BYTES = 40  # Each choice has the prompt's ids in a list, a tensor and its draft.
+# This stands for a tool's image. A refusal would end an agent's whole session, since every later
+# request has the same result in it.
+_UNSEEN = "[An image, which you cannot see.]"
 _ONLY_EMBEDS = "This is an embedding model, which writes no text. Use /v1/embeddings."
 _DOES_NOT_EMBED = "This is not an embedding model, which would have a modules.json."
 
@@ -179,6 +182,10 @@ class Service:
 
     def _chat(self, body: ChatBody, is_lone_prompt: bool) -> Prompt:
         messages = [each.model_dump(exclude_none=True) for each in body.messages]
+        for message in messages:
+            is_shown_by_tool = message["role"] == "tool" and isinstance(message["content"], list)
+            if is_shown_by_tool and not self._takes_images:
+                message["content"] = "\n".join(e.get("text", _UNSEEN) for e in message["content"])
         if self.defaults.system and messages[0]["role"] not in INSTRUCTION_ROLES:
             messages.insert(0, {"role": "system", "content": self.defaults.system})
         functions = [each.model_dump(exclude_none=True) for each in _offered(body)]
@@ -196,6 +203,10 @@ class Service:
             body.reasoning_effort,
             body.continue_final_message,
         )
+
+    @cached_property
+    def _takes_images(self) -> bool:
+        return self.template.images.open_early()
 
     def _sampling(self, body: Body) -> Sampling:
         names = {each.name for each in fields(Sampling)} & body.model_fields_set
@@ -215,7 +226,7 @@ class Service:
         return replace(self.defaults.sampling, **given)
 
     def _schema(self, body: Body, memory: Reservation, scope: Hashable) -> Schema | None:
-        schema, param = None, "response_format"
+        schema, param = None, body.own_names.get("response_format", "response_format")
         if (wanted := body.response_format) and wanted.type != "text":
             if wanted.type == "json_schema" and not wanted.json_schema:
                 raise RequestError(400, "response_format.json_schema is missing.", param)

@@ -260,6 +260,18 @@ def test_a_response_has_the_log_probabilities_of_a_chat(server):
             assert ours.top_logprobs[1].logprob == pytest.approx(theirs.top_logprobs[1].logprob)
 
 
+def test_a_model_without_sight_is_told_of_a_tools_image_and_refuses_a_users(server):
+    server.script.say("I see nothing.")
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [TEXT, image]}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    claude(server, [*HI, *turns], tools=CLAUDE_TOOLS)
+    assert "a\n[An image, which you cannot see.]" in server.script.prompts[0]
+    with pytest.raises(anthropic.BadRequestError, match="takes no images"):
+        claude(server, [{"role": "user", "content": [image]}])
+
+
 def test_what_claude_code_sends():
     def tool(name, **more):
         return {"name": name, "input_schema": SCHEMA} | more
