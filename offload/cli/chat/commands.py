@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from offload.base.errors import UsageError
+from offload.chat.images.files import read_image
+from offload.chat.images.marks import text_of
 from offload.chat.messages import Message
 from offload.cli.chat.keyboard import Keyboard
 from offload.cli.chat.saved import ChatFile, read_chat, write_chat
@@ -41,6 +43,7 @@ class Chat:
         }
         with_argument: dict[str, Callable[[str], None]] = {
             "system": self._system,
+            "image": self._image,
             "retry": self._retry,
             "save": self._save,
             "save!": lambda name: self._save(name, overwrites=True),
@@ -79,6 +82,10 @@ class Chat:
             note("There is no system prompt, apart from any that the chat template adds.")
         else:
             note("The system prompt is set." if text else spelled_out(system))
+
+    def _image(self, name: str) -> None:
+        self._conversation.attach([read_image(path := parse_path(name))])
+        note(spelled_out(f"{path} goes with the next question."))
 
     def _retry(self, temperature: str) -> None:
         sampling = self._responder.sampling
@@ -131,7 +138,7 @@ class Chat:
             system = self._conversation.system
         self._conversation.restore(system, turns)
         self._file = file if is_ours else None
-        self._keyboard.remember([each["content"] for each in turns if each["role"] == "user"])
+        self._keyboard.remember([text_of(each, "") for each in turns if each["role"] == "user"])
         if self._keyboard.is_typed:
             for message in turns[-_REPLAYED_MESSAGES:]:
                 note(_excerpt(message))
@@ -158,7 +165,7 @@ def _count(messages: list[Message]) -> str:
 
 
 def _excerpt(message: Message) -> str:
-    text = message["content"].strip()
+    text = text_of(message, "[image] ").strip()
     if len(text) > _REPLAYED_CHARACTERS:
         text = f"{text[:_REPLAYED_CHARACTERS]} [...]"
     start = {"user": ">>> ", "assistant": ""}.get(message["role"], f"{message['role']}: ")

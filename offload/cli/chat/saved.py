@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from offload.base.errors import UsageError, one_line
 from offload.base.folders import replacing
 from offload.base.privacy import PRIVATE_FILE
 from offload.base.sizes import MB, format_size
+from offload.chat.images.marks import with_marks, with_parts
 from offload.chat.messages import INSTRUCTION_ROLES, Message
 from offload.training.data.columns import Columns
 from offload.training.data.fields import CONVERSATIONS, Fields
@@ -153,7 +154,23 @@ def _messages(row: Row, value: Any) -> list[Message]:
         if not isinstance(value, list | dict):
             raise UsageError(f"it is not a chat. {_COLUMNS.advice}")
         fields = Fields(value, _COLUMNS, "messages")
-        turns = fields.with_system(read_turns(fields.get(fields.layout[0])))
+        stored, urls = _with_images_apart(fields.get(fields.layout[0]))
+        turns = fields.with_system(read_turns(stored))
     except UsageError as error:
         raise UsageError(f"{row.place}: {error}.") from None
-    return [each.message for each in turns]
+    return with_parts([each.message for each in turns], urls)
+
+
+def _with_images_apart(stored: Any) -> tuple[Any, list[str]]:
+    """The readers of data take only text, so a mark stands in for each of a user's images."""
+    if not isinstance(stored, list):
+        return stored, []
+    messages, urls = [], list[str]()
+    for message in stored:
+        with suppress(KeyError, TypeError):  # The reader says what is wrong with any other form.
+            has_image = any(each["type"] == "image_url" for each in message["content"])
+            if has_image and message["role"] == "user":
+                (marked,), own = with_marks([message])
+                message, urls = marked, [*urls, *map(str, own)]
+        messages.append(message)
+    return messages, urls

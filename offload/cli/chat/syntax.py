@@ -31,6 +31,7 @@ COMMANDS = {
     for each in (
         Command("help", "", "List the commands and the keys"),
         Command("system", "[TEXT]", "Show or set the system prompt; `-` removes it"),
+        Command("image", "FILE", "Add a picture to the next question"),
         Command("retry", "[TEMPERATURE]", "Answer the last question again"),
         Command("undo", "", "Take back the last question and its answer"),
         Command("reset", "", "Start again, with the same system prompt"),
