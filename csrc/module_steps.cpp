@@ -100,11 +100,14 @@ void bind_program(nb::module_& module) {
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("lora",
-           [](Program& self, Index place, const Lora& lora, uintptr_t adapters,
-              const ListedViews& listed) {
-             const std::vector<View> v = views_of(listed);
-             self.set(place,
-                      lora_step(lora, array_at<int32_t>(adapters), v.at(0), v.at(1), v.at(2)));
+           [](Program& self, Index place,
+              const std::vector<std::tuple<const Lora*, uintptr_t, ListedViews>>& listed) {
+             std::vector<LoraSum> sums;
+             for (const auto& [lora, adapters, views] : listed) {
+               const std::vector<View> v = views_of(views);
+               sums.push_back({lora, array_at<int32_t>(adapters), v.at(0), v.at(1), v.at(2)});
+             }
+             self.set(place, lora_step(std::move(sums)));
            })
       .def("extend_group",
            [](Program& self, Index place, const ListedViews& listed, uintptr_t entry) {

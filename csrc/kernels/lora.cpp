@@ -7,7 +7,7 @@
 namespace offload {
 
 void LoraProduct::shrink(const char* x, Format x_format, const Index* x_rows, Index tokens,
-                         float* low, Index first, Index end) const {
+                         float* low) const {
   const FormatKernels &own = kernels_.formats[int(factors_.format)],
                       &source = kernels_.formats[int(x_format)];
   const Index inputs = lora_.inputs, padded = round_up(inputs, kChunk), rank = factors_.rank;
@@ -19,26 +19,24 @@ void LoraProduct::shrink(const char* x, Format x_format, const Index* x_rows, In
     std::fill(row + inputs, row + padded, 0.f);
   }
   const Index stride = own.bytes(inputs);
-  own.dot({factors_.a + (matrix_ * rank + first) * stride, stride, end - first, inputs},
-          wide.data(), padded, tokens, low + first, rank);
-  for (Index t = 0; t < tokens; ++t)
-    for (Index r = first; r < end; ++r) low[t * rank + r] *= factors_.scale;
+  const Rows rows{factors_.a + matrix_ * rank * stride, stride, rank, inputs};
+  own.dot(rows, wide.data(), padded, tokens, low, rank);
+  for (Index i = 0; i < tokens * rank; ++i) low[i] *= factors_.scale;
 }
 
-void LoraProduct::expand(const float* low, Index tokens, float* out, Index stride, Index first,
-                         Index end) const {
+void LoraProduct::expand(const float* low, Index tokens, float* out, Index first, Index end) const {
   const FormatKernels& own = kernels_.formats[int(factors_.format)];
   const Index row = own.bytes(lora_.outputs), rank = factors_.rank;
-  own.axpy({factors_.b + matrix_ * rank * row + own.bytes(first), row, rank, end - first}, low,
-           rank, tokens, out + first, stride);
+  const Rows rows{factors_.b + matrix_ * rank * row + own.bytes(first), row, rank, end - first};
+  own.axpy(rows, low, rank, tokens, out + first, lora_.outputs);
 }
 
 void LoraProduct::add(const char* x, Format x_format, const Index* x_rows, Index tokens,
                       float* out) const {
   thread_local std::vector<float> low;
   low.resize(tokens * factors_.rank);
-  shrink(x, x_format, x_rows, tokens, low.data(), 0, factors_.rank);
-  expand(low.data(), tokens, out, lora_.outputs, 0, lora_.outputs);
+  shrink(x, x_format, x_rows, tokens, low.data());
+  expand(low.data(), tokens, out, 0, lora_.outputs);
 }
 
 } // namespace offload

@@ -37,13 +37,11 @@ public:
   LoraProduct(const Kernels& kernels, const Lora& lora, const Factors& factors, Index matrix)
       : kernels_(kernels), lora_(lora), factors_(factors), matrix_(matrix) {}
 
-  // Fills these ranks of `low`, [tokens][rank]. `x_rows` is as in Operands.
-  void shrink(const char* x, Format x_format, const Index* x_rows, Index tokens, float* low,
-              Index first, Index end) const;
-  // Adds to these columns of `out`, whose rows lie `stride` floats apart.
-  void expand(const float* low, Index tokens, float* out, Index stride, Index first,
-              Index end) const;
-  // Does both in full. `out` is [tokens][outputs].
+  // Fills `low`, [tokens][rank]. `x_rows` is as in Operands.
+  void shrink(const char* x, Format x_format, const Index* x_rows, Index tokens, float* low) const;
+  // Adds to these columns of `out`, [tokens][outputs].
+  void expand(const float* low, Index tokens, float* out, Index first, Index end) const;
+  // Does both in full.
   void add(const char* x, Format x_format, const Index* x_rows, Index tokens, float* out) const;
 
 private:

@@ -332,7 +332,7 @@ private:
       down_matmul(n).widen_activations();
       if (down_factors_)
         down_adapter(n).shrink(reinterpret_cast<char*>(products(n) + activated_at_), Format::f32,
-                               nullptr, 1, products(n) + low_at_, 0, down_factors_->rank);
+                               nullptr, 1, products(n) + low_at_);
     });
   }
 
@@ -345,8 +345,7 @@ private:
       const Index n = task / parts, part = task % parts;
       const Index first = part * step, end = std::min(first + step, shape_.hidden);
       down_matmul(n).multiply_outputs(choices_[n].expert->down, first, end - first);
-      if (down_factors_)
-        down_adapter(n).expand(products(n) + low_at_, 1, products(n), shape_.hidden, first, end);
+      if (down_factors_) down_adapter(n).expand(products(n) + low_at_, 1, products(n), first, end);
       if (!arrivals_[part].is_last_of(count_)) return;
       for (Index column = first; column < end; column += kSummedColumns)
         for (Index each = 0; each < count_; ++each)

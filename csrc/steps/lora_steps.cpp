@@ -1,4 +1,4 @@
-// The step that adds each token's adapter to a matmul's result.
+// The step that adds each token's adapter to the results of matmuls.
 #include <algorithm>
 
 #include "../kernels/parallel.h"
@@ -8,95 +8,85 @@ namespace offload {
 namespace {
 
 constexpr Index kSerialFactors = 1 << 14; // so few elements are not worth sharing among threads
-constexpr Index kLeastRanks = 4; // that a task takes, since the dot product has such blocks
 
+// The factors are small, so all of a step is one parallel loop. Threads that share a group's
+// columns each repeat its first product, which takes less time than waiting for one another.
 class LoraStep : public Step {
 public:
-  LoraStep(const Lora& lora, AdapterRows adapters, View x, View base, View out)
-      : Step(matmuls), lora_(lora), adapters_(adapters), rows_(x.shape[0]), x_(x.data),
-        x_format_(Format(x.type)), base_{base.data, base.type, base.strides[1]},
-        out_{out.data, out.type, out.strides[1]} {}
+  explicit LoraStep(std::vector<LoraSum> sums) : Step(matmuls), sums_(std::move(sums)) {}
 
   void run(const Kernels& kernels, int threads) override {
-    const Index count = rows_ * lora_.outputs, lows = find_groups();
-    if (groups_.empty()) {
-      std::copy_n(base_.data, count * base_.stride, out_.data);
-      return;
-    }
-    // All the steps share this, so it stays in the processor's cache.
-    thread_local std::vector<float> kept;
-    const size_t needed = lows + (out_.is_floats() ? 0 : count);
-    if (kept.size() < needed) kept.resize(needed);
-    float* low = kept.data();
-    float* sums = out_.is_floats() ? reinterpret_cast<float*>(out_.data) : low + lows;
-    copy_floats(kernels, base_, count, sums);
-    shrink(kernels, lows * lora_.inputs < kSerialFactors ? 1 : threads, low);
-    expand(kernels, lows * lora_.outputs < kSerialFactors ? 1 : threads, low, sums);
-    if (!out_.is_floats()) write_floats(kernels, sums, count, out_);
+    groups_.clear();
+    Index work = 0;
+    for (const LoraSum& sum : sums_) work += add_groups(sum);
+    if (groups_.empty()) return;
+    if (work < kSerialFactors) threads = 1;
+    const Index parts = ceil_div(threads, groups_.size());
+    parallel_for(groups_.size() * parts, threads, [&](Index task) {
+      const Group& group = groups_[task / parts];
+      const Index outputs = group.sum->lora->outputs;
+      const Index step = round_up(ceil_div(outputs, parts), kChunk), first = task % parts * step;
+      if (first < outputs) add(kernels, group, first, std::min(first + step, outputs));
+    });
   }
 
 private:
   // Neighbouring rows that have one adapter, and so share the reading of its factors.
   struct Group {
+    const LoraSum* sum;
     const Factors* factors;
     Index first, rows;
-    Index low; // where its products with `a` start
   };
 
-  // Returns how many floats the groups' products with `a` take.
-  Index find_groups() {
-    groups_.clear();
-    Index lows = 0;
-    for (Index row = 0; row < rows_; ++row) {
-      const Factors* factors = lora_.of_row(adapters_, row, rows_);
-      if (!factors) continue;
-      Group* last = groups_.empty() ? nullptr : &groups_.back();
-      const bool follows = last && last->factors == factors && last->first + last->rows == row;
-      if (follows && last->rows < kDotTokens) ++last->rows;
-      else groups_.push_back({factors, row, 1, lows});
-      lows += factors->rank;
+  static Run at(const View& view, Index row, Index column) {
+    return {view.data + row * view.strides[0] + column * view.strides[1], view.type,
+            view.strides[1]};
+  }
+
+  // Copies the rows that have no adapter. Returns the multiplications that the others take.
+  Index add_groups(const LoraSum& sum) {
+    const Lora& lora = *sum.lora;
+    const Index rows = sum.x.shape[0];
+    Index work = 0;
+    for (Index first = 0, end; first < rows; first = end) {
+      const Factors* factors = lora.of_row(sum.adapters, first, rows);
+      const Index last = std::min(first + kDotTokens, rows);
+      for (end = first + 1; end < last && lora.of_row(sum.adapters, end, rows) == factors;) ++end;
+      if (factors) {
+        groups_.push_back({&sum, factors, first, end - first});
+        work += (end - first) * factors->rank * (lora.inputs + lora.outputs);
+      } else {
+        std::copy(at(sum.base, first, 0).data, at(sum.base, end, 0).data,
+                  at(sum.out, first, 0).data);
+      }
     }
-    return lows;
+    return work;
   }
 
-  void shrink(const Kernels& kernels, int threads, float* low) const {
-    const Index row_bytes = kernels.formats[int(x_format_)].bytes(lora_.inputs);
-    const Index parts = ceil_div(threads, groups_.size());
-    parallel_for(groups_.size() * parts, threads, [&](Index task) {
-      const Group& group = groups_[task / parts];
-      const Index rank = group.factors->rank, step = round_up(ceil_div(rank, parts), kLeastRanks);
-      const Index first = task % parts * step;
-      if (first >= rank) return;
-      LoraProduct(kernels, lora_, *group.factors, 0)
-          .shrink(x_ + group.first * row_bytes, x_format_, nullptr, group.rows, low + group.low,
-                  first, std::min(first + step, rank));
-    });
+  static void add(const Kernels& kernels, const Group& group, Index first, Index end) {
+    const LoraSum& sum = *group.sum;
+    const Index outputs = sum.lora->outputs, rank = group.factors->rank;
+    thread_local std::vector<float> kept;
+    if (Index(kept.size()) < group.rows * (outputs + rank))
+      kept.resize(group.rows * (outputs + rank));
+    float *totals = kept.data(), *low = totals + group.rows * outputs;
+    const LoraProduct product(kernels, *sum.lora, *group.factors, 0);
+    product.shrink(at(sum.x, group.first, 0).data, Format(sum.x.type), nullptr, group.rows, low);
+    for (Index row = 0; row < group.rows; ++row)
+      copy_floats(kernels, at(sum.base, group.first + row, first), end - first,
+                  totals + row * outputs + first);
+    product.expand(low, group.rows, totals, first, end);
+    for (Index row = 0; row < group.rows; ++row)
+      write_floats(kernels, totals + row * outputs + first, end - first,
+                   at(sum.out, group.first + row, first));
   }
 
-  // A thread takes the same columns of every group, so an adapter that recurs is in its cache.
-  void expand(const Kernels& kernels, int threads, const float* low, float* sums) const {
-    const Index outputs = lora_.outputs, step = round_up(ceil_div(outputs, threads), kChunk);
-    parallel_for(ceil_div(outputs, step), threads, [&](Index task) {
-      for (const Group& group : groups_)
-        LoraProduct(kernels, lora_, *group.factors, 0)
-            .expand(low + group.low, group.rows, sums + group.first * outputs, outputs, task * step,
-                    std::min((task + 1) * step, outputs));
-    });
-  }
-
-  const Lora& lora_;
-  const AdapterRows adapters_;
-  const Index rows_;
-  const char* const x_;
-  const Format x_format_;
-  const Run base_, out_;
+  const std::vector<LoraSum> sums_;
   std::vector<Group> groups_;
 };
 
 } // namespace
 
-Made lora_step(const Lora& lora, AdapterRows adapters, View x, View base, View out) {
-  return std::make_unique<LoraStep>(lora, adapters, x, base, out);
-}
+Made lora_step(std::vector<LoraSum> sums) { return std::make_unique<LoraStep>(std::move(sums)); }
 
 } // namespace offload

@@ -113,6 +113,13 @@ struct Factor {
   Placed rows;
 };
 
+// out = base + what each row's adapter makes of x. All are contiguous, and a token's rows adjoin.
+struct LoraSum {
+  const Lora* lora;
+  AdapterRows adapters;
+  View x, base, out;
+};
+
 // Runs a later layer's router on this layer's input, and leaves its choices at `indices`.
 struct Lookahead {
   Program* program;
@@ -133,9 +140,8 @@ Made look_up_step(View indices, View out, Format format, std::vector<Block> bloc
 // All the views are contiguous. `lookaheads` are for the following layers, in order.
 Made experts_step(ExpertCache& cache, Index layer, View x, View chosen, View weights, View out,
                   std::vector<Lookahead> lookaheads, ExpertsLora lora);
-// out = base + what each row's adapter makes of x. All are contiguous, with a token's rows
-// together.
-Made lora_step(const Lora& lora, AdapterRows adapters, View x, View base, View out);
+// Sums of which none needs another's result.
+Made lora_step(std::vector<LoraSum> sums);
 // The views of keys and values give the layout of one token. The mask gives only its type, and
 // several queries take none.
 Made attention_step(Attention attention, const CacheEntry* cache, const MaskEntry* mask,

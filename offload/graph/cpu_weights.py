@@ -94,23 +94,26 @@ class BoundWeights:
                 self._bind_by_head(place, step, view)
             elif type(step) is LookUp:
                 self._bind_look_up(place, step, view)
-            elif type(step) is AddLora:
-                self._bind_lora(place, step, view)
             elif step in self._sparse:
                 self._bind_neurons(place, step, view)
-            elif type(step) is Matmul:
-                if (factor := self._factor(step, view)) is None:
+            elif type(step) is Matmul or type(step) is AddLora:
+                member = self._factor(step, view) if type(step) is Matmul else _sum(step, view)
+                if member is None:
                     self._leave_to_host(place)
                     continue
                 # Neighbours that are independent run as one group, at the place of the first. A
                 # token that is under way would skip a group that began before its `start`.
                 follows = place == first + len(group) and place != start
+                follows &= type(step) is type(self._steps[first])
                 if not follows or any(e and e.buffer in written for e in step.ins):
                     first, group, written = place, [], set()
-                group.append(factor)
+                group.append(member)
                 written.add(step.outs[0].buffer)
                 program.matmuls(place, [], None)
-                program.matmuls(first, group, self._ring and self._ring.core)
+                if type(step) is Matmul:
+                    program.matmuls(first, group, self._ring and self._ring.core)
+                else:
+                    program.lora(first, group)
 
     def _leave_to_host(self, place: int) -> None:
         self._program.clear(place)
@@ -122,14 +125,6 @@ class BoundWeights:
         (x, bias), (out,) = step.ins, step.outs
         self._weight_bytes += rows.nbytes
         return self._describe((x, bias, out), math.prod(x.shape[:-1]), rows, view)
-
-    def _bind_lora(self, place: int, step: AddLora, view: Viewer) -> None:
-        values, adapted = (*step.ins, *step.outs), step.adapted
-        if any(each.dtype not in _FLOATS for each in values):
-            self._leave_to_host(place)
-            return
-        views = [view(each.view(math.prod(each.shape[:-1]), each.shape[-1])) for each in values]
-        self._program.lora(place, adapted.lora.core, adapted.adapters.table.data_ptr(), views)
 
     def _bind_neurons(self, place: int, step: Step, view: Viewer) -> None:
         if not self._binds_offloaded:
@@ -218,6 +213,15 @@ class BoundWeights:
             (matrix.transposed, self._isa.rounds),
         )
         return native.core.Factor(*addresses, *sizes, *formats, *flags, rows.blocks, rows.units)
+
+
+def _sum(step: Any, view: Viewer) -> tuple[Any, int, list[View]] | None:
+    """Returns an AddLora as the LoraSum of csrc/steps/program.h, if the core takes its values."""
+    values, adapted = (*step.ins, *step.outs), step.adapted
+    if any(each.dtype not in _FLOATS for each in values):
+        return None
+    views = [view(each.view(math.prod(each.shape[:-1]), each.shape[-1])) for each in values]
+    return adapted.lora.core, adapted.adapters.table.data_ptr(), views
 
 
 def _matrix_of(weight: torch.Tensor) -> Matrix | None:

@@ -20,6 +20,7 @@ from offload.graph.steps import (
 )
 
 _ALIGNMENT = 256
+_GROUPED = (Matmul, AddLora)  # Neighbours of one of these kinds may run at once.
 
 
 def lay_out(recording: Recording) -> None:
@@ -56,8 +57,7 @@ def _place_buffers(recording: Recording) -> None:
     for buffer in _buffers([*recording.inputs.values(), *recording.lengths.values()]):
         give_place(buffer)
     for place, step in enumerate(steps):
-        # Neighbouring matmuls may run at once.
-        if not (type(step) is Matmul and type(steps[place - 1]) is Matmul):
+        if not (type(step) in _GROUPED and type(steps[place - 1]) is type(step)):
             for buffer in leaving:
                 free[round_up(buffer.nbytes, _ALIGNMENT)].append(buffer.start)
             leaving.clear()
@@ -92,17 +92,18 @@ def _without_idle(steps: list[Step], needed: dict[Buffer, None]) -> list[Step]:
 
 def _gather_matmuls(steps: list[Step]) -> list[Step]:
     """Moves a matmul up to the one before, past small steps that it does not need. They then share
-    one barrier of the threads, or one transfer of their input from the GPU."""
+    one barrier of the threads, or one transfer of their input from the GPU. The steps that add
+    adapters to their results are gathered in the same way."""
     ordered: list[Step] = []
     for step in steps:
-        place = len(ordered)
-        if type(step) is Matmul:
-            read = _buffers(step.ins)
-            while place and type(last := ordered[place - 1]) in (Map, Along, AddLora):
+        place, kind = len(ordered), type(step)
+        if kind in _GROUPED:
+            read, passed = _buffers(step.ins), {Map, Along, AddLora} - {kind}
+            while place and type(last := ordered[place - 1]) in passed:
                 if any(each.buffer in read for each in last.outs):
                     break
                 place -= 1
-            if not (place and type(ordered[place - 1]) is Matmul):
+            if not (place and type(ordered[place - 1]) is kind):
                 place = len(ordered)
         ordered.insert(place, step)
     return ordered

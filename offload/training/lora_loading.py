@@ -1,9 +1,8 @@
 """Reads LoRA adapters within a loaded model's budget, and has its modules apply them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from offload.kernels.lora import Factors, Lora
 from offload.layers.adapters import AdaptedExperts, AdaptedLinear, Adapter, Adapters
 from offload.layers.expert_forward import call_of
 from offload.loading.inspection import Inspection
+from offload.machine.arena import reserve
 from offload.training.adapters import (
     explained,
     load_adapter,
@@ -37,7 +37,8 @@ def load_only_adapter(model: Any, inspection: Inspection) -> None:
     command takes offload's where they can run it, since those are fused."""
     files = inspection.adapter
     assert files
-    if isinstance(inspection.parsed.ram, ProcessSize) and model.device.type == "cpu":
+    is_command = isinstance(inspection.parsed.ram, ProcessSize)
+    if is_command and model.can_generate() and model.device.type == "cpu":
         with suppress(UnshareableError):
             load_loras(model, {None: find_lora(inspection, files)})
             model.generation_config = with_usual_end_tokens(model.generation_config, model, files)
@@ -120,8 +121,8 @@ def _read_factors(model: Any, stored: Collection[StoredLora]) -> list[list[Facto
     found = []
     for each in stored:
         with explained(each.files), torch.inference_mode(False):
-            read = partial(_read_target, each, dtype=_dtype_of(model, each), device=model.device)
-            found.append([*map(read, each.targets)])
+            rooms = iter(_allocate(each.factor_headers, _dtype_of(model, each), model.device))
+            found.append([_read_target(each, target, rooms) for target in each.targets])
     ledger.claim(owner, nbytes, purpose)
     return found
 
@@ -133,14 +134,24 @@ def _dtype_of(model: Any, stored: StoredLora) -> torch.dtype:
     return dtypes.pop() if is_narrow else model.dtype
 
 
-def _read_target(
-    stored: StoredLora, target: Target, dtype: torch.dtype, device: torch.device
-) -> Factors:
+def _allocate(
+    headers: list[torch.Tensor], dtype: torch.dtype, device: torch.device
+) -> Sequence[torch.Tensor]:
+    """Returns flat room for each tensor. In RAM that is in huge pages, since a token reads a little
+    of each of hundreds of tensors."""
+    counts = [each.numel() for each in headers]
+    if device.type != "cpu":
+        return torch.empty(sum(counts), dtype=dtype, device=device).split(counts)
+    memory = reserve(sum(counts) * dtype.itemsize, huge_pages=True)
+    return torch.frombuffer(memory, dtype=dtype).split(counts)
+
+
+def _read_target(stored: StoredLora, target: Target, rooms: Iterator[torch.Tensor]) -> Factors:
     a, b = map(stored.read, target.keys)
     b = b.t()
     if target.stack:  # lora_A has each expert's ranks together, and lora_B each rank's experts.
         a, b = a.unflatten(0, (-1, target.rank)), b.unflatten(0, (target.rank, -1)).transpose(0, 1)
-    copies = [torch.empty(each.shape, dtype=dtype, device=device).copy_(each) for each in (a, b)]
+    copies = [next(rooms).view(each.shape).copy_(each) for each in (a, b)]
     for key, each in zip(target.keys, copies, strict=True):
         if not all(map(torch.isfinite, each.aminmax())):
             raise CheckpointError(f"{key} in {stored.files.name} has values that are not finite.")
