@@ -4,7 +4,14 @@ import pytest
 import torch
 from support.batches import editing, error_of, finish, price_passes, request, tokens
 from support.decoding import is_one_program, write_decoder
-from support.loras import start_with_loras, write_lora
+from support.loras import (
+    mixed_requests,
+    open_mixed,
+    require_pefts_logits,
+    start_with_loras,
+    using,
+    write_lora,
+)
 from support.training import FLOAT32
 from support.versions import skip_unless_recent
 
@@ -36,39 +43,6 @@ def passes(monkeypatch):
     monkeypatch.setattr(packs.PackRunner, "run", record_pack)
     price_passes(monkeypatch, lambda tokens: 1 + tokens / 100 if tokens <= 12 else 100)
     return seen
-
-
-def open_mixed(folder, name, **options):
-    """One adapter is on everything. The other is on less, with other ranks, and is in 16 bits."""
-    base, folders = folder / "base", {"all": folder / "all", "some": folder / "some"}
-    references = {None: write_decoder(base, name).from_pretrained(base, dtype=torch.float32)}
-    # PEFT refuses these in models that have Mamba's mixers.
-    skipped = ("out_proj",) if name in ("granitemoehybrid", "falcon_h1", "nemotron_h") else ()
-    references["all"] = write_lora(base, folders["all"], 1, lambda e: not e.endswith(skipped))
-    skipped += ("lm_head", "k_proj", "gate_up_proj", "kv_b_proj")
-    settings = {"r": 9, "use_rslora": True, "rank_pattern": {"v_proj": 2}}
-    references["some"] = write_lora(
-        base, folders["some"], 2, lambda e: not e.endswith(skipped), torch.bfloat16, **settings
-    )
-    return references, *start_with_loras(base, folders, **options)
-
-
-def using(adapter, made):
-    made.adapter = made.scope = adapter
-    return made
-
-
-def mixed_requests():
-    """Their prompts end at different times, and two of them have draft tokens."""
-    made = editing(1, 30, (11, 19)), editing(2), request(tokens(9, 3), 20), request(tokens(5, 4), 9)
-    return [using(*each) for each in zip(("all", "some", None, "all"), made, strict=True)]
-
-
-def require_pefts_logits(done, references):
-    for each in done:
-        assert error_of(each, references[each.adapter]) < 1e-4, each.adapter
-        other = "all" if each.adapter is None else None
-        assert error_of(each, references[other]) > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -117,11 +91,11 @@ def test_every_way_to_run_experts(tmp_path, way, monkeypatch):
 
 
 def test_a_base_that_streams_is_read_once_for_all_the_adapters(tmp_path, passes):
-    sizes = {"hidden_size": 512, "intermediate_size": 4096}
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096}
     reference = write_decoder(tmp_path, "llama", **sizes).from_pretrained(tmp_path, **FLOAT32)
     folders = {name: tmp_path / name for name in ("all", "some")}
     references = {name: write_lora(tmp_path, folders[name], len(name)) for name in folders}
-    model, batcher = start_with_loras(tmp_path, folders, ram="24MB")
+    model, batcher = start_with_loras(tmp_path, folders, ram="68MB")
 
     def bytes_of_a_pass(*adapters):
         read = []
@@ -132,6 +106,20 @@ def test_a_base_that_streams_is_read_once_for_all_the_adapters(tmp_path, passes)
 
     assert 0 < bytes_of_a_pass("all", None, "some") < 1.5 * bytes_of_a_pass(None)
     assert [{"all", "some", None}, True] in passes
+
+
+def test_a_sequence_keeps_its_adapter_when_it_gives_up_the_models_draft(tmp_path, passes):
+    skip_unless_recent("recurrent layers forget their states")
+    references, _, batcher = open_mixed(tmp_path, "falcon_h1", draft="ngram")
+    first, second = using("all", editing(1, 30, (5, 11, 19))), request(tokens(5, 4), 2)
+
+    def join_midway(_):
+        if first.answered == 12 and not second.answered and second not in batcher.active:
+            batcher.submit(second)
+
+    finish(batcher, first, between=join_midway)
+    require_pefts_logits([first, second], references)
+    assert batcher.counts.accepted_tokens
 
 
 def test_16_bits(tmp_path, passes):

@@ -4,6 +4,8 @@ import warnings
 
 import peft
 import torch
+from support.batches import editing, error_of, request, tokens
+from support.decoding import write_decoder
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -49,3 +51,36 @@ def start_with_loras(base, folders, chunk=16, **options):
     costs.chunk = lambda: chunk
     load_loras(model := api.start(plan), stored)
     return model, Batcher(model, costs, inspection.context, 8)
+
+
+def open_mixed(folder, name, **options):
+    """One adapter is on everything. The other is on less, with other ranks, and is in 16 bits."""
+    base, folders = folder / "base", {"all": folder / "all", "some": folder / "some"}
+    references = {None: write_decoder(base, name).from_pretrained(base, dtype=torch.float32)}
+    # PEFT refuses these in models that have Mamba's mixers.
+    skipped = ("out_proj",) if name in ("granitemoehybrid", "falcon_h1", "nemotron_h") else ()
+    references["all"] = write_lora(base, folders["all"], 1, lambda e: not e.endswith(skipped))
+    skipped += ("lm_head", "k_proj", "gate_up_proj", "kv_b_proj")
+    settings = {"r": 9, "use_rslora": True, "rank_pattern": {"v_proj": 2}}
+    references["some"] = write_lora(
+        base, folders["some"], 2, lambda e: not e.endswith(skipped), torch.bfloat16, **settings
+    )
+    return references, *start_with_loras(base, folders, **options)
+
+
+def using(adapter, made):
+    made.adapter = made.scope = adapter
+    return made
+
+
+def mixed_requests():
+    """Their prompts end at different times, and two of them have draft tokens."""
+    made = editing(1, 30, (11, 19)), editing(2), request(tokens(9, 3), 20), request(tokens(5, 4), 9)
+    return [using(*each) for each in zip(("all", "some", None, "all"), made, strict=True)]
+
+
+def require_pefts_logits(done, references):
+    for each in done:
+        assert error_of(each, references[each.adapter]) < 1e-4, each.adapter
+        other = "all" if each.adapter is None else None
+        assert error_of(each, references[other]) > 1e-2
