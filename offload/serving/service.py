@@ -182,10 +182,9 @@ class Service:
 
     def _chat(self, body: ChatBody, is_lone_prompt: bool) -> Prompt:
         messages = [each.model_dump(exclude_none=True) for each in body.messages]
-        for message in messages:
-            is_shown_by_tool = message["role"] == "tool" and isinstance(message["content"], list)
-            if is_shown_by_tool and not self._takes_images:
-                message["content"] = "\n".join(e.get("text", _UNSEEN) for e in message["content"])
+        for result in (each for each in messages if each["role"] == "tool"):
+            if isinstance(parts := result["content"], list) and not self._takes_images:
+                result["content"] = "\n".join(each.get("text", _UNSEEN) for each in parts)
         if self.defaults.system and messages[0]["role"] not in INSTRUCTION_ROLES:
             messages.insert(0, {"role": "system", "content": self.defaults.system})
         functions = [each.model_dump(exclude_none=True) for each in _offered(body)]
