@@ -129,12 +129,16 @@ class ProjectedSource(GgufSource):
     def _match_tower(self, model: Any) -> dict[str, list[str]]:
         """Returns the file's tensors for each of the tower's. One left over is an error."""
         file, matched = self._file, {}
-        for name in model.state_dict():
+        for name, own in model.state_dict().items():
             if not name.startswith((f"{self._decoder_path}.", "lm_head.")):
                 theirs = file_name_of(name, self._projector, file) or name
-                file.shape_of(theirs)
+                shape, is_changed = file.shape_of(theirs), self._projector.change_of(theirs)
+                if shape != own.shape and not is_changed:
+                    raise CheckpointError(
+                        f"{file.name} stores {theirs} with the shape {list(shape)}, and its keys "
+                        f"call for {list(own.shape)}."
+                    )
                 further = (f"{theirs}.{number}" for number in count(1))
-                is_changed = bool(self._projector.change_of(theirs))
                 parts = takewhile(file.tensors.__contains__, further) if is_changed else ()
                 matched[name] = [theirs, *parts]
         for name in sorted(file.tensors.keys() - {e for each in matched.values() for e in each}):

@@ -1,8 +1,14 @@
 """Finding an mmproj file, and refusing one that does not fit or is not understood."""
 
+from contextlib import closing
+
+import gguf
 import pytest
 import torch
+from support.drafts import GREEDY, price_passes
 from support.gguf_models import rewrite
+from support.heads import head_sample
+from support.mock_hub import MockHub
 from support.tiny import relative_error
 from support.vision import picture, said, their_inputs, tiny_pair, write_pair, write_samples
 
@@ -96,6 +102,7 @@ def test_early_files_have_the_mlps_matrices_swapped(tmp_path):
         (None, {"clip.vision.n_wa_pattern": 8}, "clip.vision.n_wa_pattern of 8"),
         (None, {"clip.use_silu": True}, "clip.use_silu"),
         (None, {"clip.vision.block_count": 10**9}, "claims 1000000000 layers"),
+        (None, {"clip.vision.embedding_length": 64}, r"with the shape \[32\], and its keys"),
         (lambda e: e.pop("mm.2.bias"), {}, "has no tensor mm.2.bias"),
         (lambda e: e.update({"v.pre_ln.weight": e["v.post_ln.weight"]}), {}, "'v.pre_ln.weight'"),
     ],
@@ -116,3 +123,33 @@ def test_only_a_gguf_takes_one(tmp_path):
     write_pair(tmp_path, "idefics3")
     with pytest.raises(UsageError, match="not a GGUF"):
         inspect_model(tmp_path, Options(mmproj="mmproj.gguf"))
+
+
+def test_it_comes_from_the_models_repository(tmp_path, monkeypatch):
+    (folder := tmp_path / "repository").mkdir()
+    write_samples(folder, "gemma3")
+    (folder / "mmproj-gemma3.gguf").rename(folder / "mmproj-F16.gguf")
+    (folder / "mmproj-F32.gguf").write_bytes(b"never read")
+    reference, processor = tiny_pair("gemma3")
+    inputs = their_inputs(processor, picture(0), "Hm?")
+    with closing(MockHub(folder, tmp_path / "cache")) as hub, torch.no_grad():
+        hub.install(monkeypatch)
+        for is_offline in (False, True):
+            options = {"mmproj": "auto", "dtype": torch.float32, "local_files_only": is_offline}
+            logits = offload.load("test/model", **options)(**inputs).logits
+            assert relative_error(logits, reference(**inputs).logits) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_models_head_still_drafts(tmp_path, monkeypatch):
+    price_passes(monkeypatch)
+    path, key = head_sample(tmp_path, "qwen35moe"), "tokenizer.ggml.tokens"
+    tokens = gguf.GGUFReader(path).fields[key].contents()
+    tokens[-4:] = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+    path = rewrite(path, tmp_path / "seeing.gguf", keys={key: tokens})
+    write_samples(tmp_path, "qwen3_5_moe")
+    options = {"dtype": torch.float32, "mmproj": "mmproj-qwen3_5_moe.gguf", "draft": "mtp"}
+    model, ids = offload.load(path, **options), torch.arange(5, 20)[None]
+    expected = offload.load(path, dtype=torch.float32, draft="none").generate(ids, **GREEDY)
+    assert model.generate(ids, **GREEDY).tolist() == expected.tolist()
+    assert offload.stats(model).speculation.guesses
