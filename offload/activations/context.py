@@ -59,8 +59,9 @@ def chunkable_length(model: Any) -> float:
     text, layers = model.config.get_text_config(decoder=True), default_cache_layers(model.config)
     names = inspect.signature(type(model).forward).parameters
     decoder = model.get_decoder().modules()
-    # GPT-NeoX has this setting, and never reads it.
-    is_decoder = getattr(text, "is_decoder", True) or text.model_type == "gpt_neox"
+    # Older configs state this setting even where their class has none. GPT-NeoX never reads it.
+    is_read = hasattr(type(text), "is_decoder") and text.model_type != "gpt_neox"
+    is_decoder = not is_read or text.is_decoder
     is_causal = is_decoder and all(getattr(each, "is_causal", True) for each in (text, *decoder))
     if (
         not (is_causal and has_modern_attention(model) and takes_dynamic_cache(model))

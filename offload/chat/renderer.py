@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from offload.base.errors import UsageError, one_line
 from offload.chat import probes
-from offload.chat.images.marks import IMAGE_MARK, template_parts
+from offload.chat.image_marks import IMAGE_MARK, template_parts
 from offload.chat.messages import Message, Tool, tool_call
 
 _RESERVED = {"messages", "conversations", "chat_template"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from offload.base.errors import UsageError
 from offload.chat.dialect import Dialect
-from offload.chat.images.marks import with_marks
+from offload.chat.image_marks import with_marks
 from offload.chat.images.prompts import ChatImage, ImagePrompter
 from offload.chat.infilling import Infiller
 from offload.chat.messages import Message, Tool

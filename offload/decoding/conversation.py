@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from offload.activations.context import chunkable_length
 from offload.base.errors import BudgetError, UsageError
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 from offload.chat.messages import Delta, Message
 from offload.chat.reply_stream import ReplyStream
 from offload.chat.sampling import GenerationSettings, Sampling

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 from offload.serving.errors import RequestError
 
 MOST_CHOICES = 128  # the answers that one request may ask for, over all of its prompts

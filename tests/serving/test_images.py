@@ -6,7 +6,7 @@ from PIL import Image
 from support.servers import peak_bytes, serving
 from support.vision import data_url, picture, said, saved, their_inputs, tiny_pair, write_samples
 
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 
 ONE, TWO = picture(1), picture(2)
 QUESTION, LENGTH = "What is in this picture? Say it in a few words.", 8

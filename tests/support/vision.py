@@ -14,7 +14,7 @@ from support.gguf_cases import fill_by_name
 from support.versions import require_type
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 from offload.integrations.processors import for_images_only
 
 SAMPLES = Path(__file__).parents[1] / "loading" / "mmproj" / "samples"
@@ -123,7 +123,8 @@ _MODELS = {
     "gemma4-small": _gemma4({"hidden_size_per_layer_input": 8}, {"use_clipped_linears": True}),
     "idefics3": (
         {
-            "text_config": _TEXT | {"model_type": "llama"},
+            # The published config has a setting that Llama's class has not.
+            "text_config": _TEXT | {"model_type": "llama", "is_decoder": False},
             "vision_config": _SIGLIP,
             **{"scale_factor": 4, "image_token_id": _ID["<image>"], "pad_token_id": 0},
         },

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from offload.base.errors import OffloadError, UsageError
 from offload.chat import probes
 from offload.chat.dialect import Dialect
+from offload.chat.image_marks import IMAGE_MARK
 from offload.chat.images.files import ImageFile, data_of
-from offload.chat.images.marks import IMAGE_MARK
 from offload.chat.messages import Message
 from offload.chat.tokenizing import Borrow, TooLongError
 from offload.engine.images.placed import PreparedImage, PromptImages, Tensors

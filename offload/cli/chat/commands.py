@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from offload.base.errors import UsageError
+from offload.chat.image_marks import text_of
 from offload.chat.images.files import read_image
-from offload.chat.images.marks import text_of
 from offload.chat.messages import Message
 from offload.cli.chat.keyboard import Keyboard
 from offload.cli.chat.saved import ChatFile, read_chat, write_chat

@@ -12,7 +12,7 @@ from offload.base.errors import UsageError, one_line
 from offload.base.folders import replacing
 from offload.base.privacy import PRIVATE_FILE
 from offload.base.sizes import MB, format_size
-from offload.chat.images.marks import with_marks, with_parts
+from offload.chat.image_marks import with_marks, with_parts
 from offload.chat.messages import INSTRUCTION_ROLES, Message
 from offload.training.data.columns import Columns
 from offload.training.data.fields import CONVERSATIONS, Fields

@@ -40,7 +40,7 @@ class ImageFeed:
     prefix is never decoded, and the passes after an image are those of any text."""
 
     def __init__(self, model: Any, runtime: Runtime) -> None:
-        self.encoder = ImageEncoder(model, runtime)
+        self.encoder = ImageEncoder(model, runtime.runner, runtime.parts.governor)
         self._placeholder = vision.placeholder_of(model.config)
         self._types_name = None
         if vision.sees_whole_images(type(model)):

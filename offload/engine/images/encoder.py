@@ -4,17 +4,18 @@ import inspect
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from offload.base.errors import UsageError
 from offload.base.sizes import MB
 from offload.engine.images.placed import PreparedImage, PromptImages, Tensors
-from offload.engine.runtime import Runtime
 from offload.integrations import vision
+from offload.integrations.patching import Forward
 from offload.integrations.vision import Features
 from offload.machine.system import trim_heap
+from offload.memory.governor import Governor
 
 _MOST_KEPT_BYTES = 256 * MB
 _KEPT_SHARE = 16  # Features that no request is reading take at most this part of the free room.
@@ -24,15 +25,21 @@ _PURPOSE = "This image"
 _SMALLER = ", or lower --image-pixels"
 
 
+class TowerRunner(Protocol):
+    """Makes room for a tower's work, and runs it."""
+
+    def hold_only_caches(self) -> None: ...
+
+    def run_tower(self, model: Any, tower: Forward, given: dict[str, Any]) -> Any: ...
+
+
 class ImageEncoder:
     """Turns images into features. One that is in use, or was lately, is not encoded again."""
 
-    def __init__(self, model: Any, runtime: Runtime) -> None:
-        self._model, self._runner = model, runtime.runner
-        self._governor = runtime.parts.governor
+    def __init__(self, model: Any, runner: TowerRunner, governor: Governor) -> None:
+        self._model, self._runner, self._governor = model, runner, governor
         self._alive = weakref.WeakValueDictionary[bytes, Features]()
         self._recent: dict[bytes, Features] = {}  # the least recently used first
-        self.encoded = 0  # how many images have gone through the tower
 
     def features_of(self, image: PreparedImage) -> Features:
         """The result is within the budget for as long as the caller holds it."""
@@ -91,7 +98,6 @@ class ImageEncoder:
             inputs = {}
             self._runner.hold_only_caches()
             self.settle()
-        self.encoded += 1
         if len(features) != image.tokens:
             raise UsageError(
                 f"The processor gives this image {image.tokens} tokens, and the model gives it "

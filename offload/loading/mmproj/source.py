@@ -39,8 +39,9 @@ def with_projector(source: Source) -> Source:
         return ProjectedSource(source, Mmproj(*locate_mmproj(named, source.folder)))
     if named == NO_MMPROJ or not isinstance(source, GgufSource):
         return source
-    if options.adapter or options.profile or options.model_class:  # They go by its modules' names.
-        source.why_no_images = "An mmproj is not looked for beside an adapter or a profile."
+    # An adapter and a profile go by the text model's names, and a mirror need not have the file.
+    if options.adapter or options.profile or options.model_class or options.mirror:
+        source.why_no_images = "With an adapter, a profile or a mirror, no mmproj is looked for."
         return source
     try:
         filename = find_mmproj(source.folder, source.filename)

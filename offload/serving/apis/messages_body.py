@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 from offload.chat.messages import Tool
 from offload.serving.apis.fields import Fields
 from offload.serving.apis.transcript import (

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from pydantic import PrivateAttr
 
-from offload.chat.images.marks import image_part
+from offload.chat.image_marks import image_part
 from offload.chat.messages import Tool
 from offload.serving.apis.fields import Fields
 from offload.serving.apis.transcript import (
