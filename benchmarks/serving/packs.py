@@ -26,6 +26,7 @@ from offload.base.sizes import MB
 from offload.config import Options
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Ending, Request, Token
+from offload.decoding.batching.reuse import ReuseSettings
 from offload.loading.inspection import inspect_model
 from offload.loading.planning import plan_load
 
@@ -121,7 +122,7 @@ def main() -> None:
     model, requests = api.start(plan), partial(made_up, random.Random(0), options.tokens)
     if options.essays:
         requests = partial(essays, AutoTokenizer.from_pretrained(options.model), options.tokens)
-    batcher = Batcher(model, plan.pass_seconds(), plan.inspection.context, 4, prefix_bytes=0)
+    batcher = Batcher(model, plan.pass_seconds(), plan.inspection.context, 4, ReuseSettings(0))
     for _ in range(2):  # It reads the experts, and sets the fused steps up.
         decode(model, batcher, requests())
     cases = FUSING if options.draft == "none" else DRAFTING

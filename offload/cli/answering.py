@@ -1,6 +1,7 @@
 """What `run` and `serve` share: their flags, and the start of a batch."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from offload.chat.sampling import Sampling
     from offload.decoding.batching.batcher import Batcher
     from offload.hybrid.planning.plan import Plan
+    from offload.kv_cache.stored.store import PromptCache
     from offload.loading.inspection import Inspection
     from offload.loading.planning import LoadPlan
     from offload.serving.service import Service
@@ -122,11 +124,14 @@ def start_batch(
     load_plan: "LoadPlan | None" = None,
     prefix_bytes: int | None = None,
     keeps_ended: bool = True,
+    prompt_cache: "Callable[[Any], PromptCache | None]" = lambda _: None,
 ) -> tuple[Any, "Plan", "Service", "Batcher"]:
-    """Loads the model for batched answers. It is planned here, unless a download needed a plan."""
+    """Loads the model for batched answers. It is planned here, unless a download needed a plan.
+    `prompt_cache` takes the loaded model, and says where its prefixes are stored."""
     from offload import api
     from offload.decoding.batching.batcher import Batcher
     from offload.decoding.batching.eligibility import require_batchable
+    from offload.decoding.batching.reuse import ReuseSettings
     from offload.loading.planning import plan_load
     from offload.serving.service import Defaults, ServedAdapter, Service
     from offload.training.lora_loading import load_loras
@@ -143,9 +148,11 @@ def start_batch(
         load_loras(model, {name: each.stored for name, each in named.items()})
     sampling = answers.sampling(max_tokens, default_max_tokens)
     defaults = Defaults(sampling, answers.system, answers.raw)
-    batcher = Batcher(
-        model, costs, inspection.context, answers.batch_size, prefix_bytes, keeps_ended=keeps_ended
+    turn_ends = template.usual_end_tokens.union(
+        *(e.template.usual_end_tokens for e in named.values())
     )
+    settings = ReuseSettings(prefix_bytes, keeps_ended, frozenset(turn_ends), prompt_cache(model))
+    batcher = Batcher(model, costs, inspection.context, answers.batch_size, settings)
     shared, adapters = (defaults, batcher.memory), {}
     for name, each in named.items():
         served = ServedAdapter(name, each.digest)

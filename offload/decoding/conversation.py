@@ -24,7 +24,7 @@ from offload.decoding.replies.choosing import Sampler
 from offload.decoding.timing import TokenClock, without_gradients
 from offload.integrations.keywords import CACHE_NAMES
 from offload.integrations.model_facts import default_cache_layers
-from offload.kv_cache.prefix_cache import shared_length
+from offload.kv_cache.prefix import shared_length
 
 _log = logging.getLogger("offload")
 
@@ -64,6 +64,11 @@ class Conversation:
         self._forgotten = 0  # how many of the oldest turns no longer fit in the context
         self._cache: dict[str, Any] = {}  # the KV cache, under its keyword of `generate`
         self._cached_ids: list[int] = []
+
+    @property
+    def turn_ends(self) -> frozenset[int]:
+        """The tokens that end a message."""
+        return frozenset(self._template.usual_end_tokens)
 
     @property
     def messages(self) -> list[Message]:

@@ -98,6 +98,11 @@ def tokens_of(runs: Iterable[Run]) -> int:
     return sum(run.tokens for run in runs)
 
 
+def bytes_of(runs: Sequence[Run]) -> int:
+    """Returns the bytes of the runs' tokens, without rounding to 8 bits."""
+    return tokens_of(runs) * sum(each.token_bytes for each in runs[0].kv_block.forms) if runs else 0
+
+
 def pages_of(runs: Iterable[Run]) -> list[Page]:
     return [run.kv_block.page for run in runs]
 

@@ -27,15 +27,23 @@ class SavedRows(NamedTuple):
         return self._replace(runs=[*self.runs, *_seal(pager, new)])
 
 
-class SavedTails:
+class SavedTails(NamedTuple):
     """A snapshot of a layer's unfinished groups. Like a recurrent state, it cannot be cut back."""
 
-    def __init__(self, layer: IndexedLayer, pager: Pager) -> None:
-        self._runs = {name: _seal(pager, each) for name, each in layer.compression_tails.items()}
-        self.nbytes = sum(each.nbytes for each in layer.compression_tails.values())
+    runs: dict[str, list[Run]]
+
+    @classmethod
+    def of(cls, layer: IndexedLayer, pager: Pager) -> "SavedTails":
+        return cls({name: _seal(pager, each) for name, each in layer.compression_tails.items()})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(blocks.bytes_of, self.runs.values()))
+
+    fixed_bytes = nbytes
 
     def restore(self, layer: IndexedLayer) -> None:
-        layer.compression_tails.update({name: _read(each) for name, each in self._runs.items()})
+        layer.compression_tails.update({name: _read(each) for name, each in self.runs.items()})
 
 
 def has_tails(layer: Any) -> bool:

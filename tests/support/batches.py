@@ -10,6 +10,7 @@ from offload import api
 from offload.config import Options
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request, Token
+from offload.decoding.batching.reuse import ReuseSettings
 from offload.hybrid.planning.pass_seconds import PassSeconds
 from offload.loading.inspection import inspect_model
 from offload.loading.planning import plan_load
@@ -48,14 +49,15 @@ def request(prompt, steps=5, seed=99):
     return Request(list(prompt), steps, Recorder(tokens(steps, seed)))
 
 
-def start(folder, chunk=16, batch_size=8, prefix_bytes=None, **options):
+def start(folder, chunk=16, batch_size=8, prefix_bytes=None, reusing=None, **options):
     plan = plan_load(
         inspect_model(folder, Options.from_keywords({"dtype": torch.float32} | options))
     )
     costs = plan.pass_seconds()
     costs.chunk = lambda: chunk
     model = api.start(plan)
-    return model, Batcher(model, costs, plan.inspection.context, batch_size, prefix_bytes)
+    reusing = reusing or ReuseSettings(prefix_bytes)
+    return model, Batcher(model, costs, plan.inspection.context, batch_size, reusing)
 
 
 def finish(batcher, *requests, between=lambda step: None):

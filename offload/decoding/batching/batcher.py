@@ -15,7 +15,7 @@ from offload.decoding.batching.chains import ChainPlanner
 from offload.decoding.batching.recovery import Recovery
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.reservations import RequestMemory
-from offload.decoding.batching.reuse import Reuse
+from offload.decoding.batching.reuse import Reuse, ReuseSettings
 from offload.decoding.batching.roster import Roster
 from offload.decoding.batching.scheduling import Scheduler
 from offload.decoding.batching.stepping import Part, Stepper
@@ -34,23 +34,22 @@ class Batcher:
         costs: PassSeconds,
         context: int | None,
         batch_size: int | None = None,
-        prefix_bytes: int | None = None,
-        keeps_ended: bool = True,
+        reusing: ReuseSettings | None = None,
     ) -> None:
-        """Without a `batch_size`, the cost model picks it. Unless it `keeps_ended` requests, only
-        prefixes that running ones share are kept."""
+        """Without a `batch_size`, the cost model picks it."""
+        reusing = reusing or ReuseSettings()
         self._model, self._context, runtime = model, context, runtime_of(model)
         self.rates = costs.rates
         self._runner = runtime.runner
         self._activation_budget = budget = runtime.parts.activation_budget
         self._stepper = stepper = Stepper(model, runtime, context)
-        self.reuse = reuse = Reuse(model, runtime, stepper, prefix_bytes)
-        self._roster = roster = Roster(runtime, stepper, reuse, keeps_ended)
+        self.has_work = threading.Event()  # It is set when `step` has something new to do.
+        self.reuse = reuse = Reuse(model, runtime, stepper, reusing, costs.chunk(), self.has_work)
+        self._roster = roster = Roster(runtime, stepper, reuse, reusing.keeps_ended)
         self.waiting, self.active, self.counts = roster.waiting, roster.active, roster.counts
         self._scheduler = Scheduler(roster, stepper, reuse, budget, costs, batch_size)
         self._chains = ChainPlanner(stepper, costs, runtime.settings.options)
         self._is_stepping = False
-        self.has_work = threading.Event()  # It is set when `step` has something new to do.
         self.memory = RequestMemory(budget.governor, self, self.has_work)
         self._recovery = Recovery(
             runtime, roster, self._scheduler, stepper, self._chains, reuse, self.memory
@@ -71,9 +70,12 @@ class Batcher:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Surrounds the steps. If they have ended all requests, it finishes the prompt cache."""
         try:
             with without_gradients(self._model), self._runner.exclusive_use():
                 yield
+                if not self.is_busy:
+                    self.reuse.flush()
         finally:
             self._roster.draft_for(None)
             self._stepper.share_claims(0)
@@ -90,6 +92,7 @@ class Batcher:
                 self._recovery.evict(error)
             else:
                 self._run_passes()
+            self.reuse.write_some()
         finally:
             self._is_stepping = False
 

@@ -10,7 +10,7 @@ import torch
 from offload.decoding.batching.reservations import Reservation
 from offload.engine.images.placed import PromptImages
 from offload.integrations.vision import Features
-from offload.kv_cache.prefix_cache import Prefix
+from offload.kv_cache.prefix import Prefix
 from offload.kv_cache.rollback import Rollback
 
 

@@ -8,7 +8,7 @@ from offload.base.errors import BudgetError, one_line
 from offload.decoding.batching.counts import Counts
 from offload.decoding.batching.request import Ending, Request
 from offload.decoding.batching.reuse import Reuse
-from offload.decoding.batching.stepping import Stepper
+from offload.decoding.batching.stepping import Stepper, is_cache_intact
 from offload.engine.runtime import Runtime
 
 
@@ -68,7 +68,9 @@ class Roster:
             return self.waiting.remove(request)
         try:
             self.draft_for(None)
-            if self._keeps_ended and error is None and reason != "cancelled":
+            # A client that gave up waiting will ask again. Ctrl-C may have struck within a pass.
+            is_whole = reason != "cancelled" or is_cache_intact(request)
+            if self._keeps_ended and error is None and is_whole:
                 self._reuse.keep(request)
         finally:
             self.active.remove(request)

@@ -1,0 +1,1 @@
+"""The prompt cache: prefixes in a folder, where they outlast the process."""
