@@ -40,7 +40,9 @@ class SavedTails(NamedTuple):
     def nbytes(self) -> int:
         return sum(map(blocks.bytes_of, self.runs.values()))
 
-    fixed_bytes = nbytes
+    @property
+    def fixed_bytes(self) -> int:
+        return self.nbytes
 
     def restore(self, layer: IndexedLayer) -> None:
         layer.compression_tails.update({name: _read(each) for name, each in self.runs.items()})

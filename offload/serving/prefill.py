@@ -27,7 +27,7 @@ def _read(row: PromptRow, service: Service, batcher: Batcher) -> None:
     asked, updates = row.request() | {"n": 1}, list[Update]()
     model = asked.pop("model", None)
     if service.adapters:
-        service = service.for_model(model and str(model), service.names)
+        service = service.for_model(str(model) if model else None, service.names)
     body: Body = ChatBody.of(asked) if "messages" in asked else TextBody.of(asked)
     job = service.prepare(body, lambda _, update: updates.append(update), row.is_lone_prompt)
     for request in job.requests:

@@ -10,6 +10,7 @@ import torch
 from offload.base.errors import BudgetError
 from offload.decoding.batching.batcher import Batcher
 from offload.decoding.batching.request import Request
+from offload.decoding.batching.reuse import ReuseSettings
 from offload.decoding.batching.scheduling import MOST_SEQUENCES
 from offload.hybrid.planning.pass_seconds import PassSeconds
 
@@ -34,7 +35,7 @@ class Embedder(Batcher):
         pool: Callable[[torch.Tensor], torch.Tensor],
         batch_size: int | None = None,
     ) -> None:
-        super().__init__(model, costs, None, batch_size, prefix_bytes=0)
+        super().__init__(model, costs, None, batch_size, reusing=ReuseSettings(limit_bytes=0))
         self._pool, self._most_texts = pool, batch_size or MOST_SEQUENCES
 
     def _run_passes(self) -> None:

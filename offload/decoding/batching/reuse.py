@@ -12,7 +12,6 @@ from offload.base.notices import say_once
 from offload.decoding.batching.boundaries import choose_stops
 from offload.decoding.batching.request import Request
 from offload.decoding.batching.stepping import Stepper
-from offload.devices.interface import CPU
 from offload.engine.runtime import Runtime
 from offload.kv_cache.indexed import IndexedLayer
 from offload.kv_cache.prefix import LEAST_TOKENS, shared_length
@@ -83,10 +82,8 @@ class Reuse:
                 say_once(obstacle)
             return
         if settings.prompt_cache:
-            parts = runtime.parts
-            parts.governor.claim(self, WORKING_BYTES, "The prompt cache")
-            device = parts.gpu.device if parts.gpu and parts.footprint.is_on_gpu else CPU
-            self._store = PromptStore(settings.prompt_cache, kinds, device, wake)
+            runtime.parts.governor.claim(self, WORKING_BYTES, "The prompt cache")
+            self._store = PromptStore(settings.prompt_cache, kinds, model.device, wake)
         self._prefixes = PrefixCache(runtime.runner.kv_tiers, stepper.itemsize, limit, self._store)
 
     @property

@@ -14,7 +14,7 @@ from offload.base.errors import one_line
 from offload.kv_cache import blocks
 from offload.kv_cache.prefix import LEAST_TOKENS, Match, Prefix, shared_length
 from offload.kv_cache.stored import contents
-from offload.kv_cache.stored.file_format import PIECE_BYTES, BadFileError, FileReader
+from offload.kv_cache.stored.file_format import PIECE_BYTES, BadFileError, FileReader, Key
 from offload.kv_cache.stored.folder import PromptFolder
 from offload.kv_cache.stored.names import SEGMENT, SEGMENT_TOKENS, STATE, Chain, Name
 from offload.kv_cache.stored.writing import QUEUED_BYTES, Saving
@@ -174,7 +174,7 @@ class PromptStore:
     def _load(
         self, name: Name, files: set[str], pager: Pager
     ) -> tuple[dict[str, Any], contents.Loaded]:
-        streams = defaultdict(list)
+        streams: dict[Key, list[blocks.Run]] = defaultdict(list)
         with self._reading(name, files) as reader, pager.working():
             for key, states in reader.pieces():
                 states = tuple(each.to(self._device) for each in states)

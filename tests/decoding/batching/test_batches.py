@@ -137,7 +137,7 @@ def test_a_cancelled_request_frees_its_cache_in_the_next_step(llama):
         finish(batcher, leaving, request(tokens(3, 1), 9), between=between)
     finally:
         gc.enable()
-    assert (leaving.answerer.ending.reason, batcher.reuse.held_bytes) == ("cancelled", 0)
+    assert (leaving.answerer.ending.reason, leaving.cache) == ("cancelled", None)
 
 
 def test_a_request_that_fails_leaves_the_others_alone(llama, reference):
