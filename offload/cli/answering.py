@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from offload.base.errors import UsageError
+from offload.base.sizes import format_size
 from offload.cli import flags
 from offload.cli.adapters import open_named_adapters
 from offload.cli.chat_flags import ChatFlags
@@ -145,7 +146,8 @@ def start_batch(
     note(plan)
     model = api.start(load_plan)
     if named:
-        load_loras(model, {name: each.stored for name, each in named.items()})
+        nbytes = load_loras(model, {name: each.stored for name, each in named.items()})
+        note(f"Adapters: {', '.join(named)}. They take {format_size(nbytes)} of the budget.")
     sampling = answers.sampling(max_tokens, default_max_tokens)
     defaults = Defaults(sampling, answers.system, answers.raw)
     turn_ends = template.usual_end_tokens.union(

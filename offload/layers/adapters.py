@@ -125,8 +125,7 @@ class AdaptedLinear:
     is_fusable: bool  # or else recordings leave it out, and serve only those who do not use it
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        (x,) = (*args, *kwargs.values())
-        return add_lora(x, forward(*args, **kwargs), module, self)
+        return add_lora(_first(args, kwargs), forward(*args, **kwargs), module, self)
 
     def add(self, x: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
         """Returns `base`, the product of x and the weight, with the adapters. It may change it."""
@@ -172,7 +171,7 @@ class AdaptedExperts:
     def run_own_code(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         """Runs the module's own code once for each run of tokens that have one adapter."""
         takes_rows, results = getattr(module, "is_transposed", True), []
-        for number, own in self.adapters.rows_for(next(iter((*args, *kwargs.values())))).runs:
+        for number, own in self.adapters.rows_for(_first(args, kwargs)).runs:
             deltas = {}
             for name, lora in self.stacks.items():
                 if factors := lora.by_adapter[number]:
@@ -183,3 +182,7 @@ class AdaptedExperts:
                 named = {name: each[own] for name, each in kwargs.items()}
                 results.append(forward(*(each[own] for each in args), **named))
         return torch.cat(results)
+
+
+def _first(args: Sequence[torch.Tensor], kwargs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return args[0] if args else next(iter(kwargs.values()))

@@ -46,8 +46,9 @@ def load_only_adapter(model: Any, inspection: Inspection) -> None:
     load_adapter(model, files)
 
 
-def load_loras(model: Any, stored: Mapping[str | None, StoredLora]) -> None:
-    """Gives the model these adapters by their names. If one is unshareable, it changes nothing."""
+def load_loras(model: Any, stored: Mapping[str | None, StoredLora]) -> int:
+    """Gives the model these adapters by their names, and returns the bytes that they take. If one
+    is unshareable, it changes nothing."""
     for each in stored.values():
         _require_fit(model, each)
         require_rows_for_tokens(model, each.files)
@@ -73,6 +74,7 @@ def load_loras(model: Any, stored: Mapping[str | None, StoredLora]) -> None:
             lora, is_fusable = _lora_of(found[path, None]), not _obstacle(model, path)
             surround(module, "forward", AdaptedLinear(adapters, lora, module is head, is_fusable))
     adapters.give_to(model)
+    return sum(each.a.nbytes + each.b.nbytes for own in read for each in own)
 
 
 def _lora_of(by_adapter: list[Factors | None]) -> Lora:
