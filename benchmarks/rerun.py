@@ -111,6 +111,11 @@ RUNS = {
     "--tokens 24",
     "serving/packs-2.2GB": "serving.packs {dense} --essays --ram 2.2GB --tokens 24",
     "serving/packs-head": "serving.packs {hybrid.gguf} --draft {head.gguf}",
+    **{
+        f"agent/{part}-{name}": f"serving.agent {part} {{{model}}} {_SCIENCE} {flags}"
+        for part, flags in (("turns", "--llama-server {llama-server}"), ("restart", ""))
+        for name, model in (("dense", "small.long.gguf"), ("hybrid", "hybrid4.gguf"))
+    },
     "serving/drafts": "serving.drafts {small}",
     "training/deepspeed": f"training.speed deepspeed {{small}} {_LITERATURE}",
     **{f"training/{p}": f"training.speed {p} {{dense}} {_LITERATURE}" for p in ("lora", "full")},

@@ -15,6 +15,7 @@ HUB_IDS = {
 }
 TRUE_SHAPES = {
     "hybrid": "qwen3.5-35b-a3b --layers 12",
+    "hybrid4": "qwen3.5-35b-a3b --layers 4",
     "head": "qwen3.5-35b-a3b --layers 12 --head",
     "qwen4": "qwen4-35b-a3b --layers 12",
     "qwen3": "qwen3-30b-a3b --layers 12",
@@ -33,8 +34,8 @@ class Materials:
     """Maps a name to a path, and makes the file if it is not there yet.
 
     A name is a model, such as `dense` or the widened `moe*4`, with any of the endings `.gguf`,
-    `.q4.gguf`, `.weights` and `.profile`; a true shape with `.gguf`; one of fortunes' texts; a
-    program of llama.cpp; or its folders `llama.source` and `llama.library`.
+    `.q4.gguf`, `.long.gguf`, `.weights` and `.profile`; a true shape with `.gguf`; one of fortunes'
+    texts; a program of llama.cpp; or its folders `llama.source` and `llama.library`.
     """
 
     def __init__(self, folder: Path, llama_cpp: Path | None, fortunes: Path) -> None:
@@ -59,6 +60,7 @@ class Materials:
             "": self._widen,
             "gguf": self._write_shape if model in TRUE_SHAPES else self._convert,
             "q4.gguf": self._quantize,
+            "long.gguf": self._lengthen,
             "profile": self._calibrate,
             "txt": self._copy_text,
         }
@@ -88,6 +90,13 @@ class Materials:
 
     def _quantize(self, model: str, target: Path) -> None:
         _run(self["llama-quantize"], self[f"{model}.gguf"], target, "Q4_K_M")
+
+    def _lengthen(self, model: str, target: Path) -> None:
+        """Raises a Llama's context beyond what it was trained for."""
+        converter = self._llama_cpp_file("convert_hf_to_gguf.py")
+        _run(sys.executable, converter, self[model], "--outtype", "q8_0", "--outfile", target)
+        setting = "--force", target, "llama.context_length", 32768
+        _run(sys.executable, "-m", "gguf.scripts.gguf_set_metadata", *setting)
 
     def _calibrate(self, model: str, target: Path) -> None:
         flags = "--output", target, "--tokens", 2048

@@ -17,6 +17,7 @@ from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answ
 from offload.cli.batch_origin import origin_of, with_rare_experts
 from offload.cli.chat_flags import read_template
 from offload.cli.output import emit_json, note, peak_memory
+from offload.cli.prompt_cache import PromptCacheFlags
 from offload.cli.signals import noting_signals
 from offload.config import Options
 from offload.machine.system import peak_process_bytes, system_memory
@@ -44,6 +45,7 @@ def answer_file(
     as_json: bool,
     columns: Mapping[str, str],
     encoding: str | None,
+    caching: PromptCacheFlags,
 ) -> None:
     memory = system_memory()
     ram = parse_size(loading.ram, "--ram", memory.total) if loading.ram else memory.available
@@ -64,7 +66,8 @@ def answer_file(
             download(load_plan)
         origin = origin_of(inspection, asked, max_tokens, columns)
         arguments = inspection, asked, max_tokens, DEFAULT_MAX_TOKENS, load_plan
-        start = cache(partial(start_batch, *arguments, keeps_ended=False))
+        place, keeps_ended = partial(caching.place_for, inspection), bool(caching.prompt_cache)
+        start = cache(partial(start_batch, *arguments, keeps_ended=keeps_ended, prompt_cache=place))
         if loading.quantize and "+" in loading.quantize:
             # Only the loaded copy says which experts are rare. The profile changes with each run.
             base = base_of(start()[0])

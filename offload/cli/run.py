@@ -13,10 +13,17 @@ from offload.base.errors import UsageError
 from offload.base.text import read_stream
 from offload.chat.images.files import read_image
 from offload.cli import flags
-from offload.cli.answering import DEFAULT_MAX_TOKENS, AnswerFlags, open_for_answers, valid_text
+from offload.cli.answering import (
+    DEFAULT_MAX_TOKENS,
+    AnswerFlags,
+    open_for_answers,
+    start_batch,
+    valid_text,
+)
 from offload.cli.chat.history import HistoryFile
 from offload.cli.groups import AdaptedFlags, tracing_to, with_groups
 from offload.cli.output import note
+from offload.cli.prompt_cache import PromptCacheFlags
 from offload.cli.responder import Responder
 from offload.cli.starting import quick_start
 from offload.config import AUTO_MMPROJ
@@ -46,6 +53,7 @@ def run(
         ),
     ] = None,
     answers: AnswerFlags,
+    caching: PromptCacheFlags,
     chat: Annotated[bool, Option("--chat", help="Take each line of input as a turn.")] = False,
     image: Annotated[
         list[Path] | None,
@@ -76,6 +84,15 @@ def run(
       offload run MODEL "What is this?" --image photo.jpg
       offload run MODEL --prompts in.jsonl --output out.jsonl
     """
+    if caching.prefill:
+        others = prompt is not None, chat, image, history, prompts, output
+        if any(others) or not caching.prompt_cache:
+            raise UsageError("run takes --prefill FILE with --prompt-cache DIR, and no prompt.")
+        with tracing_to(trace), quick_start(model, loading):
+            inspection = open_for_answers(model, loading)
+            place = partial(caching.place_for, inspection)
+            _, _, service, batcher = start_batch(inspection, answers, None, prompt_cache=place)
+            return caching.warm(service, batcher)
     if prompts or output or columns or answers.batch_size:
         if not (prompts and output) or prompt is not None or chat or history or image:
             raise UsageError("A batch takes --prompts FILE and --output FILE, and no other prompt.")
@@ -85,7 +102,16 @@ def run(
         mapping = parse_columns(columns)
         with tracing_to(trace):
             return answer_file(
-                model, prompts, output, loading, answers, max_tokens, as_json, mapping, encoding
+                model,
+                prompts,
+                output,
+                loading,
+                answers,
+                max_tokens,
+                as_json,
+                mapping,
+                encoding,
+                caching,
             )
     if isinstance(loading.adapter, dict):
         raise UsageError("Adapters have names only in serve and with --prompts. Use --adapter DIR.")
@@ -107,7 +133,7 @@ def run(
     with tracing_to(trace), quick_start(model, loading):
         inspection = open_for_answers(model, loading)
         load = partial(
-            _load, inspection, prompt, images, chat, answers, max_tokens, as_json, verbose
+            _load, inspection, prompt, images, chat, answers, caching, max_tokens, as_json, verbose
         )
         if chat:
             from offload.cli.chat.loop import hold_chat
@@ -146,6 +172,7 @@ def _load(
     images: list[str],
     chat: bool,
     answers: AnswerFlags,
+    caching: PromptCacheFlags,
     max_tokens: int | None,
     as_json: bool,
     verbose: bool,
@@ -154,21 +181,29 @@ def _load(
 
     from offload import api
     from offload.decoding.batching.batcher import Batcher
+    from offload.decoding.batching.eligibility import require_batchable
+    from offload.decoding.batching.reuse import ReuseSettings
     from offload.decoding.conversation import forgets_its_past
     from offload.integrations.vision import placeholder_of
     from offload.loading.planning import Purpose, plan_load
 
+    if caching.prompt_cache:
+        require_batchable(inspection.name, inspection.config)
     conversation, workload = start_conversation(inspection, answers, prompt, chat, images)
     load_plan = plan_load(inspection, Purpose.LOAD_AT_ONCE, workload)
     plan = load_plan.report()
     note(plan)
     has_tower = placeholder_of(inspection.config) is not None  # Only a batch reads images.
     needs_batch = images or (chat and (has_tower or forgets_its_past(inspection.config)))
-    costs = load_plan.pass_seconds() if needs_batch else None
+    costs = load_plan.pass_seconds() if needs_batch or caching.prompt_cache else None
     rate = plan.prefill_tokens_per_second
     prompt_seconds = workload.prompt_tokens / rate if rate else 0
     loaded = api.start(replace(load_plan, first_pass_seconds=prompt_seconds))
-    conversation.batcher = Batcher(loaded, costs, inspection.context) if costs else None
+    if costs:
+        reusing = ReuseSettings(
+            turn_ends=conversation.turn_ends, prompt_cache=caching.place_for(inspection, loaded)
+        )
+        conversation.batcher = Batcher(loaded, costs, inspection.context, reusing=reusing)
     sampling = answers.sampling(max_tokens, DEFAULT_MAX_TOKENS)
     torch.seed()  # With --seed, the conversation seeds each turn itself.
     is_watched = chat and sys.stdin.isatty()

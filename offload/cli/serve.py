@@ -1,6 +1,7 @@
 import os
 import socket
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -12,6 +13,7 @@ from offload.cli.answering import AnswerFlags, checked_for_answers, start_batch
 from offload.cli.embedding import is_embedding_model, start_embedding
 from offload.cli.groups import AdaptedFlags, open_model, tracing_to, with_groups
 from offload.cli.output import emit_json, note
+from offload.cli.prompt_cache import PromptCacheFlags
 from offload.cli.signals import noting_signals
 from offload.cli.starting import quick_start
 from offload.config import AUTO_MMPROJ
@@ -43,6 +45,7 @@ def serve(
         str | None,
         Option(metavar="SIZE", help="Of earlier requests' keys; 0 is none. By default, up to 8GB."),
     ] = None,
+    caching: PromptCacheFlags,
     loading: AdaptedFlags,
     max_tokens: Annotated[
         int | None,
@@ -65,6 +68,8 @@ def serve(
     """
     loading = replace(loading, mmproj=loading.mmproj or AUTO_MMPROJ)
     prefix_bytes = None if prefix_cache is None else parse_size(prefix_cache, "--prefix-cache")
+    if prefix_bytes == 0 and (caching.prompt_cache or caching.prefill):
+        raise UsageError("--prompt-cache and --prefill need a --prefix-cache above 0.")
     # The variable is read here, since typer would split a key that has spaces into several.
     given = api_key or filter(None, [os.environ.get("OFFLOAD_API_KEY")])
     if not all(keys := [each.strip() for each in given]):
@@ -78,11 +83,16 @@ def serve(
             raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
         inspection = open_model(model, loading)
         if is_embedding_model(inspection):
+            if caching.prompt_cache or caching.prefill:
+                raise UsageError("An embedding model takes no --prompt-cache and no --prefill.")
             loaded, service, batcher = start_embedding(inspection, answers.batch_size)
         else:
+            inspection = checked_for_answers(inspection)
+            place = partial(caching.place_for, inspection)
             loaded, _, service, batcher = start_batch(
-                checked_for_answers(inspection), answers, max_tokens, prefix_bytes=prefix_bytes
+                inspection, answers, max_tokens, prefix_bytes=prefix_bytes, prompt_cache=place
             )
+            caching.warm(service, batcher)
         address, port = listener.getsockname()[:2]
         access = guards.Access(
             guards.is_loopback(address),

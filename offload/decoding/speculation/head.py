@@ -20,7 +20,7 @@ from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, FUSED_CHAIN_T
 from offload.kv_cache import caches
 from offload.kv_cache.deferral import deferring
 from offload.kv_cache.layers import SlidingLayer
-from offload.kv_cache.prefix_cache import shared_length
+from offload.kv_cache.prefix import shared_length
 from offload.kv_cache.saved_index import has_tails
 from offload.loading.drafting import DraftModel
 from offload.loading.heads.model import DraftHead, Outcome

@@ -19,7 +19,7 @@ from offload.devices.registry import is_out_of_memory
 from offload.engine.runtime import runtime_of
 from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes
 from offload.kv_cache import caches
-from offload.kv_cache.prefix_cache import shared_length
+from offload.kv_cache.prefix import shared_length
 from offload.loading.drafting import DraftModel
 
 _MOST_STEPS = 2  # fused ones catch up on so few tokens sooner than one pass does
