@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from offload.base.errors import UsageError
 from offload.integrations.model_facts import output_head
+from offload.integrations.peft_patches import keep_ranks_of_stacks
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training.adapters import require_peft
 
@@ -57,5 +58,6 @@ def apply_method(model: Any, method: Method, trainable: frozenset[str]) -> Any:
         fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.modules()),
         task_type="CAUSAL_LM",
     )
+    keep_ranks_of_stacks(config)
     with warnings.catch_warnings(action="ignore"):  # PEFT warns of settings that it corrects.
         return peft.get_peft_model(model, config)

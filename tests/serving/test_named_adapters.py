@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import peft
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.commands import invoke
@@ -114,8 +113,8 @@ def test_what_finetune_writes_for_a_hybrid_mixture(tmp_path):
     _, found = run_rows(base, tmp_path, rows, "--raw", "--adapter", f"tuned={adapter}")
     tokenizer = offload.load_tokenizer(base)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
-    model = offload.load(base, adapter=adapter, dtype=torch.float32)  # with PEFT's own modules
-    new = model.generate(ids, max_new_tokens=TOKENS)[0, ids.shape[1] :]
+    model = peft.PeftModel.from_pretrained(plain(base), adapter)
+    new = model.generate(input_ids=ids, max_new_tokens=TOKENS)[0, ids.shape[1] :]
     assert found[0]["text"] == tokenizer.decode(new, skip_special_tokens=True) != found[1]["text"]
 
 
