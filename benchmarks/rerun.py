@@ -105,6 +105,7 @@ RUNS = {
         f"serving/{part}": f"serving.workloads {part} {{small}} {_SCIENCE}"
         for part in ("same", "soak")
     },
+    "serving/adapters": "serving.adapters {hybrid.gguf}",
     "serving/packs": "serving.packs {hybrid.gguf} --repeats 5",
     "serving/packs-draft": "serving.packs {dense} --draft {small} --essays",
     "serving/packs-draft-2.2GB": "serving.packs {dense} --draft {small} --essays --ram 2.2GB "
