@@ -91,7 +91,8 @@ RUNS = {
     "drafts/ngram-fits": "decoding.speculation ngram {dense}",
     "neurons/speed": "decoding.neurons speed {dense} {dense.profile}",
     "neurons/speed-q8": "decoding.neurons speed {dense} {dense.profile} --quantize q8_0",
-    "neurons/streamed": "decoding.neurons speed {dense} {dense.profile} --ram 2GB --tokens 16",
+    "neurons/speed-q4": "decoding.neurons speed {dense} {dense.profile} --quantize q4_k",
+    "neurons/streamed": "decoding.neurons speed {dense} {dense.profile} --ram 2GB --tokens 8",
     "neurons/quality": f"decoding.neurons quality {{dense}} {{dense.profile}} {_LITERATURE}",
     "neurons/quality-q8": "decoding.neurons quality {dense} {dense.profile} --quantize q8_0 "
     + _LITERATURE,

@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("model")
     parser.add_argument("profile", type=Path)
-    parser.add_argument("--levels", type=float, nargs="+", default=[0.5])
+    parser.add_argument("--levels", type=float, nargs="+", default=[0.4, 0.5, 0.7])
     parser.add_argument("--quantize")
     parser.add_argument("--ram", help="the budget of each model; by default they fit")
     parser.add_argument("--tokens", type=int, default=_TOKENS)
