@@ -21,7 +21,7 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 _OFFSETS = "text_replacement_offsets"
 _OF_TEXT = {"input_ids", "attention_mask", _OFFSETS, *vision.TOKEN_TYPES}
 _MOST_LAYOUT_NUMBERS = 64
-_WORKING_BYTES = 72  # for each pixel that a processor works on, in all of its copies
+_WORKING_BYTES = 96  # for each pixel, in all of a processor's copies. Qwen's takes 82.
 _LONGEST_SIDE = 16384  # A larger "edge" in a processor's size is a number of pixels.
 _LEAST_PIXELS = 1024 * 1024  # Processors scale small images up.
 

@@ -15,6 +15,7 @@ from offload.integrations import vision
 from offload.integrations.patching import Forward
 from offload.integrations.vision import Features
 from offload.machine.system import trim_heap
+from offload.memory.budget import RefusalError
 from offload.memory.governor import Governor
 
 _MOST_KEPT_BYTES = 256 * MB
@@ -94,6 +95,10 @@ class ImageEncoder:
             trim_heap()
             self._claim(sum(each.nbytes for each in inputs.values()))
             features = Features.joined([*map(self._run_tower, _groups_of(inputs))])
+        except RefusalError as error:
+            if error.tier != (budget := self._governor.budget).tier:
+                raise
+            raise budget.refusal(error.needed, _PURPOSE, _SMALLER) from None
         finally:
             inputs = {}
             self._runner.hold_only_caches()
