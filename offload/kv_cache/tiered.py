@@ -124,6 +124,7 @@ class TieredLayer(DynamicLayer):
         layer, length = GrowingLayer(), self.get_seq_length()
         if length:
             fill(layer, self.runs, 0, self._sealed, self.forms, length)
+        if self._filled:  # An empty update would take the keys out of their pages again.
             layer.update(*(each.movedim(0, -2) for each in self._latest()))
         self.__class__, self.__dict__ = GrowingLayer, vars(layer)  # type: ignore[assignment]
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from offload.base.errors import UsageError
 from offload.base.privacy import PRIVATE_FILE, PRIVATE_FOLDER, make_private
-from offload.base.sizes import MB
+from offload.base.sizes import MB, MIB
 from offload.base.staging import remove_abandoned, staging_in
 
 DEFAULT_BYTES = 20 * 10**9
@@ -55,6 +55,14 @@ class PromptFolder:
                 yield source
         finally:
             os.close(descriptor)
+
+    def read_ahead(self, name: str) -> None:
+        """Has the system start to read a file, without waiting for it."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), self.reading(name) as source:
+                # Linux cuts each such request short at the drive's window for reading ahead.
+                for start in range(0, os.fstat(source.fileno()).st_size, MIB):
+                    os.posix_fadvise(source.fileno(), start, MIB, os.POSIX_FADV_WILLNEED)
 
     def remove(self, name: str) -> None:
         with suppress(OSError):

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,10 @@ class PromptStore:
             first = min(length, match.usable) // SEGMENT_TOKENS
             longer = longer.cut(length := first * SEGMENT_TOKENS)
             with suppress(_UnreadableError):
-                for name in segments[first:]:
+                for name, following in pairwise([*segments[first:], state]):
+                    assert name
+                    if following:
+                        self._folder.read_ahead(str(following))
                     contents.add_segment(longer, *self._load(name, files, open_pager()))
                     length = min(length + SEGMENT_TOKENS, match.usable)
                 if state:

@@ -9,6 +9,7 @@ from support.versions import skip_unless_recent
 
 import offload
 from offload.base.errors import OffloadError
+from offload.kv_cache.layers import GrowingLayer
 from offload.storage.scratch import WritableFile
 
 PREFIX = tokens(70, 0)
@@ -95,3 +96,17 @@ def test_a_chat_reuses_its_turns_past_a_window_or_a_state(tmp_path, name):
     prompt = f"[user]{'a' * 50}[assistant]{first['text']}[user]b[assistant]"
     alone = invoke("run", tmp_path, "--raw", *flags, stdin=prompt.encode())
     assert json.loads(alone.out)["token_ids"] == second["token_ids"]
+
+
+def test_a_restored_prefix_is_copied_once(llama, reference, monkeypatch):
+    _, batcher = start(llama, chunk=256)
+    cached(batcher, PREFIX, reference)
+    move, moved = GrowingLayer._move, []
+
+    def watch(layer, *given):
+        moved.append(layer.get_seq_length())
+        move(layer, *given)
+
+    monkeypatch.setattr(GrowingLayer, "_move", watch)
+    assert cached(batcher, [*PREFIX, 5, 5], reference) == 70
+    assert set(moved) == {0}
