@@ -120,12 +120,41 @@ class _Windowed(LogitsProcessor):
         return self._processor(input_ids[:, -self._window :], scores)
 
 
-def follow_llama_cpp(processors: LogitsProcessorList, config: Any) -> LogitsProcessorList:
-    """Reorders the processors that transformers built from `config`, and windows the penalty.
+class _CountPenalty(LogitsProcessor):
+    """Lowers a token's score once if it has occurred, and again for each time that it has."""
 
-    A GGUF's generation config asks for these with two settings of offload's own. `sampler_order`
-    lists settings in the order in which they apply, and `repetition_penalty_window` is the number
-    of latest tokens that the penalty counts.
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence, self._frequency = presence, frequency
+
+    def __call__(self, input_ids: Any, scores: torch.FloatTensor) -> Any:
+        scores = scores.clone()  # type: ignore[assignment]
+        for ids, own in zip(input_ids, scores, strict=True):
+            tokens, counts = ids[ids < len(own)].unique(return_counts=True)
+            own[tokens] -= self._presence + self._frequency * counts
+        return scores
+
+
+_PENALTIES = (RepetitionPenaltyLogitsProcessor, _CountPenalty)
+
+
+def _with_count_penalty(processors: list[Any], config: Any) -> list[Any]:
+    """It comes straight after the repetition penalty, with which it is one sampler in llama.cpp."""
+    amounts = [getattr(config, name, None) or 0 for name in ("penalty_present", "penalty_freq")]
+    if not all(isinstance(each, int | float) for each in amounts):
+        raise UsageError(f"penalty_present and penalty_freq must be numbers, not {amounts!r}.")
+    if not any(amounts):
+        return processors
+    kinds = [type(each) for each in processors]
+    place = kinds.index(_PENALTIES[0]) + 1 if _PENALTIES[0] in kinds else 0
+    return [*processors[:place], _CountPenalty(*amounts), *processors[place:]]
+
+
+def follow_llama_cpp(processors: LogitsProcessorList, config: Any) -> LogitsProcessorList:
+    """Reorders the processors that transformers built from `config`, and adds penalties.
+
+    A GGUF's generation config asks for these with settings of offload's own. `sampler_order` lists
+    settings in the order in which they apply. `penalty_present` and `penalty_freq` are llama.cpp's,
+    and `repetition_penalty_window` is the number of latest tokens that all penalties count.
     """
     order = getattr(config, "sampler_order", None) or []
     window = getattr(config, "repetition_penalty_window", None)
@@ -134,12 +163,12 @@ def follow_llama_cpp(processors: LogitsProcessorList, config: Any) -> LogitsProc
     if window is not None and (type(window) is not int or window < 1):
         raise UsageError(f"repetition_penalty_window={window!r} must be a count of tokens or None.")
     rank = {_PROCESSORS[name]: place for place, name in enumerate(order)}
-    ranked = [each for each in processors if type(each) in rank]
+    if "repetition_penalty" in order:
+        rank[_CountPenalty] = rank[RepetitionPenaltyLogitsProcessor]
+    listed = _with_count_penalty(processors, config)
+    ranked = [each for each in listed if type(each) in rank]
     in_order = iter(sorted(ranked, key=lambda each: rank[type(each)]))
-    ordered = [next(in_order) if type(each) in rank else each for each in processors]
+    ordered = [next(in_order) if type(each) in rank else each for each in listed]
     return LogitsProcessorList(
-        _Windowed(each, window)
-        if window and type(each) is RepetitionPenaltyLogitsProcessor
-        else each
-        for each in ordered
+        _Windowed(each, window) if window and type(each) in _PENALTIES else each for each in ordered
     )

@@ -63,7 +63,7 @@ class Sampler:
         shifts = dict(asked.logit_bias)
         if asked.presence_penalty or asked.frequency_penalty:
             for token, count in self._counts.items():
-                penalty = asked.presence_penalty + count * asked.frequency_penalty
+                penalty = (asked.presence_penalty or 0) + count * (asked.frequency_penalty or 0)
                 shifts[token] = shifts.get(token, 0) - penalty
         if not shifts:
             return logits
