@@ -5,9 +5,10 @@ hub_cache.py describes the cache, which every program that uses huggingface_hub 
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -18,6 +19,7 @@ from offload.storage.cache_locks import WHOLE, excluding_others, lock_path
 from offload.storage.gguf_names import first_split, model_sizes, suffix_of
 
 _UNFINISHED = ":unfinished"
+_MOST_LINKS = 40  # in a row, as on Linux
 _LEAST_UNFINISHED_BYTES = MB  # A plan leaves a small index of shards that no snapshot links to.
 
 
@@ -51,7 +53,8 @@ def list_downloads(name: str | None = None) -> list[Download]:
 
 
 def remove(names: Sequence[str]) -> tuple[list[Download], int]:
-    """Removes all of these or, if one is absent or in use, none. Returns them and the bytes freed.
+    """Removes all of these and returns them with the bytes freed. It removes none if one is absent
+    or in use, or if a file that is not named would be lost with it.
 
     A model that is running keeps its open files, whose space is free once it ends.
     """
@@ -61,10 +64,19 @@ def remove(names: Sequence[str]) -> tuple[list[Download], int]:
     with ExitStack() as held:
         for download in named:
             held.enter_context(_excluding_users(download))
+        contents = {each: _Contents(each.folder) for each in named}
+        leaving = {path for each in named for path in contents[each].files_of(each)}
+        needed = _needed_without(leaving)
+        doomed = {each: contents[each].to_delete(each, needed) for each in named}
         freed = 0
-        for download in named:
+        for download, (files, blobs) in doomed.items():
+            # Links go first, so that a kill leaves none dangling.
             with explaining_os_errors(f"Cannot remove {download.name}"):
-                freed += _Contents(download.folder).remove(download)
+                freed += sum(map(_delete, files)) + sum(map(_delete_blob, blobs))
+                if download.is_whole and download.folder.is_symlink():
+                    download.folder.unlink()  # Whatever else lies there is the user's.
+                elif download.is_whole:
+                    shutil.rmtree(download.folder)
     return named, freed
 
 
@@ -121,68 +133,99 @@ class _Contents:
             path: "/".join(path.relative_to(folder).parts[2:])
             for path in _files_under(folder / "snapshots")
         }
-        self._blobs = set(_files_under(folder / "blobs"))
+        self._blobs = set(_files_under(Path(os.path.realpath(folder / "blobs"))))
 
     def downloads(self, repository: str) -> list[Download]:
-        size = _size_of([*self._files, *self._blobs])
-        found = [Download(repository, repository, size, self._folder)]
+        loose = self._loose_blobs()
+        if loose:
+            loose -= _needed_without(()).keys()
+        found = [Download(repository, repository, _size_of([*self._files, *loose]), self._folder)]
         ggufs = sorted({first_split(e) for e in self._files.values() if e.endswith(".gguf")})
         models = model_sizes(dict.fromkeys(ggufs, 0))
         for gguf in ggufs:
             name, size = repository + suffix_of(gguf, models), _size_of(self._splits_of(gguf))
             found.append(Download(name, repository, size, self._folder, gguf))
-        loose = self._loose_blobs()
         size = _size_of(loose)
         if size >= _LEAST_UNFINISHED_BYTES or any(each.suffix == ".incomplete" for each in loose):
             found.append(Download(repository + _UNFINISHED, repository, size, self._folder))
         return found
 
-    def remove(self, download: Download) -> int:
-        """Returns the bytes freed. Links go first, so that a kill leaves none dangling."""
+    def files_of(self, download: Download) -> list[Path]:
         if download.is_whole:
-            files, blobs = list(self._files), self._blobs
-        elif download.gguf:
-            files = self._splits_of(download.gguf)
-            kept = self._blobs_of(self._files.keys() - files)
-            blobs = self._blobs_of(files) - kept
-        else:
-            files, blobs = [], self._loose_blobs()
-        freed = sum(map(_delete, files)) + sum(map(self._delete_blob, blobs))
-        if download.is_whole:
-            for each in self._folder.iterdir():
-                if each.is_dir() and not each.is_symlink():
-                    shutil.rmtree(each)
-                else:
-                    each.unlink()
-            if self._folder.is_symlink():  # The repository was moved to another drive.
-                self._folder.unlink()
-            else:
-                self._folder.rmdir()
-        return freed
+            return list(self._files)
+        return self._splits_of(download.gguf) if download.gguf else []
+
+    def to_delete(
+        self, download: Download, needed: dict[Path, Path]
+    ) -> tuple[set[Path], set[Path]]:
+        """Returns the places of the download's files, and of its blobs that no other file needs."""
+        files = self.files_of(download)
+        places, blobs = set(map(_place_of, files)), self._blobs_of(files)
+        if not download.gguf:
+            blobs |= self._loose_blobs()
+        lost = places & needed.keys()
+        if download.is_whole and self._folder.is_symlink():
+            if lost:  # The folder is another repository's, under a second name.
+                return set(), set()
+        elif download.is_whole:
+            lost |= {each for each in needed if each.is_relative_to(self._folder)}
+        if lost:
+            raise UsageError(
+                f"{needed[min(lost)]} links to a file of {download.name}, so nothing was removed. "
+                "Remove that too, or put a copy in the link's place."
+            )
+        return places, blobs - needed.keys()
 
     def _splits_of(self, gguf: str) -> list[Path]:
         return [path for path, name in self._files.items() if first_split(name) == gguf]
 
     def _blobs_of(self, files: Iterable[Path]) -> set[Path]:
         """Returns this repository's blobs that these files link to, and never a file elsewhere."""
-        targets = (_target_of(each) for each in files)
-        own = (self._folder / "blobs").resolve()
-        names = {each.name for each in targets if each and each.parent.resolve() == own}
-        return {each for each in self._blobs if each.name in names}
+        return self._blobs & _places_behind(files).keys()
 
     def _loose_blobs(self) -> set[Path]:
+        if (self._folder / "blobs").is_symlink():  # Others may keep their files there too.
+            return set()
         return self._blobs - self._blobs_of(self._files)
 
-    def _delete_blob(self, blob: Path) -> int:
-        """Newer versions of huggingface_hub link a blob to content that repositories share, and
-        know when its last link is gone."""
-        shared, freed = _target_of(blob), _delete(blob)
-        if shared:
-            with suppress(ImportError):
-                from huggingface_hub.utils._shared_blobs import sweep_shared_blob
 
-                freed += sweep_shared_blob(shared, cache_dir=self._folder.parent)
-        return freed
+def _needed_without(leaving: Collection[Path]) -> dict[Path, Path]:
+    """Returns the places that the rest of the cache needs, each with a file that needs it. Users
+    make links of their own, as to give a repository a second name."""
+    files = (
+        each for folder in hub_folder().glob("*--*/snapshots") for each in _files_under(folder)
+    )
+    return _places_behind(each for each in files if each not in leaving)
+
+
+def _places_behind(files: Iterable[Path]) -> dict[Path, Path]:
+    """Returns the place of each file and of all that it links to in turn, each with that file."""
+    places, real = {}, cache(os.path.realpath)
+    for file in files:
+        path: Path | None = file
+        for _ in range(_MOST_LINKS):
+            if path is None:
+                break
+            places[place := Path(real(path.parent), path.name)] = file
+            path = _target_of(place)
+    return places
+
+
+def _place_of(path: Path) -> Path:
+    """Returns the one name of a file or a link that leads through no other link."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _delete_blob(blob: Path) -> int:
+    """Newer versions of huggingface_hub link a blob to content that repositories share, and know
+    when its last link is gone."""
+    shared, freed = _target_of(blob), _delete(blob)
+    if shared:
+        with suppress(ImportError):
+            from huggingface_hub.utils._shared_blobs import sweep_shared_blob
+
+            freed += sweep_shared_blob(shared, cache_dir=hub_folder())
+    return freed
 
 
 def _files_under(folder: Path) -> list[Path]:

@@ -32,6 +32,7 @@ class File(ABC):
 
     name: str
     size: int
+    claims: object = None  # the locks that keep it in a cache, for as long as it is open
     step_bytes = 1  # A shorter read costs as much as one of this size.
 
     @abstractmethod

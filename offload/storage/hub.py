@@ -220,7 +220,9 @@ class Repository(Folder):
             if not self._has_blob(entry):
                 return RemoteFile(self, entry)
             self._link([entry])
-        return super().open(filename)
+        file = super().open(filename)
+        file.claims = self._cache.claims  # A loaded model keeps its files, and not this object.
+        return file
 
     def download(self, files: list[File]) -> None:
         entries = [each.entry for each in files if isinstance(each, RemoteFile)]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import threading
 from contextlib import closing, suppress
 
@@ -114,6 +115,69 @@ def test_only_what_is_named_is_removed(hub, tmp_path):
     assert remove("test/model:Q2_K").status == remove("test/model", "test/model:Q8_0").status == 0
     assert scanned(hub) == {"test/model2": before["test/model2"]}
     assert own.read_bytes() == b"mine"
+
+
+def readable(folder):
+    return {e.name: e.read_bytes() for e in folder.glob("snapshots/*/*") if e.is_file()}
+
+
+def test_a_second_name_of_a_repository_goes_alone(hub):
+    download()
+    (alias := hub.cache / "models--test--renamed").symlink_to("models--test--model")
+    before = readable(alias)
+    for name in ("test/model", "test/model:Q8_0", "test/renamed:Q8_0"):
+        assert "nothing was removed" in remove(name).err
+    assert json.loads(remove("test/renamed").out)["freed_bytes"] == 0
+    assert (readable(hub.cache / "models--test--model"), alias.is_symlink()) == (before, False)
+    alias.symlink_to("models--test--model")
+    assert json.loads(remove("test/model", "test/renamed").out)["freed_bytes"] == 1287
+    assert not list(hub.cache.glob("models--*"))
+
+
+def test_a_moved_repository_leaves_the_users_files_beside_it(hub, tmp_path):
+    download()
+    (folder := hub.cache / "models--test--model").rename(drive := tmp_path / "drive")
+    folder.symlink_to(drive)
+    (drive / "tuned.gguf").write_bytes(b"mine")
+    assert json.loads(remove("test/model").out)["freed_bytes"] == 1287
+    assert ((drive / "tuned.gguf").read_bytes(), listed()) == (b"mine", {})
+
+
+def test_what_the_users_own_links_lead_to_stays(hub):
+    download()
+    file = next(hub.cache.glob("*/snapshots/*/m-UD-Q4_K_M.gguf"))
+    (link := file.with_name("best.gguf")).symlink_to(file.name)
+    assert "best.gguf links to" in remove("test/model:UD-Q4_K_M").err
+    link.unlink()
+    (link := hub.cache / "models--my--own" / "snapshots" / "1" / "m.bin").parent.mkdir(parents=True)
+    link.symlink_to(file.resolve())
+    assert "m.bin links to" in remove("test/model").err
+    assert json.loads(remove("test/model:UD-Q4_K_M").out)["freed_bytes"] == 0
+    remove("test/model:unfinished")
+    assert link.read_bytes() == FILES[file.name]
+
+
+def test_repositories_may_share_a_folder_of_blobs(hub, tmp_path):
+    download(*SPLITS, "README.md")
+    download("m-UD-Q4_K_M.gguf", "README.md", repository="test/model2")
+    for blobs in list(hub.cache.glob("models--*/blobs")):
+        shutil.copytree(blobs, tmp_path / "pool", dirs_exist_ok=True)
+        shutil.rmtree(blobs)
+        blobs.symlink_to(tmp_path / "pool")
+    before = readable(other := hub.cache / "models--test--model2")
+    assert listed()["test/model"] == 837
+    assert json.loads(remove("test/model").out)["freed_bytes"] == 830
+    assert (readable(other), len(before)) == (before, 2)
+
+
+def test_a_model_that_was_loaded_by_its_name_is_in_use(hub, streaming):
+    sample(hub.folder, "llama")
+    model = offload.load("test/model:F32")
+    gc.collect()
+    assert "Another process" in remove("test/model:F32").err
+    del model
+    gc.collect()
+    assert remove("test/model:F32").status == 0
 
 
 def test_a_running_download_is_left_alone_and_a_stopped_one_can_go(hub):
