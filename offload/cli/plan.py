@@ -16,7 +16,7 @@ from offload.cli.groups import ModelFlags, open_model, with_groups
 from offload.cli.output import emit, emit_json, note, printable
 from offload.cli.run import start_conversation
 from offload.cli.starting import quick_start
-from offload.config import Options
+from offload.config import Group, Options
 
 if TYPE_CHECKING:
     from offload.loading.inspection import Inspection
@@ -46,7 +46,7 @@ def plan(
             "are compared: 0,8GB.",
         ),
     ] = None,
-    loading: ModelFlags,
+    loading: Annotated[ModelFlags, Group.IMAGES],
     machine: Annotated[
         str | None,
         Option(
@@ -103,6 +103,8 @@ def plan(
     choices = list(product(_sizes(ram, "--ram"), _sizes(gpu, "--gpu")))
     if train and len(choices) > 1:
         raise UsageError("--train plans for one budget of RAM, and one of VRAM.")
+    if train and (loading.mmproj or loading.image_pixels):
+        raise UsageError("`finetune` takes no images, so --train has no flags for them.")
     loading = replace(loading, ram=choices[0][0], gpu=choices[0][1])
     described = _described(machine, drive, ram_speed, cores, pcie)
     if train:

@@ -33,7 +33,7 @@ def test_a_name_has_one_short_form_and_one_type():
 
 def test_what_run_loads_can_be_served_and_planned():
     run, serve, plan = ({each.name for each in options(verb)} for verb in ("run", "serve", "plan"))
-    assert run - serve == {"chat", "history", "prompts", "output", "columns", "encoding"}
+    assert run - serve == {"chat", "image", "history", "prompts", "output", "columns", "encoding"}
     panels = ("Memory", "Model", "Speed")
     assert {each.name for each in options("run") if each.rich_help_panel in panels} - plan == {
         "adapter"

@@ -8,6 +8,7 @@ import pytest
 from support.commands import invoke
 from support.gguf_models import rewrite, sample
 from support.mock_hub import MockHub
+from support.vision import write_samples
 
 import offload
 from offload.config import Options
@@ -97,6 +98,15 @@ def test_a_long_prompt_counts_its_attention_and_must_fit_the_context(tmp_path):
     config = offload.load(long).config
     flops = 2 * 8000**2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     assert 1 < plan["prompt_seconds"] * read_machine("laptop-8gb").rates.flops / flops < 20
+
+
+def test_a_projector_counts_if_it_is_asked_for(tmp_path):
+    path = write_samples(tmp_path, "gemma3").rename(tmp_path / "gemma3-F32.gguf")
+    rewrite(path, tmp_path / "gemma3-F16.gguf")
+    alone = planned(path, "--mmproj", "auto")["weight_bytes"]
+    assert alone > planned(path)["weight_bytes"]
+    rows = planned(tmp_path, "--mmproj", "auto")["candidates"]
+    assert [each["plan"]["weight_bytes"] for each in rows] == [alone, alone]
 
 
 def test_it_fails_if_nothing_can_be_planned(hub):
