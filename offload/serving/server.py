@@ -43,7 +43,8 @@ def serve(
     """Serves until a signal has come and the requests in hand are answered, or a second signal."""
     handler = RequestHandler(names, service, batcher, Metrics(model, batcher), most_waiting)
     app, monitor = make_app(handler, access), Monitor(model, batcher)
-    add_page(app, monitor.report, takes_images=service.template.images.open_early())
+    takes_images = service.template.images.open_early()
+    add_page(app, monitor.report, takes_images, chats=not service.embeds)
     config = uvicorn.Config(
         RequestLog(app, (each.path for each in app.routes if isinstance(each, Route)), say),
         log_level="warning",
@@ -74,7 +75,8 @@ def serve(
                 monitor.step()
             except Exception as error:  # Whatever a request has caused, the server stays up.
                 logging.getLogger("offload").exception("A step failed, and its requests with it.")
-                batcher.abandon(error)
+                # Its message may quote one request, and other callers' requests end too.
+                batcher.abandon(OffloadError(f"A step failed with {type(error).__name__}."))
             if batcher.is_busy or handler.is_preparing:
                 last_work = time.monotonic()
             elif signals and time.monotonic() - last_work > _LAST_SECONDS:

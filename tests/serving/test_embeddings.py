@@ -140,3 +140,7 @@ def test_a_published_model(from_hub):
     expected = normalize(torch.stack([states_of(name, each).mean(0) for each in TEXTS]))
     with serving(name, "--dtype", "float32") as server:
         torch.testing.assert_close(embed(server, TEXTS), expected, atol=1e-5, rtol=0)
+
+
+def test_the_page_is_told_that_there_is_no_chat(server):
+    assert server.http.get("/status").json()["chats"] is False

@@ -181,6 +181,20 @@ def test_an_attached_image_reaches_the_model(browser, tmp_path):
         expect(page.locator(".user img")).to_have_js_property("naturalWidth", picture(1).width)
 
 
+@pytest.mark.parametrize("width", [400, 1200])
+def test_a_server_that_cannot_chat_shows_only_its_tiers(locked, width):
+    def without_chat(route):
+        route.fulfill(json=route.fetch().json() | {"chats": False})
+
+    locked.set_viewport_size({"width": width, "height": 800})
+    locked.route("**/status", without_chat)
+    unlock(locked)
+    expect(locked.locator(".tier.ram")).to_be_visible()
+    for hidden in ("#chat", "nav", "#verdict"):
+        expect(locked.locator(hidden)).to_be_hidden()
+    locked.unroute_all(behavior="ignoreErrors")
+
+
 def test_another_origin_may_neither_ask_nor_frame(server):
     policy = server.http.get("/").headers["Content-Security-Policy"]
     assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy.split("; "))

@@ -20,9 +20,12 @@ _HEADERS = {
 }
 
 
-def add_page(app: fastapi.FastAPI, report: Callable[[], Json], takes_images: bool) -> None:
+def add_page(
+    app: fastapi.FastAPI, report: Callable[[], Json], takes_images: bool, chats: bool
+) -> None:
     """Adds the routes. The page is the same for every server, so it needs no key."""
     html, policy = _assemble()
+    offers = {"takes_images": takes_images, "chats": chats}
 
     @app.get("/")
     async def page() -> Response:
@@ -30,7 +33,7 @@ def add_page(app: fastapi.FastAPI, report: Callable[[], Json], takes_images: boo
 
     @app.get("/status")
     async def status() -> Response:
-        return JSONResponse(report() | {"takes_images": takes_images}, headers=_HEADERS)
+        return JSONResponse(report() | offers, headers=_HEADERS)
 
 
 def _assemble() -> tuple[str, str]:

@@ -47,6 +47,7 @@ async function poll() {
     const status = await (await call("status", undefined, AbortSignal.timeout(10_000))).json();
     if (!hasModels) await loadModels();
     hasModels = true;
+    byId("app").classList.toggle("without-chat", !status.chats);
     if (byId("app").hidden) {
       byId("app").hidden = false;
       byId("unlock").hidden = true;
