@@ -49,6 +49,7 @@ _FAIL_FAST = Field(fail_fast=True)
 Tokens = Annotated[list[int], _FAIL_FAST]
 Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
+CountOrZero = Annotated[int, Field(ge=0, le=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Logprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
@@ -314,7 +315,7 @@ class TextBody(Body):
     echo: bool = False
     suffix: str = ""
     add_special_tokens: bool = True
-    max_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None  # 0 only scores the prompt
+    max_tokens: CountOrZero | None = None  # 0 only scores the prompt
 
     @property
     def scores_prompt(self) -> bool:

@@ -260,6 +260,32 @@ def test_a_response_has_the_log_probabilities_of_a_chat(server):
             assert ours.top_logprobs[1].logprob == pytest.approx(theirs.top_logprobs[1].logprob)
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_responses_log_probabilities_leave_out_the_reasoning(server, is_streamed):
+    server.script.say("<think>\nHm.\n</think>\n\nYes")
+    (part,) = respond(server, HI, is_streamed, top_logprobs=1).output[1].content
+    assert [each.token for each in part.logprobs] == [*part.text] == [*"Yes"]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_message_of_no_tokens_fills_the_cache(server, is_streamed):
+    server.script.say("Yes")
+    messages = [{"role": "user", "content": f"{is_streamed} or not? " * 30}]
+    warming = claude(server, messages, is_streamed, max_tokens=0)
+    assert (warming.content, warming.stop_reason) == ([], "max_tokens")
+    assert warming.usage.output_tokens == 0
+    assert claude(server, messages).usage.cache_read_input_tokens > 300
+
+
+def test_the_model_sees_a_tools_examples_and_what_follows_the_billing_line(server):
+    server.script.say("Yes")
+    tools = [CLAUDE_TOOLS[0] | {"input_examples": [{"city": "Bergen"}]}]
+    claude(server, tools=tools, system=f"x-anthropic-billing-header: cc_version=1;\n{SYSTEM}")
+    (prompt,) = server.script.prompts
+    assert (f"system\n{SYSTEM}" in prompt, "billing" in prompt) == (True, False)
+    assert WEATHER["description"] in prompt.partition("Bergen")[0] != prompt
+
+
 def test_a_model_without_sight_is_told_of_a_tools_image_and_refuses_a_users(server):
     server.script.say("I see nothing.")
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}
@@ -343,6 +369,8 @@ def test_errors_have_anthropics_shape(server):
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "content[0].type"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "content[0].text"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content is missing"),
+        ({"messages": [], "system": SYSTEM}, "messages is empty"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"output_config": {"effort": "huge"}}, "output_config.effort"),
         ({"mcp_servers": []}, "mcp_servers"),
@@ -365,6 +393,8 @@ def test_a_bad_message_is_refused_by_name(server, fields, place):
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
         ),
+        ({"input": [{"role": "user", "text": "Hi"}]}, "input[0].content"),
+        ({"input": [{"type": "function_call_output", "content": "9"}]}, "input[0].output"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "code_interpreter"}]}, "tools[0].type"),

@@ -16,11 +16,14 @@ from support.templates import (
     trl_templates,
 )
 
-from offload.chat.template import ChatTemplate
+from offload.chat.messages import Delta
+from offload.chat.template import ChatTemplate, Prompt
 from offload.decoding.batching.request import Request, Token
+from offload.decoding.replies.answer import Update
+from offload.serving.apis.completions import Completion
 from offload.serving.errors import RequestError
 from offload.serving.protocol import TextBody
-from offload.serving.service import Defaults, Service
+from offload.serving.service import Defaults, Job, Service
 
 TEXT = "A text that is read twice, and is long enough to be kept as a prefix. " * 5
 
@@ -62,12 +65,28 @@ def test_an_echoed_prompt_has_the_models_log_probabilities(
     expected += plain.logprobs.token_logprobs[:max_tokens]
     assert ours.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
     best = [max(each.values()) for each in ours.top_logprobs[1 : len(ids)]]
+    for token, logprob, others in zip(
+        ours.tokens, ours.token_logprobs, ours.top_logprobs, strict=True
+    ):
+        assert others is None or others[token] >= logprob
     assert best == pytest.approx(scores.amax(1).tolist(), abs=1e-4)
     assert len(reply.choices[1].logprobs.tokens) == 1 + max_tokens
     assert reply.usage.completion_tokens == 2 * max_tokens
     chunks = [each.choices[0] for each in server.complete(TEXT, stream=True, **options)]
     assert "".join(each.text for each in chunks) == TEXT + (plain.text if max_tokens else "")
     assert [at for each in chunks for at in each.logprobs.text_offset] == ours.text_offset
+
+
+def test_offsets_count_the_characters_of_the_echoed_text():
+    tokenizer, text = make_tokenizer(None), "\N{SNOWMAN} is hére"
+    ids = [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]
+    body = TextBody.of({"prompt": text, "echo": True, "logprobs": 0, "stream": True})
+    reply = Completion(body, Job([Prompt(ids, frozenset())], [None], None), "m", tokenizer)
+    offsets = []
+    for part in (ids[1:3], ids[3:]):  # The first chunk ends within a character.
+        (choice,) = reply.chunk(0, Update(Delta(), [Token(each) for each in part]))["choices"]
+        offsets += choice["logprobs"]["text_offset"]
+    assert offsets == [0, *(at for at, each in enumerate(text) for _ in each.encode())]
 
 
 class Scorer:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from offload.chat.detokenizing import token_bytes
 from offload.chat.messages import Delta
 from offload.decoding.batching.request import Token
 from offload.decoding.replies.answer import Update
@@ -35,7 +36,7 @@ class BlockReply(Reply):
         self._keeps_tokens = self._has_logprobs
         self._blocks: list[Block] = []
         self._reasoning_tokens = 0
-        self._added: list[tuple[Block, str]] = []  # what the latest update has added
+        self._added: list[tuple[Block, str, list[Token]]] = []  # what the latest update has added
         self._open: Block | None = None  # the block that the stream is in
 
     def take(self, index: int, update: Update) -> None:
@@ -44,25 +45,35 @@ class BlockReply(Reply):
             self._reasoning_tokens += len(update.tokens)
         self._added = []
         for kind, name, text in _stretches(update.delta):
+            tokens = update.tokens if kind == "text" and self._has_logprobs else []
             if kind == "call" or not self._blocks or self._blocks[-1].kind != kind:
                 self._blocks.append(Block(kind, len(self._blocks), name))
+                tokens = self._without_markup(tokens, text)
             block = self._blocks[-1]
             block.text += text
-            if kind == "text" and self._has_logprobs:
-                block.tokens += update.tokens
-            self._added.append((block, text))
+            block.tokens += tokens
+            self._added.append((block, text, tokens))
 
     def events(self, index: int, update: Update) -> Iterator[str]:
-        for block, text in self._added:
+        for block, text, tokens in self._added:
             if block is not self._open:
                 yield from self._close()
                 self._open = block
                 yield from self._start_events(block)
-            yield from self._delta_events(block, text, update.tokens)
+            yield from self._delta_events(block, text, tokens)
             if block.kind == "call":  # It is whole, so the client can start on it.
                 yield from self._close()
         if update.ending:
             yield from self._close()
+
+    def _without_markup(self, tokens: list[Token], text: str) -> list[Token]:
+        """Drops the tokens before a text's first one, such as those that end the reasoning."""
+        wanted, tail = text.encode(), b""
+        for start in reversed(range(len(tokens))):
+            tail = token_bytes(self._tokenizer, tokens[start].id) + tail
+            if wanted in tail:
+                return tokens[start:]
+        return tokens
 
     def _close(self) -> Iterator[str]:
         block, self._open = self._open, None

@@ -1,9 +1,10 @@
 """The replies of OpenAI's /v1/chat/completions and /v1/completions, whole and in chunks."""
 
-from collections import Counter
+import codecs
 from collections.abc import Iterator
 from typing import Any
 
+from offload.chat.detokenizing import token_bytes
 from offload.chat.messages import Delta, ToolCall
 from offload.decoding.batching.request import Token
 from offload.decoding.replies.answer import Update
@@ -11,6 +12,19 @@ from offload.serving.json_writing import Json, event
 from offload.serving.protocol import Body, ChatBody, TextBody
 from offload.serving.reply import Choice, Reply, new_id
 from offload.serving.service import Job
+
+
+class _Cursor:
+    """Finds where each of a choice's tokens starts in its text. Several may share a character."""
+
+    def __init__(self) -> None:
+        self.characters = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, data: bytes) -> int:
+        start = max(0, self.characters)
+        self.characters += len(self._decoder.decode(data))
+        return start
 
 
 class Completion(Reply):
@@ -22,7 +36,7 @@ class Completion(Reply):
         prefix = "chatcmpl-" if self._is_chat else "cmpl-"
         self._head = {"id": new_id(prefix), "created": self._created, "model": model}
         self._begun = set[int]()  # the choices of which something has been written
-        self._offsets = Counter[int]()  # the character at which each choice's next token starts
+        self._cursors = [_Cursor() for _ in job.requests]
 
     def whole(self) -> Json:
         choices = (self._shape(i, e.text, e.tokens, True) for i, e in enumerate(self._choices))
@@ -58,14 +72,16 @@ class Completion(Reply):
         is_first = is_whole or index not in self._begun
         self._begun.add(index)
         shape: Json = {"index": index, "finish_reason": _finish_reason(choice), "logprobs": None}
-        if self.body.scores_prompt and is_first:  # Nothing predicts the prompt's first token.
-            tokens = [Token(self.job.prompts[index // self.body.n].ids[0]), *tokens]
+        echoed = self._echo(index) if is_first else ""
+        if self.body.scores_prompt and is_first:
+            ids = self.job.prompts[index // self.body.n].ids
+            tokens = [Token(ids[0]), *tokens]  # Nothing predicts the prompt's first token.
+            self._cursors[index].characters = -self._surplus(ids, echoed)
         if self._has_logprobs and self._is_chat:
             shape["logprobs"] = {"content": map(self._with_alternatives, tokens)}
         elif self._has_logprobs:
             shape["logprobs"] = self._text_logprobs(index, tokens)
         if isinstance(self.body, TextBody):
-            echoed = self._prompt_text(self.body, index) if self.body.echo and is_first else ""
             return shape | {"text": echoed + text.content}
         message: Json = {"role": "assistant", "content": ""} if is_first else {}
         if text.content or (is_whole and text.calls):
@@ -79,30 +95,33 @@ class Completion(Reply):
             ]
         return shape | {"message" if is_whole else "delta": message}
 
-    def _prompt_text(self, body: TextBody, index: int) -> str:
+    def _echo(self, index: int) -> str:
+        if not (isinstance(body := self.body, TextBody) and body.echo):
+            return ""
         given = body.prompt if isinstance(body.prompt, str) else body.prompt[index // body.n]
         ids = self.job.prompts[index // body.n].ids
         return given if isinstance(given, str) else str(self._tokenizer.decode(ids))
+
+    def _surplus(self, ids: list[int], text: str) -> int:
+        """Counts the characters that tokens have before their text: a start token, or a space."""
+        data = b"".join(token_bytes(self._tokenizer, each) for each in ids)
+        return max(0, data.decode(errors="replace").rfind(text))
 
     def _text_logprobs(self, index: int, tokens: list[Token]) -> Json:
         def own() -> Iterator[Json]:
             return (self._scored(each.id, each.logprob) for each in tokens)
 
-        def offsets() -> Iterator[int]:
-            for each in own():
-                yield self._offsets[index]
-                self._offsets[index] += len(each["token"])
-
         def alternatives(token: Token) -> Json | None:
-            """Of tokens that read alike, the likeliest keeps the key."""
-            scored = (self._scored(*pair) for pair in reversed(token.likeliest))
+            """The token itself is among them. Of those that read alike, the likeliest counts."""
+            pairs = (token.id, token.logprob), *reversed(token.likeliest)
+            scored = (self._scored(*pair) for pair in pairs)
             return None if token.logprob is None else {e["token"]: e["logprob"] for e in scored}
 
         return {
             "tokens": (each["token"] for each in own()),
             "token_logprobs": (each["logprob"] for each in own()),
             "top_logprobs": map(alternatives, tokens),
-            "text_offset": offsets(),
+            "text_offset": (self._cursors[index].advance(bytes(each["bytes"])) for each in own()),
         }
 
 

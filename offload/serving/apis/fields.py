@@ -68,6 +68,12 @@ class Fields(NamedTuple):
                 raise RequestError(400, f"{own} must be an object.", own, "invalid_type")
             yield Fields(item, own)
 
+    def parts(self, name: str, text_type: str) -> Iterator["Fields"]:
+        """Yields the parts of a content that must be given, as a string or as an array."""
+        if self.values.get(name) is None:
+            self.require(name)
+        return self.each(name, text_type)
+
     def shared(self, own: Collection[str]) -> Json:
         """Returns the parameters that need no translation, and refuses any but those and `own`."""
         for name, value in self.values.items():

@@ -1,5 +1,7 @@
 """Translates a request of Anthropic's Messages API into a chat."""
 
+import json
+import re
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
@@ -12,8 +14,9 @@ from offload.serving.apis.transcript import (
     schema_format,
     text_part,
 )
+from offload.serving.errors import RequestError
 from offload.serving.json_writing import Json
-from offload.serving.protocol import ChatBody
+from offload.serving.protocol import ChatBody, CountOrZero
 
 _TRANSLATED = {
     *("messages", "system", "max_tokens", "stop_sequences", "tools", "tool_choice", "thinking"),
@@ -23,9 +26,9 @@ _HINTS = {
     *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
     *("context_management", "user_profile_id", "workspace_id"),
 }
-# Claude Code starts its system prompt with this. It is not meant for the model, and differs between
-# conversations, which would then share no prefix.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+# Claude Code starts its system prompt with this line. It is not meant for the model, and differs
+# between conversations, which would then share no prefix. A proxy may join it to the next block.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _CONTENT_TYPES = ("text", "image", "document", "search_result", "tool_reference")
 _ASSISTANT_TYPES = ("text", "thinking", "redacted_thinking", "tool_use")
 _SYSTEM_TYPES = ("text", "tool_addition", "tool_removal")
@@ -35,6 +38,8 @@ class MessagesBody(ChatBody):
     """A request to /v1/messages."""
 
     own_names: ClassVar = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
+
+    max_tokens: CountOrZero | None = None  # 0 only puts the prompt in the cache
 
     @classmethod
     def of(cls, given: Json) -> Self:
@@ -74,11 +79,12 @@ class _Conversation:
             name = self._define(tool)
             if not tool.get("defer_loading", bool):
                 self._offered[name] = self._defined[name]
-        texts = (_text_of(each) for each in request.each("system", "text"))
-        if system := [text_part(e) for e in texts if e and not e.startswith(_BILLING_HEADER)]:
+        texts = (_BILLING_HEADER.sub("", _text_of(each)) for each in request.each("system", "text"))
+        if system := [text_part(each) for each in texts if each]:
             self.transcript.add("system", system)
         request.require("messages", list)
-        messages = list(request.each("messages"))
+        if not (messages := list(request.each("messages"))):
+            raise RequestError(400, "messages is empty.", "messages")
         roles = [each.choice("role", ("user", "assistant", "system")) for each in messages]
         last_question = max((n for n, role in enumerate(roles) if role == "user"), default=0)
         for index, (role, message) in enumerate(zip(roles, messages, strict=True)):
@@ -97,7 +103,7 @@ class _Conversation:
         tool.choice("type", ["custom"], "custom")  # The others run on Anthropic's machines.
         name: str = tool.require("name")
         schema = tool.require("input_schema", dict)
-        self._defined[name] = function_tool(name, tool.get("description", str), schema)
+        self._defined[name] = function_tool(name, _description_of(tool), schema)
         return name
 
     def _offer(self, reference: Fields, key: str) -> None:
@@ -107,7 +113,7 @@ class _Conversation:
 
     def _read_system(self, message: Fields) -> None:
         parts = []
-        for block in message.each("content", "text"):
+        for block in message.parts("content", "text"):
             kind, tool = block.choice("type", _SYSTEM_TYPES), block.inner("tool")
             if kind == "text":
                 parts.append(text_part(block.require("text")))
@@ -124,7 +130,7 @@ class _Conversation:
     def _read_user(self, message: Fields) -> None:
         """The results of tools are messages of their own, and whatever else it has follows them."""
         parts, has_results = list[Json](), False
-        for block in message.each("content", "text"):
+        for block in message.parts("content", "text"):
             if block.choice("type", (*_CONTENT_TYPES, "tool_result")) != "tool_result":
                 parts += self._parts_of(block)
                 continue
@@ -137,7 +143,7 @@ class _Conversation:
 
     def _read_assistant(self, message: Fields) -> None:
         transcript = self.transcript
-        for block in message.each("content", "text"):
+        for block in message.parts("content", "text"):
             kind = block.choice("type", _ASSISTANT_TYPES)
             if kind == "text":
                 transcript.add_answer(block.require("text"))
@@ -170,6 +176,15 @@ class _Conversation:
                 yield text_part(source.require("data"))
             else:
                 yield from self._parts_in(source)
+
+
+def _description_of(tool: Fields) -> str | None:
+    """Chat templates have no place of their own for a tool's examples."""
+    description: str | None = tool.get("description", str)
+    examples = [json.dumps(e.values, ensure_ascii=False) for e in tool.each("input_examples")]
+    if not examples:
+        return description
+    return "\n".join([*filter(None, [description]), "Examples of its input:", *examples])
 
 
 def _text_of(block: Fields) -> str:

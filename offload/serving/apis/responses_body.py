@@ -186,13 +186,13 @@ class _Conversation:
         if role != "assistant":
             self.transcript.add(role, list(_parts(item, "content")))
             return
-        for part in item.each("content", "output_text"):
+        for part in item.parts("content", "output_text"):
             is_text = part.choice("type", ("output_text", "input_text", "refusal")) != "refusal"
             self.transcript.add_answer(part.require("text" if is_text else "refusal"))
 
 
 def _parts(item: Fields, name: str) -> Iterator[Json]:
-    for part in item.each(name, "input_text"):
+    for part in item.parts(name, "input_text"):
         if part.choice("type", ("input_text", "output_text", "input_image")) == "input_image":
             yield image_part(part.require("image_url"))
         else:
