@@ -35,6 +35,8 @@ _UNSUPPORTED = {
 # transformers' own speculation changes only the speed and the use of random numbers. The commands
 # have --draft in its place.
 _SPECULATION = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+# OpenAI's penalties, which a batch applies, and those of a GGUF's that they replace.
+_COUNT_PENALTIES = {"presence_penalty": "penalty_present", "frequency_penalty": "penalty_freq"}
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Sampling:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     # These entries replace those of the model's generation config. The fields above come first.
@@ -148,6 +150,9 @@ def _overrides(config: Any, sampling: Sampling, end_tokens: Collection[int]) -> 
         if not setting(name):  # transformers would work on 0 or an empty list, or reject it
             overrides[name] = None
     overrides |= {name: None for name in _SPECULATION if setting(name)}
+    for name, own in _COUNT_PENALTIES.items():
+        if getattr(sampling, name) is not None and setting(own):
+            overrides[own] = 0.0
     return overrides | {
         "max_length": setting("max_length"),  # which keeps transformers' default of 20 out
         "eos_token_id": sorted(end_tokens) or None,
