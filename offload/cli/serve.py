@@ -78,7 +78,7 @@ def serve(
         raise UsageError(f"{alias} is the --alias of the base. Give the adapter another name.")
     with _bind(host, port) as listener, tracing_to(trace), quick_start(model, loading):
         try:
-            from offload.serving import guards, server
+            from offload.serving import guards, server, stderr
         except ModuleNotFoundError as error:
             raise UsageError(f"serve needs {error.name}: pip install 'offload[serve]'") from None
         inspection = open_model(model, loading)
@@ -104,7 +104,7 @@ def serve(
             note("Anyone who can reach this machine may use the model. --api-key limits that.")
         names = [*filter(None, (alias, inspection.name, model))]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        with noting_signals() as signals:
+        with noting_signals() as signals, stderr.guarding_stderr(verbose):
             listener.listen()
             note(f"Serving {names[0]} at {url}")
             if as_json:

@@ -1,6 +1,9 @@
 """The lines that a real server process logs."""
 
+import fcntl
+import os
 import re
+import subprocess
 import time
 
 import pytest
@@ -94,6 +97,73 @@ def test_polls_are_left_out_and_a_hang_up_is_not(logging_server):
     with server.chat(stream=True, n=8, logit_bias={"2": -100}) as stream:
         next(stream)
     assert re.fullmatch(r"POST /v1/chat/completions 499 in .*, answer \d+.*", next_line())
+
+
+# Reading a request fails, or a step, or the writing of a reply, as its parameters say.
+FAULTY = """
+from offload.decoding.batching.batcher import Batcher
+from offload.serving.apis.completions import Completion
+from offload.serving.service import Service
+
+def fail(owner, name, is_due):
+    own = getattr(owner, name)
+    def failing(self, *given, **named):
+        if is_due(self, *given):
+            try:
+                {}["Sword" + "fish"]
+            except KeyError as error:
+                raise ValueError(repr(error)) from error
+        return own(self, *given, **named)
+    setattr(owner, name, failing)
+
+fail(Service, "prepare", lambda _, body, send: body.seed == 1)
+fail(Batcher, "step", lambda self: any(each.most_tokens == 2 for each in self.waiting.copy()))
+fail(Completion, "whole", lambda self: self.body.seed == 3)
+"""
+
+
+@pytest.fixture(scope="module")
+def piped_server(llama):
+    """A server whose stderr is a small pipe, and a function that empties that."""
+    with serving(llama, before=FAULTY, stderr=subprocess.PIPE) as server:
+        pipe = server.process.stderr.fileno()
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 32_768)
+        os.set_blocking(pipe, False)
+
+        def read_until(text):
+            deadline, log = time.monotonic() + 20, b""
+            while text.encode() not in log:
+                assert time.monotonic() < deadline, log
+                log += server.process.stderr.read() or time.sleep(0.01) or b""
+            return log.decode()
+
+        yield server, read_until
+
+
+@pytest.mark.parametrize("fault", [{"seed": 1}, {"max_tokens": 2}, {"seed": 3}])
+def test_a_traceback_has_its_frames_and_no_message(piped_server, fault):
+    server, read_until = piped_server
+    reply = server.http.post("/v1/chat/completions", json=CHAT | fault)
+    log = read_until("ValueError (")
+    assert (reply.status_code, "in failing" in log, "KeyError (" in log) == (500, True, True)
+    assert SECRET not in log
+    if "max_tokens" in fault:  # A step's failure reaches other callers too.
+        assert SECRET not in reply.text
+
+
+def test_a_full_pipe_costs_only_lines(piped_server):
+    server, read_until = piped_server
+    server.http.get("/v1")
+    read_until("GET /v1 404")
+    path = "/completions" * 6
+    for _ in range(500):
+        assert server.http.get(path, timeout=10).status_code == 404
+    server.http.get("/health")  # It is answered after the last line has been dropped.
+    log = read_until(path)
+    server.http.get("/v1")
+    log += read_until("GET /v1 404")
+    dropped = int(re.search(r"(\d+) lines were dropped", log)[1])
+    assert dropped == 500 - log.count(path) > 0
 
 
 def test_the_speed_leaves_out_the_prompts_time():
