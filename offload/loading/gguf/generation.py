@@ -29,7 +29,8 @@ _KEYS = {
     "min_p": "min_p",
     "temp": "temperature",
 }
-_MUST_BE_OFF = ("mirostat", "penalty_freq", "penalty_present")
+_COUNT_PENALTIES = ("penalty_present", "penalty_freq")  # A generation config has the same names.
+_MUST_BE_OFF = ("mirostat",)
 _OTHER_KEYS = ("sequence", "penalty_last_n", "xtc_probability", "xtc_threshold")
 _MIROSTAT_KEYS = ("mirostat_tau", "mirostat_eta")
 _OLLAMA_KEYS = {"stop": "stop_strings", "num_predict": "max_new_tokens"}  # from its manifest
@@ -48,17 +49,19 @@ def generation_config_of(metadata: Metadata, config: Any) -> Any:
 
 
 def _sampling(metadata: Metadata) -> dict[str, Any]:
-    """Returns the settings, with two of offload's own that `follow_llama_cpp` applies."""
+    """Returns the settings, with those of offload's own that `follow_llama_cpp` applies."""
     stated = metadata.under(_PREFIX)
     limits = {name: stated.pop(key) for key, name in _OLLAMA_KEYS.items() if key in stated}
     _refuse_unsupported(metadata, stated)
     order = _order(metadata, stated.get("sequence"))
     settings = {name: stated[key] for key, name in _KEYS.items() if key in stated and name in order}
     window = int(stated.get("penalty_last_n", _PENALTY_WINDOW))
-    penalty = float(settings.pop("repetition_penalty", 1))
+    penalties = {key: float(stated[key]) for key in _COUNT_PENALTIES if stated.get(key)}
+    if (penalty := float(settings.pop("repetition_penalty", 1))) != 1:
+        penalties["repetition_penalty"] = penalty
     settings = _randomness(settings, order)
-    if penalty != 1 and window:
-        settings["repetition_penalty"] = penalty
+    if penalties and window and "repetition_penalty" in order:
+        settings |= penalties
         if window > 0:  # a negative one stands for the whole context
             settings["repetition_penalty_window"] = window
     return {**limits, **settings, "sampler_order": order} if settings else limits
@@ -94,7 +97,7 @@ def _order(metadata: Metadata, sequence: str | None) -> list[str]:
 def _refuse_unsupported(metadata: Metadata, stated: dict[str, Any]) -> None:
     for key, value in stated.items():
         is_number = isinstance(value, int | float) and math.isfinite(value)
-        is_known = key in (*_KEYS, *_MUST_BE_OFF, *_OTHER_KEYS, *_MIROSTAT_KEYS)
+        is_known = key in (*_KEYS, *_COUNT_PENALTIES, *_MUST_BE_OFF, *_OTHER_KEYS, *_MIROSTAT_KEYS)
         is_valid = isinstance(value, str) if key == "sequence" else is_number
         if not (is_known and is_valid) or (key in _MUST_BE_OFF and value):
             raise metadata.refusal(_PREFIX + key)

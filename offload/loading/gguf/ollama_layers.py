@@ -19,8 +19,10 @@ _KEY_NAMES = {
     "temperature": "temp",
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
+    "presence_penalty": "penalty_present",
+    "frequency_penalty": "penalty_freq",
 }
-_NEUTRAL_VALUES = {"seed": -1, "typical_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_NEUTRAL_VALUES = {"seed": -1, "typical_p": 1}
 _IDLE_PARAMETERS = (
     # These say how Ollama uses its machine. offload's own options do that here.
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),

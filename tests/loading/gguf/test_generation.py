@@ -99,6 +99,8 @@ def test_a_key_of_the_tokenizer_that_is_not_followed(key, tmp_path):
         ({"penalty_repeat": 1.5, "penalty_last_n": 0}, {}),
         ({"penalty_repeat": 1.5, "penalty_last_n": -1}, {"repetition_penalty": 1.5}),
         ({"penalty_repeat": 1.5}, {"repetition_penalty": 1.5, "repetition_penalty_window": 64}),
+        ({"penalty_present": 1.5}, {"penalty_present": 1.5, "repetition_penalty_window": 64}),
+        ({"penalty_freq": 0.5, "penalty_last_n": 0}, {}),
         ({"top_k": 64, "top_p": 0.95}, {"do_sample": True, "top_k": 64, "top_p": 0.95}),
         ({"temp": 2, "top_k": -1, "min_p": 0.0}, {"do_sample": True, "temperature": 2, "top_k": 0}),
         (
@@ -141,6 +143,7 @@ def llama_cpps_chain(logits, history, order):
         if name == "penalties":
             for token in set(history[-4:].tolist()):
                 scores[token] *= 1.5 if scores[token] <= 0 else 1 / 1.5
+                scores[token] -= 0.1 + 0.05 * history[-4:].tolist().count(token)
         elif name == "top_k":
             scores[scores < scores.topk(100).values[-1]] = -torch.inf
         elif name == "top_p":
@@ -154,7 +157,7 @@ def llama_cpps_chain(logits, history, order):
 
 
 SAMPLERS = {"penalty_repeat": 1.5, "penalty_last_n": 4, "top_k": 100, "top_p": 0.8, "min_p": 0.2}
-SAMPLERS |= {"temp": 0.5}
+SAMPLERS |= {"temp": 0.5, "penalty_present": 0.1, "penalty_freq": 0.05}
 USUAL_ORDER = "penalties;top_k;top_p;min_p;temperature"
 
 
@@ -165,6 +168,7 @@ def test_the_processors_are_llama_cpps_samplers(sequence, tmp_path):
     for seed in range(5):
         logits = torch.randn(320, generator=torch.Generator().manual_seed(seed))
         history = logits.topk(40).indices.flip(0)
+        history[-2] = history[-1]
 
         def give_logits(module, inputs, output, logits=logits):
             output.logits = logits.expand_as(output.logits).clone()
