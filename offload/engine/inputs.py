@@ -45,6 +45,13 @@ class InputReader:
         optional = {"position_ids", "logits_to_keep"} - self._parameters.keys()
         return {name: value for name, value in given.items() if name not in optional}
 
+    def without_tokenizer(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """`generate` hands the tokenizer for its `stop_strings` on to every pass. As an unknown
+        argument, that would rule out fusing, chunks and draft tokens."""
+        if "tokenizer" not in kwargs or "tokenizer" in self._parameters:
+            return kwargs
+        return {name: value for name, value in kwargs.items() if name != "tokenizer"}
+
     def check_ids(self, given: dict[str, Any]) -> None:
         """Refuses input ids that a model with a table of positions has no rows for."""
         if self._positions and torch.is_tensor(ids := given.get("input_ids")):

@@ -112,7 +112,7 @@ class ModelRunner:
             return retrying(budget.vram, run, lambda: True) if budget.vram else run()
 
     def _forward(self, model: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-        before = self.monitor.counters()
+        before, kwargs = self.monitor.counters(), self._inputs.without_tokenizer(kwargs)
         given = dict(zip(self._inputs.positional, args, strict=False)) | kwargs
         invocation = Invocation(model, forward, args, kwargs, given)
         if self.training and (train := self.training.take(model, given)):

@@ -86,6 +86,13 @@ def test_a_long_prompt_goes_in_chunks_that_fit(llama, reference, keep):
         assert relative_error(*pair) < 1e-4
 
 
+def test_stop_strings_leave_a_step_fused_whole(llama):
+    model, tokenizer = offload.load(llama), offload.load_tokenizer(llama)
+    lengths = {"min_new_tokens": 6, "max_new_tokens": 6}
+    model.generate(token_ids(), stop_strings=["User:"], tokenizer=tokenizer, **lengths)
+    assert offload.stats(model).fusion.fused == ("LlamaForCausalLM",)
+
+
 def test_rotary_embeddings_that_depend_on_the_length_are_not_chunked(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     write_tiny(tmp_path, rope_parameters=rope, max_position_embeddings=100)

@@ -105,6 +105,7 @@ def test_stop_strings_and_streamers(model, reference, llama):
     found = model.generate(ids, streamer=streamer, tokenizer=tokenizer, **options)
     assert torch.equal(found[0, 12:], whole[:12])
     assert "".join(streamer) == tokenizer.decode(whole[:12])
+    assert speculation(model).guesses
 
 
 def test_the_cache_that_is_returned_goes_on(model, reference):
