@@ -7,7 +7,9 @@ import pytest
 import torch
 from support.commands import invoke
 from support.gguf_models import rewrite, sample
+from support.servers import serving
 from support.tiny import token_ids
+from support.vision import write_samples
 
 import offload
 from offload.storage import ollama_store
@@ -123,6 +125,33 @@ def test_the_commands_take_it(store, weights):
     assert invoke("plan", "ollama:tiny").out.startswith("ollama:tiny: ")
 
 
+def test_run_and_serve_follow_its_penalties(store, weights):
+    """llama.cpp's penalties count the latest 64 tokens, also those of the prompt."""
+    store(params={"temperature": 0, "presence_penalty": 1.5, "frequency_penalty": 0.25})
+    model, tokenizer = offload.load(weights, dtype=torch.float32), offload.load_tokenizer(weights)
+
+    def answer(presence, frequency):
+        ids = tokenizer.encode("Hello")
+        for _ in range(12):
+            scores = model(torch.tensor([ids])).logits[0, -1].clone()
+            for token in set(ids):
+                scores[token] -= presence + frequency * ids.count(token)
+            ids.append(int(scores.argmax()))
+        return ids[-12:]
+
+    assert (expected := answer(1.5, 0.25)) != answer(0, 0)
+    flags = "--dtype", "float32", "--raw"
+    ours = invoke("run", "ollama:tiny", "Hello", "-n", 12, "--json", *flags)
+    assert json.loads(ours.out)["token_ids"] == expected
+    with serving("ollama:tiny", *flags) as server:
+        assert server.model == "ollama:tiny"
+        served = server.complete("Hello", max_tokens=12).choices[0].text
+        plain = server.complete("Hello", max_tokens=12, presence_penalty=0, frequency_penalty=0)
+    assert served == json.loads(ours.out)["text"]
+    unpenalized = invoke("run", weights, "Hello", "-n", 12, "--json", *flags)
+    assert plain.choices[0].text == json.loads(unpenalized.out)["text"] != served
+
+
 def test_a_template_of_other_words_is_refused_only_for_a_chat(store):
     store(template="Answer as a pirate. " + GO)
     assert "'answer'" in invoke("run", "ollama:tiny", "Hello").err
@@ -137,7 +166,10 @@ def test_a_bare_prompt_is_plain_text_unless_a_renderer_formats_it(store):
     assert prompt(HELLO).startswith("<|im_start|>user")
 
 
-def test_the_projector_is_a_file_beside_the_model(store):
+def test_the_projector_is_a_file_beside_the_model(store, tmp_path):
+    path = write_samples(tmp_path, "gemma3")
+    store(model=path.read_bytes(), projector=(tmp_path / "mmproj-gemma3.gguf").read_bytes())
+    assert offload.plan("ollama:tiny", mmproj="auto").architecture.endswith("ConditionalGeneration")
     store(projector=b"tower")
     folder = ollama_store.OllamaModel("ollama:tiny")
     assert set(folder.list_files(".gguf")) == {"model.gguf", "mmproj.gguf"}
@@ -151,7 +183,7 @@ def test_the_projector_is_a_file_beside_the_model(store):
         ({"tensor": b"weights"}, "tensor layers"),
         ({"steering": b"new"}, "'steering'"),
         ({"config": {"remote_host": "cloud"}}, "cloud"),
-        ({"params": {"presence_penalty": 1.5}}, "presence_penalty"),
+        ({"params": {"typical_p": 0.5}}, "typical_p"),
         ({"params": {"seed": 7}}, "seed"),
         ({"params": {"novel": [1]}}, "novel"),
         ({"params": {"temperature": "hot"}}, "temp"),
