@@ -140,7 +140,8 @@ def start_batch(
     require_batchable(inspection.name, inspection.config)
     named = open_named_adapters(inspection, answers)
     template = answers.template(inspection)
-    template.images.open_early()
+    for own in (template, *(each.template for each in named.values())):
+        own.images.open_early()
     load_plan = load_plan or plan_load(inspection)
     plan, costs = load_plan.report(), load_plan.pass_seconds()
     note(plan)

@@ -21,14 +21,14 @@ from offload.loading.planning import plan_load
 class Bench:
     """A model in a batch, beside the same one in transformers."""
 
-    def __init__(self, path, pair, chunk=24, **options):
+    def __init__(self, path, pair, chunk=24, reusing=None, **options):
         self.reference, self.processor = pair
         inspection = inspect_model(path, Options(dtype=torch.float32, **options))
         self.template, plan = ChatFlags().template(inspection), plan_load(inspection)
         costs = plan.pass_seconds()
         costs.chunk = lambda: chunk
         self.model = api.start(plan)
-        self.batcher = Batcher(self.model, costs, inspection.context, 8)
+        self.batcher = Batcher(self.model, costs, inspection.context, 8, reusing)
 
     def answer(self, *turns, script=None):
         """Answers these turns together, and checks their tokens and logits."""

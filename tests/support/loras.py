@@ -31,9 +31,14 @@ def write_lora(base, folder, seed, wanted=lambda path: True, dtype=torch.float32
     ]
     stacks = [e for e, p in model.named_parameters() if p.ndim == 3 and "expert" in e and wanted(e)]
     targets = {"target_modules": modules, "target_parameters": stacks or None}
+    return adapt(model, folder, seed, dtype, **targets | settings)
+
+
+def adapt(model, folder, seed, dtype=torch.float32, **settings):
+    """Gives the model a LoRA with these settings, saves that, and returns PEFT's model."""
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
-        adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4} | targets | settings))
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4} | settings))
         for name, each in adapted.named_parameters():
             if "lora_" in name:
                 each.data = (torch.randn_like(each) / 16).to(dtype)

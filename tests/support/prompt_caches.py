@@ -9,11 +9,14 @@ from offload.kv_cache.stored.store import PromptCache
 TURN_END = 2
 
 
+def reusing_in(folder, identity="a model", limit=None):
+    place = PromptCache(PromptFolder(folder, limit), identity)
+    return ReuseSettings(turn_ends=frozenset({TURN_END}), prompt_cache=place)
+
+
 def open_batch(model, folder, identity="a model", limit=None, chunk=128, **options):
     """Returns a new batcher, as after a restart."""
-    place = PromptCache(PromptFolder(folder, limit), identity)
-    reusing = ReuseSettings(turn_ends=frozenset({TURN_END}), prompt_cache=place)
-    return start(model, chunk=chunk, reusing=reusing, **options)[1]
+    return start(model, chunk=chunk, reusing=reusing_in(folder, identity, limit), **options)[1]
 
 
 def cached(batcher, prompt, reference, scope=None, steps=3):

@@ -1,16 +1,18 @@
 """Gives a batch's passes the features and positions of their requests' images."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from offload.decoding.batching.request import Request
 from offload.engine.images.encoder import ImageEncoder
-from offload.engine.images.placed import outside_images
+from offload.engine.images.placed import PreparedImage, outside_images
 from offload.engine.runtime import Runtime
 from offload.integrations import vision
 from offload.integrations.vision import ENCODED, Features
+from offload.layers.adapters import AdaptedSequence, adapters_of
 
 
 class Reading(NamedTuple):
@@ -42,7 +44,7 @@ class ImageFeed:
     def __init__(self, model: Any, runtime: Runtime) -> None:
         self.encoder = ImageEncoder(model, runtime.runner, runtime.parts.governor)
         self._placeholder = vision.placeholder_of(model.config)
-        self._types_name = None
+        self._adapters, self._types_name = adapters_of(model), None
         if vision.sees_whole_images(type(model)):
             self._types_name = vision.token_types_name(type(model))
 
@@ -68,7 +70,7 @@ class ImageFeed:
             if prompt := (request := reading.request).images:
                 self.encoder.locate(prompt)
                 wanted = prompt.rows_in(*reading.bounds)
-                request.features = [self.encoder.features_of(image) for image, _ in wanted]
+                request.features = [self._features_of(image, request) for image, _ in wanted]
         self.encoder.settle()
 
     def arguments(self, readings: Sequence[Reading], shape: tuple[int, int]) -> dict[str, Any]:
@@ -82,6 +84,12 @@ class ImageFeed:
             types = [int(each == self._placeholder) for each in request.ids[:end]]
             given[self._types_name] = torch.tensor([types])
         return given
+
+    def _features_of(self, image: PreparedImage, request: Request) -> Features:
+        """An adapter may have factors for the tower and the projector too."""
+        own = [AdaptedSequence(request.adapter)]
+        with self._adapters.selected(own) if self._adapters else nullcontext():
+            return self.encoder.features_of(image, request.scope)
 
 
 def _positions(readings: Sequence[Reading], shape: tuple[int, int]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -39,17 +39,19 @@ class ImageEncoder:
 
     def __init__(self, model: Any, runner: TowerRunner, governor: Governor) -> None:
         self._model, self._runner, self._governor = model, runner, governor
-        self._alive = weakref.WeakValueDictionary[bytes, Features]()
-        self._recent: dict[bytes, Features] = {}  # the least recently used first
+        self._alive = weakref.WeakValueDictionary[Hashable, Features]()
+        self._recent: dict[Hashable, Features] = {}  # the least recently used first
 
-    def features_of(self, image: PreparedImage) -> Features:
-        """The result is within the budget for as long as the caller holds it."""
-        if (features := self._alive.get(image.digest)) is None:
+    def features_of(self, image: PreparedImage, scope: Hashable) -> Features:
+        """The result is within the budget for as long as the caller holds it. Scopes share no
+        features, since an adapter may change the tower, and a quick answer would tell a caller that
+        another has sent the image."""
+        if (features := self._alive.get(key := (scope, image.digest))) is None:
             features = self._encode(image)
             self._claim(features.nbytes)
-            self._alive[image.digest] = features
-        self._recent.pop(image.digest, None)
-        self._recent[image.digest] = features
+            self._alive[key] = features
+        self._recent.pop(key, None)
+        self._recent[key] = features
         limit = min(_MOST_KEPT_BYTES, self._governor.room_for(self) // _KEPT_SHARE)
         while sum(each.nbytes for each in self._recent.values()) > max(0, limit):
             del self._recent[next(iter(self._recent))]

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.batches import Recorder, finish, price_passes, tokens
 from support.image_batches import Bench
+from support.loras import adapt, start_with_loras, using
+from support.prompt_caches import reusing_in
 from support.tiny import relative_error
 from support.vision import (
     CONVERTED,
@@ -13,15 +15,19 @@ from support.vision import (
     picture,
     said,
     their_inputs,
+    their_logits,
     tiny_pair,
     write_pair,
     write_samples,
 )
 
 import offload
+from offload.cli.chat_flags import ChatFlags
+from offload.config import Options
 from offload.decoding.batching.request import Request
 from offload.engine.images.encoder import ImageEncoder
 from offload.kv_cache.prefix_cache import PrefixCache
+from offload.loading.inspection import inspect_model
 
 QUICK = ("qwen3_vl", "qwen3_5", "gemma3", "idefics3")
 ONE, TWO, TALL = picture(1), picture(2), picture(3, 60, 150)
@@ -59,6 +65,34 @@ def test_images_are_chunked_batched_and_cached(name, tmp_path, encoded, caplog):
     (ending,) = bench.answer((LONG, ONE, "then", TALL, "What are they? And why?"))
     assert ending.cached_tokens > len(LONG) + 32
     assert len(encoded) == 3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_restart_reuses_only_the_same_picture(name, tmp_path, encoded):
+    pair = write_pair(tmp_path, name)
+
+    def cached(image):
+        bench = Bench(tmp_path, pair, reusing=reusing_in(tmp_path))
+        end = bench.template.chat_prompt([said(LONG, image)]).images.end
+        return bench.answer((LONG, image, "What is it?"))[0].cached_tokens > end
+
+    assert [*map(cached, (ONE, TWO, ONE))] == [False, False, True]
+    assert len(encoded) == 2
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_named_adapter_adapts_the_tower_for_its_own_requests(name, tmp_path):
+    base, processor = write_pair(tmp_path, name)
+    tuned = adapt(tiny_pair(name)[0], tmp_path / "tuned", 0, target_modules="all-linear")
+    _, batcher = start_with_loras(tmp_path, {"tuned": tmp_path / "tuned"})
+    template, references = ChatFlags().template(inspect_model(tmp_path, Options())), {}
+    for adapter, reference in ((None, base), ("tuned", tuned)):
+        prompt = template.chat_prompt([said(ONE, "Hm?")])
+        made = Request(list(prompt.ids), 3, Recorder([50] * 3), images=prompt.images)
+        references[using(adapter, made)] = reference
+    for done in finish(batcher, *references):
+        expected = their_logits(references[done], their_inputs(processor, ONE, "Hm?"), [50] * 3)
+        assert relative_error(torch.stack(done.answerer.logits), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", cases(CONVERTED))
