@@ -10,6 +10,7 @@ from torch import nn
 
 from offload.base.errors import CheckpointError
 from offload.base.sizes import ProcessSize
+from offload.engine.kv_inputs import find_attentions
 from offload.engine.runtime import runtime_of
 from offload.integrations.model_facts import output_head
 from offload.integrations.patching import surround
@@ -56,9 +57,9 @@ def load_loras(model: Any, stored: Mapping[str | None, StoredLora]) -> int:
     found = defaultdict[tuple[str, str | None], list[Factors | None]](
         lambda: [None] * (1 + len(stored))
     )
-    read = _read_factors(model, stored.values())
+    read, rereading = _read_factors(model, stored.values()), _rereading_modules(model)
     for number, (name, each) in enumerate(stored.items(), 1):
-        shares = all(_is_by_token(model, target) for target in each.targets)
+        shares = all(_is_by_token(model, target, rereading) for target in each.targets)
         obstacles = (_obstacle(model, target.path) for target in each.targets)
         by_name[name] = Adapter(number, shares, next(filter(None, obstacles), None))
         for target, factors in zip(each.targets, read[number - 1], strict=True):
@@ -82,10 +83,19 @@ def _lora_of(by_adapter: list[Factors | None]) -> Lora:
     return Lora(*next(sizes, (0, 0)), by_adapter)
 
 
-def _is_by_token(model: nn.Module, target: Target) -> bool:
+def _rereading_modules(model: Any) -> set[nn.Module]:
+    """Returns the modules that kv_cache="inputs" runs on a sequence's whole past in every pass."""
+    if not runtime_of(model).parts.activation_budget.footprint.input_size:
+        return set()
+    attentions = map(model.get_decoder().get_submodule, find_attentions(model))
+    return {module for each in attentions for module in each.modules()}
+
+
+def _is_by_token(model: nn.Module, target: Target, rereading: Collection[nn.Module]) -> bool:
+    module = model.get_submodule(target.path)
     if target.stack:
-        return bool(call_of(model.get_submodule(target.path)).is_routed)
-    return _NOT_BY_TOKEN.isdisjoint(target.path.split("."))
+        return bool(call_of(module).is_routed)
+    return module not in rereading and _NOT_BY_TOKEN.isdisjoint(target.path.split("."))
 
 
 def _obstacle(model: Any, path: str) -> str | None:

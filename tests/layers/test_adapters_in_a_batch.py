@@ -12,6 +12,7 @@ from support.loras import (
     using,
     write_lora,
 )
+from support.tiny import relative_error
 from support.training import FLOAT32
 from support.versions import skip_unless_recent
 
@@ -134,6 +135,29 @@ def test_an_adapter_of_the_latent_projection_takes_passes_of_its_own(tmp_path, p
     require_pefts_logits(finish(batcher, *mixed_requests()), references)
     assert all(adapters == {"all"} for adapters, _ in passes if "all" in adapters)
     assert [{"some", None}, True] in passes
+
+
+def test_adapters_on_attention_take_turns_where_the_cache_holds_inputs(tmp_path, passes, caplog):
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
+    kind = write_decoder(tmp_path, "llama", **sizes)
+    references = {None: kind.from_pretrained(tmp_path, **FLOAT32)}
+    folders = {name: tmp_path / name for name in ("all", "some")}
+    references["all"] = write_lora(tmp_path, folders["all"], 1)
+    references["some"] = write_lora(tmp_path, folders["some"], 2, lambda path: "mlp" in path)
+    _, batcher = start_with_loras(tmp_path, folders, kv_cache="inputs")
+    require_pefts_logits(finish(batcher, *mixed_requests()), references)
+    assert "A pass failed" not in caplog.text
+    assert all(adapters == {"all"} for adapters, _ in passes if "all" in adapters)
+    assert [{"some", None}, False] in passes
+
+
+def test_a_scored_prompt_gets_its_own_adapters_logits(tmp_path):
+    references, _, batcher = open_mixed(tmp_path, "llama")
+    made, rows = mixed_requests(), []
+    made[1].score, prompt = lambda _, logits: rows.append(logits), made[1].ids[:-1]
+    require_pefts_logits(finish(batcher, *made), references)
+    expected = references["some"](torch.tensor([prompt])).logits[0].detach()
+    assert relative_error(torch.cat(rows), expected) < 1e-4
 
 
 @SLOW
