@@ -73,7 +73,8 @@ def identify(inspection: "Inspection", model: Any) -> str:
     """Returns a digest of all that a loaded model's keys and states depend on, but for the tokens.
 
     That is what a resumed batch must share, which follows from each option's `Effect`, and what
-    loading has made of it. Another release may lay a cache out otherwise.
+    loading has made of it. Another release may lay a cache out otherwise. A named adapter is in
+    its requests' scope instead, so that a change to one leaves the entries of the others usable.
     """
     from offload.cli.batch_origin import origin_of, with_rare_experts
     from offload.loading.base_record import base_of
@@ -81,7 +82,8 @@ def identify(inspection: "Inspection", model: Any) -> str:
     base = base_of(model)
     origin = origin_of(inspection, AnswerFlags(), None, {})
     origin = with_rare_experts(origin, base.quantization if base else None)
-    sources = {name: each for name, each in origin.sources.items() if name != "tokenizer"}
+    unused = {"tokenizer"} if inspection.adapter else {"tokenizer", "adapter"}
+    sources = {name: each for name, each in origin.sources.items() if name not in unused}
     releases = [version(each) for each in ("offload", "transformers")]
     parts = sources, origin.settings, inspection.options.config_overrides, model.dtype, releases
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
