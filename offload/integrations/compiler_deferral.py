@@ -50,7 +50,7 @@ def deferring_compiler() -> Iterator[None]:
 
 def deferred_bytes(uses_gpu: bool) -> int:
     """Returns the RAM to keep for importing the compiler after all. Call it once the models are
-    built: on a CPU only their code can ask for it, while a GPU's kernels import Triton too."""
+    built: on a CPU only their code can ask for it, while torch may do so for a GPU."""
     if not (_is_deferred() and (uses_gpu or _may_be_used())):
         return 0
     brings_triton = "triton" not in sys.modules and importlib.util.find_spec("triton")
