@@ -32,6 +32,7 @@ class Measured(NamedTuple):
     text: str  # its placeholders, and whatever goes around and between them
     tokens: int  # how many placeholders those are
     layout: dict[str, torch.Tensor]  # the processor's small outputs, such as its grid of patches
+    pixel_shape: tuple[int, ...]  # of its `pixel_values`
 
 
 class ImageProcessor:
@@ -66,7 +67,8 @@ class ImageProcessor:
         layout = {k: each for k, each in inputs.items() if each.numel() <= _MOST_LAYOUT_NUMBERS}
         if not (tokens := int(is_image.sum())):
             raise self._refusal(f"does not write the model's placeholder, {self.placeholder}")
-        return Measured(replaced[0]["replacement"], tokens, layout)
+        shape = tuple(getattr(inputs.get("pixel_values"), "shape", ()))
+        return Measured(replaced[0]["replacement"], tokens, layout, shape)
 
     def tower_inputs(self, image: Any) -> dict[str, torch.Tensor]:
         return self._for_tower(self._call(image))

@@ -125,3 +125,12 @@ def test_large_images_stay_within_the_budget(tmp_path):
         assert (statuses[0], statuses[2]) == (200, 200)
         assert "Decoding an image of 7900 by 7900 pixels" in response.text
         assert peak_bytes(server) <= budget
+
+
+@pytest.mark.slow
+def test_without_pillow_the_server_answers_text_and_says_what_images_need(tmp_path):
+    hiding = "import sys; sys.modules['PIL'] = sys.modules['torchvision'] = None"
+    with serving(write_samples(tmp_path, "qwen3_vl"), "-n", 2, before=hiding) as server:
+        refusal = post(server, "chat/completions", 400, messages=[said(ONE, QUESTION)])
+        assert "Images need pillow" in refusal["error"]["message"]
+        assert server.chat().choices

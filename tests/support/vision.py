@@ -165,11 +165,12 @@ def tiny_tokenizer(name):
     )
 
 
-def tiny_pair(name):
+def tiny_pair(name, **tower):
     """Returns a model and its processor. The weights depend only on their names."""
     require_type(model_type := name.partition("-")[0])
     config, kind, of_images, image_settings, settings, _ = _MODELS[name]
     config = {key: dict(each) if isinstance(each, dict) else each for key, each in config.items()}
+    config["vision_config"] |= tower
     config = transformers.CONFIG_MAPPING[model_type](**config)
     model = transformers.AutoModelForImageTextToText.from_config(
         config, experts_implementation="eager"
@@ -186,8 +187,8 @@ def tiny_pair(name):
     return model.eval().requires_grad_(False), processor
 
 
-def write_pair(folder, name):
-    model, processor = tiny_pair(name)
+def write_pair(folder, name, **tower):
+    model, processor = tiny_pair(name, **tower)
     model.save_pretrained(folder)
     processor.tokenizer.save_pretrained(folder)
     processor.image_processor.save_pretrained(folder)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MOST_BYTES = 32 * MB
 MOST_PIXELS = 64_000_000
 MOST_SIDE_RATIO = 200  # A processor pads or stretches a thin image to many times its pixels.
+NEEDS_PILLOW = "Images need pillow: pip install 'offload[all]'"
 
 # Pillow has others, of which some start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -112,7 +113,7 @@ class ImageFile:
         try:
             from PIL import Image
         except ModuleNotFoundError:
-            raise UsageError("Images need pillow: pip install 'offload[all]'") from None
+            raise UsageError(NEEDS_PILLOW) from None
         Image.init()
         formats = [each for each in _FORMATS if each in Image.OPEN]
         try:

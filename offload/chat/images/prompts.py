@@ -3,15 +3,16 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
+
+from transformers.utils import is_vision_available
 
 from offload.base.errors import OffloadError, UsageError
 from offload.chat import probes
 from offload.chat.dialect import Dialect
 from offload.chat.image_marks import IMAGE_MARK
-from offload.chat.images.files import ImageFile, data_of
+from offload.chat.images.files import NEEDS_PILLOW, ImageFile, data_of
 from offload.chat.messages import Message
 from offload.chat.tokenizing import Borrow, TooLongError
 from offload.engine.images.placed import PreparedImage, PromptImages, Tensors
@@ -37,19 +38,29 @@ class ImagePrompter:
         self._measures: dict[bytes, Measured] = {}  # the least recently used first
         self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def processor(self) -> ImageProcessor:
         """Raises UsageError, with the reason, for a model that takes no images."""
+        if isinstance(self._opened, str):
+            raise UsageError(self._opened)
+        return self._opened
+
+    @cached_property
+    def _opened(self) -> ImageProcessor | str:
+        """The processor, or why there is none. No later request tries to open it again."""
         if self._open_processor is None:
-            raise UsageError("This model takes no images.")
-        return self._open_processor()
+            return "This model takes no images."
+        try:
+            return self._open_processor()
+        except UsageError as error:
+            return str(error)
+        except OffloadError as error:
+            return str(error) if is_vision_available() else NEEDS_PILLOW
 
     def open_early(self) -> bool:
         """Returns whether the model takes images. Call it before the plan and before other threads
         start, since a processor takes memory and may change the tokenizer."""
-        with suppress(OffloadError):
-            return bool(self.processor)
-        return False
+        return not isinstance(self._opened, str)
 
     def prepare(self, urls: Sequence[str], context: int | None, borrow: Borrow) -> list[ChatImage]:
         """Checks every image's header before it decodes any."""
@@ -118,7 +129,7 @@ class ImagePrompter:
             if len(self._measures) > _KEPT_MEASURES:
                 del self._measures[next(iter(self._measures))]
         load = partial(_load, file, processor)
-        sizes = nbytes, len(file.data)
+        sizes = nbytes, len(file.data), measured.pixel_shape
         prepared = PreparedImage(digest, measured.tokens, measured.layout, load, *sizes)
         return ChatImage(prepared, measured.text)
 

@@ -42,7 +42,8 @@ class ImageFeed:
     prefix is never decoded, and the passes after an image are those of any text."""
 
     def __init__(self, model: Any, runtime: Runtime) -> None:
-        self.encoder = ImageEncoder(model, runtime.runner, runtime.parts.governor)
+        footprint = runtime.parts.activation_budget.footprint
+        self.encoder = ImageEncoder(model, runtime.runner, runtime.parts.governor, footprint)
         self._placeholder = vision.placeholder_of(model.config)
         self._adapters, self._types_name = adapters_of(model), None
         if vision.sees_whole_images(type(model)):

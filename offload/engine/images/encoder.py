@@ -1,13 +1,16 @@
 """Runs a model's vision tower within the budget, and keeps its latest results."""
 
 import inspect
+import math
 import weakref
 from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
+from offload.activations.budget import FETCH_COPIES
+from offload.activations.footprint import Footprint
 from offload.base.errors import UsageError
 from offload.base.sizes import MB
 from offload.engine.images.placed import PreparedImage, PromptImages, Tensors
@@ -22,6 +25,7 @@ _MOST_KEPT_BYTES = 256 * MB
 _KEPT_SHARE = 16  # Features that no request is reading take at most this part of the free room.
 _TILES_AT_ONCE = 4
 _OF_TILES = {"pixel_values", "pixel_attention_mask"}
+_TOWER_SIZES, _COLOURS = ("patch_size", "hidden_size", "intermediate_size"), 3
 _PURPOSE = "This image"
 _SMALLER = ", or lower --image-pixels"
 
@@ -37,8 +41,11 @@ class TowerRunner(Protocol):
 class ImageEncoder:
     """Turns images into features. One that is in use, or was lately, is not encoded again."""
 
-    def __init__(self, model: Any, runner: TowerRunner, governor: Governor) -> None:
+    def __init__(
+        self, model: Any, runner: TowerRunner, governor: Governor, footprint: Footprint
+    ) -> None:
         self._model, self._runner, self._governor = model, runner, governor
+        self._footprint = footprint
         self._alive = weakref.WeakValueDictionary[Hashable, Features]()
         self._recent: dict[Hashable, Features] = {}  # the least recently used first
 
@@ -100,7 +107,9 @@ class ImageEncoder:
         except RefusalError as error:
             if error.tier != (budget := self._governor.budget).tier:
                 raise
-            raise budget.refusal(error.needed, _PURPOSE, _SMALLER) from None
+            self._runner.hold_only_caches()
+            whole = self._governor.needed_with(self, self._held_bytes + self._peak_bytes(image))
+            raise budget.refusal(max(error.needed, whole), _PURPOSE, _SMALLER) from None
         finally:
             inputs = {}
             self._runner.hold_only_caches()
@@ -111,6 +120,24 @@ class ImageEncoder:
                 f"{len(features)}. They do not belong together."
             )
         return features
+
+    def _peak_bytes(self, image: PreparedImage) -> int:
+        """Estimates the most RAM that encoding claims. A tower's pass is sized one operation at a
+        time, so the claim that fails says too little of the budget that would work."""
+        config, shape = getattr(self._model.config, "vision_config", None), image.pixel_shape
+        sizes = [getattr(config, each, None) for each in _TOWER_SIZES]
+        if self._footprint.is_on_gpu or not shape or not all(type(e) is int for e in sizes):
+            return image.loading_bytes
+        side, hidden, inner = cast(list[int], sizes)
+        patch = _COLOURS * side**2 * getattr(config, "temporal_patch_size", 1)
+        tiles = 1 if len(shape) == 2 else math.prod(shape[:-3]) if len(shape) > 3 else shape[0]
+        length, itemsize = math.prod(shape) // patch // tiles, self._model.dtype.itemsize
+        tiles = min(tiles, _TILES_AT_ONCE) if len(shape) == 5 else tiles
+        needed = self._footprint.matmul(tiles * length, hidden, max(inner, 3 * hidden), itemsize)
+        if len(shape) > 2:  # Patches in plain rows get no claim for attention.
+            needed += self._footprint.attention(tiles, length, length, itemsize)
+        needed += FETCH_COPIES * hidden * max(patch, length) * itemsize
+        return max(image.loading_bytes, needed + torch.float32.itemsize * math.prod(shape))
 
     def _run_tower(self, inputs: Tensors) -> Features:
         model = self._model

@@ -19,6 +19,7 @@ class PreparedImage:
     load: Callable[[], Tensors]  # returns all of the processor's outputs
     loading_bytes: int  # the most memory that `load` takes
     file_bytes: int
+    pixel_shape: tuple[int, ...]  # of the processor's `pixel_values`
 
     @property
     def key(self) -> int:

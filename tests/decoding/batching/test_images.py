@@ -1,5 +1,6 @@
 """Prompts with images in a batch, against transformers' processor and one pass of its model."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -155,3 +156,14 @@ def test_an_image_that_the_budget_cannot_hold_ends_only_its_request(tmp_path):
     assert "--image-pixels" in str(refused.answerer.ending.error)
     assert text.answerer.ending.reason == "length"
     bench.answer((ONE, "Hm?"))
+
+
+@pytest.mark.parametrize(("name", "inner"), [("qwen3_vl", 16384), ("gemma4", 4096)])
+def test_the_first_refusal_of_an_image_names_a_budget_that_works(name, inner, tmp_path):
+    pair, image = write_pair(tmp_path, name, intermediate_size=inner), picture(1, 400, 400)
+    bench = Bench(tmp_path, pair, ram="90MB")
+    prompt = bench.template.chat_prompt([said(image, "Hm?")])
+    refused = Request(list(prompt.ids), 1, Recorder([50]), images=prompt.images)
+    finish(bench.batcher, refused)
+    named = re.search("at least (.*) of RAM", str(refused.answerer.ending.error))[1]
+    Bench(tmp_path, pair, ram=named).answer((image, "Hm?"))
