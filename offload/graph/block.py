@@ -1,12 +1,14 @@
 """A module that may be fused: recording it, checking it, and falling back on its parts."""
 
 import inspect
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from offload.graph.arguments import split
+from offload.graph.caching import only_caching
 from offload.graph.check import Check
 from offload.graph.dry_run import running_dry
 from offload.graph.executor import Executor
@@ -38,6 +40,7 @@ class Block:
         self._names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._recordings: dict[Hashable, Recording | str] = {}
         self.executors: dict[Recording, Executor] = {}
+        self._caching = weakref.WeakKeyDictionary[Recording, Executor]()  # for `repeat`
         self._guard: Guard | None = None
         self._epoch = -1
         self._children: list[Block] | None = None
@@ -76,6 +79,26 @@ class Block:
             state.leave_block()
         return self._call_in_parts(forward, args, kwargs)
 
+    def repeat(self, given: dict[str, Any], only_caches: bool) -> tuple[Any] | None:
+        """Runs a call that has been recorded before, and returns its result in a tuple, or else
+        None. If it `only_caches` its token, that result is None."""
+        leaves = list[Any]()
+        try:
+            found = self._recordings.get(split(({}, dict(sorted(given.items()))), "", leaves))
+        except UnfusableError:
+            return None
+        if not (isinstance(found, Recording) and self._guard and self._guard.seems_to_hold()):
+            return None
+        executors = self._caching if only_caches else self.executors
+        if (executor := executors.get(found)) is None:
+            recording = only_caching(found) if only_caches else found
+            executor = executors[found] = self._state.make_executor(recording)
+        try:
+            self._state.enter_block()
+            return executor.run(leaves)
+        finally:
+            self._state.leave_block()
+
     def note_fused_step(self, recording: Recording) -> None:
         """Tells the statistics that a longer form of this recording has run a decoding step."""
         self._state.steps += 1
@@ -83,6 +106,7 @@ class Block:
 
     def drop_executors(self) -> None:
         self.executors.clear()
+        self._caching.clear()
 
     def _review(self) -> None:
         """Drops the recordings if the module has changed. Only a new epoch checks in full."""
@@ -90,7 +114,7 @@ class Block:
         if not (guard and (guard.seems_to_hold() if epoch == self._epoch else guard.holds())):
             self._guard, self._children, self._postponed = Guard(self.module), None, None
             self._recordings.clear()
-            self.executors.clear()
+            self.drop_executors()
         self._epoch = epoch
         self._credit = min(self._credit + 1, _FREE_ATTEMPTS * _CALLS_FOR_AN_ATTEMPT)
 

@@ -107,6 +107,13 @@ class Fuser:
             return self._root.call(forward, args, kwargs)
         return forward(*args, **kwargs)
 
+    def repeat_step(self, given: dict[str, Any], only_caches: bool) -> tuple[Any] | None:
+        """Runs a step on the CPU outside any pass, as `Block.repeat` does. This is for a model that
+        no user can reach. The caller has the model to itself, and has claimed the memory."""
+        if self._obstacle or self._state.target.gpu or _call_obstacle(self.model, given, ()):
+            return None
+        return self._root.repeat(given, only_caches)
+
     def run_prompt(self, forward: Forward, /, **given: Any) -> Any:
         """Runs a chunk of a prompt within `around_pass`, as `PromptRunner.run` takes it."""
         if self._prompts and self._may_fuse_prompt and self.tiles_attention:

@@ -40,6 +40,18 @@ def test_a_chain_gives_what_torch_gives(parts, seed):
         require_close(found, chain(*later))
 
 
+@torch.no_grad()
+def test_a_long_copy_is_shared_among_the_threads(parts):
+    class Join(torch.nn.Module):
+        def forward(self, a, b):
+            return (torch.cat([a, b]),)
+
+    a, b, *later = torch.randn(4, 150_001)
+    given = poisoned("cpu"), parts.governor, parts.context.isa, parts.context.matmul, None
+    ((found,),) = CpuExecutor(record(Join(), a, b), *given).run(later)
+    assert torch.equal(found, torch.cat(later))
+
+
 def test_only_what_is_read_is_computed():
     class Last(torch.nn.Module):
         def forward(self, a):

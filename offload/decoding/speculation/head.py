@@ -10,15 +10,15 @@ import torch
 
 from offload.activations.footprint import Call
 from offload.decoding.speculation.drafter import TreeRequest
+from offload.decoding.speculation.head_steps import HeadSteps
 from offload.decoding.speculation.proposing import PROMPT_CHUNK, Acceptance, add_children
 from offload.decoding.speculation.shortlist import Shortlist
 from offload.decoding.speculation.tapped import TappedStates
 from offload.decoding.speculation.tree import Node, ranked
 from offload.engine.parts import Parts
 from offload.engine.runtime import runtime_of
-from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, FUSED_CHAIN_TOKENS, PassTimes
+from offload.hybrid.planning.speculation import DRAFT_PASS_TOKENS, PassTimes
 from offload.kv_cache import caches
-from offload.kv_cache.deferral import deferring
 from offload.kv_cache.layers import SlidingLayer
 from offload.kv_cache.prefix import shared_length
 from offload.kv_cache.saved_index import has_tails
@@ -40,6 +40,7 @@ class HeadDrafter:
         head: DraftHead = draft.model
         self._head = head
         self._runner, stream = runtime_of(head).runner, parts.stream
+        self._steps = HeadSteps(head)
         self._embeddings = head.embeddings or target.get_input_embeddings()
         self._states = TappedStates(head.kept_states, head.link.find_taps(target))
         output = target.get_output_embeddings()
@@ -156,23 +157,13 @@ class HeadDrafter:
             layer.compression_tails.update(tails)
 
     def _run(self, tokens: list[int], states: torch.Tensor, position: int) -> Outcome:
-        head, table, start = self._head, self._embeddings, time.perf_counter()
+        """Reads the tokens, each with the state before it, and returns the last one's outcome."""
+        table, start = self._embeddings, time.perf_counter()
         self._draft.cover(Call(1, len(tokens), self._cache.get_seq_length()))
         known = [token if token < table.weight.shape[0] else 0 for token in tokens]
         embedded = table(torch.tensor(known, device=table.weight.device)).to(states)
-        count, cache = len(tokens), self._cache
-        # A few tokens run as one fused step, which gives the logits of all of them.
-        with deferring(cache, lambda: None) as deferred:
-            output = head(
-                inputs_embeds=torch.cat([embedded, states], 1)[None],
-                position_ids=torch.arange(position, position + count, device=states.device)[None],
-                cache=cache,
-                logits_to_keep=count if count <= FUSED_CHAIN_TOKENS else 1,
-            )
-        if deferred.advance:
-            deferred.advance(count)
-        if not output.logits.is_cpu:
-            output.logits[0, 0, 0].item()  # The choice of tokens would wait for the GPU anyway.
-        if not deferred.was_set_up:
-            self._times.observe(count, time.perf_counter() - start)
-        return head.outcome_of(output)
+        positions = torch.arange(position, position + len(tokens), device=states.device)
+        output, is_usual = self._steps.run(torch.cat([embedded, states], 1), positions, self._cache)
+        if is_usual:
+            self._times.observe(len(tokens), time.perf_counter() - start)
+        return self._head.outcome_of(output)
