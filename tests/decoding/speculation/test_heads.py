@@ -71,6 +71,17 @@ def model(folder, monkeypatch):
     return offload.load(folder, draft="mtp", dtype=torch.float32)
 
 
+def test_only_the_first_steps_of_a_head_are_ordinary_passes(folder, model, monkeypatch):
+    found, ids = record_logits(monkeypatch), token_ids()
+    budget = runtime_of(model).draft.parts.activation_budget
+    answer(model, ids, **GREEDY)
+    found.clear()
+    before = budget.passes
+    text = answer(model, token_ids(seed=1), **GREEDY)
+    assert budget.passes == before + 1  # It has read the prompt.
+    assert worst_error(found, reference_logits(folder, text)) < 1e-3
+
+
 def test_tokens_that_were_cut_from_the_vocabulary_are_not_drafted(folder, model):
     plain, ids = offload.load(folder, draft="none", dtype=torch.float32), token_ids() % 40
     for each in (model, plain):
@@ -262,12 +273,12 @@ def test_a_server_drafts_with_the_head_for_a_request_that_is_alone(tmp_path, mon
     folder = write_with_head(tmp_path, "qwen3_5_text")
     price_passes(monkeypatch)
     found, (_, batcher) = record_logits(monkeypatch), batches.start(folder, draft="mtp")
-    first, second = (batches.request(batches.tokens(40, seed), 24) for seed in (0, 1))
+    first, second = (batches.request(batches.tokens(*each), 24) for each in ((40, 0), (30, 1)))
     second.most_tokens = 4
     batches.finish(batcher, first, between=lambda step: step == 8 and batcher.submit(second))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert max(batches.error_of(each, reference) for each in (first, second)) < 1e-3
-    # It has seen the prompt's last chunk, and takes the text up again after the other request.
-    before = {place: each for place, each in found.items() if place < 44}
-    assert worst_error(before, reference_logits(folder, torch.tensor([first.ids]), 33)) < 1e-3
+    # It has seen all the prompt's chunks, and takes the text up again after the other request.
+    before = {place: each for place, each in found.items() if 40 <= place < 44}
+    assert worst_error(before, reference_logits(folder, torch.tensor([first.ids]))) < 1e-3
     assert max(found) > 55
