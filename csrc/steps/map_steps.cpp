@@ -1,7 +1,9 @@
 // The steps that work on each element by itself: rotations, activations and hashes are made of
 // them.
+#include <cstdlib>
 #include <cstring>
 
+#include "../kernels/parallel.h"
 #include "program.h"
 #include "walk.h"
 
@@ -45,13 +47,27 @@ private:
   Walk walk_;
 };
 
+// One core cannot draw all that RAM gives, so the threads share a long run, such as a state.
+void move_bytes(char* target, const char* source, Index count, int threads) {
+  constexpr Index kTaskBytes = 1 << 16, kLeastShared = 1 << 19;
+  const Index apart = std::abs(intptr_t(target) - intptr_t(source));
+  if (count < kLeastShared || apart < count) {
+    std::memmove(target, source, count);
+    return;
+  }
+  parallel_for(ceil_div(count, kTaskBytes), threads, [=](Index task) {
+    const Index first = task * kTaskBytes;
+    std::memcpy(target + first, source + first, std::min(kTaskBytes, count - first));
+  });
+}
+
 // Copies elements that keep their type.
 class CopyStep : public Step {
 public:
   CopyStep(const std::vector<View>& views, char* const* base)
       : Step(small), base_(base), walk_(views, true) {}
 
-  void run(const Kernels&, int) override {
+  void run(const Kernels&, int threads) override {
     if (base_) walk_.move_first(*base_);
     with_width(walk_.type(0), [&](auto element) {
       constexpr Index width = sizeof(element);
@@ -59,7 +75,7 @@ public:
       walk_.each_row([&](const Run* runs) {
         const Run target = runs[0], source = runs[1];
         if (count > 1 && target.stride == width && source.stride == width) {
-          std::memmove(target.data, source.data, count * width);
+          move_bytes(target.data, source.data, count * width, threads);
           return;
         }
         for (Index i = 0; i < count; ++i)
