@@ -88,6 +88,8 @@ def run(
         others = prompt is not None, chat, image, history, prompts, output
         if any(others) or not caching.prompt_cache:
             raise UsageError("run takes --prefill FILE with --prompt-cache DIR, and no prompt.")
+        # It loads what `serve` does, since a GGUF's projector is part of the model's identity.
+        loading = replace(loading, mmproj=loading.mmproj or AUTO_MMPROJ)
         with tracing_to(trace), quick_start(model, loading):
             inspection = open_for_answers(model, loading)
             place = partial(caching.place_for, inspection)

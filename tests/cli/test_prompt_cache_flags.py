@@ -6,8 +6,10 @@ import shutil
 import pytest
 from support.commands import invoke
 from support.decoding import write_decoder
+from support.loras import write_lora
 from support.servers import serving
 from support.tiny import write_tokenizer
+from support.vision import write_samples
 
 SYSTEM = "Answer as a lighthouse keeper would, in few words and with no hurry."
 
@@ -44,7 +46,42 @@ def test_entries_follow_the_models_content_and_settings(model, tmp_path):
     assert run(model)[0] == 0
 
 
-def test_a_server_starts_from_what_run_has_prefilled(model, tmp_path):
+def test_sparse_keys_reach_no_other_sparsity(llama, profile, tmp_path):
+    def cached(sparsity):
+        flags = "--profile", profile, "--sparsity", sparsity, "--prompt-cache", tmp_path
+        return json.loads(invoke("run", llama, SYSTEM, "--json", "-n", 2, *flags).out)[
+            "cached_tokens"
+        ]
+
+    assert [bool(cached(each)) for each in (0.5, 0.25, 0.5)] == [False, False, True]
+
+
+def test_a_changed_adapter_outdates_its_own_entries_and_no_others(llama, tmp_path):
+    def are_cached(*adapters, model=None):
+        (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": SYSTEM, "model": model}))
+        flags = [word for each in adapters for word in ("--adapter", each)]
+        outcome = invoke("run", llama, "--prefill", rows, "--prompt-cache", tmp_path, *flags)
+        assert outcome.status == 0, outcome.err
+        return "and 0 more cached" not in outcome.err
+
+    def of_each():
+        named = f"a={tmp_path}/a", f"b={tmp_path}/b"
+        return [
+            *(are_cached(*named, model=e) for e in (None, "a", "b")),
+            are_cached(tmp_path / "b"),
+        ]
+
+    for seed, name in enumerate("ab"):
+        write_lora(llama, tmp_path / name, seed)
+    assert not are_cached()
+    assert of_each() == [True, False, False, False]
+    assert are_cached(tmp_path / "b")
+    write_lora(llama, tmp_path / "b", 2)
+    assert of_each() == [True, True, False, False]
+
+
+def test_a_server_starts_from_what_run_has_prefilled(tmp_path):
+    model = write_samples(tmp_path, "qwen3_vl")  # Both must load the projector beside it.
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hi"}]
     (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages}))
     flags = "--prompt-cache", tmp_path / "cache"
