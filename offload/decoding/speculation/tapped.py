@@ -23,7 +23,8 @@ class TappedStates:
         self._end = self._count = 0
         self._is_in_prompt = False
         self._latest: dict[int, torch.Tensor] = {}  # each tap's states from the latest pass
-        self._rows: dict[Node, torch.Tensor] = {}  # those of the nodes that were checked
+        self._checked: list[torch.Tensor] = []  # those from the latest pass that had nodes
+        self._rows: dict[Node, int] = {}  # of its nodes, counted from the end
         self._node: Node | None = None  # the text's latest token, if it is one of them
         self._error: Exception | None = None  # of a tap, until the next `append`
         self.rows: slice | None = ALL_ROWS  # its text's tokens, among all those of a pass
@@ -51,14 +52,14 @@ class TappedStates:
 
     def forget(self) -> None:
         self._count, self._is_in_prompt = 0, False
-        self._latest, self._rows, self._node, self._error = {}, {}, None, None
+        self._latest, self._checked, self._rows = {}, [], {}
+        self._node = self._error = None
 
     def note_pass(self, nodes: Sequence[Node]) -> None:
         parts, self._latest = [*self._latest.values()], {}
-        is_whole = len(parts) == len(self._parts) and all(len(e) >= len(nodes) for e in parts)
-        self._rows, self._node = {}, nodes[0]
-        if is_whole:
-            self._rows = dict(zip(nodes, torch.cat(parts, 1)[-len(nodes) :], strict=True))
+        is_whole = len(parts) == len(self._parts) and all(e.shape[1] >= len(nodes) for e in parts)
+        self._checked, self._node = parts, nodes[0]
+        self._rows = {node: row for row, node in enumerate(nodes, -len(nodes))} if is_whole else {}
 
     @torch.inference_mode()
     def append(self, token: int) -> None:
@@ -68,7 +69,8 @@ class TappedStates:
         if self._is_in_prompt:
             self._is_in_prompt = False
         elif self._node is not None and self._node in self._rows:
-            self._ring[self._end] = self._rows[self._node]
+            for part, states in zip(self._parts, self._checked, strict=True):
+                part[self._end] = states[0, self._rows[self._node]]
             self._advance(1)
             self._node = self._node.children.get(token)
         else:
@@ -90,8 +92,8 @@ class TappedStates:
     def _receive(self, index: int, states: torch.Tensor) -> None:
         """Runs in the midst of the target's pass, which the head's error must not stop."""
         try:
-            if len(states) == 1 and not states.requires_grad:
-                self._keep(index, states.flatten(2))
+            if states.shape[0] == 1 and not states.requires_grad:
+                self._keep(index, states if states.ndim == 3 else states.flatten(2))
         except Exception as error:
             self._error = error.with_traceback(None)  # Its frames would hold the pass's tensors.
 
@@ -105,7 +107,8 @@ class TappedStates:
             if index == len(self._parts) - 1:
                 self._advance(len(rows))
         else:
-            self._latest[index] = states[0, -SIZES[-1] - 1 :].clone()
+            most = SIZES[-1] + 1
+            self._latest[index] = (states if states.shape[1] <= most else states[:, -most:]).clone()
 
     def _advance(self, count: int) -> None:
         self._end = (self._end + count) % len(self._ring)
