@@ -26,6 +26,7 @@ from offload.hybrid.planning.speculation import FUSED_PACK_TOKENS
 from offload.integrations.patching import Forward
 from offload.kv_cache.recurrent import updating
 from offload.kv_cache.tiered import TieredLayer
+from offload.memory.ledger import Ledger
 
 _STEP_BYTES = 2000  # A step takes about 1,400 in a recording and its program.
 _ROOM_SHARE = 8  # The programs of other sizes are kept within this part of the free room.
@@ -63,7 +64,8 @@ class PackRunner:
     def __init__(self, root: Block, state: FusionState) -> None:
         self._root, self._state, self._verdicts = root, state, Verdicts(state)
         self._ledger, self._owner = state.target.activation_budget.ledger, object()
-        weakref.finalize(self, self._ledger.disclaim, self._owner)
+        # A strong reference would keep a dropped model's memory until a second collection.
+        weakref.finalize(self, _disclaim, weakref.ref(self._ledger), self._owner)
         self._source: Recording | None = None  # the recording of one token
         self._packs: dict[int, Pack] = {}  # by their rows, with the latest in use last
         self._refused: dict[int, int] = {}  # the bytes of the sizes that have found no room
@@ -169,3 +171,8 @@ class PackRunner:
         except BudgetError:
             raise UnfusableError(_NO_ROOM) from None
         return Pack(chain, self._state, new_arena(source.device, ample) if arena is None else arena)
+
+
+def _disclaim(get_ledger: Callable[[], Ledger | None], owner: object) -> None:
+    if ledger := get_ledger():
+        ledger.disclaim(owner)

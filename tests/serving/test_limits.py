@@ -103,7 +103,7 @@ def test_many_large_bodies_at_once(server):
 
 
 def test_a_fault_outside_a_pass_ends_only_its_request(server):
-    with pytest.raises(openai.InternalServerError, match="a fault"):
+    with pytest.raises(openai.InternalServerError, match="A step failed with MemoryError"):
         server.complete([7, 7, 7])
     require_sound(server)
 
