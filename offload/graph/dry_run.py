@@ -31,6 +31,8 @@ class DryRun(TorchFunctionMode, ABC):
     def __init__(self, block: torch.nn.Module, seed: int) -> None:
         super().__init__()
         self._modules, self._generator = list(block.modules()), torch.Generator().manual_seed(seed)
+        # It is no method, so what keeps it makes no cycle that would hold the run's memory.
+        self.noise = partial(_noise, self._generator)
 
     @abstractmethod
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor: ...
@@ -81,11 +83,6 @@ class DryRun(TorchFunctionMode, ABC):
         with self:
             out = direct.multiply(x, *(_Part(each) for each in parts))
         return out if bias is None else out + bias
-
-    def noise(self, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        wide = torch.complex64 if dtype.is_complex else torch.float32
-        values = torch.randn(tuple(shape), generator=self._generator, dtype=wide, device="cpu")
-        return values.mul_(_NOISE_SCALE).to(device, dtype)
 
     def integers(self, end: int, like: torch.Tensor) -> torch.Tensor:
         values = torch.randint(end, like.shape, generator=self._generator, device="cpu")
@@ -146,6 +143,14 @@ class _Part(NamedTuple):
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return linear(x, self.weight, bias)
+
+
+def _noise(
+    generator: torch.Generator, shape: Any, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    wide = torch.complex64 if dtype.is_complex else torch.float32
+    values = torch.randn(tuple(shape), generator=generator, dtype=wide, device="cpu")
+    return values.mul_(_NOISE_SCALE).to(device, dtype)
 
 
 def _linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

@@ -271,7 +271,9 @@ def test_a_full_card_that_was_not_asked_for_is_left_out(standin, caplog, llama):
         offload.load(llama, gpu="1GB")
 
 
-def test_closing_or_dropping_a_model_frees_its_vram(standin, medium):
+def test_closing_or_dropping_a_model_frees_its_vram(standin, medium, request):
+    gc.disable()  # A collection that happens to come would hide a cycle.
+    request.addfinalizer(gc.enable)
     for close in (offload.close, None):
         model = offload.load(medium, gpu=with_room_for(medium, 40 * MB), **FLOAT32)
         model.generate(token_ids(), **GREEDY)
