@@ -9,6 +9,7 @@ import pytest
 import torch
 import typer
 from support.commands import invoke
+from support.loras import write_lora
 from support.tiny import token_ids
 from support.training import batch
 
@@ -105,15 +106,17 @@ def test_the_commands_run(page, llama, mixture, tmp_path, monkeypatch):
     Path("export.csv").write_text("prompt,completion\n" + "Café?,Oui.\n" * 8, "cp1252")
     Path("fragen.csv").write_text("Nr,Frage,Antwort\n1,Warum?,Darum.\n2,Wie?,So.\n")
     Path("chatml.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
-    for name in ("in.jsonl", "IN.jsonl"):
+    for name in ("in.jsonl", "IN.jsonl", "agent.jsonl"):
         Path(name).write_text('{"prompt": "Why?", "max_tokens": 3}\n')
+    write_lora(llama, tmp_path / "tuned-sql", 0)
     assert invoke("probe", "--save", "mine.json").status == 0
     for line in commands(page):
         if NEEDS_MORE.search(line):
             continue
         model = mixture[0] if "--expert-profile" in line else llama
-        line = re.sub(r"MODEL|\S+\.gguf|(HuggingFaceTB|Qwen|unsloth)/\S+", str(model), line)
+        line = re.sub(r"MODEL|\S+\.gguf|(HuggingFaceTB|Qwen|unsloth|ORG)/\S+", str(model), line)
         line = re.sub(r" < \S+| --ctx-size \d+", "", line.replace("--data FILE", "--data text.txt"))
+        line = line.replace("~/", f"{tmp_path}/")
         words = shlex.split(re.sub(r"--ram \S+", "--ram 8GB", line))[1:]
         if words[0] in ("run", "bench"):
             words += ["-n", 4]

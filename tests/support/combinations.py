@@ -99,7 +99,7 @@ _WITHOUT_DIVISIBLE_BLOCKS = {"gpt_neox", "opt", "mamba"}
 UNSUPPORTED = {
     ("profile", "experts"): ("neuron profile", "mixture of experts"),
     ("profile", "no divisible block"): ("neuron profile", "feed-forward block"),
-    ("reordered GPTQ", "experts"): ("GPTQ", "experts"),
+    ("reordered GPTQ", "experts"): ("desc_act", "experts"),
     ("kv_cache", "no growing keys"): ("kv_cache", "layers that keep every token"),
     ("kept inputs", "no rotary attention"): ("kv_cache='inputs'", "rotary positions"),
 }
