@@ -27,7 +27,7 @@ from offload.neurons.feed_forward import (
     by_output,
     find_feed_forwards,
     fingerprint_of,
-    slices_of,
+    read_rows,
 )
 from offload.neurons.fitting import Samples, sample_bytes
 from offload.neurons.profile import BlockProfile, write_profile
@@ -174,5 +174,5 @@ def _column_lengths(matrix: torch.Tensor) -> torch.Tensor:
         return matrix.detach().to(CPU, torch.float32).norm(dim=0)
     matrix = matrix.lazy_copy(torch.float32, CPU)
     if matrix.stride(0) == 1:
-        return torch.cat([rows.norm(dim=1) for rows in slices_of(matrix.t())])
-    return torch.stack([rows.norm(dim=0) for rows in slices_of(matrix)]).norm(dim=0)
+        return torch.cat([rows.norm(dim=1) for rows in read_rows(matrix.t())])
+    return torch.stack([rows.norm(dim=0) for rows in read_rows(matrix)]).norm(dim=0)

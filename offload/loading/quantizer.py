@@ -9,7 +9,7 @@ from huggingface_hub.utils import tqdm
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from offload.base.errors import CheckpointError, OffloadError
+from offload.base.errors import CheckpointError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.devices.interface import CPU
@@ -63,9 +63,7 @@ def quantize(
         if not has_data:
             _replace(model, targets, weight_cache.planned_tensors(storage))
             return quantization, []
-        entry.write(storage, _packed(checkpoint.folder.name, sources))
-        if (opened := entry.open()) is None:
-            raise OffloadError(f"{entry.path} was removed while it was being made.")
+        opened = entry.write_and_open(storage, _packed(checkpoint.folder.name, sources))
     file, stored = opened
     if quantization.for_rare_experts:
         quantization = replace(quantization, rare_experts=_rare_in(targets, stored))

@@ -81,7 +81,7 @@ def by_output(linear: Any) -> Any:
     return linear.weight.t() if isinstance(linear, Conv1D) else linear.weight
 
 
-def slices_of(matrix: Any) -> Iterator[torch.Tensor]:
+def read_rows(matrix: Any) -> Iterator[torch.Tensor]:
     """Yields the rows of an offloaded matrix that is stored by row, a few at a time."""
     for rows in matrix.split(max(1, _SLICE_ELEMENTS // matrix.shape[1])):
         yield rows.read(CPU)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub.utils import tqdm
 
-from offload.base.errors import OffloadError, UsageError
+from offload.base.errors import UsageError
 from offload.base.native import bytes_at
 from offload.base.notices import say_once
 from offload.base.sizes import MIB
@@ -22,7 +22,7 @@ from offload.neurons.feed_forward import (
     by_output,
     find_feed_forwards,
     fingerprint_of,
-    slices_of,
+    read_rows,
 )
 from offload.neurons.profile import Profile
 from offload.storage import weight_cache
@@ -103,9 +103,7 @@ class ProfiledModel:
         state = repr(([file.version for file in files], shapes))
         entry = weight_cache.Entry(self._name, "columns", identity, state)
         if (opened := entry.open()) is None and room is not None:
-            entry.write(shapes, _transposed(downs, room))
-            if (opened := entry.open()) is None:
-                raise OffloadError(f"{entry.path} was removed while it was being made.")
+            opened = entry.write_and_open(shapes, _transposed(downs, room))
         return opened or (None, weight_cache.planned_tensors(shapes))
 
 
@@ -132,7 +130,7 @@ def _transposed(downs: Mapping[str, Any], room: int) -> Iterator[memoryview]:
         memory = torch.empty((count, hidden), dtype=dtype, device=CPU)
         for first in range(0, width, count):
             band, row = memory[: width - first], 0
-            for rows in slices_of(down.lazy_copy(dtype)):
+            for rows in read_rows(down.lazy_copy(dtype)):
                 band[:, row : row + len(rows)] = rows[:, first : first + count].t()
                 row += len(rows)
             for part in band.split(64):

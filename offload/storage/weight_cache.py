@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from offload.base.errors import CheckpointError, ReadError, explaining_os_errors
+from offload.base.errors import CheckpointError, OffloadError, ReadError, explaining_os_errors
 from offload.base.folders import cache_folder, private_cache, require_space
 from offload.base.privacy import PRIVATE_FILE, make_private
 from offload.formats.encodings import QUANT_TYPES, Encoding, row_bytes
@@ -72,6 +72,14 @@ class Entry:
         except (CheckpointError, ValueError, TypeError, LookupError, AttributeError):
             return None
         return file, tensors
+
+    def write_and_open(
+        self, contents: Shapes, data: Iterable[memoryview]
+    ) -> tuple[LocalFile, dict[str, StoredTensor]]:
+        self.write(contents, data)
+        if (opened := self.open()) is None:
+            raise OffloadError(f"{self.path} was removed while it was being made.")
+        return opened
 
     def write(self, contents: Shapes, data: Iterable[memoryview]) -> None:
         """Writes the entry. `data` is not consumed if another process has made it meanwhile."""
