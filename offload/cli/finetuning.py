@@ -33,13 +33,15 @@ from offload.training.adapters import require_peft
 from offload.training.checkpoint.checkpoints import Checkpoints
 from offload.training.checkpoint.file import checksum
 from offload.training.data.corpus import Corpus
-from offload.training.loop import Diverged, Loop, Schedule, Stopped
+from offload.training.loop import Diverged, Loop, Stopped
 from offload.training.methods import Method, apply_method
 from offload.training.optimizers.choice import Choice
 from offload.training.output import Output, Unwritten
 from offload.training.plan import TrainingPlan, plan_training, saved_dtype
 from offload.training.ranks import Ranks
 from offload.training.result import Result, has_result, is_saved_in
+from offload.training.steps.objectives import TokenMean
+from offload.training.steps.schedule import Schedule
 from offload.training.watch import DriveWatch
 
 # A resumed run may change these load options. A finished one saves again in another --dtype.
@@ -159,7 +161,9 @@ def _run(request: Request, loading: Options, output: Output, ranks: Ranks) -> di
         if not ranks.is_first:
             output.begin(settings, arithmetic)
         with noting_signals() as signals:
-            loop = Loop(model, base, schedule, lambda: bool(signals), request.optimizer, ranks)
+            loop = Loop(
+                model, base, schedule, TokenMean(), lambda: bool(signals), request.optimizer, ranks
+            )
             _train(request, loop, result, data, output, plan, signals)
             if not ranks.is_first:
                 return None
@@ -232,7 +236,7 @@ def _train(
 
     def evaluate() -> None:
         if len(data.held_out[1]):
-            loss = loop.evaluate(*data.held_out)
+            loss = loop.evaluate(*data.held_out)["loss"]
             output.log(step=done, held_out_loss=loss)
             progress.say(f"Held-out loss after {done} steps: {loss:.4f}")
             if not math.isfinite(loss):
@@ -243,7 +247,8 @@ def _train(
             evaluate()
         for report in loop.run(data.corpus, data.examples, done):
             done = report.step
-            output.log(**asdict(report))
+            row = asdict(report)
+            output.log(**row.pop("metrics"), **row)
             progress.show(report)
             if correction := watch.correction(report.seconds):
                 progress.say(correction)

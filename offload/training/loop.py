@@ -13,15 +13,16 @@ import torch
 
 from offload.base import tracing
 from offload.integrations.blocks import find_blocks
-from offload.training.data.corpus import Corpus, in_order, scored_tokens
+from offload.training.data.corpus import Corpus, in_order
 from offload.training.optimizers.choice import Choice
 from offload.training.optimizers.zeroth_order import ZerothOrder
 from offload.training.ranks import Ranks
 from offload.training.sharding import Shard
+from offload.training.steps.batches import MicroBatch
+from offload.training.steps.objectives import Objective
+from offload.training.steps.schedule import Schedule
 
-_WARM_UP_PART = 20  # One step in this many belongs to the warm-up.
 _MOST_SKIPS = 5  # skipped steps in a row that end the run
-_LAST_RATE = 0.1  # the last learning rate, as a part of the highest
 
 
 class Stopped(Exception):
@@ -30,22 +31,6 @@ class Stopped(Exception):
 
 class Diverged(Exception):
     """The gradient is not finite, and further steps would not repair the weights."""
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The length of a run, the size of its steps, and its optimizer's settings."""
-
-    steps: int
-    batch_size: int
-    examples: int  # examples in one step, over all ranks
-    lr: float
-    weight_decay: float
-    seed: int
-
-    def passes(self, ranks: Ranks) -> int:
-        """Returns how many forward passes each rank makes in a step."""
-        return -(-self.examples // (ranks.count * self.batch_size))
 
 
 @dataclass(frozen=True)
@@ -58,6 +43,7 @@ class StepReport:
     grad_norm: float
     tokens: int
     seconds: float
+    metrics: dict[str, float]  # the objective's
 
 
 class Loop:
@@ -68,12 +54,13 @@ class Loop:
         model: Any,
         base: Any,
         schedule: Schedule,
+        objective: Objective,
         must_stop: Callable[[], bool],
         choice: Choice,
         ranks: Ranks,
     ) -> None:
         """`base` is the transformers model, which `model` may wrap."""
-        self._model, self._schedule = model, schedule
+        self._model, self._schedule, self._objective = model, schedule, objective
         self._must_stop, self._ranks = must_stop, ranks
         self.optimizer = choice.make(model, schedule.lr, schedule.weight_decay, schedule.seed)
         self.optimizer.use_shard(Shard(ranks, model, find_blocks(base), schedule.passes(ranks)))
@@ -95,8 +82,8 @@ class Loop:
             entropy = numpy.random.SeedSequence([schedule.seed, step, self._ranks.rank])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             self._model.train()
-            loss, tokens = self._mean_loss(corpus, chosen, is_training=True)
-            lr = schedule.lr * _rate_at(step, schedule.steps)
+            means, tokens = self._means(corpus, chosen, is_training=True)
+            lr = schedule.rate_at(step)
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
@@ -105,41 +92,50 @@ class Loop:
             if step - last_good >= min(_MOST_SKIPS, 2 + schedule.steps - step):
                 raise Diverged(f"No gradient has been finite since step {last_good}")
             seconds = tracing.since(start, "step")
-            yield StepReport(step, loss, lr, optimizer.grad_norm or 0.0, tokens, seconds)
+            loss = means.pop("loss")
+            yield StepReport(step, loss, lr, optimizer.grad_norm or 0.0, tokens, seconds, means)
 
-    def evaluate(self, corpus: Corpus, examples: Sequence[int]) -> float:
+    def evaluate(self, corpus: Corpus, examples: Sequence[int]) -> dict[str, float]:
+        """Returns the mean loss, as "loss", and the objective's metrics."""
         self._model.eval()
         with torch.no_grad():
-            return self._mean_loss(corpus, examples, is_training=False)[0]
+            return self._means(corpus, examples, is_training=False)[0]
 
-    def _mean_loss(
+    def _means(
         self, corpus: Corpus, chosen: Sequence[int], is_training: bool
-    ) -> tuple[float, int]:
-        """Returns the mean loss over the scored tokens of all ranks, and the count of tokens."""
-        ranks, size = self._ranks, self._schedule.batch_size
+    ) -> tuple[dict[str, float], int]:
+        """Returns the loss and the metrics over the examples of all ranks, and their tokens."""
+        ranks, size, objective = self._ranks, self._schedule.batch_size, self._objective
         own = chosen[ranks.rank :: ranks.count]
-        batches = [corpus.batch(own[at : at + size]) for at in range(0, len(own), size)]
-        masks = (each.get("attention_mask", each["input_ids"] >= 0) for each in batches)
-        own_tokens = sum(int(mask.sum()) for mask in masks)
-        scored, tokens = ranks.sum(sum(map(scored_tokens, batches)), own_tokens)
+        batches = [
+            MicroBatch.padded(corpus, own[at : at + size]) for at in range(0, len(own), size)
+        ]
+        own_tokens = sum(sum(each.lengths) for each in batches)
+        weight, tokens = ranks.sum(sum(map(objective.weight, batches)), own_tokens)
         options = self._options if is_training else {}
         mean, stops = 0.0, False
+        metrics: dict[MicroBatch, list[float]] = {}
+
+        def loss_of(batch: MicroBatch) -> torch.Tensor:
+            share = objective.weight(batch) / weight
+            loss = objective.loss(self._model, batch, options)
+            metrics[batch] = [share * each for each in loss.metrics]
+            return loss.value * share
+
         try:
             self._check()
             for batch in batches:
-                loss = partial(self._loss, batch | options, scored_tokens(batch) / scored)
+                loss = partial(loss_of, batch)
                 mean += self._learn(loss, batch is batches[-1]) if is_training else loss().item()
         except Stopped:  # the other ranks may not have seen the signal, and wait for this one
             stops = True
         if is_training:
             self.optimizer.shard.finish_reducing()
-        mean, stopping = ranks.sum(mean, stops)
+        sums = [sum(each[at] for each in metrics.values()) for at in range(len(objective.metrics))]
+        stopping, *means = ranks.sum(stops, mean, *sums)
         if stopping:
             raise Stopped
-        return mean, int(tokens)
-
-    def _loss(self, inputs: dict[str, Any], share: float) -> torch.Tensor:
-        return self._model(**inputs).loss * share
+        return dict(zip(("loss", *objective.metrics), means, strict=True)), int(tokens)
 
     def _learn(self, loss_of: Callable[[], torch.Tensor], is_last: bool) -> float:
         if isinstance(self.optimizer, ZerothOrder):
@@ -152,12 +148,3 @@ class Loop:
     def _check(self, *_: object) -> None:
         if self._must_stop():
             raise Stopped
-
-
-def _rate_at(step: int, steps: int) -> float:
-    """Returns a step's part of the highest rate: a linear warm-up, and then a cosine."""
-    warm_up = steps // _WARM_UP_PART + 1
-    if step <= warm_up:
-        return step / warm_up
-    cosine = (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
-    return _LAST_RATE + (1 - _LAST_RATE) * cosine
