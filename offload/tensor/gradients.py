@@ -51,7 +51,7 @@ def _start_gradient(parameter: OffloadedTensor) -> None:
     parameter.grad = parameter.zeros(Role.GRADIENTS)
 
 
-def _gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
+def gradient_rows(parameter: OffloadedTensor, rows: Rows) -> Rows:
     """Returns these rows of the gradient. Call it within the pager's `working`."""
     gradient_of(parameter)
     if parameter.grad is None:
@@ -81,7 +81,7 @@ class _WeightGradient(torch.autograd.Function):
         x, gradient = (each.reshape(-1, each.shape[-1]) for each in (*ctx.saved_tensors, gradient))
         ctx.parameter.offloaded_storage.context.memory.trim_heap_if_due()
         with ctx.rows.array.pager.working():
-            target = _gradient_rows(ctx.parameter, ctx.rows)
+            target = gradient_rows(ctx.parameter, ctx.rows)
             paged_matmul.add_outer(target, *((x, gradient) if ctx.transposed else (gradient, x)))
         return None, None, None, None
 
@@ -129,11 +129,11 @@ class _LookUp(torch.autograd.Function):
             counts = indices != ctx.padding % rows.length
             gradient, indices = gradient[counts.to(gradient.device)], indices[counts]
         with rows.array.pager.working():
-            paged_matmul.add_rows(_gradient_rows(ctx.parameter, rows), indices, gradient)
+            paged_matmul.add_rows(gradient_rows(ctx.parameter, rows), indices, gradient)
         return None, None, None, None
 
 
-def _owner(weight: Any) -> OffloadedTensor | None:
+def trained_owner(weight: Any) -> OffloadedTensor | None:
     """Returns the trained parameter that `weight` is, or is a view of."""
     if not (isinstance(weight, OffloadedTensor) and weight.requires_grad):
         return None
@@ -150,7 +150,11 @@ def _owner(weight: Any) -> OffloadedTensor | None:
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    if type(x) not in PLAIN or not (x.numel() and x.ndim) or (owner := _owner(weight)) is None:
+    if (
+        type(x) not in PLAIN
+        or not (x.numel() and x.ndim)
+        or (owner := trained_owner(weight)) is None
+    ):
         return None
     if not (found := weight.paged_rows()) or x.shape[-1] != weight.shape[1]:
         return None
@@ -167,7 +171,11 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
 
 
 def _matmul(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    if not isinstance(weight, OffloadedTensor) or type(x) not in PLAIN or _owner(weight) is None:
+    if (
+        not isinstance(weight, OffloadedTensor)
+        or type(x) not in PLAIN
+        or trained_owner(weight) is None
+    ):
         return None
     if weight.ndim == x.ndim == 3 and len(weight) == len(x):
         matmuls = [_matmul(part, weight[index]) for index, part in enumerate(x.unbind())]
@@ -182,7 +190,7 @@ def _embedding(
     norm_type: float = 2,
     **others: Any,
 ) -> torch.Tensor | None:
-    if any(others.values()) or (owner := _owner(weight)) is None:
+    if any(others.values()) or (owner := trained_owner(weight)) is None:
         return None
     if not (found := weight.paged_rows()) or found[1]:
         return None
