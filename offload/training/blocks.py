@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from offload.devices.registry import attention_kernels
 from offload.hybrid.paged_matmul import is_in_backward
+from offload.integrations.blocks import with_present_modes
 from offload.integrations.patching import Forward, surround, with_forwards
 from offload.kernels.isa import Isa
 from offload.kernels.trained_attention import attend_with_gradient
@@ -68,7 +69,8 @@ class Recomputing:
         x = args[0] if args else kwargs.get("hidden_states")
         saving = self.saving
         if isinstance(x, torch.Tensor) and torch.is_grad_enabled():
-            run = widened(run, x)  # here, since a recomputation must save what its forward did
+            # Both are here, since a recomputation must save what its forward did.
+            run = with_present_modes(block, widened(run, x))
         if not (saving.recomputes and isinstance(x, torch.Tensor)):
             return run(*args, **kwargs)
         # These must not hold the input, or it would stay in memory.
