@@ -87,6 +87,7 @@ class ActivationBudget:
         self.is_prompt = True  # whether the latest pass over text was a prefill
         self.is_answering = False  # whether the token ids are ones that the model sampled
         self.passes = self._restarts = self._reviewed = 0
+        self._awaited = weakref.WeakKeyDictionary[Any, int]()  # see `keep_for_backward`
         self.others: Sequence[Any] = ()  # the caches of a server's running requests
 
     @property
@@ -180,6 +181,14 @@ class ActivationBudget:
     def claim_more(self, purpose: str, activations: int) -> None:
         """Raises the claim for activations within a training pass."""
         self._raise_to(purpose, activations=activations)
+
+    def keep_for_backward(self, graph: object) -> None:
+        """Keeps the present claim for activations through passes of other kinds, until `graph` is
+        collected or given to `begin_backward`."""
+        self._awaited[graph] = self._claim.activations
+
+    def begin_backward(self, graph: object) -> None:
+        self._awaited.pop(graph, None)
 
     def leave_slack(self, burst: int) -> None:
         """Claims room for the heap's holes. `burst` is the most bytes made between two matmuls."""
@@ -277,7 +286,8 @@ class ActivationBudget:
         return _SHORTER + _ELSEWHERE if self._on_gpu else _SHORTER
 
     def _start_anew(self, signature: Hashable) -> None:
-        self._signature, self._claim, self._is_new = signature, _Claim(), True
+        kept = _Claim(activations=max(self._awaited.values(), default=0))
+        self._signature, self._claim, self._is_new = signature, kept, True
         self._restarts += 1
         self._operand_bytes = self._cpu_expert_bytes = self._burst = self._held = 0
         self._claimed_matmuls.clear()
