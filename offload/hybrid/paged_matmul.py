@@ -1,6 +1,8 @@
 """Matmuls with a paged matrix, and their gradients, a page at a time. No copy of it is made."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -64,7 +66,8 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
             is_whole = in_page.stop - in_page.start == len(array.rows_of(index))
             is_first = is_whole and array.is_blank(index)
             access = Access.OVERWRITE if is_first else Access.UPDATE
-            device = left.device if is_whole else None
+            # A part of a page in VRAM is not brought to the CPU, which would copy all of it.
+            device = left.device if is_whole or not left.is_cpu else None
             with array.lease(index, access, device) as page, array.span("gradient", page):
                 _add_matmul(page[in_page], left[:, among].t(), right, is_first)
                 if in_page.stop == len(page):
@@ -72,39 +75,61 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
 
 
 def look_up(table: Rows, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Returns a row for each of the flat `indices`, which are on the CPU."""
-    array = table.array
+    """Returns a row for each of the flat `indices`, which are on the CPU. The result is on the GPU
+    if any of those rows are."""
+    array, parts = table.array, list[tuple[torch.Tensor, torch.Tensor]]()
     out = torch.empty((len(indices), array.row_length), dtype=dtype, device="cpu")
     with array.pager.working():
         array.apply_factor()
         array.announce(table.indices, "look up")
-        for index, places, rows in _by_page(table, indices):
+        for index, wanted in _by_page(table, indices):
             with array.lease(index, Access.READ) as page:
-                found = page.index_select(0, rows.to(page.device))
-                out.index_copy_(0, places, found.to("cpu", dtype))
+                places, rows = wanted.on(page.device)
+                found = page.index_select(0, rows).to(dtype)
+            if found.is_cpu:
+                out.index_copy_(0, places, found)
+            else:
+                parts.append((places, found))
+    for places, found in parts:
+        out = out.to(found.device).index_copy_(0, places, found)
     return out
 
 
 def add_rows(gradient: Rows, indices: torch.Tensor, values: torch.Tensor) -> None:
-    """Adds the values to these rows of the gradient, in the same order every time."""
-    array = gradient.array
-    for index, places, rows in _by_page(gradient, indices):
+    """Adds the values to these rows of the gradient, in the same order every time. They cross to
+    the CPU once if it has any of the pages, which is less than those pages would take."""
+    array, values_on = gradient.array, cache(values.to)
+    for index, wanted in _by_page(gradient, indices):
         with array.lease(index, Access.UPDATE) as page:
-            added = values.index_select(0, places.to(values.device)).to(page.device, page.dtype)
+            places, rows = wanted.on(page.device)
+            added = values_on(page.device).index_select(0, places).to(page.dtype)
             if page.is_cpu:
                 page.index_add_(0, rows, added)
             else:
-                page.index_put_((rows.to(page.device),), added, accumulate=True)
+                page.index_put_((rows,), added, accumulate=True)
             array.note_squares(index, page)
 
 
-def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """Yields each page that is needed, the places in `indices` that name its rows, and those."""
+class _Wanted(NamedTuple):
+    """A page's columns of a table that all pages share, so that it crosses to the GPU once."""
+
+    table_on: Callable[[torch.device], torch.Tensor]
+    columns: slice
+
+    def on(self, device: torch.device) -> Sequence[torch.Tensor]:
+        """Returns the places of the indices that name the page's rows, and those rows."""
+        return self.table_on(device)[:, self.columns].unbind()
+
+
+def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, _Wanted]]:
+    """Yields the index of each page that is needed, and what is wanted of it."""
     stored, step = indices.long() + rows.first, rows.array.step
     pages, order = torch.sort(stored // step, stable=True)
     found, counts = pages.unique_consecutive(return_counts=True)
-    for index, places in zip(found.tolist(), order.split(counts.tolist()), strict=True):
-        yield index, places, stored[places] - index * step
+    table_on = cache(torch.stack([order, stored[order] % step]).to)
+    edges = itertools.pairwise([0, *counts.cumsum(0).tolist()])
+    for index, (start, stop) in zip(found.tolist(), edges, strict=True):
+        yield index, _Wanted(table_on, slice(start, stop))
 
 
 def _add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:

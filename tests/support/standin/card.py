@@ -67,11 +67,13 @@ class StandInEvent(Event):
     def wait(self):
         self._card.require_context()
         self._card.host_waits += 1
+        queued = self._card.order.streams[GpuStream.COMPUTE][GpuStream.COMPUTE]
+        self._card.draining_waits += self._clock[GpuStream.COMPUTE] == queued
         self._card.order.host_learns(self._clock)
 
     def is_done(self):
         """Sometimes, by the card's seed."""
-        if self._is_known() or self._card.chance.random() < 0.3:
+        if self._is_known() or self._card.chance.random() < self._card.haste:
             self._card.order.host_learns(self._clock)
         return self._is_known()
 
@@ -111,6 +113,7 @@ class Card(Gpu):
         self.has_bf16, self.multiprocessors = True, 2
         backend.card = self
         self.order, self.chance = Order(), random.Random(seed)
+        self.haste = 0.3  # the chance that work is done when the host looks, without waiting
         self.capacity = capacity
         self.taken = 0  # by other programs
         self.taken_unseen = 0  # the same, between a look at free memory and its use
@@ -123,6 +126,7 @@ class Card(Gpu):
         self.kernels = Counter()  # the runs of each of offload's own, in graphs or not
         self.graphs_made = 0
         self.launches = self.host_waits = self.device_waits = 0
+        self.draining_waits = 0  # those of the host's waits that leave the GPU without work
         self.faults = []  # those that cannot be raised where they happen
         self.sticky_error = None  # as on CUDA, every later call raises it
 
@@ -171,14 +175,15 @@ class Card(Gpu):
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
         self.order.step(GpuStream.COPY)
         self._touch(target, GpuStream.COPY, is_write=True)
-        backend.as_host_tensor(target).copy_(source)
-        self._finish_crossing(source, GpuStream.COPY, False, is_pinned)
+        with self.order.seen_by(GpuStream.COPY, *_range_of(source)):
+            backend.as_host_tensor(target).copy_(source)
+            self._finish_crossing(source, GpuStream.COPY, False, is_pinned)
 
     def _download(self, target, source, is_pinned):
         assert target.is_cpu
         self.order.step(GpuStream.RETURN)
         self._touch(source, GpuStream.RETURN, is_write=False)
-        self.order.finish_reads_before(GpuStream.RETURN)
+        self.order.finish_reads_before(GpuStream.RETURN, *_range_of(target))
         target.copy_(backend.as_host_tensor(source))
         self._finish_crossing(target, GpuStream.RETURN, True, is_pinned)
 

@@ -4,6 +4,7 @@ Everything really runs at once, in program order. What is checked is whether it 
 """
 
 import ctypes
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from offload.devices.interface import GpuStream
@@ -37,6 +38,9 @@ class HostAccess:
     is_write: bool
     data: bytes  # what it read, or what it will write
 
+    def overlaps(self, start, end):
+        return self.start < end and start < self.end
+
     def require_unchanged(self):
         if ctypes.string_at(self.start, len(self.data)) != self.data:
             raise UnorderedError("pinned memory was rewritten before the GPU had read it")
@@ -63,15 +67,43 @@ class Order:
                 ctypes.memmove(access.start, access.data, len(access.data))
             else:
                 access.require_unchanged()
+        if any(each.is_write for each in done):
+            self._withhold_writes()
 
-    def finish_reads_before(self, stream):
-        """Those that the stream has waited for. It may then write what they read."""
+    @contextmanager
+    def seen_by(self, stream, start, end):
+        """Meanwhile this RAM holds what earlier copies will write, which the stream must follow."""
+        writes = self._writes_to(start, end)
+        for access in writes:
+            if access.tick > self.streams[stream][access.stream]:
+                raise UnorderedError("a copy reads RAM that another lane may still be writing")
+            first, last = max(start, access.start), min(end, access.end)
+            ctypes.memmove(first, access.data[first - access.start :], last - first)
+        yield
+        if writes:
+            self._withhold_writes()
+
+    def _writes_to(self, start, end):
+        return [each for each in self._pending if each.is_write and each.overlaps(start, end)]
+
+    def _withhold_writes(self):
+        for access in self._pending:
+            if access.is_write and access.stream is GpuStream.RETURN:
+                ctypes.memset(access.start, POISON, access.end - access.start)
+
+    def finish_reads_before(self, stream, start, end):
+        """Those that the stream has waited for. It is about to write this range."""
         clock, pending, self._pending = self.streams[stream], self._pending, []
         for access in pending:
-            if access.is_write or access.tick > clock[access.stream]:
+            if access.is_write:
                 self._pending.append(access)
+            elif access.tick <= clock[access.stream]:
+                if not self._writes_to(access.start, access.end):
+                    access.require_unchanged()
+            elif access.overlaps(start, end):
+                raise UnorderedError("a copy writes RAM that another lane may still be reading")
             else:
-                access.require_unchanged()
+                self._pending.append(access)
 
     def touch_vram(self, accesses, start, end, stream, is_write):
         """`accesses` maps one allocation's (start, end, stream, is_write) to their last tick."""
@@ -100,5 +132,5 @@ class Order:
             ctypes.memset(start, POISON, end - start)
 
     def require_idle(self, start, end, action):
-        if any(each.start < end and start < each.end for each in self._pending):
+        if any(each.overlaps(start, end) for each in self._pending):
             raise UnorderedError(f"pinned memory is {action} while the GPU may still be using it")
