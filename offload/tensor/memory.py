@@ -26,6 +26,7 @@ class TensorMemory:
         self._vram = activation_budget.vram
         self.gpu_device = self._vram.tier.gpu.device if self._vram else None
         self.pages_writes = pages_writes
+        self._adapter_bytes = 0  # those of the small tensors of adapters
 
     @property
     def pager(self) -> Pager:
@@ -46,6 +47,14 @@ class TensorMemory:
 
     def page_all_writes(self) -> None:
         self.pages_writes = True
+
+    def expect_adapter(self, kept: int, passing: int) -> None:
+        """Makes room, until the next pass claims its own, for an adapter that stays in `kept` bytes
+        and takes `passing` more while it is made."""
+        self._adapter_bytes += kept
+        needed, budget = self._adapter_bytes + passing, self._activation_budget
+        if needed > budget.ledger.claim_of(budget):
+            budget.expect(2 * needed)  # more, since each claim divides the memory anew
 
     def claim(
         self, owner: object, key: object, device: torch.device, nbytes: int, *reason: str

@@ -22,11 +22,13 @@ from offload.tensor.context import TensorContext
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Saving
+from offload.training.paged_adapters import held_factors
 from offload.training.tiling import find_tiled, kind_of
 
 _SMALL_BYTES = 16  # a trained element that is not paged, with its gradient and two moments
 _CODE_BYTES = 36 * MB  # measured: what backward and an optimizer page in of torch
 _PAGE_COPIES = 2  # a page in the activations' dtype, and a matmul's result of its size
+_RING_SHARE = 4  # The ring takes this part of the pages' room at most, to read ahead.
 _GPU_PAGE_COPIES = 9  # those, the link's six slots, and the temporary of an update
 
 
@@ -92,6 +94,8 @@ class TrainingNeeds:
     builds_scores: bool
     paged_bytes: int  # the size of the paged master weights
     largest_page: int
+    held_bytes: int  # the paged factors that a kernel holds at once, without their gradients
+    frozen_share: float  # the part of the checkpoint's offloaded weights that is not trained
     small_bytes: int  # the size of the trained tensors that are not paged, with their state
     window: int  # the shortest sequence whose attention has a mask in any case
     update: UpdateNeeds
@@ -138,6 +142,8 @@ class TrainingNeeds:
             builds_scores=drops and not footprint.is_on_gpu,
             paged_bytes=sum(page_sizes),
             largest_page=max(page_sizes, default=0),
+            held_bytes=max(sum(sum(_pages(e)) for e in held_factors(b)) for b in blocks or [model]),
+            frozen_share=_frozen_share(model),
             small_bytes=_SMALL_BYTES * sum(each.numel() for each in small) + masters,
             window=window if is_plain else 0,
             update=update,
@@ -202,11 +208,34 @@ class TrainingNeeds:
         return max(self.largest_page, round_up(nbytes, ALIGNMENT))
 
     def ring_bytes(self, batch: Batch) -> int:
-        return pager.ring_for(self.page_bytes(batch))
+        """Returns the least bytes of the pager's ring."""
+        return pager.ring_for(self.page_bytes(batch)) + self.leased_bytes
+
+    @property
+    def leased_bytes(self) -> int:
+        """The bytes of the pages that are leased together, with their gradients."""
+        return 2 * self.held_bytes
 
     def lingering_bytes(self, room: int) -> int:
-        """Returns the bytes that let the ring keep a whole block for its second use, or else 0."""
         return self.update.lingering if self.update.lingering <= room else 0
+
+    def ring_growth(self, batch: Batch, room: int) -> int:
+        """Returns by how much the ring should grow if the pages do not fit their `room`. It may
+        then keep a block for its second use, or read a layer's state ahead of its update."""
+        state = sum(self.pages(batch))
+        if state <= room:
+            return 0
+        if self.update.lingering:
+            return self.update.lingering if self.update.lingering <= room else 0
+        of_layer = self.held_bytes * state // max(1, self.paged_bytes)
+        return max(0, min(of_layer - self.leased_bytes, room // _RING_SHARE))
+
+    def fit_ring(self, pages: pager.Pager, batch: Batch, room: int | None) -> None:
+        """Widens the ring for this batch. `room` is given if not everything fits in memory."""
+        pages.widen_ring(self.page_bytes(batch), self.leased_bytes)
+        if room is not None and pages.lingering <= self.leased_bytes:
+            pages.widen_ring(0, self.leased_bytes + self.ring_growth(batch, room))
+        pages.usual_reach = pages.lingering - self.held_bytes if self.held_bytes else 0
 
     def matmul_bytes(self, batch: Batch) -> int:
         return batch.tokens * self.outputs * batch.itemsize
@@ -238,6 +267,14 @@ def _pages(parameter: OffloadedTensor) -> Iterator[int]:
     rows, step = parameter.numel() // length, rows_per_page(length)
     for start in range(0, rows, step):
         yield round_up(4 * length * min(step, rows - start), ALIGNMENT)
+
+
+def _frozen_share(model: nn.Module) -> float:
+    sizes = [0, 0]
+    for name, each in model.named_parameters():
+        if isinstance(each, OffloadedTensor) and "lora_" not in name:
+            sizes[each.requires_grad] += each.numel()
+    return sizes[False] / max(1, sum(sizes))
 
 
 def _matmuls(block: nn.Module, experts: int, head: nn.Module | None) -> Iterator[list[int]]:

@@ -22,6 +22,7 @@ from offload.training.logits import has_plain_head
 from offload.training.methods import Method, apply_method
 from offload.training.needs import Batch, TrainingNeeds, announced_needs
 from offload.training.optimizers.choice import Choice
+from offload.training.paged_adapters import page_new_adapters
 from offload.training.ranks import Ranks
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.sharding import Shard
@@ -216,6 +217,7 @@ def plan_training(
     top_k = max((layer.top_k for layer in spec.inventory.layers), default=1)
     multiplied = _multiplied_parameters(model, top_k)
     choice, ranks = choice or Choice(), ranks or Ranks()
+    page_new_adapters(spec.context)
     optimizer = choice.make(apply_method(model, method, spec.settings.trainable))
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     output_bytes = 4 * trained
@@ -247,11 +249,11 @@ def plan_training(
         raise budget.refusal(least, purpose, hint)
 
     slack = 0 if is_on_gpu else heap_slack(needs.burst(batch), room)
-    frozen = 0 if needs.paged_bytes else spec.needs.tiered_bytes
+    frozen = int(needs.frozen_share * spec.needs.tiered_bytes)
     spare = Spare.beside(sum(wanted) + frozen, vram_room, room - slack + budget.far.limit)
     costs = Costs(model.dtype, None if machine else scratch, rates, is_on_gpu)
     saving = choose_saving(needs, batch, costs, spare) if batch.has_backward else Saving()
-    lingering = needs.lingering_bytes(room - slack) if spare.host < 0 else 0
+    lingering = needs.ring_growth(batch, room - slack) if spare.host < 0 else 0
     wanted = needs.pages(batch, saving)
     room, buffers = room - lingering, buffers + lingering
     fetches = _fetches(needs, batch, saving, bool(lingering))
@@ -309,7 +311,7 @@ def _fetches(needs: TrainingNeeds, batch: Batch, saving: Saving, lingers: bool) 
 
 def _pass_flop(multiplied: int, needs: TrainingNeeds, batch: Batch, saving: Saving) -> float:
     model = needs.footprint
-    matmuls = 3 - saving.matmuls + bool(needs.paged_bytes) if batch.has_backward else 2
+    matmuls = 3 - saving.matmuls + (1 - needs.frozen_share) if batch.has_backward else 2
     attention = 2 * model.layers * model.heads * model.head_size * batch.length
     attention *= 4 - saving.attention if batch.has_backward else 2
     return _OUTSIDE_MATMULS * batch.tokens * (2 * matmuls * multiplied + attention)

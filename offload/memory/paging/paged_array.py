@@ -4,8 +4,8 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,11 @@ class PageAccess(Ordered):
         if array and self._reads_gradient:
             array = array.gradient()
         return array.pages_for(self._indices) if array else []
+
+    def pages_onward(self, skipped: int = 0) -> Iterator[Page]:
+        """Yields the pages of this use and of the next ones, without the first `skipped` uses."""
+        for each in itertools.islice(self.onward(), skipped, _ACCESSES_AHEAD):
+            yield from each.pages()
 
 
 def rows_per_page(row_length: int, itemsize: int = 4) -> int:
@@ -126,8 +131,7 @@ class PagedArray:
         if (access := self._accesses.get(key)) is None:
             access = self._accesses[key] = PageAccess(self, indices, reads_gradient)
         self.pager.order.note(access)
-        soon = itertools.islice(access.onward(), _ACCESSES_AHEAD)
-        self.pager.expect(page for each in soon for page in each.pages())
+        self.pager.follow(access.pages_onward)
 
     def defer(self, update: DeferredUpdate, changes: bool = True) -> None:
         """Runs the update on each page just before the next use of it, or of one of `others`."""
@@ -245,6 +249,37 @@ class PagedArray:
                 with self.lease(index, how, device) as own:
                     part = own.view(-1)[begin - first : end - first]
                     yield part, flat[begin - start : end - start]
+
+
+@contextmanager
+def lease_together(
+    uses: Mapping[PagedArray, Access], kind: object
+) -> Iterator[dict[PagedArray, list[torch.Tensor]]]:
+    """Yields all the pages of these arrays at once, in RAM. Those that are only read are announced
+    as uses of this `kind`."""
+    if not uses:
+        yield {}
+        return
+    pager = next(iter(uses)).pager
+    read = [array for array, access in uses.items() if access is Access.READ]
+    pages = [(page, access) for array, access in uses.items() for page in array.pages]
+    with pager.working(), ExitStack() as held:
+        pager.widen_ring(0, sum(page.size for page, _ in pages), "An adapter's factors")
+        for count, array in enumerate(read, 1):
+            array.announce(array.indices, kind)
+            # Those that are updated already must not make room for the moments of the others.
+            pager.expect(page for each in read[:count] for page in each.pages_for(each.indices))
+            for index in array.indices:
+                array.apply_updates(index)
+        for array in uses:
+            array.apply_factor()
+        pager.gather(pages)
+        leased = {
+            array: [held.enter_context(array.lease(index, access)) for index in array.indices]
+            for array, access in uses.items()
+        }
+        pager.expect(())  # The next uses are read while the caller works on these.
+        yield leased
 
 
 def apply_all_updates(arrays: Sequence[PagedArray]) -> None:

@@ -5,9 +5,10 @@ pages lie in scratch files, and pass through a ring that reads ahead and writes 
 """
 
 import ctypes
+import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -50,13 +51,15 @@ class Pager(Client):
         ring = max(budget.ceiling, ring_for(PAGE_BYTES))
         self.residency = Residency(capacity, ring, gpu, Reader(len(scratch.folders)), budget.far)
         self.resident_slots = PageSlots(self.residency, budget.ceiling)
-        self.page_bytes = self.lingering = self._reach = 0
+        self.page_bytes = self.lingering = 0
+        self.usual_reach = self._reach = 0  # see `expect`
         self.kept: set[Page] = set()
         self._on_gpu: set[Page] = set()
         self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
         self._ahead: dict[Page, None] = {}  # in the ring, in the order that they will be used
         self._arriving: deque[Page] = deque()  # in the ring, and to be written once they have come
         self._upcoming: Iterator[Page] = iter(())
+        self._following: Callable[[int], Iterable[Page]] = lambda _: ()  # see `follow`
         self._next: Page | None = None  # taken from those, and waiting for room
         self._forgotten: deque[Sequence[Page]] = deque()
         self._live, self.wanted = [0] * len(Role), [0] * len(Role)
@@ -160,7 +163,7 @@ class Pager(Client):
         if (ring := ring_for(page_bytes) + lingering) > self.residency.ring_bytes:
             self._governor.set_aside(ring - self.residency.ring_bytes, purpose)
             self.page_bytes, self.lingering = page_bytes, lingering
-            self.expect(())
+            self._read_next(())
             with self._failing():
                 while self._idle:
                     self._leave_ram(next(iter(self._idle)))
@@ -192,15 +195,27 @@ class Pager(Client):
         has_room = self.vram_bytes + page.size <= self._vram_room
         return page.on_gpu is not None or (has_room and self.resident_slots.is_for_vram(page))
 
+    def follow(self, onward: Callable[[int], Iterable[Page]]) -> None:
+        """Reads ahead in the learned order of use. `onward` gives the pages of the current use and
+        of later ones, and takes how many of those uses to leave out."""
+        self._following = onward
+        self._read_next(onward(0))
+
     def expect(self, pages: Iterable[Page], reach: int = 0) -> None:
-        """Reads ahead pages that will probably be leased next, in this order. It uses half of the
-        ring, and `reach` more bytes of what is there for lingering."""
-        self._reach = min(reach, self.lingering)
-        self._idle |= self._ahead
-        self._ahead.clear()
-        self._upcoming, self._next = iter(pages if self.stripes.used_bytes else ()), None
+        """Reads ahead pages that will be leased next. It uses half of the ring, and `reach` more
+        bytes of what is there for lingering. Without a `reach` it takes the usual one, and goes on
+        in the learned order."""
+        self._read_next(pages if reach else itertools.chain(pages, self._following(1)), reach)
+
+    def gather(self, uses: Sequence[tuple[Page, Access]]) -> None:
+        """Finds places in RAM for all of these pages, so that they can be leased together."""
+        own = {page for page, _ in uses}
         with self._failing():
-            self._read_ahead()
+            if not self._admit_all(uses, own):  # They lie so far apart that no gap is wide enough.
+                for page in (*self._idle, *self._ahead):
+                    self._leave_ram(page)
+                has_room = self._admit_all(uses, own)
+                assert has_room, "widen_ring comes first"
 
     @contextmanager
     def lease(self, page: Page, access: Access, on_gpu: bool = False) -> Iterator[torch.Tensor]:
@@ -287,6 +302,25 @@ class Pager(Client):
             self.residency.keep(page, resident_slot)
             self.kept.add(page)
         return self.residency.prefetch(page) if reads else self.residency.create(page)
+
+    def _admit_all(self, uses: Sequence[tuple[Page, Access]], own: set[Page]) -> bool:
+        for page, access in uses:
+            while not self._admit(page, page.has_data and access is not Access.OVERWRITE):
+                others = (e for e in (*self._idle, *reversed(self._ahead)) if e not in own)
+                if (other := next(others, None)) is None:
+                    return False
+                self._leave_ram(other)
+            if page.resident_slot is None and page not in self._ahead:
+                self._idle[page] = None
+        return True
+
+    def _read_next(self, pages: Iterable[Page], reach: int = 0) -> None:
+        self._reach = min(reach or self.usual_reach, self.lingering)
+        self._idle |= self._ahead
+        self._ahead.clear()
+        self._upcoming, self._next = iter(pages if self.stripes.used_bytes else ()), None
+        with self._failing():
+            self._read_ahead()
 
     def _read_ahead(self) -> None:
         residency = self.residency

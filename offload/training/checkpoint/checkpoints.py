@@ -26,6 +26,7 @@ from offload.training.checkpoint import file
 from offload.training.checkpoint.file import DamagedError, read_pieces
 from offload.training.checkpoint.tensors import TensorWriter, explained, layout_of, load_tensor
 from offload.training.optimizers.base import PagedOptimizer
+from offload.training.paged_adapters import in_pages
 
 _PROGRESS = "progress"  # the entry that holds all but the tensors, as `torch.save` writes it
 _UNFINISHED = re.compile(r"\.step-[0-9]+(-old)?")
@@ -147,6 +148,7 @@ class Checkpoints:
             progress = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
             if (kind := progress.get("optimizer", "AdamW")) != type(optimizer).__name__:
                 raise CheckpointError(f"{folder} is of {kind}, not {type(optimizer).__name__}.")
+            self._take_orders_of(stored)
             places = self._places_in(folder, stored)
             if len(progress["groups"]) != len(optimizer.param_groups):
                 raise CheckpointError(f"{folder} is of an optimizer with other groups.")
@@ -166,6 +168,18 @@ class Checkpoints:
             self._scheduler.load_state_dict(progress["scheduler"])
         _set_random_state(progress["random"])
         return progress["extra"]
+
+    def _take_orders_of(self, stored: dict[str, Any]) -> None:
+        """Stores an adapter's factor by rows if the checkpoint does, as those do that were written
+        before factors were paged. An optimizer's packed state cannot be put in another order."""
+        for name, parameter in self._model.named_parameters():
+            layouts = stored.get(name, {}).get("layouts") or [None]
+            is_by_rows = layouts[0] == ["float32", [*parameter.shape], [0, 1]]
+            if is_by_rows and "lora_" in name and layout_of(parameter)[2] == [1, 0]:
+                assert isinstance(parameter, OffloadedTensor)
+                self._optimizer.state.pop(parameter, None)
+                context, values = parameter.offloaded_storage.context, parameter.read()
+                parameter.data = in_pages(context, values, by_columns=False)
 
     def _places_in(
         self, folder: Path, stored: dict[str, Any]
