@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from offload.base.errors import UsageError
 from offload.base.tracing import trace
 from offload.config import DECLARED, Options, PathName
+from offload.decoding.rollouts import around_rollouts
 from offload.decoding.speculation.speculator import make_speculator
 from offload.engine.runtime import find_runtimes, runtime_of
 from offload.engine.stats import Stats
@@ -27,6 +28,7 @@ from offload.training.optimizers.adamw import AdamW, AdamW8bit
 from offload.training.optimizers.low_rank import APOLLO, GaLore
 from offload.training.optimizers.zeroth_order import ZerothOrder
 from offload.training.runner import TrainingRunner, allow_training
+from offload.training.trainer_support import support_trl
 
 __all__ = [
     "APOLLO",
@@ -121,6 +123,7 @@ def start(load_plan: LoadPlan) -> Any:
     """Loads a planned model with all that `load` gives it: training, its draft and its adapter."""
     model = load_model(load_plan, TrainingRunner, make_speculator)
     allow_training(model)
+    support_trl(model, around_rollouts)
     if load_plan.inspection.adapter:
         load_only_adapter(model, load_plan.inspection)
     return model

@@ -114,20 +114,20 @@ def _call_at(
     target: torch.device, governor: Governor, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Calls `function` with its tensors on `target`, and moves the result to the inputs' device."""
-    devices = [tensor.device for tensor in _tensors((args, kwargs))]
+    devices = [tensor.device for tensor in plain_tensors((args, kwargs))]
     if all(device == target for device in devices):
         return function(args, kwargs)
     result = function(*_moved((args, kwargs), target))
     if target in devices:
         return result
     if devices[0].type == "cpu":
-        nbytes, client = sum(tensor.nbytes for tensor in _tensors(result)), object()
+        nbytes, client = sum(tensor.nbytes for tensor in plain_tensors(result)), object()
         governor.claim(client, nbytes, "The result", ", or put the inputs on model.device")
         governor.disclaim(client)
     return _moved(result, devices[0])
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
     """Yields the plain tensors in nested containers. The others have no elements to move."""
     pending = [value]
     for each in pending:
@@ -143,7 +143,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 def _moved(value: Any, device: torch.device) -> Any:
     """Moves the tensors in nested containers to `device`. A KV cache stays where it is."""
-    if next(_tensors(value), None) is None:
+    if next(plain_tensors(value), None) is None:
         return value
     if isinstance(value, torch.Tensor):
         return value.to(device)

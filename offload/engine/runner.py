@@ -2,15 +2,19 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import torch
+
+from offload.activations.budget import TRAINING, ActivationBudget
 from offload.activations.footprint import Call
 from offload.activations.generation import RetainedOutputs
 from offload.base import tracing
 from offload.devices.interface import CPU
-from offload.engine.calls import CallGate, retrying
+from offload.engine.calls import CallGate, plain_tensors, retrying
 from offload.engine.chunks import ChunkedPrefill
 from offload.engine.generating import GenerateRunner, Speculation
 from offload.engine.inputs import InputReader, Invocation
@@ -77,13 +81,16 @@ class ModelRunner:
 
     def install(self, model: Any) -> None:
         """Routes the model's calls through this runner."""
-        self._gate.surround(model, "forward", self._forward)
+        self.surround_forward(model)
         if self._generates and hasattr(model, "generate"):
             self._gate.surround(model, "generate", self._generating.generate)
             if model.config.is_encoder_decoder and (encoder := model.get_encoder()) is not model:
                 self._gate.surround(encoder, "forward", self._generating.encode)
         if (base := getattr(model, "base_model", model)) is not model:
             self._gate.surround(base, "forward", self._forward_of_base)
+
+    def surround_forward(self, model: Any) -> None:
+        self._gate.surround(model, "forward", self._forward)
 
     def exclusive_use(self) -> AbstractContextManager[None]:
         """Keeps other threads out for several calls, between which nothing may change the model."""
@@ -267,7 +274,30 @@ class ModelRunner:
             given = dict(zip(positional_names(forward), args, strict=False)) | kwargs
             if train := self.training.take(base, given):
                 return self._train(train, Invocation(base, forward, args, kwargs, given))
+            is_scoring = given.get("use_cache") is False and cache_in(given) is None
+            if is_scoring and self._generates and not torch.is_grad_enabled():
+                return self._score(Invocation(base, forward, args, kwargs, given))
         return forward(*args, **kwargs)
+
+    def _score(self, invocation: Invocation) -> Any:
+        """Runs the base model without gradients or a cache, as for a reference's scores. Such
+        passes alternate with training passes, whose claim they therefore share."""
+        base, forward, args, kwargs, given = _widened(invocation)
+        budget, call = self._activation_budget, self._inputs.describe(base, given, None, False)
+        if call is None:
+            return forward(*args, **kwargs)
+        footprint, itemsize = self._footprint, base.dtype.itemsize
+        nbytes = footprint.activations(call, call.length, itemsize)
+        nbytes += footprint.extra_outputs(call, itemsize)
+        try:
+            budget.enter_pass()
+            budget.begin(TRAINING)
+            budget.begin_unsized_pass()
+            budget.claim_more(f"Scoring {call.batch} x {call.length} tokens", nbytes)
+            with tracing.span("pass"):
+                return forward(*args, **kwargs)
+        finally:
+            budget.leave_pass()
 
     def _train(self, train: Callable[[Any], Any], invocation: Invocation) -> Any:
         _, forward, args, kwargs, given = invocation
@@ -277,9 +307,30 @@ class ModelRunner:
         takes_option = takes_any or "use_cache" in inspect.signature(forward).parameters
         has_cache_option = takes_option and "use_cache" not in given.keys() - kwargs
         with tracing.span("pass"):
-            return train(
+            output = train(
                 lambda options: forward(*args, **kwargs | (options if has_cache_option else {}))
             )
+        self._await_backward(output)
+        return output
+
+    def _await_backward(self, output: Any) -> None:
+        """Keeps the pass's claim until its backward, even if other passes come first."""
+        if nodes := [each.grad_fn for each in plain_tensors(output) if each.grad_fn]:
+            graph = _Graph(self._activation_budget)
+            self._activation_budget.keep_for_backward(graph)
+            for node in nodes:
+                node.register_prehook(graph)
+
+
+class _Graph:
+    """A hook on a pass's outputs, which lives as long as their autograd graph."""
+
+    def __init__(self, activation_budget: ActivationBudget) -> None:
+        self._activation_budget = weakref.ref(activation_budget)
+
+    def __call__(self, _: object) -> None:
+        if activation_budget := self._activation_budget():
+            activation_budget.begin_backward(self)
 
 
 def _widened(invocation: Invocation) -> Invocation:

@@ -42,6 +42,17 @@ def surround(module: nn.Module, name: str, around: Around) -> None:
     replace_method(module, name, method)
 
 
+@contextmanager
+def surrounded(module: nn.Module, name: str, around: Around) -> Iterator[None]:
+    """Does the same for a while, to a method that has been replaced before."""
+    earlier = vars(module)[name]
+    try:
+        surround(module, name, around)
+        yield
+    finally:
+        vars(module)[name] = earlier
+
+
 def replaced_forward(module: nn.Module) -> Forward | None:
     """Returns what stands in the place of the class's `forward`, if anything does."""
     return vars(module).get("forward")

@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 from offload.base.errors import OffloadError
-from offload.integrations.patching import Around, Forward, surround_while_alive
+from offload.integrations.patching import Around, Forward, set_forward, surround_while_alive
 from offload.integrations.private import require
 
 _TRL_LOSS = "_ChunkedLogProbFunction"
@@ -22,6 +22,21 @@ def surround_optimizer_loading(holder: object, around: Around) -> None:
     if module := sys.modules.get("transformers.trainer"):
         trainer = require(module, "Trainer")
         surround_while_alive(holder, trainer, "_load_optimizer_and_scheduler", around)
+
+
+def drop_wrappers_of_forward(model: nn.Module) -> None:
+    """Leaves the class's own forward, without what accelerate and TRL have put around it."""
+    set_forward(model, None)
+    vars(model).pop("_original_forward", None)
+
+
+def adapts_by_position(model: Any) -> bool:
+    """Whether PEFT gives it a learned prompt, or an adapter that starts within the text."""
+    if "prepare_inputs_for_generation" not in vars(model):  # PEFT puts its own there.
+        return False
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", model)
+    configs = getattr(wrapper, "peft_config", {}).values()
+    return any(e.is_prompt_learning or getattr(e, "alora_invocation_tokens", None) for e in configs)
 
 
 def narrow_trl_loss(head: nn.Module, rows: int) -> None:

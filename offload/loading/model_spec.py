@@ -43,6 +43,7 @@ from offload.loading.inspection import Inspection
 from offload.loading.needs import describe
 from offload.loading.quantization import Quantization
 from offload.loading.quantizer import quantize
+from offload.loading.stored_weights import note_stored_weights
 from offload.machine.description import Card
 from offload.memory.budget import Budget, make_vram_budget
 from offload.neurons.blocks import SparseBlock
@@ -113,6 +114,7 @@ class ModelSpec:
             placement = use.place(rates, host_allowance(use.ram_needs, budget))
             choice = GpuChoice(gpu, use, rates, placement)
         device = choice.gpu.device if choice and choice.use.holds_activations else CPU
+        note_stored_weights(self.model)
         try:
             place_on_device(self.model, self.inventory, device)
         except RuntimeError as error:
