@@ -26,6 +26,7 @@ from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Recomputing, Saving
 from offload.training.needs import Batch, TrainingNeeds, announced_needs
+from offload.training.paged_adapters import page_new_adapters
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.trainer_support import (
     load_original_format,
@@ -43,6 +44,7 @@ def allow_training(model: Any) -> None:
     model.register_load_state_dict_pre_hook(map_optimizer_state)
     surround_peft_saving(runtime_of(model), save_peft_model)
     record_base_of_added_adapters(model)
+    page_new_adapters(runtime_of(model).parts.context)
     if settings.options.train:
         model.register_load_state_dict_pre_hook(load_original_format)
         model.train()
@@ -164,11 +166,11 @@ class TrainingRunner:
         ledger.claim(self._small, needs.small_bytes, "The trained tensors' state")
         saving = Saving(recomputes, tile=batch.tile)
         with pager.working():
-            pager.widen_ring(needs.page_bytes(batch))
+            needs.fit_ring(pager, batch, None)
             activation_budget.leave_slack(needs.burst(batch))
             spare = self._spare(needs, batch)
-            if not pager.lingering and spare.host < 0:
-                pager.widen_ring(0, needs.lingering_bytes(self._governor.room_for(None)))
+            if spare.host < 0:
+                needs.fit_ring(pager, batch, self._governor.room_for(None))
             if recomputes and batch.has_backward:
                 rates = self._gpu.current_rates if self._gpu else None
                 costs = Costs(model.dtype, pager.scratch, rates, bool(pager.link))
@@ -203,9 +205,8 @@ class TrainingRunner:
         governor, activation_budget = self._governor, self._activation_budget
         vram = activation_budget.vram
         vram = vram if activation_budget.ledger is vram else None
-        held = sum(needs.pages(batch))
-        if not needs.paged_bytes:  # The weights are frozen, and keep their resident slots.
-            held += governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
+        weights = governor.prompt_bytes + (vram.tier.resident_bytes if vram else 0)
+        held = sum(needs.pages(batch)) + int(needs.frozen_share * weights)
         vram_room = vram.room_for(self._in_vram) if vram else 0
         return Spare.beside(held, vram_room, governor.room_for_pages)
 
@@ -223,7 +224,9 @@ class TrainingRunner:
         governor.run(governor.rebalance)
         if in_vram:
             ledger.claim(self._in_vram, in_vram, "The training state")
-        if (vram := self._activation_budget.vram) and not sizes[Role.WEIGHTS]:
+        if (vram := self._activation_budget.vram) and self._needs_of(
+            self._model()
+        ).frozen_share == 1:
             vram.refill()
 
 
