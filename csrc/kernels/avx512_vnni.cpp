@@ -1,6 +1,7 @@
 // Only the dot products of bytes differ from AVX-512.
 #include "avx512.h"
 #include "packed_loops.h"
+#include "transposed_bytes.h"
 #include "wide_dots.h"
 
 namespace offload {
@@ -27,6 +28,7 @@ Kernels avx512_vnni_kernels() {
   for_each_quant_type<B>(kernels, [](auto type, const char*, FormatKernels& format) {
     if constexpr (decltype(type)::is_integer) set_wide_loops<Avx512Vnni, decltype(type)>(format);
   });
+  kernels.transposed_bytes = transposed_byte_kernels();
   kernels.name = "avx512_vnni";
   return kernels;
 }

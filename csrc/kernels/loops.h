@@ -12,6 +12,7 @@
 #include "loads.h"
 #include "recurrent_loops.h"
 #include "table.h"
+#include "transposed_loops.h"
 
 namespace offload {
 namespace {
@@ -288,7 +289,8 @@ template <class V> Kernels make_kernels(const char* name) {
           raise_to_highest<2 * V::lanes>,
           exponentiate<2 * V::lanes>,
           gather_kernels<V>(),
-          recurrent_kernels<V>()};
+          recurrent_kernels<V>(),
+          transposed_kernels<V, 1>(fill_with_floats<V>)};
 }
 
 } // namespace

@@ -7,6 +7,7 @@
 #include "fetching.h"
 #include "isa.h"
 #include "parallel.h"
+#include "transposed.h"
 
 namespace offload {
 namespace {
@@ -15,10 +16,10 @@ constexpr Index kTaskTokens = 256;                // a panel's depth of these st
 constexpr Index kTaskOutputs = 192;               // and so do their sums
 constexpr Index kOutputStep = 48;                 // a multiple of every ISA's lanes and tile rows
 constexpr Index kDotStep = 32, kDotOutputs = 512; // a task of few rows makes short streams
-constexpr Index kRowsAhead = 8;
+constexpr Index kLeastSharedTokens = 96; // Fewer would spend their time on decoding the weights.
 
 struct alignas(64) TileScratch {
-  float panel[kTaskOutputs * kPanelStride]; // only a transposed weight uses more than a tile's rows
+  float panel[kMaxTileRows * kPanelStride];
   float sums[kTaskTokens * kTaskOutputs];
   float by_token[2 * kMaxLanes * kPanelDepth];
 };
@@ -40,28 +41,35 @@ TileScratch& tile_scratch() {
 Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op, float* prepared)
     : kernels_(kernels), weight_(kernels_of(kernels, op.weight_format)), op_(op),
       threads_(op.tokens * op.inputs * op.outputs < kSerialWork ? 1 : threads),
-      tiled_(op.tokens > (op.rounds && weight_.round ? weight_.rounded_dot_tokens : kDotTokens)),
-      words_(choose_words()),
+      tiled_(choose_tiles()), words_(choose_words()),
       panel_length_(words_ == Words::floats ? kPanelDepth : 2 * kPanelDepth),
       x_words_(
           round_up(words_for(op.inputs), tiled_ || words_ == Words::bytes ? kMaxLanes : kChunk)),
-      row_stride_(weight_.bytes(op.transposed ? op.outputs : op.inputs)),
+      row_stride_(weight_.bytes(op.transposed ? op.outputs : op.inputs)), task_tokens_(kTaskTokens),
       token_groups_(tiled_ ? ceil_div(op.tokens, kTaskTokens) : 1), x_(prepared) {
-  if (op.transposed && !weight_.axpy) throw std::invalid_argument("packed weights lie by output");
+  if (op.transposed && tiled_ && prepared)
+    throw std::invalid_argument("packed weights lie by output");
 }
 
 Matmul::Matmul(const Kernels& kernels, int threads, const Operands& op)
     : Matmul(kernels, threads, op, nullptr) {
-  const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
-  storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
-  x_ = aligned(storage_.get());
-  tiled_ ? pack_activations() : widen_activations();
+  if (!(tiled_ && op.transposed)) { // Those tiles prepare their own activations.
+    const Index tokens = tiled_ ? round_up(op.tokens, 2 * kernels.lanes) : op.tokens;
+    storage_.reset(new float[tokens * x_words_ + kMaxLanes]);
+    x_ = aligned(storage_.get());
+    tiled_ ? pack_activations() : widen_activations();
+  }
 
   if (op.bias || op.transposed) bias_.resize(op.outputs);
   if (op.bias) kernels.formats[int(op.x_format)].widen(op.bias, bias_.data(), op.outputs);
   if (op.transposed)
     for (Index t = 0; t < op.tokens; ++t)
       std::copy(bias_.begin(), bias_.end(), reinterpret_cast<float*>(op.out) + t * op.outputs);
+}
+
+bool Matmul::choose_tiles() const {
+  if (op_.transposed && !weight_.axpy) return true;
+  return op_.tokens > (op_.rounds && weight_.round ? weight_.rounded_dot_tokens : kDotTokens);
 }
 
 Matmul::Words Matmul::choose_words() const {
@@ -125,10 +133,9 @@ void Matmul::pack_activations() {
 }
 
 Index Matmul::outputs_per_task(const std::vector<Block>& blocks, int threads) const {
-  if (!tiled_ && op_.transposed) return round_up(ceil_div(op_.outputs, threads), 128);
+  if (op_.transposed) return tiled_ ? kChunk : round_up(ceil_div(op_.outputs, threads), 128);
   Index outputs = 0;
   for (const Block& block : blocks) outputs += block.rows;
-  if (op_.transposed) outputs = op_.outputs;
   const Index balanced = ceil_div(outputs * token_groups_, 4 * threads);
   if (!tiled_) return std::clamp(round_up(balanced, kDotStep), kDotStep, kDotOutputs);
   return std::clamp(round_up(balanced, kOutputStep), kOutputStep, kTaskOutputs);
@@ -150,7 +157,18 @@ void multiply_together(const std::vector<std::unique_ptr<Matmul>>& matmuls,
   });
 }
 
+// A transposed weight has a task for each chunk of its outputs, which may be too few for the
+// threads.
+void Matmul::group_tokens(int threads) {
+  const Index wanted = threads > 1 ? ceil_div(4 * threads, ceil_div(op_.outputs, kChunk)) : 1;
+  const Index groups = std::max(std::min(wanted, op_.tokens / kLeastSharedTokens),
+                                ceil_div(op_.tokens, kMostTransposedTokens));
+  task_tokens_ = groups ? ceil_div(op_.tokens, groups) : 1;
+  token_groups_ = ceil_div(op_.tokens, task_tokens_);
+}
+
 Index Matmul::divide(const std::vector<Block>& blocks, int threads) {
+  if (tiled_ && op_.transposed) group_tokens(threads);
   const Index step = outputs_per_task(blocks, threads);
   parts_.clear();
   if (op_.transposed) { // the blocks all add to the same outputs, so one task takes them in turn
@@ -171,7 +189,12 @@ Index Matmul::divide(const std::vector<Block>& blocks, int threads) {
 void Matmul::run(Index task) const {
   for (Index i = 0; i < parts_per_task_; ++i) {
     const Part& part = parts_[task / token_groups_ * parts_per_task_ + i];
-    if (tiled_) multiply_tiles(part, task % token_groups_ * kTaskTokens);
+    const Index first_token = task % token_groups_ * task_tokens_;
+    if (tiled_ && op_.transposed)
+      add_transposed(kernels_, op_, {part.weights, part.first_input, part.inputs},
+                     part.first_output, first_token,
+                     std::min(task_tokens_, op_.tokens - first_token));
+    else if (tiled_) multiply_tiles(part, first_token);
     else if (op_.transposed) multiply_columns(part);
     else multiply_rows(part);
   }
@@ -221,21 +244,18 @@ void Matmul::multiply_tiles(const Part& part, Index first_token) const {
   for (Index input = 0; input < part.inputs; input += panel_length_) {
     const Index count = std::min(panel_length_, part.inputs - input);
     const Index word = words_for(input), depth = words_for(count);
-    if (op_.transposed) turn_panels(part, input, count, scratch.by_token, scratch.panel);
     for (Index output = 0; output < part.outputs; output += rows) {
-      float* panel = scratch.panel + op_.transposed * output * kPanelStride;
-      if (!op_.transposed) fill_panel(part, output, input, count, panel);
+      fill_panel(part, output, input, count, scratch.panel);
       const bool wraps = output + rows >= part.outputs;
       const char* next = part.weights + (wraps ? 0 : output + rows) * row_stride_ +
                          (input / panel_length_ + wraps) * panel_bytes;
       for (Index i = 0; i < tiles; ++i) {
         // Rows are seldom aligned, and then a panel's piece of one ends in a further line.
         const Index wanted = share + (i == tiles - 1) * kCacheLine;
-        const Ahead ahead = op_.transposed ? Ahead{} : Ahead{next + i * share, row_stride_, wanted};
-        const float* x =
-            x_ + (first_token + i * width) * x_words_ + (part.first_input + word) * width;
+        const Ahead ahead = {next + i * share, row_stride_, wanted};
+        const float* x = x_ + (first_token + i * width) * x_words_ + word * width;
         tile[tokens - i * width > kernels_.lanes](
-            panel, x, depth, scratch.sums + (i * padded + output) * width, ahead);
+            scratch.panel, x, depth, scratch.sums + (i * padded + output) * width, ahead);
       }
     }
   }
@@ -258,28 +278,11 @@ void Matmul::fill_panel(const Part& part, Index output, Index input, Index count
   std::fill(panel + rows * kPanelStride, panel + kernels_.tile_rows * kPanelStride, 0.f);
 }
 
-// The panels of all of a part's outputs at once, so that each stored row is visited once.
-void Matmul::turn_panels(const Part& part, Index input, Index count, float* strip,
-                         float* panels) const {
-  const Index padded = round_up(part.outputs, kOutputStep), bytes = weight_.bytes(part.outputs);
-  for (Index first = 0; first < count; first += kMaxLanes) {
-    for (Index i = 0; i < std::min(kMaxLanes, count - first); ++i) {
-      const char* source = part.weights + (input + first + i) * row_stride_;
-      for (Index byte = 0; byte < bytes + kCacheLine; byte += kCacheLine)
-        __builtin_prefetch(source + kRowsAhead * row_stride_ + byte, 0, 2);
-      to_words(weight_, source, part.outputs, strip + i * padded, padded);
-    }
-    kernels_.transpose(strip, padded, panels + first, kPanelStride, kMaxLanes, padded);
-  }
-}
-
 void Matmul::write(Index token, const Part& part, float* sums) const {
   const Index first = token * op_.outputs + part.first_output;
   float* out = reinterpret_cast<float*>(op_.out);
-  if (!bias_.empty()) {
-    const float* addend = op_.transposed ? out + first : bias_.data() + part.first_output;
-    for (Index i = 0; i < part.outputs; ++i) sums[i] += addend[i];
-  }
+  if (!bias_.empty())
+    for (Index i = 0; i < part.outputs; ++i) sums[i] += bias_[part.first_output + i];
   if (op_.out_format == Format::bf16)
     kernels_.narrow_to_bf16(sums, op_.out + 2 * first, part.outputs);
   else std::copy_n(sums, part.outputs, out + first);

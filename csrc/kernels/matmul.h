@@ -57,17 +57,18 @@ private:
     Index first_output, outputs, first_input, inputs;
   };
 
+  bool choose_tiles() const;
   Words choose_words() const;
   Index words_for(Index elements) const;
   void to_words(const FormatKernels& format, const char* source, Index count, float* target,
                 Index words) const;
   void prepare(Index token, Index first, Index count, float* target, Index words) const;
   void pack_activations();
+  void group_tokens(int threads);
   void multiply_rows(const Part& part) const;
   void multiply_columns(const Part& part) const;
   void multiply_tiles(const Part& part, Index first_token) const;
   void fill_panel(const Part& part, Index output, Index input, Index count, float* panel) const;
-  void turn_panels(const Part& part, Index input, Index count, float* strip, float* panels) const;
   void write(Index token, const Part& part, float* sums) const;
 
   const Kernels& kernels_;
@@ -79,7 +80,7 @@ private:
   const Index panel_length_; // in elements
   const Index x_words_;      // words of one token, padded
   const Index row_stride_;   // bytes of one stored row
-  const Index token_groups_;
+  Index task_tokens_, token_groups_;
   std::unique_ptr<float[]> storage_;
   float* x_;
   std::vector<float> bias_;

@@ -5,6 +5,7 @@
 #include "functions.h"
 #include "gather_kernels.h"
 #include "recurrent_kernels.h"
+#include "transposed_kernels.h"
 
 namespace offload {
 
@@ -31,6 +32,7 @@ struct Kernels {
   void (*exponentiate)(float* scores, Index rows, const float* highest, float* totals);
   GatherKernels gather;
   RecurrentKernels recurrent;
+  TransposedKernels transposed_floats, transposed_pairs = {}, transposed_bytes = {};
 };
 
 Kernels portable_kernels();

@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
 
     @property
     def is_native(self) -> bool:
+        """Whether it has kernels for one token too. Packed rows are transposed only in tiles."""
         is_quantized = isinstance(self.encoding, QuantType)
         return has_kernel(self.encoding) and not (is_quantized and self.transposed)
 
@@ -117,7 +118,7 @@ def start_matmul(
 
     `x` is a plain CPU tensor whose last size is `matrix.inputs`; `bias` is a vector of its dtype.
     """
-    is_native = matrix.is_native and has_kernel(x.dtype)
+    is_native = has_kernel(matrix.encoding) and has_kernel(x.dtype)
     if isa.has_matrix_unit and x.dtype is matrix.encoding is torch.bfloat16:
         is_native = matrix.transposed or x.numel() < MATRIX_UNIT_TOKENS * matrix.inputs
     if is_native and isa.index is not None:

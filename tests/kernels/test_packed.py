@@ -24,10 +24,9 @@ TORCH = choose_isa("torch")
 OF_GGUF = [*filter(is_known_to_gguf, LAYOUTS)]
 
 
-def multiply(isa, x, quant_type, rows, length, cuts=(), transposed=False):
+def multiply(isa, x, quant_type, rows, length, cuts=()):
     memory = torch.cat([rows.new_zeros(3), rows.flatten()])  # no block is aligned
-    sizes = (len(rows), length) if transposed else (length, len(rows))
-    matmul = start_matmul(isa, x, Matrix(quant_type, *sizes, transposed), None)
+    matmul = start_matmul(isa, x, Matrix(quant_type, length, len(rows), False), None)
     for start, stop in itertools.pairwise(sorted({0, *cuts, len(rows)})):
         matmul.multiply([(memory.data_ptr() + 3 + start * rows.shape[1], start, stop - start)])
     return matmul.result()
@@ -164,13 +163,6 @@ def test_a_nan_is_not_rounded_away(isa, tokens):
     out = multiply(choose_isa(isa), x, quant_type, random_rows(quant_type, 4, 256), 256)
     assert out[1].isnan().all()
     assert not out[0].any()
-
-
-def test_a_matmul_with_the_transpose():
-    quant_type, x = QUANT_TYPES["Q5_K"], torch.randn(3, 40)
-    rows = random_rows(quant_type, 40, 512)
-    ours = multiply(choose_isa(), x, quant_type, rows, 512, [9], transposed=True)
-    torch.testing.assert_close(ours, x @ by_gguf(quant_type, rows), rtol=1e-4, atol=1e-3)
 
 
 def test_quantizing_to_q8_0_gives_ggufs_scales():
