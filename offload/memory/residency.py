@@ -170,9 +170,13 @@ class Residency:
             return True
         if not self._place(unit, State.ABSENT):
             return False
+        self.load(unit, priority)
+        return True
+
+    def load(self, unit: Unit, priority: Priority = Priority.PREFETCH) -> None:
+        """Starts reading a unit into the place that it has just been given."""
         unit.ticket = self.reader.submit((unit.extent,), unit.address - lead(unit.extent), priority)
         unit.state = State.LOADING
-        return True
 
     def write(self, unit: Unit, extent: Extent) -> None:
         """Starts writing the unit there. Its bytes must not change until `finish_writes`."""
