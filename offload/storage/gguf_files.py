@@ -48,7 +48,7 @@ def read_gguf(folder: Folder, filename: str) -> Checkpoint:
     """Reads the headers of all splits, given any one. No weight is read or downloaded."""
     require_inside(folder, filename)
     opened = _open_splits(folder, filename)
-    (first, (metadata, _)), *_ = opened
+    (first, (metadata, *_)), *_ = opened
     tensors = {name: tensor for _, each in opened for name, tensor in each.tensors.items()}
     found, stated = (
         sum(len(each.tensors) for _, each in opened),

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,13 +51,16 @@ class Texts:
         return self.count
 
     def read(self) -> list[str]:
+        return [each.decode(errors="replace") for each in self.as_stored()]
+
+    def as_stored(self) -> Iterator[bytes]:
+        """Yields each string's bytes, which need not be UTF-8."""
         file, offset, length = self.extent
-        data, start, texts = file.read(offset, length), 0, []
+        data, start = file.read(offset, length), 0
         for _ in range(self.count):
             end = start + 8 + _LENGTH(data, start)[0]
-            texts.append(data[start + 8 : end].decode(errors="replace"))
+            yield data[start + 8 : end]
             start = end
-        return texts
 
 
 class Header(NamedTuple):
@@ -64,6 +68,7 @@ class Header(NamedTuple):
 
     metadata: dict[str, Any]  # numbers, strings, numpy arrays and Texts
     tensors: dict[str, StoredTensor]
+    value_types: dict[str, int]  # each key's type, as the format numbers them
 
 
 def read_header(file: File) -> Header:
@@ -78,15 +83,18 @@ def read_header(file: File) -> Header:
         )
     tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
     metadata: dict[str, Any] = {}
+    value_types: dict[str, int] = {}
     for _ in range(key_count):
         if (key := cursor.text()) in metadata:
             raise _damaged(file, f"the key {key[:80]!r} appears twice")
-        metadata[key] = cursor.value(cursor.number("I"))
+        value_types[key] = cursor.number("I")
+        metadata[key] = cursor.value(value_types[key])
     entries = [cursor.entry() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or not 0 < alignment <= MIB or alignment & (alignment - 1):
         raise _damaged(file, "its alignment is not a power of two")
-    return Header(metadata, _place(file, round_up(cursor.position, alignment), entries))
+    tensors = _place(file, round_up(cursor.position, alignment), entries)
+    return Header(metadata, tensors, value_types)
 
 
 class _Entry(NamedTuple):
