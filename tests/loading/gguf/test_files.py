@@ -38,7 +38,7 @@ def split(path):
 
 
 def test_the_header_is_as_the_gguf_package_reads_it(path):
-    (metadata, tensors), theirs = read_header(file := LocalFile(path)), gguf.GGUFReader(path)
+    (metadata, tensors, _), theirs = read_header(file := LocalFile(path)), gguf.GGUFReader(path)
     for key, field in theirs.fields.items():
         if not key.startswith("GGUF."):
             value = metadata.pop(key)
@@ -279,7 +279,7 @@ def test_a_header_with_random_damage_is_refused_or_stays_in_its_file(path):
             data[rng.randrange(end)] = rng.choice([0, 1, 9, 127, 255, rng.randrange(256)])
         path.write_bytes(data)
         try:
-            metadata, tensors = read_header(LocalFile(path))
+            metadata, tensors, _ = read_header(LocalFile(path))
         except offload.CheckpointError:
             refused += 1
             continue
