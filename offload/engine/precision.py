@@ -59,7 +59,7 @@ def unrounded(tensor: torch.Tensor) -> torch.Tensor:
 
 def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
     """Yields a tensor's values in order, a little at a time, each slice with its index."""
-    if tensor.nbytes <= SLICE_BYTES or not _is_sliceable(tensor):
+    if tensor.nbytes <= SLICE_BYTES or not is_sliceable(tensor):
         whole = tensor.read(CPU) if isinstance(tensor, OffloadedTensor) else tensor.detach().to(CPU)
         yield (...,), whole
     elif tensor.nbytes > len(tensor) * SLICE_BYTES:
@@ -72,7 +72,7 @@ def read_in_slices(tensor: torch.Tensor) -> Iterator[tuple[tuple[Any, ...], torc
             yield from (((index,), values) for _, values in read_in_slices(tensor[index]))
 
 
-def _is_sliceable(tensor: torch.Tensor) -> bool:
+def is_sliceable(tensor: torch.Tensor) -> bool:
     """A slice of a converted or of a transposed weight would cost as much as the whole."""
     if not isinstance(tensor, OffloadedTensor):
         return True
