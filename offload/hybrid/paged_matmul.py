@@ -50,7 +50,7 @@ def multiply(x: torch.Tensor, rows: Rows, transposed: bool) -> torch.Tensor:
             with array.lease(index, Access.READ, x.device) as page, array.span("product", page):
                 weight = page[in_page].to(x.dtype)
                 if transposed:
-                    _add_matmul(out, flat[:, among], weight, is_first=among.start == 0)
+                    add_matmul(out, flat[:, among], weight, is_first=among.start == 0)
                 elif widening.is_emulated(x.dtype, x.device):
                     widening.add_matmul(out[:, among], flat, weight.t(), is_first=True)
                 else:
@@ -69,7 +69,7 @@ def add_outer(gradient: Rows, left: torch.Tensor, right: torch.Tensor) -> None:
             # A part of a page in VRAM is not brought to the CPU, which would copy all of it.
             device = left.device if is_whole or not left.is_cpu else None
             with array.lease(index, access, device) as page, array.span("gradient", page):
-                _add_matmul(page[in_page], left[:, among].t(), right, is_first)
+                add_matmul(page[in_page], left[:, among].t(), right, is_first)
                 if in_page.stop == len(page):
                     array.note_squares(index, page)
 
@@ -132,7 +132,8 @@ def _by_page(rows: Rows, indices: torch.Tensor) -> Iterator[tuple[int, _Wanted]]
         yield index, _Wanted(table_on, slice(start, stop))
 
 
-def _add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:
+def add_matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_first: bool) -> None:
+    """Adds left @ right to `out`, of any dtype and device, or sets it if `is_first`."""
     if widening.is_emulated(left.dtype, left.device):
         widening.add_matmul(out, left, right, is_first)
     elif (out.dtype, out.device) == (left.dtype, left.device):
