@@ -29,6 +29,7 @@ from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
+from offload.training.paged_adapters import save_streaming
 from offload.training.reference import reference_of
 
 
@@ -64,6 +65,7 @@ def save_peft_model(model: Any, save: Forward, args: tuple[Any, ...], kwargs: An
         kwargs["state_dict"] = {name: _detached(tensor) for name, tensor in tensors.items()}
     adapters = kwargs.get("selected_adapters") or model.peft_config
     subfolders = ["" if name == "default" else name for name in adapters]
+    save = functools.partial(save_streaming, save, subfolders)
     return _save_adapter(model, save, subfolders, *args, **kwargs)
 
 
