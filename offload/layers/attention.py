@@ -61,11 +61,9 @@ class OwnAttention:
 
     def __init__(self, model: Any, isa: Isa, activation_budget: ActivationBudget) -> None:
         self._isa, self._activation_budget = isa, activation_budget
-        self._config = config = model.config.get_text_config(decoder=True)
-        own = (each for each in model.modules() if vars(each).get("config") is config)
-        self._modules = [each for each in own if looks_attention_up(each)]
-        self._is_known = bool(self._modules) and not model.config.is_encoder_decoder
-        self._is_known &= all(_EAGER in names_in(each) for each in self._modules)
+        self._config = model.config.get_text_config(decoder=True)
+        self._modules = _looking_attention_up(model)
+        self._is_known = has_replaceable_attention(model)
         self._one_of_each = {type(each): each for each in self._modules}.values()
         self._verdicts = weakref.WeakKeyDictionary[Any, dict[Any, bool]]()
         self._interceptor: Interceptor | None = None
@@ -93,7 +91,7 @@ class OwnAttention:
             return "the model does not call it through transformers' interface"
         if (name := attention_name(self._config)) is None or name not in _BACKEND.aliases:
             return f"attn_implementation is {name}"
-        functions = [_original(name, each) for each in self._one_of_each]
+        functions = [original_function(name, each) for each in self._one_of_each]
         if any(map(is_users_code, (*functions, ALL_MASK_ATTENTION_FUNCTIONS[name]))):
             return "its function, or its mask's, is not the model's own"
         seen = (has_users_hooks(each) or has_users_forward(each) for each in self._modules)
@@ -178,12 +176,25 @@ class OwnAttention:
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         softcap = options.get("softcap") if name == "eager" else 0
         scoring = Scoring(scale, softcap or 0, name == "sdpa" and bool(is_causal))
-        original, verdicts = _original(name, module), self._verdicts.setdefault(module, {})
+        original, verdicts = original_function(name, module), self._verdicts.setdefault(module, {})
         key = original, scoring, sinks is None
         if (verdict := verdicts.get(key)) is None:
             theirs = partial(original, module, **options | {"scaling": scale})
             verdict = verdicts[key] = _agrees(self._isa, theirs, operands, sinks, scoring)
         return scoring if verdict else None
+
+
+def has_replaceable_attention(model: Any) -> bool:
+    """Whether it is a decoder that calls attention through transformers' interface."""
+    modules = _looking_attention_up(model)
+    is_known = bool(modules) and all(_EAGER in names_in(each) for each in modules)
+    return is_known and not model.config.is_encoder_decoder
+
+
+def _looking_attention_up(model: Any) -> list[Any]:
+    config = model.config.get_text_config(decoder=True)
+    own = (each for each in model.modules() if vars(each).get("config") is config)
+    return [each for each in own if looks_attention_up(each)]
 
 
 def native_queries(isa: Isa, dtype: torch.dtype) -> float:
@@ -263,7 +274,8 @@ def _current_indexing() -> OwnIndexing | None:
     return own.indexing if own else None
 
 
-def _original(name: str, module: Any) -> Any:
+def original_function(name: str, module: Any) -> Any:
+    """Returns the function that the module calls when its attention has this name."""
     if name != "eager":
         return ALL_ATTENTION_FUNCTIONS[name]
     sources = (vars(sys.modules[each.__module__]) for each in type(module).__mro__)
@@ -278,7 +290,7 @@ def _call(
     own = _current.get() if len(args) <= 1 else None
     out = own.attend(name, module, (query, key, value, mask), options) if own else None
     if out is None:
-        theirs = _original(name, module)
+        theirs = original_function(name, module)
         args = tuple(map(computed, args))
         return theirs(module, query, gathered(key), gathered(value), *args, **kwargs)
     return out, None

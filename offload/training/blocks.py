@@ -2,8 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,9 @@ _FUSED = {
 }
 
 
+Surround = Callable[[], AbstractContextManager[Any]]
+
+
 class Saving(NamedTuple):
     """What a block keeps for its backward. By default everything, as autograd does."""
 
@@ -46,6 +50,9 @@ class Saving(NamedTuple):
     tile: int | None = None  # the most tokens that a feed-forward module takes at once
 
 
+_OUTSIDE: tuple[Saving, Surround] = Saving(), nullcontext
+
+
 class Recomputing:
     """Wraps the forward of each block, so that it keeps only what `saving` says."""
 
@@ -53,10 +60,25 @@ class Recomputing:
         self, isa: Isa, matmul: WeightMatmul, paging: LazyPager, on_untiled: Callable[[], None]
     ) -> None:
         """`on_untiled` is called when a module turns out to mix its tokens, before it runs."""
-        self.saving = Saving()  # for the pass that is running
+        # Passes that take turns have a context each.
+        self._pass = ContextVar[tuple[Saving, Surround]]("pass")
         self.untiled: set[type] = set()  # the classes of module that mix their tokens
         self._isa, self._matmul, self._paging, self._on_untiled = isa, matmul, paging, on_untiled
         self._tiled: set[type] = set()
+
+    @property
+    def saving(self) -> Saving:
+        """That of the pass which is running."""
+        return self._pass.get(_OUTSIDE)[0]
+
+    @contextmanager
+    def passing(self, saving: Saving, around: Surround) -> Iterator[None]:
+        """Surrounds a forward pass. Each run of a block, in backward too, is within `around()`."""
+        token = self._pass.set((saving, around))
+        try:
+            yield
+        finally:
+            self._pass.reset(token)
 
     def install(self, block: Any) -> None:
         if getattr(block, "gradient_checkpointing", False):  # It would be recomputed twice.
@@ -67,7 +89,7 @@ class Recomputing:
 
     def _run_block(self, block: nn.Module, run: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        saving = self.saving
+        saving, around = self._pass.get(_OUTSIDE)
         if isinstance(x, torch.Tensor) and torch.is_grad_enabled():
             # Both are here, since a recomputation must save what its forward did.
             run = with_present_modes(block, widened(run, x))
@@ -86,6 +108,7 @@ class Recomputing:
                 nullcontext() if x.is_cpu else sdpa_kernel(kernels),
                 attention if x.is_cpu or saving.attention else nullcontext(),
                 self._tiling(block, saving),
+                around(),
             ):
                 if is_positional:
                     return run(x, *rest, **keywords)

@@ -12,11 +12,13 @@ import numpy
 import torch
 
 from offload.base import tracing
+from offload.base.errors import OffloadError
 from offload.integrations.blocks import find_blocks
 from offload.training.data.corpus import Corpus, in_order
 from offload.training.optimizers.choice import Choice
 from offload.training.optimizers.zeroth_order import ZerothOrder
 from offload.training.ranks import Ranks
+from offload.training.runner import training_runner_of
 from offload.training.sharding import Shard
 from offload.training.steps.batches import MicroBatch
 from offload.training.steps.objectives import Objective
@@ -25,7 +27,7 @@ from offload.training.steps.schedule import Schedule
 _MOST_SKIPS = 5  # skipped steps in a row that end the run
 
 
-class Stopped(Exception):
+class Stopped(OffloadError):
     """A stop was asked for, and the step that was under way is dropped."""
 
 
@@ -62,6 +64,7 @@ class Loop:
         """`base` is the transformers model, which `model` may wrap."""
         self._model, self._schedule, self._objective = model, schedule, objective
         self._must_stop, self._ranks = must_stop, ranks
+        self._base, self._runner = base, training_runner_of(base)
         self.optimizer = choice.make(model, schedule.lr, schedule.weight_decay, schedule.seed)
         self.optimizer.use_shard(Shard(ranks, model, find_blocks(base), schedule.passes(ranks)))
         balances = getattr(base.config, "router_aux_loss_coef", 0)
@@ -124,6 +127,7 @@ class Loop:
 
         try:
             self._check()
+            batches = [*map(self._without_padding, batches)]
             for batch in batches:
                 loss = partial(loss_of, batch)
                 mean += self._learn(loss, batch is batches[-1]) if is_training else loss().item()
@@ -136,6 +140,12 @@ class Loop:
         if stopping:
             raise Stopped
         return dict(zip(("loss", *objective.metrics), means, strict=True)), int(tokens)
+
+    def _without_padding(self, batch: MicroBatch) -> MicroBatch:
+        """Returns the batch packed, if the model has been seen to keep its sequences apart."""
+        packer, tokens = self._runner.packer, sum(batch.lengths)
+        is_packed = batch.has_padding and packer.is_worth_packing(self._base, tokens)
+        return batch.packed() if is_packed else batch
 
     def _learn(self, loss_of: Callable[[], torch.Tensor], is_last: bool) -> float:
         if isinstance(self.optimizer, ZerothOrder):

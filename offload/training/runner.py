@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from offload.tensor.offloaded import OffloadedTensor
 from offload.training import logits
 from offload.training.blocks import Recomputing, Saving
 from offload.training.needs import Batch, TrainingNeeds, announced_needs
+from offload.training.packing.packer import Layout, Packer
 from offload.training.paged_adapters import page_new_adapters
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
 from offload.training.trainer_support import (
@@ -52,6 +54,12 @@ def allow_training(model: Any) -> None:
             parameter.requires_grad_(name in settings.trainable)
 
 
+def training_runner_of(model: Any) -> "TrainingRunner":
+    runner = runtime_of(model).runner.training
+    assert isinstance(runner, TrainingRunner)
+    return runner
+
+
 class TrainingRunner:
     """Runs the passes that record gradients, and those that compute a trained model's loss."""
 
@@ -64,7 +72,8 @@ class TrainingRunner:
         self._needs: tuple[object, TrainingNeeds] | None = None  # cached, with its key
         self._wanted: list[int] = []  # the most paged bytes so far, for each role
         context = parts.context
-        self._blocks = Recomputing(context.isa, context.matmul, parts.paging, self._cover_untiled)
+        self._blocks = Recomputing(context.isa, context.matmul, parts.paging, self._claim_again)
+        self.packer = Packer(model, parts.footprint)
         self._latest: tuple[str, Batch, int]  # a pass's purpose, batch and caller's loss bytes
         self._small, self._in_vram = object(), object()  # keys of claims on the ledger
 
@@ -80,13 +89,16 @@ class TrainingRunner:
         if module is not model:  # A frozen reference model's loss takes as much memory.
             self._narrow_callers_loss(model, given)
         has_labels = given.get("labels") is not None
-        if not (torch.is_grad_enabled() or has_labels):
+        is_packed = self.packer.is_packed(given)
+        if not (torch.is_grad_enabled() or has_labels or is_packed):
             return None
         if not any(each.requires_grad for each in model.parameters()):
             checkpoints = (getattr(e, "gradient_checkpointing", False) for e in model.modules())
             if model.training and (has_labels or any(checkpoints)):
                 _require_something_to_train(given)
-            return None
+            # Otherwise transformers makes a cache, and then takes a row for one sequence.
+            if not (is_packed and given.get("use_cache") is False):
+                return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
 
     def _narrow_callers_loss(self, model: Any, given: dict[str, Any]) -> None:
@@ -102,19 +114,26 @@ class TrainingRunner:
         has_labels = given.get("labels") is not None
         recomputes = not (has_cache or given.get("use_cache"))
         slices_loss = module is not model or (has_labels and logits.has_plain_head(model))
-        batch = self._describe(model, given, slices_loss)
+        whole = self._describe(model, given, slices_loss)
+        layout = Layout()
+        if recomputes:
+            layout = self.packer.layout_of(model, given, (whole.size, whole.length))
+        options = {"use_cache": False} | layout.keywords(module, given) if recomputes else {}
+        attention = self.packer.attention
         # Zeroth order runs one pass within another.
-        is_nested, outer_saving = activation_budget.is_in_pass, self._blocks.saving
-        saving = self._prepare(model, module, batch, recomputes)
+        is_nested = activation_budget.is_in_pass
+        saving = self._prepare(model, module, _as_attended(whole, layout), recomputes)
         try:
             activation_budget.enter_pass()
-            self._blocks.saving = saving
-            ledger = activation_budget.ledger
-            with _lazy_logits(model, ledger, saving.tile) if has_labels else nullcontext():
-                return forward({"use_cache": False} if recomputes else {})
+            ledger, on_square = activation_budget.ledger, partial(self._cover_square, whole)
+            with (
+                self._blocks.passing(saving, attention.attending if layout.splits else nullcontext),
+                attention.masking(layout.numbers, on_square) if layout.splits else nullcontext(),
+                _lazy_logits(model, ledger, saving.tile) if has_labels else nullcontext(),
+            ):
+                return forward(options)
         finally:
             activation_budget.leave_pass(is_nested)
-            self._blocks.saving = outer_saving
 
     def _describe(self, model: Any, given: dict[str, Any], slices_loss: bool) -> Batch:
         shapes = [given[name].shape for name in _INPUTS if torch.is_tensor(given.get(name))]
@@ -149,7 +168,8 @@ class TrainingRunner:
         purpose = f"Training on {batch.size} x {batch.length} tokens"
         besides = 0
         weight = getattr(output_head(model), "weight", None)
-        if module is not model and weight is not None and weight.requires_grad:
+        is_trained = batch.has_backward and weight is not None and weight.requires_grad
+        if module is not model and weight is not None and is_trained:
             # The caller computes the loss, and makes the head's gradient whole, in float32.
             besides = weight.numel() * (4 + weight.itemsize % 4)
         self._latest = purpose, batch, besides
@@ -193,7 +213,14 @@ class TrainingRunner:
             hint = ", or use a shorter input or a smaller batch"
             raise governor.budget.refusal(needed, purpose, hint)
 
-    def _cover_untiled(self) -> None:
+    def _cover_square(self, whole: Batch) -> None:
+        """Claims for a pass whose attention turns out to take a mask of this whole batch."""
+        purpose, batch, besides = self._latest
+        self.packer.squares += 1
+        self._latest = purpose, replace(whole, has_mask=True, tile=batch.tile), besides
+        self._claim_again()
+
+    def _claim_again(self) -> None:
         purpose, batch, besides = self._latest
         self._activation_budget.ledger.disclaim(self._in_vram)
         activations = self._needs_of(self._model()).activations(batch) + besides
@@ -228,6 +255,14 @@ class TrainingRunner:
             self._model()
         ).frozen_share == 1:
             vram.refill()
+
+
+def _as_attended(whole: Batch, layout: Layout) -> Batch:
+    """Returns a batch with as many tokens or more, whose rows attention takes without a mask."""
+    if layout.longest:
+        size = -(-whole.tokens // layout.longest)
+        return replace(whole, size=size, length=layout.longest, has_mask=False)
+    return replace(whole, has_mask=False) if layout.splits and layout.numbers is None else whole
 
 
 def _require_something_to_train(given: dict[str, Any]) -> None:
