@@ -19,7 +19,7 @@ from offload.integrations.keywords import cache_in
 from offload.integrations.model_facts import output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
-from offload.integrations.trainers import narrow_trl_loss
+from offload.integrations.trl_patches import narrow_trl_loss
 from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
@@ -35,6 +35,7 @@ from offload.training.trainer_support import (
     map_optimizer_state,
     record_base_of_added_adapters,
     save_peft_model,
+    trl_loss_rows,
 )
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -87,7 +88,7 @@ class TrainingRunner:
         adapt_experts(model, OffloadedTensor)
         surround_peft_saving(self, save_peft_model)  # PEFT may have been imported since the load.
         if module is not model:  # A frozen reference model's loss takes as much memory.
-            self._narrow_callers_loss(model, given)
+            narrow_trl_loss(self, trl_loss_rows)
         has_labels = given.get("labels") is not None
         is_packed = self.packer.is_packed(given)
         if not (torch.is_grad_enabled() or has_labels or is_packed):
@@ -100,12 +101,6 @@ class TrainingRunner:
             if not (is_packed and given.get("use_cache") is False):
                 return None
         return lambda forward: self._run(model, module, forward, given, cache is not None)
-
-    def _narrow_callers_loss(self, model: Any, given: dict[str, Any]) -> None:
-        head: Any = output_head(model)
-        if (weight := getattr(head, "weight", None)) is not None:
-            tokens = self._describe(model, given, slices_loss=True).tokens
-            narrow_trl_loss(head, logits.slice_rows(max(tokens, weight.shape[-1])) // 2)
 
     def _run(
         self, model: Any, module: Any, forward: Any, given: dict[str, Any], has_cache: bool
