@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from offload.devices.interface import Gpu
 from offload.devices.registry import gpu_of
 from offload.formats.encodings import QuantType
 from offload.kernels import on_device
@@ -43,13 +44,9 @@ class DeviceMatmul:
         if block.dtype is dtype:
             self._multiply(block, first_row)
             return
-        if self._quant_type and not self._transposed:
-            out = self.out[:, first_row : first_row + block.shape[0]]
-            if on_device.multiply(self._quant_type, self._x, block, out) or self._in_tiles(
-                block, out
-            ):
-                self.launches += 1
-                return
+        if self._quant_type and self._multiply_packed(self._quant_type, block, first_row):
+            self.launches += 1
+            return
         scratch = self._scratch().view(dtype)
         length = self._row_length
         step = max(1, scratch.shape[0] // length)
@@ -65,23 +62,34 @@ class DeviceMatmul:
             self.launches += 1
             self._multiply(converted, first_row + start)
 
-    def _in_tiles(self, block: Tensor, out: Tensor) -> bool:
+    def _multiply_packed(self, quant_type: QuantType, block: Tensor, first_row: int) -> bool:
         """Multiplies by packed rows as they are, unless expanding them for cuBLAS is faster."""
-        assert self._quant_type is not None
-        x, matrix = self._x, Matrix(self._quant_type, self._row_length, len(block), False)
-        if not ((gpu := gpu_of(x.device)) and matmul.can_multiply(gpu, x.dtype, matrix)):
+        x, out, taken = self._x, self.out, slice(first_row, first_row + len(block))
+        matrix = Matrix(quant_type, self._row_length, len(block), transposed=False)
+        if not self._transposed and on_device.multiply(quant_type, x, block, out[:, taken]):
+            return True
+        if not ((gpu := gpu_of(x.device)) and self._suits_tiles(gpu, matrix)):
             return False
-        is_fed_slowly = gpu.capability in _WIDE_TENSOR_CORES
-        if len(x) > (_FEW_TILED_TOKENS if is_fed_slowly or x.itemsize > 2 else _TILED_TOKENS):
-            is_one_part = matrix.inputs * matrix.outputs * x.itemsize <= len(self._scratch())
-            if is_one_part or is_fed_slowly:
-                return False
         if x.stride(1) != 1 or out.stride(1) != 1 or not block.is_contiguous():
             return False
-        if trust.failure_of(gpu, matmul_check.path_of(matrix.encoding, x.dtype)):
+        path_of = matmul_check.transposed_path_of if self._transposed else matmul_check.path_of
+        if trust.failure_of(gpu, path_of(quant_type, x.dtype)):
             return False
-        gpu.launch(matmul.multiply(gpu, x, block, matrix, out))
+        if self._transposed:
+            matrix = Matrix(quant_type, len(block), self._row_length, transposed=True)
+            gpu.launch(matmul.add_transposed(gpu, x[:, taken], block, matrix, out))
+        else:
+            gpu.launch(matmul.multiply(gpu, x, block, matrix, out[:, taken]))
         return True
+
+    def _suits_tiles(self, gpu: Gpu, matrix: Matrix) -> bool:
+        x, is_fed_slowly = self._x, gpu.capability in _WIDE_TENSOR_CORES
+        if not matmul.can_multiply(gpu, x.dtype, matrix):
+            return False
+        if len(x) <= (_FEW_TILED_TOKENS if is_fed_slowly or x.itemsize > 2 else _TILED_TOKENS):
+            return True
+        is_one_part = matrix.inputs * matrix.outputs * x.itemsize <= len(self._scratch())
+        return not (is_one_part or is_fed_slowly)
 
     def _multiply(self, block: Tensor, first_row: int) -> None:
         taken = slice(first_row, first_row + block.shape[0])

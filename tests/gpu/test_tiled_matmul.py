@@ -91,6 +91,53 @@ def test_a_prompt_takes_at_most_two_launches_a_matrix(standin, tokens, scratch, 
     assert_product(out.cpu(), x, weight.to(BF16).t())
 
 
+def check_transposed(gpu, encoding, dtype, tokens, inputs, outputs, offset=0):
+    """As `check_product`, but it adds to a result in float32."""
+    if not matmul.can_multiply(gpu, dtype, Matrix(encoding, outputs, inputs, False)):
+        pytest.skip("this card has no such dtype")
+    stored, weight = random_weight(encoding, inputs, outputs)
+    rows = torch.full((tokens, inputs + 8), torch.nan, dtype=dtype)
+    rows[:, offset : offset + inputs] = x = (torch.randn(tokens, inputs) / 4).to(dtype)
+    out = torch.zeros((tokens + 1, outputs + 3), device=gpu.device)
+    operands = rows.to(gpu.device)[:, offset : offset + inputs], on_card(gpu, stored, offset)
+    matrix = Matrix(encoding, inputs, outputs, True)
+    gpu.launch(2 * matmul.add_transposed(gpu, *operands, matrix, out[:-1, :outputs]))
+    out = out.cpu()
+    assert_product(out[:-1, :outputs] / 2, x, weight.to(dtype))
+    assert not out[-1].any()
+    assert not out[:, outputs:].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens", "inputs", "outputs", "offset"),
+    [
+        ("Q4_K", BF16, 75, 264, 256, 0),
+        ("Q6_K", F32, 21, 300, 256, 0),
+        ("Q8_0", F16, 9, 11, 299, 1),
+        slow("Q8_0", F32, 9, 129, 299, 1),
+    ],
+)
+def test_a_transposed_product(gpu, name, dtype, tokens, inputs, outputs, offset):
+    check_transposed(gpu, QUANT_TYPES[name], dtype, tokens, inputs, outputs, offset)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUANT_TYPES)
+def test_every_quant_type_transposed(gpu, name):
+    check_transposed(gpu, QUANT_TYPES[name], F16, 19, 40, 416)
+    assert trust.failure_of(gpu, matmul_check.transposed_path_of(QUANT_TYPES[name], F16)) is None
+
+
+def test_backward_takes_one_launch_for_each_block_of_packed_rows(standin):
+    (stored, weight), x = random_weight(Q4_K, 72, 256), torch.randn(40, 72).to(BF16)
+    matrix = Matrix(Q4_K, 72, 256, True)
+    product = device_matmul.DeviceMatmul(x.to(standin.device), matrix, 72, scratch=None)
+    for first, last in ((0, 40), (40, 72)):
+        product.multiply(stored[first:last].to(standin.device), first)
+    assert product.launches == 2
+    assert_product(product.out.cpu(), x, weight.to(BF16))
+
+
 def check_wave(gpu, shape, dtype, chosen, count):
     experts = [make_expert(shape, index, dtype) for index in range(count)]
     slots, offsets = zip(*(in_slot(gpu, parts) for parts, _ in experts), strict=True)

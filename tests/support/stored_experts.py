@@ -34,6 +34,12 @@ SHAPES = {
 
 def make_expert(shape, seed, dtype=torch.float32):
     """Returns the bytes of its parts, and the function that it computes with weights in `dtype`."""
+    parts, (up, up_bias, down, down_bias) = make_weights(shape, seed, dtype)
+    return parts, lambda x: shape.gate.apply(x @ up + up_bias) @ down + down_bias
+
+
+def make_weights(shape, seed, dtype=torch.float32):
+    """Returns the bytes of an expert's parts, and each matmul's [inputs, outputs] and bias."""
 
     def part(matrix, seed):
         rows = matrix.inputs if matrix.transposed else matrix.outputs
@@ -47,8 +53,7 @@ def make_expert(shape, seed, dtype=torch.float32):
     biases = [each.to(shape.bias_dtype) for each in biases] if shape.bias_dtype else []
     up_bias, down_bias = biases or (0, 0)
     parts = [firsts[-1][0], stored_down, *biases, *(stored for stored, _ in firsts[:-1])]
-    parts = [each.view(torch.uint8).flatten() for each in parts]
-    return parts, lambda x: shape.gate.apply(x @ up + up_bias) @ down + down_bias
+    return [each.view(torch.uint8).flatten() for each in parts], (up, up_bias, down, down_bias)
 
 
 def in_slot(gpu, parts):

@@ -23,6 +23,24 @@ struct Gate {
     return at_least(at_most(up, up_limit), -up_limit) + up_offset;
   }
 
+  // The derivatives of those two. At a limit they are those from within it, as in torch.
+  DEVICE float activation_slope(float gate) const {
+    if (gate > limit) return 0;
+    float value, slope;
+    if (relu_power) {
+      const float positive = at_least(gate, 0);
+      value = relu_power == 2 ? positive * positive : positive;
+      slope = relu_power == 2 ? 2 * positive : gate > 0;
+    } else {
+      const float share = sigmoid((gate * gate * cubic + linear) * gate);
+      value = gate * share;
+      slope = share + value * (1 - share) * (3 * gate * gate * cubic + linear);
+    }
+    return value > cap ? 0 : slope;
+  }
+
+  DEVICE float up_slope(float up) const { return fabsf(up) > up_limit ? 0 : 1; }
+
   DEVICE float apply(float gate, float up) const {
     return has_up ? activation(gate) * up_factor(up) : activation(gate);
   }

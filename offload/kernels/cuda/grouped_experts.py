@@ -15,12 +15,11 @@ from offload.devices.launches import Launch
 from offload.kernels.cuda import indexed_experts
 from offload.kernels.cuda.building import FLOATS, Long, launch_of
 from offload.kernels.cuda.matmul import (
-    FRAGMENT_TOKENS,
     TILE_OUTPUTS,
     Strides,
     can_multiply,
+    cut_into_tiles,
     decoder_for,
-    tile_tokens,
     tiled_kernel,
 )
 from offload.kernels.mixture import ExpertShape
@@ -43,15 +42,9 @@ def list_work(
     A pair is a place in the flattened choices, and the first expert's come first. Each expert's are
     cut into tiles of about one size.
     """
-    counts = numpy.asarray(counts)
-    tile_counts = -(-counts // tile_tokens(dtype))
-    owners = numpy.arange(counts.size).repeat(tile_counts)
-    steps = -(-counts[owners] // (tile_counts[owners] * FRAGMENT_TOKENS)) * FRAGMENT_TOKENS
-    starts = (numpy.arange(owners.size) - (tile_counts.cumsum() - tile_counts)[owners]) * steps
+    owners, firsts, sizes = cut_into_tiles(numpy.asarray(counts), dtype)
     tiles = numpy.empty(owners.size, _TILE)
-    tiles["slot"] = numpy.asarray(slots)[owners]
-    tiles["first"] = (counts.cumsum() - counts)[owners] + starts
-    tiles["count"] = numpy.minimum(steps, counts[owners] - starts)
+    tiles["slot"], tiles["first"], tiles["count"] = numpy.asarray(slots)[owners], firsts, sizes
     return numpy.concatenate([tiles.view(numpy.int32), numpy.asarray(pairs, numpy.int32)])
 
 

@@ -173,7 +173,7 @@ template <class T> struct Sums {
   }
 
   DEVICE void finish(int) {}
-  DEVICE float at(int n, int half, int odd) const { return sums[n][2 * half + odd]; }
+  DEVICE float& at(int n, int half, int odd) { return sums[n][2 * half + odd]; }
 };
 
 // In float32 a lane sums its own columns for every token, and a row's four lanes join at the end.
@@ -215,7 +215,7 @@ template <> struct Sums<float> {
     }
   }
 
-  DEVICE float at(int n, int half, int odd) const { return own[n][half][odd]; }
+  DEVICE float& at(int n, int half, int odd) { return own[n][half][odd]; }
 };
 
 // The next step's weights are asked for as soon as this step's are decoded.
@@ -232,15 +232,12 @@ DEVICE void multiply_side(Sums<T>& sums, Side<Decoder>& side, Stage<T>& stage, i
   }
 }
 
-// Multiplies the tokens by both sides. Then it calls `writer(token)(values)` for each of the lane's
-// tokens, where `values[side][half]` belongs to row `row_in_side() + 8 * half` of that side. The
-// whole warp calls `writer` together, also for a few tokens past the last.
-template <class T, bool IsAligned, class First, class Second, class Writer>
-DEVICE void multiply_tile(const Tokens<T, IsAligned>& tokens, Side<First> first,
-                          Side<Second> second, Writer writer) {
-  __shared__ Stage<T> stages[2];
+// Multiplies the tokens by both sides, into sums that start at zero.
+template <class T, bool IsAligned, class First, class Second>
+DEVICE void sum_along_rows(Sums<T> (&sums)[2], Stage<T> (&stages)[2],
+                           const Tokens<T, IsAligned>& tokens, Side<First> first,
+                           Side<Second> second) {
   const int count = tokens.count, inputs = tokens.inputs;
-  Sums<T> sums[2];
   tokens.start_staging(stages[0], 0);
   first.load(0, inputs), second.load(0, inputs);
 #pragma unroll 1
@@ -252,6 +249,18 @@ DEVICE void multiply_tile(const Tokens<T, IsAligned>& tokens, Side<First> first,
     multiply_side(sums[1], second, stages[step % 2], step, count, inputs);
   }
   sums[0].finish(count), sums[1].finish(count);
+}
+
+// Multiplies the tokens by both sides. Then it calls `writer(token)(values)` for each of the lane's
+// tokens, where `values[side][half]` belongs to row `row_in_side() + 8 * half` of that side. The
+// whole warp calls `writer` together, also for a few tokens past the last.
+template <class T, bool IsAligned, class First, class Second, class Writer>
+DEVICE void multiply_tile(const Tokens<T, IsAligned>& tokens, Side<First> first,
+                          Side<Second> second, Writer writer) {
+  __shared__ Stage<T> stages[2];
+  const int count = tokens.count;
+  Sums<T> sums[2];
+  sum_along_rows(sums, stages, tokens, first, second);
 #pragma unroll
   for (int n = 0; n < 2 * kTileTokens<T> / kFragment; ++n) {
     if (n / 2 * kFragment >= count) break;

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from offload.devices.interface import Gpu
@@ -15,9 +17,9 @@ from offload.kernels.matmul import Matrix
 
 TILE_OUTPUTS = 128
 FRAGMENT_TOKENS = 8  # Tensor cores take no fewer at a time.
+THREADS = 128
+RESIDENT_BLOCKS = 2  # A third would leave a thread too few registers.
 
-_THREADS = 128
-_RESIDENT_BLOCKS = 2  # A third would leave a thread too few registers.
 _LEAST_TILE_TOKENS = 16  # With fewer, decoding a weight takes longer than multiplying by it.
 _VECTOR_BYTES = 16
 
@@ -47,14 +49,29 @@ def can_multiply(gpu: Gpu, dtype: torch.dtype, matrix: Matrix) -> bool:
 def multiply(gpu: Gpu, x: Tensor, stored: Tensor, matrix: Matrix, out: Tensor) -> list[Launch]:
     """Sets out = x @ weight. Both have one dtype, to which the weights are rounded, and contiguous
     rows. `stored` is contiguous."""
+    return _in_tiles("matmul", gpu, x, stored, matrix, decoder_for(matrix, stored.data_ptr()), out)
+
+
+def add_transposed(
+    gpu: Gpu, x: Tensor, stored: Tensor, matrix: Matrix, out: Tensor
+) -> list[Launch]:
+    """Adds x @ weight to float32 `out`, for a transposed matrix, whose stored rows are the inputs.
+    It takes any weight that `multiply` takes untransposed."""
+    untransposed = Matrix(matrix.encoding, matrix.outputs, matrix.inputs, transposed=False)
+    decoder = decoder_for(untransposed, stored.data_ptr())
+    return _in_tiles("transposed_matmul", gpu, x, stored, matrix, decoder, out)
+
+
+def _in_tiles(
+    name: str, gpu: Gpu, x: Tensor, stored: Tensor, matrix: Matrix, decoder: Decoder, out: Tensor
+) -> list[Launch]:
     tokens, output_tiles = len(x), -(-matrix.outputs // TILE_OUTPUTS)
     if not tokens:
         return []
     each = tile_tokens(x.dtype)
     while each > _LEAST_TILE_TOKENS and -(-tokens // each) * output_tiles < gpu.multiprocessors:
         each //= 2
-    decoder = decoder_for(matrix, stored.data_ptr())
-    kernel = tiled_kernel("matmul", "matmul", "Matmul", x, [decoder])
+    kernel = tiled_kernel(name, name, "Matmul", x, [decoder])
     strides = map(Long, (x.stride(0), out.stride(0), *Strides.of(matrix)))
     sizes = tokens, matrix.inputs, matrix.outputs, each, output_tiles
     return [launch_of(kernel, -(-tokens // each) * output_tiles, x, stored, out, *strides, *sizes)]
@@ -63,6 +80,23 @@ def multiply(gpu: Gpu, x: Tensor, stored: Tensor, matrix: Matrix, out: Tensor) -
 def tile_tokens(dtype: torch.dtype) -> int:
     """Returns the most tokens that a block takes."""
     return 16 if dtype is torch.float32 else 64
+
+
+def cut_into_tiles(counts: NDArray[numpy.int64], dtype: torch.dtype) -> list[NDArray[numpy.int64]]:
+    """Cuts each of several runs of tokens into tiles of about one size. Returns each tile's run,
+    its first token among all, and its count."""
+    tile_counts = -(-counts // tile_tokens(dtype))
+    owners = numpy.arange(counts.size).repeat(tile_counts)
+    steps = -(-counts[owners] // (tile_counts[owners] * FRAGMENT_TOKENS)) * FRAGMENT_TOKENS
+    starts = (numpy.arange(owners.size) - (tile_counts.cumsum() - tile_counts)[owners]) * steps
+    firsts = (counts.cumsum() - counts)[owners] + starts
+    return [owners, firsts, numpy.minimum(steps, counts[owners] - starts)]
+
+
+def has_whole_vectors(x: Tensor) -> bool:
+    """Whether each of its rows starts and ends at a multiple of 16 bytes."""
+    offsets = x.data_ptr(), x.stride(0) * x.itemsize, x.shape[1] * x.itemsize
+    return all(each % _VECTOR_BYTES == 0 for each in offsets)
 
 
 def decoder_for(matrix: Matrix, address: int = 0) -> Decoder:
@@ -78,9 +112,8 @@ def tiled_kernel(
     header: str, function: str, arguments: str, x: Tensor, decoders: Sequence[Decoder]
 ) -> Kernel:
     """Returns a kernel that calls a function template for these tokens and decoders."""
-    offsets = x.data_ptr(), x.stride(0) * x.itemsize, x.shape[1] * x.itemsize
-    is_whole = all(each % _VECTOR_BYTES == 0 for each in offsets)
+    is_whole = has_whole_vectors(x)
     types = ", ".join([C_TYPES[x.dtype], str(is_whole).lower(), *(e.name for e in decoders)])
     prelude = f"#include <{header}.cuh>\n{prelude_of(*decoders)}"
     body = f"{function}<{types}>(a);"
-    return kernel_of(f"tiled_{function}", prelude, arguments, body, _THREADS, _RESIDENT_BLOCKS)
+    return kernel_of(f"tiled_{function}", prelude, arguments, body, THREADS, RESIDENT_BLOCKS)

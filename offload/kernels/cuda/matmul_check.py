@@ -1,6 +1,7 @@
 """The self-test of the kernels in matmul.py and grouped_experts.py, against torch."""
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +24,47 @@ _FALLBACK = "Prompts take more launches for such weights, which is slower."
 @cache
 def path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
     """Returns the self-test for such weights and such activations."""
-    weights, x = (getattr(e, "name", str(e).removeprefix("torch.")) for e in (encoding, dtype))
+    weights, x = name_of(encoding), name_of(dtype)
     name = f"the {weights} kernels for {x} prompts"
     return FastPath(name, partial(_check, weights, x), _FALLBACK)
 
 
+@cache
+def transposed_path_of(encoding: Encoding, dtype: torch.dtype) -> FastPath:
+    """Returns the self-test of `matmul.add_transposed`, which a backward pass takes."""
+    weights, x = name_of(encoding), name_of(dtype)
+    name = f"the {weights} kernel for {x} gradients"
+    fallback = "A backward pass expands such weights first, which is slower."
+    return FastPath(name, partial(_check_transposed, weights, x), fallback)
+
+
+def name_of(encoding: Encoding) -> str:
+    """Returns a name that can be sent to the self-test's process."""
+    return getattr(encoding, "name", str(encoding).removeprefix("torch."))
+
+
+def named(name: str) -> Any:
+    return QUANT_TYPES.get(name) or getattr(torch, name)
+
+
+def _check_transposed(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
+    """It adds twice. The result has a column to spare, which must stay zero."""
+    encoding, dtype = named(encoding_name), named(dtype_name)
+    generator, outputs = torch.Generator().manual_seed(0), 5 * _WIDTH
+    stored, weight = random_weight(encoding, _HIDDEN, outputs, generator, _DRAWS)
+    x = torch.randn((_TOKENS, _HIDDEN), generator=generator, device="cpu").to(dtype)
+    out = torch.zeros((_TOKENS, outputs + 1), dtype=torch.float32, device=gpu.device)
+    matrix, operands = Matrix(encoding, _HIDDEN, outputs, True), (x, stored.contiguous())
+    x_there, stored_there = (each.to(gpu.device) for each in operands)
+    gpu.launch(2 * matmul.add_transposed(gpu, x_there, stored_there, matrix, out[:, :-1]))
+    _require_product(out.cpu()[:, :-1] / 2, x, weight.to(dtype).t())
+    require(not out.cpu()[:, -1].any())
+
+
 def _check(encoding_name: str, dtype_name: str, gpu: Gpu) -> None:
     """Raises unless the kernels give torch's values and write nothing else."""
-    encoding: Encoding = QUANT_TYPES.get(encoding_name) or getattr(torch, encoding_name)
-    dtype, generator = getattr(torch, dtype_name), torch.Generator().manual_seed(0)
+    encoding, dtype = named(encoding_name), named(dtype_name)
+    generator = torch.Generator().manual_seed(0)
     sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
     (up, up_weight), (down, down_weight) = (
         random_weight(encoding, *e, generator, _DRAWS) for e in sizes

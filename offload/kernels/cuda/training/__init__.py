@@ -1,0 +1,1 @@
+"""The kernels that train a layer of experts."""
