@@ -26,7 +26,11 @@ Kernels avx512_vnni_kernels() {
   using B = Avx512Vnni::Unpacker;
   Kernels kernels = avx512_kernels();
   for_each_quant_type<B>(kernels, [](auto type, const char*, FormatKernels& format) {
-    if constexpr (decltype(type)::is_integer) set_wide_loops<Avx512Vnni, decltype(type)>(format);
+    using F = decltype(type);
+    if constexpr (F::is_integer) {
+      set_wide_loops<Avx512Vnni, F>(format);
+      format.fill_with_bytes = fill_with_bytes<F::group, F::top>;
+    }
   });
   kernels.transposed_bytes = transposed_byte_kernels();
   kernels.name = "avx512_vnni";

@@ -66,6 +66,9 @@ using RowKernel = void (*)(Rows w, const float* x, Index x_stride, Index tokens,
 using ListedKernel = void (*)(const Listed& w, const float* x, float* out);
 using Decoder = void (*)(const char* source, float* target, Index count);
 using Rounder = void (*)(const float* source, float* words, Index count);
+// Writes one word of each of kChunk columns of a transposed panel, from the decoded rows that the
+// word holds. Rows that are rounded to bytes also get a scale each.
+using Filler = void (*)(const float* rows, float* words, float* scales);
 
 // One format's kernels. Those that it lacks are null.
 struct FormatKernels {
@@ -87,6 +90,7 @@ struct FormatKernels {
   // and whatever has one for each element to kChunk. Both kinds of x are padded with zeros.
   ListedKernel listed_dot = nullptr, listed_axpy = nullptr;
   ListedKernel listed_rounded_dot = nullptr; // the same for `rounded_dot`
+  Filler fill_with_bytes = nullptr;          // from four rows of `unpack`
 
   Index bytes(Index count) const { return (count + block - 1) / block * block_bytes; }
 };

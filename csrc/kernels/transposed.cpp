@@ -20,8 +20,8 @@ struct alignas(64) TransposedScratch {
 };
 
 const TransposedKernels& choose_loops(const Kernels& kernels, const Operands& op) {
-  const bool rounds = op.rounds && kernels_of(kernels, op.weight_format).round;
-  if (rounds && kernels.transposed_bytes.rows_in_word) return kernels.transposed_bytes;
+  if (op.rounds && kernels_of(kernels, op.weight_format).fill_with_bytes)
+    return kernels.transposed_bytes;
   // A quantized weight is rounded to bfloat16, as it is where a library expands it first.
   const bool is_bf16 = op.x_format == Format::bf16 && op.weight_format != Format::f32 &&
                        op.weight_format != Format::f16;
@@ -58,16 +58,16 @@ public:
 private:
   void fill_panel(const char* source, Index stride, Index rows) const {
     const Index together = loops_.rows_in_word, bytes = weight_.bytes(outputs_);
+    const Decoder decode = loops_.round ? weight_.unpack : weight_.widen;
+    const Filler fill = loops_.round ? weight_.fill_with_bytes : loops_.fill;
+    if (outputs_ < kChunk) std::fill_n(scratch_.rows, together * kChunk, 0.f);
     for (Index first = 0; first < rows; first += together) {
       for (Index i = 0; i < together; ++i, source += stride) {
-        float* row = scratch_.rows + i * kChunk;
-        const Index count = first + i < rows ? outputs_ : 0;
         prefetch(source + kRowsAhead * stride, bytes);
-        if (count) weight_.widen(source, row, count);
-        std::fill(row + count, row + kChunk, 0.f);
+        if (first + i < rows) decode(source, scratch_.rows + i * kChunk, outputs_);
+        else std::fill_n(scratch_.rows + i * kChunk, kChunk, 0.f);
       }
-      loops_.fill(scratch_.rows, scratch_.panel + first / together * width_,
-                  scratch_.scales + first);
+      fill(scratch_.rows, scratch_.panel + first / together * width_, scratch_.scales + first);
     }
     std::fill(scratch_.scales + rows, scratch_.scales + kTransposedRows, 0.f);
   }

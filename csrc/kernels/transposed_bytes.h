@@ -6,6 +6,7 @@
 #pragma once
 
 #include "avx512.h"
+#include "byte_chunks.h"
 #include "transposed_loops.h"
 
 namespace offload {
@@ -23,27 +24,61 @@ template <int Count> inline float largest_of(const __m512 (&values)[Count]) {
   return read<float>(&bits);
 }
 
-inline __m512 to_127(float largest) { return _mm512_set1_ps(largest > 1e-36f ? 127 / largest : 0); }
+inline __m512 to_127(float largest) { return _mm512_set1_ps(largest > 1e-30f ? 127 / largest : 0); }
 
-inline void fill_with_bytes(const float* rows, float* words, float* scales) {
-  const __m512 rounder = _mm512_set1_ps(12582912.f + 128); // leaves a whole number in the low byte
-  __m512 factors[4];
-  UNROLL for (int r = 0; r < 4; ++r) {
-    __m512 row[kChunk / 16];
-    UNROLL for (int i = 0; i < kChunk / 16; ++i) row[i] = Avx512::load(rows + r * kChunk + 16 * i);
-    const float largest = largest_of(row);
-    scales[r] = largest * (1.f / 127);
-    factors[r] = to_127(largest);
-  }
-  UNROLL for (Index column = 0; column < kChunk; column += 16) {
-    const auto codes = [&](int r) {
-      return (__m512i)Avx512::fma(Avx512::load(rows + r * kChunk + column), factors[r], rounder);
+// A chunk's codes become bytes as the high byte of code * step + base, in 16 bits that wrap.
+struct Rescaling {
+  int32_t steps[16], bases[16]; // for each group, in both halves of a word
+};
+
+// Returns the scale of the bytes. It allows for any code, so that none need be looked at.
+template <int Group, int Top> inline float find_rescaling(const ByteChunk& chunk, Rescaling& to) {
+  constexpr __mmask16 groups = Group == 16 ? 0xffff : 0xff;
+  constexpr int middle = (Top + 1) / 2; // The step's own rounding counts from this code.
+  const __m512 scales = _mm512_maskz_loadu_ps(groups, chunk.scales);
+  const __m512 offsets = _mm512_maskz_loadu_ps(groups, chunk.offsets);
+  const float largest = largest_of({offsets, scales * float(Top) - offsets});
+  const __m512 factor = to_127(largest) * 256.f;
+  const auto twice = [](__m512i words) {
+    return _mm512_mask_blend_epi16(0xaaaaaaaa, words, _mm512_slli_epi32(words, 16));
+  };
+  const __m512i steps = _mm512_cvtps_epi32(scales * factor);
+  const __m512i centres =
+      _mm512_cvtps_epi32((scales * float(middle) - offsets) * factor + 128.5f * 256);
+  write(to.steps, twice(steps));
+  write(to.bases,
+        twice(_mm512_sub_epi32(centres, _mm512_mullo_epi32(steps, _mm512_set1_epi32(middle)))));
+  return largest * (1.f / 127);
+}
+
+template <int Group, int Top> void fill_with_bytes(const float* rows, float* words, float* scales) {
+  const auto chunk = [&](int r) -> const ByteChunk& {
+    return *reinterpret_cast<const ByteChunk*>(rows + r * kChunk);
+  };
+  Rescaling rescalings[4];
+  UNROLL for (int r = 0; r < 4; ++r) scales[r] =
+      find_rescaling<Group, Top>(chunk(r), rescalings[r]);
+  keep_in_memory(rescalings);
+  const SixteenWords lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const SixteenWords order = lanes | (lanes + 32) << 16;
+  UNROLL for (int part = 0; part < kChunk / 32; ++part) {
+    const auto of_groups = [&](const int32_t* each) {
+      const __m512i first = _mm512_set1_epi32(each[part * 32 / Group]);
+      return Group == 32 ? first : _mm512_mask_set1_epi32(first, 0xff00, each[part * 2 % 16 + 1]);
     };
-    // The second byte of each is zero, so the upper two can be shifted in together.
-    const __m512i low = _mm512_or_si512(codes(0), _mm512_slli_epi16(codes(1), 8));
-    const __m512i high = _mm512_or_si512(codes(2), _mm512_slli_epi16(codes(3), 8));
-    const __m512i quads = _mm512_mask_blend_epi16(0xaaaaaaaa, low, _mm512_slli_epi32(high, 16));
-    _mm512_storeu_si512(word_of_column<Avx512, kQuads>(words, column), quads);
+    const auto rescaled = [&](int r) {
+      const __m512i codes = _mm512_cvtepu8_epi16(read<__m256i>(chunk(r).codes + 32 * part));
+      return _mm512_add_epi16(_mm512_mullo_epi16(codes, of_groups(rescalings[r].steps)),
+                              of_groups(rescalings[r].bases));
+    };
+    const auto pair = [&](int r) {
+      return _mm512_mask_blend_epi8(0xaaaaaaaaaaaaaaaa, _mm512_srli_epi16(rescaled(r), 8),
+                                    rescaled(r + 1));
+    };
+    const __m512i low = pair(0), high = pair(2);
+    float* target = word_of_column<Avx512, kQuads>(words, 32 * part);
+    write(target, _mm512_permutex2var_epi16(low, (__m512i)order, high));
+    write(target + 16, _mm512_permutex2var_epi16(low, (__m512i)(order + 0x100010), high));
   }
 }
 
@@ -92,7 +127,7 @@ void transposed_byte_tile(const float* x, const float* words, Index depth, float
 
 template <int Tokens = Avx512::tile_rows> TransposedKernels transposed_byte_kernels() {
   if constexpr (Tokens == 0) {
-    return {4, sizeof(RoundedToken) / 4, fill_with_bytes, round_token};
+    return {4, sizeof(RoundedToken) / 4, nullptr, round_token};
   } else {
     TransposedKernels kernels = transposed_byte_kernels<Tokens - 1>();
     kernels.tile[Tokens - 1] = transposed_byte_tile<Tokens>;

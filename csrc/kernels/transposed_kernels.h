@@ -20,9 +20,7 @@ struct __attribute__((may_alias)) RoundedToken {
 struct TransposedKernels {
   Index rows_in_word = 0;
   Index token_words = 0; // the room for one token's inputs
-  // Writes one word of each of kChunk columns, from that many rows of floats. Rows that are rounded
-  // to bytes also get a scale each.
-  void (*fill)(const float* rows, float* words, float* scales) = nullptr;
+  Filler fill = nullptr; // from rows of floats; for bytes, each quant type has its own
   void (*round)(const float* x, const float* scales, RoundedToken* token) = nullptr;
   // sums[token][column] += x[token] . words[..][column]. The index is the tokens, less one.
   void (*tile[kMaxTileRows])(const float* x, const float* words, Index depth, float* sums) = {};

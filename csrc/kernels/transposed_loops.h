@@ -39,7 +39,7 @@ void transposed_tile(const float* x, const float* words, Index depth, float* out
 }
 
 template <class V, Index RowsInWord, int Tokens = V::tile_rows>
-TransposedKernels transposed_kernels(decltype(TransposedKernels::fill) fill) {
+TransposedKernels transposed_kernels(Filler fill) {
   constexpr Index token_words = kTransposedRows / RowsInWord;
   if constexpr (Tokens == 0) {
     return {RowsInWord, token_words, fill};
