@@ -10,6 +10,7 @@
 #include "gather_loops.h"
 #include "listed_loops.h"
 #include "loads.h"
+#include "rank_loops.h"
 #include "recurrent_loops.h"
 #include "table.h"
 #include "transposed_loops.h"
@@ -288,6 +289,7 @@ template <class V> Kernels make_kernels(const char* name) {
           map,
           raise_to_highest<2 * V::lanes>,
           exponentiate<2 * V::lanes>,
+          rank_kernels<V>(),
           gather_kernels<V>(),
           recurrent_kernels<V>(),
           transposed_kernels<V, 1>(fill_with_floats<V>)};

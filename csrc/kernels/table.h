@@ -4,6 +4,7 @@
 #include "format_kernels.h"
 #include "functions.h"
 #include "gather_kernels.h"
+#include "rank_kernels.h"
 #include "recurrent_kernels.h"
 #include "transposed_kernels.h"
 
@@ -30,6 +31,7 @@ struct Kernels {
   void (*raise_to_highest)(const float* scores, Index rows, float* highest);
   // scores = e^(scores - highest), which are also added to the totals.
   void (*exponentiate)(float* scores, Index rows, const float* highest, float* totals);
+  RankKernels rank;
   GatherKernels gather;
   RecurrentKernels recurrent;
   TransposedKernels transposed_floats, transposed_pairs = {}, transposed_bytes = {};

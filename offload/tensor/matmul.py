@@ -2,7 +2,7 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,6 +16,7 @@ from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.split import Splitter
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Block, Matrix, start_matmul
+from offload.kernels.mixture_training import TrainingWork
 from offload.kernels.neurons import NativeBlock, Part
 from offload.memory.cyclic import CyclicStream, Span
 from offload.memory.governor import Governor
@@ -41,6 +42,7 @@ class WeightMatmul:
         if splitter:
             self._unscheduled = splitter.run_unscheduled
         self._saved: SavedActivations | None = None
+        self._saved_experts: SavedActivations | None = None
         self._cpu_bytes, self._cpu_seconds = 0, 0.0
         self.attention_seconds = 0.0  # spent in fused steps on the CPU
 
@@ -111,8 +113,7 @@ class WeightMatmul:
     ) -> torch.Tensor:
         """Returns each token's weighted sum over its `chosen` experts."""
         assert self._experts
-        assert layer.shape is not None
-        cpu_tokens = self._activation_budget.claim_experts(x, layer.shape.up)
+        cpu_tokens = self.claim_experts(layer, x)
         gpu = self._experts.gpu
         traced = partial(self._unscheduled, self._experts.traced, self._experts.run, layer, steps)
         run: Callable[..., torch.Tensor] = partial(self._governor.run, traced)
@@ -121,6 +122,19 @@ class WeightMatmul:
         parts = zip(*(each.split(cpu_tokens) for each in (x, chosen, weights)), strict=True)
         return torch.cat([run(*part, (), True, n * cpu_tokens) for n, part in enumerate(parts)])
 
+    def claim_experts(self, layer: ExpertLayer, x: torch.Tensor) -> int:
+        """Claims a layer's activations, and returns for how many tokens the CPU has room."""
+        assert layer.shape is not None
+        return self._activation_budget.claim_experts(x, layer.shape.up)
+
+    def can_train_experts(self, layer: ExpertLayer, x: torch.Tensor) -> bool:
+        return self._experts is not None and self._experts.can_train(layer, x)
+
+    def train_experts(self, layer: ExpertLayer, work: TrainingWork) -> None:
+        """Runs frozen experts forward or backward. `claim_experts` comes first."""
+        assert self._experts
+        self._governor.run(self._experts.traced, self._experts.train, layer, work)
+
     def count_fused(self, nbytes: int, seconds: float, attention_seconds: float) -> None:
         """Counts a fused step's matmuls, which ran without this class."""
         self._cpu_bytes += nbytes
@@ -128,16 +142,24 @@ class WeightMatmul:
         self.attention_seconds += attention_seconds
 
     @contextmanager
-    def saving_in(self, saved: SavedActivations | None) -> Iterator[None]:
-        """Within it, `run_or_restore` saves results the first time, and restores them later."""
-        outer = self._saved
+    def saving_in(
+        self, saved: SavedActivations | None, for_experts: SavedActivations | None = None
+    ) -> Iterator[None]:
+        """Within it, `run_or_restore` saves results the first time, and restores them later.
+        Frozen experts' results are worth more, and may be saved when the others are not."""
+        outer = self._saved, self._saved_experts
         try:
-            self._saved = saved
+            self._saved, self._saved_experts = saved, for_experts or saved
             yield
         finally:
-            self._saved = outer
-            if saved:
-                saved.rewind()
+            self._saved, self._saved_experts = outer
+            for each in filter(None, (saved, for_experts)):
+                each.rewind()
+
+    def run_or_restore_experts(
+        self, run: Callable[[], Sequence[torch.Tensor]]
+    ) -> Sequence[torch.Tensor]:
+        return self._saved_experts.results(run) if self._saved_experts else run()
 
     def run_or_restore(self, multiply: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
         if self._saved is None:
