@@ -10,15 +10,16 @@ from offload.training.optimizers.low_rank import APOLLO, GaLore, unprojected
 from offload.training.optimizers.zeroth_order import ZerothOrder
 
 _NAMES = ("adamw", "adamw8bit", "galore", "apollo", "zo")
-_MAX_GRAD_NORM = 1.0  # zeroth order then moves a weight by about the rate, as Adam does
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A value of `--optimizer`, with the rank of its projections."""
+    """A value of `--optimizer`, with the rank of its projections and the norm that it clips at."""
 
     name: str = "adamw"
     rank: int = 32
+    # With 1, zeroth order moves a weight by about the rate, as Adam does.
+    max_grad_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
         if self.name not in _NAMES:
@@ -49,7 +50,8 @@ class Choice:
         ]
         if tables := [each for each in trained if each.ndim > 1 and each in whole]:
             groups.append({"params": tables, "rank": None})
-        options: Any = {"lr": lr, "weight_decay": weight_decay, "max_grad_norm": _MAX_GRAD_NORM}
+        options: Any = {"lr": lr, "weight_decay": weight_decay}
+        options["max_grad_norm"] = self.max_grad_norm
         match self.name:
             case "zo":
                 return ZerothOrder(model, params=groups, seed=seed, **options)
