@@ -1,5 +1,7 @@
 """AdamW's update and the gradient's norm, on contiguous float32 tensors."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -52,6 +54,18 @@ def sum_of_squares(values: torch.Tensor) -> float | torch.Tensor:
         return native.core.sum_of_squares(threads, values.data_ptr(), values.numel())
     dtype = torch.float64 if values.is_cpu else torch.promote_types(values.dtype, torch.float32)
     return torch.linalg.vector_norm(values, dtype=dtype).double().square()
+
+
+def add_up(sums: Iterable[float | torch.Tensor]) -> float | torch.Tensor:
+    """Adds results of `sum_of_squares`. If any is on a GPU, the total stays there."""
+    on_host, on_gpu = list[float](), list[torch.Tensor]()
+    for each in sums:
+        if isinstance(each, torch.Tensor) and not each.is_cpu:
+            on_gpu.append(each)
+        else:
+            on_host.append(float(each))
+    total = math.fsum(on_host)
+    return torch.stack(on_gpu).sum() + total if on_gpu else total
 
 
 def is_native(tensor: torch.Tensor) -> bool:

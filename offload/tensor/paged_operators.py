@@ -108,8 +108,8 @@ def norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False, 
         return None
     pages, dtype = tensor.offloaded_storage.pages, more.get("dtype") or tensor.dtype
     if order == 2:
-        total = torch.tensor(pages.sum_of_squares() ** 0.5, dtype=torch.float64, device="cpu")
-        return total.to(dtype).to(tensor.device)
+        total = torch.zeros((), dtype=torch.float64, device=tensor.device) + pages.sum_of_squares()
+        return total.sqrt().to(tensor.device, dtype)
     size, end = pages.step * pages.row_length, tensor.numel()
     parts = [
         torch.linalg.vector_norm(pages.read(at, min(end, at + size), pages.dtype, CPU), order)

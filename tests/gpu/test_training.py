@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.standin.order import UnorderedError
 from support.tiny import write_tiny
 from support.training import (
     FLOAT32,
@@ -16,9 +17,13 @@ from support.training import (
     train,
     with_lora,
 )
+from support.vram import forgive
 
 import offload
-from offload.memory.paging import pager
+from offload.engine.runtime import runtime_of
+from offload.memory.paging import page_link, pager
+from offload.memory.paging.page import Role
+from offload.memory.paging.paged_array import PagedArray
 from offload.memory.paging.pager import Pager
 from offload.training import logits
 from offload.training import runner as training_runner
@@ -72,6 +77,60 @@ def test_the_updates_are_torchs(kind, vram, ram, make, gpu, llama, mixture, vram
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     assert_same_weights(model, reference, 3e-4)
     assert bool(offload.stats(model).bytes_written) == (vram < 10**9)
+
+
+def waits_of_a_step(card, model):
+    """Returns all waits and the draining ones, from backward to the update, with two batches."""
+    optimizer, card.haste = ours(model), 0
+    for step in range(3):
+        waits = torch.zeros(2)
+
+        def counted(action, waits=waits):
+            before = torch.tensor([card.host_waits, card.draining_waits])
+            action()
+            waits += torch.tensor([card.host_waits, card.draining_waits]) - before
+
+        for part in range(2):
+            counted(model(**batch(step + part)).loss.backward)
+        counted(optimizer.step)
+        optimizer.zero_grad()
+    return waits.tolist()
+
+
+@pytest.mark.parametrize("tier", ["VRAM", "RAM", "drive"])
+def test_gradients_leave_without_a_wait_for_each_page(
+    standin, llama, vram_room, page_room, monkeypatch, tier
+):
+    """Each backward waits for the loss's gradient to cross and for the embedding's rows, and the
+    step for the norm. The drive's ring must also wait for copies, but some pages behind the GPU."""
+    vram_room(10**9 if tier == "VRAM" else 0)
+    page_room(10**9 if tier == "RAM" else 0)
+    monkeypatch.setattr(training_runner, "choose_saving", lambda *_: Saving(recomputes=True))
+    waits, draining = waits_of_a_step(standin, offload.load(llama, train=True, **FLOAT32))
+    assert draining <= 5
+    assert waits <= {"VRAM": 5, "RAM": 7, "drive": 80}[tier]
+
+
+@pytest.mark.parametrize("skipped", [None, "hold", "wait"])
+def test_a_page_can_be_used_as_soon_as_it_has_left(standin, llama, monkeypatch, skipped):
+    """Without either of the link's two kinds of waiting, the stand-in objects or gives no number."""
+    model, standin.haste = offload.load(llama, train=True, **FLOAT32), 0
+    array = PagedArray(runtime_of(model).parts.paging.pager, (64, 64), Role.GRADIENTS)
+    values = torch.randn(64 * 64)
+
+    def use():
+        array.write(0, values.to(standin.device))
+        on_gpu = array.read(0, len(values), torch.float32, standin.device)
+        array.write(0, -on_gpu)
+        assert torch.equal(array.read(0, len(values), torch.float32, values.device), -values)
+
+    if skipped is None:
+        return use()
+    with monkeypatch.context() as patch:
+        patch.setattr(page_link._Copies, skipped, lambda *_: None)
+        with pytest.raises(UnorderedError if skipped == "hold" else AssertionError):
+            use()
+    return forgive(standin)
 
 
 def test_state_leaves_vram_and_a_checkpoint_holds_all_of_it(gpu, llama, vram_room, tmp_path):

@@ -5,7 +5,6 @@ from enum import Enum, IntEnum, auto
 
 import torch
 
-from offload.devices.interface import Event
 from offload.memory.residency import Unit
 from offload.storage.files import Extent, File
 
@@ -37,7 +36,7 @@ class Access(Enum):
 class Page(Unit):
     """A unit that can change. It gets a place in a scratch file when it is first written out."""
 
-    __slots__ = ("arrived", "copied", "draw", "has_data", "is_dirty", "is_placed", "on_gpu", "role")
+    __slots__ = ("draw", "has_data", "is_dirty", "is_placed", "on_gpu", "role")
 
     def __init__(self, file: File, role: Role, nbytes: int, draw: float) -> None:
         super().__init__(Extent(file, 0, nbytes))
@@ -47,8 +46,6 @@ class Page(Unit):
         self.is_dirty = False
         self.is_placed = False  # in a scratch file, where its extent says
         self.on_gpu: torch.Tensor | None = None
-        self.copied: Event | None = None  # after the latest copy from its place in RAM
-        self.arrived: Event | None = None  # after a copy to that place
 
 
 def divide(room: int, wanted: Sequence[int]) -> list[int]:

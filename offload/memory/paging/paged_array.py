@@ -12,7 +12,7 @@ import torch
 
 from offload.base import tracing
 from offload.devices.interface import CPU
-from offload.kernels.adamw import sum_of_squares
+from offload.kernels.adamw import add_up, sum_of_squares
 from offload.memory.paging import pager as pages
 from offload.memory.paging.page import Access, Page, Role
 from offload.memory.paging.pager import Pager
@@ -203,7 +203,8 @@ class PagedArray:
         """Sums a page's squares as its lease ends, so that the norm needs no pass of its own."""
         self._squares[index] = sum_of_squares(rows)
 
-    def sum_of_squares(self) -> float:
+    def sum_of_squares(self) -> float | torch.Tensor:
+        """Returns a tensor if the GPU has summed any page, so that it is not waited for."""
         with self.pager.working():
             apply_all_updates([self._leader() or self])
             unknown = [i for i in self.indices if i not in self._squares and not self.is_blank(i)]
@@ -212,7 +213,7 @@ class PagedArray:
             for index in unknown:
                 with self.lease_as_is(index, Access.READ) as rows:
                     self.note_squares(index, rows)
-            return math.fsum(map(float, self._squares.values())) * self.factor**2
+            return add_up(self._squares.values()) * self.factor**2
 
     def scale(self, factor: float) -> None:
         """Notes a factor, which is applied when the elements are next used."""

@@ -32,7 +32,7 @@ from offload.storage.reader import Reader
 
 PAGE_BYTES = 8 * MIB  # at most; fewer rows than this would slow the matmuls down
 RING_PAGES = 12  # five leases at once leave room for a sixth, wherever they lie
-_MOST_ARRIVING = 2  # pages of the ring that the GPU has yet to fill
+_MOST_ARRIVING = 3  # full pages of the ring that the GPU has yet to fill
 
 
 def ring_for(page_bytes: int) -> int:
@@ -57,7 +57,7 @@ class Pager(Client):
         self._on_gpu: set[Page] = set()
         self._idle: dict[Page, None] = {}  # in the ring, the longest unused first
         self._ahead: dict[Page, None] = {}  # in the ring, in the order that they will be used
-        self._arriving: deque[Page] = deque()  # in the ring, and to be written once they have come
+        self._arriving: dict[Page, None] = {}  # in the ring, and to be written once they have come
         self._upcoming: Iterator[Page] = iter(())
         self._following: Callable[[int], Iterable[Page]] = lambda _: ()  # see `follow`
         self._next: Page | None = None  # taken from those, and waiting for room
@@ -226,12 +226,13 @@ class Pager(Client):
             page.has_data |= access is not Access.READ
             yield page.on_gpu
             return
-        with self._in_ram(page, access) as memory:
-            if not (on_gpu and self.link):
+        link, is_blank = self.link if on_gpu else None, not page.has_data
+        with self._in_ram(page, access, is_for_link=link is not None) as memory:
+            if link is None:
                 yield memory
                 return
             is_pinned = self.residency.is_pinned(page.address)
-            with self.link.access(page, memory, is_pinned, access) as uploaded:
+            with link.access(page, memory, is_pinned, access, is_blank) as uploaded:
                 yield uploaded
 
     def copy_to(self, page: Page, extent: Extent) -> None:
@@ -265,18 +266,23 @@ class Pager(Client):
             raise
 
     @contextmanager
-    def _in_ram(self, page: Page, access: Access) -> Iterator[torch.Tensor]:
+    def _in_ram(
+        self, page: Page, access: Access, is_for_link: bool = False
+    ) -> Iterator[torch.Tensor]:
+        """Yields the page's RAM. Only the link may use it while earlier copies are under way."""
         residency, reads = self.residency, page.has_data and access is not Access.OVERWRITE
         with self._failing():
             self._idle.pop(page, None)
             self._ahead.pop(page, None)
+            self._arriving.pop(page, None)
             while not self._admit(page, reads):
                 self._leave_ram(next(iter(self._idle) if self._idle else reversed(self._ahead)))
             address = residency.acquire(page)
-            _await_arrival(page)
             if access is not Access.READ:
-                self._wait_until_unused(page)
-        if not page.has_data and access is not Access.OVERWRITE:
+                residency.finish_writes(page)
+        if self.link and not is_for_link:
+            self.link.wait(page, will_write=access is not Access.READ or not page.has_data)
+        if not (page.has_data or is_for_link or access is Access.OVERWRITE):
             ctypes.memset(address, 0, page.extent.length)
         if access is not Access.READ:
             page.has_data = page.is_dirty = True
@@ -287,8 +293,8 @@ class Pager(Client):
             with self._failing():
                 if page.resident_slot is None:
                     self._idle[page] = None
-                    if page.arrived:
-                        self._arriving.append(page)
+                    if is_for_link and page.is_dirty:
+                        self._arriving[page] = None
                     else:
                         self._write_back(page)
                 self._write_arrivals()
@@ -301,7 +307,13 @@ class Pager(Client):
         if (resident_slot := self.resident_slots.allocate(page)) is not None:
             self.residency.keep(page, resident_slot)
             self.kept.add(page)
-        return self.residency.prefetch(page) if reads else self.residency.create(page)
+        if not self.residency.create(page):
+            return False
+        if reads:
+            if self.link:  # The GPU may not have finished with the page that had this place.
+                self.link.wait(page, will_write=True)
+            self.residency.load(page)
+        return True
 
     def _admit_all(self, uses: Sequence[tuple[Page, Access]], own: set[Page]) -> bool:
         for page, access in uses:
@@ -341,17 +353,19 @@ class Pager(Client):
             self._next = None
 
     def _write_arrivals(self) -> None:
-        while pages := self._arriving:
-            is_coming = pages[0].arrived and not pages[0].arrived.is_done()
-            if is_coming and len(pages) <= _MOST_ARRIVING:
+        """Writes the pages that the GPU has filled. It waits only if they crowd the ring."""
+        while self.link and (oldest := next(iter(self._arriving), None)):
+            has_room = sum(page.size for page in self._arriving) <= _MOST_ARRIVING * self.page_bytes
+            if has_room and not self.link.has_arrived(oldest):
                 return
-            if (page := pages.popleft()).resident_slot is None and not page.is_leased:
-                self._write_back(page)
+            del self._arriving[oldest]
+            self._write_back(oldest)
 
     def _write_back(self, page: Page) -> None:
         if not page.is_dirty:
             return
-        _await_arrival(page)
+        if self.link:
+            self.link.wait(page, will_write=False)
         if not page.is_placed:
             room = sum(self.resident_slots.division.limits) + self._vram_room
             # In mid-pass it is no fault of the input, as a server would say of a UsageError.
@@ -360,17 +374,10 @@ class Pager(Client):
         self.residency.write(page, page.extent)
         page.is_dirty = False
 
-    def _wait_until_unused(self, page: Page) -> None:
-        """Waits for whatever still reads the page's RAM, or fills it."""
-        self.residency.finish_writes(page)
-        _await_arrival(page)
-        if page.copied:
-            page.copied.wait()
-            page.copied = None
-
     def _leave_ram(self, page: Page) -> None:
         self._write_back(page)
-        self._wait_until_unused(page)
+        self.residency.finish_writes(page)
+        self._arriving.pop(page, None)
         self._idle.pop(page, None)
         self._ahead.pop(page, None)
         if page.resident_slot is not None:
@@ -411,9 +418,3 @@ class Pager(Client):
             self._on_gpu.remove(page)
             self.vram_bytes -= page.size
             page.on_gpu = None
-
-
-def _await_arrival(page: Page) -> None:
-    if page.arrived:
-        page.arrived.wait()
-        page.arrived = None

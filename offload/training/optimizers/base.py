@@ -10,7 +10,7 @@ import torch
 from offload.base.errors import UsageError
 from offload.base.interrupts import uninterrupted
 from offload.engine.runtime import open_runtime_with
-from offload.kernels.adamw import sum_of_squares
+from offload.kernels.adamw import add_up, sum_of_squares
 from offload.memory.paging.paged_array import apply_all_updates
 from offload.tensor.gradients import gradient_of, make_trainable
 from offload.tensor.offloaded import OffloadedTensor
@@ -173,7 +173,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             gradient_of(each)
         self.apply_updates()
         squares = [_sum_of_squares(cast(torch.Tensor, each.grad)) for each in parameters]
-        (total,) = self.shard.ranks.sum(sum(map(float, squares)))
+        (total,) = self.shard.ranks.sum(float(add_up(squares)))
         if (clip := self._clip(math.sqrt(total))) is None:
             return
         for group, target in self._targets(parameters):
