@@ -7,6 +7,7 @@ namespace offload {
 
 void bind_recurrent(nb::module_& module) {
   module.attr("MOST_TAPS") = kMostTaps;
+  module.attr("CHUNK_TOKENS") = kChunkTokens;
   nb::class_<RecurrentCall>(module, "RecurrentCall")
       .def("__init__",
            [](RecurrentCall* self, int kind, const ListedViews& inputs, const ListedView& state,
@@ -18,6 +19,14 @@ void bind_recurrent(nb::module_& module) {
           "run",
           [](const RecurrentCall& self, int isa, int threads) {
             run_recurrent(supported_kernels().at(isa), threads, self);
+          },
+          WithoutGil())
+      .def(
+          "reverse",
+          [](const RecurrentCall& self, int isa, int threads, const ListedViews& inputs,
+             const ListedView& state, const ListedView& partial) {
+            reverse_recurrent(supported_kernels().at(isa), threads, self,
+                              {views_of(inputs), view_of(state), view_of(partial)});
           },
           WithoutGil());
 }

@@ -190,6 +190,7 @@ def select_keys(
 def extend_group(isa: int, views: Sequence[_View], counts: int, tokens: int, /) -> None: ...
 
 MOST_TAPS: int
+CHUNK_TOKENS: int
 
 class RecurrentCall:
     def __init__(
@@ -202,6 +203,9 @@ class RecurrentCall:
         /,
     ) -> None: ...
     def run(self, isa: int, threads: int, /) -> None: ...
+    def reverse(
+        self, isa: int, threads: int, inputs: Sequence[_View], state: _View, partial: _View, /
+    ) -> None: ...
 
 class Factor:
     def __init__(self, *as_for_a_matmul_and_blocks: object) -> None: ...

@@ -292,6 +292,7 @@ template <class V> Kernels make_kernels(const char* name) {
           rank_kernels<V>(),
           gather_kernels<V>(),
           recurrent_kernels<V>(),
+          recurrent_backward_kernels<V>(),
           transposed_kernels<V, 1>(fill_with_floats<V>)};
 }
 

@@ -2,10 +2,7 @@
 
 #include <cmath>
 
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
-
+#include "recurrent_operands.h"
 #include "scratch.h"
 
 namespace offload {
@@ -14,49 +11,13 @@ namespace {
 constexpr Index kTaskChannels = 512;
 constexpr Index kTaskElements = 1 << 14; // of a norm
 
-// Strong decays make subnormal numbers, on which x86 is many times slower.
-class SubnormalsAsZero {
-#ifdef __SSE__
-public:
-  SubnormalsAsZero() { _mm_setcsr(before_ | _MM_FLUSH_ZERO_ON); }
-  ~SubnormalsAsZero() { _mm_setcsr(before_); }
-
-private:
-  const unsigned before_ = _mm_getcsr();
-#endif
-};
-
-// Returns the run along the last dimension that starts at these indices.
-template <class... Indices> Run along(const View& view, Indices... indices) {
-  char* data = view.data;
-  const Index* stride = view.strides.data();
-  ((data += indices * *stride++), ...);
-  return {data, view.type, view.strides.back()};
-}
-
-// The same for a contiguous view, whose run may go on through the following rows.
-template <class... Indices> Run onward(const View& view, Indices... indices) {
-  return {along(view, indices...).data, view.type, view.type == Type::f32 ? 4 : 2};
-}
-
-template <class... Indices> float element(const Kernels& kernels, const View& view, Indices... at) {
-  float room;
-  return *read_floats(kernels, along(view, at...), 1, &room);
-}
-
-// One head's tokens lie too far apart for the processor to see them coming.
-void prefetch(Run run, Index count) {
-  if (run.stride > 4) return;
-  for (Index i = 0; i < count * run.stride; i += kCacheLine) __builtin_prefetch(run.data + i);
-}
-
 int threads_for(Index work, int threads) { return work < kSerialWork ? 1 : threads; }
 
 void convolve_channels(const Kernels& kernels, const RecurrentCall& call, Index batch, Index first,
                        Index width) {
   const View &x = call.inputs[0], &weight = call.inputs[1], &bias = call.inputs[2];
   const Index tokens = x.shape[1], taps = weight.shape[1], size = width * taps;
-  Scratch scratch(4 * size + 3 * width);
+  Scratch scratch(4 * size + 4 * width);
   const float* weights = read_floats(kernels, onward(weight, first), size, scratch.take(size));
   float *biases = scratch.take(width, 0), *sums = scratch.take(width);
   if (bias.data) copy_floats(kernels, along(bias, first), width, biases);
@@ -74,7 +35,7 @@ void convolve_channels(const Kernels& kernels, const RecurrentCall& call, Index 
     finish(0);
   } else {
     float *by_tap = scratch.take(size), *ring = scratch.take(size);
-    const float* rows[kMostTaps];
+    const float *rows[kMostTaps], *zeros = scratch.take(width, 0);
     for (Index tap = 0; tap < taps; ++tap) {
       rows[tap] = ring + tap * width;
       for (Index i = 0; i < width; ++i) {
@@ -88,6 +49,7 @@ void convolve_channels(const Kernels& kernels, const RecurrentCall& call, Index 
         prefetch(along(call.out, batch, token + 2, first), width);
       }
       std::copy(rows + 1, rows + taps, rows);
+      if (starts_sequence(kernels, call, batch, token)) std::fill_n(rows, taps, zeros);
       float* room = ring + token % taps * width;
       rows[taps - 1] = read_floats(kernels, along(x, batch, token, first), width, room);
       kernels.recurrent.convolve(rows, by_tap, taps, biases, sums, width);
@@ -192,8 +154,10 @@ void delta_rule_head(const Kernels& kernels, const RecurrentCall& call, Index ba
   const auto finish = [&](const float* out, Index token) {
     write_floats(kernels, out, values.shape[3], along(call.out, batch, token, head));
   };
-  scan_head(kernels, kernels.recurrent.delta_rule, stored_state(call, batch, head, false),
-            values.shape[1], 1 / std::sqrt(float(rows)), call.settings[0], fill, finish);
+  const bool is_delta = call.kind == Recurrent::delta_rule;
+  scan_head(kernels, is_delta ? kernels.recurrent.delta_rule : kernels.recurrent.linear_attention,
+            stored_state(call, batch, head, false), values.shape[1], query_scale(call),
+            normalizes(call), fill, finish);
 }
 
 // Mamba-2 is linear attention whose queries are C, whose keys are B and whose values are x.
@@ -261,7 +225,7 @@ void run_gated_norm(const Kernels& kernels, int threads, const RecurrentCall& ca
   const View &x = call.inputs[0], &gate = call.inputs[1], &weight = call.inputs[2];
   const Index groups = x.shape[1], size = x.shape[2], count = x.shape[0] * groups;
   const Index each = ceil_div(kTaskElements, size);
-  const NormGating gating = {call.settings[0], bool(call.settings[1]), bool(call.settings[2])};
+  const NormGating gating = gating_of(call);
   parallel_for(ceil_div(count, each), threads, [&](Index task) {
     Scratch scratch(4 * size);
     float *own_x = scratch.take(size), *own_gate = scratch.take(size);
@@ -284,6 +248,7 @@ void run_recurrent(const Kernels& kernels, int threads, const RecurrentCall& cal
   case Recurrent::convolution:
     return run_convolution(kernels, threads, call);
   case Recurrent::delta_rule:
+  case Recurrent::linear_attention:
     return run_heads(kernels, threads, call, delta_rule_head);
   case Recurrent::state_space:
     return run_heads(kernels, threads, call, state_space_head);

@@ -7,15 +7,17 @@
 namespace offload {
 namespace {
 
-constexpr float kLengthEpsilon = 1e-6f;
-
-template <class V> float sum_of_squares(const float* x, Index count) {
+template <class V> float dot_product(const float* a, const float* b, Index count) {
   typename V::Vector sum = V::splat(0);
   Index i = 0;
-  for (; i + V::lanes <= count; i += V::lanes) sum = V::fma(V::load(x + i), V::load(x + i), sum);
+  for (; i + V::lanes <= count; i += V::lanes) sum = V::fma(V::load(a + i), V::load(b + i), sum);
   float total = V::sum(sum);
-  for (; i < count; ++i) total += x[i] * x[i];
+  for (; i < count; ++i) total += a[i] * b[i];
   return total;
+}
+
+template <class V> float sum_of_squares(const float* x, Index count) {
+  return dot_product<V>(x, x, count);
 }
 
 // How much of what token s writes is still there for the query and the key of a later token t.

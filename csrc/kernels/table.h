@@ -34,6 +34,7 @@ struct Kernels {
   RankKernels rank;
   GatherKernels gather;
   RecurrentKernels recurrent;
+  RecurrentBackwardKernels recurrent_backward;
   TransposedKernels transposed_floats, transposed_pairs = {}, transposed_bytes = {};
 };
 

@@ -29,14 +29,17 @@ def run(isa: Isa, call: RecurrentCall) -> Tensor:
     if has_torch_function(call.inputs):
         found: Tensor = handle_torch_function(run, call.inputs, isa, call)
         return found
-    out = call.new_output()
+    run_into(isa, call, out := call.new_output())
+    return out
+
+
+def run_into(isa: Isa, call: RecurrentCall, out: Tensor) -> None:
     if gpu := gpu_of(out.device):
         state_dtype = None if call.state is None else call.state.dtype
         operands = call.inputs, call.state, state_dtype, out
         gpu.launch(on_gpu.recur(gpu, call.kind, *operands, call.settings))
     elif not out.is_meta:
         native_call(call, out).run(isa.index, torch.get_num_threads())
-    return out
 
 
 def native_call(call: RecurrentCall, out: Tensor) -> Any:
@@ -45,9 +48,14 @@ def native_call(call: RecurrentCall, out: Tensor) -> Any:
     return native.core.RecurrentCall(int(call.kind), inputs, state, view_of(out), call.settings)
 
 
+def records_gradients(*tensors: Tensor | None) -> bool:
+    """Whether a call on these must go through recurrent_gradients.py."""
+    return torch.is_grad_enabled() and any(e is not None and e.requires_grad for e in tensors)
+
+
 def can_take(*tensors: Tensor | None) -> bool:
-    """Whether these are plain, filled tensors of the kernels' dtypes that need no gradient, and lie
-    together on the CPU, on the meta device, or on a GPU where their self-test has passed."""
+    """Whether these are plain, filled tensors of the kernels' dtypes, and lie together on the CPU,
+    on the meta device, or on a GPU where their self-test has passed."""
     given = [each for each in tensors if each is not None]
     if not all(type(each) in _PLAIN and each.numel() for each in given):
         return False
@@ -55,19 +63,22 @@ def can_take(*tensors: Tensor | None) -> bool:
     dtypes = CPU_DTYPES if device.type == "cpu" else FLOATS
     if not all(each.device == device and each.dtype in dtypes for each in given):
         return False
-    if torch.is_grad_enabled() and any(each.requires_grad for each in given):
-        return False
     if device.type in ("cpu", "meta"):
-        return not torch.is_autocast_enabled("cpu")
-    if (gpu := gpu_of(device)) is None or torch.is_autocast_enabled(device.type):
+        return True
+    if (gpu := gpu_of(device)) is None or records_gradients(*given):
         return False
     return trust.has_passed(gpu, on_gpu.PATH)
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, has_silu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    has_silu: bool,
+    starts: Tensor | None = None,
 ) -> RecurrentCall | None:
-    if not can_take(x, weight, bias, state) or (x.ndim, weight.ndim) != (3, 2):
+    if not can_take(x, weight, bias, state, starts) or (x.ndim, weight.ndim) != (3, 2):
         return None
     batch, _, channels = x.shape
     taps = weight.shape[1]
@@ -77,7 +88,10 @@ def convolution(
         return None
     if not _is_state(state, (batch, channels, taps), x.dtype):
         return None
-    return _call(Kind.CONVOLUTION, (x, weight, bias), state, (float(has_silu),), x.dtype)
+    if starts is not None and (starts.shape != x.shape[:2] or state is not None):
+        return None
+    inputs = (x, weight, bias) if starts is None else (x, weight, bias, starts)
+    return _call(Kind.CONVOLUTION, inputs, state, (float(has_silu),), x.dtype)
 
 
 def delta_rule(
@@ -144,5 +158,6 @@ def _call(kind: Kind, inputs: tuple[Any, ...], *rest: Any) -> RecurrentCall | No
 def _is_state(state: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     if state is None:
         return True
-    is_writable = state.is_contiguous() and not state.requires_grad
-    return is_writable and state.shape == shape and state.dtype is dtype
+    if state.requires_grad and not torch.is_grad_enabled():  # It would be updated in place.
+        return False
+    return state.is_contiguous() and state.shape == shape and state.dtype is dtype

@@ -12,6 +12,7 @@ class Kind(IntEnum):
     DELTA_RULE = 1
     STATE_SPACE = 2
     GATED_NORM = 3
+    LINEAR_ATTENTION = 4
 
 
 class NormGating(NamedTuple):
@@ -32,6 +33,14 @@ class RecurrentCall(NamedTuple):
     dtype: torch.dtype  # of the output
 
     def new_output(self) -> Tensor:
-        like = self.inputs[2 if self.kind is Kind.DELTA_RULE else 0]
+        like = self.inputs[2 if self.kind in (Kind.DELTA_RULE, Kind.LINEAR_ATTENTION) else 0]
         assert like is not None
         return like.new_empty(like.shape, dtype=self.dtype)
+
+    def new_state(self) -> Tensor:
+        """Returns the zeros from which a delta rule or a linear attention starts."""
+        key, value = self.inputs[1:3]
+        assert key is not None
+        assert value is not None
+        batch, _, heads, columns = value.shape
+        return value.new_zeros((batch, heads, key.shape[3], columns), dtype=torch.float32)

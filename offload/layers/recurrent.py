@@ -22,10 +22,11 @@ from offload.integrations.patching import (
     replaced_forward,
     surround,
 )
-from offload.integrations.rebinding import Function, Rebound, globals_used
+from offload.integrations.rebinding import Function, Rebound, definition_of, globals_used
 from offload.kernels import recurrent as kernels
+from offload.kernels import recurrent_gradients as with_gradients
 from offload.kernels.isa import Isa
-from offload.layers.recurrent_functions import running_layer, updatable_layer
+from offload.layers.recurrent_functions import PACKING_KEYWORD, running_layer, updatable_layer
 from offload.layers.recurrent_probes import NormForm, counterpart_of, form_of_norm
 
 _SETTINGS = (bool, int, float, str)
@@ -70,6 +71,9 @@ class OwnRecurrence:
                 for name, theirs in used.items()
                 if self._isa.index is not None and (ours := counterpart_of(self._isa, theirs))
             }
+            if substitutes:
+                fused = {name: each for name, each in used.items() if _is_placeholder(each)}
+                substitutes |= {name: partial(_unless_packed, each) for name, each in fused.items()}
             if scans := continuing_substitutes(used):
                 self._forgetful.add(forward)
             substitutes |= scans
@@ -100,7 +104,7 @@ class OwnRecurrence:
         weight = weight.view(form.groups, -1)
         rows, gates = (each.reshape(-1, *weight.shape) for each in args)
         call = kernels.gated_norm(rows, gates, weight, form.gating)
-        return kernels.run(self._isa, call).view(x.shape) if call else forward(*args)
+        return with_gradients.run(self._isa, call).view(x.shape) if call else forward(*args)
 
     def _form_of(self, norm: Any) -> NormForm | None:
         forward = type(norm).forward
@@ -113,6 +117,22 @@ class OwnRecurrence:
 def _ours_or_theirs(ours: Function, theirs: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = ours(*args, **kwargs)
     return theirs(*args, **kwargs) if result is None else result
+
+
+def _is_placeholder(function: Any) -> bool:
+    """Whether its code only returns None. Such a function stands for another package's fused
+    kernel, and its None tells the layer to call the separate functions instead."""
+    written = definition_of(function)
+    if written is None or is_users_code(written):
+        return False
+    return written.__code__.co_code == (lambda: None).__code__.co_code and (
+        written.__code__.co_consts == (None,)
+    )
+
+
+def _unless_packed(placeholder: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers would refuse packed sequences here, though the separate functions take them."""
+    return placeholder(*args, **kwargs) if kwargs.get(PACKING_KEYWORD) is None else None
 
 
 def _bound(module: nn.Module, around: Around) -> Forward:

@@ -1,25 +1,32 @@
 """Native counterparts of the functions that transformers' recurrent layers call.
 
 Each takes the ISA and then the arguments of the function that it stands for. It returns None, and
-has then changed nothing, where that function must run instead.
+has then changed nothing, where that function must run instead. transformers' keyword `seq_idx`
+numbers the sequences that are packed in a row, and none of them then sees another.
 """
 
 import math
 from contextvars import ContextVar
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from offload.kernels import recurrent as kernels
+from offload.kernels import recurrent_gradients as with_gradients
 from offload.kernels.isa import Isa
+from offload.kernels.recurrent_calls import Kind, RecurrentCall
 
 SILU_NAMES = ("silu", "swish")
+PACKING_KEYWORD = "seq_idx"
 # A layer passes on all of the model's keywords. Any other may ask for something that we do not do.
-_HARMLESS_KEYWORDS = ("position_ids", "cache_position", "position_embeddings", "chunk_size")
+_HARMLESS_KEYWORDS = (
+    *("position_ids", "cache_position", "position_embeddings", "chunk_size"),
+    *("num_items_in_batch", "shift_labels"),  # These two are for the loss.
+)
 _STEP_LIMITS = (0.0, math.inf)  # transformers does not limit the time step of a single token.
 _CACHE_METHODS = ("update_conv_state", "update_recurrent_state")
 
@@ -48,19 +55,23 @@ def convolution(
     """The short causal convolution. The states are [batch, channels, tokens], as is the result, but
     that lies token after token, which spares the layer two transposes."""
     weight = conv1d.weight
-    if activation not in (None, *SILU_NAMES) or not _are_harmless(others):
+    if activation not in (None, *SILU_NAMES) or not _are_understood(others, hidden_states.mT):
         return None
     if not (kernels.can_take(weight) and weight.ndim == hidden_states.ndim == 3):
         return None
     x, taps = hidden_states.transpose(1, 2), weight.shape[2]
     state = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
-    layer = None if state is None else updatable_layer(cache, layer_idx)
-    if state is not None and layer is None:  # It may hold more tokens than the taps, or fewer.
+    layer, starts, past = None, _starts_in(others), 0
+    if state is not None and kernels.records_gradients(x, weight, conv1d.bias, state):
+        x, past, state = torch.cat([state.mT, x], 1), state.shape[-1], None
+    elif state is not None and (layer := updatable_layer(cache, layer_idx)) is None:
+        # It may hold more tokens than the taps, or fewer.
         state = pad(state, (taps - state.shape[-1], 0)).contiguous()
-    call = kernels.convolution(x, weight.squeeze(1), conv1d.bias, state, activation is not None)
-    if call is None:
+    operands = x, weight.squeeze(1), conv1d.bias, state, activation is not None
+    if not (call := kernels.convolution(*operands, None if starts is None else starts.float())):
         return None
-    out = kernels.run(isa, call)
+    out = with_gradients.run(isa, call)
+    out = out[:, past:] if past else out
     if layer is None and cache is not None:
         cache.update_conv_state(hidden_states, layer_idx, state_idx, conv_kernel_size=taps)
     elif layer is not None and state_idx == 0:
@@ -86,16 +97,19 @@ def delta_rule(
     A state that is the cache's own is updated in place, since the layer would copy the result over
     it anyway. Any other is copied first.
     """
-    if unnamed or not _are_harmless(others):
+    if unnamed or not _are_understood(others, value):
         return None
-    g = g[..., None] if g.ndim == 3 else g
+    g = _forgetting_at(_starts_in(others), g[..., None] if g.ndim == 3 else g)
     call = kernels.delta_rule(query, key, value, g, beta, initial_state, use_qk_l2norm_in_kernel)
     if call is None:
         return None
+    if kernels.records_gradients(*call.inputs, initial_state):
+        out, last = with_gradients.scan(isa, call)
+        return out, last if output_final_state else None
     state, layer = initial_state, running_layer.get()
     owned = layer.recurrent_states.values() if layer is not None and output_final_state else ()
     if state is None and output_final_state:
-        state = _zeros(value, value.shape[2], key.shape[3], value.shape[3])
+        state = call.new_state()
     elif state is not None and not any(state is each for each in owned):
         state = state.clone()
     return kernels.run(isa, call._replace(state=state)), state if output_final_state else None
@@ -112,7 +126,7 @@ def state_space(
     **others: Any,
 ) -> Tensor | None:
     """Mamba-2's selective scan, with its skip connection."""
-    if not _are_harmless(others):
+    if not _are_understood(others, hidden_states):
         return None
     index = module.layer_idx
     state = None if cache is None else cache.get_recurrent_state(index, state_idx=0)
@@ -124,6 +138,14 @@ def state_space(
     parameters = module.dt_bias, module.A_log, module.D
     if not (call := kernels.state_space((x, b, c, dt), parameters, state, limits, dtype)):
         return None
+    starts = _starts_in(others)
+    if starts is not None or kernels.records_gradients(*call.inputs, state):
+        if cache is not None and cache.get_recurrent_states_to_keep(index):
+            return None
+        out, last = _as_linear_attention(isa, call, starts)
+        if cache is not None:
+            cache.update_recurrent_state(last.contiguous(), index)
+        return out.flatten(2)
     if cache is None or (state is not None and updatable_layer(cache, index) is not None):
         return kernels.run(isa, call).flatten(2)
     # The cache is given new states: the last, and those that a rollback may return to.
@@ -140,6 +162,35 @@ def state_space(
     return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).flatten(2)
 
 
+def _as_linear_attention(
+    isa: Isa, call: RecurrentCall, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the last state of a Mamba-2 call. Its time steps and its skip
+    connection are left to torch, which then also gives the gradients of their parameters."""
+    x, b, c, raw_steps, bias, log_rate, skip = cast(tuple[Tensor, ...], call.inputs)
+    steps = softplus(raw_steps.float() + bias).clamp(*call.settings)
+    log_decays = _forgetting_at(starts, (-log_rate.float().exp() * steps)[..., None])
+    state = None if call.state is None else call.state.mT
+    inputs = c, b, x, log_decays, steps
+    scan = RecurrentCall(Kind.LINEAR_ATTENTION, inputs, state, (), torch.float32)
+    out, last = with_gradients.scan(isa, scan)
+    return out.addcmul(x, skip[:, None]).to(call.dtype), last.mT
+
+
+def _starts_in(keywords: dict[str, Any]) -> Tensor | None:
+    """Returns whether each token, [batch, tokens], starts a packed sequence after another."""
+    if (numbers := keywords.get(PACKING_KEYWORD)) is None:
+        return None
+    return pad(numbers[:, 1:] != numbers[:, :-1], (1, 0))
+
+
+def _forgetting_at(starts: Tensor | None, log_decays: Tensor) -> Tensor:
+    """A decay of zero wipes the state out, which the kernels' products of decays do exactly."""
+    if starts is None:
+        return log_decays
+    return log_decays.masked_fill(starts[..., None, None], -math.inf)
+
+
 def _zeros(like: Tensor, *shape: int) -> Tensor:
     return like.new_zeros((len(like), *shape), dtype=torch.float32)
 
@@ -150,6 +201,10 @@ def _is_plain(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and all(own)
 
 
-def _are_harmless(keywords: dict[str, Any]) -> bool:
-    given = (name for name, each in keywords.items() if each is not None and type(each) is not bool)
-    return all(name in _HARMLESS_KEYWORDS for name in given)
+def _are_understood(keywords: dict[str, Any], x: Tensor) -> bool:
+    """Whether they ask for nothing but the packing of x, which is [batch, tokens, ...]."""
+    given = {name for name, each in keywords.items() if each is not None and type(each) is not bool}
+    numbers = keywords.get(PACKING_KEYWORD)
+    if type(numbers) is Tensor and (numbers.shape, numbers.device) == (x.shape[:2], x.device):
+        given.remove(PACKING_KEYWORD)
+    return given.issubset(_HARMLESS_KEYWORDS)

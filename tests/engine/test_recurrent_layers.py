@@ -16,7 +16,7 @@ from support.tiny import relative_error, token_ids
 from support.versions import CACHE, require_type
 
 import offload
-from offload.kernels import recurrent
+from offload.kernels import recurrent, recurrent_gradients
 from offload.kernels.isa import choose_isa
 from offload.kernels.recurrent_calls import Kind
 from offload.layers.recurrent import OwnRecurrence
@@ -31,6 +31,7 @@ _SLOW = {
     "falcon_h1": {Kind.CONVOLUTION, Kind.STATE_SPACE},
     **{name: {Kind.CONVOLUTION} for name in ("lfm2", "lfm2_moe", "jamba")},
 }
+_EVERY_TYPE = [*_QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in _SLOW)]
 
 pytestmark = pytest.mark.skipif(
     not hasattr(transformers.Cache, "get_conv_state"),
@@ -62,7 +63,9 @@ def models(tmp_path_factory):
             return case_model(model_type)
         folder = tmp_path_factory.mktemp(model_type)
         model_class = write_causal_lm(folder, model_type)
-        return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+        # As in offload's own loading. Otherwise `train` would reset the modules' forwards.
+        model = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+        return model.requires_grad_(False)
 
     def both(model_type, dtype=torch.float32):
         theirs = copy.deepcopy(plain(model_type)).to(dtype)
@@ -87,9 +90,7 @@ def in_parts(model, lengths=(2, 19, 1, 5, 1), padding=0):
     return torch.cat(logits, 1)[mask.bool()].float()
 
 
-@pytest.mark.parametrize(
-    "model_type", [*_QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in _SLOW)]
-)
+@pytest.mark.parametrize("model_type", _EVERY_TYPE)
 def test_prompts_steps_and_padding_match_transformers(models, calls, model_type):
     ours, theirs = models(model_type)
     calls.clear()
@@ -129,16 +130,83 @@ def test_a_cache_that_keeps_its_past_can_be_rolled_back(models, model_type):
     assert relative_error(ours(ids[:, 10:], cache=cache).logits, expected[:, 10:]) < 1e-4
 
 
-def test_a_pass_that_records_gradients_keeps_the_models_code(models, calls):
-    gradients = []
-    both = models("qwen3_5_text")
+def gradients_of(model, loss_of):
+    model.requires_grad_().train().zero_grad()
+    torch.manual_seed(0)
+    loss_of(model).backward()
+    return {name: e.grad for name, e in model.named_parameters() if e.grad is not None}
+
+
+def expected_gradients_of(model, loss_of):
+    """transformers' chunked delta rule loses digits of a strong decay's gradient, so its function
+    for single steps takes its place."""
+    source = vars(sys.modules[type(first_mixer(model)).__module__])
+    steps = source.get("torch_recurrent_gated_delta_rule")
+    with mock.patch.dict(source, {"torch_chunk_gated_delta_rule": steps} if steps else {}):
+        return gradients_of(model, loss_of)
+
+
+def assert_same_gradients(found, expected):
+    """A gradient that is all but zero is held to the rounding of the others."""
+    assert found.keys() == expected.keys()
+    least = 1e-4 * max(each.norm() for each in expected.values())
+    for name, each in expected.items():
+        assert (found[name] - each).norm() < 1e-4 * max(each.norm(), least), name
+
+
+@pytest.mark.parametrize("model_type", _EVERY_TYPE)
+def test_every_gradient_matches_transformers(models, calls, monkeypatch, model_type):
+    monkeypatch.setattr(recurrent_gradients, "SPAN_TOKENS", 24)
+    ours, theirs = models(model_type)
+    mask = torch.ones_like(ids := token_ids(2, 43))
+    mask[1, 37:] = 0
+
+    def loss_of(model):  # transformers' Trainer gives the count.
+        given = {"use_cache": False, "num_items_in_batch": mask.sum()}
+        return model(input_ids=ids, attention_mask=mask, labels=ids, **given).loss
+
     calls.clear()
-    for model in both:
-        table = model.get_input_embeddings().weight.requires_grad_()
-        model(token_ids(1, 12)).logits.square().sum().backward()
-        gradients.append(table.grad)
-    assert not calls
-    assert torch.equal(*gradients)
+    assert_same_gradients(gradients_of(ours, loss_of), expected_gradients_of(theirs, loss_of))
+    kinds = (_QUICK | _SLOW)[model_type]
+    assert set(calls) == {Kind.LINEAR_ATTENTION if e is Kind.STATE_SPACE else e for e in kinds}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_gradients_pass_through_a_caches_states(models, model_type):
+    def loss_of(model, lengths):
+        mixer, cache = first_mixer(model), transformers.DynamicCache(config=model.config)
+        parts = torch.randn(2, sum(lengths), model.config.hidden_size).split(lengths, 1)
+        return torch.cat([mixer(each, cache=cache) for each in parts], 1).sin().sum()
+
+    ours, theirs = models(model_type)
+    found = gradients_of(ours, lambda model: loss_of(model, [2, 19, 5]))
+    assert_same_gradients(found, expected_gradients_of(theirs, lambda model: loss_of(model, [26])))
+
+
+def first_mixer(model):
+    taken = OwnRecurrence(choose_isa())._copy_of
+    return next(each for each in model.modules() if taken(type(each).forward))
+
+
+@pytest.mark.parametrize("model_type", [each for each in _EVERY_TYPE if "jamba" not in str(each)])
+def test_packed_sequences_do_not_see_each_other(models, model_type):
+    ours, theirs = models(model_type)
+    lengths = [[5, 1, 2, 19], [17, 10]]
+    numbers = torch.stack([torch.repeat_interleave(torch.tensor(each)) for each in lengths])
+    x = torch.randn(2, 27, ours.config.get_text_config().hidden_size)
+
+    def packed(model):
+        return first_mixer(model)(x, seq_idx=numbers.int())
+
+    def apart(model):
+        parts = (e for row, own in zip(x, lengths, strict=True) for e in row.split(own))
+        return torch.cat([first_mixer(model)(each[None]) for each in parts], 1).view(x.shape)
+
+    assert relative_error(packed(ours), apart(theirs)) < 1e-4
+    found = gradients_of(ours, lambda model: packed(model).sin().sum())
+    assert_same_gradients(
+        found, expected_gradients_of(theirs, lambda model: apart(model).sin().sum())
+    )
 
 
 def test_a_users_patch_of_an_inner_function_runs_until_it_is_undone(models, calls, monkeypatch):
@@ -181,11 +249,14 @@ def test_a_norm_follows_its_modules_settings(models):
     assert relative_error(*map(in_parts, both)) < 1e-4
 
 
-def test_packed_sequences_are_left_to_the_model_which_refuses_them(models):
+def test_packing_that_we_cannot_honour_is_left_to_the_model_which_refuses_it(models):
     ours, _ = models("qwen3_5_text")
     mixer = ours.model.layers[0].linear_attn
     with pytest.raises(ValueError, match="packed sequences"):
         mixer(torch.randn(1, 6, ours.config.hidden_size), cu_seq_lens_q=torch.tensor([0, 2, 6]))
+    x, numbers = torch.randn(1, 6, ours.config.hidden_size), torch.arange(6)[None] // 2
+    with pytest.raises(ValueError, match="packed sequences"):
+        mixer.half()(x.half(), seq_idx=numbers)
 
 
 def test_a_loaded_model_uses_the_kernels_and_transformers_is_left_as_it_was(models, calls):

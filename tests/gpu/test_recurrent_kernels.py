@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from support.machine_code import CAPABILITIES, machine_code
-from support.recurrences import DRAWS
+from support.recurrences import DRAWS, by_definition
 
 from offload.kernels import recurrent
 from offload.kernels.cuda import trust
@@ -61,7 +61,7 @@ def test_random_calls_match_the_definition(gpu, monkeypatch, draw, dtype, count)
     rng = random.Random(f"{dtype} {count}")
     torch.manual_seed(0)
     for turn in range(count):
-        call, expected, expected_state = draw(rng, dtype)
+        expected, expected_state = by_definition(call := draw(rng, dtype))
         out, state = run_on(gpu, call, is_indirect=turn % 2)
         assert_close(out, expected)
         if state is not None:
@@ -158,6 +158,6 @@ def test_nothing_spills(name, capability):
 def test_strides_and_odd_sizes_compile_for_real_cards(draw):
     rng = random.Random(0)
     for capability in CAPABILITIES:
-        call = draw(rng, F32)[0]
+        call = draw(rng, F32)
         (launch,) = recur(None, *call[:3], F32, call.new_output(), call.settings)
         assert not machine_code(launch.kernel, capability).stack_bytes

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.recurrences import DRAWS, draw_delta_rule
+from support.recurrences import DRAWS, by_definition, draw_delta_rule
 
 from offload.kernels import recurrent
 from offload.kernels.isa import available_isas, choose_isa
@@ -20,7 +20,7 @@ def test_every_isa_matches_the_definition(draw, dtype):
     rng, allowed = random.Random(0), 1e-5 if dtype is torch.float32 else 4e-3
     torch.manual_seed(0)
     for _ in range(40):
-        drawn, out, state = draw(rng, dtype)
+        out, state = by_definition(drawn := draw(rng, dtype))
         for name in available_isas()[1:]:
             found = recurrent.run(choose_isa(name), call := with_own_state(drawn))
             assert found.dtype is dtype
@@ -33,7 +33,7 @@ def test_every_isa_matches_the_definition(draw, dtype):
 def test_the_threads_do_not_change_the_result(draw, monkeypatch):
     rng, isa = random.Random(1), choose_isa()
     for _ in range(10):
-        drawn, results = draw(rng, torch.float32)[0], []
+        drawn, results = draw(rng, torch.float32), []
         for threads in (1, 2):
             monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
             results.append((recurrent.run(isa, call := with_own_state(drawn)), call.state))
@@ -41,7 +41,7 @@ def test_the_threads_do_not_change_the_result(draw, monkeypatch):
 
 
 def test_subnormal_numbers_are_back_afterwards():
-    recurrent.run(choose_isa(), draw_delta_rule(random.Random(0), torch.float32)[0])
+    recurrent.run(choose_isa(), draw_delta_rule(random.Random(0), torch.float32))
     assert torch.tensor(1e-30) * 1e-10 > 0
 
 
@@ -54,7 +54,6 @@ def test_operands_that_the_kernels_cannot_take_make_no_call():
     for change in (
         {"value": value.half()},
         {"value": value[:, :2]},
-        {"value": value.clone().requires_grad_()},
         {"query": key.to("meta")},
         {"log_decay": torch.ones(1, 3, 4, 2)},
         {"state": state.bfloat16()},

@@ -27,6 +27,25 @@ struct Recurrence {
   }
 };
 
+// Returns a bit for each of some tokens, from the lowest, that is set if it starts a packed
+// sequence.
+template <class S, int Count> DEVICE u32 find_starts(const Recurrence& a, int batch, int first) {
+  static_assert(Count <= 32);
+  u32 starts = 0;
+  if constexpr (S::kIsPacked) {
+#pragma unroll
+    for (int n = 0; n < Count; ++n)
+      if (first + n >= 0 && first + n < a.shape[1])
+        starts |= u32(to_float(a.in[3].at<typename S::In3>(batch, first + n)) != 0) << n;
+  }
+  return starts;
+}
+
+// Whether two of those tokens, of which the first is not the later, are of one sequence.
+DEVICE bool are_together(u32 starts, int first, int second) {
+  return !(starts >> (first + 1) & ((1u << (second - first)) - 1));
+}
+
 // A thread takes one channel through `S::kTokens` tokens. Only the first of them needs the state,
 // so that one also writes the new state.
 template <class S> DEVICE void convolve(const Recurrence& a) {
@@ -57,12 +76,14 @@ template <class S> DEVICE void convolve(const Recurrence& a) {
     for (int tap = 0; tap < S::kTaps; ++tap)
       state[tap] = from_float<typename S::State>(latest[tap]);
   }
+  const u32 starts = find_starts<S, kPast + S::kTokens>(a, batch, first - kPast);
   auto* out = &a.out.at<typename S::Out>(batch, first, channel);
 #pragma unroll
   for (int n = 0; n < S::kTokens; ++n) {
     float sum = bias;
 #pragma unroll
-    for (int tap = 0; tap < S::kTaps; ++tap) sum += weights[tap] * inputs[n + tap];
+    for (int tap = 0; tap < S::kTaps; ++tap)
+      if (are_together(starts, n + tap, n + kPast)) sum += weights[tap] * inputs[n + tap];
     if (a.settings[0]) sum = __fdividef(sum, 1.f + expf(-sum));
     if (first + n < tokens) out[n * a.out.strides[1]] = from_float<typename S::Out>(sum);
   }

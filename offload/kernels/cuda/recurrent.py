@@ -53,8 +53,7 @@ def recur(
 def can_run(call: RecurrentCall) -> bool:
     """Whether its sizes are within the kernels' limits."""
     first, second = cast(tuple[Tensor, Tensor], call.inputs[:2])
-    has_heads = call.kind in (Kind.DELTA_RULE, Kind.STATE_SPACE)
-    if has_heads and second.shape[3] > _MOST_ROWS:
+    if first.ndim == 4 and second.shape[3] > _MOST_ROWS:
         return False
     return call.kind is Kind.GATED_NORM or len(first) <= _MOST_SEQUENCES
 
@@ -62,7 +61,8 @@ def can_run(call: RecurrentCall) -> bool:
 def _convolution(_: Kind, inputs: Sequence[Tensor], out: Tensor, types: dict[str, Any]) -> _Made:
     batch, tokens, channels = out.shape
     each = 1 if tokens == 1 else _CONVOLVED_TOKENS
-    shape = shape_struct(**types, Threads=_THREADS, Taps=inputs[1].shape[1], Tokens=each)
+    taps, is_packed = inputs[1].shape[1], len(inputs) > 3
+    shape = shape_struct(**types, Threads=_THREADS, Taps=taps, Tokens=each, IsPacked=is_packed)
     prelude = f"#include <recurrent.cuh>\n{shape}"
     kernel = kernel_of("convolution", prelude, "Recurrence", "convolve<Shape>(a);", _THREADS)
     return kernel, (-(-channels // _THREADS) * -(-tokens // each), batch)
@@ -70,9 +70,9 @@ def _convolution(_: Kind, inputs: Sequence[Tensor], out: Tensor, types: dict[str
 
 def _scan(kind: Kind, inputs: Sequence[Tensor], out: Tensor, types: dict[str, Any]) -> _Made:
     batch, _, heads, columns = out.shape
-    rows, is_delta = inputs[1].shape[3], kind is Kind.DELTA_RULE
-    query, value = (inputs[0], inputs[2]) if is_delta else (inputs[2], inputs[0])
-    decays_by_row = is_delta and inputs[3].shape[3] > 1
+    rows, is_mamba = inputs[1].shape[3], kind is Kind.STATE_SPACE
+    query, value = (inputs[2], inputs[0]) if is_mamba else (inputs[0], inputs[2])
+    decays_by_row = not is_mamba and inputs[3].shape[3] > 1
     by_row = [query, inputs[1], *[inputs[3]] * decays_by_row]
     lanes = next(each for each in (8, 16, 32) if rows <= 16 * each)
     shape = shape_struct(
@@ -80,7 +80,8 @@ def _scan(kind: Kind, inputs: Sequence[Tensor], out: Tensor, types: dict[str, An
         Query=query.dtype,
         Value=value.dtype,
         Threads=_THREADS,
-        IsDelta=is_delta,
+        IsDelta=kind is Kind.DELTA_RULE,
+        IsMamba=is_mamba,
         DecaysByRow=decays_by_row,
         IsDense=all(each.stride(3) == 1 for each in by_row),
         Rows=rows,
@@ -108,6 +109,7 @@ def _gated_norm(_: Kind, inputs: Sequence[Tensor], out: Tensor, types: dict[str,
 _MAKERS = {
     Kind.CONVOLUTION: _convolution,
     Kind.DELTA_RULE: _scan,
+    Kind.LINEAR_ATTENTION: _scan,
     Kind.STATE_SPACE: _scan,
     Kind.GATED_NORM: _gated_norm,
 }

@@ -1,4 +1,5 @@
-// The delta rule and Mamba-2, as csrc/kernels/recurrent_kernels.h defines their steps.
+// The delta rule, linear attention and Mamba-2, as csrc/kernels/recurrent_kernels.h defines their
+// steps.
 //
 // A state's columns do not affect each other, so a block takes a few of one head's through all the
 // tokens. `S::kLanes` threads share the rows of two columns, and keep them in their registers. The
@@ -16,7 +17,7 @@ template <class S> class Scan {
   static constexpr int kDepth = 4 * S::kLanes * kQuads;               // the rows with their padding
   static constexpr int kFetched = kDepth / kWarp, kDecays = S::kDecaysByRow ? kFetched : 1;
   static constexpr float kLengthEpsilon = 1e-6f;
-  static constexpr int kQuery = S::kIsDelta ? 0 : 2, kKey = 1, kValue = S::kIsDelta ? 2 : 0;
+  static constexpr int kQuery = S::kIsMamba ? 2 : 0, kKey = 1, kValue = S::kIsMamba ? 0 : 2;
   static constexpr int kDecay = 3, kStrength = 4; // Mamba-2's time steps make both of these.
 
   struct alignas(16) Token {
@@ -47,7 +48,7 @@ public:
     if (stored) stored += (i64(batch_) * gridDim.y + head_) * S::kRows * S::kColumns;
     for_each_token(0, [&](int n, int, int token) { fetch(fetched_[n], token); });
     if (stored) move_state<false>(stored);
-    if constexpr (!S::kIsDelta) {
+    if constexpr (S::kIsMamba) {
       bias_ = to_float(a_.in[4].at<typename S::In4>(head_));
       rate_ = -expf(to_float(a_.in[5].at<typename S::In5>(head_)));
       skip_ = to_float(a_.in[6].at<typename S::In6>(head_));
@@ -97,7 +98,7 @@ private:
     own.value = a_.in[kValue].at<typename S::Value>(batch_, token, head_, column);
     if constexpr (S::kDecaysByRow) fetch_rows(own.decays, kDecay, token, head_);
     else own.decays[0] = a_.in[kDecay].at<typename S::In3>(batch_, token, head_);
-    if constexpr (S::kIsDelta)
+    if constexpr (!S::kIsMamba)
       own.strength = a_.in[kStrength].at<typename S::In4>(batch_, token, head_);
   }
 
@@ -123,7 +124,7 @@ private:
         token.decays[lane() + n * kWarp] = expf(to_float(own.decays[n]));
     }
     if (lane()) return;
-    if constexpr (S::kIsDelta) {
+    if constexpr (!S::kIsMamba) {
       token.strength = to_float(own.strength);
       if constexpr (!S::kDecaysByRow) token.decays[0] = expf(to_float(own.decays[0]));
     } else {
@@ -163,7 +164,7 @@ private:
     for (int column = 0; column < 2; ++column) {
       float value = values[column];
       if constexpr (S::kIsDelta) value -= warp_sum<S::kLanes>(known[column][0] + known[column][1]);
-      else if (threadIdx.x % S::kLanes == 0) out[column][0] = skip_ * value;
+      else if (S::kIsMamba && threadIdx.x % S::kLanes == 0) out[column][0] = skip_ * value;
       written[column] = token.strength * value;
     }
 #pragma unroll
@@ -190,7 +191,7 @@ private:
 
   // What a thread holds of neighbours in the stored state goes in one access, if that is aligned.
   template <bool Stores> DEVICE void move_state(float* stored) {
-    constexpr int kRun = S::kIsDelta ? 2 - S::kColumns % 2 : S::kRows % 4 ? 1 : 4;
+    constexpr int kRun = !S::kIsMamba ? 2 - S::kColumns % 2 : S::kRows % 4 ? 1 : 4;
     if (reinterpret_cast<u64>(stored) % (4 * kRun)) move_runs<Stores, 1>(stored);
     else move_runs<Stores, kRun>(stored);
   }
@@ -201,13 +202,13 @@ private:
     };
 #pragma unroll
     for (int first = 0; first < 8 * kQuads; first += Count) {
-      const auto row_at = [](int n) { return S::kIsDelta ? n / 2 % 4 : n % 4; };
-      const auto column_at = [](int n) { return S::kIsDelta ? n % 2 : n / 4 % 2; };
+      const auto row_at = [](int n) { return S::kIsMamba ? n % 4 : n / 2 % 4; };
+      const auto column_at = [](int n) { return S::kIsMamba ? n / 4 % 2 : n % 2; };
       const int row = row_of(first / 8) + row_at(first);
       const int column = first_column_ + own_column() + column_at(first);
       if (kDepth != S::kRows && row >= S::kRows) continue;
       if (S::kColumns % kBlockColumns && column >= S::kColumns) continue;
-      const int place = S::kIsDelta ? row * S::kColumns + column : column * S::kRows + row;
+      const int place = S::kIsMamba ? column * S::kRows + row : row * S::kColumns + column;
       Run run;
       if (!Stores) run = *reinterpret_cast<const Run*>(stored + place);
 #pragma unroll
