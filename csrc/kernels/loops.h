@@ -11,6 +11,7 @@
 #include "listed_loops.h"
 #include "loads.h"
 #include "rank_loops.h"
+#include "recurrent_backward_loops.h"
 #include "recurrent_loops.h"
 #include "table.h"
 #include "transposed_loops.h"
