@@ -58,6 +58,54 @@ void bind_kernel(nb::module_& module) {
       WithoutGil());
 }
 
+// The addresses of a factor's two tables, and whether its gradient is blank.
+using ListedFactor = std::tuple<uintptr_t, uintptr_t, bool>;
+using ListedTrainedLora = std::tuple<Index, float, ListedFactor, ListedFactor>;
+
+TrainedLora trained_lora_of(const ListedTrainedLora& listed) {
+  const auto factor_of = [](const ListedFactor& factor) {
+    const auto& [rows, gradient, is_blank] = factor;
+    return TrainedFactor{array_at<float*>(rows), array_at<float*>(gradient), is_blank};
+  };
+  const auto& [rank, scale, a, b] = listed;
+  return {rank, scale, factor_of(a), factor_of(b)};
+}
+
+void bind_training(nb::module_& module) {
+  nb::class_<Training>(module, "Training")
+      .def("__init__", [](Training* self, uintptr_t products, int products_format, uintptr_t wide_x,
+                          const ListedTrainedLora& up, const ListedTrainedLora& down,
+                          uintptr_t gradient, uintptr_t wide_gradient, uintptr_t for_weights) {
+        new (self)
+            Training{at(products),
+                     Format(products_format),
+                     array_at<float>(wide_x),
+                     trained_lora_of(up),
+                     trained_lora_of(down),
+                     {at(gradient), array_at<float>(wide_gradient), array_at<float>(for_weights)},
+                     {}};
+      });
+  module.def(
+      "train_expert",
+      [](int isa, int threads, const ExpertShape& shape, const ListedRouting& listed,
+         Training training, const Expert& expert, nb::handle read) {
+        training.read = [&](ExpertMatrix matrix, Matmul& matmul) {
+          const nb::gil_scoped_acquire gil;
+          read(int(matrix), nb::cast(&matmul, nb::rv_policy::reference));
+        };
+        Routing routing = routing_of(listed);
+        routing.training = &training;
+        const Kernels& kernels = supported_kernels().at(isa);
+        if (training.is_backward())
+          run_experts_backward(kernels, threads, shape, routing, {&expert});
+        else run_experts(kernels, threads, shape, routing, {&expert});
+      },
+      WithoutGil());
+  module.def("clear_rows", [](uintptr_t table, Index count, Index length) {
+    for (Index n = 0; n < count; ++n) std::fill_n(array_at<float*>(table)[n], length, 0.f);
+  });
+}
+
 void bind_descriptions(nb::module_& module) {
   nb::class_<CachedLayer>(module, "CachedLayer").def(nb::init<Index, Index, bool>());
   nb::class_<CachedExpert>(module, "CachedExpert")
@@ -100,10 +148,13 @@ void bind_cache(nb::module_& module) {
                              std::move(shapes));
           },
           nb::keep_alive<1, 2>())
-      .def("note",
-           [](Cache& self, Index layer, uintptr_t chosen, Index tokens, Index top_k) {
-             return self.note(layer, array_at<int64_t>(chosen), tokens, top_k);
-           })
+      .def(
+          "note",
+          [](Cache& self, Index layer, uintptr_t chosen, Index tokens, Index top_k,
+             bool is_reversed) {
+            return self.note(layer, array_at<int64_t>(chosen), tokens, top_k, is_reversed);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = false)
       .def("count", &Cache::count)
       .def("request", &Cache::request, WithoutGil())
       .def(
@@ -127,6 +178,16 @@ void bind_cache(nb::module_& module) {
             self.run(supported_kernels().at(isa), threads, routing_of(routing, lora));
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
+      .def(
+          "train",
+          [](Cache& self, int isa, int threads, const ListedRouting& listed,
+             const Training& training, const std::optional<std::vector<Index>>& numbers) {
+            Routing routing = routing_of(listed);
+            routing.training = &training;
+            if (numbers) self.compute(supported_kernels().at(isa), threads, routing, *numbers);
+            else self.run(supported_kernels().at(isa), threads, routing);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
       .def("resize", &Cache::resize, WithoutGil())
       .def("load", &Cache::load, WithoutGil())
       .def("wait_for", &Cache::wait_for, WithoutGil())
@@ -146,6 +207,7 @@ void bind_cache(nb::module_& module) {
 
 void bind_experts(nb::module_& module) {
   bind_kernel(module);
+  bind_training(module);
   bind_descriptions(module);
   bind_cache(module);
 }

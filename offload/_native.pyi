@@ -91,6 +91,33 @@ def run_experts(
 ) -> None: ...
 
 _Routing = tuple[int, int, int, int, int, int, int]
+_TrainedLora = tuple[int, float, tuple[int, int, bool], tuple[int, int, bool]]
+
+class Training:
+    def __init__(
+        self,
+        products: int,
+        products_format: int,
+        wide_x: int,
+        up: _TrainedLora,
+        down: _TrainedLora,
+        gradient: int,
+        wide_gradient: int,
+        for_weights: int,
+        /,
+    ) -> None: ...
+
+def train_expert(
+    isa: int,
+    threads: int,
+    shape: ExpertShape,
+    routing: _Routing,
+    training: Training,
+    expert: Expert,
+    read: Callable[[int, Matmul], None],
+    /,
+) -> None: ...
+def clear_rows(table: int, count: int, length: int, /) -> None: ...
 
 class CachedLayer:
     def __init__(self, first: int, count: int, is_decoding: bool, /) -> None: ...
@@ -143,7 +170,9 @@ class ExpertCache:
         shapes: Sequence[ExpertShape],
         /,
     ) -> None: ...
-    def note(self, layer: int, chosen: int, tokens: int, top_k: int, /) -> list[int]: ...
+    def note(
+        self, layer: int, chosen: int, tokens: int, top_k: int, is_reversed: bool = False, /
+    ) -> list[int]: ...
     def count(self, needed: Sequence[int], is_on_gpu: bool, /) -> None: ...
     def request(self, needed: Sequence[int], /) -> None: ...
     def predict(self, depth: int, layer: int, indices: Sequence[int], /) -> None: ...
@@ -158,6 +187,15 @@ class ExpertCache:
         /,
     ) -> None: ...
     def run(self, isa: int, threads: int, routing: _Routing, lora: _ExpertsLora, /) -> None: ...
+    def train(
+        self,
+        isa: int,
+        threads: int,
+        routing: _Routing,
+        training: Training,
+        numbers: Sequence[int] | None,
+        /,
+    ) -> None: ...
     def resize(self, count: int, /) -> None: ...
     def load(self, number: int, slot: int, /) -> None: ...
     def wait_for(self, number: int, /) -> None: ...

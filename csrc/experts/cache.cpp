@@ -25,6 +25,10 @@ void shift(Expert& expert, int64_t bytes) {
     if (*bias) *bias += bytes;
 }
 
+bool is_backward(const Routing& routing) {
+  return routing.training && routing.training->is_backward();
+}
+
 Index pop(std::deque<Index>& numbers) {
   const Index number = numbers.front();
   numbers.pop_front();
@@ -41,15 +45,16 @@ ExpertCache::ExpertCache(Fetcher& fetcher, char* memory, std::vector<int64_t> sl
       slots_(usage_, experts.size(), std::move(slot_offsets)), layers_(std::move(layers)),
       experts_(std::move(experts)), request_offsets_(std::move(request_offsets)),
       shapes_(std::move(shapes)), tickets_(request_offsets_.size(), kUnread),
-      located_at_(experts_.size()), open_(layers_.size()), is_prefetched_(experts_.size()) {}
+      located_at_(experts_.size()), needed_(layers_.size()), open_(layers_.size()),
+      is_prefetched_(experts_.size()) {}
 
 void ExpertCache::run_layer(const Kernels& kernels, int threads, Index layer,
                             const Routing& routing, const std::function<void()>& look_ahead) {
   const Clock::time_point start = Clock::now();
   const double accounted = counts.kernel_seconds + fetcher_.stall_seconds;
   note(layer, routing.chosen, routing.tokens, routing.top_k);
-  count(needed_, false);
-  hold(needed_);
+  count(needed_[layer], false);
+  hold(needed_[layer]);
   queue_absent();
   const auto chore = [&] {
     const Clock::time_point begun = Clock::now();
@@ -63,22 +68,25 @@ void ExpertCache::run_layer(const Kernels& kernels, int threads, Index layer,
 }
 
 const std::vector<Index>& ExpertCache::note(Index layer, const int64_t* chosen, Index tokens,
-                                            Index top_k) {
+                                            Index top_k, bool is_reversed) {
   const auto [first, count, is_decoding] = layers_.at(layer);
   layer_ = layer, tokens_ = tokens;
   tokens_of_.assign(count, 0);
   // Some routers mark a token that goes to no expert with an index out of range.
   for (Index pair = 0; pair < tokens * top_k; ++pair)
     if (uint64_t(chosen[pair]) < uint64_t(count)) ++tokens_of_[chosen[pair]];
-  needed_.clear();
+  needed_[layer].clear();
   for (Index index = 0; index < count; ++index)
-    if (tokens_of_[index]) needed_.push_back(first + index);
+    if (tokens_of_[index]) needed_[layer].push_back(first + index);
   usage_.note(first, count, tokens_of_.data(), tokens, top_k);
   if (!is_decoding) usage_.discount(first, count);
-  // A prompt's later layers have not been noted yet, and would lose the experts that they need.
-  slots_.first_favoured = first + count;
+  // The layers that a long pass has yet to run would lose the experts that they need.
+  slots_.first_favoured = is_reversed ? 0 : first + count;
+  slots_.end_favoured = is_reversed ? first : experts_.size();
   slots_.favour = tokens > 1 ? 2 * Usage::gain(count, tokens, top_k) : 0;
   settle(layer);
+  upcoming_.clear();
+  is_reversed ? expect_earlier_layer() : expect_next_layer();
   return tokens_of_;
 }
 
@@ -185,15 +193,18 @@ void ExpertCache::compute(const Kernels& kernels, int threads, const Routing& ro
         alike.push_back(&experts_[number].located), counts.kernel_bytes += experts_[number].length;
     }
     const Index first = rest[0] - alike[0]->index;
-    run_experts(kernels, threads, shapes_.at(shape), routing, alike,
-                [&](const Expert& expert) { wait_for(first + expert.index); });
+    if (is_backward(routing))
+      run_experts_backward(kernels, threads, shapes_.at(shape), routing, alike);
+    else
+      run_experts(kernels, threads, shapes_.at(shape), routing, alike,
+                  [&](const Expert& expert) { wait_for(first + expert.index); });
   }
   counts.kernel_seconds += seconds_since(start) - (fetcher_.stall_seconds - stalled);
 }
 
 void ExpertCache::run(const Kernels& kernels, int threads, const Routing& routing) {
   Team::gather(threads, [&] {
-    while (!next_batch(false).empty()) compute(kernels, threads, routing, batch_);
+    while (!next_batch(is_backward(routing)).empty()) compute(kernels, threads, routing, batch_);
   });
 }
 

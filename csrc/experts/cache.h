@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "../io/fetcher.h"
-#include "../kernels/mixture.h"
+#include "../kernels/mixture_training.h"
 #include "odds.h"
 #include "slots.h"
 
@@ -55,7 +55,10 @@ public:
               std::vector<int64_t> request_offsets, std::vector<ExpertShape> shapes);
 
   // Notes a layer's routing, and settles what was predicted for it. Returns each expert's tokens.
-  const std::vector<Index>& note(Index layer, const int64_t* chosen, Index tokens, Index top_k);
+  // A backward pass, which `is_reversed`, goes on to the earlier layer. That will need the experts
+  // that it needed last, so they are read ahead.
+  const std::vector<Index>& note(Index layer, const int64_t* chosen, Index tokens, Index top_k,
+                                 bool is_reversed = false);
   // Counts where these experts are now.
   void count(const std::vector<Index>& needed, bool is_on_gpu);
   // Starts reading those of these experts that are absent.
@@ -67,7 +70,7 @@ public:
   void predict(int depth, Index layer, const int64_t* indices, Index count);
   // Returns requested experts that are in RAM, which stay there until the next call.
   const std::vector<Index>& next() { return next_batch(true); }
-  // Adds experts that are in RAM to the routing's sums.
+  // Adds experts that are in RAM to the routing's sums, in a forward or a backward pass.
   void compute(const Kernels& kernels, int threads, const Routing& routing,
                const std::vector<Index>& numbers);
   // Adds all the requested experts, each as it arrives.
@@ -117,6 +120,8 @@ private:
   void ask();
   const std::vector<Index>& next_batch(bool is_whole);
   void settle(Index layer);
+  void expect_next_layer();
+  void expect_earlier_layer();
   bool prefetch(Index number, Index most);
   void close_prefetch(Index number);
   void prefetch_next_layer();
@@ -137,14 +142,16 @@ private:
 
   // The current layer's pass. Each needed expert is in one of the last four until it is done.
   Index layer_ = 0, tokens_ = 0;
-  std::vector<Index> tokens_of_, needed_, batch_;
+  std::vector<Index> tokens_of_, batch_;
+  std::vector<std::vector<Index>> needed_; // by each layer, in its latest pass
   std::deque<Index> ready_, coming_, absent_;
 
   std::vector<std::vector<Prediction>> open_; // by layer
   std::vector<uint8_t> is_prefetched_;        // and its layer has not been settled
   Index prefetched_ = 0;
   std::vector<Index> spared_, right_;
-  std::vector<Index> upcoming_; // the next layer's experts to prefetch in a prompt, the best last
+  std::vector<Index> upcoming_; // experts to prefetch in a long pass, the best last
+  Index upcoming_layer_ = 0;    // which has those
   bool is_behind_ = false;      // whether the drive has held this prompt up
   double stall_before_ = 0, kernels_before_ = 0; // as they were at the last layer
 };

@@ -48,13 +48,12 @@ void ExpertCache::predict(int depth, Index layer, const int64_t* indices, Index 
   start_queued(kPredicted);
 }
 
-// A prompt needs about as many of the next layer's experts as of this one's.
 void ExpertCache::prefetch_next_layer() {
   while (!upcoming_.empty()) {
     const Index number = upcoming_.back();
     if (!is_prefetched_[number] && !has(number)) {
       if (!prefetch(number, slots_.count / kPromptShare)) break;
-      open_[layer_ + 1].push_back({number, -1});
+      open_[upcoming_layer_].push_back({number, -1});
     }
     upcoming_.pop_back();
   }
@@ -95,24 +94,35 @@ void ExpertCache::settle(Index layer) {
   }
   open_[layer].clear();
   std::sort(right_.begin(), right_.end());
+}
 
-  upcoming_.clear();
-  const double share = double(needed_.size()) / layers_[layer].count;
-  const bool is_prompt = tokens_ > kPromptTokens && layer + 1 < Index(layers_.size());
+// A prompt needs about as many of the next layer's experts as of this one's.
+void ExpertCache::expect_next_layer() {
+  const double share = double(needed_[layer_].size()) / layers_[layer_].count;
+  const bool is_prompt = tokens_ > kPromptTokens && layer_ + 1 < Index(layers_.size());
   // Most drives keep up with a prompt anyway, and would only read experts that it does not need.
   const double stalled =
       fetcher_.stall_seconds - std::exchange(stall_before_, fetcher_.stall_seconds);
   const double computed =
       counts.kernel_seconds - std::exchange(kernels_before_, counts.kernel_seconds);
   is_behind_ =
-      is_prompt && layer > 0 && (is_behind_ || stalled > mechanisms.prompt_stall * computed);
+      is_prompt && layer_ > 0 && (is_behind_ || stalled > mechanisms.prompt_stall * computed);
   if (!is_behind_ || !depth()) return;
   if (share < kLeastPromptChance || !odds.pays_at(share)) return;
-  const CachedLayer& next = layers_[layer + 1];
+  upcoming_layer_ = layer_ + 1;
+  const CachedLayer& next = layers_[upcoming_layer_];
   for (Index number = next.first + next.count - 1; number >= next.first; --number)
     if (!usage_.is_in_vram[number] && !has(number)) upcoming_.push_back(number);
   const auto is_rarer = [&](Index a, Index b) { return usage_.totals[a] < usage_.totals[b]; };
   std::stable_sort(upcoming_.begin(), upcoming_.end(), is_rarer);
+}
+
+void ExpertCache::expect_earlier_layer() {
+  if (layer_ == 0) return;
+  upcoming_layer_ = layer_ - 1;
+  const std::vector<Index>& needed = needed_[upcoming_layer_];
+  std::copy_if(needed.rbegin(), needed.rend(), std::back_inserter(upcoming_),
+               [&](Index number) { return !usage_.is_in_vram[number] && !has(number); });
 }
 
 } // namespace offload

@@ -68,7 +68,8 @@ void Slots::find_candidates(int64_t wanted) {
     const Index expert = owners_[slot];
     double worth = kEmptyWorth;
     if (expert != kNone) {
-      worth = usage_.scores[expert] + (expert >= first_favoured ? favour : 0);
+      const bool is_favoured = first_favoured <= expert && expert < end_favoured;
+      worth = usage_.scores[expert] + (is_favoured ? favour : 0);
       if (usage_.is_in_vram[expert]) worth = redundant_worth(usage_.scores[expert]);
     }
     if (worth >= bound || size(slot) < wanted || must_stay(expert)) continue;

@@ -46,7 +46,7 @@ public:
 
   Index count = 0; // the slots that there is memory for
   std::vector<uint8_t> is_held, is_spared;
-  Index first_favoured = 0; // From this expert on, each score counts as `favour` more.
+  Index first_favoured = 0, end_favoured = 0; // These experts' scores count as `favour` more.
   double favour = 0;
 
 private:

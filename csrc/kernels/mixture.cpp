@@ -1,66 +1,15 @@
 #include "mixture.h"
 
 #include <algorithm>
-#include <cmath>
-#include <unordered_map>
 
 #include "parallel.h"
+#include "wave.h"
 
 namespace offload {
 namespace {
 
-constexpr Index kSummedColumns = 256;
-constexpr Index kSerialElements = 1 << 14; // not worth waking a thread for
-
-Index up_width(const ExpertShape& shape) { return shape.width * (1 + shape.gate.has_up); }
-
-// An expert, and the tokens that chose it.
-struct Job {
-  const Expert* expert;
-  std::vector<Index> tokens;
-  std::vector<float> weights;
-  Index first_row; // in its wave's buffers
-
-  Index rows() const { return tokens.size(); }
-};
-
-std::vector<Job> group_by_expert(const Routing& routing,
-                                 const std::vector<const Expert*>& experts) {
-  std::vector<Job> jobs;
-  std::unordered_map<int64_t, Index> places;
-  for (const Expert* expert : experts) {
-    places[expert->index] = jobs.size();
-    jobs.push_back({expert, {}, {}, 0});
-  }
-  for (Index pair = 0; pair < routing.tokens * routing.top_k; ++pair) {
-    const auto place = places.find(routing.chosen[pair]);
-    if (place == places.end()) continue;
-    jobs[place->second].tokens.push_back(pair / routing.top_k);
-    jobs[place->second].weights.push_back(routing.weights[pair]);
-  }
-  const auto is_idle = [](const Job& job) { return job.tokens.empty(); };
-  jobs.erase(std::remove_if(jobs.begin(), jobs.end(), is_idle), jobs.end());
-  return jobs;
-}
-
-void rotate(const Rotation& rotation, float* values, Index count) {
-  const float scale = 1 / std::sqrt(float(rotation.block));
-  const bool flips = !rotation.signs.empty();
-  for (Index i = 0; i < count; ++i) values[i] *= flips ? scale * rotation.signs[i] : scale;
-  for (Index half = 1; half < rotation.block; half *= 2) {
-    for (float* low = values; low < values + count; low += 2 * half) {
-      for (Index i = 0; i < half; ++i) {
-        const float first = low[i], second = low[half + i];
-        low[i] = first + second;
-        low[half + i] = first - second;
-      }
-    }
-  }
-}
-
-// Turns one row of an expert's gate and up products into what its `down` takes.
-void activate_row(const Kernels& kernels, const ExpertShape& shape, const Expert& expert,
-                  float* products, float* target) {
+void add_up_bias(const Kernels& kernels, const ExpertShape& shape, const Expert& expert,
+                 float* products) {
   const FormatKernels& format = kernels.formats[int(shape.bias_format)];
   for (Index first = 0; expert.up_bias && first < up_width(shape); first += kSummedColumns) {
     const Index count = std::min(kSummedColumns, up_width(shape) - first);
@@ -68,8 +17,6 @@ void activate_row(const Kernels& kernels, const ExpertShape& shape, const Expert
     format.widen(expert.up_bias + format.bytes(first), bias, count);
     for (Index i = 0; i < count; ++i) products[first + i] += bias[i];
   }
-  kernels.activate(shape.gate, products, target, shape.width);
-  if (shape.rotation.block) rotate(shape.rotation, target, shape.width);
 }
 
 // Returns the factors that a token has for one of the two stacks, or null.
@@ -77,63 +24,47 @@ const Factors* factors_of(const Routing& routing, const Lora* lora, Index token)
   return lora ? lora->of_row(routing.lora.adapters, token, routing.tokens) : nullptr;
 }
 
-// Adds up to kSummedColumns of an expert's outputs to the sums of its tokens.
-class Adder {
+class ForwardWave : Wave {
 public:
-  Adder(const Kernels& kernels, const ExpertShape& shape, const Expert& expert, Index first,
-        Index end)
-      : first_(first), count_(std::min(kSummedColumns, end - first)) {
-    const FormatKernels& format = kernels.formats[int(shape.bias_format)];
-    if (expert.down_bias) format.widen(expert.down_bias + format.bytes(first), bias_, count_);
-    else std::fill_n(bias_, count_, 0.f);
-  }
-
-  void add(const float* products, float weight, double* sums) const {
-    for (Index i = 0; i < count_; ++i)
-      sums[first_ + i] += weight * (products[first_ + i] + bias_[i]);
-  }
-
-private:
-  const Index first_, count_;
-  float bias_[kSummedColumns];
-};
-
-// A wave of experts is computed together, in one parallel loop for each of the four steps.
-class Wave {
-public:
-  Wave(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
-       std::vector<const Job*> jobs, Index rows)
-      : kernels_(kernels), threads_(threads), shape_(shape), routing_(routing),
-        jobs_(std::move(jobs)), rows_(rows), up_width_(up_width(shape)),
+  ForwardWave(const Kernels& kernels, int threads, const ExpertShape& shape, const Routing& routing,
+              std::vector<const Job*> jobs, Index rows)
+      : Wave(kernels, threads, shape, routing, std::move(jobs), rows),
         narrows_(kernels.pair_tile[0] && routing.x_format == Format::bf16 &&
                  shape.down_format == Format::bf16 && routing.tokens > kDotTokens),
         products_(new float[rows * std::max(up_width_, shape.hidden)]),
-        activated_(new float[rows * shape.width]) {}
+        activated_(new float[rows * shape.width]),
+        narrowed_(narrows_ ? new uint16_t[rows * shape.width] : nullptr) {}
 
   void run(const ExpertHook& before_down) {
     for (const Job* job : jobs_) {
-      const auto queue_part = [&](const std::vector<Block>& blocks, Format format, Index first) {
-        queue(blocks, {routing_.x, nullptr, out(*job, up_width_) + first * sizeof(float),
-                       job->rows(), shape_.hidden, up_width_, routing_.x_format, format,
-                       Format::f32, shape_.up_transposed, job->tokens.data(), shape_.rounds});
+      const auto queue_part = [&](ExpertMatrix matrix, Format format, Index first) {
+        queue(*job, matrix,
+              {routing_.x, nullptr, out(*job, up_width_) + first * sizeof(float), job->rows(),
+               shape_.hidden, up_width_, routing_.x_format, format, Format::f32,
+               shape_.up_transposed, job->tokens.data(), shape_.rounds});
       };
-      const Expert& expert = *job->expert;
-      if (!expert.gate.empty()) queue_part(expert.gate, shape_.gate_format, 0);
-      queue_part(expert.up, shape_.up_format, expert.gate.empty() ? 0 : shape_.width);
+      const bool is_apart = !job->expert->gate.empty();
+      if (is_apart) queue_part(ExpertMatrix::gate, shape_.gate_format, 0);
+      queue_part(ExpertMatrix::up, shape_.up_format, is_apart ? shape_.width : 0);
     }
     multiply_queued();
     add_adapters(routing_.lora.up, false);
+    if (training_ && training_->up.rank)
+      add_trained(training_->up, rows_by_token(training_->wide_x), shape_.hidden, up_width_);
     activate();
     for (const Job* job : jobs_) {
       if (before_down) before_down(*job->expert);
-      queue(job->expert->down,
+      queue(*job, ExpertMatrix::down,
             {activated(job->first_row), nullptr, out(*job, shape_.hidden), job->rows(),
              shape_.width, shape_.hidden, narrows_ ? Format::bf16 : Format::f32, shape_.down_format,
              Format::f32, shape_.down_transposed, nullptr, shape_.rounds});
     }
     multiply_queued();
     add_adapters(routing_.lora.down, true);
-    add_up();
+    if (training_ && training_->down.rank)
+      add_trained(training_->down, rows_in(activated_.get(), shape_.width), shape_.width,
+                  shape_.hidden);
+    add_up(products_.get(), true);
   }
 
 private:
@@ -141,22 +72,24 @@ private:
     return reinterpret_cast<char*>(products_.get() + job.first_row * width);
   }
 
+  // Returns a row as `down` takes it.
   char* activated(Index row) const {
-    return reinterpret_cast<char*>(activated_.get()) + row * shape_.width * (narrows_ ? 2 : 4);
+    return narrows_ ? reinterpret_cast<char*>(&narrowed_[row * shape_.width])
+                    : reinterpret_cast<char*>(&activated_[row * shape_.width]);
   }
 
-  int threads_for(Index elements) const { return elements < kSerialElements ? 1 : threads_; }
-
-  void queue(const std::vector<Block>& blocks, const Operands& operands) {
-    matmuls_.emplace_back(new Matmul(kernels_, threads_, operands));
-    weights_.push_back(&blocks);
-  }
-
-  void multiply_queued() {
-    multiply_together(matmuls_, weights_, ceil_div(threads_, matmuls_.size()),
-                      threads_for(rows_ * shape_.hidden * shape_.width / 8));
-    matmuls_.clear();
-    weights_.clear();
+  void add_trained(const TrainedLora& lora, const std::vector<float*>& x, Index inputs,
+                   Index outputs) const {
+    const std::vector<float*> products = rows_in(products_.get(), outputs);
+    for_rows([&](const RowTask& task) {
+      thread_local std::vector<float> low;
+      low.resize(task.count * lora.rank);
+      kernels_.rank.dots(listed(x, task), of_expert(lora.a.rows, lora, *task.job), inputs,
+                         low.data());
+      for (float& each : low) each *= lora.scale;
+      kernels_.rank.combine(listed(products, task), {low.data(), lora.rank, 1},
+                            of_expert(lora.b.rows, lora, *task.job), 0, outputs, true);
+    });
   }
 
   // Each task has a few neighbouring rows of one expert and one adapter.
@@ -192,37 +125,24 @@ private:
     const auto starts_after = [](Index row, const Job* job) { return row < job->first_row; };
     parallel_for(rows_, threads_for(rows_ * up_width_), [&](Index row) {
       const Job* job = *(std::upper_bound(jobs_.begin(), jobs_.end(), row, starts_after) - 1);
-      thread_local std::vector<float> scratch;
-      scratch.resize(shape_.width);
-      float* target = narrows_ ? scratch.data() : reinterpret_cast<float*>(activated(row));
-      activate_row(kernels_, shape_, *job->expert, products_.get() + row * up_width_, target);
+      float *products = &products_[row * up_width_], *target = &activated_[row * shape_.width];
+      add_up_bias(kernels_, shape_, *job->expert, products);
+      if (training_ && training_->products) save(products, job->pairs[row - job->first_row]);
+      apply_gate(kernels_, shape_, products, target);
       if (narrows_) kernels_.narrow_to_bf16(target, activated(row), shape_.width);
     });
   }
 
-  // The work is divided by columns, since two experts may add to the same token.
-  void add_up() {
-    const Index hidden = shape_.hidden, tasks = (hidden + kSummedColumns - 1) / kSummedColumns;
-    parallel_for(tasks, threads_for(rows_ * hidden / 2), [&](Index task) {
-      for (const Job* job : jobs_) {
-        const Adder adder(kernels_, shape_, *job->expert, task * kSummedColumns, hidden);
-        for (Index row = 0; row < job->rows(); ++row)
-          adder.add(products_.get() + (job->first_row + row) * hidden, job->weights[row],
-                    routing_.sums + job->tokens[row] * hidden);
-      }
-    });
+  void save(const float* products, Index pair) const {
+    const Format format = training_->products_format;
+    char* target = training_->products + kernels_.formats[int(format)].bytes(pair * up_width_);
+    if (format == Format::bf16) kernels_.narrow_to_bf16(products, target, up_width_);
+    else std::copy_n(products, up_width_, reinterpret_cast<float*>(target));
   }
 
-  const Kernels& kernels_;
-  const int threads_;
-  const ExpertShape& shape_;
-  const Routing& routing_;
-  const std::vector<const Job*> jobs_;
-  const Index rows_, up_width_;
   const bool narrows_; // `down` takes bf16, which the tiles multiply in pairs
   const std::unique_ptr<float[]> products_, activated_;
-  std::vector<std::unique_ptr<Matmul>> matmuls_;
-  std::vector<const std::vector<Block>*> weights_;
+  const std::unique_ptr<uint16_t[]> narrowed_;
 };
 
 // One token's experts take two loops, of which each task is some outputs of one expert. The thread
@@ -328,7 +248,8 @@ private:
       if (up_factors_)
         LoraProduct(kernels_, *routing_.lora.up, *up_factors_, expert.index)
             .add(routing_.x, routing_.x_format, nullptr, 1, products(n));
-      activate_row(kernels_, shape_, expert, products(n), products(n) + activated_at_);
+      add_up_bias(kernels_, shape_, expert, products(n));
+      apply_gate(kernels_, shape_, products(n), products(n) + activated_at_);
       down_matmul(n).widen_activations();
       if (down_factors_)
         down_adapter(n).shrink(reinterpret_cast<char*>(products(n) + activated_at_), Format::f32,
@@ -349,7 +270,7 @@ private:
       if (!arrivals_[part].is_last_of(count_)) return;
       for (Index column = first; column < end; column += kSummedColumns)
         for (Index each = 0; each < count_; ++each)
-          Adder(kernels_, shape_, *choices_[each].expert, column, end)
+          Adder(kernels_, shape_.bias_format, choices_[each].expert->down_bias, column, end)
               .add(products(each), choices_[each].weight, routing_.sums);
     });
   }
@@ -391,20 +312,11 @@ void run_token(const Kernels& kernels, int threads, const ExpertShape& shape,
 void run_experts(const Kernels& kernels, int threads, const ExpertShape& shape,
                  const Routing& routing, const std::vector<const Expert*>& experts,
                  const ExpertHook& before_down) {
-  if (routing.tokens == 1) return run_token(kernels, threads, shape, routing, experts, before_down);
-  // A wave takes no more memory than one expert that every token chose.
-  const Index most_rows = std::max(routing.tokens, routing.top_k);
-  std::vector<Job> jobs = group_by_expert(routing, experts);
-  for (auto job = jobs.begin(); job != jobs.end();) {
-    std::vector<const Job*> wave;
-    Index rows = 0;
-    for (; job != jobs.end() && (!rows || rows + job->rows() <= most_rows); ++job) {
-      job->first_row = rows;
-      rows += job->rows();
-      wave.push_back(&*job);
-    }
-    Wave(kernels, threads, shape, routing, std::move(wave), rows).run(before_down);
-  }
+  if (routing.tokens == 1 && !routing.training)
+    return run_token(kernels, threads, shape, routing, experts, before_down);
+  run_in_waves(routing, experts, [&](std::vector<const Job*> jobs, Index rows) {
+    ForwardWave(kernels, threads, shape, routing, std::move(jobs), rows).run(before_down);
+  });
 }
 
 } // namespace offload

@@ -33,6 +33,8 @@ struct ExpertShape {
   Format gate_format = Format::f32; // of `Expert::gate`
 };
 
+struct Training;
+
 struct Routing {
   const char* x; // [tokens][hidden]
   Format x_format;
@@ -41,6 +43,7 @@ struct Routing {
   const float* weights;  // [tokens][top_k]
   double* sums;          // [tokens][hidden]; so wide that the experts' order does not show
   ExpertsLora lora = {};
+  const Training* training = nullptr; // see mixture_training.h
 };
 
 using ExpertHook = std::function<void(const Expert&)>;

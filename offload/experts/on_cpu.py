@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from offload.base.native import tensor_at
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.ram import RamCache
 from offload.kernels.isa import Isa
@@ -81,7 +80,7 @@ class CpuExperts:
         if lora := steps.lora:
             lora.add(lora.up, expert.index, tokens, x, values)
         if shape.bias_dtype:
-            values += self._read_bias(shape, expert, parts[2])
+            values += self._ram.copy(expert, parts[2]).view(shape.bias_dtype)
         values = shape.gate.apply(values) if shape.gate else steps.activate(values)
         if shape.gate and shape.rotation:
             values = shape.rotation.apply(values)
@@ -89,7 +88,7 @@ class CpuExperts:
         if lora:
             lora.add(lora.down, expert.index, tokens, x, values)
         if shape.bias_dtype:
-            values += self._read_bias(shape, expert, parts[3])
+            values += self._ram.copy(expert, parts[3]).view(shape.bias_dtype)
         if steps.finish:
             values = steps.finish(values, expert.index)
         weights = routing.weights[tokens, places, None]
@@ -101,11 +100,3 @@ class CpuExperts:
         matmul = start_matmul(self.isa, x, matrix, None)
         self._ram.read(expert, part, matmul.multiply)
         return matmul.result()
-
-    def _read_bias(self, shape: ExpertShape, expert: Expert, part: Span) -> torch.Tensor:
-        assert shape.bias_dtype is not None
-        found: list[torch.Tensor] = []
-        self._ram.read(
-            expert, part, lambda blocks: found.append(tensor_at(blocks[0][0], part.length).clone())
-        )
-        return found[0].view(shape.bias_dtype)

@@ -77,7 +77,9 @@ class PlainCache:
     def slot_of(self, number: int) -> int | None:
         return self._slots.slot_of.get(number)
 
-    def note(self, index: int, chosen: int, tokens: int, top_k: int) -> list[int]:
+    def note(
+        self, index: int, chosen: int, tokens: int, top_k: int, is_reversed: bool = False
+    ) -> list[int]:
         layer, indices = self._layers[index], bytes_at(chosen, 8 * tokens * top_k)
         routing = numpy.frombuffer(indices, numpy.int64).reshape(tokens, top_k)
         tokens_of = self._usage.note(layer.numbers, routing)

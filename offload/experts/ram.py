@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy
+import torch
 
 from offload.base import native, tracing
 from offload.devices.interface import Event, Gpu
@@ -191,6 +192,16 @@ class RamCache:
             copied = consume([(self.residency.acquire(unit), first_row, rows)])
             self.residency.release(self._upcoming.popleft(), copied)
             self._read_ahead()
+
+    def copy(self, expert: Expert, part: Span) -> torch.Tensor:
+        """Returns the bytes of a part of one row, such as a bias."""
+        found: list[torch.Tensor] = []
+
+        def keep(blocks: list[Block]) -> None:
+            found.append(native.tensor_at(blocks[0][0], part.length).clone())
+
+        self.read(expert, part, keep)
+        return found[0]
 
     def recover(self) -> None:
         self._upcoming = deque()

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
+from typing import Any
 
 import numpy
 import torch
 
 from offload.base import tracing
+from offload.experts.cpu_training import CpuTraining
 from offload.experts.layer import Expert, ExpertLayer, Steps
 from offload.experts.on_cpu import CpuExperts
 from offload.experts.on_gpu import GpuExperts, GpuWork, sort_pairs
 from offload.experts.ram import RamCache
 from offload.experts.vram_slots import numbers_of
+from offload.hybrid.paged_matmul import is_in_backward
 from offload.hybrid.planning.expert_schedule import LEAST_USES_AHEAD, ExpertCosts, count_to_copy
 from offload.hybrid.planning.scheduler import EXCHANGED_TOKENS
 from offload.kernels.isa import Isa
 from offload.kernels.matmul import Matrix
 from offload.kernels.mixture import Routing
+from offload.kernels.mixture_training import TrainingWork
 from offload.memory.cyclic import Span
 
 Lookahead = Sequence[tuple[ExpertLayer, torch.Tensor]]  # later layers' choices, surest first
@@ -34,6 +38,7 @@ class ExpertRunner:
     ) -> None:
         self.usage, self.ram, self.gpu = ram.usage, ram, gpu
         self.cpu, self._cache = CpuExperts(isa, ram), ram.cache
+        self.cpu_training = CpuTraining(isa, ram)
         pairs = ((layer, expert) for layer in layers for expert in layer.experts)
         self._owners = {part: (layer, expert) for layer, expert in pairs for part in expert.parts}
         self._cpu_scale = 1.0  # its time, as observed against predicted
@@ -49,8 +54,8 @@ class ExpertRunner:
     def knows(self, part: Span) -> bool:
         return part in self._owners
 
-    def traced(self, action: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
-        """Calls `run` or `multiply`, and shows it and its reads in a trace that is active."""
+    def traced(self, action: Callable[..., Any], *arguments: object) -> Any:
+        """Calls one of its methods, and shows that and its reads in a trace that is active."""
         with tracing.span("experts"), self.ram.traced():
             return action(*arguments)
 
@@ -73,7 +78,7 @@ class ExpertRunner:
             return self._run_shared(
                 self.gpu, layer, steps, x, chosen, weights, lookahead, may_use_cpu
             )
-        routing = _routing(x, chosen, weights)
+        routing = Routing.of(x, chosen, weights)
         counts, needed = self._note(layer, routing.chosen, is_on_gpu=False)
         batches = self._request(needed, lookahead)
         if self.cpu.runs_whole(layer, x.dtype, max(counts)):
@@ -82,6 +87,25 @@ class ExpertRunner:
             for batch in batches:
                 self.cpu.run(routing, steps, batch, counts)
         return routing.sums.to(x.dtype)
+
+    def can_train(self, layer: ExpertLayer, x: torch.Tensor) -> bool:
+        """Whether there are kernels for the layer's gradients, with activations like these."""
+        return x.is_cpu and self.cpu_training.can_run(layer, x.dtype)
+
+    def train(self, layer: ExpertLayer, work: TrainingWork) -> None:
+        """Runs a layer of frozen experts on the CPU, forward or backward."""
+        assert layer.shape is not None
+        counts, needed = self._note(layer, work.routing.chosen, is_on_gpu=False)
+        batches = self.ram.deliver(needed)
+        idle = [index for index, count in enumerate(counts) if not count]
+        for lora, matrix in ((work.up, layer.shape.up), (work.down, layer.shape.down)):
+            if lora and idle:
+                lora.clear_gradients(idle, matrix)
+        if self.cpu_training.runs_whole:
+            self.cpu_training.run_whole(work)
+            return
+        for batch in batches:
+            self.cpu_training.run(work, batch)
 
     def multiply(self, x: torch.Tensor, part: Span, matrix: Matrix) -> torch.Tensor:
         """Returns one matmul's result, for a model that runs its experts itself."""
@@ -107,7 +131,8 @@ class ExpertRunner:
         self, layer: ExpertLayer, chosen: torch.Tensor, is_on_gpu: bool
     ) -> tuple[list[int], list[Expert]]:
         """Returns each expert's count of tokens, and the experts that have any."""
-        counts = self._cache.note(layer.number, chosen.data_ptr(), *chosen.shape)
+        tokens, top_k = chosen.shape
+        counts = self._cache.note(layer.number, chosen.data_ptr(), tokens, top_k, is_in_backward())
         needed = list(compress(layer.experts, counts))
         self._cache.count([expert.number for expert in needed], is_on_gpu)
         return counts, needed
@@ -164,7 +189,7 @@ class ExpertRunner:
         work = GpuWork(layer, steps, x, chosen, weights, sums, pairs, numpy.array(counts))
         gpu.begin(numbers[is_present])
         if len(copied) < len(others):
-            routing = _routing(fetched[-1], host_chosen, fetched[-2])
+            routing = Routing.of(fetched[-1], host_chosen, fetched[-2])
             self._share_arrivals(gpu, work, routing, batches, copied, costs)
         else:
             for batch in batches:
@@ -227,11 +252,6 @@ class ExpertRunner:
         order = sorted(others, key=lambda each: (-counts[each.index], -scores[each.number]))
         tokens = ([counts[each.index] for each in group] for group in (resident, order))
         return set(order[: count_to_copy(costs, *tokens)[0]])
-
-
-def _routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> Routing:
-    sums = x.new_zeros(x.shape, dtype=torch.float64)
-    return Routing(x.contiguous(), chosen.long().contiguous(), weights.float().contiguous(), sums)
 
 
 def _fetch(gpu: GpuExperts, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

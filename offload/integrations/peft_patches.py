@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,7 +22,7 @@ def surround_peft_saving(holder: object, around: Around) -> None:
 
 
 def adapt_experts(model: nn.Module, offloaded: type[torch.Tensor]) -> None:
-    """Applies LoRA to one expert at a time, in the stacks of experts of the type `offloaded`.
+    """Keeps LoRA's factors apart from the stacks of experts of the type `offloaded`.
 
     PEFT would add the adapter to the whole stack on each call.
     """
@@ -44,9 +43,9 @@ def _activate(offloaded: type[torch.Tensor], wrapper: Any, adapters: list[str]) 
         with type(wrapper)._activate_lora(wrapper, adapters):
             yield
         return
-    factors = [lora_factors(wrapper, each) for each in adapters if each in wrapper.lora_A]
+    names = [each for each in adapters if each in wrapper.lora_A]
     try:
-        vars(owner)[name] = _Adapted(base, factors) if factors else base
+        vars(owner)[name] = _Wrapped(base, wrapper, names) if names else base
         yield
     finally:
         del vars(owner)[name]
@@ -90,22 +89,47 @@ def lora_factors(wrapper: Any, adapter: str) -> Factors:
     return (left * scaling, right) if is_stack else (left[0] * scaling, right[0])
 
 
-@dataclass(frozen=True)
+class PeftLora(NamedTuple):
+    """The parameters of one adapter of PEFT's ParamWrapper, for a stack."""
+
+    a: torch.Tensor  # [experts * rank, n]
+    b: torch.Tensor  # [m, rank * experts]
+    scale: float
+    is_stored_by_output: bool  # whether the stack is [experts, m, n], and not [experts, n, m]
+
+
+def adapters_of(stack: Any) -> tuple[Any, list[PeftLora]]:
+    """Takes apart what a module finds under a stack's name while PEFT's wrapper calls it."""
+    if type(stack) is not _Wrapped:
+        return stack, []
+    wrapper, by_output = stack.wrapper, is_stored_by_output(stack.wrapper)
+    return stack.base, [
+        PeftLora(wrapper.lora_A[e].weight, wrapper.lora_B[e].weight, wrapper.scaling[e], by_output)
+        for e in stack.names
+    ]
+
+
 class _Adapted:
     """Stands in for a stack of experts, or for one expert's matrix, with its adapters added."""
 
-    base: torch.Tensor
-    factors: list[Factors]
+    def __init__(self, base: torch.Tensor, factors: list[Factors]) -> None:
+        self.base, self.factors = base, factors
+
+    @cached_property
+    def _by_expert(self) -> list[list[Factors]]:
+        """Cut once, since each slice that is taken alone has a gradient of the whole's size."""
+        return [list(zip(a.unbind(), b.unbind(), strict=True)) for a, b in self.factors]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.base if name in ("shape", "dtype", "device") else self._whole(), name)
+        is_as_base = name in ("shape", "ndim", "dtype", "device")
+        return getattr(self.base if is_as_base else self._whole(), name)
 
     def __getitem__(self, index: Any) -> Any:
         is_number = isinstance(index, int) or getattr(index, "ndim", None) == 0
         if not (is_number and self.base.ndim == 3):
             return self._whole()[index]
         index = int(index)
-        return _Adapted(self.base[index], [(a[index], b[index]) for a, b in self.factors])
+        return _Adapted(self.base[index], [each[index] for each in self._by_expert])
 
     def __rmatmul__(self, x: torch.Tensor) -> torch.Tensor:
         if self.base.ndim == 3:
@@ -118,16 +142,28 @@ class _Adapted:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, weight, bias = list[Any]((*args, None, None))[:3]
-        is_by_weight = isinstance(x, torch.Tensor) and isinstance(weight, cls) and not kwargs
+        is_by_weight = isinstance(x, torch.Tensor) and isinstance(weight, _Adapted) and not kwargs
         if is_by_weight and func is nn.functional.linear:
-            out = x @ cls(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
+            out = x @ _Adapted(weight.base.t(), [(b.t(), a.t()) for a, b in weight.factors])
             return out if bias is None else out + bias
         is_matmul = getattr(func, "__name__", "") in ("matmul", "__matmul__", "mm", "bmm")
         if is_by_weight and is_matmul and weight.base.ndim in (2, x.ndim):
             return weight.__rmatmul__(x)
-        args = [each._whole() if isinstance(each, cls) else each for each in args]
+        args = [each._whole() if isinstance(each, _Adapted) else each for each in args]
         return func(*args, **kwargs or {})
 
     def _whole(self) -> torch.Tensor:
         added: Any = sum(left @ right for left, right in self.factors)
         return self.base + added.to(self.base.dtype)
+
+
+class _Wrapped(_Adapted):
+    """A stack within a call of PEFT's wrapper. Its factors are copies, and are made only if the
+    model's own code runs."""
+
+    def __init__(self, base: torch.Tensor, wrapper: Any, names: list[str]) -> None:
+        self.base, self.wrapper, self.names = base, wrapper, names
+
+    @cached_property
+    def factors(self) -> list[Factors]:  # type: ignore[override]
+        return [lora_factors(self.wrapper, each) for each in self.names]

@@ -49,6 +49,12 @@ class Routing(NamedTuple):
     weights: torch.Tensor  # float32
     sums: torch.Tensor  # float64
 
+    @classmethod
+    def of(cls, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> "Routing":
+        """Returns these in the dtypes that the core takes, with sums of zero."""
+        sums = x.new_zeros(x.shape, dtype=torch.float64)
+        return cls(x.contiguous(), chosen.long().contiguous(), weights.float().contiguous(), sums)
+
     def listed(self) -> tuple[int, int, int, int, int, int, int]:
         """Returns it as the core takes it."""
         x, chosen, weights, sums = (each.data_ptr() for each in self)

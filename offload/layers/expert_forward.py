@@ -1,7 +1,7 @@
 """Takes over the call of each stack of experts. The model's own code runs where that cannot."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,14 +10,20 @@ import torch
 from offload.experts.layer import ExpertLayer, Steps
 from offload.integrations.experts import apply_post_norm, gate_settings
 from offload.integrations.patching import Forward, around_forward, surround
+from offload.integrations.peft_patches import PeftLora, adapters_of
 from offload.kernels.neurons import Neurons, Part
 from offload.layers.adapters import AdaptedExperts
 from offload.layers.early_router import EarlyRouter
 from offload.layers.expert_modules import Calling, ExpertModule, activate
 from offload.layers.router_inputs import InputWatcher, RouterInputs
 from offload.memory.use_order import Ordered, UseOrder
+from offload.tensor.frozen_experts import FrozenExperts, StackLora
 from offload.tensor.matmul import WeightMatmul
 from offload.tensor.offloaded import OffloadedTensor, needs_dispatcher
+from offload.tensor.row_tables import Factor
+from offload.tensor.trained_experts import PagedStack, TrainedExperts
+
+Experts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # x, chosen, weights
 
 
 class SparseOperands(NamedTuple):
@@ -99,18 +105,28 @@ class _Call(LayerCall, Ordered):
     def run(self, module: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
         inputs = self._watcher.take()
         is_batched = self._calling is Calling.BATCHED
-        if len(args) != (1 if is_batched else 3) or not self._applies(module, args):
+        if len(args) != (1 if is_batched else 3) or not self._is_usual(module, args):
             return None
-        x, steps = args[0], self._steps(module, args[0])
+        x = args[0]
+        if self._is_inference(module, args):
+            experts: Experts | None = partial(self._run, self._steps(module, x), inputs)
+        else:
+            experts = self._for_training(module, x)
+        if experts is None:
+            return None
         if is_batched:
-            return self._run_batched(x, steps)
-        return self._run(steps, inputs, *args) if _is_routing(*args) else None
+            return self._run_batched(x, experts)
+        return experts(*args) if _is_routing(*args) else None
 
     def routed_layer(self, module: Any, args: tuple[Any, ...]) -> ExpertLayer | None:
         """Returns its layer, if `run` would do no more than pass these arguments on to it."""
-        if self._calling is not Calling.ROUTED or len(args) != 3 or not self._applies(module, args):
+        if (
+            self._calling is not Calling.ROUTED
+            or len(args) != 3
+            or not self._is_usual(module, args)
+        ):
             return None
-        return self.layer if _is_routing(*args) else None
+        return self.layer if self._is_inference(module, args) and _is_routing(*args) else None
 
     def later_calls(self, depth: int) -> list["_Call"]:
         """Returns up to so many of the layers that followed this one in the same pass."""
@@ -159,25 +175,64 @@ class _Call(LayerCall, Ordered):
         ]
         return [gate_settings(module), parts, *map(vars(module).get, self._numbers)]
 
-    def _applies(self, module: Any, args: tuple[Any, ...]) -> bool:
-        """Whether the call needs no gradient or autocast, and no gate or weight has changed."""
+    def _is_usual(self, module: Any, args: tuple[Any, ...]) -> bool:
+        """Whether the arguments are plain tensors of tokens, and the gate has not changed."""
         x, shape = args[0], self.layer.shape
         if any(type(each) is not torch.Tensor or each.device != x.device for each in args):
             return False
         if self._gate_of(module) != self._gate:
             return False
         assert shape is not None
-        if x.ndim != 2 or x.shape[1] != shape.up.inputs or not all(each.numel() for each in args):
-            return False
-        tensors: list[Any] = [getattr(module, name, None) for name, _, _ in self._stacks]
+        return x.ndim == 2 and x.shape[1] == shape.up.inputs and all(each.numel() for each in args)
+
+    def _tensors_of(self, module: Any) -> list[Any]:
+        return [getattr(module, name, None) for name, _, _ in self._stacks]
+
+    def _is_inference(self, module: Any, args: tuple[Any, ...]) -> bool:
+        """Whether the call needs no gradient or autocast, and PEFT adds nothing to it."""
+        tensors = self._tensors_of(module)
+        return self._are_stored(tensors, args[0]) and not needs_dispatcher((*args, *tensors))
+
+    def _are_stored(self, tensors: list[Any], x: torch.Tensor) -> bool:
+        """Whether the stacks are those of the checkpoint, in x's dtype and on its device."""
         for tensor, (_, origin, layout) in zip(tensors, self._stacks, strict=True):
             if type(tensor) is not OffloadedTensor or tensor.view_of != layout:
                 return False
             storage = tensor.offloaded_storage
             if storage.origin is not origin or storage.is_changed or storage.device != x.device:
                 return False
-        is_same_dtype = tensors[0].offloaded_storage.dtype is x.dtype
-        return is_same_dtype and not needs_dispatcher((*args, *tensors))
+        return tensors[0].offloaded_storage.dtype is x.dtype
+
+    def _for_training(self, module: Any, x: torch.Tensor) -> Experts | None:
+        """Returns what runs the experts with gradients, or with one adapter of PEFT's."""
+        tensors, adapters = map(list, zip(*map(adapters_of, self._tensors_of(module)), strict=True))
+        if (self.adapted and self.adapted.is_used) or not all(map(torch.is_tensor, tensors)):
+            return None
+        takes_rows = getattr(module, "is_transposed", True)
+        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if is_trained or not self._are_stored(tensors, x):
+            return None if any(adapters) else self._in_pages(module, tensors, x, takes_rows)
+        if any(len(each) > 1 for each in adapters) or any(adapters[2:]):
+            return None
+        if not self._matmul.can_train_experts(self.layer, x):
+            return None
+        up, down = (_stack_lora(each[0], takes_rows) if each else None for each in adapters[:2])
+        return FrozenExperts(self._matmul, self.layer, up, down)
+
+    def _in_pages(
+        self, module: Any, tensors: list[Any], x: torch.Tensor, takes_rows: bool
+    ) -> Experts | None:
+        """Returns what runs stacks that are being trained, unless the gate has weights too."""
+        has_own_weights = len([*module.parameters()]) > len(tensors)
+        if has_own_weights or getattr(module, "has_post_expert_norm", False):
+            return None
+        if any((each.dtype, each.device) != (x.dtype, x.device) for each in tensors):
+            return None
+        pairs = zip(tensors[:2], tensors[2:] or (None, None), strict=True)
+        up, down = (PagedStack.of(stack, bias, takes_rows) for stack, bias in pairs)
+        if up is None or down is None:
+            return None
+        return TrainedExperts(self._matmul, up, down, partial(activate, module, self._calling))
 
     def _steps(self, module: Any, x: torch.Tensor) -> Steps:
         """Returns the module's activation and norm, which run where its small weights are, and the
@@ -191,19 +246,27 @@ class _Call(LayerCall, Ordered):
         finish = partial(_normalise, module, device) if has_norm else None
         return Steps(on_own_device, finish, self.adapted.for_tokens(x) if self.adapted else None)
 
-    def _run_batched(self, x: torch.Tensor, steps: Steps) -> torch.Tensor:
+    def _run_batched(self, x: torch.Tensor, experts: Experts) -> torch.Tensor:
         """Skips the rows of zeros, since they give zeros."""
         out, rows = torch.zeros_like(x), x.any(dim=1).nonzero()
         if len(rows):
             chosen = rows // (len(x) // len(self.layer.experts))
             weights = torch.ones_like(chosen, dtype=torch.float32)
-            routed = self._run(steps, RouterInputs(), x[rows[:, 0]], chosen, weights)
-            out.index_copy_(0, rows[:, 0], routed)
+            out.index_copy_(0, rows[:, 0], experts(x[rows[:, 0]], chosen, weights))
         return out
 
 
 def _is_routing(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> bool:
     return chosen.ndim == 2 and chosen.shape == weights.shape and len(chosen) == len(x)
+
+
+def _stack_lora(lora: PeftLora, takes_rows: bool) -> StackLora:
+    """`takes_rows` says that the model multiplies by [inputs, outputs]. Where PEFT believes
+    otherwise, its lora_B is the factor that multiplies the input."""
+    a, b = Factor(lora.a), Factor(lora.b, by_columns=True)
+    if takes_rows == lora.is_stored_by_output:
+        a, b = b, a
+    return StackLora(a, b, lora.scale)
 
 
 def _normalise(module: Any, device: torch.device, values: torch.Tensor, index: int) -> torch.Tensor:

@@ -1,0 +1,72 @@
+"""The CPU's share of a layer of frozen experts in training, forward or backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from offload.base import native
+from offload.experts.layer import Expert, ExpertLayer
+from offload.experts.ram import RamCache
+from offload.formats.native_table import has_kernel
+from offload.kernels.isa import Isa
+from offload.kernels.mixture import is_native, locate, native_shape
+from offload.kernels.mixture_training import TrainingWork
+
+_BIASES = 2, 3  # their places among an expert's parts
+
+
+class CpuTraining:
+    """Runs experts from RAM. Those that stream take the same kernels, and give the same bits."""
+
+    def __init__(self, isa: Isa, ram: RamCache) -> None:
+        self._isa, self._ram = isa, ram
+
+    def can_run(self, layer: ExpertLayer, dtype: torch.dtype) -> bool:
+        has_kernels = self._isa.index is not None and has_kernel(dtype)
+        return has_kernels and all(each and is_native(each) for each in layer.shapes)
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether the core's own cache holds the experts."""
+        return self._ram.native is not None and self._ram.slot_count > 0
+
+    def run_whole(self, work: TrainingWork) -> None:
+        """Runs all the experts that were requested, each as it arrives."""
+        self._run_cached(work, None)
+
+    def run(self, work: TrainingWork, experts: Sequence[Expert]) -> None:
+        """Runs these experts, which RAM has just delivered."""
+        if self.runs_whole:
+            self._run_cached(work, [expert.number for expert in experts])
+            return
+        for expert in experts:
+            self._run_streaming(work, expert)
+
+    def _run_cached(self, work: TrainingWork, numbers: list[int] | None) -> None:
+        assert self._ram.native
+        assert self._isa.index is not None
+        threads = torch.get_num_threads()
+        self._ram.native.train(self._isa.index, threads, work.routing.listed(), work.core, numbers)
+
+    def _run_streaming(self, work: TrainingWork, expert: Expert) -> None:
+        ram, shape, blocks = self._ram, expert.shape, expert.blocks(0)
+        assert shape is not None
+        assert self._isa.index is not None
+        places = _BIASES if shape.bias_dtype else ()
+        biases = [ram.copy(expert, expert.parts[place]) for place in places]
+        for place, bias in zip(places, biases, strict=True):
+            blocks[place] = [(bias.data_ptr(), 0, 1)]
+
+        def read(place: int, matmul: Any) -> None:
+            ram.read(expert, expert.parts[place], matmul.multiply)
+
+        native.core.train_expert(
+            self._isa.index,
+            torch.get_num_threads(),
+            native_shape(shape, self._isa.rounds),
+            work.routing.listed(),
+            work.core,
+            locate(expert.index, blocks),
+            read,
+        )

@@ -1,0 +1,131 @@
+"""A layer of experts is one autograd function, with the gradients of the model's own code."""
+
+import pytest
+import torch
+from support.mixtures import write_mixture
+from support.tiny import relative_error
+from support.training import FLOAT32, batch, ours, plain, train, values_of, with_lora
+
+import offload
+from offload.layers import expert_forward
+from offload.training import paged_adapters
+from offload.training import runner as training_runner
+from offload.training.blocks import Saving
+
+QUICK = ["qwen3_moe", "gpt_oss", "llama4_text", "nemotron_h", "qwen3_5_moe_text"]
+OTHERS = ["afmoe", "deepseek_v3", "granitemoe", "jamba", "minimax_m2", "phimoe", "qwen3_next"]
+NAMES = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    folders = {}
+
+    def find(name):
+        if name not in folders:
+            write_mixture(folders.setdefault(name, tmp_path_factory.mktemp(name)), name, experts=6)
+        return folders[name]
+
+    return find
+
+
+def adapted(model, stacks=("up_proj", "down_proj")):
+    """Returns the model with adapters on its experts, both of whose factors are random."""
+    names = [n for n, each in model.named_parameters() if each.ndim == 3 and n.endswith(stacks)]
+    return with_lora(model, target_modules=[], target_parameters=names, init_lora_weights=False)
+
+
+@pytest.fixture
+def grouped_only(monkeypatch):
+    """Makes a layer of experts fail where it would fall to the model's own code."""
+    run = expert_forward._Call.run
+
+    def checked(*arguments):
+        out = run(*arguments)
+        assert out is not None
+        return out
+
+    monkeypatch.setattr(expert_forward._Call, "run", checked)
+
+
+def gradients_of(model, length=12):
+    """Returns the loss, and each gradient after two passes."""
+    for seed in range(2):
+        (loss := model(**batch(seed, length=length)).loss).backward()
+    trained = {name: each for name, each in model.named_parameters() if each.grad is not None}
+    return {"loss": loss.detach()} | {n: torch.tensor(e.grad.tolist()) for n, e in trained.items()}
+
+
+def assert_close(found, wanted, tolerance=1e-4):
+    assert found.keys() == wanted.keys()
+    scale = max(each.abs().max() for name, each in wanted.items() if name != "loss")
+    for name, each in wanted.items():
+        allowed = tolerance * max(each.abs().max(), scale / 100)
+        assert (found[name] - each).abs().max() <= allowed, name
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_gradients_are_those_of_the_models_own_code(name, method, folder_of, slots):
+    slots(4)
+    models = offload.load(folder_of(name), train=True, **FLOAT32), plain(folder_of(name))
+    found, wanted = (gradients_of(adapted(each) if method == "lora" else each) for each in models)
+    assert_close(found, wanted)
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_experts_that_no_token_chose_get_no_gradient(method, folder_of):
+    folder = folder_of("qwen3_moe")
+    models = offload.load(folder, train=True, **FLOAT32), plain(folder)
+    models = [adapted(each, ("down_proj",)) if method == "lora" else each for each in models]
+    found = []
+    for model in models:
+        model(input_ids=torch.tensor([[5]])).logits.square().sum().backward()
+        stacks = [each for name, each in model.named_parameters() if "experts" in name]
+        found.append([torch.tensor(e.grad.tolist()) for e in stacks if e.requires_grad])
+    for each, wanted in zip(*found, strict=True):
+        assert torch.equal(each == 0, wanted == 0)
+        assert relative_error(each, wanted) < 1e-4
+
+
+@pytest.mark.usefixtures("grouped_only")
+@pytest.mark.parametrize(("name", "dtype"), [("gpt_oss", "float32"), ("qwen3_moe", "bfloat16")])
+def test_no_budget_changes_a_bit(name, dtype, folder_of, slots, page_room, monkeypatch):
+    monkeypatch.setattr(paged_adapters, "LEAST_PAGED_ELEMENTS", 1)
+    found = []
+    for count, room, keeps in ((100, 10**9, True), (3, 0, False), (0, 0, True)):
+        slots(count)
+        page_room(room)
+        saving = Saving(True, keeps, keeps)
+        monkeypatch.setattr(training_runner, "choose_saving", lambda *_, saving=saving: saving)
+        model = adapted(offload.load(folder_of(name), train=True, dtype=getattr(torch, dtype)))
+        train(model, ours, steps=2)
+        found.append(values_of(model))
+    for other in found[1:]:
+        torch.testing.assert_close(other, found[0], atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("grouped_only")
+def test_an_adapter_can_be_disabled_and_autocast_changes_nothing_else(folder_of):
+    folder, inputs = folder_of("qwen3_moe"), batch(0)
+    model, reference = adapted(offload.load(folder, **FLOAT32)), adapted(plain(folder))
+    with torch.no_grad():
+        assert relative_error(model(**inputs).logits, reference(**inputs).logits) < 1e-5
+        with model.disable_adapter(), reference.disable_adapter():
+            assert relative_error(model(**inputs).logits, reference(**inputs).logits) < 1e-5
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**inputs).loss
+    loss.backward()
+    assert abs(loss - reference(**inputs).loss) < 0.05
+
+
+def test_two_adapters_at_once_take_the_models_own_code(folder_of):
+    found = []
+    for load in (lambda folder: offload.load(folder, **FLOAT32), plain):
+        model = adapted(load(folder_of("qwen3_moe")))
+        model.add_adapter("other", model.peft_config["default"])
+        model.base_model.set_adapter(["default", "other"])
+        found.append(gradients_of(model))
+    assert_close(*found)
