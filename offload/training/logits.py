@@ -14,20 +14,18 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 from offload.base.errors import UsageError
-from offload.base.first_order import first_order
 from offload.base.sizes import MIB
 from offload.devices.registry import device_types
 from offload.integrations.model_facts import output_head
 from offload.memory.ledger import Ledger
 from offload.tensor.offloaded import OffloadedTensor
+from offload.training.token_losses import token_losses
 
 SLICE_BYTES = 16 * MIB  # Logits that take no more than this are an ordinary tensor.
 LEAST_SLICE_ROWS = 256  # A slice takes at least this many rows of the head.
 COPIES = 4  # copies of the logits that exist while a loss and its gradient are computed
-_BAND_BYTES = 2 * MIB
 
 _T = torch.Tensor
 _PROPERTIES = ["shape", "dtype", "device", "ndim", "is_cpu", "layout", "is_nested"]
@@ -57,6 +55,18 @@ class _Operands:
         for step in self.steps:
             logits = step(logits)
         return logits
+
+    def losses(self, hidden: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Returns each token's cross-entropy, for [tokens, width] states and their targets."""
+        if not len(target):
+            return hidden.float().sum(1)  # It is empty, and backward can pass through it.
+        is_trained = any(e is not None and e.requires_grad for e in (self.weight, self.bias))
+        tiles, losses = -(-len(target) // self.tile) if self.tile else 1, []
+        for states, wanted in zip(hidden.chunk(tiles), target.chunk(tiles), strict=True):
+            step = slice_rows(len(wanted))
+            slices = [slice(start, start + step) for start in range(0, len(self.weight), step)]
+            losses.append(token_losses(self.compute, slices, is_trained, states, wanted))
+        return torch.cat(losses)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
@@ -135,7 +145,7 @@ class LazyLogits(torch.Tensor):
     ) -> torch.Tensor | None:
         is_smoothed = others.pop("label_smoothing", 0)
         has_others = any(value is not None for value in others.values())
-        if is_smoothed or has_others or reduction not in ("mean", "sum"):
+        if is_smoothed or has_others or reduction not in ("mean", "sum", "none"):
             return None
         if self.ndim != 2 or target.shape != self.shape[:1] or target.is_floating_point():
             return None
@@ -146,22 +156,10 @@ class LazyLogits(torch.Tensor):
         target = target[scored]
         if bool(((target < 0) | (target >= vocabulary)).any()):
             raise IndexError(f"A label is outside the vocabulary of {vocabulary} tokens.")
-
-        def score(hidden: torch.Tensor, wanted: torch.Tensor, rows: slice, known: list[Any]) -> Any:
-            return _Scores.apply(operands.compute(hidden, rows), wanted - rows.start, known)
-
-        def losses_of(hidden: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-            step = slice_rows(len(wanted))
-            slices = [slice(start, start + step) for start in range(0, vocabulary, step)]
-            options: Any = {"use_reentrant": False, "preserve_rng_state": False}
-            parts = [checkpoint(score, hidden, wanted, rows, [], **options) for rows in slices]
-            totals, chosen = (torch.stack(each) for each in zip(*parts, strict=True))
-            return totals.logsumexp(0) - chosen.sum(0)
-
         with operands.resumed():
-            tiles = max(1, -(-len(scored) // operands.tile)) if operands.tile else 1
-            hidden = operands.hidden.index_select(0, scored)
-            losses = torch.cat([*map(losses_of, hidden.chunk(tiles), target.chunk(tiles))])
+            losses = operands.losses(operands.hidden.index_select(0, scored), target)
+            if reduction == "none":
+                return losses.new_zeros(len(self)).index_copy(0, scored, losses)
             return losses.mean() if reduction == "mean" else losses.sum()
 
     def _compute(self) -> torch.Tensor:
@@ -185,45 +183,6 @@ def lazy_logits(head: Any, ledger: Ledger, tile: int | None, hidden: torch.Tenso
     state = autocast, torch.is_grad_enabled(), _version_of(head.weight), tile
     operands = _Operands(hidden, head.weight, head.bias, ledger, *state)
     return LazyLogits(operands, autocast or hidden.dtype)
-
-
-class _Scores(torch.autograd.Function):
-    """Gives a vocabulary slice's log-sum-exp, and the target's logit if it lies in the slice."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, known: list[Any]) -> Any:
-        """`known` keeps the log-sum-exp for when the slice is recomputed."""
-        ctx.is_inside = (target >= 0) & (target < logits.shape[1])
-        ctx.columns = target.clamp(0, logits.shape[1] - 1)[:, None]
-        chosen = logits.gather(1, ctx.columns)[:, 0].float() * ctx.is_inside
-        if not known:
-            known.append(torch.cat([_log_sum_exp(each) for each in logits.split(_band(logits))]))
-        ctx.totals = known[0]
-        ctx.save_for_backward(logits)
-        return known[0][:, 0].clone(), chosen
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, of_total: torch.Tensor, of_chosen: torch.Tensor) -> Any:
-        (logits,) = ctx.saved_tensors
-        gradient, of_chosen = torch.empty_like(logits), of_chosen * ctx.is_inside
-        wholes = logits, gradient, ctx.totals, ctx.columns, of_total[:, None], of_chosen[:, None]
-        bands = (each.split(_band(logits)) for each in wholes)
-        for own, out, totals, columns, factors, added in zip(*bands, strict=True):
-            wide = own.to(torch.float32, copy=True).sub_(totals).exp_()
-            out.copy_(wide.mul_(factors).scatter_add_(1, columns, added))
-        return gradient, None, None
-
-
-def _band(logits: torch.Tensor) -> int:
-    """Returns how many tokens to widen at a time: on a CPU, few enough to stay in its cache."""
-    return max(1, _BAND_BYTES // (4 * logits.shape[1]) if logits.is_cpu else len(logits))
-
-
-def _log_sum_exp(logits: torch.Tensor) -> torch.Tensor:
-    wide = logits.to(torch.float32, copy=True)
-    most = wide.amax(1, keepdim=True)
-    return wide.sub_(most).exp_().sum(1, keepdim=True).log_().add_(most)
 
 
 def has_plain_head(model: Any) -> bool:
