@@ -277,7 +277,7 @@ void reverse_gated_norm(NormGating gating, const NormRow& row, const NormRowGrad
   float* __restrict of_x = d.x, * __restrict of_gate = d.gate;
   const float is_silu = !gating.is_sigmoid, is_first = gating.gates_first;
   _Pragma("GCC ivdep") for (Index i = 0; i < count; ++i) {
-    const float share = sigmoid(gate[i]), outer = is_silu ? gate[i] : 1.f;
+    const float share = sigmoid(gate[i]), outer = is_silu * gate[i] + (1 - is_silu);
     factor[i] = outer * share;
     gated[i] = x[i] * factor[i];
     of_gate[i] = share * (is_silu + outer * (1 - share)); // the factor's slope, for now
