@@ -1,7 +1,8 @@
 """The policy for weights that are read in a cycle, where LRU would hit nothing.
 
 A fixed subset, spread evenly over the cycle, is kept. The rest streams through a ring, read ahead
-in the order that was last seen, and across the end of the cycle too.
+in the order that was last seen, and across the end of the cycle too. Where several passes use a
+block's weights in turn, the ring is widened, and holds them from the first pass to the last.
 """
 
 import time
@@ -68,10 +69,14 @@ class CyclicStream(Client):
             self._resident_sets.append(ResidentSet(tier, for_vram, start, most_bytes))
         self.demand = Demand.of(tiers)
         self.least = self.demand.least
-        ring = max(2 * MOST_RING_BYTES, self.least)
+        ring = max(2 * MOST_RING_BYTES, self.least) + min(most_bytes, self.demand.total)
         self.residency = Residency(self._resident_sets[-1].end, ring, gpu, reader, far)
         self._most_bytes = most_bytes
         self._near = self._far = 0
+        self.room_to_hold = 0  # what the ring gets for `hold`, beyond the next `resize`'s allowance
+        self._held: dict[Unit, Event | None] = {}  # each with the last copy that reads it
+        self._seen: set[Span] | None = None  # those used since `hold`, while it holds
+        self._is_repeating = False  # whether the span being read is served from held units
         self.epoch = 0  # changes whenever a unit may have moved
         self._order = UseOrder()
         self._borrower: NativeRing | None = None
@@ -112,8 +117,19 @@ class CyclicStream(Client):
         assert near >= self.demand.least
         self._near, self._far = near, far
         allowance = min(near + far, self._most_bytes)
+        if self.room_to_hold and allowance + self.room_to_hold >= self.demand.total:
+            self._arrange(0, self.demand.total)
+            return
         ring = self.demand.ring_within(allowance, far)
-        self._arrange(ring, allowance - ring)
+        self._arrange(ring + self.room_to_hold, allowance - ring)
+
+    def hold(self, is_holding: bool) -> None:
+        """Lets go of the units that it holds. With `is_holding`, it then holds those that are used,
+        and a span's second use is left out of the cycle."""
+        self._let_go()
+        self._seen = set() if is_holding and self.room_to_hold else None
+        if self._predicted is not None:
+            self._read_ahead()
 
     def keep_nothing(self, allowance: int) -> None:
         """Holds only a ring, for units that are on their way to VRAM."""
@@ -160,7 +176,7 @@ class CyclicStream(Client):
         """Leaves the ring's memory to a native ring, until this stream next needs it."""
         if self._borrower is not borrower:
             self._forget_prediction()
-            self.residency.empty_ring()
+            self._empty_ring()
             self._borrower = borrower
 
     def count_fused(self, nbytes: int, missed_bytes: int, stall_seconds: float) -> None:
@@ -171,9 +187,15 @@ class CyclicStream(Client):
 
     def pass_by(self, span: Span) -> None:
         """Notes the use of a span of which nothing comes from the drive."""
+        self.bytes_used += span.length
+        self._is_repeating = False
+        if self._seen is not None:
+            if span in self._seen and all(unit in self._held for unit in _streamed_units(span)):
+                self._is_repeating = True
+                return
+            self._seen.add(span)
         if not self._order.note(span) or self._predicted is None:
             self._predict_from(span)
-        self.bytes_used += span.length
 
     def read(self, span: Span, consume: Callable[[list[Block]], Event | None]) -> None:
         """Gives `consume` the span's rows that are not in VRAM, in order. A block is valid only in
@@ -192,8 +214,11 @@ class CyclicStream(Client):
             if kept:
                 consume(kept)
                 kept = []
+            if self._is_repeating:
+                self._held[unit] = consume([(unit.address + skipped, first_row, rows)])
+                continue
+            self.bytes_missed += 0 if unit in self._held else min(unit.extent.length, span.length)
             self.give_back(unit, consume([(self.take(unit) + skipped, first_row, rows)]))
-            self.bytes_missed += min(unit.extent.length, span.length)
         if kept:
             consume(kept)
         if len(kept) == len(span.pieces):
@@ -203,7 +228,7 @@ class CyclicStream(Client):
     def expect(self, units: Iterable[Unit]) -> None:
         """Reads ahead units that will be taken next, once and in this order, outside the cycle."""
         self._forget_prediction()
-        self.residency.empty_ring()
+        self._empty_ring()
         self._predicted = (unit for unit in units if unit.resident_slot is None)
         self._read_ahead()
 
@@ -213,7 +238,7 @@ class CyclicStream(Client):
             while not self._claimed:
                 # Copies, or what an older prediction left in the ring, are in the way.
                 if not self.residency.wait_for_slot():
-                    self.residency.empty_ring()
+                    self._empty_ring()
                     self._read_ahead()
                     break
                 self._read_ahead()
@@ -221,7 +246,10 @@ class CyclicStream(Client):
         return self.residency.acquire(unit)
 
     def give_back(self, unit: Unit, copied: Event | None) -> None:
-        self.residency.release(unit, copied)
+        if self._may_hold(unit):
+            unit.is_leased, self._held[unit] = False, copied
+        else:
+            self.residency.release(unit, copied)
         if unit.resident_slot is None:
             self._claimed.popleft()
             self._read_ahead()
@@ -229,6 +257,7 @@ class CyclicStream(Client):
     def recover(self) -> None:
         self.epoch += 1
         self._forget_prediction()
+        self._held, self._seen = {}, None
         self.residency.recover(self.units)
         for resident_set in self._resident_sets:
             resident_set.close_gaps()
@@ -237,6 +266,24 @@ class CyclicStream(Client):
 
     def close(self) -> None:
         self.residency.close()
+
+    def _may_hold(self, unit: Unit) -> bool:
+        if self._seen is None or unit.resident_slot is not None:
+            return False
+        held = sum(each.size for each in self._held if each is not unit)
+        return held + unit.size <= self.room_to_hold
+
+    def _let_go(self) -> None:
+        while self._held:
+            unit, copied = self._held.popitem()
+            if unit not in self._claimed:
+                self.residency.release(unit, copied)
+            elif copied:  # It stays for its next use, but a wrong prediction would drop it.
+                copied.wait()
+
+    def _empty_ring(self) -> None:
+        self._let_go()
+        self.residency.empty_ring()
 
     def _arrange(self, ring: int, room: int) -> None:
         """Sizes the ring, and keeps `room` bytes of units. It frees memory before it takes any."""
@@ -251,6 +298,7 @@ class CyclicStream(Client):
         if changes or ring != residency.ring_bytes:
             self.epoch += 1
             self._forget_prediction()
+            self._let_go()
         for each, before, count in changes:
             if count < before:
                 for unit in each.ranked[count:before]:
@@ -285,13 +333,13 @@ class CyclicStream(Client):
         if self.keeps_everything:
             self._predicted = iter(())
             return
-        room, soon = self.residency.ring_bytes, []
+        room, soon = self.residency.ring_bytes - sum(unit.size for unit in self._held), []
         for unit in span.upcoming(_streamed_units):
             room -= unit.size
             if room < 0:
                 break
             soon.append(unit)
-        self.residency.empty_ring(sparing=soon)
+        self.residency.empty_ring(sparing=[*soon, *self._held])
         self._predicted = span.upcoming(_streamed_units)
         self._read_ahead()
 

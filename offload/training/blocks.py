@@ -116,7 +116,7 @@ class Recomputing:
 
         if not torch.is_grad_enabled():
             return run_on(x)
-        with saved_tensors_hooks(functools.partial(_save, self._paging), lambda load: load()):
+        with saved_tensors_hooks(functools.partial(save_in_pages, self._paging), operator.call):
             return checkpoint(self._saving_matmuls(run_on, saving.matmuls), x, use_reentrant=False)
 
     def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
@@ -204,7 +204,8 @@ def _dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     return (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p", 0)
 
 
-def _save(paging: LazyPager, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+def save_in_pages(paging: LazyPager, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Returns what reads the tensor back."""
     if not tensor.numel():
         return tensor.detach().clone
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
