@@ -15,10 +15,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from packaging.version import Version
 from torch import nn
 
-from offload.base.errors import OffloadError, UsageError
+from offload.base.errors import UsageError
 from offload.integrations.attention_names import attention_name
 from offload.integrations.late_imports import when_imported
 from offload.integrations.patching import (
@@ -30,15 +29,9 @@ from offload.integrations.patching import (
     with_forwards,
 )
 from offload.integrations.private import require
+from offload.integrations.trl_loss import UTILITIES, Scorer, should_have, take_over_trl_loss
 
-_UTILITIES = "trl.trainer.utils"
-_LOSS = "_ChunkedLogProbFunction"
-_REQUIRED_FROM = Version("1.20")  # Earlier versions may do without what is patched here.
 _HARMLESS_KEYWORDS = ("trust_remote_code", "device_map")
-
-# Takes a head's weight and the number of tokens, and returns how many of its rows the loss may take
-# at a time, or None for a weight that is not offloaded.
-LossRows = Callable[[torch.Tensor, int], int | None]
 
 
 class Support(NamedTuple):
@@ -47,7 +40,7 @@ class Support(NamedTuple):
     is_loaded: Callable[[nn.Module], bool]  # whether this very module came from `offload.load`
     reference_of: Callable[[Any], Any]
     slices_of: Callable[[torch.Tensor], Iterator[memoryview]]
-    loss_rows: LossRows
+    scorer: Scorer
     around_rollouts: Around  # stands around `generate`
 
 
@@ -70,17 +63,6 @@ def support_trainers(holder: object, support: Support) -> None:
     when_imported("transformers.trainer", _watch_trainers)
 
 
-def narrow_trl_loss(holder: object, loss_rows: LossRows) -> None:
-    """Makes TRL's loss take as many rows of the head at a time as `loss_rows` says, not 32,768."""
-    if (utilities := sys.modules.get(_UTILITIES)) and _has(utilities, _LOSS):
-        narrowed = partial(_narrowed, loss_rows)
-        replace_while_alive(holder, require(utilities, _LOSS), "forward", narrowed)
-
-
-def _has(module: ModuleType, name: str) -> bool:
-    return Version(sys.modules["trl"].__version__) >= _REQUIRED_FROM or hasattr(module, name)
-
-
 def _watch_trainers(module: ModuleType) -> None:
     for holder, support in list(_holders.items()):
         around = partial(_start_trainer, support)
@@ -92,16 +74,16 @@ def _start_trainer(support: Support, trainer: Any, start: Forward, args: Any, kw
     start(*args, **kwargs)
     for model in filter(support.is_loaded, trainer.model.modules()):
         _trained[model] = support
-        narrow_trl_loss(model, support.loss_rows)
-        _replace_helper(model, _UTILITIES, "get_config_model_id", _name_of)
-        _replace_helper(model, _UTILITIES, "create_model_from_path", _load_reference)
-        _replace_helper(model, _UTILITIES, "hash_module", _hash)
+        take_over_trl_loss(model, support.scorer)
+        _replace_helper(model, UTILITIES, "get_config_model_id", _name_of)
+        _replace_helper(model, UTILITIES, "create_model_from_path", _load_reference)
+        _replace_helper(model, UTILITIES, "hash_module", _hash)
         _replace_helper(model, "trl.models.utils", "unwrap_model_for_generation", _for_rollouts)
 
 
 def _replace_helper(holder: object, home: str, name: str, replacement: Forward) -> None:
     """Replaces a function in its own module, and in each of TRL's that has imported it."""
-    if not ((module := sys.modules.get(home)) and _has(module, name)):
+    if not ((module := sys.modules.get(home)) and should_have(module, name)):
         return
     original = inspect.unwrap(require(module, name))
     for path, each in sys.modules.copy().items():
@@ -161,6 +143,8 @@ def _for_rollouts(unwrap: Forward, *args: Any, **kwargs: Any) -> Iterator[Any]:
         # For mixed precision, accelerate has put autocast around the forward, under which offload's
         # own kernels do not run. The model's own dtype is at least as exact.
         forward = vars(model).get("_original_forward", model.forward)
+        # TRL's own wrapper only passes such calls on, and would keep them from being fused.
+        forward = _without_fused_head(forward)
         with (
             with_forwards({model: forward}),
             surrounded(model, "generate", _trained[model].around_rollouts),
@@ -168,14 +152,9 @@ def _for_rollouts(unwrap: Forward, *args: Any, **kwargs: Any) -> Iterator[Any]:
             yield unwrapped
 
 
-def _narrowed(loss_rows: LossRows, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(forward).bind(*args, **kwargs)
-    _, hidden, weight, *_ = call.args
-    if rows := loss_rows(weight, hidden.shape[:-1].numel()):
-        if "chunk_size" not in call.arguments:
-            raise OffloadError(
-                "offload needs the chunk_size of TRL's loss, which trl "
-                f"{sys.modules['trl'].__version__} does not have. Install another version."
-            )
-        call.arguments["chunk_size"] = rows
-    return forward(*call.args, **call.kwargs)
+def _without_fused_head(forward: Forward) -> Forward:
+    function = getattr(forward, "__func__", None)
+    if function is None or function.__globals__.get("__name__") != UTILITIES:
+        return forward
+    inner = inspect.getclosurevars(function).nonlocals.get("original_forward")
+    return forward if inner is None else _without_fused_head(inner)

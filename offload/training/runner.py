@@ -19,7 +19,7 @@ from offload.integrations.keywords import cache_in
 from offload.integrations.model_facts import output_head
 from offload.integrations.patching import replaced_forward, with_forwards
 from offload.integrations.peft_patches import adapt_experts, surround_peft_saving
-from offload.integrations.trl_patches import narrow_trl_loss
+from offload.integrations.trl_loss import take_over_trl_loss
 from offload.memory.ledger import Ledger
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
@@ -30,12 +30,12 @@ from offload.training.needs import Batch, TrainingNeeds, announced_needs
 from offload.training.packing.packer import Layout, Packer
 from offload.training.paged_adapters import page_new_adapters
 from offload.training.recomputation import Costs, Spare, choose_saving, with_tile
+from offload.training.token_scores import SCORER
 from offload.training.trainer_support import (
     load_original_format,
     map_optimizer_state,
     record_base_of_added_adapters,
     save_peft_model,
-    trl_loss_rows,
 )
 
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -75,7 +75,7 @@ class TrainingRunner:
         context = parts.context
         self._blocks = Recomputing(context.isa, context.matmul, parts.paging, self._claim_again)
         self.packer = Packer(model, parts.footprint)
-        self._latest: tuple[str, Batch, int]  # a pass's purpose, batch and caller's loss bytes
+        self._latest: tuple[str, Batch]  # a pass's purpose and batch
         self._small, self._in_vram = object(), object()  # keys of claims on the ledger
 
     def take(self, module: Any, given: dict[str, Any]) -> Callable[[Any], Any] | None:
@@ -88,7 +88,7 @@ class TrainingRunner:
         adapt_experts(model, OffloadedTensor)
         surround_peft_saving(self, save_peft_model)  # PEFT may have been imported since the load.
         if module is not model:  # A frozen reference model's loss takes as much memory.
-            narrow_trl_loss(self, trl_loss_rows)
+            take_over_trl_loss(self, SCORER)
         has_labels = given.get("labels") is not None
         is_packed = self.packer.is_packed(given)
         if not (torch.is_grad_enabled() or has_labels or is_packed):
@@ -161,14 +161,8 @@ class TrainingRunner:
             vram_room = ledger.room_for(activation_budget) if pager.link else None
             batch = with_tile(needs, batch, vram_room)
         purpose = f"Training on {batch.size} x {batch.length} tokens"
-        besides = 0
-        weight = getattr(output_head(model), "weight", None)
-        is_trained = batch.has_backward and weight is not None and weight.requires_grad
-        if module is not model and weight is not None and is_trained:
-            # The caller computes the loss, and makes the head's gradient whole, in float32.
-            besides = weight.numel() * (4 + weight.itemsize % 4)
-        self._latest = purpose, batch, besides
-        activations = needs.activations(batch, recomputes or not batch.has_backward) + besides
+        self._latest = purpose, batch
+        activations = needs.activations(batch, recomputes or not batch.has_backward)
         if not pager.link:
             ring = max(0, needs.ring_bytes(batch) - pager.residency.ring_bytes)
             fetched = self._footprint.fetched
@@ -210,15 +204,15 @@ class TrainingRunner:
 
     def _cover_square(self, whole: Batch) -> None:
         """Claims for a pass whose attention turns out to take a mask of this whole batch."""
-        purpose, batch, besides = self._latest
+        purpose, batch = self._latest
         self.packer.squares += 1
-        self._latest = purpose, replace(whole, has_mask=True, tile=batch.tile), besides
+        self._latest = purpose, replace(whole, has_mask=True, tile=batch.tile)
         self._claim_again()
 
     def _claim_again(self) -> None:
-        purpose, batch, besides = self._latest
+        purpose, batch = self._latest
         self._activation_budget.ledger.disclaim(self._in_vram)
-        activations = self._needs_of(self._model()).activations(batch) + besides
+        activations = self._needs_of(self._model()).activations(batch)
         self._activation_budget.claim_more(purpose, activations)
         with self._paging.pager.working():
             self._plan_pages(self._paging.pager.wanted[: Role.KEYS])

@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from offload.base.errors import UsageError
 from offload.base.staging import staging_in
 from offload.engine.precision import unrounded
-from offload.engine.runtime import find_runtimes, open_runtime_with, runtime_of
+from offload.engine.runtime import find_runtimes, runtime_of
 from offload.engine.saving import publish, slices_of
 from offload.integrations.model_facts import has_added_adapter
 from offload.integrations.patching import Around, Forward, replace_method
@@ -28,31 +28,19 @@ from offload.machine.system import page_out
 from offload.memory.paging.page import Role
 from offload.tensor.gradients import make_trainable
 from offload.tensor.offloaded import OffloadedTensor
-from offload.training import logits
 from offload.training.paged_adapters import save_streaming
 from offload.training.reference import reference_of
+from offload.training.token_scores import SCORER
 
 
 def support_trl(model: Any, around_rollouts: Around) -> None:
     """Gives TRL's trainers their reference, their loss and their rollouts within the budget."""
-    support = Support(_is_loaded, reference_of, slices_of, trl_loss_rows, around_rollouts)
+    support = Support(_is_loaded, reference_of, slices_of, SCORER, around_rollouts)
     support_trainers(runtime_of(model), support)
 
 
 def _is_loaded(module: torch.nn.Module) -> bool:
     return has_stored_weights(module) and runtime_of(module).runner.training is not None
-
-
-def trl_loss_rows(weight: torch.Tensor, tokens: int) -> int | None:
-    """Claims TRL's loss over this many tokens, and returns how many rows it may take at a time."""
-    if not isinstance(weight, OffloadedTensor):
-        return None
-    hidden = weight.shape[-1]
-    rows = min(len(weight), logits.slice_rows(max(tokens, hidden)) // 2)
-    if runtime := open_runtime_with(weight.offloaded_storage.context):
-        elements = 2 * logits.COPIES * tokens * rows + 2 * hidden * (tokens + rows)
-        runtime.parts.activation_budget.claim_more("TRL's loss", 4 * elements)
-    return rows
 
 
 def save_peft_model(model: Any, save: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:

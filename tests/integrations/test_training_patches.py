@@ -10,14 +10,14 @@ import pytest
 import torch
 import transformers
 import trl.trainer.utils
-from support.tiny import token_ids
+from support.tiny import token_ids, write_tiny
 from support.training import FLOAT32, batch, hide_accelerator, plain, with_lora
 from torch.overrides import TorchFunctionMode
 
 import offload
 from offload.integrations.patching import surround_while_alive
 from offload.tensor.offloaded import OffloadedTensor
-from offload.training import logits
+from offload.training import logits, token_scores
 
 ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
 
@@ -126,13 +126,13 @@ def test_a_trainer_maps_the_optimizers_file_only_for_an_offloaded_model(llama, t
     assert isinstance(state["exp_avg"], OffloadedTensor)
 
 
-def trl_loss(model):
+def trl_loss(model, **inputs):
     trl.trainer.utils.add_fused_lm_head(model)
-    return model(**batch(0), fused_lm_head=True).loss
+    return model(**batch(0), **inputs, fused_lm_head=True).loss
 
 
 @pytest.mark.parametrize("trains", [True, False], ids=["trained", "a frozen reference"])
-def test_trls_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch, trains):
+def test_trls_own_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch, trains):
     monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
     widths = []
 
@@ -146,10 +146,40 @@ def test_trls_loss_takes_fewer_rows_only_of_an_offloaded_head(llama, monkeypatch
     for model in models:
         widths.clear()
         with Widths():
-            losses.append(trl_loss(model))
+            losses.append(trl_loss(model, score_ids=token_ids(2, 12)[..., None]))
         widest.append(max(widths))
     assert widest[0] <= 128 < models[0].config.vocab_size < widest[1]
     torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("phi", {}),
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"logits_scaling": 3.0}),
+    ],
+)
+def test_trls_scores_and_their_gradients_without_its_own_loss(
+    name, settings, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(logits, "SLICE_BYTES", 4096)
+    monkeypatch.setattr(token_scores, "_MOST_TOKENS", 16)
+    write_tiny(tmp_path, name, **settings)
+    fields, found = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"), []
+    inputs, reference = batch(0), plain(tmp_path)
+    inputs["labels"][1, 1:] = reference(inputs["input_ids"]).logits[1, :-1].argmax(-1)
+    function = trl.trainer.utils._ChunkedLogProbFunction
+    for model in (offload.load(tmp_path, train=True, **FLOAT32), reference):
+        trl.trainer.utils.add_fused_lm_head(model, temperature=0.7, outputs=fields)
+        with mock.patch.object(function, "backward", side_effect=function.backward) as theirs:
+            output = model(**inputs, fused_lm_head=True)
+            (output.loss + output.entropy.square().mean()).backward()
+        assert theirs.called == (model is reference)
+        gradients = [torch.tensor(each.grad.tolist()) for each in model.parameters()]
+        found.append(([output[each] for each in fields], gradients))
+    assert output.is_top1.any()
+    torch.testing.assert_close(*found, atol=2e-5, rtol=1e-4)
 
 
 def test_a_trl_that_is_older_than_its_chunked_loss_is_left_alone(llama, monkeypatch):
