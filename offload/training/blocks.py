@@ -48,6 +48,7 @@ class Saving(NamedTuple):
     matmuls: bool = False  # whether the results of its matmuls wait in pages too
     attention: bool = False  # the same for the results of its attention
     tile: int | None = None  # the most tokens that a feed-forward module takes at once
+    experts: bool = False  # whether its experts' results wait in pages, even if no matmul's do
 
 
 _OUTSIDE: tuple[Saving, Surround] = Saving(), nullcontext
@@ -117,7 +118,7 @@ class Recomputing:
         if not torch.is_grad_enabled():
             return run_on(x)
         with saved_tensors_hooks(functools.partial(save_in_pages, self._paging), operator.call):
-            return checkpoint(self._saving_matmuls(run_on, saving.matmuls), x, use_reentrant=False)
+            return checkpoint(self._saving_matmuls(run_on, saving), x, use_reentrant=False)
 
     def _tiling(self, block: nn.Module, saving: Saving) -> AbstractContextManager[None]:
         """Tiles modules only for a while, since decoding recognises some by their `forward`."""
@@ -135,7 +136,7 @@ class Recomputing:
         if tokens and tokens[0].shape[-2] <= saving.tile:
             return run(*args)
         run = widened(run, tokens[0] if tokens else None)  # A tile is recomputed by itself.
-        unsaved = self._saving_matmuls(run, False)
+        unsaved = self._saving_matmuls(run, Saving())
         if kind not in self._tiled and not is_in_backward():
             if tokens and tiling.treats_tokens_alone(module, unsaved, tokens):
                 self._tiled.add(kind)
@@ -144,16 +145,16 @@ class Recomputing:
                 self._on_untiled()
         if not tokens or kind in self.untiled:
             return run(*args, **kwargs)
-        make_run = functools.partial(self._saving_matmuls, run, saving.matmuls)
+        make_run = functools.partial(self._saving_matmuls, run, saving)
         out = tiling.run_in_tiles(make_run, unsaved, tokens, saving.tile)
         return out.view(*args[0].shape[:-1], -1)
 
-    def _saving_matmuls(self, run: Forward, keeps_matmuls: bool) -> Forward:
+    def _saving_matmuls(self, run: Forward, saving: Saving) -> Forward:
         """Returns `run`, whose first call may record its matmuls for later ones to replay."""
-        saved = self._new_saved(keeps_matmuls)
+        saved, for_experts = self._new_saved(saving.matmuls), self._new_saved(saving.experts)
 
         def run_saving(*args: Any) -> Any:
-            with self._matmul.saving_in(saved):
+            with self._matmul.saving_in(saved, for_experts):
                 return run(*args)
 
         return run_saving
